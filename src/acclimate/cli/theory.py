@@ -1,0 +1,358 @@
+"""`acclimate theory`: parse a study's options, print its table and save its figure."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from acclimate.errors import AcclimateError
+
+# NumPy, SciPy and matplotlib are imported inside the commands, to keep --help fast.
+if TYPE_CHECKING:
+    from acclimate.theory import ShiftModel
+    from acclimate.theory.studies.result import Study
+
+app = typer.Typer(
+    help="Study the two papers' Gaussian models. Each command prints a table and saves a figure.",
+    no_args_is_help=True,
+)
+
+SHIFT = "Contrastive learning and self-training (Garg et al.)"
+TRANSFER = "Adversarial training and transfer (Deng et al.)"
+FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
+MOST_TASKS = 100_000
+
+# The defaults are Example 1 of Garg et al.
+GAMMA, SIGMA_SP, SIGMA_IN_SQ, D_IN, D_SP = 0.5, 1.0, 0.05, 5, 20
+
+
+class Swept(StrEnum):
+    MARGIN = "margin"
+    NOISE = "noise"
+    K = "k"
+    KAPPA = "kappa"
+
+
+def _check_figure_path(path: Path | None) -> Path | None:
+    if path is not None and path.suffix.lower() not in FIGURE_SUFFIXES:
+        raise AcclimateError(f"Cannot save a figure as {path}. End --out in .png, .pdf or .svg.")
+    return path
+
+
+Gamma = Annotated[float, typer.Option(help="Margin of the invariant feature.")]
+SigmaSp = Annotated[float, typer.Option(help="Standard deviation of the target's spurious part.")]
+SigmaInSq = Annotated[float, typer.Option(help="Variance of the noise in the invariant part.")]
+DIn = Annotated[int, typer.Option(help="Invariant dimensions.")]
+DSp = Annotated[int, typer.Option(help="Spurious dimensions.")]
+K = Annotated[int, typer.Option("-k", help="Contrastive features.")]
+KOrAll = Annotated[int | None, typer.Option("-k", help="Contrastive features.", show_default="all")]
+Kappa = Annotated[float, typer.Option(help="Weight of the whitening penalty.")]
+Unlabelled = Annotated[
+    int | None, typer.Option(help="Unlabelled points per domain.", show_default="the population")
+]
+Seed = Annotated[int, typer.Option(help="Seed of the samples.")]
+Seeds = Annotated[int, typer.Option(help="Number of seeds to average over.")]
+Out = Annotated[
+    Path | None,
+    typer.Option(
+        help="The figure: a .png, .pdf or .svg file.",
+        show_default="theory-STUDY.png",
+        callback=_check_figure_path,
+    ),
+]
+Json = Annotated[
+    bool, typer.Option("--json", help="Print one JSON object; save a figure only if --out is set.")
+]
+
+
+@app.command(rich_help_panel=SHIFT)
+def stoc(
+    gamma: Gamma = GAMMA,
+    sigma_sp: SigmaSp = SIGMA_SP,
+    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
+    d_in: DIn = D_IN,
+    d_sp: DSp = D_SP,
+    k: KOrAll = None,
+    kappa: Annotated[
+        float | None,
+        typer.Option(help="Weight of the whitening penalty.", show_default="a hard constraint"),
+    ] = None,
+    labels: Annotated[
+        int | None, typer.Option(help="Labelled source points.", show_default="the population")
+    ] = None,
+    unlabelled: Unlabelled = None,
+    step_size: Annotated[float, typer.Option(help="Step size of self-training.")] = 0.1,
+    steps: Annotated[int, typer.Option(help="Steps of self-training.")] = 2_000,
+    seed: Seed = 0,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Target accuracy of ERM, ST, CL and STOC under shift."""
+    from acclimate.theory import Training
+    from acclimate.theory.studies.methods import with_shift
+
+    training = Training(
+        k=k, kappa=kappa, labels=labels, unlabelled=unlabelled, step_size=step_size, steps=steps
+    )
+    study = with_shift(_model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp), training, seed)
+    _report(study, "stoc", out, as_json, content=dict(study.rows[0]))
+
+
+@app.command(rich_help_panel=SHIFT)
+def features(
+    gamma: Gamma = GAMMA,
+    sigma_sp: SigmaSp = SIGMA_SP,
+    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
+    d_in: DIn = D_IN,
+    d_sp: DSp = D_SP,
+    k: K = 10,
+    kappa: Kappa = 0.5,
+    unlabelled: Annotated[int, typer.Option(help="Points per domain in the sample.")] = 20_000,
+    seed: Seed = 0,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """The Barlow Twins solution: constrained, regularised and from a sample."""
+    from acclimate.theory.studies.features import barlow_twins_solution
+
+    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
+    _report(barlow_twins_solution(model, k, kappa, unlabelled, seed), "features", out, as_json)
+
+
+@app.command(rich_help_panel=SHIFT)
+def theorems(
+    gamma: Gamma = GAMMA,
+    sigma_sp: SigmaSp = SIGMA_SP,
+    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
+    d_in: DIn = D_IN,
+    d_sp: DSp = D_SP,
+    k: KOrAll = None,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """The theorems' formulas beside measured values."""
+    from acclimate.theory.studies import features
+
+    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
+    _report(features.theorems(model, k), "theorems", out, as_json)
+
+
+@app.command(rich_help_panel=SHIFT)
+def sweep(
+    over: Annotated[Swept, typer.Argument(help="What to vary. Its own option is then ignored.")],
+    gamma: Gamma = GAMMA,
+    sigma_sp: SigmaSp = SIGMA_SP,
+    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
+    d_in: DIn = D_IN,
+    d_sp: DSp = D_SP,
+    k: KOrAll = None,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Accuracy against the margin, the spurious noise, k or the regulariser."""
+    from acclimate.theory.studies import sweeps
+
+    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
+    match over:
+        case Swept.MARGIN:
+            study = sweeps.margin(model, k)
+        case Swept.NOISE:
+            study = sweeps.noise(model, k)
+        case Swept.K:
+            study = sweeps.feature_count(model)
+        case Swept.KAPPA:
+            study = sweeps.regulariser(model, k)
+    _report(study, f"sweep-{over}", out, as_json)
+
+
+@app.command(rich_help_panel=SHIFT)
+def pretraining(
+    gamma: Gamma = GAMMA,
+    sigma_sp: SigmaSp = SIGMA_SP,
+    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
+    d_in: DIn = D_IN,
+    d_sp: DSp = D_SP,
+    k: K = 10,
+    kappa: Kappa = 0.5,
+    seeds: Seeds = 5,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """CL and STOC against the progress of pretraining by gradient descent."""
+    from acclimate.theory.studies import sweeps
+
+    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
+    _report(sweeps.pretraining(model, k, kappa, seeds), "pretraining", out, as_json)
+
+
+@app.command(rich_help_panel=SHIFT)
+def samples(
+    gamma: Gamma = GAMMA,
+    sigma_sp: SigmaSp = SIGMA_SP,
+    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
+    d_in: DIn = D_IN,
+    d_sp: DSp = D_SP,
+    k: K = 10,
+    seeds: Seeds = 5,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """The four methods from finite samples, against the number of unlabelled points."""
+    from acclimate.theory.studies import sweeps
+
+    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
+    _report(sweeps.sample_size(model, k, seeds), "samples", out, as_json)
+
+
+@app.command(rich_help_panel=SHIFT)
+def no_shift(
+    gamma: Gamma = GAMMA,
+    sigma_sp: SigmaSp = SIGMA_SP,
+    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
+    d_in: DIn = D_IN,
+    d_sp: DSp = D_SP,
+    k: K = 10,
+    labels: Annotated[int, typer.Option(help="Labelled target points.")] = 100,
+    unlabelled: Unlabelled = None,
+    seeds: Seeds = 20,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """The four methods when the labels come from the target itself."""
+    from acclimate.theory import Training
+    from acclimate.theory.studies.methods import without_shift
+
+    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
+    training = Training(k=k, labels=labels, unlabelled=unlabelled)
+    _report(without_shift(model, training, seeds), "no-shift", out, as_json)
+
+
+@app.command(rich_help_panel=SHIFT)
+def margin_bound(
+    gamma: Gamma = GAMMA,
+    sigma_sp: SigmaSp = SIGMA_SP,
+    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
+    d_in: DIn = D_IN,
+    d_sp: DSp = D_SP,
+    k: K = 10,
+    seeds: Seeds = 5,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """The margin bound beside the measured error of ERM and CL, without shift."""
+    from acclimate.theory.studies.methods import margin_bounds
+
+    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
+    _report(margin_bounds(model, k, seeds), "margin-bound", out, as_json)
+
+
+@app.command(rich_help_panel=TRANSFER)
+def transfer(seeds: Seeds = 20, out: Out = None, as_json: Json = False) -> None:
+    """Subspace error and excess risk of the estimators in five settings."""
+    from acclimate.theory.studies.transfer import reference_settings
+
+    _report(reference_settings(seeds), "transfer", out, as_json)
+
+
+@app.command(rich_help_panel=TRANSFER)
+def estimators(
+    p: Annotated[int, typer.Option("-p", help="Input dimension.")] = 100,
+    r: Annotated[int, typer.Option("-r", help="Dimension of the shared subspace.")] = 3,
+    n: Annotated[int, typer.Option("-n", help="Labels per source task.")] = 50,
+    tasks: Annotated[
+        str, typer.Option(help="Groups of source tasks, as COUNTxNORM,COUNTxNORM.")
+    ] = "30x0.5,30x2",
+    sparsity: Annotated[
+        int | None, typer.Option(help="Coordinates that carry signal.", show_default="all")
+    ] = None,
+    target_labels: Annotated[int, typer.Option(help="Labels on the target task.")] = 100,
+    l2: Annotated[float | None, typer.Option(help="Add l2 training at this epsilon.")] = None,
+    linf: Annotated[
+        float | None, typer.Option(help="Add l-infinity training at this epsilon.")
+    ] = None,
+    unlabelled: Annotated[int, typer.Option(help="Pseudo-labelled points per task.")] = 1_000,
+    seeds: Seeds = 20,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """The estimators on a model of your own."""
+    from acclimate.theory import TransferModel
+    from acclimate.theory.studies import transfer
+
+    model = TransferModel(
+        p=p, r=r, n=n, norms=_parse_norms(tasks), sparsity=sparsity, target_labels=target_labels
+    )
+    _report(transfer.estimators(model, l2, linf, unlabelled, seeds), "estimators", out, as_json)
+
+
+@app.command(rich_help_panel=TRANSFER)
+def limits(seeds: Seeds = 20, out: Out = None, as_json: Json = False) -> None:
+    """Subspace error against epsilon and the unlabelled count: where each estimator fails."""
+    from acclimate.theory.studies import transfer
+
+    _report(transfer.limits(seeds), "limits", out, as_json)
+
+
+@app.command(rich_help_panel=TRANSFER)
+def rates(seeds: Seeds = 20, out: Out = None, as_json: Json = False) -> None:
+    """How the errors fall with labels per task and with the number of tasks."""
+    from acclimate.theory.studies import transfer
+
+    _report(transfer.rates(seeds), "rates", out, as_json)
+
+
+def _model(gamma: float, sigma_sp: float, sigma_in_sq: float, d_in: int, d_sp: int) -> "ShiftModel":
+    from acclimate.theory import ShiftModel
+
+    return ShiftModel(gamma=gamma, sigma_sp=sigma_sp, sigma_in_sq=sigma_in_sq, d_in=d_in, d_sp=d_sp)
+
+
+def _parse_norms(text: str) -> tuple[float, ...]:
+    advice = (
+        f"Cannot use --tasks {text!r}. Write groups as COUNTxNORM, such as 50x0.5,10x6, "
+        f"with counts from 1 to {MOST_TASKS:,}."
+    )
+    try:
+        pairs = (group.split("x") for group in text.split(","))
+        groups = [(int(count), float(norm)) for count, norm in pairs]
+    except ValueError as error:
+        raise AcclimateError(advice) from error
+    if not all(1 <= count <= MOST_TASKS for count, _ in groups):
+        raise AcclimateError(advice)
+    return tuple(norm for count, norm in groups for _ in range(count))
+
+
+def _report(
+    study: "Study", name: str, out: Path | None, as_json: bool, content: object = None
+) -> None:
+    """Print the study and save its figure. `content` replaces the usual JSON object."""
+    if as_json:
+        typer.echo(json.dumps(content or study.to_json()))
+    else:
+        _print_table(study)
+        out = out or Path(f"theory-{name}.png")
+    for note in study.notes:
+        typer.echo(note, err=as_json)
+    if out is not None:
+        from acclimate.theory.studies.figure import save_figure
+
+        save_figure(study, out)
+        typer.echo(f"Saved {out}", err=True)
+
+
+def _print_table(study: "Study") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name, cell in study.rows[0].items():
+        table.add_column(name, justify="left" if isinstance(cell, str) else "right")
+    for row in study.text_rows():
+        table.add_row(*row)
+    typer.echo(f"{study.title}\n")
+    # A fixed width, because a narrow terminal would otherwise split numbers across lines.
+    Console(width=120, markup=False, highlight=False).print(table)
+    typer.echo()

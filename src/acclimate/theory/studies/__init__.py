@@ -1,0 +1,1 @@
+"""The studies behind `acclimate theory`. Each returns a table and a description of its figure."""
