@@ -1,0 +1,1 @@
+"""Augmentation as batched tensor operations, with a separate random draw per item."""

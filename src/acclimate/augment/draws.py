@@ -1,0 +1,38 @@
+"""Per-image random parameters.
+
+They are drawn on the CPU: choosing which images an operation applies to then never makes the
+host wait for an accelerator.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def uniform(count: int, low: float, high: float) -> Tensor:
+    return torch.empty(count).uniform_(low, high)
+
+
+def chance(count: int, probability: float) -> Tensor:
+    return torch.rand(count) < probability
+
+
+def beside(values: Tensor, images: Tensor) -> Tensor:
+    return values.to(images.device, non_blocking=True)
+
+
+def per_image(values: Tensor, images: Tensor) -> Tensor:
+    """(N,) to (N, 1, 1, 1) on the images' device."""
+    return beside(values, images).view(-1, 1, 1, 1)
+
+
+def apply_where(
+    images: Tensor, chosen: Tensor, operation: Callable[..., Tensor], *parameters: Tensor
+) -> None:
+    """Replace the chosen images by `operation(images, *parameters)`, in place."""
+    index = chosen.nonzero()[:, 0]
+    if len(index):
+        on_device = beside(index, images)
+        changed = operation(images.index_select(0, on_device), *(p[index] for p in parameters))
+        images.index_copy_(0, on_device, changed)

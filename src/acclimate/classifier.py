@@ -1,0 +1,94 @@
+"""A finished run's model, ready to use."""
+
+import os
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from acclimate import evaluation, prediction
+from acclimate.attacks import Norm
+from acclimate.data.inputs import Input, read
+from acclimate.data.items import Items
+from acclimate.engine import hardware
+from acclimate.models.storage import load_model
+from acclimate.run import Run, Which
+
+
+class Classifier:
+    """Get one from `acclimate.load`, `acclimate.adapt` or `acclimate.transfer`.
+
+    Every method takes what the command takes, or an array or DataFrame.
+    """
+
+    def __init__(self, run: str | os.PathLike[str], model: Which = "delivered") -> None:
+        self._run = Run(Path(run))
+        self._model = load_model(self._run.model_folder(model))
+        self._label_column = self._run.record()["label_column"]
+        self._scratch: object = None
+        hardware.place(self._model, hardware.pick_device())
+
+    def __repr__(self) -> str:
+        return f"<Classifier of {len(self.classes)} classes from {self.folder}>"
+
+    @property
+    def folder(self) -> Path:
+        return self._run.folder
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self._model.classes)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The run's summary.json: the verdict, its reasons and the estimated accuracy."""
+        return self._run.summary()
+
+    @property
+    def module(self) -> nn.Module:
+        """Maps (N, C, S, S) floats in [0, 1], or (N, D) unscaled rows, to logits."""
+        return self._model
+
+    def _read(self, given: Input, labelled: bool = False, label_column: str | None = None) -> Items:
+        return read(given, labelled=labelled, label_column=label_column or self._label_column)
+
+    def predict(self, inputs: Input) -> pd.DataFrame:
+        """Columns id, label and confidence, with one row for each readable item."""
+        items = self._read(inputs)
+        results = prediction.probabilities_of(self._model, items)
+        return prediction.prediction_table(
+            items.ids[results.positions], results.values, self._model.classes
+        )
+
+    def predict_proba(self, inputs: Input) -> np.ndarray:
+        """(N, classes), in the row order of `predict`."""
+        return prediction.probabilities_of(self._model, self._read(inputs)).values
+
+    def embed(self, inputs: Input) -> np.ndarray:
+        """The encoder's (N, D) features, in the row order of `predict`."""
+        return prediction.features_of(self._model, self._read(inputs)).values
+
+    def evaluate(
+        self,
+        labelled: Input,
+        *,
+        attack: str | None = None,
+        epsilon: float | None = None,
+        label_column: str | None = None,
+    ) -> dict[str, Any]:
+        """Accuracy overall and by class, confusion and calibration; under attack, robust accuracy."""
+        evaluation.check_attack(self._model, attack, epsilon)
+        items = self._read(labelled, True, label_column)
+        scores = evaluation.score(self._model, items)
+        if attack and epsilon is not None:
+            robust = evaluation.robust_accuracy(self._model, items, cast(Norm, attack), epsilon)
+            scores |= {"robust_accuracy": robust, "attack": attack, "epsilon": epsilon}
+        return scores
+
+    def export(self, out: str | os.PathLike[str]) -> float:
+        """Write an ONNX file, and return its probabilities' largest difference from this model's."""
+        from acclimate.export import export_onnx
+
+        return export_onnx(self._model, self._run, Path(out))

@@ -1,0 +1,45 @@
+"""The entry point: the list of commands, and how errors and interruptions end them."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from acclimate.cli import theory, train, use
+from acclimate.errors import AcclimateError
+
+app = typer.Typer(
+    help="Adapt a classifier to a new domain, and learn whether that helped.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (train.demo, train.adapt, use.predict, use.evaluate, use.export):
+    app.command()(command)
+app.add_typer(theory.app, name="theory")
+
+INTERRUPTED = 130
+
+
+def _fail(message: str) -> None:
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        print(f"Error: {message}", file=sys.stderr)
+    sys.exit(2)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="acclimate")
+    except AcclimateError as error:
+        _fail(str(error))
+    except MemoryError:
+        _fail("Ran out of memory. Try a smaller input, or a lower --image-size.")
+    except OSError as error:
+        _fail(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
+    except SystemExit as ending:
+        if ending.code == INTERRUPTED:
+            print("\nInterrupted. Repeat the command to go on from here.", file=sys.stderr)
+        raise

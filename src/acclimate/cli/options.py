@@ -1,0 +1,44 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+Source = Annotated[
+    Path,
+    typer.Argument(help="Labelled data: class folders, a CSV, TSV or Parquet table, or an .npz."),
+]
+Target = Annotated[Path, typer.Argument(help="Unlabelled data from where the model will run.")]
+RunFolder = Annotated[Path, typer.Argument(help="The folder of a finished run.")]
+Labelled = Annotated[Path, typer.Argument(help="Labelled data, in any form that SOURCE takes.")]
+Backbone = Annotated[
+    str | None,
+    typer.Option(help="small-cnn, mlp, a timm model, facebook/dinov2-small, or a local folder."),
+]
+FromScratch = Annotated[bool, typer.Option("--from-scratch", help="Use no pretrained weights.")]
+ImageSize = Annotated[
+    int | None, typer.Option(help="Images are resized to this many pixels square.")
+]
+Minutes = Annotated[float | None, typer.Option(help="Time budget.")]
+Seed = Annotated[int | None, typer.Option(help="Random seed; 0 unless the recipe sets one.")]
+Devices = Annotated[int, typer.Option(help="GPUs, or CPU processes, to train on.")]
+LabelColumn = Annotated[str, typer.Option(help="The column of a table that holds the labels.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. May be repeated."),
+]
+WhichModel = Annotated[str, typer.Option(help="delivered, adapted or baseline (source only).")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
+    from acclimate.recipe.schema import parse_assignment
+
+    return dict(map(parse_assignment, assignments or []))
+
+
+def start_engine() -> None:
+    from acclimate.engine.hardware import tune_process
+
+    tune_process()

@@ -1,0 +1,105 @@
+"""Commands that train: adapt, transfer and demo."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from acclimate.cli import options
+from acclimate.cli.printing import print_closing_summary, print_table
+from acclimate.errors import AcclimateError
+
+Out = Annotated[Path, typer.Option(help="The run's folder. Repeat a command to resume it.")]
+
+
+def _parse_shares(text: str | None) -> dict[str, float] | None:
+    if text is None:
+        return None
+    try:
+        pairs = [part.rsplit("=", 1) for part in text.split(",")]
+        return {name.strip(): float(share) for name, share in pairs}
+    except ValueError as error:
+        raise AcclimateError(
+            f"--target-shares takes CLASS=SHARE pairs such as cat=0.7,dog=0.3, not {text!r}."
+        ) from error
+
+
+def adapt(
+    source: options.Source,
+    out: Out,
+    target: Annotated[
+        Path | None, typer.Argument(help="Unlabelled data from where the model will run.")
+    ] = None,
+    recipe: Annotated[
+        str,
+        typer.Option(
+            help="auto, erm, st, cl, stoc, balanced-stoc, frozen, fine-tuned, robust, pseudo, "
+            "pseudo-robust, or a TOML file."
+        ),
+    ] = "auto",
+    backbone: options.Backbone = None,
+    from_scratch: options.FromScratch = False,
+    image_size: options.ImageSize = None,
+    minutes: options.Minutes = None,
+    seed: options.Seed = None,
+    devices: options.Devices = 1,
+    label_column: options.LabelColumn = "label",
+    add_source: Annotated[
+        list[Path] | None, typer.Option(help="Pool another labelled source. May be repeated.")
+    ] = None,
+    labelled_target: Annotated[
+        Path | None, typer.Option(help="A few labelled items from the target domain.")
+    ] = None,
+    target_shares: Annotated[
+        str | None, typer.Option(help="The target's class shares, if known: cat=0.7,dog=0.3.")
+    ] = None,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also log to RUN/tensorboard.")
+    ] = False,
+    assignments: options.Assignments = None,
+) -> None:
+    """Train a classifier for TARGET from the labels in SOURCE, and say whether adapting helped."""
+    options.start_engine()
+    from acclimate import api
+
+    classifier = api.adapt(
+        [source, *(add_source or [])],
+        target,
+        out,
+        recipe=recipe,
+        backbone=backbone,
+        from_scratch=from_scratch,
+        image_size=image_size,
+        minutes=minutes,
+        seed=seed,
+        devices=devices,
+        label_column=label_column,
+        labelled_target=labelled_target,
+        target_shares=_parse_shares(target_shares),
+        overrides=options.parse_assignments(assignments),
+        tensorboard=tensorboard,
+    )
+    print_closing_summary(out, classifier.summary)
+
+
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(help="Keep the auto run, with its report, here.")
+    ] = None,
+) -> None:
+    """Compare ERM, ST, CL, STOC and auto on a real shift: 8 x 8 digits to MNIST. Works offline."""
+    options.start_engine()
+    from acclimate.studies.demo import DESCRIPTIONS, run_demo
+
+    accuracies, summary = run_demo(out)
+    print("\nAccuracy on 5,000 MNIST images, whose labels no training saw:\n")
+    print_table(
+        ["Recipe", "What it does", "Accuracy"],
+        [(name, DESCRIPTIONS[name], f"{accuracy:.1%}") for name, accuracy in accuracies.items()],
+        text_columns=2,
+    )
+    if out:
+        print_closing_summary(out, summary)
+    else:
+        print(f"\nWithout those labels, auto's verdict was {summary['verdict']!r}.")
+        print("Next: acclimate adapt SOURCE TARGET --out RUN")

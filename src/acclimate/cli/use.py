@@ -1,0 +1,110 @@
+"""Commands that use a finished run: predict, evaluate and export."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import typer
+
+from acclimate.cli import options
+from acclimate.cli.printing import print_table
+from acclimate.errors import AcclimateError
+
+WIDEST_CONFUSION = 15
+
+
+def _load(run: Path, model: str) -> Any:
+    options.start_engine()
+    from acclimate.classifier import Classifier
+
+    return Classifier(run, cast(Any, model))
+
+
+def predict(
+    run: options.RunFolder,
+    inputs: Annotated[Path, typer.Argument(metavar="INPUT", help="Images or rows to label.")],
+    out: Annotated[Path, typer.Option(help="The CSV file to write.")],
+    model: options.WhichModel = "delivered",
+) -> None:
+    """Label new data with a run's model."""
+    from acclimate.data.tables import write_csv
+
+    if out.is_dir() or out.resolve() == inputs.resolve():
+        raise AcclimateError(f"--out must name a new CSV file, and {out} is a folder or the input.")
+    predictions = _load(run, model).predict(inputs)
+    write_csv(out, predictions)
+    print(f"Wrote {len(predictions):,} predictions to {out}.")
+
+
+def _print_scores(scores: dict[str, Any]) -> None:
+    print(f"Accuracy: {scores['accuracy']:.2%} on {scores['count']:,} items")
+    if "robust_accuracy" in scores:
+        attack = f"{scores['attack']} attack, epsilon {scores['epsilon']:g}"
+        print(f"Robust accuracy: {scores['robust_accuracy']:.2%} ({attack})")
+    print(f"Mean over classes: {scores['balanced_accuracy']:.2%}\n")
+    classes, rows = scores["classes"], []
+    narrow = len(classes) <= WIDEST_CONFUSION
+    for number, (name, counts) in enumerate(zip(classes, scores["confusion"], strict=True)):
+        if name in scores["per_class_accuracy"]:
+            count, other = max((n, classes[o]) for o, n in enumerate(counts) if o != number)
+            details = counts if narrow else [f"{other} ({count})" if count else ""]
+            rows.append(
+                [
+                    f"{number}: {name}" if narrow and name != str(number) else name,
+                    f"{scores['per_class_accuracy'][name]:.1%}",
+                    *details,
+                ]
+            )
+    headers = (
+        [f"as {number}" for number in range(len(classes))] if narrow else ["Most often taken for"]
+    )
+    print_table(["Class", "Accuracy", *headers], rows)
+    print(
+        f"\nConfidence is off from accuracy by {100 * scores['calibration_error']:.1f} points on average:\n"
+    )
+    bins = [
+        (f"{b['confidence']:.0%}", f"{b['accuracy']:.0%}", b["count"])
+        for b in scores["calibration"]
+    ]
+    print_table(["Confidence", "Accuracy", "Items"], bins, text_columns=0)
+
+
+def evaluate(
+    run: options.RunFolder,
+    labelled: options.Labelled,
+    attack: Annotated[str | None, typer.Option(help="Also score under PGD: l2 or linf.")] = None,
+    epsilon: Annotated[
+        float | None, typer.Option(help="The attack's radius; pixels span 0 to 1.")
+    ] = None,
+    model: options.WhichModel = "delivered",
+    label_column: Annotated[
+        str | None, typer.Option(help="If not the one used in training.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score a run on labelled data, and add the scores to its report."""
+    classifier = _load(run, model)
+    from acclimate.report.page import add_evaluation
+    from acclimate.run import Run
+
+    scores = classifier.evaluate(
+        labelled, attack=attack, epsilon=epsilon, label_column=label_column
+    )
+    if model == "delivered":
+        add_evaluation(Run(run), scores, labelled.name)
+    if as_json:
+        print(json.dumps(scores))
+    else:
+        _print_scores(scores)
+
+
+def export(
+    run: options.RunFolder,
+    out: Annotated[Path, typer.Option(help="The ONNX file to write.")],
+    model: options.WhichModel = "delivered",
+) -> None:
+    """Write the model as one ONNX file, with its preprocessing and class names inside."""
+    difference = _load(run, model).export(out)
+    print(
+        f"Wrote {out}. In onnxruntime its probabilities are within {difference:.0e} of the run's."
+    )

@@ -1,0 +1,1 @@
+"""Reading users' inputs and turning them into arrays."""

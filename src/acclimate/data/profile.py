@@ -1,0 +1,125 @@
+"""The properties of the data that defaults depend on, measured on a small sample."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from acclimate.data import images
+from acclimate.data.items import Items
+from acclimate.data.pixels import ImageFormat, decode_block
+from acclimate.data.prepare import report_unreadable
+
+SAMPLE = 160
+SMALL_IMAGE_SAMPLE = 1000
+THUMBNAIL = ImageFormat(size=32, channels=3)
+SMALL_SIDE = 48
+
+
+@dataclass(frozen=True)
+class ImageProfile:
+    side: int
+    """The typical side, in whichever domain has the larger images."""
+    source_is_grey: bool
+    target_is_grey: bool
+    polarity_differs: bool
+    """Light on dark in one domain, dark on light in the other."""
+    handed: bool
+    """Mirror images can be told from real ones, as with digits and text."""
+    pixel_accuracy: float
+    """Of nearest neighbours on raw pixels: high for simple, centred shapes."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    source_count: int
+    target_count: int
+    classes: int
+    images: ImageProfile | None
+
+
+def _sample(items: Items, count: int) -> Items:
+    """Chosen by content, so that names and order change nothing."""
+    return items.select(np.argsort(items.keys, kind="stable")[:count])
+
+
+def _side(items: Items) -> int:
+    if isinstance(items.content, np.ndarray):
+        return int(np.sqrt(np.prod(items.content.shape[1:3])).round())
+    sides = [side for path in _sample(items, SAMPLE).content if (side := images.typical_side(path))]
+    return int(np.median(sides)) if sides else 0
+
+
+def _thumbnails(items: Items, count: int) -> tuple[torch.Tensor, Items]:
+    """(N, 3, 32, 32) in [0, 1], and the items they show."""
+    sample = _sample(items, count)
+    block, failures = decode_block(sample, np.arange(len(sample)), THUMBNAIL)
+    if len(failures) == len(sample):
+        report_unreadable(sample, failures, strict=True)
+    kept = np.delete(np.arange(len(sample)), list(failures))
+    return torch.from_numpy(block[kept]).permute(0, 3, 1, 2) / 255, sample.select(kept)
+
+
+def _is_grey(thumbnails: torch.Tensor) -> bool:
+    return bool((thumbnails.amax(1) - thumbnails.amin(1)).mean((1, 2)).max() < 0.004)
+
+
+def _polarity(thumbnails: torch.Tensor) -> float:
+    """Near 1 if images are light marks on a dark ground, near -1 for the reverse."""
+    levels = thumbnails.mean(1).flatten(1)
+    return float((levels.mean(1) - levels.median(1).values).sign().mean())
+
+
+def _shapes(grey: torch.Tensor) -> torch.Tensor:
+    small = F.avg_pool2d(grey, 2).flatten(1)
+    return F.normalize(small - small.mean(1, keepdim=True))
+
+
+def _corners(grey: torch.Tensor) -> torch.Tensor:
+    """How often each 3 x 3 pattern of light and dark occurs, wherever in the image."""
+    light = (grey > grey.mean((2, 3), keepdim=True)).float()
+    codes = F.conv2d(light, 2.0 ** torch.arange(9).view(1, 1, 3, 3)).flatten(1).round().long()
+    return torch.zeros(len(grey), 512).scatter_add_(1, codes, torch.ones(codes.shape)).sqrt()
+
+
+def _is_handed(grey: torch.Tensor) -> bool:
+    """Whether either test tells images from their mirror images well above chance."""
+    count = len(grey)
+    if count < 20:
+        return True  # Too few to tell, and not flipping is the safe mistake.
+    real, mirrored = _shapes(grey), _shapes(grey.flip(3))
+    nearest_real = (real @ real.T).fill_diagonal_(-1).amax(1)
+    nearest_mirrored = (real @ mirrored.T).fill_diagonal_(-1).amax(1)
+    by_shape = (nearest_real > nearest_mirrored + 1e-6).float().mean()
+    changes = _corners(grey) - _corners(grey.flip(3))
+    changes = changes / (changes.square().mean(0).sqrt() + 0.1)
+    by_corners = ((changes * (changes.sum(0) - changes)).sum(1) > 1e-6).float().mean()
+    return bool(max(by_shape, by_corners) > 0.7)
+
+
+def _profile_images(source: Items, target: Items) -> ImageProfile:
+    side = max(_side(source), _side(target))
+    labelled, shown = _thumbnails(source, SMALL_IMAGE_SAMPLE if side <= SMALL_SIDE else SAMPLE)
+    unlabelled, _ = _thumbnails(target, SAMPLE)
+    grey = labelled.mean(1, keepdim=True)
+    nearest = (_shapes(grey) @ _shapes(grey).T).fill_diagonal_(-1).argmax(1).numpy()
+    return ImageProfile(
+        side=side,
+        source_is_grey=_is_grey(labelled),
+        target_is_grey=_is_grey(unlabelled),
+        polarity_differs=abs(_polarity(labelled) - _polarity(unlabelled)) > 0.7,
+        handed=_is_handed(grey),
+        pixel_accuracy=float(np.mean(shown.known_labels[nearest] == shown.known_labels)),
+    )
+
+
+def profile(sources: Sequence[Items], target: Items | None, classes: int) -> Profile:
+    largest = max(sources, key=len)
+    return Profile(
+        source_count=sum(map(len, sources)),
+        target_count=len(target) if target else 0,
+        classes=classes,
+        images=None if largest.is_table else _profile_images(largest, target or largest),
+    )

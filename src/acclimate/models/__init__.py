@@ -1,0 +1,1 @@
+"""The model that passes between stages: preprocessing, encoder, head and class names."""

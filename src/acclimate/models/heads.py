@@ -1,0 +1,50 @@
+"""The head that stages working on frozen features fit."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class SphereHead(nn.Module):
+    """Project (N, features) onto a unit sphere, then score linearly and by nearby landmarks.
+
+    The landmarks let it follow class boundaries that a neighbour graph found, while still
+    predicting each item on its own.
+    """
+
+    rooted: Tensor
+    centre: Tensor
+    projection: Tensor
+    landmarks: Tensor
+    sharpness: Tensor
+
+    def __init__(self, features: int, components: int, landmarks: int, classes: int) -> None:
+        super().__init__()
+        self.sizes = dict(
+            features=features, components=components, landmarks=landmarks, classes=classes
+        )
+        self.register_buffer("rooted", torch.zeros(features))
+        self.register_buffer("centre", torch.zeros(features))
+        self.register_buffer("projection", torch.zeros(features, components))
+        self.register_buffer("landmarks", torch.zeros(landmarks, components + 1))
+        self.register_buffer("sharpness", torch.ones(()))
+        self.weight = nn.Parameter(torch.zeros(classes, components + 1 + landmarks))
+        self.bias = nn.Parameter(torch.zeros(classes))
+
+    def on_sphere(self, features: Tensor) -> Tensor:
+        projected = (signed_root(features, self.rooted) - self.centre) @ self.projection
+        # The extra coordinate keeps an item's distance from the centre, which a bare
+        # normalisation would lose. With few features that distance is most of the signal.
+        return F.normalize(F.pad(projected, (0, 1), value=1.0))
+
+    def basis(self, points: Tensor) -> Tensor:
+        closeness = ((points @ self.landmarks.T - 1) * self.sharpness).exp()
+        return torch.cat([points, closeness], 1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(self.basis(self.on_sphere(features.float())), self.weight, self.bias)
+
+
+def signed_root(features: Tensor, rooted: Tensor) -> Tensor:
+    """A square root where `rooted` is positive. Within that much of zero it stays linear."""
+    return features * torch.where(rooted > 0, (features.abs() + rooted).rsqrt(), 1)

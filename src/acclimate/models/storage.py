@@ -1,0 +1,56 @@
+"""A model on disk: model.json and weights.safetensors in one folder."""
+
+from pathlib import Path
+
+from pydantic import Field, ValidationError
+from torch import nn
+
+from acclimate.data.prepare import InputFormat
+from acclimate.errors import AcclimateError
+from acclimate.files import read_json, write_json
+from acclimate.models import backbones
+from acclimate.models.heads import SphereHead
+from acclimate.models.model import Model
+from acclimate.seeding import seeded
+from acclimate.settings import Settings
+from acclimate.tensor_files import load_tensors, save_tensors
+
+
+class _Description(Settings):
+    format_version: int = 1
+    classes: tuple[str, ...]
+    inputs: InputFormat = Field(discriminator="kind")
+    architecture: backbones.Architecture
+    sphere_head: dict[str, int] | None
+    encoder_is_pretrained: bool
+
+
+def save_model(model: Model, folder: Path) -> None:
+    description = _Description(
+        classes=model.classes,
+        inputs=model.layout,
+        architecture=model.architecture,
+        sphere_head=model.head.sizes if isinstance(model.head, SphereHead) else None,
+        encoder_is_pretrained=model.encoder_is_pretrained,
+    )
+    save_tensors(folder / "weights.safetensors", model.state_dict(), {})
+    write_json(folder / "model.json", description.model_dump(mode="json"))
+
+
+def load_model(folder: Path) -> Model:
+    try:
+        saved = _Description.model_validate(read_json(folder / "model.json"))
+    except ValidationError as error:
+        raise AcclimateError(f"{folder / 'model.json'} is damaged.") from error
+    weights, _ = load_tensors(folder / "weights.safetensors", "Restore it from a copy of the run.")
+    with seeded():  # Building draws random weights, which must not disturb the caller's generator.
+        encoder = backbones.build(saved.architecture, saved.inputs.shape)
+        model = Model(saved.inputs, saved.architecture, encoder, saved.classes)
+    head: nn.Module | None = SphereHead(**saved.sphere_head) if saved.sphere_head else None
+    model.head = head or model.head
+    model.encoder_is_pretrained = saved.encoder_is_pretrained
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise AcclimateError(f"The weights in {folder} do not fit its model.json.") from error
+    return model.eval()

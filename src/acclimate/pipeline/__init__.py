@@ -1,0 +1,1 @@
+"""Running a resolved recipe, and writing what comes of it."""

@@ -1,0 +1,135 @@
+"""One run from inputs to results: start it, resume it, or find it already finished."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from acclimate import distributed
+from acclimate.data.task import Loaded, Task
+from acclimate.engine import hardware
+from acclimate.engine.collapse import Record
+from acclimate.engine.tensorboard import TensorBoard
+from acclimate.files import write_text
+from acclimate.models.model import Model
+from acclimate.pipeline.fit import fit, starting_model
+from acclimate.pipeline.results import write_results
+from acclimate.pipeline.stages import Runner
+from acclimate.progress import duration, say, warn
+from acclimate.recipe.plan import layout_of, make_plan
+from acclimate.recipe.schema import Recipe, build_recipe, read_draft
+from acclimate.run import Run
+
+MEMORY_REMEDY = (
+    "Lower --image-size, or the batch with --set batch_size=N, and use a new --out folder."
+)
+TIMING_SHARE_OF_BUDGET = 0.01
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Task
+    recipe: str = "auto"
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    minutes: float | None = None
+    tensorboard: bool = False
+    label_column: str = "label"
+    store: Path | None = None
+    """Where trained stages are kept, if they are to be shared with other runs."""
+    start: Model | None = None
+    """A model to go on from, in place of the recipe's backbone."""
+    began: float = field(default_factory=time.monotonic)
+
+    def settings(self) -> dict[str, Any]:
+        # A recipe file counts by its content; a named recipe may change between releases.
+        recipe = read_draft(self.recipe) if os.path.isfile(self.recipe) else self.recipe
+        return {"recipe": recipe, "options": dict(self.overrides), "minutes": self.minutes}
+
+
+def _load(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
+    layout = job.start.layout if job.start else layout_of(recipe, job.task)
+    data = job.task.load(
+        layout, recipe.validation or 0, recipe.seed, recipe.source_limit, recipe.target_shares
+    )
+    device = hardware.pick_device()
+    if job.start:
+        hardware.place(job.start, device)
+    return data, job.start or starting_model(recipe, layout, data.domains, device)
+
+
+def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
+    """Plan a new run and load its data. Nothing is written, so a mistake leaves no trace."""
+    plan = make_plan(
+        job.recipe, job.overrides, job.task, hardware.pick_device(), job.minutes, job.start
+    )
+    typical = plan.with_lengths()
+    data, model = _load(job, plan.recipe)
+    if job.minutes and plan.needs_lengths:
+        runner, seconds = (
+            Runner(plan.recipe),
+            min(5, max(0.3, TIMING_SHARE_OF_BUDGET * plan.budget)),
+        )
+        plan = plan.with_lengths(
+            lambda stage: runner.time_step(model, stage, data.domains, seconds),
+            lambda: distributed.on_writer(lambda: time.monotonic() - job.began),
+        )
+    else:
+        plan = typical
+    if job.minutes and plan.seconds > 1.2 * plan.budget:
+        warn(
+            f"This needs about {duration(plan.seconds)}, more than --minutes {job.minutes:g} allows."
+        )
+    return plan.recipe, plan.describe(), data, model
+
+
+def run_job(job: Job, run: Run) -> None:
+    settings, fingerprints = job.settings(), job.task.fingerprints()
+    with ExitStack() as stack:
+        stack.enter_context(hardware.explaining_memory(MEMORY_REMEDY))
+
+        def claim() -> tuple[bool, bool]:
+            run.holds(
+                settings, fingerprints
+            )  # Before the lock leaves its file in a stranger's folder.
+            stack.enter_context(run.locked())
+            return run.holds(settings, fingerprints), run.finished
+
+        started, finished = distributed.on_writer(claim)
+        if finished:
+            say(f"{run.folder} already holds this run, finished. Nothing was changed.")
+            return
+        if started:
+            say(f"Resuming the run in {run.folder}.")
+            recipe = build_recipe(run.record()["recipe"])
+            data, model = _load(job, recipe)
+        else:
+            recipe, plan, data, model = resolve(job)
+            say("\n".join(plan))
+            notes = {
+                "recipe": recipe.draft(),
+                "plan": plan,
+                "target": job.task.target_location(),
+                "label_column": job.label_column,
+            }
+            distributed.on_writer(lambda: run.begin(settings, fingerprints, **notes))
+        distributed.on_writer(lambda: write_text(run / "recipe.toml", recipe.to_toml()))
+        board = (
+            TensorBoard(run / "tensorboard")
+            if job.tensorboard and distributed.is_writer()
+            else None
+        )
+
+        def log(records: list[Record]) -> None:
+            run.write_metrics(records)
+            if board:
+                board.add(records)
+
+        outcome = fit(recipe, model, data.domains, job.store or run / "checkpoints", log)
+        if board:
+            board.add(outcome.records)
+            board.close()
+        write_results(run, outcome, data, time.monotonic() - job.began)
+        distributed.on_writer(lambda: None)  # No rank returns before the run is whole.

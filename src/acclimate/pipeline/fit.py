@@ -1,0 +1,147 @@
+"""Training the source-only and the adapted model, and judging one against the other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from acclimate.data.domains import Domains
+from acclimate.data.prepare import InputFormat
+from acclimate.engine import hardware, inference
+from acclimate.engine.collapse import Record
+from acclimate.errors import CollapseError
+from acclimate.features.committee import vote
+from acclimate.features.logistic import cross_validated
+from acclimate.features.shares import supported_shares
+from acclimate.features.space import common_space
+from acclimate.models.factory import new_model
+from acclimate.models.model import Model
+from acclimate.pipeline.stages import PseudoLabels, Runner, State, source_sample
+from acclimate.progress import say, warn
+from acclimate.recipe.plan import VERDICT_ITEMS, architecture_of
+from acclimate.recipe.schema import Recipe
+from acclimate.verdict.evidence import Evidence, Sight
+from acclimate.verdict.judge import Verdict, judge, without_target
+
+FEWEST_HELD_OUT = 30
+
+
+@dataclass(frozen=True)
+class Outcome:
+    baseline: Model
+    adapted: Model | None
+    """None after a collapse; the baseline itself if no stage reads the target."""
+    delivered: str
+    verdict: Verdict
+    evidence: Evidence | None
+    records: list[Record]
+    pseudo_labels: PseudoLabels | None
+    source_accuracy: float
+
+    @property
+    def model(self) -> Model:
+        return self.adapted if self.adapted and self.delivered == "adapted" else self.baseline
+
+
+def starting_model(
+    recipe: Recipe, layout: InputFormat, domains: Domains, device: torch.device
+) -> Model:
+    weights = recipe.backbone if recipe.pretrained else None
+    model = new_model(architecture_of(recipe), weights, layout, domains, recipe.seed)
+    hardware.place(model, device)
+    return model
+
+
+class _Witness:
+    """Looks at models through one fixed sample of each domain."""
+
+    def __init__(self, domains: Domains, seed: int) -> None:
+        self.domains = domains
+        self.source = source_sample(domains.source, VERDICT_ITEMS, seed)
+        self.target = domains.target.select(np.arange(min(VERDICT_ITEMS, len(domains.target))))
+
+    def look(self, model: Model) -> Sight:
+        source = inference.embed(model, self.source.pool, "Embedding the source")
+        target = inference.embed(model, self.target, "Embedding the target")
+        return Sight(source, target, inference.classify(model, target))
+
+    def held_out(self, model: Model, sight: Sight) -> tuple[np.ndarray, np.ndarray]:
+        """Probabilities and labels for source items that the model, or a head like its own, never saw."""
+        validation = self.domains.validation
+        if len(validation) >= FEWEST_HELD_OUT:
+            return inference.probabilities(model, validation.pool), validation.labels
+        labels = self.source.labels
+        return cross_validated(sight.source, labels, len(model.classes)), labels
+
+    def second_opinion(self, sight: Sight) -> tuple[np.ndarray, float]:
+        labels, origins = self.source.labels, self.source.origins
+        space = common_space(sight.source, labels, origins, sight.target)
+        result = vote(space, self.domains.target_shares, lambda: sight.probabilities)
+        return result.probabilities, result.agreement
+
+
+def fit(
+    recipe: Recipe,
+    start: Model,
+    domains: Domains,
+    store: Path | None = None,
+    on_records: Callable[[list[Record]], None] = lambda _: None,
+) -> Outcome:
+    base = Runner(recipe, store, on_records).run(start, recipe.baseline or recipe.stages, domains)
+    witness = _Witness(domains, recipe.seed)
+    before = witness.look(base.model)
+    held_out, held_out_labels = witness.held_out(base.model, before)
+    source_accuracy = float(np.mean(held_out.argmax(1) == held_out_labels))
+    if not len(domains.target):
+        verdict = without_target(source_accuracy, len(held_out_labels))
+        return Outcome(
+            base.model, base.model, "baseline", verdict, None, base.records, None, source_accuracy
+        )
+
+    # A committee on the source-only features sets the shares to balance towards, and later
+    # informs the verdict. A recipe that consists of that committee need not convene it twice.
+    opinion = None
+    if [stage.method for stage in recipe.stages] != ["propagate"]:
+        opinion = witness.second_opinion(before)
+        shares = supported_shares(opinion[0], domains.source_shares, opinion[1])
+        domains = replace(domains, estimated_shares=shares)
+    adapted: State | None = base
+    collapse = None
+    if recipe.baseline:
+        runner = Runner(recipe, store, lambda records: on_records(base.records + records))
+        try:
+            adapted = runner.run(start, recipe.stages, domains)
+        except CollapseError as error:
+            if not recipe.fallback:
+                raise
+            warn(f"{error} Falling back to the source-only model.")
+            adapted, collapse = None, str(error)
+
+    say("Comparing with the source-only model.")
+    after = witness.look(adapted.model) if adapted and adapted is not base else before
+    if opinion is None:
+        assert adapted and adapted.agreement is not None
+        opinion = after.probabilities, adapted.agreement
+    evidence = Evidence(
+        before,
+        after,
+        witness.source.labels,
+        held_out,
+        held_out_labels,
+        *opinion,
+        domains.target_shares,
+    )
+    verdict = judge(evidence, adapted is not base, collapse)
+    falls_back = adapted is None or adapted is base or (recipe.fallback and verdict.word == "hurt")
+    return Outcome(
+        base.model,
+        adapted.model if adapted else None,
+        "baseline" if falls_back else "adapted",
+        verdict,
+        evidence,
+        base.records + (adapted.records if adapted and adapted is not base else []),
+        adapted.pseudo_labels if adapted else None,
+        source_accuracy,
+    )

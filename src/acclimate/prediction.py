@@ -1,0 +1,70 @@
+"""Running a model over an input of any length, a block at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from acclimate.data.columns import TableFormat
+from acclimate.data.items import Items
+from acclimate.data.pixels import BLOCK, Failures, blocks, decode_block
+from acclimate.data.prepare import prepare, report_unreadable, require_kind
+from acclimate.engine import inference
+from acclimate.models.model import Model
+from acclimate.progress import track
+
+Block = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Results:
+    positions: np.ndarray
+    """Of the items that could be read."""
+    values: np.ndarray
+
+
+def readable_blocks(model: Model, items: Items, title: str) -> Iterator[Block]:
+    """Positions and model-ready rows. Unreadable images are left out, and reported at the end."""
+    layout = model.layout
+    require_kind(items, not model.takes_images)
+    failures: Failures = {}
+    table = prepare(items, layout).pool if isinstance(layout, TableFormat) else None
+    with track(title, len(items)) as done:
+        for index in blocks(len(items), inference.BLOCK if table else BLOCK):
+            if isinstance(layout, TableFormat):
+                assert table
+                yield index, table.take(index)
+            else:
+                rows, failed = decode_block(items, index, layout)
+                failures |= failed
+                readable = ~np.isin(index, list(failed))
+                yield index[readable], rows[readable]
+            done(int(index[-1]) + 1)
+    report_unreadable(items, failures, strict=False)
+
+
+def _apply(
+    model: Model, items: Items, title: str, finish: Callable[[np.ndarray], np.ndarray]
+) -> Results:
+    embedder, positions, values = inference.Embedder(model), [], []
+    for index, rows in readable_blocks(model, items, title):
+        keys = items.select(index).keys if embedder.cache else index
+        positions.append(index)
+        values.append(finish(embedder.block(keys, rows.__getitem__)))
+    return Results(np.concatenate(positions), np.concatenate(values))
+
+
+def features_of(model: Model, items: Items) -> Results:
+    return _apply(model, items, "Embedding", lambda features: features)
+
+
+def probabilities_of(model: Model, items: Items) -> Results:
+    return _apply(model, items, "Predicting", lambda features: inference.classify(model, features))
+
+
+def prediction_table(
+    ids: np.ndarray, probabilities: np.ndarray, classes: tuple[str, ...]
+) -> pd.DataFrame:
+    labels = np.array(classes, object)[probabilities.argmax(1)]
+    return pd.DataFrame({"id": ids, "label": labels, "confidence": probabilities.max(1)})

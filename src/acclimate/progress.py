@@ -1,0 +1,67 @@
+"""Messages and progress on stderr: bars on a terminal, plain lines anywhere else."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+SECONDS_BETWEEN_LINES = 15
+_silenced = ContextVar("silenced", default=False)
+
+
+@contextmanager
+def silenced(active: bool = True) -> Iterator[None]:
+    """Hide messages and progress. Warnings still show."""
+    token = _silenced.set(active or _silenced.get())
+    try:
+        yield
+    finally:
+        _silenced.reset(token)
+
+
+def _is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    if _is_first_process() and not _silenced.get():
+        print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    if _is_first_process():
+        print(f"Warning: {message}", file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+@contextmanager
+def track(title: str, total: int, start: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with the number of units done so far."""
+    if sys.stderr.isatty() and _is_first_process() and not _silenced.get():
+        with Progress(console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(escape(title), total=total, completed=start)
+            yield lambda done: bar.update(task, completed=done)
+        return
+
+    began = last_line = time.monotonic()
+
+    def log(done: int) -> None:
+        nonlocal last_line
+        now = time.monotonic()
+        if now - last_line >= SECONDS_BETWEEN_LINES and done > start:
+            last_line = now
+            left = (now - began) / (done - start) * (total - done)
+            say(f"{title}: {done}/{total}, {duration(left)} left")
+
+    yield log

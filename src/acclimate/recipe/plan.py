@@ -1,0 +1,198 @@
+"""From a recipe's name and overrides to a resolved recipe that reproduces the run."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from acclimate import distributed
+from acclimate.data.pixels import ImageFormat
+from acclimate.data.prepare import InputFormat
+from acclimate.data.task import Task
+from acclimate.errors import AcclimateError
+from acclimate.features.pseudo_label import PseudoLabelConfig
+from acclimate.methods.base import Stage, Training
+from acclimate.methods.fixmatch import FixMatchConfig
+from acclimate.models.backbones import Architecture
+from acclimate.models.factory import architecture_for
+from acclimate.models.model import Model
+from acclimate.progress import duration
+from acclimate.recipe.auto import choose_recipe
+from acclimate.recipe.cost import Speed, forward_flops
+from acclimate.recipe.defaults import fill_defaults
+from acclimate.recipe.schema import Recipe, build_recipe, read_draft
+from acclimate.settings import validate
+
+DEFAULT_SECONDS = 8 * 60
+DEFAULT_TABLE_SECONDS = 60
+USEFUL_EPOCHS = {"contrastive": 10, "self-training": 60, "supervised": 40}
+ACCELERATOR_EPOCHS = 5
+USEFUL_STEPS, FEWEST_STEPS = 400, 10
+VERDICT_ITEMS = 3000
+CLOSING_SECONDS = 5
+
+
+def layout_of(recipe: Recipe, task: Task) -> InputFormat:
+    if task.is_table:
+        return task.table_format
+    assert recipe.image_size and recipe.channels, "the recipe is not resolved"
+    return ImageFormat(size=recipe.image_size, channels=recipe.channels)
+
+
+def architecture_of(recipe: Recipe) -> Architecture:
+    assert recipe.backbone, "the recipe is not resolved"
+    return architecture_for(recipe.backbone, recipe.width, recipe.depth, recipe.small_stem)
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    reasons: tuple[str, ...]
+    task: Task
+    speed: Speed
+    budget: float
+    shape: tuple[int, ...]
+    flops: float
+    seconds: float = 0
+    """The expected time, once lengths are set."""
+
+    @property
+    def needs_lengths(self) -> bool:
+        return any(map(_is_open, self.recipe.stages + self.recipe.baseline))
+
+    def closing_seconds(self) -> float:
+        """Everything but training steps: predictions, the verdict and the report."""
+        profile, recipe = self.task.profile, self.recipe
+        source = min(profile.source_count, recipe.source_limit or profile.source_count)
+        items = profile.target_count + source
+        if any(isinstance(stage, Training) for stage in recipe.stages):
+            items = 2 * (profile.target_count + min(source, VERDICT_ITEMS))
+        return CLOSING_SECONDS + self.speed.inference_seconds(self.flops, items)
+
+    def with_lengths(
+        self,
+        measure: Callable[[Training], float] | None = None,
+        spent: Callable[[], float] = lambda: 0,
+    ) -> "Plan":
+        """Share the time among the stages that have no length.
+
+        With `measure`, which times a step, they fill the budget. Without it they get what is
+        useful for this much data, within the budget, at the hardware's typical speed.
+        """
+        values = math.prod(self.shape)
+        stages = self._sized(self.recipe.stages) + self._sized(self.recipe.baseline)
+        timed = measure or (lambda stage: self.speed.step_seconds(stage, self.flops, values))
+        open_, fixed, costs = 0.0, self.closing_seconds(), []
+        for stage, steps in stages:
+            costs.append(timed(stage) if isinstance(stage, Training) else 0)
+            open_ += steps * costs[-1] * _is_open(stage)
+            fixed += steps * costs[-1] * (not _is_open(stage))
+        scale = (self.budget - spent() - fixed) / open_ if open_ else 1
+        scale = scale if measure else min(1, scale)
+        resolved, seconds = [], self.closing_seconds()
+        for (stage, steps), cost in zip(stages, costs, strict=True):
+            if isinstance(stage, Training):
+                steps = max(FEWEST_STEPS, int(steps * scale)) if _is_open(stage) else steps
+                stage, seconds = stage.model_copy(update={"steps": steps}), seconds + steps * cost
+            resolved.append(stage)
+        split = len(self.recipe.stages)
+        lengths = {"stages": tuple(resolved[:split]), "baseline": tuple(resolved[split:])}
+        return replace(self, recipe=self.recipe.model_copy(update=lengths), seconds=seconds)
+
+    def _sized(self, stages: tuple[Stage, ...]) -> list[tuple[Stage, int]]:
+        """Each stage with its stated number of steps, or else a useful one."""
+        profile, sized = self.task.profile, []
+        source, target = profile.source_count, profile.target_count
+        for stage in stages:
+            steps = 0
+            if isinstance(stage, PseudoLabelConfig):
+                source += stage.count(profile.source_count, target)
+            elif isinstance(stage, Training):
+                pools = {"source": source, "target": target, "pooled": source + target}
+                epoch = pools[getattr(stage, "pool", "source")] / stage.batch
+                kind = "supervised" if stage.fits_classes else "contrastive"
+                if isinstance(stage, FixMatchConfig):
+                    kind, epoch = "self-training", epoch / (stage.unlabelled_ratio or 1)
+                useful = USEFUL_EPOCHS[kind] * (
+                    1 if self.speed.device.type == "cpu" else ACCELERATOR_EPOCHS
+                )
+                steps = stage.steps or math.ceil(
+                    stage.epochs * epoch if stage.epochs else max(USEFUL_STEPS, useful * epoch)
+                )
+            sized.append((stage, steps))
+        return sized
+
+    def describe(self) -> list[str]:
+        recipe = self.recipe
+        model = f"{'pretrained ' if recipe.pretrained else ''}{recipe.backbone} at {recipe.image_size} px"
+        if self.task.is_table:
+            model = "an MLP" if recipe.backbone == "mlp" else "the table's own columns"
+        stages = ", then ".join(
+            f"{stage.method} for {stage.steps:,} steps"
+            if isinstance(stage, Training)
+            else stage.method
+            for stage in recipe.stages
+        )
+        return [
+            *self.reasons,
+            f"Plan: {stages}, on {model}. About {duration(self.seconds)} on {self.speed.device.type}.",
+        ]
+
+
+def _is_open(stage: Stage) -> bool:
+    return isinstance(stage, Training) and not (stage.steps or stage.epochs)
+
+
+def make_plan(
+    name: str,
+    overrides: Mapping[str, Any],
+    task: Task,
+    device: torch.device,
+    minutes: float | None = None,
+    start: Model | None = None,
+) -> Plan:
+    """Resolve all but the lengths, which `Plan.with_lengths` sets."""
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise AcclimateError(f"--minutes must be a positive number, not {minutes:g}.")
+    speed = distributed.on_writer(
+        lambda: Speed.measured(device) if minutes else Speed.typical(device)
+    )
+    seconds = (
+        60 * minutes if minutes else DEFAULT_TABLE_SECONDS if task.is_table else DEFAULT_SECONDS
+    )
+    reasons = []
+    if name == "auto":
+        if task.target is None:
+            raise AcclimateError(
+                "Give an unlabelled TARGET, or use --recipe erm or robust without one."
+            )
+        given = {
+            key: overrides[key]
+            for key in ("backbone", "pretrained", "image_size")
+            if key in overrides
+        }
+        wishes = validate(Recipe, {"stages": (), **given})
+        chosen, reason = choose_recipe(
+            task, wishes.backbone, wishes.pretrained, wishes.image_size, speed, seconds
+        )
+        draft = read_draft(chosen) | {"fallback": True}
+        reasons.append(f"auto picked the {chosen} recipe: {reason}.")
+    else:
+        draft = read_draft(name)
+    recipe = build_recipe(draft, overrides)
+    if recipe.reads_target and task.target is None:
+        raise AcclimateError(f"The recipe {recipe.name!r} needs an unlabelled TARGET.")
+    task.stated_shares(recipe.target_shares)
+    recipe, notes = fill_defaults(recipe, task.profile, speed, seconds, start)
+    if (
+        task.profile.images
+        and task.profile.images.handed
+        and not recipe.views.flip
+        and not recipe.pretrained
+    ):
+        notes.append("Images are not mirrored: mirror images do not look like this data.")
+    shape = (start.layout if start else layout_of(recipe, task)).shape
+    flops = forward_flops(start.architecture if start else architecture_of(recipe), shape)
+    return Plan(recipe, (*reasons, *notes), task, speed, seconds, shape, flops)

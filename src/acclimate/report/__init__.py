@@ -1,0 +1,1 @@
+"""The offline pages: the report and the audit's labelling page."""

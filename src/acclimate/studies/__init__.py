@@ -1,0 +1,1 @@
+"""Experiments made of several runs: the demo, comparisons and the papers' benchmarks."""

@@ -1,0 +1,1 @@
+"""Did adapting help? Estimates without target labels, and audits with a few."""
