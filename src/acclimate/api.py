@@ -3,17 +3,27 @@
 import os
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
+from acclimate.checkup import check_task
 from acclimate.classifier import Classifier
-from acclimate.data.inputs import Input
+from acclimate.data.inputs import Input, read
+from acclimate.data.prepare import require_kind
 from acclimate.data.task import Task
-from acclimate.engine.launch import launch
+from acclimate.engine.launch import joined, launch
+from acclimate.errors import AcclimateError
+from acclimate.models.storage import load_model
 from acclimate.pipeline.adapt import Job, run_job
+from acclimate.pipeline.audit import draw_sample, score_labels
+from acclimate.pipeline.transfer import for_new_task
 from acclimate.progress import silenced
 from acclimate.run import Run, Which
+from acclimate.studies.cells import split_labelled
+from acclimate.studies.compare import Comparison, run_comparison
 
 PathLike = str | os.PathLike[str]
 
@@ -82,3 +92,81 @@ def adapt(
         task = Task.read(source, target, labelled_target, label_column)
         job = Job(task, os.fspath(recipe), keys, minutes, tensorboard, label_column, began=began)
         return carry_out(job, out, devices)
+
+
+def transfer(
+    run: PathLike,
+    labelled: Input,
+    out: PathLike | None = None,
+    *,
+    fine_tune: bool = False,
+    shrink: int | None = None,
+    recipe: PathLike | None = None,
+    minutes: float | None = None,
+    seed: int | None = None,
+    label_column: str = "label",
+    overrides: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> Classifier:
+    """Fit a new task on the encoder of `run`: its last layer, or with `fine_tune` all of it."""
+    if recipe and fine_tune:
+        raise AcclimateError("Give --recipe or --fine-tune, not both.")
+    name = os.fspath(recipe or ("transfer-full" if fine_tune else "transfer"))
+    with silenced(quiet):
+        model = load_model(Run(Path(run)).model_folder("delivered"))
+        task = Task.read(labelled, None, label_column=label_column)
+        keys, start = recipe_overrides(overrides, seed=seed), for_new_task(model, task, shrink)
+        return carry_out(
+            Job(task, name, keys, minutes, label_column=label_column, start=start), out
+        )
+
+
+def check(
+    source: Input, target: Input, *, minutes: float | None = None, label_column: str = "label"
+) -> dict[str, Any]:
+    """Class counts, unreadable files, duplicates, how far the domains differ, and auto's plan."""
+    return check_task(Task.read(source, target, label_column=label_column), minutes)
+
+
+def audit(
+    run: PathLike, *, size: int | None = None, labels: PathLike | None = None
+) -> dict[str, Any]:
+    """Draw `size` target items to label (50 by default), or score the filled-in `labels` file."""
+    if labels is None:
+        return draw_sample(Run(Path(run)), 50 if size is None else size)
+    if size is not None:
+        raise AcclimateError("Give --size to draw a sample, or --labels to score one, not both.")
+    return score_labels(Run(Path(run)), Path(labels))
+
+
+def compare(
+    source: Input,
+    target: Input,
+    test: Input,
+    out: PathLike,
+    *,
+    seeds: int = 3,
+    ablation: bool = False,
+    probes: bool = False,
+    label_fraction: float = 1,
+    learning_rates: Sequence[float] = (),
+    weight_decays: Sequence[float] = (),
+    recipe: PathLike = "stoc",
+    label_column: str = "label",
+    overrides: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> pd.DataFrame:
+    """Train ERM, ST, CL and STOC, and return their accuracy on `test` for each seed."""
+    with silenced(quiet), joined():
+        labelled, scored = (
+            read(given, labelled=True, label_column=label_column) for given in (source, test)
+        )
+        task = Task.read(
+            split_labelled(labelled, label_fraction, "labels")[0], target, None, label_column
+        )
+        require_kind(scored, task.is_table)
+        job = Job(task, os.fspath(recipe), overrides or {})
+        study = Comparison(
+            job, scored, seeds, ablation, probes, list(learning_rates), list(weight_decays)
+        )
+        return run_comparison(study, Path(out))

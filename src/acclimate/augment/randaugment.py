@@ -30,11 +30,18 @@ OPERATIONS = (
 )  # fmt: skip
 
 
-def rand_augment(images: Tensor, framing: Tensor, reach: float, after_warp: Callable[[Tensor], Tensor]) -> Tensor:
+def rand_augment(
+    images: Tensor,
+    framing: Tensor,
+    reach: float,
+    tones: float,
+    after_warp: Callable[[Tensor], Tensor],
+) -> Tensor:
     """Apply two random operations to each image, and its (3, 3) `framing` matrix.
 
     Geometric draws are folded into `framing`, so they come before the colour ones and the
-    image is resampled once. `reach` scales their ranges.
+    image is resampled once. `reach` scales their ranges, and `tones` is the chance that a colour
+    draw is carried out.
     """
     choices = torch.randint(len(OPERATIONS), (OPERATIONS_PER_IMAGE, len(images)))
     magnitudes = torch.rand(choices.shape)
@@ -50,6 +57,7 @@ def rand_augment(images: Tensor, framing: Tensor, reach: float, after_warp: Call
     )
     images = geometry.warp(images, matrices, images.shape[-1], geometry.background(images))
     images = after_warp(images)
+    choices = choices.where(torch.rand(choices.shape) < tones, -1)
     for choice, magnitude in zip(choices, magnitudes, strict=True):
         for number, operation in enumerate(COLOUR_OPERATIONS.values()):
             apply_where(images, choice == number, operation, magnitude)

@@ -29,6 +29,8 @@ class Views(Settings):
     shift: float | None = Field(None, ge=0, le=0.5)
     levels: float | None = Field(None, ge=0, le=0.6)
     magnitude: float | None = Field(None, ge=0, le=1)
+    tones: float | None = Field(None, ge=0, le=1)
+    scratch: float | None = Field(None, ge=0, le=1)
     jitter: float = Field(0.5, ge=0, le=1.25)
     cutout: float | None = Field(None, ge=0, le=1)
     swap: float = Field(0.2, ge=0, le=1)
@@ -63,8 +65,8 @@ def _flip_and_shift(count: int, views: Views) -> Tensor:
 
 
 def _stretch(count: int, zoom: float) -> Tensor:
-    """Zoom in a little or out by up to `zoom`, change the aspect, and tilt."""
-    scale, aspect = zoom ** uniform(count, -0.5, 1), zoom ** uniform(count, -0.4, 0.4)
+    """Zoom out by up to `zoom` or in by less, since that crops, change the aspect, and tilt."""
+    scale, aspect = zoom ** uniform(count, -0.7, 1), zoom ** uniform(count, -0.4, 0.4)
     width, height = scale * aspect, scale / aspect
     tilt = min(zoom - 1, 0.5)
     return (
@@ -79,7 +81,9 @@ def _colour_field(images: Tensor) -> Tensor:
     count, channels, side, _ = images.shape
     field = beside(torch.rand(count, channels, 1, 1), images)
     for cells in (3, max(4, side // 3)):
-        blotches = torch.randn(count, 1, cells, cells) + 0.4 * torch.randn(count, channels, cells, cells)
+        blotches = torch.randn(count, 1, cells, cells) + 0.4 * torch.randn(
+            count, channels, cells, cells
+        )
         blotches *= 0.25 * torch.rand(count, 1, 1, 1) ** 2
         field = field + F.interpolate(beside(blotches, images), (side, side), mode="bilinear")
     return field.clamp_(0, 1)
@@ -88,23 +92,48 @@ def _colour_field(images: Tensor) -> Tensor:
 def _repaint(images: Tensor) -> Tensor:
     """Paint light and dark in contrasting random textures, so that only shape is left."""
     dark = _colour_field(images)
-    light = torch.lerp(1 - dark, _colour_field(images), per_image(uniform(len(images), 0, 0.5), images))
+    light = torch.lerp(
+        1 - dark, _colour_field(images), per_image(uniform(len(images), 0, 0.5), images)
+    )
     return torch.lerp(dark, light, images)
+
+
+def _scratch(images: Tensor) -> Tensor:
+    """Draw one short stray stroke, in the opposite of the background's colour."""
+    count, side = len(images), images.shape[-1]
+    axis = (torch.arange(side, device=images.device) + 0.5) / side - 0.5
+
+    def draw(low: float, high: float) -> Tensor:
+        return per_image(uniform(count, low, high), images)
+
+    angle, x, y = draw(0, torch.pi), axis - draw(-0.2, 0.2), axis[:, None] - draw(-0.25, 0.25)
+    along = (x * angle.cos() + y * angle.sin()).abs_()
+    across = (y * angle.cos() - x * angle.sin()).abs_()
+    inside = torch.minimum(draw(0.08, 0.22) - along, draw(0.03, 0.06) - across)
+    return torch.lerp(images, 1 - geometry.background(images), inside.mul_(side).clamp_(0, 1))
 
 
 def _restyle(images: Tensor, views: Views) -> Tensor:
     """Changes that suit plain grey marks. They would wipe out faint marks in a colour picture."""
-    if not (views.levels or views.recolour):
+    if not (views.levels or views.recolour or views.scratch):
         return images
-    changed = _levels(images, views.levels) if views.levels else images.clone()
-    if views.recolour:
-        apply_where(changed, chance(len(images), 0.85), _repaint)
-    if images.shape[1] == 3:
-        is_grey = (images[:, :2] - images[:, 1:]).abs_().mean((1, 2, 3), keepdim=True) < 0.002
-        changed = torch.where(is_grey, changed, images)
-    if views.recolour:
-        apply_where(changed, chance(len(images), 0.5), colour.invert)
-    return changed
+
+    def change(grey: Tensor) -> Tensor:
+        grey = _levels(grey, views.levels or 0)
+        apply_where(grey, chance(len(grey), views.scratch or 0), _scratch)
+        apply_where(grey, chance(len(grey), 0.85 if views.recolour else 0), _repaint)
+        return grey
+
+    if images.shape[1] == 1:
+        images = change(images)
+    else:
+        is_grey = (images[:, :2] - images[:, 1:]).abs_().mean((1, 2, 3)) < 0.002
+        if images.device.type == "cpu":
+            apply_where(images, is_grey, change)
+        else:  # Picking the grey images out would make the host wait for the device.
+            images = torch.where(is_grey.view(-1, 1, 1, 1), change(images), images)
+    apply_where(images, chance(len(images), 0.5 if views.recolour else 0), colour.invert)
+    return images
 
 
 def _levels(images: Tensor, reach: float) -> Tensor:
@@ -118,7 +147,8 @@ def _strong(images: Tensor, views: Views) -> Tensor:
     count, side = len(images), images.shape[-1]
     framing = _stretch(count, views.zoom or 1) @ _flip_and_shift(count, views)
     magnitude = 1 if views.magnitude is None else views.magnitude
-    images = rand_augment(images, framing, magnitude, lambda warped: _restyle(warped, views))
+    tones = 1 if views.tones is None else views.tones
+    images = rand_augment(images, framing, magnitude, tones, lambda warped: _restyle(warped, views))
     square = uniform(count, 0, (views.cutout or 0) * side).round()
     left, top = (torch.rand(2, count) * side - square / 2).round()
     return geometry.cutout(images, left, top, square)

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from acclimate.cli import theory, train, use
+from acclimate.cli import inspect, studies, theory, train, use
 from acclimate.errors import AcclimateError
 
 app = typer.Typer(
@@ -16,7 +16,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train.demo, train.adapt, use.predict, use.evaluate, use.export):
+for command in (
+    train.demo,
+    inspect.check,
+    train.adapt,
+    use.predict,
+    use.evaluate,
+    inspect.audit,
+    use.export,
+    train.transfer,
+    studies.compare,
+    studies.benchmark,
+):
     app.command()(command)
 app.add_typer(theory.app, name="theory")
 

@@ -82,6 +82,41 @@ def adapt(
     print_closing_summary(out, classifier.summary)
 
 
+def transfer(
+    run: options.RunFolder,
+    labelled: options.Labelled,
+    out: Out,
+    fine_tune: Annotated[
+        bool, typer.Option("--fine-tune", help="Train the whole network, not only the last layer.")
+    ] = False,
+    shrink: Annotated[
+        int | None, typer.Option(help="Shrink images to this size, then enlarge them again.")
+    ] = None,
+    recipe: Annotated[str | None, typer.Option(help="A TOML file with stages of your own.")] = None,
+    minutes: options.Minutes = None,
+    seed: options.Seed = None,
+    label_column: options.LabelColumn = "label",
+    assignments: options.Assignments = None,
+) -> None:
+    """Fit a new task, with its own classes, on a run's encoder."""
+    options.start_engine()
+    from acclimate import api
+
+    classifier = api.transfer(
+        run,
+        labelled,
+        out,
+        fine_tune=fine_tune,
+        shrink=shrink,
+        recipe=recipe,
+        minutes=minutes,
+        seed=seed,
+        label_column=label_column,
+        overrides=options.parse_assignments(assignments),
+    )
+    print_closing_summary(out, classifier.summary)
+
+
 def demo(
     out: Annotated[
         Path | None, typer.Option(help="Keep the auto run, with its report, here.")

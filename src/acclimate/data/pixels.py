@@ -28,10 +28,17 @@ class ImageFormat(Settings):
     kind: Literal["images"] = "images"
     size: int
     channels: int
+    shrink: int | None = None
+    """Images pass through this smaller size on the way, as in Deng et al.'s transfer protocol."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.size, self.size, self.channels)
+
+    def conform(self, pixels: np.ndarray) -> np.ndarray:
+        if self.shrink:
+            pixels = images.conform(pixels, self.shrink, self.channels)
+        return images.conform(pixels, self.size, self.channels)
 
 
 def decode_block(
@@ -41,14 +48,14 @@ def decode_block(
     content, failures = items.content, {}
     block = np.zeros((len(index), *layout.shape), np.uint8)
     if isinstance(content, np.ndarray):
-        block[:] = images.conform(content[index], layout.size, layout.channels)
+        block[:] = layout.conform(content[index])
         return block, {}
 
     def decode_share(places: np.ndarray) -> None:
         for place in places:
             try:
                 pixels = images.decode(content[index[place]])
-                block[place] = images.conform(pixels[None], layout.size, layout.channels)[0]
+                block[place] = layout.conform(pixels[None])[0]
             except images.UnreadableImage as error:
                 failures[int(index[place])] = str(error)
 
@@ -116,7 +123,7 @@ def _checksum(path: Path) -> int:
 
 
 def _through_cache(items: Items, layout: ImageFormat, size: int) -> tuple[Rows, Failures]:
-    name = hashlib.sha256(items.keys.tobytes() + repr(layout.shape).encode()).hexdigest()[:32]
+    name = hashlib.sha256(items.keys.tobytes() + repr(layout).encode()).hexdigest()[:32]
     path = cache.cache_folder("images") / f"{name}.u8"
     notes, shape = path.with_suffix(".json"), (len(items), *layout.shape)
     if path.exists() and notes.exists():

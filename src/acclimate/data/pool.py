@@ -46,7 +46,7 @@ class Pool:
 
     def take(self, index: np.ndarray | slice) -> np.ndarray:
         store_of, row_of = self.store_of[index], self.row_of[index]
-        if len(self.stores) == 1:
+        if len(self.stores) == 1 or not len(row_of):
             return self.stores[0][row_of]
         parts = [self.stores[store][row_of[store_of == store]] for store in np.unique(store_of)]
         return np.concatenate(parts)[np.argsort(np.argsort(store_of, kind="stable"))]

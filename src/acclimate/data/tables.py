@@ -120,3 +120,12 @@ def write_csv(path: Path, frame: pd.DataFrame) -> None:
     )
     with atomic_path(path) as scratch:
         safe.to_csv(scratch, index=False, float_format="%.6g", errors="backslashreplace")
+
+
+def read_predictions(path: Path) -> pd.DataFrame:
+    """A CSV written by `write_csv`, with its text as it was before."""
+    try:
+        frame = pd.read_csv(path, dtype={"id": str, "label": str}, keep_default_na=False)
+        return frame.assign(**{name: frame[name].map(from_text_cell) for name in ("id", "label")})
+    except (OSError, ValueError, KeyError) as error:
+        raise AcclimateError(f"{path} is missing or damaged. Restore it from a copy.") from error

@@ -17,7 +17,7 @@ class FeatureCache:
 
     def __init__(self, model: Model) -> None:
         weights = {**model.encoder.state_dict(), "mean": model.mean, "deviation": model.deviation}
-        name = digest(weights, repr((model.layout.shape, model.device.type)))[:32]
+        name = digest(weights, repr((model.layout, model.device.type)))[:32]
         self.path, self.usable = cache_folder("features") / f"{name}.sqlite", True
 
     def _run(self, statement: str, rows: list[tuple[object, ...]]) -> list[tuple[int, bytes, int]]:

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.optimize import nnls
 
-SHARE_ALLOWANCE = 0.1
+LEAST_ALLOWANCE, ALLOWANCE_PER_DOUBT, MOST_ALLOWANCE = 0.02, 3, 0.25
 
 
 def balance(
@@ -41,7 +41,11 @@ def supported_shares(
     """
     count, classes = probabilities.shape
     predicted = np.bincount(probabilities.argmax(1), minlength=classes) / count
-    allowance = SHARE_ALLOWANCE + (1 - agreement) + 0.4 * np.sqrt(classes / count)
+    sampling_noise = 0.4 * np.sqrt(classes / count)
+    allowance = (
+        min(MOST_ALLOWANCE, LEAST_ALLOWANCE + ALLOWANCE_PER_DOUBT * (1 - agreement))
+        + sampling_noise
+    )
     distance = np.abs(predicted - source_shares).sum() / 2
     trust = np.clip(2 * (distance / allowance - 1), 0, 1)
     return np.asarray(trust * predicted + (1 - trust) * source_shares)

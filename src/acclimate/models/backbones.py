@@ -146,7 +146,7 @@ def build(architecture: Architecture, shape: tuple[int, ...]) -> nn.Module:
         config = library.AutoConfig.for_model(**options)
         return TokenEncoder(library.AutoModel.from_config(config).float())
     if name == "small-cnn":
-        return small.small_cnn(shape[2], shape[0], **options)
+        return small.SmallCNN(shape[2], shape[0], **options)
     return small.mlp(shape[0], **options) if name == "mlp" else nn.Identity()
 
 

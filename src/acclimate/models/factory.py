@@ -1,7 +1,5 @@
 """The model that a run starts from."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -12,16 +10,6 @@ from acclimate.models.model import Model, to_inputs
 from acclimate.seeding import numpy_generator, seeded
 
 STATISTICS_SAMPLE_VALUES = 5_000_000
-
-
-def architecture_for(
-    backbone: str, width: int | None, depth: int | None, small_stem: bool | None
-) -> backbones.Architecture:
-    architecture = backbones.describe(backbone).architecture
-    changes: dict[str, Any] = {"small_stem": bool(small_stem)}
-    if architecture.library == "acclimate" and backbone != "none":
-        changes["options"] = {"width": width, "depth": depth}
-    return architecture.model_copy(update=changes)
 
 
 def new_model(

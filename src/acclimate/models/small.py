@@ -1,11 +1,16 @@
 """Encoders that train from scratch in seconds to minutes."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+WIDEST_GRID = 4
 
-def _convolution(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
+
+def _halving(inputs: int, outputs: int, kernel: int = 3) -> nn.Sequential:
+    # Pooling first leaves a quarter of the values to normalise, which is most of a CPU's work.
     return nn.Sequential(
-        nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False),
+        nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False),
+        nn.MaxPool2d(2),
         nn.BatchNorm2d(outputs),
         nn.ReLU(inplace=True),
     )
@@ -14,34 +19,43 @@ def _convolution(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) ->
 class _Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.body = _convolution(width, width)
+        self.convolution = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(width)
 
     def forward(self, maps: Tensor) -> Tensor:
-        return maps + self.body.forward(maps)  # type: ignore[no-any-return]
+        return maps + F.relu(self.norm(self.convolution(maps)))
 
 
-class _EvenContrast(nn.Module):
-    """Removes each image's overall colour and contrast, so that faint marks count in full."""
+class SmallCNN(nn.Module):
+    """Halves the picture down to a grid of 4 x 4 or less, then mixes the grid in one layer.
+
+    Each level after the first has `depth` convolutions. With `even_contrast`, each image's
+    overall colour and contrast are removed first, so that faint marks count in full.
+    """
+
+    def __init__(
+        self, channels: int, size: int, width: int, depth: int, even_contrast: bool
+    ) -> None:
+        super().__init__()
+        self.even_contrast = even_contrast
+        layers: list[nn.Module] = [_halving(channels, width, kernel=5)]
+        self.grid, features = size // 2, 8 * width
+        while self.grid > WIDEST_GRID:
+            wider = min(2 * width, features)
+            layers += [_halving(width, wider), *(_Residual(wider) for _ in range(depth - 1))]
+            self.grid, width = self.grid // 2, wider
+        self.levels = nn.Sequential(*layers)
+        self.mix = nn.Linear(width * self.grid**2, features, bias=False)
+        self.norm = nn.BatchNorm1d(features)
 
     def forward(self, images: Tensor) -> Tensor:
-        centred = images - images.mean((2, 3), keepdim=True)
-        return centred * (centred.square().mean((1, 2, 3), keepdim=True) + 0.01).rsqrt()
-
-
-def small_cnn(channels: int, size: int, width: int, depth: int, even_contrast: bool = False) -> nn.Module:
-    """Halve the picture until it is 4 px or so across, with `depth` residual layers a level.
-
-    It strides from the first layer: on a CPU, full-size feature maps cost more in memory
-    traffic than they return in accuracy.
-    """
-    layers: list[nn.Module] = [_convolution(channels, width, stride=2, kernel=5)]
-    side, widest = (size + 1) // 2, 8 * width
-    while len(layers) == 1 or side > 5:
-        wider = min(2 * width, widest)
-        layers += [_convolution(width, wider, stride=2), *(_Residual(wider) for _ in range(depth))]
-        side, width = (side + 1) // 2, wider
-    first = _EvenContrast() if even_contrast else nn.Identity()
-    return nn.Sequential(first, *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        if self.even_contrast:
+            images = images - images.mean((2, 3), keepdim=True)
+            images = images * (images.square().mean((1, 2, 3), keepdim=True) + 0.01).rsqrt()
+        maps = self.levels(images)
+        if maps.shape[-1] != self.grid:  # Multi-crop's small views.
+            maps = F.interpolate(maps, (self.grid, self.grid))
+        return F.relu(self.norm(self.mix(maps.permute(0, 2, 3, 1).flatten(1))))
 
 
 def mlp(features: int, width: int, depth: int) -> nn.Module:

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from acclimate.progress import duration, say, warn
 from acclimate.recipe.plan import layout_of, make_plan
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
 from acclimate.run import Run
+from acclimate.tensor_files import digest
 
 MEMORY_REMEDY = (
     "Lower --image-size, or the batch with --set batch_size=N, and use a new --out folder."
@@ -46,10 +47,16 @@ class Job:
     def settings(self) -> dict[str, Any]:
         # A recipe file counts by its content; a named recipe may change between releases.
         recipe = read_draft(self.recipe) if os.path.isfile(self.recipe) else self.recipe
-        return {"recipe": recipe, "options": dict(self.overrides), "minutes": self.minutes}
+        start = self.start and digest(self.start.encoder.state_dict(), repr(self.start.layout))
+        return {
+            "recipe": recipe,
+            "options": dict(self.overrides),
+            "minutes": self.minutes,
+            "encoder": start,
+        }
 
 
-def _load(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
+def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
     layout = job.start.layout if job.start else layout_of(recipe, job.task)
     data = job.task.load(
         layout, recipe.validation or 0, recipe.seed, recipe.source_limit, recipe.target_shares
@@ -60,13 +67,21 @@ def _load(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
     return data, job.start or starting_model(recipe, layout, data.domains, device)
 
 
+def plan_only(job: Job) -> Recipe:
+    """The resolved recipe at the hardware's typical speed, without loading the data."""
+    plan = make_plan(
+        job.recipe, job.overrides, job.task, hardware.pick_device(), job.minutes, job.start
+    )
+    return plan.with_lengths(fill=bool(job.minutes)).recipe
+
+
 def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
     """Plan a new run and load its data. Nothing is written, so a mistake leaves no trace."""
     plan = make_plan(
         job.recipe, job.overrides, job.task, hardware.pick_device(), job.minutes, job.start
     )
     typical = plan.with_lengths()
-    data, model = _load(job, plan.recipe)
+    data, model = load_for(job, plan.recipe)
     if job.minutes and plan.needs_lengths:
         runner, seconds = (
             Runner(plan.recipe),
@@ -75,6 +90,7 @@ def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
         plan = plan.with_lengths(
             lambda stage: runner.time_step(model, stage, data.domains, seconds),
             lambda: distributed.on_writer(lambda: time.monotonic() - job.began),
+            fill=True,
         )
     else:
         plan = typical
@@ -85,26 +101,31 @@ def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
     return plan.recipe, plan.describe(), data, model
 
 
-def run_job(job: Job, run: Run) -> None:
-    settings, fingerprints = job.settings(), job.task.fingerprints()
+@contextmanager
+def claimed(run: Run, settings: dict[str, Any], fingerprints: dict[str, str]) -> Iterator[bool]:
+    """Lock the folder for this work, and yield whether the work was started there before."""
     with ExitStack() as stack:
-        stack.enter_context(hardware.explaining_memory(MEMORY_REMEDY))
 
-        def claim() -> tuple[bool, bool]:
+        def claim() -> bool:
             run.holds(
                 settings, fingerprints
-            )  # Before the lock leaves its file in a stranger's folder.
+            )  # First, so that no lock file lands among others' files.
             stack.enter_context(run.locked())
-            return run.holds(settings, fingerprints), run.finished
+            return run.holds(settings, fingerprints)
 
-        started, finished = distributed.on_writer(claim)
-        if finished:
+        yield distributed.on_writer(claim)
+
+
+def run_job(job: Job, run: Run) -> None:
+    settings, fingerprints = job.settings(), job.task.fingerprints()
+    with claimed(run, settings, fingerprints) as started, hardware.explaining_memory(MEMORY_REMEDY):
+        if distributed.on_writer(lambda: run.finished):
             say(f"{run.folder} already holds this run, finished. Nothing was changed.")
             return
         if started:
             say(f"Resuming the run in {run.folder}.")
             recipe = build_recipe(run.record()["recipe"])
-            data, model = _load(job, recipe)
+            data, model = load_for(job, recipe)
         else:
             recipe, plan, data, model = resolve(job)
             say("\n".join(plan))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from acclimate import distributed
 from acclimate.data.domains import training_order
@@ -20,7 +21,10 @@ from acclimate.pipeline.fit import Outcome
 from acclimate.prediction import prediction_table
 from acclimate.report.page import prepare_report, render_report
 from acclimate.run import Run
+from acclimate.tensor_files import save_tensors
 from acclimate.verdict.judge import ASSUMPTIONS
+
+EXAMPLES = 16
 
 
 def _predictions(model: Model, data: Loaded) -> pd.DataFrame:
@@ -39,6 +43,13 @@ def _write_pseudo_labels(run: Run, outcome: Outcome, data: Loaded) -> None:
             "confidence": chosen.confidence,
         }
         write_csv(run / "pseudo_labels.csv", pd.DataFrame(table).iloc[np.argsort(positions)])
+
+
+def _write_examples(run: Run, data: Loaded) -> None:
+    """A few real inputs, on which an export is checked wherever the run has been moved."""
+    pool = data.domains.target if data.target else data.domains.source.pool
+    rows = torch.from_numpy(pool.take(slice(EXAMPLES)))
+    save_tensors(run / "examples.safetensors", {"inputs": rows}, {})
 
 
 def _summary(outcome: Outcome, data: Loaded, names: dict[str, str]) -> dict[str, Any]:
@@ -84,8 +95,9 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
     run.write_metrics(outcome.records)
     if outcome.evidence:
         outcome.evidence.save(run / "evidence.safetensors")
+    _write_examples(run, data)
     summary = _summary(outcome, data, names) | {"seconds": round(seconds, 1)}
-    prepare_report(run, outcome.evidence, data.target, tables["baseline"], tables.get("adapted"))
+    prepare_report(run, outcome.evidence, data.target, tables, names[outcome.delivered])
     render_report(run, summary)
     write_json(run / "summary.json", summary)
     run.drop_checkpoints()

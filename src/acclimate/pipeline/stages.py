@@ -64,7 +64,17 @@ class Runner:
     def run(self, model: Model, stages: tuple[Stage, ...], domains: Domains) -> State:
         state = State(copy.deepcopy(model), domains)
         needs_student = any(isinstance(stage, PseudoLabelConfig) for stage in stages)
+        # A teacher that labels nothing and is then replaced need not be trained.
+        idle = [
+            place
+            for place, stage in enumerate(stages)
+            if isinstance(stage, PseudoLabelConfig)
+            and stage.percent == 0
+            and stage.student == "fresh"
+        ]
         for place, stage in enumerate(stages):
+            if idle and place < idle[0] and stage.fits_classes:
+                continue
             if needs_student and stage.fits_classes and state.untaught is None:
                 state.untaught = copy.deepcopy(state.model)
             if isinstance(stage, Training):

@@ -16,7 +16,8 @@ from acclimate.models import backbones
 CPU_FLOPS_PER_THREAD = 52e9
 ACCELERATOR_FLOPS = {"cuda": 15e12, "mps": 1e12}
 STEP_OVERHEAD_SECONDS = 0.006
-SECONDS_PER_VIEW_PIXEL = 6e-8
+FLOPS_PER_PIXEL = 3000
+"""Views and normalisation layers are bound by memory; this is their cost in arithmetic's terms."""
 TRAINING_EFFICIENCY = 0.75
 MATRIX_EFFICIENCY = 0.8
 """What a whole network reaches of the speed of one large matrix product."""
@@ -74,9 +75,8 @@ class Speed:
     def inference_seconds(self, flops_per_item: float, items: int) -> float:
         return flops_per_item * items / self.flops
 
-    def step_seconds(self, stage: Training, flops_per_item: float, values_per_item: int) -> float:
+    def step_seconds(self, stage: Training, flops_per_item: float, pixels: int) -> float:
         passes = passes_per_step(stage)
-        # Views and normalisation layers are bound by memory, not arithmetic.
-        traffic = SECONDS_PER_VIEW_PIXEL * values_per_item**0.9 * 1e11 / self.flops
+        traffic = FLOPS_PER_PIXEL * pixels / self.flops
         arithmetic = flops_per_item / (TRAINING_EFFICIENCY * self.flops)
         return STEP_OVERHEAD_SECONDS + passes * (arithmetic + traffic)

@@ -23,6 +23,9 @@ from acclimate.recipe.cost import Speed
 from acclimate.recipe.schema import Recipe
 from acclimate.settings import Settings
 
+CHARACTER_SIDE = 28
+"""Enough for one character, and a quarter cheaper than 32."""
+
 S = TypeVar("S", bound=Settings)
 
 
@@ -38,12 +41,28 @@ def _views(views: Views, images: ImageProfile) -> Views:
     if images.handed or not views.flip:
         # Characters lose their identity in a tight crop, but vary in size and stroke.
         return filled(
-            views, zoom=1.5, levels=0.5, magnitude=0.5, crop_area=0.6, shift=0.08, cutout=0.35
+            views,
+            zoom=1.5,
+            levels=0.5,
+            magnitude=0.5,
+            tones=0.15,
+            scratch=0.4,
+            crop_area=0.6,
+            shift=0.08,
+            cutout=0.3,
         )
     small = images.side <= SMALL_SIDE
     crop_area = 0.3 if small else 0.14
     return filled(
-        views, zoom=1.0, levels=0.0, magnitude=1.0, crop_area=crop_area, shift=0.125, cutout=0.5
+        views,
+        zoom=1.0,
+        levels=0.0,
+        magnitude=1.0,
+        tones=1.0,
+        scratch=0.0,
+        crop_area=crop_area,
+        shift=0.125,
+        cutout=0.5,
     )
 
 
@@ -87,6 +106,8 @@ def _image_model(
 
     on_cpu = speed.device.type == "cpu"
     largest = (48 if seconds < 3600 else 96) if on_cpu else (128 if seconds < 7200 else 224)
+    if images.handed and images.side <= 32:
+        largest = CHARACTER_SIDE
     recipe = filled(
         recipe,
         image_size=int(np.clip(round(images.side / 4) * 4, 16, largest)),
@@ -95,7 +116,9 @@ def _image_model(
     )
     assert recipe.backbone and recipe.image_size
     if recipe.backbone == "small-cnn":
-        return filled(recipe, width=(24 if seconds >= 240 else 16) if on_cpu else 64, depth=1), []
+        width = (16 if seconds < 1200 else 32) if on_cpu else 64
+        shape_only = bool(images.handed or recipe.views.recolour)
+        return filled(recipe, width=width, depth=2, even_contrast=shape_only), []
     plain_resnet = (
         recipe.backbone.partition(".")[0].removeprefix("resnet").removeprefix("blur").isdigit()
     )

@@ -15,8 +15,7 @@ from acclimate.errors import AcclimateError
 from acclimate.features.pseudo_label import PseudoLabelConfig
 from acclimate.methods.base import Stage, Training
 from acclimate.methods.fixmatch import FixMatchConfig
-from acclimate.models.backbones import Architecture
-from acclimate.models.factory import architecture_for
+from acclimate.models.backbones import Architecture, describe
 from acclimate.models.model import Model
 from acclimate.progress import duration
 from acclimate.recipe.auto import choose_recipe
@@ -25,13 +24,14 @@ from acclimate.recipe.defaults import fill_defaults
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
 from acclimate.settings import validate
 
-DEFAULT_SECONDS = 8 * 60
+DEFAULT_SECONDS = 500
 DEFAULT_TABLE_SECONDS = 60
-USEFUL_EPOCHS = {"contrastive": 10, "self-training": 60, "supervised": 40}
+USEFUL_EPOCHS = {"contrastive": 5, "self-training": 80, "supervised": 40}
 ACCELERATOR_EPOCHS = 5
 USEFUL_STEPS, FEWEST_STEPS = 400, 10
 VERDICT_ITEMS = 3000
 CLOSING_SECONDS = 5
+SOURCE_ONLY = {"balanced-stoc": "erm", "frozen": "transfer", "fine-tuned": "transfer-full"}
 
 
 def layout_of(recipe: Recipe, task: Task) -> InputFormat:
@@ -43,7 +43,11 @@ def layout_of(recipe: Recipe, task: Task) -> InputFormat:
 
 def architecture_of(recipe: Recipe) -> Architecture:
     assert recipe.backbone, "the recipe is not resolved"
-    return architecture_for(recipe.backbone, recipe.width, recipe.depth, recipe.small_stem)
+    architecture = describe(recipe.backbone).architecture
+    keys = {"small-cnn": ("width", "depth", "even_contrast"), "mlp": ("width", "depth")}
+    options = {key: getattr(recipe, key) for key in keys.get(recipe.backbone, ())}
+    changes = {"small_stem": bool(recipe.small_stem), "options": architecture.options | options}
+    return architecture.model_copy(update=changes)
 
 
 @dataclass(frozen=True)
@@ -75,22 +79,28 @@ class Plan:
         self,
         measure: Callable[[Training], float] | None = None,
         spent: Callable[[], float] = lambda: 0,
+        fill: bool = False,
     ) -> "Plan":
         """Share the time among the stages that have no length.
 
-        With `measure`, which times a step, they fill the budget. Without it they get what is
-        useful for this much data, within the budget, at the hardware's typical speed.
+        They get what is useful for this much data, within the budget, or with `fill` the whole
+        budget. `measure` times a step; without it the time is calculated.
         """
-        values = math.prod(self.shape)
-        stages = self._sized(self.recipe.stages) + self._sized(self.recipe.baseline)
-        timed = measure or (lambda stage: self.speed.step_seconds(stage, self.flops, values))
+        pixels = math.prod(self.shape[:2]) if len(self.shape) == 3 else self.shape[0] // 16
+        stages, baseline = self._sized(self.recipe.stages), self._sized(self.recipe.baseline)
+        (last, steps), rival = stages[-1], baseline[-1][0] if baseline else None
+        if isinstance(last, Training) and isinstance(rival, Training) and _is_open(rival):
+            # The source-only model sees as many labelled views as the adapted one.
+            baseline[-1] = rival, math.ceil(steps * last.batch / rival.batch)
+        stages += baseline
+        timed = measure or (lambda stage: self.speed.step_seconds(stage, self.flops, pixels))
         open_, fixed, costs = 0.0, self.closing_seconds(), []
         for stage, steps in stages:
             costs.append(timed(stage) if isinstance(stage, Training) else 0)
             open_ += steps * costs[-1] * _is_open(stage)
             fixed += steps * costs[-1] * (not _is_open(stage))
         scale = (self.budget - spent() - fixed) / open_ if open_ else 1
-        scale = scale if measure else min(1, scale)
+        scale = scale if fill else min(1, scale)
         resolved, seconds = [], self.closing_seconds()
         for (stage, steps), cost in zip(stages, costs, strict=True):
             if isinstance(stage, Training):
@@ -164,10 +174,6 @@ def make_plan(
     )
     reasons = []
     if name == "auto":
-        if task.target is None:
-            raise AcclimateError(
-                "Give an unlabelled TARGET, or use --recipe erm or robust without one."
-            )
         given = {
             key: overrides[key]
             for key in ("backbone", "pretrained", "image_size")
@@ -177,6 +183,8 @@ def make_plan(
         chosen, reason = choose_recipe(
             task, wishes.backbone, wishes.pretrained, wishes.image_size, speed, seconds
         )
+        if task.target is None:
+            chosen, reason = SOURCE_ONLY[chosen], "there is no TARGET to adapt to"
         draft = read_draft(chosen) | {"fallback": True}
         reasons.append(f"auto picked the {chosen} recipe: {reason}.")
     else:

@@ -25,8 +25,7 @@ DESCRIPTIONS = {
     "stoc": "contrastive pretraining, then self-training",
     "auto": "stoc with balanced pseudo-labels",
 }
-STEPS = 700
-SHARED = {"width": 16, "steps": STEPS}
+SHARED = {"depth": 1, "steps": 600}
 
 
 def demo_data() -> tuple[Items, Items]:

@@ -1,0 +1,92 @@
+"""The real source and target pairs, and running the command on them as a user would."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from itertools import permutations
+from pathlib import Path
+
+OFFICE = [("amazon", "webcam"), ("amazon", "dslr"), ("webcam", "amazon"), ("dslr", "amazon")]
+# The largest pair comes first, so that it is the one timed with an empty cache.
+PACS = list(permutations(["art_painting", "sketch", "photo"], 2))
+DIGITS = [("usps", "mnist"), ("mnist", "usps"), ("mnist", "mnistm")]
+LAYOUTS = {
+    "digits": ("digits/{}_train.npz", DIGITS),
+    "office": ("office/{}", OFFICE),
+    "pacs": ("pacs/{}", PACS),
+    "gas": ("gas/{}.csv", [("batch1", f"batch{number}") for number in range(2, 7)]),
+    "surf": ("surf/{}.npz", OFFICE),
+}
+
+
+@dataclass(frozen=True)
+class Pair:
+    suite: str
+    name: str
+    source: Path
+    target: Path
+
+
+def pairs(data, suite):
+    pattern, names = LAYOUTS[suite]
+    return [
+        Pair(suite, f"{a}-{b}", data / pattern.format(a), data / pattern.format(b))
+        for a, b in names
+    ]
+
+
+def parser(description):
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("data", type=Path, help="the data folder; see docs/benchmarks.md")
+    arguments.add_argument("--out", type=Path, default=Path("runs"), help="where runs are kept")
+    return arguments
+
+
+def acclimate(*arguments, environment=None):
+    """Run the command, and return its stdout, wall-clock seconds and peak memory in GB."""
+    command = [sys.executable, "-m", "acclimate", *map(str, arguments)]
+    began = time.monotonic()
+    process = subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | (environment or {})
+    )
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"Failed: {' '.join(command)}")
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return output, time.monotonic() - began, usage.ru_maxrss * bytes_per_unit / 1e9
+
+
+def timed_adapt(run, *arguments, environment=None):
+    """Seconds and peak GB of one adapt command. A finished run keeps its first measurement."""
+    record = run.with_name(f"{run.name}.cost.json")
+    if not record.exists():
+        _, seconds, memory = acclimate("adapt", *arguments, "--out", run, environment=environment)
+        record.write_text(json.dumps([seconds, memory]))
+    return json.loads(record.read_text())
+
+
+def accuracy(predictions, truth):
+    """Of a predictions.csv, in percent, against labelled `Items` in the same order."""
+    from acclimate.data.tables import read_predictions
+
+    table = read_predictions(predictions)
+    assert table["id"].tolist() == [str(name) for name in truth.ids]
+    return 100 * float((table["label"].to_numpy(object) == truth.labels).mean())
+
+
+def row(*cells):
+    print(
+        "| " + " | ".join(f"{c:.1f}" if isinstance(c, float) else str(c) for c in cells) + " |",
+        flush=True,
+    )
+
+
+def header(*cells):
+    print()
+    row(*cells)
+    print("|" + "---|" * len(cells))

@@ -1,0 +1,157 @@
+"""Commands that run the papers' experiments: compare and benchmark."""
+
+import math
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from acclimate.cli import options
+from acclimate.cli.printing import print_table
+from acclimate.errors import AcclimateError
+
+Seeds = Annotated[int, typer.Option(help="How many seeds to run.")]
+Ablation = Annotated[bool, typer.Option("--ablation", help="Also pretrain on the source alone.")]
+Probes = Annotated[bool, typer.Option("--probes", help="Also fit source and oracle linear probes.")]
+ROBUST_TRANSFER = "robust-transfer"
+
+
+def _numbers(text: str | None, flag: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")] if text else []
+    except ValueError as error:
+        raise AcclimateError(f"{flag} takes numbers separated by commas, not {text!r}.") from error
+
+
+def _print(table: Any, out: Path, text_columns: int = 1) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print("\nAccuracy in percent: mean ± standard deviation over seeds\n")
+        print_table(list(table.columns), table.to_numpy(), text_columns)
+        print(f"\nWrote table.md, table.csv and results.csv in {out}.")
+
+
+def compare(
+    source: options.Source,
+    target: options.Target,
+    test: Annotated[Path, typer.Option(help="Labelled target data, used only for scoring.")],
+    out: Annotated[Path, typer.Option(help="The study's folder. Repeat a command to resume it.")],
+    seeds: Seeds = 3,
+    ablation: Ablation = False,
+    probes: Probes = False,
+    label_fraction: Annotated[
+        float, typer.Option(help="Keep this share of the source's labels.")
+    ] = 1,
+    learning_rates: Annotated[
+        str | None, typer.Option(help="Search these, as in 0.01,0.003.")
+    ] = None,
+    weight_decays: Annotated[str | None, typer.Option(help="Search these, as in 0.05,0.")] = None,
+    recipe: Annotated[
+        str, typer.Option(help="The STOC recipe that all four are cut from.")
+    ] = "stoc",
+    backbone: options.Backbone = None,
+    from_scratch: options.FromScratch = False,
+    image_size: options.ImageSize = None,
+    label_column: options.LabelColumn = "label",
+    assignments: options.Assignments = None,
+) -> None:
+    """Train ERM, ST, CL and STOC over several seeds, and tabulate them."""
+    options.start_engine()
+    from acclimate import api
+    from acclimate.studies.cells import summarise
+
+    results = api.compare(
+        source,
+        target,
+        test,
+        out,
+        seeds=seeds,
+        ablation=ablation,
+        probes=probes,
+        label_fraction=label_fraction,
+        learning_rates=_numbers(learning_rates, "--learning-rates"),
+        weight_decays=_numbers(weight_decays, "--weight-decays"),
+        recipe=recipe,
+        label_column=label_column,
+        overrides=api.recipe_overrides(
+            options.parse_assignments(assignments), backbone, from_scratch, image_size=image_size
+        ),
+    )
+    _print(summarise(results, ["recipe"]), out)
+
+
+def benchmark(
+    name: Annotated[
+        str,
+        typer.Argument(
+            help="living17, nonliving26, entity13, entity30, fmow, officehome, visda, cifar10 or "
+            "robust-transfer."
+        ),
+    ],
+    root: Annotated[Path | None, typer.Option(help="Where the data set is.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The study's folder; runs/NAME by default.")
+    ] = None,
+    setting: Annotated[str, typer.Option(help="uda (with shift) or ssl (no shift).")] = "uda",
+    scale: Annotated[float, typer.Option(help="Multiply every stage's length by this.")] = 1,
+    seeds: Seeds = 1,
+    search: Annotated[
+        bool | None, typer.Option(help="Search the paper's grid; by default only at scale 1.")
+    ] = None,
+    ablation: Ablation = False,
+    probes: Probes = False,
+    source: Annotated[
+        Path | None, typer.Option(help="robust-transfer: a labelled source in place of ImageNet.")
+    ] = None,
+    task: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="robust-transfer: a folder with train/ and test/, or a torchvision set. May be repeated."
+        ),
+    ] = None,
+    percents: Annotated[
+        str, typer.Option(help="robust-transfer: amounts of pseudo-labels.")
+    ] = "0,200,500,900",
+    label_fraction: Annotated[
+        float, typer.Option(help="robust-transfer: the share of labels kept.")
+    ] = 0.1,
+    recipe: Annotated[
+        str | None, typer.Option(help="robust-transfer: the recipe for the source.")
+    ] = None,
+    backbone: options.Backbone = None,
+    image_size: options.ImageSize = None,
+    assignments: options.Assignments = None,
+) -> None:
+    """Rerun one of the papers' benchmarks, and print it beside the published figures."""
+    options.start_engine()
+    from acclimate.api import recipe_overrides
+    from acclimate.engine.launch import joined
+    from acclimate.settings import suggestion
+    from acclimate.studies.layouts import LAYOUTS
+    from acclimate.studies.paper_benchmarks import Protocol, run_benchmark
+    from acclimate.studies.robust_transfer import Grid, run_grid
+
+    if name not in (*LAYOUTS, ROBUST_TRANSFER):
+        raise AcclimateError(
+            f"Unknown benchmark {name!r}. {suggestion(name, [*LAYOUTS, ROBUST_TRANSFER])}"
+        )
+    if not 0 < scale < math.inf:
+        raise AcclimateError(f"--scale must be positive, not {scale:g}.")
+    keys = recipe_overrides(options.parse_assignments(assignments), backbone, image_size=image_size)
+    with joined():
+        if name == ROBUST_TRANSFER:
+            amounts = _numbers(percents, "--percents") or [0]
+            grid = Grid(root, source, task or (), recipe, amounts, label_fraction, scale, seeds)
+            out = out or Path("runs", name)
+            _print(run_grid(grid, out, keys), out, text_columns=2)
+            return
+        if root is None:
+            layout = LAYOUTS[name]
+            raise AcclimateError(
+                f"Give --root, a folder with {layout.expected}. The data comes from {layout.origin}."
+            )
+        protocol = Protocol(
+            name, setting, scale, seeds, scale == 1 if search is None else search, ablation, probes
+        )
+        out = out or Path("runs", f"{name}-{setting}")
+        _print(run_benchmark(protocol, root, out, keys), out)

@@ -1,0 +1,128 @@
+"""Adaptation on arrays and DataFrames, with scikit-learn's and SKADA's conventions."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from acclimate.data.items import Items
+from acclimate.data.task import Task
+from acclimate.errors import AcclimateError
+from acclimate.pipeline.adapt import Job, resolve
+from acclimate.pipeline.fit import fit
+from acclimate.prediction import probabilities_of
+from acclimate.progress import silenced
+
+
+def _is_unlabelled(labels: np.ndarray, has_domains: bool) -> np.ndarray:
+    marked = pd.Series(labels, dtype=object).isin([-1, "-1"]).to_numpy()
+    # Labels of only -1 and one other value are a binary problem, not one class and a target.
+    binary = not has_domains and len(pd.unique(labels[~marked])) == 1
+    return np.zeros(len(labels), bool) if binary else marked
+
+
+class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """A classifier for the target domain, fitted on labelled source rows and unlabelled ones.
+
+    Parameters are those of `acclimate.adapt`. After fitting, `verdict_` is "helped", "hurt" or
+    "unsure", with `reasons_`, `estimated_accuracy_` and `estimated_interval_`.
+    """
+
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"sample_domain": True}
+
+    def __init__(
+        self,
+        recipe: str = "auto",
+        *,
+        target_shares: Mapping[Any, float] | None = None,
+        minutes: float | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.recipe = recipe
+        self.target_shares = target_shares
+        self.minutes = minutes
+        self.overrides = overrides
+        self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _frame(self, X: Any, reset: bool) -> pd.DataFrame:
+        if isinstance(X, pd.DataFrame):  # Keeps text columns, which are categories.
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            return X.rename(columns=str).reset_index(drop=True)
+        array = validate_data(self, X, reset=reset, ensure_all_finite="allow-nan")
+        return pd.DataFrame(array).rename(columns=str)
+
+    def fit(self, X: Any, y: Any, sample_domain: Any = None) -> "AdaptiveClassifier":
+        """Rows labelled -1 are the target.
+
+        `sample_domain` numbers source domains from 0 and marks target rows with a negative
+        number. The labels of those rows are never read.
+        """
+        if y is None:
+            raise ValueError("AdaptiveClassifier requires y to be passed, but the target y is None")
+        frame, labels = self._frame(X, reset=True), column_or_1d(y, warn=True)
+        origins = np.zeros(len(labels)) if sample_domain is None else column_or_1d(sample_domain)
+        check_consistent_length(frame, labels, origins)
+        in_target = (origins < 0) | _is_unlabelled(labels, sample_domain is not None)
+        known = labels[~in_target]
+        if not len(known):
+            raise AcclimateError("There are no labelled source rows.")
+        if known.dtype == object and not isinstance(known[0], str):
+            known = np.array(known.tolist())
+        check_classification_targets(known)
+        self.classes_, numbers = np.unique(known, return_inverse=True)
+
+        source = Items(
+            "X", np.arange(len(known)), frame[~in_target], numbers.astype(str).astype(object)
+        )
+        sources = tuple(
+            source.select(np.flatnonzero(origins[~in_target] == origin))
+            for origin in np.unique(origins[~in_target])
+        )
+        target = (
+            Items("X", np.arange(in_target.sum()), frame[in_target]) if in_target.any() else None
+        )
+        with silenced():
+            recipe, _, data, model = resolve(self._job(Task(sources, target)))
+            outcome = fit(recipe, model, data.domains)
+        estimate = outcome.verdict.estimates[outcome.delivered]
+        self._model = outcome.model
+        self.verdict_, self.reasons_ = outcome.verdict.word, outcome.verdict.reasons
+        self.estimated_accuracy_, self.estimated_interval_ = estimate.accuracy, estimate.interval
+        return self
+
+    def _job(self, task: Task) -> Job:
+        seed = self.random_state
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(2**31 - 1)
+        keys: dict[str, Any] = {"seed": int(seed)}
+        if self.target_shares is not None:
+            numbers = {label: str(number) for number, label in enumerate(self.classes_.tolist())}
+            if unknown := set(self.target_shares) - set(numbers):
+                raise AcclimateError(f"target_shares names classes that y lacks: {unknown}.")
+            keys["target_shares"] = {numbers[label]: s for label, s in self.target_shares.items()}
+        return Job(task, self.recipe, keys | dict(self.overrides or {}), self.minutes)
+
+    def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
+        """`sample_domain` is accepted as SKADA's estimators do; all rows are taken as target."""
+        check_is_fitted(self)
+        frame = self._frame(X, reset=False)
+        if not isinstance(X, pd.DataFrame) and hasattr(self, "feature_names_in_"):
+            frame.columns = self.feature_names_in_
+        with silenced():
+            values = probabilities_of(self._model, Items("X", np.arange(len(frame)), frame)).values
+        return values.astype(np.float64)
+
+    def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
+        best = self.predict_proba(X).argmax(1)
+        return np.asarray(self.classes_[best])

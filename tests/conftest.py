@@ -1,0 +1,83 @@
+import os
+import signal
+import sys
+from dataclasses import dataclass
+
+# Set before torch and the hub client load: tests run side by side, and offline.
+os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+os.environ |= {"ACCLIMATE_DEVICE": "cpu", "LIGHTLY_DID_VERSION_CHECK": "True"}
+
+import pytest
+from hypothesis import settings
+from samples import TINY, blob_tables, shape_images, write_folder
+
+import acclimate
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["ACCLIMATE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    def refused(self, *phrases):
+        """Exit status 2, and a last line that names the cause."""
+        assert self.status == 2, self
+        message = self.err.splitlines()[-1]
+        assert message.startswith("Error: ")
+        for phrase in phrases:
+            assert phrase in message
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    from acclimate.cli.main import main
+
+    def run(*arguments, ok=False):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["acclimate", *map(str, arguments)])
+        handler = signal.getsignal(signal.SIGTERM)
+        with pytest.raises(SystemExit) as ending:
+            main()
+        signal.signal(signal.SIGTERM, handler)
+        result = Result(ending.value.code or 0, *capsys.readouterr())
+        assert not ok or result.status == 0, result.err
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("folders")
+    source = write_folder(root / "source", *shape_images(60, seed=0))
+    return source, write_folder(root / "target", *shape_images(45, seed=1, shifted=True))
+
+
+@pytest.fixture(scope="session")
+def image_run(folders, tmp_path_factory):
+    """Shared between tests: copy it before changing it."""
+    out = tmp_path_factory.mktemp("image") / "run"
+    overrides = TINY | {"steps": 25, "fallback": False}
+    return acclimate.adapt(*folders, out, from_scratch=True, overrides=overrides, quiet=True).folder
+
+
+@pytest.fixture(scope="session")
+def tables(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tables")
+    for name, frame in zip(("source", "target"), blob_tables(), strict=True):
+        frame.to_csv(root / f"{name}.csv", index=False)
+    return root / "source.csv", root / "target.csv"
+
+
+@pytest.fixture(scope="session")
+def table_run(tables, tmp_path_factory):
+    return acclimate.adapt(*tables, tmp_path_factory.mktemp("table") / "run", quiet=True).folder

@@ -1,0 +1,50 @@
+"""Run by test_distributed.py, alone and under torchrun: saves every method's gradients."""
+
+import sys
+from dataclasses import replace
+
+import torch
+from samples import prepared
+from torch import nn
+
+from acclimate import distributed
+from acclimate.engine.launch import joined
+from acclimate.methods import METHODS
+from acclimate.methods.base import Batch
+from acclimate.pipeline.stages import Runner
+
+EXTRAS = {"swav": {"queue": 8, "local_crops": 1}, "fixmatch": {"balance": 1, "threshold": 0.3}}
+
+
+def gradients(method):
+    recipe, domains, model = prepared(method, EXTRAS.get(method, {}))
+    trainer = Runner(recipe).trainer(model, recipe.stages[0], domains, 0)
+    for part in trainer.method.modules():
+        if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d):
+            part.eval()  # The CPU has no synchronised batch norm.
+    torch.manual_seed(0)
+    whole = Batch(
+        {
+            name: [torch.rand(s.size, 3, 16, 16) for _ in s.views]
+            for name, s in trainer.method.streams().items()
+        },
+        torch.arange(8) % 3,
+        0.5,
+    )
+    views = {
+        name: [distributed.own_rows(view) for view in parts] for name, parts in whole.views.items()
+    }
+    loss, _ = trainer.module(replace(whole, views=views, labels=distributed.own_rows(whole.labels)))
+    loss.backward()
+    return {name: p.grad for name, p in trainer.method.named_parameters() if p.requires_grad}
+
+
+def all_gradients():
+    return {method: gradients(method) for method in METHODS}
+
+
+if __name__ == "__main__":
+    with joined():
+        found = all_gradients()
+        if distributed.is_writer():
+            torch.save(found, sys.argv[1])
