@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 from samples import TINY, flags
 
-from acclimate.engine import loop
 from acclimate.engine.trainer import Trainer
 from acclimate.run import Run
 
@@ -51,8 +50,10 @@ def test_after_ctrl_c_the_command_resumes_to_the_same_result(cli, interrupted, f
 def test_killed_runs_end_with_the_uninterrupted_predictions(cli, folders, tmp_path):
     cli("adapt", *folders, "--out", tmp_path / "whole", *OPTIONS, ok=True)
     command = ["adapt", *folders, "--out", tmp_path / "run", *OPTIONS]
-    eager = f"import {loop.__name__} as loop; loop.SECONDS_BETWEEN_CHECKPOINTS = 0; loop.CHECKPOINT_TIME_SHARE = 1"
-    program = f"{eager}; from acclimate.cli.main import main; main()"
+    program = (
+        "from acclimate.engine import loop; from acclimate.cli.main import main; "
+        "loop.SECONDS_BETWEEN_CHECKPOINTS, loop.CHECKPOINT_TIME_SHARE = 0, 1; main()"
+    )
     for moment in ("checkpoints/swav*.resume", "predictions.csv"):
         with subprocess.Popen([sys.executable, "-c", program, *command]) as process:
             while process.poll() is None and not list((tmp_path / "run").glob(moment)):

@@ -165,5 +165,5 @@ def test_an_npz_is_never_unpickled(tmp_path):
 
 def test_float_or_channels_first_arrays_are_explained():
     for array in (np.zeros((4, 8, 8)), np.zeros((4, 3, 8, 8), np.uint8)):
-        with pytest.raises(AcclimateError, match="must be uint8.*channels last"):
+        with pytest.raises(AcclimateError, match=r"must be uint8.*channels last"):
             read(array, labelled=False)

@@ -95,7 +95,7 @@ def test_identifiers_and_extra_columns_are_reported(capsys):
 
 
 def test_dressed_numbers_in_the_source_are_not_taken_for_categories():
-    with pytest.raises(AcclimateError, match="'price'.*'1.200,50'"):
+    with pytest.raises(AcclimateError, match=r"'price'.*'1.200,50'"):
         learn_format(pd.DataFrame({"price": ["1.200,50", "3,5"]}), "t")
 
 

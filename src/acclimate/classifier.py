@@ -78,7 +78,7 @@ class Classifier:
         epsilon: float | None = None,
         label_column: str | None = None,
     ) -> dict[str, Any]:
-        """Accuracy overall and by class, confusion and calibration; under attack, robust accuracy."""
+        """What `acclimate evaluate --json` prints."""
         evaluation.check_attack(self._model, attack, epsilon)
         items = self._read(labelled, True, label_column)
         scores = evaluation.score(self._model, items)
@@ -88,7 +88,7 @@ class Classifier:
         return scores
 
     def export(self, out: str | os.PathLike[str]) -> float:
-        """Write an ONNX file, and return its probabilities' largest difference from this model's."""
+        """Write an ONNX file. Returns its largest difference in probability from this model."""
         from acclimate.export import export_onnx
 
         return export_onnx(self._model, self._run, Path(out))

@@ -28,7 +28,7 @@ TOLERANCE = 1e-4
 
 
 def _resampling(length: int, size: int) -> Tensor:
-    """(size, length) weights of anti-aliased bilinear resizing, which runtimes each do their own way."""
+    """(size, length) weights of anti-aliased resizing, spelt out since runtimes differ in it."""
     positions = torch.arange(length).float() + 0.5
     scale = (positions[-1] + 0.5) / size
     centres = (torch.arange(size).float() + 0.5) * scale
@@ -63,7 +63,8 @@ class _FromColumns(nn.Module):
             column.name for column in layout.columns if column.categories is not None
         ]:
             raise AcclimateError(
-                f"ONNX export takes numeric columns only, and these are text: {listing(categorical)}. "
+                "ONNX export takes numeric columns only, and these are text: "
+                f"{listing(categorical)}. "
                 "Encode them as numbers, or ship the run's folder and use acclimate.load."
             )
         self.model, count = model, len(layout.columns)
@@ -154,6 +155,7 @@ def export_onnx(model: Model, run: Run, out: Path) -> float:
         difference = float(np.abs(exported - expected).max())
         if not difference <= TOLERANCE or (exported.argmax(1) != expected.argmax(1)).any():
             raise AcclimateError(
-                f"In onnxruntime the probabilities differ by {difference:.1e}, so {out} was not written."
+                f"In onnxruntime the probabilities differ by {difference:.1e}, so {out} was not "
+                "written."
             )
     return difference

@@ -66,13 +66,15 @@ class Run:
         advice = "Choose another --out folder, or delete this one."
         if changed := [key for key in wanted if wanted[key] != saved["settings"].get(key)]:
             raise AcclimateError(
-                f"{self.folder} holds {state} run with other settings ({', '.join(changed)}). {advice}"
+                f"{self.folder} holds {state} run with other settings ({', '.join(changed)}). "
+                f"{advice}"
             )
         if changed := [
             key for key in data | saved["data"] if data.get(key) != saved["data"].get(key)
         ]:
             raise AcclimateError(
-                f"{self.folder} holds {state} run on other data: the {changed[0]} has changed. {advice}"
+                f"{self.folder} holds {state} run on other data: the {changed[0]} has changed. "
+                f"{advice}"
             )
         return True
 
@@ -89,7 +91,8 @@ class Run:
             lock.acquire()
         except filelock.Timeout as error:
             raise AcclimateError(
-                f"Another process is working in {self.folder}. Wait for it, or choose another --out."
+                f"Another process is working in {self.folder}. Wait for it, or choose another "
+                "--out."
             ) from error
         except OSError as error:
             raise AcclimateError(f"Cannot write to {self.folder}: {error.strerror}.") from error

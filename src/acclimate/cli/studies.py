@@ -106,7 +106,8 @@ def benchmark(
     task: Annotated[
         list[str] | None,
         typer.Option(
-            help="robust-transfer: a folder with train/ and test/, or a torchvision set. May be repeated."
+            help="robust-transfer: a folder with train/ and test/, or a torchvision set. May be "
+            "repeated."
         ),
     ] = None,
     percents: Annotated[
@@ -148,7 +149,8 @@ def benchmark(
         if root is None:
             layout = LAYOUTS[name]
             raise AcclimateError(
-                f"Give --root, a folder with {layout.expected}. The data comes from {layout.origin}."
+                f"Give --root, a folder with {layout.expected}. The data comes from "
+                f"{layout.origin}."
             )
         protocol = Protocol(
             name, setting, scale, seeds, scale == 1 if search is None else search, ablation, probes

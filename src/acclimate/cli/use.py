@@ -60,7 +60,8 @@ def _print_scores(scores: dict[str, Any]) -> None:
     )
     print_table(["Class", "Accuracy", *headers], rows)
     print(
-        f"\nConfidence is off from accuracy by {100 * scores['calibration_error']:.1f} points on average:\n"
+        f"\nConfidence is off from accuracy by {100 * scores['calibration_error']:.1f} points on "
+        "average:\n"
     )
     bins = [
         (f"{b['confidence']:.0%}", f"{b['accuracy']:.0%}", b["count"])

@@ -18,7 +18,8 @@ Record = dict[str, Any]
 def check_for_collapse(history: list[Record], title: str, largest_expected_share: float) -> None:
     def stop(cause: str, remedy: str) -> CollapseError:
         return CollapseError(
-            f"Training collapsed in stage {title!r} at step {history[-1]['step']}: {cause}. {remedy}"
+            f"Training collapsed in stage {title!r} at step {history[-1]['step']}: {cause}. "
+            f"{remedy}"
         )
 
     slower = f"Lower the learning rate with --set {title}.learning_rate=VALUE"

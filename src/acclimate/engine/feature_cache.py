@@ -27,7 +27,8 @@ class FeatureCache:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
                 database.execute(
-                    "CREATE TABLE IF NOT EXISTS features (key INTEGER PRIMARY KEY, vector, checksum)"
+                    "CREATE TABLE IF NOT EXISTS features (key INTEGER PRIMARY KEY, vector, "
+                    "checksum)"
                 )
                 return [found for row in rows for found in database.execute(statement, row)]
         except (sqlite3.Error, OSError) as error:

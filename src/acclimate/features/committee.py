@@ -23,7 +23,7 @@ READINGS = {(0.3, True): 0.375, (0.7, True): 0.375, (0.0, False): 0.25}
 """(balancing, starts centred) and its prior weight. A difference in means is either domain
 shift, to be removed, or a change in class shares, to be kept. Members try both readings."""
 COHERENCE_SCALE = 0.04
-NEGLIGIBLE_DRIFT = 0.04
+NEGLIGIBLE_DRIFT, LARGE_DRIFT = 0.04, 3
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,11 @@ class Vote:
     """(target items, classes)."""
     agreement: float
     """How often a member picks the committee's label."""
+
+
+def neighbour_count(space: Space, most: int) -> int:
+    """With few items a class, ten neighbours would mostly belong to other classes."""
+    return min(most, int(len(space.target) / len(space.means) / 1.5))
 
 
 def vote(
@@ -46,8 +51,7 @@ def vote(
     known = stated_shares is not None
     shares = np.full(classes, 1 / classes) if stated_shares is None else stated_shares
     readings = {(1.0, True): 1.0} if known else READINGS
-    # With few items a class, ten neighbours would mostly belong to other classes.
-    neighbours = min(neighbours, int(len(space.target) / classes / 1.5))
+    neighbours = neighbour_count(space, neighbours)
 
     totals = np.zeros((len(readings), len(space.target), classes), np.float32)
     picks: list[list[np.ndarray]] = [[] for _ in readings]
@@ -75,7 +79,9 @@ def vote(
 
     # The wrong reading splits real clusters to fill its classes, and cuts more of the graph.
     scores = np.array([coherence(graphs[GRAPH_WHITENING], total.argmax(1)) for total in totals])
-    weights = softmax(np.log(list(readings.values())) + scores / COHERENCE_SCALE)
+    # Merging classes cuts few edges too. That is how the uncentred reading fails under large drift.
+    doubt = np.array([not centred for _, centred in readings]) * max(0, space.drift - LARGE_DRIFT)
+    weights = softmax(np.log(list(readings.values())) + scores / COHERENCE_SCALE - doubt)
     consensus = np.tensordot(weights, totals / totals.sum(2, keepdims=True), 1)
     # Where the domains hardly differ, plain supervised learning is hard to beat.
     unadapted = 0 if known else 0.5 * np.exp(-space.drift / NEGLIGIBLE_DRIFT)

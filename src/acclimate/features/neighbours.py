@@ -25,7 +25,7 @@ def nearest(queries: np.ndarray, count: int, among: np.ndarray | None = None) ->
 
 
 def neighbour_graph(points: np.ndarray, count: int) -> sparse.csr_array:
-    """Row-stochastic (N, N). Mutual neighbours weigh most, which keeps hubs from bridging classes."""
+    """Row-stochastic (N, N). Mutual neighbours weigh most, so hubs do not bridge classes."""
     size = len(points)
     if size < 2 or not count:
         return sparse.eye_array(size, dtype=np.float32, format="csr")

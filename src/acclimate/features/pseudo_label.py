@@ -24,7 +24,8 @@ class PseudoLabelConfig(Stage):
         wanted = pool if self.percent is None else round(self.percent * labelled / 100)
         if wanted > pool:
             raise AcclimateError(
-                f"{self.name}.percent = {self.percent:g} asks for {wanted:,} pseudo-labels, but the "
+                f"{self.name}.percent = {self.percent:g} asks for {wanted:,} pseudo-labels, but "
+                "the "
                 f"pool holds {pool:,} items. Use at most {100 * pool // labelled}."
             )
         return wanted

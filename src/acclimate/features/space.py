@@ -1,6 +1,7 @@
 """The common space in which source and target features are compared."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -51,7 +52,7 @@ class Space:
     means: np.ndarray
     """(classes, components), about the source's centre."""
 
-    @property
+    @cached_property
     def drift(self) -> float:
         """The squared gap between the domains' means, in units of the gap between classes.
 

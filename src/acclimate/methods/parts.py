@@ -1,5 +1,7 @@
 """Pieces that several methods are built from."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 
@@ -9,7 +11,7 @@ from acclimate.methods.base import Metrics
 def projector(*widths: int) -> nn.Sequential:
     """The MLP that contrastive losses look through. It is dropped when the stage ends."""
     layers: list[nn.Module] = []
-    for inputs, outputs in zip(widths[:-2], widths[1:-1], strict=True):
+    for inputs, outputs in pairwise(widths[:-1]):
         layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
     return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
 

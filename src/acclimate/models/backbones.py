@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
 from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
@@ -22,7 +23,7 @@ class Architecture(Settings):
 
     library: Literal["acclimate", "timm", "transformers"]
     name: str
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = Field(default_factory=dict)
     small_stem: bool = False
     fixed_size: bool = False
 
@@ -155,10 +156,10 @@ def _create_timm(
 ) -> nn.Module:
     import timm
 
-    options = architecture.options | ({"img_size": shape[0]} if architecture.fixed_size else {})
-    encoder: nn.Module = timm.create_model(
-        location, pretrained, num_classes=0, in_chans=shape[2], **options
-    )
+    options = architecture.options | {"num_classes": 0, "in_chans": shape[2]}
+    if architecture.fixed_size:
+        options["img_size"] = shape[0]
+    encoder: nn.Module = timm.create_model(location, pretrained, **options)
     if architecture.small_stem:
         stem = getattr(encoder, "conv1", None)
         if not isinstance(stem, nn.Conv2d) or not hasattr(encoder, "maxpool"):

@@ -20,9 +20,12 @@ class SphereHead(nn.Module):
 
     def __init__(self, features: int, components: int, landmarks: int, classes: int) -> None:
         super().__init__()
-        self.sizes = dict(
-            features=features, components=components, landmarks=landmarks, classes=classes
-        )
+        self.sizes = {
+            "features": features,
+            "components": components,
+            "landmarks": landmarks,
+            "classes": classes,
+        }
         self.register_buffer("rooted", torch.zeros(features))
         self.register_buffer("centre", torch.zeros(features))
         self.register_buffer("projection", torch.zeros(features, components))

@@ -96,7 +96,8 @@ def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
         plan = typical
     if job.minutes and plan.seconds > 1.2 * plan.budget:
         warn(
-            f"This needs about {duration(plan.seconds)}, more than --minutes {job.minutes:g} allows."
+            f"This needs about {duration(plan.seconds)}, more than --minutes {job.minutes:g} "
+            "allows."
         )
     return plan.recipe, plan.describe(), data, model
 

@@ -96,7 +96,8 @@ def _class_of(label: str, classes: list[str], path: Path) -> str:
     matches = [label] if label in classes else [c for c in classes if loose(c) == loose(label)]
     if len(matches) != 1:
         raise AcclimateError(
-            f"{label!r} in {path} is not one of the run's classes. {suggestion(label, classes[:50])} "
+            f"{label!r} in {path} is not one of the run's classes. "
+            f"{suggestion(label, classes[:50])} "
             f"Write {OTHER} for an item of no class."
         )
     return matches[0]
@@ -131,7 +132,8 @@ def _labelled_sample(
     truth = answers.set_index("id")["label"].reindex(ids[drawn])
     if truth.isna().any():
         warn(
-            f"{truth.isna().sum()} of the {len(drawn)} drawn items have no label. The intervals hold "
+            f"{truth.isna().sum()} of the {len(drawn)} drawn items have no label. The intervals "
+            "hold "
             "only if those were not skipped for being hard."
         )
     return drawn[truth.notna().to_numpy()], truth.dropna().to_numpy(object)
@@ -141,7 +143,8 @@ def _reason(gain: Interval, labelled: int) -> tuple[str, str]:
     word = "helped" if gain.low > 0 else "hurt" if gain.high < 0 else "unsure"
     doubt = " That range includes zero." if word == "unsure" else ""
     return word, (
-        f"By your {labelled} labels, adapting changed accuracy by {100 * gain.estimate:+.1f} points "
+        f"By your {labelled} labels, adapting changed accuracy by {100 * gain.estimate:+.1f} "
+        "points "
         f"(95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}).{doubt}"
     )
 
@@ -175,7 +178,8 @@ def score_labels(run: Run, path: Path) -> dict[str, Any]:
             "reasons": reasons,
             "estimated_accuracy": accuracy.estimate,
             "estimated_interval": result["accuracy_interval"],
-            "assumptions": "These are 95% intervals for the run's target items. They assume that your labels are right.",
+            "assumptions": "These are 95% intervals for the run's target items. They assume that "
+            "your labels are right.",
         }
         summary.setdefault("before_audit", {key: summary[key] for key in replaced})
         summary |= replaced | {"audit": result}

@@ -68,7 +68,7 @@ class _Witness:
         return Sight(source, target, inference.classify(model, target))
 
     def held_out(self, model: Model, sight: Sight) -> tuple[np.ndarray, np.ndarray]:
-        """Probabilities and labels for source items that the model, or a head like its own, never saw."""
+        """Probabilities and labels for source items that the head did not learn from."""
         validation = self.domains.validation
         if len(validation) >= FEWEST_HELD_OUT:
             return inference.probabilities(model, validation.pool), validation.labels
@@ -76,10 +76,16 @@ class _Witness:
         return cross_validated(sight.source, labels, len(model.classes)), labels
 
     def second_opinion(self, sight: Sight) -> tuple[np.ndarray, float]:
+        """It ignores any stated shares, so that it can speak against wrong ones."""
         labels, origins = self.source.labels, self.source.origins
         space = common_space(sight.source, labels, origins, sight.target)
-        result = vote(space, self.domains.target_shares, lambda: sight.probabilities)
+        result = vote(space, None, lambda: sight.probabilities)
         return result.probabilities, result.agreement
+
+
+def _joined(baseline: list[Record], adapted: list[Record]) -> list[Record]:
+    """A stage that both models went through is logged once."""
+    return baseline + [record for record in adapted if record not in baseline]
 
 
 def fit(
@@ -103,14 +109,16 @@ def fit(
     # A committee on the source-only features sets the shares to balance towards, and later
     # informs the verdict. A recipe that consists of that committee need not convene it twice.
     opinion = None
-    if [stage.method for stage in recipe.stages] != ["propagate"]:
+    if [stage.method for stage in recipe.stages] != [
+        "propagate"
+    ] or domains.target_shares is not None:
         opinion = witness.second_opinion(before)
         shares = supported_shares(opinion[0], domains.source_shares, opinion[1])
         domains = replace(domains, estimated_shares=shares)
     adapted: State | None = base
     collapse = None
     if recipe.baseline:
-        runner = Runner(recipe, store, lambda records: on_records(base.records + records))
+        runner = Runner(recipe, store, lambda records: on_records(_joined(base.records, records)))
         try:
             adapted = runner.run(start, recipe.stages, domains)
         except CollapseError as error:
@@ -141,7 +149,7 @@ def fit(
         "baseline" if falls_back else "adapted",
         verdict,
         evidence,
-        base.records + (adapted.records if adapted and adapted is not base else []),
+        _joined(base.records, adapted.records if adapted else []),
         adapted.pseudo_labels if adapted else None,
         source_accuracy,
     )

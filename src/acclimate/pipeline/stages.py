@@ -55,7 +55,7 @@ def source_sample(source: Labelled, most: int, seed: int) -> Labelled:
 
 @dataclass(frozen=True)
 class Runner:
-    """Trained stages are filed under all that led to them, so runs that share `store` share them."""
+    """Trained stages are filed under all that led to them, so runs can share a `store`."""
 
     recipe: Recipe
     store: Path | None = None

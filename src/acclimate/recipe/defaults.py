@@ -160,8 +160,10 @@ def _stage(stage: Stage, recipe: Recipe, profile: Profile, device: torch.device)
     if isinstance(stage, AdversarialConfig):
         if not size:
             raise AcclimateError("Adversarial training works on pixels, so it needs images.")
-        # The paper's l2 radius of 1 at 224 px, at the same size per pixel.
-        stage = filled(stage, epsilon=round(size / 224, 4) if stage.norm == "l2" else 2 / 255)
+        # The paper's l2 radius of 1 at 224 px, and near the customary 0.5 at 32 px.
+        stage = filled(
+            stage, epsilon=round((size / 224) ** 0.5, 2) if stage.norm == "l2" else 2 / 255
+        )
     decay = {"adamw": 0.05, "sgd": 5e-4, "lars": 1e-6}[stage.optimizer]
     return filled(stage, learning_rate=_learning_rate(recipe, stage), weight_decay=decay)
 
@@ -170,7 +172,9 @@ def _baseline(recipe: Recipe) -> tuple[Stage, ...]:
     """Source-only training with the same care as the recipe's own last stage."""
     if recipe.baseline or not recipe.reads_target:
         return recipe.baseline
-    last = recipe.stages[-1]
+    first, last = recipe.stages[0], recipe.stages[-1]
+    if isinstance(first, ERMConfig) and not first.reads_target:
+        return (first,)  # A teacher is the source-only model already, and is trained only once.
     if not isinstance(last, Training):
         return (LogisticConfig(method="logistic", name="baseline"),)
     shared = {key: getattr(last, key) for key in Training.model_fields}

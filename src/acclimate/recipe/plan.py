@@ -89,7 +89,10 @@ class Plan:
         pixels = math.prod(self.shape[:2]) if len(self.shape) == 3 else self.shape[0] // 16
         stages, baseline = self._sized(self.recipe.stages), self._sized(self.recipe.baseline)
         (last, steps), rival = stages[-1], baseline[-1][0] if baseline else None
-        if isinstance(last, Training) and isinstance(rival, Training) and _is_open(rival):
+        shared = self.recipe.baseline == self.recipe.stages[:1]
+        if shared:
+            baseline = []
+        elif isinstance(last, Training) and isinstance(rival, Training) and _is_open(rival):
             # The source-only model sees as many labelled views as the adapted one.
             baseline[-1] = rival, math.ceil(steps * last.batch / rival.batch)
         stages += baseline
@@ -108,8 +111,13 @@ class Plan:
                 stage, seconds = stage.model_copy(update={"steps": steps}), seconds + steps * cost
             resolved.append(stage)
         split = len(self.recipe.stages)
-        lengths = {"stages": tuple(resolved[:split]), "baseline": tuple(resolved[split:])}
-        return replace(self, recipe=self.recipe.model_copy(update=lengths), seconds=seconds)
+        lengths = {
+            "stages": tuple(resolved[:split]),
+            "baseline": tuple(resolved[:1] if shared else resolved[split:]),
+        }
+        # Read back from its stored form, so that a resumed run sees exactly the same values.
+        recipe = build_recipe(self.recipe.model_copy(update=lengths).draft())
+        return replace(self, recipe=recipe, seconds=seconds)
 
     def _sized(self, stages: tuple[Stage, ...]) -> list[tuple[Stage, int]]:
         """Each stage with its stated number of steps, or else a useful one."""
@@ -147,7 +155,8 @@ class Plan:
         )
         return [
             *self.reasons,
-            f"Plan: {stages}, on {model}. About {duration(self.seconds)} on {self.speed.device.type}.",
+            f"Plan: {stages}, on {model}. About {duration(self.seconds)} on "
+            f"{self.speed.device.type}.",
         ]
 
 

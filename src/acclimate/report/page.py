@@ -1,4 +1,4 @@
-"""RUN/report.html. Its pictures are drawn once, and the page is filled again when results change."""
+"""RUN/report.html. Its pictures are drawn once; the page is refilled when results change."""
 
 from typing import Any
 

@@ -162,7 +162,8 @@ LAYOUTS = {
     ),
     "visda": Layout(
         _visda,
-        "train/<class>/, validation/<class>/, test/trunkNN/ and test/image_list.txt with 'path index' lines",
+        "train/<class>/, validation/<class>/, test/trunkNN/ and test/image_list.txt with 'path "
+        "index' lines",
         "VisDA-2017's classification track (Peng et al. 2017)",
     ),
     "cifar10": Layout(

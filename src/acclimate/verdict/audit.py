@@ -39,7 +39,7 @@ def allocate(size: int, disagreeing: int, agreeing: int) -> tuple[int, int]:
 
 
 def draw(disagree: np.ndarray, size: int, generator: np.random.Generator) -> np.ndarray:
-    """Positions to label, shuffled so that neither their order nor stopping early tells the parts apart."""
+    """Positions to label, shuffled so that their order does not tell the parts apart."""
     parts = np.flatnonzero(disagree), np.flatnonzero(~disagree)
     counts = allocate(size, *map(len, parts))
     chosen = [

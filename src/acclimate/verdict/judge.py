@@ -1,17 +1,27 @@
 """The verdict: whether adapting helped, why we think so, and how accurate each model is."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from scipy import stats
+
+from acclimate.features.committee import NEGLIGIBLE_DRIFT
+from acclimate.verdict.estimate import Calibration, Estimate
 from acclimate.verdict.evidence import Evidence
+from acclimate.verdict.signals import measure
 
 Word = Literal["helped", "hurt", "unsure"]
+Signals = Mapping[str, float]
 
-
-@dataclass(frozen=True)
-class Estimate:
-    accuracy: float
-    interval: tuple[float, float]
+ASSUMPTIONS = (
+    "These are estimates made without any target labels. They assume that the target has no "
+    "classes beyond the source's, and that items which look alike share a class. A model that "
+    "consistently swaps two classes can fool them."
+)
+FEWEST_ITEMS = 30
+NEGLIGIBLE_CHANGE = 0.02
+HALVED = 0.5
 
 
 @dataclass(frozen=True)
@@ -23,17 +33,74 @@ class Verdict:
     signals: dict[str, float]
 
 
-ASSUMPTIONS = (
-    "These are estimates made without any target labels. They assume that the target has the "
-    "source's classes and no others, and that items which look alike share a class. A model "
-    "that confuses two classes consistently can fool them."
-)
+@dataclass(frozen=True)
+class Rule:
+    """Any one signal can be gamed by a bad model, so `helped` needs all of them."""
+
+    least_support: float = 0.8
+    tidiness: float = 0.08
+    """The gain in coherence that each changed prediction must bring."""
+    lost_support: float = 0.05
+
+    def decide(self, signals: Signals, shares_stated: bool) -> tuple[Word, list[str]]:
+        def both(name: str) -> tuple[float, float]:
+            return signals[f"baseline_{name}"], signals[f"adapted_{name}"]
+
+        changed, coherence, support = signals["changed"], both("coherence"), both("support")
+        reasons = [f"Adapting changed {changed:.0%} of the target's predictions."]
+        if signals["drift"] < NEGLIGIBLE_DRIFT:
+            reasons.append(
+                "Source and target look much alike, apart from any change in class shares."
+            )
+        if changed < NEGLIGIBLE_CHANGE:
+            return "unsure", [*reasons, "That is too few for either model to be noticeably better."]
+
+        variety = both("variety")
+        if variety[1] < HALVED * variety[0] and not shares_stated:
+            return "hurt", [
+                *reasons,
+                f"The predictions crowded into about {variety[1]:.1f} classes, from "
+                f"{variety[0]:.1f} "
+                "before. That usually means some classes swallowed others.",
+            ]
+        tidier = coherence[1] - coherence[0]
+        trend = "more" if tidier > 0.01 else "less" if tidier < -0.01 else "about as"
+        reasons += [
+            f"Target items that look alike get the same label {trend} often: a score of "
+            f"{coherence[1]:.0%}, against {coherence[0]:.0%} before.",
+            f"A panel of simple classifiers adapted to the target backs {support[1]:.0%} of the "
+            "new "
+            f"predictions and {support[0]:.0%} of the old. Its members agree "
+            f"{signals['committee_agreement']:.0%} of the time.",
+        ]
+        lost = support[0] - support[1]
+        if lost > 2 * self.lost_support or (tidier < -self.lost_support and lost > 0):
+            return "hurt", reasons + ["Check the class shares you stated."] * shares_stated
+        backed = min(support[1], signals["committee_agreement"]) >= self.least_support
+        if backed and lost < self.lost_support and tidier >= max(0.01, self.tidiness * changed):
+            return "helped", reasons
+        return "unsure", [*reasons, "These signs are too weak, or too mixed, to tell."]
+
+
+def judge(evidence: Evidence, adapts: bool, collapse: str | None) -> Verdict:
+    signals, items = measure(evidence), len(evidence.committee)
+    word: Word = "unsure"
+    if collapse:
+        word, reasons = "hurt", [collapse]
+    elif not adapts:
+        reasons = ["This recipe never reads the target, so it is its own source-only model."]
+    elif items < FEWEST_ITEMS:
+        reasons = [f"{items} target items are too few to judge by."]
+    else:
+        word, reasons = Rule().decide(signals, evidence.stated_shares is not None)
+    estimates = {
+        model: Calibration().estimate(signals, model, items) for model in ("baseline", "adapted")
+    }
+    return Verdict(word, reasons, estimates, signals)
 
 
 def without_target(accuracy: float, count: int) -> Verdict:
-    estimate = Estimate(accuracy, (0, 1))
-    return Verdict("unsure", ["No target."], {"baseline": estimate, "adapted": estimate}, {})
-
-
-def judge(evidence: Evidence, adapted: bool, collapse: str | None) -> Verdict:
-    return without_target(evidence.agreement, 1)
+    interval = stats.binomtest(round(accuracy * count), count).proportion_ci()
+    estimate = Estimate(accuracy, (float(interval.low), float(interval.high)))
+    reasons = ["There is no target, so nothing was adapted."]
+    return Verdict("unsure", reasons, {"baseline": estimate, "adapted": estimate}, {})

@@ -1,0 +1,100 @@
+"""Robust training and transfer: 2,000 CIFAR-10 labels, 18,000 unlabelled images, then CIFAR-100."""
+
+import json
+import time
+
+import numpy as np
+import torch
+from suites import acclimate, header, parser, row, timed_adapt
+
+from acclimate import load
+from acclimate.data.inputs import read
+from acclimate.data.pixels import ImageFormat, load_pixels
+from acclimate.evaluation import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
+from acclimate.studies.cells import split_labelled
+
+EPSILON = 0.5
+ATTACKED = 500
+
+
+def write_split(folder, out):
+    """The grid's own split of the source, as files for the command."""
+    paths = out / "labelled.npz", out / "pool.npz"
+    out.mkdir(parents=True, exist_ok=True)
+    for path, items in zip(
+        paths, split_labelled(read(folder, labelled=True), 0.1, "labels"), strict=True
+    ):
+        arrays = {"images": load_pixels(items, ImageFormat(size=32, channels=3))[0]}
+        np.savez(
+            path, **arrays, **({"labels": items.labels.astype(str)} if path == paths[0] else {})
+        )
+    return paths
+
+
+def compare_attacks(run, test):
+    """Both get the same steps and the same number of attempts, on the same images."""
+    import torchattacks
+
+    model, items = load(run).module, read(test, labelled=True)
+    items = items.select(np.random.default_rng(0).permutation(len(items))[:ATTACKED])
+    images = torch.from_numpy(load_pixels(items, model.layout)[0]).permute(0, 3, 1, 2) / 255
+    labels = torch.tensor([model.classes.index(name) for name in items.labels])
+    header("Attack", "Ours", "Seconds", "torchattacks", "Seconds")
+    for norm, epsilon, peer in (
+        ("l2", EPSILON, torchattacks.PGDL2),
+        ("linf", 4 / 255, torchattacks.PGD),
+    ):
+        began = time.monotonic()
+        ours = robust_accuracy(model, items, norm, epsilon)
+        middle = time.monotonic()
+        attack = peer(model, eps=epsilon, alpha=2.5 * epsilon / ATTACK_STEPS, steps=ATTACK_STEPS)
+        holds = torch.ones(len(labels), dtype=torch.bool)
+        for part in torch.arange(len(labels)).split(250) * (1 + ATTACK_RESTARTS):
+            holds[part] &= model(attack(images[part], labels[part])).argmax(1) == labels[part]
+        theirs = float(holds.float().mean())
+        row(
+            f"{norm}, {epsilon:.3f}",
+            100 * ours,
+            middle - began,
+            100 * theirs,
+            time.monotonic() - middle,
+        )
+
+
+def main():
+    arguments = parser(__doc__)
+    arguments.add_argument(
+        "--only",
+        nargs="+",
+        choices=["recipe", "attack", "grid"],
+        default=["recipe", "attack", "grid"],
+    )
+    arguments.add_argument("--seeds", default=3)
+    arguments = arguments.parse_args()
+    cifar10, out = arguments.data / "cifar10", arguments.out / "robust"
+    if "recipe" in arguments.only:
+        labelled, pool = write_split(cifar10 / "train", out)
+        options = ["--recipe", "pseudo-robust", "--set", f"epsilon={EPSILON}"]
+        seconds, memory = timed_adapt(out / "run", labelled, pool, *options)
+        attack = ["--attack", "l2", "--epsilon", EPSILON, "--json"]
+        scores = json.loads(acclimate("evaluate", out / "run", cifar10 / "test", *attack)[0])
+        header("Recipe", "Clean", "Under attack", "Seconds", "Peak GB")
+        row(
+            "pseudo-robust",
+            100 * scores["accuracy"],
+            100 * scores["robust_accuracy"],
+            round(seconds),
+            memory,
+        )
+    if "attack" in arguments.only:
+        compare_attacks(out / "run", cifar10 / "test")
+    if "grid" in arguments.only:
+        data = ["--source", cifar10 / "train", "--task", arguments.data / "cifar100"]
+        output, seconds, memory = acclimate(
+            "benchmark", "robust-transfer", *data, "--out", out / "grid", "--seeds", arguments.seeds
+        )
+        print(f"{output}\nThe whole grid: {seconds:.0f} s, {memory:.1f} GB")
+
+
+if __name__ == "__main__":
+    main()

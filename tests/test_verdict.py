@@ -1,0 +1,43 @@
+import json
+
+import numpy as np
+import pytest
+from samples import blob_tables, blobs
+
+import acclimate
+
+
+def test_a_real_gain_is_called_helped_and_both_accuracies_are_bracketed(table_run):
+    summary, target = acclimate.load(table_run).summary, blob_tables()[1]
+    assert (summary["verdict"], summary["delivered"]) == ("helped", "adapted")
+    for model, estimate in summary["estimates"].items():
+        low, high = estimate["interval"]
+        assert low <= acclimate.load(table_run, model).evaluate(target)["accuracy"] <= high
+
+
+def test_without_a_shift_it_is_unsure():
+    summary = acclimate.adapt(blobs([50] * 4), blobs([50] * 4, seed=1)[0]).summary
+    assert summary["verdict"] == "unsure" and any(
+        "alike" in reason for reason in summary["reasons"]
+    )
+
+
+@pytest.mark.parametrize(("recipe", "delivered"), [("auto", "baseline"), ("frozen", "adapted")])
+def test_on_hurt_only_auto_delivers_the_source_only_model(recipe, delivered, tmp_path):
+    target = blobs([50] * 4, shift=0.2, seed=1)
+    acclimate.adapt(blobs([50] * 4), target[0], tmp_path, recipe=recipe, target_shares={0: 0.85})
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["verdict"], summary["delivered"]) == ("hurt", delivered)
+    assert (tmp_path / "predictions.csv").read_text() == (
+        tmp_path / f"{delivered}_predictions.csv"
+    ).read_text()
+    scores = {
+        m: acclimate.load(tmp_path, m).evaluate(target)["accuracy"]
+        for m in ("adapted", "baseline", "delivered")
+    }
+    assert scores["delivered"] == scores[delivered] and scores["adapted"] < scores["baseline"] - 0.2
+
+
+def test_a_tiny_target_gets_no_confident_verdict():
+    summary = acclimate.adapt(blobs([50] * 4), blobs([2] * 4, shift=1)[0]).summary
+    assert summary["verdict"] == "unsure" and np.ptp(summary["estimated_interval"]) > 0.2
