@@ -1,4 +1,4 @@
-from acclimate.cli.main import main
+from acclimate.cli.main import run
 
 if __name__ == "__main__":
-    main()
+    run()

@@ -35,6 +35,7 @@ class Views(Settings):
     cutout: float | None = Field(None, ge=0, le=1)
     swap: float = Field(0.2, ge=0, le=1)
     noise: float = Field(0.2, ge=0)
+    shrink: float = Field(0, ge=0, le=1)
 
 
 def make_view(inputs: Tensor, view: View, views: Views) -> Tensor:
@@ -185,5 +186,7 @@ def _table_view(rows: Tensor, views: Views, strong: bool) -> Tensor:
     noise = torch.randn_like(rows) * rows.std(0, correction=0) * views.noise
     if not strong:
         return rows + noise / 4
+    if views.shrink:  # At 1, the augmentation of Garg et al.'s theory.
+        rows = rows * (1 - views.shrink * torch.rand_like(rows))
     donors = torch.randint(len(rows), rows.shape, device=rows.device)
     return torch.where(torch.rand_like(rows) < views.swap, rows.gather(0, donors), rows) + noise

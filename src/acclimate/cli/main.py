@@ -1,5 +1,7 @@
 """The entry point: the list of commands, and how errors and interruptions end them."""
 
+import atexit
+import contextlib
 import os
 import signal
 import sys
@@ -54,3 +56,16 @@ def main() -> None:
         if ending.code == INTERRUPTED:
             print("\nInterrupted. Repeat the command to go on from here.", file=sys.stderr)
         raise
+
+
+def run() -> None:
+    """The program. It leaves without tearing down torch's modules, which takes two seconds."""
+    status = 0
+    try:
+        main()
+    except SystemExit as ending:
+        status = int(ending.code or 0)
+    atexit._run_exitfuncs()
+    with contextlib.suppress(BrokenPipeError):
+        sys.stdout.flush()
+    os._exit(status)

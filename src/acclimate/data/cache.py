@@ -27,7 +27,7 @@ def image_cache_limit() -> int:
 
 def make_room(folder: Path, needed: int) -> None:
     """Delete the files used longest ago until `needed` more bytes fit under the limit."""
-    files = sorted(folder.glob("*"), key=lambda file: file.stat().st_mtime)
+    files = sorted(folder.glob("[!.]*"), key=lambda file: file.stat().st_mtime)
     used = sum(file.stat().st_size for file in files)
     while files and used + needed > image_cache_limit():
         used -= files[0].stat().st_size

@@ -19,6 +19,7 @@ from acclimate.progress import track, warn
 from acclimate.settings import Settings
 
 IN_MEMORY_BYTES = 600_000_000
+WORTH_CACHING_BYTES = 5_000_000
 BLOCK = 256
 
 Failures = dict[int, str]
@@ -145,9 +146,15 @@ def _through_cache(items: Items, layout: ImageFormat, size: int) -> tuple[Rows, 
 
 def load_pixels(items: Items, layout: ImageFormat) -> tuple[Rows, Failures]:
     size = len(items) * int(np.prod(layout.shape))
-    if size <= IN_MEMORY_BYTES:
+    fits = size <= IN_MEMORY_BYTES
+    slow_to_decode = isinstance(items.content, list) and size >= WORTH_CACHING_BYTES
+    if (slow_to_decode or not fits) and size <= cache.image_cache_limit():
+        try:
+            rows, failures = _through_cache(items, layout, size)
+            return rows[np.arange(len(items))] if fits else rows, failures
+        except (AcclimateError, OSError) as error:
+            warn(f"Going on without the image cache. {error}")
+    if fits:
         pixels = np.empty((len(items), *layout.shape), np.uint8)
         return pixels, _decode_all(items, layout, pixels.__setitem__)
-    if size <= cache.image_cache_limit():
-        return _through_cache(items, layout, size)
     return StreamedImages(items, layout), _decode_all(items, layout, lambda *_: None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -16,28 +17,6 @@ SAMPLE = 160
 SMALL_IMAGE_SAMPLE = 1000
 THUMBNAIL = ImageFormat(size=32, channels=3)
 SMALL_SIDE = 48
-
-
-@dataclass(frozen=True)
-class ImageProfile:
-    side: int
-    """The typical side, in whichever domain has the larger images."""
-    source_is_grey: bool
-    target_is_grey: bool
-    polarity_differs: bool
-    """Light on dark in one domain, dark on light in the other."""
-    handed: bool
-    """Mirror images can be told from real ones, as with digits and text."""
-    pixel_accuracy: float
-    """Of nearest neighbours on raw pixels: high for simple, centred shapes."""
-
-
-@dataclass(frozen=True)
-class Profile:
-    source_count: int
-    target_count: int
-    classes: int
-    images: ImageProfile | None
 
 
 def _sample(items: Items, count: int) -> Items:
@@ -99,20 +78,55 @@ def _is_handed(grey: torch.Tensor) -> bool:
     return bool(max(by_shape, by_corners) > 0.7)
 
 
-def _profile_images(source: Items, target: Items) -> ImageProfile:
-    side = max(_side(source), _side(target))
-    labelled, shown = _thumbnails(source, SMALL_IMAGE_SAMPLE if side <= SMALL_SIDE else SAMPLE)
-    unlabelled, _ = _thumbnails(target, SAMPLE)
-    grey = labelled.mean(1, keepdim=True)
-    nearest = (_shapes(grey) @ _shapes(grey).T).fill_diagonal_(-1).argmax(1).numpy()
-    return ImageProfile(
-        side=side,
-        source_is_grey=_is_grey(labelled),
-        target_is_grey=_is_grey(unlabelled),
-        polarity_differs=abs(_polarity(labelled) - _polarity(unlabelled)) > 0.7,
-        handed=_is_handed(grey),
-        pixel_accuracy=float(np.mean(shown.known_labels[nearest] == shown.known_labels)),
-    )
+class ImageProfile:
+    """Each property is measured when first asked for: frozen features need only the side."""
+
+    def __init__(self, source: Items, target: Items) -> None:
+        self._source, self._target = source, target
+        self.side = max(_side(source), _side(target))
+        """The typical side, in whichever domain has the larger images."""
+
+    @cached_property
+    def _labelled(self) -> tuple[torch.Tensor, Items]:
+        return _thumbnails(self._source, SMALL_IMAGE_SAMPLE if self.side <= SMALL_SIDE else SAMPLE)
+
+    @cached_property
+    def _unlabelled(self) -> torch.Tensor:
+        return _thumbnails(self._target, SAMPLE)[0]
+
+    @property
+    def source_is_grey(self) -> bool:
+        return _is_grey(self._labelled[0])
+
+    @property
+    def target_is_grey(self) -> bool:
+        return _is_grey(self._unlabelled)
+
+    @property
+    def polarity_differs(self) -> bool:
+        """Light on dark in one domain, dark on light in the other."""
+        return abs(_polarity(self._labelled[0]) - _polarity(self._unlabelled)) > 0.7
+
+    @cached_property
+    def handed(self) -> bool:
+        """Mirror images can be told from real ones, as with digits and text."""
+        return _is_handed(self._labelled[0].mean(1, keepdim=True))
+
+    @property
+    def pixel_accuracy(self) -> float:
+        """Of nearest neighbours on raw pixels: high for simple, centred shapes."""
+        thumbnails, shown = self._labelled
+        shapes = _shapes(thumbnails.mean(1, keepdim=True))
+        nearest = (shapes @ shapes.T).fill_diagonal_(-1).argmax(1).numpy()
+        return float(np.mean(shown.known_labels[nearest] == shown.known_labels))
+
+
+@dataclass(frozen=True)
+class Profile:
+    source_count: int
+    target_count: int
+    classes: int
+    images: ImageProfile | None
 
 
 def profile(sources: Sequence[Items], target: Items | None, classes: int) -> Profile:
@@ -121,5 +135,5 @@ def profile(sources: Sequence[Items], target: Items | None, classes: int) -> Pro
         source_count=sum(map(len, sources)),
         target_count=len(target) if target else 0,
         classes=classes,
-        images=None if largest.is_table else _profile_images(largest, target or largest),
+        images=None if largest.is_table else ImageProfile(largest, target or largest),
     )

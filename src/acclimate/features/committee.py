@@ -10,6 +10,7 @@ from itertools import product
 
 import numpy as np
 from scipy.special import softmax
+from threadpoolctl import ThreadpoolController
 
 from acclimate.data.domains import FROM_TARGET
 from acclimate.features.neighbours import coherence, neighbour_graph
@@ -55,7 +56,7 @@ def vote(
 
     totals = np.zeros((len(readings), len(space.target), classes), np.float32)
     picks: list[list[np.ndarray]] = [[] for _ in readings]
-    graphs = {}
+    graphs, blas = {}, ThreadpoolController()
     for whitening, ridge in WHITENING_AND_RIDGE:
         factors = space.whitening(whitening)
         target = space.target * factors
@@ -73,7 +74,9 @@ def vote(
             rounds,
         )
         for on_sphere, (place, reading) in product((True, False), enumerate(readings)):
-            probabilities = self_train(problem, Member(ridge, on_sphere, *reading))
+            # On matrices this small, BLAS threads spend longer waiting than working.
+            with blas.limit(limits=1, user_api="blas"):
+                probabilities = self_train(problem, Member(ridge, on_sphere, *reading))
             totals[place] += probabilities
             picks[place].append(probabilities.argmax(1))
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 from scipy.special import softmax
 
 from acclimate.features.shares import balance
@@ -88,7 +88,7 @@ def self_train(problem: Problem, member: Member) -> np.ndarray:
             weighted = target * weights[:, None]
             gram = SOURCE_WEIGHT * gram + weighted.T @ target
             cross = SOURCE_WEIGHT * cross + weighted.T @ guesses
-        solved = target @ linalg.inv(gram + member.ridge * np.eye(len(gram), dtype=np.float32))
+        solved = target @ np.linalg.inv(gram + member.ridge * np.eye(len(gram), dtype=np.float32))
         # Leave-one-out scores: an item's own pseudo-label must not vote for itself.
         leverage = ((solved * target).sum(1) * weights)[:, None]
         probabilities = smoothed((solved @ cross - leverage * guesses) / (1 - leverage))

@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from acclimate import distributed
+from acclimate.augment.views import View
 from acclimate.data.domains import Domains
 from acclimate.methods.base import Batch, Method, Metrics, Stream, Training
 from acclimate.methods.parts import accuracy, spread
@@ -24,6 +25,7 @@ class FixMatchConfig(Training):
     unlabelled_ratio: int | None = Field(None, ge=1)
     balance: float = Field(0, ge=0, le=4)
     split_norm: bool = False
+    view: View = "strong"
     relax: float = Field(1, ge=0, le=1)
 
     @property
@@ -56,8 +58,8 @@ class FixMatch(Method):
         config = self.config
         unlabelled = config.batch * (config.unlabelled_ratio or 1)
         return {
-            "labelled": Stream("source", config.batch, ("strong",)),
-            "unlabelled": Stream(config.pool, unlabelled, ("weak", "strong")),
+            "labelled": Stream("source", config.batch, (config.view,)),
+            "unlabelled": Stream(config.pool, unlabelled, ("weak", config.view)),
         }
 
     def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:

@@ -190,7 +190,7 @@ def fill_defaults(
     """Everything but the stages' lengths, with notes on any compromise."""
     trains = any(isinstance(stage, Training) for stage in recipe.stages)
     notes: list[str] = []
-    if profile.images:
+    if profile.images and trains:
         recipe = recipe.model_copy(update={"views": _views(recipe.views, profile.images)})
     if start:
         size = start.layout.shape[0] if start.takes_images else None

@@ -30,7 +30,7 @@ USEFUL_EPOCHS = {"contrastive": 5, "self-training": 80, "supervised": 40}
 ACCELERATOR_EPOCHS = 5
 USEFUL_STEPS, FEWEST_STEPS = 400, 10
 VERDICT_ITEMS = 3000
-CLOSING_SECONDS = 5
+CLOSING_SECONDS = 10
 SOURCE_ONLY = {"balanced-stoc": "erm", "frozen": "transfer", "fine-tuned": "transfer-full"}
 
 
@@ -144,7 +144,7 @@ class Plan:
 
     def describe(self) -> list[str]:
         recipe = self.recipe
-        model = f"{'pretrained ' if recipe.pretrained else ''}{recipe.backbone} at {recipe.image_size} px"
+        model = "pretrained " * bool(recipe.pretrained) + f"{recipe.backbone} at {recipe.image_size} px"
         if self.task.is_table:
             model = "an MLP" if recipe.backbone == "mlp" else "the table's own columns"
         stages = ", then ".join(
@@ -203,12 +203,7 @@ def make_plan(
         raise AcclimateError(f"The recipe {recipe.name!r} needs an unlabelled TARGET.")
     task.stated_shares(recipe.target_shares)
     recipe, notes = fill_defaults(recipe, task.profile, speed, seconds, start)
-    if (
-        task.profile.images
-        and task.profile.images.handed
-        and not recipe.views.flip
-        and not recipe.pretrained
-    ):
+    if recipe.views.flip is False and task.profile.images and task.profile.images.handed:
         notes.append("Images are not mirrored: mirror images do not look like this data.")
     shape = (start.layout if start else layout_of(recipe, task)).shape
     flops = forward_flops(start.architecture if start else architecture_of(recipe), shape)

@@ -15,7 +15,7 @@ from acclimate.features.neighbours import unit
 from acclimate.report.html import data_uri
 from acclimate.verdict.evidence import Evidence, Sight
 
-MAP_POINTS = 250
+MAP_POINTS = 200
 SOURCE_COLOUR, TARGET_COLOUR = "#8a94a6", "#e8590c"
 CURVES = {"source_accuracy": "labelled items right", "pseudo_label_use": "pseudo-labels used"}
 

@@ -1,0 +1,28 @@
+"""acclimate compare on the demo pair, on MNIST to MNIST-M, and on CIFAR-10 with no shift."""
+
+import numpy as np
+from suites import acclimate, parser
+
+from acclimate.studies.demo import demo_data
+
+arguments = parser(__doc__)
+arguments.add_argument("--steps", type=int, default=300, help="of every stage")
+arguments.add_argument("--only", nargs="+", default=["demo", "mnistm", "cifar10"])
+arguments = arguments.parse_args()
+data, out = arguments.data, arguments.out / "compare"
+out.mkdir(parents=True, exist_ok=True)
+
+small, mnist = out / "small_digits.npz", out / "mnist_5k.npz"
+if "demo" in arguments.only:
+    for path, items in zip((small, mnist), demo_data(), strict=True):
+        np.savez(path, images=items.content, labels=items.labels.astype(str))
+
+digits, cifar = data / "digits", data / "cifar10"
+STUDIES = {
+    "demo": [small, mnist, "--test", mnist, "--ablation"],
+    "mnistm": [digits / "mnist_train.npz", digits / "mnistm_train.npz", "--test", digits / "mnistm_test.npz", "--ablation"],
+    "cifar10": [cifar / "train", cifar / "train", "--test", cifar / "test", "--label-fraction", 0.1],
+}
+for name in arguments.only:
+    lengths = ["--set", f"steps={arguments.steps}", "--set", "depth=1", "--set", "local_crops=0"]
+    print(name, acclimate("compare", *STUDIES[name], "--probes", "--out", out / name, *lengths)[0])

@@ -1,0 +1,23 @@
+"""A linear probe on each contrastive method's encoder, beside one on a random encoder."""
+
+from suites import header, row
+
+from acclimate.data.task import Task
+from acclimate.evaluation import score
+from acclimate.features.logistic import LogisticConfig
+from acclimate.pipeline.adapt import Job, resolve
+from acclimate.pipeline.stages import Runner
+from acclimate.progress import silenced
+from acclimate.studies.cells import split_labelled
+from acclimate.studies.demo import demo_data
+
+labelled, rest = split_labelled(demo_data()[1], 0.02, "labels")
+task, probe = Task.read(labelled, rest), LogisticConfig(method="logistic")
+header("Encoder", "Probe accuracy on MNIST, 100 labels")
+for method in (None, "swav", "simclr", "barlow"):
+    with silenced():
+        overrides = {"pretrain.method": method or "swav", "steps": 400}
+        recipe, _, data, model = resolve(Job(task, "cl", overrides))
+        stages = (recipe.stages[0], probe) if method else (probe,)
+        trained = Runner(recipe).run(model, stages, data.domains).model
+    row(method or "random", 100 * score(trained, rest)["accuracy"])

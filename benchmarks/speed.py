@@ -1,0 +1,153 @@
+"""Throughput beside the peers and beside the limit, which is the model on ready tensors.
+
+Contenders take turns within each round, and every figure is the median of the rounds' ratios.
+"""
+
+import os
+import tempfile
+import time
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import peers
+import torch
+from PIL import Image
+from suites import acclimate, header, parser, row
+
+from acclimate import adapt
+from acclimate.augment.views import Views, make_view
+from acclimate.data import images
+from acclimate.data.inputs import read
+from acclimate.data.pixels import ImageFormat, load_pixels
+from acclimate.data.task import Task
+from acclimate.engine import hardware, inference
+from acclimate.models.model import to_inputs
+from acclimate.pipeline.adapt import Job, resolve
+from acclimate.pipeline.stages import Runner
+from acclimate.progress import silenced
+
+ROUNDS, CORES = 3, os.cpu_count()
+VIEWS = Views(flip=True, shift=0.125, cutout=0.5, crop_area=0.3)
+DEVICE = hardware.pick_device()
+PREFETCHED = 2
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    yield
+    torch.set_num_threads(before)
+
+
+def rate(action, seconds=0.6, warm_up=1):
+    """Calls a second."""
+    for _ in range(warm_up):
+        action()
+    calls, began = 0, time.perf_counter()
+    while calls < 2 or time.perf_counter() - began < seconds:
+        action()
+        hardware.wait_for(DEVICE)
+        calls += 1
+    return calls / (time.perf_counter() - began)
+
+
+def best_loader_rate(make_action):
+    """The best of the DataLoader settings, each with the cores shared out in the ways that suit it."""
+    rates = []
+    for workers, own in {(0, CORES), (CORES - 1, 1), (CORES, 1)}:
+        with threads(own):  # Batches that workers made during start-up must not count.
+            rates.append(rate(make_action(workers), warm_up=1 + PREFETCHED * workers))
+    return max(rates)
+
+
+def report(name, ours, others, items):
+    rounds = np.array([[contender() for contender in (ours, *others.values())] for _ in range(ROUNDS)])
+    ratios = np.median(rounds[:, :1] / rounds[:, 1:], 0)
+    against = ", ".join(f"{ratio:.2f} x {other}" for other, ratio in zip(others, ratios, strict=True))
+    row(name, round(items * np.median(rounds[:, 0])), against)
+
+
+def small_views(pixels, pictures):
+    cpu, batch = torch.device("cpu"), pixels[:256]
+    for view, transform in (("contrastive", peers.simclr.transforms[0]), ("strong", peers.strong)):
+        contenders = (
+            lambda view=view: make_view(to_inputs(batch, cpu), view, VIEWS),
+            lambda transform=transform: torch.stack([transform(image) for image in pictures[:256]]),
+            lambda view=view: peers.KORNIA[view](to_inputs(batch, cpu)),
+        )
+        ours, pil, kornia = (partial(rate, contender) for contender in contenders)
+        with threads(1), torch.no_grad():
+            report(f"{view} views, 32 px, one core", ours, {"torchvision": pil, "kornia": kornia}, 256)
+
+
+def multi_crop(photos):
+    cached, views = load_pixels(photos, ImageFormat(size=224, channels=3))[0], Views(flip=True)
+
+    def ours():
+        batch = to_inputs(cached[np.random.randint(len(cached), size=16)], DEVICE)
+        return [make_view(batch, view, views) for view in ["contrastive"] * 2 + ["local"] * 6]
+
+    def theirs(workers):
+        return partial(next, peers.endless(photos.content, peers.photo_multi_crop, 16, workers))
+
+    report("multi-crop photos", partial(rate, ours), {"lightly": partial(best_loader_rate, theirs)}, 16)
+
+
+def steps(source, pictures, backbone, method):
+    name, stage = ("st", "train") if method == "fixmatch" else ("stoc", "pretrain")
+    keys = {"backbone": backbone, "pretrained": False, "small_stem": False, f"{stage}.method": method}
+    keys |= {"steps": 10**6, "batch_size": 32 if method == "fixmatch" else 128}
+    recipe, _, data, model = resolve(Job(Task.read(source, source), name, keys))
+    trainer = Runner(recipe).trainer(model, recipe.stages[0], data.domains, 0)
+    ready, numbers = trainer.batch(0), iter(range(10**6))
+
+    def ours():
+        step = next(numbers)
+        trainer.learn(trainer.batch(step), step)
+
+    others = {
+        "the peer": partial(best_loader_rate, partial(peers.training_step, method, trainer, pictures)),
+        "the limit": partial(rate, partial(trainer.learn, ready, 0)),
+    }
+    views = sum(len(view) for stream in ready.views.values() for view in stream)
+    report(f"{method} steps, {backbone}", partial(rate, ours), others, views)
+
+
+def predicting(photos):
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"backbone": "resnet18", "from_scratch": True, "image_size": 128, "overrides": {"steps": 1}}
+        classifier = adapt(photos.select(np.arange(0, len(photos), 8)), None, folder, recipe="erm", **options)
+    model = classifier.module
+    ready = model.blank_inputs(inference.batch_size(model))
+
+    def limit():
+        with torch.inference_mode():
+            on_tensors = rate(partial(model, ready)) * len(ready) / len(photos)
+        return min(on_tensors, CORES * rate(lambda: [images.decode(path) for path in photos.content], warm_up=0))
+
+    ours = partial(rate, partial(classifier.predict, photos), warm_up=0)
+    report("predict, ResNet-18 at 128 px", ours, {"the limit": limit}, len(photos))
+
+
+def main():
+    data = parser(__doc__).parse_args().data
+    hardware.tune_process()
+    cifar, photos = (read(data / name, labelled=True) for name in ("cifar10/test", "office/amazon"))
+    photos = photos.select(np.arange(0, len(photos), 7))
+    pixels = load_pixels(cifar, ImageFormat(size=32, channels=3))[0]
+    pictures = [Image.fromarray(image) for image in pixels]
+    header(f"Measure on {DEVICE}", "Ours, a second", "Ratio")
+    with silenced():
+        small_views(pixels, pictures)
+        multi_crop(photos)
+        for backbone in ("small-cnn", "resnet18"):
+            for method in ("simclr", "swav", "fixmatch"):
+                steps((pixels, cifar.labels), pictures, backbone, method)
+        predicting(photos)
+    print(f"\nacclimate --help: {np.median([acclimate('--help')[1] for _ in range(5)]):.2f} s")
+
+
+if __name__ == "__main__":
+    main()
