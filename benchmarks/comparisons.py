@@ -20,8 +20,21 @@ if "demo" in arguments.only:
 digits, cifar = data / "digits", data / "cifar10"
 STUDIES = {
     "demo": [small, mnist, "--test", mnist, "--ablation"],
-    "mnistm": [digits / "mnist_train.npz", digits / "mnistm_train.npz", "--test", digits / "mnistm_test.npz", "--ablation"],
-    "cifar10": [cifar / "train", cifar / "train", "--test", cifar / "test", "--label-fraction", 0.1],
+    "mnistm": [
+        digits / "mnist_train.npz",
+        digits / "mnistm_train.npz",
+        "--test",
+        digits / "mnistm_test.npz",
+        "--ablation",
+    ],
+    "cifar10": [
+        cifar / "train",
+        cifar / "train",
+        "--test",
+        cifar / "test",
+        "--label-fraction",
+        0.1,
+    ],
 }
 for name in arguments.only:
     lengths = ["--set", f"steps={arguments.steps}", "--set", "depth=1", "--set", "local_crops=0"]

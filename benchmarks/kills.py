@@ -17,8 +17,10 @@ from acclimate.studies.demo import demo_data
 
 # Checkpoints come as often as they can, so that some kills land while one is being written.
 PROGRAM = (
-    "from acclimate.engine import loop; from acclimate.cli.main import main; from acclimate import api;"
-    "loop.SECONDS_BETWEEN_CHECKPOINTS, loop.CHECKPOINT_TIME_SHARE = 0, 0.3; print(flush=True); main()"
+    "from acclimate.engine import loop; from acclimate.cli.main import main; from acclimate "
+    "import api;"
+    "loop.SECONDS_BETWEEN_CHECKPOINTS, loop.CHECKPOINT_TIME_SHARE = 0, 0.3; print(flush=True); "
+    "main()"
 )
 
 
@@ -51,7 +53,9 @@ def main():
         expected = (root / "whole/predictions.csv").read_bytes()
         while kills < wanted:
             out = f"trial{len(same)}"
-            while not attempt(root, out, generator.uniform(0, 0.7 * seconds) if kills < wanted else None):
+            while not attempt(
+                root, out, generator.uniform(0, 0.7 * seconds) if kills < wanted else None
+            ):
                 kills += 1
             same.append((root / out / "predictions.csv").read_bytes() == expected)
     print(f"{kills} kills over {len(same)} runs; {sum(same)} ended with identical predictions.")

@@ -51,7 +51,11 @@ def variants(pretrain, probe, self_train):
         "ERM": (erm,),
         "ST": (erm, changed(self_train, **PLAIN)),
         "CL, frozen encoder": (pretrain, probe),
-        "STOC, frozen encoder": (pretrain, probe, changed(self_train, freeze_encoder=True, **PLAIN)),
+        "STOC, frozen encoder": (
+            pretrain,
+            probe,
+            changed(self_train, freeze_encoder=True, **PLAIN),
+        ),
         "STOC, fine-tuned, plain pseudo-labels": (pretrain, probe, changed(self_train, **PLAIN)),
         "STOC, fine-tuned, with threshold, views and source loss": (pretrain, probe, self_train),
     }
@@ -66,7 +70,9 @@ with tempfile.TemporaryDirectory() as scratch, silenced():
         recipe, _, data, model = resolve(job)
         for name, stages in variants(*recipe.stages).items():
             trained = Runner(recipe, Path(scratch)).run(model, stages, data.domains).model
-            results.setdefault(name, []).append(score(trained, read((target, truth), labelled=True))["accuracy"])
+            results.setdefault(name, []).append(
+                score(trained, read((target, truth), labelled=True))["accuracy"]
+            )
 
 header("Method", "Target accuracy")
 for name, scores in results.items():

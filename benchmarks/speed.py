@@ -54,7 +54,7 @@ def rate(action, seconds=0.6, warm_up=1):
 
 
 def best_loader_rate(make_action):
-    """The best of the DataLoader settings, each with the cores shared out in the ways that suit it."""
+    """The best over ways of sharing the cores between DataLoader workers and the model."""
     rates = []
     for workers, own in {(0, CORES), (CORES - 1, 1), (CORES, 1)}:
         with threads(own):  # Batches that workers made during start-up must not count.
@@ -63,9 +63,13 @@ def best_loader_rate(make_action):
 
 
 def report(name, ours, others, items):
-    rounds = np.array([[contender() for contender in (ours, *others.values())] for _ in range(ROUNDS)])
+    rounds = np.array(
+        [[contender() for contender in (ours, *others.values())] for _ in range(ROUNDS)]
+    )
     ratios = np.median(rounds[:, :1] / rounds[:, 1:], 0)
-    against = ", ".join(f"{ratio:.2f} x {other}" for other, ratio in zip(others, ratios, strict=True))
+    against = ", ".join(
+        f"{ratio:.2f} x {other}" for other, ratio in zip(others, ratios, strict=True)
+    )
     row(name, round(items * np.median(rounds[:, 0])), against)
 
 
@@ -79,7 +83,9 @@ def small_views(pixels, pictures):
         )
         ours, pil, kornia = (partial(rate, contender) for contender in contenders)
         with threads(1), torch.no_grad():
-            report(f"{view} views, 32 px, one core", ours, {"torchvision": pil, "kornia": kornia}, 256)
+            report(
+                f"{view} views, 32 px, one core", ours, {"torchvision": pil, "kornia": kornia}, 256
+            )
 
 
 def multi_crop(photos):
@@ -92,12 +98,19 @@ def multi_crop(photos):
     def theirs(workers):
         return partial(next, peers.endless(photos.content, peers.photo_multi_crop, 16, workers))
 
-    report("multi-crop photos", partial(rate, ours), {"lightly": partial(best_loader_rate, theirs)}, 16)
+    report(
+        "multi-crop photos", partial(rate, ours), {"lightly": partial(best_loader_rate, theirs)}, 16
+    )
 
 
 def steps(source, pictures, backbone, method):
     name, stage = ("st", "train") if method == "fixmatch" else ("stoc", "pretrain")
-    keys = {"backbone": backbone, "pretrained": False, "small_stem": False, f"{stage}.method": method}
+    keys = {
+        "backbone": backbone,
+        "pretrained": False,
+        "small_stem": False,
+        f"{stage}.method": method,
+    }
     keys |= {"steps": 10**6, "batch_size": 32 if method == "fixmatch" else 128}
     recipe, _, data, model = resolve(Job(Task.read(source, source), name, keys))
     trainer = Runner(recipe).trainer(model, recipe.stages[0], data.domains, 0)
@@ -108,7 +121,9 @@ def steps(source, pictures, backbone, method):
         trainer.learn(trainer.batch(step), step)
 
     others = {
-        "the peer": partial(best_loader_rate, partial(peers.training_step, method, trainer, pictures)),
+        "the peer": partial(
+            best_loader_rate, partial(peers.training_step, method, trainer, pictures)
+        ),
         "the limit": partial(rate, partial(trainer.learn, ready, 0)),
     }
     views = sum(len(view) for stream in ready.views.values() for view in stream)
@@ -117,15 +132,25 @@ def steps(source, pictures, backbone, method):
 
 def predicting(photos):
     with tempfile.TemporaryDirectory() as folder:
-        options = {"backbone": "resnet18", "from_scratch": True, "image_size": 128, "overrides": {"steps": 1}}
-        classifier = adapt(photos.select(np.arange(0, len(photos), 8)), None, folder, recipe="erm", **options)
+        options = {
+            "backbone": "resnet18",
+            "from_scratch": True,
+            "image_size": 128,
+            "overrides": {"steps": 1},
+        }
+        classifier = adapt(
+            photos.select(np.arange(0, len(photos), 8)), None, folder, recipe="erm", **options
+        )
     model = classifier.module
     ready = model.blank_inputs(inference.batch_size(model))
 
     def limit():
         with torch.inference_mode():
             on_tensors = rate(partial(model, ready)) * len(ready) / len(photos)
-        return min(on_tensors, CORES * rate(lambda: [images.decode(path) for path in photos.content], warm_up=0))
+        return min(
+            on_tensors,
+            CORES * rate(lambda: [images.decode(path) for path in photos.content], warm_up=0),
+        )
 
     ours = partial(rate, partial(classifier.predict, photos), warm_up=0)
     report("predict, ResNet-18 at 128 px", ours, {"the limit": limit}, len(photos))

@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from acclimate.attacks import Norm, survivors
 from acclimate.data.domains import class_numbers
@@ -19,6 +20,7 @@ from acclimate.progress import warn
 from acclimate.seeding import reseed
 
 CALIBRATION_BINS = 10
+LARGEST_CONFUSION = 1000
 ATTACK_STEPS, ATTACK_RESTARTS = 20, 2
 
 
@@ -49,10 +51,13 @@ def score(model: Model, items: Items) -> dict[str, Any]:
     truth = _true_classes(model, items)
     results = probabilities_of(model, items)
     truth, predicted = truth[results.positions], results.values.argmax(1)
-    confusion = np.zeros((len(model.classes),) * 2, np.int64)
-    np.add.at(confusion, (truth[truth >= 0], predicted[truth >= 0]), 1)
+    count, known = len(model.classes), truth >= 0
+    confusion = sparse.coo_array(
+        (np.ones(known.sum(), np.int64), (truth[known], predicted[known])), (count, count)
+    )
+    right = confusion.diagonal()
     per_class = {
-        name: float(confusion[number, number] / total)
+        name: float(right[number] / total)
         for number, (name, total) in enumerate(zip(model.classes, confusion.sum(1), strict=True))
         if total
     }
@@ -64,7 +69,7 @@ def score(model: Model, items: Items) -> dict[str, Any]:
         "balanced_accuracy": float(np.mean(list(per_class.values()) or [0])),
         "per_class_accuracy": per_class,
         "classes": list(model.classes),
-        "confusion": confusion.tolist(),
+        "confusion": confusion.toarray().tolist() if count <= LARGEST_CONFUSION else [],
         "calibration_error": gaps / len(truth),
         "calibration": calibration,
     }

@@ -16,6 +16,11 @@ class Settings(BaseModel):
 S = TypeVar("S", bound=Settings)
 
 
+def filled(settings: S, **defaults: Any) -> S:
+    unset = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
+    return settings.model_copy(update=unset)
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     known = sorted(choices)
     if close := difflib.get_close_matches(word, known, n=1):

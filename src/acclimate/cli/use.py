@@ -44,7 +44,7 @@ def _print_scores(scores: dict[str, Any]) -> None:
     print(f"Mean over classes: {scores['balanced_accuracy']:.2%}\n")
     classes, rows = scores["classes"], []
     narrow = len(classes) <= WIDEST_CONFUSION
-    for number, (name, counts) in enumerate(zip(classes, scores["confusion"], strict=True)):
+    for number, (name, counts) in enumerate(zip(classes, scores["confusion"], strict=False)):
         if name in scores["per_class_accuracy"]:
             count, other = max((n, classes[o]) for o, n in enumerate(counts) if o != number)
             details = counts if narrow else [f"{other} ({count})" if count else ""]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 80_000_000
 # Larger pictures are first halved in the decoder, which is many times faster for camera JPEGs.
@@ -57,7 +57,7 @@ def decode(path: Path) -> np.ndarray:
             return visible_pixels(image)
     except Image.DecompressionBombError as error:
         raise UnreadableImage(f"over the limit of {MAX_PIXELS:,} pixels") from error
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise UnreadableImage("not a readable image") from error
     except _DECODING_ERRORS as error:
         raise UnreadableImage(getattr(error, "strerror", None) or str(error)) from error

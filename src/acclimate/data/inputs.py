@@ -88,7 +88,9 @@ def _read_folder(folder: Path, labelled: bool) -> Items:
         raise AcclimateError(f"There are no images in {folder}{found}.")
     if others:
         warn(f"Ignoring files in {folder} that are not images: {tables.listing(others, 3)}.")
-    labels = None
+    paths, labels = [folder / name for name in ids], None
+    # Names from another system's encoding are not valid text; their odd bytes are spelt out.
+    ids = [os.fsencode(name).decode(errors="backslashreplace") for name in ids]
     if labelled:
         if loose := [name for name in ids if "/" not in name]:
             raise AcclimateError(
@@ -96,12 +98,12 @@ def _read_folder(folder: Path, labelled: bool) -> Items:
                 "Put each labelled image in a folder named after its class."
             )
         labels = class_names([name.split("/")[0] for name in ids], len(ids), str(folder))
-    return Items(str(folder), np.array(ids, object), [folder / name for name in ids], labels)
+    return Items(str(folder), np.array(ids, object), paths, labels)
 
 
 def _read_npz(path: Path, labelled: bool) -> Items:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as arrays:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
             key = next((key for key in ("images", "features") if key in arrays), None)
             names = list(arrays)
             content = arrays[key] if key else None

@@ -90,8 +90,9 @@ class Task:
         assert isinstance(first.content, pd.DataFrame)
         frames, wanted = [first.content], list(first.content.columns)
         for other in self.sources[1:]:
+            assert isinstance(other.content, pd.DataFrame)
             names = match_columns(other.content, wanted, other.name)
-            frames.append(other.content[list(names.values())].set_axis(wanted, axis=1))  # type: ignore[call-overload]
+            frames.append(other.content[list(names.values())].set_axis(wanted, axis=1))
         return learn_format(pd.concat(frames) if len(frames) > 1 else frames[0], first.name)
 
     def fingerprints(self) -> dict[str, str]:

@@ -24,6 +24,8 @@ READINGS = {(0.3, True): 0.375, (0.7, True): 0.375, (0.0, False): 0.25}
 """(balancing, starts centred) and its prior weight. A difference in means is either domain
 shift, to be removed, or a change in class shares, to be kept. Members try both readings."""
 COHERENCE_SCALE = 0.04
+CROWDED = 500_000
+"""Past this many items times classes, a quarter of the members sit, to save minutes."""
 NEGLIGIBLE_DRIFT, LARGE_DRIFT = 0.04, 3
 
 
@@ -57,7 +59,8 @@ def vote(
     totals = np.zeros((len(readings), len(space.target), classes), np.float32)
     picks: list[list[np.ndarray]] = [[] for _ in readings]
     graphs, blas = {}, ThreadpoolController()
-    for whitening, ridge in WHITENING_AND_RIDGE:
+    crowded = totals[0].size > CROWDED
+    for whitening, ridge in WHITENING_AND_RIDGE[2:3] if crowded else WHITENING_AND_RIDGE:
         factors = space.whitening(whitening)
         target = space.target * factors
         if whitening not in graphs:

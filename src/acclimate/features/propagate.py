@@ -80,7 +80,7 @@ def _distil(
     height = plane_height(rows)
     points = torch.from_numpy(lift(rows, height))
 
-    head = SphereHead(*space.axes.shape, min(landmarks, count), classes)
+    head = SphereHead(len(space.axes), len(factors), min(landmarks, count), classes)
     head.rooted.copy_(torch.from_numpy(space.rooted))
     head.centre.copy_(torch.from_numpy(space.target_centre))
     head.projection.copy_(torch.from_numpy(space.axes * factors / height))

@@ -23,7 +23,7 @@ class FixMatchConfig(Training):
     unlabelled_weight: float = Field(1, ge=0)
     source_weight: float = Field(1, ge=0)
     unlabelled_ratio: int | None = Field(None, ge=1)
-    balance: float = Field(0, ge=0, le=4)
+    balance: float | None = Field(None, ge=0, le=4)
     split_norm: bool = False
     view: View = "strong"
     relax: float = Field(1, ge=0, le=1)

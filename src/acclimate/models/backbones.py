@@ -116,10 +116,10 @@ def _describe_timm(name: str, saved: dict[str, Any] | None = None) -> Descriptio
     import timm
 
     try:
-        weights = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else False
+        weights = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
     except RuntimeError as error:
         raise AcclimateError(f"Unknown backbone {name!r}: {error}") from error
-    if weights is False:
+    if not timm.is_model(name):
         known = [*timm.list_models(), *IMAGE_BUILT_INS, *TABLE_BUILT_INS]
         hint = suggestion(name, known).partition("Choose from")[0]
         raise AcclimateError(

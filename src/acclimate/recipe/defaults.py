@@ -1,8 +1,5 @@
 """Values for the keys a recipe leaves unset, from properties of the data and the device."""
 
-from typing import Any, TypeVar
-
-import numpy as np
 import torch
 
 from acclimate import distributed
@@ -17,112 +14,29 @@ from acclimate.methods.fixmatch import FixMatchConfig
 from acclimate.methods.swav import SwAVConfig
 from acclimate.models import backbones
 from acclimate.models.model import Model
-from acclimate.progress import warn
-from acclimate.recipe.auto import choose_embedding
 from acclimate.recipe.cost import Speed
+from acclimate.recipe.model_defaults import image_model, table_model
 from acclimate.recipe.schema import Recipe
-from acclimate.settings import Settings
+from acclimate.settings import filled
 
-CHARACTER_SIDE = 28
-"""Enough for one character, and a quarter cheaper than 32."""
-
-S = TypeVar("S", bound=Settings)
-
-
-def filled(settings: S, **defaults: Any) -> S:
-    unset = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
-    return settings.model_copy(update=unset)
+CHARACTER_VIEWS = {
+    "zoom": 1.5, "levels": 0.5, "magnitude": 0.5, "tones": 0.15, "scratch": 0.4,
+    "crop_area": 0.6, "shift": 0.08, "cutout": 0.3,
+}  # fmt: skip
+"""Characters lose their identity in a tight crop, but vary in size and stroke."""
+PHOTO_VIEWS = {
+    "zoom": 1.0, "levels": 0.0, "magnitude": 1.0, "tones": 1.0, "scratch": 0.0,
+    "crop_area": 0.14, "shift": 0.125, "cutout": 0.5,
+}  # fmt: skip
 
 
 def _views(views: Views, images: ImageProfile) -> Views:
     # If the source has no colour, colour cannot be what tells the classes apart.
     recolour = images.source_is_grey and (images.polarity_differs or not images.target_is_grey)
     views = filled(views, flip=not images.handed, recolour=recolour)
-    if images.handed or not views.flip:
-        # Characters lose their identity in a tight crop, but vary in size and stroke.
-        return filled(
-            views,
-            zoom=1.5,
-            levels=0.5,
-            magnitude=0.5,
-            tones=0.15,
-            scratch=0.4,
-            crop_area=0.6,
-            shift=0.08,
-            cutout=0.3,
-        )
-    small = images.side <= SMALL_SIDE
-    crop_area = 0.3 if small else 0.14
-    return filled(
-        views,
-        zoom=1.0,
-        levels=0.0,
-        magnitude=1.0,
-        tones=1.0,
-        scratch=0.0,
-        crop_area=crop_area,
-        shift=0.125,
-        cutout=0.5,
-    )
-
-
-def _table_model(recipe: Recipe, trains: bool) -> Recipe:
-    if recipe.backbone not in (None, *backbones.TABLE_BUILT_INS):
-        raise AcclimateError(
-            f"The backbone {recipe.backbone!r} takes images. Tables use 'mlp' or 'none'."
-        )
-    if recipe.image_size:
-        raise AcclimateError("--image-size does not apply to tables.")
-    recipe = filled(recipe, backbone="mlp" if trains else "none").model_copy(
-        update={"pretrained": False}
-    )
-    return filled(recipe, width=128, depth=2) if recipe.backbone == "mlp" else recipe
-
-
-def _image_model(
-    recipe: Recipe, profile: Profile, speed: Speed, seconds: float
-) -> tuple[Recipe, list[str]]:
-    images = profile.images
-    assert images
-    if recipe.backbone in backbones.TABLE_BUILT_INS:
-        raise AcclimateError(f"The backbone {recipe.backbone!r} takes tables, not images.")
-    has_weights = bool(recipe.backbone and backbones.describe(recipe.backbone).has_weights)
-    recipe = filled(recipe, pretrained=has_weights)
-    if recipe.pretrained and recipe.backbone and not has_weights:
-        warn(f"{recipe.backbone} has no pretrained weights, so it starts from random ones.")
-        recipe = recipe.model_copy(update={"pretrained": False})
-    if recipe.pretrained:
-        if recipe.backbone and recipe.image_size:
-            return filled(recipe, channels=3, small_stem=False), []
-        # Training costs many passes over the images, where embedding costs one.
-        trains = any(isinstance(stage, Training) for stage in recipe.stages)
-        choice = choose_embedding(
-            profile, recipe.backbone, recipe.image_size, speed, seconds / (10 if trains else 1)
-        )
-        recipe = filled(recipe, backbone=choice.backbone, image_size=choice.image_size, channels=3)
-        if trains:
-            return filled(recipe, small_stem=False), []
-        return filled(recipe, small_stem=False, source_limit=choice.source_limit), choice.reasons
-
-    on_cpu = speed.device.type == "cpu"
-    largest = (48 if seconds < 3600 else 96) if on_cpu else (128 if seconds < 7200 else 224)
-    if images.handed and images.side <= 32:
-        largest = CHARACTER_SIDE
-    recipe = filled(
-        recipe,
-        image_size=int(np.clip(round(images.side / 4) * 4, 16, largest)),
-        channels=1 if images.source_is_grey and images.target_is_grey else 3,
-        backbone="small-cnn" if on_cpu or images.side <= SMALL_SIDE else "resnetblur18",
-    )
-    assert recipe.backbone and recipe.image_size
-    if recipe.backbone == "small-cnn":
-        width = (16 if seconds < 1200 else 32) if on_cpu else 64
-        shape_only = bool(images.handed or recipe.views.recolour)
-        return filled(recipe, width=width, depth=2, even_contrast=shape_only), []
-    plain_resnet = (
-        recipe.backbone.partition(".")[0].removeprefix("resnet").removeprefix("blur").isdigit()
-    )
-    return filled(recipe, small_stem=plain_resnet and recipe.image_size <= SMALL_SIDE), []
+    if images.handed:
+        return filled(views, **CHARACTER_VIEWS)
+    return filled(views, **PHOTO_VIEWS | ({"crop_area": 0.3} if images.side <= SMALL_SIDE else {}))
 
 
 def _learning_rate(recipe: Recipe, stage: Training) -> float:
@@ -145,7 +59,12 @@ def _stage(stage: Stage, recipe: Recipe, profile: Profile, device: torch.device)
     roomy, size = device.type == "cuda", recipe.image_size or 0
     batch = 64 if stage.fits_classes else 96
     if isinstance(stage, FixMatchConfig):
-        batch, stage = 32, filled(stage, unlabelled_ratio=7 if roomy else 3)
+        batch, stage = (
+            32,
+            filled(
+                stage, unlabelled_ratio=7 if roomy else 3, balance=float(bool(recipe.target_shares))
+            ),
+        )
     if roomy:
         batch *= 2
     elif size > 64:
@@ -195,10 +114,14 @@ def fill_defaults(
     if start:
         size = start.layout.shape[0] if start.takes_images else None
         recipe = filled(recipe, backbone=start.architecture.name, pretrained=True, image_size=size)
+        if (recipe.backbone, recipe.image_size) != (start.architecture.name, size):
+            raise AcclimateError(
+                "transfer keeps the run's backbone and image_size; leave them unset."
+            )
     elif profile.images:
-        recipe, notes = _image_model(recipe, profile, speed, seconds)
+        recipe, notes = image_model(recipe, profile, speed, seconds)
     else:
-        recipe = _table_model(recipe, trains)
+        recipe = table_model(recipe, trains)
     # Solvers cross-validate instead, and small sources need every label.
     recipe = filled(recipe, validation=0.05 if trains else 0.0)
     stages, baseline = (

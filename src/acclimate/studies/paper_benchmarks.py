@@ -15,6 +15,7 @@ from acclimate.data.items import Items
 from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
 from acclimate.pipeline.adapt import Job
+from acclimate.recipe.defaults import PHOTO_VIEWS
 from acclimate.seeding import numpy_generator
 from acclimate.studies import published
 from acclimate.studies.cells import split_labelled, summarise, write_tables
@@ -22,10 +23,7 @@ from acclimate.studies.compare import Comparison, run_comparison
 from acclimate.studies.layouts import LAYOUTS, Domain
 
 HELD_OUT_SHARE, SSL_LABEL_SHARE, SSL_EPOCHS = 0.2, 0.1, 2000
-FULL_VIEWS = {
-    "flip": True, "recolour": False, "zoom": 1.0, "levels": 0.0, "scratch": 0.0, "magnitude": 1.0,
-    "tones": 1.0, "shift": 0.125, "cutout": 0.5, "crop_area": 0.14,
-}  # fmt: skip
+FULL_VIEWS = PHOTO_VIEWS | {"flip": True, "recolour": False}
 
 
 @dataclass(frozen=True)

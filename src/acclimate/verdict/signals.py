@@ -41,7 +41,11 @@ def measure(evidence: Evidence) -> dict[str, float]:
     spaces: dict[str, Space] = {}
     for name, sight in sights.items():
         shared = spaces and np.array_equal(sight.target, evidence.baseline.target)
-        spaces[name] = spaces["baseline"] if shared else common_space(sight.source, labels, np.zeros_like(labels), sight.target)
+        spaces[name] = (
+            spaces["baseline"]
+            if shared
+            else common_space(sight.source, labels, np.zeros_like(labels), sight.target)
+        )
     guesses = {name: sight.probabilities.argmax(1) for name, sight in sights.items()}
     signals = {
         "source_accuracy": float(np.mean(evidence.held_out.argmax(1) == evidence.held_out_labels)),

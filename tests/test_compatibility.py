@@ -1,0 +1,73 @@
+"""What earlier releases saved, and what programs written against them use, must keep working."""
+
+import inspect
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import typer
+from samples import blob_tables, shape_images
+
+import acclimate
+from acclimate.augment.views import Views
+from acclimate.cli.main import app
+from acclimate.recipe.schema import STAGE_TYPES, Recipe, build_recipe, read_draft, recipe_names
+
+FIXTURES = Path(__file__).parent / "fixtures"
+TARGETS = {"images": shape_images(30, 1, True)[0], "table": blob_tables()[1][:40]}
+
+
+def public_surface():
+    def parameters(function):
+        return [name for name in inspect.signature(function).parameters if name != "self"]
+
+    surface = {"names": acclimate.__all__, "recipes": recipe_names()}
+    for name in acclimate.__all__:
+        thing = getattr(acclimate, name)
+        if inspect.isfunction(thing):
+            surface[name] = parameters(thing)
+    for kind in (acclimate.Classifier, acclimate.AdaptiveClassifier):
+        for name, member in vars(kind).items():
+            if name == "__init__" or not name.startswith(("_", "set_")):
+                surface[f"{kind.__name__}.{name}"] = parameters(member) if callable(member) else []
+    commands = dict(typer.main.get_command(app).commands)
+    commands |= {f"theory {name}": study for name, study in commands.pop("theory").commands.items()}
+    for name, command in commands.items():
+        surface[f"acclimate {name}"] = [flag for option in command.params for flag in option.opts]
+    for name, kind in {"recipe": Recipe, "views": Views, **STAGE_TYPES}.items():
+        surface[f"keys of {name}"] = list(kind.model_fields)
+    return surface
+
+
+def test_the_public_surface_only_grows():
+    current = public_surface()
+    for part, released in json.loads((FIXTURES / "public_surface.json").read_text()).items():
+        assert set(released.split()) <= set(current[part]), part
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_runs_saved_in_format_1_open_whole(name, tmp_path, cli):
+    run = shutil.copytree(FIXTURES / "format_1" / name, tmp_path / name)
+    for model in ("adapted", "baseline"):
+        predictions = acclimate.load(run, model).predict(TARGETS[name])
+        saved = pd.read_csv(run / f"{model}_predictions.csv")
+        pd.testing.assert_frame_equal(predictions, saved, atol=1e-3, check_dtype=False)
+    assert build_recipe(read_draft(str(run / "recipe.toml"))).baseline
+    acclimate.audit(run, size=6)
+    pd.read_csv(run / "audit.csv").assign(label="(other)").to_csv(run / "audit.csv", index=False)
+    assert acclimate.audit(run, labels=run / "audit.csv")["accuracy"] == 0
+    assert "By your 6 labels" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["summary.json", "run.json", "models/adapted/model.json", "models/adapted/weights.safetensors"],
+)
+def test_a_newer_format_is_refused(file, table_run, tmp_path):
+    path = shutil.copytree(table_run, tmp_path / "run") / file
+    path.write_bytes(re.sub(rb'("format_version":[ "]*)1', rb"\g<1>2", path.read_bytes()))
+    with pytest.raises(acclimate.AcclimateError, match=r"format version 2.*Upgrade"):
+        acclimate.load(tmp_path / "run")
