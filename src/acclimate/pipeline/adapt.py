@@ -28,6 +28,8 @@ MEMORY_REMEDY = (
     "Lower --image-size, or the batch with --set batch_size=N, and use a new --out folder."
 )
 TIMING_SHARE_OF_BUDGET = 0.01
+IMPORT_SECONDS = 5
+"""The user's clock starts before torch is imported, and ours only after."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
         )
         plan = plan.with_lengths(
             lambda stage: runner.time_step(model, stage, data.domains, seconds),
-            lambda: distributed.on_writer(lambda: time.monotonic() - job.began),
+            lambda: distributed.on_writer(lambda: time.monotonic() - job.began + IMPORT_SECONDS),
             fill=True,
         )
     else:

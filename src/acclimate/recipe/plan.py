@@ -26,7 +26,7 @@ from acclimate.settings import validate
 DEFAULT_SECONDS = 500
 DEFAULT_TABLE_SECONDS = 60
 VERDICT_ITEMS = 3000
-CLOSING_SECONDS = 10
+CLOSING_SECONDS = 5
 SOURCE_ONLY = {"balanced-stoc": "erm", "frozen": "transfer", "fine-tuned": "transfer-full"}
 
 

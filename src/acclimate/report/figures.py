@@ -11,8 +11,8 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from acclimate.features.neighbours import unit
 from acclimate.report.html import data_uri
+from acclimate.report.layout import map_points
 from acclimate.verdict.evidence import Evidence, Sight
 
 MAP_POINTS = 200
@@ -30,24 +30,13 @@ def _embedded(figure: Figure) -> str:
     return data_uri(buffer.getvalue(), "png")
 
 
-def _layout(points: np.ndarray) -> np.ndarray:
-    from sklearn.manifold import TSNE
-
-    points = (points - points.mean(0)) / (points.std(0) + 1e-9)
-    points = unit(points) if points.shape[1] > 8 else points
-    if len(points) < 10 or points.shape[1] <= 2 or not points.any():
-        return np.pad(points, ((0, 0), (0, 1)))[:, :2]
-    tsne = TSNE(perplexity=min(30, len(points) / 4), max_iter=300, angle=0.8, random_state=0)
-    return np.asarray(tsne.fit_transform(points))
-
-
 def feature_maps(evidence: Evidence, aligned: bool) -> str:
     """With `aligned`, adapting left the encoder alone and removed each domain's own mean."""
     source = np.random.default_rng(0).permutation(len(evidence.source_labels))[:MAP_POINTS]
 
     def draw(axes: Any, sight: Sight, title: str, centred: bool) -> None:
         parts = [sight.source[source], sight.target[:MAP_POINTS]]
-        xy = _layout(np.concatenate([part - centred * part.mean(0) for part in parts]))
+        xy = map_points(np.concatenate([part - centred * part.mean(0) for part in parts]))
         known, unknown = xy[: len(source)], xy[len(source) :]
         axes[0].scatter(*known.T, s=12, c=SOURCE_COLOUR, linewidths=0, label="source")
         axes[0].scatter(*unknown.T, s=12, c=TARGET_COLOUR, marker="^", linewidths=0, label="target")

@@ -7,7 +7,7 @@ they disagree on and the rest, at random within each part.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy.special import betaincinv, ndtri
 
 CONFIDENCE = 0.95
 DISAGREEMENT_SHARE = 0.6
@@ -58,7 +58,7 @@ def _unlabelled_hits(hits: int, labelled: int, unlabelled: int, upper: bool) -> 
     if not (alpha and beta and unlabelled):
         return np.full(GRID, float(unlabelled * bool(alpha)))
     levels = (np.arange(GRID) + 0.5) / GRID
-    rates = stats.beta.ppf(levels, alpha, beta)
+    rates = betaincinv(alpha, beta, levels)
     # The unlabelled items are themselves a finite draw at that rate, which widens the spread.
     mean = alpha / (alpha + beta)
     widened = mean + (rates - mean) * np.sqrt(1 + (alpha + beta) / unlabelled)
@@ -106,7 +106,7 @@ def gain_interval(differences: np.ndarray, population: int, total: int) -> Inter
         labelled * (2 * loss_rate + candidates * (1 - candidates)) * unseen / (population - 1)
     )
     distance = np.abs(wins - losses - labelled * candidates) - 0.5
-    kept = candidates[distance <= stats.norm.ppf((1 + CONFIDENCE) / 2) * np.sqrt(variance.clip(0))]
+    kept = candidates[distance <= ndtri((1 + CONFIDENCE) / 2) * np.sqrt(variance.clip(0))]
     return Interval(
         share * (wins - losses) / labelled, share * float(kept.min()), share * float(kept.max())
     )

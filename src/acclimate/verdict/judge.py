@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from scipy import stats
-
 from acclimate.features.committee import NEGLIGIBLE_DRIFT
 from acclimate.verdict.estimate import Calibration, Estimate
 from acclimate.verdict.evidence import Evidence
@@ -68,11 +66,13 @@ class Rule:
         reasons += [
             f"Target items that look alike get the same label {trend} often: a score of "
             f"{coherence[1]:.0%}, against {coherence[0]:.0%} before.",
-            f"A panel of simple classifiers adapted to the target backs {support[1]:.0%} of the "
-            "new "
-            f"predictions and {support[0]:.0%} of the old. Its members agree "
+            f"A panel of simple classifiers, each adapted in its own way, agrees "
             f"{signals['committee_agreement']:.0%} of the time.",
         ]
+        if support[1] < 1:  # Otherwise the new predictions are the panel's own, and prove nothing.
+            reasons.append(
+                f"It backs {support[1]:.0%} of the new predictions and {support[0]:.0%} of the old."
+            )
         lost = support[0] - support[1]
         if lost > 2 * self.lost_support or (tidier < -self.lost_support and lost > 0):
             return "hurt", reasons + ["Check the class shares you stated."] * shares_stated
@@ -100,7 +100,9 @@ def judge(evidence: Evidence, adapts: bool, collapse: str | None) -> Verdict:
 
 
 def without_target(accuracy: float, count: int) -> Verdict:
-    interval = stats.binomtest(round(accuracy * count), count).proportion_ci()
+    from scipy.stats import binomtest  # Slow to import, and runs with a target do without it.
+
+    interval = binomtest(round(accuracy * count), count).proportion_ci()
     estimate = Estimate(accuracy, (float(interval.low), float(interval.high)))
     reasons = ["There is no target, so nothing was adapted."]
     return Verdict("unsure", reasons, {"baseline": estimate, "adapted": estimate}, {})

@@ -1,7 +1,7 @@
 """Label-free measurements of one model on the target. No single one can be trusted."""
 
 import numpy as np
-from scipy.stats import entropy
+from scipy.special import entr
 
 from acclimate.features.committee import GRAPH_WHITENING, NEIGHBOURS, neighbour_count
 from acclimate.features.logistic import cross_validated
@@ -58,6 +58,8 @@ def measure(evidence: Evidence) -> dict[str, float]:
             f"{name}_coherence": _coherence(sight, spaces[name]),
             f"{name}_support": float(np.mean(guesses[name] == evidence.committee.argmax(1))),
             # The number of equally common classes that would have the same entropy.
-            f"{name}_variety": float(np.exp(entropy(np.bincount(guesses[name])))),
+            f"{name}_variety": float(
+                np.exp(entr(np.bincount(guesses[name]) / len(guesses[name])).sum())
+            ),
         }
     return signals
