@@ -118,7 +118,11 @@ def calibrate(cases):
     logs = np.array([shortfalls(case.signals, model) for case, model in examples])
     truth = np.array([case.accuracy(model) for case, model in examples])
     fitted = least_squares(
-        lambda p: np.exp(logs @ p) - truth, [0.5] * 4, bounds=(0, 3), loss="soft_l1", f_scale=0.03
+        lambda p: np.exp(logs @ p) - truth,
+        [0.5] * logs.shape[1],
+        bounds=(0, 3),
+        loss="soft_l1",
+        f_scale=0.03,
     )
     estimates = np.exp(logs @ fitted.x)
     misses = (truth - estimates) / [Calibration.scale(estimate) for estimate in estimates]
@@ -214,9 +218,13 @@ def simulate_audits(case):
 
 
 def main():
-    arguments = parser(__doc__).parse_args()
+    arguments = parser(__doc__)
+    arguments.add_argument("--no-audits", action="store_true", help="skip the simulated audits")
+    arguments = arguments.parse_args()
     cases = collect(arguments.data, arguments.out)
     score_verdicts(cases)
+    if arguments.no_audits:
+        return
     header("Audited run", "Gain covered %", "Accuracy covered %", "Gain width", "Uniform sample's")
     for case in cases:
         if case.kind == "real":

@@ -16,8 +16,8 @@ class Estimate:
 
 
 def shortfalls(signals: Mapping[str, float], model: str) -> np.ndarray:
-    """The logarithms of four signals, each of which is 1 for a flawless model."""
-    names = (f"{model}_coherence", f"{model}_support", "committee_agreement", "source_accuracy")
+    """The logarithms of two signals, each of which is 1 for a flawless model."""
+    names = (f"{model}_support", f"{model}_backing")
     return np.log(np.clip([signals[name] for name in names], FLOOR, 1))
 
 
@@ -25,9 +25,9 @@ def shortfalls(signals: Mapping[str, float], model: str) -> np.ndarray:
 class Calibration:
     """Accuracy is a product of powers of the signals, so that each can only lower it."""
 
-    powers: tuple[float, ...] = (0.3, 0.6, 0.8, 0.6)
-    below: float = 0.6
-    above: float = 0.6
+    powers: tuple[float, ...] = (0.28, 0.67)
+    below: float = 0.39
+    above: float = 0.25
     """The interval's reach, in units of `scale`."""
 
     def accuracy(self, signals: Mapping[str, float], model: str) -> float:

@@ -19,7 +19,7 @@ ASSUMPTIONS = (
 )
 FEWEST_ITEMS = 30
 NEGLIGIBLE_CHANGE = 0.02
-HALVED = 0.5
+HALVED, NARROWED, CLEAR_LOSS = 0.5, 0.85, 0.1
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Verdict:
 class Rule:
     """Any one signal can be gamed by a bad model, so `helped` needs all of them."""
 
-    least_support: float = 0.8
-    tidiness: float = 0.08
+    least_support: float = 0.75
+    tidiness: float = 0.04
     """The gain in coherence that each changed prediction must bring."""
-    lost_support: float = 0.05
+    lost_support: float = 0.025
 
     def decide(self, signals: Signals, shares_stated: bool) -> tuple[Word, list[str]]:
         def both(name: str) -> tuple[float, float]:
@@ -74,7 +74,9 @@ class Rule:
                 f"It backs {support[1]:.0%} of the new predictions and {support[0]:.0%} of the old."
             )
         lost = support[0] - support[1]
-        if lost > 2 * self.lost_support or (tidier < -self.lost_support and lost > 0):
+        # A network that has outgrown the panel loses its support too, so that alone is not enough.
+        suspect = shares_stated or tidier < 0 or variety[1] < NARROWED * variety[0]
+        if (lost > CLEAR_LOSS and suspect) or (tidier < -CLEAR_LOSS / 2 and lost > 0):
             return "hurt", reasons + ["Check the class shares you stated."] * shares_stated
         backed = min(support[1], signals["committee_agreement"]) >= self.least_support
         if backed and lost < self.lost_support and tidier >= max(0.01, self.tidiness * changed):

@@ -57,6 +57,9 @@ def measure(evidence: Evidence) -> dict[str, float]:
         signals |= {
             f"{name}_coherence": _coherence(sight, spaces[name]),
             f"{name}_support": float(np.mean(guesses[name] == evidence.committee.argmax(1))),
+            f"{name}_backing": float(
+                evidence.committee[np.arange(len(guesses[name])), guesses[name]].mean()
+            ),
             # The number of equally common classes that would have the same entropy.
             f"{name}_variety": float(
                 np.exp(entr(np.bincount(guesses[name]) / len(guesses[name])).sum())
