@@ -32,6 +32,7 @@ def encoded(tmp_path, content, name="a.csv"):
         "\n" + CLEAN.replace("007\n", "007\n\n,,\n"),
         CLEAN.replace("size,colour,label", " Size ,COLOUR, Label"),
         CLEAN.replace(",", ", "),
+        CLEAN.replace("1.5,red", "１.５,ｒｅｄ"),
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace("\n,red", "\nN/A,Red"),
         "label,colour,size\n007,red,1.5\nNA,blue,2.5\n007,red,\n",

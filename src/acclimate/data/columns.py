@@ -44,7 +44,7 @@ class TableFormat(Settings):
 def _text(cells: pd.Series) -> pd.Series:
     if pd.api.types.is_float_dtype(cells) and (cells.dropna() % 1 == 0).all():
         cells = cells.astype("Int64")
-    return cells.astype("string").str.strip().str.casefold().fillna("")
+    return cells.astype("string").str.normalize("NFKC").str.strip().str.casefold().fillna("")
 
 
 def _numbers(cells: pd.Series) -> tuple[np.ndarray, pd.Series]:
@@ -88,7 +88,7 @@ def learn_format(frame: pd.DataFrame, table: str) -> TableFormat:
         values, words = _numbers(cells)
         present = values[np.isfinite(values)]
         if len(words) and (
-            len(present) > 4 * len(words) or _text(words).str.fullmatch(_DRESSED_NUMBER).all()
+            len(present) > 2 * len(words) or _text(words).str.fullmatch(_DRESSED_NUMBER).all()
         ):
             raise _not_a_number(name, table, words)
         if _is_identifier(name, _text(cells) if len(words) else values):

@@ -1,6 +1,7 @@
 """Reading tables with every cell as typed, and writing CSV that spreadsheets show as text."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,7 +23,7 @@ _FORMULA = re.compile(r"[=@\t\r]|[+-](?!\d*\.?\d*$)")
 
 def column_key(name: object) -> str:
     """Columns match whatever their case and spacing."""
-    return " ".join(str(name).split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
 def read_table(path: Path) -> pd.DataFrame:
