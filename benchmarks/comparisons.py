@@ -1,12 +1,11 @@
 """acclimate compare on the demo pair, on MNIST to MNIST-M, and on CIFAR-10 with no shift."""
 
 import numpy as np
-from suites import acclimate, parser
+from suites import acclimate, assignments, parser
 
 from acclimate.studies.demo import demo_data
 
 arguments = parser(__doc__)
-arguments.add_argument("--steps", type=int, default=300, help="of every stage")
 arguments.add_argument("--only", nargs="+", default=["demo", "mnistm", "cifar10"])
 arguments = arguments.parse_args()
 data, out = arguments.data, arguments.out / "compare"
@@ -36,6 +35,7 @@ STUDIES = {
         0.1,
     ],
 }
+STEPS = {"demo": 400, "mnistm": 600, "cifar10": 800}
 for name in arguments.only:
-    lengths = ["--set", f"steps={arguments.steps}", "--set", "depth=1", "--set", "local_crops=0"]
-    print(name, acclimate("compare", *STUDIES[name], "--probes", "--out", out / name, *lengths)[0])
+    sizes = assignments(steps=STEPS[name], depth=1, local_crops=0)
+    print(name, acclimate("compare", *STUDIES[name], "--probes", "--out", out / name, *sizes)[0])

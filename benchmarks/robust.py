@@ -2,10 +2,11 @@
 
 import json
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
-from suites import acclimate, header, parser, row, timed_adapt
+from suites import acclimate, assignments, header, parser, row, timed_adapt
 
 from acclimate import load
 from acclimate.data.inputs import read
@@ -15,6 +16,23 @@ from acclimate.studies.cells import split_labelled
 
 EPSILON = 0.5
 ATTACKED = 500
+GRID_STEPS = 1000
+# One step is enough to reach the edge of so small a ball.
+GENTLE = assignments(epsilon=0.1, attack_steps=1)
+ENDS = ["--percents", "0,900"]
+GRIDS = {
+    "grid": [],
+    "gentle": [*GENTLE, *ENDS],
+    "deeper": [*GENTLE, *ENDS, *assignments(depth=4)],
+    "stoc-teacher": [
+        *GENTLE,
+        "--percents",
+        900,
+        "--recipe",
+        Path(__file__).with_name("stoc_teacher.toml"),
+    ],
+    "true-labels": [*GENTLE, "--percents", 0, "--label-fraction", 1],
+}
 
 
 def write_split(folder, out):
@@ -63,12 +81,8 @@ def compare_attacks(run, test):
 
 def main():
     arguments = parser(__doc__)
-    arguments.add_argument(
-        "--only",
-        nargs="+",
-        choices=["recipe", "attack", "grid"],
-        default=["recipe", "attack", "grid"],
-    )
+    parts = ["recipe", "attack", *GRIDS]
+    arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments.add_argument("--seeds", default=3)
     arguments = arguments.parse_args()
     cifar10, out = arguments.data / "cifar10", arguments.out / "robust"
@@ -77,23 +91,20 @@ def main():
         options = ["--recipe", "pseudo-robust", "--set", f"epsilon={EPSILON}"]
         seconds, memory = timed_adapt(out / "run", labelled, pool, *options)
         attack = ["--attack", "l2", "--epsilon", EPSILON, "--json"]
-        scores = json.loads(acclimate("evaluate", out / "run", cifar10 / "test", *attack)[0])
-        header("Recipe", "Clean", "Under attack", "Seconds", "Peak GB")
-        row(
-            "pseudo-robust",
-            100 * scores["accuracy"],
-            100 * scores["robust_accuracy"],
-            round(seconds),
-            memory,
-        )
+        header("Model", "Clean", "Under attack")
+        for name, which in (("The teacher", "baseline"), ("pseudo-robust", "adapted")):
+            output = acclimate("evaluate", out / "run", cifar10 / "test", "--model", which, *attack)
+            scores = json.loads(output[0])
+            row(name, 100 * scores["accuracy"], 100 * scores["robust_accuracy"])
+        print(f"\nTraining both: {seconds:.0f} s, {memory:.1f} GB", flush=True)
     if "attack" in arguments.only:
         compare_attacks(out / "run", cifar10 / "test")
-    if "grid" in arguments.only:
-        data = ["--source", cifar10 / "train", "--task", arguments.data / "cifar100"]
-        output, seconds, memory = acclimate(
-            "benchmark", "robust-transfer", *data, "--out", out / "grid", "--seeds", arguments.seeds
-        )
-        print(f"{output}\nThe whole grid: {seconds:.0f} s, {memory:.1f} GB")
+    command = ["benchmark", "robust-transfer", "--seeds", arguments.seeds]
+    command += ["--source", cifar10 / "train", "--task", arguments.data / "cifar100"]
+    for name in (name for name in arguments.only if name in GRIDS):
+        options = [*assignments(steps=GRID_STEPS), *GRIDS[name], "--out", out / name]
+        output, seconds, memory = acclimate(*command, *options)
+        print(f"\n{name}: {seconds:.0f} s, {memory:.1f} GB\n{output}", flush=True)
 
 
 if __name__ == "__main__":

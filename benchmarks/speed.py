@@ -8,6 +8,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 
 import numpy as np
 import peers
@@ -16,7 +17,7 @@ from PIL import Image
 from suites import acclimate, header, parser, row
 
 from acclimate import adapt
-from acclimate.augment.views import Views, make_view
+from acclimate.augment.views import Views, make_view, make_views
 from acclimate.data import images
 from acclimate.data.inputs import read
 from acclimate.data.pixels import ImageFormat, load_pixels
@@ -31,6 +32,10 @@ ROUNDS, CORES = 3, os.cpu_count()
 VIEWS = Views(flip=True, shift=0.125, cutout=0.5, crop_area=0.3)
 DEVICE = hardware.pick_device()
 PREFETCHED = 2
+NETWORKS = {
+    "small-cnn": {"backbone": "small-cnn", "depth": 1},  # Three convolutions, as in the demo.
+    "resnet18": {"backbone": "resnet18", "small_stem": False},
+}
 
 
 @contextmanager
@@ -41,7 +46,7 @@ def threads(count):
     torch.set_num_threads(before)
 
 
-def rate(action, seconds=0.6, warm_up=1):
+def rate(action, seconds=1.2, warm_up=1):
     """Calls a second."""
     for _ in range(warm_up):
         action()
@@ -53,13 +58,15 @@ def rate(action, seconds=0.6, warm_up=1):
     return calls / (time.perf_counter() - began)
 
 
-def best_loader_rate(make_action):
-    """The best over ways of sharing the cores between DataLoader workers and the model."""
-    rates = []
-    for workers, own in {(0, CORES), (CORES - 1, 1), (CORES, 1)}:
+def best_loader(make_action):
+    """The rate, as a function, of the best way to share the cores between workers and model."""
+
+    def measure(workers, own):
         with threads(own):  # Batches that workers made during start-up must not count.
-            rates.append(rate(make_action(workers), warm_up=1 + PREFETCHED * workers))
-    return max(rates)
+            return rate(make_action(workers), warm_up=1 + PREFETCHED * workers)
+
+    shares = {(0, CORES), (CORES - 1, 1), (CORES, 1)}
+    return partial(measure, *max(shares, key=lambda share: measure(*share)))
 
 
 def report(name, ours, others, items):
@@ -93,25 +100,17 @@ def multi_crop(photos):
 
     def ours():
         batch = to_inputs(cached[np.random.randint(len(cached), size=16)], DEVICE)
-        return [make_view(batch, view, views) for view in ["contrastive"] * 2 + ["local"] * 6]
+        return make_views(batch, ["contrastive"] * 2 + ["local"] * 6, views)
 
     def theirs(workers):
         return partial(next, peers.endless(photos.content, peers.photo_multi_crop, 16, workers))
 
-    report(
-        "multi-crop photos", partial(rate, ours), {"lightly": partial(best_loader_rate, theirs)}, 16
-    )
+    report("multi-crop photos", partial(rate, ours), {"lightly": best_loader(theirs)}, 16)
 
 
-def steps(source, pictures, backbone, method):
+def steps(source, pictures, network, method):
     name, stage = ("st", "train") if method == "fixmatch" else ("stoc", "pretrain")
-    keys = {
-        "backbone": backbone,
-        "pretrained": False,
-        "small_stem": False,
-        f"{stage}.method": method,
-    }
-    keys |= {"steps": 10**6, "batch_size": 32 if method == "fixmatch" else 128}
+    keys = NETWORKS[network] | {"pretrained": False, f"{stage}.method": method, "steps": 10**6}
     recipe, _, data, model = resolve(Job(Task.read(source, source), name, keys))
     trainer = Runner(recipe).trainer(model, recipe.stages[0], data.domains, 0)
     ready, numbers = trainer.batch(0), iter(range(10**6))
@@ -120,14 +119,13 @@ def steps(source, pictures, backbone, method):
         step = next(numbers)
         trainer.learn(trainer.batch(step), step)
 
+    rate(ours, seconds=3)  # The allocator takes some steps to settle.
     others = {
-        "the peer": partial(
-            best_loader_rate, partial(peers.training_step, method, trainer, pictures)
-        ),
+        "the peer": best_loader(partial(peers.training_step, method, trainer, pictures)),
         "the limit": partial(rate, partial(trainer.learn, ready, 0)),
     }
     views = sum(len(view) for stream in ready.views.values() for view in stream)
-    report(f"{method} steps, {backbone}", partial(rate, ours), others, views)
+    report(f"{method} steps, {network}", partial(rate, ours), others, views)
 
 
 def predicting(photos):
@@ -157,7 +155,10 @@ def predicting(photos):
 
 
 def main():
-    data = parser(__doc__).parse_args().data
+    arguments, parts = parser(__doc__), ["views", *NETWORKS, "predict"]
+    arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
+    arguments = arguments.parse_args()
+    data, only = arguments.data, arguments.only
     hardware.tune_process()
     cifar, photos = (read(data / name, labelled=True) for name in ("cifar10/test", "office/amazon"))
     photos = photos.select(np.arange(0, len(photos), 7))
@@ -165,12 +166,14 @@ def main():
     pictures = [Image.fromarray(image) for image in pixels]
     header(f"Measure on {DEVICE}", "Ours, a second", "Ratio")
     with silenced():
-        small_views(pixels, pictures)
-        multi_crop(photos)
-        for backbone in ("small-cnn", "resnet18"):
-            for method in ("simclr", "swav", "fixmatch"):
-                steps((pixels, cifar.labels), pictures, backbone, method)
-        predicting(photos)
+        if "views" in only:
+            small_views(pixels, pictures)
+            multi_crop(photos)
+        for network, method in product(NETWORKS, ("simclr", "swav", "fixmatch")):
+            if network in only:
+                steps((pixels, cifar.labels), pictures, network, method)
+        if "predict" in only:
+            predicting(photos)
     print(f"\nacclimate --help: {np.median([acclimate('--help')[1] for _ in range(5)]):.2f} s")
 
 

@@ -61,6 +61,10 @@ def acclimate(*arguments, environment=None):
     return output, time.monotonic() - began, usage.ru_maxrss * bytes_per_unit / 1e9
 
 
+def assignments(**keys):
+    return [f"--set={key}={value}" for key, value in keys.items()]
+
+
 def timed_adapt(run, *arguments, environment=None):
     """Seconds and peak GB of one adapt command. A finished run keeps its first measurement."""
     record = run.with_name(f"{run.name}.cost.json")

@@ -51,7 +51,7 @@ def assert_each_image_matches(ours, images, theirs, *parameters, atol=2e-5):
 def test_colour_operations_agree_with_torchvision(ours, theirs, values, channels):
     images, parameters = pictures(channels), [values] if values else []
     assert_each_image_matches(
-        ours(images, *map(torch.tensor, parameters)), images, theirs, *parameters
+        ours(images.clone(), *map(torch.tensor, parameters)), images, theirs, *parameters
     )
 
 

@@ -109,9 +109,8 @@ def export_onnx(model: Model, run: Run, out: Path) -> float:
     import onnxruntime
 
     model = copy.deepcopy(model).cpu().eval()
-    rows = load_tensors(run / "examples.safetensors", "Restore it from a copy of the run.")[0][
-        "inputs"
-    ]
+    examples, _ = load_tensors(run / "examples.safetensors", "Restore it from a copy of the run.")
+    rows = examples["inputs"]
     notes = {"format_version": str(FORMAT_VERSION), "classes": json.dumps(model.classes)}
     free = {0: torch.export.Dim("batch")}
     wrapper: nn.Module

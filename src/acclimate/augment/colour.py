@@ -1,6 +1,7 @@
 """Colour operations on (N, C, H, W) floats in [0, 1], C being 1 or 3, with (N,) parameters.
 
-Each has torchvision's definition and returns a new tensor, unless it changes nothing.
+Each has torchvision's definition, and may overwrite its input: fresh memory costs more than the
+arithmetic does.
 """
 
 import torch
@@ -26,11 +27,11 @@ def greyscale(images: Tensor) -> Tensor:
 
 def _blend(base: Tensor, images: Tensor, factor: Tensor) -> Tensor:
     weight = per_image(factor, images)
-    return (images * weight).add_(base * (1 - weight)).clamp_(0, 1)
+    return images.mul_(weight).add_(base.mul_(1 - weight)).clamp_(0, 1)
 
 
 def brightness(images: Tensor, factor: Tensor) -> Tensor:
-    return (images * per_image(factor, images)).clamp_(0, 1)
+    return images.mul_(per_image(factor, images)).clamp_(0, 1)
 
 
 def contrast(images: Tensor, factor: Tensor) -> Tensor:
@@ -46,16 +47,20 @@ def hue(images: Tensor, turns: Tensor) -> Tensor:
     if images.shape[1] == 1:
         return images
     red, green, blue = images.split(1, 1)
-    value = torch.maximum(torch.maximum(red, green), blue)
-    chroma = value - torch.minimum(torch.minimum(red, green), blue)
+    value = torch.maximum(red, green).clamp_min_(blue)
+    spare = torch.minimum(red, green).clamp_max_(blue)
+    chroma = value - spare
     # Sixths of a turn from red, either way round: the falls of red and rises of the other two
     # along the hexagon add up to it. Green against blue gives the direction.
-    low = value - chroma
-    sixths = (green + blue).sub_(low, alpha=2).add_(value).sub_(red).div_(chroma.clamp_min(1e-12))
-    angle = sixths.copysign_(green - blue).div_(6).add_(per_image(turns, images))
-    away = angle - beside(torch.arange(3) / 3, images).view(1, 3, 1, 1)
-    fade = away.sub_(away.round()).abs_().mul_(6).sub_(1).clamp_(0, 1)
-    return torch.addcmul(value, fade, chroma, value=-1)
+    low = torch.sub(value, chroma, out=spare)
+    sixths = (green + blue).sub_(low, alpha=2).add_(value).sub_(red)
+    sixths.div_(torch.clamp_min(chroma, 1e-12, out=spare))
+    angle = sixths.copysign_(green.sub_(blue)).div_(6).add_(per_image(turns, images))
+    for place, plane in enumerate((red, green, blue)):
+        away = torch.sub(angle, place / 3, out=spare)
+        fade = away.sub_(torch.round(away, out=plane)).abs_().mul_(6).sub_(1).clamp_(0, 1)
+        torch.addcmul(value, fade, chroma, value=-1, out=plane)
+    return images
 
 
 def sharpness(images: Tensor, factor: Tensor) -> Tensor:
@@ -99,12 +104,16 @@ def equalise(images: Tensor) -> Tensor:
 
 def blur(images: Tensor, sigma: Tensor) -> Tensor:
     """Gaussian, with SimCLR's kernel of a tenth of the side."""
-    count, channels, height, width = images.shape
-    radius = min(6, max(1, round(width * BLUR_RADIUS_PER_SIDE)))  # 3 sigma at the widest draw
+    side = images.shape[-1]
+    radius = min(6, max(1, round(side * BLUR_RADIUS_PER_SIDE)))  # 3 sigma at the widest draw
     offsets = torch.arange(-radius, radius + 1)
-    kernels = beside((-0.5 * (offsets / sigma[:, None]) ** 2).softmax(1), images)
-    kernels = kernels.repeat_interleave(channels, 0)
-    planes = F.pad(images, [radius] * 4, mode="reflect").flatten(0, 1)[None]
-    planes = F.conv2d(planes, kernels[:, None, None, :], groups=count * channels)
-    planes = F.conv2d(planes, kernels[:, None, :, None], groups=count * channels)
-    return planes.view(count, channels, height, width).clamp_(0, 1)
+    taps = (-0.5 * (offsets[:, None] / sigma) ** 2).softmax(0)
+    taps = beside(F.threshold(taps, 1e-7, 0), images)  # Subnormal numbers are slow on a CPU.
+    images = F.pad(images, [radius] * 4, mode="reflect")
+    # Adding shifted copies beats a convolution that has a group for every image.
+    for axis in (2, 3):
+        shifted = images.unfold(axis, len(taps), 1).unbind(-1)
+        images = shifted[0] * per_image(taps[0], images)
+        for copy, tap in zip(shifted[1:], taps[1:], strict=True):
+            images.addcmul_(copy, per_image(tap, images))
+    return images.clamp_(0, 1)

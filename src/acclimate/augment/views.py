@@ -1,5 +1,7 @@
 """The views that methods ask for by name, for images and for table rows."""
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Literal
 
 import torch
@@ -17,6 +19,7 @@ View = Literal["plain", "weak", "strong", "contrastive", "local"]
 LOCAL_SIDE = 96 / 224  # SwAV's small crops
 SMALLEST_LOCAL_SIDE = 16
 SMALLEST_BLURRED_SIDE = 64
+LARGEST_STACKED_SIDE = 64
 
 
 class Views(Settings):
@@ -50,6 +53,18 @@ def make_view(inputs: Tensor, view: View, views: Views) -> Tensor:
     if view == "strong":
         return _strong(inputs, views)
     return _contrastive(inputs, views, local=view == "local")
+
+
+def make_views(inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
+    """Repeats of a view are made together, unless copying the inputs costs more than that saves."""
+    if inputs.is_cpu and inputs.ndim == 4 and inputs.shape[-1] > LARGEST_STACKED_SIDE:
+        return [make_view(inputs, name, views) for name in names]
+    made: list[Tensor] = []
+    for name, repeats in groupby(names):
+        count = len(list(repeats))
+        stacked = torch.cat([inputs] * count) if count > 1 else inputs
+        made += make_view(stacked, name, views).chunk(count)
+    return made
 
 
 def local_side(side: int) -> int:

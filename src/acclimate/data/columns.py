@@ -50,11 +50,8 @@ def _text(cells: pd.Series) -> pd.Series:
 def _numbers(cells: pd.Series) -> tuple[np.ndarray, pd.Series]:
     """The column as floats, NaN where missing, and its cells that are not numbers."""
     try:
-        if pd.api.types.is_numeric_dtype(cells):
-            return cells.to_numpy(np.float64, na_value=np.nan), cells.iloc[:0]
-        return cells.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan), cells.iloc[
-            :0
-        ]
+        parsed = cells if pd.api.types.is_numeric_dtype(cells) else cells.astype("float64[pyarrow]")
+        return parsed.to_numpy(np.float64, na_value=np.nan), cells.iloc[:0]
     except (ValueError, TypeError, NotImplementedError):
         text = _text(cells).replace({"true": "1", "false": "0"})
         values = pd.to_numeric(text, errors="coerce").to_numpy(np.float64, na_value=np.nan)

@@ -198,8 +198,7 @@ def class_names(labels: Any, count: int, name: str) -> np.ndarray:
     if len(blank := np.flatnonzero(names == "")):
         raise AcclimateError(
             f"Data row {blank[0] + 1} of {name} has no label ({len(blank)} in all). Label or "
-            "remove "
-            "such rows; unlabelled rows belong in the target."
+            "remove such rows; unlabelled rows belong in the target."
         )
     return names
 

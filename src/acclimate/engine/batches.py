@@ -2,14 +2,13 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from acclimate import distributed
-from acclimate.augment.views import View, Views, make_view
+from acclimate.augment.views import Views, make_views
 from acclimate.data.domains import FROM_TARGET, Domains
 from acclimate.data.pool import Pool
 from acclimate.errors import AcclimateError
@@ -98,13 +97,8 @@ class Batches:
         inputs, labels = pending.result() if pending else self._load(step)
         if self._loader:
             self._ahead = {step + 1: self._loader.submit(self._load, step + 1)}
-        views = {name: self._views(inputs[name], s.views) for name, s in self.streams.items()}
+        views = {
+            name: make_views(inputs[name], stream.views, self.views)
+            for name, stream in self.streams.items()
+        }
         return Batch(views, labels, progress)
-
-    def _views(self, inputs: Tensor, names: tuple[View, ...]) -> list[Tensor]:
-        views: list[Tensor] = []
-        for name, repeats in groupby(names):
-            count = len(list(repeats))
-            stacked = torch.cat([inputs] * count) if count > 1 else inputs
-            views += make_view(stacked, name, self.views).chunk(count)
-        return views

@@ -11,16 +11,13 @@ def unit(rows: np.ndarray) -> np.ndarray:
     return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-12), np.float32)
 
 
-def nearest(queries: np.ndarray, count: int, among: np.ndarray | None = None) -> np.ndarray:
-    """(N, count) positions in `among`, or among the other queries, for unit-length rows."""
-    asked = torch.from_numpy(queries)
-    known = asked if among is None else torch.from_numpy(among)
-    found = []
-    for index in blocks(len(queries), 512):
-        similarity = asked[index] @ known.T
-        if among is None:
-            similarity[np.arange(len(index)), index] = -torch.inf
-        found.append(similarity.topk(min(count, len(known) - (among is None))).indices)
+def nearest(points: np.ndarray, count: int) -> np.ndarray:
+    """(N, count) positions of each unit-length row's nearest other rows."""
+    rows, found = torch.from_numpy(points), []
+    for index in blocks(len(rows), 512):
+        similarity = rows[index] @ rows.T
+        similarity[np.arange(len(index)), index] = -torch.inf
+        found.append(similarity.topk(min(count, len(rows) - 1)).indices)
     return torch.cat(found).numpy()
 
 

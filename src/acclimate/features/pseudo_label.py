@@ -25,8 +25,7 @@ class PseudoLabelConfig(Stage):
         if wanted > pool:
             raise AcclimateError(
                 f"{self.name}.percent = {self.percent:g} asks for {wanted:,} pseudo-labels, but "
-                "the "
-                f"pool holds {pool:,} items. Use at most {100 * pool // labelled}."
+                f"the pool holds {pool:,} items. Use at most {100 * pool // labelled}."
             )
         return wanted
 

@@ -19,7 +19,7 @@ from acclimate.pipeline.fit import fit, starting_model
 from acclimate.pipeline.results import write_results
 from acclimate.pipeline.stages import Runner
 from acclimate.progress import duration, say, warn
-from acclimate.recipe.plan import layout_of, make_plan
+from acclimate.recipe.plan import Plan, layout_of, make_plan
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
 from acclimate.run import Run
 from acclimate.tensor_files import digest
@@ -46,6 +46,10 @@ class Job:
     """A model to go on from, in place of the recipe's backbone."""
     began: float = field(default_factory=time.monotonic)
 
+    def plan(self) -> Plan:
+        device = hardware.pick_device()
+        return make_plan(self.recipe, self.overrides, self.task, device, self.minutes, self.start)
+
     def settings(self) -> dict[str, Any]:
         # A recipe file counts by its content; a named recipe may change between releases.
         recipe = read_draft(self.recipe) if os.path.isfile(self.recipe) else self.recipe
@@ -71,24 +75,17 @@ def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
 
 def plan_only(job: Job) -> Recipe:
     """The resolved recipe at the hardware's typical speed, without loading the data."""
-    plan = make_plan(
-        job.recipe, job.overrides, job.task, hardware.pick_device(), job.minutes, job.start
-    )
-    return plan.with_lengths(fill=bool(job.minutes)).recipe
+    return job.plan().with_lengths(fill=bool(job.minutes)).recipe
 
 
 def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
     """Plan a new run and load its data. Nothing is written, so a mistake leaves no trace."""
-    plan = make_plan(
-        job.recipe, job.overrides, job.task, hardware.pick_device(), job.minutes, job.start
-    )
+    plan = job.plan()
     typical = plan.with_lengths()
     data, model = load_for(job, plan.recipe)
     if job.minutes and plan.needs_lengths:
-        runner, seconds = (
-            Runner(plan.recipe),
-            min(5, max(0.3, TIMING_SHARE_OF_BUDGET * plan.budget)),
-        )
+        runner = Runner(plan.recipe)
+        seconds = min(5, max(0.3, TIMING_SHARE_OF_BUDGET * plan.budget))
         plan = plan.with_lengths(
             lambda stage: runner.time_step(model, stage, data.domains, seconds),
             lambda: distributed.on_writer(lambda: time.monotonic() - job.began + IMPORT_SECONDS),
@@ -110,9 +107,8 @@ def claimed(run: Run, settings: dict[str, Any], fingerprints: dict[str, str]) ->
     with ExitStack() as stack:
 
         def claim() -> bool:
-            run.holds(
-                settings, fingerprints
-            )  # First, so that no lock file lands among others' files.
+            # Ask first, so that no lock file lands among others' files.
+            run.holds(settings, fingerprints)
             stack.enter_context(run.locked())
             return run.holds(settings, fingerprints)
 

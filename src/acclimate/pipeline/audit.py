@@ -133,8 +133,7 @@ def _labelled_sample(
     if truth.isna().any():
         warn(
             f"{truth.isna().sum()} of the {len(drawn)} drawn items have no label. The intervals "
-            "hold "
-            "only if those were not skipped for being hard."
+            "hold only if those were not skipped for being hard."
         )
     return drawn[truth.notna().to_numpy()], truth.dropna().to_numpy(object)
 
@@ -144,8 +143,7 @@ def _reason(gain: Interval, labelled: int) -> tuple[str, str]:
     doubt = " That range includes zero." if word == "unsure" else ""
     return word, (
         f"By your {labelled} labels, adapting changed accuracy by {100 * gain.estimate:+.1f} "
-        "points "
-        f"(95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}).{doubt}"
+        f"points (95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}).{doubt}"
     )
 
 

@@ -109,9 +109,8 @@ def fit(
     # A committee on the source-only features sets the shares to balance towards, and later
     # informs the verdict. A recipe that consists of that committee need not convene it twice.
     opinion = None
-    if [stage.method for stage in recipe.stages] != [
-        "propagate"
-    ] or domains.target_shares is not None:
+    is_the_committee = [stage.method for stage in recipe.stages] == ["propagate"]
+    if not is_the_committee or domains.target_shares is not None:
         opinion = witness.second_opinion(before)
         shares = supported_shares(opinion[0], domains.source_shares, opinion[1])
         domains = replace(domains, estimated_shares=shares)

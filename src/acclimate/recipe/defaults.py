@@ -28,14 +28,21 @@ PHOTO_VIEWS = {
     "zoom": 1.0, "levels": 0.0, "magnitude": 1.0, "tones": 1.0, "scratch": 0.0,
     "crop_area": 0.14, "shift": 0.125, "cutout": 0.5,
 }  # fmt: skip
+MILDER_VIEWS = {"magnitude": 0.4, "tones": 0.3, "cutout": 0.4}
+"""The small CNN underfits photos under RandAugment's full ranges."""
 
 
-def _views(views: Views, images: ImageProfile) -> Views:
+def _symmetries(views: Views, images: ImageProfile) -> Views:
     # If the source has no colour, colour cannot be what tells the classes apart.
     recolour = images.source_is_grey and (images.polarity_differs or not images.target_is_grey)
-    views = filled(views, flip=not images.handed, recolour=recolour)
+    return filled(views, flip=not images.handed, recolour=recolour)
+
+
+def _strengths(views: Views, images: ImageProfile, backbone: str | None) -> Views:
     if images.handed:
         return filled(views, **CHARACTER_VIEWS)
+    if backbone == "small-cnn":
+        views = filled(views, **MILDER_VIEWS)
     return filled(views, **PHOTO_VIEWS | ({"crop_area": 0.3} if images.side <= SMALL_SIDE else {}))
 
 
@@ -110,7 +117,7 @@ def fill_defaults(
     trains = any(isinstance(stage, Training) for stage in recipe.stages)
     notes: list[str] = []
     if profile.images and trains:
-        recipe = recipe.model_copy(update={"views": _views(recipe.views, profile.images)})
+        recipe = recipe.model_copy(update={"views": _symmetries(recipe.views, profile.images)})
     if start:
         size = start.layout.shape[0] if start.takes_images else None
         recipe = filled(recipe, backbone=start.architecture.name, pretrained=True, image_size=size)
@@ -122,6 +129,9 @@ def fill_defaults(
         recipe, notes = image_model(recipe, profile, speed, seconds)
     else:
         recipe = table_model(recipe, trains)
+    if profile.images and trains:
+        views = _strengths(recipe.views, profile.images, recipe.backbone)
+        recipe = recipe.model_copy(update={"views": views})
     # Solvers cross-validate instead, and small sources need every label.
     recipe = filled(recipe, validation=0.05 if trains else 0.0)
     stages, baseline = (

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import zip_longest
 
 from acclimate.data.profile import Profile
 from acclimate.features.pseudo_label import PseudoLabelConfig
@@ -9,7 +10,8 @@ from acclimate.methods.base import Stage, Training
 from acclimate.methods.fixmatch import FixMatchConfig
 from acclimate.recipe.schema import Recipe, build_recipe
 
-USEFUL_EPOCHS = {"contrastive": 5, "self-training": 80, "supervised": 40}
+USEFUL_EPOCHS = {"contrastive": 5, "self-training": 80, "supervised": 40, "teaching": 200}
+"""A teacher gets many, because a student makes its mistakes too and costs far more."""
 ACCELERATOR_EPOCHS = 5
 USEFUL_STEPS, FEWEST_STEPS = 400, 10
 
@@ -21,7 +23,7 @@ def is_open(stage: Stage) -> bool:
 def _wanted_steps(stages: tuple[Stage, ...], profile: Profile, accelerated: bool) -> list[int]:
     """Each stage's stated number of steps, or else a useful one for this much data."""
     source, target, wanted = profile.source_count, profile.target_count, []
-    for stage in stages:
+    for stage, following in zip_longest(stages, stages[1:]):
         if isinstance(stage, PseudoLabelConfig):
             source += stage.count(profile.source_count, target)
         if not isinstance(stage, Training):
@@ -30,6 +32,8 @@ def _wanted_steps(stages: tuple[Stage, ...], profile: Profile, accelerated: bool
         pools = {"source": source, "target": target, "pooled": source + target}
         epoch = pools[getattr(stage, "pool", "source")] / stage.batch
         kind = "supervised" if stage.fits_classes else "contrastive"
+        if stage.fits_classes and isinstance(following, PseudoLabelConfig):
+            kind = "teaching"
         if isinstance(stage, FixMatchConfig):
             kind, epoch = "self-training", epoch / (stage.unlabelled_ratio or 1)
         useful = max(

@@ -25,7 +25,7 @@ DESCRIPTIONS = {
     "stoc": "contrastive pretraining, then self-training",
     "auto": "stoc with balanced pseudo-labels",
 }
-SHARED = {"depth": 1, "steps": 600}
+SHARED = {"depth": 1, "steps": 600, "seed": 0}
 
 
 def demo_data() -> tuple[Items, Items]:
@@ -41,24 +41,22 @@ def demo_data() -> tuple[Items, Items]:
     return read(source, labelled=True), read(target, labelled=True)
 
 
-def run_demo(out: Path | None, seed: int = 0) -> tuple[dict[str, float], dict[str, Any]]:
+def run_demo(out: Path | None) -> tuple[dict[str, float], dict[str, Any]]:
     """Each recipe's accuracy, and the summary of the auto run."""
     source, target = demo_data()
-    task, overrides = Task.read(source, target), SHARED | {"seed": seed}
-    accuracies = {}
+    task, accuracies = Task.read(source, target), {}
     with tempfile.TemporaryDirectory(prefix="acclimate-") as scratch:
         store, run = Path(scratch, "stages"), Run(out or Path(scratch, "auto"))
-        auto = Job(task, "auto", overrides, store=store)
-        run.holds(
-            auto.settings(), task.fingerprints()
-        )  # Refuse a taken folder now, not at the end.
+        auto = Job(task, "auto", SHARED, store=store)
+        # Refuse a taken folder now, not at the end.
+        run.holds(auto.settings(), task.fingerprints())
         for name, description in DESCRIPTIONS.items():
             say(f"\n{name}: {description}")
             if name == "auto":
                 run_job(auto, run)
                 accuracies[name] = Classifier(run.folder).evaluate(target)["accuracy"]
             else:
-                recipe, _, data, model = resolve(Job(task, name, overrides))
+                recipe, _, data, model = resolve(Job(task, name, SHARED))
                 trained = Runner(recipe, store).run(model, recipe.stages, data.domains)
                 accuracies[name] = score(trained.model, target)["accuracy"]
         return accuracies, run.summary()
