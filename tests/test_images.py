@@ -84,6 +84,12 @@ def test_an_oversized_image_is_refused_from_its_header(tmp_path):
         decode(tmp_path / "a.png")
 
 
+def test_a_long_strip_is_shrunk_along_its_length(tmp_path):
+    Image.new("L", (40_000, 3), 90).save(tmp_path / "strip.png")
+    pixels = decode(tmp_path / "strip.png")
+    assert pixels.shape == (3, 10_000, 1) and (pixels == 90).all()
+
+
 @given(
     st.integers(1, 70),
     st.integers(1, 70),

@@ -1,3 +1,5 @@
+import zipfile
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -66,6 +68,20 @@ def test_ordinary_variants_give_the_clean_result(tmp_path, content):
 def test_ambiguous_files_name_the_cause(tmp_path, content, cause):
     with pytest.raises(AcclimateError, match=cause):
         encoded(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("key", "shape"), [("features", (10**6, 10**6)), ("images", (10**3, 10**5, 10**5))]
+)
+def test_an_oversized_npz_is_refused_from_its_header(tmp_path, key, shape):
+    header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+    with (
+        zipfile.ZipFile(tmp_path / "a.npz", "w") as archive,
+        archive.open(f"{key}.npy", "w") as file,
+    ):
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(AcclimateError, match="over the limit"):
+        read(tmp_path / "a.npz", labelled=False)
 
 
 def test_tsv_parquet_npz_and_dataframes_agree(table_run, tmp_path):

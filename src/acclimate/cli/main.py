@@ -50,6 +50,10 @@ def main() -> None:
         _fail(str(error))
     except MemoryError:
         _fail("Ran out of memory. Try a smaller input, or a lower --image-size.")
+    except ImportError as error:
+        if "failed to map segment" not in str(error):
+            raise
+        _fail("There is too little memory to load PyTorch. Raise the limit of ulimit -v.")
     except OSError as error:
         _fail(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
     except SystemExit as ending:

@@ -13,26 +13,11 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 MAX_PIXELS = 80_000_000
 # Larger pictures are first halved in the decoder, which is many times faster for camera JPEGs.
 COARSE_SIDE = 1024
-SUFFIXES = frozenset(
-    [
-        ".avif",
-        ".bmp",
-        ".gif",
-        ".jfif",
-        ".jpe",
-        ".jpeg",
-        ".jpg",
-        ".mpo",
-        ".pbm",
-        ".pgm",
-        ".png",
-        ".pnm",
-        ".ppm",
-        ".tif",
-        ".tiff",
-        ".webp",
-    ]
-)
+LONGEST_SIDE = 8192  # Panoramas and strips are also shrunk along their length.
+SUFFIXES = frozenset({
+    ".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo",
+    ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp",
+})  # fmt: skip
 # Naming the formats keeps Pillow from handing a disguised file to an outside program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 WHITE_LEVELS = (255, 4095, 65535)
@@ -76,23 +61,28 @@ def visible_pixels(image: Image.Image) -> np.ndarray:
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(_to_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
-        on_top = image.convert("RGBA")
+        on_top = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
         image.paste(on_top, mask=on_top)
     if image.mode not in ("L", "RGB"):
         image = image.convert("L" if image.mode == "1" else "RGB")
-    if (factor := min(image.size) // COARSE_SIDE) > 1:
-        image = image.reduce(factor)
+    factor = max(1, min(image.size) // COARSE_SIDE)
+    across, down = (max(factor, side // LONGEST_SIDE) for side in image.size)
+    if across * down > 1:
+        image = image.reduce((across, down))
     return np.array(image).reshape(image.height, image.width, -1)
 
 
 def _to_eight_bits(levels: np.ndarray) -> np.ndarray:
     """White is the top of the smallest usual range that holds the brightest pixel."""
     ranges = (1, *WHITE_LEVELS) if levels.dtype.kind == "f" else WHITE_LEVELS
-    scaled = np.nan_to_num(levels.astype(np.float32), copy=False).clip(0)
+    scaled = levels.astype(np.float32)
+    if levels.dtype.kind == "f":
+        np.nan_to_num(scaled, copy=False)
+    scaled.clip(0, out=scaled)
     peak = float(scaled.max())
     scaled *= 255 / next((white for white in ranges if peak <= white), peak)
-    return scaled.round().astype(np.uint8)
+    return scaled.round(out=scaled).astype(np.uint8)
 
 
 def conform(pixels: np.ndarray, size: int, channels: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The one reader of folders, manifests, tables, .npz files and in-memory data."""
 
+import math
 import os
 import re
 import unicodedata
@@ -101,14 +102,35 @@ def _read_folder(folder: Path, labelled: bool) -> Items:
     return Items(str(folder), np.array(ids, object), paths, labels)
 
 
+def _stored_shape(archive: Any, key: str) -> tuple[int, ...]:
+    """From the header alone, because a small compressed file can hold a huge array."""
+    with archive.open(f"{key}.npy") as member:
+        if np.lib.format.read_magic(member) == (1, 0):
+            return np.lib.format.read_array_header_1_0(member)[0]
+        return np.lib.format.read_array_header_2_0(member)[0]
+
+
+def _check_size(shape: tuple[int, ...], name: str) -> None:
+    if len(shape) == 2:
+        tables.check_width(shape[1], name)
+    elif math.prod(shape[1:3]) > images.MAX_PIXELS:
+        raise AcclimateError(
+            f"Images in {name} are over the limit of {images.MAX_PIXELS:,} pixels."
+        )
+
+
 def _read_npz(path: Path, labelled: bool) -> Items:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
             key = next((key for key in ("images", "features") if key in arrays), None)
             names = list(arrays)
+            if key:
+                _check_size(_stored_shape(arrays.zip, key), str(path))
             content = arrays[key] if key else None
             labels = arrays["labels"] if labelled and "labels" in arrays else None
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except AcclimateError:
+        raise
+    except (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise AcclimateError(
             f"Cannot read {path}: it is damaged or holds Python objects, which are never loaded. "
             "Save plain number and string arrays with numpy.savez."
@@ -126,6 +148,7 @@ def _read_npz(path: Path, labelled: bool) -> Items:
 
 
 def _from_array(array: np.ndarray, name: str, labels: Any) -> Items:
+    _check_size(array.shape, name)
     content: np.ndarray | pd.DataFrame
     if array.ndim == 2:
         content = tables.tidy(pd.DataFrame(array, copy=False), name)
@@ -142,10 +165,6 @@ def _pixels(array: np.ndarray, name: str) -> np.ndarray:
         raise AcclimateError(
             f"The images in {name} are {array.dtype} with shape {array.shape}. They must be uint8 "
             "(0 to 255) with shape (N, H, W) or (N, H, W, C), channels last."
-        )
-    if array.shape[1] * array.shape[2] > images.MAX_PIXELS:
-        raise AcclimateError(
-            f"Images in {name} are over the limit of {images.MAX_PIXELS:,} pixels."
         )
     if array.shape[3] in (2, 4) and len(array):
         return np.stack([images.visible_pixels(Image.fromarray(pixels)) for pixels in array])

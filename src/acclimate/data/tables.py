@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
-from pyarrow import csv
+from pyarrow import csv, parquet
 
 from acclimate.errors import AcclimateError
 from acclimate.files import atomic_path
@@ -26,13 +26,22 @@ def column_key(name: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
+def check_width(columns: int, name: object) -> None:
+    if columns > MAX_COLUMNS + 2:  # A label and an identifier come on top.
+        raise AcclimateError(f"{name} is over the limit of {MAX_COLUMNS:,} columns.")
+
+
 def read_table(path: Path) -> pd.DataFrame:
     try:
-        parquet = path.suffix.lower() == ".parquet"
-        frame = pd.read_parquet(path) if parquet else _read_text(path)
+        frame = _read_parquet(path) if path.suffix.lower() == ".parquet" else _read_text(path)
     except (pa.ArrowException, UnicodeError, OSError) as error:
         raise AcclimateError(f"Cannot read {path}: {_cause(error)}") from error
     return tidy(frame, str(path))
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    check_width(parquet.read_metadata(path).num_columns, path)
+    return pd.read_parquet(path)
 
 
 def _read_text(path: Path) -> pd.DataFrame:
@@ -44,8 +53,7 @@ def _read_text(path: Path) -> pd.DataFrame:
     for other, called in ((";", "semicolons"), ("\t", "tabs"), (",", "commas"), ("|", "bars")):
         if other in header and delimiter not in header:
             raise AcclimateError(f"The header of {path} is separated by {called}. {_SAVE_AS}")
-    if header.count(delimiter) >= MAX_COLUMNS + 2:
-        raise AcclimateError(f"{path} is over the limit of {MAX_COLUMNS:,} columns.")
+    check_width(header.count(delimiter) + 1, path)
 
     reading = csv.ReadOptions(block_size=1 << 23)
     parsing = csv.ParseOptions(
@@ -73,8 +81,7 @@ def _cause(error: Exception) -> str:
 
 def tidy(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     """Trim names and text, and drop the empty rows and columns that spreadsheets leave."""
-    if frame.shape[1] > MAX_COLUMNS + 2:
-        raise AcclimateError(f"{name} is over the limit of {MAX_COLUMNS:,} columns.")
+    check_width(frame.shape[1], name)
     frame = frame.set_axis([str(column).strip() for column in frame.columns], axis=1)
     if not any(pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes):
         columns = [cells.astype("string").str.strip().fillna("") for _, cells in frame.items()]
