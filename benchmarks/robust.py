@@ -16,14 +16,15 @@ from acclimate.studies.cells import split_labelled
 
 EPSILON = 0.5
 ATTACKED = 500
-GRID_STEPS = 1000
+GRID_STEPS = 700
 # One step is enough to reach the edge of so small a ball.
-GENTLE = assignments(epsilon=0.1, attack_steps=1)
+GENTLE = [*assignments(epsilon=0.1, attack_steps=1), "--seeds", 2]
 ENDS = ["--percents", "0,900"]
 GRIDS = {
-    "grid": [],
+    "grid": ["--seeds", 3],
     "gentle": [*GENTLE, *ENDS],
     "deeper": [*GENTLE, *ENDS, *assignments(depth=4)],
+    "grid-features": [*GENTLE, *ENDS, *assignments(grid_features="true")],
     "stoc-teacher": [
         *GENTLE,
         "--percents",
@@ -83,7 +84,6 @@ def main():
     arguments = parser(__doc__)
     parts = ["recipe", "attack", *GRIDS]
     arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
-    arguments.add_argument("--seeds", default=3)
     arguments = arguments.parse_args()
     cifar10, out = arguments.data / "cifar10", arguments.out / "robust"
     if "recipe" in arguments.only:
@@ -99,7 +99,7 @@ def main():
         print(f"\nTraining both: {seconds:.0f} s, {memory:.1f} GB", flush=True)
     if "attack" in arguments.only:
         compare_attacks(out / "run", cifar10 / "test")
-    command = ["benchmark", "robust-transfer", "--seeds", arguments.seeds]
+    command = ["benchmark", "robust-transfer"]
     command += ["--source", cifar10 / "train", "--task", arguments.data / "cifar100"]
     for name in (name for name in arguments.only if name in GRIDS):
         options = [*assignments(steps=GRID_STEPS), *GRIDS[name], "--out", out / name]

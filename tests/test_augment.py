@@ -8,7 +8,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
 from acclimate.augment import colour, geometry
-from acclimate.augment.views import Views, make_view
+from acclimate.augment.views import Views, make_view, make_views
 
 SIDE = 32
 BILINEAR = InterpolationMode.BILINEAR
@@ -127,6 +127,14 @@ def test_flips_can_be_turned_off(view, flip):
     views = make_view(ramps, view, Views(flip=flip, tones=0, magnitude=0.2, crop_area=0.5))
     mirrored = (views[..., 8:16].mean((1, 2, 3)) > views[..., 16:24].mean((1, 2, 3))).float().mean()
     assert 0.35 < mirrored < 0.65 if flip else mirrored == 0
+
+
+@pytest.mark.parametrize(("side", "local"), [(32, 16), (112, 48)])
+def test_repeated_views_come_in_order_and_differ(side, local):
+    torch.manual_seed(0)
+    views = make_views(pictures(side=side), ["contrastive"] * 2 + ["local"] * 2, Views())
+    assert [view.shape for view in views] == [(3, 3, n, n) for n in (side, side, local, local)]
+    assert not torch.equal(*views[:2]) and not torch.equal(*views[2:])
 
 
 def test_table_views_scale_with_each_column():

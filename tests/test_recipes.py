@@ -117,6 +117,12 @@ def test_auto_fine_tunes_only_on_hardware_that_can():
     assert [plan.recipe.name for plan in choices] == ["frozen", "fine-tuned"]
 
 
+def test_a_teacher_trains_for_longer_than_the_same_stage_alone():
+    data = shape_images(300), shape_images(30)[0]
+    teacher, alone = (planned(*data, name).recipe.stages[0] for name in ("pseudo", "erm"))
+    assert teacher.steps > 2 * alone.steps
+
+
 def test_lengths_fill_a_measured_budget():
     plan = make_plan("stoc", {}, Task.read(shape_images(60), shape_images(60)[0]), CPU, minutes=2)
     recipe = plan.with_lengths(lambda stage: 0.01, spent=lambda: 15, fill=True).recipe

@@ -11,6 +11,7 @@ from samples import TINY, flags, prepared, shape_images, write_folder
 
 import acclimate
 from acclimate.attacks import pgd, survivors
+from acclimate.features.logistic import best_regularisation
 from acclimate.features.pseudo_label import assign
 from acclimate.pipeline.stages import Runner
 
@@ -93,6 +94,22 @@ def test_impossible_requests_are_explained(cli, folders, image_run, table_run, t
     cli("evaluate", image_run, folders[1], "--attack", "l2").refused("go together")
     cli("evaluate", table_run, tables[1], "--attack", "l2", "--epsilon", "1").refused("pixels")
     cli("transfer", table_run, tables[1], "--out", tmp_path / "run").refused("no encoder")
+
+
+def test_the_search_regularises_noise_more_than_signal():
+    generator, labels = np.random.default_rng(0), np.arange(400) % 4
+    noise = generator.normal(size=(400, 60)).astype(np.float32)
+    signal = noise + 3 * np.eye(4, 60, dtype=np.float32)[labels]
+    assert best_regularisation(noise, labels, 4) == 1000
+    assert best_regularisation(signal, labels, 4) <= 10
+
+
+def test_grid_features_are_saved_and_transferred(tmp_path):
+    data = shape_images(40)
+    acclimate.adapt(data, out=tmp_path, recipe="erm", overrides=TINY | {"grid_features": True})
+    new = acclimate.transfer(tmp_path, data)
+    assert new.embed(data[0]).shape == (40, 4 * 4 * 2 * TINY["width"])
+    assert new.evaluate(data)["accuracy"] > 0.9
 
 
 @pytest.mark.parametrize("fine_tune", [False, True])

@@ -34,6 +34,7 @@ def validate(kind: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
     except ValidationError as error:
         problem = error.errors()[0]
         key = prefix + ".".join(str(part) for part in problem["loc"])
+        key = key.removesuffix(".constrained-float")  # pydantic's name for one side of a union
         if problem["type"] == "extra_forbidden":
             hint = suggestion(str(problem["loc"][-1]), kind.model_fields)
             raise AcclimateError(f"Unknown recipe key {key!r}. {hint}") from error

@@ -248,6 +248,27 @@ def margin_bound(
     _report(margin_bounds(model, k, seeds), "margin-bound", out, as_json)
 
 
+@app.command(rich_help_panel=SHIFT)
+def relu(
+    gamma: Gamma = GAMMA,
+    sigma_sp: SigmaSp = SIGMA_SP,
+    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
+    d_in: DIn = D_IN,
+    d_sp: DSp = D_SP,
+    scaled: Annotated[
+        bool, typer.Option("--scaled", help="Scale the columns first, as adapt does.")
+    ] = False,
+    seeds: Seeds = 3,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """The methods with a ReLU encoder, frozen and fine-tuned, on the table pipeline."""
+    from acclimate.studies.relu_toy import relu_study
+
+    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
+    _report(relu_study(model, scaled, seeds), "relu", out, as_json)
+
+
 @app.command(rich_help_panel=TRANSFER)
 def transfer(seeds: Seeds = 20, out: Out = None, as_json: Json = False) -> None:
     """Subspace error and excess risk of the estimators in five settings."""

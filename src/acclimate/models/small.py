@@ -30,11 +30,19 @@ class SmallCNN(nn.Module):
     """Halves the picture down to a grid of 4 x 4 or less, then mixes the grid in one layer.
 
     Each level after the first has `depth` convolutions. With `even_contrast`, each image's
-    overall colour and contrast are removed first, so that faint marks count in full.
+    overall colour and contrast are removed first, so that faint marks count in full. With
+    `grid_features` the grid itself is the output: the mixing layer keeps little but the classes
+    that it was trained on, so it transfers badly.
     """
 
     def __init__(
-        self, channels: int, size: int, width: int, depth: int, even_contrast: bool
+        self,
+        channels: int,
+        size: int,
+        width: int,
+        depth: int,
+        even_contrast: bool,
+        grid_features: bool = False,
     ) -> None:
         super().__init__()
         self.even_contrast = even_contrast
@@ -45,8 +53,10 @@ class SmallCNN(nn.Module):
             layers += [_halving(width, wider), *(_Residual(wider) for _ in range(depth - 1))]
             self.grid, width = self.grid // 2, wider
         self.levels = nn.Sequential(*layers)
-        self.mix = nn.Linear(width * self.grid**2, features, bias=False)
-        self.norm = nn.BatchNorm1d(features)
+        self.grid_features = grid_features
+        if not grid_features:
+            self.mix = nn.Linear(width * self.grid**2, features, bias=False)
+            self.norm = nn.BatchNorm1d(features)
 
     def forward(self, images: Tensor) -> Tensor:
         if self.even_contrast:
@@ -55,7 +65,8 @@ class SmallCNN(nn.Module):
         maps = self.levels(images)
         if maps.shape[-1] != self.grid:  # Multi-crop's small views.
             maps = F.interpolate(maps, (self.grid, self.grid))
-        return F.relu(self.norm(self.mix(maps.permute(0, 2, 3, 1).flatten(1))))
+        cells = maps.permute(0, 2, 3, 1).flatten(1)
+        return cells if self.grid_features else F.relu(self.norm(self.mix(cells)))
 
 
 def mlp(features: int, width: int, depth: int) -> nn.Module:

@@ -17,7 +17,7 @@ from acclimate.engine.collapse import Record
 from acclimate.engine.hardware import wait_for
 from acclimate.engine.loop import CHECKPOINT_REMEDY, train
 from acclimate.engine.trainer import Trainer
-from acclimate.features.logistic import LogisticConfig, fit_logistic
+from acclimate.features.logistic import LogisticConfig, best_regularisation, fit_logistic
 from acclimate.features.propagate import PropagateConfig, propagate
 from acclimate.features.pseudo_label import PseudoLabelConfig, assign
 from acclimate.methods.base import Stage, Training
@@ -150,9 +150,10 @@ class Runner:
         source = source_sample(domains.source, SOLVER_SOURCE_SAMPLE, seed)
         features = inference.embed(model, source.pool, "Embedding the source")
         if isinstance(stage, LogisticConfig):
-            model.head = fit_logistic(
-                features, source.labels, len(model.classes), stage.regularisation
-            )
+            problem, strength = (features, source.labels, len(model.classes)), stage.regularisation
+            if strength == "search":
+                strength = best_regularisation(*problem)
+            model.head = fit_logistic(*problem, strength)
         else:
             assert isinstance(stage, PropagateConfig)
             sample = domains.target.select(np.arange(min(stage.sample, len(domains.target))))

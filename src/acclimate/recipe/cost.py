@@ -18,6 +18,8 @@ ACCELERATOR_FLOPS = {"cuda": 15e12, "mps": 1e12}
 STEP_OVERHEAD_SECONDS = 0.006
 FLOPS_PER_PIXEL = 3000
 """Views and normalisation layers are bound by memory; this is their cost in arithmetic's terms."""
+ATTACK_PASSES = 2.5
+"""Two in arithmetic, but kernels are slow at the gradient of three-channel pixels."""
 TRAINING_EFFICIENCY = 0.75
 MATRIX_EFFICIENCY = 0.8
 """What a whole network reaches of the speed of one large matrix product."""
@@ -40,7 +42,7 @@ def passes_per_step(stage: Training) -> float:
     if isinstance(stage, FixMatchConfig):
         return stage.batch * (learning + (learning + 1) * (stage.unlabelled_ratio or 1))
     if isinstance(stage, AdversarialConfig):
-        return stage.batch * (learning + 2 * stage.attack_steps)
+        return stage.batch * (learning + ATTACK_PASSES * stage.attack_steps)
     if isinstance(stage, SwAVConfig):
         return stage.batch * learning * (2 + 0.3 * (stage.local_crops or 0))
     return stage.batch * learning * (1 if stage.fits_classes else 2)

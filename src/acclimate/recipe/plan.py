@@ -27,6 +27,10 @@ DEFAULT_SECONDS = 500
 DEFAULT_TABLE_SECONDS = 60
 VERDICT_ITEMS = 3000
 CLOSING_SECONDS = 5
+OPTIONS = {
+    "small-cnn": {"width", "depth", "even_contrast", "grid_features"},
+    "mlp": {"width", "depth"},
+}
 SOURCE_ONLY = {"balanced-stoc": "erm", "frozen": "transfer", "fine-tuned": "transfer-full"}
 
 
@@ -40,8 +44,7 @@ def layout_of(recipe: Recipe, task: Task) -> InputFormat:
 def architecture_of(recipe: Recipe) -> Architecture:
     assert recipe.backbone, "the recipe is not resolved"
     architecture = describe(recipe.backbone).architecture
-    keys = {"small-cnn": ("width", "depth", "even_contrast"), "mlp": ("width", "depth")}
-    options = {key: getattr(recipe, key) for key in keys.get(recipe.backbone, ())}
+    options = recipe.model_dump(include=OPTIONS.get(recipe.backbone, set()), exclude_none=True)
     changes = {"small_stem": bool(recipe.small_stem), "options": architecture.options | options}
     return architecture.model_copy(update=changes)
 

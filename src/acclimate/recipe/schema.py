@@ -36,6 +36,7 @@ class Recipe(Settings):
     width: int | None = Field(None, ge=2, le=8192)
     depth: int | None = Field(None, ge=1, le=16)
     even_contrast: bool | None = None
+    grid_features: bool | None = None
     image_size: int | None = Field(None, ge=8, le=2048)
     channels: Literal[1, 3] | None = None
     validation: float | None = Field(None, ge=0, le=0.5)
