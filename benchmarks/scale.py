@@ -1,7 +1,13 @@
 """Time per item and peak memory at the usual size and at ten times that, on synthetic data."""
 
+import io
 import os
+import resource
 import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -9,58 +15,85 @@ import pandas as pd
 import pyarrow as pa
 from PIL import Image
 from pyarrow import csv
-from suites import acclimate, header, row
+from suites import header, row
 
-IMAGES, ROWS, COLUMNS, CLASSES = 20_000, 100_000, 32, 10
+IMAGES, ROWS, COLUMNS, CLASSES, PICTURES = 20_000, 100_000, 32, 10, 2000
+PHASES = ("scanning", "decoding", "neighbours", "verdict", "adapt", "predict")
 
 
 def write_images(folder, count, seed):
-    """Noisy copies of ten patterns. Past the first 5,000, files are links: writing is not under
-    test.
-    """
-    patterns = np.kron(
-        np.random.default_rng(0).integers(0, 150, (CLASSES, 4, 4, 3)), np.ones((1, 8, 8, 1))
-    )
-    generator = np.random.default_rng(seed)
+    """Noisy copies of ten patterns. The pictures recur, but bytes after each make its file new."""
+    patterns = np.random.default_rng(0).integers(0, 150, (CLASSES, 4, 4, 3))
+    patterns, generator = np.kron(patterns, np.ones((1, 8, 8, 1))), np.random.default_rng(seed)
+    pictures = [io.BytesIO() for _ in range(PICTURES)]
+    for number, picture in enumerate(pictures):
+        pixels = patterns[number % CLASSES] + generator.integers(0, 60, (32, 32, 3)) + 20 * seed
+        Image.fromarray(pixels.astype(np.uint8)).save(picture, "jpeg")
+        (folder / str(number % CLASSES)).mkdir(parents=True, exist_ok=True)
     for number in range(count):
-        path = folder / str(number % CLASSES) / f"{number}.jpg"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if number >= 5000:
-            os.link(path.with_stem(str(number % 5000)), path)
-        else:
-            pixels = patterns[number % CLASSES] + generator.integers(0, 60, (32, 32, 3)) + 20 * seed
-            Image.fromarray(pixels.astype(np.uint8)).save(path)
+        content = pictures[number % PICTURES].getvalue() + str(number).encode()
+        (folder / str(number % CLASSES) / f"{number}.jpg").write_bytes(content)
     return folder
 
 
 def write_table(path, count, seed):
     generator, labels = np.random.default_rng(seed), np.arange(count) % CLASSES
-    rows = np.random.default_rng(0).normal(size=(CLASSES, COLUMNS))[labels] + generator.normal(
-        seed, 1, (count, COLUMNS)
-    )
+    centres = np.random.default_rng(0).normal(size=(CLASSES, COLUMNS))
+    rows = centres[labels] + generator.normal(seed, 1, (count, COLUMNS))
     frame = pd.DataFrame(rows.round(3)).add_prefix("x").assign(label=labels)
     csv.write_csv(pa.Table.from_pandas(frame), path.with_suffix(".csv"))
     return path.with_suffix(".csv")
 
 
-header("Data", "Target items", "adapt, µs an item", "Peak GB", "predict, µs an item", "Peak GB")
-for kind, write, usual, options in (
-    ("images", write_images, IMAGES, ["--recipe", "stoc", "--set", "steps=10", "--set", "depth=1"]),
-    ("table", write_table, ROWS, []),
-):
-    for count in (usual, 10 * usual):
-        with tempfile.TemporaryDirectory() as scratch:
-            root = Path(scratch)
-            source, target = (
-                write(root / "source", count // 10, 0),
-                write(root / "target", count, 1),
-            )
-            costs = (
-                acclimate("adapt", source, target, "--out", root / "run", *options),
-                acclimate("predict", root / "run", target, "--out", root / "predictions.csv"),
-            )
-        row(
-            kind,
-            count,
-            *(cell for _, seconds, peak in costs for cell in (round(1e6 * seconds / count), peak)),
-        )
+def measure(source, target, run, options):
+    """Seconds in each phase, and peak GB. It runs in a process of its own."""
+    from acclimate import api
+    from acclimate.data import inputs, task
+    from acclimate.engine import hardware
+    from acclimate.features import neighbours
+    from acclimate.pipeline import fit
+
+    seconds = Counter()
+
+    def timed(phase, function):
+        def wrapper(*arguments, **keywords):
+            began = time.perf_counter()
+            result = function(*arguments, **keywords)
+            seconds[phase] += time.perf_counter() - began
+            return result
+
+        return wrapper
+
+    for phase, owner, name in (
+        ("scanning", inputs, "read"),
+        ("scanning", task.Task, "fingerprints"),
+        ("decoding", task, "prepare"),
+        ("neighbours", neighbours, "nearest"),
+        ("verdict", fit._Witness, "second_opinion"),
+        ("verdict", fit, "judge"),
+    ):
+        setattr(owner, name, timed(phase, getattr(owner, name)))
+    hardware.tune_process()
+    classifier = timed("adapt", api.adapt)(source, target, run, quiet=True, **options)
+    timed("predict", classifier.predict)(target)
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def main():
+    short = {"recipe": "stoc", "overrides": {"steps": 10, "depth": 1}}
+    header("Target, µs an item", *PHASES, "Peak GB")
+    for kind, write, usual, options in (
+        ("rows", write_table, ROWS, {}),
+        ("images", write_images, IMAGES, short),
+    ):
+        for count in (usual, 10 * usual):
+            with tempfile.TemporaryDirectory() as scratch:
+                root, os.environ["ACCLIMATE_CACHE"] = Path(scratch), f"{scratch}/cache"
+                data = write(root / "source", count // 10, 0), write(root / "target", count, 1)
+                with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                    seconds, peak = process.submit(measure, *data, root / "run", options).result()
+            row(f"{count:,} {kind}", *(1e6 * seconds[phase] / count for phase in PHASES), peak)
+
+
+if __name__ == "__main__":
+    main()

@@ -27,6 +27,7 @@ from acclimate.models.model import to_inputs
 from acclimate.pipeline.adapt import Job, resolve
 from acclimate.pipeline.stages import Runner
 from acclimate.progress import silenced
+from acclimate.recipe.defaults import PHOTO_VIEWS
 
 ROUNDS, CORES = 3, os.cpu_count()
 VIEWS = Views(flip=True, shift=0.125, cutout=0.5, crop_area=0.3)
@@ -111,6 +112,7 @@ def multi_crop(photos):
 def steps(source, pictures, network, method):
     name, stage = ("st", "train") if method == "fixmatch" else ("stoc", "pretrain")
     keys = NETWORKS[network] | {"pretrained": False, f"{stage}.method": method, "steps": 10**6}
+    keys |= PHOTO_VIEWS | {"crop_area": VIEWS.crop_area}  # As much work as the peer's views.
     recipe, _, data, model = resolve(Job(Task.read(source, source), name, keys))
     trainer = Runner(recipe).trainer(model, recipe.stages[0], data.domains, 0)
     ready, numbers = trainer.batch(0), iter(range(10**6))

@@ -72,6 +72,7 @@ def test_pseudo_labels_keep_the_class_shares(seed, total):
 def test_pseudo_robust_saves_its_labels_and_is_scored_under_attack(cli, folders, tmp_path):
     options = flags(TINY | {"steps": 40, "percent": 50, "tones": 0})
     cli("adapt", *folders, "--out", tmp_path, "--recipe", "pseudo-robust", *options, ok=True)
+    assert "evaluate --attack" in acclimate.load(tmp_path).summary["reasons"][-1]
     labels = pd.read_csv(tmp_path / "pseudo_labels.csv")
     assert labels["label"].value_counts().tolist() == [10, 10, 10]
     assert np.mean(labels["id"].str.split("/").str[0] == labels["label"]) > 0.9

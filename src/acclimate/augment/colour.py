@@ -76,7 +76,9 @@ def invert(images: Tensor) -> Tensor:
 
 
 def solarise(images: Tensor, threshold: Tensor) -> Tensor:
-    return torch.where(images >= per_image(threshold, images), 1 - images, images)
+    # Comparing into floats keeps to vectorised kernels; torch.where does not.
+    above = torch.ge(images, per_image(threshold, images), out=torch.empty_like(images))
+    return images.sub_(above).abs_()
 
 
 def posterise(images: Tensor, bits: Tensor) -> Tensor:

@@ -31,8 +31,8 @@ def apply_where(
     images: Tensor, chosen: Tensor, operation: Callable[..., Tensor], *parameters: Tensor
 ) -> None:
     """Replace the chosen images by `operation(images, *parameters)`, in place."""
-    index = chosen.nonzero()[:, 0]
+    (index,) = chosen.numpy().nonzero()  # NumPy is quicker on tiny arrays.
     if len(index):
-        on_device = beside(index, images)
-        changed = operation(images.index_select(0, on_device), *(p[index] for p in parameters))
-        images.index_copy_(0, on_device, changed)
+        on_device = beside(torch.from_numpy(index), images)
+        own = (torch.from_numpy(values.numpy()[index]) for values in parameters)
+        images.index_copy_(0, on_device, operation(images.index_select(0, on_device), *own))

@@ -5,23 +5,27 @@ A matrix maps output coordinates to input coordinates; both run from -1 to 1 acr
 
 from functools import cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.augment.draws import beside
 
+IDENTITY = np.eye(3, dtype=np.float32)
+
 
 def _matrices(count: int, entries: dict[tuple[int, int], Tensor]) -> Tensor:
-    matrices = torch.eye(3).repeat(count, 1, 1)
+    matrices = np.zeros((count, 3, 3), np.float32) + IDENTITY  # NumPy is quicker on tiny arrays.
     for (row, column), values in entries.items():
-        matrices[:, row, column] = values
-    return matrices
+        matrices[:, row, column] = values.numpy()
+    return torch.from_numpy(matrices)
 
 
 def rotation(degrees: Tensor) -> Tensor:
     """Anticlockwise about the centre."""
-    cos, sin = degrees.deg2rad().cos(), degrees.deg2rad().sin()
+    radians = degrees.deg2rad()
+    cos, sin = radians.cos(), radians.sin()
     return _matrices(len(degrees), {(0, 0): cos, (0, 1): -sin, (1, 0): sin, (1, 1): cos})
 
 

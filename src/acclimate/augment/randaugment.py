@@ -25,9 +25,12 @@ COLOUR_OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "posterise": lambda images, m: colour.posterise(images, (4 + 5 * m).floor()),
     "solarise": colour.solarise,
 }
-OPERATIONS = (
-    *COLOUR_OPERATIONS, "rotate", "shear_x", "shear_y", "translate_x", "translate_y", "identity"
-)  # fmt: skip
+GEOMETRIC_LIMITS = {
+    "rotate": 30, "shear_x": 0.3, "shear_y": 0.3, "translate_x": 0.3, "translate_y": 0.3
+}  # fmt: skip
+OPERATIONS = (*COLOUR_OPERATIONS, *GEOMETRIC_LIMITS, "identity")
+_GEOMETRIC_NUMBERS = torch.tensor([*map(OPERATIONS.index, GEOMETRIC_LIMITS)]).view(-1, 1, 1)
+_GEOMETRIC_LIMITS = torch.tensor([*GEOMETRIC_LIMITS.values()]).view(-1, 1, 1)
 
 
 def rand_augment(
@@ -46,19 +49,19 @@ def rand_augment(
     choices = torch.randint(len(OPERATIONS), (OPERATIONS_PER_IMAGE, len(images)))
     magnitudes = torch.rand(choices.shape)
 
-    def signed(name: str, limit: float) -> Tensor:
-        return ((choices == OPERATIONS.index(name)) * (2 * magnitudes - 1) * limit * reach).sum(0)
-
+    amounts = (choices == _GEOMETRIC_NUMBERS) * (2 * magnitudes - 1) * _GEOMETRIC_LIMITS * reach
+    degrees, shear_x, shear_y, move_x, move_y = amounts.sum(1)
     matrices = (
         framing
-        @ geometry.rotation(signed("rotate", 30))
-        @ geometry.shear(signed("shear_x", 0.3), signed("shear_y", 0.3))
-        @ geometry.translation(signed("translate_x", 0.3), signed("translate_y", 0.3))
+        @ geometry.rotation(degrees)
+        @ geometry.shear(shear_x, shear_y)
+        @ geometry.translation(move_x, move_y)
     )
     images = geometry.warp(images, matrices, images.shape[-1], geometry.background(images))
     images = after_warp(images)
     choices = choices.where(torch.rand(choices.shape) < tones, -1)
     for choice, magnitude in zip(choices, magnitudes, strict=True):
-        for number, operation in enumerate(COLOUR_OPERATIONS.values()):
-            apply_where(images, choice == number, operation, magnitude)
+        drawn = choice == torch.arange(len(COLOUR_OPERATIONS))[:, None]
+        for chosen, operation in zip(drawn, COLOUR_OPERATIONS.values(), strict=True):
+            apply_where(images, chosen, operation, magnitude)
     return images

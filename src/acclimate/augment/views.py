@@ -55,6 +55,7 @@ def make_view(inputs: Tensor, view: View, views: Views) -> Tensor:
     return _contrastive(inputs, views, local=view == "local")
 
 
+@torch.inference_mode()  # Views are many small operations, and this makes each one cheaper.
 def make_views(inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
     """Repeats of a view are made together, unless copying the inputs costs more than that saves."""
     if inputs.is_cpu and inputs.ndim == 4 and inputs.shape[-1] > LARGEST_STACKED_SIDE:
@@ -83,12 +84,15 @@ def _flip_and_shift(count: int, views: Views) -> Tensor:
 def _stretch(count: int, zoom: float) -> Tensor:
     """Zoom out by up to `zoom` or in by less, since that crops, change the aspect, and tilt."""
     scale, aspect = zoom ** uniform(count, -0.7, 1), zoom ** uniform(count, -0.4, 0.4)
+    degrees, slant = uniform(count, -30, 30), uniform(count, -0.6, 0.6)
+    if zoom == 1:
+        return torch.eye(3)
     width, height = scale * aspect, scale / aspect
     tilt = min(zoom - 1, 0.5)
     return (
         geometry.crop((1 - width) / 2, (1 - height) / 2, width, height)
-        @ geometry.rotation(uniform(count, -30, 30) * tilt)
-        @ geometry.shear(uniform(count, -0.6, 0.6) * tilt, torch.zeros(count))
+        @ geometry.rotation(degrees * tilt)
+        @ geometry.shear(slant * tilt, torch.zeros(count))
     )
 
 

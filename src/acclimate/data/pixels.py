@@ -1,5 +1,6 @@
 """Decoding many images once, in parallel: into memory, into a cache file, or on demand."""
 
+import functools
 import hashlib
 import zlib
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 
 from acclimate.data import cache, images
 from acclimate.data.items import Items
@@ -42,6 +44,17 @@ class ImageFormat(Settings):
         return images.conform(pixels, self.size, self.channels)
 
 
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def _keep_to_one_core() -> None:
+    """Or torch would start a team of threads inside every decoding thread."""
+    torch.get_num_threads()  # torch applies its own count to a thread on first use.
+    _thread_pools().limit(limits=1, user_api="openmp")  # OpenMP's limit is per thread.
+
+
 def decode_block(
     items: Items, index: np.ndarray, layout: ImageFormat
 ) -> tuple[np.ndarray, Failures]:
@@ -61,7 +74,7 @@ def decode_block(
                 failures[int(index[place])] = str(error)
 
     workers = torch.get_num_threads()
-    with ThreadPoolExecutor(workers) as threads:
+    with ThreadPoolExecutor(workers, initializer=_keep_to_one_core) as threads:
         list(threads.map(decode_share, np.array_split(np.arange(len(index)), workers)))
     return block, dict(sorted(failures.items()))
 

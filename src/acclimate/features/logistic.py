@@ -16,7 +16,7 @@ SEARCH_ITERATIONS = 40
 
 
 class LogisticConfig(Stage):
-    regularisation: PositiveFloat | Literal["search"] = 1
+    regularisation: PositiveFloat | Literal["search"] = 1.0
 
 
 def fit_logistic(

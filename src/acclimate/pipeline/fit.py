@@ -16,6 +16,7 @@ from acclimate.features.committee import vote
 from acclimate.features.logistic import cross_validated
 from acclimate.features.shares import supported_shares
 from acclimate.features.space import common_space
+from acclimate.methods.adversarial import AdversarialConfig
 from acclimate.models.factory import new_model
 from acclimate.models.model import Model
 from acclimate.pipeline.stages import PseudoLabels, Runner, State, source_sample
@@ -26,6 +27,10 @@ from acclimate.verdict.evidence import Evidence, Sight
 from acclimate.verdict.judge import Verdict, judge, without_target
 
 FEWEST_HELD_OUT = 30
+CLEAN_ACCURACY_ONLY = (
+    "This judges accuracy on clean images, some of which adversarial training gives up for "
+    "robustness. Measure that with evaluate --attack."
+)
 
 
 @dataclass(frozen=True)
@@ -141,6 +146,8 @@ def fit(
         domains.target_shares,
     )
     verdict = judge(evidence, adapted is not base, collapse)
+    if isinstance(recipe.stages[-1], AdversarialConfig):
+        verdict = replace(verdict, reasons=[*verdict.reasons, CLEAN_ACCURACY_ONLY])
     falls_back = adapted is None or adapted is base or (recipe.fallback and verdict.word == "hurt")
     return Outcome(
         base.model,
