@@ -107,3 +107,13 @@ def test_a_fixed_size_transformer_takes_multi_crop_views(folders):
         overrides=STEPS,
     )
     assert len(run.predict(folders[1])) == 45
+
+
+def test_a_saved_architecture_cannot_make_a_library_load_other_files(tmp_path):
+    def built(name, **options):
+        architecture = backbones.Architecture(library="timm", name=name, options=options)
+        return backbones.build(architecture, (32, 32, 3))
+
+    assert built("test_resnet", checkpoint_path=str(tmp_path / "absent.pth")).num_classes == 0
+    with pytest.raises(acclimate.AcclimateError, match="Unknown backbone"):
+        built(f"local-dir:{tmp_path}")

@@ -64,6 +64,8 @@ def main() -> None:
 
 def run() -> None:
     """The program. It leaves without tearing down torch's modules, which takes two seconds."""
+    # Arrow's own allocator reserves a gigabyte at once, which counts against a memory limit.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     status = 0
     try:
         main()

@@ -1,6 +1,5 @@
 """Arguments and options that several commands share."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,8 +39,6 @@ def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
 
 
 def start_engine() -> None:
-    # Arrow's own allocator reserves a gigabyte at once, which counts against a memory limit.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from acclimate.engine.hardware import tune_process
 
     tune_process()

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from acclimate.settings import Settings, suggestion
 IMAGE_BUILT_INS = ("small-cnn",)
 TABLE_BUILT_INS = ("mlp", "none")
 Statistics = tuple[float, ...]
+_LOADS = re.compile(r"auto_map|_implementation|checkpoint_path|pretrained_(cfg|backbone)")
 
 
 class Architecture(Settings):
@@ -26,6 +28,11 @@ class Architecture(Settings):
     options: dict[str, Any] = Field(default_factory=dict)
     small_stem: bool = False
     fixed_size: bool = False
+
+    @property
+    def plain_options(self) -> dict[str, Any]:
+        """Without those that make a library load other files or code: a run may be a stranger's."""
+        return {key: value for key, value in self.options.items() if not _LOADS.search(key)}
 
 
 @dataclass(frozen=True)
@@ -139,13 +146,15 @@ def _describe_timm(name: str, saved: dict[str, Any] | None = None) -> Descriptio
 
 def build(architecture: Architecture, shape: tuple[int, ...]) -> nn.Module:
     """An encoder with random weights, for inputs of (S, S, C) or (D,)."""
-    name, options = architecture.name, architecture.options
+    name, options = architecture.name, architecture.plain_options
     if architecture.library == "timm":
+        if ":" in name:  # timm would take it for a repository or a folder to fetch from.
+            raise AcclimateError(f"Unknown backbone {name!r}.")
         return _create_timm(name, architecture, shape, pretrained=False)
     if architecture.library == "transformers":
         library = _transformers(name)
         config = library.AutoConfig.for_model(**options)
-        return TokenEncoder(library.AutoModel.from_config(config).float())
+        return TokenEncoder(library.AutoModel.from_config(config, trust_remote_code=False).float())
     if name == "small-cnn":
         return small.SmallCNN(shape[2], shape[0], **options)
     return small.mlp(shape[0], **options) if name == "mlp" else nn.Identity()
@@ -156,7 +165,7 @@ def _create_timm(
 ) -> nn.Module:
     import timm
 
-    options = architecture.options | {"num_classes": 0, "in_chans": shape[2]}
+    options = architecture.plain_options | {"num_classes": 0, "in_chans": shape[2]}
     if architecture.fixed_size:
         options["img_size"] = shape[0]
     encoder: nn.Module = timm.create_model(location, pretrained, **options)

@@ -44,7 +44,10 @@ def load_model(folder: Path) -> Model:
         raise AcclimateError(f"{folder / 'model.json'} is damaged.") from error
     weights, _ = load_tensors(folder / "weights.safetensors", "Restore it from a copy of the run.")
     with seeded():  # Building draws random weights, which must not disturb the caller's generator.
-        encoder = backbones.build(saved.architecture, saved.inputs.shape)
+        try:
+            encoder = backbones.build(saved.architecture, saved.inputs.shape)
+        except (TypeError, RuntimeError) as error:
+            raise AcclimateError(f"Cannot build the model in {folder}: {error}") from error
         model = Model(saved.inputs, saved.architecture, encoder, saved.classes)
     head: nn.Module | None = SphereHead(**saved.sphere_head) if saved.sphere_head else None
     model.head = head or model.head
