@@ -3,6 +3,7 @@
 import io
 import os
 import resource
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -52,6 +53,7 @@ def measure(source, target, run, options):
     from acclimate.engine import hardware
     from acclimate.features import neighbours
     from acclimate.pipeline import fit
+    from acclimate.progress import silenced
 
     seconds = Counter()
 
@@ -75,17 +77,18 @@ def measure(source, target, run, options):
         setattr(owner, name, timed(phase, getattr(owner, name)))
     hardware.tune_process()
     classifier = timed("adapt", api.adapt)(source, target, run, quiet=True, **options)
-    timed("predict", classifier.predict)(target)
+    with silenced():
+        timed("predict", classifier.predict)(target)
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 def main():
+    os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # As the command does.
     short = {"recipe": "stoc", "overrides": {"steps": 10, "depth": 1}}
     header("Target, µs an item", *PHASES, "Peak GB")
-    for kind, write, usual, options in (
-        ("rows", write_table, ROWS, {}),
-        ("images", write_images, IMAGES, short),
-    ):
+    kinds = {"rows": (write_table, ROWS, {}), "images": (write_images, IMAGES, short)}
+    for kind in sys.argv[1:] or kinds:
+        write, usual, options = kinds[kind]
         for count in (usual, 10 * usual):
             with tempfile.TemporaryDirectory() as scratch:
                 root, os.environ["ACCLIMATE_CACHE"] = Path(scratch), f"{scratch}/cache"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -45,22 +46,24 @@ def readable_blocks(model: Model, items: Items, title: str) -> Iterator[Block]:
 
 
 def _apply(
-    model: Model, items: Items, title: str, finish: Callable[[np.ndarray], np.ndarray]
+    model: Model, items: Items, title: str, finish: Callable[[np.ndarray], np.ndarray], width: int
 ) -> Results:
-    embedder, positions, values = inference.Embedder(model), [], []
+    embedder, readable = inference.Embedder(model), np.zeros(len(items), bool)
+    values = np.empty((len(items), width), np.float32)
     for index, rows in readable_blocks(model, items, title):
         keys = items.select(index).keys if embedder.cache else index
-        positions.append(index)
-        values.append(finish(embedder.block(keys, rows.__getitem__)))
-    return Results(np.concatenate(positions), np.concatenate(values))
+        readable[index] = True
+        values[index] = finish(embedder.block(keys, rows.__getitem__))
+    return Results(np.flatnonzero(readable), values[readable])
 
 
 def features_of(model: Model, items: Items) -> Results:
-    return _apply(model, items, "Embedding", lambda features: features)
+    return _apply(model, items, "Embedding", lambda features: features, model.width)
 
 
 def probabilities_of(model: Model, items: Items) -> Results:
-    return _apply(model, items, "Predicting", lambda features: inference.classify(model, features))
+    classify = partial(inference.classify, model)
+    return _apply(model, items, "Predicting", classify, len(model.classes))
 
 
 def prediction_table(

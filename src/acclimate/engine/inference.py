@@ -1,6 +1,7 @@
 """Features and class probabilities for whole pools, shared out over the ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -47,24 +48,24 @@ class Embedder:
         return features
 
 
-def _feature_blocks(model: Model, pool: Pool, title: str) -> Iterator[np.ndarray]:
+def _over_pool(
+    model: Model, pool: Pool, title: str, finish: Callable[[np.ndarray], np.ndarray], width: int
+) -> np.ndarray:
     embedder = Embedder(model)
     own = np.array_split(np.arange(len(pool)), distributed.world_size())[distributed.rank()]
+    # Results kept block by block would split the heap, which then grows with every block.
+    results = np.empty((len(own), width), np.float32)
     with track(title, len(own)) as done:
         for index in blocks(len(own), CACHED_BLOCK if embedder.cache else BLOCK):
             part = pool.select(own[index])
-            yield embedder.block(part.keys, part.take)
+            results[index] = finish(embedder.block(part.keys, part.take))
             done(int(index[-1]) + 1)
-
-
-def _from_all_ranks(parts: list[np.ndarray], width: int) -> np.ndarray:
-    everyone = [part for own in distributed.gather_objects(parts) for part in own]
-    return np.concatenate([np.empty((0, width), np.float32), *everyone])
+    return np.concatenate(distributed.gather_objects(results))
 
 
 def embed(model: Model, pool: Pool, title: str = "Embedding") -> np.ndarray:
     """float32 (N, model.width)."""
-    return _from_all_ranks(list(_feature_blocks(model, pool, title)), model.width)
+    return _over_pool(model, pool, title, lambda features: features, model.width)
 
 
 def classify(model: Model, features: np.ndarray) -> np.ndarray:
@@ -75,5 +76,4 @@ def classify(model: Model, features: np.ndarray) -> np.ndarray:
 
 
 def probabilities(model: Model, pool: Pool, title: str = "Predicting") -> np.ndarray:
-    parts = [classify(model, features) for features in _feature_blocks(model, pool, title)]
-    return _from_all_ranks(parts, len(model.classes))
+    return _over_pool(model, pool, title, partial(classify, model), len(model.classes))
