@@ -12,6 +12,7 @@ from acclimate import load
 from acclimate.data.inputs import read
 from acclimate.data.pixels import ImageFormat, load_pixels
 from acclimate.evaluation import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
+from acclimate.models.model import to_inputs
 from acclimate.studies.cells import split_labelled
 
 EPSILON = 0.5
@@ -50,13 +51,25 @@ def write_split(folder, out):
     return paths
 
 
+class RowMajorGradients(torch.nn.Module):
+    """torchattacks cannot take the channels-last gradients that our models give."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        self.eval()
+
+    def forward(self, images):
+        return self.model(images.flatten().view_as(images))
+
+
 def compare_attacks(run, test):
     """Both get the same steps and the same number of attempts, on the same images."""
     import torchattacks
 
     model, items = load(run).module, read(test, labelled=True)
     items = items.select(np.random.default_rng(0).permutation(len(items))[:ATTACKED])
-    images = torch.from_numpy(load_pixels(items, model.layout)[0]).permute(0, 3, 1, 2) / 255
+    images = to_inputs(load_pixels(items, model.layout)[0], model.device)
     labels = torch.tensor([model.classes.index(name) for name in items.labels])
     header("Attack", "Ours", "Seconds", "torchattacks", "Seconds")
     for norm, epsilon, peer in (
@@ -66,7 +79,12 @@ def compare_attacks(run, test):
         began = time.monotonic()
         ours = robust_accuracy(model, items, norm, epsilon)
         middle = time.monotonic()
-        attack = peer(model, eps=epsilon, alpha=2.5 * epsilon / ATTACK_STEPS, steps=ATTACK_STEPS)
+        attack = peer(
+            RowMajorGradients(model),
+            eps=epsilon,
+            alpha=2.5 * epsilon / ATTACK_STEPS,
+            steps=ATTACK_STEPS,
+        )
         holds = torch.ones(len(labels), dtype=torch.bool)
         for part in torch.arange(len(labels)).split(250) * (1 + ATTACK_RESTARTS):
             holds[part] &= model(attack(images[part], labels[part])).argmax(1) == labels[part]

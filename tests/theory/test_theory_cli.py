@@ -149,7 +149,7 @@ def test_help_loads_no_numerics_and_the_lab_loads_no_torch(monkeypatch):
 
 
 def test_the_relu_encoder_learns_the_toy_model_on_the_table_pipeline():
-    rows = {row["method"]: row for row in study("relu --scaled --seeds 1")["rows"]}
+    rows = {row["method"]: row for row in study("relu --scaled")["rows"]}
     erm, stoc = rows["ERM"], rows["STOC, fine-tuned, FixMatch"]
     assert erm["no shift"]["mean"] > 0.9 > erm["under shift"]["mean"]
     assert stoc["under shift"]["mean"] > erm["under shift"]["mean"] + 0.05

@@ -258,7 +258,7 @@ def relu(
     scaled: Annotated[
         bool, typer.Option("--scaled", help="Scale the columns first, as adapt does.")
     ] = False,
-    seeds: Seeds = 3,
+    seeds: Seeds = 1,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
