@@ -85,7 +85,7 @@ def _stretch(count: int, zoom: float) -> Tensor:
     """Zoom out by up to `zoom` or in by less, since that crops, change the aspect, and tilt."""
     scale, aspect = zoom ** uniform(count, -0.7, 1), zoom ** uniform(count, -0.4, 0.4)
     degrees, slant = uniform(count, -30, 30), uniform(count, -0.6, 0.6)
-    if zoom == 1:
+    if zoom == 1:  # After the draws, so that a seed gives the same views as it always has.
         return torch.eye(3)
     width, height = scale * aspect, scale / aspect
     tilt = min(zoom - 1, 0.5)
