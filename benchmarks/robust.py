@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from suites import acclimate, assignments, header, parser, row, timed_adapt
 
-from acclimate import load
+from acclimate import load, transfer
 from acclimate.data.inputs import read
 from acclimate.data.pixels import ImageFormat, load_pixels
 from acclimate.evaluation import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
@@ -98,9 +98,19 @@ def compare_attacks(run, test):
         )
 
 
+def compare_transfer(out, task):
+    """The full-length run beside the same recipe, step for step, without the attack."""
+    inputs, recipe = (out / "labelled.npz", out / "pool.npz"), out / "run" / "recipe.toml"
+    timed_adapt(out / "plain", *inputs, "--recipe", recipe, "--set", "train.epsilon=0")
+    header("Source training", "New task")
+    for name, run in (("Plain", "plain"), ("Adversarial", "run")):
+        classifier = transfer(out / run, task / "train", quiet=True)
+        row(name, 100 * classifier.evaluate(task / "test")["accuracy"])
+
+
 def main():
     arguments = parser(__doc__)
-    parts = ["recipe", "attack", *GRIDS]
+    parts = ["recipe", "attack", "transfer", *GRIDS]
     arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = arguments.parse_args()
     cifar10, out = arguments.data / "cifar10", arguments.out / "robust"
@@ -117,6 +127,8 @@ def main():
         print(f"\nTraining both: {seconds:.0f} s, {memory:.1f} GB", flush=True)
     if "attack" in arguments.only:
         compare_attacks(out / "run", cifar10 / "test")
+    if "transfer" in arguments.only:
+        compare_transfer(out, arguments.data / "cifar100")
     command = ["benchmark", "robust-transfer"]
     command += ["--source", cifar10 / "train", "--task", arguments.data / "cifar100"]
     for name in (name for name in arguments.only if name in GRIDS):
