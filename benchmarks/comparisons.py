@@ -3,7 +3,7 @@
 import numpy as np
 from suites import acclimate, assignments, parser
 
-from acclimate.studies.demo import demo_data
+from acclimate.research.demo import demo_data
 
 arguments = parser(__doc__)
 arguments.add_argument("--only", nargs="+", default=["demo", "mnistm", "cifar10"])

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from acclimate.studies.demo import demo_data
+from acclimate.research.demo import demo_data
 
 # Checkpoints come as often as they can, so that some kills land while one is being written.
 PROGRAM = (

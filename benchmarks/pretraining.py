@@ -3,13 +3,13 @@
 from suites import header, row
 
 from acclimate.data.task import Task
-from acclimate.evaluation import score
-from acclimate.features.logistic import LogisticConfig
 from acclimate.pipeline.adapt import Job, resolve
+from acclimate.pipeline.evaluate import score
 from acclimate.pipeline.stages import Runner
-from acclimate.progress import silenced
-from acclimate.studies.cells import split_labelled
-from acclimate.studies.demo import demo_data
+from acclimate.research.cells import split_labelled
+from acclimate.research.demo import demo_data
+from acclimate.runtime.progress import silenced
+from acclimate.stages.solved.logistic import LogisticConfig
 
 labelled, rest = split_labelled(demo_data()[1], 0.02, "labels")
 task, probe = Task.read(labelled, rest), LogisticConfig(method="logistic")

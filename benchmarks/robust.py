@@ -10,10 +10,10 @@ from suites import acclimate, assignments, header, parser, row, timed_adapt
 
 from acclimate import load, transfer
 from acclimate.data.inputs import read
-from acclimate.data.pixels import ImageFormat, load_pixels
-from acclimate.evaluation import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
+from acclimate.modalities.images.pixels import ImageFormat, load_pixels
 from acclimate.models.model import to_inputs
-from acclimate.studies.cells import split_labelled
+from acclimate.pipeline.evaluate import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
+from acclimate.research.cells import split_labelled
 
 EPSILON = 0.5
 ATTACKED = 500

@@ -51,9 +51,9 @@ def measure(source, target, run, options):
     from acclimate import api
     from acclimate.data import inputs, task
     from acclimate.engine import hardware
-    from acclimate.features import neighbours
+    from acclimate.geometry import neighbours
     from acclimate.pipeline import fit
-    from acclimate.progress import silenced
+    from acclimate.runtime.progress import silenced
 
     seconds = Counter()
 

@@ -17,17 +17,17 @@ from PIL import Image
 from suites import acclimate, header, parser, row
 
 from acclimate import adapt
-from acclimate.augment.views import Views, make_view, make_views
-from acclimate.data import images
 from acclimate.data.inputs import read
-from acclimate.data.pixels import ImageFormat, load_pixels
 from acclimate.data.task import Task
 from acclimate.engine import hardware, inference
+from acclimate.modalities.images import decoding as images
+from acclimate.modalities.images.augment.views import Views, make_view, make_views
+from acclimate.modalities.images.pixels import ImageFormat, load_pixels
 from acclimate.models.model import to_inputs
 from acclimate.pipeline.adapt import Job, resolve
 from acclimate.pipeline.stages import Runner
-from acclimate.progress import silenced
 from acclimate.recipe.defaults import PHOTO_VIEWS
+from acclimate.runtime.progress import silenced
 
 ROUNDS, CORES = 3, os.cpu_count()
 VIEWS = Views(flip=True, shift=0.125, cutout=0.5, crop_area=0.3)

@@ -15,7 +15,7 @@ from suites import header, pairs, parser, row
 import acclimate
 from acclimate.data.inputs import read
 from acclimate.data.tables import read_predictions
-from acclimate.run import Run
+from acclimate.storage.run import Run
 from acclimate.verdict import audit
 from acclimate.verdict.estimate import Calibration, shortfalls
 from acclimate.verdict.evidence import Evidence

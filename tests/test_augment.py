@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
-from acclimate.augment import colour, geometry
-from acclimate.augment.views import Views, make_view, make_views
+from acclimate.modalities.images.augment import colour, geometry
+from acclimate.modalities.images.augment.views import Views, make_view, make_views
 
 SIDE = 32
 BILINEAR = InterpolationMode.BILINEAR

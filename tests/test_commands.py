@@ -10,7 +10,7 @@ import torch
 from samples import SHAPES, TINY, flags, shape_images
 
 import acclimate
-from acclimate.studies import demo
+from acclimate.research import demo
 
 
 def read(path):

@@ -12,8 +12,8 @@ import typer
 from samples import blob_tables, shape_images
 
 import acclimate
-from acclimate.augment.views import Views
 from acclimate.cli.main import app
+from acclimate.modalities.images.augment.views import Views
 from acclimate.recipe.schema import STAGE_TYPES, Recipe, build_recipe, read_draft, recipe_names
 
 FIXTURES = Path(__file__).parent / "fixtures"

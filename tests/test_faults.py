@@ -11,7 +11,7 @@ import pytest
 from samples import TINY, flags
 
 from acclimate.engine.trainer import Trainer
-from acclimate.run import Run
+from acclimate.storage.run import Run
 
 OPTIONS = ["--recipe", "stoc", *flags(TINY | {"steps": 30})]
 

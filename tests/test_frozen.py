@@ -6,7 +6,7 @@ from samples import blob_tables, blobs
 
 import acclimate
 from acclimate import AdaptiveClassifier
-from acclimate.features.shares import balance, supported_shares
+from acclimate.geometry.shares import balance, supported_shares
 
 
 def fitted(source, target_rows, **options):

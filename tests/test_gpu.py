@@ -6,8 +6,8 @@ import torch
 from samples import TINY, prepared
 
 import acclimate
-from acclimate.methods import METHODS
 from acclimate.pipeline.stages import Runner
+from acclimate.stages.trained import METHODS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 

@@ -12,8 +12,8 @@ from acclimate.engine.collapse import check_for_collapse
 from acclimate.engine.loop import train
 from acclimate.engine.optimizers import learning_rate
 from acclimate.errors import CollapseError
-from acclimate.methods import METHODS
 from acclimate.pipeline.stages import Runner
+from acclimate.stages.trained import METHODS
 
 EXTRAS = {
     "swav": {"pretrain.queue": 16, "pretrain.local_crops": 1, "pretrain.optimizer": "lars"},

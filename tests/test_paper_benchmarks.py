@@ -11,9 +11,9 @@ from PIL import Image
 from samples import TINY, flags, shape_images, write_folder
 
 from acclimate.recipe.schema import build_recipe, read_draft
-from acclimate.studies.layouts import LAYOUTS, VISDA_CLASSES, breeds_splits
-from acclimate.studies.paper_benchmarks import Protocol, paper_recipe
-from acclimate.studies.transfer_tasks import read_task
+from acclimate.research.layouts import LAYOUTS, VISDA_CLASSES, breeds_splits
+from acclimate.research.paper_benchmarks import Protocol, paper_recipe
+from acclimate.research.transfer_tasks import read_task
 
 SMALL = ["--backbone", "small-cnn", "--image-size", 16, *flags(TINY | {"steps": 1}), "--no-search"]
 

@@ -8,7 +8,7 @@ from acclimate import AcclimateError
 from acclimate.data.task import Task
 from acclimate.recipe.plan import make_plan
 from acclimate.recipe.schema import build_recipe, parse_assignment, read_draft, recipe_names
-from acclimate.studies.demo import demo_data
+from acclimate.research.demo import demo_data
 
 CPU = torch.device("cpu")
 

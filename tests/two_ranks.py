@@ -7,11 +7,11 @@ import torch
 from samples import prepared
 from torch import nn
 
-from acclimate import distributed
 from acclimate.engine.launch import joined
-from acclimate.methods import METHODS
-from acclimate.methods.base import Batch
 from acclimate.pipeline.stages import Runner
+from acclimate.runtime import distributed
+from acclimate.stages.base import Batch
+from acclimate.stages.trained import METHODS
 
 EXTRAS = {"swav": {"queue": 8, "local_crops": 1}, "fixmatch": {"balance": 1, "threshold": 0.3}}
 

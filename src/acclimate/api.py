@@ -9,7 +9,6 @@ from typing import Any
 
 import pandas as pd
 
-from acclimate.checkup import check_task
 from acclimate.classifier import Classifier
 from acclimate.data.inputs import Input, read
 from acclimate.data.prepare import require_kind
@@ -19,11 +18,12 @@ from acclimate.errors import AcclimateError
 from acclimate.models.storage import load_model
 from acclimate.pipeline.adapt import Job, run_job
 from acclimate.pipeline.audit import draw_sample, score_labels
+from acclimate.pipeline.check import check_task
 from acclimate.pipeline.transfer import for_new_task
-from acclimate.progress import silenced
-from acclimate.run import Run, Which
-from acclimate.studies.cells import split_labelled
-from acclimate.studies.compare import Comparison, run_comparison
+from acclimate.research.cells import split_labelled
+from acclimate.research.compare import Comparison, run_comparison
+from acclimate.runtime.progress import silenced
+from acclimate.storage.run import Run, Which
 
 PathLike = str | os.PathLike[str]
 

@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from acclimate import evaluation, prediction
-from acclimate.attacks import Norm
 from acclimate.data.inputs import Input, read
 from acclimate.data.items import Items
 from acclimate.engine import hardware
+from acclimate.modalities.images.attacks import Norm
 from acclimate.models.storage import load_model
-from acclimate.run import Run, Which
+from acclimate.pipeline import evaluate as evaluation
+from acclimate.pipeline import prediction
+from acclimate.storage.run import Run, Which
 
 
 class Classifier:
@@ -89,6 +90,6 @@ class Classifier:
 
     def export(self, out: str | os.PathLike[str]) -> float:
         """Write an ONNX file. Returns its largest difference in probability from this model."""
-        from acclimate.export import export_onnx
+        from acclimate.pipeline.export import export_onnx
 
         return export_onnx(self._model, self._run, Path(out))

@@ -15,8 +15,8 @@ from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
 from acclimate.pipeline.adapt import Job, resolve
 from acclimate.pipeline.fit import fit
-from acclimate.prediction import probabilities_of
-from acclimate.progress import silenced
+from acclimate.pipeline.prediction import probabilities_of
+from acclimate.runtime.progress import silenced
 
 
 def _is_unlabelled(labels: np.ndarray, has_domains: bool) -> np.ndarray:

@@ -58,7 +58,7 @@ def compare(
     """Train ERM, ST, CL and STOC over several seeds, and tabulate them."""
     options.start_engine()
     from acclimate import api
-    from acclimate.studies.cells import summarise
+    from acclimate.research.cells import summarise
 
     results = api.compare(
         source,
@@ -127,10 +127,10 @@ def benchmark(
     options.start_engine()
     from acclimate.api import recipe_overrides
     from acclimate.engine.launch import joined
-    from acclimate.settings import suggestion
-    from acclimate.studies.layouts import LAYOUTS
-    from acclimate.studies.paper_benchmarks import Protocol, run_benchmark
-    from acclimate.studies.robust_transfer import Grid, run_grid
+    from acclimate.research.layouts import LAYOUTS
+    from acclimate.research.paper_benchmarks import Protocol, run_benchmark
+    from acclimate.research.robust_transfer import Grid, run_grid
+    from acclimate.runtime.settings import suggestion
 
     if name not in (*LAYOUTS, ROBUST_TRANSFER):
         raise AcclimateError(

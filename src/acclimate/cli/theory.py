@@ -263,7 +263,7 @@ def relu(
     as_json: Json = False,
 ) -> None:
     """The methods with a ReLU encoder, frozen and fine-tuned, on the table pipeline."""
-    from acclimate.studies.relu_toy import relu_study
+    from acclimate.research.relu_toy import relu_study
 
     model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
     _report(relu_study(model, scaled, seeds), "relu", out, as_json)

@@ -124,7 +124,7 @@ def demo(
 ) -> None:
     """Compare ERM, ST, CL, STOC and auto on a real shift: 8 x 8 digits to MNIST. Works offline."""
     options.start_engine()
-    from acclimate.studies.demo import DESCRIPTIONS, run_demo
+    from acclimate.research.demo import DESCRIPTIONS, run_demo
 
     accuracies, summary = run_demo(out)
     print("\nAccuracy on 5,000 MNIST images, whose labels no training saw:\n")

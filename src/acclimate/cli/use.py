@@ -86,7 +86,7 @@ def evaluate(
     """Score a run on labelled data, and add the scores to its report."""
     classifier = _load(run, model)
     from acclimate.report.page import add_evaluation
-    from acclimate.run import Run
+    from acclimate.storage.run import Run
 
     scores = classifier.evaluate(
         labelled, attack=attack, epsilon=epsilon, label_column=label_column

@@ -12,7 +12,7 @@ from acclimate.data.pool import Pool
 from acclimate.data.prepare import Prepared
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
-from acclimate.seeding import numpy_generator
+from acclimate.runtime.seeding import numpy_generator
 
 MAX_CLASSES = 10_000
 MAX_VALIDATION = 5_000

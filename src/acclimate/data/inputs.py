@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from acclimate.data import images, tables
+from acclimate.data import tables
 from acclimate.data.items import Items
 from acclimate.errors import AcclimateError
-from acclimate.progress import warn
+from acclimate.modalities.images import decoding as images
+from acclimate.runtime.progress import warn
 
 Input: TypeAlias = str | os.PathLike[str] | np.ndarray | pd.DataFrame | tuple[Any, Any] | Items
 """A path, an array, a DataFrame, or a pair (array or DataFrame, labels)."""

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from acclimate.data.columns import TableFormat, encode
 from acclimate.data.items import Items, row_keys
-from acclimate.data.pixels import Failures, ImageFormat, load_pixels
 from acclimate.data.pool import Pool
 from acclimate.errors import AcclimateError
-from acclimate.progress import warn
+from acclimate.modalities.images.pixels import Failures, ImageFormat, load_pixels
+from acclimate.modalities.tables.columns import TableFormat, encode
+from acclimate.runtime.progress import warn
 
 InputFormat = ImageFormat | TableFormat
 MAX_UNREADABLE_SHARE = 0.1

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from acclimate.data import images
 from acclimate.data.items import Items
-from acclimate.data.pixels import ImageFormat, decode_block
 from acclimate.data.prepare import report_unreadable
+from acclimate.modalities.images import decoding as images
+from acclimate.modalities.images.pixels import ImageFormat, decode_block
 
 SAMPLE = 160
 SMALL_IMAGE_SAMPLE = 1000

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from acclimate.errors import AcclimateError
-from acclimate.files import atomic_path
+from acclimate.storage.files import atomic_path
 
 SUFFIXES = (".csv", ".tsv", ".parquet")
 MAX_COLUMNS = 20_000

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from acclimate.data import inputs
-from acclimate.data.columns import TableFormat, learn_format, match_columns
 from acclimate.data.domains import (
     FROM_TARGET,
     Domains,
@@ -22,6 +21,7 @@ from acclimate.data.prepare import InputFormat, Prepared, prepare, require_kind
 from acclimate.data.profile import Profile, profile
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
+from acclimate.modalities.tables.columns import TableFormat, learn_format, match_columns
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acclimate import distributed
-from acclimate.augment.views import Views, make_views
 from acclimate.data.domains import FROM_TARGET, Domains
 from acclimate.data.pool import Pool
 from acclimate.errors import AcclimateError
-from acclimate.methods.base import Batch, PoolName, Stream
+from acclimate.modalities.images.augment.views import Views, make_views
 from acclimate.models.model import to_inputs
-from acclimate.seeding import numpy_generator
+from acclimate.runtime import distributed
+from acclimate.runtime.seeding import numpy_generator
+from acclimate.stages.base import Batch, PoolName, Stream
 
 LABELLED_TARGET_SHARE = 0.2
 

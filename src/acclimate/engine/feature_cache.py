@@ -6,10 +6,10 @@ from contextlib import closing
 
 import numpy as np
 
-from acclimate.data.cache import cache_folder
 from acclimate.models.model import Model
-from acclimate.progress import warn
-from acclimate.tensor_files import digest
+from acclimate.runtime.progress import warn
+from acclimate.storage.cache import cache_folder
+from acclimate.storage.tensor_files import digest
 
 
 class FeatureCache:

@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from acclimate import distributed
-from acclimate.data.pixels import blocks
 from acclimate.data.pool import Pool
 from acclimate.engine.feature_cache import FeatureCache
+from acclimate.modalities.images.pixels import blocks
 from acclimate.models.model import Model, evaluating, to_inputs
-from acclimate.progress import track
+from acclimate.runtime import distributed
+from acclimate.runtime.progress import track
 
 BLOCK = 4096
 CACHED_BLOCK = 256

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from acclimate import distributed
 from acclimate.engine.collapse import Record, check_for_collapse
 from acclimate.engine.trainer import Trainer
-from acclimate.methods.base import Metrics
-from acclimate.progress import say, track
-from acclimate.tensor_files import load_tensors, save_tensors
+from acclimate.runtime import distributed
+from acclimate.runtime.progress import say, track
+from acclimate.stages.base import Metrics
+from acclimate.storage.tensor_files import load_tensors, save_tensors
 
 RECORDS_PER_STAGE = 40
 FEWEST_STEPS_PER_RECORD, MOST_STEPS_PER_RECORD = 5, 200

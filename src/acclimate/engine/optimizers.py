@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from acclimate.methods.base import Training
+from acclimate.stages.base import Training
 
 LARS_TRUST = 0.001
 

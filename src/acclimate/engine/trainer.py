@@ -8,18 +8,18 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import update_bn
 
-from acclimate import distributed
-from acclimate.augment.views import Views
 from acclimate.data.domains import Domains
 from acclimate.engine import hardware, inference
 from acclimate.engine.batches import Batches
 from acclimate.engine.optimizers import build_optimizer, learning_rate
 from acclimate.errors import AcclimateError
-from acclimate.methods import METHODS
-from acclimate.methods.base import Batch, Metrics, Training
+from acclimate.modalities.images.augment.views import Views
 from acclimate.models.model import Model, to_inputs
-from acclimate.seeding import reseed, seeded
-from acclimate.tensor_files import section
+from acclimate.runtime import distributed
+from acclimate.runtime.seeding import reseed, seeded
+from acclimate.stages.base import Batch, Metrics, Training
+from acclimate.stages.trained import METHODS
+from acclimate.storage.tensor_files import section
 
 NORM_SAMPLE = 2048
 

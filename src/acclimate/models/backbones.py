@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
 from acclimate.models import small
-from acclimate.settings import Settings, suggestion
+from acclimate.runtime.settings import Settings, suggestion
 
 IMAGE_BUILT_INS = ("small-cnn",)
 TABLE_BUILT_INS = ("mlp", "none")

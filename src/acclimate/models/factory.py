@@ -7,7 +7,7 @@ from acclimate.data.domains import Domains
 from acclimate.data.prepare import InputFormat
 from acclimate.models import backbones
 from acclimate.models.model import Model, to_inputs
-from acclimate.seeding import numpy_generator, seeded
+from acclimate.runtime.seeding import numpy_generator, seeded
 
 STATISTICS_SAMPLE_VALUES = 5_000_000
 

@@ -7,13 +7,13 @@ from torch import nn
 
 from acclimate.data.prepare import InputFormat
 from acclimate.errors import AcclimateError
-from acclimate.files import read_json, write_json
 from acclimate.models import backbones
 from acclimate.models.heads import SphereHead
 from acclimate.models.model import Model
-from acclimate.seeding import seeded
-from acclimate.settings import Settings
-from acclimate.tensor_files import load_tensors, save_tensors
+from acclimate.runtime.seeding import seeded
+from acclimate.runtime.settings import Settings
+from acclimate.storage.files import read_json, write_json
+from acclimate.storage.tensor_files import load_tensors, save_tensors
 
 
 class _Description(Settings):

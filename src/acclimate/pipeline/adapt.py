@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from acclimate import distributed
 from acclimate.data.task import Loaded, Task
 from acclimate.engine import hardware
 from acclimate.engine.collapse import Record
 from acclimate.engine.tensorboard import TensorBoard
-from acclimate.files import write_text
 from acclimate.models.model import Model
 from acclimate.pipeline.fit import fit, starting_model
 from acclimate.pipeline.results import write_results
 from acclimate.pipeline.stages import Runner
-from acclimate.progress import duration, say, warn
 from acclimate.recipe.plan import Plan, layout_of, make_plan
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
-from acclimate.run import Run
-from acclimate.tensor_files import digest
+from acclimate.runtime import distributed
+from acclimate.runtime.progress import duration, say, warn
+from acclimate.storage.files import write_text
+from acclimate.storage.run import Run
+from acclimate.storage.tensor_files import digest
 
 MEMORY_REMEDY = (
     "Lower --image-size, or the batch with --set batch_size=N, and use a new --out folder."

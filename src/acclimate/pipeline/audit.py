@@ -10,13 +10,13 @@ import pandas as pd
 from acclimate.data import tables
 from acclimate.data.inputs import class_name
 from acclimate.errors import AcclimateError
-from acclimate.files import read_json, write_json
-from acclimate.progress import warn
 from acclimate.report.audit_page import write_audit_page
 from acclimate.report.page import render_report
-from acclimate.run import Run
-from acclimate.seeding import numpy_generator
-from acclimate.settings import suggestion
+from acclimate.runtime.progress import warn
+from acclimate.runtime.seeding import numpy_generator
+from acclimate.runtime.settings import suggestion
+from acclimate.storage.files import read_json, write_json
+from acclimate.storage.run import Run
 from acclimate.verdict.audit import Interval, draw, intervals
 
 OTHER = "(other)"

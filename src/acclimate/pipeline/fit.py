@@ -12,17 +12,17 @@ from acclimate.data.prepare import InputFormat
 from acclimate.engine import hardware, inference
 from acclimate.engine.collapse import Record
 from acclimate.errors import CollapseError
-from acclimate.features.committee import vote
-from acclimate.features.logistic import cross_validated
-from acclimate.features.shares import supported_shares
-from acclimate.features.space import common_space
-from acclimate.methods.adversarial import AdversarialConfig
+from acclimate.geometry.shares import supported_shares
+from acclimate.geometry.space import common_space
 from acclimate.models.factory import new_model
 from acclimate.models.model import Model
 from acclimate.pipeline.stages import PseudoLabels, Runner, State, source_sample
-from acclimate.progress import say, warn
 from acclimate.recipe.plan import VERDICT_ITEMS, architecture_of
 from acclimate.recipe.schema import Recipe
+from acclimate.runtime.progress import say, warn
+from acclimate.stages.solved.committee import vote
+from acclimate.stages.solved.logistic import cross_validated
+from acclimate.stages.trained.adversarial import AdversarialConfig
 from acclimate.verdict.evidence import Evidence, Sight
 from acclimate.verdict.judge import Verdict, judge, without_target
 

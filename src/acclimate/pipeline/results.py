@@ -9,19 +9,19 @@ import numpy as np
 import pandas as pd
 import torch
 
-from acclimate import distributed
 from acclimate.data.domains import training_order
 from acclimate.data.tables import write_csv
 from acclimate.data.task import Loaded
 from acclimate.engine import inference
-from acclimate.files import write_json
 from acclimate.models.model import Model
 from acclimate.models.storage import save_model
 from acclimate.pipeline.fit import Outcome
-from acclimate.prediction import prediction_table
+from acclimate.pipeline.prediction import prediction_table
 from acclimate.report.page import prepare_report, render_report
-from acclimate.run import Run
-from acclimate.tensor_files import save_tensors
+from acclimate.runtime import distributed
+from acclimate.storage.files import write_json
+from acclimate.storage.run import Run
+from acclimate.storage.tensor_files import save_tensors
 from acclimate.verdict.judge import ASSUMPTIONS
 
 EXAMPLES = 16

@@ -10,21 +10,21 @@ from pathlib import Path
 
 import numpy as np
 
-from acclimate import distributed
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, stratified_sample
 from acclimate.engine import inference
 from acclimate.engine.collapse import Record
 from acclimate.engine.hardware import wait_for
 from acclimate.engine.loop import CHECKPOINT_REMEDY, train
 from acclimate.engine.trainer import Trainer
-from acclimate.features.logistic import LogisticConfig, best_regularisation, fit_logistic
-from acclimate.features.propagate import PropagateConfig, propagate
-from acclimate.features.pseudo_label import PseudoLabelConfig, assign
-from acclimate.methods.base import Stage, Training
 from acclimate.models.model import Model
-from acclimate.progress import duration, say
 from acclimate.recipe.schema import Recipe
-from acclimate.tensor_files import digest, load_tensors, save_tensors
+from acclimate.runtime import distributed
+from acclimate.runtime.progress import duration, say
+from acclimate.stages.base import Stage, Training
+from acclimate.stages.solved.logistic import LogisticConfig, best_regularisation, fit_logistic
+from acclimate.stages.solved.propagate import PropagateConfig, propagate
+from acclimate.stages.solved.pseudo_label import PseudoLabelConfig, assign
+from acclimate.storage.tensor_files import digest, load_tensors, save_tensors
 
 SOLVER_SOURCE_SAMPLE = 20_000
 

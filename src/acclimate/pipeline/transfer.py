@@ -5,7 +5,7 @@ from torch import nn
 from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
 from acclimate.models.model import Model
-from acclimate.seeding import seeded
+from acclimate.runtime.seeding import seeded
 
 
 def for_new_task(model: Model, task: Task, shrink: int | None) -> Model:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from acclimate.data.columns import encode
 from acclimate.data.profile import SMALL_SIDE, Profile
 from acclimate.data.task import Task
-from acclimate.features.logistic import cross_validated
+from acclimate.modalities.tables.columns import encode
 from acclimate.models import backbones
 from acclimate.recipe.cost import Speed, forward_flops
-from acclimate.seeding import numpy_generator
+from acclimate.runtime.seeding import numpy_generator
+from acclimate.stages.solved.logistic import cross_validated
 
 BEST_BACKBONE = "facebook/dinov2-small"
 LIGHT_BACKBONE = "resnet18.a1_in1k"

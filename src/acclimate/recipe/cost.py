@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from acclimate import distributed
-from acclimate.methods.adversarial import AdversarialConfig
-from acclimate.methods.base import Training
-from acclimate.methods.fixmatch import FixMatchConfig
-from acclimate.methods.swav import SwAVConfig
 from acclimate.models import backbones
+from acclimate.runtime import distributed
+from acclimate.stages.base import Training
+from acclimate.stages.trained.adversarial import AdversarialConfig
+from acclimate.stages.trained.fixmatch import FixMatchConfig
+from acclimate.stages.trained.swav import SwAVConfig
 
 CPU_FLOPS_PER_THREAD = 52e9
 ACCELERATOR_FLOPS = {"cuda": 15e12, "mps": 1e12}

@@ -2,22 +2,22 @@
 
 import torch
 
-from acclimate import distributed
-from acclimate.augment.views import Views
 from acclimate.data.profile import SMALL_SIDE, ImageProfile, Profile
 from acclimate.errors import AcclimateError
-from acclimate.features.logistic import LogisticConfig
-from acclimate.methods.adversarial import AdversarialConfig
-from acclimate.methods.base import Stage, Training
-from acclimate.methods.erm import ERMConfig
-from acclimate.methods.fixmatch import FixMatchConfig
-from acclimate.methods.swav import SwAVConfig
+from acclimate.modalities.images.augment.views import Views
 from acclimate.models import backbones
 from acclimate.models.model import Model
 from acclimate.recipe.cost import Speed
 from acclimate.recipe.model_defaults import image_model, table_model
 from acclimate.recipe.schema import Recipe
-from acclimate.settings import filled
+from acclimate.runtime import distributed
+from acclimate.runtime.settings import filled
+from acclimate.stages.base import Stage, Training
+from acclimate.stages.solved.logistic import LogisticConfig
+from acclimate.stages.trained.adversarial import AdversarialConfig
+from acclimate.stages.trained.erm import ERMConfig
+from acclimate.stages.trained.fixmatch import FixMatchConfig
+from acclimate.stages.trained.swav import SwAVConfig
 
 CHARACTER_VIEWS = {
     "zoom": 1.5, "levels": 0.5, "magnitude": 0.5, "tones": 0.15, "scratch": 0.4,

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from itertools import zip_longest
 
 from acclimate.data.profile import Profile
-from acclimate.features.pseudo_label import PseudoLabelConfig
-from acclimate.methods.base import Stage, Training
-from acclimate.methods.fixmatch import FixMatchConfig
 from acclimate.recipe.schema import Recipe, build_recipe
+from acclimate.stages.base import Stage, Training
+from acclimate.stages.solved.pseudo_label import PseudoLabelConfig
+from acclimate.stages.trained.fixmatch import FixMatchConfig
 
 USEFUL_EPOCHS = {"contrastive": 5, "self-training": 80, "supervised": 40, "teaching": 200}
 """A teacher gets many, because a student makes its mistakes too and costs far more."""

@@ -4,13 +4,13 @@ import numpy as np
 
 from acclimate.data.profile import SMALL_SIDE, Profile
 from acclimate.errors import AcclimateError
-from acclimate.methods.base import Training
 from acclimate.models import backbones
-from acclimate.progress import warn
 from acclimate.recipe.auto import choose_embedding
 from acclimate.recipe.cost import Speed
 from acclimate.recipe.schema import Recipe
-from acclimate.settings import filled
+from acclimate.runtime.progress import warn
+from acclimate.runtime.settings import filled
+from acclimate.stages.base import Training
 
 CHARACTER_SIDE = 28
 """Enough for one character, and a quarter cheaper than 32."""

@@ -7,21 +7,21 @@ from typing import Any
 
 import torch
 
-from acclimate import distributed
-from acclimate.data.pixels import ImageFormat
 from acclimate.data.prepare import InputFormat
 from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
-from acclimate.methods.base import Training
+from acclimate.modalities.images.pixels import ImageFormat
 from acclimate.models.backbones import Architecture, describe
 from acclimate.models.model import Model
-from acclimate.progress import duration
 from acclimate.recipe.auto import choose_recipe
 from acclimate.recipe.cost import Speed, forward_flops
 from acclimate.recipe.defaults import fill_defaults
 from acclimate.recipe.lengths import is_open, share_time
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
-from acclimate.settings import validate
+from acclimate.runtime import distributed
+from acclimate.runtime.progress import duration
+from acclimate.runtime.settings import validate
+from acclimate.stages.base import Training
 
 DEFAULT_SECONDS = 500
 DEFAULT_TABLE_SECONDS = 60

@@ -10,13 +10,13 @@ from typing import Any, Literal
 import tomli_w
 from pydantic import Field, SerializeAsAny
 
-from acclimate.augment.views import Views
 from acclimate.errors import AcclimateError
-from acclimate.features import SOLVERS
-from acclimate.files import FORMAT_VERSION, check_version
-from acclimate.methods import METHODS
-from acclimate.methods.base import Stage
-from acclimate.settings import Settings, suggestion, validate
+from acclimate.modalities.images.augment.views import Views
+from acclimate.runtime.settings import Settings, suggestion, validate
+from acclimate.stages.base import Stage
+from acclimate.stages.solved import SOLVERS
+from acclimate.stages.trained import METHODS
+from acclimate.storage.files import FORMAT_VERSION, check_version
 
 STAGE_TYPES: dict[str, type[Stage]] = {name: m.Config for name, m in METHODS.items()} | SOLVERS
 _NAMED = resources.files("acclimate.recipe") / "named"

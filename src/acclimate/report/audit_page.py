@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from acclimate.data import images
 from acclimate.data.inputs import read
 from acclimate.data.items import Items
 from acclimate.data.tables import as_text_cell
 from acclimate.errors import AcclimateError
-from acclimate.progress import warn
+from acclimate.modalities.images import decoding as images
 from acclimate.report.html import picture, write_page
-from acclimate.run import Run
+from acclimate.runtime.progress import warn
+from acclimate.storage.run import Run
 
 PICTURE_SIDE = 480
 COLUMNS_SHOWN = 40

@@ -7,11 +7,11 @@ import pandas as pd
 
 from acclimate.data.prepare import Prepared
 from acclimate.errors import AcclimateError
-from acclimate.files import read_json, write_json
-from acclimate.progress import warn
 from acclimate.report import figures
 from acclimate.report.html import picture, write_page
-from acclimate.run import Run
+from acclimate.runtime.progress import warn
+from acclimate.storage.files import read_json, write_json
+from acclimate.storage.run import Run
 from acclimate.verdict.evidence import Evidence
 
 EXAMPLES = 18

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from acclimate.tensor_files import load_tensors, save_tensors, section
+from acclimate.storage.tensor_files import load_tensors, save_tensors, section
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from acclimate.features.committee import NEGLIGIBLE_DRIFT
+from acclimate.stages.solved.committee import NEGLIGIBLE_DRIFT
 from acclimate.verdict.estimate import Calibration, Estimate
 from acclimate.verdict.evidence import Evidence
 from acclimate.verdict.signals import measure

@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.special import entr
 
-from acclimate.features.committee import GRAPH_WHITENING, NEIGHBOURS, neighbour_count
-from acclimate.features.logistic import cross_validated
-from acclimate.features.neighbours import coherence, neighbour_graph
-from acclimate.features.space import Space, common_space, lift, plane_height
+from acclimate.geometry.neighbours import coherence, neighbour_graph
+from acclimate.geometry.space import Space, common_space, lift, plane_height
+from acclimate.stages.solved.committee import GRAPH_WHITENING, NEIGHBOURS, neighbour_count
+from acclimate.stages.solved.logistic import cross_validated
 from acclimate.verdict.evidence import Evidence, Sight
 
 FEWEST_TO_SEPARATE = 10

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
-from acclimate.files import atomic_path
+from acclimate.storage.files import atomic_path
 from acclimate.theory.arrays import Array
 from acclimate.theory.studies.result import Bars, Cell, Lines, Spread, Study
 

@@ -1,0 +1,1 @@
+"""Neighbours, class shares and common spaces, as pure functions."""

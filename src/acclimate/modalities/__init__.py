@@ -1,0 +1,1 @@
+"""Everything particular to one kind of data, with a folder for each kind."""

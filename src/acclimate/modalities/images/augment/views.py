@@ -1,0 +1,148 @@
+"""The views that methods ask for by name, for images and for table rows."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from acclimate.modalities.images.augment import colour, geometry
+from acclimate.modalities.images.augment.draws import apply_where, chance, uniform
+from acclimate.modalities.images.augment.marks import restyle
+from acclimate.modalities.images.augment.randaugment import rand_augment
+from acclimate.runtime.settings import Settings
+
+View = Literal["plain", "weak", "strong", "contrastive", "local"]
+
+LOCAL_SIDE = 96 / 224  # SwAV's small crops
+SMALLEST_LOCAL_SIDE = 16
+SMALLEST_BLURRED_SIDE = 64
+LARGEST_STACKED_SIDE = 64
+
+
+class Views(Settings):
+    """How far views may stray. Keys left unset are chosen from the data."""
+
+    flip: bool | None = None
+    recolour: bool | None = None
+    zoom: float | None = Field(None, ge=1, le=3)
+    crop_area: float | None = Field(None, gt=0, le=1)
+    shift: float | None = Field(None, ge=0, le=0.5)
+    levels: float | None = Field(None, ge=0, le=0.6)
+    magnitude: float | None = Field(None, ge=0, le=1)
+    tones: float | None = Field(None, ge=0, le=1)
+    scratch: float | None = Field(None, ge=0, le=1)
+    jitter: float = Field(0.5, ge=0, le=1.25)
+    cutout: float | None = Field(None, ge=0, le=1)
+    swap: float = Field(0.2, ge=0, le=1)
+    noise: float = Field(0.2, ge=0)
+    shrink: float = Field(0, ge=0, le=1)
+
+
+def make_view(inputs: Tensor, view: View, views: Views) -> Tensor:
+    """One random view of (N, C, S, S) images in [0, 1], or of (N, D) rows."""
+    if view == "plain":
+        return inputs
+    if inputs.ndim == 2:
+        return _table_view(inputs, views, strong=view != "weak")
+    if view == "weak":
+        fill = geometry.background(inputs)
+        return geometry.warp(inputs, _flip_and_shift(len(inputs), views), inputs.shape[-1], fill)
+    if view == "strong":
+        return _strong(inputs, views)
+    return _contrastive(inputs, views, local=view == "local")
+
+
+@torch.inference_mode()  # Views are many small operations, and this makes each one cheaper.
+def make_views(inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
+    """Repeats of a view are made together, unless copying the inputs costs more than that saves."""
+    if inputs.is_cpu and inputs.ndim == 4 and inputs.shape[-1] > LARGEST_STACKED_SIDE:
+        return [make_view(inputs, name, views) for name in names]
+    made: list[Tensor] = []
+    for name, repeats in groupby(names):
+        count = len(list(repeats))
+        stacked = torch.cat([inputs] * count) if count > 1 else inputs
+        made += make_view(stacked, name, views).chunk(count)
+    return made
+
+
+def local_side(side: int) -> int:
+    return min(side, max(SMALLEST_LOCAL_SIDE, round(side * LOCAL_SIDE)))
+
+
+def _flip(count: int, views: Views) -> Tensor:
+    return geometry.mirror(chance(count, 0.5 if views.flip else 0))
+
+
+def _flip_and_shift(count: int, views: Views) -> Tensor:
+    x, y = (uniform(2 * count, -1, 1) * (views.shift or 0)).chunk(2)
+    return geometry.translation(x, y) @ _flip(count, views)
+
+
+def _stretch(count: int, zoom: float) -> Tensor:
+    """Zoom out by up to `zoom` or in by less, since that crops, change the aspect, and tilt."""
+    scale, aspect = zoom ** uniform(count, -0.7, 1), zoom ** uniform(count, -0.4, 0.4)
+    degrees, slant = uniform(count, -30, 30), uniform(count, -0.6, 0.6)
+    if zoom == 1:  # After the draws, so that a seed gives the same views as it always has.
+        return torch.eye(3)
+    width, height = scale * aspect, scale / aspect
+    tilt = min(zoom - 1, 0.5)
+    return (
+        geometry.crop((1 - width) / 2, (1 - height) / 2, width, height)
+        @ geometry.rotation(degrees * tilt)
+        @ geometry.shear(slant * tilt, torch.zeros(count))
+    )
+
+
+def _restyle(images: Tensor, views: Views) -> Tensor:
+    return restyle(images, views.levels or 0, views.scratch or 0, bool(views.recolour))
+
+
+def _strong(images: Tensor, views: Views) -> Tensor:
+    count, side = len(images), images.shape[-1]
+    framing = _stretch(count, views.zoom or 1) @ _flip_and_shift(count, views)
+    magnitude = 1 if views.magnitude is None else views.magnitude
+    tones = 1 if views.tones is None else views.tones
+    images = rand_augment(images, framing, magnitude, tones, lambda warped: _restyle(warped, views))
+    square = uniform(count, 0, (views.cutout or 0) * side).round()
+    left, top = (torch.rand(2, count) * side - square / 2).round()
+    return geometry.cutout(images, left, top, square)
+
+
+def _contrastive(images: Tensor, views: Views, local: bool) -> Tensor:
+    count, side = len(images), images.shape[-1]
+    smallest = views.crop_area or 0.14
+    # At the default these are SwAV's ranges: 0.05 to 0.14 of the area, and 0.14 to 1.
+    area = uniform(count, smallest / 2.8, smallest) if local else uniform(count, smallest, 1)
+    aspect = (4 / 3) ** uniform(count, -1, 1)
+    width, height = (area * aspect).sqrt().clamp_max(1), (area / aspect).sqrt().clamp_max(1)
+    left, top = torch.rand(count) * (1 - width), torch.rand(count) * (1 - height)
+    matrices = geometry.crop(left, top, width, height) @ _flip(count, views)
+    fill = None
+    if views.zoom and views.zoom > 1:
+        matrices, fill = matrices @ _stretch(count, views.zoom), geometry.background(images)
+    images = geometry.warp(images, matrices, local_side(side) if local else side, fill)
+    images = _restyle(images, views)
+
+    jitter = chance(count, 0.8) * (2 * torch.rand(4, count) - 1) * views.jitter
+    images = colour.brightness(images, 1 + 0.8 * jitter[0])
+    images = colour.contrast(images, 1 + 0.8 * jitter[1])
+    if images.shape[1] == 3:
+        images = colour.hue(colour.saturation(images, 1 + 0.8 * jitter[2]), 0.2 * jitter[3])
+        apply_where(images, chance(count, 0.2), colour.greyscale)
+    if side >= SMALLEST_BLURRED_SIDE:
+        apply_where(images, chance(count, 0.5), colour.blur, uniform(count, 0.1, 2) * side / 224)
+    return images
+
+
+def _table_view(rows: Tensor, views: Views, strong: bool) -> Tensor:
+    """Noise in units of each column's spread; strong views also borrow cells from other rows."""
+    noise = torch.randn_like(rows) * rows.std(0, correction=0) * views.noise
+    if not strong:
+        return rows + noise / 4
+    if views.shrink:  # At 1, the augmentation of Garg et al.'s theory.
+        rows = rows * (1 - views.shrink * torch.rand_like(rows))
+    donors = torch.randint(len(rows), rows.shape, device=rows.device)
+    return torch.where(torch.rand_like(rows) < views.swap, rows.gather(0, donors), rows) + noise

@@ -1,0 +1,114 @@
+"""Scoring a model on labelled items. Nothing here ever feeds back into training."""
+
+import math
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from scipy import sparse
+
+from acclimate.data.domains import class_numbers
+from acclimate.data.items import Items
+from acclimate.data.tables import listing
+from acclimate.engine.inference import batch_size
+from acclimate.errors import AcclimateError
+from acclimate.modalities.images.attacks import Norm, survivors
+from acclimate.modalities.images.pixels import blocks
+from acclimate.models.model import Model, to_inputs
+from acclimate.pipeline.prediction import probabilities_of, readable_blocks
+from acclimate.runtime.progress import warn
+from acclimate.runtime.seeding import reseed
+
+CALIBRATION_BINS = 10
+LARGEST_CONFUSION = 1000
+ATTACK_STEPS, ATTACK_RESTARTS = 20, 2
+
+
+def _calibration(confidence: np.ndarray, correct: np.ndarray) -> list[dict[str, float]]:
+    bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+    return [
+        {
+            "confidence": float(confidence[bins == number].mean()),
+            "accuracy": float(correct[bins == number].mean()),
+            "count": int((bins == number).sum()),
+        }
+        for number in np.unique(bins)
+    ]
+
+
+def _true_classes(model: Model, items: Items) -> np.ndarray:
+    truth = class_numbers(items.known_labels, model.classes)
+    if unknown := sorted(set(items.known_labels[truth < 0])):
+        message = f"Classes of {items.name} that the model does not know: {listing(unknown)}."
+        if (truth < 0).all():
+            raise AcclimateError(f"{message} It knows {listing(model.classes, 10)}.")
+        warn(f"{message} Their {(truth < 0).sum()} items count as mistakes.")
+    return truth
+
+
+def score(model: Model, items: Items) -> dict[str, Any]:
+    """`confusion[i][j]` counts items of class i predicted as class j, in `classes` order."""
+    truth = _true_classes(model, items)
+    results = probabilities_of(model, items)
+    truth, predicted = truth[results.positions], results.values.argmax(1)
+    count, known = len(model.classes), truth >= 0
+    confusion = sparse.coo_array(
+        (np.ones(known.sum(), np.int64), (truth[known], predicted[known])), (count, count)
+    )
+    right = confusion.diagonal()
+    per_class = {
+        name: float(right[number] / total)
+        for number, (name, total) in enumerate(zip(model.classes, confusion.sum(1), strict=True))
+        if total
+    }
+    calibration = _calibration(results.values.max(1), predicted == truth)
+    gaps = sum(abs(b["confidence"] - b["accuracy"]) * b["count"] for b in calibration)
+    return {
+        "accuracy": float(np.mean(predicted == truth)),
+        "count": len(truth),
+        "balanced_accuracy": float(np.mean(list(per_class.values()) or [0])),
+        "per_class_accuracy": per_class,
+        "classes": list(model.classes),
+        "confusion": confusion.toarray().tolist() if count <= LARGEST_CONFUSION else [],
+        "calibration_error": gaps / len(truth),
+        "calibration": calibration,
+    }
+
+
+def check_attack(model: Model, attack: str | None, epsilon: float | None) -> None:
+    if (attack is None) != (epsilon is None):
+        raise AcclimateError("--attack and --epsilon go together, as in --attack l2 --epsilon 0.5.")
+    if attack is None or epsilon is None:
+        return
+    if attack not in get_args(Norm):
+        raise AcclimateError(f"Unknown attack {attack!r}. Choose l2 or linf.")
+    if not 0 <= epsilon < math.inf:
+        raise AcclimateError(f"--epsilon must be zero or more, not {epsilon:g}.")
+    if attack == "linf" and epsilon > 1:
+        raise AcclimateError(
+            f"--epsilon is in pixel units from 0 to 1; {epsilon:g}/255 is {epsilon / 255:.4f}."
+        )
+    if not model.takes_images:
+        raise AcclimateError("Attacks work on pixels, and this run's model takes tables.")
+
+
+def robust_accuracy(
+    model: Model,
+    items: Items,
+    norm: Norm,
+    epsilon: float,
+    steps: int = ATTACK_STEPS,
+    restarts: int = ATTACK_RESTARTS,
+) -> float:
+    truth = class_numbers(items.known_labels, model.classes)
+    held = total = 0
+    with torch.random.fork_rng(devices=[]):
+        reseed(model.device, "attack")
+        for index, rows in readable_blocks(model, items, "Attacking"):
+            total += len(index)
+            rows, labels = rows[truth[index] >= 0], truth[index][truth[index] >= 0]
+            for part in blocks(len(rows), batch_size(model)):
+                images = to_inputs(rows[part], model.device)
+                wanted = torch.from_numpy(labels[part]).to(model.device)
+                held += len(survivors(model, images, wanted, norm, epsilon, steps, restarts))
+    return held / total

@@ -1,0 +1,198 @@
+"""ERM, ST, CL and STOC over several seeds, on one shared pretraining (Garg et al. 2023)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from acclimate.data.domains import Domains, class_numbers
+from acclimate.data.items import Items
+from acclimate.engine import inference
+from acclimate.errors import AcclimateError, CollapseError
+from acclimate.models.model import Model
+from acclimate.pipeline.adapt import Job, load_for, plan_only
+from acclimate.pipeline.evaluate import score
+from acclimate.pipeline.prediction import features_of
+from acclimate.pipeline.stages import SOLVER_SOURCE_SAMPLE, Runner, source_sample
+from acclimate.recipe.schema import Recipe, build_recipe
+from acclimate.research.cells import Cell, open_study, require_seeds, summarise, write_tables
+from acclimate.runtime import distributed
+from acclimate.runtime.progress import warn
+from acclimate.stages.base import Contrastive, Stage
+from acclimate.stages.solved.logistic import cross_validated, fit_logistic, logistic_probabilities
+from acclimate.stages.trained.fixmatch import FixMatchConfig
+from acclimate.storage.files import atomic_path, write_text
+
+ORACLE_FOLDS = 5
+Stages = tuple[Stage, ...]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    job: Job
+    test: Items
+    seeds: int = 3
+    ablation: bool = False
+    probes: bool = False
+    learning_rates: Sequence[float] = ()
+    weight_decays: Sequence[float] = ()
+    holdout: Items | None = None
+    """Labelled source items for the search, in place of the recipe's own validation split."""
+
+
+def variants(recipe: Recipe, ablation: bool) -> dict[str, Stages]:
+    """All are cut from one STOC recipe, so they share its network, views and lengths."""
+    match recipe.stages:
+        case (Contrastive() as pretrain, FixMatchConfig() as self_train):
+            supervised = recipe.baseline[-1].model_copy(
+                update={"name": "train", "steps": self_train.steps}
+            )
+        case _:
+            raise AcclimateError("compare needs a recipe of one contrastive stage, then fixmatch.")
+    found: dict[str, Stages] = {
+        "ERM": (supervised,),
+        "ST": (self_train,),
+        "CL": (pretrain, supervised),
+        "STOC": (pretrain, self_train),
+    }
+    if ablation:
+        blind = pretrain.model_copy(update={"pool": "source"})
+        found |= {
+            "CL (source only)": (blind, supervised),
+            "STOC (source only)": (blind, self_train),
+        }
+    return found
+
+
+def _tuned(stages: Stages, settings: dict[str, float]) -> Stages:
+    return (*stages[:-1], stages[-1].model_copy(update=settings))
+
+
+def _probes(model: Model, domains: Domains, test: Items) -> Cell:
+    """Two linear heads on the frozen encoder, both scored on the test items."""
+    source, classes = source_sample(domains.source, SOLVER_SOURCE_SAMPLE, 0), len(model.classes)
+    head = fit_logistic(inference.embed(model, source.pool), source.labels, classes)
+    seen = features_of(model, test)
+    truth = class_numbers(test.known_labels[seen.positions], model.classes)
+    known = truth >= 0
+    oracle = cross_validated(seen.values[known], truth[known], classes, ORACLE_FOLDS)
+    return {
+        "source probe": float(
+            np.mean(logistic_probabilities(head, seen.values).argmax(1) == truth)
+        ),
+        "oracle probe": float(np.sum(oracle.argmax(1) == truth[known]) / len(truth)),
+    }
+
+
+class _Experiment:
+    def __init__(self, study: Comparison, recipe: Recipe, store: Path) -> None:
+        self.study, self.recipe, self.store = study, recipe, store
+        self.loaded = lru_cache(1)(self._load)
+
+    def _load(self, seed: int) -> tuple[Runner, Model, Domains]:
+        recipe = self.recipe.model_copy(update={"seed": self.recipe.seed + seed})
+        data, model = load_for(self.study.job, recipe)
+        return Runner(recipe, self.store), model, data.domains
+
+    def _scored(self, stages: Stages, seed: int, measure: Callable[[Model, Domains], Cell]) -> Cell:
+        runner, model, domains = self.loaded(seed)
+        try:
+            return measure(runner.run(model, stages, domains).model, domains)
+        except CollapseError as error:
+            warn(str(error))
+            return {}
+
+    def accuracy(self, stages: Stages, seed: int) -> Cell:
+        test = self.study.test
+        return self._scored(
+            stages, seed, lambda model, _: {"accuracy": score(model, test)["accuracy"]}
+        )
+
+    def probes(self, stages: Stages, seed: int) -> Cell:
+        return self._scored(stages, seed, partial(_probes, test=self.study.test))
+
+    def _held_out(self, model: Model, domains: Domains) -> Cell:
+        if self.study.holdout:
+            return {"held_out": score(model, self.study.holdout)["accuracy"]}
+        if not len(domains.validation):
+            raise AcclimateError(
+                "The search needs held-out source items. Raise --set validation=0.2."
+            )
+        guesses = inference.probabilities(model, domains.validation.pool).argmax(1)
+        return {"held_out": float(np.mean(guesses == domains.validation.labels))}
+
+    def search(self, stages: Stages) -> Cell:
+        """The last stage's best settings on the first seed, by source hold-out accuracy alone."""
+        grid = {
+            "learning_rate": self.study.learning_rates,
+            "weight_decay": self.study.weight_decays,
+        }
+        grid = {key: values for key, values in grid.items() if values}
+        trials = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+        scores = [
+            self._scored(_tuned(stages, t), 0, self._held_out).get("held_out", -1) for t in trials
+        ]
+        return {"best": trials[int(np.argmax(scores))], "trials": trials, "held_out": scores}
+
+
+def _draw(results: pd.DataFrame, path: Path) -> None:
+    scores = results.drop(columns="seed").set_index("recipe").astype(float) * 100
+    names = list(dict.fromkeys(scores.index))
+    figure = Figure((1.5 + 1.1 * len(names), 3.6), layout="constrained")
+    axes = figure.subplots()
+    for place, (column, marker) in enumerate(zip(scores, "os^", strict=False)):
+        groups = scores[column].groupby(level=0)
+        x = np.arange(len(names)) + 0.2 * (place - (scores.shape[1] - 1) / 2)
+        spreads = groups.std()[names].fillna(0)
+        axes.errorbar(x, groups.mean()[names], spreads, fmt=marker, capsize=3, label=column)
+    axes.set_xticks(range(len(names)), [name.replace(" (", "\n(") for name in names])
+    axes.set(ylabel="Test accuracy (%), mean ± deviation", xlim=(-0.5, len(names) - 0.5))
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend()
+    with atomic_path(path) as scratch:
+        figure.savefig(scratch, dpi=110)
+
+
+def run_comparison(study: Comparison, out: Path) -> pd.DataFrame:
+    """A row for each recipe and seed. More seeds, probes or the ablation can be added later."""
+    require_seeds(study.seeds)
+    if min([*study.learning_rates, 1]) <= 0 or min([*study.weight_decays, 0]) < 0:
+        raise AcclimateError("Learning rates must be positive, and weight decays zero or more.")
+    searching = bool(study.learning_rates or study.weight_decays)
+    job = study.job
+    if searching and not study.holdout:
+        job = replace(job, overrides={"validation": 0.2, **job.overrides})
+    planned = plan_only(job)
+    variants(planned, study.ablation)
+    settings: dict[str, Any] = job.settings() | {
+        "search": [study.learning_rates, study.weight_decays]
+    }
+    with open_study(out, settings, job.task.by_role | {"test": study.test}) as cells:
+        recipe = build_recipe(cells.get("plan", lambda: {"recipe": planned.draft()})["recipe"])
+        experiment, rows = _Experiment(study, recipe, cells.store), []
+        for seed, (name, stages) in product(
+            range(study.seeds), variants(recipe, study.ablation).items()
+        ):
+            if searching:
+                best = cells.get(f"{name}, search", partial(experiment.search, stages))["best"]
+                stages = _tuned(stages, best)
+            cell = cells.get(f"{name}, seed {seed}", partial(experiment.accuracy, stages, seed))
+            columns = ["accuracy"]
+            if study.probes:
+                cell |= cells.get(
+                    f"{name}, seed {seed}, probes", partial(experiment.probes, stages, seed)
+                )
+                columns += ["source probe", "oracle probe"]
+            rows.append({"recipe": name, "seed": seed} | {key: cell.get(key) for key in columns})
+        results = pd.DataFrame(rows)
+        if distributed.is_writer():
+            write_text(out / "recipe.toml", recipe.to_toml())
+            write_tables(out, results, summarise(results, ["recipe"]))
+            _draw(results, out / "figure.png")
+    return results

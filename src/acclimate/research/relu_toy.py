@@ -1,0 +1,99 @@
+"""The first paper's toy model with a one-hidden-layer ReLU encoder, on the table pipeline."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from acclimate.data.inputs import read
+from acclimate.data.task import Task
+from acclimate.errors import CollapseError
+from acclimate.models.model import Model
+from acclimate.pipeline.evaluate import score
+from acclimate.pipeline.fit import starting_model
+from acclimate.pipeline.stages import Runner
+from acclimate.recipe.schema import Recipe, build_recipe
+from acclimate.runtime.progress import silenced
+from acclimate.stages.base import Stage
+from acclimate.theory import ShiftModel, sample_domains
+from acclimate.theory.studies.result import Bars, Row, Study, seed_range, spreads
+
+POINTS, LABELS_WITHOUT_SHIFT = 2000, 100
+WIDTH = 500
+CHANCE = 0.5
+STEP = {"batch_size": 128, "learning_rate": 0.01, "weight_decay": 0.05}
+PRETRAIN = STEP | {
+    "method": "barlow", "steps": 200, "projector_layers": 1, "projection": 10,
+    "off_diagonal_weight": 1,
+}  # fmt: skip
+ERM = STEP | {"method": "erm", "steps": 60, "view": "plain"}
+PROBE = ERM | {"freeze_encoder": True}
+FIXMATCH = STEP | {
+    "method": "fixmatch", "steps": 100, "pool": "target", "unlabelled_ratio": 1, "balance": 0,
+}  # fmt: skip
+PLAIN = FIXMATCH | {"threshold": 0, "source_weight": 0, "view": "plain"}
+"""Self-training as in the theory: every pseudo-label counts, and nothing else does."""
+
+METHODS: dict[str, list[dict[str, Any]]] = {
+    "ERM": [ERM],
+    "ST, plain": [ERM, PLAIN],
+    "ST, with the labelled loss": [ERM, PLAIN | {"source_weight": 1}],
+    "CL, frozen": [PRETRAIN, PROBE],
+    "STOC, frozen, plain": [PRETRAIN, PROBE, PLAIN | {"freeze_encoder": True}],
+    "STOC, fine-tuned, plain": [PRETRAIN, PROBE, PLAIN],
+    "STOC, fine-tuned, FixMatch": [PRETRAIN, PROBE, FIXMATCH],
+}
+
+
+def _recipe(stages: list[dict[str, Any]], seed: int) -> Recipe:
+    network = {"backbone": "mlp", "width": WIDTH, "depth": 1, "pretrained": False}
+    views = {"swap": 0, "noise": 0, "shrink": 1}
+    return build_recipe({**network, "seed": seed, "views": views, "stages": stages})
+
+
+def _accuracies(toy: ShiftModel, shift: bool, scaled: bool, seed: int) -> dict[str, float]:
+    source, labels, target, truth = sample_domains(toy, 3 * POINTS, seed)
+    unlabelled, test, spare = np.split(np.arange(3 * POINTS), 3)
+    few = spare[:LABELS_WITHOUT_SHIFT]
+    labelled = (source[:POINTS], labels[:POINTS]) if shift else (target[few], truth[few])
+    task, recipe = Task.read(labelled, target[unlabelled]), _recipe([ERM], seed)
+    domains = task.load(task.table_format, 0, seed).domains
+    start = starting_model(recipe, task.table_format, domains, torch.device("cpu"))
+    if not scaled:  # Scaling widens the small margin that the toy model is about.
+        start.mean.zero_()
+        start.deviation.fill_(1)
+
+    @cache
+    def trained(stages: tuple[Stage, ...]) -> Model:
+        if not stages:
+            return start
+        return Runner(recipe).run(trained(stages[:-1]), stages[-1:], domains).model
+
+    scored = read((target[test], truth[test]), labelled=True)
+    accuracies = {}
+    for name, stages in METHODS.items():
+        try:
+            accuracies[name] = score(trained(_recipe(stages, seed).stages), scored)["accuracy"]
+        except CollapseError:
+            accuracies[name] = CHANCE
+    return accuracies
+
+
+def relu_study(toy: ShiftModel, scaled: bool, seeds: int) -> Study:
+    with silenced():
+        results = {
+            setting: spreads([_accuracies(toy, shift, scaled, seed) for seed in seed_range(seeds)])
+            for setting, shift in (("under shift", True), ("no shift", False))
+        }
+    rows: list[Row] = [
+        {"method": name, **{setting: cells[name] for setting, cells in results.items()}}
+        for name in METHODS
+    ]
+    panels = [Bars(setting, cells, "target accuracy") for setting, cells in results.items()]
+    return Study(
+        f"A ReLU encoder of width {WIDTH}: target accuracy, {seeds} seeds",
+        rows,
+        panels,
+        ["A run that collapses to one class counts as chance."],
+    )

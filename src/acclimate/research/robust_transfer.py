@@ -1,0 +1,143 @@
+"""The second paper's grid: plain or adversarial, by amount of pseudo-labels, by new task."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from acclimate.data.inputs import read
+from acclimate.data.items import Items
+from acclimate.data.task import Task
+from acclimate.errors import AcclimateError
+from acclimate.models.model import Model
+from acclimate.pipeline.adapt import Job, load_for, plan_only
+from acclimate.pipeline.evaluate import score
+from acclimate.pipeline.stages import Runner
+from acclimate.pipeline.transfer import for_new_task
+from acclimate.recipe.schema import Recipe, build_recipe
+from acclimate.research import published
+from acclimate.research.cells import (
+    Cell,
+    open_study,
+    require_seeds,
+    split_labelled,
+    summarise,
+    write_tables,
+)
+from acclimate.research.transfer_tasks import SHRUNK_SIDE, TORCHVISION_TASKS, read_task
+from acclimate.runtime import distributed
+from acclimate.stages.base import Stage, Training
+from acclimate.stages.solved.pseudo_label import PseudoLabelConfig
+from acclimate.stages.trained.adversarial import AdversarialConfig
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Without `source` it is the paper's own: ImageNet under `root`, at full scale."""
+
+    root: Path | None = None
+    source: Path | None = None
+    tasks: Sequence[str] = ()
+    recipe: str | None = None
+    percents: Sequence[float] = published.PERCENTS
+    label_fraction: float = 0.1
+    scale: float = 1
+    seeds: int = 1
+
+
+def _source(grid: Grid) -> Items:
+    if grid.source:
+        return read(grid.source, labelled=True)
+    if grid.root is None or not (grid.root / "imagenet" / "train").is_dir():
+        raise AcclimateError(
+            "--root should hold imagenet/train/<wnid>/ (ILSVRC 2012, from image-net.org) and the "
+            "new tasks as torchvision downloads them. For other data, give --source and --task."
+        )
+    return read(grid.root / "imagenet" / "train", labelled=True)
+
+
+def _scaled(stage: Stage, scale: float) -> Stage:
+    if not isinstance(stage, Training):
+        return stage
+    return stage.model_copy(update={"steps": math.ceil(scale * stage.length)})
+
+
+def _cell_stages(recipe: Recipe, training: str, percent: float, grid: Grid) -> tuple[Stage, ...]:
+    """`recipe` is resolved for the largest percent."""
+    match recipe.stages:
+        case (*teacher, PseudoLabelConfig() as label, AdversarialConfig() as student):
+            pass
+        case _:
+            raise AcclimateError(
+                "The grid needs a recipe that ends with pseudo-label, then adversarial."
+            )
+    if training == "plain":
+        student = student.model_copy(update={"epsilon": 0.0})
+    # A length in epochs shrinks with the data; one in steps is the same for every cell.
+    share = (100 + percent) / (100 + max(grid.percents)) if student.epochs else 1
+    stages = (*teacher, label.model_copy(update={"percent": percent}), _scaled(student, share))
+    return tuple(_scaled(stage, grid.scale) for stage in stages)
+
+
+def _transfer(encoder: Model, train: Items, test: Items, grid: Grid) -> Cell:
+    task, side = Task((train,), None), encoder.layout.shape[0]
+    model = for_new_task(copy.deepcopy(encoder), task, SHRUNK_SIDE if side > SHRUNK_SIDE else None)
+    job = Job(task, "transfer" if grid.source else "transfer-sgd", start=model)
+    recipe = plan_only(job)
+    data, model = load_for(job, recipe)
+    stages = tuple(_scaled(stage, grid.scale) for stage in recipe.stages)
+    return {
+        "accuracy": score(Runner(recipe).run(model, stages, data.domains).model, test)["accuracy"]
+    }
+
+
+def run_grid(grid: Grid, out: Path, overrides: Mapping[str, Any]) -> pd.DataFrame:
+    require_seeds(grid.seeds)
+    if min(grid.percents) < 0:
+        raise AcclimateError("--percents must be zero or more.")
+    labelled, pool = split_labelled(_source(grid), grid.label_fraction, "labels")
+    tasks = {
+        Path(name).name: read_task(name, grid.root) for name in grid.tasks or TORCHVISION_TASKS
+    }
+    job = Job(
+        Task((labelled,), read(pool, labelled=False) if len(pool) else None),
+        grid.recipe or ("pseudo-robust" if grid.source else "robust-imagenet"),
+        {"validation": 0, **overrides, "pseudo-label.percent": max(grid.percents)},
+    )
+    planned = plan_only(job)
+    _cell_stages(planned, "plain", 0, grid)
+    with open_study(out, job.settings() | {"scale": grid.scale}, job.task.by_role) as cells:
+        recipe = build_recipe(cells.get("plan", lambda: {"recipe": planned.draft()})["recipe"])
+        load = lru_cache(1)(lambda seed: load_for(job, recipe.model_copy(update={"seed": seed})))
+
+        @lru_cache(1)
+        def encoder(seed: int, training: str, percent: float) -> Model:
+            data, model = load(seed)
+            runner = Runner(recipe.model_copy(update={"seed": seed}), cells.store)
+            return runner.run(
+                model, _cell_stages(recipe, training, percent, grid), data.domains
+            ).model
+
+        def compute(task: str, *cell: Any) -> Cell:
+            return _transfer(encoder(*cell), *tasks[task], grid)
+
+        rows = []
+        for seed, training, percent, task in product(
+            range(grid.seeds), ("plain", "adversarial"), grid.percents, tasks
+        ):
+            content = "".join(items.fingerprint()[:4] for items in tasks[task])
+            name = f"{training} +{percent:g}%, seed {seed}, {task} {content}"
+            cell = cells.get(name, partial(compute, task, seed, training, percent))
+            rows.append((task, training, percent, seed, cell["accuracy"]))
+        keys = ["task", "training", "pseudo-labels %"]
+        results = pd.DataFrame(rows, columns=[*keys, "seed", "accuracy"])
+        table = summarise(results.sort_values("task", kind="stable"), keys)
+        table["published"] = [published.transfer_accuracy(*row) for row in table[keys].to_numpy()]
+        distributed.on_writer(lambda: write_tables(out, results, table))
+    return table

@@ -1,0 +1,1 @@
+"""Ranks, seeds, progress and settings."""

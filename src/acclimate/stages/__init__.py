@@ -1,0 +1,1 @@
+"""The steps of a recipe: trained on the one loop, or solved."""

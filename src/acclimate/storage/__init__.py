@@ -1,0 +1,1 @@
+"""Run folders, and the files and caches that are kept on disk."""

@@ -1,0 +1,51 @@
+"""Tensors and JSON notes in one checksummed safetensors file. Nothing is ever unpickled."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from acclimate.errors import AcclimateError
+from acclimate.storage.files import FORMAT_VERSION, check_version, write_bytes
+
+
+def digest(tensors: Mapping[str, Tensor], notes: str = "") -> str:
+    hashed = hashlib.sha256(notes.encode())
+    for name in sorted(tensors):
+        hashed.update(name.encode())
+        hashed.update(
+            tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        )
+    return hashed.hexdigest()
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
+    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    text = json.dumps(notes)
+    header = {"format_version": str(FORMAT_VERSION), "notes": text, "sha256": digest(plain, text)}
+    write_bytes(path, safetensors.torch.save(plain, header))
+
+
+def load_tensors(path: Path, remedy: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = file.metadata()
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        version = int(header["format_version"])
+        intact = version != FORMAT_VERSION or header["sha256"] == digest(tensors, header["notes"])
+    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):
+        intact = False
+    if not intact:
+        raise AcclimateError(f"{path} is missing or damaged. {remedy}")
+    check_version(version, path)
+    return tensors, json.loads(header["notes"])
+
+
+def section(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
