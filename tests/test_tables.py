@@ -156,3 +156,8 @@ def test_awkward_data_works(case, recipe):
 def test_too_many_classes_are_refused():
     with pytest.raises(AcclimateError, match="10,001 classes"):
         acclimate.adapt((np.zeros((10_001, 2)), np.arange(10_001)), np.zeros((5, 2)))
+
+
+def test_a_code_among_numbers_makes_them_all_categories():
+    frame = pd.DataFrame({"diagnosis": ["428", "250.02", "428", "414", "V56"]})
+    assert learn_format(frame, "t").columns[0].categories == ("250.02", "414", "428", "v56")

@@ -18,6 +18,7 @@ _IDENTIFIER_NAME = re.compile(r"^(|unnamed: \d+|index|key|row|uuid)$|(^|[\W_])id
 _DRESSED_NUMBER = (
     r"[-+\u2212(]?[$€£]?\s?[-\u2212]?\d[\d.,'\s\u00a0\u202f]*(?:[eE][-+]?\d+)?\s?[%$€£)-]?"
 )
+_CODE = r"[a-z]{1,3}\d+(?:\.\d+)?"
 
 
 class Column(Settings):
@@ -84,8 +85,9 @@ def learn_format(frame: pd.DataFrame, table: str) -> TableFormat:
     for name, cells in frame.items():
         values, words = _numbers(cells)
         present = values[np.isfinite(values)]
-        if len(words) and (
-            len(present) > 2 * len(words) or _text(words).str.fullmatch(_DRESSED_NUMBER).all()
+        text = _text(words)
+        if not text.str.fullmatch(_CODE).all() and (
+            len(present) > 2 * len(words) or text.str.fullmatch(_DRESSED_NUMBER).all()
         ):
             raise _not_a_number(name, table, words)
         if _is_identifier(name, _text(cells) if len(words) else values):
