@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -6,8 +7,10 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
-from acclimate.verdict.audit import allocate, draw, intervals
+import acclimate
+from acclimate.verdict.audit import Stratum, accuracy_interval, allocate, draw, intervals
 
 
 @given(st.integers(2, 200), st.integers(0, 300), st.integers(0, 300))
@@ -41,6 +44,27 @@ def test_intervals_cover_the_truth(before, after):
     ]
 
 
+@pytest.mark.parametrize("hits", [0, 3, 25, 49, 50])
+def test_one_stratum_gives_clopper_and_pearsons_interval(hits):
+    found = accuracy_interval([Stratum(200_000, np.arange(50) < hits)])
+    exact = stats.binomtest(hits, 50).proportion_ci()
+    assert (found.low, found.high) == pytest.approx((exact.low, exact.high), abs=1e-4)
+
+
+def test_neither_end_of_the_interval_misses_more_often_than_stated():
+    """Summed over every possible sample, for every true number of hits."""
+    found = [accuracy_interval([Stratum(400, np.arange(20) < hits)]) for hits in range(21)]
+    real = np.arange(401)[:, None]
+    chances = stats.hypergeom.pmf(np.arange(21), 400, real, 20)
+    assert (chances * (real / 400 < [i.low - 1e-9 for i in found])).sum(1).max() <= 0.025
+    assert (chances * (real / 400 > [i.high + 1e-9 for i in found])).sum(1).max() <= 0.025
+
+
+def filled(sheet, target):
+    ids = pd.read_csv(sheet)["id"]
+    return pd.DataFrame({"id": ids, "label": pd.read_csv(target)["label"][ids].to_numpy()})
+
+
 @pytest.fixture
 def audited(cli, table_run, tables, tmp_path):
     """A run with a drawn sample, and that sample's true labels."""
@@ -48,7 +72,7 @@ def audited(cli, table_run, tables, tmp_path):
     cli("audit", run, "--size", 40, ok=True)
     sheet = pd.read_csv(run / "audit.csv")
     assert list(sheet) == ["id", "label"] and len(sheet) == 40 and sheet["label"].isna().all()
-    return run, sheet.assign(label=pd.read_csv(tables[1])["label"][sheet["id"]].to_numpy())
+    return run, filled(run / "audit.csv", tables[1])
 
 
 def test_labels_update_the_verdict_and_the_report(cli, audited):
@@ -60,7 +84,9 @@ def test_labels_update_the_verdict_and_the_report(cli, audited):
     assert result["accuracy_interval"][0] < result["accuracy"] == 1
     summary = json.loads((run / "summary.json").read_text())
     assert (summary["verdict"], summary["estimated_accuracy"]) == ("helped", 1)
-    assert "By your 40 labels" in (run / "report.html").read_text()
+    report = (run / "report.html").read_text()
+    assert "Measured accuracy on the target, by your 40 labels" in report
+    assert "The source-only model measures" in report and "Estimated accuracy" not in report
     cli("audit", run, "--size", 10).refused("already holds labels")
 
 
@@ -84,3 +110,86 @@ def test_faulty_sheets_are_explained(cli, audited, tmp_path):
         cli("audit", run, "--labels", tmp_path / "a.csv").refused(phrase)
     answers[:30].to_csv(tmp_path / "a.csv", index=False)
     assert "10 of the 40" in cli("audit", run, "--labels", tmp_path / "a.csv", ok=True).err
+
+
+def test_a_larger_sample_keeps_the_labels_given(cli, audited, tables, tmp_path):
+    run, answers = audited
+    acclimate.audit(run, labels=answers[:25])
+    answers.assign(label=answers["label"].where(answers.index >= 25)).to_csv(
+        run / "audit.csv", index=False
+    )  # Typed in, but never scored.
+    assert "30 are left" in cli("audit", run, "--size", 70, ok=True).out
+    pd.testing.assert_frame_equal(pd.read_csv(run / "audit.csv")[:40], answers, check_dtype=False)
+    result = acclimate.audit(run, labels=filled(run / "audit.csv", tables[1])[40:])
+    assert (result["labelled"], result["remaining"]) == (70, 0)
+
+    acclimate.audit(run, labels=answers[:7].assign(label="(other)"))  # A correction lasts.
+    acclimate.audit(run, size=71)
+    result = cli("audit", run, "--labels", run / "audit.csv", ok=True)
+    assert "is (other)" in result.out and "Labels stored in the run: 70" in result.out
+
+
+def test_another_runs_sheet_is_refused(cli, audited, tmp_path):
+    run, answers = audited
+    other = shutil.copytree(run, tmp_path / "other")
+    record = json.loads((other / "run.json").read_text())
+    record["data"]["target"] = "0123"
+    (other / "run.json").write_text(json.dumps(record))
+    answers.to_csv(other / "audit.csv", index=False)
+    answers.assign(target="data-0123").to_csv(tmp_path / "saved.csv", index=False)
+    answers.assign(id=(answers["id"] + 1) % 200).to_csv(tmp_path / "copied.csv", index=False)
+    for sheet in (other / "audit.csv", tmp_path / "saved.csv", tmp_path / "copied.csv"):
+        cli("audit", run, "--labels", sheet).refused("another run")
+    assert not json.loads((run / "labels.json").read_text())["labels"]
+
+
+def test_three_labels_are_called_too_few(cli, audited, tmp_path):
+    run, answers = audited
+    before = json.loads((run / "summary.json").read_text())
+    answers[:3].to_csv(tmp_path / "a.csv", index=False)
+    out = cli("audit", run, "--labels", tmp_path / "a.csv", ok=True).out
+    assert "too few" in out and "%" not in out
+    assert before.items() <= json.loads((run / "summary.json").read_text()).items()
+    assert "too few" in (run / "report.html").read_text()
+
+
+def test_teaching_items_stay_apart_from_the_sample_that_measures(cli, audited, tables):
+    run, _ = audited
+    cli("audit", run, "--teach", "--size", 20, ok=True)
+    taught = filled(run / "teach.csv", tables[1])
+    assert taught["id"].nunique() == 20 and taught["label"].nunique() == 4
+    assert acclimate.audit(run, labels=taught) == {"labelled": 0, "stored": 20, "remaining": 40}
+    assert acclimate.audit(run, size=30, teach=True)["remaining"] == 10
+    acclimate.audit(run, size=90)
+    answers = filled(run / "audit.csv", tables[1])
+    assert not set(answers["id"]) & set(pd.read_csv(run / "teach.csv")["id"])
+    assert acclimate.audit(run, labels=answers)["labelled"] == 90
+
+
+def test_the_headline_gives_no_figure_that_it_cannot_back(table_run, tmp_path, capsys):
+    from acclimate.cli.printing import print_closing_summary
+
+    summary = acclimate.load(table_run).summary | {"estimated_accuracy": 0.77, "choice": "Why."}
+    print_closing_summary(table_run, summary | {"estimated_interval": [0.7, 0.9]})
+    out = capsys.readouterr().out
+    assert "Why.\nEstimated accuracy on the target: 77%" in out and "The source-only model" in out
+    print_closing_summary(
+        table_run, summary | {"estimated_interval": [0.5, 0.9], "verdict": "unsure"}
+    )
+    out = capsys.readouterr().out
+    assert "cannot be told without labels" in out and "target: 77%" not in out
+    assert "50 labels would measure the accuracy to within" in out
+
+
+def test_printed_steps_work_when_pasted(cli, table_run, tables, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = shutil.copytree(table_run, tmp_path / "it's my run")
+
+    def paste(out):
+        lines = [shlex.split(line) for line in out.splitlines() if line.startswith("    accl")]
+        return [cli(*words[1:], ok=True).out for words in lines if words[1] != "export"]
+
+    drawn, _ = paste(cli("adapt", *tables, "--out", run, ok=True).out)
+    filled(run / "audit.csv", tables[1]).to_csv(run / "audit.csv", index=False)
+    (scored,) = paste(drawn)
+    assert paste(scored) and (tmp_path / "predictions.csv").exists()

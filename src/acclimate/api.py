@@ -129,14 +129,25 @@ def check(
 
 
 def audit(
-    run: PathLike, *, size: int | None = None, labels: PathLike | None = None
+    run: PathLike,
+    *,
+    size: int | None = None,
+    labels: PathLike | pd.DataFrame | None = None,
+    teach: bool = False,
 ) -> dict[str, Any]:
-    """Draw `size` target items to label (50 by default), or score the filled-in `labels` file."""
+    """Draw `size` target items to label (50 by default), or store and score filled-in `labels`.
+
+    With `teach` the items are those most worth training on, which measure nothing.
+    """
     if labels is None:
-        return draw_sample(Run(Path(run)), 50 if size is None else size)
+        return draw_sample(Run(Path(run)), 50 if size is None else size, teach)
     if size is not None:
         raise AcclimateError("Give --size to draw a sample, or --labels to score one, not both.")
-    return score_labels(Run(Path(run)), Path(labels))
+    return score_labels(Run(Path(run)), _sheet(labels))
+
+
+def _sheet(labels: PathLike | pd.DataFrame) -> Path | pd.DataFrame:
+    return labels if isinstance(labels, pd.DataFrame) else Path(labels)
 
 
 def compare(

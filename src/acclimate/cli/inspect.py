@@ -1,14 +1,14 @@
 """Commands that look at data or at a run's claims: check and audit."""
 
 import json
-import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from acclimate.cli import options
-from acclimate.cli.printing import print_table
+from acclimate.cli.printing import print_steps, print_table
+from acclimate.runtime.shell import command
 
 DUPLICATES = {
     "source": "within the source",
@@ -70,27 +70,57 @@ def check(
         _print_findings(findings)
 
 
+def _print_sample(run: Path, result: dict[str, Any]) -> None:
+    sheet, done = Path(result["sheet"]), result["size"] - result["remaining"]
+    left = f" {done} have a label already, so {result['remaining']} are left to do." if done else ""
+    print(f"Drew {result['size']} items.{left}")
+    if result["page"]:
+        print(f"To label them by click or key, open {result['page']}, which says how to go on.")
+    print(f"{'Or fill' if result['page'] else 'Fill'} in the label column of {sheet}, then:")
+    print(f"    {command('audit', run, '--labels', sheet)}")
+
+
+def _print_measurement(folder: Path, result: dict[str, Any]) -> None:
+    from acclimate.report.headline import audit_notes, measurement
+    from acclimate.report.steps import labelling_steps
+    from acclimate.storage.run import Run
+
+    run = Run(folder)
+    summary = run.summary()
+    if not result["labelled"]:
+        print("These labels were picked to teach, not at random, so they measure nothing.")
+    elif result["too_few"]:
+        print(*result["reasons"])
+    else:
+        print("\n  - ".join([f"Verdict: {result['verdict']}", *result["reasons"]]))
+        print(measurement(result), *audit_notes(summary, result), sep="\n")
+        print(f"Updated {run / 'summary.json'} and {run / 'report.html'}.")
+    print(f"Labels stored in the run: {result['stored']}.")
+    print_steps(labelling_steps(run, summary))
+
+
 def audit(
     run: options.RunFolder,
     size: Annotated[
-        int | None, typer.Option(help="Draw this many items to label; 50 by default.")
+        int | None,
+        typer.Option(help="Draw this many items to label, counting earlier ones; 50 by default."),
     ] = None,
-    labels: Annotated[Path | None, typer.Option(help="Score the filled-in audit.csv.")] = None,
+    labels: Annotated[
+        Path | None, typer.Option(help="Store and score the filled-in audit.csv or teach.csv.")
+    ] = None,
+    teach: Annotated[
+        bool,
+        typer.Option("--teach", help="Pick the items most worth training on, into teach.csv."),
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure the gain and the accuracy by labelling a few dozen target items."""
     from acclimate import api
 
-    result = api.audit(run, size=size, labels=labels)
+    result = api.audit(run, size=size, labels=labels, teach=teach)
     if as_json:
         print(json.dumps(result))
     elif labels:
-        low, high = result["accuracy_interval"]
-        print("\n  - ".join([f"Verdict: {result['verdict']}", *result["reasons"]]))
-        print(f"Accuracy: {result['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})")
-        print(f"Updated {run / 'summary.json'} and {run / 'report.html'}.")
+        _print_measurement(run, result)
     else:
-        print(f"Drew {result['size']} items. Fill in the label column of {result['sheet']}")
-        if result["page"]:
-            print(f"or open {result['page']} to label them by click or key and save the same file.")
-        print(f"Then: {shlex.join(['acclimate', 'audit', str(run), '--labels', result['sheet']])}")
+        _print_sample(run, result)

@@ -1,15 +1,17 @@
 """What commands print on stdout."""
 
 import os
-import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from acclimate.report.steps import Step
 
 
 def print_table(
@@ -24,19 +26,28 @@ def print_table(
     Console(width=None if console.is_terminal else 200).print(table)
 
 
+def print_steps(steps: Iterable["Step"]) -> None:
+    print("Next:")
+    for step in steps:
+        print(f"  {step.purpose}:\n    {step.command}")
+
+
 def print_closing_summary(folder: Path, summary: dict[str, Any]) -> None:
+    from acclimate.report.headline import headline
+    from acclimate.report.steps import labelling_steps, using_steps
+    from acclimate.storage.run import Run
+
     if os.environ.get("RANK", "0") != "0":
         return
-    low, high = summary["estimated_interval"]
-    accuracy = f"{summary['estimated_accuracy']:.0%} ({low:.0%} to {high:.0%})"
-    run, has_target = shlex.quote(str(folder)), summary["counts"]["target"] > 0
-    lines = [f"Accuracy on held-out labelled data: {accuracy}"]
+    run, has_target = Run(folder), summary["counts"]["target"] > 0
+    top = headline(run, summary)
+    lines = [*map(str, top.figures), *top.notes]
     if has_target:
-        delivered = "adapted" if summary["delivered"] == "adapted" else "source-only"
         lines = [
             f"Verdict: {summary['verdict']}",
             *(f"  - {reason}" for reason in summary["reasons"]),
-            f"Delivering the {delivered} model. Estimated target accuracy: {accuracy}",
+            *filter(None, [top.settles, top.choice]),
+            *lines,
             summary["assumptions"],
         ]
     lines += [
@@ -44,12 +55,8 @@ def print_closing_summary(folder: Path, summary: dict[str, Any]) -> None:
         f"Wrote {folder}:",
         *["  predictions.csv  a label for every target item"] * has_target,
         "  report.html      the results, to open in a browser",
-        "  recipe.toml      the settings, which reproduce the run",
+        *["  recipe.toml      the settings, which reproduce the run"] * ("update" not in summary),
         "  models/          the trained weights",
-        "Next:",
-        *[f"  acclimate audit {run} --size 50"] * has_target,
-        f"  acclimate predict {run} NEW_DATA --out predictions.csv",
-        f"  acclimate evaluate {run} LABELLED_DATA",
-        f"  acclimate export {run} --out model.onnx",
     ]
     print("\n" + "\n".join(lines))
+    print_steps([*labelling_steps(run, summary), *using_steps(run)])

@@ -8,6 +8,7 @@ import typer
 from acclimate.cli import options
 from acclimate.cli.printing import print_closing_summary, print_table
 from acclimate.errors import AcclimateError
+from acclimate.runtime.shell import command
 
 Out = Annotated[Path, typer.Option(help="The run's folder. Repeat a command to resume it.")]
 
@@ -137,4 +138,4 @@ def demo(
         print_closing_summary(out, summary)
     else:
         print(f"\nWithout those labels, auto's verdict was {summary['verdict']!r}.")
-        print("Next: acclimate adapt SOURCE TARGET --out RUN")
+        print(f"To adapt to your own data, see: {command('adapt', '--help')}")

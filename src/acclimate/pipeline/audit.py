@@ -8,19 +8,25 @@ import numpy as np
 import pandas as pd
 
 from acclimate.data import tables
-from acclimate.data.inputs import class_name
+from acclimate.data.sheets import OTHER
 from acclimate.errors import AcclimateError
+from acclimate.pipeline.labels import Labels, checked_sheet, drawn, save_drawn
 from acclimate.report.audit_page import write_audit_page
 from acclimate.report.page import render_report
 from acclimate.runtime.progress import warn
 from acclimate.runtime.seeding import numpy_generator
-from acclimate.runtime.settings import suggestion
-from acclimate.storage.files import read_json, write_json
+from acclimate.runtime.shell import command
+from acclimate.storage.files import write_json
 from acclimate.storage.run import Run
-from acclimate.verdict.audit import Interval, draw, intervals
+from acclimate.verdict.audit import Interval, draw, intervals, share_interval
+from acclimate.verdict.teaching import teaching_items
 
-OTHER = "(other)"
-"""The label for an item that belongs to none of the classes."""
+FEWEST_LABELS = 10
+KEPT_FOR_MEASURING = 400
+"""Teaching passes over the items that a random sample of this size would take."""
+ASSUMPTIONS = (
+    "These are 95% intervals for the run's target items. They assume that your labels are right."
+)
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,13 @@ class _Predictions:
     ids: np.ndarray
     baseline: np.ndarray
     adapted: np.ndarray
+    confidence: np.ndarray
+    """The lower of the two models'."""
+    untaught: np.ndarray
+    """The positions of the items that the models did not train on."""
 
 
-def _predictions(run: Run, summary: dict[str, Any]) -> _Predictions:
+def _predictions(run: Run, summary: dict[str, Any], labels: Labels) -> _Predictions:
     if not summary["counts"]["target"]:
         raise AcclimateError(
             f"The run in {run.folder} had no TARGET, so there is nothing to audit."
@@ -39,148 +49,224 @@ def _predictions(run: Run, summary: dict[str, Any]) -> _Predictions:
     adapted = baseline
     if "adapted" in summary["models"]:
         adapted = tables.read_predictions(run / "adapted_predictions.csv")
+    untaught = np.flatnonzero(~baseline["id"].isin(labels.taught))
+    if not len(untaught):
+        raise AcclimateError(f"The run in {run.folder} trained on every item of its target.")
     return _Predictions(
-        *(
-            column.to_numpy(object)
-            for column in (baseline["id"], baseline["label"], adapted["label"])
-        )
+        baseline["id"].to_numpy(object),
+        baseline["label"].to_numpy(object),
+        adapted["label"].to_numpy(object),
+        np.minimum(baseline["confidence"], adapted["confidence"]).to_numpy(),
+        untaught,
     )
 
 
-def _read_answers(path: Path) -> pd.DataFrame:
-    if not path.is_file():
-        raise AcclimateError(f"{path} does not exist.")
-    frame = tables.read_table(path)
-    columns = [tables.find_column(frame, name) for name in ("id", "label")]
-    if None in columns:
-        raise AcclimateError(
-            f"{path} needs the columns 'id' and 'label' on its first line, as in audit.csv; it has "
-            f"{tables.listing(frame.columns)}."
-        )
-    ids, labels = (frame[column].astype("string").fillna("") for column in columns)
-    ids = ids.map(lambda cell: tables.from_text_cell(cell).replace("\\", "/"))
-    return pd.DataFrame({"id": ids, "label": labels.map(class_name)})
+def _random_sample(run: Run, known: _Predictions, size: int) -> np.ndarray:
+    # One seed for every size: a larger sample extends a smaller one, so no label is wasted.
+    generator = numpy_generator("audit", run.record()["data"])
+    disagree = known.baseline != known.adapted
+    return known.untaught[draw(disagree[known.untaught], size, generator)]
 
 
-def draw_sample(run: Run, size: int) -> dict[str, Any]:
-    summary, sheet = run.summary(), run / "audit.csv"
+def _teaching_sample(run: Run, known: _Predictions, labels: Labels, size: int) -> np.ndarray:
+    earlier = drawn(run)
+    has_label = pd.Index(known.ids).isin(labels.given)
+    kept = earlier["teach"][has_label[earlier["teach"]]]
+    free = np.setdiff1d(np.flatnonzero(~has_label), earlier["audit"])
+    wanted = size - len(kept)
+    reserved = min(KEPT_FOR_MEASURING, len(known.untaught) // 2, len(free) - wanted)
+    if reserved >= 2:
+        free = np.setdiff1d(free, _random_sample(run, known, reserved))
+    if not len(free) and not len(kept):
+        raise AcclimateError(f"Every item of {run.folder} is labelled or in the audit's sample.")
+    if not wanted or not len(free):
+        return kept
+    doubt = np.where(known.baseline == known.adapted, 1 - known.confidence, 1)
+    generator = numpy_generator("teach", run.record()["data"])
+    chosen = teaching_items(_places(known)[free], doubt[free], wanted, generator)
+    return np.concatenate([kept, free[chosen]])
+
+
+def _places(known: _Predictions) -> np.ndarray:
+    """Items that the models label alike, and as surely, lie together."""
+    votes = [pd.factorize(labels)[0] for labels in (known.baseline, known.adapted)]
+    return np.column_stack([*votes, known.confidence])
+
+
+def _write_sheet(run: Run, name: str, ids: np.ndarray, labels: Labels) -> None:
+    filled = [labels.given.get(item, "") for item in ids]
+    tables.write_csv(run / f"{name}.csv", pd.DataFrame({"id": ids, "label": filled}))
+
+
+def _write_page(run: Run, name: str, ids: np.ndarray, labels: Labels, classes: list[str]) -> bool:
+    choices = [*(label for label in labels.classes(classes) if label != OTHER), OTHER]
+    return write_audit_page(run, name, {item: labels.given.get(item) for item in ids}, choices)
+
+
+def draw_sample(run: Run, size: int, teach: bool = False) -> dict[str, Any]:
+    summary, name = run.summary(), "teach" if teach else "audit"
     if size < 2:
         raise AcclimateError(f"--size must be at least 2, not {size}.")
     with run.locked():
-        known = _predictions(run, summary)
-        if sheet.exists() and (_read_answers(sheet)["label"] != "").any():
+        labels = Labels.of(run)
+        known, positions = _predictions(run, summary, labels), drawn(run)
+        labels.add_own_sheets(run, known.ids, summary["classes"])
+        done = sum(item in labels.given for item in known.ids[positions[name]])
+        if done and size < len(positions[name]):
             raise AcclimateError(
-                f"{sheet} already holds labels. Score them with --labels {sheet}, or move the file "
-                "away to draw again."
+                f"{run / name}.csv already holds labels, so its {len(positions[name])} items can "
+                "be added to but not cut. Give a larger --size."
             )
-        # One seed for every size: a larger sample extends a smaller one, so no label is wasted.
-        generator = numpy_generator("audit", run.record()["data"])
-        positions = draw(known.baseline != known.adapted, size, generator)
-        ids = known.ids[positions].tolist()
-        write_json(run / "audit.json", {"positions": positions.tolist()})
-        tables.write_csv(sheet, pd.DataFrame({"id": ids, "label": ""}))
-        has_page = write_audit_page(run, ids, [*summary["classes"], OTHER])
+        if teach:
+            positions[name] = _teaching_sample(run, known, labels, size)
+        else:
+            sample = _random_sample(run, known, size)
+            is_new = ~np.isin(sample, positions[name])
+            kept = positions[name][np.isin(positions[name], sample)]
+            positions[name] = np.concatenate([kept, sample[is_new]])
+        labels.save(run)
+        save_drawn(run, positions)
+        ids = known.ids[positions[name]]
+        _write_sheet(run, name, ids, labels)
+        has_page = _write_page(run, name, ids, labels, summary["classes"])
     return {
         "size": len(ids),
-        "sheet": str(sheet),
-        "page": str(run / "audit.html") if has_page else None,
+        "remaining": sum(item not in labels.given for item in ids),
+        "sheet": str(run / f"{name}.csv"),
+        "page": str(run / f"{name}.html") if has_page else None,
     }
 
 
-def _class_of(label: str, classes: list[str], path: Path) -> str:
-    """Typed labels may differ in case, and spreadsheets turn 007 into 7."""
-
-    def loose(text: str) -> str:
-        return str(int(text)) if text.isdecimal() else text.casefold()
-
-    matches = [label] if label in classes else [c for c in classes if loose(c) == loose(label)]
-    if len(matches) != 1:
-        raise AcclimateError(
-            f"{label!r} in {path} is not one of the run's classes. "
-            f"{suggestion(label, classes[:50])} "
-            f"Write {OTHER} for an item of no class."
-        )
-    return matches[0]
+def _span(interval: Interval) -> list[float]:
+    return [interval.low, interval.high]
 
 
-def _labelled_sample(
-    run: Run, ids: np.ndarray, path: Path, classes: list[str]
-) -> tuple[np.ndarray, np.ndarray]:
-    answers = _read_answers(path)
-    if not (run / "audit.json").exists():
-        raise AcclimateError(
-            f"No sample has been drawn. First run: acclimate audit {run.folder} --size 50"
-        )
-    drawn = np.array(read_json(run / "audit.json")["positions"])
-    answers = answers[answers["label"] != ""]
-    sampled = answers["id"].isin(ids[drawn])
-    if not sampled.all():
-        # Items that a person chose are no random sample, and would void the intervals.
-        strays = tables.listing(answers["id"][~sampled], 3)
-        warn(f"Ignoring labels in {path} for items outside the drawn sample: {strays}.")
-    answers = answers[sampled]
-    answers = answers.assign(
-        label=[_class_of(label, [*classes, OTHER], path) for label in answers["label"]]
+def _measured(
+    known: _Predictions, delivered: str, positions: np.ndarray, truth: np.ndarray
+) -> dict[str, Any]:
+    places = np.searchsorted(known.untaught, positions)
+    models = {name: getattr(known, name)[known.untaught] for name in ("baseline", "adapted")}
+    gain, accuracy = intervals(
+        models["baseline"], models["adapted"], models[delivered], places, truth
     )
-    answers = answers.drop_duplicates()
-    if (repeated := answers["id"].duplicated()).any():
-        raise AcclimateError(
-            f"{path} gives different labels to {tables.listing(answers['id'][repeated])}."
-        )
-    if answers.empty:
-        raise AcclimateError(f"{path} has no labels for the drawn items. Fill in its label column.")
-    truth = answers.set_index("id")["label"].reindex(ids[drawn])
-    if truth.isna().any():
-        warn(
-            f"{truth.isna().sum()} of the {len(drawn)} drawn items have no label. The intervals "
-            "hold only if those were not skipped for being hard."
-        )
-    return drawn[truth.notna().to_numpy()], truth.dropna().to_numpy(object)
-
-
-def _reason(gain: Interval, labelled: int) -> tuple[str, str]:
+    disagree = models["baseline"] != models["adapted"]
+    each = {
+        name: share_interval(disagree, places, labels[places] == truth)
+        for name, labels in models.items()
+    }
+    other = share_interval(disagree, places, truth == OTHER)
+    too_few = len(truth) < min(FEWEST_LABELS, len(known.untaught))
     word = "helped" if gain.low > 0 else "hurt" if gain.high < 0 else "unsure"
-    doubt = " That range includes zero." if word == "unsure" else ""
-    return word, (
+    word = "unsure" if too_few else word
+    return {
+        "verdict": word,
+        "gain": gain.estimate,
+        "gain_interval": _span(gain),
+        "accuracy": accuracy.estimate,
+        "accuracy_interval": _span(accuracy),
+        "accuracies": {
+            name: {"accuracy": found.estimate, "interval": _span(found)}
+            for name, found in each.items()
+        },
+        "other_share": other.estimate if (truth == OTHER).any() else 0.0,
+        "other_interval": _span(other),
+        "labelled": len(truth),
+        "too_few": too_few,
+        "reasons": _too_few(len(truth)) if too_few else _reasons(word, gain, len(truth), delivered),
+    }
+
+
+def _too_few(labelled: int) -> list[str]:
+    return [
+        f"By your {labelled} label{'s' * (labelled != 1)}, nothing can be measured yet: that is "
+        f"too few. Label at least {FEWEST_LABELS}, and 50 for a useful figure."
+    ]
+
+
+def _reasons(word: str, gain: Interval, labelled: int, delivered: str) -> list[str]:
+    reasons = [
         f"By your {labelled} labels, adapting changed accuracy by {100 * gain.estimate:+.1f} "
-        f"points (95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}).{doubt}"
-    )
+        f"points (95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f})."
+        + " That range includes zero."
+        * (word == "unsure")
+    ]
+    if word == ("hurt" if delivered == "adapted" else "helped"):
+        better = "baseline" if word == "hurt" else "adapted"
+        reasons.append(
+            f"The run's other model is the better one: use --model {better} with predict and "
+            f"export, and {better}_predictions.csv."
+        )
+    return reasons
 
 
-def score_labels(run: Run, path: Path) -> dict[str, Any]:
+def _record(run: Run, summary: dict[str, Any], result: dict[str, Any]) -> None:
+    """A measurement replaces the label-free verdict, unless it rests on too few labels."""
+    replaced = {
+        "verdict": result["verdict"],
+        "reasons": result["reasons"],
+        "estimated_accuracy": result["accuracy"],
+        "estimated_interval": result["accuracy_interval"],
+        "assumptions": ASSUMPTIONS,
+    }
+    if not result["too_few"]:
+        summary.setdefault("before_audit", {key: summary[key] for key in replaced})
+        summary |= replaced
+    summary["audit"] = result
+    write_json(run / "summary.json", summary)
+    render_report(run, summary)
+
+
+def _store(
+    run: Run, given: Path | pd.DataFrame, known: _Predictions, labels: Labels, classes: list[str]
+) -> None:
+    sheet, positions = checked_sheet(run, given, known.ids), drawn(run)
+    sampled = set(known.ids[np.concatenate(list(positions.values()))])
+    if not sampled:
+        raise AcclimateError(
+            f"No sample has been drawn. First run: {command('audit', run.folder, '--size', 50)}"
+        )
+    labels.add_own_sheets(run, known.ids, classes)
+    filled = sheet.rows["id"][sheet.rows["label"] != ""]
+    if not filled.isin(sampled).any():
+        raise AcclimateError(
+            f"{sheet.name} has no labels for the drawn items. Fill in its label column."
+        )
+    labels.add(sheet, classes)
+    if len(strays := filled[~filled.isin(sampled)]):
+        # Items that a person chose are no random sample, and would void the intervals.
+        warn(
+            f"Labels in {sheet.name} for items outside the drawn sample are kept, but measure "
+            f"nothing: {tables.listing(strays, 3)}."
+        )
+    # The sheets come first: left behind by a kill, they would undo a correction when next read.
+    for name, part in positions.items():
+        if not filled.isin(ids := known.ids[part]).any():
+            continue
+        if not (isinstance(given, Path) and given.resolve() == (run / f"{name}.csv").resolve()):
+            _write_sheet(run, name, ids, labels)
+        if (run / f"{name}.html").exists():
+            _write_page(run, name, ids, labels, classes)
+    labels.save(run)
+
+
+def score_labels(run: Run, given: Path | pd.DataFrame) -> dict[str, Any]:
+    """Store the labels, then measure with all that the random sample has been given so far."""
     summary = run.summary()
     with run.locked():
-        known = _predictions(run, summary)
-        positions, truth = _labelled_sample(run, known.ids, path, summary["classes"])
-        delivered = getattr(known, summary["delivered"])
-        gain, accuracy = intervals(known.baseline, known.adapted, delivered, positions, truth)
-        word, reason = _reason(gain, len(truth))
-        reasons = [reason]
-        if word == ("hurt" if summary["delivered"] == "adapted" else "helped"):
-            better = "baseline" if word == "hurt" else "adapted"
-            reasons.append(
-                f"The run's other model is the better one: use --model {better} with predict and "
-                f"export, and {better}_predictions.csv."
+        labels = Labels.of(run)
+        known = _predictions(run, summary, labels)
+        _store(run, given, known, labels, summary["classes"])
+        sample = drawn(run)["audit"]
+        truth = np.array([labels.given.get(item, "") for item in known.ids[sample]], object)
+        done = truth != ""
+        counts = {"stored": len(labels.given), "remaining": int((~done).sum())}
+        if not done.any():
+            return {"labelled": 0} | counts
+        if not done.all():
+            warn(
+                f"{counts['remaining']} of the {len(sample)} drawn items have no label. The "
+                "intervals hold only if those were not skipped for being hard."
             )
-        result = {
-            "verdict": word,
-            "gain": gain.estimate,
-            "gain_interval": [gain.low, gain.high],
-            "accuracy": accuracy.estimate,
-            "accuracy_interval": [accuracy.low, accuracy.high],
-            "labelled": len(truth),
-            "reasons": reasons,
-        }
-        replaced = {
-            "verdict": word,
-            "reasons": reasons,
-            "estimated_accuracy": accuracy.estimate,
-            "estimated_interval": result["accuracy_interval"],
-            "assumptions": "These are 95% intervals for the run's target items. They assume that "
-            "your labels are right.",
-        }
-        summary.setdefault("before_audit", {key: summary[key] for key in replaced})
-        summary |= replaced | {"audit": result}
-        write_json(run / "summary.json", summary)
-        render_report(run, summary)
+        result = _measured(known, summary["delivered"], sample[done], truth[done]) | counts
+        _record(run, summary, result)
     return result

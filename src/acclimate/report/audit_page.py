@@ -1,4 +1,4 @@
-"""RUN/audit.html, on which a person labels the audit's sample. It shows no predictions."""
+"""RUN/audit.html and teach.html, on which a person labels items. They show no predictions."""
 
 from typing import Any
 
@@ -7,21 +7,21 @@ import pandas as pd
 
 from acclimate.data.inputs import read
 from acclimate.data.items import Items
-from acclimate.data.tables import as_text_cell
+from acclimate.data.sheets import target_mark
 from acclimate.errors import AcclimateError
 from acclimate.modalities.images import decoding as images
 from acclimate.report.html import picture, write_page
 from acclimate.runtime.progress import warn
+from acclimate.runtime.shell import command
 from acclimate.storage.run import Run
 
 PICTURE_SIDE = 480
-COLUMNS_SHOWN = 40
 
 
 def _card(items: Items, position: int) -> dict[str, Any]:
     content = items.content
     if isinstance(content, pd.DataFrame):
-        cells = content.iloc[position, :COLUMNS_SHOWN]
+        cells = content.iloc[position]
         return {"cells": [[str(name), str(value)] for name, value in cells.items()]}
     pixels = (
         content[position] if isinstance(content, np.ndarray) else images.decode(content[position])
@@ -29,7 +29,10 @@ def _card(items: Items, position: int) -> dict[str, Any]:
     return {"picture": picture(pixels, PICTURE_SIDE)}
 
 
-def write_audit_page(run: Run, ids: list[str], classes: list[str]) -> bool:
+def write_audit_page(
+    run: Run, sheet: str, labels: dict[str, str | None], classes: list[str]
+) -> bool:
+    """`labels` has each id to show, with the label that the run holds for it."""
     record = run.record()
     try:
         if not record["target"]:
@@ -38,12 +41,25 @@ def write_audit_page(run: Run, ids: list[str], classes: list[str]) -> bool:
         if items.fingerprint() != record["data"]["target"]:
             raise AcclimateError(f"{record['target']} has changed since the run.")
         place_of = {str(name): place for place, name in enumerate(items.ids)}
-        cards = [{"id": as_text_cell(name)} | _card(items, place_of[name]) for name in ids]
+        cards = [_card(items, place_of[name]) for name in labels]
     except (AcclimateError, KeyError) as error:
-        (run / "audit.html").unlink(missing_ok=True)
-        warn(f"No labelling page was written; fill in audit.csv directly. {error}")
+        (run / f"{sheet}.html").unlink(missing_ok=True)
+        warn(f"No labelling page was written; fill in {sheet}.csv directly. {error}")
         return False
-    choices = [{"name": name, "cell": as_text_cell(name)} for name in classes]
-    sample = {"key": record["data"]["target"], "cards": cards, "choices": choices}
-    write_page(run / "audit.html", "audit.html", sample=sample, name=run.folder.resolve().name)
+    sample = {
+        "target": target_mark(record["data"]["target"]),
+        "file": f"{sheet}.csv",
+        "items": [{"id": name, "label": label} for name, label in labels.items()],
+        "classes": classes,
+    }
+    folder = run.folder.resolve()
+    write_page(
+        run / f"{sheet}.html",
+        "audit.html",
+        sample=sample,
+        cards=cards,
+        name=folder.name,
+        teaching=sheet == "teach",
+        command=command("audit", folder, "--labels", sample["file"]),
+    )
     return True

@@ -27,7 +27,7 @@ def class_colour(number: int) -> str:
 def _embedded(figure: Figure) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=110)
-    return data_uri(buffer.getvalue(), "png")
+    return data_uri(buffer.getvalue(), "image/png")
 
 
 def feature_maps(evidence: Evidence, aligned: bool) -> str:

@@ -26,8 +26,8 @@ def write_page(path: Path, template: str, **values: Any) -> None:
     write_bytes(path, page.encode(errors="backslashreplace"))
 
 
-def data_uri(content: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+def data_uri(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 def picture(pixels: np.ndarray, side: int) -> str:
@@ -36,4 +36,4 @@ def picture(pixels: np.ndarray, side: int) -> str:
     image.thumbnail((side, side))
     kind, buffer = "png" if max(image.size) <= 64 else "jpeg", io.BytesIO()
     image.save(buffer, kind, quality=85)
-    return data_uri(buffer.getvalue(), kind)
+    return data_uri(buffer.getvalue(), f"image/{kind}")

@@ -8,7 +8,9 @@ import pandas as pd
 from acclimate.data.prepare import Prepared
 from acclimate.errors import AcclimateError
 from acclimate.report import figures
+from acclimate.report.headline import headline
 from acclimate.report.html import picture, write_page
+from acclimate.report.steps import labelling_steps
 from acclimate.runtime.progress import warn
 from acclimate.storage.files import read_json, write_json
 from acclimate.storage.run import Run
@@ -69,6 +71,8 @@ def render_report(run: Run, summary: dict[str, Any]) -> None:
         "report.html",
         name=run.folder.resolve().name,
         summary=summary,
+        headline=headline(run, summary),
+        steps=labelling_steps(Run(run.folder.resolve()), summary),
         content=read_json(run / "report.json"),
         plan=run.record()["plan"],
         recipe=(run / "recipe.toml").read_text("utf-8"),

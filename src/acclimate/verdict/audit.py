@@ -7,11 +7,10 @@ they disagree on and the rest, at random within each part.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betaincinv, ndtri
+from scipy.special import betaln, ndtri
 
 CONFIDENCE = 0.95
 DISAGREEMENT_SHARE = 0.6
-GRID = 120
 
 
 @dataclass(frozen=True)
@@ -49,34 +48,50 @@ def draw(disagree: np.ndarray, size: int, generator: np.random.Generator) -> np.
 
 
 def _unlabelled_hits(hits: int, labelled: int, unlabelled: int, upper: bool) -> np.ndarray:
-    """Quantiles of the number of hits among the unlabelled items.
+    """The chance of each number of hits among the unlabelled items: a beta-binomial.
 
     One imagined hit for the upper end and one imagined miss for the lower give Clopper and
     Pearson's bounds, which hold at any true rate. Jeffreys' half counts undercover near 0 and 1.
     """
     alpha, beta = hits + upper, labelled - hits + (not upper)
-    if not (alpha and beta and unlabelled):
-        return np.full(GRID, float(unlabelled * bool(alpha)))
-    levels = (np.arange(GRID) + 0.5) / GRID
-    rates = betaincinv(alpha, beta, levels)
-    # The unlabelled items are themselves a finite draw at that rate, which widens the spread.
-    mean = alpha / (alpha + beta)
-    widened = mean + (rates - mean) * np.sqrt(1 + (alpha + beta) / unlabelled)
-    return np.asarray(unlabelled * widened.clip(0, 1))
+    counts = np.arange(unlabelled + 1)
+    if not (alpha and beta):
+        return (counts == unlabelled * bool(alpha)).astype(float)
+    ways = -np.log(unlabelled + 1) - betaln(counts + 1, unlabelled - counts + 1)
+    return np.exp(ways + betaln(counts + alpha, unlabelled - counts + beta) - betaln(alpha, beta))
+
+
+def _bound(strata: list[Stratum], upper: bool) -> int:
+    """On the number of hits. The strata's distributions are added exactly, not on a grid."""
+    length = 1 + sum(stratum.population - len(stratum.delivered_right) for stratum in strata)
+    padded = 1 << length.bit_length()
+    seen, spectrum = 0, np.ones(1, complex)
+    for stratum in strata:
+        hits, labelled = int(stratum.delivered_right.sum()), len(stratum.delivered_right)
+        chances = _unlabelled_hits(hits, labelled, stratum.population - labelled, upper)
+        seen, spectrum = seen + hits, spectrum * np.fft.rfft(chances, padded)
+    below = np.fft.irfft(spectrum, padded)[:length].cumsum()
+    return seen + int(np.argmax(below >= (1 + (CONFIDENCE if upper else -CONFIDENCE)) / 2))
 
 
 def accuracy_interval(strata: list[Stratum]) -> Interval:
-    total, tail = sum(stratum.population for stratum in strata), (1 - CONFIDENCE) / 2
-    estimate, ends = 0.0, [np.zeros(1), np.zeros(1)]
-    for stratum in strata:
-        hits, labelled = int(stratum.delivered_right.sum()), len(stratum.delivered_right)
-        estimate += stratum.population * (hits / labelled if labelled else 0.5)
-        for upper in (False, True):
-            unseen = _unlabelled_hits(hits, labelled, stratum.population - labelled, upper)
-            ends[upper] = np.add.outer(ends[upper], hits + unseen).ravel()
-    low, high = np.quantile(ends[0], tail), np.quantile(ends[1], 1 - tail)
-    return Interval(
-        estimate / total, float(min(low, estimate) / total), float(max(high, estimate) / total)
+    total = sum(stratum.population for stratum in strata)
+    estimate = sum(
+        stratum.population * (right.mean() if len(right := stratum.delivered_right) else 0.5)
+        for stratum in strata
+    )
+    low, high = min(_bound(strata, False), estimate), max(_bound(strata, True), estimate)
+    return Interval(float(estimate / total), float(low / total), float(high / total))
+
+
+def share_interval(disagree: np.ndarray, positions: np.ndarray, hits: np.ndarray) -> Interval:
+    """The share of the target that has some property; `hits` says which of `positions` do."""
+    sampled = disagree[positions]
+    return accuracy_interval(
+        [
+            Stratum(int(disagree.sum()), hits[sampled]),
+            Stratum(int((~disagree).sum()), hits[~sampled]),
+        ]
     )
 
 
@@ -124,12 +139,19 @@ def intervals(
     The first three hold a label for every target item, `truth` one for each of `positions`.
     """
     disagree = baseline != adapted
-    sampled = disagree[positions]
     differences = (adapted[positions] == truth).astype(int) - (baseline[positions] == truth)
-    right = delivered[positions] == truth
-    strata = [
-        Stratum(int(disagree.sum()), right[sampled]),
-        Stratum(int((~disagree).sum()), right[~sampled]),
-    ]
-    gain = gain_interval(differences[sampled], int(disagree.sum()), len(disagree))
-    return gain, accuracy_interval(strata)
+    gain = gain_interval(differences[disagree[positions]], int(disagree.sum()), len(disagree))
+    return gain, share_interval(disagree, positions, delivered[positions] == truth)
+
+
+def widest_margins(size: int, disagreeing: int, total: int) -> tuple[float, float]:
+    """The half-widths of the gain's and the accuracy's intervals, were the labels evenly split."""
+    first, second = allocate(size, disagreeing, total - disagreeing)
+    gain = gain_interval(np.resize([1, -1], first), disagreeing, total)
+    accuracy = accuracy_interval(
+        [
+            Stratum(disagreeing, np.resize([True, False], first)),
+            Stratum(total - disagreeing, np.resize([True, False], second)),
+        ]
+    )
+    return (gain.high - gain.low) / 2, (accuracy.high - accuracy.low) / 2

@@ -1,0 +1,121 @@
+"""Sheets of `id,label`, in which a person labels target items."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from acclimate.data import tables
+from acclimate.data.inputs import class_name
+from acclimate.errors import AcclimateError
+from acclimate.runtime.settings import suggestion
+
+OTHER = "(other)"
+"""The label for an item that belongs to none of the classes."""
+TARGET_COLUMN = "target"
+"""The labelling page adds it, to say which data the ids point into."""
+_NEW = re.compile(r"new:\s*(\S.*)", re.IGNORECASE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    name: str
+    rows: pd.DataFrame
+    """Columns id and label as typed; the label is empty where there is none yet."""
+    targets: frozenset[str]
+
+    def labels(self, classes: Sequence[str], may_add: bool = False) -> dict[str, str]:
+        """The label of each id that has one. Without `may_add`, a new class needs `new:`."""
+        filled = self.rows[self.rows["label"] != ""]
+        counts = Counter(filled["label"])
+        known = list(dict.fromkeys([*classes, OTHER]))
+        names = {}
+        for typed in sorted(counts, key=lambda typed: (not _NEW.fullmatch(typed), -counts[typed])):
+            declared = _NEW.fullmatch(typed)
+            label = declared[1] if declared else typed
+            if not (name := _same_class(label, known)):
+                if not (declared or (may_add and not _is_a_slip(label, known, counts))):
+                    raise AcclimateError(
+                        f"{label!r} in {self.name} is not one of the run's classes. "
+                        f"{suggestion(label, known[:50])} Write {OTHER} for an item of no class, "
+                        f"or {f'new: {label}'!r} to add a class."
+                    )
+                known.append(name := label)
+            names[typed] = name
+        filled = filled.assign(label=filled["label"].map(names)).drop_duplicates()
+        if (repeated := filled["id"].duplicated()).any():
+            raise AcclimateError(
+                f"{self.name} gives different labels to {tables.listing(filled['id'][repeated])}."
+            )
+        return dict(zip(filled["id"], filled["label"], strict=True))
+
+
+def _same_class(label: str, classes: list[str]) -> str | None:
+    """Typed labels may differ in case, and spreadsheets turn 007 into 7."""
+
+    def loose(text: str) -> str:
+        return str(int(text)) if text.isdecimal() else text.casefold()
+
+    matches = [label] if label in classes else [c for c in classes if loose(c) == loose(label)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _is_a_slip(label: str, classes: list[str], counts: Counter[str]) -> bool:
+    """Much like a class's name, and used once or in its place. Other digits are no slip."""
+    for name in difflib.get_close_matches(label, classes, cutoff=0.65):
+        numbered = re.sub(r"\d", "", name) == re.sub(r"\d", "", label)
+        if not numbered and (counts[label] == 1 or not counts[name]):
+            return True
+    return False
+
+
+def is_sheet(frame: pd.DataFrame) -> bool:
+    return set(map(tables.column_key, frame.columns)) - {TARGET_COLUMN} == {"id", "label"}
+
+
+def read_sheet(given: Path | pd.DataFrame) -> Sheet:
+    if isinstance(given, pd.DataFrame):
+        frame, name = given, "the DataFrame of labels"
+    elif given.is_file():
+        frame, name = tables.read_table(given), str(given)
+    else:
+        raise AcclimateError(f"{given} does not exist.")
+
+    def cells(wanted: str) -> pd.Series | None:
+        column = tables.find_column(frame, wanted)
+        if column is None:
+            return None
+        return frame[column].astype(object).map(class_name, na_action="ignore").fillna("")
+
+    ids, labels, targets = cells("id"), cells("label"), cells(TARGET_COLUMN)
+    if ids is None or labels is None:
+        raise AcclimateError(
+            f"{name} needs the columns 'id' and 'label' on its first line, as in audit.csv; it has "
+            f"{tables.listing(frame.columns)}."
+        )
+    marks = [] if targets is None else [mark for mark in targets if mark.startswith("data-")]
+    return Sheet(name, pd.DataFrame({"id": ids, "label": labels}), frozenset(marks))
+
+
+def target_mark(fingerprint: str) -> str:
+    """The prefix keeps a spreadsheet from reading hexadecimal as a number."""
+    return f"data-{fingerprint}"
+
+
+def matched(sheet: Sheet, ids: Sequence[str]) -> Sheet:
+    """With each id spelt as in `ids`, despite Windows slashes, accents and dropped zeros."""
+
+    def loose(text: str) -> str:
+        return str(int(text)) if text.isdecimal() else class_name(text).replace("\\", "/")
+
+    exact, rows = set(ids), sheet.rows
+    if not exact.issuperset(rows["id"]):
+        counts = Counter(map(loose, exact))
+        spelling = {key: name for name in exact if counts[key := loose(name)] == 1}
+        spelt = [name if name in exact else spelling.get(loose(name), name) for name in rows["id"]]
+        rows = rows.assign(id=spelt)
+    return Sheet(sheet.name, rows, sheet.targets)
