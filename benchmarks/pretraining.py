@@ -2,7 +2,7 @@
 
 from suites import header, row
 
-from acclimate.data.task import Task
+from acclimate.modalities.reading import read_task
 from acclimate.pipeline.adapt import Job, resolve
 from acclimate.pipeline.evaluate import score
 from acclimate.pipeline.stages import Runner
@@ -12,7 +12,7 @@ from acclimate.runtime.progress import silenced
 from acclimate.stages.solved.logistic import LogisticConfig
 
 labelled, rest = split_labelled(demo_data()[1], 0.02, "labels")
-task, probe = Task.read(labelled, rest), LogisticConfig(method="logistic")
+task, probe = read_task(labelled, rest), LogisticConfig(method="logistic")
 header("Encoder", "Probe accuracy on MNIST, 100 labels")
 for method in (None, "swav", "simclr", "barlow"):
     with silenced():

@@ -9,9 +9,9 @@ import torch
 from suites import acclimate, assignments, header, parser, row, timed_adapt
 
 from acclimate import load, transfer
-from acclimate.data.inputs import read
-from acclimate.modalities.images.pixels import ImageFormat, load_pixels
-from acclimate.models.model import to_inputs
+from acclimate.modalities.images.formats import ImageFormat
+from acclimate.modalities.images.pixels import load_pixels
+from acclimate.modalities.reading import read
 from acclimate.pipeline.evaluate import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
 from acclimate.research.cells import split_labelled
 
@@ -69,7 +69,7 @@ def compare_attacks(run, test):
 
     model, items = load(run).module, read(test, labelled=True)
     items = items.select(np.random.default_rng(0).permutation(len(items))[:ATTACKED])
-    images = to_inputs(load_pixels(items, model.layout)[0], model.device)
+    images = model.to_inputs(load_pixels(items, model.layout)[0])
     labels = torch.tensor([model.classes.index(name) for name in items.labels])
     header("Attack", "Ours", "Seconds", "torchattacks", "Seconds")
     for norm, epsilon, peer in (

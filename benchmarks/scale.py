@@ -49,9 +49,11 @@ def write_table(path, count, seed):
 def measure(source, target, run, options):
     """Seconds in each phase, and peak GB. It runs in a process of its own."""
     from acclimate import api
-    from acclimate.data import inputs, task
+    from acclimate.data import task
     from acclimate.engine import hardware
     from acclimate.geometry import neighbours
+    from acclimate.modalities import reading
+    from acclimate.modalities.base import Modality
     from acclimate.pipeline import fit
     from acclimate.runtime.progress import silenced
 
@@ -67,9 +69,9 @@ def measure(source, target, run, options):
         return wrapper
 
     for phase, owner, name in (
-        ("scanning", inputs, "read"),
+        ("scanning", reading, "read"),
         ("scanning", task.Task, "fingerprints"),
-        ("decoding", task, "prepare"),
+        ("decoding", Modality, "prepare"),
         ("neighbours", neighbours, "nearest"),
         ("verdict", fit._Witness, "second_opinion"),
         ("verdict", fit, "judge"),

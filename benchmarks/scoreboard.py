@@ -14,7 +14,7 @@ from sklearn.semi_supervised import SelfTrainingClassifier
 from suites import accuracy, header, pairs, parser, row, timed_adapt
 
 import acclimate
-from acclimate.data.inputs import read
+from acclimate.modalities.reading import read
 
 RESNET = ["--recipe", "frozen", "--backbone", "resnet18.a1_in1k", "--image-size", "128"]
 BOARDS = {

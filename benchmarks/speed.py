@@ -17,19 +17,20 @@ from PIL import Image
 from suites import acclimate, header, parser, row
 
 from acclimate import adapt
-from acclimate.data.inputs import read
-from acclimate.data.task import Task
-from acclimate.engine import hardware, inference
+from acclimate.engine import hardware
 from acclimate.modalities.images import decoding as images
-from acclimate.modalities.images.augment.views import Views, make_view, make_views
-from acclimate.modalities.images.pixels import ImageFormat, load_pixels
-from acclimate.models.model import to_inputs
+from acclimate.modalities.images.augment.views import make_view, make_views
+from acclimate.modalities.images.formats import ImageFormat
+from acclimate.modalities.images.pixels import load_pixels
+from acclimate.modalities.images.view_defaults import PHOTO_VIEWS
+from acclimate.modalities.reading import read, read_task
+from acclimate.models.views import Views
 from acclimate.pipeline.adapt import Job, resolve
 from acclimate.pipeline.stages import Runner
-from acclimate.recipe.defaults import PHOTO_VIEWS
 from acclimate.runtime.progress import silenced
 
 ROUNDS, CORES = 3, os.cpu_count()
+SMALL, LARGE = (ImageFormat(size=size, channels=3) for size in (32, 224))
 VIEWS = Views(flip=True, shift=0.125, cutout=0.5, crop_area=0.3)
 DEVICE = hardware.pick_device()
 PREFETCHED = 2
@@ -85,9 +86,9 @@ def small_views(pixels, pictures):
     cpu, batch = torch.device("cpu"), pixels[:256]
     for view, transform in (("contrastive", peers.simclr.transforms[0]), ("strong", peers.strong)):
         contenders = (
-            lambda view=view: make_view(to_inputs(batch, cpu), view, VIEWS),
+            lambda view=view: make_view(SMALL.to_inputs(batch, cpu), view, VIEWS),
             lambda transform=transform: torch.stack([transform(image) for image in pictures[:256]]),
-            lambda view=view: peers.KORNIA[view](to_inputs(batch, cpu)),
+            lambda view=view: peers.KORNIA[view](SMALL.to_inputs(batch, cpu)),
         )
         ours, pil, kornia = (partial(rate, contender) for contender in contenders)
         with threads(1), torch.no_grad():
@@ -97,10 +98,10 @@ def small_views(pixels, pictures):
 
 
 def multi_crop(photos):
-    cached, views = load_pixels(photos, ImageFormat(size=224, channels=3))[0], Views(flip=True)
+    cached, views = load_pixels(photos, LARGE)[0], Views(flip=True)
 
     def ours():
-        batch = to_inputs(cached[np.random.randint(len(cached), size=16)], DEVICE)
+        batch = LARGE.to_inputs(cached[np.random.randint(len(cached), size=16)], DEVICE)
         return make_views(batch, ["contrastive"] * 2 + ["local"] * 6, views)
 
     def theirs(workers):
@@ -113,8 +114,8 @@ def steps(source, pictures, network, method):
     name, stage = ("st", "train") if method == "fixmatch" else ("stoc", "pretrain")
     keys = NETWORKS[network] | {"pretrained": False, f"{stage}.method": method, "steps": 10**6}
     keys |= PHOTO_VIEWS | {"crop_area": VIEWS.crop_area}  # As much work as the peer's views.
-    recipe, _, data, model = resolve(Job(Task.read(source, source), name, keys))
-    trainer = Runner(recipe).trainer(model, recipe.stages[0], data.domains, 0)
+    recipe, _, data, model = resolve(Job(read_task(source, source), name, keys))
+    trainer = recipe.stages[0].trainer(model, data.domains, Runner(recipe).context())
     ready, numbers = trainer.batch(0), iter(range(10**6))
 
     def ours():
@@ -142,7 +143,7 @@ def predicting(photos):
             photos.select(np.arange(0, len(photos), 8)), None, folder, recipe="erm", **options
         )
     model = classifier.module
-    ready = model.blank_inputs(inference.batch_size(model))
+    ready = model.blank_inputs(model.layout.batch_size(model.device))
 
     def limit():
         with torch.inference_mode():
@@ -164,7 +165,7 @@ def main():
     hardware.tune_process()
     cifar, photos = (read(data / name, labelled=True) for name in ("cifar10/test", "office/amazon"))
     photos = photos.select(np.arange(0, len(photos), 7))
-    pixels = load_pixels(cifar, ImageFormat(size=32, channels=3))[0]
+    pixels = load_pixels(cifar, SMALL)[0]
     pictures = [Image.fromarray(image) for image in pixels]
     header(f"Measure on {DEVICE}", "Ours, a second", "Ratio")
     with silenced():

@@ -13,8 +13,8 @@ from scipy.optimize import least_squares
 from suites import header, pairs, parser, row
 
 import acclimate
-from acclimate.data.inputs import read
 from acclimate.data.tables import read_predictions
+from acclimate.modalities.reading import read
 from acclimate.storage.run import Run
 from acclimate.verdict import audit
 from acclimate.verdict.estimate import Calibration, shortfalls

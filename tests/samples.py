@@ -54,11 +54,11 @@ def blob_tables(names=("cat", "dog", "eel", "fox")):
 
 def prepared(method, overrides=None, table=False):
     """A recipe of one stage, with its domains and starting model."""
-    from acclimate.data.task import Task
+    from acclimate.modalities.reading import read_task
     from acclimate.pipeline.adapt import Job, resolve
 
     source, target = blob_tables() if table else (shape_images(48), shape_images(40, 1, True)[0])
-    task = Task.read(source, target)
+    task = read_task(source, target)
     name, stage = (
         ("stoc", "pretrain") if method in ("swav", "simclr", "barlow") else ("st", "train")
     )

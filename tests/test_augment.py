@@ -8,7 +8,9 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
 from acclimate.modalities.images.augment import colour, geometry
-from acclimate.modalities.images.augment.views import Views, make_view, make_views
+from acclimate.modalities.images.augment.views import make_view, make_views
+from acclimate.modalities.tables import vectors
+from acclimate.models.views import Views
 
 SIDE = 32
 BILINEAR = InterpolationMode.BILINEAR
@@ -140,5 +142,5 @@ def test_repeated_views_come_in_order_and_differ(side, local):
 def test_table_views_scale_with_each_column():
     torch.manual_seed(0)
     rows = torch.randn(2000, 2) * torch.tensor([1.0, 1000.0])
-    change = (make_view(rows, "strong", Views()) - rows).std(0)
+    change = (vectors.make_view(rows, "strong", Views()) - rows).std(0)
     assert change[1] / change[0] == pytest.approx(1000, rel=0.2)

@@ -10,7 +10,7 @@ from samples import shape_images
 
 import acclimate
 from acclimate.engine.inference import Embedder
-from acclimate.models import backbones
+from acclimate.modalities.images import backbones
 
 STEPS = {"steps": 2, "batch_size": 4}
 

@@ -13,8 +13,9 @@ from samples import blob_tables, shape_images
 
 import acclimate
 from acclimate.cli.main import app
-from acclimate.modalities.images.augment.views import Views
-from acclimate.recipe.schema import STAGE_TYPES, Recipe, build_recipe, read_draft, recipe_names
+from acclimate.models.views import Views
+from acclimate.recipe.schema import Recipe, build_recipe, read_draft, recipe_names
+from acclimate.stages.registry import STAGES
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TARGETS = {"images": shape_images(30, 1, True)[0], "table": blob_tables()[1][:40]}
@@ -37,7 +38,7 @@ def public_surface():
     commands |= {f"theory {name}": study for name, study in commands.pop("theory").commands.items()}
     for name, command in commands.items():
         surface[f"acclimate {name}"] = [flag for option in command.params for flag in option.opts]
-    for name, kind in {"recipe": Recipe, "views": Views, **STAGE_TYPES}.items():
+    for name, kind in {"recipe": Recipe, "views": Views, **STAGES}.items():
         surface[f"keys of {name}"] = list(kind.model_fields)
     return surface
 

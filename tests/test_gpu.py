@@ -7,7 +7,9 @@ from samples import TINY, prepared
 
 import acclimate
 from acclimate.pipeline.stages import Runner
-from acclimate.stages.trained import METHODS
+from acclimate.stages.registry import STAGES
+
+METHODS = [name for name, stage in STAGES.items() if stage.takes_steps]
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
@@ -20,7 +22,7 @@ def _on_cuda(monkeypatch):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_step_never_makes_the_host_wait(method):
     recipe, domains, model = prepared(method, {"ema": 0.9, "recolour": True})
-    trainer = Runner(recipe).trainer(model, recipe.stages[0], domains, 0)
+    trainer = recipe.stages[0].trainer(model, domains, Runner(recipe).context())
     trainer.learn(trainer.batch(0), 0)
     trainer.batches._ahead[1].result()
     trainer.batches._loader = None  # The loading thread does wait, for its own copies.

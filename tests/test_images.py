@@ -11,10 +11,11 @@ from PIL import Image
 from samples import TINY, flags, shape_images, write_folder
 
 from acclimate import AcclimateError
-from acclimate.data.inputs import read
 from acclimate.modalities.images import pixels
 from acclimate.modalities.images.decoding import UnreadableImage, conform, decode
-from acclimate.modalities.images.pixels import ImageFormat, load_pixels
+from acclimate.modalities.images.formats import ImageFormat
+from acclimate.modalities.images.pixels import load_pixels
+from acclimate.modalities.reading import read
 
 RAMP = np.tile(np.linspace(0, 255, 48).round().astype(np.uint8), (32, 1))
 COLOUR = np.stack([RAMP, RAMP[:, ::-1], np.tile(RAMP[0, :32, None], (1, 48))], 2)

@@ -13,7 +13,9 @@ from acclimate.engine.loop import train
 from acclimate.engine.optimizers import learning_rate
 from acclimate.errors import CollapseError
 from acclimate.pipeline.stages import Runner
-from acclimate.stages.trained import METHODS
+from acclimate.stages.registry import STAGES
+
+METHODS = [name for name, stage in STAGES.items() if stage.takes_steps]
 
 EXTRAS = {
     "swav": {"pretrain.queue": 16, "pretrain.local_crops": 1, "pretrain.optimizer": "lars"},
@@ -23,7 +25,7 @@ EXTRAS = {
 
 def trainer_for(method, overrides=None, table=False):
     recipe, domains, model = prepared(method, EXTRAS.get(method, {}) | (overrides or {}), table)
-    return lambda: Runner(recipe).trainer(copy.deepcopy(model), recipe.stages[0], domains, 0)
+    return lambda: recipe.stages[0].trainer(copy.deepcopy(model), domains, Runner(recipe).context())
 
 
 @pytest.mark.parametrize("table", [False, True])
@@ -65,7 +67,7 @@ def test_an_interrupted_stage_resumes_bit_exactly(method, tmp_path):
 def test_training_lowers_the_loss(method):
     settings = {"steps": 40, "batch_size": 16, "optimizer": "adamw", "tones": 0}
     recipe, domains, model = prepared(method, settings)
-    history = train(Runner(recipe).trainer(model, recipe.stages[0], domains, 0), method)
+    history = train(recipe.stages[0].trainer(model, domains, Runner(recipe).context()), method)
     assert history[-1]["loss"] < history[0]["loss"]
 
 
@@ -100,9 +102,7 @@ def test_patience_stops_a_stage_whose_loss_has_stopped_falling():
 
 
 def test_the_thirds_schedule_divides_by_ten_twice():
-    stage = METHODS["erm"].Config(
-        method="erm", steps=90, learning_rate=0.1, schedule="thirds", warmup=0
-    )
+    stage = STAGES["erm"](method="erm", steps=90, learning_rate=0.1, schedule="thirds", warmup=0)
     assert [learning_rate(stage, step) for step in (29, 30, 60)] == pytest.approx(
         [0.1, 0.01, 0.001]
     )

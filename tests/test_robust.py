@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from samples import TINY, flags, prepared, shape_images, write_folder
 
 import acclimate
-from acclimate.modalities.images.attacks import pgd, survivors
+from acclimate.models.attacks import pgd, survivors
 from acclimate.pipeline.stages import Runner
 from acclimate.stages.solved.logistic import best_regularisation
 from acclimate.stages.solved.pseudo_label import assign

@@ -9,8 +9,8 @@ from samples import blob_tables, blobs
 
 import acclimate
 from acclimate import AcclimateError
-from acclimate.data.inputs import read
 from acclimate.data.tables import as_text_cell, from_text_cell
+from acclimate.modalities.reading import read
 from acclimate.modalities.tables.columns import encode, learn_format
 
 CLEAN = "size,colour,label\n1.5,red,007\n2.5,blue,NA\n,red,007\n"

@@ -8,17 +8,19 @@ from samples import prepared
 from torch import nn
 
 from acclimate.engine.launch import joined
+from acclimate.engine.method import Batch
 from acclimate.pipeline.stages import Runner
 from acclimate.runtime import distributed
-from acclimate.stages.base import Batch
-from acclimate.stages.trained import METHODS
+from acclimate.stages.registry import STAGES
+
+METHODS = [name for name, stage in STAGES.items() if stage.takes_steps]
 
 EXTRAS = {"swav": {"queue": 8, "local_crops": 1}, "fixmatch": {"balance": 1, "threshold": 0.3}}
 
 
 def gradients(method):
     recipe, domains, model = prepared(method, EXTRAS.get(method, {}))
-    trainer = Runner(recipe).trainer(model, recipe.stages[0], domains, 0)
+    trainer = recipe.stages[0].trainer(model, domains, Runner(recipe).context())
     for part in trainer.method.modules():
         if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d):
             part.eval()  # The CPU has no synchronised batch norm.

@@ -10,18 +10,16 @@ from typing import Any
 import pandas as pd
 
 from acclimate.classifier import Classifier
-from acclimate.data.inputs import Input, read
-from acclimate.data.prepare import require_kind
-from acclimate.data.task import Task
+from acclimate.data.inputs import Input
+from acclimate.data.reading_options import Reading
 from acclimate.engine.launch import joined, launch
 from acclimate.errors import AcclimateError
-from acclimate.models.storage import load_model
+from acclimate.modalities.reading import read, read_task
 from acclimate.pipeline.adapt import Job, run_job
 from acclimate.pipeline.audit import draw_sample, score_labels
 from acclimate.pipeline.check import check_task
+from acclimate.pipeline.model_files import load_model
 from acclimate.pipeline.transfer import for_new_task
-from acclimate.research.cells import split_labelled
-from acclimate.research.compare import Comparison, run_comparison
 from acclimate.runtime.progress import silenced
 from acclimate.storage.run import Run, Which
 
@@ -89,8 +87,8 @@ def adapt(
     )
     with silenced(quiet):
         began = time.monotonic()
-        task = Task.read(source, target, labelled_target, label_column)
-        job = Job(task, os.fspath(recipe), keys, minutes, tensorboard, label_column, began=began)
+        task = read_task(source, target, labelled_target, Reading(label_column=label_column))
+        job = Job(task, os.fspath(recipe), keys, minutes, tensorboard, began=began)
         return carry_out(job, out, devices)
 
 
@@ -114,18 +112,19 @@ def transfer(
     name = os.fspath(recipe or ("transfer-full" if fine_tune else "transfer"))
     with silenced(quiet):
         model = load_model(Run(Path(run)).model_folder("delivered"))
-        task = Task.read(labelled, None, label_column=label_column)
+        reading = Reading(label_column=label_column)
+        task = read_task(labelled, None, reading=reading, like=model.layout.kind)
         keys, start = recipe_overrides(overrides, seed=seed), for_new_task(model, task, shrink)
-        return carry_out(
-            Job(task, name, keys, minutes, label_column=label_column, start=start), out
-        )
+        return carry_out(Job(task, name, keys, minutes, start=start), out)
 
 
 def check(
     source: Input, target: Input, *, minutes: float | None = None, label_column: str = "label"
 ) -> dict[str, Any]:
     """Class counts, unreadable files, duplicates, how far the domains differ, and auto's plan."""
-    return check_task(Task.read(source, target, label_column=label_column), minutes)
+    return check_task(
+        read_task(source, target, reading=Reading(label_column=label_column)), minutes
+    )
 
 
 def audit(
@@ -168,15 +167,15 @@ def compare(
     quiet: bool = False,
 ) -> pd.DataFrame:
     """Train ERM, ST, CL and STOC, and return their accuracy on `test` for each seed."""
+    from acclimate.research.cells import split_labelled
+    from acclimate.research.compare import Comparison, run_comparison
+
     with silenced(quiet), joined():
-        labelled, scored = (
-            read(given, labelled=True, label_column=label_column) for given in (source, test)
-        )
-        task = Task.read(
-            split_labelled(labelled, label_fraction, "labels")[0], target, None, label_column
-        )
-        require_kind(scored, task.is_table)
-        job = Job(task, os.fspath(recipe), overrides or {})
+        reading = Reading(label_column=label_column)
+        labelled = read(source, labelled=True, reading=reading)
+        scored = read(test, labelled=True, reading=reading, like=labelled.kind)
+        kept = split_labelled(labelled, label_fraction, "labels")[0]
+        job = Job(read_task(kept, target, reading=reading), os.fspath(recipe), overrides or {})
         study = Comparison(
             job, scored, seeds, ablation, probes, list(learning_rates), list(weight_decays)
         )

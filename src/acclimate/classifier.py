@@ -8,13 +8,15 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from acclimate.data.inputs import Input, read
+from acclimate.data.inputs import Input
 from acclimate.data.items import Items
+from acclimate.data.reading_options import Reading
 from acclimate.engine import hardware
-from acclimate.modalities.images.attacks import Norm
-from acclimate.models.storage import load_model
+from acclimate.modalities.reading import read
+from acclimate.models.attacks import Norm
 from acclimate.pipeline import evaluate as evaluation
 from acclimate.pipeline import prediction
+from acclimate.pipeline.model_files import load_model
 from acclimate.storage.run import Run, Which
 
 
@@ -27,7 +29,7 @@ class Classifier:
     def __init__(self, run: str | os.PathLike[str], model: Which = "delivered") -> None:
         self._run = Run(Path(run))
         self._model = load_model(self._run.model_folder(model))
-        self._label_column = self._run.record()["label_column"]
+        self._reading = Reading.of_run(self._run.record())
         self._scratch: object = None
         hardware.place(self._model, hardware.pick_device())
 
@@ -53,7 +55,10 @@ class Classifier:
         return self._model
 
     def _read(self, given: Input, labelled: bool = False, label_column: str | None = None) -> Items:
-        return read(given, labelled=labelled, label_column=label_column or self._label_column)
+        reading = self._reading
+        if label_column:
+            reading = reading.model_copy(update={"label_column": label_column})
+        return read(given, labelled=labelled, reading=reading, like=self._model.layout.kind)
 
     def predict(self, inputs: Input) -> pd.DataFrame:
         """Columns id, label and confidence, with one row for each readable item."""

@@ -110,12 +110,16 @@ def build_domains(
     """`sources` are keyed by origin."""
     labelled = Labelled.join(
         [
-            Labelled(part.pool, class_numbers(part.labels, classes), np.full(len(part.ids), origin))
+            Labelled(
+                part.pool,
+                class_numbers(part.items.known_labels, classes),
+                np.full(len(part.ids), origin),
+            )
             for origin, part in sources.items()
         ]
     )
     if empty := sorted(set(classes) - {classes[number] for number in np.unique(labelled.labels)}):
-        raise AcclimateError(f"No readable image is left in class {listing(empty)}.")
+        raise AcclimateError(f"No readable item is left in class {listing(empty)}.")
     share = min(validation_share, MAX_VALIDATION / len(labelled))
     held_out = stratified_sample(labelled.labels, share, seed, "validation")
     held_out &= labelled.origins != FROM_TARGET

@@ -1,23 +1,23 @@
-"""The one reader of folders, manifests, tables, .npz files and in-memory data."""
+"""Opening folders, manifests, tables, .npz files and in-memory data, whatever they hold."""
 
-import math
 import os
 import re
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
-from PIL import Image
 
 from acclimate.data import tables
 from acclimate.data.items import Items
+from acclimate.data.reading_options import Reading
 from acclimate.errors import AcclimateError
-from acclimate.modalities.images import decoding as images
 from acclimate.runtime.progress import warn
 
 Input: TypeAlias = str | os.PathLike[str] | np.ndarray | pd.DataFrame | tuple[Any, Any] | Items
@@ -26,44 +26,127 @@ Input: TypeAlias = str | os.PathLike[str] | np.ndarray | pd.DataFrame | tuple[An
 CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini"})
 
 
-def read(given: Input, *, labelled: bool, label_column: str = "label") -> Items:
-    """Labels of an input read with `labelled=False` never leave this function."""
-    if isinstance(given, Items):
-        return given if labelled else Items(given.name, given.ids, given.content)
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A tree of files, or one file. When `labelled`, the top folders name the classes."""
+
+    name: str
+    root: Path
+    files: list[str]
+    labelled: bool
+
+    def share(self, suffixes: Collection[str]) -> float:
+        return sum(_suffix(file) in suffixes for file in self.files) / max(1, len(self.files))
+
+    def items(self, kind: str, suffixes: Collection[str], noun: str) -> Items | None:
+        own = [file for file in self.files if _suffix(file) in suffixes]
+        if not own:
+            return None
+        if others := [file for file in self.files if _suffix(file) not in suffixes]:
+            warn(f"Ignoring files in {self.name} that are not {noun}: {tables.listing(others, 3)}.")
+        # Names from another system's encoding are not valid text; their odd bytes are spelt out.
+        ids, labels = [os.fsencode(file).decode(errors="backslashreplace") for file in own], None
+        if self.labelled:
+            if loose := [name for name in ids if "/" not in name]:
+                raise AcclimateError(
+                    f"{self.name} has {noun} outside any class folder: {tables.listing(loose, 3)}. "
+                    "Put each labelled file in a folder named after its class."
+                )
+            labels = class_names([name.split("/")[0] for name in ids], len(ids), self.name)
+        paths = [self.root / file for file in own]
+        return Items(self.name, np.array(ids, object), paths, labels, kind=kind)
+
+
+@dataclass(frozen=True)
+class _Listed:
+    name: str
+    labels: Any
+    """As the user gave them, and always None for an input opened as unlabelled."""
+
+    def items(self, kind: str, content: Any, ids: np.ndarray | None = None) -> Items:
+        """One item for each label."""
+        count = len(content)
+        labels = None if self.labels is None else class_names(self.labels, count, self.name)
+        ids = np.arange(count) if ids is None else ids
+        return Items(self.name, ids, content, labels, kind=kind)
+
+
+@dataclass(frozen=True)
+class Manifest(_Listed):
+    """A table whose `path` column lists files."""
+
+    root: Path
+    files: list[str]
+
+    def share(self, suffixes: Collection[str]) -> float:
+        return sum(_suffix(file) in suffixes for file in self.files) / max(1, len(self.files))
+
+    def listed(self, kind: str) -> Items:
+        paths = [self.root / file for file in self.files]
+        return self.items(kind, paths, np.array(self.files, object))
+
+
+@dataclass(frozen=True)
+class Table(_Listed):
+    frame: pd.DataFrame
+    """Without the label column."""
+
+
+@dataclass(frozen=True)
+class Array(_Listed):
+    """Check `shape` before `load`, because a small compressed file can hold a huge array."""
+
+    key: str | None
+    """Its name in an .npz file, or None in memory."""
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    load: Callable[[], np.ndarray]
+
+
+Container: TypeAlias = Folder | Manifest | Table | Array
+
+
+def open_input(
+    given: Any, labelled: bool, reading: Reading, array_keys: Sequence[str]
+) -> Container:
+    """Labels of an input opened with `labelled=False` never leave this function."""
     if isinstance(given, str | os.PathLike):
-        items = _read_path(Path(given), labelled, label_column)
-    else:
-        content, labels = given if isinstance(given, tuple) else (given, None)
-        if isinstance(content, pd.DataFrame):
-            frame = tables.tidy(content, "the DataFrame") if labels is None else content
-            items = _from_frame(frame, "the DataFrame", Path(), labelled, label_column, labels)
-        else:
-            items = _from_array(np.asarray(content), "the array", labels if labelled else None)
-    if not len(items):
-        raise AcclimateError(f"There are no rows in {items.name}.")
-    if labelled and items.labels is None:
-        raise AcclimateError(
-            f"There are no labels in {items.name}. Give a pair (inputs, labels), or an .npz file "
-            "with a 'labels' array."
-        )
-    return items
+        return _open_path(Path(given), labelled, reading, array_keys)
+    content, labels = given if isinstance(given, tuple) else (given, None)
+    if isinstance(content, pd.DataFrame):
+        frame = tables.tidy(content, "the DataFrame") if labels is None else content
+        return _open_frame(frame, "the DataFrame", Path(), labelled, reading, labels)
+    array = _as_array(content)
+    return Array(
+        "the array", labels if labelled else None, None, array.shape, array.dtype, lambda: array
+    )
 
 
-def _read_path(path: Path, labelled: bool, label_column: str) -> Items:
-    suffix = path.suffix.lower()
+def _as_array(content: Any) -> np.ndarray:
+    """Strings, and arrays of unequal shapes, become objects, so that none is padded."""
+    if isinstance(content, list) and content:
+        shapes = {getattr(value, "shape", None) for value in content}
+        if isinstance(content[0], str) or len(shapes) > 1:
+            return np.fromiter(content, object, len(content))
+    return np.asarray(content)
+
+
+def _open_path(
+    path: Path, labelled: bool, reading: Reading, array_keys: Sequence[str]
+) -> Container:
     if not path.exists():
         raise AcclimateError(f"{path} does not exist.")
     if path.is_dir():
-        return _read_folder(path, labelled)
-    if suffix == ".npz":
-        return _read_npz(path, labelled)
-    if suffix in tables.SUFFIXES:
-        return _from_frame(tables.read_table(path), str(path), path.parent, labelled, label_column)
-    if suffix in images.SUFFIXES and not labelled:
-        return Items(str(path), np.array([path.name], object), [path])
-    raise AcclimateError(
-        f"Cannot use {path}. Give a folder of images, or a .csv, .tsv, .parquet or .npz file."
-    )
+        return Folder(str(path), path, list(_walk(path, frozenset())), labelled)
+    if path.suffix.lower() == ".npz":
+        return _open_npz(path, labelled, array_keys)
+    if path.suffix.lower() in tables.SUFFIXES:
+        return _open_frame(tables.read_table(path), str(path), path.parent, labelled, reading)
+    return Folder(str(path), path.parent, [] if labelled else [path.name], labelled)
 
 
 def _walk(folder: Path, ancestors: frozenset[Path], prefix: str = "") -> Iterator[str]:
@@ -80,55 +163,11 @@ def _walk(folder: Path, ancestors: frozenset[Path], prefix: str = "") -> Iterato
                 yield prefix + entry.name
 
 
-def _read_folder(folder: Path, labelled: bool) -> Items:
-    ids: list[str] = []
-    others: list[str] = []
-    for name in _walk(folder, frozenset()):
-        (ids if os.path.splitext(name)[1].lower() in images.SUFFIXES else others).append(name)
-    if not ids:
-        found = f", only {tables.listing(others, 3)}" if others else ""
-        raise AcclimateError(f"There are no images in {folder}{found}.")
-    if others:
-        warn(f"Ignoring files in {folder} that are not images: {tables.listing(others, 3)}.")
-    paths, labels = [folder / name for name in ids], None
-    # Names from another system's encoding are not valid text; their odd bytes are spelt out.
-    ids = [os.fsencode(name).decode(errors="backslashreplace") for name in ids]
-    if labelled:
-        if loose := [name for name in ids if "/" not in name]:
-            raise AcclimateError(
-                f"{folder} has images outside any class folder: {tables.listing(loose, 3)}. "
-                "Put each labelled image in a folder named after its class."
-            )
-        labels = class_names([name.split("/")[0] for name in ids], len(ids), str(folder))
-    return Items(str(folder), np.array(ids, object), paths, labels)
-
-
-def _stored_shape(archive: Any, key: str) -> tuple[int, ...]:
-    """From the header alone, because a small compressed file can hold a huge array."""
-    with archive.open(f"{key}.npy") as member:
-        if np.lib.format.read_magic(member) == (1, 0):
-            return np.lib.format.read_array_header_1_0(member)[0]
-        return np.lib.format.read_array_header_2_0(member)[0]
-
-
-def _check_size(shape: tuple[int, ...], name: str) -> None:
-    if len(shape) == 2:
-        tables.check_width(shape[1], name)
-    elif math.prod(shape[1:3]) > images.MAX_PIXELS:
-        raise AcclimateError(
-            f"Images in {name} are over the limit of {images.MAX_PIXELS:,} pixels."
-        )
-
-
-def _read_npz(path: Path, labelled: bool) -> Items:
+@contextmanager
+def _npz(path: Path) -> Iterator[Any]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            key = next((key for key in ("images", "features") if key in arrays), None)
-            names = list(arrays)
-            if key:
-                _check_size(_stored_shape(arrays.zip, key), str(path))
-            content = arrays[key] if key else None
-            labels = arrays["labels"] if labelled and "labels" in arrays else None
+            yield arrays
     except AcclimateError:
         raise
     except (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -136,51 +175,34 @@ def _read_npz(path: Path, labelled: bool) -> Items:
             f"Cannot read {path}: it is damaged or holds Python objects, which are never loaded. "
             "Save plain number and string arrays with numpy.savez."
         ) from error
-    if content is None:
-        raise AcclimateError(
-            f"{path} needs an array named 'images' or 'features'; it has {tables.listing(names)}."
-        )
-    if (content.ndim == 2) != (key == "features"):
-        raise AcclimateError(
-            f"{key!r} in {path} has shape {content.shape}. Features are (N, D); images are "
-            "(N, H, W) or (N, H, W, C)."
-        )
-    return _from_array(content, str(path), labels)
 
 
-def _from_array(array: np.ndarray, name: str, labels: Any) -> Items:
-    _check_size(array.shape, name)
-    content: np.ndarray | pd.DataFrame
-    if array.ndim == 2:
-        content = tables.tidy(pd.DataFrame(array, copy=False), name)
-    elif array.ndim in (3, 4):
-        content = _pixels(array if array.ndim == 4 else array[..., None], name)
-    else:
-        raise AcclimateError(f"The shape of {name} is {array.shape}; expected rows or images.")
-    names = None if labels is None else class_names(labels, len(content), name)
-    return Items(name, np.arange(len(content)), content, names)
+def _open_npz(path: Path, labelled: bool, array_keys: Sequence[str]) -> Array:
+    with _npz(path) as arrays:
+        key = next((key for key in array_keys if key in arrays), None)
+        if key is None:
+            raise AcclimateError(
+                f"{path} needs an array named {' or '.join(map(repr, array_keys))}; it has "
+                f"{tables.listing(arrays)}."
+            )
+        with arrays.zip.open(f"{key}.npy") as member:
+            if np.lib.format.read_magic(member) == (1, 0):
+                shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+            else:
+                shape, _, dtype = np.lib.format.read_array_header_2_0(member)
+        labels = arrays["labels"] if labelled and "labels" in arrays else None
+
+    def load() -> np.ndarray:
+        with _npz(path) as arrays:
+            return arrays[key]
+
+    return Array(str(path), labels, key, shape, dtype, load)
 
 
-def _pixels(array: np.ndarray, name: str) -> np.ndarray:
-    if array.dtype != np.uint8 or not 1 <= array.shape[3] <= 4 or 0 in array.shape[1:]:
-        raise AcclimateError(
-            f"The images in {name} are {array.dtype} with shape {array.shape}. They must be uint8 "
-            "(0 to 255) with shape (N, H, W) or (N, H, W, C), channels last."
-        )
-    if array.shape[3] in (2, 4) and len(array):
-        return np.stack([images.visible_pixels(Image.fromarray(pixels)) for pixels in array])
-    return array
-
-
-def _from_frame(
-    frame: pd.DataFrame,
-    name: str,
-    root: Path,
-    labelled: bool,
-    label_column: str,
-    labels: Any = None,
-) -> Items:
-    frame = frame.rename(columns=str)
+def _open_frame(
+    frame: pd.DataFrame, name: str, root: Path, labelled: bool, reading: Reading, labels: Any = None
+) -> Manifest | Table:
+    frame, label_column = frame.rename(columns=str), reading.label_column
     if column := tables.find_column(frame, label_column):
         labels = frame[column] if labels is None else labels
         frame = frame.drop(columns=column)
@@ -189,13 +211,13 @@ def _from_frame(
             f"There is no {label_column!r} column in {name}, only {tables.listing(frame.columns)}. "
             "Name the right one with --label-column, and check that the header is the first line."
         )
-    names = class_names(labels, len(frame), name) if labelled else None
+    labels = labels if labelled else None
     if column := tables.find_column(frame, "path"):
-        ids = [tables.from_text_cell(str(cell)).replace("\\", "/") for cell in frame[column]]
-        return Items(name, np.array(ids, object), [root / path for path in ids], names)
+        files = [tables.from_text_cell(str(cell)).replace("\\", "/") for cell in frame[column]]
+        return Manifest(name, labels, root, files)
     if not frame.shape[1]:
         raise AcclimateError(f"There are no feature columns and no 'path' column in {name}.")
-    return Items(name, np.arange(len(frame)), frame, names)
+    return Table(name, labels, frame)
 
 
 def class_name(label: object) -> str:

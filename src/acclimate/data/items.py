@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -16,15 +16,13 @@ class Items:
     name: str
     ids: np.ndarray
     content: list[Path] | np.ndarray | pd.DataFrame
-    """Image files, uint8 (N, H, W, C) pixels, or feature columns."""
+    """Files, columns, or an array. An array of objects holds strings or arrays of any length."""
     labels: np.ndarray | None = None
+    kind: str = field(default="table", kw_only=True)
+    """The name of the modality that understands `content`."""
 
     def __len__(self) -> int:
         return len(self.ids)
-
-    @property
-    def is_table(self) -> bool:
-        return isinstance(self.content, pd.DataFrame)
 
     @property
     def known_labels(self) -> np.ndarray:
@@ -37,8 +35,7 @@ class Items:
         if isinstance(self.content, pd.DataFrame):
             return row_keys(self.content)
         if isinstance(self.content, np.ndarray):
-            shape = repr(self.content.shape[1:]).encode()
-            return _as_keys(_digest(shape + pixels.tobytes()) for pixels in self.content)
+            return _as_keys(map(_value_digest, self.content))
         with ThreadPoolExecutor() as threads:
             blocks = (self.content[start : start + 256] for start in range(0, len(self), 256))
             return _as_keys(threads.map(lambda paths: b"".join(map(_file_digest, paths)), blocks))
@@ -54,7 +51,7 @@ class Items:
         else:
             content = self.content.take(index, axis=0)
         labels = None if self.labels is None else self.labels[index]
-        return Items(self.name, self.ids[index], content, labels)
+        return replace(self, ids=self.ids[index], content=content, labels=labels)
 
 
 def row_keys(frame: pd.DataFrame) -> np.ndarray:
@@ -63,6 +60,12 @@ def row_keys(frame: pd.DataFrame) -> np.ndarray:
 
 def _digest(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:8]
+
+
+def _value_digest(value: np.ndarray | str) -> bytes:
+    if isinstance(value, str):
+        return _digest(value.encode(errors="surrogatepass"))
+    return _digest(repr(value.shape).encode() + value.tobytes())
 
 
 def _file_digest(path: Path) -> bytes:

@@ -1,6 +1,6 @@
 """Model-ready rows that can be selected and joined without copying them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Rows(Protocol):
-    """An array in memory, a memory-mapped one, or images decoded on demand."""
+    """An array in memory, a memory-mapped one, or files decoded on demand."""
 
     def __len__(self) -> int: ...
 
@@ -17,7 +17,7 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class Pool:
-    """uint8 (S, S, C) images or float32 (D,) rows, each with a hash of its content."""
+    """Rows of one `InputFormat`, each with a hash of its content."""
 
     stores: tuple[Rows, ...]
     store_of: np.ndarray
@@ -50,3 +50,8 @@ class Pool:
             return self.stores[0][row_of]
         parts = [self.stores[store][row_of[store_of == store]] for store in np.unique(store_of)]
         return np.concatenate(parts)[np.argsort(np.argsort(store_of, kind="stable"))]
+
+
+def blocks(count: int, size: int) -> Iterator[np.ndarray]:
+    for start in range(0, count, size):
+        yield np.arange(start, min(start + size, count))

@@ -1,9 +1,10 @@
 """The inputs of one run, read and checked against each other."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -17,11 +18,19 @@ from acclimate.data.domains import (
     stratified_sample,
 )
 from acclimate.data.items import Items
-from acclimate.data.prepare import InputFormat, Prepared, prepare, require_kind
-from acclimate.data.profile import Profile, profile
+from acclimate.data.prepare import Prepared
+from acclimate.data.reading_options import DEFAULT_READING, Reading
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
-from acclimate.modalities.tables.columns import TableFormat, learn_format, match_columns
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Profile:
+    source_count: int
+    target_count: int
+    classes: int
 
 
 @dataclass(frozen=True)
@@ -36,32 +45,11 @@ class Task:
     sources: tuple[Items, ...]
     target: Items | None
     labelled_target: Items | None = None
-
-    @classmethod
-    def read(
-        cls,
-        sources: inputs.Input | list[inputs.Input],
-        target: inputs.Input | None,
-        labelled_target: inputs.Input | None = None,
-        label_column: str = "label",
-    ) -> "Task":
-        def read(given: inputs.Input, labelled: bool = True) -> Items:
-            return inputs.read(given, labelled=labelled, label_column=label_column)
-
-        task = cls(
-            tuple(map(read, sources if isinstance(sources, list) else [sources])),
-            None if target is None else read(target, labelled=False),
-            None if labelled_target is None else read(labelled_target),
-        )
-        if not task.sources:
-            raise AcclimateError("Give at least one labelled source.")
-        for items in task.by_role.values():
-            require_kind(items, task.is_table)
-        return task
+    reading: Reading = DEFAULT_READING
 
     @property
-    def is_table(self) -> bool:
-        return self.sources[0].is_table
+    def kind(self) -> str:
+        return self.sources[0].kind
 
     @property
     def by_role(self) -> dict[str, Items]:
@@ -82,24 +70,23 @@ class Task:
 
     @cached_property
     def profile(self) -> Profile:
-        return profile(self.sources, self.target, len(self.classes))
+        return Profile(sum(map(len, self.sources)), len(self.target or ()), len(self.classes))
 
     @cached_property
-    def table_format(self) -> TableFormat:
-        first = self.sources[0]
-        assert isinstance(first.content, pd.DataFrame)
-        frames, wanted = [first.content], list(first.content.columns)
-        for other in self.sources[1:]:
-            assert isinstance(other.content, pd.DataFrame)
-            names = match_columns(other.content, wanted, other.name)
-            frames.append(other.content[list(names.values())].set_axis(wanted, axis=1))
-        return learn_format(pd.concat(frames) if len(frames) > 1 else frames[0], first.name)
+    def _measurements(self) -> dict[object, Any]:
+        return {}
+
+    def once(self, measure: Callable[["Task"], T]) -> T:
+        """`measure(self)`, remembered: planning and loading need the same facts about the data."""
+        if measure not in self._measurements:
+            self._measurements[measure] = measure(self)
+        return self._measurements[measure]
 
     def fingerprints(self) -> dict[str, str]:
         return {role: items.fingerprint() for role, items in self.by_role.items()}
 
     def target_location(self) -> str | None:
-        """Where the audit page finds the target's pictures again."""
+        """Where the audit page finds the target's items again."""
         name = self.target.name if self.target else ""
         return os.path.abspath(name) if os.path.exists(name) else None
 
@@ -125,7 +112,7 @@ class Task:
 
     def load(
         self,
-        layout: InputFormat,
+        prepare: Callable[[Items], Prepared],
         validation: float,
         seed: int,
         source_limit: int | None = None,
@@ -142,8 +129,8 @@ class Task:
                 labelled[origin] = items.select(
                     np.flatnonzero(stratified_sample(numbers, share, seed, least=10))
                 )
-        sources = {origin: prepare(items, layout) for origin, items in labelled.items()}
-        target = prepare(self.target, layout) if self.target else None
+        sources = {origin: prepare(items) for origin, items in labelled.items()}
+        target = prepare(self.target) if self.target else None
         skipped = {labelled[origin].name: part.skipped for origin, part in sources.items()}
         if self.target and target:
             skipped[self.target.name] = target.skipped

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from acclimate.data.domains import FROM_TARGET, Domains
 from acclimate.data.pool import Pool
+from acclimate.engine.method import Batch, PoolName, Stream
 from acclimate.errors import AcclimateError
-from acclimate.modalities.images.augment.views import Views, make_views
-from acclimate.models.model import to_inputs
+from acclimate.models.model import Model
+from acclimate.models.views import Views
 from acclimate.runtime import distributed
 from acclimate.runtime.seeding import numpy_generator
-from acclimate.stages.base import Batch, PoolName, Stream
 
 LABELLED_TARGET_SHARE = 0.2
 
@@ -40,9 +40,10 @@ class Batches:
         streams: dict[str, Stream],
         domains: Domains,
         views: Views,
-        device: torch.device,
+        model: Model,
         seed: tuple[object, ...],
     ) -> None:
+        device, self.model = model.device, model
         self.streams, self.views, self.device, self.seed = streams, views, device, seed
         self.labels = domains.source.labels
         self.pools = {name: pool_named(stream.pool, domains) for name, stream in streams.items()}
@@ -78,14 +79,18 @@ class Batches:
             [self._order(name, int(epoch))[offsets[epochs == epoch]] for epoch in np.unique(epochs)]
         )
 
+    def _on_device(self, rows: dict[str, np.ndarray], labels: Tensor) -> Loaded:
+        inputs = {name: self.model.to_inputs(part) for name, part in rows.items()}
+        return inputs, labels.to(self.device)
+
     def _load(self, step: int) -> Loaded:
         positions = {name: self.positions(name, step) for name in self.streams}
         rows = {name: self.pools[name].take(index) for name, index in positions.items()}
         labels = torch.from_numpy(self.labels[positions.get("labelled", np.arange(0))])
         if self._copies is None:
-            return {n: to_inputs(r, self.device) for n, r in rows.items()}, labels.to(self.device)
+            return self._on_device(rows, labels)
         with torch.cuda.stream(self._copies):
-            loaded = {n: to_inputs(r, self.device) for n, r in rows.items()}, labels.to(self.device)
+            loaded = self._on_device(rows, labels)
         self._copies.synchronize()  # Only this loading thread waits.
         for tensor in (*loaded[0].values(), loaded[1]):
             tensor.record_stream(torch.cuda.default_stream(self.device))
@@ -98,7 +103,7 @@ class Batches:
         if self._loader:
             self._ahead = {step + 1: self._loader.submit(self._load, step + 1)}
         views = {
-            name: make_views(inputs[name], stream.views, self.views)
+            name: self.model.layout.make_views(inputs[name], stream.views, self.views)
             for name, stream in self.streams.items()
         }
         return Batch(views, labels, progress)

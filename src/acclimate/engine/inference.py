@@ -1,15 +1,14 @@
 """Features and class probabilities for whole pools, shared out over the ranks."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from acclimate.data.pool import Pool
+from acclimate.data.pool import Pool, blocks
 from acclimate.engine.feature_cache import FeatureCache
-from acclimate.modalities.images.pixels import blocks
-from acclimate.models.model import Model, evaluating, to_inputs
+from acclimate.models.model import Model, evaluating
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import track
 
@@ -17,12 +16,14 @@ BLOCK = 4096
 CACHED_BLOCK = 256
 
 
-def batch_size(model: Model) -> int:
-    """On a CPU, small enough for the activations to stay in the processor's cache."""
-    if not model.takes_images:
-        return BLOCK
-    pixels = 500_000 if model.device.type == "cpu" else 8_000_000
-    return int(2 ** np.clip(np.log2(pixels / model.layout.shape[0] ** 2) // 1, 2, 9))
+@dataclass(frozen=True)
+class Block:
+    positions: np.ndarray
+    """Where its results belong."""
+    take: Callable[[np.ndarray], np.ndarray]
+    """Its rows, by their place in the block."""
+    keys: Callable[[], np.ndarray]
+    """Called only if there is a cache, since it may have to read files."""
 
 
 class Embedder:
@@ -32,40 +33,56 @@ class Embedder:
 
     def encode(self, rows: np.ndarray) -> np.ndarray:
         with torch.inference_mode(), evaluating(self.model):
-            return self.model.embed(to_inputs(rows, self.model.device)).cpu().numpy()
+            return self.model.embed(self.model.to_inputs(rows)).cpu().numpy()
 
-    def block(self, keys: np.ndarray, take: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        features = np.empty((len(keys), self.model.width), np.float32)
-        missing = self.cache.fill(keys, features) if self.cache else np.arange(len(keys))
-        size = batch_size(self.model)
+    def _features(self, block: Block) -> np.ndarray:
+        layout, count = self.model.layout, len(block.positions)
+        features = np.empty((count, self.model.width), np.float32)
+        keys = block.keys() if self.cache else block.positions
+        missing = self.cache.fill(keys, features) if self.cache else np.arange(count)
+        missing = layout.in_batch_order(missing, block.take)
+        size = layout.batch_size(self.model.device)
         for part in blocks(len(missing), size):
             # Kernels round differently at other batch sizes, and a cached row must not depend
             # on which other rows happened to be missing.
             index = np.resize(missing[part], size) if self.cache else missing[part]
-            features[missing[part]] = self.encode(take(index))[: len(part)]
+            features[missing[part]] = self.encode(block.take(index))[: len(part)]
         if self.cache and len(missing):
             self.cache.add(keys[missing], features[missing])
         return features
 
+    def run(
+        self, parts: Iterable[Block], count: int, title: str, classified: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`count` rows of features, or of probabilities, and a mask of those that `parts` had."""
+        width = len(self.model.classes) if classified else self.model.width
+        # Results kept block by block would split the heap, which then grows with every block.
+        results, filled = np.empty((count, width), np.float32), np.zeros(count, bool)
+        with track(title, count) as done:
+            for block in parts:
+                values = self._features(block)
+                results[block.positions] = classify(self.model, values) if classified else values
+                filled[block.positions] = True
+                done(int(block.positions[-1]) + 1)
+        return results, filled
 
-def _over_pool(
-    model: Model, pool: Pool, title: str, finish: Callable[[np.ndarray], np.ndarray], width: int
-) -> np.ndarray:
+
+def _on_all_ranks(model: Model, pool: Pool, title: str, classified: bool) -> np.ndarray:
     embedder = Embedder(model)
     own = np.array_split(np.arange(len(pool)), distributed.world_size())[distributed.rank()]
-    # Results kept block by block would split the heap, which then grows with every block.
-    results = np.empty((len(own), width), np.float32)
-    with track(title, len(own)) as done:
-        for index in blocks(len(own), CACHED_BLOCK if embedder.cache else BLOCK):
-            part = pool.select(own[index])
-            results[index] = finish(embedder.block(part.keys, part.take))
-            done(int(index[-1]) + 1)
+
+    def block(index: np.ndarray) -> Block:
+        part = pool.select(own[index])
+        return Block(index, part.take, lambda: part.keys)
+
+    parts = map(block, blocks(len(own), CACHED_BLOCK if embedder.cache else BLOCK))
+    results, _ = embedder.run(parts, len(own), title, classified)
     return np.concatenate(distributed.gather_objects(results))
 
 
 def embed(model: Model, pool: Pool, title: str = "Embedding") -> np.ndarray:
     """float32 (N, model.width)."""
-    return _over_pool(model, pool, title, lambda features: features, model.width)
+    return _on_all_ranks(model, pool, title, classified=False)
 
 
 def classify(model: Model, features: np.ndarray) -> np.ndarray:
@@ -76,4 +93,4 @@ def classify(model: Model, features: np.ndarray) -> np.ndarray:
 
 
 def probabilities(model: Model, pool: Pool, title: str = "Predicting") -> np.ndarray:
-    return _over_pool(model, pool, title, partial(classify, model), len(model.classes))
+    return _on_all_ranks(model, pool, title, classified=True)

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from acclimate.engine.collapse import Record, check_for_collapse
+from acclimate.engine.method import Metrics
 from acclimate.engine.trainer import Trainer
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import say, track
-from acclimate.stages.base import Metrics
 from acclimate.storage.tensor_files import load_tensors, save_tensors
 
 RECORDS_PER_STAGE = 40

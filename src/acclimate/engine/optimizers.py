@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from acclimate.stages.base import Training
+from acclimate.engine.method import LoopSettings
 
 LARS_TRUST = 0.001
 
@@ -25,7 +25,7 @@ class LARS(torch.optim.SGD):
         super().step()
 
 
-def build_optimizer(module: nn.Module, stage: Training) -> torch.optim.Optimizer:
+def build_optimizer(module: nn.Module, stage: LoopSettings) -> torch.optim.Optimizer:
     """Biases and normalisation scales are not decayed."""
     assert stage.learning_rate is not None, "the recipe is not resolved"
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
@@ -45,7 +45,7 @@ def build_optimizer(module: nn.Module, stage: Training) -> torch.optim.Optimizer
     )
 
 
-def learning_rate(stage: Training, step: int) -> float:
+def learning_rate(stage: LoopSettings, step: int) -> float:
     assert stage.learning_rate is not None, "the recipe is not resolved"
     progress = step / stage.length
     decay = {

@@ -1,5 +1,6 @@
 """A method with its optimiser, weight average and batches: everything one step changes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import update_bn
 
 from acclimate.data.domains import Domains
-from acclimate.engine import hardware, inference
+from acclimate.engine import hardware
 from acclimate.engine.batches import Batches
+from acclimate.engine.method import Batch, LoopSettings, Method, Metrics
 from acclimate.engine.optimizers import build_optimizer, learning_rate
 from acclimate.errors import AcclimateError
-from acclimate.modalities.images.augment.views import Views
-from acclimate.models.model import Model, to_inputs
+from acclimate.models.model import Model
+from acclimate.models.views import Views
 from acclimate.runtime import distributed
 from acclimate.runtime.seeding import reseed, seeded
-from acclimate.stages.base import Batch, Metrics, Training
-from acclimate.stages.trained import METHODS
 from acclimate.storage.tensor_files import section
 
 NORM_SAMPLE = 2048
@@ -28,7 +28,8 @@ class Trainer:
     def __init__(
         self,
         model: Model,
-        stage: Training,
+        stage: LoopSettings,
+        build: Callable[[Model, Domains], Method],
         domains: Domains,
         views: Views,
         seed: tuple[object, ...],
@@ -37,7 +38,7 @@ class Trainer:
         self.model, self.stage, self.seed, self.device = model, stage, seed, model.device
         self.domains = domains
         with seeded(*seed, "method"):
-            self.method = METHODS[stage.method](model, stage, domains)
+            self.method = build(model, domains)
         for name, parameter in model.encoder.named_parameters():
             # A masked-image token takes no part in classification, and DDP would wait for it.
             parameter.requires_grad_(not stage.freeze_encoder and "mask_token" not in name)
@@ -59,7 +60,7 @@ class Trainer:
             self.module = DistributedDataParallel(self.method, broadcast_buffers=False)
         self.compiled = compiled
         self.optimizer = build_optimizer(self.method, stage)
-        self.batches = Batches(self.method.streams(), domains, views, self.device, seed)
+        self.batches = Batches(self.method.streams(), domains, views, model, seed)
         self._averaged = [t for t in model.state_dict().values() if t.is_floating_point()]
         self._average = [tensor.clone() for tensor in self._averaged] if stage.ema else []
         if compiled:
@@ -95,10 +96,10 @@ class Trainer:
             and len(self.domains.target) > 1
         ):
             # The pool is in content order, so its start is as good as a random sample.
-            size = max(self.stage.batch, inference.batch_size(self.model))
+            size = max(self.stage.batch, self.model.layout.batch_size(self.device))
             sample = np.arange(min(NORM_SAMPLE, len(self.domains.target)))
             parts = np.array_split(sample, max(1, len(sample) // size))
-            batches = (to_inputs(self.domains.target.take(part), self.device) for part in parts)
+            batches = (self.model.to_inputs(self.domains.target.take(part)) for part in parts)
             update_bn(batches, self.model)
         distributed.copy_from_writer(self.model)
         self.model.zero_grad()

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from acclimate.modalities.images.pixels import blocks
+from acclimate.data.pool import blocks
 
 
 def unit(rows: np.ndarray) -> np.ndarray:

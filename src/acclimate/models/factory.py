@@ -1,46 +1,46 @@
 """The model that a run starts from."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from acclimate.data.domains import Domains
-from acclimate.data.prepare import InputFormat
-from acclimate.models import backbones
-from acclimate.models.model import Model, to_inputs
+from acclimate.models.backbones import Backbone
+from acclimate.models.formats import InputFormat
+from acclimate.models.model import Model
 from acclimate.runtime.seeding import numpy_generator, seeded
 
 STATISTICS_SAMPLE_VALUES = 5_000_000
 
 
+def _source_statistics(model: Model, domains: Domains, seed: int) -> tuple[Tensor, Tensor] | None:
+    if model.architecture.name == "none":
+        return None  # Heads on raw columns do their own scaling.
+    count = max(64, STATISTICS_SAMPLE_VALUES // int(np.prod(model.layout.shape)))
+    index = numpy_generator(seed, "statistics").permutation(len(domains.source))[:count]
+    measured = model.layout.measure_scaling(model.to_inputs(domains.source.pool.take(index)))
+    if measured is None:
+        return None
+    deviation, mean = measured
+    deviation = torch.where(deviation > 1e-6 * mean.abs(), deviation, mean.abs().clamp_min(1))
+    return mean.view_as(model.mean), deviation.view_as(model.mean)
+
+
 def new_model(
-    architecture: backbones.Architecture,
-    weights: str | None,
+    make_backbone: Callable[[], Backbone],
+    pretrained: bool,
     layout: InputFormat,
     domains: Domains,
     seed: int,
 ) -> Model:
-    """`weights` names the pretrained backbone. Without it, input scaling comes from the source."""
+    """Input scaling comes from the backbone if it states any, and otherwise from the source."""
     with seeded(seed, "model"):
-        if weights:
-            backbone = backbones.load_pretrained(weights, architecture, layout.shape)
-        else:
-            backbone = backbones.Backbone(architecture, backbones.build(architecture, layout.shape))
-        model = Model(layout, architecture, backbone.encoder, domains.classes)
-    model.encoder_is_pretrained = bool(weights)
-    if backbone.statistics:
-        mean, deviation = (torch.tensor(values).view(-1, 1, 1) for values in backbone.statistics)
-        if layout.shape[-1] == 1:
-            mean, deviation = mean.mean(), deviation.mean()
-    elif architecture.name == "none":
-        return model.eval()  # Heads on raw columns do their own scaling.
-    else:
-        count = max(64, STATISTICS_SAMPLE_VALUES // int(np.prod(layout.shape)))
-        index = numpy_generator(seed, "statistics").permutation(len(domains.source))[:count]
-        sample = to_inputs(domains.source.pool.take(index), model.device)
-        axes = (0, 2, 3) if model.takes_images else (0,)
-        deviation, mean = torch.std_mean(sample, axes, correction=0)
-        deviation = torch.where(deviation > 1e-6 * mean.abs(), deviation, mean.abs().clamp_min(1))
-        mean, deviation = mean.view_as(model.mean), deviation.view_as(model.mean)
-    model.mean.copy_(mean)
-    model.deviation.copy_(deviation)
+        backbone = make_backbone()
+        model = Model(layout, backbone.architecture, backbone.encoder, domains.classes)
+    model.encoder_is_pretrained = pretrained
+    if statistics := backbone.statistics or _source_statistics(model, domains, seed):
+        model.mean.copy_(statistics[0])
+        model.deviation.copy_(statistics[1])
     return model.eval()

@@ -5,16 +5,15 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acclimate.data.prepare import InputFormat
 from acclimate.errors import AcclimateError
 from acclimate.models.backbones import Architecture
+from acclimate.models.formats import InputFormat
 
 
 class Model(nn.Module):
-    """Maps (N, C, S, S) pixels in [0, 1], or (N, D) unscaled table rows, to (N, classes) logits."""
+    """Maps unscaled inputs, as `layout.to_inputs` gives them, to (N, classes) logits."""
 
     mean: Tensor
     deviation: Tensor
@@ -31,9 +30,8 @@ class Model(nn.Module):
         self.encoder = encoder
         self.encoder_is_pretrained = False
         """True until training changes downloaded weights: only then are features worth caching."""
-        per_input = (layout.shape[-1], 1, 1) if self.takes_images else layout.shape
-        self.register_buffer("mean", torch.zeros(per_input))
-        self.register_buffer("deviation", torch.ones(per_input))
+        self.register_buffer("mean", torch.zeros(layout.scaling_shape))
+        self.register_buffer("deviation", torch.ones(layout.scaling_shape))
         try:
             with torch.no_grad(), evaluating(self):
                 self.width: int = self.embed(self.blank_inputs(1)).shape[1]
@@ -45,41 +43,24 @@ class Model(nn.Module):
         self.head: nn.Module = nn.Linear(self.width, len(classes))
 
     @property
-    def takes_images(self) -> bool:
-        return self.layout.kind == "images"
-
-    @property
     def device(self) -> torch.device:
         return self.mean.device
 
+    def to_inputs(self, rows: np.ndarray) -> Tensor:
+        return self.layout.to_inputs(rows, self.device)
+
     def blank_inputs(self, count: int) -> Tensor:
-        dtype = np.uint8 if self.takes_images else np.float32
-        return to_inputs(np.zeros((count, *self.layout.shape), dtype), self.device)
+        return self.to_inputs(np.zeros((count, *self.layout.shape), self.layout.row_type))
 
     def embed(self, inputs: Tensor) -> Tensor:
         """(N, width) features."""
-        if self.architecture.fixed_size and inputs.shape[-1] != self.layout.shape[0]:
-            inputs = F.interpolate(inputs, self.layout.shape[:2], mode="bilinear")
-        inputs = (inputs - self.mean) / self.deviation
-        if self.takes_images and self.device.type != "mps":
-            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        inputs = self.layout.normalise(inputs, self.mean, self.deviation, self.architecture)
         features: Tensor = self.encoder(inputs)
         return features
 
     def forward(self, inputs: Tensor) -> Tensor:
         logits: Tensor = self.head(self.embed(inputs))
         return logits
-
-
-def to_inputs(rows: np.ndarray, device: torch.device) -> Tensor:
-    """Rows of a `Pool` as a model takes them. Pixels cross to the device as bytes."""
-    tensor = torch.from_numpy(rows)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    tensor = tensor.to(device, non_blocking=device.type == "cuda")
-    if tensor.ndim == 2:
-        return tensor
-    return tensor.permute(0, 3, 1, 2).contiguous().float().div_(255)
 
 
 @contextmanager

@@ -8,18 +8,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from acclimate.data.domains import Domains
 from acclimate.data.task import Loaded, Task
 from acclimate.engine import hardware
 from acclimate.engine.collapse import Record
 from acclimate.engine.tensorboard import TensorBoard
+from acclimate.modalities.registry import modality_of
+from acclimate.models.backbones import Backbone
+from acclimate.models.factory import new_model
+from acclimate.models.formats import InputFormat
 from acclimate.models.model import Model
-from acclimate.pipeline.fit import fit, starting_model
+from acclimate.pipeline.fit import fit
 from acclimate.pipeline.results import write_results
 from acclimate.pipeline.stages import Runner
-from acclimate.recipe.plan import Plan, layout_of, make_plan
+from acclimate.recipe.plan import Plan, make_plan
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import duration, say, warn
+from acclimate.stages.state import State
 from acclimate.storage.files import write_text
 from acclimate.storage.run import Run
 from acclimate.storage.tensor_files import digest
@@ -39,7 +45,6 @@ class Job:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     minutes: float | None = None
     tensorboard: bool = False
-    label_column: str = "label"
     store: Path | None = None
     """Where trained stages are kept, if they are to be shared with other runs."""
     start: Model | None = None
@@ -59,18 +64,35 @@ class Job:
             "options": dict(self.overrides),
             "minutes": self.minutes,
             "encoder": start,
+            "reading": self.task.reading.stated(),
         }
 
 
+def starting_model(recipe: Recipe, layout: InputFormat, domains: Domains) -> Model:
+    modality = modality_of(layout.kind)
+    architecture, weights = modality.architecture(recipe), recipe.pretrained and recipe.backbone
+
+    def backbone() -> Backbone:
+        if weights:
+            return modality.load_encoder(weights, architecture, layout)
+        return Backbone(architecture, modality.build_encoder(architecture, layout))
+
+    return new_model(backbone, bool(weights), layout, domains, recipe.seed)
+
+
 def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
-    layout = job.start.layout if job.start else layout_of(recipe, job.task)
+    modality = modality_of(job.task.kind)
+    layout = job.start.layout if job.start else modality.layout(recipe, job.task)
     data = job.task.load(
-        layout, recipe.validation or 0, recipe.seed, recipe.source_limit, recipe.target_shares
+        lambda items: modality.prepare(items, layout),
+        recipe.validation or 0,
+        recipe.seed,
+        recipe.source_limit,
+        recipe.target_shares,
     )
-    device = hardware.pick_device()
-    if job.start:
-        hardware.place(job.start, device)
-    return data, job.start or starting_model(recipe, layout, data.domains, device)
+    model = job.start or starting_model(recipe, layout, data.domains)
+    hardware.place(model, hardware.pick_device())
+    return data, model
 
 
 def plan_only(job: Job) -> Recipe:
@@ -84,10 +106,10 @@ def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
     typical = plan.with_lengths()
     data, model = load_for(job, plan.recipe)
     if job.minutes and plan.needs_lengths:
-        runner = Runner(plan.recipe)
+        state, context = State(model, data.domains), Runner(plan.recipe).context()
         seconds = min(5, max(0.3, TIMING_SHARE_OF_BUDGET * plan.budget))
         plan = plan.with_lengths(
-            lambda stage: runner.time_step(model, stage, data.domains, seconds),
+            lambda stage: stage.time_step(state, context, seconds),
             lambda: distributed.on_writer(lambda: time.monotonic() - job.began + IMPORT_SECONDS),
             fill=True,
         )
@@ -132,7 +154,8 @@ def run_job(job: Job, run: Run) -> None:
                 "recipe": recipe.draft(),
                 "plan": plan,
                 "target": job.task.target_location(),
-                "label_column": job.label_column,
+                "kind": job.task.kind,
+                "label_column": job.task.reading.label_column,
             }
             distributed.on_writer(lambda: run.begin(settings, fingerprints, **notes))
         distributed.on_writer(lambda: write_text(run / "recipe.toml", recipe.to_toml()))

@@ -5,34 +5,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from acclimate.data.items import Items, row_keys
-from acclimate.data.pool import Pool
-from acclimate.data.prepare import prepare
+from acclimate.data.items import Items
+from acclimate.data.prepare import Prepared
 from acclimate.data.task import Task
 from acclimate.engine.hardware import pick_device
 from acclimate.errors import AcclimateError
-from acclimate.modalities.images.pixels import ImageFormat, load_pixels
+from acclimate.modalities.registry import modality_of
 from acclimate.recipe.plan import make_plan
 from acclimate.verdict.signals import separability
 
-THUMBNAIL = ImageFormat(size=16, channels=3)
 SAMPLE = 1000
 EXAMPLES = 5
 
 
-def _contents(task: Task, items: Items) -> tuple[Items, Pool, dict[str, str]]:
-    """The readable items, keyed by what they show rather than by their files' bytes."""
-    if task.is_table:
-        return items, prepare(items, task.table_format).pool, {}
-    pixels, failures = load_pixels(items, THUMBNAIL)
-    kept = np.delete(np.arange(len(items)), list(failures))
-    rows = pixels[kept].reshape(len(kept), -1 if len(kept) else 8)
-    unreadable = {str(items.ids[position]): reason for position, reason in failures.items()}
-    return (
-        items.select(kept),
-        Pool.of(rows, row_keys(pd.DataFrame(rows.view(np.uint64)))),
-        unreadable,
-    )
+def _sketched(task: Task, items: Items) -> Prepared:
+    return Prepared.of(items, *modality_of(task.kind).sketch(task, items))
 
 
 def _repeats(pairs: pd.DataFrame) -> dict[str, Any]:
@@ -58,17 +45,17 @@ def _duplicates(source: pd.DataFrame, target: pd.DataFrame) -> dict[str, Any]:
 
 def check_task(task: Task, minutes: float | None) -> dict[str, Any]:
     assert task.target
-    sides = {"source": _contents(task, task.sources[0]), "target": _contents(task, task.target)}
+    sides = {"source": _sketched(task, task.sources[0]), "target": _sketched(task, task.target)}
     frames = [
-        pd.DataFrame({"key": pool.keys, "id": items.ids, "label": items.labels})
-        for items, pool, _ in sides.values()
+        pd.DataFrame({"key": side.pool.keys, "id": side.ids, "label": side.items.labels})
+        for side in sides.values()
     ]
-    samples = [pool.take(np.argsort(pool.keys)[:SAMPLE]) for _, pool, _ in sides.values()]
+    samples = [side.pool.take(np.argsort(side.pool.keys)[:SAMPLE]) for side in sides.values()]
     counts = frames[0]["label"].value_counts()
     findings: dict[str, Any] = {
-        "counts": {side: len(items) for side, (items, _, _) in sides.items()},
+        "counts": {name: len(side.items) for name, side in sides.items()},
         "classes": {name: int(counts.get(name, 0)) for name in task.classes},
-        "unreadable": {side: unreadable for side, (_, _, unreadable) in sides.items()},
+        "unreadable": {name: side.skipped for name, side in sides.items()},
         "duplicates": _duplicates(*frames),
         "separability": separability(*samples),
     }

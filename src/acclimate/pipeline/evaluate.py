@@ -9,14 +9,14 @@ from scipy import sparse
 
 from acclimate.data.domains import class_numbers
 from acclimate.data.items import Items
+from acclimate.data.pool import blocks
 from acclimate.data.tables import listing
-from acclimate.engine.inference import batch_size
 from acclimate.errors import AcclimateError
-from acclimate.modalities.images.attacks import Norm, survivors
-from acclimate.modalities.images.pixels import blocks
-from acclimate.models.model import Model, to_inputs
+from acclimate.modalities.registry import modality_of
+from acclimate.models.attacks import Norm, survivors
+from acclimate.models.model import Model
 from acclimate.pipeline.prediction import probabilities_of, readable_blocks
-from acclimate.runtime.progress import warn
+from acclimate.runtime.progress import track, warn
 from acclimate.runtime.seeding import reseed
 
 CALIBRATION_BINS = 10
@@ -88,8 +88,9 @@ def check_attack(model: Model, attack: str | None, epsilon: float | None) -> Non
         raise AcclimateError(
             f"--epsilon is in pixel units from 0 to 1; {epsilon:g}/255 is {epsilon / 255:.4f}."
         )
-    if not model.takes_images:
-        raise AcclimateError("Attacks work on pixels, and this run's model takes tables.")
+    if not model.layout.attackable:
+        called = modality_of(model.layout.kind).called
+        raise AcclimateError(f"Attacks work on pixels, and this run's model takes {called}.")
 
 
 def robust_accuracy(
@@ -102,13 +103,15 @@ def robust_accuracy(
 ) -> float:
     truth = class_numbers(items.known_labels, model.classes)
     held = total = 0
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), track("Attacking", len(items)) as done:
         reseed(model.device, "attack")
-        for index, rows in readable_blocks(model, items, "Attacking"):
-            total += len(index)
-            rows, labels = rows[truth[index] >= 0], truth[index][truth[index] >= 0]
-            for part in blocks(len(rows), batch_size(model)):
-                images = to_inputs(rows[part], model.device)
-                wanted = torch.from_numpy(labels[part]).to(model.device)
-                held += len(survivors(model, images, wanted, norm, epsilon, steps, restarts))
+        for block in readable_blocks(model, items):
+            labels = truth[block.positions]
+            known = np.flatnonzero(labels >= 0)
+            for part in blocks(len(known), model.layout.batch_size(model.device)):
+                inputs = model.to_inputs(block.take(known[part]))
+                wanted = torch.from_numpy(labels[known[part]]).to(model.device)
+                held += len(survivors(model, inputs, wanted, norm, epsilon, steps, restarts))
+            total += len(labels)
+            done(total)
     return held / total

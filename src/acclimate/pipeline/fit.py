@@ -5,32 +5,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from acclimate.data.domains import Domains
-from acclimate.data.prepare import InputFormat
-from acclimate.engine import hardware, inference
+from acclimate.engine import inference
 from acclimate.engine.collapse import Record
 from acclimate.errors import CollapseError
 from acclimate.geometry.shares import supported_shares
 from acclimate.geometry.space import common_space
-from acclimate.models.factory import new_model
 from acclimate.models.model import Model
-from acclimate.pipeline.stages import PseudoLabels, Runner, State, source_sample
-from acclimate.recipe.plan import VERDICT_ITEMS, architecture_of
+from acclimate.pipeline.stages import Runner
+from acclimate.recipe.plan import VERDICT_ITEMS
 from acclimate.recipe.schema import Recipe
 from acclimate.runtime.progress import say, warn
 from acclimate.stages.solved.committee import vote
 from acclimate.stages.solved.logistic import cross_validated
-from acclimate.stages.trained.adversarial import AdversarialConfig
+from acclimate.stages.state import PseudoLabels, State, source_sample
 from acclimate.verdict.evidence import Evidence, Sight
 from acclimate.verdict.judge import Verdict, judge, without_target
 
 FEWEST_HELD_OUT = 30
-CLEAN_ACCURACY_ONLY = (
-    "This judges accuracy on clean images, some of which adversarial training gives up for "
-    "robustness. Measure that with evaluate --attack."
-)
 
 
 @dataclass(frozen=True)
@@ -48,15 +41,6 @@ class Outcome:
     @property
     def model(self) -> Model:
         return self.adapted if self.adapted and self.delivered == "adapted" else self.baseline
-
-
-def starting_model(
-    recipe: Recipe, layout: InputFormat, domains: Domains, device: torch.device
-) -> Model:
-    weights = recipe.backbone if recipe.pretrained else None
-    model = new_model(architecture_of(recipe), weights, layout, domains, recipe.seed)
-    hardware.place(model, device)
-    return model
 
 
 class _Witness:
@@ -146,8 +130,8 @@ def fit(
         domains.target_shares,
     )
     verdict = judge(evidence, adapted is not base, collapse)
-    if isinstance(recipe.stages[-1], AdversarialConfig):
-        verdict = replace(verdict, reasons=[*verdict.reasons, CLEAN_ACCURACY_ONLY])
+    if caveat := recipe.stages[-1].caveat:
+        verdict = replace(verdict, reasons=[*verdict.reasons, caveat])
     falls_back = adapted is None or adapted is base or (recipe.fallback and verdict.word == "hurt")
     return Outcome(
         base.model,

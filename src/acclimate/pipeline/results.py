@@ -14,8 +14,8 @@ from acclimate.data.tables import write_csv
 from acclimate.data.task import Loaded
 from acclimate.engine import inference
 from acclimate.models.model import Model
-from acclimate.models.storage import save_model
 from acclimate.pipeline.fit import Outcome
+from acclimate.pipeline.model_files import save_model
 from acclimate.pipeline.prediction import prediction_table
 from acclimate.report.page import prepare_report, render_report
 from acclimate.runtime import distributed

@@ -16,9 +16,7 @@ def for_new_task(model: Model, task: Task, shrink: int | None) -> Model:
             "one with --backbone mlp, or use acclimate adapt on the new task."
         )
     if shrink is not None:
-        if not model.takes_images or not 2 <= shrink <= model.layout.shape[0]:
-            raise AcclimateError("--shrink takes a size in pixels, up to the run's own image size.")
-        model.layout = model.layout.model_copy(update={"shrink": shrink})
+        model.layout = model.layout.shrunk(shrink)
     model.classes = task.classes
     with seeded("transfer"):
         model.head = nn.Linear(model.width, len(model.classes))

@@ -2,44 +2,22 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import zip_longest
 
-from acclimate.data.profile import Profile
+from acclimate.data.task import Profile
 from acclimate.recipe.schema import Recipe, build_recipe
-from acclimate.stages.base import Stage, Training
-from acclimate.stages.solved.pseudo_label import PseudoLabelConfig
-from acclimate.stages.trained.fixmatch import FixMatchConfig
+from acclimate.stages.base import Stage
 
-USEFUL_EPOCHS = {"contrastive": 5, "self-training": 80, "supervised": 40, "teaching": 200}
-"""A teacher gets many, because a student makes its mistakes too and costs far more."""
-ACCELERATOR_EPOCHS = 5
-USEFUL_STEPS, FEWEST_STEPS = 400, 10
-
-
-def is_open(stage: Stage) -> bool:
-    return isinstance(stage, Training) and not (stage.steps or stage.epochs)
+FEWEST_STEPS = 10
 
 
 def _wanted_steps(stages: tuple[Stage, ...], profile: Profile, accelerated: bool) -> list[int]:
-    """Each stage's stated number of steps, or else a useful one for this much data."""
-    source, target, wanted = profile.source_count, profile.target_count, []
+    grown, wanted = profile, []
     for stage, following in zip_longest(stages, stages[1:]):
-        if isinstance(stage, PseudoLabelConfig):
-            source += stage.count(profile.source_count, target)
-        if not isinstance(stage, Training):
-            wanted.append(0)
-            continue
-        pools = {"source": source, "target": target, "pooled": source + target}
-        epoch = pools[getattr(stage, "pool", "source")] / stage.batch
-        kind = "supervised" if stage.fits_classes else "contrastive"
-        if stage.fits_classes and isinstance(following, PseudoLabelConfig):
-            kind = "teaching"
-        if isinstance(stage, FixMatchConfig):
-            kind, epoch = "self-training", epoch / (stage.unlabelled_ratio or 1)
-        useful = max(
-            USEFUL_STEPS, USEFUL_EPOCHS[kind] * epoch * (ACCELERATOR_EPOCHS if accelerated else 1)
-        )
-        wanted.append(stage.steps or math.ceil(stage.epochs * epoch if stage.epochs else useful))
+        grown = replace(grown, source_count=grown.source_count + stage.added_labels(profile))
+        teaches = following is not None and following.labels_target
+        wanted.append(stage.wanted_steps(grown, teaches, accelerated))
     return wanted
 
 
@@ -47,7 +25,7 @@ def share_time(
     recipe: Recipe,
     profile: Profile,
     accelerated: bool,
-    step_seconds: Callable[[Training], float],
+    step_seconds: Callable[[Stage], float],
     seconds_left: Callable[[], float],
     fill: bool,
 ) -> tuple[Recipe, float]:
@@ -62,20 +40,18 @@ def share_time(
         n for part in (recipe.stages, baseline) for n in _wanted_steps(part, profile, accelerated)
     ]
     last, rival = recipe.stages[-1], stages[-1]
-    if baseline and isinstance(last, Training) and isinstance(rival, Training) and is_open(rival):
+    if baseline and last.takes_steps and rival.is_open:
         # The source-only model sees as many labelled views as the adapted one.
-        steps[-1] = math.ceil(steps[count - 1] * last.batch / rival.batch)
+        steps[-1] = math.ceil(steps[count - 1] * last.labelled_per_step / rival.labelled_per_step)
 
-    costs = {n: step_seconds(s) for n, s in enumerate(stages) if isinstance(s, Training)}
-    free = [n for n in costs if is_open(stages[n])]
+    costs = {n: step_seconds(s) for n, s in enumerate(stages) if s.takes_steps}
+    free = [n for n in costs if stages[n].is_open]
     if free:
         stated = sum(steps[n] * costs[n] for n in costs if n not in free)
         scale = (seconds_left() - stated) / sum(steps[n] * costs[n] for n in free)
         for n in free:
             steps[n] = max(FEWEST_STEPS, int(steps[n] * (scale if fill else min(1, scale))))
-    sized = tuple(
-        s.model_copy(update={"steps": steps[n]}) if n in costs else s for n, s in enumerate(stages)
-    )
+    sized = tuple(stage.with_steps(n) for stage, n in zip(stages, steps, strict=True))
     parts = {
         "stages": sized[:count],
         "baseline": sized[:1] if baseline_is_first_stage else sized[count:],

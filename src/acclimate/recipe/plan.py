@@ -7,46 +7,23 @@ from typing import Any
 
 import torch
 
-from acclimate.data.prepare import InputFormat
 from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
-from acclimate.modalities.images.pixels import ImageFormat
-from acclimate.models.backbones import Architecture, describe
+from acclimate.modalities.base import Choices
+from acclimate.modalities.registry import modality_of
 from acclimate.models.model import Model
-from acclimate.recipe.auto import choose_recipe
-from acclimate.recipe.cost import Speed, forward_flops
 from acclimate.recipe.defaults import fill_defaults
-from acclimate.recipe.lengths import is_open, share_time
+from acclimate.recipe.lengths import share_time
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import duration
 from acclimate.runtime.settings import validate
-from acclimate.stages.base import Training
+from acclimate.runtime.speed import Budget, ItemCost, Speed
+from acclimate.stages.base import Stage
 
-DEFAULT_SECONDS = 500
-DEFAULT_TABLE_SECONDS = 60
 VERDICT_ITEMS = 3000
 CLOSING_SECONDS = 5
-OPTIONS = {
-    "small-cnn": {"width", "depth", "even_contrast", "grid_features"},
-    "mlp": {"width", "depth"},
-}
 SOURCE_ONLY = {"balanced-stoc": "erm", "frozen": "transfer", "fine-tuned": "transfer-full"}
-
-
-def layout_of(recipe: Recipe, task: Task) -> InputFormat:
-    if task.is_table:
-        return task.table_format
-    assert recipe.image_size and recipe.channels, "the recipe is not resolved"
-    return ImageFormat(size=recipe.image_size, channels=recipe.channels)
-
-
-def architecture_of(recipe: Recipe) -> Architecture:
-    assert recipe.backbone, "the recipe is not resolved"
-    architecture = describe(recipe.backbone).architecture
-    options = recipe.model_dump(include=OPTIONS.get(recipe.backbone, set()), exclude_none=True)
-    changes = {"small_stem": bool(recipe.small_stem), "options": architecture.options | options}
-    return architecture.model_copy(update=changes)
 
 
 @dataclass(frozen=True)
@@ -56,37 +33,36 @@ class Plan:
     task: Task
     speed: Speed
     budget: float
-    shape: tuple[int, ...]
-    flops: float
+    cost: ItemCost
     seconds: float = 0
     """The expected time, once lengths are set."""
 
     @property
     def needs_lengths(self) -> bool:
-        return any(map(is_open, self.recipe.stages + self.recipe.baseline))
+        return any(stage.is_open for stage in self.recipe.stages + self.recipe.baseline)
 
     def closing_seconds(self) -> float:
-        """Everything but training steps: predictions, the verdict and the report."""
+        """Everything but training steps: solvers, predictions, the verdict and the report."""
         profile, recipe = self.task.profile, self.recipe
         source = min(profile.source_count, recipe.source_limit or profile.source_count)
         items = profile.target_count + source
-        if any(isinstance(stage, Training) for stage in recipe.stages):
+        if recipe.trains:
             items = 2 * (profile.target_count + min(source, VERDICT_ITEMS))
-        return CLOSING_SECONDS + self.speed.inference_seconds(self.flops, items)
+        solving = sum(s.fixed_seconds(profile, self.speed) for s in recipe.stages + recipe.baseline)
+        return CLOSING_SECONDS + solving + self.speed.inference_seconds(self.cost.flops, items)
 
     def with_lengths(
         self,
-        measure: Callable[[Training], float] | None = None,
+        measure: Callable[[Stage], float] | None = None,
         spent: Callable[[], float] = lambda: 0,
         fill: bool = False,
     ) -> "Plan":
         """`measure` times a step; without it the time is calculated. See `share_time`."""
-        pixels = math.prod(self.shape[:2]) if len(self.shape) == 3 else self.shape[0] // 16
         recipe, seconds = share_time(
             self.recipe,
             self.task.profile,
             self.speed.device.type != "cpu",
-            measure or (lambda stage: self.speed.step_seconds(stage, self.flops, pixels)),
+            measure or (lambda stage: stage.step_seconds(self.speed, self.cost)),
             lambda: self.budget - spent() - self.closing_seconds(),
             fill,
         )
@@ -94,22 +70,25 @@ class Plan:
 
     def describe(self) -> list[str]:
         recipe = self.recipe
-        model = (
-            "pretrained " * bool(recipe.pretrained) + f"{recipe.backbone} at {recipe.image_size} px"
-        )
-        if self.task.is_table:
-            model = "an MLP" if recipe.backbone == "mlp" else "the table's own columns"
-        stages = ", then ".join(
-            f"{stage.method} for {stage.steps:,} steps"
-            if isinstance(stage, Training)
-            else stage.method
-            for stage in recipe.stages
-        )
+        model = modality_of(self.task.kind).describe(recipe)
+        stages = ", then ".join(stage.describe() for stage in recipe.stages)
         return [
             *self.reasons,
             f"Plan: {stages}, on {model}. About {duration(self.seconds)} on "
             f"{self.speed.device.type}.",
         ]
+
+
+def _auto(overrides: Mapping[str, Any], task: Task, budget: Budget) -> tuple[str, str]:
+    """A named recipe, and the reason for it."""
+    wishes = validate(Choices, {k: v for k, v in overrides.items() if k in Choices.model_fields})
+    if wishes.pretrained is False:
+        chosen, reason = "balanced-stoc", "training from scratch was asked for"
+    else:
+        chosen, reason = modality_of(task.kind).choose_recipe(wishes, task, budget)
+    if task.target is None:
+        return SOURCE_ONLY[chosen], "there is no TARGET to adapt to"
+    return chosen, reason
 
 
 def make_plan(
@@ -126,22 +105,11 @@ def make_plan(
     speed = distributed.on_writer(
         lambda: Speed.measured(device) if minutes else Speed.typical(device)
     )
-    seconds = (
-        60 * minutes if minutes else DEFAULT_TABLE_SECONDS if task.is_table else DEFAULT_SECONDS
-    )
+    modality = modality_of(task.kind)
+    budget = Budget(speed, 60 * minutes if minutes else modality.default_seconds)
     reasons = []
     if name == "auto":
-        given = {
-            key: overrides[key]
-            for key in ("backbone", "pretrained", "image_size")
-            if key in overrides
-        }
-        wishes = validate(Recipe, {"stages": (), **given})
-        chosen, reason = choose_recipe(
-            task, wishes.backbone, wishes.pretrained, wishes.image_size, speed, seconds
-        )
-        if task.target is None:
-            chosen, reason = SOURCE_ONLY[chosen], "there is no TARGET to adapt to"
+        chosen, reason = _auto(overrides, task, budget)
         draft = read_draft(chosen) | {"fallback": True}
         reasons.append(f"auto picked the {chosen} recipe: {reason}.")
     else:
@@ -150,9 +118,9 @@ def make_plan(
     if recipe.reads_target and task.target is None:
         raise AcclimateError(f"The recipe {recipe.name!r} needs an unlabelled TARGET.")
     task.stated_shares(recipe.target_shares)
-    recipe, notes = fill_defaults(recipe, task.profile, speed, seconds, start)
-    if recipe.views.flip is False and task.profile.images and task.profile.images.handed:
-        notes.append("Images are not mirrored: mirror images do not look like this data.")
-    shape = (start.layout if start else layout_of(recipe, task)).shape
-    flops = forward_flops(start.architecture if start else architecture_of(recipe), shape)
-    return Plan(recipe, (*reasons, *notes), task, speed, seconds, shape, flops)
+    recipe, notes = fill_defaults(recipe, task, budget, start)
+    cost = modality.cost(
+        start.architecture if start else modality.architecture(recipe),
+        start.layout if start else modality.layout(recipe, task),
+    )
+    return Plan(recipe, (*reasons, *notes), task, speed, budget.seconds, cost)

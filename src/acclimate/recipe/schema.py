@@ -5,46 +5,34 @@ import tomllib
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import tomli_w
 from pydantic import Field, SerializeAsAny
 
 from acclimate.errors import AcclimateError
-from acclimate.modalities.images.augment.views import Views
-from acclimate.runtime.settings import Settings, suggestion, validate
+from acclimate.modalities.base import Choices
+from acclimate.models.views import Views
+from acclimate.runtime.settings import suggestion, validate
 from acclimate.stages.base import Stage
-from acclimate.stages.solved import SOLVERS
-from acclimate.stages.trained import METHODS
+from acclimate.stages.registry import STAGES
 from acclimate.storage.files import FORMAT_VERSION, check_version
 
-STAGE_TYPES: dict[str, type[Stage]] = {name: m.Config for name, m in METHODS.items()} | SOLVERS
 _NAMED = resources.files("acclimate.recipe") / "named"
 
 Draft = dict[str, Any]
 
 
-class Recipe(Settings):
+class Recipe(Choices):
     """Keys left unset are chosen from the data and hardware. A resolved recipe has none."""
 
     format_version: int = FORMAT_VERSION
     name: str = "custom"
     seed: int = Field(0, ge=0)
-    backbone: str | None = None
-    pretrained: bool | None = None
-    small_stem: bool | None = None
-    width: int | None = Field(None, ge=2, le=8192)
-    depth: int | None = Field(None, ge=1, le=16)
-    even_contrast: bool | None = None
-    grid_features: bool | None = None
-    image_size: int | None = Field(None, ge=8, le=2048)
-    channels: Literal[1, 3] | None = None
     validation: float | None = Field(None, ge=0, le=0.5)
-    source_limit: int | None = Field(None, ge=2)
     target_shares: dict[str, float] | None = None
     fallback: bool = False
     compile: bool = False
-    views: Views = Views()
     stages: tuple[SerializeAsAny[Stage], ...]
     baseline: tuple[SerializeAsAny[Stage], ...] = ()
 
@@ -52,8 +40,13 @@ class Recipe(Settings):
     def reads_target(self) -> bool:
         return any(stage.reads_target for stage in self.stages)
 
+    @property
+    def trains(self) -> bool:
+        return any(stage.takes_steps for stage in self.stages)
+
     def draft(self) -> Draft:
-        return self.model_dump(mode="json", exclude_none=True)
+        keys = self.model_dump(mode="json", exclude_none=True)
+        return {key: keys[key] for key in ("format_version", "name", "seed")} | keys
 
     def to_toml(self) -> str:
         return tomli_w.dumps(self.draft())
@@ -95,9 +88,15 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
 
 
 def _stage_type(stage: Mapping[str, Any]) -> type[Stage]:
-    if not isinstance(method := stage.get("method"), str) or method not in STAGE_TYPES:
-        raise AcclimateError(f"Unknown method {method!r}. {suggestion(str(method), STAGE_TYPES)}")
-    return STAGE_TYPES[method]
+    if not isinstance(method := stage.get("method"), str) or method not in STAGES:
+        raise AcclimateError(f"Unknown method {method!r}. {suggestion(str(method), STAGES)}")
+    return STAGES[method]
+
+
+def build_stage(draft: Draft) -> Stage:
+    kind = _stage_type(draft)
+    keys = {"name": draft["method"]} | draft
+    return validate(kind, keys, f"{keys['name']}.")
 
 
 def _stage_drafts(draft: Draft, key: str) -> list[Draft]:
@@ -145,14 +144,7 @@ def build_recipe(draft: Draft, overrides: Mapping[str, Any] = {}) -> Recipe:
     for key in sorted(overrides, key=lambda key: (not key.endswith("method"), "." in key)):
         _override(draft, key, overrides[key])
     for key in ("stages", "baseline"):
-        draft[key] = [
-            validate(
-                _stage_type(stage),
-                {"name": stage["method"]} | stage,
-                f"{stage.get('name', stage['method'])}.",
-            )
-            for stage in _stage_drafts(draft, key)
-        ]
+        draft[key] = list(map(build_stage, _stage_drafts(draft, key)))
     views = draft.get("views", {})
     draft["views"] = validate(Views, views, "views.") if isinstance(views, dict) else views
     recipe = validate(Recipe, draft)

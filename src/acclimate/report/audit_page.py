@@ -1,32 +1,16 @@
 """RUN/audit.html and teach.html, on which a person labels items. They show no predictions."""
 
-from typing import Any
-
-import numpy as np
-import pandas as pd
-
-from acclimate.data.inputs import read
-from acclimate.data.items import Items
+from acclimate.data.reading_options import Reading
 from acclimate.data.sheets import target_mark
 from acclimate.errors import AcclimateError
-from acclimate.modalities.images import decoding as images
-from acclimate.report.html import picture, write_page
+from acclimate.modalities.reading import read
+from acclimate.report.cards import card
+from acclimate.report.html import write_page
 from acclimate.runtime.progress import warn
 from acclimate.runtime.shell import command
 from acclimate.storage.run import Run
 
 PICTURE_SIDE = 480
-
-
-def _card(items: Items, position: int) -> dict[str, Any]:
-    content = items.content
-    if isinstance(content, pd.DataFrame):
-        cells = content.iloc[position]
-        return {"cells": [[str(name), str(value)] for name, value in cells.items()]}
-    pixels = (
-        content[position] if isinstance(content, np.ndarray) else images.decode(content[position])
-    )
-    return {"picture": picture(pixels, PICTURE_SIDE)}
 
 
 def write_audit_page(
@@ -37,11 +21,16 @@ def write_audit_page(
     try:
         if not record["target"]:
             raise AcclimateError("The target was given in memory, not as a file.")
-        items = read(record["target"], labelled=False, label_column=record["label_column"])
+        items = read(
+            record["target"],
+            labelled=False,
+            reading=Reading.of_run(record),
+            like=record.get("kind"),
+        )
         if items.fingerprint() != record["data"]["target"]:
             raise AcclimateError(f"{record['target']} has changed since the run.")
         place_of = {str(name): place for place, name in enumerate(items.ids)}
-        cards = [_card(items, place_of[name]) for name in labels]
+        cards = [card(items, place_of[name], PICTURE_SIDE) for name in labels]
     except (AcclimateError, KeyError) as error:
         (run / f"{sheet}.html").unlink(missing_ok=True)
         warn(f"No labelling page was written; fill in {sheet}.csv directly. {error}")

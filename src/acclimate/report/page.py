@@ -8,8 +8,9 @@ import pandas as pd
 from acclimate.data.prepare import Prepared
 from acclimate.errors import AcclimateError
 from acclimate.report import figures
+from acclimate.report.cards import card
 from acclimate.report.headline import headline
-from acclimate.report.html import picture, write_page
+from acclimate.report.html import write_page
 from acclimate.report.steps import labelling_steps
 from acclimate.runtime.progress import warn
 from acclimate.storage.files import read_json, write_json
@@ -29,9 +30,9 @@ def _examples(
             "before": before["label"].iloc[position],
             "after": after["label"].iloc[position],
             "confidence": float(after["confidence"].iloc[position]),
-            "picture": picture(row, THUMBNAIL_SIDE) if row.ndim == 3 else None,
+            "picture": card(target.items, position, THUMBNAIL_SIDE).get("picture"),
         }
-        for position, row in zip(positions, target.pool.take(positions), strict=True)
+        for position in positions
     ]
 
 

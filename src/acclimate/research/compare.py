@@ -19,14 +19,16 @@ from acclimate.models.model import Model
 from acclimate.pipeline.adapt import Job, load_for, plan_only
 from acclimate.pipeline.evaluate import score
 from acclimate.pipeline.prediction import features_of
-from acclimate.pipeline.stages import SOLVER_SOURCE_SAMPLE, Runner, source_sample
+from acclimate.pipeline.stages import Runner
 from acclimate.recipe.schema import Recipe, build_recipe
 from acclimate.research.cells import Cell, open_study, require_seeds, summarise, write_tables
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import warn
-from acclimate.stages.base import Contrastive, Stage
+from acclimate.stages.base import Stage
 from acclimate.stages.solved.logistic import cross_validated, fit_logistic, logistic_probabilities
+from acclimate.stages.state import SOLVER_SOURCE_SAMPLE, source_sample
 from acclimate.stages.trained.fixmatch import FixMatchConfig
+from acclimate.stages.trained.training import Contrastive
 from acclimate.storage.files import atomic_path, write_text
 
 ORACLE_FOLDS = 5

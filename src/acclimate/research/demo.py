@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 
 from acclimate.classifier import Classifier
-from acclimate.data.inputs import read
 from acclimate.data.items import Items
-from acclimate.data.task import Task
+from acclimate.modalities.reading import read, read_task
 from acclimate.pipeline.adapt import Job, resolve, run_job
 from acclimate.pipeline.evaluate import score
 from acclimate.pipeline.stages import Runner
@@ -44,7 +43,7 @@ def demo_data() -> tuple[Items, Items]:
 def run_demo(out: Path | None) -> tuple[dict[str, float], dict[str, Any]]:
     """Each recipe's accuracy, and the summary of the auto run."""
     source, target = demo_data()
-    task, accuracies = Task.read(source, target), {}
+    task, accuracies = read_task(source, target), {}
     with tempfile.TemporaryDirectory(prefix="acclimate-") as scratch:
         store, run = Path(scratch, "stages"), Run(out or Path(scratch, "auto"))
         auto = Job(task, "auto", SHARED, store=store)

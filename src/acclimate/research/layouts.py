@@ -1,7 +1,7 @@
 """Reading the first paper's data sets as their publishers lay them out."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import resources
 from pathlib import Path
@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from acclimate.data.inputs import read
 from acclimate.data.items import Items
 from acclimate.errors import AcclimateError
+from acclimate.modalities.reading import read
 
 VISDA_CLASSES = (
     "aeroplane", "bicycle", "bus", "car", "horse", "knife",
@@ -34,7 +34,7 @@ def _listed(folder: Path, paths: Iterable[str], labels: Iterable[object]) -> Ite
     ids, names = np.array(list(paths), object), np.array([str(label) for label in labels], object)
     if not len(ids) or not (folder / ids[0]).is_file():
         raise AcclimateError(f"The images listed for {folder} are not there.")
-    return Items(str(folder), ids, [folder / path for path in ids], names)
+    return Items(str(folder), ids, [folder / path for path in ids], names, kind="images")
 
 
 def _class_folders(*candidates: Path) -> Items:
@@ -45,7 +45,7 @@ def _joined(name: str, parts: Iterable[Items]) -> Items:
     every = list(parts)
     paths = [path for part in every for path in part.content]
     ids, labels = (np.concatenate([getattr(p, key) for p in every]) for key in ("ids", "labels"))
-    return Items(name, ids, paths, labels)
+    return Items(name, ids, paths, labels, kind="images")
 
 
 def breeds_splits() -> pd.DataFrame:
@@ -62,7 +62,9 @@ def _breeds(name: str, root: Path) -> Shift:
         for wnid, label in splits.loc[splits["domain"] == domain, ["wnid", "class"]].to_numpy():
             files = read(root / split / wnid, labelled=False)
             found.append(
-                Items("", f"{wnid}/" + files.ids, files.content, np.full(len(files), label, object))
+                replace(
+                    files, ids=f"{wnid}/" + files.ids, labels=np.full(len(files), label, object)
+                )
             )
         return _joined(f"{name} {domain} {split}", found)
 

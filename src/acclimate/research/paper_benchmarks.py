@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from acclimate.data.inputs import read
 from acclimate.data.items import Items
 from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
+from acclimate.modalities.images.view_defaults import PHOTO_VIEWS
+from acclimate.modalities.reading import read
 from acclimate.pipeline.adapt import Job
-from acclimate.recipe.defaults import PHOTO_VIEWS
 from acclimate.research import published
 from acclimate.research.cells import split_labelled, summarise, write_tables
 from acclimate.research.compare import Comparison, run_comparison

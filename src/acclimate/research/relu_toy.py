@@ -4,14 +4,12 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
 
-from acclimate.data.inputs import read
-from acclimate.data.task import Task
 from acclimate.errors import CollapseError
+from acclimate.modalities.reading import read, read_task
 from acclimate.models.model import Model
+from acclimate.pipeline.adapt import Job, load_for
 from acclimate.pipeline.evaluate import score
-from acclimate.pipeline.fit import starting_model
 from acclimate.pipeline.stages import Runner
 from acclimate.recipe.schema import Recipe, build_recipe
 from acclimate.runtime.progress import silenced
@@ -57,9 +55,9 @@ def _accuracies(toy: ShiftModel, shift: bool, scaled: bool, seed: int) -> dict[s
     unlabelled, test, spare = np.split(np.arange(3 * POINTS), 3)
     few = spare[:LABELS_WITHOUT_SHIFT]
     labelled = (source[:POINTS], labels[:POINTS]) if shift else (target[few], truth[few])
-    task, recipe = Task.read(labelled, target[unlabelled]), _recipe([ERM], seed)
-    domains = task.load(task.table_format, 0, seed).domains
-    start = starting_model(recipe, task.table_format, domains, torch.device("cpu"))
+    task, recipe = read_task(labelled, target[unlabelled]), _recipe([ERM], seed)
+    data, start = load_for(Job(task), recipe)
+    domains, start = data.domains, start.cpu()
     if not scaled:  # Scaling widens the small margin that the toy model is about.
         start.mean.zero_()
         start.deviation.fill_(1)

@@ -11,10 +11,10 @@ from typing import Any
 
 import pandas as pd
 
-from acclimate.data.inputs import read
 from acclimate.data.items import Items
 from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
+from acclimate.modalities.reading import read
 from acclimate.models.model import Model
 from acclimate.pipeline.adapt import Job, load_for, plan_only
 from acclimate.pipeline.evaluate import score
@@ -32,9 +32,10 @@ from acclimate.research.cells import (
 )
 from acclimate.research.transfer_tasks import SHRUNK_SIDE, TORCHVISION_TASKS, read_task
 from acclimate.runtime import distributed
-from acclimate.stages.base import Stage, Training
+from acclimate.stages.base import Stage
 from acclimate.stages.solved.pseudo_label import PseudoLabelConfig
 from acclimate.stages.trained.adversarial import AdversarialConfig
+from acclimate.stages.trained.training import Training
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from acclimate.data.inputs import read
 from acclimate.data.items import Items
 from acclimate.errors import AcclimateError
 from acclimate.modalities.images import decoding as images
+from acclimate.modalities.reading import read
 from acclimate.runtime.progress import track
 
 SHRUNK_SIDE = 32

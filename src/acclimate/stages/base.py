@@ -1,110 +1,115 @@
-"""What every method is: a typed config, the data it needs, and a loss."""
+"""The one interface of a recipe's steps, whether trained on the loop or solved."""
 
+from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Self
 
-from pydantic import Field
-from torch import Tensor, nn
-
-from acclimate.data.domains import Domains
-from acclimate.modalities.images.augment.views import View
-from acclimate.models.model import Model
+from acclimate.data.task import Profile
 from acclimate.runtime.settings import Settings
+from acclimate.runtime.speed import ItemCost, Speed
+from acclimate.stages.state import Context, State
 
-PoolName = Literal["source", "target", "pooled"]
-Metrics = dict[str, Tensor]
+
+@dataclass(frozen=True)
+class Habits:
+    """What a kind of data, with its encoder, asks of training."""
+
+    scratch_rate: float = 3e-3
+    """AdamW's learning rate from random weights."""
+    tuning_rate: float = 2e-3
+    """And from pretrained ones."""
+    large_items: bool = False
+    """If so, batches are halved on a CPU."""
+    local_crops: int = 0
+    attack_radii: Mapping[str, float] | None = None
+    """For each norm. None where inputs cannot be attacked."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that a stage's defaults may depend on."""
+
+    profile: Profile
+    habits: Habits
+    device_type: str
+    pretrained: bool
+    shares_stated: bool
 
 
 class Stage(Settings):
-    """One step of a recipe."""
+    """Its fields are its recipe keys. A solver need only write `run`."""
 
     fits_classes: ClassVar[bool] = True
+    takes_steps: ClassVar[bool] = False
+    """Whether it trains on views of the items, for a length that the planner may set."""
+    labels_target: ClassVar[bool] = False
+    """Whether it adds model-labelled items to the source, for a student to learn from."""
+    caveat: ClassVar[str | None] = None
+    """What the verdict must add about a model whose last stage this is."""
+
     method: str
     name: str = ""
+
+    @abstractmethod
+    def run(self, state: State, context: Context) -> State: ...
 
     @property
     def reads_target(self) -> bool:
         return False
 
+    @property
+    def discards_model(self) -> bool:
+        """Whether nothing that earlier stages learnt about the classes outlives it."""
+        return False
 
-class Training(Stage):
-    """A stage on the training loop. Keys left unset are chosen from the data and hardware."""
+    def describe(self) -> str:
+        return self.method
 
-    steps: int | None = Field(None, ge=1)
-    epochs: float | None = Field(None, gt=0)
-    batch_size: int | None = Field(None, ge=2)
-    optimizer: Literal["adamw", "sgd", "lars"] = "adamw"
-    learning_rate: float | None = Field(None, gt=0)
-    weight_decay: float | None = Field(None, ge=0)
-    momentum: float = Field(0.9, ge=0, lt=1)
-    nesterov: bool = True
-    schedule: Literal["cosine", "thirds", "constant"] = "cosine"
-    warmup: float = Field(0.05, ge=0, lt=1)
-    ema: float = Field(0, ge=0, lt=1)
-    freeze_encoder: bool = False
-    patience: int = Field(0, ge=0)
-    target_norm: bool = False
+    # Defaults
+
+    def with_defaults(self, situation: Situation) -> Self:
+        """With every key set but its length."""
+        return self
 
     @property
-    def reads_target(self) -> bool:
-        return self.target_norm
+    def is_own_baseline(self) -> bool:
+        """Whether, as a recipe's first stage, it already gives the source-only model."""
+        return False
+
+    def source_only(self, pretrained: bool) -> dict[str, Any]:
+        """The keys of a stage that takes the same care as this one but never sees the target."""
+        return {"method": "logistic"}
+
+    # Cost
+
+    def fixed_seconds(self, profile: Profile, speed: Speed) -> float:
+        """Of its work besides steps, and besides embedding each item once."""
+        return 0
+
+    def added_labels(self, profile: Profile) -> int:
+        return 0
 
     @property
-    def batch(self) -> int:
-        assert self.batch_size is not None, "the recipe is not resolved"
-        return self.batch_size
+    def is_open(self) -> bool:
+        """Whether the planner has yet to set its length."""
+        return False
 
     @property
-    def length(self) -> int:
-        assert self.steps is not None, "the recipe is not resolved"
-        return self.steps
+    def labelled_per_step(self) -> int:
+        return 0
 
+    def wanted_steps(self, profile: Profile, teaches: bool, accelerated: bool) -> int:
+        """Its stated number of steps, or else a useful one for this much data."""
+        return 0
 
-class Contrastive(Training):
-    """`pool = "source"` is the ablation in which pretraining sees no target images."""
+    def with_steps(self, steps: int) -> Self:
+        return self
 
-    fits_classes: ClassVar[bool] = False
-    pool: PoolName = "pooled"
+    def step_seconds(self, speed: Speed, item: ItemCost) -> float:
+        """Calculated, and so the same on every run."""
+        return 0
 
-    @property
-    def reads_target(self) -> bool:
-        return self.pool != "source" or self.target_norm
-
-
-@dataclass(frozen=True)
-class Stream:
-    """`size` items a step over all ranks, each seen through every one of `views`."""
-
-    pool: PoolName
-    size: int
-    views: tuple[View, ...]
-
-
-@dataclass(frozen=True)
-class Batch:
-    views: dict[str, list[Tensor]]
-    """For each stream, one tensor per view."""
-    labels: Tensor
-    """Of the stream named "labelled"; empty without one."""
-    progress: float
-    """The share of the stage already done."""
-
-
-class Method(nn.Module):
-    """Never touches the optimiser, the device, other ranks' parameters or the disk.
-
-    The loop watches three optional metrics for collapse: `feature_spread`, `uniform_loss` (the
-    loss of a model that has learnt nothing) and `label_shares` (of the pseudo-labels).
-    """
-
-    Config: ClassVar[type[Training]]
-
-    def __init__(self, model: Model, config: Training, domains: Domains) -> None:
-        super().__init__()
-        self.model = model
-
-    def streams(self) -> dict[str, Stream]:
-        raise NotImplementedError
-
-    def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        raise NotImplementedError
+    def time_step(self, state: State, context: Context, seconds: float) -> float:
+        """Measured, from about `seconds` of real steps on a copy of the model."""
+        return 0

@@ -3,46 +3,27 @@
 import functools
 import hashlib
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
 from acclimate.data.items import Items
-from acclimate.data.pool import Rows
+from acclimate.data.pool import Rows, blocks
+from acclimate.data.prepare import Failures
 from acclimate.errors import AcclimateError
 from acclimate.modalities.images import decoding as images
+from acclimate.modalities.images.formats import ImageFormat
 from acclimate.runtime.progress import track, warn
-from acclimate.runtime.settings import Settings
 from acclimate.storage import cache
 from acclimate.storage.files import atomic_path, read_json, write_json
 
 IN_MEMORY_BYTES = 600_000_000
 WORTH_CACHING_BYTES = 5_000_000
 BLOCK = 256
-
-Failures = dict[int, str]
-
-
-class ImageFormat(Settings):
-    kind: Literal["images"] = "images"
-    size: int
-    channels: int
-    shrink: int | None = None
-    """Images pass through this smaller size on the way, as in Deng et al.'s transfer protocol."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.size, self.size, self.channels)
-
-    def conform(self, pixels: np.ndarray) -> np.ndarray:
-        if self.shrink:
-            pixels = images.conform(pixels, self.shrink, self.channels)
-        return images.conform(pixels, self.size, self.channels)
 
 
 @functools.cache
@@ -78,11 +59,6 @@ def decode_block(
     with ThreadPoolExecutor(workers, initializer=_keep_to_one_core) as threads:
         list(threads.map(decode_share, np.array_split(np.arange(len(index)), workers)))
     return block, dict(sorted(failures.items()))
-
-
-def blocks(count: int, size: int = BLOCK) -> Iterator[np.ndarray]:
-    for start in range(0, count, size):
-        yield np.arange(start, min(start + size, count))
 
 
 class StreamedImages:
@@ -121,7 +97,7 @@ def _decode_all(
 ) -> Failures:
     failures: Failures = {}
     with track(f"Reading {items.name}", len(items)) as done:
-        for index in blocks(len(items)):
+        for index in blocks(len(items), BLOCK):
             block, failed = decode_block(items, index, layout)
             keep(index, block)
             failures |= failed

@@ -8,6 +8,7 @@ import pandas as pd
 
 from acclimate.data.tables import column_key, listing
 from acclimate.errors import AcclimateError
+from acclimate.modalities.tables.vectors import VectorFormat
 from acclimate.runtime.progress import warn
 from acclimate.runtime.settings import Settings
 
@@ -32,7 +33,7 @@ class Column(Settings):
         return 1 + self.flags_missing if self.categories is None else len(self.categories)
 
 
-class TableFormat(Settings):
+class TableFormat(VectorFormat):
     kind: Literal["table"] = "table"
     columns: tuple[Column, ...]
     ignored: tuple[str, ...] = ()
@@ -40,6 +41,13 @@ class TableFormat(Settings):
     @property
     def shape(self) -> tuple[int, ...]:
         return (sum(column.width for column in self.columns),)
+
+    @property
+    def groups(self) -> dict[str, slice]:
+        ends = np.cumsum([column.width for column in self.columns]).tolist()
+        return {
+            c.name: slice(end - c.width, end) for c, end in zip(self.columns, ends, strict=True)
+        }
 
 
 def _text(cells: pd.Series) -> pd.Series:

@@ -9,6 +9,7 @@ from pydantic import PositiveFloat
 from torch import nn
 
 from acclimate.stages.base import Stage
+from acclimate.stages.state import Context, State
 
 SEARCHED = (1000, 100, 10, 1, 0.1)
 FEWEST_TO_SEARCH_ON = 50
@@ -17,6 +18,14 @@ SEARCH_ITERATIONS = 40
 
 class LogisticConfig(Stage):
     regularisation: PositiveFloat | Literal["search"] = 1.0
+
+    def run(self, state: State, context: Context) -> State:
+        model, (features, source) = state.model, state.embed_source(context.seed)
+        problem, strength = (features, source.labels, len(model.classes)), self.regularisation
+        if strength == "search":
+            strength = best_regularisation(*problem)
+        model.head = fit_logistic(*problem, strength).to(model.device)
+        return state
 
 
 def fit_logistic(

@@ -1,6 +1,6 @@
 """Adapting on frozen features: label the target by committee, then fit a head to those labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from acclimate.runtime.seeding import numpy_generator
 from acclimate.stages.base import Stage
 from acclimate.stages.solved.committee import NEIGHBOURS, ROUNDS, vote
 from acclimate.stages.solved.logistic import fit_logistic, logistic_probabilities
+from acclimate.stages.state import Context, State
 
 HEAD_WHITENING = 0.5
 HEAD_RIDGE = 1e-5
@@ -30,6 +31,16 @@ class PropagateConfig(Stage):
     @property
     def reads_target(self) -> bool:
         return True
+
+    def run(self, state: State, context: Context) -> State:
+        features, source = state.embed_source(context.seed)
+        target, shares = state.embed_target(self.sample), state.domains.target_shares
+        result = propagate(
+            features, source.labels, source.origins, target, shares, self, context.seed
+        )
+        state.model.head = result.head.to(state.model.device)
+        domains = replace(state.domains, estimated_shares=result.shares)
+        return replace(state, domains=domains, agreement=result.agreement)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,25 @@
 """Offline pseudo-labelling (Deng et al. 2021): a teacher labels the pool once."""
 
+import copy
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
+from acclimate.data.domains import Labelled
+from acclimate.data.task import Profile
+from acclimate.engine import inference
 from acclimate.errors import AcclimateError
 from acclimate.geometry.shares import balance
+from acclimate.runtime.progress import say
 from acclimate.stages.base import Stage
+from acclimate.stages.state import Context, PseudoLabels, State
 
 
 class PseudoLabelConfig(Stage):
     fits_classes: ClassVar[bool] = False
+    labels_target: ClassVar[bool] = True
     percent: float | None = Field(None, ge=0)
     student: Literal["fresh", "teacher"] = "fresh"
 
@@ -28,6 +36,34 @@ class PseudoLabelConfig(Stage):
                 f"the pool holds {pool:,} items. Use at most {100 * pool // labelled}."
             )
         return wanted
+
+    def added_labels(self, profile: Profile) -> int:
+        return self.count(profile.source_count, profile.target_count)
+
+    @property
+    def discards_model(self) -> bool:
+        return self.percent == 0 and self.student == "fresh"
+
+    def run(self, state: State, context: Context) -> State:
+        domains = state.domains
+        if count := self.count(len(domains.source) + len(domains.validation), len(domains.target)):
+            state = self._labelled(state, count)
+        if self.student == "fresh" and state.untaught:
+            state = replace(state, model=copy.deepcopy(state.untaught))
+        return state
+
+    def _labelled(self, state: State, count: int) -> State:
+        domains = state.domains
+        probabilities = inference.probabilities(state.model, domains.target, "Labelling the pool")
+        shares = domains.source_shares if domains.target_shares is None else domains.target_shares
+        positions, labels = assign(probabilities, shares, count)
+        added = Labelled(domains.target.select(positions), labels, np.zeros(count, np.int64))
+        say(f"{self.name}: added {count:,} model-labelled items.")
+        return replace(
+            state,
+            domains=replace(domains, source=Labelled.join([domains.source, added])),
+            pseudo_labels=PseudoLabels(positions, labels, probabilities[positions, labels]),
+        )
 
 
 def quotas(shares: np.ndarray, total: int) -> np.ndarray:

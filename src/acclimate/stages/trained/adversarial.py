@@ -1,18 +1,32 @@
 """Adversarial training (Madry et al. 2018), as Deng et al. 2021 use it on the source."""
 
+from typing import ClassVar, Self
+
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
 from acclimate.data.domains import Domains
-from acclimate.modalities.images.attacks import Norm, pgd
-from acclimate.modalities.images.augment.views import View
+from acclimate.engine.method import Batch, Method, Metrics, Stream
+from acclimate.errors import AcclimateError
+from acclimate.models.attacks import Norm, pgd
 from acclimate.models.model import Model, evaluating
-from acclimate.stages.base import Batch, Method, Metrics, Stream, Training
+from acclimate.models.views import View
+from acclimate.runtime.settings import filled
+from acclimate.stages.base import Situation
 from acclimate.stages.trained.parts import accuracy, spread
+from acclimate.stages.trained.training import Training
+
+ATTACK_PASSES = 2.5
+"""Two in arithmetic, but kernels are slow at the gradient of three-channel pixels."""
+CLEAN_ACCURACY_ONLY = (
+    "This judges accuracy on clean images, some of which adversarial training gives up for "
+    "robustness. Measure that with evaluate --attack."
+)
 
 
 class AdversarialConfig(Training):
+    caveat: ClassVar[str | None] = CLEAN_ACCURACY_ONLY
     view: View = "weak"
     norm: Norm = "l2"
     epsilon: float | None = Field(None, ge=0)
@@ -21,12 +35,21 @@ class AdversarialConfig(Training):
     random_start: bool = False
     ramp: float = Field(0, ge=0, le=1)
 
+    def build(self, model: Model, domains: Domains) -> Method:
+        return Adversarial(model, self)
+
+    def with_defaults(self, situation: Situation) -> Self:
+        if (radii := situation.habits.attack_radii) is None:
+            raise AcclimateError("Adversarial training works on pixels, so it needs images.")
+        return filled(super().with_defaults(situation), epsilon=radii[self.norm])
+
+    def passes(self, learning: int) -> float:
+        return learning + ATTACK_PASSES * self.attack_steps
+
 
 class Adversarial(Method):
-    Config = AdversarialConfig
-
-    def __init__(self, model: Model, config: AdversarialConfig, domains: Domains) -> None:
-        super().__init__(model, config, domains)
+    def __init__(self, model: Model, config: AdversarialConfig) -> None:
+        super().__init__(model)
         self.config = config
 
     def streams(self) -> dict[str, Stream]:

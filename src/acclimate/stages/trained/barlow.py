@@ -6,16 +6,20 @@ from pydantic import Field
 from torch import Tensor
 
 from acclimate.data.domains import Domains
+from acclimate.engine.method import Batch, Method, Metrics, Stream
 from acclimate.models.model import Model
 from acclimate.runtime import distributed
-from acclimate.stages.base import Batch, Contrastive, Method, Metrics, Stream
 from acclimate.stages.trained.parts import full_precision, projector, projector_width, spread
+from acclimate.stages.trained.training import Contrastive
 
 
 class BarlowConfig(Contrastive):
     off_diagonal_weight: float = Field(0.0051, ge=0)
     projection: int | None = Field(None, ge=2)
     projector_layers: int = Field(3, ge=0)
+
+    def build(self, model: Model, domains: Domains) -> Method:
+        return BarlowTwins(model, self)
 
 
 def barlow_twins_loss(first: Tensor, second: Tensor, off_diagonal_weight: float) -> Tensor:
@@ -31,10 +35,8 @@ def barlow_twins_loss(first: Tensor, second: Tensor, off_diagonal_weight: float)
 
 
 class BarlowTwins(Method):
-    Config = BarlowConfig
-
-    def __init__(self, model: Model, config: BarlowConfig, domains: Domains) -> None:
-        super().__init__(model, config, domains)
+    def __init__(self, model: Model, config: BarlowConfig) -> None:
+        super().__init__(model)
         self.config = config
         widths = [config.projection or projector_width(model.width)] * config.projector_layers
         self.projector = projector(model.width, *widths) if widths else torch.nn.Identity()

@@ -4,21 +4,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.domains import Domains
-from acclimate.modalities.images.augment.views import View
+from acclimate.engine.method import Batch, Method, Metrics, Stream
 from acclimate.models.model import Model
-from acclimate.stages.base import Batch, Method, Metrics, Stream, Training
+from acclimate.models.views import View
 from acclimate.stages.trained.parts import accuracy, spread
+from acclimate.stages.trained.training import Training
 
 
 class ERMConfig(Training):
     view: View = "strong"
 
+    def build(self, model: Model, domains: Domains) -> Method:
+        return ERM(model, self)
+
+    @property
+    def is_own_baseline(self) -> bool:
+        return not self.reads_target
+
 
 class ERM(Method):
-    Config = ERMConfig
-
-    def __init__(self, model: Model, config: ERMConfig, domains: Domains) -> None:
-        super().__init__(model, config, domains)
+    def __init__(self, model: Model, config: ERMConfig) -> None:
+        super().__init__(model)
         self.config = config
 
     def streams(self) -> dict[str, Stream]:

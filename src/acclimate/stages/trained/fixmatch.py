@@ -1,23 +1,29 @@
 """FixMatch (Sohn et al. 2020): confident predictions on a weak view label the strong view."""
 
-from typing import Literal
+from typing import ClassVar, Literal, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
 from acclimate.data.domains import Domains
-from acclimate.modalities.images.augment.views import View
+from acclimate.data.task import Profile
+from acclimate.engine.method import Batch, Method, Metrics, Stream
 from acclimate.models.model import Model
+from acclimate.models.views import View
 from acclimate.runtime import distributed
-from acclimate.stages.base import Batch, Method, Metrics, Stream, Training
+from acclimate.runtime.settings import filled
+from acclimate.stages.base import Situation
 from acclimate.stages.trained.parts import accuracy, spread
+from acclimate.stages.trained.training import Training, pool_size
 
 SHARE_MOMENTUM = 0.95
 
 
 class FixMatchConfig(Training):
+    usual_batch: ClassVar[int] = 32
     pool: Literal["target", "pooled"] = "pooled"
     threshold: float = Field(0.9, ge=0, le=1)
     unlabelled_weight: float = Field(1, ge=0)
@@ -32,6 +38,28 @@ class FixMatchConfig(Training):
     def reads_target(self) -> bool:
         return True
 
+    def build(self, model: Model, domains: Domains) -> Method:
+        return FixMatch(model, self, domains)
+
+    def with_defaults(self, situation: Situation) -> Self:
+        return filled(
+            super().with_defaults(situation),
+            unlabelled_ratio=7 if situation.device_type == "cuda" else 3,
+            balance=float(situation.shares_stated),
+        )
+
+    def epoch_steps(self, profile: Profile) -> float:
+        return pool_size(self.pool, profile) / self.batch / (self.unlabelled_ratio or 1)
+
+    def useful_epochs(self, teaches: bool) -> int:
+        return 80
+
+    def passes(self, learning: int) -> float:
+        return learning + (learning + 1) * (self.unlabelled_ratio or 1)
+
+    def depends_on(self, domains: Domains) -> list[np.ndarray]:
+        return super().depends_on(domains) + ([domains.expected_shares] if self.balance else [])
+
 
 def pseudo_label_loss(
     weak_probabilities: Tensor, strong_logits: Tensor, threshold: float
@@ -43,12 +71,11 @@ def pseudo_label_loss(
 
 
 class FixMatch(Method):
-    Config = FixMatchConfig
     expected_shares: Tensor
     predicted_shares: Tensor
 
     def __init__(self, model: Model, config: FixMatchConfig, domains: Domains) -> None:
-        super().__init__(model, config, domains)
+        super().__init__(model)
         self.config = config
         self.shares_known = domains.target_shares is not None
         self.register_buffer("expected_shares", torch.tensor(domains.expected_shares).float())

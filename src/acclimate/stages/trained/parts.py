@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from acclimate.stages.base import Metrics
+from acclimate.engine.method import Metrics
 
 
 def projector(*widths: int) -> nn.Sequential:

@@ -6,22 +6,24 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.domains import Domains
-from acclimate.modalities.images.augment.views import View
+from acclimate.engine.method import Batch, Method, Metrics, Stream
 from acclimate.models.model import Model
-from acclimate.stages.base import Batch, Method, Metrics, Stream, Training
+from acclimate.models.views import View
 from acclimate.stages.trained.parts import accuracy
+from acclimate.stages.trained.training import Training
 
 
 class ProbeConfig(Training):
     view: View = "weak"
     freeze_encoder: Literal[True] = True
 
+    def build(self, model: Model, domains: Domains) -> Method:
+        return Probe(model, self)
+
 
 class Probe(Method):
-    Config = ProbeConfig
-
-    def __init__(self, model: Model, config: ProbeConfig, domains: Domains) -> None:
-        super().__init__(model, config, domains)
+    def __init__(self, model: Model, config: ProbeConfig) -> None:
+        super().__init__(model)
         self.stream = Stream("source", config.batch, (config.view,))
 
     def streams(self) -> dict[str, Stream]:

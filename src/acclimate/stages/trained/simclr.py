@@ -8,15 +8,19 @@ from pydantic import Field
 from torch import Tensor
 
 from acclimate.data.domains import Domains
+from acclimate.engine.method import Batch, Method, Metrics, Stream
 from acclimate.models.model import Model
 from acclimate.runtime import distributed
-from acclimate.stages.base import Batch, Contrastive, Method, Metrics, Stream
 from acclimate.stages.trained.parts import full_precision, projector, projector_width, spread
+from acclimate.stages.trained.training import Contrastive
 
 
 class SimCLRConfig(Contrastive):
     temperature: float = Field(0.2, gt=0)
     projection: int = Field(128, ge=2)
+
+    def build(self, model: Model, domains: Domains) -> Method:
+        return SimCLR(model, self)
 
 
 def nt_xent_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
@@ -29,10 +33,8 @@ def nt_xent_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
 
 
 class SimCLR(Method):
-    Config = SimCLRConfig
-
-    def __init__(self, model: Model, config: SimCLRConfig, domains: Domains) -> None:
-        super().__init__(model, config, domains)
+    def __init__(self, model: Model, config: SimCLRConfig) -> None:
+        super().__init__(model)
         self.config = config
         self.projector = projector(model.width, projector_width(model.width), config.projection)
 

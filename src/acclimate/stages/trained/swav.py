@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +10,20 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from acclimate.data.domains import Domains
-from acclimate.modalities.images.augment.views import View
+from acclimate.engine.method import Batch, Method, Metrics, Stream
 from acclimate.models.model import Model
+from acclimate.models.views import View
 from acclimate.runtime import distributed
-from acclimate.stages.base import Batch, Contrastive, Method, Metrics, Stream
+from acclimate.runtime.settings import filled
+from acclimate.stages.base import Situation
 from acclimate.stages.trained.parts import full_precision, projector, projector_width, spread
+from acclimate.stages.trained.training import Contrastive
 
 LARGE_CROPS = 2
+
+
+def _usual_prototypes(classes: int) -> int:
+    return min(3000, max(30, 10 * classes))
 
 
 class SwAVConfig(Contrastive):
@@ -28,6 +36,19 @@ class SwAVConfig(Contrastive):
     freeze_prototypes: float = Field(0.02, ge=0, le=1)
     queue: int = Field(0, ge=0)
     queue_start: float = Field(0.1, ge=0, le=1)
+
+    def build(self, model: Model, domains: Domains) -> Method:
+        return SwAV(model, self)
+
+    def with_defaults(self, situation: Situation) -> Self:
+        return filled(
+            super().with_defaults(situation),
+            prototypes=_usual_prototypes(situation.profile.classes),
+            local_crops=situation.habits.local_crops,
+        )
+
+    def passes(self, learning: int) -> float:
+        return learning * (LARGE_CROPS + 0.3 * (self.local_crops or 0))
 
 
 @torch.no_grad()
@@ -53,14 +74,13 @@ def swapped_prediction_loss(
 
 
 class SwAV(Method):
-    Config = SwAVConfig
     queue: Tensor
 
-    def __init__(self, model: Model, config: SwAVConfig, domains: Domains) -> None:
-        super().__init__(model, config, domains)
+    def __init__(self, model: Model, config: SwAVConfig) -> None:
+        super().__init__(model)
         self.config = config
         self.projector = projector(model.width, projector_width(model.width), config.projection)
-        count = config.prototypes or min(3000, max(30, 10 * len(model.classes)))
+        count = config.prototypes or _usual_prototypes(len(model.classes))
         self.prototypes = nn.Parameter(F.normalize(torch.randn(count, config.projection)))
         # Holds every rank's rows, so all ranks agree and one checkpoint restores them all.
         self.register_buffer("queue", torch.zeros(LARGE_CROPS, config.queue, config.projection))

@@ -1,20 +1,15 @@
-"""The views that methods ask for by name, for images and for table rows."""
+"""The views that methods ask for by name, for images."""
 
 from collections.abc import Sequence
-from itertools import groupby
-from typing import Literal
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from acclimate.modalities.images.augment import colour, geometry
 from acclimate.modalities.images.augment.draws import apply_where, chance, uniform
 from acclimate.modalities.images.augment.marks import restyle
 from acclimate.modalities.images.augment.randaugment import rand_augment
-from acclimate.runtime.settings import Settings
-
-View = Literal["plain", "weak", "strong", "contrastive", "local"]
+from acclimate.models.views import View, Views, stacked_views
 
 LOCAL_SIDE = 96 / 224  # SwAV's small crops
 SMALLEST_LOCAL_SIDE = 16
@@ -22,31 +17,10 @@ SMALLEST_BLURRED_SIDE = 64
 LARGEST_STACKED_SIDE = 64
 
 
-class Views(Settings):
-    """How far views may stray. Keys left unset are chosen from the data."""
-
-    flip: bool | None = None
-    recolour: bool | None = None
-    zoom: float | None = Field(None, ge=1, le=3)
-    crop_area: float | None = Field(None, gt=0, le=1)
-    shift: float | None = Field(None, ge=0, le=0.5)
-    levels: float | None = Field(None, ge=0, le=0.6)
-    magnitude: float | None = Field(None, ge=0, le=1)
-    tones: float | None = Field(None, ge=0, le=1)
-    scratch: float | None = Field(None, ge=0, le=1)
-    jitter: float = Field(0.5, ge=0, le=1.25)
-    cutout: float | None = Field(None, ge=0, le=1)
-    swap: float = Field(0.2, ge=0, le=1)
-    noise: float = Field(0.2, ge=0)
-    shrink: float = Field(0, ge=0, le=1)
-
-
 def make_view(inputs: Tensor, view: View, views: Views) -> Tensor:
-    """One random view of (N, C, S, S) images in [0, 1], or of (N, D) rows."""
+    """One random view of (N, C, S, S) images in [0, 1]."""
     if view == "plain":
         return inputs
-    if inputs.ndim == 2:
-        return _table_view(inputs, views, strong=view != "weak")
     if view == "weak":
         fill = geometry.background(inputs)
         return geometry.warp(inputs, _flip_and_shift(len(inputs), views), inputs.shape[-1], fill)
@@ -58,14 +32,9 @@ def make_view(inputs: Tensor, view: View, views: Views) -> Tensor:
 @torch.inference_mode()  # Views are many small operations, and this makes each one cheaper.
 def make_views(inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
     """Repeats of a view are made together, unless copying the inputs costs more than that saves."""
-    if inputs.is_cpu and inputs.ndim == 4 and inputs.shape[-1] > LARGEST_STACKED_SIDE:
+    if inputs.is_cpu and inputs.shape[-1] > LARGEST_STACKED_SIDE:
         return [make_view(inputs, name, views) for name in names]
-    made: list[Tensor] = []
-    for name, repeats in groupby(names):
-        count = len(list(repeats))
-        stacked = torch.cat([inputs] * count) if count > 1 else inputs
-        made += make_view(stacked, name, views).chunk(count)
-    return made
+    return stacked_views(make_view, inputs, names, views)
 
 
 def local_side(side: int) -> int:
@@ -135,14 +104,3 @@ def _contrastive(images: Tensor, views: Views, local: bool) -> Tensor:
     if side >= SMALLEST_BLURRED_SIDE:
         apply_where(images, chance(count, 0.5), colour.blur, uniform(count, 0.1, 2) * side / 224)
     return images
-
-
-def _table_view(rows: Tensor, views: Views, strong: bool) -> Tensor:
-    """Noise in units of each column's spread; strong views also borrow cells from other rows."""
-    noise = torch.randn_like(rows) * rows.std(0, correction=0) * views.noise
-    if not strong:
-        return rows + noise / 4
-    if views.shrink:  # At 1, the augmentation of Garg et al.'s theory.
-        rows = rows * (1 - views.shrink * torch.rand_like(rows))
-    donors = torch.randint(len(rows), rows.shape, device=rows.device)
-    return torch.where(torch.rand_like(rows) < views.swap, rows.gather(0, donors), rows) + noise

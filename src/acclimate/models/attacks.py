@@ -1,4 +1,4 @@
-"""Projected gradient descent on pixels in [0, 1]."""
+"""Projected gradient descent on inputs that lie in [0, 1], such as pixels."""
 
 from collections.abc import Callable
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Encoders that train from scratch in seconds to minutes."""
+"""An image encoder that trains from scratch in seconds to minutes."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -67,10 +67,3 @@ class SmallCNN(nn.Module):
             maps = F.interpolate(maps, (self.grid, self.grid))
         cells = maps.permute(0, 2, 3, 1).flatten(1)
         return cells if self.grid_features else F.relu(self.norm(self.mix(cells)))
-
-
-def mlp(features: int, width: int, depth: int) -> nn.Module:
-    layers: list[nn.Module] = []
-    for inputs in (features, *[width] * (depth - 1)):
-        layers += [nn.Linear(inputs, width), nn.LayerNorm(width), nn.ReLU()]
-    return nn.Sequential(*layers)

@@ -1,7 +1,5 @@
-"""The properties of the data that defaults depend on, measured on a small sample."""
+"""The properties of the images that defaults depend on, measured on a small sample."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,8 +8,10 @@ import torch.nn.functional as F
 
 from acclimate.data.items import Items
 from acclimate.data.prepare import report_unreadable
+from acclimate.data.task import Task
 from acclimate.modalities.images import decoding as images
-from acclimate.modalities.images.pixels import ImageFormat, decode_block
+from acclimate.modalities.images.formats import ImageFormat
+from acclimate.modalities.images.pixels import decode_block
 
 SAMPLE = 160
 SMALL_IMAGE_SAMPLE = 1000
@@ -36,7 +36,7 @@ def _thumbnails(items: Items, count: int) -> tuple[torch.Tensor, Items]:
     sample = _sample(items, count)
     block, failures = decode_block(sample, np.arange(len(sample)), THUMBNAIL)
     if len(failures) == len(sample):
-        report_unreadable(sample, failures, strict=True)
+        report_unreadable(sample, failures, "images", strict=True)
     kept = np.delete(np.arange(len(sample)), list(failures))
     return torch.from_numpy(block[kept]).permute(0, 3, 1, 2) / 255, sample.select(kept)
 
@@ -81,9 +81,10 @@ def _is_handed(grey: torch.Tensor) -> bool:
 class ImageProfile:
     """Each property is measured when first asked for: frozen features need only the side."""
 
-    def __init__(self, source: Items, target: Items) -> None:
-        self._source, self._target = source, target
-        self.side = max(_side(source), _side(target))
+    def __init__(self, task: Task) -> None:
+        self._source = max(task.sources, key=len)
+        self._target = task.target or self._source
+        self.side = max(_side(self._source), _side(self._target))
         """The typical side, in whichever domain has the larger images."""
 
     @cached_property
@@ -119,21 +120,3 @@ class ImageProfile:
         shapes = _shapes(thumbnails.mean(1, keepdim=True))
         nearest = (shapes @ shapes.T).fill_diagonal_(-1).argmax(1).numpy()
         return float(np.mean(shown.known_labels[nearest] == shown.known_labels))
-
-
-@dataclass(frozen=True)
-class Profile:
-    source_count: int
-    target_count: int
-    classes: int
-    images: ImageProfile | None
-
-
-def profile(sources: Sequence[Items], target: Items | None, classes: int) -> Profile:
-    largest = max(sources, key=len)
-    return Profile(
-        source_count=sum(map(len, sources)),
-        target_count=len(target) if target else 0,
-        classes=classes,
-        images=None if largest.is_table else ImageProfile(largest, target or largest),
-    )

@@ -1,13 +1,14 @@
 """A model on disk: model.json and weights.safetensors in one folder."""
 
 from pathlib import Path
+from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 from torch import nn
 
-from acclimate.data.prepare import InputFormat
 from acclimate.errors import AcclimateError
-from acclimate.models import backbones
+from acclimate.modalities.registry import modality_of
+from acclimate.models.backbones import Architecture
 from acclimate.models.heads import SphereHead
 from acclimate.models.model import Model
 from acclimate.runtime.seeding import seeded
@@ -19,8 +20,8 @@ from acclimate.storage.tensor_files import load_tensors, save_tensors
 class _Description(Settings):
     format_version: int = 1
     classes: tuple[str, ...]
-    inputs: InputFormat = Field(discriminator="kind")
-    architecture: backbones.Architecture
+    inputs: dict[str, Any]
+    architecture: Architecture
     sphere_head: dict[str, int] | None
     encoder_is_pretrained: bool
 
@@ -28,7 +29,7 @@ class _Description(Settings):
 def save_model(model: Model, folder: Path) -> None:
     description = _Description(
         classes=model.classes,
-        inputs=model.layout,
+        inputs=model.layout.model_dump(mode="json"),
         architecture=model.architecture,
         sphere_head=model.head.sizes if isinstance(model.head, SphereHead) else None,
         encoder_is_pretrained=model.encoder_is_pretrained,
@@ -40,15 +41,17 @@ def save_model(model: Model, folder: Path) -> None:
 def load_model(folder: Path) -> Model:
     try:
         saved = _Description.model_validate(read_json(folder / "model.json"))
-    except ValidationError as error:
+        modality = modality_of(saved.inputs["kind"])
+        layout = modality.Format.model_validate(saved.inputs)
+    except (ValidationError, KeyError, TypeError) as error:
         raise AcclimateError(f"{folder / 'model.json'} is damaged.") from error
     weights, _ = load_tensors(folder / "weights.safetensors", "Restore it from a copy of the run.")
     with seeded():  # Building draws random weights, which must not disturb the caller's generator.
         try:
-            encoder = backbones.build(saved.architecture, saved.inputs.shape)
+            encoder = modality.build_encoder(saved.architecture, layout)
         except (TypeError, RuntimeError) as error:
             raise AcclimateError(f"Cannot build the model in {folder}: {error}") from error
-        model = Model(saved.inputs, saved.architecture, encoder, saved.classes)
+        model = Model(layout, saved.architecture, encoder, saved.classes)
     head: nn.Module | None = SphereHead(**saved.sphere_head) if saved.sphere_head else None
     model.head = head or model.head
     model.encoder_is_pretrained = saved.encoder_is_pretrained

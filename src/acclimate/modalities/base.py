@@ -1,0 +1,175 @@
+"""What a kind of data must answer. Nothing outside `modalities` knows one kind from another."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, Literal, TypeVar
+
+import numpy as np
+from pydantic import Field
+from torch import Tensor, nn
+
+from acclimate.data.inputs import Container
+from acclimate.data.items import Items
+from acclimate.data.pool import Pool, blocks
+from acclimate.data.prepare import Failures, Prepared, report_unreadable
+from acclimate.data.reading_options import Reading
+from acclimate.data.task import Task
+from acclimate.errors import AcclimateError
+from acclimate.models.backbones import Architecture, Backbone
+from acclimate.models.formats import InputFormat
+from acclimate.models.model import Model
+from acclimate.models.views import Views
+from acclimate.runtime.settings import Settings
+from acclimate.runtime.speed import Budget, ItemCost
+from acclimate.stages.base import Habits
+
+STREAM_BLOCK = 4096
+
+
+class Choices(Settings):
+    """The keys of a recipe that a modality fills in. Each kind leaves the others' unset."""
+
+    backbone: str | None = None
+    pretrained: bool | None = None
+    small_stem: bool | None = None
+    width: int | None = Field(None, ge=2, le=8192)
+    depth: int | None = Field(None, ge=1, le=16)
+    even_contrast: bool | None = None
+    grid_features: bool | None = None
+    image_size: int | None = Field(None, ge=8, le=2048)
+    channels: Literal[1, 3] | None = None
+    source_limit: int | None = Field(None, ge=2)
+    views: Views = Views()
+
+
+@dataclass(frozen=True)
+class Shown:
+    """One item for a person to look at. A page shows whichever parts are set."""
+
+    picture: np.ndarray | None = None
+    """uint8 (H, W, 1) or (H, W, 3)."""
+    cells: list[tuple[str, str]] | None = None
+    """Names and values."""
+    text: str | None = None
+    audio: bytes | None = None
+    """A WAV file."""
+
+
+@dataclass(frozen=True)
+class Export:
+    module: nn.Module
+    """From what the user has at hand to (N, classes) probabilities."""
+    inputs: Mapping[str, Tensor]
+    """Real arguments for `module`, under their names in the file."""
+    rows: np.ndarray
+    """The same items as the model takes them. The file must agree with it on these."""
+    traced: tuple[Tensor, ...]
+    """Arguments to trace with: no free axis has length 1, or the length of a fixed one."""
+    free_axes: Mapping[int, str] = field(default_factory=dict)
+    """Of every argument, besides the batch."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """For the file's metadata."""
+    beside: Mapping[str, bytes] = field(default_factory=dict)
+    """Files to write next to it, by suffix, such as ".tokenizer.json"."""
+
+
+C = TypeVar("C", bound=Choices)
+F = TypeVar("F", bound=InputFormat)
+
+
+class Modality(ABC, Generic[F]):
+    """Holds no state: facts about one task are kept with `Task.once`.
+
+    What a model needs at run time (tensors, scaling, views, batching) is on `Format`.
+    """
+
+    kind: ClassVar[str]
+    """As in `Format.kind` and `Items.kind`."""
+    Format: type[F]
+    called: ClassVar[str]
+    """Completes "the input holds ..."."""
+    noun: ClassVar[str]
+    """For its items, in the plural."""
+    suffixes: ClassVar[frozenset[str]] = frozenset()
+    """Of files that each hold one item."""
+    array_key: ClassVar[str | None] = None
+    """Its array's name in an .npz file."""
+    default_seconds: ClassVar[float] = 500
+
+    # Reading
+
+    @abstractmethod
+    def claim(self, container: Container, reading: Reading) -> float:
+        """From 0, not mine, to 1, surely mine. The highest claim on a source settles its kind."""
+
+    @abstractmethod
+    def read(self, container: Container, reading: Reading) -> Items | None:
+        """None if this kind cannot come in that form. A target is read whatever the claim on it."""
+
+    @abstractmethod
+    def load(self, items: Items, layout: F) -> tuple[Pool, Failures]:
+        """A row for every item, blank where it cannot be read."""
+
+    def stream(self, items: Items, layout: F) -> Iterator[tuple[np.ndarray, np.ndarray, Failures]]:
+        """Positions, rows and failures, block by block. Override it if rows outweigh the input."""
+        pool, failures = self.load(items, layout)
+        for index in blocks(len(items), STREAM_BLOCK):
+            yield index, pool.take(index), failures
+
+    def prepare(self, items: Items, layout: F) -> Prepared:
+        pool, failures = self.load(items, layout)
+        report_unreadable(items, failures, self.noun, strict=True)
+        return Prepared.of(items, pool, failures)
+
+    @abstractmethod
+    def sketch(self, task: Task, items: Items) -> tuple[Pool, Failures]:
+        """For `check`: a cheap vector for each item, with equal keys for equal content."""
+
+    @abstractmethod
+    def show(self, items: Items, position: int) -> Shown: ...
+
+    # Planning
+
+    @abstractmethod
+    def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
+        """The named recipe that `auto` uses, and the reason."""
+
+    @abstractmethod
+    def fill_choices(
+        self, choices: C, task: Task, budget: Budget, trains: bool, has_model: bool
+    ) -> tuple[C, list[str]]:
+        """The choices with none of this kind's keys left open, and notes for the user.
+
+        With `has_model` the encoder and format are given, and only views are left to choose.
+        """
+
+    @abstractmethod
+    def layout(self, choices: Choices, task: Task) -> F: ...
+
+    @abstractmethod
+    def architecture(self, choices: Choices) -> Architecture: ...
+
+    @abstractmethod
+    def cost(self, architecture: Architecture, layout: F) -> ItemCost: ...
+
+    def habits(self, choices: Choices) -> Habits:
+        return Habits()
+
+    @abstractmethod
+    def describe(self, choices: Choices) -> str:
+        """Completes "Plan: erm for 100 steps, on ..."."""
+
+    # Encoders and export
+
+    @abstractmethod
+    def build_encoder(self, architecture: Architecture, layout: F) -> nn.Module:
+        """With random weights, and no download."""
+
+    def load_encoder(self, name: str, architecture: Architecture, layout: F) -> Backbone:
+        """With the pretrained weights of a hub name or a folder."""
+        raise AcclimateError(f"There are no pretrained backbones for {self.called}.")
+
+    @abstractmethod
+    def export(self, model: Model, layout: F, rows: np.ndarray) -> Export:
+        """`rows` are a few real ones, saved with the run."""

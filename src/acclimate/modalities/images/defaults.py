@@ -1,0 +1,134 @@
+"""The recipe, backbone and input size for images, where the user leaves them open."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from acclimate.data.task import Task
+from acclimate.modalities.base import C, Choices
+from acclimate.modalities.images import backbones
+from acclimate.modalities.images.profile import SMALL_SIDE, ImageProfile
+from acclimate.models.backbones import has_transformers
+from acclimate.runtime.progress import warn
+from acclimate.runtime.settings import filled
+from acclimate.runtime.speed import Budget, Speed
+
+BEST_BACKBONE = "facebook/dinov2-small"
+LIGHT_BACKBONE = "resnet18.a1_in1k"
+SIMPLE_SHAPES = 0.8
+EMBEDDING_SHARE_OF_BUDGET = 0.8
+SMALLEST_SOURCE_SAMPLE, SMALLEST_CLASS_SAMPLE = 1000, 50
+SIZE_LADDER = (1, 0.75, 0.57, 0.43, 0.29)
+SMALLEST_GOOD_SCALE = 0.5
+FINE_TUNING_PASSES = 2_000_000
+"""About 3,000 steps in all. With fewer, frozen features are the better use of the time."""
+CHARACTER_SIDE = 28
+"""Enough for one character, and a quarter cheaper than 32."""
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """A pretrained backbone and size with which all the images can be embedded in the budget."""
+
+    backbone: str
+    image_size: int
+    source_limit: int | None
+    flops: float
+    reasons: list[str]
+
+
+def choose_embedding(
+    task: Task, backbone: str | None, image_size: int | None, speed: Speed, seconds: float
+) -> Embedding:
+    profile = task.profile
+    reasons, candidates = [], [backbone] if backbone else [BEST_BACKBONE, LIGHT_BACKBONE]
+    if not backbone and not has_transformers():
+        candidates = [LIGHT_BACKBONE]
+        reasons.append(
+            "DINOv2 is far more accurate on photos: install the 'dinov2' extra to use it."
+        )
+    least_source = min(
+        profile.source_count, max(SMALLEST_SOURCE_SAMPLE, SMALLEST_CLASS_SAMPLE * profile.classes)
+    )
+    for name in candidates:
+        description = backbones.describe(name)
+        step, native = description.size_step, description.native_size
+        # Enlarging helps, as the weights expect large objects, but only so far.
+        useful = max(1.35 * task.once(ImageProfile).side, 0.57 * native)
+        scales = [scale for scale in SIZE_LADDER if scale * native <= useful]
+        if name != candidates[-1]:
+            scales = [scale for scale in scales if scale >= SMALLEST_GOOD_SCALE]
+        sizes = [max(1, round(scale * native / step)) * step for scale in scales]
+        for size in [image_size] if image_size else sizes:
+            flops = backbones.forward_flops(description.architecture, (size, size, 3))
+            affordable = int(
+                EMBEDDING_SHARE_OF_BUDGET * seconds / speed.inference_seconds(flops, 1)
+            )
+            room = affordable - profile.target_count
+            if room >= least_source:
+                break
+        else:
+            continue
+        break
+    limit = max(room, least_source) if room < profile.source_count else None
+    if limit and limit < profile.source_count:
+        reasons.append(f"To fit the time, {limit:,} of the source's images are used.")
+    return Embedding(name, size, limit, flops, reasons)
+
+
+def choose_recipe(wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
+    images, backbone = task.once(ImageProfile), wishes.backbone
+    speed, seconds = budget.speed, budget.seconds
+    if backbone and not backbones.describe(backbone).has_weights:
+        return "balanced-stoc", f"{backbone} has no pretrained weights"
+    if backbone is None and not wishes.pretrained and images.side <= SMALL_SIDE:
+        if images.pixel_accuracy >= SIMPLE_SHAPES:
+            return "balanced-stoc", "the images are small, simple shapes, best learnt from scratch"
+        if images.handed:
+            return "balanced-stoc", "the images are small and look like characters, not photos"
+    embedding = choose_embedding(task, backbone, wishes.image_size, speed, seconds)
+    if speed.inference_seconds(embedding.flops, FINE_TUNING_PASSES) <= seconds:
+        return "fine-tuned", "there is time to fine-tune a pretrained backbone"
+    return "frozen", "pretrained features suit these images, and fine-tuning would not fit the time"
+
+
+def choose_model(choices: C, task: Task, budget: Budget, trains: bool) -> tuple[C, list[str]]:
+    images, speed, seconds = task.once(ImageProfile), budget.speed, budget.seconds
+    has_weights = bool(choices.backbone and backbones.describe(choices.backbone).has_weights)
+    choices = filled(choices, pretrained=has_weights)
+    if choices.pretrained and choices.backbone and not has_weights:
+        warn(f"{choices.backbone} has no pretrained weights, so it starts from random ones.")
+        choices = choices.model_copy(update={"pretrained": False})
+    if choices.pretrained:
+        if choices.backbone and choices.image_size:
+            return filled(choices, channels=3, small_stem=False), []
+        # Training costs many passes over the images, where embedding costs one.
+        chosen = choose_embedding(
+            task, choices.backbone, choices.image_size, speed, seconds / (10 if trains else 1)
+        )
+        choices = filled(
+            choices, backbone=chosen.backbone, image_size=chosen.image_size, channels=3
+        )
+        if trains:
+            return filled(choices, small_stem=False), []
+        return filled(choices, small_stem=False, source_limit=chosen.source_limit), chosen.reasons
+
+    on_cpu = speed.device.type == "cpu"
+    largest = (48 if seconds < 3600 else 96) if on_cpu else (128 if seconds < 7200 else 224)
+    if images.handed and images.side <= 32:
+        largest = CHARACTER_SIDE
+    choices = filled(
+        choices,
+        image_size=int(np.clip(round(images.side / 4) * 4, 16, largest)),
+        channels=1 if images.source_is_grey and images.target_is_grey else 3,
+        backbone="small-cnn" if on_cpu or images.side <= SMALL_SIDE else "resnetblur18",
+    )
+    assert choices.backbone and choices.image_size
+    if choices.backbone == "small-cnn":
+        width = (16 if seconds < 1200 else 32) if on_cpu else 64
+        shape_only = bool(images.handed or choices.views.recolour)
+        return filled(choices, width=width, depth=2, even_contrast=shape_only), []
+    plain_resnet = (
+        choices.backbone.partition(".")[0].removeprefix("resnet").removeprefix("blur").isdigit()
+    )
+    return filled(choices, small_stem=plain_resnet and choices.image_size <= SMALL_SIDE), []

@@ -1,0 +1,77 @@
+"""Images as a model takes them: uint8 (S, S, C) rows, and (N, C, S, S) inputs in [0, 1]."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acclimate.errors import AcclimateError
+from acclimate.modalities.images import decoding
+from acclimate.modalities.images.augment.views import make_view, make_views
+from acclimate.models.backbones import Architecture
+from acclimate.models.formats import SHRINK_MISUSED, InputFormat
+from acclimate.models.views import View, Views
+
+
+class ImageFormat(InputFormat):
+    row_type: ClassVar[type[np.generic]] = np.uint8
+    attackable: ClassVar[bool] = True
+
+    kind: Literal["images"] = "images"
+    size: int
+    channels: int
+    shrink: int | None = None
+    """Images pass through this smaller size on the way, as in Deng et al.'s transfer protocol."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.size, self.size, self.channels)
+
+    def conform(self, pixels: np.ndarray) -> np.ndarray:
+        if self.shrink:
+            pixels = decoding.conform(pixels, self.shrink, self.channels)
+        return decoding.conform(pixels, self.size, self.channels)
+
+    def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
+        return make_view(inputs, view, views)
+
+    def make_views(self, inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
+        return make_views(inputs, names, views)
+
+    def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
+        """Pixels cross to the device as bytes."""
+        return super().to_inputs(rows, device).permute(0, 3, 1, 2).contiguous().float().div_(255)
+
+    @property
+    def scaling_shape(self) -> tuple[int, ...]:
+        return (self.channels, 1, 1)
+
+    def measure_scaling(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.std_mean(inputs, (0, 2, 3), correction=0)
+
+    def normalise(
+        self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
+    ) -> Tensor:
+        if architecture.fixed_size and inputs.shape[-1] != self.size:
+            inputs = F.interpolate(inputs, (self.size, self.size), mode="bilinear")
+        inputs = (inputs - mean) / deviation
+        if mean.device.type == "mps":
+            return inputs
+        return inputs.contiguous(memory_format=torch.channels_last)
+
+    def batch_size(self, device: torch.device) -> int:
+        """On a CPU, small enough for the activations to stay in the processor's cache."""
+        pixels = 500_000 if device.type == "cpu" else 8_000_000
+        return int(2 ** np.clip(np.log2(pixels / self.size**2) // 1, 2, 9))
+
+    @property
+    def recipe_keys(self) -> dict[str, Any]:
+        return {"image_size": self.size}
+
+    def shrunk(self, size: int) -> Self:
+        if not 2 <= size <= self.size:
+            raise AcclimateError(SHRINK_MISUSED)
+        return self.model_copy(update={"shrink": size})

@@ -1,0 +1,167 @@
+"""Images: folders, manifests and uint8 arrays."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from torch import nn
+
+from acclimate.data.inputs import Array, Container, Folder, Manifest
+from acclimate.data.items import Items, row_keys
+from acclimate.data.pool import Pool, blocks
+from acclimate.data.prepare import Failures
+from acclimate.data.reading_options import Reading
+from acclimate.data.task import Task
+from acclimate.errors import AcclimateError
+from acclimate.modalities.base import C, Choices, Export, Modality, Shown
+from acclimate.modalities.images import backbones, decoding, defaults
+from acclimate.modalities.images.export import from_pixels
+from acclimate.modalities.images.formats import ImageFormat
+from acclimate.modalities.images.pixels import BLOCK, decode_block, load_pixels
+from acclimate.modalities.images.profile import ImageProfile
+from acclimate.modalities.images.view_defaults import with_strengths, with_symmetries
+from acclimate.models.backbones import Architecture, Backbone
+from acclimate.models.model import Model
+from acclimate.runtime.speed import Budget, ItemCost
+from acclimate.stages.base import Habits
+
+FLOPS_PER_PIXEL = 3000
+LAST_RESORT = 0.01
+"""The claim on a doubtful input: if no other kind wants it, reading it says what is wrong."""
+SKETCH = ImageFormat(size=16, channels=3)
+SMALL_CNN_KEYS = {"width", "depth", "even_contrast", "grid_features"}
+
+
+def _pixels(stored: Array) -> np.ndarray:
+    name, shape = stored.name, stored.shape
+    if len(shape) not in (3, 4):
+        raise AcclimateError(
+            f"'images' in {name} has shape {shape}. Features are (N, D); images are (N, H, W) or "
+            "(N, H, W, C)."
+        )
+    if math.prod(shape[1:3]) > decoding.MAX_PIXELS:
+        raise AcclimateError(
+            f"Images in {name} are over the limit of {decoding.MAX_PIXELS:,} pixels."
+        )
+    array = stored.load() if len(shape) == 4 else stored.load()[..., None]
+    if array.dtype != np.uint8 or not 1 <= array.shape[3] <= 4 or 0 in array.shape[1:]:
+        raise AcclimateError(
+            f"The images in {name} are {array.dtype} with shape {array.shape}. They must be uint8 "
+            "(0 to 255) with shape (N, H, W) or (N, H, W, C), channels last."
+        )
+    if array.shape[3] in (2, 4) and len(array):
+        return np.stack([decoding.visible_pixels(Image.fromarray(pixels)) for pixels in array])
+    return array
+
+
+class Images(Modality[ImageFormat]):
+    kind = called = noun = array_key = "images"
+    Format = ImageFormat
+    suffixes = decoding.SUFFIXES
+
+    def _may_hold(self, array: Array) -> bool:
+        return array.key == self.array_key if array.key else len(array.shape) in (3, 4)
+
+    def claim(self, container: Container, reading: Reading) -> float:
+        if isinstance(container, Folder):
+            return container.share(self.suffixes)
+        if isinstance(container, Manifest):  # Images are decoded by content, whatever their name.
+            return max(LAST_RESORT, container.share(self.suffixes))
+        if isinstance(container, Array) and self._may_hold(container):
+            return 1 if container.key or container.dtype == np.uint8 else LAST_RESORT
+        return 0
+
+    def read(self, container: Container, reading: Reading) -> Items | None:
+        if isinstance(container, Folder):
+            return container.items(self.kind, self.suffixes, self.noun)
+        if isinstance(container, Manifest):
+            return container.listed(self.kind)
+        if isinstance(container, Array) and self._may_hold(container):
+            return container.items(self.kind, _pixels(container))
+        return None
+
+    def load(self, items: Items, layout: ImageFormat) -> tuple[Pool, Failures]:
+        pixels, failures = load_pixels(items, layout)
+        return Pool.of(pixels, items.keys), failures
+
+    def stream(
+        self, items: Items, layout: ImageFormat
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, Failures]]:
+        for index in blocks(len(items), BLOCK):
+            yield index, *decode_block(items, index, layout)
+
+    def sketch(self, task: Task, items: Items) -> tuple[Pool, Failures]:
+        """Keyed by what the images show rather than by their files' bytes."""
+        pixels, failures = load_pixels(items, SKETCH)
+        rows = pixels[np.arange(len(items))].reshape(len(items), -1)
+        return Pool.of(rows, row_keys(pd.DataFrame(rows.view(np.uint64)))), failures
+
+    def show(self, items: Items, position: int) -> Shown:
+        if isinstance(items.content, np.ndarray):
+            return Shown(picture=items.content[position])
+        try:
+            return Shown(picture=decoding.decode(items.content[position]))
+        except decoding.UnreadableImage as error:
+            return Shown(text=f"This image can no longer be read: {error}.")
+
+    def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
+        return defaults.choose_recipe(wishes, task, budget)
+
+    def fill_choices(
+        self, choices: C, task: Task, budget: Budget, trains: bool, has_model: bool
+    ) -> tuple[C, list[str]]:
+        images = task.once(ImageProfile)
+        notes: list[str] = []
+        if trains:  # First, because the small CNN's shape depends on them.
+            choices = choices.model_copy(update={"views": with_symmetries(choices.views, images)})
+        if not has_model:
+            choices, notes = defaults.choose_model(choices, task, budget, trains)
+        if trains:
+            views = with_strengths(choices.views, images, choices.backbone)
+            choices = choices.model_copy(update={"views": views})
+        if choices.views.flip is False and images.handed:
+            notes.append("Images are not mirrored: mirror images do not look like this data.")
+        return choices, notes
+
+    def layout(self, choices: Choices, task: Task) -> ImageFormat:
+        assert choices.image_size and choices.channels, "the recipe is not resolved"
+        return ImageFormat(size=choices.image_size, channels=choices.channels)
+
+    def architecture(self, choices: Choices) -> Architecture:
+        assert choices.backbone, "the recipe is not resolved"
+        described = backbones.describe(choices.backbone).architecture
+        keys = SMALL_CNN_KEYS if choices.backbone == backbones.SMALL_CNN else set()
+        options = described.options | choices.model_dump(include=keys, exclude_none=True)
+        changes = {"small_stem": bool(choices.small_stem), "options": options}
+        return described.model_copy(update=changes)
+
+    def cost(self, architecture: Architecture, layout: ImageFormat) -> ItemCost:
+        flops = backbones.forward_flops(architecture, layout.shape)
+        return ItemCost(flops, FLOPS_PER_PIXEL * layout.size**2)
+
+    def habits(self, choices: Choices) -> Habits:
+        size, built_in = choices.image_size or 0, choices.backbone == backbones.SMALL_CNN
+        convolutional = "net" in str(choices.backbone).rpartition("/")[2]
+        return Habits(
+            scratch_rate=1e-2 if built_in else 3e-3,
+            tuning_rate=2e-3 if built_in else 2e-4 if convolutional else 1e-5,
+            large_items=size > 64,
+            local_crops=6 if size >= 64 else 2 * (size >= 32),
+            # The paper's l2 radius of 1 at 224 px, and near the customary 0.5 at 32 px.
+            attack_radii={"l2": round((size / 224) ** 0.5, 2), "linf": 2 / 255},
+        )
+
+    def describe(self, choices: Choices) -> str:
+        origin = "pretrained " if choices.pretrained else ""
+        return f"{origin}{choices.backbone} at {choices.image_size} px"
+
+    def build_encoder(self, architecture: Architecture, layout: ImageFormat) -> nn.Module:
+        return backbones.build(architecture, layout.shape)
+
+    def load_encoder(self, name: str, architecture: Architecture, layout: ImageFormat) -> Backbone:
+        return backbones.load_pretrained(name, architecture, layout.shape)
+
+    def export(self, model: Model, layout: ImageFormat, rows: np.ndarray) -> Export:
+        return from_pixels(model, layout, rows)

@@ -1,0 +1,91 @@
+"""From what the user gives to `Items`: open it once, find whose it is, and let that kind read."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from acclimate.data.inputs import Array, Container, Folder, Input, open_input
+from acclimate.data.items import Items
+from acclimate.data.reading_options import DEFAULT_READING, Reading
+from acclimate.data.tables import listing
+from acclimate.data.task import Task
+from acclimate.errors import AcclimateError
+from acclimate.modalities.base import Modality
+from acclimate.modalities.registry import MODALITIES, modality_of
+
+
+def _unrecognised(container: Container) -> AcclimateError:
+    name = container.name
+    if isinstance(container, Array):
+        nouns = " or ".join(modality.noun for modality in MODALITIES.values())
+        return AcclimateError(f"The shape of {name} is {container.shape}; expected {nouns}.")
+    nouns = " or ".join(modality.noun for modality in MODALITIES.values() if modality.suffixes)
+    if isinstance(container, Folder) and os.path.isdir(name):
+        found = f", only {listing(container.files, 3)}" if container.files else ""
+        return AcclimateError(f"There are no {nouns} in {name}{found}.")
+    return AcclimateError(
+        f"Cannot use {name}. Give a folder of {nouns}, or a .csv, .tsv, .parquet or .npz file."
+    )
+
+
+def _recognise(container: Container, reading: Reading) -> Modality[Any]:
+    claims = {kind: modality.claim(container, reading) for kind, modality in MODALITIES.items()}
+    best = max(claims, key=claims.__getitem__)
+    if not claims[best]:
+        raise _unrecognised(container)
+    return MODALITIES[best]
+
+
+def _other_kind(name: str, held: str, wanted: str) -> AcclimateError:
+    return AcclimateError(
+        f"Expected {modality_of(wanted).called}, like the source, but {name} holds "
+        f"{modality_of(held).called}."
+    )
+
+
+def read(
+    given: Input, *, labelled: bool, reading: Reading = DEFAULT_READING, like: str | None = None
+) -> Items:
+    """`like` is the kind to read it as: the source's, or the model's."""
+    if isinstance(given, Items):
+        if like and given.kind != like:
+            raise _other_kind(given.name, given.kind, like)
+        return given if labelled else replace(given, labels=None)
+    keys = [modality.array_key for modality in MODALITIES.values() if modality.array_key]
+    container = open_input(given, labelled, reading, keys)
+    modality = modality_of(like) if like else _recognise(container, reading)
+    items = modality.read(container, reading)
+    if items is None:
+        raise _other_kind(container.name, _recognise(container, reading).kind, modality.kind)
+    if not len(items):
+        raise AcclimateError(f"There are no rows in {items.name}.")
+    if labelled and items.labels is None:
+        raise AcclimateError(
+            f"There are no labels in {items.name}. Give a pair (inputs, labels), or an .npz file "
+            "with a 'labels' array."
+        )
+    return items
+
+
+def read_task(
+    sources: Input | list[Input],
+    target: Input | None,
+    labelled_target: Input | None = None,
+    reading: Reading = DEFAULT_READING,
+    like: str | None = None,
+) -> Task:
+    """The first source settles the kind of all the rest."""
+    given = sources if isinstance(sources, list) else [sources]
+    if not given:
+        raise AcclimateError("Give at least one labelled source.")
+    first = read(given[0], labelled=True, reading=reading, like=like)
+
+    def read_alike(other: Input, labelled: bool = True) -> Items:
+        return read(other, labelled=labelled, reading=reading, like=first.kind)
+
+    return Task(
+        (first, *map(read_alike, given[1:])),
+        None if target is None else read_alike(target, labelled=False),
+        None if labelled_target is None else read_alike(labelled_target),
+        reading,
+    )

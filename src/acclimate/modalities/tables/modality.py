@@ -1,0 +1,99 @@
+"""Tables: columns of numbers and categories, or an (N, D) array."""
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from acclimate.data import tables
+from acclimate.data.inputs import Array, Container, Table
+from acclimate.data.items import Items, row_keys
+from acclimate.data.pool import Pool
+from acclimate.data.prepare import Failures
+from acclimate.data.reading_options import Reading
+from acclimate.data.task import Task
+from acclimate.errors import AcclimateError
+from acclimate.modalities.base import C, Choices, Export, Modality, Shown
+from acclimate.modalities.tables import defaults
+from acclimate.modalities.tables.columns import TableFormat, encode
+from acclimate.modalities.tables.export import from_columns
+from acclimate.models.backbones import Architecture, vector_encoder, vector_flops
+from acclimate.models.model import Model
+from acclimate.runtime.speed import Budget, ItemCost
+
+PLAIN_CLAIM = 0.5
+"""Any table will do, so a kind that recognises its own columns claims more."""
+FLOPS_PER_16_FEATURES = 3000
+
+
+def _frame(array: Array) -> pd.DataFrame:
+    if len(array.shape) != 2:
+        raise AcclimateError(
+            f"'features' in {array.name} has shape {array.shape}. Features are (N, D); images are "
+            "(N, H, W) or (N, H, W, C)."
+        )
+    tables.check_width(array.shape[1], array.name)
+    return tables.tidy(pd.DataFrame(array.load(), copy=False), array.name)
+
+
+class Tables(Modality[TableFormat]):
+    kind, called, noun, array_key = "table", "a table", "rows", "features"
+    Format = TableFormat
+    default_seconds = 60
+
+    def _may_hold(self, container: Container) -> bool:
+        if isinstance(container, Array):
+            return container.key == self.array_key if container.key else len(container.shape) == 2
+        return isinstance(container, Table)
+
+    def claim(self, container: Container, reading: Reading) -> float:
+        return PLAIN_CLAIM if self._may_hold(container) else 0
+
+    def read(self, container: Container, reading: Reading) -> Items | None:
+        if isinstance(container, Table):
+            return container.items(self.kind, container.frame)
+        if isinstance(container, Array) and self._may_hold(container):
+            return container.items(self.kind, _frame(container))
+        return None
+
+    def load(self, items: Items, layout: TableFormat) -> tuple[Pool, Failures]:
+        rows = encode(items.content, layout, items.name)
+        return Pool.of(rows, row_keys(pd.DataFrame(rows, copy=False))), {}
+
+    def sketch(self, task: Task, items: Items) -> tuple[Pool, Failures]:
+        return self.load(items, task.once(defaults.source_format))
+
+    def show(self, items: Items, position: int) -> Shown:
+        assert isinstance(items.content, pd.DataFrame)
+        cells = items.content.iloc[position]
+        return Shown(cells=[(str(name), str(value)) for name, value in cells.items()])
+
+    def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
+        return defaults.choose_recipe(wishes, task)
+
+    def fill_choices(
+        self, choices: C, task: Task, budget: Budget, trains: bool, has_model: bool
+    ) -> tuple[C, list[str]]:
+        return choices if has_model else defaults.choose_model(choices, trains), []
+
+    def layout(self, choices: Choices, task: Task) -> TableFormat:
+        return task.once(defaults.source_format)
+
+    def architecture(self, choices: Choices) -> Architecture:
+        assert choices.backbone, "the recipe is not resolved"
+        keys = {"width", "depth"} if choices.backbone == "mlp" else set()
+        options = choices.model_dump(include=keys, exclude_none=True)
+        return Architecture(library="acclimate", name=choices.backbone, options=options)
+
+    def cost(self, architecture: Architecture, layout: TableFormat) -> ItemCost:
+        (features,) = layout.shape
+        traffic = FLOPS_PER_16_FEATURES * (features // 16)
+        return ItemCost(vector_flops(architecture, features), traffic)
+
+    def describe(self, choices: Choices) -> str:
+        return "an MLP" if choices.backbone == "mlp" else "the table's own columns"
+
+    def build_encoder(self, architecture: Architecture, layout: TableFormat) -> nn.Module:
+        return vector_encoder(architecture, layout.shape[0])
+
+    def export(self, model: Model, layout: TableFormat, rows: np.ndarray) -> Export:
+        return from_columns(model, layout, rows)

@@ -1,0 +1,88 @@
+"""How a model wants its inputs: the half of a kind of data that travels with the model."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from acclimate.errors import AcclimateError
+from acclimate.models.backbones import Architecture
+from acclimate.models.views import View, Views, stacked_views
+from acclimate.runtime.settings import Settings
+
+SHRINK_MISUSED = "--shrink takes a size in pixels, up to the run's own image size."
+
+
+class InputFormat(Settings):
+    """Stored in model.json, where `kind` tells which subclass reads it back.
+
+    A *row* is one item as a `Pool` keeps it. *Inputs* are a batch of rows as a tensor on the
+    device, which views and `Model` take. The defaults suit float32 vectors. `repr` keys the
+    caches, so a new field makes them miss.
+    """
+
+    row_type: ClassVar[type[np.generic]] = np.float32
+    attackable: ClassVar[bool] = False
+    """Whether inputs are levels in [0, 1], as `models.attacks` needs."""
+
+    kind: str
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """Of one row."""
+
+    @abstractmethod
+    def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
+        """One view of each item, drawn separately from torch's global generator."""
+
+    def make_views(self, inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
+        return stacked_views(self.make_view, inputs, names, views)
+
+    def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
+        tensor = torch.from_numpy(rows)
+        if device.type == "cuda":
+            tensor = tensor.pin_memory()
+        return tensor.to(device, non_blocking=device.type == "cuda")
+
+    @property
+    def scaling_shape(self) -> tuple[int, ...]:
+        """Of the model's `mean` and `deviation`."""
+        return self.shape
+
+    def measure_scaling(self, inputs: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The deviation and mean of a sample, or None for inputs that are not scaled."""
+        return torch.std_mean(inputs, (0,), correction=0)
+
+    def normalise(
+        self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
+    ) -> Tensor:
+        """What the encoder is called with."""
+        return (inputs - mean) / deviation
+
+    def batch_size(self, device: torch.device) -> int:
+        """For inference."""
+        return 4096
+
+    def in_batch_order(
+        self, positions: np.ndarray, take: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """Padded rows are cheaper sorted by length. `take` gives the rows at some positions."""
+        return positions
+
+    @property
+    def groups(self) -> dict[str, slice]:
+        """The parts of a row that the user knows by name, such as a table's columns."""
+        return {}
+
+    @property
+    def recipe_keys(self) -> dict[str, Any]:
+        """Those that this format settles for a run that goes on from its model."""
+        return {"image_size": None}
+
+    def shrunk(self, size: int) -> Self:
+        """The format for `transfer --shrink`."""
+        raise AcclimateError(SHRINK_MISUSED)

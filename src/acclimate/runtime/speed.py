@@ -1,0 +1,64 @@
+"""What work costs in seconds: calculated from operation counts, or measured under a budget."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+
+from acclimate.runtime import distributed
+
+CPU_FLOPS_PER_THREAD = 52e9
+ACCELERATOR_FLOPS = {"cuda": 15e12, "mps": 1e12}
+STEP_OVERHEAD_SECONDS = 0.006
+TRAINING_EFFICIENCY = 0.75
+MATRIX_EFFICIENCY = 0.8
+"""What a whole network reaches of the speed of one large matrix product."""
+
+
+@dataclass(frozen=True)
+class ItemCost:
+    flops: float
+    """Of one item's pass through the encoder."""
+    traffic: float
+    """Views and normalisation are bound by memory; this is their cost in arithmetic's terms."""
+
+
+@dataclass(frozen=True)
+class Speed:
+    device: torch.device
+    flops: float
+
+    @classmethod
+    def typical(cls, device: torch.device) -> "Speed":
+        """The same on every run, so that the same command gives the same model."""
+        per_device = ACCELERATOR_FLOPS.get(device.type) or (
+            CPU_FLOPS_PER_THREAD * torch.get_num_threads() ** 0.9
+        )
+        return cls(device, per_device * distributed.world_size())
+
+    @classmethod
+    def measured(cls, device: torch.device) -> "Speed":
+        if device.type != "cpu":
+            return cls.typical(device)
+        left, right = torch.ones(2048, 512), torch.ones(512, 1024)
+        timings = []
+        for _ in range(12):
+            began = time.perf_counter()
+            torch.mm(left, right)
+            timings.append(time.perf_counter() - began)
+        flops = 2 * left.numel() * 1024 / sorted(timings)[len(timings) // 2]
+        return cls(device, MATRIX_EFFICIENCY * flops * distributed.world_size())
+
+    def inference_seconds(self, flops_per_item: float, items: int) -> float:
+        return flops_per_item * items / self.flops
+
+    def step_seconds(self, passes: float, item: ItemCost) -> float:
+        """For a training step worth `passes` forward passes of single items."""
+        arithmetic = item.flops / (TRAINING_EFFICIENCY * self.flops)
+        return STEP_OVERHEAD_SECONDS + passes * (arithmetic + item.traffic / self.flops)
+
+
+@dataclass(frozen=True)
+class Budget:
+    speed: Speed
+    seconds: float
