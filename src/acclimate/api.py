@@ -69,6 +69,8 @@ def adapt(
     seed: int | None = None,
     devices: int = 1,
     label_column: str = "label",
+    id_column: str | None = None,
+    time_column: str | None = None,
     labelled_target: Input | None = None,
     target_shares: Mapping[Any, float] | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -87,7 +89,8 @@ def adapt(
     )
     with silenced(quiet):
         began = time.monotonic()
-        task = read_task(source, target, labelled_target, Reading(label_column=label_column))
+        reading = Reading(label_column=label_column, id_column=id_column, time_column=time_column)
+        task = read_task(source, target, labelled_target, reading)
         job = Job(task, os.fspath(recipe), keys, minutes, tensorboard, began=began)
         return carry_out(job, out, devices)
 
@@ -103,6 +106,8 @@ def transfer(
     minutes: float | None = None,
     seed: int | None = None,
     label_column: str = "label",
+    id_column: str | None = None,
+    time_column: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> Classifier:
@@ -112,19 +117,24 @@ def transfer(
     name = os.fspath(recipe or ("transfer-full" if fine_tune else "transfer"))
     with silenced(quiet):
         model = load_model(Run(Path(run)).model_folder("delivered"))
-        reading = Reading(label_column=label_column)
+        reading = Reading(label_column=label_column, id_column=id_column, time_column=time_column)
         task = read_task(labelled, None, reading=reading, like=model.layout.kind)
         keys, start = recipe_overrides(overrides, seed=seed), for_new_task(model, task, shrink)
         return carry_out(Job(task, name, keys, minutes, start=start), out)
 
 
 def check(
-    source: Input, target: Input, *, minutes: float | None = None, label_column: str = "label"
+    source: Input,
+    target: Input,
+    *,
+    minutes: float | None = None,
+    label_column: str = "label",
+    id_column: str | None = None,
+    time_column: str | None = None,
 ) -> dict[str, Any]:
     """Class counts, unreadable files, duplicates, how far the domains differ, and auto's plan."""
-    return check_task(
-        read_task(source, target, reading=Reading(label_column=label_column)), minutes
-    )
+    reading = Reading(label_column=label_column, id_column=id_column, time_column=time_column)
+    return check_task(read_task(source, target, reading=reading), minutes)
 
 
 def audit(
@@ -163,6 +173,8 @@ def compare(
     weight_decays: Sequence[float] = (),
     recipe: PathLike = "stoc",
     label_column: str = "label",
+    id_column: str | None = None,
+    time_column: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> pd.DataFrame:
@@ -171,7 +183,7 @@ def compare(
     from acclimate.research.compare import Comparison, run_comparison
 
     with silenced(quiet), joined():
-        reading = Reading(label_column=label_column)
+        reading = Reading(label_column=label_column, id_column=id_column, time_column=time_column)
         labelled = read(source, labelled=True, reading=reading)
         scored = read(test, labelled=True, reading=reading, like=labelled.kind)
         kept = split_labelled(labelled, label_fraction, "labels")[0]

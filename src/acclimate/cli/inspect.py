@@ -58,12 +58,21 @@ def check(
     target: options.Target,
     minutes: options.Minutes = None,
     label_column: options.LabelColumn = "label",
+    id_column: options.IdColumn = None,
+    time_column: options.TimeColumn = None,
     as_json: options.Json = False,
 ) -> None:
     """Look the data over, and say what adapt would do with it. Trains nothing."""
     from acclimate import api
 
-    findings = api.check(source, target, minutes=minutes, label_column=label_column)
+    findings = api.check(
+        source,
+        target,
+        minutes=minutes,
+        label_column=label_column,
+        id_column=id_column,
+        time_column=time_column,
+    )
     if as_json:
         print(json.dumps(findings))
     else:

@@ -24,6 +24,10 @@ Minutes = Annotated[float | None, typer.Option(help="Time budget.")]
 Seed = Annotated[int | None, typer.Option(help="Random seed; 0 unless the recipe sets one.")]
 Devices = Annotated[int, typer.Option(help="GPUs, or CPU processes, to train on.")]
 LabelColumn = Annotated[str, typer.Option(help="The column of a table that holds the labels.")]
+IdColumn = Annotated[str | None, typer.Option(help="The column of a table that names each item.")]
+TimeColumn = Annotated[
+    str | None, typer.Option(help="With --id-column: read a table as series, in this order.")
+]
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. May be repeated."),

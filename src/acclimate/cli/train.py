@@ -45,6 +45,8 @@ def adapt(
     seed: options.Seed = None,
     devices: options.Devices = 1,
     label_column: options.LabelColumn = "label",
+    id_column: options.IdColumn = None,
+    time_column: options.TimeColumn = None,
     add_source: Annotated[
         list[Path] | None, typer.Option(help="Pool another labelled source. May be repeated.")
     ] = None,
@@ -75,6 +77,8 @@ def adapt(
         seed=seed,
         devices=devices,
         label_column=label_column,
+        id_column=id_column,
+        time_column=time_column,
         labelled_target=labelled_target,
         target_shares=_parse_shares(target_shares),
         overrides=options.parse_assignments(assignments),
@@ -97,6 +101,8 @@ def transfer(
     minutes: options.Minutes = None,
     seed: options.Seed = None,
     label_column: options.LabelColumn = "label",
+    id_column: options.IdColumn = None,
+    time_column: options.TimeColumn = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Fit a new task, with its own classes, on a run's encoder."""
@@ -113,6 +119,8 @@ def transfer(
         minutes=minutes,
         seed=seed,
         label_column=label_column,
+        id_column=id_column,
+        time_column=time_column,
         overrides=options.parse_assignments(assignments),
     )
     print_closing_summary(out, classifier.summary)

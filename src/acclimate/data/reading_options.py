@@ -10,6 +10,9 @@ class Reading(Settings):
     """Passed to every reader, and stored in run.json so that later inputs are read alike."""
 
     label_column: str = "label"
+    id_column: str | None = None
+    time_column: str | None = None
+    """With `id_column`, it marks a long table: one row for each time step of each series."""
 
     @classmethod
     def of_run(cls, record: Mapping[str, Any]) -> Self:
