@@ -1,11 +1,15 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
 from samples import blob_tables, blobs
+from scipy import sparse
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from acclimate import AdaptiveClassifier
+from acclimate import AcclimateError, AdaptiveClassifier
 
 
 @parametrize_with_checks([AdaptiveClassifier()])
@@ -32,3 +36,40 @@ def test_string_labels_categories_and_gaps():
     model = AdaptiveClassifier().fit(frame.drop(columns="label"), frame["label"])
     assert model.classes_.tolist() == ["cat", "dog", "eel", "fox"]
     assert model.score(frame.drop(columns="label")[200:], target["label"]) > 0.9
+
+
+def test_other_containers_give_the_arrays_probabilities():
+    rows, labels = blobs([20, 20])
+    rows = torch.tensor(rows).bfloat16()
+    plain = rows.float().numpy()
+    model = AdaptiveClassifier().fit(sparse.csr_matrix(plain), labels)
+    for given in (rows.requires_grad_(), plain.tolist(), plain.astype(object)):
+        np.testing.assert_allclose(model.predict_proba(given), model.predict_proba(plain))
+    table = pa.table({"t": plain[:, 0], "T": np.where(labels, "yes", "no")})
+    for given in (table, table.to_pandas().to_numpy()):
+        assert AdaptiveClassifier().fit(given, labels).score(given, labels) == 1
+
+
+@pytest.mark.parametrize("mark", [-1, None, np.nan])
+def test_unlabelled_rows_are_no_class_and_are_not_scored(mark):
+    rows, labels = blobs([20, 20, 20])
+    masked = np.array([mark if n % 2 else label for n, label in enumerate(labels)])
+    model = AdaptiveClassifier().fit(rows, masked, sample_weight=np.ones(60))
+    assert model.classes_.tolist() == [0, 1, 2]
+    assert model.score(rows, masked, sample_domain=np.zeros(60)) == 1
+
+
+def test_minus_one_as_a_class(capsys):
+    rows, labels = blobs([20, 20, 20])
+    domains = np.resize([0, -1], 60)
+    signs = np.where(labels == 0, -1, 1)
+    model = AdaptiveClassifier().fit(rows, signs, sample_domain=domains)
+    assert model.classes_.tolist() == [-1, 1] and model.score(rows, np.full(60, -1)) < 0.5
+    assert not capsys.readouterr().err
+    AdaptiveClassifier().fit(rows, labels - 1, sample_domain=domains)
+    assert "If -1 is a class" in capsys.readouterr().err
+
+
+def test_unequal_weights_are_refused():
+    with pytest.raises(AcclimateError, match="sample_weight"):
+        AdaptiveClassifier().fit(*blobs([2, 2]), sample_weight=[1, 2, 3, 4])

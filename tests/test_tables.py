@@ -38,6 +38,12 @@ def encoded(tmp_path, content, name="a.csv"):
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace("\n,red", "\nN/A,Red"),
         "label,colour,size\n007,red,1.5\nNA,blue,2.5\n007,red,\n",
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", "\t").encode("utf-16"),
+        CLEAN.replace(",", "|").encode("utf-16-le"),
+        CLEAN.replace("1.5", '"1,5"'),
+        CLEAN.replace("\n", "\r"),
+        ",size,colour,label\n0,1.5,red,007\n0,2.5,blue,NA\n1,,red,007\n",
     ],
 )
 def test_ordinary_variants_give_the_clean_result(tmp_path, content):
@@ -47,18 +53,17 @@ def test_ordinary_variants_give_the_clean_result(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (CLEAN.replace(",", ";").replace(".", ","), "separated by semicolons"),
-        (CLEAN.replace(",", "\t"), "separated by tabs"),
         ("Survey results\n" + CLEAN, "title above the header"),
         ("Survey results,,\n" + CLEAN, "title"),
-        (CLEAN.replace("1.5", '"1,5"'), "'size'.*row 1 is '1,5'"),
+        (CLEAN.replace("1.5", "tall").replace("2.5", "short"), "'size'.*row 1 is 'tall'"),
+        (CLEAN.replace("1.5", "1 kg").replace("2.5", "2 lb"), "'size'.*units: 'kg', 'lb'"),
         (CLEAN.replace("2.5", "inf"), "'size'.*infinite in data row 2"),
         (CLEAN.replace("colour", "shade"), "missing.*'colour'"),
-        (CLEAN.replace("colour", "Size"), "2 columns named 'size'"),
+        (CLEAN.replace("colour", "size"), "2 columns named 'size'"),
         (CLEAN.replace("label", "kind"), "no 'label' column"),
         (CLEAN.replace("NA", ""), "row 2.*has no label"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-        (CLEAN.replace("red", "rosé").encode("cp1252"), "not UTF-8"),
+        (CLEAN.replace("colour", "Label"), "'Label', 'label' could each be"),
+        (bytes(range(256)) * 9, "Cannot read"),
         ("size,colour,label\n", "no rows"),
         ("", "Empty"),
         ("a," * 30_000 + "label\n", "over the limit"),
@@ -111,11 +116,6 @@ def test_identifiers_and_extra_columns_are_reported(capsys):
     assert "'n', 'sampleId', 'name'" in warnings and "'notes'" in warnings
 
 
-def test_dressed_numbers_in_the_source_are_not_taken_for_categories():
-    with pytest.raises(AcclimateError, match=r"'price'.*'1.200,50'"):
-        learn_format(pd.DataFrame({"price": ["1.200,50", "3,5"]}), "t")
-
-
 def test_the_targets_label_column_changes_nothing(table_run, tables, tmp_path):
     blob_tables()[1].assign(label="wrong").sample(frac=1, random_state=0).to_csv(
         tmp_path / "t.csv", index=False
@@ -156,8 +156,3 @@ def test_awkward_data_works(case, recipe):
 def test_too_many_classes_are_refused():
     with pytest.raises(AcclimateError, match="10,001 classes"):
         acclimate.adapt((np.zeros((10_001, 2)), np.arange(10_001)), np.zeros((5, 2)))
-
-
-def test_a_code_among_numbers_makes_them_all_categories():
-    frame = pd.DataFrame({"diagnosis": ["428", "250.02", "428", "414", "V56"]})
-    assert learn_format(frame, "t").columns[0].categories == ("250.02", "414", "428", "v56")

@@ -6,24 +6,54 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from acclimate.data.in_memory import as_plain
 from acclimate.data.items import Items
 from acclimate.data.task import Task
+from acclimate.engine.launch import with_gradients
 from acclimate.errors import AcclimateError
 from acclimate.pipeline.adapt import Job, resolve
 from acclimate.pipeline.fit import fit
 from acclimate.pipeline.prediction import probabilities_of
-from acclimate.runtime.progress import silenced
+from acclimate.runtime.progress import silenced, warn
 
 
-def _is_unlabelled(labels: np.ndarray, has_domains: bool) -> np.ndarray:
-    marked = pd.Series(labels, dtype=object).isin([-1, "-1"]).to_numpy()
-    # Labels of only -1 and one other value are a binary problem, not one class and a target.
-    binary = not has_domains and len(pd.unique(labels[~marked])) == 1
-    return np.zeros(len(labels), bool) if binary else marked
+def _is_minus_one(labels: np.ndarray) -> np.ndarray:
+    return np.asarray(pd.Series(labels, dtype=object).isin([-1, "-1"]))
+
+
+def _in_target(labels: np.ndarray, origins: np.ndarray) -> np.ndarray:
+    in_target = (origins < 0) | pd.isna(labels)
+    marked = _is_minus_one(labels) & ~in_target
+    if len(pd.unique(labels[~marked & ~in_target])) == 1:
+        return in_target  # With one other label, -1 is the second class of a binary problem.
+    if marked.any() and in_target.any():
+        warn(
+            f"{marked.sum()} rows labelled -1 are taken as unlabelled, though other rows mark the "
+            "target. If -1 is a class, give it another name."
+        )
+    return in_target | marked
+
+
+def _uniform_type(labels: np.ndarray) -> np.ndarray:
+    """Numbers that shared an array with None are objects, which scikit-learn does not take."""
+    is_text = labels.dtype != object or not len(labels) or isinstance(labels[0], str)
+    return labels if is_text else np.array(labels.tolist())
+
+
+def _check_unweighted(options: Mapping[str, Any]) -> None:
+    for name, weights in options.items():
+        if name != "sample_weight":
+            raise TypeError(f"fit() got an unexpected keyword argument {name!r}")
+        if weights is not None and np.ptp(np.asarray(weights)) > 0:
+            raise AcclimateError(
+                "AdaptiveClassifier does not support unequal sample_weight. Repeat rows to weigh "
+                "them, or state the target's class shares with target_shares."
+            )
 
 
 class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -34,6 +64,7 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """
 
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"sample_domain": True}
+    __metadata_request__score: ClassVar[dict[str, bool]] = {"sample_domain": True}
 
     def __init__(
         self,
@@ -52,33 +83,38 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
         return tags
 
     def _frame(self, X: Any, reset: bool) -> pd.DataFrame:
-        if isinstance(X, pd.DataFrame):  # Keeps text columns, which are categories.
+        """Text columns are kept: they are categories."""
+        X = as_plain(X, "X")
+        if isinstance(X, pd.DataFrame):
             validate_data(self, X, reset=reset, skip_check_array=True)
             return X.rename(columns=str).reset_index(drop=True)
-        array = validate_data(self, X, reset=reset, ensure_all_finite="allow-nan")
-        return pd.DataFrame(array).rename(columns=str)
+        array = validate_data(self, X, reset=reset, dtype=None, ensure_all_finite="allow-nan")
+        frame = pd.DataFrame(array).infer_objects().rename(columns=str)
+        return frame.set_axis(getattr(self, "feature_names_in_", frame.columns), axis=1)
 
-    def fit(self, X: Any, y: Any, sample_domain: Any = None) -> "AdaptiveClassifier":
-        """Rows labelled -1 are the target.
+    def fit(
+        self, X: Any, y: Any, sample_domain: Any = None, **options: Any
+    ) -> "AdaptiveClassifier":
+        """Rows labelled -1, None or NaN are the target.
 
         `sample_domain` numbers source domains from 0 and marks target rows with a negative
-        number. The labels of those rows are never read.
+        number. The labels of those rows are never read. `sample_weight` is accepted only if all
+        weights are equal.
         """
+        _check_unweighted(options)
         if y is None:
             raise ValueError("AdaptiveClassifier requires y to be passed, but the target y is None")
         frame, labels = self._frame(X, reset=True), column_or_1d(y, warn=True)
         origins = np.zeros(len(labels)) if sample_domain is None else column_or_1d(sample_domain)
         check_consistent_length(frame, labels, origins)
-        in_target = (origins < 0) | _is_unlabelled(labels, sample_domain is not None)
-        known = labels[~in_target]
+        in_target = _in_target(labels, origins)
+        known = _uniform_type(labels[~in_target])
         if not len(known):
             raise AcclimateError("There are no labelled source rows.")
-        if known.dtype == object and not isinstance(known[0], str):
-            known = np.array(known.tolist())
         check_classification_targets(known)
         self.classes_, numbers = np.unique(known, return_inverse=True)
 
@@ -92,7 +128,7 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         target = (
             Items("X", np.arange(in_target.sum()), frame[in_target]) if in_target.any() else None
         )
-        with silenced():
+        with silenced(), with_gradients():
             recipe, _, data, model = resolve(self._job(Task(sources, target)))
             outcome = fit(recipe, model, data.domains)
         estimate = outcome.verdict.estimates[outcome.delivered]
@@ -117,8 +153,6 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """`sample_domain` is accepted as SKADA's estimators do; all rows are taken as target."""
         check_is_fitted(self)
         frame = self._frame(X, reset=False)
-        if not isinstance(X, pd.DataFrame) and hasattr(self, "feature_names_in_"):
-            frame.columns = self.feature_names_in_
         with silenced():
             values = probabilities_of(self._model, Items("X", np.arange(len(frame)), frame)).values
         return values.astype(np.float64)
@@ -126,3 +160,16 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         best = self.predict_proba(X).argmax(1)
         return np.asarray(self.classes_[best])
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
+        """Accuracy on the rows that have a label."""
+        predicted, labels = self.predict(X), column_or_1d(y)
+        check_consistent_length(predicted, labels, sample_weight)
+        known = ~pd.isna(labels)
+        if not _is_minus_one(self.classes_).any():
+            known &= ~_is_minus_one(labels)
+        if not known.any():
+            raise AcclimateError("There are no labelled rows to score.")
+        weights = None if sample_weight is None else column_or_1d(sample_weight)[known]
+        truth = _uniform_type(labels[known])
+        return float(accuracy_score(truth, predicted[known], sample_weight=weights))

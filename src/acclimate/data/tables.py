@@ -5,20 +5,18 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import unquote
 
 import pandas as pd
-import pyarrow as pa
-from pyarrow import csv, parquet
 
+from acclimate.data import table_files
+from acclimate.data.table_files import check_width as check_width
 from acclimate.errors import AcclimateError
 from acclimate.storage.files import atomic_path
 
-SUFFIXES = (".csv", ".tsv", ".parquet")
-MAX_COLUMNS = 20_000
-_SAVE_AS = (
-    "Save it as UTF-8 with the header on the first line, commas between cells and . in numbers."
-)
+SUFFIXES = tuple(table_files.PARSERS)
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?!\d*\.?\d*$)")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def column_key(name: object) -> str:
@@ -26,81 +24,63 @@ def column_key(name: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
-def check_width(columns: int, name: object) -> None:
-    if columns > MAX_COLUMNS + 2:  # A label and an identifier come on top.
-        raise AcclimateError(f"{name} is over the limit of {MAX_COLUMNS:,} columns.")
-
-
 def read_table(path: Path) -> pd.DataFrame:
-    try:
-        frame = _read_parquet(path) if path.suffix.lower() == ".parquet" else _read_text(path)
-    except (pa.ArrowException, UnicodeError, OSError) as error:
-        raise AcclimateError(f"Cannot read {path}: {_cause(error)}") from error
-    return tidy(frame, str(path))
+    return tidy(table_files.parse(path), str(path))
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
-    check_width(parquet.read_metadata(path).num_columns, path)
-    return pd.read_parquet(path)
+def read_parts(folder: Path, names: list[str]) -> pd.DataFrame:
+    """One table from the named files below `folder`. A folder `key=value` adds a column."""
+    parts = []
+    for name in names:
+        pairs = (step.split("=", 1) for step in name.split("/")[:-1] if "=" in step)
+        keys = {key: "" if value == _HIVE_NULL else unquote(value) for key, value in pairs}
+        if not (folder / name).stat().st_size:  # Spark writes a file for an empty partition too.
+            continue
+        parts.append(read_table(folder / name).assign(**keys))
+        if odd := set(parts[-1].columns) ^ set(parts[0].columns):
+            raise AcclimateError(
+                f"The files in {folder} are not parts of one table: {name} differs in the columns "
+                f"{listing(sorted(odd))}. Give one file."
+            )
+    return tidy(pd.concat(parts) if parts else pd.DataFrame(), str(folder))
 
 
-def _read_text(path: Path) -> pd.DataFrame:
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
-    with path.open(encoding="utf-8-sig") as text:
-        header = next((line for line in text if line.strip()), "")
-    if "\0" in header:
-        raise UnicodeError
-    for other, called in ((";", "semicolons"), ("\t", "tabs"), (",", "commas"), ("|", "bars")):
-        if other in header and delimiter not in header:
-            raise AcclimateError(f"The header of {path} is separated by {called}. {_SAVE_AS}")
-    check_width(header.count(delimiter) + 1, path)
-
-    reading = csv.ReadOptions(block_size=1 << 23)
-    parsing = csv.ParseOptions(
-        delimiter=delimiter,
-        newlines_in_values=True,
-        invalid_row_handler=lambda row: "error" if row.text.strip(" \t,") else "skip",
-    )
-    with csv.open_csv(path, reading, parsing) as head:
-        as_typed = csv.ConvertOptions(column_types=dict.fromkeys(head.schema.names, pa.string()))
-    table = csv.read_csv(path, reading, parsing, as_typed)
-    return table.to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
+def is_text(cells: pd.Series) -> bool:
+    if cells.dtype == object:
+        return pd.api.types.infer_dtype(cells) in ("string", "empty")
+    return bool(pd.api.types.is_string_dtype(cells.dtype))
 
 
-def _cause(error: Exception) -> str:
-    detail = " ".join(str(error).split())[:160]
-    if isinstance(error, UnicodeError) or "UTF8" in detail:
-        return f"it is not UTF-8 text. {_SAVE_AS}"
-    if "columns, got" in detail:
-        return (
-            f"a line has more or fewer cells than the first ({detail}). A title above the header, "
-            f"a note below the table or decimal commas cause this. {_SAVE_AS}"
-        )
-    return f"{detail}."
+def _without_blanks(frame: pd.DataFrame) -> pd.DataFrame:
+    columns = [cells.astype("string").str.strip().fillna("") for _, cells in frame.items()]
+    kept = [cells for cells in columns if cells.name or (cells != "").any()]
+    frame = pd.concat(kept, axis=1) if kept else frame.iloc[:0, :0]
+    filled = (frame != "").any(axis=1)
+    return frame if filled.all() else frame[filled]
 
 
 def tidy(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     """Trim names and text, and drop the empty rows and columns that spreadsheets leave."""
     check_width(frame.shape[1], name)
     frame = frame.set_axis([str(column).strip() for column in frame.columns], axis=1)
-    if not any(pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes):
-        columns = [cells.astype("string").str.strip().fillna("") for _, cells in frame.items()]
-        kept = [cells for cells in columns if cells.name or (cells != "").any()]
-        frame = pd.concat(kept, axis=1) if kept else frame.iloc[:0, :0]
-        if not (filled := (frame != "").any(axis=1)).all():
-            frame = frame[filled]
+    frame = frame.reset_index(drop=True)
+    if all(is_text(cells) for _, cells in frame.items()):
+        frame = _without_blanks(frame)
     if list(frame.columns).count("") > 1:
         raise AcclimateError(
             f"Several columns of {name} have no name. If its first line is a title, remove it."
         )
-    for key, count in Counter(map(column_key, frame.columns)).items():
+    for column, count in Counter(frame.columns).items():
         if count > 1:
-            raise AcclimateError(f"{name} has {count} columns named {key!r}. Rename one.")
+            raise AcclimateError(f"{name} has {count} columns named {column!r}. Rename one.")
     return frame.reset_index(drop=True)
 
 
 def find_column(frame: pd.DataFrame, name: str) -> str | None:
-    return next((c for c in frame.columns if column_key(c) == column_key(name)), None)
+    found = [column for column in frame.columns if column_key(column) == column_key(name)]
+    if len(found) > 1:
+        raise AcclimateError(f"The columns {listing(found)} could each be {name!r}. Rename one.")
+    return found[0] if found else None
 
 
 def listing(names: Iterable[object], most: int = 5) -> str:

@@ -1,21 +1,33 @@
 """Starting one process per device, or joining those that torchrun started."""
 
 import os
+import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from acclimate import errors
 from acclimate.engine.hardware import pick_device, tune_process
 from acclimate.errors import AcclimateError
+from acclimate.storage.files import write_bytes
 
 RESTARTS = 3
 PATIENCE = timedelta(hours=2)
 """Ranks wait this long for each other: one may still be decoding a large data set."""
+GRACE_SECONDS = 3
+"""How long a rank with an error lets the others reach the same error and tidy up."""
+
+
+def with_gradients() -> AbstractContextManager[None]:
+    """Undoes a caller's `no_grad` or `inference_mode`, under which nothing could be trained."""
+    return torch.inference_mode(False)
 
 
 def under_torchrun() -> bool:
@@ -41,21 +53,45 @@ def joined() -> Iterator[None]:
     )
     try:
         yield
-    finally:
-        dist.destroy_process_group()
+    except BaseException:
+        if device.type != "cuda":  # Closing NCCL waits for ranks that are waiting for this one.
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
 
 
-def _worker(work: Callable[..., None], threads: int, *arguments: Any) -> AcclimateError | None:
+def _leave_mistake(error: AcclimateError, mistakes: Path) -> None:
+    """Return if every rank has failed too. Otherwise die, so that the launcher stops the rest."""
+    note = mistakes / f"{os.environ['RANK']}.{type(error).__name__}"
+    write_bytes(note, str(error).encode(errors="backslashreplace"))
+    deadline = time.monotonic() + GRACE_SECONDS
+    while len(_notes(mistakes)) < int(os.environ["WORLD_SIZE"]):
+        if time.monotonic() > deadline:
+            os._exit(2)
+        time.sleep(0.02)
+
+
+def _notes(mistakes: Path) -> list[Path]:
+    return sorted(mistakes.glob("[0-9]*"))
+
+
+def _raise_mistake(mistakes: Path) -> None:
+    for note in _notes(mistakes):
+        raise getattr(errors, note.suffix[1:], AcclimateError)(note.read_text("utf-8"))
+
+
+def _worker(work: Callable[..., None], threads: int, mistakes: Path, *arguments: Any) -> None:
+    if _notes(mistakes):
+        return  # The user's mistake: trying again would not help.
     torch.set_num_threads(threads)
     tune_process()
     try:
         with joined():
             work(*arguments)
     except AcclimateError as error:
-        return error  # The user's mistake: starting the workers again would not help.
+        _leave_mistake(error, mistakes)
     except KeyboardInterrupt:
         os._exit(130)  # The checkpoint is saved, and the other ranks may be gone.
-    return None
 
 
 def launch(devices: int, work: Callable[..., None], *arguments: Any) -> None:
@@ -63,7 +99,7 @@ def launch(devices: int, work: Callable[..., None], *arguments: Any) -> None:
     if devices < 1:
         raise AcclimateError(f"--devices must be at least 1, not {devices}.")
     if devices == 1 or under_torchrun():
-        with joined():
+        with joined(), with_gradients():
             return work(*arguments)
     kind = pick_device().type
     available = {"cuda": torch.cuda.device_count(), "mps": 1}.get(kind, os.cpu_count() or 1)
@@ -85,13 +121,14 @@ def launch(devices: int, work: Callable[..., None], *arguments: Any) -> None:
         max_restarts=RESTARTS,
     )
     threads = max(1, torch.get_num_threads() // devices)
-    try:
-        errors = elastic_launch(config, _worker)(work, threads, *arguments)
-    except SignalException as error:
-        raise KeyboardInterrupt from error
-    except ChildFailedError as error:
-        raise AcclimateError(
-            f"The workers failed {RESTARTS + 1} times. Repeat the command to resume the run."
-        ) from error
-    for mistake in filter(None, errors.values()):
-        raise mistake
+    with tempfile.TemporaryDirectory(prefix="acclimate-") as folder:
+        try:
+            elastic_launch(config, _worker)(work, threads, Path(folder), *arguments)
+        except SignalException as error:
+            raise KeyboardInterrupt from error
+        except ChildFailedError as error:
+            _raise_mistake(Path(folder))
+            raise AcclimateError(
+                f"The workers failed {RESTARTS + 1} times. Repeat the command to resume the run."
+            ) from error
+        _raise_mistake(Path(folder))

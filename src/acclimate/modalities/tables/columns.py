@@ -1,133 +1,148 @@
 """Turning a table's columns into numbers, as learned from the source and matched by name."""
 
-import re
-from typing import Literal
+from collections import Counter
 
 import numpy as np
 import pandas as pd
 
 from acclimate.data.tables import column_key, listing
 from acclimate.errors import AcclimateError
-from acclimate.modalities.tables.vectors import VectorFormat
+from acclimate.modalities.tables import categories, dates
+from acclimate.modalities.tables.layout import Column as Column
+from acclimate.modalities.tables.layout import TableFormat as TableFormat
+from acclimate.modalities.tables.learning import SAVED_INDEX
+from acclimate.modalities.tables.learning import learn_format as learn_format
+from acclimate.modalities.tables.nested import flatten
+from acclimate.modalities.tables.numbers import decimal_mark_of, read_numbers
 from acclimate.runtime.progress import warn
-from acclimate.runtime.settings import Settings
 
-MAX_CATEGORIES = 100
-MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "?", "-", "<na>")
-_IDENTIFIER_NAME = re.compile(r"^(|unnamed: \d+|index|key|row|uuid)$|(^|[\W_])id$")
-# Digits dressed with separators, currency or percent signs: a number, but which one is unclear.
-_DRESSED_NUMBER = (
-    r"[-+\u2212(]?[$€£]?\s?[-\u2212]?\d[\d.,'\s\u00a0\u202f]*(?:[eE][-+]?\d+)?\s?[%$€£)-]?"
-)
-_CODE = r"[a-z]{1,3}\d+(?:\.\d+)?"
-
-
-class Column(Settings):
-    name: str
-    categories: tuple[str, ...] | None = None
-    median: float = 0
-    flags_missing: bool = False
-
-    @property
-    def width(self) -> int:
-        return 1 + self.flags_missing if self.categories is None else len(self.categories)
-
-
-class TableFormat(VectorFormat):
-    kind: Literal["table"] = "table"
-    columns: tuple[Column, ...]
-    ignored: tuple[str, ...] = ()
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (sum(column.width for column in self.columns),)
-
-    @property
-    def groups(self) -> dict[str, slice]:
-        ends = np.cumsum([column.width for column in self.columns]).tolist()
-        return {
-            c.name: slice(end - c.width, end) for c, end in zip(self.columns, ends, strict=True)
-        }
-
-
-def _text(cells: pd.Series) -> pd.Series:
-    if pd.api.types.is_float_dtype(cells) and (cells.dropna() % 1 == 0).all():
-        cells = cells.astype("Int64")
-    return cells.astype("string").str.normalize("NFKC").str.strip().str.casefold().fillna("")
-
-
-def _numbers(cells: pd.Series) -> tuple[np.ndarray, pd.Series]:
-    """The column as floats, NaN where missing, and its cells that are not numbers."""
-    try:
-        parsed = cells if pd.api.types.is_numeric_dtype(cells) else cells.astype("float64[pyarrow]")
-        return parsed.to_numpy(np.float64, na_value=np.nan), cells.iloc[:0]
-    except (ValueError, TypeError, NotImplementedError):
-        text = _text(cells).replace({"true": "1", "false": "0"})
-        values = pd.to_numeric(text, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-        return values, cells[np.isnan(values) & ~text.isin(MISSING).to_numpy()]
-
-
-def _not_a_number(column: str, table: str, words: pd.Series) -> AcclimateError:
-    return AcclimateError(
-        f"Column {column!r} of {table} holds numbers, but data row {words.index[0] + 1} is "
-        f"{str(words.iloc[0])!r}. Write plain numbers with a decimal point and no units or "
-        "thousands separators, and leave missing ones empty."
-    )
-
-
-def _is_identifier(name: str, values: np.ndarray | pd.Series) -> bool:
-    if isinstance(values, pd.Series):
-        present = values[values != ""]
-        return len(present) >= 10 and bool(present.nunique() > 0.9 * len(present))
-    named = bool(_IDENTIFIER_NAME.search(column_key(re.sub(r"(?<=[a-z])(?=I[Dd]$)", "_", name))))
-    if not (values == np.round(values)).all():
-        return False
-    ordered = np.sort(values)
-    gaps = np.diff(ordered)
-    counts_up = len(values) >= 20 and (gaps == 1).all()
-    return bool(counts_up or (named and len(gaps) and (gaps > 0).mean() > 0.5))
-
-
-def learn_format(frame: pd.DataFrame, table: str) -> TableFormat:
-    columns, identifiers = [], []
-    for name, cells in frame.items():
-        values, words = _numbers(cells)
-        present = values[np.isfinite(values)]
-        text = _text(words)
-        if not text.str.fullmatch(_CODE).all() and (
-            len(present) > 2 * len(words) or text.str.fullmatch(_DRESSED_NUMBER).all()
-        ):
-            raise _not_a_number(name, table, words)
-        if _is_identifier(name, _text(cells) if len(words) else values):
-            identifiers.append(name)
-        elif len(words):
-            common = _text(cells).value_counts().sort_index().nlargest(MAX_CATEGORIES)
-            columns.append(Column(name=name, categories=tuple(sorted(common.index))))
-        else:
-            median = float(np.median(present)) if len(present) else 0
-            columns.append(
-                Column(name=name, median=median, flags_missing=len(present) < len(cells))
-            )
-    if identifiers:
-        warn(f"Not learning from columns of {table} that identify rows: {listing(identifiers)}.")
-    if not columns:
-        raise AcclimateError(f"There are no columns to learn from in {table}.")
-    return TableFormat(columns=tuple(columns), ignored=tuple(identifiers))
+ROWS_TO_CALL_EMPTY = 10
+"""In fewer rows, a column that has gaps in the source may be empty by chance."""
 
 
 def match_columns(frame: pd.DataFrame, wanted: list[str], table: str) -> dict[str, str]:
-    """Each wanted column's name in `frame`."""
-    found = {column_key(name): name for name in frame.columns}
-    if missing := [name for name in wanted if column_key(name) not in found]:
+    """Each wanted column's name in `frame`. Case matters only where it tells columns apart."""
+    keys = Counter(map(column_key, frame.columns))
+    taken = set(wanted)
+    others = {column_key(name): name for name in frame.columns if name not in taken}
+    found = {
+        name: name if name in frame.columns else others.get(column_key(name))
+        for name in wanted
+        if name in frame.columns or keys[column_key(name)] == 1
+    }
+    if missing := [name for name in wanted if found.get(name) is None]:
         raise AcclimateError(
             f"Columns of the source are missing from {table}: {listing(missing)}. It has "
             f"{listing(frame.columns, 3)}; check that its header is the first line."
         )
-    return {name: found[column_key(name)] for name in wanted}
+    return {name: str(found[name]) for name in wanted}
+
+
+def _check_extra_columns(frame: pd.DataFrame, layout: TableFormat, table: str) -> None:
+    known = [*(column.name for column in layout.columns), *layout.ignored]
+    keys = set(map(column_key, known))
+    extra = [
+        name
+        for name in frame.columns
+        if column_key(name) not in keys and not SAVED_INDEX.fullmatch(column_key(name))
+    ]
+    for name in extra:
+        if name.endswith("]") and column_key(f"{(lists := name.rpartition('[')[0])}[0]") in keys:
+            raise AcclimateError(f"The lists in {lists!r} of {table} are longer than the source's.")
+    if extra:
+        warn(f"Ignoring columns of {table} that the source lacks: {listing(extra)}.")
+
+
+def _first(cells: pd.Series, rows: np.ndarray) -> str:
+    row = cells.index[rows[0]] if cells.index.dtype.kind == "i" else rows[0]
+    return f"data row {row + 1} is {str(cells.iloc[rows[0]])[:40]!r}"
+
+
+def _report_words(cells: pd.Series, is_word: np.ndarray, values: np.ndarray, subject: str) -> None:
+    if not len(rows := np.flatnonzero(is_word)):
+        return
+    if np.isnan(values).all():
+        raise AcclimateError(
+            f"{subject} in the source, but {_first(cells, rows)}. Write the values as the source "
+            "does, and leave missing ones empty."
+        )
+    warn(f"{subject}, but {_first(cells, rows)}. Such cells count as missing ({len(rows)} in all).")
+
+
+def _numbers(cells: pd.Series, column: Column, mark: str, where: str) -> np.ndarray:
+    numbers = read_numbers(cells, mark or column.decimal_mark)
+    if numbers.is_word.any():
+        rows, words = categories.distinct_text(cells)
+        if set(words) - {""} <= set(categories.YES_AND_NO):  # The source has 1 and 0.
+            return np.array([categories.YES_AND_NO.get(word, np.nan) for word in words])[rows]
+    _report_words(cells, numbers.is_word, numbers.values, f"{where} holds numbers")
+    if len(units := {*numbers.units, column.unit} - {""}) > 1:
+        raise AcclimateError(
+            f"{where} and the source's are in different units: {listing(sorted(units))}. "
+            "Convert them to one."
+        )
+    if (numbers.units and not column.unit) or (column.unit == "%" and not numbers.units):
+        warn(
+            f"{where} and the source's differ in that only one is marked {listing(units)}. The "
+            "numbers are taken as written, so check that they are on one scale."
+        )
+    if len(numbers.guessed):
+        warn(
+            f"{where} is ambiguous: {_first(cells, numbers.guessed)}. Its commas are taken to "
+            "separate thousands; if they are decimal commas, write points."
+        )
+    if len(huge := np.flatnonzero(np.abs(numbers.values) > np.finfo(np.float32).max)):
+        raise AcclimateError(
+            f"{where} is infinite in data row {huge[0] + 1}. Correct the value, or leave it empty."
+        )
+    return numbers.values
+
+
+def _days(cells: pd.Series, day_first: bool | None, where: str) -> np.ndarray:
+    days = dates.read_days(cells, day_first)
+    _report_words(cells, days.is_word, days.values, f"{where} holds dates")
+    if days.guessed:
+        warn(
+            f"{where} has dates that could start with the day or the month. They are read month "
+            "first; if that is wrong, write them as 2024-01-31."
+        )
+    return days.values
+
+
+def _fill_values(block: np.ndarray, values: np.ndarray, column: Column) -> None:
+    is_missing = np.isnan(values)
+    if column.dates:
+        block[:, 1 + column.flags_missing :] = dates.cycle_features(values, column.dates)
+        # A target is often later than its source, and no trend is known to go on.
+        values = values.clip(column.dates.first, column.dates.last)
+    block[:, 0] = np.where(is_missing, column.median, values)
+    if column.flags_missing:
+        block[:, 1] = is_missing
+
+
+def _fill_categories(
+    block: np.ndarray, cells: pd.Series, column: Column, loosely: bool, where: str
+) -> bool:
+    """Returns whether the column is empty."""
+    assert column.categories is not None
+    rows, values = categories.distinct_text(cells)
+    positions = categories.positions_among(column.categories, values, loosely)
+    listed = np.flatnonzero(positions[rows] >= 0)
+    block[listed, positions[rows[listed]]] = 1
+    is_new = (positions < 0) & (values != "")
+    expected = column.unlisted_share
+    if (share := is_new[rows].mean()) > expected + (1 - expected) * 0.1:
+        warn(
+            f"{where} has values that the source lacks in {share:.0%} of its rows, such as "
+            f"{listing(values[is_new][:3])}; the source has {listing(column.categories, 3)}. "
+            "They count as no category. If they are other spellings, use the source's."
+        )
+    return bool((values == "").all())
 
 
 def encode(frame: pd.DataFrame, layout: TableFormat, table: str) -> np.ndarray:
     """float32 (N, D), unscaled: gaps get the source's median, categories become one-hot."""
+    frame, _ = flatten(frame, table)
     wanted = [column.name for column in layout.columns]
     if all(map(str.isdigit, [*wanted, *frame.columns])):
         expected = len(wanted) + len(layout.ignored)
@@ -136,28 +151,27 @@ def encode(frame: pd.DataFrame, layout: TableFormat, table: str) -> np.ndarray:
                 f"There are {frame.shape[1]} features in {table}, but {expected} in the source."
             )
     names = match_columns(frame, wanted, table)
-    known = set(map(column_key, [*wanted, *layout.ignored]))
-    if extra := [name for name in frame.columns if column_key(name) not in known]:
-        warn(f"Ignoring columns of {table} that the source lacks: {listing(extra)}.")
+    _check_extra_columns(frame, layout, table)
 
-    encoded = np.empty((len(frame), *layout.shape), np.float32)
-    start = 0
-    for column in layout.columns:
-        cells, block = frame[names[column.name]], encoded[:, start : start + column.width]
-        start += column.width
+    encoded = np.zeros((len(frame), *layout.shape), np.float32)
+    if not len(frame):
+        return encoded
+    mark, empty = decimal_mark_of(frame), []
+    for column, span in layout.spans():
+        cells, block = frame[names[column.name]], encoded[:, span]
+        where = f"Column {column.name!r} of {table}"
         if column.categories is not None:
-            codes = pd.Index(column.categories).get_indexer(_text(cells))
-            block[:] = codes[:, None] == np.arange(column.width)
-            continue
-        values, words = _numbers(cells)
-        if len(words):
-            raise _not_a_number(column.name, table, words)
-        if len(huge := np.flatnonzero(np.abs(values) > np.finfo(np.float32).max)):
-            raise AcclimateError(
-                f"Column {column.name!r} of {table} is infinite in data row {huge[0] + 1}. "
-                "Correct the value, or leave it empty."
-            )
-        block[:, 0] = np.where(np.isnan(values), column.median, values)
-        if column.flags_missing:
-            block[:, 1] = np.isnan(values)
+            is_empty = _fill_categories(block, cells, column, layout.matches_spellings, where)
+        else:
+            if column.dates:
+                values = _days(cells, column.dates.day_first, where)
+            else:
+                values = _numbers(cells, column, mark, where)
+            _fill_values(block, values, column)
+            is_empty = bool(np.isnan(values).all())
+        has_gaps = column.flags_missing or "" in (column.categories or ())
+        if is_empty and (len(frame) >= ROWS_TO_CALL_EMPTY or not has_gaps):
+            empty.append(column.name)
+    if empty:
+        warn(f"Columns that the model uses are empty throughout {table}: {listing(empty)}.")
     return encoded

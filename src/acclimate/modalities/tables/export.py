@@ -22,10 +22,10 @@ class _FromColumns(nn.Module):
     def __init__(self, model: Model, layout: TableFormat) -> None:
         super().__init__()
         if categorical := [
-            column.name for column in layout.columns if column.categories is not None
+            column.name for column in layout.columns if column.categories or column.dates
         ]:
             raise AcclimateError(
-                "ONNX export takes numeric columns only, and these are text: "
+                "ONNX export takes numeric columns only, and these are text or dates: "
                 f"{listing(categorical)}. "
                 "Encode them as numbers, or ship the run's folder and use acclimate.load."
             )

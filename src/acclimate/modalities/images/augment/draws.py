@@ -19,7 +19,8 @@ def chance(count: int, probability: float) -> Tensor:
 
 
 def beside(values: Tensor, images: Tensor) -> Tensor:
-    return values.to(images.device, non_blocking=True)
+    # CUDA stages ordinary memory before it returns. MPS may read it after it has been freed.
+    return values.to(images.device, non_blocking=images.device.type == "cuda")
 
 
 def per_image(values: Tensor, images: Tensor) -> Tensor:

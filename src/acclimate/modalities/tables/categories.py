@@ -1,0 +1,64 @@
+"""Choosing a column's categories, and finding them again however they are spelt."""
+
+import re
+import unicodedata
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+
+from acclimate.modalities.tables.numbers import MISSING
+
+ALWAYS_KEPT = 100
+MAX_CATEGORIES = 1000
+MAX_CELLS = 25_000_000
+"""Of one column's one-hot block, which bounds the memory that a long table takes."""
+LEAST_ROWS = 5
+"""Fewer rows than this say little about a category's classes."""
+YES_AND_NO = dict.fromkeys(("yes", "y", "true", "t"), 1) | dict.fromkeys(
+    ("no", "n", "false", "f"), 0
+)
+
+
+def distinct_text(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's position among the distinct values, and those values in their compared form."""
+    if pd.api.types.is_float_dtype(cells) and (cells.dropna() % 1 == 0).all():
+        cells = cells.astype("Int64")
+    rows, values = pd.factorize(cells.astype("string").fillna(""))
+    text = [unicodedata.normalize("NFKC", value).strip().casefold() for value in values.tolist()]
+    merged, distinct = pd.factorize(np.array(text, object))
+    return merged[rows], distinct
+
+
+def count_values(cells: pd.Series) -> pd.Series:
+    rows, distinct = distinct_text(cells)
+    return pd.Series(np.bincount(rows), pd.Index(distinct, dtype=object))
+
+
+def commonest(counts: pd.Series) -> pd.Series:
+    room = min(MAX_CATEGORIES, MAX_CELLS // counts.sum(), (counts >= LEAST_ROWS).sum())
+    return counts.sort_index().nlargest(int(max(ALWAYS_KEPT, room))).sort_index()
+
+
+def _loose(text: str, answers: bool) -> str:
+    """The same for 7, 007 and 7.0; for new york and new_york; and with `answers` for Y and yes."""
+    if text in MISSING:
+        return ""
+    if answers and text in YES_AND_NO:
+        return str(YES_AND_NO[text])
+    if whole := re.fullmatch(r"0*(\d+)(?:\.0*)?", text):
+        return whole[1]
+    letters = (c for c in unicodedata.normalize("NFD", text) if not "\u0300" <= c <= "\u036f")
+    return re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)|(?<=\w)[\s_-]+(?=[^\W\d])|\.$", "", "".join(letters))
+
+
+def positions_among(categories: tuple[str, ...], values: np.ndarray, loosely: bool) -> np.ndarray:
+    """Each value's category, or -1. A loose match counts only if it fits a single category."""
+    positions = pd.Index(categories, dtype=object).get_indexer(pd.Index(values, dtype=object))
+    if loosely and (unmatched := positions < 0).any():
+        answers = {_loose(category, True) for category in categories} <= {"", "0", "1"}
+        keys = [_loose(category, answers) for category in categories]
+        counts = Counter(keys)
+        places = {key: place for place, key in enumerate(keys) if counts[key] == 1}
+        positions[unmatched] = [places.get(_loose(v, answers), -1) for v in values[unmatched]]
+    return np.asarray(positions)

@@ -1,0 +1,83 @@
+"""What is learned about each column of the source, and where its features lie in a row."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import Field
+
+from acclimate.modalities.tables.vectors import VectorFormat
+from acclimate.runtime.settings import Settings
+
+Cycle = Literal["year", "week", "day"]
+
+
+class Dates(Settings):
+    """The source's range in days since 1970, and the cycles that it covers."""
+
+    first: float
+    last: float
+    cycles: tuple[Cycle, ...]
+    day_first: bool | None
+
+
+class Column(Settings):
+    """Categories are one-hot. Any other column gives its value, then a flag for a gap if
+    `flags_missing`, then for dates the sine and cosine of each cycle.
+
+    The first four fields make up the repr, which identifies a model in a saved run's settings.
+    """
+
+    name: str
+    categories: tuple[str, ...] | None = None
+    median: float = 0
+    flags_missing: bool = False
+    unlisted_share: float = Field(0, repr=False)
+    """The share of new rows expected to hold none of the categories."""
+    unit: str = Field("", repr=False)
+    decimal_mark: str = Field("", repr=False)
+    dates: Dates | None = Field(None, repr=False)
+
+    @property
+    def width(self) -> int:
+        if self.categories is not None:
+            return len(self.categories)
+        return 1 + self.flags_missing + (2 * len(self.dates.cycles) if self.dates else 0)
+
+
+class TableFormat(VectorFormat):
+    kind: Literal["table"] = "table"
+    columns: tuple[Column, ...]
+    ignored: tuple[str, ...] = ()
+    matches_spellings: bool = Field(False, repr=False)
+    """Whether Y counts as the category yes. Models saved without this key match exactly."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(column.width for column in self.columns),)
+
+    def spans(self) -> Iterator[tuple[Column, slice]]:
+        start = 0
+        for column in self.columns:
+            yield column, slice(start, start + column.width)
+            start += column.width
+
+    @property
+    def groups(self) -> dict[str, slice]:
+        """Each column's features in an encoded row."""
+        return {column.name: span for column, span in self.spans()}
+
+    @property
+    def one_hot_spans(self) -> list[slice]:
+        """A row is all zero in a span if its value is none of the categories."""
+        return [span for column, span in self.spans() if column.categories is not None]
+
+    @property
+    def flagged_values(self) -> list[tuple[int, int]]:
+        """The positions of a value, and of the flag that is 1 where it was missing."""
+        starts = [span.start for column, span in self.spans() if column.flags_missing]
+        return [(start, start + 1) for start in starts]
+
+    @property
+    def feature_columns(self) -> list[str]:
+        """For each encoded feature, the name of the column that it came from."""
+        return [column.name for column in self.columns for _ in range(column.width)]

@@ -1,0 +1,164 @@
+"""Reading numbers as people write them: $1,200, 12,5 %, (3.2), 61 kg, <5, unknown.
+
+Arrow does the work on whole columns, so the patterns are in RE2's syntax.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from acclimate.data.tables import is_text
+
+MISSING = (
+    *("", "na", "n/a", "n.a.", "nan", "nat", "null", "none", "nil", "<na>", "\\n", "undefined"),
+    *("?", "-", "--", "–", "—", ".", "(blank)", "missing", "unknown", "unk"),
+    *("not available", "not applicable"),
+    *("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"),
+)
+_USUAL_GAPS = pa.array(["", "NA", "N/A", "null", "NULL", "?"])
+_CURRENCY = r"(?:[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy|inr|rs\.?|kr\.?)"
+_PARTS = (
+    rf"^(?P<bound>[<>≤≥~]=?)? ?(?P<before>[-+]?)(?P<currency>{_CURRENCY}?) ?(?P<after>[-+(]?)"
+    rf"(?P<inner>{_CURRENCY}?)(?P<digits>\d(?:[\d.,' ]*\d)?\.?|[.,]\d+)(?P<exponent>e[-+]?\d+)?"
+    r"(?P<unit> ?(?:[%‰]|\p{Sc}|[°/\pL](?:[\pL°/^*·.]{0,11}|[\pL°/^*·]{0,10}[23]))?)"
+    r"(?P<end>[-+)]?)$"
+)
+_WITH_MARK = {
+    ".": r"^(?:\d*|[1-9]\d{0,2}(?:[,' ]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.\d*)?$",
+    ",": r"^(?:\d*|[1-9]\d{0,2}(?:[.' ]\d{3})+)(?:,\d+)?$",
+}
+_SAMPLE = 200
+
+
+@dataclass(frozen=True)
+class Numbers:
+    values: np.ndarray
+    """NaN for gaps and for words."""
+    is_word: np.ndarray
+    units: tuple[str, ...] = ()
+    has_bounds: bool = False
+    """Some cells are like <5 or 3+, and their value is the bound."""
+    decimal_mark: str = ""
+    """Empty unless the cells show it."""
+    guessed: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    """The rows of cells such as 1,200, where nothing told what the comma means."""
+
+
+def as_arrow(cells: pd.Series) -> pa.Array:
+    text = pa.array(cells.astype(pd.StringDtype("pyarrow")))
+    return pc.fill_null(text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text, "")
+
+
+def _mask(flags: pa.Array) -> np.ndarray:
+    return np.asarray(pc.fill_null(flags, False).to_numpy(zero_copy_only=False), bool)
+
+
+def matching(text: pa.Array, pattern: str) -> np.ndarray:
+    return _mask(pc.match_substring_regex(text, pattern))
+
+
+def folded(text: pa.Array) -> pa.Array:
+    return pc.utf8_trim_whitespace(pc.utf8_lower(pc.utf8_normalize(text, "NFKC")))
+
+
+def _floats(text: pa.Array) -> np.ndarray:
+    return np.array(pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False))
+
+
+def _split(text: pa.Array) -> dict[str, pa.Array]:
+    """The named parts of each cell, all null where it is not a number."""
+    for odd, plain in (("[−–]", "-"), ("’", "'")):
+        text = pc.replace_substring_regex(text, odd, plain)
+    parts = pc.extract_regex(text, _PARTS)
+    return {part.name: cells for part, cells in zip(parts.type, parts.flatten(), strict=True)}
+
+
+def _shown_mark(fits_point: np.ndarray, fits_comma: np.ndarray) -> str:
+    points, commas = (fits_point & ~fits_comma).sum(), (fits_comma & ~fits_point).sum()
+    return "," if commas > points else "." if points else ""
+
+
+def decimal_mark_of(frame: pd.DataFrame) -> str:
+    """The mark that most of a table's unambiguous numbers use; empty if there are none."""
+    sample = frame.iloc[:_SAMPLE, :_SAMPLE]
+    columns = [as_arrow(cells) for _, cells in sample.items() if is_text(cells)]
+    if not columns:
+        return ""
+    digits = _split(pc.utf8_lower(pa.concat_arrays(columns)))["digits"]
+    return _shown_mark(*(matching(digits, pattern) for pattern in _WITH_MARK.values()))
+
+
+def _plain(text: pa.Array, mark: str) -> Numbers | None:
+    """The quick way, for columns of nothing but bare numbers and the usual gaps."""
+    text = pc.if_else(pc.is_in(text, _USUAL_GAPS), None, text)
+    if mark == ",":
+        if pc.any(pc.match_substring(text, ".")).as_py():
+            return None
+        text = pc.replace_substring(text, ",", ".")
+    try:
+        _floats(text[:_SAMPLE])  # Arrow reads to the end before it reports a failure.
+        return Numbers(_floats(text), np.zeros(len(text), bool), decimal_mark=mark)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _units(parts: dict[str, pa.Array], is_number: np.ndarray) -> tuple[str, ...]:
+    written = {
+        unit.strip(" .")
+        for place in ("currency", "inner", "unit")
+        for unit in pc.unique(parts[place].filter(is_number)).to_pylist()
+    }
+    # 1 year and 2 years share a unit; m and ms do not.
+    return tuple(sorted({u.removesuffix("s") if len(u) > 2 else u for u in written} - {""}))
+
+
+def _dressed(text: pa.Array, mark: str) -> Numbers:
+    distinct = pc.dictionary_encode(text)
+    rows, text = distinct.indices.to_numpy(), folded(distinct.dictionary)
+    parts = _split(text)
+    digits = parts["digits"]
+    fits_point, fits_comma = (matching(digits, pattern) for pattern in _WITH_MARK.values())
+    is_number = fits_point | fits_comma
+    is_number &= matching(parts["after"], r"\(") == matching(parts["end"], r"\)")
+    is_lettered = matching(parts["unit"], r"^\pL$")
+    if (is_number & matching(parts["unit"], "^$")).any():
+        is_number &= ~is_lettered  # Among bare numbers, 2b is a code and 5k another scale.
+
+    units = _units(parts, is_number)
+    shown = _shown_mark(fits_point & is_number, fits_comma & is_number)
+    mark = shown or mark or ("." if {"$", "£"} & set(units) else "")
+    by_comma = fits_comma & (~fits_point | (mark == ","))
+    bare = pc.if_else(
+        by_comma,
+        pc.replace_substring(pc.replace_substring_regex(digits, "[.' ]", ""), ",", "."),
+        pc.replace_substring_regex(digits, "[,' ]", ""),
+    )
+    bare = pc.binary_join_element_wise(bare, parts["exponent"], pa.scalar("", bare.type))
+    values = _floats(pc.if_else(is_number, bare, None))
+    signs = (matching(parts[place], r"[-(]") for place in ("before", "after", "end"))
+    values[np.any(list(signs), axis=0)] *= -1
+    for pattern, value in (("true", 1), ("false", 0), ("[-+]?inf(inity)?", np.inf)):
+        values[matching(text, f"^{pattern}$")] = value
+
+    is_word = np.isnan(values) & ~_mask(pc.is_in(text, pa.array(MISSING)))
+    is_bound = matching(parts["bound"], ".") | matching(parts["end"], r"\+")
+    is_guess = is_number & fits_point & fits_comma & matching(digits, ",") & (not mark)
+    return Numbers(
+        values[rows],
+        is_word[rows],
+        units,
+        bool((is_bound & is_number).any()),
+        mark,
+        np.flatnonzero(is_guess[rows]),
+    )
+
+
+def read_numbers(cells: pd.Series, mark: str = "") -> Numbers:
+    """`mark` is the decimal mark to assume where the column's own cells do not show it."""
+    if pd.api.types.is_numeric_dtype(cells):
+        return Numbers(cells.to_numpy(np.float64, na_value=np.nan), np.zeros(len(cells), bool))
+    text = as_arrow(cells)
+    return _plain(text, mark) or _dressed(text, mark)
