@@ -56,7 +56,8 @@ def _without_blanks(frame: pd.DataFrame) -> pd.DataFrame:
     kept = [cells for cells in columns if cells.name or (cells != "").any()]
     frame = pd.concat(kept, axis=1) if kept else frame.iloc[:0, :0]
     filled = (frame != "").any(axis=1)
-    return frame if filled.all() else frame[filled]
+    # In a lone column an empty cell is a value, such as an empty text.
+    return frame if filled.all() or frame.shape[1] == 1 else frame[filled]
 
 
 def tidy(frame: pd.DataFrame, name: str) -> pd.DataFrame:

@@ -109,7 +109,9 @@ def _learn_column(name: str, cells: pd.Series, mark: str, notes: list[str]) -> C
     return _categorical(name, cells, notes, stated=False)
 
 
-def learn_format(frame: pd.DataFrame, table: str, categorical: Collection[str] = ()) -> TableFormat:
+def learn_format(
+    frame: pd.DataFrame, table: str, categorical: Collection[str] = (), may_be_empty: bool = False
+) -> TableFormat:
     """The columns named in `categorical` are categories whatever they hold."""
     frame, ignored = flatten(frame, table)
     mark, columns = decimal_mark_of(frame), []
@@ -128,6 +130,6 @@ def learn_format(frame: pd.DataFrame, table: str, categorical: Collection[str] =
             noted[note].append(name)
     for note, names in noted.items():
         warn(note.format(table=table, names=listing(names)))
-    if not columns:
+    if not columns and not may_be_empty:
         raise AcclimateError(f"There are no columns to learn from in {table}.")
     return TableFormat(columns=tuple(columns), ignored=tuple(ignored), matches_spellings=True)
