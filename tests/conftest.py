@@ -12,6 +12,7 @@ from hypothesis import settings
 from samples import TINY, blob_tables, shape_images, write_folder
 
 import acclimate
+from acclimate.runtime.progress import plain_warnings
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -20,6 +21,13 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["ACCLIMATE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _warnings_on_stderr():
+    """Where a user sees them. pytest would keep them for its own summary."""
+    with plain_warnings():
+        yield
 
 
 @dataclass

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import released_surface
 import typer
 from samples import blob_tables, shape_images
 
 import acclimate
-from acclimate.cli.main import app
+from acclimate.cli.main import build_app
 from acclimate.models.views import Views
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft, recipe_names
 from acclimate.stages.registry import STAGES
@@ -34,7 +35,7 @@ def public_surface():
         for name, member in vars(kind).items():
             if name == "__init__" or not name.startswith(("_", "set_")):
                 surface[f"{kind.__name__}.{name}"] = parameters(member) if callable(member) else []
-    commands = dict(typer.main.get_command(app).commands)
+    commands = dict(typer.main.get_command(build_app()).commands)
     commands |= {f"theory {name}": study for name, study in commands.pop("theory").commands.items()}
     for name, command in commands.items():
         surface[f"acclimate {name}"] = [flag for option in command.params for flag in option.opts]
@@ -47,6 +48,27 @@ def test_the_public_surface_only_grows():
     current = public_surface()
     for part, released in json.loads((FIXTURES / "public_surface.json").read_text()).items():
         assert set(released.split()) <= set(current[part]), part
+
+
+def test_released_signatures_defaults_flags_and_json_keys_hold(image_run, tmp_path):
+    current = {
+        "signatures": released_surface.signatures(),
+        "flags": released_surface.flags(build_app()),
+        "json": released_surface.json_keys(shutil.copytree(image_run, tmp_path / "run")),
+    }
+    pinned = json.loads((FIXTURES / "released_surface.json").read_text())
+    assert released_surface.differences(pinned, current) == []
+
+
+def test_the_theory_lab_is_the_same_under_both_names():
+    import acclimate.theory.studies.sweeps
+
+    from acclimate.research.theory import ShiftModel
+    from acclimate.research.theory.studies import sweeps
+    from acclimate.theory import shift_model
+
+    assert acclimate.theory.studies.sweeps is sweeps
+    assert acclimate.theory.ShiftModel is shift_model.ShiftModel is ShiftModel
 
 
 @pytest.mark.parametrize("name", TARGETS)

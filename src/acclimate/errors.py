@@ -1,4 +1,4 @@
-"""The errors that reach users as a message instead of a traceback."""
+"""The errors and warnings that reach users as a message instead of a traceback."""
 
 
 class AcclimateError(ValueError):
@@ -7,3 +7,7 @@ class AcclimateError(ValueError):
 
 class CollapseError(AcclimateError):
     """Training degenerated. The message gives the cause and a remedy."""
+
+
+class AcclimateWarning(UserWarning):
+    """Something the user should know about, though the work goes on."""

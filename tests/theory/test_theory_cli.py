@@ -6,11 +6,11 @@ import subprocess
 import sys
 
 import pytest
+from acclimate.theory.studies import methods, sweeps
 from typer.testing import CliRunner
 
-from acclimate.cli.theory import app
 from acclimate.errors import AcclimateError
-from acclimate.theory.studies import methods, sweeps
+from acclimate.research.commands.theory import app
 
 
 @pytest.fixture(autouse=True)
@@ -139,7 +139,7 @@ def test_impossible_parameters_say_what_to_change(command, message):
 def test_help_loads_no_numerics_and_the_lab_loads_no_torch(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     script = (
-        "import sys, acclimate.cli.theory\n"
+        "import sys, acclimate.research.commands.theory\n"
         "print(sorted({'numpy', 'scipy', 'matplotlib'} & set(sys.modules)))\n"
         "import acclimate.theory\n"
         "print('torch' in sys.modules)"

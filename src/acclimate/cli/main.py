@@ -8,17 +8,11 @@ import sys
 
 import typer
 
-from acclimate.cli import inspect, studies, theory, train, use
+from acclimate.cli import inspect, train, use
 from acclimate.errors import AcclimateError
+from acclimate.runtime.progress import plain_warnings
 
-app = typer.Typer(
-    help="Adapt a classifier to a new domain, and learn whether that helped.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (
+COMMANDS = (
     train.demo,
     inspect.check,
     train.adapt,
@@ -27,13 +21,28 @@ for command in (
     inspect.audit,
     use.export,
     train.transfer,
-    studies.compare,
-    studies.benchmark,
-):
-    app.command()(command)
-app.add_typer(theory.app, name="theory")
-
+)
 INTERRUPTED = 130
+
+
+def build_app(wanted: str | None = None) -> typer.Typer:
+    """The research commands are left unimported if `wanted` names one of the others."""
+    app = typer.Typer(
+        help="Adapt a classifier to a new domain, and learn whether that helped.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for command in COMMANDS:
+        app.command()(command)
+    if wanted not in [command.__name__ for command in COMMANDS]:
+        from acclimate.research.commands import studies, theory
+
+        app.command()(studies.compare)
+        app.command()(studies.benchmark)
+        app.add_typer(theory.app, name="theory")
+    return app
 
 
 def _fail(message: str) -> None:
@@ -45,7 +54,8 @@ def _fail(message: str) -> None:
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        app(prog_name="acclimate")
+        with plain_warnings():
+            build_app(*sys.argv[1:2])(prog_name="acclimate")
     except AcclimateError as error:
         _fail(str(error))
     except MemoryError:

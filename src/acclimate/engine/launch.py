@@ -16,6 +16,7 @@ import torch.distributed as dist
 from acclimate import errors
 from acclimate.engine.hardware import pick_device, tune_process
 from acclimate.errors import AcclimateError
+from acclimate.runtime.progress import plain_warnings
 from acclimate.storage.files import write_bytes
 
 RESTARTS = 3
@@ -86,7 +87,7 @@ def _worker(work: Callable[..., None], threads: int, mistakes: Path, *arguments:
     torch.set_num_threads(threads)
     tune_process()
     try:
-        with joined():
+        with joined(), plain_warnings():
             work(*arguments)
     except AcclimateError as error:
         _leave_mistake(error, mistakes)

@@ -4,8 +4,8 @@ import math
 from typing import Any, get_args
 
 import numpy as np
+import pandas as pd
 import torch
-from scipy import sparse
 
 from acclimate.data.domains import class_numbers
 from acclimate.data.items import Items
@@ -46,21 +46,21 @@ def _true_classes(model: Model, items: Items) -> np.ndarray:
     return truth
 
 
+def _confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> list[list[int]]:
+    from sklearn.metrics import confusion_matrix  # Slow to import, and predict does without it.
+
+    if classes > LARGEST_CONFUSION or (truth < 0).all():
+        return []
+    return confusion_matrix(truth, predicted, labels=range(classes)).tolist()
+
+
 def score(model: Model, items: Items) -> dict[str, Any]:
     """`confusion[i][j]` counts items of class i predicted as class j, in `classes` order."""
     truth = _true_classes(model, items)
     results = probabilities_of(model, items)
     truth, predicted = truth[results.positions], results.values.argmax(1)
-    count, known = len(model.classes), truth >= 0
-    confusion = sparse.coo_array(
-        (np.ones(known.sum(), np.int64), (truth[known], predicted[known])), (count, count)
-    )
-    right = confusion.diagonal()
-    per_class = {
-        name: float(right[number] / total)
-        for number, (name, total) in enumerate(zip(model.classes, confusion.sum(1), strict=True))
-        if total
-    }
+    by_class = pd.Series(predicted == truth).groupby(truth).mean().drop(-1, errors="ignore")
+    per_class = {model.classes[number]: float(share) for number, share in by_class.items()}
     calibration = _calibration(results.values.max(1), predicted == truth)
     gaps = sum(abs(b["confidence"] - b["accuracy"]) * b["count"] for b in calibration)
     return {
@@ -69,7 +69,7 @@ def score(model: Model, items: Items) -> dict[str, Any]:
         "balanced_accuracy": float(np.mean(list(per_class.values()) or [0])),
         "per_class_accuracy": per_class,
         "classes": list(model.classes),
-        "confusion": confusion.toarray().tolist() if count <= LARGEST_CONFUSION else [],
+        "confusion": _confusion(truth, predicted, len(model.classes)),
         "calibration_error": gaps / len(truth),
         "calibration": calibration,
     }

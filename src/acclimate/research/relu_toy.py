@@ -12,10 +12,10 @@ from acclimate.pipeline.adapt import Job, load_for
 from acclimate.pipeline.evaluate import score
 from acclimate.pipeline.stages import Runner
 from acclimate.recipe.schema import Recipe, build_recipe
+from acclimate.research.theory import ShiftModel, sample_domains
+from acclimate.research.theory.studies.result import Bars, Row, Study, seed_range, spreads
 from acclimate.runtime.progress import silenced
 from acclimate.stages.base import Stage
-from acclimate.theory import ShiftModel, sample_domains
-from acclimate.theory.studies.result import Bars, Row, Study, seed_range, spreads
 
 POINTS, LABELS_WITHOUT_SHIFT = 2000, 100
 WIDTH = 500

@@ -3,13 +3,17 @@
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
+
+from acclimate.errors import AcclimateWarning
 
 SECONDS_BETWEEN_LINES = 15
 _silenced = ContextVar("silenced", default=False)
@@ -36,7 +40,26 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     if _is_first_process():
-        print(f"Warning: {message}", file=sys.stderr, flush=True)
+        # With no registry Python shows it every time, as a second run on the same data needs.
+        warnings.warn_explicit(message, AcclimateWarning, "acclimate", 0, registry=None)
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Show our own warnings as a command should, without Python's place and category."""
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if category is AcclimateWarning:
+            print(f"Warning: {message}", file=sys.stderr, flush=True)
+        else:
+            usual(message, category, *place, **more)
+
+    warnings.showwarning = show
+    try:
+        yield
+    finally:
+        warnings.showwarning = usual
 
 
 def duration(seconds: float) -> str:

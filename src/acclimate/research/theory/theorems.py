@@ -7,10 +7,10 @@ import numpy as np
 from scipy.special import ndtr
 
 from acclimate.errors import AcclimateError
-from acclimate.theory.arrays import Array
-from acclimate.theory.barlow_twins import ViewMoments, spectrum
-from acclimate.theory.checks import SMALLEST_SCALE
-from acclimate.theory.shift_model import ShiftModel
+from acclimate.research.theory.arrays import Array
+from acclimate.research.theory.barlow_twins import ViewMoments, spectrum
+from acclimate.research.theory.checks import SMALLEST_SCALE
+from acclimate.research.theory.shift_model import ShiftModel
 
 
 @dataclass(frozen=True)

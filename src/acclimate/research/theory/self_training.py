@@ -5,8 +5,8 @@ import math
 import numpy as np
 from scipy.special import log_ndtr
 
-from acclimate.theory.arrays import Array, unit
-from acclimate.theory.shift_model import Gaussian
+from acclimate.research.theory.arrays import Array, unit
+from acclimate.research.theory.shift_model import Gaussian
 
 SMALLEST_SPREAD = 1e-12
 # A unit head that moves less than this has converged to within rounding.

@@ -1,9 +1,11 @@
 """`acclimate theory`: parse a study's options, print its table and save its figure."""
 
+import inspect
 import json
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,8 +13,8 @@ from acclimate.errors import AcclimateError
 
 # NumPy, SciPy and matplotlib are imported inside the commands, to keep --help fast.
 if TYPE_CHECKING:
-    from acclimate.theory import ShiftModel
-    from acclimate.theory.studies.result import Study
+    from acclimate.research.theory import ShiftModel
+    from acclimate.research.theory.studies.result import Study
 
 app = typer.Typer(
     help="Study the two papers' Gaussian models. Each command prints a table and saves a figure.",
@@ -23,9 +25,6 @@ SHIFT = "Contrastive learning and self-training (Garg et al.)"
 TRANSFER = "Adversarial training and transfer (Deng et al.)"
 FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
 MOST_TASKS = 100_000
-
-# The defaults are Example 1 of Garg et al.
-GAMMA, SIGMA_SP, SIGMA_IN_SQ, D_IN, D_SP = 0.5, 1.0, 0.05, 5, 20
 
 
 class Swept(StrEnum):
@@ -41,11 +40,6 @@ def _check_figure_path(path: Path | None) -> Path | None:
     return path
 
 
-Gamma = Annotated[float, typer.Option(help="Margin of the invariant feature.")]
-SigmaSp = Annotated[float, typer.Option(help="Standard deviation of the target's spurious part.")]
-SigmaInSq = Annotated[float, typer.Option(help="Variance of the noise in the invariant part.")]
-DIn = Annotated[int, typer.Option(help="Invariant dimensions.")]
-DSp = Annotated[int, typer.Option(help="Spurious dimensions.")]
 K = Annotated[int, typer.Option("-k", help="Contrastive features.")]
 KOrAll = Annotated[int | None, typer.Option("-k", help="Contrastive features.", show_default="all")]
 Kappa = Annotated[float, typer.Option(help="Weight of the whitening penalty.")]
@@ -67,13 +61,54 @@ Json = Annotated[
 ]
 
 
-@app.command(rich_help_panel=SHIFT)
+def _shift_model(
+    gamma: Annotated[float, typer.Option(help="Margin of the invariant feature.")] = 0.5,
+    sigma_sp: Annotated[
+        float, typer.Option(help="Standard deviation of the target's spurious part.")
+    ] = 1.0,
+    sigma_in_sq: Annotated[
+        float, typer.Option(help="Variance of the noise in the invariant part.")
+    ] = 0.05,
+    d_in: Annotated[int, typer.Option(help="Invariant dimensions.")] = 5,
+    d_sp: Annotated[int, typer.Option(help="Spurious dimensions.")] = 20,
+) -> "ShiftModel":
+    """The defaults are Example 1 of Garg et al."""
+    from acclimate.research.theory import ShiftModel
+
+    return ShiftModel(gamma=gamma, sigma_sp=sigma_sp, sigma_in_sq=sigma_in_sq, d_in=d_in, d_sp=d_sp)
+
+
+def _study(panel: str, one_row: bool = False) -> Callable[[Callable[..., "Study"]], None]:
+    """Make a command of a function that returns a study, and give it --out and --json.
+
+    A parameter named `model` stands for the options of `_shift_model`. With `one_row`, the JSON
+    object is the study's only row.
+    """
+
+    def register(make: Callable[..., "Study"]) -> None:
+        name, own = make.__name__.replace("_", "-"), dict(inspect.signature(make).parameters)
+        shared = inspect.signature(_shift_model).parameters if own.pop("model", None) else {}
+
+        def command(out: Out = None, as_json: Json = False, **given: Any) -> None:
+            if shared:
+                given["model"] = _shift_model(**{key: given.pop(key) for key in shared})
+            study, title = make(**given), f"{name}-{given['over']}" if "over" in given else name
+            _report(study, title, out, as_json, dict(study.rows[0]) if one_row else None)
+
+        *output, _ = inspect.signature(command).parameters.values()
+        options = [
+            p.replace(kind=p.KEYWORD_ONLY) for p in (*shared.values(), *own.values(), *output)
+        ]
+        command.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+        command.__annotations__ = {option.name: option.annotation for option in options}
+        app.command(name, help=make.__doc__, rich_help_panel=panel)(command)
+
+    return register
+
+
+@_study(SHIFT, one_row=True)
 def stoc(
-    gamma: Gamma = GAMMA,
-    sigma_sp: SigmaSp = SIGMA_SP,
-    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
-    d_in: DIn = D_IN,
-    d_sp: DSp = D_SP,
+    model: "ShiftModel",
     k: KOrAll = None,
     kappa: Annotated[
         float | None,
@@ -86,198 +121,138 @@ def stoc(
     step_size: Annotated[float, typer.Option(help="Step size of self-training.")] = 0.1,
     steps: Annotated[int, typer.Option(help="Steps of self-training.")] = 2_000,
     seed: Seed = 0,
-    out: Out = None,
-    as_json: Json = False,
-) -> None:
+) -> "Study":
     """Target accuracy of ERM, ST, CL and STOC under shift."""
-    from acclimate.theory import Training
-    from acclimate.theory.studies.methods import with_shift
+    from acclimate.research.theory import Training
+    from acclimate.research.theory.studies.methods import with_shift
 
     training = Training(
         k=k, kappa=kappa, labels=labels, unlabelled=unlabelled, step_size=step_size, steps=steps
     )
-    study = with_shift(_model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp), training, seed)
-    _report(study, "stoc", out, as_json, content=dict(study.rows[0]))
+    return with_shift(model, training, seed)
 
 
-@app.command(rich_help_panel=SHIFT)
+@_study(SHIFT)
 def features(
-    gamma: Gamma = GAMMA,
-    sigma_sp: SigmaSp = SIGMA_SP,
-    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
-    d_in: DIn = D_IN,
-    d_sp: DSp = D_SP,
+    model: "ShiftModel",
     k: K = 10,
     kappa: Kappa = 0.5,
     unlabelled: Annotated[int, typer.Option(help="Points per domain in the sample.")] = 20_000,
     seed: Seed = 0,
-    out: Out = None,
-    as_json: Json = False,
-) -> None:
+) -> "Study":
     """The Barlow Twins solution: constrained, regularised and from a sample."""
-    from acclimate.theory.studies.features import barlow_twins_solution
+    from acclimate.research.theory.studies.features import barlow_twins_solution
 
-    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
-    _report(barlow_twins_solution(model, k, kappa, unlabelled, seed), "features", out, as_json)
+    return barlow_twins_solution(model, k, kappa, unlabelled, seed)
 
 
-@app.command(rich_help_panel=SHIFT)
+@_study(SHIFT)
 def theorems(
-    gamma: Gamma = GAMMA,
-    sigma_sp: SigmaSp = SIGMA_SP,
-    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
-    d_in: DIn = D_IN,
-    d_sp: DSp = D_SP,
+    model: "ShiftModel",
     k: KOrAll = None,
-    out: Out = None,
-    as_json: Json = False,
-) -> None:
+) -> "Study":
     """The theorems' formulas beside measured values."""
-    from acclimate.theory.studies import features
+    from acclimate.research.theory.studies import features
 
-    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
-    _report(features.theorems(model, k), "theorems", out, as_json)
+    return features.theorems(model, k)
 
 
-@app.command(rich_help_panel=SHIFT)
+@_study(SHIFT)
 def sweep(
     over: Annotated[Swept, typer.Argument(help="What to vary. Its own option is then ignored.")],
-    gamma: Gamma = GAMMA,
-    sigma_sp: SigmaSp = SIGMA_SP,
-    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
-    d_in: DIn = D_IN,
-    d_sp: DSp = D_SP,
+    model: "ShiftModel",
     k: KOrAll = None,
-    out: Out = None,
-    as_json: Json = False,
-) -> None:
+) -> "Study":
     """Accuracy against the margin, the spurious noise, k or the regulariser."""
-    from acclimate.theory.studies import sweeps
+    from acclimate.research.theory.studies import sweeps
 
-    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
     match over:
         case Swept.MARGIN:
-            study = sweeps.margin(model, k)
+            return sweeps.margin(model, k)
         case Swept.NOISE:
-            study = sweeps.noise(model, k)
+            return sweeps.noise(model, k)
         case Swept.K:
-            study = sweeps.feature_count(model)
+            return sweeps.feature_count(model)
         case Swept.KAPPA:
-            study = sweeps.regulariser(model, k)
-    _report(study, f"sweep-{over}", out, as_json)
+            return sweeps.regulariser(model, k)
 
 
-@app.command(rich_help_panel=SHIFT)
+@_study(SHIFT)
 def pretraining(
-    gamma: Gamma = GAMMA,
-    sigma_sp: SigmaSp = SIGMA_SP,
-    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
-    d_in: DIn = D_IN,
-    d_sp: DSp = D_SP,
+    model: "ShiftModel",
     k: K = 10,
     kappa: Kappa = 0.5,
     seeds: Seeds = 5,
-    out: Out = None,
-    as_json: Json = False,
-) -> None:
+) -> "Study":
     """CL and STOC against the progress of pretraining by gradient descent."""
-    from acclimate.theory.studies import sweeps
+    from acclimate.research.theory.studies import sweeps
 
-    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
-    _report(sweeps.pretraining(model, k, kappa, seeds), "pretraining", out, as_json)
+    return sweeps.pretraining(model, k, kappa, seeds)
 
 
-@app.command(rich_help_panel=SHIFT)
+@_study(SHIFT)
 def samples(
-    gamma: Gamma = GAMMA,
-    sigma_sp: SigmaSp = SIGMA_SP,
-    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
-    d_in: DIn = D_IN,
-    d_sp: DSp = D_SP,
+    model: "ShiftModel",
     k: K = 10,
     seeds: Seeds = 5,
-    out: Out = None,
-    as_json: Json = False,
-) -> None:
+) -> "Study":
     """The four methods from finite samples, against the number of unlabelled points."""
-    from acclimate.theory.studies import sweeps
+    from acclimate.research.theory.studies import sweeps
 
-    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
-    _report(sweeps.sample_size(model, k, seeds), "samples", out, as_json)
+    return sweeps.sample_size(model, k, seeds)
 
 
-@app.command(rich_help_panel=SHIFT)
+@_study(SHIFT)
 def no_shift(
-    gamma: Gamma = GAMMA,
-    sigma_sp: SigmaSp = SIGMA_SP,
-    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
-    d_in: DIn = D_IN,
-    d_sp: DSp = D_SP,
+    model: "ShiftModel",
     k: K = 10,
     labels: Annotated[int, typer.Option(help="Labelled target points.")] = 100,
     unlabelled: Unlabelled = None,
     seeds: Seeds = 20,
-    out: Out = None,
-    as_json: Json = False,
-) -> None:
+) -> "Study":
     """The four methods when the labels come from the target itself."""
-    from acclimate.theory import Training
-    from acclimate.theory.studies.methods import without_shift
+    from acclimate.research.theory import Training
+    from acclimate.research.theory.studies.methods import without_shift
 
-    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
     training = Training(k=k, labels=labels, unlabelled=unlabelled)
-    _report(without_shift(model, training, seeds), "no-shift", out, as_json)
+    return without_shift(model, training, seeds)
 
 
-@app.command(rich_help_panel=SHIFT)
+@_study(SHIFT)
 def margin_bound(
-    gamma: Gamma = GAMMA,
-    sigma_sp: SigmaSp = SIGMA_SP,
-    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
-    d_in: DIn = D_IN,
-    d_sp: DSp = D_SP,
+    model: "ShiftModel",
     k: K = 10,
     seeds: Seeds = 5,
-    out: Out = None,
-    as_json: Json = False,
-) -> None:
+) -> "Study":
     """The margin bound beside the measured error of ERM and CL, without shift."""
-    from acclimate.theory.studies.methods import margin_bounds
+    from acclimate.research.theory.studies.methods import margin_bounds
 
-    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
-    _report(margin_bounds(model, k, seeds), "margin-bound", out, as_json)
+    return margin_bounds(model, k, seeds)
 
 
-@app.command(rich_help_panel=SHIFT)
+@_study(SHIFT)
 def relu(
-    gamma: Gamma = GAMMA,
-    sigma_sp: SigmaSp = SIGMA_SP,
-    sigma_in_sq: SigmaInSq = SIGMA_IN_SQ,
-    d_in: DIn = D_IN,
-    d_sp: DSp = D_SP,
+    model: "ShiftModel",
     scaled: Annotated[
         bool, typer.Option("--scaled", help="Scale the columns first, as adapt does.")
     ] = False,
     seeds: Seeds = 1,
-    out: Out = None,
-    as_json: Json = False,
-) -> None:
+) -> "Study":
     """The methods with a ReLU encoder, frozen and fine-tuned, on the table pipeline."""
     from acclimate.research.relu_toy import relu_study
 
-    model = _model(gamma, sigma_sp, sigma_in_sq, d_in, d_sp)
-    _report(relu_study(model, scaled, seeds), "relu", out, as_json)
+    return relu_study(model, scaled, seeds)
 
 
-@app.command(rich_help_panel=TRANSFER)
-def transfer(seeds: Seeds = 20, out: Out = None, as_json: Json = False) -> None:
+@_study(TRANSFER)
+def transfer(seeds: Seeds = 20) -> "Study":
     """Subspace error and excess risk of the estimators in five settings."""
-    from acclimate.theory.studies.transfer import reference_settings
+    from acclimate.research.theory.studies.transfer import reference_settings
 
-    _report(reference_settings(seeds), "transfer", out, as_json)
+    return reference_settings(seeds)
 
 
-@app.command(rich_help_panel=TRANSFER)
+@_study(TRANSFER)
 def estimators(
     p: Annotated[int, typer.Option("-p", help="Input dimension.")] = 100,
     r: Annotated[int, typer.Option("-r", help="Dimension of the shared subspace.")] = 3,
@@ -295,39 +270,31 @@ def estimators(
     ] = None,
     unlabelled: Annotated[int, typer.Option(help="Pseudo-labelled points per task.")] = 1_000,
     seeds: Seeds = 20,
-    out: Out = None,
-    as_json: Json = False,
-) -> None:
+) -> "Study":
     """The estimators on a model of your own."""
-    from acclimate.theory import TransferModel
-    from acclimate.theory.studies import transfer
+    from acclimate.research.theory import TransferModel
+    from acclimate.research.theory.studies import transfer
 
     model = TransferModel(
         p=p, r=r, n=n, norms=_parse_norms(tasks), sparsity=sparsity, target_labels=target_labels
     )
-    _report(transfer.estimators(model, l2, linf, unlabelled, seeds), "estimators", out, as_json)
+    return transfer.estimators(model, l2, linf, unlabelled, seeds)
 
 
-@app.command(rich_help_panel=TRANSFER)
-def limits(seeds: Seeds = 20, out: Out = None, as_json: Json = False) -> None:
+@_study(TRANSFER)
+def limits(seeds: Seeds = 20) -> "Study":
     """Subspace error against epsilon and the unlabelled count: where each estimator fails."""
-    from acclimate.theory.studies import transfer
+    from acclimate.research.theory.studies import transfer
 
-    _report(transfer.limits(seeds), "limits", out, as_json)
+    return transfer.limits(seeds)
 
 
-@app.command(rich_help_panel=TRANSFER)
-def rates(seeds: Seeds = 20, out: Out = None, as_json: Json = False) -> None:
+@_study(TRANSFER)
+def rates(seeds: Seeds = 20) -> "Study":
     """How the errors fall with labels per task and with the number of tasks."""
-    from acclimate.theory.studies import transfer
+    from acclimate.research.theory.studies import transfer
 
-    _report(transfer.rates(seeds), "rates", out, as_json)
-
-
-def _model(gamma: float, sigma_sp: float, sigma_in_sq: float, d_in: int, d_sp: int) -> "ShiftModel":
-    from acclimate.theory import ShiftModel
-
-    return ShiftModel(gamma=gamma, sigma_sp=sigma_sp, sigma_in_sq=sigma_in_sq, d_in=d_in, d_sp=d_sp)
+    return transfer.rates(seeds)
 
 
 def _parse_norms(text: str) -> tuple[float, ...]:
@@ -345,9 +312,7 @@ def _parse_norms(text: str) -> tuple[float, ...]:
     return tuple(norm for count, norm in groups for _ in range(count))
 
 
-def _report(
-    study: "Study", name: str, out: Path | None, as_json: bool, content: object = None
-) -> None:
+def _report(study: "Study", name: str, out: Path | None, as_json: bool, content: object) -> None:
     """Print the study and save its figure. `content` replaces the usual JSON object."""
     if as_json:
         typer.echo(json.dumps(content or study.to_json()))
@@ -357,7 +322,7 @@ def _report(
     for note in study.notes:
         typer.echo(note, err=as_json)
     if out is not None:
-        from acclimate.theory.studies.figure import save_figure
+        from acclimate.research.theory.studies.figure import save_figure
 
         save_figure(study, out)
         typer.echo(f"Saved {out}", err=True)

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from acclimate.errors import AcclimateError
-from acclimate.theory.arrays import Array, unit
-from acclimate.theory.checks import check_count, check_fits_in_memory, check_scale
-from acclimate.theory.transfer_model import Tasks, TransferModel, draw_tasks
+from acclimate.research.theory.arrays import Array, unit
+from acclimate.research.theory.checks import check_count, check_fits_in_memory, check_scale
+from acclimate.research.theory.transfer_model import Tasks, TransferModel, draw_tasks
 
 
 class RankError(AcclimateError):

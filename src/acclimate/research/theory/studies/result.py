@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from acclimate.theory.checks import check_count
+from acclimate.research.theory.checks import check_count
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from acclimate.theory import barlow_twins
-from acclimate.theory.arrays import Array
-from acclimate.theory.shift_model import ShiftModel
-from acclimate.theory.stoc import METHODS, Experiment, Training, target_accuracies
-from acclimate.theory.studies.methods import ACCURACY, describe
-from acclimate.theory.studies.result import Lines, Row, Study, seed_range, spreads
+from acclimate.research.theory import barlow_twins
+from acclimate.research.theory.arrays import Array
+from acclimate.research.theory.shift_model import ShiftModel
+from acclimate.research.theory.stoc import METHODS, Experiment, Training, target_accuracies
+from acclimate.research.theory.studies.methods import ACCURACY, describe
+from acclimate.research.theory.studies.result import Lines, Row, Study, seed_range, spreads
 
 MARGINS = (0.1, 0.15, 0.2, 0.25, 0.35, 0.5, 0.7, 0.9, 1.0, 1.4, 2.0, 3.0)
 NOISE_LEVELS = (0.1, 0.25, 0.4, 0.6, 1.0, 1.5, 2.0, 3.0, 5.0, 10.0)

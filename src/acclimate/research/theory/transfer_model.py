@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from acclimate.errors import AcclimateError
-from acclimate.theory.arrays import Array
-from acclimate.theory.checks import check_count, check_fits_in_memory, check_scale
+from acclimate.research.theory.arrays import Array
+from acclimate.research.theory.checks import check_count, check_fits_in_memory, check_scale
 
 
 class Tasks(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from acclimate.theory.arrays import Array
+from acclimate.research.theory.arrays import Array
 
 Objective = Callable[[Array], tuple[float, Array]]
 

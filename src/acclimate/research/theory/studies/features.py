@@ -2,13 +2,17 @@
 
 import numpy as np
 
-from acclimate.theory.barlow_twins import regularised_objective, regularised_scales, spectrum
-from acclimate.theory.checks import check_scale
-from acclimate.theory.shift_model import ShiftModel
-from acclimate.theory.stoc import Experiment, Training
-from acclimate.theory.studies.methods import SADDLE_WARNING
-from acclimate.theory.studies.result import Lines, Row, Study
-from acclimate.theory.theorems import SignalPlane
+from acclimate.research.theory.barlow_twins import (
+    regularised_objective,
+    regularised_scales,
+    spectrum,
+)
+from acclimate.research.theory.checks import check_scale
+from acclimate.research.theory.shift_model import ShiftModel
+from acclimate.research.theory.stoc import Experiment, Training
+from acclimate.research.theory.studies.methods import SADDLE_WARNING
+from acclimate.research.theory.studies.result import Lines, Row, Study
+from acclimate.research.theory.theorems import SignalPlane
 
 # An accuracy this close to a predicted one agrees with it.
 TOLERANCE = 1e-3

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from acclimate.theory.studies.result import (
+from acclimate.research.theory.studies.result import (
     Bars,
     Cell,
     Lines,
@@ -15,8 +15,8 @@ from acclimate.theory.studies.result import (
     seed_range,
     spreads,
 )
-from acclimate.theory.transfer import Estimator, RankError, excess_risk, transfer_errors
-from acclimate.theory.transfer_model import TransferModel, draw_tasks
+from acclimate.research.theory.transfer import Estimator, RankError, excess_risk, transfer_errors
+from acclimate.research.theory.transfer_model import TransferModel, draw_tasks
 
 SIN_THETA = "sin_theta"
 RISK = "excess_risk"

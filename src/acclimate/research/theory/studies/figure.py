@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
+from acclimate.research.theory.arrays import Array
+from acclimate.research.theory.studies.result import Bars, Cell, Lines, Spread, Study
 from acclimate.storage.files import atomic_path
-from acclimate.theory.arrays import Array
-from acclimate.theory.studies.result import Bars, Cell, Lines, Spread, Study
 
 PANELS_PER_ROW = 3
 # Safe for colour-blind readers. Dashes and markers also differ, since curves often coincide.

@@ -6,12 +6,12 @@ from typing import Literal
 import numpy as np
 
 from acclimate.errors import AcclimateError
-from acclimate.theory import barlow_twins
-from acclimate.theory.arrays import Array
-from acclimate.theory.checks import check_count, check_fits_in_memory, check_scale
-from acclimate.theory.heads import carries_signal, descent_head, mean_head
-from acclimate.theory.self_training import self_train
-from acclimate.theory.shift_model import Domain, ShiftModel, sample
+from acclimate.research.theory import barlow_twins
+from acclimate.research.theory.arrays import Array
+from acclimate.research.theory.checks import check_count, check_fits_in_memory, check_scale
+from acclimate.research.theory.heads import carries_signal, descent_head, mean_head
+from acclimate.research.theory.self_training import self_train
+from acclimate.research.theory.shift_model import Domain, ShiftModel, sample
 
 METHODS = ("ERM", "ST", "CL", "STOC")
 

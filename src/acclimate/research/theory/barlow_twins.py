@@ -7,9 +7,9 @@ import numpy as np
 from scipy import linalg
 
 from acclimate.errors import AcclimateError
-from acclimate.theory.arrays import Array
-from acclimate.theory.descent import descend
-from acclimate.theory.shift_model import Gaussian
+from acclimate.research.theory.arrays import Array
+from acclimate.research.theory.descent import descend
+from acclimate.research.theory.shift_model import Gaussian
 
 DESCENT_STEPS = 5_000
 DESCENT_STEP_SIZE = 0.05

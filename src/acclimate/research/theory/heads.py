@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from acclimate.theory.arrays import Array, unit
-from acclimate.theory.barlow_twins import UselessFeaturesError
-from acclimate.theory.descent import descend
+from acclimate.research.theory.arrays import Array, unit
+from acclimate.research.theory.barlow_twins import UselessFeaturesError
+from acclimate.research.theory.descent import descend
 
 DESCENT_STEPS = 1_000
 DESCENT_STEP_SIZE = 0.1

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.special import ndtr
 
 from acclimate.errors import AcclimateError
-from acclimate.theory.arrays import Array, unit
-from acclimate.theory.checks import check_count, check_fits_in_memory, check_scale
+from acclimate.research.theory.arrays import Array, unit
+from acclimate.research.theory.checks import check_count, check_fits_in_memory, check_scale
 
 Domain = Literal["source", "target"]
 

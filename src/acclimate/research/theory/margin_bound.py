@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from acclimate.theory.arrays import Array
+from acclimate.research.theory.arrays import Array
 
 FAILURE_PROBABILITY = 0.05
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from acclimate.theory.margin_bound import FAILURE_PROBABILITY, margin_bound
-from acclimate.theory.shift_model import ShiftModel
-from acclimate.theory.stoc import METHODS, Experiment, Training, target_accuracies
-from acclimate.theory.studies.result import Bars, Lines, Row, Study, seed_range, spreads
+from acclimate.research.theory.margin_bound import FAILURE_PROBABILITY, margin_bound
+from acclimate.research.theory.shift_model import ShiftModel
+from acclimate.research.theory.stoc import METHODS, Experiment, Training, target_accuracies
+from acclimate.research.theory.studies.result import Bars, Lines, Row, Study, seed_range, spreads
 
 ACCURACY = "target accuracy"
 SADDLE_WARNING = (

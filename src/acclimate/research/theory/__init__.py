@@ -1,0 +1,16 @@
+"""The two papers' Gaussian models, solved with NumPy and SciPy. See docs/theory.md."""
+
+from acclimate.research.theory.shift_model import ShiftModel, sample_domains
+from acclimate.research.theory.stoc import Training, target_accuracies
+from acclimate.research.theory.transfer import Estimator, transfer_errors
+from acclimate.research.theory.transfer_model import TransferModel
+
+__all__ = [
+    "Estimator",
+    "ShiftModel",
+    "Training",
+    "TransferModel",
+    "sample_domains",
+    "target_accuracies",
+    "transfer_errors",
+]

@@ -1,0 +1,32 @@
+"""Tiny data of each kind. A new modality adds one entry, and test_modalities.py does the rest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from samples import TINY, blob_tables, shape_images, write_folder
+
+
+@dataclass(frozen=True)
+class Kind:
+    write: Callable
+    """Writes a labelled source and a labelled, shifted target under a folder; gives their paths."""
+    overrides: dict = field(default_factory=dict)
+    """Recipe keys that make `stoc` tiny and keep it offline."""
+
+
+def _images(root):
+    source = write_folder(root / "source", *shape_images(48))
+    return source, write_folder(root / "target", *shape_images(30, seed=1, shifted=True))
+
+
+def _table(root):
+    paths = root / "source.csv", root / "target.csv"
+    for path, frame in zip(paths, blob_tables(), strict=True):
+        frame.to_csv(path, index=False)
+    return paths
+
+
+KINDS = {
+    "images": Kind(_images, TINY),
+    "table": Kind(_table, TINY | {"width": 16}),
+}

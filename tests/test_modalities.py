@@ -1,0 +1,144 @@
+"""The contract that every kind of data in the registry keeps."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from kinds import KINDS
+
+import acclimate
+from acclimate.data.tables import read_predictions
+from acclimate.engine.trainer import Trainer
+from acclimate.modalities.reading import read
+from acclimate.modalities.registry import MODALITIES
+from acclimate.models.views import Views
+from acclimate.report.cards import card
+
+
+@dataclass
+class Case:
+    kind: str
+    source: Path
+    target: Path
+    run: Path
+
+    def adapt(self, out):
+        keys = KINDS[self.kind].overrides
+        return acclimate.adapt(self.source, self.target, out, recipe="stoc", overrides=keys)
+
+
+@pytest.fixture(scope="module", params=MODALITIES)
+def case(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp(request.param)
+    case = Case(request.param, *KINDS[request.param].write(root), root / "run")
+    case.adapt(case.run)
+    return case
+
+
+def test_it_knows_its_own_inputs_and_hides_the_targets_labels(case):
+    assert read(case.source, labelled=True).kind == case.kind
+    assert read(case.target, labelled=False, like=case.kind).labels is None
+
+
+def test_a_target_of_another_kind_is_refused(case, tmp_path):
+    other = "table" if case.kind == "images" else "images"
+    with pytest.raises(acclimate.AcclimateError, match=f"Expected {MODALITIES[case.kind].called}"):
+        acclimate.adapt(case.source, KINDS[other].write(tmp_path)[1])
+
+
+def test_the_saved_model_repeats_the_runs_predictions(case):
+    classifier, saved = acclimate.load(case.run), read_predictions(case.run / "predictions.csv")
+    assert classifier.module.layout.kind == case.kind
+    again = classifier.predict(case.target).astype({"id": str})
+    pd.testing.assert_frame_equal(again, saved[again.columns], atol=1e-4, check_dtype=False)
+    truth = read(case.target, labelled=True, like=case.kind).labels
+    assert classifier.evaluate(case.target)["accuracy"] == np.mean(again["label"] == truth)
+
+
+def test_an_interrupted_run_resumes_to_the_same_result(case, tmp_path, monkeypatch, capsys):
+    def batch(self, step, original=Trainer.batch):
+        if self.stage.name == "train" and step == 1:
+            signal.raise_signal(signal.SIGINT)
+        return original(self, step)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "batch", batch)
+        case.adapt(tmp_path)
+    case.adapt(tmp_path)
+    assert "at step 2 of" in capsys.readouterr().err
+    for name in ("adapted_predictions.csv", "metrics.jsonl"):
+        assert (tmp_path / name).read_text() == (case.run / name).read_text()
+
+
+def test_strong_views_differ_between_copies_of_one_item(case):
+    model, items = acclimate.load(case.run).module, read(case.source, labelled=True)
+    rows = MODALITIES[case.kind].prepare(items, model.layout).pool.take(np.arange(16) // 8)
+    views = Views(**json.loads((case.run / "run.json").read_text())["recipe"]["views"])
+    names = ["plain", "weak", "strong", "contrastive", "local"]
+    torch.manual_seed(0)
+    made = model.layout.make_views(model.to_inputs(rows), names, views)
+    assert torch.equal(made[0], model.to_inputs(rows))
+    assert all(len(view[:8].unique(dim=0)) > 1 for view in made[2:])
+    with torch.inference_mode():
+        assert all(model(view).isfinite().all() for view in made)
+
+
+def test_check_finds_a_target_that_repeats_the_source(case):
+    findings = acclimate.check(case.source, case.source)
+    assert findings["duplicates"]["across"]["count"] == findings["counts"]["target"] > 0
+    assert findings["plan"]
+
+
+def test_the_pages_show_its_items_and_the_audit_scores_them(case, tmp_path):
+    run = shutil.copytree(case.run, tmp_path / "run")
+    items = read(case.target, labelled=True, like=case.kind)
+    assert card(items, 0, 64) != card(items, 1, 64)
+    assert "Least certain predictions" in (run / "report.html").read_text()
+    assert Path(acclimate.audit(run, size=6)["page"]).exists()
+    sheet = pd.read_csv(run / "audit.csv", dtype=str)
+    truth = dict(zip(map(str, items.ids), items.labels, strict=True))
+    sheet.assign(label=sheet["id"].map(truth)).to_csv(run / "audit.csv", index=False)
+    assert acclimate.audit(run, labels=run / "audit.csv")["labelled"] == 6
+
+
+def test_the_export_agrees_with_the_model(case, tmp_path):
+    classifier = acclimate.load(case.run)
+    assert classifier.export(tmp_path / "model.onnx") < 1e-4
+    notes = onnxruntime.InferenceSession(tmp_path / "model.onnx").get_modelmeta()
+    assert json.loads(notes.custom_metadata_map["classes"]) == classifier.classes
+
+
+def test_a_table_run_loads_no_vision_library_and_no_research(tables, tmp_path):
+    unwanted = {"timm", "torchvision", "transformers", "acclimate.research"}
+    script = (
+        "import sys; from acclimate.cli.main import main\n"
+        "try: main()\n"
+        f"finally: print(sorted({unwanted} & set(sys.modules)))"
+    )
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script, "adapt", *tables, "--out", tmp_path],
+        text=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+    assert printed.splitlines()[-1] == "[]"
+
+
+def test_a_warning_is_pythons_own_and_comes_every_time(tmp_path):
+    source, _ = KINDS["images"].write(tmp_path)
+    (source / "notes.md").touch()
+    with pytest.warns(UserWarning, match="notes.md") as shown:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            read(source, labelled=True)
+    assert len(shown) == 2
