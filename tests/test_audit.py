@@ -193,3 +193,16 @@ def test_printed_steps_work_when_pasted(cli, table_run, tables, tmp_path, monkey
     filled(run / "audit.csv", tables[1]).to_csv(run / "audit.csv", index=False)
     (scored,) = paste(drawn)
     assert paste(scored) and (tmp_path / "predictions.csv").exists()
+
+
+def test_a_sheet_serves_as_labelled_target_and_then_measures_nothing(audited, tables, tmp_path):
+    run, answers = audited
+    answers[:30].reindex(answers.index).assign(id=answers["id"]).to_csv(
+        run / "audit.csv", index=False
+    )
+    second = acclimate.adapt(*tables, tmp_path / "second", labelled_target=run / "audit.csv")
+    assert second.summary["counts"]["source"] == 230
+    assert acclimate.audit(second.folder, size=200)["size"] == 170
+    assert not set(pd.read_csv(second.folder / "audit.csv")["id"]) & set(answers["id"][:30])
+    with pytest.raises(acclimate.AcclimateError, match="other data"):
+        acclimate.adapt(tables[0], tables[0], labelled_target=run / "audit.csv")

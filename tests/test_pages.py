@@ -83,6 +83,17 @@ def test_the_report_is_whole_and_names_stay_text(cli, run, page):
     assert cells.str.startswith("'=1+1/").any() and not cells.str.startswith("=").any()
 
 
+def test_a_tables_report_shows_its_shifted_columns_and_its_rows(table_run, tables, page):
+    page.goto((table_run / "report.html").as_uri())
+    source, target = (pd.read_csv(path).drop(columns="label") for path in tables)
+    moves = (source.mean() - target.mean()).abs() / source.std()
+    assert moves.idxmax() in page.locator("#columns td:first-child").all_inner_texts()[:3]
+    _, place, *cells = page.locator(".rows tr").nth(1).locator("td").all_inner_texts()
+    position = int(place.split()[0])
+    assert f"data row {position + 1}" in place
+    assert list(map(float, cells)) == pytest.approx(target.iloc[position].tolist())
+
+
 def test_labelling_by_click_and_key_saves_a_sheet_that_audit_scores(run, page, tmp_path):
     acclimate.audit(run, size=30)
     ids = pd.read_csv(run / "audit.csv")["id"]

@@ -1,18 +1,22 @@
 """Sheets of `id,label`, in which a person labels target items."""
 
 import difflib
+import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from acclimate.data import tables
 from acclimate.data.inputs import class_name
+from acclimate.data.items import Items
 from acclimate.errors import AcclimateError
 from acclimate.runtime.settings import suggestion
+from acclimate.storage.files import read_json
 
 OTHER = "(other)"
 """The label for an item that belongs to none of the classes."""
@@ -73,8 +77,8 @@ def _is_a_slip(label: str, classes: list[str], counts: Counter[str]) -> bool:
     return False
 
 
-def is_sheet(frame: pd.DataFrame) -> bool:
-    return set(map(tables.column_key, frame.columns)) - {TARGET_COLUMN} == {"id", "label"}
+def is_named_as_drawn(given: Path | pd.DataFrame) -> bool:
+    return isinstance(given, Path) and given.stem in ("audit", "teach")
 
 
 def read_sheet(given: Path | pd.DataFrame) -> Sheet:
@@ -98,6 +102,8 @@ def read_sheet(given: Path | pd.DataFrame) -> Sheet:
             f"{tables.listing(frame.columns)}."
         )
     marks = [] if targets is None else [mark for mark in targets if mark.startswith("data-")]
+    if is_named_as_drawn(given) and (home := Path(given).parent / "run.json").exists():
+        marks.append(target_mark(read_json(home)["data"].get("target")))
     return Sheet(name, pd.DataFrame({"id": ids, "label": labels}), frozenset(marks))
 
 
@@ -119,3 +125,35 @@ def matched(sheet: Sheet, ids: Sequence[str]) -> Sheet:
         spelt = [name if name in exact else spelling.get(loose(name), name) for name in rows["id"]]
         rows = rows.assign(id=spelt)
     return Sheet(sheet.name, rows, sheet.targets)
+
+
+def sheet_if_any(given: object) -> Sheet | None:
+    """A table of nothing but ids and labels can only be meant as a sheet."""
+    given = Path(given) if isinstance(given, str | os.PathLike) else given
+    if isinstance(given, Path) and given.suffix.lower() in (".csv", ".tsv") and given.is_file():
+        frame = tables.read_table(given)
+    elif isinstance(given, pd.DataFrame):
+        frame = given
+    else:
+        return None
+    is_sheet = set(map(tables.column_key, frame.columns)) - {TARGET_COLUMN} == {"id", "label"}
+    return read_sheet(given) if is_sheet else None
+
+
+def labelled_by(sheet: Sheet, target: Items | None, classes: Sequence[str]) -> Items:
+    """The items of `target` that the sheet labels."""
+    if target is None:
+        raise AcclimateError(f"{sheet.name} labels items by their ids, so it needs a TARGET.")
+    if sheet.targets - {target_mark(target.fingerprint())}:
+        raise AcclimateError(f"{sheet.name} was drawn from other data than {target.name}.")
+    ids = list(map(str, target.ids))
+    labels = matched(sheet, ids).labels(classes, may_add=True)
+    if not labels:
+        raise AcclimateError(f"{sheet.name} has no labels. Fill in its label column.")
+    if unknown := sorted(set(labels) - set(ids)):
+        raise AcclimateError(
+            f"{sheet.name} labels ids that {target.name} lacks: {tables.listing(unknown, 3)}."
+        )
+    positions = np.flatnonzero(pd.Index(ids).isin(labels))
+    names = np.array([labels[ids[position]] for position in positions], object)
+    return replace(target.select(positions), name=sheet.name, labels=names)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
+import pandas as pd
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -128,6 +129,10 @@ class Modality(ABC, Generic[F]):
 
     @abstractmethod
     def show(self, items: Items, position: int) -> Shown: ...
+
+    def columns(self, rows: np.ndarray, layout: F) -> dict[str, pd.Series]:
+        """The parts of `rows` that can be said to shift, by name: floats, or categories as text."""
+        return {}
 
     # Planning
 

@@ -4,9 +4,11 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from acclimate.data.domains import find_classes
 from acclimate.data.inputs import Array, Container, Folder, Input, open_input
 from acclimate.data.items import Items
 from acclimate.data.reading_options import DEFAULT_READING, Reading
+from acclimate.data.sheets import labelled_by, sheet_if_any
 from acclimate.data.tables import listing
 from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
@@ -83,9 +85,9 @@ def read_task(
     def read_alike(other: Input, labelled: bool = True) -> Items:
         return read(other, labelled=labelled, reading=reading, like=first.kind)
 
-    return Task(
-        (first, *map(read_alike, given[1:])),
-        None if target is None else read_alike(target, labelled=False),
-        None if labelled_target is None else read_alike(labelled_target),
-        reading,
-    )
+    labelled = (first, *map(read_alike, given[1:]))
+    unlabelled = None if target is None else read_alike(target, labelled=False)
+    if sheet := sheet_if_any(labelled_target):
+        labelled_target = labelled_by(sheet, unlabelled, find_classes(labelled))
+    taught = None if labelled_target is None else read_alike(labelled_target)
+    return Task(labelled, unlabelled, taught, reading)

@@ -10,7 +10,9 @@ import pandas as pd
 from acclimate.data import tables
 from acclimate.data.sheets import OTHER
 from acclimate.errors import AcclimateError
+from acclimate.geometry.chart import Axes, Chart, sample
 from acclimate.pipeline.labels import Labels, checked_sheet, drawn, save_drawn
+from acclimate.pipeline.stored_features import Stored
 from acclimate.report.audit_page import write_audit_page
 from acclimate.report.page import render_report
 from acclimate.runtime.progress import warn
@@ -81,16 +83,22 @@ def _teaching_sample(run: Run, known: _Predictions, labels: Labels, size: int) -
         raise AcclimateError(f"Every item of {run.folder} is labelled or in the audit's sample.")
     if not wanted or not len(free):
         return kept
+    places, free = _places(run, known, free)
     doubt = np.where(known.baseline == known.adapted, 1 - known.confidence, 1)
     generator = numpy_generator("teach", run.record()["data"])
-    chosen = teaching_items(_places(known)[free], doubt[free], wanted, generator)
-    return np.concatenate([kept, free[chosen]])
+    return np.concatenate([kept, free[teaching_items(places, doubt[free], wanted, generator)]])
 
 
-def _places(known: _Predictions) -> np.ndarray:
-    """Items that the models label alike, and as surely, lie together."""
+def _places(run: Run, known: _Predictions, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Coordinates for those of the `free` items that have any, and their positions."""
+    stored, summary = Stored.of(run), run.summary()
+    if stored and (is_free := np.isin(stored.positions, free)).any():
+        features = stored.target.features[summary["models"][summary["delivered"]]][is_free]
+        points = Chart.of(features).place(features)
+        return points @ Axes.of(sample(points)).whitened(0.5), stored.positions[is_free]
+    # Without features, items lie together if the models label them alike, and as surely.
     votes = [pd.factorize(labels)[0] for labels in (known.baseline, known.adapted)]
-    return np.column_stack([*votes, known.confidence])
+    return np.column_stack([*votes, known.confidence])[free], free
 
 
 def _write_sheet(run: Run, name: str, ids: np.ndarray, labels: Labels) -> None:
@@ -120,10 +128,10 @@ def draw_sample(run: Run, size: int, teach: bool = False) -> dict[str, Any]:
         if teach:
             positions[name] = _teaching_sample(run, known, labels, size)
         else:
-            sample = _random_sample(run, known, size)
-            is_new = ~np.isin(sample, positions[name])
-            kept = positions[name][np.isin(positions[name], sample)]
-            positions[name] = np.concatenate([kept, sample[is_new]])
+            chosen = _random_sample(run, known, size)
+            is_new = ~np.isin(chosen, positions[name])
+            kept = positions[name][np.isin(positions[name], chosen)]
+            positions[name] = np.concatenate([kept, chosen[is_new]])
         labels.save(run)
         save_drawn(run, positions)
         ids = known.ids[positions[name]]
@@ -256,17 +264,17 @@ def score_labels(run: Run, given: Path | pd.DataFrame) -> dict[str, Any]:
         labels = Labels.of(run)
         known = _predictions(run, summary, labels)
         _store(run, given, known, labels, summary["classes"])
-        sample = drawn(run)["audit"]
-        truth = np.array([labels.given.get(item, "") for item in known.ids[sample]], object)
+        chosen = drawn(run)["audit"]
+        truth = np.array([labels.given.get(item, "") for item in known.ids[chosen]], object)
         done = truth != ""
         counts = {"stored": len(labels.given), "remaining": int((~done).sum())}
         if not done.any():
             return {"labelled": 0} | counts
         if not done.all():
             warn(
-                f"{counts['remaining']} of the {len(sample)} drawn items have no label. The "
+                f"{counts['remaining']} of the {len(chosen)} drawn items have no label. The "
                 "intervals hold only if those were not skipped for being hard."
             )
-        result = _measured(known, summary["delivered"], sample[done], truth[done]) | counts
+        result = _measured(known, summary["delivered"], chosen[done], truth[done]) | counts
         _record(run, summary, result)
     return result

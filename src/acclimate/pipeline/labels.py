@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from acclimate.data.sheets import Sheet, matched, read_sheet, target_mark
+from acclimate.data.sheets import Sheet, is_named_as_drawn, matched, read_sheet, target_mark
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
@@ -75,18 +75,14 @@ def checked_sheet(
     With `any_items` the user may have chosen the items, unless the file is named as a sheet is.
     """
     sheet, target = matched(read_sheet(given), ids.tolist()), run.record()["data"].get("target")
-    marks = set(sheet.targets)
-    if isinstance(given, Path):
-        any_items &= given.stem not in SHEETS
-        if given.stem in SHEETS and (home := given.parent / "run.json").exists():
-            marks.add(target_mark(read_json(home)["data"].get("target")))
+    any_items &= not is_named_as_drawn(given)
 
     def refuse(sign: str) -> AcclimateError:
         return AcclimateError(
             f"{sheet.name} belongs to another run: {sign}. Give a sheet drawn from {run.folder}."
         )
 
-    if marks - {target_mark(target)}:
+    if sheet.targets - {target_mark(target)}:
         raise refuse("it was drawn from other data")
     listed = set(sheet.rows["id"]) - {""}
     samples = [set(ids[positions]) for positions in drawn(run).values() if len(positions)]

@@ -9,15 +9,16 @@ import numpy as np
 import pandas as pd
 import torch
 
-from acclimate.data.domains import training_order
+from acclimate.data.domains import FROM_TARGET, Labelled, training_order
 from acclimate.data.tables import write_csv
 from acclimate.data.task import Loaded
-from acclimate.engine import inference
 from acclimate.models.model import Model
 from acclimate.pipeline.fit import Outcome
+from acclimate.pipeline.labels import Labels
 from acclimate.pipeline.model_files import save_model
 from acclimate.pipeline.prediction import prediction_table
-from acclimate.report.page import prepare_report, render_report
+from acclimate.pipeline.stored_features import Stored, gather, target_probabilities
+from acclimate.report.page import prepare_report, render_report, shifted_columns
 from acclimate.runtime import distributed
 from acclimate.storage.files import write_json
 from acclimate.storage.run import Run
@@ -27,11 +28,21 @@ from acclimate.verdict.judge import ASSUMPTIONS
 EXAMPLES = 16
 
 
-def _predictions(model: Model, data: Loaded) -> pd.DataFrame:
+def _predictions(models: dict[str, Model], stored: Stored, data: Loaded) -> dict[str, pd.DataFrame]:
+    classes = data.domains.classes
     if data.target is None:
-        return prediction_table(np.arange(0), np.empty((0, len(model.classes))), model.classes)
-    probabilities = inference.probabilities(model, data.target.pool, "Predicting the target")
-    return prediction_table(data.target.ids, probabilities, model.classes)
+        empty = prediction_table(np.arange(0), np.empty((0, len(classes))), classes)
+        return dict.fromkeys(models, empty)
+    each = target_probabilities(models, stored, data.target.pool)
+    return {name: prediction_table(data.target.ids, each[name], classes) for name in models}
+
+
+def _note_taught(run: Run, data: Loaded) -> None:
+    """Target items that were also given as labelled must stay out of the audit's sample."""
+    source = data.domains.source
+    keys = source.pool.keys[source.origins == FROM_TARGET]
+    if data.target and len(ids := data.target.ids[np.isin(data.target.pool.keys, keys)]):
+        Labels(taught=list(map(str, ids))).save(run)
 
 
 def _write_pseudo_labels(run: Run, outcome: Outcome, data: Loaded) -> None:
@@ -83,7 +94,10 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
     if outcome.adapted:
         names["adapted"] = "baseline" if outcome.adapted is outcome.baseline else "adapted"
     models = {"baseline": outcome.baseline, "adapted": outcome.adapted or outcome.baseline}
-    tables = {name: _predictions(models[name], data) for name in sorted(set(names.values()))}
+    models = {name: models[name] for name in dict.fromkeys(names.values())}
+    source = Labelled.join([data.domains.source, data.domains.validation])
+    stored = gather(models, source, data.target.pool if data.target else data.domains.target)
+    tables = _predictions(models, stored, data)
     if not distributed.is_writer():
         return
     for name in tables:
@@ -96,8 +110,11 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
     if outcome.evidence:
         outcome.evidence.save(run / "evidence.safetensors")
     _write_examples(run, data)
+    stored.save(run)
+    _note_taught(run, data)
     summary = _summary(outcome, data, names) | {"seconds": round(seconds, 1)}
-    prepare_report(run, outcome.evidence, data.target, tables, names[outcome.delivered])
+    columns = shifted_columns(outcome.baseline.layout, stored.source.rows, stored.target.rows)
+    prepare_report(run, outcome.evidence, data.target, tables, names[outcome.delivered], columns)
     render_report(run, summary)
     write_json(run / "summary.json", summary)
     run.drop_checkpoints()

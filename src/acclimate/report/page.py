@@ -1,12 +1,17 @@
 """RUN/report.html. Its pictures are drawn once; the page is refilled when results change."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from acclimate.data.items import Items
 from acclimate.data.prepare import Prepared
 from acclimate.errors import AcclimateError
+from acclimate.geometry.changes import beyond_chance, column_changes
+from acclimate.modalities.registry import modality_of
+from acclimate.models.formats import InputFormat
 from acclimate.report import figures
 from acclimate.report.cards import card
 from acclimate.report.headline import headline
@@ -19,21 +24,64 @@ from acclimate.verdict.evidence import Evidence
 
 EXAMPLES = 18
 THUMBNAIL_SIDE = 112
+CELLS_SHOWN, CHARACTERS_SHOWN = 200, 600
+COLUMNS_LISTED, SHIFT_LEVEL = 15, 0.05
 
 
-def _examples(
-    target: Prepared, positions: np.ndarray, before: pd.DataFrame, after: pd.DataFrame
-) -> list[dict[str, Any]]:
-    return [
-        {
-            "id": str(target.ids[position]),
-            "before": before["label"].iloc[position],
-            "after": after["label"].iloc[position],
-            "confidence": float(after["confidence"].iloc[position]),
-            "picture": card(target.items, position, THUMBNAIL_SIDE).get("picture"),
-        }
-        for position in positions
-    ]
+def shifted_columns(layout: InputFormat, source: np.ndarray, target: np.ndarray) -> dict[str, Any]:
+    """From model-ready rows of each domain. It is empty for data that has no columns."""
+    if not (len(source) and len(target)):
+        return {}
+    modality = modality_of(layout.kind)
+    changes = column_changes(modality.columns(source, layout), modality.columns(target, layout))
+    shifted = beyond_chance(changes, SHIFT_LEVEL)
+    return {
+        "columns": list(map(asdict, shifted[:COLUMNS_LISTED])),
+        "shifted_count": len(shifted),
+        "column_count": len(changes),
+    }
+
+
+def _example(
+    items: Items | None, position: int, before: pd.Series, after: pd.Series
+) -> dict[str, Any]:
+    shown = card(items, position, THUMBNAIL_SIDE) if items else {}
+    if "cells" in shown:
+        shown["cells"] = [(name, _cut(cell)) for name, cell in shown["cells"][:CELLS_SHOWN]]
+    if "text" in shown:
+        shown["text"] = _cut(shown["text"])
+    return shown | {
+        "id": str(after["id"]),
+        "row": position + 1 if str(after["id"]) == str(position) else None,
+        "before": before["label"],
+        "after": after["label"],
+        "confidence": float(after["confidence"]),
+    }
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= CHARACTERS_SHOWN else f"{text[:CHARACTERS_SHOWN]}…"
+
+
+def target_content(
+    items: Items | None, predictions: dict[str, pd.DataFrame], delivered: str
+) -> dict[str, Any]:
+    """`predictions` has "baseline" and, if there is another model, "adapted"."""
+    before, after = predictions["baseline"], predictions.get("adapted", predictions["baseline"])
+    changed = np.flatnonzero(before["label"].to_numpy() != after["label"].to_numpy())
+    shown = np.random.default_rng(0).permutation(changed)[:EXAMPLES].tolist()
+    final = predictions[delivered]
+    doubtful = np.argsort(final["confidence"].to_numpy(), kind="stable")[:EXAMPLES].tolist()
+    return {
+        "maps": None,
+        "shares": {
+            name: table["label"].value_counts(normalize=True).to_dict()
+            for name, table in predictions.items()
+        },
+        "changed_count": len(changed),
+        "changed": [_example(items, n, before.iloc[n], after.iloc[n]) for n in shown],
+        "doubtful": [_example(items, n, final.iloc[n], final.iloc[n]) for n in doubtful],
+    }
 
 
 def prepare_report(
@@ -42,26 +90,14 @@ def prepare_report(
     target: Prepared | None,
     predictions: dict[str, pd.DataFrame],
     delivered: str,
+    columns: dict[str, Any],
 ) -> None:
-    """`predictions` has "baseline" and, if there is another model, "adapted"."""
     content: dict[str, Any] = {"curves": figures.training_curves(run.metrics()), "target": None}
-    if evidence and target:
-        before, after = predictions["baseline"], predictions.get("adapted", predictions["baseline"])
-        changed = np.flatnonzero(before["label"] != after["label"])
-        shown = np.random.default_rng(0).permutation(changed)[:EXAMPLES]
-        final = predictions[delivered]
-        doubtful = np.argsort(final["confidence"].to_numpy(), kind="stable")[:EXAMPLES]
+    if target:
+        content["target"] = target_content(target.items, predictions, delivered) | columns
+    if target and evidence and "adapted" in predictions:
         same_encoder = np.array_equal(evidence.baseline.target, evidence.adapted.target)
-        content["target"] = {
-            "maps": figures.feature_maps(evidence, same_encoder) if after is not before else None,
-            "shares": {
-                name: table["label"].value_counts(normalize=True).to_dict()
-                for name, table in predictions.items()
-            },
-            "changed_count": len(changed),
-            "changed": _examples(target, shown, before, after),
-            "doubtful": _examples(target, doubtful, final, final),
-        }
+        content["target"]["maps"] = figures.feature_maps(evidence, same_encoder)
     write_json(run / "report.json", content)
 
 

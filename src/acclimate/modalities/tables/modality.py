@@ -67,6 +67,18 @@ class Tables(Modality[TableFormat]):
         cells = items.content.iloc[position]
         return Shown(cells=[(str(name), str(value)) for name, value in cells.items()])
 
+    def columns(self, rows: np.ndarray, layout: TableFormat) -> dict[str, pd.Series]:
+        found = {}
+        for column, span in zip(layout.columns, layout.groups.values(), strict=True):
+            block = rows[:, span]
+            if column.categories is not None:
+                names = np.array([name or "(empty)" for name in column.categories], object)
+                values = np.where(block.any(1), names[block.argmax(1)], "(new values)")
+            else:
+                values = np.where(column.flags_missing and block[:, 1] > 0, np.nan, block[:, 0])
+            found[column.name] = pd.Series(values)
+        return found
+
     def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
         return defaults.choose_recipe(wishes, task)
 
