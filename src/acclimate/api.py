@@ -31,6 +31,10 @@ def load(run: PathLike, model: Which = "delivered") -> Classifier:
     return Classifier(run, model)
 
 
+def _names(columns: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (columns,) if isinstance(columns, str) else tuple(columns or ())
+
+
 def recipe_overrides(
     overrides: Mapping[str, Any] | None,
     backbone: PathLike | None = None,
@@ -71,6 +75,7 @@ def adapt(
     label_column: str = "label",
     id_column: str | None = None,
     time_column: str | None = None,
+    text_column: str | Sequence[str] = (),
     labelled_target: Input | None = None,
     target_shares: Mapping[Any, float] | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -89,7 +94,12 @@ def adapt(
     )
     with silenced(quiet):
         began = time.monotonic()
-        reading = Reading(label_column=label_column, id_column=id_column, time_column=time_column)
+        reading = Reading(
+            label_column=label_column,
+            id_column=id_column,
+            time_column=time_column,
+            text_columns=_names(text_column),
+        )
         task = read_task(source, target, labelled_target, reading)
         job = Job(task, os.fspath(recipe), keys, minutes, tensorboard, began=began)
         return carry_out(job, out, devices)
@@ -108,6 +118,7 @@ def transfer(
     label_column: str = "label",
     id_column: str | None = None,
     time_column: str | None = None,
+    text_column: str | Sequence[str] = (),
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> Classifier:
@@ -117,7 +128,12 @@ def transfer(
     name = os.fspath(recipe or ("transfer-full" if fine_tune else "transfer"))
     with silenced(quiet):
         model = load_model(Run(Path(run)).model_folder("delivered"))
-        reading = Reading(label_column=label_column, id_column=id_column, time_column=time_column)
+        reading = Reading(
+            label_column=label_column,
+            id_column=id_column,
+            time_column=time_column,
+            text_columns=_names(text_column),
+        )
         task = read_task(labelled, None, reading=reading, like=model.layout.kind)
         keys, start = recipe_overrides(overrides, seed=seed), for_new_task(model, task, shrink)
         return carry_out(Job(task, name, keys, minutes, start=start), out)
@@ -131,9 +147,15 @@ def check(
     label_column: str = "label",
     id_column: str | None = None,
     time_column: str | None = None,
+    text_column: str | Sequence[str] = (),
 ) -> dict[str, Any]:
     """Class counts, unreadable files, duplicates, how far the domains differ, and auto's plan."""
-    reading = Reading(label_column=label_column, id_column=id_column, time_column=time_column)
+    reading = Reading(
+        label_column=label_column,
+        id_column=id_column,
+        time_column=time_column,
+        text_columns=_names(text_column),
+    )
     return check_task(read_task(source, target, reading=reading), minutes)
 
 
@@ -175,6 +197,7 @@ def compare(
     label_column: str = "label",
     id_column: str | None = None,
     time_column: str | None = None,
+    text_column: str | Sequence[str] = (),
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> pd.DataFrame:
@@ -183,7 +206,12 @@ def compare(
     from acclimate.research.compare import Comparison, run_comparison
 
     with silenced(quiet), joined():
-        reading = Reading(label_column=label_column, id_column=id_column, time_column=time_column)
+        reading = Reading(
+            label_column=label_column,
+            id_column=id_column,
+            time_column=time_column,
+            text_columns=_names(text_column),
+        )
         labelled = read(source, labelled=True, reading=reading)
         scored = read(test, labelled=True, reading=reading, like=labelled.kind)
         kept = split_labelled(labelled, label_fraction, "labels")[0]

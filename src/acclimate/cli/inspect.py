@@ -60,6 +60,7 @@ def check(
     label_column: options.LabelColumn = "label",
     id_column: options.IdColumn = None,
     time_column: options.TimeColumn = None,
+    text_column: options.TextColumns = None,
     as_json: options.Json = False,
 ) -> None:
     """Look the data over, and say what adapt would do with it. Trains nothing."""
@@ -72,6 +73,7 @@ def check(
         label_column=label_column,
         id_column=id_column,
         time_column=time_column,
+        text_column=text_column or (),
     )
     if as_json:
         print(json.dumps(findings))

@@ -14,7 +14,7 @@ RunFolder = Annotated[Path, typer.Argument(help="The folder of a finished run.")
 Labelled = Annotated[Path, typer.Argument(help="Labelled data, in any form that SOURCE takes.")]
 Backbone = Annotated[
     str | None,
-    typer.Option(help="small-cnn, mlp, a timm model, facebook/dinov2-small, or a local folder."),
+    typer.Option(help="small-cnn, mlp, tf-idf, a timm model, a hub name, or a local folder."),
 ]
 FromScratch = Annotated[bool, typer.Option("--from-scratch", help="Use no pretrained weights.")]
 ImageSize = Annotated[
@@ -27,6 +27,10 @@ LabelColumn = Annotated[str, typer.Option(help="The column of a table that holds
 IdColumn = Annotated[str | None, typer.Option(help="The column of a table that names each item.")]
 TimeColumn = Annotated[
     str | None, typer.Option(help="With --id-column: read a table as series, in this order.")
+]
+TextColumns = Annotated[
+    list[str] | None,
+    typer.Option(help="A column of a table that holds free text. May be repeated."),
 ]
 Assignments = Annotated[
     list[str] | None,

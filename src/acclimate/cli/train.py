@@ -47,6 +47,7 @@ def adapt(
     label_column: options.LabelColumn = "label",
     id_column: options.IdColumn = None,
     time_column: options.TimeColumn = None,
+    text_column: options.TextColumns = None,
     add_source: Annotated[
         list[Path] | None, typer.Option(help="Pool another labelled source. May be repeated.")
     ] = None,
@@ -79,6 +80,7 @@ def adapt(
         label_column=label_column,
         id_column=id_column,
         time_column=time_column,
+        text_column=text_column or (),
         labelled_target=labelled_target,
         target_shares=_parse_shares(target_shares),
         overrides=options.parse_assignments(assignments),
@@ -103,6 +105,7 @@ def transfer(
     label_column: options.LabelColumn = "label",
     id_column: options.IdColumn = None,
     time_column: options.TimeColumn = None,
+    text_column: options.TextColumns = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Fit a new task, with its own classes, on a run's encoder."""
@@ -121,6 +124,7 @@ def transfer(
         label_column=label_column,
         id_column=id_column,
         time_column=time_column,
+        text_column=text_column or (),
         overrides=options.parse_assignments(assignments),
     )
     print_closing_summary(out, classifier.summary)

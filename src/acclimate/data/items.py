@@ -35,7 +35,7 @@ class Items:
         if isinstance(self.content, pd.DataFrame):
             return row_keys(self.content)
         if isinstance(self.content, np.ndarray):
-            return _as_keys(map(_value_digest, self.content))
+            return value_keys(self.content)
         with ThreadPoolExecutor() as threads:
             blocks = (self.content[start : start + 256] for start in range(0, len(self), 256))
             return _as_keys(threads.map(lambda paths: b"".join(map(_file_digest, paths)), blocks))
@@ -56,6 +56,10 @@ class Items:
 
 def row_keys(frame: pd.DataFrame) -> np.ndarray:
     return np.asarray(pd.util.hash_pandas_object(frame, index=False, categorize=False))
+
+
+def value_keys(values: Iterable[np.ndarray | str]) -> np.ndarray:
+    return _as_keys(map(_value_digest, values))
 
 
 def _digest(content: bytes) -> bytes:

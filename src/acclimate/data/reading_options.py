@@ -13,6 +13,8 @@ class Reading(Settings):
     id_column: str | None = None
     time_column: str | None = None
     """With `id_column`, it marks a long table: one row for each time step of each series."""
+    text_columns: tuple[str, ...] = ()
+    """Of free text. Without any, they are recognised by what they hold."""
 
     @classmethod
     def of_run(cls, record: Mapping[str, Any]) -> Self:

@@ -1,4 +1,4 @@
-"""A pretrained encoder's features on disk, keyed by its weights and each image's content."""
+"""A pretrained encoder's features on disk, keyed by its weights and each item's content."""
 
 import sqlite3
 import zlib
@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 
 from acclimate.models.model import Model
+from acclimate.models.two_part import TwoPartEncoder
 from acclimate.runtime.progress import warn
 from acclimate.storage.cache import cache_folder
 from acclimate.storage.tensor_files import digest
@@ -16,8 +17,12 @@ class FeatureCache:
     """A cache that fails only costs time: it warns once and then holds nothing."""
 
     def __init__(self, model: Model) -> None:
-        weights = {**model.encoder.state_dict(), "mean": model.mean, "deviation": model.deviation}
-        name = digest(weights, repr((model.layout, model.device.type)))[:32]
+        encoder, settings = model.encoder, repr((model.layout, model.device.type))
+        weights = {**encoder.state_dict(), "mean": model.mean, "deviation": model.deviation}
+        if isinstance(encoder, TwoPartEncoder) and encoder.costly:
+            weights = encoder.costly.state_dict()
+            settings = encoder.costly_settings() + model.device.type
+        name = digest(weights, settings)[:32]
         self.path, self.usable = cache_folder("features") / f"{name}.sqlite", True
 
     def _run(self, statement: str, rows: list[tuple[object, ...]]) -> list[tuple[int, bytes, int]]:

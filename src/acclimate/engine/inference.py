@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from acclimate.data.items import value_keys
 from acclimate.data.pool import Pool, blocks
 from acclimate.engine.feature_cache import FeatureCache
 from acclimate.models.model import Model, evaluating
+from acclimate.models.two_part import TwoPartEncoder
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import track
 
@@ -36,8 +38,31 @@ class Embedder:
             return self.model.embed(self.model.to_inputs(rows)).cpu().numpy()
 
     def _features(self, block: Block) -> np.ndarray:
+        if self.cache and isinstance(self.model.encoder, TwoPartEncoder):
+            return self._in_two_parts(self.model.encoder, block)
+        return self._batched(block, self.encode, self.model.width)
+
+    def _in_two_parts(self, encoder: TwoPartEncoder, block: Block) -> np.ndarray:
+        """The costly part's output is filed under just what that part reads."""
+        model, rows = self.model, block.take(np.arange(len(block.positions)))
+
+        def encode(batch: np.ndarray) -> np.ndarray:
+            assert encoder.costly
+            inputs = encoder.costly_inputs(model.normalised(model.to_inputs(batch)))
+            return encoder.costly(inputs).cpu().numpy()
+
+        with torch.inference_mode(), evaluating(model):
+            inputs = model.normalised(model.to_inputs(rows))
+            read = [np.trim_zeros(row, "b") for row in encoder.costly_inputs(inputs).cpu().numpy()]
+            keyed = Block(block.positions, rows.__getitem__, lambda: value_keys(read))
+            costly = torch.from_numpy(self._batched(keyed, encode, encoder.costly_width))
+            return encoder.finish(inputs, costly.to(model.device)).cpu().numpy()
+
+    def _batched(
+        self, block: Block, encode: Callable[[np.ndarray], np.ndarray], width: int
+    ) -> np.ndarray:
         layout, count = self.model.layout, len(block.positions)
-        features = np.empty((count, self.model.width), np.float32)
+        features = np.empty((count, width), np.float32)
         keys = block.keys() if self.cache else block.positions
         missing = self.cache.fill(keys, features) if self.cache else np.arange(count)
         missing = layout.in_batch_order(missing, block.take)
@@ -46,7 +71,7 @@ class Embedder:
             # Kernels round differently at other batch sizes, and a cached row must not depend
             # on which other rows happened to be missing.
             index = np.resize(missing[part], size) if self.cache else missing[part]
-            features[missing[part]] = self.encode(block.take(index))[: len(part)]
+            features[missing[part]] = encode(block.take(index))[: len(part)]
         if self.cache and len(missing):
             self.cache.add(keys[missing], features[missing])
         return features

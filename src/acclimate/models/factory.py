@@ -10,6 +10,7 @@ from acclimate.data.domains import Domains
 from acclimate.models.backbones import Backbone
 from acclimate.models.formats import InputFormat
 from acclimate.models.model import Model
+from acclimate.models.two_part import TwoPartEncoder
 from acclimate.runtime.seeding import numpy_generator, seeded
 
 STATISTICS_SAMPLE_VALUES = 5_000_000
@@ -38,6 +39,8 @@ def new_model(
     """Input scaling comes from the backbone if it states any, and otherwise from the source."""
     with seeded(seed, "model"):
         backbone = make_backbone()
+        if isinstance(backbone.encoder, TwoPartEncoder):
+            backbone.encoder.fit(domains)
         model = Model(layout, backbone.architecture, backbone.encoder, domains.classes)
     model.encoder_is_pretrained = pretrained
     if statistics := backbone.statistics or _source_statistics(model, domains, seed):

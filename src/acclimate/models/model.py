@@ -52,10 +52,12 @@ class Model(nn.Module):
     def blank_inputs(self, count: int) -> Tensor:
         return self.to_inputs(np.zeros((count, *self.layout.shape), self.layout.row_type))
 
+    def normalised(self, inputs: Tensor) -> Tensor:
+        return self.layout.normalise(inputs, self.mean, self.deviation, self.architecture)
+
     def embed(self, inputs: Tensor) -> Tensor:
         """(N, width) features."""
-        inputs = self.layout.normalise(inputs, self.mean, self.deviation, self.architecture)
-        features: Tensor = self.encoder(inputs)
+        features: Tensor = self.encoder(self.normalised(inputs))
         return features
 
     def forward(self, inputs: Tensor) -> Tensor:
