@@ -18,7 +18,11 @@ UNPINNED = {"classes", "per_class_accuracy", "skipped", "signals"}
 
 
 def _signature(function):
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    parameters = [
+        p
+        for p in inspect.signature(function).parameters.values()
+        if p.name != "self" and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
     return {
         "required": [p.name for p in parameters if p.default is p.empty],
         "positions": {p.name: n for n, p in enumerate(parameters) if p.kind != p.KEYWORD_ONLY},
