@@ -1,6 +1,9 @@
 import json
 import shutil
+import tomllib
+from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
 import pytest
 import timm
@@ -10,7 +13,9 @@ from samples import shape_images
 
 import acclimate
 from acclimate.engine.inference import Embedder
+from acclimate.engine.trainer import share_batch_norm
 from acclimate.modalities.images import backbones
+from acclimate.models import hub
 
 STEPS = {"steps": 2, "batch_size": 4}
 
@@ -117,3 +122,92 @@ def test_a_saved_architecture_cannot_make_a_library_load_other_files(tmp_path):
     assert built("test_resnet", checkpoint_path=str(tmp_path / "absent.pth")).num_classes == 0
     with pytest.raises(acclimate.AcclimateError, match="Unknown backbone"):
         built(f"local-dir:{tmp_path}")
+
+
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+VISION = TOWER | {"image_size": 32, "patch_size": 8}
+BOTH = {"vision_config": VISION, "text_config": TOWER | {"vocab_size": 8}}
+SWIN = {"image_size": 32, "embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 4}
+FAMILIES = {
+    "ViTForImageClassification": (VISION, lambda m, x: m.vit(x).last_hidden_state[:, 0]),
+    "CLIPModel": (BOTH, lambda m, x: m.vision_model(x).pooler_output),
+    "SiglipModel": (BOTH, lambda m, x: m.vision_model(x).pooler_output),
+    "SwinForImageClassification": (SWIN, lambda m, x: m.swin(x).pooler_output),
+    "ConvNextForImageClassification": (
+        {"num_stages": 2, "hidden_sizes": [4, 8], "depths": [1, 1]},
+        lambda m, x: m.convnext(x).pooler_output,
+    ),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_transformers_families_give_their_own_trained_features(family, tmp_path):
+    torch.manual_seed(0)
+    (settings, features), kind = FAMILIES[family], getattr(transformers, family)
+    original = kind(kind.config_class(**settings)).eval()
+    original.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    described = backbones.describe(str(tmp_path)).architecture
+    loaded = backbones.load_pretrained(str(tmp_path), described, (32, 32, 3))
+    saved = backbones.Architecture.model_validate_json(loaded.architecture.model_dump_json())
+    rebuilt, images = backbones.build(saved, (32, 32, 3)).eval(), torch.rand(2, 3, 32, 32)
+    rebuilt.load_state_dict(loaded.encoder.state_dict())
+    torch.testing.assert_close(rebuilt(images), features(original, images))
+    for side in (16, 48):
+        assert rebuilt(torch.rand(2, 3, side, side)).shape == rebuilt(images).shape
+
+
+def test_a_vit_saved_with_its_pooler_keeps_it():
+    options = VISION | {"model_type": "vit"}
+    saved = backbones.Architecture(library="transformers", name="vit", options=options)
+    assert "network.pooler.dense.weight" in backbones.build(saved, (32, 32, 3)).state_dict()
+
+
+def test_sharing_batch_norm_keeps_fused_activations():
+    network, images = timm.create_model("test_efficientnet").eval(), torch.rand(2, 3, 32, 32)
+    expected = network(images)
+    share_batch_norm(network)
+    assert isinstance(network.bn1, torch.nn.SyncBatchNorm)
+    torch.testing.assert_close(network.eval()(images), expected)
+
+
+@pytest.mark.parametrize("name", ["owner/model", "test_resnet.r160_in1k"])
+def test_cached_weights_make_no_request_and_their_revision_is_kept(
+    name, timm_folder, tmp_path, monkeypatch
+):
+    first, second = "a" * 40, "b" * 40
+    repository = tmp_path / "hub" / "--".join(["models", *f"timm/{name}".split("/")[-2:]])
+    shutil.copytree(timm_folder, repository / "snapshots" / first)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(first)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", pytest.fail)
+    data = shape_images(9), shape_images(9, seed=1)[0]
+    run = acclimate.adapt(*data, recipe="frozen", backbone=name, image_size=32)
+    assert tomllib.loads((run.folder / "recipe.toml").read_text())["revision"] == first
+
+    newer = timm.create_model("test_resnet")
+    timm.models._hub.save_for_hf(newer, repository / "snapshots" / second, safe_serialization=True)
+    (repository / "refs/main").write_text(second)
+    again = acclimate.adapt(*data, recipe=run.folder / "recipe.toml")
+    assert np.array_equal(again.embed(data[1]), run.embed(data[1]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "advice"),
+    [("GatedRepoError", 403, "accept its terms"), ("HfHubHTTPError", 429, "limiting requests")],
+)
+def test_the_hubs_refusals_are_explained(kind, status, advice, monkeypatch):
+    def refuse(*_, **__):
+        response = SimpleNamespace(status_code=status, headers={}, request=None)
+        raise getattr(huggingface_hub.errors, kind)("refused", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(acclimate.AcclimateError, match=f"{advice}.*HF_TOKEN"):
+        hub.with_weights("owner/model")

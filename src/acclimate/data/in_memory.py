@@ -1,5 +1,6 @@
 """Other libraries' tables, matrices and tensors, as DataFrames and NumPy arrays."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,10 +23,10 @@ def _from_tensor(tensor: Any) -> np.ndarray:
 
 def _from_values(values: list[Any]) -> np.ndarray | pd.DataFrame:
     """Strings, pictures, and arrays of unequal shapes become objects, so that none is padded."""
-    if values and all(isinstance(value, Mapping) for value in values):
+    if values and all(isinstance(value, Mapping) and "bytes" not in value for value in values):
         return pd.DataFrame(values)
     values = [_from_tensor(value) if hasattr(value, "detach") else value for value in values]
-    if any(isinstance(value, str | bytes) or is_picture(value) for value in values):
+    if any(isinstance(value, str | bytes | os.PathLike) or is_picture(value) for value in values):
         return np.fromiter(values, object, len(values))
     try:
         array = np.asarray(values)

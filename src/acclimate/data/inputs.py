@@ -1,29 +1,35 @@
 """Opening folders, manifests, tables, .npz files and in-memory data, whatever they hold."""
 
 import os
-import re
-import unicodedata
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from acclimate.data import tables
+from acclimate.data import archives, folders, tables
+from acclimate.data.in_memory import as_plain
 from acclimate.data.items import Items
+from acclimate.data.labels import class_name as class_name
+from acclimate.data.labels import class_names as class_names
+from acclimate.data.labels import natural_order as natural_order
 from acclimate.data.reading_options import Reading
+from acclimate.data.table_files import is_table_file
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
 
 Input: TypeAlias = str | os.PathLike[str] | np.ndarray | pd.DataFrame | tuple[Any, Any] | Items
-"""A path, an array, a DataFrame, or a pair (array or DataFrame, labels)."""
+"""A path, data in memory (see `as_plain`), or a pair (data in memory, labels)."""
 
-CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini"})
+SAMPLE = 20
+"""How many cells tell whether a column or list names files."""
+MAX_NUMBERS_BESIDE_FILES = 3
+"""A manifest may give a width, a height and a number. A table with more holds features."""
 
 
 def _suffix(name: str) -> str:
@@ -41,6 +47,9 @@ class Folder:
 
     def share(self, suffixes: Collection[str]) -> float:
         return sum(_suffix(file) in suffixes for file in self.files) / max(1, len(self.files))
+
+    def inside(self, top: str, name: str) -> "Folder":
+        return Folder(name, self.root / top, folders.below(top, self.files), self.labelled)
 
     def items(self, kind: str, suffixes: Collection[str], noun: str) -> Items | None:
         own = [file for file in self.files if _suffix(file) in suffixes]
@@ -77,7 +86,7 @@ class _Listed:
 
 @dataclass(frozen=True)
 class Manifest(_Listed):
-    """A table whose `path` column lists files."""
+    """Files that a column or a list names."""
 
     root: Path
     files: list[str]
@@ -94,6 +103,36 @@ class Manifest(_Listed):
 class Table(_Listed):
     frame: pd.DataFrame
     """Without the label column."""
+    root: Path = Path()
+
+    @property
+    def has_features(self) -> bool:
+        sample = self.frame.head(SAMPLE)
+        is_number = (
+            pd.to_numeric(cells.map(str), errors="coerce").notna().any()
+            for _, cells in sample.iloc[:, : 10 * SAMPLE].items()
+        )
+        return bool(sum(is_number) > MAX_NUMBERS_BESIDE_FILES)
+
+    def listed_files(self, suffixes: Collection[str]) -> Manifest | None:
+        """The files that a column names, whatever it is called, beside the table or just below."""
+        roots = (
+            self.root,
+            self.root / Path(self.name).name.partition(".")[0],
+            self.root / "images",
+        )
+        for column, dtype in self.frame.dtypes.items():
+            cells = self.frame[column].head(SAMPLE) if dtype.kind in "OU" else ()
+            named = (
+                isinstance(c, str | os.PathLike) and _suffix(str(c)) in suffixes for c in cells
+            )
+            if sum(named) <= len(cells) / 2:
+                continue
+            files = _file_names(self.frame[column])
+            root = next((root for root in roots if _name_files(files, root)), None)
+            if root or self.frame.shape[1] == 1:
+                return Manifest(self.name, self.labels, root or self.root, files)
+        return None
 
 
 @dataclass(frozen=True)
@@ -105,62 +144,97 @@ class Array(_Listed):
     shape: tuple[int, ...]
     dtype: np.dtype
     load: Callable[[], np.ndarray]
+    from_torch: bool = False
 
 
 Container: TypeAlias = Folder | Manifest | Table | Array
 
 
 def open_input(
-    given: Any, labelled: bool, reading: Reading, array_keys: Sequence[str]
+    given: Any, labelled: bool, reading: Reading, array_keys: Sequence[str], is_source: bool = True
 ) -> Container:
-    """Labels of an input opened with `labelled=False` never leave this function."""
+    """Labels of an input opened with `labelled=False` never leave this function.
+
+    Of labelled data in several splits, a source is the training split; others must name theirs.
+    """
     if isinstance(given, str | os.PathLike):
-        return _open_path(Path(given), labelled, reading, array_keys)
-    content, labels = given if isinstance(given, tuple) else (given, None)
-    if isinstance(content, pd.DataFrame):
-        frame = tables.tidy(content, "the DataFrame") if labels is None else content
+        return _open_path(Path(given), labelled, reading, array_keys, is_source)
+    is_pair = isinstance(given, tuple) and len(given) == 2
+    content, labels = given if is_pair else (given, None)
+    plain = as_plain(content)
+    if isinstance(plain, pd.DataFrame):
+        frame = tables.tidy(plain, "the DataFrame") if labels is None else plain
         return _open_frame(frame, "the DataFrame", Path(), labelled, reading, labels)
-    array = _as_array(content)
-    return Array(
-        "the array", labels if labelled else None, None, array.shape, array.dtype, lambda: array
-    )
+    labels = labels if labelled else None
+    if plain.dtype == object and plain.ndim == 1 and _name_files(plain, Path()):
+        return Manifest("the list", labels, Path(), [Path(file).as_posix() for file in plain])
+    first = content[0] if isinstance(content, list) and content else content
+    from_torch = hasattr(first, "detach")
+    return Array("the array", labels, None, plain.shape, plain.dtype, lambda: plain, from_torch)
 
 
-def _as_array(content: Any) -> np.ndarray:
-    """Strings, and arrays of unequal shapes, become objects, so that none is padded."""
-    if isinstance(content, list) and content:
-        shapes = {getattr(value, "shape", None) for value in content}
-        if isinstance(content[0], str) or len(shapes) > 1:
-            return np.fromiter(content, object, len(content))
-    return np.asarray(content)
+def _name_files(names: Sequence[Any] | np.ndarray, root: Path) -> bool:
+    if not all(isinstance(name, str | os.PathLike) for name in names):
+        return False
+    sample = names[:: max(1, len(names) // SAMPLE)]
+    return sum(os.path.isfile(root / name) for name in sample) > len(sample) / 2
 
 
 def _open_path(
-    path: Path, labelled: bool, reading: Reading, array_keys: Sequence[str]
+    path: Path, labelled: bool, reading: Reading, array_keys: Sequence[str], is_source: bool
 ) -> Container:
     if not path.exists():
         raise AcclimateError(f"{path} does not exist.")
     if path.is_dir():
-        return Folder(str(path), path, list(_walk(path, frozenset())), labelled)
+        whole = Folder(str(path), path, list(folders.walk(path)), labelled)
+        return _open_folder(whole, reading, is_source)
     if path.suffix.lower() == ".npz":
         return _open_npz(path, labelled, array_keys)
-    if path.suffix.lower() in tables.SUFFIXES:
+    if archives.is_archive(path):
+        root = archives.unpacked(path)
+        folder = Folder(str(path), root, list(folders.walk(root)), labelled)
+        while top := folders.wrapper(folder.files):
+            folder = folder.inside(top, folder.name)
+        return _open_folder(folder, reading, is_source)
+    if is_table_file(path):
         return _open_frame(tables.read_table(path), str(path), path.parent, labelled, reading)
     return Folder(str(path), path.parent, [] if labelled else [path.name], labelled)
 
 
-def _walk(folder: Path, ancestors: frozenset[Path], prefix: str = "") -> Iterator[str]:
-    """Relative names of the files below `folder`, following links but not loops."""
-    if (real := folder.resolve()) in ancestors:
-        return
-    with os.scandir(folder) as entries:
-        for entry in sorted(entries, key=lambda entry: entry.name):
-            if entry.name.startswith(".") or entry.name.casefold() in CLUTTER:
-                continue
-            if entry.is_dir():
-                yield from _walk(Path(entry), ancestors | {real}, f"{prefix}{entry.name}/")
-            else:
-                yield prefix + entry.name
+def _split_to_use(name: str, splits: Collection[str], is_source: bool) -> str:
+    train, shown = folders.training_split(set(splits)), tables.listing(sorted(splits))
+    if len(splits) == 1:
+        return next(iter(splits))
+    if train is None or not is_source:
+        raise AcclimateError(f"{name} holds the splits {shown}. Give the files of one alone.")
+    warn(f"{name} holds the splits {shown}. Learning from {train!r} alone.")
+    return train
+
+
+def _open_folder(folder: Folder, reading: Reading, is_source: bool) -> Container:
+    name, root, labelled = folder.name, folder.root, folder.labelled
+    if parts := folders.table_parts(root, folder.files):
+        frame = tables.read_parts(root, parts[_split_to_use(name, parts, is_source and labelled)])
+        return _open_frame(frame, name, root, labelled, reading)
+    if labelled and (splits := folders.split_folders(folder.files)):
+        split = _split_to_use(name, splits, is_source)
+        return _open_folder(folder.inside(split, f"{name}/{split}"), reading, is_source)
+    if (table := folders.label_table(folder.files)) is None:
+        return folder
+    folder = replace(folder, files=[file for file in folder.files if file != table])
+    return (labelled and _labelled_by(table, folder, reading)) or folder
+
+
+def _labelled_by(table: str, folder: Folder, reading: Reading) -> Manifest | None:
+    """None if the table is about something else, and the folders may name the classes."""
+    frame = tables.read_table(folder.root / table)
+    has_classes = len({file.rpartition("/")[0] for file in folder.files}) > 1
+    if has_classes and not tables.find_column(frame, reading.label_column):
+        return None
+    opened = _open_frame(frame, f"{folder.name}/{table}", folder.root, True, reading)
+    if isinstance(opened, Manifest):
+        return opened if _name_files(opened.files, folder.root) else None
+    return opened.listed_files(set(map(_suffix, folder.files)))
 
 
 @contextmanager
@@ -199,6 +273,15 @@ def _open_npz(path: Path, labelled: bool, array_keys: Sequence[str]) -> Array:
     return Array(str(path), labels, key, shape, dtype, load)
 
 
+def _file_names(cells: pd.Series) -> list[str]:
+    return [tables.from_text_cell(str(cell)).replace("\\", "/") for cell in cells]
+
+
+def _embeds_files(frame: pd.DataFrame) -> bool:
+    """As Hugging Face does, in cells of {bytes, path}."""
+    return any(isinstance(cell, dict) and cell.get("bytes") for cell in frame.head(1).values.flat)
+
+
 def _open_frame(
     frame: pd.DataFrame, name: str, root: Path, labelled: bool, reading: Reading, labels: Any = None
 ) -> Manifest | Table:
@@ -212,40 +295,8 @@ def _open_frame(
             "Name the right one with --label-column, and check that the header is the first line."
         )
     labels = labels if labelled else None
-    if column := tables.find_column(frame, "path"):
-        files = [tables.from_text_cell(str(cell)).replace("\\", "/") for cell in frame[column]]
-        return Manifest(name, labels, root, files)
+    if (column := tables.find_column(frame, "path")) and not _embeds_files(frame):
+        return Manifest(name, labels, root, _file_names(frame[column]))
     if not frame.shape[1]:
         raise AcclimateError(f"There are no feature columns and no 'path' column in {name}.")
-    return Table(name, labels, frame)
-
-
-def class_name(label: object) -> str:
-    if isinstance(label, float | np.floating) and float(label).is_integer():
-        label = int(label)
-    text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
-    # macOS stores folder names decomposed, so the same class can arrive in two spellings.
-    return tables.from_text_cell(unicodedata.normalize("NFC", text.strip()))
-
-
-def class_names(labels: Any, count: int, name: str) -> np.ndarray:
-    """Labels of any type as an array of the user's own class names."""
-    values = np.asarray(labels, object)
-    if values.shape not in ((count,), (count, 1)):
-        raise AcclimateError(
-            f"There are {count} items in {name} but labels of shape {values.shape}."
-        )
-    codes, distinct = pd.factorize(values.ravel())
-    names = np.array([*map(class_name, distinct), ""], object)[codes]
-    if len(blank := np.flatnonzero(names == "")):
-        raise AcclimateError(
-            f"Data row {blank[0] + 1} of {name} has no label ({len(blank)} in all). Label or "
-            "remove such rows; unlabelled rows belong in the target."
-        )
-    return names
-
-
-def natural_order(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts class 2 before class 10."""
-    parts = re.split(r"([0-9]{1,18})", name)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+    return Table(name, labels, frame, root)

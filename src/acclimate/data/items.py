@@ -16,7 +16,8 @@ class Items:
     name: str
     ids: np.ndarray
     content: list[Path] | np.ndarray | pd.DataFrame
-    """Files, columns, or an array. An array of objects holds strings or arrays of any length."""
+    """Files, columns, or an array. An array of objects holds strings, arrays of any length, or
+    files as bytes or paths."""
     labels: np.ndarray | None = None
     kind: str = field(default="table", kw_only=True)
     """The name of the modality that understands `content`."""
@@ -44,6 +45,12 @@ class Items:
         labels = b"" if self.labels is None else "\0".join(self.labels).encode(errors="replace")
         return _digest(self.keys.tobytes() + labels).hex()
 
+    def naming(self) -> str:
+        """A hash of what `fingerprint` leaves out: the names of the columns and of the items."""
+        columns = self.content.columns if isinstance(self.content, pd.DataFrame) else ()
+        names = [*columns, *(self.ids if self.ids.dtype == object else ())]
+        return _digest("\0".join(map(str, names)).encode(errors="replace")).hex()
+
     def select(self, index: np.ndarray) -> "Items":
         content: list[Path] | np.ndarray | pd.DataFrame
         if isinstance(self.content, list):
@@ -54,7 +61,17 @@ class Items:
         return replace(self, ids=self.ids[index], content=content, labels=labels)
 
 
+def _hashable(cell: object) -> object:
+    """The text of a long array leaves out its middle, and pandas cannot hash a list."""
+    if isinstance(cell, np.ndarray):
+        cell = cell.tolist() if cell.dtype == object else cell.tobytes()
+    return repr(cell) if isinstance(cell, list | tuple | set | dict | bytes) else cell
+
+
 def row_keys(frame: pd.DataFrame) -> np.ndarray:
+    for name in [name for name, dtype in frame.dtypes.items() if dtype.kind == "O"]:
+        if frame[name].dtype == object and pd.api.types.infer_dtype(frame[name]) != "string":
+            frame = frame.assign(**{str(name): frame[name].map(_hashable)})
     return np.asarray(pd.util.hash_pandas_object(frame, index=False, categorize=False))
 
 
@@ -66,7 +83,11 @@ def _digest(content: bytes) -> bytes:
     return hashlib.sha256(content).digest()[:8]
 
 
-def _value_digest(value: np.ndarray | str) -> bytes:
+def _value_digest(value: np.ndarray | str | bytes | Path) -> bytes:
+    if isinstance(value, Path):
+        return _file_digest(value)
+    if isinstance(value, bytes):
+        return _digest(value)
     if isinstance(value, str):
         return _digest(value.encode(errors="surrogatepass"))
     return _digest(repr(value.shape).encode() + value.tobytes())

@@ -110,9 +110,23 @@ def _read_json(path: Path, name: str) -> pd.DataFrame:
     return pd.DataFrame(records)
 
 
+def _hugging_face_classes(notes: dict[bytes, bytes]) -> dict[str, list[str]]:
+    """Its data sets of files number their classes, and keep the names in a note."""
+    features = json.loads(notes.get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    kinds = {name: kind.get("_type") for name, kind in features.items() if isinstance(kind, dict)}
+    if not {"Image", "Audio"} & set(kinds.values()):
+        return {}
+    return {name: features[name]["names"] for name, kind in kinds.items() if kind == "ClassLabel"}
+
+
 def _read_parquet(path: Path, name: str) -> pd.DataFrame:
-    check_width(parquet.read_metadata(path).num_columns, name)
-    return pd.read_parquet(path, partitioning=None)
+    metadata = parquet.read_metadata(path)
+    check_width(metadata.num_columns, name)
+    frame = pd.read_parquet(path, partitioning=None)
+    for column, names in _hugging_face_classes(metadata.metadata or {}).items():
+        if column in frame:
+            frame[column] = frame[column].map(dict(enumerate(names)))
+    return frame
 
 
 PARSERS: dict[str, Callable[[Path, str], pd.DataFrame]] = {

@@ -83,7 +83,9 @@ class Task:
         return self._measurements[measure]
 
     def fingerprints(self) -> dict[str, str]:
-        return {role: items.fingerprint() for role, items in self.by_role.items()}
+        roles = self.by_role.items()
+        contents = {role: items.fingerprint() for role, items in roles}
+        return contents | {f"naming in the {role}": items.naming() for role, items in roles}
 
     def target_location(self) -> str | None:
         """Where the audit page finds the target's items again."""

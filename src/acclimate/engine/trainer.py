@@ -24,6 +24,14 @@ from acclimate.storage.tensor_files import section
 NORM_SAMPLE = 2048
 
 
+def share_batch_norm(module: nn.Module) -> None:
+    """Normalise by the statistics of all ranks. The new layers are in training mode."""
+    # torch's own converter drops the activation that timm fuses into its norm layers.
+    from timm.layers import convert_sync_batchnorm
+
+    convert_sync_batchnorm(module)
+
+
 class Trainer:
     def __init__(
         self,
@@ -48,14 +56,14 @@ class Trainer:
             raise AcclimateError(
                 f"Stage {stage.name!r} has nothing to train. Unset freeze_encoder."
             )
+        if distributed.world_size() > 1 and self.device.type == "cuda":
+            share_batch_norm(self.method)
         hardware.place(self.method, self.device)
         self.method.train()
         model.encoder.train(not stage.freeze_encoder)
 
         self.module: nn.Module = self.method
         if distributed.world_size() > 1:
-            if self.device.type == "cuda":
-                nn.SyncBatchNorm.convert_sync_batchnorm(self.method)
             # Broadcasting buffers at each step would corrupt the gradients inside an attack.
             self.module = DistributedDataParallel(self.method, broadcast_buffers=False)
         self.compiled = compiled

@@ -1,12 +1,13 @@
 """From what the user gives to `Items`: open it once, find whose it is, and let that kind read."""
 
-import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from acclimate.data.domains import find_classes
 from acclimate.data.inputs import Array, Container, Folder, Input, open_input
 from acclimate.data.items import Items
+from acclimate.data.labels import check_classes
 from acclimate.data.reading_options import DEFAULT_READING, Reading
 from acclimate.data.sheets import labelled_by, sheet_if_any
 from acclimate.data.tables import listing
@@ -22,11 +23,12 @@ def _unrecognised(container: Container) -> AcclimateError:
         nouns = " or ".join(modality.noun for modality in MODALITIES.values())
         return AcclimateError(f"The shape of {name} is {container.shape}; expected {nouns}.")
     nouns = " or ".join(modality.noun for modality in MODALITIES.values() if modality.suffixes)
-    if isinstance(container, Folder) and os.path.isdir(name):
+    if isinstance(container, Folder) and Path(name).parent != container.root:
         found = f", only {listing(container.files, 3)}" if container.files else ""
         return AcclimateError(f"There are no {nouns} in {name}{found}.")
     return AcclimateError(
-        f"Cannot use {name}. Give a folder of {nouns}, or a .csv, .tsv, .parquet or .npz file."
+        f"Cannot use {name}. Give a folder or an archive of {nouns}, a table (.csv, .tsv, .xlsx, "
+        ".jsonl or .parquet) or an .npz file."
     )
 
 
@@ -46,7 +48,12 @@ def _other_kind(name: str, held: str, wanted: str) -> AcclimateError:
 
 
 def read(
-    given: Input, *, labelled: bool, reading: Reading = DEFAULT_READING, like: str | None = None
+    given: Input,
+    *,
+    labelled: bool,
+    reading: Reading = DEFAULT_READING,
+    like: str | None = None,
+    is_source: bool = False,
 ) -> Items:
     """`like` is the kind to read it as: the source's, or the model's."""
     if isinstance(given, Items):
@@ -54,7 +61,7 @@ def read(
             raise _other_kind(given.name, given.kind, like)
         return given if labelled else replace(given, labels=None)
     keys = [modality.array_key for modality in MODALITIES.values() if modality.array_key]
-    container = open_input(given, labelled, reading, keys)
+    container = open_input(given, labelled, reading, keys, is_source or like is None)
     modality = modality_of(like) if like else _recognise(container, reading)
     items = modality.read(container, reading)
     if items is None:
@@ -80,12 +87,14 @@ def read_task(
     given = sources if isinstance(sources, list) else [sources]
     if not given:
         raise AcclimateError("Give at least one labelled source.")
-    first = read(given[0], labelled=True, reading=reading, like=like)
+    first = read(given[0], labelled=True, reading=reading, like=like, is_source=True)
 
-    def read_alike(other: Input, labelled: bool = True) -> Items:
-        return read(other, labelled=labelled, reading=reading, like=first.kind)
+    def read_alike(other: Input, labelled: bool = True, is_source: bool = False) -> Items:
+        return read(other, labelled=labelled, reading=reading, like=first.kind, is_source=is_source)
 
-    labelled = (first, *map(read_alike, given[1:]))
+    labelled = (first, *(read_alike(other, is_source=True) for other in given[1:]))
+    for source in labelled:
+        check_classes(source.known_labels, source.name)
     unlabelled = None if target is None else read_alike(target, labelled=False)
     if sheet := sheet_if_any(labelled_target):
         labelled_target = labelled_by(sheet, unlabelled, find_classes(labelled))

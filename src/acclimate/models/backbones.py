@@ -1,11 +1,9 @@
-"""What encoders of every kind share: their stored description, the hub, and their cost."""
+"""What encoders of every kind share: their stored description and their cost."""
 
 import importlib.util
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -27,6 +25,10 @@ class Architecture(Settings):
     options: dict[str, Any] = Field(default_factory=dict)
     small_stem: bool = False
     fixed_size: bool = False
+    pooling: Literal["pooler", "trained"] = Field("pooler", repr=False)
+    """For transformers' models: their pooler as it is, or only what pretraining has trained."""
+    revision: str | None = Field(None, repr=False)
+    """The commit on the hub that its first weights came from."""
 
     @property
     def plain_options(self) -> dict[str, Any]:
@@ -40,20 +42,12 @@ class Backbone:
     encoder: nn.Module
     statistics: tuple[Tensor, Tensor] | None = None
     """The input mean and deviation that pretrained weights expect."""
+    revision: str | None = None
+    """The commit on the hub that the weights came from."""
 
 
 def has_transformers() -> bool:
     return importlib.util.find_spec("transformers") is not None
-
-
-def unavailable(name: str, error: Exception) -> AcclimateError:
-    if Path(name).is_dir():
-        return AcclimateError(f"Cannot load a backbone from {name}: {str(error).splitlines()[0]}")
-    return AcclimateError(
-        f"Cannot download the backbone {name!r} ({type(error).__name__}). Check the name and the "
-        "network. Offline, pass --backbone a folder holding its config.json and "
-        "model.safetensors, or train with --from-scratch."
-    )
 
 
 def transformers_library(name: str) -> Any:
@@ -66,17 +60,6 @@ def transformers_library(name: str) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers
-
-
-def hub_file(name: str, file: str) -> dict[str, Any]:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        path = Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
-        content: dict[str, Any] = json.loads(path.read_bytes())
-    except Exception as error:  # The hub client raises many unrelated types.
-        raise unavailable(name, error) from error
-    return content
 
 
 def vector_encoder(architecture: Architecture, features: int) -> nn.Module:

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,11 @@ def starting_model(recipe: Recipe, layout: InputFormat, domains: Domains) -> Mod
 
     def backbone() -> Backbone:
         if weights:
-            return modality.load_encoder(weights, architecture, layout)
+            is_pinned = recipe.revision and not os.path.isdir(weights)
+            name = f"{weights}@{recipe.revision}" if is_pinned else weights
+            loaded = modality.load_encoder(name, architecture, layout)
+            noted = loaded.architecture.model_copy(update={"revision": loaded.revision})
+            return replace(loaded, architecture=noted)
         return Backbone(architecture, modality.build_encoder(architecture, layout))
 
     return new_model(backbone, bool(weights), layout, domains, recipe.seed)
@@ -120,7 +124,8 @@ def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
             f"This needs about {duration(plan.seconds)}, more than --minutes {job.minutes:g} "
             "allows."
         )
-    return plan.recipe, plan.describe(), data, model
+    recipe = plan.recipe.model_copy(update={"revision": model.architecture.revision})
+    return recipe, plan.describe(), data, model
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import importlib.util
 import io
 import json
 import logging
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 from acclimate.errors import AcclimateError
 from acclimate.modalities.registry import modality_of
 from acclimate.models.model import Model
+from acclimate.runtime.progress import warn
 from acclimate.storage.files import FORMAT_VERSION, atomic_path, write_bytes
 from acclimate.storage.run import Run
 from acclimate.storage.tensor_files import load_tensors
@@ -35,6 +37,23 @@ def _hushed() -> Iterator[None]:
         logging.disable(before)
 
 
+@contextlib.contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """A scratch path with the final name, because a model refers to its weights' file by name.
+
+    ONNX cannot hold more than 2 GB, so from about 1.5 GB the exporter writes that second file.
+    """
+    with (
+        atomic_path(out) as scratch,
+        tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as folder,
+    ):
+        yield Path(folder, out.name)
+        Path(folder, out.name).replace(scratch)
+        for weights in Path(folder).iterdir():
+            weights.replace(out.with_name(weights.name))
+            warn(f"The model is too large for one file. Keep {weights.name} beside {out.name}.")
+
+
 def export_onnx(model: Model, run: Run, out: Path) -> float:
     """The file is kept only if onnxruntime agrees with the model on the run's own inputs."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
@@ -51,7 +70,7 @@ def export_onnx(model: Model, run: Run, out: Path) -> float:
 
     with torch.no_grad():
         expected = model(model.to_inputs(form.rows)).softmax(1).numpy()
-    with atomic_path(out) as scratch, _hushed():
+    with _staged(out) as scratch, _hushed():
         try:
             program = torch.onnx.export(
                 form.module.eval(),
@@ -72,6 +91,7 @@ def export_onnx(model: Model, run: Run, out: Path) -> float:
         program.save(scratch, external_data=False)
         session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
         (exported,) = session.run(None, {name: x.numpy() for name, x in form.inputs.items()})
+        del session  # It keeps external weights mapped, and Windows then cannot move them.
         difference = float(np.abs(exported - expected).max())
         if not difference <= TOLERANCE or (exported.argmax(1) != expected.argmax(1)).any():
             raise AcclimateError(

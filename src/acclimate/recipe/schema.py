@@ -33,6 +33,8 @@ class Recipe(Choices):
     target_shares: dict[str, float] | None = None
     fallback: bool = False
     compile: bool = False
+    revision: str | None = None
+    """Of the backbone's weights on the hub."""
     stages: tuple[SerializeAsAny[Stage], ...]
     baseline: tuple[SerializeAsAny[Stage], ...] = ()
 

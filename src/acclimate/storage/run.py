@@ -69,9 +69,9 @@ class Run:
                 f"{self.folder} holds {state} run with other settings ({', '.join(changed)}). "
                 f"{advice}"
             )
-        if changed := [
-            key for key in data | saved["data"] if data.get(key) != saved["data"].get(key)
-        ]:
+        # Runs saved before names were fingerprinted can be compared by content alone.
+        keys = [k for k in data | saved["data"] if k in saved["data"] or not k.startswith("naming")]
+        if changed := [key for key in keys if data.get(key) != saved["data"].get(key)]:
             raise AcclimateError(
                 f"{self.folder} holds {state} run on other data: the {changed[0]} has changed. "
                 f"{advice}"

@@ -19,9 +19,9 @@ def digest(tensors: Mapping[str, Tensor], notes: str = "") -> str:
     hashed = hashlib.sha256(notes.encode())
     for name in sorted(tensors):
         hashed.update(name.encode())
-        hashed.update(
-            tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-        )
+        flat = tensors[name].detach().cpu().contiguous().view(-1)
+        # A tensor of under two elements counts as contiguous whatever its stride.
+        hashed.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
     return hashed.hexdigest()
 
 
@@ -36,7 +36,8 @@ def load_tensors(path: Path, remedy: str) -> tuple[dict[str, Tensor], dict[str, 
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = file.metadata()
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Copies: the originals keep the file mapped, and Windows then cannot replace it.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         version = int(header["format_version"])
         intact = version != FORMAT_VERSION or header["sha256"] == digest(tensors, header["notes"])
     except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
+from acclimate.modalities.images import transformer
 from acclimate.modalities.images.small_cnn import SmallCNN
+from acclimate.models import hub
 from acclimate.models.backbones import (
     VECTOR_ENCODERS,
     Architecture,
     Backbone,
     count_flops,
-    hub_file,
-    transformers_library,
-    unavailable,
 )
 from acclimate.runtime.settings import suggestion
 
 SMALL_CNN = "small-cnn"
+USUAL_STATISTICS = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,6 @@ class Description:
     has_weights: bool = False
 
 
-class TokenEncoder(nn.Module):
-    """A transformers vision model as (N, 3, S, S) -> (N, D)."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, images: Tensor) -> Tensor:
-        summary: Tensor = self.network(pixel_values=images).pooler_output
-        return summary.flatten(1)
-
-
 def describe(name: str) -> Description:
     if name in VECTOR_ENCODERS:
         raise AcclimateError(f"The backbone {name!r} takes tables, not images.")
@@ -54,15 +42,10 @@ def describe(name: str) -> Description:
     name = name if Path(name).is_dir() else name.removeprefix("timm/")
     if "/" not in name and not Path(name).is_dir():
         return _describe_timm(name)
-    config = hub_file(name, "config.json")
+    config = hub.snapshot(name, ["config.json"]).read_json("config.json")
     if "architecture" in config:
         return _describe_timm(config["architecture"], config)
-    if config.get("model_type") not in transformers_library(name).CONFIG_MAPPING:
-        raise AcclimateError(f"The config.json of {name} is neither timm's nor transformers'.")
-    fixed = "patch_size" in config and not config["model_type"].startswith("dino")
-    architecture = Architecture(library="transformers", name=name, options=config, fixed_size=fixed)
-    native = config["image_size"] if fixed else 224
-    return Description(architecture, native, config.get("patch_size", 32), has_weights=True)
+    return Description(*transformer.describe(name, config), has_weights=True)
 
 
 def _describe_timm(name: str, saved: dict[str, Any] | None = None) -> Description:
@@ -98,21 +81,25 @@ def build(architecture: Architecture, shape: tuple[int, ...]) -> nn.Module:
             raise AcclimateError(f"Unknown backbone {name!r}.")
         return _create_timm(name, architecture, shape, pretrained=False)
     if architecture.library == "transformers":
-        library = transformers_library(name)
-        config = library.AutoConfig.for_model(**options)
-        return TokenEncoder(library.AutoModel.from_config(config, trust_remote_code=False).float())
+        return transformer.build(architecture)
     return SmallCNN(shape[2], shape[0], **options)
 
 
 def _create_timm(
-    location: str, architecture: Architecture, shape: tuple[int, ...], pretrained: bool
+    location: str,
+    architecture: Architecture,
+    shape: tuple[int, ...],
+    pretrained: bool,
+    overlay: dict[str, Any] | None = None,
 ) -> nn.Module:
     import timm
 
     options = architecture.plain_options | {"num_classes": 0, "in_chans": shape[2]}
     if architecture.fixed_size:
         options["img_size"] = shape[0]
-    encoder: nn.Module = timm.create_model(location, pretrained, **options)
+    encoder: nn.Module = timm.create_model(
+        location, pretrained, pretrained_cfg_overlay=overlay, **options
+    )
     if architecture.small_stem:
         stem = getattr(encoder, "conv1", None)
         if not isinstance(stem, nn.Conv2d) or not hasattr(encoder, "maxpool"):
@@ -129,27 +116,54 @@ def _statistics(
     return (centre.mean(), spread.mean()) if shape[2] == 1 else (centre, spread)
 
 
+def _hub_timm(
+    name: str, revision: str, architecture: Architecture, shape: tuple[int, ...]
+) -> tuple[nn.Module, str | None]:
+    """A model by timm's own name for it, and its revision."""
+    import timm
+
+    known = timm.models.get_pretrained_cfg(architecture.name)
+    if not known.hf_hub_id:
+        try:
+            return _create_timm(architecture.name, architecture, shape, pretrained=True), None
+        except OSError as error:
+            raise hub.undownloadable(name, error) from error
+    stated = known.hf_hub_filename or "pytorch_model.bin"
+    safe = stated.replace("pytorch_model", "model").removesuffix(".bin") + ".safetensors"
+    found = hub.snapshot(known.hf_hub_id + (revision and f"@{revision}"), [(safe, stated)])
+    file = found.folder / (safe if (found.folder / safe).exists() else stated)
+    overlay = {"file": str(file), "custom_load": False}
+    encoder = _create_timm(architecture.name, architecture, shape, True, overlay)
+    return encoder, found.revision
+
+
+def _load(name: str, architecture: Architecture, shape: tuple[int, ...]) -> Backbone:
+    if architecture.library == "transformers":
+        found = hub.with_weights(name, ["config.json", "preprocessor_config.json"])
+        settings = USUAL_STATISTICS | found.read_json("preprocessor_config.json")
+        statistics = _statistics(settings["image_mean"], settings["image_std"], shape)
+        architecture = transformer.describe(architecture.name, found.read_json("config.json"))[0]
+        encoder = transformer.load(found.folder, architecture)
+        return Backbone(architecture, encoder, statistics, found.revision)
+    if Path(name).is_dir() or "/" in name.removeprefix("timm/"):
+        found = hub.snapshot(name, ["config.json", (hub.WEIGHTS, "pytorch_model.bin")])
+        encoder = _create_timm(f"local-dir:{found.folder}", architecture, shape, pretrained=True)
+        revision = found.revision
+    else:
+        encoder, revision = _hub_timm(name, name.partition("@")[2], architecture, shape)
+    expected: Any = encoder.pretrained_cfg
+    statistics = _statistics(expected["mean"], expected["std"], shape)
+    return Backbone(architecture, encoder, statistics, revision)
+
+
 def load_pretrained(name: str, architecture: Architecture, shape: tuple[int, ...]) -> Backbone:
+    """`name` may end in @revision."""
     try:
-        if architecture.library == "transformers":
-            network = transformers_library(name).AutoModel.from_pretrained(
-                name, use_safetensors=True, trust_remote_code=False
-            )
-            settings = hub_file(name, "preprocessor_config.json")
-            statistics = _statistics(settings["image_mean"], settings["image_std"], shape)
-            return Backbone(architecture, TokenEncoder(network.float()), statistics)
-        location = architecture.name
-        if Path(name).is_dir():
-            location = f"local-dir:{name}"
-        elif "/" in name.removeprefix("timm/"):
-            location = f"hf-hub:{name}"
-        encoder = _create_timm(location, architecture, shape, pretrained=True)
+        return _load(name, architecture, shape)
     except AcclimateError:
         raise
-    except Exception as error:  # The hub client raises many unrelated types.
-        raise unavailable(name, error) from error
-    expected: Any = encoder.pretrained_cfg
-    return Backbone(architecture, encoder, _statistics(expected["mean"], expected["std"], shape))
+    except Exception as error:  # The libraries raise many unrelated types for a bad file.
+        raise hub.unloadable(name, error) from error
 
 
 def forward_flops(architecture: Architecture, shape: tuple[int, ...]) -> float:

@@ -1,6 +1,6 @@
 """Images as a model takes them: uint8 (S, S, C) rows, and (N, C, S, S) inputs in [0, 1]."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -25,6 +25,11 @@ class ImageFormat(InputFormat):
     channels: int
     shrink: int | None = None
     """Images pass through this smaller size on the way, as in Deng et al.'s transfer protocol."""
+    whites: decoding.Whites = ()
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        """A model saved without `whites` keeps its repr, and with it its caches and its runs."""
+        return (pair for pair in super().__repr_args__() if pair != ("whites", ()))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,26 +1,29 @@
-"""Images: folders, manifests and uint8 arrays."""
+"""Images: folders, manifests, arrays, lists and tables of pictures."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from PIL import Image
 from torch import nn
 
-from acclimate.data.inputs import Array, Container, Folder, Manifest
+from acclimate.data.inputs import Array, Container, Folder, Manifest, Table
 from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
 from acclimate.data.reading_options import Reading
 from acclimate.data.task import Task
-from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
 from acclimate.modalities.images import backbones, decoding, defaults
 from acclimate.modalities.images.export import from_pixels
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.pixels import BLOCK, decode_block, load_pixels
-from acclimate.modalities.images.profile import ImageProfile
+from acclimate.modalities.images.profile import ImageProfile, white_levels
+from acclimate.modalities.images.reading import (
+    from_array,
+    from_column,
+    is_image_list,
+    picture_column,
+)
 from acclimate.modalities.images.view_defaults import with_strengths, with_symmetries
 from acclimate.models.backbones import Architecture, Backbone
 from acclimate.models.model import Model
@@ -34,52 +37,41 @@ SKETCH = ImageFormat(size=16, channels=3)
 SMALL_CNN_KEYS = {"width", "depth", "even_contrast", "grid_features"}
 
 
-def _pixels(stored: Array) -> np.ndarray:
-    name, shape = stored.name, stored.shape
-    if len(shape) not in (3, 4):
-        raise AcclimateError(
-            f"'images' in {name} has shape {shape}. Features are (N, D); images are (N, H, W) or "
-            "(N, H, W, C)."
-        )
-    if math.prod(shape[1:3]) > decoding.MAX_PIXELS:
-        raise AcclimateError(
-            f"Images in {name} are over the limit of {decoding.MAX_PIXELS:,} pixels."
-        )
-    array = stored.load() if len(shape) == 4 else stored.load()[..., None]
-    if array.dtype != np.uint8 or not 1 <= array.shape[3] <= 4 or 0 in array.shape[1:]:
-        raise AcclimateError(
-            f"The images in {name} are {array.dtype} with shape {array.shape}. They must be uint8 "
-            "(0 to 255) with shape (N, H, W) or (N, H, W, C), channels last."
-        )
-    if array.shape[3] in (2, 4) and len(array):
-        return np.stack([decoding.visible_pixels(Image.fromarray(pixels)) for pixels in array])
-    return array
-
-
 class Images(Modality[ImageFormat]):
     kind = called = noun = array_key = "images"
     Format = ImageFormat
     suffixes = decoding.SUFFIXES
 
     def _may_hold(self, array: Array) -> bool:
-        return array.key == self.array_key if array.key else len(array.shape) in (3, 4)
+        if array.key:
+            return array.key == self.array_key
+        return len(array.shape) in (3, 4) or is_image_list(array)
 
     def claim(self, container: Container, reading: Reading) -> float:
         if isinstance(container, Folder):
             return container.share(self.suffixes)
         if isinstance(container, Manifest):  # Images are decoded by content, whatever their name.
             return max(LAST_RESORT, container.share(self.suffixes))
-        if isinstance(container, Array) and self._may_hold(container):
-            return 1 if container.key or container.dtype == np.uint8 else LAST_RESORT
-        return 0
+        if isinstance(container, Table):
+            has_images = picture_column(container) or container.listed_files(self.suffixes)
+            return float(bool(has_images) and not container.has_features)
+        if not self._may_hold(container):
+            return 0
+        is_sure = container.key or container.dtype in (np.uint8, object)
+        return 1 if is_sure else LAST_RESORT
 
     def read(self, container: Container, reading: Reading) -> Items | None:
         if isinstance(container, Folder):
             return container.items(self.kind, self.suffixes, self.noun)
         if isinstance(container, Manifest):
             return container.listed(self.kind)
-        if isinstance(container, Array) and self._may_hold(container):
-            return container.items(self.kind, _pixels(container))
+        if isinstance(container, Table):
+            if column := picture_column(container):
+                return container.items(self.kind, from_column(container, column))
+            manifest = container.listed_files(self.suffixes)
+            return manifest and manifest.listed(self.kind)
+        if self._may_hold(container):
+            return container.items(self.kind, from_array(container))
         return None
 
     def load(self, items: Items, layout: ImageFormat) -> tuple[Pool, Failures]:
@@ -99,8 +91,6 @@ class Images(Modality[ImageFormat]):
         return Pool.of(rows, row_keys(pd.DataFrame(rows.view(np.uint64)))), failures
 
     def show(self, items: Items, position: int) -> Shown:
-        if isinstance(items.content, np.ndarray):
-            return Shown(picture=items.content[position])
         try:
             return Shown(picture=decoding.decode(items.content[position]))
         except decoding.UnreadableImage as error:
@@ -127,7 +117,8 @@ class Images(Modality[ImageFormat]):
 
     def layout(self, choices: Choices, task: Task) -> ImageFormat:
         assert choices.image_size and choices.channels, "the recipe is not resolved"
-        return ImageFormat(size=choices.image_size, channels=choices.channels)
+        whites = task.once(white_levels)
+        return ImageFormat(size=choices.image_size, channels=choices.channels, whites=whites)
 
     def architecture(self, choices: Choices) -> Architecture:
         assert choices.backbone, "the recipe is not resolved"

@@ -43,14 +43,14 @@ def decode_block(
     """uint8 (len(index), S, S, C), black where an image is unreadable, and the reasons."""
     content, failures = items.content, {}
     block = np.zeros((len(index), *layout.shape), np.uint8)
-    if isinstance(content, np.ndarray):
+    if isinstance(content, np.ndarray) and content.dtype != object:
         block[:] = layout.conform(content[index])
         return block, {}
 
     def decode_share(places: np.ndarray) -> None:
         for place in places:
             try:
-                pixels = images.decode(content[index[place]])
+                pixels = images.decode(content[index[place]], layout.whites)
                 block[place] = layout.conform(pixels[None])[0]
             except images.UnreadableImage as error:
                 failures[int(index[place])] = str(error)
@@ -137,7 +137,7 @@ def _through_cache(items: Items, layout: ImageFormat, size: int) -> tuple[Rows, 
 def load_pixels(items: Items, layout: ImageFormat) -> tuple[Rows, Failures]:
     size = len(items) * int(np.prod(layout.shape))
     fits = size <= IN_MEMORY_BYTES
-    slow_to_decode = isinstance(items.content, list) and size >= WORTH_CACHING_BYTES
+    slow_to_decode = np.ndim(items.content[:1]) == 1 and size >= WORTH_CACHING_BYTES
     if (slow_to_decode or not fits) and size <= cache.image_cache_limit():
         try:
             rows, failures = _through_cache(items, layout, size)

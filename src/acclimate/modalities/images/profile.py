@@ -12,6 +12,7 @@ from acclimate.data.task import Task
 from acclimate.modalities.images import decoding as images
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.pixels import decode_block
+from acclimate.runtime.progress import warn
 
 SAMPLE = 160
 SMALL_IMAGE_SAMPLE = 1000
@@ -25,7 +26,7 @@ def _sample(items: Items, count: int) -> Items:
 
 
 def _side(items: Items) -> int:
-    if isinstance(items.content, np.ndarray):
+    if isinstance(items.content, np.ndarray) and items.content.dtype != object:
         return int(np.sqrt(np.prod(items.content.shape[1:3])).round())
     sides = [side for path in _sample(items, SAMPLE).content if (side := images.typical_side(path))]
     return int(np.median(sides)) if sides else 0
@@ -39,6 +40,24 @@ def _thumbnails(items: Items, count: int) -> tuple[torch.Tensor, Items]:
         report_unreadable(sample, failures, "images", strict=True)
     kept = np.delete(np.arange(len(sample)), list(failures))
     return torch.from_numpy(block[kept]).permute(0, 3, 1, 2) / 255, sample.select(kept)
+
+
+def white_levels(task: Task) -> images.Whites:
+    """One white for all images of over 8 bits, so that a darker image stays the darker one."""
+    found: dict[str, set[float]] = {"I": set(), "F": set()}
+    for items in task.by_role.values():
+        # Sorted, so that the brightest of each kind is the one that stays.
+        own = sorted(filter(None, map(images.own_white, _sample(items, SAMPLE).content)))
+        for kind, white in dict(own).items():
+            found[kind].add(white)
+    found["I"] = found["I"] or {max(images.WHITE_LEVELS)}
+    whites = {kind: max(levels) for kind, levels in found.items() if levels}
+    for kind in [kind for kind, white in whites.items() if white > 4 * min(found[kind])]:
+        warn(
+            f"Some inputs' images reach {whites.pop(kind):g} and others' only "
+            f"{min(found[kind]):g}, so each image is scaled by its own range."
+        )
+    return tuple(whites.items())
 
 
 def _is_grey(thumbnails: torch.Tensor) -> bool:
