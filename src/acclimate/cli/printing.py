@@ -26,8 +26,9 @@ def print_table(
     Console(width=None if console.is_terminal else 200).print(table)
 
 
-def print_steps(steps: Iterable["Step"]) -> None:
-    print("Next:")
+def print_steps(steps: Sequence["Step"]) -> None:
+    if steps:
+        print("Next:")
     for step in steps:
         print(f"  {step.purpose}:\n    {step.command}")
 

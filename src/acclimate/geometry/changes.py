@@ -70,7 +70,7 @@ def change(name: str, before: pd.Series, after: pd.Series) -> Change:
 
 
 def column_changes(before: Mapping[str, pd.Series], after: Mapping[str, pd.Series]) -> list[Change]:
-    return [change(name, cells, after[name]) for name, cells in before.items()]
+    return [change(name, cells, after[name]) for name, cells in before.items() if name in after]
 
 
 def beyond_chance(changes: Iterable[Change], level: float) -> list[Change]:

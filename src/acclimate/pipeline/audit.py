@@ -12,6 +12,7 @@ from acclimate.data.sheets import OTHER
 from acclimate.errors import AcclimateError
 from acclimate.geometry.chart import Axes, Chart, sample
 from acclimate.pipeline.labels import Labels, checked_sheet, drawn, save_drawn
+from acclimate.pipeline.run_inputs import read_target, with_ids
 from acclimate.pipeline.stored_features import Stored
 from acclimate.report.audit_page import write_audit_page
 from acclimate.report.page import render_report
@@ -20,7 +21,7 @@ from acclimate.runtime.seeding import numpy_generator
 from acclimate.runtime.shell import command
 from acclimate.storage.files import write_json
 from acclimate.storage.run import Run
-from acclimate.verdict.audit import Interval, draw, intervals, share_interval
+from acclimate.verdict.audit import Interval, draw, gain_word, intervals, share_interval
 from acclimate.verdict.teaching import teaching_items
 
 FEWEST_LABELS = 10
@@ -108,7 +109,14 @@ def _write_sheet(run: Run, name: str, ids: np.ndarray, labels: Labels) -> None:
 
 def _write_page(run: Run, name: str, ids: np.ndarray, labels: Labels, classes: list[str]) -> bool:
     choices = [*(label for label in labels.classes(classes) if label != OTHER), OTHER]
-    return write_audit_page(run, name, {item: labels.given.get(item) for item in ids}, choices)
+    try:
+        items = with_ids(read_target(run), ids)
+        write_audit_page(run, name, items, [labels.given.get(item) for item in ids], choices)
+    except AcclimateError as error:
+        (run / f"{name}.html").unlink(missing_ok=True)
+        warn(f"No labelling page was written; fill in {name}.csv directly. {error}")
+        return False
+    return True
 
 
 def draw_sample(run: Run, size: int, teach: bool = False) -> dict[str, Any]:
@@ -164,8 +172,7 @@ def _measured(
     }
     other = share_interval(disagree, places, truth == OTHER)
     too_few = len(truth) < min(FEWEST_LABELS, len(known.untaught))
-    word = "helped" if gain.low > 0 else "hurt" if gain.high < 0 else "unsure"
-    word = "unsure" if too_few else word
+    word = "unsure" if too_few else gain_word(gain)
     return {
         "verdict": word,
         "gain": gain.estimate,
@@ -201,8 +208,8 @@ def _reasons(word: str, gain: Interval, labelled: int, delivered: str) -> list[s
     if word == ("hurt" if delivered == "adapted" else "helped"):
         better = "baseline" if word == "hurt" else "adapted"
         reasons.append(
-            f"The run's other model is the better one: use --model {better} with predict and "
-            f"export, and {better}_predictions.csv."
+            f"The run's other model is the better one. Update the run with these labels, or use "
+            f"--model {better} with predict and export, and {better}_predictions.csv."
         )
     return reasons
 

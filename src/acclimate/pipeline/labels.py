@@ -1,5 +1,7 @@
 """The labels that a run keeps, and the checks that a sheet belongs to that run."""
 
+import hashlib
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,16 +28,24 @@ class Labels:
     """By id."""
     taught: list[str] = field(default_factory=list)
     """The ids that the run's models trained on, which can therefore measure nothing."""
+    absorbed: list[str] = field(default_factory=list)
+    """Those of them that are part of its source, and need not be taught again."""
 
     @classmethod
     def of(cls, run: Run) -> "Labels":
         if not (run / "labels.json").exists():
             return cls()
         saved = read_json(run / "labels.json")
-        return cls(saved["labels"], saved["taught"])
+        return cls(saved["labels"], saved["taught"], saved.get("absorbed", []))
 
     def save(self, run: Run) -> None:
-        write_json(run / "labels.json", {"labels": self.given, "taught": self.taught})
+        write_json(
+            run / "labels.json",
+            {"labels": self.given, "taught": self.taught, "absorbed": self.absorbed},
+        )
+
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.given, sort_keys=True).encode()).hexdigest()
 
     def classes(self, known: list[str]) -> list[str]:
         return list(dict.fromkeys([*known, *self.given.values()]))

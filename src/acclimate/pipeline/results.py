@@ -42,7 +42,8 @@ def _note_taught(run: Run, data: Loaded) -> None:
     source = data.domains.source
     keys = source.pool.keys[source.origins == FROM_TARGET]
     if data.target and len(ids := data.target.ids[np.isin(data.target.pool.keys, keys)]):
-        Labels(taught=list(map(str, ids))).save(run)
+        names = list(map(str, ids))
+        Labels(taught=names, absorbed=names).save(run)
 
 
 def _write_pseudo_labels(run: Run, outcome: Outcome, data: Loaded) -> None:

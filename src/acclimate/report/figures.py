@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from acclimate.report.html import data_uri
 from acclimate.report.layout import map_points
@@ -17,6 +17,7 @@ from acclimate.verdict.evidence import Evidence, Sight
 
 MAP_POINTS = 200
 SOURCE_COLOUR, TARGET_COLOUR = "#8a94a6", "#e8590c"
+STATUS_COLOURS = {"ok": "#2b8a3e", "audit": "#e67700", "update": "#c92a2a"}
 CURVES = {"source_accuracy": "labelled items right", "pseudo_label_use": "pseudo-labels used"}
 
 
@@ -91,3 +92,27 @@ def training_curves(records: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
             rates.legend()
         pictures.append({"stage": stage, "method": method, "picture": _embedded(figure)})
     return pictures
+
+
+def history_plot(batches: Sequence[dict[str, Any]]) -> str:
+    """Each monitored batch by its number: the estimate, and how far the batch has moved."""
+    numbers = np.arange(1, len(batches) + 1)
+    colours = [STATUS_COLOURS[batch["status"]] for batch in batches]
+    figure = Figure((8.4, 3.8))
+    margins = {"left": 0.09, "right": 0.99, "top": 0.97, "bottom": 0.13, "hspace": 0.12}
+    accuracy, shift = figure.subplots(2, 1, sharex=True, height_ratios=(3, 2), gridspec_kw=margins)
+    estimates = [batch["estimated_accuracy"] for batch in batches]
+    low, high = np.transpose([batch["estimated_interval"] for batch in batches])
+    accuracy.plot(numbers, estimates, color=SOURCE_COLOUR, linewidth=1, zorder=1)
+    accuracy.vlines(numbers, low, high, colours, linewidth=5, alpha=0.3)
+    accuracy.scatter(numbers, estimates, c=colours, zorder=3)
+    accuracy.set(ylabel="estimated accuracy", ylim=(0, 1.04))
+    shift.bar(numbers, [batch["shift"] for batch in batches], 0.4, color=colours, alpha=0.6)
+    unknown = [batch["unknown_share"] for batch in batches]
+    shift.plot(numbers, unknown, ".--", color="#1d2433", linewidth=1, label="unknown share")
+    shift.set(xlabel="batch", ylabel="shift", ylim=(0, 1.04), xlim=(0.4, len(batches) + 0.6))
+    shift.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    shift.legend(frameon=False)
+    for axis in (accuracy, shift):
+        axis.yaxis.set_major_formatter(PercentFormatter(1))
+    return _embedded(figure)

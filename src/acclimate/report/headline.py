@@ -108,6 +108,11 @@ def headline(run: Run, summary: dict[str, Any]) -> Headline:
     if audit and not audit.get("too_few"):
         return Headline(choice, [measurement(audit), *figures], audit_notes(summary, audit), "")
     notes = _other_model(summary, summary["estimates"], measured=False)
+    if count := summary.get("cross_validated"):
+        title = f"Accuracy on the target, cross-validated on your {count:,} labels:"
+        found = Figure(title, f"{accuracy:.0%}", f"(95% interval {_range(interval)}).")
+        notes = _other_model(summary, summary["estimates"], measured=True)
+        return Headline(choice, [found, *figures], notes + (audit["reasons"] if audit else []), "")
     if figures:  # The labelled file may come from elsewhere than the target.
         notes.insert(0, f"Without labels, the target's was put at {_range(interval)}.")
     notes += audit["reasons"] if audit else []

@@ -14,7 +14,7 @@ from acclimate.modalities.registry import modality_of
 from acclimate.models.formats import InputFormat
 from acclimate.report import figures
 from acclimate.report.cards import card
-from acclimate.report.headline import headline
+from acclimate.report.headline import headline, is_vague
 from acclimate.report.html import write_page
 from acclimate.report.steps import labelling_steps
 from acclimate.runtime.progress import warn
@@ -103,6 +103,8 @@ def prepare_report(
 
 def render_report(run: Run, summary: dict[str, Any]) -> None:
     scores = run / "evaluation.json"
+    watched = run / "monitoring.json"
+    history = read_json(watched)["batches"] if watched.exists() else []
     write_page(
         run / "report.html",
         "report.html",
@@ -114,6 +116,10 @@ def render_report(run: Run, summary: dict[str, Any]) -> None:
         plan=run.record()["plan"],
         recipe=(run / "recipe.toml").read_text("utf-8"),
         evaluation=read_json(scores) if scores.exists() else None,
+        history=history,
+        history_plot=figures.history_plot(history) if history else None,
+        status_colours=figures.STATUS_COLOURS,
+        is_vague=is_vague,
         class_colour=figures.class_colour,
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from acclimate.report.headline import AUDIT_SIZE
 from acclimate.runtime.shell import command, unused_path
+from acclimate.storage.files import read_json
 from acclimate.storage.run import Run
 
 
@@ -17,21 +18,52 @@ class Step:
     command: str
 
 
+def _update(run: Run, *arguments: object) -> str:
+    folder = run.folder if run.folder.name not in ("", "..") else run.folder.resolve()
+    out = unused_path(folder.with_name(f"{folder.name}-updated"))
+    return command("update", run.folder, "--out", out, *arguments)
+
+
+def _measuring_steps(run: Run, summary: dict[str, Any], untaught: int) -> list[Step]:
+    audit = summary.get("audit", {})
+    labelled, remaining = audit.get("labelled", 0), audit.get("remaining", 0)
+    more = remaining or min(AUDIT_SIZE, untaught - labelled)
+    if remaining:
+        purpose = f"Label the other {more} items of the sample"
+    elif labelled:
+        purpose = f"Narrow the intervals, with {more} more labels"
+    else:
+        purpose = f"Measure the accuracy, by labelling {more} items"
+    size = max(labelled + more, 2)
+    return [Step(purpose, command("audit", run.folder, "--size", size))] if more > 0 else []
+
+
 def labelling_steps(run: Run, summary: dict[str, Any]) -> list[Step]:
     if not summary["counts"]["target"]:
         return []
-    audit, steps = summary.get("audit"), []
-    if not audit:
-        draw = command("audit", run.folder, "--size", AUDIT_SIZE)
-        return [Step(f"Measure the accuracy, by labelling {AUDIT_SIZE} items", draw)]
-    drawn = audit["labelled"] + audit.get("remaining", 0)
-    if audit.get("remaining"):
-        purpose = f"Label the other {audit['remaining']} items of the sample"
-        steps.append(Step(purpose, command("audit", run.folder, "--size", drawn)))
-    elif drawn < summary["counts"]["target"]:
-        draw = command("audit", run.folder, "--size", drawn + AUDIT_SIZE)
-        steps.append(Step(f"Narrow the intervals, with {AUDIT_SIZE} more labels", draw))
+    labels = read_json(run / "labels.json") if (run / "labels.json").exists() else {}
+    given, taught = set(labels.get("labels", ())), set(labels.get("taught", ()))
+    steps = _measuring_steps(run, summary, summary["counts"]["target"] - len(taught))
+    if fresh := len(given - taught):
+        purpose = f"Train on your {fresh} label{'s' * (fresh != 1)}"
+        if (run / "features.safetensors").exists():
+            steps.insert(0, Step(purpose, _update(run)))
+        else:
+            purpose += ", for which this older run also needs --source"
+            steps.insert(0, Step(purpose, command("update", "--help")))
+    if taught and not fresh and summary["counts"]["target"] > len(taught) + AUDIT_SIZE:
+        teach = command("audit", run.folder, "--teach", "--size", AUDIT_SIZE)
+        steps.append(Step("Pick more items to train on", teach))
     return steps
+
+
+def monitoring_steps(run: Run, batch: Path, status: str) -> list[Step]:
+    if status == "ok":
+        return []
+    purpose = "Make a run for this batch" + (", then audit it" if status == "audit" else "")
+    if not (run / "features.safetensors").exists():
+        return [Step(f"{purpose}; this older run also needs --source", command("update", "--help"))]
+    return [Step(purpose, _update(run, "--target", batch))]
 
 
 def using_steps(run: Run) -> list[Step]:

@@ -4,13 +4,14 @@ Two models differ in accuracy only where they disagree, so the sample is split b
 they disagree on and the rest, at random within each part.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import betaln, ndtri
 
 CONFIDENCE = 0.95
 DISAGREEMENT_SHARE = 0.6
+ENDLESS = 100_000
 
 
 @dataclass(frozen=True)
@@ -155,3 +156,48 @@ def widest_margins(size: int, disagreeing: int, total: int) -> tuple[float, floa
         ]
     )
     return (gain.high - gain.low) / 2, (accuracy.high - accuracy.low) / 2
+
+
+def gain_word(gain: Interval) -> str:
+    return "helped" if gain.low > 0 else "hurt" if gain.high < 0 else "unsure"
+
+
+@dataclass(frozen=True)
+class Strata:
+    """A stratified sample that scores cross-fitted predictions.
+
+    Those are not the final model's own, so the labelled items count as no part of the population.
+    """
+
+    parts: np.ndarray
+    """Each item's stratum, or -1 if it was not drawn at random."""
+    sizes: np.ndarray
+
+    @classmethod
+    def single(cls, count: int) -> "Strata":
+        return cls(np.zeros(count, int), np.ones(1))
+
+    @property
+    def members(self) -> np.ndarray:
+        return np.flatnonzero(self.parts >= 0)
+
+    def select(self, index: np.ndarray) -> "Strata":
+        return Strata(self.parts[index], self.sizes)
+
+    def share(self, hits: np.ndarray) -> Interval:
+        populations = np.ceil(ENDLESS * self.sizes / self.sizes.sum()).astype(int)
+        own = [hits[self.parts == part] for part in range(len(self.sizes))]
+        return accuracy_interval(
+            [Stratum(size + len(one), one) for size, one in zip(populations, own, strict=True)]
+        )
+
+    def gain(self, differences: np.ndarray) -> Interval:
+        """Tango's interval at Kish's effective sample size, for items that are all members."""
+        weights = self.sizes[self.parts] / np.bincount(self.parts)[self.parts]
+        weights = weights / weights.sum()
+        size = round(1 / np.square(weights).sum())
+        wins = round(size * weights[differences > 0].sum())
+        losses = min(size - wins, round(size * weights[differences < 0].sum()))
+        alike = np.repeat([1, -1, 0], [wins, losses, size - wins - losses])
+        found = gain_interval(alike, ENDLESS, ENDLESS)
+        return replace(found, estimate=float(weights @ differences))

@@ -69,7 +69,9 @@ class Tables(Modality[TableFormat]):
 
     def columns(self, rows: np.ndarray, layout: TableFormat) -> dict[str, pd.Series]:
         found = {}
-        for column, span in zip(layout.columns, layout.groups.values(), strict=True):
+        for column, span in layout.spans():
+            if column.dates:
+                continue  # Later data has later dates, which is no news.
             block = rows[:, span]
             if column.categories is not None:
                 names = np.array([name or "(empty)" for name in column.categories], object)
