@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from samples import TINY, blob_tables, shape_images, write_folder
+from text_samples import write_reviews
 
 
 @dataclass(frozen=True)
@@ -29,4 +30,5 @@ def _table(root):
 KINDS = {
     "images": Kind(_images, TINY),
     "table": Kind(_table, TINY | {"width": 16}),
+    "text": Kind(write_reviews, TINY | {"width": 16, "tfidf_width": 16}),
 }

@@ -1,6 +1,6 @@
 """Adaptation on arrays and DataFrames, with scikit-learn's and SKADA's conventions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,10 +12,13 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from acclimate.data.in_memory import as_plain
+from acclimate.data.inputs import Table
 from acclimate.data.items import Items
+from acclimate.data.reading_options import Reading
 from acclimate.data.task import Task
 from acclimate.engine.launch import with_gradients
 from acclimate.errors import AcclimateError
+from acclimate.modalities.registry import MODALITIES
 from acclimate.pipeline.adapt import Job, resolve
 from acclimate.pipeline.fit import fit
 from acclimate.pipeline.prediction import probabilities_of
@@ -74,12 +77,14 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         minutes: float | None = None,
         overrides: Mapping[str, Any] | None = None,
         random_state: Any = 0,
+        text_column: str | Sequence[str] | None = None,
     ) -> None:
         self.recipe = recipe
         self.target_shares = target_shares
         self.minutes = minutes
         self.overrides = overrides
         self.random_state = random_state
+        self.text_column = text_column
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -87,8 +92,10 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _frame(self, X: Any, reset: bool) -> pd.DataFrame:
-        """Text columns are kept: they are categories."""
+        """Text columns are kept, and a list of strings becomes one."""
         X = as_plain(X, "X")
+        if X.ndim == 1 and pd.api.types.infer_dtype(X) == "string":
+            return pd.DataFrame({"text": X})
         if isinstance(X, pd.DataFrame):
             validate_data(self, X, reset=reset, skip_check_array=True)
             return X.rename(columns=str).reset_index(drop=True)
@@ -118,18 +125,19 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         check_classification_targets(known)
         self.classes_, numbers = np.unique(known, return_inverse=True)
 
-        source = Items(
-            "X", np.arange(len(known)), frame[~in_target], numbers.astype(str).astype(object)
-        )
+        named = self.text_column or ()
+        reading = Reading(text_columns=(named,) if isinstance(named, str) else tuple(named))
+        table = Table("X", numbers, frame[~in_target])
+        kind = max(MODALITIES.values(), key=lambda kind: kind.claim(table, reading)).kind
+        source = table.items(kind, table.frame)
         sources = tuple(
             source.select(np.flatnonzero(origins[~in_target] == origin))
             for origin in np.unique(origins[~in_target])
         )
-        target = (
-            Items("X", np.arange(in_target.sum()), frame[in_target]) if in_target.any() else None
-        )
+        unlabelled = Items("X", np.arange(in_target.sum()), frame[in_target], kind=kind)
+        task = Task(sources, unlabelled if in_target.any() else None, reading=reading)
         with silenced(), with_gradients():
-            recipe, _, data, model = resolve(self._job(Task(sources, target)))
+            recipe, _, data, model = resolve(self._job(task))
             outcome = fit(recipe, model, data.domains)
         estimate = outcome.verdict.estimates[outcome.delivered]
         self._model = outcome.model
@@ -154,7 +162,8 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         frame = self._frame(X, reset=False)
         with silenced():
-            values = probabilities_of(self._model, Items("X", np.arange(len(frame)), frame)).values
+            items = Items("X", np.arange(len(frame)), frame, kind=self._model.layout.kind)
+            values = probabilities_of(self._model, items).values
         return values.astype(np.float64)
 
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:

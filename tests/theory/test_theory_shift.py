@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from acclimate.theory.self_training import population_loss
+from acclimate.theory.shift_model import Gaussian
+from acclimate.theory.stoc import Experiment
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
 
 from acclimate.errors import AcclimateError
 from acclimate.theory import ShiftModel, Training, barlow_twins, target_accuracies
-from acclimate.theory.self_training import population_loss
-from acclimate.theory.shift_model import Gaussian
-from acclimate.theory.stoc import Experiment
 
 EXAMPLE = ShiftModel()
 PLANE = np.stack([EXAMPLE.w_in, EXAMPLE.w_sp])

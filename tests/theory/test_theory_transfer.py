@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from acclimate.theory.studies import transfer as studies
+from acclimate.theory.transfer import pseudo_labelled_sum, shared_subspace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acclimate.errors import AcclimateError
 from acclimate.theory import Estimator, TransferModel, transfer_errors
-from acclimate.theory.studies import transfer as studies
-from acclimate.theory.transfer import pseudo_labelled_sum, shared_subspace
 
 SEEDS = 20
 # Each setting's methods run from the largest subspace error to the smallest.

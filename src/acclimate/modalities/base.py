@@ -40,6 +40,8 @@ class Choices(Settings):
     grid_features: bool | None = None
     image_size: int | None = Field(None, ge=8, le=2048)
     channels: Literal[1, 3] | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    tfidf_width: int | None = Field(None, ge=0, le=4096)
     source_limit: int | None = Field(None, ge=2)
     views: Views = Views()
 

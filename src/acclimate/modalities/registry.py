@@ -6,10 +6,12 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Modality
 from acclimate.modalities.images.modality import Images
 from acclimate.modalities.tables.modality import Tables
+from acclimate.modalities.text.modality import Text
 
 _KINDS: list[Modality[Any]] = [
     Images(),
     Tables(),
+    Text(),
 ]
 MODALITIES = {modality.kind: modality for modality in _KINDS}
 

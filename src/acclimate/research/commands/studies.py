@@ -53,6 +53,7 @@ def compare(
     from_scratch: options.FromScratch = False,
     image_size: options.ImageSize = None,
     label_column: options.LabelColumn = "label",
+    text_column: options.TextColumns = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Train ERM, ST, CL and STOC over several seeds, and tabulate them."""
@@ -73,6 +74,7 @@ def compare(
         weight_decays=_numbers(weight_decays, "--weight-decays"),
         recipe=recipe,
         label_column=label_column,
+        text_column=text_column or (),
         overrides=api.recipe_overrides(
             options.parse_assignments(assignments), backbone, from_scratch, image_size=image_size
         ),

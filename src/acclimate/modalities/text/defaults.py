@@ -1,0 +1,122 @@
+"""The encoder, its length and the TF-IDF part for text, where the user leaves them open."""
+
+import numpy as np
+
+from acclimate.data.tables import listing
+from acclimate.data.task import Task
+from acclimate.errors import AcclimateError
+from acclimate.modalities.base import C, Choices
+from acclimate.modalities.text.profile import TextProfile
+from acclimate.modalities.text.tokens import ROW_TOKENS
+from acclimate.runtime.progress import duration, warn
+from acclimate.runtime.settings import filled
+from acclimate.runtime.speed import Budget
+
+ENGLISH_ENCODER = "intfloat/e5-small-v2"
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+TFIDF, MLP = "tf-idf", "mlp"
+NARROWEST_TFIDF, WIDEST_TFIDF, TFIDF_FOR_EACH_CLASS = 128, 768, 8
+"""The leading directions group words that occur together, which carries a source's words over
+to the target's. Later ones mostly describe single texts."""
+LENGTHS = (512, 256, 128, 96, 64)
+LENGTH_SHARE_OF_BUDGET, EMBEDDING_SHARE_OF_BUDGET = 0.4, 0.9
+"""Longer texts add less than more texts do, so they get less of the time."""
+TRAINING_PASSES = 30
+SMALLEST_SOURCE_SAMPLE, SMALLEST_CLASS_SAMPLE = 2000, 50
+
+
+def sentence_encoder(choices: Choices) -> str | None:
+    return None if choices.backbone in (TFIDF, MLP) else choices.backbone
+
+
+def choose_recipe(wishes: Choices) -> tuple[str, str]:
+    if wishes.backbone == MLP:
+        return "balanced-stoc", "mlp has no pretrained weights"
+    return "frozen", "fixed features suit text, and need each text to be read only once"
+
+
+def _seconds_each(texts: TextProfile, name: str, lengths: np.ndarray, budget: Budget) -> float:
+    return budget.speed.inference_seconds(texts.sentence_model(name).flops(lengths.mean()), 1)
+
+
+def _least_source(task: Task) -> int:
+    wanted = max(SMALLEST_SOURCE_SAMPLE, SMALLEST_CLASS_SAMPLE * task.profile.classes)
+    return min(task.profile.source_count, wanted)
+
+
+def _choose_encoder(task: Task, budget: Budget) -> tuple[str, list[str]]:
+    texts = task.once(TextProfile)
+    name = ENGLISH_ENCODER if texts.is_english else MULTILINGUAL_ENCODER
+    try:
+        texts.sentence_model(name)
+    except AcclimateError as error:
+        warn(f"Using TF-IDF alone, which is usually less accurate. {error}")
+        return TFIDF, []
+    if texts.languages_differ:
+        return name, ["The domains' languages differ, so a multilingual encoder is used alone."]
+    each = _seconds_each(texts, name, texts.lengths(name).clip(max=LENGTHS[-1]), budget)
+    needed = each * (task.profile.target_count + _least_source(task)) / EMBEDDING_SHARE_OF_BUDGET
+    if needed > budget.seconds:
+        return TFIDF, [
+            f"A sentence encoder is usually more accurate, but would need {duration(needed)} or "
+            "more. Allow that with --minutes."
+        ]
+    return name, [] if texts.is_english else ["Not all is English, so the encoder is multilingual."]
+
+
+def _fit_to_budget(choices: C, task: Task, budget: Budget, trains: bool) -> tuple[C, list[str]]:
+    texts, profile, name = task.once(TextProfile), task.profile, str(choices.backbone)
+    lengths, room = texts.lengths(name), texts.sentence_model(name).max_tokens
+    if choices.max_tokens and choices.max_tokens > room:
+        raise AcclimateError(f"{name} reads at most {room} tokens; lower max_tokens.")
+    passes = (profile.source_count + profile.target_count) * (TRAINING_PASSES if trains else 1)
+    for length in [choices.max_tokens] if choices.max_tokens else LENGTHS:
+        each = _seconds_each(texts, name, lengths.clip(max=min(length, room)), budget)
+        if each * passes <= LENGTH_SHARE_OF_BUDGET * budget.seconds:
+            break
+    choices, notes = filled(choices, max_tokens=min(length, room)), []
+    if cut := np.mean(lengths > min(length, room)):
+        notes.append(
+            f"Long texts are cut: the encoder reads the first {choices.max_tokens} tokens, and "
+            f"about {max(cut, 0.01):.0%} of the texts have more."
+        )
+    affordable = int(EMBEDDING_SHARE_OF_BUDGET * budget.seconds / each) - profile.target_count
+    limit = max(affordable, _least_source(task))
+    if not trains and not choices.source_limit and limit < profile.source_count:
+        choices = filled(choices, source_limit=limit)
+        notes.append(f"To fit the time, {limit:,} of the source's texts are used.")
+    return choices, notes
+
+
+def choose_model(choices: C, task: Task, budget: Budget, trains: bool) -> tuple[C, list[str]]:
+    if choices.image_size:
+        raise AcclimateError("--image-size does not apply to text.")
+    texts, notes = task.once(TextProfile), list[str]()
+    if choices.backbone is None and choices.pretrained:
+        name, notes = _choose_encoder(task, budget)
+        choices = filled(choices, backbone=MLP if trains and name == TFIDF else name)
+    choices = filled(choices, backbone=MLP if trains else TFIDF)
+    width = min(max(NARROWEST_TFIDF, TFIDF_FOR_EACH_CLASS * len(task.classes)), WIDEST_TFIDF)
+    if encoder := sentence_encoder(choices):
+        choices = filled(
+            choices, pretrained=True, tfidf_width=0 if texts.languages_differ else width
+        )
+        choices, compromises = _fit_to_budget(choices, task, budget, trains)
+        notes += compromises
+    else:
+        if choices.tfidf_width == 0:
+            raise AcclimateError(f"The backbone {choices.backbone} needs a tfidf_width above 0.")
+        if texts.languages_differ:
+            warn(
+                "The domains share few words, as if their languages differ, and TF-IDF cannot "
+                f"bridge that. Expect poor results without --backbone {MULTILINGUAL_ENCODER}."
+            )
+        choices = choices.model_copy(update={"pretrained": False})
+        if choices.backbone == MLP:
+            choices = filled(choices, width=256, depth=2)
+        choices = filled(choices, tfidf_width=width)
+    if choices.tfidf_width and texts.lengths(encoder).max() >= ROW_TOKENS:
+        notes.append(f"Very long texts are cut: TF-IDF reads the first {ROW_TOKENS:,} tokens.")
+    if texts.table:
+        notes.append(f"Free text in {listing(texts.text_columns)} is joined to the other columns.")
+    return choices, notes

@@ -1,0 +1,186 @@
+"""Text: a table's columns of free text, .txt files, or a list of strings."""
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from acclimate.data.inputs import Array, Container, Folder, Manifest, Table, class_names
+from acclimate.data.items import Items, row_keys
+from acclimate.data.pool import Pool
+from acclimate.data.prepare import Failures
+from acclimate.data.reading_options import Reading
+from acclimate.data.tables import listing
+from acclimate.data.task import Task
+from acclimate.errors import AcclimateError
+from acclimate.modalities.base import C, Choices, Export, Modality, Shown
+from acclimate.modalities.tables.columns import TableFormat, encode
+from acclimate.modalities.text import defaults, encoder, sentences
+from acclimate.modalities.text.columns import strings, useful_columns
+from acclimate.modalities.text.export import from_tokens
+from acclimate.modalities.text.layout import TextFormat
+from acclimate.modalities.text.profile import TextProfile
+from acclimate.modalities.text.texts import report_empty, texts_of
+from acclimate.modalities.text.tokens import TokenRows, tokenise, unpack
+from acclimate.models.backbones import Architecture, Backbone
+from acclimate.models.model import Model
+from acclimate.runtime.progress import warn
+from acclimate.runtime.speed import Budget, ItemCost
+from acclimate.stages.base import Habits
+
+COLUMN_CLAIM = 0.6
+"""Above a plain table's."""
+SKETCH_WIDTH = 512
+SHOWN_CHARACTERS, PROSE_CHARACTERS = 2000, 40
+FLOPS_PER_TOKEN = 20_000
+
+
+def _holds_strings(array: Array) -> bool:
+    if array.key or len(array.shape) != 1 or array.dtype.kind not in "OU":
+        return False
+    return bool(pd.api.types.infer_dtype(array.load(), skipna=True) == "string")
+
+
+def _other_columns(items: Items, table: TableFormat | None) -> np.ndarray:
+    if table is None:
+        return np.empty((len(items), 0), np.float32)
+    if not isinstance(items.content, pd.DataFrame):
+        raise AcclimateError(
+            f"Besides text the model needs the columns {listing(table.groups)}, so {items.name} "
+            "must be a table."
+        )
+    return encode(items.content, table, items.name)
+
+
+def _keys(texts: list[str], columns: np.ndarray) -> np.ndarray:
+    return row_keys(pd.DataFrame(columns).assign(text=np.array(texts, object)))
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= SHOWN_CHARACTERS else text[:SHOWN_CHARACTERS] + "…"
+
+
+class Text(Modality[TextFormat]):
+    kind, called, noun = "text", "text", "texts"
+    Format = TextFormat
+    suffixes = frozenset({".txt"})
+
+    def claim(self, container: Container, reading: Reading) -> float:
+        if isinstance(container, Folder | Manifest):
+            # Captions and notes lie beside images and clips, so other files win a tie.
+            return container.share(self.suffixes) / 2
+        if isinstance(container, Array):
+            return COLUMN_CLAIM * _holds_strings(container)
+        if reading.text_columns:
+            return 1
+        return COLUMN_CLAIM * self._has_useful_text(container)
+
+    def _has_useful_text(self, table: Table) -> bool:
+        if table.labels is None:
+            return False
+        labels = class_names(table.labels, len(table.frame), table.name)
+        useful, useless = useful_columns(table.frame, labels)
+        if useless:
+            warn(
+                f"Not reading columns of {table.name} as free text, since their words say nothing "
+                f"about the class: {listing(useless)}. To insist, pass --text-column."
+            )
+        return bool(useful)
+
+    def read(self, container: Container, reading: Reading) -> Items | None:
+        if isinstance(container, Folder):
+            return container.items(self.kind, self.suffixes, self.noun)
+        if isinstance(container, Manifest):
+            return container.listed(self.kind) if container.share(self.suffixes) else None
+        if isinstance(container, Table):
+            return container.items(self.kind, container.frame)
+        if not _holds_strings(container):
+            return None
+        texts = strings(pd.Series(container.load(), dtype=object))
+        return container.items(self.kind, np.array(texts, object))
+
+    def load(self, items: Items, layout: TextFormat) -> tuple[Pool, Failures]:
+        texts, failures = texts_of(items, layout.text_columns)
+        if layout.table is None:  # Beside other columns, an empty text is only a missing value.
+            report_empty(items, texts, failures)
+        columns = _other_columns(items, layout.table)
+        rows = TokenRows(list(tokenise(unpack(layout.tokenizer), texts)), columns)
+        return Pool.of(rows, _keys(texts, columns)), failures
+
+    def sketch(self, task: Task, items: Items) -> tuple[Pool, Failures]:
+        from sklearn.feature_extraction.text import HashingVectorizer
+
+        profile = task.once(TextProfile)
+        texts, failures = texts_of(items, profile.text_columns)
+        if profile.table is None:
+            report_empty(items, texts, failures)
+        columns = _other_columns(items, profile.table)
+        words = HashingVectorizer(n_features=SKETCH_WIDTH, binary=True, dtype=np.float32)
+        rows = np.hstack([words.transform(texts).toarray(), columns])
+        return Pool.of(rows, _keys(texts, columns)), failures
+
+    def show(self, items: Items, position: int) -> Shown:
+        if isinstance(frame := items.content, pd.DataFrame) and frame.shape[1] > 1:
+            cells = list(zip(map(str, frame.columns), strings(frame.iloc[position]), strict=True))
+            prose = [value for _, value in cells if len(value) > PROSE_CHARACTERS]
+            others = [cell for cell in cells if len(cell[1]) <= PROSE_CHARACTERS]
+            return Shown(text=_shortened("\n\n".join(prose)) or None, cells=others or None)
+        (text,), failures = texts_of(items.select(np.array([position])), ())
+        if failures:
+            return Shown(text=f"This text can no longer be read: {failures[0]}.")
+        return Shown(text=_shortened(text) or "(empty)")
+
+    def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
+        return defaults.choose_recipe(wishes)
+
+    def fill_choices(
+        self, choices: C, task: Task, budget: Budget, trains: bool, has_model: bool
+    ) -> tuple[C, list[str]]:
+        return (choices, []) if has_model else defaults.choose_model(choices, task, budget, trains)
+
+    def layout(self, choices: Choices, task: Task) -> TextFormat:
+        profile, name = task.once(TextProfile), defaults.sentence_encoder(choices)
+        length = {"max_tokens": choices.max_tokens}
+        return TextFormat(
+            tokenizer=profile.tokenizer(name),
+            sentences=profile.sentence_model(name).model_copy(update=length) if name else None,
+            text_columns=profile.text_columns,
+            table=profile.table,
+            typical_tokens=round(profile.lengths(name).clip(max=choices.max_tokens).mean(), 1),
+        )
+
+    def architecture(self, choices: Choices) -> Architecture:
+        assert choices.backbone, "the recipe is not resolved"
+        keys = {"tfidf_width", *(("width", "depth") if choices.backbone == defaults.MLP else ())}
+        return Architecture(
+            library="transformers" if defaults.sentence_encoder(choices) else "acclimate",
+            name=choices.backbone,
+            options=choices.model_dump(include=keys),
+        )
+
+    def cost(self, architecture: Architecture, layout: TextFormat) -> ItemCost:
+        return ItemCost(
+            encoder.flops(architecture, layout), FLOPS_PER_TOKEN * layout.typical_tokens
+        )
+
+    def habits(self, choices: Choices) -> Habits:
+        if defaults.sentence_encoder(choices):
+            return Habits(scratch_rate=3e-4, tuning_rate=3e-5, large_items=True)
+        return Habits(scratch_rate=1e-3, tuning_rate=1e-3)
+
+    def describe(self, choices: Choices) -> str:
+        if name := defaults.sentence_encoder(choices):
+            origin = "pretrained " if choices.pretrained else ""
+            return f"{origin}{name}{' and TF-IDF' if choices.tfidf_width else ''}"
+        return "an MLP over TF-IDF" if choices.backbone == defaults.MLP else "TF-IDF"
+
+    def build_encoder(self, architecture: Architecture, layout: TextFormat) -> nn.Module:
+        network = layout.sentences and sentences.build(architecture.name, layout.sentences)
+        return encoder.TextEncoder(architecture, layout, network)
+
+    def load_encoder(self, name: str, architecture: Architecture, layout: TextFormat) -> Backbone:
+        assert layout.sentences
+        network = sentences.load_pretrained(name, layout.sentences)
+        return Backbone(architecture, encoder.TextEncoder(architecture, layout, network))
+
+    def export(self, model: Model, layout: TextFormat, rows: np.ndarray) -> Export:
+        return from_tokens(model, layout, rows)

@@ -1,0 +1,145 @@
+"""Pretrained sentence encoders, by hub name or from a folder."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from acclimate.errors import AcclimateError
+from acclimate.modalities.text.tokens import ROW_TOKENS
+from acclimate.models import hub
+from acclimate.models.backbones import Architecture, has_transformers, transformers_library
+from acclimate.runtime.settings import Settings
+
+FILES, POOLING = ("config.json", "tokenizer.json"), "1_Pooling/config.json"
+_E5 = re.compile(r"(^|[-_])e5([-_]|$)")
+"""This family was trained with a prompt, which its files do not state."""
+
+
+class SentenceModel(Settings):
+    """All but the weights."""
+
+    config: dict[str, Any]
+    opening: tuple[int, ...]
+    """The tokens that go before a text's own: a start marker, and any prompt."""
+    closing: tuple[int, ...]
+    pooling: Literal["mean", "first"]
+    max_tokens: int
+    """Of a text's own."""
+
+    def _size(self, *keys: str) -> int:
+        return int(next((self.config[key] for key in keys if self.config.get(key)), 0))
+
+    def flops(self, tokens: float) -> float:
+        """For one text of so many tokens of its own."""
+        width = self._size("hidden_size", "dim")
+        inner = self._size("intermediate_size", "hidden_dim") or 4 * width
+        length = tokens + len(self.opening) + len(self.closing)
+        per_token = 8 * width**2 + 4 * width * inner + 4 * width * length
+        return self._size("num_hidden_layers", "n_layers") * length * per_token
+
+
+def require_transformers(name: str) -> None:
+    if not has_transformers():
+        raise AcclimateError(f"The encoder {name} needs: pip install 'acclimate[text]'")
+
+
+def describe(name: str) -> tuple[SentenceModel, Tokenizer]:
+    """Fetches only the small files. `max_tokens` is the most that the encoder can read."""
+    require_transformers(name)
+    folder = hub.snapshot(name, FILES, [POOLING]).folder
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+        pooling = json.loads((folder / POOLING).read_bytes()) if (folder / POOLING).exists() else {}
+    except Exception as error:  # The tokenizers library raises the bare type.
+        raise AcclimateError(
+            f"{name} is not a sentence encoder, which needs a config.json, a tokenizer.json and a "
+            f"model.safetensors ({error})."
+        ) from error
+    if config.get("is_encoder_decoder"):
+        raise AcclimateError(f"{name} is an encoder with a decoder. Name a sentence encoder.")
+    tokenizer.no_padding()
+    probe = tokenizer.encode("a")
+    own = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+    prompt = "query:" if _E5.search(Path(name.partition("@")[0]).name.lower()) else ""
+    opening = (
+        probe.ids[: min(own, default=0)] + tokenizer.encode(prompt, add_special_tokens=False).ids
+    )
+    closing = probe.ids[max(own, default=0) + 1 :]
+    # RoBERTa's family spends two of its positions on padding.
+    room = config.get("max_position_embeddings", 512) - 2 - len(opening) - len(closing)
+    first = pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls"
+    described = SentenceModel(
+        config=config,
+        opening=tuple(opening),
+        closing=tuple(closing),
+        pooling="first" if first else "mean",
+        max_tokens=min(room, ROW_TOKENS),
+    )
+    return described, tokenizer
+
+
+class _HalfTable(nn.Module):
+    """The token vectors, fixed and in 16 bits: they are most of a multilingual encoder's size."""
+
+    weight: Tensor
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight.detach().half())
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.weight).float()
+
+
+class SentenceEncoder(nn.Module):
+    """From (N, L) tokens, at most `max_tokens` long, to (N, D) unit vectors."""
+
+    opening: Tensor
+
+    def __init__(self, network: Any, described: SentenceModel) -> None:
+        super().__init__()
+        network.set_input_embeddings(_HalfTable(network.get_input_embeddings().weight))
+        if hasattr(network, "pooler"):
+            network.pooler = None
+        self.network, self.described = network, described
+        opening = torch.tensor(described.opening, dtype=torch.int64)
+        self.register_buffer("opening", opening + 1, persistent=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        closing = self.described.closing
+        tokens = torch.cat([self.opening.expand(tokens.shape[0], -1), tokens], 1)
+        tokens = F.pad(tokens, (0, len(closing)))
+        past_end = torch.arange(tokens.shape[1], device=tokens.device) - (tokens > 0).sum(1, True)
+        for place, marker in enumerate(closing):
+            tokens = tokens.masked_fill(past_end == place, marker + 1)
+        mask = (tokens > 0).long()
+        states = self.network(input_ids=(tokens - 1) * mask, attention_mask=mask).last_hidden_state
+        first = self.described.pooling == "first"
+        return F.normalize(states[:, 0] if first else (states * mask[..., None]).sum(1))
+
+
+def build(name: str, described: SentenceModel) -> SentenceEncoder:
+    require_transformers(name)
+    library = transformers_library(name)
+    options = Architecture(library="transformers", name=name, options=described.config)
+    config = library.AutoConfig.for_model(**options.plain_options)
+    network = library.AutoModel.from_config(config, trust_remote_code=False)
+    return SentenceEncoder(network.float(), described)
+
+
+def load_pretrained(name: str, described: SentenceModel) -> SentenceEncoder:
+    library, folder = transformers_library(name), hub.with_weights(name, FILES).folder
+    try:
+        network = library.AutoModel.from_pretrained(
+            folder, use_safetensors=True, trust_remote_code=False
+        )
+    except Exception as error:  # The library raises many unrelated types.
+        raise hub.unloadable(name, error) from error
+    return SentenceEncoder(network.float(), described)
