@@ -2,13 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-lowest lint
 
 demo: $(VENV)/installed-all
 	$(BIN)/acclimate demo
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# The suite with every declared dependency at its lower bound, in an environment of its own.
+test-lowest:
+	$(PYTHON) -m venv --clear $(VENV)-lowest
+	$(VENV)-lowest/bin/pip install --quiet uv
+	$(VENV)-lowest/bin/uv pip install --quiet --python $(VENV)-lowest/bin/python \
+		--resolution lowest-direct --editable ".[dev]"
+	$(VENV)-lowest/bin/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
