@@ -25,12 +25,12 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
-def _spread(values: np.ndarray) -> str:
+def _spread(values: np.ndarray, is_flag: bool) -> str:
     if (gaps := np.isnan(values)).all():
         return "missing"
     present = values[~gaps]
     low, middle, high = map(_number, np.quantile(present, [0.25, 0.5, 0.75]))
-    words = f"{middle} ({low} to {high})" if low != high else f"mean {_number(present.mean())}"
+    words = f"{present.mean():.0%} ones" if is_flag else f"{middle} ({low} to {high})"
     return f"{words}, {gaps.mean():.0%} missing" if gaps.mean() >= 0.005 else words
 
 
@@ -41,7 +41,9 @@ def _of_numbers(name: str, before: np.ndarray, after: np.ndarray) -> Change:
     first, second = (np.searchsorted(values, pooled, "right") / len(values) for values in ordered)
     distance = float(np.abs(first - second).max())
     bound = 2 * np.exp(-2 * distance**2 * len(before) * len(after) / len(pooled))
-    return Change(name, distance, min(1, float(bound)), _spread(before), _spread(after))
+    is_flag = bool(np.isin(pooled, (-np.inf, 0, 1)).all())
+    words = [_spread(values, is_flag) for values in (before, after)]
+    return Change(name, distance, min(1, float(bound)), *words)
 
 
 def share_p_values(before: np.ndarray, after: np.ndarray) -> np.ndarray:

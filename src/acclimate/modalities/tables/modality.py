@@ -75,7 +75,7 @@ class Tables(Modality[TableFormat]):
             block = rows[:, span]
             if column.categories is not None:
                 names = np.array([name or "(empty)" for name in column.categories], object)
-                values = np.where(block.any(1), names[block.argmax(1)], "(new values)")
+                values = np.where(block.any(1), names[block.argmax(1)], "(empty or new)")
             else:
                 values = np.where(column.flags_missing and block[:, 1] > 0, np.nan, block[:, 0])
             found[column.name] = pd.Series(values)
