@@ -12,9 +12,11 @@ from acclimate.errors import AcclimateError
 from acclimate.runtime.seeding import numpy_generator
 
 SAMPLE = 2000
+MOST_CELLS, FEWEST_ROWS = 100_000, 30
+"""Every table is searched for free text, so a wide one gives fewer rows."""
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 """Thai, Lao, Japanese and Chinese, which put no spaces between words."""
-_WORD = re.compile(rf"[{UNSPACED}]{{1,2}}|(?<!\S)\W*[^\W\d_]\S*")
+_WORD = re.compile(rf"[{UNSPACED}]{{1,2}}|(?<!\S)[^\w\s]*[^\W\d_]\S*")
 PHRASE_WORDS, SENTENCE_WORDS = 3, 6
 MANY_VALUES, FEW_VALUES = 100, 12
 PERMUTATIONS, DEVIATIONS = 100, 4
@@ -29,33 +31,30 @@ def strings(cells: pd.Series) -> list[str]:
 
 
 def _sample(count: int) -> np.ndarray:
-    return numpy_generator("text columns").permutation(count)[:SAMPLE]
+    return numpy_generator("text columns").choice(count, min(count, SAMPLE), replace=False)
 
 
-def _words_and_variety(cells: pd.Series) -> tuple[float, int, int]:
-    """Of a sample's filled cells: the mean number of words, how many differ, and their count."""
-    if cells.dtype.kind != "O":
-        return 0, 0, 0
-    filled = [cell for cell in cells.iloc[_sample(len(cells))] if isinstance(cell, str) and cell]
-    distinct = set(filled)
-    words = sum(len(_WORD.findall(cell[:500])) for cell in distinct)
-    return words / max(1, len(distinct)), len(distinct), len(filled)
-
-
-def _is_free_text(name: str, cells: pd.Series, alone: bool) -> bool:
+def _is_free_text(name: str, cells: np.ndarray, alone: bool) -> bool:
     """Categories may be phrases too, but there are few of them and they repeat."""
-    words, distinct, filled = _words_and_variety(cells)
+    filled = [cell for cell in cells if isinstance(cell, str) and cell]
+    distinct = set(filled)
+    words = len(_WORD.findall(" ".join(cell[:500] for cell in distinct))) / max(1, len(distinct))
     if name.casefold() == "text" and words and (alone or words >= PHRASE_WORDS):
         return True
-    if words >= SENTENCE_WORDS and distinct > FEW_VALUES:
+    if words >= SENTENCE_WORDS and len(distinct) > FEW_VALUES:
         return True
-    varied = distinct > min(MANY_VALUES, filled / 2)
+    varied = len(distinct) > min(MANY_VALUES, len(filled) / 2)
     return varied and words >= (1.5 if alone else PHRASE_WORDS)
 
 
 def free_text_columns(frame: pd.DataFrame) -> list[str]:
-    alone = frame.shape[1] == 1
-    return [name for name, cells in frame.items() if _is_free_text(name, cells, alone)]
+    rows = _sample(len(frame))[: max(FEWEST_ROWS, MOST_CELLS // max(1, frame.shape[1]))]
+    worded = frame.iloc[rows, [dtype.kind == "O" for dtype in frame.dtypes]]
+    return [
+        name
+        for name, cells in zip(worded.columns, worded.to_numpy(object).T, strict=True)
+        if _is_free_text(name, cells, alone=frame.shape[1] == 1)
+    ]
 
 
 def sole_text_column(frame: pd.DataFrame, table: str) -> str:

@@ -14,13 +14,14 @@ from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
 from acclimate.modalities.tables.columns import TableFormat, encode
+from acclimate.modalities.tables.modality import Tables
 from acclimate.modalities.text import defaults, encoder, sentences
-from acclimate.modalities.text.columns import strings, useful_columns
+from acclimate.modalities.text.columns import free_text_columns, strings, useful_columns
 from acclimate.modalities.text.export import from_tokens
 from acclimate.modalities.text.layout import TextFormat
 from acclimate.modalities.text.profile import TextProfile
 from acclimate.modalities.text.texts import report_empty, texts_of
-from acclimate.modalities.text.tokens import TokenRows, tokenise, unpack
+from acclimate.modalities.text.tokens import ROW_TOKENS, TokenRows, tokenise, unpack
 from acclimate.models.backbones import Architecture, Backbone
 from acclimate.models.model import Model
 from acclimate.runtime.progress import warn
@@ -72,7 +73,18 @@ class Text(Modality[TextFormat]):
             return COLUMN_CLAIM * _holds_strings(container)
         if reading.text_columns:
             return 1
-        return COLUMN_CLAIM * self._has_useful_text(container)
+        if reading.time_column:
+            return 0
+        return COLUMN_CLAIM * bool(self._listed(container) or self._has_useful_text(container))
+
+    def _listed(self, table: Table) -> Manifest | None:
+        """The .txt files that a column names, unless the table holds the text itself."""
+        listed = table.listed_files(self.suffixes)
+        return (
+            listed
+            if listed and not (table.has_features or free_text_columns(table.frame))
+            else None
+        )
 
     def _has_useful_text(self, table: Table) -> bool:
         if table.labels is None:
@@ -92,7 +104,10 @@ class Text(Modality[TextFormat]):
         if isinstance(container, Manifest):
             return container.listed(self.kind) if container.share(self.suffixes) else None
         if isinstance(container, Table):
-            return container.items(self.kind, container.frame)
+            listed = None if reading.text_columns else self._listed(container)
+            return (
+                listed.listed(self.kind) if listed else container.items(self.kind, container.frame)
+            )
         if not _holds_strings(container):
             return None
         texts = strings(pd.Series(container.load(), dtype=object))
@@ -128,6 +143,9 @@ class Text(Modality[TextFormat]):
         if failures:
             return Shown(text=f"This text can no longer be read: {failures[0]}.")
         return Shown(text=_shortened(text) or "(empty)")
+
+    def columns(self, rows: np.ndarray, layout: TextFormat) -> dict[str, pd.Series]:
+        return Tables().columns(rows[:, ROW_TOKENS:], layout.table) if layout.table else {}
 
     def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
         return defaults.choose_recipe(wishes)
@@ -179,8 +197,9 @@ class Text(Modality[TextFormat]):
 
     def load_encoder(self, name: str, architecture: Architecture, layout: TextFormat) -> Backbone:
         assert layout.sentences
-        network = sentences.load_pretrained(name, layout.sentences)
-        return Backbone(architecture, encoder.TextEncoder(architecture, layout, network))
+        network, revision = sentences.load_pretrained(name, layout.sentences)
+        joined = encoder.TextEncoder(architecture, layout, network)
+        return Backbone(architecture, joined, revision=revision)
 
     def export(self, model: Model, layout: TextFormat, rows: np.ndarray) -> Export:
         return from_tokens(model, layout, rows)

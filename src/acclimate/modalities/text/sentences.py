@@ -134,12 +134,13 @@ def build(name: str, described: SentenceModel) -> SentenceEncoder:
     return SentenceEncoder(network.float(), described)
 
 
-def load_pretrained(name: str, described: SentenceModel) -> SentenceEncoder:
-    library, folder = transformers_library(name), hub.with_weights(name, FILES).folder
+def load_pretrained(name: str, described: SentenceModel) -> tuple[SentenceEncoder, str | None]:
+    """With its revision on the hub."""
+    library, found = transformers_library(name), hub.with_weights(name, FILES)
     try:
         network = library.AutoModel.from_pretrained(
-            folder, use_safetensors=True, trust_remote_code=False
+            found.folder, use_safetensors=True, trust_remote_code=False
         )
+        return SentenceEncoder(network.float(), described), found.revision
     except Exception as error:  # The library raises many unrelated types.
         raise hub.unloadable(name, error) from error
-    return SentenceEncoder(network.float(), described)

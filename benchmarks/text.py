@@ -1,0 +1,116 @@
+"""Every wild text pair, beside TF-IDF with logistic regression and the peers on the same features.
+
+With --speed, the cost of one command on short texts with an empty cache instead.
+"""
+
+import json
+import resource
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import suites
+from suites import header, parser, row
+
+SHORT_TEXTS = ("spam/sms.csv", "spam/youtube.csv")
+
+
+def read_domain(path, rows):
+    return pd.read_csv(path, dtype=str, keep_default_na=False)[:rows]
+
+
+def peers(source, target, features):
+    """Each peer's name and predictions. `features` are the run's own, of both domains."""
+    import skada
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    def logistic():
+        return LogisticRegression(max_iter=300)
+
+    words = make_pipeline(TfidfVectorizer(sublinear_tf=True), logistic().set_params(C=10))
+    yield "TF-IDF", words.fit(source["text"], source["label"]).predict(target["text"])
+    count = len(source)
+    rows = StandardScaler().fit(features[:count]).transform(features)
+    yield "Logistic", logistic().fit(rows[:count], source["label"]).predict(rows[count:])
+    classes, numbers = np.unique(source["label"], return_inverse=True)
+    masked = np.concatenate([numbers, np.full(len(target), -1)])
+    for name, model in (
+        ("SKADA CORAL", skada.CORAL(logistic())),
+        ("SKADA subspace", skada.SubspaceAlignment(logistic(), n_components=50)),
+    ):
+        with warnings.catch_warnings(action="ignore"):
+            model.fit(rows, masked, sample_domain=np.where(masked < 0, -2, 1))
+            yield name, classes[model.predict(rows[count:])]
+
+
+def score_pair(source, target, overrides):
+    import acclimate
+    from acclimate.data.tables import read_predictions
+
+    run = acclimate.adapt(source, target[["text"]], overrides=overrides, quiet=True)
+    guesses = dict(peers(source, target, run.embed([*source["text"], *target["text"]])))
+    for name, file in (("Reference", "baseline_predictions"), ("Delivered", "predictions")):
+        guesses[name] = read_predictions(run.folder / f"{file}.csv")["label"]
+    truth = target["label"].to_numpy(object)
+    scores = {
+        name: 100 * np.mean(np.asarray(one, object) == truth) for name, one in guesses.items()
+    }
+    summary = run.summary
+    return scores | {"Estimate": 100 * summary["estimated_accuracy"], "Verdict": summary["verdict"]}
+
+
+def accuracy_table(folder, rows, overrides):
+    results = []
+    for entry in json.loads((folder / "index.json").read_text()):
+        for pair in entry["pairs"]:
+            domains = [read_domain(folder / entry["set"] / f"{name}.csv", rows) for name in pair]
+            results.append(score_pair(*domains, overrides))
+            if len(results) == 1:
+                header("Pair", *results[0])
+            row(" to ".join(pair), *results[-1].values())
+    table = pd.DataFrame(results)
+    row("Mean", *table.mean(numeric_only=True), "")
+    worst = (table["Delivered"] - table["Reference"]).min()
+    print(f"\nOn the worst pair, delivered less reference is {worst:+.1f}.")
+
+
+def speed_table(folder, count, flags):
+    """Rows are repeated to reach `count`, each copy numbered so that none is cached."""
+    with tempfile.TemporaryDirectory() as scratch:
+        paths = [Path(scratch, Path(name).name) for name in SHORT_TEXTS]
+        for name, path in zip(SHORT_TEXTS, paths, strict=True):
+            frame = read_domain(folder / name, count)
+            copies, places = np.divmod(np.arange(count), len(frame))
+            frame = frame.iloc[places]
+            frame.assign(text=frame["text"] + [f" {n or ''}" for n in copies]).to_csv(
+                path, index=False
+            )
+        arguments = ("adapt", *paths, "--out", Path(scratch, "run"), *flags)
+        _, seconds, memory = suites.acclimate(*arguments, environment={"ACCLIMATE_CACHE": scratch})
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    header("Texts in each domain", "Seconds", "CPU seconds", "Peak GB")
+    row(count, seconds, usage.ru_utime + usage.ru_stime, memory)
+
+
+def main():
+    arguments = parser(__doc__)
+    arguments.add_argument("--rows", type=int, default=2000, help="texts in each domain")
+    arguments.add_argument("--backbone", help="in place of auto's choice, such as tf-idf")
+    arguments.add_argument("--speed", action="store_true")
+    options = arguments.parse_args()
+    folder = options.data / "wild" / "text"
+    # What auto picks for these texts on two cores, fixed so that all machines agree.
+    keys = {"max_tokens": 128} | ({"backbone": options.backbone} if options.backbone else {})
+    if options.speed:
+        speed_table(folder, options.rows, suites.assignments(**keys))
+    else:
+        accuracy_table(folder, options.rows, keys)
+
+
+if __name__ == "__main__":
+    main()
