@@ -93,13 +93,19 @@ def test_every_form_of_a_text_gives_the_same_prediction(offline_run, tmp_path):
 def test_folders_adapt_to_a_table_and_bad_files_are_named(tmp_path, capsys):
     folder = write_files(tmp_path, SOURCE)
     (folder / "bad" / "blank.txt").write_text(" \n")
-    (folder / "good" / "latin.txt").write_bytes("très bien".encode("latin-1"))
+    (folder / "bad" / "binary.txt").write_bytes(bytes(range(256)))
     run = adapt(folder, TARGET.assign(stars=3))
     assert run.evaluate(TARGET)["accuracy"] > 0.9
-    assert re.search(
-        r"blank.txt \(it is empty\).*latin.txt \(it is not UTF-8", capsys.readouterr().err
-    )
-    assert len(run.summary["skipped"][str(folder)]) == 2
+    assert "blank.txt (it is empty)" in capsys.readouterr().err
+    assert run.summary["skipped"][str(folder)]["bad/binary.txt"] == "it is not text"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_files_are_read_in_the_encodings_that_editors_save(encoding, tmp_path, capsys):
+    text = "Le café était très bon, et la crème brûlée aussi."
+    (tmp_path / "note.txt").write_text(text, encoding)
+    assert card(read(tmp_path, labelled=False), 0, 64) == {"text": text}
+    assert ("a guess" in capsys.readouterr().err) == (encoding == "cp1252")
 
 
 def test_an_empty_text_is_named_and_keeps_its_row(encoder_run, capsys):

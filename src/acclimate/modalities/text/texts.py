@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import chardet
 import numpy as np
 import pandas as pd
 
 from acclimate.data.items import Items
 from acclimate.data.prepare import Failures
+from acclimate.data.table_files import ENCODINGS
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 from acclimate.modalities.tables.columns import match_columns
@@ -16,18 +18,27 @@ from acclimate.modalities.text.tokens import MOST_CHARACTERS
 from acclimate.runtime.progress import warn
 
 
-def _read_file(path: Path) -> tuple[str, str | None]:
-    """The text, or else why there is none."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MOST_CHARACTERS).strip()
-    except UnicodeError:
-        return "", "it is not UTF-8 text; save it as UTF-8"
-    except OSError as error:
-        return "", error.strerror
-    if "\0" in text:
-        return "", "it is not UTF-8 text; save it as UTF-8"
-    return text, None if text else "it is empty"
+def _read_files(paths: list[Path], name: str) -> tuple[list[str], Failures]:
+    texts, failures, guessed = [""] * len(paths), Failures(), []
+    for place, path in enumerate(paths):
+        try:
+            with path.open("rb") as file:
+                content = file.read(4 * MOST_CHARACTERS)
+        except OSError as error:
+            failures[place] = str(error.strerror)
+            continue
+        encoding = chardet.detect(content, include_encodings=ENCODINGS)["encoding"]
+        texts[place] = content.decode(encoding, "replace") if encoding else ""
+        if not texts[place].strip():
+            failures[place] = "it is empty" if encoding or not content else "it is not text"
+        elif not (content.isascii() or str(encoding).lower().startswith("utf")):
+            guessed.append(path.name)
+    if guessed:
+        warn(
+            f"Files in {name} are not UTF-8, so their encoding is a guess: {listing(guessed, 3)}. "
+            "To be sure, save them as UTF-8."
+        )
+    return texts, failures
 
 
 def _joined_columns(frame: pd.DataFrame, columns: Sequence[str], table: str) -> list[str]:
@@ -40,14 +51,14 @@ def _joined_columns(frame: pd.DataFrame, columns: Sequence[str], table: str) -> 
 
 def texts_of(items: Items, columns: Sequence[str]) -> tuple[list[str], Failures]:
     """`columns` are the source's text columns. A file that fails gives an empty string."""
+    failures: Failures = {}
     if isinstance(items.content, list):
-        read = [_read_file(path) for path in items.content]
-        return [text for text, _ in read], {n: why for n, (_, why) in enumerate(read) if why}
-    if isinstance(items.content, pd.DataFrame):
+        texts, failures = _read_files(items.content, items.name)
+    elif isinstance(items.content, pd.DataFrame):
         texts = _joined_columns(items.content, columns, items.name)
     else:
         texts = strings(pd.Series(items.content, dtype=object))
-    return [text.replace("\r\n", "\n").strip()[:MOST_CHARACTERS] for text in texts], {}
+    return [text.replace("\r\n", "\n").strip()[:MOST_CHARACTERS] for text in texts], failures
 
 
 def report_empty(items: Items, texts: list[str], failures: Failures) -> None:
