@@ -39,7 +39,7 @@ def test_label_shift_is_not_balanced_away(source_counts, target_counts, shift):
 def test_stated_shares_are_followed():
     source, (rows, _) = blobs([80, 80], features=1), blobs([100, 100], seed=1, features=1)
     shares = [
-        fitted(source, rows, recipe="frozen", target_shares={0: s}).predict(rows).mean()
+        fitted(source, rows, recipe="frozen", target_shares={0: s}).predict_proba(rows)[:, 1].mean()
         for s in (0.2, 0.8)
     ]
     assert shares == pytest.approx([0.8, 0.2], abs=0.1)

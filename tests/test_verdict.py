@@ -11,18 +11,16 @@ def test_a_real_gain_is_called_helped_and_the_estimates_reflect_it(table_run):
     summary, target = acclimate.load(table_run).summary, blob_tables()[1]
     assert (summary["verdict"], summary["delivered"]) == ("helped", "adapted")
     estimates = summary["estimates"]
-    assert estimates["baseline"]["accuracy"] < estimates["adapted"]["interval"][0]
-    # An interval misses about one run in six, so its coverage is measured in benchmarks/.
+    assert estimates["baseline"]["accuracy"] < estimates["adapted"]["accuracy"]
     for model, estimate in estimates.items():
         truth = acclimate.load(table_run, model).evaluate(target)["accuracy"]
-        assert estimate["accuracy"] == pytest.approx(truth, abs=0.15)
+        assert estimate["interval"][0] <= truth <= estimate["interval"][1]
 
 
 def test_without_a_shift_it_is_unsure():
     summary = acclimate.adapt(blobs([50] * 4), blobs([50] * 4, seed=1)[0]).summary
-    assert summary["verdict"] == "unsure" and any(
-        "alike" in reason for reason in summary["reasons"]
-    )
+    assert (summary["verdict"], summary["delivered"]) == ("unsure", "baseline")
+    assert "no shift to repair" in summary["choice"]
 
 
 @pytest.mark.parametrize(("recipe", "delivered"), [("auto", "baseline"), ("frozen", "adapted")])

@@ -6,6 +6,10 @@ from scipy import sparse
 
 from acclimate.data.pool import blocks
 
+TAIL = 0.005
+FURTHEST = 5
+"""Deviations. Past that a cell is simply far off."""
+
 
 def unit(rows: np.ndarray) -> np.ndarray:
     return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-12), np.float32)
@@ -39,3 +43,22 @@ def coherence(graph: sparse.csr_array, labels: np.ndarray) -> float:
     same = links.data[labels[links.row] == labels[links.col]].sum() / len(labels)
     chance = np.square(np.bincount(labels) / len(labels)).sum()
     return float((same - chance) / max(1 - chance, 0.05))
+
+
+def standardised(
+    rows: np.ndarray, measured: np.ndarray, like: np.ndarray | None = None
+) -> np.ndarray:
+    """`measured` features in deviations of `like`, or else their own. The rest are 0 or 1."""
+    like = rows if like is None else like
+    # Or one wild cell would squash its whole column.
+    like = like.clip(*np.quantile(like, [TAIL, 1 - TAIL], axis=0, method="nearest"))
+    centre, spread = like.mean(0, dtype=np.float64), like.std(0, dtype=np.float64)
+    scaled = (rows - centre) / np.where(spread > 1e-7 * np.abs(centre), spread, np.inf)
+    return np.where(measured, scaled.clip(-FURTHEST, FURTHEST), rows).astype(np.float32)
+
+
+def nearest_in(known: np.ndarray, rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """(N, count) positions in `known` of each row's Euclidean neighbours, and their distances."""
+    distances = torch.cdist(torch.from_numpy(rows), torch.from_numpy(known))
+    found = distances.topk(min(count, len(known)), largest=False)
+    return found.indices.numpy(), found.values.numpy()

@@ -2,8 +2,11 @@
 
 import numpy as np
 from scipy.optimize import nnls
+from scipy.special import ndtri
 
 LEAST_ALLOWANCE, ALLOWANCE_PER_DOUBT, MOST_ALLOWANCE = 0.02, 3, 0.25
+EM_ROUNDS, IMAGINED_SHARE = 100, 0.005
+FALSE_ALARMS = 0.005
 
 
 def balance(
@@ -23,12 +26,14 @@ def balance(
     return np.asarray(scaled / scaled.sum(1, keepdims=True), np.float32)
 
 
-def unexplained_by_shares(class_means: np.ndarray, target_mean: np.ndarray) -> float:
-    """The squared distance from the target's mean to the nearest mix of the class means."""
+def mixing_shares(class_means: np.ndarray, target_mean: np.ndarray) -> tuple[np.ndarray, float]:
+    """The mix of the class means that is nearest to the target's, and the squared distance left."""
     sum_to_one = 100 * max(float(np.abs(class_means).max()), float(np.abs(target_mean).max()), 1e-9)
     system = np.vstack([class_means.T, np.full(len(class_means), sum_to_one)])
-    _, residual = nnls(system, np.append(target_mean, sum_to_one), maxiter=50 * len(class_means))
-    return float(residual**2)
+    shares, residual = nnls(
+        system, np.append(target_mean, sum_to_one), maxiter=50 * len(class_means)
+    )
+    return shares, float(residual**2)
 
 
 def supported_shares(
@@ -49,3 +54,52 @@ def supported_shares(
     distance = np.abs(predicted - source_shares).sum() / 2
     trust = np.clip(2 * (distance / allowance - 1), 0, 1)
     return np.asarray(trust * predicted + (1 - trust) * source_shares)
+
+
+def likeliest_shares(probabilities: np.ndarray, source_shares: np.ndarray) -> np.ndarray:
+    """EM on calibrated probabilities (Saerens et al. 2002), if only the shares have changed.
+
+    A few imagined items with the source's shares hold the answer near those when the sample is
+    small, or the model too weak to tell.
+    """
+    count, classes = probabilities.shape
+    prior, shares = source_shares.clip(1e-9), source_shares
+    evidence, imagined = probabilities / prior + 1e-30, classes + IMAGINED_SHARE * count
+    for _ in range(EM_ROUNDS):
+        expected = shares * ((1 / (evidence @ shares)) @ evidence)
+        shares = (expected + imagined * prior) / (count + imagined)
+    return np.asarray(shares)
+
+
+def with_shares(
+    labels: np.ndarray, shares: np.ndarray, generator: np.random.Generator
+) -> np.ndarray:
+    """Positions of as many items as can have about these shares."""
+    counts = np.bincount(labels, minlength=len(shares))
+    wanted = np.where(counts > 0, shares, 0) + 1e-12
+    common = (counts > 0) & (wanted >= wanted.max() / 10)
+    total = min(len(labels) / wanted.sum(), (counts[common] / wanted[common]).min())
+    sizes = np.minimum(np.round(total * wanted), counts).astype(int)
+    parts = [generator.permutation(np.flatnonzero(labels == c)) for c in range(len(shares))]
+    chosen = np.concatenate([p[:n] for p, n in zip(parts, sizes, strict=True)])
+    return generator.permutation(chosen)
+
+
+def shares_differ(held_out: np.ndarray, target: np.ndarray) -> bool:
+    """Whether a model's mean probabilities differ between the domains by more than chance."""
+    error = np.sqrt(held_out.var(0) * (1 / len(held_out) + 1 / len(target))) + 1e-9
+    gaps = np.abs(held_out.mean(0) - target.mean(0)) / error
+    return bool(gaps.max() > -ndtri(FALSE_ALARMS / 2 / len(gaps)))
+
+
+def class_overlap(held_out: np.ndarray, labels: np.ndarray, shares: np.ndarray) -> float:
+    """How often an item seems more like one other class than its own, from 0 to 0.5.
+
+    Unlike accuracy, it depends neither on the number of classes nor on how rare they are.
+    """
+    evidence = held_out / shares.clip(1e-9)
+    own = evidence[np.arange(len(labels)), labels][:, None]
+    ahead = ((evidence > own).sum(1) + ((evidence == own).sum(1) - 1) / 2) / (len(shares) - 1)
+    counts = np.bincount(labels)
+    # A class of a few items cannot be measured, so it counts for less.
+    return float(np.average(ahead, weights=(np.minimum(counts, 10) / counts.clip(1))[labels]))

@@ -9,7 +9,7 @@ from scipy import linalg
 
 from acclimate.data.domains import FROM_TARGET
 from acclimate.geometry.neighbours import unit
-from acclimate.geometry.shares import unexplained_by_shares
+from acclimate.geometry.shares import mixing_shares
 from acclimate.models.heads import signed_root
 
 SKEWED = 0.5
@@ -60,7 +60,7 @@ class Space:
         """
         evened = self.whitening(1)
         means = self.means * evened
-        gap = unexplained_by_shares(means, self.shift * evened)
+        _, gap = mixing_shares(means, self.shift * evened)
         noise = (self.target * evened).var(0).sum() * (1 / len(self.target) + 1 / len(self.labels))
         return float(max(0, gap - noise) / (np.square(means).sum(1).mean() + 1e-12))
 

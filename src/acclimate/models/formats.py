@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,6 +15,16 @@ from acclimate.models.views import View, Views, stacked_views
 from acclimate.runtime.settings import Settings
 
 SHRINK_MISUSED = "--shrink takes a size in pixels, up to the run's own image size."
+
+
+@dataclass(frozen=True)
+class Columns:
+    """How a table's columns lie among the features. An encoder's features have none."""
+
+    categories: Sequence[tuple[int, int]] = ()
+    """The start and stop of each one-hot block."""
+    gaps: Sequence[tuple[int, int]] = ()
+    """Each number that may be missing, and the feature that flags it."""
 
 
 class InputFormat(Settings):
@@ -77,6 +88,11 @@ class InputFormat(Settings):
     def groups(self) -> dict[str, slice]:
         """The parts of a row that the user knows by name, such as a table's columns."""
         return {}
+
+    @property
+    def native_columns(self) -> Columns | None:
+        """For rows that are a table's columns, which suit trees."""
+        return None
 
     @property
     def recipe_keys(self) -> dict[str, Any]:

@@ -1,11 +1,15 @@
-"""The head that stages working on frozen features fit."""
+"""The committee's head, and the description from which any solved head is rebuilt."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acclimate.models.parts import BoundedLinear, Mixture, Part, Trees
 
-class SphereHead(nn.Module):
+
+class SphereHead(Part):
     """Project (N, features) onto a unit sphere, then score linearly and by nearby landmarks.
 
     The landmarks let it follow class boundaries that a neighbour graph found, while still
@@ -51,3 +55,27 @@ class SphereHead(nn.Module):
 def signed_root(features: Tensor, rooted: Tensor) -> Tensor:
     """A square root where `rooted` is positive. Within that much of zero it stays linear."""
     return features * torch.where(rooted > 0, (features.abs() + rooted).rsqrt(), 1)
+
+
+KINDS: dict[str, type[Part]] = {
+    "linear": BoundedLinear,
+    "trees": Trees,
+    "sphere": SphereHead,
+    "mixture": Mixture,
+}
+
+
+def describe_head(head: nn.Module) -> dict[str, Any] | None:
+    """None for a plain linear layer."""
+    if not isinstance(head, Part):
+        return None
+    kind = next(name for name, known in KINDS.items() if type(head) is known)
+    parts = {"parts": list(map(describe_head, head.parts))} if isinstance(head, Mixture) else {}
+    return {"kind": kind, **head.sizes, **parts}
+
+
+def build_head(description: dict[str, Any]) -> Part:
+    arguments = dict(description)
+    if "parts" in arguments:
+        arguments["parts"] = list(map(build_head, arguments["parts"]))
+    return KINDS[arguments.pop("kind")](**arguments)

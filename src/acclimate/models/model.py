@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
 from acclimate.models.backbones import Architecture
-from acclimate.models.formats import InputFormat
+from acclimate.models.formats import Columns, InputFormat
 
 
 class Model(nn.Module):
@@ -45,6 +45,11 @@ class Model(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.mean.device
+
+    @property
+    def columns(self) -> Columns | None:
+        """How the features divide into a table's columns, if the encoder leaves them be."""
+        return self.layout.native_columns if isinstance(self.encoder, nn.Identity) else None
 
     def to_inputs(self, rows: np.ndarray) -> Tensor:
         return self.layout.to_inputs(rows, self.device)

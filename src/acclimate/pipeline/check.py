@@ -12,10 +12,11 @@ from acclimate.engine.hardware import pick_device
 from acclimate.errors import AcclimateError
 from acclimate.modalities.registry import modality_of
 from acclimate.recipe.plan import make_plan
-from acclimate.verdict.signals import separability
+from acclimate.stages.solved.logistic import cross_validated
 
 SAMPLE = 1000
 EXAMPLES = 5
+FEWEST_TO_SEPARATE = 10
 
 
 def _sketched(task: Task, items: Items) -> Prepared:
@@ -43,6 +44,19 @@ def _duplicates(source: pd.DataFrame, target: pd.DataFrame) -> dict[str, Any]:
     }
 
 
+def _separability(source: np.ndarray, target: np.ndarray) -> float | None:
+    """How often a classifier tells an item's domain, given as many rows of each."""
+    count = min(len(source), len(target))
+    if count < FEWEST_TO_SEPARATE:
+        return None
+    rows = np.concatenate([source[:count], target[:count]]).astype(np.float32)
+    domains = np.repeat([0, 1], count)
+    # Distances from the mean expose a change in spread, which a linear model would miss.
+    rows = np.concatenate([rows, np.abs(rows - rows.mean(0))], 1)
+    guesses = cross_validated(rows, domains, 2).argmax(1)
+    return max(0.5, float(np.mean(guesses == domains)))
+
+
 def check_task(task: Task, minutes: float | None) -> dict[str, Any]:
     assert task.target
     sides = {"source": _sketched(task, task.sources[0]), "target": _sketched(task, task.target)}
@@ -57,7 +71,7 @@ def check_task(task: Task, minutes: float | None) -> dict[str, Any]:
         "classes": {name: int(counts.get(name, 0)) for name in task.classes},
         "unreadable": {name: side.skipped for name, side in sides.items()},
         "duplicates": _duplicates(*frames),
-        "separability": separability(*samples),
+        "separability": _separability(*samples),
     }
     try:
         plan = make_plan("auto", {}, task, pick_device(), minutes)

@@ -1,29 +1,25 @@
-"""Training the source-only and the adapted model, and judging one against the other."""
+"""Training the source-only and the adapted model, choosing between them, and judging."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from acclimate.data.domains import Domains
-from acclimate.engine import inference
 from acclimate.engine.collapse import Record
 from acclimate.errors import CollapseError
 from acclimate.geometry.shares import supported_shares
-from acclimate.geometry.space import common_space
+from acclimate.geometry.shift import measure_shift
 from acclimate.models.model import Model
 from acclimate.pipeline.stages import Runner
-from acclimate.recipe.plan import VERDICT_ITEMS
+from acclimate.pipeline.witness import Witness
 from acclimate.recipe.schema import Recipe
 from acclimate.runtime.progress import say, warn
-from acclimate.stages.solved.committee import vote
-from acclimate.stages.solved.logistic import cross_validated
-from acclimate.stages.state import PseudoLabels, State, source_sample
-from acclimate.verdict.evidence import Evidence, Sight
+from acclimate.stages.solved.candidates import Committee
+from acclimate.stages.solved.problem import Problem
+from acclimate.stages.solved.rehearsal import NO_SHIFT, OVERLAP, Choice, overlaps, unshifted
+from acclimate.stages.state import PseudoLabels, State
+from acclimate.verdict.evidence import Evidence, HeldOut
 from acclimate.verdict.judge import Verdict, judge, without_target
-
-FEWEST_HELD_OUT = 30
 
 
 @dataclass(frozen=True)
@@ -32,49 +28,53 @@ class Outcome:
     adapted: Model | None
     """None after a collapse; the baseline itself if no stage reads the target."""
     delivered: str
+    explanation: str
+    """One sentence on which model is delivered, and why."""
     verdict: Verdict
-    evidence: Evidence | None
+    held_out: HeldOut
     records: list[Record]
-    pseudo_labels: PseudoLabels | None
-    source_accuracy: float
+    evidence: Evidence | None = None
+    pseudo_labels: PseudoLabels | None = None
+    choice: Choice | None = None
 
     @property
     def model(self) -> Model:
         return self.adapted if self.adapted and self.delivered == "adapted" else self.baseline
 
 
-class _Witness:
-    """Looks at models through one fixed sample of each domain."""
-
-    def __init__(self, domains: Domains, seed: int) -> None:
-        self.domains = domains
-        self.source = source_sample(domains.source, VERDICT_ITEMS, seed)
-        self.target = domains.target.select(np.arange(min(VERDICT_ITEMS, len(domains.target))))
-
-    def look(self, model: Model) -> Sight:
-        source = inference.embed(model, self.source.pool, "Embedding the source")
-        target = inference.embed(model, self.target, "Embedding the target")
-        return Sight(source, target, inference.classify(model, target))
-
-    def held_out(self, model: Model, sight: Sight) -> tuple[np.ndarray, np.ndarray]:
-        """Probabilities and labels for source items that the head did not learn from."""
-        validation = self.domains.validation
-        if len(validation) >= FEWEST_HELD_OUT:
-            return inference.probabilities(model, validation.pool), validation.labels
-        labels = self.source.labels
-        return cross_validated(sight.source, labels, len(model.classes)), labels
-
-    def second_opinion(self, sight: Sight) -> tuple[np.ndarray, float]:
-        """It ignores any stated shares, so that it can speak against wrong ones."""
-        labels, origins = self.source.labels, self.source.origins
-        space = common_space(sight.source, labels, origins, sight.target)
-        result = vote(space, None, lambda: sight.probabilities)
-        return result.probabilities, result.agreement
-
-
 def _joined(baseline: list[Record], adapted: list[Record]) -> list[Record]:
     """A stage that both models went through is logged once."""
     return baseline + [record for record in adapted if record not in baseline]
+
+
+def _with_estimated_shares(domains: Domains, seen: Problem) -> Domains:
+    """The shares that training balances towards, from a committee on source-only features."""
+    _, opinion = Committee().convene(seen)
+    shares = supported_shares(opinion.probabilities, domains.source_shares, opinion.agreement)
+    return replace(domains, estimated_shares=shares)
+
+
+def _network_refusal(evidence: Evidence, seen: Problem) -> str | None:
+    """A network costs too much to rehearse, so it faces only the checks that come before that."""
+    held_out, shift = evidence.held_out, measure_shift(seen.source, seen.target, seen.measured)
+    if unshifted(shift, held_out.probabilities, evidence.baseline.probabilities):
+        return NO_SHIFT
+    return (
+        OVERLAP if overlaps(held_out.probabilities, held_out.labels, seen.source_shares) else None
+    )
+
+
+def _explain(base: State, choice: Choice | None, refusal: str | None, recipe: Recipe) -> str:
+    if refusal:
+        kind = f", {base.reference.description}," if base.reference else ""
+        return f"You get the source-only model{kind} because {refusal}."
+    if choice:
+        return (
+            f"You get the model adapted by {choice.candidate}, because that held its own in a "
+            "rehearsal on the source."
+        )
+    why = "nothing speaks against it" if recipe.fallback else "the recipe asks for it"
+    return f"You get the adapted model, because {why}."
 
 
 def fit(
@@ -85,28 +85,29 @@ def fit(
     on_records: Callable[[list[Record]], None] = lambda _: None,
 ) -> Outcome:
     base = Runner(recipe, store, on_records).run(start, recipe.baseline or recipe.stages, domains)
-    witness = _Witness(domains, recipe.seed)
-    before = witness.look(base.model)
-    held_out, held_out_labels = witness.held_out(base.model, before)
-    source_accuracy = float(np.mean(held_out.argmax(1) == held_out_labels))
+    witness = Witness(domains, recipe.seed)
+    held_out = witness.held_out(start, base)
     if not len(domains.target):
-        verdict = without_target(source_accuracy, len(held_out_labels))
+        explanation = _explain(base, None, "there is no target", recipe)
+        verdict = without_target(held_out)
         return Outcome(
-            base.model, base.model, "baseline", verdict, None, base.records, None, source_accuracy
+            base.model, base.model, "baseline", explanation, verdict, held_out, base.records
         )
 
-    # A committee on the source-only features sets the shares to balance towards, and later
-    # informs the verdict. A recipe that consists of that committee need not convene it twice.
-    opinion = None
-    is_the_committee = [stage.method for stage in recipe.stages] == ["propagate"]
-    if not is_the_committee or domains.target_shares is not None:
-        opinion = witness.second_opinion(before)
-        shares = supported_shares(opinion[0], domains.source_shares, opinion[1])
-        domains = replace(domains, estimated_shares=shares)
+    before, source = witness.look(base.model), witness.source
+    classes, columns = len(domains.classes), base.model.columns
+    seen = Problem(before.source, source.labels, source.origins, before.target, classes, columns)
     adapted: State | None = base
     collapse = None
     if recipe.baseline:
-        runner = Runner(recipe, store, lambda records: on_records(_joined(base.records, records)))
+        if recipe.trains and domains.target_shares is None:
+            domains = _with_estimated_shares(domains, seen)
+        runner = Runner(
+            recipe,
+            store,
+            lambda records: on_records(_joined(base.records, records)),
+            base.reference if len(recipe.baseline) == 1 else None,
+        )
         try:
             adapted = runner.run(start, recipe.stages, domains)
         except CollapseError as error:
@@ -117,29 +118,30 @@ def fit(
 
     say("Comparing with the source-only model.")
     after = witness.look(adapted.model) if adapted and adapted is not base else before
-    if opinion is None:
-        assert adapted and adapted.agreement is not None
-        opinion = after.probabilities, adapted.agreement
-    evidence = Evidence(
-        before,
-        after,
-        witness.source.labels,
-        held_out,
-        held_out_labels,
-        *opinion,
-        domains.target_shares,
-    )
-    verdict = judge(evidence, adapted is not base, collapse)
+    measured = seen.measured if columns else None
+    evidence = Evidence(before, after, source.labels, held_out, domains.target_shares, measured)
+    choice = adapted.choice if adapted else None
+    if adapted is None or adapted is base:
+        refusal: str | None = "adapting collapsed" if collapse else "the recipe adapts nothing"
+    elif choice:
+        refusal = choice.refusal
+    else:
+        refusal = _network_refusal(evidence, seen) if recipe.fallback else None
+
+    verdict = judge(evidence, adapted is not base, collapse, refusal is not None)
     if caveat := recipe.stages[-1].caveat:
         verdict = replace(verdict, reasons=[*verdict.reasons, caveat])
-    falls_back = adapted is None or adapted is base or (recipe.fallback and verdict.word == "hurt")
+    if recipe.fallback and verdict.word == "hurt":
+        refusal = refusal or "the checks on the target say that adapting hurt"
     return Outcome(
         base.model,
         adapted.model if adapted else None,
-        "baseline" if falls_back else "adapted",
+        "baseline" if refusal else "adapted",
+        _explain(base, choice, refusal, recipe),
         verdict,
-        evidence,
+        held_out,
         _joined(base.records, adapted.records if adapted else []),
+        evidence,
         adapted.pseudo_labels if adapted else None,
-        source_accuracy,
+        choice,
     )

@@ -4,12 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from torch import nn
 
 from acclimate.errors import AcclimateError
 from acclimate.modalities.registry import modality_of
 from acclimate.models.backbones import Architecture
-from acclimate.models.heads import SphereHead
+from acclimate.models.heads import SphereHead, build_head, describe_head
 from acclimate.models.model import Model
 from acclimate.runtime.seeding import seeded
 from acclimate.runtime.settings import Settings
@@ -22,7 +21,9 @@ class _Description(Settings):
     classes: tuple[str, ...]
     inputs: dict[str, Any]
     architecture: Architecture
-    sphere_head: dict[str, int] | None
+    sphere_head: dict[str, int] | None = None
+    head: dict[str, Any] | None = None
+    """With neither, the head is one linear layer."""
     encoder_is_pretrained: bool
 
 
@@ -31,7 +32,7 @@ def save_model(model: Model, folder: Path) -> None:
         classes=model.classes,
         inputs=model.layout.model_dump(mode="json"),
         architecture=model.architecture,
-        sphere_head=model.head.sizes if isinstance(model.head, SphereHead) else None,
+        head=describe_head(model.head),
         encoder_is_pretrained=model.encoder_is_pretrained,
     )
     save_tensors(folder / "weights.safetensors", model.state_dict(), {})
@@ -52,11 +53,13 @@ def load_model(folder: Path) -> Model:
         except (TypeError, RuntimeError) as error:
             raise AcclimateError(f"Cannot build the model in {folder}: {error}") from error
         model = Model(layout, saved.architecture, encoder, saved.classes)
-    head: nn.Module | None = SphereHead(**saved.sphere_head) if saved.sphere_head else None
-    model.head = head or model.head
     model.encoder_is_pretrained = saved.encoder_is_pretrained
     try:
+        if saved.sphere_head:
+            model.head = SphereHead(**saved.sphere_head)
+        elif saved.head:
+            model.head = build_head(saved.head)
         model.load_state_dict(weights)
-    except RuntimeError as error:
+    except (RuntimeError, KeyError, TypeError) as error:
         raise AcclimateError(f"The weights in {folder} do not fit its model.json.") from error
     return model.eval()

@@ -10,6 +10,7 @@ from acclimate.engine.collapse import Record
 from acclimate.models.model import Model
 from acclimate.recipe.schema import Recipe
 from acclimate.stages.base import Stage
+from acclimate.stages.solved.reference.blend import Reference
 from acclimate.stages.state import Context, State
 
 
@@ -20,11 +21,14 @@ class Runner:
     recipe: Recipe
     store: Path | None = None
     on_records: Callable[[list[Record]], None] = lambda _: None
+    reference: Reference | None = None
+    """One already fitted on the starting model's features."""
 
     def context(self, place: int = 0) -> Context:
         recipe = self.recipe
+        reference = None if place else self.reference
         return Context(
-            recipe.seed, place, recipe.views, recipe.compile, self.store, self.on_records
+            recipe.seed, place, recipe.views, recipe.compile, self.store, self.on_records, reference
         )
 
     def run(self, model: Model, stages: tuple[Stage, ...], domains: Domains) -> State:

@@ -9,6 +9,8 @@ from acclimate.runtime.settings import filled
 from acclimate.runtime.speed import Budget
 from acclimate.stages.base import Situation, Stage
 
+LEAST_HELD_OUT = 30
+
 
 def _baseline(recipe: Recipe) -> tuple[Stage, ...]:
     """Source-only training with the same care as the recipe's own last stage."""
@@ -37,7 +39,8 @@ def fill_defaults(
         recipe = _going_on_from(recipe, start)
     recipe, notes = modality.fill_choices(recipe, task, budget, recipe.trains, start is not None)
     # Solvers cross-validate instead, and small sources need every label.
-    recipe = filled(recipe, validation=0.05 if recipe.trains else 0.0)
+    share = min(0.2, max(0.05, round(LEAST_HELD_OUT / task.profile.source_count, 3)))
+    recipe = filled(recipe, validation=share if recipe.trains else 0.0)
     situation = Situation(
         task.profile,
         modality.habits(recipe),

@@ -23,7 +23,7 @@ from acclimate.stages.base import Stage
 
 VERDICT_ITEMS = 3000
 CLOSING_SECONDS = 5
-SOURCE_ONLY = {"balanced-stoc": "erm", "frozen": "transfer", "fine-tuned": "transfer-full"}
+SOURCE_ONLY = {"balanced-stoc": "erm", "frozen": "reference", "fine-tuned": "transfer-full"}
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,8 @@ from acclimate.research.cells import Cell, open_study, require_seeds, summarise,
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import warn
 from acclimate.stages.base import Stage
-from acclimate.stages.solved.logistic import cross_validated, fit_logistic, logistic_probabilities
+from acclimate.stages.solved.logistic import cross_validated, fit_logistic
+from acclimate.stages.solved.problem import probabilities
 from acclimate.stages.state import SOLVER_SOURCE_SAMPLE, source_sample
 from acclimate.stages.trained.fixmatch import FixMatchConfig
 from acclimate.stages.trained.training import Contrastive
@@ -85,9 +86,7 @@ def _probes(model: Model, domains: Domains, test: Items) -> Cell:
     known = truth >= 0
     oracle = cross_validated(seen.values[known], truth[known], classes, ORACLE_FOLDS)
     return {
-        "source probe": float(
-            np.mean(logistic_probabilities(head, seen.values).argmax(1) == truth)
-        ),
+        "source probe": float(np.mean(probabilities(head, seen.values).argmax(1) == truth)),
         "oracle probe": float(np.sum(oracle.argmax(1) == truth[known]) / len(truth)),
     }
 

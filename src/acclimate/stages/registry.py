@@ -4,6 +4,7 @@ from acclimate.stages.base import Stage
 from acclimate.stages.solved.logistic import LogisticConfig
 from acclimate.stages.solved.propagate import PropagateConfig
 from acclimate.stages.solved.pseudo_label import PseudoLabelConfig
+from acclimate.stages.solved.reference.stage import ReferenceConfig
 from acclimate.stages.trained.adversarial import AdversarialConfig
 from acclimate.stages.trained.barlow import BarlowConfig
 from acclimate.stages.trained.erm import ERMConfig
@@ -21,6 +22,7 @@ STAGES: dict[str, type[Stage]] = {
     "simclr": SimCLRConfig,
     "barlow": BarlowConfig,
     "logistic": LogisticConfig,
+    "reference": ReferenceConfig,
     "propagate": PropagateConfig,
     "pseudo-label": PseudoLabelConfig,
 }

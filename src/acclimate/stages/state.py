@@ -1,9 +1,8 @@
 """What passes from one stage to the next, and what a stage is told about its run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,13 @@ from acclimate.engine import inference
 from acclimate.engine.collapse import Record
 from acclimate.models.model import Model
 from acclimate.models.views import Views
+from acclimate.stages.solved.problem import Problem
+from acclimate.stages.solved.reference.blend import Reference
+from acclimate.stages.solved.rehearsal import Choice
 
-SOLVER_SOURCE_SAMPLE = 20_000
+SOLVER_SOURCE_SAMPLE, SOLVER_TARGET_SAMPLE = 20_000, 10_000
+MOST_CELLS = 50_000_000
+"""Of a table: its rows cost nothing to embed, and trees gain from many."""
 
 
 @dataclass(frozen=True)
@@ -38,15 +42,28 @@ class State:
     untaught: Model | None = None
     """The model as it was before it first saw a label: what a fresh student starts from."""
     pseudo_labels: PseudoLabels | None = None
-    agreement: float | None = None
-    notes: Mapping[str, Any] = field(default_factory=dict)
-    """Small JSON values that stages leave for later stages, the verdict and the summary."""
-    arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """As `notes`, for results such as out-of-fold probabilities."""
+    reference: Reference | None = None
+    """Left by the stage that fitted one on the model's features."""
+    choice: Choice | None = None
+    """Left by the stage that rehearsed candidates against it."""
+
+    def problem(self, seed: int, most_target: int = SOLVER_TARGET_SAMPLE) -> Problem:
+        features, source = self.embed_source(seed)
+        return Problem(
+            features,
+            source.labels,
+            source.origins,
+            self.embed_target(most_target),
+            len(self.domains.classes),
+            self.model.columns,
+            self.domains.target_shares,
+            seed,
+        )
 
     def embed_source(self, seed: int) -> tuple[np.ndarray, Labelled]:
         """The features of as much of the source as a solver can use, and those items."""
-        source = source_sample(self.domains.source, SOLVER_SOURCE_SAMPLE, seed)
+        rows = MOST_CELLS // self.model.width if self.model.columns else 0
+        source = source_sample(self.domains.source, max(SOLVER_SOURCE_SAMPLE, rows), seed)
         return inference.embed(self.model, source.pool, "Embedding the source"), source
 
     def embed_target(self, most: int) -> np.ndarray:
@@ -66,3 +83,5 @@ class Context:
     store: Path | None = None
     """Where results are kept, so that a run can resume or share them."""
     on_records: Callable[[list[Record]], None] = lambda _: None
+    reference: Reference | None = None
+    """The source-only model's, while the features are still those that it was fitted on."""

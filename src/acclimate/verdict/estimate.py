@@ -1,12 +1,13 @@
-"""Target accuracy from label-free signals. benchmarks/verdict.py fits and scores the constants."""
+"""Target accuracy without labels: held-out source accuracy, less what the warning signs cost."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-FLOOR = 0.05
-"""No signal is taken to be lower, and no interval is scaled as if the error rate were."""
+from acclimate.verdict.constants import Calibration
+
+Signals = Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -15,34 +16,47 @@ class Estimate:
     interval: tuple[float, float]
 
 
-def shortfalls(signals: Mapping[str, float], model: str) -> np.ndarray:
-    """The logarithms of two signals, each of which is 1 for a flawless model."""
-    names = (f"{model}_support", f"{model}_backing")
-    return np.log(np.clip([signals[name] for name in names], FLOOR, 1))
+def warning_signs(signals: Signals, model: str) -> np.ndarray:
+    """Each is 0 where the target is like the source, and at most 1."""
+    shift = signals["shift"]
+    return np.array(
+        [
+            shift * (1 - signals[f"{model}_forward"]),
+            shift * signals["changed"],
+            shift * signals["changed"] * (model == "baseline"),
+            shift * max(0, signals["lost_confidence"]),
+            signals["outside"],
+        ]
+    )
 
 
-@dataclass(frozen=True)
-class Calibration:
-    """Accuracy is a product of powers of the signals, so that each can only lower it."""
+def starting_accuracy(signals: Signals) -> float:
+    """Calibrated confidence follows accuracy while the target is a selection from the source."""
+    return signals["source_accuracy"] - (1 - signals["shift"]) * signals["lost_confidence"]
 
-    powers: tuple[float, ...] = (0.28, 0.67)
-    below: float = 0.39
-    above: float = 0.25
-    """The interval's reach, in units of `scale`."""
 
-    def accuracy(self, signals: Mapping[str, float], model: str) -> float:
-        return float(np.exp(shortfalls(signals, model) @ self.powers))
+def doubt(signals: Signals, model: str) -> float:
+    """Grows with the shift, the models' disagreement and the share that lies outside the source."""
+    dispute, disagreement, _, _, outside = warning_signs(signals, model)
+    return float(dispute + disagreement + (signals["shift"] + outside) / 8)
 
-    @staticmethod
-    def scale(accuracy: float) -> float:
-        """The lower an estimate, the further off it tends to be."""
-        return float(np.sqrt(max(FLOOR, 1 - accuracy)))
 
-    def estimate(self, signals: Mapping[str, float], model: str, items: int) -> Estimate:
-        accuracy = self.accuracy(signals, model)
-        # Signals from a handful of items say little, however good they look.
-        low, high = (
-            np.hypot(reach * self.scale(accuracy), 1 / items**0.75)
-            for reach in (self.below, self.above)
-        )
-        return Estimate(accuracy, (max(0.0, accuracy - low), min(1.0, accuracy + high)))
+def sampling_margin(signals: Signals) -> float:
+    """Two standard errors: of the held-out accuracy, and of a target this small."""
+    held_out, target = signals["held_out_items"], signals["target_items"]
+    accuracy = (signals["source_accuracy"] * held_out + 2) / (held_out + 4)
+    variance = accuracy * (1 - accuracy) * (1 / held_out + 1 / target)
+    # A handful of items cannot show a shift either, however large it is.
+    return float(2 * np.sqrt(variance) + 2 / target)
+
+
+def estimate(signals: Signals, model: str, fitted: Calibration | None = None) -> Estimate:
+    """`model` is "baseline" or "adapted"."""
+    fitted, start = fitted or Calibration(), starting_accuracy(signals)
+    loss = warning_signs(signals, model) @ fitted.weights
+    accuracy = float(np.clip(start - loss, min(start, signals["chance"]), 1))
+    low, high = (
+        float(np.hypot(reach * doubt(signals, model), sampling_margin(signals)))
+        for reach in (fitted.below, fitted.above)
+    )
+    return Estimate(accuracy, (max(0.0, accuracy - low), min(1.0, accuracy + high)))

@@ -1,6 +1,6 @@
 """What the two models make of a sample of each domain. The verdict and report read only this."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -20,35 +20,52 @@ class Sight:
 
 
 @dataclass(frozen=True)
+class HeldOut:
+    """The source-only model on source items that it did not learn from."""
+
+    probabilities: np.ndarray
+    labels: np.ndarray
+
+    @property
+    def accuracy(self) -> float:
+        return float(np.mean(self.probabilities.argmax(1) == self.labels))
+
+
+@dataclass(frozen=True)
 class Evidence:
     baseline: Sight
     adapted: Sight
     source_labels: np.ndarray
-    held_out: np.ndarray
-    """The source-only model's probabilities for source items it did not train on."""
-    held_out_labels: np.ndarray
-    committee: np.ndarray
-    """Target probabilities from self-trainers on the source-only model's features."""
-    agreement: float
-    stated_shares: np.ndarray | None
+    held_out: HeldOut
+    stated_shares: np.ndarray | None = None
+    measured: np.ndarray | None = None
+    """Of a table's features, those that are quantities and not indicators."""
+
+    def quantities(self, features: np.ndarray) -> np.ndarray:
+        return np.ones(features.shape[1], bool) if self.measured is None else self.measured
 
     def save(self, path: Path) -> None:
         arrays = {
             name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
+        arrays |= {"held_out": self.held_out.probabilities, "held_out_labels": self.held_out.labels}
         for model in ("baseline", "adapted"):
-            arrays |= {
-                f"{model}.{name}": value for name, value in vars(getattr(self, model)).items()
-            }
-        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        save_tensors(path, tensors, {"agreement": self.agreement})
+            arrays |= {f"{model}.{name}": v for name, v in vars(getattr(self, model)).items()}
+        save_tensors(path, {name: torch.from_numpy(array) for name, array in arrays.items()}, {})
 
     @classmethod
     def load(cls, path: Path) -> "Evidence":
-        tensors, notes = load_tensors(path, "Restore it from a copy of the run.")
-        values = {name: tensor.numpy() for name, tensor in tensors.items()} | notes
-        for model in ("baseline", "adapted"):
-            values[model] = Sight(
-                **{k: v.numpy() for k, v in section(tensors, f"{model}.").items()}
-            )
-        return cls(**{field.name: values.get(field.name) for field in fields(cls)})  # type: ignore[arg-type]
+        tensors, _ = load_tensors(path, "Restore it from a copy of the run.")
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        baseline, adapted = (
+            Sight(**{name: tensor.numpy() for name, tensor in section(tensors, model).items()})
+            for model in ("baseline.", "adapted.")
+        )
+        return cls(
+            baseline,
+            adapted,
+            arrays["source_labels"],
+            HeldOut(arrays["held_out"], arrays["held_out_labels"]),
+            arrays.get("stated_shares"),
+            arrays.get("measured"),
+        )

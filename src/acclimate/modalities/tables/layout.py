@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from acclimate.modalities.tables.vectors import VectorFormat
+from acclimate.models.formats import Columns
 from acclimate.runtime.settings import Settings
 
 Cycle = Literal["year", "week", "day"]
@@ -67,15 +68,12 @@ class TableFormat(VectorFormat):
         return {column.name: span for column, span in self.spans()}
 
     @property
-    def one_hot_spans(self) -> list[slice]:
-        """A row is all zero in a span if its value is none of the categories."""
-        return [span for column, span in self.spans() if column.categories is not None]
-
-    @property
-    def flagged_values(self) -> list[tuple[int, int]]:
-        """The positions of a value, and of the flag that is 1 where it was missing."""
-        starts = [span.start for column, span in self.spans() if column.flags_missing]
-        return [(start, start + 1) for start in starts]
+    def native_columns(self) -> Columns:
+        spans = list(self.spans())
+        return Columns(
+            [(span.start, span.stop) for column, span in spans if column.categories is not None],
+            [(span.start, span.start + 1) for column, span in spans if column.flags_missing],
+        )
 
     @property
     def feature_columns(self) -> list[str]:

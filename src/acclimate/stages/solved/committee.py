@@ -4,8 +4,8 @@ Any one member's result swings by tens of points with its settings, and no setti
 data. Their average is steady, and how much they disagree says how far to trust it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -26,7 +26,8 @@ shift, to be removed, or a change in class shares, to be kept. Members try both 
 COHERENCE_SCALE = 0.04
 CROWDED = 500_000
 """Past this many items times classes, a quarter of the members sit, to save minutes."""
-NEGLIGIBLE_DRIFT, LARGE_DRIFT = 0.04, 3
+LARGE_DRIFT = 3
+DOMINANT = (1 / 3, 1 / 2)
 
 
 @dataclass(frozen=True)
@@ -37,29 +38,43 @@ class Vote:
     """How often a member picks the committee's label."""
 
 
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
 def neighbour_count(space: Space, most: int) -> int:
     """With few items a class, ten neighbours would mostly belong to other classes."""
     return min(most, int(len(space.target) / len(space.means) / 1.5))
 
 
+def starting_shares(source_shares: np.ndarray) -> np.ndarray:
+    """The source's shares, evened out as far as no class dominates.
+
+    A class that holds half the items is in the nature of the task. Mild unevenness among many
+    classes is mostly an accident of collection, and a start that trusts it starves the small ones.
+    """
+    tempered = source_shares ** np.interp(source_shares.max(), DOMINANT, (0, 1))
+    return np.asarray(tempered / tempered.sum())
+
+
 def vote(
     space: Space,
-    stated_shares: np.ndarray | None,
-    source_only: Callable[[], np.ndarray],
+    shares: np.ndarray,
+    known: bool = False,
     neighbours: int = NEIGHBOURS,
     rounds: int = ROUNDS,
+    quick: bool = False,
 ) -> Vote:
-    """`source_only` gives an unadapted model's target probabilities, if they are wanted."""
+    """Members start from `shares`, and keep to them if `known`. If `quick`, a quarter sit."""
     classes = len(space.means)
-    known = stated_shares is not None
-    shares = np.full(classes, 1 / classes) if stated_shares is None else stated_shares
     readings = {(1.0, True): 1.0} if known else READINGS
     neighbours = neighbour_count(space, neighbours)
 
     totals = np.zeros((len(readings), len(space.target), classes), np.float32)
     picks: list[list[np.ndarray]] = [[] for _ in readings]
-    graphs, blas = {}, ThreadpoolController()
-    crowded = totals[0].size > CROWDED
+    graphs = {}
+    crowded = quick or totals[0].size > CROWDED
     for whitening, ridge in WHITENING_AND_RIDGE[2:3] if crowded else WHITENING_AND_RIDGE:
         factors = space.whitening(whitening)
         target = space.target * factors
@@ -78,7 +93,7 @@ def vote(
         )
         for on_sphere, (place, reading) in product((True, False), enumerate(readings)):
             # On matrices this small, BLAS threads spend longer waiting than working.
-            with blas.limit(limits=1, user_api="blas"):
+            with _thread_pools().limit(limits=1, user_api="blas"):
                 probabilities = self_train(problem, Member(ridge, on_sphere, *reading))
             totals[place] += probabilities
             picks[place].append(probabilities.argmax(1))
@@ -89,9 +104,5 @@ def vote(
     doubt = np.array([not centred for _, centred in readings]) * max(0, space.drift - LARGE_DRIFT)
     weights = softmax(np.log(list(readings.values())) + scores / COHERENCE_SCALE - doubt)
     consensus = np.tensordot(weights, totals / totals.sum(2, keepdims=True), 1)
-    # Where the domains hardly differ, plain supervised learning is hard to beat.
-    unadapted = 0 if known else 0.5 * np.exp(-space.drift / NEGLIGIBLE_DRIFT)
-    if unadapted > 0.01:
-        consensus = (1 - unadapted) * consensus + unadapted * source_only()
     agreement = weights @ (np.array(picks) == consensus.argmax(1)).mean((1, 2))
     return Vote(consensus.astype(np.float32), float(agreement))

@@ -1,0 +1,72 @@
+"""The gentle candidates: the reference itself, with new class shares or new units."""
+
+import numpy as np
+from torch import nn
+
+from acclimate.data.domains import FROM_TARGET
+from acclimate.geometry.shares import balance, likeliest_shares, with_shares
+from acclimate.geometry.shift import FEWEST, measure_shift
+from acclimate.stages.solved.problem import Problem, mixture, probabilities
+
+SAMPLE = 3000
+TAIL = 0.01
+
+
+def explained_by_shares(problem: Problem, shares: np.ndarray) -> float:
+    """How much of the shift goes away, from 0 to 1, once the source has these class shares."""
+    like = with_shares(problem.labels, shares, np.random.default_rng(problem.seed))
+    whole, rest = (
+        measure_shift(source, problem.target, problem.measured)
+        for source in (problem.source, problem.source[like])
+    )
+    if not whole.significant:
+        return 1
+    explained = max(0, 1 - rest.size / whole.size) * (len(like) >= FEWEST)
+    return 1 if explained > 0.5 and not rest.significant else explained
+
+
+def correct_shares(problem: Problem, reference: nn.Module) -> nn.Module:
+    """Label-shift correction. Other shifts mislead EM, so it goes only as far as it explains."""
+    own, before = probabilities(reference, problem.target[:SAMPLE]), problem.source_shares
+    if problem.stated_shares is None:
+        shares = likeliest_shares(own, before)
+        odds = explained_by_shares(problem, shares) * np.log(shares / before.clip(1e-9) + 1e-9)
+    else:
+        balanced = balance(own, problem.stated_shares, 1, iterations=100)
+        odds = np.median(np.log(balanced + 1e-30) - np.log(own + 1e-12), 0)
+    return mixture(problem, [reference], log_odds=odds)
+
+
+def _moments(problem: Problem, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(2, D) means and deviations of the cells that are not missing. Outliers are reined in."""
+    rows = rows.clip(*np.quantile(rows, [TAIL, 1 - TAIL], axis=0, method="nearest"))
+    cells = np.repeat(weights[:, None], rows.shape[1], 1)
+    for value, flag in problem.columns.gaps if problem.columns else ():
+        cells[:, value] *= 1 + 1e-9 - rows[:, flag]
+    mean = np.average(rows, 0, cells)
+    return np.stack([mean, np.sqrt(np.average(np.square(rows - mean), 0, cells))])
+
+
+def to_source_units(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """(2, D) scales and offsets that map the target onto the source: by means, and spreads too."""
+    shares = problem.stated_shares
+    generator = np.random.default_rng(problem.seed)
+    chosen = generator.permutation(np.flatnonzero(problem.origins != FROM_TARGET))[:SAMPLE]
+    weights = np.ones(len(chosen))
+    if shares is not None:
+        weights = (shares / problem.source_shares.clip(1e-9))[problem.labels[chosen]] + 1e-9
+    target = problem.target[:SAMPLE]
+    source_mean, source_spread = _moments(problem, problem.source[chosen], weights)
+    target_mean, target_spread = _moments(problem, target, np.ones(len(target)))
+    ratio = source_spread / (target_spread + 1e-30)
+    # A column that is constant in either domain has no scale to compare.
+    varies = (source_spread > 1e-6 * abs(source_mean)) & (target_spread > 1e-6 * abs(target_mean))
+    ratio = np.where(varies & problem.measured, ratio, 1)
+    scales = np.stack([np.ones(len(ratio)), ratio])
+    return scales, (source_mean - scales * target_mean) * problem.measured
+
+
+def normalise(problem: Problem, reference: nn.Module) -> nn.Module:
+    """Per-domain normalisation. A change in spread may be real or not, so both readings vote."""
+    scales, offsets = to_source_units(problem)
+    return mixture(problem, [reference], scales=scales, offsets=offsets)

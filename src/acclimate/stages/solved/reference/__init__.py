@@ -1,0 +1,1 @@
+"""The source-only model that adapting has to beat."""

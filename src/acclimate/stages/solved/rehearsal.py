@@ -1,0 +1,137 @@
+"""Choosing how to adapt. A candidate must earn its place on the source, whose labels are known."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import nn
+
+from acclimate.geometry.shares import class_overlap, likeliest_shares, shares_differ
+from acclimate.geometry.shift import Shift
+from acclimate.stages.solved.candidates import NORMALISING, SHARES, Candidate, Committee
+from acclimate.stages.solved.corrections import explained_by_shares
+from acclimate.stages.solved.problem import probabilities
+from acclimate.stages.solved.reference.blend import Reference
+from acclimate.stages.solved.scenes import Kind, Scene, lead, stage_scenes
+
+FEWEST_TARGET = 20
+MOST_OVERLAP = 0.1
+"""Where classes overlap, a change in their shares and a displacement look the same, and look-alike
+items need not share a class. Only a correction that the shares alone explain is then safe."""
+MOSTLY_OUTSIDE = 0.9
+"""Only then can the target not be another selection from the source's own population."""
+NEGLIGIBLE = 0.01
+HANDICAP = 0.25
+"""A rehearsal is on the reference's home ground, and its target is small, which hampers
+self-training. Beyond noise, a candidate may trail by this share of the reference's own errors."""
+TOLERABLE, CLEAR_MARGIN = 0.03, 0.05
+
+NO_SHIFT = "the target looks just like the source, so there is no shift to repair"
+OVERLAP = "the classes overlap too much for the target's own structure to be a safe guide"
+
+
+@dataclass(frozen=True)
+class Choice:
+    head: nn.Module
+    """The best adapted candidate's, whether or not it earned its place."""
+    candidate: str
+    refusal: str | None
+    """Why the reference is delivered instead, if it is."""
+    gains: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Each rehearsed candidate's lead over the reference, by kind of scene."""
+
+
+def unshifted(shift: Shift, held_out: np.ndarray, on_target: np.ndarray) -> bool:
+    return not shift.significant and not shares_differ(held_out, on_target)
+
+
+def overlaps(held_out: np.ndarray, labels: np.ndarray, source_shares: np.ndarray) -> bool:
+    return class_overlap(held_out, labels, source_shares) > MOST_OVERLAP
+
+
+class _Rehearsal:
+    def __init__(self, reference: Reference) -> None:
+        self.reference = reference
+        self.scenes: dict[Kind, list[Scene]] = {}
+        for scene in stage_scenes(reference):
+            self.scenes.setdefault(scene.kind, []).append(scene)
+        self.gains: dict[str, dict[str, float]] = {}
+
+    def mean_gain(self, candidate: Candidate) -> float:
+        return float(np.mean(list(self.gains[candidate.name].values())))
+
+    def passes(self, candidate: Candidate) -> bool:
+        """It must hold its own with no shift, and on average over all the scenes."""
+        reference = self.reference
+        error = 1 - reference.problem.score(reference.held_out, reference.held_out_labels)
+        plain, noise = lead(candidate, self.scenes["plain"])
+        allowance = HANDICAP * error + 2 * noise
+        gains = self.gains[candidate.name] = {"plain": plain}
+        if plain < -allowance:
+            return False
+        gains |= {kind: lead(candidate, self.scenes[kind])[0] for kind in ("skewed", "moved")}
+        return self.mean_gain(candidate) >= -max(TOLERABLE, allowance)
+
+    def repairs(self, candidate: Candidate) -> bool:
+        """Whether it wins more if the target has moved than it loses if the shares have."""
+        gains = self.gains[candidate.name]
+        return gains["moved"] + min(0, gains["skewed"]) > NEGLIGIBLE
+
+    def leaves_reference_whole(self, on_target: np.ndarray) -> bool:
+        """Whether the shift is in features that it does not lean on, and it stays as sure."""
+        plain, moved = (
+            np.mean([scene.score(scene.before) for scene in self.scenes[kind]])
+            for kind in ("plain", "moved")
+        )
+        lost_confidence = self.reference.held_out.max(1).mean() - on_target.max(1).mean()
+        return bool(max(plain - moved, lost_confidence) < NEGLIGIBLE)
+
+
+def _bold(rehearsal: _Rehearsal, committee: Committee, on_target: np.ndarray) -> Candidate | str:
+    """A candidate that reads the target's own structure and is safe here, or why there is none."""
+    reference = rehearsal.reference
+    shares = reference.problem.source_shares
+    if overlaps(reference.held_out, reference.held_out_labels, shares):
+        return OVERLAP
+    if rehearsal.leaves_reference_whole(on_target):
+        return "the shift does not seem to trouble it"
+    normalises = (
+        reference.shift.outside >= MOSTLY_OUTSIDE
+        and rehearsal.passes(NORMALISING)
+        and rehearsal.repairs(NORMALISING)
+    )
+    if not rehearsal.passes(committee):
+        return NORMALISING if normalises else "adapting lost to it in a rehearsal on the source"
+    # The rehearsed move is just what normalising undoes, so it wins only by a clear margin.
+    if (
+        normalises
+        and rehearsal.mean_gain(NORMALISING) > rehearsal.mean_gain(committee) + CLEAR_MARGIN
+    ):
+        return NORMALISING
+    return committee
+
+
+def choose(reference: Reference, committee: Committee | None = None) -> Choice:
+    problem = reference.problem
+    on_target = probabilities(reference.head, problem.target)
+    gentle = SHARES.fit(problem, reference.head)
+    if problem.stated_shares is None:
+        if len(problem.target) < FEWEST_TARGET:
+            return Choice(gentle, SHARES.name, "the target has too few items to adapt to")
+        if unshifted(reference.shift, reference.held_out, on_target):
+            return Choice(gentle, SHARES.name, NO_SHIFT)
+    rehearsal = _Rehearsal(reference)
+    if not rehearsal.scenes:
+        return Choice(gentle, SHARES.name, "the source has too few items to rehearse on")
+
+    refusal = "only the class shares have changed, and correcting for that gains nothing"
+    shares = problem.stated_shares
+    if shares is None:
+        shares = likeliest_shares(on_target, problem.source_shares)
+    if explained_by_shares(problem, shares) < 1:
+        found = _bold(rehearsal, committee or Committee(), on_target)
+        if not isinstance(found, str):
+            return Choice(found.fit(problem, reference.head), found.name, None, rehearsal.gains)
+        refusal = found
+    changed = np.mean(probabilities(gentle, problem.target).argmax(1) != on_target.argmax(1))
+    earned = changed >= NEGLIGIBLE and rehearsal.passes(SHARES)
+    return Choice(gentle, SHARES.name, None if earned else refusal, rehearsal.gains)

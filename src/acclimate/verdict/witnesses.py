@@ -1,0 +1,74 @@
+"""Two checks that took no part in training or choosing any model.
+
+Both match items across the domains with their nearest neighbours, after standardising each domain
+by itself. Forward: do the source items nearest to a target item bear the label that the model
+gives it? Reverse: do the model's target labels give source items their true labels back?
+"""
+
+import numpy as np
+
+from acclimate.geometry.neighbours import nearest_in, standardised
+from acclimate.geometry.shares import mixing_shares, with_shares
+from acclimate.geometry.shift import FEWEST, Shift, measure_shift
+from acclimate.geometry.space import class_means
+from acclimate.verdict.evidence import Evidence, Sight
+
+SAMPLE, TRIAL = 1500, 500
+CLEARLY_BETTER = 0.95
+NEIGHBOURS = 7
+
+
+def comparable_source(evidence: Evidence) -> tuple[np.ndarray, Shift]:
+    """Source positions with the class shares that suit the target, and the shift left over.
+
+    No claim about the shares, a model's or the user's, is taken on trust. It counts only if it
+    makes the two domains' features more alike.
+    """
+    source, target = evidence.baseline.source, evidence.baseline.target[:SAMPLE]
+    labels, measured = evidence.source_labels, evidence.quantities(source)
+    generator = np.random.default_rng(0)
+    chosen, whole = generator.permutation(len(labels)), measure_shift(source, target, measured)
+
+    scaled = standardised(source, measured), standardised(target, measured, source)
+    shares = np.zeros(labels.max() + 1)
+    shares[np.unique(labels)] = mixing_shares(class_means(scaled[0], labels), scaled[1].mean(0))[0]
+    mixed = with_shares(labels, shares, generator)
+    rest = measure_shift(source[mixed], target, measured)
+    if whole.significant and len(mixed) >= FEWEST and rest.size < whole.size / 2:
+        return mixed[:SAMPLE], rest
+
+    claims = [sight.probabilities.mean(0) for sight in (evidence.baseline, evidence.adapted)]
+    claims += [] if evidence.stated_shares is None else [evidence.stated_shares]
+    rows, best = standardised(target, measured)[:TRIAL], chosen
+    for claim in claims:
+        rival = with_shares(labels, claim, generator)
+        count = min(len(best), len(rival), TRIAL)
+        if count < FEWEST:
+            continue
+        old, new = (_misfit(standardised(source[i[:count]], measured), rows) for i in (best, rival))
+        if new < CLEARLY_BETTER * old:
+            best = rival
+    return best[:SAMPLE], whole
+
+
+def _misfit(source: np.ndarray, target: np.ndarray) -> float:
+    """The mean distance from an item to the nearest one of the other domain."""
+    return float(nearest_in(source, target, 1)[1].mean() + nearest_in(target, source, 1)[1].mean())
+
+
+def _vote(known: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    # With a few items a class, seven neighbours would mostly belong to other classes.
+    count = int(np.clip(len(known) // (2 * len(np.unique(labels))), 1, NEIGHBOURS))
+    votes = labels[nearest_in(known, rows, count)[0]]
+    support = (votes[:, :, None] == votes[:, None]).sum(2)
+    return np.asarray(votes[np.arange(len(votes)), support.argmax(1)])
+
+
+def testify(evidence: Evidence, sight: Sight, chosen: np.ndarray) -> tuple[float, float]:
+    """The forward and the reverse witness's support for one model, in its own features."""
+    measured = evidence.quantities(sight.source)
+    source, labels = standardised(sight.source[chosen], measured), evidence.source_labels[chosen]
+    target = standardised(sight.target[:SAMPLE], measured)
+    guesses = sight.probabilities[:SAMPLE].argmax(1)
+    forward = np.mean(_vote(source, labels, target) == guesses)
+    return float(forward), float(np.mean(_vote(target, guesses, source) == labels))
