@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 from samples import TINY, blob_tables, shape_images, write_folder
+from signal_samples import waves, write_clips
 from text_samples import write_reviews
 
 
@@ -27,8 +29,21 @@ def _table(root):
     return paths
 
 
+def _sound(root):
+    return write_clips(root / "source", 30), write_clips(root / "target", 18, 16000, gain=0.1)
+
+
+def _series(root):
+    paths = root / "source.npz", root / "target.npz"
+    for path, (series, labels) in zip(paths, (waves(30), waves(18, 1, gain=2)), strict=True):
+        np.savez(path, series=series, labels=labels)
+    return paths
+
+
 KINDS = {
     "images": Kind(_images, TINY),
     "table": Kind(_table, TINY | {"width": 16}),
     "text": Kind(write_reviews, TINY | {"width": 16, "tfidf_width": 16}),
+    "sound": Kind(_sound, TINY),
+    "series": Kind(_series, TINY),
 }

@@ -1,6 +1,7 @@
 """Adaptation on arrays and DataFrames, with scikit-learn's and SKADA's conventions."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,12 +13,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from acclimate.data.in_memory import as_plain
-from acclimate.data.inputs import Table
+from acclimate.data.inputs import Manifest, Table, open_input
 from acclimate.data.items import Items
-from acclimate.data.reading_options import Reading
+from acclimate.data.reading_options import DEFAULT_READING, Reading
+from acclimate.data.tables import listing
 from acclimate.data.task import Task
 from acclimate.engine.launch import with_gradients
 from acclimate.errors import AcclimateError
+from acclimate.modalities.reading import read
 from acclimate.modalities.registry import MODALITIES
 from acclimate.pipeline.adapt import Job, resolve
 from acclimate.pipeline.fit import fit
@@ -59,6 +62,13 @@ def _check_unweighted(options: Mapping[str, Any]) -> None:
             )
 
 
+def _is_beyond_tables(X: np.ndarray | pd.DataFrame) -> bool:
+    """Whether each item is a file, or an array with a shape of its own."""
+    if isinstance(X, pd.DataFrame) or X.ndim != 1 or X.dtype.kind not in "OU" or not len(X):
+        return X.ndim > 2
+    return np.ndim(X[0]) > 0 or isinstance(open_input(X, False, DEFAULT_READING, ()), Manifest)
+
+
 class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """A classifier for the target domain, fitted on labelled source rows and unlabelled ones.
 
@@ -89,11 +99,11 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
+        tags.input_tags.three_d_array = True
         return tags
 
     def _frame(self, X: Any, reset: bool) -> pd.DataFrame:
         """Text columns are kept, and a list of strings becomes one."""
-        X = as_plain(X, "X")
         if X.ndim == 1 and pd.api.types.infer_dtype(X) == "string":
             return pd.DataFrame({"text": X})
         if isinstance(X, pd.DataFrame):
@@ -108,6 +118,8 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     ) -> "AdaptiveClassifier":
         """Rows labelled -1, None or NaN are the target.
 
+        `X` is a table, texts, series, images, or a list of image or sound files.
+
         `sample_domain` numbers source domains from 0 and marks target rows with a negative
         number. The labels of those rows are never read. `sample_weight` is accepted only if all
         weights are equal.
@@ -115,7 +127,10 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         _check_unweighted(options)
         if y is None:
             raise ValueError("AdaptiveClassifier requires y to be passed, but the target y is None")
-        frame, labels = self._frame(X, reset=True), column_or_1d(y, warn=True)
+        X = as_plain(X, "X")
+        items = read(X, labelled=False) if _is_beyond_tables(X) else None
+        frame = self._frame(X, reset=True) if items is None else items.ids
+        labels = column_or_1d(y, warn=True)
         origins = np.zeros(len(labels)) if sample_domain is None else column_or_1d(sample_domain)
         check_consistent_length(frame, labels, origins)
         in_target = _in_target(labels, origins)
@@ -127,14 +142,18 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
         named = self.text_column or ()
         reading = Reading(text_columns=(named,) if isinstance(named, str) else tuple(named))
-        table = Table("X", numbers, frame[~in_target])
-        kind = max(MODALITIES.values(), key=lambda kind: kind.claim(table, reading)).kind
-        source = table.items(kind, table.frame)
+        self._takes_table = items is None
+        if items is None:
+            table = Table("X", numbers, frame[~in_target])
+            kind = max(MODALITIES.values(), key=lambda kind: kind.claim(table, reading)).kind
+            items = Items("X", np.arange(len(frame)), frame, kind=kind)
+        names = numbers.astype(str).astype(object)
+        source = replace(items.select(np.flatnonzero(~in_target)), labels=names)
         sources = tuple(
             source.select(np.flatnonzero(origins[~in_target] == origin))
             for origin in np.unique(origins[~in_target])
         )
-        unlabelled = Items("X", np.arange(in_target.sum()), frame[in_target], kind=kind)
+        unlabelled = items.select(np.flatnonzero(in_target))
         task = Task(sources, unlabelled if in_target.any() else None, reading=reading)
         with silenced(), with_gradients():
             recipe, _, data, model = resolve(self._job(task))
@@ -160,11 +179,17 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         """`sample_domain` is accepted as SKADA's estimators do; all rows are taken as target."""
         check_is_fitted(self)
-        frame = self._frame(X, reset=False)
+        X, kind = as_plain(X, "X"), self._model.layout.kind
+        if self._takes_table:
+            frame = self._frame(X, reset=False)
+            items = Items("X", np.arange(len(frame)), frame, kind=kind)
+        else:
+            items = read(X, labelled=False, like=kind)
         with silenced():
-            items = Items("X", np.arange(len(frame)), frame, kind=self._model.layout.kind)
-            values = probabilities_of(self._model, items).values
-        return values.astype(np.float64)
+            results = probabilities_of(self._model, items)
+        if len(unread := np.delete(items.ids, results.positions)):
+            raise AcclimateError(f"Every item needs a prediction. Remove {listing(unread)} from X.")
+        return results.values.astype(np.float64)
 
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         best = self.predict_proba(X).argmax(1)

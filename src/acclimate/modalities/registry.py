@@ -5,6 +5,8 @@ from typing import Any
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Modality
 from acclimate.modalities.images.modality import Images
+from acclimate.modalities.series.modality import Series
+from acclimate.modalities.sound.modality import Sound
 from acclimate.modalities.tables.modality import Tables
 from acclimate.modalities.text.modality import Text
 
@@ -12,6 +14,8 @@ _KINDS: list[Modality[Any]] = [
     Images(),
     Tables(),
     Text(),
+    Sound(),
+    Series(),
 ]
 MODALITIES = {modality.kind: modality for modality in _KINDS}
 

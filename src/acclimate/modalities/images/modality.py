@@ -33,6 +33,8 @@ from acclimate.stages.base import Habits
 FLOPS_PER_PIXEL = 3000
 LAST_RESORT = 0.01
 """The claim on a doubtful input: if no other kind wants it, reading it says what is wrong."""
+LIST_CLAIM = 0.9
+"""Arrays of unequal shapes may also be series of unequal lengths."""
 SKETCH = ImageFormat(size=16, channels=3)
 SMALL_CNN_KEYS = {"width", "depth", "even_contrast", "grid_features"}
 
@@ -57,8 +59,9 @@ class Images(Modality[ImageFormat]):
             return float(bool(has_images) and not container.has_features)
         if not self._may_hold(container):
             return 0
-        is_sure = container.key or container.dtype in (np.uint8, object)
-        return 1 if is_sure else LAST_RESORT
+        if container.dtype == object:
+            return LIST_CLAIM
+        return 1 if container.key or container.dtype == np.uint8 else LAST_RESORT
 
     def read(self, container: Container, reading: Reading) -> Items | None:
         if isinstance(container, Folder):

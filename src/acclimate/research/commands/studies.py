@@ -53,6 +53,8 @@ def compare(
     from_scratch: options.FromScratch = False,
     image_size: options.ImageSize = None,
     label_column: options.LabelColumn = "label",
+    id_column: options.IdColumn = None,
+    time_column: options.TimeColumn = None,
     text_column: options.TextColumns = None,
     assignments: options.Assignments = None,
 ) -> None:
@@ -74,6 +76,8 @@ def compare(
         weight_decays=_numbers(weight_decays, "--weight-decays"),
         recipe=recipe,
         label_column=label_column,
+        id_column=id_column,
+        time_column=time_column,
         text_column=text_column or (),
         overrides=api.recipe_overrides(
             options.parse_assignments(assignments), backbone, from_scratch, image_size=image_size

@@ -1,0 +1,1 @@
+"""Time series: arrays of (items, channels, time), and long tables."""

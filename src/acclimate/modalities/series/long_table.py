@@ -1,0 +1,155 @@
+"""Series from a table with one row for each time step of each item."""
+
+import numpy as np
+import pandas as pd
+
+from acclimate.data.inputs import Table, class_name, class_names
+from acclimate.data.reading_options import Reading
+from acclimate.data.tables import find_column, listing
+from acclimate.errors import AcclimateError
+from acclimate.modalities.series.formats import MOST_STEPS
+from acclimate.modalities.series.reading import TimedItems, interpolated
+from acclimate.modalities.tables.dates import read_days
+from acclimate.modalities.tables.numbers import decimal_mark_of, read_numbers
+from acclimate.runtime.progress import warn
+
+ROW_NUMBERS = ("", "Unnamed: 0")
+"""The names of the index column that pandas writes."""
+ON_GRID = 0.25
+"""A time this close to a whole step, in steps, is that step."""
+
+
+def _column(table: Table, name: str | None, flag: str) -> str:
+    if name is None:
+        raise AcclimateError("A long table of series needs both --id-column and --time-column.")
+    if (found := find_column(table.frame, name)) is None:
+        raise AcclimateError(
+            f"There is no {name!r} column in {table.name}, only {listing(table.frame.columns)}. "
+            f"Name the right one with {flag}."
+        )
+    return found
+
+
+def _check_cells(table: Table, column: str, is_bad: np.ndarray, wanted: str) -> None:
+    if len(rows := np.flatnonzero(is_bad)):
+        raise AcclimateError(
+            f"Column {column!r} of {table.name} must hold {wanted}, but data row {rows[0] + 1} is "
+            f"{str(table.frame[column].iloc[rows[0]])[:40]!r} ({len(rows):,} such in all)."
+        )
+
+
+def _names(cells: pd.Series) -> np.ndarray:
+    codes, distinct = pd.factorize(cells)
+    return np.array([*map(class_name, distinct), ""], object)[codes]
+
+
+def _times(cells: pd.Series, mark: str) -> np.ndarray:
+    """Numbers as they are; dates and times of day in seconds. NaN for anything else."""
+    if cells.dtype.kind == "m":
+        return np.asarray(cells.dt.total_seconds())
+    if cells.dtype.kind != "M":
+        if not read_numbers(cells.head(100), mark).is_word.all():
+            return read_numbers(cells, mark).values
+        cells = cells.astype("string").str.replace(r"^(\d\d?:\d\d)", r"1970-01-01 \1", regex=True)
+    moments = pd.to_datetime(cells, errors="coerce", utc=True, format="ISO8601")
+    if moments.isna().all():
+        return 86400 * read_days(cells).values
+    return np.asarray((moments - moments.min()).dt.total_seconds())
+
+
+def _channels(table: Table, others: list[str], mark: str) -> dict[str, np.ndarray]:
+    channels, ignored = {}, []
+    for name in table.frame.columns.drop(others):
+        numbers = read_numbers(table.frame[name], mark)
+        if name in ROW_NUMBERS or numbers.is_word.sum() > np.isfinite(numbers.values).sum():
+            ignored.append(name)
+            continue
+        _check_cells(table, name, numbers.is_word, "numbers or empty cells")
+        with np.errstate(over="ignore"):
+            channels[name] = numbers.values.astype(np.float32)
+    if not channels:
+        raise AcclimateError(f"{table.name} has no column of numbers besides {listing(others)}.")
+    if ignored:
+        warn(f"Ignoring columns of {table.name} that are not measurements: {listing(ignored)}.")
+    return channels
+
+
+def _labels(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """A series needs its label on one row at least."""
+    given = np.asarray(table.labels, object).ravel()
+    if len(given) == len(ids):
+        return class_names(given, len(ids), table.name)
+    if len(given) != len(item_of):
+        raise AcclimateError(
+            f"{table.name} has {len(ids):,} series in {len(item_of):,} rows, but {len(given):,} "
+            "labels. Give one for each series, or for each row."
+        )
+    pairs = pd.DataFrame({"item": item_of, "label": _names(pd.Series(given, dtype=object))})
+    pairs = pairs[pairs["label"] != ""].drop_duplicates().sort_values("item")
+    if len(mixed := pairs["item"][pairs["item"].duplicated()]):
+        raise AcclimateError(
+            f"The series {ids[mixed.iloc[0]]!r} in {table.name} has the labels "
+            f"{listing(pairs['label'][pairs['item'] == mixed.iloc[0]])}. Cut recordings into "
+            "pieces of one class, each with an id of its own."
+        )
+    if len(bare := np.delete(ids, pairs["item"])):
+        raise AcclimateError(f"These series in {table.name} have no label: {listing(bare)}.")
+    return np.asarray(pairs["label"], object)
+
+
+def _usual_interval(waits: np.ndarray) -> float | None:
+    """The mean of those near the median, which alone would keep the rounding of the times."""
+    if not len(waits):
+        return None
+    median = np.percentile(waits, 50, method="lower")
+    return float(waits[np.abs(waits / median - 1) < 0.5].mean())
+
+
+def _on_grid(values: np.ndarray, times: np.ndarray, interval: float) -> np.ndarray:
+    """(C, rows) at rising times -> (C, T) at even steps."""
+    # A pause is kept no longer than the rows around it, or the series would be mostly filling.
+    places = np.append(0, (np.diff(times) / interval).clip(max=len(times)).cumsum())
+    steps = places.round().astype(int)
+    count = min(steps[-1] + 1, max(len(times), MOST_STEPS + 1))
+    if count <= steps[-1] or np.abs(places - steps).max() > ON_GRID or not np.diff(steps).all():
+        return interpolated(values, places, np.arange(count))
+    series = np.full((len(values), count), np.nan, np.float32)
+    series[:, steps] = values
+    return series
+
+
+def from_long_table(table: Table, reading: Reading, kind: str) -> TimedItems:
+    """Items come in the order of their first rows."""
+    id_column = _column(table, reading.id_column, "--id-column")
+    time_column = _column(table, reading.time_column, "--time-column")
+    if not len(table.frame):
+        raise AcclimateError(f"There are no rows in {table.name}.")
+    mark = decimal_mark_of(table.frame)
+    names, times = _names(table.frame[id_column]), _times(table.frame[time_column], mark)
+    _check_cells(table, id_column, names == "", "the name of each row's series")
+    _check_cells(table, time_column, ~np.isfinite(times), "numbers, dates or times")
+    item_of, ids = pd.factorize(names)
+
+    order = np.lexsort((times, item_of))
+    waits, within = np.diff(times[order]), np.diff(item_of[order]) == 0
+    if len(repeats := order[1:][within & (waits == 0)]):
+        raise AcclimateError(
+            f"The series {names[repeats[0]]!r} in {table.name} has several rows at the time "
+            f"{table.frame[time_column].iloc[repeats[0]]}. Give each step one row, with a column "
+            "for each channel, and each series an id of its own."
+        )
+    channels = _channels(table, [id_column, time_column], mark)
+    values, interval = np.stack(list(channels.values())), _usual_interval(waits[within])
+    series = (
+        _on_grid(values[:, rows], times[rows], interval or 1)
+        for rows in np.split(order, np.flatnonzero(~within) + 1)
+    )
+    return TimedItems(
+        table.name,
+        ids,
+        np.fromiter(series, object, len(ids)),
+        None if table.labels is None else _labels(table, item_of, ids),
+        kind=kind,
+        channels=tuple(channels),
+        interval=interval,
+    )

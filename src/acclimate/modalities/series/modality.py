@@ -1,0 +1,144 @@
+"""Time series: arrays of (items, channels, time), lists of any lengths, and long tables."""
+
+import json
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from acclimate.data.inputs import Array, Container, Table
+from acclimate.data.items import Items
+from acclimate.data.pool import Pool, blocks
+from acclimate.data.prepare import Failures
+from acclimate.data.reading_options import Reading
+from acclimate.data.task import Task
+from acclimate.modalities.base import C, Choices, Export, Modality, Shown
+from acclimate.modalities.series import defaults
+from acclimate.modalities.series import reading as arrays
+from acclimate.modalities.series.features import RandomFeatures, feature_flops
+from acclimate.modalities.series.formats import SeriesFormat
+from acclimate.modalities.series.long_table import from_long_table
+from acclimate.modalities.series.plot import plot
+from acclimate.modalities.signals.export import from_signals
+from acclimate.modalities.signals.formats import PaddedRows
+from acclimate.modalities.signals.network import SMALL_CNN, SmallNetwork, built_in, network_flops
+from acclimate.modalities.signals.summaries import sketch_of
+from acclimate.models.backbones import Architecture
+from acclimate.models.model import Model
+from acclimate.runtime.speed import Budget, ItemCost
+
+LIKELY = 0.5
+SAMPLE = 20
+FLOPS_PER_VALUE = 3000
+BATCHES_IN_BLOCK = 32
+SKETCH_BANDS = 6
+
+
+class _MaskedNetwork(SmallNetwork):
+    def forward(self, inputs: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(inputs[:, :-1], inputs[:, -1:])
+
+
+def _differ_only_in_length(values: np.ndarray) -> bool:
+    """Pictures differ in height too, or are bytes."""
+    if not all(isinstance(value, np.ndarray | list | tuple) for value in values):
+        return False
+    leading = {np.asarray(value, object).shape[:-1] for value in values}
+    is_bytes = any(getattr(value, "dtype", None) == np.uint8 for value in values)
+    return len(leading) == 1 and len(leading.pop()) <= 1 and not is_bytes
+
+
+class Series(Modality[SeriesFormat]):
+    kind = noun = array_key = "series"
+    called = "time series"
+    Format = SeriesFormat
+    default_seconds = 120
+
+    def claim(self, container: Container, reading: Reading) -> float:
+        if isinstance(container, Table):
+            return float(reading.time_column is not None)
+        if not isinstance(container, Array):
+            return 0
+        if container.key:
+            return float(container.key == self.array_key)
+        if container.dtype == object and len(container.shape) == 1:
+            return float(_differ_only_in_length(container.load()[:SAMPLE]))
+        # Bytes, and anything square, are more likely pictures.
+        shape = container.shape
+        return LIKELY * (len(shape) == 3 and shape[1] != shape[2] and container.dtype != np.uint8)
+
+    def read(self, container: Container, reading: Reading) -> Items | None:
+        if isinstance(container, Table):
+            return from_long_table(container, reading, self.kind) if reading.time_column else None
+        if isinstance(container, Array) and container.key in (None, self.array_key):
+            return container.items(self.kind, arrays.from_array(container))
+        return None
+
+    def load(self, items: Items, layout: SeriesFormat) -> tuple[Pool, Failures]:
+        series_at = arrays.aligned(items, layout)
+        failures = arrays.inspect(items, series_at, layout)
+        return Pool.of(PaddedRows(series_at, len(items), layout), items.keys), failures
+
+    def stream(
+        self, items: Items, layout: SeriesFormat
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, Failures]]:
+        pool, failures = self.load(items, layout)
+        for index in blocks(len(items), BATCHES_IN_BLOCK * layout.batch_size(torch.device("cpu"))):
+            yield index, pool.take(index), failures
+
+    def sketch(self, task: Task, items: Items) -> tuple[Pool, Failures]:
+        layout = task.once(defaults.source_format)
+        pool, failures = self.load(items, layout)
+        sketches = []
+        for position in range(len(items)):
+            (row,) = pool.take(np.array([position]))
+            steps = np.arange(max(1, arrays.length_of(row)))
+            whole = arrays.interpolated(row[:, steps], steps, steps)
+            sketches.append(sketch_of(np.nan_to_num(whole), SKETCH_BANDS))
+        return Pool.of(np.stack(sketches), items.keys), failures
+
+    def show(self, items: Items, position: int) -> Shown:
+        series = arrays.content_of(items)[position]
+        names = items.channels if isinstance(items, arrays.TimedItems) else ()
+        return Shown(picture=plot(series[:, : arrays.length_of(series)], names))
+
+    def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
+        if wishes.backbone == SMALL_CNN:
+            return "balanced-stoc", f"{SMALL_CNN} has no pretrained weights"
+        return "frozen", "fixed features suit series, and need no training"
+
+    def fill_choices(
+        self, choices: C, task: Task, budget: Budget, trains: bool, has_model: bool
+    ) -> tuple[C, list[str]]:
+        if trains:
+            choices = choices.model_copy(update={"views": defaults.choose_views(choices.views)})
+        return choices if has_model else defaults.choose_model(choices, budget, trains), []
+
+    def layout(self, choices: Choices, task: Task) -> SeriesFormat:
+        return task.once(defaults.source_format)
+
+    def architecture(self, choices: Choices) -> Architecture:
+        return built_in(choices)
+
+    def cost(self, architecture: Architecture, layout: SeriesFormat) -> ItemCost:
+        traffic = FLOPS_PER_VALUE * layout.channels * layout.span
+        if architecture.name != SMALL_CNN:
+            return ItemCost(feature_flops(layout), traffic)
+        flops = network_flops(layout.channels, layout.span, **architecture.options)
+        return ItemCost(flops, traffic)
+
+    def describe(self, choices: Choices) -> str:
+        if choices.backbone == SMALL_CNN:
+            return "a small 1-D network"
+        return "random-convolution and spectral features"
+
+    def build_encoder(self, architecture: Architecture, layout: SeriesFormat) -> nn.Module:
+        if architecture.name == SMALL_CNN:
+            return _MaskedNetwork(layout.channels, layout.span, **architecture.plain_options)
+        return RandomFeatures(layout)
+
+    def export(self, model: Model, layout: SeriesFormat, rows: np.ndarray) -> Export:
+        facts = {"channels": layout.names or None, "interval": layout.interval}
+        notes = {name: json.dumps(fact) for name, fact in facts.items() if fact}
+        return from_signals(model, layout, rows, "series", model.to_inputs(rows), notes)

@@ -1,0 +1,1 @@
+"""Sound: clips in any format that libsndfile reads."""

@@ -1,0 +1,57 @@
+"""Clips as a model takes them: int16 (1, samples) rows, and float inputs padded with zeros."""
+
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from acclimate.modalities.signals.formats import SignalFormat, last_step
+from acclimate.modalities.signals.views import Signals
+from acclimate.models.backbones import Architecture
+from acclimate.models.views import View, Views
+
+FULL_RATE, LOWEST_RATE = 16_000, 4000
+FULL_SCALE = 32767
+SECONDS_IN_BATCH = 8
+
+
+class SoundFormat(SignalFormat):
+    row_type: ClassVar[type[np.generic]] = np.int16
+    padding: ClassVar[float] = 0
+
+    kind: Literal["sound"] = "sound"
+    rate: int = Field(ge=LOWEST_RATE, le=FULL_RATE, multiple_of=1000)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1, self.length)
+
+    def present(self, inputs: Tensor) -> Tensor:
+        return inputs != 0
+
+    def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
+        return super().to_inputs(rows, device).float().div_(FULL_SCALE)
+
+    @property
+    def scaling_shape(self) -> tuple[int, ...]:
+        return (1,)
+
+    def measure_scaling(self, inputs: Tensor) -> None:
+        """Each clip is scaled to its own peak instead."""
+
+    def normalise(
+        self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
+    ) -> Tensor:
+        return self.trimmed(inputs)
+
+    def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
+        if view == "plain":
+            return inputs
+        signals = Signals(inputs, last_step(self.present(inputs)))
+        return signals.viewed(view, views, self.span).padded(self.padding)
+
+    def batch_size(self, device: torch.device) -> int:
+        seconds = SECONDS_IN_BATCH * (1 if device.type == "cpu" else 16)
+        return max(1, min(2 * seconds, seconds * self.rate // self.span))
