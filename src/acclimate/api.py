@@ -11,7 +11,7 @@ import pandas as pd
 
 from acclimate.classifier import Classifier
 from acclimate.data.inputs import Input
-from acclimate.data.reading_options import Reading
+from acclimate.data.reading_options import Names, Reading
 from acclimate.engine.launch import joined, launch
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read, read_task
@@ -29,10 +29,6 @@ PathLike = str | os.PathLike[str]
 def load(run: PathLike, model: Which = "delivered") -> Classifier:
     """Open a finished run. `model` may also be "adapted" or "baseline" (source only)."""
     return Classifier(run, model)
-
-
-def _names(columns: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (columns,) if isinstance(columns, str) else tuple(columns or ())
 
 
 def recipe_overrides(
@@ -75,7 +71,9 @@ def adapt(
     label_column: str = "label",
     id_column: str | None = None,
     time_column: str | None = None,
-    text_column: str | Sequence[str] = (),
+    text_column: Names = (),
+    drop: Names = (),
+    categorical: Names = (),
     labelled_target: Input | None = None,
     target_shares: Mapping[Any, float] | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -94,11 +92,8 @@ def adapt(
     )
     with silenced(quiet):
         began = time.monotonic()
-        reading = Reading(
-            label_column=label_column,
-            id_column=id_column,
-            time_column=time_column,
-            text_columns=_names(text_column),
+        reading = Reading.of_options(
+            label_column, id_column, time_column, text_column, drop, categorical
         )
         task = read_task(source, target, labelled_target, reading)
         job = Job(task, os.fspath(recipe), keys, minutes, tensorboard, began=began)
@@ -118,7 +113,9 @@ def transfer(
     label_column: str = "label",
     id_column: str | None = None,
     time_column: str | None = None,
-    text_column: str | Sequence[str] = (),
+    text_column: Names = (),
+    drop: Names = (),
+    categorical: Names = (),
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> Classifier:
@@ -128,11 +125,8 @@ def transfer(
     name = os.fspath(recipe or ("transfer-full" if fine_tune else "transfer"))
     with silenced(quiet):
         model = load_model(Run(Path(run)).model_folder("delivered"))
-        reading = Reading(
-            label_column=label_column,
-            id_column=id_column,
-            time_column=time_column,
-            text_columns=_names(text_column),
+        reading = Reading.of_options(
+            label_column, id_column, time_column, text_column, drop, categorical
         )
         task = read_task(labelled, None, reading=reading, like=model.layout.kind)
         keys, start = recipe_overrides(overrides, seed=seed), for_new_task(model, task, shrink)
@@ -147,14 +141,13 @@ def check(
     label_column: str = "label",
     id_column: str | None = None,
     time_column: str | None = None,
-    text_column: str | Sequence[str] = (),
+    text_column: Names = (),
+    drop: Names = (),
+    categorical: Names = (),
 ) -> dict[str, Any]:
     """Class counts, unreadable files, duplicates, how far the domains differ, and auto's plan."""
-    reading = Reading(
-        label_column=label_column,
-        id_column=id_column,
-        time_column=time_column,
-        text_columns=_names(text_column),
+    reading = Reading.of_options(
+        label_column, id_column, time_column, text_column, drop, categorical
     )
     return check_task(read_task(source, target, reading=reading), minutes)
 
@@ -197,7 +190,9 @@ def compare(
     label_column: str = "label",
     id_column: str | None = None,
     time_column: str | None = None,
-    text_column: str | Sequence[str] = (),
+    text_column: Names = (),
+    drop: Names = (),
+    categorical: Names = (),
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> pd.DataFrame:
@@ -206,11 +201,8 @@ def compare(
     from acclimate.research.compare import Comparison, run_comparison
 
     with silenced(quiet), joined():
-        reading = Reading(
-            label_column=label_column,
-            id_column=id_column,
-            time_column=time_column,
-            text_columns=_names(text_column),
+        reading = Reading.of_options(
+            label_column, id_column, time_column, text_column, drop, categorical
         )
         labelled = read(source, labelled=True, reading=reading)
         scored = read(test, labelled=True, reading=reading, like=labelled.kind)

@@ -11,6 +11,7 @@ from torch import nn
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
 from acclimate.data.reading_options import Reading
+from acclimate.data.stated_columns import report_missing_ids
 from acclimate.engine import hardware
 from acclimate.modalities.reading import read
 from acclimate.models.attacks import Norm
@@ -61,12 +62,17 @@ class Classifier:
         return read(given, labelled=labelled, reading=reading, like=self._model.layout.kind)
 
     def predict(self, inputs: Input) -> pd.DataFrame:
-        """Columns id, label and confidence, with one row for each readable item."""
+        """Columns id, label and confidence, with one row for each readable item.
+
+        The result has the index of a DataFrame that is given, and its ids keep their type.
+        """
         items = self._read(inputs)
+        report_missing_ids(items, self._reading)
         results = prediction.probabilities_of(self._model, items)
-        return prediction.prediction_table(
+        table = prediction.prediction_table(
             items.ids[results.positions], results.values, self._model.classes
         )
+        return items.margins.restored(table, results.positions)
 
     def predict_proba(self, inputs: Input) -> np.ndarray:
         """(N, classes), in the row order of `predict`."""

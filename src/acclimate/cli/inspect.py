@@ -1,6 +1,7 @@
 """Commands that look at data or at a run's claims: check and audit."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from acclimate.cli import options
 from acclimate.cli.printing import print_steps, print_table
 from acclimate.runtime.shell import command
 
+MOST_COLUMNS = 100
 DUPLICATES = {
     "source": "within the source",
     "conflicting": "of those, with different labels",
@@ -33,6 +35,17 @@ def _separability(accuracy: float | None) -> str:
     )
 
 
+def _print_roles(roles: dict[str, str]) -> None:
+    """Of a wide table, the columns with the usual role are only counted."""
+    rows = list(roles.items())
+    usual, count = Counter(roles.values()).most_common(1)[0]
+    if count > MOST_COLUMNS:
+        rows = [*(row for row in rows if row[1] != usual), (f"(the other {count:,})", usual)]
+    print()
+    print_table(["Column", "Role"], rows, text_columns=2)
+    print("To change a role, use --id-column, --drop, --categorical or --text-column.")
+
+
 def _print_findings(findings: dict[str, Any]) -> None:
     counts = findings["counts"]
     print(f"Source: {counts['source']:,} items. Target: {counts['target']:,} items.\n")
@@ -40,6 +53,8 @@ def _print_findings(findings: dict[str, Any]) -> None:
         (name, n, f"{n / max(1, counts['source']):.0%}") for name, n in findings["classes"].items()
     ]
     print_table(["Class", "Items", "Share"], rows)
+    if findings["columns"]:
+        _print_roles(findings["columns"])
     print(f"\nUnreadable files: {sum(map(len, findings['unreadable'].values()))}")
     for side, files in findings["unreadable"].items():
         for name, reason in files.items():
@@ -61,6 +76,8 @@ def check(
     id_column: options.IdColumn = None,
     time_column: options.TimeColumn = None,
     text_column: options.TextColumns = None,
+    drop: options.Drop = None,
+    categorical: options.Categorical = None,
     as_json: options.Json = False,
 ) -> None:
     """Look the data over, and say what adapt would do with it. Trains nothing."""
@@ -73,7 +90,9 @@ def check(
         label_column=label_column,
         id_column=id_column,
         time_column=time_column,
-        text_column=text_column or (),
+        text_column=text_column,
+        drop=drop,
+        categorical=categorical,
     )
     if as_json:
         print(json.dumps(findings))

@@ -24,13 +24,22 @@ Minutes = Annotated[float | None, typer.Option(help="Time budget.")]
 Seed = Annotated[int | None, typer.Option(help="Random seed; 0 unless the recipe sets one.")]
 Devices = Annotated[int, typer.Option(help="GPUs, or CPU processes, to train on.")]
 LabelColumn = Annotated[str, typer.Option(help="The column of a table that holds the labels.")]
-IdColumn = Annotated[str | None, typer.Option(help="The column of a table that names each item.")]
+IdColumn = Annotated[
+    str | None, typer.Option(help="The column of a table that names each item in the outputs.")
+]
 TimeColumn = Annotated[
     str | None, typer.Option(help="With --id-column: read a table as series, in this order.")
 ]
 TextColumns = Annotated[
     list[str] | None,
     typer.Option(help="A column of a table that holds free text. May be repeated."),
+]
+Drop = Annotated[
+    list[str] | None, typer.Option(help="A column of a table not to learn from. May be repeated.")
+]
+Categorical = Annotated[
+    list[str] | None,
+    typer.Option(help="A column of a table that holds categories, not amounts. May be repeated."),
 ]
 Assignments = Annotated[
     list[str] | None,

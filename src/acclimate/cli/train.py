@@ -48,6 +48,8 @@ def adapt(
     id_column: options.IdColumn = None,
     time_column: options.TimeColumn = None,
     text_column: options.TextColumns = None,
+    drop: options.Drop = None,
+    categorical: options.Categorical = None,
     add_source: Annotated[
         list[Path] | None, typer.Option(help="Pool another labelled source. May be repeated.")
     ] = None,
@@ -80,7 +82,9 @@ def adapt(
         label_column=label_column,
         id_column=id_column,
         time_column=time_column,
-        text_column=text_column or (),
+        text_column=text_column,
+        drop=drop,
+        categorical=categorical,
         labelled_target=labelled_target,
         target_shares=_parse_shares(target_shares),
         overrides=options.parse_assignments(assignments),
@@ -106,6 +110,8 @@ def transfer(
     id_column: options.IdColumn = None,
     time_column: options.TimeColumn = None,
     text_column: options.TextColumns = None,
+    drop: options.Drop = None,
+    categorical: options.Categorical = None,
     assignments: options.Assignments = None,
 ) -> None:
     """Fit a new task, with its own classes, on a run's encoder."""
@@ -124,7 +130,9 @@ def transfer(
         label_column=label_column,
         id_column=id_column,
         time_column=time_column,
-        text_column=text_column or (),
+        text_column=text_column,
+        drop=drop,
+        categorical=categorical,
         overrides=options.parse_assignments(assignments),
     )
     print_closing_summary(out, classifier.summary)

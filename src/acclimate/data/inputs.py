@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,6 +18,7 @@ from acclimate.data.items import Items
 from acclimate.data.labels import class_name as class_name
 from acclimate.data.labels import class_names as class_names
 from acclimate.data.labels import natural_order as natural_order
+from acclimate.data.margins import FILES, Margins, set_aside
 from acclimate.data.reading_options import Reading
 from acclimate.data.table_files import is_table_file
 from acclimate.errors import AcclimateError
@@ -75,13 +76,16 @@ class _Listed:
     name: str
     labels: Any
     """As the user gave them, and always None for an input opened as unlabelled."""
+    margins: Margins = field(default_factory=Margins, kw_only=True)
 
     def items(self, kind: str, content: Any, ids: np.ndarray | None = None) -> Items:
         """One item for each label."""
         count = len(content)
         labels = None if self.labels is None else class_names(self.labels, count, self.name)
+        if (stated := self.margins.written_ids()) is not None:
+            ids = stated
         ids = np.arange(count) if ids is None else ids
-        return Items(self.name, ids, content, labels, kind=kind)
+        return Items(self.name, ids, content, labels, kind=kind, margins=self.margins)
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ class Manifest(_Listed):
 @dataclass(frozen=True)
 class Table(_Listed):
     frame: pd.DataFrame
-    """Without the label column."""
+    """Without the label, the id and the dropped columns."""
     root: Path = Path()
 
     @property
@@ -131,7 +135,8 @@ class Table(_Listed):
             files = _file_names(self.frame[column])
             root = next((root for root in roots if _name_files(files, root)), None)
             if root or self.frame.shape[1] == 1:
-                return Manifest(self.name, self.labels, root or self.root, files)
+                margins = self.margins.with_role(str(column), FILES)
+                return Manifest(self.name, self.labels, root or self.root, files, margins=margins)
         return None
 
 
@@ -163,14 +168,31 @@ def open_input(
     content, labels = given if is_pair else (given, None)
     plain = as_plain(content)
     if isinstance(plain, pd.DataFrame):
-        frame = tables.tidy(plain, "the DataFrame") if labels is None else plain
-        return _open_frame(frame, "the DataFrame", Path(), labelled, reading, labels)
+        name, index = "the DataFrame", plain.index
+        if labels is None:
+            frame = tables.tidy_rows(plain, name, reading.id_column)
+            frame, index = frame.reset_index(drop=True), index[frame.index]
+        else:
+            frame = tables.with_id_column(plain, reading.id_column)
+        opened = _open_frame(frame, name, Path(), labelled, reading, labels)
+        return replace(opened, margins=replace(opened.margins, index=index))
     labels = labels if labelled else None
+    margins = Margins(index=content.index if isinstance(content, pd.Series) else None)
     if plain.dtype == object and plain.ndim == 1 and _name_files(plain, Path()):
-        return Manifest("the list", labels, Path(), [Path(file).as_posix() for file in plain])
+        files = [Path(file).as_posix() for file in plain]
+        return Manifest("the list", labels, Path(), files, margins=margins)
     first = content[0] if isinstance(content, list) and content else content
     from_torch = hasattr(first, "detach")
-    return Array("the array", labels, None, plain.shape, plain.dtype, lambda: plain, from_torch)
+    return Array(
+        "the array",
+        labels,
+        None,
+        plain.shape,
+        plain.dtype,
+        lambda: plain,
+        from_torch,
+        margins=margins,
+    )
 
 
 def _name_files(names: Sequence[Any] | np.ndarray, root: Path) -> bool:
@@ -197,7 +219,8 @@ def _open_path(
             folder = folder.inside(top, folder.name)
         return _open_folder(folder, reading, is_source)
     if is_table_file(path):
-        return _open_frame(tables.read_table(path), str(path), path.parent, labelled, reading)
+        frame = tables.read_table(path, reading.id_column)
+        return _open_frame(frame, str(path), path.parent, labelled, reading)
     return Folder(str(path), path.parent, [] if labelled else [path.name], labelled)
 
 
@@ -214,7 +237,8 @@ def _split_to_use(name: str, splits: Collection[str], is_source: bool) -> str:
 def _open_folder(folder: Folder, reading: Reading, is_source: bool) -> Container:
     name, root, labelled = folder.name, folder.root, folder.labelled
     if parts := folders.table_parts(root, folder.files):
-        frame = tables.read_parts(root, parts[_split_to_use(name, parts, is_source and labelled)])
+        split = _split_to_use(name, parts, is_source and labelled)
+        frame = tables.read_parts(root, parts[split], reading.id_column)
         return _open_frame(frame, name, root, labelled, reading)
     if labelled and (splits := folders.split_folders(folder.files)):
         split = _split_to_use(name, splits, is_source)
@@ -222,16 +246,17 @@ def _open_folder(folder: Folder, reading: Reading, is_source: bool) -> Container
     if (table := folders.label_table(folder.files)) is None:
         return folder
     folder = replace(folder, files=[file for file in folder.files if file != table])
-    return (labelled and _labelled_by(table, folder, reading)) or folder
+    return (_listed_by(table, folder, reading) if labelled or reading.id_column else None) or folder
 
 
-def _labelled_by(table: str, folder: Folder, reading: Reading) -> Manifest | None:
+def _listed_by(table: str, folder: Folder, reading: Reading) -> Manifest | None:
     """None if the table is about something else, and the folders may name the classes."""
-    frame = tables.read_table(folder.root / table)
+    frame = tables.read_table(folder.root / table, reading.id_column)
     has_classes = len({file.rpartition("/")[0] for file in folder.files}) > 1
-    if has_classes and not tables.find_column(frame, reading.label_column):
+    wanted = reading.label_column if folder.labelled else str(reading.id_column)
+    if (has_classes or not folder.labelled) and not tables.find_column(frame, wanted):
         return None
-    opened = _open_frame(frame, f"{folder.name}/{table}", folder.root, True, reading)
+    opened = _open_frame(frame, f"{folder.name}/{table}", folder.root, folder.labelled, reading)
     if isinstance(opened, Manifest):
         return opened if _name_files(opened.files, folder.root) else None
     return opened.listed_files(set(map(_suffix, folder.files)))
@@ -285,18 +310,37 @@ def _embeds_files(frame: pd.DataFrame) -> bool:
 def _open_frame(
     frame: pd.DataFrame, name: str, root: Path, labelled: bool, reading: Reading, labels: Any = None
 ) -> Manifest | Table:
-    frame, label_column = frame.rename(columns=str), reading.label_column
+    frame, margins = set_aside(frame.rename(columns=str), reading)
+    label_column = reading.label_column
     if column := tables.find_column(frame, label_column):
         labels = frame[column] if labels is None else labels
         frame = frame.drop(columns=column)
     elif labelled and labels is None:
         raise AcclimateError(
-            f"There is no {label_column!r} column in {name}, only {tables.listing(frame.columns)}. "
+            f"There is no {label_column!r} column in {name}. "
+            f"{tables.choice_of_columns(label_column, margins.roles)} "
             "Name the right one with --label-column, and check that the header is the first line."
         )
     labels = labels if labelled else None
-    if (column := tables.find_column(frame, "path")) and not _embeds_files(frame):
-        return Manifest(name, labels, root, _file_names(frame[column]))
+    column = tables.find_column(frame, "path")
+    is_feature = tables.is_among("path", [*reading.categorical, *reading.text_columns])
+    if column and not is_feature and not _embeds_files(frame):
+        margins = margins.with_role(column, FILES)
+        return Manifest(name, labels, root, _file_names(frame[column]), margins=margins)
+    table = Table(name, labels, frame, root, margins=margins)
+    if listed := _files_named_by_ids(table):
+        return listed
     if not frame.shape[1]:
         raise AcclimateError(f"There are no feature columns and no 'path' column in {name}.")
-    return Table(name, labels, frame, root)
+    return table
+
+
+def _files_named_by_ids(table: Table) -> Manifest | None:
+    """The id column may be the one that lists the files."""
+    if (ids := table.margins.ids) is None or not tables.is_text(ids):
+        return None
+    suffixes = {_suffix(str(cell)) for cell in ids.head(SAMPLE)} - {""}
+    listed = replace(table, frame=ids.to_frame()).listed_files(suffixes)
+    is_real = listed and _name_files(listed.files, listed.root)
+    is_manifest = tables.is_among("path", [ids.name]) or not table.has_features
+    return listed if is_real and is_manifest else None

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from acclimate.data.margins import Margins
+
 
 @dataclass(frozen=True)
 class Items:
@@ -21,6 +23,7 @@ class Items:
     labels: np.ndarray | None = None
     kind: str = field(default="table", kw_only=True)
     """The name of the modality that understands `content`."""
+    margins: Margins = field(default_factory=Margins, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -58,7 +61,8 @@ class Items:
         else:
             content = self.content.take(index, axis=0)
         labels = None if self.labels is None else self.labels[index]
-        return replace(self, ids=self.ids[index], content=content, labels=labels)
+        margins = self.margins.select(index)
+        return replace(self, ids=self.ids[index], content=content, labels=labels, margins=margins)
 
 
 def _hashable(cell: object) -> object:

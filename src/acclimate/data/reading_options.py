@@ -1,9 +1,19 @@
 """What the user says about how inputs are to be read."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, TypeAlias
 
+from acclimate.data.tables import column_key
+from acclimate.errors import AcclimateError
 from acclimate.runtime.settings import Settings
+
+Names: TypeAlias = str | int | Iterable[str | int] | None
+"""One column or several."""
+
+
+def _names(columns: Names) -> tuple[str, ...]:
+    several = [columns] if isinstance(columns, str | int) else columns
+    return () if several is None else tuple(map(str, several))
 
 
 class Reading(Settings):
@@ -15,6 +25,46 @@ class Reading(Settings):
     """With `id_column`, it marks a long table: one row for each time step of each series."""
     text_columns: tuple[str, ...] = ()
     """Of free text. Without any, they are recognised by what they hold."""
+    dropped: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+
+    @classmethod
+    def of_options(
+        cls,
+        label_column: str = "label",
+        id_column: str | int | None = None,
+        time_column: str | None = None,
+        text_column: Names = (),
+        drop: Names = (),
+        categorical: Names = (),
+    ) -> Self:
+        """From the keywords of the public functions."""
+        stated = {
+            "--label-column": _names(label_column),
+            "--id-column": _names(id_column),
+            "--time-column": _names(time_column),
+            "--text-column": _names(text_column),
+            "--drop": _names(drop),
+            "--categorical": _names(categorical),
+        }
+        if len(stated["--id-column"]) > 1:
+            raise AcclimateError("--id-column takes one column. Join several into one first.")
+        first: dict[str, str] = {}
+        for flag, names in stated.items():
+            for name in names:
+                other = first.setdefault(column_key(name), flag)
+                if other != flag and (other, flag) != ("--id-column", "--drop"):
+                    raise AcclimateError(
+                        f"{other} and {flag} both name {name!r}. Give each column one role."
+                    )
+        return cls(
+            label_column=label_column,
+            id_column=next(iter(stated["--id-column"]), None),
+            time_column=time_column,
+            text_columns=stated["--text-column"],
+            dropped=stated["--drop"],
+            categorical=stated["--categorical"],
+        )
 
     @classmethod
     def of_run(cls, record: Mapping[str, Any]) -> Self:

@@ -81,7 +81,8 @@ def is_named_as_drawn(given: Path | pd.DataFrame) -> bool:
     return isinstance(given, Path) and given.stem in ("audit", "teach")
 
 
-def read_sheet(given: Path | pd.DataFrame) -> Sheet:
+def read_sheet(given: Path | pd.DataFrame, id_column: str | None = None) -> Sheet:
+    """The ids may also be under the name that they have in the user's data, `id_column`."""
     if isinstance(given, pd.DataFrame):
         frame, name = given, "the DataFrame of labels"
     elif given.is_file():
@@ -89,13 +90,16 @@ def read_sheet(given: Path | pd.DataFrame) -> Sheet:
     else:
         raise AcclimateError(f"{given} does not exist.")
 
+    frame = tables.with_id_column(frame, id_column)
+    ids_in = id_column if id_column and tables.is_among(id_column, frame.columns) else "id"
+
     def cells(wanted: str) -> pd.Series | None:
         column = tables.find_column(frame, wanted)
         if column is None:
             return None
         return frame[column].astype(object).map(class_name, na_action="ignore").fillna("")
 
-    ids, labels, targets = cells("id"), cells("label"), cells(TARGET_COLUMN)
+    ids, labels, targets = cells(ids_in), cells("label"), cells(TARGET_COLUMN)
     if ids is None or labels is None:
         raise AcclimateError(
             f"{name} needs the columns 'id' and 'label' on its first line, as in audit.csv; it has "
@@ -116,7 +120,8 @@ def matched(sheet: Sheet, ids: Sequence[str]) -> Sheet:
     """With each id spelt as in `ids`, despite Windows slashes, accents and dropped zeros."""
 
     def loose(text: str) -> str:
-        return str(int(text)) if text.isdecimal() else class_name(text).replace("\\", "/")
+        text = class_name(text)
+        return str(int(text)) if text.isdecimal() else text.replace("\\", "/")
 
     exact, rows = set(ids), sheet.rows
     if not exact.issuperset(rows["id"]):

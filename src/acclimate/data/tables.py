@@ -1,5 +1,6 @@
 """Reading tables with every cell as typed, and writing CSV that spreadsheets show as text."""
 
+import difflib
 import re
 import unicodedata
 from collections import Counter
@@ -16,6 +17,7 @@ from acclimate.storage.files import atomic_path
 
 SUFFIXES = tuple(table_files.PARSERS)
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?!\d*\.?\d*$)")
+COLUMNS_LISTED = 50
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -24,11 +26,15 @@ def column_key(name: object) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
-def read_table(path: Path) -> pd.DataFrame:
-    return tidy(table_files.parse(path), str(path))
+def is_among(column: object, names: Iterable[object]) -> bool:
+    return column_key(column) in map(column_key, names)
 
 
-def read_parts(folder: Path, names: list[str]) -> pd.DataFrame:
+def read_table(path: Path, id_column: str | None = None) -> pd.DataFrame:
+    return tidy(table_files.parse(path), str(path), id_column)
+
+
+def read_parts(folder: Path, names: list[str], id_column: str | None = None) -> pd.DataFrame:
     """One table from the named files below `folder`. A folder `key=value` adds a column."""
     parts = []
     for name in names:
@@ -36,13 +42,13 @@ def read_parts(folder: Path, names: list[str]) -> pd.DataFrame:
         keys = {key: "" if value == _HIVE_NULL else unquote(value) for key, value in pairs}
         if not (folder / name).stat().st_size:  # Spark writes a file for an empty partition too.
             continue
-        parts.append(read_table(folder / name).assign(**keys))
+        parts.append(read_table(folder / name, id_column).assign(**keys))
         if odd := set(parts[-1].columns) ^ set(parts[0].columns):
             raise AcclimateError(
                 f"The files in {folder} are not parts of one table: {name} differs in the columns "
                 f"{listing(sorted(odd))}. Give one file."
             )
-    return tidy(pd.concat(parts) if parts else pd.DataFrame(), str(folder))
+    return tidy(pd.concat(parts) if parts else pd.DataFrame(), str(folder), id_column)
 
 
 def is_text(cells: pd.Series) -> bool:
@@ -60,11 +66,26 @@ def _without_blanks(frame: pd.DataFrame) -> pd.DataFrame:
     return frame if filled.all() or frame.shape[1] == 1 else frame[filled]
 
 
-def tidy(frame: pd.DataFrame, name: str) -> pd.DataFrame:
-    """Trim names and text, and drop the empty rows and columns that spreadsheets leave."""
+def with_id_column(frame: pd.DataFrame, id_column: str | None) -> pd.DataFrame:
+    """The id may be the index of a DataFrame, or of one that was saved as Parquet."""
+    if id_column and not is_among(id_column, frame.columns):
+        for level, name in enumerate(frame.index.names):
+            if name is not None and is_among(name, [id_column]):
+                return frame.assign(**{id_column: frame.index.get_level_values(level)})
+    return frame
+
+
+def tidy(frame: pd.DataFrame, name: str, id_column: str | None = None) -> pd.DataFrame:
+    """Trim names and text, but not ids, and drop the empty rows and columns of spreadsheets."""
+    return tidy_rows(frame, name, id_column).reset_index(drop=True)
+
+
+def tidy_rows(frame: pd.DataFrame, name: str, id_column: str | None = None) -> pd.DataFrame:
+    """As `tidy`, with the position that each row had in `frame` as its index."""
     check_width(frame.shape[1], name)
+    frame = with_id_column(frame, id_column)
     frame = frame.set_axis([str(column).strip() for column in frame.columns], axis=1)
-    frame = frame.reset_index(drop=True)
+    frame = typed = frame.reset_index(drop=True)
     if all(is_text(cells) for _, cells in frame.items()):
         frame = _without_blanks(frame)
     if list(frame.columns).count("") > 1:
@@ -74,7 +95,9 @@ def tidy(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     for column, count in Counter(frame.columns).items():
         if count > 1:
             raise AcclimateError(f"{name} has {count} columns named {column!r}. Rename one.")
-    return frame.reset_index(drop=True)
+    if id_column and (column := find_column(frame, id_column)):
+        frame[column] = typed[column].loc[frame.index]
+    return frame
 
 
 def find_column(frame: pd.DataFrame, name: str) -> str | None:
@@ -88,6 +111,14 @@ def listing(names: Iterable[object], most: int = 5) -> str:
     quoted = [repr(str(name)) for name in names]
     more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + more
+
+
+def choice_of_columns(name: str, columns: Iterable[str]) -> str:
+    """The end of a message about a column that does not exist."""
+    keys = {column_key(column): column for column in columns}
+    close = difflib.get_close_matches(column_key(name), keys, n=1)
+    hint = f" Did you mean {keys[close[0]]!r}?" if close else ""
+    return f"The columns are {listing(keys.values(), COLUMNS_LISTED)}.{hint}"
 
 
 def as_text_cell(text: str) -> str:

@@ -136,6 +136,10 @@ class Modality(ABC, Generic[F]):
         """The parts of `rows` that can be said to shift, by name: floats, or categories as text."""
         return {}
 
+    def roles(self, task: Task) -> dict[str, str]:
+        """For `check`: what is made of each column of the source that this kind was given."""
+        return {}
+
     # Planning
 
     @abstractmethod

@@ -8,8 +8,10 @@ from acclimate.data.domains import find_classes
 from acclimate.data.inputs import Array, Container, Folder, Input, open_input
 from acclimate.data.items import Items
 from acclimate.data.labels import check_classes
+from acclimate.data.margins import Margins
 from acclimate.data.reading_options import DEFAULT_READING, Reading
 from acclimate.data.sheets import labelled_by, sheet_if_any
+from acclimate.data.stated_columns import check_stated_columns
 from acclimate.data.tables import listing
 from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
@@ -66,6 +68,8 @@ def read(
     items = modality.read(container, reading)
     if items is None:
         raise _other_kind(container.name, _recognise(container, reading).kind, modality.kind)
+    if not isinstance(container, Folder) and container.margins.roles and not items.margins.roles:
+        items = replace(items, margins=Margins(container.margins.roles))  # Many rows to an item.
     if not len(items):
         raise AcclimateError(f"There are no rows in {items.name}.")
     if labelled and items.labels is None:
@@ -96,6 +100,7 @@ def read_task(
     for source in labelled:
         check_classes(source.known_labels, source.name)
     unlabelled = None if target is None else read_alike(target, labelled=False)
+    check_stated_columns(reading, first, unlabelled)
     if sheet := sheet_if_any(labelled_target):
         labelled_target = labelled_by(sheet, unlabelled, find_classes(labelled))
     taught = None if labelled_target is None else read_alike(labelled_target)

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from acclimate.data.items import Items
+from acclimate.data.margins import ID, LEFT_OUT
 from acclimate.data.prepare import Prepared
 from acclimate.data.task import Task
 from acclimate.engine.hardware import pick_device
@@ -57,6 +58,15 @@ def _separability(source: np.ndarray, target: np.ndarray) -> float | None:
     return max(0.5, float(np.mean(guesses == domains)))
 
 
+def _roles(task: Task) -> dict[str, str]:
+    found = modality_of(task.kind).roles(task)
+    stated = task.sources[0].margins.roles
+    roles = {name: role or found.get(name, LEFT_OUT) for name, role in stated.items()}
+    if task.target and (ids := task.target.margins.ids) is not None and ID not in roles.values():
+        roles[str(ids.name)] = ID
+    return roles
+
+
 def check_task(task: Task, minutes: float | None) -> dict[str, Any]:
     assert task.target
     sides = {"source": _sketched(task, task.sources[0]), "target": _sketched(task, task.target)}
@@ -69,6 +79,7 @@ def check_task(task: Task, minutes: float | None) -> dict[str, Any]:
     findings: dict[str, Any] = {
         "counts": {name: len(side.items) for name, side in sides.items()},
         "classes": {name: int(counts.get(name, 0)) for name in task.classes},
+        "columns": _roles(task),
         "unreadable": {name: side.skipped for name, side in sides.items()},
         "duplicates": _duplicates(*frames),
         "separability": _separability(*samples),

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from acclimate.data.tables import is_among
 from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C, Choices
@@ -18,7 +19,9 @@ def source_format(task: Task) -> TableFormat:
         assert isinstance(other.content, pd.DataFrame)
         names = match_columns(other.content, wanted, other.name)
         frames.append(other.content[list(names.values())].set_axis(wanted, axis=1))
-    return learn_format(pd.concat(frames) if len(frames) > 1 else frames[0], first.name)
+    categorical = [name for name in wanted if is_among(name, task.reading.categorical)]
+    frame = pd.concat(frames) if len(frames) > 1 else frames[0]
+    return learn_format(frame, first.name, categorical)
 
 
 def choose_recipe(wishes: Choices, task: Task) -> tuple[str, str]:

@@ -1,5 +1,7 @@
 """Tables: columns of numbers and categories, or an (N, D) array."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from torch import nn
@@ -7,6 +9,7 @@ from torch import nn
 from acclimate.data import tables
 from acclimate.data.inputs import Array, Container, Table
 from acclimate.data.items import Items, row_keys
+from acclimate.data.margins import set_aside
 from acclimate.data.pool import Pool
 from acclimate.data.prepare import Failures
 from acclimate.data.reading_options import Reading
@@ -16,6 +19,7 @@ from acclimate.modalities.base import C, Choices, Export, Modality, Shown
 from acclimate.modalities.tables import defaults
 from acclimate.modalities.tables.columns import TableFormat, encode
 from acclimate.modalities.tables.export import from_columns
+from acclimate.modalities.tables.roles import column_roles
 from acclimate.models.backbones import Architecture, vector_encoder, vector_flops
 from acclimate.models.model import Model
 from acclimate.runtime.speed import Budget, ItemCost
@@ -52,7 +56,9 @@ class Tables(Modality[TableFormat]):
         if isinstance(container, Table):
             return container.items(self.kind, container.frame)
         if isinstance(container, Array) and self._may_hold(container):
-            return container.items(self.kind, _frame(container))
+            frame, margins = set_aside(_frame(container), reading)
+            margins = replace(margins, index=container.margins.index)
+            return replace(container, margins=margins).items(self.kind, frame)
         return None
 
     def load(self, items: Items, layout: TableFormat) -> tuple[Pool, Failures]:
@@ -80,6 +86,9 @@ class Tables(Modality[TableFormat]):
                 values = np.where(column.flags_missing and block[:, 1] > 0, np.nan, block[:, 0])
             found[column.name] = pd.Series(values)
         return found
+
+    def roles(self, task: Task) -> dict[str, str]:
+        return column_roles(task.once(defaults.source_format))
 
     def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
         return defaults.choose_recipe(wishes, task)

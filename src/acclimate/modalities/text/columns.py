@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from acclimate.data.tables import find_column, listing
+from acclimate.data.tables import find_column, is_among, listing
 from acclimate.errors import AcclimateError
 from acclimate.runtime.seeding import numpy_generator
 
@@ -107,9 +107,11 @@ def tells_class(cells: pd.Series, labels: np.ndarray) -> bool:
     return bool(spread(classes) > np.mean(chance) + DEVIATIONS * np.std(chance) + 1e-9)
 
 
-def useful_columns(frame: pd.DataFrame, labels: np.ndarray) -> tuple[list[str], list[str]]:
+def useful_columns(
+    frame: pd.DataFrame, labels: np.ndarray, categorical: Sequence[str] = ()
+) -> tuple[list[str], list[str]]:
     """The free-text columns to read, and those that would only add noise to the other columns."""
-    free = free_text_columns(frame)
+    free = [name for name in free_text_columns(frame) if not is_among(name, categorical)]
     if len(free) == 1 and (frame.shape[1] == 1 or free[0].casefold() == "text"):
         return free, []
     useful = [name for name in free if tells_class(frame[name], labels)]

@@ -15,6 +15,7 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
 from acclimate.modalities.tables.columns import TableFormat, encode
 from acclimate.modalities.tables.modality import Tables
+from acclimate.modalities.tables.roles import column_roles
 from acclimate.modalities.text import defaults, encoder, sentences
 from acclimate.modalities.text.columns import free_text_columns, strings, useful_columns
 from acclimate.modalities.text.export import from_tokens
@@ -75,7 +76,9 @@ class Text(Modality[TextFormat]):
             return 1
         if reading.time_column:
             return 0
-        return COLUMN_CLAIM * bool(self._listed(container) or self._has_useful_text(container))
+        return COLUMN_CLAIM * bool(
+            self._listed(container) or self._has_useful_text(container, reading)
+        )
 
     def _listed(self, table: Table) -> Manifest | None:
         """The .txt files that a column names, unless the table holds the text itself."""
@@ -86,11 +89,11 @@ class Text(Modality[TextFormat]):
             else None
         )
 
-    def _has_useful_text(self, table: Table) -> bool:
+    def _has_useful_text(self, table: Table, reading: Reading) -> bool:
         if table.labels is None:
             return False
         labels = class_names(table.labels, len(table.frame), table.name)
-        useful, useless = useful_columns(table.frame, labels)
+        useful, useless = useful_columns(table.frame, labels, reading.categorical)
         if useless:
             warn(
                 f"Not reading columns of {table.name} as free text, since their words say nothing "
@@ -146,6 +149,11 @@ class Text(Modality[TextFormat]):
 
     def columns(self, rows: np.ndarray, layout: TextFormat) -> dict[str, pd.Series]:
         return Tables().columns(rows[:, ROW_TOKENS:], layout.table) if layout.table else {}
+
+    def roles(self, task: Task) -> dict[str, str]:
+        profile = task.once(TextProfile)
+        others = column_roles(profile.table) if profile.table else {}
+        return others | dict.fromkeys(profile.text_columns, "text")
 
     def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
         return defaults.choose_recipe(wishes)

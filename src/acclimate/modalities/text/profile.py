@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from acclimate.data.items import Items
+from acclimate.data.tables import is_among
 from acclimate.data.task import Task
 from acclimate.modalities.tables.columns import TableFormat, learn_format, match_columns
 from acclimate.modalities.text import languages, sentences, tokens
@@ -30,7 +31,7 @@ class TextProfile:
             return [], []
         if stated := self.task.reading.text_columns:
             return stated_columns(frame, stated, source.name), []
-        return useful_columns(frame, source.known_labels)
+        return useful_columns(frame, source.known_labels, self.task.reading.categorical)
 
     @cached_property
     def text_columns(self) -> tuple[str, ...]:
@@ -57,7 +58,8 @@ class TextProfile:
             if isinstance(items.content, pd.DataFrame):
                 names = match_columns(items.content, wanted, items.name)
                 frames.append(items.content[list(names.values())].set_axis(wanted, axis=1))
-        table = learn_format(pd.concat(frames), first.name, may_be_empty=True)
+        categorical = [name for name in wanted if is_among(name, self.task.reading.categorical)]
+        table = learn_format(pd.concat(frames), first.name, categorical, may_be_empty=True)
         return table.model_copy(update={"ignored": table.ignored + text}) if table.columns else None
 
     def _sample(self, items: Items, most: int) -> list[str]:

@@ -1,0 +1,72 @@
+"""The columns that the user names as ids or to be dropped, and a DataFrame's own index."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+
+from acclimate.data.labels import class_name
+from acclimate.data.reading_options import Reading
+from acclimate.data.tables import find_column, is_text
+
+LABEL, ID, TIME, FILES = "label", "id", "time", "files"
+DROPPED, LEFT_OUT = "dropped", "left out"
+"""By the user, and by acclimate."""
+
+
+@dataclass(frozen=True)
+class Margins:
+    """What a table says about its rows and columns, apart from what a model learns from."""
+
+    roles: Mapping[str, str] = field(default_factory=dict)
+    """Every column in its order. The role is empty for those that a modality decides on."""
+    index: pd.Index | None = None
+    ids: pd.Series | None = None
+    """The id column, in its own type."""
+
+    def select(self, positions: np.ndarray) -> "Margins":
+        index = None if self.index is None else self.index[positions]
+        return Margins(self.roles, index, None if self.ids is None else self.ids.iloc[positions])
+
+    def with_role(self, column: str, role: str) -> "Margins":
+        return replace(self, roles={**self.roles, column: self.roles.get(column) or role})
+
+    def written_ids(self) -> np.ndarray | None:
+        """As text, which no number format can round."""
+        if self.ids is None:
+            return None
+        if is_text(self.ids) or self.ids.dtype.kind in "iu":
+            return self.ids.astype("string").fillna("").to_numpy(object)
+        cells = zip(self.ids, self.ids.isna(), strict=True)
+        return np.array(["" if is_gap else _as_text(cell) for cell, is_gap in cells], object)
+
+    def restored(self, results: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
+        """`results` for the rows at `positions`, ready to be joined to the user's table."""
+        own = self.select(positions)
+        results = results if own.ids is None else results.assign(id=own.ids.array)
+        return results if own.index is None else results.set_axis(own.index)
+
+
+def _as_text(cell: object) -> str:
+    if isinstance(cell, bytes) and not cell.isascii():
+        return cell.hex()  # Parquet stores a UUID as 16 bytes.
+    return cell if isinstance(cell, str) else class_name(cell)
+
+
+def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, Margins]:
+    """`frame` without its id and dropped columns. A table that lacks them is left as it is."""
+    stated = [
+        *((name, DROPPED) for name in reading.dropped),
+        (reading.label_column, LABEL),
+        (reading.id_column, ID),
+        (reading.time_column, TIME),
+    ]
+    found = {col: role for name, role in stated if name and (col := find_column(frame, name))}
+    roles = dict.fromkeys(map(str, frame.columns), "") | found
+    # In a long table the id names a series, not a row, and its reader needs the column.
+    gone = (DROPPED,) if reading.time_column else (DROPPED, ID)
+    ids = next((frame[name] for name in found if found[name] == ID and ID in gone), None)
+    if unwanted := [name for name in found if found[name] in gone]:
+        frame = frame.drop(columns=unwanted)
+    return frame, Margins(roles, ids=ids)
