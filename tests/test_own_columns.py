@@ -110,7 +110,7 @@ def test_check_lists_each_columns_role(files, cli):
     printed = cli("check", *files, "--drop", "leak", ok=True).out
     lines = [line.split() for line in printed.splitlines()]
     assert ["zip", "number"] in lines
-    assert ["txn", "left", "out"] in lines
+    assert ["leak", "dropped"] in lines
 
 
 @pytest.mark.parametrize(
