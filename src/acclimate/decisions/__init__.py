@@ -1,0 +1,1 @@
+"""From probabilities to decisions: metrics, thresholds, triage and unknown classes."""

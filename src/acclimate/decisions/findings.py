@@ -1,0 +1,64 @@
+"""How well a model finds one class, as `evaluate` and the report show it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from acclimate.decisions.metrics import by_score, score
+from acclimate.models.decision import Decision
+
+CURVE_POINTS = 100
+CALIBRATION_BINS = 8
+SCORES = ("precision", "recall", "f1", "auc", "average-precision")
+
+
+def _precision_recall(chances: np.ndarray, members: np.ndarray) -> list[dict[str, float]]:
+    hits, misses = (part[0].cumsum() for part in by_score(chances, members, np.ones((1, 1))))
+    thresholds = np.unique(chances)[::-1]
+    places = np.unique(np.searchsorted(hits, np.linspace(1, hits[-1], CURVE_POINTS)))
+    return [
+        {
+            "threshold": float(thresholds[place]),
+            "recall": float(hits[place] / hits[-1]),
+            "precision": float(hits[place] / (hits[place] + misses[place])),
+        }
+        for place in places
+    ]
+
+
+def _calibration(chances: np.ndarray, members: np.ndarray) -> list[dict[str, float]]:
+    """Bins of equal width would leave a rare class one full bin and many empty ones."""
+    ordered = np.sort(chances)
+    mass = np.sqrt(ordered + 1e-4).cumsum()
+    edges = ordered[np.searchsorted(mass, mass[-1] * np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS)]
+    bins = np.searchsorted(edges, chances)
+    return [
+        {
+            "probability": float(chances[bins == number].mean()),
+            "share": float(members[bins == number].mean()),
+            "count": int((bins == number).sum()),
+        }
+        for number in np.unique(bins)
+    ]
+
+
+def findings(
+    decision: Decision, probabilities: np.ndarray, truth: np.ndarray, classes: Sequence[str]
+) -> dict[str, Any]:
+    """The scores of the positive class, or without one their means over the classes."""
+    found: dict[str, Any] = {
+        "metric": decision.metric,
+        "score": score(decision, probabilities, truth),
+        "positive": None if decision.positive is None else classes[decision.positive],
+        "threshold": decision.threshold,
+    }
+    found |= {name.replace("-", "_"): score(decision, probabilities, truth, name) for name in SCORES}
+    if decision.positive is not None and (members := truth == decision.positive).any():
+        chances = probabilities[:, decision.positive]
+        found["curves"] = {
+            "share": float(members.mean()),
+            "precision_recall": _precision_recall(chances, members),
+            "calibration": _calibration(chances, members),
+        }
+    return found
