@@ -1,6 +1,6 @@
 """Everything training may see. There is no field for the target's labels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,6 +53,8 @@ class Domains:
     """Class shares that the user stated."""
     estimated_shares: np.ndarray | None = None
     """The target's class shares as far as the evidence supports them."""
+    score: Callable[[np.ndarray, np.ndarray], float] | None = None
+    """The user's metric, of probabilities against labels, if it is not accuracy."""
 
     @property
     def source_shares(self) -> np.ndarray:

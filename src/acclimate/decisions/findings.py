@@ -31,7 +31,9 @@ def _calibration(chances: np.ndarray, members: np.ndarray) -> list[dict[str, flo
     """Bins of equal width would leave a rare class one full bin and many empty ones."""
     ordered = np.sort(chances)
     mass = np.sqrt(ordered + 1e-4).cumsum()
-    edges = ordered[np.searchsorted(mass, mass[-1] * np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS)]
+    edges = ordered[
+        np.searchsorted(mass, mass[-1] * np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS)
+    ]
     bins = np.searchsorted(edges, chances)
     return [
         {
@@ -44,18 +46,24 @@ def _calibration(chances: np.ndarray, members: np.ndarray) -> list[dict[str, flo
 
 
 def findings(
-    decision: Decision, probabilities: np.ndarray, truth: np.ndarray, classes: Sequence[str]
+    aim: Decision,
+    probabilities: np.ndarray,
+    truth: np.ndarray,
+    classes: Sequence[str],
+    rule: Decision,
 ) -> dict[str, Any]:
-    """The scores of the positive class, or without one their means over the classes."""
+    """For the positive class of `aim`, or else as means over the classes, labelled by `rule`."""
+    predicted = rule.choose(probabilities)
     found: dict[str, Any] = {
-        "metric": decision.metric,
-        "score": score(decision, probabilities, truth),
-        "positive": None if decision.positive is None else classes[decision.positive],
-        "threshold": decision.threshold,
+        "metric": aim.metric,
+        "score": score(aim.metric, aim.positive, probabilities, predicted, truth),
+        "positive": None if aim.positive is None else classes[aim.positive],
+        "threshold": rule.threshold if rule.positive == aim.positive else None,
     }
-    found |= {name.replace("-", "_"): score(decision, probabilities, truth, name) for name in SCORES}
-    if decision.positive is not None and (members := truth == decision.positive).any():
-        chances = probabilities[:, decision.positive]
+    for name in SCORES:
+        found[name.replace("-", "_")] = score(name, aim.positive, probabilities, predicted, truth)
+    if aim.positive is not None and (members := truth == aim.positive).any():
+        chances = probabilities[:, aim.positive]
         found["curves"] = {
             "share": float(members.mean()),
             "precision_recall": _precision_recall(chances, members),

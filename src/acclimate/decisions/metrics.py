@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from acclimate.models.decision import Decision, Metric
+from acclimate.models.decision import Metric
 
 TITLES: dict[Metric, str] = {
     "accuracy": "accuracy",
@@ -72,11 +72,13 @@ def weighted_scores(
 
 
 def score(
-    decision: Decision, probabilities: np.ndarray, truth: np.ndarray, metric: str | None = None
+    metric: str,
+    positive: int | None,
+    probabilities: np.ndarray,
+    predicted: np.ndarray,
+    truth: np.ndarray,
 ) -> float | None:
-    """By the decision's own metric, unless another is named. None where it is undefined."""
-    predicted, weights = decision.choose(probabilities), np.ones((1, len(truth)))
-    (value,) = weighted_scores(
-        metric or decision.metric, decision.positive, probabilities, predicted, truth, weights
-    )
+    """None where it is undefined."""
+    weights = np.ones((1, len(truth)))
+    (value,) = weighted_scores(metric, positive, probabilities, predicted, truth, weights)
     return None if np.isnan(value) else float(value)

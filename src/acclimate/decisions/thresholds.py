@@ -55,7 +55,8 @@ def rehearsal_score(
 ) -> float:
     """What a candidate would score, with the rule that it would be given."""
     decision = aim if aim.metric in RANKING else settled(aim, probabilities, shares)
-    return score(decision, probabilities, labels) or 0.0
+    predicted = decision.choose(probabilities)
+    return score(aim.metric, aim.positive, probabilities, predicted, labels) or 0.0
 
 
 def accuracy_given_up(decision: Decision, probabilities: np.ndarray) -> float:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
 from acclimate.models.backbones import Architecture
+from acclimate.models.decision import LIKELIEST
 from acclimate.models.formats import Columns, InputFormat
 
 
@@ -28,6 +29,7 @@ class Model(nn.Module):
         super().__init__()
         self.layout, self.architecture, self.classes = layout, architecture, classes
         self.encoder = encoder
+        self.decision = LIKELIEST
         self.encoder_is_pretrained = False
         """True until training changes downloaded weights: only then are features worth caching."""
         self.register_buffer("mean", torch.zeros(layout.scaling_shape))

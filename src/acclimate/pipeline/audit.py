@@ -11,10 +11,12 @@ from acclimate.data import tables
 from acclimate.data.sheets import OTHER
 from acclimate.errors import AcclimateError
 from acclimate.geometry.chart import Axes, Chart, sample
+from acclimate.pipeline.deciding import aim_of, audit_parts, audited_metric
 from acclimate.pipeline.labels import Labels, checked_sheet, drawn, save_drawn
 from acclimate.pipeline.run_inputs import read_target, with_ids
 from acclimate.pipeline.stored_features import Stored
 from acclimate.report.audit_page import write_audit_page
+from acclimate.report.deciding import metric_title
 from acclimate.report.page import render_report
 from acclimate.runtime.progress import warn
 from acclimate.runtime.seeding import numpy_generator
@@ -41,6 +43,10 @@ class _Predictions:
     """The lower of the two models'."""
     untaught: np.ndarray
     """The positions of the items that the models did not train on."""
+    parts: np.ndarray
+    """The stratum of each of those."""
+    tables: dict[str, pd.DataFrame]
+    """Each model's predictions for those."""
 
 
 def _predictions(run: Run, summary: dict[str, Any], labels: Labels) -> _Predictions:
@@ -61,14 +67,15 @@ def _predictions(run: Run, summary: dict[str, Any], labels: Labels) -> _Predicti
         adapted["label"].to_numpy(object),
         np.minimum(baseline["confidence"], adapted["confidence"]).to_numpy(),
         untaught,
+        audit_parts(summary, baseline, adapted)[untaught],
+        {"baseline": baseline.iloc[untaught], "adapted": adapted.iloc[untaught]},
     )
 
 
 def _random_sample(run: Run, known: _Predictions, size: int) -> np.ndarray:
     # One seed for every size: a larger sample extends a smaller one, so no label is wasted.
     generator = numpy_generator("audit", run.record()["data"])
-    disagree = known.baseline != known.adapted
-    return known.untaught[draw(disagree[known.untaught], size, generator)]
+    return known.untaught[draw(known.parts, size, generator)]
 
 
 def _teaching_sample(run: Run, known: _Predictions, labels: Labels, size: int) -> np.ndarray:
@@ -158,22 +165,19 @@ def _span(interval: Interval) -> list[float]:
 
 
 def _measured(
-    known: _Predictions, delivered: str, positions: np.ndarray, truth: np.ndarray
+    known: _Predictions, summary: dict[str, Any], positions: np.ndarray, truth: np.ndarray
 ) -> dict[str, Any]:
-    places = np.searchsorted(known.untaught, positions)
+    places, delivered = np.searchsorted(known.untaught, positions), summary["delivered"]
     models = {name: getattr(known, name)[known.untaught] for name in ("baseline", "adapted")}
-    gain, accuracy = intervals(
-        models["baseline"], models["adapted"], models[delivered], places, truth
-    )
-    disagree = models["baseline"] != models["adapted"]
+    gain, _ = intervals(models["baseline"], models["adapted"], models[delivered], places, truth)
     each = {
-        name: share_interval(disagree, places, labels[places] == truth)
+        name: share_interval(known.parts, places, labels[places] == truth)
         for name, labels in models.items()
     }
-    other = share_interval(disagree, places, truth == OTHER)
+    accuracy, other = each[delivered], share_interval(known.parts, places, truth == OTHER)
     too_few = len(truth) < min(FEWEST_LABELS, len(known.untaught))
     word = "unsure" if too_few else gain_word(gain)
-    return {
+    result = {
         "verdict": word,
         "gain": gain.estimate,
         "gain_interval": _span(gain),
@@ -189,6 +193,20 @@ def _measured(
         "too_few": too_few,
         "reasons": _too_few(len(truth)) if too_few else _reasons(word, gain, len(truth), delivered),
     }
+    if too_few or aim_of(summary).metric == "accuracy":
+        return result
+    metric = audited_metric(summary, known.tables, known.parts, places, truth)
+    return result | {"metric": metric} | _by_metric(metric, len(truth), delivered)
+
+
+def _by_metric(metric: dict[str, Any], labelled: int, delivered: str) -> dict[str, Any]:
+    title = metric_title(metric["name"], metric["positive"])
+    if metric["gain"] is None:
+        reason = f"Your {labelled} labels lack a class that {title} needs. Label more items."
+        return {"verdict": "unsure", "reasons": [reason]}
+    gain = Interval(metric["gain"], *metric["gain_interval"])
+    word = gain_word(gain)
+    return {"verdict": word, "reasons": _reasons(word, gain, labelled, delivered, title)}
 
 
 def _too_few(labelled: int) -> list[str]:
@@ -198,9 +216,11 @@ def _too_few(labelled: int) -> list[str]:
     ]
 
 
-def _reasons(word: str, gain: Interval, labelled: int, delivered: str) -> list[str]:
+def _reasons(
+    word: str, gain: Interval, labelled: int, delivered: str, title: str = "accuracy"
+) -> list[str]:
     reasons = [
-        f"By your {labelled} labels, adapting changed accuracy by {100 * gain.estimate:+.1f} "
+        f"By your {labelled} labels, adapting changed {title} by {100 * gain.estimate:+.1f} "
         f"points (95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f})."
         + " That range includes zero."
         * (word == "unsure")
@@ -282,6 +302,6 @@ def score_labels(run: Run, given: Path | pd.DataFrame) -> dict[str, Any]:
                 f"{counts['remaining']} of the {len(chosen)} drawn items have no label. The "
                 "intervals hold only if those were not skipped for being hard."
             )
-        result = _measured(known, summary["delivered"], chosen[done], truth[done]) | counts
+        result = _measured(known, summary, chosen[done], truth[done]) | counts
         _record(run, summary, result)
     return result

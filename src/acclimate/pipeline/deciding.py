@@ -22,7 +22,7 @@ def held_out_findings(
         if (rare := rare_class(shares)) is None:
             return None
         decision = Decision(positive=rare)
-    return findings(decision, held_out.probabilities, held_out.labels, classes)
+    return findings(decision, held_out.probabilities, held_out.labels, classes, decision)
 
 
 def described(

@@ -11,9 +11,12 @@ from acclimate.data.domains import class_numbers
 from acclimate.data.items import Items
 from acclimate.data.pool import blocks
 from acclimate.data.tables import listing
+from acclimate.decisions.aim import checked_metric, checked_positive, usual_positive
+from acclimate.decisions.findings import findings
 from acclimate.errors import AcclimateError
 from acclimate.modalities.registry import modality_of
 from acclimate.models.attacks import Norm, survivors
+from acclimate.models.decision import Decision
 from acclimate.models.model import Model
 from acclimate.pipeline.prediction import probabilities_of, readable_blocks
 from acclimate.runtime.progress import track, warn
@@ -54,14 +57,36 @@ def _confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> list[l
     return confusion_matrix(truth, predicted, labels=range(classes)).tolist()
 
 
-def score(model: Model, items: Items) -> dict[str, Any]:
-    """`confusion[i][j]` counts items of class i predicted as class j, in `classes` order."""
+def _findings(
+    model: Model, asked: Decision, probabilities: np.ndarray, truth: np.ndarray
+) -> dict[str, Any]:
+    """Many classes are ranked one by one only on request, since that takes a while."""
+    if asked.positive is None:
+        counts = np.bincount(truth[truth >= 0], minlength=len(model.classes))
+        asked = asked.model_copy(update={"positive": usual_positive(model.classes, counts)})
+    if asked == Decision():
+        return {}
+    return findings(asked, probabilities, truth, model.classes, model.decision)
+
+
+def score(
+    model: Model, items: Items, metric: str | None = None, positive: object = None
+) -> dict[str, Any]:
+    """`confusion[i][j]` counts items of class i predicted as class j, in `classes` order.
+
+    Another `metric` or `positive` class than the run's changes what is scored, and no label.
+    """
+    rule = model.decision
+    asked = Decision(
+        metric=checked_metric(metric or rule.metric),
+        positive=rule.positive if positive is None else checked_positive(positive, model.classes),
+    )
     truth = _true_classes(model, items)
     results = probabilities_of(model, items)
-    truth, predicted = truth[results.positions], results.values.argmax(1)
+    truth, predicted = truth[results.positions], rule.choose(results.values)
     by_class = pd.Series(predicted == truth).groupby(truth).mean().drop(-1, errors="ignore")
     per_class = {model.classes[number]: float(share) for number, share in by_class.items()}
-    calibration = _calibration(results.values.max(1), predicted == truth)
+    calibration = _calibration(rule.confidence(results.values), predicted == truth)
     gaps = sum(abs(b["confidence"] - b["accuracy"]) * b["count"] for b in calibration)
     return {
         "accuracy": float(np.mean(predicted == truth)),
@@ -72,7 +97,7 @@ def score(model: Model, items: Items) -> dict[str, Any]:
         "confusion": _confusion(truth, predicted, len(model.classes)),
         "calibration_error": gaps / len(truth),
         "calibration": calibration,
-    }
+    } | _findings(model, asked, results.values, truth)
 
 
 def check_attack(model: Model, attack: str | None, epsilon: float | None) -> None:

@@ -66,6 +66,7 @@ def export_onnx(model: Model, run: Run, out: Path) -> float:
     examples, _ = load_tensors(run / "examples.safetensors", "Restore it from a copy of the run.")
     form = modality_of(model.layout.kind).export(model, model.layout, examples["inputs"].numpy())
     notes = {"format_version": str(FORMAT_VERSION), "classes": json.dumps(model.classes)}
+    notes |= model.decision.notes(model.classes)
     free = {axis: torch.export.Dim(name) for axis, name in {0: "batch", **form.free_axes}.items()}
 
     with torch.no_grad():

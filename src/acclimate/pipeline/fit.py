@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from acclimate.data.domains import Domains
+from acclimate.decisions.aim import aim
+from acclimate.decisions.thresholds import rehearsal_score, settled
 from acclimate.engine.collapse import Record
 from acclimate.errors import CollapseError
 from acclimate.geometry.shares import supported_shares
@@ -84,12 +87,17 @@ def fit(
     store: Path | None = None,
     on_records: Callable[[list[Record]], None] = lambda _: None,
 ) -> Outcome:
+    shares = domains.source_shares
+    wanted = aim(recipe.metric, recipe.positive, domains.classes, shares)
+    if wanted.metric != "accuracy":
+        domains = replace(domains, score=partial(rehearsal_score, wanted, shares))
     base = Runner(recipe, store, on_records).run(start, recipe.baseline or recipe.stages, domains)
     witness = Witness(domains, recipe.seed)
     held_out = witness.held_out(start, base)
     if not len(domains.target):
         explanation = _explain(base, None, "there is no target", recipe)
-        verdict = without_target(held_out)
+        base.model.decision = settled(wanted, held_out.probabilities, shares)
+        verdict = without_target(held_out, base.model.decision)
         return Outcome(
             base.model, base.model, "baseline", explanation, verdict, held_out, base.records
         )
@@ -128,7 +136,9 @@ def fit(
     else:
         refusal = _network_refusal(evidence, seen) if recipe.fallback else None
 
-    verdict = judge(evidence, adapted is not base, collapse, refusal is not None)
+    old, new = (settled(wanted, sight.probabilities, shares) for sight in (before, after))
+    base.model.decision, (adapted or base).model.decision = old, new
+    verdict = judge(evidence, adapted is not base, collapse, refusal is not None, (old, new))
     if caveat := recipe.stages[-1].caveat:
         verdict = replace(verdict, reasons=[*verdict.reasons, caveat])
     if recipe.fallback and verdict.word == "hurt":

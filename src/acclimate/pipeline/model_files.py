@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from acclimate.errors import AcclimateError
 from acclimate.modalities.registry import modality_of
 from acclimate.models.backbones import Architecture
+from acclimate.models.decision import LIKELIEST, Decision
 from acclimate.models.heads import SphereHead, build_head, describe_head
 from acclimate.models.model import Model
 from acclimate.runtime.seeding import seeded
@@ -25,6 +26,7 @@ class _Description(Settings):
     head: dict[str, Any] | None = None
     """With neither, the head is one linear layer."""
     encoder_is_pretrained: bool
+    decision: Decision = LIKELIEST
 
 
 def save_model(model: Model, folder: Path) -> None:
@@ -34,6 +36,7 @@ def save_model(model: Model, folder: Path) -> None:
         architecture=model.architecture,
         head=describe_head(model.head),
         encoder_is_pretrained=model.encoder_is_pretrained,
+        decision=model.decision,
     )
     save_tensors(folder / "weights.safetensors", model.state_dict(), {})
     write_json(folder / "model.json", description.model_dump(mode="json"))
@@ -53,7 +56,7 @@ def load_model(folder: Path) -> Model:
         except (TypeError, RuntimeError) as error:
             raise AcclimateError(f"Cannot build the model in {folder}: {error}") from error
         model = Model(layout, saved.architecture, encoder, saved.classes)
-    model.encoder_is_pretrained = saved.encoder_is_pretrained
+    model.encoder_is_pretrained, model.decision = saved.encoder_is_pretrained, saved.decision
     try:
         if saved.sphere_head:
             model.head = SphereHead(**saved.sphere_head)

@@ -10,6 +10,7 @@ from acclimate.data.items import Items
 from acclimate.data.prepare import Failures, report_unreadable
 from acclimate.engine.inference import Block, Embedder
 from acclimate.modalities.registry import modality_of
+from acclimate.models.decision import LIKELIEST, Decision
 from acclimate.models.model import Model
 
 
@@ -46,7 +47,15 @@ def probabilities_of(model: Model, items: Items) -> Results:
 
 
 def prediction_table(
-    ids: np.ndarray, probabilities: np.ndarray, classes: tuple[str, ...]
+    ids: np.ndarray,
+    probabilities: np.ndarray,
+    classes: tuple[str, ...],
+    decision: Decision = LIKELIEST,
+    each_class: bool | None = None,
 ) -> pd.DataFrame:
-    labels = np.array(classes, object)[probabilities.argmax(1)]
-    return pd.DataFrame({"id": ids, "label": labels, "confidence": probabilities.max(1)})
+    """By default `each_class` has a column if the metric is not accuracy: the audit needs them."""
+    labels = np.array(classes, object)[decision.choose(probabilities)]
+    columns = {"id": ids, "label": labels, "confidence": decision.confidence(probabilities)}
+    if decision.metric != "accuracy" if each_class is None else each_class:
+        columns |= {f"p_{name}": own for name, own in zip(classes, probabilities.T, strict=True)}
+    return pd.DataFrame(columns)

@@ -13,6 +13,7 @@ from acclimate.data.domains import FROM_TARGET, Labelled, training_order
 from acclimate.data.tables import write_csv
 from acclimate.data.task import Loaded
 from acclimate.models.model import Model
+from acclimate.pipeline.deciding import described, held_out_findings
 from acclimate.pipeline.fit import Outcome
 from acclimate.pipeline.labels import Labels
 from acclimate.pipeline.model_files import save_model
@@ -34,7 +35,10 @@ def _predictions(models: dict[str, Model], stored: Stored, data: Loaded) -> dict
         empty = prediction_table(np.arange(0), np.empty((0, len(classes))), classes)
         return dict.fromkeys(models, empty)
     each = target_probabilities(models, stored, data.target.pool)
-    return {name: prediction_table(data.target.ids, each[name], classes) for name in models}
+    return {
+        name: prediction_table(data.target.ids, each[name], model.classes, model.decision)
+        for name, model in models.items()
+    }
 
 
 def _note_taught(run: Run, data: Loaded) -> None:
@@ -116,8 +120,13 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
     stored.save(run)
     _note_taught(run, data)
     summary = _summary(outcome, data, names) | {"seconds": round(seconds, 1)}
+    classes, shares = data.domains.classes, data.domains.source_shares
+    found = held_out_findings(outcome.baseline.decision, outcome.held_out, classes, shares)
+    summary["decision"] = described(outcome.model.decision, classes, found)
     columns = shifted_columns(outcome.baseline.layout, stored.source.rows, stored.target.rows)
-    prepare_report(run, outcome.evidence, data.target, tables, names[outcome.delivered], columns)
+    prepare_report(
+        run, outcome.evidence, data.target, tables, names[outcome.delivered], columns, found
+    )
     render_report(run, summary)
     write_json(run / "summary.json", summary)
     run.drop_checkpoints()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from acclimate.data.task import Task
+from acclimate.decisions.aim import checked_positive
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Choices
 from acclimate.modalities.registry import modality_of
@@ -118,6 +119,8 @@ def make_plan(
     if recipe.reads_target and task.target is None:
         raise AcclimateError(f"The recipe {recipe.name!r} needs an unlabelled TARGET.")
     task.stated_shares(recipe.target_shares)
+    if recipe.positive is not None:
+        checked_positive(recipe.positive, task.classes)
     recipe, notes = fill_defaults(recipe, task, budget, start)
     cost = modality.cost(
         start.architecture if start else modality.architecture(recipe),

@@ -5,11 +5,13 @@ import tomllib
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import tomli_w
-from pydantic import Field, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny
 
+from acclimate.data.inputs import class_name
+from acclimate.decisions.aim import checked_metric
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Choices
 from acclimate.models.views import Views
@@ -31,6 +33,8 @@ class Recipe(Choices):
     seed: int = Field(0, ge=0)
     validation: float | None = Field(None, ge=0, le=0.5)
     target_shares: dict[str, float] | None = None
+    metric: Annotated[str, BeforeValidator(checked_metric)] | None = None
+    positive: Annotated[str, BeforeValidator(class_name)] | None = None
     fallback: bool = False
     compile: bool = False
     revision: str | None = None

@@ -1,11 +1,9 @@
-"""What the summary and the report say about the metric, a rare class and unknown classes."""
+"""What the summary and the report say about the metric and a rare class."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from acclimate.decisions.metrics import TITLES
-
-NOTABLE_UNKNOWN = 0.1
 
 
 def metric_title(metric: Any, positive: str | None) -> str:
@@ -16,11 +14,11 @@ def metric_title(metric: Any, positive: str | None) -> str:
 
 
 def finding(scores: Mapping[str, Any]) -> str:
-    """Recall and precision, in words, to follow "it"."""
+    """Recall and precision, to follow a model's name."""
     name, recall, precision = scores["positive"], scores["recall"], scores["precision"]
     if precision is None:
         return f"never predicts {name!r} (recall 0%, and so no precision)"
-    return f"finds {recall:.0%} of {name!r} (recall), and is right in {precision:.0%} of those calls (precision)"
+    return f"has a recall of {recall:.0%} and a precision of {precision:.0%} for {name!r}"
 
 
 def decision_notes(summary: Mapping[str, Any]) -> list[str]:

@@ -94,6 +94,30 @@ def training_curves(records: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
     return pictures
 
 
+def finding_plot(scores: dict[str, Any]) -> str | None:
+    """The positive class's precision-recall curve and calibration, if `scores` has one."""
+    if not (curves := scores.get("curves")):
+        return None
+    figure = Figure((8.4, 3.4))
+    margins = {"left": 0.09, "right": 0.98, "top": 0.97, "bottom": 0.14, "wspace": 0.28}
+    trade, calibration = figure.subplots(1, 2, gridspec_kw=margins)
+    points, bins = curves["precision_recall"], curves["calibration"]
+    recall, precision = ([point[key] for point in points] for key in ("recall", "precision"))
+    trade.step([0, *recall], [precision[0], *precision], color="#364fc7")
+    trade.axhline(curves["share"], color=SOURCE_COLOUR, linestyle=":")
+    if scores["precision"] is not None:
+        trade.scatter(scores["recall"], scores["precision"], 50, TARGET_COLOUR, zorder=3)
+    trade.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.03))
+    stated, real = ([part[key] for part in bins] for key in ("probability", "share"))
+    top = min(1.02, 1.15 * max(*stated, *real))
+    calibration.plot([0, top], [0, top], ":", color=SOURCE_COLOUR)
+    calibration.plot(stated, real, "o-", color="#364fc7")
+    calibration.set(xlabel="stated probability", ylabel="real share", xlim=(0, top), ylim=(0, top))
+    for axis in (trade.xaxis, trade.yaxis, calibration.xaxis, calibration.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    return _embedded(figure)
+
+
 def history_plot(batches: Sequence[dict[str, Any]]) -> str:
     """Each monitored batch by its number: the estimate, and how far the batch has moved."""
     numbers = np.arange(1, len(batches) + 1)

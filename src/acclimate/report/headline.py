@@ -1,8 +1,9 @@
 """What the closing summary and the top of the report say, so that the two always agree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from acclimate.report.deciding import decision_notes, metric_title
 from acclimate.storage.files import read_json
 from acclimate.storage.run import Run
 from acclimate.verdict.audit import widest_margins
@@ -58,6 +59,36 @@ def measurement(audit: dict[str, Any]) -> Figure:
     )
 
 
+def _metric_figure(said: dict[str, Any], metric: str, where: str, detail: str) -> list[Figure]:
+    if metric == "accuracy" or said["score"] is None:
+        return []
+    title = metric_title(metric, said["positive"])
+    return [Figure(f"{title[0].upper()}{title[1:]} {where}:", f"{said['score']:.3f}", detail)]
+
+
+def metric_measurement(audit: dict[str, Any]) -> list[Figure]:
+    if not (metric := audit.get("metric")) or metric["score"] is None:
+        return []
+    low, high = metric["interval"]
+    where = f"on the target, by your {audit['labelled']:,} labels"
+    return _metric_figure(metric, metric["name"], where, f"(95% interval {low:.2f} to {high:.2f}).")
+
+
+def _metric_figures(run: Run, summary: dict[str, Any]) -> list[Figure]:
+    figures = metric_measurement(summary.get("audit", {}))
+    if (run / "evaluation.json").exists() and "metric" in (
+        said := read_json(run / "evaluation.json")
+    ):
+        where, detail = f"on {said['data']}", f"over {said['count']:,} items."
+        figures += _metric_figure(said, said["metric"], where, detail)
+    if figures or not (said := summary.get("decision", {}).get("held_out")):
+        return figures
+    detail = "(the source-only model; only labels can tell the target's)."
+    return _metric_figure(
+        said, said["metric"], "on held-out source items", detail * bool(summary["counts"]["target"])
+    )
+
+
 def _other_model(summary: dict[str, Any], accuracies: dict[str, Any], measured: bool) -> list[str]:
     other = "baseline" if summary["delivered"] == "adapted" else "adapted"
     if len(set(summary["models"].values())) < 2 or other not in accuracies:
@@ -92,6 +123,14 @@ def _settles(run: Run, total: int) -> str:
 
 
 def headline(run: Run, summary: dict[str, Any]) -> Headline:
+    top = _by_accuracy(run, summary)
+    if summary.get("decision", {}).get("metric", "accuracy") != "accuracy":
+        top = replace(top, settles="")  # Its margins are those of accuracy.
+    figures = [*_metric_figures(run, summary), *top.figures]
+    return replace(top, figures=figures, notes=[*top.notes, *decision_notes(summary)])
+
+
+def _by_accuracy(run: Run, summary: dict[str, Any]) -> Headline:
     accuracy, interval = summary["estimated_accuracy"], summary["estimated_interval"]
     figures, total = [], summary["counts"]["target"]
     if (run / "evaluation.json").exists():

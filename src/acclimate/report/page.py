@@ -91,8 +91,11 @@ def prepare_report(
     predictions: dict[str, pd.DataFrame],
     delivered: str,
     columns: dict[str, Any],
+    held_out: dict[str, Any] | None = None,
 ) -> None:
     content: dict[str, Any] = {"curves": figures.training_curves(run.metrics()), "target": None}
+    if held_out:
+        content["held_out"] = {"scores": held_out, "picture": figures.finding_plot(held_out)}
     if target:
         content["target"] = target_content(target.items, predictions, delivered) | columns
     if target and evidence and "adapted" in predictions:
@@ -105,6 +108,7 @@ def render_report(run: Run, summary: dict[str, Any]) -> None:
     scores = run / "evaluation.json"
     watched = run / "monitoring.json"
     history = read_json(watched)["batches"] if watched.exists() else []
+    evaluation = read_json(scores) if scores.exists() else None
     write_page(
         run / "report.html",
         "report.html",
@@ -115,7 +119,8 @@ def render_report(run: Run, summary: dict[str, Any]) -> None:
         content=read_json(run / "report.json"),
         plan=run.record()["plan"],
         recipe=(run / "recipe.toml").read_text("utf-8"),
-        evaluation=read_json(scores) if scores.exists() else None,
+        evaluation=evaluation,
+        evaluation_plot=evaluation and figures.finding_plot(evaluation),
         history=history,
         history_plot=figures.history_plot(history) if history else None,
         status_colours=figures.STATUS_COLOURS,

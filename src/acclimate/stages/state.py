@@ -11,7 +11,7 @@ from acclimate.engine import inference
 from acclimate.engine.collapse import Record
 from acclimate.models.model import Model
 from acclimate.models.views import Views
-from acclimate.stages.solved.problem import Problem
+from acclimate.stages.solved.problem import Problem, accuracy
 from acclimate.stages.solved.reference.blend import Reference
 from acclimate.stages.solved.rehearsal import Choice
 
@@ -58,6 +58,7 @@ class State:
             self.model.columns,
             self.domains.target_shares,
             seed,
+            self.domains.score or accuracy,
         )
 
     def embed_source(self, seed: int) -> tuple[np.ndarray, Labelled]:

@@ -38,14 +38,20 @@ def allocate(size: int, disagreeing: int, agreeing: int) -> tuple[int, int]:
     return first, size - first
 
 
-def draw(disagree: np.ndarray, size: int, generator: np.random.Generator) -> np.ndarray:
-    """Positions to label, shuffled so that their order does not tell the parts apart."""
-    parts = np.flatnonzero(disagree), np.flatnonzero(~disagree)
-    counts = allocate(size, *map(len, parts))
-    chosen = [
-        generator.permutation(part)[:count] for part, count in zip(parts, counts, strict=True)
-    ]
-    return generator.permutation(np.concatenate(chosen))
+def draw(parts: np.ndarray, size: int, generator: np.random.Generator) -> np.ndarray:
+    """Positions to label, shuffled so that their order does not tell the parts apart.
+
+    Part 1 is where the models disagree. If there are several others, they take turns.
+    """
+    disputed, agreed = (
+        generator.permutation(np.flatnonzero(side)) for side in (parts == 1, parts != 1)
+    )
+    turns = np.zeros(len(agreed))
+    for part in np.unique(parts[agreed]):
+        turns[parts[agreed] == part] = np.arange(np.sum(parts == part))
+    agreed = agreed[np.argsort(turns, kind="stable")]
+    first, second = allocate(size, len(disputed), len(agreed))
+    return generator.permutation(np.concatenate([disputed[:first], agreed[:second]]))
 
 
 def _unlabelled_hits(hits: int, labelled: int, unlabelled: int, upper: bool) -> np.ndarray:
@@ -85,13 +91,12 @@ def accuracy_interval(strata: list[Stratum]) -> Interval:
     return Interval(float(estimate / total), float(low / total), float(high / total))
 
 
-def share_interval(disagree: np.ndarray, positions: np.ndarray, hits: np.ndarray) -> Interval:
+def share_interval(parts: np.ndarray, positions: np.ndarray, hits: np.ndarray) -> Interval:
     """The share of the target that has some property; `hits` says which of `positions` do."""
-    sampled = disagree[positions]
     return accuracy_interval(
         [
-            Stratum(int(disagree.sum()), hits[sampled]),
-            Stratum(int((~disagree).sum()), hits[~sampled]),
+            Stratum(int(np.sum(parts == part)), hits[parts[positions] == part])
+            for part in np.unique(parts)
         ]
     )
 

@@ -1,11 +1,15 @@
-"""The verdict by another metric than accuracy. The witnesses are the same, and so are the limits."""
+"""The verdict by another metric than accuracy. Its witnesses and limits are the same."""
+
+from typing import Literal
 
 import numpy as np
 
-from acclimate.decisions.metrics import RANKING, TITLES, weighted_scores
+from acclimate.decisions.metrics import RANKING, TITLES, score
+from acclimate.decisions.thresholds import accuracy_given_up
 from acclimate.geometry.neighbours import nearest_in, standardised
 from acclimate.models.decision import Decision
 from acclimate.verdict.constants import Rule
+from acclimate.verdict.estimate import Estimate
 from acclimate.verdict.evidence import Evidence, Sight
 from acclimate.verdict.witnesses import NEIGHBOURS, SAMPLE, comparable_source
 
@@ -22,15 +26,8 @@ def _testify(
     count = int(np.clip(len(source) // (2 * own.shape[1]), 1, min(NEIGHBOURS, len(target))))
 
     def support(items: np.ndarray, truth: np.ndarray) -> float:
-        (found,) = weighted_scores(
-            decision.metric,
-            decision.positive,
-            own[items],
-            decision.choose(own)[items],
-            truth,
-            np.ones((1, len(truth))),
-        )
-        return float(np.nan_to_num(found))
+        predicted = decision.choose(own)[items]
+        return score(decision.metric, decision.positive, own[items], predicted, truth) or 0.0
 
     forward, reverse = nearest_in(source, target, count)[0], nearest_in(target, source, count)[0]
     return (
@@ -73,17 +70,35 @@ def metric_signals(evidence: Evidence, before: Decision, after: Decision) -> dic
     }
 
 
+def with_rule(likeliest: Estimate, decision: Decision, probabilities: np.ndarray) -> Estimate:
+    """From the accuracy of the likeliest classes to that of the labels which are given.
+
+    The cost is by the model's own probabilities, so it also widens the interval.
+    """
+    cost, (low, high) = accuracy_given_up(decision, probabilities), likeliest.interval
+    accuracy, low, high = (
+        max(0.0, value) for value in (likeliest.accuracy - cost, low - 1.5 * cost, high - cost / 2)
+    )
+    return Estimate(accuracy, (low, high))
+
+
 def _side(lead: float, title: str) -> str:
     if abs(lead) < 0.01:
         return f"favours neither model's {title}"
-    return f"favours the {'adapted' if lead > 0 else 'source-only'} model, by {abs(lead):.2f} {title}"
+    return (
+        f"favours the {'adapted' if lead > 0 else 'source-only'} model, by {abs(lead):.2f} {title}"
+    )
 
 
-def decide_by_metric(signals: dict[str, float], decision: Decision) -> tuple[str, list[str]]:
+def decide_by_metric(
+    signals: dict[str, float], decision: Decision
+) -> tuple[Literal["helped", "hurt", "unsure"], list[str]]:
     rule, title, changed = Rule(), TITLES[decision.metric], signals["metric_changed"]
     if signals["target_items"] < rule.fewest_items:
         return "unsure", [f"{signals['target_items']:.0f} target items are too few to judge by."]
-    what = "the order of {:.0%} of the pairs" if decision.metric in RANKING else "{:.0%} of the labels"
+    what = (
+        "the order of {:.0%} of the pairs" if decision.metric in RANKING else "{:.0%} of the labels"
+    )
     reasons = [f"Adapting changes {what.format(changed)} that {title} depends on."]
     if changed < rule.negligible_change:
         return "unsure", [*reasons, "That is too few for either model to be noticeably better."]

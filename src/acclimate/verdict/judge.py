@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from acclimate.models.decision import LIKELIEST, Decision
+from acclimate.verdict.by_metric import decide_by_metric, metric_signals, with_rule
 from acclimate.verdict.constants import Rule
 from acclimate.verdict.estimate import Estimate, Signals, estimate
 from acclimate.verdict.evidence import Evidence, HeldOut
@@ -64,25 +66,38 @@ def decide(
     return "unsure", [*reasons, "These signs are too weak, or too mixed, to tell."]
 
 
-def judge(evidence: Evidence, adapts: bool, collapse: str | None, refused: bool) -> Verdict:
+def judge(
+    evidence: Evidence,
+    adapts: bool,
+    collapse: str | None,
+    refused: bool,
+    decisions: tuple[Decision, Decision] = (LIKELIEST, LIKELIEST),
+) -> Verdict:
     """`refused` says that the adapted model failed its rehearsal, which rules out `helped`."""
     signals = measure(evidence)
     word, reasons = decide(signals, evidence.stated_shares is not None)
+    if decisions[0].metric != "accuracy":
+        signals |= metric_signals(evidence, *decisions)
+        word, reasons = decide_by_metric(signals, decisions[0])
     if collapse:
         word, reasons = "hurt", [collapse]
     elif not adapts:
         reasons = ["This recipe never reads the target, so it is its own source-only model."]
     elif refused and word == "helped":
         word, reasons = "unsure", [*reasons, "That is not enough to rely on it."]
-    estimates = {model: estimate(signals, model) for model in ("baseline", "adapted")}
+    estimates = {
+        model: with_rule(estimate(signals, model), decision, getattr(evidence, model).probabilities)
+        for model, decision in zip(("baseline", "adapted"), decisions, strict=True)
+    }
     return Verdict(word, reasons, estimates, signals)
 
 
-def without_target(held_out: HeldOut) -> Verdict:
+def without_target(held_out: HeldOut, decision: Decision = LIKELIEST) -> Verdict:
     from scipy.stats import binomtest  # Slow to import, and runs with a target do without it.
 
     count = len(held_out.labels)
-    interval = binomtest(round(held_out.accuracy * count), count).proportion_ci()
-    both = Estimate(held_out.accuracy, (float(interval.low), float(interval.high)))
+    right = int((decision.choose(held_out.probabilities) == held_out.labels).sum())
+    interval = binomtest(right, count).proportion_ci()
+    both = Estimate(right / count, (float(interval.low), float(interval.high)))
     reasons = ["There is no target, so nothing was adapted."]
     return Verdict("unsure", reasons, {"baseline": both, "adapted": both}, {})

@@ -77,7 +77,9 @@ def metric_intervals(
         extra, guesses = _imagined(members, models["baseline"], decision.positive, generator)
         real = np.repeat([1.0, 0.0], [sampled.sum(), IMAGINED])
         urn = np.where(real, 1, 1 / IMAGINED)
-        unseen = generator.multinomial(len(members) - sampled.sum(), generator.dirichlet(urn, draws))
+        unseen = generator.multinomial(
+            len(members) - sampled.sum(), generator.dirichlet(urn, draws)
+        )
         items += [positions[sampled], extra]
         labels += [truth[sampled], guesses]
         weights.append(np.vstack([real * len(members) / max(1, sampled.sum()), real + unseen]))
@@ -100,5 +102,7 @@ def metric_intervals(
     found = {}
     for name, (estimate, *simulated) in scores.items():
         low, high = np.nanquantile(simulated, tails)
-        found[name] = Interval(float(estimate), float(min(low, estimate)), float(max(high, estimate)))
+        found[name] = Interval(
+            float(estimate), float(min(low, estimate)), float(max(high, estimate))
+        )
     return found

@@ -1,0 +1,152 @@
+"""The user's metric: its arithmetic, the threshold, and how a run carries both."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit, softmax
+from sklearn import metrics as oracle
+
+import acclimate
+from acclimate.decisions.metrics import weighted_scores
+from acclimate.decisions.thresholds import settled
+from acclimate.models.decision import Decision
+from acclimate.verdict.audit import draw
+from acclimate.verdict.evidence import Evidence, HeldOut, Sight
+from acclimate.verdict.judge import judge
+from acclimate.verdict.metric_audit import Answers, metric_intervals, parts_for
+
+
+def rare_events(count, seed, shift=0.0):
+    """Rows, about 7% of them positive, and their true probabilities."""
+    generator = np.random.default_rng(seed)
+    rows = generator.normal(size=(count, 3)) + np.array([0, 0, shift])
+    chances = expit(1.3 * rows[:, 0] + 0.7 * rows[:, 1] - 3.4)
+    truth = (generator.random(count) < chances).astype(int)
+    return rows.astype(np.float32), truth, np.column_stack([1 - chances, chances])
+
+
+def fraud_table(count, seed, shift=0.0):
+    rows, truth, _ = rare_events(count, seed, shift)
+    return pd.DataFrame(rows, columns=list("abc")).assign(label=np.where(truth, "fraud", "ok"))
+
+
+@pytest.fixture(scope="module")
+def fraud(tmp_path_factory):
+    root = tmp_path_factory.mktemp("fraud")
+    fraud_table(900, 0).to_csv(root / "source.csv", index=False)
+    fraud_table(700, 1, 1).to_csv(root / "target.csv", index=False)
+    inputs = root / "source.csv", root / "target.csv"
+    acclimate.adapt(*inputs, root / "run", overrides={"metric": "f1"}, quiet=True)
+    return root
+
+
+@pytest.fixture
+def run(fraud, tmp_path):
+    return shutil.copytree(fraud / "run", tmp_path / "run")
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_metrics_agree_with_scikit_learn_under_weights_and_ties(classes):
+    generator = np.random.default_rng(0)
+    truth, weights = generator.integers(classes, size=200), generator.random((2, 200))
+    onehot = np.eye(classes)[truth]
+    probabilities = softmax(onehot + generator.integers(3, size=onehot.shape), 1)
+    predicted = probabilities.argmax(1)
+    for positive in (1, None):
+        wanted = list(range(classes)) if positive is None else [positive]
+        ranked = onehot[:, wanted], probabilities[:, wanted]
+        macro = {"labels": wanted, "average": "macro"}
+        for name, function, arguments, keywords in (
+            ("auc", oracle.roc_auc_score, ranked, {}),
+            ("average-precision", oracle.average_precision_score, ranked, {}),
+            ("f1", oracle.f1_score, (truth, predicted), macro),
+            ("precision", oracle.precision_score, (truth, predicted), macro),
+            ("recall", oracle.recall_score, (truth, predicted), macro),
+            ("balanced-accuracy", oracle.balanced_accuracy_score, (truth, predicted), {}),
+        ):
+            ours = weighted_scores(name, positive, probabilities, predicted, truth, weights)
+            theirs = [function(*arguments, sample_weight=row, **keywords) for row in weights]
+            assert ours == pytest.approx(theirs), name
+
+
+@pytest.mark.parametrize(
+    ("metric", "function"),
+    [("f1", oracle.f1_score), ("balanced-accuracy", oracle.balanced_accuracy_score)],
+)
+def test_the_threshold_is_about_the_best_one(metric, function):
+    _, truth, probabilities = rare_events(20_000, 0)
+    rule = settled(Decision(metric=metric, positive=1), probabilities, probabilities.mean(0))
+    best = max(function(truth, probabilities[:, 1] >= cut) for cut in np.geomspace(0.02, 0.5, 12))
+    assert function(truth, rule.choose(probabilities)) > best - 0.01
+    assert function(truth, probabilities.argmax(1)) < best - 0.1
+
+
+def test_a_correction_that_keeps_the_ranking_never_helps_auc():
+    source, labels, held_out = rare_events(600, 0)
+    target, _, right = rare_events(600, 1)
+    skewed = softmax(np.log(right) + np.array([0, 4]), 1)
+    sights = [Sight(source, target, probabilities) for probabilities in (skewed, right)]
+    evidence = Evidence(*sights, labels, HeldOut(held_out, labels))
+    auc = Decision(metric="auc", positive=1)
+    assert judge(evidence, True, None, False).word == "helped"
+    assert judge(evidence, True, None, False, (auc, auc)).word == "unsure"
+
+    backwards = Sight(source, target, right[::-1].copy())
+    for order, word in (((backwards, sights[1]), "helped"), ((sights[1], backwards), "hurt")):
+        evidence = Evidence(*order, labels, HeldOut(held_out, labels))
+        assert judge(evidence, True, None, False, (auc, auc)).word == word
+
+
+def test_the_audit_seeks_out_a_rare_class_and_its_intervals_cover():
+    _, truth, probabilities = rare_events(2000, 0)
+    rule = Decision(metric="auc", positive=1, threshold=0.07)
+    models = dict.fromkeys(
+        ("baseline", "adapted"), Answers(probabilities, rule.choose(probabilities))
+    )
+    parts = parts_for(np.zeros(2000, bool), probabilities, 1)
+    real, covered, found = oracle.roc_auc_score(truth, probabilities[:, 1]), 0, []
+    for seed in range(15):
+        positions = draw(parts, 100, np.random.default_rng(seed))
+        assert set(draw(parts, 40, np.random.default_rng(seed))) < set(positions)
+        interval = metric_intervals(rule, models, parts, positions, truth[positions])["adapted"]
+        covered += interval.low <= real <= interval.high
+        found.append(truth[positions].mean())
+    assert covered >= 13
+    assert np.mean(found) > 1.4 * truth.mean()
+    whole = metric_intervals(rule, models, parts, np.arange(2000), truth)["adapted"]
+    assert (whole.low, whole.high) == pytest.approx((real, real))
+
+
+def test_a_run_keeps_its_threshold_everywhere(fraud, run, cli):
+    said = acclimate.load(run).summary["decision"]
+    assert (said["metric"], said["positive"]) == ("f1", "fraud")
+    assert 0.05 < said["threshold"] < 0.35
+    saved = pd.read_csv(run / "predictions.csv")
+    assert list(saved) == ["id", "label", "confidence", "p_fraud", "p_ok"]
+    assert (saved["label"] == "fraud").equals(saved["p_fraud"] >= said["threshold"])
+
+    truth = pd.read_csv(fraud / "target.csv")["label"]
+    scores = json.loads(cli("evaluate", run, fraud / "target.csv", "--json", ok=True).out)
+    f1 = oracle.f1_score(truth, saved["label"], pos_label="fraud")
+    assert scores["score"] == scores["f1"] == pytest.approx(f1)
+    assert scores["auc"] == pytest.approx(oracle.roc_auc_score(truth == "fraud", saved["p_fraud"]))
+    low, high = acclimate.load(run).summary["estimated_interval"]
+    assert low < scores["accuracy"] < high
+    page = (run / "report.html").read_text()
+    assert page.count("Precision against recall") == 2
+    assert f"{f1:.3f}" in page
+
+
+def test_the_audit_measures_the_metric(fraud, run, cli):
+    truth = pd.read_csv(fraud / "target.csv")["label"]
+    sheet = pd.read_csv(acclimate.audit(run, size=150)["sheet"])
+    result = acclimate.audit(run, labels=sheet.assign(label=truth[sheet["id"]].to_numpy()))
+    predicted = pd.read_csv(run / "predictions.csv")["label"]
+    low, high = result["metric"]["interval"]
+    assert low < oracle.f1_score(truth, predicted, pos_label="fraud") < high
+    low, high = result["accuracy_interval"]
+    assert low < (truth == predicted).mean() < high
+    assert "adapting changed F1 for 'fraud'" in result["reasons"][0]
