@@ -1,0 +1,108 @@
+"""From which confidence on predictions may be accepted unseen, for a given rate of errors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import betaincinv, expit, logit
+
+CONFIDENCE = 0.9
+CANDIDATES = 100
+NEVER = -1.0
+"""The confidence of an item that always needs a person."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """An audit: at random within each part."""
+
+    parts: np.ndarray
+    """One for every item."""
+    positions: np.ndarray
+    wrong: np.ndarray
+    """One for each of `positions`."""
+
+
+def error_chances(confidence: np.ndarray, accuracy: float | None) -> np.ndarray:
+    """A shifted model is too sure, so all its odds are scaled to fit the estimated `accuracy`."""
+    odds = logit(confidence.astype(np.float64).clip(1e-6, 1 - 1e-6))
+    if accuracy is not None:
+        wanted = np.clip(accuracy, 1e-4, 1 - 1e-4)
+        odds = odds + brentq(lambda shift: expit(odds + shift).mean() - wanted, -30, 30)
+    return np.asarray(expit(-odds))
+
+
+def _candidates(confidence: np.ndarray) -> np.ndarray:
+    """Thresholds that accept ever more items."""
+    if not len(usable := confidence[confidence > NEVER]):
+        return usable
+    return np.unique(np.quantile(usable, np.linspace(0, 1, CANDIDATES + 1), method="lower"))[::-1]
+
+
+def _totals(
+    thresholds: np.ndarray, confidence: np.ndarray, values: np.ndarray | float = 1.0
+) -> np.ndarray:
+    """The sum of `values` over the items that each threshold accepts."""
+    first = np.searchsorted(-thresholds, -confidence)
+    each = np.bincount(first, np.broadcast_to(values, first.shape), len(thresholds) + 1)
+    return np.asarray(each.cumsum()[:-1], np.float64)
+
+
+def estimated_threshold(
+    confidence: np.ndarray, chances: np.ndarray, max_error: float
+) -> float | None:
+    """The lowest at which the expected share of errors is within `max_error`, if there is one."""
+    thresholds = _candidates(confidence)
+    fits = _totals(thresholds, confidence, chances) <= max_error * _totals(thresholds, confidence)
+    return float(thresholds[fits][-1]) if fits.any() else None
+
+
+def _upper_bounds(sizes: np.ndarray, labelled: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Of the error rate, from (parts, thresholds) counts. With one part it is Clopper-Pearson's.
+
+    One error is imagined where a label stands for the most items (after Fay and Feuer 1997), and a
+    part without labels counts as all errors.
+    """
+    shares = sizes / sizes.sum(0).clip(1)
+    heaviest = np.where(labelled > 0, sizes / labelled.clip(1), 0).argmax(0)
+    imagined = (np.arange(len(sizes))[:, None] == heaviest) | (labelled == 0)
+    rates = (errors + imagined) / (labelled + imagined)
+    mean = (shares * rates).sum(0).clip(1e-9, 1 - 1e-9)
+    variance = (shares**2 * rates * (1 - rates) / (labelled + imagined + 1)).sum(0).clip(1e-12)
+    weight = (mean * (1 - mean) / variance - 1).clip(1e-3)
+    return np.asarray(betaincinv(mean * weight, (1 - mean) * weight, CONFIDENCE))
+
+
+def bounded_threshold(
+    confidence: np.ndarray, chances: np.ndarray, sample: Sample, max_error: float
+) -> float | None:
+    """The lowest at which the audit bounds the errors by `max_error`, if there is one.
+
+    Thresholds are tested in a fixed order up to the first failure, which needs no correction for
+    their number (Learn then Test; Angelopoulos et al. 2021). The order starts where a pass is
+    likeliest by `chances`, which must therefore not depend on the audit's labels.
+    """
+    if not len(thresholds := _candidates(confidence)):
+        return None
+    counts = []
+    for part in np.unique(sample.parts):
+        drawn = sample.parts[sample.positions] == part
+        own, labelled = sample.parts == part, sample.positions[drawn]
+        counts.append(
+            [
+                _totals(thresholds, confidence[own]),
+                _totals(thresholds, confidence[labelled]),
+                _totals(thresholds, confidence[labelled], chances[labelled]),
+                _totals(thresholds, confidence[labelled], sample.wrong[drawn]),
+            ]
+        )
+    sizes, labelled, expected, errors = np.stack(counts, 1)
+    has_hope = _upper_bounds(sizes, labelled, 0 * errors) <= max_error
+    start = np.where(has_hope, _upper_bounds(sizes, labelled, expected), np.inf).argmin()
+    passed = np.logical_and.accumulate(_upper_bounds(sizes, labelled, errors)[start:] <= max_error)
+    return float(thresholds[start:][passed][-1]) if passed.any() else None
+
+
+def fewest_labels(max_error: float) -> int:
+    """This many accepted items, all of them right, are the least that can show `max_error`."""
+    return int(np.ceil(np.log(1 - CONFIDENCE) / np.log(1 - max_error)))
