@@ -1,5 +1,6 @@
 """The user's metric: its arithmetic, the threshold, and how a run carries both."""
 
+import html
 import json
 import shutil
 
@@ -10,6 +11,7 @@ from scipy.special import expit, softmax
 from sklearn import metrics as oracle
 
 import acclimate
+from acclimate.decisions import triage
 from acclimate.decisions.metrics import weighted_scores
 from acclimate.decisions.thresholds import settled
 from acclimate.models.decision import Decision
@@ -39,7 +41,7 @@ def fraud(tmp_path_factory):
     fraud_table(900, 0).to_csv(root / "source.csv", index=False)
     fraud_table(700, 1, 1).to_csv(root / "target.csv", index=False)
     inputs = root / "source.csv", root / "target.csv"
-    acclimate.adapt(*inputs, root / "run", overrides={"metric": "f1"}, quiet=True)
+    acclimate.adapt(*inputs, root / "run", metric="f1", quiet=True)
     return root
 
 
@@ -150,3 +152,79 @@ def test_the_audit_measures_the_metric(fraud, run, cli):
     low, high = result["accuracy_interval"]
     assert low < (truth == predicted).mean() < high
     assert "adapting changed F1 for 'fraud'" in result["reasons"][0]
+
+
+def test_predict_adds_probabilities_only_on_request(fraud, cli, tmp_path):
+    run, target, out = fraud / "run", fraud / "target.csv", tmp_path / "out.csv"
+    assert list(acclimate.load(run).predict(target)) == ["id", "label", "confidence"]
+    cli("predict", run, target, "--out", out, "--probabilities", ok=True)
+    pd.testing.assert_frame_equal(pd.read_csv(out), pd.read_csv(run / "predictions.csv"))
+
+
+def test_a_rare_class_is_pointed_out_without_a_metric(fraud, cli, tmp_path):
+    result = cli("adapt", fraud / "source.csv", "--out", tmp_path / "run", ok=True)
+    assert "recall of" in result.out
+    assert "--metric" in result.out
+    assert acclimate.load(tmp_path / "run").summary["decision"]["threshold"] is None
+
+
+def test_a_misspelt_metric_or_class_lists_the_valid_ones(fraud, cli, tmp_path):
+    adapt = "adapt", fraud / "source.csv", fraud / "target.csv", "--out", tmp_path / "run"
+    evaluate = "evaluate", fraud / "run", fraud / "target.csv"
+    for start in (adapt, evaluate):
+        cli(*start, "--metric", "aucc").refused("'aucc'", "balanced-accuracy, f1, auc")
+        cli(*start, "--positive", "fruad").refused("'fruad'", "'fraud', 'ok'")
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_estimator_takes_the_metric():
+    source, test = fraud_table(400, 0), fraud_table(400, 1)
+    model = acclimate.AdaptiveClassifier(metric="balanced-accuracy")
+    model.fit(source.drop(columns="label"), source["label"])
+    rows = test.drop(columns="label")
+    predicted = model.predict(rows)
+    assert ((predicted == "fraud") == (model.predict_proba(rows)[:, 0] >= model.threshold_)).all()
+    expected = oracle.balanced_accuracy_score(test["label"], predicted)
+    assert model.score(rows, test["label"]) == pytest.approx(expected)
+    assert expected > 0.65
+
+
+def test_a_notebook_shows_the_report(fraud):
+    shown = acclimate.load(fraud / "run")._repr_html_()
+    page = shown.split('srcdoc="')[1].split('"')[0]
+    assert html.unescape(page) == (fraud / "run" / "report.html").read_text("utf-8")
+
+
+def test_the_triage_bound_holds_though_the_model_is_too_sure():
+    generator = np.random.default_rng(0)
+    confidence = 1 - generator.random(3000) ** 3 / 10
+    wrong = generator.random(3000) < 4 * (1 - confidence)
+    parts, chances = (confidence < 0.95).astype(int), 1 - confidence
+    guess = triage.estimated_threshold(confidence, chances, 0.05)
+    assert wrong[confidence >= guess].mean() > 0.08
+    held, shares = 0, []
+    for _ in range(60):
+        positions = draw(parts, 600, generator)
+        sample = triage.Sample(parts, positions, wrong[positions])
+        accepted = confidence >= (triage.bounded_threshold(confidence, chances, sample, 0.05) or 2)
+        held += wrong[accepted].sum() <= 0.05 * accepted.sum()
+        shares.append(accepted.mean())
+    assert held >= 54
+    assert np.mean(shares) > 0.2
+
+
+def test_triage_is_an_estimate_until_an_audit_bounds_it(fraud, run, cli, tmp_path):
+    target, out = fraud / "target.csv", tmp_path / "out.csv"
+    truth, predict = pd.read_csv(target)["label"], ("predict", run, target, "--out", out)
+    cli(*predict, "--max-error", 5).refused("such as 0.05")
+    assert "By an estimate" in cli(*predict, "--max-error", 0.05, ok=True).out
+    assert set(pd.read_csv(out)["action"]) == {"accept", "review"}
+
+    sheet = pd.read_csv(acclimate.audit(run, size=300)["sheet"])
+    acclimate.audit(run, labels=sheet.assign(label=truth[sheet["id"]].to_numpy()))
+    assert "90% confidence" in cli(*predict, "--max-error", 0.07, ok=True).err
+    accepted = pd.read_csv(out).query("action == 'accept'")
+    assert len(accepted) > 300
+    assert (accepted["label"] != truth[accepted.index]).mean() <= 0.07
+    assert "cannot bound" in cli(*predict, "--max-error", 0.001, ok=True).err
+    assert set(pd.read_csv(out)["action"]) == {"review"}

@@ -10,8 +10,9 @@ from typing import Any
 import pandas as pd
 
 from acclimate.classifier import Classifier
-from acclimate.data.inputs import Input
+from acclimate.data.inputs import Input, class_name
 from acclimate.data.reading_options import Names, Reading
+from acclimate.decisions.aim import checked_metric
 from acclimate.engine.launch import joined, launch
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read, read_task
@@ -76,6 +77,9 @@ def adapt(
     categorical: Names = (),
     labelled_target: Input | None = None,
     target_shares: Mapping[Any, float] | None = None,
+    metric: str | None = None,
+    positive: object = None,
+    unknown: bool = False,
     overrides: Mapping[str, Any] | None = None,
     tensorboard: bool = False,
     quiet: bool = False,
@@ -88,7 +92,15 @@ def adapt(
     """
     shares = target_shares and {str(name): share for name, share in target_shares.items()}
     keys = recipe_overrides(
-        overrides, backbone, from_scratch, image_size=image_size, seed=seed, target_shares=shares
+        overrides,
+        backbone,
+        from_scratch,
+        image_size=image_size,
+        seed=seed,
+        target_shares=shares,
+        metric=metric and checked_metric(metric),
+        positive=None if positive is None else class_name(positive),
+        unknown=unknown or None,
     )
     with silenced(quiet):
         began = time.monotonic()

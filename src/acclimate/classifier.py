@@ -1,6 +1,8 @@
 """A finished run's model, ready to use."""
 
+import html
 import os
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,6 +20,8 @@ from acclimate.models.attacks import Norm
 from acclimate.pipeline import evaluate as evaluation
 from acclimate.pipeline import prediction
 from acclimate.pipeline.model_files import load_model
+from acclimate.pipeline.triage import check_max_error, triage_for
+from acclimate.runtime.progress import say
 from acclimate.storage.run import Run, Which
 
 
@@ -28,7 +32,7 @@ class Classifier:
     """
 
     def __init__(self, run: str | os.PathLike[str], model: Which = "delivered") -> None:
-        self._run = Run(Path(run))
+        self._run, self._which = Run(Path(run)), model
         self._model = load_model(self._run.model_folder(model))
         self._reading = Reading.of_run(self._run.record())
         self._scratch: object = None
@@ -36,6 +40,16 @@ class Classifier:
 
     def __repr__(self) -> str:
         return f"<Classifier of {len(self.classes)} classes from {self.folder}>"
+
+    def _repr_html_(self) -> str | None:
+        """For notebooks. The frame keeps the report's styles and the notebook's apart."""
+        if not (report := self._run / "report.html").exists():
+            return None
+        page = html.escape(report.read_text("utf-8"))
+        return (
+            f'<iframe title="acclimate report" sandbox srcdoc="{page}" '
+            'style="width: 100%; height: 720px; border: 0; resize: vertical"></iframe>'
+        )
 
     @property
     def folder(self) -> Path:
@@ -61,18 +75,30 @@ class Classifier:
             reading = reading.model_copy(update={"label_column": label_column})
         return read(given, labelled=labelled, reading=reading, like=self._model.layout.kind)
 
-    def predict(self, inputs: Input) -> pd.DataFrame:
+    def predict(
+        self, inputs: Input, *, probabilities: bool = False, max_error: float | None = None
+    ) -> pd.DataFrame:
         """Columns id, label and confidence, with one row for each readable item.
 
         The result has the index of a DataFrame that is given, and its ids keep their type.
+        `probabilities` adds p_CLASS for each class. `max_error` adds an action, "accept" or
+        "review", and the result's `attrs["triage"]` says on what grounds.
         """
+        check_max_error(max_error)
         items = self._read(inputs)
         report_missing_ids(items, self._reading)
         results = prediction.probabilities_of(self._model, items)
+        ids, model = items.ids[results.positions], self._model
         table = prediction.prediction_table(
-            items.ids[results.positions], results.values, self._model.classes
+            ids, results.values, model.classes, model.decision, probabilities
         )
-        return items.margins.restored(table, results.positions)
+        table = items.margins.restored(table, results.positions)
+        if max_error is not None:
+            triage = triage_for(self._run, self._which, max_error, table)
+            table.insert(3, "action", triage.actions(table))
+            table.attrs["triage"] = asdict(triage)
+            say(triage.note)
+        return table
 
     def predict_proba(self, inputs: Input) -> np.ndarray:
         """(N, classes), in the row order of `predict`."""
@@ -89,11 +115,13 @@ class Classifier:
         attack: str | None = None,
         epsilon: float | None = None,
         label_column: str | None = None,
+        metric: str | None = None,
+        positive: object = None,
     ) -> dict[str, Any]:
         """What `acclimate evaluate --json` prints."""
         evaluation.check_attack(self._model, attack, epsilon)
         items = self._read(labelled, True, label_column)
-        scores = evaluation.score(self._model, items)
+        scores = evaluation.score(self._model, items, metric, positive)
         if attack and epsilon is not None:
             robust = evaluation.robust_accuracy(self._model, items, cast(Norm, attack), epsilon)
             scores |= {"robust_accuracy": robust, "attack": attack, "epsilon": epsilon}

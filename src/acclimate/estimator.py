@@ -7,17 +7,18 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from acclimate.data.in_memory import as_plain
-from acclimate.data.inputs import Manifest, Table, open_input
+from acclimate.data.inputs import Manifest, Table, class_name, open_input
 from acclimate.data.items import Items
 from acclimate.data.reading_options import DEFAULT_READING, Reading
 from acclimate.data.tables import listing
 from acclimate.data.task import Task
+from acclimate.decisions.aim import aim
+from acclimate.decisions.metrics import weighted_scores
 from acclimate.engine.launch import with_gradients
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read
@@ -73,7 +74,9 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """A classifier for the target domain, fitted on labelled source rows and unlabelled ones.
 
     Parameters are those of `acclimate.adapt`. After fitting, `verdict_` is "helped", "hurt" or
-    "unsure", with `reasons_`, `estimated_accuracy_` and `estimated_interval_`.
+    "unsure", with `reasons_`, `estimated_accuracy_` and `estimated_interval_`. `threshold_` is the
+    probability from which the positive class is predicted, if the metric sets one. With `unknown`,
+    the last of `classes_` is "(other)", and its probability is the novelty.
     """
 
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"sample_domain": True}
@@ -88,6 +91,9 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         overrides: Mapping[str, Any] | None = None,
         random_state: Any = 0,
         text_column: str | Sequence[str] | None = None,
+        metric: str = "accuracy",
+        positive: Any = None,
+        unknown: bool = False,
     ) -> None:
         self.recipe = recipe
         self.target_shares = target_shares
@@ -95,6 +101,9 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.overrides = overrides
         self.random_state = random_state
         self.text_column = text_column
+        self.metric = metric
+        self.positive = positive
+        self.unknown = unknown
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -159,10 +168,18 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             recipe, _, data, model = resolve(self._job(task))
             outcome = fit(recipe, model, data.domains)
         estimate = outcome.verdict.estimates[outcome.delivered]
-        self._model = outcome.model
+        self._model, self.threshold_ = outcome.model, outcome.model.decision.threshold
+        if added := self._model.classes[len(self.classes_) :]:
+            self.classes_ = np.array([*self.classes_.tolist(), *added], object)
         self.verdict_, self.reasons_ = outcome.verdict.word, outcome.verdict.reasons
         self.estimated_accuracy_, self.estimated_interval_ = estimate.accuracy, estimate.interval
         return self
+
+    def _positive(self, task: Task) -> int | None:
+        """The task's classes are numbers, so a name is looked up here."""
+        numbers = np.concatenate([source.known_labels for source in task.sources]).astype(int)
+        names = list(map(class_name, self.classes_.tolist()))
+        return aim(self.metric, self.positive, names, np.bincount(numbers)).positive
 
     def _job(self, task: Task) -> Job:
         seed = self.random_state
@@ -174,6 +191,11 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             if unknown := set(self.target_shares) - set(numbers):
                 raise AcclimateError(f"target_shares names classes that y lacks: {unknown}.")
             keys["target_shares"] = {numbers[label]: s for label, s in self.target_shares.items()}
+        keys |= {
+            "metric": self.metric,
+            "positive": self._positive(task),
+            "unknown": self.unknown or None,
+        }
         return Job(task, self.recipe, keys | dict(self.overrides or {}), self.minutes)
 
     def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
@@ -192,18 +214,27 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return results.values.astype(np.float64)
 
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
-        best = self.predict_proba(X).argmax(1)
-        return np.asarray(self.classes_[best])
+        probabilities = self.predict_proba(X)
+        return np.asarray(self.classes_[self._model.decision.choose(probabilities)])
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
-        """Accuracy on the rows that have a label."""
-        predicted, labels = self.predict(X), column_or_1d(y)
-        check_consistent_length(predicted, labels, sample_weight)
+        """The metric, on the rows that have a label."""
+        probabilities, labels = self.predict_proba(X), column_or_1d(y)
+        check_consistent_length(probabilities, labels, sample_weight)
         known = ~pd.isna(labels)
         if not _is_minus_one(self.classes_).any():
             known &= ~_is_minus_one(labels)
         if not known.any():
             raise AcclimateError("There are no labelled rows to score.")
-        weights = None if sample_weight is None else column_or_1d(sample_weight)[known]
-        truth = _uniform_type(labels[known])
-        return float(accuracy_score(truth, predicted[known], sample_weight=weights))
+        weights = np.ones(len(labels)) if sample_weight is None else column_or_1d(sample_weight)
+        rule, probabilities = self._model.decision, probabilities[known]
+        truth = pd.Index(self.classes_, dtype=object).get_indexer(labels[known].astype(object))
+        if self.unknown:
+            truth[truth < 0] = len(self.classes_) - 1
+        elif (truth < 0).all():
+            raise AcclimateError(f"y has none of the classes, which are {listing(self.classes_)}.")
+        predicted = rule.choose(probabilities)
+        (value,) = weighted_scores(
+            rule.metric, rule.positive, probabilities, predicted, truth, weights[None, known]
+        )
+        return float(value)

@@ -111,7 +111,7 @@ def _print_sample(run: Path, result: dict[str, Any]) -> None:
 
 
 def _print_measurement(folder: Path, result: dict[str, Any]) -> None:
-    from acclimate.report.headline import audit_notes, measurement
+    from acclimate.report.headline import audit_notes, measurement, metric_measurement
     from acclimate.report.steps import labelling_steps
     from acclimate.storage.run import Run
 
@@ -123,7 +123,12 @@ def _print_measurement(folder: Path, result: dict[str, Any]) -> None:
         print(*result["reasons"])
     else:
         print("\n  - ".join([f"Verdict: {result['verdict']}", *result["reasons"]]))
-        print(measurement(result), *audit_notes(summary, result), sep="\n")
+        print(
+            *metric_measurement(result),
+            measurement(result),
+            *audit_notes(summary, result),
+            sep="\n",
+        )
         print(f"Updated {run / 'summary.json'} and {run / 'report.html'}.")
     print(f"Labels stored in the run: {result['stored']}.")
     print_steps(labelling_steps(run, summary))

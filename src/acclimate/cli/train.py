@@ -59,6 +59,18 @@ def adapt(
     target_shares: Annotated[
         str | None, typer.Option(help="The target's class shares, if known: cat=0.7,dog=0.3.")
     ] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(
+            help="accuracy (the default), balanced-accuracy, f1, auc or average-precision."
+        ),
+    ] = None,
+    positive: Annotated[
+        str | None, typer.Option(help="The class to find. Of two: 1, true or yes, else the rarer.")
+    ] = None,
+    unknown: Annotated[
+        bool, typer.Option("--unknown", help="Label items of classes that SOURCE lacks as (other).")
+    ] = False,
     tensorboard: Annotated[
         bool, typer.Option("--tensorboard", help="Also log to RUN/tensorboard.")
     ] = False,
@@ -87,6 +99,9 @@ def adapt(
         categorical=categorical,
         labelled_target=labelled_target,
         target_shares=_parse_shares(target_shares),
+        metric=metric,
+        positive=positive,
+        unknown=unknown,
         overrides=options.parse_assignments(assignments),
         tensorboard=tensorboard,
     )

@@ -25,15 +25,43 @@ def predict(
     inputs: Annotated[Path, typer.Argument(metavar="INPUT", help="Images or rows to label.")],
     out: Annotated[Path, typer.Option(help="The CSV file to write.")],
     model: options.WhichModel = "delivered",
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add a column p_CLASS for each class.")
+    ] = False,
+    max_error: Annotated[
+        float | None,
+        typer.Option(
+            help="Mark rows accept or review, for this share of errors among the accepted."
+        ),
+    ] = None,
 ) -> None:
     """Label new data with a run's model."""
     from acclimate.data.tables import write_csv
 
     if out.is_dir() or out.resolve() == inputs.resolve():
         raise AcclimateError(f"--out must name a new CSV file, and {out} is a folder or the input.")
-    predictions = _load(run, model).predict(inputs)
+    predictions = _load(run, model).predict(
+        inputs, probabilities=probabilities, max_error=max_error
+    )
     write_csv(out, predictions)
     print(f"Wrote {len(predictions):,} predictions to {out}.")
+    if max_error is not None:
+        accepted = int((predictions["action"] == "accept").sum())
+        basis = "the audit's bound" if predictions.attrs["triage"]["is_bound"] else "an estimate"
+        print(f"By {basis}: accept {accepted:,}, review {len(predictions) - accepted:,}.")
+
+
+def _print_findings(scores: dict[str, Any]) -> None:
+    from acclimate.report.deciding import SCORE_TITLES
+
+    values = [
+        f"{title} {'undefined' if scores[key] is None else format(scores[key], '.3f')}"
+        for key, title in SCORE_TITLES.items()
+    ]
+    name, threshold = scores["positive"], scores["threshold"]
+    about = "As means over the classes" if name is None else f"For {name!r}"
+    about += "" if threshold is None else f", at a threshold of {threshold:g}"
+    print(f"{about}: {', '.join(values)}")
 
 
 def _print_scores(scores: dict[str, Any]) -> None:
@@ -41,7 +69,10 @@ def _print_scores(scores: dict[str, Any]) -> None:
     if "robust_accuracy" in scores:
         attack = f"{scores['attack']} attack, epsilon {scores['epsilon']:g}"
         print(f"Robust accuracy: {scores['robust_accuracy']:.2%} ({attack})")
-    print(f"Mean over classes: {scores['balanced_accuracy']:.2%}\n")
+    print(f"Mean over classes: {scores['balanced_accuracy']:.2%}")
+    if "metric" in scores:
+        _print_findings(scores)
+    print()
     classes, rows = scores["classes"], []
     narrow = len(classes) <= WIDEST_CONFUSION
     for number, (name, counts) in enumerate(zip(classes, scores["confusion"], strict=False)):
@@ -81,6 +112,10 @@ def evaluate(
     label_column: Annotated[
         str | None, typer.Option(help="If not the one used in training.")
     ] = None,
+    metric: Annotated[str | None, typer.Option(help="If not the run's own.")] = None,
+    positive: Annotated[
+        str | None, typer.Option(help="The class to score against the rest.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Score a run on labelled data, and add the scores to its report."""
@@ -89,7 +124,12 @@ def evaluate(
     from acclimate.storage.run import Run
 
     scores = classifier.evaluate(
-        labelled, attack=attack, epsilon=epsilon, label_column=label_column
+        labelled,
+        attack=attack,
+        epsilon=epsilon,
+        label_column=label_column,
+        metric=metric,
+        positive=positive,
     )
     if model == "delivered":
         add_evaluation(Run(run), scores, labelled.name)

@@ -8,6 +8,8 @@ from scipy.special import betaincinv, expit, logit
 
 CONFIDENCE = 0.9
 CANDIDATES = 100
+SURPRISES = 0.1
+"""Of the allowed rate: errors that are expected however sure the model is."""
 NEVER = -1.0
 """The confidence of an item that always needs a person."""
 
@@ -73,6 +75,19 @@ def _upper_bounds(sizes: np.ndarray, labelled: np.ndarray, errors: np.ndarray) -
     return np.asarray(betaincinv(mean * weight, (1 - mean) * weight, CONFIDENCE))
 
 
+def _likeliest_pass(
+    sizes: np.ndarray, labelled: np.ndarray, expected: np.ndarray, max_error: float
+) -> int:
+    """The threshold that would still pass if the model were most wrong about its own errors."""
+    expected, start = expected + SURPRISES * max_error * labelled, len(sizes[0]) - 1
+    for factor in np.geomspace(0.01, 1 / SURPRISES, 30):
+        bounds = _upper_bounds(sizes, labelled, np.minimum(factor * expected, labelled))
+        if bounds.min() > max_error:
+            break
+        start = int(bounds.argmin())
+    return start
+
+
 def bounded_threshold(
     confidence: np.ndarray, chances: np.ndarray, sample: Sample, max_error: float
 ) -> float | None:
@@ -97,8 +112,7 @@ def bounded_threshold(
             ]
         )
     sizes, labelled, expected, errors = np.stack(counts, 1)
-    has_hope = _upper_bounds(sizes, labelled, 0 * errors) <= max_error
-    start = np.where(has_hope, _upper_bounds(sizes, labelled, expected), np.inf).argmin()
+    start = _likeliest_pass(sizes, labelled, expected, max_error)
     passed = np.logical_and.accumulate(_upper_bounds(sizes, labelled, errors)[start:] <= max_error)
     return float(thresholds[start:][passed][-1]) if passed.any() else None
 

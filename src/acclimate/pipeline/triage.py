@@ -44,7 +44,9 @@ def _confidence(predictions: pd.DataFrame) -> np.ndarray:
     return np.where(predictions["label"] == OTHER, triage.NEVER, predictions["confidence"])
 
 
-def _audit(run: Run, summary: dict[str, Any], own: pd.DataFrame) -> tuple[np.ndarray, triage.Sample]:
+def _audit(
+    run: Run, summary: dict[str, Any], own: pd.DataFrame
+) -> tuple[np.ndarray, triage.Sample]:
     """The positions of the items that the audit speaks for, and its sample of them."""
     labels, ids = Labels.of(run), own["id"]
     untaught = np.flatnonzero(~ids.isin(labels.taught))
@@ -90,11 +92,17 @@ def triage_for(run: Run, which: Which, max_error: float, predictions: pd.DataFra
     A run without a target has only the confidences of the new `predictions` to go by.
     """
     summary = run.summary()
-    role, has_target = summary["delivered"] if which == "delivered" else which, summary["counts"]["target"] > 0
+    role, has_target = (
+        summary["delivered"] if which == "delivered" else which,
+        summary["counts"]["target"] > 0,
+    )
     own = read_predictions(run / f"{role}_predictions.csv") if has_target else predictions
     # An audit leaves these estimates as they were, which the bound relies on.
     accuracy = summary["estimates"][role]["accuracy"] if has_target else None
-    confidence, chances = _confidence(own), triage.error_chances(own["confidence"].to_numpy(), accuracy)
+    confidence, chances = (
+        _confidence(own),
+        triage.error_chances(own["confidence"].to_numpy(), accuracy),
+    )
     if summary.get("audit", {}).get("labelled", 0) < FEWEST_LABELS:
         threshold = triage.estimated_threshold(confidence, chances, max_error)
         return _estimated(run, threshold, max_error, has_target)

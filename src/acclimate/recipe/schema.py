@@ -35,6 +35,7 @@ class Recipe(Choices):
     target_shares: dict[str, float] | None = None
     metric: Annotated[str, BeforeValidator(checked_metric)] | None = None
     positive: Annotated[str, BeforeValidator(class_name)] | None = None
+    unknown: bool | None = None
     fallback: bool = False
     compile: bool = False
     revision: str | None = None

@@ -5,6 +5,14 @@ from typing import Any
 
 from acclimate.decisions.metrics import TITLES
 
+SCORE_TITLES = {
+    "recall": "recall",
+    "precision": "precision",
+    "f1": "F1",
+    "auc": "AUC",
+    "average_precision": "average precision",
+}
+
 
 def metric_title(metric: Any, positive: str | None) -> str:
     title = TITLES[metric]
