@@ -17,12 +17,12 @@ class FeatureCache:
     """A cache that fails only costs time: it warns once and then holds nothing."""
 
     def __init__(self, model: Model) -> None:
-        encoder, settings = model.encoder, repr((model.layout, model.device.type))
-        weights = {**encoder.state_dict(), "mean": model.mean, "deviation": model.deviation}
+        encoder, device = model.encoder, model.device.type
         if isinstance(encoder, TwoPartEncoder) and encoder.costly:
-            weights = encoder.costly.state_dict()
-            settings = encoder.costly_settings() + model.device.type
-        name = digest(weights, settings)[:32]
+            name = f"{encoder.costly_digest[:32]}-{device}"
+        else:
+            weights = {**encoder.state_dict(), "mean": model.mean, "deviation": model.deviation}
+            name = digest(weights, repr((model.layout, device)))[:32]
         self.path, self.usable = cache_folder("features") / f"{name}.sqlite", True
 
     def _run(self, statement: str, rows: list[tuple[object, ...]]) -> list[tuple[int, bytes, int]]:

@@ -1,10 +1,12 @@
 """An encoder in two parts, of which only the costly one is cached."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 from torch import Tensor, nn
 
 from acclimate.data.domains import Domains
+from acclimate.storage.tensor_files import digest
 
 
 class TwoPartEncoder(nn.Module, ABC):
@@ -23,6 +25,12 @@ class TwoPartEncoder(nn.Module, ABC):
     @abstractmethod
     def costly_settings(self) -> str:
         """All that `costly`'s output depends on, besides its weights and its inputs."""
+
+    @cached_property
+    def costly_digest(self) -> str:
+        """Taken once, as the weights are large. It holds only until they are trained."""
+        assert self.costly
+        return digest(self.costly.state_dict(), self.costly_settings())
 
     @abstractmethod
     def costly_inputs(self, inputs: Tensor) -> Tensor:

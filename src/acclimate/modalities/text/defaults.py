@@ -98,6 +98,11 @@ def choose_model(choices: C, task: Task, budget: Budget, trains: bool) -> tuple[
     choices = filled(choices, backbone=MLP if trains else TFIDF)
     width = min(max(NARROWEST_TFIDF, TFIDF_FOR_EACH_CLASS * len(task.classes)), WIDEST_TFIDF)
     if encoder := sentence_encoder(choices):
+        if choices.pretrained is False:
+            raise AcclimateError(
+                f"{encoder} is used only with its pretrained weights. To train on text from "
+                "scratch, leave out --backbone."
+            )
         choices = filled(
             choices, pretrained=True, tfidf_width=0 if texts.languages_differ else width
         )

@@ -51,6 +51,8 @@ class TextEncoder(TwoPartEncoder):
         self.top = vector_encoder(_top(architecture), text_width + self.copies * columns)
 
     def fit(self, domains: Domains) -> None:
+        if self.costly:
+            _ = self.costly_digest  # Now, so that every copy of the model inherits it.
         if self.tfidf:
             self.tfidf.fit(_distinct_tokens(domains.source.pool) + _distinct_tokens(domains.target))
 

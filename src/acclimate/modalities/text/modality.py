@@ -190,13 +190,12 @@ class Text(Modality[TextFormat]):
 
     def habits(self, choices: Choices) -> Habits:
         if defaults.sentence_encoder(choices):
-            return Habits(scratch_rate=3e-4, tuning_rate=3e-5, large_items=True)
+            return Habits(tuning_rate=3e-5, large_items=True)
         return Habits(scratch_rate=1e-3, tuning_rate=1e-3)
 
     def describe(self, choices: Choices) -> str:
         if name := defaults.sentence_encoder(choices):
-            origin = "pretrained " if choices.pretrained else ""
-            return f"{origin}{name}{' and TF-IDF' if choices.tfidf_width else ''}"
+            return f"pretrained {name}{' and TF-IDF' if choices.tfidf_width else ''}"
         return "an MLP over TF-IDF" if choices.backbone == defaults.MLP else "TF-IDF"
 
     def build_encoder(self, architecture: Architecture, layout: TextFormat) -> nn.Module:

@@ -23,6 +23,7 @@ class TextProfile:
     def __init__(self, task: Task) -> None:
         self.task = task
         self._described: dict[str, tuple[SentenceModel, str]] = {}
+        self._lengths: dict[str | None, np.ndarray] = {}
 
     @cached_property
     def _columns(self) -> tuple[list[str], list[str]]:
@@ -101,6 +102,8 @@ class TextProfile:
 
     def lengths(self, encoder: str | None) -> np.ndarray:
         """In tokens, of a sample of both domains."""
-        texts = [text for sample in self.samples for text in sample[:MEASURED]]
-        rows = tokens.tokenise(tokens.unpack(self.tokenizer(encoder)), texts)
-        return np.array([len(row) for row in rows] or [0])
+        if encoder not in self._lengths:
+            texts = [text for sample in self.samples for text in sample[:MEASURED]]
+            rows = tokens.tokenise(tokens.unpack(self.tokenizer(encoder)), texts)
+            self._lengths[encoder] = np.array([len(row) for row in rows] or [0])
+        return self._lengths[encoder]

@@ -94,6 +94,10 @@ class _HalfTable(nn.Module):
         super().__init__()
         self.register_buffer("weight", weight.detach().half())
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_HalfTable":
+        """Every stage works on a copy of the model, and none changes these."""
+        return _HalfTable(self.weight)
+
     def forward(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.weight).float()
 
@@ -126,12 +130,17 @@ class SentenceEncoder(nn.Module):
 
 
 def build(name: str, described: SentenceModel) -> SentenceEncoder:
+    """To load saved weights into."""
     require_transformers(name)
     library = transformers_library(name)
     options = Architecture(library="transformers", name=name, options=described.config)
     config = library.AutoConfig.for_model(**options.plain_options)
-    network = library.AutoModel.from_config(config, trust_remote_code=False)
-    return SentenceEncoder(network.float(), described)
+    # Random token vectors would take twice the memory of the saved ones that replace them.
+    vocabulary, config.vocab_size = config.vocab_size, (config.pad_token_id or 0) + 1
+    network = library.AutoModel.from_config(config, trust_remote_code=False).float()
+    table = network.get_input_embeddings()
+    table.weight = nn.Parameter(torch.zeros(vocabulary, table.embedding_dim, dtype=torch.float16))
+    return SentenceEncoder(network, described)
 
 
 def load_pretrained(name: str, described: SentenceModel) -> tuple[SentenceEncoder, str | None]:
