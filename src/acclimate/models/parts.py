@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-TREES_AT_ONCE = 64
-"""Few enough for their decisions on a block of rows to stay in the processor's cache."""
+DECISIONS_AT_ONCE = 200_000
+"""Few enough to stay in the processor's cache."""
+EXPORTED_AT_ONCE = 300
+"""Trees. An exported graph repeats its operators for each group of them."""
 LEAST_PROBABILITY = 1e-12
 
 
@@ -75,19 +77,23 @@ class Trees(Part):
         self.register_buffer("values", torch.zeros(trees, leaves, classes))
 
     def forward(self, features: Tensor) -> Tensor:
-        columns = F.pad(features.float(), (1, 0)).T.contiguous()
+        columns = F.pad(features.detach().float(), (1, 0)).T.contiguous()
         flags = columns.index_select(0, self.indicators) * 1e30
-        # An exported graph repeats its operators for each group of trees.
-        scores, step = [], TREES_AT_ONCE * (5 if torch.compiler.is_exporting() else 1)
-        for start in range(0, len(self.feature), step):
+        trees, leaves = self.lefts.shape[:2]
+        step = EXPORTED_AT_ONCE
+        if not torch.compiler.is_exporting():
+            step = max(1, DECISIONS_AT_ONCE // max(1, leaves * len(features)))
+        routes, paths, misses = self.routes.float(), self.paths.float(), 1 - self.lefts
+        scores = columns.new_zeros(self.values.shape[2], columns.shape[1])
+        for start in range(0, trees, step):
             some = slice(start, start + step)
-            tested = columns[self.feature[some]]
+            tested = columns.index_select(0, self.feature[some].flatten())
             if len(self.indicators):
-                tested = tested + self.routes[some].float() @ flags
-            left = (tested <= self.threshold[some]).float()
-            reached = (self.paths[some].float() @ left == self.lefts[some]).float()
-            scores.append(self.values[some].flatten(0, 1).T @ reached.flatten(0, 1))
-        return torch.stack(scores).sum(0).T
+                tested.addmm_(routes[some].flatten(0, 1), flags)
+            left = tested.unflatten(0, (-1, leaves - 1)).le_(self.threshold[some])
+            reached = torch.baddbmm(misses[some], paths[some], left).relu_()
+            scores.addmm_(self.values[some].flatten(0, 1).T, reached.flatten(0, 1))
+        return scores.T
 
 
 class Mixture(Part):

@@ -20,9 +20,9 @@ items need not share a class. Only a correction that the shares alone explain is
 MOSTLY_OUTSIDE = 0.9
 """Only then can the target not be another selection from the source's own population."""
 NEGLIGIBLE = 0.01
-HANDICAP = 0.25
-"""A rehearsal is on the reference's home ground, and its target is small, which hampers
-self-training. Beyond noise, a candidate may trail by this share of the reference's own errors."""
+HANDICAP, MANY_FEATURES = 0.25, 100
+"""With many features, a rehearsal's small target hampers self-training. There, and beyond noise,
+a candidate may trail by this share of the reference's own errors."""
 TOLERABLE, CLEAR_MARGIN = 0.03, 0.05
 
 NO_SHIFT = "the target looks just like the source, so there is no shift to repair"
@@ -64,7 +64,8 @@ class _Rehearsal:
         reference = self.reference
         error = 1 - reference.problem.score(reference.held_out, reference.held_out_labels)
         plain, noise = lead(candidate, self.scenes["plain"])
-        allowance = HANDICAP * error + 2 * noise
+        hampered = reference.problem.measured.sum() >= MANY_FEATURES
+        allowance = hampered * HANDICAP * error + 2 * noise
         gains = self.gains[candidate.name] = {"plain": plain}
         if plain < -allowance:
             return False

@@ -96,9 +96,14 @@ def _out_of_fold(problem: Problem, folds: list[np.ndarray], heads: list[nn.Modul
 
 
 def calibrated(
-    problem: Problem, folds: list[np.ndarray], heads: list[nn.Module], final: nn.Module
+    problem: Problem,
+    folds: list[np.ndarray],
+    heads: list[nn.Module],
+    final: nn.Module,
+    out_of_fold: np.ndarray | None = None,
 ) -> Learner:
-    raw, shares = _out_of_fold(problem, folds, heads), problem.source_shares
+    raw = _out_of_fold(problem, folds, heads) if out_of_fold is None else out_of_fold
+    shares = problem.source_shares
     labels = problem.labels[np.concatenate(folds)]
     # An item whose class its fold never saw would favour the head that is least sure of anything.
     fair = np.bincount(problem.labels)[labels] >= FOLDS
@@ -180,6 +185,6 @@ def fit_reference(problem: Problem) -> Reference:
         for pair in zip([linear.final, *linear.by_fold], [trees.final, *trees.by_fold], strict=True)
     )
     description = f"a blend of boosted trees ({weight:.0%}) and a linear model"
-    return as_reference(
-        problem, calibrated(problem, folds, heads, final), folds, shift, description
-    )
+    mixed = (1 - weight) * linear.held_out + weight * trees.held_out
+    blend = calibrated(problem, folds, heads, final, mixed)
+    return as_reference(problem, blend, folds, shift, description)

@@ -39,7 +39,7 @@ def boost(problem: Problem, rounds: int | None = None, held_out: Problem | None 
     settings = {
         "objective": "binary" if outputs == 1 else "multiclass",
         "num_class": outputs,
-        "learning_rate": 0.1,
+        "learning_rate": 0.1 if outputs == 1 else 0.15,  # Each class needs trees of its own.
         "num_leaves": 15 if len(rows) < 10_000 else 31,
         "min_data_in_leaf": int(np.clip(len(rows) // (5 * problem.classes), 2, 20)),
         "min_data_per_group": int(np.clip(len(rows) // 50, 5, 100)),
