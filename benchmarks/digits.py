@@ -17,7 +17,7 @@ for pair in pairs(arguments.data, "digits"):
     if arguments.only and pair.name not in arguments.only:
         continue
     run = arguments.out / "digits" / pair.name
-    seconds, memory = timed_adapt(run, pair.source, pair.target)
+    seconds, memory, _ = timed_adapt(run, pair.source, pair.target)
     test = pair.target.with_name(pair.target.name.replace("train", "test"))
     scores = [
         json.loads(acclimate("evaluate", run, test, "--json", "--model", model)[0])["accuracy"]

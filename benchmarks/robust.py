@@ -117,7 +117,7 @@ def main():
     if "recipe" in arguments.only:
         labelled, pool = write_split(cifar10 / "train", out)
         options = ["--recipe", "pseudo-robust", "--set", f"epsilon={EPSILON}"]
-        seconds, memory = timed_adapt(out / "run", labelled, pool, *options)
+        seconds, memory, _ = timed_adapt(out / "run", labelled, pool, *options)
         attack = ["--attack", "l2", "--epsilon", EPSILON, "--json"]
         header("Model", "Clean", "Under attack")
         for name, which in (("The teacher", "baseline"), ("pseudo-robust", "adapted")):

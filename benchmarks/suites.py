@@ -21,17 +21,39 @@ LAYOUTS = {
     "gas": ("gas/{}.csv", [("batch1", f"batch{number}") for number in range(2, 7)]),
     "surf": ("surf/{}.npz", OFFICE),
 }
+RESNET = ["--backbone", "resnet18.a1_in1k", "--image-size", "128"]
+BOARDS = {
+    name: (name, []) for name in ("business", "sensor", "gas", "surf", "photos", "office", "pacs")
+}
+BOARDS |= {f"{name}-resnet": (name, RESNET) for name in ("photos", "office", "pacs")}
 
 
 @dataclass(frozen=True)
 class Pair:
-    suite: str
+    family: str
+    """The data set, which is left out whole when something fitted is scored on it."""
     name: str
     source: Path
     target: Path
 
 
+def wild_pairs(folder, kind=None):
+    suffix = ".csv" if kind else ""
+    return [
+        Pair(
+            name, f"{name}-{a}-{b}", folder / name / f"{a}{suffix}", folder / name / f"{b}{suffix}"
+        )
+        for entry in json.loads((folder / "index.json").read_text())
+        if entry.get("kind") == kind and (name := entry["set"])
+        for a, b in entry["pairs"]
+    ]
+
+
 def pairs(data, suite):
+    if suite in ("business", "sensor"):
+        return wild_pairs(data / "wild/tables", suite)
+    if suite == "photos":
+        return wild_pairs(data / "wild/images")
     pattern, names = LAYOUTS[suite]
     return [
         Pair(suite, f"{a}-{b}", data / pattern.format(a), data / pattern.format(b))
@@ -66,11 +88,12 @@ def assignments(**keys):
 
 
 def timed_adapt(run, *arguments, environment=None):
-    """Seconds and peak GB of one adapt command. A finished run keeps its first measurement."""
+    """Seconds, peak GB and CPU seconds of one adapt command. A finished run keeps its first."""
     record = run.with_name(f"{run.name}.cost.json")
     if not record.exists():
+        before = sum(os.times()[2:4])
         _, seconds, memory = acclimate("adapt", *arguments, "--out", run, environment=environment)
-        record.write_text(json.dumps([seconds, memory]))
+        record.write_text(json.dumps([seconds, memory, sum(os.times()[2:4]) - before]))
     return json.loads(record.read_text())
 
 

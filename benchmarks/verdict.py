@@ -1,42 +1,36 @@
 """How far the verdict, the accuracy estimate and the audit can be trusted.
 
-Run digits.py and scoreboard.py first, with the same --out. This adds no-shift controls and
-deliberately harmful runs, then scores each suite with constants fitted on the other suites.
+Run scoreboard.py, and digits.py if there is time, with the same --out. This adds controls and
+deliberately harmful runs, then scores each data set with an estimate fitted on the others.
 """
 
-import os
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
-from scipy.optimize import least_squares
-from suites import header, pairs, parser, row
+from scipy.optimize import nnls
+from suites import BOARDS, header, pairs, parser, row
 
 import acclimate
 from acclimate.data.tables import read_predictions
 from acclimate.modalities.reading import read
 from acclimate.storage.run import Run
 from acclimate.verdict import audit
-from acclimate.verdict.estimate import Calibration, shortfalls
+from acclimate.verdict.constants import Calibration
+from acclimate.verdict.estimate import doubt, estimate, starting_accuracy, warning_signs
 from acclimate.verdict.evidence import Evidence
-from acclimate.verdict.judge import Rule
-from acclimate.verdict.signals import measure
 
-SUITES = ("digits", "office", "pacs", "gas", "surf")
-RULES = [Rule(*values) for values in product((0.85, 0.8, 0.75), (0.16, 0.08, 0.04), (0.025, 0.05))]
-AUDITS, AUDIT_SIZE, INTERVAL_TAIL = 1000, 50, 0.05
+AUDITS, AUDIT_SIZE, INTERVAL_TAIL, CONTROL_ITEMS = 1000, 50, 0.05, 700
 
 
 @dataclass
 class Case:
-    suite: str
+    family: str
     kind: str
     name: str
-    signals: dict
-    shares_stated: bool
+    summary: dict
     truth: np.ndarray
     labels: dict
-    atc: float
+    peer_errors: tuple
 
     def accuracy(self, model):
         return float(np.mean(self.labels[model] == self.truth))
@@ -46,154 +40,111 @@ class Case:
         return self.accuracy("adapted") - self.accuracy("baseline")
 
 
-def load_case(suite, kind, folder, target):
-    evidence = Evidence.load(folder / "evidence.safetensors")
+def load_case(family, kind, folder, target):
+    evidence, truth = Evidence.load(folder / "evidence.safetensors"), target.labels.astype(str)
     labels = {
         model: read_predictions(folder / f"{model}_predictions.csv")["label"].to_numpy(str)
         for model in ("baseline", "adapted")
     }
-    # ATC (Garg et al. 2022): the share more confident than the source's error quantile.
-    error = np.mean(evidence.held_out.argmax(1) != evidence.held_out_labels)
-    threshold = np.quantile(evidence.held_out.max(1), error)
-    atc = float(np.mean(evidence.adapted.probabilities.max(1) >= threshold))
-    stated = evidence.stated_shares is not None
+    # The peers get the calibrated source-only model, which is what they are made for. ATC (Garg
+    # et al. 2022) is the share more confident than the source's error quantile.
+    held_out, confidence = evidence.held_out, evidence.baseline.probabilities.max(1)
+    threshold = np.quantile(held_out.probabilities.max(1), 1 - held_out.accuracy)
+    guesses = confidence.mean(), np.mean(confidence >= threshold)
+    errors = tuple(abs(guess - np.mean(labels["baseline"] == truth)) for guess in guesses)
     name = f"{folder.parent.name}/{folder.name}"
-    return Case(
-        suite, kind, name, measure(evidence), stated, target.labels.astype(str), labels, atc
-    )
+    return Case(family, kind, name, Run(folder).summary(), truth, labels, errors)
 
 
 def extra_runs(pair, run):
     """Kind, name, source, target and options. Photos go in as the real run's features."""
     source, target = (read(path, labelled=True) for path in (pair.source, pair.target))
-    if pair.suite in ("office", "pacs"):
+    if pair.source.is_dir():
         encoder = acclimate.load(run)
         source, target = (
             read((encoder.embed(part), part.labels), labelled=True) for part in (source, target)
         )
-    order = np.random.default_rng(0).permutation(len(source))
-    halves = [source.select(half[:1500]) for half in np.array_split(order, 2)]
-    target = target.select(np.random.default_rng(0).permutation(len(target))[:1500])
-    classes = sorted(set(source.labels))
-    few = target.select(np.flatnonzero(np.isin(target.labels, classes[:3])))
-    short = {"overrides": {"steps": 150}} if pair.suite == "digits" else {}
-    reckless = {"steps": 140, "threshold": 0, "unlabelled_weight": 10, "pool": "target"}
-    yield "control", "no-shift", *halves, short
-    yield "harmful", "reckless", source, target, {"recipe": "st", "overrides": reckless}
-    if pair.suite != "digits":
-        yield "control", "three-classes", source, few, {}
-        yield "harmful", "wrong-shares", source, target, {"target_shares": {classes[-1]: 0.7}}
-        yield (
-            "harmful",
-            "forced-balance",
-            source,
-            few,
-            {"target_shares": {classes[0]: 1 / len(classes)}},
-        )
+    generator, classes = np.random.default_rng(0), sorted(set(source.labels))
+    order = generator.permutation(len(source))
+    halves = [source.select(half[:CONTROL_ITEMS]) for half in np.array_split(order, 2)]
+    target = target.select(generator.permutation(len(target))[:CONTROL_ITEMS])
+    thinned = np.isin(target.labels, classes[::2]) | (generator.random(len(target)) < 0.1)
+    yield "no shift", *halves, {}
+    yield "thinned classes", halves[0], target.select(np.flatnonzero(thinned)), {}
+    rarest = min(classes, key=lambda name: np.sum(target.labels == name))
+    yield "wrong shares", halves[0], target, {"target_shares": {rarest: 0.85}}
 
 
 def collect(data, out):
-    cases = []
-    for suite in SUITES:
-        os.environ["ACCLIMATE_CACHE"] = str(out / "cache" / suite)
-        for pair, board in product(pairs(data, suite), (suite, f"{suite}-resnet")):
-            if Run(out / board / pair.name).finished:
-                kind = "real" if board == suite else "real, ResNet-18"
-                cases.append(
-                    load_case(
-                        suite, kind, out / board / pair.name, read(pair.target, labelled=True)
-                    )
-                )
-        first = pairs(data, suite)[0]
-        for kind, name, source, target, options in extra_runs(first, out / suite / first.name):
-            folder = out / f"{suite}-extra" / name
-            acclimate.adapt(source, target, folder, quiet=True, **options)
-            cases.append(load_case(suite, kind, folder, target))
+    cases, controlled = [], set()
+    for board, (suite, _) in (BOARDS | {"digits": ("digits", [])}).items():
+        for pair in pairs(data, suite):
+            if not Run(run := out / board / pair.name).finished:
+                continue
+            cases.append(load_case(pair.family, "real", run, read(pair.target, labelled=True)))
+            if pair.family not in controlled and suite != "digits":
+                controlled.add(pair.family)
+                for kind, source, target, options in extra_runs(pair, run):
+                    folder = out / f"{pair.family}-extra" / kind.replace(" ", "-")
+                    acclimate.adapt(source, target, folder, quiet=True, **options)
+                    cases.append(load_case(pair.family, kind, folder, target))
     return cases
 
 
 def calibrate(cases):
-    """Both models of every run are examples. Adapted ones, which users get, weigh double."""
-    examples = [(case, model) for case in cases for model in ("baseline", "adapted", "adapted")]
-    logs = np.array([shortfalls(case.signals, model) for case, model in examples])
+    """Both models of every real run are examples, and every data set weighs the same."""
+    examples = [(c, m) for c in cases if c.kind == "real" for m in ("baseline", "adapted")]
+    signals = [(case.summary["signals"], model) for case, model in examples]
+    families = [case.family for case, _ in examples]
+    weights = 1 / np.array([families.count(family) for family in families])
+    signs = np.array([warning_signs(*each) for each in signals])
     truth = np.array([case.accuracy(model) for case, model in examples])
-    fitted = least_squares(
-        lambda p: np.exp(logs @ p) - truth,
-        [0.5] * logs.shape[1],
-        bounds=(0, 3),
-        loss="soft_l1",
-        f_scale=0.03,
+    losses = [starting_accuracy(own) for own, _ in signals] - truth
+    fitted = Calibration(
+        tuple(nnls(signs * weights[:, None] ** 0.5, losses * weights**0.5)[0].round(2).tolist())
     )
-    estimates = np.exp(logs @ fitted.x)
-    misses = (truth - estimates) / [Calibration.scale(estimate) for estimate in estimates]
-    below, above = np.abs(np.quantile(misses, [INTERVAL_TAIL, 1 - INTERVAL_TAIL])).round(2).tolist()
-    return Calibration(tuple(fitted.x.round(2).tolist()), below, above)
+    misses = (truth - [estimate(*each, fitted).accuracy for each in signals]) / [
+        doubt(*each) + 1e-9 for each in signals
+    ]
+    tails = [INTERVAL_TAIL, 1 - INTERVAL_TAIL]
+    reach = np.quantile(misses, tails, weights=weights, method="inverted_cdf")
+    return Calibration(fitted.weights, *np.abs(reach).round(2).tolist())
 
 
-def mistakes_and_hits(words, cases):
-    helped = [case for word, case in zip(words, cases, strict=True) if word == "helped"]
-    return sum(case.gain < -0.02 for case in helped), sum(case.gain > 0.05 for case in helped)
-
-
-def choose_rule(cases):
-    """Of the rules with the fewest false calls, the first that finds the most real gains."""
-
-    def merit(rule):
-        mistakes, hits = mistakes_and_hits(
-            [rule.decide(c.signals, c.shares_stated)[0] for c in cases], cases
-        )
-        return -mistakes, hits
-
-    return max(RULES, key=merit)
+def score_estimate(case, fitted):
+    delivered = case.summary["delivered"]
+    guess, truth = estimate(case.summary["signals"], delivered, fitted), case.accuracy(delivered)
+    low, high = guess.interval
+    figures = [100 * value for value in (case.accuracy("baseline"), case.accuracy("adapted"))]
+    interval = f"{100 * guess.accuracy:.0f} ({100 * low:.0f} to {100 * high:.0f})"
+    row(case.name, *figures, delivered, case.summary["verdict"], interval)
+    return abs(guess.accuracy - truth), *case.peer_errors, low <= truth <= high, high - low
 
 
 def score_verdicts(cases):
-    others = {suite: [case for case in cases if case.suite != suite] for suite in SUITES}
-    fitted = {suite: (choose_rule(rest), calibrate(rest)) for suite, rest in others.items()}
-    words, scores = [], []
-    header("Run", "Kind", "Source only", "Adapted", "Verdict", "Estimate", "Interval", "ATC")
-    for case in cases:
-        rule, calibration = fitted[case.suite]
-        words.append(rule.decide(case.signals, case.shares_stated)[0])
-        estimate, truth = (
-            calibration.estimate(case.signals, "adapted", len(case.truth)),
-            case.accuracy("adapted"),
-        )
-        low, high = estimate.interval
-        scores.append(
-            (
-                abs(estimate.accuracy - truth),
-                abs(case.atc - truth),
-                low <= truth <= high,
-                high - low,
-            )
-        )
-        figures = 100 * case.accuracy("baseline"), 100 * truth, words[-1], 100 * estimate.accuracy
-        row(case.name, case.kind, *figures, f"{100 * low:.0f} to {100 * high:.0f}", 100 * case.atc)
+    fitted = {
+        family: calibrate([case for case in cases if case.family != family])
+        for family in {case.family for case in cases}
+    }
+    header("Run", "Source only", "Adapted", "Delivered", "Verdict", "Estimate")
+    scores = np.array([score_estimate(case, fitted[case.family]) for case in cases])
     header(
-        "Runs",
-        "Count",
-        "Helped, but lost over 2",
-        "Gains over 5 called helped",
-        "Losses over 5 called hurt",
-        "Error",
-        "ATC's error",
-        "Coverage %",
-        "Width",
+        *("Runs", "Count", "Lost over 3", "Worst", "False helped", "Gains of 5 called helped"),
+        *("Error", "AC's", "ATC's", "Coverage %", "Width"),
     )
-    for kind in (*dict.fromkeys(case.kind for case in cases), "all"):
-        index = [n for n, case in enumerate(cases) if kind in (case.kind, "all")]
-        chosen, called = [cases[n] for n in index], [words[n] for n in index]
-        mistakes, hits = mistakes_and_hits(called, chosen)
-        losses = [
-            word == "hurt" for word, case in zip(called, chosen, strict=True) if case.gain < -0.05
-        ]
-        found = (
-            f"{hits} of {sum(case.gain > 0.05 for case in chosen)}",
-            f"{sum(losses)} of {len(losses)}",
+    for kind in dict.fromkeys(case.kind for case in cases):
+        index = [n for n, case in enumerate(cases) if case.kind == kind]
+        chosen = [cases[n] for n in index]
+        kept = np.array([c.gain * (c.summary["delivered"] == "adapted") for c in chosen])
+        gains = np.array([case.gain for case in chosen])
+        helped = np.array([case.summary["verdict"] == "helped" for case in chosen])
+        row(
+            *(kind, len(index), np.sum(kept < -0.03), float(100 * kept.min())),
+            f"{np.sum(gains[helped] <= 0)} of {helped.sum()}",
+            f"{helped[gains >= 0.05].sum()} of {np.sum(gains >= 0.05)}",
+            *map(float, 100 * scores[index].mean(0)),
         )
-        row(kind, len(index), mistakes, *found, *map(float, 100 * np.array(scores)[index].mean(0)))
-    print(f"\nFitted on every suite: {choose_rule(cases)}, {calibrate(cases)}")
+    print(f"\nFitted on every data set: {calibrate(cases)}")
 
 
 def simulate_audits(case):

@@ -143,6 +143,8 @@ def fit(
         verdict = replace(verdict, reasons=[*verdict.reasons, caveat])
     if recipe.fallback and verdict.word == "hurt":
         refusal = refusal or "the checks on the target say that adapting hurt"
+    if recipe.fallback or choice:
+        refusal = refusal or verdict.objection
     return Outcome(
         base.model,
         adapted.model if adapted else None,

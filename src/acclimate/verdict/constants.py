@@ -5,16 +5,21 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rule:
-    """Set by hand. Leads are shares of the items, as the two witnesses count them."""
+    """Set by hand. A lead is the adapted model's score with a witness, less the other's."""
 
     fewest_items: int = 30
     negligible_change: float = 0.02
     least_change: float = 0.05
     """With fewer predictions changed, no gain is large enough to claim without labels."""
+    support_per_change: float = 1 / 3
+    """The leads must add up to this share of the changed predictions."""
     objection: float = 0.05
     """A witness that favours the source-only model by this much rules out `helped`."""
     clear_loss: float = 0.15
+    least_shift: float = 0.25
     crowded: float = 0.5
+    sweeping_change: float = 0.2
+    grouping_per_change: float = 1 / 8
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,10 @@ ASSUMPTIONS = (
     "classes beyond the source's, and that each class means there what it means in the source. "
     "A model that consistently swaps two classes can fool them."
 )
+ONLY_SHARES = (
+    "The domains differ in little but how common each class seems, and only labels can tell "
+    "whether that is real."
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Verdict:
     estimates: dict[str, Estimate]
     """For "baseline" and "adapted"."""
     signals: dict[str, float]
+    objection: str | None = None
+    """Why the adapted model is too risky to deliver, though it may not be worse."""
 
 
 def _side(lead: float) -> str:
@@ -35,10 +41,30 @@ def _side(lead: float) -> str:
     return f"favours the {model} model, by {100 * abs(lead):.0f} in 100 items"
 
 
+def _leads(signals: Signals) -> tuple[float, ...]:
+    """Of the adapted model, with each witness."""
+    names = ("forward", "reverse", "grouping")
+    return tuple(signals[f"adapted_{name}"] - signals[f"baseline_{name}"] for name in names)
+
+
+def objection(signals: Signals, rule: Rule | None = None) -> str | None:
+    rule, (forward, reverse, grouping) = rule or Rule(), _leads(signals)
+    if max(forward, reverse) < -rule.clear_loss:
+        return "the adapted labels are at odds with the most similar source items"
+    # This is how it looks when adapting undoes a real change in the class shares.
+    if (
+        signals["changed"] >= rule.sweeping_change
+        and grouping < rule.grouping_per_change * signals["changed"]
+        and min(signals["baseline_forward"], signals["shift"]) >= 0.5
+    ):
+        return "adapting changes many plausible labels without following the target's groups better"
+    return None
+
+
 def decide(
     signals: Signals, shares_stated: bool, rule: Rule | None = None
 ) -> tuple[Word, list[str]]:
-    """`helped` is a claim: the witnesses must support it together, and neither may object."""
+    """`helped` is a claim: the witnesses must support it together, and none may object."""
     rule, changed = rule or Rule(), signals["changed"]
     if signals["target_items"] < rule.fewest_items:
         return "unsure", [f"{signals['target_items']:.0f} target items are too few to judge by."]
@@ -46,21 +72,25 @@ def decide(
     if changed < rule.negligible_change:
         return "unsure", [*reasons, "That is too few for either model to be noticeably better."]
 
-    forward, reverse = (
-        signals[f"adapted_{name}"] - signals[f"baseline_{name}"] for name in ("forward", "reverse")
-    )
+    forward, reverse, grouping = leads = _leads(signals)
+    trend = "better" if grouping > 0.01 else "worse" if grouping < -0.01 else "about as well"
     reasons += [
         f"Checking target labels against the most similar source items {_side(forward)}.",
         f"Carrying target labels back to the source, where the truth is known, {_side(reverse)}.",
+        f"The adapted labels follow the target's own groups {trend}.",
     ]
     before, after = signals["baseline_variety"], signals["adapted_variety"]
     if crowded := after < rule.crowded * before and forward < 0:
         reasons.append(
             f"The predictions crowded into about {after:.1f} classes, from {before:.1f} before."
         )
-    if crowded or max(forward, reverse) < -rule.clear_loss:
+    if crowded or (max(forward, reverse) < -rule.clear_loss and (grouping < 0 or shares_stated)):
         return "hurt", reasons + ["Check the class shares you stated."] * shares_stated
-    supported = forward + reverse > 0 and min(forward, reverse) > -rule.objection
+    if signals["shift"] < rule.least_shift:
+        if not shares_stated:
+            return "unsure", [*reasons, ONLY_SHARES]
+        leads = forward, reverse  # A class that is truly rare forms no group of its own.
+    supported = sum(leads) >= rule.support_per_change * changed and min(leads) > -rule.objection
     if supported and changed >= rule.least_change:
         return "helped", reasons
     return "unsure", [*reasons, "These signs are too weak, or too mixed, to tell."]
@@ -79,17 +109,19 @@ def judge(
     if decisions[0].metric != "accuracy":
         signals |= metric_signals(evidence, *decisions)
         word, reasons = decide_by_metric(signals, decisions[0])
+    # Stated shares are the user's own knowledge, which only a verdict of `hurt` overrules.
+    risk = objection(signals) if evidence.stated_shares is None else None
     if collapse:
         word, reasons = "hurt", [collapse]
     elif not adapts:
         reasons = ["This recipe never reads the target, so it is its own source-only model."]
-    elif refused and word == "helped":
+    elif (refused or risk) and word == "helped":
         word, reasons = "unsure", [*reasons, "That is not enough to rely on it."]
     estimates = {
         model: with_rule(estimate(signals, model), decision, getattr(evidence, model).probabilities)
         for model, decision in zip(("baseline", "adapted"), decisions, strict=True)
     }
-    return Verdict(word, reasons, estimates, signals)
+    return Verdict(word, reasons, estimates, signals, risk)
 
 
 def without_target(held_out: HeldOut, decision: Decision = LIKELIEST) -> Verdict:

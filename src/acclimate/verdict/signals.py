@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import entr
 
 from acclimate.verdict.evidence import Evidence
-from acclimate.verdict.witnesses import comparable_source, testify
+from acclimate.verdict.witnesses import comparable_source, grouping, groups, testify
 
 
 def _variety(guesses: np.ndarray) -> float:
@@ -27,11 +27,14 @@ def measure(evidence: Evidence) -> dict[str, float]:
         ),
         "changed": float(np.mean(before.argmax(1) != after.argmax(1))),
     }
+    # The source-only model's features, which adapting has not drawn into clusters of its own.
+    found = groups(evidence, evidence.baseline)
     for name, sight in (("baseline", evidence.baseline), ("adapted", evidence.adapted)):
         forward, reverse = testify(evidence, sight, chosen)
         signals |= {
             f"{name}_forward": forward,
             f"{name}_reverse": reverse,
+            f"{name}_grouping": grouping(sight, found),
             f"{name}_variety": _variety(sight.probabilities.argmax(1)),
         }
     return signals

@@ -1,11 +1,13 @@
-"""Two checks that took no part in training or choosing any model.
+"""Three checks that took no part in training or choosing any model.
 
-Both match items across the domains with their nearest neighbours, after standardising each domain
-by itself. Forward: do the source items nearest to a target item bear the label that the model
-gives it? Reverse: do the model's target labels give source items their true labels back?
+Each domain is standardised by itself. Forward: do the source items nearest to a target item bear
+the label that the model gives it? Reverse: do the model's target labels give the nearest source
+items their true labels back? Grouping: do its labels follow the groups that k-means finds?
 """
 
 import numpy as np
+from sklearn.cluster import KMeans
+from sklearn.metrics import normalized_mutual_info_score
 
 from acclimate.geometry.neighbours import nearest_in, standardised
 from acclimate.geometry.shares import mixing_shares, with_shares
@@ -16,6 +18,7 @@ from acclimate.verdict.evidence import Evidence, Sight
 SAMPLE, TRIAL = 1500, 500
 CLEARLY_BETTER = 0.95
 NEIGHBOURS = 7
+MOST_GROUPS = 50
 
 
 def comparable_source(evidence: Evidence) -> tuple[np.ndarray, Shift]:
@@ -62,6 +65,16 @@ def _vote(known: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> np.ndarray
     votes = labels[nearest_in(known, rows, count)[0]]
     support = (votes[:, :, None] == votes[:, None]).sum(2)
     return np.asarray(votes[np.arange(len(votes)), support.argmax(1)])
+
+
+def groups(evidence: Evidence, sight: Sight) -> np.ndarray:
+    target = standardised(sight.target[:SAMPLE], evidence.quantities(sight.target))
+    count = min(2 * sight.probabilities.shape[1], MOST_GROUPS, len(np.unique(target, axis=0)))
+    return np.asarray(KMeans(count, n_init=2, max_iter=20, random_state=0).fit_predict(target))
+
+
+def grouping(sight: Sight, found: np.ndarray) -> float:
+    return float(normalized_mutual_info_score(found, sight.probabilities[:SAMPLE].argmax(1)))
 
 
 def testify(evidence: Evidence, sight: Sight, chosen: np.ndarray) -> tuple[float, float]:

@@ -4,12 +4,13 @@ import numpy as np
 from torch import nn
 
 from acclimate.data.domains import FROM_TARGET
-from acclimate.geometry.shares import balance, likeliest_shares, with_shares
+from acclimate.geometry.shares import balance, likeliest_shares, shares_differ, with_shares
 from acclimate.geometry.shift import FEWEST, measure_shift
 from acclimate.stages.solved.problem import Problem, mixture, probabilities
 
 SAMPLE = 3000
 TAIL = 0.01
+MOST_AT_STAKE = 0.015
 
 
 def explained_by_shares(problem: Problem, shares: np.ndarray) -> float:
@@ -25,12 +26,29 @@ def explained_by_shares(problem: Problem, shares: np.ndarray) -> float:
     return 1 if explained > 0.5 and not rest.significant else explained
 
 
+def _hedged(probabilities: np.ndarray, odds: np.ndarray) -> np.ndarray:
+    """As much of a correction as would cost little accuracy if it were not needed at all.
+
+    More of one class, and a population that has moved towards it, can look exactly alike. In the
+    second case the reference is still calibrated, so its own probabilities give the cost.
+    """
+    logarithms, items = np.log(probabilities + 1e-30), np.arange(len(probabilities))
+    for strength in np.linspace(1, 0, 21):
+        kept = probabilities[items, (logarithms + strength * odds).argmax(1)]
+        if np.mean(probabilities.max(1) - kept) <= MOST_AT_STAKE:
+            break
+    return np.asarray(strength * odds)
+
+
 def correct_shares(problem: Problem, reference: nn.Module) -> nn.Module:
     """Label-shift correction. Other shifts mislead EM, so it goes only as far as it explains."""
     own, before = probabilities(reference, problem.target[:SAMPLE]), problem.source_shares
     if problem.stated_shares is None:
+        if not shares_differ(probabilities(reference, problem.sampled(SAMPLE // 3).source), own):
+            return reference
         shares = likeliest_shares(own, before)
-        odds = explained_by_shares(problem, shares) * np.log(shares / before.clip(1e-9) + 1e-9)
+        odds = np.log(shares / before.clip(1e-9) + 1e-9)
+        odds = _hedged(own, explained_by_shares(problem, shares) * odds)
     else:
         balanced = balance(own, problem.stated_shares, 1, iterations=100)
         odds = np.median(np.log(balanced + 1e-30) - np.log(own + 1e-12), 0)

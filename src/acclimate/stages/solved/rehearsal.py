@@ -124,7 +124,7 @@ def choose(reference: Reference, committee: Committee | None = None) -> Choice:
     if not rehearsal.scenes:
         return Choice(gentle, SHARES.name, "the source has too few items to rehearse on")
 
-    refusal = "only the class shares have changed, and correcting for that gains nothing"
+    refusal = "only the class shares seem to have changed, and correcting that would not pay"
     shares = problem.stated_shares
     if shares is None:
         shares = likeliest_shares(on_target, problem.source_shares)

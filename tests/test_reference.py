@@ -1,0 +1,98 @@
+from dataclasses import replace
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import acclimate
+from acclimate.models.formats import Columns
+from acclimate.stages.solved.problem import Problem, probabilities
+from acclimate.stages.solved.reference import boosting
+from acclimate.stages.solved.reference.blend import fit_reference, split
+
+
+def problem_of(rows, labels, target=None, columns=None):
+    rows = np.asarray(rows, np.float32)
+    target = rows[:0] if target is None else np.asarray(target, np.float32)
+    return Problem(rows, labels, 0 * labels, target, labels.max() + 1, columns or Columns())
+
+
+def crossed(count, seed=0):
+    """Classes in opposite quadrants, which no linear model separates."""
+    rows = np.random.default_rng(seed).uniform(-1, 1, (count, 2))
+    return rows, (rows[:, 0] * rows[:, 1] > 0) * 1
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_trees_as_tensors_agree_with_lightgbm_on_categories_and_gaps(classes, monkeypatch):
+    generator = np.random.default_rng(0)
+    numbers, codes = generator.normal(size=(600, 2)), generator.integers(-1, 8, 600)
+    missing = generator.random(600) < 0.3
+    labels = ((numbers[:, 0] > 0) * ~missing + 2 * missing + codes % 3) % classes
+    rows = np.c_[numbers[:, 0] * ~missing, missing, codes[:, None] == np.arange(8), numbers[:, 1]]
+    problem = problem_of(rows, labels, columns=Columns([(2, 10)], [(0, 1)]))
+    boosters, train = [], lightgbm.train
+    monkeypatch.setattr(
+        lightgbm, "train", lambda *a, **k: boosters.append(train(*a, **k)) or boosters[0]
+    )
+    ours = probabilities(boosting.boost(problem, 20).head, problem.source)
+    native = np.c_[np.where(missing, np.nan, numbers[:, 0]), numbers[:, 1], codes].astype("f4")
+    theirs = boosters[0].predict(native)
+    np.testing.assert_allclose(ours[:, 1] if classes == 2 else ours, theirs, atol=1e-5)
+    assert np.mean(ours.argmax(1) == labels) > 0.9
+
+
+def test_delivered_trees_survive_saving_and_work_as_a_module(tmp_path):
+    rows, labels = crossed(200, seed=1)
+    acclimate.adapt(crossed(400), rows, tmp_path, quiet=True)
+    classifier = acclimate.load(tmp_path)
+    assert "boosted trees" in classifier.summary["choice"]
+    assert classifier.evaluate((rows, labels))["accuracy"] > 0.93
+    features = torch.from_numpy(classifier.embed(rows))
+    logits = classifier.module(features).detach()
+    np.testing.assert_allclose(logits.softmax(1), classifier.predict_proba(rows), atol=1e-5)
+    saved = pd.read_csv(tmp_path / "predictions.csv")["confidence"]
+    np.testing.assert_allclose(saved, logits.softmax(1).amax(1), atol=1e-5)
+
+
+def test_trees_count_for_less_where_the_target_lies_elsewhere():
+    rows, labels = crossed(300)
+    near, far = (fit_reference(problem_of(rows, labels, crossed(300, 1)[0] + n)) for n in (0, 5))
+    assert (near.description, far.description[:30]) == (
+        "boosted trees",
+        "a blend of boosted trees (33%)",
+    )
+
+
+def test_the_units_of_a_column_change_nothing():
+    rows = np.random.default_rng(0).normal(size=(200, 3))
+    problem = problem_of(rows, (rows[:, 0] > 0) * 1)
+    other = replace(problem, source=problem.source * np.float32([1e-4, 1, 1e5]))
+    found = [probabilities(fit_reference(each).head, each.source) for each in (problem, other)]
+    np.testing.assert_allclose(*found, atol=0.02)
+
+
+def test_held_out_probabilities_are_calibrated():
+    generator = np.random.default_rng(0)
+    rows = generator.normal(size=(900, 20))
+    reference = fit_reference(problem_of(rows, (rows[:, 0] + generator.logistic(size=900) > 1) * 1))
+    right = reference.held_out.argmax(1) == reference.held_out_labels
+    assert reference.held_out.max(1).mean() == pytest.approx(right.mean(), abs=0.03)
+
+
+def test_copies_of_a_row_stay_in_one_fold():
+    rows, labels = crossed(90)
+    copied = np.r_[np.arange(90), np.arange(60)]
+    folds = [set(copied[held]) for held in split(problem_of(rows[copied], labels[copied]))]
+    assert sum(map(len, folds)) == 90 == len(set().union(*folds))
+
+
+@pytest.mark.parametrize("validation", [{}, {"validation": 0}])
+def test_a_network_is_not_scored_on_labels_that_it_learnt(validation):
+    generator = np.random.default_rng(1)
+    source = generator.normal(size=(80, 30)), generator.permutation(80) % 2
+    keys = {"steps": 120} | validation
+    summary = acclimate.adapt(source, recipe="erm", overrides=keys, quiet=True).summary
+    assert summary["source_accuracy"] < 0.75
