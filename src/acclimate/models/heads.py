@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.models.parts import BoundedLinear, Mixture, Part, Trees
+from acclimate.models.taught import Taught
 
 
 class SphereHead(Part):
@@ -62,6 +63,7 @@ KINDS: dict[str, type[Part]] = {
     "trees": Trees,
     "sphere": SphereHead,
     "mixture": Mixture,
+    "taught": Taught,
 }
 
 
@@ -70,7 +72,9 @@ def describe_head(head: nn.Module) -> dict[str, Any] | None:
     if not isinstance(head, Part):
         return None
     kind = next(name for name, known in KINDS.items() if type(head) is known)
-    parts = {"parts": list(map(describe_head, head.parts))} if isinstance(head, Mixture) else {}
+    parts = {}
+    if isinstance(head, Mixture | Taught):
+        parts = {"parts": list(map(describe_head, head.parts))}
     return {"kind": kind, **head.sizes, **parts}
 
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acclimate.models.parts import Part
+
 SPACES, WIDTHS = 3, 2
 KERNELS = 1 + SPACES * (1 + WIDTHS)
 SOFTNESS = 0.02
@@ -17,7 +19,7 @@ def as_logits(scores: Tensor) -> Tensor:
     return F.softplus(scores * (scores.shape[1] / SOFTNESS)).clamp_min(1e-12).log()
 
 
-class Taught(nn.Module):
+class Taught(Part):
     """Maps (N, features) to (N, classes) logits. Classes that a part lacks come last."""
 
     centre: Tensor

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from acclimate.data.domains import FROM_TARGET, Labelled, training_order
+from acclimate.data.domains import FROM_TARGET, Domains, Labelled, training_order
 from acclimate.data.tables import write_csv
 from acclimate.data.task import Loaded
 from acclimate.models.model import Model
@@ -68,8 +68,9 @@ def _write_examples(run: Run, data: Loaded) -> None:
     save_tensors(run / "examples.safetensors", {"inputs": rows}, {})
 
 
-def _summary(outcome: Outcome, data: Loaded, names: dict[str, str]) -> dict[str, Any]:
-    verdict, domains = outcome.verdict, data.domains
+def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict[str, Any]:
+    """The keys of the summary that describe the models."""
+    verdict = outcome.verdict
     estimate = verdict.estimates[outcome.delivered]
     return {
         "verdict": verdict.word,
@@ -86,6 +87,12 @@ def _summary(outcome: Outcome, data: Loaded, names: dict[str, str]) -> dict[str,
         "source_accuracy": outcome.held_out.accuracy,
         "classes": list(domains.classes),
         "source_shares": domains.source_shares.tolist(),
+    }
+
+
+def _summary(outcome: Outcome, data: Loaded, names: dict[str, str]) -> dict[str, Any]:
+    domains = data.domains
+    return judgement(outcome, domains, names) | {
         "counts": {
             "source": len(domains.source) + len(domains.validation),
             "target": len(domains.target),
@@ -103,7 +110,8 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
     models = {"baseline": outcome.baseline, "adapted": outcome.adapted or outcome.baseline}
     models = {name: models[name] for name in dict.fromkeys(names.values())}
     source = Labelled.join([data.domains.source, data.domains.validation])
-    stored = gather(models, source, data.target.pool if data.target else data.domains.target)
+    target = data.target.pool if data.target else data.domains.target
+    stored = gather(models, source, outcome.held_out, target)
     tables = _predictions(models, stored, data)
     if not distributed.is_writer():
         return

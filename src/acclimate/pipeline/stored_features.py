@@ -14,6 +14,7 @@ from acclimate.models.model import Model
 from acclimate.stages.state import source_sample
 from acclimate.storage.run import Run
 from acclimate.storage.tensor_files import load_tensors, save_tensors
+from acclimate.verdict.evidence import HeldOut
 
 FILE = "features.safetensors"
 MOST_VALUES = 20_000_000
@@ -34,20 +35,32 @@ class Sample:
     rows: np.ndarray
     """A few of the items as the model takes them, if their parts have names; else empty."""
 
+    @property
+    def owners(self) -> dict[str, str]:
+        """For each model, the first that has its encoder."""
+        held = self.features
+        return {name: next(other for other in held if held[other] is held[name]) for name in held}
+
+    def extended(self, more: Mapping[str, np.ndarray]) -> "Sample":
+        owners = self.owners
+        joined = {name: np.concatenate([self.features[name], more[name]]) for name in owners}
+        return Sample({name: joined[owner] for name, owner in owners.items()}, self.rows)
+
 
 @dataclass(frozen=True)
 class Stored:
     source: Sample
     labels: np.ndarray
     origins: np.ndarray
+    held_out: HeldOut
     target: Sample
     positions: np.ndarray
     """Of the target's sample, among the rows of predictions.csv. Usually it is all of them."""
 
     def save(self, run: Run) -> None:
         arrays = {"labels": self.labels, "origins": self.origins, "positions": self.positions}
-        held = self.source.features
-        owners = {name: next(o for o in held if held[o] is held[name]) for name in held}
+        arrays |= {"held_out": self.held_out.probabilities, "held_out_labels": self.held_out.labels}
+        owners = self.source.owners
         for side, sample in (("source", self.source), ("target", self.target)):
             arrays[f"{side}.rows"] = sample.rows
             arrays |= {f"{side}.{name}": sample.features[name] for name in owners.values()}
@@ -68,7 +81,9 @@ class Stored:
             )
             for side in ("source", "target")
         )
-        return cls(source, arrays["labels"], arrays["origins"], target, arrays["positions"])
+        held_out = HeldOut(arrays["held_out"], arrays["held_out_labels"])
+        labels, origins = arrays["labels"], arrays["origins"]
+        return cls(source, labels, origins, held_out, target, arrays["positions"])
 
 
 def _same_encoder(first: Model, second: Model) -> bool:
@@ -123,10 +138,12 @@ def stored_target(models: Mapping[str, Model], target: Pool) -> tuple[Sample, np
     return sample_of(models, target.select(positions), "Embedding the target"), positions
 
 
-def gather(models: Mapping[str, Model], source: Labelled, target: Pool) -> Stored:
+def gather(
+    models: Mapping[str, Model], source: Labelled, held_out: HeldOut, target: Pool
+) -> Stored:
     """`target` is in the order of predictions.csv. Every rank must call this."""
     sample, kept = stored_source(models, source)
-    return Stored(sample, kept.labels, kept.origins, *stored_target(models, target))
+    return Stored(sample, kept.labels, kept.origins, held_out, *stored_target(models, target))
 
 
 def target_probabilities(

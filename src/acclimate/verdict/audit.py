@@ -189,8 +189,14 @@ class Strata:
     def select(self, index: np.ndarray) -> "Strata":
         return Strata(self.parts[index], self.sizes)
 
+    def population(self) -> tuple[np.ndarray, np.ndarray]:
+        """Items repeated to fill each stratum in proportion, and where each one first stands."""
+        weights = self.sizes[self.parts] / np.bincount(self.parts)[self.parts]
+        copies = np.ceil(ENDLESS * weights / weights.sum() / 10).astype(int)
+        return np.repeat(np.arange(len(self.parts)), copies), copies.cumsum() - copies
+
     def share(self, hits: np.ndarray) -> Interval:
-        populations = np.ceil(ENDLESS * self.sizes / self.sizes.sum()).astype(int)
+        populations = np.ceil(ENDLESS * self.sizes / self.sizes.sum()).astype(int).tolist()
         own = [hits[self.parts == part] for part in range(len(self.sizes))]
         return accuracy_interval(
             [Stratum(size + len(one), one) for size, one in zip(populations, own, strict=True)]

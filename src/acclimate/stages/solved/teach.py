@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from acclimate.geometry.chart import Axes, Chart, sample, squared_distances
+from acclimate.models.parts import BoundedLinear
 from acclimate.models.taught import KERNELS, Taught, as_logits
 
 NOISES = (0.03, 0.3, 1.5, 8)
@@ -70,9 +71,19 @@ def _relevance(source: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.sqrt(explained / (explained.mean() + 1e-12) + 0.02)
 
 
-def _set(head: Taught, **values: object) -> None:
+def _set(head: nn.Module, **values: object) -> None:
     for name, value in values.items():
         head.get_buffer(name).copy_(torch.as_tensor(value))
+
+
+def _as_part(head: nn.Module) -> nn.Module:
+    """A copy that can be saved inside another head, which a bare linear layer cannot."""
+    if not isinstance(head, nn.Linear):
+        return copy.deepcopy(head).cpu().eval()
+    part, limit = BoundedLinear(head.in_features, head.out_features), torch.finfo().max
+    part.load_state_dict(head.state_dict(), strict=False)
+    _set(part, low=-limit, high=limit)
+    return part
 
 
 @torch.no_grad()
@@ -89,7 +100,7 @@ def _untaught(footing: Footing, classes: int) -> Taught:
         np.quantile(squared_distances(points[:500] @ projection, own), NARROW_QUANTILE)
         for projection, own in zip(axes, anchors, strict=True)
     ]
-    parts = [copy.deepcopy(part).cpu().eval() for part in footing.heads]
+    parts = list(map(_as_part, footing.heads))
     head = Taught(parts, axes.shape[1], axes.shape[2], len(footing.labelled), classes)
     usual = head.votes(torch.tensor(target)).flatten(1).mean(0)
     _set(head, centre=chart.centre, scale=chart.scale, axes=axes, anchors=anchors)
