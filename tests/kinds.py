@@ -15,6 +15,8 @@ class Kind:
     """Writes a labelled source and a labelled, shifted target under a folder; gives their paths."""
     overrides: dict = field(default_factory=dict)
     """Recipe keys that make `stoc` tiny and keep it offline."""
+    has_own_export_test: bool = False
+    """Tracing an export of any length takes seconds, so such a kind does it once."""
 
 
 def _images(root):
@@ -44,6 +46,6 @@ KINDS = {
     "images": Kind(_images, TINY),
     "table": Kind(_table, TINY | {"width": 16}),
     "text": Kind(write_reviews, TINY | {"width": 16, "tfidf_width": 16}),
-    "sound": Kind(_sound, TINY),
-    "series": Kind(_series, TINY),
+    "sound": Kind(_sound, TINY, has_own_export_test=True),
+    "series": Kind(_series, TINY, has_own_export_test=True),
 }

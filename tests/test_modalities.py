@@ -113,6 +113,8 @@ def test_the_pages_show_its_items_and_the_audit_scores_them(case, tmp_path):
 
 
 def test_the_export_agrees_with_the_model(case, tmp_path):
+    if KINDS[case.kind].has_own_export_test:
+        pytest.skip("in this kind's own tests")
     classifier = acclimate.load(case.run)
     assert classifier.export(tmp_path / "model.onnx") < 1e-4
     notes = onnxruntime.InferenceSession(tmp_path / "model.onnx").get_modelmeta()

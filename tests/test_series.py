@@ -45,7 +45,8 @@ def test_a_run_remembers_its_columns_and_takes_arrays_too(model, cli, tmp_path):
     np.savez(tmp_path / "target.npz", series=TARGET[0])
     for given in (TARGET[0], torch.from_numpy(TARGET[0]), tmp_path / "target.npz"):
         np.testing.assert_allclose(model.predict(given)["confidence"], table["confidence"])
-    cli("check", target, target, "--id-column", "unit", "--time-column", "t", ok=True)
+    checked = cli("check", target, target, "--id-column", "unit", "--time-column", "t", "--json")
+    assert json.loads(checked.out)["columns"]["x"] == "channel"
 
 
 def test_the_order_of_rows_and_columns_and_the_form_of_times_do_not_matter(model):

@@ -103,6 +103,9 @@ class Series(Modality[SeriesFormat]):
         names = items.channels if isinstance(items, arrays.TimedItems) else ()
         return Shown(picture=plot(series[:, : arrays.length_of(series)], names))
 
+    def roles(self, task: Task) -> dict[str, str]:
+        return dict.fromkeys(task.once(defaults.source_format).names, "channel")
+
     def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
         if wishes.backbone == SMALL_CNN:
             return "balanced-stoc", f"{SMALL_CNN} has no pretrained weights"
