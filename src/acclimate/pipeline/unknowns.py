@@ -1,0 +1,83 @@
+"""`--unknown`: adapting without the items of unknown classes, then giving them their own label."""
+
+import copy
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from acclimate.data.domains import Domains
+from acclimate.data.sheets import OTHER
+from acclimate.decisions.novelty import FEWEST_TARGET, fit_novelty, is_unknown
+from acclimate.engine import inference
+from acclimate.geometry.shift import measure_shift
+from acclimate.models.model import Model
+from acclimate.models.open_set import Novelty, OpenSet
+from acclimate.pipeline.witness import Witness
+from acclimate.stages.state import State
+from acclimate.verdict.estimate import Estimate
+from acclimate.verdict.evidence import Sight
+
+ASSUMPTIONS = (
+    "These are estimates made without any target labels. They assume that each class means in the "
+    "target what it means in the source. An unknown class that resembles a known one goes unseen, "
+    "and a known one that has changed a great deal may be taken for unknown."
+)
+
+
+@dataclass(frozen=True)
+class Screen:
+    """What the source-only model's features say about unknown classes."""
+
+    witness: Witness
+    sight: Sight
+    novelty: Novelty
+    share: float
+
+    @classmethod
+    def of(cls, witness: Witness, sight: Sight) -> "Screen":
+        novelty = fit_novelty(sight.source, witness.source.labels, sight.target)
+        share = is_unknown(novelty, sight.target).mean() if len(sight.target) else 0
+        return cls(witness, sight, novelty, float(share))
+
+    def known(self, model: Model) -> np.ndarray:
+        """The positions in the target that may be learnt from: all, if hardly any would be left."""
+        target, features = self.witness.domains.target, self.sight.target
+        if len(features) < len(target):
+            features = inference.embed(model, target, "Looking for unknown classes")
+        kept = np.flatnonzero(~is_unknown(self.novelty, features))
+        return kept if len(kept) >= FEWEST_TARGET else np.arange(len(target))
+
+    def opened(self, model: Model, same_features: bool) -> Model:
+        """With (other) among its classes."""
+        novelty = self.novelty
+        if not same_features:
+            novelty = Screen.of(self.witness, self.witness.look(model)).novelty
+        model = copy.deepcopy(model)
+        model.classes = classes = tuple(dict.fromkeys([*model.classes, OTHER]))
+        head = OpenSet([model.head, copy.deepcopy(novelty)], len(classes), classes.index(OTHER))
+        model.head = head.to(model.device).eval()
+        if weights := model.decision.weights:
+            weights += (usual_weight(weights),) * (len(classes) - len(weights))
+            model.decision = model.decision.model_copy(update={"weights": weights})
+        return model
+
+    def estimate(self, on_known: Estimate) -> Estimate:
+        """As many unknown items may have been missed as found, and half the found may be known."""
+        share, (low, high) = self.share, on_known.interval
+        low = (1 - share) * low * max(0, 1 - share / max(1 - share, 1e-9)) + share / 2
+        accuracy = (1 - share) * on_known.accuracy + 0.75 * share
+        return Estimate(accuracy, (low, (1 - share) * high + share))
+
+
+def usual_weight(weights: tuple[float, ...]) -> float:
+    return float(f"{1 / np.mean(np.reciprocal(weights)):.3g}")
+
+
+def on_known_items(base: State, domains: Domains, sight: Sight) -> State:
+    """The reference measured its shift against the whole target, unknown classes and all."""
+    if base.reference is None:
+        return replace(base, domains=domains)
+    problem = replace(base.reference.problem, target=sight.target)
+    shift = measure_shift(problem.source, problem.target, problem.measured)
+    reference = replace(base.reference, problem=problem, shift=shift)
+    return replace(base, domains=domains, reference=reference)
