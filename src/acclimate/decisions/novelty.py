@@ -35,7 +35,9 @@ def _nearest(rows: np.ndarray, known: np.ndarray, count: int) -> tuple[torch.Ten
     return torch.cat([one.values for one in found]), np.concatenate([one.indices for one in found])
 
 
-def _signs(source: np.ndarray, labels: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _signs(
+    source: np.ndarray, labels: np.ndarray, target: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The class means, scaled so that a typical member's closeness is 1, and (M, 2) signs."""
     means, sizes = unit(class_means(source, labels)), np.bincount(labels)
     claimed = _nearest(source, target, max(CLAIMS, round(CLAIMS * len(target) / len(source))))[1]

@@ -38,6 +38,8 @@ def settled(aim: Decision, probabilities: np.ndarray, shares: np.ndarray) -> Dec
     else:
         total = probabilities.sum(0, dtype=np.float64) + IMAGINED_ITEMS * shares
         cuts = total / total.sum()
+    # One that the source lacks has no share to be rare by, and is favoured no more than the usual.
+    cuts = np.where(shares > 0, cuts, np.maximum(cuts, cuts[shares > 0].mean()))
     # A class that the target seems to lack must not win on a trace of probability.
     cuts = np.maximum(cuts, np.maximum(shares / 10, 1e-6))
     if aim.positive is None or (aim.metric == "balanced-accuracy" and classes > 2):

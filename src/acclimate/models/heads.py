@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acclimate.models.open_set import Novelty, OpenSet
 from acclimate.models.parts import BoundedLinear, Mixture, Part, Trees
 from acclimate.models.taught import Taught
 
@@ -64,6 +65,8 @@ KINDS: dict[str, type[Part]] = {
     "sphere": SphereHead,
     "mixture": Mixture,
     "taught": Taught,
+    "novelty": Novelty,
+    "open-set": OpenSet,
 }
 
 
@@ -73,7 +76,7 @@ def describe_head(head: nn.Module) -> dict[str, Any] | None:
         return None
     kind = next(name for name, known in KINDS.items() if type(head) is known)
     parts = {}
-    if isinstance(head, Mixture | Taught):
+    if isinstance(head, Mixture | OpenSet | Taught):
         parts = {"parts": list(map(describe_head, head.parts))}
     return {"kind": kind, **head.sizes, **parts}
 

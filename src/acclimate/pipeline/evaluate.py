@@ -10,7 +10,9 @@ import torch
 from acclimate.data.domains import class_numbers
 from acclimate.data.items import Items
 from acclimate.data.pool import blocks
+from acclimate.data.sheets import OTHER
 from acclimate.data.tables import listing
+from acclimate.decisions import metrics
 from acclimate.decisions.aim import checked_metric, checked_positive, usual_positive
 from acclimate.decisions.findings import findings
 from acclimate.errors import AcclimateError
@@ -19,7 +21,7 @@ from acclimate.models.attacks import Norm, survivors
 from acclimate.models.decision import Decision
 from acclimate.models.model import Model
 from acclimate.pipeline.prediction import probabilities_of, readable_blocks
-from acclimate.runtime.progress import track, warn
+from acclimate.runtime.progress import say, track, warn
 from acclimate.runtime.seeding import reseed
 
 CALIBRATION_BINS = 10
@@ -43,8 +45,11 @@ def _true_classes(model: Model, items: Items) -> np.ndarray:
     truth = class_numbers(items.known_labels, model.classes)
     if unknown := sorted(set(items.known_labels[truth < 0])):
         message = f"Classes of {items.name} that the model does not know: {listing(unknown)}."
-        if (truth < 0).all():
+        if (truth < 0).all() and OTHER not in model.classes:
             raise AcclimateError(f"{message} It knows {listing(model.classes, 10)}.")
+        if OTHER in model.classes:
+            say(f"{message} For their {(truth < 0).sum()} items, {OTHER} is the right answer.")
+            return np.where(truth < 0, model.classes.index(OTHER), truth)
         warn(f"{message} Their {(truth < 0).sum()} items count as mistakes.")
     return truth
 
@@ -67,6 +72,19 @@ def _findings(
     if asked == Decision():
         return {}
     return findings(asked, probabilities, truth, model.classes, model.decision)
+
+
+def _unknowns(model: Model, probabilities: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
+    if OTHER not in model.classes:
+        return {}
+    other, predicted = model.classes.index(OTHER), model.decision.choose(probabilities)
+    known, scored = truth != other, (other, probabilities, predicted, truth)
+    return {
+        "unknown_share": float(np.mean(~known)),
+        "unknown_recall": metrics.score("recall", *scored),
+        "novelty_auroc": metrics.score("auc", *scored),
+        "known_accuracy": float(np.mean((predicted == truth)[known])) if known.any() else None,
+    }
 
 
 def score(
@@ -97,7 +115,9 @@ def score(
         "confusion": _confusion(truth, predicted, len(model.classes)),
         "calibration_error": gaps / len(truth),
         "calibration": calibration,
-    } | _findings(model, asked, results.values, truth)
+        **_findings(model, asked, results.values, truth),
+        **_unknowns(model, results.values, truth),
+    }
 
 
 def check_attack(model: Model, attack: str | None, epsilon: float | None) -> None:

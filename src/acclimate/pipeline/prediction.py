@@ -8,6 +8,7 @@ import pandas as pd
 
 from acclimate.data.items import Items
 from acclimate.data.prepare import Failures, report_unreadable
+from acclimate.data.sheets import OTHER
 from acclimate.engine.inference import Block, Embedder
 from acclimate.modalities.registry import modality_of
 from acclimate.models.decision import LIKELIEST, Decision
@@ -56,6 +57,8 @@ def prediction_table(
     """By default `each_class` has a column if the metric is not accuracy: the audit needs them."""
     labels = np.array(classes, object)[decision.choose(probabilities)]
     columns = {"id": ids, "label": labels, "confidence": decision.confidence(probabilities)}
+    if OTHER in classes:
+        columns["novelty"] = probabilities[:, classes.index(OTHER)]
     if decision.metric != "accuracy" if each_class is None else each_class:
         columns |= {f"p_{name}": own for name, own in zip(classes, probabilities.T, strict=True)}
     return pd.DataFrame(columns)

@@ -1,10 +1,12 @@
-"""What the summary and the report say about the metric and a rare class."""
+"""What the summary and the report say about the metric, a rare class and unknown classes."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from acclimate.data.sheets import OTHER
 from acclimate.decisions.metrics import TITLES
 
+NOTABLY_UNKNOWN = 0.1
 SCORE_TITLES = {
     "recall": "recall",
     "precision": "precision",
@@ -29,9 +31,19 @@ def finding(scores: Mapping[str, Any]) -> str:
     return f"has a recall of {recall:.0%} and a precision of {precision:.0%} for {name!r}"
 
 
+def _unknown_notes(summary: Mapping[str, Any]) -> list[str]:
+    if (share := summary.get("unknown_share")) is None:
+        return []
+    found = f"About {share:.0%} of the target resembles no class of the source"
+    if OTHER in summary["classes"]:
+        return [f"{found}. Such items are labelled {OTHER}."]
+    advice = f"If it has classes that the source lacks, --unknown labels them {OTHER}."
+    return [f"{found}. {advice}"] if share >= NOTABLY_UNKNOWN else []
+
+
 def decision_notes(summary: Mapping[str, Any]) -> list[str]:
     said = summary.get("decision") or {}
-    held_out, notes = said.get("held_out"), []
+    held_out, notes = said.get("held_out"), _unknown_notes(summary)
     if said.get("threshold") is not None:
         notes.append(
             f"An item is labelled {said['positive']!r} from a probability of {said['threshold']:g}."
