@@ -105,6 +105,12 @@ def test_categories_match_in_other_spellings(source, target, capsys):
     assert encoded(source, target).tolist() == [[1, 0], [0, 1]] and not capsys.readouterr().err
 
 
+def test_spellings_within_the_source_are_one_category():
+    cells = ["dark red", "Dark_Red", "dark red.", "dark red", "blue"]
+    assert learned(cells).columns[0].categories == ("blue", "dark red")
+    assert encoded(cells)[:, 1].tolist() == [1, 1, 1, 1, 0]
+
+
 def test_answers_match_ones_and_zeros_but_signs_stay_apart():
     assert encoded([True, False], ["no", "Yes"]).tolist() == [[0], [1]]
     assert encoded(["a+", "b"], ["a-", "b-"]).tolist() == [[0, 0], [0, 0]]

@@ -46,3 +46,15 @@ def test_text_columns_are_refused_by_name(tmp_path):
     with pytest.raises(acclimate.AcclimateError, match="'site'"):
         acclimate.adapt(source, target).export(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_too_large_for_one_file_keeps_its_weights_beside_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+    source, target = blob_tables()
+    classifier = acclimate.adapt(source, recipe="erm", overrides={"steps": 2})
+    classifier.export(tmp_path / "model.onnx")
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
+    assert "Keep model.onnx.data beside" in capsys.readouterr().err
+    rows = target.drop(columns="label").to_numpy(np.float32)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert_same(session, rows, classifier.predict_proba(target))

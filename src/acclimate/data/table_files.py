@@ -99,12 +99,19 @@ def _read_workbook(path: Path, name: str) -> pd.DataFrame:
     return rows.iloc[1:].set_axis(list(rows.iloc[0]), axis=1)
 
 
+def _record(line: str, number: int) -> object:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {number} is not valid JSON ({error.msg})") from error
+
+
 def _read_json(path: Path, name: str) -> pd.DataFrame:
     with path.open(encoding=_encoding(path, name)) as file:
         if path.suffix.lower() == ".json":
             records = json.load(file)
         else:
-            records = [json.loads(line) for line in file if line.strip()]
+            records = [_record(line, n) for n, line in enumerate(file, 1) if line.strip()]
     if isinstance(records, list) and not all(isinstance(record, dict) for record in records):
         raise ValueError("not every entry is a record")
     return pd.DataFrame(records)

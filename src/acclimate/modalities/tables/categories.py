@@ -31,8 +31,20 @@ def distinct_text(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
 
 
 def count_values(cells: pd.Series) -> pd.Series:
+    """The rows of each value. Spellings of one word count for the commonest of them."""
     rows, distinct = distinct_text(cells)
-    return pd.Series(np.bincount(rows), pd.Index(distinct, dtype=object))
+    counts = pd.Series(np.bincount(rows), pd.Index(distinct, dtype=object))
+    if len(counts) > MAX_CATEGORIES:
+        return counts
+    counts = counts.sort_index().sort_values(ascending=False, kind="stable")
+    usual: dict[str, str] = {}
+    names = [
+        usual.setdefault(_loose(text, False), text)
+        if text.islower() and text not in MISSING
+        else text
+        for text in counts.index
+    ]
+    return counts.groupby(pd.Index(names, dtype=object)).sum()
 
 
 def commonest(counts: pd.Series) -> pd.Series:

@@ -79,11 +79,14 @@ def read_days(cells: pd.Series, day_first: bool | None = None) -> Days:
     text = pc.replace_substring_regex(folded(distinct.dictionary), _ZONE, r"\1")
     days, guessed = np.full(len(text), np.nan), False
     if (clear := matching(text, f"{_YEAR_FIRST}|{_MONTH_NAMED}")).any():
-        days[clear] = _parse(text.filter(clear))
+        days[clear] = _parse(text.filter(pa.array(clear)))
     if (unclear := matching(text, _YEAR_LAST)).any():
-        shown = _shown_order(text.filter(unclear))
+        shown = _shown_order(text.filter(pa.array(unclear)))
         day_first = day_first if shown is None else shown
-        days[unclear], guessed = _parse(text.filter(unclear), bool(day_first)), day_first is None
+        days[unclear], guessed = (
+            _parse(text.filter(pa.array(unclear)), bool(day_first)),
+            day_first is None,
+        )
     is_word = np.isnan(days) & ~np.isin(text.to_numpy(zero_copy_only=False), MISSING)
     rows = distinct.indices.to_numpy()
     return Days(days[rows], is_word[rows], day_first, guessed)

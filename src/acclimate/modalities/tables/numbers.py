@@ -109,7 +109,7 @@ def _units(parts: dict[str, pa.Array], is_number: np.ndarray) -> tuple[str, ...]
     written = {
         unit.strip(" .")
         for place in ("currency", "inner", "unit")
-        for unit in pc.unique(parts[place].filter(is_number)).to_pylist()
+        for unit in pc.unique(parts[place].filter(pa.array(is_number))).to_pylist()
     }
     # 1 year and 2 years share a unit; m and ms do not.
     return tuple(sorted({u.removesuffix("s") if len(u) > 2 else u for u in written} - {""}))
