@@ -77,7 +77,10 @@ def _read_text(path: Path, name: str) -> pd.DataFrame:
     with csv.open_csv(path, reading, parsing) as head:
         as_typed = csv.ConvertOptions(column_types=dict.fromkeys(head.schema.names, pa.string()))
     table = csv.read_csv(path, reading, parsing, as_typed)
-    return table.to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
+    # Numbered for the conversion, since older releases of Arrow refuse repeated names.
+    numbered = table.rename_columns(list(map(str, range(table.num_columns))))
+    frame = numbered.to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
+    return frame.set_axis(table.column_names, axis=1)
 
 
 def _read_workbook(path: Path, name: str) -> pd.DataFrame:
