@@ -20,6 +20,7 @@ from acclimate.errors import AcclimateError
 from acclimate.models.backbones import Architecture, Backbone
 from acclimate.models.formats import InputFormat
 from acclimate.models.model import Model
+from acclimate.models.operators import Front
 from acclimate.models.views import Views
 from acclimate.runtime.settings import Settings
 from acclimate.runtime.speed import Budget, ItemCost
@@ -75,6 +76,8 @@ class Export:
     """For the file's metadata."""
     beside: Mapping[str, bytes] = field(default_factory=dict)
     """Files to write next to it, by suffix, such as ".tokenizer.json"."""
+    front: Front | None = None
+    """For an argument that is computed inside the file. Only its batch axis is free."""
 
 
 C = TypeVar("C", bound=Choices)

@@ -17,6 +17,7 @@ import torch
 from acclimate.errors import AcclimateError
 from acclimate.modalities.registry import modality_of
 from acclimate.models.model import Model
+from acclimate.models.operators import OPSET
 from acclimate.runtime.progress import warn
 from acclimate.storage.files import FORMAT_VERSION, atomic_path, write_bytes
 from acclimate.storage.run import Run
@@ -62,12 +63,18 @@ def export_onnx(model: Model, run: Run, out: Path) -> float:
         raise AcclimateError(f"--out must end in .onnx, and {out} does not.")
     import onnxruntime
 
+    from acclimate.pipeline.onnx_edits import PROBABILITIES, add_label, put_in_front
+
     model = copy.deepcopy(model).cpu().eval()
     examples, _ = load_tensors(run / "examples.safetensors", "Restore it from a copy of the run.")
     form = modality_of(model.layout.kind).export(model, model.layout, examples["inputs"].numpy())
     notes = {"format_version": str(FORMAT_VERSION), "classes": json.dumps(model.classes)}
     notes |= model.decision.notes(model.classes)
     free = {axis: torch.export.Dim(name) for axis, name in {0: "batch", **form.free_axes}.items()}
+    front, decision = form.front, model.decision
+    computed = front and front.argument
+    feeds = {name: x.numpy() for name, x in form.inputs.items() if name != computed}
+    feeds |= {fed.name: fed.example for fed in front.inputs} if front else {}
 
     with torch.no_grad():
         expected = model(model.to_inputs(form.rows)).softmax(1).numpy()
@@ -78,8 +85,11 @@ def export_onnx(model: Model, run: Run, out: Path) -> float:
                 form.traced,
                 dynamo=True,
                 input_names=list(form.inputs),
-                output_names=["probabilities"],
-                dynamic_shapes=(free,) * len(form.traced),
+                output_names=[PROBABILITIES],
+                dynamic_shapes=tuple(
+                    {0: free[0]} if name == computed else free for name in form.inputs
+                ),
+                opset_version=OPSET if front else None,
             )
         except torch.onnx.OnnxExporterError as error:
             raise AcclimateError(
@@ -89,9 +99,14 @@ def export_onnx(model: Model, run: Run, out: Path) -> float:
         program.model.metadata_props.update({**notes, **form.notes})
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # Stack traces, with this machine's paths.
+        # Programs unpack a single output, so the label is added only where argmax would be wrong.
+        if decision.threshold is not None or decision.weights:
+            add_label(program.model.graph, decision, model.classes)
+        if front:
+            put_in_front(program.model.graph, front)
         program.save(scratch, external_data=False)
         session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
-        (exported,) = session.run(None, {name: x.numpy() for name, x in form.inputs.items()})
+        exported, *_ = session.run(None, feeds)
         del session  # It keeps external weights mapped, and Windows then cannot move them.
         difference = float(np.abs(exported - expected).max())
         if not difference <= TOLERANCE or (exported.argmax(1) != expected.argmax(1)).any():

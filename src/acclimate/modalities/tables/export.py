@@ -1,4 +1,4 @@
-"""The exported form of a table model, with the filling of gaps inside."""
+"""The exported form of a table model, with the encoding of its columns inside."""
 
 import json
 
@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from acclimate.data.tables import listing
-from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Export
 from acclimate.modalities.tables.columns import TableFormat
+from acclimate.modalities.tables.graph import raw_columns
 from acclimate.models.model import Model
 
 
@@ -21,14 +20,6 @@ class _FromColumns(nn.Module):
 
     def __init__(self, model: Model, layout: TableFormat) -> None:
         super().__init__()
-        if categorical := [
-            column.name for column in layout.columns if column.categories or column.dates
-        ]:
-            raise AcclimateError(
-                "ONNX export takes numeric columns only, and these are text or dates: "
-                f"{listing(categorical)}. "
-                "Encode them as numbers, or ship the run's folder and use acclimate.load."
-            )
         self.model, count = model, len(layout.columns)
         order = [
             n + flag * count
@@ -50,8 +41,20 @@ class _FromColumns(nn.Module):
         return self.model.forward(both.index_select(1, self.order)).softmax(1)
 
 
+def column_notes(layout: TableFormat) -> dict[str, str]:
+    return {"columns": json.dumps([column.name for column in layout.columns])}
+
+
 def from_columns(model: Model, layout: TableFormat, rows: np.ndarray) -> Export:
-    module = _FromColumns(model, layout)
-    inputs = module.raw(torch.from_numpy(rows))
-    notes = {"columns": json.dumps([column.name for column in layout.columns])}
-    return Export(module, {"features": inputs}, rows, (torch.cat([inputs, inputs]),), notes=notes)
+    """A table of numbers alone is one matrix. Any other has an input for each column."""
+    module: nn.Module
+    if any(column.categories is not None or column.dates for column in layout.columns):
+        front, rows = raw_columns("features", layout, rows)
+        module, inputs = nn.Sequential(model, nn.Softmax(1)), torch.from_numpy(rows)
+    else:
+        front, module = None, (numeric := _FromColumns(model, layout))
+        inputs = numeric.raw(torch.from_numpy(rows))
+    traced = (torch.cat([inputs, inputs]),)
+    return Export(
+        module, {"features": inputs}, rows, traced, notes=column_notes(layout), front=front
+    )
