@@ -41,13 +41,6 @@ def test_a_table_model_takes_raw_columns_with_gaps(recipe, overrides, tmp_path):
     assert_same(session, target[columns].to_numpy(np.float32), classifier.predict_proba(target))
 
 
-def test_text_columns_are_refused_by_name(tmp_path):
-    source, target = (frame.assign(site=["a", "b"] * 100) for frame in blob_tables())
-    with pytest.raises(acclimate.AcclimateError, match="'site'"):
-        acclimate.adapt(source, target).export(tmp_path / "model.onnx")
-    assert not list(tmp_path.iterdir())
-
-
 def test_a_model_too_large_for_one_file_keeps_its_weights_beside_it(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
     source, target = blob_tables()

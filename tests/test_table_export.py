@@ -30,7 +30,7 @@ def orders(count, seed):
             "placed": pd.Timestamp(f"202{seed}-01-01") + hours,
         }
     )
-    risk = (frame["placed"].dt.dayofweek > 4) + (frame["städte (1)"] == "Straße") * 1.0
+    risk = (frame["placed"].dt.day_of_week > 4) + (frame["städte (1)"] == "Straße") * 1.0
     risk += (frame["shop"] == 7) + frame["softmax"] / 2
     features = frame.iloc[:, 1:].mask(generator.random((count, 4)) < 0.1)
     return frame[["order"]].join(features).assign(label=np.where(risk > 1.7, "late", "on time"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from acclimate.classifier import Classifier
 from acclimate.data.inputs import Input, class_name
@@ -77,6 +78,7 @@ def adapt(
     categorical: Names = (),
     labelled_target: Input | None = None,
     target_shares: Mapping[Any, float] | None = None,
+    baseline_predictions: PathLike | pd.DataFrame | ArrayLike | None = None,
     metric: str | None = None,
     positive: object = None,
     unknown: bool = False,
@@ -88,7 +90,8 @@ def adapt(
 
     Each input is a path, an array, a DataFrame, or a pair (inputs, labels). The run is saved in
     `out`; without it, in a temporary folder that lasts as long as the result. `overrides` holds
-    recipe keys, as `--set` takes them.
+    recipe keys, as `--set` takes them. `baseline_predictions` are those of your own model for the
+    target, as a table of id and label, or as labels in its order.
     """
     shares = target_shares and {str(name): share for name, share in target_shares.items()}
     keys = recipe_overrides(
@@ -107,7 +110,7 @@ def adapt(
         reading = Reading.of_options(
             label_column, id_column, time_column, text_column, drop, categorical
         )
-        task = read_task(source, target, labelled_target, reading)
+        task = read_task(source, target, labelled_target, reading, own=baseline_predictions)
         job = Job(task, os.fspath(recipe), keys, minutes, tensorboard, began=began)
         return carry_out(job, out, devices)
 

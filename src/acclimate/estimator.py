@@ -1,11 +1,13 @@
 """Adaptation on arrays and DataFrames, with scikit-learn's and SKADA's conventions."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
@@ -14,8 +16,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from acclimate.data.in_memory import as_plain
 from acclimate.data.inputs import Manifest, Table, class_name, open_input
 from acclimate.data.items import Items
-from acclimate.data.reading_options import DEFAULT_READING, Reading
-from acclimate.data.tables import listing
+from acclimate.data.margins import Margins, set_aside
+from acclimate.data.reading_options import DEFAULT_READING, Names, Reading
+from acclimate.data.stated_columns import check_stated_columns
+from acclimate.data.tables import is_among, listing, with_id_column
 from acclimate.data.task import Task
 from acclimate.decisions.aim import aim
 from acclimate.decisions.metrics import weighted_scores
@@ -24,9 +28,11 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read
 from acclimate.modalities.registry import MODALITIES
 from acclimate.pipeline.adapt import Job, resolve
-from acclimate.pipeline.fit import fit
+from acclimate.pipeline.fit import Outcome, fit
+from acclimate.pipeline.own_estimator import fit_against, probabilities_with
 from acclimate.pipeline.prediction import probabilities_of
 from acclimate.runtime.progress import silenced, warn
+from acclimate.stages.solved.reference.estimator import check_estimator, fit_own, rows_of
 
 
 def _is_minus_one(labels: np.ndarray) -> np.ndarray:
@@ -77,6 +83,10 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     "unsure", with `reasons_`, `estimated_accuracy_` and `estimated_interval_`. `threshold_` is the
     probability from which the positive class is predicted, if the metric sets one. With `unknown`,
     the last of `classes_` is "(other)", and its probability is the novelty.
+
+    `estimator` is any scikit-learn classifier or pipeline, to serve as the source-only model. A
+    clone is fitted on the source rows of `X` as given, and kept as `estimator_`. `delivered_` is
+    "baseline" where the source-only model is the one that predicts, and otherwise "adapted".
     """
 
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"sample_domain": True}
@@ -86,21 +96,29 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self,
         recipe: str = "auto",
         *,
+        estimator: Any = None,
         target_shares: Mapping[Any, float] | None = None,
         minutes: float | None = None,
         overrides: Mapping[str, Any] | None = None,
         random_state: Any = 0,
-        text_column: str | Sequence[str] | None = None,
+        text_column: Names = None,
+        id_column: str | int | None = None,
+        drop: Names = None,
+        categorical: Names = None,
         metric: str = "accuracy",
         positive: Any = None,
         unknown: bool = False,
     ) -> None:
         self.recipe = recipe
+        self.estimator = estimator
         self.target_shares = target_shares
         self.minutes = minutes
         self.overrides = overrides
         self.random_state = random_state
         self.text_column = text_column
+        self.id_column = id_column
+        self.drop = drop
+        self.categorical = categorical
         self.metric = metric
         self.positive = positive
         self.unknown = unknown
@@ -117,10 +135,24 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             return pd.DataFrame({"text": X})
         if isinstance(X, pd.DataFrame):
             validate_data(self, X, reset=reset, skip_check_array=True)
-            return X.rename(columns=str).reset_index(drop=True)
+            frame = with_id_column(X, self._reading.id_column)
+            return frame.rename(columns=str).reset_index(drop=True)
         array = validate_data(self, X, reset=reset, dtype=None, ensure_all_finite="allow-nan")
         frame = pd.DataFrame(array).infer_objects().rename(columns=str)
         return frame.set_axis(getattr(self, "feature_names_in_", frame.columns), axis=1)
+
+    def _for_estimator(self, X: Any) -> Any:
+        """`X` in the user's own form, without the id and the dropped columns."""
+        unwanted = [*self._reading.dropped, *filter(None, [self._reading.id_column])]
+        if not unwanted:
+            is_known = (
+                isinstance(X, list | pd.Series) or sparse.issparse(X) or hasattr(X, "columns")
+            )
+            return X if is_known else as_plain(X, "X")
+        X = as_plain(X, "X")
+        names = getattr(self, "feature_names_in_", getattr(X, "columns", range(X.shape[1])))
+        kept = [place for place, name in enumerate(names) if not is_among(name, unwanted)]
+        return X.iloc[:, kept] if isinstance(X, pd.DataFrame) else X[:, kept]
 
     def fit(
         self, X: Any, y: Any, sample_domain: Any = None, **options: Any
@@ -136,7 +168,14 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         _check_unweighted(options)
         if y is None:
             raise ValueError("AdaptiveClassifier requires y to be passed, but the target y is None")
-        X = as_plain(X, "X")
+        if not isinstance(self.recipe, str | os.PathLike):
+            raise AcclimateError("recipe is a name or a file. Give a classifier as estimator=.")
+        if self.estimator is not None:
+            check_estimator(self.estimator)
+        self._reading = reading = Reading.of_options(
+            "", self.id_column, None, self.text_column, self.drop, self.categorical
+        )
+        given, X = X, as_plain(X, "X")
         items = read(X, labelled=False) if _is_beyond_tables(X) else None
         frame = self._frame(X, reset=True) if items is None else items.ids
         labels = column_or_1d(y, warn=True)
@@ -149,13 +188,15 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         check_classification_targets(known)
         self.classes_, numbers = np.unique(known, return_inverse=True)
 
-        named = self.text_column or ()
-        reading = Reading(text_columns=(named,) if isinstance(named, str) else tuple(named))
         self._takes_table = items is None
         if items is None:
+            frame, margins = set_aside(frame, reading)
             table = Table("X", numbers, frame[~in_target])
             kind = max(MODALITIES.values(), key=lambda kind: kind.claim(table, reading)).kind
-            items = Items("X", np.arange(len(frame)), frame, kind=kind)
+            items = Items(
+                "X", np.arange(len(frame)), frame, kind=kind, margins=Margins(margins.roles)
+            )
+        check_stated_columns(reading, items, None)
         names = numbers.astype(str).astype(object)
         source = replace(items.select(np.flatnonzero(~in_target)), labels=names)
         sources = tuple(
@@ -165,8 +206,8 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         unlabelled = items.select(np.flatnonzero(in_target))
         task = Task(sources, unlabelled if in_target.any() else None, reading=reading)
         with silenced(), with_gradients():
-            recipe, _, data, model = resolve(self._job(task))
-            outcome = fit(recipe, model, data.domains)
+            outcome = self._adapt(task, source, given, in_target)
+        self.delivered_ = outcome.delivered
         estimate = outcome.verdict.estimates[outcome.delivered]
         self._model, self.threshold_ = outcome.model, outcome.model.decision.threshold
         if added := self._model.classes[len(self.classes_) :]:
@@ -174,6 +215,29 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.verdict_, self.reasons_ = outcome.verdict.word, outcome.verdict.reasons
         self.estimated_accuracy_, self.estimated_interval_ = estimate.accuracy, estimate.interval
         return self
+
+    def _adapt(self, task: Task, source: Items, X: Any, in_target: np.ndarray) -> Outcome:
+        recipe, _, data, model = resolve(self._job(task))
+        if self.estimator is None:
+            self._own = None
+            return fit(recipe, model, data.domains)
+        X, numbers = self._for_estimator(X), source.known_labels.astype(int)
+        rows = rows_of(X, np.flatnonzero(~in_target))
+        self._own, held_out = fit_own(
+            self.estimator, rows, self.classes_, numbers, source.keys, recipe.seed
+        )
+        self.estimator_, known = self._own.fitted, [(source, held_out)]
+        if task.target:
+            on_target = self._own.probabilities(rows_of(X, np.flatnonzero(in_target)))
+            known.insert(0, (task.target, on_target))
+        return fit_against(recipe, model, data.domains, known)
+
+    def _defers(self) -> bool:
+        """Whether the user's estimator is delivered with nothing added, and so answers itself."""
+        check_is_fitted(self)
+        rule = self._model.decision
+        is_plain = rule.threshold is None and not rule.weights and not self.unknown
+        return self._own is not None and self.delivered_ == "baseline" and is_plain
 
     def _positive(self, task: Task) -> int | None:
         """The task's classes are numbers, so a name is looked up here."""
@@ -200,20 +264,27 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         """`sample_domain` is accepted as SKADA's estimators do; all rows are taken as target."""
-        check_is_fitted(self)
-        X, kind = as_plain(X, "X"), self._model.layout.kind
+        if self._defers() and self._own:
+            return self._own.stated(self._for_estimator(X)).astype(np.float64)
+        given, X, kind = X, as_plain(X, "X"), self._model.layout.kind
         if self._takes_table:
-            frame = self._frame(X, reset=False)
+            frame, _ = set_aside(self._frame(X, reset=False), self._reading)
             items = Items("X", np.arange(len(frame)), frame, kind=kind)
         else:
             items = read(X, labelled=False, like=kind)
         with silenced():
-            results = probabilities_of(self._model, items)
+            if self._own:
+                rows = self._for_estimator(given)
+                results = probabilities_with(self._own, rows, self._model, items)
+            else:
+                results = probabilities_of(self._model, items)
         if len(unread := np.delete(items.ids, results.positions)):
             raise AcclimateError(f"Every item needs a prediction. Remove {listing(unread)} from X.")
         return results.values.astype(np.float64)
 
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
+        if self._defers():
+            return np.ravel(self.estimator_.predict(self._for_estimator(X)))
         probabilities = self.predict_proba(X)
         return np.asarray(self.classes_[self._model.decision.choose(probabilities)])
 
@@ -234,6 +305,8 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         elif (truth < 0).all():
             raise AcclimateError(f"y has none of the classes, which are {listing(self.classes_)}.")
         predicted = rule.choose(probabilities)
+        if self._defers():  # It may have a threshold of its own.
+            predicted = pd.Index(self.classes_).get_indexer(self.predict(X))[known]
         (value,) = weighted_scores(
             rule.metric, rule.positive, probabilities, predicted, truth, weights[None, known]
         )

@@ -59,6 +59,10 @@ def adapt(
     target_shares: Annotated[
         str | None, typer.Option(help="The target's class shares, if known: cat=0.7,dog=0.3.")
     ] = None,
+    baseline_predictions: Annotated[
+        Path | None,
+        typer.Option(help="Your own model's id,label for TARGET, as the model to beat."),
+    ] = None,
     metric: Annotated[
         str | None,
         typer.Option(
@@ -99,6 +103,7 @@ def adapt(
         categorical=categorical,
         labelled_target=labelled_target,
         target_shares=_parse_shares(target_shares),
+        baseline_predictions=baseline_predictions,
         metric=metric,
         positive=positive,
         unknown=unknown,

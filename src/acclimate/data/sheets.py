@@ -41,7 +41,7 @@ class Sheet:
         for typed in sorted(counts, key=lambda typed: (not _NEW.fullmatch(typed), -counts[typed])):
             declared = _NEW.fullmatch(typed)
             label = declared[1] if declared else typed
-            if not (name := _same_class(label, known)):
+            if not (name := same_class(label, known)):
                 if not (declared or (may_add and not _is_a_slip(label, known, counts))):
                     raise AcclimateError(
                         f"{label!r} in {self.name} is not one of the run's classes. "
@@ -58,7 +58,7 @@ class Sheet:
         return dict(zip(filled["id"], filled["label"], strict=True))
 
 
-def _same_class(label: str, classes: list[str]) -> str | None:
+def same_class(label: str, classes: list[str]) -> str | None:
     """Typed labels may differ in case, and spreadsheets turn 007 into 7."""
 
     def loose(text: str) -> str:
@@ -81,10 +81,12 @@ def is_named_as_drawn(given: Path | pd.DataFrame) -> bool:
     return isinstance(given, Path) and given.stem in ("audit", "teach")
 
 
-def read_sheet(given: Path | pd.DataFrame, id_column: str | None = None) -> Sheet:
+def read_sheet(
+    given: Path | pd.DataFrame, id_column: str | None = None, name: str = "the DataFrame of labels"
+) -> Sheet:
     """The ids may also be under the name that they have in the user's data, `id_column`."""
     if isinstance(given, pd.DataFrame):
-        frame, name = given, "the DataFrame of labels"
+        frame = given
     elif given.is_file():
         frame, name = tables.read_table(given), str(given)
     else:
@@ -132,7 +134,7 @@ def matched(sheet: Sheet, ids: Sequence[str]) -> Sheet:
     return Sheet(sheet.name, rows, sheet.targets)
 
 
-def sheet_if_any(given: object) -> Sheet | None:
+def sheet_if_any(given: object, id_column: str | None = None) -> Sheet | None:
     """A table of nothing but ids and labels can only be meant as a sheet."""
     given = Path(given) if isinstance(given, str | os.PathLike) else given
     if isinstance(given, Path) and given.suffix.lower() in (".csv", ".tsv") and given.is_file():
@@ -141,8 +143,9 @@ def sheet_if_any(given: object) -> Sheet | None:
         frame = given
     else:
         return None
-    is_sheet = set(map(tables.column_key, frame.columns)) - {TARGET_COLUMN} == {"id", "label"}
-    return read_sheet(given) if is_sheet else None
+    columns = set(map(tables.column_key, frame.columns)) - {TARGET_COLUMN}
+    is_sheet = columns in ({"id", "label"}, {tables.column_key(id_column or "id"), "label"})
+    return read_sheet(given, id_column) if is_sheet else None
 
 
 def labelled_by(sheet: Sheet, target: Items | None, classes: Sequence[str]) -> Items:

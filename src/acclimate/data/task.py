@@ -18,6 +18,7 @@ from acclimate.data.domains import (
     stratified_sample,
 )
 from acclimate.data.items import Items
+from acclimate.data.own_predictions import OwnPredictions
 from acclimate.data.prepare import Prepared
 from acclimate.data.reading_options import DEFAULT_READING, Reading
 from acclimate.data.tables import listing
@@ -38,6 +39,8 @@ class Loaded:
     domains: Domains
     target: Prepared | None
     skipped: dict[str, dict[str, str]]
+    own: OwnPredictions | None = None
+    """In the order of `target`."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Task:
     target: Items | None
     labelled_target: Items | None = None
     reading: Reading = DEFAULT_READING
+    own: OwnPredictions | None = None
 
     @property
     def kind(self) -> str:
@@ -85,6 +89,8 @@ class Task:
     def fingerprints(self) -> dict[str, str]:
         roles = self.by_role.items()
         contents = {role: items.fingerprint() for role, items in roles}
+        if self.own:
+            contents["file of baseline predictions"] = self.own.fingerprint()
         return contents | {f"naming in the {role}": items.naming() for role, items in roles}
 
     def target_location(self) -> str | None:
@@ -137,4 +143,6 @@ class Task:
         if self.target and target:
             skipped[self.target.name] = target.skipped
         domains = build_domains(self.classes, sources, target, validation, seed, shares)
-        return Loaded(domains, target, {name: files for name, files in skipped.items() if files})
+        skipped = {name: files for name, files in skipped.items() if files}
+        own = self.own.of(target.items) if self.own and target else None
+        return Loaded(domains, target, skipped, own)

@@ -9,6 +9,7 @@ from acclimate.data.inputs import Array, Container, Folder, Input, open_input
 from acclimate.data.items import Items
 from acclimate.data.labels import check_classes
 from acclimate.data.margins import Margins
+from acclimate.data.own_predictions import read_own_predictions
 from acclimate.data.reading_options import DEFAULT_READING, Reading
 from acclimate.data.sheets import labelled_by, sheet_if_any
 from acclimate.data.stated_columns import check_stated_columns
@@ -86,8 +87,9 @@ def read_task(
     labelled_target: Input | None = None,
     reading: Reading = DEFAULT_READING,
     like: str | None = None,
+    own: Any = None,
 ) -> Task:
-    """The first source settles the kind of all the rest."""
+    """The first source settles the kind of all the rest. `own` are the user's predictions."""
     given = sources if isinstance(sources, list) else [sources]
     if not given:
         raise AcclimateError("Give at least one labelled source.")
@@ -101,7 +103,10 @@ def read_task(
         check_classes(source.known_labels, source.name)
     unlabelled = None if target is None else read_alike(target, labelled=False)
     check_stated_columns(reading, first, unlabelled)
-    if sheet := sheet_if_any(labelled_target):
+    if sheet := sheet_if_any(labelled_target, reading.id_column):
         labelled_target = labelled_by(sheet, unlabelled, find_classes(labelled))
     taught = None if labelled_target is None else read_alike(labelled_target)
-    return Task(labelled, unlabelled, taught, reading)
+    task = Task(labelled, unlabelled, taught, reading)
+    if own is None:
+        return task
+    return replace(task, own=read_own_predictions(own, unlabelled, task.classes, reading.id_column))

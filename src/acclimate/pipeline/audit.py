@@ -13,6 +13,7 @@ from acclimate.errors import AcclimateError
 from acclimate.geometry.chart import Axes, Chart, sample
 from acclimate.pipeline.deciding import aim_of, audit_parts, audited_metric
 from acclimate.pipeline.labels import Labels, checked_sheet, drawn, save_drawn
+from acclimate.pipeline.own_predictions import audited_against_own
 from acclimate.pipeline.run_inputs import read_target, with_ids
 from acclimate.pipeline.stored_features import Stored
 from acclimate.report.audit_page import write_audit_page
@@ -24,6 +25,7 @@ from acclimate.runtime.shell import command
 from acclimate.storage.files import write_json
 from acclimate.storage.run import Run
 from acclimate.verdict.audit import Interval, draw, gain_word, intervals, share_interval
+from acclimate.verdict.own_model import OWN_MODEL
 from acclimate.verdict.teaching import teaching_items
 
 FEWEST_LABELS = 10
@@ -303,5 +305,7 @@ def score_labels(run: Run, given: Path | pd.DataFrame) -> dict[str, Any]:
                 "intervals hold only if those were not skipped for being hard."
             )
         result = _measured(known, summary, chosen[done], truth[done]) | counts
+        if OWN_MODEL in summary:
+            result = audited_against_own(summary, result)
         _record(run, summary, result)
     return result

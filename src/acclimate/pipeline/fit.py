@@ -86,12 +86,15 @@ def fit(
     domains: Domains,
     store: Path | None = None,
     on_records: Callable[[list[Record]], None] = lambda _: None,
+    as_baseline: Callable[[State], State] = lambda base: base,
 ) -> Outcome:
+    """`as_baseline` may put another model in the place of the source-only one."""
     shares = domains.source_shares
     wanted = aim(recipe.metric, recipe.positive, domains.classes, shares)
     if wanted.metric != "accuracy":
         domains = replace(domains, score=partial(rehearsal_score, wanted, shares))
     base = Runner(recipe, store, on_records).run(start, recipe.baseline or recipe.stages, domains)
+    base = as_baseline(base)
     witness = Witness(domains, recipe.seed)
     held_out = witness.held_out(start, base)
     if not len(domains.target):

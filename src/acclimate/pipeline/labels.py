@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from acclimate.data.reading_options import Reading
 from acclimate.data.sheets import Sheet, is_named_as_drawn, matched, read_sheet, target_mark
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
@@ -84,7 +85,9 @@ def checked_sheet(
 
     With `any_items` the user may have chosen the items, unless the file is named as a sheet is.
     """
-    sheet, target = matched(read_sheet(given), ids.tolist()), run.record()["data"].get("target")
+    record = run.record()
+    sheet = matched(read_sheet(given, Reading.of_run(record).id_column), ids.tolist())
+    target = record["data"].get("target")
     any_items &= not is_named_as_drawn(given)
 
     def refuse(sign: str) -> AcclimateError:

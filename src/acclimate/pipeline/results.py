@@ -17,6 +17,7 @@ from acclimate.pipeline.deciding import described, held_out_findings
 from acclimate.pipeline.fit import Outcome
 from acclimate.pipeline.labels import Labels
 from acclimate.pipeline.model_files import save_model
+from acclimate.pipeline.own_predictions import against_own, own_table, with_own
 from acclimate.pipeline.prediction import prediction_table
 from acclimate.pipeline.stored_features import Stored, gather, target_probabilities
 from acclimate.report.page import prepare_report, render_report, shifted_columns
@@ -104,6 +105,7 @@ def _summary(outcome: Outcome, data: Loaded, names: dict[str, str]) -> dict[str,
 
 
 def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> None:
+    outcome = against_own(outcome, data) if data.own else outcome
     names = {"baseline": "baseline"}
     if outcome.adapted:
         names["adapted"] = "baseline" if outcome.adapted is outcome.baseline else "adapted"
@@ -118,8 +120,16 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
     for name in tables:
         save_model(models[name], run / "models" / name)
     write_csv(run / "predictions.csv", tables[names[outcome.delivered]])
-    for role, name in names.items():
-        write_csv(run / f"{role}_predictions.csv", tables[name])
+    by_role, delivered = (
+        {role: tables[name] for role, name in names.items()},
+        names[outcome.delivered],
+    )
+    summary = _summary(outcome, data, names) | {"seconds": round(seconds, 1)}
+    if data.own:
+        by_role["baseline"] = own_table(data, outcome.model)
+        tables, delivered, summary = by_role, "adapted", with_own(summary, data, by_role)
+    for role, table in by_role.items():
+        write_csv(run / f"{role}_predictions.csv", table)
     _write_pseudo_labels(run, outcome, data)
     run.write_metrics(outcome.records)
     if outcome.evidence:
@@ -127,14 +137,11 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
     _write_examples(run, data)
     stored.save(run)
     _note_taught(run, data)
-    summary = _summary(outcome, data, names) | {"seconds": round(seconds, 1)}
     classes, shares = data.domains.classes, data.domains.source_shares
     found = held_out_findings(outcome.baseline.decision, outcome.held_out, classes, shares)
     summary["decision"] = described(outcome.model.decision, classes, found)
     columns = shifted_columns(outcome.baseline.layout, stored.source.rows, stored.target.rows)
-    prepare_report(
-        run, outcome.evidence, data.target, tables, names[outcome.delivered], columns, found
-    )
+    prepare_report(run, outcome.evidence, data.target, tables, delivered, columns, found)
     render_report(run, summary)
     write_json(run / "summary.json", summary)
     run.drop_checkpoints()

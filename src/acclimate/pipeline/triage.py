@@ -15,6 +15,7 @@ from acclimate.pipeline.deciding import audit_parts
 from acclimate.pipeline.labels import Labels, drawn
 from acclimate.runtime.shell import command
 from acclimate.storage.run import Run, Which
+from acclimate.verdict.own_model import OWN_MODEL
 
 ROUNDING = 1e-6
 """A run's confidences are saved with six digits."""
@@ -96,6 +97,11 @@ def triage_for(run: Run, which: Which, max_error: float, predictions: pd.DataFra
         summary["delivered"] if which == "delivered" else which,
         summary["counts"]["target"] > 0,
     )
+    if role == "baseline" and OWN_MODEL in summary:
+        raise AcclimateError(
+            f"The baseline's predictions in {run.folder} are your own model's, so --max-error has "
+            "nothing to go by for --model baseline."
+        )
     own = read_predictions(run / f"{role}_predictions.csv") if has_target else predictions
     # An audit leaves these estimates as they were, which the bound relies on.
     accuracy = summary["estimates"][role]["accuracy"] if has_target else None

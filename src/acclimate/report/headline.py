@@ -7,6 +7,7 @@ from acclimate.report.deciding import decision_notes, metric_title
 from acclimate.storage.files import read_json
 from acclimate.storage.run import Run
 from acclimate.verdict.audit import widest_margins
+from acclimate.verdict.own_model import OWN_MODEL
 
 WIDEST_USEFUL = 0.3
 AUDIT_SIZE = 50
@@ -91,13 +92,15 @@ def _metric_figures(run: Run, summary: dict[str, Any]) -> list[Figure]:
 
 def _other_model(summary: dict[str, Any], accuracies: dict[str, Any], measured: bool) -> list[str]:
     other = "baseline" if summary["delivered"] == "adapted" else "adapted"
-    if len(set(summary["models"].values())) < 2 or other not in accuracies:
+    is_own = OWN_MODEL in summary  # Only labels tell its accuracy.
+    is_known = measured if is_own else len(set(summary["models"].values())) > 1
+    if not is_known or other not in accuracies:
         return []
     accuracy, interval = accuracies[other]["accuracy"], accuracies[other]["interval"]
     found = f"{'measures' if measured else 'is estimated at'} {accuracy:.0%} ({_range(interval)})"
     if is_vague(interval) and not measured:
         found = f"could be anywhere from {_range(interval)}"
-    return [f"The {MODELS[other]} model {found}."]
+    return [f"{'Your' if is_own else f'The {MODELS[other]}'} model {found}."]
 
 
 def audit_notes(summary: dict[str, Any], audit: dict[str, Any]) -> list[str]:

@@ -39,7 +39,7 @@ def count_values(cells: pd.Series) -> pd.Series:
     counts = counts.sort_index().sort_values(ascending=False, kind="stable")
     usual: dict[str, str] = {}
     names = [
-        usual.setdefault(_loose(text, False), text)
+        usual.setdefault(loose_key(text, False), text)
         if text.islower() and text not in MISSING
         else text
         for text in counts.index
@@ -52,7 +52,7 @@ def commonest(counts: pd.Series) -> pd.Series:
     return counts.sort_index().nlargest(int(max(ALWAYS_KEPT, room))).sort_index()
 
 
-def _loose(text: str, answers: bool) -> str:
+def loose_key(text: str, answers: bool) -> str:
     """The same for 7, 007 and 7.0; for new york and new_york; and with `answers` for Y and yes."""
     if text in MISSING:
         return ""
@@ -68,9 +68,9 @@ def positions_among(categories: tuple[str, ...], values: np.ndarray, loosely: bo
     """Each value's category, or -1. A loose match counts only if it fits a single category."""
     positions = pd.Index(categories, dtype=object).get_indexer(pd.Index(values, dtype=object))
     if loosely and (unmatched := positions < 0).any():
-        answers = {_loose(category, True) for category in categories} <= {"", "0", "1"}
-        keys = [_loose(category, answers) for category in categories]
+        answers = {loose_key(category, True) for category in categories} <= {"", "0", "1"}
+        keys = [loose_key(category, answers) for category in categories]
         counts = Counter(keys)
         places = {key: place for place, key in enumerate(keys) if counts[key] == 1}
-        positions[unmatched] = [places.get(_loose(v, answers), -1) for v in values[unmatched]]
+        positions[unmatched] = [places.get(loose_key(v, answers), -1) for v in values[unmatched]]
     return np.asarray(positions)

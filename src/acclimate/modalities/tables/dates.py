@@ -13,6 +13,8 @@ from acclimate.modalities.tables.layout import Cycle, Dates
 from acclimate.modalities.tables.numbers import MISSING, as_arrow, folded, matching
 
 CYCLE_DAYS: dict[Cycle, float] = {"year": 365.2425, "week": 7, "day": 1}
+WAVE_STEPS = 1e6
+"""Sines are rounded, or a tree would tell sin(0) from sin(pi) by their rounding errors."""
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _TIME = r"(?:(?:t|,? )\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?)?$"
 _ZONE = r"(:\d\d(?:\.\d+)?) ?(?:z|utc|gmt|[-+]\d\d(?::?\d\d)?)$"
@@ -108,4 +110,5 @@ def cycle_features(days: np.ndarray, dates: Dates) -> np.ndarray:
     """(N, 2 * cycles): the sine and cosine of each cycle's phase, and zeros for a gap."""
     angles = 2 * np.pi * (days[:, None] / [CYCLE_DAYS[cycle] for cycle in dates.cycles] % 1)
     waves = np.stack([np.sin(angles), np.cos(angles)], axis=2)
+    waves = np.round(waves * WAVE_STEPS) / WAVE_STEPS
     return np.nan_to_num(waves.reshape(len(days), 2 * len(dates.cycles)))

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from acclimate.modalities.tables.columns import encode
-from acclimate.modalities.tables.dates import CYCLE_DAYS
+from acclimate.modalities.tables.dates import CYCLE_DAYS, WAVE_STEPS
 from acclimate.modalities.tables.layout import Column, TableFormat
 from acclimate.modalities.tables.patterns import any_of, spellings
 from acclimate.models.operators import FLOAT, Fed, Front, Op, Term, as_column, op
@@ -30,7 +30,7 @@ def _filled(values: Term, is_missing: Op, column: Column, kind: type[np.floating
 
 
 def _dated(seconds: Fed, column: Column) -> list[Op]:
-    """In float64 as far as `encode` goes, or a tree could split on a rounding error."""
+    """In float64, since float32 holds a date only to about three minutes."""
     assert column.dates
     is_missing, days = (
         op("IsNaN", seconds),
@@ -38,11 +38,13 @@ def _dated(seconds: Fed, column: Column) -> list[Op]:
     )
     held = op("Min", op("Max", days, np.float64(column.dates.first)), np.float64(column.dates.last))
     features = _filled(held, is_missing, column, np.float64)
+    steps = np.float64(WAVE_STEPS)
     for cycle in column.dates.cycles:
         turns = op("Div", days, np.float64(CYCLE_DAYS[cycle]))
         angle = op("Mul", op("Sub", turns, op("Floor", turns)), np.float64(2 * np.pi))
         for phase in (0, np.pi / 2):  # Not every onnxruntime has a float64 cosine.
             wave = op("Sin", op("Add", angle, np.float64(phase)))
+            wave = op("Div", op("Round", op("Mul", wave, steps)), steps)
             features.append(as_column(op("Where", is_missing, np.float64(0), wave)))
     return features
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
 
-from acclimate.modalities.tables.categories import YES_AND_NO, _loose
+from acclimate.modalities.tables.categories import YES_AND_NO, loose_key
 from acclimate.modalities.tables.numbers import MISSING
 
 _SPACE = r"[\s\pZ]"
@@ -38,13 +38,13 @@ def _loose_spellings(key: str, answers: bool) -> list[str]:
     if re.fullmatch("[0-9]+", key):
         words = [word for word, value in YES_AND_NO.items() if answers and str(value) == key]
         return [rf"0*{key}(?:\.0*)?", *words]
-    return [_with_any_separators(key)] if _loose(key, answers) == key else []
+    return [_with_any_separators(key)] if loose_key(key, answers) == key else []
 
 
 def spellings(categories: tuple[str, ...], loosely: bool) -> list[str]:
     """As `positions_among` matches, so no cell fits two. Accents may be left off, but not added."""
-    answers = {_loose(category, True) for category in categories} <= {"", "0", "1"}
-    keys = [_loose(category, answers) for category in categories]
+    answers = {loose_key(category, True) for category in categories} <= {"", "0", "1"}
+    keys = [loose_key(category, answers) for category in categories]
     counts, patterns = Counter(keys), []
     for category, key in zip(categories, keys, strict=True):
         forms = dict.fromkeys(unicodedata.normalize(form, category) for form in ("NFC", "NFD"))

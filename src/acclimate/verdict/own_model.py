@@ -1,0 +1,61 @@
+"""The verdict against the user's own predictions, of whose model nothing else is known."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from acclimate.decisions.metrics import RANKING, TITLES
+from acclimate.models.decision import Decision
+from acclimate.verdict.evidence import Evidence
+from acclimate.verdict.judge import Word, judge
+
+OWN_MODEL = "own_model"
+"""A key in the summary of a run whose baseline_predictions.csv is the user's."""
+
+
+def understated(metric: str) -> str:
+    return (
+        f"Your model's {TITLES[metric]} is understated, since it comes from labels alone. "
+        "For a fair comparison, add columns p_CLASS to its predictions."
+    )
+
+
+def _shares_the_flaw(evidence: Evidence, decision: Decision, own: np.ndarray) -> bool:
+    """Whether, where adapting changed a label, theirs is more often the old one than the new."""
+    old, new = (
+        decision.choose(sight.probabilities) for sight in (evidence.baseline, evidence.adapted)
+    )
+    return bool((own == old).sum() > (own == new).sum())
+
+
+def judge_against_own(
+    evidence: Evidence,
+    decision: Decision,
+    adapting: Word,
+    labels: np.ndarray,
+    probabilities: np.ndarray | None,
+) -> tuple[Word, list[str]]:
+    """`evidence.adapted` is the delivered model's, and `adapting` the verdict on adapting it.
+
+    The witnesses see only our features, so they favour our model over one that knows more. Their
+    support therefore counts only where adapting repaired a flaw that the user's model shares.
+    """
+    is_ranked = decision.metric in RANKING
+    theirs = np.eye(evidence.baseline.probabilities.shape[1], dtype=np.float32)[labels]
+    if is_ranked and probabilities is not None:
+        theirs = probabilities
+    contest = replace(evidence, baseline=replace(evidence.baseline, probabilities=theirs))
+    plain = Decision(metric=decision.metric, positive=decision.positive)
+    word = judge(contest, True, None, False, (plain, decision)).word
+
+    if word == "hurt":
+        return word, ["The checks without labels clearly favour your model."]
+    if is_ranked and probabilities is None:
+        return "unsure", [understated(decision.metric)]
+    if word == adapting == "helped" and _shares_the_flaw(evidence, decision, labels):
+        return word, [
+            "Adapting helped acclimate's source-only model, and where it changed a label, your "
+            "model mostly gives the old one.",
+            "The checks without labels favour acclimate's model over yours.",
+        ]
+    return "unsure", ["Without labels, nothing shows reliably which of the two is better."]

@@ -1,0 +1,171 @@
+"""The user's own model as the one to beat: its predictions, or a scikit-learn classifier."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from samples import blob_tables, blobs
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier
+from sklearn.multiclass import OutputCodeClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
+
+import acclimate
+from acclimate import AcclimateError, AdaptiveClassifier
+from acclimate.data.own_predictions import read_own_predictions
+from acclimate.modalities.reading import read
+from acclimate.stages.solved.reference.recalled import Answers
+
+SOURCE, TARGET = blob_tables()
+TRUTH, CLASSES = TARGET["label"], ["cat", "dog", "eel", "fox"]
+COLUMNS = [name for name in SOURCE if name != "label"]
+THEIRS = RidgeClassifier().fit(SOURCE[COLUMNS], SOURCE["label"]).predict(TARGET[COLUMNS])
+
+
+def audited(run):
+    acclimate.audit(run, size=len(TRUTH))
+    return acclimate.audit(run, labels=pd.DataFrame({"id": TRUTH.index, "label": TRUTH}))
+
+
+def test_their_predictions_are_the_baseline_of_verdict_report_and_audit(cli, tables, tmp_path):
+    mine, run = tmp_path / "mine.csv", tmp_path / "run"
+    pd.DataFrame({"id": TRUTH.index, "label": THEIRS})[::-1].to_csv(mine, index=False)
+    arguments = "adapt", *tables, "--out", run, "--baseline-predictions", mine
+    assert "Verdict: helped" in cli(*arguments, ok=True).out
+    assert list(pd.read_csv(run / "baseline_predictions.csv")["label"]) == list(THEIRS)
+    assert "Better than your model" in (run / "report.html").read_text("utf-8")
+
+    ours, result = pd.read_csv(run / "predictions.csv")["label"], audited(run)
+    assert result["gain"] == pytest.approx(np.mean(ours == TRUTH) - np.mean(THEIRS == TRUTH))
+    assert f"Your model measures {np.mean(THEIRS == TRUTH):.0%}" in (run / "report.html").read_text(
+        "utf-8"
+    )
+
+    pd.DataFrame({"id": TRUTH.index, "label": TRUTH}).to_csv(mine, index=False)
+    cli(*arguments).refused("baseline predictions has changed")
+
+
+def test_a_perfect_model_is_not_said_to_be_beaten():
+    classifier = acclimate.adapt(SOURCE, TARGET, baseline_predictions=TRUTH, quiet=True)
+    assert classifier.summary["verdict"] != "helped"
+
+
+def test_the_audit_compares_with_the_delivered_model_even_if_it_is_not_adapted(tmp_path):
+    options = {"recipe": "reference", "baseline_predictions": TRUTH, "quiet": True}
+    classifier = acclimate.adapt(SOURCE, TARGET, tmp_path / "run", **options)
+    result = audited(classifier.folder)
+    assert result["gain"] == pytest.approx(classifier.evaluate(TARGET)["accuracy"] - 1)
+    assert result["verdict"] == "hurt"
+    assert "Yours is the better one" in result["reasons"][1]
+
+
+def test_a_ranking_is_not_judged_against_bare_labels():
+    options = {"recipe": "reference", "metric": "auc", "quiet": True}
+    classifier = acclimate.adapt(SOURCE, TARGET, baseline_predictions=THEIRS, **options)
+    result = audited(classifier.folder)
+    assert result["verdict"] != "helped"
+    assert "p_CLASS" in result["reasons"][-1]
+
+
+def own(frame, classes=("0", "1")):
+    target = read(pd.DataFrame({"x": [1.5, 2.5, 3.5]}), labelled=False)
+    return read_own_predictions(pd.DataFrame(frame), target, classes, "key").of(target)
+
+
+def test_their_file_may_have_probabilities_and_their_own_name_for_the_id():
+    found = own({"key": ["2", "0", "1"], "label": ["1.0", "0.0", "1.0"], "p_1": [0.9, 0.2, 0.6]})
+    assert list(found.labels) == [0, 1, 1]
+    np.testing.assert_allclose(found.probabilities, [[0.8, 0.2], [0.4, 0.6], [0.1, 0.9]], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("frame", "cause"),
+    [
+        ({"id": [1, 2, 3], "label": [0, 1, 1]}, "no label for 1 of the 3.*row numbers from 0"),
+        ({"id": [0, 1, 2], "label": [0.3, 1, 1]}, "'0.3'.*not a class.*'0', '1'"),
+        ({"id": [0, 1, 2, 2], "label": [0, 1, 1, 0]}, "different labels to '2'"),
+        ({"id": [0, 1, 2], "guess": [0, 1, 1]}, "needs the columns 'id' and 'label'"),
+        ({"id": [0, 1, 2], "label": [0, 1, 1], "p_1": [20, 70, 90]}, "from 0 to 1"),
+    ],
+)
+def test_unusable_predictions_are_refused_with_the_cause(frame, cause):
+    with pytest.raises(AcclimateError, match=cause):
+        own(frame)
+
+
+def checksum(frame):
+    return frame["code"].map(lambda code: int(code[-1]) % 2).to_frame()
+
+
+def test_a_pipeline_that_knows_more_is_delivered_untouched():
+    """Its signal is in a column that acclimate leaves out, while the other columns shift."""
+    generator = np.random.default_rng(0)
+    codes = generator.permutation(10_000)[:300]
+    X = pd.DataFrame(
+        generator.normal(size=(300, 2)) + 3 * (np.arange(300) >= 200)[:, None], columns=["a", "b"]
+    )
+    X = X.assign(
+        code=[f"k{code}" for code in codes], site=["n", "s"] * 150, leak=codes % 2, row=codes
+    )
+    truth = np.where(codes % 2, "odd", "even").astype(object)
+    steps = (FunctionTransformer(checksum), ["code"]), (OneHotEncoder(), ["site"])
+    pipeline = make_pipeline(
+        make_column_transformer(*steps, remainder="passthrough"), LogisticRegression()
+    )
+    model = AdaptiveClassifier(estimator=pipeline, drop="leak", id_column="row")
+    clone(model).set_params(estimator__logisticregression__C=2)
+    model.fit(X, [*truth[:200], *[None] * 100])
+
+    assert model.delivered_ == "baseline" and model.verdict_ != "helped"
+    assert not hasattr(pipeline, "classes_")
+    seen = X.drop(columns=["leak", "row"])
+    alone = clone(pipeline).fit(seen[:200], truth[:200])
+    np.testing.assert_array_equal(model.predict_proba(X[200:]), alone.predict_proba(seen[200:]))
+    assert model.score(X[200:], truth[200:]) == 1
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [RidgeClassifier(), OutputCodeClassifier(RidgeClassifier(), code_size=4, random_state=0)],
+)
+def test_one_without_probabilities_is_adapted(estimator):
+    X = pd.concat([SOURCE, TARGET])[COLUMNS].to_numpy()
+    y = np.concatenate([SOURCE["label"].to_numpy(object), np.full(len(TARGET), None)])
+    model = AdaptiveClassifier(estimator=estimator).fit(X, y)
+    rows = TARGET[COLUMNS].to_numpy()
+    assert model.delivered_ == "adapted"
+    assert model.score(rows, TRUTH) > model.estimator_.score(rows, TRUTH) + 0.05
+    np.testing.assert_allclose(
+        model.predict_proba(rows[:3]), model.predict_proba(rows)[:3], atol=1e-5
+    )
+
+
+def test_stated_shares_correct_the_estimators_own_probabilities():
+    generator = np.random.default_rng(0)
+    truth = np.concatenate([np.arange(400) % 2, np.arange(200) % 10 > 0]).astype(int)
+    X = (truth + generator.normal(size=600))[:, None]
+    model = AdaptiveClassifier(estimator=LogisticRegression(), target_shares={0: 0.1, 1: 0.9})
+    model.fit(X, truth, sample_domain=np.repeat([0, -1], [400, 200]))
+    new = np.linspace(-2, 3, 1500)[:, None]
+    ours, theirs = (np.log(one.predict_proba(new)) @ [-1, 1] for one in (model, model.estimator_))
+    assert np.corrcoef(ours, theirs)[0, 1] == pytest.approx(1)
+    assert model.score(X[400:], truth[400:]) > model.estimator_.score(X[400:], truth[400:]) + 0.1
+
+
+def test_answers_are_recalled_for_real_rows_only():
+    rows = blobs([30, 30])[0].astype(np.float32)
+    answers = Answers(rows, np.zeros((60, 2)))
+    assert list(answers.find(rows[::-2] * np.float32(1 + 1e-7))) == list(range(59, 0, -2))
+    assert (answers.find(rows + 0.01) == -1).all()
+
+
+@pytest.mark.parametrize("wrong", [LinearRegression(), LogisticRegression, "trees"])
+def test_what_is_no_classifier_is_refused(wrong):
+    with pytest.raises(AcclimateError, match="scikit-learn classifier"):
+        AdaptiveClassifier(estimator=wrong).fit(*blobs([10, 10]))
+
+
+def test_the_estimator_lists_valid_columns():
+    with pytest.raises(AcclimateError, match=f"The columns are '{COLUMNS[0]}'"):
+        AdaptiveClassifier(categorical="nope").fit(SOURCE[COLUMNS], SOURCE["label"])
