@@ -60,9 +60,6 @@ def test_neither_end_of_the_interval_misses_more_often_than_stated():
     assert (chances * (real / 400 > [i.high + 1e-9 for i in found])).sum(1).max() <= 0.025
 
 
-LATER = ("export", "update")
-
-
 def filled(sheet, target):
     ids = pd.read_csv(sheet)["id"]
     return pd.DataFrame({"id": ids, "label": pd.read_csv(target)["label"][ids].to_numpy()})
@@ -190,7 +187,7 @@ def test_printed_steps_work_when_pasted(cli, table_run, tables, tmp_path, monkey
 
     def paste(out):
         lines = [shlex.split(line) for line in out.splitlines() if line.startswith("    accl")]
-        return [cli(*words[1:], ok=True).out for words in lines if words[1] not in LATER]
+        return [cli(*words[1:], ok=True).out for words in lines if words[1] != "export"]
 
     drawn, _ = paste(cli("adapt", *tables, "--out", run, ok=True).out)
     filled(run / "audit.csv", tables[1]).to_csv(run / "audit.csv", index=False)

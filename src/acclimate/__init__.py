@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from acclimate.errors import AcclimateError
 
 if TYPE_CHECKING:
-    from acclimate.api import adapt, audit, check, compare, load, transfer
+    from acclimate.api import adapt, audit, check, compare, load, monitor, transfer, update
     from acclimate.classifier import Classifier
     from acclimate.estimator import AdaptiveClassifier
 
@@ -19,7 +19,9 @@ __all__ = [
     "check",
     "compare",
     "load",
+    "monitor",
     "transfer",
+    "update",
 ]
 _HOMES = {"AdaptiveClassifier": "estimator", "Classifier": "classifier"}
 

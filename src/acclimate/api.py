@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,9 @@ from acclimate.pipeline.adapt import Job, run_job
 from acclimate.pipeline.audit import draw_sample, score_labels
 from acclimate.pipeline.check import check_task
 from acclimate.pipeline.model_files import load_model
+from acclimate.pipeline.monitor import monitor_batch
 from acclimate.pipeline.transfer import for_new_task
+from acclimate.pipeline.update import update_run
 from acclimate.runtime.progress import silenced
 from acclimate.storage.run import Run, Which
 
@@ -47,15 +49,19 @@ def recipe_overrides(
     return {key: value for key, value in keys.items() if value is not None} | dict(overrides or {})
 
 
-def carry_out(job: Job, out: PathLike | None, devices: int = 1) -> Classifier:
+def _saved(out: PathLike | None, write: Callable[[Run], None]) -> Classifier:
     scratch = None
     if out is None:
         scratch = tempfile.TemporaryDirectory(prefix="acclimate-")
         out = scratch.name
-    launch(devices, run_job, job, Run(Path(out)))
+    write(Run(Path(out)))
     classifier = load(out)
     classifier._scratch = scratch
     return classifier
+
+
+def carry_out(job: Job, out: PathLike | None, devices: int = 1) -> Classifier:
+    return _saved(out, lambda run: launch(devices, run_job, job, run))
 
 
 def adapt(
@@ -187,6 +193,36 @@ def audit(
 
 def _sheet(labels: PathLike | pd.DataFrame) -> Path | pd.DataFrame:
     return labels if isinstance(labels, pd.DataFrame) else Path(labels)
+
+
+def update(
+    run: PathLike,
+    out: PathLike | None = None,
+    *,
+    labels: PathLike | pd.DataFrame | None = None,
+    target: Input | None = None,
+    source: Input | None = None,
+    quiet: bool = False,
+) -> Classifier:
+    """Make a new run from `run`, the labels it has stored, and whatever else is given.
+
+    `labels` has the columns id and label, for items of the old run's target. `target` is new
+    unlabelled data, and `source` replaces the sample of the source that the run stored.
+    """
+    sheet = None if labels is None else _sheet(labels)
+    with silenced(quiet):
+        return _saved(out, lambda new: update_run(Run(Path(run)), new, sheet, target, source))
+
+
+def monitor(
+    run: PathLike, batch: Input, *, name: str | None = None, quiet: bool = False
+) -> dict[str, Any]:
+    """Check an unlabelled batch for shift, and add it to the run's history.
+
+    The result's "status" is "ok", "audit" or "update".
+    """
+    with silenced(quiet):
+        return monitor_batch(Run(Path(run)), batch, name)
 
 
 def compare(

@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from acclimate.cli import inspect, train, use
+from acclimate.cli import inspect, train, upkeep, use
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import plain_warnings
 
@@ -20,6 +20,8 @@ COMMANDS = (
     use.predict,
     use.evaluate,
     inspect.audit,
+    upkeep.update,
+    upkeep.monitor,
     use.export,
     train.transfer,
 )

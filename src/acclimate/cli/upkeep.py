@@ -1,0 +1,89 @@
+"""Commands for a run's later life: update and monitor."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from acclimate.cli import options
+from acclimate.cli.printing import print_closing_summary, print_steps, print_table
+
+ROWS_PRINTED = 8
+
+
+def update(
+    run: options.RunFolder,
+    out: Annotated[Path, typer.Option(help="The new run's folder. The old run is left as it is.")],
+    labels: Annotated[
+        Path | None,
+        typer.Option(help="id,label for items of RUN's target, besides the labels it has stored."),
+    ] = None,
+    target: Annotated[Path | None, typer.Option(help="New unlabelled data to adapt to.")] = None,
+    source: Annotated[
+        Path | None, typer.Option(help="Labelled data, in place of the sample that RUN stored.")
+    ] = None,
+) -> None:
+    """Make a new run that learns from your labels, adapts to a new target, or both."""
+    options.start_engine()
+    from acclimate import api
+
+    classifier = api.update(run, out, labels=labels, target=target, source=source)
+    print_closing_summary(out, classifier.summary)
+
+
+def _print_changes(result: dict[str, Any]) -> None:
+    shares = sorted(result["class_shares"].items(), key=lambda one: -one[1])
+    print()
+    print_table(
+        ["Predicted class", "Before", "In the batch"],
+        [(k, f"{result['usual_shares'][k]:.0%}", f"{v:.0%}") for k, v in shares[:ROWS_PRINTED]],
+    )
+    if columns := result["moved_columns"][:ROWS_PRINTED]:
+        print()
+        print_table(
+            ["Column", "Before", "In the batch", "Shift"],
+            [(c["name"], c["before"], c["after"], f"{c['distance']:.0%}") for c in columns],
+            text_columns=3,
+        )
+    elif clusters := result["moved_clusters"]:
+        print()
+        print_table(
+            ["Cluster, mostly", "Typical ids", "Before", "In the batch"],
+            [
+                (c["label"], ", ".join(c["examples"]), f"{c['before']:.0%}", f"{c['after']:.0%}")
+                for c in clusters
+            ],
+            text_columns=2,
+        )
+
+
+def monitor(
+    run: options.RunFolder,
+    batch: Annotated[Path, typer.Argument(help="New unlabelled data that the model is used on.")],
+    name: Annotated[
+        str | None, typer.Option(help="The batch's name in the history; its file's by default.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check a new batch for shift, and say whether to go on, audit or update."""
+    options.start_engine()
+    from acclimate import api
+    from acclimate.report.deciding import metric_title
+    from acclimate.report.headline import estimate
+    from acclimate.report.steps import monitoring_steps
+    from acclimate.storage.run import Run
+
+    result = api.monitor(run, batch, name=name)
+    if as_json:
+        print(json.dumps(result))
+        return
+    print("\n  - ".join([f"Status: {result['status']}", *result["reasons"]]))
+    print(estimate(result["estimated_accuracy"], result["estimated_interval"], "this batch"))
+    if (metric := result["estimated_metric"]) and metric["score"] is not None:
+        title = metric_title(metric["name"], metric["positive"])
+        print(f"If the model's probabilities still hold, its {title} is {metric['score']:.2f}.")
+    print(f"Unlike anything that the run has seen: {result['unknown_share']:.0%} of the batch.")
+    _print_changes(result)
+    print(f"\nThe history is in {run / 'report.html'}.")
+    print_steps(monitoring_steps(Run(run), batch, result["status"]))
