@@ -187,8 +187,8 @@ def _news(
     if not is_stored and source is None:
         is_there = record["target"] and os.path.exists(record["target"])
         raise AcclimateError(
-            f"{old.folder} was saved by an earlier acclimate, without the features of its data, "
-            "which update needs. Give its labelled data with --source"
+            f"{old.folder} lacks {stored_features.FILE}, the features of its data, which update "
+            "needs and earlier releases did not save. Give its labelled data with --source"
             + ("." if is_there or target is not None else ", and its target with --target.")
         )
     ids = read_predictions(old / "predictions.csv")["id"].to_numpy(object)
@@ -246,7 +246,9 @@ def _for_a_new_target(
     standing = _standing(old, models, news.source, earlier)
     answers = _answers(old, standing, earlier, news.labels) if news.labels.given else None
     sample, positions = stored_features.stored_target(models, target.pool)
-    may_keep = earlier is not target and "source" not in news.changed
+    # A verdict against the user's own predictions cannot be carried to items that they lack.
+    carries_over = answers is not None or "own_model" not in old.summary()
+    may_keep = carries_over and earlier is not target and "source" not in news.changed
     standing = moved_on(standing, answers, _was_taught(news.labels), (sample, positions), may_keep)
     summary = standing.summary | {
         "counts": standing.summary["counts"] | {"target": len(target.ids)},
