@@ -73,6 +73,11 @@ def test_the_audit_goes_by_those_ids(run, tmp_path):
     assert result["labelled"] == 30
     assert result["accuracy"] == pytest.approx(np.mean(predicted == truth.to_numpy()))
 
+    corrected = pd.DataFrame({"txn": ["007"], "label": [truth["007"]]})
+    acclimate.update(run, tmp_path / "updated", labels=corrected, quiet=True)
+    assert list(as_typed(tmp_path / "updated" / "predictions.csv")["id"]) == list(truth.index)
+    assert acclimate.monitor(run, payments(30, 3))["count"] == 30
+
 
 def test_a_dataframe_keeps_its_index_and_the_type_of_its_ids(run):
     frame = payments(20, 3).assign(txn=2**60 + np.arange(20)).iloc[::-2]

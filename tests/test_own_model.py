@@ -15,7 +15,12 @@ import acclimate
 from acclimate import AcclimateError, AdaptiveClassifier
 from acclimate.data.own_predictions import read_own_predictions
 from acclimate.modalities.reading import read
+from acclimate.models.decision import LIKELIEST, Decision
+from acclimate.pipeline.own_predictions import audited_against_own
+from acclimate.stages.solved.reference.estimator import fit_own
 from acclimate.stages.solved.reference.recalled import Answers
+from acclimate.verdict.evidence import Evidence
+from acclimate.verdict.own_model import judge_against_own
 
 SOURCE, TARGET = blob_tables()
 TRUTH, CLASSES = TARGET["label"], ["cat", "dog", "eel", "fox"]
@@ -46,9 +51,18 @@ def test_their_predictions_are_the_baseline_of_verdict_report_and_audit(cli, tab
     cli(*arguments).refused("baseline predictions has changed")
 
 
-def test_a_perfect_model_is_not_said_to_be_beaten():
-    classifier = acclimate.adapt(SOURCE, TARGET, baseline_predictions=TRUTH, quiet=True)
-    assert classifier.summary["verdict"] != "helped"
+def test_a_model_without_the_repaired_flaw_is_not_said_to_be_beaten(table_run):
+    evidence = Evidence.load(table_run / "evidence.safetensors")
+    old, new = (sight.probabilities.argmax(1) for sight in (evidence.baseline, evidence.adapted))
+    noisy = np.where(np.arange(len(new)) % 4, new, (new + 1) % len(CLASSES))
+
+    def word(labels, adapting="helped", decision=LIKELIEST):
+        return judge_against_own(evidence, decision, adapting, labels, None)[0]
+
+    assert word(old) == "helped"
+    assert (
+        word(noisy) == word(old, "unsure") == word(old, decision=Decision(metric="auc")) == "unsure"
+    )
 
 
 def test_the_audit_compares_with_the_delivered_model_even_if_it_is_not_adapted(tmp_path):
@@ -58,14 +72,18 @@ def test_the_audit_compares_with_the_delivered_model_even_if_it_is_not_adapted(t
     assert result["gain"] == pytest.approx(classifier.evaluate(TARGET)["accuracy"] - 1)
     assert result["verdict"] == "hurt"
     assert "Yours is the better one" in result["reasons"][1]
+    updated = acclimate.update(classifier.folder, tmp_path / "updated", quiet=True)
+    assert "own_model" not in updated.summary
+    assert updated.evaluate(TARGET)["accuracy"] > classifier.evaluate(TARGET)["accuracy"]
 
 
-def test_a_ranking_is_not_judged_against_bare_labels():
-    options = {"recipe": "reference", "metric": "auc", "quiet": True}
-    classifier = acclimate.adapt(SOURCE, TARGET, baseline_predictions=THEIRS, **options)
-    result = audited(classifier.folder)
-    assert result["verdict"] != "helped"
-    assert "p_CLASS" in result["reasons"][-1]
+@pytest.mark.parametrize(("has_probabilities", "word"), [(True, "helped"), (False, "unsure")])
+def test_a_ranking_is_not_audited_against_bare_labels(has_probabilities, word):
+    metric = {"name": "auc", "positive": "fraud", "gain": 0.2, "gain_interval": [0.1, 0.3]}
+    measured = {"verdict": "helped", "too_few": False, "labelled": 50, "metric": metric}
+    result = audited_against_own({"own_model": {"has_probabilities": has_probabilities}}, measured)
+    assert result["verdict"] == word
+    assert ("p_CLASS" in result["reasons"][-1]) != has_probabilities
 
 
 def own(frame, classes=("0", "1")):
@@ -125,14 +143,19 @@ def test_a_pipeline_that_knows_more_is_delivered_untouched():
     assert model.score(X[200:], truth[200:]) == 1
 
 
-@pytest.mark.parametrize(
-    "estimator",
-    [RidgeClassifier(), OutputCodeClassifier(RidgeClassifier(), code_size=4, random_state=0)],
-)
-def test_one_without_probabilities_is_adapted(estimator):
+def test_bare_labels_are_given_their_accuracy_as_confidence():
+    generator, numbers = np.random.default_rng(0), np.arange(300) % 2
+    X = (2 * numbers + generator.normal(size=300))[:, None]
+    estimator = OutputCodeClassifier(RidgeClassifier(), code_size=4, random_state=0)
+    own, held_out = fit_own(estimator, X, np.array(["a", "b"]), numbers, np.arange(300), 0)
+    assert held_out.max(1) == pytest.approx(np.mean(held_out.argmax(1) == numbers), abs=0.01)
+    assert list(own.classes[own.stated(X).argmax(1)]) == list(own.fitted.predict(X))
+
+
+def test_one_without_probabilities_is_adapted():
     X = pd.concat([SOURCE, TARGET])[COLUMNS].to_numpy()
     y = np.concatenate([SOURCE["label"].to_numpy(object), np.full(len(TARGET), None)])
-    model = AdaptiveClassifier(estimator=estimator).fit(X, y)
+    model = AdaptiveClassifier(estimator=RidgeClassifier()).fit(X, y)
     rows = TARGET[COLUMNS].to_numpy()
     assert model.delivered_ == "adapted"
     assert model.score(rows, TRUTH) > model.estimator_.score(rows, TRUTH) + 0.05
