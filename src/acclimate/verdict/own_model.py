@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from acclimate.decisions.metrics import RANKING, TITLES
-from acclimate.models.decision import Decision
+from acclimate.models.decision import Decision, Metric
 from acclimate.verdict.evidence import Evidence
 from acclimate.verdict.judge import Word, judge
 
@@ -13,7 +13,7 @@ OWN_MODEL = "own_model"
 """A key in the summary of a run whose baseline_predictions.csv is the user's."""
 
 
-def understated(metric: str) -> str:
+def understated(metric: Metric) -> str:
     return (
         f"Your model's {TITLES[metric]} is understated, since it comes from labels alone. "
         "For a fair comparison, add columns p_CLASS to its predictions."
