@@ -39,7 +39,7 @@ def peer_frames(pair, run):
 def peers(source, labels, target, trees):
     """Each peer's name and target predictions."""
     if trees:
-        model = lightgbm.LGBMClassifier(verbosity=-1).fit(source, labels)
+        model = lightgbm.LGBMClassifier(n_jobs=1, verbosity=-1).fit(source, labels)
         yield "LightGBM", model.predict(target)
     encoder = make_column_transformer(
         (

@@ -96,3 +96,8 @@ def test_a_network_is_not_scored_on_labels_that_it_learnt(validation):
     keys = {"steps": 120} | validation
     summary = acclimate.adapt(source, recipe="erm", overrides=keys, quiet=True).summary
     assert summary["source_accuracy"] < 0.75
+
+
+def test_two_identical_rows_of_different_classes_give_even_odds():
+    reference = fit_reference(problem_of(np.ones((2, 3)), np.arange(2)))
+    np.testing.assert_allclose(probabilities(reference.head, np.ones((1, 3))), 0.5, atol=0.01)

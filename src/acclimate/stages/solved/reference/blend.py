@@ -73,7 +73,8 @@ def split(problem: Problem, count: int = FOLDS, whole: bool = False) -> list[np.
     """
     keys = pd.util.hash_pandas_object(pd.DataFrame(problem.source), index=False)
     _, first, group = np.unique(keys, return_index=True, return_inverse=True)
-    if 2 * len(first) < len(group):  # So few kinds of row that new data repeats them too.
+    # With so few kinds of row, new data repeats them too.
+    if len(first) < max(2 * count, len(group) / 4):
         first = group = np.arange(len(group))
     labels = problem.labels[first]
     if np.bincount(labels).max() < count:
