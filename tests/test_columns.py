@@ -32,6 +32,7 @@ def encoded(source, target=None, **others):
         (["50 m²", "75 m2"], [50, 75]),
         (["3.25-", "(2)", "1,5E-2", "+4", "１２"], [-3.25, -2, 0.015, 4, 12]),
         (["TRUE", "false"], [1, 0]),
+        (pd.to_timedelta(["1min", "2h"]), [60, 7200]),
         (["1", "Unknown", "#DIV/0!", "3"], [1, 2, 2, 3]),
         ([*WEIGHTS, "<0.5", "90+"], [*map(float, WEIGHTS), 0.5, 90]),
     ],

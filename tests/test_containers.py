@@ -192,7 +192,13 @@ def test_list_cells_are_told_apart():
     vectors = np.zeros((2, 2000))
     vectors[1, 1000] = 1
     frame = pd.DataFrame({"embedding": list(vectors), "tags": [["a"], ["a"]], "blob": b"\xff"})
-    assert len(set(read(frame, labelled=False).keys)) == 2
+    for given in (frame, frame.astype({"embedding": pd.ArrowDtype(pa.list_(pa.float64()))})):
+        assert len(set(read(given, labelled=False).keys)) == 2
+
+
+def test_repeated_names_beside_separate_labels_are_refused():
+    with pytest.raises(AcclimateError, match="2 columns named 'a'"):
+        read((pd.DataFrame(np.eye(2), columns=["a", "a"]), [0, 1]), labelled=True)
 
 
 @pytest.mark.parametrize(

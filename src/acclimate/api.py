@@ -14,7 +14,7 @@ from acclimate.classifier import Classifier
 from acclimate.data.inputs import Input, class_name
 from acclimate.data.reading_options import Names, Reading
 from acclimate.decisions.aim import checked_metric
-from acclimate.engine.launch import joined, launch
+from acclimate.engine.launch import joined, launch, with_gradients
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read, read_task
 from acclimate.pipeline.adapt import Job, run_job
@@ -251,7 +251,7 @@ def compare(
     from acclimate.research.cells import split_labelled
     from acclimate.research.compare import Comparison, run_comparison
 
-    with silenced(quiet), joined():
+    with silenced(quiet), joined(), with_gradients():
         reading = Reading.of_options(
             label_column, id_column, time_column, text_column, drop, categorical
         )

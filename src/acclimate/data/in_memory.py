@@ -54,4 +54,5 @@ def as_plain(content: Any, name: str = "the input") -> np.ndarray | pd.DataFrame
         return _from_values([content])
     if isinstance(content, list | tuple | Iterator | pd.Series):
         return _from_values(list(content))
-    return np.asarray(content)
+    array = np.asarray(content)
+    return pd.DataFrame(array) if array.dtype.names and array.ndim == 1 else array

@@ -173,6 +173,7 @@ def open_input(
             frame = tables.tidy_rows(plain, name, reading.id_column)
             frame, index = frame.reset_index(drop=True), index[frame.index]
         else:
+            tables.check_distinct(plain, name)
             frame = tables.with_id_column(plain, reading.id_column)
         opened = _open_frame(frame, name, Path(), labelled, reading, labels)
         return replace(opened, margins=replace(opened.margins, index=index))

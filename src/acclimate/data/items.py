@@ -74,8 +74,10 @@ def _hashable(cell: object) -> object:
 
 def row_keys(frame: pd.DataFrame) -> np.ndarray:
     for name in [name for name, dtype in frame.dtypes.items() if dtype.kind == "O"]:
-        if frame[name].dtype == object and pd.api.types.infer_dtype(frame[name]) != "string":
-            frame = frame.assign(**{str(name): frame[name].map(_hashable)})
+        cells = frame[name]
+        may_nest = cells.dtype == object or isinstance(cells.dtype, pd.ArrowDtype)
+        if may_nest and pd.api.types.infer_dtype(cells) != "string":
+            frame = frame.assign(**{str(name): cells.astype(object).map(_hashable)})
     return np.asarray(pd.util.hash_pandas_object(frame, index=False, categorize=False))
 
 

@@ -92,12 +92,16 @@ def tidy_rows(frame: pd.DataFrame, name: str, id_column: str | None = None) -> p
         raise AcclimateError(
             f"Several columns of {name} have no name. If its first line is a title, remove it."
         )
-    for column, count in Counter(frame.columns).items():
-        if count > 1:
-            raise AcclimateError(f"{name} has {count} columns named {column!r}. Rename one.")
+    check_distinct(frame, name)
     if id_column and (column := find_column(frame, id_column)):
         frame[column] = typed[column].loc[frame.index]
     return frame
+
+
+def check_distinct(frame: pd.DataFrame, name: str) -> None:
+    for column, count in Counter(frame.columns).items():
+        if count > 1:
+            raise AcclimateError(f"{name} has {count} columns named {column!r}. Rename one.")
 
 
 def find_column(frame: pd.DataFrame, name: str) -> str | None:

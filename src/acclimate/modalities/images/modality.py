@@ -72,7 +72,7 @@ class Images(Modality[ImageFormat]):
             if column := picture_column(container):
                 return container.items(self.kind, from_column(container, column))
             manifest = container.listed_files(self.suffixes)
-            return manifest and manifest.listed(self.kind)
+            return manifest.listed(self.kind) if manifest else None
         if self._may_hold(container):
             return container.items(self.kind, from_array(container))
         return None

@@ -137,7 +137,8 @@ def _through_cache(items: Items, layout: ImageFormat, size: int) -> tuple[Rows, 
 def load_pixels(items: Items, layout: ImageFormat) -> tuple[Rows, Failures]:
     size = len(items) * int(np.prod(layout.shape))
     fits = size <= IN_MEMORY_BYTES
-    slow_to_decode = np.ndim(items.content[:1]) == 1 and size >= WORTH_CACHING_BYTES
+    are_files = isinstance(items.content, list) or items.content.ndim == 1
+    slow_to_decode = are_files and size >= WORTH_CACHING_BYTES
     if (slow_to_decode or not fits) and size <= cache.image_cache_limit():
         try:
             rows, failures = _through_cache(items, layout, size)

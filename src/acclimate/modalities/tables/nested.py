@@ -20,7 +20,7 @@ def _vectors(present: pd.Series) -> np.ndarray | None:
 def _is_unusable(present: pd.Series) -> bool:
     kinds = set(map(type, present))
     if bytes not in kinds:
-        return any(issubclass(kind, _CONTAINERS) for kind in kinds)
+        return any(issubclass(kind, _CONTAINERS) or hasattr(kind, "detach") for kind in kinds)
     try:
         present.astype(object).astype("string")  # Some writers store text as bytes.
     except UnicodeError:

@@ -158,6 +158,8 @@ def _dressed(text: pa.Array, mark: str) -> Numbers:
 
 def read_numbers(cells: pd.Series, mark: str = "") -> Numbers:
     """`mark` is the decimal mark to assume where the column's own cells do not show it."""
+    if cells.dtype.kind == "m":
+        cells = cells.dt.total_seconds()
     if pd.api.types.is_numeric_dtype(cells):
         return Numbers(cells.to_numpy(np.float64, na_value=np.nan), np.zeros(len(cells), bool))
     text = as_arrow(cells)
