@@ -43,7 +43,7 @@ def _signs(
     claimed = _nearest(source, target, max(CLAIMS, round(CLAIMS * len(target) / len(source))))[1]
     cosines, evenly = target @ means.T, 1 / sizes[labels] / len(sizes)
     means /= max(evenly @ cosines[claimed, labels[:, None]].mean(1), 1e-3)
-    # The target's class shares are unknown, so a class counts as it is or evened, whichever is more.
+    # The target's class shares are unknown, so a class counts as it is or evened, if that is more.
     weights = np.maximum(evenly, 1 / len(source)).repeat(claimed.shape[1]) / claimed.shape[1]
     claims = np.bincount(claimed.ravel(), weights, len(target)) * len(target)
     own = spread = np.column_stack([(target @ means.T).max(1), np.sqrt(claims)])

@@ -1,0 +1,244 @@
+"""The user's metric on the two-class wild tables, unknown classes, and triage on all those runs.
+
+Runs are kept under --out, so a repeated command only scores them again.
+"""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from sklearn.metrics import balanced_accuracy_score, f1_score, roc_auc_score
+from suites import OFFICE, header, parser, row
+
+import acclimate
+from acclimate.data.sheets import OTHER
+from acclimate.data.tables import read_predictions
+from acclimate.decisions import triage
+from acclimate.decisions.thresholds import settled
+from acclimate.modalities.reading import read
+from acclimate.models.decision import Decision
+from acclimate.pipeline.deciding import audit_parts, audited_metric
+from acclimate.verdict.audit import draw
+
+REMOVED = 0.3
+INTENTS = ("german", "italian", "turkish", "indonesian")
+TRIAGE_AUDITS, METRIC_AUDITS = 200, 20
+
+
+@dataclass(frozen=True)
+class Scored:
+    name: str
+    summary: dict
+    tables: dict
+    truth: np.ndarray
+
+    @classmethod
+    def of(cls, run, truth):
+        tables = {
+            role: read_predictions(run.folder / f"{role}_predictions.csv")
+            for role in ("baseline", "adapted")
+        }
+        return cls(run.folder.name, run.summary, tables, np.asarray(truth, object))
+
+    @property
+    def delivered(self):
+        return self.tables[self.summary["delivered"]]
+
+    @property
+    def parts(self):
+        return audit_parts(self.summary, *self.tables.values())
+
+
+def plain_lightgbm(source, target, positive):
+    """With its default settings, and text columns as categories."""
+    from lightgbm import LGBMClassifier
+
+    rows = pd.concat([source, target], ignore_index=True).drop(columns="label")
+    rows = rows.astype(dict.fromkeys(rows.select_dtypes(exclude=["number", "bool"]), "category"))
+    rows.columns = [f"x{number}" for number in range(rows.shape[1])]
+    model = LGBMClassifier(verbose=-1, n_jobs=1)
+    model.fit(rows[: len(source)], source["label"] == positive)
+    return model.predict_proba(rows[len(source) :])[:, 1]
+
+
+def table_runs(data, out):
+    """Each run, with LightGBM's scores on its target."""
+    folder = data / "wild" / "tables"
+    for entry in json.loads((folder / "index.json").read_text()):
+        for pair in entry["pairs"] if entry["positive"] else ():
+            paths = [folder / entry["set"] / f"{name}.csv" for name in pair]
+            name, positive = "-".join([entry["set"], *pair]), entry["positive"]
+            run = acclimate.adapt(*paths, out / name, metric="auc", positive=positive, quiet=True)
+            source, target = map(pd.read_csv, paths)
+            yield Scored.of(run, target["label"]), plain_lightgbm(source, target, positive)
+
+
+def labels_for(metric, chances, share):
+    probabilities = np.column_stack([1 - chances, chances])
+    rule = settled(Decision(metric=metric, positive=1), probabilities, np.array([1 - share, share]))
+    return rule.choose(probabilities)
+
+
+def metric_table(runs):
+    header("Pair", "LightGBM", "Reference", "Delivered", "Difference", "Verdict")
+    results, scored = [], []
+    for run, trees in runs:
+        summary, positive = run.summary, run.summary["decision"]["positive"]
+        truth, own = run.truth == positive, run.delivered[f"p_{positive}"].to_numpy()
+        each = trees, run.tables["baseline"][f"p_{positive}"], own
+        aucs = [roc_auc_score(truth, one) for one in each]
+        cells = [*(f"{auc:.3f}" for auc in aucs), f"{aucs[2] - aucs[0]:+.3f}"]
+        row(run.name, *cells, summary["verdict"])
+        share = summary["source_shares"][summary["classes"].index(positive)]
+        by_labels = [
+            function(truth, labels)
+            for metric, function in (
+                ("f1", f1_score),
+                ("balanced-accuracy", balanced_accuracy_score),
+            )
+            for labels in (own > 0.5, labels_for(metric, own, share))
+        ]
+        results.append([*aucs, aucs[2] - aucs[0], *by_labels])
+        scored.append(run)
+    means = [f"{mean:.3f}" for mean in np.mean(results, 0)]
+    row("Mean", *means[:4], "")
+    header("Mean of the same probabilities", "At 0.5", "At the metric's threshold", "Worst change")
+    for title, place in (("F1", 4), ("Balanced accuracy", 6)):
+        worst = min(one[place + 1] - one[place] for one in results)
+        row(title, *means[place : place + 2], f"{worst:+.3f}")
+    return scored
+
+
+def interval_table(runs):
+    header("Labels", "Audits with both classes", "AUC covered", "Worst pair", "Mean width")
+    for size in (50, 200):
+        found = []
+        for run in runs:
+            positive, parts = run.summary["decision"]["positive"], run.parts
+            real = roc_auc_score(run.truth == positive, run.delivered[f"p_{positive}"])
+            for seed in range(METRIC_AUDITS):
+                drawn = draw(parts, size, np.random.default_rng(seed))
+                said = audited_metric(run.summary, run.tables, parts, drawn, run.truth[drawn])
+                if said["interval"]:
+                    low, high = said["interval"]
+                    found.append((run.name, low - 1e-9 <= real <= high + 1e-9, high - low))
+        table = pd.DataFrame(found, columns=["pair", "covered", "width"])
+        worst = table.groupby("pair")["covered"].mean().min()
+        row(
+            size,
+            len(table),
+            100 * table["covered"].mean(),
+            100 * worst,
+            f"{table['width'].mean():.2f}",
+        )
+
+
+def open_pairs(data, rows):
+    """Each pair's group and name, its two domains, and recipe keys."""
+    for pair in OFFICE:
+        yield (
+            "Office",
+            "-".join(pair),
+            *(read(data / "office" / one, labelled=True) for one in pair),
+            {},
+        )
+    folder = data / "wild" / "text" / "intents_languages"
+    for pair in (("english", language) for language in INTENTS):
+        frames = [pd.read_csv(folder / f"{one}.csv", dtype=str)[:rows] for one in pair]
+        yield (
+            "Intents",
+            "-".join(pair),
+            *(read(one, labelled=True) for one in frames),
+            {"max_tokens": 128},
+        )
+
+
+def unknown_table(data, out, rows):
+    """The closed-set run has the whole source, and is scored on the same items."""
+    header(
+        "Pair",
+        "AUROC",
+        "Known: closed set",
+        "Known: --unknown",
+        "Unknown share",
+        "Estimated",
+        "Recall",
+    )
+    results, closed_runs = [], []
+    for seed, (group, name, source, target, keys) in enumerate(open_pairs(data, rows), 10):
+        classes, truth = np.unique(source.labels), target.labels
+        removed = np.random.default_rng(seed).permutation(classes)[: round(REMOVED * len(classes))]
+        fewer = source.select(np.flatnonzero(~np.isin(source.labels, removed)))
+        closed = acclimate.adapt(source, target, out / name, overrides=keys, quiet=True)
+        opened = acclimate.adapt(
+            fewer, target, out / f"{name}-open", unknown=True, overrides=keys, quiet=True
+        )
+        closed_runs.append(Scored.of(closed, truth))
+        said, unknown = Scored.of(opened, truth).delivered, np.isin(truth, removed)
+        accuracies = [
+            np.mean((table["label"] == truth)[~unknown])
+            for table in (closed_runs[-1].delivered, said)
+        ]
+        shares = unknown.mean(), opened.summary["unknown_share"]
+        recall = np.mean(said["label"][unknown] == OTHER)
+        values = 100 * np.array(
+            [roc_auc_score(unknown, said["novelty"]), *accuracies, *shares, recall]
+        )
+        results.append([group, *values])
+        row(name, *values)
+    for group, means in pd.DataFrame(results).groupby(0, sort=False).mean().iterrows():
+        row(f"{group}, mean", *means)
+    return closed_runs
+
+
+def triage_trials(run, size, max_error):
+    """For each audit, or for the estimate if `size` is 0: whether it held, and the share accepted."""
+    confidence, parts = run.delivered["confidence"].to_numpy(), run.parts
+    wrong = (run.delivered["label"] != run.truth).to_numpy()
+    chances = triage.error_chances(confidence, run.summary["estimated_accuracy"])
+    for seed in range(TRIAGE_AUDITS if size else 1):
+        if size:
+            drawn = draw(parts, size, np.random.default_rng(seed))
+            sample = triage.Sample(parts, drawn, wrong[drawn])
+            threshold = triage.bounded_threshold(confidence, chances, sample, max_error)
+        else:
+            threshold = triage.estimated_threshold(confidence, chances, max_error)
+        accepted = confidence >= (np.inf if threshold is None else threshold)
+        yield wrong[accepted].sum() <= max_error * accepted.sum(), accepted.mean()
+
+
+def triage_table(groups):
+    header("Runs", "--max-error", "Labels", "Held", "Worst pair", "Accepted", "Could be")
+    for group, runs in groups.items():
+        for max_error, size in ((0.05, 0), (0.05, 100), (0.05, 400), (0.1, 100)):
+            trials = [np.mean(list(triage_trials(run, size, max_error)), 0) for run in runs]
+            held, accepted = 100 * np.transpose(trials)
+            best = 100 * np.mean([most_acceptable(run, max_error) for run in runs])
+            row(group, str(max_error), size, held.mean(), held.min(), accepted.mean(), best)
+
+
+def most_acceptable(run, max_error):
+    """With every label known."""
+    confidence = run.delivered["confidence"].to_numpy()
+    wrong = (run.delivered["label"] != run.truth).to_numpy()
+    threshold = triage.estimated_threshold(confidence, wrong, max_error)
+    return 0 if threshold is None else np.mean(confidence >= threshold)
+
+
+def main():
+    arguments = parser(__doc__)
+    arguments.add_argument("--only", choices=("tables", "unknown"))
+    arguments.add_argument("--rows", type=int, default=400, help="texts in each domain")
+    options, groups = arguments.parse_args(), {}
+    out = options.out / "decisions"
+    if options.only != "unknown":
+        groups["Tables"] = metric_table(table_runs(options.data, out))
+        interval_table(groups["Tables"])
+    if options.only != "tables":
+        groups["Office and intents"] = unknown_table(options.data, out, options.rows)
+    triage_table(groups)
+
+
+if __name__ == "__main__":
+    main()
