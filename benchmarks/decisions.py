@@ -193,7 +193,7 @@ def unknown_table(data, out, rows):
 
 
 def triage_trials(run, size, max_error):
-    """For each audit, or for the estimate if `size` is 0: whether it held, and the share accepted."""
+    """Whether each audit's bound held, and the share accepted. Size 0 is the estimate."""
     confidence, parts = run.delivered["confidence"].to_numpy(), run.parts
     wrong = (run.delivered["label"] != run.truth).to_numpy()
     chances = triage.error_chances(confidence, run.summary["estimated_accuracy"])
