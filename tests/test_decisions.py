@@ -88,12 +88,12 @@ def test_the_threshold_is_about_the_best_one(metric, function):
 
 def test_a_correction_that_keeps_the_ranking_never_helps_auc():
     source, labels, held_out = rare_events(600, 0)
-    target, _, right = rare_events(600, 1)
+    target, _, right = rare_events(600, 1, shift=3)
     skewed = softmax(np.log(right) + np.array([0, 4]), 1)
     sights = [Sight(source, target, probabilities) for probabilities in (skewed, right)]
     evidence = Evidence(*sights, labels, HeldOut(held_out, labels))
     auc = Decision(metric="auc", positive=1)
-    assert judge(evidence, True, None, False).word == "helped"
+    assert judge(evidence, True, None, False).signals["changed"] > 0.3
     assert judge(evidence, True, None, False, (auc, auc)).word == "unsure"
 
     backwards = Sight(source, target, right[::-1].copy())

@@ -110,7 +110,8 @@ def decide_by_metric(
     ]
     if max(forward, reverse) < -rule.clear_loss:
         return "hurt", reasons
-    supported = forward + reverse > 0 and min(forward, reverse) > -rule.objection
-    if supported and changed >= rule.least_change:
+    supported = forward + reverse >= rule.support_per_change * changed
+    is_undisputed = min(forward, reverse) > -rule.objection and signals["shift"] >= rule.least_shift
+    if supported and is_undisputed and changed >= rule.least_change:
         return "helped", reasons
     return "unsure", [*reasons, "These signs are too weak, or too mixed, to tell."]
