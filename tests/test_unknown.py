@@ -72,7 +72,9 @@ def test_an_update_keeps_the_other_class(opened, tmp_path):
 def test_without_the_flag_the_summary_points_to_it(cli, tmp_path):
     for name, frame in (("source", SOURCE), ("target", TARGET)):
         frame.to_csv(tmp_path / f"{name}.csv", index=False)
-    result = cli("adapt", tmp_path / "source.csv", tmp_path / "target.csv", "--out", tmp_path / "run")
+    result = cli(
+        "adapt", tmp_path / "source.csv", tmp_path / "target.csv", "--out", tmp_path / "run"
+    )
     assert "--unknown labels them (other)" in result.out
     assert list(pd.read_csv(tmp_path / "run" / "predictions.csv")) == ["id", "label", "confidence"]
 
