@@ -4,8 +4,10 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import torch
 from samples import TINY, blobs
 from sklearn.metrics import roc_auc_score
+from sklearn.naive_bayes import GaussianNB
 
 import acclimate
 from acclimate.decisions.novelty import fit_novelty, is_unknown
@@ -87,7 +89,7 @@ def test_a_shift_or_new_class_shares_are_not_novel(counts):
     assert is_unknown(novelty, target).mean() < 0.03
 
 
-def test_self_training_never_sees_unknown_items(tmp_path):
+def test_self_training_never_sees_unknown_items():
     keys = TINY | {"width": 128, "steps": 10}
     run = acclimate.adapt(SOURCE, TARGET, recipe="pseudo", unknown=True, overrides=keys, quiet=True)
     screened = pd.read_csv(run.folder / "baseline_predictions.csv")["novelty"] > 0.5
@@ -97,11 +99,28 @@ def test_self_training_never_sees_unknown_items(tmp_path):
     assert not screened[learnt].any()
 
 
-@pytest.mark.parametrize("has_target", [True, False])
-def test_the_estimator_takes_unknown(has_target):
+def test_unknown_goes_with_a_metric_and_the_users_predictions():
+    theirs = pd.DataFrame({"id": TARGET.index, "label": TARGET["label"].mask(IS_NEW, "cat")})
+    run = acclimate.adapt(
+        SOURCE, TARGET, unknown=True, metric="f1", baseline_predictions=theirs, quiet=True
+    )
+    assert run.evaluate(TARGET)["f1"] > 0.9
+    assert run.summary["own_model"]["disagreement"] == pytest.approx(0.2, abs=0.05)
+
+
+@pytest.mark.parametrize(("has_target", "own"), [(True, GaussianNB()), (False, None)])
+def test_the_estimator_takes_unknown(has_target, own):
     both = pd.concat([SOURCE, TARGET.assign(label=None)][: 1 + has_target])
-    model = acclimate.AdaptiveClassifier(unknown=True, metric="balanced-accuracy")
+    model = acclimate.AdaptiveClassifier(unknown=True, metric="balanced-accuracy", estimator=own)
     model.fit(both.drop(columns="label"), both["label"])
     test = TARGET if has_target else table([30] * 5 + [0], 0, 4)
     assert model.classes_[-1] == "(other)"
     assert model.score(test.drop(columns="label"), test["label"]) > 0.9
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (3, 300), (25, 1), (25, 2)])
+@pytest.mark.parametrize("scale", [0, 1, 1e30])
+def test_novelty_is_defined_for_degenerate_data(shape, scale):
+    rows = (scale * np.random.default_rng(0).normal(size=shape)).astype(np.float32)
+    novelty = fit_novelty(rows, np.arange(len(rows)) % 2, rows[::-1].copy())
+    assert novelty(torch.from_numpy(rows)).isfinite().all()

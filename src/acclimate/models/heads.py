@@ -77,11 +77,19 @@ def describe_head(head: nn.Module) -> dict[str, Any] | None:
     kind = next(name for name, known in KINDS.items() if type(head) is known)
     parts = {}
     if isinstance(head, Mixture | OpenSet | Taught):
-        parts = {"parts": list(map(describe_head, head.parts))}
+        parts = {"parts": list(map(_describe_part, head.parts))}
     return {"kind": kind, **head.sizes, **parts}
 
 
-def build_head(description: dict[str, Any]) -> Part:
+def _describe_part(part: nn.Module) -> dict[str, Any] | None:
+    if isinstance(part, nn.Linear):
+        return {"kind": "plain", "features": part.in_features, "classes": part.out_features}
+    return describe_head(part)
+
+
+def build_head(description: dict[str, Any]) -> nn.Module:
+    if description["kind"] == "plain":
+        return nn.Linear(description["features"], description["classes"])
     arguments = dict(description)
     if "parts" in arguments:
         arguments["parts"] = list(map(build_head, arguments["parts"]))

@@ -1,9 +1,11 @@
 """Training the source-only and the adapted model, choosing between them, and judging."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from acclimate.data.domains import Domains
 from acclimate.decisions.aim import aim
@@ -14,6 +16,7 @@ from acclimate.geometry.shares import supported_shares
 from acclimate.geometry.shift import measure_shift
 from acclimate.models.model import Model
 from acclimate.pipeline.stages import Runner
+from acclimate.pipeline.unknowns import Screen, on_known_items, widened
 from acclimate.pipeline.witness import Witness
 from acclimate.recipe.schema import Recipe
 from acclimate.runtime.progress import say, warn
@@ -39,6 +42,10 @@ class Outcome:
     evidence: Evidence | None = None
     pseudo_labels: PseudoLabels | None = None
     choice: Choice | None = None
+    unknown_share: float | None = None
+    """Of the target: the items that resemble no class of the source."""
+    learnt_from: np.ndarray | slice = field(default_factory=lambda: slice(None))
+    """The part of `Domains.target` that the models and the evidence have seen."""
 
     @property
     def model(self) -> Model:
@@ -80,6 +87,30 @@ def _explain(base: State, choice: Choice | None, refusal: str | None, recipe: Re
     return f"You get the adapted model, because {why}."
 
 
+def _with_other(outcome: Outcome, screen: Screen, trains: bool) -> Outcome:
+    """From models fitted on the known items to models for the whole target."""
+    baseline = screen.opened(outcome.baseline, same_features=True)
+    adapted = baseline if outcome.adapted is outcome.baseline else None
+    if outcome.adapted and not adapted:
+        adapted = screen.opened(outcome.adapted, same_features=not trains)
+    estimates = {name: screen.estimate(one) for name, one in outcome.verdict.estimates.items()}
+    classes, chosen = len(baseline.classes), outcome.pseudo_labels
+    held_out, evidence = widened(outcome.held_out, classes), outcome.evidence
+    if evidence:
+        before, after = (widened(one, classes) for one in (evidence.baseline, evidence.adapted))
+        evidence = replace(evidence, baseline=before, adapted=after, held_out=held_out)
+    return replace(
+        outcome,
+        baseline=baseline,
+        adapted=adapted,
+        verdict=replace(outcome.verdict, estimates=estimates),
+        held_out=held_out,
+        evidence=evidence,
+        learnt_from=screen.known,
+        pseudo_labels=chosen and replace(chosen, positions=screen.known[chosen.positions]),
+    )
+
+
 def fit(
     recipe: Recipe,
     start: Model,
@@ -101,11 +132,20 @@ def fit(
         explanation = _explain(base, None, "there is no target", recipe)
         base.model.decision = settled(wanted, held_out.probabilities, shares)
         verdict = without_target(held_out, base.model.decision)
-        return Outcome(
+        outcome = Outcome(
             base.model, base.model, "baseline", explanation, verdict, held_out, base.records
         )
+        if recipe.unknown:
+            return _with_other(outcome, Screen(witness, base.model), recipe.trains)
+        return outcome
 
-    before, source = witness.look(base.model), witness.source
+    screen = Screen(witness, base.model)
+    before, source = screen.sight, witness.source
+    if recipe.unknown:
+        domains = replace(domains, target=domains.target.select(screen.known))
+        witness = Witness(domains, recipe.seed)
+        before = witness.look(base.model)
+        base = on_known_items(base, domains, before)
     classes, columns = len(domains.classes), base.model.columns
     seen = Problem(before.source, source.labels, source.origins, before.target, classes, columns)
     adapted: State | None = base
@@ -148,7 +188,7 @@ def fit(
         refusal = refusal or "the checks on the target say that adapting hurt"
     if recipe.fallback or choice:
         refusal = refusal or verdict.objection
-    return Outcome(
+    outcome = Outcome(
         base.model,
         adapted.model if adapted else None,
         "baseline" if refusal else "adapted",
@@ -159,4 +199,6 @@ def fit(
         evidence,
         adapted.pseudo_labels if adapted else None,
         choice,
+        screen.share,
     )
+    return _with_other(outcome, screen, recipe.trains) if recipe.unknown else outcome

@@ -10,6 +10,7 @@ import pandas as pd
 
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
+from acclimate.data.sheets import OTHER
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 from acclimate.geometry.chart import sample
@@ -111,6 +112,7 @@ def _examine(standing: Standing, items: Items) -> dict[str, Any]:
     if not is_unmoved:
         estimate = after_a_shift(standing, embedded)
     loss = standing.summary["estimated_accuracy"] - estimate.accuracy
+    unknown = max(unknown, float(np.mean(batch.labels == OTHER)))
     status, reasons = _status(found, home, loss, unknown)
     if status == "ok" and min(len(batch.labels), len(known.labels)) < FEWEST_ITEMS:
         reasons.append("With so few items to compare, only a gross shift would show.")

@@ -25,7 +25,8 @@ def against_own(outcome: Outcome, data: Loaded) -> Outcome:
     assert own and evidence and data.target
     if outcome.delivered == "baseline":
         evidence = replace(evidence, adapted=evidence.baseline)
-    seen = training_order(data.target.pool)[: len(evidence.baseline.probabilities)]
+    seen = training_order(data.target.pool)[outcome.learnt_from]
+    seen = seen[: len(evidence.baseline.probabilities)]
     word, reasons = judge_against_own(
         evidence,
         outcome.model.decision,

@@ -90,7 +90,8 @@ def readapted(standing: Standing) -> Standing:
     summary["decision"] = described(outcome.model.decision, classes, found)
     summary.pop("cross_validated", None)
     models = {
-        role: with_head(model, one.head, classes, one.decision) for role, one in fitted.items()
+        role: with_head(model, one.head, list(one.classes), one.decision)
+        for role, one in fitted.items()
     }
     return replace(standing, models=models, stored=stored, summary=summary)
 

@@ -10,9 +10,11 @@ import pandas as pd
 import torch
 
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, training_order
+from acclimate.data.sheets import OTHER
 from acclimate.data.tables import write_csv
 from acclimate.data.task import Loaded
 from acclimate.models.model import Model
+from acclimate.pipeline import unknowns
 from acclimate.pipeline.deciding import described, held_out_findings
 from acclimate.pipeline.fit import Outcome
 from acclimate.pipeline.labels import Labels
@@ -73,12 +75,13 @@ def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict
     """The keys of the summary that describe the models."""
     verdict = outcome.verdict
     estimate = verdict.estimates[outcome.delivered]
+    classes, shares = outcome.model.classes, domains.source_shares.tolist()
     return {
         "verdict": verdict.word,
         "estimated_accuracy": estimate.accuracy,
         "estimated_interval": list(estimate.interval),
         "reasons": verdict.reasons,
-        "assumptions": ASSUMPTIONS,
+        "assumptions": unknowns.ASSUMPTIONS if OTHER in classes else ASSUMPTIONS,
         "delivered": outcome.delivered,
         "choice": outcome.explanation,
         "rehearsal": outcome.choice.gains if outcome.choice else {},
@@ -86,8 +89,9 @@ def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict
         "estimates": {name: asdict(verdict.estimates[name]) for name in names},
         "signals": verdict.signals,
         "source_accuracy": outcome.held_out.accuracy,
-        "classes": list(domains.classes),
-        "source_shares": domains.source_shares.tolist(),
+        "classes": list(classes),
+        "source_shares": shares + [0.0] * (len(classes) - len(shares)),
+        "unknown_share": outcome.unknown_share,
     }
 
 

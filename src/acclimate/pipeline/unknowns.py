@@ -1,7 +1,9 @@
 """`--unknown`: adapting without the items of unknown classes, then giving them their own label."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,11 +13,11 @@ from acclimate.decisions.novelty import FEWEST_TARGET, fit_novelty, is_unknown
 from acclimate.engine import inference
 from acclimate.geometry.shift import measure_shift
 from acclimate.models.model import Model
-from acclimate.models.open_set import Novelty, OpenSet
+from acclimate.models.open_set import OpenSet
 from acclimate.pipeline.witness import Witness
 from acclimate.stages.state import State
 from acclimate.verdict.estimate import Estimate
-from acclimate.verdict.evidence import Sight
+from acclimate.verdict.evidence import HeldOut, Sight
 
 ASSUMPTIONS = (
     "These are estimates made without any target labels. They assume that each class means in the "
@@ -23,54 +25,55 @@ ASSUMPTIONS = (
     "and a known one that has changed a great deal may be taken for unknown."
 )
 
+Seen = TypeVar("Seen", HeldOut, Sight)
 
-@dataclass(frozen=True)
+
 class Screen:
-    """What the source-only model's features say about unknown classes."""
+    """What a model's features say about unknown classes."""
 
-    witness: Witness
-    sight: Sight
-    novelty: Novelty
-    share: float
+    def __init__(self, witness: Witness, model: Model) -> None:
+        self.witness, self.model = witness, model
+        self.sight = sight = witness.look(model)
+        self.novelty = fit_novelty(sight.source, witness.source.labels, sight.target)
+        self.share = float(is_unknown(self.novelty, sight.target).sum() / max(1, len(sight.target)))
 
-    @classmethod
-    def of(cls, witness: Witness, sight: Sight) -> "Screen":
-        novelty = fit_novelty(sight.source, witness.source.labels, sight.target)
-        share = is_unknown(novelty, sight.target).mean() if len(sight.target) else 0
-        return cls(witness, sight, novelty, float(share))
-
-    def known(self, model: Model) -> np.ndarray:
+    @cached_property
+    def known(self) -> np.ndarray:
         """The positions in the target that may be learnt from: all, if hardly any would be left."""
         target, features = self.witness.domains.target, self.sight.target
         if len(features) < len(target):
-            features = inference.embed(model, target, "Looking for unknown classes")
+            features = inference.embed(self.model, target, "Looking for unknown classes")
         kept = np.flatnonzero(~is_unknown(self.novelty, features))
         return kept if len(kept) >= FEWEST_TARGET else np.arange(len(target))
 
     def opened(self, model: Model, same_features: bool) -> Model:
         """With (other) among its classes."""
-        novelty = self.novelty
-        if not same_features:
-            novelty = Screen.of(self.witness, self.witness.look(model)).novelty
+        novelty = (self if same_features else Screen(self.witness, model)).novelty
         model = copy.deepcopy(model)
         model.classes = classes = tuple(dict.fromkeys([*model.classes, OTHER]))
         head = OpenSet([model.head, copy.deepcopy(novelty)], len(classes), classes.index(OTHER))
         model.head = head.to(model.device).eval()
         if weights := model.decision.weights:
-            weights += (usual_weight(weights),) * (len(classes) - len(weights))
+            weights += (_usual_weight(weights),) * (len(classes) - len(weights))
             model.decision = model.decision.model_copy(update={"weights": weights})
         return model
 
     def estimate(self, on_known: Estimate) -> Estimate:
         """As many unknown items may have been missed as found, and half the found may be known."""
         share, (low, high) = self.share, on_known.interval
-        low = (1 - share) * low * max(0, 1 - share / max(1 - share, 1e-9)) + share / 2
+        low = max(0, 1 - 2 * share) * low + share / 2
         accuracy = (1 - share) * on_known.accuracy + 0.75 * share
         return Estimate(accuracy, (low, (1 - share) * high + share))
 
 
-def usual_weight(weights: tuple[float, ...]) -> float:
+def _usual_weight(weights: tuple[float, ...]) -> float:
     return float(f"{1 / np.mean(np.reciprocal(weights)):.3g}")
+
+
+def widened(seen: Seen, classes: int) -> Seen:
+    """With no probability for the classes that were added."""
+    added = classes - seen.probabilities.shape[1]
+    return replace(seen, probabilities=np.pad(seen.probabilities, ((0, 0), (0, added))))
 
 
 def on_known_items(base: State, domains: Domains, sight: Sight) -> State:
