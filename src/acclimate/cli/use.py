@@ -72,6 +72,12 @@ def _print_scores(scores: dict[str, Any]) -> None:
     print(f"Mean over classes: {scores['balanced_accuracy']:.2%}")
     if "metric" in scores:
         _print_findings(scores)
+    if scores.get("novelty_auroc") is not None:
+        print(
+            f"Of no known class: {scores['unknown_share']:.1%} of the items, of which "
+            f"{scores['unknown_recall']:.1%} are labelled (other). Novelty's AUROC is "
+            f"{scores['novelty_auroc']:.3f}, and {scores['known_accuracy']:.2%} of the rest are right."
+        )
     print()
     classes, rows = scores["classes"], []
     narrow = len(classes) <= WIDEST_CONFUSION
