@@ -76,7 +76,7 @@ def _print_scores(scores: dict[str, Any]) -> None:
         print(
             f"Of no known class: {scores['unknown_share']:.1%} of the items, of which "
             f"{scores['unknown_recall']:.1%} are labelled (other). Novelty's AUROC is "
-            f"{scores['novelty_auroc']:.3f}, and {scores['known_accuracy']:.2%} of the rest are right."
+            f"{scores['novelty_auroc']:.3f}. Accuracy on the rest: {scores['known_accuracy']:.2%}"
         )
     print()
     classes, rows = scores["classes"], []
