@@ -99,7 +99,8 @@ def test_the_file_finds_the_categories_that_python_finds(categories, loosely):
         assert found.to_pylist() == list(expected == place)
 
 
-def test_text_beside_columns(tmp_path):
+def test_text_beside_columns(tmp_path, monkeypatch):
+    monkeypatch.setattr("acclimate.modalities.tables.graph.MOST_ALTERNATIVES", 2)
     frame = reviews(60).join(orders(60, 1)[["softmax", "städte (1)"]])
     classifier = acclimate.adapt(frame, backbone="tf-idf", overrides={"tfidf_width": 8})
     classifier.export(tmp_path / "model.onnx")

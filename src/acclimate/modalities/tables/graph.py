@@ -12,15 +12,21 @@ from acclimate.modalities.tables.patterns import any_of, spellings
 from acclimate.models.operators import FLOAT, Fed, Front, Op, Term, as_column, op
 
 SECONDS_A_DAY = 86_400.0
+MOST_ALTERNATIVES = 50
+"""RE2 refuses an expression with several hundred long phrases."""
 
 
 def _one_hot(cells: Fed, categories: tuple[str, ...], loosely: bool) -> list[Op]:
-    """One expression finds each bit of the category's number, so 1,000 categories take ten."""
+    """Expressions find each bit of the category's number, which takes far fewer than one each."""
     patterns, numbers = spellings(categories, loosely), np.arange(1, len(categories) + 1)
-    powers = 2 ** np.arange(len(categories).bit_length())
-    expressions = [any_of(patterns[n - 1] for n in numbers if n & power) for power in powers]
-    bits = [as_column(op("RegexFullMatch", cells, pattern=one)) for one in expressions]
-    number = op("MatMul", op("Concat", *bits, axis=1), powers[:, None].astype(np.float32))
+    bits, powers = [], []
+    for power in 2 ** np.arange(len(categories).bit_length()):
+        own = [patterns[number - 1] for number in numbers if number & power]
+        for start in range(0, len(own), MOST_ALTERNATIVES):
+            pattern = any_of(own[start : start + MOST_ALTERNATIVES])
+            bits.append(as_column(op("RegexFullMatch", cells, pattern=pattern)))
+            powers.append([power])
+    number = op("MatMul", op("Concat", *bits, axis=1), np.array(powers, np.float32))
     return [op("Cast", op("Equal", number, numbers.astype(np.float32)), to=FLOAT)]
 
 
