@@ -79,21 +79,20 @@ def test_the_audit_goes_by_those_ids(run, tmp_path):
     assert acclimate.monitor(run, payments(30, 3))["count"] == 30
 
 
-def test_a_dataframe_keeps_its_index_and_the_type_of_its_ids(run):
+def test_a_dataframe_keeps_the_type_of_its_ids(run):
     frame = payments(20, 3).assign(txn=2**60 + np.arange(20)).iloc[::-2]
     predictions = acclimate.load(run).predict(frame)
-    assert predictions.index.equals(frame.index)
-    assert predictions["id"].equals(frame["txn"])
+    assert predictions["id"].equals(frame["txn"].reset_index(drop=True))
     by_index = acclimate.load(run).predict(frame.set_index("txn"))
-    assert list(by_index["id"]) == list(by_index.index) == list(frame["txn"])
+    assert list(by_index["id"]) == list(frame["txn"])
 
 
-def test_without_an_id_column_the_id_stays_the_row_number(table_run, tables):
+def test_without_an_id_column_the_id_is_the_index(table_run, tables):
     frame = as_typed(tables[1]).head(4).set_axis(list("wxyz"))
     frame.loc["x"] = ""
     predictions = acclimate.load(table_run).predict(frame)
     assert list(predictions.columns) == ["id", "label", "confidence"]
-    assert predictions["id"].to_dict() == {"w": 0, "y": 1, "z": 2}
+    assert predictions["id"].to_dict() == {0: "w", 1: "y", 2: "z"}
 
 
 def test_new_data_may_come_without_ids(run, capsys):

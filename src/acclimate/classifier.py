@@ -80,7 +80,7 @@ class Classifier:
     ) -> pd.DataFrame:
         """Columns id, label and confidence, with one row for each readable item.
 
-        The result has the index of a DataFrame that is given, and its ids keep their type.
+        For a DataFrame, `id` is its id column or else its index, in the same type.
         `probabilities` adds p_CLASS for each class. `max_error` adds an action, "accept" or
         "review", and the result's `attrs["triage"]` says on what grounds.
         """

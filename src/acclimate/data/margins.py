@@ -42,10 +42,14 @@ class Margins:
         return np.array(["" if is_gap else _as_text(cell) for cell, is_gap in cells], object)
 
     def restored(self, results: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
-        """`results` for the rows at `positions`, ready to be joined to the user's table."""
+        """`results` for the rows at `positions`, ready to be joined to the user's table.
+
+        Their index goes into `id`: programs rely on the results themselves counting from 0.
+        """
         own = self.select(positions)
-        results = results if own.ids is None else results.assign(id=own.ids.array)
-        return results if own.index is None else results.set_axis(own.index)
+        if own.ids is not None:
+            return results.assign(id=own.ids.array)
+        return results if own.index is None else results.assign(id=own.index.to_flat_index().array)
 
 
 def _as_text(cell: object) -> str:

@@ -1,6 +1,7 @@
 """The reference: the best model that the source's labels give, chosen by cross-validation."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,7 +62,7 @@ class Reference:
 class Learner:
     """One kind of model, fitted without each fold and then on everything, and calibrated."""
 
-    by_fold: list[nn.Module]
+    by_fold: Sequence[nn.Module]
     final: nn.Module
     held_out: np.ndarray
 
@@ -91,7 +92,9 @@ def without(problem: Problem, held: np.ndarray) -> Problem:
     return problem.with_source(np.delete(np.arange(len(problem.labels)), held))
 
 
-def _out_of_fold(problem: Problem, folds: list[np.ndarray], heads: list[nn.Module]) -> np.ndarray:
+def _out_of_fold(
+    problem: Problem, folds: list[np.ndarray], heads: Sequence[nn.Module]
+) -> np.ndarray:
     pairs = zip(folds, heads, strict=True)
     return np.concatenate([probabilities(head, problem.source[held]) for held, head in pairs])
 
@@ -99,7 +102,7 @@ def _out_of_fold(problem: Problem, folds: list[np.ndarray], heads: list[nn.Modul
 def calibrated(
     problem: Problem,
     folds: list[np.ndarray],
-    heads: list[nn.Module],
+    heads: Sequence[nn.Module],
     final: nn.Module,
     out_of_fold: np.ndarray | None = None,
 ) -> Learner:
