@@ -12,11 +12,12 @@ import numpy as np
 import pandas as pd
 from sklearn.isotonic import IsotonicRegression
 from suites import header, pairs, parser, row
-from update import shuffled, wild_pairs
+from update import shuffled, skip_pictures, wild_pairs
 
 import acclimate
 
 TRAINING_SHARE, UNMOVED_BATCHES, SERIOUS_LOSS = 0.7, 3, 10
+SOURCE_ROWS, BATCH_ROWS = 1500, 500
 SEQUENCES = ("gas", "electricity: early")
 
 
@@ -90,6 +91,7 @@ def summarise(unmoved, moved):
 def main():
     arguments = parser(__doc__).parse_args()
     warnings.simplefilter("ignore")
+    skip_pictures()
     by_source = defaultdict(dict)
     for _, name, source, target in wild_pairs(arguments.data):
         by_source[source][name] = target
@@ -100,8 +102,8 @@ def main():
     results = json.loads(record.read_text()) if record.exists() else {}
     for source, targets in by_source.items():
         if (key := next(iter(targets))) not in results:
-            batches = {name: shuffled(path, 1000) for name, path in targets.items()}
-            results[key] = score_source(shuffled(source), batches)
+            batches = {name: shuffled(path, BATCH_ROWS) for name, path in targets.items()}
+            results[key] = score_source(shuffled(source, SOURCE_ROWS), batches)
             record.write_text(json.dumps(results))
     moved = pd.DataFrame([batch for result in results.values() for batch in result["moved"]])
     header(*moved.columns)

@@ -7,6 +7,7 @@ import json
 import tempfile
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,12 @@ from acclimate.storage.run import Run
 
 LABELS, ROWS, RUNS_SHARE = 50, 3000, 0.75
 COLUMNS = ["Unlabelled run", "Reference, retrained", "update", "update, --teach"]
+
+
+def skip_pictures():
+    """They are slow, and nobody looks at these reports."""
+    for name in ("feature_maps", "history_plot", "finding_plot"):
+        patch(f"acclimate.report.figures.{name}", return_value=None).start()
 
 
 def shuffled(path, rows=ROWS):
@@ -114,6 +121,7 @@ def main():
     )
     arguments = arguments.parse_args()
     warnings.simplefilter("ignore")
+    skip_pictures()
     extra = [("features", f"{a.stem} to {b.stem}", a, b) for a, b in arguments.features]
     arguments.out.mkdir(parents=True, exist_ok=True)
     record = arguments.out / "update.json"

@@ -112,6 +112,15 @@ def test_the_pages_show_its_items_and_the_audit_scores_them(case, tmp_path):
     assert acclimate.audit(run, labels=run / "audit.csv")["labelled"] == 6
 
 
+def test_it_is_updated_and_monitored(case):
+    items = read(case.target, labelled=True, like=case.kind)
+    new = acclimate.update(case.run, labels=pd.DataFrame({"id": items.ids, "label": items.labels}))
+    saved = read_predictions(new.folder / "predictions.csv")
+    assert new.predict(case.target)["label"].tolist() == saved["label"].tolist()
+    assert new.summary["cross_validated"] == len(items)
+    assert acclimate.monitor(new.folder, case.target)["status"] == "ok"
+
+
 def test_the_export_agrees_with_the_model(case, tmp_path):
     if KINDS[case.kind].has_own_export_test:
         pytest.skip("in this kind's own tests")

@@ -120,7 +120,8 @@ def test_a_run_with_two_encoders_is_taught(image_run, folders):
     new = acclimate.update(image_run, labels=sheet)
     scores = [one.evaluate(folders[1])["accuracy"] for one in (acclimate.load(image_run), new)]
     assert scores[1] >= max(scores[0], 0.9)
-    assert acclimate.monitor(new.folder, folders[1])["status"] == "ok"
+    moved = acclimate.update(new.folder, target=folders[0])
+    assert moved.evaluate(folders[0])["accuracy"] > 0.9
 
 
 def test_mistakes_are_explained_and_leave_no_folder(cli, run, truth, tmp_path):

@@ -101,7 +101,8 @@ def _clusters(
             members = np.flatnonzero(homes[1] == number)
             typical = members[np.argsort(gaps[1][members, number])[:3]].tolist()
             label = pd.Series(labels[means.labels_ == number]).mode().get(0, "")
-            clusters.append(Cluster(label, *(float(row[number]) for row in shares), typical))
+            was, now = (float(row[number]) for row in shares)
+            clusters.append(Cluster(label, was, now, typical))
     return moved, clusters
 
 
@@ -110,7 +111,8 @@ def drift(known: Seen, batch: Seen) -> Drift:
     classes = _moved(
         [change("classes", pd.Series(known.labels), pd.Series(batch.labels))], "classes"
     )
-    found, clusters, overall, unknown = columns + classes, [], [], 0.0
+    found, overall, unknown = columns + classes, [], 0.0
+    clusters: list[Cluster] = []
     if len(known.features) >= FEWEST_KNOWN:
         # One half sets the scales and landmarks. The other is then as new to them as the batch.
         first, second = np.array_split(sample(np.arange(len(known.features)), KNOWN_SAMPLE), 2)
