@@ -29,7 +29,7 @@ class TimedItems(Items):
     interval: float | None = None
 
 
-def _as_floats(values: object, name: str) -> np.ndarray:
+def _as_floats(values: np.ndarray, name: str) -> np.ndarray:
     try:
         if np.iscomplexobj(values):
             raise TypeError("give the real and imaginary parts as two channels")

@@ -25,7 +25,7 @@ class RandomKernels(nn.Module):
         if mixed:
             read = torch.randint(1, mixed + 1, (count, 1)).where(torch.rand(count, 1) < 0.5, 1)
             weight *= (torch.rand(count, channels).argsort(1) < read)[..., None]
-        self.register_buffer("weight", F.normalize(weight, dim=(1, 2)))
+        self.register_buffer("weight", F.normalize(weight.flatten(1)).view_as(weight))
 
     def forward(self, values: Tensor) -> Tensor:
         margin = TAPS // 2 * self.dilation

@@ -130,7 +130,8 @@ class WhisperEncoder(nn.Module):
 
 def load(name: str, sizes: Sizes, rate: int) -> tuple[WhisperEncoder, str | None]:
     """The encoder with its weights, and their revision. The decoder's are never read."""
-    found, encoder, weights = hub.with_weights(name), WhisperEncoder(sizes, rate), {}
+    found, encoder = hub.with_weights(name), WhisperEncoder(sizes, rate)
+    weights: dict[str, Tensor] = {}
     whole = found.folder / hub.WEIGHTS
     files = [whole] if whole.exists() else sorted(found.folder.glob("model-*.safetensors"))
     try:
