@@ -23,7 +23,8 @@ from acclimate.verdict.audit import draw
 
 REMOVED = 0.3
 INTENTS = ("german", "italian", "turkish", "indonesian")
-TRIAGE_AUDITS, METRIC_AUDITS = 200, 20
+TRIAGE_AUDITS, METRIC_AUDITS = 200, 10
+METRIC_AUDIT_SIZES = (100,)
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def metric_table(runs):
 
 def interval_table(runs):
     header("Labels", "Audits with both classes", "AUC covered", "Worst pair", "Mean width")
-    for size in (50, 200):
+    for size in METRIC_AUDIT_SIZES:
         found = []
         for run in runs:
             positive, parts = run.summary["decision"]["positive"], run.parts
@@ -211,7 +212,7 @@ def triage_trials(run, size, max_error):
 def triage_table(groups):
     header("Runs", "--max-error", "Labels", "Held", "Worst pair", "Accepted", "Could be")
     for group, runs in groups.items():
-        for max_error, size in ((0.05, 0), (0.05, 100), (0.05, 400), (0.1, 100)):
+        for max_error, size in ((0.05, 0), (0.05, 200)):
             trials = [np.mean(list(triage_trials(run, size, max_error)), 0) for run in runs]
             held, accepted = 100 * np.transpose(trials)
             best = 100 * np.mean([most_acceptable(run, max_error) for run in runs])

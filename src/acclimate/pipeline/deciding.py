@@ -79,6 +79,7 @@ def audited_metric(
     return result | {
         "score": own.estimate,
         "interval": [own.low, own.high],
-        "gain": gain.estimate,
-        "gain_interval": [gain.low, gain.high],
+        # Saved probabilities are rounded, which can break a tie between two equal rankings.
+        "gain": round(gain.estimate, 3),
+        "gain_interval": [round(gain.low, 3), round(gain.high, 3)],
     }
