@@ -1,7 +1,6 @@
 """What the user asked to be good at, checked against the classes."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 
@@ -20,7 +19,7 @@ def checked_metric(name: str) -> Metric:
     spelling = str(name).lower().replace("_", "-")
     if spelling not in TITLES:
         raise AcclimateError(f"Unknown metric {name!r}. Choose from: {', '.join(TITLES)}.")
-    return cast(Metric, spelling)
+    return spelling
 
 
 def checked_positive(name: object, classes: Sequence[str]) -> int:

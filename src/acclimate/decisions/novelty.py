@@ -67,7 +67,7 @@ def fit_novelty(source: np.ndarray, labels: np.ndarray, target: np.ndarray) -> N
     known, landmarks = (lift(rows @ axes, height) for rows in placed)
     means, signs = _signs(known, np.unique(labels, return_inverse=True)[1], landmarks)
     gaps = Novelty.gap(_nearest(landmarks, landmarks, NEIGHBOURS + 1)[0][:, 1:])
-    novelty = Novelty(*axes.shape, len(landmarks), len(means))
+    novelty = Novelty(len(axes), axes.shape[1], len(landmarks), len(means))
     values = {
         "centre": charts[1].centre,
         "scale": scale,
