@@ -18,6 +18,7 @@ class Rule:
     clear_loss: float = 0.15
     least_shift: float = 0.25
     crowded: float = 0.5
+    plausible: float = 0.5
     sweeping_change: float = 0.2
     grouping_per_change: float = 1 / 8
 

@@ -55,7 +55,8 @@ def objection(signals: Signals, rule: Rule | None = None) -> str | None:
     if (
         signals["changed"] >= rule.sweeping_change
         and grouping < rule.grouping_per_change * signals["changed"]
-        and min(signals["baseline_forward"], signals["shift"]) >= 0.5
+        and signals["baseline_forward"] >= rule.plausible
+        and signals["shift"] >= rule.least_shift
     ):
         return "adapting changes many plausible labels without following the target's groups better"
     return None
