@@ -101,11 +101,13 @@ def main():
     arguments = parser(__doc__)
     arguments.add_argument("--rows", type=int, default=2000, help="texts in each domain")
     arguments.add_argument("--backbone", help="in place of auto's choice, such as tf-idf")
+    # What auto picks for 2,000 + 2,000 reviews on two cores, fixed so that all machines agree.
+    arguments.add_argument("--max-tokens", type=int, default=128)
     arguments.add_argument("--speed", action="store_true")
     options = arguments.parse_args()
     folder = options.data / "wild" / "text"
-    # What auto picks for these texts on two cores, fixed so that all machines agree.
-    keys = {"max_tokens": 128} | ({"backbone": options.backbone} if options.backbone else {})
+    keys = {"max_tokens": options.max_tokens}
+    keys |= {"backbone": options.backbone} if options.backbone else {}
     if options.speed:
         speed_table(folder, options.rows, suites.assignments(**keys))
     else:

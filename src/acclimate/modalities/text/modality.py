@@ -33,7 +33,7 @@ COLUMN_CLAIM = 0.6
 """Above a plain table's."""
 SKETCH_WIDTH = 512
 SHOWN_CHARACTERS, PROSE_CHARACTERS = 2000, 40
-FLOPS_PER_TOKEN = 20_000
+FLOPS_PER_TOKEN = 50_000
 
 
 def _holds_strings(array: Array) -> bool:
