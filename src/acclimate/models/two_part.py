@@ -41,4 +41,4 @@ class TwoPartEncoder(nn.Module, ABC):
         """The features, given `costly`'s output."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.finish(inputs, self.costly and self.costly(self.costly_inputs(inputs)))
+        return self.finish(inputs, self.costly(self.costly_inputs(inputs)) if self.costly else None)

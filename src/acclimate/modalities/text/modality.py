@@ -165,13 +165,14 @@ class Text(Modality[TextFormat]):
 
     def layout(self, choices: Choices, task: Task) -> TextFormat:
         profile, name = task.once(TextProfile), defaults.sentence_encoder(choices)
-        length = {"max_tokens": choices.max_tokens}
+        longest = choices.max_tokens or ROW_TOKENS
+        length = {"max_tokens": longest}
         return TextFormat(
             tokenizer=profile.tokenizer(name),
             sentences=profile.sentence_model(name).model_copy(update=length) if name else None,
             text_columns=profile.text_columns,
             table=profile.table,
-            typical_tokens=round(profile.lengths(name).clip(max=choices.max_tokens).mean(), 1),
+            typical_tokens=round(profile.lengths(name).clip(max=longest).mean(), 1),
         )
 
     def architecture(self, choices: Choices) -> Architecture:
@@ -199,7 +200,7 @@ class Text(Modality[TextFormat]):
         return "an MLP over TF-IDF" if choices.backbone == defaults.MLP else "TF-IDF"
 
     def build_encoder(self, architecture: Architecture, layout: TextFormat) -> nn.Module:
-        network = layout.sentences and sentences.build(architecture.name, layout.sentences)
+        network = sentences.build(architecture.name, layout.sentences) if layout.sentences else None
         return encoder.TextEncoder(architecture, layout, network)
 
     def load_encoder(self, name: str, architecture: Architecture, layout: TextFormat) -> Backbone:
