@@ -66,7 +66,7 @@ def _estimated(run: Run, threshold: float | None, max_error: float, can_audit: b
         note = f"No prediction seems sure enough for at most {rate} errors."
     note += " That is an estimate, made without target labels, and can be far off."
     if can_audit:
-        size = 3 * triage.fewest_labels(max_error)
+        size = 5 * triage.fewest_labels(max_error)
         note += f" For a statistical bound: {command('audit', run.folder, '--size', size)}"
     return Triage(threshold, False, note)
 
@@ -78,7 +78,7 @@ def _bounded(run: Run, threshold: float | None, max_error: float, labelled: int)
         f"with {triage.CONFIDENCE:.0%} confidence. That holds for data like the run's target."
     )
     if threshold is None:
-        more = command("audit", run.folder, "--size", max(2 * labelled, 3 * fewest))
+        more = command("audit", run.folder, "--size", max(2 * labelled, 5 * fewest))
         note = (
             f"Your {labelled:,} audit labels cannot bound the errors of any group of predictions "
             f"by {rate}, so all are for review. That takes at least {fewest} labels in the group, "
