@@ -20,14 +20,14 @@ class Rule:
     crowded: float = 0.5
     plausible: float = 0.5
     sweeping_change: float = 0.2
-    grouping_per_change: float = 1 / 8
+    grouping_per_change: float = 1 / 5
 
 
 @dataclass(frozen=True)
 class Calibration:
     """Fitted. See `estimate.warning_signs` for what the weights apply to."""
 
-    weights: tuple[float, ...] = (0.3, 0.3, 0.3, 0.3, 0.0)
-    below: float = 0.6
-    above: float = 0.4
+    weights: tuple[float, ...] = (0.31, 0.07, 0.34, 0.84, 0.0)
+    below: float = 0.37
+    above: float = 0.37
     """The interval's reach, in units of `estimate.doubt`."""

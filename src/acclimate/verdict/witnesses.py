@@ -18,7 +18,7 @@ from acclimate.verdict.evidence import Evidence, Sight
 SAMPLE, TRIAL = 1500, 500
 CLEARLY_BETTER = 0.95
 NEIGHBOURS = 7
-MOST_GROUPS = 50
+MOST_GROUPS, CLUSTERINGS = 50, 5
 
 
 def comparable_source(evidence: Evidence) -> tuple[np.ndarray, Shift]:
@@ -67,14 +67,19 @@ def _vote(known: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> np.ndarray
     return np.asarray(votes[np.arange(len(votes)), support.argmax(1)])
 
 
-def groups(evidence: Evidence, sight: Sight) -> np.ndarray:
+def groups(evidence: Evidence, sight: Sight) -> list[np.ndarray]:
+    """Several clusterings of the target, because any one of them is partly luck."""
     target = standardised(sight.target[:SAMPLE], evidence.quantities(sight.target))
     count = min(2 * sight.probabilities.shape[1], MOST_GROUPS, len(np.unique(target, axis=0)))
-    return np.asarray(KMeans(count, n_init=2, max_iter=20, random_state=0).fit_predict(target))
+    return [
+        KMeans(count, n_init=1, max_iter=15, random_state=seed).fit_predict(target)
+        for seed in range(CLUSTERINGS)
+    ]
 
 
-def grouping(sight: Sight, found: np.ndarray) -> float:
-    return float(normalized_mutual_info_score(found, sight.probabilities[:SAMPLE].argmax(1)))
+def grouping(sight: Sight, found: list[np.ndarray]) -> float:
+    guesses = sight.probabilities[:SAMPLE].argmax(1)
+    return float(np.mean([normalized_mutual_info_score(each, guesses) for each in found]))
 
 
 def testify(evidence: Evidence, sight: Sight, chosen: np.ndarray) -> tuple[float, float]:
