@@ -100,12 +100,11 @@ def test_digits_and_text_are_never_mirrored_but_symmetric_shapes_are():
     assert planned(shape_images(200), shape_images(20)[0]).recipe.views.flip is True
 
 
-def test_auto_trains_a_network_only_on_tables_that_need_one():
-    rows, labels = blobs([150, 150])
-    assert planned((rows, labels), rows).recipe.name == "frozen"
-    plan = planned((rows[:, :3], np.sin(2 * rows[:, 0]) > 0), rows[:, :3])
-    assert (plan.recipe.name, plan.recipe.backbone) == ("balanced-stoc", "mlp")
-    assert "linear model" in plan.reasons[0]
+def test_auto_trains_a_network_on_a_table_only_when_asked():
+    rows, _ = blobs([150, 150])
+    task = (rows[:, :3], np.sin(2 * rows[:, 0]) > 0), rows[:, :3]
+    assert planned(*task).recipe.name == "frozen"
+    assert planned(*task, backbone="mlp").recipe.name == "balanced-stoc"
 
 
 def test_auto_fine_tunes_only_on_hardware_that_can():
