@@ -11,7 +11,7 @@ from acclimate.cli import options
 from acclimate.cli.printing import print_steps, print_table
 from acclimate.runtime.shell import command
 
-MOST_COLUMNS = 100
+MOST_COLUMNS = 50
 DUPLICATES = {
     "source": "within the source",
     "conflicting": "of those, with different labels",
@@ -55,7 +55,7 @@ def _print_findings(findings: dict[str, Any]) -> None:
     print_table(["Class", "Items", "Share"], rows)
     if findings["columns"]:
         _print_roles(findings["columns"])
-    print(f"\nUnreadable files: {sum(map(len, findings['unreadable'].values()))}")
+    print(f"\nUnusable items: {sum(map(len, findings['unreadable'].values()))}")
     for side, files in findings["unreadable"].items():
         for name, reason in files.items():
             print(f"  {side}: {name} ({reason})")

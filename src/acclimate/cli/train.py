@@ -158,12 +158,31 @@ def transfer(
     print_closing_summary(out, classifier.summary)
 
 
+def _write_demo_files(folder: Path) -> None:
+    from acclimate.research.demo_digits import FILES, write_files
+
+    rows = write_files(folder)
+    print(f"Wrote {folder}:")
+    for name, contents in FILES.items():
+        print(f"  {name:<11}  {rows[name]:>5,} {contents}")
+    print(f"Next: {command('check', folder / 'source.csv', folder / 'target.csv')}")
+
+
 def demo(
     out: Annotated[
         Path | None, typer.Option(help="Keep the auto run, with its report, here.")
     ] = None,
+    files: Annotated[
+        Path | None,
+        typer.Option(help="Train nothing: write the digits here as CSV files, to try commands on."),
+    ] = None,
 ) -> None:
-    """Compare ERM, ST, CL, STOC and auto on a real shift: 8 x 8 digits to MNIST. Works offline."""
+    """Compare five ways to train on a real shift: 8 x 8 digits to MNIST. Works offline."""
+    if files and out:
+        raise AcclimateError("--files trains nothing, so there is no run for --out. Give only one.")
+    if files:
+        _write_demo_files(files)
+        return
     options.start_engine()
     from acclimate.research.demo import DESCRIPTIONS, run_demo
 

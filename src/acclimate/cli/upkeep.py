@@ -39,6 +39,8 @@ def _print_changes(result: dict[str, Any]) -> None:
         ["Predicted class", "Before", "In the batch"],
         [(k, f"{result['usual_shares'][k]:.0%}", f"{v:.0%}") for k, v in shares[:ROWS_PRINTED]],
     )
+    if len(shares) > ROWS_PRINTED:
+        print(f"These are the commonest {ROWS_PRINTED} of {len(shares):,} classes.")
     if columns := result["moved_columns"][:ROWS_PRINTED]:
         print()
         print_table(
@@ -46,6 +48,7 @@ def _print_changes(result: dict[str, Any]) -> None:
             [(c["name"], c["before"], c["after"], f"{c['distance']:.0%}") for c in columns],
             text_columns=3,
         )
+        print("Numbers are given as the median, and the range of the middle half.")
     elif clusters := result["moved_clusters"]:
         print()
         print_table(

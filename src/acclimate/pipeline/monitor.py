@@ -60,10 +60,12 @@ def _changes(found: Drift, home: str) -> list[str]:
     if found.clusters:
         most = found.clusters[0]
         reasons.append(
-            f"A cluster of look-alike items, mostly {most.label}, went from {most.before:.0%} to "
-            f"{most.after:.0%} of the items."
+            f"A cluster of look-alike items, mostly {most.label!r}, went from {most.before:.0%} "
+            f"to {most.after:.0%} of the items."
         )
-    reasons += [f"Predictions went from {one.before} to {one.after}." for one in found.classes]
+    for one in found.classes:
+        (before, name), (after, _) = one.before.split(" ", 1), one.after.split(" ", 1)
+        reasons.append(f"Predictions of {name!r} went from {before} to {after} of the items.")
     return reasons or [f"Taken together, the items look different from the run's {home}."]
 
 
