@@ -122,6 +122,43 @@ def test_collapse_is_named_with_a_remedy(metrics, cause):
         check_for_collapse([{"step": step} | metrics for step in (200, 210, 220)], "train", 0.3)
 
 
+def test_a_loss_that_lingers_near_guessing_is_no_collapse():
+    gaps = [0.0] * 8 + [-0.06, -0.02, -0.04, -0.01] * 3 + [-0.01] * 3
+    history = [
+        {"step": 10 * (n + 1), "loss": 4.605 + gap, "uniform_loss": 4.605}
+        for n, gap in enumerate(gaps)
+    ]
+    check_for_collapse(history, "pretrain", 0.1)
+    stuck = [history[-1] | {"step": step} for step in range(240, 370, 10)]
+    with pytest.raises(CollapseError, match="too little in common"):
+        check_for_collapse(history + stuck, "pretrain", 0.1)
+
+
+def test_fixmatch_has_the_loss_and_gradient_of_its_definition():
+    """Against Algorithm 1 of Sohn et al. 2020, item by item and with no fused loss."""
+    keys = {"balance": 0, "unlabelled_weight": 0.7, "target_norm": False}
+    trainer = trainer_for("fixmatch", keys)()
+    batch, model = trainer.batch(1), copy.deepcopy(trainer.model)
+    (labelled,), (weak, strong) = batch.views["labelled"], batch.views["unlabelled"]
+    logits = model(torch.cat([labelled, strong]))
+    surprise = logits.exp().sum(1, keepdim=True).log() - logits
+    expected = sum(surprise[n, label] for n, label in enumerate(batch.labels)) / len(labelled)
+    guesses = model(weak).detach().softmax(1)
+    threshold = float(guesses.amax(1).quantile(0.45))
+    for n, guess in enumerate(guesses):
+        if guess.max() >= threshold:
+            expected = expected + 0.7 * surprise[len(labelled) + n, guess.argmax()] / len(weak)
+    expected.backward()
+
+    trainer.method.config = trainer.stage.model_copy(update={"threshold": threshold})
+    loss, metrics = trainer.method(batch)
+    loss.backward()
+    assert 0.3 < metrics["pseudo_label_use"] < 0.7
+    torch.testing.assert_close(loss, expected)
+    for ours, plain in zip(trainer.model.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, plain.grad, atol=1e-5, rtol=1e-4)
+
+
 def test_a_slow_start_or_a_one_sided_task_is_no_collapse():
     early = [{"step": step, "loss": 1, "largest_share": 1} for step in (10, 20, 30)]
     one_sided = [{"step": step, "loss": 1, "largest_share": 0.97} for step in (200, 210, 220)]

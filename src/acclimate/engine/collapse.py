@@ -30,12 +30,18 @@ def check_for_collapse(history: list[Record], title: str, largest_expected_share
         return
     if all(record.get("feature_spread", math.inf) < LEAST_SPREAD for record in recent):
         raise stop("all items get the same features", f"{slower}, and check that the items differ.")
+    # A slow learner lingers near this loss, and dips below it now and then.
+    lately = [record for record in history if record["step"] > history[-1]["step"] - SETTLING_STEPS]
     if all(
         abs(record["loss"] - record.get("uniform_loss", math.inf))
         < UNIFORM_TOLERANCE * record["loss"]
-        for record in recent
+        for record in recent + lately
     ):
-        raise stop("the loss is stuck at its value for uniform guesses", f"{slower}.")
+        raise stop(
+            "the loss is stuck at its value for uniform guesses",
+            "An item's views may have too little in common. Try --set local_crops=0, --set "
+            f"crop_area=0.6 or a larger batch, with --set {title}.batch_size=N.",
+        )
     limit = max(SWALLOWED_SHARE, (1 + largest_expected_share) / 2)
     if all(record.get("largest_share", 0) > limit for record in recent):
         raise stop(

@@ -1,6 +1,6 @@
 """A study's folder: each result is saved as it finishes, so a repeated command skips it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
 from acclimate.data.domains import stratified_sample
 from acclimate.data.items import Items
@@ -75,13 +76,36 @@ def summarise(results: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
     return results.drop(columns="seed").groupby(list(keys), sort=False).agg(spread).reset_index()
 
 
-def write_tables(folder: Path, results: pd.DataFrame, table: pd.DataFrame) -> None:
-    """results.csv has a row for each seed; table.csv and table.md have means and spreads."""
+def paired_gains(scores: pd.DataFrame, pairs: Iterable[tuple[str, str]]) -> pd.DataFrame:
+    """How far the first of each pair of columns leads the second, in points. A row is a seed.
+
+    Both start from that seed's weights and data order, so Student's interval is on the differences.
+    """
+    rows = []
+    for first, second in pairs:
+        if first in scores and second in scores:
+            gains = 100 * (scores[first].astype(float) - scores[second].astype(float)).dropna()
+            count, mean = len(gains), gains.mean()
+            reach = stdtrit(count - 1, 0.975) * gains.sem()
+            interval = f"{mean - reach:+.1f} to {mean + reach:+.1f}" if count > 1 else ""
+            rows.append(
+                (f"{first} over {second}", f"{mean:+.1f}" if count else "", interval, count)
+            )
+    return pd.DataFrame(rows, columns=["comparison", "gain", "95% interval", "seeds"])
+
+
+def write_tables(folder: Path, results: pd.DataFrame, **tables: pd.DataFrame) -> None:
+    """results.csv has a row for each seed. Each table is written as .csv and .md, by its name."""
     write_csv(folder / "results.csv", results)
-    write_csv(folder / "table.csv", table)
+    for name, table in tables.items():
+        write_csv(folder / f"{name}.csv", table)
+        write_text(folder / f"{name}.md", _markdown(table))
+
+
+def _markdown(table: pd.DataFrame) -> str:
     rows = [table.columns, ["---"] * table.shape[1], *table.to_numpy()]
     escapes = str.maketrans({mark: "\\" + mark for mark in "\\|<>[]*`"})
     lines = [
         "| " + " | ".join(str(cell).translate(escapes) for cell in row) + " |\n" for row in rows
     ]
-    write_text(folder / "table.md", "".join(lines))
+    return "".join(lines)

@@ -15,15 +15,24 @@ from acclimate.data.domains import Domains, class_numbers
 from acclimate.data.items import Items
 from acclimate.engine import inference
 from acclimate.errors import AcclimateError, CollapseError
+from acclimate.modalities.registry import modality_of
 from acclimate.models.model import Model
 from acclimate.pipeline.adapt import Job, load_for, plan_only
 from acclimate.pipeline.evaluate import score
 from acclimate.pipeline.prediction import features_of
 from acclimate.pipeline.stages import Runner
 from acclimate.recipe.schema import Recipe, build_recipe
-from acclimate.research.cells import Cell, open_study, require_seeds, summarise, write_tables
+from acclimate.research.cells import (
+    Cell,
+    open_study,
+    paired_gains,
+    require_seeds,
+    summarise,
+    write_tables,
+)
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import warn
+from acclimate.runtime.settings import suggestion
 from acclimate.stages.base import Stage
 from acclimate.stages.solved.logistic import cross_validated, fit_logistic
 from acclimate.stages.solved.problem import probabilities
@@ -33,6 +42,16 @@ from acclimate.stages.trained.training import Contrastive
 from acclimate.storage.files import atomic_path, write_text
 
 ORACLE_FOLDS = 5
+VIEWS = ("tuned", "paper")
+CLAIMS = (
+    ("ST", "ERM"),
+    ("CL", "ERM"),
+    ("STOC", "ST"),
+    ("STOC", "CL"),
+    ("CL", "CL (source only)"),
+    ("STOC", "STOC (source only)"),
+)
+"""Under shift, the paper finds the first of each pair the better."""
 Stages = tuple[Stage, ...]
 
 
@@ -49,13 +68,23 @@ class Comparison:
     """Labelled source items for the search, in place of the recipe's own validation split."""
 
 
+def view_keys(views: str, kind: str) -> dict[str, Any]:
+    if views not in VIEWS:
+        raise AcclimateError(f"Unknown views {views!r}. {suggestion(views, VIEWS)}")
+    return dict(modality_of(kind).paper_views) if views == "paper" else {}
+
+
+def gains(results: pd.DataFrame) -> pd.DataFrame:
+    return paired_gains(results.pivot(index="seed", columns="recipe", values="accuracy"), CLAIMS)
+
+
 def variants(recipe: Recipe, ablation: bool) -> dict[str, Stages]:
     """All are cut from one STOC recipe, so they share its network, views and lengths."""
     match recipe.stages:
         case (Contrastive() as pretrain, FixMatchConfig() as self_train):
-            supervised = recipe.baseline[-1].model_copy(
-                update={"name": "train", "steps": self_train.steps}
-            )
+            # The same labelled batches, so that only the unlabelled loss tells the two apart.
+            shared = self_train.model_dump(include={"steps", "batch_size", "learning_rate"})
+            supervised = recipe.baseline[-1].model_copy(update=shared | {"name": "train"})
         case _:
             raise AcclimateError("compare needs a recipe of one contrastive stage, then fixmatch.")
     found: dict[str, Stages] = {
@@ -194,6 +223,6 @@ def run_comparison(study: Comparison, out: Path) -> pd.DataFrame:
         results = pd.DataFrame(rows)
         if distributed.is_writer():
             write_text(out / "recipe.toml", recipe.to_toml())
-            write_tables(out, results, summarise(results, ["recipe"]))
+            write_tables(out, results, table=summarise(results, ["recipe"]), gains=gains(results))
             _draw(results, out / "figure.png")
     return results

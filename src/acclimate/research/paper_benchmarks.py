@@ -155,5 +155,5 @@ def run_benchmark(
     table["published"] = [
         published.stoc_accuracy(protocol.name, protocol.setting, r) for r in table["recipe"]
     ]
-    distributed.on_writer(lambda: write_tables(out, every, table))
+    distributed.on_writer(lambda: write_tables(out, every, table=table))
     return table

@@ -9,8 +9,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from acclimate.data.domains import stratified_sample
 from acclimate.data.items import Items
 from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
@@ -25,6 +27,7 @@ from acclimate.research import published
 from acclimate.research.cells import (
     Cell,
     open_study,
+    paired_gains,
     require_seeds,
     split_labelled,
     summarise,
@@ -36,6 +39,8 @@ from acclimate.stages.base import Stage
 from acclimate.stages.solved.pseudo_label import PseudoLabelConfig
 from acclimate.stages.trained.adversarial import AdversarialConfig
 from acclimate.stages.trained.training import Training
+
+LABELS = "labels a class"
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Grid:
     label_fraction: float = 0.1
     scale: float = 1
     seeds: int = 1
+    shots: Sequence[float] = ()
+    """Labels a class for the small-sample case, besides all of them."""
 
 
 def _source(grid: Grid) -> Items:
@@ -98,10 +105,37 @@ def _transfer(encoder: Model, train: Items, test: Items, grid: Grid) -> Cell:
     }
 
 
-def run_grid(grid: Grid, out: Path, overrides: Mapping[str, Any]) -> pd.DataFrame:
+def _few(train: Items, shots: int, seed: int) -> Items:
+    """A seed's draw is the same for every encoder, and holds its smaller draws."""
+    classes = pd.factorize(train.known_labels)[0]
+    return train.select(np.flatnonzero(stratified_sample(classes, 0, "shots", seed, least=shots)))
+
+
+def gains_of(results: pd.DataFrame) -> pd.DataFrame:
+    """The paper's comparisons, on each seed's mean over the tasks."""
+    least, most = (f"+{p:g}%" for p in results["pseudo-labels %"].agg(["min", "max"]))
+    claims = [(f"adversarial {p}", f"plain {p}") for p in dict.fromkeys((least, most))]
+    if least != most:
+        claims += [(f"{how} {most}", f"plain {least}") for how in ("plain", "adversarial")]
+    cell = results["training"] + results["pseudo-labels %"].map(" +{:g}%".format)
+    tables = [
+        paired_gains(part.assign(cell=cell).pivot_table("accuracy", "seed", "cell"), claims).assign(
+            **{LABELS: labels}
+        )
+        for labels, part in results.groupby(LABELS, sort=False)
+    ]
+    return pd.concat(tables, ignore_index=True)
+
+
+def run_grid(
+    grid: Grid, out: Path, overrides: Mapping[str, Any]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The accuracies and the paired gains."""
     require_seeds(grid.seeds)
     if min(grid.percents) < 0:
         raise AcclimateError("--percents must be zero or more.")
+    if not all(shots >= 1 and shots % 1 == 0 for shots in grid.shots):
+        raise AcclimateError("--shots takes whole numbers from 1 up, as in 5,10,20.")
     labelled, pool = split_labelled(_source(grid), grid.label_fraction, "labels")
     tasks = {
         Path(name).name: read_task(name, grid.root) for name in grid.tasks or TORCHVISION_TASKS
@@ -125,20 +159,31 @@ def run_grid(grid: Grid, out: Path, overrides: Mapping[str, Any]) -> pd.DataFram
                 model, _cell_stages(recipe, training, percent, grid), data.domains
             ).model
 
-        def compute(task: str, *cell: Any) -> Cell:
-            return _transfer(encoder(*cell), *tasks[task], grid)
+        def compute(task: str, shots: int, seed: int, *cell: Any) -> Cell:
+            train, test = tasks[task]
+            train = _few(train, shots, seed) if shots else train
+            return _transfer(encoder(seed, *cell), train, test, grid)
 
-        rows = []
-        for seed, training, percent, task in product(
-            range(grid.seeds), ("plain", "adversarial"), grid.percents, tasks
+        rows, sizes = [], dict.fromkeys([0, *map(int, grid.shots)])
+        contents = {task: "".join(part.fingerprint()[:4] for part in tasks[task]) for task in tasks}
+        for seed, training, percent, task, shots in product(
+            range(grid.seeds), ("plain", "adversarial"), grid.percents, tasks, sizes
         ):
-            content = "".join(items.fingerprint()[:4] for items in tasks[task])
-            name = f"{training} +{percent:g}%, seed {seed}, {task} {content}"
-            cell = cells.get(name, partial(compute, task, seed, training, percent))
-            rows.append((task, training, percent, seed, cell["accuracy"]))
-        keys = ["task", "training", "pseudo-labels %"]
+            name = f"{training} +{percent:g}%, seed {seed}, {task} {contents[task]}"
+            name += f", {shots} a class" if shots else ""
+            cell = cells.get(name, partial(compute, task, shots, seed, training, percent))
+            rows.append((task, training, percent, str(shots or "all"), seed, cell["accuracy"]))
+        keys = ["task", "training", "pseudo-labels %", LABELS]
         results = pd.DataFrame(rows, columns=[*keys, "seed", "accuracy"])
-        table = summarise(results.sort_values("task", kind="stable"), keys)
-        table["published"] = [published.transfer_accuracy(*row) for row in table[keys].to_numpy()]
-        distributed.on_writer(lambda: write_tables(out, results, table))
-    return table
+        table, gains = (
+            summarise(results.sort_values("task", kind="stable"), keys),
+            gains_of(results),
+        )
+        table["published"] = [
+            published.transfer_accuracy(*cell) if labels == "all" else ""
+            for *cell, labels in table[keys].to_numpy()
+        ]
+        if not grid.shots:
+            results, table, gains = (part.drop(columns=LABELS) for part in (results, table, gains))
+        distributed.on_writer(lambda: write_tables(out, results, table=table, gains=gains))
+    return table, gains

@@ -24,11 +24,15 @@ def _numbers(text: str | None, flag: str) -> list[float]:
         raise AcclimateError(f"{flag} takes numbers separated by commas, not {text!r}.") from error
 
 
-def _print(table: Any, out: Path, text_columns: int = 1) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print("\nAccuracy in percent: mean ± standard deviation over seeds\n")
-        print_table(list(table.columns), table.to_numpy(), text_columns)
-        print(f"\nWrote table.md, table.csv and results.csv in {out}.")
+def _print(table: Any, out: Path, gains: Any = None) -> None:
+    if os.environ.get("RANK", "0") != "0":
+        return
+    print("\nAccuracy in percent: mean ± standard deviation over seeds\n")
+    print_table(list(table.columns), table.to_numpy(), 2 if "task" in table else 1)
+    if gains is not None and len(gains):
+        print("\nGains in points, paired by seed\n")
+        print_table(list(gains.columns), gains.to_numpy(), 1)
+    print(f"\nWrote the tables, and each seed's results.csv, in {out}.")
 
 
 def compare(
@@ -49,6 +53,13 @@ def compare(
     recipe: Annotated[
         str, typer.Option(help="The STOC recipe that all four are cut from.")
     ] = "stoc",
+    views: Annotated[
+        str,
+        typer.Option(
+            help="tuned (acclimate's own, which already undo common shifts) or paper (the "
+            "paper's crops, RandAugment and Cutout)."
+        ),
+    ] = "tuned",
     backbone: options.Backbone = None,
     from_scratch: options.FromScratch = False,
     image_size: options.ImageSize = None,
@@ -62,6 +73,7 @@ def compare(
     options.start_engine()
     from acclimate import api
     from acclimate.research.cells import summarise
+    from acclimate.research.compare import gains
 
     results = api.compare(
         source,
@@ -75,6 +87,7 @@ def compare(
         learning_rates=_numbers(learning_rates, "--learning-rates"),
         weight_decays=_numbers(weight_decays, "--weight-decays"),
         recipe=recipe,
+        views=views,
         label_column=label_column,
         id_column=id_column,
         time_column=time_column,
@@ -83,7 +96,7 @@ def compare(
             options.parse_assignments(assignments), backbone, from_scratch, image_size=image_size
         ),
     )
-    _print(summarise(results, ["recipe"]), out)
+    _print(summarise(results, ["recipe"]), out, gains(results))
 
 
 def benchmark(
@@ -119,6 +132,10 @@ def benchmark(
     percents: Annotated[
         str, typer.Option(help="robust-transfer: amounts of pseudo-labels.")
     ] = "0,200,500,900",
+    shots: Annotated[
+        str | None,
+        typer.Option(help="robust-transfer: also learn each task from so many labels a class."),
+    ] = None,
     label_fraction: Annotated[
         float, typer.Option(help="robust-transfer: the share of labels kept.")
     ] = 0.1,
@@ -148,9 +165,13 @@ def benchmark(
     with joined():
         if name == ROBUST_TRANSFER:
             amounts = _numbers(percents, "--percents") or [0]
-            grid = Grid(root, source, task or (), recipe, amounts, label_fraction, scale, seeds)
+            few = _numbers(shots, "--shots")
+            grid = Grid(
+                root, source, task or (), recipe, amounts, label_fraction, scale, seeds, few
+            )
             out = out or Path("runs", name)
-            _print(run_grid(grid, out, keys), out, text_columns=2)
+            table, gains = run_grid(grid, out, keys)
+            _print(table, out, gains)
             return
         if root is None:
             layout = LAYOUTS[name]
