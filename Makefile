@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-lowest lint
+.PHONY: demo test test-lowest test-install lint
 
 demo: $(VENV)/installed-all
 	$(BIN)/acclimate demo
@@ -17,6 +17,12 @@ test-lowest:
 	$(VENV)-lowest/bin/uv pip install --quiet --python $(VENV)-lowest/bin/python \
 		--resolution lowest-direct --editable ".[dev]"
 	$(VENV)-lowest/bin/pytest -q -n 2 --dist loadfile
+
+# The walk-through, from a wheel and from a git URL, each in a fresh environment.
+test-install:
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/python tests/installed.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

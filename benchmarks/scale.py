@@ -1,103 +1,195 @@
-"""Time per item and peak memory at the usual size and at ten times that, on synthetic data."""
+"""Large tables and start-up, each beside a plain script that does the same in its own process."""
 
-import io
+import argparse
 import os
-import resource
+import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-import pyarrow as pa
-from PIL import Image
-from pyarrow import csv
 from suites import header, row
 
-IMAGES, ROWS, COLUMNS, CLASSES, PICTURES = 20_000, 100_000, 32, 10, 2000
-PHASES = ("scanning", "decoding", "neighbours", "verdict", "adapt", "predict")
+FLOATS, COUNTS, CATEGORIES = 40, 5, 5
+WRITTEN_AT_ONCE = 100_000
+
+PLAIN_LIGHTGBM = """
+import sys, lightgbm, pandas as pd
+read = pd.read_csv if sys.argv[1].endswith(".csv") else pd.read_parquet
+source, target = read(sys.argv[1]), read(sys.argv[2]).drop(columns="label")
+labels = source.pop("label")
+for name in source.select_dtypes(exclude="number"):
+    source[name] = source[name].astype("category")
+    target[name] = target[name].astype(source[name].dtype)
+model = lightgbm.LGBMClassifier(verbosity=-1).fit(source, labels)
+chances = model.predict_proba(target)
+results = {"label": model.classes_[chances.argmax(1)], "confidence": chances.max(1)}
+pd.DataFrame(results).to_csv(sys.argv[3], index_label="id", float_format="%.6g")
+"""
+BARE_PREDICT = """
+import sys, pandas as pd, torch
+from safetensors.torch import load_file
+weights = load_file(sys.argv[1] + "/models/baseline/weights.safetensors")
+table = pd.get_dummies(pd.read_csv(sys.argv[2]).drop(columns="label")).fillna(0)
+rows = torch.tensor(table.to_numpy("float32"))
+confidence, label = torch.nn.Linear(rows.shape[1], 2)(rows).detach().softmax(1).max(1)
+pd.DataFrame({"label": label, "confidence": confidence}).to_csv(sys.argv[3], index_label="id")
+"""
 
 
-def write_images(folder, count, seed):
-    """Noisy copies of ten patterns. The pictures recur, but bytes after each make its file new."""
-    patterns = np.random.default_rng(0).integers(0, 150, (CLASSES, 4, 4, 3))
-    patterns, generator = np.kron(patterns, np.ones((1, 8, 8, 1))), np.random.default_rng(seed)
-    pictures = [io.BytesIO() for _ in range(PICTURES)]
-    for number, picture in enumerate(pictures):
-        pixels = patterns[number % CLASSES] + generator.integers(0, 60, (32, 32, 3)) + 20 * seed
-        Image.fromarray(pixels.astype(np.uint8)).save(picture, "jpeg")
-        (folder / str(number % CLASSES)).mkdir(parents=True, exist_ok=True)
-    for number in range(count):
-        content = pictures[number % PICTURES].getvalue() + str(number).encode()
-        (folder / str(number % CLASSES) / f"{number}.jpg").write_bytes(content)
-    return folder
+def some_rows(count, seed, is_target):
+    """Two classes from sums, products, steps and categories. The target's population has moved."""
+    import numpy as np
+    import pyarrow as pa
+
+    fixed, generator = np.random.default_rng(0), np.random.default_rng([seed, is_target])
+    x = generator.normal(0.3 * is_target * fixed.normal(size=FLOATS), 1, (count, FLOATS))
+    counts = generator.poisson(3 * 2 ** np.arange(COUNTS), (count, COUNTS))
+    codes = generator.integers(0, 3 + 2 * np.arange(CATEGORIES), (count, CATEGORIES))
+    logits = x[:, :15] @ fixed.normal(0, 0.4, 15) + x[:, 0] * x[:, 1] + np.sin(2 * x[:, 2])
+    logits += (counts[:, 0] > 3) * x[:, 3] + fixed.normal(0, 0.6, 20)[codes].sum(1)
+    is_yes = logits + generator.logistic(size=count) > 0
+    gaps = generator.random((count, FLOATS)) < 0.05 * (np.arange(FLOATS) % 10 == 9)
+    words = pa.array([f"kind {letter}" for letter in "abcdefghijk"])
+    return pa.table(
+        {f"x{n}": pa.array((10 * x[:, n]).round(3), mask=gaps[:, n]) for n in range(FLOATS)}
+        | {f"count{n}": counts[:, n] for n in range(COUNTS)}
+        | {f"group{n}": words.take(codes[:, n]) for n in range(CATEGORIES)}
+        | {"label": pa.array(["no", "yes"]).take(is_yes.astype(int))}
+    )
 
 
-def write_table(path, count, seed):
-    generator, labels = np.random.default_rng(seed), np.arange(count) % CLASSES
-    centres = np.random.default_rng(0).normal(size=(CLASSES, COLUMNS))
-    rows = centres[labels] + generator.normal(seed, 1, (count, COLUMNS))
-    frame = pd.DataFrame(rows.round(3)).add_prefix("x").assign(label=labels)
-    csv.write_csv(pa.Table.from_pandas(frame), path.with_suffix(".csv"))
-    return path.with_suffix(".csv")
+def write_table(path, count, is_target):
+    from pyarrow import csv, parquet
+
+    writer = csv.CSVWriter if path.suffix == ".csv" else parquet.ParquetWriter
+    with writer(path, some_rows(1, 0, is_target).schema) as file:
+        for start in range(0, count, WRITTEN_AT_ONCE):
+            file.write_table(some_rows(min(WRITTEN_AT_ONCE, count - start), start, is_target))
 
 
-def measure(source, target, run, options):
-    """Seconds in each phase, and peak GB. It runs in a process of its own."""
-    from acclimate import api
-    from acclimate.data import task
-    from acclimate.engine import hardware
-    from acclimate.geometry import neighbours
-    from acclimate.modalities import reading
-    from acclimate.modalities.base import Modality
-    from acclimate.pipeline import fit
-    from acclimate.runtime.progress import silenced
+def percent_right(predictions, target):
+    import pandas as pd
 
-    seconds = Counter()
+    is_csv = target.suffix == ".csv"
+    truth = pd.read_csv(target, usecols=["label"]) if is_csv else pd.read_parquet(target)
+    return 100 * float((pd.read_csv(predictions)["label"] == truth["label"]).mean())
 
-    def timed(phase, function):
-        def wrapper(*arguments, **keywords):
-            began = time.perf_counter()
-            result = function(*arguments, **keywords)
-            seconds[phase] += time.perf_counter() - began
-            return result
 
-        return wrapper
+def apart(function, *arguments):
+    """A child's peak memory starts at its parent's, so this process must stay small."""
+    with ProcessPoolExecutor(1) as process:
+        return process.submit(function, *arguments).result()
 
-    for phase, owner, name in (
-        ("scanning", reading, "read"),
-        ("scanning", task.Task, "fingerprints"),
-        ("decoding", Modality, "prepare"),
-        ("neighbours", neighbours, "nearest"),
-        ("verdict", fit._Witness, "second_opinion"),
-        ("verdict", fit, "judge"),
-    ):
-        setattr(owner, name, timed(phase, getattr(owner, name)))
-    hardware.tune_process()
-    classifier = timed("adapt", api.adapt)(source, target, run, quiet=True, **options)
-    with silenced():
-        timed("predict", classifier.predict)(target)
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+def table(folder, count, suffix, is_target=True):
+    path = folder / f"{'target' if is_target else 'source'}-{count}.{suffix}"
+    if not path.exists():
+        apart(write_table, path, count, is_target)
+    return path
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    cpu_seconds: float
+    gigabytes: float
+
+    def cells(self):
+        return self.seconds, self.cpu_seconds, f"{self.gigabytes:.2f}"
+
+    def over(self, other):
+        return f"{self.seconds / other.seconds:.2f}", f"{self.cpu_seconds / other.cpu_seconds:.2f}"
+
+
+def python(*arguments):
+    began = time.monotonic()
+    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"Failed: python {arguments}")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return Cost(time.monotonic() - began, usage.ru_utime + usage.ru_stime, peak)
+
+
+def command(*arguments):
+    return python("-m", "acclimate", *arguments)
+
+
+def adapting(folder, options):
+    titles = "s", "CPU s", "GB", "accuracy"
+    sides = [f"{side}, {title}" for side in ("`adapt`", "LightGBM") for title in titles]
+    header("Source and target rows", *sides, "Ratio", "CPU ratio")
+    for suffix in options.formats:
+        for count in options.source_rows:
+            inputs = table(folder, count, suffix, False), table(folder, options.rows, suffix)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                run, plain = Path(scratch, "run"), Path(scratch, "plain.csv")
+                ours = command("adapt", *inputs, "--out", run)
+                theirs = python("-c", PLAIN_LIGHTGBM, *inputs, plain)
+                right = [
+                    f"{apart(percent_right, file, inputs[1]):.2f}"
+                    for file in (run / "predictions.csv", plain)
+                ]
+            name = f"{count:,} and {options.rows:,}, {suffix}"
+            row(name, *ours.cells(), right[0], *theirs.cells(), right[1], *ours.over(theirs))
+
+
+def small_run(folder):
+    if not (folder / "run/summary.json").exists():
+        inputs = table(folder, 5000, "csv", False), table(folder, 1000, "csv")
+        command("adapt", *inputs, "--out", folder / "run")
+    return folder / "run"
+
+
+def streaming(folder, options):
+    run = small_run(folder)
+    header("Rows for `predict`", "s", "CPU s", "GB")
+    for suffix in options.formats:
+        for count in options.streamed_rows:
+            rows = table(folder, count, suffix)
+            cost = command("predict", run, rows, "--out", folder / "out.csv")
+            row(f"{count:,}, {suffix}", *cost.cells())
+
+
+def starting(folder, options):
+    run, rows, out = small_run(folder), table(folder, 1000, "csv"), folder / "out.csv"
+    programs = {
+        "Bare script, 1,000 rows": lambda: python("-c", BARE_PREDICT, run, rows, out),
+        "`predict`, 1,000 rows": lambda: command("predict", run, rows, "--out", out),
+        "`import acclimate.api`": lambda: python("-c", "import acclimate.api"),
+    }
+    rounds = [[program() for program in programs.values()] for _ in range(options.repeats)]
+    medians = [
+        Cost(*map(statistics.median, zip(*(vars(cost).values() for cost in costs), strict=True)))
+        for costs in zip(*rounds, strict=True)
+    ]
+    header("Start-up", "s", "CPU s", "GB", "Ratio", "CPU ratio")
+    for name, cost in zip(programs, medians, strict=True):
+        row(name, *cost.cells(), *cost.over(medians[0]))
+
+
+PARTS = {"start": starting, "adapt": adapting, "stream": streaming}
 
 
 def main():
-    os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # As the command does.
-    short = {"recipe": "stoc", "overrides": {"steps": 10, "depth": 1}}
-    header("Target, µs an item", *PHASES, "Peak GB")
-    kinds = {"rows": (write_table, ROWS, {}), "images": (write_images, IMAGES, short)}
-    for kind in sys.argv[1:] or kinds:
-        write, usual, options = kinds[kind]
-        for count in (usual, 10 * usual):
-            with tempfile.TemporaryDirectory() as scratch:
-                root, os.environ["ACCLIMATE_CACHE"] = Path(scratch), f"{scratch}/cache"
-                data = write(root / "source", count // 10, 0), write(root / "target", count, 1)
-                with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                    seconds, peak = process.submit(measure, *data, root / "run", options).result()
-            row(f"{count:,} {kind}", *(1e6 * seconds[phase] / count for phase in PHASES), peak)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--formats", nargs="+", default=["csv", "parquet"])
+    parser.add_argument("--rows", type=int, default=10**6, help="of adapt's target")
+    parser.add_argument("--source-rows", type=int, nargs="+", default=[10**5, 10**6])
+    parser.add_argument("--streamed-rows", type=int, nargs="+", default=[10**6, 10**7])
+    parser.add_argument("--repeats", type=int, default=5, help="of each start-up")
+    parser.add_argument("--keep", type=Path, help="a folder in which the tables are kept")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.keep or Path(scratch)
+        folder.mkdir(exist_ok=True)
+        for part in options.parts:
+            PARTS[part](folder, options)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,18 @@
+import gc
+import json
 import os
 import signal
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 # Set before torch and the hub client load: tests run side by side, and offline.
 os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 os.environ |= {"ACCLIMATE_DEVICE": "cpu", "LIGHTLY_DID_VERSION_CHECK": "True"}
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
+import torch
 from hypothesis import settings
 from samples import TINY, blob_tables, shape_images, write_folder
 
@@ -16,11 +21,35 @@ from acclimate.runtime.progress import plain_warnings
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+# torch and its kin are a million objects, which the default thresholds go through again and again.
+gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["ACCLIMATE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def drawing():
+    """Runs leave out the report's maps and curves, except under `with drawing():`.
+
+    On tiny data those take longer than the rest of a run. Each kind of data, the awkward tables
+    and the pages' tests draw them.
+    """
+    from acclimate.report import figures
+
+    real = {name: getattr(figures, name) for name in ("feature_maps", "training_curves")}
+
+    @contextmanager
+    def patched(functions):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, function in functions.items():
+                patch.setattr(figures, name, function)
+            yield
+
+    with patched({"feature_maps": lambda *_: None, "training_curves": lambda *_: []}):
+        yield lambda: patched(real)
 
 
 @pytest.fixture(autouse=True)
@@ -87,5 +116,30 @@ def tables(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def table_run(tables, tmp_path_factory):
-    return acclimate.adapt(*tables, tmp_path_factory.mktemp("table") / "run", quiet=True).folder
+def table_run(tables, tmp_path_factory, drawing):
+    with drawing():
+        return acclimate.adapt(*tables, tmp_path_factory.mktemp("table") / "run", quiet=True).folder
+
+
+@pytest.fixture
+def timm_folder(tmp_path):
+    import timm
+
+    torch.manual_seed(0)
+    model = timm.create_model("test_resnet", pretrained_cfg_overlay={"mean": (0.1, 0.2, 0.3)})
+    timm.models._hub.save_for_hf(model, tmp_path / "timm", safe_serialization=True)
+    return tmp_path / "timm"
+
+
+@pytest.fixture
+def dinov2_folder(tmp_path):
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=56
+    )
+    transformers.Dinov2Model(config).save_pretrained(tmp_path / "dinov2")
+    statistics = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.5] * 3}
+    (tmp_path / "dinov2/preprocessor_config.json").write_text(json.dumps(statistics))
+    return tmp_path / "dinov2"

@@ -36,15 +36,16 @@ def write_clips(root, count, rate=8000, gain=1.0):
     return root
 
 
-def write_whisper(folder):
+def write_whisper(folder, **sizes):
+    sizes = TINY_WHISPER | sizes
     folder.mkdir()
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        weights = WhisperEncoder(Sizes(**TINY_WHISPER), 16000).state_dict()
+        weights = WhisperEncoder(Sizes(**sizes), 16000).state_dict()
     weights["embed_positions.weight"] *= 0.01  # Or they would drown an untrained stem.
     named = {f"model.encoder.{name}": weight for name, weight in weights.items()}
     save_file(named, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(TINY_WHISPER | {"model_type": "whisper"}))
+    (folder / "config.json").write_text(json.dumps(sizes | {"model_type": "whisper"}))
     return folder
 
 

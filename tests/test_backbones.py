@@ -1,4 +1,3 @@
-import json
 import shutil
 import tomllib
 from types import SimpleNamespace
@@ -18,26 +17,6 @@ from acclimate.modalities.images import backbones
 from acclimate.models import hub
 
 STEPS = {"steps": 2, "batch_size": 4}
-
-
-@pytest.fixture
-def timm_folder(tmp_path):
-    torch.manual_seed(0)
-    model = timm.create_model("test_resnet", pretrained_cfg_overlay={"mean": (0.1, 0.2, 0.3)})
-    timm.models._hub.save_for_hf(model, tmp_path / "timm", safe_serialization=True)
-    return tmp_path / "timm"
-
-
-@pytest.fixture
-def dinov2_folder(tmp_path):
-    torch.manual_seed(0)
-    config = transformers.Dinov2Config(
-        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=56
-    )
-    transformers.Dinov2Model(config).save_pretrained(tmp_path / "dinov2")
-    statistics = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.5] * 3}
-    (tmp_path / "dinov2/preprocessor_config.json").write_text(json.dumps(statistics))
-    return tmp_path / "dinov2"
 
 
 @pytest.mark.parametrize("recipe", ["frozen", "fine-tuned"])

@@ -196,4 +196,3 @@ def test_names_that_differ_only_in_case_stay_apart():
 def test_the_format_lists_where_features_lie():
     layout = learned([1.5, None], b=["x", "y"], c=[0.5, 1.5])
     assert vars(layout.native_columns) == {"categories": [(2, 4)], "gaps": [(0, 1)]}
-    assert layout.feature_columns == ["a", "a", "b", "b", "c"]

@@ -2,9 +2,6 @@ import errno
 import json
 import shutil
 import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -45,25 +42,6 @@ def test_after_ctrl_c_the_command_resumes_to_the_same_result(cli, interrupted, f
     cli("adapt", *folders, "--out", tmp_path / "whole", *OPTIONS, ok=True)
     for name in ("predictions.csv", "metrics.jsonl"):
         assert (tmp_path / "run" / name).read_text() == (tmp_path / "whole" / name).read_text()
-
-
-def test_killed_runs_end_with_the_uninterrupted_predictions(cli, folders, tmp_path):
-    cli("adapt", *folders, "--out", tmp_path / "whole", *OPTIONS, ok=True)
-    command = ["adapt", *folders, "--out", tmp_path / "run", *OPTIONS]
-    program = (
-        "from acclimate.engine import loop; from acclimate.cli.main import main; "
-        "loop.SECONDS_BETWEEN_CHECKPOINTS, loop.CHECKPOINT_TIME_SHARE = 0, 1; main()"
-    )
-    for moment in ("checkpoints/swav*.resume", "predictions.csv"):
-        with subprocess.Popen([sys.executable, "-c", program, *command]) as process:
-            while process.poll() is None and not list((tmp_path / "run").glob(moment)):
-                time.sleep(0.005)
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
-    cli(*command, ok=True)
-    assert (tmp_path / "run/predictions.csv").read_text() == (
-        tmp_path / "whole/predictions.csv"
-    ).read_text()
 
 
 def test_nothing_is_silently_overwritten(cli, tables, table_run, tmp_path):

@@ -39,10 +39,11 @@ class Case:
 
 
 @pytest.fixture(scope="module", params=MODALITIES)
-def case(request, tmp_path_factory):
+def case(request, tmp_path_factory, drawing):
     root = tmp_path_factory.mktemp(request.param)
     case = Case(request.param, *KINDS[request.param].write(root), root / "run")
-    case.adapt(case.run)
+    with drawing():
+        case.adapt(case.run)
     return case
 
 
@@ -131,7 +132,7 @@ def test_the_export_agrees_with_the_model(case, tmp_path):
 
 
 def test_a_table_run_loads_no_vision_library_and_no_research(tables, tmp_path):
-    unwanted = {"timm", "torchvision", "transformers", "acclimate.research"}
+    unwanted = {"timm", "torchvision", "transformers", "openvino", "acclimate.research"}
     script = (
         "import sys; from acclimate.cli.main import main\n"
         "try: main()\n"

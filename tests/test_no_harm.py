@@ -137,3 +137,21 @@ def test_moving_many_plausible_labels_for_no_better_grouping_is_objected_to():
     assert objection(moved)
     assert not objection(moved | {"adapted_grouping": 0.6})
     assert not objection(moved | {"baseline_forward": 0.2})
+
+
+def test_under_another_metric_grouping_objects_but_lends_no_support():
+    def signals(forward, reverse, grouping):
+        leads = {"forward": forward, "reverse": reverse, "grouping": grouping}
+        own = {f"metric_{name}_lead": lead for name, lead in leads.items()}
+        return CALM | own | {"shift": 1, "metric_changed": 0.3}
+
+    words = {
+        (0.2, 0.2, 0): "helped",
+        (0.2, 0.2, -0.06): "unsure",
+        (0.02, 0.02, 0.5): "unsure",
+        (-0.2, -0.2, -0.01): "hurt",
+        (-0.2, -0.2, 0.1): "unsure",
+    }
+    assert {leads: decide(signals(*leads), False, metric="f1")[0] for leads in words} == words
+    assert objection(signals(-0.2, -0.2, 0.1), metric="f1")
+    assert not objection(signals(0.2, 0.2, 0), metric="f1")

@@ -23,12 +23,14 @@ NAMES = {"bar": "<img src=x onerror=alert(1)>", "box": "=1+1", "pillar": 'a, "b"
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(tmp_path_factory, drawing):
     root = tmp_path_factory.mktemp("pages")
     for name, seed in (("source", 0), ("target", 1)):
         images, shapes = shape_images(30, seed, shifted=bool(seed))
         write_folder(root / name, images, np.vectorize(NAMES.get)(shapes))
-    return acclimate.adapt(root / "source", root / "target", root / "run", overrides=TINY).folder
+    with drawing():
+        acclimate.adapt(root / "source", root / "target", root / "run", overrides=TINY)
+    return root / "run"
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +79,7 @@ def test_the_report_is_whole_and_names_stay_text(cli, run, page):
     for part in ("#shares", "#evaluation"):
         assert all(name in page.inner_text(part) for name in NAMES.values())
     assert page.locator("img[alt='Training curves']").count() == 3
+    assert page.locator("img[alt^='Source and target items']").count() == 1
     assert page.locator("figure img").count() >= 18
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
     cells = pd.read_csv(run / "predictions.csv")[["id", "label"]].stack()

@@ -140,15 +140,15 @@ def test_numbers_stay_as_typed_and_formulas_become_text():
 @pytest.mark.parametrize(
     "case", ["lone example", "one-row target", "constant column", "identical", "one column"]
 )
-def test_awkward_data_works(case, recipe):
+def test_awkward_data_works(case, recipe, drawing):
     rows, labels = blobs([20, 20, 1] if case == "lone example" else [20, 20])
     rows = rows[:, :1] if case == "one column" else rows
     if case == "constant column":
         rows[:, 3] = 5
     target = rows[:1] if case == "one-row target" else rows + 0.1 * (case != "identical")
-    classifier = acclimate.adapt(
-        (rows, labels), target, recipe=recipe, overrides={"steps": 30} if recipe == "stoc" else {}
-    )
+    overrides = {"steps": 30, "width": 32} if recipe == "stoc" else {}
+    with drawing():
+        classifier = acclimate.adapt((rows, labels), target, recipe=recipe, overrides=overrides)
     assert np.isfinite(classifier.predict_proba(target)).all()
     assert classifier.evaluate((rows, labels))["accuracy"] > (0.5 if case == "one column" else 0.9)
 

@@ -9,6 +9,13 @@ OPINIONS = {
 }
 TOPICS = ("author book chapter novel plot story", "blender kettle knife oven pan toaster")
 FILLER = "the a this is was and it i very for of to"
+TINY_BERT = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "max_position_embeddings": 40,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 
 
 def reviews(count=60, topic=0):
@@ -30,7 +37,7 @@ def write_reviews(root):
     return paths
 
 
-def write_encoder(folder):
+def write_encoder(folder, **sizes):
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import BertConfig, BertModel
@@ -40,10 +47,7 @@ def write_encoder(folder):
     tokenizer = Tokenizer(models.WordLevel(vocabulary, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 40}
-    config = BertConfig(
-        vocab_size=len(vocabulary), num_hidden_layers=1, num_attention_heads=2, **sizes
-    )
+    config = BertConfig(vocab_size=len(vocabulary), **TINY_BERT | sizes)
     torch.manual_seed(0)
     BertModel(config).save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -1,4 +1,4 @@
-"""Run by test_distributed.py, alone and under torchrun: saves every method's gradients."""
+"""Run by test_processes.py, alone and under torchrun: saves every method's gradients."""
 
 import sys
 from dataclasses import replace

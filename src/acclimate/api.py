@@ -1,11 +1,11 @@
-"""The commands, as functions."""
+"""The commands, as functions. Each imports its own machinery, so that `load` starts quickly."""
 
 import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from numpy.typing import ArrayLike
@@ -17,15 +17,12 @@ from acclimate.decisions.aim import checked_metric
 from acclimate.engine.launch import joined, launch, with_gradients
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read, read_task
-from acclimate.pipeline.adapt import Job, run_job
-from acclimate.pipeline.audit import draw_sample, score_labels
-from acclimate.pipeline.check import check_task
 from acclimate.pipeline.model_files import load_model
-from acclimate.pipeline.monitor import monitor_batch
-from acclimate.pipeline.transfer import for_new_task
-from acclimate.pipeline.update import update_run
 from acclimate.runtime.progress import silenced
 from acclimate.storage.run import Run, Which
+
+if TYPE_CHECKING:
+    from acclimate.pipeline.adapt import Job
 
 PathLike = str | os.PathLike[str]
 
@@ -60,7 +57,9 @@ def _saved(out: PathLike | None, write: Callable[[Run], None]) -> Classifier:
     return classifier
 
 
-def carry_out(job: Job, out: PathLike | None, devices: int = 1) -> Classifier:
+def carry_out(job: "Job", out: PathLike | None, devices: int = 1) -> Classifier:
+    from acclimate.pipeline.adapt import run_job
+
     return _saved(out, lambda run: launch(devices, run_job, job, run))
 
 
@@ -99,6 +98,8 @@ def adapt(
     recipe keys, as `--set` takes them. `baseline_predictions` are those of your own model for the
     target, as a table of id and label, or as labels in its order.
     """
+    from acclimate.pipeline.adapt import Job
+
     shares = target_shares and {str(name): share for name, share in target_shares.items()}
     keys = recipe_overrides(
         overrides,
@@ -141,6 +142,9 @@ def transfer(
     quiet: bool = False,
 ) -> Classifier:
     """Fit a new task on the encoder of `run`: its last layer, or with `fine_tune` all of it."""
+    from acclimate.pipeline.adapt import Job
+    from acclimate.pipeline.transfer import for_new_task
+
     if recipe and fine_tune:
         raise AcclimateError("Give --recipe or --fine-tune, not both.")
     name = os.fspath(recipe or ("transfer-full" if fine_tune else "transfer"))
@@ -167,6 +171,8 @@ def check(
     categorical: Names = (),
 ) -> dict[str, Any]:
     """Class counts, unreadable files, duplicates, how far the domains differ, and auto's plan."""
+    from acclimate.pipeline.check import check_task
+
     reading = Reading.of_options(
         label_column, id_column, time_column, text_column, drop, categorical
     )
@@ -184,6 +190,8 @@ def audit(
 
     With `teach` the items are those most worth training on, which measure nothing.
     """
+    from acclimate.pipeline.audit import draw_sample, score_labels
+
     if labels is None:
         return draw_sample(Run(Path(run)), 50 if size is None else size, teach)
     if size is not None:
@@ -209,6 +217,8 @@ def update(
     `labels` has the columns id and label, for items of the old run's target. `target` is new
     unlabelled data, and `source` replaces the sample of the source that the run stored.
     """
+    from acclimate.pipeline.update import update_run
+
     sheet = None if labels is None else _sheet(labels)
     with silenced(quiet):
         return _saved(out, lambda new: update_run(Run(Path(run)), new, sheet, target, source))
@@ -221,6 +231,8 @@ def monitor(
 
     The result's "status" is "ok", "audit" or "update".
     """
+    from acclimate.pipeline.monitor import monitor_batch
+
     with silenced(quiet):
         return monitor_batch(Run(Path(run)), batch, name)
 
@@ -238,6 +250,7 @@ def compare(
     learning_rates: Sequence[float] = (),
     weight_decays: Sequence[float] = (),
     recipe: PathLike = "stoc",
+    views: str = "tuned",
     label_column: str = "label",
     id_column: str | None = None,
     time_column: str | None = None,
@@ -248,8 +261,9 @@ def compare(
     quiet: bool = False,
 ) -> pd.DataFrame:
     """Train ERM, ST, CL and STOC, and return their accuracy on `test` for each seed."""
+    from acclimate.pipeline.adapt import Job
     from acclimate.research.cells import split_labelled
-    from acclimate.research.compare import Comparison, run_comparison
+    from acclimate.research.compare import Comparison, run_comparison, view_keys
 
     with silenced(quiet), joined(), with_gradients():
         reading = Reading.of_options(
@@ -258,7 +272,8 @@ def compare(
         labelled = read(source, labelled=True, reading=reading)
         scored = read(test, labelled=True, reading=reading, like=labelled.kind)
         kept = split_labelled(labelled, label_fraction, "labels")[0]
-        job = Job(read_task(kept, target, reading=reading), os.fspath(recipe), overrides or {})
+        keys = {**view_keys(views, labelled.kind), **(overrides or {})}
+        job = Job(read_task(kept, target, reading=reading), os.fspath(recipe), keys)
         study = Comparison(
             job, scored, seeds, ablation, probes, list(learning_rates), list(weight_decays)
         )

@@ -2,7 +2,7 @@
 
 import html
 import os
-from dataclasses import asdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,15 +13,11 @@ from torch import nn
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
 from acclimate.data.reading_options import Reading
-from acclimate.data.stated_columns import report_missing_ids
 from acclimate.engine import hardware
 from acclimate.modalities.reading import read
 from acclimate.models.attacks import Norm
-from acclimate.pipeline import evaluate as evaluation
 from acclimate.pipeline import prediction
 from acclimate.pipeline.model_files import load_model
-from acclimate.pipeline.triage import check_max_error, triage_for
-from acclimate.runtime.progress import say
 from acclimate.storage.run import Run, Which
 
 
@@ -84,21 +80,7 @@ class Classifier:
         `probabilities` adds p_CLASS for each class. `max_error` adds an action, "accept" or
         "review", and the result's `attrs["triage"]` says on what grounds.
         """
-        check_max_error(max_error)
-        items = self._read(inputs)
-        report_missing_ids(items, self._reading)
-        results = prediction.probabilities_of(self._model, items)
-        ids, model = items.ids[results.positions], self._model
-        table = prediction.prediction_table(
-            ids, results.values, model.classes, model.decision, probabilities
-        )
-        table = items.margins.restored(table, results.positions)
-        if max_error is not None:
-            triage = triage_for(self._run, self._which, max_error, table)
-            table.insert(3, "action", triage.actions(table))
-            table.attrs["triage"] = asdict(triage)
-            say(triage.note)
-        return table
+        return pd.concat(predicted(self, inputs, probabilities, max_error), ignore_index=True)
 
     def predict_proba(self, inputs: Input) -> np.ndarray:
         """(N, classes), in the row order of `predict`."""
@@ -119,6 +101,8 @@ class Classifier:
         positive: object = None,
     ) -> dict[str, Any]:
         """What `acclimate evaluate --json` prints."""
+        from acclimate.pipeline import evaluate as evaluation
+
         evaluation.check_attack(self._model, attack, epsilon)
         items = self._read(labelled, True, label_column)
         scores = evaluation.score(self._model, items, metric, positive)
@@ -132,3 +116,16 @@ class Classifier:
         from acclimate.pipeline.export import export_onnx
 
         return export_onnx(self._model, self._run, Path(out))
+
+
+def predicted(
+    classifier: Classifier, inputs: Input, probabilities: bool, max_error: float | None
+) -> Iterator[pd.DataFrame]:
+    """The rows of `Classifier.predict`, a part at a time."""
+    model, reading = classifier._model, classifier._reading
+    parts = prediction.predictions_in_parts(model, inputs, reading, probabilities)
+    if max_error is None:
+        return parts
+    from acclimate.pipeline.triage import with_actions
+
+    return with_actions(parts, classifier._run, classifier._which, max_error)

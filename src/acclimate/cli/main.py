@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import io
 import os
 import signal
@@ -81,6 +82,8 @@ def run() -> None:
     """The program. It leaves without tearing down torch's modules, which takes two seconds."""
     # Arrow's own allocator reserves a gigabyte at once, which counts against a memory limit.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    # torch and its kin are a million objects, which the usual thresholds go through many times.
+    gc.set_threshold(50_000, 20, 100)
     status = 0
     try:
         main()

@@ -1,6 +1,7 @@
 """Commands that use a finished run: predict, evaluate and export."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -40,15 +41,21 @@ def predict(
 
     if out.is_dir() or out.resolve() == inputs.resolve():
         raise AcclimateError(f"--out must name a new CSV file, and {out} is a folder or the input.")
-    predictions = _load(run, model).predict(
-        inputs, probabilities=probabilities, max_error=max_error
-    )
-    write_csv(out, predictions)
-    print(f"Wrote {len(predictions):,} predictions to {out}.")
+    classifier, counts, triage = _load(run, model), Counter[str](), {}
+    from acclimate.classifier import predicted
+
+    def counted(part: Any) -> Any:
+        counts["all"] += len(part)
+        if max_error is not None:
+            counts.update(part["action"].value_counts().to_dict())
+            triage.update(part.attrs["triage"])
+        return part
+
+    write_csv(out, map(counted, predicted(classifier, inputs, probabilities, max_error)))
+    print(f"Wrote {counts['all']:,} predictions to {out}.")
     if max_error is not None:
-        accepted = int((predictions["action"] == "accept").sum())
-        basis = "the audit's bound" if predictions.attrs["triage"]["is_bound"] else "an estimate"
-        print(f"By {basis}: accept {accepted:,}, review {len(predictions) - accepted:,}.")
+        basis = "the audit's bound" if triage["is_bound"] else "an estimate"
+        print(f"By {basis}: accept {counts['accept']:,}, review {counts['review']:,}.")
 
 
 def _print_findings(scores: dict[str, Any]) -> None:

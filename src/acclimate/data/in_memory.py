@@ -1,14 +1,17 @@
 """Other libraries' tables, matrices and tensors, as DataFrames and NumPy arrays."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from acclimate.data.table_files import check_width
+from acclimate.data.table_files import check_width, whole_characters
 from acclimate.errors import AcclimateError
+
+_HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
 
 
 def is_picture(value: object) -> bool:
@@ -35,11 +38,20 @@ def _from_values(values: list[Any]) -> np.ndarray | pd.DataFrame:
     return np.array(values, object) if array.dtype.kind == "U" else array
 
 
+def _with_whole_characters(frame: pd.DataFrame) -> pd.DataFrame:
+    for place in np.flatnonzero(frame.dtypes == np.dtype(object)):
+        cells = frame.iloc[:, place]
+        if _HALF_CHARACTER.search("".join(cell for cell in cells if isinstance(cell, str))):
+            frame = frame.copy()
+            frame.iloc[:, place] = [whole_characters(c) if isinstance(c, str) else c for c in cells]
+    return frame
+
+
 def as_plain(content: Any, name: str = "the input") -> np.ndarray | pd.DataFrame:
     if hasattr(content, "to_pandas"):  # Arrow, Polars and Hugging Face's datasets.
         content = content.to_pandas()
     if isinstance(content, pd.DataFrame):
-        return content
+        return _with_whole_characters(content)
     if hasattr(content, "toarray"):  # SciPy's sparse matrices.
         check_width(content.shape[-1], name)
         return np.asarray(content.toarray())

@@ -6,13 +6,15 @@ import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import pandas as pd
 
-from acclimate.data import archives, folders, tables
+from acclimate.data import archives, folders, large_tables, tables
 from acclimate.data.in_memory import as_plain
 from acclimate.data.items import Items
 from acclimate.data.labels import class_name as class_name
@@ -77,6 +79,8 @@ class _Listed:
     labels: Any
     """As the user gave them, and always None for an input opened as unlabelled."""
     margins: Margins = field(default_factory=Margins, kw_only=True)
+    first_row: int = field(default=0, kw_only=True)
+    as_typed: Callable[[], pd.DataFrame] | None = field(default=None, kw_only=True)
 
     def items(self, kind: str, content: Any, ids: np.ndarray | None = None) -> Items:
         """One item for each label."""
@@ -84,8 +88,11 @@ class _Listed:
         labels = None if self.labels is None else class_names(self.labels, count, self.name)
         if (stated := self.margins.written_ids()) is not None:
             ids = stated
-        ids = np.arange(count) if ids is None else ids
-        return Items(self.name, ids, content, labels, kind=kind, margins=self.margins)
+        ids = self.first_row + np.arange(count) if ids is None else ids
+        items = Items(self.name, ids, content, labels, kind=kind, margins=self.margins)
+        return (
+            replace(items, as_typed=self.as_typed) if isinstance(content, pd.DataFrame) else items
+        )
 
 
 @dataclass(frozen=True)
@@ -196,6 +203,34 @@ def open_input(
     )
 
 
+def open_in_parts(path: Path, reading: Reading) -> Iterator[Manifest | Table]:
+    """An unlabelled table file, or a folder of them. Frames are indexed by row of the whole."""
+    if path.is_dir():
+        splits = folders.table_parts(path, list(folders.walk(path)))
+        names = splits[_split_to_use(str(path), splits, is_source=False)]
+        frames = tables.read_parts_in_turn(path, names, reading.id_column)
+    else:
+        frames = tables.read_in_parts(path, reading.id_column)
+    start, root = 0, path if path.is_dir() else path.parent
+    for frame, following in pairwise(chain(frames, [None])):
+        assert frame is not None
+        end, name = start + len(frame), str(path)
+        if start or following is not None:
+            name += f" (rows {start + 1:,} to {end:,})"
+        opened = _open_frame(frame.set_axis(range(start, end)), name, root, False, reading)
+        yield replace(opened, first_row=start)
+        start = end
+
+
+def is_stored_table(given: Any) -> TypeGuard[str | os.PathLike[str]]:
+    if not isinstance(given, str | os.PathLike):
+        return False
+    path = Path(given)
+    if path.is_dir():
+        return bool(folders.table_parts(path, list(folders.walk(path))))
+    return path.is_file() and is_table_file(path) and not archives.is_archive(path)
+
+
 def _name_files(names: Sequence[Any] | np.ndarray, root: Path) -> bool:
     if not all(isinstance(name, str | os.PathLike) for name in names):
         return False
@@ -219,10 +254,19 @@ def _open_path(
         while top := folders.wrapper(folder.files):
             folder = folder.inside(top, folder.name)
         return _open_folder(folder, reading, is_source)
+    if is_table_file(path) and large_tables.is_large(path):
+        frame = large_tables.read_large(path, reading.id_column, ["path", *reading.named_columns])
+        opened = _open_frame(frame, str(path), path.parent, labelled, reading)
+        return replace(opened, as_typed=partial(_typed_cells, path, reading))
     if is_table_file(path):
         frame = tables.read_table(path, reading.id_column)
         return _open_frame(frame, str(path), path.parent, labelled, reading)
     return Folder(str(path), path.parent, [] if labelled else [path.name], labelled)
+
+
+def _typed_cells(path: Path, reading: Reading) -> pd.DataFrame:
+    frame = set_aside(tables.read_table(path, reading.id_column), reading)[0]
+    return frame.drop(columns=tables.find_column(frame, reading.label_column) or [])
 
 
 def _split_to_use(name: str, splits: Collection[str], is_source: bool) -> str:

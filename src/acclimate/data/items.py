@@ -1,7 +1,7 @@
 """What an input holds, before any model has said how it wants it."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,6 +24,8 @@ class Items:
     kind: str = field(default="table", kw_only=True)
     """The name of the modality that understands `content`."""
     margins: Margins = field(default_factory=Margins, kw_only=True)
+    as_typed: Callable[[], pd.DataFrame] | None = field(default=None, kw_only=True)
+    """Reads a large table's `content` again, with no cell turned into a number."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -44,9 +46,13 @@ class Items:
             blocks = (self.content[start : start + 256] for start in range(0, len(self), 256))
             return _as_keys(threads.map(lambda paths: b"".join(map(_file_digest, paths)), blocks))
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, saved: str | None = None) -> str:
+        """To compare with `saved`, which older runs took from a large table's cells as typed."""
         labels = b"" if self.labels is None else "\0".join(self.labels).encode(errors="replace")
-        return _digest(self.keys.tobytes() + labels).hex()
+        own = _digest(self.keys.tobytes() + labels).hex()
+        if saved in (None, own) or not self.as_typed:
+            return own
+        return replace(self, content=self.as_typed()).fingerprint()
 
     def naming(self) -> str:
         """A hash of what `fingerprint` leaves out: the names of the columns and of the items."""
@@ -62,7 +68,14 @@ class Items:
             content = self.content.take(index, axis=0)
         labels = None if self.labels is None else self.labels[index]
         margins = self.margins.select(index)
-        return replace(self, ids=self.ids[index], content=content, labels=labels, margins=margins)
+        return replace(
+            self,
+            ids=self.ids[index],
+            content=content,
+            labels=labels,
+            margins=margins,
+            as_typed=None,
+        )
 
 
 def _hashable(cell: object) -> object:

@@ -28,6 +28,11 @@ class Reading(Settings):
     dropped: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
 
+    @property
+    def named_columns(self) -> list[str]:
+        names = self.label_column, self.id_column, self.time_column
+        return [*filter(None, names), *self.text_columns, *self.categorical]
+
     @classmethod
     def of_options(
         cls,

@@ -152,7 +152,8 @@ def labelled_by(sheet: Sheet, target: Items | None, classes: Sequence[str]) -> I
     """The items of `target` that the sheet labels."""
     if target is None:
         raise AcclimateError(f"{sheet.name} labels items by their ids, so it needs a TARGET.")
-    if sheet.targets - {target_mark(target.fingerprint())}:
+    saved = (mark.removeprefix(target_mark("")) for mark in sheet.targets)
+    if any(target.fingerprint(one) != one for one in saved):
         raise AcclimateError(f"{sheet.name} was drawn from other data than {target.name}.")
     ids = list(map(str, target.ids))
     labels = matched(sheet, ids).labels(classes, may_add=True)

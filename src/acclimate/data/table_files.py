@@ -3,9 +3,11 @@
 import json
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import Any, TypeVar
 
 import chardet
 import pandas as pd
@@ -18,6 +20,10 @@ from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
 
 MAX_COLUMNS = 20_000
+CELLS_IN_PART = 2_000_000
+BLOCK = 1 << 23
+"""Bytes. No row may be longer, and Arrow reads dozens of them ahead."""
+T = TypeVar("T")
 DELIMITERS = ",;\t|"
 # The few accents in a table cannot tell apart the Latin code pages, so only the Western one is
 # a candidate, beside those of other scripts.
@@ -60,7 +66,7 @@ def _delimiter(header: str, below: str, usual: str) -> str:
     return str((dialect and dialect.delimiter) or usual)
 
 
-def _read_text(path: Path, name: str) -> pd.DataFrame:
+def _text_options(path: Path, name: str, in_parts: bool = False) -> tuple[Any, Any, Any]:
     encoding = _encoding(path, name)
     with path.open(encoding=encoding, errors="replace") as text:
         lines = (line for line in text if line.strip())
@@ -68,7 +74,8 @@ def _read_text(path: Path, name: str) -> pd.DataFrame:
     delimiter = _delimiter(header, below, "\t" if path.suffix.lower() == ".tsv" else ",")
     check_width(header.count(delimiter) + 1, name)
 
-    reading = csv.ReadOptions(block_size=1 << 23, encoding=encoding)
+    block = BLOCK // 4 if in_parts and len(below) < BLOCK // 200 else BLOCK
+    reading = csv.ReadOptions(block_size=block, encoding=encoding)
     parsing = csv.ParseOptions(
         delimiter=delimiter,
         newlines_in_values=True,
@@ -76,11 +83,42 @@ def _read_text(path: Path, name: str) -> pd.DataFrame:
     )
     with csv.open_csv(path, reading, parsing) as head:
         as_typed = csv.ConvertOptions(column_types=dict.fromkeys(head.schema.names, pa.string()))
-    table = csv.read_csv(path, reading, parsing, as_typed)
+    return reading, parsing, as_typed
+
+
+def _text_frame(table: pa.Table) -> pd.DataFrame:
     # Numbered for the conversion, since older releases of Arrow refuse repeated names.
     numbered = table.rename_columns(list(map(str, range(table.num_columns))))
     frame = numbered.to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
     return frame.set_axis(table.column_names, axis=1)
+
+
+def _read_text(path: Path, name: str) -> pd.DataFrame:
+    return _text_frame(csv.read_csv(path, *_text_options(path, name)))
+
+
+def gathered(pieces: Iterable[T], cells: Callable[[T], int]) -> Iterator[list[T]]:
+    """Groups of at least CELLS_IN_PART, unless there is only one: a last few never stand alone."""
+    full: list[T] = []
+    held: list[T] = []
+    count = 0
+    for piece in pieces:
+        held.append(piece)
+        if (count := count + cells(piece)) >= CELLS_IN_PART:
+            if full:
+                yield full
+            full, held, count = held, [], 0
+    if full or held:
+        yield full + held
+
+
+def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    return map(pa.Table.from_batches, gathered(batches, lambda one: len(one) * one.num_columns))
+
+
+def _text_parts(path: Path, name: str) -> Iterator[pd.DataFrame]:
+    with csv.open_csv(path, *_text_options(path, name, in_parts=True)) as batches:
+        yield from map(_text_frame, _joined(batches))
 
 
 def _read_workbook(path: Path, name: str) -> pd.DataFrame:
@@ -102,22 +140,41 @@ def _read_workbook(path: Path, name: str) -> pd.DataFrame:
     return rows.iloc[1:].set_axis(list(rows.iloc[0]), axis=1)
 
 
-def _record(line: str, number: int) -> object:
-    try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"line {number} is not valid JSON ({error.msg})") from error
+def whole_characters(text: str) -> str:
+    """A text cut in the middle of an emoji ends in half a character, which Arrow refuses."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _loaded(text: str) -> Any:
+    value = json.loads(text)
+    if "\\ud" in text or "\\uD" in text:
+        return json.loads(whole_characters(json.dumps(value, ensure_ascii=False)))
+    return value
+
+
+def _record(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("not every entry is a record")
+    return value
+
+
+def _json_lines(path: Path, encoding: str) -> Iterator[dict[str, Any]]:
+    with path.open(encoding=encoding) as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    yield _record(_loaded(line))
+            except json.JSONDecodeError as error:
+                raise ValueError(f"line {number} is not valid JSON ({error.msg})") from error
+
+
+def _read_json_lines(path: Path, name: str) -> pd.DataFrame:
+    return pd.DataFrame(list(_json_lines(path, _encoding(path, name))))
 
 
 def _read_json(path: Path, name: str) -> pd.DataFrame:
-    with path.open(encoding=_encoding(path, name)) as file:
-        if path.suffix.lower() == ".json":
-            records = json.load(file)
-        else:
-            records = [_record(line, n) for n, line in enumerate(file, 1) if line.strip()]
-    if isinstance(records, list) and not all(isinstance(record, dict) for record in records):
-        raise ValueError("not every entry is a record")
-    return pd.DataFrame(records)
+    records = _loaded(path.read_text(_encoding(path, name)))
+    return pd.DataFrame(list(map(_record, records)) if isinstance(records, list) else records)
 
 
 def _hugging_face_classes(notes: dict[bytes, bytes]) -> dict[str, list[str]]:
@@ -139,13 +196,41 @@ def _read_parquet(path: Path, name: str) -> pd.DataFrame:
     return frame
 
 
+def _parquet_parts(path: Path, name: str) -> Iterator[pd.DataFrame]:
+    with parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+        check_width(columns := file.metadata.num_columns, name)
+        indices = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        batches, done = file.iter_batches(max(1, CELLS_IN_PART // columns // 4)), 0
+        for table in _joined(batches):
+            frame = table.to_pandas()
+            for index in indices:
+                if isinstance(index, dict):  # A range is stored by its ends, and not in the rows.
+                    whole = pd.RangeIndex(index["start"], index["stop"], index["step"])
+                    frame.index = whole[done : done + len(frame)].rename(index["name"])
+            done += len(frame)
+            yield frame
+
+
+def _json_parts(path: Path, name: str) -> Iterator[pd.DataFrame]:
+    """Every part has every key, since a record may leave out a missing value."""
+    encoding = _encoding(path, name)
+    keys = dict.fromkeys(key for record in _json_lines(path, encoding) for key in record)
+    records = _json_lines(path, encoding)
+    for part in gathered(records, lambda _: 4 * len(keys)):  # Python's objects are large.
+        yield pd.DataFrame(part, columns=list(keys))
+
+
 PARSERS: dict[str, Callable[[Path, str], pd.DataFrame]] = {
     **dict.fromkeys((".csv", ".tsv"), _read_text),
     **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), _read_workbook),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _read_json),
+    **dict.fromkeys((".jsonl", ".ndjson"), _read_json_lines),
+    ".json": _read_json,
     **dict.fromkeys((".parquet", ".pq"), _read_parquet),
     ".feather": lambda path, _: pd.read_feather(path),
 }
+
+
+_IN_PARTS = {_read_text: _text_parts, _read_parquet: _parquet_parts, _read_json_lines: _json_parts}
 
 
 def is_table_file(path: Path) -> bool:
@@ -153,14 +238,30 @@ def is_table_file(path: Path) -> bool:
     return plain.suffix.lower() in PARSERS
 
 
-def parse(path: Path) -> pd.DataFrame:
+@contextmanager
+def _opened(path: Path) -> Iterator[Path]:
     try:
         with archives.decompressed(path) as plain:
-            return PARSERS.get(plain.suffix.lower(), _read_text)(plain, str(path))
+            yield plain
     except AcclimateError:
         raise
     except (pa.ArrowException, CalamineError, zipfile.BadZipFile, ValueError, OSError) as error:
         raise AcclimateError(f"Cannot read {path}: {_cause(error, path)}") from error
+
+
+def parse(path: Path) -> pd.DataFrame:
+    with _opened(path) as plain:
+        return PARSERS.get(plain.suffix.lower(), _read_text)(plain, str(path))
+
+
+def parse_in_parts(path: Path) -> Iterator[pd.DataFrame]:
+    """The rows of `parse`, with few in memory at once where the format allows."""
+    with _opened(path) as plain:
+        whole = PARSERS[plain.suffix.lower()]
+        if whole in _IN_PARTS and plain.stat().st_size > CELLS_IN_PART:
+            yield from _IN_PARTS[whole](plain, str(path))
+        else:
+            yield whole(plain, str(path))
 
 
 def _cause(error: Exception, path: Path) -> str:

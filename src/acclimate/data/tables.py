@@ -4,11 +4,14 @@ import difflib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from acclimate.data import table_files
 from acclimate.data.table_files import check_width as check_width
@@ -18,6 +21,7 @@ from acclimate.storage.files import atomic_path
 SUFFIXES = tuple(table_files.PARSERS)
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?!\d*\.?\d*$)")
 COLUMNS_LISTED = 50
+ROWS_WRITTEN_AT_ONCE = 100_000
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -34,21 +38,40 @@ def read_table(path: Path, id_column: str | None = None) -> pd.DataFrame:
     return tidy(table_files.parse(path), str(path), id_column)
 
 
-def read_parts(folder: Path, names: list[str], id_column: str | None = None) -> pd.DataFrame:
-    """One table from the named files below `folder`. A folder `key=value` adds a column."""
-    parts = []
+def read_in_parts(path: Path, id_column: str | None = None) -> Iterator[pd.DataFrame]:
+    return (tidy(part, str(path), id_column) for part in table_files.parse_in_parts(path))
+
+
+def _each_part(folder: Path, names: list[str], id_column: str | None) -> Iterator[pd.DataFrame]:
+    """The rows of the named files below `folder`. A folder `key=value` adds a column."""
+    columns: set[str] = set()
     for name in names:
         pairs = (step.split("=", 1) for step in name.split("/")[:-1] if "=" in step)
         keys = {key: "" if value == _HIVE_NULL else unquote(value) for key, value in pairs}
         if not (folder / name).stat().st_size:  # Spark writes a file for an empty partition too.
             continue
-        parts.append(read_table(folder / name, id_column).assign(**keys))
-        if odd := set(parts[-1].columns) ^ set(parts[0].columns):
-            raise AcclimateError(
-                f"The files in {folder} are not parts of one table: {name} differs in the columns "
-                f"{listing(sorted(odd))}. Give one file."
-            )
+        for part in read_in_parts(folder / name, id_column):
+            columns = columns or {*part.columns, *keys}
+            if odd := {*part.columns, *keys} ^ columns:
+                raise AcclimateError(
+                    f"The files in {folder} are not parts of one table: {name} differs in the "
+                    f"columns {listing(sorted(odd))}. Give one file."
+                )
+            yield part.assign(**keys)
+
+
+def read_parts(folder: Path, names: list[str], id_column: str | None = None) -> pd.DataFrame:
+    parts = list(_each_part(folder, names, id_column))
     return tidy(pd.concat(parts) if parts else pd.DataFrame(), str(folder), id_column)
+
+
+def read_parts_in_turn(
+    folder: Path, names: list[str], id_column: str | None = None
+) -> Iterator[pd.DataFrame]:
+    """The rows of `read_parts`, with small files joined."""
+    parts = _each_part(folder, names, id_column)
+    for group in table_files.gathered(parts, lambda part: part.size):
+        yield tidy(pd.concat(group), str(folder), id_column)
 
 
 def is_text(cells: pd.Series) -> bool:
@@ -57,11 +80,23 @@ def is_text(cells: pd.Series) -> bool:
     return bool(pd.api.types.is_string_dtype(cells.dtype))
 
 
+def _stripped(cells: pd.Series) -> pd.Series:
+    cells = cells.astype("string")
+    text = pa.chunked_array(pa.array(cells))
+    contents = (np.frombuffer(chunk.buffers()[2] or b"", np.int8) for chunk in text.chunks)
+    # As signed bytes, all that could be part of a space is at most 32. Most columns have none.
+    has_spaces = any(content.min(initial=33) <= 32 for content in contents)
+    return (cells.str.strip() if has_spaces else cells).fillna("")
+
+
 def _without_blanks(frame: pd.DataFrame) -> pd.DataFrame:
-    columns = [cells.astype("string").str.strip().fillna("") for _, cells in frame.items()]
+    columns = [_stripped(cells) for _, cells in frame.items()]
     kept = [cells for cells in columns if cells.name or (cells != "").any()]
     frame = pd.concat(kept, axis=1) if kept else frame.iloc[:0, :0]
-    filled = (frame != "").any(axis=1)
+    filled = np.zeros(len(frame), bool)
+    for cells in kept:
+        if not filled.all():
+            filled |= (cells != "").to_numpy(bool)
     # In a lone column an empty cell is a value, such as an empty text.
     return frame if filled.all() or frame.shape[1] == 1 else frame[filled]
 
@@ -134,16 +169,27 @@ def from_text_cell(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text[1:]) else text
 
 
-def write_csv(path: Path, frame: pd.DataFrame) -> None:
-    text_columns = frame.select_dtypes(exclude=["number", "bool"])
-    safe = frame.assign(
-        **{
-            name: cells.map(as_text_cell, na_action="ignore")
-            for name, cells in text_columns.items()
-        }
-    )
-    with atomic_path(path) as scratch:
-        safe.to_csv(scratch, index=False, float_format="%.6g", errors="backslashreplace")
+def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
+    changed: dict[str, Any] = {}
+    for name, cells in frame.select_dtypes("floating").items():  # Quicker than `float_format`.
+        values = cells.to_numpy(float, na_value=np.nan).tolist()
+        changed[name] = np.array([f"{v:.6g}" if v == v else "" for v in values], object)
+    for name, cells in frame.select_dtypes(exclude=["number", "bool"]).items():
+        if any(isinstance(text, str) and _FORMULA.match(text) for text in cells.unique()):
+            changed[name] = cells.map(lambda c: as_text_cell(c) if isinstance(c, str) else c)
+    return frame.assign(**changed)
+
+
+def write_csv(path: Path, frames: pd.DataFrame | Iterable[pd.DataFrame]) -> None:
+    """Several frames are the rows of one table, in turn."""
+    with (
+        atomic_path(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        for number, frame in enumerate([frames] if isinstance(frames, pd.DataFrame) else frames):
+            for start in range(0, max(1, len(frame)), ROWS_WRITTEN_AT_ONCE):
+                rows = _as_text(frame.iloc[start : start + ROWS_WRITTEN_AT_ONCE])
+                rows.to_csv(file, header=not (number or start), index=False)
 
 
 def read_predictions(path: Path) -> pd.DataFrame:

@@ -86,9 +86,9 @@ class Task:
             self._measurements[measure] = measure(self)
         return self._measurements[measure]
 
-    def fingerprints(self) -> dict[str, str]:
+    def fingerprints(self, saved: Mapping[str, str] | None = None) -> dict[str, str]:
         roles = self.by_role.items()
-        contents = {role: items.fingerprint() for role, items in roles}
+        contents = {role: items.fingerprint((saved or {}).get(role)) for role, items in roles}
         if self.own:
             contents["file of baseline predictions"] = self.own.fingerprint()
         return contents | {f"naming in the {role}": items.naming() for role, items in roles}

@@ -1,4 +1,4 @@
-"""A pretrained encoder's features on disk, keyed by its weights and each item's content."""
+"""A pretrained encoder's features on disk, by its weights, its runtime and each item's content."""
 
 import sqlite3
 import zlib
@@ -6,23 +6,16 @@ from contextlib import closing
 
 import numpy as np
 
-from acclimate.models.model import Model
-from acclimate.models.two_part import TwoPartEncoder
+from acclimate.runtime.acceleration import EAGER, Runtime
 from acclimate.runtime.progress import warn
 from acclimate.storage.cache import cache_folder
-from acclimate.storage.tensor_files import digest
 
 
 class FeatureCache:
     """A cache that fails only costs time: it warns once and then holds nothing."""
 
-    def __init__(self, model: Model) -> None:
-        encoder, device = model.encoder, model.device.type
-        if isinstance(encoder, TwoPartEncoder) and encoder.costly:
-            name = f"{encoder.costly_digest[:32]}-{device}"
-        else:
-            weights = {**encoder.state_dict(), "mean": model.mean, "deviation": model.deviation}
-            name = digest(weights, repr((model.layout, device)))[:32]
+    def __init__(self, identity: str, runtime: Runtime) -> None:
+        name = identity if runtime == EAGER else f"{identity}-{runtime}"
         self.path, self.usable = cache_folder("features") / f"{name}.sqlite", True
 
     def _run(self, statement: str, rows: list[tuple[object, ...]]) -> list[tuple[int, bytes, int]]:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from acclimate.errors import AcclimateError
+from acclimate.runtime.acceleration import cpu_has_bfloat16
 
 
 def pick_device() -> torch.device:
@@ -36,10 +37,17 @@ def place(module: nn.Module, device: torch.device) -> None:
                 part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
-    """bfloat16 where the GPU has it. It needs no loss scaling, and most CPUs only emulate it."""
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast(device.type, torch.bfloat16, enabled=native)
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and cpu_has_bfloat16()
+
+
+def mixed_precision(device: torch.device, wanted: bool | None = None) -> torch.autocast:
+    """bfloat16, which needs no loss scaling. Unless told, only a GPU uses it."""
+    wanted = device.type == "cuda" if wanted is None else wanted
+    return torch.autocast(device.type, torch.bfloat16, enabled=wanted and has_bfloat16(device))
 
 
 def wait_for(device: torch.device) -> None:
@@ -55,8 +63,14 @@ def tune_process() -> None:
         # at the next step, which costs about a fifth of a CPU step.
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 256 << 20)
+        libc.mallopt(trim_threshold, 64 << 20)
         libc.mallopt(mmap_threshold, 32 << 20)
+
+
+def release_memory() -> None:
+    """glibc keeps what was freed in small pieces, which large arrays cannot use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

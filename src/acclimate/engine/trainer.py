@@ -42,6 +42,7 @@ class Trainer:
         views: Views,
         seed: tuple[object, ...],
         compiled: bool = False,
+        bfloat16: bool | None = None,
     ) -> None:
         self.model, self.stage, self.seed, self.device = model, stage, seed, model.device
         self.domains = domains
@@ -66,7 +67,7 @@ class Trainer:
         if distributed.world_size() > 1:
             # Broadcasting buffers at each step would corrupt the gradients inside an attack.
             self.module = DistributedDataParallel(self.method, broadcast_buffers=False)
-        self.compiled = compiled
+        self.compiled, self.bfloat16 = compiled, bfloat16
         self.optimizer = build_optimizer(self.method, stage)
         self.batches = Batches(self.method.streams(), domains, views, model, seed)
         self._averaged = [t for t in model.state_dict().values() if t.is_floating_point()]
@@ -82,7 +83,7 @@ class Trainer:
         """One update. The metrics stay on the device, so the host never waits here."""
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate(self.stage, step)
-        with hardware.mixed_precision(self.device):
+        with hardware.mixed_precision(self.device, self.bfloat16):
             loss, metrics = self.module(batch)
         self.optimizer.zero_grad()
         loss.backward()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -101,7 +101,11 @@ class Modality(ABC, Generic[F]):
     """Of files that each hold one item."""
     array_key: ClassVar[str | None] = None
     """Its array's name in an .npz file."""
+    item_in_each_row: ClassVar[bool] = False
+    """If so, a long table can be read a part at a time."""
     default_seconds: ClassVar[float] = 500
+    paper_views: ClassVar[Mapping[str, Any]] = {}
+    """Recipe keys that give the views of Garg et al., without ours that imitate a shift."""
 
     # Reading
 

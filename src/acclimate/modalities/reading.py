@@ -1,11 +1,20 @@
 """From what the user gives to `Items`: open it once, find whose it is, and let that kind read."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from acclimate.data.domains import find_classes
-from acclimate.data.inputs import Array, Container, Folder, Input, open_input
+from acclimate.data.inputs import (
+    Array,
+    Container,
+    Folder,
+    Input,
+    is_stored_table,
+    open_in_parts,
+    open_input,
+)
 from acclimate.data.items import Items
 from acclimate.data.labels import check_classes
 from acclimate.data.margins import Margins
@@ -65,6 +74,21 @@ def read(
         return given if labelled else replace(given, labels=None)
     keys = [modality.array_key for modality in MODALITIES.values() if modality.array_key]
     container = open_input(given, labelled, reading, keys, is_source or like is None)
+    return _items(container, labelled, reading, like)
+
+
+def read_in_parts(given: Input, reading: Reading, like: str) -> Iterator[Items]:
+    """The unlabelled items of `read`, with few of a long table's rows in memory at once."""
+    is_read = False
+    if modality_of(like).item_in_each_row and is_stored_table(given):
+        for part in open_in_parts(Path(given), reading):
+            yield _items(part, False, reading, like)
+            is_read = True
+    if not is_read:
+        yield read(given, labelled=False, reading=reading, like=like)
+
+
+def _items(container: Container, labelled: bool, reading: Reading, like: str | None) -> Items:
     modality = modality_of(like) if like else _recognise(container, reading)
     items = modality.read(container, reading)
     if items is None:

@@ -1,5 +1,7 @@
 """The committee's head, and the description from which any solved head is rebuilt."""
 
+import copy
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 from acclimate.models.open_set import Novelty, OpenSet
 from acclimate.models.parts import BoundedLinear, Mixture, Part, Trees
 from acclimate.models.taught import Taught
+from acclimate.storage.tensor_files import digest
 
 
 class SphereHead(Part):
@@ -94,3 +97,27 @@ def build_head(description: dict[str, Any]) -> nn.Module:
     if "parts" in arguments:
         arguments["parts"] = list(map(build_head, arguments["parts"]))
     return KINDS[arguments.pop("kind")](**arguments)
+
+
+class _Remembering(nn.Module):
+    def __init__(self, trees: Trees) -> None:
+        super().__init__()
+        self.trees = trees
+        self.last: tuple[Tensor, Tensor] | None = None
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.last is None or not torch.equal(self.last[0], features):
+            self.last = features, self.trees(features)
+        return self.last[1]
+
+
+def sharing_trees(heads: Iterable[nn.Module]) -> list[nn.Module]:
+    """Copies in which equal trees run once on equal features. An adapted head often has the
+    source-only head's."""
+    copies = nn.ModuleList(map(copy.deepcopy, heads))
+    shared: dict[str, _Remembering] = {}
+    for name, part in list(copies.named_modules()):
+        if isinstance(part, Trees):
+            key = digest(part.state_dict(), "")
+            copies.set_submodule(name, shared.setdefault(key, _Remembering(part)))
+    return list(copies)

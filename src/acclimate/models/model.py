@@ -1,6 +1,6 @@
 """Preprocessing, encoder, head and class names in one module."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,6 +11,8 @@ from acclimate.errors import AcclimateError
 from acclimate.models.backbones import Architecture
 from acclimate.models.decision import LIKELIEST
 from acclimate.models.formats import Columns, InputFormat
+from acclimate.runtime.acceleration import EAGER
+from acclimate.runtime.speed import ItemCost
 
 
 class Model(nn.Module):
@@ -32,6 +34,9 @@ class Model(nn.Module):
         self.decision = LIKELIEST
         self.encoder_is_pretrained = False
         """True until training changes downloaded weights: only then are features worth caching."""
+        self.runtime = EAGER
+        """What a pretrained encoder's features were computed with, when the head was fitted."""
+        self.item_cost: Callable[[], ItemCost] | None = None
         self.register_buffer("mean", torch.zeros(layout.scaling_shape))
         self.register_buffer("deviation", torch.ones(layout.scaling_shape))
         try:

@@ -5,12 +5,13 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from acclimate.data.domains import Domains
 from acclimate.data.task import Loaded, Task
-from acclimate.engine import hardware
+from acclimate.engine import hardware, runtime_choice
 from acclimate.engine.collapse import Record
 from acclimate.engine.tensorboard import TensorBoard
 from acclimate.modalities.registry import modality_of
@@ -94,8 +95,13 @@ def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
         recipe.source_limit,
         recipe.target_shares,
     )
+    hardware.release_memory()
     model = job.start or starting_model(recipe, layout, data.domains)
     hardware.place(model, hardware.pick_device())
+    model.item_cost = partial(modality.cost, model.architecture, layout)
+    if not recipe.trains:
+        source, target = data.domains.source.pool, data.domains.target
+        model.runtime = runtime_choice.for_new_run(model, source, len(source) + len(target))
     return data, model
 
 
@@ -143,7 +149,8 @@ def claimed(run: Run, settings: dict[str, Any], fingerprints: dict[str, str]) ->
 
 
 def run_job(job: Job, run: Run) -> None:
-    settings, fingerprints = job.settings(), job.task.fingerprints()
+    saved = run.record().get("data") if (run / "run.json").exists() else None
+    settings, fingerprints = job.settings(), job.task.fingerprints(saved)
     with claimed(run, settings, fingerprints) as started, hardware.explaining_memory(MEMORY_REMEDY):
         if distributed.on_writer(lambda: run.finished):
             say(f"{run.folder} already holds this run, finished. Nothing was changed.")
@@ -176,6 +183,7 @@ def run_job(job: Job, run: Run) -> None:
                 board.add(records)
 
         outcome = fit(recipe, model, data.domains, job.store or run / "checkpoints", log)
+        hardware.release_memory()
         if board:
             board.add(outcome.records)
             board.close()

@@ -19,6 +19,7 @@ from acclimate.modalities.registry import modality_of
 from acclimate.models.model import Model
 from acclimate.models.operators import OPSET
 from acclimate.runtime.progress import warn
+from acclimate.runtime.telemetry import silent_onnxruntime
 from acclimate.storage.files import FORMAT_VERSION, atomic_path, write_bytes
 from acclimate.storage.run import Run
 from acclimate.storage.tensor_files import load_tensors
@@ -61,8 +62,7 @@ def export_onnx(model: Model, run: Run, out: Path) -> float:
         raise AcclimateError("Exporting needs acclimate's 'onnx' extra. Install it.")
     if out.suffix.lower() != ".onnx":
         raise AcclimateError(f"--out must end in .onnx, and {out} does not.")
-    import onnxruntime
-
+    onnxruntime = silent_onnxruntime()
     from acclimate.pipeline.onnx_edits import PROBABILITIES, add_label, put_in_front
 
     model = copy.deepcopy(model).cpu().eval()

@@ -1,5 +1,6 @@
 """A model on disk: model.json and weights.safetensors in one folder."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from acclimate.models.backbones import Architecture
 from acclimate.models.decision import LIKELIEST, Decision
 from acclimate.models.heads import SphereHead, build_head, describe_head
 from acclimate.models.model import Model
+from acclimate.runtime.acceleration import EAGER, Runtime
 from acclimate.runtime.seeding import seeded
 from acclimate.runtime.settings import Settings
 from acclimate.storage.files import read_json, write_json
@@ -27,6 +29,7 @@ class _Description(Settings):
     """With neither, the head is one linear layer."""
     encoder_is_pretrained: bool
     decision: Decision = LIKELIEST
+    runtime: Runtime = EAGER
 
 
 def save_model(model: Model, folder: Path) -> None:
@@ -37,6 +40,7 @@ def save_model(model: Model, folder: Path) -> None:
         head=describe_head(model.head),
         encoder_is_pretrained=model.encoder_is_pretrained,
         decision=model.decision,
+        runtime=model.runtime,
     )
     save_tensors(folder / "weights.safetensors", model.state_dict(), {})
     write_json(folder / "model.json", description.model_dump(mode="json"))
@@ -57,6 +61,8 @@ def load_model(folder: Path) -> Model:
             raise AcclimateError(f"Cannot build the model in {folder}: {error}") from error
         model = Model(layout, saved.architecture, encoder, saved.classes)
     model.encoder_is_pretrained, model.decision = saved.encoder_is_pretrained, saved.decision
+    model.runtime = saved.runtime
+    model.item_cost = partial(modality.cost, saved.architecture, layout)
     try:
         if saved.sphere_head:
             model.head = SphereHead(**saved.sphere_head)

@@ -1,18 +1,27 @@
 """Running a model over an input of any length, a block at a time."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
+from acclimate.data.inputs import Input
 from acclimate.data.items import Items
 from acclimate.data.prepare import Failures, report_unreadable
+from acclimate.data.reading_options import Reading
 from acclimate.data.sheets import OTHER
+from acclimate.data.stated_columns import report_missing_ids
 from acclimate.engine.inference import Block, Embedder
+from acclimate.modalities.reading import read_in_parts
 from acclimate.modalities.registry import modality_of
 from acclimate.models.decision import LIKELIEST, Decision
 from acclimate.models.model import Model
+from acclimate.runtime.progress import warning_only_if
+
+_PARTICULARS = re.compile(r" \(rows [\d,]+ to [\d,]+\)|\d+% of its rows.*|data row.*")
+"""Where two parts of one table differ in a warning about the same thing."""
 
 
 @dataclass(frozen=True)
@@ -62,3 +71,25 @@ def prediction_table(
     if decision.metric != "accuracy" if each_class is None else each_class:
         columns |= {f"p_{name}": own for name, own in zip(classes, probabilities.T, strict=True)}
     return pd.DataFrame(columns)
+
+
+def predictions_in_parts(
+    model: Model, given: Input, reading: Reading, each_class: bool
+) -> Iterator[pd.DataFrame]:
+    """Tables with the user's own ids. A warning is given for the first part that calls for it."""
+    parts, said = read_in_parts(given, reading, model.layout.kind), set()
+
+    def is_news(message: str) -> bool:
+        known = len(said)
+        said.add(_PARTICULARS.sub("", message))
+        return len(said) > known
+
+    while True:
+        with warning_only_if(is_news):
+            if (items := next(parts, None)) is None:
+                return
+            report_missing_ids(items, reading)
+            results = probabilities_of(model, items)
+        ids = items.ids[results.positions]
+        table = prediction_table(ids, results.values, model.classes, model.decision, each_class)
+        yield items.margins.restored(table, results.positions)

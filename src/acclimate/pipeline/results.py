@@ -24,7 +24,7 @@ from acclimate.pipeline.prediction import prediction_table
 from acclimate.pipeline.stored_features import Stored, gather, target_probabilities
 from acclimate.report.page import prepare_report, render_report, shifted_columns
 from acclimate.runtime import distributed
-from acclimate.storage.files import write_json
+from acclimate.storage.files import write_bytes, write_json
 from acclimate.storage.run import Run
 from acclimate.storage.tensor_files import save_tensors
 from acclimate.verdict.judge import ASSUMPTIONS
@@ -123,7 +123,7 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
         return
     for name in tables:
         save_model(models[name], run / "models" / name)
-    write_csv(run / "predictions.csv", tables[names[outcome.delivered]])
+    write_csv(run / "predictions.csv", written := tables[names[outcome.delivered]])
     by_role, delivered = (
         {role: tables[name] for role, name in names.items()},
         names[outcome.delivered],
@@ -133,7 +133,10 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
         by_role["baseline"] = own_table(data, outcome.model)
         tables, delivered, summary = by_role, "adapted", with_own(summary, data, by_role)
     for role, table in by_role.items():
-        write_csv(run / f"{role}_predictions.csv", table)
+        if table is written:
+            write_bytes(run / f"{role}_predictions.csv", (run / "predictions.csv").read_bytes())
+        else:
+            write_csv(run / f"{role}_predictions.csv", table)
     _write_pseudo_labels(run, outcome, data)
     run.write_metrics(outcome.records)
     if outcome.evidence:

@@ -22,7 +22,7 @@ def read_target(run: Run) -> Items:
     if not record["target"]:
         raise AcclimateError("The target was given in memory, not as a file.")
     items = read_like(run, record["target"])
-    if items.fingerprint() != record["data"]["target"]:
+    if items.fingerprint(saved := record["data"]["target"]) != saved:
         raise AcclimateError(f"{record['target']} has changed since the run.")
     return items
 

@@ -28,7 +28,14 @@ class Runner:
         recipe = self.recipe
         reference = None if place else self.reference
         return Context(
-            recipe.seed, place, recipe.views, recipe.compile, self.store, self.on_records, reference
+            recipe.seed,
+            place,
+            recipe.views,
+            recipe.compile,
+            self.store,
+            self.on_records,
+            reference,
+            recipe.bfloat16,
         )
 
     def run(self, model: Model, stages: tuple[Stage, ...], domains: Domains) -> State:

@@ -151,7 +151,12 @@ def target_probabilities(
 ) -> dict[str, np.ndarray]:
     """For all of `target`, without embedding it again if it is stored whole."""
     if len(stored.positions) < len(target):
-        title = "Predicting the target"
+        title, (first, *others) = "Predicting the target", models.values()
+        if first.columns and all(_same_encoder(first, other) for other in others):
+            heads = [model.head for model in models.values()]
+            return dict(
+                zip(models, inference.by_each_head(first, heads, target, title), strict=True)
+            )
         return {name: inference.probabilities(one, target, title) for name, one in models.items()}
     return {name: classified(one, stored.target.features[name]) for name, one in models.items()}
 

@@ -1,6 +1,7 @@
 """`predict --max-error`: a threshold from the run's audit if it has one, else from its estimate."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from acclimate.errors import AcclimateError
 from acclimate.pipeline.audit import FEWEST_LABELS
 from acclimate.pipeline.deciding import audit_parts
 from acclimate.pipeline.labels import Labels, drawn
+from acclimate.runtime.progress import say
 from acclimate.runtime.shell import command
 from acclimate.storage.run import Run, Which
 from acclimate.verdict.own_model import OWN_MODEL
@@ -115,3 +117,19 @@ def triage_for(run: Run, which: Which, max_error: float, predictions: pd.DataFra
     kept, sample = _audit(run, summary, own)
     threshold = triage.bounded_threshold(confidence[kept], chances[kept], sample, max_error)
     return _bounded(run, threshold, max_error, len(sample.positions))
+
+
+def with_actions(
+    parts: Iterable[pd.DataFrame], run: Run, which: Which, max_error: float
+) -> Iterator[pd.DataFrame]:
+    check_max_error(max_error)
+    if not run.summary()["counts"]["target"]:
+        parts = [pd.concat(parts, ignore_index=True)]
+    found = None
+    for table in parts:
+        if found is None:
+            found = triage_for(run, which, max_error, table)
+            say(found.note)
+        table.insert(3, "action", found.actions(table))
+        table.attrs["triage"] = asdict(found)
+        yield table

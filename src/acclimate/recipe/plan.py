@@ -9,6 +9,7 @@ import torch
 
 from acclimate.data.task import Task
 from acclimate.decisions.aim import checked_positive
+from acclimate.engine.hardware import has_bfloat16
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Choices
 from acclimate.modalities.registry import modality_of
@@ -18,12 +19,14 @@ from acclimate.recipe.lengths import share_time
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import duration
-from acclimate.runtime.settings import validate
+from acclimate.runtime.settings import filled, validate
 from acclimate.runtime.speed import Budget, ItemCost, Speed
 from acclimate.stages.base import Stage
 
 VERDICT_ITEMS = 3000
 CLOSING_SECONDS = 5
+LEAST_BFLOAT16_FLOPS = 3e6
+"""For one item. A smaller network's step is mostly overhead, which converting only adds to."""
 SOURCE_ONLY = {"balanced-stoc": "erm", "frozen": "reference", "fine-tuned": "transfer-full"}
 
 
@@ -50,7 +53,9 @@ class Plan:
         if recipe.trains:
             items = 2 * (profile.target_count + min(source, VERDICT_ITEMS))
         solving = sum(s.fixed_seconds(profile, self.speed) for s in recipe.stages + recipe.baseline)
-        return CLOSING_SECONDS + solving + self.speed.inference_seconds(self.cost.flops, items)
+        is_frozen = recipe.pretrained and not recipe.trains
+        passes = self.speed.embedding_seconds if is_frozen else self.speed.inference_seconds
+        return CLOSING_SECONDS + solving + passes(self.cost.flops, items)
 
     def with_lengths(
         self,
@@ -126,4 +131,6 @@ def make_plan(
         start.architecture if start else modality.architecture(recipe),
         start.layout if start else modality.layout(recipe, task),
     )
+    if recipe.trains and cost.flops >= LEAST_BFLOAT16_FLOPS and has_bfloat16(device):
+        recipe = filled(recipe, bfloat16=True)
     return Plan(recipe, (*reasons, *notes), task, speed, budget.seconds, cost)

@@ -38,6 +38,8 @@ class Recipe(Choices):
     unknown: bool | None = None
     fallback: bool = False
     compile: bool = False
+    bfloat16: bool | None = None
+    """Train in it, on a device that has it. Left unset, only a GPU does."""
     revision: str | None = None
     """Of the backbone's weights on the hub."""
     stages: tuple[SerializeAsAny[Stage], ...]

@@ -17,6 +17,7 @@ from acclimate.errors import AcclimateWarning
 
 SECONDS_BETWEEN_LINES = 15
 _silenced = ContextVar("silenced", default=False)
+_is_news: ContextVar[Callable[[str], bool]] = ContextVar("is_news", default=lambda _: True)
 
 
 @contextmanager
@@ -38,8 +39,17 @@ def say(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
+@contextmanager
+def warning_only_if(is_news: Callable[[str], bool]) -> Iterator[None]:
+    token = _is_news.set(is_news)
+    try:
+        yield
+    finally:
+        _is_news.reset(token)
+
+
 def warn(message: str) -> None:
-    if _is_first_process():
+    if _is_first_process() and _is_news.get()(message):
         # With no registry Python shows it every time, as a second run on the same data needs.
         warnings.warn_explicit(message, AcclimateWarning, "acclimate", 0, registry=None)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from acclimate.runtime import distributed
+from acclimate.runtime import acceleration, distributed
 
 CPU_FLOPS_PER_THREAD = 52e9
 ACCELERATOR_FLOPS = {"cuda": 15e12, "mps": 1e12}
@@ -51,6 +51,19 @@ class Speed:
 
     def inference_seconds(self, flops_per_item: float, items: int) -> float:
         return flops_per_item * items / self.flops
+
+    def embedding_seconds(self, flops_per_item: float, items: int) -> float:
+        """For a frozen, pretrained encoder, which is converted if that saves time."""
+        eager = self.inference_seconds(flops_per_item, items)
+        runtimes = acceleration.conversions(self.device)
+        return eager - max([0, *(acceleration.seconds_saved(one, eager) for one in runtimes)])
+
+    def embeddable(self, flops_per_item: float, seconds: float) -> int:
+        """The inverse of `embedding_seconds`."""
+        after = seconds - acceleration.CONVERSION_SECONDS
+        gains = [acceleration.GAINS[one.precision] for one in acceleration.conversions(self.device)]
+        eager = max([seconds, *(after * gain for gain in gains)])
+        return int(eager / self.inference_seconds(flops_per_item, 1))
 
     def step_seconds(self, passes: float, item: ItemCost) -> float:
         """For a training step worth `passes` forward passes of single items."""

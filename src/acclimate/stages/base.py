@@ -3,12 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from acclimate.data.task import Profile
 from acclimate.runtime.settings import Settings
 from acclimate.runtime.speed import ItemCost, Speed
-from acclimate.stages.state import Context, State
+
+if TYPE_CHECKING:  # It brings in the solvers, which predicting does without.
+    from acclimate.stages.state import Context, State
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Stage(Settings):
     name: str = ""
 
     @abstractmethod
-    def run(self, state: State, context: Context) -> State: ...
+    def run(self, state: "State", context: "Context") -> "State": ...
 
     @property
     def reads_target(self) -> bool:
@@ -110,6 +112,6 @@ class Stage(Settings):
         """Calculated, and so the same on every run."""
         return 0
 
-    def time_step(self, state: State, context: Context, seconds: float) -> float:
+    def time_step(self, state: "State", context: "Context", seconds: float) -> float:
         """Measured, from about `seconds` of real steps on a copy of the model."""
         return 0

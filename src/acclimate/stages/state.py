@@ -16,7 +16,7 @@ from acclimate.stages.solved.reference.blend import Reference
 from acclimate.stages.solved.rehearsal import Choice
 
 SOLVER_SOURCE_SAMPLE, SOLVER_TARGET_SAMPLE = 20_000, 10_000
-MOST_CELLS = 50_000_000
+MOST_CELLS = 20_000_000
 """Of a table: its rows cost nothing to embed, and trees gain from many."""
 
 
@@ -86,3 +86,4 @@ class Context:
     on_records: Callable[[list[Record]], None] = lambda _: None
     reference: Reference | None = None
     """The source-only model's, while the features are still those that it was fitted on."""
+    bfloat16: bool | None = None

@@ -1,17 +1,14 @@
-"""The verdict by another metric than accuracy. Its witnesses and limits are the same."""
-
-from typing import Literal
+"""The verdict's signals and the estimate, under another metric than accuracy."""
 
 import numpy as np
 
-from acclimate.decisions.metrics import RANKING, TITLES, score
+from acclimate.decisions.metrics import RANKING, score
 from acclimate.decisions.thresholds import accuracy_given_up
 from acclimate.geometry.neighbours import nearest_in, standardised
 from acclimate.models.decision import Decision
-from acclimate.verdict.constants import Rule
 from acclimate.verdict.estimate import Estimate
 from acclimate.verdict.evidence import Evidence, Sight
-from acclimate.verdict.witnesses import NEIGHBOURS, SAMPLE, comparable_source
+from acclimate.verdict.witnesses import NEIGHBOURS, SAMPLE, grouping
 
 MOST_RANKED_CLASSES = 20
 
@@ -59,14 +56,25 @@ def _changed(evidence: Evidence, before: Decision, after: Decision) -> float:
     return float(np.mean([np.mean((first != second)[members]) for members in concerned] or [0]))
 
 
-def metric_signals(evidence: Evidence, before: Decision, after: Decision) -> dict[str, float]:
-    chosen, _ = comparable_source(evidence)
-    old = _testify(evidence, evidence.baseline, before, chosen)
-    new = _testify(evidence, evidence.adapted, after, chosen)
+def metric_signals(
+    evidence: Evidence,
+    decisions: tuple[Decision, Decision],
+    chosen: np.ndarray,
+    found: list[np.ndarray],
+) -> dict[str, float]:
+    """`chosen` is the comparable source, and `found` the target's groups."""
+    old, new = (
+        (
+            *_testify(evidence, sight, decision, chosen),
+            grouping(decision.choose(sight.probabilities), found),
+        )
+        for sight, decision in zip((evidence.baseline, evidence.adapted), decisions, strict=True)
+    )
     return {
-        "metric_changed": _changed(evidence, before, after),
+        "metric_changed": _changed(evidence, *decisions),
         "metric_forward_lead": new[0] - old[0],
         "metric_reverse_lead": new[1] - old[1],
+        "metric_grouping_lead": new[2] - old[2],
     }
 
 
@@ -80,38 +88,3 @@ def with_rule(likeliest: Estimate, decision: Decision, probabilities: np.ndarray
         max(0.0, value) for value in (likeliest.accuracy - cost, low - 1.5 * cost, high - cost / 2)
     )
     return Estimate(accuracy, (low, high))
-
-
-def _side(lead: float, title: str) -> str:
-    if abs(lead) < 0.01:
-        return f"favours neither model's {title}"
-    return (
-        f"favours the {'adapted' if lead > 0 else 'source-only'} model, by {abs(lead):.2f} {title}"
-    )
-
-
-def decide_by_metric(
-    signals: dict[str, float], decision: Decision
-) -> tuple[Literal["helped", "hurt", "unsure"], list[str]]:
-    rule, title, changed = Rule(), TITLES[decision.metric], signals["metric_changed"]
-    if signals["target_items"] < rule.fewest_items:
-        return "unsure", [f"{signals['target_items']:.0f} target items are too few to judge by."]
-    what = (
-        "the order of {:.0%} of the pairs" if decision.metric in RANKING else "{:.0%} of the labels"
-    )
-    reasons = [f"Adapting changes {what.format(changed)} that {title} depends on."]
-    if changed < rule.negligible_change:
-        return "unsure", [*reasons, "That is too few for either model to be noticeably better."]
-    forward, reverse = signals["metric_forward_lead"], signals["metric_reverse_lead"]
-    reasons += [
-        f"Checking the target against the most similar source items {_side(forward, title)}.",
-        f"Carrying its predictions back to the source, where the truth is known, "
-        f"{_side(reverse, title)}.",
-    ]
-    if max(forward, reverse) < -rule.clear_loss:
-        return "hurt", reasons
-    supported = forward + reverse >= rule.support_per_change * changed
-    is_undisputed = min(forward, reverse) > -rule.objection and signals["shift"] >= rule.least_shift
-    if supported and is_undisputed and changed >= rule.least_change:
-        return "helped", reasons
-    return "unsure", [*reasons, "These signs are too weak, or too mixed, to tell."]

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from acclimate.models.decision import LIKELIEST, Decision
-from acclimate.verdict.by_metric import decide_by_metric, metric_signals, with_rule
+from acclimate.decisions.metrics import RANKING, TITLES
+from acclimate.models.decision import LIKELIEST, Decision, Metric
+from acclimate.verdict.by_metric import with_rule
 from acclimate.verdict.constants import Rule
 from acclimate.verdict.estimate import Estimate, Signals, estimate
 from acclimate.verdict.evidence import Evidence, HeldOut
@@ -34,22 +35,38 @@ class Verdict:
     """Why the adapted model is too risky to deliver, though it may not be worse."""
 
 
-def _side(lead: float) -> str:
+def _side(lead: float, metric: Metric) -> str:
     if abs(lead) < 0.01:
         return "favours neither model"
     model = "adapted" if lead > 0 else "source-only"
-    return f"favours the {model} model, by {100 * abs(lead):.0f} in 100 items"
+    if metric == "accuracy":
+        return f"favours the {model} model, by {100 * abs(lead):.0f} in 100 items"
+    return f"favours the {model} model, by {abs(lead):.2f} {TITLES[metric]}"
 
 
-def _leads(signals: Signals) -> tuple[float, ...]:
+def _change(signals: Signals, metric: Metric) -> tuple[float, str]:
+    """The share of what the metric looks at that adapting changed, and a sentence on it."""
+    if metric == "accuracy":
+        changed = signals["changed"]
+        return changed, f"Adapting changes {changed:.0%} of the target's predictions."
+    changed = signals["metric_changed"]
+    what = "the order of {:.0%} of the pairs" if metric in RANKING else "{:.0%} of the labels"
+    return changed, f"Adapting changes {what.format(changed)} that {TITLES[metric]} depends on."
+
+
+def _leads(signals: Signals, metric: Metric = "accuracy") -> tuple[float, ...]:
     """Of the adapted model, with each witness."""
     names = ("forward", "reverse", "grouping")
+    if metric != "accuracy":
+        return tuple(signals[f"metric_{name}_lead"] for name in names)
     return tuple(signals[f"adapted_{name}"] - signals[f"baseline_{name}"] for name in names)
 
 
-def objection(signals: Signals, rule: Rule | None = None) -> str | None:
+def objection(
+    signals: Signals, rule: Rule | None = None, metric: Metric = "accuracy"
+) -> str | None:
     rule, (forward, reverse, grouping) = rule or Rule(), _leads(signals)
-    if max(forward, reverse) < -rule.clear_loss:
+    if min(max(forward, reverse), max(_leads(signals, metric)[:2])) < -rule.clear_loss:
         return "the adapted labels are at odds with the most similar source items"
     # This is how it looks when adapting undoes a real change in the class shares.
     if (
@@ -63,21 +80,22 @@ def objection(signals: Signals, rule: Rule | None = None) -> str | None:
 
 
 def decide(
-    signals: Signals, shares_stated: bool, rule: Rule | None = None
+    signals: Signals, shares_stated: bool, rule: Rule | None = None, metric: Metric = "accuracy"
 ) -> tuple[Word, list[str]]:
     """`helped` is a claim: the witnesses must support it together, and none may object."""
-    rule, changed = rule or Rule(), signals["changed"]
+    rule, (changed, change) = rule or Rule(), _change(signals, metric)
     if signals["target_items"] < rule.fewest_items:
         return "unsure", [f"{signals['target_items']:.0f} target items are too few to judge by."]
-    reasons = [f"Adapting changes {changed:.0%} of the target's predictions."]
+    reasons = [change]
     if changed < rule.negligible_change:
         return "unsure", [*reasons, "That is too few for either model to be noticeably better."]
 
-    forward, reverse, grouping = leads = _leads(signals)
+    forward, reverse, grouping = leads = _leads(signals, metric)
     trend = "better" if grouping > 0.01 else "worse" if grouping < -0.01 else "about as well"
     reasons += [
-        f"Checking target labels against the most similar source items {_side(forward)}.",
-        f"Carrying target labels back to the source, where the truth is known, {_side(reverse)}.",
+        f"Checking target labels against the most similar source items {_side(forward, metric)}.",
+        "Carrying target labels back to the source, where the truth is known, "
+        f"{_side(reverse, metric)}.",
         f"The adapted labels follow the target's own groups {trend}.",
     ]
     before, after = signals["baseline_variety"], signals["adapted_variety"]
@@ -88,9 +106,12 @@ def decide(
     if crowded or (max(forward, reverse) < -rule.clear_loss and (grouping < 0 or shares_stated)):
         return "hurt", reasons + ["Check the class shares you stated."] * shares_stated
     if signals["shift"] < rule.least_shift:
-        if not shares_stated:
+        if not shares_stated or metric != "accuracy":
             return "unsure", [*reasons, ONLY_SHARES]
         leads = forward, reverse  # A class that is truly rare forms no group of its own.
+    elif metric != "accuracy":
+        # Grouping is not scored by the metric, so it may object but lends no support.
+        leads = forward, reverse, min(0, grouping)
     supported = sum(leads) >= rule.support_per_change * changed and min(leads) > -rule.objection
     if supported and changed >= rule.least_change:
         return "helped", reasons
@@ -105,13 +126,10 @@ def judge(
     decisions: tuple[Decision, Decision] = (LIKELIEST, LIKELIEST),
 ) -> Verdict:
     """`refused` says that the adapted model failed its rehearsal, which rules out `helped`."""
-    signals = measure(evidence)
-    word, reasons = decide(signals, evidence.stated_shares is not None)
-    if decisions[0].metric != "accuracy":
-        signals |= metric_signals(evidence, *decisions)
-        word, reasons = decide_by_metric(signals, decisions[0])
+    signals, metric = measure(evidence, decisions), decisions[0].metric
+    word, reasons = decide(signals, evidence.stated_shares is not None, metric=metric)
     # Stated shares are the user's own knowledge, which only a verdict of `hurt` overrules.
-    risk = objection(signals) if evidence.stated_shares is None else None
+    risk = objection(signals, metric=metric) if evidence.stated_shares is None else None
     if collapse:
         word, reasons = "hurt", [collapse]
     elif not adapts:

@@ -3,6 +3,8 @@
 import numpy as np
 from scipy.special import entr
 
+from acclimate.models.decision import LIKELIEST, Decision
+from acclimate.verdict.by_metric import metric_signals
 from acclimate.verdict.evidence import Evidence
 from acclimate.verdict.witnesses import comparable_source, grouping, groups, testify
 
@@ -12,7 +14,9 @@ def _variety(guesses: np.ndarray) -> float:
     return float(np.exp(entr(np.bincount(guesses) / len(guesses)).sum()))
 
 
-def measure(evidence: Evidence) -> dict[str, float]:
+def measure(
+    evidence: Evidence, decisions: tuple[Decision, Decision] = (LIKELIEST, LIKELIEST)
+) -> dict[str, float]:
     before, after = evidence.baseline.probabilities, evidence.adapted.probabilities
     chosen, shift = comparable_source(evidence)
     signals = {
@@ -31,10 +35,13 @@ def measure(evidence: Evidence) -> dict[str, float]:
     found = groups(evidence, evidence.baseline)
     for name, sight in (("baseline", evidence.baseline), ("adapted", evidence.adapted)):
         forward, reverse = testify(evidence, sight, chosen)
+        guesses = sight.probabilities.argmax(1)
         signals |= {
             f"{name}_forward": forward,
             f"{name}_reverse": reverse,
-            f"{name}_grouping": grouping(sight, found),
-            f"{name}_variety": _variety(sight.probabilities.argmax(1)),
+            f"{name}_grouping": grouping(guesses, found),
+            f"{name}_variety": _variety(guesses),
         }
+    if decisions[0].metric != "accuracy":
+        signals |= metric_signals(evidence, decisions, chosen, found)
     return signals

@@ -77,9 +77,8 @@ def groups(evidence: Evidence, sight: Sight) -> list[np.ndarray]:
     ]
 
 
-def grouping(sight: Sight, found: list[np.ndarray]) -> float:
-    guesses = sight.probabilities[:SAMPLE].argmax(1)
-    return float(np.mean([normalized_mutual_info_score(each, guesses) for each in found]))
+def grouping(guesses: np.ndarray, found: list[np.ndarray]) -> float:
+    return float(np.mean([normalized_mutual_info_score(each, guesses[:SAMPLE]) for each in found]))
 
 
 def testify(evidence: Evidence, sight: Sight, chosen: np.ndarray) -> tuple[float, float]:

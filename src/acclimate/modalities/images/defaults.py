@@ -61,9 +61,7 @@ def choose_embedding(
         sizes = [max(1, round(scale * native / step)) * step for scale in scales]
         for size in [image_size] if image_size else sizes:
             flops = backbones.forward_flops(description.architecture, (size, size, 3))
-            affordable = int(
-                EMBEDDING_SHARE_OF_BUDGET * seconds / speed.inference_seconds(flops, 1)
-            )
+            affordable = speed.embeddable(flops, EMBEDDING_SHARE_OF_BUDGET * seconds)
             room = affordable - profile.target_count
             if room >= least_source:
                 break

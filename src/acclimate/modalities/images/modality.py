@@ -24,7 +24,7 @@ from acclimate.modalities.images.reading import (
     is_image_list,
     picture_column,
 )
-from acclimate.modalities.images.view_defaults import with_strengths, with_symmetries
+from acclimate.modalities.images.view_defaults import PAPER_VIEWS, with_strengths, with_symmetries
 from acclimate.models.backbones import Architecture, Backbone
 from acclimate.models.model import Model
 from acclimate.runtime.speed import Budget, ItemCost
@@ -41,6 +41,7 @@ SMALL_CNN_KEYS = {"width", "depth", "even_contrast", "grid_features"}
 
 class Images(Modality[ImageFormat]):
     kind = called = noun = array_key = "images"
+    paper_views = PAPER_VIEWS
     Format = ImageFormat
     suffixes = decoding.SUFFIXES
 

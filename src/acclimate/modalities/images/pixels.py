@@ -1,15 +1,12 @@
 """Decoding many images once, in parallel: into memory, into a cache file, or on demand."""
 
-import functools
 import hashlib
 import zlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 
 from acclimate.data.items import Items
 from acclimate.data.pool import Rows, blocks
@@ -18,23 +15,13 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.images import decoding as images
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.runtime.progress import track, warn
+from acclimate.runtime.threads import one_core_workers
 from acclimate.storage import cache
 from acclimate.storage.files import atomic_path, read_json, write_json
 
 IN_MEMORY_BYTES = 600_000_000
 WORTH_CACHING_BYTES = 5_000_000
 BLOCK = 256
-
-
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-def _keep_to_one_core() -> None:
-    """Or torch would start a team of threads inside every decoding thread."""
-    torch.get_num_threads()  # torch applies its own count to a thread on first use.
-    _thread_pools().limit(limits=1, user_api="openmp")  # OpenMP's limit is per thread.
 
 
 def decode_block(
@@ -56,7 +43,7 @@ def decode_block(
                 failures[int(index[place])] = str(error)
 
     workers = torch.get_num_threads()
-    with ThreadPoolExecutor(workers, initializer=_keep_to_one_core) as threads:
+    with one_core_workers(workers) as threads:
         list(threads.map(decode_share, np.array_split(np.arange(len(index)), workers)))
     return block, dict(sorted(failures.items()))
 

@@ -1,17 +1,53 @@
 """An image encoder that trains from scratch in seconds to minutes."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 WIDEST_GRID = 4
 
 
-def _halving(inputs: int, outputs: int, kernel: int = 3) -> nn.Sequential:
+class _PixelGradient(torch.autograd.Function):
+    """Passes a convolution's output on, and gives its input the gradient by a quicker route.
+
+    A CPU's kernels fill their vector lanes with output channels, and pixels have three at most.
+    Solving for each 2 x 2 block of pixels at once makes that twelve.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(maps: Tensor, images: Tensor, weight: Tensor) -> Tensor:
+        return maps.view_as(maps)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        context.save_for_backward(inputs[2])
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        kernel = context.saved_tensors[0].flip(2, 3).transpose(0, 1).to(gradient.dtype)
+        corners = [F.pad(kernel, (x, 1 - x, y, 1 - y)) for y in (0, 1) for x in (0, 1)]
+        kernels = torch.stack(corners, 1).flatten(0, 1)
+        blocks = F.conv2d(gradient, kernels, stride=2, padding=kernel.shape[-1] // 2)
+        return gradient, F.pixel_shuffle(blocks, 2), None
+
+
+class _OnPixels(nn.Conv2d):
+    def forward(self, images: Tensor) -> Tensor:
+        if not (images.requires_grad and images.is_cpu) or any(n % 2 for n in images.shape[-2:]):
+            return super().forward(images)
+        return _PixelGradient.apply(super().forward(images.detach()), images, self.weight)
+
+
+def _halving(convolution: nn.Conv2d) -> nn.Sequential:
     # Pooling first leaves a quarter of the values to normalise, which is most of a CPU's work.
     return nn.Sequential(
-        nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False),
+        convolution,
         nn.MaxPool2d(2),
-        nn.BatchNorm2d(outputs),
+        nn.BatchNorm2d(convolution.out_channels),
         nn.ReLU(inplace=True),
     )
 
@@ -46,11 +82,12 @@ class SmallCNN(nn.Module):
     ) -> None:
         super().__init__()
         self.even_contrast = even_contrast
-        layers: list[nn.Module] = [_halving(channels, width, kernel=5)]
+        layers: list[nn.Module] = [_halving(_OnPixels(channels, width, 5, padding=2, bias=False))]
         self.grid, features = size // 2, 8 * width
         while self.grid > WIDEST_GRID:
             wider = min(2 * width, features)
-            layers += [_halving(width, wider), *(_Residual(wider) for _ in range(depth - 1))]
+            layers.append(_halving(nn.Conv2d(width, wider, 3, padding=1, bias=False)))
+            layers += [_Residual(wider) for _ in range(depth - 1)]
             self.grid, width = self.grid // 2, wider
         self.levels = nn.Sequential(*layers)
         self.grid_features = grid_features

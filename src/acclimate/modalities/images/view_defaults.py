@@ -13,6 +13,9 @@ PHOTO_VIEWS = {
     "zoom": 1.0, "levels": 0.0, "magnitude": 1.0, "tones": 1.0, "scratch": 0.0,
     "crop_area": 0.14, "shift": 0.125, "cutout": 0.5,
 }  # fmt: skip
+PAPER_VIEWS = {key: value for key, value in PHOTO_VIEWS.items() if key != "crop_area"}
+PAPER_VIEWS |= {"recolour": False, "even_contrast": False}
+"""Mirroring and the least crop are still chosen from the data, as both can change its class."""
 MILDER_VIEWS = {"magnitude": 0.4, "tones": 0.3, "cutout": 0.4}
 """The small CNN underfits photos under RandAugment's full ranges."""
 

@@ -24,6 +24,7 @@ from acclimate.modalities.signals.export import from_signals
 from acclimate.modalities.signals.formats import PaddedRows
 from acclimate.modalities.signals.network import SMALL_CNN, SmallNetwork, built_in, network_flops
 from acclimate.modalities.signals.summaries import sketch_of
+from acclimate.modalities.signals.views import PAPER_VIEWS
 from acclimate.models.backbones import Architecture
 from acclimate.models.model import Model
 from acclimate.runtime.speed import Budget, ItemCost
@@ -54,6 +55,7 @@ class Series(Modality[SeriesFormat]):
     called = "time series"
     Format = SeriesFormat
     default_seconds = 120
+    paper_views = PAPER_VIEWS
 
     def claim(self, container: Container, reading: Reading) -> float:
         if isinstance(container, Table):

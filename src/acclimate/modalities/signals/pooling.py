@@ -6,7 +6,7 @@ from torch import Tensor
 
 def average(values: Tensor, weights: Tensor) -> Tensor:
     """(N, C, T) -> (N, C, 1)."""
-    return values @ (weights / weights.sum(2, keepdim=True).clamp_min(1e-6)).mT
+    return values @ (weights / weights.sum(2, keepdim=True).clamp_min(1e-6)).transpose(1, 2)
 
 
 def spread(values: Tensor, weights: Tensor, floor: float) -> Tensor:

@@ -14,6 +14,8 @@ from acclimate.models.views import View, Views
 EQUALISER_KNOTS = 6
 EQUALISER_DECIBELS = 12
 """At a jitter of 1."""
+PAPER_VIEWS = {"jitter": 0.0, "levels": 0.0, "zoom": 1.0}
+"""Crops, blanking and noise are left. Equalising, turning and offsets imitate another sensor."""
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def _choose_pretrained(task: Task, budget: Budget) -> tuple[str, list[str]]:
                 "accurate on speech: if you can, pass --backbone a folder holding that model."
             )
             return LOG_MEL, []
-        seconds = budget.speed.inference_seconds(sizes.flops(task.once(task_format)), count)
+        seconds = budget.speed.embedding_seconds(sizes.flops(task.once(task_format)), count)
         if seconds <= EMBEDDING_SHARE_OF_BUDGET * budget.seconds:
             return name, notes
         notes = notes or [

@@ -18,6 +18,7 @@ from acclimate.modalities.signals.export import from_signals
 from acclimate.modalities.signals.formats import PaddedRows
 from acclimate.modalities.signals.network import SMALL_CNN, built_in
 from acclimate.modalities.signals.summaries import sketch_of
+from acclimate.modalities.signals.views import PAPER_VIEWS
 from acclimate.modalities.sound import decoding, defaults, whisper
 from acclimate.modalities.sound.built_in import LOG_MEL, MelFeatures, MelNetwork, built_in_flops
 from acclimate.modalities.sound.clips import ClipStore, each_clip
@@ -39,6 +40,7 @@ class Sound(Modality[SoundFormat]):
     noun = "clips"
     Format = SoundFormat
     suffixes = decoding.SUFFIXES
+    paper_views = PAPER_VIEWS
 
     def claim(self, container: Container, reading: Reading) -> float:
         if isinstance(container, Table):

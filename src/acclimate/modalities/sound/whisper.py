@@ -17,6 +17,7 @@ from acclimate.modalities.sound.formats import SoundFormat
 from acclimate.modalities.sound.mel import FRAME_RATE, LogMel, mel_flops
 from acclimate.models import hub
 from acclimate.models.backbones import Architecture
+from acclimate.models.frozen import SequenceEncoder
 
 SILENT_TOKENS = 16
 TOKEN_RATE = FRAME_RATE // 2
@@ -83,7 +84,7 @@ class _Layer(nn.Module):
         return tokens + self.fc2.forward(F.gelu(self.fc1(self.final_layer_norm(tokens))))
 
 
-class WhisperEncoder(nn.Module):
+class WhisperEncoder(SequenceEncoder):
     """(N, 1, T) -> (N, 2 * d_model). Its parts have the names that the published weights use.
 
     The features are the last layer's, which knows words, and a middle one's, which keeps more of
@@ -114,18 +115,28 @@ class WhisperEncoder(nn.Module):
         # The nudge keeps a whole number from being rounded differently by another runtime.
         return (place + 0.01).long().clamp_max(window - 1), log_counts[:, None]
 
-    def forward(self, clips: Tensor) -> Tensor:
-        levels, mask, activity = self.mel(clips)
-        tokens = F.gelu(self.conv2(F.gelu(self.conv1(levels)))).mT
+    def to_tokens(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        """Powers span many decades, and places count to 1,500: bfloat16 can hold neither."""
+        levels, mask, activity = self.mel(inputs)
         mask, activity = (F.max_pool1d(frames, 3, 2, 1) for frames in (mask, activity))
         places, log_counts = self._positions(mask)
+        return levels.mT, places, log_counts[:, 0], activity[:, 0]
+
+    def from_tokens(self, *parts: Tensor) -> Tensor:
+        frames, places, log_counts, activity = parts
+        log_counts, activity = log_counts[:, None], activity[:, None]
+        # OpenVINO cannot convert `mT`.
+        tokens = F.gelu(self.conv2(F.gelu(self.conv1(frames.transpose(1, 2))))).transpose(1, 2)
         tokens = tokens + self.embed_positions(places)
         for depth, layer in enumerate(self.layers):
             tokens = layer(tokens, log_counts)
             if depth == len(self.layers) // 2:
-                middle = F.layer_norm(tokens, tokens.shape[2:])
+                middle = F.layer_norm(tokens, self.layer_norm.normalized_shape)
         both = torch.cat([middle, self.layer_norm(tokens)], 2)
-        return average(both.mT, activity)[..., 0]
+        return average(both.transpose(1, 2), activity)[..., 0]
+
+    def forward(self, clips: Tensor) -> Tensor:
+        return self.from_tokens(*self.to_tokens(clips))
 
 
 def load(name: str, sizes: Sizes, rate: int) -> tuple[WhisperEncoder, str | None]:

@@ -1,6 +1,7 @@
 """Turning a table's columns into numbers, as learned from the source and matched by name."""
 
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -53,9 +54,12 @@ def _check_extra_columns(frame: pd.DataFrame, layout: TableFormat, table: str) -
         warn(f"Ignoring columns of {table} that the source lacks: {listing(extra)}.")
 
 
+def _row(cells: pd.Series, position: int) -> str:
+    return f"data row {(cells.index[position] if cells.index.dtype.kind == 'i' else position) + 1}"
+
+
 def _first(cells: pd.Series, rows: np.ndarray) -> str:
-    row = cells.index[rows[0]] if cells.index.dtype.kind == "i" else rows[0]
-    return f"data row {row + 1} is {str(cells.iloc[rows[0]])[:40]!r}"
+    return f"{_row(cells, rows[0])} is {str(cells.iloc[rows[0]])[:40]!r}"
 
 
 def _report_words(cells: pd.Series, is_word: np.ndarray, values: np.ndarray, subject: str) -> None:
@@ -93,7 +97,7 @@ def _numbers(cells: pd.Series, column: Column, mark: str, where: str) -> np.ndar
         )
     if len(huge := np.flatnonzero(np.abs(numbers.values) > np.finfo(np.float32).max)):
         raise AcclimateError(
-            f"{where} is infinite in data row {huge[0] + 1}. Correct the value, or leave it empty."
+            f"{where} is infinite in {_row(cells, huge[0])}. Correct the value, or leave it empty."
         )
     return numbers.values
 
@@ -120,15 +124,38 @@ def _fill_values(block: np.ndarray, values: np.ndarray, column: Column) -> None:
         block[:, 1] = is_missing
 
 
-def _fill_categories(
-    block: np.ndarray, cells: pd.Series, column: Column, loosely: bool, where: str
-) -> bool:
-    """Returns whether the column is empty."""
+@dataclass(frozen=True)
+class EncodedRows:
+    """A value or a category's number for each cell. Rows are laid out only when asked for."""
+
+    layout: TableFormat
+    columns: list[np.ndarray]
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def by_feature(self, index: np.ndarray) -> np.ndarray:
+        """(N, D), with each feature's values next to each other in memory."""
+        rows = np.zeros((len(index), *self.layout.shape), np.float32, "F")
+        for (column, span), cells in zip(self.layout.spans(), self.columns, strict=False):
+            if column.categories is None:
+                _fill_values(rows[:, span], cells[index], column)
+            else:
+                rows[:, span] = (np.arange(column.width)[:, None] == cells[index]).T
+        return rows
+
+    def __getitem__(self, index: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(self.by_feature(index))
+
+
+def _categories(
+    cells: pd.Series, column: Column, loosely: bool, where: str
+) -> tuple[np.ndarray, bool]:
+    """Each cell's category or -1, and whether the column is empty."""
     assert column.categories is not None
     rows, values = categories.distinct_text(cells)
     positions = categories.positions_among(column.categories, values, loosely)
-    listed = np.flatnonzero(positions[rows] >= 0)
-    block[listed, positions[rows[listed]]] = 1
     is_new = (positions < 0) & (values != "")
     expected = column.unlisted_share
     if (share := is_new[rows].mean()) > expected + (1 - expected) * 0.1:
@@ -137,11 +164,15 @@ def _fill_categories(
             f"{listing(values[is_new][:3])}; the source has {listing(column.categories, 3)}. "
             "They count as no category. If they are other spellings, use the source's."
         )
-    return bool((values == "").all())
+    return positions.astype(np.int16)[rows], bool((values == "").all())
 
 
 def encode(frame: pd.DataFrame, layout: TableFormat, table: str) -> np.ndarray:
     """float32 (N, D), unscaled: gaps get the source's median, categories become one-hot."""
+    return read_cells(frame, layout, table)[np.arange(len(frame))]
+
+
+def read_cells(frame: pd.DataFrame, layout: TableFormat, table: str) -> EncodedRows:
     frame, _ = flatten(frame, table)
     wanted = [column.name for column in layout.columns]
     if all(map(str.isdigit, [*wanted, *frame.columns])):
@@ -153,22 +184,26 @@ def encode(frame: pd.DataFrame, layout: TableFormat, table: str) -> np.ndarray:
     names = match_columns(frame, wanted, table)
     _check_extra_columns(frame, layout, table)
 
-    encoded = np.zeros((len(frame), *layout.shape), np.float32)
+    encoded = EncodedRows(layout, [], len(frame))
     if not len(frame):
         return encoded
     mark, empty = decimal_mark_of(frame), []
-    for column, span in layout.spans():
-        cells, block = frame[names[column.name]], encoded[:, span]
+    for column in layout.columns:
+        cells = frame[names[column.name]]
         where = f"Column {column.name!r} of {table}"
         if column.categories is not None:
-            is_empty = _fill_categories(block, cells, column, layout.matches_spellings, where)
+            values, is_empty = _categories(cells, column, layout.matches_spellings, where)
         else:
             if column.dates:
                 values = _days(cells, column.dates.day_first, where)
             else:
                 values = _numbers(cells, column, mark, where)
-            _fill_values(block, values, column)
+                # A float32 column is shared with the table rather than copied.
+                values = (
+                    cells.to_numpy() if cells.dtype == np.float32 else values.astype(np.float32)
+                )
             is_empty = bool(np.isnan(values).all())
+        encoded.columns.append(values)
         has_gaps = column.flags_missing or "" in (column.categories or ())
         if is_empty and (len(frame) >= ROWS_TO_CALL_EMPTY or not has_gaps):
             empty.append(column.name)

@@ -74,8 +74,3 @@ class TableFormat(VectorFormat):
             [(span.start, span.stop) for column, span in spans if column.categories is not None],
             [(span.start, span.start + 1) for column, span in spans if column.flags_missing],
         )
-
-    @property
-    def feature_columns(self) -> list[str]:
-        """For each encoded feature, the name of the column that it came from."""
-        return [column.name for column in self.columns for _ in range(column.width)]

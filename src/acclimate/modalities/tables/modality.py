@@ -1,5 +1,6 @@
 """Tables: columns of numbers and categories, or an (N, D) array."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,14 +11,14 @@ from acclimate.data import tables
 from acclimate.data.inputs import Array, Container, Table
 from acclimate.data.items import Items, row_keys
 from acclimate.data.margins import set_aside
-from acclimate.data.pool import Pool
+from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
 from acclimate.data.reading_options import Reading
 from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
-from acclimate.modalities.base import C, Choices, Export, Modality, Shown
+from acclimate.modalities.base import STREAM_BLOCK, C, Choices, Export, Modality, Shown
 from acclimate.modalities.tables import defaults
-from acclimate.modalities.tables.columns import TableFormat, encode
+from acclimate.modalities.tables.columns import TableFormat, read_cells
 from acclimate.modalities.tables.export import from_columns
 from acclimate.modalities.tables.roles import column_roles
 from acclimate.models.backbones import Architecture, vector_encoder, vector_flops
@@ -27,6 +28,8 @@ from acclimate.runtime.speed import Budget, ItemCost
 PLAIN_CLAIM = 0.5
 """Any table will do, so a kind that recognises its own columns claims more."""
 FLOPS_PER_16_FEATURES = 3000
+CELLS_AT_ONCE = 10_000_000
+"""A larger table is laid out a batch at a time, which is slower but takes no more memory."""
 
 
 def _frame(array: Array) -> pd.DataFrame:
@@ -43,6 +46,7 @@ class Tables(Modality[TableFormat]):
     kind, called, noun, array_key = "table", "a table", "rows", "features"
     Format = TableFormat
     default_seconds = 60
+    item_in_each_row = True
 
     def _may_hold(self, container: Container) -> bool:
         if isinstance(container, Array):
@@ -62,8 +66,18 @@ class Tables(Modality[TableFormat]):
         return None
 
     def load(self, items: Items, layout: TableFormat) -> tuple[Pool, Failures]:
-        rows = encode(items.content, layout, items.name)
-        return Pool.of(rows, row_keys(pd.DataFrame(rows, copy=False))), {}
+        rows, (width,) = read_cells(items.content, layout, items.name), layout.shape
+        parts = (rows.by_feature(part) for part in blocks(len(rows), CELLS_AT_ONCE // width + 1))
+        keys = np.concatenate([row_keys(pd.DataFrame(part, copy=False)) for part in parts])
+        is_small = len(rows) * width <= CELLS_AT_ONCE
+        return Pool.of(rows[np.arange(len(rows))] if is_small else rows, keys), {}
+
+    def stream(
+        self, items: Items, layout: TableFormat
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, Failures]]:
+        rows = read_cells(items.content, layout, items.name)
+        for index in blocks(len(rows), STREAM_BLOCK):
+            yield index, rows[index], {}
 
     def sketch(self, task: Task, items: Items) -> tuple[Pool, Failures]:
         return self.load(items, task.once(defaults.source_format))

@@ -87,7 +87,10 @@ def decimal_mark_of(frame: pd.DataFrame) -> str:
     columns = [as_arrow(cells) for _, cells in sample.items() if is_text(cells)]
     if not columns:
         return ""
-    digits = _split(pc.utf8_lower(pa.concat_arrays(columns)))["digits"]
+    text = pa.concat_arrays(columns)
+    if matching(text, r"^-?\d+\.\d\d?$").any() and not matching(text, r",|\..*\.").any():
+        return "."  # Nothing speaks for a comma, so the cells need not be taken apart.
+    digits = _split(pc.utf8_lower(text))["digits"]
     return _shown_mark(*(matching(digits, pattern) for pattern in _WITH_MARK.values()))
 
 

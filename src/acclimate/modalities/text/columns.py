@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+import scipy  # Its parts load on first use.
 
 from acclimate.data.tables import find_column, is_among, listing
 from acclimate.errors import AcclimateError
@@ -99,7 +99,7 @@ def tells_class(cells: pd.Series, labels: np.ndarray) -> bool:
 
     def spread(numbers: np.ndarray) -> float:
         weights = np.bincount(numbers)[numbers] ** -0.5
-        members = sparse.csr_matrix((weights, (numbers, np.arange(len(numbers)))))
+        members = scipy.sparse.csr_matrix((weights, (numbers, np.arange(len(numbers)))))
         return float((members @ vectors).power(2).sum())
 
     generator = numpy_generator("text columns", "chance")

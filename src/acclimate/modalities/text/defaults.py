@@ -35,8 +35,8 @@ def choose_recipe(wishes: Choices) -> tuple[str, str]:
     return "frozen", "fixed features suit text, and need each text to be read only once"
 
 
-def _seconds_each(texts: TextProfile, name: str, lengths: np.ndarray, budget: Budget) -> float:
-    return budget.speed.inference_seconds(texts.sentence_model(name).flops(lengths.mean()), 1)
+def _flops(texts: TextProfile, name: str, length: int) -> float:
+    return texts.sentence_model(name).flops(texts.lengths(name).clip(max=length).mean())
 
 
 def _least_source(task: Task) -> int:
@@ -54,8 +54,9 @@ def _choose_encoder(task: Task, budget: Budget) -> tuple[str, list[str]]:
         return TFIDF, []
     if texts.languages_differ:
         return name, ["The domains' languages differ, so a multilingual encoder is used alone."]
-    each = _seconds_each(texts, name, texts.lengths(name).clip(max=LENGTHS[-1]), budget)
-    needed = each * (task.profile.target_count + _least_source(task)) / EMBEDDING_SHARE_OF_BUDGET
+    count = task.profile.target_count + _least_source(task)
+    seconds = budget.speed.embedding_seconds(_flops(texts, name, LENGTHS[-1]), count)
+    needed = seconds / EMBEDDING_SHARE_OF_BUDGET
     if needed > budget.seconds:
         return TFIDF, [
             f"A sentence encoder is usually more accurate, but would need {duration(needed)} or "
@@ -70,9 +71,10 @@ def _fit_to_budget(choices: C, task: Task, budget: Budget, trains: bool) -> tupl
     if choices.max_tokens and choices.max_tokens > room:
         raise AcclimateError(f"{name} reads at most {room} tokens; lower max_tokens.")
     passes = (profile.source_count + profile.target_count) * (TRAINING_PASSES if trains else 1)
+    seconds = budget.speed.inference_seconds if trains else budget.speed.embedding_seconds
     for length in [choices.max_tokens] if choices.max_tokens else LENGTHS:
-        each = _seconds_each(texts, name, lengths.clip(max=min(length, room)), budget)
-        if each * passes <= LENGTH_SHARE_OF_BUDGET * budget.seconds:
+        flops = _flops(texts, name, min(length, room))
+        if seconds(flops, passes) <= LENGTH_SHARE_OF_BUDGET * budget.seconds:
             break
     choices, notes = filled(choices, max_tokens=min(length, room)), []
     if cut := np.mean(lengths > min(length, room)):
@@ -80,8 +82,8 @@ def _fit_to_budget(choices: C, task: Task, budget: Budget, trains: bool) -> tupl
             f"Long texts are cut: the encoder reads the first {choices.max_tokens} tokens, and "
             f"about {max(cut, 0.01):.0%} of the texts have more."
         )
-    affordable = int(EMBEDDING_SHARE_OF_BUDGET * budget.seconds / each) - profile.target_count
-    limit = max(affordable, _least_source(task))
+    affordable = budget.speed.embeddable(flops, EMBEDDING_SHARE_OF_BUDGET * budget.seconds)
+    limit = max(affordable - profile.target_count, _least_source(task))
     if not trains and not choices.source_limit and limit < profile.source_count:
         choices = filled(choices, source_limit=limit)
         notes.append(f"To fit the time, {limit:,} of the source's texts are used.")

@@ -65,6 +65,7 @@ class Text(Modality[TextFormat]):
     kind, called, noun = "text", "text", "texts"
     Format = TextFormat
     suffixes = frozenset({".txt"})
+    item_in_each_row = True
 
     def claim(self, container: Container, reading: Reading) -> float:
         if isinstance(container, Folder | Manifest):

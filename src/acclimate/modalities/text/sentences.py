@@ -14,6 +14,7 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.text.tokens import ROW_TOKENS
 from acclimate.models import hub
 from acclimate.models.backbones import Architecture, has_transformers, transformers_library
+from acclimate.models.frozen import SequenceEncoder
 from acclimate.runtime.settings import Settings
 
 FILES, POOLING = ("config.json", "tokenizer.json"), "1_Pooling/config.json"
@@ -102,7 +103,7 @@ class _HalfTable(nn.Module):
         return F.embedding(ids, self.weight).float()
 
 
-class SentenceEncoder(nn.Module):
+class SentenceEncoder(SequenceEncoder):
     """From (N, L) tokens, at most `max_tokens` long, to (N, D) unit vectors."""
 
     opening: Tensor
@@ -116,7 +117,8 @@ class SentenceEncoder(nn.Module):
         opening = torch.tensor(described.opening, dtype=torch.int64)
         self.register_buffer("opening", opening + 1, persistent=False)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def _marked(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The network's own token numbers, between its markers, and their mask."""
         closing = self.described.closing
         tokens = torch.cat([self.opening.expand(tokens.shape[0], -1), tokens], 1)
         tokens = F.pad(tokens, (0, len(closing)))
@@ -124,9 +126,25 @@ class SentenceEncoder(nn.Module):
         for place, marker in enumerate(closing):
             tokens = tokens.masked_fill(past_end == place, marker + 1)
         mask = (tokens > 0).long()
-        states = self.network(input_ids=(tokens - 1) * mask, attention_mask=mask).last_hidden_state
+        return (tokens - 1) * mask, mask
+
+    def _pooled(self, mask: Tensor, **tokens: Tensor) -> Tensor:
+        states = self.network(attention_mask=mask, **tokens).last_hidden_state
         first = self.described.pooling == "first"
         return F.normalize(states[:, 0] if first else (states * mask[..., None]).sum(1))
+
+    def to_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Looked up here, so that a conversion holds no second copy of the token vectors."""
+        ids, mask = self._marked(inputs)
+        return self.network.get_input_embeddings()(ids), mask
+
+    def from_tokens(self, *tokens: Tensor) -> Tensor:
+        vectors, mask = tokens
+        return self._pooled(mask, inputs_embeds=vectors)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        ids, mask = self._marked(tokens)
+        return self._pooled(mask, input_ids=ids)
 
 
 def build(name: str, described: SentenceModel) -> SentenceEncoder:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy  # Its parts load on first use.
 import torch
 import torch.nn.functional as F
-from scipy import linalg, sparse
 from torch import Tensor, nn
 
 from acclimate.runtime.seeding import numpy_generator
@@ -67,7 +67,7 @@ class TfIdf(nn.Module):
         return F.normalize(F.embedding_bag(slots, self.projection, mode="sum", padding_idx=0))
 
 
-def _term_matrix(texts: Sequence[np.ndarray]) -> tuple[np.ndarray, sparse.csr_array]:
+def _term_matrix(texts: Sequence[np.ndarray]) -> tuple[np.ndarray, "scipy.sparse.csr_array"]:
     """The commonest repeated terms, and which texts hold each."""
     held = [
         np.unique(np.concatenate([tokens, tokens[:-1].astype(np.int64) * PAIR_BASE + tokens[1:]]))
@@ -76,13 +76,13 @@ def _term_matrix(texts: Sequence[np.ndarray]) -> tuple[np.ndarray, sparse.csr_ar
     terms, places, counts = np.unique(np.concatenate(held), return_inverse=True, return_counts=True)
     kept = np.argsort(-counts, kind="stable")[: min(MOST_TERMS, np.count_nonzero(counts > 1))]
     starts = np.cumsum([0, *map(len, held)])
-    matrix = sparse.csr_array(
+    matrix = scipy.sparse.csr_array(
         (np.ones(len(places), np.float32), places, starts), (len(held), len(terms))
     )
     return terms[kept], matrix[:, kept]
 
 
-def _leading_axes(matrix: sparse.csr_array, width: int) -> np.ndarray:
+def _leading_axes(matrix: "scipy.sparse.csr_array", width: int) -> np.ndarray:
     """(terms, width): the leading singular vectors, found by subspace iteration, then mixed.
 
     Mixing gives every feature about the same variance. A head that standardises its features
@@ -91,8 +91,8 @@ def _leading_axes(matrix: sparse.csr_array, width: int) -> np.ndarray:
     generator, rank = numpy_generator("tf-idf"), min(width, *matrix.shape)
     basis = generator.standard_normal((matrix.shape[0], rank), np.float32)
     for _ in range(POWER_ITERATIONS):
-        basis = linalg.qr(matrix @ (matrix.T @ basis), mode="economic")[0]
-    squares, turn = linalg.eigh((basis.T @ (matrix @ (matrix.T @ basis))).astype(np.float64))
+        basis = scipy.linalg.qr(matrix @ (matrix.T @ basis), mode="economic")[0]
+    squares, turn = scipy.linalg.eigh((basis.T @ (matrix @ (matrix.T @ basis))).astype(np.float64))
     real = squares > 1e-5 * squares.max()
-    mixing = linalg.qr(generator.standard_normal((width, real.sum())), mode="economic")[0]
+    mixing = scipy.linalg.qr(generator.standard_normal((width, real.sum())), mode="economic")[0]
     return matrix.T @ (basis @ (turn[:, real] / np.sqrt(squares[real]) @ mixing.T).astype("f"))

@@ -5,16 +5,15 @@ data. Their average is steady, and how much they disagree says how far to trust 
 """
 
 from dataclasses import dataclass
-from functools import cache
 from itertools import product
 
 import numpy as np
 from scipy.special import softmax
-from threadpoolctl import ThreadpoolController
 
 from acclimate.data.domains import FROM_TARGET
 from acclimate.geometry.neighbours import coherence, neighbour_graph
 from acclimate.geometry.space import Space, lift, plane_height
+from acclimate.runtime.threads import thread_pools
 from acclimate.stages.solved.self_trainer import Member, Problem, self_train
 
 NEIGHBOURS, ROUNDS = 10, 8
@@ -36,11 +35,6 @@ class Vote:
     """(target items, classes)."""
     agreement: float
     """How often a member picks the committee's label."""
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
 
 
 def neighbour_count(space: Space, most: int) -> int:
@@ -93,7 +87,7 @@ def vote(
         )
         for on_sphere, (place, reading) in product((True, False), enumerate(readings)):
             # On matrices this small, BLAS threads spend longer waiting than working.
-            with _thread_pools().limit(limits=1, user_api="blas"):
+            with thread_pools().limit(limits=1, user_api="blas"):
                 probabilities = self_train(problem, Member(ridge, on_sphere, *reading))
             totals[place] += probabilities
             picks[place].append(probabilities.argmax(1))

@@ -127,7 +127,16 @@ class Training(LoopSettings, Stage):
 
     def trainer(self, model: Model, domains: Domains, context: Context) -> Trainer:
         seed = (context.seed, context.place)
-        return Trainer(model, self, self.build, domains, context.views, seed, context.compiled)
+        return Trainer(
+            model,
+            self,
+            self.build,
+            domains,
+            context.views,
+            seed,
+            context.compiled,
+            context.bfloat16,
+        )
 
     def depends_on(self, domains: Domains) -> list[np.ndarray]:
         """The data that its result is filed under."""
@@ -136,6 +145,8 @@ class Training(LoopSettings, Stage):
     def _key(self, state: State, context: Context) -> str:
         """Of all that leads to its result, so that runs can share a store."""
         own = self.model_dump(exclude={"name"})
+        if context.bfloat16 is not None:
+            own["bfloat16"] = context.bfloat16
         settings = json.dumps([own, context.views.model_dump(), context.seed, context.place])
         hashed = hashlib.sha256(digest(state.model.state_dict(), settings).encode())
         for array in self.depends_on(state.domains):

@@ -72,7 +72,7 @@ def split(problem: Problem, count: int = FOLDS, whole: bool = False) -> list[np.
 
     Unless the `whole` source must be covered, one fold does for a large one.
     """
-    keys = pd.util.hash_pandas_object(pd.DataFrame(problem.source), index=False)
+    keys = pd.util.hash_pandas_object(pd.DataFrame(problem.source, copy=False), index=False)
     _, first, group = np.unique(keys, return_index=True, return_inverse=True)
     # With so few kinds of row, new data repeats them too.
     if len(first) < max(2 * count, len(group) / 4):

@@ -7,12 +7,15 @@ import lightgbm
 import numpy as np
 import torch
 
+from acclimate.data.pool import blocks
 from acclimate.models.parts import Trees
 from acclimate.stages.solved.problem import Problem
 
 MOST_ROUNDS, PATIENCE = 300, 10
 MOST_TREES = 900
 FEATURES_TRIED = 40
+MANY_ROWS = 100_000
+"""Leaves this full have little noise to average out, so fewer and longer steps do as well."""
 
 
 @dataclass(frozen=True)
@@ -24,22 +27,27 @@ class Boosted:
 def _native(problem: Problem, rows: np.ndarray) -> np.ndarray:
     """The measured features, NaN where missing, then each one-hot block as a code."""
     assert problem.columns
-    rows = rows.copy()
-    for value, flag in problem.columns.gaps:
-        rows[rows[:, flag] > 0.5, value] = np.nan
-    blocks = [rows[:, start:stop] for start, stop in problem.columns.categories]
-    codes = [np.where(block.any(1), block.argmax(1), np.nan) for block in blocks]
-    return np.column_stack([rows[:, problem.measured], *codes]).astype(np.float32, copy=False)
+    numbers, categories = np.flatnonzero(problem.measured), problem.columns.categories
+    native = np.empty((len(rows), len(numbers) + len(categories)), np.float32)
+    for part in blocks(len(rows), 10_000):
+        some = rows[part]
+        for value, flag in problem.columns.gaps:
+            some[some[:, flag] > 0.5, value] = np.nan
+        one_hots = [some[:, start:stop] for start, stop in categories]
+        codes = [np.where(block.any(1), block.argmax(1), np.nan) for block in one_hots]
+        native[part] = np.column_stack([some[:, numbers], *codes])
+    return native
 
 
 def boost(problem: Problem, rounds: int | None = None, held_out: Problem | None = None) -> Boosted:
     """Train for `rounds`, or until the loss on `held_out` stops falling."""
     rows, numbers = _native(problem, problem.source), int(problem.measured.sum())
     outputs = 1 if problem.classes == 2 else problem.classes
+    rate = 0.1 if outputs == 1 else 0.15  # Each class needs trees of its own.
     settings = {
         "objective": "binary" if outputs == 1 else "multiclass",
         "num_class": outputs,
-        "learning_rate": 0.1 if outputs == 1 else 0.15,  # Each class needs trees of its own.
+        "learning_rate": 0.2 if len(rows) >= MANY_ROWS else rate,
         "num_leaves": 15 if len(rows) < 10_000 else 31,
         "min_data_in_leaf": int(np.clip(len(rows) // (5 * problem.classes), 2, 20)),
         "min_data_per_group": int(np.clip(len(rows) // 50, 5, 100)),

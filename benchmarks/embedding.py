@@ -1,0 +1,156 @@
+"""Embedding from files, beside each runtime on ready tensors, for photos, texts and clips."""
+
+import os
+import shutil
+import tempfile
+import time
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from suites import header, parser, row
+
+from acclimate.data.pool import blocks
+from acclimate.engine.conversion import Conversion, FromTokens
+from acclimate.engine.hardware import tune_process
+from acclimate.engine.inference import classify
+from acclimate.modalities.reading import read, read_task
+from acclimate.modalities.registry import modality_of
+from acclimate.models.frozen import FrozenNetwork, SequenceEncoder
+from acclimate.pipeline.adapt import Job, load_for
+from acclimate.pipeline.prediction import features_of
+from acclimate.pipeline.stages import Runner
+from acclimate.runtime.acceleration import EAGER, cpu_has_bfloat16
+from acclimate.runtime.progress import silenced
+from acclimate.runtime.telemetry import silent_onnxruntime, silent_openvino
+
+KINDS = {
+    "photos": ("office/dslr", "office/webcam", {"image_size": 224}, "facebook/dinov2-small"),
+    "texts": (
+        *(f"wild/text/amazon_reviews/{name}.csv" for name in ("books", "kitchen")),
+        {"max_tokens": 128},
+        None,
+    ),
+    "clips": (*(f"wild/audio/spoken_digits/{name}" for name in ("american", "greek")), {}, None),
+}
+PEER_BATCH = {"photos": 8, "texts": 16, "clips": 16}
+
+
+def some(path, count):
+    items = read(path, labelled=True)
+    return items.select(np.sort(np.random.default_rng(0).permutation(len(items))[:count]))
+
+
+def ready_batches(network, items, size):
+    """Decoded, normalised and sorted by length, so that a peer does the network's work alone."""
+    model = network.model
+    rows = modality_of(items.kind).prepare(items, model.layout).pool
+    order = model.layout.in_batch_order(np.arange(len(rows)), rows.take)
+    batches = [network.inputs(rows.take(order[part])) for part in blocks(len(rows), size)]
+    if not isinstance(network.module, SequenceEncoder):
+        return network.module, [(batch,) for batch in batches]
+    return FromTokens(network.module), list(map(network.module.to_tokens, batches))
+
+
+def peers(module, example, file):
+    """Each runtime's name, and a function of one batch."""
+
+    def halved(*batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return module(*batch)
+
+    names = [f"input{number}" for number in range(len(example))]
+    axes = {name: [0, 1] if len(names) > 1 else [0] for name in names}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, example, file, input_names=names, dynamic_axes=axes, dynamo=False)
+
+    def fed(batch):
+        return {name: part.contiguous().numpy() for name, part in zip(names, batch, strict=True)}
+
+    onnxruntime, threads = silent_onnxruntime(), torch.get_num_threads()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(file, options)
+    yield "Eager float32", module
+    yield "ONNX Runtime", lambda *batch: session.run(None, fed(batch))
+    if cpu_has_bfloat16():
+        yield "bfloat16 autocast", halved
+    for precision in ("f32", "bf16") if cpu_has_bfloat16() else ("f32",):
+        settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads}
+        compiled = silent_openvino().Core().compile_model(file, "CPU", settings)
+        yield f"OpenVINO {precision}", lambda *batch, compiled=compiled: compiled(fed(batch))
+
+
+def seconds_of(work):
+    began = time.monotonic()
+    work()
+    return time.monotonic() - began
+
+
+def measure(kind, data, count, rounds, scratch):
+    *paths, keys, backbone = KINDS[kind]
+    source, target = (some(data / path, count) for path in paths)
+    job = Job(
+        read_task(source, target), "reference", keys | ({"backbone": backbone} if backbone else {})
+    )
+    recipe = job.plan().recipe
+    began = time.monotonic()
+    loaded, model = load_for(job, recipe)
+    loading = time.monotonic() - began
+    model = Runner(recipe).run(model, recipe.stages, loaded.domains).model.eval()
+
+    def embedded():
+        shutil.rmtree(scratch / "v1/features", ignore_errors=True)
+        return features_of(model, replace(target)).values
+
+    with torch.no_grad():
+        module, batches = ready_batches(FrozenNetwork(model), target, PEER_BATCH[kind])
+        runs = dict(peers(module.eval(), batches[0], scratch / f"{kind}.onnx"))
+        for run in runs.values():
+            run(*batches[0])
+        work = {name: lambda run=run: [run(*b) for b in batches] for name, run in runs.items()}
+        work["acclimate"] = embedded
+        timings = [[seconds_of(one) for one in work.values()] for _ in range(rounds)]
+    rates = dict(zip(work, len(target) / np.median(timings, 0), strict=True))
+    ours, chosen, model.runtime = embedded(), model.runtime, EAGER
+    os.environ["ACCLIMATE_RUNTIME"] = "torch"
+    exact = embedded()
+    os.environ["ACCLIMATE_RUNTIME"] = "openvino"
+    Conversion._loaded.clear()
+    cosines = torch.cosine_similarity(torch.from_numpy(ours), torch.from_numpy(exact))
+    right = [
+        100 * np.mean(np.array(model.classes)[classify(model, one).argmax(1)] == target.labels)
+        for one in (ours, exact)
+    ]
+    fastest = max(rate for name, rate in rates.items() if name != "acclimate")
+    return rates | {
+        "Share of the fastest": f"{rates['acclimate'] / fastest:.0%}",
+        "Runtime": f"{model.architecture.name}, {chosen}",
+        "Load and convert, s": loading,
+        "Least cosine": f"{cosines.min():.6f}",
+        "Accuracy moved": right[0] - right[1],
+    }
+
+
+def main():
+    arguments = parser(__doc__)
+    arguments.add_argument("--only", nargs="+", choices=KINDS, default=list(KINDS))
+    arguments.add_argument("--items", type=int, default=256, help="a quarter as many photos")
+    arguments.add_argument("--rounds", type=int, default=3)
+    options = arguments.parse_args()
+    tune_process()
+    os.environ["ACCLIMATE_RUNTIME"] = "openvino"  # So few items might not repay converting.
+    for kind in options.only:
+        count = options.items // 4 if kind == "photos" else options.items
+        with tempfile.TemporaryDirectory() as scratch, silenced():
+            os.environ["ACCLIMATE_CACHE"] = scratch
+            cells = measure(kind, options.data, count, options.rounds, Path(scratch))
+        if kind == options.only[0]:
+            header("A second", *cells)
+        row(kind, *cells.values())
+
+
+if __name__ == "__main__":
+    main()
