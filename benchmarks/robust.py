@@ -1,14 +1,13 @@
-"""Robust training and transfer: 2,000 CIFAR-10 labels, 18,000 unlabelled images, then CIFAR-100."""
+"""Robust training on 2,000 CIFAR-10 labels and 18,000 unlabelled, and which layer to transfer."""
 
 import json
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
 from suites import acclimate, assignments, header, parser, row, timed_adapt
 
-from acclimate import load, transfer
+from acclimate import load
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.pixels import load_pixels
 from acclimate.modalities.reading import read
@@ -19,22 +18,8 @@ EPSILON = 0.5
 ATTACKED = 500
 GRID_STEPS = 700
 # One step is enough to reach the edge of so small a ball.
-GENTLE = [*assignments(epsilon=0.1, attack_steps=1), "--seeds", 2]
-ENDS = ["--percents", "0,900"]
-GRIDS = {
-    "grid": ["--seeds", 3],
-    "gentle": [*GENTLE, *ENDS],
-    "deeper": [*GENTLE, *ENDS, *assignments(depth=4)],
-    "grid-features": [*GENTLE, *ENDS, *assignments(grid_features="true")],
-    "stoc-teacher": [
-        *GENTLE,
-        "--percents",
-        900,
-        "--recipe",
-        Path(__file__).with_name("stoc_teacher.toml"),
-    ],
-    "true-labels": [*GENTLE, "--percents", 0, "--label-fraction", 1],
-}
+GENTLE = [*assignments(epsilon=0.1, attack_steps=1), "--seeds", 2, "--percents", 0]
+GRIDS = {"last-layer": GENTLE, "grid-features": [*GENTLE, *assignments(grid_features="true")]}
 
 
 def write_split(folder, out):
@@ -98,19 +83,9 @@ def compare_attacks(run, test):
         )
 
 
-def compare_transfer(out, task):
-    """The full-length run beside the same recipe, step for step, without the attack."""
-    inputs, recipe = (out / "labelled.npz", out / "pool.npz"), out / "run" / "recipe.toml"
-    timed_adapt(out / "plain", *inputs, "--recipe", recipe, "--set", "train.epsilon=0")
-    header("Source training", "New task")
-    for name, run in (("Plain", "plain"), ("Adversarial", "run")):
-        classifier = transfer(out / run, task / "train", quiet=True)
-        row(name, 100 * classifier.evaluate(task / "test")["accuracy"])
-
-
 def main():
     arguments = parser(__doc__)
-    parts = ["recipe", "attack", "transfer", *GRIDS]
+    parts = ["recipe", "attack", *GRIDS]
     arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = arguments.parse_args()
     cifar10, out = arguments.data / "cifar10", arguments.out / "robust"
@@ -127,8 +102,6 @@ def main():
         print(f"\nTraining both: {seconds:.0f} s, {memory:.1f} GB", flush=True)
     if "attack" in arguments.only:
         compare_attacks(out / "run", cifar10 / "test")
-    if "transfer" in arguments.only:
-        compare_transfer(out, arguments.data / "cifar100")
     command = ["benchmark", "robust-transfer"]
     command += ["--source", cifar10 / "train", "--task", arguments.data / "cifar100"]
     for name in (name for name in arguments.only if name in GRIDS):

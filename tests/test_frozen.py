@@ -7,6 +7,8 @@ from samples import blob_tables, blobs
 import acclimate
 from acclimate import AdaptiveClassifier
 from acclimate.geometry.shares import balance, supported_shares
+from acclimate.stages.solved.candidates import Committee
+from acclimate.stages.solved.problem import Problem
 
 
 def fitted(source, target_rows, **options):
@@ -34,6 +36,23 @@ def test_adapting_undoes_a_shift_and_predicts_new_rows_one_at_a_time(table_run):
 def test_label_shift_is_not_balanced_away(source_counts, target_counts, shift):
     rows, labels = blobs(target_counts, shift, seed=1)
     assert fitted(blobs(source_counts), rows).score(rows, labels) > 0.95
+
+
+def test_unlearnt_features_that_say_nothing_of_the_class_do_not_form_the_clusters():
+    generator = np.random.default_rng(0)
+    labels, wearers = np.arange(300) % 3, generator.normal(size=(6, 150))
+
+    def recordings():
+        telling = 3 * np.eye(3)[labels] + generator.normal(size=(300, 3))
+        idle = wearers[np.arange(300) // 50] + generator.normal(size=(300, 150))
+        return np.hstack([telling, idle, np.ones((300, 1))]).astype(np.float32)
+
+    arrays = recordings(), labels, 0 * labels, recordings()
+    equal, weighed = (
+        Committee().convene(Problem(*arrays, 3, unlearnt=unlearnt), quick=True)[1].probabilities
+        for unlearnt in (False, True)
+    )
+    assert np.mean(weighed.argmax(1) == labels) > np.mean(equal.argmax(1) == labels) + 0.03
 
 
 def test_stated_shares_are_followed():

@@ -82,13 +82,20 @@ def _rooted(source: np.ndarray) -> np.ndarray:
     return np.asarray(skewed * (1e-3 * np.abs(source).mean(0) + 1e-6), np.float32)
 
 
+def _class_signal(rows: np.ndarray, class_centres: np.ndarray) -> np.ndarray:
+    """Each feature's correlation with the class, from 0 to 1."""
+    return np.asarray(class_centres.std(0) / (rows.std(0) + 1e-30)).clip(1e-3, 1)
+
+
 def common_space(
     labelled: np.ndarray,
     labels: np.ndarray,
     origins: np.ndarray,
     target: np.ndarray,
     components: int | None = None,
+    by_signal: bool = False,
 ) -> Space:
+    """Features count equally, or `by_signal` as far as they tell the source's classes apart."""
     components = components or int(np.clip(2 * (labels.max() + 1), 128, 512))
     rooted = _rooted(labelled)
     labelled, target = (
@@ -108,6 +115,8 @@ def common_space(
 
     spread = np.sqrt((centred[from_source].var(0) + target.var(0)) / 2)
     scale = 1 / np.where(spread > 1e-6 * np.abs(source_centre), spread, np.inf)
+    if by_signal:
+        scale *= _class_signal(centred[from_source], means[labels[from_source]])
     parts = centred * scale, (target - target_centre) * scale
     covariance = sum(part.T @ part / len(part) for part in parts)
     kept = [max(0, len(scale) - components), len(scale) - 1]

@@ -16,6 +16,10 @@ EXPORTED_AT_ONCE = 300
 LEAST_PROBABILITY = 1e-12
 
 
+class UnlearntFeatures(nn.Module):
+    """An encoder that measures whatever might matter, so that much of its output is noise."""
+
+
 class Part(nn.Module):
     """`sizes` are the constructor's arguments, from which a saved head is rebuilt."""
 

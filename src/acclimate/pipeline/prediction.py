@@ -77,7 +77,7 @@ def predictions_in_parts(
     model: Model, given: Input, reading: Reading, each_class: bool
 ) -> Iterator[pd.DataFrame]:
     """Tables with the user's own ids. A warning is given for the first part that calls for it."""
-    parts, said = read_in_parts(given, reading, model.layout.kind), set()
+    parts, said = read_in_parts(given, reading, model.layout.kind), set[str]()
 
     def is_news(message: str) -> bool:
         known = len(said)

@@ -10,6 +10,7 @@ from acclimate.data.domains import FROM_TARGET, Domains, Labelled, stratified_sa
 from acclimate.engine import inference
 from acclimate.engine.collapse import Record
 from acclimate.models.model import Model
+from acclimate.models.parts import UnlearntFeatures
 from acclimate.models.views import Views
 from acclimate.stages.solved.problem import Problem, accuracy
 from acclimate.stages.solved.reference.blend import Reference
@@ -59,6 +60,7 @@ class State:
             self.domains.target_shares,
             seed,
             self.domains.score or accuracy,
+            isinstance(self.model.encoder, UnlearntFeatures),
         )
 
     def embed_source(self, seed: int) -> tuple[np.ndarray, Labelled]:

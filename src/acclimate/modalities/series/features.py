@@ -14,6 +14,7 @@ from acclimate.modalities.series.formats import SeriesFormat
 from acclimate.modalities.signals.kernels import TAPS, RandomKernels
 from acclimate.modalities.signals.pooling import average, outline, spread
 from acclimate.modalities.signals.spectra import BandPower, triangles
+from acclimate.models.parts import UnlearntFeatures
 
 RANDOM_FEATURES = "random-features"
 FLOOR = 1e-3
@@ -59,7 +60,7 @@ def _unturned(values: Tensor, mask: Tensor) -> Tensor:
     return torch.cat([whole, along[:, :, 0], across], 1)
 
 
-class RandomFeatures(nn.Module):
+class RandomFeatures(UnlearntFeatures):
     """(N, channels + 1, T), as `SeriesFormat.normalise` gives it, -> (N, D)."""
 
     thresholds: Tensor

@@ -58,7 +58,9 @@ class Committee:
         stated = problem.stated_shares
         shares = starting_shares(problem.source_shares) if stated is None else stated
         part = problem.sampled(REHEARSAL_SOURCE if quick else COMMITTEE_SOURCE)
-        space = common_space(part.source, part.labels, part.origins, part.target, self.components)
+        space = common_space(
+            part.source, part.labels, part.origins, part.target, self.components, part.unlearnt
+        )
         rounds = min(self.rounds, REHEARSAL_ROUNDS) if quick else self.rounds
         return space, vote(space, shares, stated is not None, self.neighbours, rounds, quick)
 

@@ -32,6 +32,8 @@ class Problem:
     seed: int = 0
     score: Callable[[np.ndarray, np.ndarray], float] = accuracy
     """Of probabilities against labels, from 0 to 1: what candidates are rehearsed by."""
+    unlearnt: bool = False
+    """Whether the features are `UnlearntFeatures`."""
 
     @property
     def source_shares(self) -> np.ndarray:
