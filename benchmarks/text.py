@@ -48,11 +48,11 @@ def peers(source, target, features):
             yield name, classes[model.predict(rows[count:])]
 
 
-def score_pair(source, target, overrides):
+def score_pair(source, target, overrides, recipe):
     import acclimate
     from acclimate.data.tables import read_predictions
 
-    run = acclimate.adapt(source, target[["text"]], overrides=overrides, quiet=True)
+    run = acclimate.adapt(source, target[["text"]], recipe=recipe, overrides=overrides, quiet=True)
     guesses = dict(peers(source, target, run.embed([*source["text"], *target["text"]])))
     for name, file in (("Reference", "baseline_predictions"), ("Delivered", "predictions")):
         guesses[name] = read_predictions(run.folder / f"{file}.csv")["label"]
@@ -64,12 +64,14 @@ def score_pair(source, target, overrides):
     return scores | {"Estimate": 100 * summary["estimated_accuracy"], "Verdict": summary["verdict"]}
 
 
-def accuracy_table(folder, rows, overrides):
+def accuracy_table(folder, rows, overrides, recipe, only):
     results = []
     for entry in json.loads((folder / "index.json").read_text()):
         for pair in entry["pairs"]:
+            if only and "-".join(pair) not in only:
+                continue
             domains = [read_domain(folder / entry["set"] / f"{name}.csv", rows) for name in pair]
-            results.append(score_pair(*domains, overrides))
+            results.append(score_pair(*domains, overrides, recipe))
             if len(results) == 1:
                 header("Pair", *results[0])
             row(" to ".join(pair), *results[-1].values())
@@ -100,6 +102,8 @@ def speed_table(folder, count, flags):
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--rows", type=int, default=2000, help="texts in each domain")
+    arguments.add_argument("--pair", action="append", help="SOURCE-TARGET; all by default")
+    arguments.add_argument("--recipe", default="auto")
     arguments.add_argument("--backbone", help="in place of auto's choice, such as tf-idf")
     # What auto picks for 2,000 + 2,000 reviews on two cores, fixed so that all machines agree.
     arguments.add_argument("--max-tokens", type=int, default=128)
@@ -111,7 +115,7 @@ def main():
     if options.speed:
         speed_table(folder, options.rows, suites.assignments(**keys))
     else:
-        accuracy_table(folder, options.rows, keys)
+        accuracy_table(folder, options.rows, keys, options.recipe, options.pair)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from acclimate.data.domains import FROM_TARGET, Domains, Labelled, training_orde
 from acclimate.data.sheets import OTHER
 from acclimate.data.tables import write_csv
 from acclimate.data.task import Loaded
+from acclimate.engine.hardware import release_memory
 from acclimate.models.model import Model
 from acclimate.pipeline import unknowns
 from acclimate.pipeline.deciding import described, held_out_findings
@@ -137,6 +138,7 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
             write_bytes(run / f"{role}_predictions.csv", (run / "predictions.csv").read_bytes())
         else:
             write_csv(run / f"{role}_predictions.csv", table)
+    release_memory()
     _write_pseudo_labels(run, outcome, data)
     run.write_metrics(outcome.records)
     if outcome.evidence:

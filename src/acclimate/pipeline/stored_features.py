@@ -64,7 +64,9 @@ class Stored:
         for side, sample in (("source", self.source), ("target", self.target)):
             arrays[f"{side}.rows"] = sample.rows
             arrays |= {f"{side}.{name}": sample.features[name] for name in owners.values()}
-        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+        tensors = {
+            name: torch.from_numpy(np.require(one, None, "CW")) for name, one in arrays.items()
+        }
         save_tensors(run / FILE, tensors, {"owners": owners})
 
     @classmethod

@@ -12,7 +12,7 @@ from acclimate.runtime.settings import Settings
 Library = Literal["torch", "openvino"]
 Precision = Literal["float32", "bfloat16"]
 
-GAINS = {"float32": 1.3, "bfloat16": 3.0}
+GAINS = {"float32": 1.15, "bfloat16": 3.0}
 """OpenVINO's speed over that of torch in float32, at the low end of what CPUs reach."""
 CONVERSION_SECONDS = 3
 

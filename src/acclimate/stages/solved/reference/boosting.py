@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from acclimate.data.pool import blocks
+from acclimate.engine.hardware import release_memory
 from acclimate.models.parts import Trees
 from acclimate.stages.solved.problem import Problem
 
@@ -41,6 +42,7 @@ def _native(problem: Problem, rows: np.ndarray) -> np.ndarray:
 
 def boost(problem: Problem, rounds: int | None = None, held_out: Problem | None = None) -> Boosted:
     """Train for `rounds`, or until the loss on `held_out` stops falling."""
+    release_memory()
     rows, numbers = _native(problem, problem.source), int(problem.measured.sum())
     outputs = 1 if problem.classes == 2 else problem.classes
     rate = 0.1 if outputs == 1 else 0.15  # Each class needs trees of its own.
