@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,11 @@ def digest(tensors: Mapping[str, Tensor], notes: str = "") -> str:
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
-    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in plain.values())
+    for name, tensor in plain.items():
+        if users[tensor.untyped_storage().data_ptr()] > 1:  # safetensors refuses shared memory.
+            plain[name] = tensor.clone()
     text = json.dumps(notes)
     header = {"format_version": str(FORMAT_VERSION), "notes": text, "sha256": digest(plain, text)}
     write_bytes(path, safetensors.torch.save(plain, header))

@@ -1,5 +1,6 @@
 """Pretrained sentence encoders, by hub name or from a folder."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -168,6 +169,7 @@ def load_pretrained(name: str, described: SentenceModel) -> tuple[SentenceEncode
         network = library.AutoModel.from_pretrained(
             found.folder, use_safetensors=True, trust_remote_code=False
         )
-        return SentenceEncoder(network.float(), described), found.revision
+        # A copy, or the whole file stays mapped, with its float32 token vectors.
+        return copy.deepcopy(SentenceEncoder(network.float(), described)), found.revision
     except Exception as error:  # The library raises many unrelated types.
         raise hub.unloadable(name, error) from error
