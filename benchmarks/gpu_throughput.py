@@ -158,7 +158,7 @@ class Bench:
     def frozen(self, data, unit, **options):
         """A whole `predict`, with reading and decoding, and nothing in the cache."""
         labelled, batch, count = data
-        run = acclimate.adapt(labelled, recipe="frozen", **options)
+        run = acclimate.adapt(labelled, recipe="reference", **options)
 
         def predict():
             self.empty_cache()
