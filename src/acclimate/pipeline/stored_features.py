@@ -65,7 +65,8 @@ class Stored:
             arrays[f"{side}.rows"] = sample.rows
             arrays |= {f"{side}.{name}": sample.features[name] for name in owners.values()}
         tensors = {
-            name: torch.from_numpy(np.require(one, None, "CW")) for name, one in arrays.items()
+            name: torch.from_numpy(np.require(one, None, ["C", "W"]))
+            for name, one in arrays.items()
         }
         save_tensors(run / FILE, tensors, {"owners": owners})
 
