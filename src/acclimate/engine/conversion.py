@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -88,10 +89,10 @@ class Conversion:
             return REFUSAL not in entry.namelist()
         return None
 
-    def works(self, rows: np.ndarray) -> bool:
+    def works(self, sample: Callable[[], np.ndarray]) -> bool:
         """A known conversion is not loaded for this: its features may all be in the cache."""
         known = self.verdict()
-        return self.load(rows) is not None if known is None else known
+        return self.load(sample()) is not None if known is None else known
 
     def load(self, rows: np.ndarray) -> Compiled | None:
         """None if it cannot be trusted. A new conversion is checked on some of `rows`."""

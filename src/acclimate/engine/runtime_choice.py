@@ -44,7 +44,7 @@ def _paying(runtimes: list[Runtime], model: Model, count: int) -> list[Runtime]:
 def _first_working(
     runtimes: Iterable[Runtime], network: FrozenNetwork, sample: Callable[[], np.ndarray]
 ) -> Runtime | None:
-    working = (one for one in runtimes if Conversion(network, one.precision).works(sample()))
+    working = (one for one in runtimes if Conversion(network, one.precision).works(sample))
     return next(working, None)
 
 

@@ -118,6 +118,6 @@ def sharing_trees(heads: Iterable[nn.Module]) -> list[nn.Module]:
     shared: dict[str, _Remembering] = {}
     for name, part in list(copies.named_modules()):
         if isinstance(part, Trees):
-            key = digest(part.state_dict(), "")
+            key = digest(part.state_dict())
             copies.set_submodule(name, shared.setdefault(key, _Remembering(part)))
     return list(copies)
