@@ -1,0 +1,43 @@
+"""What a benchmark measured, kept in results/ for the results page."""
+
+import json
+import os
+import platform
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+RESULTS = Path(__file__).parent / "results"
+
+
+@dataclass(frozen=True)
+class Table:
+    caption: str
+    columns: list[str]
+    rows: list[list]
+    """Floats are shown with one decimal; write any other form as text."""
+
+
+def machine():
+    facts = Path("/proc/cpuinfo")
+    lines = facts.read_text().splitlines() if facts.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores"
+
+
+def cell(value):
+    return f"{value:.1f}" if isinstance(value, float) else str(value)
+
+
+def markdown(table):
+    rows = [table.columns, ["---"] * len(table.columns), *table.rows]
+    lines = ["| " + " | ".join(map(cell, row)) + " |" for row in rows]
+    return "\n".join([table.caption, "", *lines])
+
+
+def save(name, title, method, tables):
+    """`method` is a short paragraph: the data, the peers, the seeds and any limit."""
+    content = {"format_version": 1, "title": title, "method": method, "machine": machine()}
+    content["tables"] = [asdict(table) for table in tables]
+    RESULTS.mkdir(exist_ok=True)
+    (RESULTS / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
+    print(*map(markdown, tables), sep="\n\n")
