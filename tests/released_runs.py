@@ -1,0 +1,65 @@
+"""The data and options behind the runs in fixtures/ac9d561, which that release saved.
+
+Each run was audited, monitored twice and updated. Their pages are left out, since they are only
+ever written.
+"""
+
+import numpy as np
+import pandas as pd
+from samples import shape_images
+from signal_samples import waves, write_clips
+from text_samples import reviews
+
+
+def _patients(count, seed, shift):
+    """Numbers with gaps and a category, in a pattern that calls for trees."""
+    generator = np.random.default_rng(seed)
+    labels = np.arange(count) % 3
+    dose = np.array([0, 4, 8])[labels] + generator.normal(size=count)
+    pulse = (labels == 1) * generator.choice([-4, 4], count) + generator.normal(size=count)
+    frame = pd.DataFrame({"dose": dose + shift, "pulse": pulse})
+    frame.loc[::7, "pulse"] = np.nan
+    frame["ward"] = np.where(generator.random(count) < 0.2 + 0.3 * labels, "north", "south")
+    return frame, np.array(["low", "middle", "high"])[labels]
+
+
+def _table(root):
+    return _patients(150, 0, 0), *_patients(60, 1, 12)
+
+
+def _images(root):
+    return shape_images(36), *shape_images(24, 1, True)
+
+
+def _text(root):
+    target = reviews(30, 1)
+    return reviews(40), target[["text"]], target["label"]
+
+
+def _sound(root):
+    source, target = (
+        sorted(write_clips(root / name, count, gain=gain).glob("*/*.wav"))
+        for name, count, gain in (("source", 18, 1), ("target", 15, 0.1))
+    )
+    labels = [[path.parent.name for path in paths] for paths in (source, target)]
+    return (source, labels[0]), target, labels[1]
+
+
+def _series(root):
+    return waves(18), *waves(15, 1, gain=2)
+
+
+def _trained(recipe):
+    overrides = {"steps": 20, "batch_size": 8, "width": 4, "depth": 1}
+    return {"recipe": recipe, "overrides": overrides}
+
+
+RUNS = {
+    "table": (_table, {}),
+    "open-set": (_table, {"unknown": True, "metric": "f1", "positive": "high"}),
+    "images": (_images, _trained("st")),
+    "text": (_text, {"backbone": "tf-idf", "overrides": {"tfidf_width": 8}}),
+    "sound": (_sound, _trained("st")),
+    "series": (_series, _trained("st")),
+}
+"""Each gives a labelled source, a target and the target's labels."""
