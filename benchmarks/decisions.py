@@ -14,12 +14,12 @@ from suites import OFFICE, header, parser, row
 import acclimate
 from acclimate.data.sheets import OTHER
 from acclimate.data.tables import read_predictions
-from acclimate.decisions import triage
-from acclimate.decisions.thresholds import settled
+from acclimate.labelling.by_metric import audit_parts, audited_metric
+from acclimate.labelling.intervals import draw
 from acclimate.modalities.reading import read
-from acclimate.models.decision import Decision
-from acclimate.pipeline.deciding import audit_parts, audited_metric
-from acclimate.verdict.audit import draw
+from acclimate.tasks.classification import triage
+from acclimate.tasks.classification.decision import Decision
+from acclimate.tasks.classification.thresholds import settled
 
 REMOVED = 0.3
 INTENTS = ("german", "italian", "turkish", "indonesian")
@@ -82,7 +82,7 @@ def labels_for(metric, chances, share):
 
 
 def metric_table(runs):
-    header("Pair", "LightGBM", "Reference", "Delivered", "Difference", "Verdict")
+    header("Pair", "LightGBM", "SourceOnly", "Delivered", "Difference", "Verdict")
     results, scored = [], []
     for run, trees in runs:
         summary, positive = run.summary, run.summary["decision"]["positive"]

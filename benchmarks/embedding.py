@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from suites import header, parser, row
 
+from acclimate.adapting.job import Job, load_for
+from acclimate.adapting.runner import Runner
 from acclimate.data.pool import blocks
-from acclimate.engine.conversion import Conversion, FromTokens
-from acclimate.engine.hardware import tune_process
-from acclimate.engine.inference import classify
-from acclimate.modalities.reading import read, read_task
+from acclimate.deep.frozen import FrozenNetwork, SequenceEncoder
+from acclimate.deep.inference.conversion import Conversion, FromTokens
+from acclimate.deep.inference.embedder import classify
+from acclimate.modalities.reading import read, read_dataset
 from acclimate.modalities.registry import modality_of
-from acclimate.models.frozen import FrozenNetwork, SequenceEncoder
-from acclimate.pipeline.adapt import Job, load_for
-from acclimate.pipeline.prediction import features_of
-from acclimate.pipeline.stages import Runner
+from acclimate.predicting.prediction import features_of
 from acclimate.runtime.acceleration import EAGER, cpu_has_bfloat16
+from acclimate.runtime.process import tune_process
 from acclimate.runtime.progress import silenced
 from acclimate.runtime.telemetry import silent_onnxruntime, silent_openvino
 
@@ -93,7 +93,9 @@ def measure(kind, data, count, rounds, scratch):
     *paths, keys, backbone = KINDS[kind]
     source, target = (some(data / path, count) for path in paths)
     job = Job(
-        read_task(source, target), "reference", keys | ({"backbone": backbone} if backbone else {})
+        read_dataset(source, target),
+        "reference",
+        keys | ({"backbone": backbone} if backbone else {}),
     )
     recipe = job.plan().recipe
     began = time.monotonic()

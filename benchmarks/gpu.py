@@ -40,7 +40,7 @@ class Reporter:
     def describe_device(self):
         import torch
 
-        from acclimate.engine import hardware
+        from acclimate.deep import hardware
 
         self.device = device = hardware.pick_device()
         facts = {"type": device.type, "cpu_cores": os.cpu_count(), "platform": platform.platform()}
@@ -67,7 +67,7 @@ class Reporter:
         self.pipe.send(("began", name))
 
     def end(self, result):
-        from acclimate.engine import hardware
+        from acclimate.deep import hardware
 
         self.pipe.send(("ended", result))
         try:

@@ -20,14 +20,15 @@ from signal_samples import HERTZ, tone, waves, write_whisper
 from text_samples import reviews, write_encoder
 
 import acclimate
-from acclimate.engine import hardware
+from acclimate.adapting.job import Job, resolve
+from acclimate.adapting.runner import Runner
+from acclimate.deep import hardware
+from acclimate.deep.attacks import pgd
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.view_defaults import PHOTO_VIEWS
-from acclimate.modalities.reading import read_task
-from acclimate.models.attacks import pgd
+from acclimate.modalities.reading import read_dataset
 from acclimate.models.views import View, Views
-from acclimate.pipeline.adapt import Job, resolve
-from acclimate.pipeline.stages import Runner
+from acclimate.runtime.process import tune_process
 from acclimate.runtime.progress import silenced
 from acclimate.stages.registry import STAGES
 
@@ -46,7 +47,7 @@ class Bench:
     def __init__(self, folder, small):
         self.folder, self.small, self.device = folder, small, hardware.pick_device()
         self.empty_cache()
-        hardware.tune_process()
+        tune_process()
 
     def size(self, full, small):
         return small if self.small else full
@@ -118,7 +119,7 @@ class Bench:
         name, stage = ("stoc", "pretrain") if contrastive else ("st", "train")
         keys = keys | {"pretrained": False, f"{stage}.method": method, "steps": 10**6}
         keys |= {"batch_size": 2} if self.small else {}
-        recipe, _, loaded, model = resolve(Job(read_task(data, data), name, keys))
+        recipe, _, loaded, model = resolve(Job(read_dataset(data, data), name, keys))
         return recipe.stages[0].trainer(model, loaded.domains, Runner(recipe).context())
 
     def training(self, trainer):

@@ -11,7 +11,7 @@ from acclimate import load
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.pixels import load_pixels
 from acclimate.modalities.reading import read
-from acclimate.pipeline.evaluate import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
+from acclimate.predicting.evaluate import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
 from acclimate.research.cells import split_labelled
 
 EPSILON = 0.5
@@ -94,7 +94,7 @@ def main():
         options = ["--recipe", "pseudo-robust", "--set", f"epsilon={EPSILON}"]
         seconds, memory, _ = timed_adapt(out / "run", labelled, pool, *options)
         attack = ["--attack", "l2", "--epsilon", EPSILON, "--json"]
-        header("Model", "Clean", "Under attack")
+        header("Network", "Clean", "Under attack")
         for name, which in (("The teacher", "baseline"), ("pseudo-robust", "adapted")):
             output = acclimate("evaluate", out / "run", cifar10 / "test", "--model", which, *attack)
             scores = json.loads(output[0])

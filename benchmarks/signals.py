@@ -63,7 +63,7 @@ def score_pair(source, target, recipe, overrides, with_peers):
     if with_peers:
         guesses = peers(run.embed(source), known.labels, run.embed(target))
         scores = {name: 100 * np.mean(guess == truth.labels) for name, guess in guesses}
-    for name, prefix in (("Reference", "baseline_"), ("Adapted", "adapted_"), ("Delivered", "")):
+    for name, prefix in (("SourceOnly", "baseline_"), ("Adapted", "adapted_"), ("Delivered", "")):
         scores[name] = accuracy(run.folder / f"{prefix}predictions.csv", truth)
     estimate, verdict = 100 * run.summary["estimated_accuracy"], run.summary["verdict"]
     return scores | {"Estimate": estimate, "CPU seconds": seconds, "Verdict": verdict}
@@ -78,7 +78,7 @@ def accuracy_table(chosen, *settings):
         row(name, *results[-1].values())
     table = pd.DataFrame(results)
     row("Mean", *table.mean(numeric_only=True), "")
-    worst = (table["Delivered"] - table["Reference"]).min()
+    worst = (table["Delivered"] - table["SourceOnly"]).min()
     print(f"\nOn the worst pair, delivered less reference is {worst:+.1f}.")
 
 

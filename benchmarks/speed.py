@@ -17,16 +17,17 @@ from PIL import Image
 from suites import acclimate, header, parser, row
 
 from acclimate import adapt
-from acclimate.engine import hardware
+from acclimate.adapting.job import Job, resolve
+from acclimate.adapting.runner import Runner
+from acclimate.deep import hardware
 from acclimate.modalities.images import decoding as images
 from acclimate.modalities.images.augment.views import make_view, make_views
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.pixels import load_pixels
 from acclimate.modalities.images.view_defaults import PHOTO_VIEWS
-from acclimate.modalities.reading import read, read_task
+from acclimate.modalities.reading import read, read_dataset
 from acclimate.models.views import Views
-from acclimate.pipeline.adapt import Job, resolve
-from acclimate.pipeline.stages import Runner
+from acclimate.runtime.process import tune_process
 from acclimate.runtime.progress import silenced
 
 ROUNDS, CORES = 3, os.cpu_count()
@@ -114,7 +115,7 @@ def steps(source, pictures, network, method):
     name, stage = ("st", "train") if method == "fixmatch" else ("stoc", "pretrain")
     keys = NETWORKS[network] | {"pretrained": False, f"{stage}.method": method, "steps": 10**6}
     keys |= PHOTO_VIEWS | {"crop_area": VIEWS.crop_area}  # As much work as the peer's views.
-    recipe, _, data, model = resolve(Job(read_task(source, source), name, keys))
+    recipe, _, data, model = resolve(Job(read_dataset(source, source), name, keys))
     trainer = recipe.stages[0].trainer(model, data.domains, Runner(recipe).context())
     ready, numbers = trainer.batch(0), iter(range(10**6))
 
@@ -162,7 +163,7 @@ def main():
     arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = arguments.parse_args()
     data, only = arguments.data, arguments.only
-    hardware.tune_process()
+    tune_process()
     cifar, photos = (read(data / name, labelled=True) for name in ("cifar10/test", "office/amazon"))
     photos = photos.select(np.arange(0, len(photos), 7))
     pixels = load_pixels(cifar, SMALL)[0]

@@ -54,7 +54,7 @@ def score_pair(source, target, overrides, recipe):
 
     run = acclimate.adapt(source, target[["text"]], recipe=recipe, overrides=overrides, quiet=True)
     guesses = dict(peers(source, target, run.embed([*source["text"], *target["text"]])))
-    for name, file in (("Reference", "baseline_predictions"), ("Delivered", "predictions")):
+    for name, file in (("SourceOnly", "baseline_predictions"), ("Delivered", "predictions")):
         guesses[name] = read_predictions(run.folder / f"{file}.csv")["label"]
     truth = target["label"].to_numpy(object)
     scores = {
@@ -77,7 +77,7 @@ def accuracy_table(folder, rows, overrides, recipe, only):
             row(" to ".join(pair), *results[-1].values())
     table = pd.DataFrame(results)
     row("Mean", *table.mean(numeric_only=True), "")
-    worst = (table["Delivered"] - table["Reference"]).min()
+    worst = (table["Delivered"] - table["SourceOnly"]).min()
     print(f"\nOn the worst pair, delivered less reference is {worst:+.1f}.")
 
 

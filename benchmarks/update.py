@@ -15,11 +15,11 @@ from suites import header, parser, row
 
 import acclimate
 from acclimate.data.domains import FROM_TARGET, class_numbers
-from acclimate.pipeline.model_files import load_model
-from acclimate.pipeline.stored_features import Stored
-from acclimate.stages.solved.problem import Problem, probabilities
-from acclimate.stages.solved.reference.blend import fit_reference
-from acclimate.storage.run import Run
+from acclimate.learners.feature_set import FeatureSet, probabilities
+from acclimate.learners.source_only import fit_source_only
+from acclimate.runs.run import Run
+from acclimate.saved.features import Stored
+from acclimate.saved.model_files import load_model
 
 LABELS, ROWS, RUNS_SHARE = 50, 3000, 0.75
 COLUMNS = ["Unlabelled run", "Reference, retrained", "update", "update, --teach"]
@@ -55,15 +55,15 @@ def retrained_reference(run, ids, labels, target):
     stored, model = Stored.of(Run(run)), load_model(run / "models" / "baseline")
     features = stored.target.features["baseline"]
     classes = list(dict.fromkeys([*model.classes, *labels]))
-    problem = Problem(
+    problem = FeatureSet(
         np.concatenate([stored.source.features["baseline"], features[ids]]),
         np.concatenate([stored.labels, class_numbers(labels, classes)]),
-        np.concatenate([stored.origins, np.full(len(ids), FROM_TARGET)]),
+        np.concatenate([stored.sample_domain, np.full(len(ids), FROM_TARGET)]),
         features,
         len(classes),
         model.columns,
     )
-    guesses = probabilities(fit_reference(problem).head, acclimate.load(run).embed(target))
+    guesses = probabilities(fit_source_only(problem).head, acclimate.load(run).embed(target))
     return np.array(classes)[guesses.argmax(1)]
 
 

@@ -12,12 +12,12 @@ from suites import BOARDS, header, pairs, parser, row
 
 import acclimate
 from acclimate.data.tables import read_predictions
+from acclimate.labelling import intervals as audit
 from acclimate.modalities.reading import read
-from acclimate.storage.run import Run
-from acclimate.verdict import audit
-from acclimate.verdict.constants import Calibration
-from acclimate.verdict.estimate import doubt, estimate, starting_accuracy, warning_signs
-from acclimate.verdict.evidence import Evidence
+from acclimate.runs.run import Run
+from acclimate.selection.constants import Calibration
+from acclimate.selection.estimate import doubt, estimate, starting_accuracy, warning_signs
+from acclimate.selection.outputs import Comparison
 
 AUDITS, AUDIT_SIZE, INTERVAL_TAIL, CONTROL_ITEMS = 1000, 50, 0.05, 700
 
@@ -41,14 +41,14 @@ class Case:
 
 
 def load_case(family, kind, folder, target):
-    evidence, truth = Evidence.load(folder / "evidence.safetensors"), target.labels.astype(str)
+    comparison, truth = Comparison.load(folder / "evidence.safetensors"), target.labels.astype(str)
     labels = {
         model: read_predictions(folder / f"{model}_predictions.csv")["label"].to_numpy(str)
         for model in ("baseline", "adapted")
     }
     # The peers get the calibrated source-only model, which is what they are made for. ATC (Garg
     # et al. 2022) is the share more confident than the source's error quantile.
-    held_out, confidence = evidence.held_out, evidence.baseline.probabilities.max(1)
+    held_out, confidence = comparison.held_out, comparison.baseline.probabilities.max(1)
     threshold = np.quantile(held_out.probabilities.max(1), 1 - held_out.accuracy)
     guesses = confidence.mean(), np.mean(confidence >= threshold)
     errors = tuple(abs(guess - np.mean(labels["baseline"] == truth)) for guess in guesses)

@@ -54,14 +54,14 @@ def blob_tables(names=("cat", "dog", "eel", "fox")):
 
 def prepared(method, overrides=None, table=False):
     """A recipe of one stage, with its domains and starting model."""
-    from acclimate.modalities.reading import read_task
-    from acclimate.pipeline.adapt import Job, resolve
+    from acclimate.adapting.job import Job, resolve
+    from acclimate.modalities.reading import read_dataset
 
     source, target = blob_tables() if table else (shape_images(48), shape_images(40, 1, True)[0])
-    task = read_task(source, target)
+    dataset = read_dataset(source, target)
     name, stage = (
         ("stoc", "pretrain") if method in ("swav", "simclr", "barlow") else ("st", "train")
     )
     keys = TINY | {"width": 16 if table else 4, f"{stage}.method": method} | (overrides or {})
-    recipe, _, data, model = resolve(Job(task, name, keys))
+    recipe, _, data, model = resolve(Job(dataset, name, keys))
     return recipe, data.domains, model

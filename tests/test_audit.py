@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import acclimate
-from acclimate.verdict.audit import Stratum, accuracy_interval, allocate, draw, intervals
+from acclimate.labelling.intervals import Stratum, accuracy_interval, allocate, draw, intervals
 
 
 @given(st.integers(2, 200), st.integers(0, 300), st.integers(0, 300))

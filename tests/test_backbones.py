@@ -11,10 +11,10 @@ import transformers
 from samples import shape_images
 
 import acclimate
-from acclimate.engine.inference import Embedder
-from acclimate.engine.trainer import share_batch_norm
+from acclimate.deep import hub
+from acclimate.deep.inference.embedder import Embedder
+from acclimate.deep.training.trainer import share_batch_norm
 from acclimate.modalities.images import backbones
-from acclimate.models import hub
 
 STEPS = {"steps": 2, "batch_size": 4}
 

@@ -19,7 +19,7 @@ from acclimate.data import archives
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.pixels import load_pixels
 from acclimate.modalities.images.profile import white_levels
-from acclimate.modalities.reading import read, read_task
+from acclimate.modalities.reading import read, read_dataset
 
 IMAGES, LABELS = shape_images(3)
 NAMES = [f"{label}/{number:03}.png" for number, label in enumerate(LABELS)]
@@ -161,9 +161,11 @@ def test_deep_images_share_one_white(source, target, expected):
     def scans(levels):
         return [Image.fromarray(np.full((8, 8), level, np.uint16)) for level in levels]
 
-    task = read_task((scans(source), ["a"] * len(source)) if source else "images", scans(target))
-    layout = LAYOUT.model_copy(update={"whites": white_levels(task)})
-    assert load_pixels(task.target, layout)[0][:, 0, 0, 0].tolist() == expected
+    dataset = read_dataset(
+        (scans(source), ["a"] * len(source)) if source else "images", scans(target)
+    )
+    layout = LAYOUT.model_copy(update={"whites": white_levels(dataset)})
+    assert load_pixels(dataset.target, layout)[0][:, 0, 0, 0].tolist() == expected
     assert repr(LAYOUT) == "ImageFormat(kind='images', size=16, channels=3, shrink=None)"
 
 
@@ -225,11 +227,11 @@ def test_labels_of_any_type(labels, names):
 )
 def test_labels_that_are_not_classes_are_refused(labels, cause):
     with pytest.raises(AcclimateError, match=cause):
-        read_task((np.zeros((40, 2)), labels), None)
+        read_dataset((np.zeros((40, 2)), labels), None)
 
 
 def test_classes_that_differ_in_case_are_named(capsys):
-    read_task((IMAGES, ["Cat", "cat", "dog"]), None)
+    read_dataset((IMAGES, ["Cat", "cat", "dog"]), None)
     assert "'Cat', 'cat'" in capsys.readouterr().err
 
 

@@ -11,14 +11,14 @@ from scipy.special import expit, softmax
 from sklearn import metrics as oracle
 
 import acclimate
-from acclimate.decisions import triage
-from acclimate.decisions.metrics import weighted_scores
-from acclimate.decisions.thresholds import settled
-from acclimate.models.decision import Decision
-from acclimate.verdict.audit import draw
-from acclimate.verdict.evidence import Evidence, HeldOut, Sight
-from acclimate.verdict.judge import judge
-from acclimate.verdict.metric_audit import Answers, metric_intervals, parts_for
+from acclimate.labelling.intervals import draw
+from acclimate.labelling.metric_intervals import Answers, metric_intervals, parts_for
+from acclimate.selection.outputs import Comparison, HeldOut, ModelOutputs
+from acclimate.selection.verdict import judge
+from acclimate.tasks.classification import triage
+from acclimate.tasks.classification.decision import Decision
+from acclimate.tasks.classification.metrics import weighted_scores
+from acclimate.tasks.classification.thresholds import settled
 
 
 def rare_events(count, seed, shift=0.0):
@@ -90,15 +90,15 @@ def test_a_correction_that_keeps_the_ranking_never_helps_auc():
     source, labels, held_out = rare_events(600, 0)
     target, _, right = rare_events(600, 1, shift=3)
     skewed = softmax(np.log(right) + np.array([0, 4]), 1)
-    sights = [Sight(source, target, probabilities) for probabilities in (skewed, right)]
-    evidence = Evidence(*sights, labels, HeldOut(held_out, labels))
+    by_model = [ModelOutputs(source, target, probabilities) for probabilities in (skewed, right)]
+    evidence = Comparison(*by_model, labels, HeldOut(held_out, labels))
     auc = Decision(metric="auc", positive=1)
     assert judge(evidence, True, None, False).signals["changed"] > 0.3
     assert judge(evidence, True, None, False, (auc, auc)).word == "unsure"
 
-    backwards = Sight(source, target, right[::-1].copy())
-    for order, word in (((backwards, sights[1]), "helped"), ((sights[1], backwards), "hurt")):
-        evidence = Evidence(*order, labels, HeldOut(held_out, labels))
+    backwards = ModelOutputs(source, target, right[::-1].copy())
+    for order, word in (((backwards, by_model[1]), "helped"), ((by_model[1], backwards), "hurt")):
+        evidence = Comparison(*order, labels, HeldOut(held_out, labels))
         assert judge(evidence, True, None, False, (auc, auc)).word == word
 
 

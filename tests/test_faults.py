@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from samples import TINY, flags
 
-from acclimate.engine.trainer import Trainer
-from acclimate.storage.run import Run
+from acclimate.deep.training.trainer import Trainer
+from acclimate.runs.run import Run
 
 OPTIONS = ["--recipe", "stoc", *flags(TINY | {"steps": 30})]
 

@@ -6,9 +6,9 @@ from samples import blob_tables, blobs
 
 import acclimate
 from acclimate import AdaptiveClassifier
-from acclimate.geometry.shares import balance, supported_shares
-from acclimate.stages.solved.candidates import Committee
-from acclimate.stages.solved.problem import Problem
+from acclimate.adapters.registry import Committee
+from acclimate.geometry.priors import balance, supported_priors
+from acclimate.learners.feature_set import FeatureSet
 
 
 def fitted(source, target_rows, **options):
@@ -49,7 +49,7 @@ def test_unlearnt_features_that_say_nothing_of_the_class_do_not_form_the_cluster
 
     arrays = recordings(), labels, 0 * labels, recordings()
     equal, weighed = (
-        Committee().convene(Problem(*arrays, 3, unlearnt=unlearnt), quick=True)[1].probabilities
+        Committee().convene(FeatureSet(*arrays, 3, unlearnt=unlearnt), quick=True)[1].probabilities
         for unlearnt in (False, True)
     )
     assert np.mean(weighed.argmax(1) == labels) > np.mean(equal.argmax(1) == labels) + 0.03
@@ -91,7 +91,7 @@ def test_full_balancing_reaches_the_shares_and_none_changes_nothing(seed, classe
 def test_shares_move_from_the_sources_only_on_evidence():
     def estimate(first_share, agreement):
         predictions = np.eye(2)[(np.arange(1000) >= 1000 * first_share).astype(int)]
-        return supported_shares(predictions, np.array([0.5, 0.5]), agreement)[0]
+        return supported_priors(predictions, np.array([0.5, 0.5]), agreement)[0]
 
     assert [estimate(0.6, 0.9), estimate(0.6, 1), estimate(0.95, 0.9)] == pytest.approx(
         [0.5, 0.6, 0.95]

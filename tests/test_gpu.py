@@ -18,13 +18,13 @@ from sklearn.naive_bayes import GaussianNB
 from text_samples import write_encoder
 
 import acclimate
-from acclimate.engine.hardware import pick_device
-from acclimate.engine.trainer import Trainer
+from acclimate.adapting.runner import Runner
+from acclimate.deep.attacks import pgd, survivors
+from acclimate.deep.hardware import pick_device
+from acclimate.deep.training.trainer import Trainer
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.reading import read
-from acclimate.models.attacks import pgd, survivors
 from acclimate.models.views import View, Views
-from acclimate.pipeline.stages import Runner
 from acclimate.stages.registry import STAGES
 
 DEVICE = os.environ.get("ACCLIMATE_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else None)

@@ -9,9 +9,9 @@ import acclimate
 from acclimate.data import large_tables, table_files
 from acclimate.modalities.reading import read
 from acclimate.modalities.tables import modality
-from acclimate.pipeline import stored_features
-from acclimate.pipeline.run_inputs import read_target
-from acclimate.storage.run import Run
+from acclimate.runs.run import Run
+from acclimate.saved import features as stored_features
+from acclimate.saved.inputs import read_target
 
 WRITERS = {
     "csv": lambda frame, path: frame.to_csv(path, index=False),

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from lightly.loss import BarlowTwinsLoss, NTXentLoss, SwaVLoss
 
-from acclimate.stages.trained.barlow import barlow_twins_loss
-from acclimate.stages.trained.fixmatch import pseudo_label_loss
-from acclimate.stages.trained.simclr import nt_xent_loss
-from acclimate.stages.trained.swav import sinkhorn, swapped_prediction_loss
+from acclimate.deep.methods.barlow import barlow_twins_loss
+from acclimate.deep.methods.fixmatch import pseudo_label_loss
+from acclimate.deep.methods.simclr import nt_xent_loss
+from acclimate.deep.methods.swav import sinkhorn, swapped_prediction_loss
 
 
 def assert_same_loss_and_gradients(ours, theirs, views):

@@ -8,11 +8,11 @@ import pytest
 import torch
 from samples import prepared
 
-from acclimate.engine.collapse import check_for_collapse
-from acclimate.engine.loop import train
-from acclimate.engine.optimizers import learning_rate
+from acclimate.adapting.runner import Runner
+from acclimate.deep.training.collapse import check_for_collapse
+from acclimate.deep.training.loop import train
+from acclimate.deep.training.optimizers import learning_rate
 from acclimate.errors import CollapseError
-from acclimate.pipeline.stages import Runner
 from acclimate.stages.registry import STAGES
 
 METHODS = [name for name, stage in STAGES.items() if stage.takes_steps]

@@ -19,7 +19,7 @@ from kinds import KINDS
 
 import acclimate
 from acclimate.data.tables import read_predictions
-from acclimate.engine.trainer import Trainer
+from acclimate.deep.training.trainer import Trainer
 from acclimate.modalities.reading import read
 from acclimate.modalities.registry import MODALITIES
 from acclimate.models.views import Views

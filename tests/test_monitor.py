@@ -8,7 +8,7 @@ from samples import blobs
 
 import acclimate
 from acclimate.geometry.changes import beyond_chance, change
-from acclimate.verdict.drift import Seen, drift
+from acclimate.monitoring.drift import Seen, drift
 
 
 def batch(counts, shift=1, seed=7):

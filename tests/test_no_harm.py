@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from samples import blobs
 
 from acclimate import AdaptiveClassifier
-from acclimate.geometry.shares import class_overlap, likeliest_shares, with_shares
-from acclimate.verdict.constants import Rule
-from acclimate.verdict.estimate import estimate
-from acclimate.verdict.judge import decide, objection
+from acclimate.geometry.priors import class_overlap, likeliest_priors, resampled
+from acclimate.selection.constants import Rule
+from acclimate.selection.estimate import estimate
+from acclimate.selection.verdict import decide, objection
 
 CALM = {
     "source_accuracy": 0.9, "held_out_items": 2000, "target_items": 2000, "chance": 0.25,
@@ -102,7 +102,7 @@ def test_wild_cells_and_a_column_of_remarks_spoil_nothing():
 def test_em_finds_the_shares_from_calibrated_probabilities(seed, share):
     rows, labels = clouds(3000, share, seed=seed)
     second = 1 / (1 + np.exp(2 - 2 * rows[:, 0]))
-    found = likeliest_shares(np.c_[1 - second, second], np.array([0.5, 0.5]))
+    found = likeliest_priors(np.c_[1 - second, second], np.array([0.5, 0.5]))
     assert found[1] == pytest.approx(labels.mean(), abs=0.03)
 
 
@@ -116,7 +116,7 @@ def test_overlap_does_not_depend_on_how_rare_a_class_is(share):
 
 def test_resampling_reaches_the_shares_without_repeats():
     labels = np.repeat([0, 1, 2], [300, 100, 100])
-    chosen = with_shares(labels, np.array([0.2, 0.8, 0]), np.random.default_rng(0))
+    chosen = resampled(labels, np.array([0.2, 0.8, 0]), np.random.default_rng(0))
     assert np.bincount(labels[chosen]).tolist() == [25, 100] and len(set(chosen)) == 125
 
 

@@ -10,7 +10,7 @@ from samples import shape_images, write_folder
 
 import acclimate
 from acclimate.data.reading_options import Reading
-from acclimate.modalities.reading import read, read_task
+from acclimate.modalities.reading import read, read_dataset
 
 ODD_IDS = ["007", "7", "1e5", "NA", "12345678901234567890", "1.10", " padded ", "a,b", "<b>é"]
 QUICK = {"recipe": "reference", "quiet": True}
@@ -141,8 +141,10 @@ def test_a_targets_ids_must_tell_its_rows_apart(cell, cause):
 
 def test_ids_that_look_like_formulas_are_pointed_out(capsys):
     target = payments(20, 2).replace({"txn": {"NA": "=1+1"}})
-    task = read_task(payments(40, 1).drop(columns="txn"), target, reading=Reading(id_column="txn"))
-    assert "=1+1" in task.target.ids
+    dataset = read_dataset(
+        payments(40, 1).drop(columns="txn"), target, reading=Reading(id_column="txn")
+    )
+    assert "=1+1" in dataset.target.ids
     assert "leading apostrophe" in capsys.readouterr().err
 
 

@@ -13,14 +13,14 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 import acclimate
 from acclimate import AcclimateError, AdaptiveClassifier
+from acclimate.adapting.own_predictions import audited_against_own
 from acclimate.data.own_predictions import read_own_predictions
+from acclimate.learners.estimator import fit_own
+from acclimate.learners.recalled import Answers
 from acclimate.modalities.reading import read
-from acclimate.models.decision import LIKELIEST, Decision
-from acclimate.pipeline.own_predictions import audited_against_own
-from acclimate.stages.solved.reference.estimator import fit_own
-from acclimate.stages.solved.reference.recalled import Answers
-from acclimate.verdict.evidence import Evidence
-from acclimate.verdict.own_model import judge_against_own
+from acclimate.selection.outputs import Comparison
+from acclimate.selection.own_model import judge_against_own
+from acclimate.tasks.classification.decision import LIKELIEST, Decision
 
 SOURCE, TARGET = blob_tables()
 TRUTH, CLASSES = TARGET["label"], ["cat", "dog", "eel", "fox"]
@@ -52,8 +52,10 @@ def test_their_predictions_are_the_baseline_of_verdict_report_and_audit(cli, tab
 
 
 def test_a_model_without_the_repaired_flaw_is_not_said_to_be_beaten(table_run):
-    evidence = Evidence.load(table_run / "evidence.safetensors")
-    old, new = (sight.probabilities.argmax(1) for sight in (evidence.baseline, evidence.adapted))
+    evidence = Comparison.load(table_run / "evidence.safetensors")
+    old, new = (
+        outputs.probabilities.argmax(1) for outputs in (evidence.baseline, evidence.adapted)
+    )
     noisy = np.where(np.arange(len(new)) % 4, new, (new + 1) % len(CLASSES))
 
     def word(labels, adapting="helped", decision=LIKELIEST):

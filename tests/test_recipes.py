@@ -5,7 +5,7 @@ from PIL import Image, ImageDraw
 from samples import blobs, shape_images
 
 from acclimate import AcclimateError
-from acclimate.modalities.reading import read_task
+from acclimate.modalities.reading import read_dataset
 from acclimate.recipe.plan import make_plan
 from acclimate.recipe.schema import build_recipe, parse_assignment, read_draft, recipe_names
 from acclimate.research.demo import demo_data
@@ -76,7 +76,7 @@ def test_recipe_files_as_editors_save_them(tmp_path):
 
 
 def planned(source, target, name="auto", device=CPU, **options):
-    return make_plan(name, options, read_task(source, target), device).with_lengths()
+    return make_plan(name, options, read_dataset(source, target), device).with_lengths()
 
 
 def text_images(count):
@@ -102,9 +102,9 @@ def test_digits_and_text_are_never_mirrored_but_symmetric_shapes_are():
 
 def test_auto_trains_a_network_on_a_table_only_when_asked():
     rows, _ = blobs([150, 150])
-    task = (rows[:, :3], np.sin(2 * rows[:, 0]) > 0), rows[:, :3]
-    assert planned(*task).recipe.name == "frozen"
-    assert planned(*task, backbone="mlp").recipe.name == "balanced-stoc"
+    dataset = (rows[:, :3], np.sin(2 * rows[:, 0]) > 0), rows[:, :3]
+    assert planned(*dataset).recipe.name == "frozen"
+    assert planned(*dataset, backbone="mlp").recipe.name == "balanced-stoc"
 
 
 def test_auto_fine_tunes_only_on_hardware_that_can():
@@ -123,7 +123,9 @@ def test_a_teacher_trains_for_longer_than_the_same_stage_alone():
 
 
 def test_lengths_fill_a_measured_budget():
-    plan = make_plan("stoc", {}, read_task(shape_images(60), shape_images(60)[0]), CPU, minutes=2)
+    plan = make_plan(
+        "stoc", {}, read_dataset(shape_images(60), shape_images(60)[0]), CPU, minutes=2
+    )
     recipe = plan.with_lengths(lambda stage: 0.01, spent=lambda: 15, fill=True).recipe
     steps = sum(stage.steps for stage in recipe.stages + recipe.baseline)
     assert 15 + 0.01 * steps + plan.closing_seconds() == pytest.approx(120, abs=1)

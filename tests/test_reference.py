@@ -7,16 +7,16 @@ import pytest
 import torch
 
 import acclimate
+from acclimate.learners import boosting
+from acclimate.learners.feature_set import FeatureSet, probabilities
+from acclimate.learners.source_only import fit_source_only, split
 from acclimate.models.formats import Columns
-from acclimate.stages.solved.problem import Problem, probabilities
-from acclimate.stages.solved.reference import boosting
-from acclimate.stages.solved.reference.blend import fit_reference, split
 
 
 def problem_of(rows, labels, target=None, columns=None):
     rows = np.asarray(rows, np.float32)
     target = rows[:0] if target is None else np.asarray(target, np.float32)
-    return Problem(rows, labels, 0 * labels, target, labels.max() + 1, columns or Columns())
+    return FeatureSet(rows, labels, 0 * labels, target, labels.max() + 1, columns or Columns())
 
 
 def crossed(count, seed=0):
@@ -59,7 +59,7 @@ def test_delivered_trees_survive_saving_and_work_as_a_module(tmp_path):
 
 def test_trees_count_for_less_where_the_target_lies_elsewhere():
     rows, labels = crossed(300)
-    near, far = (fit_reference(problem_of(rows, labels, crossed(300, 1)[0] + n)) for n in (0, 5))
+    near, far = (fit_source_only(problem_of(rows, labels, crossed(300, 1)[0] + n)) for n in (0, 5))
     assert (near.description, far.description[:30]) == (
         "boosted trees",
         "a blend of boosted trees (33%)",
@@ -70,14 +70,16 @@ def test_the_units_of_a_column_change_nothing():
     rows = np.random.default_rng(0).normal(size=(200, 3))
     problem = problem_of(rows, (rows[:, 0] > 0) * 1)
     other = replace(problem, source=problem.source * np.float32([1e-4, 1, 1e5]))
-    found = [probabilities(fit_reference(each).head, each.source) for each in (problem, other)]
+    found = [probabilities(fit_source_only(each).head, each.source) for each in (problem, other)]
     np.testing.assert_allclose(*found, atol=0.02)
 
 
 def test_held_out_probabilities_are_calibrated():
     generator = np.random.default_rng(0)
     rows = generator.normal(size=(900, 20))
-    reference = fit_reference(problem_of(rows, (rows[:, 0] + generator.logistic(size=900) > 1) * 1))
+    reference = fit_source_only(
+        problem_of(rows, (rows[:, 0] + generator.logistic(size=900) > 1) * 1)
+    )
     right = reference.held_out.argmax(1) == reference.held_out_labels
     assert reference.held_out.max(1).mean() == pytest.approx(right.mean(), abs=0.03)
 
@@ -99,5 +101,5 @@ def test_a_network_is_not_scored_on_labels_that_it_learnt(validation):
 
 
 def test_two_identical_rows_of_different_classes_give_even_odds():
-    reference = fit_reference(problem_of(np.ones((2, 3)), np.arange(2)))
+    reference = fit_source_only(problem_of(np.ones((2, 3)), np.arange(2)))
     np.testing.assert_allclose(probabilities(reference.head, np.ones((1, 3))), 0.5, atol=0.01)

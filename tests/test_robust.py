@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from samples import TINY, flags, prepared, shape_images, write_folder
 
 import acclimate
-from acclimate.models.attacks import pgd, survivors
-from acclimate.pipeline.stages import Runner
-from acclimate.stages.solved.logistic import best_regularisation
-from acclimate.stages.solved.pseudo_label import assign
+from acclimate.adapting.runner import Runner
+from acclimate.deep.attacks import pgd, survivors
+from acclimate.stages.logistic import best_regularisation
+from acclimate.stages.pseudo_label import assign
 
 NORMS = st.sampled_from(["l2", "linf"])
 
@@ -117,11 +117,11 @@ def test_grid_features_are_saved_and_transferred(tmp_path):
 def test_transfer_learns_new_classes(cli, folders, tmp_path, fine_tune):
     cli("adapt", folders[0], "--out", tmp_path / "old", "--recipe", "robust", *flags(TINY), ok=True)
     images, shapes = shape_images(40, seed=3, side=32)
-    task = write_folder(tmp_path / "task", images, np.where(shapes == "box", "square", "thin"))
+    dataset = write_folder(tmp_path / "task", images, np.where(shapes == "box", "square", "thin"))
     options = ["--fine-tune", "--set", "steps=20"] if fine_tune else ["--shrink", 8]
-    cli("transfer", tmp_path / "old", task, "--out", tmp_path / "new", *options, ok=True)
+    cli("transfer", tmp_path / "old", dataset, "--out", tmp_path / "new", *options, ok=True)
     old, new = acclimate.load(tmp_path / "old"), acclimate.load(tmp_path / "new")
-    assert new.classes == ["square", "thin"] and new.evaluate(task)["accuracy"] > 0.9
+    assert new.classes == ["square", "thin"] and new.evaluate(dataset)["accuracy"] > 0.9
     weights = (run.module.encoder.mix.weight for run in (old, new))
     assert torch.equal(*weights) != fine_tune
     if not fine_tune:

@@ -13,7 +13,7 @@ from signal_samples import write_clips, write_whisper
 from text_samples import reviews, write_encoder
 
 import acclimate
-from acclimate.engine import conversion
+from acclimate.deep.inference import conversion
 from acclimate.errors import AcclimateError
 from acclimate.runtime import acceleration
 from acclimate.runtime.speed import Speed

@@ -9,13 +9,13 @@ from signal_samples import long_table, waves
 
 import acclimate
 from acclimate.data.reading_options import Reading
+from acclimate.deep.network import Network
 from acclimate.modalities.reading import read
 from acclimate.modalities.series.features import RandomFeatures
 from acclimate.modalities.series.formats import SeriesFormat
 from acclimate.modalities.series.gaps import fill_gaps
 from acclimate.modalities.series.modality import Series
-from acclimate.models.backbones import Architecture
-from acclimate.models.model import Model
+from acclimate.models.architecture import Architecture
 from acclimate.models.views import Views
 
 COLUMNS = {"id_column": "unit", "time_column": "t"}
@@ -129,7 +129,7 @@ def test_features_do_not_depend_on_the_rest_of_the_batch(name):
     options = {"width": 4, "depth": 2} if name == "small-cnn" else {}
     architecture = Architecture(library="acclimate", name=name, options=options)
     encoder = Series().build_encoder(architecture, layout)
-    network = Model(layout, architecture, encoder, ("a", "b")).eval()
+    network = Network(layout, architecture, encoder, ("a", "b")).eval()
     long, short = waves(2, steps=900)[0]
     inputs = network.to_inputs(layout.padded([short[:, :333], long]))
     torch.testing.assert_close(

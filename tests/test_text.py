@@ -14,13 +14,13 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from text_samples import reviews, write_encoder, write_reviews
 
 import acclimate
-from acclimate.modalities.reading import read, read_task
+from acclimate.adapting.job import Job
+from acclimate.modalities.reading import read, read_dataset
 from acclimate.modalities.text import defaults, languages, sentences
 from acclimate.modalities.text.columns import free_text_columns
 from acclimate.modalities.text.tfidf import TfIdf
 from acclimate.modalities.text.views import make_view
 from acclimate.models.views import Views
-from acclimate.pipeline.adapt import Job
 from acclimate.report.cards import card
 
 SOURCE, TARGET = reviews(), reviews(topic=1)
@@ -38,7 +38,7 @@ def adapt(source=SOURCE, target=TARGET, **options):
 
 
 def plan(source=SOURCE, target=TARGET, minutes=None, **keys):
-    return Job(read_task(source, target), overrides=keys, minutes=minutes).plan()
+    return Job(read_dataset(source, target), overrides=keys, minutes=minutes).plan()
 
 
 def write_files(folder, frame):

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from samples import prepared
 
-from acclimate.engine import hardware
+from acclimate.adapting.runner import Runner
+from acclimate.deep import hardware
 from acclimate.modalities.images.small_cnn import SmallCNN
-from acclimate.pipeline.stages import Runner
 from acclimate.recipe import plan
 
 

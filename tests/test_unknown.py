@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.naive_bayes import GaussianNB
 
 import acclimate
-from acclimate.decisions.novelty import fit_novelty, is_unknown
+from acclimate.learners.novelty import fit_novelty, is_unknown
 
 NAMES = np.array(["cat", "dog", "eel", "fox", "gnu", "hen"])
 

@@ -9,8 +9,8 @@ import torch
 from samples import blob_tables, blobs
 
 import acclimate
-from acclimate.stages.solved.teach import Footing, teach
-from acclimate.storage import files
+from acclimate.learners.gaussian_process import Footing, teach
+from acclimate.runs import files
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
 SWAPPED = {"cat": "dog", "dog": "cat"}
@@ -155,7 +155,7 @@ def test_a_run_of_format_1_says_what_it_lacks(tmp_path):
 def test_a_kill_at_any_write_leaves_the_old_run_whole(run, truth, tmp_path, monkeypatch):
     """Each attempt gets further, and starts from what the last one left."""
     sheet, before, real = answers(truth, np.arange(5)), contents(run), files.os.fsync
-    monkeypatch.setattr("acclimate.pipeline.update.render_report", lambda *_: None)
+    monkeypatch.setattr("acclimate.labelling.update.render_report", lambda *_: None)
     for fatal in range(0, 100, 3):
         writes = iter(range(100))
 

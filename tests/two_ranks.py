@@ -7,9 +7,10 @@ import torch
 from samples import prepared
 from torch import nn
 
-from acclimate.engine.launch import joined
-from acclimate.engine.method import Batch
-from acclimate.pipeline.stages import Runner
+from acclimate.adapting.runner import Runner
+from acclimate.deep.training import collectives
+from acclimate.deep.training.launch import joined
+from acclimate.deep.training.method import Batch
 from acclimate.runtime import distributed
 from acclimate.stages.registry import STAGES
 
@@ -34,9 +35,9 @@ def gradients(method):
         0.5,
     )
     views = {
-        name: [distributed.own_rows(view) for view in parts] for name, parts in whole.views.items()
+        name: [collectives.own_rows(view) for view in parts] for name, parts in whole.views.items()
     }
-    loss, _ = trainer.module(replace(whole, views=views, labels=distributed.own_rows(whole.labels)))
+    loss, _ = trainer.module(replace(whole, views=views, labels=collectives.own_rows(whole.labels)))
     loss.backward()
     return {name: p.grad for name, p in trainer.method.named_parameters() if p.requires_grad}
 

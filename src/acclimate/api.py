@@ -13,16 +13,17 @@ from numpy.typing import ArrayLike
 from acclimate.classifier import Classifier
 from acclimate.data.inputs import Input, class_name
 from acclimate.data.reading_options import Names, Reading
-from acclimate.decisions.aim import checked_metric
-from acclimate.engine.launch import joined, launch, with_gradients
+from acclimate.deep.training.launch import joined, launch
 from acclimate.errors import AcclimateError
-from acclimate.modalities.reading import read, read_task
-from acclimate.pipeline.model_files import load_model
+from acclimate.modalities.reading import read, read_dataset
+from acclimate.runs.run import Run, Which
+from acclimate.runtime.distributed import with_gradients
 from acclimate.runtime.progress import silenced
-from acclimate.storage.run import Run, Which
+from acclimate.saved.model_files import load_model
+from acclimate.tasks.classification.aim import checked_metric
 
 if TYPE_CHECKING:
-    from acclimate.pipeline.adapt import Job
+    from acclimate.adapting.job import Job
 
 PathLike = str | os.PathLike[str]
 
@@ -58,7 +59,7 @@ def _saved(out: PathLike | None, write: Callable[[Run], None]) -> Classifier:
 
 
 def carry_out(job: "Job", out: PathLike | None, devices: int = 1) -> Classifier:
-    from acclimate.pipeline.adapt import run_job
+    from acclimate.adapting.job import run_job
 
     return _saved(out, lambda run: launch(devices, run_job, job, run))
 
@@ -98,7 +99,7 @@ def adapt(
     recipe keys, as `--set` takes them. `baseline_predictions` are those of your own model for the
     target, as a table of id and label, or as labels in its order.
     """
-    from acclimate.pipeline.adapt import Job
+    from acclimate.adapting.job import Job
 
     shares = target_shares and {str(name): share for name, share in target_shares.items()}
     keys = recipe_overrides(
@@ -117,8 +118,8 @@ def adapt(
         reading = Reading.of_options(
             label_column, id_column, time_column, text_column, drop, categorical
         )
-        task = read_task(source, target, labelled_target, reading, own=baseline_predictions)
-        job = Job(task, os.fspath(recipe), keys, minutes, tensorboard, began=began)
+        dataset = read_dataset(source, target, labelled_target, reading, own=baseline_predictions)
+        job = Job(dataset, os.fspath(recipe), keys, minutes, tensorboard, began=began)
         return carry_out(job, out, devices)
 
 
@@ -142,8 +143,8 @@ def transfer(
     quiet: bool = False,
 ) -> Classifier:
     """Fit a new task on the encoder of `run`: its last layer, or with `fine_tune` all of it."""
-    from acclimate.pipeline.adapt import Job
-    from acclimate.pipeline.transfer import for_new_task
+    from acclimate.adapting.job import Job
+    from acclimate.adapting.transfer import for_new_task
 
     if recipe and fine_tune:
         raise AcclimateError("Give --recipe or --fine-tune, not both.")
@@ -153,9 +154,9 @@ def transfer(
         reading = Reading.of_options(
             label_column, id_column, time_column, text_column, drop, categorical
         )
-        task = read_task(labelled, None, reading=reading, like=model.layout.kind)
-        keys, start = recipe_overrides(overrides, seed=seed), for_new_task(model, task, shrink)
-        return carry_out(Job(task, name, keys, minutes, start=start), out)
+        dataset = read_dataset(labelled, None, reading=reading, like=model.layout.kind)
+        keys, start = recipe_overrides(overrides, seed=seed), for_new_task(model, dataset, shrink)
+        return carry_out(Job(dataset, name, keys, minutes, start=start), out)
 
 
 def check(
@@ -171,12 +172,12 @@ def check(
     categorical: Names = (),
 ) -> dict[str, Any]:
     """Class counts, unreadable files, duplicates, how far the domains differ, and auto's plan."""
-    from acclimate.pipeline.check import check_task
+    from acclimate.adapting.check import check_dataset
 
     reading = Reading.of_options(
         label_column, id_column, time_column, text_column, drop, categorical
     )
-    return check_task(read_task(source, target, reading=reading), minutes)
+    return check_dataset(read_dataset(source, target, reading=reading), minutes)
 
 
 def audit(
@@ -190,7 +191,7 @@ def audit(
 
     With `teach` the items are those most worth training on, which measure nothing.
     """
-    from acclimate.pipeline.audit import draw_sample, score_labels
+    from acclimate.labelling.audit import draw_sample, score_labels
 
     if labels is None:
         return draw_sample(Run(Path(run)), 50 if size is None else size, teach)
@@ -217,7 +218,7 @@ def update(
     `labels` has the columns id and label, for items of the old run's target. `target` is new
     unlabelled data, and `source` replaces the sample of the source that the run stored.
     """
-    from acclimate.pipeline.update import update_run
+    from acclimate.labelling.update import update_run
 
     sheet = None if labels is None else _sheet(labels)
     with silenced(quiet):
@@ -231,7 +232,7 @@ def monitor(
 
     The result's "status" is "ok", "audit" or "update".
     """
-    from acclimate.pipeline.monitor import monitor_batch
+    from acclimate.monitoring.batch import monitor_batch
 
     with silenced(quiet):
         return monitor_batch(Run(Path(run)), batch, name)
@@ -261,7 +262,7 @@ def compare(
     quiet: bool = False,
 ) -> pd.DataFrame:
     """Train ERM, ST, CL and STOC, and return their accuracy on `test` for each seed."""
-    from acclimate.pipeline.adapt import Job
+    from acclimate.adapting.job import Job
     from acclimate.research.cells import split_labelled
     from acclimate.research.compare import Comparison, run_comparison, view_keys
 
@@ -273,7 +274,7 @@ def compare(
         scored = read(test, labelled=True, reading=reading, like=labelled.kind)
         kept = split_labelled(labelled, label_fraction, "labels")[0]
         keys = {**view_keys(views, labelled.kind), **(overrides or {})}
-        job = Job(read_task(kept, target, reading=reading), os.fspath(recipe), keys)
+        job = Job(read_dataset(kept, target, reading=reading), os.fspath(recipe), keys)
         study = Comparison(
             job, scored, seeds, ablation, probes, list(learning_rates), list(weight_decays)
         )

@@ -13,12 +13,12 @@ from torch import nn
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
 from acclimate.data.reading_options import Reading
-from acclimate.engine import hardware
+from acclimate.deep import hardware
+from acclimate.deep.attacks import Norm
 from acclimate.modalities.reading import read
-from acclimate.models.attacks import Norm
-from acclimate.pipeline import prediction
-from acclimate.pipeline.model_files import load_model
-from acclimate.storage.run import Run, Which
+from acclimate.predicting import prediction
+from acclimate.runs.run import Run, Which
+from acclimate.saved.model_files import load_model
 
 
 class Classifier:
@@ -101,7 +101,7 @@ class Classifier:
         positive: object = None,
     ) -> dict[str, Any]:
         """What `acclimate evaluate --json` prints."""
-        from acclimate.pipeline import evaluate as evaluation
+        from acclimate.predicting import evaluate as evaluation
 
         evaluation.check_attack(self._model, attack, epsilon)
         items = self._read(labelled, True, label_column)
@@ -113,7 +113,7 @@ class Classifier:
 
     def export(self, out: str | os.PathLike[str]) -> float:
         """Write an ONNX file. Returns its largest difference in probability from this model."""
-        from acclimate.pipeline.export import export_onnx
+        from acclimate.exporting.onnx_file import export_onnx
 
         return export_onnx(self._model, self._run, Path(out))
 
@@ -126,6 +126,6 @@ def predicted(
     parts = prediction.predictions_in_parts(model, inputs, reading, probabilities)
     if max_error is None:
         return parts
-    from acclimate.pipeline.triage import with_actions
+    from acclimate.predicting.triage import with_actions
 
     return with_actions(parts, classifier._run, classifier._which, max_error)

@@ -13,6 +13,10 @@ from sklearn.utils import Tags, check_consistent_length, check_random_state, col
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from acclimate.adapting.fit import Outcome, fit
+from acclimate.adapting.job import Job, resolve
+from acclimate.adapting.own_estimator import fit_against, probabilities_with
+from acclimate.data.dataset import Dataset
 from acclimate.data.in_memory import as_plain
 from acclimate.data.inputs import Manifest, Table, class_name, open_input
 from acclimate.data.items import Items
@@ -20,27 +24,23 @@ from acclimate.data.margins import Margins, set_aside
 from acclimate.data.reading_options import DEFAULT_READING, Names, Reading
 from acclimate.data.stated_columns import check_stated_columns
 from acclimate.data.tables import is_among, listing, with_id_column
-from acclimate.data.task import Task
-from acclimate.decisions.aim import aim
-from acclimate.decisions.metrics import weighted_scores
-from acclimate.engine.launch import with_gradients
 from acclimate.errors import AcclimateError
+from acclimate.learners.estimator import check_estimator, fit_own, rows_of
 from acclimate.modalities.reading import read
 from acclimate.modalities.registry import MODALITIES
-from acclimate.pipeline.adapt import Job, resolve
-from acclimate.pipeline.fit import Outcome, fit
-from acclimate.pipeline.own_estimator import fit_against, probabilities_with
-from acclimate.pipeline.prediction import probabilities_of
+from acclimate.predicting.prediction import probabilities_of
+from acclimate.runtime.distributed import with_gradients
 from acclimate.runtime.progress import silenced, warn
-from acclimate.stages.solved.reference.estimator import check_estimator, fit_own, rows_of
+from acclimate.tasks.classification.aim import aim
+from acclimate.tasks.classification.metrics import weighted_scores
 
 
 def _is_minus_one(labels: np.ndarray) -> np.ndarray:
     return np.asarray(pd.Series(labels, dtype=object).isin([-1, "-1"]))
 
 
-def _in_target(labels: np.ndarray, origins: np.ndarray) -> np.ndarray:
-    in_target = (origins < 0) | pd.isna(labels)
+def _in_target(labels: np.ndarray, sample_domain: np.ndarray) -> np.ndarray:
+    in_target = (sample_domain < 0) | pd.isna(labels)
     marked = _is_minus_one(labels) & ~in_target
     if len(pd.unique(labels[~marked & ~in_target])) == 1:
         return in_target  # With one other label, -1 is the second class of a binary problem.
@@ -179,9 +179,11 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         items = read(X, labelled=False) if _is_beyond_tables(X) else None
         frame = self._frame(X, reset=True) if items is None else items.ids
         labels = column_or_1d(y, warn=True)
-        origins = np.zeros(len(labels)) if sample_domain is None else column_or_1d(sample_domain)
-        check_consistent_length(frame, labels, origins)
-        in_target = _in_target(labels, origins)
+        sample_domain = (
+            np.zeros(len(labels)) if sample_domain is None else column_or_1d(sample_domain)
+        )
+        check_consistent_length(frame, labels, sample_domain)
+        in_target = _in_target(labels, sample_domain)
         known = _uniform_type(labels[~in_target])
         if not len(known):
             raise AcclimateError("There are no labelled source rows.")
@@ -200,13 +202,13 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         names = numbers.astype(str).astype(object)
         source = replace(items.select(np.flatnonzero(~in_target)), labels=names)
         sources = tuple(
-            source.select(np.flatnonzero(origins[~in_target] == origin))
-            for origin in np.unique(origins[~in_target])
+            source.select(np.flatnonzero(sample_domain[~in_target] == origin))
+            for origin in np.unique(sample_domain[~in_target])
         )
         unlabelled = items.select(np.flatnonzero(in_target))
-        task = Task(sources, unlabelled if in_target.any() else None, reading=reading)
+        dataset = Dataset(sources, unlabelled if in_target.any() else None, reading=reading)
         with silenced(), with_gradients():
-            outcome = self._adapt(task, source, given, in_target)
+            outcome = self._adapt(dataset, source, given, in_target)
         self.delivered_ = outcome.delivered
         estimate = outcome.verdict.estimates[outcome.delivered]
         self._model, self.threshold_ = outcome.model, outcome.model.decision.threshold
@@ -216,8 +218,8 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.estimated_accuracy_, self.estimated_interval_ = estimate.accuracy, estimate.interval
         return self
 
-    def _adapt(self, task: Task, source: Items, X: Any, in_target: np.ndarray) -> Outcome:
-        recipe, _, data, model = resolve(self._job(task))
+    def _adapt(self, dataset: Dataset, source: Items, X: Any, in_target: np.ndarray) -> Outcome:
+        recipe, _, data, model = resolve(self._job(dataset))
         if self.estimator is None:
             self._own = None
             return fit(recipe, model, data.domains)
@@ -227,9 +229,9 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             self.estimator, rows, self.classes_, numbers, source.keys, recipe.seed
         )
         self.estimator_, known = self._own.fitted, [(source, held_out)]
-        if task.target:
+        if dataset.target:
             on_target = self._own.probabilities(rows_of(X, np.flatnonzero(in_target)))
-            known.insert(0, (task.target, on_target))
+            known.insert(0, (dataset.target, on_target))
         return fit_against(recipe, model, data.domains, known)
 
     def _defers(self) -> bool:
@@ -239,13 +241,13 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         is_plain = rule.threshold is None and not rule.weights and not self.unknown
         return self._own is not None and self.delivered_ == "baseline" and is_plain
 
-    def _positive(self, task: Task) -> int | None:
+    def _positive(self, dataset: Dataset) -> int | None:
         """The task's classes are numbers, so a name is looked up here."""
-        numbers = np.concatenate([source.known_labels for source in task.sources]).astype(int)
+        numbers = np.concatenate([source.known_labels for source in dataset.sources]).astype(int)
         names = list(map(class_name, self.classes_.tolist()))
         return aim(self.metric, self.positive, names, np.bincount(numbers)).positive
 
-    def _job(self, task: Task) -> Job:
+    def _job(self, dataset: Dataset) -> Job:
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
@@ -257,10 +259,10 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             keys["target_shares"] = {numbers[label]: s for label, s in self.target_shares.items()}
         keys |= {
             "metric": self.metric,
-            "positive": self._positive(task),
+            "positive": self._positive(dataset),
             "unknown": self.unknown or None,
         }
-        return Job(task, self.recipe, keys | dict(self.overrides or {}), self.minutes)
+        return Job(dataset, self.recipe, keys | dict(self.overrides or {}), self.minutes)
 
     def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         """`sample_domain` is accepted as SKADA's estimators do; all rows are taken as target."""

@@ -113,7 +113,7 @@ def _print_sample(run: Path, result: dict[str, Any]) -> None:
 def _print_measurement(folder: Path, result: dict[str, Any]) -> None:
     from acclimate.report.headline import audit_notes, measurement, metric_measurement
     from acclimate.report.steps import labelling_steps
-    from acclimate.storage.run import Run
+    from acclimate.runs.run import Run
 
     run = Run(folder)
     summary = run.summary()

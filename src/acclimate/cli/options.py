@@ -56,6 +56,6 @@ def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
 
 
 def start_engine() -> None:
-    from acclimate.engine.hardware import tune_process
+    from acclimate.runtime.process import tune_process
 
     tune_process()

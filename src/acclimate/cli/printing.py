@@ -36,7 +36,7 @@ def print_steps(steps: Sequence["Step"]) -> None:
 def print_closing_summary(folder: Path, summary: dict[str, Any]) -> None:
     from acclimate.report.headline import headline
     from acclimate.report.steps import labelling_steps, using_steps
-    from acclimate.storage.run import Run
+    from acclimate.runs.run import Run
 
     if os.environ.get("RANK", "0") != "0":
         return

@@ -75,7 +75,7 @@ def monitor(
     from acclimate.report.deciding import metric_title
     from acclimate.report.headline import estimate
     from acclimate.report.steps import monitoring_steps
-    from acclimate.storage.run import Run
+    from acclimate.runs.run import Run
 
     result = api.monitor(run, batch, name=name)
     if as_json:

@@ -134,7 +134,7 @@ def evaluate(
     """Score a run on labelled data, and add the scores to its report."""
     classifier = _load(run, model)
     from acclimate.report.page import add_evaluation
-    from acclimate.storage.run import Run
+    from acclimate.runs.run import Run
 
     scores = classifier.evaluate(
         labelled,

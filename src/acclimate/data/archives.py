@@ -16,7 +16,7 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
 from acclimate.errors import AcclimateError
-from acclimate.storage.cache import cache_folder
+from acclimate.runtime.cache import cache_folder
 
 ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 COMPRESSIONS: dict[str, Callable[[Path], Any]] = {

@@ -25,21 +25,21 @@ class Labelled:
     pool: Pool
     labels: np.ndarray
     """Positions in `Domains.classes`."""
-    origins: np.ndarray
+    sample_domain: np.ndarray
     """Which source each item came from, or FROM_TARGET."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def select(self, index: np.ndarray) -> "Labelled":
-        return Labelled(self.pool.select(index), self.labels[index], self.origins[index])
+        return Labelled(self.pool.select(index), self.labels[index], self.sample_domain[index])
 
     @classmethod
     def join(cls, parts: Sequence["Labelled"]) -> "Labelled":
         return cls(
             Pool.join([part.pool for part in parts]),
             np.concatenate([part.labels for part in parts]),
-            np.concatenate([part.origins for part in parts]),
+            np.concatenate([part.sample_domain for part in parts]),
         )
 
 
@@ -51,18 +51,18 @@ class Domains:
     target: Pool
     target_shares: np.ndarray | None = None
     """Class shares that the user stated."""
-    estimated_shares: np.ndarray | None = None
+    estimated_priors: np.ndarray | None = None
     """The target's class shares as far as the evidence supports them."""
     score: Callable[[np.ndarray, np.ndarray], float] | None = None
     """The user's metric, of probabilities against labels, if it is not accuracy."""
 
     @property
-    def source_shares(self) -> np.ndarray:
+    def source_priors(self) -> np.ndarray:
         return np.bincount(self.source.labels, minlength=len(self.classes)) / len(self.source)
 
     @property
-    def expected_shares(self) -> np.ndarray:
-        known = (self.target_shares, self.estimated_shares, self.source_shares)
+    def expected_priors(self) -> np.ndarray:
+        known = (self.target_shares, self.estimated_priors, self.source_priors)
         return next(shares for shares in known if shares is not None)
 
 
@@ -124,7 +124,7 @@ def build_domains(
         raise AcclimateError(f"No readable item is left in class {listing(empty)}.")
     share = min(validation_share, MAX_VALIDATION / len(labelled))
     held_out = stratified_sample(labelled.labels, share, seed, "validation")
-    held_out &= labelled.origins != FROM_TARGET
+    held_out &= labelled.sample_domain != FROM_TARGET
     unlabelled = labelled.pool.select(np.arange(0))
     if target:
         unlabelled = target.pool.select(training_order(target.pool))

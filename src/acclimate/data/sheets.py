@@ -15,8 +15,8 @@ from acclimate.data import tables
 from acclimate.data.inputs import class_name
 from acclimate.data.items import Items
 from acclimate.errors import AcclimateError
+from acclimate.runs.files import read_json
 from acclimate.runtime.settings import suggestion
-from acclimate.storage.files import read_json
 
 OTHER = "(other)"
 """The label for an item that belongs to none of the classes."""

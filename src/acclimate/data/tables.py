@@ -16,7 +16,7 @@ import pyarrow as pa
 from acclimate.data import table_files
 from acclimate.data.table_files import check_width as check_width
 from acclimate.errors import AcclimateError
-from acclimate.storage.files import atomic_path
+from acclimate.runs.files import atomic_path
 
 SUFFIXES = tuple(table_files.PARSERS)
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?!\d*\.?\d*$)")

@@ -9,8 +9,8 @@ from scipy import linalg
 
 from acclimate.data.domains import FROM_TARGET
 from acclimate.geometry.neighbours import unit
-from acclimate.geometry.shares import mixing_shares
-from acclimate.models.heads import signed_root
+from acclimate.geometry.priors import mixing_priors
+from acclimate.heads.registry import signed_root
 
 SKEWED = 0.5
 WHITENING_FLOOR = 0.003
@@ -48,7 +48,7 @@ class Space:
     """(N, components): each source about its own centre, target items about the target's."""
     target: np.ndarray
     labels: np.ndarray
-    origins: np.ndarray
+    sample_domain: np.ndarray
     means: np.ndarray
     """(classes, components), about the source's centre."""
 
@@ -60,7 +60,7 @@ class Space:
         """
         evened = self.whitening(1)
         means = self.means * evened
-        _, gap = mixing_shares(means, self.shift * evened)
+        _, gap = mixing_priors(means, self.shift * evened)
         noise = (self.target * evened).var(0).sum() * (1 / len(self.target) + 1 / len(self.labels))
         return float(max(0, gap - noise) / (np.square(means).sum(1).mean() + 1e-12))
 
@@ -90,7 +90,7 @@ def _class_signal(rows: np.ndarray, class_centres: np.ndarray) -> np.ndarray:
 def common_space(
     labelled: np.ndarray,
     labels: np.ndarray,
-    origins: np.ndarray,
+    sample_domain: np.ndarray,
     target: np.ndarray,
     components: int | None = None,
     by_signal: bool = False,
@@ -102,15 +102,15 @@ def common_space(
         signed_root(torch.from_numpy(rows), torch.from_numpy(rooted)).numpy()
         for rows in (labelled, target)
     )
-    from_source = origins != FROM_TARGET
+    from_source = sample_domain != FROM_TARGET
     # Centres weigh the classes equally, so that an imbalanced source does not look like a shift.
     means = np.zeros((labels.max() + 1, labelled.shape[1]), np.float32)
     means[np.unique(labels)] = class_means(labelled, labels)
     means[np.unique(labels[from_source])] = class_means(labelled[from_source], labels[from_source])
     source_centre, target_centre = means[np.unique(labels)].mean(0), target.mean(0)
     centred = labelled - target_centre
-    for origin in np.unique(origins[from_source]):
-        own = origins == origin
+    for origin in np.unique(sample_domain[from_source]):
+        own = sample_domain == origin
         centred[own] = labelled[own] - source_centre - (labelled[own] - means[labels[own]]).mean(0)
 
     spread = np.sqrt((centred[from_source].var(0) + target.var(0)) / 2)
@@ -130,6 +130,6 @@ def common_space(
         parts[0] @ axes,
         parts[1] @ axes,
         labels,
-        origins,
+        sample_domain,
         (means - source_centre) * scale @ axes,
     )

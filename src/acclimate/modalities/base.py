@@ -10,16 +10,17 @@ import pandas as pd
 from pydantic import Field
 from torch import Tensor, nn
 
+from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import Container
 from acclimate.data.items import Items
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures, Prepared, report_unreadable
 from acclimate.data.reading_options import Reading
-from acclimate.data.task import Task
+from acclimate.deep.backbones import Backbone
+from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError
-from acclimate.models.backbones import Architecture, Backbone
+from acclimate.models.architecture import Architecture
 from acclimate.models.formats import InputFormat
-from acclimate.models.model import Model
 from acclimate.models.operators import Front
 from acclimate.models.views import Views
 from acclimate.runtime.settings import Settings
@@ -85,7 +86,7 @@ F = TypeVar("F", bound=InputFormat)
 
 
 class Modality(ABC, Generic[F]):
-    """Holds no state: facts about one task are kept with `Task.once`.
+    """Holds no state: facts about one task are kept with `Dataset.once`.
 
     What a model needs at run time (tensors, scaling, views, batching) is on `Format`.
     """
@@ -133,7 +134,7 @@ class Modality(ABC, Generic[F]):
         return Prepared.of(items, pool, failures)
 
     @abstractmethod
-    def sketch(self, task: Task, items: Items) -> tuple[Pool, Failures]:
+    def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
         """For `check`: a cheap vector for each item, with equal keys for equal content."""
 
     @abstractmethod
@@ -143,19 +144,19 @@ class Modality(ABC, Generic[F]):
         """The parts of `rows` that can be said to shift, by name: floats, or categories as text."""
         return {}
 
-    def roles(self, task: Task) -> dict[str, str]:
+    def roles(self, dataset: Dataset) -> dict[str, str]:
         """For `check`: what is made of each column of the source that this kind was given."""
         return {}
 
     # Planning
 
     @abstractmethod
-    def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
+    def choose_recipe(self, wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
         """The named recipe that `auto` uses, and the reason."""
 
     @abstractmethod
     def fill_choices(
-        self, choices: C, task: Task, budget: Budget, trains: bool, has_model: bool
+        self, choices: C, dataset: Dataset, budget: Budget, trains: bool, has_model: bool
     ) -> tuple[C, list[str]]:
         """The choices with none of this kind's keys left open, and notes for the user.
 
@@ -163,7 +164,7 @@ class Modality(ABC, Generic[F]):
         """
 
     @abstractmethod
-    def layout(self, choices: Choices, task: Task) -> F: ...
+    def layout(self, choices: Choices, dataset: Dataset) -> F: ...
 
     @abstractmethod
     def architecture(self, choices: Choices) -> Architecture: ...
@@ -189,5 +190,5 @@ class Modality(ABC, Generic[F]):
         raise AcclimateError(f"There are no pretrained backbones for {self.called}.")
 
     @abstractmethod
-    def export(self, model: Model, layout: F, rows: np.ndarray) -> Export:
+    def export(self, model: Network, layout: F, rows: np.ndarray) -> Export:
         """`rows` are a few real ones, saved with the run."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from acclimate.data.dataset import Dataset
 from acclimate.data.domains import find_classes
 from acclimate.data.inputs import (
     Array,
@@ -23,7 +24,6 @@ from acclimate.data.reading_options import DEFAULT_READING, Reading
 from acclimate.data.sheets import labelled_by, sheet_if_any
 from acclimate.data.stated_columns import check_stated_columns
 from acclimate.data.tables import listing
-from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Modality
 from acclimate.modalities.registry import MODALITIES, modality_of
@@ -105,14 +105,14 @@ def _items(container: Container, labelled: bool, reading: Reading, like: str | N
     return items
 
 
-def read_task(
+def read_dataset(
     sources: Input | list[Input],
     target: Input | None,
     labelled_target: Input | None = None,
     reading: Reading = DEFAULT_READING,
     like: str | None = None,
     own: Any = None,
-) -> Task:
+) -> Dataset:
     """The first source settles the kind of all the rest. `own` are the user's predictions."""
     given = sources if isinstance(sources, list) else [sources]
     if not given:
@@ -130,7 +130,9 @@ def read_task(
     if sheet := sheet_if_any(labelled_target, reading.id_column):
         labelled_target = labelled_by(sheet, unlabelled, find_classes(labelled))
     taught = None if labelled_target is None else read_alike(labelled_target)
-    task = Task(labelled, unlabelled, taught, reading)
+    dataset = Dataset(labelled, unlabelled, taught, reading)
     if own is None:
-        return task
-    return replace(task, own=read_own_predictions(own, unlabelled, task.classes, reading.id_column))
+        return dataset
+    return replace(
+        dataset, own=read_own_predictions(own, unlabelled, dataset.classes, reading.id_column)
+    )

@@ -21,7 +21,7 @@ MODALITIES = {modality.kind: modality for modality in _KINDS}
 
 
 def modality_of(kind: str) -> Modality[Any]:
-    """`kind` is that of some `Items`, a `Task` or a model's layout."""
+    """`kind` is that of some `Items`, a `Dataset` or a model's layout."""
     if kind not in MODALITIES:
         raise AcclimateError(f"This acclimate has no models of kind {kind!r}. Upgrade acclimate.")
     return MODALITIES[kind]

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from acclimate.deep.views import stacked_views
 from acclimate.errors import AcclimateError
-from acclimate.models.backbones import Architecture
-from acclimate.models.views import View, Views, stacked_views
+from acclimate.models.architecture import Architecture
+from acclimate.models.views import View, Views
 from acclimate.runtime.settings import Settings
 
 SHRINK_MISUSED = "--shrink takes a size in pixels, up to the run's own image size."
@@ -31,7 +32,7 @@ class InputFormat(Settings):
     """Stored in model.json, where `kind` tells which subclass reads it back.
 
     A *row* is one item as a `Pool` keeps it. *Inputs* are a batch of rows as a tensor on the
-    device, which views and `Model` take. The defaults suit float32 vectors. `repr` keys the
+    device, which views and `Network` take. The defaults suit float32 vectors. `repr` keys the
     caches, so a new field makes them miss.
     """
 

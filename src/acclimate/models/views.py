@@ -1,12 +1,8 @@
 """The views that methods ask for by name. Each kind of data makes them in its own way."""
 
-from collections.abc import Callable, Sequence
-from itertools import groupby
 from typing import Literal
 
-import torch
 from pydantic import Field
-from torch import Tensor
 
 from acclimate.runtime.settings import Settings
 
@@ -30,19 +26,3 @@ class Views(Settings):
     swap: float = Field(0.2, ge=0, le=1)
     noise: float = Field(0.2, ge=0)
     shrink: float = Field(0, ge=0, le=1)
-
-
-@torch.inference_mode()  # Views are many small operations, and this makes each one cheaper.
-def stacked_views(
-    make_view: Callable[[Tensor, View, Views], Tensor],
-    inputs: Tensor,
-    names: Sequence[View],
-    views: Views,
-) -> list[Tensor]:
-    """One tensor for each name. Repeats of a view are made in one call."""
-    made: list[Tensor] = []
-    for name, repeats in groupby(names):
-        count = len(list(repeats))
-        stacked = torch.cat([inputs] * count) if count > 1 else inputs
-        made += make_view(stacked, name, views).chunk(count)
-    return made

@@ -1,9 +1,9 @@
 """Values for the keys a recipe leaves unset. The kind of data and each stage choose their own."""
 
-from acclimate.data.task import Task
+from acclimate.data.dataset import Dataset
+from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError
 from acclimate.modalities.registry import modality_of
-from acclimate.models.model import Model
 from acclimate.recipe.schema import Recipe, build_stage
 from acclimate.runtime.settings import filled
 from acclimate.runtime.speed import Budget
@@ -22,7 +22,7 @@ def _baseline(recipe: Recipe) -> tuple[Stage, ...]:
     return (build_stage(keys | {"name": "baseline"}),)
 
 
-def _going_on_from(recipe: Recipe, start: Model) -> Recipe:
+def _going_on_from(recipe: Recipe, start: Network) -> Recipe:
     settled = {"backbone": start.architecture.name, **start.layout.recipe_keys}
     recipe = filled(recipe, pretrained=True, **settled)
     if recipe.model_dump(include=set(settled)) != settled:
@@ -31,18 +31,18 @@ def _going_on_from(recipe: Recipe, start: Model) -> Recipe:
 
 
 def fill_defaults(
-    recipe: Recipe, task: Task, budget: Budget, start: Model | None = None
+    recipe: Recipe, dataset: Dataset, budget: Budget, start: Network | None = None
 ) -> tuple[Recipe, list[str]]:
     """Everything but the stages' lengths, with notes on any compromise."""
-    modality = modality_of(task.kind)
+    modality = modality_of(dataset.kind)
     if start:
         recipe = _going_on_from(recipe, start)
-    recipe, notes = modality.fill_choices(recipe, task, budget, recipe.trains, start is not None)
+    recipe, notes = modality.fill_choices(recipe, dataset, budget, recipe.trains, start is not None)
     # Solvers cross-validate instead, and small sources need every label.
-    share = min(0.2, max(0.05, round(LEAST_HELD_OUT / task.profile.source_count, 3)))
+    share = min(0.2, max(0.05, round(LEAST_HELD_OUT / dataset.profile.source_count, 3)))
     recipe = filled(recipe, validation=share if recipe.trains else 0.0)
     situation = Situation(
-        task.profile,
+        dataset.profile,
         modality.habits(recipe),
         budget.speed.device.type,
         bool(recipe.pretrained),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import zip_longest
 
-from acclimate.data.task import Profile
+from acclimate.data.dataset import Profile
 from acclimate.recipe.schema import Recipe, build_recipe
 from acclimate.stages.base import Stage
 

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from acclimate.data.task import Task
-from acclimate.decisions.aim import checked_positive
-from acclimate.engine.hardware import has_bfloat16
+from acclimate.data.dataset import Dataset
+from acclimate.deep.hardware import has_bfloat16
+from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Choices
 from acclimate.modalities.registry import modality_of
-from acclimate.models.model import Model
 from acclimate.recipe.defaults import fill_defaults
 from acclimate.recipe.lengths import share_time
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
@@ -22,6 +21,7 @@ from acclimate.runtime.progress import duration
 from acclimate.runtime.settings import filled, validate
 from acclimate.runtime.speed import Budget, ItemCost, Speed
 from acclimate.stages.base import Stage
+from acclimate.tasks.classification.aim import checked_positive
 
 VERDICT_ITEMS = 3000
 CLOSING_SECONDS = 5
@@ -34,7 +34,7 @@ SOURCE_ONLY = {"balanced-stoc": "erm", "frozen": "reference", "fine-tuned": "tra
 class Plan:
     recipe: Recipe
     reasons: tuple[str, ...]
-    task: Task
+    dataset: Dataset
     speed: Speed
     budget: float
     cost: ItemCost
@@ -47,7 +47,7 @@ class Plan:
 
     def closing_seconds(self) -> float:
         """Everything but training steps: solvers, predictions, the verdict and the report."""
-        profile, recipe = self.task.profile, self.recipe
+        profile, recipe = self.dataset.profile, self.recipe
         source = min(profile.source_count, recipe.source_limit or profile.source_count)
         items = profile.target_count + source
         if recipe.trains:
@@ -66,7 +66,7 @@ class Plan:
         """`measure` times a step; without it the time is calculated. See `share_time`."""
         recipe, seconds = share_time(
             self.recipe,
-            self.task.profile,
+            self.dataset.profile,
             self.speed.device.type != "cpu",
             measure or (lambda stage: stage.step_seconds(self.speed, self.cost)),
             lambda: self.budget - spent() - self.closing_seconds(),
@@ -76,7 +76,7 @@ class Plan:
 
     def describe(self) -> list[str]:
         recipe = self.recipe
-        model = modality_of(self.task.kind).describe(recipe)
+        model = modality_of(self.dataset.kind).describe(recipe)
         stages = ", then ".join(stage.describe() for stage in recipe.stages)
         return [
             *self.reasons,
@@ -85,14 +85,14 @@ class Plan:
         ]
 
 
-def _auto(overrides: Mapping[str, Any], task: Task, budget: Budget) -> tuple[str, str]:
+def _auto(overrides: Mapping[str, Any], dataset: Dataset, budget: Budget) -> tuple[str, str]:
     """A named recipe, and the reason for it."""
     wishes = validate(Choices, {k: v for k, v in overrides.items() if k in Choices.model_fields})
     if wishes.pretrained is False:
         chosen, reason = "balanced-stoc", "training from scratch was asked for"
     else:
-        chosen, reason = modality_of(task.kind).choose_recipe(wishes, task, budget)
-    if task.target is None:
+        chosen, reason = modality_of(dataset.kind).choose_recipe(wishes, dataset, budget)
+    if dataset.target is None:
         return SOURCE_ONLY[chosen], "there is no TARGET to adapt to"
     return chosen, reason
 
@@ -100,10 +100,10 @@ def _auto(overrides: Mapping[str, Any], task: Task, budget: Budget) -> tuple[str
 def make_plan(
     name: str,
     overrides: Mapping[str, Any],
-    task: Task,
+    dataset: Dataset,
     device: torch.device,
     minutes: float | None = None,
-    start: Model | None = None,
+    start: Network | None = None,
 ) -> Plan:
     """Resolve all but the lengths, which `Plan.with_lengths` sets."""
     if minutes is not None and not 0 < minutes < math.inf:
@@ -111,26 +111,26 @@ def make_plan(
     speed = distributed.on_writer(
         lambda: Speed.measured(device) if minutes else Speed.typical(device)
     )
-    modality = modality_of(task.kind)
+    modality = modality_of(dataset.kind)
     budget = Budget(speed, 60 * minutes if minutes else modality.default_seconds)
     reasons = []
     if name == "auto":
-        chosen, reason = _auto(overrides, task, budget)
+        chosen, reason = _auto(overrides, dataset, budget)
         draft = read_draft(chosen) | {"fallback": True}
         reasons.append(f"auto picked the {chosen} recipe: {reason}.")
     else:
         draft = read_draft(name)
     recipe = build_recipe(draft, overrides)
-    if recipe.reads_target and task.target is None:
+    if recipe.reads_target and dataset.target is None:
         raise AcclimateError(f"The recipe {recipe.name!r} needs an unlabelled TARGET.")
-    task.stated_shares(recipe.target_shares)
+    dataset.stated_priors(recipe.target_shares)
     if recipe.positive is not None:
-        checked_positive(recipe.positive, task.classes)
-    recipe, notes = fill_defaults(recipe, task, budget, start)
+        checked_positive(recipe.positive, dataset.classes)
+    recipe, notes = fill_defaults(recipe, dataset, budget, start)
     cost = modality.cost(
         start.architecture if start else modality.architecture(recipe),
-        start.layout if start else modality.layout(recipe, task),
+        start.layout if start else modality.layout(recipe, dataset),
     )
     if recipe.trains and cost.flops >= LEAST_BFLOAT16_FLOPS and has_bfloat16(device):
         recipe = filled(recipe, bfloat16=True)
-    return Plan(recipe, (*reasons, *notes), task, speed, budget.seconds, cost)
+    return Plan(recipe, (*reasons, *notes), dataset, speed, budget.seconds, cost)

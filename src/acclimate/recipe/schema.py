@@ -11,14 +11,14 @@ import tomli_w
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from acclimate.data.inputs import class_name
-from acclimate.decisions.aim import checked_metric
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Choices
 from acclimate.models.views import Views
+from acclimate.runs.files import FORMAT_VERSION, check_version
 from acclimate.runtime.settings import suggestion, validate
 from acclimate.stages.base import Stage
 from acclimate.stages.registry import STAGES
-from acclimate.storage.files import FORMAT_VERSION, check_version
+from acclimate.tasks.classification.aim import checked_metric
 
 _NAMED = resources.files("acclimate.recipe") / "named"
 

@@ -4,8 +4,8 @@ from acclimate.data.items import Items
 from acclimate.data.sheets import target_mark
 from acclimate.report.cards import card
 from acclimate.report.html import write_page
+from acclimate.runs.run import Run
 from acclimate.runtime.shell import command
-from acclimate.storage.run import Run
 
 PICTURE_SIDE = 480
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from acclimate.data.sheets import OTHER
-from acclimate.decisions.metrics import TITLES
+from acclimate.tasks.classification.metrics import TITLES
 
 NOTABLY_UNKNOWN = 0.1
 SCORE_TITLES = {

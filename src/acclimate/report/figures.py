@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from acclimate.report.html import data_uri
 from acclimate.report.layout import map_points
-from acclimate.verdict.evidence import Evidence, Sight
+from acclimate.selection.outputs import Comparison, ModelOutputs
 
 MAP_POINTS = 200
 SOURCE_COLOUR, TARGET_COLOUR = "#8a94a6", "#e8590c"
@@ -31,19 +31,19 @@ def _embedded(figure: Figure) -> str:
     return data_uri(buffer.getvalue(), "image/png")
 
 
-def feature_maps(evidence: Evidence, aligned: bool) -> str:
+def feature_maps(comparison: Comparison, aligned: bool) -> str:
     """With `aligned`, adapting left the encoder alone and removed each domain's own mean."""
-    source = np.random.default_rng(0).permutation(len(evidence.source_labels))[:MAP_POINTS]
+    source = np.random.default_rng(0).permutation(len(comparison.source_labels))[:MAP_POINTS]
 
-    def draw(axes: Any, sight: Sight, title: str, centred: bool) -> None:
-        parts = [sight.source[source], sight.target[:MAP_POINTS]]
+    def draw(axes: Any, outputs: ModelOutputs, title: str, centred: bool) -> None:
+        parts = [outputs.source[source], outputs.target[:MAP_POINTS]]
         xy = map_points(np.concatenate([part - centred * part.mean(0) for part in parts]))
         known, unknown = xy[: len(source)], xy[len(source) :]
         axes[0].scatter(*known.T, s=12, c=SOURCE_COLOUR, linewidths=0, label="source")
         axes[0].scatter(*unknown.T, s=12, c=TARGET_COLOUR, marker="^", linewidths=0, label="target")
-        guesses = sight.probabilities[:MAP_POINTS].argmax(1)
+        guesses = outputs.probabilities[:MAP_POINTS].argmax(1)
         for points, labels, marker, alpha in (
-            (known, evidence.source_labels[source], "o", 0.35),
+            (known, comparison.source_labels[source], "o", 0.35),
             (unknown, guesses, "^", 1),
         ):
             colours = [class_colour(label) for label in labels]
@@ -64,8 +64,8 @@ def feature_maps(evidence: Evidence, aligned: bool) -> str:
             "hspace": 0.12,
         },
     )
-    draw(grid[:, 0], evidence.baseline, "Before", False)
-    draw(grid[:, 1], evidence.adapted, "After", aligned)
+    draw(grid[:, 0], comparison.baseline, "Before", False)
+    draw(grid[:, 1], comparison.adapted, "After", aligned)
     grid[0, 0].legend(markerscale=1.8)
     return _embedded(figure)
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from acclimate.labelling.intervals import widest_margins
 from acclimate.report.deciding import decision_notes, metric_title
-from acclimate.storage.files import read_json
-from acclimate.storage.run import Run
-from acclimate.verdict.audit import widest_margins
-from acclimate.verdict.own_model import OWN_MODEL
+from acclimate.runs.files import read_json
+from acclimate.runs.run import Run
+from acclimate.selection.own_model import OWN_MODEL
 
 WIDEST_USEFUL = 0.3
 AUDIT_SIZE = 50

@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from acclimate.storage.files import write_bytes
+from acclimate.runs.files import write_bytes
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("acclimate.report"),

@@ -17,10 +17,10 @@ from acclimate.report.cards import card
 from acclimate.report.headline import headline, is_vague
 from acclimate.report.html import write_page
 from acclimate.report.steps import labelling_steps
+from acclimate.runs.files import read_json, write_json
+from acclimate.runs.run import Run
 from acclimate.runtime.progress import warn
-from acclimate.storage.files import read_json, write_json
-from acclimate.storage.run import Run
-from acclimate.verdict.evidence import Evidence
+from acclimate.selection.outputs import Comparison
 
 EXAMPLES = 18
 THUMBNAIL_SIDE = 112
@@ -86,7 +86,7 @@ def target_content(
 
 def prepare_report(
     run: Run,
-    evidence: Evidence | None,
+    comparison: Comparison | None,
     target: Prepared | None,
     predictions: dict[str, pd.DataFrame],
     delivered: str,
@@ -98,9 +98,9 @@ def prepare_report(
         content["held_out"] = {"scores": held_out, "picture": figures.finding_plot(held_out)}
     if target:
         content["target"] = target_content(target.items, predictions, delivered) | columns
-    if target and evidence and "adapted" in predictions:
-        same_encoder = np.array_equal(evidence.baseline.target, evidence.adapted.target)
-        content["target"]["maps"] = figures.feature_maps(evidence, same_encoder)
+    if target and comparison and "adapted" in predictions:
+        same_encoder = np.array_equal(comparison.baseline.target, comparison.adapted.target)
+        content["target"]["maps"] = figures.feature_maps(comparison, same_encoder)
     write_json(run / "report.json", content)
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from acclimate.report.headline import AUDIT_SIZE
+from acclimate.runs.files import read_json
+from acclimate.runs.run import Run
 from acclimate.runtime.shell import command, unused_path
-from acclimate.storage.files import read_json
-from acclimate.storage.run import Run
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,19 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from acclimate.adapting.job import Job, load_for, plan_only
+from acclimate.adapting.runner import Runner
 from acclimate.data.domains import Domains, class_numbers
 from acclimate.data.items import Items
-from acclimate.engine import inference
+from acclimate.deep.inference import embedder as inference
+from acclimate.deep.methods.fixmatch import FixMatchConfig
+from acclimate.deep.methods.training import Contrastive
+from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError, CollapseError
+from acclimate.learners.feature_set import probabilities
 from acclimate.modalities.registry import modality_of
-from acclimate.models.model import Model
-from acclimate.pipeline.adapt import Job, load_for, plan_only
-from acclimate.pipeline.evaluate import score
-from acclimate.pipeline.prediction import features_of
-from acclimate.pipeline.stages import Runner
+from acclimate.predicting.evaluate import score
+from acclimate.predicting.prediction import features_of
 from acclimate.recipe.schema import Recipe, build_recipe
 from acclimate.research.cells import (
     Cell,
@@ -30,16 +33,13 @@ from acclimate.research.cells import (
     summarise,
     write_tables,
 )
+from acclimate.runs.files import atomic_path, write_text
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import warn
 from acclimate.runtime.settings import suggestion
 from acclimate.stages.base import Stage
-from acclimate.stages.solved.logistic import cross_validated, fit_logistic
-from acclimate.stages.solved.problem import probabilities
+from acclimate.stages.logistic import cross_validated, fit_logistic
 from acclimate.stages.state import SOLVER_SOURCE_SAMPLE, source_sample
-from acclimate.stages.trained.fixmatch import FixMatchConfig
-from acclimate.stages.trained.training import Contrastive
-from acclimate.storage.files import atomic_path, write_text
 
 ORACLE_FOLDS = 5
 VIEWS = ("tuned", "paper")
@@ -106,7 +106,7 @@ def _tuned(stages: Stages, settings: dict[str, float]) -> Stages:
     return (*stages[:-1], stages[-1].model_copy(update=settings))
 
 
-def _probes(model: Model, domains: Domains, test: Items) -> Cell:
+def _probes(model: Network, domains: Domains, test: Items) -> Cell:
     """Two linear heads on the frozen encoder, both scored on the test items."""
     source, classes = source_sample(domains.source, SOLVER_SOURCE_SAMPLE, 0), len(model.classes)
     head = fit_logistic(inference.embed(model, source.pool), source.labels, classes)
@@ -125,12 +125,14 @@ class _Experiment:
         self.study, self.recipe, self.store = study, recipe, store
         self.loaded = lru_cache(1)(self._load)
 
-    def _load(self, seed: int) -> tuple[Runner, Model, Domains]:
+    def _load(self, seed: int) -> tuple[Runner, Network, Domains]:
         recipe = self.recipe.model_copy(update={"seed": self.recipe.seed + seed})
         data, model = load_for(self.study.job, recipe)
         return Runner(recipe, self.store), model, data.domains
 
-    def _scored(self, stages: Stages, seed: int, measure: Callable[[Model, Domains], Cell]) -> Cell:
+    def _scored(
+        self, stages: Stages, seed: int, measure: Callable[[Network, Domains], Cell]
+    ) -> Cell:
         runner, model, domains = self.loaded(seed)
         try:
             return measure(runner.run(model, stages, domains).model, domains)
@@ -147,7 +149,7 @@ class _Experiment:
     def probes(self, stages: Stages, seed: int) -> Cell:
         return self._scored(stages, seed, partial(_probes, test=self.study.test))
 
-    def _held_out(self, model: Model, domains: Domains) -> Cell:
+    def _held_out(self, model: Network, domains: Domains) -> Cell:
         if self.study.holdout:
             return {"held_out": score(model, self.study.holdout)["accuracy"]}
         if not len(domains.validation):
@@ -203,7 +205,7 @@ def run_comparison(study: Comparison, out: Path) -> pd.DataFrame:
     settings: dict[str, Any] = job.settings() | {
         "search": [study.learning_rates, study.weight_decays]
     }
-    with open_study(out, settings, job.task.by_role | {"test": study.test}) as cells:
+    with open_study(out, settings, job.dataset.by_role | {"test": study.test}) as cells:
         recipe = build_recipe(cells.get("plan", lambda: {"recipe": planned.draft()})["recipe"])
         experiment, rows = _Experiment(study, recipe, cells.store), []
         for seed, (name, stages) in product(

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from acclimate.adapting.job import Job, resolve, run_job
+from acclimate.adapting.runner import Runner
 from acclimate.classifier import Classifier
 from acclimate.data.items import Items
-from acclimate.modalities.reading import read, read_task
-from acclimate.pipeline.adapt import Job, resolve, run_job
-from acclimate.pipeline.evaluate import score
-from acclimate.pipeline.stages import Runner
+from acclimate.modalities.reading import read, read_dataset
+from acclimate.predicting.evaluate import score
 from acclimate.research.demo_digits import mnist
+from acclimate.runs.run import Run
 from acclimate.runtime.progress import say
-from acclimate.storage.run import Run
 
 DESCRIPTIONS = {
     "erm": "source labels only",
@@ -38,19 +38,19 @@ def demo_data() -> tuple[Items, Items]:
 def run_demo(out: Path | None) -> tuple[dict[str, float], dict[str, Any]]:
     """Each recipe's accuracy, and the summary of the auto run."""
     source, target = demo_data()
-    task, accuracies = read_task(source, target), {}
+    dataset, accuracies = read_dataset(source, target), {}
     with tempfile.TemporaryDirectory(prefix="acclimate-") as scratch:
         store, run = Path(scratch, "stages"), Run(out or Path(scratch, "auto"))
-        auto = Job(task, "auto", SHARED, store=store)
+        auto = Job(dataset, "auto", SHARED, store=store)
         # Refuse a taken folder now, not at the end.
-        run.holds(auto.settings(), task.fingerprints())
+        run.holds(auto.settings(), dataset.fingerprints())
         for name, description in DESCRIPTIONS.items():
             say(f"\n{name}: {description}")
             if name == "auto":
                 run_job(auto, run)
                 accuracies[name] = Classifier(run.folder).evaluate(target)["accuracy"]
             else:
-                recipe, _, data, model = resolve(Job(task, name, SHARED))
+                recipe, _, data, model = resolve(Job(dataset, name, SHARED))
                 trained = Runner(recipe, store).run(model, recipe.stages, data.domains)
                 accuracies[name] = score(trained.model, target)["accuracy"]
         return accuracies, run.summary()

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from acclimate.adapting.job import Job
+from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
-from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
 from acclimate.modalities.images.view_defaults import PHOTO_VIEWS
 from acclimate.modalities.reading import read
-from acclimate.pipeline.adapt import Job
 from acclimate.research import published
 from acclimate.research.cells import split_labelled, summarise, write_tables
 from acclimate.research.compare import Comparison, run_comparison
@@ -132,7 +132,7 @@ def run_benchmark(
 
     results = []
     for name, (pool, test) in pairs.items():
-        task = Task((labelled,), read(pool, labelled=False))
+        task = Dataset((labelled,), read(pool, labelled=False))
         pooled = len(pool) + len(labelled) * (protocol.setting == "uda")
         keys = _with_user_keys(
             paper_recipe(protocol, len(labelled), pooled, len(task.classes)), overrides

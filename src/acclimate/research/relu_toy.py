@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from acclimate.adapting.job import Job, load_for
+from acclimate.adapting.runner import Runner
+from acclimate.deep.network import Network
 from acclimate.errors import CollapseError
-from acclimate.modalities.reading import read, read_task
-from acclimate.models.model import Model
-from acclimate.pipeline.adapt import Job, load_for
-from acclimate.pipeline.evaluate import score
-from acclimate.pipeline.stages import Runner
+from acclimate.modalities.reading import read, read_dataset
+from acclimate.predicting.evaluate import score
 from acclimate.recipe.schema import Recipe, build_recipe
 from acclimate.research.theory import ShiftModel, sample_domains
 from acclimate.research.theory.studies.result import Bars, Row, Study, seed_range, spreads
@@ -55,7 +55,7 @@ def _accuracies(toy: ShiftModel, shift: bool, scaled: bool, seed: int) -> dict[s
     unlabelled, test, spare = np.split(np.arange(3 * POINTS), 3)
     few = spare[:LABELS_WITHOUT_SHIFT]
     labelled = (source[:POINTS], labels[:POINTS]) if shift else (target[few], truth[few])
-    task, recipe = read_task(labelled, target[unlabelled]), _recipe([ERM], seed)
+    task, recipe = read_dataset(labelled, target[unlabelled]), _recipe([ERM], seed)
     data, start = load_for(Job(task), recipe)
     domains, start = data.domains, start.cpu()
     if not scaled:  # Scaling widens the small margin that the toy model is about.
@@ -63,7 +63,7 @@ def _accuracies(toy: ShiftModel, shift: bool, scaled: bool, seed: int) -> dict[s
         start.deviation.fill_(1)
 
     @cache
-    def trained(stages: tuple[Stage, ...]) -> Model:
+    def trained(stages: tuple[Stage, ...]) -> Network:
         if not stages:
             return start
         return Runner(recipe).run(trained(stages[:-1]), stages[-1:], domains).model

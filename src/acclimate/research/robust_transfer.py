@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from acclimate.adapting.job import Job, load_for, plan_only
+from acclimate.adapting.runner import Runner
+from acclimate.adapting.transfer import for_new_task
+from acclimate.data.dataset import Dataset
 from acclimate.data.domains import stratified_sample
 from acclimate.data.items import Items
-from acclimate.data.task import Task
+from acclimate.deep.methods.adversarial import AdversarialConfig
+from acclimate.deep.methods.training import Training
+from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read
-from acclimate.models.model import Model
-from acclimate.pipeline.adapt import Job, load_for, plan_only
-from acclimate.pipeline.evaluate import score
-from acclimate.pipeline.stages import Runner
-from acclimate.pipeline.transfer import for_new_task
+from acclimate.predicting.evaluate import score
 from acclimate.recipe.schema import Recipe, build_recipe
 from acclimate.research import published
 from acclimate.research.cells import (
@@ -36,9 +38,7 @@ from acclimate.research.cells import (
 from acclimate.research.transfer_tasks import SHRUNK_SIDE, TORCHVISION_TASKS, read_task
 from acclimate.runtime import distributed
 from acclimate.stages.base import Stage
-from acclimate.stages.solved.pseudo_label import PseudoLabelConfig
-from acclimate.stages.trained.adversarial import AdversarialConfig
-from acclimate.stages.trained.training import Training
+from acclimate.stages.pseudo_label import PseudoLabelConfig
 
 LABELS = "labels a class"
 
@@ -93,10 +93,12 @@ def _cell_stages(recipe: Recipe, training: str, percent: float, grid: Grid) -> t
     return tuple(_scaled(stage, grid.scale) for stage in stages)
 
 
-def _transfer(encoder: Model, train: Items, test: Items, grid: Grid) -> Cell:
-    task, side = Task((train,), None), encoder.layout.shape[0]
-    model = for_new_task(copy.deepcopy(encoder), task, SHRUNK_SIDE if side > SHRUNK_SIDE else None)
-    job = Job(task, "transfer" if grid.source else "transfer-sgd", start=model)
+def _transfer(encoder: Network, train: Items, test: Items, grid: Grid) -> Cell:
+    dataset, side = Dataset((train,), None), encoder.layout.shape[0]
+    model = for_new_task(
+        copy.deepcopy(encoder), dataset, SHRUNK_SIDE if side > SHRUNK_SIDE else None
+    )
+    job = Job(dataset, "transfer" if grid.source else "transfer-sgd", start=model)
     recipe = plan_only(job)
     data, model = load_for(job, recipe)
     stages = tuple(_scaled(stage, grid.scale) for stage in recipe.stages)
@@ -141,18 +143,18 @@ def run_grid(
         Path(name).name: read_task(name, grid.root) for name in grid.tasks or TORCHVISION_TASKS
     }
     job = Job(
-        Task((labelled,), read(pool, labelled=False) if len(pool) else None),
+        Dataset((labelled,), read(pool, labelled=False) if len(pool) else None),
         grid.recipe or ("pseudo-robust" if grid.source else "robust-imagenet"),
         {"validation": 0, **overrides, "pseudo-label.percent": max(grid.percents)},
     )
     planned = plan_only(job)
     _cell_stages(planned, "plain", 0, grid)
-    with open_study(out, job.settings() | {"scale": grid.scale}, job.task.by_role) as cells:
+    with open_study(out, job.settings() | {"scale": grid.scale}, job.dataset.by_role) as cells:
         recipe = build_recipe(cells.get("plan", lambda: {"recipe": planned.draft()})["recipe"])
         load = lru_cache(1)(lambda seed: load_for(job, recipe.model_copy(update={"seed": seed})))
 
         @lru_cache(1)
-        def encoder(seed: int, training: str, percent: float) -> Model:
+        def encoder(seed: int, training: str, percent: float) -> Network:
             data, model = load(seed)
             runner = Runner(recipe.model_copy(update={"seed": seed}), cells.store)
             return runner.run(

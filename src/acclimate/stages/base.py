@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from acclimate.data.task import Profile
+from acclimate.data.dataset import Profile
 from acclimate.runtime.settings import Settings
 from acclimate.runtime.speed import ItemCost, Speed
 

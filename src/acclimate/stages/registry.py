@@ -1,17 +1,17 @@
 """Every stage, by the `method` that recipes name it with."""
 
+from acclimate.deep.methods.adversarial import AdversarialConfig
+from acclimate.deep.methods.barlow import BarlowConfig
+from acclimate.deep.methods.erm import ERMConfig
+from acclimate.deep.methods.fixmatch import FixMatchConfig
+from acclimate.deep.methods.probe import ProbeConfig
+from acclimate.deep.methods.simclr import SimCLRConfig
+from acclimate.deep.methods.swav import SwAVConfig
 from acclimate.stages.base import Stage
-from acclimate.stages.solved.logistic import LogisticConfig
-from acclimate.stages.solved.propagate import PropagateConfig
-from acclimate.stages.solved.pseudo_label import PseudoLabelConfig
-from acclimate.stages.solved.reference.stage import ReferenceConfig
-from acclimate.stages.trained.adversarial import AdversarialConfig
-from acclimate.stages.trained.barlow import BarlowConfig
-from acclimate.stages.trained.erm import ERMConfig
-from acclimate.stages.trained.fixmatch import FixMatchConfig
-from acclimate.stages.trained.probe import ProbeConfig
-from acclimate.stages.trained.simclr import SimCLRConfig
-from acclimate.stages.trained.swav import SwAVConfig
+from acclimate.stages.logistic import LogisticConfig
+from acclimate.stages.propagate import PropagateConfig
+from acclimate.stages.pseudo_label import PseudoLabelConfig
+from acclimate.stages.source_only import SourceOnlyConfig
 
 STAGES: dict[str, type[Stage]] = {
     "erm": ERMConfig,
@@ -22,7 +22,7 @@ STAGES: dict[str, type[Stage]] = {
     "simclr": SimCLRConfig,
     "barlow": BarlowConfig,
     "logistic": LogisticConfig,
-    "reference": ReferenceConfig,
+    "reference": SourceOnlyConfig,
     "propagate": PropagateConfig,
     "pseudo-label": PseudoLabelConfig,
 }

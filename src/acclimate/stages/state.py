@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, stratified_sample
-from acclimate.engine import inference
-from acclimate.engine.collapse import Record
-from acclimate.models.model import Model
-from acclimate.models.parts import UnlearntFeatures
+from acclimate.deep.inference import embedder as inference
+from acclimate.deep.network import Network
+from acclimate.deep.training.collapse import Record
+from acclimate.heads.parts import UnlearntFeatures
+from acclimate.learners.feature_set import FeatureSet, accuracy
+from acclimate.learners.source_only import SourceOnly
 from acclimate.models.views import Views
-from acclimate.stages.solved.problem import Problem, accuracy
-from acclimate.stages.solved.reference.blend import Reference
-from acclimate.stages.solved.rehearsal import Choice
+from acclimate.selection.validation import Choice
 
 SOLVER_SOURCE_SAMPLE, SOLVER_TARGET_SAMPLE = 20_000, 10_000
 MOST_CELLS = 20_000_000
@@ -31,29 +31,29 @@ class PseudoLabels:
 
 def source_sample(source: Labelled, most: int, seed: int) -> Labelled:
     chosen = stratified_sample(source.labels, min(1, most / len(source)), seed, "sample", least=5)
-    return source.select(chosen | (source.origins == FROM_TARGET))
+    return source.select(chosen | (source.sample_domain == FROM_TARGET))
 
 
 @dataclass(frozen=True)
 class State:
-    model: Model
+    model: Network
     """The runner's own copy, which a stage may change in place."""
     domains: Domains
     records: list[Record] = field(default_factory=list)
-    untaught: Model | None = None
+    untaught: Network | None = None
     """The model as it was before it first saw a label: what a fresh student starts from."""
     pseudo_labels: PseudoLabels | None = None
-    reference: Reference | None = None
+    reference: SourceOnly | None = None
     """Left by the stage that fitted one on the model's features."""
     choice: Choice | None = None
     """Left by the stage that rehearsed candidates against it."""
 
-    def problem(self, seed: int, most_target: int = SOLVER_TARGET_SAMPLE) -> Problem:
+    def problem(self, seed: int, most_target: int = SOLVER_TARGET_SAMPLE) -> FeatureSet:
         features, source = self.embed_source(seed)
-        return Problem(
+        return FeatureSet(
             features,
             source.labels,
-            source.origins,
+            source.sample_domain,
             self.embed_target(most_target),
             len(self.domains.classes),
             self.model.columns,
@@ -86,6 +86,6 @@ class Context:
     store: Path | None = None
     """Where results are kept, so that a run can resume or share them."""
     on_records: Callable[[list[Record]], None] = lambda _: None
-    reference: Reference | None = None
+    reference: SourceOnly | None = None
     """The source-only model's, while the features are still those that it was fitted on."""
     bfloat16: bool | None = None

@@ -8,16 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from acclimate.deep import hub
+from acclimate.deep.backbones import Backbone, count_flops
 from acclimate.errors import AcclimateError
 from acclimate.modalities.images import transformer
 from acclimate.modalities.images.small_cnn import SmallCNN
-from acclimate.models import hub
-from acclimate.models.backbones import (
-    VECTOR_ENCODERS,
-    Architecture,
-    Backbone,
-    count_flops,
-)
+from acclimate.models.architecture import VECTOR_ENCODERS, Architecture
 from acclimate.runtime.settings import suggestion
 
 SMALL_CNN = "small-cnn"

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from acclimate.data.task import Task
+from acclimate.data.dataset import Dataset
+from acclimate.deep.backbones import has_transformers
 from acclimate.modalities.base import C, Choices
 from acclimate.modalities.images import backbones
 from acclimate.modalities.images.profile import SMALL_SIDE, ImageProfile
-from acclimate.models.backbones import has_transformers
 from acclimate.runtime.progress import warn
 from acclimate.runtime.settings import filled
 from acclimate.runtime.speed import Budget, Speed
@@ -38,9 +38,9 @@ class Embedding:
 
 
 def choose_embedding(
-    task: Task, backbone: str | None, image_size: int | None, speed: Speed, seconds: float
+    dataset: Dataset, backbone: str | None, image_size: int | None, speed: Speed, seconds: float
 ) -> Embedding:
-    profile = task.profile
+    profile = dataset.profile
     reasons, candidates = [], [backbone] if backbone else [BEST_BACKBONE, LIGHT_BACKBONE]
     if not backbone and not has_transformers():
         candidates = [LIGHT_BACKBONE]
@@ -54,7 +54,7 @@ def choose_embedding(
         description = backbones.describe(name)
         step, native = description.size_step, description.native_size
         # Enlarging helps, as the weights expect large objects, but only so far.
-        useful = max(1.35 * task.once(ImageProfile).side, 0.57 * native)
+        useful = max(1.35 * dataset.once(ImageProfile).side, 0.57 * native)
         scales = [scale for scale in SIZE_LADDER if scale * native <= useful]
         if name != candidates[-1]:
             scales = [scale for scale in scales if scale >= SMALLEST_GOOD_SCALE]
@@ -74,8 +74,8 @@ def choose_embedding(
     return Embedding(name, size, limit, flops, reasons)
 
 
-def choose_recipe(wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
-    images, backbone = task.once(ImageProfile), wishes.backbone
+def choose_recipe(wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
+    images, backbone = dataset.once(ImageProfile), wishes.backbone
     speed, seconds = budget.speed, budget.seconds
     if backbone and not backbones.describe(backbone).has_weights:
         return "balanced-stoc", f"{backbone} has no pretrained weights"
@@ -84,14 +84,14 @@ def choose_recipe(wishes: Choices, task: Task, budget: Budget) -> tuple[str, str
             return "balanced-stoc", "the images are small, simple shapes, best learnt from scratch"
         if images.handed:
             return "balanced-stoc", "the images are small and look like characters, not photos"
-    embedding = choose_embedding(task, backbone, wishes.image_size, speed, seconds)
+    embedding = choose_embedding(dataset, backbone, wishes.image_size, speed, seconds)
     if speed.inference_seconds(embedding.flops, FINE_TUNING_PASSES) <= seconds:
         return "fine-tuned", "there is time to fine-tune a pretrained backbone"
     return "frozen", "pretrained features suit these images, and fine-tuning would not fit the time"
 
 
-def choose_model(choices: C, task: Task, budget: Budget, trains: bool) -> tuple[C, list[str]]:
-    images, speed, seconds = task.once(ImageProfile), budget.speed, budget.seconds
+def choose_model(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> tuple[C, list[str]]:
+    images, speed, seconds = dataset.once(ImageProfile), budget.speed, budget.seconds
     has_weights = bool(choices.backbone and backbones.describe(choices.backbone).has_weights)
     choices = filled(choices, pretrained=has_weights)
     if choices.pretrained and choices.backbone and not has_weights:
@@ -102,7 +102,7 @@ def choose_model(choices: C, task: Task, budget: Budget, trains: bool) -> tuple[
             return filled(choices, channels=3, small_stem=False), []
         # Training costs many passes over the images, where embedding costs one.
         chosen = choose_embedding(
-            task, choices.backbone, choices.image_size, speed, seconds / (10 if trains else 1)
+            dataset, choices.backbone, choices.image_size, speed, seconds / (10 if trains else 1)
         )
         choices = filled(
             choices, backbone=chosen.backbone, image_size=chosen.image_size, channels=3

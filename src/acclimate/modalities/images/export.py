@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from acclimate.deep.network import Network
 from acclimate.modalities.base import Export
 from acclimate.modalities.images.decoding import to_levels
 from acclimate.modalities.images.formats import ImageFormat
-from acclimate.models.model import Model
 
 
 def _resampling(length: int, size: int) -> Tensor:
@@ -22,7 +22,7 @@ def _resampling(length: int, size: int) -> Tensor:
 class _FromPixels(nn.Module):
     """uint8 (N, H, W, C) of any height and width."""
 
-    def __init__(self, model: Model, layout: ImageFormat) -> None:
+    def __init__(self, model: Network, layout: ImageFormat) -> None:
         super().__init__()
         self.model, self.sizes = model, [size for size in (layout.shrink, layout.size) if size]
 
@@ -34,7 +34,7 @@ class _FromPixels(nn.Module):
         return self.model.forward(planes / 255).softmax(1)
 
 
-def from_pixels(model: Model, layout: ImageFormat, rows: np.ndarray) -> Export:
+def from_pixels(model: Network, layout: ImageFormat, rows: np.ndarray) -> Export:
     # Sizes unlike any other, so that the tracer ties none of them to a constant.
     traced = torch.zeros(2, layout.size + 3, layout.size + 5, layout.channels, dtype=torch.uint8)
     return Export(

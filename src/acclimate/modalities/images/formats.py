@@ -11,7 +11,7 @@ from torch import Tensor
 from acclimate.errors import AcclimateError
 from acclimate.modalities.images import decoding
 from acclimate.modalities.images.augment.views import make_view, make_views
-from acclimate.models.backbones import Architecture
+from acclimate.models.architecture import Architecture
 from acclimate.models.formats import SHRINK_MISUSED, InputFormat
 from acclimate.models.views import View, Views
 

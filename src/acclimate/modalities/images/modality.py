@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
+from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import Array, Container, Folder, Manifest, Table
 from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
 from acclimate.data.reading_options import Reading
-from acclimate.data.task import Task
+from acclimate.deep.backbones import Backbone
+from acclimate.deep.network import Network
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
 from acclimate.modalities.images import backbones, decoding, defaults
 from acclimate.modalities.images.export import from_pixels
@@ -25,8 +27,7 @@ from acclimate.modalities.images.reading import (
     picture_column,
 )
 from acclimate.modalities.images.view_defaults import PAPER_VIEWS, with_strengths, with_symmetries
-from acclimate.models.backbones import Architecture, Backbone
-from acclimate.models.model import Model
+from acclimate.models.architecture import Architecture
 from acclimate.runtime.speed import Budget, ItemCost
 from acclimate.stages.base import Habits
 
@@ -88,7 +89,7 @@ class Images(Modality[ImageFormat]):
         for index in blocks(len(items), BLOCK):
             yield index, *decode_block(items, index, layout)
 
-    def sketch(self, task: Task, items: Items) -> tuple[Pool, Failures]:
+    def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
         """Keyed by what the images show rather than by their files' bytes."""
         pixels, failures = load_pixels(items, SKETCH)
         rows = pixels[np.arange(len(items))].reshape(len(items), -1)
@@ -100,18 +101,18 @@ class Images(Modality[ImageFormat]):
         except decoding.UnreadableImage as error:
             return Shown(text=f"This image can no longer be read: {error}.")
 
-    def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
-        return defaults.choose_recipe(wishes, task, budget)
+    def choose_recipe(self, wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
+        return defaults.choose_recipe(wishes, dataset, budget)
 
     def fill_choices(
-        self, choices: C, task: Task, budget: Budget, trains: bool, has_model: bool
+        self, choices: C, dataset: Dataset, budget: Budget, trains: bool, has_model: bool
     ) -> tuple[C, list[str]]:
-        images = task.once(ImageProfile)
+        images = dataset.once(ImageProfile)
         notes: list[str] = []
         if trains:  # First, because the small CNN's shape depends on them.
             choices = choices.model_copy(update={"views": with_symmetries(choices.views, images)})
         if not has_model:
-            choices, notes = defaults.choose_model(choices, task, budget, trains)
+            choices, notes = defaults.choose_model(choices, dataset, budget, trains)
         if trains:
             views = with_strengths(choices.views, images, choices.backbone)
             choices = choices.model_copy(update={"views": views})
@@ -119,9 +120,9 @@ class Images(Modality[ImageFormat]):
             notes.append("Images are not mirrored: mirror images do not look like this data.")
         return choices, notes
 
-    def layout(self, choices: Choices, task: Task) -> ImageFormat:
+    def layout(self, choices: Choices, dataset: Dataset) -> ImageFormat:
         assert choices.image_size and choices.channels, "the recipe is not resolved"
-        whites = task.once(white_levels)
+        whites = dataset.once(white_levels)
         return ImageFormat(size=choices.image_size, channels=choices.channels, whites=whites)
 
     def architecture(self, choices: Choices) -> Architecture:
@@ -158,5 +159,5 @@ class Images(Modality[ImageFormat]):
     def load_encoder(self, name: str, architecture: Architecture, layout: ImageFormat) -> Backbone:
         return backbones.load_pretrained(name, architecture, layout.shape)
 
-    def export(self, model: Model, layout: ImageFormat, rows: np.ndarray) -> Export:
+    def export(self, model: Network, layout: ImageFormat, rows: np.ndarray) -> Export:
         return from_pixels(model, layout, rows)

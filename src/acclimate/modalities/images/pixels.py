@@ -14,10 +14,10 @@ from acclimate.data.prepare import Failures
 from acclimate.errors import AcclimateError
 from acclimate.modalities.images import decoding as images
 from acclimate.modalities.images.formats import ImageFormat
+from acclimate.runs.files import atomic_path, read_json, write_json
+from acclimate.runtime import cache
 from acclimate.runtime.progress import track, warn
 from acclimate.runtime.threads import one_core_workers
-from acclimate.storage import cache
-from acclimate.storage.files import atomic_path, read_json, write_json
 
 IN_MEMORY_BYTES = 600_000_000
 WORTH_CACHING_BYTES = 5_000_000

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
 from acclimate.data.prepare import report_unreadable
-from acclimate.data.task import Task
 from acclimate.modalities.images import decoding as images
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.pixels import decode_block
@@ -42,10 +42,10 @@ def _thumbnails(items: Items, count: int) -> tuple[torch.Tensor, Items]:
     return torch.from_numpy(block[kept]).permute(0, 3, 1, 2) / 255, sample.select(kept)
 
 
-def white_levels(task: Task) -> images.Whites:
+def white_levels(dataset: Dataset) -> images.Whites:
     """One white for all images of over 8 bits, so that a darker image stays the darker one."""
     found: dict[str, set[float]] = {"I": set(), "F": set()}
-    for items in task.by_role.values():
+    for items in dataset.by_role.values():
         # Sorted, so that the brightest of each kind is the one that stays.
         own = sorted(filter(None, map(images.own_white, _sample(items, SAMPLE).content)))
         for kind, white in dict(own).items():
@@ -100,9 +100,9 @@ def _is_handed(grey: torch.Tensor) -> bool:
 class ImageProfile:
     """Each property is measured when first asked for: frozen features need only the side."""
 
-    def __init__(self, task: Task) -> None:
-        self._source = max(task.sources, key=len)
-        self._target = task.target or self._source
+    def __init__(self, dataset: Dataset) -> None:
+        self._source = max(dataset.sources, key=len)
+        self._target = dataset.target or self._source
         self.side = max(_side(self._source), _side(self._target))
         """The typical side, in whichever domain has the larger images."""
 

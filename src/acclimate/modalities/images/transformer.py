@@ -7,8 +7,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acclimate.deep.backbones import transformers_library
 from acclimate.errors import AcclimateError
-from acclimate.models.backbones import Architecture, transformers_library
+from acclimate.models.architecture import Architecture
 
 _UNUSED_OR_NEUTRAL = ("mask_token", "norm", "num_batches_tracked", "pooler.dense")
 

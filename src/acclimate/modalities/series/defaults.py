@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from acclimate.data.task import Task
+from acclimate.data.dataset import Dataset
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C
 from acclimate.modalities.series.features import RANDOM_FEATURES
@@ -34,13 +34,13 @@ def _may_be_vectors(sample: np.ndarray) -> bool:
     return bool((alike & (np.abs(means).max(1) < LARGEST_OFFSET * spreads.max(1))).all())
 
 
-def source_format(task: Task) -> SeriesFormat:
+def source_format(dataset: Dataset) -> SeriesFormat:
     """The target has a say only in where long series are cut."""
-    first = task.sources[0]
+    first = dataset.sources[0]
     channels = channel_count(first)
     lengths = [
         np.maximum([length_of(one) for one in content_of(items)], 1)
-        for items in task.by_role.values()
+        for items in dataset.by_role.values()
     ]
     usual = {int(usual_length(own)) for own in lengths}
     all_equal = len(np.unique(np.concatenate(lengths))) == 1

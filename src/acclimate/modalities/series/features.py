@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acclimate.heads.parts import UnlearntFeatures
 from acclimate.modalities.series.formats import SeriesFormat
 from acclimate.modalities.signals.kernels import TAPS, RandomKernels
 from acclimate.modalities.signals.pooling import average, outline, spread
 from acclimate.modalities.signals.spectra import BandPower, triangles
-from acclimate.models.parts import UnlearntFeatures
 
 RANDOM_FEATURES = "random-features"
 FLOOR = 1e-3

@@ -11,7 +11,7 @@ from acclimate.modalities.series.gaps import fill_gaps
 from acclimate.modalities.signals.formats import SignalFormat, up_to
 from acclimate.modalities.signals.network import SMALL_CNN
 from acclimate.modalities.signals.views import Signals
-from acclimate.models.backbones import Architecture
+from acclimate.models.architecture import Architecture
 from acclimate.models.views import View, Views
 
 MOST_STEPS = 1 << 16

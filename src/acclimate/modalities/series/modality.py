@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import Array, Container, Table
 from acclimate.data.items import Items
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
 from acclimate.data.reading_options import Reading
-from acclimate.data.task import Task
+from acclimate.deep.network import Network
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
 from acclimate.modalities.series import defaults
 from acclimate.modalities.series import reading as arrays
@@ -25,8 +26,7 @@ from acclimate.modalities.signals.formats import PaddedRows
 from acclimate.modalities.signals.network import SMALL_CNN, SmallNetwork, built_in, network_flops
 from acclimate.modalities.signals.summaries import sketch_of
 from acclimate.modalities.signals.views import PAPER_VIEWS
-from acclimate.models.backbones import Architecture
-from acclimate.models.model import Model
+from acclimate.models.architecture import Architecture
 from acclimate.runtime.speed import Budget, ItemCost
 
 LIKELY = 0.5
@@ -89,8 +89,8 @@ class Series(Modality[SeriesFormat]):
         for index in blocks(len(items), BATCHES_IN_BLOCK * layout.batch_size(torch.device("cpu"))):
             yield index, pool.take(index), failures
 
-    def sketch(self, task: Task, items: Items) -> tuple[Pool, Failures]:
-        layout = task.once(defaults.source_format)
+    def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
+        layout = dataset.once(defaults.source_format)
         pool, failures = self.load(items, layout)
         sketches = []
         for position in range(len(items)):
@@ -105,23 +105,23 @@ class Series(Modality[SeriesFormat]):
         names = items.channels if isinstance(items, arrays.TimedItems) else ()
         return Shown(picture=plot(series[:, : arrays.length_of(series)], names))
 
-    def roles(self, task: Task) -> dict[str, str]:
-        return dict.fromkeys(task.once(defaults.source_format).names, "channel")
+    def roles(self, dataset: Dataset) -> dict[str, str]:
+        return dict.fromkeys(dataset.once(defaults.source_format).names, "channel")
 
-    def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
+    def choose_recipe(self, wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
         if wishes.backbone == SMALL_CNN:
             return "balanced-stoc", f"{SMALL_CNN} has no pretrained weights"
         return "frozen", "fixed features suit series, and need no training"
 
     def fill_choices(
-        self, choices: C, task: Task, budget: Budget, trains: bool, has_model: bool
+        self, choices: C, dataset: Dataset, budget: Budget, trains: bool, has_model: bool
     ) -> tuple[C, list[str]]:
         if trains:
             choices = choices.model_copy(update={"views": defaults.choose_views(choices.views)})
         return choices if has_model else defaults.choose_model(choices, budget, trains), []
 
-    def layout(self, choices: Choices, task: Task) -> SeriesFormat:
-        return task.once(defaults.source_format)
+    def layout(self, choices: Choices, dataset: Dataset) -> SeriesFormat:
+        return dataset.once(defaults.source_format)
 
     def architecture(self, choices: Choices) -> Architecture:
         return built_in(choices)
@@ -143,7 +143,7 @@ class Series(Modality[SeriesFormat]):
             return _MaskedNetwork(layout.channels, layout.span, **architecture.plain_options)
         return RandomFeatures(layout)
 
-    def export(self, model: Model, layout: SeriesFormat, rows: np.ndarray) -> Export:
+    def export(self, model: Network, layout: SeriesFormat, rows: np.ndarray) -> Export:
         facts = {"channels": layout.names or None, "interval": layout.interval}
         notes = {name: json.dumps(fact) for name, fact in facts.items() if fact}
         return from_signals(model, layout, rows, "series", model.to_inputs(rows), notes)

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from acclimate.deep.network import Network
 from acclimate.modalities.base import Export
 from acclimate.modalities.signals.formats import SignalFormat
-from acclimate.models.model import Model
 
 
 class _FromSignals(nn.Module):
     """(N, C, T), or (N, T) for one channel."""
 
-    def __init__(self, model: Model, length: int) -> None:
+    def __init__(self, model: Network, length: int) -> None:
         super().__init__()
         self.model, self.length = model, length
 
@@ -24,7 +24,7 @@ class _FromSignals(nn.Module):
 
 
 def from_signals(
-    model: Model,
+    model: Network,
     layout: SignalFormat,
     rows: np.ndarray,
     name: str,

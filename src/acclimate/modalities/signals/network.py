@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from acclimate.modalities.base import C, Choices
 from acclimate.modalities.signals.pooling import average
-from acclimate.models.backbones import Architecture
+from acclimate.models.architecture import Architecture
 from acclimate.runtime.settings import filled
 from acclimate.runtime.speed import Budget
 

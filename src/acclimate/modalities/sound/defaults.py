@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
-from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C
 from acclimate.modalities.signals.formats import HEADROOM, usual_length
@@ -38,9 +38,9 @@ def _headers(items: Items) -> np.ndarray:
     return np.array(found or [(1, FULL_RATE)])
 
 
-def task_format(task: Task) -> SoundFormat:
+def dataset_format(dataset: Dataset) -> SoundFormat:
     """The rate is the lowest in common use: what only one domain can hear would set them apart."""
-    headers = [_headers(items) for items in task.by_role.values()]
+    headers = [_headers(items) for items in dataset.by_role.values()]
     lowest = min(np.percentile(own[:, 1], LOW_RATE_PERCENTILE, method="lower") for own in headers)
     rate = int(np.clip(lowest // 2000 * 2000, LOWEST_RATE, FULL_RATE))
     usual = min(LONGEST_LIMIT, max(0.01, *(usual_length(own[:, 0]) for own in headers)))
@@ -48,8 +48,8 @@ def task_format(task: Task) -> SoundFormat:
     return SoundFormat(rate=rate, length=limit * rate, span=math.ceil(usual * rate))
 
 
-def _choose_pretrained(task: Task, budget: Budget) -> tuple[str, list[str]]:
-    count = task.profile.source_count + task.profile.target_count
+def _choose_pretrained(dataset: Dataset, budget: Budget) -> tuple[str, list[str]]:
+    count = dataset.profile.source_count + dataset.profile.target_count
     notes: list[str] = []
     for name in (BEST_BACKBONE, LIGHT_BACKBONE):
         try:
@@ -60,7 +60,7 @@ def _choose_pretrained(task: Task, budget: Budget) -> tuple[str, list[str]]:
                 "accurate on speech: if you can, pass --backbone a folder holding that model."
             )
             return LOG_MEL, []
-        seconds = budget.speed.embedding_seconds(sizes.flops(task.once(task_format)), count)
+        seconds = budget.speed.embedding_seconds(sizes.flops(dataset.once(dataset_format)), count)
         if seconds <= EMBEDDING_SHARE_OF_BUDGET * budget.seconds:
             return name, notes
         notes = notes or [
@@ -70,12 +70,12 @@ def _choose_pretrained(task: Task, budget: Budget) -> tuple[str, list[str]]:
     return LOG_MEL, notes
 
 
-def choose_model(choices: C, task: Task, budget: Budget, trains: bool) -> tuple[C, list[str]]:
+def choose_model(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> tuple[C, list[str]]:
     if choices.image_size:
         raise AcclimateError("--image-size does not apply to sound.")
     backbone, notes = choices.backbone, list[str]()
     if backbone is None and choices.pretrained:
-        backbone, notes = _choose_pretrained(task, budget)
+        backbone, notes = _choose_pretrained(dataset, budget)
     if backbone is None or (trains and backbone == LOG_MEL and not choices.backbone):
         backbone = SMALL_CNN if trains else LOG_MEL
     pretrained = backbone not in BUILT_IN and choices.pretrained is not False

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from acclimate.modalities.signals.formats import SignalFormat, last_step
 from acclimate.modalities.signals.views import Signals
-from acclimate.models.backbones import Architecture
+from acclimate.models.architecture import Architecture
 from acclimate.models.views import View, Views
 
 FULL_RATE, LOWEST_RATE = 16_000, 4000

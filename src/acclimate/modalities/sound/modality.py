@@ -7,12 +7,14 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
+from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import Container, Folder, Manifest, Table
 from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
 from acclimate.data.reading_options import Reading
-from acclimate.data.task import Task
+from acclimate.deep.backbones import Backbone
+from acclimate.deep.network import Network
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
 from acclimate.modalities.signals.export import from_signals
 from acclimate.modalities.signals.formats import PaddedRows
@@ -23,8 +25,7 @@ from acclimate.modalities.sound import decoding, defaults, whisper
 from acclimate.modalities.sound.built_in import LOG_MEL, MelFeatures, MelNetwork, built_in_flops
 from acclimate.modalities.sound.clips import ClipStore, each_clip
 from acclimate.modalities.sound.formats import FULL_SCALE, SoundFormat
-from acclimate.models.backbones import Architecture, Backbone
-from acclimate.models.model import Model
+from acclimate.models.architecture import Architecture
 from acclimate.runtime.progress import duration, track
 from acclimate.runtime.speed import Budget, ItemCost
 from acclimate.stages.base import Habits
@@ -72,13 +73,13 @@ class Sound(Modality[SoundFormat]):
             yield index, layout.padded(list(islice(clips, len(index)))), failures
         next(clips, None)  # Its warnings come after the last clip.
 
-    def sketch(self, task: Task, items: Items) -> tuple[Pool, Failures]:
+    def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
         """Keyed by what the clips hold rather than by their files' bytes."""
         failures = Failures()
         rows = np.stack(
             [
                 sketch_of(np.append(samples, 0)[None] / FULL_SCALE, SKETCH_BANDS)
-                for samples in each_clip(items, task.once(defaults.task_format), failures)
+                for samples in each_clip(items, dataset.once(defaults.dataset_format), failures)
             ]
         )
         return Pool.of(rows, row_keys(pd.DataFrame(rows))), failures
@@ -91,20 +92,22 @@ class Sound(Modality[SoundFormat]):
         part = f"The first {PLAYED_SECONDS} s of {duration(seconds)}."
         return Shown(audio=audio, text=part if seconds > PLAYED_SECONDS else None)
 
-    def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
+    def choose_recipe(self, wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
         if wishes.backbone == SMALL_CNN:
             return "balanced-stoc", f"{SMALL_CNN} has no pretrained weights"
         return "frozen", "fixed features suit sound, and need no training"
 
     def fill_choices(
-        self, choices: C, task: Task, budget: Budget, trains: bool, has_model: bool
+        self, choices: C, dataset: Dataset, budget: Budget, trains: bool, has_model: bool
     ) -> tuple[C, list[str]]:
         if trains:
             choices = choices.model_copy(update={"views": defaults.choose_views(choices.views)})
-        return (choices, []) if has_model else defaults.choose_model(choices, task, budget, trains)
+        return (
+            (choices, []) if has_model else defaults.choose_model(choices, dataset, budget, trains)
+        )
 
-    def layout(self, choices: Choices, task: Task) -> SoundFormat:
-        return task.once(defaults.task_format)
+    def layout(self, choices: Choices, dataset: Dataset) -> SoundFormat:
+        return dataset.once(defaults.dataset_format)
 
     def architecture(self, choices: Choices) -> Architecture:
         assert choices.backbone, "the recipe is not resolved"
@@ -139,6 +142,6 @@ class Sound(Modality[SoundFormat]):
         encoder, revision = whisper.load(name, whisper.Sizes(**architecture.options), layout.rate)
         return Backbone(architecture, encoder, revision=revision)
 
-    def export(self, model: Model, layout: SoundFormat, rows: np.ndarray) -> Export:
+    def export(self, model: Network, layout: SoundFormat, rows: np.ndarray) -> Export:
         waveforms, notes = model.to_inputs(rows)[:, 0], {"sample_rate": str(layout.rate)}
         return from_signals(model, layout, rows, "waveforms", waveforms, notes)

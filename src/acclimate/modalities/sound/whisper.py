@@ -11,13 +11,13 @@ from pydantic import BaseModel, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from acclimate.deep import hub
+from acclimate.deep.frozen import SequenceEncoder
 from acclimate.errors import AcclimateError
 from acclimate.modalities.signals.pooling import average
 from acclimate.modalities.sound.formats import SoundFormat
 from acclimate.modalities.sound.mel import FRAME_RATE, LogMel, mel_flops
-from acclimate.models import hub
-from acclimate.models.backbones import Architecture
-from acclimate.models.frozen import SequenceEncoder
+from acclimate.models.architecture import Architecture
 
 SILENT_TOKENS = 16
 TOKEN_RATE = FRAME_RATE // 2

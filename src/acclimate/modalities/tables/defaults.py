@@ -2,29 +2,29 @@
 
 import pandas as pd
 
+from acclimate.data.dataset import Dataset
 from acclimate.data.tables import is_among
-from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C, Choices
 from acclimate.modalities.tables.columns import TableFormat, learn_format, match_columns
-from acclimate.models.backbones import VECTOR_ENCODERS
+from acclimate.models.architecture import VECTOR_ENCODERS
 from acclimate.runtime.settings import filled
 
 
-def source_format(task: Task) -> TableFormat:
-    first = task.sources[0]
+def source_format(dataset: Dataset) -> TableFormat:
+    first = dataset.sources[0]
     assert isinstance(first.content, pd.DataFrame)
     frames, wanted = [first.content], list(first.content.columns)
-    for other in task.sources[1:]:
+    for other in dataset.sources[1:]:
         assert isinstance(other.content, pd.DataFrame)
         names = match_columns(other.content, wanted, other.name)
         frames.append(other.content[list(names.values())].set_axis(wanted, axis=1))
-    categorical = [name for name in wanted if is_among(name, task.reading.categorical)]
+    categorical = [name for name in wanted if is_among(name, dataset.reading.categorical)]
     frame = pd.concat(frames) if len(frames) > 1 else frames[0]
     return learn_format(frame, first.name, categorical)
 
 
-def choose_recipe(wishes: Choices, task: Task) -> tuple[str, str]:
+def choose_recipe(wishes: Choices, dataset: Dataset) -> tuple[str, str]:
     if wishes.backbone == "mlp":
         return "balanced-stoc", "mlp has no pretrained weights"
     return "frozen", "the columns can serve as features just as they are"

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from acclimate.deep.network import Network
 from acclimate.modalities.base import Export
 from acclimate.modalities.tables.columns import TableFormat
 from acclimate.modalities.tables.graph import raw_columns
-from acclimate.models.model import Model
 
 
 class _FromColumns(nn.Module):
@@ -18,7 +18,7 @@ class _FromColumns(nn.Module):
     medians: Tensor
     order: Tensor
 
-    def __init__(self, model: Model, layout: TableFormat) -> None:
+    def __init__(self, model: Network, layout: TableFormat) -> None:
         super().__init__()
         self.model, count = model, len(layout.columns)
         order = [
@@ -45,7 +45,7 @@ def column_notes(layout: TableFormat) -> dict[str, str]:
     return {"columns": json.dumps([column.name for column in layout.columns])}
 
 
-def from_columns(model: Model, layout: TableFormat, rows: np.ndarray) -> Export:
+def from_columns(model: Network, layout: TableFormat, rows: np.ndarray) -> Export:
     """A table of numbers alone is one matrix. Any other has an input for each column."""
     module: nn.Module
     if any(column.categories is not None or column.dates for column in layout.columns):

@@ -8,21 +8,22 @@ import pandas as pd
 from torch import nn
 
 from acclimate.data import tables
+from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import Array, Container, Table
 from acclimate.data.items import Items, row_keys
 from acclimate.data.margins import set_aside
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
 from acclimate.data.reading_options import Reading
-from acclimate.data.task import Task
+from acclimate.deep.backbones import vector_encoder
+from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import STREAM_BLOCK, C, Choices, Export, Modality, Shown
 from acclimate.modalities.tables import defaults
 from acclimate.modalities.tables.columns import TableFormat, read_cells
 from acclimate.modalities.tables.export import from_columns
 from acclimate.modalities.tables.roles import column_roles
-from acclimate.models.backbones import Architecture, vector_encoder, vector_flops
-from acclimate.models.model import Model
+from acclimate.models.architecture import Architecture, vector_flops
 from acclimate.runtime.speed import Budget, ItemCost
 
 PLAIN_CLAIM = 0.5
@@ -79,8 +80,8 @@ class Tables(Modality[TableFormat]):
         for index in blocks(len(rows), STREAM_BLOCK):
             yield index, rows[index], {}
 
-    def sketch(self, task: Task, items: Items) -> tuple[Pool, Failures]:
-        return self.load(items, task.once(defaults.source_format))
+    def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
+        return self.load(items, dataset.once(defaults.source_format))
 
     def show(self, items: Items, position: int) -> Shown:
         assert isinstance(items.content, pd.DataFrame)
@@ -101,19 +102,19 @@ class Tables(Modality[TableFormat]):
             found[column.name] = pd.Series(values)
         return found
 
-    def roles(self, task: Task) -> dict[str, str]:
-        return column_roles(task.once(defaults.source_format))
+    def roles(self, dataset: Dataset) -> dict[str, str]:
+        return column_roles(dataset.once(defaults.source_format))
 
-    def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
-        return defaults.choose_recipe(wishes, task)
+    def choose_recipe(self, wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
+        return defaults.choose_recipe(wishes, dataset)
 
     def fill_choices(
-        self, choices: C, task: Task, budget: Budget, trains: bool, has_model: bool
+        self, choices: C, dataset: Dataset, budget: Budget, trains: bool, has_model: bool
     ) -> tuple[C, list[str]]:
         return choices if has_model else defaults.choose_model(choices, trains), []
 
-    def layout(self, choices: Choices, task: Task) -> TableFormat:
-        return task.once(defaults.source_format)
+    def layout(self, choices: Choices, dataset: Dataset) -> TableFormat:
+        return dataset.once(defaults.source_format)
 
     def architecture(self, choices: Choices) -> Architecture:
         assert choices.backbone, "the recipe is not resolved"
@@ -132,5 +133,5 @@ class Tables(Modality[TableFormat]):
     def build_encoder(self, architecture: Architecture, layout: TableFormat) -> nn.Module:
         return vector_encoder(architecture, layout.shape[0])
 
-    def export(self, model: Model, layout: TableFormat, rows: np.ndarray) -> Export:
+    def export(self, model: Network, layout: TableFormat, rows: np.ndarray) -> Export:
         return from_columns(model, layout, rows)

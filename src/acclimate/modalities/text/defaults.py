@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from acclimate.data.dataset import Dataset
 from acclimate.data.tables import listing
-from acclimate.data.task import Task
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C, Choices
 from acclimate.modalities.text.profile import TextProfile
@@ -39,13 +39,13 @@ def _flops(texts: TextProfile, name: str, length: int) -> float:
     return texts.sentence_model(name).flops(texts.lengths(name).clip(max=length).mean())
 
 
-def _least_source(task: Task) -> int:
-    wanted = max(SMALLEST_SOURCE_SAMPLE, SMALLEST_CLASS_SAMPLE * task.profile.classes)
-    return min(task.profile.source_count, wanted)
+def _least_source(dataset: Dataset) -> int:
+    wanted = max(SMALLEST_SOURCE_SAMPLE, SMALLEST_CLASS_SAMPLE * dataset.profile.classes)
+    return min(dataset.profile.source_count, wanted)
 
 
-def _choose_encoder(task: Task, budget: Budget) -> tuple[str, list[str]]:
-    texts = task.once(TextProfile)
+def _choose_encoder(dataset: Dataset, budget: Budget) -> tuple[str, list[str]]:
+    texts = dataset.once(TextProfile)
     name = ENGLISH_ENCODER if texts.is_english else MULTILINGUAL_ENCODER
     try:
         texts.sentence_model(name)
@@ -54,7 +54,7 @@ def _choose_encoder(task: Task, budget: Budget) -> tuple[str, list[str]]:
         return TFIDF, []
     if texts.languages_differ:
         return name, ["The domains' languages differ, so a multilingual encoder is used alone."]
-    count = task.profile.target_count + _least_source(task)
+    count = dataset.profile.target_count + _least_source(dataset)
     seconds = budget.speed.embedding_seconds(_flops(texts, name, LENGTHS[-1]), count)
     needed = seconds / EMBEDDING_SHARE_OF_BUDGET
     if needed > budget.seconds:
@@ -65,8 +65,10 @@ def _choose_encoder(task: Task, budget: Budget) -> tuple[str, list[str]]:
     return name, [] if texts.is_english else ["Not all is English, so the encoder is multilingual."]
 
 
-def _fit_to_budget(choices: C, task: Task, budget: Budget, trains: bool) -> tuple[C, list[str]]:
-    texts, profile, name = task.once(TextProfile), task.profile, str(choices.backbone)
+def _fit_to_budget(
+    choices: C, dataset: Dataset, budget: Budget, trains: bool
+) -> tuple[C, list[str]]:
+    texts, profile, name = dataset.once(TextProfile), dataset.profile, str(choices.backbone)
     lengths, room = texts.lengths(name), texts.sentence_model(name).max_tokens
     if choices.max_tokens and choices.max_tokens > room:
         raise AcclimateError(f"{name} reads at most {room} tokens; lower max_tokens.")
@@ -83,22 +85,22 @@ def _fit_to_budget(choices: C, task: Task, budget: Budget, trains: bool) -> tupl
             f"about {max(cut, 0.01):.0%} of the texts have more."
         )
     affordable = budget.speed.embeddable(flops, EMBEDDING_SHARE_OF_BUDGET * budget.seconds)
-    limit = max(affordable - profile.target_count, _least_source(task))
+    limit = max(affordable - profile.target_count, _least_source(dataset))
     if not trains and not choices.source_limit and limit < profile.source_count:
         choices = filled(choices, source_limit=limit)
         notes.append(f"To fit the time, {limit:,} of the source's texts are used.")
     return choices, notes
 
 
-def choose_model(choices: C, task: Task, budget: Budget, trains: bool) -> tuple[C, list[str]]:
+def choose_model(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> tuple[C, list[str]]:
     if choices.image_size:
         raise AcclimateError("--image-size does not apply to text.")
-    texts, notes = task.once(TextProfile), list[str]()
+    texts, notes = dataset.once(TextProfile), list[str]()
     if choices.backbone is None and choices.pretrained:
-        name, notes = _choose_encoder(task, budget)
+        name, notes = _choose_encoder(dataset, budget)
         choices = filled(choices, backbone=MLP if trains and name == TFIDF else name)
     choices = filled(choices, backbone=MLP if trains else TFIDF)
-    width = min(max(NARROWEST_TFIDF, TFIDF_FOR_EACH_CLASS * len(task.classes)), WIDEST_TFIDF)
+    width = min(max(NARROWEST_TFIDF, TFIDF_FOR_EACH_CLASS * len(dataset.classes)), WIDEST_TFIDF)
     if encoder := sentence_encoder(choices):
         if choices.pretrained is False:
             raise AcclimateError(
@@ -108,7 +110,7 @@ def choose_model(choices: C, task: Task, budget: Budget, trains: bool) -> tuple[
         choices = filled(
             choices, pretrained=True, tfidf_width=0 if texts.languages_differ else width
         )
-        choices, compromises = _fit_to_budget(choices, task, budget, trains)
+        choices, compromises = _fit_to_budget(choices, dataset, budget, trains)
         notes += compromises
     else:
         if choices.tfidf_width == 0:

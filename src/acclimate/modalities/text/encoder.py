@@ -6,12 +6,13 @@ from torch import Tensor
 
 from acclimate.data.domains import Domains
 from acclimate.data.pool import Pool
+from acclimate.deep.backbones import vector_encoder
+from acclimate.deep.two_part import TwoPartEncoder
 from acclimate.modalities.text.layout import TextFormat, split_rows
 from acclimate.modalities.text.sentences import SentenceEncoder
 from acclimate.modalities.text.tfidf import TfIdf
 from acclimate.modalities.text.tokens import ROW_TOKENS
-from acclimate.models.backbones import Architecture, vector_encoder, vector_flops
-from acclimate.models.two_part import TwoPartEncoder
+from acclimate.models.architecture import Architecture, vector_flops
 
 FITTED_TEXTS = 4000
 """Of each domain."""

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acclimate.deep.network import Network
 from acclimate.modalities.base import Export
 from acclimate.modalities.tables.export import column_notes
 from acclimate.modalities.tables.graph import raw_columns
 from acclimate.modalities.text.encoder import TextEncoder
 from acclimate.modalities.text.layout import TextFormat, split_rows
 from acclimate.modalities.text.tokens import ROW_TOKENS, unpack
-from acclimate.models.model import Model
 
 TRACED_TEXTS, TRACED_TOKENS = 3, 11
 
@@ -22,7 +22,7 @@ TRACED_TEXTS, TRACED_TOKENS = 3, 11
 class _FromTokens(nn.Module):
     """int64 (N, L) token numbers and their mask, padded on the right, and any encoded columns."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Network) -> None:
         super().__init__()
         self.model = model
 
@@ -41,7 +41,7 @@ class _FromTokens(nn.Module):
         return probabilities
 
 
-def from_tokens(model: Model, layout: TextFormat, rows: np.ndarray) -> Export:
+def from_tokens(model: Network, layout: TextFormat, rows: np.ndarray) -> Export:
     tokens = split_rows(torch.from_numpy(rows))[0].long()
     inputs = {"input_ids": (tokens - 1).clamp(min=0), "attention_mask": (tokens > 0).long()}
     traced = [torch.full((TRACED_TEXTS, TRACED_TOKENS), n) for n in (0, 1)]

@@ -14,7 +14,7 @@ from acclimate.modalities.tables.columns import TableFormat
 from acclimate.modalities.text.sentences import SentenceModel
 from acclimate.modalities.text.tokens import ROW_TOKENS
 from acclimate.modalities.text.views import make_view
-from acclimate.models.backbones import Architecture
+from acclimate.models.architecture import Architecture
 from acclimate.models.formats import InputFormat
 from acclimate.models.views import View, Views
 

@@ -4,13 +4,15 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
+from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import Array, Container, Folder, Manifest, Table, class_names
 from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool
 from acclimate.data.prepare import Failures
 from acclimate.data.reading_options import Reading
 from acclimate.data.tables import listing
-from acclimate.data.task import Task
+from acclimate.deep.backbones import Backbone
+from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
 from acclimate.modalities.tables.columns import TableFormat, encode
@@ -23,8 +25,7 @@ from acclimate.modalities.text.layout import TextFormat
 from acclimate.modalities.text.profile import TextProfile
 from acclimate.modalities.text.texts import report_empty, texts_of
 from acclimate.modalities.text.tokens import ROW_TOKENS, TokenRows, tokenise, unpack
-from acclimate.models.backbones import Architecture, Backbone
-from acclimate.models.model import Model
+from acclimate.models.architecture import Architecture
 from acclimate.runtime.progress import warn
 from acclimate.runtime.speed import Budget, ItemCost
 from acclimate.stages.base import Habits
@@ -125,10 +126,10 @@ class Text(Modality[TextFormat]):
         rows = TokenRows(list(tokenise(unpack(layout.tokenizer), texts)), columns)
         return Pool.of(rows, _keys(texts, columns)), failures
 
-    def sketch(self, task: Task, items: Items) -> tuple[Pool, Failures]:
+    def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
         from sklearn.feature_extraction.text import HashingVectorizer
 
-        profile = task.once(TextProfile)
+        profile = dataset.once(TextProfile)
         texts, failures = texts_of(items, profile.text_columns)
         if profile.table is None:
             report_empty(items, texts, failures)
@@ -151,21 +152,23 @@ class Text(Modality[TextFormat]):
     def columns(self, rows: np.ndarray, layout: TextFormat) -> dict[str, pd.Series]:
         return Tables().columns(rows[:, ROW_TOKENS:], layout.table) if layout.table else {}
 
-    def roles(self, task: Task) -> dict[str, str]:
-        profile = task.once(TextProfile)
+    def roles(self, dataset: Dataset) -> dict[str, str]:
+        profile = dataset.once(TextProfile)
         others = column_roles(profile.table) if profile.table else {}
         return others | dict.fromkeys(profile.text_columns, "text")
 
-    def choose_recipe(self, wishes: Choices, task: Task, budget: Budget) -> tuple[str, str]:
+    def choose_recipe(self, wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
         return defaults.choose_recipe(wishes)
 
     def fill_choices(
-        self, choices: C, task: Task, budget: Budget, trains: bool, has_model: bool
+        self, choices: C, dataset: Dataset, budget: Budget, trains: bool, has_model: bool
     ) -> tuple[C, list[str]]:
-        return (choices, []) if has_model else defaults.choose_model(choices, task, budget, trains)
+        return (
+            (choices, []) if has_model else defaults.choose_model(choices, dataset, budget, trains)
+        )
 
-    def layout(self, choices: Choices, task: Task) -> TextFormat:
-        profile, name = task.once(TextProfile), defaults.sentence_encoder(choices)
+    def layout(self, choices: Choices, dataset: Dataset) -> TextFormat:
+        profile, name = dataset.once(TextProfile), defaults.sentence_encoder(choices)
         longest = choices.max_tokens or ROW_TOKENS
         length = {"max_tokens": longest}
         return TextFormat(
@@ -210,5 +213,5 @@ class Text(Modality[TextFormat]):
         joined = encoder.TextEncoder(architecture, layout, network)
         return Backbone(architecture, joined, revision=revision)
 
-    def export(self, model: Model, layout: TextFormat, rows: np.ndarray) -> Export:
+    def export(self, model: Network, layout: TextFormat, rows: np.ndarray) -> Export:
         return from_tokens(model, layout, rows)

@@ -5,9 +5,9 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
 from acclimate.data.tables import is_among
-from acclimate.data.task import Task
 from acclimate.modalities.tables.columns import TableFormat, learn_format, match_columns
 from acclimate.modalities.text import languages, sentences, tokens
 from acclimate.modalities.text.columns import stated_columns, strings, useful_columns
@@ -18,26 +18,26 @@ SAMPLE, MEASURED = 4000, 500
 
 
 class TextProfile:
-    """Get it with `task.once`."""
+    """Get it with `dataset.once`."""
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
         self._described: dict[str, tuple[SentenceModel, str]] = {}
         self._lengths: dict[str | None, np.ndarray] = {}
 
     @cached_property
     def _columns(self) -> tuple[list[str], list[str]]:
-        source = self.task.sources[0]
+        source = self.dataset.sources[0]
         if not isinstance(frame := source.content, pd.DataFrame):
             return [], []
-        if stated := self.task.reading.text_columns:
+        if stated := self.dataset.reading.text_columns:
             return stated_columns(frame, stated, source.name), []
-        return useful_columns(frame, source.known_labels, self.task.reading.categorical)
+        return useful_columns(frame, source.known_labels, self.dataset.reading.categorical)
 
     @cached_property
     def text_columns(self) -> tuple[str, ...]:
         """The shortest first, so that cutting a long body never loses its title."""
-        frame = self.task.sources[0].content
+        frame = self.dataset.sources[0].content
 
         def size(name: str) -> int:
             assert isinstance(frame, pd.DataFrame)
@@ -48,18 +48,18 @@ class TextProfile:
     @cached_property
     def table(self) -> TableFormat | None:
         """The format of the source's other columns, if any is of use."""
-        first = self.task.sources[0]
+        first = self.dataset.sources[0]
         if not isinstance(first.content, pd.DataFrame):
             return None
         text = (*self._columns[0], *self._columns[1])
         if not (wanted := [name for name in first.content.columns if name not in text]):
             return None
         frames = []
-        for items in self.task.sources:
+        for items in self.dataset.sources:
             if isinstance(items.content, pd.DataFrame):
                 names = match_columns(items.content, wanted, items.name)
                 frames.append(items.content[list(names.values())].set_axis(wanted, axis=1))
-        categorical = [name for name in wanted if is_among(name, self.task.reading.categorical)]
+        categorical = [name for name in wanted if is_among(name, self.dataset.reading.categorical)]
         table = learn_format(pd.concat(frames), first.name, categorical, may_be_empty=True)
         return table.model_copy(update={"ignored": table.ignored + text}) if table.columns else None
 
@@ -71,7 +71,7 @@ class TextProfile:
     @cached_property
     def samples(self) -> list[list[str]]:
         """The source's, then the target's if there is one."""
-        sources, target = self.task.sources, self.task.target
+        sources, target = self.dataset.sources, self.dataset.target
         source = [text for items in sources for text in self._sample(items, SAMPLE // len(sources))]
         return [source, self._sample(target, SAMPLE)] if target else [source]
 

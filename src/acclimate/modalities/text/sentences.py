@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
+from acclimate.deep import hub
+from acclimate.deep.backbones import has_transformers, transformers_library
+from acclimate.deep.frozen import SequenceEncoder
 from acclimate.errors import AcclimateError
 from acclimate.modalities.text.tokens import ROW_TOKENS
-from acclimate.models import hub
-from acclimate.models.backbones import Architecture, has_transformers, transformers_library
-from acclimate.models.frozen import SequenceEncoder
+from acclimate.models.architecture import Architecture
 from acclimate.runtime.settings import Settings
 
 FILES, POOLING = ("config.json", "tokenizer.json"), "1_Pooling/config.json"

@@ -149,7 +149,7 @@ def benchmark(
     """Rerun one of the papers' benchmarks, and print it beside the published figures."""
     options.start_engine()
     from acclimate.api import recipe_overrides
-    from acclimate.engine.launch import joined
+    from acclimate.deep.training.launch import joined
     from acclimate.research.layouts import LAYOUTS
     from acclimate.research.paper_benchmarks import Protocol, run_benchmark
     from acclimate.research.robust_transfer import Grid, run_grid

@@ -12,7 +12,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 
 from acclimate.research.theory.arrays import Array
 from acclimate.research.theory.studies.result import Bars, Cell, Lines, Spread, Study
-from acclimate.storage.files import atomic_path
+from acclimate.runs.files import atomic_path
 
 PANELS_PER_ROW = 3
 # Safe for colour-blind readers. Dashes and markers also differ, since curves often coincide.

@@ -1,0 +1,1 @@
+"""The ways to adapt on fixed features, one file each."""

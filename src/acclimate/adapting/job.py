@@ -1,0 +1,195 @@
+"""One run from inputs to results: start it, resume it, or find it already finished."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from acclimate.adapting.fit import fit
+from acclimate.adapting.results import write_results
+from acclimate.adapting.runner import Runner
+from acclimate.data.dataset import Dataset, Loaded
+from acclimate.data.domains import Domains
+from acclimate.deep import hardware
+from acclimate.deep.backbones import Backbone
+from acclimate.deep.factory import new_model
+from acclimate.deep.inference import runtime_choice
+from acclimate.deep.network import Network
+from acclimate.deep.training.collapse import Record
+from acclimate.deep.training.tensorboard import TensorBoard
+from acclimate.modalities.registry import modality_of
+from acclimate.models.formats import InputFormat
+from acclimate.recipe.plan import Plan, make_plan
+from acclimate.recipe.schema import Recipe, build_recipe, read_draft
+from acclimate.runs.files import write_text
+from acclimate.runs.run import Run
+from acclimate.runs.tensor_files import digest
+from acclimate.runtime import distributed
+from acclimate.runtime.process import explaining_memory, release_memory
+from acclimate.runtime.progress import duration, say, warn
+from acclimate.stages.state import State
+
+MEMORY_REMEDY = (
+    "Lower --image-size, or the batch with --set batch_size=N, and use a new --out folder."
+)
+TIMING_SHARE_OF_BUDGET = 0.01
+IMPORT_SECONDS = 5
+"""The user's clock starts before torch is imported, and ours only after."""
+
+
+@dataclass(frozen=True)
+class Job:
+    dataset: Dataset
+    recipe: str = "auto"
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    minutes: float | None = None
+    tensorboard: bool = False
+    store: Path | None = None
+    """Where trained stages are kept, if they are to be shared with other runs."""
+    start: Network | None = None
+    """A model to go on from, in place of the recipe's backbone."""
+    began: float = field(default_factory=time.monotonic)
+
+    def plan(self) -> Plan:
+        device = hardware.pick_device()
+        return make_plan(
+            self.recipe, self.overrides, self.dataset, device, self.minutes, self.start
+        )
+
+    def settings(self) -> dict[str, Any]:
+        # A recipe file counts by its content; a named recipe may change between releases.
+        recipe = read_draft(self.recipe) if os.path.isfile(self.recipe) else self.recipe
+        start = self.start and digest(self.start.encoder.state_dict(), repr(self.start.layout))
+        return {
+            "recipe": recipe,
+            "options": dict(self.overrides),
+            "minutes": self.minutes,
+            "encoder": start,
+            "reading": self.dataset.reading.stated(),
+        }
+
+
+def starting_model(recipe: Recipe, layout: InputFormat, domains: Domains) -> Network:
+    modality = modality_of(layout.kind)
+    architecture, weights = modality.architecture(recipe), recipe.pretrained and recipe.backbone
+
+    def backbone() -> Backbone:
+        if weights:
+            is_pinned = recipe.revision and not os.path.isdir(weights)
+            name = f"{weights}@{recipe.revision}" if is_pinned else weights
+            loaded = modality.load_encoder(name, architecture, layout)
+            noted = loaded.architecture.model_copy(update={"revision": loaded.revision})
+            return replace(loaded, architecture=noted)
+        return Backbone(architecture, modality.build_encoder(architecture, layout))
+
+    return new_model(backbone, bool(weights), layout, domains, recipe.seed)
+
+
+def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Network]:
+    modality = modality_of(job.dataset.kind)
+    layout = job.start.layout if job.start else modality.layout(recipe, job.dataset)
+    data = job.dataset.load(
+        lambda items: modality.prepare(items, layout),
+        recipe.validation or 0,
+        recipe.seed,
+        recipe.source_limit,
+        recipe.target_shares,
+    )
+    release_memory()
+    model = job.start or starting_model(recipe, layout, data.domains)
+    hardware.place(model, hardware.pick_device())
+    model.item_cost = partial(modality.cost, model.architecture, layout)
+    if not recipe.trains:
+        source, target = data.domains.source.pool, data.domains.target
+        model.runtime = runtime_choice.for_new_run(model, source, len(source) + len(target))
+    return data, model
+
+
+def plan_only(job: Job) -> Recipe:
+    """The resolved recipe at the hardware's typical speed, without loading the data."""
+    return job.plan().with_lengths(fill=bool(job.minutes)).recipe
+
+
+def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Network]:
+    """Plan a new run and load its data. Nothing is written, so a mistake leaves no trace."""
+    plan = job.plan()
+    typical = plan.with_lengths()
+    data, model = load_for(job, plan.recipe)
+    if job.minutes and plan.needs_lengths:
+        state, context = State(model, data.domains), Runner(plan.recipe).context()
+        seconds = min(5, max(0.3, TIMING_SHARE_OF_BUDGET * plan.budget))
+        plan = plan.with_lengths(
+            lambda stage: stage.time_step(state, context, seconds),
+            lambda: distributed.on_writer(lambda: time.monotonic() - job.began + IMPORT_SECONDS),
+            fill=True,
+        )
+    else:
+        plan = typical
+    if job.minutes and plan.seconds > 1.2 * plan.budget:
+        warn(
+            f"This needs about {duration(plan.seconds)}, more than --minutes {job.minutes:g} "
+            "allows."
+        )
+    recipe = plan.recipe.model_copy(update={"revision": model.architecture.revision})
+    return recipe, plan.describe(), data, model
+
+
+@contextmanager
+def claimed(run: Run, settings: dict[str, Any], fingerprints: dict[str, str]) -> Iterator[bool]:
+    """Lock the folder for this work, and yield whether the work was started there before."""
+    with ExitStack() as stack:
+
+        def claim() -> bool:
+            # Ask first, so that no lock file lands among others' files.
+            run.holds(settings, fingerprints)
+            stack.enter_context(run.locked())
+            return run.holds(settings, fingerprints)
+
+        yield distributed.on_writer(claim)
+
+
+def run_job(job: Job, run: Run) -> None:
+    saved = run.record().get("data") if (run / "run.json").exists() else None
+    settings, fingerprints = job.settings(), job.dataset.fingerprints(saved)
+    with claimed(run, settings, fingerprints) as started, explaining_memory(MEMORY_REMEDY):
+        if distributed.on_writer(lambda: run.finished):
+            say(f"{run.folder} already holds this run, finished. Nothing was changed.")
+            return
+        if started:
+            say(f"Resuming the run in {run.folder}.")
+            recipe = build_recipe(run.record()["recipe"])
+            data, model = load_for(job, recipe)
+        else:
+            recipe, plan, data, model = resolve(job)
+            say("\n".join(plan))
+            notes = {
+                "recipe": recipe.draft(),
+                "plan": plan,
+                "target": job.dataset.target_location(),
+                "kind": job.dataset.kind,
+                "label_column": job.dataset.reading.label_column,
+            }
+            distributed.on_writer(lambda: run.begin(settings, fingerprints, **notes))
+        distributed.on_writer(lambda: write_text(run / "recipe.toml", recipe.to_toml()))
+        board = (
+            TensorBoard(run / "tensorboard")
+            if job.tensorboard and distributed.is_writer()
+            else None
+        )
+
+        def log(records: list[Record]) -> None:
+            run.write_metrics(records)
+            if board:
+                board.add(records)
+
+        outcome = fit(recipe, model, data.domains, job.store or run / "checkpoints", log)
+        release_memory()
+        if board:
+            board.add(outcome.records)
+            board.close()
+        write_results(run, outcome, data, time.monotonic() - job.began)
+        distributed.on_writer(lambda: None)  # No rank returns before the run is whole.

@@ -1,0 +1,89 @@
+"""A run whose model to beat is the user's own.
+
+Their predictions take the baseline's place in the verdict and in baseline_predictions.csv. The
+delivered model, adapted or not, takes the adapted one's, so the audit compares just those two.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from acclimate.adapting.fit import Outcome
+from acclimate.data.dataset import Loaded
+from acclimate.data.domains import training_order
+from acclimate.deep.network import Network
+from acclimate.predicting.prediction import prediction_table
+from acclimate.report.deciding import metric_title
+from acclimate.selection.own_model import OWN_MODEL, judge_against_own, understated
+from acclimate.tasks.classification.metrics import RANKING
+
+
+def against_own(outcome: Outcome, data: Loaded) -> Outcome:
+    own, comparison, verdict = data.own, outcome.comparison, outcome.verdict
+    assert own and comparison and data.target
+    if outcome.delivered == "baseline":
+        comparison = replace(comparison, adapted=comparison.baseline)
+    seen = training_order(data.target.pool)[outcome.learnt_from]
+    seen = seen[: len(comparison.baseline.probabilities)]
+    word, reasons = judge_against_own(
+        comparison,
+        outcome.model.decision,
+        verdict.word,
+        own.labels[seen],
+        None if own.probabilities is None else own.probabilities[seen],
+    )
+    estimates = verdict.estimates | {"adapted": verdict.estimates[outcome.delivered]}
+    return replace(
+        outcome,
+        adapted=outcome.model,
+        delivered="adapted",
+        verdict=replace(verdict, word=word, reasons=reasons, estimates=estimates),
+        comparison=comparison,
+    )
+
+
+def own_table(data: Loaded, model: Network) -> pd.DataFrame:
+    """With the columns of the model's own predictions."""
+    assert data.own and data.target
+    labels, given = data.own.labels, data.own.probabilities
+    probabilities = np.zeros((len(labels), len(model.classes)), np.float32)
+    if given is None:
+        probabilities[np.arange(len(labels)), labels] = 1
+    else:
+        probabilities[:, : given.shape[1]] = given
+    return prediction_table(data.target.ids, probabilities, model.classes, model.decision).assign(
+        label=np.array(model.classes, object)[labels],
+        confidence=probabilities[np.arange(len(labels)), labels],
+    )
+
+
+def with_own(
+    summary: dict[str, Any], data: Loaded, tables: dict[str, pd.DataFrame]
+) -> dict[str, Any]:
+    assert data.own
+    differ = float(np.mean(tables["baseline"]["label"] != tables["adapted"]["label"]))
+    said = f"Your model and acclimate's give different labels to {differ:.0%} of the target."
+    facts = {"disagreement": differ, "has_probabilities": data.own.probabilities is not None}
+    return summary | {"reasons": [said, *summary["reasons"]], OWN_MODEL: facts}
+
+
+def audited_against_own(summary: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+    """The audit's result, with its verdict in words that fit."""
+    metric, word = result.get("metric"), result["verdict"]
+    measured = metric or result
+    if result["too_few"] or measured["gain"] is None:
+        return result
+    low, high = measured["gain_interval"]
+    title = metric_title(metric["name"], metric["positive"]) if metric else "accuracy"
+    reasons = [
+        f"By your {result['labelled']} labels, acclimate's model differs from yours by "
+        f"{100 * measured['gain']:+.1f} points of {title} (95% interval {100 * low:+.1f} to "
+        f"{100 * high:+.1f})." + " That range includes zero." * (word == "unsure")
+    ]
+    if word == "hurt":
+        reasons.append("Yours is the better one. Keep it, or update the run with these labels.")
+    elif metric and metric["name"] in RANKING and not summary[OWN_MODEL]["has_probabilities"]:
+        word, reasons = "unsure", [*reasons, understated(metric["name"])]
+    return result | {"verdict": word, "reasons": reasons}

@@ -1,0 +1,158 @@
+"""Writing a finished run: models, predictions, evidence, summary and report."""
+
+from dataclasses import asdict
+from importlib.metadata import version
+from platform import python_version
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from acclimate.adapting import unknowns
+from acclimate.adapting.fit import Outcome
+from acclimate.adapting.own_predictions import against_own, own_table, with_own
+from acclimate.data.dataset import Loaded
+from acclimate.data.domains import FROM_TARGET, Domains, Labelled, training_order
+from acclimate.data.sheets import OTHER
+from acclimate.data.tables import write_csv
+from acclimate.deep.network import Network
+from acclimate.labelling.by_metric import described, held_out_findings
+from acclimate.labelling.labels import Labels
+from acclimate.predicting.prediction import prediction_table
+from acclimate.report.page import prepare_report, render_report, shifted_columns
+from acclimate.runs.files import write_bytes, write_json
+from acclimate.runs.run import Run
+from acclimate.runs.tensor_files import save_tensors
+from acclimate.runtime import distributed
+from acclimate.runtime.process import release_memory
+from acclimate.saved.features import Stored, gather, target_probabilities
+from acclimate.saved.model_files import save_model
+from acclimate.selection.verdict import ASSUMPTIONS
+
+EXAMPLES = 16
+
+
+def _predictions(
+    models: dict[str, Network], stored: Stored, data: Loaded
+) -> dict[str, pd.DataFrame]:
+    classes = data.domains.classes
+    if data.target is None:
+        empty = prediction_table(np.arange(0), np.empty((0, len(classes))), classes)
+        return dict.fromkeys(models, empty)
+    each = target_probabilities(models, stored, data.target.pool)
+    return {
+        name: prediction_table(data.target.ids, each[name], model.classes, model.decision)
+        for name, model in models.items()
+    }
+
+
+def _note_taught(run: Run, data: Loaded) -> None:
+    """Target items that were also given as labelled must stay out of the audit's sample."""
+    source = data.domains.source
+    keys = source.pool.keys[source.sample_domain == FROM_TARGET]
+    if data.target and len(ids := data.target.ids[np.isin(data.target.pool.keys, keys)]):
+        names = list(map(str, ids))
+        Labels(taught=names, absorbed=names).save(run)
+
+
+def _write_pseudo_labels(run: Run, outcome: Outcome, data: Loaded) -> None:
+    if (chosen := outcome.pseudo_labels) and data.target:
+        positions = training_order(data.target.pool)[chosen.positions]
+        table = {
+            "id": data.target.ids[positions],
+            "label": np.array(data.domains.classes, object)[chosen.labels],
+            "confidence": chosen.confidence,
+        }
+        write_csv(run / "pseudo_labels.csv", pd.DataFrame(table).iloc[np.argsort(positions)])
+
+
+def _write_examples(run: Run, data: Loaded) -> None:
+    """A few real inputs, on which an export is checked wherever the run has been moved."""
+    pool = data.domains.target if data.target else data.domains.source.pool
+    rows = torch.from_numpy(pool.take(slice(EXAMPLES)))
+    save_tensors(run / "examples.safetensors", {"inputs": rows}, {})
+
+
+def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict[str, Any]:
+    """The keys of the summary that describe the models."""
+    verdict = outcome.verdict
+    estimate = verdict.estimates[outcome.delivered]
+    classes, shares = outcome.model.classes, domains.source_priors.tolist()
+    return {
+        "verdict": verdict.word,
+        "estimated_accuracy": estimate.accuracy,
+        "estimated_interval": list(estimate.interval),
+        "reasons": verdict.reasons,
+        "assumptions": unknowns.ASSUMPTIONS if OTHER in classes else ASSUMPTIONS,
+        "delivered": outcome.delivered,
+        "choice": outcome.explanation,
+        "rehearsal": outcome.choice.gains if outcome.choice else {},
+        "models": names,
+        "estimates": {name: asdict(verdict.estimates[name]) for name in names},
+        "signals": verdict.signals,
+        "source_accuracy": outcome.held_out.accuracy,
+        "classes": list(classes),
+        "source_shares": shares + [0.0] * (len(classes) - len(shares)),
+        "unknown_share": outcome.unknown_share,
+    }
+
+
+def _summary(outcome: Outcome, data: Loaded, names: dict[str, str]) -> dict[str, Any]:
+    domains = data.domains
+    return judgement(outcome, domains, names) | {
+        "counts": {
+            "source": len(domains.source) + len(domains.validation),
+            "target": len(domains.target),
+        },
+        "skipped": data.skipped,
+        "versions": {"python": python_version()}
+        | {package: version(package) for package in ("acclimate", "torch", "timm", "numpy")},
+    }
+
+
+def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> None:
+    outcome = against_own(outcome, data) if data.own else outcome
+    names = {"baseline": "baseline"}
+    if outcome.adapted:
+        names["adapted"] = "baseline" if outcome.adapted is outcome.baseline else "adapted"
+    models = {"baseline": outcome.baseline, "adapted": outcome.adapted or outcome.baseline}
+    models = {name: models[name] for name in dict.fromkeys(names.values())}
+    source = Labelled.join([data.domains.source, data.domains.validation])
+    target = data.target.pool if data.target else data.domains.target
+    stored = gather(models, source, outcome.held_out, target)
+    tables = _predictions(models, stored, data)
+    if not distributed.is_writer():
+        return
+    for name in tables:
+        save_model(models[name], run / "models" / name)
+    write_csv(run / "predictions.csv", written := tables[names[outcome.delivered]])
+    by_role, delivered = (
+        {role: tables[name] for role, name in names.items()},
+        names[outcome.delivered],
+    )
+    summary = _summary(outcome, data, names) | {"seconds": round(seconds, 1)}
+    if data.own:
+        by_role["baseline"] = own_table(data, outcome.model)
+        tables, delivered, summary = by_role, "adapted", with_own(summary, data, by_role)
+    for role, table in by_role.items():
+        if table is written:
+            write_bytes(run / f"{role}_predictions.csv", (run / "predictions.csv").read_bytes())
+        else:
+            write_csv(run / f"{role}_predictions.csv", table)
+    release_memory()
+    _write_pseudo_labels(run, outcome, data)
+    run.write_metrics(outcome.records)
+    if outcome.comparison:
+        outcome.comparison.save(run / "evidence.safetensors")
+    _write_examples(run, data)
+    stored.save(run)
+    _note_taught(run, data)
+    classes, shares = data.domains.classes, data.domains.source_priors
+    found = held_out_findings(outcome.baseline.decision, outcome.held_out, classes, shares)
+    summary["decision"] = described(outcome.model.decision, classes, found)
+    columns = shifted_columns(outcome.baseline.layout, stored.source.rows, stored.target.rows)
+    prepare_report(run, outcome.comparison, data.target, tables, delivered, columns, found)
+    render_report(run, summary)
+    write_json(run / "summary.json", summary)
+    run.drop_checkpoints()

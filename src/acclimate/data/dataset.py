@@ -1,0 +1,148 @@
+"""The inputs of one run, read and checked against each other."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from acclimate.data import inputs
+from acclimate.data.domains import (
+    FROM_TARGET,
+    Domains,
+    build_domains,
+    find_classes,
+    stratified_sample,
+)
+from acclimate.data.items import Items
+from acclimate.data.own_predictions import OwnPredictions
+from acclimate.data.prepare import Prepared
+from acclimate.data.reading_options import DEFAULT_READING, Reading
+from acclimate.data.tables import listing
+from acclimate.errors import AcclimateError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Profile:
+    source_count: int
+    target_count: int
+    classes: int
+
+
+@dataclass(frozen=True)
+class Loaded:
+    domains: Domains
+    target: Prepared | None
+    skipped: dict[str, dict[str, str]]
+    own: OwnPredictions | None = None
+    """In the order of `target`."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    sources: tuple[Items, ...]
+    target: Items | None
+    labelled_target: Items | None = None
+    reading: Reading = DEFAULT_READING
+    own: OwnPredictions | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.sources[0].kind
+
+    @property
+    def by_role(self) -> dict[str, Items]:
+        roles = {
+            f"source {n + 1}" if n else "source": items for n, items in enumerate(self.sources)
+        }
+        optional = {"target": self.target, "labelled target": self.labelled_target}
+        return roles | {role: items for role, items in optional.items() if items}
+
+    @property
+    def _by_origin(self) -> dict[int, Items]:
+        extra = {FROM_TARGET: self.labelled_target} if self.labelled_target else {}
+        return dict(enumerate(self.sources)) | extra
+
+    @cached_property
+    def classes(self) -> tuple[str, ...]:
+        return find_classes(list(self._by_origin.values()))
+
+    @cached_property
+    def profile(self) -> Profile:
+        return Profile(sum(map(len, self.sources)), len(self.target or ()), len(self.classes))
+
+    @cached_property
+    def _measurements(self) -> dict[object, Any]:
+        return {}
+
+    def once(self, measure: Callable[["Dataset"], T]) -> T:
+        """`measure(self)`, remembered: planning and loading need the same facts about the data."""
+        if measure not in self._measurements:
+            self._measurements[measure] = measure(self)
+        return self._measurements[measure]
+
+    def fingerprints(self, saved: Mapping[str, str] | None = None) -> dict[str, str]:
+        roles = self.by_role.items()
+        contents = {role: items.fingerprint((saved or {}).get(role)) for role, items in roles}
+        if self.own:
+            contents["file of baseline predictions"] = self.own.fingerprint()
+        return contents | {f"naming in the {role}": items.naming() for role, items in roles}
+
+    def target_location(self) -> str | None:
+        """Where the audit page finds the target's items again."""
+        name = self.target.name if self.target else ""
+        return os.path.abspath(name) if os.path.exists(name) else None
+
+    def stated_priors(self, shares: Mapping[str, float] | None) -> np.ndarray | None:
+        """Classes left out split what the stated ones leave of 1."""
+        if shares is None:
+            return None
+        stated = {inputs.class_name(name): share for name, share in shares.items()}
+        if unknown := set(stated) - set(self.classes):
+            raise AcclimateError(
+                f"target_shares names {listing(sorted(unknown))}, but the classes are "
+                f"{listing(self.classes, 10)}."
+            )
+        total, others = sum(stated.values()), len(self.classes) - len(stated)
+        rest = (1 - total) / others if others else 0
+        values = np.array([stated.get(name, rest) for name in self.classes], np.float64)
+        if values.min() < -1e-6 or values.sum() <= 0:
+            raise AcclimateError(
+                "target_shares must not be negative, and must add up to at most 1 unless every "
+                "class is given."
+            )
+        return np.asarray(values.clip(0) / values.sum())
+
+    def load(
+        self,
+        prepare: Callable[[Items], Prepared],
+        validation: float,
+        seed: int,
+        source_limit: int | None = None,
+        target_shares: Mapping[str, float] | None = None,
+    ) -> Loaded:
+        shares = self.stated_priors(target_shares)
+        labelled = self._by_origin
+        if source_limit and source_limit < self.profile.source_count:
+            for origin, items in enumerate(self.sources):
+                numbers, share = (
+                    pd.factorize(items.known_labels)[0],
+                    source_limit / self.profile.source_count,
+                )
+                labelled[origin] = items.select(
+                    np.flatnonzero(stratified_sample(numbers, share, seed, least=10))
+                )
+        sources = {origin: prepare(items) for origin, items in labelled.items()}
+        target = prepare(self.target) if self.target else None
+        skipped = {labelled[origin].name: part.skipped for origin, part in sources.items()}
+        if self.target and target:
+            skipped[self.target.name] = target.skipped
+        domains = build_domains(self.classes, sources, target, validation, seed, shares)
+        skipped = {name: files for name, files in skipped.items() if files}
+        own = self.own.of(target.items) if self.own and target else None
+        return Loaded(domains, target, skipped, own)

@@ -1,1 +1,0 @@
-"""From probabilities to decisions: metrics, thresholds, triage and unknown classes."""

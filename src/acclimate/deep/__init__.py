@@ -1,0 +1,1 @@
+"""All that needs torch: networks, the training loop and its methods, and running an encoder."""

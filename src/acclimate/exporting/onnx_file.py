@@ -1,0 +1,119 @@
+"""One ONNX file that goes from raw inputs to class probabilities."""
+
+import contextlib
+import copy
+import importlib.util
+import io
+import json
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from acclimate.deep.network import Network
+from acclimate.errors import AcclimateError
+from acclimate.modalities.registry import modality_of
+from acclimate.models.operators import OPSET
+from acclimate.runs.files import FORMAT_VERSION, atomic_path, write_bytes
+from acclimate.runs.run import Run
+from acclimate.runs.tensor_files import load_tensors
+from acclimate.runtime.progress import warn
+from acclimate.runtime.telemetry import silent_onnxruntime
+
+TOLERANCE = 1e-4
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """The exporter reports at length on its own internals."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+@contextlib.contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """A scratch path with the final name, because a model refers to its weights' file by name.
+
+    ONNX cannot hold more than 2 GB, so from about 1.5 GB the exporter writes that second file.
+    """
+    with (
+        atomic_path(out) as scratch,
+        tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as folder,
+    ):
+        yield Path(folder, out.name)
+        Path(folder, out.name).replace(scratch)
+        for weights in Path(folder).iterdir():
+            weights.replace(out.with_name(weights.name))
+            warn(f"The model is too large for one file. Keep {weights.name} beside {out.name}.")
+
+
+def export_onnx(model: Network, run: Run, out: Path) -> float:
+    """The file is kept only if onnxruntime agrees with the model on the run's own inputs."""
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise AcclimateError("Exporting needs acclimate's 'onnx' extra. Install it.")
+    if out.suffix.lower() != ".onnx":
+        raise AcclimateError(f"--out must end in .onnx, and {out} does not.")
+    onnxruntime = silent_onnxruntime()
+    from acclimate.exporting.onnx_edits import PROBABILITIES, add_label, put_in_front
+
+    model = copy.deepcopy(model).cpu().eval()
+    examples, _ = load_tensors(run / "examples.safetensors", "Restore it from a copy of the run.")
+    form = modality_of(model.layout.kind).export(model, model.layout, examples["inputs"].numpy())
+    notes = {"format_version": str(FORMAT_VERSION), "classes": json.dumps(model.classes)}
+    notes |= model.decision.notes(model.classes)
+    free = {axis: torch.export.Dim(name) for axis, name in {0: "batch", **form.free_axes}.items()}
+    front, decision = form.front, model.decision
+    computed = front and front.argument
+    feeds = {name: x.numpy() for name, x in form.inputs.items() if name != computed}
+    feeds |= {fed.name: fed.example for fed in front.inputs} if front else {}
+
+    with torch.no_grad():
+        expected = model(model.to_inputs(form.rows)).softmax(1).numpy()
+    with _staged(out) as scratch, _hushed():
+        try:
+            program = torch.onnx.export(
+                form.module.eval(),
+                form.traced,
+                dynamo=True,
+                input_names=list(form.inputs),
+                output_names=[PROBABILITIES],
+                dynamic_shapes=tuple(
+                    {0: free[0]} if name == computed else free for name in form.inputs
+                ),
+                opset_version=OPSET if front else None,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise AcclimateError(
+                f"PyTorch cannot export {model.architecture.name} to ONNX."
+            ) from error
+        assert program is not None
+        program.model.metadata_props.update({**notes, **form.notes})
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # Stack traces, with this machine's paths.
+        # Programs unpack a single output, so the label is added only where argmax would be wrong.
+        if decision.threshold is not None or decision.weights:
+            add_label(program.model.graph, decision, model.classes)
+        if front:
+            put_in_front(program.model.graph, front)
+        program.save(scratch, external_data=False)
+        session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
+        exported, *_ = session.run(None, feeds)
+        del session  # It keeps external weights mapped, and Windows then cannot move them.
+        difference = float(np.abs(exported - expected).max())
+        if not difference <= TOLERANCE or (exported.argmax(1) != expected.argmax(1)).any():
+            raise AcclimateError(
+                f"In onnxruntime the probabilities differ by {difference:.1e}, so {out} was not "
+                "written."
+            )
+    for suffix, content in form.beside.items():
+        write_bytes(out.with_suffix(suffix), content)
+    return difference

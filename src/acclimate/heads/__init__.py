@@ -1,0 +1,1 @@
+"""Fitted functions from features to scores, as plain arrays."""

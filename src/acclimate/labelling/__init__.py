@@ -1,0 +1,1 @@
+"""Measuring a run with a few labels, and learning from them."""

@@ -1,0 +1,144 @@
+"""Adapting again on a run's stored features, for a new target or source."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from torch import Tensor, nn
+
+from acclimate.adapting.fit import fit
+from acclimate.adapting.results import judgement
+from acclimate.data.domains import FROM_TARGET, Domains, Labelled, class_numbers, training_order
+from acclimate.data.items import row_keys
+from acclimate.data.pool import Pool
+from acclimate.deep import hardware
+from acclimate.deep.network import Network
+from acclimate.labelling.by_metric import described, held_out_findings
+from acclimate.labelling.learning import Answers, taught, with_new_classes
+from acclimate.models.architecture import Architecture
+from acclimate.models.formats import Columns, InputFormat
+from acclimate.models.views import View, Views
+from acclimate.monitoring.drift import drift
+from acclimate.recipe.schema import build_recipe
+from acclimate.runtime.progress import say
+from acclimate.saved.features import Sample
+from acclimate.saved.loaded_run import LoadedRun, with_head
+
+ON_FEATURES = {
+    "baseline": [{"name": "head", "method": "reference"}],
+    "stages": [{"name": "adapt", "method": "propagate", "rehearse": True}],
+    "fallback": True,
+    "target_shares": None,
+}
+
+
+class _Features(InputFormat):
+    """Rows that an encoder has already made."""
+
+    kind: str = "features"
+    width: int
+    columns: Columns | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.width,)
+
+    @property
+    def native_columns(self) -> Columns | None:
+        return self.columns
+
+    def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
+        return inputs
+
+
+def _pool(features: np.ndarray) -> Pool:
+    return Pool.of(features, row_keys(pd.DataFrame(features, copy=False)))
+
+
+def _shared(sample: Sample, name: str) -> Sample:
+    return replace(sample, features=dict.fromkeys(("baseline", "adapted"), sample.features[name]))
+
+
+def readapted(loaded: LoadedRun) -> LoadedRun:
+    """What `adapt` does with a frozen encoder, which here is the delivered model's."""
+    name, stored = loaded.delivered, loaded.stored
+    model = loaded.models[name]
+    present, labels = np.unique(stored.labels, return_inverse=True)
+    classes = [loaded.summary["classes"][number] for number in present]
+    source = Labelled(_pool(stored.source.features[name]), labels, stored.sample_domain)
+    target = _pool(stored.target.features[name])
+    domains = Domains(
+        tuple(classes), source, source.select(np.arange(0)), target.select(training_order(target))
+    )
+    layout = _Features(width=model.width, columns=model.columns)
+    bare = Network(
+        layout, Architecture(library="acclimate", name="none"), nn.Identity(), (*classes,)
+    )
+    hardware.place(bare, model.device)
+    outcome = fit(build_recipe(loaded.recipe | ON_FEATURES), bare.eval(), domains)
+
+    assert outcome.adapted, "only training can collapse"
+    fitted = {"baseline": outcome.baseline, "adapted": outcome.adapted}
+    stored = replace(
+        stored,
+        source=_shared(stored.source, name),
+        target=_shared(stored.target, name),
+        labels=labels,
+        held_out=outcome.held_out,
+    )
+    summary = loaded.summary | judgement(outcome, domains, {role: role for role in fitted})
+    shares = domains.source_priors
+    found = held_out_findings(outcome.baseline.decision, outcome.held_out, classes, shares)
+    summary["decision"] = described(outcome.model.decision, classes, found)
+    summary.pop("cross_validated", None)
+    models = {
+        role: with_head(model, one.head, list(one.classes), one.decision)
+        for role, one in fitted.items()
+    }
+    return replace(loaded, models=models, stored=stored, summary=summary)
+
+
+def _absorbed(loaded: LoadedRun, answers: Answers | None, origin: int) -> LoadedRun:
+    """With the labelled items of the old target in the source, under `origin`."""
+    stored, summary = loaded.stored, loaded.summary
+    stored = replace(
+        stored,
+        sample_domain=np.where(stored.sample_domain == FROM_TARGET, origin, stored.sample_domain),
+    )
+    if answers is None:
+        return replace(loaded, stored=stored)
+    classes, count = with_new_classes(summary["classes"], answers.labels), len(answers.labels)
+    stored = replace(
+        stored,
+        source=stored.source.extended(answers.features),
+        labels=np.concatenate([stored.labels, class_numbers(answers.labels, classes)]),
+        sample_domain=np.concatenate([stored.sample_domain, np.full(count, origin)]),
+    )
+    counts = summary["counts"] | {"source": summary["counts"]["source"] + count}
+    return replace(loaded, stored=stored, summary=summary | {"classes": classes, "counts": counts})
+
+
+def moved_on(
+    loaded: LoadedRun,
+    answers: Answers | None,
+    again: bool,
+    target: tuple[Sample, np.ndarray],
+    may_keep: bool,
+) -> LoadedRun:
+    """For a new `target`, as `stored_target` gives it. `answers` are about the old one."""
+    old, (sample, positions) = loaded.stored.target, target
+    is_the_same = (
+        may_keep
+        and len(loaded.stored.positions) > 0
+        and not drift(loaded.seen(old), loaded.seen(sample)).distance
+    )
+    loaded = replace(loaded, stored=replace(loaded.stored, target=sample, positions=positions))
+    if not is_the_same:
+        origin = max(0, loaded.stored.sample_domain.max()) + 1
+        return readapted(_absorbed(loaded, answers, origin))
+    say("The new target looks like the old one, so there is nothing to adapt to again.")
+    if answers is None:
+        return loaded
+    loaded, owner = taught(loaded, answers, again)
+    features = {"baseline": answers.features["baseline"], "adapted": answers.features[owner]}
+    return _absorbed(loaded, replace(answers, features=features), FROM_TARGET)

@@ -1,0 +1,305 @@
+"""A new run from a finished one, with the labels it was given, a new target, or both.
+
+The old run is only read, and the new one is marked finished last, so a kill loses nothing.
+"""
+
+import hashlib
+import os
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from acclimate.adapting.job import claimed
+from acclimate.data.domains import Labelled, class_numbers
+from acclimate.data.inputs import Input
+from acclimate.data.items import Items
+from acclimate.data.pool import Pool
+from acclimate.data.prepare import Prepared
+from acclimate.data.stated_columns import check_ids
+from acclimate.data.tables import read_predictions, write_csv
+from acclimate.deep.network import Network
+from acclimate.errors import AcclimateError
+from acclimate.labelling.by_metric import audit_parts
+from acclimate.labelling.intervals import Strata
+from acclimate.labelling.labels import Labels, checked_sheet, drawn
+from acclimate.labelling.learning import Answers, taught, with_new_classes
+from acclimate.labelling.readapting import moved_on, readapted
+from acclimate.modalities.registry import modality_of
+from acclimate.predicting.prediction import prediction_table
+from acclimate.report.page import render_report, shifted_columns, target_content
+from acclimate.runs.files import write_bytes, write_json
+from acclimate.runs.run import Run
+from acclimate.runtime.progress import say
+from acclimate.runtime.shell import command
+from acclimate.saved import features as stored_features
+from acclimate.saved.features import Stored, classified, sample_of
+from acclimate.saved.inputs import read_like, read_target, with_ids
+from acclimate.saved.loaded_run import LoadedRun, load_models
+from acclimate.saved.model_files import save_model
+from acclimate.selection.outputs import Comparison, HeldOut
+
+COPIED = ("recipe.toml", "examples.safetensors")
+MEASUREMENTS = ("audit", "own_model", "before_audit", "cross_validated")
+
+
+@dataclass(frozen=True)
+class _Target:
+    """A target's ids and, if they can be had, its items."""
+
+    ids: np.ndarray
+    items: Items | None
+    model: Network
+    absence: str = ""
+    """Why there are no items."""
+    prepared: Prepared | None = None
+
+    @cached_property
+    def pool(self) -> Pool:
+        if self.items is None:
+            raise AcclimateError(self.absence)
+        return (self.prepared or _prepared(self.model, self.items)).pool
+
+
+def _prepared(model: Network, items: Items) -> Prepared:
+    return modality_of(model.layout.kind).prepare(items, model.layout)
+
+
+def _old_target(run: Run, ids: np.ndarray, given: Items | None, model: Network) -> _Target:
+    try:
+        return _Target(ids, with_ids(given or read_target(run), ids), model)
+    except AcclimateError as error:
+        absence = (
+            f"{run.folder} does not hold the features of its whole target, and cannot read it "
+            f"again. {error} Give the same data with --target."
+        )
+        return _Target(ids, None, model, absence)
+
+
+def _labels(run: Run, given: Path | pd.DataFrame | None, ids: np.ndarray) -> Labels:
+    labels, classes = Labels.of(run), run.summary()["classes"]
+    sheet = None if given is None else checked_sheet(run, given, ids, any_items=True)
+    labels.add_own_sheets(run, ids, classes, may_add=True)
+    if sheet and not labels.add(sheet, classes, may_add=True):
+        raise AcclimateError(f"{sheet.name} has no labels. Fill in its label column.")
+    return labels
+
+
+def _answers(run: Run, loaded: LoadedRun, target: _Target, labels: Labels) -> Answers | None:
+    ids, stored = pd.Index(target.ids), loaded.stored
+    positions = np.flatnonzero(ids.isin(labels.given) & ~ids.isin(labels.absorbed))
+    if not len(positions):
+        return None
+    if np.isin(positions, stored.positions).all():
+        places = np.searchsorted(stored.positions, positions)
+        features = {name: rows[places] for name, rows in stored.target.features.items()}
+    else:
+        pool = target.pool.select(positions)
+        features = dict(sample_of(loaded.models, pool, "Embedding the labelled items").features)
+    summary = run.summary()
+    both = [read_predictions(run / f"{role}_predictions.csv") for role in summary["models"]]
+    every = audit_parts(summary, both[0], both[-1])
+    parts = np.where(np.isin(positions, drawn(run)["audit"]), every[positions], -1)
+    shares = np.bincount(every[~ids.isin(labels.taught)], minlength=1)
+    names = np.array([labels.given[name] for name in ids[positions]], object)
+    return Answers(features, names, Strata(parts, shares))
+
+
+def _write(run: Run, old: Run, loaded: LoadedRun, target: _Target) -> None:
+    models, stored, summary = loaded.models, loaded.stored, loaded.summary
+    if len(stored.positions) < len(target.ids):
+        each = stored_features.target_probabilities(models, stored, target.pool)
+    else:
+        each = {name: classified(one, stored.target.features[name]) for name, one in models.items()}
+    tables = {
+        name: prediction_table(target.ids, each[name], model.classes, model.decision)
+        for name, model in models.items()
+    }
+    for name, model in models.items():
+        save_model(model, run / "models" / name)
+    write_csv(run / "predictions.csv", tables[loaded.delivered])
+    for role, name in summary["models"].items():
+        write_csv(run / f"{role}_predictions.csv", tables[name])
+    for name in COPIED:
+        write_bytes(run / name, (old / name).read_bytes())
+    run.write_metrics([])
+    stored.save(run)
+    content = target_content(target.items, tables, loaded.delivered)
+    content |= shifted_columns(target.model.layout, stored.source.rows, stored.target.rows)
+    write_json(run / "report.json", {"curves": [], "target": content})
+    render_report(run, summary)
+    write_json(run / "summary.json", summary)
+
+
+def _held_out(run: Run) -> HeldOut:
+    """An older run without a target has none, but is about to be adapted again."""
+    if (path := run / "evidence.safetensors").exists():
+        return Comparison.load(path).held_out
+    return HeldOut(np.zeros((0, 1), np.float32), np.zeros(0, np.int64))
+
+
+def _standing(
+    run: Run, models: dict[str, Network], source: Items | None, target: _Target
+) -> LoadedRun:
+    """The run in memory, with `source` in place of whatever it stored of its own."""
+    stored, recipe = Stored.of(run), run.record()["recipe"]
+    summary = {key: value for key, value in run.summary().items() if key not in MEASUREMENTS}
+    if source is None:
+        assert stored
+        return LoadedRun(models, stored, summary, recipe)
+    if stored:
+        sampled = stored.target, stored.positions
+    else:
+        sampled = stored_features.stored_target(models, target.pool)
+    prepared = _prepared(target.model, source)
+    names = prepared.items.known_labels
+    classes = with_new_classes(summary["classes"], names)
+    labelled = Labelled(prepared.pool, class_numbers(names, classes), np.zeros(len(names), int))
+    sample, kept = stored_features.stored_source(models, labelled)
+    summary |= {"classes": classes, "counts": summary["counts"] | {"source": len(names)}}
+    stored = Stored(sample, kept.labels, kept.sample_domain, _held_out(run), *sampled)
+    return LoadedRun(models, stored, summary, recipe)
+
+
+@dataclass(frozen=True)
+class _News:
+    """What there is to update with. The old run's own data is no news, but may be needed."""
+
+    ids: np.ndarray
+    """Of the old target."""
+    labels: Labels
+    target: Items | None
+    source: Items | None
+    data: dict[str, str]
+    """The new run's fingerprints."""
+    changed: set[str]
+    """Among "labels", "target" and "source"."""
+
+
+def _news(
+    old: Run, sheet: Path | pd.DataFrame | None, target: Input | None, source: Input | None
+) -> _News:
+    record, is_stored = old.record(), (old / stored_features.FILE).exists()
+    if not is_stored and source is None:
+        is_there = record["target"] and os.path.exists(record["target"])
+        raise AcclimateError(
+            f"{old.folder} lacks {stored_features.FILE}, the features of its data, which update "
+            "needs and earlier releases did not save. Give its labelled data with --source"
+            + ("." if is_there or target is not None else ", and its target with --target.")
+        )
+    ids = read_predictions(old / "predictions.csv")["id"].to_numpy(object)
+    if not len(ids) and (sheet is not None or target is None):
+        raise AcclimateError(
+            f"The run in {old.folder} had no TARGET, so it has no items to label. Give one with "
+            "--target, then audit the new run."
+        )
+    labels = _labels(old, sheet, ids)
+    inputs = {
+        "target": None if target is None else read_like(old, target),
+        "source": None if source is None else read_like(old, source, labelled=True),
+    }
+    data = record["data"] | {role: items.fingerprint() for role, items in inputs.items() if items}
+    changed = {role for role in inputs if data.get(role) != record["data"].get(role)}
+    if labels.given != Labels.of(old).given or set(labels.given) - set(labels.taught):
+        changed.add("labels")
+    if not changed:
+        raise AcclimateError(
+            f"There is nothing new for {old.folder}. Give --labels, --target or --source, or "
+            f"first label some items: {command('audit', old.folder, '--size', 50)}"
+        )
+    if is_stored and "source" not in changed:
+        inputs["source"] = None
+    return _News(ids, labels, inputs["target"], inputs["source"], data, changed)
+
+
+def _was_taught(labels: Labels) -> bool:
+    return bool(set(labels.taught) - set(labels.absorbed))
+
+
+def _for_the_same_target(
+    old: Run, news: _News, models: dict[str, Network]
+) -> tuple[LoadedRun, _Target, Labels]:
+    target, labels = _old_target(old, news.ids, news.target, models["baseline"]), news.labels
+    loaded, again = _standing(old, models, news.source, target), _was_taught(labels)
+    if "source" in news.changed:
+        loaded, again, labels = readapted(loaded), False, replace(labels, absorbed=[])
+    if answers := _answers(old, loaded, target, labels):
+        loaded, _ = taught(loaded, answers, again)
+    return loaded, target, replace(labels, taught=sorted({*labels.absorbed, *labels.given}))
+
+
+def _for_a_new_target(
+    old: Run, news: _News, models: dict[str, Network]
+) -> tuple[LoadedRun, _Target, Labels]:
+    assert news.target
+    check_ids(news.target)
+    model, is_stored = models["baseline"], (old / stored_features.FILE).exists()
+    prepared = _prepared(model, news.target)
+    target = _Target(prepared.ids, prepared.items, model, prepared=prepared)
+    earlier = target
+    if is_stored or news.labels.given:
+        earlier = _old_target(old, news.ids, None, model)
+    loaded = _standing(old, models, news.source, earlier)
+    answers = _answers(old, loaded, earlier, news.labels) if news.labels.given else None
+    sample, positions = stored_features.stored_target(models, target.pool)
+    # A verdict against the user's own predictions cannot be carried to items that they lack.
+    carries_over = answers is not None or "own_model" not in old.summary()
+    may_keep = carries_over and earlier is not target and "source" not in news.changed
+    loaded = moved_on(loaded, answers, _was_taught(news.labels), (sample, positions), may_keep)
+    summary = loaded.summary | {
+        "counts": loaded.summary["counts"] | {"target": len(target.ids)},
+        "skipped": {news.target.name: prepared.skipped} if prepared.skipped else {},
+    }
+    # A new target may be the old one with rows added, and those that taught can measure nothing.
+    known = set(map(bytes, answers.features["baseline"])) if answers else set()
+    repeated = [bytes(row) in known for row in sample.features["baseline"]]
+    ids = list(map(str, target.ids[positions[repeated]]))
+    return replace(loaded, summary=summary), target, Labels(taught=ids, absorbed=ids)
+
+
+def _notes(old: Run, news: _News) -> dict[str, Any]:
+    """For run.json, beside the settings and fingerprints."""
+    notes = {
+        k: v for k, v in old.record().items() if k not in ("format_version", "settings", "data")
+    }
+    if news.target:
+        name = news.target.name
+        notes["target"] = os.path.abspath(name) if os.path.exists(name) else None
+    said = {
+        "labels": f"{len(news.labels.given):,} labels",
+        "target": "a new target",
+        "source": "a new source",
+    }
+    given = " and ".join(words for key, words in said.items() if key in news.changed)
+    return notes | {"plan": [f"Updated from {old.folder.resolve().name}, with {given}."]}
+
+
+def update_run(
+    old: Run,
+    out: Run,
+    sheet: Path | pd.DataFrame | None,
+    target: Input | None,
+    source: Input | None,
+) -> None:
+    """The ids of `sheet` are those of the old run's target."""
+    began, summary = time.monotonic(), old.summary()
+    if out.folder.resolve() == old.folder.resolve():
+        raise AcclimateError("--out must be a new folder: update leaves the old run as it is.")
+    news = _news(old, sheet, target, source)
+    parent = hashlib.sha256((old / "predictions.csv").read_bytes()).hexdigest()
+    settings = old.record()["settings"] | {"parent": parent, "labels": news.labels.digest()}
+    with claimed(out, settings, news.data):
+        if out.finished:
+            say(f"{out.folder} already holds this run, finished. Nothing was changed.")
+            return
+        work = _for_a_new_target if "target" in news.changed else _for_the_same_target
+        loaded, final_target, labels = work(old, news, load_models(old, summary))
+        about = {"parent": old.folder.resolve().name, "labels": len(news.labels.given)}
+        loaded.summary.update(update=about, seconds=round(time.monotonic() - began, 1))
+        out.begin(settings, news.data, **_notes(old, news))
+        labels.save(out)
+        _write(out, old, loaded, final_target)

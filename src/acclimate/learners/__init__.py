@@ -1,0 +1,1 @@
+"""Fitting heads to labelled features."""

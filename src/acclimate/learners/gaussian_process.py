@@ -1,0 +1,205 @@
+"""Learning from a few labelled target items, on top of the heads that a run already has.
+
+Each candidate is a Gaussian process on one-hot labels: a prior mean (one of the heads, a cautious
+blend, or ignorance), a kernel and a noise level. Its leave-one-out predictions have a closed form
+(Rasmussen and Williams, eq. 5.12), and the candidates are averaged by how well those score.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from acclimate.geometry.scaling import Axes, Scaler, sample, squared_distances
+from acclimate.heads.gaussian_process import KERNELS, Taught, as_logits
+from acclimate.heads.parts import BoundedLinear
+
+NOISES = (0.03, 0.3, 1.5, 8)
+SHARED_VARIANCE = 0.5
+"""Added to every kernel, so that every candidate can correct the class shares."""
+WIDE, NARROW_QUANTILE = 1.5, 0.1
+LEARNING_RATE = 1.5
+"""Times the root of the number of labels, as in Hedge: few labels cannot single out a winner."""
+EVEN_ODDS = 20
+"""With this many labels the delivered head, unchanged, starts level with all the candidates."""
+SHARPNESSES = np.geomspace(0.7, 2.5, 12)
+FOLDS, ENOUGH_TO_MEASURE = 10, 400
+MOST_LABELS = 2000
+
+
+@dataclass(frozen=True)
+class Footing:
+    """One encoder's features, and the heads that read them, the delivered one first."""
+
+    heads: Sequence[nn.Module]
+    source: np.ndarray
+    source_labels: np.ndarray
+    target: np.ndarray
+    """Unlabelled: any sample of the target."""
+    labelled: np.ndarray
+
+
+@dataclass(frozen=True)
+class Lesson:
+    footing: int
+    """Which of them the head stands on."""
+    head: Taught
+    tested: np.ndarray
+    """Positions among the labels."""
+    guesses: np.ndarray
+    """Their probabilities when everything was fitted again without them."""
+
+
+@dataclass(frozen=True)
+class _Fit:
+    trust: np.ndarray
+    corrections: np.ndarray
+    bias: np.ndarray
+    sharpness: float
+    loss: float
+
+
+def _relevance(source: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """How far each feature tells the source's classes apart. None is left out altogether."""
+    points = Scaler.of(source).place(source)
+    points -= points.mean(0)
+    between = sum(np.mean(own := labels == c) * points[own].mean(0) ** 2 for c in np.unique(labels))
+    explained = between / (points.var(0) + 0.1)
+    return np.sqrt(explained / (explained.mean() + 1e-12) + 0.02)
+
+
+def _set(head: nn.Module, **values: object) -> None:
+    for name, value in values.items():
+        head.get_buffer(name).copy_(torch.as_tensor(value))
+
+
+def _as_part(head: nn.Module) -> nn.Module:
+    """A copy that can be saved inside another head, which a bare linear layer cannot."""
+    if not isinstance(head, nn.Linear):
+        return copy.deepcopy(head).cpu().eval()
+    part, limit = BoundedLinear(head.in_features, head.out_features), torch.finfo().max
+    part.load_state_dict(head.state_dict(), strict=False)
+    _set(part, low=-limit, high=limit)
+    return part
+
+
+@torch.no_grad()
+def _untaught(footing: Footing, classes: int) -> Taught:
+    """With everything that needs no labels."""
+    scaler, target = Scaler.of(footing.target), sample(footing.target)
+    points, relevance = scaler.place(target), _relevance(footing.source, footing.source_labels)
+    plain, weighted = Axes.of(points), Axes.of(points * relevance)
+    axes = np.stack(
+        [plain.whitened(0.5), plain.whitened(1), relevance[:, None] * weighted.whitened(0)]
+    )
+    anchors = scaler.place(footing.labelled) @ axes
+    near = [
+        np.quantile(squared_distances(points[:500] @ projection, own), NARROW_QUANTILE)
+        for projection, own in zip(axes, anchors, strict=True)
+    ]
+    parts = list(map(_as_part, footing.heads))
+    head = Taught(parts, axes.shape[1], axes.shape[2], len(footing.labelled), classes)
+    usual = head.votes(torch.tensor(target)).flatten(1).mean(0)
+    _set(head, centre=scaler.centre, scale=scaler.scale, axes=axes, anchors=anchors)
+    _set(head, sharpnesses=np.array([[1 / WIDE, WIDE / max(gap, 1e-3)] for gap in near]))
+    _set(head, usual_votes=usual)
+    _set(head, anchor_votes=head.votes(torch.tensor(footing.labelled)).flatten(1) - usual)
+    return head
+
+
+def _brier(scores: np.ndarray, wanted: np.ndarray) -> float:
+    scores = scores.clip(1e-3)
+    return float(np.square(scores / scores.sum(1, keepdims=True) - wanted).sum())
+
+
+def _probabilities(scores: np.ndarray, sharpness: float) -> np.ndarray:
+    return (sharpness * as_logits(torch.from_numpy(scores))).softmax(1).numpy()
+
+
+class _Pupil:
+    def __init__(self, footing: Footing, labels: np.ndarray, classes: int) -> None:
+        self.head = _untaught(footing, classes)
+        with torch.no_grad():
+            votes = self.head.votes(features := torch.tensor(footing.labelled))
+            self.grams = np.stack([k.numpy() for k in self.head.kernels(features, votes)])
+        self.votes, self.wanted = votes.double().numpy(), np.eye(classes)[labels]
+        parts = len(footing.heads)
+        self.trusts = np.vstack([np.eye(parts), np.full(parts, 0.5 / parts), np.zeros(parts)])
+
+    def _prior(self, trust: np.ndarray, index: np.ndarray) -> np.ndarray:
+        return trust @ self.votes[index] + (1 - trust.sum()) / self.wanted.shape[1]
+
+    def _candidates(
+        self, index: np.ndarray
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+        """Each one's kernel, trust, coefficients and leave-one-out scores."""
+        wanted = self.wanted[index]
+        residuals = [wanted - self._prior(trust, index) for trust in self.trusts]
+        grams = [*self.grams[:, index[:, None], index], np.zeros((len(index), len(index)))]
+        for kernel, gram in enumerate(grams):
+            sizes, vectors = np.linalg.eigh(gram.astype(np.float64) + SHARED_VARIANCE)
+            for noise in NOISES:
+                shrunk = vectors / (sizes.clip(0) + noise)
+                diagonal = (shrunk * vectors).sum(1, keepdims=True)
+                for trust, residual in zip(self.trusts, residuals, strict=True):
+                    coefficients = shrunk @ (vectors.T @ residual)
+                    yield kernel, trust, coefficients, wanted - coefficients / diagonal
+
+    def fit(self, index: np.ndarray) -> _Fit:
+        wanted, rate = self.wanted[index], LEARNING_RATE * np.sqrt(len(index))
+        unchanged = self._prior(self.trusts[0], index)
+        others = (KERNELS + 1) * len(NOISES) * len(self.trusts)
+
+        def merit(scores: np.ndarray) -> float:
+            return float(((_brier(scores, wanted) + 0.5) / (len(index) + 0.5)) ** -rate)
+
+        total = merit(unchanged) * others * (EVEN_ODDS / len(index)) ** 2
+        trusted, left_out = total * self.trusts[0], total * unchanged
+        corrections = np.zeros((KERNELS + 1, *wanted.shape))
+        for kernel, trust, coefficients, scores in self._candidates(index):
+            total += (weight := merit(scores))
+            trusted += weight * trust
+            left_out += weight * scores
+            corrections[kernel] += weight * coefficients
+        trusted, left_out, corrections = trusted / total, left_out / total, corrections / total
+        bias = SHARED_VARIANCE * corrections.sum((0, 1)) + (1 - trusted.sum()) / wanted.shape[1]
+        # Few labels seldom show a mistake, so the sharpness is held towards 1.
+        losses = [
+            np.log(sharpness) ** 2 * 8
+            - np.log((_probabilities(left_out, sharpness) * wanted).sum(1) + 0.01).sum()
+            for sharpness in SHARPNESSES
+        ]
+        sharpness = float(SHARPNESSES[np.argmin(losses)])
+        return _Fit(trusted, corrections[:KERNELS], bias, sharpness, _brier(left_out, wanted))
+
+    def guess(self, fit: _Fit, index: np.ndarray, held: np.ndarray) -> np.ndarray:
+        corrected = (self.grams[:, held[:, None], index] @ fit.corrections).sum(0)
+        return _probabilities(fit.trust @ self.votes[held] + fit.bias + corrected, fit.sharpness)
+
+
+def teach(
+    footings: Sequence[Footing], labels: np.ndarray, classes: int, measuring: np.ndarray
+) -> Lesson:
+    """Fit to at most MOST_LABELS `labels`, and cross-fit those at the positions `measuring`.
+
+    Every choice that labels inform is made again inside each fold.
+    """
+    pupils, everything = [_Pupil(f, labels, classes) for f in footings], np.arange(len(labels))
+
+    def best(index: np.ndarray) -> tuple[int, _Fit]:
+        return min(enumerate(pupil.fit(index) for pupil in pupils), key=lambda one: one[1].loss)
+
+    tested = sample(measuring, ENOUGH_TO_MEASURE if len(labels) > 1 else 0)
+    guesses = np.zeros((len(tested), classes))
+    folds = int(np.ceil(FOLDS * len(tested) / len(labels)))
+    for fold in np.array_split(np.arange(len(tested)), min(folds, len(tested))) if folds else ():
+        chosen, fit = best(rest := np.setdiff1d(everything, tested[fold]))
+        guesses[fold] = pupils[chosen].guess(fit, rest, tested[fold])
+    chosen, fit = best(everything)
+    head = pupils[chosen].head
+    _set(head, trust=fit.trust[:, None], corrections=fit.corrections, bias=fit.bias)
+    _set(head, sharpness=fit.sharpness)
+    return Lesson(chosen, head, tested, guesses)

@@ -1,0 +1,1 @@
+"""Checking later batches against a finished run."""

@@ -1,1 +1,0 @@
-"""Running a resolved recipe, and writing what comes of it."""

@@ -1,0 +1,1 @@
+"""Using a model: predictions, triage and scores."""

@@ -1,0 +1,115 @@
+"""A run's folder: where each file lives, and who may write there."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import filelock
+
+from acclimate.errors import AcclimateError
+from acclimate.runs.files import PARTIAL_PREFIX, read_json, write_json, write_text
+
+Which = Literal["delivered", "adapted", "baseline"]
+LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    def __truediv__(self, name: str) -> Path:
+        return self.folder / name
+
+    @property
+    def finished(self) -> bool:
+        """The summary is written last."""
+        return (self / "summary.json").exists()
+
+    def summary(self) -> dict[str, Any]:
+        if self.finished:
+            return read_json(self / "summary.json")
+        if (self / "run.json").exists():
+            raise AcclimateError(
+                f"The run in {self.folder} is not finished. Repeat its command to resume it."
+            )
+        problem = "is not a run's folder" if self.folder.exists() else "does not exist"
+        raise AcclimateError(f"{self.folder} {problem}. Give the --out folder of acclimate adapt.")
+
+    def record(self) -> dict[str, Any]:
+        return read_json(self / "run.json")
+
+    def model_folder(self, which: Which) -> Path:
+        if which not in ("delivered", "adapted", "baseline"):
+            raise AcclimateError(f"Unknown model {which!r}. Choose delivered, adapted or baseline.")
+        summary = self.summary()
+        name = summary["models"].get(summary["delivered"] if which == "delivered" else which)
+        if name is None:
+            raise AcclimateError(f"{self.folder} has no {which} model: {summary['reasons'][0]}")
+        return self / "models" / str(name)
+
+    def holds(self, settings: dict[str, Any], data: dict[str, str]) -> bool:
+        """Whether this very run has been started here. Anything else in the folder is refused."""
+        if self.folder.exists() and not self.folder.is_dir():
+            raise AcclimateError(f"{self.folder} is a file. Choose a folder for --out.")
+        if not (self / "run.json").exists():
+            if any(not file.name.startswith(".") for file in self.folder.glob("*")):
+                raise AcclimateError(
+                    f"{self.folder} already holds other files. Choose a new or empty --out folder."
+                )
+            return False
+        saved, wanted = self.record(), json.loads(json.dumps(settings))
+        state = "a finished" if self.finished else "an unfinished"
+        advice = "Choose another --out folder, or delete this one."
+        if changed := [key for key in wanted if wanted[key] != saved["settings"].get(key)]:
+            raise AcclimateError(
+                f"{self.folder} holds {state} run with other settings ({', '.join(changed)}). "
+                f"{advice}"
+            )
+        # Runs saved before names were fingerprinted can be compared by content alone.
+        keys = [k for k in data | saved["data"] if k in saved["data"] or not k.startswith("naming")]
+        if changed := [key for key in keys if data.get(key) != saved["data"].get(key)]:
+            raise AcclimateError(
+                f"{self.folder} holds {state} run on other data: the {changed[0]} has changed. "
+                f"{advice}"
+            )
+        return True
+
+    def begin(self, settings: dict[str, Any], data: dict[str, str], **notes: Any) -> None:
+        write_json(self / "run.json", {"settings": settings, "data": data, **notes})
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held by the operating system, so a killed process never leaves it stuck."""
+        lock = filelock.FileLock(self / LOCK, timeout=0)
+        is_new = not self.folder.exists()
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise AcclimateError(
+                f"Another process is working in {self.folder}. Wait for it, or choose another "
+                "--out."
+            ) from error
+        except OSError as error:
+            raise AcclimateError(f"Cannot write to {self.folder}: {error.strerror}.") from error
+        try:
+            for leftover in self.folder.rglob(f"{PARTIAL_PREFIX}*"):
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+            if is_new and {file.name for file in self.folder.iterdir()} <= {LOCK}:
+                shutil.rmtree(self.folder, ignore_errors=True)  # A refused run leaves no trace.
+
+    def write_metrics(self, records: list[dict[str, Any]]) -> None:
+        write_text(self / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in records))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self / "metrics.jsonl").read_text().splitlines()]
+
+    def drop_checkpoints(self) -> None:
+        shutil.rmtree(self / "checkpoints", ignore_errors=True)

@@ -1,0 +1,1 @@
+"""A finished run's models, features and inputs, on disk and loaded."""

@@ -1,0 +1,1 @@
+"""Validating the candidates, estimating accuracy, and deciding which model is delivered."""

@@ -1,0 +1,73 @@
+"""What the two models make of a sample of each domain. The verdict and report read only this."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from acclimate.runs.tensor_files import load_tensors, save_tensors, section
+
+
+@dataclass(frozen=True)
+class ModelOutputs:
+    source: np.ndarray
+    """(source sample, D) features."""
+    target: np.ndarray
+    """(target sample, D) features."""
+    probabilities: np.ndarray
+    """(target sample, classes)."""
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The source-only model on source items that it did not learn from."""
+
+    probabilities: np.ndarray
+    labels: np.ndarray
+
+    @property
+    def accuracy(self) -> float:
+        return float(np.mean(self.probabilities.argmax(1) == self.labels))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: ModelOutputs
+    adapted: ModelOutputs
+    source_labels: np.ndarray
+    held_out: HeldOut
+    stated_priors: np.ndarray | None = None
+    measured: np.ndarray | None = None
+    """Of a table's features, those that are quantities and not indicators."""
+
+    def quantities(self, features: np.ndarray) -> np.ndarray:
+        return np.ones(features.shape[1], bool) if self.measured is None else self.measured
+
+    def save(self, path: Path) -> None:
+        arrays = {
+            name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)
+        }
+        arrays |= {"held_out": self.held_out.probabilities, "held_out_labels": self.held_out.labels}
+        for model in ("baseline", "adapted"):
+            arrays |= {f"{model}.{name}": v for name, v in vars(getattr(self, model)).items()}
+        save_tensors(path, {name: torch.from_numpy(array) for name, array in arrays.items()}, {})
+
+    @classmethod
+    def load(cls, path: Path) -> "Comparison":
+        tensors, _ = load_tensors(path, "Restore it from a copy of the run.")
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        baseline, adapted = (
+            ModelOutputs(
+                **{name: tensor.numpy() for name, tensor in section(tensors, model).items()}
+            )
+            for model in ("baseline.", "adapted.")
+        )
+        return cls(
+            baseline,
+            adapted,
+            arrays["source_labels"],
+            HeldOut(arrays["held_out"], arrays["held_out_labels"]),
+            arrays.get("stated_shares"),
+            arrays.get("measured"),
+        )

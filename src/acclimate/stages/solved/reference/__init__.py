@@ -1,1 +1,0 @@
-"""The source-only model that adapting has to beat."""

@@ -1,1 +1,0 @@
-"""Stages that run on the training loop, one file for each method."""

@@ -1,1 +1,0 @@
-"""Run folders, and the files and caches that are kept on disk."""

@@ -1,0 +1,1 @@
+"""Classes as labels: metrics, thresholds and triage."""

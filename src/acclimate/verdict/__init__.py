@@ -1,1 +1,0 @@
-"""Did adapting help? Estimates without target labels, and audits with a few."""
