@@ -21,7 +21,7 @@ import acclimate
 from acclimate.data.tables import read_predictions
 from acclimate.deep.training.trainer import Trainer
 from acclimate.modalities.reading import read
-from acclimate.modalities.registry import MODALITIES
+from acclimate.modalities.registry import READERS, modality_of
 from acclimate.models.views import Views
 from acclimate.report.cards import card
 
@@ -38,7 +38,7 @@ class Case:
         return acclimate.adapt(self.source, self.target, out, recipe="stoc", overrides=keys)
 
 
-@pytest.fixture(scope="module", params=MODALITIES)
+@pytest.fixture(scope="module", params=READERS)
 def case(request, tmp_path_factory, drawing):
     root = tmp_path_factory.mktemp(request.param)
     case = Case(request.param, *KINDS[request.param].write(root), root / "run")
@@ -54,7 +54,7 @@ def test_it_knows_its_own_inputs_and_hides_the_targets_labels(case):
 
 def test_a_target_of_another_kind_is_refused(case, tmp_path):
     other = "table" if case.kind == "images" else "images"
-    with pytest.raises(acclimate.AcclimateError, match=f"Expected {MODALITIES[case.kind].called}"):
+    with pytest.raises(acclimate.AcclimateError, match=f"Expected {READERS[case.kind].called}"):
         acclimate.adapt(case.source, KINDS[other].write(tmp_path)[1])
 
 
@@ -84,7 +84,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(case, tmp_path, monkeypat
 
 def test_strong_views_differ_between_copies_of_one_item(case):
     model, items = acclimate.load(case.run).module, read(case.source, labelled=True)
-    rows = MODALITIES[case.kind].prepare(items, model.layout).pool.take(np.arange(16) // 8)
+    rows = modality_of(case.kind).prepare(items, model.layout).pool.take(np.arange(16) // 8)
     views = Views(**json.loads((case.run / "run.json").read_text())["recipe"]["views"])
     names = ["plain", "weak", "strong", "contrastive", "local"]
     torch.manual_seed(0)

@@ -26,8 +26,7 @@ from acclimate.data.stated_columns import check_stated_columns
 from acclimate.data.tables import is_among, listing, with_id_column
 from acclimate.errors import AcclimateError
 from acclimate.learners.estimator import check_estimator, fit_own, rows_of
-from acclimate.modalities.reading import read
-from acclimate.modalities.registry import MODALITIES
+from acclimate.modalities.reading import read, recognise
 from acclimate.predicting.prediction import probabilities_of
 from acclimate.runtime.distributed import with_gradients
 from acclimate.runtime.progress import silenced, warn
@@ -194,7 +193,7 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if items is None:
             frame, margins = set_aside(frame, reading)
             table = Table("X", numbers, frame[~in_target])
-            kind = max(MODALITIES.values(), key=lambda kind: kind.claim(table, reading)).kind
+            kind = recognise(table, reading).kind
             items = Items(
                 "X", np.arange(len(frame)), frame, kind=kind, margins=Margins(margins.roles)
             )

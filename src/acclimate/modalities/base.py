@@ -1,14 +1,15 @@
 """What a kind of data must answer. Nothing outside `modalities` knows one kind from another."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
 from pydantic import Field
-from torch import Tensor, nn
 
 from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import Container
@@ -16,8 +17,6 @@ from acclimate.data.items import Items
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures, Prepared, report_unreadable
 from acclimate.data.reading_options import Reading
-from acclimate.deep.backbones import Backbone
-from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError
 from acclimate.models.architecture import Architecture
 from acclimate.models.formats import InputFormat
@@ -26,6 +25,12 @@ from acclimate.models.views import Views
 from acclimate.runtime.settings import Settings
 from acclimate.runtime.speed import Budget, ItemCost
 from acclimate.stages.base import Habits
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from acclimate.deep.backbones import Backbone
+    from acclimate.deep.network import Network
 
 STREAM_BLOCK = 4096
 
@@ -85,15 +90,11 @@ C = TypeVar("C", bound=Choices)
 F = TypeVar("F", bound=InputFormat)
 
 
-class Modality(ABC, Generic[F]):
-    """Holds no state: facts about one task are kept with `Dataset.once`.
-
-    What a model needs at run time (tensors, scaling, views, batching) is on `Format`.
-    """
+class Reader(ABC):
+    """Recognises and reads a kind of data. All see every source, so none may import torch."""
 
     kind: ClassVar[str]
     """As in `Format.kind` and `Items.kind`."""
-    Format: type[F]
     called: ClassVar[str]
     """Completes "the input holds ..."."""
     noun: ClassVar[str]
@@ -104,11 +105,6 @@ class Modality(ABC, Generic[F]):
     """Its array's name in an .npz file."""
     item_in_each_row: ClassVar[bool] = False
     """If so, a long table can be read a part at a time."""
-    default_seconds: ClassVar[float] = 500
-    paper_views: ClassVar[Mapping[str, Any]] = {}
-    """Recipe keys that give the views of Garg et al., without ours that imitate a shift."""
-
-    # Reading
 
     @abstractmethod
     def claim(self, container: Container, reading: Reading) -> float:
@@ -117,6 +113,33 @@ class Modality(ABC, Generic[F]):
     @abstractmethod
     def read(self, container: Container, reading: Reading) -> Items | None:
         """None if this kind cannot come in that form. A target is read whatever the claim on it."""
+
+    @abstractmethod
+    def modality(self) -> Modality[Any]:
+        """The rest of this kind, imported only now."""
+
+
+class Modality(ABC, Generic[F]):
+    """Holds no state: facts about one task are kept with `Dataset.once`.
+
+    What a model needs at run time (tensors, scaling, views, batching) is on `Format`.
+    """
+
+    reader: ClassVar[Reader]
+    Format: type[F]
+    default_seconds: ClassVar[float] = 500
+    paper_views: ClassVar[Mapping[str, Any]] = {}
+    """Recipe keys that give the views of Garg et al., without ours that imitate a shift."""
+
+    @property
+    def called(self) -> str:
+        return self.reader.called
+
+    @property
+    def noun(self) -> str:
+        return self.reader.noun
+
+    # Loading
 
     @abstractmethod
     def load(self, items: Items, layout: F) -> tuple[Pool, Failures]:

@@ -25,16 +25,16 @@ from acclimate.data.sheets import labelled_by, sheet_if_any
 from acclimate.data.stated_columns import check_stated_columns
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
-from acclimate.modalities.base import Modality
-from acclimate.modalities.registry import MODALITIES, modality_of
+from acclimate.modalities.base import Reader
+from acclimate.modalities.registry import READERS, reader_of
 
 
 def _unrecognised(container: Container) -> AcclimateError:
     name = container.name
     if isinstance(container, Array):
-        nouns = " or ".join(modality.noun for modality in MODALITIES.values())
+        nouns = " or ".join(reader.noun for reader in READERS.values())
         return AcclimateError(f"The shape of {name} is {container.shape}; expected {nouns}.")
-    nouns = " or ".join(modality.noun for modality in MODALITIES.values() if modality.suffixes)
+    nouns = " or ".join(reader.noun for reader in READERS.values() if reader.suffixes)
     if isinstance(container, Folder) and Path(name).parent != container.root:
         found = f", only {listing(container.files, 3)}" if container.files else ""
         return AcclimateError(f"There are no {nouns} in {name}{found}.")
@@ -44,18 +44,18 @@ def _unrecognised(container: Container) -> AcclimateError:
     )
 
 
-def _recognise(container: Container, reading: Reading) -> Modality[Any]:
-    claims = {kind: modality.claim(container, reading) for kind, modality in MODALITIES.items()}
+def recognise(container: Container, reading: Reading) -> Reader:
+    claims = {kind: reader.claim(container, reading) for kind, reader in READERS.items()}
     best = max(claims, key=claims.__getitem__)
     if not claims[best]:
         raise _unrecognised(container)
-    return MODALITIES[best]
+    return READERS[best]
 
 
 def _other_kind(name: str, held: str, wanted: str) -> AcclimateError:
     return AcclimateError(
-        f"Expected {modality_of(wanted).called}, like the source, but {name} holds "
-        f"{modality_of(held).called}."
+        f"Expected {reader_of(wanted).called}, like the source, but {name} holds "
+        f"{reader_of(held).called}."
     )
 
 
@@ -72,7 +72,7 @@ def read(
         if like and given.kind != like:
             raise _other_kind(given.name, given.kind, like)
         return given if labelled else replace(given, labels=None)
-    keys = [modality.array_key for modality in MODALITIES.values() if modality.array_key]
+    keys = [reader.array_key for reader in READERS.values() if reader.array_key]
     container = open_input(given, labelled, reading, keys, is_source or like is None)
     return _items(container, labelled, reading, like)
 
@@ -80,7 +80,7 @@ def read(
 def read_in_parts(given: Input, reading: Reading, like: str) -> Iterator[Items]:
     """The unlabelled items of `read`, with few of a long table's rows in memory at once."""
     is_read = False
-    if modality_of(like).item_in_each_row and is_stored_table(given):
+    if reader_of(like).item_in_each_row and is_stored_table(given):
         for part in open_in_parts(Path(given), reading):
             yield _items(part, False, reading, like)
             is_read = True
@@ -89,10 +89,10 @@ def read_in_parts(given: Input, reading: Reading, like: str) -> Iterator[Items]:
 
 
 def _items(container: Container, labelled: bool, reading: Reading, like: str | None) -> Items:
-    modality = modality_of(like) if like else _recognise(container, reading)
-    items = modality.read(container, reading)
+    reader = reader_of(like) if like else recognise(container, reading)
+    items = reader.read(container, reading)
     if items is None:
-        raise _other_kind(container.name, _recognise(container, reading).kind, modality.kind)
+        raise _other_kind(container.name, recognise(container, reading).kind, reader.kind)
     if not isinstance(container, Folder) and container.margins.roles and not items.margins.roles:
         items = replace(items, margins=Margins(container.margins.roles))  # Many rows to an item.
     if not len(items):

@@ -7,12 +7,13 @@ import math
 import struct
 import warnings
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from PIL import Image, ImageOps, UnidentifiedImageError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_PIXELS = 80_000_000
 # Larger pictures are first halved in the decoder, which is many times faster for camera JPEGs.
@@ -160,6 +161,9 @@ def _to_eight_bits(levels: np.ndarray, white: float) -> np.ndarray:
 
 def conform(pixels: np.ndarray, size: int, channels: int) -> np.ndarray:
     """uint8 (N, H, W, C) to (N, size, size, channels): the whole picture, anti-aliased."""
+    import torch
+    import torch.nn.functional as F
+
     if pixels.shape[3] > channels:
         luminance = pixels @ np.array([0.299, 0.587, 0.114], np.float32)
         pixels = luminance.round().astype(np.uint8)[..., None]
@@ -170,6 +174,6 @@ def conform(pixels: np.ndarray, size: int, channels: int) -> np.ndarray:
     return np.broadcast_to(pixels, (*pixels.shape[:3], channels))
 
 
-def to_levels(planes: torch.Tensor) -> torch.Tensor:
+def to_levels(planes: "Tensor") -> "Tensor":
     # Resizing lands on exact halves often. Rounding just off them makes every runtime agree.
     return (planes + 0.5037).floor()

@@ -7,11 +7,9 @@ import pandas as pd
 from torch import nn
 
 from acclimate.data.dataset import Dataset
-from acclimate.data.inputs import Array, Container, Folder, Manifest, Table
 from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
-from acclimate.data.reading_options import Reading
 from acclimate.deep.backbones import Backbone
 from acclimate.deep.network import Network
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
@@ -20,64 +18,21 @@ from acclimate.modalities.images.export import from_pixels
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.pixels import BLOCK, decode_block, load_pixels
 from acclimate.modalities.images.profile import ImageProfile, white_levels
-from acclimate.modalities.images.reading import (
-    from_array,
-    from_column,
-    is_image_list,
-    picture_column,
-)
+from acclimate.modalities.images.reader import ImageReader
 from acclimate.modalities.images.view_defaults import PAPER_VIEWS, with_strengths, with_symmetries
 from acclimate.models.architecture import Architecture
 from acclimate.runtime.speed import Budget, ItemCost
 from acclimate.stages.base import Habits
 
 FLOPS_PER_PIXEL = 3000
-LAST_RESORT = 0.01
-"""The claim on a doubtful input: if no other kind wants it, reading it says what is wrong."""
-LIST_CLAIM = 0.9
-"""Arrays of unequal shapes may also be series of unequal lengths."""
 SKETCH = ImageFormat(size=16, channels=3)
 SMALL_CNN_KEYS = {"width", "depth", "even_contrast", "grid_features"}
 
 
 class Images(Modality[ImageFormat]):
-    kind = called = noun = array_key = "images"
+    reader = ImageReader()
     paper_views = PAPER_VIEWS
     Format = ImageFormat
-    suffixes = decoding.SUFFIXES
-
-    def _may_hold(self, array: Array) -> bool:
-        if array.key:
-            return array.key == self.array_key
-        return len(array.shape) in (3, 4) or is_image_list(array)
-
-    def claim(self, container: Container, reading: Reading) -> float:
-        if isinstance(container, Folder):
-            return container.share(self.suffixes)
-        if isinstance(container, Manifest):  # Images are decoded by content, whatever their name.
-            return max(LAST_RESORT, container.share(self.suffixes))
-        if isinstance(container, Table):
-            has_images = picture_column(container) or container.listed_files(self.suffixes)
-            return float(bool(has_images) and not container.has_features)
-        if not self._may_hold(container):
-            return 0
-        if container.dtype == object:
-            return LIST_CLAIM
-        return 1 if container.key or container.dtype == np.uint8 else LAST_RESORT
-
-    def read(self, container: Container, reading: Reading) -> Items | None:
-        if isinstance(container, Folder):
-            return container.items(self.kind, self.suffixes, self.noun)
-        if isinstance(container, Manifest):
-            return container.listed(self.kind)
-        if isinstance(container, Table):
-            if column := picture_column(container):
-                return container.items(self.kind, from_column(container, column))
-            manifest = container.listed_files(self.suffixes)
-            return manifest.listed(self.kind) if manifest else None
-        if self._may_hold(container):
-            return container.items(self.kind, from_array(container))
-        return None
 
     def load(self, items: Items, layout: ImageFormat) -> tuple[Pool, Failures]:
         pixels, failures = load_pixels(items, layout)

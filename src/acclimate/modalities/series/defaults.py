@@ -6,8 +6,14 @@ from acclimate.data.dataset import Dataset
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C
 from acclimate.modalities.series.features import RANDOM_FEATURES
-from acclimate.modalities.series.formats import MOST_STEPS, SeriesFormat
-from acclimate.modalities.series.reading import TimedItems, channel_count, content_of, length_of
+from acclimate.modalities.series.formats import SeriesFormat
+from acclimate.modalities.series.reading import (
+    MOST_STEPS,
+    TimedItems,
+    channel_count,
+    content_of,
+    length_of,
+)
 from acclimate.modalities.signals.formats import HEADROOM, usual_length
 from acclimate.modalities.signals.network import SMALL_CNN, with_size
 from acclimate.models.views import Views

@@ -8,14 +8,13 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from acclimate.modalities.series.gaps import fill_gaps
+from acclimate.modalities.series.reading import MOST_CHANNELS
 from acclimate.modalities.signals.formats import SignalFormat, up_to
 from acclimate.modalities.signals.network import SMALL_CNN
 from acclimate.modalities.signals.views import Signals
 from acclimate.models.architecture import Architecture
 from acclimate.models.views import View, Views
 
-MOST_STEPS = 1 << 16
-MOST_CHANNELS = 2048
 VALUES_IN_BATCH = 200_000
 FARTHEST = 1e6
 """In deviations. Squares of larger values, such as a logger's error code, would overflow."""

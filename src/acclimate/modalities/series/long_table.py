@@ -7,8 +7,7 @@ from acclimate.data.inputs import Table, class_name, class_names
 from acclimate.data.reading_options import Reading
 from acclimate.data.tables import find_column, listing
 from acclimate.errors import AcclimateError
-from acclimate.modalities.series.formats import MOST_STEPS
-from acclimate.modalities.series.reading import TimedItems, interpolated
+from acclimate.modalities.series.reading import MOST_STEPS, TimedItems, interpolated
 from acclimate.modalities.tables.dates import read_days
 from acclimate.modalities.tables.numbers import decimal_mark_of, read_numbers
 from acclimate.runtime.progress import warn

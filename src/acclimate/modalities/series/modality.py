@@ -8,19 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.data.dataset import Dataset
-from acclimate.data.inputs import Array, Container, Table
 from acclimate.data.items import Items
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
-from acclimate.data.reading_options import Reading
 from acclimate.deep.network import Network
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
 from acclimate.modalities.series import defaults
 from acclimate.modalities.series import reading as arrays
 from acclimate.modalities.series.features import RandomFeatures, feature_flops
 from acclimate.modalities.series.formats import SeriesFormat
-from acclimate.modalities.series.long_table import from_long_table
 from acclimate.modalities.series.plot import plot
+from acclimate.modalities.series.reader import SeriesReader
 from acclimate.modalities.signals.export import from_signals
 from acclimate.modalities.signals.formats import PaddedRows
 from acclimate.modalities.signals.network import SMALL_CNN, SmallNetwork, built_in, network_flops
@@ -29,8 +27,6 @@ from acclimate.modalities.signals.views import PAPER_VIEWS
 from acclimate.models.architecture import Architecture
 from acclimate.runtime.speed import Budget, ItemCost
 
-LIKELY = 0.5
-SAMPLE = 20
 FLOPS_PER_VALUE = 3000
 BATCHES_IN_BLOCK = 32
 SKETCH_BANDS = 6
@@ -41,41 +37,11 @@ class _MaskedNetwork(SmallNetwork):
         return super().forward(inputs[:, :-1], inputs[:, -1:])
 
 
-def _differ_only_in_length(values: np.ndarray) -> bool:
-    """Pictures differ in height too, or are bytes."""
-    if not all(isinstance(value, np.ndarray | list | tuple) for value in values):
-        return False
-    leading = {np.asarray(value, object).shape[:-1] for value in values}
-    is_bytes = any(getattr(value, "dtype", None) == np.uint8 for value in values)
-    return len(leading) == 1 and len(leading.pop()) <= 1 and not is_bytes
-
-
 class Series(Modality[SeriesFormat]):
-    kind = noun = array_key = "series"
-    called = "time series"
+    reader = SeriesReader()
     Format = SeriesFormat
     default_seconds = 120
     paper_views = PAPER_VIEWS
-
-    def claim(self, container: Container, reading: Reading) -> float:
-        if isinstance(container, Table):
-            return float(reading.time_column is not None)
-        if not isinstance(container, Array):
-            return 0
-        if container.key:
-            return float(container.key == self.array_key)
-        if container.dtype == object and len(container.shape) == 1:
-            return float(_differ_only_in_length(container.load()[:SAMPLE]))
-        # Bytes, and anything square, are more likely pictures.
-        shape = container.shape
-        return LIKELY * (len(shape) == 3 and shape[1] != shape[2] and container.dtype != np.uint8)
-
-    def read(self, container: Container, reading: Reading) -> Items | None:
-        if isinstance(container, Table):
-            return from_long_table(container, reading, self.kind) if reading.time_column else None
-        if isinstance(container, Array) and container.key in (None, self.array_key):
-            return container.items(self.kind, arrays.from_array(container))
-        return None
 
     def load(self, items: Items, layout: SeriesFormat) -> tuple[Pool, Failures]:
         series_at = arrays.aligned(items, layout)

@@ -1,7 +1,10 @@
 """Series from arrays, and bringing them into line with a model's format."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,10 +13,14 @@ from acclimate.data.items import Items
 from acclimate.data.prepare import Failures
 from acclimate.data.tables import column_key, listing
 from acclimate.errors import AcclimateError
-from acclimate.modalities.series.formats import MOST_CHANNELS, MOST_STEPS, SeriesFormat
 from acclimate.modalities.signals.summaries import warn_about
 from acclimate.runtime.progress import warn
 
+if TYPE_CHECKING:
+    from acclimate.modalities.series.formats import SeriesFormat
+
+MOST_STEPS = 1 << 16
+MOST_CHANNELS = 2048
 MOST_VALUES = 2_000_000_000
 SAME_RATE = 1.02
 WIDEST_RATE_CHANGE = 8

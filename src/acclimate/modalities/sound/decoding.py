@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from acclimate.errors import AcclimateError
-from acclimate.modalities.sound.formats import FULL_RATE, FULL_SCALE
 
+FULL_RATE = 16_000
+FULL_SCALE = 32767
 READABLE = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf")
 UNREADABLE = (".m4a", ".aac", ".wma", ".amr")
 """Sound all the same: they count as clips, so that the user is told to convert them."""

@@ -13,8 +13,8 @@ from acclimate.modalities.signals.formats import HEADROOM, usual_length
 from acclimate.modalities.signals.network import SMALL_CNN, with_size
 from acclimate.modalities.sound import whisper
 from acclimate.modalities.sound.built_in import LOG_MEL
-from acclimate.modalities.sound.decoding import UnreadableClip, opened
-from acclimate.modalities.sound.formats import FULL_RATE, LOWEST_RATE, SoundFormat
+from acclimate.modalities.sound.decoding import FULL_RATE, UnreadableClip, opened
+from acclimate.modalities.sound.formats import LOWEST_RATE, SoundFormat
 from acclimate.models.views import Views
 from acclimate.runtime.progress import duration, warn
 from acclimate.runtime.settings import filled

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from acclimate.modalities.signals.formats import SignalFormat, last_step
 from acclimate.modalities.signals.views import Signals
+from acclimate.modalities.sound.decoding import FULL_RATE, FULL_SCALE
 from acclimate.models.architecture import Architecture
 from acclimate.models.views import View, Views
 
-FULL_RATE, LOWEST_RATE = 16_000, 4000
-FULL_SCALE = 32767
+LOWEST_RATE = 4000
 SECONDS_IN_BATCH = 8
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from acclimate.modalities.signals.formats import last_step, up_to
 from acclimate.modalities.signals.pooling import average
 from acclimate.modalities.signals.spectra import BandPower, triangles
-from acclimate.modalities.sound.formats import FULL_RATE
+from acclimate.modalities.sound.decoding import FULL_RATE
 
 FRAME_RATE = 100
 BIN_HERTZ = 40

@@ -8,11 +8,9 @@ import pandas as pd
 from torch import nn
 
 from acclimate.data.dataset import Dataset
-from acclimate.data.inputs import Container, Folder, Manifest, Table
 from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
-from acclimate.data.reading_options import Reading
 from acclimate.deep.backbones import Backbone
 from acclimate.deep.network import Network
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
@@ -24,7 +22,9 @@ from acclimate.modalities.signals.views import PAPER_VIEWS
 from acclimate.modalities.sound import decoding, defaults, whisper
 from acclimate.modalities.sound.built_in import LOG_MEL, MelFeatures, MelNetwork, built_in_flops
 from acclimate.modalities.sound.clips import ClipStore, each_clip
-from acclimate.modalities.sound.formats import FULL_SCALE, SoundFormat
+from acclimate.modalities.sound.decoding import FULL_SCALE
+from acclimate.modalities.sound.formats import SoundFormat
+from acclimate.modalities.sound.reader import SoundReader
 from acclimate.models.architecture import Architecture
 from acclimate.runtime.progress import duration, track
 from acclimate.runtime.speed import Budget, ItemCost
@@ -37,24 +37,9 @@ PLAYED_SECONDS = 10
 
 
 class Sound(Modality[SoundFormat]):
-    kind = called = "sound"
-    noun = "clips"
+    reader = SoundReader()
     Format = SoundFormat
-    suffixes = decoding.SUFFIXES
     paper_views = PAPER_VIEWS
-
-    def claim(self, container: Container, reading: Reading) -> float:
-        if isinstance(container, Table):
-            return float(bool(container.listed_files(self.suffixes)) and not container.has_features)
-        return container.share(self.suffixes) if isinstance(container, Folder | Manifest) else 0
-
-    def read(self, container: Container, reading: Reading) -> Items | None:
-        if isinstance(container, Folder):
-            return container.items(self.kind, self.suffixes, self.noun)
-        listed = (
-            container.listed_files(self.suffixes) if isinstance(container, Table) else container
-        )
-        return listed.listed(self.kind) if isinstance(listed, Manifest) else None
 
     def load(self, items: Items, layout: SoundFormat) -> tuple[Pool, Failures]:
         store, failures = ClipStore(), Failures()

@@ -1,70 +1,39 @@
 """Tables: columns of numbers and categories, or an (N, D) array."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from torch import nn
 
-from acclimate.data import tables
 from acclimate.data.dataset import Dataset
-from acclimate.data.inputs import Array, Container, Table
 from acclimate.data.items import Items, row_keys
-from acclimate.data.margins import set_aside
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
-from acclimate.data.reading_options import Reading
-from acclimate.deep.backbones import vector_encoder
-from acclimate.deep.network import Network
-from acclimate.errors import AcclimateError
 from acclimate.modalities.base import STREAM_BLOCK, C, Choices, Export, Modality, Shown
 from acclimate.modalities.tables import defaults
 from acclimate.modalities.tables.columns import TableFormat, read_cells
-from acclimate.modalities.tables.export import from_columns
+from acclimate.modalities.tables.reader import TableReader
 from acclimate.modalities.tables.roles import column_roles
 from acclimate.models.architecture import Architecture, vector_flops
 from acclimate.runtime.speed import Budget, ItemCost
 
-PLAIN_CLAIM = 0.5
-"""Any table will do, so a kind that recognises its own columns claims more."""
+if TYPE_CHECKING:
+    from torch import nn
+
+    from acclimate.deep.network import Network
+
 FLOPS_PER_16_FEATURES = 3000
 CELLS_AT_ONCE = 10_000_000
 """A larger table is laid out a batch at a time, which is slower but takes no more memory."""
 
 
-def _frame(array: Array) -> pd.DataFrame:
-    if len(array.shape) != 2:
-        raise AcclimateError(
-            f"'features' in {array.name} has shape {array.shape}. Features are (N, D); images are "
-            "(N, H, W) or (N, H, W, C)."
-        )
-    tables.check_width(array.shape[1], array.name)
-    return tables.tidy(pd.DataFrame(array.load(), copy=False), array.name)
-
-
 class Tables(Modality[TableFormat]):
-    kind, called, noun, array_key = "table", "a table", "rows", "features"
+    reader = TableReader()
     Format = TableFormat
     default_seconds = 60
-    item_in_each_row = True
-
-    def _may_hold(self, container: Container) -> bool:
-        if isinstance(container, Array):
-            return container.key == self.array_key if container.key else len(container.shape) == 2
-        return isinstance(container, Table)
-
-    def claim(self, container: Container, reading: Reading) -> float:
-        return PLAIN_CLAIM if self._may_hold(container) else 0
-
-    def read(self, container: Container, reading: Reading) -> Items | None:
-        if isinstance(container, Table):
-            return container.items(self.kind, container.frame)
-        if isinstance(container, Array) and self._may_hold(container):
-            frame, margins = set_aside(_frame(container), reading)
-            margins = replace(margins, index=container.margins.index)
-            return replace(container, margins=margins).items(self.kind, frame)
-        return None
 
     def load(self, items: Items, layout: TableFormat) -> tuple[Pool, Failures]:
         rows, (width,) = read_cells(items.content, layout, items.name), layout.shape
@@ -131,7 +100,11 @@ class Tables(Modality[TableFormat]):
         return "an MLP" if choices.backbone == "mlp" else "the table's own columns"
 
     def build_encoder(self, architecture: Architecture, layout: TableFormat) -> nn.Module:
+        from acclimate.deep.backbones import vector_encoder
+
         return vector_encoder(architecture, layout.shape[0])
 
     def export(self, model: Network, layout: TableFormat, rows: np.ndarray) -> Export:
+        from acclimate.modalities.tables.export import from_columns
+
         return from_columns(model, layout, rows)

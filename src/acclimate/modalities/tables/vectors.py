@@ -1,14 +1,20 @@
 """Views of rows that are float32 vectors."""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from acclimate.models.formats import InputFormat
 from acclimate.models.views import View, Views
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 def make_view(rows: Tensor, view: View, views: Views) -> Tensor:
     """Noise in units of each column's spread; strong views also borrow cells from other rows."""
+    import torch
+
     if view == "plain":
         return rows
     noise = torch.randn_like(rows) * rows.std(0, correction=0) * views.noise

@@ -5,11 +5,9 @@ import pandas as pd
 from torch import nn
 
 from acclimate.data.dataset import Dataset
-from acclimate.data.inputs import Array, Container, Folder, Manifest, Table, class_names
 from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool
 from acclimate.data.prepare import Failures
-from acclimate.data.reading_options import Reading
 from acclimate.data.tables import listing
 from acclimate.deep.backbones import Backbone
 from acclimate.deep.network import Network
@@ -19,28 +17,20 @@ from acclimate.modalities.tables.columns import TableFormat, encode
 from acclimate.modalities.tables.modality import Tables
 from acclimate.modalities.tables.roles import column_roles
 from acclimate.modalities.text import defaults, encoder, sentences
-from acclimate.modalities.text.columns import free_text_columns, strings, useful_columns
+from acclimate.modalities.text.columns import strings
 from acclimate.modalities.text.export import from_tokens
 from acclimate.modalities.text.layout import TextFormat
 from acclimate.modalities.text.profile import TextProfile
+from acclimate.modalities.text.reader import TextReader
 from acclimate.modalities.text.texts import report_empty, texts_of
 from acclimate.modalities.text.tokens import ROW_TOKENS, TokenRows, tokenise, unpack
 from acclimate.models.architecture import Architecture
-from acclimate.runtime.progress import warn
 from acclimate.runtime.speed import Budget, ItemCost
 from acclimate.stages.base import Habits
 
-COLUMN_CLAIM = 0.6
-"""Above a plain table's."""
 SKETCH_WIDTH = 512
 SHOWN_CHARACTERS, PROSE_CHARACTERS = 2000, 40
 FLOPS_PER_TOKEN = 50_000
-
-
-def _holds_strings(array: Array) -> bool:
-    if array.key or len(array.shape) != 1 or array.dtype.kind not in "OU":
-        return False
-    return bool(pd.api.types.infer_dtype(array.load(), skipna=True) == "string")
 
 
 def _other_columns(items: Items, table: TableFormat | None) -> np.ndarray:
@@ -63,60 +53,8 @@ def _shortened(text: str) -> str:
 
 
 class Text(Modality[TextFormat]):
-    kind, called, noun = "text", "text", "texts"
+    reader = TextReader()
     Format = TextFormat
-    suffixes = frozenset({".txt"})
-    item_in_each_row = True
-
-    def claim(self, container: Container, reading: Reading) -> float:
-        if isinstance(container, Folder | Manifest):
-            # Captions and notes lie beside images and clips, so other files win a tie.
-            return container.share(self.suffixes) / 2
-        if isinstance(container, Array):
-            return COLUMN_CLAIM * _holds_strings(container)
-        if reading.text_columns:
-            return 1
-        if reading.time_column:
-            return 0
-        return COLUMN_CLAIM * bool(
-            self._listed(container) or self._has_useful_text(container, reading)
-        )
-
-    def _listed(self, table: Table) -> Manifest | None:
-        """The .txt files that a column names, unless the table holds the text itself."""
-        listed = table.listed_files(self.suffixes)
-        return (
-            listed
-            if listed and not (table.has_features or free_text_columns(table.frame))
-            else None
-        )
-
-    def _has_useful_text(self, table: Table, reading: Reading) -> bool:
-        if table.labels is None:
-            return False
-        labels = class_names(table.labels, len(table.frame), table.name)
-        useful, useless = useful_columns(table.frame, labels, reading.categorical)
-        if useless:
-            warn(
-                f"Not reading columns of {table.name} as free text, since their words say nothing "
-                f"about the class: {listing(useless)}. To insist, pass --text-column."
-            )
-        return bool(useful)
-
-    def read(self, container: Container, reading: Reading) -> Items | None:
-        if isinstance(container, Folder):
-            return container.items(self.kind, self.suffixes, self.noun)
-        if isinstance(container, Manifest):
-            return container.listed(self.kind) if container.share(self.suffixes) else None
-        if isinstance(container, Table):
-            listed = None if reading.text_columns else self._listed(container)
-            return (
-                listed.listed(self.kind) if listed else container.items(self.kind, container.frame)
-            )
-        if not _holds_strings(container):
-            return None
-        texts = strings(pd.Series(container.load(), dtype=object))
-        return container.items(self.kind, np.array(texts, object))
 
     def load(self, items: Items, layout: TextFormat) -> tuple[Pool, Failures]:
         texts, failures = texts_of(items, layout.text_columns)

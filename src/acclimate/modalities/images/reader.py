@@ -1,4 +1,4 @@
-"""Pictures that come in arrays, tensors, lists and a table's cells."""
+"""Recognising pictures in folders, manifests, arrays, tensors, lists and a table's cells."""
 
 import math
 from pathlib import Path
@@ -8,9 +8,17 @@ import numpy as np
 from PIL import Image
 
 from acclimate.data.in_memory import is_picture
-from acclimate.data.inputs import Array, Table
+from acclimate.data.inputs import Array, Container, Folder, Manifest, Table
+from acclimate.data.items import Items
+from acclimate.data.reading_options import Reading
 from acclimate.errors import AcclimateError
+from acclimate.modalities.base import Modality, Reader
 from acclimate.modalities.images import decoding
+
+LAST_RESORT = 0.01
+"""The claim on a doubtful input: if no other kind wants it, reading it says what is wrong."""
+LIST_CLAIM = 0.9
+"""Arrays of unequal shapes may also be series of unequal lengths."""
 
 
 def _as_uint8(array: np.ndarray, name: str, from_torch: bool) -> np.ndarray:
@@ -100,3 +108,46 @@ def picture_column(table: Table) -> str | None:
 
 def from_column(table: Table, column: str) -> np.ndarray:
     return _pictures(table.frame[column].to_numpy(object), table.name, table.root)
+
+
+class ImageReader(Reader):
+    kind = called = noun = array_key = "images"
+    suffixes = decoding.SUFFIXES
+
+    def _may_hold(self, array: Array) -> bool:
+        if array.key:
+            return array.key == self.array_key
+        return len(array.shape) in (3, 4) or is_image_list(array)
+
+    def claim(self, container: Container, reading: Reading) -> float:
+        if isinstance(container, Folder):
+            return container.share(self.suffixes)
+        if isinstance(container, Manifest):  # Images are decoded by content, whatever their name.
+            return max(LAST_RESORT, container.share(self.suffixes))
+        if isinstance(container, Table):
+            has_images = picture_column(container) or container.listed_files(self.suffixes)
+            return float(bool(has_images) and not container.has_features)
+        if not self._may_hold(container):
+            return 0
+        if container.dtype == object:
+            return LIST_CLAIM
+        return 1 if container.key or container.dtype == np.uint8 else LAST_RESORT
+
+    def read(self, container: Container, reading: Reading) -> Items | None:
+        if isinstance(container, Folder):
+            return container.items(self.kind, self.suffixes, self.noun)
+        if isinstance(container, Manifest):
+            return container.listed(self.kind)
+        if isinstance(container, Table):
+            if column := picture_column(container):
+                return container.items(self.kind, from_column(container, column))
+            manifest = container.listed_files(self.suffixes)
+            return manifest.listed(self.kind) if manifest else None
+        if self._may_hold(container):
+            return container.items(self.kind, from_array(container))
+        return None
+
+    def modality(self) -> Modality[Any]:
+        from acclimate.modalities.images.modality import Images
+
+        return Images()

@@ -1,0 +1,54 @@
+"""Recognising series in arrays, lists and long tables."""
+
+from typing import Any
+
+import numpy as np
+
+from acclimate.data.inputs import Array, Container, Table
+from acclimate.data.items import Items
+from acclimate.data.reading_options import Reading
+from acclimate.modalities.base import Modality, Reader
+from acclimate.modalities.series import reading as arrays
+from acclimate.modalities.series.long_table import from_long_table
+
+LIKELY = 0.5
+SAMPLE = 20
+
+
+def _differ_only_in_length(values: np.ndarray) -> bool:
+    """Pictures differ in height too, or are bytes."""
+    if not all(isinstance(value, np.ndarray | list | tuple) for value in values):
+        return False
+    leading = {np.asarray(value, object).shape[:-1] for value in values}
+    is_bytes = any(getattr(value, "dtype", None) == np.uint8 for value in values)
+    return len(leading) == 1 and len(leading.pop()) <= 1 and not is_bytes
+
+
+class SeriesReader(Reader):
+    kind = noun = array_key = "series"
+    called = "time series"
+
+    def claim(self, container: Container, reading: Reading) -> float:
+        if isinstance(container, Table):
+            return float(reading.time_column is not None)
+        if not isinstance(container, Array):
+            return 0
+        if container.key:
+            return float(container.key == self.array_key)
+        if container.dtype == object and len(container.shape) == 1:
+            return float(_differ_only_in_length(container.load()[:SAMPLE]))
+        # Bytes, and anything square, are more likely pictures.
+        shape = container.shape
+        return LIKELY * (len(shape) == 3 and shape[1] != shape[2] and container.dtype != np.uint8)
+
+    def read(self, container: Container, reading: Reading) -> Items | None:
+        if isinstance(container, Table):
+            return from_long_table(container, reading, self.kind) if reading.time_column else None
+        if isinstance(container, Array) and container.key in (None, self.array_key):
+            return container.items(self.kind, arrays.from_array(container))
+        return None
+
+    def modality(self) -> Modality[Any]:
+        from acclimate.modalities.series.modality import Series
+
+        return Series()
