@@ -17,6 +17,7 @@ from acclimate.data.tables import read_predictions
 from acclimate.labelling.by_metric import audit_parts, audited_metric
 from acclimate.labelling.intervals import draw
 from acclimate.modalities.reading import read
+from acclimate.runs.summary import Summary
 from acclimate.tasks.classification import triage
 from acclimate.tasks.classification.decision import Decision
 from acclimate.tasks.classification.thresholds import settled
@@ -48,7 +49,7 @@ class Scored:
 
     @property
     def parts(self):
-        return audit_parts(self.summary, *self.tables.values())
+        return audit_parts(Summary(**self.summary), *self.tables.values())
 
 
 def plain_lightgbm(source, target, positive):
@@ -120,7 +121,9 @@ def interval_table(runs):
             real = roc_auc_score(run.truth == positive, run.delivered[f"p_{positive}"])
             for seed in range(METRIC_AUDITS):
                 drawn = draw(parts, size, np.random.default_rng(seed))
-                said = audited_metric(run.summary, run.tables, parts, drawn, run.truth[drawn])
+                said = audited_metric(
+                    Summary(**run.summary), run.tables, parts, drawn, run.truth[drawn]
+                ).as_dict()
                 if said["interval"]:
                     low, high = said["interval"]
                     found.append((run.name, low - 1e-9 <= real <= high + 1e-9, high - low))

@@ -53,7 +53,7 @@ def load_case(family, kind, folder, target):
     guesses = confidence.mean(), np.mean(confidence >= threshold)
     errors = tuple(abs(guess - np.mean(labels["baseline"] == truth)) for guess in guesses)
     name = f"{folder.parent.name}/{folder.name}"
-    return Case(family, kind, name, Run(folder).summary(), truth, labels, errors)
+    return Case(family, kind, name, Run(folder).summary().as_dict(), truth, labels, errors)
 
 
 def extra_runs(pair, run):

@@ -11,6 +11,7 @@ from scipy import stats
 
 import acclimate
 from acclimate.labelling.intervals import Stratum, accuracy_interval, allocate, draw, intervals
+from acclimate.runs.run import Run
 
 
 @given(st.integers(2, 200), st.integers(0, 300), st.integers(0, 300))
@@ -169,14 +170,16 @@ def test_teaching_items_stay_apart_from_the_sample_that_measures(cli, audited, t
 def test_the_headline_gives_no_figure_that_it_cannot_back(table_run, tmp_path, capsys):
     from acclimate.cli.printing import print_closing_summary
 
-    summary = acclimate.load(table_run).summary | {"estimated_accuracy": 0.77, "choice": "Why."}
-    print_closing_summary(table_run, summary | {"estimated_interval": [0.7, 0.9]})
-    out = capsys.readouterr().out
+    run = Run(shutil.copytree(table_run, tmp_path / "run"))
+
+    def printed(**fields):
+        run.write_summary(run.summary().changed(**fields))
+        print_closing_summary(run.folder)
+        return capsys.readouterr().out
+
+    out = printed(estimated_accuracy=0.77, choice="Why.", estimated_interval=(0.7, 0.9))
     assert "Why.\nEstimated accuracy on the target: 77%" in out and "The source-only model" in out
-    print_closing_summary(
-        table_run, summary | {"estimated_interval": [0.5, 0.9], "verdict": "unsure"}
-    )
-    out = capsys.readouterr().out
+    out = printed(estimated_interval=(0.5, 0.9), verdict="unsure")
     assert "cannot be told without labels" in out and "target: 77%" not in out
     assert "50 labels would measure the accuracy to within" in out
 

@@ -18,6 +18,7 @@ from acclimate.data.own_predictions import read_own_predictions
 from acclimate.learners.estimator import fit_own
 from acclimate.learners.recalled import Answers
 from acclimate.modalities.reading import read
+from acclimate.runs.summary import Audit, AuditedMetric, OwnModel
 from acclimate.selection.outputs import Comparison
 from acclimate.selection.own_model import judge_against_own
 from acclimate.tasks.classification.decision import LIKELIEST, Decision
@@ -81,11 +82,14 @@ def test_the_audit_compares_with_the_delivered_model_even_if_it_is_not_adapted(t
 
 @pytest.mark.parametrize(("has_probabilities", "word"), [(True, "helped"), (False, "unsure")])
 def test_a_ranking_is_not_audited_against_bare_labels(has_probabilities, word):
-    metric = {"name": "auc", "positive": "fraud", "gain": 0.2, "gain_interval": [0.1, 0.3]}
-    measured = {"verdict": "helped", "too_few": False, "labelled": 50, "metric": metric}
-    result = audited_against_own({"own_model": {"has_probabilities": has_probabilities}}, measured)
-    assert result["verdict"] == word
-    assert ("p_CLASS" in result["reasons"][-1]) != has_probabilities
+    gain = {"gain": 0.2, "gain_interval": (0.1, 0.3)}
+    metric = AuditedMetric(name="auc", positive="fraud", score=0.9, interval=(0.8, 1), **gain)
+    figures = {"accuracy": 0.9, "accuracy_interval": (0.8, 1), "labelled": 50, **gain}
+    measured = Audit(verdict="helped", reasons=[], metric=metric, **figures)
+    theirs = OwnModel(disagreement=0.2, has_probabilities=has_probabilities)
+    result = audited_against_own(theirs, measured)
+    assert result.verdict == word
+    assert ("p_CLASS" in result.reasons[-1]) != has_probabilities
 
 
 def own(frame, classes=("0", "1")):

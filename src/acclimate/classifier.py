@@ -58,7 +58,7 @@ class Classifier:
     @property
     def summary(self) -> dict[str, Any]:
         """The run's summary.json: the verdict, its reasons and the estimated accuracy."""
-        return self._run.summary()
+        return self._run.summary().as_dict()
 
     @property
     def module(self) -> nn.Module:

@@ -5,7 +5,6 @@ delivered model, adapted or not, takes the adapted one's, so the audit compares 
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +15,9 @@ from acclimate.data.domains import training_order
 from acclimate.deep.network import Network
 from acclimate.predicting.prediction import prediction_table
 from acclimate.report.deciding import metric_title
-from acclimate.selection.own_model import OWN_MODEL, judge_against_own, understated
+from acclimate.runs.summary import Audit, OwnModel, Summary
+from acclimate.selection.own_model import judge_against_own, understated
+from acclimate.tasks.classification.aim import checked_metric
 from acclimate.tasks.classification.metrics import RANKING
 
 
@@ -59,31 +60,29 @@ def own_table(data: Loaded, model: Network) -> pd.DataFrame:
     )
 
 
-def with_own(
-    summary: dict[str, Any], data: Loaded, tables: dict[str, pd.DataFrame]
-) -> dict[str, Any]:
+def with_own(summary: Summary, data: Loaded, tables: dict[str, pd.DataFrame]) -> Summary:
     assert data.own
     differ = float(np.mean(tables["baseline"]["label"] != tables["adapted"]["label"]))
     said = f"Your model and acclimate's give different labels to {differ:.0%} of the target."
-    facts = {"disagreement": differ, "has_probabilities": data.own.probabilities is not None}
-    return summary | {"reasons": [said, *summary["reasons"]], OWN_MODEL: facts}
+    facts = OwnModel(disagreement=differ, has_probabilities=data.own.probabilities is not None)
+    return summary.changed(reasons=[said, *summary.reasons], own_model=facts)
 
 
-def audited_against_own(summary: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+def audited_against_own(own: OwnModel, result: Audit) -> Audit:
     """The audit's result, with its verdict in words that fit."""
-    metric, word = result.get("metric"), result["verdict"]
+    metric, word = result.metric, result.verdict
     measured = metric or result
-    if result["too_few"] or measured["gain"] is None:
+    if result.too_few or measured.gain is None or measured.gain_interval is None:
         return result
-    low, high = measured["gain_interval"]
-    title = metric_title(metric["name"], metric["positive"]) if metric else "accuracy"
+    low, high = measured.gain_interval
+    title = metric_title(metric.name, metric.positive) if metric else "accuracy"
     reasons = [
-        f"By your {result['labelled']} labels, acclimate's model differs from yours by "
-        f"{100 * measured['gain']:+.1f} points of {title} (95% interval {100 * low:+.1f} to "
+        f"By your {result.labelled} labels, acclimate's model differs from yours by "
+        f"{100 * measured.gain:+.1f} points of {title} (95% interval {100 * low:+.1f} to "
         f"{100 * high:+.1f})." + " That range includes zero." * (word == "unsure")
     ]
     if word == "hurt":
         reasons.append("Yours is the better one. Keep it, or update the run with these labels.")
-    elif metric and metric["name"] in RANKING and not summary[OWN_MODEL]["has_probabilities"]:
-        word, reasons = "unsure", [*reasons, understated(metric["name"])]
-    return result | {"verdict": word, "reasons": reasons}
+    elif metric and metric.name in RANKING and not own.has_probabilities:
+        word, reasons = "unsure", [*reasons, understated(checked_metric(metric.name))]
+    return result.changed(verdict=word, reasons=reasons)

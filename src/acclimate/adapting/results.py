@@ -1,7 +1,7 @@
 """Writing a finished run: models, predictions, evidence, summary and report."""
 
-from dataclasses import asdict
-from importlib.metadata import version
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from platform import python_version
 from typing import Any
 
@@ -21,8 +21,9 @@ from acclimate.labelling.by_metric import described, held_out_findings
 from acclimate.labelling.labels import Labels
 from acclimate.predicting.prediction import prediction_table
 from acclimate.report.page import prepare_report, render_report, shifted_columns
-from acclimate.runs.files import write_bytes, write_json
+from acclimate.runs.files import write_bytes
 from acclimate.runs.run import Run
+from acclimate.runs.summary import Counts, Summary
 from acclimate.runs.tensor_files import save_tensors
 from acclimate.runtime import distributed
 from acclimate.runtime.process import release_memory
@@ -31,6 +32,15 @@ from acclimate.saved.model_files import save_model
 from acclimate.selection.verdict import ASSUMPTIONS
 
 EXAMPLES = 16
+RECORDED_PACKAGES = (
+    "acclimate",
+    "numpy",
+    "scikit-learn",
+    "lightgbm",
+    "torch",
+    "timm",
+    "transformers",
+)
 
 
 def _predictions(
@@ -74,8 +84,13 @@ def _write_examples(run: Run, data: Loaded) -> None:
     save_tensors(run / "examples.safetensors", {"inputs": rows}, {})
 
 
+def _findings(outcome: Outcome, domains: Domains) -> dict[str, Any] | None:
+    decision = outcome.baseline.decision
+    return held_out_findings(decision, outcome.held_out, domains.classes, domains.source_priors)
+
+
 def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict[str, Any]:
-    """The keys of the summary that describe the models."""
+    """The fields of the summary that describe the models."""
     verdict = outcome.verdict
     estimate = verdict.estimates[outcome.delivered]
     classes, shares = outcome.model.classes, domains.source_priors.tolist()
@@ -89,26 +104,30 @@ def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict
         "choice": outcome.explanation,
         "rehearsal": outcome.choice.gains if outcome.choice else {},
         "models": names,
-        "estimates": {name: asdict(verdict.estimates[name]) for name in names},
+        "estimates": {name: verdict.estimates[name] for name in names},
         "signals": verdict.signals,
         "source_accuracy": outcome.held_out.accuracy,
         "classes": list(classes),
         "source_shares": shares + [0.0] * (len(classes) - len(shares)),
         "unknown_share": outcome.unknown_share,
+        "decision": described(outcome.model.decision, domains.classes, _findings(outcome, domains)),
     }
 
 
-def _summary(outcome: Outcome, data: Loaded, names: dict[str, str]) -> dict[str, Any]:
-    domains = data.domains
-    return judgement(outcome, domains, names) | {
-        "counts": {
-            "source": len(domains.source) + len(domains.validation),
-            "target": len(domains.target),
-        },
-        "skipped": data.skipped,
-        "versions": {"python": python_version()}
-        | {package: version(package) for package in ("acclimate", "torch", "timm", "numpy")},
-    }
+def _summary(outcome: Outcome, data: Loaded, names: dict[str, str], seconds: float) -> Summary:
+    domains, versions = data.domains, {"python": python_version()}
+    for package in RECORDED_PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return Summary(
+        **judgement(outcome, domains, names),
+        counts=Counts(
+            source=len(domains.source) + len(domains.validation), target=len(domains.target)
+        ),
+        skipped=data.skipped,
+        versions=versions,
+        seconds=round(seconds, 1),
+    )
 
 
 def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> None:
@@ -131,7 +150,7 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
         {role: tables[name] for role, name in names.items()},
         names[outcome.delivered],
     )
-    summary = _summary(outcome, data, names) | {"seconds": round(seconds, 1)}
+    summary = _summary(outcome, data, names, seconds)
     if data.own:
         by_role["baseline"] = own_table(data, outcome.model)
         tables, delivered, summary = by_role, "adapted", with_own(summary, data, by_role)
@@ -148,11 +167,9 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
     _write_examples(run, data)
     stored.save(run)
     _note_taught(run, data)
-    classes, shares = data.domains.classes, data.domains.source_priors
-    found = held_out_findings(outcome.baseline.decision, outcome.held_out, classes, shares)
-    summary["decision"] = described(outcome.model.decision, classes, found)
+    found = _findings(outcome, data.domains)
     columns = shifted_columns(outcome.baseline.layout, stored.source.rows, stored.target.rows)
     prepare_report(run, outcome.comparison, data.target, tables, delivered, columns, found)
     render_report(run, summary)
-    write_json(run / "summary.json", summary)
+    run.write_summary(summary)
     run.drop_checkpoints()

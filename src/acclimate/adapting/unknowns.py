@@ -15,7 +15,7 @@ from acclimate.deep.network import Network
 from acclimate.geometry.shift import measure_shift
 from acclimate.heads.open_set import OpenSet
 from acclimate.learners.novelty import FEWEST_TARGET, fit_novelty, is_unknown
-from acclimate.selection.estimate import Estimate
+from acclimate.runs.summary import Estimate
 from acclimate.selection.outputs import HeldOut, ModelOutputs
 from acclimate.stages.state import State
 
@@ -65,7 +65,7 @@ class Screen:
         share, (low, high) = self.share, on_known.interval
         low = max(0, 1 - 2 * share) * low + share / 2
         accuracy = (1 - share) * on_known.accuracy + 0.75 * share
-        return Estimate(accuracy, (low, (1 - share) * high + share))
+        return Estimate(accuracy=accuracy, interval=(low, (1 - share) * high + share))
 
 
 def _usual_weight(weights: tuple[float, ...]) -> float:

@@ -117,17 +117,14 @@ def _print_measurement(folder: Path, result: dict[str, Any]) -> None:
 
     run = Run(folder)
     summary = run.summary()
-    if not result["labelled"]:
+    if not (result["labelled"] and (audit := summary.audit)):
         print("These labels were picked to teach, not at random, so they measure nothing.")
-    elif result["too_few"]:
-        print(*result["reasons"])
+    elif audit.too_few:
+        print(*audit.reasons)
     else:
-        print("\n  - ".join([f"Verdict: {result['verdict']}", *result["reasons"]]))
+        print("\n  - ".join([f"Verdict: {audit.verdict}", *audit.reasons]))
         print(
-            *metric_measurement(result),
-            measurement(result),
-            *audit_notes(summary, result),
-            sep="\n",
+            *metric_measurement(audit), measurement(audit), *audit_notes(summary, audit), sep="\n"
         )
         print(f"Updated {run / 'summary.json'} and {run / 'report.html'}.")
     print(f"Labels stored in the run: {result['stored']}.")

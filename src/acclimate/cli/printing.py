@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -33,30 +33,32 @@ def print_steps(steps: Sequence["Step"]) -> None:
         print(f"  {step.purpose}:\n    {step.command}")
 
 
-def print_closing_summary(folder: Path, summary: dict[str, Any]) -> None:
+def print_closing_summary(folder: Path) -> None:
     from acclimate.report.headline import headline
     from acclimate.report.steps import labelling_steps, using_steps
     from acclimate.runs.run import Run
 
     if os.environ.get("RANK", "0") != "0":
         return
-    run, has_target = Run(folder), summary["counts"]["target"] > 0
+    run = Run(folder)
+    summary = run.summary()
+    has_target = summary.counts.target > 0
     top = headline(run, summary)
     lines = [*map(str, top.figures), *top.notes]
     if has_target:
         lines = [
-            f"Verdict: {summary['verdict']}",
-            *(f"  - {reason}" for reason in summary["reasons"]),
+            f"Verdict: {summary.verdict}",
+            *(f"  - {reason}" for reason in summary.reasons),
             *filter(None, [top.settles, top.choice]),
             *lines,
-            summary["assumptions"],
+            summary.assumptions,
         ]
     lines += [
         "",
         f"Wrote {folder}:",
         *["  predictions.csv  a label for every target item"] * has_target,
         "  report.html      the results, to open in a browser",
-        *["  recipe.toml      the settings, which reproduce the run"] * ("update" not in summary),
+        *["  recipe.toml      the settings, which reproduce the run"] * (not summary.update),
         "  models/          the trained weights",
     ]
     print("\n" + "\n".join(lines))

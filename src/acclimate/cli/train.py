@@ -84,7 +84,7 @@ def adapt(
     options.start_engine()
     from acclimate import api
 
-    classifier = api.adapt(
+    api.adapt(
         [source, *(add_source or [])],
         target,
         out,
@@ -110,7 +110,7 @@ def adapt(
         overrides=options.parse_assignments(assignments),
         tensorboard=tensorboard,
     )
-    print_closing_summary(out, classifier.summary)
+    print_closing_summary(out)
 
 
 def transfer(
@@ -138,7 +138,7 @@ def transfer(
     options.start_engine()
     from acclimate import api
 
-    classifier = api.transfer(
+    api.transfer(
         run,
         labelled,
         out,
@@ -155,7 +155,7 @@ def transfer(
         categorical=categorical,
         overrides=options.parse_assignments(assignments),
     )
-    print_closing_summary(out, classifier.summary)
+    print_closing_summary(out)
 
 
 def _write_demo_files(folder: Path) -> None:
@@ -186,7 +186,7 @@ def demo(
     options.start_engine()
     from acclimate.research.demo import DESCRIPTIONS, run_demo
 
-    accuracies, summary = run_demo(out)
+    accuracies, verdict = run_demo(out)
     print("\nAccuracy on 5,000 MNIST images, whose labels no training saw:\n")
     print_table(
         ["Recipe", "What it does", "Accuracy"],
@@ -194,7 +194,7 @@ def demo(
         text_columns=2,
     )
     if out:
-        print_closing_summary(out, summary)
+        print_closing_summary(out)
     else:
-        print(f"\nWithout those labels, auto's verdict was {summary['verdict']!r}.")
+        print(f"\nWithout those labels, auto's verdict was {verdict!r}.")
         print(f"To adapt to your own data, see: {command('adapt', '--help')}")

@@ -28,8 +28,8 @@ def update(
     options.start_engine()
     from acclimate import api
 
-    classifier = api.update(run, out, labels=labels, target=target, source=source)
-    print_closing_summary(out, classifier.summary)
+    api.update(run, out, labels=labels, target=target, source=source)
+    print_closing_summary(out)
 
 
 def _print_changes(result: dict[str, Any]) -> None:

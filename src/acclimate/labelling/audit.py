@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
@@ -19,14 +19,13 @@ from acclimate.labelling.teaching import teaching_items
 from acclimate.report.audit_page import write_audit_page
 from acclimate.report.deciding import metric_title
 from acclimate.report.page import render_report
-from acclimate.runs.files import write_json
 from acclimate.runs.run import Run
+from acclimate.runs.summary import Audit, AuditedMetric, Judgement, Role, Summary, Word
 from acclimate.runtime.progress import warn
 from acclimate.runtime.seeding import numpy_generator
 from acclimate.runtime.shell import command
 from acclimate.saved.features import Stored
 from acclimate.saved.inputs import read_target, with_ids
-from acclimate.selection.own_model import OWN_MODEL
 
 FEWEST_LABELS = 10
 KEPT_FOR_MEASURING = 400
@@ -51,14 +50,14 @@ class _Predictions:
     """Each model's predictions for those."""
 
 
-def _predictions(run: Run, summary: dict[str, Any], labels: Labels) -> _Predictions:
-    if not summary["counts"]["target"]:
+def _predictions(run: Run, summary: Summary, labels: Labels) -> _Predictions:
+    if not summary.counts.target:
         raise AcclimateError(
             f"The run in {run.folder} had no TARGET, so there is nothing to audit."
         )
     baseline = tables.read_predictions(run / "baseline_predictions.csv")
     adapted = baseline
-    if "adapted" in summary["models"]:
+    if "adapted" in summary.models:
         adapted = tables.read_predictions(run / "adapted_predictions.csv")
     untaught = np.flatnonzero(~baseline["id"].isin(labels.taught))
     if not len(untaught):
@@ -103,7 +102,7 @@ def _places(run: Run, known: _Predictions, free: np.ndarray) -> tuple[np.ndarray
     """Coordinates for those of the `free` items that have any, and their positions."""
     stored, summary = Stored.of(run), run.summary()
     if stored and (is_free := np.isin(stored.positions, free)).any():
-        features = stored.target.features[summary["models"][summary["delivered"]]][is_free]
+        features = stored.target.features[summary.delivered_name][is_free]
         points = Scaler.of(features).place(features)
         return points @ Axes.of(sample(points)).whitened(0.5), stored.positions[is_free]
     # Without features, items lie together if the models label them alike, and as surely.
@@ -135,7 +134,7 @@ def draw_sample(run: Run, size: int, teach: bool = False) -> dict[str, Any]:
     with run.locked():
         labels = Labels.of(run)
         known, positions = _predictions(run, summary, labels), drawn(run)
-        labels.add_own_sheets(run, known.ids, summary["classes"])
+        labels.add_own_sheets(run, known.ids, summary.classes)
         done = sum(item in labels.given for item in known.ids[positions[name]])
         if done and size < len(positions[name]):
             raise AcclimateError(
@@ -153,7 +152,7 @@ def draw_sample(run: Run, size: int, teach: bool = False) -> dict[str, Any]:
         save_drawn(run, positions)
         ids = known.ids[positions[name]]
         _write_sheet(run, name, ids, labels)
-        has_page = _write_page(run, name, ids, labels, summary["classes"])
+        has_page = _write_page(run, name, ids, labels, summary.classes)
     return {
         "size": len(ids),
         "remaining": sum(item not in labels.given for item in ids),
@@ -162,15 +161,11 @@ def draw_sample(run: Run, size: int, teach: bool = False) -> dict[str, Any]:
     }
 
 
-def _span(interval: Interval) -> list[float]:
-    return [interval.low, interval.high]
-
-
 def _measured(
-    known: _Predictions, summary: dict[str, Any], positions: np.ndarray, truth: np.ndarray
-) -> dict[str, Any]:
-    places, delivered = np.searchsorted(known.untaught, positions), summary["delivered"]
-    models = {name: getattr(known, name)[known.untaught] for name in ("baseline", "adapted")}
+    known: _Predictions, summary: Summary, positions: np.ndarray, truth: np.ndarray
+) -> Audit:
+    places, delivered = np.searchsorted(known.untaught, positions), summary.delivered
+    models = {name: getattr(known, name)[known.untaught] for name in get_args(Role)}
     gain, _ = intervals(models["baseline"], models["adapted"], models[delivered], places, truth)
     each = {
         name: share_interval(known.parts, places, labels[places] == truth)
@@ -178,37 +173,35 @@ def _measured(
     }
     accuracy, other = each[delivered], share_interval(known.parts, places, truth == OTHER)
     too_few = len(truth) < min(FEWEST_LABELS, len(known.untaught))
-    word = "unsure" if too_few else gain_word(gain)
-    result = {
-        "verdict": word,
-        "gain": gain.estimate,
-        "gain_interval": _span(gain),
-        "accuracy": accuracy.estimate,
-        "accuracy_interval": _span(accuracy),
-        "accuracies": {
-            name: {"accuracy": found.estimate, "interval": _span(found)}
-            for name, found in each.items()
-        },
-        "other_share": other.estimate if (truth == OTHER).any() else 0.0,
-        "other_interval": _span(other),
-        "labelled": len(truth),
-        "too_few": too_few,
-        "reasons": _too_few(len(truth)) if too_few else _reasons(word, gain, len(truth), delivered),
-    }
+    word: Word = "unsure" if too_few else gain_word(gain)
+    result = Audit(
+        verdict=word,
+        gain=gain.estimate,
+        gain_interval=gain.range,
+        accuracy=accuracy.estimate,
+        accuracy_interval=accuracy.range,
+        accuracies={name: found.as_accuracy() for name, found in each.items()},
+        other_share=other.estimate if (truth == OTHER).any() else 0.0,
+        other_interval=other.range,
+        labelled=len(truth),
+        too_few=too_few,
+        reasons=_too_few(len(truth)) if too_few else _reasons(word, gain, len(truth), delivered),
+    )
     if too_few or aim_of(summary).metric == "accuracy":
         return result
     metric = audited_metric(summary, known.tables, known.parts, places, truth)
-    return result | {"metric": metric} | _by_metric(metric, len(truth), delivered)
+    word, reasons = _by_metric(metric, len(truth), delivered)
+    return result.changed(metric=metric, verdict=word, reasons=reasons)
 
 
-def _by_metric(metric: dict[str, Any], labelled: int, delivered: str) -> dict[str, Any]:
-    title = metric_title(metric["name"], metric["positive"])
-    if metric["gain"] is None:
+def _by_metric(metric: AuditedMetric, labelled: int, delivered: str) -> tuple[Word, list[str]]:
+    title = metric_title(metric.name, metric.positive)
+    if metric.gain is None or metric.gain_interval is None:
         reason = f"Your {labelled} labels lack a class that {title} needs. Label more items."
-        return {"verdict": "unsure", "reasons": [reason]}
-    gain = Interval(metric["gain"], *metric["gain_interval"])
+        return "unsure", [reason]
+    gain = Interval(metric.gain, *metric.gain_interval)
     word = gain_word(gain)
-    return {"verdict": word, "reasons": _reasons(word, gain, labelled, delivered, title)}
+    return word, _reasons(word, gain, labelled, delivered, title)
 
 
 def _too_few(labelled: int) -> list[str]:
@@ -236,20 +229,19 @@ def _reasons(
     return reasons
 
 
-def _record(run: Run, summary: dict[str, Any], result: dict[str, Any]) -> None:
+def _record(run: Run, summary: Summary, result: Audit) -> None:
     """A measurement replaces the label-free verdict, unless it rests on too few labels."""
-    replaced = {
-        "verdict": result["verdict"],
-        "reasons": result["reasons"],
-        "estimated_accuracy": result["accuracy"],
-        "estimated_interval": result["accuracy_interval"],
-        "assumptions": ASSUMPTIONS,
-    }
-    if not result["too_few"]:
-        summary.setdefault("before_audit", {key: summary[key] for key in replaced})
-        summary |= replaced
-    summary["audit"] = result
-    write_json(run / "summary.json", summary)
+    summary = summary.changed(audit=result)
+    if not result.too_few:
+        summary = summary.changed(
+            before_audit=summary.before_audit or Judgement(**dict(summary)),
+            verdict=result.verdict,
+            reasons=result.reasons,
+            estimated_accuracy=result.accuracy,
+            estimated_interval=result.accuracy_interval,
+            assumptions=ASSUMPTIONS,
+        )
+    run.write_summary(summary)
     render_report(run, summary)
 
 
@@ -292,7 +284,7 @@ def score_labels(run: Run, given: Path | pd.DataFrame) -> dict[str, Any]:
     with run.locked():
         labels = Labels.of(run)
         known = _predictions(run, summary, labels)
-        _store(run, given, known, labels, summary["classes"])
+        _store(run, given, known, labels, summary.classes)
         chosen = drawn(run)["audit"]
         truth = np.array([labels.given.get(item, "") for item in known.ids[chosen]], object)
         done = truth != ""
@@ -304,8 +296,8 @@ def score_labels(run: Run, given: Path | pd.DataFrame) -> dict[str, Any]:
                 f"{counts['remaining']} of the {len(chosen)} drawn items have no label. The "
                 "intervals hold only if those were not skipped for being hard."
             )
-        result = _measured(known, summary, chosen[done], truth[done]) | counts
-        if OWN_MODEL in summary:
-            result = audited_against_own(summary, result)
+        result = _measured(known, summary, chosen[done], truth[done]).changed(**counts)
+        if summary.own_model:
+            result = audited_against_own(summary.own_model, result)
         _record(run, summary, result)
-    return result
+    return result.as_dict()

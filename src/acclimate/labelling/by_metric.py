@@ -8,8 +8,9 @@ import pandas as pd
 
 from acclimate.data.domains import class_numbers
 from acclimate.labelling.metric_intervals import Answers, metric_intervals, parts_for
+from acclimate.runs.summary import AuditedMetric, DecisionRule, Summary
 from acclimate.selection.outputs import HeldOut
-from acclimate.tasks.classification.aim import rare_class
+from acclimate.tasks.classification.aim import checked_metric, rare_class
 from acclimate.tasks.classification.decision import Decision
 from acclimate.tasks.classification.findings import findings
 
@@ -27,21 +28,22 @@ def held_out_findings(
 
 def described(
     decision: Decision, classes: Sequence[str], held_out: Mapping[str, Any] | None
-) -> dict[str, Any]:
-    """The summary's "decision"."""
-    return decision.model_dump(mode="json") | {
-        "positive": None if decision.positive is None else classes[decision.positive],
-        "held_out": held_out and {key: held_out[key] for key in held_out if key != "curves"},
-    }
+) -> DecisionRule:
+    return DecisionRule(
+        metric=decision.metric,
+        positive=None if decision.positive is None else classes[decision.positive],
+        threshold=decision.threshold,
+        weights=decision.weights,
+        held_out={key: held_out[key] for key in held_out if key != "curves"} if held_out else None,
+    )
 
 
-def aim_of(summary: Mapping[str, Any]) -> Decision:
+def aim_of(summary: Summary) -> Decision:
     """A finished run's metric and positive class."""
-    said = summary.get("decision", {})
-    positive = said.get("positive")
+    positive = summary.decision.positive
     return Decision(
-        metric=said.get("metric", "accuracy"),
-        positive=None if positive is None else summary["classes"].index(positive),
+        metric=checked_metric(summary.decision.metric),
+        positive=None if positive is None else summary.classes.index(positive),
     )
 
 
@@ -50,36 +52,33 @@ def _answers(table: pd.DataFrame, classes: Sequence[str]) -> Answers:
     return Answers(columns.to_numpy(np.float64), class_numbers(table["label"], classes))
 
 
-def audit_parts(
-    summary: Mapping[str, Any], baseline: pd.DataFrame, adapted: pd.DataFrame
-) -> np.ndarray:
+def audit_parts(summary: Summary, baseline: pd.DataFrame, adapted: pd.DataFrame) -> np.ndarray:
     """Each target item's stratum in the audit, from the two models' predictions."""
     disagree, aim = (baseline["label"] != adapted["label"]).to_numpy(), aim_of(summary)
     if aim.metric == "accuracy":
         return disagree.astype(int)
-    first, second = (_answers(one, summary["classes"]).probabilities for one in (baseline, adapted))
+    first, second = (_answers(one, summary.classes).probabilities for one in (baseline, adapted))
     return parts_for(disagree, (first + second) / 2, aim.positive)
 
 
 def audited_metric(
-    summary: Mapping[str, Any],
+    summary: Summary,
     tables: Mapping[str, pd.DataFrame],
     parts: np.ndarray,
     positions: np.ndarray,
     truth: np.ndarray,
-) -> dict[str, Any]:
-    """The delivered model's "score", and the "gain"; both are None if the labels cannot tell."""
-    aim, classes = aim_of(summary), summary["classes"]
+) -> AuditedMetric:
+    """The delivered model's score, and the gain."""
+    aim, classes = aim_of(summary), summary.classes
     models = {name: _answers(table, classes) for name, table in tables.items()}
     found = metric_intervals(aim, models, parts, positions, class_numbers(truth, classes))
-    result: dict[str, Any] = {"name": aim.metric, "positive": summary["decision"]["positive"]}
-    if found is None:
-        return result | dict.fromkeys(("score", "interval", "gain", "gain_interval"))
-    own, gain = found[summary["delivered"]], found["gain"]
-    return result | {
-        "score": own.estimate,
-        "interval": [own.low, own.high],
+    own, gain = (found[summary.delivered], found["gain"]) if found else (None, None)
+    return AuditedMetric(
+        name=aim.metric,
+        positive=summary.decision.positive,
+        score=own.estimate if own else None,
+        interval=own.range if own else None,
         # Saved probabilities are rounded, which can break a tie between two equal rankings.
-        "gain": round(gain.estimate, 3),
-        "gain_interval": [round(gain.low, 3), round(gain.high, 3)],
-    }
+        gain=round(gain.estimate, 3) if gain else None,
+        gain_interval=(round(gain.low, 3), round(gain.high, 3)) if gain else None,
+    )

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import betaln, ndtri
 
+from acclimate.runs.summary import Estimate, Range, Word
+
 CONFIDENCE = 0.95
 DISAGREEMENT_SHARE = 0.6
 ENDLESS = 100_000
@@ -26,6 +28,13 @@ class Interval:
     estimate: float
     low: float
     high: float
+
+    @property
+    def range(self) -> Range:
+        return self.low, self.high
+
+    def as_accuracy(self) -> Estimate:
+        return Estimate(accuracy=self.estimate, interval=self.range)
 
 
 def allocate(size: int, disagreeing: int, agreeing: int) -> tuple[int, int]:
@@ -163,7 +172,7 @@ def widest_margins(size: int, disagreeing: int, total: int) -> tuple[float, floa
     return (gain.high - gain.low) / 2, (accuracy.high - accuracy.low) / 2
 
 
-def gain_word(gain: Interval) -> str:
+def gain_word(gain: Interval) -> Word:
     return "helped" if gain.low > 0 else "hurt" if gain.high < 0 else "unsure"
 
 

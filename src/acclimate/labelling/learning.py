@@ -100,7 +100,7 @@ def _measured(
     gain, title = strata.gain(right["adapted"].astype(int) - right["baseline"]), "accuracy"
     aim = aim_of(loaded.summary)
     if aim.metric != "accuracy" and (own := _metric_gain(aim, models, strata, truth)):
-        gain, title = own, metric_title(aim.metric, loaded.summary["decision"]["positive"])
+        gain, title = own, metric_title(aim.metric, loaded.summary.decision.positive)
 
     word = gain_word(gain)
     reasons = [
@@ -119,12 +119,9 @@ def _measured(
         "verdict": word,
         "reasons": reasons,
         "delivered": delivered,
-        "estimates": {
-            name: {"accuracy": one.estimate, "interval": [one.low, one.high]}
-            for name, one in found.items()
-        },
+        "estimates": {name: one.as_accuracy() for name, one in found.items()},
         "estimated_accuracy": found[delivered].estimate,
-        "estimated_interval": [found[delivered].low, found[delivered].high],
+        "estimated_interval": found[delivered].range,
         "cross_validated": len(truth),
     }
 
@@ -146,8 +143,8 @@ def taught(loaded: LoadedRun, answers: Answers, again: bool) -> tuple[LoadedRun,
         )
         answers = answers.select(sample(np.arange(len(answers.labels)), MOST_LABELS))
     summary, count = loaded.summary, len(answers.labels)
-    classes = with_new_classes(summary["classes"], answers.labels)
-    if added := classes[len(summary["classes"]) :]:
+    classes = with_new_classes(summary.classes, answers.labels)
+    if added := classes[len(summary.classes) :]:
         say(f"Learning new classes: {listing(added)}.")
     at_random = len(answers.strata.members) >= FEWEST_LABELS
     if not at_random:
@@ -157,13 +154,13 @@ def taught(loaded: LoadedRun, answers: Answers, again: bool) -> tuple[LoadedRun,
     lesson = teach(list(footings.values()), numbers, len(classes), measuring)
     owner = list(footings)[lesson.footing]
 
-    summary = summary | {
-        "classes": classes,
-        "source_shares": summary["source_shares"] + [0.0] * len(added),
-        "models": {"baseline": "baseline", "adapted": "adapted"},
-    }
+    summary = summary.changed(
+        classes=classes,
+        source_shares=summary.source_shares + [0.0] * len(added),
+        models={"baseline": "baseline", "adapted": "adapted"},
+    )
     on_target = probabilities(lesson.head, sample(footings[owner].target))
-    decision = settled(aim_of(summary), on_target, np.array(summary["source_shares"]))
+    decision = settled(aim_of(summary), on_target, np.array(summary.source_shares))
     yours = f"your {count:,} label{'s' * (count != 1)}"
     choice = f"You get the updated model: the run's models, weighed and corrected by {yours}."
     if len(lesson.tested):
@@ -171,12 +168,12 @@ def taught(loaded: LoadedRun, answers: Answers, again: bool) -> tuple[LoadedRun,
         judgement = _measured(loaded, answers.select(lesson.tested), classes, updated, again)
         judgement["assumptions"] = ASSUMPTIONS + ("." if at_random else NOT_AT_RANDOM)
     else:
-        before = summary["estimates"]
+        before = summary.estimates
         judgement = {
             "verdict": "unsure",
             "reasons": [f"The figures are the earlier run's: {yours} are too few to measure by."],
             "delivered": "adapted",
-            "estimates": before | {"adapted": before[summary["delivered"]]},
+            "estimates": before | {"adapted": before[summary.delivered]},
         }
     if judgement["delivered"] == "baseline":
         choice = f"You get the source-only model, which {yours} show to be the better one."
@@ -186,7 +183,7 @@ def taught(loaded: LoadedRun, answers: Answers, again: bool) -> tuple[LoadedRun,
     }
     stored = loaded.stored
     stored = replace(stored, source=_on(stored.source, owner), target=_on(stored.target, owner))
-    held_out = summary.get("decision", {}).get("held_out")
+    held_out = summary.decision.held_out
     said = described(models[judgement["delivered"]].decision, classes, held_out)
-    summary |= judgement | {"choice": choice, "decision": said}
+    summary = summary.changed(**judgement, choice=choice, decision=said)
     return replace(loaded, models=models, stored=stored, summary=summary), owner

@@ -13,7 +13,6 @@ from acclimate.data.items import row_keys
 from acclimate.data.pool import Pool
 from acclimate.deep import hardware
 from acclimate.deep.network import Network
-from acclimate.labelling.by_metric import described, held_out_findings
 from acclimate.labelling.learning import Answers, taught, with_new_classes
 from acclimate.models.architecture import Architecture
 from acclimate.models.formats import Columns, InputFormat
@@ -64,7 +63,7 @@ def readapted(loaded: LoadedRun) -> LoadedRun:
     name, stored = loaded.delivered, loaded.stored
     model = loaded.models[name]
     present, labels = np.unique(stored.labels, return_inverse=True)
-    classes = [loaded.summary["classes"][number] for number in present]
+    classes = [loaded.summary.classes[number] for number in present]
     source = Labelled(_pool(stored.source.features[name]), labels, stored.sample_domain)
     target = _pool(stored.target.features[name])
     domains = Domains(
@@ -86,11 +85,8 @@ def readapted(loaded: LoadedRun) -> LoadedRun:
         labels=labels,
         held_out=outcome.held_out,
     )
-    summary = loaded.summary | judgement(outcome, domains, {role: role for role in fitted})
-    shares = domains.source_priors
-    found = held_out_findings(outcome.baseline.decision, outcome.held_out, classes, shares)
-    summary["decision"] = described(outcome.model.decision, classes, found)
-    summary.pop("cross_validated", None)
+    fields = judgement(outcome, domains, {role: role for role in fitted})
+    summary = loaded.summary.changed(**fields, cross_validated=None)
     models = {
         role: with_head(model, one.head, list(one.classes), one.decision)
         for role, one in fitted.items()
@@ -107,15 +103,15 @@ def _absorbed(loaded: LoadedRun, answers: Answers | None, origin: int) -> Loaded
     )
     if answers is None:
         return replace(loaded, stored=stored)
-    classes, count = with_new_classes(summary["classes"], answers.labels), len(answers.labels)
+    classes, count = with_new_classes(summary.classes, answers.labels), len(answers.labels)
     stored = replace(
         stored,
         source=stored.source.extended(answers.features),
         labels=np.concatenate([stored.labels, class_numbers(answers.labels, classes)]),
         sample_domain=np.concatenate([stored.sample_domain, np.full(count, origin)]),
     )
-    counts = summary["counts"] | {"source": summary["counts"]["source"] + count}
-    return replace(loaded, stored=stored, summary=summary | {"classes": classes, "counts": counts})
+    counts = summary.counts.changed(source=summary.counts.source + count)
+    return replace(loaded, stored=stored, summary=summary.changed(classes=classes, counts=counts))
 
 
 def moved_on(

@@ -34,6 +34,7 @@ from acclimate.predicting.prediction import prediction_table
 from acclimate.report.page import render_report, shifted_columns, target_content
 from acclimate.runs.files import write_bytes, write_json
 from acclimate.runs.run import Run
+from acclimate.runs.summary import Update
 from acclimate.runtime.progress import say
 from acclimate.runtime.shell import command
 from acclimate.saved import features as stored_features
@@ -81,7 +82,7 @@ def _old_target(run: Run, ids: np.ndarray, given: Items | None, model: Network) 
 
 
 def _labels(run: Run, given: Path | pd.DataFrame | None, ids: np.ndarray) -> Labels:
-    labels, classes = Labels.of(run), run.summary()["classes"]
+    labels, classes = Labels.of(run), run.summary().classes
     sheet = None if given is None else checked_sheet(run, given, ids, any_items=True)
     labels.add_own_sheets(run, ids, classes, may_add=True)
     if sheet and not labels.add(sheet, classes, may_add=True):
@@ -101,7 +102,7 @@ def _answers(run: Run, loaded: LoadedRun, target: _Target, labels: Labels) -> An
         pool = target.pool.select(positions)
         features = dict(sample_of(loaded.models, pool, "Embedding the labelled items").features)
     summary = run.summary()
-    both = [read_predictions(run / f"{role}_predictions.csv") for role in summary["models"]]
+    both = [read_predictions(run / f"{role}_predictions.csv") for role in summary.models]
     every = audit_parts(summary, both[0], both[-1])
     parts = np.where(np.isin(positions, drawn(run)["audit"]), every[positions], -1)
     shares = np.bincount(every[~ids.isin(labels.taught)], minlength=1)
@@ -122,7 +123,7 @@ def _write(run: Run, old: Run, loaded: LoadedRun, target: _Target) -> None:
     for name, model in models.items():
         save_model(model, run / "models" / name)
     write_csv(run / "predictions.csv", tables[loaded.delivered])
-    for role, name in summary["models"].items():
+    for role, name in summary.models.items():
         write_csv(run / f"{role}_predictions.csv", tables[name])
     for name in COPIED:
         write_bytes(run / name, (old / name).read_bytes())
@@ -132,7 +133,7 @@ def _write(run: Run, old: Run, loaded: LoadedRun, target: _Target) -> None:
     content |= shifted_columns(target.model.layout, stored.source.rows, stored.target.rows)
     write_json(run / "report.json", {"curves": [], "target": content})
     render_report(run, summary)
-    write_json(run / "summary.json", summary)
+    run.write_summary(summary)
 
 
 def _held_out(run: Run) -> HeldOut:
@@ -147,7 +148,7 @@ def _standing(
 ) -> LoadedRun:
     """The run in memory, with `source` in place of whatever it stored of its own."""
     stored, recipe = Stored.of(run), run.record()["recipe"]
-    summary = {key: value for key, value in run.summary().items() if key not in MEASUREMENTS}
+    summary = run.summary().changed(**dict.fromkeys(MEASUREMENTS))
     if source is None:
         assert stored
         return LoadedRun(models, stored, summary, recipe)
@@ -157,10 +158,10 @@ def _standing(
         sampled = stored_features.stored_target(models, target.pool)
     prepared = _prepared(target.model, source)
     names = prepared.items.known_labels
-    classes = with_new_classes(summary["classes"], names)
+    classes = with_new_classes(summary.classes, names)
     labelled = Labelled(prepared.pool, class_numbers(names, classes), np.zeros(len(names), int))
     sample, kept = stored_features.stored_source(models, labelled)
-    summary |= {"classes": classes, "counts": summary["counts"] | {"source": len(names)}}
+    summary = summary.changed(classes=classes, counts=summary.counts.changed(source=len(names)))
     stored = Stored(sample, kept.labels, kept.sample_domain, _held_out(run), *sampled)
     return LoadedRun(models, stored, summary, recipe)
 
@@ -247,13 +248,13 @@ def _for_a_new_target(
     answers = _answers(old, loaded, earlier, news.labels) if news.labels.given else None
     sample, positions = stored_features.stored_target(models, target.pool)
     # A verdict against the user's own predictions cannot be carried to items that they lack.
-    carries_over = answers is not None or "own_model" not in old.summary()
+    carries_over = answers is not None or not old.summary().own_model
     may_keep = carries_over and earlier is not target and "source" not in news.changed
     loaded = moved_on(loaded, answers, _was_taught(news.labels), (sample, positions), may_keep)
-    summary = loaded.summary | {
-        "counts": loaded.summary["counts"] | {"target": len(target.ids)},
-        "skipped": {news.target.name: prepared.skipped} if prepared.skipped else {},
-    }
+    summary = loaded.summary.changed(
+        counts=loaded.summary.counts.changed(target=len(target.ids)),
+        skipped={news.target.name: prepared.skipped} if prepared.skipped else {},
+    )
     # A new target may be the old one with rows added, and those that taught can measure nothing.
     known = set(map(bytes, answers.features["baseline"])) if answers else set()
     repeated = [bytes(row) in known for row in sample.features["baseline"]]
@@ -298,8 +299,8 @@ def update_run(
             return
         work = _for_a_new_target if "target" in news.changed else _for_the_same_target
         loaded, final_target, labels = work(old, news, load_models(old, summary))
-        about = {"parent": old.folder.resolve().name, "labels": len(news.labels.given)}
-        loaded.summary.update(update=about, seconds=round(time.monotonic() - began, 1))
+        about = Update(parent=old.folder.resolve().name, labels=len(news.labels.given))
+        summary = loaded.summary.changed(update=about, seconds=round(time.monotonic() - began, 1))
         out.begin(settings, news.data, **_notes(old, news))
         labels.save(out)
-        _write(out, old, loaded, final_target)
+        _write(out, old, replace(loaded, summary=summary), final_target)

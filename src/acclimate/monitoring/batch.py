@@ -20,6 +20,7 @@ from acclimate.monitoring.estimate import after_a_shift, expected_metric, like_t
 from acclimate.report.page import COLUMNS_LISTED, render_report
 from acclimate.runs.files import read_json, write_json
 from acclimate.runs.run import Run
+from acclimate.runs.summary import Summary
 from acclimate.runtime.progress import warn
 from acclimate.saved.features import Sample, Stored, sample_of
 from acclimate.saved.inputs import read_like
@@ -32,7 +33,7 @@ FEWEST_ITEMS = 30
 SERIOUS_LOSS, SERIOUSLY_UNKNOWN = 0.1, 0.5
 
 
-def _stored(run: Run, summary: dict[str, Any]) -> Stored:
+def _stored(run: Run, summary: Summary) -> Stored:
     """An older run has only the sample that its verdict was drawn from, without the columns."""
     if stored := Stored.of(run):
         return stored
@@ -43,7 +44,7 @@ def _stored(run: Run, summary: dict[str, Any]) -> Stored:
             "--target."
         )
     comparison = Comparison.load(run / "evidence.safetensors")
-    by_model = {name: getattr(comparison, name) for name in summary["models"].values()}
+    by_model = {name: getattr(comparison, name) for name in summary.models.values()}
     source, target = (
         Sample(
             {name: getattr(outputs, side) for name, outputs in by_model.items()}, np.zeros((0, 1))
@@ -84,9 +85,9 @@ def _status(found: Drift, home: str, loss: float, unknown: float) -> tuple[str, 
 
 def _suits_the_source(loaded: LoadedRun, source: Seen) -> bool:
     """A model that was moved to its target may have left the source behind."""
-    classes = np.array(loaded.summary["classes"], object)
+    classes = np.array(loaded.summary.classes, object)
     right = np.mean(source.labels == classes[loaded.stored.labels])
-    return bool(right > loaded.summary["estimated_accuracy"] - SERIOUS_LOSS / 2)
+    return bool(right > loaded.summary.estimated_accuracy - SERIOUS_LOSS / 2)
 
 
 def _shares(items: Seen, classes: list[str]) -> dict[str, float]:
@@ -115,12 +116,12 @@ def _examine(loaded: LoadedRun, items: Items) -> dict[str, Any]:
     estimate = like_the_runs_own(loaded, len(items))
     if not is_unmoved:
         estimate = after_a_shift(loaded, embedded)
-    loss = loaded.summary["estimated_accuracy"] - estimate.accuracy
+    loss = loaded.summary.estimated_accuracy - estimate.accuracy
     unknown = max(unknown, float(np.mean(batch.labels == OTHER)))
     status, reasons = _status(found, home, loss, unknown)
     if status == "ok" and min(len(batch.labels), len(known.labels)) < FEWEST_ITEMS:
         reasons.append("With so few items to compare, only a gross shift would show.")
-    classes = loaded.summary["classes"]
+    classes = loaded.summary.classes
     return {
         "status": status,
         "reasons": reasons,

@@ -7,10 +7,11 @@ import numpy as np
 from acclimate.geometry.scaling import sample
 from acclimate.learners.feature_set import FeatureSet
 from acclimate.recipe.plan import VERDICT_ITEMS
+from acclimate.runs.summary import Estimate
 from acclimate.saved.features import Sample, classified
 from acclimate.saved.loaded_run import LoadedRun
 from acclimate.selection.by_metric import with_rule
-from acclimate.selection.estimate import Estimate, estimate
+from acclimate.selection.estimate import estimate
 from acclimate.selection.outputs import Comparison, HeldOut, ModelOutputs
 from acclimate.selection.signals import measure
 from acclimate.tasks.classification.metrics import score
@@ -20,11 +21,13 @@ SIMULATED_LABELS = 20_000
 
 def like_the_runs_own(loaded: LoadedRun, count: int) -> Estimate:
     """For `count` more items from where the run's own came."""
-    accuracy, (low, high) = (loaded.summary[f"estimated_{k}"] for k in ("accuracy", "interval"))
+    accuracy, (low, high) = loaded.summary.estimated_accuracy, loaded.summary.estimated_interval
     smoothed = (accuracy * count + 2) / (count + 4)
     chance = 2 * np.sqrt(smoothed * (1 - smoothed) / count)
     below, above = (float(np.hypot(reach, chance)) for reach in (accuracy - low, high - accuracy))
-    return Estimate(accuracy, (max(0.0, accuracy - below), min(1.0, accuracy + above)))
+    return Estimate(
+        accuracy=accuracy, interval=(max(0.0, accuracy - below), min(1.0, accuracy + above))
+    )
 
 
 def _evidence(
@@ -36,7 +39,7 @@ def _evidence(
     batch: Sample,
 ) -> Comparison:
     """`names` are the models that stand as the source-only and the adapted one."""
-    classes = len(loaded.summary["classes"])
+    classes = len(loaded.summary.classes)
     some = sample(np.arange(len(labels)), VERDICT_ITEMS)
 
     def outputs(name: str) -> ModelOutputs:
@@ -54,19 +57,18 @@ def _evidence(
 def after_a_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
     """It starts from where accuracy was last measured: the target, or else the source."""
     summary, stored, name = loaded.summary, loaded.stored, loaded.delivered
-    count = summary["audit"]["labelled"] if "before_audit" in summary else 0
-    if not (count := count or summary.get("cross_validated")):
-        names = "baseline", summary["models"].get("adapted", "baseline")
+    if not (count := summary.measured.labelled if summary.measured else summary.cross_validated):
+        names = "baseline", summary.models.get("adapted", "baseline")
         comparison = _evidence(loaded, names, stored.source, stored.labels, stored.held_out, batch)
-        likeliest = estimate(measure(comparison), summary["delivered"])
-        guesses = getattr(comparison, summary["delivered"]).probabilities
+        likeliest = estimate(measure(comparison), summary.delivered)
+        guesses = getattr(comparison, summary.delivered).probabilities
         return with_rule(likeliest, loaded.models[name].decision, guesses)
     guesses = classified(loaded.models[name], stored.target.features[name])
     own = HeldOut(guesses, guesses.argmax(1))
     comparison = _evidence(loaded, ("baseline", name), stored.target, own.labels, own, batch)
     after = comparison.adapted.probabilities
     known = {
-        "source_accuracy": summary["estimated_accuracy"],
+        "source_accuracy": summary.estimated_accuracy,
         "held_out_items": count,
         "lost_confidence": float(guesses.max(1).mean() - after.max(1).mean()),
     }
@@ -85,6 +87,6 @@ def expected_metric(loaded: LoadedRun, batch: Sample) -> dict[str, Any] | None:
     found = score(aim.metric, aim.positive, chances, aim.choose(chances), labels)
     return {
         "name": aim.metric,
-        "positive": loaded.summary["decision"]["positive"],
+        "positive": loaded.summary.decision.positive,
         "score": found,
     }

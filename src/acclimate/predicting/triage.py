@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,9 +13,9 @@ from acclimate.labelling.audit import FEWEST_LABELS
 from acclimate.labelling.by_metric import audit_parts
 from acclimate.labelling.labels import Labels, drawn
 from acclimate.runs.run import Run, Which
+from acclimate.runs.summary import Summary
 from acclimate.runtime.progress import say
 from acclimate.runtime.shell import command
-from acclimate.selection.own_model import OWN_MODEL
 from acclimate.tasks.classification import triage
 
 ROUNDING = 1e-6
@@ -47,13 +46,11 @@ def _confidence(predictions: pd.DataFrame) -> np.ndarray:
     return np.where(predictions["label"] == OTHER, triage.NEVER, predictions["confidence"])
 
 
-def _audit(
-    run: Run, summary: dict[str, Any], own: pd.DataFrame
-) -> tuple[np.ndarray, triage.Sample]:
+def _audit(run: Run, summary: Summary, own: pd.DataFrame) -> tuple[np.ndarray, triage.Sample]:
     """The positions of the items that the audit speaks for, and its sample of them."""
     labels, ids = Labels.of(run), own["id"]
     untaught = np.flatnonzero(~ids.isin(labels.taught))
-    both = [read_predictions(run / f"{role}_predictions.csv") for role in summary["models"]]
+    both = [read_predictions(run / f"{role}_predictions.csv") for role in summary.models]
     chosen = drawn(run)["audit"]
     chosen = chosen[ids.iloc[chosen].isin(labels.given)]
     wrong = own["label"].iloc[chosen].to_numpy() != ids.iloc[chosen].map(labels.given).to_numpy()
@@ -96,22 +93,22 @@ def triage_for(run: Run, which: Which, max_error: float, predictions: pd.DataFra
     """
     summary = run.summary()
     role, has_target = (
-        summary["delivered"] if which == "delivered" else which,
-        summary["counts"]["target"] > 0,
+        summary.delivered if which == "delivered" else which,
+        summary.counts.target > 0,
     )
-    if role == "baseline" and OWN_MODEL in summary:
+    if role == "baseline" and summary.own_model:
         raise AcclimateError(
             f"The baseline's predictions in {run.folder} are your own model's, so --max-error has "
             "nothing to go by for --model baseline."
         )
     own = read_predictions(run / f"{role}_predictions.csv") if has_target else predictions
     # An audit leaves these estimates as they were, which the bound relies on.
-    accuracy = summary["estimates"][role]["accuracy"] if has_target else None
+    accuracy = summary.estimates[role].accuracy if has_target else None
     confidence, chances = (
         _confidence(own),
         triage.error_chances(own["confidence"].to_numpy(), accuracy),
     )
-    if summary.get("audit", {}).get("labelled", 0) < FEWEST_LABELS:
+    if not summary.audit or summary.audit.labelled < FEWEST_LABELS:
         threshold = triage.estimated_threshold(confidence, chances, max_error)
         return _estimated(run, threshold, max_error, has_target)
     kept, sample = _audit(run, summary, own)
@@ -123,7 +120,7 @@ def with_actions(
     parts: Iterable[pd.DataFrame], run: Run, which: Which, max_error: float
 ) -> Iterator[pd.DataFrame]:
     check_max_error(max_error)
-    if not run.summary()["counts"]["target"]:
+    if not run.summary().counts.target:
         parts = [pd.concat(parts, ignore_index=True)]
     found = None
     for table in parts:

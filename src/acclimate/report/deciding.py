@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from acclimate.data.sheets import OTHER
+from acclimate.runs.summary import Summary
 from acclimate.tasks.classification.metrics import TITLES
 
 NOTABLY_UNKNOWN = 0.1
@@ -31,27 +32,27 @@ def finding(scores: Mapping[str, Any]) -> str:
     return f"has a recall of {recall:.0%} and a precision of {precision:.0%} for {name!r}"
 
 
-def _unknown_notes(summary: Mapping[str, Any]) -> list[str]:
-    if (share := summary.get("unknown_share")) is None:
+def _unknown_notes(summary: Summary) -> list[str]:
+    if (share := summary.unknown_share) is None:
         return []
     found = f"About {share:.0%} of the target resembles no class of the source"
-    if OTHER in summary["classes"]:
+    if OTHER in summary.classes:
         return [f"{found}. Such items are labelled {OTHER}."]
     advice = f"If it has classes that the source lacks, --unknown labels them {OTHER}."
     return [f"{found}. {advice}"] if share >= NOTABLY_UNKNOWN else []
 
 
-def decision_notes(summary: Mapping[str, Any]) -> list[str]:
-    said = summary.get("decision") or {}
-    held_out, notes = said.get("held_out"), _unknown_notes(summary)
-    if said.get("threshold") is not None:
+def decision_notes(summary: Summary) -> list[str]:
+    said = summary.decision
+    held_out, notes = said.held_out, _unknown_notes(summary)
+    if said.threshold is not None:
         notes.append(
-            f"An item is labelled {said['positive']!r} from a probability of {said['threshold']:g}."
+            f"An item is labelled {said.positive!r} from a probability of {said.threshold:g}."
         )
     if held_out and held_out["positive"] is not None and held_out["recall"] is not None:
         notes.append(f"On held-out source items, the source-only model {finding(held_out)}.")
-        if said["metric"] == "accuracy":
-            share = summary["source_shares"][summary["classes"].index(held_out["positive"])]
+        if said.metric == "accuracy":
+            share = summary.source_shares[summary.classes.index(held_out["positive"])]
             notes.append(
                 f"That class is {100 * share:.2g}% of the source. If finding it matters more than "
                 "accuracy, give --metric f1, auc or average-precision, and --positive."

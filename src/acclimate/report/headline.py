@@ -1,5 +1,6 @@
 """What the closing summary and the top of the report say, so that the two always agree."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,7 +8,7 @@ from acclimate.labelling.intervals import widest_margins
 from acclimate.report.deciding import decision_notes, metric_title
 from acclimate.runs.files import read_json
 from acclimate.runs.run import Run
-from acclimate.selection.own_model import OWN_MODEL
+from acclimate.runs.summary import Audit, Estimate, Role, Summary
 
 WIDEST_USEFUL = 0.3
 AUDIT_SIZE = 50
@@ -35,15 +36,15 @@ class Headline:
     """What an audit would add to an unsure verdict."""
 
 
-def _range(interval: list[float]) -> str:
+def _range(interval: Sequence[float]) -> str:
     return f"{interval[0]:.0%} to {interval[1]:.0%}"
 
 
-def is_vague(interval: list[float]) -> bool:
+def is_vague(interval: Sequence[float]) -> bool:
     return interval[1] - interval[0] > WIDEST_USEFUL
 
 
-def estimate(accuracy: float, interval: list[float], where: str = "the target") -> Figure:
+def estimate(accuracy: float, interval: Sequence[float], where: str = "the target") -> Figure:
     if is_vague(interval):
         title = f"Accuracy on {where} cannot be told without labels:"
         return Figure(title, "", f"it could be anywhere from {_range(interval)}.")
@@ -52,62 +53,67 @@ def estimate(accuracy: float, interval: list[float], where: str = "the target") 
     )
 
 
-def measurement(audit: dict[str, Any]) -> Figure:
+def measurement(audit: Audit) -> Figure:
     return Figure(
-        f"Measured accuracy on the target, by your {audit['labelled']:,} labels:",
-        f"{audit['accuracy']:.0%}",
-        f"(95% interval {_range(audit['accuracy_interval'])}).",
+        f"Measured accuracy on the target, by your {audit.labelled:,} labels:",
+        f"{audit.accuracy:.0%}",
+        f"(95% interval {_range(audit.accuracy_interval)}).",
     )
 
 
-def _metric_figure(said: dict[str, Any], metric: str, where: str, detail: str) -> list[Figure]:
-    if metric == "accuracy" or said["score"] is None:
+def _metric_figure(
+    metric: str, positive: str | None, score: float | None, where: str, detail: str
+) -> list[Figure]:
+    if metric == "accuracy" or score is None:
         return []
-    title = metric_title(metric, said["positive"])
-    return [Figure(f"{title[0].upper()}{title[1:]} {where}:", f"{said['score']:.3f}", detail)]
+    title = metric_title(metric, positive)
+    return [Figure(f"{title[0].upper()}{title[1:]} {where}:", f"{score:.3f}", detail)]
 
 
-def metric_measurement(audit: dict[str, Any]) -> list[Figure]:
-    if not (metric := audit.get("metric")) or metric["score"] is None:
+def _evaluated_metric(scores: dict[str, Any], where: str, detail: str) -> list[Figure]:
+    return _metric_figure(scores["metric"], scores["positive"], scores["score"], where, detail)
+
+
+def metric_measurement(audit: Audit) -> list[Figure]:
+    if not (metric := audit.metric) or metric.interval is None:
         return []
-    low, high = metric["interval"]
-    where = f"on the target, by your {audit['labelled']:,} labels"
-    return _metric_figure(metric, metric["name"], where, f"(95% interval {low:.2f} to {high:.2f}).")
+    where = f"on the target, by your {audit.labelled:,} labels"
+    detail = "(95% interval {:.2f} to {:.2f}).".format(*metric.interval)
+    return _metric_figure(metric.name, metric.positive, metric.score, where, detail)
 
 
-def _metric_figures(run: Run, summary: dict[str, Any]) -> list[Figure]:
-    figures = metric_measurement(summary.get("audit", {}))
-    if (run / "evaluation.json").exists() and "metric" in (
-        said := read_json(run / "evaluation.json")
-    ):
-        where, detail = f"on {said['data']}", f"over {said['count']:,} items."
-        figures += _metric_figure(said, said["metric"], where, detail)
-    if figures or not (said := summary.get("decision", {}).get("held_out")):
+def _metric_figures(run: Run, summary: Summary) -> list[Figure]:
+    figures = metric_measurement(summary.audit) if summary.audit else []
+    path = run / "evaluation.json"
+    if path.exists() and "metric" in (scores := read_json(path)):
+        where, detail = f"on {scores['data']}", f"over {scores['count']:,} items."
+        figures += _evaluated_metric(scores, where, detail)
+    if figures or not (held_out := summary.decision.held_out):
         return figures
     detail = "(the source-only model; only labels can tell the target's)."
-    return _metric_figure(
-        said, said["metric"], "on held-out source items", detail * bool(summary["counts"]["target"])
+    return _evaluated_metric(
+        held_out, "on held-out source items", detail * bool(summary.counts.target)
     )
 
 
-def _other_model(summary: dict[str, Any], accuracies: dict[str, Any], measured: bool) -> list[str]:
-    other = "baseline" if summary["delivered"] == "adapted" else "adapted"
-    is_own = OWN_MODEL in summary  # Only labels tell its accuracy.
-    is_known = measured if is_own else len(set(summary["models"].values())) > 1
+def _other_model(summary: Summary, accuracies: dict[Role, Estimate], measured: bool) -> list[str]:
+    other: Role = "baseline" if summary.delivered == "adapted" else "adapted"
+    is_own = summary.own_model  # Only labels tell its accuracy.
+    is_known = measured if is_own else len(set(summary.models.values())) > 1
     if not is_known or other not in accuracies:
         return []
-    accuracy, interval = accuracies[other]["accuracy"], accuracies[other]["interval"]
+    accuracy, interval = accuracies[other].accuracy, accuracies[other].interval
     found = f"{'measures' if measured else 'is estimated at'} {accuracy:.0%} ({_range(interval)})"
     if is_vague(interval) and not measured:
         found = f"could be anywhere from {_range(interval)}"
     return [f"{'Your' if is_own else f'The {MODELS[other]}'} model {found}."]
 
 
-def audit_notes(summary: dict[str, Any], audit: dict[str, Any]) -> list[str]:
-    notes = _other_model(summary, audit.get("accuracies", {}), measured=True)
-    if audit.get("other_share"):
+def audit_notes(summary: Summary, audit: Audit) -> list[str]:
+    notes = _other_model(summary, audit.accuracies, measured=True)
+    if audit.other_share:
         notes.append(
-            f"About {audit['other_share']:.0%} of the target ({_range(audit['other_interval'])}) "
+            f"About {audit.other_share:.0%} of the target ({_range(audit.other_interval)}) "
             "is (other), of no class."
         )
     return notes
@@ -125,17 +131,17 @@ def _settles(run: Run, total: int) -> str:
     )
 
 
-def headline(run: Run, summary: dict[str, Any]) -> Headline:
+def headline(run: Run, summary: Summary) -> Headline:
     top = _by_accuracy(run, summary)
-    if summary.get("decision", {}).get("metric", "accuracy") != "accuracy":
+    if summary.decision.metric != "accuracy":
         top = replace(top, settles="")  # Its margins are those of accuracy.
     figures = [*_metric_figures(run, summary), *top.figures]
     return replace(top, figures=figures, notes=[*top.notes, *decision_notes(summary)])
 
 
-def _by_accuracy(run: Run, summary: dict[str, Any]) -> Headline:
-    accuracy, interval = summary["estimated_accuracy"], summary["estimated_interval"]
-    figures, total = [], summary["counts"]["target"]
+def _by_accuracy(run: Run, summary: Summary) -> Headline:
+    accuracy, interval = summary.estimated_accuracy, summary.estimated_interval
+    figures, total = [], summary.counts.target
     if (run / "evaluation.json").exists():
         scores = read_json(run / "evaluation.json")
         title, count = f"Measured accuracy on {scores['data']}:", scores["count"]
@@ -145,18 +151,18 @@ def _by_accuracy(run: Run, summary: dict[str, Any]) -> Headline:
         figures.append(Figure(title, f"{accuracy:.0%}", f"({_range(interval)})."))
         return Headline("", figures, [], "")
 
-    choice = summary.get("choice") or f"You get the {MODELS[summary['delivered']]} model."
-    audit = summary.get("audit")
-    if audit and not audit.get("too_few"):
+    choice = summary.choice or f"You get the {MODELS[summary.delivered]} model."
+    audit = summary.audit
+    if audit and summary.measured:
         return Headline(choice, [measurement(audit), *figures], audit_notes(summary, audit), "")
-    notes = _other_model(summary, summary["estimates"], measured=False)
-    if count := summary.get("cross_validated"):
+    notes = _other_model(summary, summary.estimates, measured=False)
+    if count := summary.cross_validated:
         title = f"Accuracy on the target, cross-validated on your {count:,} labels:"
         found = Figure(title, f"{accuracy:.0%}", f"(95% interval {_range(interval)}).")
-        notes = _other_model(summary, summary["estimates"], measured=True)
-        return Headline(choice, [found, *figures], notes + (audit["reasons"] if audit else []), "")
+        notes = _other_model(summary, summary.estimates, measured=True)
+        return Headline(choice, [found, *figures], notes + (audit.reasons if audit else []), "")
     if figures:  # The labelled file may come from elsewhere than the target.
         notes.insert(0, f"Without labels, the target's was put at {_range(interval)}.")
-    notes += audit["reasons"] if audit else []
-    settles = _settles(run, total) if summary["verdict"] == "unsure" else ""
+    notes += audit.reasons if audit else []
+    settles = _settles(run, total) if summary.verdict == "unsure" else ""
     return Headline(choice, figures or [estimate(accuracy, interval)], notes, settles)

@@ -19,6 +19,7 @@ from acclimate.report.html import write_page
 from acclimate.report.steps import labelling_steps
 from acclimate.runs.files import read_json, write_json
 from acclimate.runs.run import Run
+from acclimate.runs.summary import Summary
 from acclimate.runtime.progress import warn
 from acclimate.selection.outputs import Comparison
 
@@ -104,7 +105,7 @@ def prepare_report(
     write_json(run / "report.json", content)
 
 
-def render_report(run: Run, summary: dict[str, Any]) -> None:
+def render_report(run: Run, summary: Summary) -> None:
     scores = run / "evaluation.json"
     watched = run / "monitoring.json"
     history = read_json(watched)["batches"] if watched.exists() else []

@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from acclimate.report.headline import AUDIT_SIZE
 from acclimate.runs.files import read_json
 from acclimate.runs.run import Run
+from acclimate.runs.summary import Summary
 from acclimate.runtime.shell import command, unused_path
 
 
@@ -24,9 +24,9 @@ def _update(run: Run, *arguments: object) -> str:
     return command("update", run.folder, "--out", out, *arguments)
 
 
-def _measuring_steps(run: Run, summary: dict[str, Any], untaught: int) -> list[Step]:
-    audit = summary.get("audit", {})
-    labelled, remaining = audit.get("labelled", 0), audit.get("remaining", 0)
+def _measuring_steps(run: Run, summary: Summary, untaught: int) -> list[Step]:
+    audit = summary.audit
+    labelled, remaining = (audit.labelled, audit.remaining) if audit else (0, 0)
     more = remaining or min(AUDIT_SIZE, untaught - labelled)
     if remaining:
         purpose = f"Label the other {more} items of the sample"
@@ -38,12 +38,12 @@ def _measuring_steps(run: Run, summary: dict[str, Any], untaught: int) -> list[S
     return [Step(purpose, command("audit", run.folder, "--size", size))] if more > 0 else []
 
 
-def labelling_steps(run: Run, summary: dict[str, Any]) -> list[Step]:
-    if not summary["counts"]["target"]:
+def labelling_steps(run: Run, summary: Summary) -> list[Step]:
+    if not summary.counts.target:
         return []
     labels = read_json(run / "labels.json") if (run / "labels.json").exists() else {}
     given, taught = set(labels.get("labels", ())), set(labels.get("taught", ()))
-    steps = _measuring_steps(run, summary, summary["counts"]["target"] - len(taught))
+    steps = _measuring_steps(run, summary, summary.counts.target - len(taught))
     if fresh := len(given - taught):
         purpose = f"Train on your {fresh} label{'s' * (fresh != 1)}"
         if (run / "features.safetensors").exists():
@@ -51,7 +51,7 @@ def labelling_steps(run: Run, summary: dict[str, Any]) -> list[Step]:
         else:
             purpose += ", for which this older run also needs --source"
             steps.insert(0, Step(purpose, command("update", "--help")))
-    if taught and not fresh and summary["counts"]["target"] > len(taught) + AUDIT_SIZE:
+    if taught and not fresh and summary.counts.target > len(taught) + AUDIT_SIZE:
         teach = command("audit", run.folder, "--teach", "--size", AUDIT_SIZE)
         steps.append(Step("Pick more items to train on", teach))
     return steps

@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -35,8 +34,8 @@ def demo_data() -> tuple[Items, Items]:
     return read(source, labelled=True), read(mnist(), labelled=True)
 
 
-def run_demo(out: Path | None) -> tuple[dict[str, float], dict[str, Any]]:
-    """Each recipe's accuracy, and the summary of the auto run."""
+def run_demo(out: Path | None) -> tuple[dict[str, float], str]:
+    """Each recipe's accuracy, and the auto run's verdict."""
     source, target = demo_data()
     dataset, accuracies = read_dataset(source, target), {}
     with tempfile.TemporaryDirectory(prefix="acclimate-") as scratch:
@@ -53,4 +52,4 @@ def run_demo(out: Path | None) -> tuple[dict[str, float], dict[str, Any]]:
                 recipe, _, data, model = resolve(Job(dataset, name, SHARED))
                 trained = Runner(recipe, store).run(model, recipe.stages, data.domains)
                 accuracies[name] = score(trained.model, target)["accuracy"]
-        return accuracies, run.summary()
+        return accuracies, run.summary().verdict

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import filelock
+from pydantic import ValidationError
 
 from acclimate.errors import AcclimateError
 from acclimate.runs.files import PARTIAL_PREFIX, read_json, write_json, write_text
+from acclimate.runs.summary import Summary
 
 Which = Literal["delivered", "adapted", "baseline"]
 LOCK = ".lock"
@@ -29,15 +31,22 @@ class Run:
         """The summary is written last."""
         return (self / "summary.json").exists()
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Summary:
         if self.finished:
-            return read_json(self / "summary.json")
+            path = self / "summary.json"
+            try:
+                return Summary.model_validate({"unknown_share": None} | read_json(path))
+            except ValidationError as error:
+                raise AcclimateError(f"{path} is damaged.") from error
         if (self / "run.json").exists():
             raise AcclimateError(
                 f"The run in {self.folder} is not finished. Repeat its command to resume it."
             )
         problem = "is not a run's folder" if self.folder.exists() else "does not exist"
         raise AcclimateError(f"{self.folder} {problem}. Give the --out folder of acclimate adapt.")
+
+    def write_summary(self, summary: Summary) -> None:
+        write_json(self / "summary.json", summary.as_dict())
 
     def record(self) -> dict[str, Any]:
         return read_json(self / "run.json")
@@ -46,9 +55,9 @@ class Run:
         if which not in ("delivered", "adapted", "baseline"):
             raise AcclimateError(f"Unknown model {which!r}. Choose delivered, adapted or baseline.")
         summary = self.summary()
-        name = summary["models"].get(summary["delivered"] if which == "delivered" else which)
+        name = summary.models.get(summary.delivered if which == "delivered" else which)
         if name is None:
-            raise AcclimateError(f"{self.folder} has no {which} model: {summary['reasons'][0]}")
+            raise AcclimateError(f"{self.folder} has no {which} model: {summary.reasons[0]}")
         return self / "models" / str(name)
 
     def holds(self, settings: dict[str, Any], data: dict[str, str]) -> bool:

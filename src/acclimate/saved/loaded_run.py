@@ -12,6 +12,7 @@ from acclimate.deep.network import Network
 from acclimate.modalities.registry import modality_of
 from acclimate.monitoring.drift import Seen
 from acclimate.runs.run import Run
+from acclimate.runs.summary import Summary
 from acclimate.saved.features import Sample, Stored, classified
 from acclimate.saved.model_files import load_model
 from acclimate.tasks.classification.decision import Decision
@@ -22,13 +23,13 @@ class LoadedRun:
     models: dict[str, Network]
     """By the name of their folder."""
     stored: Stored
-    summary: dict[str, Any]
+    summary: Summary
     recipe: dict[str, Any]
     """As run.json has it."""
 
     @property
     def delivered(self) -> str:
-        return str(self.summary["models"][self.summary["delivered"]])
+        return self.summary.delivered_name
 
     def seen(self, sample: Sample) -> Seen:
         model, features = self.models[self.delivered], sample.features[self.delivered]
@@ -43,8 +44,8 @@ def predicted(model: Network, features: np.ndarray) -> np.ndarray:
     return np.array(model.classes, object)[model.decision.choose(classified(model, features))]
 
 
-def load_models(run: Run, summary: dict[str, Any]) -> dict[str, Network]:
-    models = {name: load_model(run / "models" / name) for name in summary["models"].values()}
+def load_models(run: Run, summary: Summary) -> dict[str, Network]:
+    models = {name: load_model(run / "models" / name) for name in summary.models.values()}
     for model in models.values():
         hardware.place(model, hardware.pick_device())
     return models

@@ -3,8 +3,8 @@
 import numpy as np
 
 from acclimate.geometry.neighbours import nearest_in, standardised
+from acclimate.runs.summary import Estimate
 from acclimate.selection.checks import NEIGHBOURS, SAMPLE, grouping
-from acclimate.selection.estimate import Estimate
 from acclimate.selection.outputs import Comparison, ModelOutputs
 from acclimate.tasks.classification.decision import Decision
 from acclimate.tasks.classification.metrics import RANKING, score
@@ -92,4 +92,4 @@ def with_rule(likeliest: Estimate, decision: Decision, probabilities: np.ndarray
     accuracy, low, high = (
         max(0.0, value) for value in (likeliest.accuracy - cost, low - 1.5 * cost, high - cost / 2)
     )
-    return Estimate(accuracy, (low, high))
+    return Estimate(accuracy=accuracy, interval=(low, high))

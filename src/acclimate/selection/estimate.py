@@ -1,19 +1,13 @@
 """Target accuracy without labels: held-out source accuracy, less what the warning signs cost."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
+from acclimate.runs.summary import Estimate
 from acclimate.selection.constants import Calibration
 
 Signals = Mapping[str, float]
-
-
-@dataclass(frozen=True)
-class Estimate:
-    accuracy: float
-    interval: tuple[float, float]
 
 
 def warning_signs(signals: Signals, model: str) -> np.ndarray:
@@ -59,4 +53,6 @@ def estimate(signals: Signals, model: str, fitted: Calibration | None = None) ->
         float(np.hypot(reach * doubt(signals, model), sampling_margin(signals)))
         for reach in (fitted.below, fitted.above)
     )
-    return Estimate(accuracy, (max(0.0, accuracy - low), min(1.0, accuracy + high)))
+    return Estimate(
+        accuracy=accuracy, interval=(max(0.0, accuracy - low), min(1.0, accuracy + high))
+    )

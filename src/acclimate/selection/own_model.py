@@ -4,13 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from acclimate.runs.summary import Word
 from acclimate.selection.outputs import Comparison
-from acclimate.selection.verdict import Word, judge
+from acclimate.selection.verdict import judge
 from acclimate.tasks.classification.decision import Decision, Metric
 from acclimate.tasks.classification.metrics import RANKING, TITLES
-
-OWN_MODEL = "own_model"
-"""A key in the summary of a run whose baseline_predictions.csv is the user's."""
 
 
 def understated(metric: Metric) -> str:

@@ -1,17 +1,15 @@
 """The verdict: whether adapting helped, why we think so, and how accurate each model is."""
 
 from dataclasses import dataclass
-from typing import Literal
 
+from acclimate.runs.summary import Estimate, Word
 from acclimate.selection.by_metric import with_rule
 from acclimate.selection.constants import Rule
-from acclimate.selection.estimate import Estimate, Signals, estimate
+from acclimate.selection.estimate import Signals, estimate
 from acclimate.selection.outputs import Comparison, HeldOut
 from acclimate.selection.signals import measure
 from acclimate.tasks.classification.decision import LIKELIEST, Decision, Metric
 from acclimate.tasks.classification.metrics import RANKING, TITLES
-
-Word = Literal["helped", "hurt", "unsure"]
 
 ASSUMPTIONS = (
     "These are estimates made without any target labels. They assume that the target has no "
@@ -151,6 +149,6 @@ def without_target(held_out: HeldOut, decision: Decision = LIKELIEST) -> Verdict
     count = len(held_out.labels)
     right = int((decision.choose(held_out.probabilities) == held_out.labels).sum())
     interval = binomtest(right, count).proportion_ci()
-    both = Estimate(right / count, (float(interval.low), float(interval.high)))
+    both = Estimate(accuracy=right / count, interval=(float(interval.low), float(interval.high)))
     reasons = ["There is no target, so nothing was adapted."]
     return Verdict("unsure", reasons, {"baseline": both, "adapted": both}, {})

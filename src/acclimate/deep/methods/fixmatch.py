@@ -71,7 +71,7 @@ def pseudo_label_loss(
 
 
 class FixMatch(Method):
-    expected_priors: Tensor
+    expected_shares: Tensor
     predicted_shares: Tensor
 
     def __init__(self, model: Network, config: FixMatchConfig, domains: Domains) -> None:
