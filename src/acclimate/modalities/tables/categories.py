@@ -1,5 +1,6 @@
 """Choosing a column's categories, and finding them again however they are spelt."""
 
+import functools
 import re
 import unicodedata
 from collections import Counter
@@ -20,13 +21,16 @@ YES_AND_NO = dict.fromkeys(("yes", "y", "true", "t"), 1) | dict.fromkeys(
 )
 
 
+def compared_form(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip().casefold()
+
+
 def distinct_text(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """Each row's position among the distinct values, and those values in their compared form."""
     if pd.api.types.is_float_dtype(cells) and (cells.dropna() % 1 == 0).all():
         cells = cells.astype("Int64")
     rows, values = pd.factorize(cells.astype("string").fillna(""))
-    text = [unicodedata.normalize("NFKC", value).strip().casefold() for value in values.tolist()]
-    merged, distinct = pd.factorize(np.array(text, object))
+    merged, distinct = pd.factorize(np.array(list(map(compared_form, values.tolist())), object))
     return merged[rows], distinct
 
 
@@ -64,13 +68,28 @@ def loose_key(text: str, answers: bool) -> str:
     return re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)|(?<=\w)[\s_-]+(?=[^\W\d])|\.$", "", "".join(letters))
 
 
+@functools.lru_cache(maxsize=1024)
+def _exact_places(categories: tuple[str, ...]) -> dict[str, int]:
+    return {category: place for place, category in enumerate(categories)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _loose_places(categories: tuple[str, ...]) -> tuple[dict[str, int], bool]:
+    """And whether the categories are answers. A key counts only if it fits a single category."""
+    answers = {loose_key(category, True) for category in categories} <= {"", "0", "1"}
+    keys = [loose_key(category, answers) for category in categories]
+    counts = Counter(keys)
+    return {key: place for place, key in enumerate(keys) if counts[key] == 1}, answers
+
+
 def positions_among(categories: tuple[str, ...], values: np.ndarray, loosely: bool) -> np.ndarray:
-    """Each value's category, or -1. A loose match counts only if it fits a single category."""
-    positions = pd.Index(categories, dtype=object).get_indexer(pd.Index(values, dtype=object))
-    if loosely and (unmatched := positions < 0).any():
-        answers = {loose_key(category, True) for category in categories} <= {"", "0", "1"}
-        keys = [loose_key(category, answers) for category in categories]
-        counts = Counter(keys)
-        places = {key: place for place, key in enumerate(keys) if counts[key] == 1}
-        positions[unmatched] = [places.get(loose_key(v, answers), -1) for v in values[unmatched]]
-    return np.asarray(positions)
+    """Each value's category, or -1."""
+    exact = _exact_places(categories)
+
+    def position(value: str) -> int:
+        if value in exact or not loosely:
+            return exact.get(value, -1)
+        places, answers = _loose_places(categories)
+        return places.get(loose_key(value, answers), -1)
+
+    return np.fromiter(map(position, values), np.int64, len(values))

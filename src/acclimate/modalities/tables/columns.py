@@ -1,7 +1,10 @@
 """Turning a table's columns into numbers, as learned from the source and matched by name."""
 
+import functools
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -9,6 +12,7 @@ import pandas as pd
 from acclimate.data.tables import column_key, listing
 from acclimate.errors import AcclimateError
 from acclimate.modalities.tables import categories, dates
+from acclimate.modalities.tables.few_rows import FewRows
 from acclimate.modalities.tables.layout import Column as Column
 from acclimate.modalities.tables.layout import TableFormat as TableFormat
 from acclimate.modalities.tables.learning import SAVED_INDEX
@@ -23,8 +27,10 @@ ROWS_TO_CALL_EMPTY = 10
 
 def match_columns(frame: pd.DataFrame, wanted: list[str], table: str) -> dict[str, str]:
     """Each wanted column's name in `frame`. Case matters only where it tells columns apart."""
-    keys = Counter(map(column_key, frame.columns))
     taken = set(wanted)
+    if taken.issubset(frame.columns.tolist()):
+        return {name: name for name in wanted}
+    keys = Counter(map(column_key, frame.columns))
     others = {column_key(name): name for name in frame.columns if name not in taken}
     found = {
         name: name if name in frame.columns else others.get(column_key(name))
@@ -41,6 +47,8 @@ def match_columns(frame: pd.DataFrame, wanted: list[str], table: str) -> dict[st
 
 def _check_extra_columns(frame: pd.DataFrame, layout: TableFormat, table: str) -> None:
     known = [*(column.name for column in layout.columns), *layout.ignored]
+    if set(known).issuperset(frame.columns.tolist()):
+        return
     keys = set(map(column_key, known))
     extra = [
         name
@@ -150,21 +158,28 @@ class EncodedRows:
 
 
 def _categories(
-    cells: pd.Series, column: Column, loosely: bool, where: str
-) -> tuple[np.ndarray, bool]:
-    """Each cell's category or -1, and whether the column is empty."""
+    rows: np.ndarray, values: np.ndarray, column: Column, loosely: bool, where: str
+) -> np.ndarray:
+    """Each cell's category or -1, from its place among the column's distinct `values`."""
     assert column.categories is not None
-    rows, values = categories.distinct_text(cells)
     positions = categories.positions_among(column.categories, values, loosely)
     is_new = (positions < 0) & (values != "")
     expected = column.unlisted_share
-    if (share := is_new[rows].mean()) > expected + (1 - expected) * 0.1:
+    if (share := np.count_nonzero(is_new[rows]) / len(rows)) > expected + (1 - expected) * 0.1:
         warn(
             f"{where} has values that the source lacks in {share:.0%} of its rows, such as "
             f"{listing(values[is_new][:3])}; the source has {listing(column.categories, 3)}. "
             "They count as no category. If they are other spellings, use the source's."
         )
-    return positions.astype(np.int16)[rows], bool((values == "").all())
+    return positions.astype(np.int16)[rows]
+
+
+def _amounts(cells: pd.Series, column: Column, mark: Callable[[], str], where: str) -> np.ndarray:
+    if column.dates:
+        return _days(cells, column.dates.day_first, where)
+    values = _numbers(cells, column, mark(), where)
+    # A float32 column is shared with the table rather than copied.
+    return cells.to_numpy() if cells.dtype == np.float32 else values.astype(np.float32)
 
 
 def encode(frame: pd.DataFrame, layout: TableFormat, table: str) -> np.ndarray:
@@ -173,9 +188,10 @@ def encode(frame: pd.DataFrame, layout: TableFormat, table: str) -> np.ndarray:
 
 
 def read_cells(frame: pd.DataFrame, layout: TableFormat, table: str) -> EncodedRows:
-    frame, _ = flatten(frame, table)
+    if not (few := FewRows(frame)):
+        frame, _ = flatten(frame, table)
     wanted = [column.name for column in layout.columns]
-    if all(map(str.isdigit, [*wanted, *frame.columns])):
+    if all(map(str.isdigit, chain(wanted, frame.columns))):
         expected = len(wanted) + len(layout.ignored)
         if frame.shape[1] != expected:
             raise AcclimateError(
@@ -187,21 +203,16 @@ def read_cells(frame: pd.DataFrame, layout: TableFormat, table: str) -> EncodedR
     encoded = EncodedRows(layout, [], len(frame))
     if not len(frame):
         return encoded
-    mark, empty = decimal_mark_of(frame), []
+    mark, empty = functools.cache(lambda: decimal_mark_of(frame)), []
     for column in layout.columns:
-        cells = frame[names[column.name]]
-        where = f"Column {column.name!r} of {table}"
+        name, where = names[column.name], f"Column {column.name!r} of {table}"
         if column.categories is not None:
-            values, is_empty = _categories(cells, column, layout.matches_spellings, where)
+            rows, texts = few.distinct_text(name) or categories.distinct_text(frame[name])
+            values = _categories(rows, texts, column, layout.matches_spellings, where)
+            is_empty = not any(texts)
         else:
-            if column.dates:
-                values = _days(cells, column.dates.day_first, where)
-            else:
-                values = _numbers(cells, column, mark, where)
-                # A float32 column is shared with the table rather than copied.
-                values = (
-                    cells.to_numpy() if cells.dtype == np.float32 else values.astype(np.float32)
-                )
+            plain = few.numbers(name, column)
+            values = _amounts(frame[name], column, mark, where) if plain is None else plain
             is_empty = bool(np.isnan(values).all())
         encoded.columns.append(values)
         has_gaps = column.flags_missing or "" in (column.categories or ())
