@@ -15,7 +15,7 @@ from scipy import sparse
 
 import acclimate
 from acclimate import AcclimateError
-from acclimate.data import archives
+from acclimate.data.files import archives
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.pixels import load_pixels
 from acclimate.modalities.images.profile import white_levels

@@ -6,7 +6,7 @@ import pytest
 from samples import blob_tables
 
 import acclimate
-from acclimate.data import large_tables, table_files
+from acclimate.data.files import delimited, large_tables, sizes
 from acclimate.modalities.reading import read
 from acclimate.modalities.tables import modality
 from acclimate.runs.run import Run
@@ -24,8 +24,8 @@ WRITERS = {
 @pytest.fixture
 def make_large(monkeypatch):
     def shrink_limits():
-        for name, value in {"CELLS_IN_PART": 500, "BLOCK": 2048}.items():
-            monkeypatch.setattr(table_files, name, value)
+        monkeypatch.setattr(sizes, "CELLS_IN_PART", 500)
+        monkeypatch.setattr(delimited, "BLOCK", 2048)
         monkeypatch.setattr(large_tables, "LARGE_BYTES", 0)
         monkeypatch.setattr(modality, "CELLS_AT_ONCE", 500)
 

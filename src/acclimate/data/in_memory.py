@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from acclimate.data.table_files import check_width, whole_characters
+from acclimate.data.files.arrow_tables import from_arrow
+from acclimate.data.files.records import from_columns, from_records, with_whole_characters
+from acclimate.data.files.sizes import check_width
 from acclimate.errors import AcclimateError
 
 _HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
@@ -24,10 +27,17 @@ def _from_tensor(tensor: Any) -> np.ndarray:
     return np.asarray((tensor.float() if is_narrow else tensor).numpy())
 
 
+def _is_record(value: object) -> bool:
+    """Hugging Face's cells of {bytes, path} and {array, sampling_rate} are files."""
+    return isinstance(value, Mapping) and not {"bytes", "sampling_rate"} & set(value)
+
+
 def _from_values(values: list[Any]) -> np.ndarray | pd.DataFrame:
     """Strings, pictures, and arrays of unequal shapes become objects, so that none is padded."""
-    if values and all(isinstance(value, Mapping) and "bytes" not in value for value in values):
-        return pd.DataFrame(values)
+    if values and all(map(_is_record, values)):
+        return from_records(with_whole_characters(values))
+    if values and all(isinstance(value, pd.DataFrame) for value in values):
+        return pd.DataFrame([dict(value.items()) for value in values])  # A Series in each cell.
     values = [_from_tensor(value) if hasattr(value, "detach") else value for value in values]
     if any(isinstance(value, str | bytes | os.PathLike) or is_picture(value) for value in values):
         return np.fromiter(values, object, len(values))
@@ -38,26 +48,50 @@ def _from_values(values: list[Any]) -> np.ndarray | pd.DataFrame:
     return np.array(values, object) if array.dtype.kind == "U" else array
 
 
-def _with_whole_characters(frame: pd.DataFrame) -> pd.DataFrame:
-    for place in np.flatnonzero(frame.dtypes == np.dtype(object)):
-        cells = frame.iloc[:, place]
-        if _HALF_CHARACTER.search("".join(cell for cell in cells if isinstance(cell, str))):
-            frame = frame.copy()
-            frame.iloc[:, place] = [whole_characters(c) if isinstance(c, str) else c for c in cells]
-    return frame
+def _mended(cells: pd.Series) -> pd.Series:
+    if not _HALF_CHARACTER.search("".join(cell for cell in cells if isinstance(cell, str))):
+        return cells
+    return pd.Series(with_whole_characters(list(cells)), cells.index, object)
+
+
+def _mended_frame(frame: pd.DataFrame) -> pd.DataFrame:
+    """Only Python's own strings can hold half of a character."""
+    for place, dtype in enumerate(frame.dtypes):
+        if dtype.kind == "O" and getattr(dtype, "storage", "python") == "python":
+            cells = frame.iloc[:, place]
+            if (mended := _mended(cells)) is not cells:
+                frame = frame.copy()
+                frame.isetitem(place, mended)
+    return frame.rename(columns=with_whole_characters) if frame.columns.dtype == object else frame
+
+
+def _from_other_library(table: Any) -> Any:
+    """Through Arrow where it can be, which keeps class names and long whole numbers."""
+    if hasattr(table, "with_format"):  # Hugging Face's datasets.
+        table = table.with_format("arrow")[:]
+    elif hasattr(table, "to_arrow"):  # Polars.
+        table = table.to_arrow()
+    return from_arrow(table) if isinstance(table, pa.Table) else table.to_pandas()
 
 
 def as_plain(content: Any, name: str = "the input") -> np.ndarray | pd.DataFrame:
-    if hasattr(content, "to_pandas"):  # Arrow, Polars and Hugging Face's datasets.
-        content = content.to_pandas()
+    try:
+        return _plain(content, name)
+    except RecursionError:
+        raise AcclimateError(f"The records in {name} are nested too deep.") from None
+
+
+def _plain(content: Any, name: str) -> np.ndarray | pd.DataFrame:
+    if hasattr(content, "to_pandas"):
+        content = _from_other_library(content)
     if isinstance(content, pd.DataFrame):
-        return _with_whole_characters(content)
+        return _mended_frame(content)
     if hasattr(content, "toarray"):  # SciPy's sparse matrices.
         check_width(content.shape[-1], name)
         return np.asarray(content.toarray())
     if isinstance(content, Mapping):
         try:
-            return pd.DataFrame(dict(content))
+            return _mended_frame(from_columns(with_whole_characters(content)))
         except ValueError as error:
             raise AcclimateError(f"The columns of {name} make no table: {error}.") from error
     if hasattr(content, "detach"):
@@ -67,4 +101,8 @@ def as_plain(content: Any, name: str = "the input") -> np.ndarray | pd.DataFrame
     if isinstance(content, list | tuple | Iterator | pd.Series):
         return _from_values(list(content))
     array = np.asarray(content)
-    return pd.DataFrame(array) if array.dtype.names and array.ndim == 1 else array
+    if array.dtype.names and array.ndim == 1:
+        return pd.DataFrame(array)
+    if array.dtype.kind in "OU" and array.ndim == 2:
+        return _mended_frame(pd.DataFrame(array, dtype=object)).to_numpy()
+    return array

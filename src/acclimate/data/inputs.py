@@ -14,7 +14,9 @@ from typing import Any, TypeAlias, TypeGuard
 import numpy as np
 import pandas as pd
 
-from acclimate.data import archives, folders, large_tables, tables
+from acclimate.data import tables
+from acclimate.data.files import archives, folders, large_tables
+from acclimate.data.files.table_files import is_table_file
 from acclimate.data.in_memory import as_plain
 from acclimate.data.items import Items
 from acclimate.data.labels import class_name as class_name
@@ -22,7 +24,6 @@ from acclimate.data.labels import class_names as class_names
 from acclimate.data.labels import natural_order as natural_order
 from acclimate.data.margins import FILES, Margins, set_aside
 from acclimate.data.reading_options import Reading
-from acclimate.data.table_files import is_table_file
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
 
@@ -177,11 +178,11 @@ def open_input(
     if isinstance(plain, pd.DataFrame):
         name, index = "the DataFrame", plain.index
         if labels is None:
-            frame = tables.tidy_rows(plain, name, reading.id_column)
+            frame = tables.tidy_rows(plain, name, reading)
             frame, index = frame.reset_index(drop=True), index[frame.index]
         else:
             tables.check_distinct(plain, name)
-            frame = tables.with_id_column(plain, reading.id_column)
+            frame = tables.with_index_columns(plain, reading.named_columns)
         opened = _open_frame(frame, name, Path(), labelled, reading, labels)
         return replace(opened, margins=replace(opened.margins, index=index))
     labels = labels if labelled else None
@@ -208,9 +209,9 @@ def open_in_parts(path: Path, reading: Reading) -> Iterator[Manifest | Table]:
     if path.is_dir():
         splits = folders.table_parts(path, list(folders.walk(path)))
         names = splits[_split_to_use(str(path), splits, is_source=False)]
-        frames = tables.read_parts_in_turn(path, names, reading.id_column)
+        frames = tables.read_parts_in_turn(path, names, reading)
     else:
-        frames = tables.read_in_parts(path, reading.id_column)
+        frames = tables.read_in_parts(path, reading)
     start, root = 0, path if path.is_dir() else path.parent
     for frame, following in pairwise(chain(frames, [None])):
         assert frame is not None
@@ -255,17 +256,17 @@ def _open_path(
             folder = folder.inside(top, folder.name)
         return _open_folder(folder, reading, is_source)
     if is_table_file(path) and large_tables.is_large(path):
-        frame = large_tables.read_large(path, reading.id_column, ["path", *reading.named_columns])
+        frame = large_tables.read_large(path, reading)
         opened = _open_frame(frame, str(path), path.parent, labelled, reading)
         return replace(opened, as_typed=partial(_typed_cells, path, reading))
     if is_table_file(path):
-        frame = tables.read_table(path, reading.id_column)
+        frame = tables.read_table(path, reading)
         return _open_frame(frame, str(path), path.parent, labelled, reading)
     return Folder(str(path), path.parent, [] if labelled else [path.name], labelled)
 
 
 def _typed_cells(path: Path, reading: Reading) -> pd.DataFrame:
-    frame = set_aside(tables.read_table(path, reading.id_column), reading)[0]
+    frame = set_aside(tables.read_table(path, reading), reading)[0]
     return frame.drop(columns=tables.find_column(frame, reading.label_column) or [])
 
 
@@ -283,7 +284,7 @@ def _open_folder(folder: Folder, reading: Reading, is_source: bool) -> Container
     name, root, labelled = folder.name, folder.root, folder.labelled
     if parts := folders.table_parts(root, folder.files):
         split = _split_to_use(name, parts, is_source and labelled)
-        frame = tables.read_parts(root, parts[split], reading.id_column)
+        frame = tables.read_parts(root, parts[split], reading)
         return _open_frame(frame, name, root, labelled, reading)
     if labelled and (splits := folders.split_folders(folder.files)):
         split = _split_to_use(name, splits, is_source)
@@ -296,7 +297,7 @@ def _open_folder(folder: Folder, reading: Reading, is_source: bool) -> Container
 
 def _listed_by(table: str, folder: Folder, reading: Reading) -> Manifest | None:
     """None if the table is about something else, and the folders may name the classes."""
-    frame = tables.read_table(folder.root / table, reading.id_column)
+    frame = tables.read_table(folder.root / table, reading)
     has_classes = len({file.rpartition("/")[0] for file in folder.files}) > 1
     wanted = reading.label_column if folder.labelled else str(reading.id_column)
     if (has_classes or not folder.labelled) and not tables.find_column(frame, wanted):

@@ -26,6 +26,8 @@ class Items:
     margins: Margins = field(default_factory=Margins, kw_only=True)
     as_typed: Callable[[], pd.DataFrame] | None = field(default=None, kw_only=True)
     """Reads a large table's `content` again, with no cell turned into a number."""
+    encoding: str | None = field(default=None, kw_only=True)
+    """Of files of text, if the user stated one."""
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -1,14 +1,19 @@
 """What the user says about how inputs are to be read."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, TypeAlias
 
-from acclimate.data.tables import column_key
 from acclimate.errors import AcclimateError
 from acclimate.runtime.settings import Settings
 
 Names: TypeAlias = str | int | Iterable[str | int] | None
 """One column or several."""
+
+
+def column_key(name: object) -> str:
+    """Columns match whatever their case and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
 def _names(columns: Names) -> tuple[str, ...]:
@@ -27,6 +32,8 @@ class Reading(Settings):
     """Of free text. Without any, they are recognised by what they hold."""
     dropped: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
+    encoding: str | None = None
+    """Of files that are not Unicode. Without it, it is guessed."""
 
     @property
     def named_columns(self) -> list[str]:

@@ -2,9 +2,8 @@
 
 import difflib
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -13,36 +12,35 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from acclimate.data import table_files
-from acclimate.data.table_files import check_width as check_width
+from acclimate.data.files import sizes, table_files
+from acclimate.data.files.sizes import check_width as check_width
+from acclimate.data.reading_options import DEFAULT_READING, Reading
+from acclimate.data.reading_options import column_key as column_key
 from acclimate.errors import AcclimateError
 from acclimate.runs.files import atomic_path
+from acclimate.runtime.progress import warn
 
-SUFFIXES = tuple(table_files.PARSERS)
-_FORMULA = re.compile(r"[=@\t\r]|[+-](?!\d*\.?\d*$)")
+_FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?!\d*\.?\d*$))")
+"""With any apostrophes of its own, which must be told from the one that is added."""
+LONGEST_LISTED = 200
 COLUMNS_LISTED = 50
 ROWS_WRITTEN_AT_ONCE = 100_000
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-
-
-def column_key(name: object) -> str:
-    """Columns match whatever their case and spacing."""
-    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
 def is_among(column: object, names: Iterable[object]) -> bool:
     return column_key(column) in map(column_key, names)
 
 
-def read_table(path: Path, id_column: str | None = None) -> pd.DataFrame:
-    return tidy(table_files.parse(path), str(path), id_column)
+def read_table(path: Path, reading: Reading = DEFAULT_READING) -> pd.DataFrame:
+    return tidy(table_files.parse(path, reading), str(path), reading)
 
 
-def read_in_parts(path: Path, id_column: str | None = None) -> Iterator[pd.DataFrame]:
-    return (tidy(part, str(path), id_column) for part in table_files.parse_in_parts(path))
+def read_in_parts(path: Path, reading: Reading = DEFAULT_READING) -> Iterator[pd.DataFrame]:
+    return (tidy(part, str(path), reading) for part in table_files.parse_in_parts(path, reading))
 
 
-def _each_part(folder: Path, names: list[str], id_column: str | None) -> Iterator[pd.DataFrame]:
+def _each_part(folder: Path, names: list[str], reading: Reading) -> Iterator[pd.DataFrame]:
     """The rows of the named files below `folder`. A folder `key=value` adds a column."""
     columns: set[str] = set()
     for name in names:
@@ -50,7 +48,7 @@ def _each_part(folder: Path, names: list[str], id_column: str | None) -> Iterato
         keys = {key: "" if value == _HIVE_NULL else unquote(value) for key, value in pairs}
         if not (folder / name).stat().st_size:  # Spark writes a file for an empty partition too.
             continue
-        for part in read_in_parts(folder / name, id_column):
+        for part in read_in_parts(folder / name, reading):
             columns = columns or {*part.columns, *keys}
             if odd := {*part.columns, *keys} ^ columns:
                 raise AcclimateError(
@@ -60,18 +58,18 @@ def _each_part(folder: Path, names: list[str], id_column: str | None) -> Iterato
             yield part.assign(**keys)
 
 
-def read_parts(folder: Path, names: list[str], id_column: str | None = None) -> pd.DataFrame:
-    parts = list(_each_part(folder, names, id_column))
-    return tidy(pd.concat(parts) if parts else pd.DataFrame(), str(folder), id_column)
+def read_parts(folder: Path, names: list[str], reading: Reading = DEFAULT_READING) -> pd.DataFrame:
+    parts = list(_each_part(folder, names, reading))
+    return tidy(pd.concat(parts) if parts else pd.DataFrame(), str(folder), reading)
 
 
 def read_parts_in_turn(
-    folder: Path, names: list[str], id_column: str | None = None
+    folder: Path, names: list[str], reading: Reading = DEFAULT_READING
 ) -> Iterator[pd.DataFrame]:
     """The rows of `read_parts`, with small files joined."""
-    parts = _each_part(folder, names, id_column)
-    for group in table_files.gathered(parts, lambda part: part.size):
-        yield tidy(pd.concat(group), str(folder), id_column)
+    parts = _each_part(folder, names, reading)
+    for group in sizes.gathered(parts, lambda part: part.size):
+        yield tidy(pd.concat(group), str(folder), reading)
 
 
 def is_text(cells: pd.Series) -> bool:
@@ -89,7 +87,7 @@ def _stripped(cells: pd.Series) -> pd.Series:
     return (cells.str.strip() if has_spaces else cells).fillna("")
 
 
-def _without_blanks(frame: pd.DataFrame) -> pd.DataFrame:
+def _without_blanks(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     columns = [_stripped(cells) for _, cells in frame.items()]
     kept = [cells for cells in columns if cells.name or (cells != "").any()]
     frame = pd.concat(kept, axis=1) if kept else frame.iloc[:0, :0]
@@ -98,37 +96,47 @@ def _without_blanks(frame: pd.DataFrame) -> pd.DataFrame:
         if not filled.all():
             filled |= (cells != "").to_numpy(bool)
     # In a lone column an empty cell is a value, such as an empty text.
-    return frame if filled.all() or frame.shape[1] == 1 else frame[filled]
+    if filled.all() or frame.shape[1] == 1:
+        return frame
+    if len(inner := np.flatnonzero(~np.trim_zeros(filled, "b"))):
+        warn(
+            f"Leaving out {len(inner):,} of the {len(frame):,} rows of {name}, which are empty; "
+            f"the first is data row {inner[0] + 1:,}. Row numbers in results do not count them."
+        )
+    return frame[filled]
 
 
-def with_id_column(frame: pd.DataFrame, id_column: str | None) -> pd.DataFrame:
-    """The id may be the index of a DataFrame, or of one that was saved as Parquet."""
-    if id_column and not is_among(id_column, frame.columns):
-        for level, name in enumerate(frame.index.names):
-            if name is not None and is_among(name, [id_column]):
-                return frame.assign(**{id_column: frame.index.get_level_values(level)})
+def with_index_columns(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
+    """A named column may be in the index of a DataFrame, or of one that was saved as Parquet."""
+    for level, name in enumerate(frame.index.names):
+        if name is not None and is_among(name, names) and not is_among(name, frame.columns):
+            frame = frame.assign(**{str(name): frame.index.get_level_values(level)})
     return frame
 
 
-def tidy(frame: pd.DataFrame, name: str, id_column: str | None = None) -> pd.DataFrame:
+def with_id_column(frame: pd.DataFrame, id_column: str | None) -> pd.DataFrame:
+    return with_index_columns(frame, [id_column] if id_column else [])
+
+
+def tidy(frame: pd.DataFrame, name: str, reading: Reading = DEFAULT_READING) -> pd.DataFrame:
     """Trim names and text, but not ids, and drop the empty rows and columns of spreadsheets."""
-    return tidy_rows(frame, name, id_column).reset_index(drop=True)
+    return tidy_rows(frame, name, reading).reset_index(drop=True)
 
 
-def tidy_rows(frame: pd.DataFrame, name: str, id_column: str | None = None) -> pd.DataFrame:
+def tidy_rows(frame: pd.DataFrame, name: str, reading: Reading = DEFAULT_READING) -> pd.DataFrame:
     """As `tidy`, with the position that each row had in `frame` as its index."""
     check_width(frame.shape[1], name)
-    frame = with_id_column(frame, id_column)
+    frame = with_index_columns(frame, reading.named_columns)
     frame = frame.set_axis([str(column).strip() for column in frame.columns], axis=1)
     frame = typed = frame.reset_index(drop=True)
     if all(is_text(cells) for _, cells in frame.items()):
-        frame = _without_blanks(frame)
+        frame = _without_blanks(frame, name)
     if list(frame.columns).count("") > 1:
         raise AcclimateError(
             f"Several columns of {name} have no name. If its first line is a title, remove it."
         )
     check_distinct(frame, name)
-    if id_column and (column := find_column(frame, id_column)):
+    if reading.id_column and (column := find_column(frame, reading.id_column)):
         frame[column] = typed[column].loc[frame.index]
     return frame
 
@@ -147,7 +155,8 @@ def find_column(frame: pd.DataFrame, name: str) -> str | None:
 
 
 def listing(names: Iterable[object], most: int = 5) -> str:
-    quoted = [repr(str(name)) for name in names]
+    texts = map(str, names)
+    quoted = [repr(text[:LONGEST_LISTED]) + "..." * (len(text) > LONGEST_LISTED) for text in texts]
     more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + more
 

@@ -1,5 +1,6 @@
 """Recognising text in .txt files, lists of strings and a table's columns."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,10 @@ class TextReader(Reader):
         return bool(useful)
 
     def read(self, container: Container, reading: Reading) -> Items | None:
+        items = self._items(container, reading)
+        return None if items is None else replace(items, encoding=reading.encoding)
+
+    def _items(self, container: Container, reading: Reading) -> Items | None:
         if isinstance(container, Folder):
             return container.items(self.kind, self.suffixes, self.noun)
         if isinstance(container, Manifest):

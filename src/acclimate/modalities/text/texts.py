@@ -1,15 +1,15 @@
 """The string of each item, whether it came as a file, in a list or in a table's columns."""
 
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
-import chardet
 import numpy as np
 import pandas as pd
 
+from acclimate.data.files import encodings
 from acclimate.data.items import Items
 from acclimate.data.prepare import Failures
-from acclimate.data.table_files import ENCODINGS
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 from acclimate.modalities.tables.columns import match_columns
@@ -18,8 +18,8 @@ from acclimate.modalities.text.tokens import MOST_CHARACTERS
 from acclimate.runtime.progress import warn
 
 
-def _read_files(paths: list[Path], name: str) -> tuple[list[str], Failures]:
-    texts, failures, guessed = [""] * len(paths), Failures(), []
+def _read_files(paths: list[Path], name: str, stated: str | None) -> tuple[list[str], Failures]:
+    texts, failures, guessed = [""] * len(paths), Failures(), {}
     for place, path in enumerate(paths):
         try:
             with path.open("rb") as file:
@@ -27,16 +27,17 @@ def _read_files(paths: list[Path], name: str) -> tuple[list[str], Failures]:
         except OSError as error:
             failures[place] = str(error.strerror)
             continue
-        encoding = chardet.detect(content, include_encodings=ENCODINGS)["encoding"]
+        encoding = encodings.encoding_of(content, stated)
         texts[place] = content.decode(encoding, "replace") if encoding else ""
         if not texts[place].strip():
             failures[place] = "it is empty" if encoding or not content else "it is not text"
-        elif not (content.isascii() or str(encoding).lower().startswith("utf")):
-            guessed.append(path.name)
+        elif encodings.is_guess(str(encoding), stated):
+            guessed[path.name] = texts[place]
     if guessed:
+        words = encodings.telling_words(" ".join(islice(guessed.values(), 100)))
         warn(
             f"Files in {name} are not UTF-8, so their encoding is a guess: {listing(guessed, 3)}. "
-            "To be sure, save them as UTF-8."
+            f"They have {words}. {encodings.ADVICE}"
         )
     return texts, failures
 
@@ -53,7 +54,7 @@ def texts_of(items: Items, columns: Sequence[str]) -> tuple[list[str], Failures]
     """`columns` are the source's text columns. A file that fails gives an empty string."""
     failures: Failures = {}
     if isinstance(items.content, list):
-        texts, failures = _read_files(items.content, items.name)
+        texts, failures = _read_files(items.content, items.name, items.encoding)
     elif isinstance(items.content, pd.DataFrame):
         texts = _joined_columns(items.content, columns, items.name)
     else:

@@ -1,6 +1,5 @@
 """A large table file, read a part at a time and held with its plain numbers as numbers."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from acclimate.data import tables
+from acclimate.data.reading_options import Reading
 
 LARGE_BYTES = 20_000_000
 SAMPLE = 2000
@@ -59,11 +59,12 @@ def _whole(parts: list[pd.Series]) -> pd.Series:
     return pd.concat(parts, ignore_index=True)
 
 
-def read_large(path: Path, id_column: str | None, as_typed: Collection[str]) -> pd.DataFrame:
-    """As `tables.read_table`, in a third of the memory. Columns in `as_typed` stay text."""
+def read_large(path: Path, reading: Reading) -> pd.DataFrame:
+    """As `tables.read_table`, in a third of the memory. Columns with a role stay text."""
+    as_typed = ["path", *reading.named_columns]
     columns: dict[str, list[pd.Series]] = {}
     narrow: set[str] = set()
-    for part in tables.read_in_parts(path, id_column):
+    for part in tables.read_in_parts(path, reading):
         if not columns:
             columns = {name: [] for name in part}
             texts = (cells.head(SAMPLE) for _, cells in part.items() if tables.is_text(cells))

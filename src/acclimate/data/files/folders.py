@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from acclimate.data.files.table_files import is_table_file
 from acclimate.data.labels import natural_order
-from acclimate.data.table_files import is_table_file
 
 CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini"})
 _SPLIT = re.compile(
@@ -62,7 +62,7 @@ def split_folders(files: list[str]) -> set[str]:
 
 def table_parts(folder: Path, files: list[str]) -> dict[str, list[str]]:
     """The files of a table that Spark, Dask or Hugging Face wrote in parts, under each split."""
-    notes = ("dataset_infos.json", "dataset_info.json", "readme.md")
+    notes = ("dataset_infos.json", "dataset_info.json", "state.json", "readme.md")
     parts = [file for file in files if not (file.startswith("_") or file.lower() in notes)]
     splits: dict[str, list[str]] = {}
     for part in parts:
