@@ -259,3 +259,11 @@ def test_hugging_faces_classes_have_their_names(tmp_path, rows_of):
         assert read["label"][:2] == ["bad", "good"]
         assert pd.isna(read["label"][2])
         assert read["old"] == read["new"] == [["bad"], ["good"], []]
+
+
+@pytest.mark.parametrize("cells", [[{"a": 1}, None], [[{"a": 1}], None], [[1.5], None]])
+def test_nested_columns_that_pandas_saved_in_arrows_types(tmp_path, rows_of, cells):
+    frame = pd.DataFrame({"x": pd.arrays.ArrowExtensionArray(pa.array(cells))})
+    frame.to_parquet(tmp_path / "a.parquet")
+    first, second = rows_of(tmp_path / "a.parquet")["x"]
+    assert (list(first), second) == (list(cells[0]), None)

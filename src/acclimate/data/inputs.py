@@ -1,6 +1,7 @@
 """Opening folders, manifests, tables, .npz files and in-memory data, whatever they hold."""
 
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -16,9 +17,11 @@ import pandas as pd
 
 from acclimate.data import tables
 from acclimate.data.files import archives, folders, large_tables
+from acclimate.data.files.listed import SAMPLE, in_usual_folder, locate, name_files, suffix_of
 from acclimate.data.files.table_files import is_table_file
 from acclimate.data.in_memory import as_plain
 from acclimate.data.items import Items
+from acclimate.data.joining import joined, keys_of
 from acclimate.data.labels import class_name as class_name
 from acclimate.data.labels import class_names as class_names
 from acclimate.data.labels import natural_order as natural_order
@@ -30,14 +33,12 @@ from acclimate.runtime.progress import warn
 Input: TypeAlias = str | os.PathLike[str] | np.ndarray | pd.DataFrame | tuple[Any, Any] | Items
 """A path, data in memory (see `as_plain`), or a pair (data in memory, labels)."""
 
-SAMPLE = 20
-"""How many cells tell whether a column or list names files."""
 MAX_NUMBERS_BESIDE_FILES = 3
 """A manifest may give a width, a height and a number. A table with more holds features."""
-
-
-def _suffix(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
+MISSING_FILES_CLAIM = 0.55
+"""Above a plain table's, so that the user hears of the files, and below a text's."""
+_FILE_COLUMN = re.compile(r"file|fname|path|clip|audio|sound|image|img|recording", re.IGNORECASE)
+"""Only under such a name may cells be files' names without their suffix."""
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,16 @@ class Folder:
     labelled: bool
 
     def share(self, suffixes: Collection[str]) -> float:
-        return sum(_suffix(file) in suffixes for file in self.files) / max(1, len(self.files))
+        return sum(suffix_of(file) in suffixes for file in self.files) / max(1, len(self.files))
 
     def inside(self, top: str, name: str) -> "Folder":
         return Folder(name, self.root / top, folders.below(top, self.files), self.labelled)
 
     def items(self, kind: str, suffixes: Collection[str], noun: str) -> Items | None:
-        own = [file for file in self.files if _suffix(file) in suffixes]
+        own = [file for file in self.files if suffix_of(file) in suffixes]
         if not own:
             return None
-        if others := [file for file in self.files if _suffix(file) not in suffixes]:
+        if others := [file for file in self.files if suffix_of(file) not in suffixes]:
             warn(f"Ignoring files in {self.name} that are not {noun}: {tables.listing(others, 3)}.")
         # Names from another system's encoding are not valid text; their odd bytes are spelt out.
         ids, labels = [os.fsencode(file).decode(errors="backslashreplace") for file in own], None
@@ -102,12 +103,16 @@ class Manifest(_Listed):
 
     root: Path
     files: list[str]
+    """As they are written."""
+    found: list[str] | None
+    """Their paths from `root`, or None if most are missing."""
 
     def share(self, suffixes: Collection[str]) -> float:
-        return sum(_suffix(file) in suffixes for file in self.files) / max(1, len(self.files))
+        files = self.found or self.files
+        return sum(suffix_of(file) in suffixes for file in files) / max(1, len(files))
 
     def listed(self, kind: str) -> Items:
-        paths = [self.root / file for file in self.files]
+        paths = [self.root / file for file in self.found or self.files]
         return self.items(kind, paths, np.array(self.files, object))
 
 
@@ -117,35 +122,61 @@ class Table(_Listed):
     """Without the label, the id and the dropped columns."""
     root: Path = Path()
 
-    @property
-    def has_features(self) -> bool:
+    def count_number_columns(self) -> int:
         sample = self.frame.head(SAMPLE)
         is_number = (
             pd.to_numeric(cells.map(str), errors="coerce").notna().any()
             for _, cells in sample.iloc[:, : 10 * SAMPLE].items()
         )
-        return bool(sum(is_number) > MAX_NUMBERS_BESIDE_FILES)
+        return int(sum(is_number))
+
+    @property
+    def has_features(self) -> bool:
+        return self.count_number_columns() > MAX_NUMBERS_BESIDE_FILES
+
+    def manifest(self, cells: pd.Series, suffixes: Collection[str] | None = None) -> Manifest:
+        files, margins = _file_names(cells), self.margins.with_role(str(cells.name), FILES)
+        found = locate(files, self.root, self.name, suffixes)
+        return Manifest(self.name, self.labels, self.root, files, found, margins=margins)
+
+    def _may_name_files(self, column: str) -> bool:
+        is_lone_id = self.frame.shape[1] == 1 and column.casefold().endswith(("id", "name"))
+        if not (is_lone_id or _FILE_COLUMN.search(column)):
+            return False
+        cells = self.frame[column].head(SAMPLE)
+        return (cells.dtype.kind in "iu" or tables.is_text(cells)) and cells.is_unique
 
     def listed_files(self, suffixes: Collection[str]) -> Manifest | None:
-        """The files that a column names, whatever it is called, beside the table or just below."""
-        roots = (
-            self.root,
-            self.root / Path(self.name).name.partition(".")[0],
-            self.root / "images",
-        )
+        """The files that a column names, whatever it is called.
+
+        Missing files count too, if the table has little else.
+        """
+        missing = None
         for column, dtype in self.frame.dtypes.items():
             cells = self.frame[column].head(SAMPLE) if dtype.kind in "OU" else ()
-            named = (
-                isinstance(c, str | os.PathLike) and _suffix(str(c)) in suffixes for c in cells
+            names = (str(cell) for cell in cells if isinstance(cell, str | os.PathLike))
+            has_suffixes = sum(suffix_of(name) in suffixes for name in names) > len(cells) / 2
+            if has_suffixes or self._may_name_files(str(column)):
+                listed = self.manifest(self.frame[column], suffixes)
+                if listed.found and listed.share(suffixes) > 0.5:
+                    return listed
+                missing = missing or (listed if has_suffixes else None)
+        return missing if self.frame.shape[1] <= 1 + MAX_NUMBERS_BESIDE_FILES else None
+
+    def claim_by_files(
+        self, suffixes: Collection[str], most_numbers: int = MAX_NUMBERS_BESIDE_FILES
+    ) -> float:
+        """The claim of a kind whose files have these suffixes."""
+        if not (listed := self.listed_files(suffixes)):
+            return 0
+        if (count := self.count_number_columns()) > most_numbers:
+            warn(
+                f"{self.name} lists files such as {listed.files[0]!r}, but has {count} columns of "
+                "numbers, so it is read as a table. To learn from the files, name their column "
+                "'path'."
             )
-            if sum(named) <= len(cells) / 2:
-                continue
-            files = _file_names(self.frame[column])
-            root = next((root for root in roots if _name_files(files, root)), None)
-            if root or self.frame.shape[1] == 1:
-                margins = self.margins.with_role(str(column), FILES)
-                return Manifest(self.name, self.labels, root or self.root, files, margins=margins)
-        return None
+            return 0
+        return 1 if listed.found else MISSING_FILES_CLAIM
 
 
 @dataclass(frozen=True)
@@ -183,13 +214,19 @@ def open_input(
         else:
             tables.check_distinct(plain, name)
             frame = tables.with_index_columns(plain, reading.named_columns)
+            if labelled:
+                labels = joined(labels, keys_of(frame, labels, reading), reading, name)
         opened = _open_frame(frame, name, Path(), labelled, reading, labels)
         return replace(opened, margins=replace(opened.margins, index=index))
     labels = labels if labelled else None
     margins = Margins(index=content.index if isinstance(content, pd.Series) else None)
-    if plain.dtype == object and plain.ndim == 1 and _name_files(plain, Path()):
+    keys = [] if margins.index is None else [margins.index]
+    if plain.dtype == object and plain.ndim == 1 and name_files(plain, Path()):
         files = [Path(file).as_posix() for file in plain]
-        return Manifest("the list", labels, Path(), files, margins=margins)
+        keys = keys or [pd.RangeIndex(len(files))]
+        labels = joined(labels, [*keys, pd.Index(files)], reading, "the list")
+        return Manifest("the list", labels, Path(), files, files, margins=margins)
+    labels = joined(labels, keys, reading, "the Series") if keys else labels
     first = content[0] if isinstance(content, list) and content else content
     from_torch = hasattr(first, "detach")
     return Array(
@@ -230,13 +267,6 @@ def is_stored_table(given: Any) -> TypeGuard[str | os.PathLike[str]]:
     if path.is_dir():
         return bool(folders.table_parts(path, list(folders.walk(path))))
     return path.is_file() and is_table_file(path) and not archives.is_archive(path)
-
-
-def _name_files(names: Sequence[Any] | np.ndarray, root: Path) -> bool:
-    if not all(isinstance(name, str | os.PathLike) for name in names):
-        return False
-    sample = names[:: max(1, len(names) // SAMPLE)]
-    return sum(os.path.isfile(root / name) for name in sample) > len(sample) / 2
 
 
 def _open_path(
@@ -303,9 +333,10 @@ def _listed_by(table: str, folder: Folder, reading: Reading) -> Manifest | None:
     if (has_classes or not folder.labelled) and not tables.find_column(frame, wanted):
         return None
     opened = _open_frame(frame, f"{folder.name}/{table}", folder.root, folder.labelled, reading)
-    if isinstance(opened, Manifest):
-        return opened if _name_files(opened.files, folder.root) else None
-    return opened.listed_files(set(map(_suffix, folder.files)))
+    if isinstance(opened, Table):
+        listed = opened.listed_files(set(map(suffix_of, folder.files)))
+        return listed if listed and listed.found else None
+    return opened if opened.found else None
 
 
 @contextmanager
@@ -349,8 +380,10 @@ def _file_names(cells: pd.Series) -> list[str]:
 
 
 def _embeds_files(frame: pd.DataFrame) -> bool:
-    """As Hugging Face does, in cells of {bytes, path}."""
-    return any(isinstance(cell, dict) and cell.get("bytes") for cell in frame.head(1).values.flat)
+    """As bytes, or in Hugging Face's cells of {bytes, path}."""
+    cells = frame.head(1).values.flat
+    contents = (cell.get("bytes") if isinstance(cell, dict) else cell for cell in cells)
+    return any(isinstance(content, bytes) for content in contents)
 
 
 def _open_frame(
@@ -370,10 +403,9 @@ def _open_frame(
     labels = labels if labelled else None
     column = tables.find_column(frame, "path")
     is_feature = tables.is_among("path", [*reading.categorical, *reading.text_columns])
-    if column and not is_feature and not _embeds_files(frame):
-        margins = margins.with_role(column, FILES)
-        return Manifest(name, labels, root, _file_names(frame[column]), margins=margins)
     table = Table(name, labels, frame, root, margins=margins)
+    if column and not is_feature and not _embeds_files(frame):
+        return table.manifest(frame[column])
     if listed := _files_named_by_ids(table):
         return listed
     if not frame.shape[1]:
@@ -383,10 +415,13 @@ def _open_frame(
 
 def _files_named_by_ids(table: Table) -> Manifest | None:
     """The id column may be the one that lists the files."""
-    if (ids := table.margins.ids) is None or not tables.is_text(ids):
+    if (ids := table.margins.ids) is None:
         return None
-    suffixes = {_suffix(str(cell)) for cell in ids.head(SAMPLE)} - {""}
-    listed = replace(table, frame=ids.to_frame()).listed_files(suffixes)
-    is_real = listed and _name_files(listed.files, listed.root)
-    is_manifest = tables.is_among("path", [ids.name]) or not table.has_features
-    return listed if is_real and is_manifest else None
+    if not tables.is_among("path", [ids.name]) and table.has_features:
+        return None
+    # Most ids are not files, so they are searched for only where something says that they are.
+    is_likely = not table.frame.shape[1] or _FILE_COLUMN.search(str(ids.name))
+    if not (is_likely or in_usual_folder(_file_names(ids.head(SAMPLE)), table.root, table.name)):
+        return None
+    listed = table.manifest(ids)
+    return listed if listed.found else None

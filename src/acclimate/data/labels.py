@@ -3,16 +3,21 @@
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from acclimate.data import tables
+from acclimate.data.files.encodings import whole_characters
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
 
 _WHOLE = re.compile(r"(-?\d+)\.0+")
+_NOT_FINITE = re.compile(r"[-+]?(inf|infinity|nan)", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|", re.IGNORECASE)
+LONGEST_LABEL = 1000
 _SEVERAL = (list, tuple, set, dict, np.ndarray)
 
 
@@ -20,6 +25,7 @@ def class_name(label: object) -> str:
     if isinstance(label, float | np.floating) and float(label).is_integer():
         label = int(label)
     text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+    text = text if text.isascii() else whole_characters(text)
     # macOS stores folder names decomposed, so the same class can arrive in two spellings.
     return tables.from_text_cell(unicodedata.normalize("NFC", text.strip()))
 
@@ -36,7 +42,8 @@ def _only(label: Any, name: str) -> object:
     return next(iter(label), None)
 
 
-def _one_each(labels: Any, name: str) -> np.ndarray:
+def one_each(labels: Any, name: str) -> np.ndarray:
+    """As objects. A label may come in a list of one."""
     labels = labels.to_pandas() if hasattr(labels, "to_pandas") else labels
     labels = labels.toarray() if hasattr(labels, "toarray") else labels
     labels = labels.tolist() if hasattr(labels, "detach") else labels
@@ -56,14 +63,38 @@ def _merge_spellings(names: list[str]) -> list[str]:
     return [w[1] if w and w[1] in known else name for name, w in zip(names, wholes, strict=True)]
 
 
+def check_names(names: Collection[str], name: str) -> None:
+    """Among words, inf may be a class. Among numbers it is what a division by zero leaves."""
+    if long := [label for label in names if len(label) > LONGEST_LABEL]:
+        raise AcclimateError(
+            f"A label in {name} has {len(long[0]):,} characters, over the limit of "
+            f"{LONGEST_LABEL:,}: {long[0][:40]!r}... Check that it is in the right column."
+        )
+    words = [label for label in names if not _NUMBER.fullmatch(label)]
+    if words and len(words) < len(names) and all(map(_NOT_FINITE.fullmatch, words)):
+        raise _not_finite(words[0], name)
+
+
+def _not_finite(label: object, name: str) -> AcclimateError:
+    return AcclimateError(
+        f"{name} has the label {label}, which is infinite or not a number. Correct or remove "
+        "such rows."
+    )
+
+
 def class_names(labels: Any, count: int, name: str) -> np.ndarray:
-    values = _one_each(labels, name)
+    values = one_each(labels, name)
     if len(values) != count:
         raise AcclimateError(
             f"There are {count} items in {name} but labels of shape {values.shape}."
         )
     codes, distinct = pd.factorize(values)
-    names = np.array([*_merge_spellings([*map(class_name, distinct)]), ""], object)[codes]
+    for label in distinct:
+        if isinstance(label, float | np.floating) and np.isinf(label):
+            raise _not_finite(label, name)
+    spelt = _merge_spellings([*map(class_name, distinct)])
+    check_names(spelt, name)
+    names = np.array([*spelt, ""], object)[codes]
     if len(blank := np.flatnonzero(names == "")):
         raise AcclimateError(
             f"Data row {blank[0] + 1} of {name} has no label ({len(blank)} in all). Label or "
@@ -94,6 +125,8 @@ def check_classes(labels: np.ndarray, name: str) -> None:
     """For labels that are to be learned."""
     classes = list(pd.unique(labels))
     _check_not_measured(classes, len(labels), name)
+    if odd := [label for label in classes if _NOT_FINITE.fullmatch(label)]:
+        warn(f"{name} has a class named {odd[0]!r}. If that is a missing label, remove its rows.")
     alike = defaultdict(list)
     for label in classes:
         alike[re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", label.casefold())].append(label)

@@ -13,7 +13,9 @@ import pandas as pd
 
 from acclimate.data import tables
 from acclimate.data.items import Items
+from acclimate.data.joining import joined
 from acclimate.data.labels import class_names
+from acclimate.data.reading_options import DEFAULT_READING
 from acclimate.data.sheets import matched, read_sheet, same_class
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
@@ -61,6 +63,9 @@ def _frame(given: Any, target: Items) -> tuple[pd.DataFrame, str]:
     name = "baseline_predictions"
     if isinstance(given, pd.DataFrame):
         return given, name
+    index = pd.RangeIndex(len(target)) if target.margins.index is None else target.margins.index
+    ids = pd.Index(target.ids, name=getattr(target.margins.ids, "name", None))
+    given = joined(given, [index, ids], DEFAULT_READING, target.name)
     labels = class_names(given, len(target), f"the target, for {name},")
     return pd.DataFrame({"id": target.ids, "label": labels}), name
 

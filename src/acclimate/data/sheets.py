@@ -14,6 +14,8 @@ import pandas as pd
 from acclimate.data import tables
 from acclimate.data.inputs import class_name
 from acclimate.data.items import Items
+from acclimate.data.labels import check_names, one_each
+from acclimate.data.reading_options import Reading
 from acclimate.errors import AcclimateError
 from acclimate.runs.files import read_json
 from acclimate.runtime.settings import suggestion
@@ -37,6 +39,7 @@ class Sheet:
         filled = self.rows[self.rows["label"] != ""]
         counts = Counter(filled["label"])
         known = list(dict.fromkeys([*classes, OTHER]))
+        check_names([*classes, *counts], self.name)
         names = {}
         for typed in sorted(counts, key=lambda typed: (not _NEW.fullmatch(typed), -counts[typed])):
             declared = _NEW.fullmatch(typed)
@@ -88,18 +91,19 @@ def read_sheet(
     if isinstance(given, pd.DataFrame):
         frame = given
     elif given.is_file():
-        frame, name = tables.read_table(given), str(given)
+        frame, name = tables.read_table(given, Reading(id_column=id_column)), str(given)
     else:
         raise AcclimateError(f"{given} does not exist.")
 
-    frame = tables.with_id_column(frame, id_column)
+    frame = tables.with_index_columns(frame, [id_column or "id", "id"])
     ids_in = id_column if id_column and tables.is_among(id_column, frame.columns) else "id"
 
     def cells(wanted: str) -> pd.Series | None:
         column = tables.find_column(frame, wanted)
         if column is None:
             return None
-        return frame[column].astype(object).map(class_name, na_action="ignore").fillna("")
+        typed = pd.Series(one_each(frame[column], name), frame.index, object)
+        return typed.map(class_name, na_action="ignore").fillna("")
 
     ids, labels, targets = cells(ids_in), cells("label"), cells(TARGET_COLUMN)
     if ids is None or labels is None:
@@ -107,6 +111,9 @@ def read_sheet(
             f"{name} needs the columns 'id' and 'label' on its first line, as in audit.csv; it has "
             f"{tables.listing(frame.columns)}."
         )
+    if isinstance(given, pd.DataFrame):  # No spreadsheet has been here, so apostrophes are its own.
+        written = frame[tables.find_column(frame, ids_in)]
+        ids = written.where(written.str.startswith("'"), ids) if tables.is_text(written) else ids
     marks = [] if targets is None else [mark for mark in targets if mark.startswith("data-")]
     if is_named_as_drawn(given) and (home := Path(given).parent / "run.json").exists():
         marks.append(target_mark(read_json(home)["data"].get("target")))

@@ -25,7 +25,8 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
     for column, kind in note.get("info", {}).get("features", {}).items():
         if isinstance(kind, list):  # A list of classes, in the older of its two notations.
             kind = {"feature": kind[0]}
-        if (kind := kind.get("feature", kind)).get("_type") == "ClassLabel":
+        kind = kind.get("feature", kind) if isinstance(kind, dict) else {}
+        if kind.get("_type") == "ClassLabel" and kind.get("names"):
             found[column] = kind["names"]
     return found
 
@@ -49,7 +50,18 @@ def _would_be_rounded(cells: pa.ChunkedArray) -> bool:
     return max(map(abs, pc.min_max(cells).as_py().values())) >= EXACT_IN_FLOAT64
 
 
+def _without_nested_dtypes(table: pa.Table) -> pa.Table:
+    """pandas notes types such as struct<a: int64>[pyarrow], and cannot then read them back."""
+    if not (note := table.schema.pandas_metadata):
+        return table
+    for column in note.get("columns", []):
+        if "<" in str(column.get("numpy_type"))[1:]:
+            column["numpy_type"] = "object"
+    return table.replace_schema_metadata(table.schema.metadata | {b"pandas": json.dumps(note)})
+
+
 def from_arrow(table: pa.Table) -> pd.DataFrame:
+    table = _without_nested_dtypes(table)
     frame = table.to_pandas(integer_object_nulls=any(map(_would_be_rounded, table.columns)))
     for column, names in _class_names(table.schema).items():
         if column in frame:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from acclimate.data.files import sizes
@@ -28,7 +29,7 @@ def with_whole_characters(value: Any, depth: int = 0) -> Any:
             with_whole_characters(key): with_whole_characters(item, depth + 1)
             for key, item in value.items()
         }
-    if isinstance(value, list):
+    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype.kind == "U"):
         return [with_whole_characters(item, depth + 1) for item in value]
     return value
 

@@ -125,8 +125,9 @@ class ImageReader(Reader):
         if isinstance(container, Manifest):  # Images are decoded by content, whatever their name.
             return max(LAST_RESORT, container.share(self.suffixes))
         if isinstance(container, Table):
-            has_images = picture_column(container) or container.listed_files(self.suffixes)
-            return float(bool(has_images) and not container.has_features)
+            if picture_column(container):
+                return float(not container.has_features)
+            return container.claim_by_files(self.suffixes)
         if not self._may_hold(container):
             return 0
         if container.dtype == object:

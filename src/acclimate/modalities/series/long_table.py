@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from acclimate.data.inputs import Table, class_name, class_names
+from acclimate.data.labels import one_each
 from acclimate.data.reading_options import Reading
 from acclimate.data.tables import find_column, listing
 from acclimate.errors import AcclimateError
@@ -75,7 +76,7 @@ def _channels(table: Table, others: list[str], mark: str) -> dict[str, np.ndarra
 
 def _labels(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray:
     """A series needs its label on one row at least."""
-    given = np.asarray(table.labels, object).ravel()
+    given = one_each(table.labels, table.name)
     if len(given) == len(ids):
         return class_names(given, len(ids), table.name)
     if len(given) != len(item_of):
@@ -83,8 +84,10 @@ def _labels(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray:
             f"{table.name} has {len(ids):,} series in {len(item_of):,} rows, but {len(given):,} "
             "labels. Give one for each series, or for each row."
         )
-    pairs = pd.DataFrame({"item": item_of, "label": _names(pd.Series(given, dtype=object))})
-    pairs = pairs[pairs["label"] != ""].drop_duplicates().sort_values("item")
+    is_given = _names(pd.Series(given, dtype=object)) != ""
+    names = class_names(given[is_given], is_given.sum(), table.name)
+    pairs = pd.DataFrame({"item": item_of[is_given], "label": names})
+    pairs = pairs.drop_duplicates().sort_values("item")
     if len(mixed := pairs["item"][pairs["item"].duplicated()]):
         raise AcclimateError(
             f"The series {ids[mixed.iloc[0]]!r} in {table.name} has the labels "

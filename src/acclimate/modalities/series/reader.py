@@ -1,4 +1,4 @@
-"""Recognising series in arrays, lists and long tables."""
+"""Recognising series in arrays, lists, long tables and cells."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from acclimate.data.items import Items
 from acclimate.data.reading_options import Reading
 from acclimate.modalities.base import Modality, Reader
 from acclimate.modalities.series import reading as arrays
+from acclimate.modalities.series.cells import from_cells, holds_series
 from acclimate.modalities.series.long_table import from_long_table
 
 LIKELY = 0.5
@@ -30,7 +31,7 @@ class SeriesReader(Reader):
 
     def claim(self, container: Container, reading: Reading) -> float:
         if isinstance(container, Table):
-            return float(reading.time_column is not None)
+            return float(reading.time_column is not None or holds_series(container.frame))
         if not isinstance(container, Array):
             return 0
         if container.key:
@@ -43,7 +44,9 @@ class SeriesReader(Reader):
 
     def read(self, container: Container, reading: Reading) -> Items | None:
         if isinstance(container, Table):
-            return from_long_table(container, reading, self.kind) if reading.time_column else None
+            if reading.time_column:
+                return from_long_table(container, reading, self.kind)
+            return from_cells(container, self.kind)
         if isinstance(container, Array) and container.key in (None, self.array_key):
             return container.items(self.kind, arrays.from_array(container))
         return None

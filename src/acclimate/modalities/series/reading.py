@@ -36,7 +36,7 @@ class TimedItems(Items):
     interval: float | None = None
 
 
-def _as_floats(values: np.ndarray, name: str) -> np.ndarray:
+def as_floats(values: np.ndarray, name: str) -> np.ndarray:
     try:
         if np.iscomplexobj(values):
             raise TypeError("give the real and imaginary parts as two channels")
@@ -47,7 +47,7 @@ def _as_floats(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def _of_any_length(values: np.ndarray, name: str) -> np.ndarray:
-    series = [np.atleast_2d(_as_floats(one, name)) for one in values]
+    series = [np.atleast_2d(as_floats(one, name)) for one in values]
     for position, one in enumerate(series):
         if one.ndim != 2 or len(one) != len(series[0]):
             raise AcclimateError(
@@ -71,7 +71,7 @@ def from_array(array: Array) -> np.ndarray:
             f"{name} is read as {shape[1]:,} channels of {shape[2]:,} steps. If it is (items, "
             "time, channels), give array.transpose(0, 2, 1) instead."
         )
-    values = _as_floats(array.load(), name)
+    values = as_floats(array.load(), name)
     return values if len(shape) == 3 else values[:, None]
 
 

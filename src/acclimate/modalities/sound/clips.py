@@ -20,9 +20,9 @@ IN_MEMORY_BYTES = 400_000_000
 def each_clip(items: Items, layout: SoundFormat, failures: Failures) -> Iterator[np.ndarray]:
     """The samples of every clip in turn. One with none has been added to `failures`."""
     long, muffled = {}, {}
-    for position, path in enumerate(items.content):
+    for position, stored in enumerate(items.content):
         try:
-            clip = decode(path, layout.rate, layout.length)
+            clip = decode(stored, layout.rate, layout.length)
         except UnreadableClip as error:
             failures[position] = str(error)
             yield np.empty(0, np.int16)

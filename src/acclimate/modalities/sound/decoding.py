@@ -3,34 +3,29 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from acclimate.errors import AcclimateError
+from acclimate.modalities.sound.files import Stored, library
+from acclimate.modalities.sound.files import UnreadableClip as UnreadableClip
+from acclimate.modalities.sound.files import opened as opened
 
 FULL_RATE = 16_000
 FULL_SCALE = 32767
-READABLE = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf")
-UNREADABLE = (".m4a", ".aac", ".wma", ".amr")
-"""Sound all the same: they count as clips, so that the user is told to convert them."""
-SUFFIXES = frozenset(READABLE + UNREADABLE)
 SILENCE = 1e-4
 """-80 dB, which is the dither of an empty 16-bit file."""
 WHOLE = 0.9
-"""An MP3's length is an estimate, so only a file with less than this of it is cut short."""
+"""An MP3's stated length is rough, so only a file with less than this of it is cut short."""
+UNSTATED_LENGTH = 2**62
+"""libsndfile gives more frames than this for a stream that does not state its own count."""
+BLOCK = 4608
 UNSTATED_SIZE = 0x7FFF0000
 """A WAV file written to a pipe states a size this large, for want of the real one."""
 MOST_VALUES = 100_000_000
 _DATA_SIZE = re.compile(r"^ *(?:data|SSND) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
-
-
-class UnreadableClip(Exception):
-    """The message completes "this clip cannot be read: ..."."""
 
 
 @dataclass(frozen=True)
@@ -43,37 +38,42 @@ class Clip:
     """The file's own."""
 
 
-def library() -> Any:
-    try:
-        import soundfile
-    except ImportError as error:
-        raise AcclimateError(
-            'Reading sound needs soundfile: pip install "acclimate[sound]"'
-        ) from error
-    return soundfile
+def _blocks(file: Any) -> Iterator[np.ndarray]:
+    """Of a stream, up to its end."""
+    for _ in range(MOST_VALUES // BLOCK):
+        try:
+            block = file.read(BLOCK, "float32", always_2d=True)
+        except library().SoundFileError:
+            if file.format == "MP3":  # A recording of a stream stops in the middle of a frame.
+                return
+            raise
+        if not len(block):
+            return
+        yield block
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    soundfile = library()
-    try:
-        # Given a name, libsndfile would guess at a file that it does not recognise.
-        with path.open("rb") as stream, soundfile.SoundFile(stream.fileno(), closefd=False) as file:
-            yield file
-    except OSError as error:
-        raise UnreadableClip((error.strerror or "it cannot be opened").lower()) from error
-    except soundfile.SoundFileError as error:
-        if path.suffix.lower() in UNREADABLE:
-            raise UnreadableClip("convert it to WAV, FLAC, OGG or MP3") from error
-        raise UnreadableClip("it is truncated, damaged or not sound") from error
+def _beginning(file: Any, wanted: int) -> tuple[np.ndarray, int]:
+    """The first `wanted` frames, and how many there are in all."""
+    if file.frames < UNSTATED_LENGTH:
+        return file.read(min(wanted, file.frames), "float32", always_2d=True), file.frames
+    kept, count = [np.empty((0, file.channels), np.float32)], 0
+    for block in _blocks(file):
+        if count < wanted:
+            kept.append(block[: wanted - count])
+        count += len(block)
+    return np.concatenate(kept), count
+
+
+def seconds_and_rate(clip: Stored) -> tuple[float, int]:
+    with opened(clip) as file:
+        return _beginning(file, 0)[1] / file.samplerate, file.samplerate
 
 
 def _is_truncated(file: Any, wanted: int, got: int) -> bool:
     """libsndfile reads what there is of most formats, and mentions the rest only in its log."""
-    log = file.extra_info
-    if size := _DATA_SIZE.search(log):
+    if size := _DATA_SIZE.search(file.extra_info):
         return int(size[2]) + 64 < int(size[1]) < UNSTATED_SIZE
-    return got < WHOLE * wanted or "lacks an end-of-stream" in log or "without an End-Of" in log
+    return got < WHOLE * wanted
 
 
 def _mono(frames: np.ndarray) -> np.ndarray:
@@ -85,15 +85,16 @@ def _mono(frames: np.ndarray) -> np.ndarray:
     return mixed if mixed.std() > 0.1 * spreads.max() else frames[:, spreads.argmax()]
 
 
-def decode(path: Path, rate: int, length: int) -> Clip:
+def decode(clip: Stored, rate: int, length: int) -> Clip:
     """Its first `length` samples at `rate`."""
     from scipy.signal import resample_poly
 
-    with opened(path) as file:
-        own_rate, seconds = file.samplerate, file.frames / file.samplerate
-        wanted = min(file.frames, -(-length * own_rate // rate), MOST_VALUES // file.channels)
-        frames = file.read(wanted, "float32", always_2d=True)
-        if _is_truncated(file, wanted, len(frames)):
+    with opened(clip) as file:
+        own_rate = file.samplerate
+        wanted = min(-(-length * own_rate // rate), MOST_VALUES // file.channels)
+        frames, count = _beginning(file, wanted)
+        seconds = count / own_rate
+        if _is_truncated(file, min(wanted, count), len(frames)):
             raise UnreadableClip("it is truncated")
     if not len(frames):
         raise UnreadableClip("it is empty")
@@ -112,8 +113,8 @@ def decode(path: Path, rate: int, length: int) -> Clip:
     return Clip(samples.round().astype(np.int16), seconds, own_rate)
 
 
-def playable(path: Path, seconds: int) -> tuple[bytes, float]:
+def playable(clip: Stored, seconds: int) -> tuple[bytes, float]:
     """A WAV file of the clip's beginning, which any browser plays, and the whole clip's seconds."""
-    clip, buffer = decode(path, FULL_RATE, seconds * FULL_RATE), io.BytesIO()
-    library().write(buffer, clip.samples // 2, FULL_RATE, format="WAV")
-    return buffer.getvalue(), clip.seconds
+    start, buffer = decode(clip, FULL_RATE, seconds * FULL_RATE), io.BytesIO()
+    library().write(buffer, start.samples // 2, FULL_RATE, format="WAV")
+    return buffer.getvalue(), start.seconds
