@@ -18,6 +18,10 @@ from acclimate.runtime.telemetry import silent_openvino
 ANY_SIZE = -1
 MOST_STREAMS = 8
 """Each holds one batch's activations. Further threads are shared out among them."""
+_ARRAYS_CROSSING = threading.Lock()
+"""Held while arrays pass to or from OpenVINO, never while it computes. Its bindings set NumPy up on
+first use, and let go of the GIL to do so: two threads that meet there wait for each other for good.
+"""
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,11 @@ class Compiled:
         self._each_thread = threading.local()
 
     def __call__(self, inputs: Sequence[Tensor]) -> np.ndarray:
-        own = self._each_thread
-        if not hasattr(own, "request"):
-            own.request = self.network.create_infer_request()
-        own.request.start_async([tensor.contiguous().numpy() for tensor in inputs])
+        own, arrays = self._each_thread, [tensor.contiguous().numpy() for tensor in inputs]
+        with _ARRAYS_CROSSING:
+            if not hasattr(own, "request"):
+                own.request = self.network.create_infer_request()
+            own.request.start_async(arrays)
         own.request.wait()
-        return np.array(own.request.get_output_tensor(0).data, np.float32)
+        with _ARRAYS_CROSSING:
+            return np.array(own.request.get_output_tensor(0).data, np.float32)
