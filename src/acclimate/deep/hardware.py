@@ -1,5 +1,6 @@
 """Choosing the device, and the settings that make it fast."""
 
+import functools
 import os
 
 import torch
@@ -8,6 +9,19 @@ from torch import nn
 from acclimate.errors import AcclimateError
 from acclimate.runtime import process
 from acclimate.runtime.acceleration import cpu_has_bfloat16
+from acclimate.runtime.progress import warn
+
+_warn_once = functools.cache(warn)
+
+
+@functools.cache
+def _cuda_fault(index: int) -> str | None:
+    """A card counts as available even if this build of torch has no kernels for it."""
+    try:
+        torch.ones(1, device=torch.device("cuda", index)).add(1).item()
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
+    return None
 
 
 def pick_device() -> torch.device:
@@ -17,14 +31,25 @@ def pick_device() -> torch.device:
         "mps": torch.backends.mps.is_available(),
         "cpu": True,
     }
-    kind = os.environ.get("ACCLIMATE_DEVICE") or next(k for k, there in available.items() if there)
+    named = os.environ.get("ACCLIMATE_DEVICE")
+    kind = named or next(k for k, there in available.items() if there)
     if not available.get(kind):
         choices = ", ".join(name for name, there in available.items() if there)
         raise AcclimateError(f"ACCLIMATE_DEVICE is {kind!r}, but this machine has: {choices}.")
-    if kind == "cuda":
-        torch.backends.cudnn.benchmark |= process.tuned.is_set()
-        return torch.device(kind, int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-    return torch.device(kind)
+    if kind != "cuda":
+        return torch.device(kind)
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    if fault := _cuda_fault(index):
+        problem = (
+            f"torch {torch.__version__} cannot run on this GPU ({fault}). Free the card or install "
+            "a build of torch that supports it"
+        )
+        if named or "LOCAL_RANK" in os.environ:  # One rank cannot leave the others.
+            raise AcclimateError(f"{problem}, or set ACCLIMATE_DEVICE=cpu.")
+        _warn_once(f"Using the CPU, since {problem}.")
+        return torch.device("cpu")
+    torch.backends.cudnn.benchmark |= process.tuned.is_set()
+    return torch.device(kind, index)
 
 
 def place(module: nn.Module, device: torch.device) -> None:
