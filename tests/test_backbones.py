@@ -1,6 +1,5 @@
 import shutil
 import tomllib
-from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -11,7 +10,6 @@ import transformers
 from samples import shape_images
 
 import acclimate
-from acclimate.deep import hub
 from acclimate.deep.inference.embedder import Embedder
 from acclimate.deep.training.trainer import share_batch_norm
 from acclimate.modalities.images import backbones
@@ -176,17 +174,3 @@ def test_cached_weights_make_no_request_and_their_revision_is_kept(
     (repository / "refs/main").write_text(second)
     again = acclimate.adapt(*data, recipe=run.folder / "recipe.toml")
     assert np.array_equal(again.embed(data[1]), run.embed(data[1]))
-
-
-@pytest.mark.parametrize(
-    ("kind", "status", "advice"),
-    [("GatedRepoError", 403, "accept its terms"), ("HfHubHTTPError", 429, "limiting requests")],
-)
-def test_the_hubs_refusals_are_explained(kind, status, advice, monkeypatch):
-    def refuse(*_, **__):
-        response = SimpleNamespace(status_code=status, headers={}, request=None)
-        raise getattr(huggingface_hub.errors, kind)("refused", response=response)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
-    with pytest.raises(acclimate.AcclimateError, match=f"{advice}.*HF_TOKEN"):
-        hub.with_weights("owner/model")

@@ -44,7 +44,7 @@ def test_a_frozen_encoder_crosses_a_change_of_rate_and_gain(model, sounds):
 def test_offline_it_says_so_and_uses_log_mel_features(sounds, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     run = acclimate.adapt(*sounds)
-    assert "Cannot download openai/whisper-base, so log-mel" in capsys.readouterr().err
+    assert "Using log-mel features" in capsys.readouterr().err
     assert run.evaluate(sounds[1])["accuracy"] > 0.9
 
 

@@ -4,18 +4,23 @@ The network is used only for a file that is not in the hub's cache. Libraries ar
 folder, never the name, so they make no requests of their own.
 """
 
+import errno
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from acclimate.errors import AcclimateError
+from acclimate.runtime.progress import warn
 
 WEIGHTS, SHARDS = "model.safetensors", "model.safetensors.index.json"
 Wanted = str | tuple[str, ...]
 """A file's name, or several of which the first to exist will do."""
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@.+)?")
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,11 @@ def unloadable(folder: Path | str, error: Exception) -> AcclimateError:
     return AcclimateError(f"Cannot load a backbone from {folder}: {reason}")
 
 
-def _advice(error: BaseException) -> str:
-    from huggingface_hub import errors
+def _advice(error: BaseException) -> str | None:
+    """None if the hub was simply out of reach."""
+    from huggingface_hub import constants, errors, get_token
 
+    status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.GatedRepoError):
         return (
             "It is gated: accept its terms on its page at huggingface.co, and set HF_TOKEN to a "
@@ -46,23 +53,48 @@ def _advice(error: BaseException) -> str:
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return "It has no such revision."
+    if status == 401 and get_token():  # With a valid token, a model that is not there gives 404.
+        return (
+            "The hub refused your token. Correct or unset HF_TOKEN, or run 'hf auth login' again. "
+            "Public models need none."
+        )
     if isinstance(error, errors.RepositoryNotFoundError):
         return "Check the name. If the model is private, set HF_TOKEN to a token that can read it."
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status == 403:
+        return "Access was forbidden: check what the token in HF_TOKEN may read, and any proxy."
     if status == 429:
         return (
             "The hub is limiting requests from this address. Wait a few minutes, or set HF_TOKEN "
             "to get a higher limit."
         )
-    return _advice(error.__cause__) if error.__cause__ else "Check the name and the network."
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "It is not in the hub's cache, and HF_HUB_OFFLINE forbids downloading it."
+    if isinstance(error, OSError) and (error.filename or error.errno in _DISK_IS_FULL):
+        return (
+            f"The hub's cache, {constants.HF_HUB_CACHE}, cannot be written ({error.strerror}). "
+            "Set HF_HUB_CACHE to a folder that can."
+        )
+    return _advice(error.__cause__) if error.__cause__ else None
 
 
 def undownloadable(name: str, error: Exception) -> AcclimateError:
+    beside = Path(name).parent
+    could_be_folder = beside != Path() and beside.is_dir()
     return AcclimateError(
-        f"Cannot download the backbone {name!r} ({type(error).__name__}). {_advice(error)} "
-        "Offline, pass --backbone a folder holding its config.json and model.safetensors, or "
-        "train with --from-scratch."
+        (f"There is no folder {name!r}. " if could_be_folder else "")
+        + f"Cannot download the backbone {name!r} ({type(error).__name__}). "
+        f"{_advice(error) or 'Check the name and the network.'} Offline, pass --backbone a folder "
+        "holding its config.json and model.safetensors, or train with --from-scratch."
     )
+
+
+def _require_hub_name(name: str) -> None:
+    if os.path.isfile(name):
+        raise AcclimateError(f"The backbone {name!r} is a file. Give the folder that holds it.")
+    if not _HUB_NAME.fullmatch(name):
+        raise AcclimateError(
+            f"There is no folder {name!r}, and that is not a name on the hub, like owner/model."
+        )
 
 
 def _fetch(repository: str, files: Sequence[str], revision: str | None) -> Path | None:
@@ -90,6 +122,7 @@ def snapshot(name: str, files: Sequence[Wanted], optional: Sequence[str] = ()) -
     """`name` is a folder, `owner/model` or `owner/model@revision`. All files share one commit."""
     if os.path.isdir(name):
         return Snapshot(Path(name), None)
+    _require_hub_name(name)
     from huggingface_hub import constants, errors
 
     repository, _, revision = name.partition("@")
@@ -99,10 +132,11 @@ def snapshot(name: str, files: Sequence[Wanted], optional: Sequence[str] = ()) -
         try:
             found = _fetch(repository, choices, folder.name if folder else revision or None)
         except Exception as error:  # The hub client raises many unrelated types.
-            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if wanted in optional and is_offline and constants.HF_HUB_OFFLINE:
-                continue
-            raise undownloadable(name, error) from error
+            if wanted not in optional or not isinstance(error, errors.LocalEntryNotFoundError):
+                raise undownloadable(name, error) from error
+            if not constants.HF_HUB_OFFLINE:
+                warn(f"The hub is out of reach, so {name} is used without any {wanted}.")
+            continue
         if found is None and wanted not in optional:
             raise AcclimateError(
                 f"The backbone {name!r} has no {choices[0]}. Choose another, or save it to a "
@@ -111,6 +145,19 @@ def snapshot(name: str, files: Sequence[Wanted], optional: Sequence[str] = ()) -
         folder = found or folder
     assert folder, "at least one file is required"
     return Snapshot(folder, folder.name)
+
+
+def require_weights(name: str) -> None:
+    """That they are at hand or can be downloaded, so that a plan can fall back without them."""
+    if os.path.isdir(name):
+        return
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    if not isinstance(try_to_load_from_cache(name, WEIGHTS), str):
+        try:
+            get_hf_file_metadata(hf_hub_url(name, WEIGHTS))
+        except Exception as error:  # The hub client raises many unrelated types.
+            raise undownloadable(name, error) from error
 
 
 def with_weights(

@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.deep.backbones import transformers_library
+from acclimate.deep.transformer_weights import from_pretrained, rename_stored_weights
 from acclimate.errors import AcclimateError
 from acclimate.models.architecture import Architecture
-
-_UNUSED_OR_NEUTRAL = ("mask_token", "norm", "num_batches_tracked", "pooler.dense")
 
 
 class TokenEncoder(nn.Module):
@@ -20,6 +19,7 @@ class TokenEncoder(nn.Module):
     def __init__(self, network: Any, architecture: Architecture) -> None:
         super().__init__()
         self.network = network.float()
+        self.register_load_state_dict_pre_hook(rename_stored_weights)
         self.keywords: dict[str, bool] = {}
         self.only_size: int | None = None
         self.takes_class_token = False
@@ -86,16 +86,6 @@ def build(architecture: Architecture) -> nn.Module:
 
 def load(folder: Path, architecture: Architecture) -> nn.Module:
     library = transformers_library(architecture.name)
-    network, report = library.AutoModel.from_pretrained(
-        folder,
-        config=library.AutoConfig.for_model(**architecture.plain_options),
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    missing = (k for k in report["missing_keys"] if not any(p in k for p in _UNUSED_OR_NEUTRAL))
-    if absent := min(missing, default=None):
-        raise AcclimateError(
-            f"The weights of {architecture.name} lack {absent!r}, which would be left random."
-        )
+    config = library.AutoConfig.for_model(**architecture.plain_options)
+    network = from_pretrained(architecture.name, library.AutoModel, folder, config=config)
     return TokenEncoder(network, architecture)

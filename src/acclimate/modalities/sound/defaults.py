@@ -7,6 +7,7 @@ import numpy as np
 
 from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
+from acclimate.deep import hub
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C
 from acclimate.modalities.signals.formats import HEADROOM, usual_length
@@ -54,11 +55,9 @@ def _choose_pretrained(dataset: Dataset, budget: Budget) -> tuple[str, list[str]
     for name in (BEST_BACKBONE, LIGHT_BACKBONE):
         try:
             sizes = whisper.Sizes(**whisper.describe(name).options)
-        except AcclimateError:
-            warn(
-                f"Cannot download {name}, so {LOG_MEL} features are used. They are far less "
-                "accurate on speech: if you can, pass --backbone a folder holding that model."
-            )
+            hub.require_weights(name)
+        except AcclimateError as error:
+            warn(f"Using {LOG_MEL} features, which are far less accurate on speech. {error}")
             return LOG_MEL, []
         seconds = budget.speed.embedding_seconds(sizes.flops(dataset.once(dataset_format)), count)
         if seconds <= EMBEDDING_SHARE_OF_BUDGET * budget.seconds:

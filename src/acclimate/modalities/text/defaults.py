@@ -4,6 +4,7 @@ import numpy as np
 
 from acclimate.data.dataset import Dataset
 from acclimate.data.tables import listing
+from acclimate.deep import hub
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C, Choices
 from acclimate.modalities.text.profile import TextProfile
@@ -48,7 +49,8 @@ def _choose_encoder(dataset: Dataset, budget: Budget) -> tuple[str, list[str]]:
     texts = dataset.once(TextProfile)
     name = ENGLISH_ENCODER if texts.is_english else MULTILINGUAL_ENCODER
     try:
-        texts.sentence_model(name)
+        texts.described(name)
+        hub.require_weights(name)
     except AcclimateError as error:
         warn(f"Using TF-IDF alone, which is usually less accurate. {error}")
         return TFIDF, []
@@ -72,6 +74,8 @@ def _fit_to_budget(
     lengths, room = texts.lengths(name), texts.sentence_model(name).max_tokens
     if choices.max_tokens and choices.max_tokens > room:
         raise AcclimateError(f"{name} reads at most {room} tokens; lower max_tokens.")
+    if not choices.max_tokens:
+        room = texts.described(name).trained_tokens
     passes = (profile.source_count + profile.target_count) * (TRAINING_PASSES if trains else 1)
     seconds = budget.speed.inference_seconds if trains else budget.speed.embedding_seconds
     for length in [choices.max_tokens] if choices.max_tokens else LENGTHS:

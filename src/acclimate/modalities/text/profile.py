@@ -22,7 +22,7 @@ class TextProfile:
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
-        self._described: dict[str, tuple[SentenceModel, str]] = {}
+        self._described: dict[str, sentences.Description] = {}
         self._lengths: dict[str | None, np.ndarray] = {}
 
     @cached_property
@@ -87,18 +87,17 @@ class TextProfile:
     def _learnt_tokenizer(self) -> str:
         return tokens.pack(tokens.learn_tokenizer([t for sample in self.samples for t in sample]))
 
-    def _describe(self, name: str) -> tuple[SentenceModel, str]:
+    def described(self, name: str) -> sentences.Description:
         if name not in self._described:
-            model, tokenizer = sentences.describe(name)
-            self._described[name] = model, tokens.pack(tokenizer)
+            self._described[name] = sentences.describe(name)
         return self._described[name]
 
     def sentence_model(self, name: str) -> SentenceModel:
-        return self._describe(name)[0]
+        return self.described(name).model
 
     def tokenizer(self, encoder: str | None) -> str:
         """Packed: that of a sentence encoder, or else one learnt from these texts."""
-        return self._describe(encoder)[1] if encoder else self._learnt_tokenizer
+        return self.described(encoder).tokenizer if encoder else self._learnt_tokenizer
 
     def lengths(self, encoder: str | None) -> np.ndarray:
         """In tokens, of a sample of both domains."""

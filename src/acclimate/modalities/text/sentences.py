@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,12 +15,18 @@ from torch import Tensor, nn
 from acclimate.deep import hub
 from acclimate.deep.backbones import has_transformers, transformers_library
 from acclimate.deep.frozen import SequenceEncoder
+from acclimate.deep.transformer_weights import from_pretrained, rename_stored_weights
 from acclimate.errors import AcclimateError
-from acclimate.modalities.text.tokens import ROW_TOKENS
+from acclimate.modalities.text.tokens import ROW_TOKENS, pack
 from acclimate.models.architecture import Architecture
 from acclimate.runtime.settings import Settings
 
 FILES, POOLING = ("config.json", "tokenizer.json"), "1_Pooling/config.json"
+STATED_LENGTHS = {
+    "sentence_bert_config.json": "max_seq_length",
+    "tokenizer_config.json": "model_max_length",
+}
+"""The files and keys where sentence-transformers looks, in its order."""
 _E5 = re.compile(r"(^|[-_])e5([-_]|$)")
 """This family was trained with a prompt, which its files do not state."""
 
@@ -47,15 +54,33 @@ class SentenceModel(Settings):
         return self._size("num_hidden_layers", "n_layers") * length * per_token
 
 
+@dataclass(frozen=True)
+class Description:
+    model: SentenceModel
+    """Its `max_tokens` is the most that the encoder can read."""
+    tokenizer: str
+    """As `tokens.pack` gives it."""
+    trained_tokens: int
+    """The most of a text's own that its makers say it should read."""
+
+
 def require_transformers(name: str) -> None:
     if not has_transformers():
         raise AcclimateError(f"The encoder {name} needs: pip install 'acclimate[text]'")
 
 
-def describe(name: str) -> tuple[SentenceModel, Tokenizer]:
-    """Fetches only the small files. `max_tokens` is the most that the encoder can read."""
+def _stated_length(found: hub.Snapshot) -> int | None:
+    for file, key in STATED_LENGTHS.items():
+        if (found.folder / file).exists() and isinstance(found.read_json(file).get(key), int):
+            return int(found.read_json(file)[key])
+    return None
+
+
+def describe(name: str) -> Description:
+    """Fetches only the small files."""
     require_transformers(name)
-    folder = hub.snapshot(name, FILES, [POOLING]).folder
+    found = hub.snapshot(name, FILES, [POOLING, *STATED_LENGTHS])
+    folder = found.folder
     try:
         config = json.loads((folder / "config.json").read_bytes())
         tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
@@ -85,7 +110,9 @@ def describe(name: str) -> tuple[SentenceModel, Tokenizer]:
         pooling="first" if first else "mean",
         max_tokens=min(room, ROW_TOKENS),
     )
-    return described, tokenizer
+    stated = _stated_length(found)
+    trained = max(1, stated - len(opening) - len(closing)) if stated else room
+    return Description(described, pack(tokenizer), min(trained, described.max_tokens))
 
 
 class _HalfTable(nn.Module):
@@ -116,6 +143,7 @@ class SentenceEncoder(SequenceEncoder):
         if hasattr(network, "pooler"):
             network.pooler = None
         self.network, self.described = network, described
+        self.register_load_state_dict_pre_hook(rename_stored_weights)
         opening = torch.tensor(described.opening, dtype=torch.int64)
         self.register_buffer("opening", opening + 1, persistent=False)
 
@@ -160,17 +188,27 @@ def build(name: str, described: SentenceModel) -> SentenceEncoder:
     network = library.AutoModel.from_config(config, trust_remote_code=False).float()
     table = network.get_input_embeddings()
     table.weight = nn.Parameter(torch.zeros(vocabulary, table.embedding_dim, dtype=torch.float16))
+    network.config.vocab_size = vocabulary
     return SentenceEncoder(network, described)
+
+
+@torch.no_grad()
+def _as_looked_up(table: nn.Embedding) -> nn.Parameter:
+    """Some tables, such as Gemma's, scale each vector as they give it out."""
+    parts = torch.arange(table.num_embeddings).split(4096)
+    return nn.Parameter(torch.cat([table(ids).half() for ids in parts]))
 
 
 def load_pretrained(name: str, described: SentenceModel) -> tuple[SentenceEncoder, str | None]:
     """With its revision on the hub."""
     library, found = transformers_library(name), hub.with_weights(name, FILES)
     try:
-        network = library.AutoModel.from_pretrained(
-            found.folder, use_safetensors=True, trust_remote_code=False
-        )
+        network = from_pretrained(name, library.AutoModel, found.folder).float()
+        table = network.get_input_embeddings()
+        table.weight = _as_looked_up(table)
         # A copy, or the whole file stays mapped, with its float32 token vectors.
-        return copy.deepcopy(SentenceEncoder(network.float(), described)), found.revision
+        return copy.deepcopy(SentenceEncoder(network, described)), found.revision
+    except AcclimateError:
+        raise
     except Exception as error:  # The library raises many unrelated types.
         raise hub.unloadable(name, error) from error
