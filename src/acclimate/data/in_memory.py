@@ -63,7 +63,7 @@ def _mended_frame(frame: pd.DataFrame) -> pd.DataFrame:
                 frame = frame.copy()
                 frame.isetitem(place, mended)
     if frame.index.dtype == object and frame.index.nlevels == 1:
-        index = _mended(frame.index.to_series()).to_numpy(object)
+        index = _mended(pd.Series(frame.index, dtype=object)).to_numpy(object)
         frame = frame.set_axis(pd.Index(index, object, name=frame.index.name))
     return frame.rename(columns=with_whole_characters) if frame.columns.dtype == object else frame
 

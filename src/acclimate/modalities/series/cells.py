@@ -41,7 +41,7 @@ def holds_series(frame: pd.DataFrame) -> bool:
 def _values(cell: Any, name: str) -> np.ndarray:
     if isinstance(cell, pd.Series):
         cell = cell.sort_index(kind="stable").to_numpy(na_value=np.nan)
-    return as_floats(np.nan if cell is None or cell is pd.NA else cell, name).ravel()
+    return as_floats(np.ravel(np.nan if cell is None or cell is pd.NA else cell), name)
 
 
 def _series(cells: np.ndarray, name: str) -> np.ndarray:
