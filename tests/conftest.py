@@ -52,6 +52,14 @@ def drawing():
         yield lambda: patched(real)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _faults_of_the_report_show():
+    """A user gets a warning and the rest of the page. In a test, only a failed write does."""
+    from acclimate.report import html
+
+    html.TOLERATED = acclimate.AcclimateError
+
+
 @pytest.fixture(autouse=True)
 def _warnings_on_stderr():
     """Where a user sees them. pytest would keep them for its own summary."""

@@ -23,7 +23,7 @@ from acclimate.deep.training.trainer import Trainer
 from acclimate.modalities.reading import read
 from acclimate.modalities.registry import READERS, modality_of
 from acclimate.models.views import Views
-from acclimate.report.cards import card
+from acclimate.report.cards import cards
 
 
 @dataclass
@@ -104,7 +104,7 @@ def test_check_finds_a_target_that_repeats_the_source(case):
 def test_the_pages_show_its_items_and_the_audit_scores_them(case, tmp_path):
     run = shutil.copytree(case.run, tmp_path / "run")
     items = read(case.target, labelled=True, like=case.kind)
-    assert card(items, 0, 64) != card(items, 1, 64)
+    assert cards(items, [0]) != cards(items, [1])
     assert "Least certain predictions" in (run / "report.html").read_text()
     assert Path(acclimate.audit(run, size=6)["page"]).exists()
     sheet = pd.read_csv(run / "audit.csv", dtype=str)

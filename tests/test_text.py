@@ -21,7 +21,7 @@ from acclimate.modalities.text.columns import free_text_columns
 from acclimate.modalities.text.tfidf import TfIdf
 from acclimate.modalities.text.views import make_view
 from acclimate.models.views import Views
-from acclimate.report.cards import card
+from acclimate.report.cards import cards
 
 SOURCE, TARGET = reviews(), reviews(topic=1)
 NARROW = {"tfidf_width": 32}
@@ -104,7 +104,7 @@ def test_folders_adapt_to_a_table_and_bad_files_are_named(tmp_path, capsys):
 def test_files_are_read_in_the_encodings_that_editors_save(encoding, tmp_path, capsys):
     text = "Le café était très bon, et la crème brûlée aussi."
     (tmp_path / "note.txt").write_text(text, encoding)
-    assert card(read(tmp_path, labelled=False), 0, 64) == {"text": text}
+    assert cards(read(tmp_path, labelled=False), [0]) == [{"text": text}]
     assert ("a guess" in capsys.readouterr().err) == (encoding == "cp1252")
 
 
@@ -246,8 +246,8 @@ def test_text_is_joined_to_the_other_columns(joined_run):
     assert joined_run.evaluate(target)["accuracy"] > 0.8  # Either alone gives a half.
     with pytest.raises(acclimate.AcclimateError, match="needs the columns 'price'"):
         joined_run.predict(["great"])
-    shown = card(read(target, labelled=True), 0, 64)
-    assert shown["text"] == target["review"][0] and shown["cells"][0][0] == "price"
+    (shown,) = cards(read(target, labelled=True), [0])
+    assert shown["prose"] == [("review", target["review"][0])] and shown["cells"][0][0] == "price"
 
 
 def test_text_column_names_a_column_that_looks_like_categories(cli, tmp_path):

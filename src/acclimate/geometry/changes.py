@@ -3,12 +3,18 @@
 The p-values are bounds that hold for small samples, ties and rare categories alike.
 """
 
+import unicodedata
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from scipy.special import bdtr
+
+HAIR = 0.01
+"""A move of less than this many standard deviations is none, even if every value makes it."""
+FEWEST_DIGITS, MOST_DIGITS = 3, 7
+NEW_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -21,29 +27,61 @@ class Change:
     after: str
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.3g}"
+def spelling_key(name: str) -> str:
+    """The same for spellings that differ only in case, padding or Unicode form."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
-def _spread(values: np.ndarray, is_flag: bool) -> str:
-    if (gaps := np.isnan(values)).all():
-        return "missing"
-    present = values[~gaps]
-    low, middle, high = map(_number, np.quantile(present, [0.25, 0.5, 0.75]))
-    words = f"{present.mean():.0%} ones" if is_flag else f"{middle} ({low} to {high})"
-    return f"{words}, {gaps.mean():.0%} missing" if gaps.mean() >= 0.005 else words
+def _number(value: float, digits: int) -> str:
+    return f"{value:,.0f}" if 10**digits - 1 <= abs(value) < 1e12 else f"{value:,.{digits}g}"
+
+
+def _digits(values: np.ndarray) -> int:
+    """Enough to show the first two digits of the differences among `values`."""
+    if not len(values) or not (reach := np.ptp(values)):
+        return FEWEST_DIGITS
+    needed = np.floor(np.log10(np.abs(values).max())) - np.floor(np.log10(reach)) + 2
+    return int(np.clip(needed, FEWEST_DIGITS, MOST_DIGITS))
+
+
+def _spreads(samples: list[np.ndarray]) -> list[str]:
+    """Each sample in words, with one number of digits."""
+    present = [values[np.isfinite(values)] for values in samples]
+    is_flag = np.isin(np.concatenate(present), (0, 1)).all()
+    quartiles = [np.quantile(part, [0.25, 0.5, 0.75]) if len(part) else part for part in present]
+    digits, words = _digits(np.concatenate(quartiles)), []
+    for values, part, own in zip(samples, present, quartiles, strict=True):
+        if not len(part):
+            words.append("missing")
+            continue
+        low, middle, high = (_number(value, digits) for value in own)
+        said = f"{part.mean():.0%} ones" if is_flag else f"{middle} ({low} to {high})"
+        if not is_flag and np.array_equal(*quartiles):
+            said += f", mean {_number(part.mean(), digits)}"
+        gaps = 1 - len(part) / len(values)
+        words.append(f"{said}, {gaps:.0%} missing" if gaps >= 0.005 else said)
+    return words
+
+
+def _hair(ordered: np.ndarray) -> float:
+    present = ordered[np.isfinite(ordered)]
+    tail = len(present) // 100
+    return HAIR * float(present[tail : len(present) - tail].std()) if len(present) else 0
+
+
+def _lead(first: np.ndarray, second: np.ndarray, hair: float) -> float:
+    """The most by which the share of `first` below any value exceeds that of `second`."""
+    own = np.searchsorted(first, first, "right") / len(first)
+    return float((own - np.searchsorted(second, first + hair, "right") / len(second)).max())
 
 
 def _of_numbers(name: str, before: np.ndarray, after: np.ndarray) -> Change:
     """Kolmogorov and Smirnov's distance, with a gap as the lowest value, and the DKW bound."""
-    ordered = [np.sort(np.where(np.isnan(values), -np.inf, values)) for values in (before, after)]
-    pooled = np.concatenate(ordered)
-    first, second = (np.searchsorted(values, pooled, "right") / len(values) for values in ordered)
-    distance = float(np.abs(first - second).max())
-    bound = 2 * np.exp(-2 * distance**2 * len(before) * len(after) / len(pooled))
-    is_flag = bool(np.isin(pooled, (-np.inf, 0, 1)).all())
-    words = [_spread(values, is_flag) for values in (before, after)]
-    return Change(name, distance, min(1, float(bound)), *words)
+    first, second = (np.sort(np.where(np.isnan(part), -np.inf, part)) for part in (before, after))
+    hair = _hair(first)
+    distance = max(0, _lead(first, second, hair), _lead(second, first, hair))
+    bound = 2 * np.exp(-2 * distance**2 * len(first) * len(second) / (len(first) + len(second)))
+    return Change(name, distance, min(1, float(bound)), *_spreads([before, after]))
 
 
 def share_p_values(before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -64,10 +102,29 @@ def _of_categories(name: str, before: pd.Series, after: pd.Series) -> Change:
     return Change(name, float(moves.sum() / 2), float(share_p_values(*counts).min()), *words)
 
 
+def _of_typed_categories(name: str, before: pd.Series, after: pd.Series) -> Change:
+    """People typed these, so case is ignored. Those that `before` does not list are named."""
+    spelling = {spelling_key(value): value for value in before.cat.categories}
+    new = [
+        value
+        for value, count in after.value_counts().items()
+        if count and spelling_key(value) not in spelling
+    ]
+    respelt = {value: spelling.get(spelling_key(value), value) for value in after.cat.categories}
+    samples = before.astype(object), after.astype(object).map(respelt).astype(object)
+    found = _of_categories(name, *(cells.fillna("empty") for cells in samples))
+    if not new:
+        return found
+    more = f" and {len(new) - NEW_NAMED:,} more" if len(new) > NEW_NAMED else ""
+    return replace(found, after=f"{found.after}; new: {', '.join(new[:NEW_NAMED])}{more}")
+
+
 def change(name: str, before: pd.Series, after: pd.Series) -> Change:
     """Floats are quantities, and anything else is a category."""
     if pd.api.types.is_float_dtype(before):
         return _of_numbers(name, before.to_numpy(np.float64), after.to_numpy(np.float64))
+    if isinstance(before.dtype, pd.CategoricalDtype):
+        return _of_typed_categories(name, before, after)
     return _of_categories(name, before, after)
 
 

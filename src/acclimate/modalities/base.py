@@ -59,6 +59,8 @@ class Shown:
 
     picture: np.ndarray | None = None
     """uint8 (H, W, 1) or (H, W, 3)."""
+    lanes: list[tuple[str, np.ndarray]] | None = None
+    """Captions and wide pictures, to be set one under another."""
     cells: list[tuple[str, str]] | None = None
     """Names and values."""
     text: str | None = None
@@ -163,8 +165,16 @@ class Modality(ABC, Generic[F]):
     @abstractmethod
     def show(self, items: Items, position: int) -> Shown: ...
 
+    def raw_columns(self, items: Items, layout: F, positions: np.ndarray) -> dict[str, pd.Series]:
+        """The named parts of the items at `positions`, as they came.
+
+        Each holds floats or is categorical, with NaN for a gap. A categorical one also lists the
+        values that only the other items have.
+        """
+        return {}
+
     def columns(self, rows: np.ndarray, layout: F) -> dict[str, pd.Series]:
-        """The parts of `rows` that can be said to shift, by name: floats, or categories as text."""
+        """The same from a model's rows, whose gaps are filled, for runs that kept nothing else."""
         return {}
 
     def roles(self, dataset: Dataset) -> dict[str, str]:

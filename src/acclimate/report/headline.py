@@ -9,6 +9,7 @@ from acclimate.report.deciding import decision_notes, metric_title
 from acclimate.runs.files import read_json
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Audit, Estimate, Role, Summary
+from acclimate.runtime.wording import counted
 
 WIDEST_USEFUL = 0.3
 AUDIT_SIZE = 50
@@ -120,15 +121,17 @@ def audit_notes(summary: Summary, audit: Audit) -> list[str]:
 
 
 def _settles(run: Run, total: int) -> str:
-    changed = read_json(run / "report.json")["target"]["changed_count"]
     if total <= AUDIT_SIZE:
         return f"Labelling all {total} items would settle it."
-    gain, accuracy = widest_margins(AUDIT_SIZE, changed, total)
-    ahead = f", and show if either model is more than {max(1, 100 * gain):.0f} points ahead"
-    return (
-        f"{AUDIT_SIZE} labels would measure the accuracy to within {100 * accuracy:.0f} points or "
-        f"better{ahead if changed else ''}."
+    if not (path := run / "report.json").exists():
+        return ""
+    changed = read_json(path)["target"]["changed_count"]
+    gain, accuracy = (
+        counted(max(1, 100 * margin), "point")
+        for margin in widest_margins(AUDIT_SIZE, changed, total)
     )
+    ahead = f", and show if either model is more than {gain} ahead" if changed else ""
+    return f"{AUDIT_SIZE} labels would measure the accuracy to within {accuracy} or better{ahead}."
 
 
 def headline(run: Run, summary: Summary) -> Headline:

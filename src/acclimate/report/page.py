@@ -1,6 +1,8 @@
 """RUN/report.html. Its pictures are drawn once; the page is refilled when results change."""
 
 from dataclasses import asdict
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,8 @@ from acclimate.geometry.changes import beyond_chance, column_changes
 from acclimate.modalities.registry import modality_of
 from acclimate.models.formats import InputFormat
 from acclimate.report import figures
-from acclimate.report.cards import card
-from acclimate.report.headline import headline, is_vague
-from acclimate.report.html import write_page
-from acclimate.report.steps import labelling_steps
+from acclimate.report.cards import cards
+from acclimate.report.html import dispensable, filled, section_templates, write_page
 from acclimate.runs.files import read_json, write_json
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Summary
@@ -24,8 +24,6 @@ from acclimate.runtime.progress import warn
 from acclimate.selection.outputs import Comparison
 
 EXAMPLES = 18
-THUMBNAIL_SIDE = 112
-CELLS_SHOWN, CHARACTERS_SHOWN = 200, 600
 COLUMNS_LISTED, SHIFT_LEVEL = 15, 0.05
 
 
@@ -43,25 +41,21 @@ def shifted_columns(layout: InputFormat, source: np.ndarray, target: np.ndarray)
     }
 
 
-def _example(
-    items: Items | None, position: int, before: pd.Series, after: pd.Series
-) -> dict[str, Any]:
-    shown = card(items, position, THUMBNAIL_SIDE) if items else {}
-    if "cells" in shown:
-        shown["cells"] = [(name, _cut(cell)) for name, cell in shown["cells"][:CELLS_SHOWN]]
-    if "text" in shown:
-        shown["text"] = _cut(shown["text"])
-    return shown | {
-        "id": str(after["id"]),
-        "row": position + 1 if str(after["id"]) == str(position) else None,
-        "before": before["label"],
-        "after": after["label"],
-        "confidence": float(after["confidence"]),
-    }
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= CHARACTERS_SHOWN else f"{text[:CHARACTERS_SHOWN]}…"
+def _examples(
+    items: Items | None, positions: list[int], before: pd.DataFrame, after: pd.DataFrame
+) -> list[dict[str, Any]]:
+    shown = cards(items, positions, brief=True) if items else [{} for _ in positions]
+    return [
+        card
+        | {
+            "id": (name := str(after["id"].iloc[position])),
+            "row": position + 1 if name == str(position) else None,
+            "before": before["label"].iloc[position],
+            "after": after["label"].iloc[position],
+            "confidence": float(after["confidence"].iloc[position]),
+        }
+        for card, position in zip(shown, positions, strict=True)
+    ]
 
 
 def target_content(
@@ -70,19 +64,19 @@ def target_content(
     """`predictions` has "baseline" and, if there is another model, "adapted"."""
     before, after = predictions["baseline"], predictions.get("adapted", predictions["baseline"])
     changed = np.flatnonzero(before["label"].to_numpy() != after["label"].to_numpy())
-    shown = np.random.default_rng(0).permutation(changed)[:EXAMPLES].tolist()
-    final = predictions[delivered]
-    doubtful = np.argsort(final["confidence"].to_numpy(), kind="stable")[:EXAMPLES].tolist()
-    return {
-        "maps": None,
-        "shares": {
+    content: dict[str, Any] = {"changed_count": len(changed)}
+    with dispensable("class shares"):
+        content["shares"] = {
             name: table["label"].value_counts(normalize=True).to_dict()
             for name, table in predictions.items()
-        },
-        "changed_count": len(changed),
-        "changed": [_example(items, n, before.iloc[n], after.iloc[n]) for n in shown],
-        "doubtful": [_example(items, n, final.iloc[n], final.iloc[n]) for n in doubtful],
-    }
+        }
+    with dispensable("examples"):
+        shown = np.random.default_rng(0).permutation(changed)[:EXAMPLES].tolist()
+        content["changed"] = _examples(items, shown, before, after)
+        final = predictions[delivered]
+        doubtful = np.argsort(final["confidence"].to_numpy(), kind="stable")[:EXAMPLES].tolist()
+        content["doubtful"] = _examples(items, doubtful, final, final)
+    return content
 
 
 def prepare_report(
@@ -94,40 +88,46 @@ def prepare_report(
     columns: dict[str, Any],
     held_out: dict[str, Any] | None = None,
 ) -> None:
-    content: dict[str, Any] = {"curves": figures.training_curves(run.metrics()), "target": None}
+    content: dict[str, Any] = {"target": None}
+    with dispensable("training curves"):
+        content["curves"] = figures.training_curves(run.metrics())
     if held_out:
-        content["held_out"] = {"scores": held_out, "picture": figures.finding_plot(held_out)}
+        with dispensable("held-out scores"):
+            content["held_out"] = {"scores": held_out, "picture": figures.finding_plot(held_out)}
     if target:
         content["target"] = target_content(target.items, predictions, delivered) | columns
     if target and comparison and "adapted" in predictions:
-        same_encoder = np.array_equal(comparison.baseline.target, comparison.adapted.target)
-        content["target"]["maps"] = figures.feature_maps(comparison, same_encoder)
-    write_json(run / "report.json", content)
+        with dispensable("maps"):
+            same_encoder = np.array_equal(comparison.baseline.target, comparison.adapted.target)
+            content["target"]["maps"] = figures.feature_maps(comparison, same_encoder)
+    with dispensable("pictures and examples"):
+        write_json(run / "report.json", content)
+
+
+def _section(run: Run, summary: Summary, template: str, name: str, content: object) -> str:
+    module = f"acclimate.report.sections.{name}"
+    values = import_module(module).values(run, summary) if find_spec(module) else {}
+    if values is None:
+        return ""
+    shared = {"summary": summary, "content": content, "class_colour": figures.class_colour}
+    return filled(template, **shared | values)
 
 
 def render_report(run: Run, summary: Summary) -> None:
-    scores = run / "evaluation.json"
-    watched = run / "monitoring.json"
-    history = read_json(watched)["batches"] if watched.exists() else []
-    evaluation = read_json(scores) if scores.exists() else None
-    write_page(
-        run / "report.html",
-        "report.html",
-        name=run.folder.resolve().name,
-        summary=summary,
-        headline=headline(run, summary),
-        steps=labelling_steps(Run(run.folder.resolve()), summary),
-        content=read_json(run / "report.json"),
-        plan=run.record()["plan"],
-        recipe=(run / "recipe.toml").read_text("utf-8"),
-        evaluation=evaluation,
-        evaluation_plot=evaluation and figures.finding_plot(evaluation),
-        history=history,
-        history_plot=figures.history_plot(history) if history else None,
-        status_colours=figures.STATUS_COLOURS,
-        is_vague=is_vague,
-        class_colour=figures.class_colour,
-    )
+    """It never fails: what cannot be drawn or written is left out, with a warning."""
+    content: dict[str, Any] = {}
+    with dispensable("pictures and examples"):
+        content = read_json(run / "report.json")
+    sections: dict[str, str | None] = {}
+    for name, template in section_templates().items():
+        sections[name] = None
+        with dispensable(f"section {name!r}"):
+            sections[name] = _section(run, summary, template, name, content)
+    with dispensable("page"):
+        name = run.folder.resolve().name
+        write_page(
+            run / "report.html", "report.html", name=name, summary=summary, sections=sections
+        )
 
 
 def add_evaluation(run: Run, scores: dict[str, Any], data_name: str) -> None:

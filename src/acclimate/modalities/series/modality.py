@@ -17,7 +17,7 @@ from acclimate.modalities.series import defaults
 from acclimate.modalities.series import reading as arrays
 from acclimate.modalities.series.features import RandomFeatures, feature_flops
 from acclimate.modalities.series.formats import SeriesFormat
-from acclimate.modalities.series.plot import plot
+from acclimate.modalities.series.plot import lanes
 from acclimate.modalities.series.reader import SeriesReader
 from acclimate.modalities.signals.export import from_signals
 from acclimate.modalities.signals.formats import PaddedRows
@@ -69,7 +69,7 @@ class Series(Modality[SeriesFormat]):
     def show(self, items: Items, position: int) -> Shown:
         series = arrays.content_of(items)[position]
         names = items.channels if isinstance(items, arrays.TimedItems) else ()
-        return Shown(picture=plot(series[:, : arrays.length_of(series)], names))
+        return Shown(lanes=lanes(series[:, : arrays.length_of(series)], names))
 
     def roles(self, dataset: Dataset) -> dict[str, str]:
         return dict.fromkeys(dataset.once(defaults.source_format).names, "channel")

@@ -1,34 +1,37 @@
-"""A series as a small picture. Pillow draws it, as a page may hold hundreds."""
+"""Each channel of a series as a small picture. Pillow draws them, as a page may hold thousands."""
 
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
-WIDTH, HEIGHT, MARGIN = 720, 480, 12
-COLOURS = ("#1864ab", "#d9480f", "#2b8a3e", "#862e9c", "#c2255c", "#495057")
-"""One for each channel shown."""
-FONT_SIZE = 20
+WIDTH, HEIGHT, MARGIN = 840, 96, 4
 
 
-def plot(series: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """uint8 (H, W, 3), with a lane for each of the first channels. Gaps are left open."""
-    image = Image.new("RGB", (WIDTH, HEIGHT), "white")
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(FONT_SIZE)
-    lane = HEIGHT / min(len(series), len(COLOURS))
-    across = np.linspace(MARGIN, WIDTH - MARGIN, series.shape[1])
-    for place, (colour, channel) in enumerate(zip(COLOURS, series.astype(float), strict=False)):
+def _lane(channel: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Gaps are left open."""
+    image = Image.new("L", (WIDTH, HEIGHT), "white")
+    if not len(seen):
+        return np.asarray(image)[..., None]
+    pen, low, reach = ImageDraw.Draw(image), channel[seen].min(), np.ptp(channel[seen])
+    across = np.linspace(MARGIN, WIDTH - MARGIN, len(channel))
+    down = HEIGHT - MARGIN - (channel - low) / (reach or 1) * (HEIGHT - 2 * MARGIN)
+    for run in np.split(seen, np.flatnonzero(np.diff(seen) > 1) + 1):
+        points = np.column_stack([across[run], down[run]])
+        if len(points) == 1:
+            pen.circle(tuple(points[0]), 2, "#333")
+        else:
+            pen.line(points.ravel().tolist(), "#333", 2 if len(across) < WIDTH else 1)
+    return np.asarray(image)[..., None]
+
+
+def lanes(series: np.ndarray, names: Sequence[str]) -> list[tuple[str, np.ndarray]]:
+    """A caption and uint8 (H, W, 1) pixels for each channel of a (C, T) series."""
+    drawn = []
+    for place, channel in enumerate(series.astype(float)):
         seen = np.flatnonzero(np.isfinite(channel))
-        name = names[place][:30] if names else f"channel {place}"
-        low, high = (channel[seen].min(), channel[seen].max()) if len(seen) else (0, 0)
-        caption = f"{name}: {low:.4g} to {high:.4g}" if len(seen) else f"{name}: no values"
-        pen.text((MARGIN, place * lane + 2), caption, "#495057", font)
-        top, bottom = place * lane + FONT_SIZE + 8, (place + 1) * lane - 6
-        down = bottom - (channel - low) / (high - low or 1) * (bottom - top)
-        for run in np.split(seen, np.flatnonzero(np.diff(seen) > 1) + 1):
-            points = np.column_stack([across[run], down[run]])
-            if len(points) == 1:
-                pen.circle(tuple(points[0]), 2, colour)
-            else:
-                pen.line(points.ravel().tolist(), colour, 3 if len(across) < WIDTH else 1)
-    return np.asarray(image)
+        name = names[place] if names else f"channel {place}"
+        values = channel[seen]
+        reach = f"{values.min():.4g} to {values.max():.4g}" if len(seen) else "no values"
+        drawn.append((f"{name}: {reach}", _lane(channel, seen)))
+    return drawn

@@ -33,7 +33,6 @@ from acclimate.stages.base import Habits
 FLOPS_PER_SAMPLE = 1500
 BLOCK = 256
 SKETCH_BANDS = 32
-PLAYED_SECONDS = 10
 
 
 class Sound(Modality[SoundFormat]):
@@ -70,12 +69,13 @@ class Sound(Modality[SoundFormat]):
         return Pool.of(rows, row_keys(pd.DataFrame(rows))), failures
 
     def show(self, items: Items, position: int) -> Shown:
+        longest = defaults.LONGEST_LIMIT
         try:
-            audio, seconds = decoding.playable(items.content[position], PLAYED_SECONDS)
+            audio, seconds = decoding.playable(items.content[position], longest)
         except decoding.UnreadableClip as error:
             return Shown(text=f"This clip cannot be played: {error}.")
-        part = f"The first {PLAYED_SECONDS} s of {duration(seconds)}."
-        return Shown(audio=audio, text=part if seconds > PLAYED_SECONDS else None)
+        part = f"The first {longest} s of {duration(seconds)}. No model hears more."
+        return Shown(audio=audio, text=part if seconds > longest else None)
 
     def choose_recipe(self, wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
         if wishes.backbone == SMALL_CNN:

@@ -15,6 +15,7 @@ from acclimate.data.prepare import Failures
 from acclimate.modalities.base import STREAM_BLOCK, C, Choices, Export, Modality, Shown
 from acclimate.modalities.tables import defaults
 from acclimate.modalities.tables.columns import TableFormat, read_cells
+from acclimate.modalities.tables.raw import raw_columns, row_cells
 from acclimate.modalities.tables.reader import TableReader
 from acclimate.modalities.tables.roles import column_roles
 from acclimate.models.architecture import Architecture, vector_flops
@@ -54,8 +55,12 @@ class Tables(Modality[TableFormat]):
 
     def show(self, items: Items, position: int) -> Shown:
         assert isinstance(items.content, pd.DataFrame)
-        cells = items.content.iloc[position]
-        return Shown(cells=[(str(name), str(value)) for name, value in cells.items()])
+        return Shown(cells=row_cells(items.content, position))
+
+    def raw_columns(
+        self, items: Items, layout: TableFormat, positions: np.ndarray
+    ) -> dict[str, pd.Series]:
+        return raw_columns(items.content, layout, positions, items.name)
 
     def columns(self, rows: np.ndarray, layout: TableFormat) -> dict[str, pd.Series]:
         found = {}

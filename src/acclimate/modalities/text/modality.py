@@ -15,9 +15,9 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
 from acclimate.modalities.tables.columns import TableFormat, encode
 from acclimate.modalities.tables.modality import Tables
+from acclimate.modalities.tables.raw import row_cells
 from acclimate.modalities.tables.roles import column_roles
 from acclimate.modalities.text import defaults, encoder, sentences
-from acclimate.modalities.text.columns import strings
 from acclimate.modalities.text.export import from_tokens
 from acclimate.modalities.text.layout import TextFormat
 from acclimate.modalities.text.profile import TextProfile
@@ -29,7 +29,6 @@ from acclimate.runtime.speed import Budget, ItemCost
 from acclimate.stages.base import Habits
 
 SKETCH_WIDTH = 512
-SHOWN_CHARACTERS, PROSE_CHARACTERS = 2000, 40
 FLOPS_PER_TOKEN = 50_000
 
 
@@ -46,10 +45,6 @@ def _other_columns(items: Items, table: TableFormat | None) -> np.ndarray:
 
 def _keys(texts: list[str], columns: np.ndarray) -> np.ndarray:
     return row_keys(pd.DataFrame(columns).assign(text=np.array(texts, object)))
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= SHOWN_CHARACTERS else text[:SHOWN_CHARACTERS] + "…"
 
 
 class Text(Modality[TextFormat]):
@@ -78,14 +73,16 @@ class Text(Modality[TextFormat]):
 
     def show(self, items: Items, position: int) -> Shown:
         if isinstance(frame := items.content, pd.DataFrame) and frame.shape[1] > 1:
-            cells = list(zip(map(str, frame.columns), strings(frame.iloc[position]), strict=True))
-            prose = [value for _, value in cells if len(value) > PROSE_CHARACTERS]
-            others = [cell for cell in cells if len(cell[1]) <= PROSE_CHARACTERS]
-            return Shown(text=_shortened("\n\n".join(prose)) or None, cells=others or None)
+            return Shown(cells=row_cells(frame, position))
         (text,), failures = texts_of(items.select(np.array([position])), ())
         if failures:
             return Shown(text=f"This text can no longer be read: {failures[0]}.")
-        return Shown(text=_shortened(text) or "(empty)")
+        return Shown(text=text or "(empty)")
+
+    def raw_columns(
+        self, items: Items, layout: TextFormat, positions: np.ndarray
+    ) -> dict[str, pd.Series]:
+        return Tables().raw_columns(items, layout.table, positions) if layout.table else {}
 
     def columns(self, rows: np.ndarray, layout: TextFormat) -> dict[str, pd.Series]:
         return Tables().columns(rows[:, ROW_TOKENS:], layout.table) if layout.table else {}

@@ -7,7 +7,7 @@ let current = 0;
 let unsaved = false;
 
 // Each label has a key of its own, so that two tabs never write over each other's work.
-const storageKey = ({ id }) => `acclimate-audit-v2-${target}-${id}`;
+const storageKey = ({ id }) => `acclimate-audit-v3-${run}-${id}`;
 
 function withStorage(use) {
   try {
@@ -17,21 +17,36 @@ function withStorage(use) {
   }
 }
 
-function recall() {
-  withStorage((storage) => {
-    for (const item of items) {
-      const kept = JSON.parse(storage.getItem(storageKey(item)));
-      // A label that the run was given since then is the newer one.
-      if (kept && (!item.label || kept.replaces === item.label)) labels.set(item.id, kept.label);
+const keptFor = (storage, item) => JSON.parse(storage.getItem(storageKey(item)));
+const keep = (storage, item, kept) => storage.setItem(storageKey(item), JSON.stringify(kept));
+
+// The run's label gives way only to one that was chosen here in its place.
+function recall(storage) {
+  for (const item of items) {
+    const kept = keptFor(storage, item);
+    if (kept && (!item.label || [kept.label, ...kept.replaces].includes(item.label))) {
+      labels.set(item.id, kept.label);
     }
-  });
+  }
+}
+
+// Once the run has a label, what that replaced is forgotten, so the run may go back to it.
+function settle(storage) {
+  for (const item of items) {
+    const kept = keptFor(storage, item);
+    if (kept?.replaces.length && kept.label === item.label) {
+      keep(storage, item, { label: kept.label, replaces: [] });
+    }
+  }
 }
 
 function setLabel(item, label) {
+  withStorage((storage) => {
+    const earlier = [...(keptFor(storage, item)?.replaces ?? []), labels.get(item.id), item.label];
+    keep(storage, item, { label, replaces: [...new Set(earlier.filter(Boolean))] });
+  });
   labels.set(item.id, label);
   unsaved = true;
-  const kept = JSON.stringify({ label, replaces: item.label });
-  withStorage((storage) => storage.setItem(storageKey(item), kept));
 }
 
 // Classes named by one character get that key, so that "3" labels a three.
@@ -44,22 +59,29 @@ function shortcuts() {
   return hasKeys ? choices.map((name) => (own(name) ? name : free.shift())) : [];
 }
 
-// The classes that match the search, the best first: the whole name, then its start, then any part.
-function matches() {
+// How well a class matches the search: 0 for the whole name, up to INSIDE_A_WORD, or -1.
+const INSIDE_A_WORD = 4;
+
+function rank(name) {
   const typed = search.value.trim();
-  const lower = typed.toLowerCase();
-  const rank = (name) => {
-    const text = name.toLowerCase();
-    return [name === typed, text === lower, text.startsWith(lower), text.includes(lower)].indexOf(true);
-  };
-  return choices.filter((name) => rank(name) >= 0).sort((a, b) => rank(a) - rank(b));
+  const [text, lower] = [name.toLowerCase(), typed.toLowerCase()];
+  const words = (phrase) => ` ${phrase.replace(/[^\p{L}\p{N}]+/gu, " ")}`;
+  const startsWord = text.includes(lower) && words(text).includes(words(lower));
+  return [name === typed, text === lower, text.startsWith(lower), startsWord, text.includes(lower)].indexOf(true);
+}
+
+// What Enter picks. Someone who types "phone" does not mean "headphones".
+function bestMatch() {
+  if (!search.value.trim()) return undefined;
+  const fitting = choices.filter((name) => rank(name) >= 0 && rank(name) < INSIDE_A_WORD);
+  return fitting.sort((a, b) => rank(a) - rank(b))[0];
 }
 
 function drawControls() {
   for (const label of labels.values()) if (!choices.includes(label)) choices.push(label);
   const keys = shortcuts();
   const typed = search.value.trim();
-  const found = matches();
+  const best = bestMatch();
   const buttons = element("choices").children;
   choices.forEach((name, number) => {
     if (!buttons[number]) {
@@ -69,17 +91,18 @@ function drawControls() {
       // The second click of a double click would label the next item, unseen.
       button.onclick = ({ detail }) => detail > 1 || choose(name);
     }
-    buttons[number].hidden = !found.includes(name);
-    buttons[number].classList.toggle("first", Boolean(typed) && name === found[0]);
+    buttons[number].hidden = rank(name) < 0;
+    buttons[number].classList.toggle("first", name === best);
     buttons[number].setAttribute("aria-pressed", labels.get(items[current].id) === name);
   });
-  element("add").hidden = !typed || found[0]?.toLowerCase() === typed.toLowerCase();
+  element("add").hidden = !typed || best?.toLowerCase() === typed.toLowerCase();
   element("add").textContent = `Add “${typed}” as a new class`;
   const done = items.filter(({ id }) => labels.has(id)).length;
   const left = done < items.length ? `${items.length - done} left` : "now save";
   element("status").textContent = `Item ${current + 1} of ${items.length}, ${done} labelled, ${left}`;
   Object.assign(document.querySelector("progress"), { max: items.length, value: done });
   element("save").classList.toggle("ready", done === items.length);
+  element("saved").hidden = element("file").textContent !== fileName();
 }
 
 function show(position) {
@@ -87,6 +110,7 @@ function show(position) {
   element("item").replaceChildren(views[current].content.cloneNode(true));
   search.value = "";
   drawControls();
+  window.scrollTo(0, Math.min(window.scrollY, element("work").offsetTop));
   if (!hasKeys) search.focus({ preventScroll: true });
 }
 
@@ -101,17 +125,31 @@ function choose(label) {
 }
 
 // A leading apostrophe stops a spreadsheet from running the text as a formula.
-const isFormula = (text) => /^([=@\t\r]|[+-](?!\d*\.?\d*$))/.test(text);
+const isFormula = (text) => /^'*([=@\t\r]|[+-](?!\d*\.?\d*$))/.test(text);
 const toCell = (text) => `"${(isFormula(text) ? `'${text}` : text).replaceAll('"', '""')}"`;
 const fromCell = (text) => (text[0] === "'" && isFormula(text.slice(1)) ? text.slice(1) : text);
 
-function save() {
+function sheetText() {
   const written = (label) => (!label || classes.includes(label) ? (label ?? "") : `new: ${label}`);
   const rows = items.map(({ id }) => `${toCell(id)},${toCell(written(labels.get(id)))},${target}\n`);
-  const blob = new Blob(["id,label,target\n", ...rows], { type: "text/csv" });
-  const link = { href: URL.createObjectURL(blob), download: file };
+  return `id,label,target\n${rows.join("")}`;
+}
+
+// A browser renames a second file of one name, and the command would then score the first.
+// So the name holds a hash (FNV-1a) of the labels.
+function fileName() {
+  let hash = 2166136261;
+  for (const letter of sheetText()) hash = Math.imul(hash ^ letter.codePointAt(0), 16777619);
+  return `${sheet}-${labels.size}-labels-${(hash >>> 0).toString(16).padStart(8, "0")}.csv`;
+}
+
+function save() {
+  const blob = new Blob([sheetText()], { type: "text/csv" });
+  const link = { href: URL.createObjectURL(blob), download: fileName() };
   Object.assign(document.createElement("a"), link).click();
+  element("file").textContent = link.download;
   unsaved = false;
+  drawControls();
 }
 
 function parseSheet(text) {
@@ -166,16 +204,32 @@ element("load").onchange = async ({ target: input }) => {
 document.onkeydown = (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || event.repeat || event.isComposing) return;
   const typing = event.target === search;
+  const audio = document.querySelector("#item audio");
   const shortcut = shortcuts().indexOf(event.key.toLowerCase());
   if (typing && search.value) {
-    const [best] = matches();
-    if (event.key === "Enter" && best && search.value.trim()) choose(best);
+    if (event.key === "Enter" && bestMatch()) choose(bestMatch());
+  } else if (event.key === " " && audio) {
+    event.preventDefault();
+    // The promise is refused if the item is left before the clip starts.
+    if (audio.paused) audio.play().catch(() => {});
+    else audio.pause();
   } else if (event.key === "ArrowLeft") show(current - 1);
   else if (event.key === "ArrowRight") show(current + 1);
   else if (!typing && shortcut >= 0) choose(choices[shortcut]);
 };
+// A clicked button that kept the focus would be pressed again by Space or Enter.
+document.onclick = ({ detail, target }) => {
+  if (detail) target.closest("button")?.blur();
+};
+// A player that has the focus swallows every key.
+for (const use of ["play", "pause", "seeked", "volumechange"]) {
+  element("item").addEventListener(use, ({ target: player }) => {
+    player.blur();
+    if (!hasKeys) search.focus({ preventScroll: true });
+  }, true);
+}
 window.onstorage = () => {
-  recall();
+  withStorage(recall);
   drawControls();
 };
 window.onbeforeunload = (event) => {
@@ -186,5 +240,6 @@ withStorage((storage) => {
   storage.setItem("acclimate-probe", "");
   storage.removeItem("acclimate-probe");
 });
-recall();
+withStorage(settle);
+withStorage(recall);
 showUnlabelled(0);

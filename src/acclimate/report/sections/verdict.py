@@ -1,0 +1,24 @@
+"""The first screen: what the run found, how the latest batch looks, and what to do next."""
+
+from pathlib import Path
+from typing import Any
+
+from acclimate.report.headline import headline
+from acclimate.report.sections.monitoring import batches
+from acclimate.report.steps import labelling_steps, monitoring_steps, using_steps
+from acclimate.runs.run import Run
+from acclimate.runs.summary import Summary
+
+
+def values(run: Run, summary: Summary) -> dict[str, Any]:
+    run = Run(run.folder.resolve())  # The commands are pasted in any folder.
+    latest = next(reversed(batches(run)), None)
+    batch_steps = []
+    if latest:
+        batch_steps = monitoring_steps(run, Path(latest.get("path") or "BATCH"), latest["status"])
+    return {
+        "headline": headline(run, summary),
+        "latest": latest,
+        "batch_steps": batch_steps,
+        "steps": labelling_steps(run, summary) or using_steps(run)[:1],
+    }
