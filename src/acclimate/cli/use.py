@@ -10,6 +10,7 @@ import typer
 from acclimate.cli import options
 from acclimate.cli.printing import print_table
 from acclimate.errors import AcclimateError
+from acclimate.runs.own_files import refuse_own_file
 
 WIDEST_CONFUSION = 15
 
@@ -39,6 +40,7 @@ def predict(
     """Label new data with a run's model."""
     from acclimate.data.tables import write_csv
 
+    refuse_own_file(out)
     if out.is_dir() or out.resolve() == inputs.resolve():
         raise AcclimateError(f"--out must name a new CSV file, and {out} is a folder or the input.")
     classifier, counts, triage = _load(run, model), Counter[str](), {}

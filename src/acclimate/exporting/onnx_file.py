@@ -19,6 +19,7 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.registry import modality_of
 from acclimate.models.operators import OPSET
 from acclimate.runs.files import FORMAT_VERSION, atomic_path, write_bytes
+from acclimate.runs.own_files import refuse_own_file
 from acclimate.runs.run import Run
 from acclimate.runs.tensor_files import load_tensors
 from acclimate.runtime.progress import warn
@@ -58,6 +59,7 @@ def _staged(out: Path) -> Iterator[Path]:
 
 def export_onnx(model: Network, run: Run, out: Path) -> float:
     """The file is kept only if onnxruntime agrees with the model on the run's own inputs."""
+    refuse_own_file(out)
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise AcclimateError("Exporting needs acclimate's 'onnx' extra. Install it.")
     if out.suffix.lower() != ".onnx":

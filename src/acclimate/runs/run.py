@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from acclimate.errors import AcclimateError
 from acclimate.runs.files import PARTIAL_PREFIX, read_json, write_json, write_text
+from acclimate.runs.own_files import refuse_own_file
 from acclimate.runs.summary import Summary
 
 Which = Literal["delivered", "adapted", "baseline"]
@@ -62,6 +63,7 @@ class Run:
 
     def holds(self, settings: dict[str, Any], data: dict[str, str]) -> bool:
         """Whether this very run has been started here. Anything else in the folder is refused."""
+        refuse_own_file(self.folder)
         if self.folder.exists() and not self.folder.is_dir():
             raise AcclimateError(f"{self.folder} is a file. Choose a folder for --out.")
         if not (self / "run.json").exists():
