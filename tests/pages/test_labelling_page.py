@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 from samples import blob_tables
 
 import acclimate
+from acclimate.data.sheets import is_named_as_drawn
 from acclimate.modalities.reading import read
 from acclimate.report.audit_page import write_audit_page
 from acclimate.runs.run import Run
@@ -165,7 +166,7 @@ def test_the_command_names_the_file_that_was_saved_last(sampled, sized_page, tmp
         names.append(download.value.suggested_filename)
         assert shlex.split(page.inner_text("#command"))[-2:] == ["--labels", names[-1]]
         assert_fits(page)
-    assert names[0] != names[1]
+    assert names[0] != names[1] and is_named_as_drawn(tmp_path / names[1])
 
 
 def test_enter_picks_a_class_only_by_the_start_of_a_word(open_page, tmp_path):

@@ -25,6 +25,7 @@ OTHER = "(other)"
 TARGET_COLUMN = "target"
 """The labelling page adds it, to say which data the ids point into."""
 _NEW = re.compile(r"new:\s*(\S.*)", re.IGNORECASE | re.DOTALL)
+_DRAWN = re.compile(r"(audit|teach)(-\d+-labels-[0-9a-f]{8})?")
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ def _is_a_slip(label: str, classes: list[str], counts: Counter[str]) -> bool:
 
 
 def is_named_as_drawn(given: Path | pd.DataFrame) -> bool:
-    return isinstance(given, Path) and given.stem in ("audit", "teach")
+    """As `audit` names a sheet, or as the labelling page names its copy."""
+    return isinstance(given, Path) and bool(_DRAWN.fullmatch(given.stem))
 
 
 def read_sheet(
@@ -115,7 +117,8 @@ def read_sheet(
         written = frame[tables.find_column(frame, ids_in)]
         ids = written.where(written.str.startswith("'"), ids) if tables.is_text(written) else ids
     marks = [] if targets is None else [mark for mark in targets if mark.startswith("data-")]
-    if is_named_as_drawn(given) and (home := Path(given).parent / "run.json").exists():
+    is_runs_own = isinstance(given, Path) and given.stem in ("audit", "teach")
+    if is_runs_own and (home := Path(given).parent / "run.json").exists():
         marks.append(target_mark(read_json(home)["data"].get("target")))
     return Sheet(name, pd.DataFrame({"id": ids, "label": labels}), frozenset(marks))
 

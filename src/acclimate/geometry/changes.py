@@ -15,6 +15,8 @@ HAIR = 0.01
 """A move of less than this many standard deviations is none, even if every value makes it."""
 FEWEST_DIGITS, MOST_DIGITS = 3, 7
 NEW_NAMED = 3
+SPREAD = " (spread)"
+"""Ends the name of a column that says how much a channel varies within each item."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,22 @@ def _lead(first: np.ndarray, second: np.ndarray, hair: float) -> float:
     return float((own - np.searchsorted(second, first + hair, "right") / len(second)).max())
 
 
-def _of_numbers(name: str, before: np.ndarray, after: np.ndarray) -> Change:
-    """Kolmogorov and Smirnov's distance, with a gap as the lowest value, and the DKW bound."""
+def ks_distance(before: np.ndarray, after: np.ndarray) -> float:
+    """Kolmogorov and Smirnov's, with a gap as the lowest value."""
     first, second = (np.sort(np.where(np.isnan(part), -np.inf, part)) for part in (before, after))
     hair = _hair(first)
-    distance = max(0, _lead(first, second, hair), _lead(second, first, hair))
-    bound = 2 * np.exp(-2 * distance**2 * len(first) * len(second) / (len(first) + len(second)))
+    return max(0, _lead(first, second, hair), _lead(second, first, hair))
+
+
+def chance_distance(first: int, second: int, level: float = 0.01) -> float:
+    """What that distance exceeds with a chance of `level`, between like samples of these sizes."""
+    return float(np.sqrt(np.log(2 / level) / 2 * (first + second) / (first * second)))
+
+
+def _of_numbers(name: str, before: np.ndarray, after: np.ndarray) -> Change:
+    """With the DKW bound."""
+    distance = ks_distance(before, after)
+    bound = 2 * np.exp(-2 * distance**2 * len(before) * len(after) / (len(before) + len(after)))
     return Change(name, distance, min(1, float(bound)), *_spreads([before, after]))
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +19,7 @@ from acclimate.modalities.series import reading as arrays
 from acclimate.modalities.series.features import RandomFeatures, feature_flops
 from acclimate.modalities.series.formats import SeriesFormat
 from acclimate.modalities.series.plot import lanes
+from acclimate.modalities.series.raw import raw_columns
 from acclimate.modalities.series.reader import SeriesReader
 from acclimate.modalities.signals.export import from_signals
 from acclimate.modalities.signals.formats import PaddedRows
@@ -70,6 +72,11 @@ class Series(Modality[SeriesFormat]):
         series = arrays.content_of(items)[position]
         names = items.channels if isinstance(items, arrays.TimedItems) else ()
         return Shown(lanes=lanes(series[:, : arrays.length_of(series)], names))
+
+    def raw_columns(
+        self, items: Items, layout: SeriesFormat, positions: np.ndarray
+    ) -> dict[str, pd.Series]:
+        return raw_columns(items, layout, positions)
 
     def roles(self, dataset: Dataset) -> dict[str, str]:
         return dict.fromkeys(dataset.once(defaults.source_format).names, "channel")
