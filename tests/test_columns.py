@@ -3,7 +3,9 @@ import pandas as pd
 import pytest
 
 from acclimate import AcclimateError
+from acclimate.modalities.reading import read_dataset
 from acclimate.modalities.tables.columns import Column, TableFormat, encode, learn_format
+from acclimate.modalities.tables.defaults import source_format
 
 JAN_25 = 19747  # 2024-01-25, in days since 1970
 WEIGHTS = [f"{50 + n / 2}" for n in range(40)]
@@ -196,3 +198,30 @@ def test_names_that_differ_only_in_case_stay_apart():
 def test_the_format_lists_where_features_lie():
     layout = learned([1.5, None], b=["x", "y"], c=[0.5, 1.5])
     assert vars(layout.native_columns) == {"categories": [(2, 4)], "gaps": [(0, 1)]}
+
+
+DAYS = pd.date_range("2020-01-01", periods=1600)
+
+
+@pytest.mark.parametrize(
+    ("labels", "target_days", "expected"),
+    [
+        (np.random.default_rng(0).integers(3, size=800), DAYS[800:], None),
+        (np.random.default_rng(0).integers(3, size=800), DAYS[:800], None),
+        (DAYS[:800].day_of_week > 4, DAYS[800:], (False, ("week",))),
+        (DAYS[:800].month.isin([6, 7, 8]), DAYS[800:], (False, ("year",))),
+        (np.arange(800) > 365, DAYS[:800], (True, ())),
+        (np.arange(800) > 365, DAYS[800:], None),
+    ],
+)
+def test_dates_give_only_what_tells_about_the_target(labels, target_days, expected):
+    source, target = (pd.DataFrame({"x": 1.5, "day": days}) for days in (DAYS[:800], target_days))
+    layout = source_format(read_dataset((source, np.asarray(labels)), target))
+    kept = [column.dates for column in layout.columns if column.dates]
+    assert next(((one.first < one.last, one.cycles) for one in kept), None) == expected
+    assert encode(target, layout, "target").shape == (800, *layout.shape)
+
+
+def test_numbered_files_are_no_measurements():
+    frame = pd.DataFrame({"clip": [f"{7 * n}.wav" for n in range(20)], "x": 1.5})
+    assert learn_format(frame, "source").ignored == ("clip",)

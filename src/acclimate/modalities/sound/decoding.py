@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from acclimate.modalities.sound.files import Stored, library
+from acclimate.modalities.sound.files import Stored, library, opened
 from acclimate.modalities.sound.files import UnreadableClip as UnreadableClip
-from acclimate.modalities.sound.files import opened as opened
 
 FULL_RATE = 16_000
 FULL_SCALE = 32767

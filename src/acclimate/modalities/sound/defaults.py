@@ -14,7 +14,7 @@ from acclimate.modalities.signals.formats import HEADROOM, usual_length
 from acclimate.modalities.signals.network import SMALL_CNN, with_size
 from acclimate.modalities.sound import whisper
 from acclimate.modalities.sound.built_in import LOG_MEL
-from acclimate.modalities.sound.decoding import FULL_RATE, UnreadableClip, opened
+from acclimate.modalities.sound.decoding import FULL_RATE, UnreadableClip, seconds_and_rate
 from acclimate.modalities.sound.formats import LOWEST_RATE, SoundFormat
 from acclimate.models.views import Views
 from acclimate.runtime.progress import duration, warn
@@ -34,8 +34,8 @@ def _headers(items: Items) -> np.ndarray:
     """The (N, 2) seconds and rates of a sample of the clips."""
     found = []
     for position in np.argsort(items.keys)[:SAMPLE]:
-        with suppress(UnreadableClip), opened(items.content[position]) as file:
-            found.append((file.frames / file.samplerate, file.samplerate))
+        with suppress(UnreadableClip):
+            found.append(seconds_and_rate(items.content[position]))
     return np.array(found or [(1, FULL_RATE)])
 
 

@@ -7,6 +7,7 @@ from acclimate.data.tables import is_among
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C, Choices
 from acclimate.modalities.tables.columns import TableFormat, learn_format, match_columns
+from acclimate.modalities.tables.idle_dates import without_idle_dates
 from acclimate.models.architecture import VECTOR_ENCODERS
 from acclimate.runtime.settings import filled
 
@@ -21,7 +22,8 @@ def source_format(dataset: Dataset) -> TableFormat:
         frames.append(other.content[list(names.values())].set_axis(wanted, axis=1))
     categorical = [name for name in wanted if is_among(name, dataset.reading.categorical)]
     frame = pd.concat(frames) if len(frames) > 1 else frames[0]
-    return learn_format(frame, first.name, categorical)
+    layout = learn_format(frame, first.name, categorical)
+    return without_idle_dates(layout, frame, dataset.sources, dataset.target)
 
 
 def choose_recipe(wishes: Choices, dataset: Dataset) -> tuple[str, str]:

@@ -19,6 +19,7 @@ FEW_VALUES = 12
 """So few numbers lose little as categories, and the words among them keep their meaning."""
 SAVED_INDEX = re.compile(r"|unnamed: 0(\.\d+)?|__index_level_\d+__")
 _IDENTIFIER_NAME = re.compile(r"^(unnamed: \d+|index|key|row|uuid)$|(^|[\W_])id$")
+_NUMBERED_FILE = re.compile(r"\d+\.[A-Za-z]{2}\w{1,2}")
 _CODE = re.compile(r"[a-z]{1,4}[-_.]?\d[\w.-]*|\d+[a-z]\w*|\d+(-\d+)+")
 
 _IDENTIFIERS = "Not learning from columns of {table} that identify rows: {names}."
@@ -44,6 +45,12 @@ def _numbers_identify(name: str, values: np.ndarray) -> bool:
 def _text_identifies(counts: pd.Series) -> bool:
     present = counts.drop("", errors="ignore")
     return bool(present.sum() >= 10 and len(present) > 0.9 * present.sum())
+
+
+def _names_files(cells: pd.Series) -> bool:
+    """Such as 123.wav, which would pass for a number and its unit."""
+    sample = cells.head(FEW_VALUES) if cells.dtype.kind == "O" else ()
+    return bool(len(sample)) and all(_NUMBERED_FILE.fullmatch(str(cell)) for cell in sample)
 
 
 def _are_measurements(cells: pd.Series, numbers: Numbers) -> bool:
@@ -91,7 +98,7 @@ def _learn_column(name: str, cells: pd.Series, mark: str, notes: list[str]) -> C
     if SAVED_INDEX.fullmatch(column_key(name)):
         notes.append(_IDENTIFIERS)
         return None
-    if isinstance(cells.dtype, pd.CategoricalDtype):
+    if isinstance(cells.dtype, pd.CategoricalDtype) or _names_files(cells):
         return _categorical(name, cells, notes, stated=False)
     numbers = read_numbers(cells, mark)
     if _are_measurements(cells, numbers):

@@ -9,6 +9,7 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
 from acclimate.data.tables import is_among
 from acclimate.modalities.tables.columns import TableFormat, learn_format, match_columns
+from acclimate.modalities.tables.idle_dates import without_idle_dates
 from acclimate.modalities.text import languages, sentences, tokens
 from acclimate.modalities.text.columns import stated_columns, strings, useful_columns
 from acclimate.modalities.text.sentences import SentenceModel
@@ -54,13 +55,16 @@ class TextProfile:
         text = (*self._columns[0], *self._columns[1])
         if not (wanted := [name for name in first.content.columns if name not in text]):
             return None
-        frames = []
+        frames, tables = [], []
         for items in self.dataset.sources:
             if isinstance(items.content, pd.DataFrame):
                 names = match_columns(items.content, wanted, items.name)
                 frames.append(items.content[list(names.values())].set_axis(wanted, axis=1))
+                tables.append(items)
         categorical = [name for name in wanted if is_among(name, self.dataset.reading.categorical)]
-        table = learn_format(pd.concat(frames), first.name, categorical, may_be_empty=True)
+        frame = pd.concat(frames)
+        table = learn_format(frame, first.name, categorical, may_be_empty=True)
+        table = without_idle_dates(table, frame, tables, self.dataset.target, may_be_empty=True)
         return table.model_copy(update={"ignored": table.ignored + text}) if table.columns else None
 
     def _sample(self, items: Items, most: int) -> list[str]:
