@@ -103,6 +103,12 @@ def test_inf_among_words_is_a_class(capsys):
     assert "class named 'inf'" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("odd", ["bad.", "\uff42ad"])
+def test_a_class_typed_a_little_otherwise_is_named(capsys, odd):
+    read_dataset((ROWS, ["bad", "good", odd, "good"]), None)
+    assert f"'bad', '{odd}'" in capsys.readouterr().err
+
+
 def test_a_sheet_takes_labels_in_lists_of_one():
     sheet = read_sheet(pd.DataFrame({"id": [1, 2, 3], "label": [["a"], [], np.array(["b"])]}))
     assert sheet.labels(["a", "b"]) == {"1": "a", "3": "b"}

@@ -275,7 +275,7 @@ def test_a_text_stays_text_in_the_report(tmp_path):
 
 
 def test_the_documented_example_runs_the_exported_files(encoder_run, tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[1] / "docs" / "text.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs" / "guides" / "text.md").read_text()
     example = re.search(r"## Export.*?```python\n(.*?)```", manual, re.DOTALL)[1]
     monkeypatch.chdir(tmp_path)
     encoder_run.export("model.onnx")

@@ -389,6 +389,8 @@ def _embeds_files(frame: pd.DataFrame) -> bool:
 def _open_frame(
     frame: pd.DataFrame, name: str, root: Path, labelled: bool, reading: Reading, labels: Any = None
 ) -> Manifest | Table:
+    if frame.shape == (0, 0):
+        raise AcclimateError(f"There are no rows in {name}.")
     frame, margins = set_aside(frame.rename(columns=str), reading)
     label_column = reading.label_column
     if column := tables.find_column(frame, label_column):

@@ -129,7 +129,8 @@ def check_classes(labels: np.ndarray, name: str) -> None:
         warn(f"{name} has a class named {odd[0]!r}. If that is a missing label, remove its rows.")
     alike = defaultdict(list)
     for label in classes:
-        alike[re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", label.casefold())].append(label)
+        plain = tables.column_key(label).removesuffix(".")
+        alike[re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", plain)].append(label)
     if clashes := [label for group in alike.values() if len(group) > 1 for label in group]:
         warn(
             f"Classes of {name} differ only in case or spacing: {tables.listing(clashes, 6)}. "
