@@ -206,19 +206,19 @@ DAYS = pd.date_range("2020-01-01", periods=1600)
 @pytest.mark.parametrize(
     ("labels", "target_days", "expected"),
     [
-        (np.random.default_rng(0).integers(3, size=800), DAYS[800:], None),
-        (np.random.default_rng(0).integers(3, size=800), DAYS[:800], None),
+        (np.random.default_rng(0).integers(3, size=800), DAYS[800:], (False, ())),
+        (np.random.default_rng(0).integers(3, size=800), DAYS[:800], (False, ())),
         (DAYS[:800].day_of_week > 4, DAYS[800:], (False, ("week",))),
         (DAYS[:800].month.isin([6, 7, 8]), DAYS[800:], (False, ("year",))),
         (np.arange(800) > 365, DAYS[:800], (True, ())),
-        (np.arange(800) > 365, DAYS[800:], None),
+        (np.arange(800) > 365, DAYS[800:], (False, ())),
     ],
 )
 def test_dates_give_only_what_tells_about_the_target(labels, target_days, expected):
     source, target = (pd.DataFrame({"x": 1.5, "day": days}) for days in (DAYS[:800], target_days))
     layout = source_format(read_dataset((source, np.asarray(labels)), target))
-    kept = [column.dates for column in layout.columns if column.dates]
-    assert next(((one.first < one.last, one.cycles) for one in kept), None) == expected
+    kept = layout.columns[1].dates
+    assert (kept.first < kept.last, kept.cycles) == expected
     assert encode(target, layout, "target").shape == (800, *layout.shape)
 
 

@@ -5,14 +5,14 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import pandas as pd
 from numpy.typing import ArrayLike
 
 from acclimate.classifier import Classifier
 from acclimate.data.inputs import Input, class_name
-from acclimate.data.reading_options import Names, Reading
+from acclimate.data.reading_options import Reading, ReadingOptions, with_reading_keywords
 from acclimate.deep.training.launch import joined, launch
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read, read_dataset
@@ -64,6 +64,7 @@ def carry_out(job: "Job", out: PathLike | None, devices: int = 1) -> Classifier:
     return _saved(out, lambda run: launch(devices, run_job, job, run))
 
 
+@with_reading_keywords
 def adapt(
     source: Input | list[Input],
     target: Input | None = None,
@@ -76,12 +77,6 @@ def adapt(
     minutes: float | None = None,
     seed: int | None = None,
     devices: int = 1,
-    label_column: str = "label",
-    id_column: str | None = None,
-    time_column: str | None = None,
-    text_column: Names = (),
-    drop: Names = (),
-    categorical: Names = (),
     labelled_target: Input | None = None,
     target_shares: Mapping[Any, float] | None = None,
     baseline_predictions: PathLike | pd.DataFrame | ArrayLike | None = None,
@@ -91,6 +86,7 @@ def adapt(
     overrides: Mapping[str, Any] | None = None,
     tensorboard: bool = False,
     quiet: bool = False,
+    **reading_options: Unpack[ReadingOptions],
 ) -> Classifier:
     """Train a classifier for `target` from the labelled `source`, or a list of sources.
 
@@ -115,14 +111,13 @@ def adapt(
     )
     with silenced(quiet):
         began = time.monotonic()
-        reading = Reading.of_options(
-            label_column, id_column, time_column, text_column, drop, categorical
-        )
+        reading = Reading.of_options(**reading_options)
         dataset = read_dataset(source, target, labelled_target, reading, own=baseline_predictions)
         job = Job(dataset, os.fspath(recipe), keys, minutes, tensorboard, began=began)
         return carry_out(job, out, devices)
 
 
+@with_reading_keywords
 def transfer(
     run: PathLike,
     labelled: Input,
@@ -133,14 +128,9 @@ def transfer(
     recipe: PathLike | None = None,
     minutes: float | None = None,
     seed: int | None = None,
-    label_column: str = "label",
-    id_column: str | None = None,
-    time_column: str | None = None,
-    text_column: Names = (),
-    drop: Names = (),
-    categorical: Names = (),
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
+    **reading_options: Unpack[ReadingOptions],
 ) -> Classifier:
     """Fit a new task on the encoder of `run`: its last layer, or with `fine_tune` all of it."""
     from acclimate.adapting.job import Job
@@ -151,32 +141,24 @@ def transfer(
     name = os.fspath(recipe or ("transfer-full" if fine_tune else "transfer"))
     with silenced(quiet):
         model = load_model(Run(Path(run)).model_folder("delivered"))
-        reading = Reading.of_options(
-            label_column, id_column, time_column, text_column, drop, categorical
-        )
+        reading = Reading.of_options(**reading_options)
         dataset = read_dataset(labelled, None, reading=reading, like=model.layout.kind)
         keys, start = recipe_overrides(overrides, seed=seed), for_new_task(model, dataset, shrink)
         return carry_out(Job(dataset, name, keys, minutes, start=start), out)
 
 
+@with_reading_keywords
 def check(
     source: Input,
     target: Input,
     *,
     minutes: float | None = None,
-    label_column: str = "label",
-    id_column: str | None = None,
-    time_column: str | None = None,
-    text_column: Names = (),
-    drop: Names = (),
-    categorical: Names = (),
+    **reading_options: Unpack[ReadingOptions],
 ) -> dict[str, Any]:
     """Class counts, unreadable files, duplicates, how far the domains differ, and auto's plan."""
     from acclimate.adapting.check import check_dataset
 
-    reading = Reading.of_options(
-        label_column, id_column, time_column, text_column, drop, categorical
-    )
+    reading = Reading.of_options(**reading_options)
     return check_dataset(read_dataset(source, target, reading=reading), minutes)
 
 
@@ -238,6 +220,7 @@ def monitor(
         return monitor_batch(Run(Path(run)), batch, name)
 
 
+@with_reading_keywords
 def compare(
     source: Input,
     target: Input,
@@ -252,14 +235,9 @@ def compare(
     weight_decays: Sequence[float] = (),
     recipe: PathLike = "stoc",
     views: str = "tuned",
-    label_column: str = "label",
-    id_column: str | None = None,
-    time_column: str | None = None,
-    text_column: Names = (),
-    drop: Names = (),
-    categorical: Names = (),
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
+    **reading_options: Unpack[ReadingOptions],
 ) -> pd.DataFrame:
     """Train ERM, ST, CL and STOC, and return their accuracy on `test` for each seed."""
     from acclimate.adapting.job import Job
@@ -267,9 +245,7 @@ def compare(
     from acclimate.research.compare import Comparison, run_comparison, view_keys
 
     with silenced(quiet), joined(), with_gradients():
-        reading = Reading.of_options(
-            label_column, id_column, time_column, text_column, drop, categorical
-        )
+        reading = Reading.of_options(**reading_options)
         labelled = read(source, labelled=True, reading=reading)
         scored = read(test, labelled=True, reading=reading, like=labelled.kind)
         kept = split_labelled(labelled, label_fraction, "labels")[0]

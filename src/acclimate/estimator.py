@@ -172,7 +172,11 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if self.estimator is not None:
             check_estimator(self.estimator)
         self._reading = reading = Reading.of_options(
-            "", self.id_column, None, self.text_column, self.drop, self.categorical
+            label_column="",
+            id_column=self.id_column,
+            text_column=self.text_column,
+            drop=self.drop,
+            categorical=self.categorical,
         )
         given, X = X, as_plain(X, "X")
         items = read(X, labelled=False) if _is_beyond_tables(X) else None

@@ -68,16 +68,13 @@ def _print_findings(findings: dict[str, Any]) -> None:
     print("\n".join(findings["plan"]))
 
 
+@options.reads_inputs
 def check(
     source: options.Source,
     target: options.Target,
     minutes: options.Minutes = None,
-    label_column: options.LabelColumn = "label",
-    id_column: options.IdColumn = None,
-    time_column: options.TimeColumn = None,
-    text_column: options.TextColumns = None,
-    drop: options.Drop = None,
-    categorical: options.Categorical = None,
+    *,
+    reading: options.Reading,
     as_json: options.Json = False,
 ) -> None:
     """Look the data over, and say what adapt would do with it. Trains nothing."""
@@ -87,12 +84,7 @@ def check(
         source,
         target,
         minutes=minutes,
-        label_column=label_column,
-        id_column=id_column,
-        time_column=time_column,
-        text_column=text_column,
-        drop=drop,
-        categorical=categorical,
+        **reading,
     )
     if as_json:
         print(json.dumps(findings))

@@ -1,5 +1,8 @@
 """Arguments and options that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,12 +44,54 @@ Categorical = Annotated[
     list[str] | None,
     typer.Option(help="A column of a table that holds categories, not amounts. May be repeated."),
 ]
+Encoding = Annotated[
+    str | None, typer.Option(help="Of files that are not Unicode, such as cp1250. Else guessed.")
+]
+Window = Annotated[
+    int | None, typer.Option(help="Cut continuous recordings into series of this many steps.")
+]
+Step = Annotated[
+    int | None, typer.Option(help="Start a window every so many steps. Else they do not overlap.")
+]
+READING = {
+    "label_column": LabelColumn,
+    "id_column": IdColumn,
+    "time_column": TimeColumn,
+    "text_column": TextColumns,
+    "drop": Drop,
+    "categorical": Categorical,
+    "encoding": Encoding,
+    "window": Window,
+    "step": Step,
+}
+Reading = dict[str, Any]
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. May be repeated."),
 ]
 WhichModel = Annotated[str, typer.Option(help="delivered, adapted or baseline (source only).")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def reads_inputs(command: Callable[..., None]) -> Callable[..., None]:
+    """Puts the flags of READING in the place of the parameter `reading`, which gets them all."""
+
+    @functools.wraps(command)
+    def with_flags(**given: Any) -> None:
+        reading = {name: given.pop(name) for name in READING}
+        command(**given, reading=reading)
+
+    kind, defaults = inspect.Parameter.KEYWORD_ONLY, {"label_column": "label"}
+    flags = [
+        inspect.Parameter(name, kind, default=defaults.get(name), annotation=flag)
+        for name, flag in READING.items()
+    ]
+    parameters = []
+    for parameter in inspect.signature(command).parameters.values():
+        parameters += flags if parameter.name == "reading" else [parameter.replace(kind=kind)]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {flag.name: flag.annotation for flag in parameters}
+    return with_flags
 
 
 def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:

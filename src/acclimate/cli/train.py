@@ -25,6 +25,7 @@ def _parse_shares(text: str | None) -> dict[str, float] | None:
         ) from error
 
 
+@options.reads_inputs
 def adapt(
     source: options.Source,
     out: Out,
@@ -44,12 +45,8 @@ def adapt(
     minutes: options.Minutes = None,
     seed: options.Seed = None,
     devices: options.Devices = 1,
-    label_column: options.LabelColumn = "label",
-    id_column: options.IdColumn = None,
-    time_column: options.TimeColumn = None,
-    text_column: options.TextColumns = None,
-    drop: options.Drop = None,
-    categorical: options.Categorical = None,
+    *,
+    reading: options.Reading,
     add_source: Annotated[
         list[Path] | None, typer.Option(help="Pool another labelled source. May be repeated.")
     ] = None,
@@ -95,12 +92,6 @@ def adapt(
         minutes=minutes,
         seed=seed,
         devices=devices,
-        label_column=label_column,
-        id_column=id_column,
-        time_column=time_column,
-        text_column=text_column,
-        drop=drop,
-        categorical=categorical,
         labelled_target=labelled_target,
         target_shares=_parse_shares(target_shares),
         baseline_predictions=baseline_predictions,
@@ -109,10 +100,12 @@ def adapt(
         unknown=unknown,
         overrides=options.parse_assignments(assignments),
         tensorboard=tensorboard,
+        **reading,
     )
     print_closing_summary(out)
 
 
+@options.reads_inputs
 def transfer(
     run: options.RunFolder,
     labelled: options.Labelled,
@@ -126,12 +119,8 @@ def transfer(
     recipe: Annotated[str | None, typer.Option(help="A TOML file with stages of your own.")] = None,
     minutes: options.Minutes = None,
     seed: options.Seed = None,
-    label_column: options.LabelColumn = "label",
-    id_column: options.IdColumn = None,
-    time_column: options.TimeColumn = None,
-    text_column: options.TextColumns = None,
-    drop: options.Drop = None,
-    categorical: options.Categorical = None,
+    *,
+    reading: options.Reading,
     assignments: options.Assignments = None,
 ) -> None:
     """Fit a new task, with its own classes, on a run's encoder."""
@@ -147,13 +136,8 @@ def transfer(
         recipe=recipe,
         minutes=minutes,
         seed=seed,
-        label_column=label_column,
-        id_column=id_column,
-        time_column=time_column,
-        text_column=text_column,
-        drop=drop,
-        categorical=categorical,
         overrides=options.parse_assignments(assignments),
+        **reading,
     )
     print_closing_summary(out)
 

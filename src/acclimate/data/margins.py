@@ -69,7 +69,7 @@ def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, Marg
     found = {col: role for name, role in stated if name and (col := find_column(frame, name))}
     roles = dict.fromkeys(map(str, frame.columns), "") | found
     # In a long table the id names a series, not a row, and its reader needs the column.
-    gone = (DROPPED,) if reading.time_column else (DROPPED, ID)
+    gone = (DROPPED,) if reading.has_rows_of_steps else (DROPPED, ID)
     ids = next((frame[name] for name in found if found[name] == ID and ID in gone), None)
     if unwanted := [name for name in found if found[name] in gone]:
         frame = frame.drop(columns=unwanted)

@@ -1,14 +1,20 @@
-"""What the user says about how inputs are to be read."""
+"""What the user says about how inputs are to be read.
 
+A new option is a key of `ReadingOptions`, a field of `Reading`, and its help in `cli.options`.
+"""
+
+import inspect
 import unicodedata
-from collections.abc import Iterable, Mapping
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
+from typing import Any, Self, TypeAlias, TypedDict, TypeVar, Unpack
 
 from acclimate.errors import AcclimateError
 from acclimate.runtime.settings import Settings
 
 Names: TypeAlias = str | int | Iterable[str | int] | None
 """One column or several."""
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def column_key(name: object) -> str:
@@ -19,6 +25,57 @@ def column_key(name: object) -> str:
 def _names(columns: Names) -> tuple[str, ...]:
     several = [columns] if isinstance(columns, str | int) else columns
     return () if several is None else tuple(map(str, several))
+
+
+class ReadingOptions(TypedDict, total=False):
+    """The keywords of the public functions. One that ends in _column names a column."""
+
+    label_column: str
+    id_column: str | int | None
+    time_column: str | None
+    text_column: Names
+    drop: Names
+    categorical: Names
+    encoding: str | None
+    window: int | None
+    step: int | None
+
+
+_LISTS = {"text_column": "text_columns", "drop": "dropped", "categorical": "categorical"}
+"""The keywords that take several columns, and their fields."""
+
+
+def _flag(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def _check_one_role_each(columns: Mapping[str, tuple[str, ...]]) -> None:
+    first: dict[str, str] = {}
+    for keyword, names in columns.items():
+        for name in names:
+            other = first.setdefault(column_key(name), keyword)
+            if other != keyword and (other, keyword) != ("id_column", "drop"):
+                raise AcclimateError(
+                    f"{_flag(other)} and {_flag(keyword)} both name {name!r}. Give each column "
+                    "one role."
+                )
+
+
+def _check_encoding(encoding: str | None) -> None:
+    try:
+        b"text".decode(encoding or "ascii", "replace")
+    except (LookupError, TypeError, ValueError) as error:
+        raise AcclimateError(
+            f"--encoding takes a name such as cp1250, latin-1 or shift_jis, not {encoding!r}."
+        ) from error
+
+
+def _check_windows(window: object, step: object) -> None:
+    for flag, steps, least in (("--window", window, 2), ("--step", step, 1)):
+        if steps is not None and not (isinstance(steps, Integral) and int(steps) >= least):
+            raise AcclimateError(f"{flag} takes a whole number of steps, {least} or more.")
+    if step and not window:
+        raise AcclimateError("--step is how far apart windows start, so it needs --window.")
 
 
 class Reading(Settings):
@@ -34,49 +91,43 @@ class Reading(Settings):
     categorical: tuple[str, ...] = ()
     encoding: str | None = None
     """Of files that are not Unicode. Without it, it is guessed."""
+    window: int | None = None
+    """Recordings are cut into series of so many steps, which start `step` apart."""
+    step: int | None = None
 
     @property
     def named_columns(self) -> list[str]:
-        names = self.label_column, self.id_column, self.time_column
-        return [*filter(None, names), *self.text_columns, *self.categorical]
+        single = (name for field, name in self if field.endswith("_column"))
+        return [*filter(None, single), *self.text_columns, *self.categorical]
+
+    @property
+    def has_rows_of_steps(self) -> bool:
+        """Whether a table's row is a time step rather than an item."""
+        return bool(self.time_column or self.window)
 
     @classmethod
-    def of_options(
-        cls,
-        label_column: str = "label",
-        id_column: str | int | None = None,
-        time_column: str | None = None,
-        text_column: Names = (),
-        drop: Names = (),
-        categorical: Names = (),
-    ) -> Self:
-        """From the keywords of the public functions."""
-        stated = {
-            "--label-column": _names(label_column),
-            "--id-column": _names(id_column),
-            "--time-column": _names(time_column),
-            "--text-column": _names(text_column),
-            "--drop": _names(drop),
-            "--categorical": _names(categorical),
+    def of_options(cls, **options: Unpack[ReadingOptions]) -> Self:
+        if unknown := options.keys() - ReadingOptions.__annotations__.keys():
+            raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+        given: dict[str, Any] = keyword_defaults() | dict(options)
+        columns = {
+            keyword: _names(given.pop(keyword))
+            for keyword in list(given)
+            if keyword in _LISTS or keyword.endswith("_column")
         }
-        if len(stated["--id-column"]) > 1:
-            raise AcclimateError("--id-column takes one column. Join several into one first.")
-        first: dict[str, str] = {}
-        for flag, names in stated.items():
-            for name in names:
-                other = first.setdefault(column_key(name), flag)
-                if other != flag and (other, flag) != ("--id-column", "--drop"):
-                    raise AcclimateError(
-                        f"{other} and {flag} both name {name!r}. Give each column one role."
-                    )
-        return cls(
-            label_column=label_column,
-            id_column=next(iter(stated["--id-column"]), None),
-            time_column=time_column,
-            text_columns=stated["--text-column"],
-            dropped=stated["--drop"],
-            categorical=stated["--categorical"],
-        )
+        for keyword, names in columns.items():
+            if keyword in _LISTS:
+                given[_LISTS[keyword]] = names
+            elif len(names) > 1:
+                raise AcclimateError(
+                    f"{_flag(keyword)} takes one column. Join several into one first."
+                )
+            elif names:
+                given[keyword] = names[0]
+        _check_one_role_each(columns)
+        _check_encoding(given["encoding"])
+        _check_windows(given["window"], given["step"])
+        return cls(**{key: int(v) if isinstance(v, Integral) else v for key, v in given.items()})
 
     @classmethod
     def of_run(cls, record: Mapping[str, Any]) -> Self:
@@ -88,3 +139,22 @@ class Reading(Settings):
 
 
 DEFAULT_READING = Reading()
+
+
+def keyword_defaults() -> dict[str, Any]:
+    keywords = ReadingOptions.__annotations__
+    return {keyword: getattr(DEFAULT_READING, _LISTS.get(keyword, keyword)) for keyword in keywords}
+
+
+def with_reading_keywords(function: F) -> F:
+    """Spells out a function's `**reading_options` in its signature, for `help` and `inspect`."""
+    signature, types = inspect.signature(function), ReadingOptions.__annotations__
+    *own, _ = signature.parameters.values()
+    own += [
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=usual, annotation=types[name]
+        )
+        for name, usual in keyword_defaults().items()
+    ]
+    function.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+    return function

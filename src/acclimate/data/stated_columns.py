@@ -58,6 +58,6 @@ def check_ids(target: Items) -> None:
 
 def report_missing_ids(items: Items, reading: Reading) -> None:
     """The model does not need them, so new data may come without."""
-    if reading.id_column and not reading.time_column and items.margins.ids is None:
+    if reading.id_column and not reading.has_rows_of_steps and items.margins.ids is None:
         kind = "paths" if items.ids.dtype == object else "row numbers"
         warn(f"There is no column {reading.id_column!r} in {items.name}, so its ids are {kind}.")

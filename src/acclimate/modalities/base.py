@@ -107,6 +107,8 @@ class Reader(ABC):
     """Its array's name in an .npz file."""
     item_in_each_row: ClassVar[bool] = False
     """If so, a long table can be read a part at a time."""
+    cuts_windows: ClassVar[bool] = False
+    """Whether it heeds `Reading.window`."""
 
     @abstractmethod
     def claim(self, container: Container, reading: Reading) -> float:

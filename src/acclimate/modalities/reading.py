@@ -95,6 +95,10 @@ def _items(container: Container, labelled: bool, reading: Reading, like: str | N
         raise _other_kind(container.name, recognise(container, reading).kind, reader.kind)
     if not isinstance(container, Folder) and container.margins.roles and not items.margins.roles:
         items = replace(items, margins=Margins(container.margins.roles))  # Many rows to an item.
+    if reading.window and not reader.cuts_windows:
+        raise AcclimateError(
+            f"--window is for time series, and {items.name} holds {reader.called}."
+        )
     if not len(items):
         raise AcclimateError(f"There are no rows in {items.name}.")
     if labelled and items.labels is None:

@@ -1,5 +1,7 @@
 """Series from a table with one row for each time step of each item."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 
@@ -8,6 +10,7 @@ from acclimate.data.labels import one_each
 from acclimate.data.reading_options import Reading
 from acclimate.data.tables import find_column, listing
 from acclimate.errors import AcclimateError
+from acclimate.modalities.series import windows
 from acclimate.modalities.series.reading import MOST_STEPS, TimedItems, interpolated
 from acclimate.modalities.tables.dates import read_days
 from acclimate.modalities.tables.numbers import decimal_mark_of, read_numbers
@@ -15,13 +18,15 @@ from acclimate.runtime.progress import warn
 
 ROW_NUMBERS = ("", "Unnamed: 0")
 """The names of the index column that pandas writes."""
+LONGEST_RECORDING = 100_000_000
+"""In steps, with its gaps."""
 ON_GRID = 0.25
 """A time this close to a whole step, in steps, is that step."""
 
 
-def _column(table: Table, name: str | None, flag: str) -> str:
+def _column(table: Table, name: str | None, flag: str) -> str | None:
     if name is None:
-        raise AcclimateError("A long table of series needs both --id-column and --time-column.")
+        return None
     if (found := find_column(table.frame, name)) is None:
         raise AcclimateError(
             f"There is no {name!r} column in {table.name}, only {listing(table.frame.columns)}. "
@@ -74,25 +79,31 @@ def _channels(table: Table, others: list[str], mark: str) -> dict[str, np.ndarra
     return channels
 
 
-def _labels(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """A series needs its label on one row at least."""
+def _row_labels(table: Table, item_of: np.ndarray, count: int) -> np.ndarray:
+    """Empty where a row has none. They may come one for each row, or for each of `count` series."""
     given = one_each(table.labels, table.name)
-    if len(given) == len(ids):
-        return class_names(given, len(ids), table.name)
+    if len(given) == count:
+        return np.asarray(class_names(given, count, table.name)[item_of])
     if len(given) != len(item_of):
         raise AcclimateError(
-            f"{table.name} has {len(ids):,} series in {len(item_of):,} rows, but {len(given):,} "
+            f"{table.name} has {count:,} series in {len(item_of):,} rows, but {len(given):,} "
             "labels. Give one for each series, or for each row."
         )
-    is_given = _names(pd.Series(given, dtype=object)) != ""
-    names = class_names(given[is_given], is_given.sum(), table.name)
-    pairs = pd.DataFrame({"item": item_of[is_given], "label": names})
-    pairs = pairs.drop_duplicates().sort_values("item")
+    labels = _names(pd.Series(given, dtype=object))
+    is_given = labels != ""
+    labels[is_given] = class_names(given[is_given], is_given.sum(), table.name)
+    return labels
+
+
+def _labels(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """A series needs its label on one row at least."""
+    pairs = pd.DataFrame({"item": item_of, "label": _row_labels(table, item_of, len(ids))})
+    pairs = pairs[pairs["label"] != ""].drop_duplicates().sort_values("item")
     if len(mixed := pairs["item"][pairs["item"].duplicated()]):
         raise AcclimateError(
             f"The series {ids[mixed.iloc[0]]!r} in {table.name} has the labels "
-            f"{listing(pairs['label'][pairs['item'] == mixed.iloc[0]])}. Cut recordings into "
-            "pieces of one class, each with an id of its own."
+            f"{listing(pairs['label'][pairs['item'] == mixed.iloc[0]])}. To cut recordings "
+            "into pieces, pass --window."
         )
     if len(bare := np.delete(ids, pairs["item"])):
         raise AcclimateError(f"These series in {table.name} have no label: {listing(bare)}.")
@@ -107,12 +118,14 @@ def _usual_interval(waits: np.ndarray) -> float | None:
     return float(waits[np.abs(waits / median - 1) < 0.5].mean())
 
 
-def _on_grid(values: np.ndarray, times: np.ndarray, interval: float) -> np.ndarray:
+def _on_grid(
+    values: np.ndarray, times: np.ndarray, interval: float, most: int = MOST_STEPS
+) -> np.ndarray:
     """(C, rows) at rising times -> (C, T) at even steps."""
     # A pause is kept no longer than the rows around it, or the series would be mostly filling.
     places = np.append(0, (np.diff(times) / interval).clip(max=len(times)).cumsum())
     steps = places.round().astype(int)
-    count = min(steps[-1] + 1, max(len(times), MOST_STEPS + 1))
+    count = min(steps[-1] + 1, max(len(times), most + 1))
     if count <= steps[-1] or np.abs(places - steps).max() > ON_GRID or not np.diff(steps).all():
         return interpolated(values, places, np.arange(count))
     series = np.full((len(values), count), np.nan, np.float32)
@@ -120,16 +133,50 @@ def _on_grid(values: np.ndarray, times: np.ndarray, interval: float) -> np.ndarr
     return series
 
 
+def _stretches(
+    name: str,
+    values: np.ndarray,
+    times: np.ndarray,
+    labels: np.ndarray | None,
+    interval: float,
+    window: int,
+) -> Iterator[windows.Stretch]:
+    """One recording's rows, parted at each pause that would fill half a window."""
+    if labels is not None and (labels != "").sum() == 1:  # Written once, for the whole of it.
+        labels = np.repeat(labels[labels != ""], len(labels))
+    places = (times - times[0]) / interval
+    pauses = np.flatnonzero(np.diff(places) > 1 + window / 2) + 1
+    for rows in np.split(np.arange(len(times)), pauses):
+        series = _on_grid(values[:, rows], times[rows], interval, LONGEST_RECORDING)
+        steps = places[rows[0]] + np.arange(series.shape[1])
+        latest = np.searchsorted(places, steps + ON_GRID).clip(max=rows[-1] + 1) - 1
+        yield windows.Stretch(
+            name, series, None if labels is None else labels[latest], round(places[rows[0]])
+        )
+
+
 def from_long_table(table: Table, reading: Reading, kind: str) -> TimedItems:
-    """Items come in the order of their first rows."""
+    """Items come in the order of their first rows.
+
+    With a window, a table without ids is one recording, and one without times is in order.
+    """
+    if not (reading.window or reading.id_column):
+        raise AcclimateError(
+            "A long table of series needs both --id-column and --time-column, or --window."
+        )
     id_column = _column(table, reading.id_column, "--id-column")
     time_column = _column(table, reading.time_column, "--time-column")
     if not len(table.frame):
         raise AcclimateError(f"There are no rows in {table.name}.")
-    mark = decimal_mark_of(table.frame)
-    names, times = _names(table.frame[id_column]), _times(table.frame[time_column], mark)
-    _check_cells(table, id_column, names == "", "the name of each row's series")
-    _check_cells(table, time_column, ~np.isfinite(times), "numbers, dates or times")
+    mark, names = decimal_mark_of(table.frame), np.full(len(table.frame), "0", object)
+    if id_column is not None:
+        names = _names(table.frame[id_column])
+        _check_cells(table, id_column, names == "", "the name of each row's series")
+    if time_column is None:
+        times = pd.Series(names).groupby(names).cumcount().to_numpy(float)
+    else:
+        times = _times(table.frame[time_column], mark)
+        _check_cells(table, time_column, ~np.isfinite(times), "numbers, dates or times")
     item_of, ids = pd.factorize(names)
 
     order = np.lexsort((times, item_of))
@@ -140,12 +187,20 @@ def from_long_table(table: Table, reading: Reading, kind: str) -> TimedItems:
             f"{table.frame[time_column].iloc[repeats[0]]}. Give each step one row, with a column "
             "for each channel, and each series an id of its own."
         )
-    channels = _channels(table, [id_column, time_column], mark)
-    values, interval = np.stack(list(channels.values())), _usual_interval(waits[within])
-    series = (
-        _on_grid(values[:, rows], times[rows], interval or 1)
-        for rows in np.split(order, np.flatnonzero(~within) + 1)
-    )
+    channels = _channels(table, [name for name in (id_column, time_column) if name], mark)
+    values = np.stack(list(channels.values()))
+    interval = _usual_interval(waits[within]) if time_column else None
+    rows_of_each = np.split(order, np.flatnonzero(~within) + 1)
+    if reading.window:
+        labels = None if table.labels is None else _row_labels(table, item_of, len(ids))
+        stretches: list[windows.Stretch] = []
+        for name, rows in zip(ids, rows_of_each, strict=True):
+            own = None if labels is None else labels[rows]
+            stretches += _stretches(
+                name, values[:, rows], times[rows], own, interval or 1, reading.window
+            )
+        return windows.cut(stretches, reading, table.name, kind, tuple(channels), interval)
+    series = (_on_grid(values[:, rows], times[rows], interval or 1) for rows in rows_of_each)
     return TimedItems(
         table.name,
         ids,

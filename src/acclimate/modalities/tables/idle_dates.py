@@ -63,7 +63,7 @@ def _lies_beyond(target: Items | None, name: str, source: Dates) -> bool:
 
 def _useful_part(
     column: Column, cells: pd.Series, classes: np.ndarray, target: Items | None
-) -> Column | None:
+) -> Column:
     assert column.dates
     days = dates.read_days(cells, column.dates.day_first).values
     cycles = tuple(
@@ -74,39 +74,33 @@ def _useful_part(
     # Beyond the source's range all dates count as its end, so the trend tells no rows apart.
     is_beyond = _lies_beyond(target, column.name, column.dates)
     has_trend = not is_beyond and _tells(_quantiles(days, TREND_BINS), classes)
-    if not (cycles or has_trend or (column.flags_missing and _tells(np.isnan(days), classes))):
-        return None
     flat = {} if has_trend else {"first": column.median, "last": column.median}
     kept = column.dates.model_copy(update={"cycles": cycles, **flat})
     return column.model_copy(update={"dates": kept})
 
 
 def without_idle_dates(
-    layout: TableFormat,
-    frame: pd.DataFrame,
-    sources: Sequence[Items],
-    target: Items | None,
-    may_be_empty: bool = False,
+    layout: TableFormat, frame: pd.DataFrame, sources: Sequence[Items], target: Items | None
 ) -> TableFormat:
-    """`frame` holds the rows of `sources` in turn."""
+    """`frame` holds the rows of `sources` in turn. An idle date stays, as a constant."""
     if not any(column.dates for column in layout.columns):
         return layout
     rows = numpy_generator("idle dates").permutation(len(frame))[:SAMPLE]
     classes = _classes(np.concatenate([source.known_labels for source in sources])[rows])
-    kept, idle = [], []
-    for column in layout.columns:
-        part: Column | None = column
-        if column.dates:
-            part = _useful_part(column, frame[column.name].iloc[rows], classes, target)
-        if part:
-            kept.append(part)
-        else:
-            idle.append(column.name)
-    if not (kept or may_be_empty):
-        return layout
+    columns = tuple(
+        _useful_part(column, frame[column.name].iloc[rows], classes, target)
+        if column.dates
+        else column
+        for column in layout.columns
+    )
+    idle = [
+        column.name
+        for column in columns
+        if column.dates and column.dates.first == column.dates.last and not column.dates.cycles
+    ]
     if idle:
         warn(
-            f"Not learning from columns of {sources[0].name} whose dates say nothing about the "
-            f"target's labels: {listing(idle)}."
+            f"Not learning from dates in {sources[0].name} that say nothing about the target's "
+            f"labels: {listing(idle)}."
         )
-    return layout.model_copy(update={"columns": tuple(kept), "ignored": (*layout.ignored, *idle)})
+    return layout.model_copy(update={"columns": columns})

@@ -37,7 +37,7 @@ class TextReader(Reader):
             return COLUMN_CLAIM * _holds_strings(container)
         if reading.text_columns:
             return 1
-        if reading.time_column:
+        if reading.has_rows_of_steps:
             return 0
         return COLUMN_CLAIM * bool(
             self._listed(container) or self._has_useful_text(container, reading)
