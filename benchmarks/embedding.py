@@ -17,7 +17,6 @@ from acclimate.adapting.runner import Runner
 from acclimate.data.pool import blocks
 from acclimate.deep.frozen import FrozenNetwork, SequenceEncoder
 from acclimate.deep.inference.conversion import Conversion, FromTokens
-from acclimate.deep.inference.embedder import classify
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.modalities.registry import modality_of
 from acclimate.predicting.prediction import features_of
@@ -101,14 +100,15 @@ def measure(kind, data, count, rounds, scratch):
     began = time.monotonic()
     loaded, model = load_for(job, recipe)
     loading = time.monotonic() - began
-    model = Runner(recipe).run(model, recipe.stages, loaded.domains).model.eval()
+    model = Runner(recipe).run(model, recipe.stages, loaded.domains).model
+    network = model.encoder.network
 
     def embedded():
         shutil.rmtree(scratch / "v1/features", ignore_errors=True)
         return features_of(model, replace(target)).values
 
     with torch.no_grad():
-        module, batches = ready_batches(FrozenNetwork(model), target, PEER_BATCH[kind])
+        module, batches = ready_batches(FrozenNetwork(network), target, PEER_BATCH[kind])
         runs = dict(peers(module.eval(), batches[0], scratch / f"{kind}.onnx"))
         for run in runs.values():
             run(*batches[0])
@@ -116,20 +116,20 @@ def measure(kind, data, count, rounds, scratch):
         work["acclimate"] = embedded
         timings = [[seconds_of(one) for one in work.values()] for _ in range(rounds)]
     rates = dict(zip(work, len(target) / np.median(timings, 0), strict=True))
-    ours, chosen, model.runtime = embedded(), model.runtime, EAGER
+    ours, chosen, network.runtime = embedded(), network.runtime, EAGER
     os.environ["ACCLIMATE_RUNTIME"] = "torch"
     exact = embedded()
     os.environ["ACCLIMATE_RUNTIME"] = "openvino"
     Conversion._loaded.clear()
     cosines = torch.cosine_similarity(torch.from_numpy(ours), torch.from_numpy(exact))
     right = [
-        100 * np.mean(np.array(model.classes)[classify(model, one).argmax(1)] == target.labels)
+        100 * np.mean(np.array(model.classes)[model.on_features(one).argmax(1)] == target.labels)
         for one in (ours, exact)
     ]
     fastest = max(rate for name, rate in rates.items() if name != "acclimate")
     return rates | {
         "Share of the fastest": f"{rates['acclimate'] / fastest:.0%}",
-        "Runtime": f"{model.architecture.name}, {chosen}",
+        "Runtime": f"{network.architecture.name}, {chosen}",
         "Load and convert, s": loading,
         "Least cosine": f"{cosines.min():.6f}",
         "Accuracy moved": right[0] - right[1],

@@ -30,9 +30,9 @@ from acclimate.modalities.reading import read_dataset
 from acclimate.models.views import View, Views
 from acclimate.runtime.process import tune_process
 from acclimate.runtime.progress import silenced
-from acclimate.stages.registry import STAGES
+from acclimate.stages.registry import STAGES, stage_type
 
-METHODS = [name for name, stage in STAGES.items() if stage.takes_steps]
+METHODS = [name for name in STAGES if stage_type(name).takes_steps]
 NETWORKS = {"small-cnn": 32, "resnet18": 224}
 """With the side of their images."""
 E5_SMALL = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
@@ -115,7 +115,7 @@ class Bench:
         return {"per_second": self.rate(make, count), "unit": "views", "batch": count}
 
     def trainer(self, data, method, keys):
-        contrastive = not STAGES[method].fits_classes
+        contrastive = not stage_type(method).fits_classes
         name, stage = ("stoc", "pretrain") if contrastive else ("st", "train")
         keys = keys | {"pretrained": False, f"{stage}.method": method, "steps": 10**6}
         keys |= {"batch_size": 2} if self.small else {}

@@ -11,7 +11,7 @@ from acclimate import load
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.pixels import load_pixels
 from acclimate.modalities.reading import read
-from acclimate.predicting.evaluate import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
+from acclimate.predicting.robustness import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
 from acclimate.research.cells import split_labelled
 
 EPSILON = 0.5

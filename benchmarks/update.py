@@ -15,11 +15,12 @@ from suites import header, parser, row
 
 import acclimate
 from acclimate.data.domains import FROM_TARGET, class_numbers
-from acclimate.learners.feature_set import FeatureSet, probabilities
+from acclimate.learners.feature_set import FeatureSet
 from acclimate.learners.source_only import fit_source_only
 from acclimate.runs.run import Run
 from acclimate.saved.features import Stored
 from acclimate.saved.model_files import load_model
+from acclimate.tasks.classification.task import Classification
 
 LABELS, ROWS, RUNS_SHARE = 50, 3000, 0.75
 COLUMNS = ["Unlabelled run", "Reference, retrained", "update", "update, --teach"]
@@ -60,10 +61,10 @@ def retrained_reference(run, ids, labels, target):
         np.concatenate([stored.labels, class_numbers(labels, classes)]),
         np.concatenate([stored.sample_domain, np.full(len(ids), FROM_TARGET)]),
         features,
-        len(classes),
-        model.columns,
+        Classification(tuple(classes)),
+        model.encoder.columns,
     )
-    guesses = probabilities(fit_source_only(problem).head, acclimate.load(run).embed(target))
+    guesses = fit_source_only(problem).head.probabilities(acclimate.load(run).embed(target))
     return np.array(classes)[guesses.argmax(1)]
 
 

@@ -15,8 +15,13 @@ from acclimate.data.tables import read_predictions
 from acclimate.labelling import intervals as audit
 from acclimate.modalities.reading import read
 from acclimate.runs.run import Run
-from acclimate.selection.constants import Calibration
-from acclimate.selection.estimate import doubt, estimate, starting_accuracy, warning_signs
+from acclimate.selection.estimate import (
+    Calibration,
+    doubt,
+    estimate,
+    starting_accuracy,
+    warning_signs,
+)
 from acclimate.selection.outputs import Comparison
 
 AUDITS, AUDIT_SIZE, INTERVAL_TAIL, CONTROL_ITEMS = 1000, 50, 0.05, 700

@@ -4,19 +4,21 @@ import inspect
 import json
 import re
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import released_surface
 import typer
+from released_runs import RUNS
 from samples import blob_tables, shape_images
 
 import acclimate
 from acclimate.cli.main import build_app
 from acclimate.models.views import Views
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft, recipe_names
-from acclimate.stages.registry import STAGES
+from acclimate.stages.registry import STAGES, stage_type
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TARGETS = {"images": shape_images(30, 1, True)[0], "table": blob_tables()[1][:40]}
@@ -39,7 +41,11 @@ def public_surface():
     commands |= {f"theory {name}": study for name, study in commands.pop("theory").commands.items()}
     for name, command in commands.items():
         surface[f"acclimate {name}"] = [flag for option in command.params for flag in option.opts]
-    for name, kind in {"recipe": Recipe, "views": Views, **STAGES}.items():
+    for name, kind in {
+        "recipe": Recipe,
+        "views": Views,
+        **{name: stage_type(name) for name in STAGES},
+    }.items():
         surface[f"keys of {name}"] = list(kind.model_fields)
     return surface
 
@@ -85,12 +91,31 @@ def test_runs_saved_in_format_1_open_whole(name, tmp_path, cli):
     assert "By your 6 labels" in (run / "report.html").read_text()
 
 
+@pytest.mark.parametrize("name", RUNS)
+def test_runs_saved_by_ac9d561_open_whole(name, tmp_path):
+    folder = shutil.copytree(FIXTURES / "ac9d561" / name, tmp_path / name)
+    _, target, _ = RUNS[name][0](tmp_path)
+    for run, model in product(("run", "updated"), ("adapted", "baseline")):
+        saved = pd.read_csv(folder / run / f"{model}_predictions.csv").drop(columns="id")
+        classifier = acclimate.load(folder / run, model)
+        again = classifier.predict(target, probabilities=True)[saved.columns]
+        pd.testing.assert_frame_equal(again, saved, atol=1e-3, check_dtype=False)
+        stored = json.loads((folder / run / "summary.json").read_text())
+        assert released_surface.differences(stored, classifier.summary) == []
+
+    run = folder / "run"
+    assert acclimate.audit(run, labels=run / "audit.csv")["labelled"] == 14
+    assert acclimate.monitor(run, target, name="latest")["status"] == "ok"
+    assert all(batch in (run / "report.html").read_text() for batch in ("again", "latest"))
+    assert acclimate.update(run).summary["update"]["labels"] == 14
+
+
 @pytest.mark.parametrize(
     "file",
     ["summary.json", "run.json", "models/adapted/model.json", "models/adapted/weights.safetensors"],
 )
 def test_a_newer_format_is_refused(file, table_run, tmp_path):
     path = shutil.copytree(table_run, tmp_path / "run") / file
-    path.write_bytes(re.sub(rb'("format_version":[ "]*)1', rb"\g<1>2", path.read_bytes()))
-    with pytest.raises(acclimate.AcclimateError, match=r"format version 2.*Upgrade"):
+    path.write_bytes(re.sub(rb'("format_version":[ "]*)\d', rb"\g<1>9", path.read_bytes()))
+    with pytest.raises(acclimate.AcclimateError, match=r"format version 9.*Upgrade"):
         acclimate.load(tmp_path / "run")

@@ -93,13 +93,13 @@ def test_a_correction_that_keeps_the_ranking_never_helps_auc():
     by_model = [ModelOutputs(source, target, probabilities) for probabilities in (skewed, right)]
     evidence = Comparison(*by_model, labels, HeldOut(held_out, labels))
     auc = Decision(metric="auc", positive=1)
-    assert judge(evidence, True, None, False).signals["changed"] > 0.3
-    assert judge(evidence, True, None, False, (auc, auc)).word == "unsure"
+    assert judge(evidence).signals["changed"] > 0.3
+    assert judge(evidence, (auc, auc)).word == "unsure"
 
     backwards = ModelOutputs(source, target, right[::-1].copy())
     for order, word in (((backwards, by_model[1]), "helped"), ((by_model[1], backwards), "hurt")):
         evidence = Comparison(*order, labels, HeldOut(held_out, labels))
-        assert judge(evidence, True, None, False, (auc, auc)).word == word
+        assert judge(evidence, (auc, auc)).word == word
 
 
 def test_the_audit_seeks_out_a_rare_class_and_its_intervals_cover():

@@ -6,9 +6,10 @@ from samples import blob_tables, blobs
 
 import acclimate
 from acclimate import AdaptiveClassifier
-from acclimate.adapters.registry import Committee
+from acclimate.adapters.ensemble.adapter import SelfTrainingEnsemble
 from acclimate.geometry.priors import balance, supported_priors
 from acclimate.learners.feature_set import FeatureSet
+from acclimate.tasks.classification.task import Classification
 
 
 def fitted(source, target_rows, **options):
@@ -49,7 +50,9 @@ def test_unlearnt_features_that_say_nothing_of_the_class_do_not_form_the_cluster
 
     arrays = recordings(), labels, 0 * labels, recordings()
     equal, weighed = (
-        Committee().convene(FeatureSet(*arrays, 3, unlearnt=unlearnt), quick=True)[1].probabilities
+        SelfTrainingEnsemble()
+        .label(FeatureSet(*arrays, Classification(tuple("abc")), unlearnt=unlearnt), quick=True)[1]
+        .probabilities
         for unlearnt in (False, True)
     )
     assert np.mean(weighed.argmax(1) == labels) > np.mean(equal.argmax(1) == labels) + 0.03

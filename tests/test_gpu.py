@@ -21,14 +21,15 @@ import acclimate
 from acclimate.adapting.runner import Runner
 from acclimate.deep.attacks import pgd, survivors
 from acclimate.deep.hardware import pick_device
+from acclimate.deep.network_encoder import as_network
 from acclimate.deep.training.trainer import Trainer
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.reading import read
 from acclimate.models.views import View, Views
-from acclimate.stages.registry import STAGES
+from acclimate.stages.registry import STAGES, stage_type
 
 DEVICE = os.environ.get("ACCLIMATE_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
-METHODS = [name for name, stage in STAGES.items() if stage.takes_steps]
+METHODS = [name for name in STAGES if stage_type(name).takes_steps]
 ROUNDING = 0.02
 """In a probability. cuDNN's convolutions keep ten bits of each factor."""
 
@@ -81,7 +82,7 @@ def test_an_interrupted_stage_resumes(optimizer, tmp_path, monkeypatch, capsys):
         patch.setattr(Trainer, "batch", batch)
         Runner(recipe, tmp_path).run(model, recipe.stages, domains)
     resumed, whole = (
-        Runner(recipe, store).run(model, recipe.stages, domains).model.state_dict()
+        as_network(Runner(recipe, store).run(model, recipe.stages, domains).model).state_dict()
         for store in (tmp_path, None)
     )
     assert "at step 2 of" in capsys.readouterr().err
@@ -124,6 +125,7 @@ def test_a_view_of_images_is_the_one_that_the_cpu_makes(view, side, channels):
 @pytest.mark.parametrize("norm", ["l2", "linf"])
 def test_an_attack_stays_in_its_ball_and_raises_the_loss(norm):
     _, domains, model = prepared("erm")
+    model = as_network(model)
     images = model.to_inputs(domains.source.pool.take(np.arange(16)))
     labels = model(images).argmax(1)
     attacked = pgd(model, images, labels, norm, 0.5, 5, 0.2, random_start=True)

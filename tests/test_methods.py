@@ -13,9 +13,9 @@ from acclimate.deep.training.collapse import check_for_collapse
 from acclimate.deep.training.loop import train
 from acclimate.deep.training.optimizers import learning_rate
 from acclimate.errors import CollapseError
-from acclimate.stages.registry import STAGES
+from acclimate.stages.registry import STAGES, stage_type
 
-METHODS = [name for name, stage in STAGES.items() if stage.takes_steps]
+METHODS = [name for name in STAGES if stage_type(name).takes_steps]
 
 EXTRAS = {
     "swav": {"pretrain.queue": 16, "pretrain.local_crops": 1, "pretrain.optimizer": "lars"},
@@ -25,7 +25,7 @@ EXTRAS = {
 
 def trainer_for(method, overrides=None, table=False):
     recipe, domains, model = prepared(method, EXTRAS.get(method, {}) | (overrides or {}), table)
-    return lambda: recipe.stages[0].trainer(copy.deepcopy(model), domains, Runner(recipe).context())
+    return lambda: recipe.stages[0].trainer(model, domains, Runner(recipe).context())
 
 
 @pytest.mark.parametrize("table", [False, True])
@@ -102,7 +102,9 @@ def test_patience_stops_a_stage_whose_loss_has_stopped_falling():
 
 
 def test_the_thirds_schedule_divides_by_ten_twice():
-    stage = STAGES["erm"](method="erm", steps=90, learning_rate=0.1, schedule="thirds", warmup=0)
+    stage = stage_type("erm")(
+        method="erm", steps=90, learning_rate=0.1, schedule="thirds", warmup=0
+    )
     assert [learning_rate(stage, step) for step in (29, 30, 60)] == pytest.approx(
         [0.1, 0.01, 0.001]
     )

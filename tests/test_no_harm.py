@@ -9,9 +9,8 @@ from samples import blobs
 
 from acclimate import AdaptiveClassifier
 from acclimate.geometry.priors import class_overlap, likeliest_priors, resampled
-from acclimate.selection.constants import Rule
 from acclimate.selection.estimate import estimate
-from acclimate.selection.verdict import decide, objection
+from acclimate.selection.verdict import OBJECTION, decide
 
 CALM = {
     "source_accuracy": 0.9, "held_out_items": 2000, "target_items": 2000, "chance": 0.25,
@@ -126,17 +125,10 @@ def test_each_doubt_widens_the_interval(sign):
     assert calm.accuracy == 0.9 and np.ptp(calm.interval) < 0.05 < np.ptp(doubtful.interval)
 
 
-def test_one_objecting_witness_rules_out_helped():
+def test_one_objecting_check_rules_out_helped():
     good = CALM | {"shift": 1, "changed": 0.15, "adapted_forward": 0.9, "adapted_grouping": 0.6}
     assert decide(good, False)[0] == "helped"
-    assert decide(good | {"adapted_reverse": 0.69 - Rule().objection}, False)[0] == "unsure"
-
-
-def test_moving_many_plausible_labels_for_no_better_grouping_is_objected_to():
-    moved = CALM | {"shift": 1, "changed": 0.3, "adapted_forward": 0.9}
-    assert objection(moved)
-    assert not objection(moved | {"adapted_grouping": 0.6})
-    assert not objection(moved | {"baseline_forward": 0.2})
+    assert decide(good | {"adapted_reverse": 0.69 - OBJECTION}, False)[0] == "unsure"
 
 
 def test_under_another_metric_grouping_objects_but_lends_no_support():
@@ -153,5 +145,3 @@ def test_under_another_metric_grouping_objects_but_lends_no_support():
         (-0.2, -0.2, 0.1): "unsure",
     }
     assert {leads: decide(signals(*leads), False, metric="f1")[0] for leads in words} == words
-    assert objection(signals(-0.2, -0.2, 0.1), metric="f1")
-    assert not objection(signals(0.2, 0.2, 0), metric="f1")

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from acclimate.cli.main import main
+from acclimate.deep.tensor_files import load_tensors, save_tensors
 from acclimate.deep.training import launch
 from acclimate.errors import CollapseError
 from acclimate.modalities.images.augment.draws import beside
-from acclimate.runs.tensor_files import load_tensors, save_tensors
 
 
 @pytest.mark.parametrize(("device", "is_safe"), [("cuda", True), ("mps", False)])

@@ -12,6 +12,8 @@ from samples import TINY, flags, prepared, shape_images, write_folder
 import acclimate
 from acclimate.adapting.runner import Runner
 from acclimate.deep.attacks import pgd, survivors
+from acclimate.deep.network_encoder import as_network
+from acclimate.learners.linear import labelled_features
 from acclimate.stages.logistic import best_regularisation
 from acclimate.stages.pseudo_label import assign
 
@@ -50,13 +52,15 @@ def test_epsilon_zero_equals_plain_training():
     models = []
     for method, overrides in (("adversarial", {"epsilon": 0}), ("erm", {"view": "weak"})):
         recipe, domains, model = prepared(method, overrides)
-        models.append(Runner(recipe).run(model, recipe.stages, domains).model.state_dict())
+        models.append(
+            as_network(Runner(recipe).run(model, recipe.stages, domains).model).state_dict()
+        )
     torch.testing.assert_close(*models, rtol=0, atol=0)
 
 
 def test_an_attack_never_updates_batch_norm():
     recipe, domains, model = prepared("adversarial", {"epsilon": 0.5})
-    trained = Runner(recipe).run(copy.deepcopy(model), recipe.stages, domains).model
+    trained = as_network(Runner(recipe).run(copy.deepcopy(model), recipe.stages, domains).model)
     assert trained.encoder.norm.num_batches_tracked == TINY["steps"]
 
 
@@ -101,8 +105,8 @@ def test_the_search_regularises_noise_more_than_signal():
     generator, labels = np.random.default_rng(0), np.arange(400) % 4
     noise = generator.normal(size=(400, 60)).astype(np.float32)
     signal = noise + 3 * np.eye(4, 60, dtype=np.float32)[labels]
-    assert best_regularisation(noise, labels, 4) == 1000
-    assert best_regularisation(signal, labels, 4) <= 10
+    assert best_regularisation(labelled_features(noise, labels, 4)) == 1000
+    assert best_regularisation(labelled_features(signal, labels, 4)) <= 10
 
 
 def test_grid_features_are_saved_and_transferred(tmp_path):

@@ -1,6 +1,5 @@
 """The quicker routes through training give what the plain ones do."""
 
-import copy
 from functools import partial
 
 import pytest
@@ -51,7 +50,7 @@ def test_a_bfloat16_step_follows_the_float32_one(monkeypatch, method):
 
     def first_loss(native):
         monkeypatch.setattr(hardware, "has_bfloat16", lambda device: native)
-        trainer = recipe.stages[0].trainer(copy.deepcopy(model), domains, Runner(recipe).context())
+        trainer = recipe.stages[0].trainer(model, domains, Runner(recipe).context())
         loss = float(trainer.learn(trainer.batch(0), 0)["loss"])
         assert all(
             w.dtype == torch.float32 and w.isfinite().all() for w in trainer.model.parameters()

@@ -4,7 +4,6 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-import torch
 from samples import TINY, blobs
 from sklearn.metrics import roc_auc_score
 from sklearn.naive_bayes import GaussianNB
@@ -123,4 +122,4 @@ def test_the_estimator_takes_unknown(has_target, own):
 def test_novelty_is_defined_for_degenerate_data(shape, scale):
     rows = (scale * np.random.default_rng(0).normal(size=shape)).astype(np.float32)
     novelty = fit_novelty(rows, np.arange(len(rows)) % 2, rows[::-1].copy())
-    assert novelty(torch.from_numpy(rows)).isfinite().all()
+    assert np.isfinite(novelty.scores(rows)).all()

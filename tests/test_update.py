@@ -5,12 +5,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from samples import blob_tables, blobs
 
 import acclimate
-from acclimate.learners.gaussian_process import Footing, teach
+from acclimate.heads.linear import Linear
+from acclimate.learners.gaussian_process import EncoderFeatures, teach
 from acclimate.runs import files
+from acclimate.saved.model_files import load_model
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
 SWAPPED = {"cat": "dog", "dog": "cat"}
@@ -65,7 +66,8 @@ def test_audit_labels_mend_what_no_label_free_method_could(cli, run, truth, tabl
     assert not set(more["id"]) & set(sheet["id"])
     third = acclimate.update(new, labels=more)
     assert third.summary["update"]["labels"] == 60 and accuracy(third.folder, truth) > 0.95
-    assert not any(type(part) is type(third.module.head) for part in third.module.head.parts)
+    head = load_model(third.folder / "models/adapted").head
+    assert not any(type(part) is type(head) for part in head.parts)
 
 
 def test_new_classes_are_learned_and_exported(run, truth, tables, tmp_path):
@@ -82,14 +84,16 @@ def test_new_classes_are_learned_and_exported(run, truth, tables, tmp_path):
 def test_labels_are_never_scored_by_a_model_that_saw_them():
     rows, labels = blobs([100] * 4)
     rows, noise = rows.astype(np.float32), np.random.default_rng(0).integers(0, 4, 80)
-    footing = Footing([torch.nn.Linear(12, 4)], rows, labels, rows, rows[:80])
-    lesson = teach([footing], noise, 4, np.arange(80))
-    assert np.mean(lesson.guesses.argmax(1) == noise[lesson.tested]) < 0.4
+    features = EncoderFeatures(
+        [Linear(np.zeros((4, 12)), np.zeros(4))], rows, labels, rows, rows[:80]
+    )
+    result = teach([features], noise, 4, np.arange(80))
+    assert np.mean(result.guesses.argmax(1) == noise[result.tested]) < 0.4
     altered = noise.copy()
-    altered[lesson.tested[0]] ^= 1
-    again = teach([footing], altered, 4, np.arange(80))
-    assert np.array_equal(again.guesses[0], lesson.guesses[0])
-    assert not np.array_equal(again.guesses[-1], lesson.guesses[-1])
+    altered[result.tested[0]] ^= 1
+    again = teach([features], altered, 4, np.arange(80))
+    assert np.array_equal(again.guesses[0], result.guesses[0])
+    assert not np.array_equal(again.guesses[-1], result.guesses[-1])
 
 
 def test_three_labels_do_no_harm_and_measure_nothing(run, truth):

@@ -12,9 +12,9 @@ from acclimate.deep.training import collectives
 from acclimate.deep.training.launch import joined
 from acclimate.deep.training.method import Batch
 from acclimate.runtime import distributed
-from acclimate.stages.registry import STAGES
+from acclimate.stages.registry import STAGES, stage_type
 
-METHODS = [name for name, stage in STAGES.items() if stage.takes_steps]
+METHODS = [name for name in STAGES if stage_type(name).takes_steps]
 
 EXTRAS = {"swav": {"queue": 8, "local_crops": 1}, "fixmatch": {"balance": 1, "threshold": 0.3}}
 

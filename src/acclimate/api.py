@@ -13,11 +13,10 @@ from numpy.typing import ArrayLike
 from acclimate.classifier import Classifier
 from acclimate.data.inputs import Input, class_name
 from acclimate.data.reading_options import Reading, ReadingOptions, with_reading_keywords
-from acclimate.deep.training.launch import joined, launch
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.runs.run import Run, Which
-from acclimate.runtime.distributed import with_gradients
+from acclimate.runtime.distributed import under_torchrun, with_gradients
 from acclimate.runtime.progress import silenced
 from acclimate.saved.model_files import load_model
 from acclimate.tasks.classification.aim import checked_metric
@@ -60,6 +59,11 @@ def _saved(out: PathLike | None, write: Callable[[Run], None]) -> Classifier:
 
 def carry_out(job: "Job", out: PathLike | None, devices: int = 1) -> Classifier:
     from acclimate.adapting.job import run_job
+
+    if devices == 1 and not under_torchrun():
+        with with_gradients():
+            return _saved(out, lambda run: run_job(job, run))
+    from acclimate.deep.training.launch import launch
 
     return _saved(out, lambda run: launch(devices, run_job, job, run))
 
@@ -241,6 +245,7 @@ def compare(
 ) -> pd.DataFrame:
     """Train ERM, ST, CL and STOC, and return their accuracy on `test` for each seed."""
     from acclimate.adapting.job import Job
+    from acclimate.deep.training.launch import joined
     from acclimate.research.cells import split_labelled
     from acclimate.research.compare import Comparison, run_comparison, view_keys
 

@@ -3,22 +3,23 @@
 import html
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from torch import nn
 
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
 from acclimate.data.reading_options import Reading
-from acclimate.deep import hardware
-from acclimate.deep.attacks import Norm
 from acclimate.modalities.reading import read
 from acclimate.predicting import prediction
 from acclimate.runs.run import Run, Which
 from acclimate.saved.model_files import load_model
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class Classifier:
@@ -32,7 +33,6 @@ class Classifier:
         self._model = load_model(self._run.model_folder(model))
         self._reading = Reading.of_run(self._run.record())
         self._scratch: object = None
-        hardware.place(self._model, hardware.pick_device())
 
     def __repr__(self) -> str:
         return f"<Classifier of {len(self.classes)} classes from {self.folder}>"
@@ -60,10 +60,12 @@ class Classifier:
         """The run's summary.json: the verdict, its reasons and the estimated accuracy."""
         return self._run.summary().as_dict()
 
-    @property
-    def module(self) -> nn.Module:
+    @cached_property
+    def module(self) -> "nn.Module":
         """Maps (N, C, S, S) floats in [0, 1], or (N, D) unscaled rows, to logits."""
-        return self._model
+        from acclimate.deep.network_encoder import as_network
+
+        return as_network(self._model)
 
     def _read(self, given: Input, labelled: bool = False, label_column: str | None = None) -> Items:
         reading = self._reading
@@ -84,7 +86,7 @@ class Classifier:
 
     def predict_proba(self, inputs: Input) -> np.ndarray:
         """(N, classes), in the row order of `predict`."""
-        return prediction.probabilities_of(self._model, self._read(inputs)).values
+        return prediction.predictions_of(self._model, self._read(inputs)).values
 
     def embed(self, inputs: Input) -> np.ndarray:
         """The encoder's (N, D) features, in the row order of `predict`."""
@@ -101,15 +103,15 @@ class Classifier:
         positive: object = None,
     ) -> dict[str, Any]:
         """What `acclimate evaluate --json` prints."""
-        from acclimate.predicting import evaluate as evaluation
+        from acclimate.predicting.evaluate import score
 
-        evaluation.check_attack(self._model, attack, epsilon)
         items = self._read(labelled, True, label_column)
-        scores = evaluation.score(self._model, items, metric, positive)
-        if attack and epsilon is not None:
-            robust = evaluation.robust_accuracy(self._model, items, cast(Norm, attack), epsilon)
-            scores |= {"robust_accuracy": robust, "attack": attack, "epsilon": epsilon}
-        return scores
+        under_attack = {}
+        if attack is not None or epsilon is not None:
+            from acclimate.predicting.robustness import attacked
+
+            under_attack = attacked(self._model, items, attack, epsilon)
+        return score(self._model, items, metric, positive) | under_attack
 
     def export(self, out: str | os.PathLike[str]) -> float:
         """Write an ONNX file. Returns its largest difference in probability from this model."""

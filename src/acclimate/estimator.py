@@ -13,8 +13,9 @@ from sklearn.utils import Tags, check_consistent_length, check_random_state, col
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from acclimate.adapting.fit import Outcome, fit
+from acclimate.adapting.fit import fit
 from acclimate.adapting.job import Job, resolve
+from acclimate.adapting.outcome import Outcome
 from acclimate.adapting.own_estimator import fit_against, probabilities_with
 from acclimate.data.dataset import Dataset
 from acclimate.data.in_memory import as_plain
@@ -27,7 +28,7 @@ from acclimate.data.tables import is_among, listing, with_id_column
 from acclimate.errors import AcclimateError
 from acclimate.learners.estimator import check_estimator, fit_own, rows_of
 from acclimate.modalities.reading import read, recognise
-from acclimate.predicting.prediction import probabilities_of
+from acclimate.predicting.prediction import predictions_of
 from acclimate.runtime.distributed import with_gradients
 from acclimate.runtime.progress import silenced, warn
 from acclimate.tasks.classification.aim import aim
@@ -282,7 +283,7 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 rows = self._for_estimator(given)
                 results = probabilities_with(self._own, rows, self._model, items)
             else:
-                results = probabilities_of(self._model, items)
+                results = predictions_of(self._model, items)
         if len(unread := np.delete(items.ids, results.positions)):
             raise AcclimateError(f"Every item needs a prediction. Remove {listing(unread)} from X.")
         return results.values.astype(np.float64)

@@ -9,11 +9,10 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
 from acclimate.data.margins import ID, LEFT_OUT
 from acclimate.data.prepare import Prepared
-from acclimate.deep.hardware import pick_device
 from acclimate.errors import AcclimateError
+from acclimate.learners.linear import cross_validated
 from acclimate.modalities.registry import modality_of
 from acclimate.recipe.plan import make_plan
-from acclimate.stages.logistic import cross_validated
 
 SAMPLE = 1000
 EXAMPLES = 5
@@ -92,7 +91,7 @@ def check_dataset(dataset: Dataset, minutes: float | None) -> dict[str, Any]:
         "separability": _separability(*samples),
     }
     try:
-        plan = make_plan("auto", {}, dataset, pick_device(), minutes)
+        plan = make_plan("auto", {}, dataset, minutes=minutes)
     except AcclimateError as error:  # Such as no network: the findings above still stand.
         return findings | {"plan": [f"auto cannot start: {error}"], "recipe": None, "seconds": None}
     plan = plan.with_lengths(fill=bool(minutes))

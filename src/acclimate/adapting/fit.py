@@ -1,55 +1,37 @@
-"""Training the source-only and the adapted model, choosing between them, and judging."""
+"""From domains to an outcome: the source-only model, the adapted one, the checks, the delivery."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from acclimate.adapters.registry import Committee
+from acclimate.adapters.base import structure_obstacle
+from acclimate.adapters.ensemble.adapter import SelfTrainingEnsemble
+from acclimate.adapting.outcome import Outcome
 from acclimate.adapting.runner import Runner
-from acclimate.adapting.sampling import Witness
-from acclimate.adapting.unknowns import Screen, on_known_items, widened
+from acclimate.adapting.sampling import Samples
+from acclimate.adapting.unknowns import NoveltyScreen
 from acclimate.data.domains import Domains
-from acclimate.deep.network import Network
-from acclimate.deep.training.collapse import Record
 from acclimate.errors import CollapseError
 from acclimate.geometry.priors import supported_priors
-from acclimate.geometry.shift import measure_shift
 from acclimate.learners.feature_set import FeatureSet
+from acclimate.models.model import Model
 from acclimate.recipe.schema import Recipe
+from acclimate.runs.run import Record
 from acclimate.runtime.progress import say, warn
-from acclimate.selection.outputs import Comparison, HeldOut
-from acclimate.selection.validation import NO_SHIFT, OVERLAP, Choice, overlaps, unshifted
+from acclimate.selection.delivery import (
+    Candidate,
+    Delivery,
+    Evidence,
+    best_candidate,
+    deliver,
+    nothing_to_adapt,
+)
+from acclimate.selection.outputs import Comparison, HeldOut, ModelOutputs
+from acclimate.selection.validation import first_diagnosis
 from acclimate.selection.verdict import Verdict, judge, without_target
-from acclimate.stages.state import PseudoLabels, State
-from acclimate.tasks.classification.aim import aim
-from acclimate.tasks.classification.thresholds import rehearsal_score, settled
-
-
-@dataclass(frozen=True)
-class Outcome:
-    baseline: Network
-    adapted: Network | None
-    """None after a collapse; the baseline itself if no stage reads the target."""
-    delivered: str
-    explanation: str
-    """One sentence on which model is delivered, and why."""
-    verdict: Verdict
-    held_out: HeldOut
-    records: list[Record]
-    comparison: Comparison | None = None
-    pseudo_labels: PseudoLabels | None = None
-    choice: Choice | None = None
-    unknown_share: float | None = None
-    """Of the target: the items that resemble no class of the source."""
-    learnt_from: np.ndarray | slice = field(default_factory=lambda: slice(None))
-    """The part of `Domains.target` that the models and the evidence have seen."""
-
-    @property
-    def model(self) -> Network:
-        return self.adapted if self.adapted and self.delivered == "adapted" else self.baseline
+from acclimate.stages.state import State
 
 
 def _joined(baseline: list[Record], adapted: list[Record]) -> list[Record]:
@@ -57,150 +39,135 @@ def _joined(baseline: list[Record], adapted: list[Record]) -> list[Record]:
     return baseline + [record for record in adapted if record not in baseline]
 
 
-def _with_estimated_shares(domains: Domains, seen: FeatureSet) -> Domains:
-    """The shares that training balances towards, from a committee on source-only features."""
-    _, opinion = Committee().convene(seen)
-    priors = supported_priors(opinion.probabilities, domains.source_priors, opinion.agreement)
-    return replace(domains, estimated_priors=priors)
+def _settled(model: Model, predictions: np.ndarray, domains: Domains) -> Model:
+    return replace(model, task=model.task.settled(predictions, domains.source.labels))
 
 
-def _network_refusal(comparison: Comparison, seen: FeatureSet) -> str | None:
-    """A network costs too much to rehearse, so it faces only the checks that come before that."""
-    held_out, shift = comparison.held_out, measure_shift(seen.source, seen.target, seen.measured)
-    if unshifted(shift, held_out.probabilities, comparison.baseline.probabilities):
-        return NO_SHIFT
-    return (
-        OVERLAP if overlaps(held_out.probabilities, held_out.labels, seen.source_priors) else None
+def _explain(base: State, delivery: Delivery, candidate: Candidate | None = None) -> str:
+    if delivery.role == "baseline":
+        kind = f", {base.source_only.description}," if base.source_only else ""
+        return f"You get the source-only model{kind} because {delivery.reason}."
+    if candidate and candidate.validation:
+        return f"You get the model adapted by {candidate.description}, because {delivery.reason}."
+    return f"You get the adapted model, because {delivery.reason}."
+
+
+def _without_target(base: State, held_out: HeldOut) -> Outcome:
+    model = _settled(base.model, held_out.probabilities, base.domains)
+    explanation = _explain(base, Delivery("baseline", "there is no target"))
+    verdict = without_target(held_out, model.decision)
+    return Outcome(model, model, "baseline", explanation, verdict, held_out, base.records)
+
+
+def _adapt(runner: Runner, start: Model, base: State, domains: Domains, seen: FeatureSet) -> State:
+    """The recipe's own stages, which the source-only model's records precede."""
+    recipe, log = runner.recipe, runner.on_records
+    if recipe.trains and domains.target_shares is None:
+        # Training balances towards these, so they come from the steadiest method that there is.
+        _, vote = SelfTrainingEnsemble().label(seen)
+        priors = supported_priors(vote.probabilities, domains.source_priors, vote.agreement)
+        domains = replace(domains, estimated_priors=priors)
+    runner = replace(
+        runner,
+        on_records=lambda records: log(_joined(base.records, records)),
+        source_only=base.source_only if len(recipe.baseline) == 1 else None,
     )
+    return runner.run(start, recipe.stages, domains)
 
 
-def _explain(base: State, choice: Choice | None, refusal: str | None, recipe: Recipe) -> str:
-    if refusal:
-        kind = f", {base.reference.description}," if base.reference else ""
-        return f"You get the source-only model{kind} because {refusal}."
-    if choice:
-        return (
-            f"You get the model adapted by {choice.candidate}, because that held its own in a "
-            "rehearsal on the source."
-        )
-    why = "nothing speaks against it" if recipe.fallback else "the recipe asks for it"
-    return f"You get the adapted model, because {why}."
+def _trained_candidate(seen: FeatureSet, held_out: HeldOut, before: ModelOutputs) -> Candidate:
+    """A network costs too much to validate, so it faces only the obstacles."""
+    diagnosis = first_diagnosis(seen, held_out, before.probabilities)
+    obstacle = nothing_to_adapt(diagnosis) or structure_obstacle(diagnosis)
+    return Candidate("trained", "training", obstacle)
 
 
-def _with_other(outcome: Outcome, screen: Screen, trains: bool) -> Outcome:
-    """From models fitted on the known items to models for the whole target."""
-    baseline = screen.opened(outcome.baseline, same_features=True)
-    adapted = baseline if outcome.adapted is outcome.baseline else None
-    if outcome.adapted and not adapted:
-        adapted = screen.opened(outcome.adapted, same_features=not trains)
-    estimates = {name: screen.estimate(one) for name, one in outcome.verdict.estimates.items()}
-    classes, chosen = len(baseline.classes), outcome.pseudo_labels
-    held_out, comparison = widened(outcome.held_out, classes), outcome.comparison
-    if comparison:
-        before, after = (widened(one, classes) for one in (comparison.baseline, comparison.adapted))
-        comparison = replace(comparison, baseline=before, adapted=after, held_out=held_out)
-    return replace(
-        outcome,
-        baseline=baseline,
-        adapted=adapted,
-        verdict=replace(outcome.verdict, estimates=estimates),
-        held_out=held_out,
-        comparison=comparison,
-        learnt_from=screen.known,
-        pseudo_labels=chosen and replace(chosen, positions=screen.known[chosen.positions]),
+def _claimed(verdict: Verdict, evidence: Evidence, collapse: str | None) -> Verdict:
+    """ "helped" is said only of a model that `auto` would deliver."""
+    if collapse:
+        return replace(verdict, word="hurt", reasons=[collapse])
+    if not evidence.candidates:
+        own = "This recipe never reads the target, so it is its own source-only model."
+        return replace(verdict, reasons=[own])
+    if verdict.word == "helped" and deliver(replace(evidence, fallback=True)).role == "baseline":
+        reasons = [*verdict.reasons, "That is not enough to rely on it."]
+        return replace(verdict, word="unsure", reasons=reasons)
+    return verdict
+
+
+def _with_target(
+    runner: Runner, start: Model, base: State, samples: Samples, held_out: HeldOut
+) -> Outcome:
+    recipe, domains, source = runner.recipe, samples.domains, samples.source
+    before, columns = samples.outputs(base.model), base.model.encoder.columns
+    seen = FeatureSet(
+        before.source, source.labels, source.sample_domain, before.target, start.task, columns
+    )
+    adapted, collapse = base, None
+    try:
+        adapted = _adapt(runner, start, base, domains, seen) if recipe.baseline else base
+    except CollapseError as error:
+        if not recipe.fallback:
+            raise
+        warn(f"{error} Falling back to the source-only model.")
+        collapse = str(error)
+
+    say("Comparing with the source-only model.")
+    old = new = _settled(base.model, before.probabilities, domains)
+    after, candidates = before, []
+    if adapted is not base:
+        after = samples.outputs(adapted.model)
+        new = _settled(adapted.model, after.probabilities, domains)
+        candidates = adapted.candidates or [_trained_candidate(seen, held_out, before)]
+    measured = seen.measured if columns else None
+    comparison = Comparison(before, after, source.labels, held_out, domains.target_shares, measured)
+    verdict = judge(comparison, (old.decision, new.decision))
+    evidence = Evidence(
+        candidates,
+        verdict.checks,
+        collapsed=collapse is not None,
+        priors_stated=domains.target_shares is not None,
+        fallback=recipe.fallback,
+        validates=bool(adapted.candidates),
+    )
+    delivery, verdict = deliver(evidence), _claimed(verdict, evidence, collapse)
+    if caveat := recipe.stages[-1].caveat:
+        verdict = replace(verdict, reasons=[*verdict.reasons, caveat])
+    return Outcome(
+        old,
+        None if collapse else new,
+        delivery.role,
+        _explain(base, delivery, best_candidate(candidates) if candidates else None),
+        verdict,
+        held_out,
+        _joined(base.records, adapted.records),
+        comparison,
+        evidence,
+        adapted.pseudo_labels,
     )
 
 
 def fit(
     recipe: Recipe,
-    start: Network,
+    start: Model,
     domains: Domains,
     store: Path | None = None,
     on_records: Callable[[list[Record]], None] = lambda _: None,
     as_baseline: Callable[[State], State] = lambda base: base,
 ) -> Outcome:
     """`as_baseline` may put another model in the place of the source-only one."""
-    priors = domains.source_priors
-    wanted = aim(recipe.metric, recipe.positive, domains.classes, priors)
-    if wanted.metric != "accuracy":
-        domains = replace(domains, score=partial(rehearsal_score, wanted, priors))
-    base = Runner(recipe, store, on_records).run(start, recipe.baseline or recipe.stages, domains)
-    base = as_baseline(base)
-    witness = Witness(domains, recipe.seed)
-    held_out = witness.held_out(start, base)
+    task = start.task.aimed(recipe.metric, recipe.positive, domains.source.labels)
+    start, runner = replace(start, task=task), Runner(recipe, store, on_records)
+    base = as_baseline(runner.run(start, recipe.baseline or recipe.stages, domains))
+    samples = Samples(domains, recipe.seed)
+    held_out, screen = samples.held_out(start, base), NoveltyScreen(samples, base.model)
     if not len(domains.target):
-        explanation = _explain(base, None, "there is no target", recipe)
-        base.model.decision = settled(wanted, held_out.probabilities, priors)
-        verdict = without_target(held_out, base.model.decision)
-        outcome = Outcome(
-            base.model, base.model, "baseline", explanation, verdict, held_out, base.records
-        )
-        if recipe.unknown:
-            return _with_other(outcome, Screen(witness, base.model), recipe.trains)
-        return outcome
-
-    screen = Screen(witness, base.model)
-    before, source = screen.outputs, witness.source
-    if recipe.unknown:
-        domains = replace(domains, target=domains.target.select(screen.known))
-        witness = Witness(domains, recipe.seed)
-        before = witness.look(base.model)
-        base = on_known_items(base, domains, before)
-    classes, columns = len(domains.classes), base.model.columns
-    seen = FeatureSet(
-        before.source, source.labels, source.sample_domain, before.target, classes, columns
-    )
-    adapted: State | None = base
-    collapse = None
-    if recipe.baseline:
-        if recipe.trains and domains.target_shares is None:
-            domains = _with_estimated_shares(domains, seen)
-        runner = Runner(
-            recipe,
-            store,
-            lambda records: on_records(_joined(base.records, records)),
-            base.reference if len(recipe.baseline) == 1 else None,
-        )
-        try:
-            adapted = runner.run(start, recipe.stages, domains)
-        except CollapseError as error:
-            if not recipe.fallback:
-                raise
-            warn(f"{error} Falling back to the source-only model.")
-            adapted, collapse = None, str(error)
-
-    say("Comparing with the source-only model.")
-    after = witness.look(adapted.model) if adapted and adapted is not base else before
-    measured = seen.measured if columns else None
-    comparison = Comparison(before, after, source.labels, held_out, domains.target_shares, measured)
-    choice = adapted.choice if adapted else None
-    if adapted is None or adapted is base:
-        refusal: str | None = "adapting collapsed" if collapse else "the recipe adapts nothing"
-    elif choice:
-        refusal = choice.refusal
+        outcome = _without_target(base, held_out)
     else:
-        refusal = _network_refusal(comparison, seen) if recipe.fallback else None
-
-    old, new = (settled(wanted, outputs.probabilities, priors) for outputs in (before, after))
-    base.model.decision, (adapted or base).model.decision = old, new
-    verdict = judge(comparison, adapted is not base, collapse, refusal is not None, (old, new))
-    if caveat := recipe.stages[-1].caveat:
-        verdict = replace(verdict, reasons=[*verdict.reasons, caveat])
-    if recipe.fallback and verdict.word == "hurt":
-        refusal = refusal or "the checks on the target say that adapting hurt"
-    if recipe.fallback or choice:
-        refusal = refusal or verdict.objection
-    outcome = Outcome(
-        base.model,
-        adapted.model if adapted else None,
-        "baseline" if refusal else "adapted",
-        _explain(base, choice, refusal, recipe),
-        verdict,
-        held_out,
-        _joined(base.records, adapted.records if adapted else []),
-        comparison,
-        adapted.pseudo_labels if adapted else None,
-        choice,
-        screen.share,
-    )
-    return _with_other(outcome, screen, recipe.trains) if recipe.unknown else outcome
+        if recipe.unknown:
+            samples = Samples(
+                replace(domains, target=domains.target.select(screen.known)), recipe.seed
+            )
+        outcome = _with_target(runner, start, base, samples, held_out)
+        outcome = replace(outcome, unknown_share=screen.share)
+    return screen.opened(outcome) if recipe.unknown else outcome

@@ -14,24 +14,22 @@ from acclimate.adapting.results import write_results
 from acclimate.adapting.runner import Runner
 from acclimate.data.dataset import Dataset, Loaded
 from acclimate.data.domains import Domains
-from acclimate.deep import hardware
-from acclimate.deep.backbones import Backbone
-from acclimate.deep.factory import new_model
-from acclimate.deep.inference import runtime_choice
-from acclimate.deep.network import Network
-from acclimate.deep.training.collapse import Record
-from acclimate.deep.training.tensorboard import TensorBoard
 from acclimate.modalities.registry import modality_of
+from acclimate.models.architecture import NO_NETWORK
+from acclimate.models.encoder import Identity
 from acclimate.models.formats import InputFormat
+from acclimate.models.model import Model
 from acclimate.recipe.plan import Plan, make_plan
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
+from acclimate.runs.array_files import digest, section
 from acclimate.runs.files import write_text
-from acclimate.runs.run import Run
-from acclimate.runs.tensor_files import digest
+from acclimate.runs.run import Record, Run
 from acclimate.runtime import distributed
 from acclimate.runtime.process import explaining_memory, release_memory
 from acclimate.runtime.progress import duration, say, warn
 from acclimate.stages.state import State
+from acclimate.tasks.base import Task
+from acclimate.tasks.classification.task import Classification
 
 MEMORY_REMEDY = (
     "Lower --image-size, or the batch with --set batch_size=N, and use a new --out folder."
@@ -50,20 +48,21 @@ class Job:
     tensorboard: bool = False
     store: Path | None = None
     """Where trained stages are kept, if they are to be shared with other runs."""
-    start: Network | None = None
+    start: Model | None = None
     """A model to go on from, in place of the recipe's backbone."""
     began: float = field(default_factory=time.monotonic)
 
     def plan(self) -> Plan:
-        device = hardware.pick_device()
-        return make_plan(
-            self.recipe, self.overrides, self.dataset, device, self.minutes, self.start
-        )
+        return make_plan(self.recipe, self.overrides, self.dataset, None, self.minutes, self.start)
 
     def settings(self) -> dict[str, Any]:
         # A recipe file counts by its content; a named recipe may change between releases.
         recipe = read_draft(self.recipe) if os.path.isfile(self.recipe) else self.recipe
-        start = self.start and digest(self.start.encoder.state_dict(), repr(self.start.layout))
+        start = None
+        if self.start:
+            start = digest(
+                section(self.start.encoder.weights(), "encoder."), repr(self.start.layout)
+            )
         return {
             "recipe": recipe,
             "options": dict(self.overrides),
@@ -73,7 +72,13 @@ class Job:
         }
 
 
-def starting_model(recipe: Recipe, layout: InputFormat, domains: Domains) -> Network:
+def _starting_network(recipe: Recipe, layout: InputFormat, domains: Domains, task: Task) -> Model:
+    from acclimate.deep import hardware
+    from acclimate.deep.backbones import Backbone
+    from acclimate.deep.factory import new_network
+    from acclimate.deep.inference import runtime_choice
+    from acclimate.deep.network_encoder import as_model
+
     modality = modality_of(layout.kind)
     architecture, weights = modality.architecture(recipe), recipe.pretrained and recipe.backbone
 
@@ -86,10 +91,16 @@ def starting_model(recipe: Recipe, layout: InputFormat, domains: Domains) -> Net
             return replace(loaded, architecture=noted)
         return Backbone(architecture, modality.build_encoder(architecture, layout))
 
-    return new_model(backbone, bool(weights), layout, domains, recipe.seed)
+    network = new_network(backbone, bool(weights), layout, domains, recipe.seed)
+    hardware.place(network, hardware.pick_device())
+    network.item_cost = partial(modality.cost, network.architecture, layout)
+    if not recipe.trains:
+        count = len(domains.source) + len(domains.target)
+        network.runtime = runtime_choice.for_new_run(network, domains.source.pool, count)
+    return as_model(network, task)
 
 
-def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Network]:
+def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
     modality = modality_of(job.dataset.kind)
     layout = job.start.layout if job.start else modality.layout(recipe, job.dataset)
     data = job.dataset.load(
@@ -100,13 +111,12 @@ def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Network]:
         recipe.target_shares,
     )
     release_memory()
-    model = job.start or starting_model(recipe, layout, data.domains)
-    hardware.place(model, hardware.pick_device())
-    model.item_cost = partial(modality.cost, model.architecture, layout)
-    if not recipe.trains:
-        source, target = data.domains.source.pool, data.domains.target
-        model.runtime = runtime_choice.for_new_run(model, source, len(source) + len(target))
-    return data, model
+    task = Classification(data.domains.classes)
+    if job.start:
+        return data, job.start
+    if modality.architecture(recipe) == NO_NETWORK:
+        return data, Model.unfitted(Identity(layout), task)
+    return data, _starting_network(recipe, layout, data.domains, task)
 
 
 def plan_only(job: Job) -> Recipe:
@@ -114,14 +124,14 @@ def plan_only(job: Job) -> Recipe:
     return job.plan().with_lengths(fill=bool(job.minutes)).recipe
 
 
-def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Network]:
+def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
     """Plan a new run and load its data. Nothing is written, so a mistake leaves no trace."""
     plan = job.plan()
     typical = plan.with_lengths()
     data, model = load_for(job, plan.recipe)
     if job.minutes and plan.needs_lengths:
         state, context = State(model, data.domains), Runner(plan.recipe).context()
-        seconds = min(5, max(0.3, TIMING_SHARE_OF_BUDGET * plan.budget))
+        seconds = min(5, max(0.3, TIMING_SHARE_OF_BUDGET * plan.budget.seconds))
         plan = plan.with_lengths(
             lambda stage: stage.time_step(state, context, seconds),
             lambda: distributed.on_writer(lambda: time.monotonic() - job.began + IMPORT_SECONDS),
@@ -129,12 +139,12 @@ def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Network]:
         )
     else:
         plan = typical
-    if job.minutes and plan.seconds > 1.2 * plan.budget:
+    if job.minutes and plan.seconds > 1.2 * plan.budget.seconds:
         warn(
             f"This needs about {duration(plan.seconds)}, more than --minutes {job.minutes:g} "
             "allows."
         )
-    recipe = plan.recipe.model_copy(update={"revision": model.architecture.revision})
+    recipe = plan.recipe.model_copy(update={"revision": model.encoder.architecture.revision})
     return recipe, plan.describe(), data, model
 
 
@@ -175,11 +185,11 @@ def run_job(job: Job, run: Run) -> None:
             }
             distributed.on_writer(lambda: run.begin(settings, fingerprints, **notes))
         distributed.on_writer(lambda: write_text(run / "recipe.toml", recipe.to_toml()))
-        board = (
-            TensorBoard(run / "tensorboard")
-            if job.tensorboard and distributed.is_writer()
-            else None
-        )
+        board = None
+        if job.tensorboard and distributed.is_writer():
+            from acclimate.deep.training.tensorboard import TensorBoard
+
+            board = TensorBoard(run / "tensorboard")
 
         def log(records: list[Record]) -> None:
             run.write_metrics(records)

@@ -1,28 +1,27 @@
-"""Adapting with the user's scikit-learn classifier as the reference, and predicting with both."""
+"""Adapting with the user's scikit-learn classifier as the source-only model, and predicting."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from acclimate.adapting.fit import Outcome, fit
+from acclimate.adapting.fit import fit
+from acclimate.adapting.outcome import Outcome
 from acclimate.data.domains import Domains
 from acclimate.data.items import Items
-from acclimate.deep.network import Network
+from acclimate.data.pool import blocks
+from acclimate.heads.base import BLOCK
 from acclimate.learners.estimator import OwnEstimator, rows_of
-from acclimate.learners.recalled import (
-    Answers,
-    probabilities_given,
-    tell,
-    with_own_reference,
-)
-from acclimate.predicting.prediction import Results, features_of
+from acclimate.learners.recalled import Answers, Recalled, recalling, told
+from acclimate.models.encoder import Results
+from acclimate.models.model import Model
+from acclimate.predicting.prediction import features_of
 from acclimate.recipe.schema import Recipe
 from acclimate.stages.state import State
 
 
 def fit_against(
-    recipe: Recipe, start: Network, domains: Domains, known: list[tuple[Items, np.ndarray]]
+    recipe: Recipe, start: Model, domains: Domains, known: list[tuple[Items, np.ndarray]]
 ) -> Outcome:
     """`known` has the estimator's probabilities: any target's, then the source's out of fold."""
 
@@ -31,15 +30,22 @@ def fit_against(
         for items, probabilities in known:
             embedded = features_of(base.model, items)
             answers.append(Answers(embedded.values, probabilities[embedded.positions]))
-        return with_own_reference(base, answers)
+        theirs = base.source_only and recalling(base.source_only, answers)
+        return replace(
+            base.with_head(Recalled(answers, parts=(base.model.head,))), source_only=theirs
+        )
 
     outcome = fit(recipe, start, domains, as_baseline=as_baseline)
-    tell(outcome.model.head, [])  # A fitted model need not carry its data.
-    return outcome
+    bare = replace(outcome.model, head=told(outcome.model.head, []))  # It need not carry its data.
+    return replace(outcome, baseline=bare, adapted=bare)
 
 
-def probabilities_with(own: OwnEstimator, X: Any, model: Network, items: Items) -> Results:
+def probabilities_with(own: OwnEstimator, X: Any, model: Model, items: Items) -> Results:
     """`X` holds the same items in the form that the estimator takes."""
     embedded = features_of(model, items)
-    theirs = own.probabilities(rows_of(X, embedded.positions))
-    return replace(embedded, values=probabilities_given(model.head, embedded.values, theirs))
+    features, theirs = embedded.values, own.probabilities(rows_of(X, embedded.positions))
+    parts = [
+        told(model.head, [Answers(features[some], theirs[some])]).probabilities(features[some])
+        for some in blocks(len(features), BLOCK)
+    ]
+    return replace(embedded, values=np.concatenate(parts))

@@ -9,11 +9,10 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from acclimate.adapting.fit import Outcome
+from acclimate.adapting.outcome import Outcome
 from acclimate.data.dataset import Loaded
 from acclimate.data.domains import training_order
-from acclimate.deep.network import Network
-from acclimate.predicting.prediction import prediction_table
+from acclimate.models.model import Model
 from acclimate.report.deciding import metric_title
 from acclimate.runs.summary import Audit, OwnModel, Summary
 from acclimate.selection.own_model import judge_against_own, understated
@@ -45,7 +44,7 @@ def against_own(outcome: Outcome, data: Loaded) -> Outcome:
     )
 
 
-def own_table(data: Loaded, model: Network) -> pd.DataFrame:
+def own_table(data: Loaded, model: Model) -> pd.DataFrame:
     """With the columns of the model's own predictions."""
     assert data.own and data.target
     labels, given = data.own.labels, data.own.probabilities
@@ -54,7 +53,7 @@ def own_table(data: Loaded, model: Network) -> pd.DataFrame:
         probabilities[np.arange(len(labels)), labels] = 1
     else:
         probabilities[:, : given.shape[1]] = given
-    return prediction_table(data.target.ids, probabilities, model.classes, model.decision).assign(
+    return model.task.table(data.target.ids, probabilities, None).assign(
         label=np.array(model.classes, object)[labels],
         confidence=probabilities[np.arange(len(labels)), labels],
     )

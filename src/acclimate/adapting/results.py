@@ -7,29 +7,28 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from acclimate.adapting import unknowns
-from acclimate.adapting.fit import Outcome
+from acclimate.adapting.outcome import Outcome
 from acclimate.adapting.own_predictions import against_own, own_table, with_own
 from acclimate.data.dataset import Loaded
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, training_order
 from acclimate.data.sheets import OTHER
 from acclimate.data.tables import write_csv
-from acclimate.deep.network import Network
 from acclimate.labelling.by_metric import described, held_out_findings
 from acclimate.labelling.labels import Labels
-from acclimate.predicting.prediction import prediction_table
+from acclimate.models.model import Model
 from acclimate.report.page import prepare_report, render_report, shifted_columns
+from acclimate.runs.array_files import save_arrays
 from acclimate.runs.files import write_bytes
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Counts, Summary
-from acclimate.runs.tensor_files import save_tensors
 from acclimate.runtime import distributed
 from acclimate.runtime.process import release_memory
-from acclimate.saved.features import Stored, gather, target_probabilities
+from acclimate.saved.features import Stored, gather, target_predictions
 from acclimate.saved.model_files import save_model
 from acclimate.selection.verdict import ASSUMPTIONS
+from acclimate.tasks.classification.task import Classification
 
 EXAMPLES = 16
 RECORDED_PACKAGES = (
@@ -43,18 +42,12 @@ RECORDED_PACKAGES = (
 )
 
 
-def _predictions(
-    models: dict[str, Network], stored: Stored, data: Loaded
-) -> dict[str, pd.DataFrame]:
-    classes = data.domains.classes
+def _predictions(models: dict[str, Model], stored: Stored, data: Loaded) -> dict[str, pd.DataFrame]:
     if data.target is None:
-        empty = prediction_table(np.arange(0), np.empty((0, len(classes))), classes)
-        return dict.fromkeys(models, empty)
-    each = target_probabilities(models, stored, data.target.pool)
-    return {
-        name: prediction_table(data.target.ids, each[name], model.classes, model.decision)
-        for name, model in models.items()
-    }
+        task = Classification(data.domains.classes)
+        return dict.fromkeys(models, task.table(np.arange(0), np.empty((0, task.outputs)), None))
+    each = target_predictions(models, stored, data.target.pool)
+    return {name: one.task.table(data.target.ids, each[name], None) for name, one in models.items()}
 
 
 def _note_taught(run: Run, data: Loaded) -> None:
@@ -80,8 +73,7 @@ def _write_pseudo_labels(run: Run, outcome: Outcome, data: Loaded) -> None:
 def _write_examples(run: Run, data: Loaded) -> None:
     """A few real inputs, on which an export is checked wherever the run has been moved."""
     pool = data.domains.target if data.target else data.domains.source.pool
-    rows = torch.from_numpy(pool.take(slice(EXAMPLES)))
-    save_tensors(run / "examples.safetensors", {"inputs": rows}, {})
+    save_arrays(run / "examples.safetensors", {"inputs": pool.take(slice(EXAMPLES))}, {})
 
 
 def _findings(outcome: Outcome, domains: Domains) -> dict[str, Any] | None:
@@ -102,7 +94,11 @@ def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict
         "assumptions": unknowns.ASSUMPTIONS if OTHER in classes else ASSUMPTIONS,
         "delivered": outcome.delivered,
         "choice": outcome.explanation,
-        "rehearsal": outcome.choice.gains if outcome.choice else {},
+        "rehearsal": {
+            one.description: one.validation.gains
+            for one in outcome.evidence.candidates
+            if one.validation
+        },
         "models": names,
         "estimates": {name: verdict.estimates[name] for name in names},
         "signals": verdict.signals,

@@ -1,15 +1,14 @@
 """Passing a model through a recipe's stages."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from acclimate.data.domains import Domains
-from acclimate.deep.network import Network
-from acclimate.deep.training.collapse import Record
-from acclimate.learners.source_only import SourceOnly
+from acclimate.learners.base import CrossFit
+from acclimate.models.model import Model
 from acclimate.recipe.schema import Recipe
+from acclimate.runs.run import Record
 from acclimate.stages.base import Stage
 from acclimate.stages.state import Context, State
 
@@ -21,12 +20,12 @@ class Runner:
     recipe: Recipe
     store: Path | None = None
     on_records: Callable[[list[Record]], None] = lambda _: None
-    reference: SourceOnly | None = None
+    source_only: CrossFit | None = None
     """One already fitted on the starting model's features."""
 
     def context(self, place: int = 0) -> Context:
         recipe = self.recipe
-        reference = None if place else self.reference
+        source_only = None if place else self.source_only
         return Context(
             recipe.seed,
             place,
@@ -34,12 +33,12 @@ class Runner:
             recipe.compile,
             self.store,
             self.on_records,
-            reference,
+            source_only,
             recipe.bfloat16,
         )
 
-    def run(self, model: Network, stages: tuple[Stage, ...], domains: Domains) -> State:
-        state = State(copy.deepcopy(model), domains)
+    def run(self, model: Model, stages: tuple[Stage, ...], domains: Domains) -> State:
+        state = State(model, domains)
         needs_student = any(stage.labels_target for stage in stages)
         # A teacher that labels nothing and is then replaced need not be trained.
         restart = next((place for place, stage in enumerate(stages) if stage.discards_model), 0)
@@ -47,6 +46,6 @@ class Runner:
             if place < restart and stage.fits_classes:
                 continue
             if needs_student and stage.fits_classes and state.untaught is None:
-                state = replace(state, untaught=copy.deepcopy(state.model))
+                state = replace(state, untaught=state.model)
             state = stage.run(state, self.context(place))
         return state

@@ -3,21 +3,24 @@
 from torch import nn
 
 from acclimate.data.dataset import Dataset
-from acclimate.deep.network import Network
+from acclimate.deep.network_encoder import as_model, as_network
 from acclimate.deep.seeding import seeded
 from acclimate.errors import AcclimateError
+from acclimate.models.architecture import NO_NETWORK
+from acclimate.models.model import Model
+from acclimate.tasks.classification.task import Classification
 
 
-def for_new_task(model: Network, dataset: Dataset, shrink: int | None) -> Network:
-    """Give `model` an untrained head for the task's classes, in place."""
-    if model.architecture.name == "none":
+def for_new_task(model: Model, dataset: Dataset, shrink: int | None) -> Model:
+    """With an untrained head for the new classes."""
+    if model.encoder.architecture == NO_NETWORK:
         raise AcclimateError(
             "This run works on the table's own columns, so it has no encoder to transfer. Train "
             "one with --backbone mlp, or use acclimate adapt on the new task."
         )
+    network = as_network(model)
     if shrink is not None:
-        model.layout = model.layout.shrunk(shrink)
-    model.classes = dataset.classes
+        network.layout = network.layout.shrunk(shrink)
     with seeded("transfer"):
-        model.head = nn.Linear(model.width, len(model.classes))
-    return model
+        network.head = nn.Linear(network.width, len(dataset.classes))
+    return as_model(network, Classification(dataset.classes))

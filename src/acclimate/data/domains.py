@@ -1,6 +1,6 @@
 """Everything training may see. There is no field for the target's labels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from acclimate.data.inputs import natural_order
 from acclimate.data.items import Items
 from acclimate.data.pool import Pool
 from acclimate.data.prepare import Prepared
+from acclimate.data.splitters import BY_ROW, Splitter
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 from acclimate.runtime.seeding import numpy_generator
@@ -53,8 +54,7 @@ class Domains:
     """Class shares that the user stated."""
     estimated_priors: np.ndarray | None = None
     """The target's class shares as far as the evidence supports them."""
-    score: Callable[[np.ndarray, np.ndarray], float] | None = None
-    """The user's metric, of probabilities against labels, if it is not accuracy."""
+    splitter: Splitter = BY_ROW
 
     @property
     def source_priors(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The model that a run starts from."""
+"""The network that a run starts from."""
 
 from collections.abc import Callable
 
@@ -18,8 +18,6 @@ STATISTICS_SAMPLE_VALUES = 5_000_000
 
 
 def _source_statistics(model: Network, domains: Domains, seed: int) -> tuple[Tensor, Tensor] | None:
-    if model.architecture.name == "none":
-        return None  # Heads on raw columns do their own scaling.
     count = max(64, STATISTICS_SAMPLE_VALUES // int(np.prod(model.layout.shape)))
     index = numpy_generator(seed, "statistics").permutation(len(domains.source))[:count]
     measured = model.layout.measure_scaling(model.to_inputs(domains.source.pool.take(index)))
@@ -30,7 +28,7 @@ def _source_statistics(model: Network, domains: Domains, seed: int) -> tuple[Ten
     return mean.view_as(model.mean), deviation.view_as(model.mean)
 
 
-def new_model(
+def new_network(
     make_backbone: Callable[[], Backbone],
     pretrained: bool,
     layout: InputFormat,

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from acclimate.deep.network import Network
+from acclimate.deep.tensor_files import digest
 from acclimate.deep.two_part import TwoPartEncoder
-from acclimate.runs.tensor_files import digest
 
 
 class SequenceEncoder(nn.Module, ABC):

@@ -1,4 +1,4 @@
-"""Preprocessing, encoder, head and class names in one module."""
+"""A model as one torch module: preprocessing, encoder, head and class names."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
 from acclimate.models.architecture import Architecture
-from acclimate.models.formats import Columns, InputFormat
+from acclimate.models.formats import InputFormat
 from acclimate.runtime.acceleration import EAGER
 from acclimate.runtime.speed import ItemCost
-from acclimate.tasks.classification.decision import LIKELIEST
+
+
+class UnlearntFeatures(nn.Module):
+    """An encoder that measures whatever might matter, so that much of its output is noise."""
 
 
 class Network(nn.Module):
@@ -31,7 +34,6 @@ class Network(nn.Module):
         super().__init__()
         self.layout, self.architecture, self.classes = layout, architecture, classes
         self.encoder = encoder
-        self.decision = LIKELIEST
         self.encoder_is_pretrained = False
         """True until training changes downloaded weights: only then are features worth caching."""
         self.runtime = EAGER
@@ -52,11 +54,6 @@ class Network(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.mean.device
-
-    @property
-    def columns(self) -> Columns | None:
-        """How the features divide into a table's columns, if the encoder leaves them be."""
-        return self.layout.native_columns if isinstance(self.encoder, nn.Identity) else None
 
     def to_inputs(self, rows: np.ndarray) -> Tensor:
         return self.layout.to_inputs(rows, self.device)

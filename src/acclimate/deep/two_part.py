@@ -6,7 +6,7 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from acclimate.data.domains import Domains
-from acclimate.runs.tensor_files import digest
+from acclimate.deep.tensor_files import digest
 
 
 class TwoPartEncoder(nn.Module, ABC):

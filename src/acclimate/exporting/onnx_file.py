@@ -14,14 +14,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from acclimate.deep.network import Network
+from acclimate.deep.network_encoder import as_network
 from acclimate.errors import AcclimateError
 from acclimate.modalities.registry import modality_of
+from acclimate.models.model import Model
 from acclimate.models.operators import OPSET
+from acclimate.runs.array_files import load_arrays
 from acclimate.runs.files import FORMAT_VERSION, atomic_path, write_bytes
 from acclimate.runs.own_files import refuse_own_file
 from acclimate.runs.run import Run
-from acclimate.runs.tensor_files import load_tensors
 from acclimate.runtime.progress import warn
 from acclimate.runtime.telemetry import silent_onnxruntime
 
@@ -57,7 +58,7 @@ def _staged(out: Path) -> Iterator[Path]:
             warn(f"The model is too large for one file. Keep {weights.name} beside {out.name}.")
 
 
-def export_onnx(model: Network, run: Run, out: Path) -> float:
+def export_onnx(model: Model, run: Run, out: Path) -> float:
     """The file is kept only if onnxruntime agrees with the model on the run's own inputs."""
     refuse_own_file(out)
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
@@ -67,9 +68,9 @@ def export_onnx(model: Network, run: Run, out: Path) -> float:
     onnxruntime = silent_onnxruntime()
     from acclimate.exporting.onnx_edits import PROBABILITIES, add_label, put_in_front
 
-    model = copy.deepcopy(model).cpu().eval()
-    examples, _ = load_tensors(run / "examples.safetensors", "Restore it from a copy of the run.")
-    form = modality_of(model.layout.kind).export(model, model.layout, examples["inputs"].numpy())
+    network = copy.deepcopy(as_network(model)).cpu()
+    examples, _ = load_arrays(run / "examples.safetensors")
+    form = modality_of(model.layout.kind).export(network, model.layout, examples["inputs"])
     notes = {"format_version": str(FORMAT_VERSION), "classes": json.dumps(model.classes)}
     notes |= model.decision.notes(model.classes)
     free = {axis: torch.export.Dim(name) for axis, name in {0: "batch", **form.free_axes}.items()}
@@ -79,7 +80,7 @@ def export_onnx(model: Network, run: Run, out: Path) -> float:
     feeds |= {fed.name: fed.example for fed in front.inputs} if front else {}
 
     with torch.no_grad():
-        expected = model(model.to_inputs(form.rows)).softmax(1).numpy()
+        expected = model.on_features(network.embed(network.to_inputs(form.rows)).numpy())
     with _staged(out) as scratch, _hushed():
         try:
             program = torch.onnx.export(
@@ -95,7 +96,7 @@ def export_onnx(model: Network, run: Run, out: Path) -> float:
             )
         except torch.onnx.OnnxExporterError as error:
             raise AcclimateError(
-                f"PyTorch cannot export {model.architecture.name} to ONNX."
+                f"PyTorch cannot export {network.architecture.name} to ONNX."
             ) from error
         assert program is not None
         program.model.metadata_props.update({**notes, **form.notes})

@@ -4,7 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from acclimate.heads.base import compressed
+
 SAMPLE = 4000
+TAIL = 0.005
+FURTHEST = 5
+"""Deviations. Past that a cell is simply far off."""
 COMPONENTS = 128
 INDICATOR_SPREAD = 0.5
 """Standardising a rare category would make its few items remote from all others."""
@@ -26,8 +31,7 @@ class Scaler:
         return cls(centre.astype(np.float32), (1 / spread).astype(np.float32))
 
     def place(self, rows: np.ndarray) -> np.ndarray:
-        """In deviations near the centre, and logarithmic beyond: one wild cell decides nothing."""
-        return 2 * np.arcsinh((rows - self.centre) * self.scale / 2)
+        return compressed((rows - self.centre) * self.scale)
 
 
 def sample(rows: np.ndarray, most: int = SAMPLE) -> np.ndarray:
@@ -61,3 +65,15 @@ class Axes:
 def squared_distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     lengths = np.square(rows).sum(1)[:, None] + np.square(others).sum(1)
     return (lengths - 2 * rows @ others.T).clip(0)
+
+
+def standardised(
+    rows: np.ndarray, measured: np.ndarray, like: np.ndarray | None = None
+) -> np.ndarray:
+    """`measured` features in deviations of `like`, or else their own. The rest are 0 or 1."""
+    like = rows if like is None else like
+    # Or one wild cell would squash its whole column.
+    like = like.clip(*np.quantile(like, [TAIL, 1 - TAIL], axis=0, method="nearest"))
+    centre, spread = like.mean(0, dtype=np.float64), like.std(0, dtype=np.float64)
+    scaled = (rows - centre) / np.where(spread > 1e-7 * np.abs(centre), spread, np.inf)
+    return np.where(measured, scaled.clip(-FURTHEST, FURTHEST), rows).astype(np.float32)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import linalg
+from sklearn.metrics import roc_auc_score
 
-from acclimate.geometry.neighbours import FURTHEST
+from acclimate.geometry.scaling import FURTHEST
 
 SAMPLE = 1000
 FEWEST = 10
@@ -22,13 +23,6 @@ class Shift:
     outside: float = 0
     """The share of the target that is further from the source than source items are."""
     significant: bool = False
-
-
-def ranking_score(scores: np.ndarray, positive: np.ndarray) -> float:
-    """The area under the ROC curve."""
-    others = np.sort(scores[~positive])
-    below = sum(np.searchsorted(others, scores[positive], side) for side in ("left", "right"))
-    return float(np.mean(below) / 2 / len(others))
 
 
 def _scaled(
@@ -54,7 +48,7 @@ def _separation(rows: np.ndarray, in_target: np.ndarray) -> float:
         known = rows[~held] - rows[~held].mean(0)
         gram = known.T @ known + 0.05 * len(known) * np.eye(rows.shape[1])
         direction = linalg.solve(gram, known.T @ in_target[~held], assume_a="pos")
-        areas.append(ranking_score(rows[held] @ direction, in_target[held]))
+        areas.append(roc_auc_score(in_target[held], rows[held] @ direction))
     return float(np.mean(areas))
 
 

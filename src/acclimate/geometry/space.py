@@ -4,22 +4,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 from scipy import linalg
 
 from acclimate.data.domains import FROM_TARGET
-from acclimate.geometry.neighbours import unit
 from acclimate.geometry.priors import mixing_priors
-from acclimate.heads.registry import signed_root
+from acclimate.heads.kernel import signed_root
 
 SKEWED = 0.5
 WHITENING_FLOOR = 0.003
 """Directions holding less than this share of the variance are noise, and are not magnified."""
-
-
-def lift(rows: np.ndarray, height: float) -> np.ndarray:
-    """Onto a unit sphere, from a plane `height` above its centre, as `SphereHead` does."""
-    return unit(np.pad(rows, ((0, 0), (0, 1)), constant_values=height))
 
 
 def typical_length(rows: np.ndarray) -> float:
@@ -98,10 +91,7 @@ def common_space(
     """Features count equally, or `by_signal` as far as they tell the source's classes apart."""
     components = components or int(np.clip(2 * (labels.max() + 1), 128, 512))
     rooted = _rooted(labelled)
-    labelled, target = (
-        signed_root(torch.from_numpy(rows), torch.from_numpy(rooted)).numpy()
-        for rows in (labelled, target)
-    )
+    labelled, target = signed_root(labelled, rooted), signed_root(target, rooted)
     from_source = sample_domain != FROM_TARGET
     # Centres weigh the classes equally, so that an imbalanced source does not look like a shift.
     means = np.zeros((labels.max() + 1, labelled.shape[1]), np.float32)

@@ -4,25 +4,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from acclimate.data.domains import class_numbers
 from acclimate.data.inputs import natural_order
 from acclimate.data.tables import listing
 from acclimate.geometry.scaling import sample
-from acclimate.heads.gaussian_process import Taught
+from acclimate.heads.base import Head
+from acclimate.heads.gaussian_process import GaussianProcessHead
 from acclimate.labelling.audit import FEWEST_LABELS
 from acclimate.labelling.by_metric import aim_of, described
 from acclimate.labelling.intervals import Interval, Strata, gain_word
 from acclimate.labelling.metric_intervals import Answers as Guesses
 from acclimate.labelling.metric_intervals import metric_intervals
-from acclimate.learners.feature_set import probabilities
-from acclimate.learners.gaussian_process import MOST_LABELS, Footing, teach
+from acclimate.learners.gaussian_process import MOST_LABELS, EncoderFeatures, teach
+from acclimate.models.model import Model
 from acclimate.report.deciding import metric_title
 from acclimate.runtime.progress import say, warn
-from acclimate.saved.features import Sample, classified
-from acclimate.saved.loaded_run import LoadedRun, predicted, with_head
+from acclimate.saved.features import Sample
+from acclimate.saved.loaded_run import LoadedRun, predicted
+from acclimate.selection.delivery import Evidence, deliver
 from acclimate.tasks.classification.decision import Decision
+from acclimate.tasks.classification.task import Classification
 from acclimate.tasks.classification.thresholds import settled
 
 ASSUMPTIONS = (
@@ -56,18 +58,18 @@ def with_new_classes(classes: list[str], labels: np.ndarray) -> list[str]:
     return [*classes, *sorted(set(labels) - set(classes), key=natural_order)]
 
 
-def _footings(loaded: LoadedRun, answers: Answers, again: bool) -> dict[str, Footing]:
+def _by_encoder(loaded: LoadedRun, answers: Answers, again: bool) -> dict[str, EncoderFeatures]:
     """One for each encoder, under the name of a model that has it."""
-    stored, heads = loaded.stored, dict[str, list[nn.Module]]()
+    stored, heads = loaded.stored, dict[str, list[Head]]()
     features, owners = stored.source.features, stored.source.owners
     for name in sorted(loaded.models, key=lambda name: name != loaded.delivered):
         heads.setdefault(owners[name], []).append(loaded.models[name].head)
     for owner, own in heads.items():
         # A head taught on these very items would make them look easy. Its parts never saw them.
-        if again and (taught := [head for head in own if isinstance(head, Taught)]):
+        if again and (taught := [head for head in own if isinstance(head, GaussianProcessHead)]):
             heads[owner] = list(taught[0].parts)
     return {
-        name: Footing(
+        name: EncoderFeatures(
             own, features[name], stored.labels, stored.target.features[name], answers.features[name]
         )
         for name, own in heads.items()
@@ -91,7 +93,7 @@ def _measured(
 ) -> dict[str, Any]:
     """The summary's judgement. `updated` has the taught model's cross-fitted guesses."""
     baseline, features = loaded.models["baseline"], answers.features["baseline"]
-    before = classified(baseline, features)
+    before = baseline.on_features(features)
     padded = np.pad(before, ((0, 0), (0, len(classes) - before.shape[1])))
     models = {"baseline": Guesses(padded, baseline.decision.choose(before)), "adapted": updated}
     strata, truth = answers.strata, class_numbers(answers.labels, classes)
@@ -114,7 +116,7 @@ def _measured(
         reasons.append(
             f"By the same labels, the earlier adapted model's accuracy is {accuracy:.0%}."
         )
-    delivered = "baseline" if word == "hurt" else "adapted"
+    delivered = deliver(Evidence(by_labels=word)).role
     return {
         "verdict": word,
         "reasons": reasons,
@@ -149,23 +151,26 @@ def taught(loaded: LoadedRun, answers: Answers, again: bool) -> tuple[LoadedRun,
     at_random = len(answers.strata.members) >= FEWEST_LABELS
     if not at_random:
         answers = replace(answers, strata=Strata.single(count))
-    numbers, footings = class_numbers(answers.labels, classes), _footings(loaded, answers, again)
+    numbers, by_encoder = (
+        class_numbers(answers.labels, classes),
+        _by_encoder(loaded, answers, again),
+    )
     measuring = answers.strata.members if count >= FEWEST_LABELS else np.arange(0)
-    lesson = teach(list(footings.values()), numbers, len(classes), measuring)
-    owner = list(footings)[lesson.footing]
+    result = teach(list(by_encoder.values()), numbers, len(classes), measuring)
+    owner = list(by_encoder)[result.encoder]
 
     summary = summary.changed(
         classes=classes,
         source_shares=summary.source_shares + [0.0] * len(added),
         models={"baseline": "baseline", "adapted": "adapted"},
     )
-    on_target = probabilities(lesson.head, sample(footings[owner].target))
+    on_target = result.head.probabilities(sample(by_encoder[owner].target))
     decision = settled(aim_of(summary), on_target, np.array(summary.source_shares))
     yours = f"your {count:,} label{'s' * (count != 1)}"
     choice = f"You get the updated model: the run's models, weighed and corrected by {yours}."
-    if len(lesson.tested):
-        updated = Guesses(lesson.guesses, decision.choose(lesson.guesses))
-        judgement = _measured(loaded, answers.select(lesson.tested), classes, updated, again)
+    if len(result.tested):
+        updated = Guesses(result.guesses, decision.choose(result.guesses))
+        judgement = _measured(loaded, answers.select(result.tested), classes, updated, again)
         judgement["assumptions"] = ASSUMPTIONS + ("." if at_random else NOT_AT_RANDOM)
     else:
         before = summary.estimates
@@ -179,7 +184,9 @@ def taught(loaded: LoadedRun, answers: Answers, again: bool) -> tuple[LoadedRun,
         choice = f"You get the source-only model, which {yours} show to be the better one."
     models = {
         "baseline": loaded.models["baseline"],
-        "adapted": with_head(loaded.models[owner], lesson.head, classes, decision),
+        "adapted": Model(
+            loaded.models[owner].encoder, result.head, Classification(tuple(classes), decision)
+        ),
     }
     stored = loaded.stored
     stored = replace(stored, source=_on(stored.source, owner), target=_on(stored.target, owner))

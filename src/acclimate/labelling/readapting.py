@@ -1,27 +1,27 @@
 """Adapting again on a run's stored features, for a new target or source."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor, nn
 
 from acclimate.adapting.fit import fit
 from acclimate.adapting.results import judgement
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, class_numbers, training_order
 from acclimate.data.items import row_keys
 from acclimate.data.pool import Pool
-from acclimate.deep import hardware
-from acclimate.deep.network import Network
 from acclimate.labelling.learning import Answers, taught, with_new_classes
-from acclimate.models.architecture import Architecture
+from acclimate.models.encoder import Identity
 from acclimate.models.formats import Columns, InputFormat
+from acclimate.models.model import Model
 from acclimate.models.views import View, Views
-from acclimate.monitoring.drift import drift
+from acclimate.monitoring.drift import drift, seen
 from acclimate.recipe.schema import build_recipe
 from acclimate.runtime.progress import say
 from acclimate.saved.features import Sample
-from acclimate.saved.loaded_run import LoadedRun, with_head
+from acclimate.saved.loaded_run import LoadedRun
+from acclimate.tasks.classification.task import Classification
 
 ON_FEATURES = {
     "baseline": [{"name": "head", "method": "reference"}],
@@ -46,7 +46,7 @@ class _Features(InputFormat):
     def native_columns(self) -> Columns | None:
         return self.columns
 
-    def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
+    def make_view(self, inputs: Any, view: View, views: Views) -> Any:
         return inputs
 
 
@@ -69,13 +69,9 @@ def readapted(loaded: LoadedRun) -> LoadedRun:
     domains = Domains(
         tuple(classes), source, source.select(np.arange(0)), target.select(training_order(target))
     )
-    layout = _Features(width=model.width, columns=model.columns)
-    bare = Network(
-        layout, Architecture(library="acclimate", name="none"), nn.Identity(), (*classes,)
-    )
-    hardware.place(bare, model.device)
-    outcome = fit(build_recipe(loaded.recipe | ON_FEATURES), bare.eval(), domains)
-
+    layout = _Features(width=model.encoder.width, columns=model.encoder.columns)
+    bare = Model.unfitted(Identity(layout), Classification(domains.classes))
+    outcome = fit(build_recipe(loaded.recipe | ON_FEATURES), bare, domains)
     assert outcome.adapted, "only training can collapse"
     fitted = {"baseline": outcome.baseline, "adapted": outcome.adapted}
     stored = replace(
@@ -87,10 +83,7 @@ def readapted(loaded: LoadedRun) -> LoadedRun:
     )
     fields = judgement(outcome, domains, {role: role for role in fitted})
     summary = loaded.summary.changed(**fields, cross_validated=None)
-    models = {
-        role: with_head(model, one.head, list(one.classes), one.decision)
-        for role, one in fitted.items()
-    }
+    models = {role: replace(one, encoder=model.encoder) for role, one in fitted.items()}
     return replace(loaded, models=models, stored=stored, summary=summary)
 
 
@@ -126,7 +119,7 @@ def moved_on(
     is_the_same = (
         may_keep
         and len(loaded.stored.positions) > 0
-        and not drift(loaded.seen(old), loaded.seen(sample)).distance
+        and not drift(seen(loaded, old), seen(loaded, sample)).distance
     )
     loaded = replace(loaded, stored=replace(loaded.stored, target=sample, positions=positions))
     if not is_the_same:

@@ -22,7 +22,6 @@ from acclimate.data.pool import Pool
 from acclimate.data.prepare import Prepared
 from acclimate.data.stated_columns import check_ids
 from acclimate.data.tables import read_predictions, write_csv
-from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError
 from acclimate.labelling.by_metric import audit_parts
 from acclimate.labelling.intervals import Strata
@@ -30,7 +29,7 @@ from acclimate.labelling.labels import Labels, checked_sheet, drawn
 from acclimate.labelling.learning import Answers, taught, with_new_classes
 from acclimate.labelling.readapting import moved_on, readapted
 from acclimate.modalities.registry import modality_of
-from acclimate.predicting.prediction import prediction_table
+from acclimate.models.model import Model
 from acclimate.report.page import render_report, shifted_columns, target_content
 from acclimate.runs.files import write_bytes, write_json
 from acclimate.runs.run import Run
@@ -38,7 +37,7 @@ from acclimate.runs.summary import Update
 from acclimate.runtime.progress import say
 from acclimate.runtime.shell import command
 from acclimate.saved import features as stored_features
-from acclimate.saved.features import Stored, classified, sample_of
+from acclimate.saved.features import Stored, sample_of
 from acclimate.saved.inputs import read_like, read_target, with_ids
 from acclimate.saved.loaded_run import LoadedRun, load_models
 from acclimate.saved.model_files import save_model
@@ -54,7 +53,7 @@ class _Target:
 
     ids: np.ndarray
     items: Items | None
-    model: Network
+    model: Model
     absence: str = ""
     """Why there are no items."""
     prepared: Prepared | None = None
@@ -66,11 +65,11 @@ class _Target:
         return (self.prepared or _prepared(self.model, self.items)).pool
 
 
-def _prepared(model: Network, items: Items) -> Prepared:
+def _prepared(model: Model, items: Items) -> Prepared:
     return modality_of(model.layout.kind).prepare(items, model.layout)
 
 
-def _old_target(run: Run, ids: np.ndarray, given: Items | None, model: Network) -> _Target:
+def _old_target(run: Run, ids: np.ndarray, given: Items | None, model: Model) -> _Target:
     try:
         return _Target(ids, with_ids(given or read_target(run), ids), model)
     except AcclimateError as error:
@@ -113,12 +112,11 @@ def _answers(run: Run, loaded: LoadedRun, target: _Target, labels: Labels) -> An
 def _write(run: Run, old: Run, loaded: LoadedRun, target: _Target) -> None:
     models, stored, summary = loaded.models, loaded.stored, loaded.summary
     if len(stored.positions) < len(target.ids):
-        each = stored_features.target_probabilities(models, stored, target.pool)
+        each = stored_features.target_predictions(models, stored, target.pool)
     else:
-        each = {name: classified(one, stored.target.features[name]) for name, one in models.items()}
+        each = {name: one.on_features(stored.target.features[name]) for name, one in models.items()}
     tables = {
-        name: prediction_table(target.ids, each[name], model.classes, model.decision)
-        for name, model in models.items()
+        name: model.task.table(target.ids, each[name], None) for name, model in models.items()
     }
     for name, model in models.items():
         save_model(model, run / "models" / name)
@@ -144,7 +142,7 @@ def _held_out(run: Run) -> HeldOut:
 
 
 def _standing(
-    run: Run, models: dict[str, Network], source: Items | None, target: _Target
+    run: Run, models: dict[str, Model], source: Items | None, target: _Target
 ) -> LoadedRun:
     """The run in memory, with `source` in place of whatever it stored of its own."""
     stored, recipe = Stored.of(run), run.record()["recipe"]
@@ -222,7 +220,7 @@ def _was_taught(labels: Labels) -> bool:
 
 
 def _for_the_same_target(
-    old: Run, news: _News, models: dict[str, Network]
+    old: Run, news: _News, models: dict[str, Model]
 ) -> tuple[LoadedRun, _Target, Labels]:
     target, labels = _old_target(old, news.ids, news.target, models["baseline"]), news.labels
     loaded, again = _standing(old, models, news.source, target), _was_taught(labels)
@@ -234,7 +232,7 @@ def _for_the_same_target(
 
 
 def _for_a_new_target(
-    old: Run, news: _News, models: dict[str, Network]
+    old: Run, news: _News, models: dict[str, Model]
 ) -> tuple[LoadedRun, _Target, Labels]:
     assert news.target
     check_ids(news.target)

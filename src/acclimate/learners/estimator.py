@@ -9,9 +9,9 @@ from scipy.special import softmax
 from sklearn.base import clone, is_regressor
 from sklearn.utils import _safe_indexing, indexable
 
+from acclimate.data.splitters import BY_ROW
 from acclimate.errors import AcclimateError
 from acclimate.learners.calibration import best_sharpness, sharpened
-from acclimate.learners.source_only import FOLDS
 
 HARD_LABEL_LEAD = 2.0
 """The logit of a bare label. Calibration rescales it."""
@@ -59,16 +59,6 @@ def _stated(estimator: Any, X: Any, classes: np.ndarray) -> np.ndarray:
     return values
 
 
-def _folds(numbers: np.ndarray, keys: np.ndarray, seed: int) -> np.ndarray:
-    """Each row's fold. Classes are dealt out in turn, and copies of a row stay together."""
-    _, first, group = np.unique(keys, return_index=True, return_inverse=True)
-    if 2 * len(first) < len(group):  # So few kinds of row that new data repeats them too.
-        first = group = np.arange(len(group))
-    order = np.random.default_rng(seed).permutation(len(first))
-    dealt = order[np.argsort(numbers[first][order], kind="stable")]
-    return np.asarray((np.argsort(dealt) % FOLDS)[group])
-
-
 @dataclass(frozen=True)
 class OwnEstimator:
     fitted: Any
@@ -93,19 +83,16 @@ def fit_own(
     estimator: Any, X: Any, classes: np.ndarray, numbers: np.ndarray, keys: np.ndarray, seed: int
 ) -> tuple[OwnEstimator, np.ndarray]:
     """Returns too the out-of-fold probabilities of `X`. `keys` are equal for equal rows."""
-    y, folds = classes[numbers], _folds(numbers, keys, seed)
+    y = classes[numbers]
     fitted = clone(estimator).fit(X, y)
     held_out = np.zeros((len(y), len(classes)))
-    for fold in np.unique(folds):
-        held, rest = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
+    for held in BY_ROW.split(numbers, keys, seed):
+        rest = np.delete(np.arange(len(y)), held)
         if len(seen := np.unique(numbers[rest])) < 2:
             held_out[np.ix_(held, seen)] = 1
         else:
             partial = clone(estimator).fit(rows_of(X, rest), y[rest])
             held_out[held] = _stated(partial, rows_of(X, held), classes)
-    # A class that some fold never saw would favour being unsure of everything.
-    fair = np.bincount(numbers)[numbers] >= FOLDS
-    even = np.ones(len(classes))
-    sharpness = best_sharpness(held_out[fair], numbers[fair], even) if fair.any() else 1.0
+    sharpness = best_sharpness(held_out, numbers, np.ones(len(classes)), np.bincount(numbers))
     own = OwnEstimator(fitted, classes, sharpness)
     return own, own.calibrated(held_out)

@@ -1,21 +1,20 @@
-"""The arrays that solvers work on, and running a solved head over them."""
+"""Both domains as arrays: all that learners and adapters work on."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-import torch
-from torch import nn
+import pandas as pd
 
 from acclimate.data.domains import FROM_TARGET, stratified_sample
-from acclimate.heads.parts import Mixture
+from acclimate.data.items import row_keys
+from acclimate.data.splitters import BY_ROW, Splitter
+from acclimate.geometry.shift import Shift, measure_shift
+from acclimate.heads.base import Head
 from acclimate.models.formats import Columns
+from acclimate.tasks.base import Task
 
-BLOCK = 1024
-
-
-def accuracy(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    return float(np.mean(probabilities.argmax(1) == labels))
+ENOUGH_HELD_OUT = 3000
 
 
 @dataclass(frozen=True)
@@ -24,16 +23,20 @@ class FeatureSet:
     """float32 (N, D)."""
     labels: np.ndarray
     sample_domain: np.ndarray
+    """Which source each item came from, or FROM_TARGET."""
     target: np.ndarray
     """float32 (M, D). It may be empty."""
-    classes: int
+    task: Task
     columns: Columns | None = None
     stated_priors: np.ndarray | None = None
     seed: int = 0
-    score: Callable[[np.ndarray, np.ndarray], float] = accuracy
-    """Of probabilities against labels, from 0 to 1: what candidates are rehearsed by."""
     unlearnt: bool = False
-    """Whether the features are `UnlearntFeatures`."""
+    """As `Encoder.is_unlearnt`."""
+    splitter: Splitter = BY_ROW
+
+    @property
+    def classes(self) -> int:
+        return self.task.outputs
 
     @property
     def source_priors(self) -> np.ndarray:
@@ -42,16 +45,30 @@ class FeatureSet:
     @property
     def measured(self) -> np.ndarray:
         """A mask of the features that are quantities, not indicators of a category or a gap."""
-        mask = np.ones(self.source.shape[1], bool)
-        for start, stop in self.columns.categories if self.columns else ():
-            mask[start:stop] = False
-        mask[[flag for _, flag in self.columns.gaps] if self.columns else []] = False
-        return mask
+        return (self.columns or Columns()).measured(self.source.shape[1])
+
+    @cached_property
+    def shift(self) -> Shift:
+        return measure_shift(self.source, self.target, self.measured)
+
+    def predict(self, head: Head, rows: np.ndarray) -> np.ndarray:
+        return self.task.link(head.all_scores(rows))
+
+    def score(self, predictions: np.ndarray, labels: np.ndarray) -> float:
+        return self.task.score(predictions, labels, self.labels)
+
+    def folds(self, whole: bool = False) -> list[np.ndarray]:
+        """The positions that each holds out. Unless `whole`, one fold does for a large source."""
+        copies = row_keys(pd.DataFrame(self.source, copy=False))
+        parts = self.splitter.split(self.task.strata(self.labels), copies, self.seed)
+        if whole or len(parts[0]) < ENOUGH_HELD_OUT:
+            return parts
+        return [np.random.default_rng(self.seed).permutation(parts[0])[: 4 * ENOUGH_HELD_OUT]]
 
     def sampled(self, most: int) -> "FeatureSet":
         """With about `most` source items, every class and every labelled target item among them."""
-        share = min(1, most / len(self.labels))
-        chosen = stratified_sample(self.labels, share, self.seed, "sample", least=10)
+        share, strata = min(1, most / len(self.labels)), self.task.strata(self.labels)
+        chosen = stratified_sample(strata, share, self.seed, "sample", least=10)
         return self.with_source(np.flatnonzero(chosen | (self.sample_domain == FROM_TARGET)))
 
     def with_source(self, index: np.ndarray) -> "FeatureSet":
@@ -62,20 +79,5 @@ class FeatureSet:
             sample_domain=self.sample_domain[index],
         )
 
-
-def probabilities(head: nn.Module, features: np.ndarray) -> np.ndarray:
-    """float32 (N, classes)."""
-    with torch.inference_mode():
-        parts = torch.tensor(features, dtype=torch.float32).split(BLOCK)
-        return torch.cat([head(part).softmax(1) for part in parts]).numpy()
-
-
-def mixture(
-    problem: FeatureSet, parts: Sequence[nn.Module], **values: np.ndarray | float
-) -> Mixture:
-    """`values` set the buffers of that name."""
-    readings = len(np.atleast_2d(values.get("scales", 1)))
-    head = Mixture(list(parts), readings, problem.source.shape[1], problem.classes)
-    for name, value in values.items():
-        head.get_buffer(name).copy_(torch.as_tensor(value))
-    return head
+    def without(self, held: np.ndarray) -> "FeatureSet":
+        return self.with_source(np.delete(np.arange(len(self.labels)), held))

@@ -5,17 +5,14 @@ blend, or ignorance), a kernel and a noise level. Its leave-one-out predictions 
 (Rasmussen and Williams, eq. 5.12), and the candidates are averaged by how well those score.
 """
 
-import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
-from torch import nn
 
 from acclimate.geometry.scaling import Axes, Scaler, sample, squared_distances
-from acclimate.heads.gaussian_process import KERNELS, Taught, as_logits
-from acclimate.heads.parts import BoundedLinear
+from acclimate.heads.base import Head, softmax
+from acclimate.heads.gaussian_process import KERNELS, GaussianProcessHead, as_logits, votes
 
 NOISES = (0.03, 0.3, 1.5, 8)
 SHARED_VARIANCE = 0.5
@@ -31,10 +28,10 @@ MOST_LABELS = 2000
 
 
 @dataclass(frozen=True)
-class Footing:
+class EncoderFeatures:
     """One encoder's features, and the heads that read them, the delivered one first."""
 
-    heads: Sequence[nn.Module]
+    heads: Sequence[Head]
     source: np.ndarray
     source_labels: np.ndarray
     target: np.ndarray
@@ -43,10 +40,10 @@ class Footing:
 
 
 @dataclass(frozen=True)
-class Lesson:
-    footing: int
-    """Which of them the head stands on."""
-    head: Taught
+class FitResult:
+    encoder: int
+    """Whose features the head reads."""
+    head: GaussianProcessHead
     tested: np.ndarray
     """Positions among the labels."""
     guesses: np.ndarray
@@ -71,43 +68,34 @@ def _relevance(source: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.sqrt(explained / (explained.mean() + 1e-12) + 0.02)
 
 
-def _set(head: nn.Module, **values: object) -> None:
-    for name, value in values.items():
-        head.get_buffer(name).copy_(torch.as_tensor(value))
-
-
-def _as_part(head: nn.Module) -> nn.Module:
-    """A copy that can be saved inside another head, which a bare linear layer cannot."""
-    if not isinstance(head, nn.Linear):
-        return copy.deepcopy(head).cpu().eval()
-    part, limit = BoundedLinear(head.in_features, head.out_features), torch.finfo().max
-    part.load_state_dict(head.state_dict(), strict=False)
-    _set(part, low=-limit, high=limit)
-    return part
-
-
-@torch.no_grad()
-def _untaught(footing: Footing, classes: int) -> Taught:
+def _unfitted(features: EncoderFeatures, classes: int) -> GaussianProcessHead:
     """With everything that needs no labels."""
-    scaler, target = Scaler.of(footing.target), sample(footing.target)
-    points, relevance = scaler.place(target), _relevance(footing.source, footing.source_labels)
+    scaler, target = Scaler.of(features.target), sample(features.target)
+    points, relevance = scaler.place(target), _relevance(features.source, features.source_labels)
     plain, weighted = Axes.of(points), Axes.of(points * relevance)
     axes = np.stack(
         [plain.whitened(0.5), plain.whitened(1), relevance[:, None] * weighted.whitened(0)]
     )
-    anchors = scaler.place(footing.labelled) @ axes
+    anchors = scaler.place(features.labelled) @ axes
     near = [
         np.quantile(squared_distances(points[:500] @ projection, own), NARROW_QUANTILE)
         for projection, own in zip(axes, anchors, strict=True)
     ]
-    parts = list(map(_as_part, footing.heads))
-    head = Taught(parts, axes.shape[1], axes.shape[2], len(footing.labelled), classes)
-    usual = head.votes(torch.tensor(target)).flatten(1).mean(0)
-    _set(head, centre=scaler.centre, scale=scaler.scale, axes=axes, anchors=anchors)
-    _set(head, sharpnesses=np.array([[1 / WIDE, WIDE / max(gap, 1e-3)] for gap in near]))
-    _set(head, usual_votes=usual)
-    _set(head, anchor_votes=head.votes(torch.tensor(footing.labelled)).flatten(1) - usual)
-    return head
+    usual = votes(features.heads, target, classes).reshape(len(target), -1).mean(0)
+    on_anchors = votes(features.heads, features.labelled, classes).reshape(
+        len(features.labelled), -1
+    )
+    sharpnesses = [[1 / WIDE, WIDE / max(gap, 1e-3)] for gap in near]
+    return GaussianProcessHead(
+        scaler.centre,
+        scaler.scale,
+        axes,
+        anchors,
+        sharpnesses,
+        usual,
+        on_anchors - usual,
+        parts=tuple(features.heads),
+    )
 
 
 def _brier(scores: np.ndarray, wanted: np.ndarray) -> float:
@@ -116,17 +104,16 @@ def _brier(scores: np.ndarray, wanted: np.ndarray) -> float:
 
 
 def _probabilities(scores: np.ndarray, sharpness: float) -> np.ndarray:
-    return (sharpness * as_logits(torch.from_numpy(scores))).softmax(1).numpy()
+    return softmax(sharpness * as_logits(scores))
 
 
-class _Pupil:
-    def __init__(self, footing: Footing, labels: np.ndarray, classes: int) -> None:
-        self.head = _untaught(footing, classes)
-        with torch.no_grad():
-            votes = self.head.votes(features := torch.tensor(footing.labelled))
-            self.grams = np.stack([k.numpy() for k in self.head.kernels(features, votes)])
-        self.votes, self.wanted = votes.double().numpy(), np.eye(classes)[labels]
-        parts = len(footing.heads)
+class _Ensemble:
+    def __init__(self, features: EncoderFeatures, labels: np.ndarray, classes: int) -> None:
+        self.head = _unfitted(features, classes)
+        own = votes(features.heads, features.labelled, classes)
+        self.grams = np.stack(list(self.head.kernels(features.labelled, own)))
+        self.votes, self.wanted = own.astype(np.float64), np.eye(classes)[labels]
+        parts = len(features.heads)
         self.trusts = np.vstack([np.eye(parts), np.full(parts, 0.5 / parts), np.zeros(parts)])
 
     def _prior(self, trust: np.ndarray, index: np.ndarray) -> np.ndarray:
@@ -181,25 +168,34 @@ class _Pupil:
 
 
 def teach(
-    footings: Sequence[Footing], labels: np.ndarray, classes: int, measuring: np.ndarray
-) -> Lesson:
+    by_encoder: Sequence[EncoderFeatures], labels: np.ndarray, classes: int, measuring: np.ndarray
+) -> FitResult:
     """Fit to at most MOST_LABELS `labels`, and cross-fit those at the positions `measuring`.
 
     Every choice that labels inform is made again inside each fold.
     """
-    pupils, everything = [_Pupil(f, labels, classes) for f in footings], np.arange(len(labels))
+    ensembles, everything = (
+        [_Ensemble(f, labels, classes) for f in by_encoder],
+        np.arange(len(labels)),
+    )
 
     def best(index: np.ndarray) -> tuple[int, _Fit]:
-        return min(enumerate(pupil.fit(index) for pupil in pupils), key=lambda one: one[1].loss)
+        return min(
+            enumerate(ensemble.fit(index) for ensemble in ensembles), key=lambda one: one[1].loss
+        )
 
     tested = sample(measuring, ENOUGH_TO_MEASURE if len(labels) > 1 else 0)
     guesses = np.zeros((len(tested), classes))
     folds = int(np.ceil(FOLDS * len(tested) / len(labels)))
     for fold in np.array_split(np.arange(len(tested)), min(folds, len(tested))) if folds else ():
         chosen, fit = best(rest := np.setdiff1d(everything, tested[fold]))
-        guesses[fold] = pupils[chosen].guess(fit, rest, tested[fold])
+        guesses[fold] = ensembles[chosen].guess(fit, rest, tested[fold])
     chosen, fit = best(everything)
-    head = pupils[chosen].head
-    _set(head, trust=fit.trust[:, None], corrections=fit.corrections, bias=fit.bias)
-    _set(head, sharpness=fit.sharpness)
-    return Lesson(chosen, head, tested, guesses)
+    head = replace(
+        ensembles[chosen].head,
+        trust=fit.trust[:, None],
+        corrections=fit.corrections,
+        bias=fit.bias,
+        sharpness=fit.sharpness,
+    )
+    return FitResult(chosen, head, tested, guesses)

@@ -1,15 +1,23 @@
 """Regularised logistic regression that does not depend on the features' units."""
 
 import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
-from acclimate.heads.parts import BoundedLinear
+from acclimate.data.splitters import FOLDS, ByRow
+from acclimate.heads.linear import BoundedLinear
+from acclimate.learners.base import CrossFit, Learner
+from acclimate.learners.calibration import calibrated, losses
 from acclimate.learners.feature_set import FeatureSet
+from acclimate.tasks.classification.task import Classification
 
+STRENGTHS = (100, 10, 1, 0.1)
+MOST_CELLS = 10_000_000
+"""A linear model gains little from more rows than fill this many cells."""
 ITERATIONS, TOLERANCE = 100, 1e-3
 TAIL = 0.002
 MARGIN = 1
@@ -19,39 +27,74 @@ NEVER = -30.0
 
 
 def linear_path(
-    problem: FeatureSet, strengths: tuple[float, ...], bounded: bool = True
+    data: FeatureSet, strengths: tuple[float, ...], bounded: bool = True
 ) -> list[BoundedLinear]:
     """One head for each of `strengths` (scikit-learn's 1 / C), each started from the last."""
     tail = TAIL * bounded
-    low, high = np.quantile(problem.source, [tail, 1 - tail], axis=0)
+    low, high = np.quantile(data.source, [tail, 1 - tail], axis=0)
     rare = low == high  # Nearly constant: its few other values are all that it has to say.
-    low[rare], high[rare] = problem.source[:, rare].min(0), problem.source[:, rare].max(0)
-    spread = problem.source.clip(low, high).std(0, dtype=np.float64)
+    low[rare], high[rare] = data.source[:, rare].min(0), data.source[:, rare].max(0)
+    spread = data.source.clip(low, high).std(0, dtype=np.float64)
     low, high = low - MARGIN * spread, high + MARGIN * spread
-    rows = problem.source.clip(low, high).astype(np.float32)
+    rows = data.source.clip(low, high).astype(np.float32)
     centre = rows.mean(0, dtype=np.float64).astype(np.float32)
-    if problem.columns is None and bounded:
+    if data.columns is None and bounded:
         # An encoder's features share a unit, so one that hardly varies must not be magnified.
         spread = spread.clip(0.05 * np.median(spread))
     # Standardising a rare category would exempt it from the penalty.
-    spread = np.where(problem.measured, spread, 0.5)
+    spread = np.where(data.measured, spread, 0.5)
     spread = np.where(spread > 1e-7 * np.abs(centre), spread, np.inf).astype(np.float32)
     rows = (rows - centre) / spread
 
     solver = LogisticRegression(max_iter=ITERATIONS, tol=TOLERANCE, warm_start=True)
-    present, heads = np.unique(problem.labels), []
+    present, heads = np.unique(data.labels), []
     for strength in strengths:
-        weight = np.zeros((problem.classes, len(centre)))
-        bias = np.full(problem.classes, NEVER)
+        weight = np.zeros((data.classes, len(centre)))
+        bias = np.full(data.classes, NEVER)
         bias[present] = 0
         if len(present) > 1:
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                solver.set_params(C=1 / strength).fit(rows, problem.labels)
+                solver.set_params(C=1 / strength).fit(rows, data.labels)
             # With two classes scikit-learn keeps the second one's logit only.
             scored = present[-len(solver.coef_) :]
             weight[scored], bias[scored] = solver.coef_ / spread, solver.intercept_
-        head = BoundedLinear(len(centre), problem.classes)
-        values = {"low": low, "high": high, "centre": centre, "weight": weight, "bias": bias}
-        head.load_state_dict({name: torch.from_numpy(value) for name, value in values.items()})
-        heads.append(head)
+        heads.append(BoundedLinear(weight, bias, low, high, centre))
     return heads
+
+
+def _enough(data: FeatureSet) -> FeatureSet:
+    return data.sampled(MOST_CELLS // int(np.clip(data.source.shape[1], 200, 500)))
+
+
+class Logistic(Learner):
+    """It takes the strongest penalty within one standard error of the best, which shifts better."""
+
+    def fit(self, data: FeatureSet, folds: Sequence[np.ndarray]) -> CrossFit:
+        paths = [linear_path(_enough(data.without(held)), STRENGTHS) for held in folds]
+        trials = [
+            CrossFit.of("a linear model", data, heads[0], folds, heads)
+            for heads in zip(*paths, strict=True)
+        ]
+        labels = trials[0].held_out_labels
+        each = np.array([losses(np.log(calibrated(t).held_out.clip(1e-6)), labels) for t in trials])
+        excess = each - each[each.mean(1).argmin()]
+        place = int(np.argmax(excess.mean(1) <= excess.std(1) / np.sqrt(len(labels))))
+        (head,) = linear_path(_enough(data), STRENGTHS[place : place + 1])
+        return calibrated(replace(trials[place], head=head))
+
+
+def labelled_features(features: np.ndarray, labels: np.ndarray, classes: int) -> FeatureSet:
+    task = Classification(tuple(map(str, range(classes))))
+    return FeatureSet(features, labels, np.zeros_like(labels), features[:0], task)
+
+
+def cross_validated(
+    features: np.ndarray, labels: np.ndarray, classes: int, folds: int = FOLDS
+) -> np.ndarray:
+    """(N, classes) probabilities, each from a head that did not see that row."""
+    data = replace(labelled_features(features, labels, classes), splitter=ByRow(folds))
+    found = np.empty((len(labels), classes), np.float32)
+    for held in data.folds(whole=True):
+        (head,) = linear_path(data.without(held), (1,))
+        found[held] = head.probabilities(features[held])
+    return found

@@ -7,13 +7,12 @@ over the target's neighbour graph, since an unknown class is a cluster that fail
 """
 
 import numpy as np
-import torch
 
-from acclimate.data.pool import blocks
-from acclimate.geometry.neighbours import neighbour_graph, unit
+from acclimate.geometry.neighbours import nearest_in, neighbour_graph, unit
 from acclimate.geometry.scaling import Axes, Scaler
-from acclimate.geometry.space import class_means, lift, plane_height
-from acclimate.heads.open_set import NEIGHBOURS, Novelty
+from acclimate.geometry.space import class_means, plane_height
+from acclimate.heads.base import on_sphere
+from acclimate.heads.open_set import NEIGHBOURS, Novelty, gap
 
 FEWEST_TARGET = 20
 """A smaller target has no clusters to go by, and the source stands in for it."""
@@ -23,16 +22,7 @@ LEAST_FAMILIARITY, CLAIMS_WEIGHT = 0.56, 0.3
 MOST_CLOSENESS = 0.7
 """Above the least familiarity, so that items close to a class stay in it though none is claimed,
 as happens wherever a table's target reaches beyond the source."""
-STEEPNESS = 15
-
-
-def _nearest(rows: np.ndarray, known: np.ndarray, count: int) -> tuple[torch.Tensor, np.ndarray]:
-    """The cosines and positions of each row's `count` nearest in `known`."""
-    found = [
-        (torch.from_numpy(rows[index]) @ torch.from_numpy(known).T).topk(min(count, len(known)))
-        for index in blocks(len(rows), 512)
-    ]
-    return torch.cat([one.values for one in found]), np.concatenate([one.indices for one in found])
+STEEPNESS = 15.0
 
 
 def _signs(
@@ -40,7 +30,7 @@ def _signs(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The class means, scaled so that a typical member's closeness is 1, and (M, 2) signs."""
     means, sizes = unit(class_means(source, labels)), np.bincount(labels)
-    claimed = _nearest(source, target, max(CLAIMS, round(CLAIMS * len(target) / len(source))))[1]
+    claimed = nearest_in(target, source, max(CLAIMS, round(CLAIMS * len(target) / len(source))))[0]
     cosines, evenly = target @ means.T, 1 / sizes[labels] / len(sizes)
     means /= max(evenly @ cosines[claimed, labels[:, None]].mean(1), 1e-3)
     # The target's class shares are unknown, so a class counts as it is or evened, if that is more.
@@ -64,30 +54,24 @@ def fit_novelty(source: np.ndarray, labels: np.ndarray, target: np.ndarray) -> N
     ]
     axes = Axes.of(np.concatenate(placed)).directions
     height = plane_height(placed[1] @ axes)
-    known, landmarks = (lift(rows @ axes, height) for rows in placed)
+    known, landmarks = (on_sphere(rows @ axes, height) for rows in placed)
     means, signs = _signs(known, np.unique(labels, return_inverse=True)[1], landmarks)
-    gaps = Novelty.gap(_nearest(landmarks, landmarks, NEIGHBOURS + 1)[0][:, 1:])
-    novelty = Novelty(len(axes), axes.shape[1], len(landmarks), len(means))
-    values = {
-        "centre": scalers[1].centre,
-        "scale": scale,
-        "axes": axes.copy(),
-        "height": height,
-        "means": means,
-        "landmarks": landmarks,
-        "signs": signs,
-        "usual_gap": gaps.quantile(0.95),
-        "inherited": INHERITED,
-        "most_closeness": MOST_CLOSENESS,
-        "weights": [-STEEPNESS, -STEEPNESS * CLAIMS_WEIGHT],
-        "bias": STEEPNESS * LEAST_FAMILIARITY,
-    }
-    for name, value in values.items():
-        novelty.get_buffer(name).copy_(torch.as_tensor(value))
-    return novelty
+    cosines = 1 - nearest_in(landmarks, None, NEIGHBOURS)[1] ** 2 / 2
+    return Novelty(
+        centre=scalers[1].centre,
+        scale=scale,
+        axes=axes,
+        height=height,
+        means=means,
+        landmarks=landmarks,
+        signs=signs,
+        usual_gap=np.quantile(gap(cosines), 0.95),
+        inherited=INHERITED,
+        most_closeness=MOST_CLOSENESS,
+        weights=[-STEEPNESS, -STEEPNESS * CLAIMS_WEIGHT],
+        bias=STEEPNESS * LEAST_FAMILIARITY,
+    )
 
 
-@torch.inference_mode()
 def is_unknown(novelty: Novelty, features: np.ndarray) -> np.ndarray:
-    parts = torch.tensor(features, dtype=torch.float32).split(1024)
-    return np.concatenate([novelty(part).numpy() > 0.5 for part in parts])
+    return novelty.all_scores(features) > 0.5

@@ -1,22 +1,16 @@
-"""The user's own model as the reference.
+"""The user's own model as the source-only one.
 
 It reads their data, not our features, so it enters as a head that recalls its answers for real
-items. Rows that a candidate has moved exist only as features, and our own reference answers those.
+items. Rows that a candidate has moved exist only as features, and our own model answers those.
 """
 
-import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from acclimate.data.pool import blocks
-from acclimate.heads.parts import LEAST_PROBABILITY
-from acclimate.learners.feature_set import BLOCK, probabilities
-from acclimate.learners.source_only import Fold
-from acclimate.stages.state import State
+from acclimate.heads.base import Head, logarithm
+from acclimate.learners.base import CrossFit
 
 TOLERANCE = 1e-4
 """In units of a feature's spread: an encoder rounds differently in batches of another size."""
@@ -26,9 +20,6 @@ TOLERANCE = 1e-4
 class Answers:
     features: np.ndarray
     probabilities: np.ndarray
-
-    def __deepcopy__(self, memo: object) -> "Answers":
-        return self  # Heads are copied often, and these never change.
 
     @cached_property
     def _spread(self) -> np.ndarray:
@@ -53,52 +44,36 @@ class Answers:
         return np.where(is_same, places, -1)
 
 
-class Recalled(nn.Module):
-    def __init__(self, answers: list[Answers], otherwise: nn.Module) -> None:
-        """Earlier `answers` prevail."""
-        super().__init__()
-        self.answers, self.otherwise = answers, otherwise
+@dataclass(eq=False)
+class Recalled(Head):
+    """Its one part answers for the rows that it does not know. Earlier `answers` prevail."""
 
-    def forward(self, features: Tensor) -> Tensor:
-        logits: Tensor = self.otherwise(features).clone()
-        rows = features.float().cpu().numpy()
+    answers: list[Answers]
+
+    def __post_init__(self) -> None:
+        pass
+
+    def scores(self, features: np.ndarray) -> np.ndarray:
+        logits = self.parts[0].scores(features).copy()
         for answers in reversed(self.answers):
-            places = answers.find(rows)
-            known = torch.from_numpy(answers.probabilities[places[places >= 0]])
-            logits[torch.from_numpy(places >= 0)] = (
-                known.clamp_min(LEAST_PROBABILITY).log().to(logits)
-            )
+            places = answers.find(features)
+            logits[places >= 0] = logarithm(answers.probabilities[places[places >= 0]])
         return logits
 
 
-def with_own_reference(base: State, answers: list[Answers]) -> State:
+def recalling(ours: CrossFit, answers: list[Answers]) -> CrossFit:
     """The last `answers` are out of fold for the whole source, so they serve each of our folds."""
-    held_out = answers[-1]
-    base.model.head = Recalled(answers, base.model.head)
-    if not (ours := base.reference):
-        return base
-    source = ours.problem.source
-    reference = replace(
-        ours,
-        head=Recalled(answers, ours.head),
-        folds=[Fold(fold.held, Recalled([held_out], fold.head)) for fold in ours.folds],
-        held_out=probabilities(Recalled([held_out], ours.head), source[ours.held]),
-        description="your estimator",
+    heads = [Recalled(answers[-1:], parts=(head,)) for head in ours.fold_heads]
+    head = Recalled(answers, parts=(ours.head,))
+    return CrossFit.of("your estimator", ours.data, head, ours.folds, heads)
+
+
+def told(head: Head, answers: list[Answers]) -> Head:
+    """With `answers` in the place of all that it recalls."""
+    if isinstance(head, Recalled):
+        return replace(head, answers=answers)
+    return (
+        replace(head, parts=tuple(told(part, answers) for part in head.parts))
+        if head.parts
+        else head
     )
-    return replace(base, reference=reference)
-
-
-def tell(head: nn.Module, answers: list[Answers]) -> None:
-    """Replace all that `head` recalls."""
-    for part in head.modules():
-        if isinstance(part, Recalled):
-            part.answers = answers
-
-
-def probabilities_given(head: nn.Module, features: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """Of new items, for which the user's model gives the probabilities `theirs`."""
-    head, parts = copy.deepcopy(head).cpu(), []
-    for block in blocks(len(features), BLOCK):
-        tell(head, [Answers(features[block], theirs[block])])
-        parts.append(probabilities(head, features[block]))
-    return np.concatenate(parts)

@@ -30,6 +30,9 @@ class Architecture(Settings):
         return {key: value for key, value in self.options.items() if not _LOADS.search(key)}
 
 
+NO_NETWORK = Architecture(library="acclimate", name="none")
+
+
 def vector_flops(architecture: Architecture, features: int) -> float:
     if architecture.name == "none":
         return 0

@@ -1,19 +1,22 @@
 """How a model wants its inputs: the half of a kind of data that travels with the model."""
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from acclimate.deep.views import stacked_views
 from acclimate.errors import AcclimateError
 from acclimate.models.architecture import Architecture
-from acclimate.models.views import View, Views
+from acclimate.models.views import View, Views, stacked_views
 from acclimate.runtime.settings import Settings
+
+if TYPE_CHECKING:  # Rows that go to no network never need it.
+    import torch
+    from torch import Tensor
 
 SHRINK_MISUSED = "--shrink takes a size in pixels, up to the run's own image size."
 
@@ -27,6 +30,14 @@ class Columns:
     gaps: Sequence[tuple[int, int]] = ()
     """Each number that may be missing, and the feature that flags it."""
 
+    def measured(self, width: int) -> np.ndarray:
+        """A mask of the features that are quantities, not indicators of a category or a gap."""
+        mask = np.ones(width, bool)
+        for start, stop in self.categories:
+            mask[start:stop] = False
+        mask[[flag for _, flag in self.gaps]] = False
+        return mask
+
 
 class InputFormat(Settings):
     """Stored in model.json, where `kind` tells which subclass reads it back.
@@ -38,7 +49,7 @@ class InputFormat(Settings):
 
     row_type: ClassVar[type[np.generic]] = np.float32
     attackable: ClassVar[bool] = False
-    """Whether inputs are levels in [0, 1], as `models.attacks` needs."""
+    """Whether inputs are levels in [0, 1], as `deep.attacks` needs."""
 
     kind: str
 
@@ -55,6 +66,8 @@ class InputFormat(Settings):
         return stacked_views(self.make_view, inputs, names, views)
 
     def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
+        import torch
+
         tensor = torch.from_numpy(rows)
         if device.type == "cuda":
             tensor = tensor.pin_memory()
@@ -67,6 +80,8 @@ class InputFormat(Settings):
 
     def measure_scaling(self, inputs: Tensor) -> tuple[Tensor, Tensor] | None:
         """The deviation and mean of a sample, or None for inputs that are not scaled."""
+        import torch
+
         return torch.std_mean(inputs, (0,), correction=0)
 
     def normalise(

@@ -1,10 +1,17 @@
 """The views that methods ask for by name. Each kind of data makes them in its own way."""
 
-from typing import Literal
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
 from acclimate.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 View = Literal["plain", "weak", "strong", "contrastive", "local"]
 
@@ -26,3 +33,21 @@ class Views(Settings):
     swap: float = Field(0.2, ge=0, le=1)
     noise: float = Field(0.2, ge=0)
     shrink: float = Field(0, ge=0, le=1)
+
+
+def stacked_views(
+    make_view: Callable[[Tensor, View, Views], Tensor],
+    inputs: Tensor,
+    names: Sequence[View],
+    views: Views,
+) -> list[Tensor]:
+    """One tensor for each name. Repeats of a view are made in one call."""
+    import torch
+
+    made: list[Tensor] = []
+    with torch.inference_mode():  # Views are many small operations, and each gets cheaper.
+        for name, repeats in groupby(names):
+            count = len(list(repeats))
+            stacked = torch.cat([inputs] * count) if count > 1 else inputs
+            made += make_view(stacked, name, views).chunk(count)
+    return made

@@ -15,7 +15,7 @@ from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 from acclimate.geometry.scaling import sample
 from acclimate.modalities.registry import modality_of
-from acclimate.monitoring.drift import Drift, Seen, drift
+from acclimate.monitoring.drift import Drift, Seen, drift, seen
 from acclimate.monitoring.estimate import after_a_shift, expected_metric, like_the_runs_own
 from acclimate.report.page import COLUMNS_LISTED, render_report
 from acclimate.runs.files import read_json, write_json
@@ -100,11 +100,11 @@ def _examine(loaded: LoadedRun, items: Items) -> dict[str, Any]:
     some = items.select(np.sort(sample(np.arange(len(items)), MOST_ITEMS)))
     prepared = modality_of(layout.kind).prepare(some, layout)
     embedded = sample_of(loaded.models, prepared.pool, "Embedding the batch")
-    batch, source = loaded.seen(embedded), loaded.seen(stored.source)
+    batch, source = seen(loaded, embedded), seen(loaded, stored.source)
 
     home, known = "source", source
     if len(stored.positions):
-        home, known = "target", loaded.seen(stored.target)
+        home, known = "target", seen(loaded, stored.target)
     found = drift(known, batch)
     unknown, is_unmoved = found.unknown_share, not found.distance
     if found.distance and home == "target":

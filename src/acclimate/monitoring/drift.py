@@ -12,6 +12,9 @@ import pandas as pd
 
 from acclimate.geometry.changes import Change, beyond_chance, change, column_changes, share_p_values
 from acclimate.geometry.scaling import Scaler, sample, squared_distances
+from acclimate.modalities.registry import modality_of
+from acclimate.saved.features import Sample
+from acclimate.saved.loaded_run import LoadedRun, predicted
 
 FALSE_ALARMS = 0.05
 LEVELS = {"columns": 0.4, "clusters": 0.15, "remoteness": 0.15, "centre": 0.15, "classes": 0.15}
@@ -58,6 +61,14 @@ class Drift:
     """The share of the batch that is further from the known items than those are themselves."""
     distance: float
     """The largest among the changes, from 0 to 1."""
+
+
+def seen(loaded: LoadedRun, sample: Sample) -> Seen:
+    model, features = loaded.models[loaded.delivered], sample.features[loaded.delivered]
+    labels = predicted(model, features)
+    layout, has_rows = model.layout, len(sample.rows) > 0
+    columns = modality_of(layout.kind).columns(sample.rows, layout) if has_rows else {}
+    return Seen(features, labels, columns)
 
 
 def _moved(changes: list[Change], family: str) -> list[Change]:

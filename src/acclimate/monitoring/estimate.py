@@ -5,14 +5,12 @@ from typing import Any
 import numpy as np
 
 from acclimate.geometry.scaling import sample
-from acclimate.learners.feature_set import FeatureSet
-from acclimate.recipe.plan import VERDICT_ITEMS
 from acclimate.runs.summary import Estimate
-from acclimate.saved.features import Sample, classified
+from acclimate.saved.features import Sample
 from acclimate.saved.loaded_run import LoadedRun
 from acclimate.selection.by_metric import with_rule
 from acclimate.selection.estimate import estimate
-from acclimate.selection.outputs import Comparison, HeldOut, ModelOutputs
+from acclimate.selection.outputs import SAMPLE_ITEMS, Comparison, HeldOut, ModelOutputs
 from acclimate.selection.signals import measure
 from acclimate.tasks.classification.metrics import score
 
@@ -40,18 +38,18 @@ def _evidence(
 ) -> Comparison:
     """`names` are the models that stand as the source-only and the adapted one."""
     classes = len(loaded.summary.classes)
-    some = sample(np.arange(len(labels)), VERDICT_ITEMS)
+    some = sample(np.arange(len(labels)), SAMPLE_ITEMS)
 
     def outputs(name: str) -> ModelOutputs:
-        features = sample(batch.features[name], VERDICT_ITEMS)
-        guesses = classified(loaded.models[name], features)
+        features = sample(batch.features[name], SAMPLE_ITEMS)
+        guesses = loaded.models[name].on_features(features)
         guesses = np.pad(guesses, ((0, 0), (0, classes - guesses.shape[1])))
         return ModelOutputs(known.features[name][some], features, guesses)
 
     before, after = map(outputs, names)
-    columns, labels = loaded.models[names[0]].columns, labels[some]
-    problem = FeatureSet(before.source, labels, 0 * labels, before.target, classes, columns)
-    return Comparison(before, after, labels, held_out, None, problem.measured if columns else None)
+    encoder = loaded.models[names[0]].encoder
+    measured = encoder.columns.measured(encoder.width) if encoder.columns else None
+    return Comparison(before, after, labels[some], held_out, None, measured)
 
 
 def after_a_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
@@ -63,7 +61,7 @@ def after_a_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
         likeliest = estimate(measure(comparison), summary.delivered)
         guesses = getattr(comparison, summary.delivered).probabilities
         return with_rule(likeliest, loaded.models[name].decision, guesses)
-    guesses = classified(loaded.models[name], stored.target.features[name])
+    guesses = loaded.models[name].on_features(stored.target.features[name])
     own = HeldOut(guesses, guesses.argmax(1))
     comparison = _evidence(loaded, ("baseline", name), stored.target, own.labels, own, batch)
     after = comparison.adapted.probabilities
@@ -80,7 +78,7 @@ def expected_metric(loaded: LoadedRun, batch: Sample) -> dict[str, Any] | None:
     model = loaded.models[loaded.delivered]
     if (aim := model.decision).metric == "accuracy":
         return None
-    chances = classified(model, batch.features[loaded.delivered])
+    chances = model.on_features(batch.features[loaded.delivered])
     chances = np.tile(chances, (-(-SIMULATED_LABELS // len(chances)), 1))
     levels = np.random.default_rng(0).random((len(chances), 1))
     labels = (chances.cumsum(1)[:, :-1] < levels).sum(1)

@@ -1,9 +1,9 @@
 """Values for the keys a recipe leaves unset. The kind of data and each stage choose their own."""
 
 from acclimate.data.dataset import Dataset
-from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError
 from acclimate.modalities.registry import modality_of
+from acclimate.models.model import Model
 from acclimate.recipe.schema import Recipe, build_stage
 from acclimate.runtime.settings import filled
 from acclimate.runtime.speed import Budget
@@ -22,8 +22,12 @@ def _baseline(recipe: Recipe) -> tuple[Stage, ...]:
     return (build_stage(keys | {"name": "baseline"}),)
 
 
-def _going_on_from(recipe: Recipe, start: Network) -> Recipe:
-    settled = {"backbone": start.architecture.name, **start.layout.recipe_keys}
+def _takes_steps(recipe: Recipe) -> bool:
+    return any(stage.takes_steps for stage in recipe.stages + recipe.baseline)
+
+
+def _going_on_from(recipe: Recipe, start: Model) -> Recipe:
+    settled = {"backbone": start.encoder.architecture.name, **start.layout.recipe_keys}
     recipe = filled(recipe, pretrained=True, **settled)
     if recipe.model_dump(include=set(settled)) != settled:
         raise AcclimateError(f"transfer keeps the run's {' and '.join(settled)}; leave them unset.")
@@ -31,7 +35,7 @@ def _going_on_from(recipe: Recipe, start: Network) -> Recipe:
 
 
 def fill_defaults(
-    recipe: Recipe, dataset: Dataset, budget: Budget, start: Network | None = None
+    recipe: Recipe, dataset: Dataset, budget: Budget, start: Model | None = None
 ) -> tuple[Recipe, list[str]]:
     """Everything but the stages' lengths, with notes on any compromise."""
     modality = modality_of(dataset.kind)
@@ -44,7 +48,7 @@ def fill_defaults(
     situation = Situation(
         dataset.profile,
         modality.habits(recipe),
-        budget.speed.device.type,
+        budget.speed.device.type if _takes_steps(recipe) else "cpu",
         bool(recipe.pretrained),
         bool(recipe.target_shares),
     )

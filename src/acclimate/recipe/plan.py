@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
-
-import torch
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from acclimate.data.dataset import Dataset
-from acclimate.deep.hardware import has_bfloat16
-from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Choices
 from acclimate.modalities.registry import modality_of
+from acclimate.models.architecture import NO_NETWORK
+from acclimate.models.model import Model
 from acclimate.recipe.defaults import fill_defaults
 from acclimate.recipe.lengths import share_time
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
@@ -20,10 +19,13 @@ from acclimate.runtime import distributed
 from acclimate.runtime.progress import duration
 from acclimate.runtime.settings import filled, validate
 from acclimate.runtime.speed import Budget, ItemCost, Speed
+from acclimate.selection.outputs import SAMPLE_ITEMS
 from acclimate.stages.base import Stage
 from acclimate.tasks.classification.aim import checked_positive
 
-VERDICT_ITEMS = 3000
+if TYPE_CHECKING:
+    import torch
+
 CLOSING_SECONDS = 5
 LEAST_BFLOAT16_FLOPS = 3e6
 """For one item. A smaller network's step is mostly overhead, which converting only adds to."""
@@ -35,11 +37,18 @@ class Plan:
     recipe: Recipe
     reasons: tuple[str, ...]
     dataset: Dataset
-    speed: Speed
-    budget: float
+    budget: Budget
     cost: ItemCost
     seconds: float = 0
     """The expected time, once lengths are set."""
+
+    @property
+    def speed(self) -> Speed:
+        return self.budget.speed
+
+    @property
+    def has_network(self) -> bool:
+        return self.recipe.trains or self.recipe.backbone != NO_NETWORK.name
 
     @property
     def needs_lengths(self) -> bool:
@@ -48,14 +57,15 @@ class Plan:
     def closing_seconds(self) -> float:
         """Everything but training steps: solvers, predictions, the verdict and the report."""
         profile, recipe = self.dataset.profile, self.recipe
+        if not self.has_network:
+            return CLOSING_SECONDS
         source = min(profile.source_count, recipe.source_limit or profile.source_count)
         items = profile.target_count + source
         if recipe.trains:
-            items = 2 * (profile.target_count + min(source, VERDICT_ITEMS))
-        solving = sum(s.fixed_seconds(profile, self.speed) for s in recipe.stages + recipe.baseline)
+            items = 2 * (profile.target_count + min(source, SAMPLE_ITEMS))
         is_frozen = recipe.pretrained and not recipe.trains
         passes = self.speed.embedding_seconds if is_frozen else self.speed.inference_seconds
-        return CLOSING_SECONDS + solving + passes(self.cost.flops, items)
+        return CLOSING_SECONDS + passes(self.cost.flops, items)
 
     def with_lengths(
         self,
@@ -67,9 +77,9 @@ class Plan:
         recipe, seconds = share_time(
             self.recipe,
             self.dataset.profile,
-            self.speed.device.type != "cpu",
+            self.recipe.trains and self.speed.device.type != "cpu",
             measure or (lambda stage: stage.step_seconds(self.speed, self.cost)),
-            lambda: self.budget - spent() - self.closing_seconds(),
+            lambda: self.budget.seconds - spent() - self.closing_seconds(),
             fill,
         )
         return replace(self, recipe=recipe, seconds=seconds + self.closing_seconds())
@@ -78,10 +88,10 @@ class Plan:
         recipe = self.recipe
         model = modality_of(self.dataset.kind).describe(recipe)
         stages = ", then ".join(stage.describe() for stage in recipe.stages)
+        device = self.speed.device.type if self.has_network else "cpu"
         return [
             *self.reasons,
-            f"Plan: {stages}, on {model}. About {duration(self.seconds)} on "
-            f"{self.speed.device.type}.",
+            f"Plan: {stages}, on {model}. About {duration(self.seconds)} on {device}.",
         ]
 
 
@@ -97,22 +107,27 @@ def _auto(overrides: Mapping[str, Any], dataset: Dataset, budget: Budget) -> tup
     return chosen, reason
 
 
+def _speed(device: "torch.device | None", measured: bool) -> Speed:
+    from acclimate.deep.hardware import pick_device
+
+    chosen = device or pick_device()
+    return distributed.on_writer(lambda: (Speed.measured if measured else Speed.typical)(chosen))
+
+
 def make_plan(
     name: str,
     overrides: Mapping[str, Any],
     dataset: Dataset,
-    device: torch.device,
+    device: "torch.device | None" = None,
     minutes: float | None = None,
-    start: Network | None = None,
+    start: Model | None = None,
 ) -> Plan:
     """Resolve all but the lengths, which `Plan.with_lengths` sets."""
     if minutes is not None and not 0 < minutes < math.inf:
         raise AcclimateError(f"--minutes must be a positive number, not {minutes:g}.")
-    speed = distributed.on_writer(
-        lambda: Speed.measured(device) if minutes else Speed.typical(device)
-    )
     modality = modality_of(dataset.kind)
-    budget = Budget(speed, 60 * minutes if minutes else modality.default_seconds)
+    seconds = 60 * minutes if minutes else modality.default_seconds
+    budget = Budget(partial(_speed, device, bool(minutes)), seconds)
     reasons = []
     if name == "auto":
         chosen, reason = _auto(overrides, dataset, budget)
@@ -128,9 +143,11 @@ def make_plan(
         checked_positive(recipe.positive, dataset.classes)
     recipe, notes = fill_defaults(recipe, dataset, budget, start)
     cost = modality.cost(
-        start.architecture if start else modality.architecture(recipe),
+        start.encoder.architecture if start else modality.architecture(recipe),
         start.layout if start else modality.layout(recipe, dataset),
     )
-    if recipe.trains and cost.flops >= LEAST_BFLOAT16_FLOPS and has_bfloat16(device):
-        recipe = filled(recipe, bfloat16=True)
-    return Plan(recipe, (*reasons, *notes), dataset, speed, budget.seconds, cost)
+    if recipe.trains and cost.flops >= LEAST_BFLOAT16_FLOPS:
+        from acclimate.deep.hardware import has_bfloat16
+
+        recipe = filled(recipe, bfloat16=has_bfloat16(budget.speed.device) or None)
+    return Plan(recipe, (*reasons, *notes), dataset, budget, cost)

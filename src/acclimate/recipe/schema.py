@@ -17,7 +17,7 @@ from acclimate.models.views import Views
 from acclimate.runs.files import FORMAT_VERSION, check_version
 from acclimate.runtime.settings import suggestion, validate
 from acclimate.stages.base import Stage
-from acclimate.stages.registry import STAGES
+from acclimate.stages.registry import STAGES, stage_type
 from acclimate.tasks.classification.aim import checked_metric
 
 _NAMED = resources.files("acclimate.recipe") / "named"
@@ -99,7 +99,7 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
 def _stage_type(stage: Mapping[str, Any]) -> type[Stage]:
     if not isinstance(method := stage.get("method"), str) or method not in STAGES:
         raise AcclimateError(f"Unknown method {method!r}. {suggestion(str(method), STAGES)}")
-    return STAGES[method]
+    return stage_type(method)
 
 
 def build_stage(draft: Draft) -> Stage:

@@ -15,13 +15,12 @@ from acclimate.adapting.job import Job, load_for, plan_only
 from acclimate.adapting.runner import Runner
 from acclimate.data.domains import Domains, class_numbers
 from acclimate.data.items import Items
-from acclimate.deep.inference import embedder as inference
 from acclimate.deep.methods.fixmatch import FixMatchConfig
 from acclimate.deep.methods.training import Contrastive
-from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError, CollapseError
-from acclimate.learners.feature_set import probabilities
+from acclimate.learners.linear import cross_validated, labelled_features
 from acclimate.modalities.registry import modality_of
+from acclimate.models.model import Model
 from acclimate.predicting.evaluate import score
 from acclimate.predicting.prediction import features_of
 from acclimate.recipe.schema import Recipe, build_recipe
@@ -38,7 +37,7 @@ from acclimate.runtime import distributed
 from acclimate.runtime.progress import warn
 from acclimate.runtime.settings import suggestion
 from acclimate.stages.base import Stage
-from acclimate.stages.logistic import cross_validated, fit_logistic
+from acclimate.stages.logistic import fit_logistic
 from acclimate.stages.state import SOLVER_SOURCE_SAMPLE, source_sample
 
 ORACLE_FOLDS = 5
@@ -106,16 +105,16 @@ def _tuned(stages: Stages, settings: dict[str, float]) -> Stages:
     return (*stages[:-1], stages[-1].model_copy(update=settings))
 
 
-def _probes(model: Network, domains: Domains, test: Items) -> Cell:
+def _probes(model: Model, domains: Domains, test: Items) -> Cell:
     """Two linear heads on the frozen encoder, both scored on the test items."""
     source, classes = source_sample(domains.source, SOLVER_SOURCE_SAMPLE, 0), len(model.classes)
-    head = fit_logistic(inference.embed(model, source.pool), source.labels, classes)
+    head = fit_logistic(labelled_features(model.encoder.embed(source.pool), source.labels, classes))
     seen = features_of(model, test)
     truth = class_numbers(test.known_labels[seen.positions], model.classes)
     known = truth >= 0
     oracle = cross_validated(seen.values[known], truth[known], classes, ORACLE_FOLDS)
     return {
-        "source probe": float(np.mean(probabilities(head, seen.values).argmax(1) == truth)),
+        "source probe": float(np.mean(head.probabilities(seen.values).argmax(1) == truth)),
         "oracle probe": float(np.sum(oracle.argmax(1) == truth[known]) / len(truth)),
     }
 
@@ -125,14 +124,12 @@ class _Experiment:
         self.study, self.recipe, self.store = study, recipe, store
         self.loaded = lru_cache(1)(self._load)
 
-    def _load(self, seed: int) -> tuple[Runner, Network, Domains]:
+    def _load(self, seed: int) -> tuple[Runner, Model, Domains]:
         recipe = self.recipe.model_copy(update={"seed": self.recipe.seed + seed})
         data, model = load_for(self.study.job, recipe)
         return Runner(recipe, self.store), model, data.domains
 
-    def _scored(
-        self, stages: Stages, seed: int, measure: Callable[[Network, Domains], Cell]
-    ) -> Cell:
+    def _scored(self, stages: Stages, seed: int, measure: Callable[[Model, Domains], Cell]) -> Cell:
         runner, model, domains = self.loaded(seed)
         try:
             return measure(runner.run(model, stages, domains).model, domains)
@@ -149,14 +146,14 @@ class _Experiment:
     def probes(self, stages: Stages, seed: int) -> Cell:
         return self._scored(stages, seed, partial(_probes, test=self.study.test))
 
-    def _held_out(self, model: Network, domains: Domains) -> Cell:
+    def _held_out(self, model: Model, domains: Domains) -> Cell:
         if self.study.holdout:
             return {"held_out": score(model, self.study.holdout)["accuracy"]}
         if not len(domains.validation):
             raise AcclimateError(
                 "The search needs held-out source items. Raise --set validation=0.2."
             )
-        guesses = inference.probabilities(model, domains.validation.pool).argmax(1)
+        guesses = model.on_pool(domains.validation.pool).argmax(1)
         return {"held_out": float(np.mean(guesses == domains.validation.labels))}
 
     def search(self, stages: Stages) -> Cell:

@@ -7,9 +7,10 @@ import numpy as np
 
 from acclimate.adapting.job import Job, load_for
 from acclimate.adapting.runner import Runner
-from acclimate.deep.network import Network
+from acclimate.deep.network_encoder import as_model, as_network
 from acclimate.errors import CollapseError
 from acclimate.modalities.reading import read, read_dataset
+from acclimate.models.model import Model
 from acclimate.predicting.evaluate import score
 from acclimate.recipe.schema import Recipe, build_recipe
 from acclimate.research.theory import ShiftModel, sample_domains
@@ -55,15 +56,16 @@ def _accuracies(toy: ShiftModel, shift: bool, scaled: bool, seed: int) -> dict[s
     unlabelled, test, spare = np.split(np.arange(3 * POINTS), 3)
     few = spare[:LABELS_WITHOUT_SHIFT]
     labelled = (source[:POINTS], labels[:POINTS]) if shift else (target[few], truth[few])
-    task, recipe = read_dataset(labelled, target[unlabelled]), _recipe([ERM], seed)
-    data, start = load_for(Job(task), recipe)
-    domains, start = data.domains, start.cpu()
+    dataset, recipe = read_dataset(labelled, target[unlabelled]), _recipe([ERM], seed)
+    data, start = load_for(Job(dataset), recipe)
+    network, domains = as_network(start).cpu(), data.domains
     if not scaled:  # Scaling widens the small margin that the toy model is about.
-        start.mean.zero_()
-        start.deviation.fill_(1)
+        network.mean.zero_()
+        network.deviation.fill_(1)
+    start = as_model(network, start.dataset)
 
     @cache
-    def trained(stages: tuple[Stage, ...]) -> Network:
+    def trained(stages: tuple[Stage, ...]) -> Model:
         if not stages:
             return start
         return Runner(recipe).run(trained(stages[:-1]), stages[-1:], domains).model

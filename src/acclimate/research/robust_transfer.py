@@ -1,6 +1,5 @@
 """The second paper's grid: plain or adversarial, by amount of pseudo-labels, by new task."""
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,9 +19,9 @@ from acclimate.data.domains import stratified_sample
 from acclimate.data.items import Items
 from acclimate.deep.methods.adversarial import AdversarialConfig
 from acclimate.deep.methods.training import Training
-from acclimate.deep.network import Network
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read
+from acclimate.models.model import Model
 from acclimate.predicting.evaluate import score
 from acclimate.recipe.schema import Recipe, build_recipe
 from acclimate.research import published
@@ -93,11 +92,9 @@ def _cell_stages(recipe: Recipe, training: str, percent: float, grid: Grid) -> t
     return tuple(_scaled(stage, grid.scale) for stage in stages)
 
 
-def _transfer(encoder: Network, train: Items, test: Items, grid: Grid) -> Cell:
+def _transfer(encoder: Model, train: Items, test: Items, grid: Grid) -> Cell:
     dataset, side = Dataset((train,), None), encoder.layout.shape[0]
-    model = for_new_task(
-        copy.deepcopy(encoder), dataset, SHRUNK_SIDE if side > SHRUNK_SIDE else None
-    )
+    model = for_new_task(encoder, dataset, SHRUNK_SIDE if side > SHRUNK_SIDE else None)
     job = Job(dataset, "transfer" if grid.source else "transfer-sgd", start=model)
     recipe = plan_only(job)
     data, model = load_for(job, recipe)
@@ -154,7 +151,7 @@ def run_grid(
         load = lru_cache(1)(lambda seed: load_for(job, recipe.model_copy(update={"seed": seed})))
 
         @lru_cache(1)
-        def encoder(seed: int, training: str, percent: float) -> Network:
+        def encoder(seed: int, training: str, percent: float) -> Model:
             data, model = load(seed)
             runner = Runner(recipe.model_copy(update={"seed": seed}), cells.store)
             return runner.run(

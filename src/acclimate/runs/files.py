@@ -46,19 +46,19 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(versioned, indent=2, ensure_ascii=False) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, newest: int = FORMAT_VERSION) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         version = content["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise AcclimateError(f"{path} is missing or damaged ({error}).") from error
-    check_version(version, path)
+    check_version(version, path, newest)
     return content
 
 
-def check_version(version: object, path: Path | str) -> None:
-    if version != FORMAT_VERSION:
+def check_version(version: object, path: Path | str, newest: int = FORMAT_VERSION) -> None:
+    if version not in range(1, newest + 1):
         raise AcclimateError(
             f"{path} has format version {version}, and this acclimate reads version "
-            f"{FORMAT_VERSION}. Upgrade acclimate to open it."
+            f"{newest}. Upgrade acclimate to open it."
         )

@@ -17,6 +17,8 @@ from acclimate.runs.own_files import refuse_own_file
 from acclimate.runs.summary import Summary
 
 Which = Literal["delivered", "adapted", "baseline"]
+Record = dict[str, Any]
+"""One line of metrics.jsonl."""
 LOCK = ".lock"
 
 

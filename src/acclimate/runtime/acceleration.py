@@ -1,13 +1,16 @@
 """The ways to run a frozen encoder, and which of them this machine and its settings allow."""
 
+from __future__ import annotations
+
 import importlib.util
 import os
-from typing import Literal, get_args
-
-import torch
+from typing import TYPE_CHECKING, Literal, get_args
 
 from acclimate.errors import AcclimateError
 from acclimate.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    import torch
 
 Library = Literal["torch", "openvino"]
 Precision = Literal["float32", "bfloat16"]
@@ -45,6 +48,8 @@ def wanted_precision() -> str:
 
 def cpu_has_bfloat16() -> bool:
     """Other CPUs only emulate it, far more slowly than float32."""
+    import torch
+
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 

@@ -1,11 +1,17 @@
 """What work costs in seconds: calculated from operation counts, or measured under a budget."""
 
-import time
-from dataclasses import dataclass
+from __future__ import annotations
 
-import torch
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from acclimate.runtime import acceleration, distributed
+
+if TYPE_CHECKING:
+    import torch
 
 CPU_FLOPS_PER_THREAD = 52e9
 ACCELERATOR_FLOPS = {"cuda": 15e12, "mps": 1e12}
@@ -29,15 +35,19 @@ class Speed:
     flops: float
 
     @classmethod
-    def typical(cls, device: torch.device) -> "Speed":
+    def typical(cls, device: torch.device) -> Speed:
         """The same on every run, so that the same command gives the same model."""
+        import torch
+
         per_device = ACCELERATOR_FLOPS.get(device.type) or (
             CPU_FLOPS_PER_THREAD * torch.get_num_threads() ** 0.9
         )
         return cls(device, per_device * distributed.world_size())
 
     @classmethod
-    def measured(cls, device: torch.device) -> "Speed":
+    def measured(cls, device: torch.device) -> Speed:
+        import torch
+
         if device.type != "cpu":
             return cls.typical(device)
         left, right = torch.ones(2048, 512), torch.ones(512, 1024)
@@ -73,5 +83,10 @@ class Speed:
 
 @dataclass(frozen=True)
 class Budget:
-    speed: Speed
+    find_speed: Callable[[], Speed]
     seconds: float
+
+    @cached_property
+    def speed(self) -> Speed:
+        """Found only if asked for: that loads torch, which work without a network never needs."""
+        return self.find_speed()

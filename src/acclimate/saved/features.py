@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-import torch
 
 from acclimate.data.domains import Labelled
 from acclimate.data.pool import Pool
-from acclimate.deep.inference import embedder as inference
-from acclimate.deep.network import Network
+from acclimate.models.model import Model
+from acclimate.runs.array_files import load_arrays, save_arrays
 from acclimate.runs.run import Run
-from acclimate.runs.tensor_files import load_tensors, save_tensors
 from acclimate.selection.outputs import HeldOut
 from acclimate.stages.state import source_sample
 
@@ -64,19 +62,14 @@ class Stored:
         for side, sample in (("source", self.source), ("target", self.target)):
             arrays[f"{side}.rows"] = sample.rows
             arrays |= {f"{side}.{name}": sample.features[name] for name in owners.values()}
-        tensors = {
-            name: torch.from_numpy(np.require(one, None, ["C", "W"]))
-            for name, one in arrays.items()
-        }
-        save_tensors(run / FILE, tensors, {"owners": owners})
+        save_arrays(run / FILE, arrays, {"owners": owners})
 
     @classmethod
     def of(cls, run: Run) -> "Stored | None":
         """None for a run saved before these were kept."""
         if not (run / FILE).exists():
             return None
-        tensors, notes = load_tensors(run / FILE, "Restore it from a copy of the run.")
-        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        arrays, notes = load_arrays(run / FILE)
         source, target = (
             Sample(
                 {name: arrays[f"{side}.{owner}"] for name, owner in notes["owners"].items()},
@@ -89,81 +82,71 @@ class Stored:
         return cls(source, labels, sample_domain, held_out, target, arrays["positions"])
 
 
-def _same_encoder(first: Network, second: Network) -> bool:
-    ours, theirs = (
-        [tensor for name, tensor in model.state_dict().items() if not name.startswith("head.")]
-        for model in (first, second)
-    )
-    return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
-
-
-def per_encoder(models: Mapping[str, Network], work: Callable[[Network], T]) -> dict[str, T]:
+def per_encoder(models: Mapping[str, Model], work: Callable[[Model], T]) -> dict[str, T]:
     """`work` for each model, done once for those that share an encoder."""
     done: dict[str, T] = {}
     for name, model in models.items():
-        twin = next((other for other in done if _same_encoder(models[other], model)), None)
+        twin = next((other for other in done if models[other].encoder.same_as(model.encoder)), None)
         done[name] = work(model) if twin is None else done[twin]
     return done
 
 
-def _room(models: Mapping[str, Network]) -> int:
-    return max(FEWEST, MOST_VALUES // max(model.width for model in models.values()))
+def _room(models: Mapping[str, Model]) -> int:
+    return max(FEWEST, MOST_VALUES // max(model.encoder.width for model in models.values()))
 
 
 def _some(count: int, most: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).permutation(count)[:most])
 
 
-def named_rows(model: Network, pool: Pool) -> np.ndarray:
+def named_rows(model: Model, pool: Pool) -> np.ndarray:
     if not model.layout.groups:
         return np.zeros((0, 1), np.float32)
     most = np.clip(MOST_VALUES // 10 // model.layout.shape[0], FEWEST, MOST_ROWS)
     return pool.take(_some(len(pool), most))
 
 
-def sample_of(models: Mapping[str, Network], pool: Pool, title: str) -> Sample:
-    features = per_encoder(models, lambda model: inference.embed(model, pool, title))
+def sample_of(models: Mapping[str, Model], pool: Pool, title: str) -> Sample:
+    features = per_encoder(models, lambda model: model.encoder.embed(pool, title))
     return Sample(features, named_rows(next(iter(models.values())), pool))
 
 
-def stored_source(models: Mapping[str, Network], source: Labelled) -> tuple[Sample, Labelled]:
-    is_cheap = all(
-        model.encoder_is_pretrained or not list(model.encoder.parameters())
-        for model in models.values()
-    )
+def stored_source(models: Mapping[str, Model], source: Labelled) -> tuple[Sample, Labelled]:
+    is_cheap = all(model.encoder.is_cheap for model in models.values())
     most = min(_room(models), MOST_SOURCE if is_cheap else MOST_SOURCE_IF_TRAINED)
     kept = source_sample(source, most, 0)
     return sample_of(models, kept.pool, "Embedding the source"), kept
 
 
-def stored_target(models: Mapping[str, Network], target: Pool) -> tuple[Sample, np.ndarray]:
+def stored_target(models: Mapping[str, Model], target: Pool) -> tuple[Sample, np.ndarray]:
     positions = _some(len(target), _room(models))
     return sample_of(models, target.select(positions), "Embedding the target"), positions
 
 
 def gather(
-    models: Mapping[str, Network], source: Labelled, held_out: HeldOut, target: Pool
+    models: Mapping[str, Model], source: Labelled, held_out: HeldOut, target: Pool
 ) -> Stored:
     """`target` is in the order of predictions.csv. Every rank must call this."""
     sample, kept = stored_source(models, source)
     return Stored(sample, kept.labels, kept.sample_domain, held_out, *stored_target(models, target))
 
 
-def target_probabilities(
-    models: Mapping[str, Network], stored: Stored, target: Pool
+def target_predictions(
+    models: Mapping[str, Model], stored: Stored, target: Pool
 ) -> dict[str, np.ndarray]:
     """For all of `target`, without embedding it again if it is stored whole."""
-    if len(stored.positions) < len(target):
-        title, (first, *others) = "Predicting the target", models.values()
-        if first.columns and all(_same_encoder(first, other) for other in others):
-            heads = [model.head for model in models.values()]
-            return dict(
-                zip(models, inference.by_each_head(first, heads, target, title), strict=True)
-            )
-        return {name: inference.probabilities(one, target, title) for name, one in models.items()}
-    return {name: classified(one, stored.target.features[name]) for name, one in models.items()}
+    if len(stored.positions) == len(target):
+        return {name: one.on_features(stored.target.features[name]) for name, one in models.items()}
 
+    def together(first: Model) -> dict[str, np.ndarray]:
+        """In one pass for the models that have its encoder."""
+        own = {name: one for name, one in models.items() if one.encoder.same_as(first.encoder)}
 
-def classified(model: Network, features: np.ndarray) -> np.ndarray:
-    parts = np.split(features, range(inference.BLOCK, len(features), inference.BLOCK))
-    return np.concatenate([inference.classify(model, part) for part in parts])
+        def finish(features: np.ndarray) -> np.ndarray:
+            return np.hstack([one.task.link(one.head.scores(features)) for one in own.values()])
+
+        joined = first.encoder.embed(target, "Predicting the target", finish)
+        ends = np.cumsum([one.task.outputs for one in own.values()])
+        return dict(zip(own, np.split(joined, ends[:-1], 1), strict=True))
+
+    return {name: found[name] for name, found in per_encoder(models, together).items()}

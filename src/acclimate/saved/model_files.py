@@ -1,74 +1,124 @@
-"""A model on disk: model.json and weights.safetensors in one folder."""
+"""A model on disk: model.json, weights.safetensors and any trees' text, in one folder.
 
+Format 1 stored trees as arrays, which `TreeArrays` still reads, and a linear head with no
+description. Format 2 adds LightGBM's own text.
+"""
+
+import hashlib
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+import numpy as np
+from pydantic import Field, ValidationError
 
-from acclimate.deep.network import Network
-from acclimate.deep.seeding import seeded
 from acclimate.errors import AcclimateError
-from acclimate.heads.registry import SphereHead, build_head, describe_head
+from acclimate.heads.kernel import KernelHead
+from acclimate.heads.linear import Linear
+from acclimate.heads.registry import all_values, description, rebuilt
 from acclimate.modalities.registry import modality_of
-from acclimate.models.architecture import Architecture
-from acclimate.runs.files import read_json, write_json
-from acclimate.runs.tensor_files import load_tensors, save_tensors
+from acclimate.models.architecture import NO_NETWORK, Architecture
+from acclimate.models.encoder import Encoder, Identity
+from acclimate.models.formats import InputFormat
+from acclimate.models.model import Model
+from acclimate.runs.array_files import RESTORE, load_arrays, save_arrays
+from acclimate.runs.files import read_json, write_json, write_text
 from acclimate.runtime.acceleration import EAGER, Runtime
 from acclimate.runtime.settings import Settings
 from acclimate.tasks.classification.decision import LIKELIEST, Decision
+from acclimate.tasks.classification.task import Classification
+
+MODEL_FORMAT = 2
+HEAD = "head."
 
 
 class _Description(Settings):
-    format_version: int = 1
+    format_version: int = MODEL_FORMAT
     classes: tuple[str, ...]
     inputs: dict[str, Any]
     architecture: Architecture
-    sphere_head: dict[str, int] | None = None
     head: dict[str, Any] | None = None
-    """With neither, the head is one linear layer."""
+    sphere_head: dict[str, int] | None = None
+    """The first runs' way to describe a `KernelHead`."""
+    texts: dict[str, str] = Field(default_factory=dict)
+    """For each text of the head, the file that holds it, which is named by its checksum."""
     encoder_is_pretrained: bool
     decision: Decision = LIKELIEST
     runtime: Runtime = EAGER
 
 
-def save_model(model: Network, folder: Path) -> None:
-    description = _Description(
+def _text_file(content: bytes) -> str:
+    return f"trees-{hashlib.sha256(content).hexdigest()[:16]}.txt"
+
+
+def _read_text(folder: Path, name: str) -> str:
+    path = folder / Path(name).name
+    if not path.is_file() or _text_file(content := path.read_bytes()) != name:
+        raise AcclimateError(f"{path} is missing or damaged. {RESTORE}")
+    return content.decode()
+
+
+def save_model(model: Model, folder: Path) -> None:
+    values, encoder = all_values(model.head, HEAD), model.encoder
+    texts = {name: values.pop(name) for name in list(values) if isinstance(values[name], str)}
+    files = {name: _text_file(text.encode()) for name, text in texts.items()}
+    for name, text in texts.items():
+        write_text(folder / files[name], text)
+    described = _Description(
         classes=model.classes,
         inputs=model.layout.model_dump(mode="json"),
-        architecture=model.architecture,
-        head=describe_head(model.head),
-        encoder_is_pretrained=model.encoder_is_pretrained,
+        architecture=encoder.architecture,
+        head=description(model.head),
+        texts=files,
+        encoder_is_pretrained=encoder.is_pretrained,
         decision=model.decision,
-        runtime=model.runtime,
+        runtime=encoder.runtime,
     )
-    save_tensors(folder / "weights.safetensors", model.state_dict(), {})
-    write_json(folder / "model.json", description.model_dump(mode="json"))
+    save_arrays(folder / "weights.safetensors", encoder.weights() | values, {})
+    write_json(folder / "model.json", described.model_dump(mode="json", exclude={"sphere_head"}))
 
 
-def load_model(folder: Path) -> Network:
-    try:
-        saved = _Description.model_validate(read_json(folder / "model.json"))
-        modality = modality_of(saved.inputs["kind"])
-        layout = modality.Format.model_validate(saved.inputs)
-    except (ValidationError, KeyError, TypeError) as error:
-        raise AcclimateError(f"{folder / 'model.json'} is damaged.") from error
-    weights, _ = load_tensors(folder / "weights.safetensors", "Restore it from a copy of the run.")
+def _network_encoder(
+    folder: Path, saved: _Description, layout: InputFormat, arrays: dict[str, np.ndarray]
+) -> Encoder:
+    import torch
+
+    from acclimate.deep import hardware
+    from acclimate.deep.network import Network
+    from acclimate.deep.network_encoder import NetworkEncoder
+    from acclimate.deep.seeding import seeded
+
+    modality = modality_of(layout.kind)
     with seeded():  # Building draws random weights, which must not disturb the caller's generator.
         try:
             encoder = modality.build_encoder(saved.architecture, layout)
         except (TypeError, RuntimeError) as error:
             raise AcclimateError(f"Cannot build the model in {folder}: {error}") from error
-        model = Network(layout, saved.architecture, encoder, saved.classes)
-    model.encoder_is_pretrained, model.decision = saved.encoder_is_pretrained, saved.decision
-    model.runtime = saved.runtime
-    model.item_cost = partial(modality.cost, saved.architecture, layout)
+        network = Network(layout, saved.architecture, encoder, saved.classes)
+    weights = {name: torch.from_numpy(arrays[name]) for name in arrays if not name.startswith(HEAD)}
+    network.load_state_dict(weights | network.head.state_dict(prefix=HEAD))
+    network.encoder_is_pretrained, network.runtime = saved.encoder_is_pretrained, saved.runtime
+    network.item_cost = partial(modality.cost, saved.architecture, layout)
+    hardware.place(network, hardware.pick_device())
+    return NetworkEncoder(network)
+
+
+def load_model(folder: Path) -> Model:
     try:
-        if saved.sphere_head:
-            model.head = SphereHead(**saved.sphere_head)
-        elif saved.head:
-            model.head = build_head(saved.head)
-        model.load_state_dict(weights)
-    except (RuntimeError, KeyError, TypeError) as error:
+        saved = _Description.model_validate(read_json(folder / "model.json", MODEL_FORMAT))
+        layout = modality_of(saved.inputs["kind"]).Format.model_validate(saved.inputs)
+    except (ValidationError, KeyError, TypeError) as error:
+        raise AcclimateError(f"{folder / 'model.json'} is damaged.") from error
+    arrays, _ = load_arrays(folder / "weights.safetensors")
+    texts = {name: _read_text(folder, file) for name, file in saved.texts.items()}
+    described = saved.head or {"kind": KernelHead.kind if saved.sphere_head else Linear.kind}
+    try:
+        is_plain = saved.architecture == NO_NETWORK
+        encoder = Identity(layout) if is_plain else _network_encoder(folder, saved, layout, arrays)
+        head = rebuilt(described, arrays | texts, HEAD)
+        model = Model(encoder, head, Classification(saved.classes, saved.decision))
+        if model.on_features(np.zeros((1, encoder.width))).shape != (1, model.task.outputs):
+            raise ValueError("the head has another number of outputs")
+    except (RuntimeError, LookupError, TypeError, ValueError) as error:
         raise AcclimateError(f"The weights in {folder} do not fit its model.json.") from error
-    return model.eval()
+    return model

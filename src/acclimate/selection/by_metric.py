@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from acclimate.geometry.neighbours import nearest_in, standardised
+from acclimate.geometry.neighbours import nearest_in
+from acclimate.geometry.scaling import standardised
 from acclimate.runs.summary import Estimate
 from acclimate.selection.checks import NEIGHBOURS, SAMPLE, grouping
 from acclimate.selection.outputs import Comparison, ModelOutputs
@@ -13,7 +14,7 @@ from acclimate.tasks.classification.thresholds import accuracy_given_up
 MOST_RANKED_CLASSES = 20
 
 
-def _testify(
+def _neighbour_agreement(
     comparison: Comparison, outputs: ModelOutputs, decision: Decision, chosen: np.ndarray
 ) -> tuple[float, float]:
     """Each neighbour counts as a case of its own: a rare class would never win a vote."""
@@ -68,7 +69,7 @@ def metric_signals(
     """`chosen` is the comparable source, and `found` the target's groups."""
     old, new = (
         (
-            *_testify(comparison, outputs, decision, chosen),
+            *_neighbour_agreement(comparison, outputs, decision, chosen),
             grouping(decision.choose(outputs.probabilities), found),
         )
         for outputs, decision in zip(

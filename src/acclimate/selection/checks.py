@@ -9,8 +9,9 @@ import numpy as np
 from sklearn.cluster import KMeans
 from sklearn.metrics import normalized_mutual_info_score
 
-from acclimate.geometry.neighbours import nearest_in, standardised
+from acclimate.geometry.neighbours import nearest_in
 from acclimate.geometry.priors import mixing_priors, resampled
+from acclimate.geometry.scaling import standardised
 from acclimate.geometry.shift import FEWEST, Shift, measure_shift
 from acclimate.geometry.space import class_means
 from acclimate.selection.outputs import Comparison, ModelOutputs
@@ -83,10 +84,10 @@ def grouping(guesses: np.ndarray, found: list[np.ndarray]) -> float:
     return float(np.mean([normalized_mutual_info_score(each, guesses[:SAMPLE]) for each in found]))
 
 
-def testify(
+def neighbour_agreement(
     comparison: Comparison, outputs: ModelOutputs, chosen: np.ndarray
 ) -> tuple[float, float]:
-    """The forward and the reverse witness's support for one model, in its own features."""
+    """The forward and the reverse check of one model, in its own features."""
     measured = comparison.quantities(outputs.source)
     source, labels = (
         standardised(outputs.source[chosen], measured),

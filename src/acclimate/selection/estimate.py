@@ -1,13 +1,23 @@
 """Target accuracy without labels: held-out source accuracy, less what the warning signs cost."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from acclimate.runs.summary import Estimate
-from acclimate.selection.constants import Calibration
 
 Signals = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Fitted by benchmarks/verdict.py. The weights are those of `warning_signs`."""
+
+    weights: tuple[float, ...] = (0.31, 0.07, 0.34, 0.84)
+    below: float = 0.37
+    above: float = 0.37
+    """The interval's reach, in units of `doubt`."""
 
 
 def warning_signs(signals: Signals, model: str) -> np.ndarray:
@@ -19,7 +29,6 @@ def warning_signs(signals: Signals, model: str) -> np.ndarray:
             shift * signals["changed"],
             shift * signals["changed"] * (model == "baseline"),
             shift * max(0, signals["lost_confidence"]),
-            signals["outside"],
         ]
     )
 
@@ -31,8 +40,8 @@ def starting_accuracy(signals: Signals) -> float:
 
 def doubt(signals: Signals, model: str) -> float:
     """Grows with the shift, the models' disagreement and the share that lies outside the source."""
-    dispute, disagreement, _, _, outside = warning_signs(signals, model)
-    return float(dispute + disagreement + (signals["shift"] + outside) / 8)
+    dispute, disagreement, *_ = warning_signs(signals, model)
+    return float(dispute + disagreement + (signals["shift"] + signals["outside"]) / 8)
 
 
 def sampling_margin(signals: Signals) -> float:

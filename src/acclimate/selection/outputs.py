@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from acclimate.runs.tensor_files import load_tensors, save_tensors, section
+from acclimate.runs.array_files import load_arrays, save_arrays, section
+
+SAMPLE_ITEMS = 3000
 
 
 @dataclass(frozen=True)
@@ -51,18 +52,14 @@ class Comparison:
         arrays |= {"held_out": self.held_out.probabilities, "held_out_labels": self.held_out.labels}
         for model in ("baseline", "adapted"):
             arrays |= {f"{model}.{name}": v for name, v in vars(getattr(self, model)).items()}
-        save_tensors(path, {name: torch.from_numpy(array) for name, array in arrays.items()}, {})
+        if "stated_priors" in arrays:
+            arrays["stated_shares"] = arrays.pop("stated_priors")
+        save_arrays(path, arrays, {})
 
     @classmethod
     def load(cls, path: Path) -> "Comparison":
-        tensors, _ = load_tensors(path, "Restore it from a copy of the run.")
-        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-        baseline, adapted = (
-            ModelOutputs(
-                **{name: tensor.numpy() for name, tensor in section(tensors, model).items()}
-            )
-            for model in ("baseline.", "adapted.")
-        )
+        arrays, _ = load_arrays(path)
+        baseline, adapted = (ModelOutputs(**section(arrays, m)) for m in ("baseline.", "adapted."))
         return cls(
             baseline,
             adapted,

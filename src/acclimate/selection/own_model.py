@@ -36,7 +36,7 @@ def judge_against_own(
 ) -> tuple[Word, list[str]]:
     """`comparison.adapted` is the delivered model's, and `adapting` the verdict on adapting it.
 
-    The witnesses see only our features, so they favour our model over one that knows more. Their
+    The checks see only our features, so they favour our model over one that knows more. Their
     support therefore counts only where adapting repaired a flaw that the user's model shares.
     """
     is_ranked = decision.metric in RANKING
@@ -45,7 +45,7 @@ def judge_against_own(
         theirs = probabilities
     contest = replace(comparison, baseline=replace(comparison.baseline, probabilities=theirs))
     plain = Decision(metric=decision.metric, positive=decision.positive)
-    word = judge(contest, True, None, False, (plain, decision)).word
+    word = judge(contest, (plain, decision)).word
 
     if word == "hurt":
         return word, ["The checks without labels clearly favour your model."]

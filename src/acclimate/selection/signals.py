@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import entr
 
 from acclimate.selection.by_metric import metric_signals
-from acclimate.selection.checks import comparable_source, grouping, groups, testify
+from acclimate.selection.checks import comparable_source, grouping, groups, neighbour_agreement
 from acclimate.selection.outputs import Comparison
 from acclimate.tasks.classification.decision import LIKELIEST, Decision
 
@@ -34,7 +34,7 @@ def measure(
     # The source-only model's features, which adapting has not drawn into clusters of its own.
     found = groups(comparison, comparison.baseline)
     for name, outputs in (("baseline", comparison.baseline), ("adapted", comparison.adapted)):
-        forward, reverse = testify(comparison, outputs, chosen)
+        forward, reverse = neighbour_agreement(comparison, outputs, chosen)
         guesses = outputs.probabilities.argmax(1)
         signals |= {
             f"{name}_forward": forward,

@@ -1,10 +1,10 @@
 """The verdict: whether adapting helped, why we think so, and how accurate each model is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from acclimate.runs.summary import Estimate, Word
 from acclimate.selection.by_metric import with_rule
-from acclimate.selection.constants import Rule
+from acclimate.selection.delivery import CLEAR_LOSS, LEAST_SHIFT, Checks
 from acclimate.selection.estimate import Signals, estimate
 from acclimate.selection.outputs import Comparison, HeldOut
 from acclimate.selection.signals import measure
@@ -22,6 +22,17 @@ ONLY_SHARES = (
 )
 
 
+FEWEST_ITEMS = 30
+NEGLIGIBLE_CHANGE = 0.02
+LEAST_CHANGE = 0.05
+"""With fewer predictions changed, no gain is large enough to claim without labels."""
+SUPPORT_PER_CHANGE = 1 / 3
+"""The checks' gains must add up to this share of the changed predictions."""
+OBJECTION = 0.05
+"""A check that favours the source-only model by this much rules out "helped"."""
+CROWDED = 0.5
+
+
 @dataclass(frozen=True)
 class Verdict:
     word: Word
@@ -29,17 +40,16 @@ class Verdict:
     estimates: dict[str, Estimate]
     """For "baseline" and "adapted"."""
     signals: dict[str, float]
-    objection: str | None = None
-    """Why the adapted model is too risky to deliver, though it may not be worse."""
+    checks: Checks = field(default_factory=Checks)
 
 
-def _side(lead: float, metric: Metric) -> str:
-    if abs(lead) < 0.01:
+def _side(gain: float, metric: Metric) -> str:
+    if abs(gain) < 0.01:
         return "favours neither model"
-    model = "adapted" if lead > 0 else "source-only"
+    model = "adapted" if gain > 0 else "source-only"
     if metric == "accuracy":
-        return f"favours the {model} model, by {100 * abs(lead):.0f} in 100 items"
-    return f"favours the {model} model, by {abs(lead):.2f} {TITLES[metric]}"
+        return f"favours the {model} model, by {100 * abs(gain):.0f} in 100 items"
+    return f"favours the {model} model, by {abs(gain):.2f} {TITLES[metric]}"
 
 
 def _change(signals: Signals, metric: Metric) -> tuple[float, str]:
@@ -52,43 +62,26 @@ def _change(signals: Signals, metric: Metric) -> tuple[float, str]:
     return changed, f"Adapting changes {what.format(changed)} that {TITLES[metric]} depends on."
 
 
-def _leads(signals: Signals, metric: Metric = "accuracy") -> tuple[float, ...]:
-    """Of the adapted model, with each witness."""
+def _gains(signals: Signals, metric: Metric = "accuracy") -> tuple[float, ...]:
+    """Of the adapted model, by each check."""
     names = ("forward", "reverse", "grouping")
     if metric != "accuracy":
         return tuple(signals[f"metric_{name}_lead"] for name in names)
     return tuple(signals[f"adapted_{name}"] - signals[f"baseline_{name}"] for name in names)
 
 
-def objection(
-    signals: Signals, rule: Rule | None = None, metric: Metric = "accuracy"
-) -> str | None:
-    rule, (forward, reverse, grouping) = rule or Rule(), _leads(signals)
-    if min(max(forward, reverse), max(_leads(signals, metric)[:2])) < -rule.clear_loss:
-        return "the adapted labels are at odds with the most similar source items"
-    # This is how it looks when adapting undoes a real change in the class shares.
-    if (
-        signals["changed"] >= rule.sweeping_change
-        and grouping < rule.grouping_per_change * signals["changed"]
-        and signals["baseline_forward"] >= rule.plausible
-        and signals["shift"] >= rule.least_shift
-    ):
-        return "adapting changes many plausible labels without following the target's groups better"
-    return None
-
-
 def decide(
-    signals: Signals, shares_stated: bool, rule: Rule | None = None, metric: Metric = "accuracy"
+    signals: Signals, priors_stated: bool, metric: Metric = "accuracy"
 ) -> tuple[Word, list[str]]:
-    """`helped` is a claim: the witnesses must support it together, and none may object."""
-    rule, (changed, change) = rule or Rule(), _change(signals, metric)
-    if signals["target_items"] < rule.fewest_items:
+    """`helped` is a claim: the checks must support it together, and none may object."""
+    changed, change = _change(signals, metric)
+    if signals["target_items"] < FEWEST_ITEMS:
         return "unsure", [f"{signals['target_items']:.0f} target items are too few to judge by."]
     reasons = [change]
-    if changed < rule.negligible_change:
+    if changed < NEGLIGIBLE_CHANGE:
         return "unsure", [*reasons, "That is too few for either model to be noticeably better."]
 
-    forward, reverse, grouping = leads = _leads(signals, metric)
+    forward, reverse, grouping = gains = _gains(signals, metric)
     trend = "better" if grouping > 0.01 else "worse" if grouping < -0.01 else "about as well"
     reasons += [
         f"Checking target labels against the most similar source items {_side(forward, metric)}.",
@@ -97,50 +90,47 @@ def decide(
         f"The adapted labels follow the target's own groups {trend}.",
     ]
     before, after = signals["baseline_variety"], signals["adapted_variety"]
-    if crowded := after < rule.crowded * before and forward < 0:
+    if crowded := after < CROWDED * before and forward < 0:
         reasons.append(
             f"The predictions crowded into about {after:.1f} classes, from {before:.1f} before."
         )
-    if crowded or (max(forward, reverse) < -rule.clear_loss and (grouping < 0 or shares_stated)):
-        return "hurt", reasons + ["Check the class shares you stated."] * shares_stated
-    if signals["shift"] < rule.least_shift:
-        if not shares_stated or metric != "accuracy":
+    if crowded or (max(forward, reverse) < -CLEAR_LOSS and (grouping < 0 or priors_stated)):
+        return "hurt", reasons + ["Check the class shares you stated."] * priors_stated
+    if signals["shift"] < LEAST_SHIFT:
+        if not priors_stated or metric != "accuracy":
             return "unsure", [*reasons, ONLY_SHARES]
-        leads = forward, reverse  # A class that is truly rare forms no group of its own.
+        gains = forward, reverse  # A class that is truly rare forms no group of its own.
     elif metric != "accuracy":
         # Grouping is not scored by the metric, so it may object but lends no support.
-        leads = forward, reverse, min(0, grouping)
-    supported = sum(leads) >= rule.support_per_change * changed and min(leads) > -rule.objection
-    if supported and changed >= rule.least_change:
+        gains = forward, reverse, min(0, grouping)
+    supported = sum(gains) >= SUPPORT_PER_CHANGE * changed and min(gains) > -OBJECTION
+    if supported and changed >= LEAST_CHANGE:
         return "helped", reasons
     return "unsure", [*reasons, "These signs are too weak, or too mixed, to tell."]
 
 
 def judge(
-    comparison: Comparison,
-    adapts: bool,
-    collapse: str | None,
-    refused: bool,
-    decisions: tuple[Decision, Decision] = (LIKELIEST, LIKELIEST),
+    comparison: Comparison, decisions: tuple[Decision, Decision] = (LIKELIEST, LIKELIEST)
 ) -> Verdict:
-    """`refused` says that the adapted model failed its rehearsal, which rules out `helped`."""
+    """By the checks on the target alone."""
     signals, metric = measure(comparison, decisions), decisions[0].metric
-    word, reasons = decide(signals, comparison.stated_priors is not None, metric=metric)
-    # Stated shares are the user's own knowledge, which only a verdict of `hurt` overrules.
-    risk = objection(signals, metric=metric) if comparison.stated_priors is None else None
-    if collapse:
-        word, reasons = "hurt", [collapse]
-    elif not adapts:
-        reasons = ["This recipe never reads the target, so it is its own source-only model."]
-    elif (refused or risk) and word == "helped":
-        word, reasons = "unsure", [*reasons, "That is not enough to rely on it."]
+    word, reasons = decide(signals, comparison.stated_priors is not None, metric)
+    forward, reverse, grouping = _gains(signals)
+    checks = Checks(
+        word,
+        changed=signals["changed"],
+        neighbour_gain=min(max(forward, reverse), max(_gains(signals, metric)[:2])),
+        grouping_gain=grouping,
+        plausibility=signals["baseline_forward"],
+        shift=signals["shift"],
+    )
     estimates = {
         model: with_rule(
             estimate(signals, model), decision, getattr(comparison, model).probabilities
         )
         for model, decision in zip(("baseline", "adapted"), decisions, strict=True)
     }
-    return Verdict(word, reasons, estimates, signals, risk)
+    return Verdict(word, reasons, estimates, signals, checks)
 
 
 def without_target(held_out: HeldOut, decision: Decision = LIKELIEST) -> Verdict:

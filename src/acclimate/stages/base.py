@@ -85,10 +85,6 @@ class Stage(Settings):
 
     # Cost
 
-    def fixed_seconds(self, profile: Profile, speed: Speed) -> float:
-        """Of its work besides steps, and besides embedding each item once."""
-        return 0
-
     def added_labels(self, profile: Profile) -> int:
         return 0
 

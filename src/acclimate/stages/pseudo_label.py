@@ -1,6 +1,5 @@
 """Offline pseudo-labelling (Deng et al. 2021): a teacher labels the pool once."""
 
-import copy
 from dataclasses import replace
 from typing import ClassVar, Literal
 
@@ -9,7 +8,6 @@ from pydantic import Field
 
 from acclimate.data.dataset import Profile
 from acclimate.data.domains import Labelled
-from acclimate.deep.inference import embedder as inference
 from acclimate.errors import AcclimateError
 from acclimate.geometry.priors import balance
 from acclimate.runtime.progress import say
@@ -49,12 +47,12 @@ class PseudoLabelConfig(Stage):
         if count := self.count(len(domains.source) + len(domains.validation), len(domains.target)):
             state = self._labelled(state, count)
         if self.student == "fresh" and state.untaught:
-            state = replace(state, model=copy.deepcopy(state.untaught))
+            state = replace(state, model=state.untaught)
         return state
 
     def _labelled(self, state: State, count: int) -> State:
         domains = state.domains
-        probabilities = inference.probabilities(state.model, domains.target, "Labelling the pool")
+        probabilities = state.model.on_pool(domains.target, "Labelling the pool")
         priors = domains.source_priors if domains.target_shares is None else domains.target_shares
         positions, labels = assign(probabilities, priors, count)
         added = Labelled(domains.target.select(positions), labels, np.zeros(count, np.int64))

@@ -1,28 +1,23 @@
-"""Every stage, by the `method` that recipes name it with."""
+"""Every stage, by the `method` that recipes name it with. Each is imported when first named."""
 
-from acclimate.deep.methods.adversarial import AdversarialConfig
-from acclimate.deep.methods.barlow import BarlowConfig
-from acclimate.deep.methods.erm import ERMConfig
-from acclimate.deep.methods.fixmatch import FixMatchConfig
-from acclimate.deep.methods.probe import ProbeConfig
-from acclimate.deep.methods.simclr import SimCLRConfig
-from acclimate.deep.methods.swav import SwAVConfig
+import pkgutil
+
 from acclimate.stages.base import Stage
-from acclimate.stages.logistic import LogisticConfig
-from acclimate.stages.propagate import PropagateConfig
-from acclimate.stages.pseudo_label import PseudoLabelConfig
-from acclimate.stages.source_only import SourceOnlyConfig
 
-STAGES: dict[str, type[Stage]] = {
-    "erm": ERMConfig,
-    "probe": ProbeConfig,
-    "fixmatch": FixMatchConfig,
-    "adversarial": AdversarialConfig,
-    "swav": SwAVConfig,
-    "simclr": SimCLRConfig,
-    "barlow": BarlowConfig,
-    "logistic": LogisticConfig,
-    "reference": SourceOnlyConfig,
-    "propagate": PropagateConfig,
-    "pseudo-label": PseudoLabelConfig,
+STAGES = {
+    "erm": "deep.methods.erm:ERMConfig",
+    "probe": "deep.methods.probe:ProbeConfig",
+    "fixmatch": "deep.methods.fixmatch:FixMatchConfig",
+    "adversarial": "deep.methods.adversarial:AdversarialConfig",
+    "swav": "deep.methods.swav:SwAVConfig",
+    "simclr": "deep.methods.simclr:SimCLRConfig",
+    "barlow": "deep.methods.barlow:BarlowConfig",
+    "logistic": "stages.logistic:LogisticConfig",
+    "reference": "stages.source_only:SourceOnlyConfig",
+    "propagate": "stages.propagate:PropagateConfig",
+    "pseudo-label": "stages.pseudo_label:PseudoLabelConfig",
 }
+
+
+def stage_type(method: str) -> type[Stage]:
+    return pkgutil.resolve_name(f"acclimate.{STAGES[method]}")

@@ -1,6 +1,5 @@
-"""The reference as a step of a recipe."""
+"""The source-only model as a step of a recipe."""
 
-import copy
 from dataclasses import replace
 
 from acclimate.learners.source_only import fit_source_only
@@ -11,7 +10,6 @@ from acclimate.stages.state import Context, State
 
 class SourceOnlyConfig(Stage):
     def run(self, state: State, context: Context) -> State:
-        reference = fit_source_only(state.problem(context.seed))
+        fit = fit_source_only(state.features(context.seed))
         release_memory()
-        state.model.head = copy.deepcopy(reference.head).to(state.model.device)
-        return replace(state, reference=reference)
+        return replace(state.with_head(fit.head), source_only=fit)

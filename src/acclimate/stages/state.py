@@ -1,20 +1,19 @@
 """What passes from one stage to the next, and what a stage is told about its run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, stratified_sample
-from acclimate.deep.inference import embedder as inference
-from acclimate.deep.network import Network
-from acclimate.deep.training.collapse import Record
-from acclimate.heads.parts import UnlearntFeatures
-from acclimate.learners.feature_set import FeatureSet, accuracy
-from acclimate.learners.source_only import SourceOnly
+from acclimate.heads.base import Head
+from acclimate.learners.base import CrossFit
+from acclimate.learners.feature_set import FeatureSet
+from acclimate.models.model import Model
 from acclimate.models.views import Views
-from acclimate.selection.validation import Choice
+from acclimate.runs.run import Record
+from acclimate.selection.delivery import Candidate
 
 SOLVER_SOURCE_SAMPLE, SOLVER_TARGET_SAMPLE = 20_000, 10_000
 MOST_CELLS = 20_000_000
@@ -36,44 +35,46 @@ def source_sample(source: Labelled, most: int, seed: int) -> Labelled:
 
 @dataclass(frozen=True)
 class State:
-    model: Network
-    """The runner's own copy, which a stage may change in place."""
+    model: Model
     domains: Domains
     records: list[Record] = field(default_factory=list)
-    untaught: Network | None = None
+    untaught: Model | None = None
     """The model as it was before it first saw a label: what a fresh student starts from."""
     pseudo_labels: PseudoLabels | None = None
-    reference: SourceOnly | None = None
+    source_only: CrossFit | None = None
     """Left by the stage that fitted one on the model's features."""
-    choice: Choice | None = None
-    """Left by the stage that rehearsed candidates against it."""
+    candidates: list[Candidate] = field(default_factory=list)
+    """Left by the stage that validated them. The model's head is the best one's."""
 
-    def problem(self, seed: int, most_target: int = SOLVER_TARGET_SAMPLE) -> FeatureSet:
+    def with_head(self, head: Head) -> "State":
+        return replace(self, model=replace(self.model, head=head))
+
+    def features(self, seed: int, most_target: int = SOLVER_TARGET_SAMPLE) -> FeatureSet:
         features, source = self.embed_source(seed)
         return FeatureSet(
             features,
             source.labels,
             source.sample_domain,
             self.embed_target(most_target),
-            len(self.domains.classes),
-            self.model.columns,
+            self.model.task,
+            self.model.encoder.columns,
             self.domains.target_shares,
             seed,
-            self.domains.score or accuracy,
-            isinstance(self.model.encoder, UnlearntFeatures),
+            self.model.encoder.is_unlearnt,
+            self.domains.splitter,
         )
 
     def embed_source(self, seed: int) -> tuple[np.ndarray, Labelled]:
         """The features of as much of the source as a solver can use, and those items."""
-        rows = MOST_CELLS // self.model.width if self.model.columns else 0
+        rows = MOST_CELLS // self.model.encoder.width if self.model.encoder.columns else 0
         source = source_sample(self.domains.source, max(SOLVER_SOURCE_SAMPLE, rows), seed)
-        return inference.embed(self.model, source.pool, "Embedding the source"), source
+        return self.model.encoder.embed(source.pool, "Embedding the source"), source
 
     def embed_target(self, most: int) -> np.ndarray:
         """The target is in content order, so its start is as good as a random sample."""
         target = self.domains.target
         sample = target.select(np.arange(min(most, len(target))))
-        return inference.embed(self.model, sample, "Embedding the target")
+        return self.model.encoder.embed(sample, "Embedding the target")
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,6 @@ class Context:
     store: Path | None = None
     """Where results are kept, so that a run can resume or share them."""
     on_records: Callable[[list[Record]], None] = lambda _: None
-    reference: SourceOnly | None = None
-    """The source-only model's, while the features are still those that it was fitted on."""
+    source_only: CrossFit | None = None
+    """Only while the features are still those that it was fitted on."""
     bfloat16: bool | None = None

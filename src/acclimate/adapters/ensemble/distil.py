@@ -1,12 +1,15 @@
-"""Turning the committee's labels for one sample into a head that labels any item."""
+"""Turning the ensemble's labels for one sample into a head that labels any item."""
 
 import numpy as np
-import torch
+from scipy import linalg
 from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
 
 from acclimate.data.domains import FROM_TARGET
-from acclimate.geometry.space import Space, lift, plane_height
-from acclimate.heads.registry import SphereHead
+from acclimate.geometry.neighbours import nearest_in
+from acclimate.geometry.space import Space, plane_height
+from acclimate.heads.base import on_sphere
+from acclimate.heads.kernel import KernelHead, kernel_basis
 from acclimate.runtime.seeding import numpy_generator
 
 HEAD_WHITENING = 0.5
@@ -14,14 +17,8 @@ HEAD_RIDGE = 1e-5
 SOURCE_SHARE_IN_HEAD = 0.05
 
 
-@torch.no_grad()
-def distil(
-    space: Space,
-    probabilities: np.ndarray,
-    landmarks: int,
-    seed: int,
-) -> SphereHead:
-    """Kernel ridge regression onto the committee's probabilities.
+def distil(space: Space, probabilities: np.ndarray, landmarks: int, seed: int) -> KernelHead:
+    """Kernel ridge regression onto the ensemble's probabilities.
 
     Source items, moved onto the target, take a small part: they keep a class that this sample
     of the target lacks available to later items.
@@ -32,32 +29,32 @@ def distil(
     factors = space.whitening(HEAD_WHITENING)
     rows = np.concatenate([space.target, space.labelled - offset * ~from_target[:, None]]) * factors
     height = plane_height(rows)
-    points = torch.from_numpy(lift(rows, height))
-
-    head = SphereHead(len(space.axes), len(factors), min(landmarks, count), classes)
-    head.rooted.copy_(torch.from_numpy(space.rooted))
-    head.centre.copy_(torch.from_numpy(space.target_centre))
-    head.projection.copy_(torch.from_numpy(space.axes * factors / height))
-    head.landmarks.copy_(points[numpy_generator(seed, "landmarks").permutation(count)[:landmarks]])
-    if len(head.landmarks) > 1:
-        # A landmark's influence fades over the distance to its tenth neighbour.
-        similarity = (head.landmarks @ head.landmarks.T).topk(min(11, len(head.landmarks))).values
-        head.sharpness.copy_(1 / (1 - similarity[:, -1].median()).clamp_min(0.01))
-
-    wanted = torch.from_numpy(
-        np.concatenate([probabilities, np.eye(classes, dtype=np.float32)[labels]])
+    points = on_sphere(rows, height).astype(np.float32)
+    chosen, sharpness = (
+        points[numpy_generator(seed, "landmarks").permutation(count)[:landmarks]],
+        1.0,
     )
-    labelled_weights = np.where(from_target, 1 / count, SOURCE_SHARE_IN_HEAD / len(labels))
-    weights = torch.from_numpy(np.concatenate([np.full(count, 1 / count), labelled_weights]))
-    basis = head.basis(points).double()
-    weighted = basis * weights[:, None]
-    gram = weighted.T @ basis + HEAD_RIDGE * torch.eye(basis.shape[1])
-    solution = torch.linalg.solve(gram, weighted.T @ (wanted - 1 / classes).double())
+    if len(chosen) > 1:
+        # A landmark's influence fades over the distance to its tenth neighbour.
+        sharpness = 1 / max(float(np.median(nearest_in(chosen, None, 10)[1][:, -1])) ** 2 / 2, 0.01)
 
+    wanted = np.concatenate([probabilities, np.eye(classes)[labels]])
+    labelled_weights = np.where(from_target, 1 / count, SOURCE_SHARE_IN_HEAD / len(labels))
+    roots = np.sqrt(np.concatenate([np.full(count, 1 / count), labelled_weights]))[:, None]
+    basis = kernel_basis(points, chosen, sharpness)
+    weighted = basis * roots
+    gram = weighted.T @ weighted + HEAD_RIDGE * np.eye(basis.shape[1])
+    solution = linalg.solve(gram, weighted.T @ (roots * (wanted - 1 / classes)), assume_a="pos")
     scores = basis[:count] @ solution
     scale = minimize_scalar(
-        lambda scale: -float((wanted[:count] * (scale * scores).log_softmax(1)).sum()),
-        bounds=(1, 30),
+        lambda scale: -(probabilities * log_softmax(scale * scores, 1)).sum(), bounds=(1, 30)
     ).x
-    head.weight.copy_(scale * solution.T)
-    return head
+    return KernelHead(
+        rooted=space.rooted,
+        centre=space.target_centre,
+        projection=space.axes * factors / height,
+        landmarks=chosen,
+        sharpness=sharpness,
+        weight=scale * solution.T,
+        bias=np.zeros(classes),
+    )

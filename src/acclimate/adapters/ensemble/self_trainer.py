@@ -1,4 +1,4 @@
-"""One member of the committee: ridge regression retrained on its own smoothed labels."""
+"""One member of the ensemble: ridge regression retrained on its own smoothed labels."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,8 @@ from scipy import sparse
 from scipy.special import softmax
 
 from acclimate.geometry.priors import balance
-from acclimate.geometry.space import lift, plane_height, typical_length
+from acclimate.geometry.space import plane_height, typical_length
+from acclimate.heads.base import on_sphere
 
 SOURCE_WEIGHT = 0.6
 FIRST_SHARE = 0.3
@@ -16,7 +17,7 @@ TEMPERATURE = 0.3
 
 
 @dataclass(frozen=True)
-class FeatureSet:
+class Inputs:
     labelled: np.ndarray
     labels: np.ndarray
     from_target: np.ndarray
@@ -52,14 +53,14 @@ def _confident_weights(probabilities: np.ndarray, share: float) -> np.ndarray:
     return weights
 
 
-def self_train(problem: FeatureSet, member: Member) -> np.ndarray:
-    classes, length = len(problem.priors), typical_length(problem.labelled)
+def self_train(inputs: Inputs, member: Member) -> np.ndarray:
+    classes, length = len(inputs.priors), typical_length(inputs.labelled)
     codes = np.eye(classes, dtype=np.float32) - 1 / classes
-    height = plane_height(problem.labelled)
+    height = plane_height(inputs.labelled)
 
     def place(rows: np.ndarray) -> np.ndarray:
         if member.on_sphere:
-            return lift(rows, height)
+            return on_sphere(rows, height)
         return np.pad(rows, ((0, 0), (0, 1)), constant_values=height) / length
 
     def moments(rows: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -69,21 +70,21 @@ def self_train(problem: FeatureSet, member: Member) -> np.ndarray:
 
     def smoothed(scores: np.ndarray) -> np.ndarray:
         own = softmax(scores / (TEMPERATURE * scores.std() + 1e-12), 1)
-        spread = own = balance(own, problem.priors, member.balancing)
+        spread = own = balance(own, inputs.priors, member.balancing)
         for _ in range(SMOOTHING_STEPS):
-            spread = (1 - SMOOTHING) * own + SMOOTHING * (problem.graph @ spread)
+            spread = (1 - SMOOTHING) * own + SMOOTHING * (inputs.graph @ spread)
         return spread
 
-    known = problem.from_target
-    source = moments(place(problem.labelled[~known]), problem.labels[~known])
-    offset = problem.priors @ problem.means if member.starts_centred else problem.shift
-    weights, guesses = np.zeros(len(problem.target), np.float32), np.zeros((1, 1), np.float32)
-    for done in range(problem.rounds + 1):
+    known = inputs.from_target
+    source = moments(place(inputs.labelled[~known]), inputs.labels[~known])
+    offset = inputs.priors @ inputs.means if member.starts_centred else inputs.shift
+    weights, guesses = np.zeros(len(inputs.target), np.float32), np.zeros((1, 1), np.float32)
+    for done in range(inputs.rounds + 1):
         gram, cross = source
         if known.any():
-            own = moments(place(problem.labelled[known] + offset), problem.labels[known])
+            own = moments(place(inputs.labelled[known] + offset), inputs.labels[known])
             gram, cross = (gram + own[0]) / 2, (cross + own[1]) / 2
-        target = place(problem.target + offset)
+        target = place(inputs.target + offset)
         if done:
             weighted = target * weights[:, None]
             gram = SOURCE_WEIGHT * gram + weighted.T @ target
@@ -93,9 +94,9 @@ def self_train(problem: FeatureSet, member: Member) -> np.ndarray:
         leverage = ((solved * target).sum(1) * weights)[:, None]
         probabilities = smoothed((solved @ cross - leverage * guesses) / (1 - leverage))
 
-        share = FIRST_SHARE + (1 - FIRST_SHARE) * min(1, done / max(1, problem.rounds - 1))
+        share = FIRST_SHARE + (1 - FIRST_SHARE) * min(1, done / max(1, inputs.rounds - 1))
         weights = (1 - SOURCE_WEIGHT) * _confident_weights(probabilities, share)
         guesses = codes[probabilities.argmax(1)]
         # The target's mean should sit where its estimated class mix puts it, not at the origin.
-        offset = probabilities.mean(0) @ problem.means
+        offset = probabilities.mean(0) @ inputs.means
     return probabilities

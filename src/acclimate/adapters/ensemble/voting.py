@@ -1,4 +1,4 @@
-"""A committee of ridge self-trainers that smooth their labels over a target neighbour graph.
+"""An ensemble of ridge self-trainers that smooth their labels over a target neighbour graph.
 
 Any one member's result swings by tens of points with its settings, and no setting suits all
 data. Their average is steady, and how much they disagree says how far to trust it.
@@ -10,21 +10,22 @@ from itertools import product
 import numpy as np
 from scipy.special import softmax
 
-from acclimate.adapters.ensemble.self_trainer import FeatureSet, Member, self_train
+from acclimate.adapters.ensemble.self_trainer import Inputs, Member, self_train
 from acclimate.data.domains import FROM_TARGET
 from acclimate.geometry.neighbours import coherence, neighbour_graph
-from acclimate.geometry.space import Space, lift, plane_height
+from acclimate.geometry.space import Space, plane_height
+from acclimate.heads.base import on_sphere
 from acclimate.runtime.threads import thread_pools
 
 NEIGHBOURS, ROUNDS = 10, 8
 WHITENING_AND_RIDGE = ((0, 0.004), (0.5, 0.003), (0.5, 0.008), (1, 0.008))
 GRAPH_WHITENING = 0.5
-READINGS = {(0.3, True): 0.375, (0.7, True): 0.375, (0.0, False): 0.25}
+ASSUMPTIONS = {(0.3, True): 0.375, (0.7, True): 0.375, (0.0, False): 0.25}
 """(balancing, starts centred) and its prior weight. A difference in means is either domain
-shift, to be removed, or a change in class shares, to be kept. Members try both readings."""
+shift, to be removed, or a change in class shares, to be kept. Members try both."""
 COHERENCE_SCALE = 0.04
 CROWDED = 500_000
-"""Past this many items times classes, a quarter of the members sit, to save minutes."""
+"""Past this many items times classes, a quarter of the members run, to save minutes."""
 LARGE_DRIFT = 3
 DOMINANT = (1 / 3, 1 / 2)
 
@@ -34,7 +35,7 @@ class Vote:
     probabilities: np.ndarray
     """(target items, classes)."""
     agreement: float
-    """How often a member picks the committee's label."""
+    """How often a member picks the ensemble's label."""
 
 
 def neighbour_count(space: Space, most: int) -> int:
@@ -60,21 +61,21 @@ def vote(
     rounds: int = ROUNDS,
     quick: bool = False,
 ) -> Vote:
-    """Members start from `priors`, and keep to them if `known`. If `quick`, a quarter sit."""
+    """Members start from `priors`, and keep to them if `known`. If `quick`, a quarter run."""
     classes = len(space.means)
-    readings = {(1.0, True): 1.0} if known else READINGS
+    assumptions = {(1.0, True): 1.0} if known else ASSUMPTIONS
     neighbours = neighbour_count(space, neighbours)
 
-    totals = np.zeros((len(readings), len(space.target), classes), np.float32)
-    picks: list[list[np.ndarray]] = [[] for _ in readings]
+    totals = np.zeros((len(assumptions), len(space.target), classes), np.float32)
+    picks: list[list[np.ndarray]] = [[] for _ in assumptions]
     graphs = {}
     crowded = quick or totals[0].size > CROWDED
     for whitening, ridge in WHITENING_AND_RIDGE[2:3] if crowded else WHITENING_AND_RIDGE:
         factors = space.whitening(whitening)
         target = space.target * factors
         if whitening not in graphs:
-            graphs[whitening] = neighbour_graph(lift(target, plane_height(target)), neighbours)
-        problem = FeatureSet(
+            graphs[whitening] = neighbour_graph(on_sphere(target, plane_height(target)), neighbours)
+        inputs = Inputs(
             space.labelled * factors,
             space.labels,
             space.sample_domain == FROM_TARGET,
@@ -85,18 +86,20 @@ def vote(
             priors.astype(np.float32),
             rounds,
         )
-        for on_sphere, (place, reading) in product((True, False), enumerate(readings)):
+        for spherical, (place, assumption) in product((True, False), enumerate(assumptions)):
             # On matrices this small, BLAS threads spend longer waiting than working.
             with thread_pools().limit(limits=1, user_api="blas"):
-                probabilities = self_train(problem, Member(ridge, on_sphere, *reading))
+                probabilities = self_train(inputs, Member(ridge, spherical, *assumption))
             totals[place] += probabilities
             picks[place].append(probabilities.argmax(1))
 
-    # The wrong reading splits real clusters to fill its classes, and cuts more of the graph.
+    # The wrong assumption splits real clusters to fill its classes, and cuts more of the graph.
     scores = np.array([coherence(graphs[GRAPH_WHITENING], total.argmax(1)) for total in totals])
-    # Merging classes cuts few edges too. That is how the uncentred reading fails under large drift.
-    doubt = np.array([not centred for _, centred in readings]) * max(0, space.drift - LARGE_DRIFT)
-    weights = softmax(np.log(list(readings.values())) + scores / COHERENCE_SCALE - doubt)
+    # Merging classes cuts few edges too, which is how an uncentred start fails under large drift.
+    doubt = np.array([not centred for _, centred in assumptions]) * max(
+        0, space.drift - LARGE_DRIFT
+    )
+    weights = softmax(np.log(list(assumptions.values())) + scores / COHERENCE_SCALE - doubt)
     consensus = np.tensordot(weights, totals / totals.sum(2, keepdims=True), 1)
     agreement = weights @ (np.array(picks) == consensus.argmax(1)).mean((1, 2))
     return Vote(consensus.astype(np.float32), float(agreement))

@@ -1,46 +1,30 @@
-"""Features and class probabilities for whole pools, shared out over the ranks."""
+"""A network's features, from the cache where it has them and in the fastest runtime."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
-from torch import nn
 
 from acclimate.data.items import value_keys
-from acclimate.data.pool import Pool, blocks
+from acclimate.data.pool import blocks
 from acclimate.deep.frozen import FrozenNetwork
 from acclimate.deep.inference import runtime_choice
 from acclimate.deep.inference.conversion import CHECKED_ITEMS, Conversion
 from acclimate.deep.inference.feature_cache import FeatureCache
-from acclimate.deep.inference.runtime_choice import Use
 from acclimate.deep.network import Network, evaluating
 from acclimate.deep.two_part import TwoPartEncoder
-from acclimate.heads.registry import sharing_trees
-from acclimate.runtime import distributed
+from acclimate.models.encoder import Block, Use
 from acclimate.runtime.acceleration import EAGER, Runtime
-from acclimate.runtime.progress import silenced, track
 from acclimate.runtime.threads import one_ahead, one_core_workers
 
-BLOCK = 4096
 CACHED_BLOCK = 256
 TOKENS_IN_BATCH = 768
 """For a converted network: enough to repay reading its weights, and few enough for the cache."""
 
 
-@dataclass(frozen=True)
-class Block:
-    positions: np.ndarray
-    """Where its results belong."""
-    take: Callable[[np.ndarray], np.ndarray]
-    """Its rows, by their place in the block."""
-    keys: Callable[[], np.ndarray]
-    """Called only if there is a cache, since it may have to read files."""
-    lengths: np.ndarray | None = None
-    """In tokens, if batches are to be filled by those."""
-
-    def sample(self) -> np.ndarray:
-        return self.take(np.arange(min(CHECKED_ITEMS, len(self.positions))))
+def _sample(block: Block) -> np.ndarray:
+    return block.take(np.arange(min(CHECKED_ITEMS, len(block.positions))))
 
 
 def _by_tokens(ordered: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
@@ -56,8 +40,8 @@ def _by_tokens(ordered: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]
 class Embedder:
     """It keeps to the runtime that it picks for its first items."""
 
-    def __init__(self, model: Network, in_run: bool = False) -> None:
-        self.model, self.in_run, self.network = model, in_run, FrozenNetwork(model)
+    def __init__(self, model: Network) -> None:
+        self.model, self.network = model, FrozenNetwork(model)
         self.runtime = EAGER
         self.cache: FeatureCache | None = None
 
@@ -82,7 +66,7 @@ class Embedder:
     def _encoded(self, block: Block, places: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Batches of `places`, each with its features."""
         conversion = Conversion(self.network, self.runtime.precision)
-        compiled = conversion.load(block.sample()) if self.runtime.library == "openvino" else None
+        compiled = conversion.load(_sample(block)) if self.runtime.library == "openvino" else None
         if compiled is None:
             if self.runtime.library == "openvino":  # Its entry was lost, and could not be remade.
                 self._use(Runtime(precision=self.runtime.precision))
@@ -151,73 +135,16 @@ class Embedder:
         return self._batched(block, advance)
 
     def run(
-        self, parts: Iterable[Block], count: int, title: str, classified: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """`count` rows of features, or of probabilities, and a mask of those that `parts` had."""
-        width = len(self.model.classes) if classified else self.model.width
-        # Results kept block by block would split the heap, which then grows with every block.
-        results, filled = np.empty((count, width), np.float32), np.zeros(count, bool)
+        self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """As `Encoder.encode`."""
         is_frozen, before = self.model.encoder_is_pretrained, 0
-        use = Use.IN_RUN if self.in_run else Use.PREDICTIONS if classified else Use.FEATURES
-        with track(title, count) as done:
 
-            def advance(in_block: int) -> None:
-                done(before + in_block)
+        def advance(in_block: int) -> None:
+            done(before + in_block)
 
-            for block in one_ahead(parts) if is_frozen else parts:
-                if is_frozen and not self.cache:
-                    self._use(runtime_choice.for_use(self.network, count, use, block.sample))
-                values = self._features(block, advance)
-                results[block.positions] = classify(self.model, values) if classified else values
-                filled[block.positions] = True
-                done(before := int(block.positions[-1]) + 1)
-        return results, filled
-
-
-def _on_all_ranks(model: Network, pool: Pool, title: str, classified: bool) -> np.ndarray:
-    embedder = Embedder(model, in_run=True)
-    own = np.array_split(np.arange(len(pool)), distributed.world_size())[distributed.rank()]
-
-    def block(index: np.ndarray) -> Block:
-        part = pool.select(own[index])
-        return Block(index, part.take, lambda: part.keys)
-
-    # Larger blocks, sorted by length, need less padding.
-    results, _ = embedder.run(map(block, blocks(len(own), BLOCK)), len(own), title, classified)
-    shares = distributed.gather_objects(results)
-    return np.concatenate(shares) if len(shares) > 1 else results
-
-
-def embed(model: Network, pool: Pool, title: str = "Embedding") -> np.ndarray:
-    """float32 (N, model.width)."""
-    return _on_all_ranks(model, pool, title, classified=False)
-
-
-def classify(model: Network, features: np.ndarray) -> np.ndarray:
-    """float32 (N, classes) probabilities."""
-    with torch.inference_mode():
-        logits = model.head(torch.from_numpy(features).to(model.device))
-        return np.asarray(logits.softmax(1).cpu())
-
-
-def probabilities(model: Network, pool: Pool, title: str = "Predicting") -> np.ndarray:
-    return _on_all_ranks(model, pool, title, classified=True)
-
-
-def by_each_head(
-    model: Network, heads: list[nn.Module], pool: Pool, title: str
-) -> list[np.ndarray]:
-    """Probabilities from one pass of the model's encoder."""
-    heads = sharing_trees(heads)
-    results: list[np.ndarray] = []
-    with track(title, len(pool)) as done:
-        for part in blocks(len(pool), BLOCK):
-            with silenced():
-                features = torch.from_numpy(embed(model, pool.select(part))).to(model.device)
-            with torch.inference_mode():
-                chances = [head(features).softmax(1).cpu().numpy() for head in heads]
-            results = results or [np.empty((len(pool), c.shape[1]), np.float32) for c in chances]
-            for whole, some in zip(results, chances, strict=True):
-                whole[part] = some
-            done(int(part[-1]) + 1)
-    return results
+        for block in one_ahead(parts) if is_frozen else parts:
+            if is_frozen and not self.cache:
+                self._use(runtime_choice.for_use(self.network, count, use, partial(_sample, block)))
+            yield block.positions, self._features(block, advance)
+            before = int(block.positions[-1]) + 1

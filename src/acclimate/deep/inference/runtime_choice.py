@@ -1,7 +1,6 @@
 """Which runtime a frozen encoder gets: once for a new run, and then for each use of its model."""
 
 from collections.abc import Callable, Iterable
-from enum import Enum, auto
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from acclimate.data.pool import Pool
 from acclimate.deep.frozen import FrozenNetwork
 from acclimate.deep.inference.conversion import CHECKED_ITEMS, Conversion
 from acclimate.deep.network import Network
+from acclimate.models.encoder import Use
 from acclimate.runtime import acceleration, distributed
 from acclimate.runtime.acceleration import EAGER, Runtime
 from acclimate.runtime.progress import say
@@ -17,15 +17,6 @@ from acclimate.runtime.speed import Speed
 FEWEST_ITEMS = 8
 """Checking a conversion alone takes about this many."""
 LOADING_SECONDS = 1
-
-
-class Use(Enum):
-    IN_RUN = auto()
-    """The features join others of the run, and many may be in the cache."""
-    FEATURES = auto()
-    """They go to the caller, who may join them to others."""
-    PREDICTIONS = auto()
-    """They are classified and dropped, so they need not have the run's precision."""
 
 
 def _eager_seconds(model: Network, count: int) -> float:

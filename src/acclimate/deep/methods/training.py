@@ -15,11 +15,13 @@ from acclimate.data.dataset import Profile
 from acclimate.data.domains import Domains
 from acclimate.deep.hardware import wait_for
 from acclimate.deep.network import Network
-from acclimate.deep.training.collapse import Record
+from acclimate.deep.network_encoder import as_model, as_network
+from acclimate.deep.tensor_files import digest, load_tensors, save_tensors
 from acclimate.deep.training.loop import CHECKPOINT_REMEDY, train
 from acclimate.deep.training.method import LoopSettings, Method, PoolName
 from acclimate.deep.training.trainer import Trainer
-from acclimate.runs.tensor_files import digest, load_tensors, save_tensors
+from acclimate.models.model import Model
+from acclimate.runs.run import Record
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import duration, say
 from acclimate.runtime.settings import filled
@@ -115,20 +117,20 @@ class Training(LoopSettings, Stage):
         return speed.step_seconds(self.batch * self.passes(learning), item)
 
     def time_step(self, state: State, context: Context, seconds: float) -> float:
-        model = copy.deepcopy(state.model)
-        trial = self.with_steps(10**6).trainer(model, state.domains, context)
+        trial = self.with_steps(10**6).trainer(state.model, state.domains, context)
         timings: list[float] = []
         while distributed.on_writer(lambda: len(timings) < 3 or sum(timings[1:]) < seconds):
             began = time.perf_counter()
             trial.learn(trial.batch(len(timings)), len(timings))
-            wait_for(model.device)
+            wait_for(trial.device)
             timings.append(time.perf_counter() - began)
         return distributed.on_writer(lambda: float(np.mean(timings[1 + len(timings) // 5 :])))
 
-    def trainer(self, model: Network, domains: Domains, context: Context) -> Trainer:
+    def trainer(self, model: Model, domains: Domains, context: Context) -> Trainer:
+        """For a copy of `model`."""
         seed = (context.seed, context.place)
         return Trainer(
-            model,
+            copy.deepcopy(as_network(model)),
             self,
             self.build,
             domains,
@@ -148,7 +150,7 @@ class Training(LoopSettings, Stage):
         if context.bfloat16 is not None:
             own["bfloat16"] = context.bfloat16
         settings = json.dumps([own, context.views.model_dump(), context.seed, context.place])
-        hashed = hashlib.sha256(digest(state.model.state_dict(), settings).encode())
+        hashed = hashlib.sha256(digest(as_network(state.model).state_dict(), settings).encode())
         for array in self.depends_on(state.domains):
             hashed.update(array.tobytes())
         return f"{self.method}-{hashed.hexdigest()[:16]}"
@@ -158,28 +160,35 @@ class Training(LoopSettings, Stage):
             origin = {"stage": self.name, "method": self.method}
             return state.records + [origin | record for record in history]
 
+        def trained(network: Network, history: list[Record]) -> State:
+            return replace(
+                state, model=as_model(network, state.model.task), records=logged(history)
+            )
+
         title = f"{self.name} ({self.method})"
         result = context.store and context.store / f"{self._key(state, context)}.safetensors"
         if result and distributed.on_writer(result.exists):
             weights, notes = load_tensors(result, CHECKPOINT_REMEDY)
-            state.model.load_state_dict(weights)
-            state.model.encoder_is_pretrained &= self.freeze_encoder
+            network = copy.deepcopy(as_network(state.model))
+            network.load_state_dict(weights)
+            network.encoder_is_pretrained &= self.freeze_encoder
             say(f"{title}: already trained.")
-            return replace(state, records=logged(notes["history"]))
+            return trained(network, notes["history"])
         began, checkpoint = time.monotonic(), result and result.with_suffix(".resume")
+        trainer = self.trainer(state.model, state.domains, context)
         history = train(
-            self.trainer(state.model, state.domains, context),
+            trainer,
             title,
             checkpoint,
             lambda history: context.on_records(logged(history)),
         )
         if result and checkpoint and distributed.is_writer():
-            save_tensors(result, state.model.state_dict(), {"history": history})
+            save_tensors(result, trainer.model.state_dict(), {"history": history})
             checkpoint.unlink(missing_ok=True)
         say(
             f"{title}: {history[-1]['step']:,} steps, done in {duration(time.monotonic() - began)}."
         )
-        return replace(state, records=logged(history))
+        return trained(trainer.model, history)
 
 
 class Contrastive(Training):

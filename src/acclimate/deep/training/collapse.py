@@ -1,9 +1,9 @@
 """Recognising degenerate training from the logged metrics."""
 
 import math
-from typing import Any
 
 from acclimate.errors import CollapseError
+from acclimate.runs.run import Record
 
 SETTLING_STEPS = 150
 """Healthy training can look degenerate for this long."""
@@ -11,8 +11,6 @@ RECORDS_IN_A_ROW = 3
 LEAST_SPREAD = 1e-5
 UNIFORM_TOLERANCE = 0.005
 SWALLOWED_SHARE = 0.95
-
-Record = dict[str, Any]
 
 
 def check_for_collapse(history: list[Record], title: str, largest_expected_share: float) -> None:

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 
+from acclimate.deep.tensor_files import load_tensors, save_tensors
 from acclimate.deep.training import collectives
-from acclimate.deep.training.collapse import Record, check_for_collapse
+from acclimate.deep.training.collapse import check_for_collapse
 from acclimate.deep.training.method import Metrics
 from acclimate.deep.training.trainer import Trainer
-from acclimate.runs.tensor_files import load_tensors, save_tensors
+from acclimate.runs.run import Record
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import say, track
 

@@ -3,8 +3,8 @@
 import importlib.util
 from pathlib import Path
 
-from acclimate.deep.training.collapse import Record
 from acclimate.errors import AcclimateError
+from acclimate.runs.run import Record
 
 
 class TensorBoard:

@@ -19,7 +19,7 @@ from acclimate.deep.training.method import Batch, LoopSettings, Method, Metrics
 from acclimate.deep.training.optimizers import build_optimizer, learning_rate
 from acclimate.errors import AcclimateError
 from acclimate.models.views import Views
-from acclimate.runs.tensor_files import section
+from acclimate.runs.array_files import section
 from acclimate.runtime import distributed
 
 NORM_SAMPLE = 2048

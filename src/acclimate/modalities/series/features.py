@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acclimate.heads.parts import UnlearntFeatures
+from acclimate.deep.network import UnlearntFeatures
 from acclimate.modalities.series.formats import SeriesFormat
 from acclimate.modalities.signals.kernels import TAPS, RandomKernels
 from acclimate.modalities.signals.pooling import average, outline, spread

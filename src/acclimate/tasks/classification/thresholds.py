@@ -7,7 +7,6 @@ than the best cut of a few held-out positives.
 import numpy as np
 
 from acclimate.tasks.classification.decision import Decision
-from acclimate.tasks.classification.metrics import RANKING, score
 
 IMAGINED_ITEMS = 20
 """With the source's class shares. They keep a handful of items from setting an extreme rule."""
@@ -50,15 +49,6 @@ def settled(aim: Decision, probabilities: np.ndarray, priors: np.ndarray) -> Dec
 def _rounded(value: float) -> float:
     """So that the number which is shown is the one which is used."""
     return float(f"{value:.3g}")
-
-
-def rehearsal_score(
-    aim: Decision, priors: np.ndarray, probabilities: np.ndarray, labels: np.ndarray
-) -> float:
-    """What a candidate would score, with the rule that it would be given."""
-    decision = aim if aim.metric in RANKING else settled(aim, probabilities, priors)
-    predicted = decision.choose(probabilities)
-    return score(aim.metric, aim.positive, probabilities, predicted, labels) or 0.0
 
 
 def accuracy_given_up(decision: Decision, probabilities: np.ndarray) -> float:

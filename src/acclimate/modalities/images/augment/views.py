@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from acclimate.deep.views import stacked_views
 from acclimate.modalities.images.augment import colour, geometry
 from acclimate.modalities.images.augment.draws import apply_where, chance, uniform
 from acclimate.modalities.images.augment.marks import restyle
 from acclimate.modalities.images.augment.randaugment import rand_augment
-from acclimate.models.views import View, Views
+from acclimate.models.views import View, Views, stacked_views
 
 LOCAL_SIDE = 96 / 224  # SwAV's small crops
 SMALLEST_LOCAL_SIDE = 16

@@ -7,16 +7,25 @@ import pytest
 import torch
 
 import acclimate
+from acclimate.deep.head_module import as_module
 from acclimate.learners import boosting
-from acclimate.learners.feature_set import FeatureSet, probabilities
-from acclimate.learners.source_only import fit_source_only, split
+from acclimate.learners.feature_set import FeatureSet
+from acclimate.learners.source_only import fit_source_only
 from acclimate.models.formats import Columns
+from acclimate.tasks.classification.task import Classification
 
 
-def problem_of(rows, labels, target=None, columns=None):
+def features_of(rows, labels, target=None, columns=None):
     rows = np.asarray(rows, np.float32)
     target = rows[:0] if target is None else np.asarray(target, np.float32)
-    return FeatureSet(rows, labels, 0 * labels, target, labels.max() + 1, columns or Columns())
+    return FeatureSet(
+        rows,
+        labels,
+        0 * labels,
+        target,
+        Classification(tuple(range(labels.max() + 1))),
+        columns or Columns(),
+    )
 
 
 def crossed(count, seed=0):
@@ -26,21 +35,21 @@ def crossed(count, seed=0):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-def test_trees_as_tensors_agree_with_lightgbm_on_categories_and_gaps(classes, monkeypatch):
+def test_trees_in_every_form_agree_with_lightgbm_on_categories_and_gaps(classes):
     generator = np.random.default_rng(0)
     numbers, codes = generator.normal(size=(600, 2)), generator.integers(-1, 8, 600)
     missing = generator.random(600) < 0.3
     labels = ((numbers[:, 0] > 0) * ~missing + 2 * missing + codes % 3) % classes
     rows = np.c_[numbers[:, 0] * ~missing, missing, codes[:, None] == np.arange(8), numbers[:, 1]]
-    problem = problem_of(rows, labels, columns=Columns([(2, 10)], [(0, 1)]))
-    boosters, train = [], lightgbm.train
-    monkeypatch.setattr(
-        lightgbm, "train", lambda *a, **k: boosters.append(train(*a, **k)) or boosters[0]
-    )
-    ours = probabilities(boosting.boost(problem, 20).head, problem.source)
+    data = features_of(rows, labels, columns=Columns([(2, 10)], [(0, 1)]))
+    head, _ = boosting.boost(data, 20)
+    ours = head.probabilities(data.source)
     native = np.c_[np.where(missing, np.nan, numbers[:, 0]), numbers[:, 1], codes].astype("f4")
-    theirs = boosters[0].predict(native)
+    theirs = lightgbm.Booster(model_str=head.text).predict(native)
     np.testing.assert_allclose(ours[:, 1] if classes == 2 else ours, theirs, atol=1e-5)
+    np.testing.assert_allclose(head.for_tensors().probabilities(data.source), ours, atol=1e-5)
+    as_tensors = as_module(head)(torch.from_numpy(data.source)).softmax(1)
+    np.testing.assert_allclose(as_tensors, ours, atol=1e-5)
     assert np.mean(ours.argmax(1) == labels) > 0.9
 
 
@@ -59,7 +68,7 @@ def test_delivered_trees_survive_saving_and_work_as_a_module(tmp_path):
 
 def test_trees_count_for_less_where_the_target_lies_elsewhere():
     rows, labels = crossed(300)
-    near, far = (fit_source_only(problem_of(rows, labels, crossed(300, 1)[0] + n)) for n in (0, 5))
+    near, far = (fit_source_only(features_of(rows, labels, crossed(300, 1)[0] + n)) for n in (0, 5))
     assert (near.description, far.description[:30]) == (
         "boosted trees",
         "a blend of boosted trees (33%)",
@@ -68,26 +77,24 @@ def test_trees_count_for_less_where_the_target_lies_elsewhere():
 
 def test_the_units_of_a_column_change_nothing():
     rows = np.random.default_rng(0).normal(size=(200, 3))
-    problem = problem_of(rows, (rows[:, 0] > 0) * 1)
-    other = replace(problem, source=problem.source * np.float32([1e-4, 1, 1e5]))
-    found = [probabilities(fit_source_only(each).head, each.source) for each in (problem, other)]
+    data = features_of(rows, (rows[:, 0] > 0) * 1)
+    other = replace(data, source=data.source * np.float32([1e-4, 1, 1e5]))
+    found = [fit_source_only(each).head.probabilities(each.source) for each in (data, other)]
     np.testing.assert_allclose(*found, atol=0.02)
 
 
 def test_held_out_probabilities_are_calibrated():
     generator = np.random.default_rng(0)
     rows = generator.normal(size=(900, 20))
-    reference = fit_source_only(
-        problem_of(rows, (rows[:, 0] + generator.logistic(size=900) > 1) * 1)
-    )
-    right = reference.held_out.argmax(1) == reference.held_out_labels
-    assert reference.held_out.max(1).mean() == pytest.approx(right.mean(), abs=0.03)
+    fit = fit_source_only(features_of(rows, (rows[:, 0] + generator.logistic(size=900) > 1) * 1))
+    right = fit.held_out.argmax(1) == fit.held_out_labels
+    assert fit.held_out.max(1).mean() == pytest.approx(right.mean(), abs=0.03)
 
 
 def test_copies_of_a_row_stay_in_one_fold():
     rows, labels = crossed(90)
     copied = np.r_[np.arange(90), np.arange(60)]
-    folds = [set(copied[held]) for held in split(problem_of(rows[copied], labels[copied]))]
+    folds = [set(copied[held]) for held in features_of(rows[copied], labels[copied]).folds()]
     assert sum(map(len, folds)) == 90 == len(set().union(*folds))
 
 
@@ -101,5 +108,5 @@ def test_a_network_is_not_scored_on_labels_that_it_learnt(validation):
 
 
 def test_two_identical_rows_of_different_classes_give_even_odds():
-    reference = fit_source_only(problem_of(np.ones((2, 3)), np.arange(2)))
-    np.testing.assert_allclose(probabilities(reference.head, np.ones((1, 3))), 0.5, atol=0.01)
+    fit = fit_source_only(features_of(np.ones((2, 3)), np.arange(2)))
+    np.testing.assert_allclose(fit.head.probabilities(np.ones((1, 3))), 0.5, atol=0.01)

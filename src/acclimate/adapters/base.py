@@ -1,0 +1,64 @@
+"""What a way to adapt on fixed features must answer."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from acclimate.heads.base import Head
+from acclimate.learners.feature_set import FeatureSet
+
+MOST_OVERLAP = 0.1
+"""Where classes overlap, a change in their priors and a displacement look the same, and look-alike
+items need not share a class. Only a correction that the priors alone explain is then safe."""
+NEGLIGIBLE = 0.01
+ONLY_PRIORS = "only the class shares seem to have changed, and correcting that would not pay"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """How the target differs from the source, as far as can be told without its labels."""
+
+    target_items: int
+    is_shifted: bool
+    overlap: float
+    """Of the classes: see `class_overlap`."""
+    priors_stated: bool = False
+    can_validate: bool = True
+    outside: float = 0
+    """As `Shift.outside`."""
+    explained_by_priors: float = 0
+    """The part of the shift that other class priors account for."""
+    changed_by_priors: float = 0
+    """The share of predictions that correcting for those changes."""
+    trouble: float = 1
+    """The source-only model's loss of confidence, or its loss in the "moved" scenario if more."""
+
+
+def structure_obstacle(diagnosis: Diagnosis) -> str | None:
+    """Why a method that goes by the target's own structure is not worth its risk."""
+    if diagnosis.explained_by_priors >= 1:
+        return ONLY_PRIORS
+    if diagnosis.overlap > MOST_OVERLAP:
+        return "the classes overlap too much for the target's own structure to be a safe guide"
+    if diagnosis.trouble < NEGLIGIBLE:
+        return "the shift does not seem to trouble it"
+    return None
+
+
+class Adapter(ABC):
+    description: ClassVar[str]
+    """Completes "the model adapted by ..."."""
+
+    @abstractmethod
+    def obstacle(self, diagnosis: Diagnosis) -> str | None:
+        """Why it is not worth trying. It completes "you get the source-only model because ..."."""
+
+    @abstractmethod
+    def fit(self, data: FeatureSet, source_only: Head) -> Head:
+        """A head that answers for each item by itself, so that it serves later items too."""
+
+    def preview(self, data: FeatureSet, source_only: Head) -> np.ndarray:
+        """Its predictions for the target, by a shorter way if it has one."""
+        return data.predict(self.fit(data, source_only), data.target)

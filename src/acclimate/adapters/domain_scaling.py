@@ -1,0 +1,58 @@
+"""Per-domain scaling: the source-only model, with the target put into the source's units."""
+
+import numpy as np
+
+from acclimate.adapters.base import Adapter, Diagnosis, structure_obstacle
+from acclimate.data.domains import FROM_TARGET
+from acclimate.heads.base import Head
+from acclimate.heads.mixture import Mixture
+from acclimate.learners.feature_set import FeatureSet
+
+SAMPLE = 3000
+TAIL = 0.01
+MOSTLY_OUTSIDE = 0.9
+"""Only then can the target not be another selection from the source's own population."""
+
+
+def _moments(data: FeatureSet, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(2, D) means and deviations of the cells that are not missing. Outliers are reined in."""
+    rows = rows.clip(*np.quantile(rows, [TAIL, 1 - TAIL], axis=0, method="nearest"))
+    cells = np.repeat(weights[:, None], rows.shape[1], 1)
+    for value, flag in data.columns.gaps if data.columns else ():
+        cells[:, value] *= 1 + 1e-9 - rows[:, flag]
+    mean = np.average(rows, 0, cells)
+    return np.stack([mean, np.sqrt(np.average(np.square(rows - mean), 0, cells))])
+
+
+def to_source_units(data: FeatureSet) -> tuple[np.ndarray, np.ndarray]:
+    """(2, D) scales and offsets that map the target onto the source: by means, and spreads too."""
+    generator, priors = np.random.default_rng(data.seed), data.stated_priors
+    chosen = generator.permutation(np.flatnonzero(data.sample_domain != FROM_TARGET))[:SAMPLE]
+    weights = np.ones(len(chosen))
+    if priors is not None:
+        weights = (priors / data.source_priors.clip(1e-9))[data.labels[chosen]] + 1e-9
+    target = data.target[:SAMPLE]
+    source_mean, source_spread = _moments(data, data.source[chosen], weights)
+    target_mean, target_spread = _moments(data, target, np.ones(len(target)))
+    ratio = source_spread / (target_spread + 1e-30)
+    # A column that is constant in either domain has no scale to compare.
+    varies = (source_spread > 1e-6 * abs(source_mean)) & (target_spread > 1e-6 * abs(target_mean))
+    ratio = np.where(varies & data.measured, ratio, 1)
+    scales = np.stack([np.ones(len(ratio)), ratio])
+    return scales, (source_mean - scales * target_mean) * data.measured
+
+
+class DomainScaling(Adapter):
+    """A change in spread may be real or not, so it averages the predictions under both views."""
+
+    description = "normalising each domain by itself"
+
+    def obstacle(self, diagnosis: Diagnosis) -> str | None:
+        inside = "the target may be just another selection from the source's population"
+        return structure_obstacle(diagnosis) or (
+            inside if diagnosis.outside < MOSTLY_OUTSIDE else None
+        )
+
+    def fit(self, data: FeatureSet, source_only: Head) -> Head:
+        scales, offsets = to_source_units(data)
+        return Mixture(scales=scales, offsets=offsets, parts=(source_only,))

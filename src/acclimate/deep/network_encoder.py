@@ -1,0 +1,64 @@
+"""Between a `Model`, which needs no torch, and the `Network` that is trained and exported."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+from torch import nn
+
+from acclimate.deep import hardware
+from acclimate.deep.head_module import as_head, as_module
+from acclimate.deep.inference.embedder import Embedder
+from acclimate.deep.network import Network, UnlearntFeatures
+from acclimate.deep.seeding import seeded
+from acclimate.deep.tensor_files import as_arrays
+from acclimate.models.encoder import Block, Encoder, Identity, Use
+from acclimate.models.model import Model
+from acclimate.tasks.base import Task
+
+
+class NetworkEncoder(Encoder):
+    """The network's own head is not used."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(
+            network.layout,
+            network.architecture,
+            network.width,
+            is_pretrained=network.encoder_is_pretrained,
+            is_cheap=network.encoder_is_pretrained or not list(network.encoder.parameters()),
+            is_unlearnt=isinstance(network.encoder, UnlearntFeatures),
+            runtime=network.runtime,
+        )
+        self.network = network.eval()
+
+    def encode(
+        self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return Embedder(self.network).run(parts, count, use, done)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        state = self.network.state_dict()
+        return as_arrays({name: state[name] for name in state if not name.startswith("head.")})
+
+
+def as_model(network: Network, task: Task) -> Model:
+    is_plain = isinstance(network.encoder, nn.Identity)
+    encoder = Identity(network.layout) if is_plain else NetworkEncoder(network)
+    return Model(encoder, as_head(network.head), task)
+
+
+def as_network(model: Model) -> Network:
+    """It shares the model's encoder, so copy it before training or moving it."""
+    if isinstance(model.encoder, NetworkEncoder):
+        own = model.encoder.network
+        network = copy.deepcopy(own, {id(own.encoder): own.encoder})
+    else:
+        with seeded():
+            network = Network(
+                model.layout, model.encoder.architecture, nn.Identity(), model.classes
+            )
+        hardware.place(network, hardware.pick_device())
+    network.layout, network.classes = model.layout, model.classes
+    network.head = as_module(model.head).to(network.device)
+    return network.eval()

@@ -1,0 +1,126 @@
+"""From rows to features, a block at a time. Only an encoder that is a network needs torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from acclimate.data.pool import Pool, blocks
+from acclimate.models.architecture import NO_NETWORK, Architecture
+from acclimate.models.formats import Columns, InputFormat
+from acclimate.runtime import distributed
+from acclimate.runtime.acceleration import EAGER, Runtime
+from acclimate.runtime.progress import track
+
+BLOCK = 4096
+Finish = Callable[[np.ndarray], np.ndarray]
+"""What is kept of a block's features, such as a head's predictions."""
+
+
+class Use(Enum):
+    IN_RUN = auto()
+    """The features join others of the run, and many may be in the cache."""
+    FEATURES = auto()
+    """They go to the caller, who may join them to others."""
+    PREDICTIONS = auto()
+    """They are classified and dropped, so they need not have the run's precision."""
+
+
+@dataclass(frozen=True)
+class Block:
+    positions: np.ndarray
+    """Where its results belong."""
+    take: Callable[[np.ndarray], np.ndarray]
+    """Its rows, by their place in the block."""
+    keys: Callable[[], np.ndarray]
+    """Called only if there is a cache, since it may have to read files."""
+    lengths: np.ndarray | None = None
+    """In tokens, if batches are to be filled by those."""
+
+
+@dataclass(frozen=True)
+class Results:
+    positions: np.ndarray
+    """Of the items that could be read."""
+    values: np.ndarray
+
+
+@dataclass(eq=False)
+class Encoder(ABC):
+    layout: InputFormat
+    architecture: Architecture
+    width: int
+    columns: Columns | None = None
+    """How the features divide into a table's columns, if they are those."""
+    is_pretrained: bool = False
+    is_cheap: bool = True
+    """Whether its features cost little to have again: they are cached, or nothing was trained."""
+    is_unlearnt: bool = False
+    """Whether it measures whatever might matter, so that much of its output is noise."""
+    runtime: Runtime = EAGER
+
+    @abstractmethod
+    def encode(
+        self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each block's positions and features. `done` may be told of progress within a block."""
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return {}
+
+    def same_as(self, other: "Encoder") -> bool:
+        if other is self:
+            return True
+        ours, theirs = self.weights(), other.weights()
+        return ours.keys() == theirs.keys() and all(
+            np.array_equal(ours[k], theirs[k]) for k in ours
+        )
+
+    def run(
+        self, parts: Iterable[Block], count: int, title: str, use: Use, finish: Finish = np.asarray
+    ) -> Results:
+        """For those of `count` items that `parts` has."""
+        results, filled = None, np.zeros(count, bool)
+        with track(title, count) as done:
+            for positions, features in self.encode(parts, count, use, done):
+                values = finish(features)
+                if results is None:
+                    # Results kept block by block would split the heap, which then keeps growing.
+                    results = np.empty((count, values.shape[1]), np.float32)
+                results[positions], filled[positions] = values, True
+                done(int(positions[-1]) + 1)
+        if results is None:
+            results = finish(np.zeros((count, self.width), np.float32))
+        return Results(np.flatnonzero(filled), results if filled.all() else results[filled])
+
+    def embed(
+        self, pool: Pool, title: str = "Embedding", finish: Finish = np.asarray
+    ) -> np.ndarray:
+        """float32 (N, width), shared out over the ranks. Every rank must call it."""
+        own = np.array_split(np.arange(len(pool)), distributed.world_size())[distributed.rank()]
+
+        def block(index: np.ndarray) -> Block:
+            part = pool.select(own[index])
+            return Block(index, part.take, lambda: part.keys)
+
+        # Larger blocks, sorted by length, need less padding.
+        parts = map(block, blocks(len(own), BLOCK))
+        each = distributed.gather_objects(
+            self.run(parts, len(own), title, Use.IN_RUN, finish).values
+        )
+        return np.concatenate(each) if len(each) > 1 else each[0]
+
+
+class Identity(Encoder):
+    """For rows that already are features, such as a table's columns."""
+
+    def __init__(self, layout: InputFormat) -> None:
+        super().__init__(layout, NO_NETWORK, layout.shape[0], layout.native_columns)
+
+    def encode(
+        self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for block in parts:
+            yield block.positions, block.take(np.arange(len(block.positions)))

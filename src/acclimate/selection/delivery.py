@@ -1,0 +1,178 @@
+"""Which model is delivered, and why. Every recipe and every update ends here.
+
+All of it is a pure function of plain evidence. The source-only model is the one to beat, and the
+first rule that speaks against the adapted one keeps it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from acclimate.adapters.base import Diagnosis
+from acclimate.runs.summary import Role, Word
+
+FEWEST_TARGET = 20
+TOLERABLE_LOSS = 0.03
+CLEAR_LOSS = 0.15
+SWEEPING_CHANGE, GROUPING_PER_CHANGE = 0.2, 1 / 5
+PLAUSIBLE, LEAST_SHIFT = 0.5, 0.25
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A candidate against the source-only model, under shifts simulated on the source."""
+
+    gains: Mapping[str, float]
+    """By kind of scenario."""
+    allowance: float
+    """How far it may trail through noise alone."""
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.gains.values())
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    description: str
+    obstacle: str | None = None
+    """Why it was not worth trying."""
+    validation: Validation | None = None
+    """None if it has an obstacle, or is a network, which costs too much to validate."""
+
+
+@dataclass(frozen=True)
+class Checks:
+    """The best candidate against the source-only model, on the target and without its labels."""
+
+    word: Word = "unsure"
+    changed: float = 0
+    """The share of the predictions."""
+    neighbour_gain: float = 0
+    """In agreement with the most similar source items, whichever way round is better for it."""
+    grouping_gain: float = 0
+    plausibility: float = 0
+    """The source-only model's agreement with the most similar source items."""
+    shift: float = 0
+
+
+@dataclass(frozen=True)
+class Evidence:
+    candidates: Sequence[Candidate] = ()
+    """In order of preference. There are none if nothing read the target."""
+    checks: Checks = field(default_factory=Checks)
+    by_labels: Word | None = None
+    """What the user's labels for the target say, which outweighs all the rest."""
+    collapsed: bool = False
+    priors_stated: bool = False
+    fallback: bool = True
+    """False where the user's recipe asks for the adapted model, whatever the checks say."""
+    validates: bool = True
+    """Whether the recipe's last stage validates candidates, and so asks for their guards."""
+
+
+@dataclass(frozen=True)
+class Delivery:
+    role: Role
+    reason: str
+    """Completes "you get the ... model because ..."."""
+    rule: str | None = None
+    """The one that kept the source-only model."""
+
+
+def nothing_to_adapt(diagnosis: Diagnosis) -> str | None:
+    """An obstacle to every candidate. Stated priors are a reason to adapt in themselves."""
+    if not diagnosis.priors_stated and diagnosis.target_items < FEWEST_TARGET:
+        return "the target has too few items to adapt to"
+    if not diagnosis.priors_stated and not diagnosis.is_shifted:
+        return "the target looks just like the source, so there is no shift to repair"
+    return None if diagnosis.can_validate else "the source has too few items to test adapting on"
+
+
+def failure(candidate: Candidate) -> str | None:
+    """It must hold its own with no shift, and on average over all the scenarios."""
+    if (found := candidate.validation) and (
+        found.gains["plain"] < -found.allowance
+        or found.mean < -max(TOLERABLE_LOSS, found.allowance)
+    ):
+        return "adapting lost to it under shifts simulated on the source"
+    return candidate.obstacle
+
+
+def best_candidate(candidates: Sequence[Candidate]) -> Candidate:
+    """The first that earns its place, or else the last."""
+    return next((one for one in candidates if not failure(one)), candidates[-1])
+
+
+def _is_guarded(evidence: Evidence) -> bool:
+    return evidence.fallback or evidence.validates
+
+
+def _is_second_guessed(evidence: Evidence) -> bool:
+    """Stated priors are the user's own knowledge, which only a verdict of "hurt" overrules."""
+    return _is_guarded(evidence) and not evidence.priors_stated
+
+
+def _collapse(evidence: Evidence) -> str | None:
+    return "adapting collapsed" if evidence.collapsed else None
+
+
+def _no_candidate(evidence: Evidence) -> str | None:
+    return None if evidence.candidates else "the recipe adapts nothing"
+
+
+def _none_earned(evidence: Evidence) -> str | None:
+    failures = list(map(failure, evidence.candidates))
+    return failures[0] if _is_guarded(evidence) and all(failures) else None
+
+
+def _hurt(evidence: Evidence) -> str | None:
+    is_hurt = evidence.fallback and evidence.checks.word == "hurt"
+    return "the checks on the target say that adapting hurt" if is_hurt else None
+
+
+def _contradiction(evidence: Evidence) -> str | None:
+    if _is_second_guessed(evidence) and evidence.checks.neighbour_gain < -CLEAR_LOSS:
+        return "the adapted labels are at odds with the most similar source items"
+    return None
+
+
+def _sweeping_change(evidence: Evidence) -> str | None:
+    """This is how it looks when adapting undoes a real change in the class priors."""
+    checks = evidence.checks
+    if (
+        _is_second_guessed(evidence)
+        and checks.changed >= SWEEPING_CHANGE
+        and checks.grouping_gain < GROUPING_PER_CHANGE * checks.changed
+        and checks.plausibility >= PLAUSIBLE
+        and checks.shift >= LEAST_SHIFT
+    ):
+        return "adapting changes many plausible labels without following the target's groups better"
+    return None
+
+
+Rule = Callable[[Evidence], str | None]
+RULES: dict[str, Rule] = {
+    "collapse": _collapse,
+    "no candidate": _no_candidate,
+    "none earned": _none_earned,
+    "hurt": _hurt,
+    "contradiction": _contradiction,
+    "sweeping change": _sweeping_change,
+}
+
+
+def deliver(evidence: Evidence, rules: Mapping[str, Rule] = RULES) -> Delivery:
+    if evidence.by_labels == "hurt":
+        return Delivery("baseline", "your labels show it to be the better one", "labels")
+    if evidence.by_labels:
+        return Delivery("adapted", "your labels do not speak against it")
+    for name, rule in rules.items():
+        if reason := rule(evidence):
+            return Delivery("baseline", reason, name)
+    if evidence.validates:
+        return Delivery("adapted", "that held its own under shifts simulated on the source")
+    return Delivery(
+        "adapted", "nothing speaks against it" if evidence.fallback else "the recipe asks for it"
+    )

@@ -1,0 +1,79 @@
+"""Classification: a label is one of some classes, and predictions are their probabilities."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from acclimate.data.sheets import OTHER
+from acclimate.heads.base import softmax
+from acclimate.tasks.base import Task
+from acclimate.tasks.classification import evaluation, metrics, thresholds
+from acclimate.tasks.classification.aim import aim, checked_metric, checked_positive
+from acclimate.tasks.classification.decision import LIKELIEST, Decision
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    classes: tuple[str, ...]
+    decision: Decision = LIKELIEST
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    def _priors(self, labels: np.ndarray) -> np.ndarray:
+        return np.bincount(labels, minlength=self.outputs) / len(labels)
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        return labels
+
+    def link(self, scores: np.ndarray) -> np.ndarray:
+        return softmax(scores)
+
+    def aimed(self, metric: str | None, positive: object, source_labels: np.ndarray) -> Self:
+        return replace(
+            self, decision=aim(metric, positive, self.classes, self._priors(source_labels))
+        )
+
+    def settled(self, predictions: np.ndarray, source_labels: np.ndarray) -> Self:
+        decision = thresholds.settled(self.decision, predictions, self._priors(source_labels))
+        return replace(self, decision=decision)
+
+    def score(
+        self, predictions: np.ndarray, labels: np.ndarray, source_labels: np.ndarray
+    ) -> float:
+        """With the rule that a model would be given for these items."""
+        rule = self.settled(predictions, source_labels).decision
+        chosen = rule.choose(predictions)
+        return metrics.score(rule.metric, rule.positive, predictions, chosen, labels) or 0.0
+
+    def names(self, probabilities: np.ndarray) -> np.ndarray:
+        return np.array(self.classes, object)[self.decision.choose(probabilities)]
+
+    def table(self, ids: np.ndarray, predictions: np.ndarray, in_full: bool | None) -> pd.DataFrame:
+        """A run's files have each class's column unless the metric is accuracy, for the audit."""
+        confidence = self.decision.confidence(predictions)
+        columns = {"id": ids, "label": self.names(predictions), "confidence": confidence}
+        if OTHER in self.classes:
+            columns["novelty"] = predictions[:, self.classes.index(OTHER)]
+        if self.decision.metric != "accuracy" if in_full is None else in_full:
+            columns |= {f"p_{name}": predictions[:, n] for n, name in enumerate(self.classes)}
+        return pd.DataFrame(columns)
+
+    def evaluate(
+        self,
+        predictions: np.ndarray,
+        labels: np.ndarray,
+        name: str,
+        metric: str | None,
+        positive: object,
+    ) -> dict[str, Any]:
+        rule, classes = self.decision, self.classes
+        asked = Decision(
+            metric=checked_metric(metric or rule.metric),
+            positive=rule.positive if positive is None else checked_positive(positive, classes),
+        )
+        truth = evaluation.true_classes(classes, labels, name)
+        return evaluation.evaluation(classes, rule, asked, predictions, truth)

@@ -1,0 +1,105 @@
+"""The delivery policy, as a table of evidence and what must come of it."""
+
+from dataclasses import replace
+
+import pytest
+
+from acclimate.adapters.base import Diagnosis
+from acclimate.adapters.registry import ADAPTERS
+from acclimate.selection.delivery import (
+    RULES,
+    Candidate,
+    Checks,
+    Evidence,
+    Validation,
+    best_candidate,
+    deliver,
+    nothing_to_adapt,
+)
+
+
+def validated(name="bold", plain=0.0, skewed=0.0, moved=0.1, allowance=0.01):
+    gains = {"plain": plain, "skewed": skewed, "moved": moved}
+    return Candidate(name, name, validation=Validation(gains, allowance))
+
+
+SOUND = Evidence([validated()], Checks("helped", 0.3, 0.1, 0.2, 0.7, 1))
+BLOCKED = Candidate("blocked", "blocked", obstacle="it is not worth trying")
+NETWORK = Candidate("trained", "training")
+ASKED_FOR = {"fallback": False, "validates": False}
+
+
+def checked(**checks):
+    return {"checks": replace(SOUND.checks, **checks)}
+
+
+CASES = {
+    "all is well": ({}, None),
+    "training collapsed": ({"collapsed": True}, "collapse"),
+    "nothing read the target": ({"candidates": [], **ASKED_FOR}, "no candidate"),
+    "not worth trying": ({"candidates": [BLOCKED]}, "none earned"),
+    "it loses with no shift": ({"candidates": [validated(plain=-0.02)]}, "none earned"),
+    "it loses within noise": ({"candidates": [validated(plain=-0.02, allowance=0.03)]}, None),
+    "it loses on average": ({"candidates": [validated(skewed=-0.3)]}, "none earned"),
+    "it loses little on average": ({"candidates": [validated(skewed=-0.15)]}, None),
+    "a second one earns its place": ({"candidates": [BLOCKED, validated()]}, None),
+    "a network is not validated": ({"candidates": [NETWORK], "validates": False}, None),
+    "the checks say hurt": (checked(word="hurt"), "hurt"),
+    "hurt, despite stated priors": (checked(word="hurt") | {"priors_stated": True}, "hurt"),
+    "hurt, but asked for": (checked(word="hurt") | {"fallback": False}, None),
+    "blocked, but asked for": ({"candidates": [BLOCKED], **ASKED_FOR}, None),
+    "the neighbours disagree": (checked(neighbour_gain=-0.2), "contradiction"),
+    "they disagree with stated priors": (
+        checked(neighbour_gain=-0.2) | {"priors_stated": True},
+        None,
+    ),
+    "many labels move for nothing": (checked(grouping_gain=0.02), "sweeping change"),
+    "few labels move": (checked(grouping_gain=0, changed=0.1), None),
+    "they were implausible": (checked(grouping_gain=0, plausibility=0.2), None),
+    "only the priors moved": (checked(grouping_gain=0, shift=0.1), None),
+    "labels show harm": ({"by_labels": "hurt"}, "labels"),
+    "labels outweigh the checks": (checked(word="hurt") | {"by_labels": "unsure"}, None),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_evidence_decides(case):
+    changes, rule = CASES[case]
+    delivery = deliver(replace(SOUND, **changes))
+    assert (delivery.role, delivery.rule) == ("baseline" if rule else "adapted", rule)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_without_a_rule_some_case_is_delivered_wrongly(name):
+    others = {other: rule for other, rule in RULES.items() if other != name}
+    own = [replace(SOUND, **changes) for changes, rule in CASES.values() if rule == name]
+    assert any(deliver(evidence, others).role == "adapted" for evidence in own)
+
+
+def test_the_first_candidate_to_earn_its_place_is_the_best_or_else_the_gentlest():
+    loser, second, third = validated(plain=-0.5), validated("second"), validated("third")
+    assert best_candidate([loser, second, third]) is second
+    assert best_candidate([loser, BLOCKED]) is BLOCKED
+
+
+SHIFTED = Diagnosis(500, is_shifted=True, overlap=0.02, outside=1, changed_by_priors=0.1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "tried"),
+    [
+        ({}, {"ensemble", "scaling", "priors"}),
+        ({"target_items": 10}, set()),
+        ({"is_shifted": False}, set()),
+        ({"can_validate": False}, set()),
+        ({"is_shifted": False, "priors_stated": True, "explained_by_priors": 1}, {"priors"}),
+        ({"overlap": 0.2}, {"priors"}),
+        ({"trouble": 0}, {"priors"}),
+        ({"outside": 0.5}, {"ensemble", "priors"}),
+        ({"changed_by_priors": 0}, {"ensemble", "scaling"}),
+    ],
+)
+def test_the_diagnosis_decides_what_is_worth_trying(changes, tried):
+    diagnosis = replace(SHIFTED, **changes)
+    worth = {name for name, adapter in ADAPTERS.items() if not adapter.obstacle(diagnosis)}
+    assert (set() if nothing_to_adapt(diagnosis) else worth) == tried
