@@ -20,11 +20,11 @@ from text_samples import TINY_BERT, reviews, write_encoder
 import acclimate
 from acclimate.deep import hardware, hub, transformer_weights
 from acclimate.deep.inference import openvino_graph
+from acclimate.deep.tensor_files import save_tensors
 from acclimate.errors import AcclimateError
 from acclimate.modalities.sound import defaults as sound_defaults
 from acclimate.modalities.text import defaults as text_defaults
 from acclimate.modalities.text import sentences
-from acclimate.runs.tensor_files import save_tensors
 
 FIXTURES = Path(__file__).parent / "fixtures"
 STORED = sorted(FIXTURES.glob("transformers-*/*"))
