@@ -51,6 +51,10 @@ class Adapter(ABC):
     description: ClassVar[str]
     """Completes "the model adapted by ..."."""
 
+    def suits(self, data: FeatureSet) -> bool:
+        """Whether it is a candidate at all for this kind of features."""
+        return True
+
     @abstractmethod
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
         """Why it is not worth trying. It completes "you get the source-only model because ..."."""

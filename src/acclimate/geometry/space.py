@@ -80,6 +80,10 @@ def _class_signal(rows: np.ndarray, class_centres: np.ndarray) -> np.ndarray:
     return np.asarray(class_centres.std(0) / (rows.std(0) + 1e-30)).clip(1e-3, 1)
 
 
+def usual_components(labels: np.ndarray) -> int:
+    return int(np.clip(2 * (labels.max() + 1), 128, 512))
+
+
 def common_space(
     labelled: np.ndarray,
     labels: np.ndarray,
@@ -89,7 +93,7 @@ def common_space(
     by_signal: bool = False,
 ) -> Space:
     """Features count equally, or `by_signal` as far as they tell the source's classes apart."""
-    components = components or int(np.clip(2 * (labels.max() + 1), 128, 512))
+    components = components or usual_components(labels)
     rooted = _rooted(labelled)
     labelled, target = signed_root(labelled, rooted), signed_root(target, rooted)
     from_source = sample_domain != FROM_TARGET

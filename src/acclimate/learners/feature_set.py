@@ -1,6 +1,6 @@
 """Both domains as arrays: all that learners and adapters work on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from acclimate.data.splitters import BY_ROW, Splitter
 from acclimate.geometry.shift import Shift, measure_shift
 from acclimate.heads.base import Head
 from acclimate.models.formats import Columns
+from acclimate.models.view_pairs import Families
 from acclimate.tasks.base import Task
 
 ENOUGH_HELD_OUT = 3000
@@ -33,6 +34,8 @@ class FeatureSet:
     unlearnt: bool = False
     """As `Encoder.is_unlearnt`."""
     splitter: Splitter = BY_ROW
+    views: Families = field(default_factory=dict)
+    """Of items of both domains, if this kind of data has families of views."""
 
     @property
     def classes(self) -> int:

@@ -65,6 +65,15 @@ class InputFormat(Settings):
     def make_views(self, inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
         return stacked_views(self.make_view, inputs, names, views)
 
+    @property
+    def view_families(self) -> tuple[str, ...]:
+        """The ways in which `vary` can change an item, each of which domains may differ in."""
+        return ()
+
+    def vary(self, rows: np.ndarray, family: str) -> np.ndarray:
+        """A view of each row as a row, drawn from torch's global generator."""
+        raise NotImplementedError
+
     def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
         import torch
 

@@ -20,6 +20,17 @@ WEIGHT = 0.7
 """The rescaled source-only model has the rest, and so decides where the ensemble is divided."""
 
 
+def space_of(data: FeatureSet, components: int | None = None, quick: bool = False) -> Space:
+    part = data.sampled(PREVIEW_SOURCE if quick else MOST_SOURCE)
+    return common_space(
+        part.source, part.labels, part.sample_domain, part.target, components, part.unlearnt
+    )
+
+
+def first_priors(data: FeatureSet) -> np.ndarray:
+    return starting_priors(data.source_priors) if data.stated_priors is None else data.stated_priors
+
+
 @dataclass(frozen=True)
 class SelfTrainingEnsemble(Adapter):
     description = "self-training on the target's clusters"
@@ -32,20 +43,14 @@ class SelfTrainingEnsemble(Adapter):
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
         return structure_obstacle(diagnosis)
 
-    def label(self, data: FeatureSet, quick: bool = False) -> tuple[Space, Vote]:
-        stated = data.stated_priors
-        priors = starting_priors(data.source_priors) if stated is None else stated
-        part = data.sampled(PREVIEW_SOURCE if quick else MOST_SOURCE)
-        space = common_space(
-            part.source,
-            part.labels,
-            part.sample_domain,
-            part.target,
-            self.components,
-            part.unlearnt,
-        )
+    def vote_in(self, space: Space, data: FeatureSet, quick: bool = False) -> Vote:
         rounds = min(self.rounds, PREVIEW_ROUNDS) if quick else self.rounds
-        return space, vote(space, priors, stated is not None, self.neighbours, rounds, quick)
+        known = data.stated_priors is not None
+        return vote(space, first_priors(data), known, self.neighbours, rounds, quick)
+
+    def label(self, data: FeatureSet, quick: bool = False) -> tuple[Space, Vote]:
+        space = space_of(data, self.components, quick)
+        return space, self.vote_in(space, data, quick)
 
     def alone(self, data: FeatureSet) -> Head:
         space, result = self.label(data)

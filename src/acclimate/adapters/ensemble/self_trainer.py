@@ -38,7 +38,15 @@ class Member:
     """Whether it begins by taking the whole difference in means for domain shift."""
 
 
-def _confident_weights(probabilities: np.ndarray, share: float) -> np.ndarray:
+def propagated(graph: sparse.csr_array, probabilities: np.ndarray) -> np.ndarray:
+    """Label propagation: each item's probabilities give way to its neighbours'."""
+    spread = probabilities
+    for _ in range(SMOOTHING_STEPS):
+        spread = (1 - SMOOTHING) * probabilities + SMOOTHING * (graph @ spread)
+    return spread
+
+
+def confident_weights(probabilities: np.ndarray, share: float) -> np.ndarray:
     """Equal weight for each class, on its most confident `share` of items."""
     count, classes = probabilities.shape
     labels = probabilities.argmax(1)
@@ -70,10 +78,7 @@ def self_train(inputs: Inputs, member: Member) -> np.ndarray:
 
     def smoothed(scores: np.ndarray) -> np.ndarray:
         own = softmax(scores / (TEMPERATURE * scores.std() + 1e-12), 1)
-        spread = own = balance(own, inputs.priors, member.balancing)
-        for _ in range(SMOOTHING_STEPS):
-            spread = (1 - SMOOTHING) * own + SMOOTHING * (inputs.graph @ spread)
-        return spread
+        return propagated(inputs.graph, balance(own, inputs.priors, member.balancing))
 
     known = inputs.from_target
     source = moments(place(inputs.labelled[~known]), inputs.labels[~known])
@@ -95,7 +100,7 @@ def self_train(inputs: Inputs, member: Member) -> np.ndarray:
         probabilities = smoothed((solved @ cross - leverage * guesses) / (1 - leverage))
 
         share = FIRST_SHARE + (1 - FIRST_SHARE) * min(1, done / max(1, inputs.rounds - 1))
-        weights = (1 - SOURCE_WEIGHT) * _confident_weights(probabilities, share)
+        weights = (1 - SOURCE_WEIGHT) * confident_weights(probabilities, share)
         guesses = codes[probabilities.argmax(1)]
         # The target's mean should sit where its estimated class mix puts it, not at the origin.
         offset = probabilities.mean(0) @ inputs.means

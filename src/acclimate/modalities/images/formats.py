@@ -10,6 +10,7 @@ from torch import Tensor
 
 from acclimate.errors import AcclimateError
 from acclimate.modalities.images import decoding
+from acclimate.modalities.images.augment.families import FAMILIES
 from acclimate.modalities.images.augment.views import make_view, make_views
 from acclimate.models.architecture import Architecture
 from acclimate.models.formats import SHRINK_MISUSED, InputFormat
@@ -45,6 +46,14 @@ class ImageFormat(InputFormat):
 
     def make_views(self, inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
         return make_views(inputs, names, views)
+
+    @property
+    def view_families(self) -> tuple[str, ...]:
+        return tuple(FAMILIES)
+
+    def vary(self, rows: np.ndarray, family: str) -> np.ndarray:
+        images = FAMILIES[family](self.to_inputs(rows, torch.device("cpu")))
+        return images.mul(255).round().permute(0, 2, 3, 1).byte().numpy()
 
     def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
         """Pixels cross to the device as bytes."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from acclimate.modalities.series.gaps import fill_gaps
 from acclimate.modalities.series.reading import MOST_CHANNELS
+from acclimate.modalities.signals.families import OF_SERIES, OF_VECTORS
 from acclimate.modalities.signals.formats import SignalFormat, up_to
 from acclimate.modalities.signals.network import SMALL_CNN
 from acclimate.modalities.signals.views import Signals
@@ -18,13 +19,6 @@ from acclimate.models.views import View, Views
 VALUES_IN_BATCH = 200_000
 FARTHEST = 1e6
 """In deviations. Squares of larger values, such as a logger's error code, would overflow."""
-
-
-def _turned(values: Tensor, radians: float) -> Tensor:
-    """Each triple of channels about a random axis of its own."""
-    triples = values.unflatten(1, (-1, 3))
-    half = torch.randn(*triples.shape[:2], 3, 3, device=values.device).triu(1) * radians
-    return (torch.linalg.matrix_exp(half - half.mT) @ triples).flatten(1, 2)
 
 
 class SeriesFormat(SignalFormat):
@@ -79,10 +73,19 @@ class SeriesFormat(SignalFormat):
             drift = torch.randn_like(each_channel) * each_channel.std(0, correction=0)
             values = values + drift * (views.levels or 0)
             if self.vectors:
-                values = _turned(values, views.jitter / 2)
+                values = Signals(values, signals.lengths).turned(views.jitter / 2).values
             if views.flip:
                 values = values * torch.randn_like(each_channel).sign()
         return Signals(values, signals.lengths).padded(self.padding)
+
+    @property
+    def view_families(self) -> tuple[str, ...]:
+        return tuple(OF_VECTORS if self.vectors else OF_SERIES)
+
+    def vary(self, rows: np.ndarray, family: str) -> np.ndarray:
+        inputs = self.trimmed(torch.from_numpy(rows))
+        signals = Signals(*fill_gaps(inputs, inputs.nanmean((0, 2)).nan_to_num()[:, None]))
+        return self.padded(list(OF_VECTORS[family](signals).padded(self.padding).numpy()))
 
     def batch_size(self, device: torch.device) -> int:
         size = int(np.clip(VALUES_IN_BATCH // (self.channels * self.length), 1, 32))

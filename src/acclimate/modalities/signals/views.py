@@ -54,6 +54,13 @@ class Signals:
         gain = 10 ** (curve * (strength * EQUALISER_DECIBELS / 20))
         return replace(self, values=centre + torch.fft.irfft(spectrum * gain, mask.shape[2]))
 
+    def turned(self, radians: float) -> Self:
+        """Each triple of channels about a random axis of its own."""
+        triples = self.values.unflatten(1, (-1, 3))
+        half = torch.randn(*triples.shape[:2], 3, 3, device=triples.device).triu(1) * radians
+        rotations = torch.linalg.matrix_exp(half - half.mT)
+        return replace(self, values=(rotations @ triples).flatten(1, 2))
+
     def noisy(self, level: float) -> Self:
         """Up to `level` times each channel's own spread."""
         size = spread(self.values, self.mask, 0) * self.draw(0, level)

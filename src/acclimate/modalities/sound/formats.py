@@ -7,6 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from acclimate.modalities.signals.families import OF_SOUND
 from acclimate.modalities.signals.formats import SignalFormat, last_step
 from acclimate.modalities.signals.views import Signals
 from acclimate.modalities.sound.decoding import FULL_RATE, FULL_SCALE
@@ -51,6 +52,16 @@ class SoundFormat(SignalFormat):
             return inputs
         signals = Signals(inputs, last_step(self.present(inputs)))
         return signals.viewed(view, views, self.span).padded(self.padding)
+
+    @property
+    def view_families(self) -> tuple[str, ...]:
+        return tuple(OF_SOUND)
+
+    def vary(self, rows: np.ndarray, family: str) -> np.ndarray:
+        clips = self.trimmed(self.to_inputs(rows, torch.device("cpu")))
+        clips = OF_SOUND[family](Signals(clips, last_step(self.present(clips)))).padded(0)
+        peaks = clips.abs().amax(2, keepdim=True).clamp_min(1 / FULL_SCALE)
+        return self.padded(list((clips / peaks * FULL_SCALE).round().numpy()))
 
     def batch_size(self, device: torch.device) -> int:
         seconds = SECONDS_IN_BATCH * (1 if device.type == "cpu" else 16)
