@@ -15,6 +15,8 @@ class Kind:
     """Writes a labelled source and a labelled, shifted target under a folder; gives their paths."""
     overrides: dict = field(default_factory=dict)
     """Recipe keys that make `stoc` tiny and keep it offline."""
+    backbone: Callable = lambda root: None
+    """Gives what keeps the default recipe offline."""
     has_own_export_test: bool = False
     """Tracing an export of any length takes seconds, so such a kind does it once."""
 
@@ -22,6 +24,16 @@ class Kind:
 def _images(root):
     source = write_folder(root / "source", *shape_images(48))
     return source, write_folder(root / "target", *shape_images(30, seed=1, shifted=True))
+
+
+def _tiny_resnet(root):
+    import timm
+    import torch
+
+    torch.manual_seed(0)
+    model = timm.create_model("test_resnet", pretrained_cfg_overlay={"input_size": (3, 32, 32)})
+    timm.models._hub.save_for_hf(model, root / "resnet", safe_serialization=True)
+    return root / "resnet"
 
 
 def _table(root):
@@ -43,9 +55,9 @@ def _series(root):
 
 
 KINDS = {
-    "images": Kind(_images, TINY),
+    "images": Kind(_images, TINY, _tiny_resnet),
     "table": Kind(_table, TINY | {"width": 16}),
-    "text": Kind(write_reviews, TINY | {"width": 16, "tfidf_width": 16}),
-    "sound": Kind(_sound, TINY, has_own_export_test=True),
+    "text": Kind(write_reviews, TINY | {"width": 16, "tfidf_width": 16}, lambda root: "tf-idf"),
+    "sound": Kind(_sound, TINY, lambda root: "log-mel", has_own_export_test=True),
     "series": Kind(_series, TINY, has_own_export_test=True),
 }

@@ -27,7 +27,16 @@ def test_adapt_writes_the_contract_and_says_what_is_next(cli, folders, tmp_path)
         assert set(table["label"]) <= set(SHAPES)
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     low, high = summary["estimated_interval"]
-    assert summary["format_version"] == 1 and summary["verdict"] in ("helped", "hurt", "unsure")
+    assert summary["format_version"] == 1 and f"Verdict: {summary['verdict']}" in result.out
+    # A few steps teach the networks nothing, so no gain may be claimed.
+    assert (summary["verdict"], summary["delivered"]) == ("unsure", "baseline")
+    assert summary["counts"] == {"source": 60, "target": 45} and summary["classes"] == sorted(
+        SHAPES
+    )
+    delivered, baseline = (
+        read(tmp_path / "run" / f"{name}predictions.csv") for name in ("", "baseline_")
+    )
+    pd.testing.assert_frame_equal(delivered, baseline)
     assert 0 <= low <= summary["estimated_accuracy"] <= high <= 1
     assert not (tmp_path / "run/checkpoints").exists()
 

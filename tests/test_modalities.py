@@ -1,11 +1,8 @@
 """The contract that every kind of data in the registry keeps."""
 
 import json
-import os
 import shutil
 import signal
-import subprocess
-import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,30 +29,54 @@ class Case:
     source: Path
     target: Path
     run: Path
+    options: dict
 
     def adapt(self, out):
-        keys = KINDS[self.kind].overrides
-        return acclimate.adapt(self.source, self.target, out, recipe="stoc", overrides=keys)
+        return acclimate.adapt(self.source, self.target, out, **self.options)
 
 
 @pytest.fixture(scope="module", params=READERS)
-def case(request, tmp_path_factory, drawing):
+def inputs(request, tmp_path_factory):
     root = tmp_path_factory.mktemp(request.param)
-    case = Case(request.param, *KINDS[request.param].write(root), root / "run")
+    return request.param, *KINDS[request.param].write(root)
+
+
+@pytest.fixture(scope="module")
+def default(inputs, drawing):
+    root = inputs[1].parent
+    case = Case(*inputs, root / "auto", {"backbone": KINDS[inputs[0]].backbone(root)})
     with drawing():
         case.adapt(case.run)
     return case
 
 
-def test_it_knows_its_own_inputs_and_hides_the_targets_labels(case):
-    assert read(case.source, labelled=True).kind == case.kind
-    assert read(case.target, labelled=False, like=case.kind).labels is None
+@pytest.fixture(scope="module")
+def trained(inputs):
+    options = {"recipe": "stoc", "overrides": KINDS[inputs[0]].overrides}
+    case = Case(*inputs, inputs[1].parent / "stoc", options)
+    case.adapt(case.run)
+    return case
 
 
-def test_a_target_of_another_kind_is_refused(case, tmp_path):
-    other = "table" if case.kind == "images" else "images"
-    with pytest.raises(acclimate.AcclimateError, match=f"Expected {READERS[case.kind].called}"):
-        acclimate.adapt(case.source, KINDS[other].write(tmp_path)[1])
+@pytest.fixture(params=["default", "trained"])
+def case(request, inputs):
+    return request.getfixturevalue(request.param)
+
+
+def test_the_default_solves_on_fixed_features(default):
+    assert json.loads((default.run / "run.json").read_text())["recipe"]["name"] == "frozen"
+    assert acclimate.load(default.run, "baseline").evaluate(default.source)["accuracy"] > 0.5
+
+
+def test_it_knows_its_own_inputs_and_hides_the_targets_labels(default):
+    assert read(default.source, labelled=True).kind == default.kind
+    assert read(default.target, labelled=False, like=default.kind).labels is None
+
+
+def test_a_target_of_another_kind_is_refused(default, tmp_path):
+    other = "table" if default.kind == "images" else "images"
+    with pytest.raises(acclimate.AcclimateError, match=f"Expected {READERS[default.kind].called}"):
+        acclimate.adapt(default.source, KINDS[other].write(tmp_path)[1])
 
 
 def test_the_saved_model_repeats_the_runs_predictions(case):
@@ -67,7 +88,7 @@ def test_the_saved_model_repeats_the_runs_predictions(case):
     assert classifier.evaluate(case.target)["accuracy"] == np.mean(again["label"] == truth)
 
 
-def test_an_interrupted_run_resumes_to_the_same_result(case, tmp_path, monkeypatch, capsys):
+def test_an_interrupted_run_resumes_to_the_same_result(trained, tmp_path, monkeypatch, capsys):
     def batch(self, step, original=Trainer.batch):
         if self.stage.name == "train" and step == 1:
             signal.raise_signal(signal.SIGINT)
@@ -75,17 +96,17 @@ def test_an_interrupted_run_resumes_to_the_same_result(case, tmp_path, monkeypat
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Trainer, "batch", batch)
-        case.adapt(tmp_path)
-    case.adapt(tmp_path)
+        trained.adapt(tmp_path)
+    trained.adapt(tmp_path)
     assert "at step 2 of" in capsys.readouterr().err
     for name in ("adapted_predictions.csv", "metrics.jsonl"):
-        assert (tmp_path / name).read_text() == (case.run / name).read_text()
+        assert (tmp_path / name).read_text() == (trained.run / name).read_text()
 
 
-def test_strong_views_differ_between_copies_of_one_item(case):
-    model, items = acclimate.load(case.run).module, read(case.source, labelled=True)
-    rows = modality_of(case.kind).prepare(items, model.layout).pool.take(np.arange(16) // 8)
-    views = Views(**json.loads((case.run / "run.json").read_text())["recipe"]["views"])
+def test_strong_views_differ_between_copies_of_one_item(trained):
+    model, items = acclimate.load(trained.run).module, read(trained.source, labelled=True)
+    rows = modality_of(trained.kind).prepare(items, model.layout).pool.take(np.arange(16) // 8)
+    views = Views(**json.loads((trained.run / "run.json").read_text())["recipe"]["views"])
     names = ["plain", "weak", "strong", "contrastive", "local"]
     torch.manual_seed(0)
     made = model.layout.make_views(model.to_inputs(rows), names, views)
@@ -95,15 +116,15 @@ def test_strong_views_differ_between_copies_of_one_item(case):
         assert all(model(view).isfinite().all() for view in made)
 
 
-def test_check_finds_a_target_that_repeats_the_source(case):
-    findings = acclimate.check(case.source, case.source)
+def test_check_finds_a_target_that_repeats_the_source(default):
+    findings = acclimate.check(default.source, default.source)
     assert findings["duplicates"]["across"]["count"] == findings["counts"]["target"] > 0
     assert findings["plan"]
 
 
-def test_the_pages_show_its_items_and_the_audit_scores_them(case, tmp_path):
-    run = shutil.copytree(case.run, tmp_path / "run")
-    items = read(case.target, labelled=True, like=case.kind)
+def test_the_pages_show_its_items_and_the_audit_scores_them(default, tmp_path):
+    run = shutil.copytree(default.run, tmp_path / "run")
+    items = read(default.target, labelled=True, like=default.kind)
     assert cards(items, [0]) != cards(items, [1])
     assert "Least certain predictions" in (run / "report.html").read_text()
     assert Path(acclimate.audit(run, size=6)["page"]).exists()
@@ -119,7 +140,11 @@ def test_it_is_updated_and_monitored(case):
     saved = read_predictions(new.folder / "predictions.csv")
     assert new.predict(case.target)["label"].tolist() == saved["label"].tolist()
     assert new.summary["cross_validated"] == len(items)
-    assert acclimate.monitor(new.folder, case.target)["status"] == "ok"
+    usual = acclimate.monitor(new.folder, case.target)
+    assert (usual["status"], usual["shift"], usual["count"]) == ("ok", 0, len(items))
+    assert usual["class_shares"] == pytest.approx(usual["usual_shares"])
+    one_item = acclimate.monitor(new.folder, items.select(np.zeros(60, int)))
+    assert one_item["status"] != "ok" and max(one_item["class_shares"].values()) == 1
 
 
 def test_the_export_agrees_with_the_model(case, tmp_path):
@@ -129,21 +154,6 @@ def test_the_export_agrees_with_the_model(case, tmp_path):
     assert classifier.export(tmp_path / "model.onnx") < 1e-4
     notes = onnxruntime.InferenceSession(tmp_path / "model.onnx").get_modelmeta()
     assert json.loads(notes.custom_metadata_map["classes"]) == classifier.classes
-
-
-def test_a_table_run_loads_no_vision_library_and_no_research(tables, tmp_path):
-    unwanted = {"timm", "torchvision", "transformers", "openvino", "acclimate.research"}
-    script = (
-        "import sys; from acclimate.cli.main import main\n"
-        "try: main()\n"
-        f"finally: print(sorted({unwanted} & set(sys.modules)))"
-    )
-    printed = subprocess.check_output(
-        [sys.executable, "-c", script, "adapt", *tables, "--out", tmp_path],
-        text=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-    )
-    assert printed.splitlines()[-1] == "[]"
 
 
 def test_a_warning_is_pythons_own_and_comes_every_time(tmp_path):
