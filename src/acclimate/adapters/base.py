@@ -22,7 +22,7 @@ class Diagnosis:
 
     target_items: int
     is_shifted: bool
-    overlap: float
+    overlap: float = 0
     """Of the classes: see `class_overlap`."""
     priors_stated: bool = False
     can_validate: bool = True
@@ -34,6 +34,10 @@ class Diagnosis:
     """The share of predictions that correcting for those changes."""
     trouble: float = 1
     """The source-only model's loss of confidence, or its loss in the "moved" scenario if more."""
+    doubt: float = 0
+    """For a number: how far the shift could mislead the model, in deviations of the label."""
+    scaled_spread: float = 1
+    """That of the predicted numbers with the target in the source's units, over the source's."""
 
 
 def structure_obstacle(diagnosis: Diagnosis) -> str | None:

@@ -5,11 +5,13 @@ from dataclasses import fields
 from typing import Any
 
 from acclimate.heads.base import Head
+from acclimate.heads.blend import Blend
 from acclimate.heads.gaussian_process import GaussianProcessHead
 from acclimate.heads.kernel import KernelHead
 from acclimate.heads.linear import BoundedLinear, Linear
 from acclimate.heads.mixture import Mixture
 from acclimate.heads.open_set import Novelty, OpenSet
+from acclimate.heads.residual import ResidualHead
 from acclimate.heads.trees import TreeArrays, Trees
 
 _HEADS: list[type[Head]] = [
@@ -22,6 +24,8 @@ _HEADS: list[type[Head]] = [
     GaussianProcessHead,
     Novelty,
     OpenSet,
+    Blend,
+    ResidualHead,
 ]
 HEADS = {head.kind: head for head in _HEADS}
 

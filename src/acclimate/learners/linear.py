@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -26,43 +27,63 @@ NEVER = -30.0
 """The logit of a class with no examples."""
 
 
+@dataclass(frozen=True)
+class Standardised:
+    """The source in units that one penalty suits, and the way from weights on it to a head."""
+
+    low: np.ndarray
+    high: np.ndarray
+    centre: np.ndarray
+    spread: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def of(cls, data: FeatureSet, bounded: bool = True) -> Self:
+        tail = TAIL * bounded
+        low, high = np.quantile(data.source, [tail, 1 - tail], axis=0)
+        rare = low == high  # Nearly constant: its few other values are all that it has to say.
+        low[rare], high[rare] = data.source[:, rare].min(0), data.source[:, rare].max(0)
+        spread = data.source.clip(low, high).std(0, dtype=np.float64)
+        low, high = low - MARGIN * spread, high + MARGIN * spread
+        rows = data.source.clip(low, high).astype(np.float32)
+        centre = rows.mean(0, dtype=np.float64).astype(np.float32)
+        if data.columns is None and bounded:
+            # An encoder's features share a unit, so one that hardly varies must not be magnified.
+            spread = spread.clip(0.05 * np.median(spread))
+        # Standardising a rare category would exempt it from the penalty.
+        spread = np.where(data.measured, spread, 0.5)
+        spread = np.where(spread > 1e-7 * np.abs(centre), spread, np.inf).astype(np.float32)
+        return cls(low, high, centre, spread, (rows - centre) / spread)
+
+    def apply(self, features: np.ndarray) -> np.ndarray:
+        return np.asarray((features.clip(self.low, self.high) - self.centre) / self.spread)
+
+    def head(self, weight: np.ndarray, bias: np.ndarray) -> BoundedLinear:
+        return BoundedLinear(weight / self.spread, bias, self.low, self.high, self.centre)
+
+
 def linear_path(
     data: FeatureSet, strengths: tuple[float, ...], bounded: bool = True
 ) -> list[BoundedLinear]:
     """One head for each of `strengths` (scikit-learn's 1 / C), each started from the last."""
-    tail = TAIL * bounded
-    low, high = np.quantile(data.source, [tail, 1 - tail], axis=0)
-    rare = low == high  # Nearly constant: its few other values are all that it has to say.
-    low[rare], high[rare] = data.source[:, rare].min(0), data.source[:, rare].max(0)
-    spread = data.source.clip(low, high).std(0, dtype=np.float64)
-    low, high = low - MARGIN * spread, high + MARGIN * spread
-    rows = data.source.clip(low, high).astype(np.float32)
-    centre = rows.mean(0, dtype=np.float64).astype(np.float32)
-    if data.columns is None and bounded:
-        # An encoder's features share a unit, so one that hardly varies must not be magnified.
-        spread = spread.clip(0.05 * np.median(spread))
-    # Standardising a rare category would exempt it from the penalty.
-    spread = np.where(data.measured, spread, 0.5)
-    spread = np.where(spread > 1e-7 * np.abs(centre), spread, np.inf).astype(np.float32)
-    rows = (rows - centre) / spread
-
+    scaled = Standardised.of(data, bounded)
     solver = LogisticRegression(max_iter=ITERATIONS, tol=TOLERANCE, warm_start=True)
     present, heads = np.unique(data.labels), []
     for strength in strengths:
-        weight = np.zeros((data.classes, len(centre)))
+        weight = np.zeros((data.classes, len(scaled.centre)))
         bias = np.full(data.classes, NEVER)
         bias[present] = 0
         if len(present) > 1:
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                solver.set_params(C=1 / strength).fit(rows, data.labels)
+                solver.set_params(C=1 / strength).fit(scaled.rows, data.labels)
             # With two classes scikit-learn keeps the second one's logit only.
             scored = present[-len(solver.coef_) :]
-            weight[scored], bias[scored] = solver.coef_ / spread, solver.intercept_
-        heads.append(BoundedLinear(weight, bias, low, high, centre))
+            weight[scored], bias[scored] = solver.coef_, solver.intercept_
+        heads.append(scaled.head(weight, bias))
     return heads
 
 
-def _enough(data: FeatureSet) -> FeatureSet:
+def enough_for_linear(data: FeatureSet) -> FeatureSet:
     return data.sampled(MOST_CELLS // int(np.clip(data.source.shape[1], 200, 500)))
 
 
@@ -70,7 +91,7 @@ class Logistic(Learner):
     """It takes the strongest penalty within one standard error of the best, which shifts better."""
 
     def fit(self, data: FeatureSet, folds: Sequence[np.ndarray]) -> CrossFit:
-        paths = [linear_path(_enough(data.without(held)), STRENGTHS) for held in folds]
+        paths = [linear_path(enough_for_linear(data.without(held)), STRENGTHS) for held in folds]
         trials = [
             CrossFit.of("a linear model", data, heads[0], folds, heads)
             for heads in zip(*paths, strict=True)
@@ -79,7 +100,7 @@ class Logistic(Learner):
         each = np.array([losses(np.log(calibrated(t).held_out.clip(1e-6)), labels) for t in trials])
         excess = each - each[each.mean(1).argmin()]
         place = int(np.argmax(excess.mean(1) <= excess.std(1) / np.sqrt(len(labels))))
-        (head,) = linear_path(_enough(data), STRENGTHS[place : place + 1])
+        (head,) = linear_path(enough_for_linear(data), STRENGTHS[place : place + 1])
         return calibrated(replace(trials[place], head=head))
 
 

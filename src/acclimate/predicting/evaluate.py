@@ -11,5 +11,5 @@ def score(
     model: Model, items: Items, metric: str | None = None, positive: object = None
 ) -> dict[str, Any]:
     results = predictions_of(model, items)
-    labels = items.known_labels[results.positions]
-    return model.task.evaluate(results.values, labels, items.name, metric, positive)
+    readable = items if len(results.positions) == len(items) else items.select(results.positions)
+    return model.task.evaluate(results.values, readable, metric, positive)

@@ -1,5 +1,6 @@
 """RUN/summary.json as types. The file, the terminal, the report and Python all read this."""
 
+import math
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
@@ -10,6 +11,12 @@ Word = Literal["helped", "hurt", "unsure"]
 Role = Literal["baseline", "adapted"]
 """The source-only model, and the best adapted candidate."""
 Range = tuple[float, float]
+ABSENT = math.nan
+"""For a figure that belongs to another task: an accuracy where the label is a number, say."""
+
+
+def _is_absent(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 class Section(BaseModel):
@@ -30,12 +37,14 @@ class Section(BaseModel):
         return {
             name: value
             for name, value in dump(self).items()
-            if value is not None or fields[name].is_required()
+            if fields[name].is_required() or not _is_absent(getattr(self, name))
         }
 
 
 class Estimate(Section):
-    accuracy: float
+    accuracy: float = ABSENT
+    error: float = ABSENT
+    """The mean absolute error, where the label is a number."""
     interval: Range
 
 
@@ -96,10 +105,11 @@ class Audit(Section):
 
 
 class Judgement(Section):
-    """What is claimed about adapting, and about the delivered model's accuracy."""
+    """What is claimed about adapting, and about the delivered model's accuracy or error."""
 
     verdict: Word
-    estimated_accuracy: float
+    estimated_accuracy: float = ABSENT
+    estimated_error: float = ABSENT
     estimated_interval: Range
     reasons: list[str]
     assumptions: str
@@ -112,6 +122,7 @@ class Update(Section):
 
 class Summary(Judgement):
     format_version: int = FORMAT_VERSION
+    task: str = "classification"
     delivered: Role
     choice: str = ""
     """One sentence on which model is delivered, and why."""
@@ -121,10 +132,15 @@ class Summary(Judgement):
     """Each one's folder under models/."""
     estimates: dict[Role, Estimate]
     signals: dict[str, float]
-    source_accuracy: float
-    classes: list[str]
-    source_shares: list[float]
+    source_accuracy: float = ABSENT
+    source_error: float = ABSENT
+    level: float = ABSENT
+    """The share of true values that a number's intervals are meant to hold."""
+    classes: list[str] = []
+    source_shares: list[float] = []
     unknown_share: float | None
+    notices: list[str] | None = None
+    """Doubts about how the labels were read."""
     decision: DecisionRule = BY_ACCURACY
     counts: Counts
     skipped: dict[str, dict[str, str]]

@@ -1,10 +1,13 @@
 """What a kind of label must answer."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+
+from acclimate.data.items import Items
 
 
 class Task(ABC):
@@ -14,11 +17,40 @@ class Task(ABC):
     are as `Labelled` keeps them.
     """
 
+    name: ClassVar[str]
+    """As --task spells it. The layers above find their part for a task under this name."""
     classes: tuple[str, ...]
+    """Empty if the labels are not classes."""
+
+    @classmethod
+    @abstractmethod
+    def of(cls, sources: Sequence[Items]) -> Self:
+        """For learning these labels. It refuses those that cannot be learnt."""
 
     @property
     @abstractmethod
     def outputs(self) -> int: ...
+
+    @abstractmethod
+    def saved(self) -> dict[str, Any]:
+        """Its keys in model.json."""
+
+    @abstractmethod
+    def encode(self, items: Items) -> np.ndarray:
+        """Their labels, from the user's text."""
+
+    @abstractmethod
+    def described(self, labels: np.ndarray) -> dict[str, Any]:
+        """What `check` says of the source's labels."""
+
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        """What a learner is fitted to."""
+        return labels
+
+    @property
+    @abstractmethod
+    def boosting(self) -> dict[str, Any]:
+        """LightGBM's objective, and any settings that go with it."""
 
     @abstractmethod
     def strata(self, labels: np.ndarray) -> np.ndarray:
@@ -29,7 +61,13 @@ class Task(ABC):
         """Scores to predictions."""
 
     @abstractmethod
-    def aimed(self, metric: str | None, positive: object, source_labels: np.ndarray) -> Self:
+    def aimed(
+        self,
+        metric: str | None,
+        positive: object,
+        source_labels: np.ndarray,
+        level: float | None = None,
+    ) -> Self:
         """With what the user asked to be good at."""
 
     @abstractmethod
@@ -50,9 +88,8 @@ class Task(ABC):
     def evaluate(
         self,
         predictions: np.ndarray,
-        labels: np.ndarray,
-        name: str,
+        items: Items,
         metric: str | None,
         positive: object,
     ) -> dict[str, Any]:
-        """What `evaluate --json` prints, for `labels` as the input called `name` has them."""
+        """What `evaluate --json` prints, for labelled `items`."""

@@ -1,12 +1,16 @@
 """Classification: a label is one of some classes, and predictions are their probabilities."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
+from acclimate.data.domains import class_numbers, find_classes
+from acclimate.data.items import Items
 from acclimate.data.sheets import OTHER
+from acclimate.errors import AcclimateError
 from acclimate.heads.base import softmax
 from acclimate.tasks.base import Task
 from acclimate.tasks.classification import evaluation, metrics, thresholds
@@ -16,12 +20,35 @@ from acclimate.tasks.classification.decision import LIKELIEST, Decision
 
 @dataclass(frozen=True)
 class Classification(Task):
+    name: ClassVar[str] = "classification"
+
     classes: tuple[str, ...]
     decision: Decision = LIKELIEST
+
+    @classmethod
+    def of(cls, sources: Sequence[Items]) -> Self:
+        return cls(find_classes(sources))
 
     @property
     def outputs(self) -> int:
         return len(self.classes)
+
+    def saved(self) -> dict[str, Any]:
+        return {"classes": self.classes, "decision": self.decision}
+
+    def encode(self, items: Items) -> np.ndarray:
+        return class_numbers(items.known_labels, self.classes)
+
+    def described(self, labels: np.ndarray) -> dict[str, Any]:
+        counts = np.bincount(labels, minlength=self.outputs).tolist()
+        return {"classes": dict(zip(self.classes, counts, strict=True))}
+
+    @property
+    def boosting(self) -> dict[str, Any]:
+        if self.outputs == 2:
+            return {"objective": "binary"}
+        # Each class needs trees of its own, so there is time for fewer rounds.
+        return {"objective": "multiclass", "num_class": self.outputs, "learning_rate": 0.15}
 
     def _priors(self, labels: np.ndarray) -> np.ndarray:
         return np.bincount(labels, minlength=self.outputs) / len(labels)
@@ -32,7 +59,15 @@ class Classification(Task):
     def link(self, scores: np.ndarray) -> np.ndarray:
         return softmax(scores)
 
-    def aimed(self, metric: str | None, positive: object, source_labels: np.ndarray) -> Self:
+    def aimed(
+        self,
+        metric: str | None,
+        positive: object,
+        source_labels: np.ndarray,
+        level: float | None = None,
+    ) -> Self:
+        if level is not None:
+            raise AcclimateError("--level is for the intervals of a number. Add --task regression.")
         return replace(
             self, decision=aim(metric, positive, self.classes, self._priors(source_labels))
         )
@@ -65,8 +100,7 @@ class Classification(Task):
     def evaluate(
         self,
         predictions: np.ndarray,
-        labels: np.ndarray,
-        name: str,
+        items: Items,
         metric: str | None,
         positive: object,
     ) -> dict[str, Any]:
@@ -75,5 +109,5 @@ class Classification(Task):
             metric=checked_metric(metric or rule.metric),
             positive=rule.positive if positive is None else checked_positive(positive, classes),
         )
-        truth = evaluation.true_classes(classes, labels, name)
+        truth = evaluation.true_classes(classes, items.known_labels, items.name)
         return evaluation.evaluation(classes, rule, asked, predictions, truth)
