@@ -9,7 +9,8 @@ import pytest
 import soundfile
 from PIL import Image
 
-from acclimate import AcclimateError
+from acclimate import AcclimateError, AdaptiveClassifier
+from acclimate.data.joining import in_row_order
 from acclimate.data.reading_options import Reading
 from acclimate.data.sheets import read_sheet
 from acclimate.data.tables import read_predictions, write_csv
@@ -153,6 +154,22 @@ def test_series_in_cells(content):
     items = read((content, LABELS), labelled=True)
     assert (items.kind, items.channels) == ("series", ("x", "y"))
     assert items.content[3].tolist() == [[3, 2], [3, 4]]
+
+
+@pytest.mark.slow
+def test_the_estimator_takes_series_in_cells_and_labels_by_index():
+    steps, names = np.arange(40), np.resize(["fast", "slow"], 24)
+    waves = [np.sin((1.3 if name == "fast" else 0.3) * steps + n) for n, name in enumerate(names)]
+    X = pd.DataFrame([{"x": pd.Series(wave)} for wave in waves], range(100, 124))
+    y = pd.Series([[name] for name in names], X.index)[::-1]
+    estimator = AdaptiveClassifier().fit(X, y)
+    assert estimator.predict(X).tolist() == names.tolist()
+    assert estimator.score(X, y) == 1
+
+
+def test_an_estimators_labels_go_by_position_if_one_side_has_lost_its_index(capsys):
+    assert in_row_order(BY_ROW[::-1], ROWS).tolist() == LABELS[::-1]
+    assert "paired by position" in capsys.readouterr().err
 
 
 def test_a_saved_index_holds_ids_and_times():

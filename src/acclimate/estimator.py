@@ -21,6 +21,8 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.in_memory import as_plain
 from acclimate.data.inputs import Manifest, Table, class_name, open_input
 from acclimate.data.items import Items
+from acclimate.data.joining import in_row_order
+from acclimate.data.labels import one_each
 from acclimate.data.margins import Margins, set_aside
 from acclimate.data.reading_options import DEFAULT_READING, Names, Reading
 from acclimate.data.stated_columns import check_stated_columns
@@ -33,6 +35,11 @@ from acclimate.runtime.distributed import with_gradients
 from acclimate.runtime.progress import silenced, warn
 from acclimate.tasks.classification.aim import aim
 from acclimate.tasks.classification.metrics import weighted_scores
+
+
+def _labels(y: Any, X: Any, warn: bool = False) -> np.ndarray:
+    labels = column_or_1d(in_row_order(y, X), warn=warn)
+    return one_each(labels, "y") if labels.dtype == object else np.asarray(labels)
 
 
 def _is_minus_one(labels: np.ndarray) -> np.ndarray:
@@ -71,9 +78,13 @@ def _check_unweighted(options: Mapping[str, Any]) -> None:
 
 def _is_beyond_tables(X: np.ndarray | pd.DataFrame) -> bool:
     """Whether each item is a file, or an array with a shape of its own."""
-    if isinstance(X, pd.DataFrame) or X.ndim != 1 or X.dtype.kind not in "OU" or not len(X):
+    if isinstance(X, pd.DataFrame):
+        return any(isinstance(cell, pd.Series) for cell in X.head(1).to_numpy(object).flat)
+    if X.ndim != 1 or X.dtype.kind not in "OU" or not len(X):
         return X.ndim > 2
-    return np.ndim(X[0]) > 0 or isinstance(open_input(X, False, DEFAULT_READING, ()), Manifest)
+    if isinstance(X[0], bytes | Mapping) or np.ndim(X[0]) > 0:
+        return True
+    return isinstance(open_input(X, False, DEFAULT_READING, ()), Manifest)
 
 
 class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -182,7 +193,7 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         given, X = X, as_plain(X, "X")
         items = read(X, labelled=False) if _is_beyond_tables(X) else None
         frame = self._frame(X, reset=True) if items is None else items.ids
-        labels = column_or_1d(y, warn=True)
+        labels = _labels(y, given, warn=True)
         sample_domain = (
             np.zeros(len(labels)) if sample_domain is None else column_or_1d(sample_domain)
         )
@@ -296,7 +307,7 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
         """The metric, on the rows that have a label."""
-        probabilities, labels = self.predict_proba(X), column_or_1d(y)
+        probabilities, labels = self.predict_proba(X), _labels(y, X)
         check_consistent_length(probabilities, labels, sample_weight)
         known = ~pd.isna(labels)
         if not _is_minus_one(self.classes_).any():

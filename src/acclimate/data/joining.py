@@ -90,6 +90,23 @@ def joined(labels: Any, keys: Sequence[pd.Index], reading: Reading, name: str) -
     return series.iloc[whole[0]]
 
 
+def in_row_order(labels: Any, rows: Any) -> Any:
+    """For an estimator. In a pipeline one side often loses its index, and position then holds."""
+    if not (isinstance(labels, pd.Series) and isinstance(rows, pd.DataFrame | pd.Series)):
+        return labels
+    if len(labels) != len(rows) or labels.index.equals(rows.index):
+        return labels
+    if not _is_whole(places := _places(rows.index, labels.index), len(labels)):
+        return labels
+    if not (_only_counts(labels.index) or _only_counts(rows.index)):
+        return labels.iloc[places]
+    warn(
+        "X and y have the same index in different orders. They are paired by position, as in "
+        "scikit-learn; to pair them by index, give y.loc[X.index]."
+    )
+    return labels
+
+
 def _check_unrelated(
     own: pd.Index, keys: Sequence[pd.Index], tried: Sequence[np.ndarray], name: str
 ) -> None:

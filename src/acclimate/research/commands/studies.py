@@ -35,6 +35,7 @@ def _print(table: Any, out: Path, gains: Any = None) -> None:
     print(f"\nWrote the tables, and each seed's results.csv, in {out}.")
 
 
+@options.reads_inputs
 def compare(
     source: options.Source,
     target: options.Target,
@@ -63,10 +64,8 @@ def compare(
     backbone: options.Backbone = None,
     from_scratch: options.FromScratch = False,
     image_size: options.ImageSize = None,
-    label_column: options.LabelColumn = "label",
-    id_column: options.IdColumn = None,
-    time_column: options.TimeColumn = None,
-    text_column: options.TextColumns = None,
+    *,
+    reading: options.Reading,
     assignments: options.Assignments = None,
 ) -> None:
     """Train ERM, ST, CL and STOC over several seeds, and tabulate them."""
@@ -88,13 +87,10 @@ def compare(
         weight_decays=_numbers(weight_decays, "--weight-decays"),
         recipe=recipe,
         views=views,
-        label_column=label_column,
-        id_column=id_column,
-        time_column=time_column,
-        text_column=text_column or (),
         overrides=api.recipe_overrides(
             options.parse_assignments(assignments), backbone, from_scratch, image_size=image_size
         ),
+        **reading,
     )
     _print(summarise(results, ["recipe"]), out, gains(results))
 
