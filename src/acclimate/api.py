@@ -81,6 +81,7 @@ def adapt(
     minutes: float | None = None,
     seed: int | None = None,
     devices: int = 1,
+    groups: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     labelled_target: Input | None = None,
     target_shares: Mapping[Any, float] | None = None,
     baseline_predictions: PathLike | pd.DataFrame | ArrayLike | None = None,
@@ -97,7 +98,8 @@ def adapt(
     Each input is a path, an array, a DataFrame, or a pair (inputs, labels). The run is saved in
     `out`; without it, in a temporary folder that lasts as long as the result. `overrides` holds
     recipe keys, as `--set` takes them. `baseline_predictions` are those of your own model for the
-    target, as a table of id and label, or as labels in its order.
+    target, as a table of id and label, or as labels in its order. `groups` names the site or
+    subject of each source item, or is a pair: the source's groups, and the target's.
     """
     from acclimate.adapting.job import Job
 
@@ -116,7 +118,9 @@ def adapt(
     with silenced(quiet):
         began = time.monotonic()
         reading = Reading.of_options(**reading_options)
-        dataset = read_dataset(source, target, labelled_target, reading, own=baseline_predictions)
+        dataset = read_dataset(
+            source, target, labelled_target, reading, own=baseline_predictions, groups=groups
+        )
         job = Job(dataset, os.fspath(recipe), keys, minutes, tensorboard, began=began)
         return carry_out(job, out, devices)
 
@@ -156,6 +160,7 @@ def check(
     source: Input,
     target: Input,
     *,
+    groups: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     minutes: float | None = None,
     **reading_options: Unpack[ReadingOptions],
 ) -> dict[str, Any]:
@@ -163,7 +168,7 @@ def check(
     from acclimate.adapting.check import check_dataset
 
     reading = Reading.of_options(**reading_options)
-    return check_dataset(read_dataset(source, target, reading=reading), minutes)
+    return check_dataset(read_dataset(source, target, reading=reading, groups=groups), minutes)
 
 
 def audit(

@@ -165,9 +165,7 @@ def fit(
         outcome = _without_target(base, held_out)
     else:
         if recipe.unknown:
-            samples = Samples(
-                replace(domains, target=domains.target.select(screen.known)), recipe.seed
-            )
+            samples = Samples(domains.with_target(screen.known), recipe.seed)
         outcome = _with_target(runner, start, base, samples, held_out)
         outcome = replace(outcome, unknown_share=screen.share)
     return screen.opened(outcome) if recipe.unknown else outcome

@@ -30,8 +30,13 @@ LabelColumn = Annotated[str, typer.Option(help="The column of a table that holds
 IdColumn = Annotated[
     str | None, typer.Option(help="The column of a table that names each item in the outputs.")
 ]
+GroupColumn = Annotated[
+    str | None,
+    typer.Option(help="The column that names each item's site, subject or batch. Not a feature."),
+]
 TimeColumn = Annotated[
-    str | None, typer.Option(help="With --id-column: read a table as series, in this order.")
+    str | None,
+    typer.Option(help="Validate on later rows than are learnt from. With --id-column: series."),
 ]
 TextColumns = Annotated[
     list[str] | None,
@@ -56,6 +61,7 @@ Step = Annotated[
 READING = {
     "label_column": LabelColumn,
     "id_column": IdColumn,
+    "group_column": GroupColumn,
     "time_column": TimeColumn,
     "text_column": TextColumns,
     "drop": Drop,

@@ -17,7 +17,8 @@ from acclimate.data.domains import (
     find_classes,
     stratified_sample,
 )
-from acclimate.data.items import Items
+from acclimate.data.groups import Grouping
+from acclimate.data.items import Items, value_keys
 from acclimate.data.own_predictions import OwnPredictions
 from acclimate.data.prepare import Prepared
 from acclimate.data.reading_options import DEFAULT_READING, Reading
@@ -50,6 +51,7 @@ class Dataset:
     labelled_target: Items | None = None
     reading: Reading = DEFAULT_READING
     own: OwnPredictions | None = None
+    grouping: Grouping | None = None
 
     @property
     def kind(self) -> str:
@@ -91,6 +93,9 @@ class Dataset:
         contents = {role: items.fingerprint((saved or {}).get(role)) for role, items in roles}
         if self.own:
             contents["file of baseline predictions"] = self.own.fingerprint()
+        if self.grouping and self.grouping.is_stated:
+            groups = ["\0".join(items.groups) for _, items in roles if items.groups is not None]
+            contents["grouping"] = value_keys(groups).tobytes().hex()
         return contents | {f"naming in the {role}": items.naming() for role, items in roles}
 
     def target_location(self) -> str | None:
@@ -142,7 +147,9 @@ class Dataset:
         skipped = {labelled[origin].name: part.skipped for origin, part in sources.items()}
         if self.target and target:
             skipped[self.target.name] = target.skipped
-        domains = build_domains(self.classes, sources, target, validation, seed, shares)
+        domains = build_domains(
+            self.classes, sources, target, validation, seed, shares, self.grouping
+        )
         skipped = {name: files for name, files in skipped.items() if files}
         own = self.own.of(target.items) if self.own and target else None
         return Loaded(domains, target, skipped, own)

@@ -1,19 +1,20 @@
 """Everything training may see. There is no field for the target's labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
+from acclimate.data.groups import Grouping
 from acclimate.data.inputs import natural_order
 from acclimate.data.items import Items
 from acclimate.data.pool import Pool
 from acclimate.data.prepare import Prepared
-from acclimate.data.splitters import BY_ROW, Splitter
+from acclimate.data.splitters import BY_ROW, NO_GROUP, Splitter
+from acclimate.data.splitters import stratified_sample as stratified_sample
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
-from acclimate.runtime.seeding import numpy_generator
 
 MAX_CLASSES = 10_000
 MAX_VALIDATION = 5_000
@@ -28,19 +29,29 @@ class Labelled:
     """Positions in `Domains.classes`."""
     sample_domain: np.ndarray
     """Which source each item came from, or FROM_TARGET."""
+    groups: np.ndarray | None = None
+    """Positions in `Grouping.names`, or NO_GROUP."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def select(self, index: np.ndarray) -> "Labelled":
-        return Labelled(self.pool.select(index), self.labels[index], self.sample_domain[index])
+        groups = None if self.groups is None else self.groups[index]
+        pool = self.pool.select(index)
+        return Labelled(pool, self.labels[index], self.sample_domain[index], groups)
+
+    @property
+    def group_numbers(self) -> np.ndarray:
+        return np.full(len(self), NO_GROUP) if self.groups is None else self.groups
 
     @classmethod
     def join(cls, parts: Sequence["Labelled"]) -> "Labelled":
+        has_groups = any(part.groups is not None for part in parts)
         return cls(
             Pool.join([part.pool for part in parts]),
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.sample_domain for part in parts]),
+            np.concatenate([part.group_numbers for part in parts]) if has_groups else None,
         )
 
 
@@ -54,7 +65,17 @@ class Domains:
     """Class shares that the user stated."""
     estimated_priors: np.ndarray | None = None
     """The target's class shares as far as the evidence supports them."""
-    splitter: Splitter = BY_ROW
+    grouping: Grouping | None = None
+    target_groups: np.ndarray | None = None
+    """The name of each target item's group."""
+
+    @property
+    def splitter(self) -> Splitter:
+        return self.grouping.splitter if self.grouping else BY_ROW
+
+    def with_target(self, index: np.ndarray) -> "Domains":
+        groups = None if self.target_groups is None else self.target_groups[index]
+        return replace(self, target=self.target.select(index), target_groups=groups)
 
     @property
     def source_priors(self) -> np.ndarray:
@@ -86,21 +107,6 @@ def class_numbers(names: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     return np.asarray(pd.Index(classes, dtype=object).get_indexer(names), np.int64)
 
 
-def stratified_sample(
-    labels: np.ndarray, share: float, *seed: object, least: int = 0
-) -> np.ndarray:
-    """A mask that picks `share` of each class, rounded down, but `least` if there are that many."""
-    order = numpy_generator(*seed).permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
-    counts = np.bincount(labels)
-    place_in_class = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
-    chosen = np.zeros(len(labels), bool)
-    chosen[order] = place_in_class < np.repeat(
-        np.maximum((counts * share + 1e-9) // 1, least), counts
-    )
-    return chosen
-
-
 def build_domains(
     classes: tuple[str, ...],
     sources: dict[int, Prepared],
@@ -108,6 +114,7 @@ def build_domains(
     validation_share: float,
     seed: int,
     target_shares: np.ndarray | None = None,
+    grouping: Grouping | None = None,
 ) -> Domains:
     """`sources` are keyed by origin."""
     labelled = Labelled.join(
@@ -116,6 +123,7 @@ def build_domains(
                 part.pool,
                 class_numbers(part.items.known_labels, classes),
                 np.full(len(part.ids), origin),
+                grouping.numbers(part.items) if grouping and origin != FROM_TARGET else None,
             )
             for origin, part in sources.items()
         ]
@@ -123,14 +131,16 @@ def build_domains(
     if empty := sorted(set(classes) - {classes[number] for number in np.unique(labelled.labels)}):
         raise AcclimateError(f"No readable item is left in class {listing(empty)}.")
     share = min(validation_share, MAX_VALIDATION / len(labelled))
-    held_out = stratified_sample(labelled.labels, share, seed, "validation")
+    splitter = grouping.splitter if grouping else BY_ROW
+    held_out = splitter.validation(labelled.labels, labelled.group_numbers, share, seed)
     held_out &= labelled.sample_domain != FROM_TARGET
-    unlabelled = labelled.pool.select(np.arange(0))
-    if target:
-        unlabelled = target.pool.select(training_order(target.pool))
-    return Domains(
-        classes, labelled.select(~held_out), labelled.select(held_out), unlabelled, target_shares
-    )
+    source, validation = labelled.select(~held_out), labelled.select(held_out)
+    no_target = labelled.pool.select(np.arange(0))
+    domains = Domains(classes, source, validation, no_target, target_shares, grouping=grouping)
+    if not target:
+        return domains
+    domains = replace(domains, target=target.pool, target_groups=target.items.groups)
+    return domains.with_target(training_order(target.pool))
 
 
 def training_order(target: Pool) -> np.ndarray:

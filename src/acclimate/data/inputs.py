@@ -19,13 +19,14 @@ from acclimate.data import tables
 from acclimate.data.files import archives, folders, large_tables
 from acclimate.data.files.listed import SAMPLE, in_usual_folder, locate, name_files, suffix_of
 from acclimate.data.files.table_files import is_table_file
+from acclimate.data.groups import group_names
 from acclimate.data.in_memory import as_plain
 from acclimate.data.items import Items
 from acclimate.data.joining import joined, keys_of
 from acclimate.data.labels import class_name as class_name
 from acclimate.data.labels import class_names as class_names
 from acclimate.data.labels import natural_order as natural_order
-from acclimate.data.margins import FILES, Margins, set_aside
+from acclimate.data.margins import FILES, GROUP, Margins, set_aside
 from acclimate.data.reading_options import Reading
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
@@ -92,6 +93,8 @@ class _Listed:
             ids = stated
         ids = self.first_row + np.arange(count) if ids is None else ids
         items = Items(self.name, ids, content, labels, kind=kind, margins=self.margins)
+        if self.margins.groups is not None:
+            items = replace(items, groups=group_names(self.margins.groups, self.name))
         return (
             replace(items, as_typed=self.as_typed) if isinstance(content, pd.DataFrame) else items
         )
@@ -278,7 +281,7 @@ def _open_path(
         whole = Folder(str(path), path, list(folders.walk(path)), labelled)
         return _open_folder(whole, reading, is_source)
     if path.suffix.lower() == ".npz":
-        return _open_npz(path, labelled, array_keys)
+        return _open_npz(path, labelled, reading, array_keys)
     if archives.is_archive(path):
         root = archives.unpacked(path)
         folder = Folder(str(path), root, list(folders.walk(root)), labelled)
@@ -322,14 +325,17 @@ def _open_folder(folder: Folder, reading: Reading, is_source: bool) -> Container
     if (table := folders.label_table(folder.files)) is None:
         return folder
     folder = replace(folder, files=[file for file in folder.files if file != table])
-    return (_listed_by(table, folder, reading) if labelled or reading.id_column else None) or folder
+    is_needed = labelled or reading.id_column or reading.group_column
+    return (_listed_by(table, folder, reading) if is_needed else None) or folder
 
 
 def _listed_by(table: str, folder: Folder, reading: Reading) -> Manifest | None:
     """None if the table is about something else, and the folders may name the classes."""
     frame = tables.read_table(folder.root / table, reading)
     has_classes = len({file.rpartition("/")[0] for file in folder.files}) > 1
-    wanted = reading.label_column if folder.labelled else str(reading.id_column)
+    wanted = (
+        reading.label_column if folder.labelled else str(reading.id_column or reading.group_column)
+    )
     if (has_classes or not folder.labelled) and not tables.find_column(frame, wanted):
         return None
     opened = _open_frame(frame, f"{folder.name}/{table}", folder.root, folder.labelled, reading)
@@ -353,7 +359,7 @@ def _npz(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def _open_npz(path: Path, labelled: bool, array_keys: Sequence[str]) -> Array:
+def _open_npz(path: Path, labelled: bool, reading: Reading, array_keys: Sequence[str]) -> Array:
     with _npz(path) as arrays:
         key = next((key for key in array_keys if key in arrays), None)
         if key is None:
@@ -367,12 +373,21 @@ def _open_npz(path: Path, labelled: bool, array_keys: Sequence[str]) -> Array:
             else:
                 shape, _, dtype = np.lib.format.read_array_header_2_0(member)
         labels = arrays["labels"] if labelled and "labels" in arrays else None
+        margins = Margins()
+        if reading.group_column and reading.group_column in arrays:
+            groups = pd.Series(group_names(arrays[reading.group_column], str(path)))
+            if len(groups) != shape[0]:
+                raise AcclimateError(
+                    f"{path} has {shape[0]:,} items, but {len(groups):,} groups in "
+                    f"{reading.group_column!r}. Give one group for each item."
+                )
+            margins = Margins({reading.group_column: GROUP}, groups=groups)
 
     def load() -> np.ndarray:
         with _npz(path) as arrays:
             return arrays[key]
 
-    return Array(str(path), labels, key, shape, dtype, load)
+    return Array(str(path), labels, key, shape, dtype, load, margins=margins)
 
 
 def _file_names(cells: pd.Series) -> list[str]:

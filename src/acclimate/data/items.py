@@ -28,6 +28,8 @@ class Items:
     """Reads a large table's `content` again, with no cell turned into a number."""
     encoding: str | None = field(default=None, kw_only=True)
     """Of files of text, if the user stated one."""
+    groups: np.ndarray | None = field(default=None, kw_only=True)
+    """The name of each item's site, subject or recording, as text."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -76,6 +78,7 @@ class Items:
             content=content,
             labels=labels,
             margins=margins,
+            groups=None if self.groups is None else self.groups[index],
             as_typed=None,
         )
 

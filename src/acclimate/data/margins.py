@@ -1,4 +1,4 @@
-"""The columns that the user names as ids or to be dropped, and a DataFrame's own index."""
+"""The columns that the user sets apart from the features, and a DataFrame's own index."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from acclimate.data.labels import class_name
 from acclimate.data.reading_options import Reading
 from acclimate.data.tables import find_column, is_text
 
-LABEL, ID, TIME, FILES = "label", "id", "time", "files"
+LABEL, ID, GROUP, TIME, FILES = "label", "id", "group", "time", "files"
 DROPPED, LEFT_OUT = "dropped", "left out"
 """By the user, and by acclimate."""
 
@@ -24,10 +24,15 @@ class Margins:
     index: pd.Index | None = None
     ids: pd.Series | None = None
     """The id column, in its own type."""
+    groups: pd.Series | None = None
+    times: pd.Series | None = None
+    """None in a long table, whose reader takes the column."""
 
     def select(self, positions: np.ndarray) -> "Margins":
         index = None if self.index is None else self.index[positions]
-        return Margins(self.roles, index, None if self.ids is None else self.ids.iloc[positions])
+        columns = (self.ids, self.groups, self.times)
+        kept = (None if cells is None else cells.iloc[positions] for cells in columns)
+        return Margins(self.roles, index, *kept)
 
     def with_role(self, column: str, role: str) -> "Margins":
         return replace(self, roles={**self.roles, column: self.roles.get(column) or role})
@@ -59,18 +64,19 @@ def _as_text(cell: object) -> str:
 
 
 def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, Margins]:
-    """`frame` without its id and dropped columns. A table that lacks them is left as it is."""
+    """`frame` without the columns that are neither features nor labels. It need not have them."""
     stated = [
         *((name, DROPPED) for name in reading.dropped),
         (reading.label_column, LABEL),
         (reading.id_column, ID),
+        (reading.group_column, GROUP),
         (reading.time_column, TIME),
     ]
     found = {col: role for name, role in stated if name and (col := find_column(frame, name))}
     roles = dict.fromkeys(map(str, frame.columns), "") | found
-    # In a long table the id names a series, not a row, and its reader needs the column.
-    gone = (DROPPED,) if reading.has_rows_of_steps else (DROPPED, ID)
-    ids = next((frame[name] for name in found if found[name] == ID and ID in gone), None)
+    # In a long table the id names a series, not a row, and its reader needs it and the time.
+    gone = (DROPPED, GROUP) if reading.has_rows_of_steps else (DROPPED, GROUP, ID, TIME)
+    aside = {role: frame[name] for name, role in found.items() if role in gone}
     if unwanted := [name for name in found if found[name] in gone]:
         frame = frame.drop(columns=unwanted)
-    return frame, Margins(roles, ids=ids)
+    return frame, Margins(roles, None, aside.get(ID), aside.get(GROUP), aside.get(TIME))

@@ -32,6 +32,7 @@ class ReadingOptions(TypedDict, total=False):
 
     label_column: str
     id_column: str | int | None
+    group_column: str | int | None
     time_column: str | None
     text_column: Names
     drop: Names
@@ -83,8 +84,10 @@ class Reading(Settings):
 
     label_column: str = "label"
     id_column: str | None = None
+    group_column: str | None = None
+    """It names each item's site, subject or batch."""
     time_column: str | None = None
-    """With `id_column`, it marks a long table: one row for each time step of each series."""
+    """It orders the folds. With `id_column`, a row is instead one time step of one series."""
     text_columns: tuple[str, ...] = ()
     """Of free text. Without any, they are recognised by what they hold."""
     dropped: tuple[str, ...] = ()
@@ -103,7 +106,7 @@ class Reading(Settings):
     @property
     def has_rows_of_steps(self) -> bool:
         """Whether a table's row is a time step rather than an item."""
-        return bool(self.time_column or self.window)
+        return bool((self.time_column and self.id_column) or self.window)
 
     @classmethod
     def of_options(cls, **options: Unpack[ReadingOptions]) -> Self:

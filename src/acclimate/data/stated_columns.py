@@ -25,9 +25,13 @@ def _check_exist(flag: str, names: Iterable[str], inputs: Sequence[Items]) -> No
 
 
 def check_stated_columns(reading: Reading, source: Items, target: Items | None) -> None:
-    """An id or a dropped column may be in the target alone."""
+    """An id, a group or a dropped column may be in the target alone."""
     both = [source, target] if target else [source]
     _check_exist("--drop", reading.dropped, both)
+    if reading.group_column:
+        _check_exist("--group-column", [reading.group_column], both)
+    if reading.time_column:
+        _check_exist("--time-column", [reading.time_column], [source])
     _check_exist("--categorical", reading.categorical, [source])
     _check_exist("--text-column", reading.text_columns if source.margins.roles else (), [source])
     if reading.id_column:

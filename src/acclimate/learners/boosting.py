@@ -82,6 +82,6 @@ class Boosting(Learner):
         first, rounds = boost(data.without(folds[0]), held_out=data.with_source(folds[0]))
         rest = [boost(data.without(held), rounds)[0] for held in folds[1:]]
         # With one fold, a large source has spared so few items that a second fit would add nothing.
-        is_enough = len(folds[0]) < len(data.labels) / 10
+        is_enough = data.groups is None and len(folds[0]) < len(data.labels) / 10
         head = first if is_enough else boost(data, round(1.1 * rounds))[0]
         return calibrated(CrossFit.of("boosted trees", data, head, folds, [first, *rest]))

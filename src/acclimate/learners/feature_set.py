@@ -36,6 +36,8 @@ class FeatureSet:
     splitter: Splitter = BY_ROW
     views: Families = field(default_factory=dict)
     """Of items of both domains, if this kind of data has families of views."""
+    groups: np.ndarray | None = None
+    """As `Labelled.groups`."""
 
     @property
     def classes(self) -> int:
@@ -61,7 +63,9 @@ class FeatureSet:
         return self.task.score(predictions, labels, self.labels)
 
     def folds(self, whole: bool = False) -> list[np.ndarray]:
-        """The positions that each holds out. Unless `whole`, one fold does for a large source."""
+        """The positions that each holds out. Unless `whole`, one does for many ungrouped rows."""
+        if self.groups is not None:
+            return self.splitter.split(self.task.strata(self.labels), self.groups, self.seed)
         copies = row_keys(pd.DataFrame(self.source, copy=False))
         parts = self.splitter.split(self.task.strata(self.labels), copies, self.seed)
         if whole or len(parts[0]) < ENOUGH_HELD_OUT:
@@ -80,7 +84,10 @@ class FeatureSet:
             source=self.source[index],
             labels=self.labels[index],
             sample_domain=self.sample_domain[index],
+            groups=None if self.groups is None else self.groups[index],
         )
 
     def without(self, held: np.ndarray) -> "FeatureSet":
-        return self.with_source(np.delete(np.arange(len(self.labels)), held))
+        """What a model may learn from, if it is to be tested on `held`."""
+        groups = np.arange(len(self.labels)) if self.groups is None else self.groups
+        return self.with_source(self.splitter.rest(groups, held))

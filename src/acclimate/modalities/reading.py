@@ -26,6 +26,7 @@ from acclimate.data.stated_columns import check_stated_columns
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Reader
+from acclimate.modalities.grouping import with_grouping
 from acclimate.modalities.registry import READERS, reader_of
 
 
@@ -116,6 +117,7 @@ def read_dataset(
     reading: Reading = DEFAULT_READING,
     like: str | None = None,
     own: Any = None,
+    groups: Any = None,
 ) -> Dataset:
     """The first source settles the kind of all the rest. `own` are the user's predictions."""
     given = sources if isinstance(sources, list) else [sources]
@@ -134,7 +136,7 @@ def read_dataset(
     if sheet := sheet_if_any(labelled_target, reading.id_column):
         labelled_target = labelled_by(sheet, unlabelled, find_classes(labelled))
     taught = None if labelled_target is None else read_alike(labelled_target)
-    dataset = Dataset(labelled, unlabelled, taught, reading)
+    dataset = with_grouping(Dataset(labelled, unlabelled, taught, reading), groups)
     if own is None:
         return dataset
     return replace(

@@ -62,6 +62,7 @@ class State:
             seed,
             self.model.encoder.is_unlearnt,
             self.domains.splitter,
+            groups=source.groups,
         )
 
     def embed_source(self, seed: int) -> tuple[np.ndarray, Labelled]:

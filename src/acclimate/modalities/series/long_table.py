@@ -12,8 +12,8 @@ from acclimate.data.tables import find_column, listing
 from acclimate.errors import AcclimateError
 from acclimate.modalities.series import windows
 from acclimate.modalities.series.reading import MOST_STEPS, TimedItems, interpolated
-from acclimate.modalities.tables.dates import read_days
 from acclimate.modalities.tables.numbers import decimal_mark_of, read_numbers
+from acclimate.modalities.tables.times import read_times
 from acclimate.runtime.progress import warn
 
 ROW_NUMBERS = ("", "Unnamed: 0")
@@ -46,20 +46,6 @@ def _check_cells(table: Table, column: str, is_bad: np.ndarray, wanted: str) -> 
 def _names(cells: pd.Series) -> np.ndarray:
     codes, distinct = pd.factorize(cells)
     return np.array([*map(class_name, distinct), ""], object)[codes]
-
-
-def _times(cells: pd.Series, mark: str) -> np.ndarray:
-    """Numbers as they are; dates and times of day in seconds. NaN for anything else."""
-    if cells.dtype.kind == "m":
-        return np.asarray(cells.dt.total_seconds())
-    if cells.dtype.kind != "M":
-        if not read_numbers(cells.head(100), mark).is_word.all():
-            return read_numbers(cells, mark).values
-        cells = cells.astype("string").str.replace(r"^(\d\d?:\d\d)", r"1970-01-01 \1", regex=True)
-    moments = pd.to_datetime(cells, errors="coerce", utc=True, format="ISO8601")
-    if moments.isna().all():
-        return 86400 * read_days(cells).values
-    return np.asarray((moments - moments.min()).dt.total_seconds())
 
 
 def _channels(table: Table, others: list[str], mark: str) -> dict[str, np.ndarray]:
@@ -160,10 +146,6 @@ def from_long_table(table: Table, reading: Reading, kind: str) -> TimedItems:
 
     With a window, a table without ids is one recording, and one without times is in order.
     """
-    if not (reading.window or reading.id_column):
-        raise AcclimateError(
-            "A long table of series needs both --id-column and --time-column, or --window."
-        )
     id_column = _column(table, reading.id_column, "--id-column")
     time_column = _column(table, reading.time_column, "--time-column")
     if not len(table.frame):
@@ -175,7 +157,7 @@ def from_long_table(table: Table, reading: Reading, kind: str) -> TimedItems:
     if time_column is None:
         times = pd.Series(names).groupby(names).cumcount().to_numpy(float)
     else:
-        times = _times(table.frame[time_column], mark)
+        times = read_times(table.frame[time_column], mark)
         _check_cells(table, time_column, ~np.isfinite(times), "numbers, dates or times")
     item_of, ids = pd.factorize(names)
 

@@ -49,7 +49,8 @@ class SeriesReader(Reader):
     def read(self, container: Container, reading: Reading) -> Items | None:
         items: Items | None = None
         if isinstance(container, Table):
-            if reading.time_column or (reading.window and not channel_columns(container.frame)):
+            is_long = reading.time_column or not channel_columns(container.frame)
+            if reading.has_rows_of_steps and is_long:
                 return from_long_table(container, reading, self.kind)
             items = from_cells(container, self.kind)
         elif isinstance(container, Array) and container.key in (None, self.array_key):

@@ -44,7 +44,10 @@ class TableReader(Reader):
             return container.items(self.kind, container.frame)
         if isinstance(container, Array) and self._may_hold(container):
             frame, margins = set_aside(_frame(container), reading)
-            margins = replace(margins, index=container.margins.index)
+            given = container.margins  # An .npz file's groups, and a Series' index.
+            groups = given.groups if margins.groups is None else margins.groups
+            roles = {**margins.roles, **given.roles}
+            margins = replace(margins, roles=roles, index=given.index, groups=groups)
             return replace(container, margins=margins).items(self.kind, frame)
         return None
 

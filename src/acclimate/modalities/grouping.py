@@ -1,0 +1,70 @@
+"""Settling how a dataset's source is split: by what the user stated, or by what it came in."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from acclimate.data.dataset import Dataset
+from acclimate.data.groups import grouped, with_groups
+from acclimate.errors import AcclimateError
+from acclimate.runtime.progress import warn
+
+
+def _times(dataset: Dataset) -> pd.Series | None:
+    """Of the sources' items, indexed by the times as they are written."""
+    column = dataset.reading.time_column
+    if not column or dataset.reading.has_rows_of_steps:
+        return None
+    from acclimate.modalities.tables.times import read_times
+
+    parts = []
+    for items in dataset.sources:
+        if items.margins.times is None:
+            raise AcclimateError(f"--time-column names {column!r}, which is not in {items.name}.")
+        parts.append(items.margins.times)
+    cells = pd.concat(parts, ignore_index=True)
+    times = read_times(cells)
+    if len(bad := np.flatnonzero(~np.isfinite(times))):
+        raise AcclimateError(
+            f"Column {column!r} of {dataset.sources[0].name} must hold numbers, dates or times, "
+            f"but data row {bad[0] + 1} is {str(cells[bad[0]])[:40]!r} ({len(bad):,} such in all)."
+        )
+    if not np.ptp(times):
+        raise AcclimateError(
+            f"Column {column!r} of {dataset.sources[0].name} holds only one time, so it cannot "
+            "order the rows."
+        )
+    return pd.Series(times, cells.astype(str).str.removesuffix(" 00:00:00"))
+
+
+def _with_given(dataset: Dataset, groups: Any) -> Dataset:
+    if dataset.reading.group_column:
+        raise AcclimateError("Give groups= or group_column=, not both.")
+    if isinstance(groups, str):
+        raise AcclimateError("groups= takes a group for each item. Name a column in group_column=.")
+    is_pair = isinstance(groups, tuple) and len(groups) == 2 and not np.isscalar(groups[0])
+    of_source, of_target = groups if is_pair else (groups, None)
+    if of_target is not None and dataset.target:
+        dataset = replace(dataset, target=with_groups([dataset.target], of_target)[0])
+    return replace(dataset, sources=tuple(with_groups(dataset.sources, of_source)))
+
+
+def with_grouping(dataset: Dataset, groups: Any = None) -> Dataset:
+    """`groups` has one for each item of the sources, or is a pair: theirs, and the target's."""
+    reading, times = dataset.reading, _times(dataset)
+    if groups is not None:
+        dataset = _with_given(dataset, groups)
+    elif not reading.group_column and dataset.target and dataset.target.groups is not None:
+        # Only stated groups are adapted to one by one. A recording is often of a single class.
+        dataset = replace(dataset, target=replace(dataset.target, groups=None))
+    column = None if times is None else reading.time_column
+    if reading.group_column and any(items.groups is not None for items in dataset.sources):
+        column = reading.group_column
+    elif reading.group_column:
+        warn(f"Only the target has the column {reading.group_column!r}, so it splits no source.")
+    strata = pd.factorize(np.concatenate([items.known_labels for items in dataset.sources]))[0]
+    is_stated = bool(column) or groups is not None
+    sources, grouping = grouped(dataset.sources, strata, is_stated, column, times)
+    return replace(dataset, sources=sources, grouping=grouping)
