@@ -1,10 +1,13 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from samples import blob_tables, blobs
+from samples import blob_tables, blobs, shape_images
 from scipy import sparse
+from sklearn.model_selection import cross_val_predict
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -73,3 +76,53 @@ def test_minus_one_as_a_class(capsys):
 def test_unequal_weights_are_refused():
     with pytest.raises(AcclimateError, match="sample_weight"):
         AdaptiveClassifier().fit(*blobs([2, 2]), sample_weight=[1, 2, 3, 4])
+
+
+def test_probabilities_add_up_to_one_in_their_own_precision():
+    rows, labels = blobs([20, 20, 20])
+    assert abs(AdaptiveClassifier().fit(rows, labels).predict_proba(rows).sum(1) - 1).max() < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [("Int64", "i"), ("int8[pyarrow]", "i"), ("category", "i"), ("boolean", "b")]
+)
+def test_nullable_labels_keep_their_type(dtype, kind):
+    rows, labels = blobs([20, 20])
+    y = pd.Series(labels).astype(dtype).mask(np.arange(40) % 4 == 0)
+    model = AdaptiveClassifier().fit(rows, y)
+    assert model.predict(rows).dtype.kind == kind and model.score(rows, y) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Number of classes in training fold")
+def test_cross_val_predict_is_told_to_mark_the_target(capsys):
+    rows, labels = blobs([20, 20])
+    domains = np.resize([0, 0, 0, -1], 40)
+    given = AdaptiveClassifier(), rows, np.where(domains < 0, -1, labels)
+    cross_val_predict(*given, cv=2)
+    marked = cross_val_predict(
+        *given, cv=2, method="predict_proba", params={"sample_domain": domains}
+    )
+    assert not marked[:, 0].any() and not capsys.readouterr().err
+    cross_val_predict(*given, cv=2, method="predict_proba")
+    assert "params={'sample_domain'" in capsys.readouterr().err
+
+
+class OnGpu(torch.Tensor):
+    def __deepcopy__(self, memo):
+        return self
+
+    def __reduce_ex__(self, protocol):
+        return pytest.fail, ("This needs a GPU to load.",)
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+def test_an_estimator_pickled_on_a_gpu_loads_without_one(timm_folder):
+    images, labels = shape_images(12)
+    keys = {"backbone": str(timm_folder), "image_size": 32}
+    model = AdaptiveClassifier("reference", overrides=keys).fit(images, labels)
+    expected, network = model.predict_proba(images), model._model.encoder.network
+    network.mean = network.mean.as_subclass(OnGpu)
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(model)).predict_proba(images), expected)
+    assert isinstance(network.mean, OnGpu)

@@ -1,12 +1,16 @@
 """Adaptation on arrays and DataFrames, with scikit-learn's and SKADA's conventions."""
 
+import inspect
 import os
+import traceback
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
+from pandas.api.types import is_extension_array_dtype
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags, check_consistent_length, check_random_state, column_or_1d
@@ -38,7 +42,13 @@ from acclimate.tasks.classification.metrics import weighted_scores
 
 
 def _labels(y: Any, X: Any, warn: bool = False) -> np.ndarray:
-    labels = column_or_1d(in_row_order(y, X), warn=warn)
+    y = in_row_order(y, X)
+    if isinstance(y, pd.Series | pd.DataFrame | pd.Index | ExtensionArray) and any(
+        map(is_extension_array_dtype, pd.DataFrame(y).dtypes)
+    ):
+        # scikit-learn would make floats of nullable integers and booleans.
+        y = np.asarray(y.astype(object))
+    labels = column_or_1d(y, warn=warn)
     return one_each(labels, "y") if labels.dtype == object else np.asarray(labels)
 
 
@@ -57,6 +67,18 @@ def _in_target(labels: np.ndarray, sample_domain: np.ndarray) -> np.ndarray:
             "target. If -1 is a class, give it another name."
         )
     return in_target | marked
+
+
+def _warn_if_renumbered() -> None:
+    """For probabilities, `cross_val_predict` numbers the labels from 0 before any fit, the mark of
+    an unlabelled row among them. Nothing in `y` then shows it, so only the caller can tell."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "_fit_and_predict" and frame.f_locals.get("method") != "predict":
+            warn(
+                "cross_val_predict renumbers y, so any rows labelled -1 or NaN are learnt as a "
+                "class. Mark the target's rows with params={'sample_domain': ...}: negative for "
+                "the target, and 0 for the source."
+            )
 
 
 def _uniform_type(labels: np.ndarray) -> np.ndarray:
@@ -194,6 +216,8 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         items = read(X, labelled=False) if _is_beyond_tables(X) else None
         frame = self._frame(X, reset=True) if items is None else items.ids
         labels = _labels(y, given, warn=True)
+        if sample_domain is None:
+            _warn_if_renumbered()
         sample_domain = (
             np.zeros(len(labels)) if sample_domain is None else column_or_1d(sample_domain)
         )
@@ -281,8 +305,13 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         """`sample_domain` is accepted as SKADA's estimators do; all rows are taken as target."""
+        probabilities = self._probabilities(X).astype(np.float64)
+        # float32 misses 1 by more than scikit-learn's metrics allow of float64.
+        return np.asarray(probabilities / probabilities.sum(1, keepdims=True))
+
+    def _probabilities(self, X: Any) -> np.ndarray:
         if self._defers() and self._own:
-            return self._own.stated(self._for_estimator(X)).astype(np.float64)
+            return self._own.stated(self._for_estimator(X))
         given, X, kind = X, as_plain(X, "X"), self._model.layout.kind
         if self._takes_table:
             frame, _ = set_aside(self._frame(X, reset=False), self._reading)
@@ -297,7 +326,7 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 results = predictions_of(self._model, items)
         if len(unread := np.delete(items.ids, results.positions)):
             raise AcclimateError(f"Every item needs a prediction. Remove {listing(unread)} from X.")
-        return results.values.astype(np.float64)
+        return results.values
 
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         if self._defers():

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -31,6 +32,14 @@ class NetworkEncoder(Encoder):
             runtime=network.runtime,
         )
         self.network = network.eval()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A tensor pickled on a GPU can only be loaded where there is one."""
+        return vars(self) | {"network": copy.deepcopy(self.network).cpu()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        hardware.place(self.network, hardware.pick_device())
 
     def encode(
         self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
