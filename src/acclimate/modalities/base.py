@@ -167,6 +167,10 @@ class Modality(ABC, Generic[F]):
     @abstractmethod
     def show(self, items: Items, position: int) -> Shown: ...
 
+    def show_row(self, row: np.ndarray, layout: F) -> Shown:
+        """As a model takes it. Only kinds with `view_families` are asked."""
+        raise NotImplementedError
+
     def raw_columns(self, items: Items, layout: F, positions: np.ndarray) -> dict[str, pd.Series]:
         """The named parts of the items at `positions`, as they came.
 

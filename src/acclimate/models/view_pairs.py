@@ -25,11 +25,13 @@ class ViewPairs:
     """(N, D)."""
     viewed: np.ndarray
     """(N, D), of the same items."""
+    in_target: np.ndarray
+    """A mask. The others are the source's."""
 
     @classmethod
     def join(cls, parts: Iterable["ViewPairs"]) -> "ViewPairs":
-        plain, viewed = zip(*((part.plain, part.viewed) for part in parts), strict=True)
-        return cls(np.concatenate(plain), np.concatenate(viewed))
+        fields = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*map(np.concatenate, fields))
 
 
 Families = Mapping[str, ViewPairs]
@@ -78,4 +80,8 @@ def embed_views(encoder: Encoder, source: Pool, target: Pool) -> Families:
     views = [viewed(pool, layout, family) for family, pool in samples.items()]
     features = encoder.embed(Pool.join([*samples.values(), *views]), "Embedding views")
     plain, changed = features.reshape(2, len(samples), -1, encoder.width)
-    return dict(zip(samples, map(ViewPairs, plain, changed), strict=True))
+    in_target = np.arange(plain.shape[1]) >= min(len(source), ITEMS_PER_FAMILY)
+    return {
+        family: ViewPairs(plain[turn], changed[turn], in_target)
+        for turn, family in enumerate(samples)
+    }

@@ -6,9 +6,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from acclimate.data.items import Items
 from acclimate.modalities.base import Shown
 from acclimate.modalities.registry import modality_of
+from acclimate.models.formats import InputFormat
 from acclimate.report.html import data_uri, picture
 
 PROSE_CHARACTERS = 40
@@ -51,6 +54,11 @@ def _card(shown: Shown, side: int) -> dict[str, Any]:
         "cells": shown.cells,
     }
     return {name: part for name, part in parts.items() if part}
+
+
+def row_card(row: np.ndarray, layout: InputFormat) -> dict[str, Any]:
+    """A brief card of an item as a model takes it."""
+    return _card(_brief(modality_of(layout.kind).show_row(row, layout)), THUMBNAIL_SIDE)
 
 
 def cards(items: Items, positions: Iterable[int], brief: bool = False) -> list[dict[str, Any]]:

@@ -120,6 +120,33 @@ class Update(Section):
     labels: int
 
 
+class ViewFamily(Section):
+    name: str
+    kept: bool
+    source_gain: float
+    """In the accuracy of the nearest class mean on the source, when mapped by this family alone."""
+    gap_left: float
+    """The share of the gap between the domains' means that such a map leaves."""
+
+
+class StageEffect(Section):
+    """On the target, without its labels."""
+
+    name: str
+    changed: float
+    """The share of labels that differ from the stage before."""
+    view_agreement: float
+    """How often a view of an item gets the item's own label."""
+    neighbour_agreement: float
+    """How much more often than by chance similar items share a label."""
+
+
+class ContrastiveFindings(Section):
+    families: list[ViewFamily]
+    strength: float
+    stages: list[StageEffect]
+
+
 class Summary(Judgement):
     format_version: int = FORMAT_VERSION
     task: str = "classification"
@@ -146,6 +173,8 @@ class Summary(Judgement):
     skipped: dict[str, dict[str, str]]
     versions: dict[str, str]
     seconds: float
+    contrastive: ContrastiveFindings | None = None
+    """If the adapted model came from contrastive learning on a frozen encoder's views."""
     own_model: OwnModel | None = None
     audit: Audit | None = None
     before_audit: Judgement | None = None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy import sparse
 
 from acclimate.adapters.base import Adapter, Diagnosis, structure_obstacle
 from acclimate.adapters.centring import CentredLogistic
@@ -10,7 +11,7 @@ from acclimate.adapters.contrastive.linear_map import MapChoice, choose_map, dis
 from acclimate.adapters.ensemble.adapter import SelfTrainingEnsemble, first_priors, space_of
 from acclimate.adapters.ensemble.distil import distil
 from acclimate.adapters.ensemble.self_trainer import FIRST_SHARE, confident_weights, propagated
-from acclimate.adapters.ensemble.voting import GRAPH_WHITENING, neighbour_count
+from acclimate.adapters.ensemble.voting import GRAPH_WHITENING, NEIGHBOURS, neighbour_count
 from acclimate.geometry.neighbours import neighbour_graph, unit
 from acclimate.geometry.priors import balance, supported_priors
 from acclimate.geometry.space import Space, usual_components
@@ -42,6 +43,11 @@ def contrastive_space(
     space = mapped(wide, pairs, choice.strength, components)
     moves = displacements(space, ViewPairs.join(pairs)) if pairs else 0 * space.target[:1]
     return Mapped(space, choice, moves)
+
+
+def target_graph(space: Space, neighbours: int = NEIGHBOURS) -> sparse.csr_array:
+    points = unit(space.target * space.whitening(GRAPH_WHITENING))
+    return neighbour_graph(points, neighbour_count(space, neighbours))
 
 
 def _weak_teaches_strong(head: CentredLogistic, moves: np.ndarray, seed: int) -> None:
@@ -78,11 +84,7 @@ class ContrastiveSelfTraining(Adapter):
         if data.stated_priors is None:
             priors = supported_priors(vote.probabilities, priors, vote.agreement)
         head = CentredLogistic(space, priors)
-        graph = neighbour_graph(
-            unit(space.target * space.whitening(GRAPH_WHITENING)),
-            neighbour_count(space, self.ensemble.neighbours),
-        )
-        smoothed = propagated(graph, head.on_target())
+        smoothed = propagated(target_graph(space, self.ensemble.neighbours), head.on_target())
         _weak_teaches_strong(head, found.moves, data.seed)
         mixed = (2 * vote.probabilities + smoothed + head.on_target()) / 4
         return balance(mixed, priors, data.stated_priors is not None)

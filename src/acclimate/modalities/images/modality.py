@@ -56,6 +56,9 @@ class Images(Modality[ImageFormat]):
         except decoding.UnreadableImage as error:
             return Shown(text=f"This image can no longer be read: {error}.")
 
+    def show_row(self, row: np.ndarray, layout: ImageFormat) -> Shown:
+        return Shown(picture=row)
+
     def choose_recipe(self, wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
         return defaults.choose_recipe(wishes, dataset, budget)
 

@@ -73,6 +73,10 @@ class Series(Modality[SeriesFormat]):
         names = items.channels if isinstance(items, arrays.TimedItems) else ()
         return Shown(lanes=lanes(series[:, : arrays.length_of(series)], names))
 
+    def show_row(self, row: np.ndarray, layout: SeriesFormat) -> Shown:
+        length = np.flatnonzero(np.isfinite(row).any(0)).max(initial=0) + 1
+        return Shown(lanes=lanes(row[:, :length], layout.names))
+
     def raw_columns(
         self, items: Items, layout: SeriesFormat, positions: np.ndarray
     ) -> dict[str, pd.Series]:

@@ -112,8 +112,14 @@ def decode(clip: Stored, rate: int, length: int) -> Clip:
     return Clip(samples.round().astype(np.int16), seconds, own_rate)
 
 
+def as_wav(samples: np.ndarray, rate: int) -> bytes:
+    """At half the level, since samples are scaled to their peak."""
+    buffer = io.BytesIO()
+    library().write(buffer, samples // 2, rate, format="WAV")
+    return buffer.getvalue()
+
+
 def playable(clip: Stored, seconds: int) -> tuple[bytes, float]:
     """A WAV file of the clip's beginning, which any browser plays, and the whole clip's seconds."""
-    start, buffer = decode(clip, FULL_RATE, seconds * FULL_RATE), io.BytesIO()
-    library().write(buffer, start.samples // 2, FULL_RATE, format="WAV")
-    return buffer.getvalue(), start.seconds
+    start = decode(clip, FULL_RATE, seconds * FULL_RATE)
+    return as_wav(start.samples, FULL_RATE), start.seconds

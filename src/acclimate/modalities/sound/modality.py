@@ -77,6 +77,9 @@ class Sound(Modality[SoundFormat]):
         part = f"The first {longest} s of {duration(seconds)}. No model hears more."
         return Shown(audio=audio, text=part if seconds > longest else None)
 
+    def show_row(self, row: np.ndarray, layout: SoundFormat) -> Shown:
+        return Shown(audio=decoding.as_wav(np.trim_zeros(row[0], "b"), layout.rate))
+
     def choose_recipe(self, wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
         if wishes.backbone == SMALL_CNN:
             return "balanced-stoc", f"{SMALL_CNN} has no pretrained weights"
