@@ -23,6 +23,8 @@ class CrossFit:
     """Each never saw the positions of its fold."""
     held_out: np.ndarray
     """Their predictions, for the items at `held`."""
+    note: str = ""
+    """A sentence for the user, on what else was tried."""
 
     @classmethod
     def of(

@@ -38,6 +38,8 @@ class FeatureSet:
     """Of items of both domains, if this kind of data has families of views."""
     groups: np.ndarray | None = None
     """As `Labelled.groups`."""
+    class_vectors: np.ndarray | None = None
+    """(classes, D), as `Encoder.vectors_of` gives them."""
 
     @property
     def classes(self) -> int:

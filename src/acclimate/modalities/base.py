@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
@@ -19,6 +19,7 @@ from acclimate.data.prepare import Failures, Prepared, report_unreadable
 from acclimate.data.reading_options import Reading
 from acclimate.errors import AcclimateError
 from acclimate.models.architecture import Architecture
+from acclimate.models.encoder import Encoder
 from acclimate.models.formats import InputFormat
 from acclimate.models.operators import Front
 from acclimate.models.views import Views
@@ -50,6 +51,9 @@ class Choices(Settings):
     max_tokens: int | None = Field(None, ge=1)
     tfidf_width: int | None = Field(None, ge=0, le=4096)
     source_limit: int | None = Field(None, ge=2)
+    class_names: bool | None = None
+    """False keeps an encoder that reads words from using the classes' names or descriptions."""
+    class_descriptions: dict[str, str] | None = None
     views: Views = Views()
 
 
@@ -227,6 +231,10 @@ class Modality(ABC, Generic[F]):
     def load_encoder(self, name: str, architecture: Architecture, layout: F) -> Backbone:
         """With the pretrained weights of a hub name or a folder."""
         raise AcclimateError(f"There are no pretrained backbones for {self.called}.")
+
+    def embed_texts(self, pretrained: Encoder, texts: Sequence[str]) -> np.ndarray | None:
+        """(N, width) directions among a pretrained encoder's features, if it can read words."""
+        return None
 
     @abstractmethod
     def export(self, model: Network, layout: F, rows: np.ndarray) -> Export:

@@ -1,8 +1,8 @@
 """From rows to features, a block at a time. Only an encoder that is a network needs torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
@@ -60,6 +60,8 @@ class Encoder(ABC):
     is_unlearnt: bool = False
     """Whether it measures whatever might matter, so that much of its output is noise."""
     runtime: Runtime = EAGER
+    class_vectors: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """By class: the direction of its name or description among the features, if that is known."""
 
     @abstractmethod
     def encode(
@@ -69,6 +71,12 @@ class Encoder(ABC):
 
     def weights(self) -> dict[str, np.ndarray]:
         return {}
+
+    def vectors_of(self, classes: Sequence[str]) -> np.ndarray | None:
+        """(classes, width), or None unless every one has a vector."""
+        if not classes or any(name not in self.class_vectors for name in classes):
+            return None
+        return np.stack([self.class_vectors[name] for name in classes])
 
     def same_as(self, other: "Encoder") -> bool:
         if other is self:

@@ -63,6 +63,7 @@ class State:
             self.model.encoder.is_unlearnt,
             self.domains.splitter,
             groups=source.groups,
+            class_vectors=self.model.encoder.vectors_of(self.model.classes),
         )
 
     def embed_source(self, seed: int) -> tuple[np.ndarray, Labelled]:

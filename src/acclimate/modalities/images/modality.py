@@ -1,6 +1,6 @@
 """Images: folders, manifests, arrays, lists and tables of pictures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from acclimate.data.prepare import Failures
 from acclimate.deep.backbones import Backbone
 from acclimate.deep.network import Network
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
-from acclimate.modalities.images import backbones, decoding, defaults
+from acclimate.modalities.images import backbones, decoding, defaults, image_text
 from acclimate.modalities.images.export import from_pixels
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.pixels import BLOCK, decode_block, load_pixels
@@ -21,6 +21,7 @@ from acclimate.modalities.images.profile import ImageProfile, white_levels
 from acclimate.modalities.images.reader import ImageReader
 from acclimate.modalities.images.view_defaults import PAPER_VIEWS, with_strengths, with_symmetries
 from acclimate.models.architecture import Architecture
+from acclimate.models.encoder import Encoder
 from acclimate.runtime.speed import Budget, ItemCost
 from acclimate.stages.base import Habits
 
@@ -116,6 +117,11 @@ class Images(Modality[ImageFormat]):
 
     def load_encoder(self, name: str, architecture: Architecture, layout: ImageFormat) -> Backbone:
         return backbones.load_pretrained(name, architecture, layout.shape)
+
+    def embed_texts(self, pretrained: Encoder, texts: Sequence[str]) -> np.ndarray | None:
+        if not image_text.reads_text(pretrained.architecture):
+            return None
+        return image_text.embed_texts(pretrained.architecture, texts)
 
     def export(self, model: Network, layout: ImageFormat, rows: np.ndarray) -> Export:
         return from_pixels(model, layout, rows)

@@ -1,5 +1,7 @@
 """Text: a table's columns of free text, .txt files, or a list of strings."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from torch import nn
@@ -25,6 +27,7 @@ from acclimate.modalities.text.reader import TextReader
 from acclimate.modalities.text.texts import report_empty, texts_of
 from acclimate.modalities.text.tokens import ROW_TOKENS, TokenRows, tokenise, unpack
 from acclimate.models.architecture import Architecture
+from acclimate.models.encoder import Encoder
 from acclimate.runtime.speed import Budget, ItemCost
 from acclimate.stages.base import Habits
 
@@ -147,6 +150,20 @@ class Text(Modality[TextFormat]):
         network, revision = sentences.load_pretrained(name, layout.sentences)
         joined = encoder.TextEncoder(architecture, layout, network)
         return Backbone(architecture, joined, revision=revision)
+
+    def embed_texts(self, pretrained: Encoder, texts: Sequence[str]) -> np.ndarray | None:
+        layout = pretrained.layout
+        assert isinstance(layout, TextFormat)
+        if layout.sentences is None:
+            return None
+        columns = np.zeros((len(texts), layout.column_width), np.float32)
+        rows = TokenRows(list(tokenise(unpack(layout.tokenizer), texts)), columns)
+        vectors = pretrained.embed(
+            Pool.of(rows, _keys(list(texts), columns)), "Embedding the classes"
+        )
+        # Only the sentence embedding knows what words mean.
+        vectors[:, layout.sentences.width :] = 0
+        return vectors
 
     def export(self, model: Network, layout: TextFormat, rows: np.ndarray) -> Export:
         return from_tokens(model, layout, rows)

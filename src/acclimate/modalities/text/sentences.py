@@ -45,9 +45,13 @@ class SentenceModel(Settings):
     def _size(self, *keys: str) -> int:
         return int(next((self.config[key] for key in keys if self.config.get(key)), 0))
 
+    @property
+    def width(self) -> int:
+        return self._size("hidden_size", "dim")
+
     def flops(self, tokens: float) -> float:
         """For one text of so many tokens of its own."""
-        width = self._size("hidden_size", "dim")
+        width = self.width
         inner = self._size("intermediate_size", "hidden_dim") or 4 * width
         length = tokens + len(self.opening) + len(self.closing)
         per_token = 8 * width**2 + 4 * width * inner + 4 * width * length
