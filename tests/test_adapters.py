@@ -16,7 +16,7 @@ from acclimate.learners.feature_set import FeatureSet
 from acclimate.learners.source_only import fit_source_only
 from acclimate.models.formats import Columns
 from acclimate.selection.delivery import failure
-from acclimate.selection.validation import assess
+from acclimate.selection.registry import assess
 from acclimate.tasks.classification.task import Classification
 
 TARGET, TRUTH = blobs([60, 50, 40, 30], shift=1, seed=1)

@@ -162,7 +162,7 @@ def test_deep_images_share_one_white(source, target, expected):
         return [Image.fromarray(np.full((8, 8), level, np.uint16)) for level in levels]
 
     dataset = read_dataset(
-        (scans(source), ["a"] * len(source)) if source else "images", scans(target)
+        (scans(source) * 2, ["a", "b"] * len(source)) if source else "images", scans(target)
     )
     layout = LAYOUT.model_copy(update={"whites": white_levels(dataset)})
     assert load_pixels(dataset.target, layout)[0][:, 0, 0, 0].tolist() == expected
@@ -221,8 +221,6 @@ def test_labels_of_any_type(labels, names):
     [
         ([["a"], ["a", "b"]] * 20, "one label"),
         (np.eye(40), "one label"),
-        (np.arange(40) / 7, "measurement"),
-        (np.arange(40) ** 2, "measurement"),
     ],
 )
 def test_labels_that_are_not_classes_are_refused(labels, cause):

@@ -19,7 +19,7 @@ from acclimate.runs.run import Run, Which
 from acclimate.runtime.distributed import under_torchrun, with_gradients
 from acclimate.runtime.progress import silenced
 from acclimate.saved.model_files import load_model
-from acclimate.tasks.classification.aim import checked_metric
+from acclimate.tasks.registry import known_metric
 
 if TYPE_CHECKING:
     from acclimate.adapting.job import Job
@@ -87,13 +87,14 @@ def adapt(
     baseline_predictions: PathLike | pd.DataFrame | ArrayLike | None = None,
     metric: str | None = None,
     positive: object = None,
+    level: float | None = None,
     unknown: bool = False,
     overrides: Mapping[str, Any] | None = None,
     tensorboard: bool = False,
     quiet: bool = False,
     **reading_options: Unpack[ReadingOptions],
 ) -> Classifier:
-    """Train a classifier for `target` from the labelled `source`, or a list of sources.
+    """Train a model for `target` from the labelled `source`, or a list of sources.
 
     Each input is a path, an array, a DataFrame, or a pair (inputs, labels). The run is saved in
     `out`; without it, in a temporary folder that lasts as long as the result. `overrides` holds
@@ -111,7 +112,8 @@ def adapt(
         image_size=image_size,
         seed=seed,
         target_shares=shares,
-        metric=metric and checked_metric(metric),
+        metric=metric and known_metric(metric),
+        level=level,
         positive=None if positive is None else class_name(positive),
         unknown=unknown or None,
     )

@@ -39,6 +39,7 @@ from acclimate.runtime.distributed import with_gradients
 from acclimate.runtime.progress import silenced, warn
 from acclimate.tasks.classification.aim import aim
 from acclimate.tasks.classification.metrics import weighted_scores
+from acclimate.tasks.classification.task import Classification
 
 
 def _labels(y: Any, X: Any, warn: bool = False) -> np.ndarray:
@@ -245,7 +246,12 @@ class AdaptiveClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             for origin in np.unique(sample_domain[~in_target])
         )
         unlabelled = items.select(np.flatnonzero(in_target))
-        dataset = Dataset(sources, unlabelled if in_target.any() else None, reading=reading)
+        dataset = Dataset(
+            sources,
+            unlabelled if in_target.any() else None,
+            reading=reading,
+            task=Classification.of([source]),
+        )
         with silenced(), with_gradients():
             outcome = self._adapt(dataset, source, given, in_target)
         self.delivered_ = outcome.delivered

@@ -4,6 +4,9 @@ from acclimate.adapters.base import Adapter
 from acclimate.adapters.class_priors import ClassPriors
 from acclimate.adapters.domain_scaling import DomainScaling
 from acclimate.adapters.ensemble.adapter import SelfTrainingEnsemble
+from acclimate.adapters.regression.invariant import InvariantRidge
+from acclimate.adapters.regression.scaling import RescaledTarget
+from acclimate.adapters.regression.weighting import ImportanceWeights
 
 ADAPTERS: dict[str, Adapter] = {
     "ensemble": SelfTrainingEnsemble(),
@@ -11,3 +14,9 @@ ADAPTERS: dict[str, Adapter] = {
     "priors": ClassPriors(),
 }
 """The last is the gentlest, and stands as the adapted model when none earns its place."""
+
+REGRESSION_ADAPTERS: dict[str, Adapter] = {
+    "scaling": RescaledTarget(),
+    "invariant": InvariantRidge(),
+    "weights": ImportanceWeights(),
+}

@@ -81,10 +81,11 @@ def check_dataset(dataset: Dataset, minutes: float | None) -> dict[str, Any]:
         for side in sides.values()
     ]
     samples = [side.pool.take(np.argsort(side.pool.keys)[:SAMPLE]) for side in sides.values()]
-    counts = frames[0]["label"].value_counts()
     findings: dict[str, Any] = {
         "counts": {name: len(side.items) for name, side in sides.items()},
-        "classes": {name: int(counts.get(name, 0)) for name in dataset.classes},
+        "task": dataset.task.name,
+        **dataset.task.described(dataset.task.encode(sides["source"].items)),
+        "notices": list(dataset.notices),
         "columns": _roles(dataset),
         "unreadable": {name: side.skipped for name, side in sides.items()},
         "duplicates": _duplicates(*frames),

@@ -29,8 +29,9 @@ from acclimate.selection.delivery import (
     nothing_to_adapt,
 )
 from acclimate.selection.outputs import Comparison, HeldOut, ModelOutputs
+from acclimate.selection.registry import selector_of
 from acclimate.selection.validation import first_diagnosis
-from acclimate.selection.verdict import Verdict, judge, without_target
+from acclimate.selection.verdict import Verdict
 from acclimate.stages.state import State
 
 
@@ -55,7 +56,8 @@ def _explain(base: State, delivery: Delivery, candidate: Candidate | None = None
 def _without_target(base: State, held_out: HeldOut) -> Outcome:
     model = _settled(base.model, held_out.probabilities, base.domains)
     explanation = _explain(base, Delivery("baseline", "there is no target"))
-    verdict = without_target(held_out, model.decision)
+    judged = selector_of(model.task).without_target(model.task, held_out)
+    model, verdict = replace(model, task=judged.baseline), judged.verdict
     return Outcome(model, model, "baseline", explanation, verdict, held_out, base.records)
 
 
@@ -121,7 +123,10 @@ def _with_target(
         candidates = adapted.candidates or [_trained_candidate(seen, held_out, before)]
     measured = seen.measured if columns else None
     comparison = Comparison(before, after, source.labels, held_out, domains.target_shares, measured)
-    verdict = judge(comparison, (old.decision, new.decision))
+    best = best_candidate(candidates) if candidates else None
+    judged = selector_of(old.task).judge(comparison, (old.task, new.task), base.source_only, best)
+    verdict, old = judged.verdict, replace(old, task=judged.baseline)
+    new = old if adapted is base else replace(new, task=judged.adapted)
     evidence = Evidence(
         candidates,
         verdict.checks,
@@ -137,7 +142,7 @@ def _with_target(
         old,
         None if collapse else new,
         delivery.role,
-        _explain(base, delivery, best_candidate(candidates) if candidates else None),
+        _explain(base, delivery, best),
         verdict,
         held_out,
         _joined(base.records, adapted.records),
@@ -156,7 +161,7 @@ def fit(
     as_baseline: Callable[[State], State] = lambda base: base,
 ) -> Outcome:
     """`as_baseline` may put another model in the place of the source-only one."""
-    task = start.task.aimed(recipe.metric, recipe.positive, domains.source.labels)
+    task = start.task.aimed(recipe.metric, recipe.positive, domains.source.labels, recipe.level)
     start, runner = replace(start, task=task), Runner(recipe, store, on_records)
     base = as_baseline(runner.run(start, recipe.baseline or recipe.stages, domains))
     samples = Samples(domains, recipe.seed)
@@ -167,5 +172,5 @@ def fit(
         if recipe.unknown:
             samples = Samples(domains.with_target(screen.known), recipe.seed)
         outcome = _with_target(runner, start, base, samples, held_out)
-        outcome = replace(outcome, unknown_share=screen.share)
+        outcome = replace(outcome, unknown_share=screen.share if task.classes else None)
     return screen.opened(outcome) if recipe.unknown else outcome

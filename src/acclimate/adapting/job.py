@@ -29,7 +29,6 @@ from acclimate.runtime.process import explaining_memory, release_memory
 from acclimate.runtime.progress import duration, say, warn
 from acclimate.stages.state import State
 from acclimate.tasks.base import Task
-from acclimate.tasks.classification.task import Classification
 
 MEMORY_REMEDY = (
     "Lower --image-size, or the batch with --set batch_size=N, and use a new --out folder."
@@ -111,7 +110,7 @@ def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
         recipe.target_shares,
     )
     release_memory()
-    task = Classification(data.domains.classes)
+    task = job.dataset.task
     if job.start:
         return data, job.start
     if modality.architecture(recipe) == NO_NETWORK:

@@ -3,19 +3,16 @@
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from platform import python_version
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from acclimate.adapting import unknowns
+from acclimate.adapting.judgement import judgement, source_findings
 from acclimate.adapting.outcome import Outcome
 from acclimate.adapting.own_predictions import against_own, own_table, with_own
 from acclimate.data.dataset import Loaded
-from acclimate.data.domains import FROM_TARGET, Domains, Labelled, training_order
-from acclimate.data.sheets import OTHER
+from acclimate.data.domains import FROM_TARGET, Labelled, training_order
 from acclimate.data.tables import write_csv
-from acclimate.labelling.by_metric import described, held_out_findings
 from acclimate.labelling.labels import Labels
 from acclimate.models.model import Model
 from acclimate.report.page import prepare_report, render_report, shifted_columns
@@ -27,8 +24,6 @@ from acclimate.runtime import distributed
 from acclimate.runtime.process import release_memory
 from acclimate.saved.features import Stored, gather, target_predictions
 from acclimate.saved.model_files import save_model
-from acclimate.selection.verdict import ASSUMPTIONS
-from acclimate.tasks.classification.task import Classification
 
 EXAMPLES = 16
 RECORDED_PACKAGES = (
@@ -44,7 +39,7 @@ RECORDED_PACKAGES = (
 
 def _predictions(models: dict[str, Model], stored: Stored, data: Loaded) -> dict[str, pd.DataFrame]:
     if data.target is None:
-        task = Classification(data.domains.classes)
+        task = models["baseline"].task
         return dict.fromkeys(models, task.table(np.arange(0), np.empty((0, task.outputs)), None))
     each = target_predictions(models, stored, data.target.pool)
     return {name: one.task.table(data.target.ids, each[name], None) for name, one in models.items()}
@@ -76,40 +71,6 @@ def _write_examples(run: Run, data: Loaded) -> None:
     save_arrays(run / "examples.safetensors", {"inputs": pool.take(slice(EXAMPLES))}, {})
 
 
-def _findings(outcome: Outcome, domains: Domains) -> dict[str, Any] | None:
-    decision = outcome.baseline.decision
-    return held_out_findings(decision, outcome.held_out, domains.classes, domains.source_priors)
-
-
-def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict[str, Any]:
-    """The fields of the summary that describe the models."""
-    verdict = outcome.verdict
-    estimate = verdict.estimates[outcome.delivered]
-    classes, shares = outcome.model.classes, domains.source_priors.tolist()
-    return {
-        "verdict": verdict.word,
-        "estimated_accuracy": estimate.accuracy,
-        "estimated_interval": list(estimate.interval),
-        "reasons": verdict.reasons,
-        "assumptions": unknowns.ASSUMPTIONS if OTHER in classes else ASSUMPTIONS,
-        "delivered": outcome.delivered,
-        "choice": outcome.explanation,
-        "rehearsal": {
-            one.description: one.validation.gains
-            for one in outcome.evidence.candidates
-            if one.validation
-        },
-        "models": names,
-        "estimates": {name: verdict.estimates[name] for name in names},
-        "signals": verdict.signals,
-        "source_accuracy": outcome.held_out.accuracy,
-        "classes": list(classes),
-        "source_shares": shares + [0.0] * (len(classes) - len(shares)),
-        "unknown_share": outcome.unknown_share,
-        "decision": described(outcome.model.decision, domains.classes, _findings(outcome, domains)),
-    }
-
-
 def _summary(outcome: Outcome, data: Loaded, names: dict[str, str], seconds: float) -> Summary:
     domains, versions = data.domains, {"python": python_version()}
     for package in RECORDED_PACKAGES:
@@ -121,6 +82,7 @@ def _summary(outcome: Outcome, data: Loaded, names: dict[str, str], seconds: flo
             source=len(domains.source) + len(domains.validation), target=len(domains.target)
         ),
         skipped=data.skipped,
+        notices=list(data.notices) or None,
         versions=versions,
         seconds=round(seconds, 1),
     )
@@ -163,7 +125,7 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
     _write_examples(run, data)
     stored.save(run)
     _note_taught(run, data)
-    found = _findings(outcome, data.domains)
+    found = source_findings(outcome, data.domains)
     columns = shifted_columns(outcome.baseline.layout, stored.source.rows, stored.target.rows)
     prepare_report(run, outcome.comparison, data.target, tables, delivered, columns, found)
     render_report(run, summary)

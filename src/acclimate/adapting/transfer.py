@@ -8,7 +8,6 @@ from acclimate.deep.seeding import seeded
 from acclimate.errors import AcclimateError
 from acclimate.models.architecture import NO_NETWORK
 from acclimate.models.model import Model
-from acclimate.tasks.classification.task import Classification
 
 
 def for_new_task(model: Model, dataset: Dataset, shrink: int | None) -> Model:
@@ -22,5 +21,5 @@ def for_new_task(model: Model, dataset: Dataset, shrink: int | None) -> Model:
     if shrink is not None:
         network.layout = network.layout.shrunk(shrink)
     with seeded("transfer"):
-        network.head = nn.Linear(network.width, len(dataset.classes))
-    return as_model(network, Classification(dataset.classes))
+        network.head = nn.Linear(network.width, dataset.task.outputs)
+    return as_model(network, dataset.task)

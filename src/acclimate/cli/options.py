@@ -58,6 +58,10 @@ Window = Annotated[
 Step = Annotated[
     int | None, typer.Option(help="Start a window every so many steps. Else they do not overlap.")
 ]
+Task = Annotated[
+    str | None,
+    typer.Option(help="classification or regression. Else labels are classes if they can be."),
+]
 READING = {
     "label_column": LabelColumn,
     "id_column": IdColumn,
@@ -69,6 +73,7 @@ READING = {
     "encoding": Encoding,
     "window": Window,
     "step": Step,
+    "task": Task,
 }
 Reading = dict[str, Any]
 Assignments = Annotated[

@@ -63,8 +63,13 @@ def adapt(
     metric: Annotated[
         str | None,
         typer.Option(
-            help="accuracy (the default), balanced-accuracy, f1, auc or average-precision."
+            help="accuracy (the default), balanced-accuracy, f1, auc or average-precision. For "
+            "regression: mae (the default), rmse or r2."
         ),
+    ] = None,
+    level: Annotated[
+        float | None,
+        typer.Option(help="For regression: the share of true values that intervals hold; 0.9."),
     ] = None,
     positive: Annotated[
         str | None, typer.Option(help="The class to find. Of two: 1, true or yes, else the rarer.")
@@ -77,7 +82,7 @@ def adapt(
     ] = False,
     assignments: options.Assignments = None,
 ) -> None:
-    """Train a classifier for TARGET from the labels in SOURCE, and say whether adapting helped."""
+    """Train a model for TARGET from the labels in SOURCE, and say whether adapting helped."""
     options.start_engine()
     from acclimate import api
 
@@ -96,6 +101,7 @@ def adapt(
         target_shares=_parse_shares(target_shares),
         baseline_predictions=baseline_predictions,
         metric=metric,
+        level=level,
         positive=positive,
         unknown=unknown,
         overrides=options.parse_assignments(assignments),

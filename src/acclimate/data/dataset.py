@@ -2,19 +2,17 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-import pandas as pd
 
 from acclimate.data import inputs
 from acclimate.data.domains import (
     FROM_TARGET,
     Domains,
     build_domains,
-    find_classes,
     stratified_sample,
 )
 from acclimate.data.groups import Grouping
@@ -24,6 +22,9 @@ from acclimate.data.prepare import Prepared
 from acclimate.data.reading_options import DEFAULT_READING, Reading
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
+
+if TYPE_CHECKING:
+    from acclimate.tasks.base import Task
 
 T = TypeVar("T")
 
@@ -42,6 +43,7 @@ class Loaded:
     skipped: dict[str, dict[str, str]]
     own: OwnPredictions | None = None
     """In the order of `target`."""
+    notices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,9 @@ class Dataset:
     reading: Reading = DEFAULT_READING
     own: OwnPredictions | None = None
     grouping: Grouping | None = None
+    task: "Task" = field(kw_only=True)
+    notices: tuple[str, ...] = field(default=(), kw_only=True)
+    """Doubts about how the labels were read, which the run's summary repeats."""
 
     @property
     def kind(self) -> str:
@@ -70,9 +75,14 @@ class Dataset:
         extra = {FROM_TARGET: self.labelled_target} if self.labelled_target else {}
         return dict(enumerate(self.sources)) | extra
 
-    @cached_property
+    @property
     def classes(self) -> tuple[str, ...]:
-        return find_classes(list(self._by_origin.values()))
+        return self.task.classes
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """Of the sources, as the task encodes them."""
+        return np.concatenate([self.task.encode(items) for items in self.sources])
 
     @cached_property
     def profile(self) -> Profile:
@@ -136,7 +146,7 @@ class Dataset:
         if source_limit and source_limit < self.profile.source_count:
             for origin, items in enumerate(self.sources):
                 numbers, share = (
-                    pd.factorize(items.known_labels)[0],
+                    self.task.encode(items),
                     source_limit / self.profile.source_count,
                 )
                 labelled[origin] = items.select(
@@ -148,8 +158,8 @@ class Dataset:
         if self.target and target:
             skipped[self.target.name] = target.skipped
         domains = build_domains(
-            self.classes, sources, target, validation, seed, shares, self.grouping
+            self.classes, self.task.encode, sources, target, validation, seed, shares, self.grouping
         )
         skipped = {name: files for name, files in skipped.items() if files}
         own = self.own.of(target.items) if self.own and target else None
-        return Loaded(domains, target, skipped, own)
+        return Loaded(domains, target, skipped, own, self.notices)

@@ -1,6 +1,6 @@
 """Everything training may see. There is no field for the target's labels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from acclimate.data.pool import Pool
 from acclimate.data.prepare import Prepared
 from acclimate.data.splitters import BY_ROW, NO_GROUP, Splitter
 from acclimate.data.splitters import stratified_sample as stratified_sample
+from acclimate.data.strata import as_strata
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 
@@ -26,7 +27,7 @@ FROM_TARGET = -1
 class Labelled:
     pool: Pool
     labels: np.ndarray
-    """Positions in `Domains.classes`."""
+    """Positions in `Domains.classes`, or float64 numbers if there are no classes."""
     sample_domain: np.ndarray
     """Which source each item came from, or FROM_TARGET."""
     groups: np.ndarray | None = None
@@ -109,6 +110,7 @@ def class_numbers(names: np.ndarray, classes: Sequence[str]) -> np.ndarray:
 
 def build_domains(
     classes: tuple[str, ...],
+    encode: Callable[[Items], np.ndarray],
     sources: dict[int, Prepared],
     target: Prepared | None,
     validation_share: float,
@@ -121,18 +123,19 @@ def build_domains(
         [
             Labelled(
                 part.pool,
-                class_numbers(part.items.known_labels, classes),
+                encode(part.items),
                 np.full(len(part.ids), origin),
                 grouping.numbers(part.items) if grouping and origin != FROM_TARGET else None,
             )
             for origin, part in sources.items()
         ]
     )
-    if empty := sorted(set(classes) - {classes[number] for number in np.unique(labelled.labels)}):
+    present = np.isin(np.arange(len(classes)), labelled.labels)
+    if empty := sorted(np.array(classes, object)[~present]):
         raise AcclimateError(f"No readable item is left in class {listing(empty)}.")
     share = min(validation_share, MAX_VALIDATION / len(labelled))
     splitter = grouping.splitter if grouping else BY_ROW
-    held_out = splitter.validation(labelled.labels, labelled.group_numbers, share, seed)
+    held_out = splitter.validation(as_strata(labelled.labels), labelled.group_numbers, share, seed)
     held_out &= labelled.sample_domain != FROM_TARGET
     source, validation = labelled.select(~held_out), labelled.select(held_out)
     no_target = labelled.pool.select(np.arange(0))

@@ -1,4 +1,4 @@
-"""Labels of any type as the user's own class names, and labels that cannot be classes."""
+"""Labels of any type as the user's own class names."""
 
 import re
 import unicodedata
@@ -103,28 +103,9 @@ def class_names(labels: Any, count: int, name: str) -> np.ndarray:
     return names
 
 
-def _check_not_measured(classes: list[str], count: int, name: str) -> None:
-    written = pd.Series(classes, dtype=object).str.replace(r"[\s$€£%]", "", regex=True)
-    numbers = pd.to_numeric(written.str.replace(",", "."), errors="coerce").dropna()
-    if len(numbers) < 0.9 * len(classes) or len(classes) <= 20:
-        return
-    has_fractions = bool((numbers % 1 != 0).any())
-    is_numbering = not has_fractions and np.ptp(numbers) < 1.1 * len(numbers)
-    problem = (
-        f"The labels of {name} look like a measurement: {len(classes):,} different numbers in "
-        f"{count:,} items. acclimate classifies, and does no regression. Name the right column "
-        "with --label-column, or group the numbers into classes."
-    )
-    if not is_numbering and count / len(classes) < (10 if has_fractions else 2):
-        raise AcclimateError(problem)
-    if has_fractions or count / len(classes) < 5:
-        warn(problem)
-
-
 def check_classes(labels: np.ndarray, name: str) -> None:
     """For labels that are to be learned."""
     classes = list(pd.unique(labels))
-    _check_not_measured(classes, len(labels), name)
     if odd := [label for label in classes if _NOT_FINITE.fullmatch(label)]:
         warn(f"{name} has a class named {odd[0]!r}. If that is a missing label, remove its rows.")
     alike = defaultdict(list)

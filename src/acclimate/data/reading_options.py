@@ -40,6 +40,7 @@ class ReadingOptions(TypedDict, total=False):
     encoding: str | None
     window: int | None
     step: int | None
+    task: str | None
 
 
 _LISTS = {"text_column": "text_columns", "drop": "dropped", "categorical": "categorical"}
@@ -97,6 +98,8 @@ class Reading(Settings):
     window: int | None = None
     """Recordings are cut into series of so many steps, which start `step` apart."""
     step: int | None = None
+    task: str | None = None
+    """Whether labels are classes or numbers. Without it, they are classes wherever they can be."""
 
     @property
     def named_columns(self) -> list[str]:

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,9 +35,13 @@ class Sheet:
     """Columns id and label as typed; the label is empty where there is none yet."""
     targets: frozenset[str]
 
+    @property
+    def filled(self) -> pd.DataFrame:
+        return self.rows[self.rows["label"] != ""]
+
     def labels(self, classes: Sequence[str], may_add: bool = False) -> dict[str, str]:
         """The label of each id that has one. Without `may_add`, a new class needs `new:`."""
-        filled = self.rows[self.rows["label"] != ""]
+        filled = self.filled
         counts = Counter(filled["label"])
         known = list(dict.fromkeys([*classes, OTHER]))
         check_names([*classes, *counts], self.name)
@@ -54,7 +58,11 @@ class Sheet:
                     )
                 known.append(name := label)
             names[typed] = name
-        filled = filled.assign(label=filled["label"].map(names)).drop_duplicates()
+        return self.by_id(filled["label"].map(names))
+
+    def by_id(self, labels: pd.Series) -> dict[str, str]:
+        """`labels` are what some of its rows say, each in one spelling."""
+        filled = self.rows.loc[labels.index].assign(label=labels).drop_duplicates()
         if (repeated := filled["id"].duplicated()).any():
             raise AcclimateError(
                 f"{self.name} gives different labels to {tables.listing(filled['id'][repeated])}."
@@ -120,7 +128,9 @@ def read_sheet(
     is_runs_own = isinstance(given, Path) and given.stem in ("audit", "teach")
     if is_runs_own and (home := Path(given).parent / "run.json").exists():
         marks.append(target_mark(read_json(home)["data"].get("target")))
-    return Sheet(name, pd.DataFrame({"id": ids, "label": labels}), frozenset(marks))
+    return Sheet(
+        name, pd.DataFrame({"id": ids, "label": labels}).reset_index(drop=True), frozenset(marks)
+    )
 
 
 def target_mark(fingerprint: str) -> str:
@@ -158,15 +168,17 @@ def sheet_if_any(given: object, id_column: str | None = None) -> Sheet | None:
     return read_sheet(given, id_column) if is_sheet else None
 
 
-def labelled_by(sheet: Sheet, target: Items | None, classes: Sequence[str]) -> Items:
-    """The items of `target` that the sheet labels."""
+def labelled_by(
+    sheet: Sheet, target: Items | None, read: Callable[[Sheet], dict[str, str]]
+) -> Items:
+    """The items of `target` that the sheet labels. `read` gives the label of each id."""
     if target is None:
         raise AcclimateError(f"{sheet.name} labels items by their ids, so it needs a TARGET.")
     saved = (mark.removeprefix(target_mark("")) for mark in sheet.targets)
     if any(target.fingerprint(one) != one for one in saved):
         raise AcclimateError(f"{sheet.name} was drawn from other data than {target.name}.")
     ids = list(map(str, target.ids))
-    labels = matched(sheet, ids).labels(classes, may_add=True)
+    labels = read(matched(sheet, ids))
     if not labels:
         raise AcclimateError(f"{sheet.name} has no labels. Fill in its label column.")
     if unknown := sorted(set(labels) - set(ids)):

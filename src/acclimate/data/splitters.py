@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from acclimate.data.strata import as_strata
 from acclimate.runtime.seeding import numpy_generator
 
 FOLDS, GROUP_FOLDS = 3, 5
@@ -19,7 +20,7 @@ def stratified_sample(
     labels: np.ndarray, share: float, *seed: object, least: int = 0
 ) -> np.ndarray:
     """A mask that picks `share` of each class, rounded down, but `least` if there are that many."""
-    order = numpy_generator(*seed).permutation(len(labels))
+    labels, order = as_strata(labels), numpy_generator(*seed).permutation(len(labels))
     order = order[np.argsort(labels[order], kind="stable")]
     counts = np.bincount(labels)
     place_in_class = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)

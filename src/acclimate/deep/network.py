@@ -49,7 +49,7 @@ class Network(nn.Module):
                 f"The backbone {architecture.name!r} cannot take inputs of shape {layout.shape}. "
                 f"Try another --image-size. ({str(error).splitlines()[0]})"
             ) from error
-        self.head: nn.Module = nn.Linear(self.width, len(classes))
+        self.head: nn.Module = nn.Linear(self.width, max(1, len(classes)))
 
     @property
     def device(self) -> torch.device:

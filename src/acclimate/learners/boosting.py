@@ -6,7 +6,6 @@ import numpy as np
 
 from acclimate.heads.trees import Trees, native_rows
 from acclimate.learners.base import CrossFit, Learner
-from acclimate.learners.calibration import calibrated
 from acclimate.learners.feature_set import FeatureSet
 from acclimate.runtime.process import release_memory
 
@@ -35,11 +34,10 @@ def boost(
     )
     rows = native_rows(data.source, numbers, categories, gaps)
     outputs = 1 if data.classes == 2 else data.classes
-    rate = 0.1 if outputs == 1 else 0.15  # Each class needs trees of its own.
     settings = {
-        "objective": "binary" if outputs == 1 else "multiclass",
-        "num_class": outputs,
-        "learning_rate": 0.2 if len(rows) >= MANY_ROWS else rate,
+        "learning_rate": 0.1,
+        **data.task.boosting,
+        **({"learning_rate": 0.2} if len(rows) >= MANY_ROWS else {}),
         "num_leaves": 15 if len(rows) < 10_000 else 31,
         "min_data_in_leaf": int(np.clip(len(rows) // (5 * data.classes), 2, 20)),
         "min_data_per_group": int(np.clip(len(rows) // 50, 5, 100)),
@@ -56,11 +54,12 @@ def boost(
         "verbosity": -1,
     }
     coded = list(range(len(numbers), rows.shape[1]))
-    training, checks = lightgbm.Dataset(rows, data.labels, categorical_feature=coded), []
+    targets, checks = data.task.targets(data.labels), []
+    training = lightgbm.Dataset(rows, targets, categorical_feature=coded)
     if held_out:
         settings |= {"early_stopping_round": PATIENCE, "early_stopping_min_delta": 1e-3}
         checked = native_rows(held_out.source, numbers, categories, gaps)
-        checks = [training.create_valid(checked, held_out.labels)]
+        checks = [training.create_valid(checked, data.task.targets(held_out.labels))]
     most = min(MOST_ROUNDS, MOST_TREES // outputs)
     booster = lightgbm.train(settings, training, rounds or most, valid_sets=checks)
     head = Trees(booster.model_to_string(), data.classes, numbers, categories, gaps)
@@ -84,4 +83,4 @@ class Boosting(Learner):
         # With one fold, a large source has spared so few items that a second fit would add nothing.
         is_enough = data.groups is None and len(folds[0]) < len(data.labels) / 10
         head = first if is_enough else boost(data, round(1.1 * rounds))[0]
-        return calibrated(CrossFit.of("boosted trees", data, head, folds, [first, *rest]))
+        return CrossFit.of("boosted trees", data, head, folds, [first, *rest])

@@ -1,22 +1,25 @@
 """The source-only model: the best that the source's labels give, chosen by cross-validation."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from acclimate.heads.blend import Blend
 from acclimate.heads.mixture import Mixture
-from acclimate.learners.base import CrossFit
+from acclimate.learners.base import CrossFit, Learner
 from acclimate.learners.boosting import Boosting
 from acclimate.learners.calibration import calibrated
 from acclimate.learners.feature_set import FeatureSet
 from acclimate.learners.linear import Logistic
+from acclimate.learners.regression.ridge import Ridge
 
 TREES_UNDER_SHIFT = 1 / 3
 """Where the target is far off, the source says little about which model will carry over. Trees
 are flat beyond their last split, so they get the smaller part."""
 
 
-def _tree_weight(linear: CrossFit, trees: CrossFit) -> float:
+def _tree_weight_for_classes(linear: CrossFit, trees: CrossFit) -> float:
     labels, shift = linear.held_out_labels, linear.data.shift.size
     weights, own = np.linspace(0, 1, 11), (np.arange(len(labels)), labels)
     mixed = np.outer(weights, trees.held_out[own]) + np.outer(1 - weights, linear.held_out[own])
@@ -24,12 +27,41 @@ def _tree_weight(linear: CrossFit, trees: CrossFit) -> float:
     return float((1 - shift) * on_source + shift * TREES_UNDER_SHIFT)
 
 
-def _blend(linear: CrossFit, trees: CrossFit) -> CrossFit:
-    weight = _tree_weight(linear, trees)
+def _tree_weight_for_numbers(linear: CrossFit, trees: CrossFit) -> float:
+    """The best on the source where the domains are alike.
+
+    Under a shift each model errs in a way of its own, about in proportion to its error on the
+    source. Independent errors are best weighted by the inverse of their squares.
+    """
+    data, labels, weights = linear.data, linear.held_out_labels, np.linspace(0, 1, 11)
+    errors = 1 - np.array(
+        [data.score(w * trees.held_out + (1 - w) * linear.held_out, labels) for w in weights]
+    )
+    of_linear, of_trees = np.square(errors[[0, -1]]) + 1e-12
+    under_shift, shift = of_linear / (of_linear + of_trees), data.shift.size
+    return float((1 - shift) * weights[errors.argmin()] + shift * under_shift)
+
+
+@dataclass(frozen=True)
+class _Parts:
+    linear: Learner
+    tree_weight: Callable[[CrossFit, CrossFit], float]
+    blend: type[Mixture | Blend]
+    calibrated: Callable[[CrossFit], CrossFit] = lambda fit: fit
+
+
+_BY_TASK = {
+    "classification": _Parts(Logistic(), _tree_weight_for_classes, Mixture, calibrated),
+    "regression": _Parts(Ridge(), _tree_weight_for_numbers, Blend),
+}
+
+
+def _blend(linear: CrossFit, trees: CrossFit, parts: _Parts) -> CrossFit:
+    weight = parts.tree_weight(linear, trees)
     if not 0.05 <= weight <= 0.95:
         return trees if weight > 0.5 else linear
     head, *fold_heads = (
-        Mixture((1 - weight, weight), parts=pair)
+        parts.blend((1 - weight, weight), parts=pair)
         for pair in zip(*([fit.head, *fit.fold_heads] for fit in (linear, trees)), strict=True)
     )
     blend = replace(
@@ -39,11 +71,13 @@ def _blend(linear: CrossFit, trees: CrossFit) -> CrossFit:
         fold_heads=fold_heads,
         held_out=(1 - weight) * linear.held_out + weight * trees.held_out,
     )
-    return calibrated(blend)
+    return parts.calibrated(blend)
 
 
 def fit_source_only(data: FeatureSet) -> CrossFit:
     """The target's features only weigh in the choice between trees and the linear model."""
-    folds, boosting = data.folds(), Boosting()
-    linear = Logistic().fit(data, folds)
-    return _blend(linear, boosting.fit(data, folds)) if boosting.suits(data) else linear
+    folds, boosting, parts = data.folds(), Boosting(), _BY_TASK[data.task.name]
+    linear = parts.linear.fit(data, folds)
+    if not boosting.suits(data):
+        return linear
+    return _blend(linear, parts.calibrated(boosting.fit(linear.data, folds)), parts)

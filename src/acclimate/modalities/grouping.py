@@ -64,7 +64,7 @@ def with_grouping(dataset: Dataset, groups: Any = None) -> Dataset:
         column = reading.group_column
     elif reading.group_column:
         warn(f"Only the target has the column {reading.group_column!r}, so it splits no source.")
-    strata = pd.factorize(np.concatenate([items.known_labels for items in dataset.sources]))[0]
+    strata = dataset.task.strata(dataset.labels)
     is_stated = bool(column) or groups is not None
     sources, grouping = grouped(dataset.sources, strata, is_stated, column, times)
     return replace(dataset, sources=sources, grouping=grouping)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from acclimate.data.dataset import Dataset
-from acclimate.data.domains import find_classes
 from acclimate.data.inputs import (
     Array,
     Container,
@@ -17,7 +17,6 @@ from acclimate.data.inputs import (
     open_input,
 )
 from acclimate.data.items import Items
-from acclimate.data.labels import check_classes
 from acclimate.data.margins import Margins
 from acclimate.data.own_predictions import read_own_predictions
 from acclimate.data.reading_options import DEFAULT_READING, Reading
@@ -28,6 +27,8 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Reader
 from acclimate.modalities.grouping import with_grouping
 from acclimate.modalities.registry import READERS, reader_of
+from acclimate.runtime.progress import warn, warning_only_if
+from acclimate.tasks.registry import task_for
 
 
 def _unrecognised(container: Container) -> AcclimateError:
@@ -129,16 +130,24 @@ def read_dataset(
         return read(other, labelled=labelled, reading=reading, like=first.kind, is_source=is_source)
 
     labelled = (first, *(read_alike(other, is_source=True) for other in given[1:]))
-    for source in labelled:
-        check_classes(source.known_labels, source.name)
+    task_type, notices = task_for(first, reading.task)
+    task = task_type.of(labelled)
+    for notice in notices:
+        warn(notice)
     unlabelled = None if target is None else read_alike(target, labelled=False)
     check_stated_columns(reading, first, unlabelled)
     if sheet := sheet_if_any(labelled_target, reading.id_column):
-        labelled_target = labelled_by(sheet, unlabelled, find_classes(labelled))
+        labelled_target = labelled_by(sheet, unlabelled, partial(task.sheet_labels, may_add=True))
     taught = None if labelled_target is None else read_alike(labelled_target)
-    dataset = with_grouping(Dataset(labelled, unlabelled, taught, reading), groups)
+    if taught:
+        with warning_only_if(lambda message: taught.name in message):
+            task = task_type.of([*labelled, taught])
+    dataset = Dataset(labelled, unlabelled, taught, reading, task=task, notices=notices)
+    dataset = with_grouping(dataset, groups)
     if own is None:
         return dataset
+    if not dataset.classes:
+        raise AcclimateError("--baseline-predictions takes classes, and the labels are numbers.")
     return replace(
         dataset, own=read_own_predictions(own, unlabelled, dataset.classes, reading.id_column)
     )

@@ -21,7 +21,7 @@ from acclimate.runtime.settings import filled, validate
 from acclimate.runtime.speed import Budget, ItemCost, Speed
 from acclimate.selection.outputs import SAMPLE_ITEMS
 from acclimate.stages.base import Stage
-from acclimate.tasks.classification.aim import checked_positive
+from acclimate.tasks.registry import check_metric
 
 if TYPE_CHECKING:
     import torch
@@ -102,9 +102,30 @@ def _auto(overrides: Mapping[str, Any], dataset: Dataset, budget: Budget) -> tup
         chosen, reason = "balanced-stoc", "training from scratch was asked for"
     else:
         chosen, reason = modality_of(dataset.kind).choose_recipe(wishes, dataset, budget)
+    if not dataset.classes and wishes.pretrained is not False and chosen != "frozen":
+        chosen, reason = "frozen", "a number is learnt from fixed features"
     if dataset.target is None:
         return SOURCE_ONLY[chosen], "there is no TARGET to adapt to"
     return chosen, reason
+
+
+def _check_fits_labels(recipe: Recipe, dataset: Dataset) -> None:
+    for_classes = {
+        f"The recipe {recipe.name!r}": any(
+            s.needs_classes for s in recipe.stages + recipe.baseline
+        ),
+        "--unknown": recipe.unknown,
+        "--target-shares": recipe.target_shares,
+    }
+    for what, is_asked in for_classes.items():
+        if is_asked and not dataset.classes:
+            raise AcclimateError(
+                f"{what} needs classes, and the labels are numbers. Leave it out: regression "
+                "learns from fixed features, by the recipe auto or frozen."
+            )
+    dataset.stated_priors(recipe.target_shares)
+    check_metric(recipe.metric, dataset.task)
+    dataset.task.aimed(recipe.metric, recipe.positive, dataset.labels, recipe.level)
 
 
 def _speed(device: "torch.device | None", measured: bool) -> Speed:
@@ -138,9 +159,7 @@ def make_plan(
     recipe = build_recipe(draft, overrides)
     if recipe.reads_target and dataset.target is None:
         raise AcclimateError(f"The recipe {recipe.name!r} needs an unlabelled TARGET.")
-    dataset.stated_priors(recipe.target_shares)
-    if recipe.positive is not None:
-        checked_positive(recipe.positive, dataset.classes)
+    _check_fits_labels(recipe, dataset)
     recipe, notes = fill_defaults(recipe, dataset, budget, start)
     cost = modality.cost(
         start.encoder.architecture if start else modality.architecture(recipe),

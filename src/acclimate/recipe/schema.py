@@ -18,7 +18,7 @@ from acclimate.runs.files import FORMAT_VERSION, check_version
 from acclimate.runtime.settings import suggestion, validate
 from acclimate.stages.base import Stage
 from acclimate.stages.registry import STAGES, stage_type
-from acclimate.tasks.classification.aim import checked_metric
+from acclimate.tasks.registry import known_metric
 
 _NAMED = resources.files("acclimate.recipe") / "named"
 
@@ -33,8 +33,9 @@ class Recipe(Choices):
     seed: int = Field(0, ge=0)
     validation: float | None = Field(None, ge=0, le=0.5)
     target_shares: dict[str, float] | None = None
-    metric: Annotated[str, BeforeValidator(checked_metric)] | None = None
+    metric: Annotated[str, BeforeValidator(known_metric)] | None = None
     positive: Annotated[str, BeforeValidator(class_name)] | None = None
+    level: float | None = Field(None, gt=0, lt=1)
     unknown: bool | None = None
     fallback: bool = False
     compile: bool = False

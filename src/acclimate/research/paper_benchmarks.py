@@ -10,11 +10,10 @@ import numpy as np
 import pandas as pd
 
 from acclimate.adapting.job import Job
-from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
 from acclimate.errors import AcclimateError
 from acclimate.modalities.images.view_defaults import PHOTO_VIEWS
-from acclimate.modalities.reading import read
+from acclimate.modalities.reading import read_dataset
 from acclimate.research import published
 from acclimate.research.cells import split_labelled, summarise, write_tables
 from acclimate.research.compare import Comparison, run_comparison
@@ -132,7 +131,7 @@ def run_benchmark(
 
     results = []
     for name, (pool, test) in pairs.items():
-        task = Dataset((labelled,), read(pool, labelled=False))
+        task = read_dataset(labelled, pool)
         pooled = len(pool) + len(labelled) * (protocol.setting == "uda")
         keys = _with_user_keys(
             paper_recipe(protocol, len(labelled), pooled, len(task.classes)), overrides

@@ -14,13 +14,12 @@ import pandas as pd
 from acclimate.adapting.job import Job, load_for, plan_only
 from acclimate.adapting.runner import Runner
 from acclimate.adapting.transfer import for_new_task
-from acclimate.data.dataset import Dataset
 from acclimate.data.domains import stratified_sample
 from acclimate.data.items import Items
 from acclimate.deep.methods.adversarial import AdversarialConfig
 from acclimate.deep.methods.training import Training
 from acclimate.errors import AcclimateError
-from acclimate.modalities.reading import read
+from acclimate.modalities.reading import read, read_dataset
 from acclimate.models.model import Model
 from acclimate.predicting.evaluate import score
 from acclimate.recipe.schema import Recipe, build_recipe
@@ -93,7 +92,7 @@ def _cell_stages(recipe: Recipe, training: str, percent: float, grid: Grid) -> t
 
 
 def _transfer(encoder: Model, train: Items, test: Items, grid: Grid) -> Cell:
-    dataset, side = Dataset((train,), None), encoder.layout.shape[0]
+    dataset, side = read_dataset(train, None), encoder.layout.shape[0]
     model = for_new_task(encoder, dataset, SHRUNK_SIDE if side > SHRUNK_SIDE else None)
     job = Job(dataset, "transfer" if grid.source else "transfer-sgd", start=model)
     recipe = plan_only(job)
@@ -140,7 +139,7 @@ def run_grid(
         Path(name).name: read_task(name, grid.root) for name in grid.tasks or TORCHVISION_TASKS
     }
     job = Job(
-        Dataset((labelled,), read(pool, labelled=False) if len(pool) else None),
+        read_dataset(labelled, pool if len(pool) else None),
         grid.recipe or ("pseudo-robust" if grid.source else "robust-imagenet"),
         {"validation": 0, **overrides, "pseudo-label.percent": max(grid.percents)},
     )

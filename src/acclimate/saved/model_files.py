@@ -27,6 +27,7 @@ from acclimate.runtime.acceleration import EAGER, Runtime
 from acclimate.runtime.settings import Settings
 from acclimate.tasks.classification.decision import LIKELIEST, Decision
 from acclimate.tasks.classification.task import Classification
+from acclimate.tasks.regression.task import Regression
 
 MODEL_FORMAT = 2
 HEAD = "head."
@@ -44,6 +45,7 @@ class _Description(Settings):
     """For each text of the head, the file that holds it, which is named by its checksum."""
     encoder_is_pretrained: bool
     decision: Decision = LIKELIEST
+    regression: Regression | None = None
     runtime: Runtime = EAGER
 
 
@@ -65,13 +67,12 @@ def save_model(model: Model, folder: Path) -> None:
     for name, text in texts.items():
         write_text(folder / files[name], text)
     described = _Description(
-        classes=model.classes,
+        **model.task.saved(),
         inputs=model.layout.model_dump(mode="json"),
         architecture=encoder.architecture,
         head=description(model.head),
         texts=files,
         encoder_is_pretrained=encoder.is_pretrained,
-        decision=model.decision,
         runtime=encoder.runtime,
     )
     save_arrays(folder / "weights.safetensors", encoder.weights() | values, {})
@@ -116,7 +117,8 @@ def load_model(folder: Path) -> Model:
         is_plain = saved.architecture == NO_NETWORK
         encoder = Identity(layout) if is_plain else _network_encoder(folder, saved, layout, arrays)
         head = rebuilt(described, arrays | texts, HEAD)
-        model = Model(encoder, head, Classification(saved.classes, saved.decision))
+        task = saved.regression or Classification(saved.classes, saved.decision)
+        model = Model(encoder, head, task)
         if model.on_features(np.zeros((1, encoder.width))).shape != (1, model.task.outputs):
             raise ValueError("the head has another number of outputs")
     except (RuntimeError, LookupError, TypeError, ValueError) as error:

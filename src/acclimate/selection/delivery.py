@@ -4,6 +4,7 @@ All of it is a pure function of plain evidence. The source-only model is the one
 first rule that speaks against the adapted one keeps it.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -26,6 +27,8 @@ class Validation:
     """By kind of scenario."""
     allowance: float
     """How far it may trail through noise alone."""
+    margin: float = -math.inf
+    """How far it must lead on average, where no check on the target will follow."""
 
     @property
     def mean(self) -> float:
@@ -93,10 +96,12 @@ def nothing_to_adapt(diagnosis: Diagnosis) -> str | None:
 def failure(candidate: Candidate) -> str | None:
     """It must hold its own with no shift, and on average over all the scenarios."""
     if (found := candidate.validation) and (
-        found.gains["plain"] < -found.allowance
+        found.gains.get("plain", 0) < -found.allowance
         or found.mean < -max(TOLERABLE_LOSS, found.allowance)
     ):
         return "adapting lost to it under shifts simulated on the source"
+    if found and found.mean <= found.margin:
+        return "adapting did not clearly win under shifts simulated on the source"
     return candidate.obstacle
 
 

@@ -1,6 +1,5 @@
 """Gathering what can be known of each adapter without target labels. It decides nothing."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +9,9 @@ from acclimate.adapters.class_priors import ClassPriors, explained_by_priors
 from acclimate.geometry.priors import class_overlap, likeliest_priors, priors_differ
 from acclimate.learners.base import CrossFit
 from acclimate.learners.feature_set import FeatureSet
-from acclimate.selection.delivery import Candidate, Validation, nothing_to_adapt
+from acclimate.selection.delivery import Validation
 from acclimate.selection.outputs import HeldOut
-from acclimate.selection.scenarios import Scenario, Scenarios, simulate_shifts
+from acclimate.selection.scenarios import Scenario, Scenarios
 
 HANDICAP, MANY_FEATURES = 0.25, 100
 """With many features, a scenario's small target hampers self-training. There, and beyond noise,
@@ -68,14 +67,3 @@ def validate(adapter: Adapter, fit: CrossFit, scenarios: Scenarios) -> Validatio
     is_hampered = fit.data.measured.sum() >= MANY_FEATURES
     allowance = float(is_hampered * HANDICAP * error + 2 * found["plain"][1])
     return Validation({kind: gain for kind, (gain, _) in found.items()}, allowance)
-
-
-def assess(fit: CrossFit, adapters: Mapping[str, Adapter]) -> list[Candidate]:
-    """A candidate for each adapter. Those worth trying are validated under simulated shifts."""
-    scenarios = simulate_shifts(fit)
-    diagnosis, candidates = diagnose(fit, scenarios), []
-    for name, adapter in adapters.items():
-        obstacle = nothing_to_adapt(diagnosis) or adapter.obstacle(diagnosis)
-        validation = None if obstacle else validate(adapter, fit, scenarios)
-        candidates.append(Candidate(name, adapter.description, obstacle, validation))
-    return candidates

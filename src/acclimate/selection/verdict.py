@@ -16,6 +16,7 @@ ASSUMPTIONS = (
     "classes beyond the source's, and that each class means there what it means in the source. "
     "A model that consistently swaps two classes can fool them."
 )
+NO_TARGET = "There is no target, so nothing was adapted."
 ONLY_SHARES = (
     "The domains differ in little but how common each class seems, and only labels can tell "
     "whether that is real."
@@ -140,5 +141,4 @@ def without_target(held_out: HeldOut, decision: Decision = LIKELIEST) -> Verdict
     right = int((decision.choose(held_out.probabilities) == held_out.labels).sum())
     interval = binomtest(right, count).proportion_ci()
     both = Estimate(accuracy=right / count, interval=(float(interval.low), float(interval.high)))
-    reasons = ["There is no target, so nothing was adapted."]
-    return Verdict("unsure", reasons, {"baseline": both, "adapted": both}, {})
+    return Verdict("unsure", [NO_TARGET], {"baseline": both, "adapted": both}, {})

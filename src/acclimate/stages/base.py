@@ -61,6 +61,10 @@ class Stage(Settings):
         return False
 
     @property
+    def needs_classes(self) -> bool:
+        return True
+
+    @property
     def discards_model(self) -> bool:
         """Whether nothing that earlier stages learnt about the classes outlives it."""
         return False

@@ -8,10 +8,9 @@ from pydantic import Field
 
 from acclimate.adapters.ensemble.adapter import LANDMARKS, SelfTrainingEnsemble
 from acclimate.adapters.ensemble.voting import NEIGHBOURS, ROUNDS
-from acclimate.adapters.registry import ADAPTERS
 from acclimate.learners.source_only import fit_source_only
 from acclimate.selection.delivery import best_candidate
-from acclimate.selection.validation import assess
+from acclimate.selection.registry import assess, selector_of
 from acclimate.stages.base import Stage
 from acclimate.stages.state import SOLVER_TARGET_SAMPLE, Context, State
 
@@ -29,6 +28,10 @@ class PropagateConfig(Stage):
     def reads_target(self) -> bool:
         return True
 
+    @property
+    def needs_classes(self) -> bool:
+        return not self.rehearse
+
     def describe(self) -> str:
         return "a trial of several ways to adapt" if self.rehearse else self.method
 
@@ -45,13 +48,16 @@ class PropagateConfig(Stage):
             data = state.features(context.seed, self.sample)
         if self.rehearse:
             fit = replace(fit, data=data) if fit else fit_source_only(data)
-            adapters = ADAPTERS | {"ensemble": ensemble}
+            usual = selector_of(data.task).adapters
+            adapters = {name: ensemble if name == "ensemble" else usual[name] for name in usual}
             state = replace(state, candidates=assess(fit, adapters))
+            data = fit.data
             head = adapters[best_candidate(state.candidates).name].fit(data, fit.head)
         else:
             head = ensemble.alone(data)
+        state = replace(state, model=replace(state.model, head=head, task=data.task))
+        if not data.task.classes:
+            return state
         guesses = head.all_scores(data.target).argmax(1)
         priors = np.bincount(guesses, minlength=data.classes) / len(guesses)
-        return replace(
-            state.with_head(head), domains=replace(state.domains, estimated_priors=priors)
-        )
+        return replace(state, domains=replace(state.domains, estimated_priors=priors))

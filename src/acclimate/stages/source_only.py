@@ -9,7 +9,12 @@ from acclimate.stages.state import Context, State
 
 
 class SourceOnlyConfig(Stage):
+    @property
+    def needs_classes(self) -> bool:
+        return False
+
     def run(self, state: State, context: Context) -> State:
         fit = fit_source_only(state.features(context.seed))
         release_memory()
-        return replace(state.with_head(fit.head), source_only=fit)
+        model = replace(state.model, head=fit.head, task=fit.data.task)
+        return replace(state, model=model, source_only=fit)

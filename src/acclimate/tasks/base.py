@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from acclimate.data.items import Items
+from acclimate.data.sheets import Sheet
 
 
 class Task(ABC):
@@ -19,6 +20,7 @@ class Task(ABC):
 
     name: ClassVar[str]
     """As --task spells it. The layers above find their part for a task under this name."""
+    metrics: ClassVar[tuple[str, ...]]
     classes: tuple[str, ...]
     """Empty if the labels are not classes."""
 
@@ -38,6 +40,10 @@ class Task(ABC):
     @abstractmethod
     def encode(self, items: Items) -> np.ndarray:
         """Their labels, from the user's text."""
+
+    @abstractmethod
+    def sheet_labels(self, sheet: Sheet, may_add: bool = False) -> dict[str, str]:
+        """The label of each id that has one, in its one spelling. See `Sheet.labels`."""
 
     @abstractmethod
     def described(self, labels: np.ndarray) -> dict[str, Any]:

@@ -7,12 +7,12 @@ import pandas as pd
 
 from acclimate.data.inputs import Table, class_name, class_names
 from acclimate.data.labels import one_each
+from acclimate.data.numbers import decimal_mark_of, read_numbers
 from acclimate.data.reading_options import Reading
 from acclimate.data.tables import find_column, listing
 from acclimate.errors import AcclimateError
 from acclimate.modalities.series import windows
 from acclimate.modalities.series.reading import MOST_STEPS, TimedItems, interpolated
-from acclimate.modalities.tables.numbers import decimal_mark_of, read_numbers
 from acclimate.modalities.tables.times import read_times
 from acclimate.runtime.progress import warn
 

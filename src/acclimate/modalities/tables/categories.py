@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from acclimate.modalities.tables.numbers import MISSING
+from acclimate.data.numbers import MISSING
 
 ALWAYS_KEPT = 100
 MAX_CATEGORIES = 1000

@@ -9,6 +9,7 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
+from acclimate.data.numbers import decimal_mark_of, read_numbers
 from acclimate.data.tables import column_key, listing
 from acclimate.errors import AcclimateError
 from acclimate.modalities.tables import categories, dates
@@ -18,7 +19,6 @@ from acclimate.modalities.tables.layout import TableFormat as TableFormat
 from acclimate.modalities.tables.learning import SAVED_INDEX
 from acclimate.modalities.tables.learning import learn_format as learn_format
 from acclimate.modalities.tables.nested import flatten
-from acclimate.modalities.tables.numbers import decimal_mark_of, read_numbers
 from acclimate.runtime.progress import warn
 
 ROWS_TO_CALL_EMPTY = 10

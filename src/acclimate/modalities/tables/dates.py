@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
+from acclimate.data.numbers import MISSING, as_arrow, folded, matching
 from acclimate.modalities.tables.layout import Cycle, Dates
-from acclimate.modalities.tables.numbers import MISSING, as_arrow, folded, matching
 
 CYCLE_DAYS: dict[Cycle, float] = {"year": 365.2425, "week": 7, "day": 1}
 WAVE_STEPS = 1e6

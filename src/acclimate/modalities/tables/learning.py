@@ -7,12 +7,12 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
+from acclimate.data.numbers import MISSING, Numbers, decimal_mark_of, read_numbers
 from acclimate.data.tables import column_key, listing
 from acclimate.errors import AcclimateError
 from acclimate.modalities.tables import categories, dates
 from acclimate.modalities.tables.layout import Column, TableFormat
 from acclimate.modalities.tables.nested import flatten
-from acclimate.modalities.tables.numbers import MISSING, Numbers, decimal_mark_of, read_numbers
 from acclimate.runtime.progress import warn
 
 FEW_VALUES = 12

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
 
+from acclimate.data.numbers import MISSING
 from acclimate.modalities.tables.categories import YES_AND_NO, loose_key
-from acclimate.modalities.tables.numbers import MISSING
 
 _SPACE = r"[\s\pZ]"
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from acclimate.data.numbers import decimal_mark_of, read_numbers
 from acclimate.geometry.changes import spelling_key
 from acclimate.modalities.tables import categories, dates
 from acclimate.modalities.tables.columns import match_columns
 from acclimate.modalities.tables.layout import Column, TableFormat
 from acclimate.modalities.tables.nested import flatten
-from acclimate.modalities.tables.numbers import decimal_mark_of, read_numbers
 
 MOST_NAMES = 10_000
 """A column with more values than this is nearly an id, and only those sampled are listed."""

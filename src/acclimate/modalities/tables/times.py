@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from acclimate.data.numbers import read_numbers
 from acclimate.modalities.tables.dates import read_days
-from acclimate.modalities.tables.numbers import read_numbers
 
 
 def read_times(cells: pd.Series, mark: str = "") -> np.ndarray:

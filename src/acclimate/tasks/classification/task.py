@@ -9,7 +9,8 @@ import pandas as pd
 
 from acclimate.data.domains import class_numbers, find_classes
 from acclimate.data.items import Items
-from acclimate.data.sheets import OTHER
+from acclimate.data.labels import check_classes
+from acclimate.data.sheets import OTHER, Sheet
 from acclimate.errors import AcclimateError
 from acclimate.heads.base import softmax
 from acclimate.tasks.base import Task
@@ -21,12 +22,15 @@ from acclimate.tasks.classification.decision import LIKELIEST, Decision
 @dataclass(frozen=True)
 class Classification(Task):
     name: ClassVar[str] = "classification"
+    metrics: ClassVar[tuple[str, ...]] = tuple(metrics.TITLES)
 
     classes: tuple[str, ...]
     decision: Decision = LIKELIEST
 
     @classmethod
     def of(cls, sources: Sequence[Items]) -> Self:
+        for items in sources:
+            check_classes(items.known_labels, items.name)
         return cls(find_classes(sources))
 
     @property
@@ -38,6 +42,9 @@ class Classification(Task):
 
     def encode(self, items: Items) -> np.ndarray:
         return class_numbers(items.known_labels, self.classes)
+
+    def sheet_labels(self, sheet: Sheet, may_add: bool = False) -> dict[str, str]:
+        return sheet.labels(self.classes, may_add)
 
     def described(self, labels: np.ndarray) -> dict[str, Any]:
         counts = np.bincount(labels, minlength=self.outputs).tolist()

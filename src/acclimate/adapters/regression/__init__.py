@@ -1,0 +1,1 @@
+"""The ways to adapt a model of a number, one a file."""

@@ -1,0 +1,71 @@
+"""The fields of the summary that describe the models."""
+
+from typing import Any
+
+from acclimate.adapting import unknowns
+from acclimate.adapting.outcome import Outcome
+from acclimate.data.domains import Domains
+from acclimate.data.sheets import OTHER
+from acclimate.labelling.by_metric import described, held_out_findings
+from acclimate.runs.summary import BY_ACCURACY
+from acclimate.selection.regression import selector
+from acclimate.selection.regression.estimate import absolute_errors
+from acclimate.selection.verdict import ASSUMPTIONS
+from acclimate.tasks.regression.task import as_regression
+
+
+def source_findings(outcome: Outcome, domains: Domains) -> dict[str, Any] | None:
+    """The source-only model's scores on held-out items, where they say more than its accuracy."""
+    if not domains.classes:
+        return None
+    decision = outcome.baseline.decision
+    return held_out_findings(decision, outcome.held_out, domains.classes, domains.source_priors)
+
+
+def _of_classes(outcome: Outcome, domains: Domains) -> dict[str, Any]:
+    classes, priors = outcome.model.classes, domains.source_priors
+    found = source_findings(outcome, domains)
+    return {
+        "assumptions": unknowns.ASSUMPTIONS if OTHER in classes else ASSUMPTIONS,
+        "source_accuracy": outcome.held_out.accuracy,
+        "classes": list(classes),
+        "source_shares": priors.tolist() + [0.0] * (len(classes) - len(priors)),
+        "decision": described(outcome.model.decision, domains.classes, found),
+    }
+
+
+def _of_numbers(outcome: Outcome, domains: Domains) -> dict[str, Any]:
+    task = as_regression(outcome.model.task)
+    return {
+        "assumptions": selector.ASSUMPTIONS,
+        "source_error": absolute_errors(task, outcome.held_out).mean(),
+        "level": task.level,
+        "decision": BY_ACCURACY.changed(metric=task.metric),
+    }
+
+
+_BY_TASK = {"classification": _of_classes, "regression": _of_numbers}
+
+
+def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict[str, Any]:
+    verdict, task = outcome.verdict, outcome.model.task
+    estimate = verdict.estimates[outcome.delivered]
+    return _BY_TASK[task.name](outcome, domains) | {
+        "task": task.name,
+        "verdict": verdict.word,
+        "estimated_accuracy": estimate.accuracy,
+        "estimated_error": estimate.error,
+        "estimated_interval": list(estimate.interval),
+        "reasons": verdict.reasons,
+        "delivered": outcome.delivered,
+        "choice": outcome.explanation,
+        "rehearsal": {
+            one.description: one.validation.gains
+            for one in outcome.evidence.candidates
+            if one.validation
+        },
+        "models": names,
+        "estimates": {name: verdict.estimates[name] for name in names},
+        "signals": verdict.signals,
+        "unknown_share": outcome.unknown_share,
+    }

@@ -1,0 +1,1 @@
+"""Trying and judging the models of a number, without target labels."""

@@ -1,0 +1,1 @@
+"""Regression: a label is a number."""

@@ -1,0 +1,157 @@
+"""Regression: a label is a number, and a prediction is its score on the transformed scale."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self, get_args
+
+import numpy as np
+import pandas as pd
+
+from acclimate.data.items import Items
+from acclimate.data.sheets import Sheet
+from acclimate.data.strata import as_strata
+from acclimate.errors import AcclimateError
+from acclimate.heads.base import Array, library
+from acclimate.tasks.base import Task
+from acclimate.tasks.regression.evaluation import evaluation
+from acclimate.tasks.regression.labels import checked_numbers, numbers_of
+from acclimate.tasks.regression.metrics import TITLES, Metric, checked_metric, skill
+from acclimate.tasks.regression.transform import Shape, Transform, reined_in
+
+USUAL_LEVEL = 0.9
+FEWEST_ITEMS = 6
+HUBER_WIDTH = 0.5
+"""In deviations of the label. Beyond it an error counts by its size, as in the metric."""
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    """Predictions stay scores until they are written, so that float32 costs a label no digits."""
+
+    name: ClassVar[str] = "regression"
+    metrics: ClassVar[tuple[str, ...]] = tuple(TITLES)
+    classes: ClassVar[tuple[str, ...]] = ()  # type: ignore[misc]
+
+    metric: Metric = "mae"
+    level: float = USUAL_LEVEL
+    transform: Transform = field(default_factory=Transform)
+    reach: float = 0
+    """Of an interval, either side of the score."""
+    is_signed: bool = True
+    """If no label is negative, then neither is a prediction."""
+    unit: str = ""
+    """As the source's labels had it written."""
+
+    @classmethod
+    def of(cls, sources: Sequence[Items]) -> Self:
+        unit = "".join(numbers_of(sources[0]).units)
+        labels = np.concatenate([numbers_of(items, unit).values for items in sources])
+        where = sources[0].name
+        if len(labels) < FEWEST_ITEMS:
+            raise AcclimateError(
+                f"{where} has {len(labels)} sample(s), and regression needs {FEWEST_ITEMS}."
+            )
+        if not np.ptp(labels):
+            raise AcclimateError(
+                f"Every label in {where} is {sources[0].known_labels[0]!r}, from data row 1 on, so "
+                "there is nothing to learn. Name the right column with --label-column."
+            )
+        transform = Transform.fitted("identity", labels)
+        return cls(transform=transform, is_signed=bool(labels.min() < 0), unit=unit)
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    def saved(self) -> dict[str, Any]:
+        return {"classes": (), "regression": self}
+
+    def encode(self, items: Items) -> np.ndarray:
+        return numbers_of(items, self.unit).values
+
+    def sheet_labels(self, sheet: Sheet, may_add: bool = False) -> dict[str, str]:
+        ids, typed = sheet.filled["id"], sheet.filled["label"]
+        found = checked_numbers(
+            typed.to_numpy(), lambda row: f"for id {ids.iloc[row]} in {sheet.name}", unit=self.unit
+        )
+        return sheet.by_id(pd.Series(map(repr, found.values.tolist()), typed.index, object))
+
+    def described(self, labels: np.ndarray) -> dict[str, Any]:
+        names = "lowest", "lower_quartile", "median", "upper_quartile", "highest"
+        quartiles = np.quantile(labels, np.linspace(0, 1, len(names))).tolist()
+        return {"classes": {}, "labels": dict(zip(names, quartiles, strict=True))}
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        return as_strata(labels)
+
+    def with_each_transform(self, labels: np.ndarray) -> list[Self]:
+        shapes = get_args(Shape)
+        return [replace(self, transform=Transform.fitted(shape, labels)) for shape in shapes]
+
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        """The mean absolute error asks for a median, on which a wild label must have no pull."""
+        scores = self.transform.scores(labels)
+        return reined_in(scores) if self.metric == "mae" else scores
+
+    @property
+    def boosting(self) -> dict[str, Any]:
+        if self.metric != "mae":
+            return {"objective": "l2"}
+        return {"objective": "huber", "alpha": HUBER_WIDTH, "metric": "l1", "learning_rate": 0.15}
+
+    def link(self, scores: np.ndarray) -> np.ndarray:
+        return scores
+
+    def numbers(self, scores: Array) -> Array:
+        """In the label's units, for arrays or tensors."""
+        if library(scores) is np:
+            scores = scores.astype(np.float64)
+        labels = self.transform.labels(scores)
+        return labels if self.is_signed else labels.clip(0)
+
+    def bounded(self, predictions: Array) -> Array:
+        """(N, 1) to (N, 3): the label, and the low and high ends of its interval."""
+        three = [predictions, predictions - self.reach, predictions + self.reach]
+        return self.numbers(library(predictions).concatenate(three, 1))
+
+    def errors(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """As scores, which is where intervals have one width."""
+        return np.asarray(self.transform.scores(labels) - predictions[:, 0])
+
+    def aimed(
+        self,
+        metric: str | None,
+        positive: object,
+        source_labels: np.ndarray,
+        level: float | None = None,
+    ) -> Self:
+        if positive is not None:
+            raise AcclimateError("--positive names a class, and the labels are numbers.")
+        return replace(
+            self, metric=checked_metric(metric or self.metric), level=level or self.level
+        )
+
+    def settled(self, predictions: np.ndarray, source_labels: np.ndarray) -> Self:
+        return self
+
+    def score(
+        self, predictions: np.ndarray, labels: np.ndarray, source_labels: np.ndarray
+    ) -> float:
+        return skill(self.metric, self.numbers(predictions[:, 0]), labels, source_labels)
+
+    def table(self, ids: np.ndarray, predictions: np.ndarray, in_full: bool | None) -> pd.DataFrame:
+        if in_full:
+            raise AcclimateError("--probabilities are of classes, and this run predicts a number.")
+        label, low, high = self.bounded(predictions).T
+        return pd.DataFrame({"id": ids, "label": label, "low": low, "high": high})
+
+    def evaluate(
+        self, predictions: np.ndarray, items: Items, metric: str | None, positive: object
+    ) -> dict[str, Any]:
+        truth, table = self.encode(items), self.table(items.ids, predictions, None)
+        return evaluation(table, truth, self.aimed(metric, positive, truth).metric, self.level)
+
+
+def as_regression(task: Task) -> Regression:
+    assert isinstance(task, Regression)
+    return task
