@@ -15,6 +15,7 @@ import acclimate
 from acclimate import AcclimateError, AdaptiveClassifier
 from acclimate.adapting.own_predictions import audited_against_own
 from acclimate.data.own_predictions import read_own_predictions
+from acclimate.data.reading_options import Reading
 from acclimate.learners.estimator import fit_own
 from acclimate.learners.recalled import Answers
 from acclimate.modalities.reading import read
@@ -94,7 +95,9 @@ def test_a_ranking_is_not_audited_against_bare_labels(has_probabilities, word):
 
 def own(frame, classes=("0", "1")):
     target = read(pd.DataFrame({"x": [1.5, 2.5, 3.5]}), labelled=False)
-    return read_own_predictions(pd.DataFrame(frame), target, classes, "key").of(target)
+    return read_own_predictions(pd.DataFrame(frame), target, classes, Reading(id_column="key")).of(
+        target
+    )
 
 
 def test_their_file_may_have_probabilities_and_their_own_name_for_the_id():

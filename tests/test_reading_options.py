@@ -9,7 +9,9 @@ import pytest
 import acclimate
 from acclimate.cli import options
 from acclimate.data.reading_options import Reading, ReadingOptions
-from acclimate.modalities.reading import read
+from acclimate.modalities.reading import read, read_dataset
+from acclimate.modalities.text.texts import texts_of
+from acclimate.runs.run import Run
 
 RECORDING = pd.DataFrame(
     {"t": np.arange(14) / 10, "x": np.arange(14.0), "label": [*"aaaaaabbbbbbbb"]}
@@ -39,6 +41,12 @@ def test_a_window_takes_the_label_of_most_of_its_steps(capsys, given):
     assert [label for *_, label in windows(RECORDING, step=3, **given)] == [*"aabb"]
 
 
+def test_a_number_is_averaged_over_the_window():
+    table = RECORDING.assign(label=RECORDING["x"] / 2)
+    found = windows(table, time_column="t", task="regression")
+    assert [label for *_, label in found] == ["0.75", "2.75", "4.75"]
+
+
 def test_windows_span_neither_recordings_nor_pauses():
     times = [0, 1, 2, 3, 4, 20, 21, 23, 24, 0, 1]
     labels = ["a", *[None] * 8, "b", "b"]
@@ -50,6 +58,29 @@ def test_windows_span_neither_recordings_nor_pauses():
         ("v:0", [0, 1], "b"),
     ]
     np.testing.assert_equal(sorted(found), expected)
+
+
+def test_a_recordings_windows_are_one_group(capsys):
+    steps = np.arange(6 * 80)
+    table = pd.DataFrame({"take": steps // 80, "x": steps / 2, "label": steps // 40 % 2})
+
+    def groups(frame, **given):
+        dataset = read_dataset(frame, None, reading=Reading.of_options(**{"window": 4} | given))
+        return dataset.sources[0].groups.tolist()
+
+    assert groups(table, id_column="take") == [*np.repeat([*"012345"], 20)]
+    people = table.assign(person=np.repeat([*"uvw"], 160))
+    assert groups(people, id_column="take", group_column="person") == [*np.repeat([*"uvw"], 40)]
+    assert groups(people, drop="take", group_column="person") == [*np.repeat([*"uvw"], 40)]
+    whole = {"window": None, "id_column": "take", "time_column": "t", "group_column": "person"}
+    assert groups(people.assign(t=steps, label=steps // 80 % 2), **whole) == [*"uuvvww"]
+    with pytest.raises(acclimate.AcclimateError, match="is in the groups 'u', 'v'"):
+        groups(people.assign(take=0), id_column="take", group_column="person")
+    assert "too few recordings" not in capsys.readouterr().err
+
+    spans = groups(table.assign(label=steps // 240), drop="take")
+    assert spans == 2 * [f"span {1 + n // 12}" for n in range(60)]
+    assert "too few recordings" in capsys.readouterr().err
 
 
 def test_arrays_are_cut_too():
@@ -92,11 +123,10 @@ def test_a_run_cuts_and_decodes_later_inputs_alike(cli, tmp_path):
     assert predicted["id"][[1, 10]].tolist() == ["0:32", "1:0"]
     assert predicted["label"].tolist() == labels[::32].tolist()
     assert model.evaluate(path)["accuracy"] == 1
+    assert Reading.of_run(Run(model.folder).record()).names_classes
 
 
 def test_files_of_text_take_the_encoding_too(tmp_path):
-    from acclimate.modalities.text.texts import texts_of
-
     (tmp_path / "a.txt").write_text("świetny", "iso8859_2")
     items = read(tmp_path, labelled=False, reading=Reading(encoding="iso8859_2"))
     assert texts_of(items, ())[0] == ["świetny"]

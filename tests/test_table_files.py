@@ -259,6 +259,8 @@ def test_hugging_faces_classes_have_their_names(tmp_path, rows_of):
         assert read["label"][:2] == ["bad", "good"]
         assert pd.isna(read["label"][2])
         assert read["old"] == read["new"] == [["bad"], ["good"], []]
+    older_run = Reading.of_run({"label_column": "label", "settings": {}})
+    assert read_table(tmp_path / "a.parquet", older_run)["label"].tolist() == [1, 0, -1]
 
 
 @pytest.mark.parametrize("cells", [[{"a": 1}, None], [[{"a": 1}], None], [[1.5], None]])

@@ -181,6 +181,7 @@ def run_job(job: Job, run: Run) -> None:
                 "target": job.dataset.target_location(),
                 "kind": job.dataset.kind,
                 "label_column": job.dataset.reading.label_column,
+                "names_classes": job.dataset.reading.names_classes,
             }
             distributed.on_writer(lambda: run.begin(settings, fingerprints, **notes))
         distributed.on_writer(lambda: write_text(run / "recipe.toml", recipe.to_toml()))

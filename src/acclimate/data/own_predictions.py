@@ -15,7 +15,7 @@ from acclimate.data import tables
 from acclimate.data.items import Items
 from acclimate.data.joining import joined
 from acclimate.data.labels import class_names
-from acclimate.data.reading_options import DEFAULT_READING
+from acclimate.data.reading_options import Reading
 from acclimate.data.sheets import matched, read_sheet, same_class
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
@@ -55,17 +55,17 @@ class OwnPredictions:
         return replace(self, ids=wanted, labels=self.labels[places], probabilities=probabilities)
 
 
-def _frame(given: Any, target: Items) -> tuple[pd.DataFrame, str]:
+def _frame(given: Any, target: Items, reading: Reading) -> tuple[pd.DataFrame, str]:
     if isinstance(given, str | os.PathLike):
         if not os.path.isfile(given):
             raise AcclimateError(f"{given} does not exist.")
-        return tables.read_table(Path(given)), os.fspath(given)
+        return tables.read_table(Path(given), reading), os.fspath(given)
     name = "baseline_predictions"
     if isinstance(given, pd.DataFrame):
         return given, name
     index = pd.RangeIndex(len(target)) if target.margins.index is None else target.margins.index
     ids = pd.Index(target.ids, name=getattr(target.margins.ids, "name", None))
-    given = joined(given, [index, ids], DEFAULT_READING, target.name)
+    given = joined(given, [index, ids], reading, target.name)
     labels = class_names(given, len(target), f"the target, for {name},")
     return pd.DataFrame({"id": target.ids, "label": labels}), name
 
@@ -108,14 +108,14 @@ def _probabilities(frame: pd.DataFrame, classes: Sequence[str], name: str) -> np
 
 
 def read_own_predictions(
-    given: Any, target: Items | None, classes: Sequence[str], id_column: str | None
+    given: Any, target: Items | None, classes: Sequence[str], reading: Reading
 ) -> OwnPredictions:
     """`given` is a table of ids and labels, or labels in the order of `target`."""
     if target is None:
         raise AcclimateError("--baseline-predictions are for the items of a TARGET. Give one.")
-    frame, name = _frame(given, target)
+    frame, name = _frame(given, target, reading)
     ids = list(map(str, target.ids))
-    rows = matched(read_sheet(frame, id_column, name), ids).rows.reset_index(drop=True)
+    rows = matched(read_sheet(frame, reading.id_column, name), ids).rows.reset_index(drop=True)
     rows = rows[rows["label"] != ""]
     is_wanted = rows["id"].isin(ids)
     if is_wanted.any() and len(strays := rows["id"][~is_wanted]):

@@ -98,6 +98,8 @@ class Reading(Settings):
     window: int | None = None
     """Recordings are cut into series of so many steps, which start `step` apart."""
     step: int | None = None
+    names_classes: bool = True
+    """Whether Hugging Face's numbered classes get their names. Older runs learnt the numbers."""
     task: str | None = None
     """Whether labels are classes or numbers. Without it, they are classes wherever they can be."""
 
@@ -137,7 +139,8 @@ class Reading(Settings):
 
     @classmethod
     def of_run(cls, record: Mapping[str, Any]) -> Self:
-        return cls(label_column=record["label_column"], **record["settings"].get("reading") or {})
+        noted = {key: record.get(key, False) for key in ("label_column", "names_classes")}
+        return cls(**noted | (record["settings"].get("reading") or {}))
 
     def stated(self) -> dict[str, Any] | None:
         """The options that a repeated command must repeat. The labels are compared directly."""

@@ -95,13 +95,19 @@ def is_named_as_drawn(given: Path | pd.DataFrame) -> bool:
 
 
 def read_sheet(
-    given: Path | pd.DataFrame, id_column: str | None = None, name: str = "the DataFrame of labels"
+    given: Path | pd.DataFrame,
+    id_column: str | None = None,
+    name: str = "the DataFrame of labels",
+    encoding: str | None = None,
 ) -> Sheet:
     """The ids may also be under the name that they have in the user's data, `id_column`."""
     if isinstance(given, pd.DataFrame):
         frame = given
     elif given.is_file():
-        frame, name = tables.read_table(given, Reading(id_column=id_column)), str(given)
+        frame, name = (
+            tables.read_table(given, Reading(id_column=id_column, encoding=encoding)),
+            str(given),
+        )
     else:
         raise AcclimateError(f"{given} does not exist.")
 
@@ -154,18 +160,18 @@ def matched(sheet: Sheet, ids: Sequence[str]) -> Sheet:
     return Sheet(sheet.name, rows, sheet.targets)
 
 
-def sheet_if_any(given: object, id_column: str | None = None) -> Sheet | None:
+def sheet_if_any(given: object, reading: Reading) -> Sheet | None:
     """A table of nothing but ids and labels can only be meant as a sheet."""
     given = Path(given) if isinstance(given, str | os.PathLike) else given
     if isinstance(given, Path) and given.suffix.lower() in (".csv", ".tsv") and given.is_file():
-        frame = tables.read_table(given)
+        frame = tables.read_table(given, reading)
     elif isinstance(given, pd.DataFrame):
         frame = given
     else:
         return None
     columns = set(map(tables.column_key, frame.columns)) - {TARGET_COLUMN}
-    is_sheet = columns in ({"id", "label"}, {tables.column_key(id_column or "id"), "label"})
-    return read_sheet(given, id_column) if is_sheet else None
+    is_sheet = columns in ({"id", "label"}, {tables.column_key(reading.id_column or "id"), "label"})
+    return read_sheet(given, reading.id_column, encoding=reading.encoding) if is_sheet else None
 
 
 def labelled_by(

@@ -8,6 +8,8 @@ import pandas as pd
 
 from acclimate.data.dataset import Dataset
 from acclimate.data.groups import grouped, with_groups
+from acclimate.data.items import Items
+from acclimate.data.splitters import GROUP_FOLDS
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
 
@@ -51,6 +53,14 @@ def _with_given(dataset: Dataset, groups: Any) -> Dataset:
     return replace(dataset, sources=tuple(with_groups(dataset.sources, of_source)))
 
 
+def _in_spans(items: Items, by_class: bool) -> Items:
+    """Runs of each recording's windows of a class. Neighbours are too alike to part at random."""
+    keys = [items.groups, items.known_labels] if by_class else [items.groups]
+    places = pd.Series(np.arange(len(items))).groupby(keys)
+    spans = places.cumcount() * GROUP_FOLDS // places.transform("size")
+    return replace(items, groups=np.array([f"span {span + 1}" for span in spans], object))
+
+
 def with_grouping(dataset: Dataset, groups: Any = None) -> Dataset:
     """`groups` has one for each item of the sources, or is a pair: theirs, and the target's."""
     reading, times = dataset.reading, _times(dataset)
@@ -67,4 +77,11 @@ def with_grouping(dataset: Dataset, groups: Any = None) -> Dataset:
     strata = dataset.task.strata(dataset.labels)
     is_stated = bool(column) or groups is not None
     sources, grouping = grouped(dataset.sources, strata, is_stated, column, times)
+    if grouping is None and reading.window:
+        warn(
+            "The source has too few recordings of each class to hold whole ones out, so parts of "
+            "each are. Its accuracy may be higher than on a new recording."
+        )
+        spanned = [_in_spans(items, bool(dataset.task.classes)) for items in dataset.sources]
+        sources, grouping = grouped(spanned, strata, False)
     return replace(dataset, sources=sources, grouping=grouping)

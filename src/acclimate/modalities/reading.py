@@ -136,7 +136,7 @@ def read_dataset(
         warn(notice)
     unlabelled = None if target is None else read_alike(target, labelled=False)
     check_stated_columns(reading, first, unlabelled)
-    if sheet := sheet_if_any(labelled_target, reading.id_column):
+    if sheet := sheet_if_any(labelled_target, reading):
         labelled_target = labelled_by(sheet, unlabelled, partial(task.sheet_labels, may_add=True))
     taught = None if labelled_target is None else read_alike(labelled_target)
     if taught:
@@ -148,6 +148,4 @@ def read_dataset(
         return dataset
     if not dataset.classes:
         raise AcclimateError("--baseline-predictions takes classes, and the labels are numbers.")
-    return replace(
-        dataset, own=read_own_predictions(own, unlabelled, dataset.classes, reading.id_column)
-    )
+    return replace(dataset, own=read_own_predictions(own, unlabelled, dataset.classes, reading))

@@ -1,6 +1,7 @@
 """Parquet, Feather and Arrow tables, with the class names that Hugging Face keeps beside them."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,16 @@ from pyarrow import feather, parquet
 
 from acclimate.data.files import sizes
 from acclimate.data.files.records import EXACT_IN_FLOAT64
-from acclimate.data.reading_options import Reading
+from acclimate.data.reading_options import DEFAULT_READING, Reading
 
 SPARK_DATES = {"coerce_int96_timestamp_unit": "us"}
 """In Arrow's own choice, nanoseconds, the year 9999 wraps round to 1816."""
 
 
-def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+def _class_names(schema: pa.Schema, reading: Reading) -> dict[str, list[str]]:
     note = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    if not (reading.names_classes or re.search(r'"_type": "(Image|Audio)"', json.dumps(note))):
+        return {}  # Older runs had the names only beside files.
     found = {}
     for column, kind in note.get("info", {}).get("features", {}).items():
         if isinstance(kind, list):  # A list of classes, in the older of its two notations.
@@ -60,10 +63,10 @@ def _without_nested_dtypes(table: pa.Table) -> pa.Table:
     return table.replace_schema_metadata(table.schema.metadata | {b"pandas": json.dumps(note)})
 
 
-def from_arrow(table: pa.Table) -> pd.DataFrame:
+def from_arrow(table: pa.Table, reading: Reading = DEFAULT_READING) -> pd.DataFrame:
     table = _without_nested_dtypes(table)
     frame = table.to_pandas(integer_object_nulls=any(map(_would_be_rounded, table.columns)))
-    for column, names in _class_names(table.schema).items():
+    for column, names in _class_names(table.schema, reading).items():
         if column in frame:
             frame[column] = _named(frame[column], names)
     return frame
@@ -72,7 +75,7 @@ def from_arrow(table: pa.Table) -> pd.DataFrame:
 def read_parquet(path: Path, name: str, reading: Reading) -> pd.DataFrame:
     with parquet.ParquetFile(path, **SPARK_DATES) as file:
         sizes.check_width(file.metadata.num_columns, name)
-        return from_arrow(file.read())
+        return from_arrow(file.read(), reading)
 
 
 def read_parquet_in_parts(path: Path, name: str, reading: Reading) -> Iterator[pd.DataFrame]:
@@ -81,7 +84,7 @@ def read_parquet_in_parts(path: Path, name: str, reading: Reading) -> Iterator[p
         indices = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
         batches, done = file.iter_batches(max(1, sizes.CELLS_IN_PART // columns // 4)), 0
         for table in sizes.joined(batches):
-            frame = from_arrow(table)
+            frame = from_arrow(table, reading)
             for index in indices:
                 if isinstance(index, dict):  # A range is stored by its ends, and not in the rows.
                     whole = pd.RangeIndex(index["start"], index["stop"], index["step"])
@@ -96,4 +99,4 @@ def read_feather(path: Path, name: str, reading: Reading) -> pd.DataFrame:
         is_stream = file.read(4) == b"\xff" * 4
         file.seek(0)
         table = pa.ipc.open_stream(file).read_all() if is_stream else feather.read_table(file)
-    return from_arrow(table)
+    return from_arrow(table, reading)

@@ -9,7 +9,7 @@ from pathlib import Path
 from acclimate.runtime.progress import warn
 
 BLOCKS_SAMPLED = 8
-ADVICE = "If that is garbled, name the encoding with --encoding, or save it as UTF-8."
+ADVICE = "If that is garbled, save it as UTF-8, or give adapt its --encoding."
 _MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _SEPARATOR = re.compile(rb'[,;\t\r\n"]')
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from acclimate.data.groups import group_names
 from acclimate.data.inputs import Table, class_name, class_names
 from acclimate.data.labels import one_each
 from acclimate.data.numbers import decimal_mark_of, read_numbers
@@ -96,6 +97,20 @@ def _labels(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray:
     return np.asarray(pairs["label"], object)
 
 
+def _groups(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray | None:
+    if table.margins.groups is None:
+        return None
+    of_rows = group_names(table.margins.groups, table.name)
+    groups = of_rows[np.unique(item_of, return_index=True)[1]]
+    if len(odd := np.flatnonzero(groups[item_of] != of_rows)):
+        item = item_of[odd[0]]
+        raise AcclimateError(
+            f"The series {ids[item]!r} in {table.name} is in the groups "
+            f"{listing([groups[item], of_rows[odd[0]]])}. Give each series an id of its own."
+        )
+    return np.asarray(groups)
+
+
 def _usual_interval(waits: np.ndarray) -> float | None:
     """The mean of those near the median, which alone would keep the rounding of the times."""
     if not len(waits):
@@ -121,6 +136,7 @@ def _on_grid(
 
 def _stretches(
     name: str,
+    group: str,
     values: np.ndarray,
     times: np.ndarray,
     labels: np.ndarray | None,
@@ -137,14 +153,14 @@ def _stretches(
         steps = places[rows[0]] + np.arange(series.shape[1])
         latest = np.searchsorted(places, steps + ON_GRID).clip(max=rows[-1] + 1) - 1
         yield windows.Stretch(
-            name, series, None if labels is None else labels[latest], round(places[rows[0]])
+            name, group, series, None if labels is None else labels[latest], round(places[rows[0]])
         )
 
 
 def from_long_table(table: Table, reading: Reading, kind: str) -> TimedItems:
     """Items come in the order of their first rows.
 
-    With a window, a table without ids is one recording, and one without times is in order.
+    With a window, a table without ids is one recording a group, and one without times is in order.
     """
     id_column = _column(table, reading.id_column, "--id-column")
     time_column = _column(table, reading.time_column, "--time-column")
@@ -154,12 +170,15 @@ def from_long_table(table: Table, reading: Reading, kind: str) -> TimedItems:
     if id_column is not None:
         names = _names(table.frame[id_column])
         _check_cells(table, id_column, names == "", "the name of each row's series")
+    elif table.margins.groups is not None:
+        names = group_names(table.margins.groups, table.name)
     if time_column is None:
         times = pd.Series(names).groupby(names).cumcount().to_numpy(float)
     else:
         times = read_times(table.frame[time_column], mark)
         _check_cells(table, time_column, ~np.isfinite(times), "numbers, dates or times")
     item_of, ids = pd.factorize(names)
+    groups = _groups(table, item_of, ids)
 
     order = np.lexsort((times, item_of))
     waits, within = np.diff(times[order]), np.diff(item_of[order]) == 0
@@ -176,10 +195,12 @@ def from_long_table(table: Table, reading: Reading, kind: str) -> TimedItems:
     if reading.window:
         labels = None if table.labels is None else _row_labels(table, item_of, len(ids))
         stretches: list[windows.Stretch] = []
-        for name, rows in zip(ids, rows_of_each, strict=True):
+        for name, group, rows in zip(
+            ids, ids if groups is None else groups, rows_of_each, strict=True
+        ):
             own = None if labels is None else labels[rows]
             stretches += _stretches(
-                name, values[:, rows], times[rows], own, interval or 1, reading.window
+                name, group, values[:, rows], times[rows], own, interval or 1, reading.window
             )
         return windows.cut(stretches, reading, table.name, kind, tuple(channels), interval)
     series = (_on_grid(values[:, rows], times[rows], interval or 1) for rows in rows_of_each)
@@ -189,6 +210,7 @@ def from_long_table(table: Table, reading: Reading, kind: str) -> TimedItems:
         np.fromiter(series, object, len(ids)),
         None if table.labels is None else _labels(table, item_of, ids),
         kind=kind,
+        groups=groups,
         channels=tuple(channels),
         interval=interval,
     )

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from acclimate.data.items import Items
+from acclimate.data.numbers import read_numbers
 from acclimate.data.reading_options import Reading
 from acclimate.errors import AcclimateError
 from acclimate.modalities.series.reading import (
@@ -25,6 +26,8 @@ class Stretch:
     """A recording, or its part between two pauses."""
 
     recording: str
+    group: str
+    """The recording itself, unless the user names a larger one."""
     values: np.ndarray
     """(channels, steps)."""
     labels: np.ndarray | None
@@ -33,13 +36,26 @@ class Stretch:
     """In steps from the recording's beginning."""
 
 
-def _commonest(codes: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
-    """For each window, the code on over half of its steps, or -1."""
-    found = np.full(len(starts), -1)
-    for code in np.unique(codes):
-        before = np.append(0, (codes == code).cumsum())
-        found[2 * (before[starts + length] - before[starts]) > length] = code
+def _sums(values: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
+    before = np.append(0, values.cumsum())
+    return np.asarray(before[starts + length] - before[starts])
+
+
+def _commonest(labels: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
+    """For each window, the label on over half of its steps, or none."""
+    codes, names = pd.factorize(labels)
+    found = np.full(len(starts), "", object)
+    for code, name in enumerate(names):
+        found[2 * _sums(codes == code, starts, length) > length] = name
     return found
+
+
+def _mean(labels: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
+    """For each window that has numbers on over half of its steps, their mean as text."""
+    values = read_numbers(pd.Series(labels, dtype=object)).values
+    counts = _sums(~np.isnan(values), starts, length)
+    means = _sums(np.nan_to_num(values), starts, length) / counts.clip(1)
+    return np.where(2 * counts > length, np.char.mod("%.10g", means), "").astype(object)
 
 
 def _starts(stretch: Stretch, window: int, step: int, is_whole: bool) -> np.ndarray:
@@ -71,14 +87,15 @@ def cut(
         raise AcclimateError(
             f"The windows of {name} are over the limit of {MOST_VALUES:,} values. Raise --step."
         )
-    ids, content, labels = [], [], []
+    ids, groups, content, labels = [], [], [], []
     for stretch, firsts in zip(stretches, starts, strict=True):
         if stretch.labels is not None:
-            codes, names = pd.factorize(stretch.labels)
-            found = np.append(names, "")[_commonest(codes, firsts, min(window, len(codes)))]
+            summary = _mean if reading.task == "regression" else _commonest
+            found = summary(stretch.labels, firsts, min(window, len(stretch.labels)))
             firsts = firsts[found != ""]
             labels += list(found[found != ""])
         ids += [f"{stretch.recording}:{stretch.start + first}" for first in firsts]
+        groups += [stretch.group] * len(firsts)
         content += [stretch.values[:, first : first + window] for first in firsts]
     _report(name, len(longest), total, len(ids))
     return TimedItems(
@@ -87,6 +104,7 @@ def cut(
         np.fromiter(content, object, len(content)),
         None if stretches[0].labels is None else np.array(labels, object),
         kind=kind,
+        groups=np.array(groups, object),
         channels=channels,
         interval=interval,
     )
@@ -98,7 +116,9 @@ def of_series(items: Items, reading: Reading) -> TimedItems:
     for position, series in enumerate(content_of(items)):
         steps = max(1, length_of(series))
         labels = None if items.labels is None else np.repeat(items.labels[[position]], steps)
-        stretches.append(Stretch(str(items.ids[position]), series[:, :steps], labels))
+        name = str(items.ids[position])
+        group = name if items.groups is None else items.groups[position]
+        stretches.append(Stretch(name, group, series[:, :steps], labels))
     return cut(stretches, reading, items.name, items.kind, getattr(items, "channels", ()))
 
 
@@ -107,8 +127,8 @@ def _report(name: str, recordings: int, windows: int, kept: int) -> None:
     unlabelled = "no one label is on over half of their steps"
     if not kept:
         raise AcclimateError(
-            f"The windows of {name} cannot be used: {unlabelled}. Shorten --window, or label "
-            "every row."
+            f"The windows of {name} cannot be used: {unlabelled}. Shorten --window, label "
+            "every row, or for a number pass --task regression."
         )
     if kept < windows:
         warn(f"Leaving out {windows - kept:,} of the windows of {name}: {unlabelled}.")
