@@ -23,7 +23,7 @@ def source_format(dataset: Dataset) -> TableFormat:
     categorical = [name for name in wanted if is_among(name, dataset.reading.categorical)]
     frame = pd.concat(frames) if len(frames) > 1 else frames[0]
     layout = learn_format(frame, first.name, categorical)
-    return without_idle_dates(layout, frame, dataset.sources, dataset.target)
+    return without_idle_dates(layout, frame, dataset.sources, dataset)
 
 
 def choose_recipe(wishes: Choices, dataset: Dataset) -> tuple[str, str]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
 from acclimate.data.tables import is_among, listing
 from acclimate.modalities.tables import dates
@@ -18,21 +19,12 @@ from acclimate.runtime.seeding import numpy_generator
 
 SAMPLE = 20_000
 BINS = {"year": 12, "week": 7, "day": 12}
-TREND_BINS, LABEL_BINS = 5, 20
+TREND_BINS = 5
 PERMUTATIONS, DEVIATIONS = 100, 4
 
 
 def _quantiles(values: np.ndarray, count: int) -> np.ndarray:
     return np.asarray(pd.Series(values).rank(pct=True).mul(count).fillna(-1).to_numpy(), float)
-
-
-def _classes(labels: np.ndarray) -> np.ndarray:
-    """Labels that are measurements are grouped by size."""
-    codes, distinct = pd.factorize(labels)
-    numbers = pd.to_numeric(distinct, errors="coerce")
-    if len(distinct) > LABEL_BINS and not np.isnan(numbers).any():
-        codes = pd.factorize(np.ceil(_quantiles(numbers[codes], TREND_BINS)))[0]
-    return np.asarray(codes)
 
 
 def _tells(places: np.ndarray, classes: np.ndarray) -> bool:
@@ -80,15 +72,16 @@ def _useful_part(
 
 
 def without_idle_dates(
-    layout: TableFormat, frame: pd.DataFrame, sources: Sequence[Items], target: Items | None
+    layout: TableFormat, frame: pd.DataFrame, sources: Sequence[Items], dataset: Dataset
 ) -> TableFormat:
     """`frame` holds the rows of `sources` in turn. An idle date stays, as a constant."""
     if not any(column.dates for column in layout.columns):
         return layout
     rows = numpy_generator("idle dates").permutation(len(frame))[:SAMPLE]
-    classes = _classes(np.concatenate([source.known_labels for source in sources])[rows])
+    labels = np.concatenate([dataset.task.encode(source) for source in sources])
+    classes = pd.factorize(dataset.task.strata(labels)[rows])[0]
     columns = tuple(
-        _useful_part(column, frame[column.name].iloc[rows], classes, target)
+        _useful_part(column, frame[column.name].iloc[rows], classes, dataset.target)
         if column.dates
         else column
         for column in layout.columns

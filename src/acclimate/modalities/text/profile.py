@@ -64,7 +64,7 @@ class TextProfile:
         categorical = [name for name in wanted if is_among(name, self.dataset.reading.categorical)]
         frame = pd.concat(frames)
         table = learn_format(frame, first.name, categorical, may_be_empty=True)
-        table = without_idle_dates(table, frame, tables, self.dataset.target)
+        table = without_idle_dates(table, frame, tables, self.dataset)
         return table.model_copy(update={"ignored": table.ignored + text}) if table.columns else None
 
     def _sample(self, items: Items, most: int) -> list[str]:
