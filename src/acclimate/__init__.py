@@ -1,4 +1,4 @@
-"""The best classifier for a new domain, from labels in an old one."""
+"""The best model for a new domain, from labels in an old one."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -8,11 +8,12 @@ from acclimate.errors import AcclimateError
 if TYPE_CHECKING:
     from acclimate.api import adapt, audit, check, compare, load, monitor, transfer, update
     from acclimate.classifier import Classifier
-    from acclimate.estimator import AdaptiveClassifier
+    from acclimate.estimator import AdaptiveClassifier, AdaptiveRegressor
 
 __all__ = [
     "AcclimateError",
     "AdaptiveClassifier",
+    "AdaptiveRegressor",
     "Classifier",
     "adapt",
     "audit",
@@ -23,7 +24,11 @@ __all__ = [
     "transfer",
     "update",
 ]
-_HOMES = {"AdaptiveClassifier": "estimator", "Classifier": "classifier"}
+_HOMES = {
+    "AdaptiveClassifier": "estimator",
+    "AdaptiveRegressor": "estimator",
+    "Classifier": "classifier",
+}
 
 
 def __getattr__(name: str) -> Any:

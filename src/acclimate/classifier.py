@@ -13,6 +13,7 @@ import pandas as pd
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
 from acclimate.data.reading_options import Reading
+from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read
 from acclimate.predicting import prediction
 from acclimate.runs.run import Run, Which
@@ -35,7 +36,8 @@ class Classifier:
         self._scratch: object = None
 
     def __repr__(self) -> str:
-        return f"<Classifier of {len(self.classes)} classes from {self.folder}>"
+        what = f"{len(self.classes)} classes" if self.classes else "a number"
+        return f"<Classifier of {what} from {self.folder}>"
 
     def _repr_html_(self) -> str | None:
         """For notebooks. The frame keeps the report's styles and the notebook's apart."""
@@ -78,6 +80,8 @@ class Classifier:
     ) -> pd.DataFrame:
         """Columns id, label and confidence, with one row for each readable item.
 
+        Where the label is a number they are id, label, low and high.
+
         For a DataFrame, `id` is its id column or else its index, in the same type.
         `probabilities` adds p_CLASS for each class. `max_error` adds an action, "accept" or
         "review", and the result's `attrs["triage"]` says on what grounds.
@@ -86,6 +90,7 @@ class Classifier:
 
     def predict_proba(self, inputs: Input) -> np.ndarray:
         """(N, classes), in the row order of `predict`."""
+        _need_classes(self, "predict_proba")
         return prediction.predictions_of(self._model, self._read(inputs)).values
 
     def embed(self, inputs: Input) -> np.ndarray:
@@ -110,6 +115,7 @@ class Classifier:
         if attack is not None or epsilon is not None:
             from acclimate.predicting.robustness import attacked
 
+            _need_classes(self, "--attack")
             under_attack = attacked(self._model, items, attack, epsilon)
         return score(self._model, items, metric, positive) | under_attack
 
@@ -120,6 +126,11 @@ class Classifier:
         return export_onnx(self._model, self._run, Path(out))
 
 
+def _need_classes(classifier: Classifier, what: str) -> None:
+    if not classifier.classes:
+        raise AcclimateError(f"{what} needs classes, and {classifier.folder} predicts a number.")
+
+
 def predicted(
     classifier: Classifier, inputs: Input, probabilities: bool, max_error: float | None
 ) -> Iterator[pd.DataFrame]:
@@ -128,6 +139,7 @@ def predicted(
     parts = prediction.predictions_in_parts(model, inputs, reading, probabilities)
     if max_error is None:
         return parts
+    _need_classes(classifier, "--max-error")
     from acclimate.predicting.triage import with_actions
 
     return with_actions(parts, classifier._run, classifier._which, max_error)

@@ -1,7 +1,6 @@
-"""Adapting with the user's scikit-learn classifier as the source-only model, and predicting."""
+"""Adapting with the user's scikit-learn estimator as the source-only model, and predicting."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from acclimate.data.domains import Domains
 from acclimate.data.items import Items
 from acclimate.data.pool import blocks
 from acclimate.heads.base import BLOCK
-from acclimate.learners.estimator import OwnEstimator, rows_of
 from acclimate.learners.recalled import Answers, Recalled, recalling, told
 from acclimate.models.encoder import Results
 from acclimate.models.model import Model
@@ -23,13 +21,15 @@ from acclimate.stages.state import State
 def fit_against(
     recipe: Recipe, start: Model, domains: Domains, known: list[tuple[Items, np.ndarray]]
 ) -> Outcome:
-    """`known` has the estimator's probabilities: any target's, then the source's out of fold."""
+    """`known` has the estimator's answers: any target's, then the source's out of fold."""
 
     def as_baseline(base: State) -> State:
         answers = []
-        for items, probabilities in known:
+        for items, theirs in known:
             embedded = features_of(base.model, items)
-            answers.append(Answers(embedded.values, probabilities[embedded.positions]))
+            answers.append(
+                Answers(embedded.values, base.model.task.as_scores(theirs[embedded.positions]))
+            )
         theirs = base.source_only and recalling(base.source_only, answers)
         return replace(
             base.with_head(Recalled(answers, parts=(base.model.head,))), source_only=theirs
@@ -40,12 +40,12 @@ def fit_against(
     return replace(outcome, baseline=bare, adapted=bare)
 
 
-def probabilities_with(own: OwnEstimator, X: Any, model: Model, items: Items) -> Results:
-    """`X` holds the same items in the form that the estimator takes."""
+def predictions_with(theirs: np.ndarray, model: Model, items: Items) -> Results:
+    """`theirs` are the estimator's answers for the same items."""
     embedded = features_of(model, items)
-    features, theirs = embedded.values, own.probabilities(rows_of(X, embedded.positions))
+    features, theirs = embedded.values, model.task.as_scores(theirs[embedded.positions])
     parts = [
-        told(model.head, [Answers(features[some], theirs[some])]).probabilities(features[some])
+        told(model.head, [Answers(features[some], theirs[some])]).all_scores(features[some])
         for some in blocks(len(features), BLOCK)
     ]
-    return replace(embedded, values=np.concatenate(parts))
+    return replace(embedded, values=model.task.link(np.concatenate(parts)))

@@ -1,10 +1,9 @@
-"""One ONNX file that goes from raw inputs to class probabilities."""
+"""One ONNX file that goes from raw inputs to class probabilities, or to a number."""
 
 import contextlib
 import copy
 import importlib.util
 import io
-import json
 import logging
 import tempfile
 import warnings
@@ -25,6 +24,7 @@ from acclimate.runs.own_files import refuse_own_file
 from acclimate.runs.run import Run
 from acclimate.runtime.progress import warn
 from acclimate.runtime.telemetry import silent_onnxruntime
+from acclimate.tasks.base import Task
 
 TOLERANCE = 1e-4
 
@@ -58,6 +58,29 @@ def _staged(out: Path) -> Iterator[Path]:
             warn(f"The model is too large for one file. Keep {weights.name} beside {out.name}.")
 
 
+class _Answering(torch.nn.Module):
+    """A module that gives scores, followed by what the task makes of them."""
+
+    def __init__(self, scoring: torch.nn.Module, task: Task) -> None:
+        super().__init__()
+        self.scoring, self.task = scoring, task
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.task.exported(self.scoring(*inputs)).values())
+
+
+def _checked_difference(exported: list[np.ndarray], expected: list[np.ndarray], out: Path) -> float:
+    """Of probabilities as they are, and of numbers relative to the largest."""
+    ours, theirs = np.stack(expected), np.stack(exported)
+    is_numbers = ours.ndim == 2
+    difference = float(np.abs(theirs - ours).max() / (np.abs(ours).max() if is_numbers else 1))
+    if difference <= TOLERANCE and (is_numbers or (theirs.argmax(2) == ours.argmax(2)).all()):
+        return difference
+    raise AcclimateError(
+        f"In onnxruntime the outputs differ by {difference:.1e}, so {out} was not written."
+    )
+
+
 def export_onnx(model: Model, run: Run, out: Path) -> float:
     """The file is kept only if onnxruntime agrees with the model on the run's own inputs."""
     refuse_own_file(out)
@@ -66,32 +89,31 @@ def export_onnx(model: Model, run: Run, out: Path) -> float:
     if out.suffix.lower() != ".onnx":
         raise AcclimateError(f"--out must end in .onnx, and {out} does not.")
     onnxruntime = silent_onnxruntime()
-    from acclimate.exporting.onnx_edits import PROBABILITIES, add_label, put_in_front
+    from acclimate.exporting.onnx_edits import add_label, put_in_front
 
     network = copy.deepcopy(as_network(model)).cpu()
     examples, _ = load_arrays(run / "examples.safetensors")
     form = modality_of(model.layout.kind).export(network, model.layout, examples["inputs"])
-    notes = {"format_version": str(FORMAT_VERSION), "classes": json.dumps(model.classes)}
-    notes |= model.decision.notes(model.classes)
+    notes = {"format_version": str(FORMAT_VERSION), **model.task.notes()}
     free = {axis: torch.export.Dim(name) for axis, name in {0: "batch", **form.free_axes}.items()}
-    front, decision = form.front, model.decision
+    front = form.front
     computed = front and front.argument
     feeds = {name: x.numpy() for name, x in form.inputs.items() if name != computed}
     feeds |= {fed.name: fed.example for fed in front.inputs} if front else {}
 
     with torch.no_grad():
-        expected = model.on_features(network.embed(network.to_inputs(form.rows)).numpy())
+        features = network.embed(network.to_inputs(form.rows)).numpy()
+    expected = model.task.exported(model.head.all_scores(features))
+    shapes = tuple({0: free[0]} if name == computed else free for name in form.inputs)
     with _staged(out) as scratch, _hushed():
         try:
             program = torch.onnx.export(
-                form.module.eval(),
+                _Answering(form.module, model.task).eval(),
                 form.traced,
                 dynamo=True,
                 input_names=list(form.inputs),
-                output_names=[PROBABILITIES],
-                dynamic_shapes=tuple(
-                    {0: free[0]} if name == computed else free for name in form.inputs
-                ),
+                output_names=list(expected),
+                dynamic_shapes=(shapes,),
                 opset_version=OPSET if front else None,
             )
         except torch.onnx.OnnxExporterError as error:
@@ -103,20 +125,15 @@ def export_onnx(model: Model, run: Run, out: Path) -> float:
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # Stack traces, with this machine's paths.
         # Programs unpack a single output, so the label is added only where argmax would be wrong.
-        if decision.threshold is not None or decision.weights:
-            add_label(program.model.graph, decision, model.classes)
+        if model.classes and (model.decision.threshold is not None or model.decision.weights):
+            add_label(program.model.graph, model.decision, model.classes)
         if front:
             put_in_front(program.model.graph, front)
         program.save(scratch, external_data=False)
         session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
-        exported, *_ = session.run(None, feeds)
+        exported = session.run(list(expected), feeds)
         del session  # It keeps external weights mapped, and Windows then cannot move them.
-        difference = float(np.abs(exported - expected).max())
-        if not difference <= TOLERANCE or (exported.argmax(1) != expected.argmax(1)).any():
-            raise AcclimateError(
-                f"In onnxruntime the probabilities differ by {difference:.1e}, so {out} was not "
-                "written."
-            )
+        difference = _checked_difference(exported, list(expected.values()), out)
     for suffix, content in form.beside.items():
         write_bytes(out.with_suffix(suffix), content)
     return difference

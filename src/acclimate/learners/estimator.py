@@ -1,4 +1,4 @@
-"""A scikit-learn classifier of the user's, fitted on their own form of the data."""
+"""A scikit-learn estimator of the user's, fitted on their own form of the data."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
-from sklearn.base import clone, is_regressor
+from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.utils import _safe_indexing, indexable
 
 from acclimate.data.splitters import BY_ROW
+from acclimate.data.strata import as_strata
 from acclimate.errors import AcclimateError
 from acclimate.learners.calibration import best_sharpness, sharpened
 
@@ -17,16 +18,19 @@ HARD_LABEL_LEAD = 2.0
 """The logit of a bare label. Calibration rescales it."""
 
 
-def check_estimator(estimator: Any) -> None:
+def check_estimator(estimator: Any, for_classes: bool = True) -> None:
+    is_other_kind = is_regressor if for_classes else is_classifier
+    wanted = (
+        "classifier, such as LogisticRegression()" if for_classes else "regressor, such as Ridge()"
+    )
     is_model = all(hasattr(estimator, name) for name in ("fit", "predict", "get_params"))
     if (
         isinstance(estimator, type)
         or not is_model
-        or (hasattr(estimator, "__sklearn_tags__") and is_regressor(estimator))
+        or (hasattr(estimator, "__sklearn_tags__") and is_other_kind(estimator))
     ):
         raise AcclimateError(
-            f"estimator must be a scikit-learn classifier, such as LogisticRegression(), and "
-            f"{estimator!r} is not."
+            f"estimator must be a scikit-learn {wanted}, and {estimator!r} is not."
         )
 
 
@@ -96,3 +100,21 @@ def fit_own(
     sharpness = best_sharpness(held_out, numbers, np.ones(len(classes)), np.bincount(numbers))
     own = OwnEstimator(fitted, classes, sharpness)
     return own, own.calibrated(held_out)
+
+
+def numbers_from(estimator: Any, X: Any) -> np.ndarray:
+    """(N, 1)."""
+    return np.asarray(estimator.predict(X), np.float64).reshape(-1, 1)
+
+
+def fit_own_regressor(
+    estimator: Any, X: Any, y: np.ndarray, keys: np.ndarray, seed: int
+) -> tuple[Any, np.ndarray]:
+    """As `fit_own`."""
+    held_out = np.zeros((len(y), 1))
+    for held in BY_ROW.split(as_strata(y), keys, seed):
+        rest = np.delete(np.arange(len(y)), held)
+        held_out[held] = numbers_from(
+            clone(estimator).fit(rows_of(X, rest), y[rest]), rows_of(X, held)
+        )
+    return clone(estimator).fit(X, y), held_out

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from acclimate.heads.base import Head, logarithm
+from acclimate.heads.base import Head
 from acclimate.learners.base import CrossFit
 
 TOLERANCE = 1e-4
@@ -19,7 +19,7 @@ TOLERANCE = 1e-4
 @dataclass(frozen=True)
 class Answers:
     features: np.ndarray
-    probabilities: np.ndarray
+    scores: np.ndarray
 
     @cached_property
     def _spread(self) -> np.ndarray:
@@ -54,11 +54,11 @@ class Recalled(Head):
         pass
 
     def scores(self, features: np.ndarray) -> np.ndarray:
-        logits = self.parts[0].scores(features).copy()
+        scores = self.parts[0].scores(features).copy()
         for answers in reversed(self.answers):
             places = answers.find(features)
-            logits[places >= 0] = logarithm(answers.probabilities[places[places >= 0]])
-        return logits
+            scores[places >= 0] = answers.scores[places[places >= 0]]
+        return scores
 
 
 def recalling(ours: CrossFit, answers: list[Answers]) -> CrossFit:

@@ -65,6 +65,8 @@ def target_content(
     before, after = predictions["baseline"], predictions.get("adapted", predictions["baseline"])
     changed = np.flatnonzero(before["label"].to_numpy() != after["label"].to_numpy())
     content: dict[str, Any] = {"changed_count": len(changed)}
+    if "confidence" not in after:
+        return content
     with dispensable("class shares"):
         content["shares"] = {
             name: table["label"].value_counts(normalize=True).to_dict()
@@ -96,7 +98,7 @@ def prepare_report(
             content["held_out"] = {"scores": held_out, "picture": figures.finding_plot(held_out)}
     if target:
         content["target"] = target_content(target.items, predictions, delivered) | columns
-    if target and comparison and "adapted" in predictions:
+    if target and comparison and "adapted" in predictions and "shares" in content["target"]:
         with dispensable("maps"):
             same_encoder = np.array_equal(comparison.baseline.target, comparison.adapted.target)
             content["target"]["maps"] = figures.feature_maps(comparison, same_encoder)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from acclimate.data.items import Items
 from acclimate.data.sheets import Sheet
+from acclimate.heads.base import Array
 
 
 class Task(ABC):
@@ -65,6 +66,18 @@ class Task(ABC):
     @abstractmethod
     def link(self, scores: np.ndarray) -> np.ndarray:
         """Scores to predictions."""
+
+    @abstractmethod
+    def as_scores(self, answers: np.ndarray) -> np.ndarray:
+        """From what another model says: (N, outputs) probabilities, or numbers."""
+
+    @abstractmethod
+    def exported(self, scores: Array) -> dict[str, Array]:
+        """An exported file's outputs by name, for arrays or tensors."""
+
+    @abstractmethod
+    def notes(self) -> dict[str, str]:
+        """An exported file's metadata."""
 
     @abstractmethod
     def aimed(

@@ -31,7 +31,7 @@ class _FromPixels(nn.Module):
         for size in self.sizes:
             down, across = (_resampling(length, size) for length in planes.shape[2:])
             planes = to_levels(down @ (planes @ across.T))
-        return self.model.forward(planes / 255).softmax(1)
+        return self.model.forward(planes / 255)
 
 
 def from_pixels(model: Network, layout: ImageFormat, rows: np.ndarray) -> Export:

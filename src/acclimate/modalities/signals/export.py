@@ -20,7 +20,7 @@ class _FromSignals(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs[..., : self.length]
-        return self.model.forward(inputs if inputs.ndim == 3 else inputs[:, None]).softmax(1)
+        return self.model.forward(inputs if inputs.ndim == 3 else inputs[:, None])
 
 
 def from_signals(

@@ -38,7 +38,7 @@ class _FromColumns(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         missing = inputs.isnan()
         both = torch.cat([torch.where(missing, self.medians, inputs), missing.float()], 1)
-        return self.model.forward(both.index_select(1, self.order)).softmax(1)
+        return self.model.forward(both.index_select(1, self.order))
 
 
 def column_notes(layout: TableFormat) -> dict[str, str]:
@@ -50,7 +50,7 @@ def from_columns(model: Network, layout: TableFormat, rows: np.ndarray) -> Expor
     module: nn.Module
     if any(column.categories is not None or column.dates for column in layout.columns):
         front, rows = raw_columns("features", layout, rows)
-        module, inputs = nn.Sequential(model, nn.Softmax(1)), torch.from_numpy(rows)
+        module, inputs = model, torch.from_numpy(rows)
     else:
         front, module = None, (numeric := _FromColumns(model, layout))
         inputs = numeric.raw(torch.from_numpy(rows))

@@ -37,8 +37,8 @@ class _FromTokens(nn.Module):
             embedded = encoder.costly(tokens[:, : encoder.described.max_tokens])
         if columns is not None:
             columns = (columns - self.model.mean) / self.model.deviation
-        probabilities: Tensor = self.model.head(encoder.join(embedded, tokens, columns)).softmax(1)
-        return probabilities
+        scores: Tensor = self.model.head(encoder.join(embedded, tokens, columns))
+        return scores
 
 
 def from_tokens(model: Network, layout: TextFormat, rows: np.ndarray) -> Export:

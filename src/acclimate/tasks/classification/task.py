@@ -1,5 +1,6 @@
 """Classification: a label is one of some classes, and predictions are their probabilities."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -12,7 +13,7 @@ from acclimate.data.items import Items
 from acclimate.data.labels import check_classes
 from acclimate.data.sheets import OTHER, Sheet
 from acclimate.errors import AcclimateError
-from acclimate.heads.base import softmax
+from acclimate.heads.base import Array, logarithm, softmax
 from acclimate.tasks.base import Task
 from acclimate.tasks.classification import evaluation, metrics, thresholds
 from acclimate.tasks.classification.aim import aim, checked_metric, checked_positive
@@ -65,6 +66,15 @@ class Classification(Task):
 
     def link(self, scores: np.ndarray) -> np.ndarray:
         return softmax(scores)
+
+    def as_scores(self, answers: np.ndarray) -> np.ndarray:
+        return np.asarray(logarithm(answers))
+
+    def exported(self, scores: Array) -> dict[str, Array]:
+        return {"probabilities": softmax(scores)}
+
+    def notes(self) -> dict[str, str]:
+        return {"classes": json.dumps(self.classes)} | self.decision.notes(self.classes)
 
     def aimed(
         self,

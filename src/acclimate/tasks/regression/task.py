@@ -109,10 +109,16 @@ class Regression(Task):
         labels = self.transform.labels(scores)
         return labels if self.is_signed else labels.clip(0)
 
-    def bounded(self, predictions: Array) -> Array:
-        """(N, 1) to (N, 3): the label, and the low and high ends of its interval."""
-        three = [predictions, predictions - self.reach, predictions + self.reach]
-        return self.numbers(library(predictions).concatenate(three, 1))
+    def as_scores(self, answers: np.ndarray) -> np.ndarray:
+        return self.transform.scores(answers)
+
+    def exported(self, scores: Array) -> dict[str, Array]:
+        ways = {"label": 0, "low": -self.reach, "high": self.reach}
+        return {name: self.numbers(scores[:, 0] + way) for name, way in ways.items()}
+
+    def notes(self) -> dict[str, str]:
+        notes = {"task": self.name, "level": str(self.level)}
+        return notes | ({"unit": self.unit} if self.unit else {})
 
     def errors(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """As scores, which is where intervals have one width."""
@@ -142,8 +148,7 @@ class Regression(Task):
     def table(self, ids: np.ndarray, predictions: np.ndarray, in_full: bool | None) -> pd.DataFrame:
         if in_full:
             raise AcclimateError("--probabilities are of classes, and this run predicts a number.")
-        label, low, high = self.bounded(predictions).T
-        return pd.DataFrame({"id": ids, "label": label, "low": low, "high": high})
+        return pd.DataFrame({"id": ids, **self.exported(predictions.astype(np.float64))})
 
     def evaluate(
         self, predictions: np.ndarray, items: Items, metric: str | None, positive: object
