@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-lowest test-install lint
+.PHONY: demo docs site test test-lowest test-install lint
 
 demo: $(VENV)/installed-all
 	$(BIN)/acclimate demo
@@ -18,7 +18,7 @@ test-lowest:
 		--resolution lowest-direct --editable ".[dev]"
 	$(VENV)-lowest/bin/pytest -q -n 2 --dist loadfile
 
-# The walk-through, from a wheel and from a git URL, each in a fresh environment.
+# The tutorial, from a wheel and from a git URL, each in a fresh environment.
 test-install:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
@@ -29,6 +29,15 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python docs/generate --check
+
+# The reference and the results page.
+docs: $(VENV)/installed-dev
+	$(BIN)/python docs/generate
+
+# The manual as a site, in site/. A broken link, or a page left out of mkdocs.yml, fails it.
+site: $(VENV)/installed-dev
+	$(BIN)/mkdocs build --strict
 
 $(VENV)/installed-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

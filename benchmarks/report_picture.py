@@ -1,4 +1,4 @@
-"""Draw docs/figures/report.png from the walk-through's audited run. It needs chromium."""
+"""Draw docs/figures/report.png from the tutorial's audited run. It needs chromium."""
 
 import io
 import shutil

@@ -3,6 +3,8 @@
 import json
 import os
 import platform
+import subprocess
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -24,6 +26,12 @@ def machine():
     return f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores"
 
 
+def commit():
+    """None outside a clone."""
+    command = ["git", "-C", RESULTS.parent, "rev-parse", "--short=7", "HEAD"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+
+
 def cell(value):
     return f"{value:.1f}" if isinstance(value, float) else str(value)
 
@@ -37,6 +45,7 @@ def markdown(table):
 def save(name, title, method, tables):
     """`method` is a short paragraph: the data, the peers, the seeds and any limit."""
     content = {"format_version": 1, "title": title, "method": method, "machine": machine()}
+    content |= {"benchmark": Path(sys.argv[0]).stem, "commit": commit()}
     content["tables"] = [asdict(table) for table in tables]
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")

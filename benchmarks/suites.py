@@ -63,7 +63,7 @@ def pairs(data, suite):
 
 def parser(description):
     arguments = argparse.ArgumentParser(description=description)
-    arguments.add_argument("data", type=Path, help="the data folder; see docs/benchmarks.md")
+    arguments.add_argument("data", type=Path, help="the data folder; see benchmarks/README.md")
     arguments.add_argument("--out", type=Path, default=Path("runs"), help="where runs are kept")
     return arguments
 

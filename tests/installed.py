@@ -1,4 +1,4 @@
-"""Install a wheel, and the last commit by its git URL, and run the walk-through with each.
+"""Install a wheel, and the last commit by its git URL, and run the tutorial with each.
 
 Each gets a fresh environment outside the checkout, with only the extras that the page names.
 It needs uv, git and a package index, so pytest leaves it alone: run `make test-install`.
@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from walkthrough_page import steps
+from tutorial_page import steps
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = "acclimate[demo,onnx]"
@@ -30,7 +30,7 @@ def uv(*arguments, folder):
     run(sys.executable, "-m", "uv", *arguments, folder=folder)
 
 
-def walk_through(url, folder):
+def follow_tutorial(url, folder):
     print(f"{PACKAGE} @ {url}", flush=True)
     folder.mkdir()
     programs = folder / "venv" / ("Scripts" if os.name == "nt" else "bin")
@@ -52,6 +52,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="acclimate-") as name:
         scratch = Path(name)
         uv("build", "--out-dir", scratch, folder=ROOT)  # The wheel is built from the sdist.
-        walk_through(next(scratch.glob("*.whl")).as_uri(), scratch / "wheel")
+        follow_tutorial(next(scratch.glob("*.whl")).as_uri(), scratch / "wheel")
         commit = run("git", "rev-parse", "HEAD", folder=ROOT).strip()
-        walk_through(f"git+{ROOT.as_uri()}@{commit}", scratch / "git")
+        follow_tutorial(f"git+{ROOT.as_uri()}@{commit}", scratch / "git")

@@ -2,12 +2,12 @@ import re
 from pathlib import Path
 
 import pytest
-from walkthrough_page import steps
+from tutorial_page import steps
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_walkthrough_runs_as_shown(cli, capsys, tmp_path, monkeypatch):
+def test_the_tutorial_runs_as_shown(cli, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for step in steps():
         if step.arguments:
@@ -32,23 +32,8 @@ def test_the_demo_files_overwrite_nothing(cli, tmp_path):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
 
 
-def prose(page):
-    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.S | re.M)
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def test_links_resolve_and_the_readme_lists_every_page():
-    pages, broken = sorted((ROOT / "docs").glob("*.md")), []
-    for page in [ROOT / "README.md", *pages]:
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
-            file = page.parent / path if path else page
-            if not file.exists() or (anchor and anchor not in anchors(file)):
-                broken.append(f"{page.name}: {path}#{anchor}")
-    assert not broken
-    assert not [
-        page.name for page in pages if f"(docs/{page.name})" not in prose(ROOT / "README.md")
-    ]
+def test_the_links_outside_the_site_resolve():
+    """`make site` checks those within it."""
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("benchmarks/*.md")]:
+        for path in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / path).exists(), f"{page.name} links to {path}"

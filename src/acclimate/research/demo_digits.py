@@ -1,4 +1,4 @@
-"""Two collections of handwritten digits that install with pip, and the walk-through's files."""
+"""Two collections of handwritten digits that install with pip, and the tutorial's files."""
 
 import importlib.util
 from importlib import resources

@@ -1,4 +1,4 @@
-"""The two papers' Gaussian models, solved with NumPy and SciPy. See docs/theory.md."""
+"""The two papers' Gaussian models, solved with NumPy and SciPy."""
 
 from acclimate.research.theory.shift_model import ShiftModel, sample_domains
 from acclimate.research.theory.stoc import Training, target_accuracies

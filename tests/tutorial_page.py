@@ -1,11 +1,11 @@
-"""The steps of docs/walkthrough.md, and whether an output has the shape that the page shows."""
+"""The steps of docs/tutorial.md, and whether an output has the shape that the page shows."""
 
 import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs" / "walkthrough.md"
+PAGE = Path(__file__).parents[1] / "docs" / "tutorial.md"
 BLOCKS = re.compile(
     r"```console\n\$ (.*?)\n(.*?)```|```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S
 )

@@ -1,0 +1,59 @@
+site_name: acclimate
+site_description: Adapt a model to a new domain without its labels, and learn whether that helped.
+strict: true
+use_directory_urls: false # The built site then also opens from the disk.
+exclude_docs: generate/
+
+theme:
+  name: material
+  font: false # No request to a font service.
+  features: [content.code.copy, navigation.footer, navigation.sections]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      primary: teal
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      primary: teal
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - index.md
+  - tutorial.md
+  - Guides:
+      - guides/inputs.md
+      - guides/text.md
+      - guides/sound.md
+      - guides/series.md
+      - own-model.md
+      - decisions.md
+      - audit.md
+      - monitoring.md
+      - guides/export.md
+      - guides/python.md
+      - guides/scaling.md
+      - guides/robust.md
+      - guides/reproducing.md
+  - Reference:
+      - reference/commands.md
+      - reference/python.md
+      - reference/recipes.md
+      - reference/runs.md
+  - Explanation:
+      - explanation/when-it-helps.md
+      - explanation/choosing.md
+      - explanation/papers.md
+      - explanation/theory.md
+      - architecture.md
+  - results.md
