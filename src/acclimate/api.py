@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from acclimate.classifier import Classifier
+from acclimate.data.class_descriptions import ClassDescriptions, read_descriptions
 from acclimate.data.inputs import Input, class_name
 from acclimate.data.reading_options import Reading, ReadingOptions, with_reading_keywords
 from acclimate.errors import AcclimateError
@@ -85,6 +86,7 @@ def adapt(
     labelled_target: Input | None = None,
     target_shares: Mapping[Any, float] | None = None,
     baseline_predictions: PathLike | pd.DataFrame | ArrayLike | None = None,
+    class_descriptions: ClassDescriptions | None = None,
     metric: str | None = None,
     positive: object = None,
     level: float | None = None,
@@ -101,6 +103,8 @@ def adapt(
     recipe keys, as `--set` takes them. `baseline_predictions` are those of your own model for the
     target, as a table of id and label, or as labels in its order. `groups` names the site or
     subject of each source item, or is a pair: the source's groups, and the target's.
+    `class_descriptions` puts the classes of images or texts into words, as a mapping or a table of
+    label and description. Of several backbones, as "A,B,C", the one that suits a sample is used.
     """
     from acclimate.adapting.job import Job
 
@@ -120,6 +124,8 @@ def adapt(
     with silenced(quiet):
         began = time.monotonic()
         reading = Reading.of_options(**reading_options)
+        if class_descriptions is not None:
+            keys["class_descriptions"] = read_descriptions(class_descriptions, reading)
         dataset = read_dataset(
             source, target, labelled_target, reading, own=baseline_predictions, groups=groups
         )

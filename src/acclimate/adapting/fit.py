@@ -45,12 +45,12 @@ def _settled(model: Model, predictions: np.ndarray, domains: Domains) -> Model:
 
 
 def _explain(base: State, delivery: Delivery, candidate: Candidate | None = None) -> str:
+    fit, model = base.source_only, "the adapted model,"
     if delivery.role == "baseline":
-        kind = f", {base.source_only.description}," if base.source_only else ""
-        return f"You get the source-only model{kind} because {delivery.reason}."
-    if candidate and candidate.validation:
-        return f"You get the model adapted by {candidate.description}, because {delivery.reason}."
-    return f"You get the adapted model, because {delivery.reason}."
+        model = f"the source-only model, {fit.description}," if fit else "the source-only model"
+    elif candidate and candidate.validation:
+        model = f"the model adapted by {candidate.description},"
+    return f"You get {model} because {delivery.reason}. {fit.note if fit else ''}".rstrip()
 
 
 def _without_target(base: State, held_out: HeldOut) -> Outcome:

@@ -9,11 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from acclimate.adapting.class_vectors import class_vectors
 from acclimate.adapting.fit import fit
 from acclimate.adapting.results import write_results
 from acclimate.adapting.runner import Runner
 from acclimate.data.dataset import Dataset, Loaded
 from acclimate.data.domains import Domains
+from acclimate.errors import AcclimateError
+from acclimate.learners.feature_set import FeatureSet
+from acclimate.modalities.base import Choices
 from acclimate.modalities.registry import modality_of
 from acclimate.models.architecture import NO_NETWORK
 from acclimate.models.encoder import Identity
@@ -27,6 +33,7 @@ from acclimate.runs.run import Record, Run
 from acclimate.runtime import distributed
 from acclimate.runtime.process import explaining_memory, release_memory
 from acclimate.runtime.progress import duration, say, warn
+from acclimate.selection.encoders import SAMPLE, best_encoder, listed_backbones
 from acclimate.stages.state import State
 from acclimate.tasks.base import Task
 
@@ -52,7 +59,12 @@ class Job:
     began: float = field(default_factory=time.monotonic)
 
     def plan(self) -> Plan:
-        return make_plan(self.recipe, self.overrides, self.dataset, None, self.minutes, self.start)
+        overrides, reasons = self.overrides, []
+        if names := listed_backbones(overrides.get("backbone")):
+            name, reasons = _chosen_backbone(self, names)
+            overrides = {**overrides, "backbone": name}
+        plan = make_plan(self.recipe, overrides, self.dataset, None, self.minutes, self.start)
+        return replace(plan, reasons=(*reasons, *plan.reasons))
 
     def settings(self) -> dict[str, Any]:
         # A recipe file counts by its content; a named recipe may change between releases.
@@ -114,8 +126,37 @@ def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
     if job.start:
         return data, job.start
     if modality.architecture(recipe) == NO_NETWORK:
-        return data, Model.unfitted(Identity(layout), task)
-    return data, _starting_network(recipe, layout, data.domains, task)
+        model = Model.unfitted(Identity(layout), task)
+    else:
+        model = _starting_network(recipe, layout, data.domains, task)
+    model.encoder.class_vectors = class_vectors(model, recipe)
+    return data, model
+
+
+def _chosen_backbone(job: Job, names: list[str]) -> tuple[str, list[str]]:
+    """Each is tried at the size that it would be used at, and with what it knows of the classes."""
+    if len(names) == 1:
+        return names[0], []
+    if job.overrides.get("pretrained") is False:
+        raise AcclimateError("Only pretrained backbones can be compared. From scratch, name one.")
+    keys = {k: v for k, v in job.overrides.items() if k in (*Choices.model_fields, "seed")}
+    dataset, target = job.dataset, job.dataset.target
+    # All are planned first, so that a misspelt name is found before anything is embedded.
+    plans = {
+        name: make_plan("reference", keys | {"backbone": name}, dataset, minutes=job.minutes)
+        for name in names
+    }
+    sample = target and target.select(np.argsort(target.keys, kind="stable")[:SAMPLE])
+    trial = Job(replace(dataset, target=sample, own=None))
+
+    def sample_by(name: str) -> FeatureSet:
+        say(f"Trying {name} on a sample.")
+        recipe = plans[name].recipe.model_copy(update={"source_limit": SAMPLE})
+        data, model = load_for(trial, recipe)
+        return State(model, data.domains).features(recipe.seed)
+
+    name, reason = best_encoder(names, sample_by)
+    return name, [reason]
 
 
 def plan_only(job: Job) -> Recipe:

@@ -17,7 +17,10 @@ RunFolder = Annotated[Path, typer.Argument(help="The folder of a finished run.")
 Labelled = Annotated[Path, typer.Argument(help="Labelled data, in any form that SOURCE takes.")]
 Backbone = Annotated[
     str | None,
-    typer.Option(help="small-cnn, mlp, tf-idf, a timm model, a hub name, or a local folder."),
+    typer.Option(
+        help="small-cnn, mlp, tf-idf, a timm model, a hub name, or a local folder. "
+        "Of several, as A,B,C, the one that suits a sample best is used."
+    ),
 ]
 FromScratch = Annotated[bool, typer.Option("--from-scratch", help="Use no pretrained weights.")]
 ImageSize = Annotated[

@@ -60,6 +60,10 @@ def adapt(
         Path | None,
         typer.Option(help="Your own model's id,label for TARGET, as the model to beat."),
     ] = None,
+    class_descriptions: Annotated[
+        Path | None,
+        typer.Option(help="A CSV of label,description: words for the classes of images or texts."),
+    ] = None,
     metric: Annotated[
         str | None,
         typer.Option(
@@ -100,6 +104,7 @@ def adapt(
         labelled_target=labelled_target,
         target_shares=_parse_shares(target_shares),
         baseline_predictions=baseline_predictions,
+        class_descriptions=class_descriptions,
         metric=metric,
         level=level,
         positive=positive,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from acclimate.data.class_descriptions import check_descriptions
 from acclimate.data.dataset import Dataset
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Choices
@@ -116,6 +117,7 @@ def _check_fits_labels(recipe: Recipe, dataset: Dataset) -> None:
         ),
         "--unknown": recipe.unknown,
         "--target-shares": recipe.target_shares,
+        "--class-descriptions": recipe.class_descriptions,
     }
     for what, is_asked in for_classes.items():
         if is_asked and not dataset.classes:
@@ -124,6 +126,8 @@ def _check_fits_labels(recipe: Recipe, dataset: Dataset) -> None:
                 "learns from fixed features, by the recipe auto or frozen."
             )
     dataset.stated_priors(recipe.target_shares)
+    if recipe.class_descriptions:
+        check_descriptions(recipe.class_descriptions, dataset.classes)
     check_metric(recipe.metric, dataset.task)
     dataset.task.aimed(recipe.metric, recipe.positive, dataset.labels, recipe.level)
 

@@ -21,7 +21,7 @@ from acclimate.models.architecture import NO_NETWORK, Architecture
 from acclimate.models.encoder import Encoder, Identity
 from acclimate.models.formats import InputFormat
 from acclimate.models.model import Model
-from acclimate.runs.array_files import RESTORE, load_arrays, save_arrays
+from acclimate.runs.array_files import RESTORE, load_arrays, save_arrays, section
 from acclimate.runs.files import read_json, write_json, write_text
 from acclimate.runtime.acceleration import EAGER, Runtime
 from acclimate.runtime.settings import Settings
@@ -30,7 +30,7 @@ from acclimate.tasks.classification.task import Classification
 from acclimate.tasks.regression.task import Regression
 
 MODEL_FORMAT = 2
-HEAD = "head."
+HEAD, CLASS_VECTORS = "head.", "class_vectors."
 
 
 class _Description(Settings):
@@ -75,6 +75,7 @@ def save_model(model: Model, folder: Path) -> None:
         encoder_is_pretrained=encoder.is_pretrained,
         runtime=encoder.runtime,
     )
+    values |= {CLASS_VECTORS + name: vector for name, vector in encoder.class_vectors.items()}
     save_arrays(folder / "weights.safetensors", encoder.weights() | values, {})
     write_json(folder / "model.json", described.model_dump(mode="json", exclude={"sphere_head"}))
 
@@ -96,7 +97,8 @@ def _network_encoder(
         except (TypeError, RuntimeError) as error:
             raise AcclimateError(f"Cannot build the model in {folder}: {error}") from error
         network = Network(layout, saved.architecture, encoder, saved.classes)
-    weights = {name: torch.from_numpy(arrays[name]) for name in arrays if not name.startswith(HEAD)}
+    own = [name for name in arrays if not name.startswith((HEAD, CLASS_VECTORS))]
+    weights = {name: torch.from_numpy(arrays[name]) for name in own}
     network.load_state_dict(weights | network.head.state_dict(prefix=HEAD))
     network.encoder_is_pretrained, network.runtime = saved.encoder_is_pretrained, saved.runtime
     network.item_cost = partial(modality.cost, saved.architecture, layout)
@@ -116,6 +118,7 @@ def load_model(folder: Path) -> Model:
     try:
         is_plain = saved.architecture == NO_NETWORK
         encoder = Identity(layout) if is_plain else _network_encoder(folder, saved, layout, arrays)
+        encoder.class_vectors = section(arrays, CLASS_VECTORS)
         head = rebuilt(described, arrays | texts, HEAD)
         task = saved.regression or Classification(saved.classes, saved.decision)
         model = Model(encoder, head, task)

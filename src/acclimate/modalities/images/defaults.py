@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from acclimate.data.class_descriptions import class_texts
 from acclimate.data.dataset import Dataset
 from acclimate.deep.backbones import has_transformers
 from acclimate.modalities.base import C, Choices
-from acclimate.modalities.images import backbones
+from acclimate.modalities.images import backbones, image_text
 from acclimate.modalities.images.profile import SMALL_SIDE, ImageProfile
 from acclimate.runtime.progress import warn
 from acclimate.runtime.settings import filled
@@ -15,6 +16,7 @@ from acclimate.runtime.speed import Budget, Speed
 
 BEST_BACKBONE = "facebook/dinov2-small"
 LIGHT_BACKBONE = "resnet18.a1_in1k"
+IMAGE_TEXT_BACKBONE = "google/siglip-base-patch16-224"
 SIMPLE_SHAPES = 0.8
 EMBEDDING_SHARE_OF_BUDGET = 0.8
 SMALLEST_SOURCE_SAMPLE, SMALLEST_CLASS_SAMPLE = 1000, 50
@@ -74,11 +76,31 @@ def choose_embedding(
     return Embedding(name, size, limit, flops, reasons)
 
 
+def _named_backbone(choices: Choices) -> str | None:
+    """Describing the classes asks for an encoder that can read, too large to fetch unasked."""
+    is_asked_for = choices.class_descriptions and choices.pretrained is not False
+    return choices.backbone or (IMAGE_TEXT_BACKBONE if is_asked_for else None)
+
+
+def _suggest_image_text(dataset: Dataset) -> list[str]:
+    if not dataset.task.classes:
+        return []
+    how = f"pass --backbone {IMAGE_TEXT_BACKBONE}"
+    if class_texts(dataset.classes, {}) is None:
+        how = "put the classes into words with --class-descriptions"
+    return [
+        "An encoder that also reads the class names is often more accurate, but is slower and an "
+        f"800 MB download. To use one, {how}."
+    ]
+
+
 def choose_recipe(wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
-    images, backbone = dataset.once(ImageProfile), wishes.backbone
+    images, backbone = dataset.once(ImageProfile), _named_backbone(wishes)
     speed, seconds = budget.speed, budget.seconds
     if backbone and not backbones.describe(backbone).has_weights:
         return "balanced-stoc", f"{backbone} has no pretrained weights"
+    if backbone and image_text.reads_text(backbones.describe(backbone).architecture):
+        return "frozen", f"{backbone} can use the class names only while it stays as it is"
     if backbone is None and not wishes.pretrained and images.side <= SMALL_SIDE:
         if images.pixel_accuracy >= SIMPLE_SHAPES:
             return "balanced-stoc", "the images are small, simple shapes, best learnt from scratch"
@@ -92,6 +114,7 @@ def choose_recipe(wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[st
 
 def choose_model(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> tuple[C, list[str]]:
     images, speed, seconds = dataset.once(ImageProfile), budget.speed, budget.seconds
+    choices = filled(choices, backbone=_named_backbone(choices))
     has_weights = bool(choices.backbone and backbones.describe(choices.backbone).has_weights)
     choices = filled(choices, pretrained=has_weights)
     if choices.pretrained and choices.backbone and not has_weights:
@@ -104,12 +127,13 @@ def choose_model(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> 
         chosen = choose_embedding(
             dataset, choices.backbone, choices.image_size, speed, seconds / (10 if trains else 1)
         )
+        notes = chosen.reasons + ([] if choices.backbone else _suggest_image_text(dataset))
         choices = filled(
             choices, backbone=chosen.backbone, image_size=chosen.image_size, channels=3
         )
         if trains:
             return filled(choices, small_stem=False), []
-        return filled(choices, small_stem=False, source_limit=chosen.source_limit), chosen.reasons
+        return filled(choices, small_stem=False, source_limit=chosen.source_limit), notes
 
     on_cpu = speed.device.type == "cpu"
     largest = (48 if seconds < 3600 else 96) if on_cpu else (128 if seconds < 7200 else 224)

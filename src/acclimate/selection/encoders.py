@@ -1,0 +1,58 @@
+"""Choosing among encoders by a sample's features, without the target's labels.
+
+Their features are not joined: that was no more accurate than the best alone, and costs them all.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from acclimate.geometry.scaling import standardised
+from acclimate.learners.feature_set import FeatureSet
+from acclimate.learners.linear import labelled_features, linear_path
+from acclimate.learners.source_only import fit_source_only
+from acclimate.selection.delivery import FEWEST_TARGET
+
+SAMPLE = 300
+"""Items of each domain."""
+STRENGTH = 10
+
+
+def listed_backbones(backbone: object) -> list[str]:
+    """Those of "A,B,C". A folder's name may hold commas of its own."""
+    if not isinstance(backbone, str) or os.path.isdir(backbone):
+        return []
+    return list(dict.fromkeys(filter(None, map(str.strip, backbone.split(",")))))
+
+
+def _carried(known: np.ndarray, labels: np.ndarray, rows: np.ndarray, classes: int) -> np.ndarray:
+    (head,) = linear_path(labelled_features(known, labels, classes), (STRENGTH,))
+    return head.probabilities(rows)
+
+
+def reverse_validation(data: FeatureSet) -> float:
+    """The source's labels go to the target by one model, and come back by another.
+
+    They return whole only if the classes lie alike in both domains.
+    """
+    source, target = (standardised(rows, data.measured) for rows in (data.source, data.target))
+    guesses = _carried(source, data.labels, target, data.classes).argmax(1)
+    return data.score(_carried(target, guesses, source, data.classes), data.labels)
+
+
+def encoder_score(data: FeatureSet) -> float:
+    """The mean of its cross-validated score on the source and its reverse validation."""
+    fit = fit_source_only(data)
+    on_source = data.score(fit.held_out, fit.held_out_labels)
+    if len(data.target) < FEWEST_TARGET or not data.task.classes:
+        return on_source
+    return (on_source + reverse_validation(data)) / 2
+
+
+def best_encoder(names: Sequence[str], sample_by: Callable[[str], FeatureSet]) -> tuple[str, str]:
+    """The first of the best, and a sentence on the choice."""
+    scores = {name: encoder_score(sample_by(name)) for name in names}
+    best = max(scores, key=scores.__getitem__)
+    each = ", ".join(f"{name} {score:.2f}" for name, score in scores.items())
+    return best, f"{best} suits a sample best. The scores, where 1 is perfect: {each}."
