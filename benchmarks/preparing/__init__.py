@@ -1,0 +1,1 @@
+"""Making the benchmarks' data folder from the sets' original files."""
