@@ -1,41 +1,83 @@
 """acclimate compare with the paper's views and with ours, under three shifts and under none."""
 
 import numpy as np
+import pandas as pd
+from saved import Table, gain, save
 from suites import acclimate, assignments, parser
 
 from acclimate.research.demo import demo_data
 
-arguments = parser(__doc__)
-arguments.add_argument("--only", nargs="+", default=["demo", "mnistm", "series", "cifar10"])
-arguments.add_argument("--views", nargs="+", default=["paper", "tuned"])
-arguments.add_argument("--seeds", type=int, default=5)
-arguments = arguments.parse_args()
-data, out = arguments.data, arguments.out / "compare"
-out.mkdir(parents=True, exist_ok=True)
+RECIPES = ["ERM", "ST", "CL", "STOC"]
+GAINS = ["ST over ERM", "CL over ERM", "STOC over ST", "STOC over CL"]
+SMALL = assignments(**{"depth": 1, "pretrain.method": "simclr"})  # The paper's method at 32 px.
+SHORT = ["--seeds", 5, *assignments(steps=400)]
+METHOD = (
+    "`compare` trains a three-convolution network from scratch, for 400 steps a stage and five "
+    "seeds: with SimCLR on images, and SwAV on series (activities, right arm to left). MNIST-M is "
+    "scored on its test file, the demo pair and the series on their targets. CIFAR-10 has no "
+    "shift: 2,000 labels in a pool of 20,000, with 800 steps and three seeds. ± is the standard "
+    "deviation. Gains are paired by seed, with 95% intervals not corrected for their number."
+)
 
-small, mnist = out / "small_digits.npz", out / "mnist_5k.npz"
-if "demo" in arguments.only:
+
+def write(accuracies, gains, probes, ablation):
+    probed = ["Recipe", "Source probe", "Oracle probe"]
+    tables = [
+        Table("Accuracy", ["Data, views", *RECIPES], accuracies),
+        Table("Gains, bold where the interval excludes zero", ["Data, views", *GAINS], gains),
+        Table("Linear heads on the frozen encoders (demo, paper)", probed, probes),
+        Table("Pretraining on the source alone", ["Recipe", "Accuracy", "Target adds"], ablation),
+    ]
+    save("comparisons", "Contrastive learning and self-training, from scratch", METHOD, tables)
+
+
+def studies(data, out):
+    """Each one's name, views and arguments."""
+    small, mnist = out / "small_digits.npz", out / "mnist_5k.npz"
     for path, items in zip((small, mnist), demo_data(), strict=True):
         np.savez(path, images=items.content, labels=items.labels.astype(str))
+    digits = [
+        data / f"digits/{name}.npz" for name in ("mnist_train", "mnistm_train", "mnistm_test")
+    ]
+    right, left = (data / f"wild/signals/activity_positions/{x}_arm.npz" for x in ("right", "left"))
+    shifts = {
+        "Demo": [small, mnist, "--test", mnist, *SMALL],
+        "MNIST-M": [*digits[:2], "--test", digits[2], *SMALL],
+        "Series": [right, left, "--test", left, *assignments(local_crops=0)],
+    }
+    for name, arguments in shifts.items():
+        yield name, "paper", [*arguments, *SHORT, *["--ablation", "--probes"] * (name == "Demo")]
+        yield name, "tuned", [*arguments, *SHORT]
+    pool, longer = data / "cifar10/train", ["--seeds", 3, *assignments(steps=800)]
+    few = ["--test", data / "cifar10/test", "--label-fraction", 0.1]
+    yield "CIFAR-10", "tuned", [pool, pool, *few, *SMALL, *longer]
 
-digits, cifar, worn = data / "digits", data / "cifar10", data / "wild/signals/activity_positions"
-mnistm = [digits / f"{name}.npz" for name in ("mnist_train", "mnistm_train", "mnistm_test")]
-STUDIES = {
-    "demo": [small, mnist, mnist],
-    "mnistm": mnistm,
-    "series": [worn / "right_arm.npz", worn / "left_arm.npz", worn / "left_arm.npz"],
-    "cifar10": [cifar / "train", cifar / "train", cifar / "test", "--label-fraction", 0.1],
-}
-for name in arguments.only:
-    source, target, test, *more = STUDIES[name]
-    more += assignments(steps=800 if name == "cifar10" else 400)
-    if name != "series":  # At 32 px the paper pretrains with SimCLR.
-        more += assignments(**{"depth": 1, "pretrain.method": "simclr"})
-    else:
-        more += assignments(local_crops=0)
-    for views in arguments.views:
-        options = ["--views", views, "--seeds", arguments.seeds, "--out", out / f"{name}-{views}"]
-        if (name, views) == ("demo", "paper"):
-            options += ["--ablation", "--probes"]
-        print(name, views, flush=True)
-        print(acclimate("compare", source, target, "--test", test, *options, *more)[0])
+
+def tables_of(folder):
+    """Each recipe's scores, and each comparison's gain."""
+    gains = pd.read_csv(folder / "gains.csv", dtype=str, index_col="comparison")
+    scores = pd.read_csv(folder / "table.csv", dtype=str, index_col="recipe")
+    return scores, {name: gain(row["gain"], row["95% interval"]) for name, row in gains.iterrows()}
+
+
+def main():
+    options = parser(__doc__).parse_args()
+    out, found = options.out / "compare", {}
+    out.mkdir(parents=True, exist_ok=True)
+    for name, views, arguments in studies(options.data, out):
+        acclimate("compare", *arguments, "--views", views, "--out", out / f"{name}-{views}")
+        found[f"{name}, {views}"] = tables_of(out / f"{name}-{views}")
+    demo, added = found["Demo, paper"]
+    write(
+        [[name, *scores["accuracy"][RECIPES]] for name, (scores, _) in found.items()],
+        [[name, *map(gains.get, GAINS)] for name, (_, gains) in found.items()],
+        demo[["source probe", "oracle probe"]].reset_index().to_numpy().tolist(),
+        [
+            [x, demo["accuracy"][f"{x} (source only)"], added[f"{x} over {x} (source only)"]]
+            for x in ("CL", "STOC")
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,26 +1,49 @@
 """The demo and the three digit shifts, trained from scratch with no settings."""
 
 import json
+import re
 
-from suites import acclimate, header, pairs, parser, row, timed_adapt
+from saved import Table, save
+from suites import acclimate, pairs, parser, timed_adapt
 
-arguments = parser(__doc__)
-arguments.add_argument("--only", nargs="+", help="demo, or pairs such as usps-mnist")
-arguments = arguments.parse_args()
+RECIPES = ["erm", "st", "cl", "stoc", "auto"]
+METHOD = (
+    "`acclimate demo` adapts scikit-learn's digits to 5,000 MNIST images, and is scored on those. "
+    "Then `adapt` runs with no options on each pair's training files, and is scored on the "
+    "target's test file. Seconds are for the whole command."
+)
 
-if not arguments.only or "demo" in arguments.only:
+
+def write(demo, shifts):
+    tables = [
+        Table("The demo", [*(f"`{name}`" for name in RECIPES), "Seconds", "Peak GB"], [demo]),
+        Table("Three shifts", ["Pair", "Source only", "`auto`", "Seconds", "Peak GB"], shifts),
+    ]
+    save("digits", "Digits, from scratch", METHOD, tables)
+
+
+def demo():
     output, seconds, memory = acclimate("demo")
-    print(f"{output}\nDemo: {seconds:.0f} s, {memory:.2f} GB")
+    scores = dict(re.findall(r"^\s*(\w+) .* ([\d.]+)%\s*$", output, re.M))
+    return [*(float(scores[name]) for name in RECIPES), round(seconds), memory]
 
-header("Pair", "Source only", "auto", "Seconds", "Peak GB")
-for pair in pairs(arguments.data, "digits"):
-    if arguments.only and pair.name not in arguments.only:
-        continue
-    run = arguments.out / "digits" / pair.name
+
+def shift(pair, run):
     seconds, memory, _ = timed_adapt(run, pair.source, pair.target)
     test = pair.target.with_name(pair.target.name.replace("train", "test"))
     scores = [
         json.loads(acclimate("evaluate", run, test, "--json", "--model", model)[0])["accuracy"]
         for model in ("baseline", "delivered")
     ]
-    row(pair.name, *(f"{100 * score:.2f}" for score in scores), round(seconds), f"{memory:.2f}")
+    name = pair.name.replace("-", " to ")
+    return [name, *(f"{100 * score:.2f}" for score in scores), round(seconds), memory]
+
+
+def main():
+    options = parser(__doc__).parse_args()
+    out = options.out / "digits"
+    write(demo(), [shift(pair, out / pair.name) for pair in pairs(options.data, "digits")])
+
+
+if __name__ == "__main__":
+    main()

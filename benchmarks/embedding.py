@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from suites import header, parser, row
+from saved import Table, save
+from suites import is_standard, parser
 
 from acclimate.adapting.job import Job, load_for
 from acclimate.adapting.runner import Runner
@@ -35,6 +36,19 @@ KINDS = {
     "clips": (*(f"wild/audio/spoken_digits/{name}" for name in ("american", "greek")), {}, None),
 }
 PEER_BATCH = {"photos": 8, "texts": 16, "clips": 16}
+METHOD = (
+    "The median of three rounds, with DINOv2-small on photos at 224 px, e5-small-v2 on reviews of "
+    "up to 128 tokens, and whisper-base on spoken digits. acclimate starts from files with an "
+    "empty feature cache. The peers get decoded, normalised tensors, sorted by length. Runtimes in "
+    "bfloat16 appear only on a CPU that has it. The cosine is to PyTorch's features."
+)
+
+
+def write(found, keep=True):
+    """`found` has each kind's cells, by column."""
+    rows = [[kind, *cells.values()] for kind, cells in found.items()]
+    table = Table("Items a second", ["Items", *next(iter(found.values()))], rows)
+    save("embedding", "Frozen encoders", METHOD, [table], keep)
 
 
 def some(path, count):
@@ -97,9 +111,7 @@ def measure(kind, data, count, rounds, scratch):
         keys | ({"backbone": backbone} if backbone else {}),
     )
     recipe = job.plan().recipe
-    began = time.monotonic()
     loaded, model = load_for(job, recipe)
-    loading = time.monotonic() - began
     model = Runner(recipe).run(model, recipe.stages, loaded.domains).model
     network = model.encoder.network
 
@@ -116,7 +128,7 @@ def measure(kind, data, count, rounds, scratch):
         work["acclimate"] = embedded
         timings = [[seconds_of(one) for one in work.values()] for _ in range(rounds)]
     rates = dict(zip(work, len(target) / np.median(timings, 0), strict=True))
-    ours, chosen, network.runtime = embedded(), network.runtime, EAGER
+    ours, network.runtime = embedded(), EAGER
     os.environ["ACCLIMATE_RUNTIME"] = "torch"
     exact = embedded()
     os.environ["ACCLIMATE_RUNTIME"] = "openvino"
@@ -129,8 +141,6 @@ def measure(kind, data, count, rounds, scratch):
     fastest = max(rate for name, rate in rates.items() if name != "acclimate")
     return rates | {
         "Share of the fastest": f"{rates['acclimate'] / fastest:.0%}",
-        "Runtime": f"{network.architecture.name}, {chosen}",
-        "Load and convert, s": loading,
         "Least cosine": f"{cosines.min():.6f}",
         "Accuracy moved": right[0] - right[1],
     }
@@ -139,19 +149,18 @@ def measure(kind, data, count, rounds, scratch):
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--only", nargs="+", choices=KINDS, default=list(KINDS))
-    arguments.add_argument("--items", type=int, default=256, help="a quarter as many photos")
+    arguments.add_argument("--items", type=int, default=192, help="a quarter as many photos")
     arguments.add_argument("--rounds", type=int, default=3)
     options = arguments.parse_args()
     tune_process()
     os.environ["ACCLIMATE_RUNTIME"] = "openvino"  # So few items might not repay converting.
+    found = {}
     for kind in options.only:
         count = options.items // 4 if kind == "photos" else options.items
         with tempfile.TemporaryDirectory() as scratch, silenced():
             os.environ["ACCLIMATE_CACHE"] = scratch
-            cells = measure(kind, options.data, count, options.rounds, Path(scratch))
-        if kind == options.only[0]:
-            header("A second", *cells)
-        row(kind, *cells.values())
+            found[kind] = measure(kind, options.data, count, options.rounds, Path(scratch))
+    write(found, is_standard(arguments, options))
 
 
 if __name__ == "__main__":

@@ -12,16 +12,27 @@ import time
 from pathlib import Path
 
 import numpy as np
+from saved import Table, save
 
 from acclimate.research.demo import demo_data
 
 # Checkpoints come as often as they can, so that some kills land while one is being written.
 PROGRAM = (
-    "from acclimate.engine import loop; from acclimate.cli.main import main; from acclimate "
-    "import api;"
+    "from acclimate import api; from acclimate.cli.main import main; "
+    "from acclimate.deep.training import loop; "
     "loop.SECONDS_BETWEEN_CHECKPOINTS, loop.CHECKPOINT_TIME_SHARE = 0, 0.3; print(flush=True); "
     "main()"
 )
+METHOD = (
+    "`kill -9` strikes short digit runs at random moments, while checkpoints are written almost "
+    "continuously. Each run is resumed until it ends, and its `predictions.csv` is compared, byte "
+    "for byte, with an uninterrupted run's."
+)
+
+
+def write(kills, runs, identical):
+    table = Table("Resumed runs", ["Kills", "Runs", "Identical"], [[kills, runs, identical]])
+    save("kills", "Interruptions", METHOD, [table])
 
 
 def attempt(root, out, kill_after=None):
@@ -58,7 +69,7 @@ def main():
             ):
                 kills += 1
             same.append((root / out / "predictions.csv").read_bytes() == expected)
-    print(f"{kills} kills over {len(same)} runs; {sum(same)} ended with identical predictions.")
+    write(kills, len(same), sum(same))
     sys.exit(not all(same))
 
 

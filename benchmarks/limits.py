@@ -1,5 +1,7 @@
 """How soon inputs far past the stated limits are refused, under a 2 GB memory cap."""
 
+import argparse
+import math
 import resource
 import subprocess
 import sys
@@ -10,9 +12,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from PIL import Image
-from suites import header, row
+from saved import Table, save
 
 CAP = 2 * 10**9
+METHOD = (
+    "`adapt` gets inputs far past its stated limits, such as 900-megapixel images and a million "
+    "columns, under a 2 GB memory cap. Each must be refused with a message that names the limit."
+)
+
+
+def write(count, seconds):
+    table = Table("Refusals", ["Inputs refused", "Seconds, at most"], [[count, seconds]])
+    save("limits", "Inputs past the limits", METHOD, [table])
 
 
 def write_inputs(root):
@@ -34,12 +45,21 @@ def cap_memory():
     resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
 
 
-with tempfile.TemporaryDirectory() as scratch:
-    write_inputs(Path(scratch))
-    header("Input", "Seconds")
-    for path in sorted(Path(scratch).iterdir()):
-        command = [sys.executable, "-m", "acclimate", "adapt", path, path, "--out", f"{path}.run"]
-        began = time.monotonic()
-        result = subprocess.run(command, capture_output=True, text=True, preexec_fn=cap_memory)
-        assert result.returncode == 2 and "over the limit" in result.stderr, result.stderr
-        row(path.name, time.monotonic() - began)
+def seconds_to_refuse(path):
+    command = [sys.executable, "-m", "acclimate", "adapt", path, path, "--out", f"{path}.run"]
+    began = time.monotonic()
+    result = subprocess.run(command, capture_output=True, text=True, preexec_fn=cap_memory)
+    assert result.returncode == 2 and "over the limit" in result.stderr, result.stderr
+    return time.monotonic() - began
+
+
+def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        write_inputs(Path(scratch))
+        seconds = [seconds_to_refuse(path) for path in sorted(Path(scratch).iterdir())]
+    write(len(seconds), math.ceil(max(seconds)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,8 @@
 """A linear probe on each contrastive method's encoder, beside one on a random encoder."""
 
-from suites import header, row
+import argparse
+
+from saved import Table, save
 
 from acclimate.adapting.job import Job, resolve
 from acclimate.adapting.runner import Runner
@@ -11,13 +13,33 @@ from acclimate.research.demo import demo_data
 from acclimate.runtime.progress import silenced
 from acclimate.stages.logistic import LogisticConfig
 
-labelled, rest = split_labelled(demo_data()[1], 0.02, "labels")
-dataset, probe = read_dataset(labelled, rest), LogisticConfig(method="logistic")
-header("Encoder", "Probe accuracy on MNIST, 100 labels")
-for method in (None, "swav", "simclr", "barlow"):
+STEPS = 400
+METHODS = {"Random encoder": None, "SwAV": "swav", "SimCLR": "simclr", "Barlow Twins": "barlow"}
+METHOD = (
+    f"The small CNN pretrains for {STEPS} steps on the demo's 5,000 MNIST images. A linear head "
+    "then learns from 100 labels, and is scored on the other images."
+)
+
+
+def write(scores):
+    table = Table("Accuracy", list(METHODS), [scores])
+    save("pretraining", "Contrastive pretraining", METHOD, [table])
+
+
+def probed(method, labelled, rest):
+    probe = LogisticConfig(method="logistic")
     with silenced():
-        overrides = {"pretrain.method": method or "swav", "steps": 400}
-        recipe, _, data, model = resolve(Job(dataset, "cl", overrides))
+        overrides = {"pretrain.method": method or "swav", "steps": STEPS}
+        recipe, _, data, model = resolve(Job(read_dataset(labelled, rest), "cl", overrides))
         stages = (recipe.stages[0], probe) if method else (probe,)
-        trained = Runner(recipe).run(model, stages, data.domains).model
-    row(method or "random", 100 * score(trained, rest)["accuracy"])
+        return 100 * score(Runner(recipe).run(model, stages, data.domains).model, rest)["accuracy"]
+
+
+def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    parts = split_labelled(demo_data()[1], 0.02, "labels")
+    write([probed(method, *parts) for method in METHODS.values()])
+
+
+if __name__ == "__main__":
+    main()

@@ -4,8 +4,10 @@ import json
 import time
 
 import numpy as np
+import pandas as pd
 import torch
-from suites import acclimate, assignments, header, parser, row, timed_adapt
+from saved import Table, save
+from suites import acclimate, assignments, parser, timed_adapt
 
 from acclimate import load
 from acclimate.modalities.images.formats import ImageFormat
@@ -20,6 +22,22 @@ GRID_STEPS = 700
 # One step is enough to reach the edge of so small a ball.
 GENTLE = [*assignments(epsilon=0.1, attack_steps=1), "--seeds", 2, "--percents", 0]
 GRIDS = {"last-layer": GENTLE, "grid-features": [*GENTLE, *assignments(grid_features="true")]}
+METHOD = (
+    f"`pseudo-robust` learns from 2,000 CIFAR-10 labels and 18,000 unlabelled images, with an l2 "
+    f"epsilon of {EPSILON}, and `evaluate` attacks it on 2,000 test images. Our attack and "
+    f"torchattacks' PGD then get {ATTACKED} images, 20 steps and three attempts each. Last, a "
+    f"plainly trained small CNN ({GRID_STEPS} steps, two seeds) gets a linear head for CIFAR-100."
+)
+
+
+def write(networks, attacks, layers):
+    attacked = ["Attack", "Ours", "Seconds", "torchattacks", "Seconds"]
+    tables = [
+        Table("Accuracy", ["Network", "Clean", "Under attack"], networks),
+        Table("Accuracy left by each attack: lower is stronger", attacked, attacks),
+        Table("Transfer from each layer", ["The last", "`grid_features`"], [layers]),
+    ]
+    save("robust", "Robust training", METHOD, tables)
 
 
 def write_split(folder, out):
@@ -56,7 +74,6 @@ def compare_attacks(run, test):
     items = items.select(np.random.default_rng(0).permutation(len(items))[:ATTACKED])
     images = model.to_inputs(load_pixels(items, model.layout)[0])
     labels = torch.tensor([model.classes.index(name) for name in items.labels])
-    header("Attack", "Ours", "Seconds", "torchattacks", "Seconds")
     for norm, epsilon, peer in (
         ("l2", EPSILON, torchattacks.PGDL2),
         ("linf", 4 / 255, torchattacks.PGD),
@@ -74,40 +91,33 @@ def compare_attacks(run, test):
         for part in torch.arange(len(labels)).split(250) * (1 + ATTACK_RESTARTS):
             holds[part] &= model(attack(images[part], labels[part])).argmax(1) == labels[part]
         theirs = float(holds.float().mean())
-        row(
-            f"{norm}, {epsilon:.3f}",
-            100 * ours,
-            middle - began,
-            100 * theirs,
-            time.monotonic() - middle,
-        )
+        ended = time.monotonic()
+        yield [f"{norm} at {epsilon:.3f}", 100 * ours, middle - began, 100 * theirs, ended - middle]
+
+
+def attacked(run, test):
+    attack = ["--attack", "l2", "--epsilon", EPSILON, "--json"]
+    for name, which in (("The teacher", "baseline"), ("`pseudo-robust`", "adapted")):
+        scores = json.loads(acclimate("evaluate", run, test, "--model", which, *attack)[0])
+        yield [name, 100 * scores["accuracy"], 100 * scores["robust_accuracy"]]
+
+
+def transferred(data, out):
+    command = ["benchmark", "robust-transfer", *assignments(steps=GRID_STEPS)]
+    command += ["--source", data / "cifar10/train", "--task", data / "cifar100"]
+    for name, options in GRIDS.items():
+        acclimate(*command, *options, "--out", out / name)
+        results = pd.read_csv(out / name / "results.csv")
+        yield 100 * float(results["accuracy"][results["training"] == "plain"].mean())
 
 
 def main():
-    arguments = parser(__doc__)
-    parts = ["recipe", "attack", *GRIDS]
-    arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
-    arguments = arguments.parse_args()
-    cifar10, out = arguments.data / "cifar10", arguments.out / "robust"
-    if "recipe" in arguments.only:
-        labelled, pool = write_split(cifar10 / "train", out)
-        options = ["--recipe", "pseudo-robust", "--set", f"epsilon={EPSILON}"]
-        seconds, memory, _ = timed_adapt(out / "run", labelled, pool, *options)
-        attack = ["--attack", "l2", "--epsilon", EPSILON, "--json"]
-        header("Network", "Clean", "Under attack")
-        for name, which in (("The teacher", "baseline"), ("pseudo-robust", "adapted")):
-            output = acclimate("evaluate", out / "run", cifar10 / "test", "--model", which, *attack)
-            scores = json.loads(output[0])
-            row(name, 100 * scores["accuracy"], 100 * scores["robust_accuracy"])
-        print(f"\nTraining both: {seconds:.0f} s, {memory:.1f} GB", flush=True)
-    if "attack" in arguments.only:
-        compare_attacks(out / "run", cifar10 / "test")
-    command = ["benchmark", "robust-transfer"]
-    command += ["--source", cifar10 / "train", "--task", arguments.data / "cifar100"]
-    for name in (name for name in arguments.only if name in GRIDS):
-        options = [*assignments(steps=GRID_STEPS), *GRIDS[name], "--out", out / name]
-        output, seconds, memory = acclimate(*command, *options)
-        print(f"\n{name}: {seconds:.0f} s, {memory:.1f} GB\n{output}", flush=True)
+    options = parser(__doc__).parse_args()
+    data, out = options.data, options.out / "robust"
+    run, test = out / "run", data / "cifar10/test"
+    recipe = ["--recipe", "pseudo-robust", *assignments(epsilon=EPSILON)]
+    timed_adapt(run, *write_split(data / "cifar10/train", out), *recipe)
+    write(list(attacked(run, test)), list(compare_attacks(run, test)), list(transferred(data, out)))
 
 
 if __name__ == "__main__":

@@ -36,17 +36,34 @@ def cell(value):
     return f"{value:.1f}" if isinstance(value, float) else str(value)
 
 
+def gain(mean, interval):
+    """From the text of a study's gains.csv, where a sign may follow a spreadsheet's apostrophe."""
+    mean, (low, high) = mean.lstrip("'"), map(float, interval.lstrip("'").split(" to "))
+    return f"{f'**{mean}**' if low * high > 0 else mean} ({low:.1f}, {high:.1f})"
+
+
+def with_mean(caption, columns, rows):
+    """A row is a pair's name, then its scores."""
+    means = [sum(scores) / len(rows) for scores in list(zip(*rows, strict=True))[1:]]
+    return Table(caption, columns, [*rows, ["**Mean**", *map(float, means)]])
+
+
 def markdown(table):
     rows = [table.columns, ["---"] * len(table.columns), *table.rows]
     lines = ["| " + " | ".join(map(cell, row)) + " |" for row in rows]
     return "\n".join([table.caption, "", *lines])
 
 
-def save(name, title, method, tables):
-    """`method` is a short paragraph: the data, the peers, the seeds and any limit."""
+def save(name, title, method, tables, keep=True):
+    """`method` is a short paragraph: the data, the peers, the seeds and any limit.
+
+    Without `keep`, as for a trial with other settings, the tables are only printed.
+    """
+    print(*map(markdown, tables), sep="\n\n")
+    if not keep:
+        return
     content = {"format_version": 1, "title": title, "method": method, "machine": machine()}
     content |= {"benchmark": Path(sys.argv[0]).stem, "commit": commit()}
     content["tables"] = [asdict(table) for table in tables]
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
-    print(*map(markdown, tables), sep="\n\n")

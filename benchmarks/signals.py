@@ -6,17 +6,34 @@ With --speed N, the cost of one command on N items a domain with an empty cache 
 import json
 import resource
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import suites
-from suites import accuracy, header, parser, row
+from saved import save, with_mean
+from suites import accuracy, header, is_standard, parser, row
 
 LAYOUTS = {"sound": ("audio", ""), "series": ("signals", ".npz")}
 RATE = 16_000
+SKADA = {"sound": "Subspace", "series": "CORAL"}
+PEERS = (
+    "The peers get the run's own features: logistic regression, and the method of SKADA that did "
+    "best on average, of CORAL, subspace alignment and optimal transport."
+)
+SECTIONS = {
+    "sound": ("Sound", f"Spoken digits, across speakers, accents and microphones. {PEERS}"),
+    "series": (
+        "Time series",
+        f"Bearings' vibration across loads and sensors, and activities across limbs. {PEERS}",
+    ),
+}
+
+
+def write(kind, rows, keep=True):
+    columns = ["Pair", "Logistic", SKADA[kind], "Source only", "acclimate"]
+    table = with_mean("Accuracy", columns, rows)
+    save(kind, *SECTIONS[kind], [table], keep)
 
 
 def pairs(data, kind):
@@ -29,8 +46,8 @@ def pairs(data, kind):
     }
 
 
-def peers(source, labels, target):
-    """Each peer's name and predictions, from features scaled as the source's."""
+def peers(kind, source, labels, target):
+    """Each peer's predictions, from features scaled as the source's."""
     import skada
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import StandardScaler
@@ -39,47 +56,28 @@ def peers(source, labels, target):
         return LogisticRegression(max_iter=300)
 
     count, rows = len(source), StandardScaler().fit(source).transform(np.vstack([source, target]))
-    yield "Logistic", logistic().fit(rows[:count], labels).predict(rows[count:])
+    yield logistic().fit(rows[:count], labels).predict(rows[count:])
     classes, numbers = np.unique(labels, return_inverse=True)
     masked = np.concatenate([numbers, np.full(len(target), -1)])
-    for name, model in (
-        ("SKADA CORAL", skada.CORAL(logistic())),
-        ("SKADA subspace", skada.SubspaceAlignment(logistic(), n_components=50)),
-        ("SKADA transport", skada.OTMapping(logistic())),
-    ):
-        with warnings.catch_warnings(action="ignore"):
-            model.fit(rows, masked, sample_domain=np.where(masked < 0, -2, 1))
-            yield name, classes[model.predict(rows[count:])]
+    model = {
+        "CORAL": skada.CORAL(logistic()),
+        "Subspace": skada.SubspaceAlignment(logistic(), n_components=50),
+    }[SKADA[kind]]
+    with warnings.catch_warnings(action="ignore"):
+        model.fit(rows, masked, sample_domain=np.where(masked < 0, -2, 1))
+    yield classes[model.predict(rows[count:])]
 
 
-def score_pair(source, target, recipe, overrides, with_peers):
+def score_pair(kind, source, target, recipe, overrides):
     import acclimate
     from acclimate.modalities.reading import read
 
-    began = time.process_time()
     run = acclimate.adapt(source, target, recipe=recipe, overrides=overrides, quiet=True)
-    seconds, scores = time.process_time() - began, {}
     known, truth = (read(path, labelled=True) for path in (source, target))
-    if with_peers:
-        guesses = peers(run.embed(source), known.labels, run.embed(target))
-        scores = {name: 100 * np.mean(guess == truth.labels) for name, guess in guesses}
-    for name, prefix in (("SourceOnly", "baseline_"), ("Adapted", "adapted_"), ("Delivered", "")):
-        scores[name] = accuracy(run.folder / f"{prefix}predictions.csv", truth)
-    estimate, verdict = 100 * run.summary["estimated_accuracy"], run.summary["verdict"]
-    return scores | {"Estimate": estimate, "CPU seconds": seconds, "Verdict": verdict}
-
-
-def accuracy_table(chosen, *settings):
-    results = []
-    for name, paths in chosen.items():
-        results.append(score_pair(*paths, *settings))
-        if len(results) == 1:
-            header("Pair", *results[0])
-        row(name, *results[-1].values())
-    table = pd.DataFrame(results)
-    row("Mean", *table.mean(numeric_only=True), "")
-    worst = (table["Delivered"] - table["SourceOnly"]).min()
-    print(f"\nOn the worst pair, delivered less reference is {worst:+.1f}.")
+    guesses = peers(kind, run.embed(source), known.labels, run.embed(target))
+    files = (run.folder / f"{prefix}predictions.csv" for prefix in ("baseline_", ""))
+    scores = [100 * float(np.mean(guess == truth.labels)) for guess in guesses]
+    return scores + [accuracy(file, truth) for file in files]
 
 
 def repeat_clips(folder, count, out, rng):
@@ -118,22 +116,28 @@ def speed_table(kind, paths, count, flags):
 
 def main():
     arguments = parser(__doc__)
-    arguments.add_argument("kind", choices=LAYOUTS)
+    arguments.add_argument("--kind", choices=LAYOUTS, help="both by default")
     arguments.add_argument("--pair", action="append", help="SOURCE-TARGET; all by default")
     arguments.add_argument("--recipe", default="auto")
     arguments.add_argument("--backbone", help="in place of auto's choice, such as log-mel")
     arguments.add_argument("--steps", type=int, help="of each stage, for a recipe that trains")
-    arguments.add_argument("--no-peers", action="store_true")
     arguments.add_argument("--speed", type=int, metavar="N")
     options = arguments.parse_args()
-    known = pairs(options.data, options.kind)
-    chosen = {name: known[name] for name in options.pair or known}
+    kinds = [options.kind] if options.kind else LAYOUTS
+    options.kind = None  # Each kind has a result of its own, so choosing one changes none.
     keys = {key: value for key in ("backbone", "steps") if (value := getattr(options, key))}
-    if options.speed:
-        first = next(iter(chosen.values()))
-        speed_table(options.kind, first, options.speed, suites.assignments(**keys))
-    else:
-        accuracy_table(chosen, options.recipe, keys, not options.no_peers)
+    for kind in kinds:
+        known = pairs(options.data, kind).items()
+        chosen = {name: paths for name, paths in known if name in (options.pair or [name])}
+        if chosen and options.speed:
+            first = next(iter(chosen.values()))
+            speed_table(kind, first, options.speed, suites.assignments(**keys))
+        elif chosen:
+            rows = [
+                [name.replace("-", " to "), *score_pair(kind, *paths, options.recipe, keys)]
+                for name, paths in chosen.items()
+            ]
+            write(kind, rows, is_standard(arguments, options))
 
 
 if __name__ == "__main__":

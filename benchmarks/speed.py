@@ -14,7 +14,8 @@ import numpy as np
 import peers
 import torch
 from PIL import Image
-from suites import acclimate, header, parser, row
+from saved import Table, save
+from suites import parser
 
 from acclimate import adapt
 from acclimate.adapting.job import Job, resolve
@@ -39,6 +40,17 @@ NETWORKS = {
     "small-cnn": {"backbone": "small-cnn", "depth": 1},  # Three convolutions, as in the demo.
     "resnet18": {"backbone": "resnet18", "small_stem": False},
 }
+METHOD = (
+    "Side by side, with the same network, batch and views; each ratio is the median of three "
+    "rounds, and moves by about a tenth between runs. The peer is torchvision's or lightly's "
+    "transforms and losses, behind the best of three `DataLoader` settings. The limit is our own "
+    "step on ready tensors. Images are 32 px unless stated."
+)
+
+
+def write(rows):
+    table = Table("Views or images a second", ["Work", "acclimate", "Ratio"], rows)
+    save("speed", "Views and training steps", METHOD, [table])
 
 
 @contextmanager
@@ -80,7 +92,7 @@ def report(name, ours, others, items):
     against = ", ".join(
         f"{ratio:.2f} x {other}" for other, ratio in zip(others, ratios, strict=True)
     )
-    row(name, round(items * np.median(rounds[:, 0])), against)
+    return [name, f"{items * np.median(rounds[:, 0]):,.0f}", against]
 
 
 def small_views(pixels, pictures):
@@ -93,9 +105,10 @@ def small_views(pixels, pictures):
         )
         ours, pil, kornia = (partial(rate, contender) for contender in contenders)
         with threads(1), torch.no_grad():
-            report(
-                f"{view} views, 32 px, one core", ours, {"torchvision": pil, "kornia": kornia}, 256
+            row = report(
+                f"{view} views, one core", ours, {"torchvision": pil, "kornia": kornia}, 256
             )
+        yield row
 
 
 def multi_crop(photos):
@@ -108,7 +121,7 @@ def multi_crop(photos):
     def theirs(workers):
         return partial(next, peers.endless(photos.content, peers.photo_multi_crop, 16, workers))
 
-    report("multi-crop photos", partial(rate, ours), {"lightly": best_loader(theirs)}, 16)
+    return report("multi-crop, 224 px", partial(rate, ours), {"lightly": best_loader(theirs)}, 16)
 
 
 def steps(source, pictures, network, method):
@@ -129,7 +142,7 @@ def steps(source, pictures, network, method):
         "the limit": partial(rate, partial(trainer.learn, ready, 0)),
     }
     views = sum(len(view) for stream in ready.views.values() for view in stream)
-    report(f"{method} steps, {network}", partial(rate, ours), others, views)
+    return report(f"{method} steps, {network}", partial(rate, ours), others, views)
 
 
 def predicting(photos):
@@ -155,30 +168,21 @@ def predicting(photos):
         )
 
     ours = partial(rate, partial(classifier.predict, photos), warm_up=0)
-    report("predict, ResNet-18 at 128 px", ours, {"the limit": limit}, len(photos))
+    return report("predict, ResNet-18 at 128 px", ours, {"the limit": limit}, len(photos))
 
 
 def main():
-    arguments, parts = parser(__doc__), ["views", *NETWORKS, "predict"]
-    arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
-    arguments = arguments.parse_args()
-    data, only = arguments.data, arguments.only
+    data = parser(__doc__).parse_args().data
     tune_process()
     cifar, photos = (read(data / name, labelled=True) for name in ("cifar10/test", "office/amazon"))
     photos = photos.select(np.arange(0, len(photos), 7))
     pixels = load_pixels(cifar, SMALL)[0]
     pictures = [Image.fromarray(image) for image in pixels]
-    header(f"Measure on {DEVICE}", "Ours, a second", "Ratio")
     with silenced():
-        if "views" in only:
-            small_views(pixels, pictures)
-            multi_crop(photos)
+        rows = [*small_views(pixels, pictures), multi_crop(photos)]
         for network, method in product(NETWORKS, ("simclr", "swav", "fixmatch")):
-            if network in only:
-                steps((pixels, cifar.labels), pictures, network, method)
-        if "predict" in only:
-            predicting(photos)
-    print(f"\nacclimate --help: {np.median([acclimate('--help')[1] for _ in range(5)]):.2f} s")
+            rows.append(steps((pixels, cifar.labels), pictures, network, method))
+        write([*rows, predicting(photos)])
 
 
 if __name__ == "__main__":

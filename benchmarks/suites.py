@@ -68,6 +68,12 @@ def parser(description):
     return arguments
 
 
+def is_standard(arguments, options):
+    """Whether no option changes what is measured. Only then are the figures saved."""
+    given = {name: value for name, value in vars(options).items() if name not in ("data", "out")}
+    return all(arguments.get_default(name) == value for name, value in given.items())
+
+
 def acclimate(*arguments, environment=None):
     """Run the command, and return its stdout, wall-clock seconds and peak memory in GB."""
     command = [sys.executable, "-m", "acclimate", *map(str, arguments)]

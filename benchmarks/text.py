@@ -12,9 +12,22 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import suites
-from suites import header, parser, row
+from saved import save, with_mean
+from suites import header, is_standard, parser, row
 
 SHORT_TEXTS = ("spam/sms.csv", "spam/youtube.csv")
+COLUMNS = ["TF-IDF", "Logistic", "CORAL", "Subspace", "Source only", "acclimate"]
+METHOD = (
+    "The first 400 texts of each domain, cut at 128 tokens. TF-IDF is scikit-learn's, with "
+    "logistic regression. The other peers get the run's own features: logistic regression, and "
+    "two methods of SKADA. From email to other_mailbox the class shares flip, and the far worse "
+    "adapted model is withheld by a check that was written with this pair in view."
+)
+
+
+def write(rows, keep=True):
+    table = with_mean("Accuracy", ["Pair", *COLUMNS], rows)
+    save("text", "Text", METHOD, [table], keep)
 
 
 def read_domain(path, rows):
@@ -40,8 +53,8 @@ def peers(source, target, features):
     classes, numbers = np.unique(source["label"], return_inverse=True)
     masked = np.concatenate([numbers, np.full(len(target), -1)])
     for name, model in (
-        ("SKADA CORAL", skada.CORAL(logistic())),
-        ("SKADA subspace", skada.SubspaceAlignment(logistic(), n_components=50)),
+        ("CORAL", skada.CORAL(logistic())),
+        ("Subspace", skada.SubspaceAlignment(logistic(), n_components=50)),
     ):
         with warnings.catch_warnings(action="ignore"):
             model.fit(rows, masked, sample_domain=np.where(masked < 0, -2, 1))
@@ -54,31 +67,18 @@ def score_pair(source, target, overrides, recipe):
 
     run = acclimate.adapt(source, target[["text"]], recipe=recipe, overrides=overrides, quiet=True)
     guesses = dict(peers(source, target, run.embed([*source["text"], *target["text"]])))
-    for name, file in (("SourceOnly", "baseline_predictions"), ("Delivered", "predictions")):
+    for name, file in (("Source only", "baseline_predictions"), ("acclimate", "predictions")):
         guesses[name] = read_predictions(run.folder / f"{file}.csv")["label"]
     truth = target["label"].to_numpy(object)
-    scores = {
-        name: 100 * np.mean(np.asarray(one, object) == truth) for name, one in guesses.items()
-    }
-    summary = run.summary
-    return scores | {"Estimate": 100 * summary["estimated_accuracy"], "Verdict": summary["verdict"]}
+    return [100 * float(np.mean(np.asarray(guesses[name], object) == truth)) for name in COLUMNS]
 
 
-def accuracy_table(folder, rows, overrides, recipe, only):
-    results = []
+def accuracy_rows(folder, rows, overrides, recipe, only):
     for entry in json.loads((folder / "index.json").read_text()):
         for pair in entry["pairs"]:
-            if only and "-".join(pair) not in only:
-                continue
-            domains = [read_domain(folder / entry["set"] / f"{name}.csv", rows) for name in pair]
-            results.append(score_pair(*domains, overrides, recipe))
-            if len(results) == 1:
-                header("Pair", *results[0])
-            row(" to ".join(pair), *results[-1].values())
-    table = pd.DataFrame(results)
-    row("Mean", *table.mean(numeric_only=True), "")
-    worst = (table["Delivered"] - table["SourceOnly"]).min()
-    print(f"\nOn the worst pair, delivered less reference is {worst:+.1f}.")
+            if not only or "-".join(pair) in only:
+                domains = [read_domain(folder / entry["set"] / f"{x}.csv", rows) for x in pair]
+                yield [" to ".join(pair), *score_pair(*domains, overrides, recipe)]
 
 
 def speed_table(folder, count, flags):
@@ -101,7 +101,7 @@ def speed_table(folder, count, flags):
 
 def main():
     arguments = parser(__doc__)
-    arguments.add_argument("--rows", type=int, default=2000, help="texts in each domain")
+    arguments.add_argument("--rows", type=int, default=400, help="texts in each domain")
     arguments.add_argument("--pair", action="append", help="SOURCE-TARGET; all by default")
     arguments.add_argument("--recipe", default="auto")
     arguments.add_argument("--backbone", help="in place of auto's choice, such as tf-idf")
@@ -115,7 +115,8 @@ def main():
     if options.speed:
         speed_table(folder, options.rows, suites.assignments(**keys))
     else:
-        accuracy_table(folder, options.rows, keys, options.recipe, options.pair)
+        rows = list(accuracy_rows(folder, options.rows, keys, options.recipe, options.pair))
+        write(rows, is_standard(arguments, options))
 
 
 if __name__ == "__main__":

@@ -2,13 +2,37 @@
 
 import numpy as np
 import pandas as pd
-from suites import acclimate, assignments, header, parser, row
+from saved import Table, gain, save
+from suites import acclimate, assignments, parser
 
 from acclimate.research.robust_transfer import LABELS, gains_of
 
 HALVED = ["office/amazon", "pacs/photo", "pacs/art_painting", "wild/images/aerial_scenes/rsscn"]
 STEPS = {900: 3600, 0: 1250}
 """For each amount of pseudo-labels: about what `pseudo-robust` and `robust` take by default."""
+SHOTS = ["20", "10", "5"]
+CELLS = [(0, "plain"), (0, "adversarial"), (900, "plain"), (900, "adversarial")]
+GAINS = {
+    "Pseudo-labels": "plain +900% over plain +0%",
+    "Adversarial training": "adversarial +0% over plain +0%",
+    "The same, at +900%": "adversarial +900% over plain +900%",
+    "Both over neither": "adversarial +900% over plain +0%",
+}
+METHOD = (
+    "The small CNN learns from 2,000 CIFAR-10 labels, plainly or against an l2 attack at 0.5, for "
+    "1,250 steps, or with 900% more pseudo-labels for 3,600. A linear head then learns each of "
+    "five new tasks, which have 4,681 test images between them. Means are over three seeds, and "
+    "gains are paired by seed, with 95% intervals."
+)
+
+
+def write(accuracies, gains):
+    cells = [f"{training.title()}, +{percent}%" for percent, training in CELLS]
+    tables = [
+        Table("Accuracy", ["New task", *cells], accuracies),
+        Table("Gains, bold where the interval excludes zero", ["Labels a class", *GAINS], gains),
+    ]
+    save("transfer", "Adversarial training and transfer", METHOD, tables)
 
 
 def halved(folder, out):
@@ -24,25 +48,38 @@ def halved(folder, out):
     return out
 
 
-arguments = parser(__doc__)
-arguments.add_argument("--seeds", type=int, default=3)
-arguments = arguments.parse_args()
-data, out = arguments.data, arguments.out / "transfer"
-tasks = [halved(data / name, out / "tasks" / name.rpartition("/")[2]) for name in HALVED]
-command = ["benchmark", "robust-transfer", "--source", data / "cifar10/train", "--shots", "5,10,20"]
-command += [word for task in (data / "cifar100", *tasks) for word in ("--task", task)]
-for percent, steps in STEPS.items():
-    keys = assignments(**{"teacher.steps": 1800, "train.steps": steps, "epsilon": 0.5})
-    grid = ["--percents", percent, "--seeds", arguments.seeds, "--out", out / str(percent)]
-    acclimate(*command, *keys, *grid)
+def rows_of(results):
+    """Of the two tables."""
 
-results = pd.concat([pd.read_csv(out / str(p) / "results.csv") for p in STEPS], ignore_index=True)
-cells = ["pseudo-labels %", "training"]
-for table in (
-    100 * results.pivot_table("accuracy", LABELS, cells),
-    100 * results[results[LABELS] == "all"].pivot_table("accuracy", "task", cells),
-    gains_of(results).set_index(LABELS),
-):
-    header(table.index.name, *map(str, table.columns))
-    for name, values in table.iterrows():
-        row(name, *values)
+    def means(name, part):
+        found = 100 * part.groupby(["pseudo-labels %", "training"])["accuracy"].mean()
+        return [name, *map(float, found[CELLS])]
+
+    parts = dict(list(results.groupby(LABELS)))
+    accuracies = [means(*task) for task in parts["all"].groupby("task", sort=False)]
+    accuracies += [
+        means(f"Mean, {labels} labels a class", parts[labels]) for labels in ("all", *SHOTS)
+    ]
+    found = gains_of(results).set_index([LABELS, "comparison"])[["gain", "95% interval"]]
+    return accuracies, [
+        [labels, *(gain(*found.loc[labels, name]) for name in GAINS.values())]
+        for labels in ("all", *SHOTS)
+    ]
+
+
+def main():
+    options = parser(__doc__).parse_args()
+    data, out = options.data, options.out / "transfer"
+    tasks = [halved(data / name, out / "tasks" / name.rpartition("/")[2]) for name in HALVED]
+    command = ["benchmark", "robust-transfer", "--source", data / "cifar10/train", "--seeds", 3]
+    command += [word for task in (data / "cifar100", *tasks) for word in ("--task", task)]
+    for percent, steps in STEPS.items():
+        keys = assignments(**{"teacher.steps": 1800, "train.steps": steps, "epsilon": 0.5})
+        grid = ["--percents", percent, "--shots", ",".join(SHOTS), "--out", out / str(percent)]
+        acclimate(*command, *keys, *grid)
+    parts = [pd.read_csv(out / f"{percent}/results.csv", dtype={LABELS: str}) for percent in STEPS]
+    write(*rows_of(pd.concat(parts, ignore_index=True)))
+
+
+if __name__ == "__main__":
+    main()
