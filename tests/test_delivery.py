@@ -11,10 +11,12 @@ from acclimate.selection.delivery import (
     Candidate,
     Checks,
     Evidence,
+    OwnEvidence,
     Validation,
     best_candidate,
     deliver,
     nothing_to_adapt,
+    own_obstacle,
 )
 
 
@@ -103,3 +105,16 @@ def test_the_diagnosis_decides_what_is_worth_trying(changes, tried):
     diagnosis = replace(SHIFTED, **changes)
     worth = {name for name, adapter in ADAPTERS.items() if not adapter.obstacle(diagnosis)}
     assert (set() if nothing_to_adapt(diagnosis) else worth) == tried
+
+
+@pytest.mark.parametrize(
+    ("own", "cause"),
+    [
+        (OwnEvidence(0.05, 0.02, True), None),
+        (OwnEvidence(0.06, 0.02, True), "beats acclimate's"),
+        (OwnEvidence(-0.1, 0.02, False), "does not have the flaw"),
+    ],
+)
+def test_the_users_estimator_is_replaced_only_if_it_has_the_flaw_and_knows_no_more(own, cause):
+    found = own_obstacle(validated(), own)
+    assert found is None if cause is None else cause in found

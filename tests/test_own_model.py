@@ -16,8 +16,7 @@ from acclimate import AcclimateError, AdaptiveClassifier
 from acclimate.adapting.own_predictions import audited_against_own
 from acclimate.data.own_predictions import read_own_predictions
 from acclimate.data.reading_options import Reading
-from acclimate.learners.estimator import fit_own
-from acclimate.learners.recalled import Answers
+from acclimate.learners.own.estimator import Usage, fit_own
 from acclimate.modalities.reading import read
 from acclimate.runs.summary import Audit, AuditedMetric, OwnModel
 from acclimate.selection.outputs import Comparison
@@ -156,9 +155,10 @@ def test_bare_labels_are_given_their_accuracy_as_confidence():
     generator, numbers = np.random.default_rng(0), np.arange(300) % 2
     X = (2 * numbers + generator.normal(size=300))[:, None]
     estimator = OutputCodeClassifier(RidgeClassifier(), code_size=4, random_state=0)
-    own, held_out = fit_own(estimator, X, np.array(["a", "b"]), numbers, np.arange(300), 0)
-    assert held_out.max(1) == pytest.approx(np.mean(held_out.argmax(1) == numbers), abs=0.01)
-    assert list(own.classes[own.stated(X).argmax(1)]) == list(own.fitted.predict(X))
+    halves = np.arange(150), np.arange(150, 300)
+    own, scores = fit_own(estimator, Usage(labels=("a", "b")), X, numbers, [halves, halves[::-1]])
+    assert np.exp(scores.max(1)) == pytest.approx(np.mean(scores.argmax(1) == numbers), abs=0.01)
+    assert list(np.array(["a", "b"])[own.scores(X).argmax(1)]) == list(own.fitted.predict(X))
 
 
 def test_one_without_probabilities_is_adapted():
@@ -183,13 +183,6 @@ def test_stated_shares_correct_the_estimators_own_probabilities():
     ours, theirs = (np.log(one.predict_proba(new)) @ [-1, 1] for one in (model, model.estimator_))
     assert np.corrcoef(ours, theirs)[0, 1] == pytest.approx(1)
     assert model.score(X[400:], truth[400:]) > model.estimator_.score(X[400:], truth[400:]) + 0.1
-
-
-def test_answers_are_recalled_for_real_rows_only():
-    rows = blobs([30, 30])[0].astype(np.float32)
-    answers = Answers(rows, np.zeros((60, 2)))
-    assert list(answers.find(rows[::-2] * np.float32(1 + 1e-7))) == list(range(59, 0, -2))
-    assert (answers.find(rows + 0.01) == -1).all()
 
 
 @pytest.mark.parametrize("wrong", [LinearRegression(), LogisticRegression, "trees"])

@@ -85,6 +85,7 @@ def adapt(
     groups: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     labelled_target: Input | None = None,
     target_shares: Mapping[Any, float] | None = None,
+    estimator: Any = None,
     baseline_predictions: PathLike | pd.DataFrame | ArrayLike | None = None,
     class_descriptions: ClassDescriptions | None = None,
     metric: str | None = None,
@@ -100,8 +101,10 @@ def adapt(
 
     Each input is a path, an array, a DataFrame, or a pair (inputs, labels). The run is saved in
     `out`; without it, in a temporary folder that lasts as long as the result. `overrides` holds
-    recipe keys, as `--set` takes them. `baseline_predictions` are those of your own model for the
-    target, as a table of id and label, or as labels in its order. `groups` names the site or
+    recipe keys, as `--set` takes them. `estimator` is your own scikit-learn model, or a skops or
+    joblib file of one: the model to beat, and the fallback. For a model that lives elsewhere,
+    `baseline_predictions` are its predictions for the target: a table of id and label, or labels or
+    probabilities in the target's order. `groups` names the site or
     subject of each source item, or is a pair: the source's groups, and the target's.
     `class_descriptions` puts the classes of images or texts into words, as a mapping or a table of
     label and description. Of several backbones, as "A,B,C", the one that suits a sample is used.
@@ -129,7 +132,12 @@ def adapt(
         dataset = read_dataset(
             source, target, labelled_target, reading, own=baseline_predictions, groups=groups
         )
-        job = Job(dataset, os.fspath(recipe), keys, minutes, tensorboard, began=began)
+        own = None
+        if estimator is not None:
+            from acclimate.adapting.own_scores import with_estimator
+
+            dataset, own = with_estimator(dataset, estimator)
+        job = Job(dataset, os.fspath(recipe), keys, minutes, tensorboard, own=own, began=began)
         return carry_out(job, out, devices)
 
 

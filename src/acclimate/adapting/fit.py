@@ -9,6 +9,7 @@ import numpy as np
 from acclimate.adapters.base import structure_obstacle
 from acclimate.adapters.ensemble.adapter import SelfTrainingEnsemble
 from acclimate.adapting.outcome import Outcome
+from acclimate.adapting.own_estimator import against_estimator
 from acclimate.adapting.runner import Runner
 from acclimate.adapting.sampling import Samples
 from acclimate.adapting.unknowns import NoveltyScreen
@@ -16,6 +17,7 @@ from acclimate.data.domains import Domains
 from acclimate.errors import CollapseError
 from acclimate.geometry.priors import supported_priors
 from acclimate.learners.feature_set import FeatureSet
+from acclimate.learners.own.estimator import OwnEstimator
 from acclimate.models.model import Model
 from acclimate.recipe.schema import Recipe
 from acclimate.runs.run import Record
@@ -31,7 +33,7 @@ from acclimate.selection.delivery import (
 from acclimate.selection.outputs import Comparison, HeldOut, ModelOutputs
 from acclimate.selection.registry import selector_of
 from acclimate.selection.validation import first_diagnosis
-from acclimate.selection.verdict import Verdict
+from acclimate.selection.verdict import claimed
 from acclimate.stages.state import State
 
 
@@ -84,19 +86,6 @@ def _trained_candidate(seen: FeatureSet, held_out: HeldOut, before: ModelOutputs
     return Candidate("trained", "training", obstacle)
 
 
-def _claimed(verdict: Verdict, evidence: Evidence, collapse: str | None) -> Verdict:
-    """ "helped" is said only of a model that `auto` would deliver."""
-    if collapse:
-        return replace(verdict, word="hurt", reasons=[collapse])
-    if not evidence.candidates:
-        own = "This recipe never reads the target, so it is its own source-only model."
-        return replace(verdict, reasons=[own])
-    if verdict.word == "helped" and deliver(replace(evidence, fallback=True)).role == "baseline":
-        reasons = [*verdict.reasons, "That is not enough to rely on it."]
-        return replace(verdict, word="unsure", reasons=reasons)
-    return verdict
-
-
 def _with_target(
     runner: Runner, start: Model, base: State, samples: Samples, held_out: HeldOut
 ) -> Outcome:
@@ -135,7 +124,7 @@ def _with_target(
         fallback=recipe.fallback,
         validates=bool(adapted.candidates),
     )
-    delivery, verdict = deliver(evidence), _claimed(verdict, evidence, collapse)
+    delivery, verdict = deliver(evidence), claimed(verdict, evidence, collapse)
     if caveat := recipe.stages[-1].caveat:
         verdict = replace(verdict, reasons=[*verdict.reasons, caveat])
     return Outcome(
@@ -158,12 +147,12 @@ def fit(
     domains: Domains,
     store: Path | None = None,
     on_records: Callable[[list[Record]], None] = lambda _: None,
-    as_baseline: Callable[[State], State] = lambda base: base,
+    own: OwnEstimator | None = None,
 ) -> Outcome:
-    """`as_baseline` may put another model in the place of the source-only one."""
+    """`own` takes the source-only model's place. The source must then carry its scores."""
     task = start.task.aimed(recipe.metric, recipe.positive, domains.source.labels, recipe.level)
     start, runner = replace(start, task=task), Runner(recipe, store, on_records)
-    base = as_baseline(runner.run(start, recipe.baseline or recipe.stages, domains))
+    base = runner.run(start, recipe.baseline or recipe.stages, domains)
     samples = Samples(domains, recipe.seed)
     held_out, screen = samples.held_out(start, base), NoveltyScreen(samples, base.model)
     if not len(domains.target):
@@ -173,4 +162,6 @@ def fit(
             samples = Samples(domains.with_target(screen.known), recipe.seed)
         outcome = _with_target(runner, start, base, samples, held_out)
         outcome = replace(outcome, unknown_share=screen.share if task.classes else None)
+    if own:
+        outcome = against_estimator(outcome, own, task, samples, base)
     return screen.opened(outcome) if recipe.unknown else outcome

@@ -19,6 +19,7 @@ from acclimate.data.dataset import Dataset, Loaded
 from acclimate.data.domains import Domains
 from acclimate.errors import AcclimateError
 from acclimate.learners.feature_set import FeatureSet
+from acclimate.learners.own.estimator import OwnEstimator
 from acclimate.modalities.base import Choices
 from acclimate.modalities.registry import modality_of
 from acclimate.models.architecture import NO_NETWORK
@@ -56,6 +57,8 @@ class Job:
     """Where trained stages are kept, if they are to be shared with other runs."""
     start: Model | None = None
     """A model to go on from, in place of the recipe's backbone."""
+    own: OwnEstimator | None = None
+    """The user's model. The dataset's sources then carry its scores."""
     began: float = field(default_factory=time.monotonic)
 
     def plan(self) -> Plan:
@@ -80,7 +83,7 @@ class Job:
             "minutes": self.minutes,
             "encoder": start,
             "reading": self.dataset.reading.stated(),
-        }
+        } | ({"estimator": self.own.identity} if self.own else {})
 
 
 def _starting_network(recipe: Recipe, layout: InputFormat, domains: Domains, task: Task) -> Model:
@@ -237,7 +240,7 @@ def run_job(job: Job, run: Run) -> None:
             if board:
                 board.add(records)
 
-        outcome = fit(recipe, model, data.domains, job.store or run / "checkpoints", log)
+        outcome = fit(recipe, model, data.domains, job.store or run / "checkpoints", log, job.own)
         release_memory()
         if board:
             board.add(outcome.records)

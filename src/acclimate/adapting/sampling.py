@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from acclimate.data.domains import Domains
+from acclimate.data.domains import Domains, Labelled
 from acclimate.learners.linear import cross_validated
 from acclimate.models.model import Model
 from acclimate.selection.outputs import SAMPLE_ITEMS, HeldOut, ModelOutputs
@@ -13,7 +13,7 @@ FEWEST_HELD_OUT = 10
 
 class Samples:
     def __init__(self, domains: Domains, seed: int) -> None:
-        self.domains = domains
+        self.domains, self.seed = domains, seed
         self.source = source_sample(domains.source, SAMPLE_ITEMS, seed)
         self.target = domains.target.select(np.arange(min(SAMPLE_ITEMS, len(domains.target))))
 
@@ -21,6 +21,13 @@ class Samples:
         source = model.encoder.embed(self.source.pool, "Embedding the source")
         target = model.encoder.embed(self.target, "Embedding the target")
         return ModelOutputs(source, target, model.on_features(target))
+
+    def held_out_items(self, base: State) -> Labelled:
+        """Those of `held_out`, in its order."""
+        if base.source_only:
+            return base.solver_source(self.seed).select(base.source_only.held)
+        validation = self.domains.validation
+        return validation if len(validation) >= FEWEST_HELD_OUT else self.source
 
     def held_out(self, start: Model, base: State) -> HeldOut:
         validation = self.domains.validation

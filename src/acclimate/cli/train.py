@@ -56,6 +56,13 @@ def adapt(
     target_shares: Annotated[
         str | None, typer.Option(help="The target's class shares, if known: cat=0.7,dog=0.3.")
     ] = None,
+    estimator: Annotated[
+        Path | None,
+        typer.Option(
+            help="Your own scikit-learn model, as the one to beat and the fallback: a skops file, "
+            "or a joblib file that you trust."
+        ),
+    ] = None,
     baseline_predictions: Annotated[
         Path | None,
         typer.Option(help="Your own model's id,label for TARGET, as the model to beat."),
@@ -103,6 +110,7 @@ def adapt(
         devices=devices,
         labelled_target=labelled_target,
         target_shares=_parse_shares(target_shares),
+        estimator=estimator,
         baseline_predictions=baseline_predictions,
         class_descriptions=class_descriptions,
         metric=metric,

@@ -30,6 +30,8 @@ class Items:
     """Of files of text, if the user stated one."""
     groups: np.ndarray | None = field(default=None, kw_only=True)
     """The name of each item's site, subject or recording, as text."""
+    own_scores: np.ndarray | None = field(default=None, kw_only=True)
+    """Of the user's estimator, if they are not to be asked of it: the source's are held out."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -79,6 +81,7 @@ class Items:
             labels=labels,
             margins=margins,
             groups=None if self.groups is None else self.groups[index],
+            own_scores=None if self.own_scores is None else self.own_scores[index],
             as_typed=None,
         )
 

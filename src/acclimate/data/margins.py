@@ -27,10 +27,12 @@ class Margins:
     groups: pd.Series | None = None
     times: pd.Series | None = None
     """None in a long table, whose reader takes the column."""
+    aside: pd.DataFrame | None = None
+    """All those columns and the dropped ones, which the user's own estimator may yet read."""
 
     def select(self, positions: np.ndarray) -> "Margins":
         index = None if self.index is None else self.index[positions]
-        columns = (self.ids, self.groups, self.times)
+        columns = (self.ids, self.groups, self.times, self.aside)
         kept = (None if cells is None else cells.iloc[positions] for cells in columns)
         return Margins(self.roles, index, *kept)
 
@@ -77,6 +79,7 @@ def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, Marg
     # In a long table the id names a series, not a row, and its reader needs it and the time.
     gone = (DROPPED, GROUP) if reading.has_rows_of_steps else (DROPPED, GROUP, ID, TIME)
     aside = {role: frame[name] for name, role in found.items() if role in gone}
+    margins = Margins(roles, None, aside.get(ID), aside.get(GROUP), aside.get(TIME))
     if unwanted := [name for name in found if found[name] in gone]:
-        frame = frame.drop(columns=unwanted)
-    return frame, Margins(roles, None, aside.get(ID), aside.get(GROUP), aside.get(TIME))
+        return frame.drop(columns=unwanted), replace(margins, aside=frame[unwanted])
+    return frame, margins

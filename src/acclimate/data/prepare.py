@@ -27,6 +27,7 @@ class Prepared:
     @classmethod
     def of(cls, items: Items, pool: Pool, failures: Failures) -> "Prepared":
         """`pool` has a row for every item, readable or not."""
+        pool = pool.made_from(items)
         if not failures:
             return cls(items, pool, {})
         kept = np.delete(np.arange(len(items)), list(failures))

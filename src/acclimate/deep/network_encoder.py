@@ -13,6 +13,7 @@ from acclimate.deep.inference.embedder import Embedder
 from acclimate.deep.network import Network, UnlearntFeatures
 from acclimate.deep.seeding import seeded
 from acclimate.deep.tensor_files import as_arrays
+from acclimate.errors import AcclimateError
 from acclimate.models.encoder import Block, Encoder, Identity, Use
 from acclimate.models.model import Model
 from acclimate.tasks.base import Task
@@ -59,9 +60,14 @@ def as_model(network: Network, task: Task) -> Model:
 
 def as_network(model: Model) -> Network:
     """It shares the model's encoder, so copy it before training or moving it."""
+    if own := model.encoder.own:
+        raise AcclimateError(
+            f"This needs a network, and the model is your own {own.name}. acclimate's is "
+            'load(run, "adapted"), or --model adapted.'
+        )
     if isinstance(model.encoder, NetworkEncoder):
-        own = model.encoder.network
-        network = copy.deepcopy(own, {id(own.encoder): own.encoder})
+        first = model.encoder.network
+        network = copy.deepcopy(first, {id(first.encoder): first.encoder})
     else:
         with seeded():
             network = Network(

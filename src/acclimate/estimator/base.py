@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from acclimate.adapting.fit import fit
 from acclimate.adapting.job import Job, resolve
 from acclimate.adapting.outcome import Outcome
-from acclimate.adapting.own_estimator import fit_against, predictions_with
+from acclimate.adapting.own_scores import scored
 from acclimate.data.dataset import Dataset
 from acclimate.data.in_memory import as_plain
 from acclimate.data.inputs import Manifest, Table, open_input
@@ -30,7 +30,7 @@ from acclimate.data.reading_options import DEFAULT_READING, Reading
 from acclimate.data.stated_columns import check_stated_columns
 from acclimate.data.tables import is_among, listing, with_id_column
 from acclimate.errors import AcclimateError
-from acclimate.learners.estimator import check_estimator, rows_of
+from acclimate.learners.own.estimator import Usage, check_estimator, rows_of
 from acclimate.modalities.reading import read, recognise
 from acclimate.predicting.prediction import predictions_of
 from acclimate.runs.summary import Estimate
@@ -91,12 +91,9 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
     @abstractmethod
     def _recipe_keys(self, dataset: Dataset) -> dict[str, Any]: ...
 
-    @abstractmethod
-    def _fit_own(self, X: Any, labels: np.ndarray, keys: np.ndarray, seed: int) -> np.ndarray:
-        """Sets `estimator_`, and gives its out-of-fold answers. `keys` are equal for equal rows."""
-
-    @abstractmethod
-    def _own_answers(self, X: Any) -> np.ndarray: ...
+    def _own_labels(self) -> tuple[Any, ...]:
+        """As `Usage.labels`."""
+        return ()
 
     @abstractmethod
     def _note(self, estimate: Estimate) -> None:
@@ -190,8 +187,9 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
             reading=reading,
             task=self._task_type.of([source]),
         )
+        rows = np.flatnonzero(~in_target)[np.argsort(sample_domain[~in_target], kind="stable")]
         with silenced(), with_gradients():
-            outcome = self._adapt(dataset, source, given, in_target)
+            outcome = self._adapt(dataset, given, rows, in_target)
         self._model, self.delivered_ = outcome.model, outcome.delivered
         self.verdict_, self.reasons_ = outcome.verdict.word, outcome.verdict.reasons
         estimate = outcome.verdict.estimates[outcome.delivered]
@@ -199,24 +197,22 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         self._note(estimate)
         return self
 
-    def _adapt(self, dataset: Dataset, source: Items, X: Any, in_target: np.ndarray) -> Outcome:
+    def _adapt(self, dataset: Dataset, X: Any, rows: np.ndarray, in_target: np.ndarray) -> Outcome:
+        """`rows` are those of `X` that the sources hold, in turn."""
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
         keys = {"seed": int(seed), **self._recipe_keys(dataset), **dict(self.overrides or {})}
+        self._own = None
+        if self.estimator is not None:
+            X, usage = self._for_estimator(X), Usage(labels=self._own_labels())
+            dataset, self._own = scored(dataset, self.estimator, usage, rows_of(X, rows), int(seed))
+            self.estimator_ = self._own.fitted
+            if dataset.target:
+                theirs = self._own.scores(rows_of(X, np.flatnonzero(in_target)))
+                dataset = replace(dataset, target=replace(dataset.target, own_scores=theirs))
         recipe, _, data, model = resolve(Job(dataset, os.fspath(self.recipe), keys, self.minutes))
-        self._has_own = self.estimator is not None
-        if not self._has_own:
-            return fit(recipe, model, data.domains)
-        X = self._for_estimator(X)
-        rows = rows_of(X, np.flatnonzero(~in_target))
-        known = [
-            (source, self._fit_own(rows, dataset.task.encode(source), source.keys, recipe.seed))
-        ]
-        if dataset.target:
-            on_target = self._own_answers(rows_of(X, np.flatnonzero(in_target)))
-            known.insert(0, (dataset.target, on_target))
-        return fit_against(recipe, model, data.domains, known)
+        return fit(recipe, model, data.domains, own=self._own)
 
     def _predictions(self, X: Any) -> np.ndarray:
         """As the task has them."""
@@ -227,12 +223,10 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
             items = Items("X", np.arange(len(frame)), frame, kind=kind)
         else:
             items = read(X, labelled=False, like=kind)
+        if own := self._model.encoder.own:
+            items = replace(items, own_scores=own.scores(self._for_estimator(given)))
         with silenced():
-            if self._has_own:
-                theirs = self._own_answers(self._for_estimator(given))
-                results = predictions_with(theirs, self._model, items)
-            else:
-                results = predictions_of(self._model, items)
+            results = predictions_of(self._model, items)
         if len(unread := np.delete(items.ids, results.positions)):
             raise AcclimateError(f"Every item needs a prediction. Remove {listing(unread)} from X.")
         return results.values

@@ -18,7 +18,6 @@ from acclimate.data.reading_options import Names
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 from acclimate.estimator.base import AdaptiveEstimator, labels_of
-from acclimate.learners.estimator import fit_own
 from acclimate.runs.summary import Estimate
 from acclimate.runtime.progress import warn
 from acclimate.tasks.classification.aim import aim
@@ -128,13 +127,8 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
             "unknown": self.unknown or None,
         }
 
-    def _fit_own(self, X: Any, labels: np.ndarray, keys: np.ndarray, seed: int) -> np.ndarray:
-        self._own, held_out = fit_own(self.estimator, X, self.classes_, labels, keys, seed)
-        self.estimator_ = self._own.fitted
-        return held_out
-
-    def _own_answers(self, X: Any) -> np.ndarray:
-        return self._own.probabilities(X)
+    def _own_labels(self) -> tuple[Any, ...]:
+        return tuple(self.classes_.tolist())
 
     def _note(self, estimate: Estimate) -> None:
         self.estimated_accuracy_, self.threshold_ = (
@@ -149,7 +143,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
         check_is_fitted(self)
         rule = self._model.decision
         is_plain = rule.threshold is None and not rule.weights and not self.unknown
-        return self._has_own and self.delivered_ == "baseline" and is_plain
+        return self._own is not None and self.delivered_ == "baseline" and is_plain
 
     def _positive(self, dataset: Dataset) -> int | None:
         """The task's classes are numbers, so a name is looked up here."""
@@ -159,8 +153,8 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
 
     def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         """`sample_domain` is accepted as SKADA's estimators do; all rows are taken as target."""
-        if self._defers():
-            probabilities = self._own.stated(self._for_estimator(X)).astype(np.float64)
+        if self._defers() and hasattr(self.estimator_, "predict_proba"):
+            probabilities = self.estimator_.predict_proba(self._for_estimator(X)).astype(np.float64)
         else:
             probabilities = self._predictions(X).astype(np.float64)
         # float32 misses 1 by more than scikit-learn's metrics allow of float64.

@@ -15,7 +15,6 @@ from acclimate.data.labels import class_names
 from acclimate.data.reading_options import Names
 from acclimate.errors import AcclimateError
 from acclimate.estimator.base import AdaptiveEstimator, labels_of
-from acclimate.learners.estimator import fit_own_regressor, numbers_from
 from acclimate.runs.summary import Estimate
 from acclimate.tasks.regression.task import USUAL_LEVEL, Regression
 
@@ -72,13 +71,6 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):  # type: ignore[misc
     def _recipe_keys(self, dataset: Dataset) -> dict[str, Any]:
         return {"metric": self.metric, "level": self.level}
 
-    def _fit_own(self, X: Any, labels: np.ndarray, keys: np.ndarray, seed: int) -> np.ndarray:
-        self.estimator_, held_out = fit_own_regressor(self.estimator, X, labels, keys, seed)
-        return held_out
-
-    def _own_answers(self, X: Any) -> np.ndarray:
-        return numbers_from(self.estimator_, X)
-
     def _note(self, estimate: Estimate) -> None:
         self.estimated_error_ = estimate.error
 
@@ -89,8 +81,8 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):  # type: ignore[misc
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         """`sample_domain` is accepted as SKADA's estimators do; all rows are taken as target."""
         check_is_fitted(self)
-        if self._has_own and self.delivered_ == "baseline":
-            return self._own_answers(self._for_estimator(X))[:, 0]
+        if self._own and self.delivered_ == "baseline":
+            return np.ravel(self.estimator_.predict(self._for_estimator(X))).astype(np.float64)
         return np.array(self._table(X)["label"])
 
     def predict_interval(self, X: Any) -> np.ndarray:

@@ -11,6 +11,7 @@ from acclimate.heads.kernel import KernelHead
 from acclimate.heads.linear import BoundedLinear, Linear
 from acclimate.heads.mixture import Mixture
 from acclimate.heads.open_set import Novelty, OpenSet
+from acclimate.heads.own_scores import OwnScores
 from acclimate.heads.residual import ResidualHead
 from acclimate.heads.trees import TreeArrays, Trees
 
@@ -26,6 +27,7 @@ _HEADS: list[type[Head]] = [
     OpenSet,
     Blend,
     ResidualHead,
+    OwnScores,
 ]
 HEADS = {head.kind: head for head in _HEADS}
 

@@ -4,15 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from acclimate.data.items import Items
 from acclimate.data.pool import Pool, blocks
 from acclimate.models.architecture import NO_NETWORK, Architecture
 from acclimate.models.formats import Columns, InputFormat
 from acclimate.runtime import distributed
 from acclimate.runtime.acceleration import EAGER, Runtime
 from acclimate.runtime.progress import track
+
+if TYPE_CHECKING:
+    from acclimate.learners.own.estimator import OwnEstimator
 
 BLOCK = 4096
 Finish = Callable[[np.ndarray], np.ndarray]
@@ -38,6 +43,8 @@ class Block:
     """Called only if there is a cache, since it may have to read files."""
     lengths: np.ndarray | None = None
     """In tokens, if batches are to be filled by those."""
+    on_items: Callable[[Callable[[Items], np.ndarray]], np.ndarray] | None = None
+    """As `Pool.on_items`."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,8 @@ class Encoder(ABC):
     runtime: Runtime = EAGER
     class_vectors: Mapping[str, np.ndarray] = field(default_factory=dict)
     """By class: the direction of its name or description among the features, if that is known."""
+    own: "OwnEstimator | None" = None
+    """The user's estimator, if the features end in its scores."""
 
     @abstractmethod
     def encode(
@@ -81,6 +90,8 @@ class Encoder(ABC):
     def same_as(self, other: "Encoder") -> bool:
         if other is self:
             return True
+        if other.width != self.width:
+            return False
         ours, theirs = self.weights(), other.weights()
         return ours.keys() == theirs.keys() and all(
             np.array_equal(ours[k], theirs[k]) for k in ours
@@ -111,7 +122,7 @@ class Encoder(ABC):
 
         def block(index: np.ndarray) -> Block:
             part = pool.select(own[index])
-            return Block(index, part.take, lambda: part.keys)
+            return Block(index, part.take, lambda: part.keys, on_items=part.on_items)
 
         # Larger blocks, sorted by length, need less padding.
         parts = map(block, blocks(len(own), BLOCK))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,8 @@ _PARTICULARS = re.compile(r" \(rows [\d,]+ to [\d,]+\)|\d+% of its rows.*|data r
 
 
 def _block(items: Items, positions: np.ndarray, rows: np.ndarray) -> Block:
-    return Block(positions, rows.__getitem__, lambda: items.select(positions).keys)
+    own = partial(items.select, positions)
+    return Block(positions, rows.__getitem__, lambda: own().keys, on_items=lambda of: of(own()))
 
 
 def readable_blocks(model: Model, items: Items) -> Iterator[Block]:

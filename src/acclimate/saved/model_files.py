@@ -1,7 +1,7 @@
 """A model on disk: model.json, weights.safetensors and any trees' text, in one folder.
 
 Format 1 stored trees as arrays, which `TreeArrays` still reads, and a linear head with no
-description. Format 2 adds LightGBM's own text.
+description. Format 2 adds LightGBM's own text, and the user's estimator.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ from acclimate.models.encoder import Encoder, Identity
 from acclimate.models.formats import InputFormat
 from acclimate.models.model import Model
 from acclimate.runs.array_files import RESTORE, load_arrays, save_arrays, section
-from acclimate.runs.files import read_json, write_json, write_text
+from acclimate.runs.files import read_json, write_bytes, write_json
 from acclimate.runtime.acceleration import EAGER, Runtime
 from acclimate.runtime.settings import Settings
 from acclimate.tasks.classification.decision import LIKELIEST, Decision
@@ -31,6 +31,7 @@ from acclimate.tasks.regression.task import Regression
 
 MODEL_FORMAT = 2
 HEAD, CLASS_VECTORS = "head.", "class_vectors."
+TREES_FILE, ESTIMATOR_FILE = "trees-{}.txt", "estimator-{}.skops"
 
 
 class _Description(Settings):
@@ -47,25 +48,50 @@ class _Description(Settings):
     decision: Decision = LIKELIEST
     regression: Regression | None = None
     runtime: Runtime = EAGER
+    estimator: dict[str, Any] | None = None
+    """The user's own: its file, which is named by its checksum, and its usage."""
 
 
-def _text_file(content: bytes) -> str:
-    return f"trees-{hashlib.sha256(content).hexdigest()[:16]}.txt"
+def _file_name(content: bytes, pattern: str) -> str:
+    return pattern.format(hashlib.sha256(content).hexdigest()[:16])
 
 
-def _read_text(folder: Path, name: str) -> str:
+def _written(folder: Path, content: bytes, pattern: str) -> str:
+    write_bytes(folder / (name := _file_name(content, pattern)), content)
+    return name
+
+
+def _read(folder: Path, name: str, pattern: str) -> bytes:
     path = folder / Path(name).name
-    if not path.is_file() or _text_file(content := path.read_bytes()) != name:
+    if not path.is_file() or _file_name(content := path.read_bytes(), pattern) != name:
         raise AcclimateError(f"{path} is missing or damaged. {RESTORE}")
-    return content.decode()
+    return content
+
+
+def _saved_estimator(encoder: Encoder, folder: Path) -> dict[str, Any] | None:
+    if (own := encoder.own) is None:
+        return None
+    from acclimate.saved.estimator_files import dumped
+
+    file = _written(folder, dumped(own.fitted), ESTIMATOR_FILE)
+    return {"file": file, "usage": own.usage.model_dump(mode="json")}
+
+
+def _with_estimator(encoder: Encoder, saved: dict[str, Any], folder: Path) -> Encoder:
+    from acclimate.learners.own.encoder import WithOwnScores
+    from acclimate.learners.own.estimator import OwnEstimator, Usage
+    from acclimate.saved.estimator_files import loaded
+
+    content = _read(folder, saved["file"], ESTIMATOR_FILE)
+    remedy = "Install the versions of its libraries that the run's summary.json lists."
+    fitted = loaded(content, str(folder / saved["file"]), remedy)
+    return WithOwnScores(encoder, OwnEstimator(fitted, Usage.model_validate(saved["usage"])))
 
 
 def save_model(model: Model, folder: Path) -> None:
     values, encoder = all_values(model.head, HEAD), model.encoder
     texts = {name: values.pop(name) for name in list(values) if isinstance(values[name], str)}
-    files = {name: _text_file(text.encode()) for name, text in texts.items()}
-    for name, text in texts.items():
-        write_text(folder / files[name], text)
+    files = {name: _written(folder, text.encode(), TREES_FILE) for name, text in texts.items()}
     described = _Description(
         **model.task.saved(),
         inputs=model.layout.model_dump(mode="json"),
@@ -74,6 +100,7 @@ def save_model(model: Model, folder: Path) -> None:
         texts=files,
         encoder_is_pretrained=encoder.is_pretrained,
         runtime=encoder.runtime,
+        estimator=_saved_estimator(encoder, folder),
     )
     values |= {CLASS_VECTORS + name: vector for name, vector in encoder.class_vectors.items()}
     save_arrays(folder / "weights.safetensors", encoder.weights() | values, {})
@@ -113,17 +140,21 @@ def load_model(folder: Path) -> Model:
     except (ValidationError, KeyError, TypeError) as error:
         raise AcclimateError(f"{folder / 'model.json'} is damaged.") from error
     arrays, _ = load_arrays(folder / "weights.safetensors")
-    texts = {name: _read_text(folder, file) for name, file in saved.texts.items()}
+    texts = {name: _read(folder, file, TREES_FILE).decode() for name, file in saved.texts.items()}
     described = saved.head or {"kind": KernelHead.kind if saved.sphere_head else Linear.kind}
     try:
         is_plain = saved.architecture == NO_NETWORK
         encoder = Identity(layout) if is_plain else _network_encoder(folder, saved, layout, arrays)
         encoder.class_vectors = section(arrays, CLASS_VECTORS)
+        if saved.estimator:
+            encoder = _with_estimator(encoder, saved.estimator, folder)
         head = rebuilt(described, arrays | texts, HEAD)
         task = saved.regression or Classification(saved.classes, saved.decision)
         model = Model(encoder, head, task)
         if model.on_features(np.zeros((1, encoder.width))).shape != (1, model.task.outputs):
             raise ValueError("the head has another number of outputs")
+    except AcclimateError:
+        raise
     except (RuntimeError, LookupError, TypeError, ValueError) as error:
         raise AcclimateError(f"The weights in {folder} do not fit its model.json.") from error
     return model

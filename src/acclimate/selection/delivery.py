@@ -76,6 +76,17 @@ class Evidence:
 
 
 @dataclass(frozen=True)
+class OwnEvidence:
+    """The user's estimator against acclimate's source-only model."""
+
+    deficit: float
+    """How far acclimate's trails on held-out source items."""
+    allowance: float
+    shares_flaw: bool
+    """Whether theirs mostly gives the answers that adapting replaced."""
+
+
+@dataclass(frozen=True)
 class Delivery:
     role: Role
     reason: str
@@ -103,6 +114,14 @@ def failure(candidate: Candidate) -> str | None:
     if found and found.mean <= found.margin:
         return "adapting did not clearly win under shifts simulated on the source"
     return candidate.obstacle
+
+
+def own_obstacle(candidate: Candidate, own: OwnEvidence) -> str | None:
+    """The checks see only acclimate's features, so they would favour it over what knows more."""
+    gain = max(0, candidate.validation.mean) if candidate.validation else 0
+    if own.deficit > own.allowance + gain:
+        return "it beats acclimate's on the source by more than adapting is likely to gain"
+    return None if own.shares_flaw else "it does not have the flaw that adapting would repair"
 
 
 def best_candidate(candidates: Sequence[Candidate]) -> Candidate:

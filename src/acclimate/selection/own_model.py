@@ -1,14 +1,17 @@
-"""The verdict against the user's own predictions, of whose model nothing else is known."""
+"""How acclimate's model compares with the user's own, without target labels."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from acclimate.runs.summary import Word
-from acclimate.selection.outputs import Comparison
+from acclimate.selection.outputs import Comparison, HeldOut
 from acclimate.selection.verdict import judge
+from acclimate.tasks.base import Task
 from acclimate.tasks.classification.decision import Decision, Metric
 from acclimate.tasks.classification.metrics import RANKING, TITLES
+
+RESAMPLES = 30
 
 
 def understated(metric: Metric) -> str:
@@ -18,13 +21,26 @@ def understated(metric: Metric) -> str:
     )
 
 
-def _shares_the_flaw(comparison: Comparison, decision: Decision, own: np.ndarray) -> bool:
-    """Whether, where adapting changed a label, theirs is more often the old one than the new."""
-    old, new = (
-        decision.choose(outputs.probabilities)
-        for outputs in (comparison.baseline, comparison.adapted)
-    )
+def shares_the_flaw(own: np.ndarray, old: np.ndarray, new: np.ndarray) -> bool:
+    """Whether their labels are nearer to those that adapting replaced than to the new ones."""
+    if own.dtype.kind == "f":
+        return bool(np.abs(own - old).sum() < np.abs(own - new).sum())
     return bool((own == old).sum() > (own == new).sum())
+
+
+def deficit(ours: tuple[Task, HeldOut], theirs: tuple[Task, HeldOut]) -> tuple[float, float]:
+    """How far our model trails theirs on the same items, and twice its standard error."""
+    labels, generator = ours[1].labels, np.random.default_rng(0)
+
+    def on(rows: np.ndarray) -> float:
+        our, their = (
+            task.score(held.probabilities[rows], labels[rows], labels)
+            for task, held in (ours, theirs)
+        )
+        return their - our
+
+    resampled = map(on, generator.integers(len(labels), size=(RESAMPLES, len(labels))))
+    return on(np.arange(len(labels))), 2 * float(np.std(list(resampled)))
 
 
 def judge_against_own(
@@ -51,7 +67,10 @@ def judge_against_own(
         return word, ["The checks without labels clearly favour your model."]
     if is_ranked and probabilities is None:
         return "unsure", [understated(decision.metric)]
-    if word == adapting == "helped" and _shares_the_flaw(comparison, decision, labels):
+    old, new = (
+        decision.choose(one.probabilities) for one in (comparison.baseline, comparison.adapted)
+    )
+    if word == adapting == "helped" and shares_the_flaw(labels, old, new):
         return word, [
             "Adapting helped acclimate's source-only model, and where it changed a label, your "
             "model mostly gives the old one.",

@@ -1,10 +1,10 @@
 """The verdict: whether adapting helped, why we think so, and how accurate each model is."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from acclimate.runs.summary import Estimate, Word
 from acclimate.selection.by_metric import with_rule
-from acclimate.selection.delivery import CLEAR_LOSS, LEAST_SHIFT, Checks
+from acclimate.selection.delivery import CLEAR_LOSS, LEAST_SHIFT, Checks, Evidence, deliver
 from acclimate.selection.estimate import Signals, estimate
 from acclimate.selection.outputs import Comparison, HeldOut
 from acclimate.selection.signals import measure
@@ -132,6 +132,19 @@ def judge(
         for model, decision in zip(("baseline", "adapted"), decisions, strict=True)
     }
     return Verdict(word, reasons, estimates, signals, checks)
+
+
+def claimed(verdict: Verdict, evidence: Evidence, collapse: str | None = None) -> Verdict:
+    """ "helped" is said only of a model that `auto` would deliver."""
+    if collapse:
+        return replace(verdict, word="hurt", reasons=[collapse])
+    if not evidence.candidates:
+        own = "This recipe never reads the target, so it is its own source-only model."
+        return replace(verdict, word="unsure", reasons=[own])
+    if verdict.word == "helped" and deliver(replace(evidence, fallback=True)).role == "baseline":
+        reasons = [*verdict.reasons, "That is not enough to rely on it."]
+        return replace(verdict, word="unsure", reasons=reasons)
+    return verdict
 
 
 def without_target(held_out: HeldOut, decision: Decision = LIKELIEST) -> Verdict:

@@ -66,10 +66,13 @@ class State:
             class_vectors=self.model.encoder.vectors_of(self.model.classes),
         )
 
-    def embed_source(self, seed: int) -> tuple[np.ndarray, Labelled]:
-        """The features of as much of the source as a solver can use, and those items."""
+    def solver_source(self, seed: int) -> Labelled:
+        """As much of the source as a solver can use."""
         rows = MOST_CELLS // self.model.encoder.width if self.model.encoder.columns else 0
-        source = source_sample(self.domains.source, max(SOLVER_SOURCE_SAMPLE, rows), seed)
+        return source_sample(self.domains.source, max(SOLVER_SOURCE_SAMPLE, rows), seed)
+
+    def embed_source(self, seed: int) -> tuple[np.ndarray, Labelled]:
+        source = self.solver_source(seed)
         return self.model.encoder.embed(source.pool, "Embedding the source"), source
 
     def embed_target(self, most: int) -> np.ndarray:

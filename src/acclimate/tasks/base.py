@@ -68,8 +68,12 @@ class Task(ABC):
         """Scores to predictions."""
 
     @abstractmethod
-    def as_scores(self, answers: np.ndarray) -> np.ndarray:
-        """From what another model says: (N, outputs) probabilities, or numbers."""
+    def labels(self, predictions: np.ndarray) -> np.ndarray:
+        """Predictions to labels."""
+
+    @abstractmethod
+    def as_given(self, threshold: tuple[int, float] | None) -> Self:
+        """For the user's model, to whose answers nothing is added but its own class `threshold`."""
 
     @abstractmethod
     def exported(self, scores: Array) -> dict[str, Array]:

@@ -13,7 +13,7 @@ from acclimate.data.items import Items
 from acclimate.data.labels import check_classes
 from acclimate.data.sheets import OTHER, Sheet
 from acclimate.errors import AcclimateError
-from acclimate.heads.base import Array, logarithm, softmax
+from acclimate.heads.base import Array, softmax
 from acclimate.tasks.base import Task
 from acclimate.tasks.classification import evaluation, metrics, thresholds
 from acclimate.tasks.classification.aim import aim, checked_metric, checked_positive
@@ -67,8 +67,17 @@ class Classification(Task):
     def link(self, scores: np.ndarray) -> np.ndarray:
         return softmax(scores)
 
-    def as_scores(self, answers: np.ndarray) -> np.ndarray:
-        return np.asarray(logarithm(answers))
+    def labels(self, predictions: np.ndarray) -> np.ndarray:
+        return self.decision.choose(predictions)
+
+    def as_given(self, threshold: tuple[int, float] | None) -> Self:
+        if threshold is None:
+            return self
+        (chosen, value), positive = threshold, self.decision.positive
+        rule = {"positive": chosen, "threshold": value}
+        if positive not in (None, chosen):
+            rule = {"threshold": 1 - value}
+        return replace(self, decision=self.decision.model_copy(update=rule))
 
     def exported(self, scores: Array) -> dict[str, Array]:
         return {"probabilities": softmax(scores)}

@@ -109,8 +109,11 @@ class Regression(Task):
         labels = self.transform.labels(scores)
         return labels if self.is_signed else labels.clip(0)
 
-    def as_scores(self, answers: np.ndarray) -> np.ndarray:
-        return self.transform.scores(answers)
+    def labels(self, predictions: np.ndarray) -> np.ndarray:
+        return np.asarray(self.numbers(predictions[:, 0]))
+
+    def as_given(self, threshold: tuple[int, float] | None) -> Self:
+        return replace(self, is_signed=True)
 
     def exported(self, scores: Array) -> dict[str, Array]:
         ways = {"label": 0, "low": -self.reach, "high": self.reach}

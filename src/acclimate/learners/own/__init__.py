@@ -1,0 +1,1 @@
+"""The user's own scikit-learn estimator, as the source-only model."""

@@ -1,0 +1,216 @@
+"""A scikit-learn estimator of the user's, and its scores for items that it has not learnt from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import joblib
+import numpy as np
+import pandas as pd
+from scipy.special import log_softmax
+from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import _safe_indexing, indexable
+from sklearn.utils.validation import check_is_fitted
+
+from acclimate.data.items import Items
+from acclimate.errors import AcclimateError
+from acclimate.heads.base import logarithm, softmax
+from acclimate.learners.calibration import best_sharpness
+from acclimate.learners.own.columns import InputForm
+from acclimate.runtime.settings import Settings
+from acclimate.tasks.regression.transform import Transform
+
+HARD_LABEL_LOGIT = 2.0
+"""Calibration rescales it."""
+TIE_BREAK = 1e-6
+"""Keeps the estimator's own label in float32, and whatever the order of the classes."""
+
+Fold = tuple[np.ndarray, np.ndarray]
+"""The positions to learn from, and those held out."""
+
+
+def check_estimator(estimator: Any, for_classes: bool = True) -> None:
+    is_other_kind = is_regressor if for_classes else is_classifier
+    wanted = (
+        "classifier, such as LogisticRegression()" if for_classes else "regressor, such as Ridge()"
+    )
+    is_model = all(hasattr(estimator, name) for name in ("fit", "predict", "get_params"))
+    if (
+        isinstance(estimator, type)
+        or not is_model
+        or (hasattr(estimator, "__sklearn_tags__") and is_other_kind(estimator))
+    ):
+        raise AcclimateError(
+            f"estimator must be a scikit-learn {wanted}, and {estimator!r:.200} is not."
+        )
+
+
+def is_fitted(estimator: Any) -> bool:
+    try:
+        check_is_fitted(estimator)
+    except NotFittedError:
+        return False
+    return True
+
+
+def rows_of(X: Any, positions: np.ndarray) -> Any:
+    return _safe_indexing(indexable(X)[0], positions)
+
+
+class Usage(Settings):
+    """How the estimator is called, and what its answers mean."""
+
+    labels: tuple[Any, ...] = ()
+    """Its own value for each of the task's classes. Empty for a number."""
+    scale: Transform = Transform()
+    """From its numbers to scores."""
+    form: InputForm | None = None
+    """None if the caller scores the items."""
+    sharpness: float = 1
+    """Calibrates an estimator that has no probabilities."""
+    overrules: bool = False
+    """Whether its label is not always its likeliest class, as with `SVC`."""
+    was_fitted: bool = False
+
+
+@dataclass(frozen=True)
+class OwnEstimator:
+    fitted: Any
+    usage: Usage
+
+    @property
+    def name(self) -> str:
+        return type(self._last_step).__name__
+
+    @property
+    def identity(self) -> str:
+        """Equal for a command that is run again, even if its fitting is random."""
+        return str(joblib.hash(self.fitted if self.usage.was_fitted else clone(self.fitted)))
+
+    @property
+    def _last_step(self) -> Any:
+        return self.fitted.steps[-1][1] if hasattr(self.fitted, "steps") else self.fitted
+
+    @property
+    def outputs(self) -> int:
+        return len(self.usage.labels) or 1
+
+    @property
+    def threshold(self) -> tuple[int, float] | None:
+        """The class and probability of a `FixedThresholdClassifier` or a tuned one."""
+        last = self._last_step
+        value = getattr(last, "best_threshold_", getattr(last, "threshold", None))
+        method = getattr(last, "response_method", None)
+        if not (
+            isinstance(value, float)
+            and method in ("auto", "predict_proba")
+            and hasattr(last, "predict_proba")
+        ):
+            return None
+        positive = getattr(last, "pos_label", None)
+        place = self._places([last.classes_[1] if positive is None else positive])[0]
+        return int(place), value - TIE_BREAK
+
+    def _places(self, labels: Any) -> np.ndarray:
+        return pd.Index(self.usage.labels, dtype=object).get_indexer(
+            np.ravel(labels).astype(object)
+        )
+
+    def _logits(self, X: Any) -> np.ndarray:
+        """From the most that the estimator tells."""
+        fitted, own = self.fitted, None
+        if hasattr(fitted, "classes_") and hasattr(fitted, "predict_proba"):
+            own = logarithm(np.asarray(fitted.predict_proba(X), np.float64))
+        elif hasattr(fitted, "classes_") and hasattr(fitted, "decision_function"):
+            own = np.asarray(fitted.decision_function(X), np.float64)
+            own = np.column_stack([np.zeros(len(own)), own]) if own.ndim == 1 else own
+        # Some score each pair of classes, not each class.
+        if own is None or own.shape[1] != len(fitted.classes_):
+            return HARD_LABEL_LOGIT * np.eye(self.outputs)[self._places(fitted.predict(X))]
+        own = log_softmax(own, 1)
+        own[np.arange(len(own)), own.argmax(1)] += TIE_BREAK
+        logits = logarithm(np.zeros((len(own), self.outputs)))
+        logits[:, self._places(fitted.classes_)] = own
+        return np.asarray(logits)
+
+    def scores(self, X: Any) -> np.ndarray:
+        """(N, outputs), as a head would give them."""
+        if not self.usage.labels:
+            return self.usage.scale.scores(np.reshape(self.fitted.predict(X), (-1, 1)))
+        logits = self._logits(X)
+        if self.usage.overrules:
+            rows, chosen = np.arange(len(logits)), self._places(self.fitted.predict(X))
+            logits[rows, chosen] = logits.max(1) + TIE_BREAK
+        return np.asarray(log_softmax(self.usage.sharpness * logits, 1))
+
+    def score_items(self, items: Items) -> np.ndarray:
+        assert self.usage.form
+        try:
+            scores = self.scores(self.usage.form.of(items))
+        except Exception as error:  # The user's code may raise anything.
+            raise AcclimateError(f"Your estimator fails on {items.name}: {error}") from error
+        if len(scores) != len(items) or not np.isfinite(scores).all():
+            raise AcclimateError(f"Your estimator does not answer for every row of {items.name}.")
+        return scores
+
+
+def _losses(own: OwnEstimator, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    if own.usage.labels:
+        return np.asarray(np.square(softmax(scores) - np.eye(own.outputs)[labels]).sum(1))
+    return np.asarray(np.abs(scores[:, 0] - own.usage.scale.scores(labels)))
+
+
+def _in_own_terms(usage: Usage, labels: np.ndarray) -> np.ndarray:
+    return np.array(usage.labels)[labels] if usage.labels else labels
+
+
+def _cross_fitted(
+    own: OwnEstimator, X: Any, labels: np.ndarray, folds: Sequence[Fold], seen: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """`seen` with clones' scores for the rows that they held out, and their loss on the others."""
+    scores, on_learnt, y = seen.copy(), [], _in_own_terms(own.usage, labels)
+    for rest, held in folds:
+        if own.usage.labels and len(np.unique(labels[rest])) < 2:
+            scores[held] = logarithm(np.eye(own.outputs)[labels[rest[0]]])
+            continue
+        partial = replace(own, fitted=clone(own.fitted).fit(rows_of(X, rest), y[rest]))
+        scores[held] = partial.scores(rows_of(X, held))
+        if own.usage.was_fitted:
+            on_learnt.append(_losses(own, partial.scores(rows_of(X, rest)), labels[rest]).mean())
+    return scores, float(np.mean(on_learnt or 0))
+
+
+def _held_out(
+    own: OwnEstimator, X: Any, labels: np.ndarray, folds: Sequence[Fold], seen: np.ndarray
+) -> np.ndarray:
+    """A fitted estimator may have learnt from these rows, which flatters it, or from better ones.
+
+    Clones tell which: it has learnt from them if it does about as they do on their own rows.
+    """
+    if not own.usage.was_fitted:
+        return _cross_fitted(own, X, labels, folds, seen)[0]
+    try:
+        scores, on_learnt = _cross_fitted(own, X, labels, folds, seen)
+    except Exception:  # It need not be able to learn again.
+        return seen
+    as_it_is, on_new = (_losses(own, each, labels).mean() for each in (seen, scores))
+    return scores if abs(as_it_is - on_learnt) < (on_new - on_learnt) / 2 else seen
+
+
+def fit_own(
+    estimator: Any, usage: Usage, X: Any, labels: np.ndarray, folds: Sequence[Fold]
+) -> tuple[OwnEstimator, np.ndarray]:
+    """With its held-out scores for `X`. The user's object is never changed."""
+    if not usage.was_fitted:
+        estimator = clone(estimator).fit(X, _in_own_terms(usage, labels))
+    own = OwnEstimator(estimator, usage)
+    if usage.labels and not own.threshold:
+        differs = own.scores(X).argmax(1) != own._places(estimator.predict(X))
+        own = replace(own, usage=usage.model_copy(update={"overrules": bool(differs.any())}))
+    scores = _held_out(own, X, labels, folds, own.scores(X))
+    if not usage.labels or hasattr(estimator, "predict_proba"):
+        return own, scores
+    sharpness = best_sharpness(softmax(scores), labels, np.ones(own.outputs), np.bincount(labels))
+    usage = own.usage.model_copy(update={"sharpness": sharpness})
+    return replace(own, usage=usage), log_softmax(sharpness * scores, 1)
