@@ -14,18 +14,18 @@ from suites import OFFICE, header, parser, row
 import acclimate
 from acclimate.data.sheets import OTHER
 from acclimate.data.tables import read_predictions
-from acclimate.labelling.by_metric import audit_parts, audited_metric
-from acclimate.labelling.intervals import draw
+from acclimate.labelling.plan import Plan, plan_of
+from acclimate.labelling.sampling import random_order
 from acclimate.modalities.reading import read
-from acclimate.runs.summary import Summary
+from acclimate.runs.run import Run
+from acclimate.saved.labels import LabelRecord
 from acclimate.tasks.classification import triage
 from acclimate.tasks.classification.decision import Decision
 from acclimate.tasks.classification.thresholds import settled
 
 REMOVED = 0.3
 INTENTS = ("german", "italian", "turkish", "indonesian")
-TRIAGE_AUDITS, METRIC_AUDITS = 200, 10
-METRIC_AUDIT_SIZES = (100,)
+TRIAGE_AUDITS = 200
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Scored:
     summary: dict
     tables: dict
     truth: np.ndarray
+    plan: Plan
 
     @classmethod
     def of(cls, run, truth):
@@ -41,15 +42,12 @@ class Scored:
             role: read_predictions(run.folder / f"{role}_predictions.csv")
             for role in ("baseline", "adapted")
         }
-        return cls(run.folder.name, run.summary, tables, np.asarray(truth, object))
+        plan = plan_of(Run(run.folder), LabelRecord(Run(run.folder)).target)
+        return cls(run.folder.name, run.summary, tables, np.asarray(truth, object), plan)
 
     @property
     def delivered(self):
         return self.tables[self.summary["delivered"]]
-
-    @property
-    def parts(self):
-        return audit_parts(Summary(**self.summary), *self.tables.values())
 
 
 def plain_lightgbm(source, target, positive):
@@ -112,32 +110,6 @@ def metric_table(runs):
     return scored
 
 
-def interval_table(runs):
-    header("Labels", "Audits with both classes", "AUC covered", "Worst pair", "Mean width")
-    for size in METRIC_AUDIT_SIZES:
-        found = []
-        for run in runs:
-            positive, parts = run.summary["decision"]["positive"], run.parts
-            real = roc_auc_score(run.truth == positive, run.delivered[f"p_{positive}"])
-            for seed in range(METRIC_AUDITS):
-                drawn = draw(parts, size, np.random.default_rng(seed))
-                said = audited_metric(
-                    Summary(**run.summary), run.tables, parts, drawn, run.truth[drawn]
-                ).as_dict()
-                if said["interval"]:
-                    low, high = said["interval"]
-                    found.append((run.name, low - 1e-9 <= real <= high + 1e-9, high - low))
-        table = pd.DataFrame(found, columns=["pair", "covered", "width"])
-        worst = table.groupby("pair")["covered"].mean().min()
-        row(
-            size,
-            len(table),
-            100 * table["covered"].mean(),
-            100 * worst,
-            f"{table['width'].mean():.2f}",
-        )
-
-
 def open_pairs(data, rows):
     """Each pair's group and name, its two domains, and recipe keys."""
     for pair in OFFICE:
@@ -198,12 +170,12 @@ def unknown_table(data, out, rows):
 
 def triage_trials(run, size, max_error):
     """Whether each audit's bound held, and the share accepted. Size 0 is the estimate."""
-    confidence, parts = run.delivered["confidence"].to_numpy(), run.parts
+    confidence, parts = run.delivered["confidence"].to_numpy(), run.plan.strata
     wrong = (run.delivered["label"] != run.truth).to_numpy()
     chances = triage.error_chances(confidence, run.summary["estimated_accuracy"])
     for seed in range(TRIAGE_AUDITS if size else 1):
         if size:
-            drawn = draw(parts, size, np.random.default_rng(seed))
+            drawn = random_order(run.plan.weights, parts, np.random.default_rng(seed))[:size]
             sample = triage.Sample(parts, drawn, wrong[drawn])
             threshold = triage.bounded_threshold(confidence, chances, sample, max_error)
         else:
@@ -238,7 +210,6 @@ def main():
     out = options.out / "decisions"
     if options.only != "unknown":
         groups["Tables"] = metric_table(table_runs(options.data, out))
-        interval_table(groups["Tables"])
     if options.only != "tables":
         groups["Office and intents"] = unknown_table(options.data, out, options.rows)
     triage_table(groups)

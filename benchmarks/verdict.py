@@ -1,4 +1,4 @@
-"""How far the verdict, the accuracy estimate and the audit can be trusted.
+"""How far the verdict and the accuracy estimate can be trusted.
 
 Run scoreboard.py, and digits.py if there is time, with the same --out. This adds controls and
 deliberately harmful runs, then scores each data set with an estimate fitted on the others.
@@ -12,7 +12,6 @@ from suites import BOARDS, header, pairs, parser, row
 
 import acclimate
 from acclimate.data.tables import read_predictions
-from acclimate.labelling import intervals as audit
 from acclimate.modalities.reading import read
 from acclimate.runs.run import Run
 from acclimate.selection.estimate import (
@@ -24,7 +23,7 @@ from acclimate.selection.estimate import (
 )
 from acclimate.selection.outputs import Comparison
 
-AUDITS, AUDIT_SIZE, INTERVAL_TAIL, CONTROL_ITEMS = 1000, 50, 0.05, 700
+INTERVAL_TAIL, CONTROL_ITEMS = 0.05, 700
 
 
 @dataclass
@@ -152,39 +151,9 @@ def score_verdicts(cases):
     print(f"\nFitted on every data set: {calibrate(cases)}")
 
 
-def simulate_audits(case):
-    """Coverage of the gain and the accuracy, and the gain interval's width, stratified and not."""
-    generator, total = np.random.default_rng(0), len(case.truth)
-    truth, baseline, adapted = np.unique([case.truth, *case.labels.values()], return_inverse=True)[
-        1
-    ].reshape(3, -1)
-    differences, results = (adapted == truth).astype(int) - (baseline == truth), []
-    for _ in range(AUDITS):
-        positions = audit.draw(baseline != adapted, AUDIT_SIZE, generator)
-        gain, accuracy = audit.intervals(baseline, adapted, adapted, positions, truth[positions])
-        uniform = audit.gain_interval(
-            generator.choice(differences, AUDIT_SIZE, replace=False), total, total
-        )
-        covered = [
-            i.low - 1e-9 <= real <= i.high + 1e-9
-            for i, real in ((gain, case.gain), (accuracy, case.accuracy("adapted")))
-        ]
-        results.append([*covered, gain.high - gain.low, uniform.high - uniform.low])
-    return [float(value) for value in 100 * np.mean(results, 0)]
-
-
 def main():
-    arguments = parser(__doc__)
-    arguments.add_argument("--no-audits", action="store_true", help="skip the simulated audits")
-    arguments = arguments.parse_args()
-    cases = collect(arguments.data, arguments.out)
-    score_verdicts(cases)
-    if arguments.no_audits:
-        return
-    header("Audited run", "Gain covered %", "Accuracy covered %", "Gain width", "Uniform sample's")
-    for case in cases:
-        if case.kind == "real":
-            row(case.name, *simulate_audits(case))
+    arguments = parser(__doc__).parse_args()
+    score_verdicts(collect(arguments.data, arguments.out))
 
 
 if __name__ == "__main__":

@@ -2,63 +2,11 @@ import json
 import shlex
 import shutil
 
-import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy import stats
 
 import acclimate
-from acclimate.labelling.intervals import Stratum, accuracy_interval, allocate, draw, intervals
 from acclimate.runs.run import Run
-
-
-@given(st.integers(2, 200), st.integers(0, 300), st.integers(0, 300))
-def test_the_sample_fits_and_reaches_both_parts(size, disagreeing, agreeing):
-    if disagreeing + agreeing >= 2:
-        first, second = allocate(size, disagreeing, agreeing)
-        assert first + second == min(size, disagreeing + agreeing)
-        assert bool(disagreeing) <= first <= disagreeing and bool(agreeing) <= second <= agreeing
-
-
-@pytest.mark.parametrize(("before", "after"), [(0.5, 0.8), (0.97, 0.99), (0.9, 0.3)])
-def test_intervals_cover_the_truth(before, after):
-    generator = np.random.default_rng(0)
-    truth = generator.integers(0, 5, 800)
-    baseline, adapted = (
-        (truth + (generator.random(800) > a) * generator.integers(1, 5, 800)) % 5
-        for a in (before, after)
-    )
-    real = np.mean(adapted == truth) - np.mean(baseline == truth), np.mean(adapted == truth)
-    covered = []
-    for _ in range(200):
-        positions = draw(baseline != adapted, 50, generator)
-        found = intervals(baseline, adapted, adapted, positions, truth[positions])
-        covered.append(
-            [i.low - 1e-9 <= value <= i.high + 1e-9 for i, value in zip(found, real, strict=True)]
-        )
-    assert np.mean(covered, 0).min() >= 0.93
-    everything = intervals(baseline, adapted, adapted, np.arange(800), truth)
-    assert [(i.low, i.high) for i in everything] == [
-        pytest.approx((value, value)) for value in real
-    ]
-
-
-@pytest.mark.parametrize("hits", [0, 3, 25, 49, 50])
-def test_one_stratum_gives_clopper_and_pearsons_interval(hits):
-    found = accuracy_interval([Stratum(200_000, np.arange(50) < hits)])
-    exact = stats.binomtest(hits, 50).proportion_ci()
-    assert (found.low, found.high) == pytest.approx((exact.low, exact.high), abs=1e-4)
-
-
-def test_neither_end_of_the_interval_misses_more_often_than_stated():
-    """Summed over every possible sample, for every true number of hits."""
-    found = [accuracy_interval([Stratum(400, np.arange(20) < hits)]) for hits in range(21)]
-    real = np.arange(401)[:, None]
-    chances = stats.hypergeom.pmf(np.arange(21), 400, real, 20)
-    assert (chances * (real / 400 < [i.low - 1e-9 for i in found])).sum(1).max() <= 0.025
-    assert (chances * (real / 400 > [i.high + 1e-9 for i in found])).sum(1).max() <= 0.025
 
 
 def filled(sheet, target):
@@ -154,17 +102,18 @@ def test_three_labels_are_called_too_few(cli, audited, tmp_path):
     assert "too few" in (run / "report.html").read_text()
 
 
-def test_teaching_items_stay_apart_from_the_sample_that_measures(cli, audited, tables):
+def test_a_second_sheet_has_other_items_of_the_same_sample(cli, audited, tables):
     run, _ = audited
     cli("audit", run, "--teach", "--size", 20, ok=True)
     taught = filled(run / "teach.csv", tables[1])
     assert taught["id"].nunique() == 20 and taught["label"].nunique() == 4
-    assert acclimate.audit(run, labels=taught) == {"labelled": 0, "stored": 20, "remaining": 40}
+    result = acclimate.audit(run, labels=taught)
+    assert (result["labelled"], result["stored"], result["remaining"]) == (20, 20, 40)
     assert acclimate.audit(run, size=30, teach=True)["remaining"] == 10
     acclimate.audit(run, size=90)
     answers = filled(run / "audit.csv", tables[1])
     assert not set(answers["id"]) & set(pd.read_csv(run / "teach.csv")["id"])
-    assert acclimate.audit(run, labels=answers)["labelled"] == 90
+    assert acclimate.audit(run, labels=answers)["labelled"] == 110
 
 
 def test_the_headline_gives_no_figure_that_it_cannot_back(table_run, tmp_path, capsys):

@@ -11,8 +11,8 @@ from scipy.special import expit, softmax
 from sklearn import metrics as oracle
 
 import acclimate
-from acclimate.labelling.intervals import draw
-from acclimate.labelling.metric_intervals import Answers, metric_intervals, parts_for
+from acclimate.labelling.metric_intervals import ANY_TIME, Predictions, metric_intervals, parts_for
+from acclimate.labelling.sampling import random_order
 from acclimate.selection.outputs import Comparison, HeldOut, ModelOutputs
 from acclimate.selection.verdict import judge
 from acclimate.tasks.classification import triage
@@ -102,24 +102,29 @@ def test_a_correction_that_keeps_the_ranking_never_helps_auc():
         assert judge(evidence, (auc, auc)).word == word
 
 
+def draw(parts, size, generator):
+    """As an audit does, with each part given an equal share of the sample."""
+    return random_order(1 / np.bincount(parts)[parts], parts, generator)[:size]
+
+
 def test_the_audit_seeks_out_a_rare_class_and_its_intervals_cover():
     _, truth, probabilities = rare_events(2000, 0)
     rule = Decision(metric="auc", positive=1, threshold=0.07)
     models = dict.fromkeys(
-        ("baseline", "adapted"), Answers(probabilities, rule.choose(probabilities))
+        ("baseline", "adapted"), Predictions(probabilities, rule.choose(probabilities))
     )
     parts = parts_for(np.zeros(2000, bool), probabilities, 1)
     real, covered, found = oracle.roc_auc_score(truth, probabilities[:, 1]), 0, []
     for seed in range(15):
         positions = draw(parts, 100, np.random.default_rng(seed))
         assert set(draw(parts, 40, np.random.default_rng(seed))) < set(positions)
-        interval = metric_intervals(rule, models, parts, positions, truth[positions])["adapted"]
-        covered += interval.low <= real <= interval.high
+        each = metric_intervals(rule, models, parts, positions, truth[positions], ANY_TIME)
+        covered += each["adapted"].low <= real <= each["adapted"].high
         found.append(truth[positions].mean())
-    assert covered >= 13
+    assert covered >= 14
     assert np.mean(found) > 1.4 * truth.mean()
     whole = metric_intervals(rule, models, parts, np.arange(2000), truth)["adapted"]
-    assert (whole.low, whole.high) == pytest.approx((real, real))
+    assert (whole.low, whole.high) == pytest.approx((real - 0.001, real + 0.001))
 
 
 def test_a_run_keeps_its_threshold_everywhere(fraud, run, cli):
@@ -151,7 +156,8 @@ def test_the_audit_measures_the_metric(fraud, run, cli):
     assert low < oracle.f1_score(truth, predicted, pos_label="fraud") < high
     low, high = result["accuracy_interval"]
     assert low < (truth == predicted).mean() < high
-    assert "adapting changed F1 for 'fraud'" in result["reasons"][0]
+    positives = (truth[sheet["id"]] == "fraud").sum()
+    assert f"Your labels include {positives} of 'fraud'." in result["reasons"]
 
 
 def test_predict_adds_probabilities_only_on_request(fraud, cli, tmp_path):

@@ -60,6 +60,8 @@ CASES = {
     "they were implausible": (checked(grouping_gain=0, plausibility=0.2), None),
     "only the priors moved": (checked(grouping_gain=0, shift=0.1), None),
     "labels show harm": ({"by_labels": "hurt"}, "labels"),
+    "labels prove nothing": ({"by_labels": "unsure", "needs_proof": True}, "labels"),
+    "labels prove a gain": ({"by_labels": "helped", "needs_proof": True}, None),
     "labels outweigh the checks": (checked(word="hurt") | {"by_labels": "unsure"}, None),
 }
 

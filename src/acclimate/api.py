@@ -193,15 +193,17 @@ def audit(
     size: int | None = None,
     labels: PathLike | pd.DataFrame | None = None,
     teach: bool = False,
+    format: str = "csv",
 ) -> dict[str, Any]:
-    """Draw `size` target items to label (50 by default), or store and score filled-in `labels`.
+    """Draw `size` target items to label (50 at first), or store and score filled-in `labels`.
 
-    With `teach` the items are those most worth training on, which measure nothing.
+    The intervals hold however often the sample is scored and extended. `teach` puts further items
+    on a second sheet. With `format="label-studio"`, that tool's tasks and config are written too.
     """
     from acclimate.labelling.audit import draw_sample, score_labels
 
     if labels is None:
-        return draw_sample(Run(Path(run)), 50 if size is None else size, teach)
+        return draw_sample(Run(Path(run)), size, teach, format)
     if size is not None:
         raise AcclimateError("Give --size to draw a sample, or --labels to score one, not both.")
     return score_labels(Run(Path(run)), _sheet(labels))
@@ -233,16 +235,25 @@ def update(
 
 
 def monitor(
-    run: PathLike, batch: Input, *, name: str | None = None, quiet: bool = False
+    run: PathLike,
+    batch: Input,
+    *,
+    name: str | None = None,
+    labels: PathLike | pd.DataFrame | None = None,
+    tolerance: float = 0.05,
+    quiet: bool = False,
 ) -> dict[str, Any]:
-    """Check an unlabelled batch for shift, and add it to the run's history.
+    """Check a batch for shift and harm, and add it to the run's history.
 
-    The result's "status" is "ok", "audit" or "update".
+    The result's "status" is "ok", "audit" or "update". Its "sheet" lists items to label, and
+    with those `labels`, or the batch's own, its "harm" says whether the accuracy fell by more
+    than `tolerance`: "confirmed", "ruled_out" or "unknown".
     """
     from acclimate.monitoring.batch import monitor_batch
 
+    sheet = None if labels is None else _sheet(labels)
     with silenced(quiet):
-        return monitor_batch(Run(Path(run)), batch, name)
+        return monitor_batch(Run(Path(run)), batch, name, sheet, tolerance)
 
 
 @with_reading_keywords

@@ -13,7 +13,6 @@ from acclimate.adapting.own_predictions import against_own, own_table, with_own
 from acclimate.data.dataset import Loaded
 from acclimate.data.domains import FROM_TARGET, Labelled, training_order
 from acclimate.data.tables import write_csv
-from acclimate.labelling.labels import Labels
 from acclimate.models.model import Model
 from acclimate.report.page import prepare_report, render_report, shifted_columns
 from acclimate.runs.array_files import save_arrays
@@ -23,6 +22,7 @@ from acclimate.runs.summary import Counts, Summary
 from acclimate.runtime import distributed
 from acclimate.runtime.process import release_memory
 from acclimate.saved.features import Stored, gather, target_predictions
+from acclimate.saved.labels import LabelRecord
 from acclimate.saved.model_files import save_model
 
 EXAMPLES = 16
@@ -50,8 +50,9 @@ def _note_taught(run: Run, data: Loaded) -> None:
     source = data.domains.source
     keys = source.pool.keys[source.sample_domain == FROM_TARGET]
     if data.target and len(ids := data.target.ids[np.isin(data.target.pool.keys, keys)]):
-        names = list(map(str, ids))
-        Labels(taught=names, absorbed=names).save(run)
+        record = LabelRecord(run)
+        record.target.train(map(str, ids), in_source=True)
+        record.save()
 
 
 def _write_pseudo_labels(run: Run, outcome: Outcome, data: Loaded) -> None:

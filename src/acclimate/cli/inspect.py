@@ -96,6 +96,13 @@ def _print_sample(run: Path, result: dict[str, Any]) -> None:
     sheet, done = Path(result["sheet"]), result["size"] - result["remaining"]
     left = f" {done} have a label already, so {result['remaining']} are left to do." if done else ""
     print(f"Drew {result['size']} items.{left}")
+    if (positives := result["expected_positives"]) is not None:
+        print(
+            f"By the models' scores, about {positives:.0f} of the sample are of the positive class."
+        )
+    if "tasks" in result:
+        print(f"In Label Studio, paste {result['config']} as a project's labelling interface,")
+        print(f"import {result['tasks']}, and give the project's JSON export to --labels.")
     if result["page"]:
         print(f"To label them by click or key, open {result['page']}, which says how to go on.")
     print(f"{'Or fill' if result['page'] else 'Fill'} in the label column of {sheet}, then:")
@@ -127,21 +134,27 @@ def audit(
     run: options.RunFolder,
     size: Annotated[
         int | None,
-        typer.Option(help="Draw this many items to label, counting earlier ones; 50 by default."),
+        typer.Option(help="Draw this many items to label, counting earlier ones; 50 at first."),
     ] = None,
     labels: Annotated[
-        Path | None, typer.Option(help="Store and score the filled-in audit.csv or teach.csv.")
+        Path | None,
+        typer.Option(help="Store and score a filled-in sheet, or Label Studio's export."),
     ] = None,
     teach: Annotated[
         bool,
-        typer.Option("--teach", help="Pick the items most worth training on, into teach.csv."),
+        typer.Option(
+            "--teach", help="Put further items of the sample on a second sheet, teach.csv."
+        ),
     ] = False,
+    format: Annotated[
+        str, typer.Option(help="csv, or label-studio to write its tasks and config as well.")
+    ] = "csv",
     as_json: options.Json = False,
 ) -> None:
     """Measure the gain and the accuracy by labelling a few dozen target items."""
     from acclimate import api
 
-    result = api.audit(run, size=size, labels=labels, teach=teach)
+    result = api.audit(run, size=size, labels=labels, teach=teach, format=format)
     if as_json:
         print(json.dumps(result))
     elif labels:

@@ -63,30 +63,40 @@ def _print_changes(result: dict[str, Any]) -> None:
 
 def monitor(
     run: options.RunFolder,
-    batch: Annotated[Path, typer.Argument(help="New unlabelled data that the model is used on.")],
+    batch: Annotated[
+        Path, typer.Argument(help="New data that the model is used on. Its labels, if any, count.")
+    ],
     name: Annotated[
         str | None, typer.Option(help="The batch's name in the history; its file's by default.")
     ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(help="id,label for items of BATCH, such as its filled-in sheet.")
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option(help="The loss of accuracy that counts as harm; 0.05 is 5 points.")
+    ] = 0.05,
     as_json: options.Json = False,
 ) -> None:
-    """Check a new batch for shift, and say whether to go on, audit or update."""
+    """Check a new batch for shift and, with a few labels, for harm."""
     options.start_engine()
     from acclimate import api
     from acclimate.report.deciding import metric_title
-    from acclimate.report.headline import estimate
+    from acclimate.report.headline import batch_figures
     from acclimate.report.steps import monitoring_steps
     from acclimate.runs.run import Run
 
-    result = api.monitor(run, batch, name=name)
+    result = api.monitor(run, batch, name=name, labels=labels, tolerance=tolerance)
     if as_json:
         print(json.dumps(result))
         return
     print("\n  - ".join([f"Status: {result['status']}", *result["reasons"]]))
-    print(estimate(result["estimated_accuracy"], result["estimated_interval"], "this batch"))
-    if (metric := result["estimated_metric"]) and metric["score"] is not None:
+    print(f"Harm: {result['harm'].replace('_', ' ')}")
+    print(*batch_figures(result), sep="\n")
+    metric = None if result["labelled"] else result["estimated_metric"]
+    if metric and metric["score"] is not None:
         title = metric_title(metric["name"], metric["positive"])
         print(f"If the model's probabilities still hold, its {title} is {metric['score']:.2f}.")
     print(f"Unlike anything that the run has seen: {result['unknown_share']:.0%} of the batch.")
     _print_changes(result)
     print(f"\nThe history is in {run / 'report.html'}.")
-    print_steps(monitoring_steps(Run(run), batch, result["status"]))
+    print_steps(monitoring_steps(Run(run), result, batch))

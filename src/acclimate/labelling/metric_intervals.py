@@ -9,18 +9,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from acclimate.labelling.intervals import CONFIDENCE, Interval
+from acclimate.labelling.intervals import LEVEL, Interval
 from acclimate.tasks.classification.decision import Decision
 from acclimate.tasks.classification.metrics import weighted_scores
 
 AGREEING_PARTS = 3
 DRAWS, MOST_CELLS = 2000, 4_000_000
+LEAST_MARGIN = 0.001
+"""Saved probabilities are rounded, which can break a tie between two equal rankings."""
 IMAGINED = 8
 """Items in each part, half of them mistaken, that weigh as one label together: Jeffreys' prior."""
+ANY_TIME = 1.5
+"""A confidence sequence is about this much wider than an interval for one look. These metrics are
+no means, so their sequences are approximate (Waudby-Smith et al. 2024)."""
 
 
 @dataclass(frozen=True)
-class Answers:
+class Predictions:
     """One model's, for every item."""
 
     probabilities: np.ndarray
@@ -45,12 +50,15 @@ def parts_for(disagree: np.ndarray, probabilities: np.ndarray, positive: int | N
 
 
 def _imagined(
-    members: np.ndarray, answers: Answers, positive: int | None, generator: np.random.Generator
+    members: np.ndarray,
+    predictions: Predictions,
+    positive: int | None,
+    generator: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Some of a part's items, each once with its predicted label and once with a rival."""
-    ordered = members[np.argsort(answers.probabilities[members, positive or 0], kind="stable")]
+    ordered = members[np.argsort(predictions.probabilities[members, positive or 0], kind="stable")]
     items = ordered[(len(members) * (np.arange(IMAGINED // 2) + 0.5) / (IMAGINED // 2)).astype(int)]
-    own, classes = answers.predicted[items], answers.probabilities.shape[1]
+    own, classes = predictions.predicted[items], predictions.probabilities.shape[1]
     rivals = (own + generator.integers(1, classes, len(items))) % classes
     if positive is not None:
         rivals = np.where(own == positive, rivals, positive)
@@ -59,10 +67,11 @@ def _imagined(
 
 def metric_intervals(
     decision: Decision,
-    models: Mapping[str, Answers],
+    models: Mapping[str, Predictions],
     parts: np.ndarray,
     positions: np.ndarray,
     truth: np.ndarray,
+    widening: float = 1,
 ) -> dict[str, Interval] | None:
     """For each of `models`, and the "gain" of "adapted" over "baseline", on the whole target.
 
@@ -88,21 +97,20 @@ def metric_intervals(
         name: weighted_scores(
             decision.metric,
             decision.positive,
-            answers.probabilities[cases],
-            answers.predicted[cases],
+            predictions.probabilities[cases],
+            predictions.predicted[cases],
             np.concatenate(labels),
             np.hstack(weights),
         )
-        for name, answers in models.items()
+        for name, predictions in models.items()
     }
     if len(np.unique(truth)) < 2 or np.isnan(scores["baseline"][0]):
         return None
     scores["gain"] = scores["adapted"] - scores["baseline"]
-    tails = (1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2
     found = {}
     for name, (estimate, *simulated) in scores.items():
-        low, high = np.nanquantile(simulated, tails)
-        found[name] = Interval(
-            float(estimate), float(min(low, estimate)), float(max(high, estimate))
-        )
+        low, middle, high = np.nanquantile(simulated, [LEVEL / 2, 0.5, 1 - LEVEL / 2])
+        ends = (float(middle + widening * (end - middle)) for end in (low, high))
+        least = -1 if name == "gain" else 0
+        found[name] = Interval(float(estimate), *ends).reaching(LEAST_MARGIN, least)
     return found

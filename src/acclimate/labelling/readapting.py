@@ -7,20 +7,25 @@ import numpy as np
 import pandas as pd
 
 from acclimate.adapting.fit import fit
-from acclimate.adapting.results import judgement
+from acclimate.adapting.judgement import judgement
+from acclimate.adapting.outcome import Outcome
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, class_numbers, training_order
 from acclimate.data.items import row_keys
 from acclimate.data.pool import Pool
-from acclimate.labelling.learning import Answers, taught, with_new_classes
+from acclimate.geometry.scaling import sample
+from acclimate.labelling.learning import LabelledItems, learnt, with_new_classes
 from acclimate.models.encoder import Identity
 from acclimate.models.formats import Columns, InputFormat
 from acclimate.models.model import Model
 from acclimate.models.views import View, Views
 from acclimate.monitoring.drift import drift, seen
 from acclimate.recipe.schema import build_recipe
+from acclimate.runs.summary import Estimate, Summary
 from acclimate.runtime.progress import say
 from acclimate.saved.features import Sample
 from acclimate.saved.loaded_run import LoadedRun
+from acclimate.selection.delivery import deliver
+from acclimate.stages.state import State
 from acclimate.tasks.classification.task import Classification
 
 ON_FEATURES = {
@@ -29,6 +34,8 @@ ON_FEATURES = {
     "fallback": True,
     "target_shares": None,
 }
+ROLES = {"baseline": "baseline", "adapted": "adapted"}
+FEWEST_OF_A_CLASS = 10
 
 
 class _Features(InputFormat):
@@ -54,80 +61,187 @@ def _pool(features: np.ndarray) -> Pool:
     return Pool.of(features, row_keys(pd.DataFrame(features, copy=False)))
 
 
-def _shared(sample: Sample, name: str) -> Sample:
-    return replace(sample, features=dict.fromkeys(("baseline", "adapted"), sample.features[name]))
+def _shared(part: Sample, name: str) -> Sample:
+    return replace(part, features=dict.fromkeys(ROLES, part.features[name]))
 
 
-def readapted(loaded: LoadedRun) -> LoadedRun:
-    """What `adapt` does with a frozen encoder, which here is the delivered model's."""
-    name, stored = loaded.delivered, loaded.stored
-    model = loaded.models[name]
-    present, labels = np.unique(stored.labels, return_inverse=True)
-    classes = [loaded.summary.classes[number] for number in present]
-    source = Labelled(_pool(stored.source.features[name]), labels, stored.sample_domain)
-    target = _pool(stored.target.features[name])
-    domains = Domains(
-        tuple(classes), source, source.select(np.arange(0)), target.select(training_order(target))
+def _fitted(
+    loaded: LoadedRun, known: Labelled, to_beat: Model | None = None
+) -> tuple[Outcome, Domains]:
+    """What `adapt` does with a frozen encoder, which here is the delivered model's.
+
+    The labels of `known` are positions among the summary's classes.
+    """
+    encoder, target = (
+        loaded.models[loaded.delivered].encoder,
+        _pool(loaded.stored.target.features[loaded.delivered]),
     )
-    layout = _Features(width=model.encoder.width, columns=model.encoder.columns)
-    bare = Model.unfitted(Identity(layout), Classification(domains.classes))
-    outcome = fit(build_recipe(loaded.recipe | ON_FEATURES), bare, domains)
+    present, labels = np.unique(known.labels, return_inverse=True)
+    classes = tuple(loaded.summary.classes[number] for number in present)
+    source = replace(known, labels=labels)
+    domains = Domains(
+        classes, source, source.select(np.arange(0)), target.select(training_order(target))
+    )
+
+    def as_baseline(base: State) -> State:
+        """The refitted model still stands in for `to_beat` under the simulated shifts."""
+        if not (to_beat and base.source_only and to_beat.classes == classes):
+            return base
+        return replace(
+            base.with_head(to_beat.head), source_only=replace(base.source_only, head=to_beat.head)
+        )
+
+    layout = _Features(width=encoder.width, columns=encoder.columns)
+    bare = Model.unfitted(Identity(layout), Classification(classes))
+    return fit(
+        build_recipe(loaded.recipe | ON_FEATURES), bare, domains, as_baseline=as_baseline
+    ), domains
+
+
+def _with_outcome(loaded: LoadedRun, outcome: Outcome, fields: dict[str, Any]) -> LoadedRun:
     assert outcome.adapted, "only training can collapse"
+    name, stored = loaded.delivered, loaded.stored
     fitted = {"baseline": outcome.baseline, "adapted": outcome.adapted}
+    models = {
+        role: replace(one, encoder=loaded.models[name].encoder) for role, one in fitted.items()
+    }
+    names = np.array(loaded.summary.classes, object)[stored.labels]
     stored = replace(
         stored,
         source=_shared(stored.source, name),
         target=_shared(stored.target, name),
-        labels=labels,
-        held_out=outcome.held_out,
+        labels=class_numbers(names, outcome.model.classes),
     )
-    fields = judgement(outcome, domains, {role: role for role in fitted})
     summary = loaded.summary.changed(**fields, cross_validated=None)
-    models = {role: replace(one, encoder=model.encoder) for role, one in fitted.items()}
     return replace(loaded, models=models, stored=stored, summary=summary)
 
 
-def _absorbed(loaded: LoadedRun, answers: Answers | None, origin: int) -> LoadedRun:
-    """With the labelled items of the old target in the source, under `origin`."""
-    stored, summary = loaded.stored, loaded.summary
-    stored = replace(
-        stored,
-        sample_domain=np.where(stored.sample_domain == FROM_TARGET, origin, stored.sample_domain),
+def _source(loaded: LoadedRun) -> Labelled:
+    stored = loaded.stored
+    return Labelled(
+        _pool(stored.source.features[loaded.delivered]), stored.labels, stored.sample_domain
     )
-    if answers is None:
-        return replace(loaded, stored=stored)
-    classes, count = with_new_classes(summary.classes, answers.labels), len(answers.labels)
+
+
+def readapted(loaded: LoadedRun, to_beat: Model | None = None) -> LoadedRun:
+    """From the stored source. `to_beat` is a source-only model that need not be fitted again."""
+    outcome, domains = _fitted(loaded, _source(loaded), to_beat)
+    fields = judgement(outcome, domains, ROLES) | {"baseline_is_earlier": None}
+    loaded = _with_outcome(loaded, outcome, fields)
+    return replace(loaded, stored=replace(loaded.stored, held_out=outcome.held_out))
+
+
+def _as_source(loaded: LoadedRun, old_target: Sample) -> Labelled:
+    """The old target with the model's own labels, as in gradual self-training (Kumar et al. 2020).
+
+    They are drawn by its probabilities, so that classes which overlap still seem to. The source
+    supplies the classes that it has too few of.
+    """
+    model, source = loaded.models[loaded.delivered], _source(loaded)
+    features = sample(old_target.features[loaded.delivered])
+    levels = np.random.default_rng(0).random((len(features), 1))
+    labels = (model.on_features(features).cumsum(1)[:, :-1] < levels).sum(1)
+    is_known = np.isin(labels, source.labels)
+    counts = np.bincount(labels, minlength=len(loaded.summary.classes))
+    is_first = (
+        pd.Series(source.labels).groupby(source.labels).cumcount().to_numpy() < FEWEST_OF_A_CLASS
+    )
+    added = is_first & (counts[source.labels] < FEWEST_OF_A_CLASS)
+    features = np.concatenate(
+        [features[is_known], loaded.stored.source.features[loaded.delivered][added]]
+    )
+    labels = np.concatenate([labels[is_known], source.labels[added]])
+    return Labelled(_pool(features), labels, np.zeros(len(labels), int))
+
+
+def _anchored(estimate: Estimate, held_out: float, before: Summary) -> Estimate:
+    """The model's own labels say how much it loses, but not how accurate it was before."""
+    accuracy, (low, high) = before.estimated_accuracy, before.estimated_interval
+    moved = float(np.clip(estimate.accuracy + accuracy - held_out, 0, 1))
+    below = float(np.hypot(estimate.accuracy - estimate.interval[0], accuracy - low))
+    above = float(np.hypot(estimate.interval[1] - estimate.accuracy, high - accuracy))
+    return Estimate(accuracy=moved, interval=(max(0, moved - below), min(1, moved + above)))
+
+
+def _from_the_old_target(loaded: LoadedRun, old_target: Sample) -> LoadedRun:
+    """The delivered model is adapted further, and is itself the one to beat."""
+    current, before = loaded.models[loaded.delivered], loaded.summary
+    outcome, domains = _fitted(loaded, _as_source(loaded, old_target), current)
+    if outcome.baseline.classes == current.classes:
+        outcome = replace(outcome, baseline=current)
+    fields = judgement(outcome, domains, ROLES)
+    estimates = {
+        role: _anchored(one, outcome.held_out.accuracy, before)
+        for role, one in fields["estimates"].items()
+    }
+    kept = f"You keep the earlier model, because {deliver(outcome.evidence).reason}."
+    choice = kept if outcome.delivered == "baseline" else outcome.explanation
+    shares = dict(zip(before.classes, before.source_shares, strict=False))
+    fields |= {
+        "baseline_is_earlier": True,
+        "estimates": estimates,
+        "estimated_accuracy": estimates[outcome.delivered].accuracy,
+        "estimated_interval": estimates[outcome.delivered].interval,
+        "reasons": list(map(_about_the_earlier, fields["reasons"])),
+        "choice": _about_the_earlier(choice),
+        "source_accuracy": before.source_accuracy,
+        "source_shares": [shares.get(name, 0.0) for name in fields["classes"]],
+        "decision": fields["decision"].changed(held_out=None),
+    }
+    return _with_outcome(loaded, outcome, fields)
+
+
+def _about_the_earlier(sentence: str) -> str:
+    return (
+        sentence.replace("source-only", "earlier")
+        .replace("the source", "the earlier target")
+        .replace("source items", "earlier items")
+    )
+
+
+def _absorbed(loaded: LoadedRun, items: LabelledItems) -> LoadedRun:
+    """With the labelled items of the old target in the stored source."""
+    stored, summary = loaded.stored, loaded.summary
+    classes, count = with_new_classes(summary.classes, items.labels), len(items.labels)
     stored = replace(
         stored,
-        source=stored.source.extended(answers.features),
-        labels=np.concatenate([stored.labels, class_numbers(answers.labels, classes)]),
-        sample_domain=np.concatenate([stored.sample_domain, np.full(count, origin)]),
+        source=stored.source.extended(items.features),
+        labels=np.concatenate([stored.labels, class_numbers(items.labels, classes)]),
+        sample_domain=np.concatenate([stored.sample_domain, np.full(count, FROM_TARGET)]),
     )
     counts = summary.counts.changed(source=summary.counts.source + count)
     return replace(loaded, stored=stored, summary=summary.changed(classes=classes, counts=counts))
 
 
+def with_labels(loaded: LoadedRun, items: LabelledItems, learns: bool) -> LoadedRun:
+    """Before the run leaves the target that `items` are of. They join its source."""
+    if learns and items.fresh.any():
+        loaded, owner = learnt(loaded, items)
+        if owner:
+            features = {"baseline": items.features["baseline"], "adapted": items.features[owner]}
+            items = replace(items, features=features)
+    return _absorbed(loaded, items)
+
+
 def moved_on(
-    loaded: LoadedRun,
-    answers: Answers | None,
-    again: bool,
-    target: tuple[Sample, np.ndarray],
-    may_keep: bool,
+    loaded: LoadedRun, target: Sample, positions: np.ndarray, afresh: bool, may_keep: bool
 ) -> LoadedRun:
-    """For a new `target`, as `stored_target` gives it. `answers` are about the old one."""
-    old, (sample, positions) = loaded.stored.target, target
-    is_the_same = (
-        may_keep
-        and len(loaded.stored.positions) > 0
-        and not drift(seen(loaded, old), seen(loaded, sample)).distance
-    )
-    loaded = replace(loaded, stored=replace(loaded.stored, target=sample, positions=positions))
-    if not is_the_same:
-        origin = max(0, loaded.stored.sample_domain.max()) + 1
-        return readapted(_absorbed(loaded, answers, origin))
-    say("The new target looks like the old one, so there is nothing to adapt to again.")
-    if answers is None:
+    """For a new `target`. Unless it starts `afresh`, the delivered model is the one to beat."""
+    stored, summary = loaded.stored, loaded.summary
+    old, had_target = stored.target, len(stored.positions) > 0
+    loaded = replace(loaded, stored=replace(stored, target=target, positions=positions))
+    if may_keep and had_target and not drift(seen(loaded, old), seen(loaded, target)).distance:
+        say("The new target looks like the old one, so there is nothing to adapt to again.")
         return loaded
-    loaded, owner = taught(loaded, answers, again)
-    features = {"baseline": answers.features["baseline"], "adapted": answers.features[owner]}
-    return _absorbed(loaded, replace(answers, features=features), FROM_TARGET)
+    domain = np.where(
+        stored.sample_domain == FROM_TARGET,
+        max(0, stored.sample_domain.max()) + 1,
+        stored.sample_domain,
+    )
+    loaded = replace(loaded, stored=replace(loaded.stored, sample_domain=domain))
+    # What counts as unknown was learnt from the old target, so it must be learnt again.
+    if afresh or loaded.recipe.get("unknown"):
+        return readapted(loaded)
+    if not had_target or (loaded.delivered == "baseline" and not summary.baseline_is_earlier):
+        return readapted(loaded, loaded.models[loaded.delivered])
+    return _from_the_old_target(loaded, old)

@@ -4,8 +4,10 @@ The old run is only read, and the new one is marked finished last, so a kill los
 """
 
 import hashlib
+import json
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,11 +25,10 @@ from acclimate.data.prepare import Prepared
 from acclimate.data.stated_columns import check_ids
 from acclimate.data.tables import read_predictions, write_csv
 from acclimate.errors import AcclimateError
-from acclimate.labelling.by_metric import audit_parts
-from acclimate.labelling.intervals import Strata
-from acclimate.labelling.labels import Labels, checked_sheet, drawn
-from acclimate.labelling.learning import Answers, taught, with_new_classes
-from acclimate.labelling.readapting import moved_on, readapted
+from acclimate.labelling.learning import LabelledItems, learnt, with_new_classes
+from acclimate.labelling.plan import plan_of
+from acclimate.labelling.readapting import moved_on, readapted, with_labels
+from acclimate.labelling.sheets import take_in, take_in_own, target_sheet
 from acclimate.modalities.registry import modality_of
 from acclimate.models.model import Model
 from acclimate.report.page import render_report, shifted_columns, target_content
@@ -36,9 +37,11 @@ from acclimate.runs.run import Run
 from acclimate.runs.summary import Update
 from acclimate.runtime.progress import say
 from acclimate.runtime.shell import command
+from acclimate.runtime.wording import counted
 from acclimate.saved import features as stored_features
 from acclimate.saved.features import Stored, sample_of
 from acclimate.saved.inputs import read_like, read_target, with_ids
+from acclimate.saved.labels import LabelRecord, Labels
 from acclimate.saved.loaded_run import LoadedRun, load_models
 from acclimate.saved.model_files import save_model
 from acclimate.selection.outputs import Comparison, HeldOut
@@ -80,18 +83,12 @@ def _old_target(run: Run, ids: np.ndarray, given: Items | None, model: Model) ->
         return _Target(ids, None, model, absence)
 
 
-def _labels(run: Run, given: Path | pd.DataFrame | None, ids: np.ndarray) -> Labels:
-    labels, classes = Labels.of(run), run.summary().classes
-    sheet = None if given is None else checked_sheet(run, given, ids, any_items=True)
-    labels.add_own_sheets(run, ids, classes, may_add=True)
-    if sheet and not labels.add(sheet, classes, may_add=True):
-        raise AcclimateError(f"{sheet.name} has no labels. Fill in its label column.")
-    return labels
-
-
-def _answers(run: Run, loaded: LoadedRun, target: _Target, labels: Labels) -> Answers | None:
-    ids, stored = pd.Index(target.ids), loaded.stored
-    positions = np.flatnonzero(ids.isin(labels.given) & ~ids.isin(labels.absorbed))
+def _labelled(
+    loaded: LoadedRun, target: _Target, labels: Labels, weights: Mapping[str, float]
+) -> LabelledItems | None:
+    """Those that are not yet part of the source. `weights` are of the items drawn at random."""
+    ids, stored = pd.Index(target.ids.astype(str)), loaded.stored
+    positions = np.flatnonzero(ids.isin(set(labels.given) - labels.in_source))
     if not len(positions):
         return None
     if np.isin(positions, stored.positions).all():
@@ -100,13 +97,29 @@ def _answers(run: Run, loaded: LoadedRun, target: _Target, labels: Labels) -> An
     else:
         pool = target.pool.select(positions)
         features = dict(sample_of(loaded.models, pool, "Embedding the labelled items").features)
-    summary = run.summary()
-    both = [read_predictions(run / f"{role}_predictions.csv") for role in summary.models]
-    every = audit_parts(summary, both[0], both[-1])
-    parts = np.where(np.isin(positions, drawn(run)["audit"]), every[positions], -1)
-    shares = np.bincount(every[~ids.isin(labels.taught)], minlength=1)
-    names = np.array([labels.given[name] for name in ids[positions]], object)
-    return Answers(features, names, Strata(parts, shares))
+    own = ids[positions]
+    names = np.array([labels.given[item] for item in own], object)
+    return LabelledItems(
+        features,
+        names,
+        np.array([weights.get(item, 0.0) for item in own]),
+        ~own.isin(labels.trained),
+    )
+
+
+def _audit_weights(run: Run, labels: Labels) -> dict[str, float]:
+    if not labels.drawn & labels.fresh:
+        return {}
+    plan = plan_of(run, labels)
+    drawn, _ = plan.labelled(labels)
+    return dict(zip(plan.ids[drawn], 1 / plan.weights[drawn], strict=True))
+
+
+def _learning(loaded: LoadedRun, items: LabelledItems | None, labels: Labels) -> LoadedRun:
+    if items:
+        loaded, owner = learnt(loaded, items)
+        labels.train(labels.fresh if owner else ())
+    return loaded
 
 
 def _write(run: Run, old: Run, loaded: LoadedRun, target: _Target) -> None:
@@ -141,9 +154,7 @@ def _held_out(run: Run) -> HeldOut:
     return HeldOut(np.zeros((0, 1), np.float32), np.zeros(0, np.int64))
 
 
-def _standing(
-    run: Run, models: dict[str, Model], source: Items | None, target: _Target
-) -> LoadedRun:
+def _loaded(run: Run, models: dict[str, Model], source: Items | None, target: _Target) -> LoadedRun:
     """The run in memory, with `source` in place of whatever it stored of its own."""
     stored, recipe = Stored.of(run), run.record()["recipe"]
     summary = run.summary().changed(**dict.fromkeys(MEASUREMENTS))
@@ -170,7 +181,7 @@ class _News:
 
     ids: np.ndarray
     """Of the old target."""
-    labels: Labels
+    record: LabelRecord
     target: Items | None
     source: Items | None
     data: dict[str, str]
@@ -196,14 +207,19 @@ def _news(
             f"The run in {old.folder} had no TARGET, so it has no items to label. Give one with "
             "--target, then audit the new run."
         )
-    labels = _labels(old, sheet, ids)
+    kept = LabelRecord(old)
+    labels, before = kept.target, dict(kept.target.given)
+    given = None if sheet is None else target_sheet(old, labels, sheet, ids, any_items=True)
+    take_in_own(old, labels, ids, may_add=True)
+    if given and not take_in(labels, given, old.summary().classes, may_add=True):
+        raise AcclimateError(f"{given.name} has no labels. Fill in its label column.")
     inputs = {
         "target": None if target is None else read_like(old, target),
         "source": None if source is None else read_like(old, source, labelled=True),
     }
     data = record["data"] | {role: items.fingerprint() for role, items in inputs.items() if items}
     changed = {role for role in inputs if data.get(role) != record["data"].get(role)}
-    if labels.given != Labels.of(old).given or set(labels.given) - set(labels.taught):
+    if labels.given != before or labels.fresh:
         changed.add("labels")
     if not changed:
         raise AcclimateError(
@@ -212,52 +228,75 @@ def _news(
         )
     if is_stored and "source" not in changed:
         inputs["source"] = None
-    return _News(ids, labels, inputs["target"], inputs["source"], data, changed)
-
-
-def _was_taught(labels: Labels) -> bool:
-    return bool(set(labels.taught) - set(labels.absorbed))
+    return _News(ids, kept, inputs["target"], inputs["source"], data, changed)
 
 
 def _for_the_same_target(
     old: Run, news: _News, models: dict[str, Model]
-) -> tuple[LoadedRun, _Target, Labels]:
-    target, labels = _old_target(old, news.ids, news.target, models["baseline"]), news.labels
-    loaded, again = _standing(old, models, news.source, target), _was_taught(labels)
+) -> tuple[LoadedRun, _Target]:
+    target, labels = _old_target(old, news.ids, news.target, models["baseline"]), news.record.target
+    loaded, weights = _loaded(old, models, news.source, target), _audit_weights(old, labels)
     if "source" in news.changed:
-        loaded, again, labels = readapted(loaded), False, replace(labels, absorbed=[])
-    if answers := _answers(old, loaded, target, labels):
-        loaded, _ = taught(loaded, answers, again)
-    return loaded, target, replace(labels, taught=sorted({*labels.absorbed, *labels.given}))
+        loaded = readapted(loaded)
+        labels.train(labels.in_source & set(labels.given))  # The new source lacks them.
+    items = _labelled(loaded, target, labels, weights)
+    labels.begin_anew()
+    return _learning(loaded, items, labels), target
 
 
-def _for_a_new_target(
-    old: Run, news: _News, models: dict[str, Model]
-) -> tuple[LoadedRun, _Target, Labels]:
+def _from_monitoring(record: LabelRecord, data: str) -> tuple[Labels, dict[str, float]]:
+    """The labels for a new target, with those that it was last given as a monitored batch."""
+    labels = record.of(data)
+    labels.begin_anew()
+    names = [
+        event.batch
+        for event in record.events
+        if event.data == data and event.batch and event.labels
+    ]
+    if not names:
+        return labels, {}
+    batch = record.of(data, names[-1])
+    say(f"Using the {counted(len(batch.given), 'label')} of the monitored batch {names[-1]!r}.")
+    for how in dict.fromkeys(batch.sampling.values()):
+        labels.label(
+            {item: batch.given[item] for item in batch.given if batch.sampling[item] == how},
+            names[-1],
+            how,
+        )
+    return labels, {item: 1.0 for item, how in batch.sampling.items() if how != "chosen"}
+
+
+def _for_a_new_target(old: Run, news: _News, models: dict[str, Model]) -> tuple[LoadedRun, _Target]:
     assert news.target
     check_ids(news.target)
-    model, is_stored = models["baseline"], (old / stored_features.FILE).exists()
+    model, labels = models["baseline"], news.record.target
     prepared = _prepared(model, news.target)
-    target = _Target(prepared.ids, prepared.items, model, prepared=prepared)
-    earlier = target
-    if is_stored or news.labels.given:
+    earlier = target = _Target(prepared.ids, prepared.items, model, prepared=prepared)
+    if (old / stored_features.FILE).exists() or labels.given:
         earlier = _old_target(old, news.ids, None, model)
-    loaded = _standing(old, models, news.source, earlier)
-    answers = _answers(old, loaded, earlier, news.labels) if news.labels.given else None
-    sample, positions = stored_features.stored_target(models, target.pool)
+    loaded, afresh = (
+        _loaded(old, models, news.source, earlier),
+        "source" in news.changed or earlier is target,
+    )
+    if items := _labelled(loaded, earlier, labels, _audit_weights(old, labels)):
+        loaded = with_labels(loaded, items, learns=not afresh)
+        labels.train(labels.given, in_source=True)
+    sample, positions = stored_features.stored_target(loaded.models, target.pool)
     # A verdict against the user's own predictions cannot be carried to items that they lack.
-    carries_over = answers is not None or not old.summary().own_model
-    may_keep = carries_over and earlier is not target and "source" not in news.changed
-    loaded = moved_on(loaded, answers, _was_taught(news.labels), (sample, positions), may_keep)
+    may_keep = not afresh and (items is not None or not old.summary().own_model)
+    loaded = moved_on(loaded, sample, positions, afresh, may_keep)
     summary = loaded.summary.changed(
         counts=loaded.summary.counts.changed(target=len(target.ids)),
         skipped={news.target.name: prepared.skipped} if prepared.skipped else {},
     )
+    loaded = replace(loaded, summary=summary)
+
+    labels, weights = _from_monitoring(news.record, news.data["target"])
     # A new target may be the old one with rows added, and those that taught can measure nothing.
-    known = set(map(bytes, answers.features["baseline"])) if answers else set()
+    known = set(map(bytes, items.features["baseline"])) if items else set()
     repeated = [bytes(row) in known for row in sample.features["baseline"]]
-    ids = list(map(str, target.ids[positions[repeated]]))
-    return replace(loaded, summary=summary), target, Labels(taught=ids, absorbed=ids)
+    labels.train(map(str, target.ids[positions[repeated]]), in_source=True)
+    return _learning(loaded, _labelled(loaded, target, labels, weights), labels), target
 
 
 def _notes(old: Run, news: _News) -> dict[str, Any]:
@@ -269,7 +308,7 @@ def _notes(old: Run, news: _News) -> dict[str, Any]:
         name = news.target.name
         notes["target"] = os.path.abspath(name) if os.path.exists(name) else None
     said = {
-        "labels": f"{len(news.labels.given):,} labels",
+        "labels": counted(len(news.record.target.given), "label"),
         "target": "a new target",
         "source": "a new source",
     }
@@ -290,15 +329,19 @@ def update_run(
         raise AcclimateError("--out must be a new folder: update leaves the old run as it is.")
     news = _news(old, sheet, target, source)
     parent = hashlib.sha256((old / "predictions.csv").read_bytes()).hexdigest()
-    settings = old.record()["settings"] | {"parent": parent, "labels": news.labels.digest()}
+    given = news.record.target.given
+    digest = hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()
+    settings = old.record()["settings"] | {"parent": parent, "labels": digest}
     with claimed(out, settings, news.data):
         if out.finished:
             say(f"{out.folder} already holds this run, finished. Nothing was changed.")
             return
         work = _for_a_new_target if "target" in news.changed else _for_the_same_target
-        loaded, final_target, labels = work(old, news, load_models(old, summary))
-        about = Update(parent=old.folder.resolve().name, labels=len(news.labels.given))
+        loaded, final_target = work(old, news, load_models(old, summary))
+        targets = {news.record.target.data, news.data.get("target", "")}
+        count = sum(len(news.record.of(data).given) for data in targets)
+        about = Update(parent=old.folder.resolve().name, labels=count)
         summary = loaded.summary.changed(update=about, seconds=round(time.monotonic() - began, 1))
         out.begin(settings, news.data, **_notes(old, news))
-        labels.save(out)
+        news.record.save(out)
         _write(out, old, replace(loaded, summary=summary), final_target)

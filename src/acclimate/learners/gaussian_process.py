@@ -191,8 +191,13 @@ def teach(
         chosen, fit = best(rest := np.setdiff1d(everything, tested[fold]))
         guesses[fold] = ensembles[chosen].guess(fit, rest, tested[fold])
     chosen, fit = best(everything)
+    ensemble, heads = ensembles[chosen], by_encoder[chosen].heads
+    if len(heads) > 2:  # Every part slows each prediction, and a third adds no accuracy.
+        kept = heads[0], heads[1 + int(fit.trust[1:].argmax())]
+        ensemble = _Ensemble(replace(by_encoder[chosen], heads=kept), labels, classes)
+        fit = ensemble.fit(everything)
     head = replace(
-        ensembles[chosen].head,
+        ensemble.head,
         trust=fit.trust[:, None],
         corrections=fit.corrections,
         bias=fit.bias,

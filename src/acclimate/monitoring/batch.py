@@ -1,36 +1,36 @@
-"""Checking a new batch against the data that a run knows, and keeping the history."""
+"""`monitor`: examining a batch, weighing any labels for it, and adding it to the history."""
 
-from dataclasses import asdict
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
-from acclimate.data.sheets import OTHER
-from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
-from acclimate.geometry.scaling import sample
+from acclimate.labelling.sheets import Given
 from acclimate.modalities.registry import modality_of
-from acclimate.monitoring.drift import Drift, Seen, drift, seen
-from acclimate.monitoring.estimate import after_a_shift, expected_metric, like_the_runs_own
-from acclimate.report.page import COLUMNS_LISTED, render_report
-from acclimate.runs.files import read_json, write_json
+from acclimate.monitoring import batch_labels
+from acclimate.monitoring.examining import Examined, examine
+from acclimate.monitoring.history import Entry, History
+from acclimate.monitoring.judging import Scored, judged
+from acclimate.report.page import render_report
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Summary
 from acclimate.runtime.progress import warn
-from acclimate.saved.features import Sample, Stored, sample_of
-from acclimate.saved.inputs import read_like
+from acclimate.saved.features import Sample, Stored
+from acclimate.saved.inputs import read_like, with_ids
+from acclimate.saved.labels import LabelRecord, Labels
 from acclimate.saved.loaded_run import LoadedRun, load_models
 from acclimate.selection.outputs import Comparison
 
 MOST_ITEMS = 10_000
 """A random sample of a larger batch tells as much."""
-FEWEST_ITEMS = 30
-SERIOUS_LOSS, SERIOUSLY_UNKNOWN = 0.1, 0.5
 
 
 def _stored(run: Run, summary: Summary) -> Stored:
@@ -55,115 +55,132 @@ def _stored(run: Run, summary: Summary) -> Stored:
     return Stored(source, labels, 0 * labels, comparison.held_out, target, positions)
 
 
-def _changes(found: Drift, home: str) -> list[str]:
-    reasons = []
-    if found.columns:
-        names, count = listing((one.name for one in found.columns), 3), len(found.columns)
-        reasons.append(f"{count} column{'s' * (count > 1)} moved since the run's {home}: {names}.")
-    if found.clusters:
-        most = found.clusters[0]
-        reasons.append(
-            f"A cluster of look-alike items, mostly {most.label!r}, went from {most.before:.0%} "
-            f"to {most.after:.0%} of the items."
+@dataclass(frozen=True)
+class _Batch:
+    items: Items
+    ordered: np.ndarray
+    """All of its ids, in the random order in which they are sampled and offered for labelling."""
+    data: str
+    path: Path | None
+    labels: dict[str, str]
+    """Those that came with its sample."""
+
+
+def _read(run: Run, given: Input, classes: list[str]) -> _Batch:
+    items = read_like(run, given)
+    if not pd.Index(items.ids).is_unique:
+        warn(f"Ids repeat in {items.name}, so labels for it go by row number, from 0.")
+        items = replace(items, ids=np.arange(len(items)))
+    data = items.fingerprint()
+    ordered = items.ids.astype(str).astype(object)[batch_labels.random_order(len(items), data)]
+    own = batch_labels.labels_with(run, given, items, classes)
+    path = Path(given).resolve() if isinstance(given, str | os.PathLike) else None
+    return _Batch(
+        items,
+        ordered,
+        data,
+        path,
+        {item: own[item] for item in ordered[:MOST_ITEMS] if item in own},
+    )
+
+
+def _scored(
+    loaded: LoadedRun, batch: _Batch, found: Examined, labels: Labels, trained: set[str]
+) -> Scored:
+    """A file may label items beyond the sample that was examined."""
+    model, ids = loaded.models[loaded.delivered], found.ids
+    predictions = model.on_features(found.sample.features[loaded.delivered])
+    if beyond := [item for item in batch.ordered[MOST_ITEMS:] if item in labels.given][:MOST_ITEMS]:
+        more = modality_of(model.layout.kind).prepare(
+            with_ids(batch.items, np.array(beyond)), model.layout
         )
-    for one in found.classes:
-        (before, name), (after, _) = one.before.split(" ", 1), one.after.split(" ", 1)
-        reasons.append(f"Predictions of {name!r} went from {before} to {after} of the items.")
-    return reasons or [f"Taken together, the items look different from the run's {home}."]
+        ids = np.concatenate([ids, more.ids.astype(str)])
+        predictions = np.concatenate([predictions, model.on_pool(more.pool)])
+    labelled = [item for item in batch.ordered if item in labels.given and item not in trained]
+    places = pd.Index(ids).get_indexer(labelled)
+    truth = np.array([labels.given[item] for item in labelled], object)
+    is_random = all(labels.sampling[item] != "chosen" for item in labelled)
+    unreadable = min(len(batch.items), MOST_ITEMS) - len(found.ids)
+    return Scored(
+        predictions[places[places >= 0]],
+        truth[places >= 0],
+        len(batch.items) - unreadable,
+        is_random,
+    )
 
 
-def _status(found: Drift, home: str, loss: float, unknown: float) -> tuple[str, list[str]]:
-    if not found.distance:
-        return "ok", [f"The batch looks like the run's {home}."]
-    reasons = _changes(found, home)
-    if unknown >= SERIOUSLY_UNKNOWN:
-        return "update", [*reasons, "Most of the batch is unlike anything that the model knows."]
-    if loss >= SERIOUS_LOSS:
-        return "update", [*reasons, f"The estimated accuracy fell by {100 * loss:.0f} points."]
-    return "audit", [*reasons, "Only labels can tell whether that costs accuracy."]
+def _take_in(run: Run, batch: _Batch, labels: Labels, sheet: Path, given: Given | None) -> None:
+    """The batch's own labels, then any typed into its sheet, then those that are given."""
+    classes = run.summary().classes
+    is_corrected = {item for item, how in labels.sampling.items() if how != "batch"}
+    own = {item: label for item, label in batch.labels.items() if item not in is_corrected}
+    labels.label(own, labels.batch or "", "batch")
+    if sheet.exists() and labels.drawn:
+        batch_labels.take_in_sheet(run, labels, sheet, batch.ordered, classes)
+    if given is not None and not batch_labels.take_in_sheet(
+        run, labels, given, batch.ordered, classes
+    ):
+        name = given if isinstance(given, Path) else "The DataFrame of labels"
+        raise AcclimateError(f"{name} has no labels. Fill in its label column.")
 
 
-def _suits_the_source(loaded: LoadedRun, source: Seen) -> bool:
-    """A model that was moved to its target may have left the source behind."""
-    classes = np.array(loaded.summary.classes, object)
-    right = np.mean(source.labels == classes[loaded.stored.labels])
-    return bool(right > loaded.summary.estimated_accuracy - SERIOUS_LOSS / 2)
+@contextmanager
+def _locked_if_writable(run: Run) -> Iterator[None]:
+    """A deployed run may well be read-only. Saving then fails, and says so."""
+    with ExitStack() as stack:
+        if os.access(run.folder, os.W_OK):
+            stack.enter_context(run.locked(wait=True))
+        yield
 
 
-def _shares(items: Seen, classes: list[str]) -> dict[str, float]:
-    shares = pd.Series(items.labels).value_counts(normalize=True)
-    return {name: float(shares.get(name, 0)) for name in classes}
-
-
-def _examine(loaded: LoadedRun, items: Items) -> dict[str, Any]:
-    layout, stored = loaded.models["baseline"].layout, loaded.stored
-    some = items.select(np.sort(sample(np.arange(len(items)), MOST_ITEMS)))
-    prepared = modality_of(layout.kind).prepare(some, layout)
-    embedded = sample_of(loaded.models, prepared.pool, "Embedding the batch")
-    batch, source = seen(loaded, embedded), seen(loaded, stored.source)
-
-    home, known = "source", source
-    if len(stored.positions):
-        home, known = "target", seen(loaded, stored.target)
-    found = drift(known, batch)
-    unknown, is_unmoved = found.unknown_share, not found.distance
-    if found.distance and home == "target":
-        from_source = drift(source, batch)
-        unknown = min(unknown, from_source.unknown_share)
-        if not from_source.distance and _suits_the_source(loaded, source):
-            home, known, found = "source", source, from_source
-
-    estimate = like_the_runs_own(loaded, len(items))
-    if not is_unmoved:
-        estimate = after_a_shift(loaded, embedded)
-    loss = loaded.summary.estimated_accuracy - estimate.accuracy
-    unknown = max(unknown, float(np.mean(batch.labels == OTHER)))
-    status, reasons = _status(found, home, loss, unknown)
-    if status == "ok" and min(len(batch.labels), len(known.labels)) < FEWEST_ITEMS:
-        reasons.append("With so few items to compare, only a gross shift would show.")
-    classes = loaded.summary.classes
-    return {
-        "status": status,
-        "reasons": reasons,
-        "count": len(items),
-        "estimated_accuracy": estimate.accuracy,
-        "estimated_interval": list(estimate.interval),
-        "estimated_metric": expected_metric(loaded, embedded),
-        "shift": found.distance,
-        "unknown_share": unknown,
-        "class_shares": _shares(batch, classes),
-        "usual_shares": _shares(known, classes),
-        "moved_columns": list(map(asdict, found.columns[:COLUMNS_LISTED])),
-        "moved_clusters": [
-            asdict(cluster) | {"examples": list(map(str, prepared.ids[cluster.examples]))}
-            for cluster in found.clusters
-        ],
-    }
-
-
-def _remember(run: Run, entry: dict[str, Any]) -> None:
-    """The same data under the same name replaces its entry, so a command can be repeated."""
-    with run.locked():
-        path = run / "monitoring.json"
-        batches = read_json(path)["batches"] if path.exists() else []
-        keys = [(batch["name"], batch["data"]) for batch in batches]
-        key = entry["name"], entry["data"]
-        place = keys.index(key) if key in keys else len(batches)
-        write_json(path, {"batches": [*batches[:place], entry, *batches[place + 1 :]]})
+def monitor_batch(
+    run: Run, given: Input, name: str | None, sheet: Given | None, tolerance: float
+) -> Entry:
+    if not 0 <= tolerance < 1:
+        raise AcclimateError(
+            f"--tolerance is a loss between 0 and 1, such as 0.05 for 5 points, not {tolerance:g}."
+        )
+    summary = run.summary()
+    batch = _read(run, given, summary.classes)
+    loaded = LoadedRun(
+        load_models(run, summary), _stored(run, summary), summary, run.record()["recipe"]
+    )
+    some = np.sort(batch_labels.random_order(len(batch.items), batch.data)[:MOST_ITEMS])
+    found = examine(run, loaded, batch.items.select(some), len(batch.items))
+    with _locked_if_writable(run):
+        history, record = History(run), LabelRecord(run)
+        usual = Path(batch.items.name).resolve().name
+        name = name or history.name_for(batch.data, batch.path, usual, sheet is not None)
+        place, labels = history.place(name, batch.data), record.of(batch.data, name)
+        stem = history.stem(place)
+        _take_in(run, batch, labels, run / f"{stem}.csv", sheet)
+        scored = _scored(loaded, batch, found, labels, record.of(batch.data).trained)
+        judgement = judged(loaded, history, place, found, scored, tolerance)
+        entry = {
+            "name": name,
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "data": batch.data,
+            "path": batch.path and str(batch.path),
+            "sheet": None,
+        } | judgement.entry
+        usable = batch.ordered[pd.Index(batch.ordered).isin(found.ids)]
+        asks = judgement.wants_labels and batch_labels.draw(labels, usable)
+        try:
+            if labels.drawn:  # Left behind by a kill, an old sheet would undo a correction.
+                batch_labels.write_sheet_and_page(
+                    run, stem, labels, batch.items, batch.path, summary.classes
+                )
+            record.save()
+            if judgement.kept:
+                history.keep(place, judgement.kept)
+            saved = entry | {"sheet": str(run.folder.resolve() / f"{stem}.csv") if asks else None}
+            history.save(place, saved)
+        except AcclimateError as error:
+            if sheet is not None:
+                raise AcclimateError(
+                    f"The batch's result was not saved. Give its labels again. {error}"
+                ) from error
+            warn(f"The batch was not added to the history. {error}")
+            return entry
         render_report(run, run.summary())
-
-
-def monitor_batch(run: Run, batch: Input, name: str | None) -> dict[str, Any]:
-    summary, items = run.summary(), read_like(run, batch)
-    models, stored = load_models(run, summary), _stored(run, summary)
-    loaded = LoadedRun(models, stored, summary, run.record()["recipe"])
-    entry = {
-        "name": name or Path(items.name).resolve().name,
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "data": items.fingerprint(),
-    } | _examine(loaded, items)
-    try:
-        _remember(run, entry)
-    except AcclimateError as error:  # A deployed run may well be read-only.
-        warn(f"The batch was not added to the history. {error}")
-    return entry
+    return saved

@@ -9,13 +9,12 @@ import pandas as pd
 from acclimate.data.sheets import OTHER
 from acclimate.data.tables import read_predictions
 from acclimate.errors import AcclimateError
-from acclimate.labelling.audit import FEWEST_LABELS
-from acclimate.labelling.by_metric import audit_parts
-from acclimate.labelling.labels import Labels, drawn
+from acclimate.labelling.measuring import FEWEST_LABELS
+from acclimate.labelling.plan import plan_of
 from acclimate.runs.run import Run, Which
-from acclimate.runs.summary import Summary
 from acclimate.runtime.progress import say
 from acclimate.runtime.shell import command
+from acclimate.saved.labels import LabelRecord
 from acclimate.tasks.classification import triage
 
 ROUNDING = 1e-6
@@ -46,16 +45,13 @@ def _confidence(predictions: pd.DataFrame) -> np.ndarray:
     return np.where(predictions["label"] == OTHER, triage.NEVER, predictions["confidence"])
 
 
-def _audit(run: Run, summary: Summary, own: pd.DataFrame) -> tuple[np.ndarray, triage.Sample]:
+def _audit(run: Run, own: pd.DataFrame) -> tuple[np.ndarray, triage.Sample]:
     """The positions of the items that the audit speaks for, and its sample of them."""
-    labels, ids = Labels.of(run), own["id"]
-    untaught = np.flatnonzero(~ids.isin(labels.taught))
-    both = [read_predictions(run / f"{role}_predictions.csv") for role in summary.models]
-    chosen = drawn(run)["audit"]
-    chosen = chosen[ids.iloc[chosen].isin(labels.given)]
-    wrong = own["label"].iloc[chosen].to_numpy() != ids.iloc[chosen].map(labels.given).to_numpy()
-    parts = audit_parts(summary, both[0], both[-1])[untaught]
-    return untaught, triage.Sample(parts, np.searchsorted(untaught, chosen), wrong)
+    labels = LabelRecord(run).target
+    plan = plan_of(run, labels)
+    drawn, truth = plan.labelled(labels)
+    wrong = own["label"].to_numpy(object)[plan.positions[drawn]] != truth
+    return plan.positions, triage.Sample(plan.strata, drawn, wrong)
 
 
 def _estimated(run: Run, threshold: float | None, max_error: float, can_audit: bool) -> Triage:
@@ -111,7 +107,7 @@ def triage_for(run: Run, which: Which, max_error: float, predictions: pd.DataFra
     if not summary.audit or summary.audit.labelled < FEWEST_LABELS:
         threshold = triage.estimated_threshold(confidence, chances, max_error)
         return _estimated(run, threshold, max_error, has_target)
-    kept, sample = _audit(run, summary, own)
+    kept, sample = _audit(run, own)
     threshold = triage.bounded_threshold(confidence[kept], chances[kept], sample, max_error)
     return _bounded(run, threshold, max_error, len(sample.positions))
 

@@ -129,8 +129,10 @@ def history_plot(batches: Sequence[dict[str, Any]]) -> str:
     low, high = np.transpose([batch["estimated_interval"] for batch in batches])
     accuracy.plot(numbers, estimates, color=SOURCE_COLOUR, linewidth=1, zorder=1)
     accuracy.vlines(numbers, low, high, colours, linewidth=5, alpha=0.3)
-    accuracy.scatter(numbers, estimates, c=colours, zorder=3)
-    accuracy.set(ylabel="estimated accuracy", ylim=(0, 1.04))
+    for number, batch, colour in zip(numbers, batches, colours, strict=True):
+        marker = "D" if batch.get("measured_accuracy") == batch["estimated_accuracy"] else "o"
+        accuracy.plot(number, batch["estimated_accuracy"], marker, color=colour, zorder=3)
+    accuracy.set(ylabel="accuracy", ylim=(0, 1.04))
     shift.bar(numbers, [batch["shift"] for batch in batches], 0.4, color=colours, alpha=0.6)
     unknown = [batch["unknown_share"] for batch in batches]
     shift.plot(numbers, unknown, ".--", color="#1d2433", linewidth=1, label="unknown share")

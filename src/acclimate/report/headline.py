@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import sqrt
 from typing import Any
 
-from acclimate.labelling.intervals import widest_margins
 from acclimate.report.deciding import decision_notes, metric_title
 from acclimate.runs.files import read_json
 from acclimate.runs.run import Run
@@ -13,7 +13,6 @@ from acclimate.runtime.wording import counted
 
 WIDEST_USEFUL = 0.3
 AUDIT_SIZE = 50
-MODELS = {"baseline": "source-only", "adapted": "adapted"}
 
 
 @dataclass(frozen=True)
@@ -75,6 +74,25 @@ def _evaluated_metric(scores: dict[str, Any], where: str, detail: str) -> list[F
     return _metric_figure(scores["metric"], scores["positive"], scores["score"], where, detail)
 
 
+def batch_figures(entry: dict[str, Any]) -> list[Figure]:
+    """For an entry of the monitoring history. A handful of labels leaves the estimate standing."""
+    accuracy, interval = entry["estimated_accuracy"], entry["estimated_interval"]
+    if not entry.get("labelled") or entry["measured_accuracy"] != accuracy:
+        return [estimate(accuracy, interval, "this batch")]
+    where = f"on this batch, by {counted(entry['labelled'], 'label')}"
+    found = Figure(
+        f"Measured accuracy {where}:", f"{accuracy:.0%}", f"(95% interval {_range(interval)})."
+    )
+    if metric := entry["measured_metric"]:
+        return [
+            *_metric_figure(
+                metric["name"], metric["positive"], metric["score"], where, "(no interval)."
+            ),
+            found,
+        ]
+    return [found]
+
+
 def metric_measurement(audit: Audit) -> list[Figure]:
     if not (metric := audit.metric) or metric.interval is None:
         return []
@@ -97,6 +115,10 @@ def _metric_figures(run: Run, summary: Summary) -> list[Figure]:
     )
 
 
+def _title(summary: Summary, role: Role) -> str:
+    return summary.baseline_title if role == "baseline" else role
+
+
 def _other_model(summary: Summary, accuracies: dict[Role, Estimate], measured: bool) -> list[str]:
     other: Role = "baseline" if summary.delivered == "adapted" else "adapted"
     is_own = summary.own_model  # Only labels tell its accuracy.
@@ -107,7 +129,7 @@ def _other_model(summary: Summary, accuracies: dict[Role, Estimate], measured: b
     found = f"{'measures' if measured else 'is estimated at'} {accuracy:.0%} ({_range(interval)})"
     if is_vague(interval) and not measured:
         found = f"could be anywhere from {_range(interval)}"
-    return [f"{'Your' if is_own else f'The {MODELS[other]}'} model {found}."]
+    return [f"{'Your' if is_own else f'The {_title(summary, other)}'} model {found}."]
 
 
 def audit_notes(summary: Summary, audit: Audit) -> list[str]:
@@ -120,18 +142,16 @@ def audit_notes(summary: Summary, audit: Audit) -> list[str]:
     return notes
 
 
-def _settles(run: Run, total: int) -> str:
+def _settles(accuracy: float, total: int) -> str:
     if total <= AUDIT_SIZE:
         return f"Labelling all {total} items would settle it."
-    if not (path := run / "report.json").exists():
-        return ""
-    changed = read_json(path)["target"]["changed_count"]
-    gain, accuracy = (
-        counted(max(1, 100 * margin), "point")
-        for margin in widest_margins(AUDIT_SIZE, changed, total)
+    # An interval that holds at every look reaches about three standard errors.
+    smoothed = (accuracy * AUDIT_SIZE + 2) / (AUDIT_SIZE + 4)
+    margin = 3 * sqrt(smoothed * (1 - smoothed) * (1 / AUDIT_SIZE - 1 / total))
+    return (
+        f"{AUDIT_SIZE} labels would measure the accuracy to within about "
+        f"{counted(max(1, 100 * margin), 'point')}, and say whether more are needed."
     )
-    ahead = f", and show if either model is more than {gain} ahead" if changed else ""
-    return f"{AUDIT_SIZE} labels would measure the accuracy to within {accuracy} or better{ahead}."
 
 
 def headline(run: Run, summary: Summary) -> Headline:
@@ -154,7 +174,7 @@ def _by_accuracy(run: Run, summary: Summary) -> Headline:
         figures.append(Figure(title, f"{accuracy:.0%}", f"({_range(interval)})."))
         return Headline("", figures, [], "")
 
-    choice = summary.choice or f"You get the {MODELS[summary.delivered]} model."
+    choice = summary.choice or f"You get the {_title(summary, summary.delivered)} model."
     audit = summary.audit
     if audit and summary.measured:
         return Headline(choice, [measurement(audit), *figures], audit_notes(summary, audit), "")
@@ -167,5 +187,5 @@ def _by_accuracy(run: Run, summary: Summary) -> Headline:
     if figures:  # The labelled file may come from elsewhere than the target.
         notes.insert(0, f"Without labels, the target's was put at {_range(interval)}.")
     notes += audit.reasons if audit else []
-    settles = _settles(run, total) if summary.verdict == "unsure" else ""
+    settles = _settles(accuracy, total) if summary.verdict == "unsure" else ""
     return Headline(choice, figures or [estimate(accuracy, interval)], notes, settles)

@@ -4,12 +4,17 @@ import os
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from acclimate.report.headline import AUDIT_SIZE
-from acclimate.runs.files import read_json
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Summary
 from acclimate.runtime.shell import command, unused_path
+from acclimate.runtime.wording import counted
+from acclimate.saved.labels import LabelRecord
+
+MOST_AT_ONCE = 100
+"""Of the labels that a step asks for. The next score may show that fewer are needed."""
 
 
 @dataclass(frozen=True)
@@ -24,46 +29,63 @@ def _update(run: Run, *arguments: object) -> str:
     return command("update", run.folder, "--out", out, *arguments)
 
 
-def _measuring_steps(run: Run, summary: Summary, untaught: int) -> list[Step]:
+def _measuring_steps(run: Run, summary: Summary, untaught: int, elsewhere: int) -> list[Step]:
+    """`elsewhere` items are on the sheet of --teach, which --size does not count."""
     audit = summary.audit
     labelled, remaining = (audit.labelled, audit.remaining) if audit else (0, 0)
-    more = remaining or min(AUDIT_SIZE, untaught - labelled)
+    if audit and audit.settled:
+        return []
+    wanted = min((audit and audit.more_labels) or AUDIT_SIZE, MOST_AT_ONCE)
+    more = remaining or min(wanted, untaught - labelled)
     if remaining:
-        purpose = f"Label the other {more} items of the sample"
+        purpose = f"Label the other {counted(more, 'item')} of the sample"
     elif labelled:
-        purpose = f"Narrow the intervals, with {more} more labels"
+        purpose = f"Narrow the intervals, with {counted(more, 'more label')}"
     else:
-        purpose = f"Measure the accuracy, by labelling {more} items"
-    size = max(labelled + more, 2)
+        purpose = f"Measure the accuracy, by labelling {counted(more, 'item')}"
+    size = max(labelled + more - elsewhere * bool(audit), 2)
     return [Step(purpose, command("audit", run.folder, "--size", size))] if more > 0 else []
 
 
 def labelling_steps(run: Run, summary: Summary) -> list[Step]:
     if not summary.counts.target:
         return []
-    labels = read_json(run / "labels.json") if (run / "labels.json").exists() else {}
-    given, taught = set(labels.get("labels", ())), set(labels.get("taught", ()))
-    steps = _measuring_steps(run, summary, summary.counts.target - len(taught))
-    if fresh := len(given - taught):
-        purpose = f"Train on your {fresh} label{'s' * (fresh != 1)}"
+    labels = LabelRecord(run).target
+    untaught, elsewhere = (
+        summary.counts.target - len(labels.trained),
+        labels.sheets.get("teach", ()),
+    )
+    steps = _measuring_steps(run, summary, untaught, len(elsewhere))
+    # An update that kept the earlier model would keep it again, until there are more labels.
+    if labels.fresh and (labels.drawn or not summary.update):
+        purpose = f"Train on your {counted(len(labels.fresh), 'label')}"
         if (run / "features.safetensors").exists():
             steps.insert(0, Step(purpose, _update(run)))
         else:
             purpose += ", for which this older run also needs --source"
             steps.insert(0, Step(purpose, command("update", "--help")))
-    if taught and not fresh and summary.counts.target > len(taught) + AUDIT_SIZE:
-        teach = command("audit", run.folder, "--teach", "--size", AUDIT_SIZE)
-        steps.append(Step("Pick more items to train on", teach))
     return steps
 
 
-def monitoring_steps(run: Run, batch: Path, status: str) -> list[Step]:
-    if status == "ok":
-        return []
-    purpose = "Make a run for this batch" + (", then audit it" if status == "audit" else "")
-    if not (run / "features.safetensors").exists():
-        return [Step(f"{purpose}; this older run also needs --source", command("update", "--help"))]
-    return [Step(purpose, _update(run, "--target", batch))]
+def monitoring_steps(run: Run, entry: dict[str, Any], batch: Path | None = None) -> list[Step]:
+    """For a batch's entry in the history. An earlier release's has no sheet and no path."""
+    batch, steps = batch or Path(entry.get("path") or "BATCH"), []
+    if sheet := entry.get("sheet"):
+        sheet = run.folder.joinpath(*Path(sheet).parts[-2:])  # The run may have moved since.
+        verb = "To be sure, label" if entry["status"] == "ok" else "Label"
+        scoring = command("monitor", run.folder, batch, "--name", entry["name"], "--labels", sheet)
+        purpose = f"{verb} the batch's sheet, by hand or on the page beside it, and score it"
+        steps.append(Step(purpose, scoring))
+    if entry["status"] == "update" or (entry["status"] == "audit" and not sheet):
+        purpose = "Make a run for this batch"
+        purpose += ", which learns from its labels" if entry.get("labelled") else ""
+        if (run / "features.safetensors").exists():
+            steps.append(Step(purpose, _update(run, "--target", batch)))
+        else:
+            steps.append(
+                Step(f"{purpose}; this older run also needs --source", command("update", "--help"))
+            )
+    return steps
 
 
 def using_steps(run: Run) -> list[Step]:

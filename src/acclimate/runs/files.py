@@ -28,7 +28,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
             scratch.unlink(missing_ok=True)
     except OSError as error:
         raise AcclimateError(
-            f"Cannot write {path}: {error.strerror or error}. Nothing already saved was changed."
+            f"Cannot write {path}: {error.strerror or error}. That file is left as it was."
         ) from error
 
 

@@ -8,7 +8,7 @@ from acclimate.errors import AcclimateError
 OWN_NAMES = (
     *("*.json", "*.jsonl", "*.toml", "*.html", "*.safetensors", "*.arrow", "*.skops", ".lock"),
     *("predictions.csv", "baseline_predictions.csv", "adapted_predictions.csv"),
-    *("pseudo_labels.csv", "audit.csv", "teach.csv", "models", "checkpoints"),
+    *("pseudo_labels.csv", "audit.csv", "teach.csv", "models", "checkpoints", "batches"),
 )
 """What a run has, or may have later. A user's own CSV or ONNX file may lie beside these."""
 

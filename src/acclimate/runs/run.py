@@ -20,6 +20,7 @@ Which = Literal["delivered", "adapted", "baseline"]
 Record = dict[str, Any]
 """One line of metrics.jsonl."""
 LOCK = ".lock"
+SECONDS_WAITED = 600
 
 
 @dataclass(frozen=True)
@@ -95,17 +96,21 @@ class Run:
         write_json(self / "run.json", {"settings": settings, "data": data, **notes})
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, wait: bool = False) -> Iterator[None]:
         """Held by the operating system, so a killed process never leaves it stuck."""
-        lock = filelock.FileLock(self / LOCK, timeout=0)
+        lock = filelock.FileLock(self / LOCK, timeout=SECONDS_WAITED if wait else 0)
         is_new = not self.folder.exists()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout as error:
             raise AcclimateError(
-                f"Another process is working in {self.folder}. Wait for it, or choose another "
-                "--out."
+                f"Another process is working in {self.folder}. "
+                + (
+                    "Try again when it has ended."
+                    if wait
+                    else "Wait for it, or choose another --out."
+                )
             ) from error
         except OSError as error:
             raise AcclimateError(f"Cannot write to {self.folder}: {error.strerror}.") from error

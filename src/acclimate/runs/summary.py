@@ -85,6 +85,8 @@ class AuditedMetric(Section):
     interval: Range | None
     gain: float | None
     gain_interval: Range | None
+    positives: int | None = None
+    """How many of the labels are of the positive class."""
 
 
 class Audit(Section):
@@ -94,6 +96,8 @@ class Audit(Section):
     accuracy: float
     accuracy_interval: Range
     accuracies: dict[Role, Estimate] = {}
+    candidates: dict[str, Estimate] = {}
+    """The adapted models that the run did not keep, by the way in which each adapts."""
     other_share: float = 0
     other_interval: Range = (0, 1)
     labelled: int
@@ -102,6 +106,9 @@ class Audit(Section):
     metric: AuditedMetric | None = None
     stored: int = 0
     remaining: int = 0
+    settled: bool | None = None
+    more_labels: int | None = None
+    """About how many more would settle it."""
 
 
 class Judgement(Section):
@@ -181,10 +188,16 @@ class Summary(Judgement):
     cross_validated: int | None = None
     """The number of target labels on which an update's figures were cross-validated."""
     update: Update | None = None
+    baseline_is_earlier: bool | None = None
+    """After a move to a new target, the model that the run had delivered is the one to beat."""
 
     @property
     def delivered_name(self) -> str:
         return self.models[self.delivered]
+
+    @property
+    def baseline_title(self) -> str:
+        return "earlier" if self.baseline_is_earlier else "source-only"
 
     @property
     def measured(self) -> Audit | None:

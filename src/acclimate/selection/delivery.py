@@ -67,6 +67,8 @@ class Evidence:
     checks: Checks = field(default_factory=Checks)
     by_labels: Word | None = None
     """What the user's labels for the target say, which outweighs all the rest."""
+    needs_proof: bool = False
+    """Whether labels must show a gain, where it is otherwise enough that they show no loss."""
     collapsed: bool = False
     priors_stated: bool = False
     fallback: bool = True
@@ -190,6 +192,8 @@ RULES: dict[str, Rule] = {
 def deliver(evidence: Evidence, rules: Mapping[str, Rule] = RULES) -> Delivery:
     if evidence.by_labels == "hurt":
         return Delivery("baseline", "your labels show it to be the better one", "labels")
+    if evidence.by_labels == "unsure" and evidence.needs_proof:
+        return Delivery("baseline", "your labels do not show a better one", "labels")
     if evidence.by_labels:
         return Delivery("adapted", "your labels do not speak against it")
     for name, rule in rules.items():

@@ -3,7 +3,7 @@
 from typing import Any
 
 from acclimate.report import figures
-from acclimate.report.headline import estimate
+from acclimate.report.headline import batch_figures
 from acclimate.runs.files import read_json
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Summary
@@ -17,4 +17,8 @@ def batches(run: Run) -> list[dict[str, Any]]:
 def values(run: Run, summary: Summary) -> dict[str, Any] | None:
     if not (history := batches(run)):
         return None
-    return {"history": history, "plot": figures.history_plot(history), "estimate": estimate}
+    return {
+        "history": history,
+        "plot": figures.history_plot(history),
+        "batch_figures": batch_figures,
+    }

@@ -1,6 +1,5 @@
 """The first screen: what the run found, how the latest batch looks, and what to do next."""
 
-from pathlib import Path
 from typing import Any
 
 from acclimate.report.headline import headline
@@ -13,9 +12,7 @@ from acclimate.runs.summary import Summary
 def values(run: Run, summary: Summary) -> dict[str, Any]:
     run = Run(run.folder.resolve())  # The commands are pasted in any folder.
     latest = next(reversed(batches(run)), None)
-    batch_steps = []
-    if latest:
-        batch_steps = monitoring_steps(run, Path(latest.get("path") or "BATCH"), latest["status"])
+    batch_steps = monitoring_steps(run, latest) if latest else []
     return {
         "headline": headline(run, summary),
         "latest": latest,

@@ -1,0 +1,57 @@
+"""The adapted models that a run did not keep. Labels may show one of them to be the best."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from acclimate.adapters.registry import ADAPTERS
+from acclimate.data.sheets import OTHER
+from acclimate.geometry.scaling import sample
+from acclimate.heads.gaussian_process import GaussianProcessHead
+from acclimate.learners.feature_set import FeatureSet
+from acclimate.models.model import Model
+from acclimate.saved.loaded_run import LoadedRun
+from acclimate.selection.delivery import FEWEST_TARGET
+
+SAMPLE = 2000
+"""Of each domain. The user is waiting, and labels will correct these models anyway."""
+
+
+def _can_adapt(loaded: LoadedRun) -> bool:
+    """The adapters need a source-only model that knows just the classes of the stored source."""
+    baseline, stored = loaded.models["baseline"], loaded.stored
+    return (
+        len(stored.positions) >= FEWEST_TARGET
+        and not loaded.summary.baseline_is_earlier
+        and OTHER not in baseline.classes
+        and np.array_equal(np.unique(stored.labels), np.arange(baseline.task.outputs))
+    )
+
+
+def other_candidates(loaded: LoadedRun) -> dict[str, Model]:
+    """Every adapter's model, by its description, unless it predicts just what another does."""
+    has_chosen = any(isinstance(one.head, GaussianProcessHead) for one in loaded.models.values())
+    if has_chosen or not _can_adapt(loaded):
+        return {}
+    baseline, stored = loaded.models["baseline"], loaded.stored
+    data = FeatureSet(
+        stored.source.features["baseline"],
+        stored.labels,
+        stored.sample_domain,
+        sample(stored.target.features["baseline"], SAMPLE),
+        baseline.task,
+        baseline.encoder.columns,
+        unlearnt=baseline.encoder.is_unlearnt,
+    ).sampled(SAMPLE)
+    known = [
+        model.on_features(sample(stored.target.features[name], SAMPLE)).argmax(1)
+        for name, model in loaded.models.items()
+    ]
+    found = {}
+    for adapter in [one for one in ADAPTERS.values() if one.suits(data)]:
+        model = replace(baseline, head=adapter.fit(data, baseline.head))
+        chosen = model.on_features(data.target).argmax(1)
+        if not any(np.array_equal(chosen, other) for other in known):
+            known.append(chosen)
+            found[adapter.description] = model
+    return found

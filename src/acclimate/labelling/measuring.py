@@ -1,0 +1,204 @@
+"""What an audit's labels show, and whether more of them are needed."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from acclimate.adapting.own_predictions import audited_against_own
+from acclimate.data.domains import class_numbers
+from acclimate.data.sheets import OTHER
+from acclimate.labelling.by_metric import aim_of
+from acclimate.labelling.confidence import labels_for, mean_difference, mean_interval
+from acclimate.labelling.intervals import Interval, gain_word
+from acclimate.labelling.metric_intervals import ANY_TIME, metric_intervals
+from acclimate.labelling.plan import Plan
+from acclimate.report.deciding import metric_title
+from acclimate.runs.summary import Audit, AuditedMetric
+from acclimate.runtime.wording import counted
+from acclimate.selection.delivery import TOLERABLE_LOSS
+
+FEWEST_LABELS = 10
+FEWEST_POSITIVES = 5
+SETTLED_MARGIN, USELESS_MARGIN = 0.1, 0.15
+"""To each side of the delivered model's score."""
+SIMULATIONS = 3
+
+
+def _chances_right(plan: Plan, own: np.ndarray) -> np.ndarray:
+    """For the predictions `own`, by every candidate's vote and the run's confidence in it."""
+    votes = np.mean([own == other for other in plan.predicted().values()], 0)
+    confidence = plan.tables[plan.summary.delivered]["confidence"].to_numpy()
+    return np.asarray(votes * confidence + (1 - votes) * (1 - confidence))
+
+
+def _metric_intervals(
+    plan: Plan, drawn: np.ndarray, truth: np.ndarray
+) -> dict[str, Interval] | None:
+    """None if the sample holds too few of a class that the metric needs."""
+    aim = aim_of(plan.summary)
+    is_partial = len(drawn) < len(plan.ids)
+    if is_partial and aim.positive is not None and np.sum(truth == aim.positive) < FEWEST_POSITIVES:
+        return None
+    return metric_intervals(aim, plan.predictions(), plan.strata, drawn, truth, ANY_TIME)
+
+
+def _more_labels(plan: Plan, score: Interval, gain: Interval, labelled: int) -> int:
+    """Until the score is known well enough, and so is which model to use."""
+    total = len(plan.ids)
+    needed = labels_for(score.margin, SETTLED_MARGIN, labelled, total)
+    sign = 1 if plan.summary.delivered == "adapted" else -1
+    lead, least = sign * gain.estimate, min(sign * gain.low, sign * gain.high)
+    is_open = gain_word(gain) == "unsure" and least < -TOLERABLE_LOSS
+    if is_open:
+        wanted = max(lead + TOLERABLE_LOSS, -lead)
+        needed = max(needed, labels_for(max(gain.margin, lead - least), wanted, labelled, total))
+    if not is_open and score.margin <= SETTLED_MARGIN:
+        return 0
+    return min(total - labelled, 10 * (1 + (needed - labelled) // 10))
+
+
+def advice(audit: Audit) -> str:
+    if audit.settled:
+        return f"Your {audit.labelled:,} labels settle it, so you can stop labelling."
+    return (
+        f"After {audit.labelled:,} labels it is not settled: that would take about "
+        f"{audit.more_labels:,} more. "
+        "You may score and extend the sample as often as you like."
+    )
+
+
+def _reasons(plan: Plan, gain: Interval, labelled: int, title: str) -> list[str]:
+    word, delivered = gain_word(gain), plan.summary.delivered
+    if plan.tables["baseline"].equals(plan.tables["adapted"]):
+        return ["Adapting changed no prediction, so neither of the run's models is better."]
+    reasons = [f"By your {labelled:,} labels, adapting changed {title} by {gain.in_points()}."]
+    reasons[0] += " That range includes zero." * (word == "unsure")
+    if word == ("hurt" if delivered == "adapted" else "helped"):
+        better = "baseline" if word == "hurt" else "adapted"
+        reasons.append(
+            f"The run's other model is the better one. Update the run with these labels, or use "
+            f"--model {better} with predict and export, and {better}_predictions.csv."
+        )
+    return reasons
+
+
+def _best_other(audit: Audit) -> list[str]:
+    name, best = max(audit.candidates.items(), key=lambda one: one[1].accuracy, default=("", None))
+    if (
+        not best
+        or best.accuracy < max(one.accuracy for one in audit.accuracies.values()) + TOLERABLE_LOSS
+    ):
+        return []
+    return [
+        f"Of all {len(audit.candidates) + 2} candidates, adapting by {name} does best on these "
+        f"labels, with {best.accuracy:.0%}. Updating the run lets the labels choose among them."
+    ]
+
+
+def _by_accuracy(plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> Audit:
+    predicted, weights = plan.predicted(), plan.weights
+    right = {name: own[drawn] == truth for name, own in predicted.items()}
+    each = {
+        name: mean_interval(weights, drawn, right[name], _chances_right(plan, own))
+        for name, own in predicted.items()
+    }
+    differences = right["adapted"].astype(int) - right["baseline"]
+    gain = mean_difference(
+        weights, predicted["baseline"] != predicted["adapted"], drawn, differences
+    )
+    other = mean_interval(weights, drawn, truth == OTHER, np.zeros(len(weights)))
+    accuracy = each[plan.summary.delivered]
+    return Audit(
+        verdict=gain_word(gain),
+        gain=gain.estimate,
+        gain_interval=gain.range,
+        accuracy=accuracy.estimate,
+        accuracy_interval=accuracy.range,
+        accuracies={role: each[role].as_accuracy() for role in plan.tables},
+        candidates={name: each[name].as_accuracy() for name in plan.others},
+        other_share=other.estimate,
+        other_interval=other.range,
+        labelled=len(truth),
+        reasons=_reasons(plan, gain, len(truth), "accuracy"),
+        more_labels=_more_labels(plan, accuracy, gain, len(truth)),
+    )
+
+
+def _by_metric(plan: Plan, audit: Audit, drawn: np.ndarray, truth: np.ndarray) -> Audit:
+    summary, labelled = plan.summary, len(truth)
+    name, positive = summary.decision.metric, summary.decision.positive
+    positives = None if positive is None else int(np.sum(truth == positive))
+    metric = AuditedMetric(
+        name=name,
+        positive=positive,
+        score=None,
+        interval=None,
+        gain=None,
+        gain_interval=None,
+        positives=positives,
+    )
+    title = metric_title(name, positive)
+    reasons = [] if positive is None else [f"Your labels include {positives} of {positive!r}."]
+    if not (found := _metric_intervals(plan, drawn, class_numbers(truth, summary.classes))):
+        lack = f"Your {labelled:,} labels have too few of a class that {title} needs."
+        more = min(labelled, len(plan.ids) - labelled)
+        return audit.changed(
+            metric=metric, verdict="unsure", reasons=[lack, *reasons], more_labels=more
+        )
+    own, gain = found[summary.delivered], found["gain"]
+    gain = replace(gain, estimate=round(gain.estimate, 3))
+    return audit.changed(
+        metric=metric.changed(
+            score=own.estimate, interval=own.range, gain=gain.estimate, gain_interval=gain.range
+        ),
+        verdict=gain_word(gain),
+        reasons=_reasons(plan, gain, labelled, title) + reasons,
+        more_labels=_more_labels(plan, own, gain, labelled),
+    )
+
+
+def measure(plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> Audit:
+    """`truth` has the class names of the items `drawn`, which are in the order of drawing."""
+    audit, summary, total = _by_accuracy(plan, drawn, truth), plan.summary, len(plan.ids)
+    if len(truth) < min(FEWEST_LABELS, total):
+        reason = (
+            f"By your {counted(len(truth), 'label')}, nothing can be measured yet: that is too "
+            f"few. Label at least {FEWEST_LABELS}, and 50 for a useful figure."
+        )
+        more = min(50, total) - len(truth)
+        return audit.changed(
+            verdict="unsure", too_few=True, reasons=[reason], settled=False, more_labels=more
+        )
+    if summary.decision.metric != "accuracy":
+        audit = _by_metric(plan, audit, drawn, truth)
+    if summary.own_model:
+        audit = audited_against_own(summary.own_model, audit)
+    audit = audit.changed(settled=not audit.more_labels)
+    return audit.changed(reasons=[*audit.reasons, *_best_other(audit), advice(audit)])
+
+
+def outlook(plan: Plan, drawn: np.ndarray) -> tuple[float | None, str | None]:
+    """How many positives the sample should hold, and a warning if it cannot measure the metric.
+
+    Both come from labels that are made up, with the chances that the run's models give.
+    """
+    rule, aim = plan.summary.decision, aim_of(plan.summary)
+    if aim.metric == "accuracy":
+        return None, None
+    chances, margins = plan.mean_probabilities()[drawn], []
+    for levels in np.random.default_rng(0).random((SIMULATIONS, len(drawn), 1)):
+        found = _metric_intervals(plan, drawn, (chances.cumsum(1)[:, :-1] < levels).sum(1))
+        margins.append(found[plan.summary.delivered].margin if found else 0.5)
+    positives = None if aim.positive is None else float(chances[:, aim.positive].sum())
+    if (margin := float(np.median(margins))) <= USELESS_MARGIN or len(drawn) == len(plan.ids):
+        return positives, None
+    holding = (
+        "" if positives is None else f"hold only about {positives:.0f} of {rule.positive!r}, and "
+    )
+    title = metric_title(rule.metric, rule.positive)
+    needed = labels_for(margin, SETTLED_MARGIN, len(drawn), len(plan.ids))
+    return positives, (
+        f"These {len(drawn):,} items are too few to tell the {title}: they should {holding}leave "
+        f"it open by {margin:.2f} either way. About {needed:,} would tell it. Until labels show "
+        "an updated model to be better, update keeps the present one."
+    )

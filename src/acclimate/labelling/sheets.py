@@ -1,0 +1,93 @@
+"""The sheets that a run hands out to be labelled, and taking them back in. Labels stay text."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from acclimate.data.reading_options import Reading
+from acclimate.data.sheets import OTHER, Sheet, is_named_as_drawn, matched, read_sheet, target_mark
+from acclimate.data.tables import listing, write_csv
+from acclimate.errors import AcclimateError
+from acclimate.labelling import label_studio
+from acclimate.runs.run import Run
+from acclimate.runtime.progress import warn
+from acclimate.saved.labels import Labels
+
+Given = Path | pd.DataFrame
+"""A filled-in sheet, as the user gives it."""
+MOST_STRAYS = 0.1
+
+
+def write_sheet(path: Path, ids: Sequence[str], labels: Labels) -> None:
+    write_csv(
+        path, pd.DataFrame({"id": ids, "label": [labels.given.get(item, "") for item in ids]})
+    )
+
+
+def choices(labels: Labels, classes: Sequence[str]) -> list[str]:
+    return [*(label for label in labels.classes(classes) if label != OTHER), OTHER]
+
+
+def read_labels(run: Run, given: Given, ids: np.ndarray) -> Sheet:
+    """From a table or Label Studio's export, with each id spelt as in `ids`."""
+    if isinstance(given, Path) and (exported := label_studio.read_export(given)) is not None:
+        sheet = replace(read_sheet(exported), name=str(given))
+    else:
+        sheet = read_sheet(given, Reading.of_run(run.record()).id_column)
+    return matched(sheet, ids.tolist())
+
+
+def check_known(sheet: Sheet, ids: np.ndarray, owner: str, remedy: str) -> None:
+    if unknown := set(sheet.rows["id"][sheet.rows["label"] != ""]) - set(ids):
+        raise AcclimateError(
+            f"{sheet.name} labels ids that {owner} lacks: {listing(sorted(unknown), 3)}. {remedy}"
+        )
+
+
+def target_sheet(
+    run: Run, labels: Labels, given: Given, ids: np.ndarray, any_items: bool = False
+) -> Sheet:
+    """Row numbers fit any table, so another run's sheet would pass with labels of other rows.
+
+    With `any_items` the user may have chosen the items, unless the file is named as a sheet is.
+    """
+    sheet = read_labels(run, given, ids)
+    any_items &= not is_named_as_drawn(given)
+
+    def refuse(sign: str) -> AcclimateError:
+        return AcclimateError(
+            f"{sheet.name} belongs to another run: {sign}. Give a sheet drawn from {run.folder}."
+        )
+
+    if sheet.targets - {target_mark(labels.data)}:
+        raise refuse("it was drawn from other data")
+    listed, samples = set(sheet.rows["id"]) - {""}, list(map(set, labels.sheets.values()))
+    strays = listed - labels.drawn - labels.picked
+    extends_a_sample = any(sample <= listed for sample in samples)
+    if samples and not (any_items or extends_a_sample) and len(strays) > MOST_STRAYS * len(listed):
+        unknown = f", and its target lacks {listing(sorted(strays - set(ids)), 3)}"
+        raise refuse(
+            f"{len(strays)} of its {len(listed)} items were not drawn for this one"
+            + unknown * bool(strays - set(ids))
+        )
+    check_known(sheet, ids, "the run's target", f"Use the ids of {run / 'predictions.csv'}.")
+    return sheet
+
+
+def take_in(labels: Labels, sheet: Sheet, classes: Sequence[str], may_add: bool = False) -> int:
+    """A later label corrects an earlier one, and a blank leaves it. Returns how many it has."""
+    found = sheet.labels(labels.classes(classes), may_add)
+    if changed := [item for item in found if labels.given.get(item, found[item]) != found[item]]:
+        warn(f"{sheet.name} changes the labels that were stored for {listing(changed, 3)}.")
+    labels.label(found, Path(sheet.name).name)
+    return len(found)
+
+
+def take_in_own(run: Run, labels: Labels, ids: np.ndarray, may_add: bool = False) -> None:
+    """What was typed into the target's sheets since they were written."""
+    for name in ("audit", "teach"):
+        if (path := run / f"{name}.csv").exists():
+            take_in(labels, target_sheet(run, labels, path, ids), run.summary().classes, may_add)

@@ -1,0 +1,136 @@
+"""A monitored batch's labels: those that come with it, and the sheet that asks for some."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from acclimate.data import tables
+from acclimate.data.inputs import Input
+from acclimate.data.items import Items
+from acclimate.data.margins import LABEL
+from acclimate.data.reading_options import Reading
+from acclimate.data.sheets import OTHER, read_sheet, same_class, target_mark
+from acclimate.errors import AcclimateError
+from acclimate.labelling.sheets import (
+    Given,
+    check_known,
+    choices,
+    read_labels,
+    take_in,
+    write_sheet,
+)
+from acclimate.report.audit_page import write_audit_page
+from acclimate.runs.run import Run
+from acclimate.runtime.progress import warn, warning_only_if
+from acclimate.runtime.seeding import numpy_generator
+from acclimate.runtime.shell import command
+from acclimate.saved.inputs import read_like, with_ids
+from acclimate.saved.labels import Labels
+
+SHEET_SIZE = 50
+UNLABELLED = ("", "-1")
+"""The second is scikit-learn's mark, unless it is a class."""
+
+
+def random_order(count: int, data: str) -> np.ndarray:
+    """Each batch has its own, so that one's sheet is not taken for another's."""
+    return numpy_generator("batch", data).permutation(count)
+
+
+def _own_labels(run: Run, batch: Input, items: Items) -> np.ndarray | None:
+    """A table's column may have blanks, which the readers of labelled data refuse."""
+    roles, reading = items.margins.roles, Reading.of_run(run.record())
+    if roles and LABEL not in roles.values() and not isinstance(batch, tuple):
+        return None
+    try:
+        with warning_only_if(lambda _: False):  # Reading it once has said all that.
+            return read_like(run, batch, labelled=True).labels
+    except AcclimateError:
+        is_file = isinstance(batch, str | Path) and Path(batch).is_file() and roles
+        frame = tables.read_table(Path(str(batch)), reading) if is_file else batch
+    if not isinstance(frame, pd.DataFrame) or len(frame) != len(items):
+        return None
+    column = tables.find_column(frame, reading.label_column)
+    typed = column and pd.DataFrame({"id": range(len(frame)), "label": frame[column].to_numpy()})
+    return read_sheet(typed).rows["label"].to_numpy(object) if column else None
+
+
+def labels_with(run: Run, batch: Input, items: Items, classes: Sequence[str]) -> dict[str, str]:
+    """By id, from its label column or class folders. Folders that name no classes are no labels."""
+    if (typed := _own_labels(run, batch, items)) is None:
+        return {}
+    known = [*classes, OTHER]
+    spelt = {label: same_class(label, known) for label in pd.unique(typed)}
+    filled = [
+        (str(item), label)
+        for item, label in zip(items.ids, typed, strict=True)
+        if spelt[label] or label not in UNLABELLED
+    ]
+    strange = [label for _, label in filled if not spelt[label]]
+    names = tables.listing(dict.fromkeys(strange), 3)
+    if len(strange) > len(filled) / 2:
+        if items.margins.roles:
+            warn(f"Ignoring the labels of {items.name}, which are not the run's classes: {names}.")
+        return {}
+    if strange:
+        warn(f"Labels in {items.name} that are not the run's classes count as mistakes: {names}.")
+    return {item: spelt[label] or label for item, label in filled}
+
+
+def take_in_sheet(
+    run: Run, labels: Labels, given: Given, ids: np.ndarray, classes: Sequence[str]
+) -> int:
+    """Returns how many labels it has."""
+    sheet = read_labels(run, given, ids)
+    listed = set(sheet.rows["id"])
+    is_anothers = (
+        listed != set(ids)
+        and listed != labels.drawn
+        and any(
+            event.event == "drawn" and event.data != labels.data and set(event.ids or ()) == listed
+            for event in labels.events
+        )
+    )
+    if is_anothers or sheet.targets - {target_mark(labels.data)}:
+        raise AcclimateError(
+            f"{sheet.name} was drawn from other data than the batch {labels.batch!r}. "
+            "Give it with its own batch."
+        )
+    check_known(
+        sheet, ids, f"the batch {labels.batch!r}", "Use the batch's own ids, as its sheet has them."
+    )
+    return take_in(labels, sheet, classes)
+
+
+def draw(labels: Labels, ordered: np.ndarray) -> list[str]:
+    """The sheet grows once it is filled in. It is empty when there is nothing left to ask for."""
+    own = labels.sheets.get("batch", [])
+    if all(item in labels.given for item in own):
+        more = [item for item in ordered if item not in labels.given][:SHEET_SIZE]
+        own = [*own, *more] if more else []
+    if own:
+        labels.draw("batch", own)
+    return own
+
+
+def write_sheet_and_page(
+    run: Run, stem: str, labels: Labels, items: Items, path: Path | None, classes: Sequence[str]
+) -> None:
+    ids = labels.sheets["batch"]
+    write_sheet(run / f"{stem}.csv", ids, labels)
+    scoring = command(
+        "monitor", run.folder.resolve(), path or "BATCH", "--name", labels.batch, "--labels"
+    )
+    shown, given = (
+        replace(with_ids(items, np.array(ids, object)), labels=None),
+        list(map(labels.given.get, ids)),
+    )
+    try:
+        write_audit_page(
+            run, stem, shown, given, choices(labels, classes), batch=(labels.data, scoring)
+        )
+    except AcclimateError as error:
+        warn(f"No labelling page was written; fill in the sheet directly. {error}")
