@@ -19,7 +19,7 @@ def _moments(data: FeatureSet, rows: np.ndarray, weights: np.ndarray) -> np.ndar
     rows = rows.clip(*np.quantile(rows, [TAIL, 1 - TAIL], axis=0, method="nearest"))
     cells = np.repeat(weights[:, None], rows.shape[1], 1)
     for value, flag in data.columns.gaps if data.columns else ():
-        cells[:, value] *= 1 + 1e-9 - rows[:, flag]
+        cells[:, value] *= np.where(rows[:, flag] > 0, 1e-9, 1)  # All of them may be missing.
     mean = np.average(rows, 0, cells)
     return np.stack([mean, np.sqrt(np.average(np.square(rows - mean), 0, cells))])
 

@@ -6,9 +6,11 @@ from typing import Any
 
 from acclimate.heads.base import Head
 from acclimate.heads.blend import Blend
+from acclimate.heads.gated import Gated
 from acclimate.heads.gaussian_process import GaussianProcessHead
 from acclimate.heads.kernel import KernelHead
 from acclimate.heads.linear import BoundedLinear, Linear
+from acclimate.heads.log_scale import LogScale
 from acclimate.heads.mixture import Mixture
 from acclimate.heads.open_set import Novelty, OpenSet
 from acclimate.heads.own_scores import OwnScores
@@ -21,6 +23,8 @@ _HEADS: list[type[Head]] = [
     Trees,
     TreeArrays,
     KernelHead,
+    LogScale,
+    Gated,
     Mixture,
     GaussianProcessHead,
     Novelty,

@@ -4,16 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from acclimate.heads.blend import Blend
 from acclimate.heads.mixture import Mixture
 from acclimate.learners.base import CrossFit, Learner
 from acclimate.learners.boosting import Boosting
-from acclimate.learners.calibration import calibrated
+from acclimate.learners.calibration import calibrated, losses
 from acclimate.learners.class_names import ClassNames, balanced_accuracy, earn_their_place
 from acclimate.learners.feature_set import FeatureSet
 from acclimate.learners.linear import Logistic
+from acclimate.learners.log_scale import OnLogScale
 from acclimate.learners.regression.ridge import Ridge
+from acclimate.tasks.regression import metrics
+from acclimate.tasks.regression.task import as_regression
 
 TREES_UNDER_SHIFT = 1 / 3
 """Where the target is far off, the source says little about which model will carry over. Trees
@@ -49,17 +53,33 @@ def _tree_weight_for_numbers(linear: CrossFit, trees: CrossFit) -> float:
     return float((1 - shift) * weights[errors.argmin()] + shift * under_shift)
 
 
+def _class_losses(fit: CrossFit) -> np.ndarray:
+    return losses(np.log(fit.held_out.clip(1e-6)), fit.held_out_labels)
+
+
+def _number_losses(fit: CrossFit) -> np.ndarray:
+    task = as_regression(fit.data.task)
+    return metrics.losses(task.metric, task.numbers(fit.held_out[:, 0]) - fit.held_out_labels)
+
+
 @dataclass(frozen=True)
 class _Parts:
     linear: Learner
+    linear_again: Learner
+    """It leaves the task as an earlier fit settled it."""
+    losses: Callable[[CrossFit], np.ndarray]
     tree_weight: Callable[[CrossFit, CrossFit], float]
     blend: type[Mixture | Blend]
     calibrated: Callable[[CrossFit], CrossFit] = lambda fit: fit
 
 
 _BY_TASK = {
-    "classification": _Parts(Logistic(), _tree_weight_for_classes, Mixture, calibrated),
-    "regression": _Parts(Ridge(), _tree_weight_for_numbers, Blend),
+    "classification": _Parts(
+        Logistic(), Logistic(), _class_losses, _tree_weight_for_classes, Mixture, calibrated
+    ),
+    "regression": _Parts(
+        Ridge(), Ridge(keeps_transform=True), _number_losses, _tree_weight_for_numbers, Blend
+    ),
 }
 
 
@@ -93,11 +113,36 @@ def _with_class_names(learnt: CrossFit, parts: _Parts) -> CrossFit:
     return replace(fit, note=note)
 
 
-def fit_source_only(data: FeatureSet) -> CrossFit:
-    """The target's features only weigh in how much each kind of model counts."""
-    folds, boosting, parts = data.folds(), Boosting(), _BY_TASK[data.task.name]
-    fit = parts.linear.fit(data, folds)
-    if boosting.suits(data):
-        trees = parts.calibrated(boosting.fit(fit.data, folds))
-        fit = _blend(fit, trees, parts.tree_weight(fit, trees), parts)
+def _best(fits: list[CrossFit], parts: _Parts) -> CrossFit:
+    """Each held-out group counts once, as the target is one more of them."""
+    if (groups := fits[0].data.groups) is None:
+        return fits[0]
+    return min(fits, key=lambda f: pd.Series(parts.losses(f)).groupby(groups[f.held]).mean().mean())
+
+
+def _blend_of_best(data: FeatureSet, linear: list[Learner], trees: list[Learner]) -> CrossFit:
+    folds, parts = data.folds(), _BY_TASK[data.task.name]
+    fit = _best([one.fit(data, folds) for one in linear if one.suits(data)], parts)
+    if fits := [parts.calibrated(one.fit(fit.data, folds)) for one in trees if one.suits(data)]:
+        best = _best(fits, parts)
+        fit = _blend(fit, best, parts.tree_weight(fit, best), parts)
     return _with_class_names(fit, parts) if ClassNames().suits(data) else fit
+
+
+def fit_source_only(data: FeatureSet) -> CrossFit:
+    """The target's features only weigh in how much each kind of model counts.
+
+    Some learners give up a little on familiar items to carry over better. Only held-out groups can
+    show that, so only there are they tried.
+    """
+    linear = _BY_TASK[data.task.name].linear
+    if data.groups is None:
+        return _blend_of_best(data, [linear], [Boosting()])
+    return _blend_of_best(
+        data, [linear, OnLogScale(linear)], [Boosting(), Boosting(is_randomised=True)]
+    )
+
+
+def fit_again(data: FeatureSet) -> CrossFit:
+    """For a fit's own `data` with other features or folds. The two fits' scores mean the same."""
+    return _blend_of_best(data, [_BY_TASK[data.task.name].linear_again], [Boosting()])

@@ -1,7 +1,7 @@
 """Ridge regression that does not depend on the features' units, and picks the label's scale."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg
@@ -41,14 +41,18 @@ def _heads(
     ]
 
 
+@dataclass(frozen=True)
 class Ridge(Learner):
     """The penalty and the label's transform are those that score best in the label's own units.
 
     The fit's `data.task` has that transform.
     """
 
+    keeps_transform: bool = False
+
     def fit(self, data: FeatureSet, folds: Sequence[np.ndarray]) -> CrossFit:
-        tasks = as_regression(data.task).with_each_transform(data.labels)
+        task = as_regression(data.task)
+        tasks = [task] if self.keeps_transform else task.with_each_transform(data.labels)
         paths = [_heads(data.without(held), tasks, PENALTIES) for held in folds]
         trials = []
         for place, penalty in enumerate(PENALTIES):
