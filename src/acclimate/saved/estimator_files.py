@@ -20,6 +20,7 @@ PLAIN_TYPES = frozenset(
         "collections.OrderedDict",
         "collections.defaultdict",
         "numpy.dtype",
+        "scipy._lib.array_api_compat.numpy._aliases.asarray",
         "scipy.interpolate._bsplines.BSpline",
         "scipy.sparse._csr.csr_array",
         "scipy.sparse._csr.csr_matrix",
