@@ -16,6 +16,7 @@ from acclimate.adapting.unknowns import NoveltyScreen
 from acclimate.data.domains import Domains
 from acclimate.errors import CollapseError
 from acclimate.geometry.priors import supported_priors
+from acclimate.heads.base import Head
 from acclimate.learners.feature_set import FeatureSet
 from acclimate.learners.own.estimator import OwnEstimator
 from acclimate.models.model import Model
@@ -148,11 +149,17 @@ def fit(
     store: Path | None = None,
     on_records: Callable[[list[Record]], None] = lambda _: None,
     own: OwnEstimator | None = None,
+    to_beat: Head | None = None,
 ) -> Outcome:
-    """`own` takes the source-only model's place. The source must then carry its scores."""
+    """`own`, whose scores the source must carry, or `to_beat` takes the source-only model's place.
+
+    The refitted model still stands in for either under the simulated shifts.
+    """
     task = start.task.aimed(recipe.metric, recipe.positive, domains.source.labels, recipe.level)
     start, runner = replace(start, task=task), Runner(recipe, store, on_records)
     base = runner.run(start, recipe.baseline or recipe.stages, domains)
+    if to_beat and base.source_only:
+        base = replace(base.with_head(to_beat), source_only=replace(base.source_only, head=to_beat))
     samples = Samples(domains, recipe.seed)
     held_out, screen = samples.held_out(start, base), NoveltyScreen(samples, base.model)
     if not len(domains.target):
@@ -163,5 +170,5 @@ def fit(
         outcome = _with_target(runner, start, base, samples, held_out)
         outcome = replace(outcome, unknown_share=screen.share if task.classes else None)
     if own:
-        outcome = against_estimator(outcome, own, task, samples, base)
+        outcome = replace(against_estimator(outcome, own, task, samples, base), own=own)
     return screen.opened(outcome) if recipe.unknown else outcome

@@ -58,6 +58,7 @@ def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict
         "estimated_interval": list(estimate.interval),
         "reasons": verdict.reasons,
         "delivered": outcome.delivered,
+        "own_estimator": own.name if (own := outcome.own) else None,
         "choice": outcome.explanation,
         "rehearsal": {
             one.description: one.validation.gains

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from acclimate.learners.own.estimator import OwnEstimator
 from acclimate.models.model import Model
 from acclimate.models.view_pairs import Families
 from acclimate.runs.run import Record
@@ -34,6 +35,8 @@ class Outcome:
     """The part of `Domains.target` that the models and the comparison have seen."""
     views: Families = field(default_factory=dict)
     contrastive: ContrastiveFindings | None = None
+    own: OwnEstimator | None = None
+    """If the source-only model is the user's."""
 
     @property
     def model(self) -> Model:

@@ -139,7 +139,7 @@ def _compared(summary: Summary, test: _Test, gain: Interval | None, own: str, ot
     if gain is None:
         return f"Your {count:,} labels have too few of a class that {title} needs."
     return (
-        f"Cross-validated on {count:,} labels, the {own} model's {title} differs from the {other} "
+        f"Cross-validated on {count:,} labels, the {own} model's {title} differs from {other} "
         f"model's by {gain.in_points()}."
     )
 
@@ -232,7 +232,7 @@ def learnt(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | No
     if len(result.tested):
         loaded = replace(loaded, summary=summary.changed(assumptions=assumptions))
         gain = test.gain(test.of(loaded, loaded.delivered), updated)
-        reason = _compared(summary, test, gain, "updated", "earlier")
+        reason = _compared(summary, test, gain, "updated", "the earlier")
     # A few labels seldom improve an order, or a class that they hardly contain.
     is_rare = aim.metric != "accuracy" and test.positives < ENOUGH_POSITIVES
     needs_proof = (is_rare or aim.metric in RANKING) and not added
@@ -247,9 +247,7 @@ def learnt(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | No
         fields["reasons"] += [reason] * (loaded.delivered != "baseline")
     choice = f"You get the updated model: the best candidates, weighed and corrected by {yours}."
     if fields["delivered"] == "baseline":
-        choice = (
-            f"You get the {summary.baseline_title} model, which {yours} show to be the better one."
-        )
+        choice = f"You get {summary.baseline_title} model, which {yours} show to be the better one."
     task = Classification(tuple(classes), decision)
     loaded = _with_model(loaded, Model(loaded.models[owner].encoder, result.head, task), owner)
     rule = described(

@@ -10,10 +10,12 @@ from acclimate.adapting.fit import fit
 from acclimate.adapting.judgement import judgement
 from acclimate.adapting.outcome import Outcome
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, class_numbers, training_order
-from acclimate.data.items import row_keys
+from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool
+from acclimate.data.sheets import OTHER
 from acclimate.geometry.scaling import sample
 from acclimate.labelling.learning import LabelledItems, learnt, with_new_classes
+from acclimate.learners.own.estimator import OwnEstimator
 from acclimate.models.encoder import Identity
 from acclimate.models.formats import Columns, InputFormat
 from acclimate.models.model import Model
@@ -25,7 +27,6 @@ from acclimate.runtime.progress import say
 from acclimate.saved.features import Sample
 from acclimate.saved.loaded_run import LoadedRun
 from acclimate.selection.delivery import deliver
-from acclimate.stages.state import State
 from acclimate.tasks.classification.task import Classification
 
 ON_FEATURES = {
@@ -61,55 +62,59 @@ def _pool(features: np.ndarray) -> Pool:
     return Pool.of(features, row_keys(pd.DataFrame(features, copy=False)))
 
 
-def _shared(part: Sample, name: str) -> Sample:
-    return replace(part, features=dict.fromkeys(ROLES, part.features[name]))
+def _apart(pool: Pool, own: OwnEstimator) -> Pool:
+    """As `adapt` has them: rows of acclimate's features, whose items carry the user's scores."""
+    rows, scores = np.split(pool.take(slice(None)), [-own.outputs], 1)
+    items = Items("the stored features", np.arange(len(rows)), rows, own_scores=scores)
+    return _pool(rows).made_from(items)
 
 
 def _fitted(
-    loaded: LoadedRun, known: Labelled, to_beat: Model | None = None
+    loaded: LoadedRun,
+    known: Labelled,
+    to_beat: Model | None = None,
+    own: OwnEstimator | None = None,
 ) -> tuple[Outcome, Domains]:
     """What `adapt` does with a frozen encoder, which here is the delivered model's.
 
     The labels of `known` are positions among the summary's classes.
     """
-    encoder, target = (
-        loaded.models[loaded.delivered].encoder,
-        _pool(loaded.stored.target.features[loaded.delivered]),
-    )
+    encoder = loaded.models[loaded.delivered].encoder
+    target = _pool(loaded.stored.target.features[loaded.delivered])
     present, labels = np.unique(known.labels, return_inverse=True)
     classes = tuple(loaded.summary.classes[number] for number in present)
     source = replace(known, labels=labels)
+    if own:
+        source, target = replace(source, pool=_apart(source.pool, own)), _apart(target, own)
     domains = Domains(
         classes, source, source.select(np.arange(0)), target.select(training_order(target))
     )
-
-    def as_baseline(base: State) -> State:
-        """The refitted model still stands in for `to_beat` under the simulated shifts."""
-        if not (to_beat and base.source_only and to_beat.classes == classes):
-            return base
-        return replace(
-            base.with_head(to_beat.head), source_only=replace(base.source_only, head=to_beat.head)
-        )
-
-    layout = _Features(width=encoder.width, columns=encoder.columns)
+    layout = _Features(width=encoder.width - (own.outputs if own else 0), columns=encoder.columns)
     bare = Model.unfitted(Identity(layout), Classification(classes))
-    return fit(
-        build_recipe(loaded.recipe | ON_FEATURES), bare, domains, as_baseline=as_baseline
-    ), domains
+    head = to_beat.head if to_beat and to_beat.classes == classes else None
+    recipe = build_recipe(loaded.recipe | ON_FEATURES)
+    return fit(recipe, bare, domains, own=own, to_beat=head), domains
 
 
 def _with_outcome(loaded: LoadedRun, outcome: Outcome, fields: dict[str, Any]) -> LoadedRun:
     assert outcome.adapted, "only training can collapse"
     name, stored = loaded.delivered, loaded.stored
-    fitted = {"baseline": outcome.baseline, "adapted": outcome.adapted}
+    whole = loaded.models[name].encoder
     models = {
-        role: replace(one, encoder=loaded.models[name].encoder) for role, one in fitted.items()
+        role: replace(one, encoder=whole if one.encoder.width == whole.width else whole.inner)
+        for role, one in (("baseline", outcome.baseline), ("adapted", outcome.adapted))
     }
+
+    def on(part: Sample) -> Sample:
+        rows = part.features[name]
+        by_width = {one.encoder.width: rows[:, : one.encoder.width] for one in models.values()}
+        return replace(part, features={k: by_width[one.encoder.width] for k, one in models.items()})
+
     names = np.array(loaded.summary.classes, object)[stored.labels]
     stored = replace(
         stored,
-        source=_shared(stored.source, name),
-        target=_shared(stored.target, name),
+        source=on(stored.source),
+        target=on(stored.target),
         labels=class_numbers(names, outcome.model.classes),
     )
     summary = loaded.summary.changed(**fields, cross_validated=None)
@@ -125,7 +130,14 @@ def _source(loaded: LoadedRun) -> Labelled:
 
 def readapted(loaded: LoadedRun, to_beat: Model | None = None) -> LoadedRun:
     """From the stored source. `to_beat` is a source-only model that need not be fitted again."""
-    outcome, domains = _fitted(loaded, _source(loaded), to_beat)
+    theirs = loaded.models["baseline"]
+    knows_all = set(loaded.summary.classes) - {OTHER} <= set(theirs.classes)
+    if own := theirs.encoder.own if knows_all and loaded.summary.own_estimator else None:
+        loaded, to_beat = (
+            replace(loaded, summary=loaded.summary.changed(delivered="baseline")),
+            None,
+        )
+    outcome, domains = _fitted(loaded, _source(loaded), to_beat, own)
     fields = judgement(outcome, domains, ROLES) | {"baseline_is_earlier": None}
     loaded = _with_outcome(loaded, outcome, fields)
     return replace(loaded, stored=replace(loaded.stored, held_out=outcome.held_out))
@@ -179,6 +191,7 @@ def _from_the_old_target(loaded: LoadedRun, old_target: Sample) -> LoadedRun:
     shares = dict(zip(before.classes, before.source_shares, strict=False))
     fields |= {
         "baseline_is_earlier": True,
+        "own_estimator": None,
         "estimates": estimates,
         "estimated_accuracy": estimates[outcome.delivered].accuracy,
         "estimated_interval": estimates[outcome.delivered].interval,

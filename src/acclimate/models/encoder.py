@@ -78,6 +78,11 @@ class Encoder(ABC):
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each block's positions and features. `done` may be told of progress within a block."""
 
+    @property
+    def inner(self) -> "Encoder":
+        """Without the scores of `own`."""
+        return self
+
     def weights(self) -> dict[str, np.ndarray]:
         return {}
 

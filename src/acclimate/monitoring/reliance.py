@@ -31,7 +31,7 @@ def reliance(model: Model, rows: np.ndarray) -> dict[str, float]:
 def weighted_shift(model: Model, rows: np.ndarray, moved: list[Change]) -> float | None:
     """The columns' distances, averaged by the model's reliance on them. None if that is unknown."""
     groups = model.layout.groups
-    if not (len(rows) and 0 < len(groups) <= MOST_PREDICTIONS // FEWEST_ROWS):
+    if model.encoder.own or not (len(rows) and 0 < len(groups) <= MOST_PREDICTIONS // FEWEST_ROWS):
         return None
     shares = reliance(model, rows) if moved else {}
     return sum((shares.get(one.name, 1) * one.distance for one in moved), 0.0)

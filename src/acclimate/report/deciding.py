@@ -50,7 +50,9 @@ def decision_notes(summary: Summary) -> list[str]:
             f"An item is labelled {said.positive!r} from a probability of {said.threshold:g}."
         )
     if held_out and held_out["positive"] is not None and held_out["recall"] is not None:
-        notes.append(f"On held-out source items, the source-only model {finding(held_out)}.")
+        notes.append(
+            f"On held-out source items, {summary.held_out_title} model {finding(held_out)}."
+        )
         if said.metric == "accuracy":
             share = summary.source_shares[summary.classes.index(held_out["positive"])]
             notes.append(

@@ -109,14 +109,14 @@ def _metric_figures(run: Run, summary: Summary) -> list[Figure]:
         figures += _evaluated_metric(scores, where, detail)
     if figures or not (held_out := summary.decision.held_out):
         return figures
-    detail = "(the source-only model; only labels can tell the target's)."
+    detail = f"({summary.held_out_title} model; only labels can tell the target's)."
     return _evaluated_metric(
         held_out, "on held-out source items", detail * bool(summary.counts.target)
     )
 
 
 def _title(summary: Summary, role: Role) -> str:
-    return summary.baseline_title if role == "baseline" else role
+    return summary.baseline_title if role == "baseline" else "the adapted"
 
 
 def _other_model(summary: Summary, accuracies: dict[Role, Estimate], measured: bool) -> list[str]:
@@ -129,7 +129,7 @@ def _other_model(summary: Summary, accuracies: dict[Role, Estimate], measured: b
     found = f"{'measures' if measured else 'is estimated at'} {accuracy:.0%} ({_range(interval)})"
     if is_vague(interval) and not measured:
         found = f"could be anywhere from {_range(interval)}"
-    return [f"{'Your' if is_own else f'The {_title(summary, other)}'} model {found}."]
+    return [f"{_title(summary, other).capitalize()} model {found}."]
 
 
 def audit_notes(summary: Summary, audit: Audit) -> list[str]:
@@ -174,7 +174,7 @@ def _by_accuracy(run: Run, summary: Summary) -> Headline:
         figures.append(Figure(title, f"{accuracy:.0%}", f"({_range(interval)})."))
         return Headline("", figures, [], "")
 
-    choice = summary.choice or f"You get the {_title(summary, summary.delivered)} model."
+    choice = summary.choice or f"You get {_title(summary, summary.delivered)} model."
     audit = summary.audit
     if audit and summary.measured:
         return Headline(choice, [measurement(audit), *figures], audit_notes(summary, audit), "")

@@ -183,6 +183,8 @@ class Summary(Judgement):
     contrastive: ContrastiveFindings | None = None
     """If the adapted model came from contrastive learning on a frozen encoder's views."""
     own_model: OwnModel | None = None
+    own_estimator: str | None = None
+    """The class of the user's estimator, where that is the source-only model."""
     audit: Audit | None = None
     before_audit: Judgement | None = None
     cross_validated: int | None = None
@@ -197,7 +199,15 @@ class Summary(Judgement):
 
     @property
     def baseline_title(self) -> str:
-        return "earlier" if self.baseline_is_earlier else "source-only"
+        """Goes before "model"."""
+        if self.own_model or self.own_estimator:
+            return "your"
+        return "the earlier" if self.baseline_is_earlier else "the source-only"
+
+    @property
+    def held_out_title(self) -> str:
+        """Of the model that was scored on held-out source items."""
+        return "your" if self.own_estimator else "the source-only"
 
     @property
     def measured(self) -> Audit | None:

@@ -28,7 +28,11 @@ class WithOwnScores(Encoder):
             inner.is_unlearnt,
             inner.runtime,
         )
-        self.inner, self.own = inner, own
+        self._inner, self.own = inner, own
+
+    @property
+    def inner(self) -> Encoder:
+        return self._inner
 
     def weights(self) -> dict[str, np.ndarray]:
         return self.inner.weights()
