@@ -62,7 +62,7 @@ def _accuracies(toy: ShiftModel, shift: bool, scaled: bool, seed: int) -> dict[s
     if not scaled:  # Scaling widens the small margin that the toy model is about.
         network.mean.zero_()
         network.deviation.fill_(1)
-    start = as_model(network, start.dataset)
+    start = as_model(network, start.task)
 
     @cache
     def trained(stages: tuple[Stage, ...]) -> Model:
