@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tutorial_page import steps
+from manual_pages import steps
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = "acclimate[demo,onnx]"
@@ -42,7 +42,7 @@ def follow_tutorial(url, folder):
         "HF_HUB_OFFLINE": "1",
         "PYTHONUTF8": "1",
     }
-    for step in steps():
+    for step in steps("tutorial.md"):
         command = ["acclimate", *step.arguments] if step.arguments else ["python", "-c", step.code]
         step.check(run(programs / command[0], *command[1:], folder=folder, **variables))
         print("  ok:", *(command if step.arguments else ["Python"]), flush=True)

@@ -3,6 +3,8 @@ import json
 import numpy as np
 import onnxruntime
 import pytest
+from manual_pages import run_example
+from PIL import Image
 from samples import blob_tables, shape_images
 
 import acclimate
@@ -28,6 +30,9 @@ def test_an_image_model_takes_any_batch_and_size(cli, image_run, tmp_path):
         shape_images(3)[0][:, 3:12],
     ):
         assert_same(session, np.ascontiguousarray(images), classifier.predict_proba(images))
+    Image.fromarray(shape_images(1)[0][0]).save(photo := tmp_path / "photo.jpg")
+    example = run_example("guides/export.md", tmp_path, "photo.jpg")
+    assert [example["label"]] == classifier.predict(photo)["label"].tolist()
 
 
 @pytest.mark.parametrize(("recipe", "overrides"), [("frozen", {}), ("st", {"steps": 10})])

@@ -5,6 +5,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
+from manual_pages import run_example
 from signal_samples import long_table, waves
 
 import acclimate
@@ -174,5 +175,5 @@ def test_the_exported_file_takes_any_length_and_gaps(model, tmp_path):
     for steps in (1, 31, 250):
         series = waves(2, steps=steps)[0]
         series[0, 1, 4:9] = series[1, 2] = NAN
-        (probabilities,) = session.run(None, {"series": series})
-        np.testing.assert_allclose(probabilities, model.predict_proba(series), atol=1e-3)
+        example = run_example("guides/series.md", tmp_path, "InferenceSession", series=series)
+        np.testing.assert_allclose(example["probabilities"], model.predict_proba(series), atol=1e-3)

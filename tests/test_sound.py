@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import soundfile
 import torch
+from manual_pages import run_example
 from signal_samples import HERTZ, TINY_WHISPER, tone, write_clips, write_whisper
 
 import acclimate
@@ -157,6 +158,9 @@ def test_the_exported_file_takes_waveforms_of_any_length(model, tmp_path):
         samples, _ = soundfile.read(path, dtype="float32")
         (probabilities,) = session.run(None, {"waveforms": samples[None]})
         np.testing.assert_allclose(probabilities, model.predict_proba(path), atol=5e-3)
+    soundfile.write(path := tmp_path / "clip.wav", tone(HERTZ["high"]), 8000)
+    example = run_example("guides/sound.md", tmp_path, "InferenceSession")
+    assert [example["label"]] == model.predict(path)["label"].tolist()
 
 
 def test_clips_beyond_memory_go_to_disk_and_long_ones_are_played_in_part(

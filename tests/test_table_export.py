@@ -1,8 +1,6 @@
 """Tables with categories, dates and gaps as one ONNX file."""
 
 import json
-import re
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -10,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from manual_pages import run_example
 from text_samples import reviews
 from tokenizers import Tokenizer
 
@@ -50,9 +49,7 @@ def test_the_documented_example_agrees_with_predict(tmp_path, monkeypatch):
     new.loc[:3, "städte (1)"] = ["NEW_YORK", "STRASSE", "Paris", "axb"]
     new.to_csv("new.csv", index=False)
 
-    manual = (Path(__file__).parents[1] / "docs" / "commands.md").read_text("utf-8")
-    example = re.search(r"### Tables with categories.*?```python\n(.*?)```", manual, re.DOTALL)[1]
-    exec(example, names := {})
+    names = run_example("guides/export.md", tmp_path, "new.csv")
     assert list(names["inputs"]) == ["softmax", "städte (1)", "shop", "placed"]
     expected = classifier.predict_proba("new.csv")
     np.testing.assert_allclose(names["probabilities"], expected, atol=1e-4)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from manual_pages import run_example
 from samples import TINY, blob_tables
 from sklearn.feature_extraction.text import TfidfVectorizer
 from text_samples import reviews, write_encoder, write_reviews
@@ -275,11 +276,9 @@ def test_a_text_stays_text_in_the_report(tmp_path):
 
 
 def test_the_documented_example_runs_the_exported_files(encoder_run, tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[1] / "docs" / "guides" / "text.md").read_text()
-    example = re.search(r"## Export.*?```python\n(.*?)```", manual, re.DOTALL)[1]
     monkeypatch.chdir(tmp_path)
     encoder_run.export("model.onnx")
-    exec(example, names := {})
+    names = run_example("guides/text.md", tmp_path, "InferenceSession")
     expected = encoder_run.predict_proba(names["texts"])
     np.testing.assert_allclose(names["probabilities"], expected, atol=1e-4)
     assert names["labels"] == encoder_run.predict(names["texts"])["label"].tolist()

@@ -167,7 +167,7 @@ def _write_demo_files(folder: Path) -> None:
     rows = write_files(folder)
     print(f"Wrote {folder}:")
     for name, contents in FILES.items():
-        print(f"  {name:<11}  {rows[name]:>5,} {contents}")
+        print(f"  {name:<16}  {rows[name]:>5,} {contents}")
     print(f"Next: {command('check', folder / 'source.csv', folder / 'target.csv')}")
 
 

@@ -15,12 +15,17 @@ CELLS, CELL_SIDE = 8, 4
 COLUMNS = [f"r{row}c{column}" for row in range(CELLS) for column in range(CELLS)]
 USUAL_INK, FAINT_INK = 128, 224
 """The grey level from which a pixel counts as ink."""
+FORM_STARTS = [0, 130, 256, 386, 516, 646, 776, 906, 1029, 1157, 1287, 1415, 1545, 1667]
+"""Each writer copied one sequence of digits onto a form. At these rows it starts again."""
 FILES = {
     "source.csv": "labelled digits from scikit-learn",
     "target.csv": "digits from MNIST, without their labels",
     "answers.csv": "labels for those, to fill in an audit with",
     "june.csv": "more digits from MNIST",
     "july.csv": "more, with their strokes made thinner",
+    "july_answers.csv": "labels for those",
+    "forms.csv": "of the source's digits, with the form that each was written on",
+    "new_form.csv": "from the remaining form, without their labels",
 }
 
 
@@ -54,15 +59,21 @@ def _tables() -> dict[str, pd.DataFrame]:
     def scans(rows: np.ndarray, ink: int) -> pd.DataFrame:
         return pd.DataFrame([_ink_counts(images[row], ink) for row in rows], columns=COLUMNS)
 
-    source = load_digits()
+    def answers(rows: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame({"id": range(len(rows)), "label": labels[rows]})
+
+    digits = load_digits()
+    source = pd.DataFrame(digits.data.astype(int), columns=COLUMNS).assign(label=digits.target)
+    forms = [f"form_{number}" for number in np.searchsorted(FORM_STARTS, source.index, "right")]
     return {
-        "source.csv": pd.DataFrame(source.data.astype(int), columns=COLUMNS).assign(
-            label=source.target
-        ),
+        "source.csv": source,
         "target.csv": scans(target, USUAL_INK),
-        "answers.csv": pd.DataFrame({"id": range(len(target)), "label": labels[target]}),
+        "answers.csv": answers(target),
         "june.csv": scans(june, USUAL_INK),
         "july.csv": scans(july, FAINT_INK),
+        "july_answers.csv": answers(july),
+        "forms.csv": source.assign(form=forms)[: FORM_STARTS[-1]],
+        "new_form.csv": source[COLUMNS][FORM_STARTS[-1] :],
     }
 
 

@@ -1,11 +1,12 @@
-"""The steps of docs/tutorial.md, and whether an output has the shape that the page shows."""
+"""The manual's examples, and whether an output has the shape that a page shows."""
 
 import re
 import shlex
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs" / "tutorial.md"
+DOCS = Path(__file__).parents[1] / "docs"
 BLOCKS = re.compile(
     r"```console\n\$ (.*?)\n(.*?)```|```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S
 )
@@ -31,12 +32,19 @@ class Step:
             r"(?:.*\n)*" if line == "...\n" else re.escape(line) for line in _shape(self.shown)
         )
         assert re.fullmatch("".join(lines), "".join(_shape(output))), (
-            f"{PAGE.name} shows\n{self.shown}\nbut the output is\n{output}"
+            f"The manual shows\n{self.shown}\nbut the output is\n{output}"
         )
 
 
-def steps():
+def steps(page):
     return [
         Step(shlex.split(command)[1:], code, output or printed)
-        for command, output, code, printed in BLOCKS.findall(PAGE.read_text("utf-8"))
+        for command, output, code, printed in BLOCKS.findall((DOCS / page).read_text("utf-8"))
     ]
+
+
+def run_example(page, folder, containing="", **names):
+    """Runs the page's first Python block that has these words, and returns its variables."""
+    with chdir(folder):
+        exec(next(one.code for one in steps(page) if one.code and containing in one.code), names)
+    return names
