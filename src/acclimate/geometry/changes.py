@@ -4,6 +4,7 @@ The p-values are bounds that hold for small samples, ties and rare categories al
 """
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -91,9 +92,9 @@ def chance_distance(first: int, second: int, level: float = 0.01) -> float:
 
 def _of_numbers(name: str, before: np.ndarray, after: np.ndarray) -> Change:
     """With the DKW bound."""
-    distance = ks_distance(before, after)
-    bound = 2 * np.exp(-2 * distance**2 * len(before) * len(after) / (len(before) + len(after)))
-    return Change(name, distance, min(1, float(bound)), *_spreads([before, after]))
+    gap = ks_distance(before, after)
+    bound = 2 * np.exp(-2 * gap**2 * len(before) * len(after) / (len(before) + len(after)))
+    return Change(name, gap, min(1, float(bound)), *_spreads([before, after]))
 
 
 def share_p_values(before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -103,10 +104,19 @@ def share_p_values(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     return (2 * tails * np.count_nonzero(totals)).clip(0, 1)
 
 
-def _of_categories(name: str, before: pd.Series, after: pd.Series) -> Change:
+def _counts(cells: pd.Series) -> dict[str, int]:
+    """Of each category that occurs, in order of appearance."""
+    codes, names = pd.factorize(cells, use_na_sentinel=False)
+    counted: Counter[str] = Counter()
+    for name, count in zip(names.tolist(), np.bincount(codes).tolist(), strict=True):
+        counted["empty" if pd.isna(name) else str(name)] += count
+    return counted
+
+
+def _of_categories(name: str, before: Mapping[str, int], after: Mapping[str, int]) -> Change:
     """The total variation distance, described by the category that moved most."""
-    codes, names = pd.factorize(np.concatenate([before.astype(str), after.astype(str)]))
-    counts = [np.bincount(part, minlength=len(names)) for part in np.split(codes, [len(before)])]
+    names = list({**before, **after})
+    counts = [np.array([side.get(value, 0) for value in names]) for side in (before, after)]
     shares = [row / row.sum() for row in counts]
     moves = np.abs(shares[1] - shares[0])
     most = int(moves.argmax())
@@ -116,15 +126,12 @@ def _of_categories(name: str, before: pd.Series, after: pd.Series) -> Change:
 
 def _of_typed_categories(name: str, before: pd.Series, after: pd.Series) -> Change:
     """People typed these, so case is ignored. Those that `before` does not list are named."""
-    spelling = {spelling_key(value): value for value in before.cat.categories}
-    new = [
-        value
-        for value, count in after.value_counts().items()
-        if count and spelling_key(value) not in spelling
-    ]
-    respelt = {value: spelling.get(spelling_key(value), value) for value in after.cat.categories}
-    samples = before.astype(object), after.astype(object).map(respelt).astype(object)
-    found = _of_categories(name, *(cells.fillna("empty") for cells in samples))
+    spelling = {spelling_key(value): value for value in ["empty", *before.cat.categories.tolist()]}
+    respelt: Counter[str] = Counter()
+    for value, count in _counts(after).items():
+        respelt[spelling.get(spelling_key(value), value)] += count
+    found = _of_categories(name, _counts(before), respelt)
+    new = [value for value, _ in respelt.most_common() if spelling_key(value) not in spelling]
     if not new:
         return found
     more = f" and {len(new) - NEW_NAMED:,} more" if len(new) > NEW_NAMED else ""
@@ -137,7 +144,14 @@ def change(name: str, before: pd.Series, after: pd.Series) -> Change:
         return _of_numbers(name, before.to_numpy(np.float64), after.to_numpy(np.float64))
     if isinstance(before.dtype, pd.CategoricalDtype):
         return _of_typed_categories(name, before, after)
-    return _of_categories(name, before, after)
+    return _of_categories(name, _counts(before), _counts(after))
+
+
+def distance(before: pd.Series, after: pd.Series) -> float:
+    """That of `change`, without the cost of its words."""
+    if before.dtype.kind == "f":
+        return ks_distance(before.to_numpy(np.float64), after.to_numpy(np.float64))
+    return change("", before, after).distance
 
 
 def column_changes(before: Mapping[str, pd.Series], after: Mapping[str, pd.Series]) -> list[Change]:

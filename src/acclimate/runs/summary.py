@@ -69,6 +69,18 @@ BY_ACCURACY = DecisionRule(
 )
 
 
+class DataFault(Section):
+    """A sign that a column or channel was broken on its way, rather than shifted."""
+
+    column: str
+    kind: Literal["emptied", "stuck", "respelled", "rescaled", "swapped"]
+    detail: str
+    """Completes "the column ..."."""
+
+    def __str__(self) -> str:
+        return f"{self.column!r} looks {self.kind}: it {self.detail}."
+
+
 class OwnModel(Section):
     """Of the user's model, whose predictions stand in for the source-only model's."""
 
@@ -175,6 +187,8 @@ class Summary(Judgement):
     unknown_share: float | None
     notices: list[str] | None = None
     """Doubts about how the labels were read."""
+    data_faults: list[DataFault] = []
+    """Of the target."""
     decision: DecisionRule = BY_ACCURACY
     counts: Counts
     skipped: dict[str, dict[str, str]]

@@ -1,0 +1,124 @@
+"""Looking for every kind of fault in a batch's columns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from acclimate.data.tables import listing
+from acclimate.faults.rescaled import rescaled
+from acclimate.faults.single import emptied, respelled, stuck
+from acclimate.faults.swapped import swapped
+from acclimate.geometry.changes import SPREAD, chance_distance, distance
+from acclimate.runs.summary import DataFault
+
+FEWEST_ROWS = 10
+NAMED = 5
+COST_OF_A_FAULT = 0.25
+"""A distance. A column that moved less than this from one domain is no fault against another."""
+
+Columns = Mapping[str, pd.Series]
+
+
+def _rows(columns: Columns) -> int:
+    return len(next(iter(columns.values()), ()))
+
+
+def _finite(cells: pd.Series) -> np.ndarray:
+    values = cells.to_numpy(np.float64)
+    return values[np.isfinite(values)]
+
+
+def _flat_channels(known: Columns, batch: Columns) -> list[DataFault]:
+    return [
+        fault.changed(column=name.removesuffix(SPREAD), detail="is flat within every series")
+        for name in known
+        if name.endswith(SPREAD) and batch[name].max() == 0
+        if (fault := stuck(name, known[name], batch[name]))
+    ]
+
+
+def _against(
+    known: Columns, batch: Columns, distances: Mapping[str, float]
+) -> dict[str, DataFault]:
+    names = [name for name in known if not name.endswith(SPREAD)]
+    varied = {name for name in names if batch[name].nunique() > 1}
+    dead = [
+        fault
+        for name in names
+        if name not in varied
+        for test in (emptied, stuck)
+        if (fault := test(name, known[name], batch[name]))
+    ]
+    renamed = [fault for name in names if (fault := respelled(name, known[name], batch[name]))]
+    live = {name: distances[name] for name in names if name in varied and known[name].nunique() > 1}
+    samples = {
+        name: (_finite(known[name]), _finite(batch[name]))
+        for name in live
+        if known[name].dtype.kind == "f"
+    }
+    chance = chance_distance(_rows(known), _rows(batch))
+    likeliest_first = [
+        *dead,
+        *_flat_channels(known, batch),
+        *swapped(known, batch, live, chance),
+        *renamed,
+        *rescaled(samples, [name for name in samples if live[name] > chance]),
+    ]
+    found: dict[str, DataFault] = {}
+    for fault in likeliest_first:
+        found.setdefault(fault.column, fault)
+    return found
+
+
+@dataclass(frozen=True)
+class _Explanation:
+    """A batch as one known domain, with some faults."""
+
+    faults: dict[str, DataFault]
+    distances: dict[str, float]
+    chance: float
+
+    @classmethod
+    def of(cls, known: Columns, batch: Columns) -> "_Explanation":
+        distances = {name: distance(known[name], batch[name]) for name in batch}
+        chance = chance_distance(_rows(known), _rows(batch))
+        return cls(_against(known, batch, distances), distances, chance)
+
+    @property
+    def misfit(self) -> float:
+        return sum(
+            min(far, COST_OF_A_FAULT) if name.removesuffix(SPREAD) in self.faults else far
+            for name, far in self.distances.items()
+        )
+
+    def is_sound(self, name: str) -> bool:
+        return name not in self.faults and self.distances[name] <= self.chance
+
+
+def data_faults(batch: Columns, *known: Columns) -> list[DataFault]:
+    """At most one for a column. Each of `known` holds a domain that the model is meant for.
+
+    All are as `sampled_columns` gives them. The batch is held against the domain that explains it
+    best. But a column may be empty or stuck, or have a unit, just as in another of them.
+    """
+    domains = [one for one in known if min(_rows(one), _rows(batch)) >= FEWEST_ROWS]
+    if not domains:
+        return []
+    best, *others = sorted(
+        (_Explanation.of(one, batch) for one in domains), key=lambda one: one.misfit
+    )
+    return [
+        fault
+        for name, fault in best.faults.items()
+        if fault.kind == "swapped" or not any(other.is_sound(name) for other in others)
+    ]
+
+
+def described(faults: Sequence[DataFault]) -> list[str]:
+    """A sentence for each of the first few."""
+    sentences = list(map(str, faults[:NAMED]))
+    if rest := [fault.column for fault in faults[NAMED:]]:
+        sentences.append(f"Other columns look faulty too: {listing(rest)}.")
+    return sentences
