@@ -10,9 +10,11 @@ from acclimate.data.items import Items
 from acclimate.data.margins import ID, LEFT_OUT
 from acclimate.data.prepare import Prepared
 from acclimate.errors import AcclimateError
+from acclimate.faults.feed import Feed
 from acclimate.learners.linear import cross_validated
 from acclimate.modalities.registry import modality_of
 from acclimate.recipe.plan import make_plan
+from acclimate.runs.summary import DataFault
 
 SAMPLE = 1000
 EXAMPLES = 5
@@ -70,6 +72,11 @@ def _roles(dataset: Dataset) -> dict[str, str]:
     return roles
 
 
+def _faults(dataset: Dataset) -> list[DataFault]:
+    layout = modality_of(dataset.kind).column_layout(dataset)
+    return Feed.of(dataset, layout).faults if layout else []
+
+
 def check_dataset(dataset: Dataset, minutes: float | None) -> dict[str, Any]:
     assert dataset.target
     sides = {
@@ -86,6 +93,7 @@ def check_dataset(dataset: Dataset, minutes: float | None) -> dict[str, Any]:
         "task": dataset.task.name,
         **dataset.task.described(dataset.task.encode(sides["source"].items)),
         "notices": list(dataset.notices),
+        "data_faults": [fault.as_dict() for fault in _faults(dataset)],
         "columns": _roles(dataset),
         "unreadable": {name: side.skipped for name, side in sides.items()},
         "duplicates": _duplicates(*frames),

@@ -18,6 +18,7 @@ from acclimate.adapting.runner import Runner
 from acclimate.data.dataset import Dataset, Loaded
 from acclimate.data.domains import Domains
 from acclimate.errors import AcclimateError
+from acclimate.faults.feed import Feed
 from acclimate.learners.feature_set import FeatureSet
 from acclimate.learners.own.estimator import OwnEstimator
 from acclimate.modalities.base import Choices
@@ -229,7 +230,8 @@ def run_job(job: Job, run: Run) -> None:
             }
             distributed.on_writer(lambda: run.begin(settings, fingerprints, **notes))
         distributed.on_writer(lambda: write_text(run / "recipe.toml", recipe.to_toml()))
-        board = None
+        feed, board = Feed.of(job.dataset, model.layout), None
+        feed.warn()
         if job.tensorboard and distributed.is_writer():
             from acclimate.deep.training.tensorboard import TensorBoard
 
@@ -245,5 +247,5 @@ def run_job(job: Job, run: Run) -> None:
         if board:
             board.add(outcome.records)
             board.close()
-        write_results(run, outcome, data, time.monotonic() - job.began)
+        write_results(run, outcome, data, feed, time.monotonic() - job.began)
         distributed.on_writer(lambda: None)  # No rank returns before the run is whole.

@@ -13,6 +13,7 @@ from acclimate.adapting.own_predictions import against_own, own_table, with_own
 from acclimate.data.dataset import Loaded
 from acclimate.data.domains import FROM_TARGET, Labelled, training_order
 from acclimate.data.tables import write_csv
+from acclimate.faults.feed import Feed
 from acclimate.models.model import Model
 from acclimate.report.page import prepare_report, render_report, shifted_columns
 from acclimate.runs.array_files import save_arrays
@@ -89,7 +90,7 @@ def _summary(outcome: Outcome, data: Loaded, names: dict[str, str], seconds: flo
     )
 
 
-def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> None:
+def write_results(run: Run, outcome: Outcome, data: Loaded, feed: Feed, seconds: float) -> None:
     outcome = against_own(outcome, data) if data.own else outcome
     names = {"baseline": "baseline"}
     if outcome.adapted:
@@ -109,7 +110,7 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
         {role: tables[name] for role, name in names.items()},
         names[outcome.delivered],
     )
-    summary = _summary(outcome, data, names, seconds)
+    summary = _summary(outcome, data, names, seconds).changed(data_faults=feed.faults)
     if data.own:
         by_role["baseline"] = own_table(data, outcome.model)
         tables, delivered, summary = by_role, "adapted", with_own(summary, data, by_role)
@@ -125,9 +126,10 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, seconds: float) -> N
         outcome.comparison.save(run / "evidence.safetensors")
     _write_examples(run, data)
     stored.save(run)
+    feed.save(run)
     _note_taught(run, data)
     found = source_findings(outcome, data.domains)
-    columns = shifted_columns(outcome.baseline.layout, stored.source.rows, stored.target.rows)
+    columns = shifted_columns(run, outcome.baseline.layout, stored)
     prepare_report(run, outcome.comparison, data.target, tables, delivered, columns, found)
     render_report(run, summary)
     run.write_summary(summary)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from acclimate.cli import options
-from acclimate.cli.printing import print_steps, print_table
+from acclimate.cli.printing import print_faults, print_steps, print_table
 from acclimate.runtime.shell import command
 
 MOST_COLUMNS = 50
@@ -47,6 +47,8 @@ def _print_roles(roles: dict[str, str]) -> None:
 
 
 def _print_findings(findings: dict[str, Any]) -> None:
+    from acclimate.runs.summary import DataFault
+
     counts = findings["counts"]
     print(f"Source: {counts['source']:,} items. Target: {counts['target']:,} items.\n")
     rows = [
@@ -64,8 +66,11 @@ def _print_findings(findings: dict[str, Any]) -> None:
         print(f"  {place}: {findings['duplicates'][key]['count']}")
         for first, second in findings["duplicates"][key]["examples"]:
             print(f"    {first} = {second}")
-    print(f"\n{_separability(findings['separability'])}\n")
-    print("\n".join(findings["plan"]))
+    if faults := findings["data_faults"]:
+        print_faults([DataFault(**fault) for fault in faults])
+    else:
+        print(f"\n{_separability(findings['separability'])}")
+    print("", *findings["plan"], sep="\n")
 
 
 @options.reads_inputs

@@ -12,6 +12,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from acclimate.report.steps import Step
+    from acclimate.runs.summary import DataFault
 
 
 def print_table(
@@ -31,6 +32,13 @@ def print_steps(steps: Sequence["Step"]) -> None:
         print("Next:")
     for step in steps:
         print(f"  {step.purpose}:\n    {step.command}")
+
+
+def print_faults(faults: Sequence["DataFault"]) -> None:
+    from acclimate.faults.search import described
+
+    if faults:
+        print("\n  - ".join(["\nThe target looks broken:", *described(faults)]))
 
 
 def print_closing_summary(folder: Path) -> None:
@@ -61,5 +69,6 @@ def print_closing_summary(folder: Path) -> None:
         *["  recipe.toml      the settings, which reproduce the run"] * (not summary.update),
         "  models/          the trained weights",
     ]
+    print_faults(summary.data_faults)
     print("\n" + "\n".join(lines))
     print_steps([*labelling_steps(run, summary), *using_steps(run)])

@@ -8,13 +8,17 @@ import pandas as pd
 
 from acclimate.data.tables import listing
 from acclimate.faults.rescaled import rescaled
-from acclimate.faults.single import emptied, respelled, stuck
+from acclimate.faults.single import LEAST_RESPELLED, emptied, renumbered, respelled, stuck
 from acclimate.faults.swapped import swapped
 from acclimate.geometry.changes import SPREAD, chance_distance, distance
 from acclimate.runs.summary import DataFault
 
 FEWEST_ROWS = 10
 NAMED = 5
+ADVICE = (
+    "That points to a broken feed, not a shift. Mend the feed first: a model adapted to a fault "
+    "gets worse on sound data."
+)
 COST_OF_A_FAULT = 0.25
 """A distance. A column that moved less than this from one domain is no fault against another."""
 
@@ -51,7 +55,12 @@ def _against(
         for test in (emptied, stuck)
         if (fault := test(name, known[name], batch[name]))
     ]
-    renamed = [fault for name in names if (fault := respelled(name, known[name], batch[name]))]
+    renamed = [
+        fault
+        for name in names
+        for test in [renumbered if known[name].dtype.kind == "f" else respelled]
+        if distances[name] >= LEAST_RESPELLED and (fault := test(name, known[name], batch[name]))
+    ]
     live = {name: distances[name] for name in names if name in varied and known[name].nunique() > 1}
     samples = {
         name: (_finite(known[name]), _finite(batch[name]))
@@ -82,7 +91,7 @@ class _Explanation:
 
     @classmethod
     def of(cls, known: Columns, batch: Columns) -> "_Explanation":
-        distances = {name: distance(known[name], batch[name]) for name in batch}
+        distances = {name: distance(known[name], batch[name]) for name in known}
         chance = chance_distance(_rows(known), _rows(batch))
         return cls(_against(known, batch, distances), distances, chance)
 
@@ -117,8 +126,8 @@ def data_faults(batch: Columns, *known: Columns) -> list[DataFault]:
 
 
 def described(faults: Sequence[DataFault]) -> list[str]:
-    """A sentence for each of the first few."""
+    """A sentence for each of the first few, and what to do."""
     sentences = list(map(str, faults[:NAMED]))
     if rest := [fault.column for fault in faults[NAMED:]]:
         sentences.append(f"Other columns look faulty too: {listing(rest)}.")
-    return sentences
+    return [*sentences, ADVICE] if faults else []

@@ -72,13 +72,13 @@ def _resembles(old: str, new: str) -> bool:
 
 
 def _have_one_profile(before: pd.Series, after: pd.Series) -> bool:
-    """Whether the shares match in order of size, as they do if only the names changed."""
+    """Whether the shares match in their order, as they do if only the names changed."""
     common = min(len(before), len(after))
     return bool(1 - np.minimum(before.values[:common], after.values[:common]).sum() < ALIKE_SHARES)
 
 
 def respelled(name: str, known: pd.Series, batch: pd.Series) -> DataFault | None:
-    if not isinstance(known.dtype, pd.CategoricalDtype) or batch.count() < 2:
+    if batch.count() < 2:
         return None
     before, after = (cells.value_counts(normalize=True) for cells in (known, batch))
     listed, present = set(map(spelling_key, before.index)), after[after > 0]
@@ -105,4 +105,16 @@ def respelled(name: str, known: pd.Series, batch: pd.Series) -> DataFault | None
     if len(before) > FEW_CATEGORIES and not _have_one_profile(before, present):
         return None  # Other towns or other products, which is a shift.
     detail = f"has only new values, such as {new.index[0]!r}, where it had {gone.index[0]!r}"
+    return DataFault(column=name, kind="respelled", detail=detail)
+
+
+def renumbered(name: str, known: pd.Series, batch: pd.Series) -> DataFault | None:
+    """Codes that count from 1 where they counted from 0, or the other way round."""
+    before, after = (np.unique(cells.dropna()) for cells in (known, batch))
+    if not 1 < len(before) == len(after) <= FEW_CATEGORIES or {before[0], after[0]} != {0, 1}:
+        return None
+    shares = (cells.value_counts(normalize=True).sort_index() for cells in (known, batch))
+    if np.ptp(after - before) or not _have_one_profile(*shares):
+        return None
+    detail = f"counts from {after[0]:g} where it counted from {before[0]:g}"
     return DataFault(column=name, kind="respelled", detail=detail)

@@ -25,6 +25,7 @@ from acclimate.data.prepare import Prepared
 from acclimate.data.stated_columns import check_ids
 from acclimate.data.tables import read_predictions, write_csv
 from acclimate.errors import AcclimateError
+from acclimate.faults.feed import Feed
 from acclimate.labelling.learning import LabelledItems, learnt, with_new_classes
 from acclimate.labelling.plan import plan_of
 from acclimate.labelling.readapting import moved_on, readapted, with_labels
@@ -141,7 +142,7 @@ def _write(run: Run, old: Run, loaded: LoadedRun, target: _Target) -> None:
     run.write_metrics([])
     stored.save(run)
     content = target_content(target.items, tables, loaded.delivered)
-    content |= shifted_columns(target.model.layout, stored.source.rows, stored.target.rows)
+    content |= shifted_columns(run, target.model.layout, stored)
     write_json(run / "report.json", {"curves": [], "target": content})
     render_report(run, summary)
     run.write_summary(summary)
@@ -338,10 +339,16 @@ def update_run(
             return
         work = _for_a_new_target if "target" in news.changed else _for_the_same_target
         loaded, final_target = work(old, news, load_models(old, summary))
+        new_target = final_target.items if "target" in news.changed else None
+        feed = Feed.updated(old, final_target.model.layout, news.source, new_target)
+        feed.warn()
         targets = {news.record.target.data, news.data.get("target", "")}
         count = sum(len(news.record.of(data).given) for data in targets)
         about = Update(parent=old.folder.resolve().name, labels=count)
-        summary = loaded.summary.changed(update=about, seconds=round(time.monotonic() - began, 1))
+        summary = loaded.summary.changed(
+            update=about, data_faults=feed.faults, seconds=round(time.monotonic() - began, 1)
+        )
         out.begin(settings, news.data, **_notes(old, news))
         news.record.save(out)
+        feed.save(out)
         _write(out, old, replace(loaded, summary=summary), final_target)

@@ -175,6 +175,10 @@ class Modality(ABC, Generic[F]):
         """As a model takes it. Only kinds with `view_families` are asked."""
         raise NotImplementedError
 
+    def column_layout(self, dataset: Dataset) -> InputFormat | None:
+        """For `check`: a format that will do for `raw_columns`, found with no encoder."""
+        return None
+
     def raw_columns(self, items: Items, layout: F, positions: np.ndarray) -> dict[str, pd.Series]:
         """The named parts of the items at `positions`, as they came.
 

@@ -13,15 +13,16 @@ import pandas as pd
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
 from acclimate.errors import AcclimateError
+from acclimate.faults.search import described
 from acclimate.labelling.sheets import Given
 from acclimate.modalities.registry import modality_of
 from acclimate.monitoring import batch_labels
 from acclimate.monitoring.examining import Examined, examine
 from acclimate.monitoring.history import Entry, History
-from acclimate.monitoring.judging import Scored, judged
+from acclimate.monitoring.judging import Judged, Scored, judged
 from acclimate.report.page import render_report
 from acclimate.runs.run import Run
-from acclimate.runs.summary import Summary
+from acclimate.runs.summary import DataFault, Summary
 from acclimate.runtime.progress import warn
 from acclimate.saved.features import Sample, Stored
 from acclimate.saved.inputs import read_like, with_ids
@@ -124,6 +125,17 @@ def _take_in(run: Run, batch: _Batch, labels: Labels, sheet: Path, given: Given 
         raise AcclimateError(f"{name} has no labels. Fill in its label column.")
 
 
+def _despite_faults(judgement: Judged, found: Examined) -> Judged:
+    """A broken feed can be neither estimated nor adapted to. Labels that came still measure it."""
+    entry = judgement.entry
+    if not (faults := [DataFault(**fault) for fault in entry["data_faults"]]):
+        return judgement
+    by_labels = entry["reasons"][len(found.changes) :] if entry["labelled"] else []
+    entry = entry | {key: None for key in entry if key.startswith("estimated_")}
+    entry |= {"status": "audit", "reasons": described(faults) + by_labels}
+    return replace(judgement, entry=entry, wants_labels=False)
+
+
 @contextmanager
 def _locked_if_writable(run: Run) -> Iterator[None]:
     """A deployed run may well be read-only. Saving then fails, and says so."""
@@ -155,7 +167,7 @@ def monitor_batch(
         stem = history.stem(place)
         _take_in(run, batch, labels, run / f"{stem}.csv", sheet)
         scored = _scored(loaded, batch, found, labels, record.of(batch.data).trained)
-        judgement = judged(loaded, history, place, found, scored, tolerance)
+        judgement = _despite_faults(judged(loaded, history, place, found, scored, tolerance), found)
         entry = {
             "name": name,
             "time": datetime.now(UTC).isoformat(timespec="seconds"),

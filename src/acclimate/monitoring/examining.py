@@ -9,6 +9,8 @@ import pandas as pd
 from acclimate.data.items import Items
 from acclimate.data.sheets import OTHER
 from acclimate.data.tables import listing
+from acclimate.faults.feed import known_columns
+from acclimate.faults.search import data_faults
 from acclimate.modalities.raw_columns import sampled_columns
 from acclimate.modalities.registry import modality_of
 from acclimate.monitoring.drift import Drift, Seen, drift, seen
@@ -128,9 +130,11 @@ def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
         loaded.summary.classes,
         _changes(found, home),
     )
+    faults = data_faults(as_they_came, *known_columns(run, model.layout, stored))
     entry = {
         "status": status,
         "reasons": changes + reasons,
+        "data_faults": [fault.as_dict() for fault in faults],
         "count": count,
         "estimated_accuracy": estimate.accuracy,
         "estimated_interval": list(estimate.interval),

@@ -68,7 +68,7 @@ def _by_earlier_labels(
     entries = [
         history.entries[place] for place in history.shifts().get(-1 if shift is None else shift, [])
     ]
-    settled = [entry for entry in entries if entry["harm"] != "unknown"]
+    settled = [one for one in entries if one["harm"] != "unknown" and not one.get("data_faults")]
     has_moved = bool(found.entry["shift"])
     if settled and (last := settled[-1])["harm"] == "confirmed":
         status, said = "update" if has_moved else "audit", "confirmed harm"

@@ -125,13 +125,17 @@ def history_plot(batches: Sequence[dict[str, Any]]) -> str:
     figure = Figure((8.4, 3.8))
     margins = {"left": 0.09, "right": 0.99, "top": 0.97, "bottom": 0.13, "hspace": 0.12}
     accuracy, shift = figure.subplots(2, 1, sharex=True, height_ratios=(3, 2), gridspec_kw=margins)
-    estimates = [batch["estimated_accuracy"] for batch in batches]
-    low, high = np.transpose([batch["estimated_interval"] for batch in batches])
+    estimates = np.array([batch["estimated_accuracy"] for batch in batches], float)
+    low, high = np.transpose([batch["estimated_interval"] or (np.nan, np.nan) for batch in batches])
     accuracy.plot(numbers, estimates, color=SOURCE_COLOUR, linewidth=1, zorder=1)
     accuracy.vlines(numbers, low, high, colours, linewidth=5, alpha=0.3)
     for number, batch, colour in zip(numbers, batches, colours, strict=True):
         marker = "D" if batch.get("measured_accuracy") == batch["estimated_accuracy"] else "o"
-        accuracy.plot(number, batch["estimated_accuracy"], marker, color=colour, zorder=3)
+        accuracy.plot(number, estimates[number - 1], marker, color=colour, zorder=3)
+        if batch.get("data_faults"):
+            accuracy.text(
+                number, 0.5, "broken feed", color=colour, rotation=90, ha="center", va="center"
+            )
     accuracy.set(ylabel="accuracy", ylim=(0, 1.04))
     shift.bar(numbers, [batch["shift"] for batch in batches], 0.4, color=colours, alpha=0.6)
     unknown = [batch["unknown_share"] for batch in batches]

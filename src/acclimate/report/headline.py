@@ -77,6 +77,8 @@ def _evaluated_metric(scores: dict[str, Any], where: str, detail: str) -> list[F
 def batch_figures(entry: dict[str, Any]) -> list[Figure]:
     """For an entry of the monitoring history. A handful of labels leaves the estimate standing."""
     accuracy, interval = entry["estimated_accuracy"], entry["estimated_interval"]
+    if accuracy is None:
+        return [Figure("There is no estimate for a broken feed.", "", "")]
     if not entry.get("labelled") or entry["measured_accuracy"] != accuracy:
         return [estimate(accuracy, interval, "this batch")]
     where = f"on this batch, by {counted(entry['labelled'], 'label')}"

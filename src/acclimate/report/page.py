@@ -11,8 +11,8 @@ import pandas as pd
 from acclimate.data.items import Items
 from acclimate.data.prepare import Prepared
 from acclimate.errors import AcclimateError
+from acclimate.faults.feed import known_columns
 from acclimate.geometry.changes import beyond_chance, column_changes
-from acclimate.modalities.registry import modality_of
 from acclimate.models.formats import InputFormat
 from acclimate.report import figures
 from acclimate.report.cards import cards
@@ -21,18 +21,16 @@ from acclimate.runs.files import read_json, write_json
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Summary
 from acclimate.runtime.progress import warn
+from acclimate.saved.features import Stored
 from acclimate.selection.outputs import Comparison
 
 EXAMPLES = 18
 COLUMNS_LISTED, SHIFT_LEVEL = 15, 0.05
 
 
-def shifted_columns(layout: InputFormat, source: np.ndarray, target: np.ndarray) -> dict[str, Any]:
-    """From model-ready rows of each domain. It is empty for data that has no columns."""
-    if not (len(source) and len(target)):
-        return {}
-    modality = modality_of(layout.kind)
-    changes = column_changes(modality.columns(source, layout), modality.columns(target, layout))
+def shifted_columns(run: Run, layout: InputFormat, stored: Stored) -> dict[str, Any]:
+    """It is empty for data that has no columns."""
+    changes = column_changes(*known_columns(run, layout, stored))
     shifted = beyond_chance(changes, SHIFT_LEVEL)
     return {
         "columns": list(map(asdict, shifted[:COLUMNS_LISTED])),

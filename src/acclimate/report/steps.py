@@ -70,6 +70,10 @@ def labelling_steps(run: Run, summary: Summary) -> list[Step]:
 def monitoring_steps(run: Run, entry: dict[str, Any], batch: Path | None = None) -> list[Step]:
     """For a batch's entry in the history. An earlier release's has no sheet and no path."""
     batch, steps = batch or Path(entry.get("path") or "BATCH"), []
+    if entry.get("data_faults"):
+        return [
+            Step("Mend the feed, then check the batch again", command("monitor", run.folder, batch))
+        ]
     if sheet := entry.get("sheet"):
         sheet = run.folder.joinpath(*Path(sheet).parts[-2:])  # The run may have moved since.
         verb = "To be sure, label" if entry["status"] == "ok" else "Label"

@@ -77,6 +77,9 @@ class Series(Modality[SeriesFormat]):
         length = np.flatnonzero(np.isfinite(row).any(0)).max(initial=0) + 1
         return Shown(lanes=lanes(row[:, :length], layout.names))
 
+    def column_layout(self, dataset: Dataset) -> SeriesFormat:
+        return dataset.once(defaults.source_format)
+
     def raw_columns(
         self, items: Items, layout: SeriesFormat, positions: np.ndarray
     ) -> dict[str, pd.Series]:

@@ -166,8 +166,11 @@ def _categories(
     is_new = (positions < 0) & (values != "")
     expected = column.unlisted_share
     if (share := np.count_nonzero(is_new[rows]) / len(rows)) > expected + (1 - expected) * 0.1:
+        held = (
+            "are new, or were too rare in the source to learn," if expected else "the source lacks"
+        )
         warn(
-            f"{where} has values that the source lacks in {share:.0%} of its rows, such as "
+            f"{where} has values that {held} in {share:.0%} of its rows, such as "
             f"{listing(values[is_new][:3])}; the source has {listing(column.categories, 3)}. "
             "They count as no category. If they are other spellings, use the source's."
         )

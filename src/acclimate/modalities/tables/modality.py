@@ -57,6 +57,9 @@ class Tables(Modality[TableFormat]):
         assert isinstance(items.content, pd.DataFrame)
         return Shown(cells=row_cells(items.content, position))
 
+    def column_layout(self, dataset: Dataset) -> TableFormat:
+        return dataset.once(defaults.source_format)
+
     def raw_columns(
         self, items: Items, layout: TableFormat, positions: np.ndarray
     ) -> dict[str, pd.Series]:

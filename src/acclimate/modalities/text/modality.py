@@ -82,6 +82,9 @@ class Text(Modality[TextFormat]):
             return Shown(text=f"This text can no longer be read: {failures[0]}.")
         return Shown(text=text or "(empty)")
 
+    def column_layout(self, dataset: Dataset) -> TableFormat | None:
+        return dataset.once(TextProfile).table
+
     def raw_columns(
         self, items: Items, layout: TextFormat, positions: np.ndarray
     ) -> dict[str, pd.Series]:
