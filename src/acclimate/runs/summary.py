@@ -152,7 +152,7 @@ class StageEffect(Section):
     """On the target, without its labels."""
 
     name: str
-    changed: float
+    relabelled: float
     """The share of labels that differ from the stage before."""
     view_agreement: float
     """How often a view of an item gets the item's own label."""

@@ -35,7 +35,7 @@ def findings(
         stages.append(
             StageEffect(
                 name=name,
-                changed=float(np.mean(labels != before)),
+                relabelled=float(np.mean(labels != before)),
                 view_agreement=float(np.mean(_labels(head, plain) == _labels(head, viewed))),
                 neighbour_agreement=max(0, coherence(graph, labels)),
             )
