@@ -40,15 +40,22 @@ class Diagnosis:
     """That of the predicted numbers with the target in the source's units, over the source's."""
 
 
-def structure_obstacle(diagnosis: Diagnosis) -> str | None:
-    """Why a method that goes by the target's own structure is not worth its risk."""
+def embedding_obstacle(diagnosis: Diagnosis) -> str | None:
+    """Why an encoder's features are best left as they are.
+
+    Overlap is no reason. Another camera or sensor displaces all the classes together, and where
+    they overlap that does the most harm.
+    """
     if diagnosis.explained_by_priors >= 1:
         return ONLY_PRIORS
-    if diagnosis.overlap > MOST_OVERLAP:
+    return "the shift does not seem to trouble it" if diagnosis.trouble < NEGLIGIBLE else None
+
+
+def structure_obstacle(diagnosis: Diagnosis) -> str | None:
+    """Why a method that goes by the target's own structure is not worth its risk."""
+    if diagnosis.explained_by_priors < 1 and diagnosis.overlap > MOST_OVERLAP:
         return "the classes overlap too much for the target's own structure to be a safe guide"
-    if diagnosis.trouble < NEGLIGIBLE:
-        return "the shift does not seem to trouble it"
-    return None
+    return embedding_obstacle(diagnosis)
 
 
 class Adapter(ABC):

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
-from acclimate.adapters.base import Adapter, Diagnosis, structure_obstacle
+from acclimate.adapters.base import Adapter, Diagnosis, embedding_obstacle
 from acclimate.adapters.ensemble.adapter import first_priors, space_of
 from acclimate.data.domains import FROM_TARGET
 from acclimate.geometry.space import Space, plane_height
@@ -72,7 +72,7 @@ class Centring(Adapter):
         return bool(data.views)
 
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
-        return structure_obstacle(diagnosis)
+        return embedding_obstacle(diagnosis)
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
         return CentredLogistic(space_of(data), first_priors(data)).head()

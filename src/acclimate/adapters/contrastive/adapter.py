@@ -5,44 +5,24 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy import sparse
 
-from acclimate.adapters.base import Adapter, Diagnosis, structure_obstacle
+from acclimate.adapters.base import Adapter, Diagnosis, embedding_obstacle
 from acclimate.adapters.centring import CentredLogistic
-from acclimate.adapters.contrastive.linear_map import MapChoice, choose_map, displacements, mapped
-from acclimate.adapters.ensemble.adapter import SelfTrainingEnsemble, first_priors, space_of
+from acclimate.adapters.contrastive.linear_map import ContrastiveMap
+from acclimate.adapters.ensemble.adapter import SelfTrainingEnsemble, first_priors
 from acclimate.adapters.ensemble.distil import distil
 from acclimate.adapters.ensemble.self_trainer import FIRST_SHARE, confident_weights, propagated
-from acclimate.adapters.ensemble.voting import GRAPH_WHITENING, NEIGHBOURS, neighbour_count
+from acclimate.adapters.ensemble.voting import GRAPH_WHITENING, NEIGHBOURS, neighbour_count, vote
 from acclimate.geometry.neighbours import neighbour_graph, unit
 from acclimate.geometry.priors import balance, supported_priors
-from acclimate.geometry.space import Space, usual_components
+from acclimate.geometry.space import Space
 from acclimate.heads.base import Head
 from acclimate.learners.feature_set import FeatureSet
-from acclimate.models.view_pairs import ViewPairs
 from acclimate.runtime.seeding import numpy_generator
 
 ROUNDS = 5
-SPARE_COMPONENTS = 2
-"""The map picks its components from this many times as many principal ones."""
-
-
-@dataclass(frozen=True)
-class Mapped:
-    space: Space
-    choice: MapChoice
-    moves: np.ndarray
-    """(N, components): how the kept views move items. With none kept, one row of zeros."""
-
-
-def contrastive_space(
-    data: FeatureSet, components: int | None = None, quick: bool = False
-) -> Mapped:
-    components = components or usual_components(data.labels)
-    wide = space_of(data, SPARE_COMPONENTS * components, quick)
-    choice = choose_map(wide, data.views, components)
-    pairs = [data.views[name] for name in choice.kept]
-    space = mapped(wide, pairs, choice.strength, components)
-    moves = displacements(space, ViewPairs.join(pairs)) if pairs else 0 * space.target[:1]
-    return Mapped(space, choice, moves)
+MULTIPLES = (0, 1, 3)
+"""Of the chosen strength. A whole cluster can change class between two, so their labels are
+averaged, and the one without a map is a hedge against views that mislead."""
 
 
 def target_graph(space: Space, neighbours: int = NEIGHBOURS) -> sparse.csr_array:
@@ -67,32 +47,36 @@ class ContrastiveSelfTraining(Adapter):
     description = "contrastive learning on views, then self-training"
 
     ensemble: SelfTrainingEnsemble = field(default_factory=SelfTrainingEnsemble)
+    """Its settings apply here too."""
 
     def suits(self, data: FeatureSet) -> bool:
         return bool(data.views)
 
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
-        return structure_obstacle(diagnosis)
+        return embedding_obstacle(diagnosis)
 
-    def label(self, found: Mapped, data: FeatureSet, quick: bool = False) -> np.ndarray:
+    def self_train(self, data: FeatureSet, learnt: ContrastiveMap, multiple: float) -> np.ndarray:
         """The ensemble wins where classes form clusters, and can go far astray where they do not.
 
         So half of the say goes to two self-trainers that stay close to the centred head.
         """
-        space, priors = found.space, first_priors(data)
-        vote = self.ensemble.vote_in(space, data, quick)
-        if data.stated_priors is None:
-            priors = supported_priors(vote.probabilities, priors, vote.agreement)
+        space, priors, settings = learnt.space(multiple), first_priors(data), self.ensemble
+        is_stated = data.stated_priors is not None
+        found = vote(space, priors, is_stated, settings.neighbours, settings.rounds, quick=True)
+        if not is_stated:
+            priors = supported_priors(found.probabilities, priors, found.agreement)
         head = CentredLogistic(space, priors)
-        smoothed = propagated(target_graph(space, self.ensemble.neighbours), head.on_target())
-        _weak_teaches_strong(head, found.moves, data.seed)
-        mixed = (2 * vote.probabilities + smoothed + head.on_target()) / 4
-        return balance(mixed, priors, data.stated_priors is not None)
+        smoothed = propagated(target_graph(space, settings.neighbours), head.on_target())
+        _weak_teaches_strong(head, learnt.moves(space), data.seed)
+        mixed = (2 * found.probabilities + smoothed + head.on_target()) / 4
+        return balance(mixed, priors, is_stated)
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
-        found = contrastive_space(data, self.ensemble.components)
-        return distil(found.space, self.label(found, data), self.ensemble.landmarks, data.seed)
+        learnt = ContrastiveMap.of(data, self.ensemble.components)
+        multiples = MULTIPLES if learnt.strength else (0,)
+        labels = np.mean([self.self_train(data, learnt, one) for one in multiples], 0)
+        return distil(learnt.space(), labels, self.ensemble.landmarks, data.seed)
 
     def preview(self, data: FeatureSet, source_only: Head) -> np.ndarray:
-        found = contrastive_space(data, self.ensemble.components, quick=True)
-        return self.label(found, data, quick=True)
+        learnt = ContrastiveMap.of(data, self.ensemble.components, quick=True)
+        return self.self_train(data, learnt, 1)

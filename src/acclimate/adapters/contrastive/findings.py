@@ -3,8 +3,9 @@
 import numpy as np
 
 from acclimate.adapters.centring import CentredLogistic
-from acclimate.adapters.contrastive.adapter import contrastive_space, target_graph
-from acclimate.adapters.ensemble.adapter import first_priors, space_of
+from acclimate.adapters.contrastive.adapter import target_graph
+from acclimate.adapters.contrastive.linear_map import ContrastiveMap
+from acclimate.adapters.ensemble.adapter import first_priors
 from acclimate.geometry.neighbours import coherence
 from acclimate.heads.base import Head
 from acclimate.learners.feature_set import FeatureSet
@@ -19,15 +20,15 @@ def _labels(head: Head, features: np.ndarray) -> np.ndarray:
 def findings(
     data: FeatureSet, source_only: Head, adapted: Head, components: int | None = None
 ) -> ContrastiveFindings:
-    found, unmapped = contrastive_space(data, components), space_of(data, components)
-    choice, priors = found.choice, first_priors(data)
+    learnt, priors = ContrastiveMap.of(data, components), first_priors(data)
+    unmapped = learnt.space(0)
     heads = {
         "source-only": source_only,
         "centring": CentredLogistic(unmapped, priors).head(),
-        "contrastive map": CentredLogistic(found.space, priors).head(),
+        "contrastive map": CentredLogistic(learnt.space(), priors).head(),
         "self-training": adapted,
     }
-    pairs = ViewPairs.join(data.views[name] for name in choice.kept or data.views)
+    pairs = ViewPairs.join((learnt.kept or data.views).values())
     plain, viewed = pairs.plain[pairs.in_target], pairs.viewed[pairs.in_target]
     graph, before, stages = target_graph(unmapped), _labels(source_only, data.target), []
     for name, head in heads.items():
@@ -44,10 +45,10 @@ def findings(
     families = [
         ViewFamily(
             name=name,
-            kept=name in choice.kept,
-            source_gain=trial.accuracy - choice.unmapped.accuracy,
-            gap_left=trial.gap / (choice.unmapped.gap + 1e-12),
+            kept=name in learnt.kept,
+            source_gain=trial.accuracy - learnt.without_map.accuracy,
+            gap_left=trial.gap / (learnt.without_map.gap + 1e-12),
         )
-        for name, trial in choice.trials.items()
+        for name, trial in learnt.trials.items()
     ]
-    return ContrastiveFindings(families=families, strength=choice.strength, stages=stages)
+    return ContrastiveFindings(families=families, strength=learnt.strength, stages=stages)

@@ -9,15 +9,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import linalg
 
+from acclimate.adapters.ensemble.adapter import space_of
 from acclimate.geometry.neighbours import unit
-from acclimate.geometry.space import Space, class_means
+from acclimate.geometry.space import Space, class_means, usual_components
 from acclimate.heads.kernel import signed_root
+from acclimate.learners.feature_set import FeatureSet
 from acclimate.models.view_pairs import Families, ViewPairs
 
 STRENGTHS = (1 / 3, 1, 3)
 """The weight of the views' covariance against a ridge of the same trace. At 0 nothing is mapped."""
 TRIAL_STRENGTH = 3
 """Each family is tried alone at the most that it could be given."""
+MOST_LOSS = 0.1
+SPARE_COMPONENTS = 2
+"""The map picks its components from this many times as many principal ones."""
 
 
 @dataclass(frozen=True)
@@ -41,26 +46,17 @@ class Trial:
         return bool(self.accuracy < other.accuracy - error)
 
 
-@dataclass(frozen=True)
-class MapChoice:
-    unmapped: Trial
-    trials: dict[str, Trial]
-    """Of each family by itself."""
-    kept: tuple[str, ...] = ()
-    strength: float = 0
-
-
-def displacements(space: Space, pairs: ViewPairs) -> np.ndarray:
+def _displacements(space: Space, pairs: ViewPairs) -> np.ndarray:
     """(N, components): how far each view lies from its item."""
     plain, viewed = (signed_root(rows, space.rooted) for rows in (pairs.plain, pairs.viewed))
     return np.asarray((viewed - plain) @ space.axes)
 
 
-def mapped(space: Space, pairs: list[ViewPairs], strength: float, components: int) -> Space:
+def _mapped(space: Space, pairs: list[ViewPairs], strength: float, components: int) -> Space:
     """Directions along which views move an item are shrunk, and the leading ones left are kept."""
     width = len(space.variances)
     ridged = np.eye(width)
-    if pairs and (moves := displacements(space, ViewPairs.join(pairs))).any():
+    if pairs and (moves := _displacements(space, ViewPairs.join(pairs))).any():
         within = moves.T @ moves
         ridged += strength * width / np.trace(within) * within
     variances, axes = linalg.eigh(np.diag(space.variances), ridged)
@@ -87,26 +83,59 @@ def _trial(space: Space) -> Trial:
     return Trial(distances.argmin(1) == labels, 1 / counts[labels] / len(counts), float(gap))
 
 
-def choose_map(space: Space, families: Families, components: int) -> MapChoice:
-    """A family is kept if it brings the domains closer and leaves the source's classes apart.
+def _is_useful(trial: Trial, unmapped: Trial) -> bool:
+    """It brings the domains closer or parts the source's classes, and keeps the classes.
 
-    The strength is the weakest that is as good as any on the source, since a map that the labels
-    do not ask for may remove what tells the classes apart in the target.
+    The source may lean on the very thing that differs between the domains, such as which way up a
+    sensor is worn. So a family that closes most of the gap may cost it a little.
     """
+    if trial.trails(unmapped):
+        is_mild = trial.accuracy >= unmapped.accuracy - MOST_LOSS
+        return is_mild and trial.gap < unmapped.gap / 2
+    return trial.gap < unmapped.gap or unmapped.trails(trial)
 
-    def tried(names: tuple[str, ...], strength: float) -> Trial:
-        return _trial(mapped(space, [families[name] for name in names], strength, components))
 
-    unmapped = tried((), 0)
-    trials = {name: tried((name,), TRIAL_STRENGTH) for name in families}
-    kept = tuple(
-        name
-        for name, trial in trials.items()
-        if trial.gap < unmapped.gap and not trial.trails(unmapped)
-    )
-    if not kept:
-        return MapChoice(unmapped, trials)
-    together = {strength: tried(kept, strength) for strength in STRENGTHS}
-    best = max(together.values(), key=lambda trial: trial.accuracy)
-    strength = min(strength for strength, trial in together.items() if not trial.trails(best))
-    return MapChoice(unmapped, trials, kept, strength)
+@dataclass(frozen=True)
+class ContrastiveMap:
+    unmapped: Space
+    components: int
+    trials: dict[str, Trial]
+    """Of each family by itself."""
+    without_map: Trial
+    kept: Families
+    strength: float
+
+    @classmethod
+    def of(
+        cls, data: FeatureSet, components: int | None = None, quick: bool = False
+    ) -> "ContrastiveMap":
+        """The useful families, at the weakest strength that is as good as any on the source.
+
+        A map that the labels do not ask for may remove what parts the classes in the target.
+        """
+        components = components or usual_components(data.labels)
+        space = space_of(data, SPARE_COMPONENTS * components, quick)
+
+        def tried(pairs: list[ViewPairs], strength: float) -> Trial:
+            return _trial(_mapped(space, pairs, strength, components))
+
+        without = tried([], 0)
+        trials = {name: tried([pairs], TRIAL_STRENGTH) for name, pairs in data.views.items()}
+        kept = {name: data.views[name] for name in trials if _is_useful(trials[name], without)}
+        if not kept:
+            return cls(space, components, trials, without, kept, 0)
+        together = {strength: tried(list(kept.values()), strength) for strength in STRENGTHS}
+        best = max(together.values(), key=lambda trial: trial.accuracy)
+        strength = min(strength for strength, trial in together.items() if not trial.trails(best))
+        return cls(space, components, trials, without, kept, strength)
+
+    def space(self, multiple: float = 1) -> Space:
+        """At that multiple of the chosen strength."""
+        pairs = list(self.kept.values())
+        return _mapped(self.unmapped, pairs, multiple * self.strength, self.components)
+
+    def moves(self, space: Space) -> np.ndarray:
+        """How the kept views move items in `space`. With none kept, one row of zeros."""
+        if not self.kept:
+            return np.zeros_like(space.target[:1])
+        return _displacements(space, ViewPairs.join(self.kept.values()))

@@ -43,14 +43,11 @@ class SelfTrainingEnsemble(Adapter):
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
         return structure_obstacle(diagnosis)
 
-    def vote_in(self, space: Space, data: FeatureSet, quick: bool = False) -> Vote:
-        rounds = min(self.rounds, PREVIEW_ROUNDS) if quick else self.rounds
-        known = data.stated_priors is not None
-        return vote(space, first_priors(data), known, self.neighbours, rounds, quick)
-
     def label(self, data: FeatureSet, quick: bool = False) -> tuple[Space, Vote]:
         space = space_of(data, self.components, quick)
-        return space, self.vote_in(space, data, quick)
+        rounds = min(self.rounds, PREVIEW_ROUNDS) if quick else self.rounds
+        known = data.stated_priors is not None
+        return space, vote(space, first_priors(data), known, self.neighbours, rounds, quick)
 
     def alone(self, data: FeatureSet) -> Head:
         space, result = self.label(data)
