@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import logsumexp
 
 from acclimate.labelling.intervals import LEVEL, Interval
 
@@ -53,7 +52,7 @@ def _lower_bound(guesses: Guesses, level: float) -> float:
     def excess(mean: float) -> float:
         bets = np.minimum(wanted, MOST_AT_RISK / (mean - guesses.least).clip(1e-12))
         capital = np.log1p(bets * (guesses.values - mean)).cumsum(1)
-        return float(logsumexp(capital, 0, STAKES[:, None]).max() + np.log(level))
+        return float(np.logaddexp.reduce(capital + np.log(STAKES)[:, None]).max() + np.log(level))
 
     least, most = float(guesses.least.min()), float(guesses.most.max())
     return least if excess(least) <= 0 else float(brentq(excess, least, most, xtol=1e-5))
@@ -74,7 +73,9 @@ def stream_interval(values: np.ndarray) -> Interval:
 
 def _cells(strata: np.ndarray, expected: np.ndarray) -> np.ndarray:
     edges = np.quantile(expected, np.arange(1, BINS) / BINS)
-    return np.unique(strata * BINS + np.searchsorted(edges, expected), return_inverse=True)[1]
+    # Counted from both sides, so that items tied at an edge are a group of their own.
+    groups = np.searchsorted(edges, expected) + np.searchsorted(edges, expected, "right")
+    return np.unique(strata * 2 * BINS + groups, return_inverse=True)[1]
 
 
 def _sample_guesses(

@@ -1,30 +1,39 @@
 """Whether labels show a batch to cost more than the user tolerates, for any loss from 0 to 1.
 
-Harm is a mean loss more than the tolerance above the one that the run states. The chance of ever
-confirming it falsely is LEVEL for a whole history, however long, and however often a batch is
-scored. That chance is shared out in advance: among the shifts in the order in which they were first
-labelled, and within a shift among the batches at which a harm may have begun.
+Harm is a mean loss more than the tolerance above the one that the run states. Each labelled batch
+starts a test, which later batches of its shift carry on. The tests share one chance of LEVEL that
+any ever confirms harm falsely, however long the history and however often a batch is scored. A
+test that confirms harm hands its share on, as in Wiens' fallback procedure.
 """
 
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+from scipy.special import betaincinv
 
 from acclimate.labelling.confidence import mean_interval, stream_bound
 from acclimate.labelling.intervals import LEVEL, Interval
 
 Harm = Literal["confirmed", "ruled_out", "unknown"]
-TOLERANCE = 0.05
-FIRST_BATCH = 0.7
-"""Of a shift's share. A harm that comes with a shift is there from its first batch."""
 POOLED = 10
 """The most batches whose labels count together."""
+PLANNED_LOOK, PLANNED_SHARE = 100, 0.7
+"""Two sheets. An exact test at a count that is fixed in advance is sharper than one for any."""
 
 
 def _share(number: int) -> float:
-    """These add up to 1 over the numbers from 0."""
-    return 1 / ((number + 1) * (number + 2))
+    """These add up to 1 over the numbers from 0, and fall slowly after the first."""
+    return 2.5 / ((number + 4) * (number + 5)) if number else 0.5
+
+
+def _least_mean(values: np.ndarray, level: float) -> float:
+    if not np.isin(values, (0, 1)).all():
+        return stream_bound(values, level)
+    bound = stream_bound(values, level * (1 - PLANNED_SHARE))
+    if len(values) < PLANNED_LOOK or not (ones := values[:PLANNED_LOOK].sum()):
+        return bound
+    return max(bound, float(betaincinv(ones, PLANNED_LOOK + 1 - ones, level * PLANNED_SHARE)))
 
 
 def _exceeds(losses: np.ndarray, stated: Interval, tolerance: float, level: float) -> bool:
@@ -32,34 +41,31 @@ def _exceeds(losses: np.ndarray, stated: Interval, tolerance: float, level: floa
     mean = float(losses.mean())
     if mean - stated.estimate <= tolerance:
         return False
-    doubt = np.hypot(max(0, mean - stream_bound(losses, level)), stated.high - stated.estimate)
+    doubt = np.hypot(max(0, mean - _least_mean(losses, level)), stated.high - stated.estimate)
     return bool(mean - stated.estimate - doubt > tolerance)
 
 
 def judge_harm(
     batches: Sequence[np.ndarray],
     count: int,
-    place: tuple[int, int],
+    tests: Sequence[int],
     stated: Interval,
     tolerance: float,
 ) -> Harm:
     """For the last of `batches`, which has `count` items in all.
 
     They are one shift's latest labelled batches, each as the losses of its labelled items in
-    random order. `place` is the number of that shift, and of the last batch in it, from 0.
+    random order. `tests` has the number of the test that each started.
     """
-    own, limit, (shift, number) = batches[-1], stated.estimate + tolerance, place
+    own, limit = batches[-1], stated.estimate + tolerance
     if own.mean() > limit:
-        for pooled in range(1, len(batches) + 1):
-            first = number + 1 - pooled
-            share = _share(shift) * (
-                (1 - FIRST_BATCH) * _share(first - 1) if first else FIRST_BATCH
-            )
-            if _exceeds(np.concatenate(batches[-pooled:]), stated, tolerance, LEVEL * share):
-                return "confirmed"
-        return "unknown"
+        is_shown = any(
+            _exceeds(np.concatenate(batches[first:]), stated, tolerance, LEVEL * _share(number))
+            for first, number in enumerate(tests)
+        )
+        return "confirmed" if is_shown else "unknown"
     # Either the rest of this very batch cannot make up the difference, or its shift is harmless.
     most = mean_interval(np.ones(count), np.arange(len(own)), own, level=2 * LEVEL).high
     losses = np.concatenate(batches)
-    is_harmless = max(losses.mean(), 1 - stream_bound(1 - losses, LEVEL)) <= limit
-    return "ruled_out" if len(own) == count or most <= limit or is_harmless else "unknown"
+    is_harmless = max(losses.mean(), 1 - _least_mean(1 - losses, LEVEL)) <= limit
+    return "ruled_out" if most <= limit or len(own) == count or is_harmless else "unknown"

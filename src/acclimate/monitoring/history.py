@@ -1,11 +1,13 @@
 """RUN/monitoring.json, with an entry a batch, and what RUN/batches keeps of labelled ones."""
 
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from acclimate.monitoring.harm import POOLED
 from acclimate.runs.array_files import load_arrays, save_arrays
 from acclimate.runs.files import read_json, write_json
 from acclimate.runs.run import Run
@@ -23,6 +25,10 @@ class Kept:
     features: np.ndarray
     rows: np.ndarray
     """As in `Sample`. Only the first batch of a shift keeps these two, to know that shift again."""
+
+
+def _is_confirmed(entry: Entry) -> bool:
+    return entry.get("harm") == "confirmed"
 
 
 class History:
@@ -68,6 +74,20 @@ class History:
         for place in sorted(places, key=lambda place: self.entries[place]["number_in_shift"]):
             found.setdefault(self.entries[place]["shift_number"], []).append(place)
         return found
+
+    def free_test(self) -> int:
+        """The lowest number that no test holds. One that has confirmed harm is over."""
+        held = {entry.get("test_number") for entry in self.entries if not _is_confirmed(entry)}
+        return next(number for number in count() if number not in held)
+
+    def pooled_with(self, shift: int, number: int) -> list[int]:
+        """The places of a shift's batches whose labels count for its batch of that `number`.
+
+        Labels that have confirmed one harm are spent, and say nothing of the batches after it.
+        """
+        earlier = self.shifts().get(shift, [])[:number][1 - POOLED :]
+        unspent = takewhile(lambda place: not _is_confirmed(self.entries[place]), earlier[::-1])
+        return list(unspent)[::-1]
 
     def kept(self, place: int) -> Kept:
         return Kept(**load_arrays(self.run / f"{self.stem(place)}.safetensors")[0])

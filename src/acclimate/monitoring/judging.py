@@ -12,7 +12,7 @@ from acclimate.labelling.intervals import Interval
 from acclimate.labelling.measuring import FEWEST_LABELS
 from acclimate.monitoring.drift import drift, seen
 from acclimate.monitoring.examining import FEWEST_ITEMS, Examined
-from acclimate.monitoring.harm import POOLED, Harm, judge_harm
+from acclimate.monitoring.harm import Harm, judge_harm
 from acclimate.monitoring.history import Entry, History, Kept
 from acclimate.runtime.wording import counted
 from acclimate.saved.features import Sample
@@ -128,19 +128,16 @@ def _by_own_labels(
     ).astype(float)
     if place < len(history.entries) and (before := history.entries[place]).get("labelled"):
         shift, number = before["shift_number"], before["number_in_shift"]
+        test = before["test_number"]
     else:
         shift = len(shifts) if (known := _known_shift(loaded, history, found)) is None else known
-        number = len(shifts.get(shift, ()))
-    # Labels that have confirmed one harm are spent, and say nothing of the batches after it.
-    earlier = shifts.get(shift, [])[:number][1 - POOLED :]
-    since = max(
-        (n + 1 for n, one in enumerate(earlier) if history.entries[one]["harm"] == "confirmed"),
-        default=0,
-    )
-    batches = [*(history.kept(one).losses for one in earlier[since:]), losses]
+        number, test = len(shifts.get(shift, ())), history.free_test()
+    earlier = history.pooled_with(shift, number)
+    tests = [*(history.entries[one]["test_number"] for one in earlier), test]
+    batches = [*(history.kept(one).losses for one in earlier), losses]
     low, high = summary.estimated_interval
     stated = Interval(1 - summary.estimated_accuracy, 1 - high, 1 - low)
-    harm = judge_harm(batches, scored.count, (shift, number), stated, tolerance)
+    harm = judge_harm(batches, scored.count, tests, stated, tolerance)
 
     measured = stream_interval(1 - losses)
     looks_harmed = losses.mean() > stated.estimate + tolerance
@@ -160,6 +157,7 @@ def _by_own_labels(
         "measured_metric": _measured_metric(loaded, scored),
         "shift_number": shift,
         "number_in_shift": number,
+        "test_number": test,
     }
     if len(losses) >= FEWEST_LABELS:
         entry |= {
