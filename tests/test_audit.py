@@ -1,6 +1,8 @@
 import json
 import shlex
 import shutil
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
@@ -158,3 +160,72 @@ def test_a_sheet_serves_as_labelled_target_and_then_measures_nothing(audited, ta
     assert not set(pd.read_csv(second.folder / "audit.csv")["id"]) & set(answers["id"][:30])
     with pytest.raises(acclimate.AcclimateError, match="other data"):
         acclimate.adapt(tables[0], tables[0], labelled_target=run / "audit.csv")
+
+
+def test_the_record_only_grows_and_says_how_each_label_was_sampled(audited):
+    run, answers = audited
+    stray = pd.DataFrame({"id": [min(set(range(200)) - set(answers["id"]))], "label": "cat"})
+    first = acclimate.audit(run, labels=pd.concat([answers[:12], stray]))
+    assert (first["labelled"], first["stored"], first["settled"]) == (12, 13, False)
+    assert f"about {first['more_labels']} more" in (run / "audit.html").read_text()
+    before = (run / "labels.jsonl").read_text()
+    assert [json.loads(line)["sampling"] for line in before.splitlines()[1:]] == [
+        "random",
+        "chosen",
+    ]
+    acclimate.audit(run, size=80)
+    assert acclimate.audit(run)["size"] == 80
+    assert (run / "labels.jsonl").read_text().startswith(before)
+
+
+def test_label_studio_gets_tasks_and_its_export_settles_the_audit(cli, audited, tables, tmp_path):
+    run, _ = audited
+    drawn = acclimate.audit(run, size=80, format="label-studio")
+    tasks, config = json.loads(Path(drawn["tasks"]).read_text()), ElementTree.parse(drawn["config"])
+    assert {one.get("value") for one in config.iter("Choice")} >= {"cat", "dog", "(other)"}
+    assert config.find("Table").get("value") == "$table" and "x0" in tasks[0]["data"]["table"]
+    truth = pd.read_csv(tables[1])["label"]
+
+    def annotation(label, **fields):
+        return {"result": [{"type": "choices", "value": {"choices": [label]}}], **fields}
+
+    for number, task in enumerate(tasks):
+        skipped = annotation("(other)", was_cancelled=True)
+        task |= {"id": number, "annotations": [skipped, annotation(truth[int(task["data"]["id"])])]}
+    (export := tmp_path / "export.json").write_text(json.dumps(tasks))
+    out = cli("audit", run, "--labels", export, ok=True).out
+    assert "by your 80 labels: 100%" in out and "you can stop labelling" in out
+    tasks[0]["annotations"].append(annotation("(other)"))
+    export.write_text(json.dumps(tasks))
+    cli("audit", run, "--labels", export).refused("different labels")
+
+
+def test_a_moved_target_or_a_failed_write_costs_no_page_and_no_label(cli, audited, monkeypatch):
+    run, answers = audited
+    answers.assign(label="x" * 5_000_000)[:1].to_json(
+        run / "long.jsonl", orient="records", lines=True
+    )
+    cli("audit", run, "--labels", run / "long.jsonl").refused("5,000,000 characters")
+    answers.to_csv(run / "audit.csv", index=False)
+    page, record = (run / "audit.html").read_text(), json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(record | {"target": str(run / "gone.csv")}))
+
+    def fail(*_):
+        raise acclimate.AcclimateError("Cannot write summary.json.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "write_summary", fail)
+        cli("audit", run, "--labels", run / "audit.csv").refused("labels are stored, but not")
+    assert len(json.loads((run / "labels.json").read_text())["labels"]) == 40
+    assert "left as it was" in cli("audit", run, "--labels", run / "audit.csv", ok=True).err
+    assert (run / "audit.html").read_text() == page
+
+
+def test_ids_that_look_like_formulas_stay_apart(tables, tmp_path):
+    source, target = (pd.read_csv(path)[:12] for path in tables)
+    target["key"] = ["=4", "'=4", "''=4", *"abcdefghi"]
+    run = acclimate.adapt(source, target, tmp_path / "run", id_column="key").folder
+    sheet = Path(acclimate.audit(run)["sheet"])
+    sheet.write_text(sheet.read_text().replace(",\n", ",cat\n"))
+    assert acclimate.audit(run, labels=sheet)["labelled"] == 12
+    assert set(json.loads((run / "labels.json").read_text())["labels"]) == set(target["key"])

@@ -130,7 +130,7 @@ def _print_measurement(folder: Path, result: dict[str, Any]) -> None:
         print(
             *metric_measurement(audit), measurement(audit), *audit_notes(summary, audit), sep="\n"
         )
-        print(f"Updated {run / 'summary.json'} and {run / 'report.html'}.")
+        print(f"Saved in {run / 'summary.json'}. The run's report is {run / 'report.html'}.")
     print(f"Labels stored in the run: {result['stored']}.")
     print_steps(labelling_steps(run, summary))
 

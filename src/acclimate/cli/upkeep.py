@@ -98,5 +98,6 @@ def monitor(
         print(f"If the model's probabilities still hold, its {title} is {metric['score']:.2f}.")
     print(f"Unlike anything that the run has seen: {result['unknown_share']:.0%} of the batch.")
     _print_changes(result)
-    print(f"\nThe history is in {run / 'report.html'}.")
+    if result["in_history"]:
+        print(f"\nThe history is in {run / 'report.html'}.")
     print_steps(monitoring_steps(Run(run), result, batch))

@@ -174,25 +174,28 @@ def monitor_batch(
             "data": batch.data,
             "path": batch.path and str(batch.path),
             "sheet": None,
+            "in_history": False,
         } | judgement.entry
         usable = batch.ordered[pd.Index(batch.ordered).isin(found.ids)]
         asks = judgement.wants_labels and batch_labels.draw(labels, usable)
+        outcome = "Its labels were not stored, so give them again"
         try:
             if labels.drawn:  # Left behind by a kill, an old sheet would undo a correction.
                 batch_labels.write_sheet_and_page(
                     run, stem, labels, batch.items, batch.path, summary.classes
                 )
             record.save()
+            outcome = "Its labels are stored, so repeat the command"
             if judgement.kept:
                 history.keep(place, judgement.kept)
-            saved = entry | {"sheet": str(run.folder.resolve() / f"{stem}.csv") if asks else None}
+            asked = str(run.folder.resolve() / f"{stem}.csv") if asks else None
+            saved = entry | {"sheet": asked, "in_history": True}
             history.save(place, saved)
         except AcclimateError as error:
+            failure = "The batch's result was not added to the history."
             if sheet is not None:
-                raise AcclimateError(
-                    f"The batch's result was not saved. Give its labels again. {error}"
-                ) from error
-            warn(f"The batch was not added to the history. {error}")
+                raise AcclimateError(f"{failure} {outcome}. {error}") from error
+            warn(f"{failure} {error}")
             return entry
         render_report(run, run.summary())
     return saved

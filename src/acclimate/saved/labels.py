@@ -19,6 +19,7 @@ from acclimate.errors import AcclimateError
 from acclimate.runs.files import FORMAT_VERSION, check_version, read_json, write_bytes, write_json
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Section
+from acclimate.runtime.progress import warn
 
 FILE = "labels.jsonl"
 Sampling = Literal["random", "batch", "chosen"]
@@ -171,4 +172,7 @@ class LabelRecord:
         self._saved, self._saved_count = content, len(self.events)
         own = self.of(run.record()["data"].get("target", ""))
         shown = {"labels": own.given, "taught": sorted(own.trained)}
-        write_json(run / "labels.json", shown | {"absorbed": sorted(own.in_source)})
+        try:
+            write_json(run / "labels.json", shown | {"absorbed": sorted(own.in_source)})
+        except AcclimateError as error:
+            warn(f"{error} All labels are stored in {FILE}, which is what counts.")
