@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -84,6 +85,29 @@ def test_a_fitted_pipeline_is_the_fallback_and_answers_as_it_is(hospital):
     found = opened.predict_proba(alone.assign(code=428))
     np.testing.assert_allclose(found, mine.predict_proba(alone), atol=1e-5)
     assert not [*(folder / "run").rglob("*.joblib"), *(folder / "run").rglob("*.pkl")]
+
+
+@pytest.mark.slow
+def test_it_is_audited_monitored_and_stays_the_one_to_beat(hospital):
+    folder, mine, run = hospital
+    batch = pd.read_csv(folder / "batch.csv")
+    seen = acclimate.monitor(run, batch, quiet=True)
+    assert seen["measured_accuracy"] == pytest.approx(mine.score(batch, batch["label"]), abs=0.005)
+
+    later = batch.drop(columns="label").assign(stay=batch["stay"] + 5)
+    moved = acclimate.update(run, target=later, quiet=True)
+    theirs = pd.read_csv(moved.folder / "baseline_predictions.csv")
+    assert moved.summary["own_estimator"] == "FixedThresholdClassifier"
+    assert list(theirs["label"]) == list(mine.predict(later))
+
+    sheet = acclimate.audit(moved, size=40)
+    assert "north" in Path(sheet["page"]).read_text("utf-8")
+    labels = pd.read_csv(sheet["sheet"]).assign(label=lambda t: batch["label"][t["id"]].to_numpy())
+    assert acclimate.audit(moved, labels=labels)["labelled"] == 40
+    taught = acclimate.update(moved, quiet=True)
+    assert list(acclimate.load(taught, "baseline").predict(later)["label"].astype(int)) == list(
+        theirs["label"]
+    )
 
 
 @pytest.mark.slow

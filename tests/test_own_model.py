@@ -75,9 +75,22 @@ def test_the_audit_compares_with_the_delivered_model_even_if_it_is_not_adapted(t
     assert result["gain"] == pytest.approx(classifier.evaluate(TARGET)["accuracy"] - 1)
     assert result["verdict"] == "hurt"
     assert "Yours is the better one" in result["reasons"][1]
-    updated = acclimate.update(classifier.folder, tmp_path / "updated", quiet=True)
-    assert "own_model" not in updated.summary
+    updated = acclimate.update(classifier, tmp_path / "updated", quiet=True)
     assert updated.evaluate(TARGET)["accuracy"] > classifier.evaluate(TARGET)["accuracy"]
+    assert list(pd.read_csv(updated.folder / "baseline_predictions.csv")["label"]) == list(TRUTH)
+    assert updated.summary["estimates"]["baseline"]["accuracy"] == 1
+    assert updated.summary["verdict"] != "helped"
+    assert "differs from your model's" in " ".join(updated.summary["reasons"])
+
+    batch = TARGET[COLUMNS][:60]
+    first = acclimate.monitor(classifier, batch, baseline_predictions=TRUTH[:60], quiet=True)
+    late = pd.DataFrame({"id": range(60), "label": TRUTH[:60]})
+    later = acclimate.monitor(classifier, batch, labels=late, quiet=True)["own_model"]
+    assert first["own_model"]["score"] is None
+    assert (later["score"], later["delivered_score"]) == (
+        1,
+        pytest.approx(1 - later["disagreement"]),
+    )
 
 
 @pytest.mark.parametrize(("has_probabilities", "word"), [(True, "helped"), (False, "unsure")])
@@ -118,6 +131,21 @@ def test_their_file_may_have_probabilities_and_their_own_name_for_the_id():
 def test_unusable_predictions_are_refused_with_the_cause(frame, cause):
     with pytest.raises(AcclimateError, match=cause):
         own(frame)
+
+
+@pytest.mark.parametrize(
+    ("given", "classes", "labels"),
+    [
+        ([[0.2, 0.8], [0.6, 0.4], [0.1, 0.9]], ("a2", "a10"), [0, 1, 0]),
+        ([[0.2, 0.8], [0.6, 0.4], [0.1, 0.9]], ("2", "10"), [1, 0, 1]),
+        ([0.8, 0.4, 0.9], ("no", "yes"), [1, 0, 1]),
+        ([1.0, 0.0, 1.0], ("0", "1"), [1, 0, 1]),
+        ([2.5, -1.0, 7.0], (), [2.5, -1, 7]),
+    ],
+)
+def test_an_array_is_read_as_scikit_learn_gives_it(given, classes, labels):
+    target = read(pd.DataFrame({"x": [1.5, 2.5, 3.5]}), labelled=False)
+    assert list(read_own_predictions(np.array(given), target, classes, Reading()).labels) == labels
 
 
 def checksum(frame):

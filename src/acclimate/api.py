@@ -220,18 +220,25 @@ def update(
     labels: PathLike | pd.DataFrame | None = None,
     target: Input | None = None,
     source: Input | None = None,
+    baseline_predictions: PathLike | pd.DataFrame | ArrayLike | None = None,
     quiet: bool = False,
 ) -> Classifier:
     """Make a new run from `run`, the labels it has stored, and whatever else is given.
 
     `labels` has the columns id and label, for items of the old run's target. `target` is new
     unlabelled data, and `source` replaces the sample of the source that the run stored.
+    `baseline_predictions` are your own model's for `target`.
     """
     from acclimate.labelling.update import update_run
 
     sheet = None if labels is None else _sheet(labels)
     with silenced(quiet):
-        return _saved(out, lambda new: update_run(Run(Path(run)), new, sheet, target, source))
+        return _saved(
+            out,
+            lambda new: update_run(
+                Run(Path(run)), new, sheet, target, source, baseline_predictions
+            ),
+        )
 
 
 def monitor(
@@ -241,19 +248,21 @@ def monitor(
     name: str | None = None,
     labels: PathLike | pd.DataFrame | None = None,
     tolerance: float = 0.05,
+    baseline_predictions: PathLike | pd.DataFrame | ArrayLike | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Check a batch for shift and harm, and add it to the run's history.
 
     The result's "status" is "ok", "audit" or "update". Its "sheet" lists items to label, and
     with those `labels`, or the batch's own, its "harm" says whether the accuracy fell by more
-    than `tolerance`: "confirmed", "ruled_out" or "unknown".
+    than `tolerance`: "confirmed", "ruled_out" or "unknown". With your own model's
+    `baseline_predictions` for the batch, "own_model" compares the two.
     """
     from acclimate.monitoring.batch import monitor_batch
 
     sheet = None if labels is None else _sheet(labels)
     with silenced(quiet):
-        return monitor_batch(Run(Path(run)), batch, name, sheet, tolerance)
+        return monitor_batch(Run(Path(run)), batch, name, sheet, tolerance, baseline_predictions)
 
 
 @with_reading_keywords

@@ -35,6 +35,10 @@ class Classifier:
         self._reading = Reading.of_run(self._run.record())
         self._scratch: object = None
 
+    def __fspath__(self) -> str:
+        """So that `audit`, `update` and `monitor` take a classifier for its run."""
+        return os.fspath(self.folder)
+
     def __repr__(self) -> str:
         what = f"{len(self.classes)} classes" if self.classes else "a number"
         return f"<Classifier of {what} from {self.folder}>"

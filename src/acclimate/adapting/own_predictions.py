@@ -12,10 +12,16 @@ import pandas as pd
 from acclimate.adapting.outcome import Outcome
 from acclimate.data.dataset import Loaded
 from acclimate.data.domains import training_order
+from acclimate.data.own_predictions import OwnPredictions
 from acclimate.models.model import Model
 from acclimate.report.deciding import metric_title
 from acclimate.runs.summary import Audit, OwnModel, Summary
-from acclimate.selection.own_model import judge_against_own, understated
+from acclimate.selection.own_model import (
+    disagreement,
+    judge_against_own,
+    judge_own_numbers,
+    understated,
+)
 from acclimate.tasks.classification.aim import checked_metric
 from acclimate.tasks.classification.metrics import RANKING
 
@@ -27,13 +33,18 @@ def against_own(outcome: Outcome, data: Loaded) -> Outcome:
         comparison = replace(comparison, adapted=comparison.baseline)
     seen = training_order(data.target.pool)[outcome.learnt_from]
     seen = seen[: len(comparison.baseline.probabilities)]
-    word, reasons = judge_against_own(
-        comparison,
-        outcome.model.decision,
-        verdict.word,
-        own.labels[seen],
-        None if own.probabilities is None else own.probabilities[seen],
-    )
+    if outcome.model.classes:
+        word, reasons = judge_against_own(
+            comparison,
+            outcome.model.decision,
+            verdict.word,
+            own.labels[seen],
+            None if own.probabilities is None else own.probabilities[seen],
+        )
+    else:
+        old = outcome.baseline.task.labels(comparison.baseline.probabilities)
+        new = outcome.model.task.labels(comparison.adapted.probabilities)
+        word, reasons = judge_own_numbers(verdict.word, own.labels[seen], old, new)
     estimates = verdict.estimates | {"adapted": verdict.estimates[outcome.delivered]}
     return replace(
         outcome,
@@ -44,26 +55,15 @@ def against_own(outcome: Outcome, data: Loaded) -> Outcome:
     )
 
 
-def own_table(data: Loaded, model: Model) -> pd.DataFrame:
+def own_table(own: OwnPredictions, ids: np.ndarray, model: Model) -> pd.DataFrame:
     """With the columns of the model's own predictions."""
-    assert data.own and data.target
-    labels, given = data.own.labels, data.own.probabilities
-    probabilities = np.zeros((len(labels), len(model.classes)), np.float32)
-    if given is None:
-        probabilities[np.arange(len(labels)), labels] = 1
-    else:
-        probabilities[:, : given.shape[1]] = given
-    return model.task.table(data.target.ids, probabilities, None).assign(
-        label=np.array(model.classes, object)[labels],
-        confidence=probabilities[np.arange(len(labels)), labels],
-    )
+    return model.task.given_table(ids, own.labels, own.probabilities)
 
 
-def with_own(summary: Summary, data: Loaded, tables: dict[str, pd.DataFrame]) -> Summary:
-    assert data.own
-    differ = float(np.mean(tables["baseline"]["label"] != tables["adapted"]["label"]))
-    said = f"Your model and acclimate's give different labels to {differ:.0%} of the target."
-    facts = OwnModel(disagreement=differ, has_probabilities=data.own.probabilities is not None)
+def with_own(summary: Summary, has_probabilities: bool, tables: dict[str, pd.DataFrame]) -> Summary:
+    theirs, ours = (tables[role]["label"].to_numpy() for role in ("baseline", "adapted"))
+    differ, said = disagreement(theirs, ours, "the target")
+    facts = OwnModel(disagreement=differ, has_probabilities=has_probabilities)
     return summary.changed(reasons=[said, *summary.reasons], own_model=facts)
 
 

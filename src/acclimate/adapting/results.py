@@ -25,6 +25,7 @@ from acclimate.runtime.process import release_memory
 from acclimate.saved.features import Stored, gather, target_predictions
 from acclimate.saved.labels import LabelRecord
 from acclimate.saved.model_files import save_model
+from acclimate.saved.target_copy import save_target
 
 EXAMPLES = 16
 RECORDED_PACKAGES = (
@@ -111,9 +112,10 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, feed: Feed, seconds:
         names[outcome.delivered],
     )
     summary = _summary(outcome, data, names, seconds).changed(data_faults=feed.faults)
-    if data.own:
-        by_role["baseline"] = own_table(data, outcome.model)
-        tables, delivered, summary = by_role, "adapted", with_own(summary, data, by_role)
+    if data.own and data.target:
+        by_role["baseline"] = own_table(data.own, data.target.ids, outcome.model)
+        summary = with_own(summary, data.own.probabilities is not None, by_role)
+        tables, delivered = by_role, "adapted"
     for role, table in by_role.items():
         if table is written:
             write_bytes(run / f"{role}_predictions.csv", (run / "predictions.csv").read_bytes())
@@ -125,6 +127,8 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, feed: Feed, seconds:
     if outcome.comparison:
         outcome.comparison.save(run / "evidence.safetensors")
     _write_examples(run, data)
+    if data.target and not run.record()["target"]:
+        save_target(run, data.target.items)
     stored.save(run)
     feed.save(run)
     _note_taught(run, data)

@@ -23,12 +23,22 @@ def update(
     source: Annotated[
         Path | None, typer.Option(help="Labelled data, in place of the sample that RUN stored.")
     ] = None,
+    baseline_predictions: Annotated[
+        Path | None, typer.Option(help="Your own model's id,label for --target.")
+    ] = None,
 ) -> None:
     """Make a new run that learns from your labels, adapts to a new target, or both."""
     options.start_engine()
     from acclimate import api
 
-    api.update(run, out, labels=labels, target=target, source=source)
+    api.update(
+        run,
+        out,
+        labels=labels,
+        target=target,
+        source=source,
+        baseline_predictions=baseline_predictions,
+    )
     print_closing_summary(out)
 
 
@@ -75,6 +85,9 @@ def monitor(
     tolerance: Annotated[
         float, typer.Option(help="The loss of accuracy that counts as harm; 0.05 is 5 points.")
     ] = 0.05,
+    baseline_predictions: Annotated[
+        Path | None, typer.Option(help="Your own model's id,label for BATCH, to compare with.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Check a new batch for shift and, with a few labels, for harm."""
@@ -85,7 +98,14 @@ def monitor(
     from acclimate.report.steps import monitoring_steps
     from acclimate.runs.run import Run
 
-    result = api.monitor(run, batch, name=name, labels=labels, tolerance=tolerance)
+    result = api.monitor(
+        run,
+        batch,
+        name=name,
+        labels=labels,
+        tolerance=tolerance,
+        baseline_predictions=baseline_predictions,
+    )
     if as_json:
         print(json.dumps(result))
         return

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ import pandas as pd
 from acclimate.data import tables
 from acclimate.data.items import Items
 from acclimate.data.joining import joined
-from acclimate.data.labels import class_names
+from acclimate.data.labels import class_name, class_names
+from acclimate.data.numbers import read_numbers
 from acclimate.data.reading_options import Reading
-from acclimate.data.sheets import matched, read_sheet, same_class
+from acclimate.data.sheets import OTHER, matched, read_sheet, same_class
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
 
@@ -28,7 +29,7 @@ class OwnPredictions:
     name: str
     ids: pd.Index
     labels: np.ndarray
-    """Positions among the classes."""
+    """Positions among the classes, or numbers if there are none."""
     probabilities: np.ndarray | None
     """(N, classes), if the user gave any."""
 
@@ -55,7 +56,35 @@ class OwnPredictions:
         return replace(self, ids=wanted, labels=self.labels[places], probabilities=probabilities)
 
 
-def _frame(given: Any, target: Items, reading: Reading) -> tuple[pd.DataFrame, str]:
+def _from_probabilities(given: np.ndarray, classes: Sequence[str], name: str) -> pd.DataFrame:
+    """The columns of `predict_proba` are in the sorted order of the classes."""
+    classes = [one for one in classes if one != OTHER]
+    numbers = pd.to_numeric(pd.Series(classes), errors="coerce")
+    order = np.array(classes, object)[
+        np.argsort(classes if numbers.hasnans else numbers.to_numpy())
+    ]
+    if given.ndim == 1:
+        given = np.column_stack([1 - given, given])
+    if given.shape[1] != len(classes) or not np.allclose(given.sum(1), 1, atol=0.01):
+        raise AcclimateError(
+            f"{name} must have a column for each of {tables.listing(order, CLASSES_LISTED)}, and "
+            f"rows that add up to 1, as predict_proba gives. Its shape is {given.shape}."
+        )
+    frame = pd.DataFrame(given, columns=[f"p_{one}" for one in order])
+    return frame.assign(label=order[given.argmax(1)])
+
+
+def _are_probabilities(given: Any, classes: Sequence[str]) -> bool:
+    """Of all the classes, or of the second of two."""
+    if isinstance(given, Mapping) or not classes or (array := np.asarray(given)).dtype.kind != "f":
+        return False
+    is_pair = len(set(classes) - {OTHER}) == 2 and set(map(class_name, array.flat)) - set(classes)
+    return (array.ndim == 2 and array.shape[1] > 1) or (array.ndim == 1 and bool(is_pair))
+
+
+def _frame(
+    given: Any, target: Items, classes: Sequence[str], reading: Reading
+) -> tuple[pd.DataFrame, str]:
     if isinstance(given, str | os.PathLike):
         if not os.path.isfile(given):
             raise AcclimateError(f"{given} does not exist.")
@@ -66,11 +95,20 @@ def _frame(given: Any, target: Items, reading: Reading) -> tuple[pd.DataFrame, s
     index = pd.RangeIndex(len(target)) if target.margins.index is None else target.margins.index
     ids = pd.Index(target.ids, name=getattr(target.margins.ids, "name", None))
     given = joined(given, [index, ids], reading, target.name)
+    if _are_probabilities(given, classes):
+        if len(given) != len(target):
+            raise AcclimateError(f"{name} has {len(given):,} rows, for {len(target):,} items.")
+        return _from_probabilities(np.asarray(given), classes, name).assign(id=target.ids), name
     labels = class_names(given, len(target), f"the target, for {name},")
     return pd.DataFrame({"id": target.ids, "label": labels}), name
 
 
-def _class_numbers(typed: pd.Series, classes: Sequence[str], name: str) -> np.ndarray:
+def _encoded(typed: pd.Series, classes: Sequence[str], name: str) -> np.ndarray:
+    if not classes:
+        read = read_numbers(typed)
+        if len(bad := typed[~np.isfinite(read.values)]):
+            raise AcclimateError(f"{bad.iloc[0]!r} in {name} is not a number.")
+        return read.values
     known, numbers = list(classes), {}
     for label in typed.unique():
         found = same_class(label, known) or same_class(re.sub(r"\.0+$", "", label), known)
@@ -110,10 +148,10 @@ def _probabilities(frame: pd.DataFrame, classes: Sequence[str], name: str) -> np
 def read_own_predictions(
     given: Any, target: Items | None, classes: Sequence[str], reading: Reading
 ) -> OwnPredictions:
-    """`given` is a table of ids and labels, or labels in the order of `target`."""
+    """`given` is a table of ids and labels, or labels or probabilities in the order of `target`."""
     if target is None:
         raise AcclimateError("--baseline-predictions are for the items of a TARGET. Give one.")
-    frame, name = _frame(given, target, reading)
+    frame, name = _frame(given, target, classes, reading)
     ids = list(map(str, target.ids))
     rows = matched(read_sheet(frame, reading.id_column, name), ids).rows.reset_index(drop=True)
     rows = rows[rows["label"] != ""]
@@ -121,7 +159,7 @@ def read_own_predictions(
     if is_wanted.any() and len(strays := rows["id"][~is_wanted]):
         warn(f"Ignoring ids in {name} that {target.name} lacks: {tables.listing(strays, 3)}.")
     rows = rows[is_wanted]
-    rows = rows.assign(label=_class_numbers(rows["label"], classes, name)).drop_duplicates()
+    rows = rows.assign(label=_encoded(rows["label"], classes, name)).drop_duplicates()
     if len(repeated := rows["id"][rows["id"].duplicated()]):
         raise AcclimateError(f"{name} gives different labels to {tables.listing(repeated, 3)}.")
     probabilities = _probabilities(frame.iloc[rows.index], classes, name)

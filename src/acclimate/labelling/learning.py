@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from acclimate.data.domains import class_numbers
 from acclimate.data.inputs import natural_order
@@ -53,10 +54,14 @@ class LabelledItems:
     """The inverse of each one's chance to be drawn, or 0 if it was not drawn at random."""
     fresh: np.ndarray
     """A mask of those that the run's models did not train on."""
+    own: pd.DataFrame | None = None
+    """The predictions of the user's model, if those are the ones to beat."""
 
     def select(self, index: np.ndarray) -> "LabelledItems":
         features = {name: rows[index] for name, rows in self.features.items()}
-        return LabelledItems(features, self.labels[index], self.weights[index], self.fresh[index])
+        own = None if self.own is None else self.own.iloc[index]
+        parts = self.labels[index], self.weights[index], self.fresh[index]
+        return LabelledItems(features, *parts, own)
 
 
 @dataclass(frozen=True)
@@ -152,14 +157,17 @@ def _judgement(
     gain = test.gain(*models.values())
     evidence = Evidence(by_labels=_word(gain), needs_proof=usual == "baseline")
     delivered = deliver(evidence).role
-    found = {role: test.accuracy(one) for role, one in models.items()}
+    accuracy, other = test.accuracy(models[delivered]), loaded.summary.baseline_title
+    if (theirs := test.items.own) is not None:
+        models = {"baseline": Predictions.of(theirs, test.classes), "adapted": models[delivered]}
+        gain, own, other = test.gain(*models.values()), "delivered", "your"
     return {
         "verdict": _word(gain),
-        "reasons": [_compared(loaded.summary, test, gain, own, loaded.summary.baseline_title)],
+        "reasons": [_compared(loaded.summary, test, gain, own, other)],
         "delivered": delivered,
-        "estimates": {role: one.as_accuracy() for role, one in found.items()},
-        "estimated_accuracy": found[delivered].estimate,
-        "estimated_interval": found[delivered].range,
+        "estimates": {role: test.accuracy(one).as_accuracy() for role, one in models.items()},
+        "estimated_accuracy": accuracy.estimate,
+        "estimated_interval": accuracy.range,
         "cross_validated": len(test.truth),
     }
 
@@ -175,7 +183,8 @@ def _kept(loaded: LoadedRun, test: _Test, delivery: Delivery, reason: str) -> Lo
         if fields["delivered"] != summary.delivered:
             fields["choice"] = "You get the run's other model, which your labels show to be better."
         summary = summary.changed(**fields)
-    return replace(loaded, summary=summary.changed(reasons=[reason]))
+    against_own = summary.reasons if test.items.own is not None and len(test.truth) else []
+    return replace(loaded, summary=summary.changed(reasons=[*against_own, reason]))
 
 
 def _with_model(loaded: LoadedRun, model: Model, owner: str) -> LoadedRun:

@@ -4,11 +4,13 @@ A plain sample holds hardly any item of a rare class. So the items on which the 
 are divided further, by how much their labels would tell, and each part is sampled at random.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
+from acclimate.data.domains import class_numbers
 from acclimate.labelling.intervals import LEVEL, Interval
 from acclimate.tasks.classification.decision import Decision
 from acclimate.tasks.classification.metrics import weighted_scores
@@ -30,6 +32,12 @@ class Predictions:
 
     probabilities: np.ndarray
     predicted: np.ndarray
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, classes: Sequence[str]) -> "Predictions":
+        """From rows of a predictions file."""
+        each = table.reindex(columns=[f"p_{name}" for name in classes], fill_value=0)
+        return cls(each.to_numpy(float), class_numbers(table["label"].to_numpy(object), classes))
 
 
 def parts_for(disagree: np.ndarray, probabilities: np.ndarray, positive: int | None) -> np.ndarray:

@@ -9,7 +9,6 @@ from typing import get_args
 import numpy as np
 import pandas as pd
 
-from acclimate.data.domains import class_numbers
 from acclimate.data.tables import read_predictions
 from acclimate.errors import AcclimateError
 from acclimate.labelling import sampling
@@ -62,15 +61,7 @@ class Plan:
     def predictions(self) -> dict[str, Predictions]:
         """In full, which a run's files have unless its metric is accuracy."""
         classes = self.summary.classes
-        return {
-            role: Predictions(
-                table.reindex(columns=[f"p_{name}" for name in classes], fill_value=0).to_numpy(
-                    float
-                ),
-                class_numbers(table["label"].to_numpy(object), classes),
-            )
-            for role, table in self.tables.items()
-        }
+        return {role: Predictions.of(table, classes) for role, table in self.tables.items()}
 
     def mean_probabilities(self) -> np.ndarray:
         return np.asarray(np.mean([one.probabilities for one in self.predictions().values()], 0))

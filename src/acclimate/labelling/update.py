@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,7 @@ from acclimate.data.tables import read_predictions, write_csv
 from acclimate.errors import AcclimateError
 from acclimate.faults.feed import Feed
 from acclimate.labelling.learning import LabelledItems, learnt, with_new_classes
+from acclimate.labelling.own_predictions import against_predictions, carried_predictions
 from acclimate.labelling.plan import plan_of
 from acclimate.labelling.readapting import moved_on, readapted, with_labels
 from acclimate.labelling.sheets import take_in, take_in_own, target_sheet
@@ -35,7 +36,7 @@ from acclimate.models.model import Model
 from acclimate.report.page import render_report, shifted_columns, target_content
 from acclimate.runs.files import write_bytes, write_json
 from acclimate.runs.run import Run
-from acclimate.runs.summary import Update
+from acclimate.runs.summary import Role, Update
 from acclimate.runtime.progress import say
 from acclimate.runtime.shell import command
 from acclimate.runtime.wording import counted
@@ -45,6 +46,7 @@ from acclimate.saved.inputs import read_like, read_target, with_ids
 from acclimate.saved.labels import LabelRecord, Labels
 from acclimate.saved.loaded_run import LoadedRun, load_models
 from acclimate.saved.model_files import save_model
+from acclimate.saved.target_copy import save_target
 from acclimate.selection.outputs import Comparison, HeldOut
 
 COPIED = ("recipe.toml", "examples.safetensors")
@@ -61,6 +63,8 @@ class _Target:
     absence: str = ""
     """Why there are no items."""
     prepared: Prepared | None = None
+    own: pd.DataFrame | None = None
+    """As `LabelledItems.own`."""
 
     @cached_property
     def pool(self) -> Pool:
@@ -105,6 +109,7 @@ def _labelled(
         names,
         np.array([weights.get(item, 0.0) for item in own]),
         ~own.isin(labels.trained),
+        None if target.own is None else target.own.set_index("id").loc[own],
     )
 
 
@@ -123,7 +128,9 @@ def _learning(loaded: LoadedRun, items: LabelledItems | None, labels: Labels) ->
     return loaded
 
 
-def _write(run: Run, old: Run, loaded: LoadedRun, target: _Target) -> None:
+def _write(
+    run: Run, old: Run, loaded: LoadedRun, target: _Target, own_has_probabilities: bool
+) -> None:
     models, stored, summary = loaded.models, loaded.stored, loaded.summary
     if len(stored.positions) < len(target.ids):
         each = stored_features.target_predictions(models, stored, target.pool)
@@ -135,13 +142,24 @@ def _write(run: Run, old: Run, loaded: LoadedRun, target: _Target) -> None:
     for name, model in models.items():
         save_model(model, run / "models" / name)
     write_csv(run / "predictions.csv", tables[loaded.delivered])
-    for role, name in summary.models.items():
-        write_csv(run / f"{role}_predictions.csv", tables[name])
+    by_role, delivered = (
+        {role: tables[name] for role, name in summary.models.items()},
+        loaded.delivered,
+    )
+    if target.own is not None:
+        theirs = target.own.set_index("id").loc[target.ids.astype(str)].reset_index()
+        tables = {"baseline": theirs, "adapted": tables[delivered]}
+        by_role, delivered = cast(dict[Role, pd.DataFrame], tables), "adapted"
+        summary = against_predictions(summary, tables, own_has_probabilities)
+    for role, table in by_role.items():
+        write_csv(run / f"{role}_predictions.csv", table)
     for name in COPIED:
         write_bytes(run / name, (old / name).read_bytes())
     run.write_metrics([])
     stored.save(run)
-    content = target_content(target.items, tables, loaded.delivered)
+    if target.items and not run.record()["target"]:
+        save_target(run, target.items)
+    content = target_content(target.items, tables, delivered)
     content |= shifted_columns(run, target.model.layout, stored)
     write_json(run / "report.json", {"curves": [], "target": content})
     render_report(run, summary)
@@ -189,6 +207,8 @@ class _News:
     """The new run's fingerprints."""
     changed: set[str]
     """Among "labels", "target" and "source"."""
+    own: pd.DataFrame | None = None
+    """The user's own predictions for the new run's target."""
 
 
 def _news(
@@ -236,6 +256,7 @@ def _for_the_same_target(
     old: Run, news: _News, models: dict[str, Model]
 ) -> tuple[LoadedRun, _Target]:
     target, labels = _old_target(old, news.ids, news.target, models["baseline"]), news.record.target
+    target = replace(target, own=news.own)
     loaded, weights = _loaded(old, models, news.source, target), _audit_weights(old, labels)
     if "source" in news.changed:
         loaded = readapted(loaded)
@@ -272,7 +293,7 @@ def _for_a_new_target(old: Run, news: _News, models: dict[str, Model]) -> tuple[
     check_ids(news.target)
     model, labels = models["baseline"], news.record.target
     prepared = _prepared(model, news.target)
-    earlier = target = _Target(prepared.ids, prepared.items, model, prepared=prepared)
+    earlier = target = _Target(prepared.ids, prepared.items, model, prepared=prepared, own=news.own)
     if (old / stored_features.FILE).exists() or labels.given:
         earlier = _old_target(old, news.ids, None, model)
     loaded, afresh = (
@@ -323,12 +344,15 @@ def update_run(
     sheet: Path | pd.DataFrame | None,
     target: Input | None,
     source: Input | None,
+    own_predictions: Any = None,
 ) -> None:
     """The ids of `sheet` are those of the old run's target."""
     began, summary = time.monotonic(), old.summary()
     if out.folder.resolve() == old.folder.resolve():
         raise AcclimateError("--out must be a new folder: update leaves the old run as it is.")
     news = _news(old, sheet, target, source)
+    carried = carried_predictions(old, own_predictions, news.target, "target" in news.changed)
+    news = replace(news, own=carried[0] if carried else None)
     parent = hashlib.sha256((old / "predictions.csv").read_bytes()).hexdigest()
     given = news.record.target.given
     digest = hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()
@@ -351,4 +375,6 @@ def update_run(
         out.begin(settings, news.data, **_notes(old, news))
         news.record.save(out)
         feed.save(out)
-        _write(out, old, replace(loaded, summary=summary), final_target)
+        _write(
+            out, old, replace(loaded, summary=summary), final_target, bool(carried and carried[1])
+        )

@@ -146,6 +146,4 @@ def read_dataset(
     dataset = with_grouping(dataset, groups)
     if own is None:
         return dataset
-    if not dataset.classes:
-        raise AcclimateError("--baseline-predictions takes classes, and the labels are numbers.")
     return replace(dataset, own=read_own_predictions(own, unlabelled, dataset.classes, reading))

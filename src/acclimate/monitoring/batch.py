@@ -6,20 +6,24 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
+from acclimate.data.tables import write_csv
 from acclimate.errors import AcclimateError
 from acclimate.faults.search import described
+from acclimate.labelling.own_predictions import given_predictions
 from acclimate.labelling.sheets import Given
 from acclimate.modalities.registry import modality_of
 from acclimate.monitoring import batch_labels
 from acclimate.monitoring.examining import Examined, examine
 from acclimate.monitoring.history import Entry, History
 from acclimate.monitoring.judging import Judged, Scored, judged
+from acclimate.monitoring.own_model import with_own_model
 from acclimate.report.page import render_report
 from acclimate.runs.run import Run
 from acclimate.runs.summary import DataFault, Summary
@@ -146,7 +150,12 @@ def _locked_if_writable(run: Run) -> Iterator[None]:
 
 
 def monitor_batch(
-    run: Run, given: Input, name: str | None, sheet: Given | None, tolerance: float
+    run: Run,
+    given: Input,
+    name: str | None,
+    sheet: Given | None,
+    tolerance: float,
+    own_predictions: Any = None,
 ) -> Entry:
     if not 0 <= tolerance < 1:
         raise AcclimateError(
@@ -154,6 +163,9 @@ def monitor_batch(
         )
     summary = run.summary()
     batch = _read(run, given, summary.classes)
+    theirs = None
+    if own_predictions is not None:
+        theirs, _ = given_predictions(run, own_predictions, batch.items)
     loaded = LoadedRun(
         load_models(run, summary), _stored(run, summary), summary, run.record()["recipe"]
     )
@@ -176,6 +188,7 @@ def monitor_batch(
             "sheet": None,
             "in_history": False,
         } | judgement.entry
+        entry = with_own_model(entry, loaded, found, theirs, run / f"{stem}-own.csv", labels.given)
         usable = batch.ordered[pd.Index(batch.ordered).isin(found.ids)]
         asks = judgement.wants_labels and batch_labels.draw(labels, usable)
         outcome = "Its labels were not stored, so give them again"
@@ -185,6 +198,8 @@ def monitor_batch(
                     run, stem, labels, batch.items, batch.path, summary.classes
                 )
             record.save()
+            if theirs is not None:
+                write_csv(run / f"{stem}-own.csv", theirs)
             outcome = "Its labels are stored, so repeat the command"
             if judgement.kept:
                 history.keep(place, judgement.kept)

@@ -9,6 +9,7 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read
 from acclimate.runs.files import read_json
 from acclimate.runs.run import Run
+from acclimate.saved.target_copy import load_target
 
 
 def read_like(run: Run, given: Input, labelled: bool = False) -> Items:
@@ -20,7 +21,9 @@ def read_like(run: Run, given: Input, labelled: bool = False) -> Items:
 def read_target(run: Run) -> Items:
     record = run.record()
     if not record["target"]:
-        raise AcclimateError("The target was given in memory, not as a file.")
+        if (kept := load_target(run)) is None:
+            raise AcclimateError("The target was given in memory, not as a file.")
+        return kept
     items = read_like(run, record["target"])
     if items.fingerprint(saved := record["data"]["target"]) != saved:
         raise AcclimateError(f"{record['target']} has changed since the run.")

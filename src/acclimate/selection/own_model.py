@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from acclimate.runs.summary import Word
+from acclimate.runtime.wording import amount
 from acclimate.selection.outputs import Comparison, HeldOut
 from acclimate.selection.verdict import judge
 from acclimate.tasks.base import Task
@@ -12,6 +13,7 @@ from acclimate.tasks.classification.decision import Decision, Metric
 from acclimate.tasks.classification.metrics import RANKING, TITLES
 
 RESAMPLES = 30
+UNKNOWN = "Without labels, nothing shows reliably which of the two is better."
 
 
 def understated(metric: Metric) -> str:
@@ -26,6 +28,15 @@ def shares_the_flaw(own: np.ndarray, old: np.ndarray, new: np.ndarray) -> bool:
     if own.dtype.kind == "f":
         return bool(np.abs(own - old).sum() < np.abs(own - new).sum())
     return bool((own == old).sum() > (own == new).sum())
+
+
+def disagreement(theirs: np.ndarray, ours: np.ndarray, where: str) -> tuple[float, str]:
+    """A share of the labels, or a mean distance between numbers. With a sentence on it."""
+    if ours.dtype.kind == "f":
+        gap = float(np.abs(theirs.astype(float) - ours).mean())
+        return gap, f"On {where}, your model and acclimate's differ by {amount(gap)} on average."
+    share = float(np.mean(theirs != ours))
+    return share, f"Your model and acclimate's give different labels to {share:.0%} of {where}."
 
 
 def deficit(ours: tuple[Task, HeldOut], theirs: tuple[Task, HeldOut]) -> tuple[float, float]:
@@ -76,4 +87,12 @@ def judge_against_own(
             "model mostly gives the old one.",
             "The checks without labels favour acclimate's model over yours.",
         ]
-    return "unsure", ["Without labels, nothing shows reliably which of the two is better."]
+    return "unsure", [UNKNOWN]
+
+
+def judge_own_numbers(
+    adapting: Word, own: np.ndarray, old: np.ndarray, new: np.ndarray
+) -> tuple[Word, list[str]]:
+    if adapting == "helped" and shares_the_flaw(own, old, new):
+        return "helped", ["Adapting helped acclimate's source-only model, which yours is near to."]
+    return "unsure", [UNKNOWN]

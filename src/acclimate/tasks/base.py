@@ -108,6 +108,16 @@ class Task(ABC):
         """The rows of predictions.csv. `in_full` is None for the run's own files."""
 
     @abstractmethod
+    def score_table(self, table: pd.DataFrame, labels: np.ndarray) -> float | None:
+        """The metric of any model's rows of predictions.csv. None if these labels cannot tell."""
+
+    @abstractmethod
+    def given_table(
+        self, ids: np.ndarray, labels: np.ndarray, probabilities: np.ndarray | None
+    ) -> pd.DataFrame:
+        """As `table`, from what a model elsewhere answered."""
+
+    @abstractmethod
     def evaluate(
         self,
         predictions: np.ndarray,

@@ -13,7 +13,7 @@ from acclimate.data.items import Items
 from acclimate.data.labels import check_classes
 from acclimate.data.sheets import OTHER, Sheet
 from acclimate.errors import AcclimateError
-from acclimate.heads.base import Array, softmax
+from acclimate.heads.base import Array, padded, softmax
 from acclimate.tasks.base import Task
 from acclimate.tasks.classification import evaluation, metrics, thresholds
 from acclimate.tasks.classification.aim import aim, checked_metric, checked_positive
@@ -122,6 +122,21 @@ class Classification(Task):
         if self.decision.metric != "accuracy" if in_full is None else in_full:
             columns |= {f"p_{name}": predictions[:, n] for n, name in enumerate(self.classes)}
         return pd.DataFrame(columns)
+
+    def score_table(self, table: pd.DataFrame, labels: np.ndarray) -> float | None:
+        each = table.reindex(columns=[f"p_{name}" for name in self.classes], fill_value=0)
+        chosen, rule = class_numbers(table["label"].to_numpy(object), self.classes), self.decision
+        return metrics.score(rule.metric, rule.positive, each.to_numpy(float), chosen, labels)
+
+    def given_table(
+        self, ids: np.ndarray, labels: np.ndarray, probabilities: np.ndarray | None
+    ) -> pd.DataFrame:
+        if probabilities is None:
+            probabilities = np.eye(self.outputs, dtype=np.float32)[labels]
+        return self.table(ids, padded(probabilities, self.outputs), None).assign(
+            label=np.array(self.classes, object)[labels],
+            confidence=probabilities[np.arange(len(labels)), labels],
+        )
 
     def evaluate(
         self,

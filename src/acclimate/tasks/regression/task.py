@@ -15,7 +15,7 @@ from acclimate.heads.base import Array, library
 from acclimate.tasks.base import Task
 from acclimate.tasks.regression.evaluation import evaluation
 from acclimate.tasks.regression.labels import checked_numbers, numbers_of
-from acclimate.tasks.regression.metrics import TITLES, Metric, checked_metric, skill
+from acclimate.tasks.regression.metrics import TITLES, Metric, checked_metric, scores, skill
 from acclimate.tasks.regression.transform import Shape, Transform, reined_in
 
 USUAL_LEVEL = 0.9
@@ -152,6 +152,14 @@ class Regression(Task):
         if in_full:
             raise AcclimateError("--probabilities are of classes, and this run predicts a number.")
         return pd.DataFrame({"id": ids, **self.exported(predictions.astype(np.float64))})
+
+    def score_table(self, table: pd.DataFrame, labels: np.ndarray) -> float | None:
+        return scores(table["label"].to_numpy(float), labels)[self.metric]
+
+    def given_table(
+        self, ids: np.ndarray, labels: np.ndarray, probabilities: np.ndarray | None
+    ) -> pd.DataFrame:
+        return pd.DataFrame({"id": ids, "label": labels, "low": np.nan, "high": np.nan})
 
     def evaluate(
         self, predictions: np.ndarray, items: Items, metric: str | None, positive: object
