@@ -18,7 +18,7 @@ def assert_same(session, inputs, expected):
 
 def test_an_image_model_takes_any_batch_and_size(cli, image_run, tmp_path):
     cli("export", image_run, "--out", tmp_path / "model.onnx", ok=True)
-    assert [file.name for file in tmp_path.iterdir()] == ["model.onnx"]
+    assert [file.name for file in tmp_path.glob("*.onnx*")] == ["model.onnx"]
     session, classifier = (
         onnxruntime.InferenceSession(tmp_path / "model.onnx"),
         acclimate.load(image_run),
@@ -51,7 +51,10 @@ def test_a_model_too_large_for_one_file_keeps_its_weights_beside_it(tmp_path, mo
     source, target = blob_tables()
     classifier = acclimate.adapt(source, recipe="erm", overrides={"steps": 2})
     classifier.export(tmp_path / "model.onnx")
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
+    assert sorted(file.name for file in tmp_path.glob("*.onnx*")) == [
+        "model.onnx",
+        "model.onnx.data",
+    ]
     assert "Keep model.onnx.data beside" in capsys.readouterr().err
     rows = target.drop(columns="label").to_numpy(np.float32)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

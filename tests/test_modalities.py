@@ -1,6 +1,7 @@
 """The contract that every kind of data in the registry keeps."""
 
 import json
+import pickle
 import shutil
 import signal
 import warnings
@@ -20,7 +21,9 @@ from acclimate.deep.training.trainer import Trainer
 from acclimate.modalities.reading import read
 from acclimate.modalities.registry import READERS, modality_of
 from acclimate.models.views import Views
+from acclimate.predicting.requests import Endpoint
 from acclimate.report.cards import cards
+from acclimate.serving.protocol import CSV, JSON, Body
 
 
 @dataclass
@@ -86,6 +89,28 @@ def test_the_saved_model_repeats_the_runs_predictions(case):
     pd.testing.assert_frame_equal(again, saved[again.columns], atol=1e-4, check_dtype=False)
     truth = read(case.target, labelled=True, like=case.kind).labels
     assert classifier.evaluate(case.target)["accuracy"] == np.mean(again["label"] == truth)
+
+
+def _request_for(items):
+    if isinstance(content := items.content, pd.DataFrame):
+        return Body(CSV, content.to_csv(index=False).encode())
+    if isinstance(content, list):
+        return Body.of_files(path.read_bytes() for path in content)
+    return Body(JSON, json.dumps({"inputs": content.tolist()}).encode())
+
+
+def test_a_request_and_a_pickle_get_what_predict_gives(default, tmp_path, monkeypatch):
+    classifier = pickle.loads(pickle.dumps(acclimate.load(default.run)))
+    items = read(default.target, labelled=False, like=default.kind).select(np.arange(5))
+    expected = read_predictions(default.run / "predictions.csv")[:5]
+    monkeypatch.setenv("ACCLIMATE_CACHE", str(tmp_path))
+    endpoint = Endpoint(classifier._predictor)
+    answer, _ = endpoint.answer(endpoint.accepted(_request_for(items).decoded()))
+    assert list(answer["label"]) == list(expected["label"])
+    np.testing.assert_allclose(answer["confidence"], expected["confidence"], atol=1e-4)
+    sample = Body(JSON, json.dumps(endpoint.sample_request()).encode()).decoded()
+    assert len(endpoint.answer(endpoint.accepted(sample))[0]) == 1
+    assert not list(tmp_path.rglob("*.sqlite"))  # The feature cache would grow without end.
 
 
 def test_an_interrupted_run_resumes_to_the_same_result(trained, tmp_path, monkeypatch, capsys):

@@ -44,7 +44,7 @@ def test_the_documented_example_agrees_with_predict(tmp_path, monkeypatch):
     }
     classifier = acclimate.adapt(orders(400, 1), recipe="reference", **options)
     classifier.export("model.onnx")
-    assert [file.name for file in tmp_path.iterdir()] == ["model.onnx"]
+    assert [file.name for file in tmp_path.glob("*.onnx*")] == ["model.onnx"]
     new = orders(300, 2)  # Half of it is later than the source.
     new.loc[:3, "städte (1)"] = ["NEW_YORK", "STRASSE", "Paris", "axb"]
     new.to_csv("new.csv", index=False)

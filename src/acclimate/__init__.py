@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from acclimate.api import adapt, audit, check, compare, load, monitor, transfer, update
     from acclimate.classifier import Classifier
     from acclimate.estimator import AdaptiveClassifier, AdaptiveRegressor
+    from acclimate.serving.command import serve
 
 __all__ = [
     "AcclimateError",
@@ -21,6 +22,7 @@ __all__ = [
     "compare",
     "load",
     "monitor",
+    "serve",
     "transfer",
     "update",
 ]
@@ -28,6 +30,7 @@ _HOMES = {
     "AdaptiveClassifier": "estimator",
     "AdaptiveRegressor": "estimator",
     "Classifier": "classifier",
+    "serve": "serving.command",
 }
 
 

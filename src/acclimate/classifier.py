@@ -1,7 +1,10 @@
 """A finished run's model, ready to use."""
 
 import html
+import io
 import os
+import tempfile
+import zipfile
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -10,14 +13,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from acclimate.data.in_memory import is_one_row
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
-from acclimate.data.reading_options import Reading
+from acclimate.data.tables import is_among
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read
-from acclimate.predicting import prediction
+from acclimate.modalities.registry import reader_of
+from acclimate.models.model import Model
+from acclimate.predicting.operating_point import OperatingPoint, Rule
+from acclimate.predicting.predictor import Predictor
+from acclimate.predicting.requests import one_row
 from acclimate.runs.run import Run, Which
-from acclimate.saved.model_files import load_model
+from acclimate.runtime.progress import say
 
 if TYPE_CHECKING:
     from torch import nn
@@ -26,18 +34,42 @@ if TYPE_CHECKING:
 class Classifier:
     """Get one from `acclimate.load`, `acclimate.adapt` or `acclimate.transfer`.
 
-    Every method takes what the command takes, or an array or DataFrame.
+    Every method takes what the command takes, an array, a DataFrame, or one row as a dict. Threads
+    may share a classifier, and a pickled one predicts without its run's folder.
     """
 
     def __init__(self, run: str | os.PathLike[str], model: Which = "delivered") -> None:
         self._run, self._which = Run(Path(run)), model
-        self._model = load_model(self._run.model_folder(model))
-        self._reading = Reading.of_run(self._run.record())
+        self._predictor = Predictor.of_run(self._run, model)
+        self._summary = self._run.summary()
+        self._points: dict[Rule, tuple[int, Predictor]] = {}
         self._scratch: object = None
 
     def __fspath__(self) -> str:
         """So that `audit`, `update` and `monitor` take a classifier for its run."""
         return os.fspath(self.folder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A temporary run goes along whole, since its folder will not last."""
+        state = vars(self) | {"_run": Run(self.folder.resolve()), "_points": dict(self._points)}
+        state.pop("module", None)
+        if self._scratch:
+            with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+                for path in self.folder.rglob("*"):
+                    archive.write(path, path.relative_to(self.folder))
+            state["_scratch"] = packed.getvalue()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(packed := self._scratch, bytes):
+            self._scratch = scratch = tempfile.TemporaryDirectory(prefix="acclimate-")
+            zipfile.ZipFile(io.BytesIO(packed)).extractall(scratch.name)
+            self._run = Run(Path(scratch.name))
+
+    @property
+    def _model(self) -> Model:
+        return self._predictor.model
 
     def __repr__(self) -> str:
         what = f"{len(self.classes)} classes" if self.classes else "a number"
@@ -64,7 +96,7 @@ class Classifier:
     @property
     def summary(self) -> dict[str, Any]:
         """The run's summary.json: the verdict, its reasons and the estimated accuracy."""
-        return self._run.summary().as_dict()
+        return (self._run.summary() if self._run.finished else self._summary).as_dict()
 
     @cached_property
     def module(self) -> "nn.Module":
@@ -73,33 +105,68 @@ class Classifier:
 
         return as_network(self._model)
 
+    def _quickly_read(self, given: Input) -> Input:
+        reader = reader_of(self._model.layout.kind)
+        if reader.item_in_each_row and is_one_row(given) and not is_among("path", given):
+            return one_row(given, reader, self._predictor.reading)
+        return given
+
     def _read(self, given: Input, labelled: bool = False, label_column: str | None = None) -> Items:
-        reading = self._reading
+        reading = self._predictor.reading
         if label_column:
             reading = reading.model_copy(update={"label_column": label_column})
+        given = given if labelled else self._quickly_read(given)
         return read(given, labelled=labelled, reading=reading, like=self._model.layout.kind)
 
+    def _at(self, rule: Rule) -> Predictor:
+        """A rule is resolved once, and again when an audit has changed the run."""
+        if not rule.flags:
+            return self._predictor
+        known, predictor = self._points.get(rule, (0, None))
+        written = (self._run / "summary.json").stat().st_mtime_ns if self._run.finished else known
+        if predictor is None or written != known:
+            with self._predictor.turn():
+                point = OperatingPoint.resolved(rule, self._run, self._which, self._model)
+            self._points[rule] = written, (predictor := self._predictor.at(point))
+            for note in point.notes:
+                say(note)
+        return predictor
+
     def predict(
-        self, inputs: Input, *, probabilities: bool = False, max_error: float | None = None
+        self,
+        inputs: Input,
+        *,
+        probabilities: bool = False,
+        threshold: float | None = None,
+        flag_share: float | None = None,
+        min_recall: float | None = None,
+        positive: object = None,
+        max_error: float | None = None,
+        estimate: bool = False,
     ) -> pd.DataFrame:
         """Columns id, label and confidence, with one row for each readable item.
 
-        Where the label is a number they are id, label, low and high.
+        Where the label is a number they are id, label, low and high. For a DataFrame, `id` is its
+        id column or else its index, in the same type. `probabilities` adds p_CLASS for each class.
 
-        For a DataFrame, `id` is its id column or else its index, in the same type.
-        `probabilities` adds p_CLASS for each class. `max_error` adds an action, "accept" or
-        "review", and the result's `attrs["triage"]` says on what grounds.
+        The class `positive` is given from the probability `threshold` on, or from the one that on
+        the run's target flags `flag_share` of the items or finds `min_recall` of that class.
+        `max_error` adds an action, "accept" or "review". An audit makes `min_recall` and
+        `max_error` into bounds, unless you ask for the `estimate`. The result's `attrs["flagging"]`
+        and `attrs["triage"]` have each threshold and its grounds.
         """
-        return pd.concat(predicted(self, inputs, probabilities, max_error), ignore_index=True)
+        rule = Rule(threshold, flag_share, min_recall, max_error, positive, estimate)
+        parts = list(predicted(self, inputs, probabilities, rule))
+        return parts[0] if len(parts) == 1 else pd.concat(parts, ignore_index=True)
 
     def predict_proba(self, inputs: Input) -> np.ndarray:
         """(N, classes), in the row order of `predict`."""
         _need_classes(self, "predict_proba")
-        return prediction.predictions_of(self._model, self._read(inputs)).values
+        return self._predictor.predictions(self._read(inputs)).values
 
     def embed(self, inputs: Input) -> np.ndarray:
         """The encoder's (N, D) features, in the row order of `predict`."""
-        return prediction.features_of(self._model, self._read(inputs)).values
+        return self._predictor.features(self._read(inputs)).values
 
     def evaluate(
         self,
@@ -121,13 +188,35 @@ class Classifier:
 
             _need_classes(self, "--attack")
             under_attack = attacked(self._model, items, attack, epsilon)
-        return score(self._model, items, metric, positive) | under_attack
+        with self._predictor.turn():
+            return score(self._model, items, metric, positive) | under_attack
 
-    def export(self, out: str | os.PathLike[str]) -> float:
-        """Write an ONNX file. Returns its largest difference in probability from this model."""
-        from acclimate.exporting.onnx_file import export_onnx
+    def export(
+        self,
+        out: str | os.PathLike[str],
+        *,
+        format: str = "onnx",
+        threshold: float | None = None,
+        flag_share: float | None = None,
+        min_recall: float | None = None,
+        positive: object = None,
+        max_error: float | None = None,
+        estimate: bool = False,
+    ) -> float:
+        """Write an ONNX file or, with `format="mlflow"`, a folder, with a model card and a sample.
 
-        return export_onnx(self._model, self._run, Path(out))
+        The other keywords are those of `predict`, and their rule goes inside. Returns the export's
+        largest difference in probability from this model.
+        """
+        if format == "onnx":
+            from acclimate.exporting.onnx_file import export_onnx as write
+        elif format == "mlflow":
+            from acclimate.exporting.mlflow_model import export_mlflow as write
+        else:
+            raise AcclimateError(f"--format takes onnx or mlflow, not {format!r}.")
+        predictor = self._at(Rule(threshold, flag_share, min_recall, max_error, positive, estimate))
+        with predictor.turn():
+            return write(predictor, self._run, self._which, Path(out))
 
 
 def _need_classes(classifier: Classifier, what: str) -> None:
@@ -136,14 +225,7 @@ def _need_classes(classifier: Classifier, what: str) -> None:
 
 
 def predicted(
-    classifier: Classifier, inputs: Input, probabilities: bool, max_error: float | None
+    classifier: Classifier, inputs: Input, probabilities: bool, rule: Rule
 ) -> Iterator[pd.DataFrame]:
     """The rows of `Classifier.predict`, a part at a time."""
-    model, reading = classifier._model, classifier._reading
-    parts = prediction.predictions_in_parts(model, inputs, reading, probabilities)
-    if max_error is None:
-        return parts
-    _need_classes(classifier, "--max-error")
-    from acclimate.predicting.triage import with_actions
-
-    return with_actions(parts, classifier._run, classifier._which, max_error)
+    return classifier._at(rule).tables(classifier._quickly_read(inputs), probabilities)

@@ -10,7 +10,7 @@ import sys
 
 import typer
 
-from acclimate.cli import inspect, train, upkeep, use
+from acclimate.cli import inspect, serve, train, upkeep, use
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import plain_warnings
 
@@ -24,6 +24,7 @@ COMMANDS = (
     upkeep.update,
     upkeep.monitor,
     use.export,
+    serve.serve,
     train.transfer,
 )
 INTERRUPTED = 130

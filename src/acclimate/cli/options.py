@@ -87,25 +87,36 @@ WhichModel = Annotated[str, typer.Option(help="delivered, adapted or baseline (s
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
-def reads_inputs(command: Callable[..., None]) -> Callable[..., None]:
-    """Puts the flags of READING in the place of the parameter `reading`, which gets them all."""
+Command = Callable[..., None]
 
-    @functools.wraps(command)
-    def with_flags(**given: Any) -> None:
-        reading = {name: given.pop(name) for name in READING}
-        command(**given, reading=reading)
 
-    kind, defaults = inspect.Parameter.KEYWORD_ONLY, {"label_column": "label"}
-    flags = [
+def flag_group(
+    group: str, flags: dict[str, Any], defaults: dict[str, Any]
+) -> Callable[[Command], Command]:
+    """Puts `flags` in the place of a command's parameter `group`, which gets them all."""
+    kind = inspect.Parameter.KEYWORD_ONLY
+    added = [
         inspect.Parameter(name, kind, default=defaults.get(name), annotation=flag)
-        for name, flag in READING.items()
+        for name, flag in flags.items()
     ]
-    parameters = []
-    for parameter in inspect.signature(command).parameters.values():
-        parameters += flags if parameter.name == "reading" else [parameter.replace(kind=kind)]
-    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {flag.name: flag.annotation for flag in parameters}
-    return with_flags
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_flags(**given: Any) -> None:
+            values = {name: given.pop(name) for name in flags}
+            command(**given, **{group: values})
+
+        parameters = []
+        for parameter in inspect.signature(command).parameters.values():
+            parameters += added if parameter.name == group else [parameter.replace(kind=kind)]
+        with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {flag.name: flag.annotation for flag in parameters}
+        return with_flags
+
+    return decorate
+
+
+reads_inputs = flag_group("reading", READING, {"label_column": "label"})
 
 
 def parse_assignments(assignments: list[str] | None) -> dict[str, Any]:

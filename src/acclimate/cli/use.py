@@ -8,6 +8,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from acclimate.cli import options
+from acclimate.cli.operating_point import Probabilities, sets_operating_point
 from acclimate.cli.printing import print_table
 from acclimate.errors import AcclimateError
 from acclimate.runs.own_files import refuse_own_file
@@ -22,20 +23,15 @@ def _load(run: Path, model: str) -> Any:
     return Classifier(run, cast(Any, model))
 
 
+@sets_operating_point
 def predict(
     run: options.RunFolder,
-    inputs: Annotated[Path, typer.Argument(metavar="INPUT", help="Images or rows to label.")],
+    inputs: Annotated[Path, typer.Argument(metavar="INPUT", help="The items to label.")],
     out: Annotated[Path, typer.Option(help="The CSV file to write.")],
     model: options.WhichModel = "delivered",
-    probabilities: Annotated[
-        bool, typer.Option("--probabilities", help="Add a column p_CLASS for each class.")
-    ] = False,
-    max_error: Annotated[
-        float | None,
-        typer.Option(
-            help="Mark rows accept or review, for this share of errors among the accepted."
-        ),
-    ] = None,
+    probabilities: Probabilities = False,
+    *,
+    rule: dict[str, Any],
 ) -> None:
     """Label new data with a run's model."""
     from acclimate.data.tables import write_csv
@@ -43,20 +39,26 @@ def predict(
     refuse_own_file(out)
     if out.is_dir() or out.resolve() == inputs.resolve():
         raise AcclimateError(f"--out must name a new CSV file, and {out} is a folder or the input.")
-    classifier, counts, triage = _load(run, model), Counter[str](), {}
+    classifier, counts, point = _load(run, model), Counter[str](), {}
     from acclimate.classifier import predicted
+    from acclimate.predicting.operating_point import Rule
 
     def counted(part: Any) -> Any:
+        point.update(part.attrs)
         counts["all"] += len(part)
-        if max_error is not None:
+        if "flagging" in point:
+            counts["flagged"] += (part["label"] == point["flagging"]["positive"]).sum()
+        if "triage" in point:
             counts.update(part["action"].value_counts().to_dict())
-            triage.update(part.attrs["triage"])
         return part
 
-    write_csv(out, map(counted, predicted(classifier, inputs, probabilities, max_error)))
+    write_csv(out, map(counted, predicted(classifier, inputs, probabilities, Rule(**rule))))
     print(f"Wrote {counts['all']:,} predictions to {out}.")
-    if max_error is not None:
-        basis = "the audit's bound" if triage["is_bound"] else "an estimate"
+    if "flagging" in point:
+        share, name = counts["flagged"] / counts["all"], point["flagging"]["positive"]
+        print(f"Flagged as {name!r}: {counts['flagged']:,} ({share:.1%}).")
+    if "triage" in point:
+        basis = "the audit's bound" if point["triage"]["is_bound"] else "an estimate"
         print(f"By {basis}: accept {counts['accept']:,}, review {counts['review']:,}.")
 
 
@@ -154,13 +156,19 @@ def evaluate(
         _print_scores(scores)
 
 
+@sets_operating_point
 def export(
     run: options.RunFolder,
-    out: Annotated[Path, typer.Option(help="The ONNX file to write.")],
+    out: Annotated[Path, typer.Option(help="The ONNX file, or the folder for MLflow.")],
     model: options.WhichModel = "delivered",
+    format: Annotated[str, typer.Option(help="onnx or mlflow.")] = "onnx",
+    *,
+    rule: dict[str, Any],
 ) -> None:
-    """Write the model as one ONNX file, with its preprocessing and class names inside."""
-    difference = _load(run, model).export(out)
-    print(
-        f"Wrote {out}. In onnxruntime its probabilities are within {difference:.0e} of the run's."
-    )
+    """Write the model for use elsewhere, with its preprocessing and any rule inside."""
+    difference = _load(run, model).export(out, format=format, **rule)
+    if format == "mlflow":
+        print(f"Wrote {out}, which MLflow has opened. Its model card is {out / 'README.md'}.")
+    else:
+        print(f"Wrote {out}. In onnxruntime its outputs are within {difference:.0e} of the run's.")
+        print(f"Its model card is {out.with_suffix('.card.md')}.")

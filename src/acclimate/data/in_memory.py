@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,13 @@ def _from_tensor(tensor: Any) -> np.ndarray:
 def _is_record(value: object) -> bool:
     """Hugging Face's cells of {bytes, path} and {array, sampling_rate} are files."""
     return isinstance(value, Mapping) and not {"bytes", "sampling_rate"} & set(value)
+
+
+def is_one_row(value: object) -> TypeGuard[Mapping[Any, Any]]:
+    """A mapping with a list or an array in it holds columns instead."""
+    if not (isinstance(value, Mapping) and value and _is_record(value)):
+        return False
+    return all(map(pd.api.types.is_scalar, value.values()))
 
 
 def _from_values(values: list[Any]) -> np.ndarray | pd.DataFrame:
@@ -92,6 +99,8 @@ def _plain(content: Any, name: str) -> np.ndarray | pd.DataFrame:
     if hasattr(content, "toarray"):  # SciPy's sparse matrices.
         check_width(content.shape[-1], name)
         return np.asarray(content.toarray())
+    if is_one_row(content):
+        return _from_values([content])
     if isinstance(content, Mapping):
         try:
             return _mended_frame(from_columns(with_whole_characters(content)))

@@ -4,7 +4,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -31,7 +31,9 @@ from acclimate.data.reading_options import Reading
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
 
-Input: TypeAlias = str | os.PathLike[str] | np.ndarray | pd.DataFrame | tuple[Any, Any] | Items
+Input: TypeAlias = (
+    str | os.PathLike[str] | np.ndarray | pd.DataFrame | Mapping[Any, Any] | tuple[Any, Any] | Items
+)
 """A path, data in memory (see `as_plain`), or a pair (data in memory, labels)."""
 
 MAX_NUMBERS_BESIDE_FILES = 3

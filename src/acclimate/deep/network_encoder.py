@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from acclimate.deep import hardware
+from acclimate.deep.frozen import FrozenNetwork
 from acclimate.deep.head_module import as_head, as_module
 from acclimate.deep.inference.embedder import Embedder
 from acclimate.deep.network import Network, UnlearntFeatures
@@ -16,6 +18,7 @@ from acclimate.deep.tensor_files import as_arrays
 from acclimate.errors import AcclimateError
 from acclimate.models.encoder import Block, Encoder, Identity, Use
 from acclimate.models.model import Model
+from acclimate.runtime.cache import is_serving
 from acclimate.tasks.base import Task
 
 
@@ -34,9 +37,16 @@ class NetworkEncoder(Encoder):
         )
         self.network = network.eval()
 
+    @cached_property
+    def _served(self) -> FrozenNetwork:
+        """A served network never changes, so its weights are hashed once."""
+        return FrozenNetwork(self.network)
+
     def __getstate__(self) -> dict[str, Any]:
         """A tensor pickled on a GPU can only be loaded where there is one."""
-        return vars(self) | {"network": copy.deepcopy(self.network).cpu()}
+        state = vars(self) | {"network": copy.deepcopy(self.network).cpu()}
+        state.pop("_served", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -45,7 +55,8 @@ class NetworkEncoder(Encoder):
     def encode(
         self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return Embedder(self.network).run(parts, count, use, done)
+        frozen = self._served if is_serving.get() else None
+        return Embedder(self.network, frozen).run(parts, count, use, done)
 
     def weights(self) -> dict[str, np.ndarray]:
         state = self.network.state_dict()

@@ -1,15 +1,18 @@
-"""Adding to the graph that torch exported: raw columns before it, and the label after it."""
+"""Adding to the graph that torch exported: raw columns before it, and the decisions after it."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from onnxscript import ir
 
+from acclimate.data.sheets import OTHER
 from acclimate.errors import AcclimateError
 from acclimate.models.operators import Fed, Front, Op, Term, op
+from acclimate.predicting.triage import ACCEPT, REVIEW, Triage
 from acclimate.tasks.classification.decision import Decision
 
-PROBABILITIES, LABEL = "probabilities", "label"
+PROBABILITIES, LABEL, ACTION = "probabilities", "label", "action"
+INT64 = ir.DataType.INT64.value
 
 
 def _type_of(values: np.ndarray | np.generic) -> ir.DataType:
@@ -84,11 +87,27 @@ def _chosen(probabilities: Fed, decision: Decision, classes: int) -> Op:
     return op("ArgMax", scores, axis=1, keepdims=0)
 
 
-def add_label(graph: ir.Graph, decision: Decision, classes: Sequence[str]) -> None:
+def _actions(probabilities: Fed, chosen: Op, classes: Sequence[str], least: float) -> Op:
+    """As `Triage.actions`."""
+    axis = np.array([1], np.int64)
+    own = op("GatherElements", probabilities, op("Unsqueeze", chosen, axis), axis=1)
+    is_sure = op("GreaterOrEqual", op("Squeeze", own, axis), np.float32(min(least, 2)))
+    is_known = op("Gather", np.array([name != OTHER for name in classes]), chosen)
+    is_accepted = op("Cast", op("And", is_sure, is_known), to=INT64)
+    return op("Gather", np.array([REVIEW, ACCEPT], object), is_accepted)
+
+
+def add_decisions(
+    graph: ir.Graph, decision: Decision, classes: Sequence[str], triage: Triage | None
+) -> None:
     probabilities = Fed(PROBABILITIES, np.empty(0, np.float32))
-    names = op("Gather", np.array(classes, object), _chosen(probabilities, decision, len(classes)))
-    graph.extend(nodes := _lowered(names, {probabilities: graph.outputs[0]}, "decision"))
-    label = nodes[-1].outputs[0]
-    label.name, label.shape = LABEL, ir.Shape(["batch"])
-    label.type = ir.TensorType(ir.DataType.STRING)
-    graph.outputs.append(label)
+    chosen = _chosen(probabilities, decision, len(classes))
+    outputs = {LABEL: op("Gather", np.array(classes, object), chosen)}
+    if triage:
+        outputs[ACTION] = _actions(probabilities, chosen, classes, triage.least)
+    for name, term in outputs.items():
+        graph.extend(nodes := _lowered(term, {probabilities: graph.outputs[0]}, f"decision/{name}"))
+        output = nodes[-1].outputs[0]
+        output.name, output.shape = name, ir.Shape(["batch"])
+        output.type = ir.TensorType(ir.DataType.STRING)
+        graph.outputs.append(output)

@@ -7,26 +7,36 @@ import io
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from acclimate.deep.network import Network
 from acclimate.deep.network_encoder import as_network
 from acclimate.errors import AcclimateError
+from acclimate.exporting.model_card import as_text, json_text, listed, model_card
+from acclimate.modalities.base import Export
 from acclimate.modalities.registry import modality_of
-from acclimate.models.model import Model
 from acclimate.models.operators import OPSET
+from acclimate.predicting.operating_point import OperatingPoint
+from acclimate.predicting.predictor import Predictor
+from acclimate.predicting.requests import Endpoint
 from acclimate.runs.array_files import load_arrays
-from acclimate.runs.files import FORMAT_VERSION, atomic_path, write_bytes
+from acclimate.runs.files import FORMAT_VERSION, atomic_path, write_bytes, write_text
 from acclimate.runs.own_files import refuse_own_file
-from acclimate.runs.run import Run
-from acclimate.runtime.progress import warn
+from acclimate.runs.run import Run, Which
+from acclimate.runtime.progress import silenced, warn, warning_only_if
 from acclimate.runtime.telemetry import silent_onnxruntime
 from acclimate.tasks.base import Task
 
 TOLERANCE = 1e-4
+CARD, SAMPLE = ".card.md", ".sample.json"
+SAMPLE_VALUES = 256
 
 
 @contextlib.contextmanager
@@ -81,25 +91,72 @@ def _checked_difference(exported: list[np.ndarray], expected: list[np.ndarray], 
     )
 
 
-def export_onnx(model: Model, run: Run, out: Path) -> float:
+def _feeds(form: Export) -> dict[str, np.ndarray]:
+    computed = form.front and form.front.argument
+    feeds = {name: x.numpy() for name, x in form.inputs.items() if name != computed}
+    return feeds | ({fed.name: fed.example for fed in form.front.inputs} if form.front else {})
+
+
+def _sample_inputs(predictor: Predictor, network: Network) -> dict[str, np.ndarray]:
+    """Made up, since the run's own items may be private, and short along every free axis."""
+    endpoint, layout = Endpoint(predictor), predictor.model.layout
+    modality = modality_of(layout.kind)
+    with silenced(), warning_only_if(lambda _: False):
+        items = endpoint.items(endpoint.accepted(endpoint.example))
+        _, rows, _ = next(modality.stream(items, layout))
+    form = modality.export(network, layout, rows[:1])
+    feeds = _feeds(form)
+    for name, axis in product(feeds.keys() & form.inputs.keys(), form.free_axes):
+        length = min(feeds[name].shape[axis], round(SAMPLE_VALUES ** (1 / len(form.free_axes))))
+        feeds[name] = feeds[name].take(range(length), axis)
+    return {name: np.nan_to_num(values) for name, values in feeds.items()}
+
+
+def _use(graph: Any, out: Path, beside: Iterable[str]) -> str:
+    def described(values: Any) -> str:
+        return listed(
+            [
+                f"{one.name}: {one.dtype.name.lower()} ({', '.join(map(str, one.shape))})"
+                for one in values
+            ]
+        )
+
+    lines = [f"- Inputs: {described(graph.inputs)}", f"- Outputs: {described(graph.outputs)}"]
+    lines += [f"- It needs {as_text(out.with_suffix(suffix).name)} beside it." for suffix in beside]
+    return "\n".join(lines) + (
+        f"\n\n{as_text(out.with_suffix(SAMPLE).name)} has the `inputs` of one made-up item, and "
+        "the `outputs` that onnxruntime gives for them."
+    )
+
+
+def _rule_notes(point: OperatingPoint) -> dict[str, str]:
+    parts = {"flagging": point.flagging, "triage": point.triage}
+    return {key: part.model_dump_json() for key, part in parts.items() if part}
+
+
+def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> float:
     """The file is kept only if onnxruntime agrees with the model on the run's own inputs."""
     refuse_own_file(out)
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise AcclimateError("Exporting needs acclimate's 'onnx' extra. Install it.")
     if out.suffix.lower() != ".onnx":
-        raise AcclimateError(f"--out must end in .onnx, and {out} does not.")
+        raise AcclimateError(
+            f"--out must end in .onnx, and {out} does not. For a folder, add --format mlflow."
+        )
     onnxruntime = silent_onnxruntime()
-    from acclimate.exporting.onnx_edits import add_label, put_in_front
+    from acclimate.exporting.onnx_edits import add_decisions, put_in_front
+    from acclimate.exporting.tree_operator import TreeOperators
 
-    network = copy.deepcopy(as_network(model)).cpu()
+    model, point, trees = predictor.model, predictor.point, TreeOperators()
+    traced = replace(model, head=trees.in_place_of_trees(model.head))
+    network = copy.deepcopy(as_network(traced)).cpu()
     examples, _ = load_arrays(run / "examples.safetensors")
     form = modality_of(model.layout.kind).export(network, model.layout, examples["inputs"])
-    notes = {"format_version": str(FORMAT_VERSION), **model.task.notes()}
+    notes = {"format_version": str(FORMAT_VERSION), **model.task.notes(), **_rule_notes(point)}
     free = {axis: torch.export.Dim(name) for axis, name in {0: "batch", **form.free_axes}.items()}
     front = form.front
     computed = front and front.argument
-    feeds = {name: x.numpy() for name, x in form.inputs.items() if name != computed}
-    feeds |= {fed.name: fed.example for fed in front.inputs} if front else {}
+    feeds, sample = _feeds(form), _sample_inputs(predictor, network)
 
     with torch.no_grad():
         features = network.embed(network.to_inputs(form.rows)).numpy()
@@ -121,19 +178,31 @@ def export_onnx(model: Model, run: Run, out: Path) -> float:
                 f"PyTorch cannot export {network.architecture.name} to ONNX."
             ) from error
         assert program is not None
+        trees.fill_in(program.model)
         program.model.metadata_props.update({**notes, **form.notes})
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # Stack traces, with this machine's paths.
         # Programs unpack a single output, so the label is added only where argmax would be wrong.
-        if model.classes and (model.decision.threshold is not None or model.decision.weights):
-            add_label(program.model.graph, model.decision, model.classes)
+        if point.triage or (model.classes and not model.decision.is_likeliest):
+            add_decisions(program.model.graph, model.decision, model.classes, point.triage)
         if front:
             put_in_front(program.model.graph, front)
+        card = model_card(predictor, run, which, _use(program.model.graph, out, form.beside))
+        program.model.doc_string = card
         program.save(scratch, external_data=False)
         session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
         exported = session.run(list(expected), feeds)
+        names = [output.name for output in session.get_outputs()]
+        answer = dict(zip(names, session.run(None, sample), strict=True))
         del session  # It keeps external weights mapped, and Windows then cannot move them.
         difference = _checked_difference(exported, list(expected.values()), out)
+    shown = {
+        part: {name: values.tolist() for name, values in arrays.items()}
+        for part, arrays in (("inputs", sample), ("outputs", answer))
+    }
+    texts = {CARD: card, SAMPLE: json_text({"format_version": FORMAT_VERSION, **shown})}
+    for suffix, text in texts.items():
+        write_text(out.with_suffix(suffix), text)
     for suffix, content in form.beside.items():
         write_bytes(out.with_suffix(suffix), content)
     return difference

@@ -241,5 +241,9 @@ class Modality(ABC, Generic[F]):
         return None
 
     @abstractmethod
+    def example(self, layout: F, reading: Reading) -> pd.DataFrame:
+        """One made-up item, as a request gives it: rows, or a cell with a file or an array."""
+
+    @abstractmethod
     def export(self, model: Network, layout: F, rows: np.ndarray) -> Export:
         """`rows` are a few real ones, saved with the run."""

@@ -1,128 +1,146 @@
-"""`predict --max-error`: a threshold from the run's audit if it has one, else from its estimate."""
+"""`--max-error`: a threshold that the run's audit bounds if it has one, else an estimated one."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from acclimate.data.sheets import OTHER
-from acclimate.data.tables import read_predictions
-from acclimate.errors import AcclimateError
-from acclimate.labelling.measuring import FEWEST_LABELS
-from acclimate.labelling.plan import plan_of
-from acclimate.runs.run import Run, Which
-from acclimate.runtime.progress import say
+from acclimate.predicting.evidence import Audited, Evidence
+from acclimate.runtime.settings import Settings
 from acclimate.runtime.shell import command
-from acclimate.saved.labels import LabelRecord
+from acclimate.runtime.wording import counted
+from acclimate.saved.predictions import Predicted
 from acclimate.tasks.classification import triage
+from acclimate.tasks.classification.decision import Decision
+from acclimate.tasks.classification.flagging import ROUNDING
 
-ROUNDING = 1e-6
-"""A run's confidences are saved with six digits."""
+ACCEPT, REVIEW = "accept", "review"
+ROUND_RATES = (0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
+"""What is suggested in the place of a rate that cannot be bounded."""
 
 
-@dataclass(frozen=True)
-class Triage:
+class Triage(Settings):
     threshold: float | None
     """The least confidence that is accepted. None if nothing is."""
     is_bound: bool
     """Whether an audit bounds the errors. If not, their rate is an estimate."""
     note: str
 
-    def actions(self, predictions: pd.DataFrame) -> np.ndarray:
-        least = np.inf if self.threshold is None else self.threshold - ROUNDING
-        return np.where(_confidence(predictions) >= least, "accept", "review")
+    @property
+    def least(self) -> float:
+        return np.inf if self.threshold is None else self.threshold - ROUNDING
+
+    def actions(self, labels: np.ndarray, confidence: np.ndarray) -> np.ndarray:
+        return np.where((confidence >= self.least) & (labels != OTHER), ACCEPT, REVIEW)
 
 
-def check_max_error(max_error: float | None) -> None:
-    if max_error is not None and not 0 < max_error < 1:
-        raise AcclimateError(
-            f"--max-error is a share between 0 and 1, such as 0.05 for 5%, not {max_error:g}."
+def _percent(rate: float) -> str:
+    return f"{100 * rate:g}%"
+
+
+@dataclass(frozen=True)
+class _Items:
+    """Of the target, or of the part of it that an audit speaks for."""
+
+    confidence: np.ndarray
+    chances: np.ndarray
+    """Of an error, by all that is known."""
+    chances_before_audit: np.ndarray
+    sample: triage.Sample | None
+
+    def share(self, threshold: float) -> str:
+        return f"{np.mean(self.confidence >= threshold):.0%}"
+
+    def bounded(self, max_error: float) -> float | None:
+        assert self.sample
+        return triage.bounded_threshold(
+            self.confidence, self.chances_before_audit, self.sample, max_error
         )
 
 
-def _confidence(predictions: pd.DataFrame) -> np.ndarray:
-    return np.where(predictions["label"] == OTHER, triage.NEVER, predictions["confidence"])
+def _sample(audit: Audited, predicted: Predicted) -> triage.Sample:
+    labels = np.array(predicted.classes, object)[predicted.chosen[audit.kept[audit.drawn]]]
+    return triage.Sample(audit.strata, audit.drawn, labels != audit.truth)
 
 
-def _audit(run: Run, own: pd.DataFrame) -> tuple[np.ndarray, triage.Sample]:
-    """The positions of the items that the audit speaks for, and its sample of them."""
-    labels = LabelRecord(run).target
-    plan = plan_of(run, labels)
-    drawn, truth = plan.labelled(labels)
-    wrong = own["label"].to_numpy(object)[plan.positions[drawn]] != truth
-    return plan.positions, triage.Sample(plan.strata, drawn, wrong)
-
-
-def _estimated(run: Run, threshold: float | None, max_error: float, can_audit: bool) -> Triage:
-    rate = f"{100 * max_error:g}%"
-    note = f"The accepted predictions are estimated to hold at most {rate} errors."
-    if threshold is None:
-        note = f"No prediction seems sure enough for at most {rate} errors."
-    note += " That is an estimate, made without target labels, and can be far off."
-    if can_audit:
-        size = 5 * triage.fewest_labels(max_error)
-        note += f" For a statistical bound: {command('audit', run.folder, '--size', size)}"
-    return Triage(threshold, False, note)
-
-
-def _bounded(run: Run, threshold: float | None, max_error: float, labelled: int) -> Triage:
-    rate, fewest = f"{100 * max_error:g}%", triage.fewest_labels(max_error)
-    note = (
-        f"By your {labelled:,} audit labels, at most {rate} of the accepted predictions are wrong, "
-        f"with {triage.CONFIDENCE:.0%} confidence. That holds for data like the run's target."
+def _items(evidence: Evidence, decision: Decision | None) -> _Items:
+    usual = predicted = evidence.predicted
+    if decision:
+        predicted = Predicted.of(evidence.classes, evidence.probabilities, decision)
+    # Other labels cost the accuracy that the model expects them to.
+    cost = float(usual.confidence.mean() - predicted.confidence.mean())
+    audit = evidence.audit
+    kept = audit.kept if audit else slice(None)
+    chances, before = (
+        predicted.error_chances(None if accuracy is None else accuracy - cost)[kept]
+        for accuracy in (evidence.best_known_accuracy, evidence.accuracy_before_audit)
     )
+    return _Items(predicted.priority[kept], chances, before, audit and _sample(audit, predicted))
+
+
+def _labels_needed(evidence: Evidence, items: _Items, max_error: float) -> str:
+    if not evidence.has_target:
+        return "A bound takes a run with a target, and an audit."
+    more = triage.more_labels_needed(items.confidence, items.chances, items.sample, max_error)
+    if more is None:
+        return f"Even labelling all of the target is not expected to bound {_percent(max_error)}."
+    size = more + (evidence.summary.audit.labelled if evidence.summary.audit else 0)
+    labels = counted(more, "more label" if items.sample else "new label")
+    return (
+        f"A bound of {_percent(max_error)} should take about {labels}: "
+        f"{command('audit', evidence.run.folder, '--size', size)}"
+    )
+
+
+def _estimated(evidence: Evidence, items: _Items, max_error: float) -> Triage:
+    threshold = triage.estimated_threshold(items.confidence, items.chances, max_error)
     if threshold is None:
-        more = command("audit", run.folder, "--size", max(2 * labelled, 5 * fewest))
+        said = [f"No prediction seems sure enough for at most {_percent(max_error)} errors."]
+    else:
+        said = [
+            f"The accepted predictions, {items.share(threshold)} of {evidence.called}, are "
+            f"estimated to hold at most {_percent(max_error)} errors."
+        ]
+    said.append(evidence.caveat)
+    if items.sample and threshold is not None:
+        bound = triage.bound_for(items.confidence >= threshold, items.sample)
+        said.append(f"Those labels bound this group's errors by about {bound:.1%}.")
+    if not (items.sample and items.bounded(max_error) is not None):
+        said.append(_labels_needed(evidence, items, max_error))
+    return Triage(threshold=threshold, is_bound=False, note=" ".join(said))
+
+
+def _what_can_be_bounded(items: _Items, above: float) -> str:
+    for rate in ROUND_RATES:
+        if rate > above and (threshold := items.bounded(rate)) is not None:
+            return f"They can bound {_percent(rate)}, which accepts {items.share(threshold)}."
+    return f"Nor can they bound {_percent(ROUND_RATES[-1])}." if above < ROUND_RATES[-1] else ""
+
+
+def _bounded(evidence: Evidence, items: _Items, max_error: float) -> Triage:
+    assert items.sample
+    labels, rate = counted(len(items.sample.positions), "audit label"), _percent(max_error)
+    if (threshold := items.bounded(max_error)) is not None:
         note = (
-            f"Your {labelled:,} audit labels cannot bound the errors of any group of predictions "
-            f"by {rate}, so all are for review. That takes at least {fewest} labels in the group, "
-            f"and more for each mistake among them. Raise --max-error, or label more: {more}"
+            f"By your {labels}, at most {rate} of the accepted predictions are wrong, with "
+            f"{triage.CONFIDENCE:.0%} confidence. That is a bound, and holds for data like the "
+            f"run's target, of which it accepts {items.share(threshold)}."
         )
-    return Triage(threshold, True, note)
+        return Triage(threshold=threshold, is_bound=True, note=note)
+    guess = triage.estimated_threshold(items.confidence, items.chances, max_error)
+    said = [
+        f"Your {labels} cannot bound the errors of any group of predictions by {rate}, so all are "
+        "for review.",
+        _what_can_be_bounded(items, max_error),
+        "" if guess is None else f"With --estimate, which is no bound, {items.share(guess)} pass.",
+        _labels_needed(evidence, items, max_error),
+    ]
+    return Triage(threshold=None, is_bound=True, note=" ".join(filter(None, said)))
 
 
-def triage_for(run: Run, which: Which, max_error: float, predictions: pd.DataFrame) -> Triage:
-    """The threshold comes from the run's target, so an item's action never depends on its batch.
-
-    A run without a target has only the confidences of the new `predictions` to go by.
-    """
-    summary = run.summary()
-    role, has_target = (
-        summary.delivered if which == "delivered" else which,
-        summary.counts.target > 0,
-    )
-    if role == "baseline" and summary.own_model:
-        raise AcclimateError(
-            f"The baseline's predictions in {run.folder} are your own model's, so --max-error has "
-            "nothing to go by for --model baseline."
-        )
-    own = read_predictions(run / f"{role}_predictions.csv") if has_target else predictions
-    # An audit leaves these estimates as they were, which the bound relies on.
-    accuracy = summary.estimates[role].accuracy if has_target else None
-    confidence, chances = (
-        _confidence(own),
-        triage.error_chances(own["confidence"].to_numpy(), accuracy),
-    )
-    if not summary.audit or summary.audit.labelled < FEWEST_LABELS:
-        threshold = triage.estimated_threshold(confidence, chances, max_error)
-        return _estimated(run, threshold, max_error, has_target)
-    kept, sample = _audit(run, own)
-    threshold = triage.bounded_threshold(confidence[kept], chances[kept], sample, max_error)
-    return _bounded(run, threshold, max_error, len(sample.positions))
-
-
-def with_actions(
-    parts: Iterable[pd.DataFrame], run: Run, which: Which, max_error: float
-) -> Iterator[pd.DataFrame]:
-    check_max_error(max_error)
-    if not run.summary().counts.target:
-        parts = [pd.concat(parts, ignore_index=True)]
-    found = None
-    for table in parts:
-        if found is None:
-            found = triage_for(run, which, max_error, table)
-            say(found.note)
-        table.insert(3, "action", found.actions(table))
-        table.attrs["triage"] = asdict(found)
-        yield table
+def triage_for(
+    evidence: Evidence, decision: Decision | None, max_error: float, estimate: bool
+) -> Triage:
+    """`decision` gives the labels, if not the model's own. `estimate` passes over a bound."""
+    items = _items(evidence, decision)
+    return (_bounded if items.sample and not estimate else _estimated)(evidence, items, max_error)

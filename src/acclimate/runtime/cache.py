@@ -1,6 +1,9 @@
 """Where reusable results are kept between runs. Everything there is safe to delete."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -9,6 +12,17 @@ from acclimate.errors import AcclimateError
 
 CACHE_VERSION = 1
 DEFAULT_IMAGE_CACHE_GB = 20
+is_serving = ContextVar("is_serving", default=False)
+
+
+@contextmanager
+def serving() -> Iterator[None]:
+    """Requests never end and seldom repeat, so their features are not cached."""
+    token = is_serving.set(True)
+    try:
+        yield
+    finally:
+        is_serving.reset(token)
 
 
 def cache_folder(kind: str) -> Path:

@@ -1,4 +1,4 @@
-"""Importing the inference runtimes, both of which report their use to their makers by default."""
+"""Importing the libraries that report their use to their makers by default."""
 
 import importlib
 import os
@@ -33,3 +33,8 @@ def silent_onnxruntime() -> Any:
     """Only this variable, read as it starts, stops its uploader and its stored device id."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     return importlib.import_module("onnxruntime")
+
+
+def silent_mlflow() -> Any:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    return importlib.import_module("mlflow")

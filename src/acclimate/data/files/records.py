@@ -50,7 +50,7 @@ def from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:
     return frame
 
 
-def _loaded(text: str) -> Any:
+def parse_json(text: str) -> Any:
     value = json.loads(text)
     may_be_odd = "\\ud" in text or "\\uD" in text or text.count("[") + text.count("{") > DEEPEST
     return with_whole_characters(value) if may_be_odd else value
@@ -67,7 +67,7 @@ def _lines(path: Path, encoding: str) -> Iterator[dict[str, Any]]:
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():
-                    yield _record(_loaded(line))
+                    yield _record(parse_json(line))
             except json.JSONDecodeError as error:
                 raise ValueError(f"line {number} is not valid JSON ({error.msg})") from error
 
@@ -106,7 +106,7 @@ def read(path: Path, name: str, reading: Reading) -> pd.DataFrame:
 def _whole(path: Path, encoding: str) -> pd.DataFrame:
     if _has_a_record_a_line(path, encoding):
         return from_records(list(_lines(path, encoding)))
-    return _from_document(_loaded(path.read_text(encoding)))
+    return _from_document(parse_json(path.read_text(encoding)))
 
 
 def read_in_parts(path: Path, name: str, reading: Reading) -> Iterator[pd.DataFrame]:

@@ -16,6 +16,7 @@ from acclimate.deep.network import Network, evaluating
 from acclimate.deep.two_part import TwoPartEncoder
 from acclimate.models.encoder import Block, Use
 from acclimate.runtime.acceleration import EAGER, Runtime
+from acclimate.runtime.cache import is_serving
 from acclimate.runtime.threads import one_ahead, one_core_workers
 
 CACHED_BLOCK = 256
@@ -40,13 +41,14 @@ def _by_tokens(ordered: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]
 class Embedder:
     """It keeps to the runtime that it picks for its first items."""
 
-    def __init__(self, model: Network) -> None:
-        self.model, self.network = model, FrozenNetwork(model)
+    def __init__(self, model: Network, network: FrozenNetwork | None = None) -> None:
+        self.model, self.network = model, network or FrozenNetwork(model)
         self.runtime = EAGER
         self.cache: FeatureCache | None = None
 
     def _use(self, runtime: Runtime) -> None:
-        self.runtime, self.cache = runtime, FeatureCache(self.network.identity, runtime)
+        self.runtime = runtime
+        self.cache = None if is_serving.get() else FeatureCache(self.network.identity, runtime)
 
     def encode(self, rows: np.ndarray) -> np.ndarray:
         halved = self.runtime.precision == "bfloat16"
@@ -144,7 +146,7 @@ class Embedder:
             done(before + in_block)
 
         for block in one_ahead(parts) if is_frozen else parts:
-            if is_frozen and not self.cache:
+            if is_frozen and not before:
                 self._use(runtime_choice.for_use(self.network, count, use, partial(_sample, block)))
             yield block.positions, self._features(block, advance)
             before = int(block.positions[-1]) + 1

@@ -1,15 +1,18 @@
 """Images: folders, manifests, arrays, lists and tables of pictures."""
 
+import io
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 from torch import nn
 
 from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
+from acclimate.data.reading_options import Reading
 from acclimate.deep.backbones import Backbone
 from acclimate.deep.network import Network
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
@@ -122,6 +125,10 @@ class Images(Modality[ImageFormat]):
         if not image_text.reads_text(pretrained.architecture):
             return None
         return image_text.embed_texts(pretrained.architecture, texts)
+
+    def example(self, layout: ImageFormat, reading: Reading) -> pd.DataFrame:
+        Image.linear_gradient("L").resize((16, 16)).save(file := io.BytesIO(), "PNG")
+        return pd.DataFrame({"image": [file.getvalue()]})
 
     def export(self, model: Network, layout: ImageFormat, rows: np.ndarray) -> Export:
         return from_pixels(model, layout, rows)

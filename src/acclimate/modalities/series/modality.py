@@ -12,6 +12,7 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
+from acclimate.data.reading_options import Reading
 from acclimate.deep.network import Network
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
 from acclimate.modalities.series import defaults
@@ -122,6 +123,15 @@ class Series(Modality[SeriesFormat]):
         if architecture.name == SMALL_CNN:
             return _MaskedNetwork(layout.channels, layout.span, **architecture.plain_options)
         return RandomFeatures(layout)
+
+    def example(self, layout: SeriesFormat, reading: Reading) -> pd.DataFrame:
+        steps = np.arange(reading.window or layout.span)
+        values = np.sin(0.3 * steps + np.arange(layout.channels)[:, None]).round(2)
+        if not (reading.has_rows_of_steps and layout.names):
+            return pd.DataFrame({"series": [values]})
+        stated = {reading.id_column: "example", reading.time_column: steps * (layout.interval or 1)}
+        columns = {name: cells for name, cells in stated.items() if name}
+        return pd.DataFrame(columns | dict(zip(layout.names, values, strict=True)))
 
     def export(self, model: Network, layout: SeriesFormat, rows: np.ndarray) -> Export:
         facts = {"channels": layout.names or None, "interval": layout.interval}

@@ -1,5 +1,7 @@
 """Sound: folders, manifests and lists of clips."""
 
+import io
+import wave
 from collections.abc import Iterator
 from itertools import islice
 
@@ -11,6 +13,7 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
+from acclimate.data.reading_options import Reading
 from acclimate.deep.backbones import Backbone
 from acclimate.deep.network import Network
 from acclimate.modalities.base import C, Choices, Export, Modality, Shown
@@ -129,6 +132,13 @@ class Sound(Modality[SoundFormat]):
     def load_encoder(self, name: str, architecture: Architecture, layout: SoundFormat) -> Backbone:
         encoder, revision = whisper.load(name, whisper.Sizes(**architecture.options), layout.rate)
         return Backbone(architecture, encoder, revision=revision)
+
+    def example(self, layout: SoundFormat, reading: Reading) -> pd.DataFrame:
+        tone = FULL_SCALE / 2 * np.sin(0.3 * np.arange(layout.rate // 4))
+        with wave.open(file := io.BytesIO(), "wb") as clip:
+            clip.setparams((1, 2, layout.rate, 0, "NONE", ""))
+            clip.writeframes(tone.astype(np.int16).tobytes())
+        return pd.DataFrame({"clip": [file.getvalue()]})
 
     def export(self, model: Network, layout: SoundFormat, rows: np.ndarray) -> Export:
         waveforms, notes = model.to_inputs(rows)[:, 0], {"sample_rate": str(layout.rate)}

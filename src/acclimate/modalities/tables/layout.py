@@ -1,6 +1,7 @@
 """What is learned about each column of the source, and where its features lie in a row."""
 
 from collections.abc import Iterator
+from datetime import date, timedelta
 from typing import Literal
 
 from pydantic import Field
@@ -44,6 +45,15 @@ class Column(Settings):
             return len(self.categories)
         return 1 + self.flags_missing + (2 * len(self.dates.cycles) if self.dates else 0)
 
+    @property
+    def usual_cell(self) -> str | float:
+        if self.categories is not None:
+            return next(filter(None, self.categories), "")
+        if self.dates:
+            return (date(1970, 1, 1) + timedelta(self.median)).isoformat()
+        number = float(f"{self.median:.6g}")
+        return f"{number:.0f}%" if self.unit == "%" else number
+
 
 class TableFormat(VectorFormat):
     kind: Literal["table"] = "table"
@@ -61,6 +71,13 @@ class TableFormat(VectorFormat):
         for column in self.columns:
             yield column, slice(start, start + column.width)
             start += column.width
+
+    def usual_row(self) -> dict[str, str | float]:
+        row = {column.name: column.usual_cell for column in self.columns}
+        if not all(map(str.isdigit, [*row, *self.ignored])):
+            return row
+        # An array must come with its unused columns too.
+        return {name: row.get(name, 0.0) for name in sorted([*row, *self.ignored], key=int)}
 
     @property
     def groups(self) -> dict[str, slice]:

@@ -12,6 +12,7 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool, blocks
 from acclimate.data.prepare import Failures
+from acclimate.data.reading_options import Reading
 from acclimate.modalities.base import STREAM_BLOCK, C, Choices, Export, Modality, Shown
 from acclimate.modalities.tables import defaults
 from acclimate.modalities.tables.columns import TableFormat, read_cells
@@ -111,6 +112,9 @@ class Tables(Modality[TableFormat]):
         from acclimate.deep.backbones import vector_encoder
 
         return vector_encoder(architecture, layout.shape[0])
+
+    def example(self, layout: TableFormat, reading: Reading) -> pd.DataFrame:
+        return pd.DataFrame([layout.usual_row()])
 
     def export(self, model: Network, layout: TableFormat, rows: np.ndarray) -> Export:
         from acclimate.modalities.tables.export import from_columns

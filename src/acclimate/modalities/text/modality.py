@@ -10,6 +10,7 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool
 from acclimate.data.prepare import Failures
+from acclimate.data.reading_options import Reading
 from acclimate.data.tables import listing
 from acclimate.deep.backbones import Backbone
 from acclimate.deep.network import Network
@@ -167,6 +168,10 @@ class Text(Modality[TextFormat]):
         # Only the sentence embedding knows what words mean.
         vectors[:, layout.sentences.width :] = 0
         return vectors
+
+    def example(self, layout: TextFormat, reading: Reading) -> pd.DataFrame:
+        texts = dict.fromkeys(layout.text_columns or ["text"], "An example of a text.")
+        return pd.DataFrame([{**texts, **(layout.table.usual_row() if layout.table else {})}])
 
     def export(self, model: Network, layout: TextFormat, rows: np.ndarray) -> Export:
         return from_tokens(model, layout, rows)

@@ -22,6 +22,10 @@ class Decision(Settings):
     weights: tuple[float, ...] | None = None
     """One for each class. The label is the class with the largest weighted probability."""
 
+    @property
+    def is_likeliest(self) -> bool:
+        return self.threshold is None and not self.weights
+
     def choose(self, probabilities: np.ndarray) -> np.ndarray:
         """(N, classes) to N positions among the classes."""
         if self.threshold is not None:

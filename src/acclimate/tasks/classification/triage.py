@@ -120,3 +120,40 @@ def bounded_threshold(
 def fewest_labels(max_error: float) -> int:
     """This many accepted items, all of them right, are the least that can show `max_error`."""
     return int(np.ceil(np.log(1 - CONFIDENCE) / np.log(1 - max_error)))
+
+
+def bound_for(accepted: np.ndarray, sample: Sample) -> float:
+    """On the errors of a group of items that was chosen without looking at the audit's labels."""
+    parts, held = sample.parts, accepted[sample.positions]
+    sizes, labelled, errors = (
+        np.bincount(own, minlength=parts.max() + 1)[:, None]
+        for own in (
+            parts[accepted],
+            parts[sample.positions[held]],
+            parts[sample.positions[held & sample.wrong]],
+        )
+    )
+    return float(_upper_bounds(sizes, labelled, errors)[0])
+
+
+def more_labels_needed(
+    confidence: np.ndarray, chances: np.ndarray, sample: Sample | None, max_error: float
+) -> int | None:
+    """To bound the errors of some group, if new labels go as `chances` expect and a little worse.
+
+    None if labelling every item would not do.
+    """
+    if not len(thresholds := _candidates(confidence)):
+        return None
+    drawn, wrong = (sample.positions, sample.wrong) if sample else (np.arange(0), np.zeros(0))
+    sizes = _totals(thresholds, confidence)
+    rates = _totals(thresholds, confidence, chances) / sizes + SURPRISES * max_error
+    labelled, errors = (_totals(thresholds, confidence[drawn], each) for each in (1.0, wrong))
+    left = len(confidence) - len(drawn)
+    for more in np.unique(np.geomspace(10, max(10, left), 40).round(-1).clip(max=left)):
+        new = more * sizes / len(confidence)
+        all_labelled = labelled + new
+        all_errors = np.minimum(errors + new * rates + np.sqrt(new * rates), all_labelled)
+        if _upper_bounds(sizes[None], all_labelled[None], all_errors[None]).min() <= max_error:
+            return int(more) or None
+    return None

@@ -1,0 +1,151 @@
+"""A model folder for MLflow. It holds acclimate's own files and code, and no pickle."""
+
+import importlib.metadata
+import importlib.util
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from acclimate.errors import AcclimateError
+from acclimate.exporting.model_card import json_text, listed, model_card
+from acclimate.predicting.predictor import Predictor
+from acclimate.predicting.requests import Endpoint, as_records
+from acclimate.runs.files import write_text
+from acclimate.runs.own_files import refuse_own_file
+from acclimate.runs.run import Run, Which
+from acclimate.runtime.progress import warn, warning_only_if
+from acclimate.runtime.telemetry import silent_mlflow
+
+PACKAGE = Path(__file__).parents[1]
+FOR_NETWORKS = {"torch", "torchvision", "timm", "huggingface-hub", "tokenizers"}
+"""Requirements that a model without a network never imports."""
+OPTIONAL = ("transformers", "soundfile", "pillow_heif", "openvino", "skops", "xgboost", "catboost")
+"""Required if opening the model and answering has imported them."""
+CARD, REQUEST, ANSWER = "README.md", "sample_request.json", "sample_answer.json"
+USE = f"""\
+```sh
+mlflow models serve -m . --port 5000
+curl http://127.0.0.1:5000/invocations -H 'Content-Type: application/json' -d @{REQUEST}
+```
+
+The sample is made up, and its answer is in `{ANSWER}`. In Python, give a DataFrame to
+`mlflow.pyfunc.load_model(FOLDER).predict`."""
+
+
+class _Pyfunc:
+    def __init__(self, predictor: Predictor) -> None:
+        self._endpoint = Endpoint(predictor)
+
+    def predict(self, model_input: Any, params: Any = None) -> pd.DataFrame:
+        from mlflow.exceptions import MlflowException
+
+        sent = model_input if isinstance(model_input, pd.DataFrame) else list(model_input)
+        try:
+            table, warnings = self._endpoint.answer(self._endpoint.accepted(sent))
+        except AcclimateError as error:  # MLflow's server hides any other error's message.
+            raise MlflowException.invalid_parameter_value(str(error)) from error
+        for message in warnings:
+            warn(message)
+        return table
+
+
+def _load_pyfunc(data_path: str) -> _Pyfunc:
+    """MLflow calls this by name, and exported models name this module. Neither may be renamed."""
+    return _Pyfunc(Predictor.load(Path(data_path)))
+
+
+def _requirements(predictor: Predictor) -> list[str]:
+    """As installed here, without a local build's mark such as +cpu."""
+    stated = importlib.metadata.requires("acclimate") or ()
+    names = {re.split(r"[^\w.-]", line)[0] for line in stated if "extra ==" not in line}
+    names |= {name for name in OPTIONAL if name in sys.modules}
+    if not predictor.has_network:
+        names -= FOR_NETWORKS
+    return [
+        f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in sorted(names)
+    ]
+
+
+def _signature(endpoint: Endpoint, answer: pd.DataFrame) -> Any:
+    """A column may be of any type, or MLflow would refuse 3 for a number and 7 for a category."""
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
+
+    example, reading = endpoint.example, endpoint.reading
+    first, names = example.iloc[0, 0], list(example.columns)
+    inputs: list[Any]
+    if isinstance(first, np.ndarray):
+        inputs = [TensorSpec(np.dtype(np.float32), (-1, len(first), -1))]
+    elif isinstance(first, bytes):
+        inputs = [ColSpec("binary", names[0])]
+    elif all(map(str.isdigit, names)):
+        inputs = [ColSpec(AnyType()) for _ in names]
+    else:  # MLflow drops every column that is not named here.
+        optional = [name for name in filter(None, [reading.id_column]) if name not in names]
+        inputs = [ColSpec(AnyType(), name, name in names) for name in [*names, *optional]]
+    types = {name: "double" if answer[name].dtype.kind == "f" else "string" for name in answer}
+    outputs = [ColSpec(AnyType() if name == "id" else kind, name) for name, kind in types.items()]
+    return ModelSignature(Schema(inputs), Schema(outputs))
+
+
+def _check_out(out: Path) -> None:
+    refuse_own_file(out)
+    if not importlib.util.find_spec("mlflow"):
+        raise AcclimateError("--format mlflow needs acclimate's 'mlflow' extra. Install it.")
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise AcclimateError(f"{out} is not a new or empty folder. Choose another --out.")
+
+
+def _write(predictor: Predictor, run: Run, which: Which, scratch: Path) -> float:
+    mlflow, endpoint, folder = silent_mlflow(), Endpoint(predictor), scratch / "exported"
+    answer, _ = endpoint.answer(sent := endpoint.accepted(endpoint.example))
+    predictor.save(data := scratch / "predictor", run.model_folder(which))
+    code = shutil.copytree(
+        PACKAGE, scratch / PACKAGE.name, ignore=shutil.ignore_patterns("*.pyc", "__pycache__")
+    )
+    signature = _signature(endpoint, answer)
+    given = np.stack(sent) if signature.inputs.is_tensor_spec() else endpoint.example
+    mlflow.pyfunc.save_model(
+        str(folder),
+        loader_module=__name__,
+        data_path=str(data),
+        code_paths=[str(code)],
+        signature=signature,
+        input_example=given,
+        pip_requirements=_requirements(predictor),
+    )
+    inputs = listed(list(map(str, endpoint.example.columns)))
+    use = f"- Inputs: {inputs}\n- Outputs: {listed(list(answer.columns))}\n\n{USE}"
+    write_text(folder / CARD, model_card(predictor, run, which, use))
+    write_text(folder / REQUEST, json_text(endpoint.sample_request()))
+    write_text(folder / ANSWER, json_text({"predictions": as_records(answer)}))
+
+    places = list(sys.path)
+    try:
+        with warning_only_if(lambda _: False):
+            again = mlflow.pyfunc.load_model(str(folder)).predict(given)
+    finally:
+        sys.path[:] = places  # MLflow puts the folder's code first.
+    numbers = answer.select_dtypes("floating").columns
+    return float((again[numbers] - answer[numbers]).abs().max(axis=None))
+
+
+def export_mlflow(predictor: Predictor, run: Run, which: Which, out: Path) -> float:
+    """The folder appears whole, once MLflow has opened it and answered its sample."""
+    _check_out(out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=out.resolve().parent) as scratch:
+            difference = _write(predictor, run, which, Path(scratch))
+            if out.exists():
+                out.resolve().rmdir()
+            Path(scratch, "exported").rename(out.resolve())
+    except OSError as error:
+        raise AcclimateError(f"Cannot write {out}: {error.strerror or error}.") from error
+    return difference

@@ -1,0 +1,188 @@
+"""The user's rule for flagging and accepting, resolved to fixed thresholds on the run's target.
+
+An item's answer therefore never depends on the others that come with it.
+"""
+
+from dataclasses import dataclass, fields, replace
+from numbers import Real
+from typing import Self
+
+import numpy as np
+
+from acclimate.errors import AcclimateError
+from acclimate.models.model import Model
+from acclimate.predicting.evidence import Evidence
+from acclimate.predicting.triage import Triage, triage_for
+from acclimate.runs.run import Run, Which
+from acclimate.runtime.settings import Settings
+from acclimate.runtime.wording import counted
+from acclimate.saved.predictions import positive_class
+from acclimate.tasks.classification import flagging
+from acclimate.tasks.classification.aim import checked_positive
+from acclimate.tasks.classification.decision import Decision
+from acclimate.tasks.classification.triage import CONFIDENCE
+
+FLAGGING = ("threshold", "flag_share", "min_recall")
+EXAMPLES = {
+    "threshold": "a probability between 0 and 1, such as 0.3",
+    "flag_share": "a share between 0 and 1, such as 0.1 for 10%",
+    "min_recall": "a share between 0 and 1, such as 0.9 for 90%",
+    "max_error": "a share between 0 and 1, such as 0.05 for 5%",
+}
+
+
+def _flag(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """As the user states it. `Classifier.predict` describes the fields."""
+
+    threshold: float | None = None
+    flag_share: float | None = None
+    min_recall: float | None = None
+    max_error: float | None = None
+    positive: object = None
+    estimate: bool = False
+
+    def __post_init__(self) -> None:
+        for keyword, wanted in EXAMPLES.items():
+            value = getattr(self, keyword)
+            is_share = isinstance(value, Real) and 0 < float(value) < 1
+            if not (value is None or is_share or (keyword == "threshold" and value in (0, 1))):
+                shown = f"{value:g}" if isinstance(value, Real) else repr(value)
+                raise AcclimateError(f"{_flag(keyword)} is {wanted}, not {shown}.")
+        stated = [_flag(keyword) for keyword in FLAGGING if getattr(self, keyword) is not None]
+        if len(stated) > 1:
+            raise AcclimateError(f"{' and '.join(stated)} each set the threshold. Give one.")
+        if self.positive is not None and not stated:
+            raise AcclimateError("--positive goes with --threshold, --flag-share or --min-recall.")
+        if self.estimate and self.max_error is None and self.min_recall is None:
+            raise AcclimateError("--estimate goes with --max-error or --min-recall.")
+
+    @property
+    def flags(self) -> list[str]:
+        stated = (one.name for one in fields(self) if getattr(self, one.name) is not one.default)
+        return list(map(_flag, stated))
+
+    @property
+    def sets_threshold(self) -> bool:
+        return any(getattr(self, keyword) is not None for keyword in FLAGGING)
+
+
+class Flagging(Settings):
+    positive: str
+    threshold: float
+    is_bound: bool = False
+    """Whether an audit bounds the recall."""
+    note: str
+
+    def applied_to(self, decision: Decision, classes: tuple[str, ...]) -> Decision:
+        positive = classes.index(self.positive)
+        return Decision(metric=decision.metric, positive=positive, threshold=self.threshold)
+
+
+def _positive(rule: Rule, evidence: Evidence) -> int:
+    if rule.positive is not None:
+        return checked_positive(rule.positive, evidence.classes)
+    if (usual := positive_class(evidence.summary)) is None:
+        raise AcclimateError(
+            f"With {len(evidence.classes)} classes, {rule.flags[0]} needs --positive to name the "
+            "class to flag."
+        )
+    return usual
+
+
+def _for_share(scores: np.ndarray, share: float, evidence: Evidence) -> float:
+    if (threshold := flagging.threshold_for_share(scores, share)) is None:
+        tied = np.mean(scores >= scores.max() - flagging.ROUNDING / 2)
+        raise AcclimateError(
+            f"No threshold flags as few as {100 * share:g}% of {evidence.called}, since "
+            f"{100 * tied:.3g}% of the items have the highest probability. Raise --flag-share."
+        )
+    return threshold
+
+
+def _bounded_recall(evidence: Evidence, positive: int, recall: float) -> tuple[float | None, str]:
+    """The threshold if the audit gives one, and what is to be said either way."""
+    fewest, name = flagging.fewest_positives(recall), evidence.classes[positive]
+    if (audit := evidence.audit) is None:
+        return None, f" A bound takes an audit that finds at least {fewest} items of {name!r}."
+    is_positive, scores = audit.truth == name, evidence.probabilities[audit.kept, positive]
+    threshold = flagging.bounded_recall_threshold(
+        scores, audit.drawn[is_positive], audit.weights[is_positive], recall
+    )
+    labels = f"{counted(len(audit.drawn), 'audit label')}, {is_positive.sum():,} of them {name!r},"
+    if threshold is None:
+        more = max(fewest - is_positive.sum(), is_positive.sum() // 2, 1)
+        return None, f" Your {labels} cannot bound it. That takes at least {more:,} more such."
+    return threshold, (
+        f" That is a bound: by your {labels} it finds at least {100 * recall:g}% of them, with "
+        f"{CONFIDENCE:.0%} confidence, in data like the run's target."
+    )
+
+
+def _flagging(rule: Rule, evidence: Evidence) -> Flagging:
+    positive = _positive(rule, evidence)
+    name = evidence.classes[positive]
+    if rule.threshold is not None and not evidence.has_probabilities:
+        note = f"An item is labelled {name!r} from a probability of {rule.threshold:g}."
+        return Flagging(positive=name, threshold=rule.threshold, note=note)
+    scores = evidence.probabilities[:, positive]
+    chances = evidence.in_full.chances_of(positive, evidence.best_known_accuracy)
+    threshold, bounded, remark = rule.threshold, None, ""
+    if rule.flag_share is not None:
+        threshold = _for_share(scores, rule.flag_share, evidence)
+    if rule.min_recall is not None:
+        if not rule.estimate:
+            bounded, remark = _bounded_recall(evidence, positive, rule.min_recall)
+        threshold = bounded
+        if threshold is None:
+            threshold = flagging.threshold_for_recall(scores, chances, rule.min_recall)
+    assert threshold is not None
+    is_flagged = scores >= threshold
+    note = (
+        f"An item is labelled {name!r} from a probability of {threshold:.10g}, which flags "
+        f"{is_flagged.mean():.1%} of {evidence.called}."
+    )
+    if bounded is None and is_flagged.any():
+        found = chances[is_flagged].sum()
+        note += (
+            f" Its recall is about {found / chances.sum():.0%} and its precision about "
+            f"{found / is_flagged.sum():.0%}. {evidence.caveat}"
+        )
+    is_bound = bounded is not None
+    return Flagging(positive=name, threshold=threshold, is_bound=is_bound, note=note + remark)
+
+
+class OperatingPoint(Settings):
+    flagging: Flagging | None = None
+    triage: Triage | None = None
+
+    @classmethod
+    def resolved(cls, rule: Rule, run: Run, which: Which, model: Model) -> Self:
+        if not rule.flags:
+            return cls()
+        if not model.classes:
+            raise AcclimateError(
+                f"{rule.flags[0]} needs classes, and {run.folder} predicts a number."
+            )
+        evidence, decision = Evidence(run, which, model), None
+        if flagged := _flagging(rule, evidence) if rule.sets_threshold else None:
+            decision = flagged.applied_to(model.decision, model.classes)
+        if rule.max_error is None:
+            return cls(flagging=flagged)
+        return cls(
+            flagging=flagged, triage=triage_for(evidence, decision, rule.max_error, rule.estimate)
+        )
+
+    @property
+    def notes(self) -> list[str]:
+        return [part.note for part in (self.flagging, self.triage) if part]
+
+    def applied_to(self, model: Model) -> Model:
+        if not self.flagging:
+            return model
+        decision = self.flagging.applied_to(model.decision, model.classes)
+        return replace(model, task=replace(model.task, decision=decision))  # type: ignore[type-var]

@@ -1,0 +1,43 @@
+"""A classifier inside another program: a dict in, many threads, and pickle."""
+
+import gc
+import pickle
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+
+import acclimate
+
+
+def test_dicts_from_many_threads_get_what_their_table_gets(clinic, rows):
+    records = rows[:60].to_dict("records")
+    with ThreadPoolExecutor(8) as threads:
+        each = list(threads.map(lambda row: clinic.predict(row, max_error=0.1), records))
+    together = clinic.predict(rows[:60], max_error=0.1)
+    pd.testing.assert_frame_equal(pd.concat(each, ignore_index=True), together, check_dtype=False)
+    np.testing.assert_allclose(clinic.predict_proba(records[0]), clinic.predict_proba(records[:1]))
+    with pytest.raises(acclimate.AcclimateError, match="missing from the dict: 'dose'"):
+        clinic.predict({"age": 70, "ward": "north"})
+
+
+def test_a_pickle_predicts_without_its_folder(clinic, rows, tmp_path):
+    classifier = acclimate.load(shutil.copytree(clinic.folder, tmp_path / "run"))
+    expected = classifier.predict(rows, flag_share=0.1)
+    joblib.dump(classifier, tmp_path / "saved")
+    shutil.rmtree(classifier.folder)
+    again = joblib.load(tmp_path / "saved")
+    pd.testing.assert_frame_equal(again.predict(rows, flag_share=0.1), expected)
+    assert again.summary == clinic.summary
+
+
+def test_a_pickle_takes_a_temporary_run_along(doses, rows):
+    again = pickle.loads(pickle.dumps(doses))
+    pd.testing.assert_frame_equal(again.predict(rows), doses.predict(rows))
+    assert (folder := again.folder) != doses.folder and (folder / "report.html").exists()
+    del again
+    gc.collect(1)
+    assert not folder.exists() and doses.folder.exists()
