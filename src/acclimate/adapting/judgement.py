@@ -11,13 +11,15 @@ from acclimate.runs.summary import BY_ACCURACY
 from acclimate.selection.regression import selector
 from acclimate.selection.regression.estimate import absolute_errors
 from acclimate.selection.verdict import ASSUMPTIONS
-from acclimate.tasks.regression.task import as_regression
+from acclimate.tasks.regression.evaluation import quartiles
+from acclimate.tasks.regression.task import Regression, as_regression
 
 
 def source_findings(outcome: Outcome, domains: Domains) -> dict[str, Any] | None:
     """The source-only model's scores on held-out items, where they say more than its accuracy."""
-    if not domains.classes:
-        return None
+    if isinstance(task := outcome.baseline.task, Regression):
+        held_out = outcome.held_out.probabilities, outcome.held_out.labels
+        return task.calibrated(*held_out).against(*held_out)
     decision = outcome.baseline.decision
     return held_out_findings(decision, outcome.held_out, domains.classes, domains.source_priors)
 
@@ -39,6 +41,7 @@ def _of_numbers(outcome: Outcome, domains: Domains) -> dict[str, Any]:
     return {
         "assumptions": selector.ASSUMPTIONS,
         "source_error": absolute_errors(task, outcome.held_out).mean(),
+        "source_labels": quartiles(domains.source.labels),
         "level": task.level,
         "decision": BY_ACCURACY.changed(metric=task.metric),
     }

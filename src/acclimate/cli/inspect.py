@@ -10,6 +10,7 @@ import typer
 from acclimate.cli import options
 from acclimate.cli.printing import print_faults, print_steps, print_table
 from acclimate.runtime.shell import command
+from acclimate.runtime.wording import amount
 
 MOST_COLUMNS = 50
 DUPLICATES = {
@@ -54,7 +55,11 @@ def _print_findings(findings: dict[str, Any]) -> None:
     rows = [
         (name, n, f"{n / max(1, counts['source']):.0%}") for name, n in findings["classes"].items()
     ]
-    print_table(["Class", "Items", "Share"], rows)
+    if spread := findings.get("labels"):
+        headers = [key.replace("_", " ").capitalize() for key in spread]
+        print_table(["", *headers], [["The label", *map(amount, spread.values())]])
+    else:
+        print_table(["Class", "Items", "Share"], rows)
     if findings["columns"]:
         _print_roles(findings["columns"])
     print(f"\nUnusable items: {sum(map(len, findings['unreadable'].values()))}")

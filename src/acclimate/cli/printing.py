@@ -42,7 +42,7 @@ def print_faults(faults: Sequence["DataFault"]) -> None:
 
 
 def print_closing_summary(folder: Path) -> None:
-    from acclimate.report.headline import headline
+    from acclimate.report.registry import wording_of
     from acclimate.report.steps import labelling_steps, using_steps
     from acclimate.runs.run import Run
 
@@ -51,7 +51,7 @@ def print_closing_summary(folder: Path) -> None:
     run = Run(folder)
     summary = run.summary()
     has_target = summary.counts.target > 0
-    top = headline(run, summary)
+    top = wording_of(summary).headline(run, summary)
     lines = [*map(str, top.figures), *top.notes]
     if has_target:
         lines = [
@@ -61,10 +61,12 @@ def print_closing_summary(folder: Path) -> None:
             *lines,
             summary.assumptions,
         ]
+    answer = "a label" if summary.classes else "a number and its interval"
     lines += [
+        *(summary.notices or ()),
         "",
         f"Wrote {folder}:",
-        *["  predictions.csv  a label for every target item"] * has_target,
+        *[f"  predictions.csv  {answer} for every target item"] * has_target,
         "  report.html      the results, to open in a browser",
         *["  recipe.toml      the settings, which reproduce the run"] * (not summary.update),
         "  models/          the trained weights",

@@ -12,6 +12,7 @@ from acclimate.cli.operating_point import Probabilities, sets_operating_point
 from acclimate.cli.printing import print_table
 from acclimate.errors import AcclimateError
 from acclimate.runs.own_files import refuse_own_file
+from acclimate.runtime.wording import amount
 
 WIDEST_CONFUSION = 15
 
@@ -118,6 +119,31 @@ def _print_scores(scores: dict[str, Any]) -> None:
     print_table(["Confidence", "Accuracy", "Items"], bins, text_columns=0)
 
 
+def _print_errors(scores: dict[str, Any]) -> None:
+    from acclimate.report.regression.headline import written
+
+    print(f"Mean absolute error: {amount(scores['mae'])} on {scores['count']:,} items")
+    print(f"Root mean squared error: {amount(scores['rmse'])}. R²: {written(scores, 'r2')}")
+    print(f"Bias (predicted less true): {amount(scores['bias'])}")
+    print(
+        f"Its {scores['level']:.0%} intervals hold {scores['coverage']:.1%} of the true values, "
+        f"and are {amount(scores['width'])} wide on average.\n"
+    )
+    rows = [
+        (
+            f"{amount(band['from'])} to {amount(band['to'])}",
+            f"{band['count']:,}",
+            *(amount(band[key]) for key in ("mae", "bias")),
+            f"{band['coverage']:.0%}",
+        )
+        for band in scores["bands"]
+    ]
+    print_table(["Predicted", "Items", "Error", "Bias", "Coverage"], rows)
+
+
+_PRINTERS = {"classification": _print_scores, "regression": _print_errors}
+
+
 def evaluate(
     run: options.RunFolder,
     labelled: options.Labelled,
@@ -153,7 +179,7 @@ def evaluate(
     if as_json:
         print(json.dumps(scores))
     else:
-        _print_scores(scores)
+        _PRINTERS[scores.get("task", "classification")](scores)
 
 
 @sets_operating_point

@@ -63,8 +63,11 @@ def _merge_spellings(names: list[str]) -> list[str]:
     return [w[1] if w and w[1] in known else name for name, w in zip(names, wholes, strict=True)]
 
 
-def check_names(names: Collection[str], name: str) -> None:
-    """Among words, inf may be a class. Among numbers it is what a division by zero leaves."""
+def check_names(names: Collection[str], name: str, codes: np.ndarray | None = None) -> None:
+    """Among words, inf may be a class. Among numbers it is what a division by zero leaves.
+
+    `codes` are the position in `names` of each row's label.
+    """
     if long := [label for label in names if len(label) > LONGEST_LABEL]:
         raise AcclimateError(
             f"A label in {name} has {len(long[0]):,} characters, over the limit of "
@@ -72,12 +75,13 @@ def check_names(names: Collection[str], name: str) -> None:
         )
     words = [label for label in names if not _NUMBER.fullmatch(label)]
     if words and len(words) < len(names) and all(map(_NOT_FINITE.fullmatch, words)):
-        raise _not_finite(words[0], name)
+        raise _not_finite(words[0], name, list(names).index(words[0]), codes)
 
 
-def _not_finite(label: object, name: str) -> AcclimateError:
+def _not_finite(label: object, name: str, code: int, codes: np.ndarray | None) -> AcclimateError:
+    where = name if codes is None else f"Data row {np.argmax(codes == code) + 1} of {name}"
     return AcclimateError(
-        f"{name} has the label {label}, which is infinite or not a number. Correct or remove "
+        f"{where} has the label {label}, which is infinite or not a number. Correct or remove "
         "such rows."
     )
 
@@ -89,11 +93,11 @@ def class_names(labels: Any, count: int, name: str) -> np.ndarray:
             f"There are {count} items in {name} but labels of shape {values.shape}."
         )
     codes, distinct = pd.factorize(values)
-    for label in distinct:
+    for code, label in enumerate(distinct):
         if isinstance(label, float | np.floating) and np.isinf(label):
-            raise _not_finite(label, name)
+            raise _not_finite(label, name, code, codes)
     spelt = _merge_spellings([*map(class_name, distinct)])
-    check_names(spelt, name)
+    check_names(spelt, name, codes)
     names = np.array([*spelt, ""], object)[codes]
     if len(blank := np.flatnonzero(names == "")):
         raise AcclimateError(

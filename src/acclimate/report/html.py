@@ -13,7 +13,7 @@ from PIL import Image
 
 from acclimate.runs.files import write_bytes
 from acclimate.runtime.progress import warn
-from acclimate.runtime.wording import counted
+from acclimate.runtime.wording import amount, counted
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("acclimate.report"),
@@ -24,6 +24,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters["percent"] = lambda share, digits=0: f"{share:.{digits}%}"
 _TEMPLATES.filters["counted"] = counted
+_TEMPLATES.filters["amount"] = amount
 TOLERATED: type[Exception] = Exception
 
 

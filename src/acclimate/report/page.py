@@ -17,14 +17,17 @@ from acclimate.models.formats import InputFormat
 from acclimate.report import figures
 from acclimate.report.cards import cards
 from acclimate.report.html import dispensable, filled, section_templates, write_page
+from acclimate.report.regression.figures import error_plots
 from acclimate.runs.files import read_json, write_json
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Summary
 from acclimate.runtime.progress import warn
 from acclimate.saved.features import Stored
 from acclimate.selection.outputs import Comparison
+from acclimate.tasks.regression.evaluation import quartiles
 
 EXAMPLES = 18
+CERTAINTY = ("confidence", "low", "high")
 COLUMNS_LISTED, SHIFT_LEVEL = 15, 0.05
 
 
@@ -50,10 +53,26 @@ def _examples(
             "row": position + 1 if name == str(position) else None,
             "before": before["label"].iloc[position],
             "after": after["label"].iloc[position],
-            "confidence": float(after["confidence"].iloc[position]),
+            **{key: float(after[key].iloc[position]) for key in CERTAINTY if key in after},
         }
         for card, position in zip(shown, positions, strict=True)
     ]
+
+
+def _of_numbers(
+    items: Items | None, predictions: dict[str, pd.DataFrame], delivered: str
+) -> dict[str, Any]:
+    before, after = predictions["baseline"], predictions.get("adapted", predictions["baseline"])
+    moves, final = np.abs(after["label"] - before["label"]).to_numpy(), predictions[delivered]
+    content: dict[str, Any] = {"changed_count": int(np.count_nonzero(moves))}
+    content["spreads"] = {name: quartiles(one["label"]) for name, one in predictions.items()}
+    with dispensable("examples"):
+        most = np.argsort(-moves, kind="stable")[: min(EXAMPLES, content["changed_count"])]
+        content["changed"] = _examples(items, most.tolist(), before, after)
+        order = np.argsort(final["label"].to_numpy(), kind="stable")
+        ends = pd.unique(np.append(order[: EXAMPLES // 3], order[-EXAMPLES // 3 :]))
+        content["extreme"] = _examples(items, ends.tolist(), final, final)
+    return content
 
 
 def target_content(
@@ -61,10 +80,10 @@ def target_content(
 ) -> dict[str, Any]:
     """`predictions` has "baseline" and, if there is another model, "adapted"."""
     before, after = predictions["baseline"], predictions.get("adapted", predictions["baseline"])
+    if "confidence" not in after:
+        return _of_numbers(items, predictions, delivered)
     changed = np.flatnonzero(before["label"].to_numpy() != after["label"].to_numpy())
     content: dict[str, Any] = {"changed_count": len(changed)}
-    if "confidence" not in after:
-        return content
     with dispensable("class shares"):
         content["shares"] = {
             name: table["label"].value_counts(normalize=True).to_dict()
@@ -77,6 +96,12 @@ def target_content(
         doubtful = np.argsort(final["confidence"].to_numpy(), kind="stable")[:EXAMPLES].tolist()
         content["doubtful"] = _examples(items, doubtful, final, final)
     return content
+
+
+def _held_out_content(scores: dict[str, Any]) -> dict[str, Any]:
+    if "bands" in scores:
+        return {"source_errors": {"scores": scores, "plots": error_plots(scores)}}
+    return {"held_out": {"scores": scores, "picture": figures.finding_plot(scores)}}
 
 
 def prepare_report(
@@ -93,7 +118,7 @@ def prepare_report(
         content["curves"] = figures.training_curves(run.metrics())
     if held_out:
         with dispensable("held-out scores"):
-            content["held_out"] = {"scores": held_out, "picture": figures.finding_plot(held_out)}
+            content |= _held_out_content(held_out)
     if target:
         content["target"] = target_content(target.items, predictions, delivered) | columns
     if target and comparison and "adapted" in predictions and "shares" in content["target"]:

@@ -182,6 +182,10 @@ class Summary(Judgement):
     source_error: float = ABSENT
     level: float = ABSENT
     """The share of true values that a number's intervals are meant to hold."""
+    source_labels: dict[str, float] | None = None
+    """Their extremes and quartiles, if they are numbers."""
+    on_labels: dict[str, Any] | None = None
+    """The scores of a model of a number on the user's labels, as `evaluate` gives them."""
     classes: list[str] = []
     source_shares: list[float] = []
     unknown_share: float | None

@@ -9,7 +9,7 @@ from acclimate.runs.summary import Summary
 
 
 def values(run: Run, summary: Summary) -> dict[str, Any] | None:
-    if not (path := run / "evaluation.json").exists():
+    if not (summary.classes and (path := run / "evaluation.json").exists()):
         return None
     scores = read_json(path)
     return {"scores": scores, "plot": figures.finding_plot(scores)}

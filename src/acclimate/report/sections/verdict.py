@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from acclimate.report.headline import headline
+from acclimate.report.registry import wording_of
 from acclimate.report.sections.monitoring import batches
 from acclimate.report.steps import labelling_steps, monitoring_steps, using_steps
 from acclimate.runs.run import Run
@@ -14,7 +14,7 @@ def values(run: Run, summary: Summary) -> dict[str, Any]:
     latest = next(reversed(batches(run)), None)
     batch_steps = monitoring_steps(run, latest) if latest else []
     return {
-        "headline": headline(run, summary),
+        "headline": wording_of(summary).headline(run, summary),
         "latest": latest,
         "batch_steps": batch_steps,
         "steps": labelling_steps(run, summary) or using_steps(run)[:1],

@@ -4,11 +4,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from acclimate.tasks.regression.metrics import Metric, scores
 
 BANDS = 5
 POINTS = 500
+
+
+def quartiles(values: ArrayLike) -> dict[str, float]:
+    names = "lowest", "lower_quartile", "median", "upper_quartile", "highest"
+    found = np.quantile(np.asarray(values), np.linspace(0, 1, len(names)))
+    return dict(zip(names, found.tolist(), strict=True))
 
 
 def _band(rows: pd.DataFrame) -> dict[str, float]:

@@ -68,7 +68,7 @@ def quantity_notice(items: Items) -> str | None:
     if values is None or (values.is_numbering and not values.is_histogram):
         return None
     return (
-        f"The labels of {items.name} look like a quantity: {len(values.numbers):,} different "
-        f"numbers from {values.numbers[0]:,g} to {values.numbers[-1]:,g}. Each is taken as a "
-        "class. To predict a number instead, add --task regression."
+        f"The source's labels look like a quantity: {len(values.numbers):,} different numbers "
+        f"from {values.numbers[0]:,.12g} to {values.numbers[-1]:,.12g}. Each is taken as a class. "
+        "To predict a number instead, add --task regression."
     )

@@ -13,7 +13,8 @@ from acclimate.data.strata import as_strata
 from acclimate.errors import AcclimateError
 from acclimate.heads.base import Array, library
 from acclimate.tasks.base import Task
-from acclimate.tasks.regression.evaluation import evaluation
+from acclimate.tasks.regression.conformal import conformal_reach
+from acclimate.tasks.regression.evaluation import evaluation, quartiles
 from acclimate.tasks.regression.labels import checked_numbers, numbers_of
 from acclimate.tasks.regression.metrics import TITLES, Metric, checked_metric, scores, skill
 from acclimate.tasks.regression.transform import Shape, Transform, reined_in
@@ -77,9 +78,7 @@ class Regression(Task):
         return sheet.by_id(pd.Series(map(repr, found.values.tolist()), typed.index, object))
 
     def described(self, labels: np.ndarray) -> dict[str, Any]:
-        names = "lowest", "lower_quartile", "median", "upper_quartile", "highest"
-        quartiles = np.quantile(labels, np.linspace(0, 1, len(names))).tolist()
-        return {"classes": {}, "labels": dict(zip(names, quartiles, strict=True))}
+        return {"classes": {}, "labels": quartiles(labels)}
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
         return as_strata(labels)
@@ -115,9 +114,14 @@ class Regression(Task):
     def as_given(self, threshold: tuple[int, float] | None) -> Self:
         return replace(self, is_signed=True)
 
+    def _possible(self, scores: Array) -> Array:
+        """So that an interval lies around the number that is written."""
+        return scores if self.is_signed else scores.clip(float(self.transform.scores(np.zeros(()))))
+
     def exported(self, scores: Array) -> dict[str, Array]:
-        ways = {"label": 0, "low": -self.reach, "high": self.reach}
-        return {name: self.numbers(scores[:, 0] + way) for name, way in ways.items()}
+        scores = scores[:, 0]
+        low, high = (self.numbers(self._possible(scores) + way * self.reach) for way in (-1, 1))
+        return {"label": self.numbers(scores), "low": low, "high": high}
 
     def notes(self) -> dict[str, str]:
         notes = {"task": self.name, "level": str(self.level)}
@@ -125,7 +129,7 @@ class Regression(Task):
 
     def errors(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """As scores, which is where intervals have one width."""
-        return np.asarray(self.transform.scores(labels) - predictions[:, 0])
+        return np.asarray(self.transform.scores(labels) - self._possible(predictions[:, 0]))
 
     def aimed(
         self,
@@ -164,8 +168,19 @@ class Regression(Task):
     def evaluate(
         self, predictions: np.ndarray, items: Items, metric: str | None, positive: object
     ) -> dict[str, Any]:
-        truth, table = self.encode(items), self.table(items.ids, predictions, None)
-        return evaluation(table, truth, self.aimed(metric, positive, truth).metric, self.level)
+        truth = self.encode(items)
+        return self.aimed(metric, positive, truth).against(predictions, truth)
+
+    def against(self, predictions: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
+        table = self.table(np.arange(len(truth)), predictions, None)
+        return evaluation(table, truth, self.metric, self.level)
+
+    def calibrated(
+        self, predictions: np.ndarray, truth: np.ndarray, weights: np.ndarray | None = None
+    ) -> Self:
+        """With intervals for items like these, which the model has not learnt from."""
+        reach = conformal_reach(self.errors(predictions, truth), self.level, weights)
+        return replace(self, reach=reach)
 
 
 def as_regression(task: Task) -> Regression:

@@ -1,0 +1,214 @@
+"""The default on every pair of wild/regression, beside its peers, with no labels and with 50.
+
+    python benchmarks/regression.py DATA OUT
+
+Each pair's figures are kept in OUT, so a stopped run goes on where it was.
+"""
+
+import argparse
+import json
+import shutil
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from lightgbm import LGBMRegressor
+from saved import Table, save
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.model_selection import train_test_split
+from sklearn.preprocessing import StandardScaler, scale
+from suites import wild_pairs
+
+import acclimate
+
+KINDS = ("business", "sensor")
+LABELS, DRAWS = 50, 3
+PENALTIES = np.logspace(-3, 4, 15)
+METHOD = (
+    "Error is the mean absolute error over that of always predicting the source's median, as a "
+    "geometric mean over pairs. One seed. LightGBM keeps its defaults, and ridge picks its penalty "
+    f"by leave-one-out. With labels, {LABELS} random target rows are revealed and the others are "
+    f"scored, over {DRAWS} draws that the peers share. Widths are over those of split-conformal "
+    "intervals from the source around LightGBM. The blend's weights, the threshold for centring "
+    "and the widening of intervals were chosen while looking at these pairs."
+)
+
+
+def trees():
+    return LGBMRegressor(verbosity=-1, n_jobs=1)
+
+
+def encoded(source, target):
+    both = pd.get_dummies(pd.concat([source, target]).drop(columns="label"), dtype=float)
+    rows = both.fillna(both.iloc[: len(source)].median()).to_numpy()
+    return rows[: len(source)], rows[len(source) :]
+
+
+def peers(rows, labels, target):
+    scaler = StandardScaler().fit(rows)
+    ours, theirs = scaler.transform(rows), scaler.transform(target)
+    ridge, boosted = RidgeCV(PENALTIES).fit(ours, labels), trees().fit(rows, labels).predict(target)
+    domains = np.repeat([0, 1], [len(rows), len(target)])
+    told = LogisticRegression(max_iter=300).fit(np.vstack([ours, theirs]), domains)
+    weights = np.exp(told.decision_function(ours)).clip(0.01, 10)
+    return {
+        "LightGBM": boosted,
+        "Ridge": ridge.predict(theirs),
+        "Their average": (boosted + ridge.predict(theirs)) / 2,
+        "Ridge, each domain scaled apart": ridge.predict(scale(target)),
+        "LightGBM with importance weights": trees().fit(rows, labels, weights).predict(target),
+    }
+
+
+def split_conformal(rows, labels, target, truth):
+    known, held, known_labels, held_labels = train_test_split(rows, labels, random_state=0)
+    model = trees().fit(known, known_labels)
+    reach = np.quantile(np.abs(model.predict(held) - held_labels), 0.9)
+    return 2 * reach, np.mean(np.abs(model.predict(target) - truth) <= reach)
+
+
+def coverage(table, truth):
+    return float(np.mean((table["low"] <= truth) & (truth <= table["high"])))
+
+
+def with_labels(run, rows, labels, target, truth, boosted, constant):
+    """One draw: the audit, then the update."""
+    given = pd.read_csv(acclimate.audit(run, size=LABELS)["sheet"])["id"].to_numpy()
+    rest = np.delete(np.arange(len(truth)), given)
+    audit = acclimate.audit(run, labels=pd.DataFrame({"id": given, "label": truth[given]}))
+    audited = pd.read_csv(run / "predictions.csv")
+    new = acclimate.update(run, quiet=True)
+    updated = pd.read_csv(new.folder / "predictions.csv")
+    standard = scale(target)
+    residuals = RidgeCV(PENALTIES).fit(standard[given], (truth - boosted)[given]).predict(standard)
+    retrained = trees().fit(np.vstack([rows, target[given]]), np.append(labels, truth[given]))
+    predictions = {
+        "acclimate": updated["label"].to_numpy(),
+        "LightGBM retrained": retrained.predict(target),
+        "Ridge on LightGBM's residuals": boosted + residuals,
+    }
+    scale_by, (low, high) = np.abs(truth - constant)[rest].mean(), audit["error_interval"]
+    return {
+        **{name: np.abs(own - truth)[rest].mean() / scale_by for name, own in predictions.items()},
+        "audited coverage": coverage(audited.iloc[rest], truth[rest]),
+        "updated coverage": coverage(updated.iloc[rest], truth[rest]),
+        "audit holds": float(low <= np.abs(audited["label"] - truth).mean() <= high),
+    }
+
+
+def measure(pair, out, draws):
+    source, target = (pd.read_csv(path) for path in (pair.source, pair.target))
+    labels, truth = (frame["label"].to_numpy(float) for frame in (source, target))
+    unlabelled, run, began = target.drop(columns="label"), out / pair.name, time.process_time()
+    shutil.rmtree(run, ignore_errors=True)
+    summary = acclimate.adapt(pair.source, unlabelled, run, task="regression", quiet=True).summary
+    seconds = time.process_time() - began
+    tables = {
+        name: pd.read_csv(run / f"{prefix}predictions.csv")
+        for name, prefix in (("acclimate", ""), ("Source-only", "baseline_"), ("best", "adapted_"))
+    }
+    rows, target_rows = encoded(source, target)
+    predictions = {name: table["label"] for name, table in tables.items()}
+    predictions |= peers(rows, labels, target_rows)
+    errors = {name: float(np.abs(own - truth).mean()) for name, own in predictions.items()}
+    constant, delivered = np.median(labels), tables["acclimate"]
+    width, plain_coverage = split_conformal(rows, labels, target_rows, truth)
+    labelled = []
+    for draw in range(draws):
+        # The audit's order follows the run's seed.
+        copy = shutil.copytree(run, out / "draw")
+        record = json.loads((copy / "run.json").read_text())
+        record["recipe"]["seed"] = draw
+        (copy / "run.json").write_text(json.dumps(record))
+        boosted = predictions["LightGBM"]
+        labelled.append(with_labels(copy, rows, labels, target_rows, truth, boosted, constant))
+        shutil.rmtree(copy)
+    low, high = summary["estimated_interval"]
+    return {
+        "errors": {name: error / np.abs(truth - constant).mean() for name, error in errors.items()},
+        "labelled": pd.DataFrame(labelled).mean().to_dict(),
+        "verdict": summary["verdict"],
+        "delivered": summary["delivered"],
+        "coverage": coverage(delivered, truth),
+        "plain coverage": plain_coverage,
+        "width": (delivered["high"] - delivered["low"]).mean() / width,
+        "estimate": summary["estimated_error"] / errors["acclimate"],
+        "estimate holds": low <= errors["acclimate"] <= high,
+        "seconds": seconds,
+    }
+
+
+def tables_of(found):
+    kinds = found["kind"]
+    errors, labelled = (
+        pd.DataFrame(list(found[key]), found.index) for key in ("errors", "labelled")
+    )
+
+    def by_kind(name, values, form, geometric=False):
+        means = (np.log(values) if geometric else values.astype(float)).groupby(kinds).mean()
+        return [name, *(format(np.exp(means[k]) if geometric else means[k], form) for k in KINDS)]
+
+    models = [name for name in labelled if "coverage" not in name and "holds" not in name]
+    harm = errors["acclimate"] / errors["Source-only"]
+    is_helped = found["verdict"] == "helped"
+    is_false = is_helped & (errors["best"] >= errors["Source-only"])
+    honesty = [
+        by_kind("Coverage of split-conformal 90% intervals", found["plain coverage"], ".0%"),
+        by_kind("Coverage of acclimate's, with no labels", found["coverage"], ".0%"),
+        by_kind("Their width over the former's", found["width"], ".2f"),
+        by_kind("Estimated error over the true one", found["estimate"], ".2f", True),
+        by_kind("Pairs where the estimate's interval holds it", found["estimate holds"], ".0%"),
+        *(
+            by_kind(title, labelled[key], ".0%")
+            for key, title in (
+                ("audited coverage", "Coverage after the audit"),
+                ("updated coverage", "Coverage after the update"),
+                ("audit holds", "Audits whose 95% interval holds the true error"),
+            )
+            if key in labelled
+        ),
+        by_kind("Pairs over 10% worse than source-only", harm > 1.1, ".0%"),
+        by_kind("Pairs with the verdict helped", is_helped, ".0%"),
+        by_kind("Pairs with a false one", is_false, ".0%"),
+        by_kind("CPU seconds to adapt", found["seconds"], ".1f"),
+    ]
+    shown = errors[["acclimate", "Source-only", "LightGBM"]]
+    shown = shown.assign(labels=labelled.get("acclimate", np.nan)).map("{:.3f}".format)
+    each = shown.assign(coverage=found["coverage"].map("{:.0%}".format), verdict=found["verdict"])
+    header = ["", "Business", "Sensor"]
+    return [
+        Table("Error", header, [by_kind(n, errors[n], ".3f", True) for n in errors if n != "best"]),
+        Table(
+            "Error with 50 labels", header, [by_kind(n, labelled[n], ".3f", True) for n in models]
+        ),
+        Table("Intervals, estimates and harm", header, honesty),
+        Table(
+            "Each pair",
+            ["Pair", "acclimate", "Source-only", "LightGBM", "50 labels", "Coverage", "Verdict"],
+            each.reset_index().to_numpy().tolist(),
+        ),
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--draws", type=int, default=DRAWS)
+    options, found = parser.parse_args(), {}
+    warnings.simplefilter("ignore")
+    options.out.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(options.out / "draw", ignore_errors=True)
+    for kind in KINDS:
+        for pair in wild_pairs(options.data / "wild/regression", kind):
+            if not (path := options.out / f"{pair.name}.json").exists():
+                path.write_text(json.dumps(measure(pair, options.out, options.draws)))
+            found[pair.name] = json.loads(path.read_text()) | {"kind": kind}
+    tables = tables_of(pd.DataFrame.from_dict(found, orient="index"))
+    save("regression", "Predicting numbers", METHOD, tables)
+
+
+if __name__ == "__main__":
+    main()
