@@ -58,6 +58,11 @@ def structure_obstacle(diagnosis: Diagnosis) -> str | None:
     return embedding_obstacle(diagnosis)
 
 
+def needs_groups(_: Diagnosis) -> str:
+    """The obstacle to an adapter that only a win on held-out groups can vouch for."""
+    return "adapting did not clearly win on the source's held-out groups"
+
+
 class Adapter(ABC):
     description: ClassVar[str]
     """Completes "the model adapted by ..."."""

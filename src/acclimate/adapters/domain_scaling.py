@@ -14,32 +14,37 @@ MOSTLY_OUTSIDE = 0.9
 """Only then can the target not be another selection from the source's own population."""
 
 
-def _moments(data: FeatureSet, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def moments(data: FeatureSet, rows: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """(2, D) means and deviations of the cells that are not missing. Outliers are reined in."""
     rows = rows.clip(*np.quantile(rows, [TAIL, 1 - TAIL], axis=0, method="nearest"))
-    cells = np.repeat(weights[:, None], rows.shape[1], 1)
+    cells = np.ones(rows.shape) * (1 if weights is None else weights[:, None])
     for value, flag in data.columns.gaps if data.columns else ():
         cells[:, value] *= np.where(rows[:, flag] > 0, 1e-9, 1)  # All of them may be missing.
     mean = np.average(rows, 0, cells)
     return np.stack([mean, np.sqrt(np.average(np.square(rows - mean), 0, cells))])
 
 
+def matching_units(
+    wanted: np.ndarray, own: np.ndarray, measured: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """(2, D) scales and offsets from `own` moments to the `wanted`: by means, and spreads too."""
+    (wanted_mean, wanted_spread), (mean, spread) = wanted, own
+    # A column that is constant in either domain has no scale to compare.
+    varies = (wanted_spread > 1e-6 * abs(wanted_mean)) & (spread > 1e-6 * abs(mean))
+    ratio = np.where(varies & measured, wanted_spread / (spread + 1e-30), 1)
+    scales = np.stack([np.ones(len(ratio)), ratio])
+    return scales, (wanted_mean - scales * mean) * measured
+
+
 def to_source_units(data: FeatureSet) -> tuple[np.ndarray, np.ndarray]:
-    """(2, D) scales and offsets that map the target onto the source: by means, and spreads too."""
+    """The `matching_units` that map the target onto the source."""
     generator, priors = np.random.default_rng(data.seed), data.stated_priors
     chosen = generator.permutation(np.flatnonzero(data.sample_domain != FROM_TARGET))[:SAMPLE]
-    weights = np.ones(len(chosen))
+    weights = None
     if priors is not None:
         weights = (priors / data.source_priors.clip(1e-9))[data.labels[chosen]] + 1e-9
-    target = data.target[:SAMPLE]
-    source_mean, source_spread = _moments(data, data.source[chosen], weights)
-    target_mean, target_spread = _moments(data, target, np.ones(len(target)))
-    ratio = source_spread / (target_spread + 1e-30)
-    # A column that is constant in either domain has no scale to compare.
-    varies = (source_spread > 1e-6 * abs(source_mean)) & (target_spread > 1e-6 * abs(target_mean))
-    ratio = np.where(varies & data.measured, ratio, 1)
-    scales = np.stack([np.ones(len(ratio)), ratio])
-    return scales, (source_mean - scales * target_mean) * data.measured
+    wanted, own = moments(data, data.source[chosen], weights), moments(data, data.target[:SAMPLE])
+    return matching_units(wanted, own, data.measured)
 
 
 class DomainScaling(Adapter):

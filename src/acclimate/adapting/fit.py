@@ -12,8 +12,9 @@ from acclimate.adapting.outcome import Outcome
 from acclimate.adapting.own_estimator import against_estimator
 from acclimate.adapting.runner import Runner
 from acclimate.adapting.sampling import Samples
+from acclimate.adapting.target_groups import Part, adapted_by_group, reported_by_group, target_parts
 from acclimate.adapting.unknowns import NoveltyScreen
-from acclimate.data.domains import Domains
+from acclimate.data.domains import FROM_TARGET, Domains
 from acclimate.errors import CollapseError
 from acclimate.geometry.priors import supported_priors
 from acclimate.heads.base import Head
@@ -31,11 +32,16 @@ from acclimate.selection.delivery import (
     deliver,
     nothing_to_adapt,
 )
+from acclimate.selection.groups.held_out import HeldOutGroups
+from acclimate.selection.groups.judging import for_a_new_group, group_findings, on_groups
+from acclimate.selection.groups.validation import GroupValidation
 from acclimate.selection.outputs import Comparison, HeldOut, ModelOutputs
 from acclimate.selection.registry import selector_of
+from acclimate.selection.selector import Judged
 from acclimate.selection.validation import first_diagnosis
-from acclimate.selection.verdict import claimed
+from acclimate.selection.verdict import Verdict, claimed
 from acclimate.stages.state import State
+from acclimate.tasks.base import Task
 
 
 def _joined(baseline: list[Record], adapted: list[Record]) -> list[Record]:
@@ -51,17 +57,22 @@ def _explain(base: State, delivery: Delivery, candidate: Candidate | None = None
     fit, model = base.source_only, "the adapted model,"
     if delivery.role == "baseline":
         model = f"the source-only model, {fit.description}," if fit else "the source-only model"
-    elif candidate and candidate.validation:
+    elif candidate and (candidate.validation or candidate.on_groups):
         model = f"the model adapted by {candidate.description},"
     return f"You get {model} because {delivery.reason}. {fit.note if fit else ''}".rstrip()
 
 
-def _without_target(base: State, held_out: HeldOut) -> Outcome:
+def _without_target(base: State, held_out: HeldOut, groups: HeldOutGroups | None) -> Outcome:
     model = _settled(base.model, held_out.probabilities, base.domains)
     explanation = _explain(base, Delivery("baseline", "there is no target"))
     judged = selector_of(model.task).without_target(model.task, held_out)
+    validation = GroupValidation.of(groups, groups.fit.data.target) if groups else None
+    judged = for_a_new_group(judged, validation) if validation else judged
     model, verdict = replace(model, task=judged.baseline), judged.verdict
-    return Outcome(model, model, "baseline", explanation, verdict, held_out, base.records)
+    found = group_findings(validation, judged, None)
+    return Outcome(
+        model, model, "baseline", explanation, verdict, held_out, base.records, groups=found
+    )
 
 
 def _adapt(runner: Runner, start: Model, base: State, domains: Domains, seen: FeatureSet) -> State:
@@ -85,6 +96,17 @@ def _trained_candidate(seen: FeatureSet, held_out: HeldOut, before: ModelOutputs
     diagnosis = first_diagnosis(seen, held_out, before.probabilities)
     obstacle = nothing_to_adapt(diagnosis) or structure_obstacle(diagnosis)
     return Candidate("trained", "training", obstacle)
+
+
+def _judged(
+    comparison: Comparison,
+    tasks: tuple[Task, Task],
+    base: State,
+    best: Candidate | None,
+    validation: GroupValidation | None,
+) -> Judged:
+    judged = selector_of(tasks[0]).judge(comparison, tasks, base.source_only, best)
+    return on_groups(judged, comparison, validation, best) if validation else judged
 
 
 def _with_target(
@@ -114,7 +136,7 @@ def _with_target(
     measured = seen.measured if columns else None
     comparison = Comparison(before, after, source.labels, held_out, domains.target_shares, measured)
     best = best_candidate(candidates) if candidates else None
-    judged = selector_of(old.task).judge(comparison, (old.task, new.task), base.source_only, best)
+    judged = _judged(comparison, (old.task, new.task), base, best, runner.groups)
     verdict, old = judged.verdict, replace(old, task=judged.baseline)
     new = old if adapted is base else replace(new, task=judged.adapted)
     evidence = Evidence(
@@ -139,7 +161,56 @@ def _with_target(
         comparison,
         evidence,
         adapted.pseudo_labels,
+        groups=group_findings(runner.groups, judged, best),
     )
+
+
+def _facing(base: State, target: np.ndarray) -> State:
+    """With these features as the target of its fit."""
+    if not (fit := base.source_only):
+        return base
+    return replace(base, source_only=replace(fit, data=replace(fit.data, target=target)))
+
+
+def _with_each_group(
+    runner: Runner,
+    start: Model,
+    base: State,
+    samples: Samples,
+    held_out: HeldOut,
+    groups: HeldOutGroups | None,
+    may_part: bool,
+) -> Outcome:
+    """The whole target first. Its groups, if it has any, then get models or figures of their own."""
+
+    def validation(some: Samples, is_one: bool) -> GroupValidation | None:
+        encoder = base.model.encoder
+        return GroupValidation.of(groups, encoder.embed(some.target), is_one) if groups else None
+
+    def adapt(part: Part) -> Outcome:
+        own = replace(runner, groups=validation(part.samples, part.is_one))
+        faced = _facing(base, base.model.encoder.embed(part.samples.target))
+        return _with_target(own, start, faced, part.samples, held_out)
+
+    def judge(part: Part) -> Verdict:
+        assert whole.comparison
+        old, new = whole.baseline, whole.adapted or whole.baseline
+        before = part.samples.outputs(old, whole.comparison.baseline.source)
+        after = part.samples.outputs(new, whole.comparison.adapted.source)
+        seen = replace(whole.comparison, baseline=before, adapted=after, stated_priors=None)
+        best = best_candidate(tried) if (tried := whole.evidence.candidates) else None
+        own = of_all.for_one_group(before.target) if of_all else None
+        return _judged(seen, (old.task, new.task), _facing(base, before.target), best, own).verdict
+
+    parts, domains = target_parts(samples), samples.domains
+    of_all = validation(samples, len(parts) == 1 and parts[0].is_one)
+    whole = _with_target(replace(runner, groups=of_all), start, base, samples, held_out)
+    # Stated shares and labelled items are the whole target's, and a network is too slow to repeat.
+    may_part &= domains.target_shares is None and FROM_TARGET not in domains.source.sample_domain
+    may_part &= bool(runner.recipe.baseline) and not runner.recipe.trains
+    may_part &= not (groups and groups.have_one_class)
+    parted = adapted_by_group(whole, samples, parts, adapt) if may_part else None
+    return parted or reported_by_group(whole, parts, judge)
 
 
 def fit(
@@ -162,13 +233,16 @@ def fit(
         base = replace(base.with_head(to_beat), source_only=replace(base.source_only, head=to_beat))
     samples = Samples(domains, recipe.seed)
     held_out, screen = samples.held_out(start, base), NoveltyScreen(samples, base.model)
+    groups = HeldOutGroups.of(base.source_only, domains)
     if not len(domains.target):
-        outcome = _without_target(base, held_out)
+        outcome = _without_target(base, held_out, groups)
     else:
         if recipe.unknown:
             samples = Samples(domains.with_target(screen.known), recipe.seed)
-        outcome = _with_target(runner, start, base, samples, held_out)
+        outcome = _with_each_group(runner, start, base, samples, held_out, groups, not own)
         outcome = replace(outcome, unknown_share=screen.share if task.classes else None)
     if own:
-        outcome = replace(against_estimator(outcome, own, task, samples, base), own=own)
+        outcome = replace(
+            against_estimator(outcome, own, task, samples, base), own=own, groups=None
+        )
     return screen.opened(outcome) if recipe.unknown else outcome

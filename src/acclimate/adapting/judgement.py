@@ -8,6 +8,7 @@ from acclimate.data.domains import Domains
 from acclimate.data.sheets import OTHER
 from acclimate.labelling.by_metric import described, held_out_findings
 from acclimate.runs.summary import BY_ACCURACY
+from acclimate.selection.delivery import Candidate
 from acclimate.selection.regression import selector
 from acclimate.selection.regression.estimate import absolute_errors
 from acclimate.selection.verdict import ASSUMPTIONS
@@ -50,10 +51,18 @@ def _of_numbers(outcome: Outcome, domains: Domains) -> dict[str, Any]:
 _BY_TASK = {"classification": _of_classes, "regression": _of_numbers}
 
 
+def _gains(candidate: Candidate) -> dict[str, float]:
+    simulated = dict(candidate.validation.gains) if candidate.validation else {}
+    return simulated | ({"groups": candidate.on_groups.mean} if candidate.on_groups else {})
+
+
 def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict[str, Any]:
     verdict, task = outcome.verdict, outcome.model.task
     estimate = verdict.estimates[outcome.delivered]
-    return _BY_TASK[task.name](outcome, domains) | {
+    of_task = _BY_TASK[task.name](outcome, domains)
+    return of_task | {
+        "assumptions": verdict.assumptions or of_task["assumptions"],
+        "groups": outcome.groups,
         "task": task.name,
         "verdict": verdict.word,
         "estimated_accuracy": estimate.accuracy,
@@ -64,9 +73,7 @@ def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict
         "own_estimator": own.name if (own := outcome.own) else None,
         "choice": outcome.explanation,
         "rehearsal": {
-            one.description: one.validation.gains
-            for one in outcome.evidence.candidates
-            if one.validation
+            one.description: gains for one in outcome.evidence.candidates if (gains := _gains(one))
         },
         "models": names,
         "estimates": {name: verdict.estimates[name] for name in names},

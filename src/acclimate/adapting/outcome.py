@@ -8,7 +8,7 @@ from acclimate.learners.own.estimator import OwnEstimator
 from acclimate.models.model import Model
 from acclimate.models.view_pairs import Families
 from acclimate.runs.run import Record
-from acclimate.runs.summary import ContrastiveFindings, Role
+from acclimate.runs.summary import ContrastiveFindings, Groups, Role
 from acclimate.selection.delivery import Evidence
 from acclimate.selection.outputs import Comparison, HeldOut
 from acclimate.selection.verdict import Verdict
@@ -33,6 +33,7 @@ class Outcome:
     """Of the target: the items that resemble no class of the source."""
     learnt_from: np.ndarray | slice = field(default_factory=lambda: slice(None))
     """The part of `Domains.target` that the models and the comparison have seen."""
+    groups: Groups | None = None
     views: Families = field(default_factory=dict)
     contrastive: ContrastiveFindings | None = None
     own: OwnEstimator | None = None

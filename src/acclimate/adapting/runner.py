@@ -9,6 +9,7 @@ from acclimate.learners.base import CrossFit
 from acclimate.models.model import Model
 from acclimate.recipe.schema import Recipe
 from acclimate.runs.run import Record
+from acclimate.selection.groups.validation import GroupValidation
 from acclimate.stages.base import Stage
 from acclimate.stages.state import Context, State
 
@@ -22,6 +23,7 @@ class Runner:
     on_records: Callable[[list[Record]], None] = lambda _: None
     source_only: CrossFit | None = None
     """One already fitted on the starting model's features."""
+    groups: GroupValidation | None = None
 
     def context(self, place: int = 0) -> Context:
         recipe = self.recipe
@@ -35,6 +37,7 @@ class Runner:
             self.on_records,
             source_only,
             recipe.bfloat16,
+            self.groups if source_only else None,
         )
 
     def run(self, model: Model, stages: tuple[Stage, ...], domains: Domains) -> State:

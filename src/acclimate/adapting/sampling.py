@@ -17,8 +17,14 @@ class Samples:
         self.source = source_sample(domains.source, SAMPLE_ITEMS, seed)
         self.target = domains.target.select(np.arange(min(SAMPLE_ITEMS, len(domains.target))))
 
-    def outputs(self, model: Model) -> ModelOutputs:
-        source = model.encoder.embed(self.source.pool, "Embedding the source")
+    def within(self, positions: np.ndarray) -> "Samples":
+        """For a part of the target."""
+        return Samples(self.domains.with_target(positions), self.seed)
+
+    def outputs(self, model: Model, source: np.ndarray | None = None) -> ModelOutputs:
+        """`source` is its features of the source, if they are known."""
+        if source is None:
+            source = model.encoder.embed(self.source.pool, "Embedding the source")
         target = model.encoder.embed(self.target, "Embedding the target")
         return ModelOutputs(source, target, model.on_features(target))
 

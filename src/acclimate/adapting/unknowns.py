@@ -93,7 +93,7 @@ class NoveltyScreen:
             outcome,
             baseline=baseline,
             adapted=adapted,
-            verdict=replace(outcome.verdict, estimates=estimates),
+            verdict=replace(outcome.verdict, estimates=estimates, assumptions=None),
             held_out=held_out,
             comparison=comparison,
             learnt_from=self.known,

@@ -74,6 +74,14 @@ class Domains:
     def splitter(self) -> Splitter:
         return self.grouping.splitter if self.grouping else BY_ROW
 
+    @property
+    def has_sites(self) -> bool:
+        """Whether each of the source's groups is a domain. Recordings within one input are not."""
+        inputs = len(np.setdiff1d(self.source.sample_domain, [FROM_TARGET]))
+        return bool(
+            self.grouping and (self.grouping.is_stated or len(self.grouping.names) == inputs)
+        )
+
     def with_target(self, index: np.ndarray) -> "Domains":
         groups = None if self.target_groups is None else self.target_groups[index]
         return replace(self, target=self.target.select(index), target_groups=groups)

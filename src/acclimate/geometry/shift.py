@@ -23,6 +23,8 @@ class Shift:
     outside: float = 0
     """The share of the target that is further from the source than source items are."""
     significant: bool = False
+    gap: float = 0
+    """A typical target item's distance to the source's items, over that of one of their own."""
 
 
 def _scaled(
@@ -72,4 +74,5 @@ def measure_shift(source: np.ndarray, target: np.ndarray, measured: np.ndarray) 
         size=max(0, 2 * area - 1),
         outside=float(max(0, beyond - (1 - USUAL)) / USUAL),
         significant=bool(area - 0.5 > SIGNIFICANT * chance_error),
+        gap=float(np.median(gaps[count:]) / np.median(gaps[:count])),
     )

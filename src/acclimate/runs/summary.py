@@ -139,6 +139,30 @@ class Update(Section):
     labels: int
 
 
+class GroupScore(Section):
+    """Of a held-out group of the source: each model's accuracy, or its mean absolute error."""
+
+    name: str
+    items: int
+    baseline: float
+    adapted: float | None
+
+
+class TargetGroup(Section):
+    name: str
+    items: int
+    adapter: str | None
+    """None if it gets the source-only model."""
+    estimates: dict[Role, Estimate]
+
+
+class Groups(Section):
+    held_out: list[GroupScore] = []
+    adapter: str | None = None
+    """The one whose scores `held_out` has."""
+    target: list[TargetGroup] = []
+
+
 class ViewFamily(Section):
     name: str
     kept: bool
@@ -200,6 +224,8 @@ class Summary(Judgement):
     seconds: float
     contrastive: ContrastiveFindings | None = None
     """If the adapted model came from contrastive learning on a frozen encoder's views."""
+    groups: Groups | None = None
+    """The source's and the target's sites, subjects or periods, one by one."""
     own_model: OwnModel | None = None
     own_estimator: str | None = None
     """The class of the user's estimator, where that is the source-only model."""

@@ -7,9 +7,11 @@ first rule that speaks against the adapted one keeps it.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, stdev
 
-from acclimate.adapters.base import Diagnosis
+from scipy.special import stdtrit
+
+from acclimate.adapters.base import Adapter, Diagnosis
 from acclimate.runs.summary import Role, Word
 
 FEWEST_TARGET = 20
@@ -17,6 +19,8 @@ TOLERABLE_LOSS = 0.03
 CLEAR_LOSS = 0.15
 SWEEPING_CHANGE, GROUPING_PER_CHANGE = 0.2, 1 / 5
 PLAUSIBLE, LEAST_SHIFT = 0.5, 0.25
+WIN_LEVEL, LOSS_LEVEL, CLAIM_LEVEL = 0.95, 0.8, 0.9
+"""One-sided. Several adapters are tried on the groups, so a win needs more proof than a loss."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,43 @@ class Validation:
 
 
 @dataclass(frozen=True)
+class GroupGains:
+    """A candidate against the source-only model, on each of the source's held-out groups."""
+
+    each: tuple[float, ...]
+    is_further: bool = False
+    """Whether the target lies beyond them all. A loss under smaller shifts then says little."""
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.each)
+
+    def _margin(self, level: float, of_one_more: bool = False) -> float:
+        count = len(self.each)
+        return float(
+            stdtrit(count - 1, level) * stdev(self.each) * (1 / count + of_one_more) ** 0.5
+        )
+
+    @property
+    def least(self) -> float:
+        """A lower bound on the mean gain."""
+        return self.mean - self._margin(WIN_LEVEL)
+
+    @property
+    def wins(self) -> bool:
+        return self.least > 0
+
+    @property
+    def loses(self) -> bool:
+        return not self.is_further and self.mean + self._margin(LOSS_LEVEL) < 0
+
+    @property
+    def is_reliable(self) -> bool:
+        """Whether one more group would gain too, and not merely most on average."""
+        return self.mean > self._margin(CLAIM_LEVEL, of_one_more=True)
+
+
+@dataclass(frozen=True)
 class Candidate:
     name: str
     description: str
@@ -43,6 +84,9 @@ class Candidate:
     """Why it was not worth trying."""
     validation: Validation | None = None
     """None if it has an obstacle, or is a network, which costs too much to validate."""
+    on_groups: GroupGains | None = None
+    """Real shifts. Where they show a win or a loss, nothing is simulated."""
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +152,8 @@ def nothing_to_adapt(diagnosis: Diagnosis) -> str | None:
 
 def failure(candidate: Candidate) -> str | None:
     """It must hold its own with no shift, and on average over all the scenarios."""
+    if candidate.on_groups and candidate.on_groups.loses:
+        return "adapting lost to it on the source's held-out groups"
     if (found := candidate.validation) and (
         found.gains.get("plain", 0) < -found.allowance
         or found.mean < -max(TOLERABLE_LOSS, found.allowance)
@@ -120,15 +166,18 @@ def failure(candidate: Candidate) -> str | None:
 
 def own_obstacle(candidate: Candidate, own: OwnEvidence) -> str | None:
     """The checks see only acclimate's features, so they would favour it over what knows more."""
-    gain = max(0, candidate.validation.mean) if candidate.validation else 0
+    found = candidate.on_groups or candidate.validation
+    gain = max(0, found.mean) if found else 0
     if own.deficit > own.allowance + gain:
         return "it beats acclimate's on the source by more than adapting is likely to gain"
     return None if own.shares_flaw else "it does not have the flaw that adapting would repair"
 
 
 def best_candidate(candidates: Sequence[Candidate]) -> Candidate:
-    """The first that earns its place, or else the last."""
-    return next((one for one in candidates if not failure(one)), candidates[-1])
+    """The first that earns its place, or else the last. A surer win on the groups displaces it."""
+    earned = [one for one in candidates if not failure(one)] or [candidates[-1]]
+    wins = {one.on_groups.least: one for one in earned if one.on_groups and one.on_groups.wins}
+    return wins[max(wins)] if wins and earned[0].on_groups else earned[0]
 
 
 def _is_guarded(evidence: Evidence) -> bool:
@@ -199,6 +248,8 @@ def deliver(evidence: Evidence, rules: Mapping[str, Rule] = RULES) -> Delivery:
     for name, rule in rules.items():
         if reason := rule(evidence):
             return Delivery("baseline", reason, name)
+    if (gains := best_candidate(evidence.candidates).on_groups) and gains.wins:
+        return Delivery("adapted", "that won on the source's held-out groups")
     if evidence.validates:
         return Delivery("adapted", "that held its own under shifts simulated on the source")
     return Delivery(

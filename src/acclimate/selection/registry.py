@@ -6,6 +6,7 @@ from acclimate.adapters.base import Adapter
 from acclimate.learners.base import CrossFit
 from acclimate.selection.classification import ClassificationSelector
 from acclimate.selection.delivery import Candidate, nothing_to_adapt
+from acclimate.selection.groups.validation import GroupValidation
 from acclimate.selection.regression.selector import RegressionSelector
 from acclimate.selection.selector import Selector
 from acclimate.tasks.base import Task
@@ -17,13 +18,28 @@ def selector_of(task: Task) -> Selector:
     return _SELECTORS[task.name]
 
 
-def assess(fit: CrossFit, adapters: Mapping[str, Adapter]) -> list[Candidate]:
-    """A candidate for each adapter. Those worth trying are validated under simulated shifts."""
+def assess(
+    fit: CrossFit, adapters: Mapping[str, Adapter], groups: GroupValidation | None = None
+) -> list[Candidate]:
+    """A candidate for each adapter, and with `groups` for those that need them.
+
+    Held-out groups are real shifts, so they speak first. Where they leave it open, the adapters
+    that are worth trying are validated under simulated shifts.
+    """
     diagnosis, validate = selector_of(fit.data.task).examine(fit)
+    if nothing_to_adapt(diagnosis) or (groups and not groups.can_choose):
+        groups = None
+    if groups:
+        *first, gentlest = adapters.items()
+        adapters = dict([*first, *groups.source.own_adapters(adapters).items(), gentlest])
     candidates = []
     for name, adapter in adapters.items():
         if adapter.suits(fit.data):
-            obstacle = nothing_to_adapt(diagnosis) or adapter.obstacle(diagnosis)
-            validation = None if obstacle else validate(adapter)
-            candidates.append(Candidate(name, adapter.description, obstacle, validation))
+            gains, obstacle, validation = groups.gains(adapter) if groups else None, None, None
+            if not (gains and (gains.wins or gains.loses)):
+                obstacle = nothing_to_adapt(diagnosis) or adapter.obstacle(diagnosis)
+                validation = None if obstacle else validate(adapter)
+            candidates.append(
+                Candidate(name, adapter.description, obstacle, validation, gains, adapter)
+            )
     return candidates

@@ -42,6 +42,8 @@ class Verdict:
     """For "baseline" and "adapted"."""
     signals: dict[str, float]
     checks: Checks = field(default_factory=Checks)
+    assumptions: str | None = None
+    """Of the estimates, unless they are the task's usual ones."""
 
 
 def _side(gain: float, metric: Metric) -> str:

@@ -50,9 +50,10 @@ class PropagateConfig(Stage):
             fit = replace(fit, data=data) if fit else fit_source_only(data)
             usual = selector_of(data.task).adapters
             adapters = {name: ensemble if name == "ensemble" else usual[name] for name in usual}
-            state = replace(state, candidates=assess(fit, adapters))
-            data = fit.data
-            head = adapters[best_candidate(state.candidates).name].fit(data, fit.head)
+            state = replace(state, candidates=assess(fit, adapters, context.groups))
+            data, best = fit.data, best_candidate(state.candidates).adapter
+            assert best
+            head = best.fit(data, fit.head)
         else:
             head = ensemble.alone(data)
         state = replace(state, model=replace(state.model, head=head, task=data.task))

@@ -14,6 +14,7 @@ from acclimate.models.model import Model
 from acclimate.models.views import Views
 from acclimate.runs.run import Record
 from acclimate.selection.delivery import Candidate
+from acclimate.selection.groups.validation import GroupValidation
 
 SOLVER_SOURCE_SAMPLE, SOLVER_TARGET_SAMPLE = 20_000, 10_000
 MOST_CELLS = 20_000_000
@@ -95,3 +96,5 @@ class Context:
     source_only: CrossFit | None = None
     """Only while the features are still those that it was fitted on."""
     bfloat16: bool | None = None
+    groups: GroupValidation | None = None
+    """On the folds of `source_only`."""

@@ -1,0 +1,1 @@
+"""Validation on the source's own sites, subjects or periods, each of which is a real shift."""
