@@ -6,6 +6,7 @@ import os
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ from acclimate.predicting.predictor import Predictor
 from acclimate.predicting.requests import one_row
 from acclimate.runs.run import Run, Which
 from acclimate.runtime.progress import say
+from acclimate.saved.model_files import load_task
 
 if TYPE_CHECKING:
     from torch import nn
@@ -120,11 +122,14 @@ class Classifier:
 
     def _at(self, rule: Rule) -> Predictor:
         """A rule is resolved once, and again when an audit has changed the run."""
-        if not rule.flags:
+        if not rule.flags and self.classes:
             return self._predictor
         known, predictor = self._points.get(rule, (0, None))
         written = (self._run / "summary.json").stat().st_mtime_ns if self._run.finished else known
         if predictor is None or written != known:
+            if self._run.finished and not self.classes:  # An audit recalibrates its intervals.
+                task = load_task(self._run.model_folder(self._which))
+                self._predictor = replace(self._predictor, model=replace(self._model, task=task))
             with self._predictor.turn():
                 point = OperatingPoint.resolved(rule, self._run, self._which, self._model)
             self._points[rule] = written, (predictor := self._predictor.at(point))
@@ -189,7 +194,7 @@ class Classifier:
             _need_classes(self, "--attack")
             under_attack = attacked(self._model, items, attack, epsilon)
         with self._predictor.turn():
-            return score(self._model, items, metric, positive) | under_attack
+            return score(self._at(Rule()).model, items, metric, positive) | under_attack
 
     def export(
         self,

@@ -6,7 +6,6 @@ Scaling the target alone cannot repair a model that has learnt its sites' own of
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
 import pandas as pd
 
 from acclimate.adapters.base import Adapter, Diagnosis, needs_groups

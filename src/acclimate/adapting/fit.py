@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from acclimate.heads.base import Head
 from acclimate.learners.feature_set import FeatureSet
 from acclimate.learners.own.estimator import OwnEstimator
 from acclimate.models.model import Model
+from acclimate.models.view_pairs import Families
 from acclimate.recipe.schema import Recipe
 from acclimate.runs.run import Record
 from acclimate.runtime.progress import say, warn
@@ -162,14 +164,15 @@ def _with_target(
         evidence,
         adapted.pseudo_labels,
         groups=group_findings(runner.groups, judged, best),
+        contrastive=adapted.contrastive,
     )
 
 
-def _facing(base: State, target: np.ndarray) -> State:
-    """With these features as the target of its fit."""
+def _facing(base: State, **changes: Any) -> State:
+    """With another `target`, or its `views`, in the data of its fit."""
     if not (fit := base.source_only):
         return base
-    return replace(base, source_only=replace(fit, data=replace(fit.data, target=target)))
+    return replace(base, source_only=replace(fit, data=replace(fit.data, **changes)))
 
 
 def _with_each_group(
@@ -181,7 +184,7 @@ def _with_each_group(
     groups: HeldOutGroups | None,
     may_part: bool,
 ) -> Outcome:
-    """The whole target first. Its groups, if it has any, then get models or figures of their own."""
+    """The whole target first. Any groups in it then get models or figures of their own."""
 
     def validation(some: Samples, is_one: bool) -> GroupValidation | None:
         encoder = base.model.encoder
@@ -189,7 +192,7 @@ def _with_each_group(
 
     def adapt(part: Part) -> Outcome:
         own = replace(runner, groups=validation(part.samples, part.is_one))
-        faced = _facing(base, base.model.encoder.embed(part.samples.target))
+        faced = _facing(base, target=base.model.encoder.embed(part.samples.target))
         return _with_target(own, start, faced, part.samples, held_out)
 
     def judge(part: Part) -> Verdict:
@@ -200,7 +203,8 @@ def _with_each_group(
         seen = replace(whole.comparison, baseline=before, adapted=after, stated_priors=None)
         best = best_candidate(tried) if (tried := whole.evidence.candidates) else None
         own = of_all.for_one_group(before.target) if of_all else None
-        return _judged(seen, (old.task, new.task), _facing(base, before.target), best, own).verdict
+        faced = _facing(base, target=before.target)
+        return _judged(seen, (old.task, new.task), faced, best, own).verdict
 
     parts, domains = target_parts(samples), samples.domains
     of_all = validation(samples, len(parts) == 1 and parts[0].is_one)
@@ -221,17 +225,19 @@ def fit(
     on_records: Callable[[list[Record]], None] = lambda _: None,
     own: OwnEstimator | None = None,
     to_beat: Head | None = None,
+    views: Families | None = None,
 ) -> Outcome:
     """`own`, whose scores the source must carry, or `to_beat` takes the source-only model's place.
 
-    The refitted model still stands in for either under the simulated shifts.
+    The refitted model still stands in for either under the simulated shifts. `views` are for
+    domains that are already features, of which none can be made.
     """
     task = start.task.aimed(recipe.metric, recipe.positive, domains.source.labels, recipe.level)
     start, runner = replace(start, task=task), Runner(recipe, store, on_records)
     base = runner.run(start, recipe.baseline or recipe.stages, domains)
     if to_beat and base.source_only:
         base = replace(base.with_head(to_beat), source_only=replace(base.source_only, head=to_beat))
-    samples = Samples(domains, recipe.seed)
+    base, samples = _facing(base, views=views) if views else base, Samples(domains, recipe.seed)
     held_out, screen = samples.held_out(start, base), NoveltyScreen(samples, base.model)
     groups = HeldOutGroups.of(base.source_only, domains)
     if not len(domains.target):

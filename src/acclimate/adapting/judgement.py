@@ -63,11 +63,10 @@ def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict
     return of_task | {
         "assumptions": verdict.assumptions or of_task["assumptions"],
         "groups": outcome.groups,
+        "contrastive": outcome.contrastive,
         "task": task.name,
         "verdict": verdict.word,
-        "estimated_accuracy": estimate.accuracy,
-        "estimated_error": estimate.error,
-        "estimated_interval": list(estimate.interval),
+        **estimate.stated,
         "reasons": verdict.reasons,
         "delivered": outcome.delivered,
         "own_estimator": own.name if (own := outcome.own) else None,

@@ -6,7 +6,6 @@ import numpy as np
 
 from acclimate.learners.own.estimator import OwnEstimator
 from acclimate.models.model import Model
-from acclimate.models.view_pairs import Families
 from acclimate.runs.run import Record
 from acclimate.runs.summary import ContrastiveFindings, Groups, Role
 from acclimate.selection.delivery import Evidence
@@ -34,7 +33,6 @@ class Outcome:
     learnt_from: np.ndarray | slice = field(default_factory=lambda: slice(None))
     """The part of `Domains.target` that the models and the comparison have seen."""
     groups: Groups | None = None
-    views: Families = field(default_factory=dict)
     contrastive: ContrastiveFindings | None = None
     own: OwnEstimator | None = None
     """If the source-only model is the user's."""

@@ -134,7 +134,10 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, feed: Feed, seconds:
     _note_taught(run, data)
     found = source_findings(outcome, data.domains)
     columns = shifted_columns(run, outcome.baseline.layout, stored)
-    prepare_report(run, outcome.comparison, data.target, tables, delivered, columns, found)
+    viewed_as = outcome.baseline.layout if outcome.contrastive else None
+    prepare_report(
+        run, outcome.comparison, data.target, tables, delivered, columns, found, viewed_as
+    )
     render_report(run, summary)
     run.write_summary(summary)
     run.drop_checkpoints()

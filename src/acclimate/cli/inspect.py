@@ -120,7 +120,7 @@ def _print_sample(run: Path, result: dict[str, Any]) -> None:
 
 
 def _print_measurement(folder: Path, result: dict[str, Any]) -> None:
-    from acclimate.report.headline import audit_notes, measurement, metric_measurement
+    from acclimate.report.registry import wording_of
     from acclimate.report.steps import labelling_steps
     from acclimate.runs.run import Run
 
@@ -132,9 +132,7 @@ def _print_measurement(folder: Path, result: dict[str, Any]) -> None:
         print(*audit.reasons)
     else:
         print("\n  - ".join([f"Verdict: {audit.verdict}", *audit.reasons]))
-        print(
-            *metric_measurement(audit), measurement(audit), *audit_notes(summary, audit), sep="\n"
-        )
+        print(*wording_of(summary).audit_lines(summary, audit), sep="\n")
         print(f"Saved in {run / 'summary.json'}. The run's report is {run / 'report.html'}.")
     print(f"Labels stored in the run: {result['stored']}.")
     print_steps(labelling_steps(run, summary))

@@ -43,10 +43,12 @@ def update(
 
 
 def _print_changes(result: dict[str, Any]) -> None:
-    shares = sorted(result["class_shares"].items(), key=lambda one: -one[1])
+    shares = list(result["class_shares"].items())
+    if len(shares) > ROWS_PRINTED:
+        shares.sort(key=lambda one: -one[1])
     print()
     print_table(
-        ["Predicted class", "Before", "In the batch"],
+        ["Predicted", "Before", "In the batch"],
         [(k, f"{result['usual_shares'][k]:.0%}", f"{v:.0%}") for k, v in shares[:ROWS_PRINTED]],
     )
     if len(shares) > ROWS_PRINTED:
@@ -83,7 +85,8 @@ def monitor(
         Path | None, typer.Option(help="id,label for items of BATCH, such as its filled-in sheet.")
     ] = None,
     tolerance: Annotated[
-        float, typer.Option(help="The loss of accuracy that counts as harm; 0.05 is 5 points.")
+        float,
+        typer.Option(help="The loss that counts as harm: 0.05 is 5 points, or 5% more error."),
     ] = 0.05,
     baseline_predictions: Annotated[
         Path | None, typer.Option(help="Your own model's id,label for BATCH, to compare with.")
@@ -94,7 +97,7 @@ def monitor(
     options.start_engine()
     from acclimate import api
     from acclimate.report.deciding import metric_title
-    from acclimate.report.headline import batch_figures
+    from acclimate.report.registry import wording_of
     from acclimate.report.steps import monitoring_steps
     from acclimate.runs.run import Run
 
@@ -111,7 +114,7 @@ def monitor(
         return
     print("\n  - ".join([f"Status: {result['status']}", *result["reasons"]]))
     print(f"Harm: {result['harm'].replace('_', ' ')}")
-    print(*batch_figures(result), sep="\n")
+    print(*wording_of(Run(run).summary()).batch_figures(result), sep="\n")
     metric = None if result["labelled"] else result["estimated_metric"]
     if metric and metric["score"] is not None:
         title = metric_title(metric["name"], metric["positive"])

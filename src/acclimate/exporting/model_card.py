@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from acclimate.predicting.predictor import Predictor
-from acclimate.report.headline import headline
+from acclimate.report.registry import wording_of
 from acclimate.runs.run import Run, Which
 from acclimate.runtime.wording import counted
 
@@ -29,7 +29,7 @@ def json_text(content: Any) -> str:
 
 def _performance(run: Run, which: Which) -> list[str]:
     summary = run.summary()
-    top, lines = headline(run, summary), []
+    top, lines = wording_of(summary).headline(run, summary), []
     if run.model_folder(which) != run.model_folder("delivered"):
         lines.append(f"This is the run's {which} model. The figures are of the one it delivered.")
     elif top.choice:

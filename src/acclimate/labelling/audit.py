@@ -9,8 +9,9 @@ from acclimate.data.items import Items
 from acclimate.data.tables import listing, read_predictions
 from acclimate.errors import AcclimateError
 from acclimate.labelling import label_studio
-from acclimate.labelling.measuring import advice, measure, outlook
+from acclimate.labelling.measuring import advice, outlook
 from acclimate.labelling.plan import Plan, plan_of
+from acclimate.labelling.registry import labelling_of
 from acclimate.labelling.sheets import (
     Given,
     choices,
@@ -125,7 +126,7 @@ def _store(run: Run, record: LabelRecord, given: Given) -> None:
         raise AcclimateError(
             f"{sheet.name} has no labels for the drawn items. Fill in its label column."
         )
-    take_in(labels, sheet, run.summary().classes)
+    take_in(run, labels, sheet)
     if len(strays := filled[~filled.isin(drawn)]):
         # Items that a person chose are no random sample, and would void the intervals.
         warn(
@@ -150,9 +151,8 @@ def _with_audit(summary: Summary, audit: Audit) -> Summary:
         before_audit=summary.before_audit or Judgement(**dict(summary)),
         verdict=audit.verdict,
         reasons=audit.reasons,
-        estimated_accuracy=audit.accuracy,
-        estimated_interval=audit.accuracy_interval,
         assumptions=ASSUMPTIONS,
+        **audit.estimate.stated,
     )
 
 
@@ -173,9 +173,11 @@ def score_labels(run: Run, given: Given) -> dict[str, Any]:
                 f"{remaining} of the {len(labels.drawn)} drawn items have no label. The "
                 "intervals hold only if those were not skipped for being hard."
             )
-        audit = measure(plan, drawn, truth).changed(stored=len(labels.given), remaining=remaining)
-        summary = _with_audit(plan.summary, audit)
+        own = labelling_of(plan.summary)
+        audit = own.measure(plan, drawn, truth)
+        audit = audit.changed(stored=len(labels.given), remaining=remaining)
         try:
+            summary = own.recalibrate(run, _with_audit(plan.summary, audit), plan, drawn, truth)
             run.write_summary(summary)
         except AcclimateError as error:
             raise AcclimateError(f"Your labels are stored, but not their score. {error}") from error
@@ -183,4 +185,4 @@ def score_labels(run: Run, given: Given) -> dict[str, Any]:
         for name in labels.sheets:
             if (run / f"{name}.html").exists():
                 _write_page(run, name, labels)
-    return audit.as_dict()
+    return (summary.audit or audit).as_dict()

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from acclimate.adapters.registry import ADAPTERS
 from acclimate.data.sheets import OTHER
 from acclimate.geometry.scaling import sample
 from acclimate.heads.gaussian_process import GaussianProcessHead
@@ -12,6 +11,7 @@ from acclimate.learners.feature_set import FeatureSet
 from acclimate.models.model import Model
 from acclimate.saved.loaded_run import LoadedRun
 from acclimate.selection.delivery import FEWEST_TARGET
+from acclimate.selection.registry import selector_of
 
 SAMPLE = 2000
 """Of each domain. The user is waiting, and labels will correct these models anyway."""
@@ -24,7 +24,7 @@ def _can_adapt(loaded: LoadedRun) -> bool:
         len(stored.positions) >= FEWEST_TARGET
         and not loaded.summary.baseline_is_earlier
         and OTHER not in baseline.classes
-        and np.array_equal(np.unique(stored.labels), np.arange(baseline.task.outputs))
+        and loaded.task.for_refit(stored.labels)[0].classes == baseline.classes
     )
 
 
@@ -44,13 +44,13 @@ def other_candidates(loaded: LoadedRun) -> dict[str, Model]:
         unlearnt=baseline.encoder.is_unlearnt,
     ).sampled(SAMPLE)
     known = [
-        model.on_features(sample(stored.target.features[name], SAMPLE)).argmax(1)
+        model.task.labels(model.on_features(sample(stored.target.features[name], SAMPLE)))
         for name, model in loaded.models.items()
     ]
     found = {}
-    for adapter in [one for one in ADAPTERS.values() if one.suits(data)]:
+    for adapter in [one for one in selector_of(data.task).adapters.values() if one.suits(data)]:
         model = replace(baseline, head=adapter.fit(data, baseline.head))
-        chosen = model.on_features(data.target).argmax(1)
+        chosen = model.task.labels(model.on_features(data.target))
         if not any(np.array_equal(chosen, other) for other in known):
             known.append(chosen)
             found[adapter.description] = model

@@ -33,7 +33,8 @@ def _config(keys: Sequence[str], classes: Sequence[str]) -> str:
     view = ElementTree.Element("View")
     for key in keys:
         ElementTree.SubElement(view, TAGS[key.partition("_")[0]], name=key, value=f"${key}")
-    choices = ElementTree.SubElement(view, "Choices", name="label", toName=keys[0], choice="single")
+    tag, rule = ("Choices", {"choice": "single"}) if classes else ("Number", {"step": "any"})
+    choices = ElementTree.SubElement(view, tag, {"name": "label", "toName": keys[0]} | rule)
     for name in classes:
         ElementTree.SubElement(choices, "Choice", value=name)
     ElementTree.indent(view)
@@ -62,12 +63,15 @@ def _chosen(task: dict[str, Any]) -> Iterator[object]:
     done = [one for one in task.get("annotations") or () if not one.get("was_cancelled")]
     for annotation in [one for one in done if one.get("ground_truth")] or done:
         for result in annotation.get("result") or ():
-            yield from result["value"].get("choices", ())
+            value = result["value"]
+            yield from [value["number"]] if "number" in value else value.get("choices", ())
 
 
 def _rows(task: dict[str, Any]) -> list[tuple[object, object, object]]:
     if "data" not in task:  # JSON-MIN, which has a row for each annotation.
-        return [(task[ITEM], task.get("label"), task.get(TARGET_COLUMN))]
+        label = task.get("label")
+        is_number = isinstance(label, list) and label and isinstance(label[0], dict)
+        return [(task[ITEM], label[0]["number"] if is_number else label, task.get(TARGET_COLUMN))]
     data = task["data"]
     item = data[ITEM] if ITEM in data else data["id"]
     return [(item, label, data.get(TARGET_COLUMN)) for label in list(_chosen(task)) or [None]]

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from acclimate.data.domains import class_numbers
-from acclimate.data.inputs import natural_order
 from acclimate.data.tables import listing
 from acclimate.geometry.scaling import sample
 from acclimate.heads.base import Head, padded
@@ -110,11 +109,6 @@ class _Test:
         return found["gain"] if found else None
 
 
-def with_new_classes(classes: list[str], labels: np.ndarray) -> list[str]:
-    """New classes come last, so that the others keep their place among the probabilities."""
-    return [*classes, *sorted(set(labels) - set(classes), key=natural_order)]
-
-
 def _by_encoder(loaded: LoadedRun, items: LabelledItems) -> dict[str, EncoderFeatures]:
     """Every candidate's head, with the others on its encoder, under the name of a model on it."""
     stored, heads = loaded.stored, dict[str, list[Head]]()
@@ -187,7 +181,7 @@ def _kept(loaded: LoadedRun, test: _Test, delivery: Delivery, reason: str) -> Lo
     return replace(loaded, summary=summary.changed(reasons=[*against_own, reason]))
 
 
-def _with_model(loaded: LoadedRun, model: Model, owner: str) -> LoadedRun:
+def with_model(loaded: LoadedRun, model: Model, owner: str) -> LoadedRun:
     """`model` has the encoder of the model `owner`, and takes the adapted one's place."""
 
     def on(part: Sample) -> Sample:
@@ -208,7 +202,7 @@ def _with_model(loaded: LoadedRun, model: Model, owner: str) -> LoadedRun:
     return replace(loaded, models=models, stored=stored, summary=summary)
 
 
-def _measuring(items: LabelledItems) -> tuple[LabelledItems, str]:
+def measuring(items: LabelledItems) -> tuple[LabelledItems, str]:
     """With a weight for just those that measure, and the assumptions that this takes."""
     if np.count_nonzero(weights := items.weights * items.fresh) >= FEWEST_LABELS:
         return replace(items, weights=weights), ASSUMPTIONS + "."
@@ -225,10 +219,10 @@ def learnt(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | No
         )
         items = items.select(sample(np.arange(len(items.labels)), MOST_LABELS))
     summary, yours = loaded.summary, f"your {counted(len(items.labels), 'label')}"
-    classes, aim = with_new_classes(summary.classes, items.labels), aim_of(summary)
+    classes, aim = list(loaded.task.extended(items.labels).classes), aim_of(summary)
     if added := classes[len(summary.classes) :]:
         say(f"Learning new classes: {listing(added)}.")
-    (items, assumptions), by_encoder = _measuring(items), _by_encoder(loaded, items)
+    (items, assumptions), by_encoder = measuring(items), _by_encoder(loaded, items)
     numbers = class_numbers(items.labels, classes)
     result = teach(list(by_encoder.values()), numbers, len(classes), np.flatnonzero(items.weights))
     owner = list(by_encoder)[result.encoder]
@@ -258,7 +252,7 @@ def learnt(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | No
     if fields["delivered"] == "baseline":
         choice = f"You get {summary.baseline_title} model, which {yours} show to be the better one."
     task = Classification(tuple(classes), decision)
-    loaded = _with_model(loaded, Model(loaded.models[owner].encoder, result.head, task), owner)
+    loaded = with_model(loaded, Model(loaded.models[owner].encoder, result.head, task), owner)
     rule = described(
         loaded.models[fields["delivered"]].decision, classes, summary.decision.held_out
     )

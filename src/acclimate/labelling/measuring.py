@@ -13,7 +13,7 @@ from acclimate.labelling.intervals import Interval, gain_word
 from acclimate.labelling.metric_intervals import ANY_TIME, metric_intervals
 from acclimate.labelling.plan import Plan
 from acclimate.report.deciding import metric_title
-from acclimate.runs.summary import Audit, AuditedMetric
+from acclimate.runs.summary import Audit, AuditedMetric, Role, Word
 from acclimate.runtime.wording import counted
 from acclimate.selection.delivery import TOLERABLE_LOSS
 
@@ -67,19 +67,23 @@ def advice(audit: Audit) -> str:
     )
 
 
+def other_is_better(word: Word, delivered: Role) -> list[str]:
+    if word != ("hurt" if delivered == "adapted" else "helped"):
+        return []
+    better = "baseline" if word == "hurt" else "adapted"
+    return [
+        f"The run's other model is the better one. Update the run with these labels, or use "
+        f"--model {better} with predict and export, and {better}_predictions.csv."
+    ]
+
+
 def _reasons(plan: Plan, gain: Interval, labelled: int, title: str) -> list[str]:
     word, delivered = gain_word(gain), plan.summary.delivered
     if plan.tables["baseline"].equals(plan.tables["adapted"]):
         return ["Adapting changed no prediction, so neither of the run's models is better."]
     reasons = [f"By your {labelled:,} labels, adapting changed {title} by {gain.in_points()}."]
     reasons[0] += " That range includes zero." * (word == "unsure")
-    if word == ("hurt" if delivered == "adapted" else "helped"):
-        better = "baseline" if word == "hurt" else "adapted"
-        reasons.append(
-            f"The run's other model is the better one. Update the run with these labels, or use "
-            f"--model {better} with predict and export, and {better}_predictions.csv."
-        )
-    return reasons
+    return reasons + other_is_better(word, delivered)
 
 
 def _best_other(audit: Audit) -> list[str]:
@@ -157,18 +161,22 @@ def _by_metric(plan: Plan, audit: Audit, drawn: np.ndarray, truth: np.ndarray) -
     )
 
 
+def too_few(audit: Audit, total: int) -> Audit:
+    reason = (
+        f"By your {counted(audit.labelled, 'label')}, nothing can be measured yet: that is too "
+        f"few. Label at least {FEWEST_LABELS}, and 50 for a useful figure."
+    )
+    more = min(50, total) - audit.labelled
+    return audit.changed(
+        verdict="unsure", too_few=True, reasons=[reason], settled=False, more_labels=more
+    )
+
+
 def measure(plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> Audit:
     """`truth` has the class names of the items `drawn`, which are in the order of drawing."""
     audit, summary, total = _by_accuracy(plan, drawn, truth), plan.summary, len(plan.ids)
     if len(truth) < min(FEWEST_LABELS, total):
-        reason = (
-            f"By your {counted(len(truth), 'label')}, nothing can be measured yet: that is too "
-            f"few. Label at least {FEWEST_LABELS}, and 50 for a useful figure."
-        )
-        more = min(50, total) - len(truth)
-        return audit.changed(
-            verdict="unsure", too_few=True, reasons=[reason], settled=False, more_labels=more
-        )
+        return too_few(audit, total)
     if summary.decision.metric != "accuracy":
         audit = _by_metric(plan, audit, drawn, truth)
     if summary.own_model:
@@ -182,9 +190,9 @@ def outlook(plan: Plan, drawn: np.ndarray) -> tuple[float | None, str | None]:
 
     Both come from labels that are made up, with the chances that the run's models give.
     """
-    rule, aim = plan.summary.decision, aim_of(plan.summary)
-    if aim.metric == "accuracy":
+    if (rule := plan.summary.decision).metric == "accuracy" or not plan.summary.classes:
         return None, None
+    aim = aim_of(plan.summary)
     chances, margins = plan.mean_probabilities()[drawn], []
     for levels in np.random.default_rng(0).random((SIMULATIONS, len(drawn), 1)):
         found = _metric_intervals(plan, drawn, (chances.cumsum(1)[:, :-1] < levels).sum(1))

@@ -50,7 +50,7 @@ def against_predictions(
     summary: Summary, tables: dict[str, pd.DataFrame], has_probabilities: bool
 ) -> Summary:
     """As after `adapt`: they take the source-only model's role, and the delivered one the other."""
-    if not (summary.cross_validated and summary.classes):
+    if not summary.cross_validated:
         estimates = summary.estimates | {"adapted": summary.estimates[summary.delivered]}
         summary = summary.changed(verdict="unsure", reasons=[UNKNOWN], estimates=estimates)
     models = {"baseline": "baseline", "adapted": summary.delivered_name}

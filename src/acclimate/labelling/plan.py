@@ -98,6 +98,8 @@ def _tables(run: Run, summary: Summary, labels: Labels) -> dict[str, pd.DataFram
 
 
 def _weights(plan: Plan) -> np.ndarray:
+    if not plan.summary.classes:  # Intervals are calibrated on the sample, so it must be even.
+        return np.ones(len(plan.ids))
     baseline, adapted, *others = plan.predicted().values()
     disputed, aim = baseline != adapted, aim_of(plan.summary)
     if aim.metric == "accuracy":

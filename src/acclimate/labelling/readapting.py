@@ -14,7 +14,8 @@ from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool
 from acclimate.data.sheets import OTHER
 from acclimate.geometry.scaling import sample
-from acclimate.labelling.learning import LabelledItems, learnt, with_new_classes
+from acclimate.labelling.learning import LabelledItems
+from acclimate.labelling.registry import labelling_of
 from acclimate.learners.own.estimator import OwnEstimator
 from acclimate.models.encoder import Identity
 from acclimate.models.formats import Columns, InputFormat
@@ -27,7 +28,6 @@ from acclimate.runtime.progress import say
 from acclimate.saved.features import Sample
 from acclimate.saved.loaded_run import LoadedRun
 from acclimate.selection.delivery import deliver
-from acclimate.tasks.classification.task import Classification
 
 ON_FEATURES = {
     "baseline": [{"name": "head", "method": "reference"}],
@@ -79,21 +79,21 @@ def _fitted(
 
     The labels of `known` are positions among the summary's classes.
     """
-    encoder = loaded.models[loaded.delivered].encoder
+    encoder = loaded.model.encoder
     target = _pool(loaded.stored.target.features[loaded.delivered])
-    present, labels = np.unique(known.labels, return_inverse=True)
-    classes = tuple(loaded.summary.classes[number] for number in present)
-    source = replace(known, labels=labels)
+    task, labels = loaded.task.for_refit(known.labels)
+    classes, source, head = task.classes, replace(known, labels=labels), None
+    if to_beat and to_beat.classes == classes:
+        task, head = to_beat.task, to_beat.head
     if own:
         source, target = replace(source, pool=_apart(source.pool, own)), _apart(target, own)
     domains = Domains(
         classes, source, source.select(np.arange(0)), target.select(training_order(target))
     )
     layout = _Features(width=encoder.width - (own.outputs if own else 0), columns=encoder.columns)
-    bare = Model.unfitted(Identity(layout), Classification(classes))
-    head = to_beat.head if to_beat and to_beat.classes == classes else None
+    bare = Model.unfitted(Identity(layout), task)
     recipe = build_recipe(loaded.recipe | ON_FEATURES)
-    return fit(recipe, bare, domains, own=own, to_beat=head), domains
+    return fit(recipe, bare, domains, own=own, to_beat=head, views=loaded.views), domains
 
 
 def _with_outcome(loaded: LoadedRun, outcome: Outcome, fields: dict[str, Any]) -> LoadedRun:
@@ -110,14 +110,11 @@ def _with_outcome(loaded: LoadedRun, outcome: Outcome, fields: dict[str, Any]) -
         by_width = {one.encoder.width: rows[:, : one.encoder.width] for one in models.values()}
         return replace(part, features={k: by_width[one.encoder.width] for k, one in models.items()})
 
-    names = np.array(loaded.summary.classes, object)[stored.labels]
-    stored = replace(
-        stored,
-        source=on(stored.source),
-        target=on(stored.target),
-        labels=class_numbers(names, outcome.model.classes),
-    )
-    summary = loaded.summary.changed(**fields, cross_validated=None)
+    stored = replace(stored, source=on(stored.source), target=on(stored.target))
+    if classes := loaded.summary.classes:
+        names = np.array(classes, object)[stored.labels]
+        stored = replace(stored, labels=class_numbers(names, outcome.model.classes))
+    summary = loaded.summary.changed(**fields, cross_validated=None, on_labels=None)
     return replace(loaded, models=models, stored=stored, summary=summary)
 
 
@@ -149,10 +146,11 @@ def _as_source(loaded: LoadedRun, old_target: Sample) -> Labelled:
     They are drawn by its probabilities, so that classes which overlap still seem to. The source
     supplies the classes that it has too few of.
     """
-    model, source = loaded.models[loaded.delivered], _source(loaded)
+    model, source = loaded.model, _source(loaded)
     features = sample(old_target.features[loaded.delivered])
-    levels = np.random.default_rng(0).random((len(features), 1))
-    labels = (model.on_features(features).cumsum(1)[:, :-1] < levels).sum(1)
+    labels = model.task.drawn(model.on_features(features), np.random.default_rng(0))
+    if not model.classes:
+        return Labelled(_pool(features), labels, np.zeros(len(labels), int))
     is_known = np.isin(labels, source.labels)
     counts = np.bincount(labels, minlength=len(loaded.summary.classes))
     is_first = (
@@ -168,6 +166,8 @@ def _as_source(loaded: LoadedRun, old_target: Sample) -> Labelled:
 
 def _anchored(estimate: Estimate, held_out: float, before: Summary) -> Estimate:
     """The model's own labels say how much it loses, but not how accurate it was before."""
+    if not before.classes:  # Numbers were drawn with the errors that it was known to have.
+        return estimate
     accuracy, (low, high) = before.estimated_accuracy, before.estimated_interval
     moved = float(np.clip(estimate.accuracy + accuracy - held_out, 0, 1))
     below = float(np.hypot(estimate.accuracy - estimate.interval[0], accuracy - low))
@@ -177,9 +177,9 @@ def _anchored(estimate: Estimate, held_out: float, before: Summary) -> Estimate:
 
 def _from_the_old_target(loaded: LoadedRun, old_target: Sample) -> LoadedRun:
     """The delivered model is adapted further, and is itself the one to beat."""
-    current, before = loaded.models[loaded.delivered], loaded.summary
+    current, before = loaded.model, loaded.summary
     outcome, domains = _fitted(loaded, _as_source(loaded, old_target), current)
-    if outcome.baseline.classes == current.classes:
+    if current.classes and outcome.baseline.classes == current.classes:
         outcome = replace(outcome, baseline=current)
     fields = judgement(outcome, domains, ROLES)
     estimates = {
@@ -193,12 +193,12 @@ def _from_the_old_target(loaded: LoadedRun, old_target: Sample) -> LoadedRun:
         "baseline_is_earlier": True,
         "own_estimator": None,
         "estimates": estimates,
-        "estimated_accuracy": estimates[outcome.delivered].accuracy,
-        "estimated_interval": estimates[outcome.delivered].interval,
+        **estimates[outcome.delivered].stated,
         "reasons": list(map(_about_the_earlier, fields["reasons"])),
         "choice": _about_the_earlier(choice),
         "source_accuracy": before.source_accuracy,
-        "source_shares": [shares.get(name, 0.0) for name in fields["classes"]],
+        "source_error": before.source_error,
+        "source_shares": [shares.get(name, 0.0) for name in outcome.model.classes],
         "decision": fields["decision"].changed(held_out=None),
     }
     return _with_outcome(loaded, outcome, fields)
@@ -215,21 +215,22 @@ def _about_the_earlier(sentence: str) -> str:
 def _absorbed(loaded: LoadedRun, items: LabelledItems) -> LoadedRun:
     """With the labelled items of the old target in the stored source."""
     stored, summary = loaded.stored, loaded.summary
-    classes, count = with_new_classes(summary.classes, items.labels), len(items.labels)
+    task, count = loaded.task.extended(items.labels), len(items.labels)
     stored = replace(
         stored,
         source=stored.source.extended(items.features),
-        labels=np.concatenate([stored.labels, class_numbers(items.labels, classes)]),
+        labels=np.concatenate([stored.labels, task.encode_stored(items.labels)]),
         sample_domain=np.concatenate([stored.sample_domain, np.full(count, FROM_TARGET)]),
     )
     counts = summary.counts.changed(source=summary.counts.source + count)
-    return replace(loaded, stored=stored, summary=summary.changed(classes=classes, counts=counts))
+    summary = summary.changed(classes=task.classes, counts=counts)
+    return replace(loaded, stored=stored, summary=summary)
 
 
 def with_labels(loaded: LoadedRun, items: LabelledItems, learns: bool) -> LoadedRun:
     """Before the run leaves the target that `items` are of. They join its source."""
     if learns and items.fresh.any():
-        loaded, owner = learnt(loaded, items)
+        loaded, owner = labelling_of(loaded.summary).learnt(loaded, items)
         if owner:
             features = {"baseline": items.features["baseline"], "adapted": items.features[owner]}
             items = replace(items, features=features)
@@ -256,5 +257,5 @@ def moved_on(
     if afresh or loaded.recipe.get("unknown"):
         return readapted(loaded)
     if not had_target or (loaded.delivered == "baseline" and not summary.baseline_is_earlier):
-        return readapted(loaded, loaded.models[loaded.delivered])
+        return readapted(loaded, loaded.model)
     return _from_the_old_target(loaded, old)

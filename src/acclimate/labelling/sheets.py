@@ -15,6 +15,8 @@ from acclimate.labelling import label_studio
 from acclimate.runs.run import Run
 from acclimate.runtime.progress import warn
 from acclimate.saved.labels import Labels
+from acclimate.saved.model_files import load_task
+from acclimate.tasks.base import Task
 
 Given = Path | pd.DataFrame
 """A filled-in sheet, as the user gives it."""
@@ -28,7 +30,15 @@ def write_sheet(path: Path, ids: Sequence[str], labels: Labels) -> None:
 
 
 def choices(labels: Labels, classes: Sequence[str]) -> list[str]:
-    return [*(label for label in labels.classes(classes) if label != OTHER), OTHER]
+    """What a labeller may pick from. A number is typed instead."""
+    known = [label for label in labels.classes(classes) if label != OTHER]
+    return [*known, OTHER] if classes else []
+
+
+def sheet_task(run: Run, labels: Labels) -> Task:
+    """It reads a sheet's labels, and knows every class that the run has met."""
+    known = np.array(labels.classes(run.summary().classes), object)
+    return load_task(run.model_folder("delivered")).extended(known)
 
 
 def read_labels(run: Run, given: Given, ids: np.ndarray) -> Sheet:
@@ -77,9 +87,9 @@ def target_sheet(
     return sheet
 
 
-def take_in(labels: Labels, sheet: Sheet, classes: Sequence[str], may_add: bool = False) -> int:
+def take_in(run: Run, labels: Labels, sheet: Sheet, may_add: bool = False) -> int:
     """A later label corrects an earlier one, and a blank leaves it. Returns how many it has."""
-    found = sheet.labels(labels.classes(classes), may_add)
+    found = sheet_task(run, labels).sheet_labels(sheet, may_add)
     if changed := [item for item in found if labels.given.get(item, found[item]) != found[item]]:
         warn(f"{sheet.name} changes the labels that were stored for {listing(changed, 3)}.")
     labels.label(found, Path(sheet.name).name)
@@ -90,4 +100,4 @@ def take_in_own(run: Run, labels: Labels, ids: np.ndarray, may_add: bool = False
     """What was typed into the target's sheets since they were written."""
     for name in ("audit", "teach"):
         if (path := run / f"{name}.csv").exists():
-            take_in(labels, target_sheet(run, labels, path, ids), run.summary().classes, may_add)
+            take_in(run, labels, target_sheet(run, labels, path, ids), may_add)

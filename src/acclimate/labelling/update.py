@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from acclimate.adapting.job import claimed
-from acclimate.data.domains import Labelled, class_numbers
+from acclimate.data.domains import Labelled
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
 from acclimate.data.pool import Pool
@@ -26,13 +26,15 @@ from acclimate.data.stated_columns import check_ids
 from acclimate.data.tables import read_predictions, write_csv
 from acclimate.errors import AcclimateError
 from acclimate.faults.feed import Feed
-from acclimate.labelling.learning import LabelledItems, learnt, with_new_classes
+from acclimate.labelling.learning import LabelledItems
 from acclimate.labelling.own_predictions import against_predictions, carried_predictions
 from acclimate.labelling.plan import plan_of
 from acclimate.labelling.readapting import moved_on, readapted, with_labels
+from acclimate.labelling.registry import labelling_of
 from acclimate.labelling.sheets import take_in, take_in_own, target_sheet
 from acclimate.modalities.registry import modality_of
 from acclimate.models.model import Model
+from acclimate.models.view_pairs import embed_views
 from acclimate.report.page import render_report, shifted_columns, target_content
 from acclimate.runs.files import write_bytes, write_json
 from acclimate.runs.run import Run
@@ -50,7 +52,7 @@ from acclimate.saved.target_copy import save_target
 from acclimate.selection.outputs import Comparison, HeldOut
 
 COPIED = ("recipe.toml", "examples.safetensors")
-MEASUREMENTS = ("audit", "own_model", "before_audit", "cross_validated")
+MEASUREMENTS = ("audit", "own_model", "before_audit", "cross_validated", "on_labels")
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ def _audit_weights(run: Run, labels: Labels) -> dict[str, float]:
 
 def _learning(loaded: LoadedRun, items: LabelledItems | None, labels: Labels) -> LoadedRun:
     if items:
-        loaded, owner = learnt(loaded, items)
+        loaded, owner = labelling_of(loaded.summary).learnt(loaded, items)
         labels.train(labels.fresh if owner else ())
     return loaded
 
@@ -186,10 +188,12 @@ def _loaded(run: Run, models: dict[str, Model], source: Items | None, target: _T
         sampled = stored_features.stored_target(models, target.pool)
     prepared = _prepared(target.model, source)
     names = prepared.items.known_labels
-    classes = with_new_classes(summary.classes, names)
-    labelled = Labelled(prepared.pool, class_numbers(names, classes), np.zeros(len(names), int))
+    task = target.model.task.extended(np.array(summary.classes, object)).extended(names)
+    labelled = Labelled(prepared.pool, task.encode(prepared.items), np.zeros(len(names), int))
     sample, kept = stored_features.stored_source(models, labelled)
-    summary = summary.changed(classes=classes, counts=summary.counts.changed(source=len(names)))
+    summary = summary.changed(
+        classes=task.classes, counts=summary.counts.changed(source=len(names))
+    )
     stored = Stored(sample, kept.labels, kept.sample_domain, _held_out(run), *sampled)
     return LoadedRun(models, stored, summary, recipe)
 
@@ -232,7 +236,7 @@ def _news(
     labels, before = kept.target, dict(kept.target.given)
     given = None if sheet is None else target_sheet(old, labels, sheet, ids, any_items=True)
     take_in_own(old, labels, ids, may_add=True)
-    if given and not take_in(labels, given, old.summary().classes, may_add=True):
+    if given and not take_in(old, labels, given, may_add=True):
         raise AcclimateError(f"{given.name} has no labels. Fill in its label column.")
     inputs = {
         "target": None if target is None else read_like(old, target),
@@ -306,7 +310,8 @@ def _for_a_new_target(old: Run, news: _News, models: dict[str, Model]) -> tuple[
     sample, positions = stored_features.stored_target(loaded.models, target.pool)
     # A verdict against the user's own predictions cannot be carried to items that they lack.
     may_keep = not afresh and (items is not None or not old.summary().own_model)
-    loaded = moved_on(loaded, sample, positions, afresh, may_keep)
+    views = embed_views(loaded.model.encoder.inner, target.pool)
+    loaded = moved_on(replace(loaded, views=views), sample, positions, afresh, may_keep)
     summary = loaded.summary.changed(
         counts=loaded.summary.counts.changed(target=len(target.ids)),
         skipped={news.target.name: prepared.skipped} if prepared.skipped else {},

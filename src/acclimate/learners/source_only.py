@@ -65,8 +65,6 @@ def _number_losses(fit: CrossFit) -> np.ndarray:
 @dataclass(frozen=True)
 class _Parts:
     linear: Learner
-    linear_again: Learner
-    """It leaves the task as an earlier fit settled it."""
     losses: Callable[[CrossFit], np.ndarray]
     tree_weight: Callable[[CrossFit, CrossFit], float]
     blend: type[Mixture | Blend]
@@ -75,11 +73,9 @@ class _Parts:
 
 _BY_TASK = {
     "classification": _Parts(
-        Logistic(), Logistic(), _class_losses, _tree_weight_for_classes, Mixture, calibrated
+        Logistic(), _class_losses, _tree_weight_for_classes, Mixture, calibrated
     ),
-    "regression": _Parts(
-        Ridge(), Ridge(keeps_transform=True), _number_losses, _tree_weight_for_numbers, Blend
-    ),
+    "regression": _Parts(Ridge(), _number_losses, _tree_weight_for_numbers, Blend),
 }
 
 
@@ -145,4 +141,4 @@ def fit_source_only(data: FeatureSet) -> CrossFit:
 
 def fit_again(data: FeatureSet) -> CrossFit:
     """For a fit's own `data` with other features or folds. The two fits' scores mean the same."""
-    return _blend_of_best(data, [_BY_TASK[data.task.name].linear_again], [Boosting()])
+    return _blend_of_best(data, [_BY_TASK[data.task.name].linear], [Boosting()])

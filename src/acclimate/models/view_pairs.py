@@ -69,18 +69,19 @@ def _sample(domain: Pool, turn: int) -> Pool:
     return domain.select(order[:ITEMS_PER_FAMILY])
 
 
-def embed_views(encoder: Encoder, source: Pool, target: Pool) -> Families:
-    layout = encoder.layout
+def embed_views(encoder: Encoder, target: Pool, source: Pool | None = None) -> Families:
+    """There are none for a trained encoder, which has learnt from views already."""
+    layout, domains = encoder.layout, [target] if source is None else [target, source]
+    if not (layout.view_families and encoder.is_cheap):
+        return {}
     samples = {
-        family: Pool.join([_sample(source, turn), _sample(target, turn)])
+        family: Pool.join([_sample(domain, turn) for domain in domains])
         for turn, family in enumerate(layout.view_families)
     }
-    if not samples:
-        return {}
     views = [viewed(pool, layout, family) for family, pool in samples.items()]
     features = encoder.embed(Pool.join([*samples.values(), *views]), "Embedding views")
     plain, changed = features.reshape(2, len(samples), -1, encoder.width)
-    in_target = np.arange(plain.shape[1]) >= min(len(source), ITEMS_PER_FAMILY)
+    in_target = np.arange(plain.shape[1]) < min(len(target), ITEMS_PER_FAMILY)
     return {
         family: ViewPairs(plain[turn], changed[turn], in_target)
         for turn, family in enumerate(samples)

@@ -22,8 +22,9 @@ from acclimate.modalities.registry import modality_of
 from acclimate.monitoring import batch_labels
 from acclimate.monitoring.examining import Examined, examine
 from acclimate.monitoring.history import Entry, History
-from acclimate.monitoring.judging import Judged, Scored, judged
+from acclimate.monitoring.judging import Judged, judged
 from acclimate.monitoring.own_model import with_own_model
+from acclimate.monitoring.scores.base import Scored
 from acclimate.report.page import render_report
 from acclimate.runs.run import Run
 from acclimate.runs.summary import DataFault, Summary
@@ -116,15 +117,12 @@ def _scored(
 
 def _take_in(run: Run, batch: _Batch, labels: Labels, sheet: Path, given: Given | None) -> None:
     """The batch's own labels, then any typed into its sheet, then those that are given."""
-    classes = run.summary().classes
     is_corrected = {item for item, how in labels.sampling.items() if how != "batch"}
     own = {item: label for item, label in batch.labels.items() if item not in is_corrected}
     labels.label(own, labels.batch or "", "batch")
     if sheet.exists() and labels.drawn:
-        batch_labels.take_in_sheet(run, labels, sheet, batch.ordered, classes)
-    if given is not None and not batch_labels.take_in_sheet(
-        run, labels, given, batch.ordered, classes
-    ):
+        batch_labels.take_in_sheet(run, labels, sheet, batch.ordered)
+    if given is not None and not batch_labels.take_in_sheet(run, labels, given, batch.ordered):
         name = given if isinstance(given, Path) else "The DataFrame of labels"
         raise AcclimateError(f"{name} has no labels. Fill in its label column.")
 

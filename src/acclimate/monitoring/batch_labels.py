@@ -29,6 +29,7 @@ from acclimate.runtime.seeding import numpy_generator
 from acclimate.runtime.shell import command
 from acclimate.saved.inputs import read_like, with_ids
 from acclimate.saved.labels import Labels
+from acclimate.saved.model_files import load_task
 
 SHEET_SIZE = 50
 UNLABELLED = ("", "-1")
@@ -58,10 +59,22 @@ def _own_labels(run: Run, batch: Input, items: Items) -> np.ndarray | None:
     return read_sheet(typed).rows["label"].to_numpy(object) if column else None
 
 
+def _numbers_with(run: Run, items: Items, typed: np.ndarray) -> dict[str, str]:
+    sheet = read_sheet(pd.DataFrame({"id": items.ids, "label": typed}), name=items.name)
+    try:
+        return load_task(run.model_folder("delivered")).sheet_labels(sheet)
+    except AcclimateError as error:
+        if items.margins.roles:
+            warn(f"Ignoring the labels of {items.name}. {error}")
+        return {}
+
+
 def labels_with(run: Run, batch: Input, items: Items, classes: Sequence[str]) -> dict[str, str]:
     """By id, from its label column or class folders. Folders that name no classes are no labels."""
     if (typed := _own_labels(run, batch, items)) is None:
         return {}
+    if not classes:
+        return _numbers_with(run, items, typed)
     known = [*classes, OTHER]
     spelt = {label: same_class(label, known) for label in pd.unique(typed)}
     filled = [
@@ -80,9 +93,7 @@ def labels_with(run: Run, batch: Input, items: Items, classes: Sequence[str]) ->
     return {item: spelt[label] or label for item, label in filled}
 
 
-def take_in_sheet(
-    run: Run, labels: Labels, given: Given, ids: np.ndarray, classes: Sequence[str]
-) -> int:
+def take_in_sheet(run: Run, labels: Labels, given: Given, ids: np.ndarray) -> int:
     """Returns how many labels it has."""
     sheet = read_labels(run, given, ids)
     listed = set(sheet.rows["id"])
@@ -102,7 +113,7 @@ def take_in_sheet(
     check_known(
         sheet, ids, f"the batch {labels.batch!r}", "Use the batch's own ids, as its sheet has them."
     )
-    return take_in(labels, sheet, classes)
+    return take_in(run, labels, sheet)
 
 
 def draw(labels: Labels, ordered: np.ndarray) -> list[str]:

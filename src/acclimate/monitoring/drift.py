@@ -13,8 +13,9 @@ import pandas as pd
 from acclimate.geometry.changes import Change, beyond_chance, change, column_changes, share_p_values
 from acclimate.geometry.scaling import Scaler, sample, squared_distances
 from acclimate.modalities.registry import modality_of
+from acclimate.monitoring.scores.registry import score_of
 from acclimate.saved.features import Sample
-from acclimate.saved.loaded_run import LoadedRun, predicted
+from acclimate.saved.loaded_run import LoadedRun
 
 FALSE_ALARMS = 0.05
 LEVELS = {"columns": 0.4, "clusters": 0.15, "remoteness": 0.15, "centre": 0.15, "classes": 0.15}
@@ -34,7 +35,7 @@ class Seen:
 
     features: np.ndarray
     labels: np.ndarray
-    """Its predictions for them, as class names."""
+    """Its predictions for them, as `Score.categories`."""
     columns: Mapping[str, pd.Series]
 
 
@@ -65,7 +66,7 @@ class Drift:
 
 def seen(loaded: LoadedRun, sample: Sample) -> Seen:
     model, features = loaded.models[loaded.delivered], sample.features[loaded.delivered]
-    labels = predicted(model, features)
+    labels = score_of(loaded).predicted(features)
     layout, has_rows = model.layout, len(sample.rows) > 0
     columns = modality_of(layout.kind).columns(sample.rows, layout) if has_rows else {}
     return Seen(features, labels, columns)

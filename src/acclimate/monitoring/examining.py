@@ -14,8 +14,8 @@ from acclimate.faults.search import data_faults
 from acclimate.modalities.raw_columns import sampled_columns
 from acclimate.modalities.registry import modality_of
 from acclimate.monitoring.drift import Drift, Seen, drift, seen
-from acclimate.monitoring.estimate import after_a_shift, expected_metric, like_the_runs_own
 from acclimate.monitoring.reliance import broken_columns, weighted_shift
+from acclimate.monitoring.scores.registry import score_of
 from acclimate.report.page import COLUMNS_LISTED
 from acclimate.runs.column_files import Domain, load_columns
 from acclimate.runs.run import Run
@@ -24,7 +24,7 @@ from acclimate.saved.features import Sample, sample_of
 from acclimate.saved.loaded_run import LoadedRun
 
 FEWEST_ITEMS = 30
-SERIOUS_LOSS, SERIOUSLY_UNKNOWN = 0.1, 0.5
+SERIOUSLY_UNKNOWN = 0.5
 NOTABLE_SHIFT = 0.2
 
 
@@ -60,28 +60,17 @@ def _changes(found: Drift, home: str) -> list[str]:
 
 
 def _status(
-    found: Drift, loss: float, unknown: float, weighted: float | None, broken: list[str]
+    found: Drift, loss: str | None, unknown: float, weighted: float | None, broken: list[str]
 ) -> tuple[str, list[str]]:
     if not found.distance:
         return "ok", []
     if unknown >= SERIOUSLY_UNKNOWN:
         return "update", ["Most of the batch is unlike anything that the model knows."]
-    if (
-        weighted is not None
-        and weighted < NOTABLE_SHIFT
-        and not (found.classes or broken or loss >= SERIOUS_LOSS)
-    ):
+    if weighted is not None and weighted < NOTABLE_SHIFT and not (found.classes or broken or loss):
         return "ok", ["The model hardly leans on what moved, and its predictions are as usual."]
-    if loss >= SERIOUS_LOSS:
-        return "update", [f"The estimated accuracy fell by {100 * loss:.0f} points."]
-    return "audit", [*broken, "Only labels can tell whether that costs accuracy."]
-
-
-def _suits_the_source(loaded: LoadedRun, source: Seen) -> bool:
-    """A model that was moved to its target may have left the source behind."""
-    classes = np.array(loaded.summary.classes, object)
-    right = np.mean(source.labels == classes[loaded.stored.labels])
-    return bool(right > loaded.summary.estimated_accuracy - SERIOUS_LOSS / 2)
+    if loss:
+        return "update", [loss]
+    return "audit", [*broken, "Only labels can tell whether that does harm."]
 
 
 def _shares(items: Seen, classes: list[str]) -> dict[str, float]:
@@ -91,7 +80,7 @@ def _shares(items: Seen, classes: list[str]) -> dict[str, float]:
 
 def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
     """`items` are a random sample of a batch of `count`."""
-    model, stored = loaded.models[loaded.delivered], loaded.stored
+    model, stored, score = loaded.model, loaded.stored, score_of(loaded)
     prepared = modality_of(model.layout.kind).prepare(items, model.layout)
     embedded = sample_of(loaded.models, prepared.pool, "Embedding the batch")
     as_filled, as_they_came = (
@@ -108,18 +97,18 @@ def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
 
     home: Domain = "target" if len(stored.positions) else "source"
     known, batch, found = compared(home)
-    unknown, estimate = found.unknown_share, like_the_runs_own(loaded, count)
+    unknown, estimate = found.unknown_share, score.unmoved(count)
     if found.distance:
-        estimate = after_a_shift(loaded, embedded)
+        estimate = score.after_a_shift(embedded)
     if found.distance and home == "target":
         source, _, from_source = compared("source")
         unknown = min(unknown, from_source.unknown_share)
-        if not from_source.distance and _suits_the_source(loaded, source):
+        if not from_source.distance and score.suits_the_source():
             home, known, found = "source", source, from_source
 
     unknown = max(unknown, float(np.mean(batch.labels == OTHER)))
     weighted = weighted_shift(model, getattr(stored, home).rows, found.columns)
-    loss = loaded.summary.estimated_accuracy - estimate.accuracy
+    loss = score.serious_loss(estimate)
     status, reasons = _status(
         found, loss, unknown, weighted, broken_columns(known, batch, found.columns)
     )
@@ -127,7 +116,7 @@ def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
         reasons.append("With so few items to compare, only a gross shift would show.")
     ids, classes, changes = (
         prepared.ids.astype(str).astype(object),
-        loaded.summary.classes,
+        score.categories,
         _changes(found, home),
     )
     faults = data_faults(as_they_came, *known_columns(run, model.layout, stored))
@@ -136,9 +125,8 @@ def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
         "reasons": changes + reasons,
         "data_faults": [fault.as_dict() for fault in faults],
         "count": count,
-        "estimated_accuracy": estimate.accuracy,
-        "estimated_interval": list(estimate.interval),
-        "estimated_metric": expected_metric(loaded, embedded),
+        **estimate.stated,
+        "estimated_metric": score.expected_metric(embedded),
         "shift": found.distance,
         "weighted_shift": weighted,
         "unknown_share": unknown,

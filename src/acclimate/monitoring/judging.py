@@ -1,38 +1,21 @@
 """A batch's status, from its own labels and from those of earlier batches that looked like it."""
 
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from acclimate.data.domains import class_numbers
 from acclimate.geometry.scaling import sample
-from acclimate.labelling.confidence import stream_interval
-from acclimate.labelling.intervals import Interval
 from acclimate.labelling.measuring import FEWEST_LABELS
 from acclimate.monitoring.drift import drift, seen
 from acclimate.monitoring.examining import FEWEST_ITEMS, Examined
-from acclimate.monitoring.harm import Harm, judge_harm
+from acclimate.monitoring.harm import Harm
 from acclimate.monitoring.history import Entry, History, Kept
+from acclimate.monitoring.scores.base import Score, Scored
+from acclimate.monitoring.scores.registry import score_of
 from acclimate.runtime.wording import counted
 from acclimate.saved.features import Sample
 from acclimate.saved.loaded_run import LoadedRun
-from acclimate.tasks.classification.metrics import score
 
 SHIFTS_RECALLED = 10
 KEPT_ITEMS = 1000
-
-
-@dataclass(frozen=True)
-class Scored:
-    """A batch's labelled items, in random order."""
-
-    predictions: np.ndarray
-    truth: np.ndarray
-    count: int
-    """Of all its items."""
-    is_random: bool
-    """False if the user picked some of them."""
 
 
 @dataclass(frozen=True)
@@ -77,40 +60,35 @@ def _by_earlier_labels(
     else:
         return Judged(found.entry, has_moved)
     reasons = [*found.changes, f"It looks like {last['name']!r}, where labels {said}."]
-    figures = {key: last[key] for key in ("estimated_accuracy", "estimated_interval")}
+    figures = {
+        key: last[key] for key in last if key.startswith("estimated_") and "metric" not in key
+    }
     return Judged(found.entry | figures | {"status": status, "reasons": reasons}, status != "ok")
 
 
-def _measured_metric(loaded: LoadedRun, scored: Scored) -> dict[str, Any] | None:
-    model, rule = loaded.models[loaded.delivered], loaded.summary.decision
-    if rule.metric == "accuracy":
-        return None
-    chosen, truth = (
-        model.decision.choose(scored.predictions),
-        class_numbers(scored.truth, model.classes),
-    )
-    found = score(rule.metric, model.decision.positive, scored.predictions, chosen, truth)
-    return {"name": rule.metric, "positive": rule.positive, "score": found}
-
-
 def _sentences(
-    loaded: LoadedRun, scored: Scored, accuracy: float, harm: Harm, tolerance: float
+    score: Score, scored: Scored, value: float, harm: Harm, tolerance: float, looks_harmed: bool
 ) -> list[str]:
-    stated, points = loaded.summary.estimated_accuracy, counted(100 * tolerance, "point")
+    stated = getattr(score.loaded.summary, f"estimated_{score.name}")
     finding = {
-        "confirmed": f"That confirms a loss of more than {points}.",
-        "ruled_out": f"That rules out a loss of more than {points}.",
-        "unknown": f"That neither confirms nor rules out a loss of more than {points}.",
+        "confirmed": "confirms",
+        "ruled_out": "rules out",
+        "unknown": "neither confirms nor rules out",
     }
     said = [
-        f"By {counted(len(scored.truth), 'label')} the accuracy is {accuracy:.0%}, where the run "
-        f"states {stated:.0%}. {finding[harm]}"
+        f"By {counted(len(scored.truth), 'label')} the {score.name} is {score.written(value)}, "
+        f"where the run states {score.written(stated)}. That {finding[harm]} a loss of more than "
+        f"{score.written_loss(tolerance)}."
     ]
     if not scored.is_random:
         said.append("This assumes that the labelled items are typical of the batch.")
-    low = loaded.summary.estimated_interval[0]
-    if harm == "unknown" and accuracy < stated - tolerance and stated - low > 2 * tolerance:
-        said.append(f"The run's own accuracy may be as low as {low:.0%}. Audit it to narrow that.")
+    summary = score.loaded.summary
+    if harm == "unknown" and looks_harmed and not (summary.measured or summary.cross_validated):
+        low, high = map(score.written, summary.estimated_interval)
+        said.append(
+            f"The run's own {score.name} may be anywhere from {low} to {high}. Audit it to narrow "
+            "that."
+        )
     return said
 
 
@@ -122,10 +100,8 @@ def _by_own_labels(
     scored: Scored,
     tolerance: float,
 ) -> Judged:
-    model, summary, shifts = loaded.models[loaded.delivered], loaded.summary, history.shifts()
-    losses = (
-        np.array(model.classes, object)[model.decision.choose(scored.predictions)] != scored.truth
-    ).astype(float)
+    score, shifts = score_of(loaded), history.shifts()
+    losses = score.losses(scored)
     if place < len(history.entries) and (before := history.entries[place]).get("labelled"):
         shift, number = before["shift_number"], before["number_in_shift"]
         test = before["test_number"]
@@ -135,35 +111,27 @@ def _by_own_labels(
     earlier = history.pooled_with(shift, number)
     tests = [*(history.entries[one]["test_number"] for one in earlier), test]
     batches = [*(history.kept(one).losses for one in earlier), losses]
-    low, high = summary.estimated_interval
-    stated = Interval(1 - summary.estimated_accuracy, 1 - high, 1 - low)
-    harm = judge_harm(batches, scored.count, tests, stated, tolerance)
+    harm = score.harm(batches, scored.count, tests, tolerance)
 
-    measured = stream_interval(1 - losses)
-    looks_harmed = losses.mean() > stated.estimate + tolerance
+    measured, looks_harmed = score.measured(losses), losses.mean() > score.limit(tolerance)
+    value, (low, high) = getattr(measured, score.name), measured.interval
     status = {"confirmed": "update", "ruled_out": "ok"}.get(harm, found.entry["status"])
     if harm == "unknown" and len(losses) >= FEWEST_LABELS:
-        status = (
-            "audit"
-            if status != "ok" or (looks_harmed and measured.high < summary.estimated_accuracy)
-            else "ok"
-        )
+        differs = not low <= getattr(loaded.summary, f"estimated_{score.name}") <= high
+        status = "audit" if status != "ok" or (looks_harmed and differs) else "ok"
     entry = found.entry | {
         "status": status,
-        "reasons": found.changes + _sentences(loaded, scored, measured.estimate, harm, tolerance),
+        "reasons": found.changes + _sentences(score, scored, value, harm, tolerance, looks_harmed),
         "harm": harm,
         "labelled": len(losses),
-        "measured_accuracy": measured.estimate,
-        "measured_metric": _measured_metric(loaded, scored),
+        f"measured_{score.name}": value,
+        "measured_metric": score.measured_metric(scored),
         "shift_number": shift,
         "number_in_shift": number,
         "test_number": test,
     }
     if len(losses) >= FEWEST_LABELS:
-        entry |= {
-            "estimated_accuracy": measured.estimate,
-            "estimated_interval": list(measured.range),
-        }
+        entry |= measured.stated
     room = KEPT_ITEMS if found.entry["shift"] and not number else 0
     kept = Kept(
         losses,
@@ -190,7 +158,7 @@ def judged(
         "harm": "unknown",
         "tolerance": tolerance,
         "labelled": 0,
-        "measured_accuracy": None,
+        f"measured_{score_of(loaded).name}": None,
         "measured_metric": None,
     }
     return Judged(usual | result.entry, result.wants_labels, result.kept)

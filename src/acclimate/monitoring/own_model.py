@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from acclimate.data.items import Items
 from acclimate.data.tables import read_predictions
 from acclimate.monitoring.examining import Examined
 from acclimate.monitoring.history import Entry
@@ -30,7 +29,7 @@ def _known_predictions(loaded: LoadedRun, found: Examined, kept: Path) -> pd.Dat
 
 def _score(task: Task, table: pd.DataFrame, given: Mapping[str, str]) -> float | None:
     labels = table["id"].map(given).to_numpy(object)
-    return task.score_table(table, task.encode(Items("the labels", labels, labels, labels)))
+    return task.score_table(table, task.encode_stored(labels))
 
 
 def with_own_model(

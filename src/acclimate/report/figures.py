@@ -118,31 +118,32 @@ def finding_plot(scores: dict[str, Any]) -> str | None:
     return _embedded(figure)
 
 
-def history_plot(batches: Sequence[dict[str, Any]]) -> str:
+def history_plot(batches: Sequence[dict[str, Any]], score: str) -> str:
     """Each monitored batch by its number: the estimate, and how far the batch has moved."""
     numbers = np.arange(1, len(batches) + 1)
     colours = [STATUS_COLOURS[batch["status"]] for batch in batches]
     figure = Figure((8.4, 3.8))
     margins = {"left": 0.09, "right": 0.99, "top": 0.97, "bottom": 0.13, "hspace": 0.12}
-    accuracy, shift = figure.subplots(2, 1, sharex=True, height_ratios=(3, 2), gridspec_kw=margins)
-    estimates = np.array([batch["estimated_accuracy"] for batch in batches], float)
+    own, shift = figure.subplots(2, 1, sharex=True, height_ratios=(3, 2), gridspec_kw=margins)
+    estimates = np.array([batch[f"estimated_{score}"] for batch in batches], float)
     low, high = np.transpose([batch["estimated_interval"] or (np.nan, np.nan) for batch in batches])
-    accuracy.plot(numbers, estimates, color=SOURCE_COLOUR, linewidth=1, zorder=1)
-    accuracy.vlines(numbers, low, high, colours, linewidth=5, alpha=0.3)
+    top = 1 if score == "accuracy" else np.nanmax([*np.fmin(high, 3 * estimates), 0]) or 1
+    own.plot(numbers, estimates, color=SOURCE_COLOUR, linewidth=1, zorder=1)
+    own.vlines(numbers, low, high, colours, linewidth=5, alpha=0.3)
     for number, batch, colour in zip(numbers, batches, colours, strict=True):
-        marker = "D" if batch.get("measured_accuracy") == batch["estimated_accuracy"] else "o"
-        accuracy.plot(number, estimates[number - 1], marker, color=colour, zorder=3)
+        marker = "D" if batch.get(f"measured_{score}") == batch[f"estimated_{score}"] else "o"
+        own.plot(number, estimates[number - 1], marker, color=colour, zorder=3)
         if batch.get("data_faults"):
-            accuracy.text(
-                number, 0.5, "broken feed", color=colour, rotation=90, ha="center", va="center"
+            own.text(
+                number, top / 2, "broken feed", color=colour, rotation=90, ha="center", va="center"
             )
-    accuracy.set(ylabel="accuracy", ylim=(0, 1.04))
+    own.set(ylabel=score, ylim=(0, 1.04 * top))
     shift.bar(numbers, [batch["shift"] for batch in batches], 0.4, color=colours, alpha=0.6)
     unknown = [batch["unknown_share"] for batch in batches]
     shift.plot(numbers, unknown, ".--", color="#1d2433", linewidth=1, label="unknown share")
     shift.set(xlabel="batch", ylabel="shift", ylim=(0, 1.04), xlim=(0.4, len(batches) + 0.6))
     shift.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     shift.legend(frameon=False)
-    for axis in (accuracy, shift):
+    for axis in (own, shift) if score == "accuracy" else (shift,):
         axis.yaxis.set_major_formatter(PercentFormatter(1))
     return _embedded(figure)

@@ -11,6 +11,8 @@ from acclimate.runs.run import Run
 from acclimate.runs.summary import Audit, Estimate, Role, Summary
 from acclimate.runtime.wording import counted
 
+SCORE = "accuracy"
+BROKEN_FEED = "There is no estimate for a broken feed."
 WIDEST_USEFUL = 0.3
 AUDIT_SIZE = 50
 
@@ -57,7 +59,7 @@ def measurement(audit: Audit) -> Figure:
     return Figure(
         f"Measured accuracy on the target, by your {audit.labelled:,} labels:",
         f"{audit.accuracy:.0%}",
-        f"(95% interval {_range(audit.accuracy_interval)}).",
+        f"(95% interval {_range(audit.estimate.interval)}).",
     )
 
 
@@ -78,7 +80,7 @@ def batch_figures(entry: dict[str, Any]) -> list[Figure]:
     """For an entry of the monitoring history. A handful of labels leaves the estimate standing."""
     accuracy, interval = entry["estimated_accuracy"], entry["estimated_interval"]
     if accuracy is None:
-        return [Figure("There is no estimate for a broken feed.", "", "")]
+        return [Figure(BROKEN_FEED, "", "")]
     if not entry.get("labelled") or entry["measured_accuracy"] != accuracy:
         return [estimate(accuracy, interval, "this batch")]
     where = f"on this batch, by {counted(entry['labelled'], 'label')}"
@@ -142,6 +144,11 @@ def audit_notes(summary: Summary, audit: Audit) -> list[str]:
             "is (other), of no class."
         )
     return notes
+
+
+def audit_lines(summary: Summary, audit: Audit) -> list[str]:
+    figures = *metric_measurement(audit), measurement(audit)
+    return [*map(str, figures), *audit_notes(summary, audit)]
 
 
 def _settles(accuracy: float, total: int) -> str:

@@ -18,6 +18,7 @@ from acclimate.report import figures
 from acclimate.report.cards import cards
 from acclimate.report.html import dispensable, filled, section_templates, write_page
 from acclimate.report.regression.figures import error_plots
+from acclimate.report.view_examples import view_examples
 from acclimate.runs.files import read_json, write_json
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Summary
@@ -112,7 +113,9 @@ def prepare_report(
     delivered: str,
     columns: dict[str, Any],
     held_out: dict[str, Any] | None = None,
+    viewed_as: InputFormat | None = None,
 ) -> None:
+    """`viewed_as` is the layout of a model that learnt from views."""
     content: dict[str, Any] = {"target": None}
     with dispensable("training curves"):
         content["curves"] = figures.training_curves(run.metrics())
@@ -121,6 +124,9 @@ def prepare_report(
             content |= _held_out_content(held_out)
     if target:
         content["target"] = target_content(target.items, predictions, delivered) | columns
+    if target and viewed_as:
+        with dispensable("views"):
+            content["target"]["view_examples"] = view_examples(target.pool, viewed_as)
     if target and comparison and "adapted" in predictions and "shares" in content["target"]:
         with dispensable("maps"):
             same_encoder = np.array_equal(comparison.baseline.target, comparison.adapted.target)

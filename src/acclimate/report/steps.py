@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from acclimate.report.headline import AUDIT_SIZE
+from acclimate.report.registry import wording_of
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Summary
 from acclimate.runtime.shell import command, unused_path
@@ -42,7 +43,7 @@ def _measuring_steps(run: Run, summary: Summary, untaught: int, elsewhere: int) 
     elif labelled:
         purpose = f"Narrow the intervals, with {counted(more, 'more label')}"
     else:
-        purpose = f"Measure the accuracy, by labelling {counted(more, 'item')}"
+        purpose = f"Measure the {wording_of(summary).SCORE}, by labelling {counted(more, 'item')}"
     size = max(labelled + more - elsewhere * bool(audit), 2)
     return [Step(purpose, command("audit", run.folder, "--size", size))] if more > 0 else []
 

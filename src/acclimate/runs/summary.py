@@ -47,6 +47,11 @@ class Estimate(Section):
     """The mean absolute error, where the label is a number."""
     interval: Range
 
+    @property
+    def stated(self) -> dict[str, Any]:
+        """As the fields of a summary, or of a monitored batch."""
+        return {f"estimated_{name}": value for name, value in self.as_dict().items()}
+
 
 class Counts(Section):
     source: int
@@ -104,9 +109,15 @@ class AuditedMetric(Section):
 class Audit(Section):
     verdict: Word
     gain: float
+    """In accuracy, or for a number the fall in its mean absolute error."""
     gain_interval: Range
-    accuracy: float
-    accuracy_interval: Range
+    error: float = ABSENT
+    error_interval: Range | None = None
+    errors: dict[Role, Estimate] | None = None
+    recalibrated: bool | None = None
+    """Whether a number's intervals now come from these labels."""
+    accuracy: float = ABSENT
+    accuracy_interval: Range | None = None
     accuracies: dict[Role, Estimate] = {}
     candidates: dict[str, Estimate] = {}
     """The adapted models that the run did not keep, by the way in which each adapts."""
@@ -121,6 +132,13 @@ class Audit(Section):
     settled: bool | None = None
     more_labels: int | None = None
     """About how many more would settle it."""
+
+    @property
+    def estimate(self) -> Estimate:
+        """The delivered model's."""
+        interval = self.error_interval or self.accuracy_interval
+        assert interval
+        return Estimate(accuracy=self.accuracy, error=self.error, interval=interval)
 
 
 class Judgement(Section):

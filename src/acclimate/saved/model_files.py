@@ -25,6 +25,7 @@ from acclimate.runs.array_files import RESTORE, load_arrays, save_arrays, sectio
 from acclimate.runs.files import read_json, write_bytes, write_json
 from acclimate.runtime.acceleration import EAGER, Runtime
 from acclimate.runtime.settings import Settings
+from acclimate.tasks.base import Task
 from acclimate.tasks.classification.decision import LIKELIEST, Decision
 from acclimate.tasks.classification.task import Classification
 from acclimate.tasks.regression.task import Regression
@@ -50,6 +51,13 @@ class _Description(Settings):
     runtime: Runtime = EAGER
     estimator: dict[str, Any] | None = None
     """The user's own: its file, which is named by its checksum, and its usage."""
+
+    @property
+    def task(self) -> Task:
+        return self.regression or Classification(self.classes, self.decision)
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / "model.json", self.model_dump(mode="json", exclude={"sphere_head"}))
 
 
 def _file_name(content: bytes, pattern: str) -> str:
@@ -104,7 +112,7 @@ def save_model(model: Model, folder: Path) -> None:
     )
     values |= {CLASS_VECTORS + name: vector for name, vector in encoder.class_vectors.items()}
     save_arrays(folder / "weights.safetensors", encoder.weights() | values, {})
-    write_json(folder / "model.json", described.model_dump(mode="json", exclude={"sphere_head"}))
+    described.save(folder)
 
 
 def _network_encoder(
@@ -133,12 +141,25 @@ def _network_encoder(
     return NetworkEncoder(network)
 
 
-def load_model(folder: Path) -> Model:
+def _described(folder: Path) -> tuple[_Description, InputFormat]:
     try:
         saved = _Description.model_validate(read_json(folder / "model.json", MODEL_FORMAT))
-        layout = modality_of(saved.inputs["kind"]).Format.model_validate(saved.inputs)
+        return saved, modality_of(saved.inputs["kind"]).Format.model_validate(saved.inputs)
     except (ValidationError, KeyError, TypeError) as error:
         raise AcclimateError(f"{folder / 'model.json'} is damaged.") from error
+
+
+def load_task(folder: Path) -> Task:
+    return _described(folder)[0].task
+
+
+def save_task(task: Task, folder: Path) -> None:
+    """In place of that of the model in `folder`."""
+    _described(folder)[0].model_copy(update=task.saved()).save(folder)
+
+
+def load_model(folder: Path) -> Model:
+    saved, layout = _described(folder)
     arrays, _ = load_arrays(folder / "weights.safetensors")
     texts = {name: _read(folder, file, TREES_FILE).decode() for name, file in saved.texts.items()}
     described = saved.head or {"kind": KernelHead.kind if saved.sphere_head else Linear.kind}
@@ -149,8 +170,7 @@ def load_model(folder: Path) -> Model:
         if saved.estimator:
             encoder = _with_estimator(encoder, saved.estimator, folder)
         head = rebuilt(described, arrays | texts, HEAD)
-        task = saved.regression or Classification(saved.classes, saved.decision)
-        model = Model(encoder, head, task)
+        model = Model(encoder, head, saved.task)
         if model.on_features(np.zeros((1, encoder.width))).shape != (1, model.task.outputs):
             raise ValueError("the head has another number of outputs")
     except AcclimateError:

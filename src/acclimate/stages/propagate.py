@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
+from acclimate.adapters.contrastive.adapter import ContrastiveSelfTraining
+from acclimate.adapters.contrastive.findings import findings
 from acclimate.adapters.ensemble.adapter import LANDMARKS, SelfTrainingEnsemble
 from acclimate.adapters.ensemble.voting import NEIGHBOURS, ROUNDS
 from acclimate.learners.source_only import fit_source_only
@@ -47,13 +49,17 @@ class PropagateConfig(Stage):
         else:
             data = state.features(context.seed, self.sample)
         if self.rehearse:
+            data = replace(data, views=data.views or state.embed_views())
             fit = replace(fit, data=data) if fit else fit_source_only(data)
+            own = {"contrastive": ContrastiveSelfTraining(ensemble), "ensemble": ensemble}
             usual = selector_of(data.task).adapters
-            adapters = {name: ensemble if name == "ensemble" else usual[name] for name in usual}
+            adapters = {name: own.get(name, adapter) for name, adapter in usual.items()}
             state = replace(state, candidates=assess(fit, adapters, context.groups))
             data, best = fit.data, best_candidate(state.candidates).adapter
             assert best
             head = best.fit(data, fit.head)
+            if isinstance(best, ContrastiveSelfTraining):
+                state = replace(state, contrastive=findings(data, fit.head, head, self.components))
         else:
             head = ensemble.alone(data)
         state = replace(state, model=replace(state.model, head=head, task=data.task))

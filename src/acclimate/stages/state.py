@@ -11,8 +11,10 @@ from acclimate.heads.base import Head
 from acclimate.learners.base import CrossFit
 from acclimate.learners.feature_set import FeatureSet
 from acclimate.models.model import Model
+from acclimate.models.view_pairs import Families, embed_views
 from acclimate.models.views import Views
 from acclimate.runs.run import Record
+from acclimate.runs.summary import ContrastiveFindings
 from acclimate.selection.delivery import Candidate
 from acclimate.selection.groups.validation import GroupValidation
 
@@ -46,6 +48,7 @@ class State:
     """Left by the stage that fitted one on the model's features."""
     candidates: list[Candidate] = field(default_factory=list)
     """Left by the stage that validated them. The model's head is the best one's."""
+    contrastive: ContrastiveFindings | None = None
 
     def with_head(self, head: Head) -> "State":
         return replace(self, model=replace(self.model, head=head))
@@ -81,6 +84,9 @@ class State:
         target = self.domains.target
         sample = target.select(np.arange(min(most, len(target))))
         return self.model.encoder.embed(sample, "Embedding the target")
+
+    def embed_views(self) -> Families:
+        return embed_views(self.model.encoder, self.domains.target, self.domains.source.pool)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,22 @@ class Task(ABC):
         """Their labels, from the user's text."""
 
     @abstractmethod
+    def encode_stored(self, labels: np.ndarray) -> np.ndarray:
+        """From the text that `sheet_labels` gives, and a run's record keeps."""
+
+    @abstractmethod
+    def extended(self, labels: np.ndarray) -> Self:
+        """Able to answer with these labels too, which are text."""
+
+    @abstractmethod
+    def for_refit(self, labels: np.ndarray) -> tuple[Self, np.ndarray]:
+        """The task of a new model that learns just these labels, and the labels as it has them."""
+
+    @abstractmethod
+    def drawn(self, predictions: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """Labels at random, that differ from the predictions as much as the model expects."""
+
+    @abstractmethod
     def sheet_labels(self, sheet: Sheet, may_add: bool = False) -> dict[str, str]:
         """The label of each id that has one, in its one spelling. See `Sheet.labels`."""
 

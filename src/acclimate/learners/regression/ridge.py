@@ -48,11 +48,8 @@ class Ridge(Learner):
     The fit's `data.task` has that transform.
     """
 
-    keeps_transform: bool = False
-
     def fit(self, data: FeatureSet, folds: Sequence[np.ndarray]) -> CrossFit:
-        task = as_regression(data.task)
-        tasks = [task] if self.keeps_transform else task.with_each_transform(data.labels)
+        tasks = as_regression(data.task).with_each_transform(data.labels)
         paths = [_heads(data.without(held), tasks, PENALTIES) for held in folds]
         trials = []
         for place, penalty in enumerate(PENALTIES):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from acclimate.report.headline import AUDIT_SIZE, Figure, Headline
+from acclimate.report.headline import AUDIT_SIZE, BROKEN_FEED, Figure, Headline
 from acclimate.runs.files import read_json
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Audit, Estimate, Role, Summary
@@ -51,8 +51,7 @@ def _other_model(summary: Summary, errors: Mapping[Role, Estimate], measured: bo
     is_known = measured if summary.own_model else len(set(summary.models.values())) > 1
     if not is_known or other not in errors:
         return []
-    title = "source-only" if other == "baseline" else other
-    whose = "Your" if summary.own_model else f"The {title}"
+    whose = summary.baseline_title.capitalize() if other == "baseline" else "The adapted"
     found = f"{amount(errors[other].error)} ({_range(errors[other].interval)})"
     return [f"{whose} model's error {'measures' if measured else 'is estimated at'} {found}."]
 
@@ -62,11 +61,10 @@ def _by_labels(summary: Summary, count: int) -> str:
 
 
 def _audited(summary: Summary, audit: Audit) -> tuple[Figure, list[str]]:
-    assert audit.error_interval
     where = f"the target, by your {audit.labelled:,} labels"
-    notes = _other_model(summary, audit.errors, measured=True)
+    notes = _other_model(summary, audit.errors or {}, measured=True)
     notes += [_by_labels(summary, audit.labelled)] * bool(audit.recalibrated)
-    return _measurement(audit.error, audit.error_interval, where), notes
+    return _measurement(audit.error, audit.estimate.interval, where), notes
 
 
 def audit_lines(summary: Summary, audit: Audit) -> list[str]:
@@ -77,6 +75,8 @@ def audit_lines(summary: Summary, audit: Audit) -> list[str]:
 def batch_figures(entry: dict[str, Any]) -> list[Figure]:
     """For an entry of the monitoring history. A handful of labels leaves the estimate standing."""
     error, interval = entry["estimated_error"], entry["estimated_interval"]
+    if error is None:
+        return [Figure(BROKEN_FEED, "", "")]
     if entry["measured_error"] != error:
         return [_estimate(error, interval, "this batch")]
     return [_measurement(error, interval, f"this batch, by {counted(entry['labelled'], 'label')}")]
@@ -104,7 +104,8 @@ def headline(run: Run, summary: Summary) -> Headline:
     if figures:  # The labelled file may come from elsewhere than the target.
         notes.insert(0, f"Without labels, the target's error was put at {_range(interval)}.")
     notes += [
-        f"On held-out source items, the source-only model's is {amount(summary.source_error)}.",
+        f"On held-out source items, {summary.held_out_title} model's is "
+        f"{amount(summary.source_error)}.",
         f"The intervals are meant to hold {summary.level:.0%} of the true values.",
         *pending,
     ]

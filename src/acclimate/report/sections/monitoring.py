@@ -3,7 +3,7 @@
 from typing import Any
 
 from acclimate.report import figures
-from acclimate.report.headline import batch_figures
+from acclimate.report.registry import wording_of
 from acclimate.runs.files import read_json
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Summary
@@ -17,8 +17,10 @@ def batches(run: Run) -> list[dict[str, Any]]:
 def values(run: Run, summary: Summary) -> dict[str, Any] | None:
     if not (history := batches(run)):
         return None
+    wording = wording_of(summary)
     return {
         "history": history,
-        "plot": figures.history_plot(history),
-        "batch_figures": batch_figures,
+        "score": wording.SCORE,
+        "plot": figures.history_plot(history, wording.SCORE),
+        "batch_figures": wording.batch_figures,
     }

@@ -1,8 +1,11 @@
 const element = (id) => document.getElementById(id);
 const views = document.querySelectorAll("template");
 const search = element("search");
+// The run spells a whole number as 7.0, and this page as 7.
+if (!classes.length) for (const item of items) item.label &&= String(Number(item.label));
 const labels = new Map(items.filter(({ label }) => label).map(({ id, label }) => [id, label]));
 const choices = [...classes];
+const isNumeric = !classes.length;
 let current = 0;
 let unsaved = false;
 
@@ -51,7 +54,7 @@ function setLabel(item, label) {
 
 // Classes named by one character get that key, so that "3" labels a three.
 const allKeys = [..."1234567890abcdefghijklmnopqrstuvwxyz"];
-const hasKeys = classes.length <= allKeys.length;
+const hasKeys = !isNumeric && classes.length <= allKeys.length;
 
 function shortcuts() {
   const free = allKeys.filter((key) => !classes.includes(key));
@@ -72,12 +75,28 @@ function rank(name) {
 
 // What Enter picks. Someone who types "phone" does not mean "headphones".
 function bestMatch() {
+  if (isNumeric) return asNumber(search.value);
   if (!search.value.trim()) return undefined;
   const fitting = choices.filter((name) => rank(name) >= 0 && rank(name) < INSIDE_A_WORD);
   return fitting.sort((a, b) => rank(a) - rank(b))[0];
 }
 
-function drawControls() {
+// A comma before three digits may part thousands, so that is left for the labeller to spell out.
+function asNumber(text) {
+  const plain = text.trim().replace("−", "-");
+  const spelt = /^[+-]?[1-9]\d{0,2},\d{3}$/.test(plain) ? "" : plain.replace(",", ".");
+  return /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/i.test(spelt) && isFinite(spelt) ? String(Number(spelt)) : undefined;
+}
+
+function drawNumberField() {
+  const [typed, known] = [search.value.trim(), labels.get(items[current].id)];
+  search.placeholder = known ? `Now ${known}` : "The true value";
+  element("add").hidden = !typed;
+  element("add").disabled = !asNumber(typed);
+  element("add").textContent = asNumber(typed) ? `Label it ${asNumber(typed)}` : "Type a plain number, such as 1250.5";
+}
+
+function drawClasses() {
   for (const label of labels.values()) if (!choices.includes(label)) choices.push(label);
   const keys = shortcuts();
   const typed = search.value.trim();
@@ -97,6 +116,11 @@ function drawControls() {
   });
   element("add").hidden = !typed || best?.toLowerCase() === typed.toLowerCase();
   element("add").textContent = `Add “${typed}” as a new class`;
+}
+
+function drawControls() {
+  if (isNumeric) drawNumberField();
+  else drawClasses();
   const done = items.filter(({ id }) => labels.has(id)).length;
   const left = done < items.length ? `${items.length - done} left` : "now save";
   element("status").textContent = `Item ${current + 1} of ${items.length}, ${done} labelled, ${left}`;
@@ -130,7 +154,7 @@ const toCell = (text) => `"${(isFormula(text) ? `'${text}` : text).replaceAll('"
 const fromCell = (text) => (text[0] === "'" && isFormula(text.slice(1)) ? text.slice(1) : text);
 
 function sheetText() {
-  const written = (label) => (!label || classes.includes(label) ? (label ?? "") : `new: ${label}`);
+  const written = (label) => (!label || isNumeric || classes.includes(label) ? (label ?? "") : `new: ${label}`);
   const rows = items.map(({ id }) => `${toCell(id)},${toCell(written(labels.get(id)))},${target}\n`);
   return `id,label,target\n${rows.join("")}`;
 }
@@ -181,17 +205,18 @@ function load(name, text) {
   for (const { id, label } of filled) {
     const alike = choices.find((choice) => choice.toLowerCase() === label.toLowerCase());
     const chosen = choices.includes(label) ? label : (alike ?? label.match(/^new:\s*(.+)/is)?.[1]);
-    if (chosen) setLabel(byId.get(id), chosen);
+    const read = isNumeric ? asNumber(label) : chosen;
+    if (read) setLabel(byId.get(id), read);
     else unknown.add(label);
-    loaded += Boolean(chosen);
+    loaded += Boolean(read);
   }
   showUnlabelled(0);
-  const skipped = unknown.size ? ` These are not classes: ${[...unknown].join(", ")}.` : "";
+  const skipped = unknown.size ? ` These are not ${isNumeric ? "numbers" : "classes"}: ${[...unknown].join(", ")}.` : "";
   return `Loaded ${loaded} labels from ${name}.${skipped}`;
 }
 
 search.oninput = drawControls;
-element("add").onclick = () => choose(search.value.trim());
+element("add").onclick = () => choose(isNumeric ? bestMatch() : search.value.trim());
 element("back").onclick = () => show(current - 1);
 element("next").onclick = () => show(current + 1);
 element("save").onclick = save;

@@ -43,12 +43,17 @@ def unfamiliar_moves(data: FeatureSet, head: Head) -> np.ndarray:
     return moves
 
 
-def diagnose(fit: CrossFit, moves: np.ndarray) -> Diagnosis:
-    data, head = fit.data, fit.head
+def misleading(data: FeatureSet, head: Head, moves: np.ndarray) -> float:
+    """How far such moves typically take the mean score."""
     probes = data.source[np.random.default_rng(data.seed).permutation(len(data.source))[:PROBES]]
     before = head.all_scores(probes).mean()
     changes = [head.all_scores(probes + move).mean() - before for move in moves]
-    doubt = float(np.sqrt(np.mean(np.square(changes))))
+    return float(np.sqrt(np.mean(np.square(changes))))
+
+
+def diagnose(fit: CrossFit, moves: np.ndarray) -> Diagnosis:
+    data, head = fit.data, fit.head
+    doubt = misleading(data, head, moves)
     scaled = RescaledTarget().fit(data, head).all_scores(data.target[:SAMPLE])
     return Diagnosis(
         target_items=len(data.target),

@@ -14,7 +14,7 @@ from acclimate.runs.summary import Word
 from acclimate.runtime.wording import amount
 from acclimate.selection.delivery import Candidate, Checks, Validation, failure
 from acclimate.selection.outputs import Comparison, HeldOut
-from acclimate.selection.regression.diagnosis import diagnose, unfamiliar_moves
+from acclimate.selection.regression.diagnosis import diagnose, misleading, unfamiliar_moves
 from acclimate.selection.regression.estimate import Errors
 from acclimate.selection.regression.validation import simulate_shifts, validate
 from acclimate.selection.selector import Judged, Selector
@@ -65,7 +65,7 @@ class RegressionSelector(Selector):
     ) -> Judged:
         assert fit, "a number is learnt only by the stages that leave their fit"
         task, data = as_regression(tasks[0]), fit.data
-        doubt = diagnose(fit, unfamiliar_moves(data, fit.head)).doubt
+        doubt = misleading(data, fit.head, unfamiliar_moves(data, fit.head))
         is_moved = doubt >= MOST_DOUBT
         is_centred = is_moved and candidate is not None and not failure(candidate)
         carried = Errors.under_shift(task, comparison.held_out, data, data.source[fit.held])

@@ -10,7 +10,7 @@ import pandas as pd
 
 from acclimate.data.domains import class_numbers, find_classes
 from acclimate.data.items import Items
-from acclimate.data.labels import check_classes
+from acclimate.data.labels import check_classes, natural_order
 from acclimate.data.sheets import OTHER, Sheet
 from acclimate.errors import AcclimateError
 from acclimate.heads.base import Array, padded, softmax
@@ -43,6 +43,22 @@ class Classification(Task):
 
     def encode(self, items: Items) -> np.ndarray:
         return class_numbers(items.known_labels, self.classes)
+
+    def encode_stored(self, labels: np.ndarray) -> np.ndarray:
+        return class_numbers(labels, self.classes)
+
+    def extended(self, labels: np.ndarray) -> Self:
+        """New classes come last, so that the others keep their place among the probabilities."""
+        added = sorted(set(labels) - set(self.classes), key=natural_order)
+        return replace(self, classes=(*self.classes, *added))
+
+    def for_refit(self, labels: np.ndarray) -> tuple[Self, np.ndarray]:
+        present, labels = np.unique(labels, return_inverse=True)
+        return type(self)(tuple(self.classes[number] for number in present)), labels
+
+    def drawn(self, predictions: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        levels = generator.random((len(predictions), 1))
+        return np.asarray((predictions.cumsum(1)[:, :-1] < levels).sum(1))
 
     def sheet_labels(self, sheet: Sheet, may_add: bool = False) -> dict[str, str]:
         return sheet.labels(self.classes, may_add)

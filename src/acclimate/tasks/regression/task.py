@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from acclimate.data.items import Items
 from acclimate.data.sheets import Sheet
@@ -36,6 +37,8 @@ class Regression(Task):
     metric: Metric = "mae"
     level: float = USUAL_LEVEL
     transform: Transform = field(default_factory=Transform)
+    has_transform: bool = False
+    """Whether a fit has chosen it. Later fits keep it, so that their scores mean the same."""
     reach: float = 0
     """Of an interval, either side of the score."""
     is_signed: bool = True
@@ -70,6 +73,24 @@ class Regression(Task):
     def encode(self, items: Items) -> np.ndarray:
         return numbers_of(items, self.unit).values
 
+    def encode_stored(self, labels: np.ndarray) -> np.ndarray:
+        return labels.astype(np.float64)
+
+    def extended(self, labels: np.ndarray) -> Self:
+        is_negative = any(label.lstrip().startswith("-") for label in labels)
+        return replace(self, is_signed=self.is_signed or is_negative)
+
+    def for_refit(self, labels: np.ndarray) -> tuple[Self, np.ndarray]:
+        return replace(self, has_transform=False), labels
+
+    @property
+    def deviation(self) -> float:
+        """Of the errors in score that its intervals allow for, if those are normal."""
+        return float(self.reach / ndtri((1 + self.level) / 2))
+
+    def drawn(self, predictions: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        return np.asarray(self.numbers(generator.normal(predictions[:, 0], self.deviation)))
+
     def sheet_labels(self, sheet: Sheet, may_add: bool = False) -> dict[str, str]:
         ids, typed = sheet.filled["id"], sheet.filled["label"]
         found = checked_numbers(
@@ -84,8 +105,10 @@ class Regression(Task):
         return as_strata(labels)
 
     def with_each_transform(self, labels: np.ndarray) -> list[Self]:
-        shapes = get_args(Shape)
-        return [replace(self, transform=Transform.fitted(shape, labels)) for shape in shapes]
+        if self.has_transform:
+            return [self]
+        transforms = (Transform.fitted(shape, labels) for shape in get_args(Shape))
+        return [replace(self, transform=one, has_transform=True) for one in transforms]
 
     def targets(self, labels: np.ndarray) -> np.ndarray:
         """The mean absolute error asks for a median, on which a wild label must have no pull."""
