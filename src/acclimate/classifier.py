@@ -17,7 +17,7 @@ import pandas as pd
 from acclimate.data.in_memory import is_one_row
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
-from acclimate.data.tables import is_among
+from acclimate.data.tables import is_among, listing
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read
 from acclimate.modalities.registry import reader_of
@@ -113,10 +113,18 @@ class Classifier:
             return one_row(given, reader, self._predictor.reading)
         return given
 
-    def _read(self, given: Input, labelled: bool = False, label_column: str | None = None) -> Items:
+    def _read(
+        self,
+        given: Input,
+        labelled: bool = False,
+        label_column: str | None = None,
+        aside: str | None = None,
+    ) -> Items:
         reading = self._predictor.reading
         if label_column:
             reading = reading.model_copy(update={"label_column": label_column})
+        if aside:
+            reading = reading.model_copy(update={"dropped": (*reading.dropped, aside)})
         given = given if labelled else self._quickly_read(given)
         return read(given, labelled=labelled, reading=reading, like=self._model.layout.kind)
 
@@ -182,11 +190,18 @@ class Classifier:
         label_column: str | None = None,
         metric: str | None = None,
         positive: object = None,
+        by: str | None = None,
     ) -> dict[str, Any]:
-        """What `acclimate evaluate --json` prints."""
-        from acclimate.predicting.evaluate import score
+        """What `acclimate evaluate --json` prints. `by` names a column to score by subgroup."""
+        from acclimate.predicting.evaluate import column_of, score
 
         items = self._read(labelled, True, label_column)
+        cells = None if by is None else column_of(items, by)
+        if by is not None and cells is None:  # A listing of files keeps only what is set aside.
+            cells = column_of(self._read(labelled, True, label_column, by), by)
+            if cells is None:
+                has = f" It has {listing(items.margins.roles, 10)}." * bool(items.margins.roles)
+                raise AcclimateError(f"--by names {by!r}, which is no column of {items.name}.{has}")
         under_attack = {}
         if attack is not None or epsilon is not None:
             from acclimate.predicting.robustness import attacked
@@ -194,7 +209,7 @@ class Classifier:
             _need_classes(self, "--attack")
             under_attack = attacked(self._model, items, attack, epsilon)
         with self._predictor.turn():
-            return score(self._at(Rule()).model, items, metric, positive) | under_attack
+            return score(self._at(Rule()).model, items, metric, positive, cells) | under_attack
 
     def export(
         self,

@@ -6,7 +6,7 @@ from acclimate.adapters.class_priors import ClassPriors
 from acclimate.adapters.contrastive.adapter import ContrastiveSelfTraining
 from acclimate.adapters.domain_scaling import DomainScaling
 from acclimate.adapters.ensemble.adapter import SelfTrainingEnsemble
-from acclimate.adapters.regression.invariant import InvariantRidge
+from acclimate.adapters.regression.invariant import ContrastiveRidge, InvariantRidge
 from acclimate.adapters.regression.scaling import RescaledTarget
 from acclimate.adapters.regression.weighting import ImportanceWeights
 
@@ -21,6 +21,7 @@ ADAPTERS: dict[str, Adapter] = {
 
 REGRESSION_ADAPTERS: dict[str, Adapter] = {
     "scaling": RescaledTarget(),
+    "contrastive ridge": ContrastiveRidge(),
     "invariant": InvariantRidge(),
     "weights": ImportanceWeights(),
 }

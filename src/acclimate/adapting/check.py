@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from acclimate.adapting.leaks import group_like_columns, group_notices
 from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
 from acclimate.data.margins import ID, LEFT_OUT
@@ -41,6 +42,7 @@ def _duplicates(source: pd.DataFrame, target: pd.DataFrame) -> dict[str, Any]:
     return {
         "source": _repeats(in_source),
         "conflicting": _repeats(in_source[in_source["label_x"] != in_source["label_y"]]),
+        "between_groups": _repeats(in_source.dropna(subset="group_x").query("group_x != group_y")),
         "target": _repeats(within(target)),
         "across": _repeats(source.drop_duplicates("key").merge(target, on="key")),
     }
@@ -84,7 +86,9 @@ def check_dataset(dataset: Dataset, minutes: float | None) -> dict[str, Any]:
         "target": _sketched(dataset, dataset.target),
     }
     frames = [
-        pd.DataFrame({"key": side.pool.keys, "id": side.ids, "label": side.items.labels})
+        pd.DataFrame({"key": side.pool.keys, "id": side.ids}).assign(
+            label=side.items.labels, group=side.items.groups
+        )
         for side in sides.values()
     ]
     samples = [side.pool.take(np.argsort(side.pool.keys)[:SAMPLE]) for side in sides.values()]
@@ -92,7 +96,8 @@ def check_dataset(dataset: Dataset, minutes: float | None) -> dict[str, Any]:
         "counts": {name: len(side.items) for name, side in sides.items()},
         "task": dataset.task.name,
         **dataset.task.described(dataset.task.encode(sides["source"].items)),
-        "notices": list(dataset.notices),
+        "notices": [*dataset.notices, *group_notices(dataset)],
+        "group_like_columns": group_like_columns(dataset),
         "data_faults": [fault.as_dict() for fault in _faults(dataset)],
         "columns": _roles(dataset),
         "unreadable": {name: side.skipped for name, side in sides.items()},

@@ -211,7 +211,8 @@ def _with_each_group(
     whole = _with_target(replace(runner, groups=of_all), start, base, samples, held_out)
     # Stated shares and labelled items are the whole target's, and a network is too slow to repeat.
     may_part &= domains.target_shares is None and FROM_TARGET not in domains.source.sample_domain
-    may_part &= bool(runner.recipe.baseline) and not runner.recipe.trains
+    may_part &= bool(runner.recipe.baseline) and len(runner.recipe.stages) == 1
+    may_part &= not runner.recipe.trains
     may_part &= not (groups and groups.have_one_class)
     parted = adapted_by_group(whole, samples, parts, adapt) if may_part else None
     return parted or reported_by_group(whole, parts, judge)

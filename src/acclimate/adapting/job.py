@@ -13,6 +13,7 @@ import numpy as np
 
 from acclimate.adapting.class_vectors import class_vectors
 from acclimate.adapting.fit import fit
+from acclimate.adapting.leaks import group_notices, warn_of_duplicates
 from acclimate.adapting.results import write_results
 from acclimate.adapting.runner import Runner
 from acclimate.data.dataset import Dataset, Loaded
@@ -232,6 +233,8 @@ def run_job(job: Job, run: Run) -> None:
         distributed.on_writer(lambda: write_text(run / "recipe.toml", recipe.to_toml()))
         feed, board = Feed.of(job.dataset, model.layout), None
         feed.warn()
+        warn_of_duplicates(data)
+        data = replace(data, notices=(*data.notices, *group_notices(job.dataset)))
         if job.tensorboard and distributed.is_writer():
             from acclimate.deep.training.tensorboard import TensorBoard
 

@@ -8,7 +8,7 @@ import pandas as pd
 from acclimate.data.dataset import Dataset, Loaded
 from acclimate.data.splitters import repeats_by_nature
 from acclimate.data.tables import find_column, is_among, is_text, listing
-from acclimate.modalities.tables.dates import looks_like_dates
+from acclimate.modalities.registry import modality_of
 from acclimate.runtime.progress import warn
 from acclimate.runtime.shell import quoted
 from acclimate.runtime.wording import counted
@@ -41,7 +41,7 @@ def _looks_like_group(column: str, cells: pd.Series, target: pd.DataFrame | None
     if not is_named and pd.to_numeric(_values(cells.head(100)), errors="coerce").notna().any():
         return False
     values = _values(cells)
-    if not 2 <= values.nunique() <= len(values) / 2 or looks_like_dates(cells):
+    if not 2 <= values.nunique() <= len(values) / 2:
         return False
     if is_named or target is None:
         return is_named
@@ -61,19 +61,25 @@ def group_like_columns(dataset: Dataset) -> list[str]:
         return list(filter(_has_group_name, free))
     target = dataset.target.content if dataset.target else None
     target = target if isinstance(target, pd.DataFrame) else None
+    roles = modality_of(dataset.kind).roles(dataset)
     return [
         name
         for name, cells in source.content.items()
-        if name in free and _looks_like_group(name, cells, target)
+        if name in free and roles.get(name) != "date" and _looks_like_group(name, cells, target)
     ]
 
 
-def group_advice(columns: list[str]) -> str:
+def group_notices(dataset: Dataset) -> list[str]:
+    """It also warns."""
+    if not (columns := group_like_columns(dataset)):
+        return []
     looks = "looks like a group" if len(columns) == 1 else "each look like a group"
-    return (
+    notice = (
         f"{listing(columns, 3)} {looks}, such as a site or a subject. Rows of one group are alike, "
         f"so splitting by row flatters the model. If so, add --group-column {quoted(columns[0])}."
     )
+    warn(notice)
+    return [notice]
 
 
 def across_groups(keys: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -95,6 +101,9 @@ def warn_of_duplicates(data: Loaded) -> None:
             domains.target.keys, keys
         ),
     }
+    if source.groups is None and not len(domains.validation):
+        together = "repeated within the source. Copies are held out together, or they would leak"
+        found[together] = pd.Index(keys).duplicated()
     if source.groups is not None:
         found[f"in more than one group, {flatter}"] = across_groups(keys, source.groups)
     for place, is_copy in found.items():

@@ -15,6 +15,8 @@ from acclimate.data.domains import FROM_TARGET, Labelled, training_order
 from acclimate.data.tables import write_csv
 from acclimate.faults.feed import Feed
 from acclimate.models.model import Model
+from acclimate.predicting.reliance import leaned_on
+from acclimate.report.html import dispensable
 from acclimate.report.page import prepare_report, render_report, shifted_columns
 from acclimate.runs.array_files import save_arrays
 from acclimate.runs.files import write_bytes
@@ -135,8 +137,12 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, feed: Feed, seconds:
     found = source_findings(outcome, data.domains)
     columns = shifted_columns(run, outcome.baseline.layout, stored)
     viewed_as = outcome.baseline.layout if outcome.contrastive else None
+    reliance = []
+    with dispensable("columns that the model leans on"):
+        rows = (stored.target if data.target else stored.source).rows
+        reliance = leaned_on(outcome.model, rows, data.target.items if data.target else None)
     prepare_report(
-        run, outcome.comparison, data.target, tables, delivered, columns, found, viewed_as
+        run, outcome.comparison, data.target, tables, delivered, columns, found, viewed_as, reliance
     )
     render_report(run, summary)
     run.write_summary(summary)

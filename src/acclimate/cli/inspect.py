@@ -16,6 +16,7 @@ MOST_COLUMNS = 50
 DUPLICATES = {
     "source": "within the source",
     "conflicting": "of those, with different labels",
+    "between_groups": "of those, in another group",
     "target": "within the target",
     "across": "target items also in the source",
 }
@@ -66,6 +67,8 @@ def _print_findings(findings: dict[str, Any]) -> None:
     for side, files in findings["unreadable"].items():
         for name, reason in files.items():
             print(f"  {side}: {name} ({reason})")
+    if columns := findings["group_like_columns"]:
+        print(f"Columns that look like a group, for --group-column: {', '.join(columns)}")
     print("Duplicates:")
     for key, place in DUPLICATES.items():
         print(f"  {place}: {findings['duplicates'][key]['count']}")

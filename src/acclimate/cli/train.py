@@ -35,7 +35,8 @@ def adapt(
     recipe: Annotated[
         str,
         typer.Option(
-            help="auto, erm, st, cl, stoc, balanced-stoc, frozen, fine-tuned, robust, pseudo, "
+            help="auto, erm, st, cl, stoc, balanced-stoc, frozen, tuned, fine-tuned, robust, "
+            "pseudo, "
             "pseudo-robust, or a TOML file."
         ),
     ] = "auto",

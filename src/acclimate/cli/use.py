@@ -78,6 +78,7 @@ def _print_findings(scores: dict[str, Any]) -> None:
 
 def _print_scores(scores: dict[str, Any]) -> None:
     print(f"Accuracy: {scores['accuracy']:.2%} on {scores['count']:,} items")
+    print(f"Always guessing {scores['commonest_class']!r}: {scores['commonest_accuracy']:.2%}")
     if "robust_accuracy" in scores:
         attack = f"{scores['attack']} attack, epsilon {scores['epsilon']:g}"
         print(f"Robust accuracy: {scores['robust_accuracy']:.2%} ({attack})")
@@ -123,6 +124,7 @@ def _print_errors(scores: dict[str, Any]) -> None:
     from acclimate.report.regression.headline import written
 
     print(f"Mean absolute error: {amount(scores['mae'])} on {scores['count']:,} items")
+    print(f"Always guessing their median: {amount(scores['median_mae'])}")
     print(f"Root mean squared error: {amount(scores['rmse'])}. R²: {written(scores, 'r2')}")
     print(f"Bias (predicted less true): {amount(scores['bias'])}")
     print(
@@ -159,11 +161,15 @@ def evaluate(
     positive: Annotated[
         str | None, typer.Option(help="The class to score against the rest.")
     ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Also score each of its subgroups.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Score a run on labelled data, and add the scores to its report."""
     classifier = _load(run, model)
     from acclimate.report.page import add_evaluation
+    from acclimate.report.subgroups import subgroup_table
     from acclimate.runs.run import Run
 
     scores = classifier.evaluate(
@@ -173,13 +179,17 @@ def evaluate(
         label_column=label_column,
         metric=metric,
         positive=positive,
+        by=by,
     )
     if model == "delivered":
         add_evaluation(Run(run), scores, labelled.name)
     if as_json:
         print(json.dumps(scores))
-    else:
-        _PRINTERS[scores.get("task", "classification")](scores)
+        return
+    _PRINTERS[scores.get("task", "classification")](scores)
+    if by is not None:
+        print()
+        print_table(*subgroup_table(scores["by"]))
 
 
 @sets_operating_point

@@ -97,6 +97,20 @@ def _actions(probabilities: Fed, chosen: Op, classes: Sequence[str], least: floa
     return op("Gather", np.array([REVIEW, ACCEPT], object), is_accepted)
 
 
+def add_output(
+    graph: ir.Graph,
+    name: str,
+    term: Op,
+    given: Mapping[Fed, ir.Value],
+    kind: ir.DataType,
+    shape: Sequence[object],
+) -> None:
+    graph.extend(nodes := _lowered(term, given, f"output/{name}"))
+    output = nodes[-1].outputs[0]
+    output.name, output.shape, output.type = name, ir.Shape(shape), ir.TensorType(kind)
+    graph.outputs.append(output)
+
+
 def add_decisions(
     graph: ir.Graph, decision: Decision, classes: Sequence[str], triage: Triage | None
 ) -> None:
@@ -105,9 +119,6 @@ def add_decisions(
     outputs = {LABEL: op("Gather", np.array(classes, object), chosen)}
     if triage:
         outputs[ACTION] = _actions(probabilities, chosen, classes, triage.least)
+    given = {probabilities: graph.outputs[0]}
     for name, term in outputs.items():
-        graph.extend(nodes := _lowered(term, {probabilities: graph.outputs[0]}, f"decision/{name}"))
-        output = nodes[-1].outputs[0]
-        output.name, output.shape = name, ir.Shape(["batch"])
-        output.type = ir.TensorType(ir.DataType.STRING)
-        graph.outputs.append(output)
+        add_output(graph, name, term, given, ir.DataType.STRING, ["batch"])

@@ -7,8 +7,9 @@ import io
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from acclimate.modalities.base import Export
 from acclimate.modalities.registry import modality_of
 from acclimate.models.operators import OPSET
 from acclimate.predicting.operating_point import OperatingPoint
+from acclimate.predicting.prediction import predictions_of
 from acclimate.predicting.predictor import Predictor
 from acclimate.predicting.requests import Endpoint
 from acclimate.runs.array_files import load_arrays
@@ -32,11 +34,12 @@ from acclimate.runs.own_files import refuse_own_file
 from acclimate.runs.run import Run, Which
 from acclimate.runtime.progress import silenced, warn, warning_only_if
 from acclimate.runtime.telemetry import silent_onnxruntime
+from acclimate.saved.inputs import read_target
 from acclimate.tasks.base import Task
 
 TOLERANCE = 1e-4
 CARD, SAMPLE = ".card.md", ".sample.json"
-SAMPLE_VALUES = 256
+SAMPLE_VALUES, CHECKED_ROWS = 256, 200
 
 
 @contextlib.contextmanager
@@ -134,6 +137,80 @@ def _rule_notes(point: OperatingPoint) -> dict[str, str]:
     return {key: part.model_dump_json() for key, part in parts.items() if part}
 
 
+@dataclass(frozen=True)
+class _Graph:
+    """A model in ONNX's terms, and what it is to be checked against."""
+
+    model: Any
+    save: Callable[[Path], None]
+    feeds: dict[str, np.ndarray]
+    expected: dict[str, np.ndarray]
+    sample: dict[str, np.ndarray]
+    beside: Mapping[str, bytes] = field(default_factory=dict)
+
+
+def _of_network(predictor: Predictor, run: Run) -> _Graph:
+    from acclimate.exporting.onnx_edits import put_in_front
+    from acclimate.exporting.tree_operator import TreeOperators
+
+    model, trees = predictor.model, TreeOperators()
+    traced = replace(model, head=trees.in_place_of_trees(model.head))
+    network = copy.deepcopy(as_network(traced)).cpu()
+    examples, _ = load_arrays(run / "examples.safetensors")
+    form = modality_of(model.layout.kind).export(network, model.layout, examples["inputs"])
+    free = {axis: torch.export.Dim(name) for axis, name in {0: "batch", **form.free_axes}.items()}
+    computed = form.front and form.front.argument
+    with torch.no_grad():
+        features = network.embed(network.to_inputs(form.rows)).numpy()
+    expected = model.task.exported(model.head.all_scores(features))
+    shapes = tuple({0: free[0]} if name == computed else free for name in form.inputs)
+    try:
+        program = torch.onnx.export(
+            _Answering(form.module, model.task).eval(),
+            form.traced,
+            dynamo=True,
+            input_names=list(form.inputs),
+            output_names=list(expected),
+            dynamic_shapes=(shapes,),
+            opset_version=OPSET if form.front else None,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise AcclimateError(
+            f"PyTorch cannot export {network.architecture.name} to ONNX."
+        ) from error
+    assert program is not None
+    trees.fill_in(program.model)
+    program.model.metadata_props.update(form.notes)
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    if form.front:
+        put_in_front(program.model.graph, form.front)
+    save, sample = partial(program.save, external_data=False), _sample_inputs(predictor, network)
+    return _Graph(program.model, save, _feeds(form), expected, sample, form.beside)
+
+
+def _of_estimator(predictor: Predictor, run: Run) -> _Graph:
+    from onnxscript import ir
+
+    from acclimate.exporting.own_onnx import feeds_of, own_graph
+
+    model, endpoint = predictor.model, Endpoint(predictor)
+    own = model.encoder.own
+    assert own and own.usage.form
+    with silenced(), warning_only_if(lambda _: False):
+        items = made_up = endpoint.items(endpoint.accepted(endpoint.example))
+        with contextlib.suppress(AcclimateError):  # It may have had no target, or lost it.
+            items = read_target(run)
+        items = items.select(np.arange(min(len(items), CHECKED_ROWS)))
+        predictions = predictions_of(model, items).values
+    feeds, sample = (feeds_of(own.usage.form.of(one)) for one in (items, made_up))
+    graph, expected = own_graph(model, own, feeds), {"probabilities": predictions}
+    if not model.classes:
+        expected = {"label": model.task.labels(predictions)}
+    sample = {name: np.nan_to_num(values) for name, values in sample.items()}
+    return _Graph(graph, partial(ir.save, graph), feeds, expected, sample)
+
+
 def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> float:
     """The file is kept only if onnxruntime agrees with the model on the run's own inputs."""
     refuse_own_file(out)
@@ -144,65 +221,39 @@ def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> floa
             f"--out must end in .onnx, and {out} does not. For a folder, add --format mlflow."
         )
     onnxruntime = silent_onnxruntime()
-    from acclimate.exporting.onnx_edits import add_decisions, put_in_front
-    from acclimate.exporting.tree_operator import TreeOperators
+    from acclimate.exporting.onnx_edits import add_decisions
+    from acclimate.exporting.own_onnx import refusal
 
-    model, point, trees = predictor.model, predictor.point, TreeOperators()
-    traced = replace(model, head=trees.in_place_of_trees(model.head))
-    network = copy.deepcopy(as_network(traced)).cpu()
-    examples, _ = load_arrays(run / "examples.safetensors")
-    form = modality_of(model.layout.kind).export(network, model.layout, examples["inputs"])
+    model, point, own = predictor.model, predictor.point, predictor.model.encoder.own
     notes = {"format_version": str(FORMAT_VERSION), **model.task.notes(), **_rule_notes(point)}
-    free = {axis: torch.export.Dim(name) for axis, name in {0: "batch", **form.free_axes}.items()}
-    front = form.front
-    computed = front and front.argument
-    feeds, sample = _feeds(form), _sample_inputs(predictor, network)
-
-    with torch.no_grad():
-        features = network.embed(network.to_inputs(form.rows)).numpy()
-    expected = model.task.exported(model.head.all_scores(features))
-    shapes = tuple({0: free[0]} if name == computed else free for name in form.inputs)
-    with _staged(out) as scratch, _hushed():
-        try:
-            program = torch.onnx.export(
-                _Answering(form.module, model.task).eval(),
-                form.traced,
-                dynamo=True,
-                input_names=list(form.inputs),
-                output_names=list(expected),
-                dynamic_shapes=(shapes,),
-                opset_version=OPSET if front else None,
-            )
-        except torch.onnx.OnnxExporterError as error:
-            raise AcclimateError(
-                f"PyTorch cannot export {network.architecture.name} to ONNX."
-            ) from error
-        assert program is not None
-        trees.fill_in(program.model)
-        program.model.metadata_props.update({**notes, **form.notes})
-        for node in program.model.graph.all_nodes():
-            node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    with _staged(out) as scratch:
+        with _hushed():
+            made = (_of_estimator if own else _of_network)(predictor, run)
+        made.model.metadata_props.update(notes)
         # Programs unpack a single output, so the label is added only where argmax would be wrong.
         if point.triage or (model.classes and not model.decision.is_likeliest):
-            add_decisions(program.model.graph, model.decision, model.classes, point.triage)
-        if front:
-            put_in_front(program.model.graph, front)
-        card = model_card(predictor, run, which, _use(program.model.graph, out, form.beside))
-        program.model.doc_string = card
-        program.save(scratch, external_data=False)
-        session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
-        exported = session.run(list(expected), feeds)
-        names = [output.name for output in session.get_outputs()]
-        answer = dict(zip(names, session.run(None, sample), strict=True))
-        del session  # It keeps external weights mapped, and Windows then cannot move them.
-        difference = _checked_difference(exported, list(expected.values()), out)
+            add_decisions(made.model.graph, model.decision, model.classes, point.triage)
+        card = model_card(predictor, run, which, _use(made.model.graph, out, made.beside))
+        made.model.doc_string = card
+        made.save(scratch)
+        try:
+            session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
+            exported = session.run(list(made.expected), made.feeds)
+            names = [output.name for output in session.get_outputs()]
+            answer = dict(zip(names, session.run(None, made.sample), strict=True))
+            del session  # It keeps external weights mapped, and Windows then cannot move them.
+            difference = _checked_difference(exported, list(made.expected.values()), out)
+        except Exception as error:  # onnxruntime's have no common class.
+            if not own:
+                raise
+            raise refusal(own, str(error).rstrip(".")[:300]) from error
     shown = {
         part: {name: values.tolist() for name, values in arrays.items()}
-        for part, arrays in (("inputs", sample), ("outputs", answer))
+        for part, arrays in (("inputs", made.sample), ("outputs", answer))
     }
     texts = {CARD: card, SAMPLE: json_text({"format_version": FORMAT_VERSION, **shown})}
     for suffix, text in texts.items():
         write_text(out.with_suffix(suffix), text)
-    for suffix, content in form.beside.items():
+    for suffix, content in made.beside.items():
         write_bytes(out.with_suffix(suffix), content)
     return difference

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from acclimate.adapting.own_predictions import audited_against_own
 from acclimate.data.domains import class_numbers
@@ -81,7 +82,10 @@ def _reasons(plan: Plan, gain: Interval, labelled: int, title: str) -> list[str]
     word, delivered = gain_word(gain), plan.summary.delivered
     if plan.tables["baseline"].equals(plan.tables["adapted"]):
         return ["Adapting changed no prediction, so neither of the run's models is better."]
-    reasons = [f"By your {labelled:,} labels, adapting changed {title} by {gain.in_points()}."]
+    change = f"adapting changed {title}"
+    if plan.summary.own_estimator:
+        change = f"the adapted model differs from yours in {title}"
+    reasons = [f"By your {labelled:,} labels, {change} by {gain.in_points()}."]
     reasons[0] += " That range includes zero." * (word == "unsure")
     return reasons + other_is_better(word, delivered)
 
@@ -111,7 +115,10 @@ def _by_accuracy(plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> Audit:
         weights, predicted["baseline"] != predicted["adapted"], drawn, differences
     )
     other = mean_interval(weights, drawn, truth == OTHER, np.zeros(len(weights)))
-    accuracy = each[plan.summary.delivered]
+    accuracy, shares = (
+        each[plan.summary.delivered],
+        pd.Series(1 / weights[drawn]).groupby(truth).sum(),
+    )
     return Audit(
         verdict=gain_word(gain),
         gain=gain.estimate,
@@ -120,6 +127,7 @@ def _by_accuracy(plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> Audit:
         accuracy_interval=accuracy.range,
         accuracies={role: each[role].as_accuracy() for role in plan.tables},
         candidates={name: each[name].as_accuracy() for name in plan.others},
+        commonest={shares.idxmax(): shares.max() / shares.sum()},
         other_share=other.estimate,
         other_interval=other.range,
         labelled=len(truth),

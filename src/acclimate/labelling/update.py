@@ -35,6 +35,8 @@ from acclimate.labelling.sheets import take_in, take_in_own, target_sheet
 from acclimate.modalities.registry import modality_of
 from acclimate.models.model import Model
 from acclimate.models.view_pairs import embed_views
+from acclimate.predicting.reliance import leaned_on
+from acclimate.report.html import dispensable
 from acclimate.report.page import render_report, shifted_columns, target_content
 from acclimate.runs.files import write_bytes, write_json
 from acclimate.runs.run import Run
@@ -163,7 +165,10 @@ def _write(
         save_target(run, target.items)
     content = target_content(target.items, tables, delivered)
     content |= shifted_columns(run, target.model.layout, stored)
-    write_json(run / "report.json", {"curves": [], "target": content})
+    reliance = []
+    with dispensable("columns that the model leans on"):
+        reliance = leaned_on(loaded.model, stored.target.rows, target.items)
+    write_json(run / "report.json", {"curves": [], "target": content, "reliance": reliance})
     render_report(run, summary)
     run.write_summary(summary)
 

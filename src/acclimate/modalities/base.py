@@ -219,6 +219,10 @@ class Modality(ABC, Generic[F]):
     @abstractmethod
     def cost(self, architecture: Architecture, layout: F) -> ItemCost: ...
 
+    def can_tune(self, choices: Choices) -> bool:
+        """Whether `auto` may go on from frozen features to the encoder's last blocks."""
+        return False
+
     def habits(self, choices: Choices) -> Habits:
         return Habits()
 

@@ -107,7 +107,7 @@ def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
             home, known, found = "source", source, from_source
 
     unknown = max(unknown, float(np.mean(batch.labels == OTHER)))
-    weighted = weighted_shift(model, getattr(stored, home).rows, found.columns)
+    weighted = weighted_shift(model, getattr(stored, home).rows, prepared.items, found.columns)
     loss = score.serious_loss(estimate)
     status, reasons = _status(
         found, loss, unknown, weighted, broken_columns(known, batch, found.columns)

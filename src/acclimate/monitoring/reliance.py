@@ -3,37 +3,22 @@
 import numpy as np
 import pandas as pd
 
-from acclimate.data.pool import Pool
+from acclimate.data.items import Items
 from acclimate.geometry.changes import HAIR, Change
-from acclimate.geometry.scaling import sample
 from acclimate.models.model import Model
 from acclimate.monitoring.drift import LEAST_DISTANCE, Seen
+from acclimate.predicting.reliance import can_weigh, reliance
 
-MOST_PREDICTIONS, FEWEST_ROWS, MOST_ROWS = 10_000, 10, 200
 FEW_VALUES = 10
 
 
-def reliance(model: Model, rows: np.ndarray) -> dict[str, float]:
-    """Each column's share in how far the predictions move when that column is shuffled."""
-    groups = model.layout.groups
-    rows = sample(rows, min(MOST_ROWS, MOST_PREDICTIONS // len(groups)))
-    versions = np.repeat(rows[None], 1 + len(groups), 0)
-    for version, span in zip(versions[1:], groups.values(), strict=True):
-        version[:, span] = np.roll(rows[:, span], 1, 0)
-    flat = np.concatenate(versions)
-    keys = pd.util.hash_pandas_object(pd.DataFrame(flat, copy=False), index=False).to_numpy()
-    predictions = model.on_pool(Pool.of(flat, keys), "Weighing the columns")
-    usual, *shuffled = np.split(predictions, len(versions))
-    moves = np.array([np.abs(one - usual).mean() for one in shuffled], float)
-    return dict(zip(groups, (moves / max(moves.sum(), 1e-12)).tolist(), strict=True))
-
-
-def weighted_shift(model: Model, rows: np.ndarray, moved: list[Change]) -> float | None:
+def weighted_shift(
+    model: Model, rows: np.ndarray, items: Items, moved: list[Change]
+) -> float | None:
     """The columns' distances, averaged by the model's reliance on them. None if that is unknown."""
-    groups = model.layout.groups
-    if model.encoder.own or not (len(rows) and 0 < len(groups) <= MOST_PREDICTIONS // FEWEST_ROWS):
+    if not can_weigh(model, rows, items):
         return None
-    shares = reliance(model, rows) if moved else {}
+    shares = reliance(model, rows, items) if moved else {}
     return sum((shares.get(one.name, 1) * one.distance for one in moved), 0.0)
 
 

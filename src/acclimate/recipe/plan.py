@@ -13,6 +13,7 @@ from acclimate.modalities.base import Choices
 from acclimate.modalities.registry import modality_of
 from acclimate.models.architecture import NO_NETWORK
 from acclimate.models.model import Model
+from acclimate.models.view_pairs import ITEMS_PER_FAMILY
 from acclimate.recipe.defaults import fill_defaults
 from acclimate.recipe.lengths import share_time
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
@@ -28,9 +29,11 @@ if TYPE_CHECKING:
     import torch
 
 CLOSING_SECONDS = 5
+SLOWER_MACHINE = 2
+"""With --minutes the speed is measured, and may be this much below the typical one."""
 LEAST_BFLOAT16_FLOPS = 3e6
 """For one item. A smaller network's step is mostly overhead, which converting only adds to."""
-SOURCE_ONLY = {"balanced-stoc": "erm", "frozen": "reference", "fine-tuned": "transfer-full"}
+SOURCE_ONLY = {"balanced-stoc": "erm", "frozen": "reference"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Plan:
     dataset: Dataset
     budget: Budget
     cost: ItemCost
+    views: int = 0
+    """How many a frozen encoder embeds."""
     seconds: float = 0
     """The expected time, once lengths are set."""
 
@@ -64,9 +69,13 @@ class Plan:
         items = profile.target_count + source
         if recipe.trains:
             items = 2 * (profile.target_count + min(source, SAMPLE_ITEMS))
+        else:
+            items += self.views
         is_frozen = recipe.pretrained and not recipe.trains
+        extra = sum(stage.extra_passes(profile) for stage in recipe.stages)
         passes = self.speed.embedding_seconds if is_frozen else self.speed.inference_seconds
-        return CLOSING_SECONDS + passes(self.cost.flops, items)
+        flops = self.cost.flops
+        return CLOSING_SECONDS + passes(flops, items) + self.speed.inference_seconds(flops, extra)
 
     def with_lengths(
         self,
@@ -139,6 +148,20 @@ def _speed(device: "torch.device | None", measured: bool) -> Speed:
     return distributed.on_writer(lambda: (Speed.measured if measured else Speed.typical)(chosen))
 
 
+def _deeper(plan: Plan, has_minutes: bool) -> Plan:
+    """With tuning, if the user gave the time for it or has a GPU. Else it says what that takes."""
+    stages = build_recipe(read_draft("tuned")).stages[1:]
+    recipe = plan.recipe.model_copy(update={"name": "tuned", "stages": plan.recipe.stages + stages})
+    seconds = (deeper := replace(plan, recipe=recipe)).closing_seconds()
+    if seconds <= plan.budget.seconds and (has_minutes or plan.speed.device.type != "cpu"):
+        return replace(deeper, reasons=(*plan.reasons, "There is time to go on to tuning."))
+    offer = (
+        f"With --minutes {math.ceil(SLOWER_MACHINE * seconds / 60)} or a GPU, it would go on to "
+        f"{stages[0].describe()}, and keep that only if the checks favour it."
+    )
+    return replace(plan, reasons=(*plan.reasons, offer))
+
+
 def make_plan(
     name: str,
     overrides: Mapping[str, Any],
@@ -167,10 +190,13 @@ def make_plan(
     recipe, notes = fill_defaults(recipe, dataset, budget, start)
     cost = modality.cost(
         start.encoder.architecture if start else modality.architecture(recipe),
-        start.layout if start else modality.layout(recipe, dataset),
+        layout := start.layout if start else modality.layout(recipe, dataset),
     )
     if recipe.trains and cost.flops >= LEAST_BFLOAT16_FLOPS:
         from acclimate.deep.hardware import has_bfloat16
 
         recipe = filled(recipe, bfloat16=has_bfloat16(budget.speed.device) or None)
-    return Plan(recipe, (*reasons, *notes), dataset, budget, cost)
+    views = 2 * ITEMS_PER_FAMILY * len(layout.view_families) * recipe.reads_target
+    plan = Plan(recipe, (*reasons, *notes), dataset, budget, cost, views)
+    may_tune = name == "auto" and recipe.name == "frozen" and modality.can_tune(recipe)
+    return _deeper(plan, bool(minutes)) if may_tune and dataset.classes else plan

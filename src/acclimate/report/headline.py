@@ -42,6 +42,10 @@ def _range(interval: Sequence[float]) -> str:
     return f"{interval[0]:.0%} to {interval[1]:.0%}"
 
 
+def _guessing(name: str, share: float) -> str:
+    return f"Always guessing {name!r} would get {share:.0%}"
+
+
 def is_vague(interval: Sequence[float]) -> bool:
     return interval[1] - interval[0] > WIDEST_USEFUL
 
@@ -138,6 +142,8 @@ def _other_model(summary: Summary, accuracies: dict[Role, Estimate], measured: b
 
 def audit_notes(summary: Summary, audit: Audit) -> list[str]:
     notes = _other_model(summary, audit.accuracies, measured=True)
+    for name, share in (audit.commonest or {}).items():
+        notes.append(f"{_guessing(name, share)}, by those labels.")
     if audit.other_share:
         notes.append(
             f"About {audit.other_share:.0%} of the target ({_range(audit.other_interval)}) "
@@ -168,7 +174,11 @@ def headline(run: Run, summary: Summary) -> Headline:
     if summary.decision.metric != "accuracy":
         top = replace(top, settles="")  # Its margins are those of accuracy.
     figures = [*_metric_figures(run, summary), *top.figures]
-    return replace(top, figures=figures, notes=[*top.notes, *decision_notes(summary)])
+    notes = top.notes
+    if not summary.measured and not (run / "evaluation.json").exists():
+        share, name = max(zip(summary.source_shares, summary.classes, strict=True))
+        notes = [*notes, f"{_guessing(name, share)} on the source."]
+    return replace(top, figures=figures, notes=[*notes, *decision_notes(summary)])
 
 
 def _by_accuracy(run: Run, summary: Summary) -> Headline:
@@ -177,7 +187,10 @@ def _by_accuracy(run: Run, summary: Summary) -> Headline:
     if (run / "evaluation.json").exists():
         scores = read_json(run / "evaluation.json")
         title, count = f"Measured accuracy on {scores['data']}:", scores["count"]
-        figures.append(Figure(title, f"{scores['accuracy']:.0%}", f"of {count:,} items."))
+        detail = f"of {count:,} items."
+        if "commonest_class" in scores:
+            detail += f" {_guessing(scores['commonest_class'], scores['commonest_accuracy'])}."
+        figures.append(Figure(title, f"{scores['accuracy']:.0%}", detail))
     if not total:
         title = "Accuracy on held-out labelled data:"
         figures.append(Figure(title, f"{accuracy:.0%}", f"({_range(interval)})."))

@@ -1,5 +1,6 @@
 """RUN/report.html. Its pictures are drawn once; the page is refilled when results change."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import import_module
 from importlib.util import find_spec
@@ -114,9 +115,10 @@ def prepare_report(
     columns: dict[str, Any],
     held_out: dict[str, Any] | None = None,
     viewed_as: InputFormat | None = None,
+    reliance: Sequence[tuple[str, float]] = (),
 ) -> None:
     """`viewed_as` is the layout of a model that learnt from views."""
-    content: dict[str, Any] = {"target": None}
+    content: dict[str, Any] = {"target": None, "reliance": reliance}
     with dispensable("training curves"):
         content["curves"] = figures.training_curves(run.metrics())
     if held_out:

@@ -121,6 +121,8 @@ class Audit(Section):
     accuracies: dict[Role, Estimate] = {}
     candidates: dict[str, Estimate] = {}
     """The adapted models that the run did not keep, by the way in which each adapts."""
+    commonest: dict[str, float] | None = None
+    """The commonest class among the labels, with its share of the target."""
     other_share: float = 0
     other_interval: Range = (0, 1)
     labelled: int
@@ -232,7 +234,7 @@ class Summary(Judgement):
     source_shares: list[float] = []
     unknown_share: float | None
     notices: list[str] | None = None
-    """Doubts about how the labels were read."""
+    """Doubts about how the labels and columns were read."""
     data_faults: list[DataFault] = []
     """Of the target."""
     decision: DecisionRule = BY_ACCURACY

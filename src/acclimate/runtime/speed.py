@@ -59,7 +59,7 @@ class Speed:
         flops = 2 * left.numel() * 1024 / sorted(timings)[len(timings) // 2]
         return cls(device, MATRIX_EFFICIENCY * flops * distributed.world_size())
 
-    def inference_seconds(self, flops_per_item: float, items: int) -> float:
+    def inference_seconds(self, flops_per_item: float, items: float) -> float:
         return flops_per_item * items / self.flops
 
     def embedding_seconds(self, flops_per_item: float, items: int) -> float:

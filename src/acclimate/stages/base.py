@@ -89,6 +89,10 @@ class Stage(Settings):
 
     # Cost
 
+    def extra_passes(self, profile: Profile) -> float:
+        """Through the encoder, if it works there for a length that the planner does not set."""
+        return 0
+
     def added_labels(self, profile: Profile) -> int:
         return 0
 

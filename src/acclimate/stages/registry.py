@@ -15,6 +15,7 @@ STAGES = {
     "logistic": "stages.logistic:LogisticConfig",
     "reference": "stages.source_only:SourceOnlyConfig",
     "propagate": "stages.propagate:PropagateConfig",
+    "tune": "deep.tuning.stage:TuneConfig",
     "pseudo-label": "stages.pseudo_label:PseudoLabelConfig",
 }
 

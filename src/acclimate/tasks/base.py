@@ -134,6 +134,15 @@ class Task(ABC):
         """As `table`, from what a model elsewhere answered."""
 
     @abstractmethod
+    def subgroup(
+        self, predictions: np.ndarray, labels: np.ndarray, overall: dict[str, Any]
+    ) -> dict[str, Any]:
+        """A row of `evaluate --by`: the main score with its 95% "interval", and a few others.
+
+        `overall` is what `evaluate` gave for all the items.
+        """
+
+    @abstractmethod
     def evaluate(
         self,
         predictions: np.ndarray,

@@ -27,6 +27,9 @@ class InvariantRidge(Adapter):
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
         return centring_obstacle(diagnosis)
 
+    def _view_penalty(self, data: FeatureSet, axes: np.ndarray) -> np.ndarray | float:
+        return 0
+
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
         data = enough_for_linear(data)
         scaled, target = Standardised.of(data), data.target[:SAMPLE].astype(np.float64)
@@ -42,8 +45,32 @@ class InvariantRidge(Adapter):
         labels = as_regression(data.task).targets(data.labels)
         covariance = source.T @ (labels - labels.mean()) / len(source)
         penalised = own + INVARIANCE * difference + PENALTY * np.eye(len(own))
+        penalised += self._view_penalty(data, axes / scaled.spread[:, None])
         weights = linalg.solve(penalised, covariance, assume_a="pos")
         # The penalty is there to choose a direction, and must not flatten the slope along it.
         weights *= weights @ covariance / (weights @ own @ weights + 1e-12)
         weights = axes @ weights / scaled.spread
         return Linear(weights[None], [labels.mean() - weights @ centre])
+
+
+class ContrastiveRidge(InvariantRidge):
+    """With the contrastive map's closed form: the covariance between views joins the penalty."""
+
+    description = "contrastive learning on views"
+
+    def suits(self, data: FeatureSet) -> bool:
+        return bool(data.views)
+
+    def _view_penalty(self, data: FeatureSet, axes: np.ndarray) -> np.ndarray | float:
+        """Of the families that move items mostly in other directions than the label does."""
+        rows = (data.source[:SAMPLE] - data.source[:SAMPLE].mean(0)) @ axes
+        labels = as_regression(data.task).targets(data.labels)[:SAMPLE]
+        direction = rows.T @ (labels - labels.mean())
+        usual = np.mean(np.square(rows @ direction)) / np.square(rows).sum(1).mean()
+        each = ((pairs.viewed - pairs.plain) @ axes for pairs in data.views.values())
+        kept = [
+            moves.T @ moves / len(moves)
+            for moves in each
+            if np.mean(np.square(moves @ direction)) < usual * np.square(moves).sum(1).mean()
+        ]
+        return np.mean(kept, 0) if kept else 0

@@ -22,8 +22,6 @@ EMBEDDING_SHARE_OF_BUDGET = 0.8
 SMALLEST_SOURCE_SAMPLE, SMALLEST_CLASS_SAMPLE = 1000, 50
 SIZE_LADDER = (1, 0.75, 0.57, 0.43, 0.29)
 SMALLEST_GOOD_SCALE = 0.5
-FINE_TUNING_PASSES = 2_000_000
-"""About 3,000 steps in all. With fewer, frozen features are the better use of the time."""
 CHARACTER_SIDE = 28
 """Enough for one character, and a quarter cheaper than 32."""
 
@@ -96,7 +94,6 @@ def _suggest_image_text(dataset: Dataset) -> list[str]:
 
 def choose_recipe(wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
     images, backbone = dataset.once(ImageProfile), _named_backbone(wishes)
-    speed, seconds = budget.speed, budget.seconds
     if backbone and not backbones.describe(backbone).has_weights:
         return "balanced-stoc", f"{backbone} has no pretrained weights"
     if backbone and image_text.reads_text(backbones.describe(backbone).architecture):
@@ -106,10 +103,7 @@ def choose_recipe(wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[st
             return "balanced-stoc", "the images are small, simple shapes, best learnt from scratch"
         if images.handed:
             return "balanced-stoc", "the images are small and look like characters, not photos"
-    embedding = choose_embedding(dataset, backbone, wishes.image_size, speed, seconds)
-    if speed.inference_seconds(embedding.flops, FINE_TUNING_PASSES) <= seconds:
-        return "fine-tuned", "there is time to fine-tune a pretrained backbone"
-    return "frozen", "pretrained features suit these images, and fine-tuning would not fit the time"
+    return "frozen", "pretrained features suit these images"
 
 
 def choose_model(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> tuple[C, list[str]]:

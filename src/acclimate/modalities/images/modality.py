@@ -99,6 +99,10 @@ class Images(Modality[ImageFormat]):
         flops = backbones.forward_flops(architecture, layout.shape)
         return ItemCost(flops, FLOPS_PER_PIXEL * layout.size**2)
 
+    def can_tune(self, choices: Choices) -> bool:
+        """An encoder can use the class names only while it stays as it is."""
+        return not image_text.reads_text(self.architecture(choices))
+
     def habits(self, choices: Choices) -> Habits:
         size, built_in = choices.image_size or 0, choices.backbone == backbones.SMALL_CNN
         convolutional = "net" in str(choices.backbone).rpartition("/")[2]

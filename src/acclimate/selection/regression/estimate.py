@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import stats
+from scipy.special import ndtri
 
 from acclimate.adapters.regression.weighting import importance_weights
 from acclimate.learners.feature_set import FeatureSet
-from acclimate.runs.summary import Estimate, Range
+from acclimate.runs.summary import Estimate
 from acclimate.selection.outputs import HeldOut
 from acclimate.tasks.regression.conformal import conformal_reach
+from acclimate.tasks.regression.metrics import error_interval
 from acclimate.tasks.regression.task import Regression
 
 WIDENING = 0.6
@@ -21,15 +22,6 @@ UNSEEN_BIAS = 0.7
 LUCK = 0.8
 """A target may hold the easier items, and have this share of the source's error."""
 QUANTILES, MOST_PREDICTIONS = 100, 1000
-
-
-def mean_interval(sizes: np.ndarray) -> Range:
-    """95%, for the mean of absolute errors. It is taken on the log scale, as they are skewed."""
-    mean = float(sizes.mean())
-    if len(sizes) < 2 or not mean:
-        return mean, mean
-    factor = np.exp(stats.t.ppf(0.975, len(sizes) - 1) * stats.sem(sizes) / mean)
-    return float(mean / factor), float(mean * factor)
 
 
 def absolute_errors(task: Regression, held_out: HeldOut) -> np.ndarray:
@@ -62,7 +54,7 @@ class Errors:
 
     def reach(self) -> float:
         own = self.widening * conformal_reach(self.scores, self.task.level, self.weights)
-        return float(np.hypot(own, stats.norm.ppf((1 + self.task.level) / 2) * self.bias))
+        return float(np.hypot(own, ndtri((1 + self.task.level) / 2) * self.bias))
 
     def _in_units(
         self, predictions: np.ndarray, weights: np.ndarray | None, factor: float
@@ -80,7 +72,7 @@ class Errors:
 
     def estimate(self, predictions: np.ndarray) -> Estimate:
         sizes = absolute_errors(self.task, self.held_out)
-        low, high = mean_interval(sizes)
+        low, high = error_interval(sizes)
         if not sizes.any():
             return Estimate(error=0, interval=(0, 0))
         usual, typical = (

@@ -45,6 +45,12 @@ def true_classes(classes: Sequence[str], labels: np.ndarray, name: str) -> np.nd
     return truth
 
 
+def always_guessing(classes: Sequence[str], truth: np.ndarray) -> dict[str, Any]:
+    counts = np.bincount(truth[truth >= 0], minlength=len(classes))
+    share = float(counts.max() / len(truth))
+    return {"commonest_class": classes[counts.argmax()], "commonest_accuracy": share}
+
+
 def _confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> list[list[int]]:
     from sklearn.metrics import confusion_matrix  # Slow to import, and predict does without it.
 
@@ -103,6 +109,7 @@ def evaluation(
     return {
         "accuracy": float(np.mean(predicted == truth)),
         "count": len(truth),
+        **always_guessing(classes, truth),
         "balanced_accuracy": float(np.mean(list(per_class.values()) or [0])),
         "per_class_accuracy": per_class,
         "classes": list(classes),

@@ -154,6 +154,22 @@ class Classification(Task):
             confidence=probabilities[np.arange(len(labels)), labels],
         )
 
+    def subgroup(
+        self, predictions: np.ndarray, labels: np.ndarray, overall: dict[str, Any]
+    ) -> dict[str, Any]:
+        from scipy.stats import binomtest  # Slow to import.
+
+        chosen = self.labels(predictions)
+        if OTHER in self.classes:
+            labels = np.where(labels < 0, self.classes.index(OTHER), labels)
+        right = binomtest(int(np.sum(chosen == labels)), len(labels))
+        found = {"accuracy": right.statistic, "interval": list(map(float, right.proportion_ci()))}
+        found |= evaluation.always_guessing(self.classes, labels)
+        if positive := overall.get("positive"):
+            scored = self.classes.index(positive), predictions, chosen, labels
+            found |= {name: metrics.score(name, *scored) for name in ("recall", "precision", "auc")}
+        return found
+
     def evaluate(
         self,
         predictions: np.ndarray,

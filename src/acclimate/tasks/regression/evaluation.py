@@ -43,6 +43,7 @@ def evaluation(
         "metric": metric,
         "score": found[metric],
         **found,
+        "median_mae": float(np.abs(truth - np.median(truth)).mean()),
         "level": level,
         **{key: whole[key] for key in ("count", "bias", "coverage", "width")},
         "bands": [_band(part) for _, part in rows.groupby(band)],

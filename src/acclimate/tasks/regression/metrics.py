@@ -3,6 +3,7 @@
 from typing import Literal
 
 import numpy as np
+from scipy.special import stdtrit
 
 from acclimate.errors import AcclimateError
 
@@ -36,6 +37,23 @@ def scores(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float | None]:
         "rmse": float(np.sqrt(squares)),
         "r2": float(1 - squares / variance) if np.ptp(truth) else None,
     }
+
+
+def margin(values: np.ndarray, total: float = np.inf) -> float:
+    """Of a 95% interval for the mean of `total` items. Half an item is always in doubt."""
+    if (count := len(values)) < 2:
+        return float(np.abs(values).sum())
+    error = values.std(ddof=1) * np.sqrt(max(1 / count - 1 / total, 0))
+    return float(max(stdtrit(count - 1, 0.975) * error, np.abs(values).mean() / total / 2))
+
+
+def error_interval(
+    sizes: np.ndarray, total: float = np.inf, widening: float = 1
+) -> tuple[float, float]:
+    """For the mean of absolute errors. It is taken on the log scale, as they are skewed."""
+    mean = float(sizes.mean())
+    factor = float(np.exp(widening * margin(sizes, total) / (mean or 1)))
+    return mean / factor, mean * factor
 
 
 def skill(metric: Metric, predicted: np.ndarray, truth: np.ndarray, known: np.ndarray) -> float:

@@ -17,7 +17,14 @@ from acclimate.tasks.base import Task
 from acclimate.tasks.regression.conformal import conformal_reach
 from acclimate.tasks.regression.evaluation import evaluation, quartiles
 from acclimate.tasks.regression.labels import checked_numbers, numbers_of
-from acclimate.tasks.regression.metrics import TITLES, Metric, checked_metric, scores, skill
+from acclimate.tasks.regression.metrics import (
+    TITLES,
+    Metric,
+    checked_metric,
+    error_interval,
+    scores,
+    skill,
+)
 from acclimate.tasks.regression.transform import Shape, Transform, reined_in
 
 USUAL_LEVEL = 0.9
@@ -187,6 +194,14 @@ class Regression(Task):
         self, ids: np.ndarray, labels: np.ndarray, probabilities: np.ndarray | None
     ) -> pd.DataFrame:
         return pd.DataFrame({"id": ids, "label": labels, "low": np.nan, "high": np.nan})
+
+    def subgroup(
+        self, predictions: np.ndarray, labels: np.ndarray, overall: dict[str, Any]
+    ) -> dict[str, Any]:
+        found = self.against(predictions, labels)
+        interval = error_interval(np.abs(self.labels(predictions) - labels))
+        kept = {key: found[key] for key in ("mae", "median_mae", "bias", "coverage")}
+        return kept | {"interval": list(interval)}
 
     def evaluate(
         self, predictions: np.ndarray, items: Items, metric: str | None, positive: object

@@ -1,0 +1,1 @@
+"""Tuning the last blocks of a pretrained encoder, on activations that are computed once."""
