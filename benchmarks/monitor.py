@@ -1,24 +1,65 @@
-"""`monitor`'s false alarms, its alarms where accuracy falls, and its estimate beside CBPE's.
+"""`monitor`'s alarms and its estimate beside CBPE's, and how often labels confirm harm."""
 
-Each run is trained on 70% of a source. The rest is cut into unmoved batches, gives the accuracy
-from which a loss is counted, and is CBPE's labelled reference.
-"""
-
-import json
 import warnings
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import pandas as pd
+from saved import Table, save
 from sklearn.isotonic import IsotonicRegression
-from suites import header, pairs, parser, row
-from update import shuffled, skip_pictures, wild_pairs
+from suites import kept, pairs, parser, skip_pictures
 
 import acclimate
+from acclimate.labelling.intervals import Interval
+from acclimate.monitoring.harm import POOLED, judge_harm
 
 TRAINING_SHARE, UNMOVED_BATCHES, SERIOUS_LOSS = 0.7, 3, 10
 SOURCE_ROWS, BATCH_ROWS = 1500, 500
-SEQUENCES = ("gas", "electricity: early")
+TOLERANCE, GRAVE_LOSS = 0.05, 0.2
+HISTORIES, BATCHES, LABELS = 8, 50, 100
+METHOD = (
+    f"Each run is trained on {TRAINING_SHARE:.0%} of up to {SOURCE_ROWS:,} rows of a source table. "
+    f"The rest gives the unmoved batches, and the accuracy from which a loss is counted. A moved "
+    f"batch is {BATCH_ROWS} rows of a target. CBPE is NannyML's estimate from calibrated "
+    "probabilities. Errors are those of the estimated accuracy, in points. For harm, the test "
+    f"itself is given {LABELS} labels a batch, drawn from the model's real hits and misses: "
+    f"{HISTORIES} histories a source, of {BATCHES} batches that lose no more than the tolerance, "
+    "and first batches that lose 20 points or more."
+)
+
+
+def shuffled(path, rows):
+    frame = pd.read_csv(path, dtype=str, keep_default_na=False)
+    return frame.sample(frac=1, random_state=0)[:rows].reset_index(drop=True)
+
+
+def harm_trials(summary, error_rates):
+    """Whether each harmless history confirmed harm, and whether each grave loss was confirmed."""
+    low, high = summary["estimated_interval"]
+    stated = Interval(1 - summary["estimated_accuracy"], 1 - high, 1 - low)
+    generator, usual = np.random.default_rng(0), error_rates[0]
+
+    def is_confirmed(earlier, rate, test):
+        earlier.append((test, (generator.random(LABELS) < rate).astype(float)))
+        tests, batches = zip(*earlier[-POOLED:], strict=True)
+        if batches[-1].mean() <= stated.estimate + TOLERANCE:
+            return False  # The test would only go on to rule harm out.
+        return judge_harm(batches, BATCH_ROWS, tests, stated, TOLERANCE) == "confirmed"
+
+    def history():
+        shifts = defaultdict(list)
+        rates = generator.choice(
+            [rate for rate in error_rates if rate <= usual + TOLERANCE], BATCHES
+        )
+        return any(is_confirmed(shifts[rate], rate, test) for test, rate in enumerate(rates))
+
+    grave = [rate for rate in error_rates if rate >= usual + GRAVE_LOSS]
+    return {
+        "false": [history() for _ in range(HISTORIES)],
+        "real": [is_confirmed([], rate, 0) for rate in grave * HISTORIES],
+        "least": [is_confirmed([], usual + GRAVE_LOSS, 0) for _ in range(HISTORIES)],
+    }
 
 
 def cbpe(classifier, reference, batch):
@@ -39,7 +80,9 @@ def cbpe(classifier, reference, batch):
     return float(expected), bool(expected < usual - 3 * np.sqrt(usual * (1 - usual) / len(new)))
 
 
-def score_source(source, targets):
+def score_source(path, paths):
+    source = shuffled(path, SOURCE_ROWS)
+    targets = {name: shuffled(one, BATCH_ROWS) for name, one in paths.items()}
     count = round(TRAINING_SHARE * len(source))
     classifier, held = acclimate.adapt(source[:count], quiet=True), source[count:]
     usual = classifier.evaluate(held)["accuracy"]
@@ -51,65 +94,60 @@ def score_source(source, targets):
     moved = []
     for name, batch in targets.items():
         result, accuracy = watch(batch), classifier.evaluate(batch)["accuracy"]
-        (low, high), (expected, alarm) = result["estimated_interval"], cbpe(classifier, held, batch)
+        low, high = result["estimated_interval"] or (np.nan, np.nan)
+        expected, alarm = cbpe(classifier, held, batch)
         moved.append(
             {
                 "Batch": name,
                 "Accuracy": 100 * accuracy,
                 "Loss": 100 * (usual - accuracy),
                 "Status": result["status"],
-                "Estimate": 100 * result["estimated_accuracy"],
+                "Estimate": 100 * (result["estimated_accuracy"] or np.nan),
                 "Covered": low <= accuracy <= high,
                 "CBPE": 100 * expected,
                 "CBPE alarm": alarm,
             }
         )
-    return {"unmoved": unmoved, "moved": moved}
+    rates = [1 - usual, *(1 - batch["Accuracy"] / 100 for batch in moved)]
+    return {"unmoved": unmoved, "moved": moved} | harm_trials(classifier.summary, rates)
 
 
-def summarise(unmoved, moved):
-    print(f"\nAlarms on unmoved batches: {sum(s != 'ok' for s in unmoved)} of {len(unmoved)}.")
-    header("Batches", "Alarms", "`update`", "CBPE's alarms", "Error", "CBPE's error", "Covered")
+def alarm_table(unmoved, moved):
     groups = {
         f"Loss of {SERIOUS_LOSS} points or more": moved[moved["Loss"] >= SERIOUS_LOSS],
         "Smaller loss": moved[moved["Loss"] < SERIOUS_LOSS],
-    } | {name: moved[moved["Batch"].str.startswith(name)] for name in SEQUENCES}
+    }
+    rows = [["Unmoved", len(unmoved), sum(status != "ok" for status in unmoved), *[""] * 4]]
     for name, part in groups.items():
-        alarms = (part["Status"] != "ok").sum(), (part["Status"] == "update").sum()
-        errors = [
-            float((part[key] - part["Accuracy"]).abs().mean()) for key in ("Estimate", "CBPE")
-        ]
-        row(
-            f"{name} ({len(part)})",
-            *alarms,
-            part["CBPE alarm"].sum(),
-            *errors,
-            part["Covered"].sum(),
-        )
+        errors = [(part[key] - part["Accuracy"]).abs().mean() for key in ("Estimate", "CBPE")]
+        counts = (part["Status"] != "ok"), part["CBPE alarm"], part["Covered"]
+        rows.append([name, len(part), *(int(one.sum()) for one in counts), *errors])
+    columns = ["Batches", "Count", "Alarms", "CBPE's", "Interval covers", "Error", "CBPE's error"]
+    return Table("Without labels", columns, rows)
 
 
 def main():
-    arguments = parser(__doc__).parse_args()
+    options, by_source, found = parser(__doc__).parse_args(), defaultdict(dict), defaultdict(list)
     warnings.simplefilter("ignore")
     skip_pictures()
-    by_source = defaultdict(dict)
-    for _, name, source, target in wild_pairs(arguments.data):
-        by_source[source][name] = target
-    for pair in pairs(arguments.data, "gas"):
-        by_source[pair.source][f"gas: {pair.name}"] = pair.target
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    record = arguments.out / "monitor.json"
-    results = json.loads(record.read_text()) if record.exists() else {}
+    for suite in ("business", "sensor", "gas"):
+        for pair in pairs(options.data, suite):
+            by_source[pair.source][pair.name] = pair.target
     for source, targets in by_source.items():
-        if (key := next(iter(targets))) not in results:
-            batches = {name: shuffled(path, BATCH_ROWS) for name, path in targets.items()}
-            results[key] = score_source(shuffled(source, SOURCE_ROWS), batches)
-            record.write_text(json.dumps(results))
-    moved = pd.DataFrame([batch for result in results.values() for batch in result["moved"]])
-    header(*moved.columns)
-    for cells in moved.itertuples(index=False):
-        row(*cells)
-    summarise([status for result in results.values() for status in result["unmoved"]], moved)
+        path = options.out / "monitor" / f"{next(iter(targets))}.json"
+        for key, values in kept(path, partial(score_source, source, targets)).items():
+            found[key] += values
+    titles = {
+        "false": "Harmless histories",
+        "real": "Real losses of 20 points or more",
+        "least": "Losses of just 20 points",
+    }
+    rows = [[title, len(found[key]), 100 * np.mean(found[key])] for key, title in titles.items()]
+    tables = [
+        alarm_table(found["unmoved"], pd.DataFrame(found["moved"])),
+        Table("With labels", ["", "Trials", "Harm confirmed, %"], rows),
+    ]
+    save("monitor", "Monitoring", METHOD, tables)
 
 
 if __name__ == "__main__":

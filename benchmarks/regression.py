@@ -1,16 +1,10 @@
-"""The default on every pair of wild/regression, beside its peers, with no labels and with 50.
+"""The default on every pair of wild/regression, beside its peers, with no labels and with 50."""
 
-    python benchmarks/regression.py DATA OUT
-
-Each pair's figures are kept in OUT, so a stopped run goes on where it was.
-"""
-
-import argparse
 import json
 import shutil
 import time
 import warnings
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -19,12 +13,12 @@ from saved import Table, save
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler, scale
-from suites import wild_pairs
+from suites import kept, parser, skip_pictures, wild_pairs
 
 import acclimate
 
 KINDS = ("business", "sensor")
-LABELS, DRAWS = 50, 3
+LABELS, DRAWS = 50, 2
 PENALTIES = np.logspace(-3, 4, 15)
 METHOD = (
     "Error is the mean absolute error over that of always predicting the source's median, as a "
@@ -98,7 +92,7 @@ def with_labels(run, rows, labels, target, truth, boosted, constant):
     }
 
 
-def measure(pair, out, draws):
+def measure(pair, out):
     source, target = (pd.read_csv(path) for path in (pair.source, pair.target))
     labels, truth = (frame["label"].to_numpy(float) for frame in (source, target))
     unlabelled, run, began = target.drop(columns="label"), out / pair.name, time.process_time()
@@ -116,11 +110,11 @@ def measure(pair, out, draws):
     constant, delivered = np.median(labels), tables["acclimate"]
     width, plain_coverage = split_conformal(rows, labels, target_rows, truth)
     labelled = []
-    for draw in range(draws):
-        # The audit's order follows the run's seed.
-        copy = shutil.copytree(run, out / "draw")
+    for draw in range(DRAWS):
+        # The audit's order follows the fingerprints of the run's data.
+        copy = shutil.copytree(run, out / f"{pair.name}.{draw}", dirs_exist_ok=True)
         record = json.loads((copy / "run.json").read_text())
-        record["recipe"]["seed"] = draw
+        record["data"]["draw"] = str(draw)
         (copy / "run.json").write_text(json.dumps(record))
         boosted = predictions["LightGBM"]
         labelled.append(with_labels(copy, rows, labels, target_rows, truth, boosted, constant))
@@ -193,19 +187,14 @@ def tables_of(found):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--draws", type=int, default=DRAWS)
-    options, found = parser.parse_args(), {}
+    options, found = parser(__doc__).parse_args(), {}
     warnings.simplefilter("ignore")
-    options.out.mkdir(parents=True, exist_ok=True)
-    shutil.rmtree(options.out / "draw", ignore_errors=True)
+    skip_pictures()
+    out = options.out / "regression"
     for kind in KINDS:
         for pair in wild_pairs(options.data / "wild/regression", kind):
-            if not (path := options.out / f"{pair.name}.json").exists():
-                path.write_text(json.dumps(measure(pair, options.out, options.draws)))
-            found[pair.name] = json.loads(path.read_text()) | {"kind": kind}
+            own = kept(out / f"{pair.name}.json", partial(measure, pair, out))
+            found[pair.title] = own | {"kind": kind}
     tables = tables_of(pd.DataFrame.from_dict(found, orient="index"))
     save("regression", "Predicting numbers", METHOD, tables)
 

@@ -1,54 +1,45 @@
-"""Every table and photo pair, beside the source-only model and untuned peers."""
+"""The default on every pair of tables, beside the source-only model and untuned peers."""
 
-import json
 import warnings
+from functools import partial
 
 import lightgbm
 import numpy as np
 import pandas as pd
 import skada
+from saved import Table, save
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from suites import BOARDS, accuracy, header, pairs, parser, row, timed_adapt
+from suites import TABLES, accuracy, is_standard, kept, pairs, parser, skip_pictures
 
 import acclimate
+from acclimate.labelling.plan import plan_of
 from acclimate.modalities.reading import read
+from acclimate.runs.run import Run
+from acclimate.saved.labels import LabelRecord
 
-COLUMNS = ("Source only", "acclimate", "LightGBM", "Logistic", "CORAL", "Subspace")
+COLUMNS = ["Source only", "LightGBM", "Logistic", "CORAL", "Subspace", "acclimate"]
+TITLES = {
+    "business": "Business tables",
+    "sensor": "Sensor tables",
+    "gas": "Gas sensor drift",
+    "surf": "Office as SURF features",
+}
+METHOD = (
+    "`adapt` with no options, scored on the target itself. The peers are untuned: LightGBM with "
+    "its defaults, logistic regression on standardised and one-hot columns, and SKADA's CORAL and "
+    "subspace alignment (50 components) around that. Regret is the best candidate's accuracy less "
+    "the delivered one's, among all the ways to adapt, whether or not they were tried."
+)
+
+logistic = partial(LogisticRegression, max_iter=300)
 
 
-def logistic():
-    return LogisticRegression(max_iter=300)
-
-
-def peer_frames(pair, run):
-    """Tables as pandas reads them, and anything else as the run's own features."""
-    if pair.source.suffix == ".csv":
-        frames = [pd.read_csv(path).drop(columns="label") for path in (pair.source, pair.target)]
-    else:
-        frames = [pd.DataFrame(acclimate.load(run).embed(p)) for p in (pair.source, pair.target)]
-    both = pd.concat(frames, ignore_index=True).rename(columns=str)
-    words = both.select_dtypes(exclude="number").columns
-    both[words] = both[words].astype("str").astype("category")
-    return both[: len(frames[0])], both[len(frames[0]) :]
-
-
-def peers(source, labels, target, trees):
-    """Each peer's name and target predictions."""
-    if trees:
-        model = lightgbm.LGBMClassifier(n_jobs=1, verbosity=-1).fit(source, labels)
-        yield "LightGBM", model.predict(target)
-    encoder = make_column_transformer(
-        (
-            make_pipeline(SimpleImputer(), StandardScaler()),
-            make_column_selector(dtype_include="number"),
-        ),
-        remainder=OneHotEncoder(handle_unknown="ignore", sparse_output=False, max_categories=100),
-    ).fit(source)
-    rows = encoder.transform(pd.concat([source, target]))
+def on_features(source, labels, target):
+    """Each linear peer's name and predictions."""
+    rows = StandardScaler().fit(source).transform(np.vstack([source, target]))
     known, unknown = np.split(rows, [len(source)])
     yield "Logistic", logistic().fit(known, labels).predict(unknown)
     classes, numbers = np.unique(labels, return_inverse=True)
@@ -61,40 +52,71 @@ def peers(source, labels, target, trees):
         yield name, classes[model.predict(unknown)]
 
 
-def score_pair(pair, options, run):
-    seconds, memory, cpu_seconds = timed_adapt(run, pair.source, pair.target, *options)
+def with_categories(source, target):
+    both = pd.concat([source, target], ignore_index=True).drop(columns="label")
+    words = both.select_dtypes(exclude="number").columns
+    both[words] = both[words].astype("str").astype("category")
+    return both[: len(source)], both[len(source) :]
+
+
+def boosted(source, labels, target):
+    return lightgbm.LGBMClassifier(n_jobs=1, verbosity=-1).fit(source, labels).predict(target)
+
+
+def peers(pair, labels):
+    if pair.source.suffix == ".npz":
+        source, target = (np.load(path)["features"] for path in (pair.source, pair.target))
+        return dict(on_features(source, labels, target))
+    source, target = with_categories(*map(pd.read_csv, (pair.source, pair.target)))
+    encoder = make_column_transformer(
+        (SimpleImputer(), make_column_selector(dtype_include="number")),
+        remainder=OneHotEncoder(handle_unknown="ignore", sparse_output=False, max_categories=100),
+    ).fit(source)
+    linear = on_features(encoder.transform(source), labels, encoder.transform(target))
+    return {"LightGBM": boosted(source, labels, target), **dict(linear)}
+
+
+def measure(pair, folder):
+    summary = acclimate.adapt(pair.source, pair.target, folder, quiet=True).summary
     source, target = (read(path, labelled=True) for path in (pair.source, pair.target))
-    kept = run.with_name(f"{run.name}.peers.json")
-    if not kept.exists():
-        rows = peer_frames(pair, run)
-        with warnings.catch_warnings(action="ignore"):
-            found = peers(rows[0], source.labels, rows[1], trees=pair.source.suffix == ".csv")
-            kept.write_text(json.dumps({n: 100 * np.mean(p == target.labels) for n, p in found}))
-    scores = json.loads(kept.read_text()) | {
-        "Source only": accuracy(run / "baseline_predictions.csv", target),
-        "acclimate": accuracy(run / "predictions.csv", target),
+    plan = plan_of(run := Run(folder), LabelRecord(run).target)
+    best = max(100 * np.mean(own == target.labels) for own in plan.predicted().values())
+    own = accuracy(folder / "predictions.csv", target)
+    return {
+        name: 100 * np.mean(p == target.labels) for name, p in peers(pair, source.labels).items()
+    } | {
+        "Source only": accuracy(folder / "baseline_predictions.csv", target),
+        "acclimate": own,
+        "Regret": best - own,
+        "Verdict": summary["verdict"],
     }
-    verdict = json.loads((run / "summary.json").read_text())["verdict"]
-    return [scores.get(name, np.nan) for name in COLUMNS], [verdict, seconds, cpu_seconds, memory]
 
 
 def main():
     arguments = parser(__doc__)
-    arguments.add_argument("--only", nargs="+", choices=BOARDS, default=list(BOARDS))
-    arguments = arguments.parse_args()
-    every_gain = []
-    for board in arguments.only:
-        (suite, options), results = BOARDS[board], []
-        header(board, *COLUMNS, "Verdict", "Seconds", "CPU seconds", "Peak GB")
-        for pair in pairs(arguments.data, suite):
-            scores, notes = score_pair(pair, options, arguments.out / board / pair.name)
-            results.append(scores)
-            row(pair.name, *scores, *notes)
-        gains = [scores[1] - scores[0] for scores in results]
-        row("**mean**", *map(float, np.mean(results, 0)), f"worst {min(gains):+.1f}", "", "", "")
-        every_gain += gains
-    safe = sum(gain >= -3 for gain in every_gain)
-    print(f"\nWithin 3 points: {safe} of {len(every_gain)}. Worst: {min(every_gain):+.1f}.")
+    arguments.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
+    options, means, listed = arguments.parse_args(), [], []
+    warnings.simplefilter("ignore")
+    skip_pictures()
+    for suite in options.only:
+        found = {}
+        for pair in pairs(options.data, suite):
+            folder = options.out / suite / pair.name
+            found[pair.title] = kept(
+                folder.with_name(f"{pair.name}.json"), partial(measure, pair, folder)
+            )
+        own = pd.DataFrame(list(found.values()), list(found), [*COLUMNS, "Regret", "Verdict"])
+        worst = f"{(own['acclimate'] - own['Source only']).min():+.1f}"
+        scores = own[COLUMNS].mean().astype(object).fillna("")
+        regret = own["Regret"].mean(), own["Regret"].max()
+        means.append([TITLES[suite], len(own), *scores, worst, *regret])
+        shown = own[["Source only", "LightGBM", "acclimate", "Verdict"]].astype(object).fillna("")
+        listed += shown.reset_index().to_numpy().tolist()
+    tables = [
+        Table("", ["Suite", "Pairs", *COLUMNS, "Worst pair", "Regret", "Worst regret"], means),
+        Table("Each pair", ["Pair", *shown.columns], listed),
+    ]
+    save("tables", "Tables", METHOD, tables, is_standard(arguments, options))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
+from unittest.mock import patch
 
 OFFICE = [("amazon", "webcam"), ("amazon", "dslr"), ("webcam", "amazon"), ("dslr", "amazon")]
 # The largest pair comes first, so that it is the one timed with an empty cache.
@@ -21,11 +22,15 @@ LAYOUTS = {
     "gas": ("gas/{}.csv", [("batch1", f"batch{number}") for number in range(2, 7)]),
     "surf": ("surf/{}.npz", OFFICE),
 }
-RESNET = ["--backbone", "resnet18.a1_in1k", "--image-size", "128"]
-BOARDS = {
-    name: (name, []) for name in ("business", "sensor", "gas", "surf", "photos", "office", "pacs")
+TABLES = ("business", "sensor", "gas", "surf")
+ENCODED = ("photos", "office", "pacs", "sound", "series")
+WILD = {
+    "photos": ("images", ""),
+    "sound": ("audio", ""),
+    "series": ("signals", ".npz"),
+    "business": ("tables", ".csv"),
+    "sensor": ("tables", ".csv"),
 }
-BOARDS |= {f"{name}-resnet": (name, RESNET) for name in ("photos", "office", "pacs")}
 
 
 @dataclass(frozen=True)
@@ -36,29 +41,46 @@ class Pair:
     source: Path
     target: Path
 
+    @property
+    def title(self):
+        return f"{self.family}: {self.source.stem} to {self.target.stem}"
 
-def wild_pairs(folder, kind=None):
-    suffix = ".csv" if kind else ""
+
+def wild_pairs(folder, kind=None, suffix=".csv"):
     return [
         Pair(
             name, f"{name}-{a}-{b}", folder / name / f"{a}{suffix}", folder / name / f"{b}{suffix}"
         )
         for entry in json.loads((folder / "index.json").read_text())
-        if entry.get("kind") == kind and (name := entry["set"])
+        if kind in (None, entry.get("kind")) and (name := entry["set"])
         for a, b in entry["pairs"]
     ]
 
 
 def pairs(data, suite):
-    if suite in ("business", "sensor"):
-        return wild_pairs(data / "wild/tables", suite)
-    if suite == "photos":
-        return wild_pairs(data / "wild/images")
+    if suite in WILD:
+        folder, suffix = WILD[suite]
+        return wild_pairs(data / "wild" / folder, suite if suite in TABLES else None, suffix)
     pattern, names = LAYOUTS[suite]
     return [
         Pair(suite, f"{a}-{b}", data / pattern.format(a), data / pattern.format(b))
         for a, b in names
     ]
+
+
+def kept(path, measure):
+    """What `measure` gives, as JSON in `path`, so that a stopped benchmark goes on where it was."""
+    if not path.exists():
+        found = json.dumps(measure(), default=lambda value: value.item())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(found)
+    return json.loads(path.read_text())
+
+
+def skip_pictures():
+    """They are slow, and nobody looks at these reports."""
+    for name in ("feature_maps", "history_plot", "finding_plot"):
+        patch(f"acclimate.report.figures.{name}", return_value=None).start()
 
 
 def parser(description):

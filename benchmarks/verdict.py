@@ -1,14 +1,16 @@
 """How far the verdict and the accuracy estimate can be trusted.
 
-Run scoreboard.py, and digits.py if there is time, with the same --out. This adds controls and
+Run scoreboard and stoc first, with the same --out. This adds controls and
 deliberately harmful runs, then scores each data set with an estimate fitted on the others.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+from saved import Table, save
 from scipy.optimize import nnls
-from suites import BOARDS, header, pairs, parser, row
+from stoc import SAMPLED, domain
+from suites import ENCODED, TABLES, pairs, parser, skip_pictures
 
 import acclimate
 from acclimate.data.tables import read_predictions
@@ -24,6 +26,14 @@ from acclimate.selection.estimate import (
 from acclimate.selection.outputs import Comparison
 
 INTERVAL_TAIL, CONTROL_ITEMS = 0.05, 700
+METHOD = (
+    "The runs on tables, pictures, sound and series, and three controls for each set of tables, on "
+    f"up to {CONTROL_ITEMS} items a domain: two halves of the source; a target with every other "
+    "class cut to a tenth; and a stated share of 85% for its rarest class. Each data set is scored "
+    "with the estimate's constants fitted on the others. A `helped` is false if the adapted model "
+    "is no better. Errors are those of the estimated accuracy. The peers, average confidence (AC) "
+    "and average thresholded confidence (ATC), estimate the source-only model's."
+)
 
 
 @dataclass
@@ -60,14 +70,9 @@ def load_case(family, kind, folder, target):
     return Case(family, kind, name, Run(folder).summary().as_dict(), truth, labels, errors)
 
 
-def extra_runs(pair, run):
-    """Kind, name, source, target and options. Photos go in as the real run's features."""
+def extra_runs(pair):
+    """Kind, name, source, target and options."""
     source, target = (read(path, labelled=True) for path in (pair.source, pair.target))
-    if pair.source.is_dir():
-        encoder = acclimate.load(run)
-        source, target = (
-            read((encoder.embed(part), part.labels), labelled=True) for part in (source, target)
-        )
     generator, classes = np.random.default_rng(0), sorted(set(source.labels))
     order = generator.permutation(len(source))
     halves = [source.select(half[:CONTROL_ITEMS]) for half in np.array_split(order, 2)]
@@ -81,14 +86,15 @@ def extra_runs(pair, run):
 
 def collect(data, out):
     cases, controlled = [], set()
-    for board, (suite, _) in (BOARDS | {"digits": ("digits", [])}).items():
+    for suite in (*TABLES, *ENCODED):
         for pair in pairs(data, suite):
-            if not Run(run := out / board / pair.name).finished:
+            if not Run(run := out / suite / pair.name).finished:
                 continue
-            cases.append(load_case(pair.family, "real", run, read(pair.target, labelled=True)))
-            if pair.family not in controlled and suite != "digits":
+            target = domain(pair.target, SAMPLED.get(suite))
+            cases.append(load_case(pair.family, "real", run, target))
+            if pair.family not in controlled and suite in TABLES:
                 controlled.add(pair.family)
-                for kind, source, target, options in extra_runs(pair, run):
+                for kind, source, target, options in extra_runs(pair):
                     folder = out / f"{pair.family}-extra" / kind.replace(" ", "-")
                     acclimate.adapt(source, target, folder, quiet=True, **options)
                     cases.append(load_case(pair.family, kind, folder, target))
@@ -119,9 +125,6 @@ def score_estimate(case, fitted):
     delivered = case.summary["delivered"]
     guess, truth = estimate(case.summary["signals"], delivered, fitted), case.accuracy(delivered)
     low, high = guess.interval
-    figures = [100 * value for value in (case.accuracy("baseline"), case.accuracy("adapted"))]
-    interval = f"{100 * guess.accuracy:.0f} ({100 * low:.0f} to {100 * high:.0f})"
-    row(case.name, *figures, delivered, case.summary["verdict"], interval)
     return abs(guess.accuracy - truth), *case.peer_errors, low <= truth <= high, high - low
 
 
@@ -130,30 +133,31 @@ def score_verdicts(cases):
         family: calibrate([case for case in cases if case.family != family])
         for family in {case.family for case in cases}
     }
-    header("Run", "Source only", "Adapted", "Delivered", "Verdict", "Estimate")
-    scores = np.array([score_estimate(case, fitted[case.family]) for case in cases])
-    header(
-        *("Runs", "Count", "Lost over 3", "Worst", "False helped", "Gains of 5 called helped"),
-        *("Error", "AC's", "ATC's", "Coverage %", "Width"),
-    )
+    scores, rows = np.array([score_estimate(case, fitted[case.family]) for case in cases]), []
     for kind in dict.fromkeys(case.kind for case in cases):
         index = [n for n, case in enumerate(cases) if case.kind == kind]
         chosen = [cases[n] for n in index]
         kept = np.array([c.gain * (c.summary["delivered"] == "adapted") for c in chosen])
         gains = np.array([case.gain for case in chosen])
         helped = np.array([case.summary["verdict"] == "helped" for case in chosen])
-        row(
-            *(kind, len(index), np.sum(kept < -0.03), float(100 * kept.min())),
-            f"{np.sum(gains[helped] <= 0)} of {helped.sum()}",
-            f"{helped[gains >= 0.05].sum()} of {np.sum(gains >= 0.05)}",
-            *map(float, 100 * scores[index].mean(0)),
+        rows.append(
+            [
+                *(kind, len(index), int(np.sum(kept < -0.03)), float(100 * kept.min())),
+                f"{np.sum(gains[helped] <= 0)} of {helped.sum()}",
+                f"{helped[gains >= 0.05].sum()} of {np.sum(gains >= 0.05)}",
+                *map(float, 100 * scores[index].mean(0)),
+            ]
         )
-    print(f"\nFitted on every data set: {calibrate(cases)}")
+    print(f"Fitted on every data set: {calibrate(cases)}")
+    columns = ["Runs", "Count", "Lost over 3", "Worst", "False helped", "Gains of 5 called helped"]
+    return Table("", [*columns, "Error", "AC's", "ATC's", "Coverage, %", "Width"], rows)
 
 
 def main():
     arguments = parser(__doc__).parse_args()
-    score_verdicts(collect(arguments.data, arguments.out))
+    skip_pictures()
+    table = score_verdicts(collect(arguments.data, arguments.out))
+    save("verdict", "The verdict and the estimate", METHOD, [table])
 
 
 if __name__ == "__main__":

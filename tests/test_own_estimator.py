@@ -1,6 +1,7 @@
 """A model that the user already runs, through the whole loop."""
 
 import io
+import json
 import zipfile
 from pathlib import Path
 
@@ -24,6 +25,7 @@ import acclimate
 from acclimate import AcclimateError
 from acclimate.adapting.own_scores import with_estimator
 from acclimate.modalities.reading import read_dataset
+from acclimate.runtime.telemetry import silent_mlflow
 from acclimate.saved.estimator_files import TRUST, dumped, loaded
 
 
@@ -210,3 +212,32 @@ def test_a_file_that_holds_no_estimator_is_refused(cli, tables, tmp_path):
     arguments = "adapt", *tables, "--out", tmp_path / "run", "--estimator", tmp_path / "mine.joblib"
     cli(*arguments).refused("no skops or joblib file")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_it_is_exported_with_a_rule_or_refused_with_a_way_out(hospital, tmp_path):
+    import onnxruntime
+
+    source, target = (patients(200, seed).drop(columns="urgent") for seed in (0, 1))
+    columns = make_column_transformer(
+        (SimpleImputer(), ["stay", "dose"]), (OneHotEncoder(), ["ward", "code", "test"])
+    )
+    mine = make_pipeline(columns, LogisticRegression()).fit(source.iloc[:, :-1], source["label"])
+    run = acclimate.adapt(source, target, estimator=mine, quiet=True)
+    run.export(tmp_path / "mine.onnx", flag_share=0.1)
+    session = onnxruntime.InferenceSession(tmp_path / "mine.onnx")
+    kinds = {one.name: object if "string" in one.type else "f" for one in session.get_inputs()}
+    chances, labels = session.run(None, {n: target[[n]].to_numpy(k) for n, k in kinds.items()})
+    np.testing.assert_allclose(chances, mine.predict_proba(target), atol=1e-4)
+    assert np.mean(labels == "1") == pytest.approx(0.1, abs=0.01)
+    assert json.loads((run.folder / "report.json").read_text())["reliance"][-1][0] in (
+        "dose",
+        "test",
+    )
+
+    folder, thresholded, other = hospital
+    with pytest.raises(AcclimateError, match=r"ONNX cannot hold.*--format mlflow"):
+        other.export(tmp_path / "other.onnx")
+    other.export(tmp_path / "mlflow", format="mlflow")
+    served = silent_mlflow().pyfunc.load_model(tmp_path / "mlflow").predict(rows(folder, "batch"))
+    assert np.array_equal(served["label"].astype(int), thresholded.predict(rows(folder, "batch")))

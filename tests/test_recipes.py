@@ -75,8 +75,8 @@ def test_recipe_files_as_editors_save_them(tmp_path):
             built(str(path))
 
 
-def planned(source, target, name="auto", device=CPU, **options):
-    return make_plan(name, options, read_dataset(source, target), device).with_lengths()
+def planned(source, target, name="auto", device=CPU, minutes=None, **options):
+    return make_plan(name, options, read_dataset(source, target), device, minutes).with_lengths()
 
 
 def text_images(count):
@@ -107,13 +107,16 @@ def test_auto_trains_a_network_on_a_table_only_when_asked():
     assert planned(*dataset, backbone="mlp").recipe.name == "balanced-stoc"
 
 
-def test_auto_fine_tunes_only_on_hardware_that_can():
+def test_auto_tunes_only_with_a_gpu_or_the_time_and_says_what_time_would_buy():
     data = shape_images(30, side=96), shape_images(30, side=96)[0]
     choices = [
         planned(*data, device=torch.device(kind), backbone="resnet18.a1_in1k")
         for kind in ("cpu", "cuda")
     ]
-    assert [plan.recipe.name for plan in choices] == ["frozen", "fine-tuned"]
+    assert [plan.recipe.name for plan in choices] == ["frozen", "tuned"]
+    assert "With --minutes" in " ".join(choices[0].describe())
+    for minutes, name in ((0.2, "frozen"), (600, "tuned")):
+        assert planned(*data, minutes=minutes, backbone="resnet18.a1_in1k").recipe.name == name
 
 
 def test_a_teacher_trains_for_longer_than_the_same_stage_alone():

@@ -15,9 +15,36 @@ Unless a section says otherwise, accuracies are in percent, gains in points, and
 seed. No run sees a target label, but **the defaults were developed on these same data**, so \
 expect smaller gains on yours."""
 PARTS = {
-    "Accuracy": ["text", "sound", "series", "digits"],
+    "Accuracy": [
+        "stoc",
+        "class_names",
+        "tuning",
+        "tables",
+        "sites",
+        "regression",
+        "text",
+        "digits",
+    ],
+    "Trust": [
+        "verdict",
+        "restyled_digits",
+        "rules",
+        "labels",
+        "monitor",
+        "data_faults",
+        "decisions",
+    ],
     "The papers": ["comparisons", "pretraining", "robust", "transfer", "theory"],
-    "Speed and limits": ["embedding", "speed", "scale", "limits", "kills", "first_call"],
+    "Speed and limits": [
+        "embedding",
+        "speed",
+        "scale",
+        "serving",
+        "serving-load",
+        "limits",
+        "kills",
+        "first_call",
+    ],
 }
 """The order of the page. Results that are not named here come last."""
 

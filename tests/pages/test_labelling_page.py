@@ -221,3 +221,13 @@ def test_a_clip_is_whole_and_keys_work_around_playing_it(open_page, tmp_path):
     page.keyboard.press("Space")
     page.wait_for_function(is_playing)
     expect_status(page, "Item 3 of 3, 2 labelled")
+
+
+def test_a_number_is_typed_and_an_ambiguous_one_is_not_taken(open_page, tmp_path):
+    page = open_page(blob_tables()[1][:3], "table", classes=())
+    for typed in ("12,5", "1,250", "-3e2"):
+        page.fill("#search", typed)
+        page.keyboard.press("Enter")
+    expect_status(page, "Item 3 of 3, 2 labelled")
+    assert_fits(page)
+    assert saved(page, tmp_path / "saved.csv")["label"].tolist()[:2] == [12.5, -300]

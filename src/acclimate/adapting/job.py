@@ -64,7 +64,7 @@ class Job:
     began: float = field(default_factory=time.monotonic)
 
     def plan(self) -> Plan:
-        overrides, reasons = self.overrides, []
+        overrides, reasons = self.overrides, list[str]()
         if names := listed_backbones(overrides.get("backbone")):
             name, reasons = _chosen_backbone(self, names)
             overrides = {**overrides, "backbone": name}

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -14,7 +14,7 @@ from acclimate.data.tables import find_column, listing, read_table
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
 
-ClassDescriptions = str | os.PathLike[str] | pd.DataFrame | Mapping[Any, str]
+ClassDescriptions: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Mapping[Any, str]
 _BETWEEN_WORDS = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])")
 _WORD = re.compile(r"[^\W\d_]{2}|[^\W\x00-\x7f]")
 """Two letters, or one of a script in which that may be a whole word."""

@@ -31,6 +31,11 @@ def stratified_sample(
     return chosen
 
 
+def repeats_by_nature(distinct: int, count: int) -> bool:
+    """With so few kinds of row, new data repeats them too."""
+    return distinct < max(2 * FOLDS, count / 4)
+
+
 class Splitter(ABC):
     """Items with equal `groups` stay together."""
 
@@ -59,8 +64,7 @@ class ByRow(Splitter):
         from sklearn.model_selection import StratifiedKFold  # Predicting does without it.
 
         _, first, group = np.unique(groups, return_index=True, return_inverse=True)
-        # With so few kinds of row, new data repeats them too.
-        if len(first) < max(2 * self.folds, len(group) / 4):
+        if repeats_by_nature(len(first), len(group)):
             first = group = np.arange(len(group))
         if np.bincount(strata[first]).max() < self.folds:
             return [np.flatnonzero(group % 2 == half) for half in (0, 1)]

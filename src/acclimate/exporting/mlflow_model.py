@@ -90,7 +90,9 @@ def _signature(endpoint: Endpoint, answer: pd.DataFrame) -> Any:
         optional = [name for name in filter(None, [reading.id_column]) if name not in names]
         inputs = [ColSpec(AnyType(), name, name in names) for name in [*names, *optional]]
     types = {name: "double" if answer[name].dtype.kind == "f" else "string" for name in answer}
-    outputs = [ColSpec(AnyType() if name == "id" else kind, name) for name, kind in types.items()]
+    outputs: list[Any] = [
+        ColSpec(AnyType() if name == "id" else kind, name) for name, kind in types.items()
+    ]
     return ModelSignature(Schema(inputs), Schema(outputs))
 
 

@@ -59,7 +59,7 @@ def _spreads(samples: list[np.ndarray]) -> list[str]:
             continue
         low, middle, high = (_number(value, digits) for value in own)
         said = f"{part.mean():.0%} ones" if is_flag else f"{middle} ({low} to {high})"
-        if not is_flag and np.array_equal(*quartiles):
+        if not is_flag and np.array_equal(quartiles[0], quartiles[1]):
             said += f", mean {_number(part.mean(), digits)}"
         gaps = 1 - len(part) / len(values)
         words.append(f"{said}, {gaps:.0%} missing" if gaps >= 0.005 else said)

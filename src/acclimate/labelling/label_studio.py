@@ -70,8 +70,9 @@ def _chosen(task: dict[str, Any]) -> Iterator[object]:
 def _rows(task: dict[str, Any]) -> list[tuple[object, object, object]]:
     if "data" not in task:  # JSON-MIN, which has a row for each annotation.
         label = task.get("label")
-        is_number = isinstance(label, list) and label and isinstance(label[0], dict)
-        return [(task[ITEM], label[0]["number"] if is_number else label, task.get(TARGET_COLUMN))]
+        if isinstance(label, list) and label and isinstance(label[0], dict):
+            label = label[0]["number"]
+        return [(task[ITEM], label, task.get(TARGET_COLUMN))]
     data = task["data"]
     item = data[ITEM] if ITEM in data else data["id"]
     return [(item, label, data.get(TARGET_COLUMN)) for label in list(_chosen(task)) or [None]]

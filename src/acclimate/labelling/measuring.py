@@ -25,7 +25,7 @@ SETTLED_MARGIN, USELESS_MARGIN = 0.1, 0.15
 SIMULATIONS = 3
 
 
-def _chances_right(plan: Plan, own: np.ndarray) -> np.ndarray:
+def chances_right(plan: Plan, own: np.ndarray) -> np.ndarray:
     """For the predictions `own`, by every candidate's vote and the run's confidence in it."""
     votes = np.mean([own == other for other in plan.predicted().values()], 0)
     confidence = plan.tables[plan.summary.delivered]["confidence"].to_numpy()
@@ -107,7 +107,7 @@ def _by_accuracy(plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> Audit:
     predicted, weights = plan.predicted(), plan.weights
     right = {name: own[drawn] == truth for name, own in predicted.items()}
     each = {
-        name: mean_interval(weights, drawn, right[name], _chances_right(plan, own))
+        name: mean_interval(weights, drawn, right[name], chances_right(plan, own))
         for name, own in predicted.items()
     }
     differences = right["adapted"].astype(int) - right["baseline"]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from acclimate.saved.labels import Labels
 from acclimate.saved.model_files import load_task
 from acclimate.tasks.base import Task
 
-Given = Path | pd.DataFrame
+Given: TypeAlias = Path | pd.DataFrame
 """A filled-in sheet, as the user gives it."""
 MOST_STRAYS = 0.1
 

@@ -69,10 +69,10 @@ def _array(value: Any, number: int) -> np.ndarray:
 
 def as_records(table: pd.DataFrame) -> list[dict[str, Any]]:
     """For JSON, which has no NaN."""
-    cells = table.to_numpy(object)
-    cells = np.where(pd.isna(cells), None, cells).tolist()
+    cells = table.to_numpy(object, copy=True)
+    cells[pd.isna(cells)] = None
     names = table.columns.tolist()
-    return [dict(zip(names, row, strict=True)) for row in cells]
+    return [dict(zip(names, row, strict=True)) for row in cells.tolist()]
 
 
 def items_of(sent: Sent, reader: Reader, reading: Reading, name: str = NAME) -> Items:
@@ -165,7 +165,12 @@ class Endpoint:
     def answer(self, accepted: Sent) -> tuple[pd.DataFrame, list[str]]:
         """A prediction for every item in order, and the warnings that `predict` would print."""
         warnings: list[str] = []
-        with serving(), silenced(), warning_only_if(lambda message: bool(warnings.append(message))):
+
+        def keep(message: str) -> bool:
+            warnings.append(message)
+            return False
+
+        with serving(), silenced(), warning_only_if(keep):
             table = self.predictor.table(
                 self.items(accepted), self._each_class, skips_unreadable=False
             )

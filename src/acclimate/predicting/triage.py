@@ -75,7 +75,8 @@ def _items(evidence: Evidence, decision: Decision | None) -> _Items:
         predicted.error_chances(None if accuracy is None else accuracy - cost)[kept]
         for accuracy in (evidence.best_known_accuracy, evidence.accuracy_before_audit)
     )
-    return _Items(predicted.priority[kept], chances, before, audit and _sample(audit, predicted))
+    sample = _sample(audit, predicted) if audit else None
+    return _Items(predicted.priority[kept], chances, before, sample)
 
 
 def _labels_needed(evidence: Evidence, items: _Items, max_error: float) -> str:

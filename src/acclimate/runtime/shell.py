@@ -24,9 +24,12 @@ def _word(argument: object) -> str:
     return f".{os.sep}{argument}" if is_flag_like else str(argument)
 
 
-def command(*arguments: object) -> str:
-    words = [*_program(), *map(_word, arguments)]
+def quoted(*words: str) -> str:
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def command(*arguments: object) -> str:
+    return quoted(*_program(), *map(_word, arguments))
 
 
 def unused_path(wanted: Path) -> Path:

@@ -39,16 +39,19 @@ class Predicted:
             table = pd.read_csv(
                 path,
                 usecols=lambda name: name != "id",
-                dtype={"label": "category"},
+                dtype={"label": str},
                 na_filter=False,
             )
-            labels, confidence = table["label"].cat, table["confidence"].to_numpy(float)
-            numbers = [classes.index(from_text_cell(name)) for name in labels.categories]
+            (codes, names), confidence = (
+                table["label"].factorize(),
+                table["confidence"].to_numpy(float),
+            )
+            numbers = [classes.index(from_text_cell(name)) for name in names]
         except (OSError, ValueError, KeyError) as error:
             raise AcclimateError(
                 f"{path} is missing or damaged. Restore it from a copy."
             ) from error
-        chosen, probabilities = np.array(numbers, int)[labels.codes], None
+        chosen, probabilities = np.array(numbers, int)[codes], None
         if set(columns) <= set(table.columns):
             probabilities = table[columns].to_numpy(float)
         elif len(classes) == 2:

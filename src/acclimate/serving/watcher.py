@@ -122,13 +122,14 @@ def watching(options: Options) -> Iterator[None]:
         command = [sys.executable, "-P", "-m", __name__]
         return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
 
+    process = start()
+
     def restart_when_ended() -> None:
         nonlocal process
         while process.wait() and not is_over.wait(SECONDS_BEFORE_RESTART):
             warn(f"Monitoring stopped with status {process.returncode}. Starting it again.")
             process = start()
 
-    process = start()
     (supervisor := threading.Thread(target=restart_when_ended, daemon=True)).start()
     try:
         yield

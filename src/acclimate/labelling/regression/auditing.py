@@ -14,7 +14,7 @@ from acclimate.runs.run import Run
 from acclimate.runs.summary import Audit, Summary
 from acclimate.saved.model_files import load_task, save_task
 from acclimate.tasks.regression.conformal import fewest_to_calibrate
-from acclimate.tasks.regression.metrics import losses
+from acclimate.tasks.regression.metrics import checked_metric, losses
 from acclimate.tasks.regression.task import Regression, as_regression
 
 SETTLED_MARGIN, TOLERABLE_LOSS = 0.25, 0.1
@@ -30,7 +30,7 @@ def measure(plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> Audit:
     each = {role: error_estimate(abs(own), total, ANY_TIME) for role, own in errors.items()}
     before, after = errors["baseline"], errors["adapted"]
     gain, own = fall(abs(before), abs(after), total, ANY_TIME), each[summary.delivered]
-    metric = "mae" if summary.decision.metric == "mae" else "rmse"
+    metric = checked_metric(summary.decision.metric)
     word = gain_word(fall(losses(metric, before), losses(metric, after), total, ANY_TIME))
 
     needed = labels_for(own.interval[1] - own.error, SETTLED_MARGIN * own.error, count, total)

@@ -11,6 +11,7 @@ from acclimate.heads.residual import ResidualHead
 from acclimate.labelling.candidates import other_candidates
 from acclimate.labelling.intervals import Interval, gain_word
 from acclimate.labelling.learning import LabelledItems, measuring, with_model
+from acclimate.labelling.metric_intervals import ANY_TIME
 from acclimate.labelling.regression.intervals import described, error_estimate, fall
 from acclimate.learners.regression.correction import MOST_LABELS, fit_correction
 from acclimate.models.formats import Columns
@@ -50,7 +51,7 @@ def _measured(loaded: LoadedRun, tested: LabelledItems, scores: np.ndarray, own:
         role: np.abs(loaded.models[name].task.labels(by_name[name]) - truth)
         for role, name in summary.models.items()
     }
-    estimate = error_estimate(sizes[summary.delivered])
+    estimate = error_estimate(sizes[summary.delivered], widening=ANY_TIME)
     if tested.own is not None:
         theirs = np.abs(tested.own["label"].to_numpy(float) - truth)
         sizes, own = {"baseline": theirs, "adapted": sizes[summary.delivered]}, "delivered"
@@ -59,7 +60,7 @@ def _measured(loaded: LoadedRun, tested: LabelledItems, scores: np.ndarray, own:
     fields: dict[str, Any] = estimate.stated | {
         "verdict": gain_word(gain),
         "reasons": [_compared(len(truth), gain, own, other)],
-        "estimates": {role: error_estimate(one) for role, one in sizes.items()},
+        "estimates": {role: error_estimate(one, widening=ANY_TIME) for role, one in sizes.items()},
         "cross_validated": len(truth),
     }
     models = loaded.models
@@ -86,12 +87,13 @@ def learnt(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | No
     )
     yours, tested = f"your {counted(len(truth), 'label')}", np.flatnonzero(items.weights)
     updated = with_model(loaded, replace(model, head=correction.head, task=task), name)
+    earlier = loaded.summary
     summary = updated.summary.changed(
         delivered="adapted",
         choice=f"You get the updated model: the run's own, corrected by {yours}.",
         verdict="unsure",
         reasons=[f"The figures are the earlier run's: {yours} are too few to measure by."],
-        estimates=loaded.summary.estimates | {"adapted": loaded.summary.estimates[name]},
+        estimates=earlier.estimates | {"adapted": earlier.estimates[earlier.delivered]},
     )
     if not len(tested):
         return replace(updated, summary=summary), name

@@ -19,7 +19,7 @@ class TokenEncoder(nn.Module):
     def __init__(self, network: Any, architecture: Architecture) -> None:
         super().__init__()
         self.network = network.float()
-        self.register_load_state_dict_pre_hook(rename_stored_weights)
+        nn.Module.register_load_state_dict_pre_hook(self, rename_stored_weights)
         self.keywords: dict[str, bool] = {}
         self.only_size: int | None = None
         self.takes_class_token = False

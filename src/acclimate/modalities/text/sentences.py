@@ -147,7 +147,7 @@ class SentenceEncoder(SequenceEncoder):
         if hasattr(network, "pooler"):
             network.pooler = None
         self.network, self.described = network, described
-        self.register_load_state_dict_pre_hook(rename_stored_weights)
+        nn.Module.register_load_state_dict_pre_hook(self, rename_stored_weights)
         opening = torch.tensor(described.opening, dtype=torch.int64)
         self.register_buffer("opening", opening + 1, persistent=False)
 

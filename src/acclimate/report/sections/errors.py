@@ -17,12 +17,12 @@ def values(run: Run, summary: Summary) -> dict[str, Any] | None:
     if (path := run / "evaluation.json").exists():
         scores = read_json(path)
         parts.append((f"Measured on {scores['data']}", "", scores))
-    if scores := summary.on_labels:
+    if labelled := summary.on_labels:
         note = "The intervals were calibrated on these items, so only their spread over the fifths"
         note += " is news."
         if not summary.measured:
             note = f"Each item was predicted by a model fitted without it. {note}"
-        parts.append((f"Errors on your {counted(scores['count'], 'label')}", note, scores))
+        parts.append((f"Errors on your {counted(labelled['count'], 'label')}", note, labelled))
     shown = [
         {"title": title, "note": note, "scores": scores, "plots": error_plots(scores)}
         for title, note, scores in parts

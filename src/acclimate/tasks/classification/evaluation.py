@@ -48,7 +48,7 @@ def true_classes(classes: Sequence[str], labels: np.ndarray, name: str) -> np.nd
 def always_guessing(classes: Sequence[str], truth: np.ndarray) -> dict[str, Any]:
     counts = np.bincount(truth[truth >= 0], minlength=len(classes))
     share = float(counts.max() / len(truth))
-    return {"commonest_class": classes[counts.argmax()], "commonest_accuracy": share}
+    return {"commonest_class": classes[int(counts.argmax())], "commonest_accuracy": share}
 
 
 def _confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> list[list[int]]:
