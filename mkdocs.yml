@@ -33,14 +33,18 @@ nav:
   - tutorial.md
   - Guides:
       - guides/inputs.md
+      - guides/pictures.md
       - guides/text.md
       - guides/sound.md
       - guides/series.md
-      - own-model.md
-      - decisions.md
-      - audit.md
-      - monitoring.md
+      - guides/regression.md
+      - guides/sites.md
+      - guides/own-model.md
+      - guides/decisions.md
+      - guides/labelling.md
+      - guides/monitoring.md
       - guides/export.md
+      - guides/serving.md
       - guides/python.md
       - guides/scaling.md
       - guides/robust.md

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from sklearn.metrics import balanced_accuracy_score, f1_score, roc_auc_score
-from suites import OFFICE, header, parser, row
+from saved import save
+from suites import OFFICE, PRINTED, header, parser, row
 
 import acclimate
 from acclimate.data.sheets import OTHER
@@ -213,6 +214,12 @@ def main():
     if options.only != "tables":
         groups["Office and intents"] = unknown_table(options.data, out, options.rows)
     triage_table(groups)
+    method = (
+        f"LightGBM keeps its defaults. For `--unknown`, {REMOVED:.0%} of the classes are removed from "
+        "the source, and both runs are scored on the known ones. In triage, accepting nothing "
+        "counts as holding. Novelty's constants were developed on these sets."
+    )
+    save("decisions", "Metrics, unknown classes and triage", method, PRINTED, not options.only)
 
 
 if __name__ == "__main__":

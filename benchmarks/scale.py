@@ -11,7 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from suites import header, row
+from saved import save
+from suites import PRINTED, header, row
 
 FLOATS, COUNTS, CATEGORIES = 40, 5, 5
 WRITTEN_AT_ONCE = 100_000
@@ -30,13 +31,11 @@ results = {"label": model.classes_[chances.argmax(1)], "confidence": chances.max
 pd.DataFrame(results).to_csv(sys.argv[3], index_label="id", float_format="%.6g")
 """
 BARE_PREDICT = """
-import sys, pandas as pd, torch
-from safetensors.torch import load_file
-weights = load_file(sys.argv[1] + "/models/baseline/weights.safetensors")
-table = pd.get_dummies(pd.read_csv(sys.argv[2]).drop(columns="label")).fillna(0)
-rows = torch.tensor(table.to_numpy("float32"))
-confidence, label = torch.nn.Linear(rows.shape[1], 2)(rows).detach().softmax(1).max(1)
-pd.DataFrame({"label": label, "confidence": confidence}).to_csv(sys.argv[3], index_label="id")
+import glob, sys, lightgbm, pandas as pd, sklearn.linear_model
+model = lightgbm.Booster(model_file=glob.glob(sys.argv[1] + "/models/baseline/trees-*.txt")[0])
+table = pd.read_csv(sys.argv[2]).drop(columns="label").select_dtypes("number")
+chances = model.predict(table.to_numpy(), predict_disable_shape_check=True)
+pd.DataFrame({"label": chances > 0.5, "confidence": chances}).to_csv(sys.argv[3], index_label="id")
 """
 
 
@@ -160,7 +159,6 @@ def starting(folder, options):
     programs = {
         "Bare script, 1,000 rows": lambda: python("-c", BARE_PREDICT, run, rows, out),
         "`predict`, 1,000 rows": lambda: command("predict", run, rows, "--out", out),
-        "`import acclimate.api`": lambda: python("-c", "import acclimate.api"),
     }
     rounds = [[program() for program in programs.values()] for _ in range(options.repeats)]
     medians = [
@@ -178,9 +176,9 @@ PARTS = {"start": starting, "adapt": adapting, "stream": streaming}
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--formats", nargs="+", default=["csv", "parquet"])
+    parser.add_argument("--formats", nargs="+", default=["csv"])
     parser.add_argument("--rows", type=int, default=10**6, help="of adapt's target")
-    parser.add_argument("--source-rows", type=int, nargs="+", default=[10**5, 10**6])
+    parser.add_argument("--source-rows", type=int, nargs="+", default=[10**6])
     parser.add_argument("--streamed-rows", type=int, nargs="+", default=[10**6, 10**7])
     parser.add_argument("--repeats", type=int, default=5, help="of each start-up")
     parser.add_argument("--keep", type=Path, help="a folder in which the tables are kept")
@@ -190,6 +188,13 @@ def main():
         folder.mkdir(exist_ok=True)
         for part in options.parts:
             PARTS[part](folder, options)
+    method = (
+        f"Generated tables of {FLOATS + COUNTS} numbers and {CATEGORIES} categories. Times are of "
+        "whole commands. The bare script imports pandas, scikit-learn and LightGBM, and predicts "
+        "with saved trees. The other peer reads both files with pandas, fits LightGBM with its "
+        "defaults, and writes its predictions."
+    )
+    save("scale", "Start-up and large tables", method, PRINTED, len(options.parts) == len(PARTS))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from itertools import permutations
 from pathlib import Path
 from unittest.mock import patch
 
+from saved import Table, cell
+
 OFFICE = [("amazon", "webcam"), ("amazon", "dslr"), ("webcam", "amazon"), ("dslr", "amazon")]
 # The largest pair comes first, so that it is the one timed with an empty cache.
 PACS = list(permutations(["art_painting", "sketch", "photo"], 2))
@@ -134,14 +136,15 @@ def accuracy(predictions, truth):
     return 100 * float((table["label"].to_numpy(object) == truth.labels).mean())
 
 
+PRINTED = []
+"""The tables that `header` and `row` have printed so far, for `save`."""
+
+
 def row(*cells):
-    print(
-        "| " + " | ".join(f"{c:.1f}" if isinstance(c, float) else str(c) for c in cells) + " |",
-        flush=True,
-    )
+    PRINTED[-1].rows.append(list(cells))
+    print("| " + " | ".join(map(cell, cells)) + " |", flush=True)
 
 
-def header(*cells):
-    print()
-    row(*cells)
-    print("|" + "---|" * len(cells))
+def header(*cells, caption=""):
+    PRINTED.append(Table(caption, list(cells), []))
+    print("\n| " + " | ".join(cells) + " |\n|" + "---|" * len(cells))
