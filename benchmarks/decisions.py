@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import balanced_accuracy_score, f1_score, roc_auc_score
 from saved import save
+from sklearn.metrics import balanced_accuracy_score, f1_score, roc_auc_score
 from suites import OFFICE, PRINTED, header, parser, row
 
 import acclimate

@@ -1,10 +1,13 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from samples import blob_tables, blobs
 
 import acclimate
+from acclimate.selection.checks import grouping_check
+from acclimate.selection.outputs import Comparison, HeldOut, ModelOutputs
 
 
 def test_a_real_gain_is_called_helped_and_the_estimates_reflect_it(table_run):
@@ -42,3 +45,13 @@ def test_on_hurt_only_auto_delivers_the_source_only_model(recipe, delivered, tmp
 def test_a_tiny_target_gets_no_confident_verdict():
     summary = acclimate.adapt(blobs([50] * 4), blobs([2] * 4, shift=1)[0]).summary
     assert summary["verdict"] == "unsure" and np.ptp(summary["estimated_interval"]) > 0.2
+
+
+def test_a_trained_networks_own_features_do_not_judge_its_rival():
+    untrained, truth = blobs([60] * 4)
+    mistaken = np.where(np.arange(240) % 3, truth, (truth + 1) % 4)
+    own = np.eye(4)[mistaken] + np.random.default_rng(0).normal(0, 0.1, (240, 4))
+    outputs = ModelOutputs(own, own, np.eye(4)[mistaken])
+    comparison = Comparison(outputs, outputs, truth, HeldOut(outputs.probabilities, truth))
+    biased, fair = map(grouping_check, (comparison, replace(comparison, untrained=untrained)))
+    assert biased(truth) < biased(mistaken) and fair(truth) > fair(mistaken) + 0.3

@@ -137,6 +137,8 @@ def _with_target(
         candidates = adapted.candidates or [_trained_candidate(seen, held_out, before)]
     measured = seen.measured if columns else None
     comparison = Comparison(before, after, source.labels, held_out, domains.target_shares, measured)
+    if recipe.trains and not base.model.encoder.same_as(start.encoder):
+        comparison = replace(comparison, untrained=start.encoder.embed(samples.target))
     best = best_candidate(candidates) if candidates else None
     judged = _judged(comparison, (old.task, new.task), base, best, runner.groups)
     verdict, old = judged.verdict, replace(old, task=judged.baseline)
@@ -200,7 +202,9 @@ def _with_each_group(
         old, new = whole.baseline, whole.adapted or whole.baseline
         before = part.samples.outputs(old, whole.comparison.baseline.source)
         after = part.samples.outputs(new, whole.comparison.adapted.source)
-        seen = replace(whole.comparison, baseline=before, adapted=after, stated_priors=None)
+        seen = replace(
+            whole.comparison, baseline=before, adapted=after, stated_priors=None, untrained=None
+        )
         best = best_candidate(tried) if (tried := whole.evidence.candidates) else None
         own = of_all.for_one_group(before.target) if of_all else None
         faced = _facing(base, target=before.target)

@@ -5,7 +5,7 @@ import numpy as np
 from acclimate.geometry.neighbours import nearest_in
 from acclimate.geometry.scaling import standardised
 from acclimate.runs.summary import Estimate
-from acclimate.selection.checks import NEIGHBOURS, SAMPLE, grouping
+from acclimate.selection.checks import NEIGHBOURS, SAMPLE, Grouping
 from acclimate.selection.outputs import Comparison, ModelOutputs
 from acclimate.tasks.classification.decision import Decision
 from acclimate.tasks.classification.metrics import RANKING, score
@@ -64,13 +64,13 @@ def metric_signals(
     comparison: Comparison,
     decisions: tuple[Decision, Decision],
     chosen: np.ndarray,
-    found: list[np.ndarray],
+    grouping: Grouping,
 ) -> dict[str, float]:
-    """`chosen` is the comparable source, and `found` the target's groups."""
+    """`chosen` is the comparable source."""
     old, new = (
         (
             *_neighbour_agreement(comparison, outputs, decision, chosen),
-            grouping(decision.choose(outputs.probabilities), found),
+            grouping(decision.choose(outputs.probabilities)),
         )
         for outputs, decision in zip(
             (comparison.baseline, comparison.adapted), decisions, strict=True

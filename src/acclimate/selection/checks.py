@@ -2,14 +2,16 @@
 
 Each domain is standardised by itself. Forward: do the source items nearest to a target item bear
 the label that the model gives it? Reverse: do the model's target labels give the nearest source
-items their true labels back? Grouping: do its labels follow the groups that k-means finds?
+items their true labels back? Grouping: do its labels follow the target's own groups?
 """
+
+from collections.abc import Callable
 
 import numpy as np
 from sklearn.cluster import KMeans
 from sklearn.metrics import normalized_mutual_info_score
 
-from acclimate.geometry.neighbours import nearest_in
+from acclimate.geometry.neighbours import coherence, nearest_in, neighbour_graph
 from acclimate.geometry.priors import mixing_priors, resampled
 from acclimate.geometry.scaling import standardised
 from acclimate.geometry.shift import FEWEST, Shift, measure_shift
@@ -20,6 +22,9 @@ SAMPLE, TRIAL = 1500, 500
 CLEARLY_BETTER = 0.95
 NEIGHBOURS = 7
 MOST_GROUPS, CLUSTERINGS = 50, 5
+
+Grouping = Callable[[np.ndarray], float]
+"""How well some labels for the target follow its groups, up to 1."""
 
 
 def comparable_source(comparison: Comparison) -> tuple[np.ndarray, Shift]:
@@ -70,18 +75,27 @@ def _vote(known: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> np.ndarray
     return np.asarray(votes[np.arange(len(votes)), support.argmax(1)])
 
 
-def groups(comparison: Comparison, outputs: ModelOutputs) -> list[np.ndarray]:
-    """Several clusterings of the target, because any one of them is partly luck."""
+def grouping_check(comparison: Comparison) -> Grouping:
+    """It needs features that owe nothing to either model's labels.
+
+    A trained network draws the items to which it gives one label together, rightly or not, so its
+    own features always side with it. Untrained ones form no clean clusters, but keep neighbours.
+    """
+    if (untrained := comparison.untrained) is not None:
+        points = standardised(untrained[:SAMPLE], np.ones(untrained.shape[1], bool))
+        graph = neighbour_graph(points, NEIGHBOURS)
+        return lambda guesses: coherence(graph, guesses[:SAMPLE])
+    outputs = comparison.baseline
     target = standardised(outputs.target[:SAMPLE], comparison.quantities(outputs.target))
     count = min(2 * outputs.probabilities.shape[1], MOST_GROUPS, len(np.unique(target, axis=0)))
-    return [
+    # Several clusterings, because any one of them is partly luck.
+    found = [
         KMeans(count, n_init=1, max_iter=15, random_state=seed).fit_predict(target)
         for seed in range(CLUSTERINGS)
     ]
-
-
-def grouping(guesses: np.ndarray, found: list[np.ndarray]) -> float:
-    return float(np.mean([normalized_mutual_info_score(each, guesses[:SAMPLE]) for each in found]))
+    return lambda guesses: float(
+        np.mean([normalized_mutual_info_score(each, guesses[:SAMPLE]) for each in found])
+    )
 
 
 def neighbour_agreement(

@@ -41,6 +41,8 @@ class Comparison:
     stated_priors: np.ndarray | None = None
     measured: np.ndarray | None = None
     """Of a table's features, those that are quantities and not indicators."""
+    untrained: np.ndarray | None = None
+    """The target's features before any training, if the source-only model's encoder was trained."""
 
     def quantities(self, features: np.ndarray) -> np.ndarray:
         return np.ones(features.shape[1], bool) if self.measured is None else self.measured
@@ -67,4 +69,5 @@ class Comparison:
             HeldOut(arrays["held_out"], arrays["held_out_labels"]),
             arrays.get("stated_shares"),
             arrays.get("measured"),
+            arrays.get("untrained"),
         )

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import entr
 
 from acclimate.selection.by_metric import metric_signals
-from acclimate.selection.checks import comparable_source, grouping, groups, neighbour_agreement
+from acclimate.selection.checks import comparable_source, grouping_check, neighbour_agreement
 from acclimate.selection.outputs import Comparison
 from acclimate.tasks.classification.decision import LIKELIEST, Decision
 
@@ -31,17 +31,16 @@ def measure(
         ),
         "changed": float(np.mean(before.argmax(1) != after.argmax(1))),
     }
-    # The source-only model's features, which adapting has not drawn into clusters of its own.
-    found = groups(comparison, comparison.baseline)
+    grouping = grouping_check(comparison)
     for name, outputs in (("baseline", comparison.baseline), ("adapted", comparison.adapted)):
         forward, reverse = neighbour_agreement(comparison, outputs, chosen)
         guesses = outputs.probabilities.argmax(1)
         signals |= {
             f"{name}_forward": forward,
             f"{name}_reverse": reverse,
-            f"{name}_grouping": grouping(guesses, found),
+            f"{name}_grouping": grouping(guesses),
             f"{name}_variety": _variety(guesses),
         }
     if decisions[0].metric != "accuracy":
-        signals |= metric_signals(comparison, decisions, chosen, found)
+        signals |= metric_signals(comparison, decisions, chosen, grouping)
     return signals

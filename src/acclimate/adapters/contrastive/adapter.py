@@ -20,8 +20,8 @@ from acclimate.learners.feature_set import FeatureSet
 from acclimate.runtime.seeding import numpy_generator
 
 ROUNDS = 5
-MULTIPLES = (0, 1, 3)
-"""Of the chosen strength. A whole cluster can change class between two, so their labels are
+MULTIPLES = (0, 1)
+"""Of the chosen strength. A whole cluster can change class between the two, so their labels are
 averaged, and the one without a map is a hedge against views that mislead."""
 
 
