@@ -215,9 +215,9 @@ def main():
         groups["Office and intents"] = unknown_table(options.data, out, options.rows)
     triage_table(groups)
     method = (
-        f"LightGBM keeps its defaults. For `--unknown`, {REMOVED:.0%} of the classes are removed from "
-        "the source, and both runs are scored on the known ones. In triage, accepting nothing "
-        "counts as holding. Novelty's constants were developed on these sets."
+        f"LightGBM keeps its defaults. For `--unknown`, {REMOVED:.0%} of the classes are removed "
+        "from the source, and both runs are scored on the known ones. In triage, accepting "
+        "nothing counts as holding. Novelty's constants were developed on these sets."
     )
     save("decisions", "Metrics, unknown classes and triage", method, PRINTED, not options.only)
 

@@ -30,6 +30,12 @@ def _signature(function):
     }
 
 
+def members(kind):
+    """With those that it inherits from acclimate's own classes."""
+    own = [base for base in getattr(kind, "__mro__", [kind]) if "acclimate" in base.__module__]
+    return {name: member for base in reversed(own) for name, member in vars(base).items()}
+
+
 def signatures():
     found = {}
     for module in (acclimate, acclimate.theory):
@@ -38,7 +44,7 @@ def signatures():
             if inspect.isfunction(thing):
                 found[title] = _signature(thing)
                 continue
-            for part, member in vars(thing).items():
+            for part, member in members(thing).items():
                 if part == "__init__" or not part.startswith(("_", "set_")):
                     found[f"{title}.{part}"] = (
                         _signature(member) if inspect.isfunction(member) else {}

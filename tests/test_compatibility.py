@@ -34,7 +34,7 @@ def public_surface():
         if inspect.isfunction(thing):
             surface[name] = parameters(thing)
     for kind in (acclimate.Classifier, acclimate.AdaptiveClassifier):
-        for name, member in vars(kind).items():
+        for name, member in released_surface.members(kind).items():
             if name == "__init__" or not name.startswith(("_", "set_")):
                 surface[f"{kind.__name__}.{name}"] = parameters(member) if callable(member) else []
     commands = dict(typer.main.get_command(build_app()).commands)

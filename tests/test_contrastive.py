@@ -24,8 +24,7 @@ def domain(seed, is_source):
     generator = np.random.default_rng(seed)
     labels, rows = np.arange(300) % 2, generator.normal(size=(300, 24))
     rows[:, INVARIANT] += 1.6 * labels[:, None]
-    rows[:, SPURIOUS] += 3 * (labels if is_source else generator.permutation(labels))[:, None]
-    rows[:, SPURIOUS] += 0 if is_source else 4
+    rows[:, SPURIOUS] += (3 * labels if is_source else generator.normal(4, 1.5, 300))[:, None]
     return rows.astype(np.float32), labels
 
 

@@ -11,10 +11,12 @@ from acclimate.selection.delivery import (
     Candidate,
     Checks,
     Evidence,
+    GroupGains,
     OwnEvidence,
     Validation,
     best_candidate,
     deliver,
+    failure,
     nothing_to_adapt,
     own_obstacle,
 )
@@ -86,21 +88,22 @@ def test_the_first_candidate_to_earn_its_place_is_the_best_or_else_the_gentlest(
     assert best_candidate([loser, BLOCKED]) is BLOCKED
 
 
+ON_VIEWS = ("contrastive", "centring")
 SHIFTED = Diagnosis(500, is_shifted=True, overlap=0.02, outside=1, changed_by_priors=0.1)
 
 
 @pytest.mark.parametrize(
     ("changes", "tried"),
     [
-        ({}, {"ensemble", "scaling", "priors"}),
+        ({}, {*ON_VIEWS, "ensemble", "scaling", "priors"}),
         ({"target_items": 10}, set()),
         ({"is_shifted": False}, set()),
         ({"can_validate": False}, set()),
         ({"is_shifted": False, "priors_stated": True, "explained_by_priors": 1}, {"priors"}),
-        ({"overlap": 0.2}, {"priors"}),
+        ({"overlap": 0.2}, {*ON_VIEWS, "priors"}),
         ({"trouble": 0}, {"priors"}),
-        ({"outside": 0.5}, {"ensemble", "priors"}),
-        ({"changed_by_priors": 0}, {"ensemble", "scaling"}),
+        ({"outside": 0.5}, {*ON_VIEWS, "ensemble", "priors"}),
+        ({"changed_by_priors": 0}, {*ON_VIEWS, "ensemble", "scaling"}),
     ],
 )
 def test_the_diagnosis_decides_what_is_worth_trying(changes, tried):
@@ -120,3 +123,10 @@ def test_the_diagnosis_decides_what_is_worth_trying(changes, tried):
 def test_the_users_estimator_is_replaced_only_if_it_has_the_flaw_and_knows_no_more(own, cause):
     found = own_obstacle(validated(), own)
     assert found is None if cause is None else cause in found
+
+
+def test_held_out_groups_pick_a_surer_win_and_fail_a_clear_loss():
+    gains = (0.02, 0.03, 0.02), (0.1, 0.12, 0.11), (-0.05, -0.04, 0.0)
+    slight, sure, loser = (Candidate("", "", on_groups=GroupGains(each)) for each in gains)
+    assert best_candidate([loser, slight, sure]) is sure and "lost" in failure(loser)
+    assert not failure(replace(loser, on_groups=GroupGains(gains[2], is_further=True)))

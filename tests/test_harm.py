@@ -38,7 +38,7 @@ def history(run):
 
 @pytest.fixture
 def _no_plot(monkeypatch):
-    monkeypatch.setattr("acclimate.report.figures.history_plot", lambda _: None)
+    monkeypatch.setattr("acclimate.report.figures.history_plot", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

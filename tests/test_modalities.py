@@ -5,7 +5,7 @@ import pickle
 import shutil
 import signal
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -168,7 +168,7 @@ def test_it_is_updated_and_monitored(case):
     usual = acclimate.monitor(new.folder, case.target)
     assert (usual["status"], usual["shift"], usual["count"]) == ("ok", 0, len(items))
     assert usual["class_shares"] == pytest.approx(usual["usual_shares"])
-    one_item = acclimate.monitor(new.folder, items.select(np.zeros(60, int)))
+    one_item = acclimate.monitor(new.folder, replace(items, labels=None).select(np.zeros(60, int)))
     assert one_item["status"] != "ok" and max(one_item["class_shares"].values()) == 1
 
 

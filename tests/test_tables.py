@@ -155,4 +155,4 @@ def test_awkward_data_works(case, recipe, drawing):
 
 def test_too_many_classes_are_refused():
     with pytest.raises(AcclimateError, match="10,001 classes"):
-        acclimate.adapt((np.zeros((10_001, 2)), np.arange(10_001)), np.zeros((5, 2)))
+        acclimate.adapt((np.zeros((10_001, 2)), [f"c{n}" for n in range(10_001)]), np.zeros((5, 2)))

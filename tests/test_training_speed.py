@@ -10,7 +10,6 @@ from samples import prepared
 from acclimate.adapting.runner import Runner
 from acclimate.deep import hardware
 from acclimate.modalities.images.small_cnn import SmallCNN
-from acclimate.recipe import plan
 
 
 @pytest.mark.parametrize(("channels", "side"), [(3, 8), (1, 6), (3, 7)])
@@ -38,7 +37,7 @@ def test_the_first_layer_has_a_plain_convolutions_gradients(channels, side):
     ],
 )
 def test_bfloat16_is_chosen_where_the_cpu_has_it_and_it_pays(monkeypatch, native, keys, chosen):
-    monkeypatch.setattr(plan, "has_bfloat16", lambda device: native)
+    monkeypatch.setattr("acclimate.deep.hardware.has_bfloat16", lambda device: native)
     assert prepared("erm", {"depth": 2} | keys)[0].bfloat16 is chosen
 
 

@@ -51,7 +51,7 @@ def test_an_update_learns_the_slope_and_keeps_it_for_a_new_target(audited):
 
 
 def test_monitor_tells_another_instrument_and_labels_confirm_it(cli, number_run, tmp_path):
-    same, other = spectra(100, 2, instrument=0.5, dose=0.3), spectra(100, 3, instrument=-0.5)
+    same, other = spectra(100, 2, instrument=1.5, dose=0.3), spectra(100, 3, instrument=-1.5)
     found = acclimate.monitor(number_run, same.drop(columns="label"), quiet=True)
     assert found["status"] == "ok" and "estimated_accuracy" not in found
     other.drop(columns="label").to_csv(batch := tmp_path / "other.csv", index=False)

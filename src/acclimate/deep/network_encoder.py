@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from acclimate.data.pool import Pool
 from acclimate.deep import hardware
 from acclimate.deep.frozen import FrozenNetwork
 from acclimate.deep.head_module import as_head, as_module
@@ -16,10 +17,12 @@ from acclimate.deep.network import Network, UnlearntFeatures
 from acclimate.deep.seeding import seeded
 from acclimate.deep.tensor_files import as_arrays
 from acclimate.errors import AcclimateError
-from acclimate.models.encoder import Block, Encoder, Identity, Use
+from acclimate.models.encoder import Block, Encoder, Finish, Identity, Use
 from acclimate.models.model import Model
 from acclimate.runtime.cache import is_serving
 from acclimate.tasks.base import Task
+
+MOST_KNOWN = 40_000
 
 
 class NetworkEncoder(Encoder):
@@ -36,6 +39,7 @@ class NetworkEncoder(Encoder):
             runtime=network.runtime,
         )
         self.network = network.eval()
+        self._known: dict[int, np.ndarray] = {}
 
     @cached_property
     def _served(self) -> FrozenNetwork:
@@ -44,7 +48,7 @@ class NetworkEncoder(Encoder):
 
     def __getstate__(self) -> dict[str, Any]:
         """A tensor pickled on a GPU can only be loaded where there is one."""
-        state = vars(self) | {"network": copy.deepcopy(self.network).cpu()}
+        state = vars(self) | {"network": copy.deepcopy(self.network).cpu(), "_known": {}}
         state.pop("_served", None)
         return state
 
@@ -57,6 +61,18 @@ class NetworkEncoder(Encoder):
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         frozen = self._served if is_serving.get() else None
         return Embedder(self.network, frozen).run(parts, count, use, done)
+
+    def embed(
+        self, pool: Pool, title: str = "Embedding", finish: Finish = np.asarray
+    ) -> np.ndarray:
+        """Unlearnt features have no cache on disk, and a run asks for them several times."""
+        if not (self.is_unlearnt and 0 < len(pool) <= MOST_KNOWN - len(self._known)):
+            return super().embed(pool, title, finish)
+        keys = pool.keys.tolist()
+        if missing := [place for place, key in enumerate(keys) if key not in self._known]:
+            features = super().embed(some := pool.select(np.array(missing)), title)
+            self._known.update(zip(some.keys.tolist(), features, strict=True))
+        return np.asarray(finish(np.stack([self._known[key] for key in keys])), np.float32)
 
     def weights(self) -> dict[str, np.ndarray]:
         state = self.network.state_dict()

@@ -52,7 +52,9 @@ def _converted(own: OwnEstimator, feeds: dict[str, np.ndarray]) -> ir.Model:
         graph = convert_sklearn(own.fitted, own.name, types, options=options, target_opset=OPSET)
     except Exception as error:  # Each converter has errors of its own.
         raise refusal(own, str(error).strip().split("\n")[0].rstrip(".")[:300]) from error
-    return ir.from_proto(graph)
+    converted = ir.from_proto(graph)
+    converted.opset_imports[""] = OPSET  # It states the least that its own operators need.
+    return converted
 
 
 def _answers(model: Model, own: OwnEstimator, raw: Fed) -> dict[str, Op]:

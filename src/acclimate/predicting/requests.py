@@ -109,6 +109,9 @@ class Endpoint:
         layout = predictor.model.layout
         self.reader = reader_of(layout.kind)
         self.example = modality_of(layout.kind).example(layout, self.reading)
+        if (own := predictor.model.encoder.own) and own.usage.form:
+            for name, value in own.usage.form.typical.items():  # It may read dropped columns too.
+                self.example[tables.find_column(self.example, name) or name] = value
         self._columns = [str(name) for name in self.example.columns]
         first = self.example.iloc[0, 0]
         self._as_value = {bytes: _file, np.ndarray: _array}.get(type(first))

@@ -248,7 +248,8 @@ def deliver(evidence: Evidence, rules: Mapping[str, Rule] = RULES) -> Delivery:
     for name, rule in rules.items():
         if reason := rule(evidence):
             return Delivery("baseline", reason, name)
-    if (gains := best_candidate(evidence.candidates).on_groups) and gains.wins:
+    gains = best_candidate(evidence.candidates).on_groups if evidence.candidates else None
+    if gains and gains.wins:
         return Delivery("adapted", "that won on the source's held-out groups")
     if evidence.validates:
         return Delivery("adapted", "that held its own under shifts simulated on the source")

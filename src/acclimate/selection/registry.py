@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from acclimate.adapters.base import Adapter
 from acclimate.learners.base import CrossFit
 from acclimate.selection.classification import ClassificationSelector
-from acclimate.selection.delivery import Candidate, nothing_to_adapt
+from acclimate.selection.delivery import Candidate, failure, nothing_to_adapt
 from acclimate.selection.groups.validation import GroupValidation
 from acclimate.selection.regression.selector import RegressionSelector
 from acclimate.selection.selector import Selector
@@ -21,7 +21,7 @@ def selector_of(task: Task) -> Selector:
 def assess(
     fit: CrossFit, adapters: Mapping[str, Adapter], groups: GroupValidation | None = None
 ) -> list[Candidate]:
-    """A candidate for each adapter, and with `groups` for those that need them.
+    """The candidates up to the first that earns its place. With `groups` it is all, and more.
 
     Held-out groups are real shifts, so they speak first. Where they leave it open, the adapters
     that are worth trying are validated under simulated shifts.
@@ -42,4 +42,6 @@ def assess(
             candidates.append(
                 Candidate(name, adapter.description, obstacle, validation, gains, adapter)
             )
+            if not (groups or failure(candidates[-1])):
+                break  # It is preferred to all the rest.
     return candidates

@@ -9,10 +9,12 @@ from acclimate.adapters.class_priors import ClassPriors, explained_by_priors
 from acclimate.geometry.priors import class_overlap, likeliest_priors, priors_differ
 from acclimate.learners.base import CrossFit
 from acclimate.learners.feature_set import FeatureSet
+from acclimate.learners.linear import cross_validated
 from acclimate.selection.delivery import Validation
 from acclimate.selection.outputs import HeldOut
 from acclimate.selection.scenarios import Scenario, Scenarios
 
+OVERLAP_SAMPLE = 1500
 HANDICAP, MANY_FEATURES = 0.25, 100
 """With many features, a scenario's small target hampers self-training. There, and beyond noise,
 a candidate may trail by this share of the source-only model's own errors."""
@@ -34,6 +36,11 @@ def diagnose(fit: CrossFit, scenarios: Scenarios) -> Diagnosis:
     found = first_diagnosis(data, HeldOut(fit.held_out, fit.held_out_labels), on_target)
     if not scenarios:
         return replace(found, can_validate=False)
+    if data.groups is not None:  # A held-out group's shift is no overlap of the classes.
+        some = data.sampled(OVERLAP_SAMPLE)
+        by_row = cross_validated(some.source, some.labels, some.classes)
+        overlap = class_overlap(by_row, some.labels, some.source_priors)
+        found = replace(found, overlap=min(found.overlap, overlap))
     priors = data.stated_priors
     if priors is None:
         priors = likeliest_priors(on_target, data.source_priors)

@@ -18,6 +18,7 @@ Kind = Literal["number", "truth", "text", "category", "date", "other"]
 Shape = Literal["frame", "matrix", "items"]
 GAPS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"])
 """What `pandas.read_csv` takes for a missing value."""
+TYPICAL_ROWS, FEWEST_ALIKE = 2000, 5
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -68,6 +69,8 @@ class InputForm(Settings):
     columns: dict[str, Kind] = Field(default_factory=dict)
     spellings: dict[str, str] = Field(default_factory=dict)
     """The estimator's categories that reading would change: " Private", or "None"."""
+    typical: dict[str, str | float] = Field(default_factory=dict)
+    """A value that the estimator knows for each column, and that gives no one's row away."""
 
     def _typed(self, cells: pd.Series, kind: Kind) -> pd.Series:
         is_typed = not _is_as_typed(cells)
@@ -139,7 +142,23 @@ def likely_forms(estimator: Any, source: Items, is_fitted: bool) -> list[InputFo
         shapes = ["items", "frame"]
     elif not found and (is_fitted or all(map(str.isdigit, columns))):
         shapes = ["matrix", "frame"]
-    return [InputForm(shape=shape, columns=columns, spellings=spellings) for shape in shapes]
+    typical = {
+        name: value
+        for name, column in found.items()
+        if (value := _typical(table[column], columns[name])) is not None
+    }
+    parts: dict[str, Any] = {"columns": columns, "spellings": spellings, "typical": typical}
+    return [InputForm(shape=shape, **parts) for shape in shapes]
+
+
+def _typical(cells: pd.Series, kind: Kind) -> str | float | None:
+    cells = cells.head(TYPICAL_ROWS)
+    if kind == "number":
+        median = pd.Series(read_numbers(cells).values).median()
+        return float(median) if np.isfinite(median) else None
+    counts = cells[~cells.isin(GAPS)].value_counts()
+    is_common = kind in ("text", "category") and len(counts) and counts.iloc[0] >= FEWEST_ALIKE
+    return str(counts.index[0]) if is_common else None
 
 
 def _names_in(estimator: Any) -> list[str]:

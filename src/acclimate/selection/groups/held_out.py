@@ -42,8 +42,8 @@ class GroupScenario(Scenario):
     _previews: dict[Adapter, np.ndarray] = field(default_factory=dict)
 
     def predictions(self, adapter: Adapter | None) -> np.ndarray:
-        """None stands for the source-only model."""
-        if adapter is None:
+        """None stands for the source-only model. So does any, if the rest lacks a class."""
+        if adapter is None or (self.data.task.classes and not self.data.source_priors.all()):
             return self.before
         if isinstance(adapter, Halfway):
             return np.asarray(self.before + self.predictions(adapter.whole)) / 2
