@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import zipfile
 from pathlib import Path
 
@@ -241,3 +242,15 @@ def test_it_is_exported_with_a_rule_or_refused_with_a_way_out(hospital, tmp_path
     other.export(tmp_path / "mlflow", format="mlflow")
     served = silent_mlflow().pyfunc.load_model(tmp_path / "mlflow").predict(rows(folder, "batch"))
     assert np.array_equal(served["label"].astype(int), thresholded.predict(rows(folder, "batch")))
+
+
+@pytest.mark.slow
+def test_class_weights_do_not_inflate_the_estimated_precision():
+    generator = np.random.default_rng(0)
+    table = pd.DataFrame({"time_in_hospital": generator.integers(1, 14, 2000)})
+    table["label"] = (generator.random(2000) < table["time_in_hospital"] / 70).astype(int)
+    mine = LogisticRegression(class_weight="balanced")
+    run = acclimate.adapt(table[:1000], table[1000:], estimator=mine, quiet=True)
+    note = run.predict(table, flag_share=0.3).attrs["flagging"]["note"]
+    assert int(re.search(r"precision about (\d+)%", note)[1]) == pytest.approx(17, abs=5)
+    assert "notices" not in run.summary

@@ -20,12 +20,15 @@ _GROUP_NAME = re.compile(
     r"(^| )(site|hospital|clinic|cent(er|re)|subject|patient|participant|speaker|donor|user"
     r"|customer|session|batch|plate|station|store|project|group)( ?(id|no|nr|number|name|code))?$"
 )
-_BANDS = re.compile(r"(age|blood|income|ethnic|risk|product) group")
+_NO_GROUP = re.compile(
+    r"(age|blood|income|ethnic|risk|product) group|(^| )(in|at|of|per|to|from|since|num|is|has) "
+)
+"""Bands of people, and measurements such as "time in hospital"."""
 
 
 def _has_group_name(column: str) -> bool:
     words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", column)).lower()
-    return bool(_GROUP_NAME.search(words)) and not _BANDS.search(words)
+    return bool(_GROUP_NAME.search(words)) and not _NO_GROUP.search(words)
 
 
 def _values(cells: pd.Series) -> pd.Series:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from acclimate.data.tables import read_predictions
 from acclimate.errors import AcclimateError
+from acclimate.geometry.priors import balance
 from acclimate.labelling import sampling
 from acclimate.labelling.by_metric import aim_of
 from acclimate.labelling.candidates import other_candidates
@@ -22,6 +23,7 @@ from acclimate.runtime.seeding import numpy_generator
 from acclimate.saved.features import Stored
 from acclimate.saved.labels import Labels
 from acclimate.saved.loaded_run import LoadedRun, load_models
+from acclimate.saved.predictions import usual_shares
 
 FILE = "audit.safetensors"
 MOST_ITEMS = 50_000
@@ -64,7 +66,10 @@ class Plan:
         return {role: Predictions.of(table, classes) for role, table in self.tables.items()}
 
     def mean_probabilities(self) -> np.ndarray:
-        return np.asarray(np.mean([one.probabilities for one in self.predictions().values()], 0))
+        """The user's estimator may have been given class weights, which are undone here."""
+        mean = np.mean([one.probabilities for one in self.predictions().values()], 0)
+        shares = usual_shares(self.summary, "baseline")
+        return mean if shares is None else balance(mean, shares, 1, iterations=100)
 
     def among(self, ids: set[str]) -> np.ndarray:
         """Those items, in the order of drawing."""

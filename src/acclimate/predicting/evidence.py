@@ -15,7 +15,7 @@ from acclimate.runtime.wording import counted
 from acclimate.saved.features import Stored
 from acclimate.saved.inputs import read_target
 from acclimate.saved.labels import LabelRecord
-from acclimate.saved.predictions import Predicted, best_known_accuracy
+from acclimate.saved.predictions import Predicted, best_known_accuracy, usual_shares
 
 SAME_CONFIDENCE = 1e-3
 
@@ -45,6 +45,7 @@ class Evidence:
         self.classes, self.has_target = model.classes, self.summary.counts.target > 0
         self.called = "the run's target" if self.has_target else "the held-out source items"
         self._role: Role = self.summary.delivered if which == "delivered" else which
+        self.shares = usual_shares(self.summary, self._role)
 
     @cached_property
     def predicted(self) -> Predicted:
@@ -54,7 +55,7 @@ class Evidence:
                 "is nothing to set a threshold by for --model baseline."
             )
         if self.has_target:
-            return Predicted.of_run(self.run, self.classes, self._role)
+            return Predicted.of_run(self.run, self.classes, self._role, self.shares)
         stored = Stored.of(self.run)
         if stored is None or not len(known := stored.held_out.probabilities):
             raise AcclimateError(
@@ -62,7 +63,7 @@ class Evidence:
                 "by. Adapt again, with a target."
             )
         every = np.pad(known, [(0, 0), (0, len(self.classes) - known.shape[1])])
-        return Predicted.of(self.classes, every, self._model.decision)
+        return Predicted.of(self.classes, every, self._model.decision, self.shares)
 
     def _recomputed(self) -> np.ndarray:
         """From the stored features if they give the saved predictions, or else from the target."""
@@ -84,7 +85,7 @@ class Evidence:
     def in_full(self) -> Predicted:
         if self.predicted.probabilities is not None:
             return self.predicted
-        return Predicted.of(self.classes, self._recomputed(), self._model.decision)
+        return Predicted.of(self.classes, self._recomputed(), self._model.decision, self.shares)
 
     @property
     def probabilities(self) -> np.ndarray:

@@ -66,9 +66,11 @@ def _sample(audit: Audited, predicted: Predicted) -> triage.Sample:
 def _items(evidence: Evidence, decision: Decision | None) -> _Items:
     usual = predicted = evidence.predicted
     if decision:
-        predicted = Predicted.of(evidence.classes, evidence.probabilities, decision)
+        predicted = Predicted.of(
+            evidence.classes, evidence.probabilities, decision, evidence.shares
+        )
     # Other labels cost the accuracy that the model expects them to.
-    cost = float(usual.confidence.mean() - predicted.confidence.mean())
+    cost = float(predicted.error_chances(None).mean() - usual.error_chances(None).mean())
     audit = evidence.audit
     kept = audit.kept if audit else slice(None)
     chances, before = (

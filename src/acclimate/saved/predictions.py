@@ -9,6 +9,7 @@ import pandas as pd
 from acclimate.data.sheets import OTHER
 from acclimate.data.tables import from_text_cell
 from acclimate.errors import AcclimateError
+from acclimate.geometry.priors import balance
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Role, Summary
 from acclimate.tasks.classification import triage
@@ -24,15 +25,24 @@ class Predicted:
     confidence: np.ndarray
     probabilities: np.ndarray | None
     """(N, classes). A file gives them only with two classes, or a metric other than accuracy."""
+    shares: np.ndarray | None = None
+    """The classes' usual ones, where the probabilities may be weighted away from them."""
 
     @classmethod
-    def of(cls, classes: tuple[str, ...], probabilities: np.ndarray, rule: Decision) -> Self:
-        return cls(
-            classes, rule.choose(probabilities), rule.confidence(probabilities), probabilities
-        )
+    def of(
+        cls,
+        classes: tuple[str, ...],
+        probabilities: np.ndarray,
+        rule: Decision,
+        shares: np.ndarray | None,
+    ) -> Self:
+        chosen, confidence = rule.choose(probabilities), rule.confidence(probabilities)
+        return cls(classes, chosen, confidence, probabilities, shares)
 
     @classmethod
-    def of_run(cls, run: Run, classes: tuple[str, ...], role: Role) -> Self:
+    def of_run(
+        cls, run: Run, classes: tuple[str, ...], role: Role, shares: np.ndarray | None
+    ) -> Self:
         """In the order of predictions.csv, and with its six digits."""
         path, columns = run / f"{role}_predictions.csv", [f"p_{name}" for name in classes]
         try:
@@ -57,7 +67,7 @@ class Predicted:
         elif len(classes) == 2:
             is_chosen = chosen[:, None] == np.arange(2)
             probabilities = np.where(is_chosen, confidence[:, None], 1 - confidence[:, None])
-        return cls(classes, chosen, confidence, probabilities)
+        return cls(classes, chosen, confidence, probabilities, shares)
 
     @property
     def priority(self) -> np.ndarray:
@@ -66,7 +76,11 @@ class Predicted:
         return np.where(is_other, triage.NEVER, self.confidence)
 
     def error_chances(self, accuracy: float | None) -> np.ndarray:
-        return triage.error_chances(self.confidence, accuracy)
+        confidence = self.confidence
+        if self.shares is not None and self.probabilities is not None:
+            balanced = balance(self.probabilities, self.shares, 1, iterations=100)
+            confidence = balanced[np.arange(len(balanced)), self.chosen]
+        return triage.error_chances(confidence, accuracy)
 
     def chances_of(self, positive: int, accuracy: float | None) -> np.ndarray:
         """That each item is of that class. A label's errors are shared among the other classes."""
@@ -76,6 +90,12 @@ class Predicted:
         others[np.arange(len(others)), self.chosen] = 0
         share = others[:, positive] / others.sum(1)
         return np.where(self.chosen == positive, 1 - wrong, wrong * share)
+
+
+def usual_shares(summary: Summary, role: Role) -> np.ndarray | None:
+    """For the user's estimator, which may have been given class weights. Ours are calibrated."""
+    is_theirs = summary.own_estimator and role == "baseline"
+    return np.array(summary.source_shares) if is_theirs else None
 
 
 def best_known_accuracy(summary: Summary, role: Role) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Summary
-from acclimate.saved.predictions import Predicted, best_known_accuracy, positive_class
+from acclimate.saved.predictions import Predicted, best_known_accuracy, positive_class, usual_shares
 
 POINTS = 60
 
@@ -20,7 +20,8 @@ def _running(order: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndar
 def values(run: Run, summary: Summary) -> dict[str, Any] | None:
     if not (summary.classes and summary.counts.target):
         return None
-    predicted = Predicted.of_run(run, tuple(summary.classes), summary.delivered)
+    shares = usual_shares(summary, summary.delivered)
+    predicted = Predicted.of_run(run, tuple(summary.classes), summary.delivered, shares)
     accuracy = best_known_accuracy(summary, summary.delivered)
     counts, errors = _running(predicted.priority, predicted.error_chances(accuracy))
     found: dict[str, Any] = {
