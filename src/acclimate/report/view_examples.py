@@ -15,7 +15,7 @@ PICTURES = 3
 
 def view_examples(target: Pool, layout: InputFormat) -> list[dict[str, Any]]:
     """For each item, its cards by family, after the "plain" one."""
-    items = target.select(np.arange(min(PICTURES, len(target))))
+    items = target.select(np.argsort(target.keys)[:PICTURES])
     pools = {"plain": items} | {name: viewed(items, layout, name) for name in layout.view_families}
     examples = []
     for place in np.arange(len(items))[:, None]:

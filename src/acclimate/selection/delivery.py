@@ -174,8 +174,13 @@ def own_obstacle(candidate: Candidate, own: OwnEvidence) -> str | None:
 
 
 def best_candidate(candidates: Sequence[Candidate]) -> Candidate:
-    """The first that earns its place, or else the last. A surer win on the groups displaces it."""
-    earned = [one for one in candidates if not failure(one)] or [candidates[-1]]
+    """The first that earns its place. A surer win on the groups displaces it.
+
+    If none does, it is the best of those that changed something on the groups, or else the last.
+    """
+    if not (earned := [one for one in candidates if not failure(one)]):
+        tried = {c.on_groups.mean: c for c in candidates if c.on_groups and any(c.on_groups.each)}
+        return tried[max(tried)] if tried else candidates[-1]
     wins = {one.on_groups.least: one for one in earned if one.on_groups and one.on_groups.wins}
     return wins[max(wins)] if wins and earned[0].on_groups else earned[0]
 
