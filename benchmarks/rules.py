@@ -10,14 +10,15 @@ from unittest.mock import patch
 
 import numpy as np
 from saved import Table, save
-from suites import pairs, parser
+from stoc import domain
+from suites import TABLES, pairs, parser
 
 from acclimate.adapters import base, class_priors, domain_scaling
-from acclimate.adapters.registry import ADAPTERS
+from acclimate.adapters.registry import ADAPTERS as EVERY_ADAPTER
 from acclimate.adapting.job import Job, resolve
 from acclimate.data.domains import class_numbers, training_order
 from acclimate.learners.source_only import fit_source_only
-from acclimate.modalities.reading import read, read_dataset
+from acclimate.modalities.reading import read_dataset
 from acclimate.runtime.progress import silenced
 from acclimate.selection import delivery
 from acclimate.selection.delivery import RULES, Candidate, Evidence
@@ -27,7 +28,8 @@ from acclimate.selection.validation import diagnose, validate
 from acclimate.selection.verdict import judge
 from acclimate.stages.state import State
 
-SUITES = ("business", "sensor", "gas", "surf", "photos")
+SUITES, ITEMS = TABLES, 1200
+ADAPTERS = {name: EVERY_ADAPTER[name] for name in ("ensemble", "scaling", "priors")}
 THRESHOLDS = {
     "the fewest target items": (delivery, "FEWEST_TARGET", 0),
     "the tolerable loss in validation": (delivery, "TOLERABLE_LOSS", 0),
@@ -73,9 +75,10 @@ def examine(fit, truth):
 
 def cases_of(pair):
     """The pair as it is, and with every other class of its target thinned to a fifth."""
-    recipe, _, loaded, model = resolve(Job(read_dataset(pair.source, pair.target)))
+    source, target = domain(pair.source, ITEMS), domain(pair.target, ITEMS)
+    recipe, _, loaded, model = resolve(Job(read_dataset(source, replace(target, labels=None))))
     fit = fit_source_only(State(model, loaded.domains).features(recipe.seed))
-    labels = read(pair.target, labelled=True).labels[training_order(loaded.target.pool)]
+    labels = target.labels[training_order(loaded.target.pool)]
     truth = class_numbers(labels, model.classes)[: len(fit.data.target)]
     kept = (truth % 2 == 0) | (np.random.default_rng(0).random(len(truth)) < 0.2)
     thinned = replace(fit, data=replace(fit.data, target=fit.data.target[kept]))
@@ -146,7 +149,8 @@ def main():
         rows.append([name, *map(float, [*means, real.min(), thinned.mean(), thinned.min()])])
     columns = ["Taken out", *arguments.only, "Worst pair", "Thinned", "Worst thinned"]
     method = (
-        f"Mean gain over the source-only model, in points, on {len(found)} pairs with one seed. "
+        f"Mean gain over the source-only model, in points, on {len(found)} pairs of tables, cut "
+        f"to {ITEMS:,} rows a domain. "
         "Each row takes one part out of the policy. The last two columns repeat every pair with "
         "half of its target's classes thinned to a fifth. The rules were written with these pairs "
         "in view."
