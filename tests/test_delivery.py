@@ -130,3 +130,11 @@ def test_held_out_groups_pick_a_surer_win_and_fail_a_clear_loss():
     slight, sure, loser = (Candidate("", "", on_groups=GroupGains(each)) for each in gains)
     assert best_candidate([loser, slight, sure]) is sure and "lost" in failure(loser)
     assert not failure(replace(loser, on_groups=GroupGains(gains[2], is_further=True)))
+
+
+@pytest.mark.parametrize(
+    ("plain", "rival", "best"), [(-0.06, 0.02, 1), (-0.06, -0.02, 0), (0, 0.1, 0)]
+)
+def test_a_clear_lead_displaces_a_candidate_that_passed_by_its_allowance(plain, rival, best):
+    both = [Candidate("", "", None, Validation({"plain": gain}, 0.1)) for gain in (plain, rival)]
+    assert best_candidate(both) is both[best]

@@ -15,7 +15,7 @@ from acclimate.adapters.base import Adapter, Diagnosis
 from acclimate.runs.summary import Role, Word
 
 FEWEST_TARGET = 20
-TOLERABLE_LOSS = 0.03
+TOLERABLE_LOSS, CLEAR_LEAD = 0.03, 0.05
 CLEAR_LOSS = 0.15
 SWEEPING_CHANGE, GROUPING_PER_CHANGE = 0.2, 1 / 5
 PLAUSIBLE, LEAST_SHIFT = 0.5, 0.25
@@ -173,8 +173,15 @@ def own_obstacle(candidate: Candidate, own: OwnEvidence) -> str | None:
     return None if own.shares_flaw else "it does not have the flaw that adapting would repair"
 
 
+def is_doubtful(candidate: Candidate) -> bool:
+    """Whether it lost with no shift, and earned its place only by the allowance."""
+    found = candidate.validation
+    return bool(found and found.gains.get("plain", 0) < -TOLERABLE_LOSS)
+
+
 def best_candidate(candidates: Sequence[Candidate]) -> Candidate:
-    """The first that earns its place. A surer win on the groups displaces it.
+    """The first that earns its place. A surer win on the groups displaces it, and if it is
+    doubtful so does a clear lead.
 
     If none does, it is the best of those that changed something on the groups, or else the last.
     """
@@ -182,7 +189,12 @@ def best_candidate(candidates: Sequence[Candidate]) -> Candidate:
         tried = {c.on_groups.mean: c for c in candidates if c.on_groups and any(c.on_groups.each)}
         return tried[max(tried)] if tried else candidates[-1]
     wins = {one.on_groups.least: one for one in earned if one.on_groups and one.on_groups.wins}
-    return wins[max(wins)] if wins and earned[0].on_groups else earned[0]
+    if wins and earned[0].on_groups:
+        return wins[max(wins)]
+    if is_doubtful(first := earned[0]) and first.validation:
+        means = {one.validation.mean: one for one in earned if one.validation}
+        return means[max(means)] if max(means) > first.validation.mean + CLEAR_LEAD else first
+    return first
 
 
 def _is_guarded(evidence: Evidence) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from acclimate.adapters.base import Adapter
 from acclimate.learners.base import CrossFit
 from acclimate.selection.classification import ClassificationSelector
-from acclimate.selection.delivery import Candidate, failure, nothing_to_adapt
+from acclimate.selection.delivery import Candidate, failure, is_doubtful, nothing_to_adapt
 from acclimate.selection.groups.validation import GroupValidation
 from acclimate.selection.regression.selector import RegressionSelector
 from acclimate.selection.selector import Selector
@@ -42,6 +42,6 @@ def assess(
             candidates.append(
                 Candidate(name, adapter.description, obstacle, validation, gains, adapter)
             )
-            if not (groups or failure(candidates[-1])):
+            if not (groups or failure(candidates[-1]) or is_doubtful(candidates[-1])):
                 break  # It is preferred to all the rest.
     return candidates
