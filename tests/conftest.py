@@ -25,6 +25,13 @@ settings.load_profile("quick")
 gc.set_threshold(50_000, 20, 100)
 
 
+def pytest_collection_modifyitems(items):
+    """Whichever test first asks for a shared run pays for it."""
+    for item in items:
+        if {"image_run", "table_run", "dinov2_folder", "timm_folder"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["ACCLIMATE_CACHE"] = str(tmp_path_factory.mktemp("cache"))

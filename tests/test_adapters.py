@@ -40,12 +40,14 @@ def head(adapter, fit):
     return adapter.fit(fit.data, fit.head)
 
 
+@pytest.mark.slow
 def test_it_does_no_harm_under_a_plain_displacement_and_its_preview_agrees(adapter, head, fit):
     before, after = (one.probabilities(TARGET).argmax(1) for one in (fit.head, head))
     assert np.mean(after == TRUTH) >= np.mean(before == TRUTH) - 0.01
     assert np.mean(adapter.preview(fit.data, fit.head).argmax(1) == after) > 0.95
 
 
+@pytest.mark.slow
 def test_it_is_repeatable_and_leaves_its_inputs_alone(adapter, head, fit):
     before = pickle.dumps((fit.data.source, fit.data.target, fit.data.labels, fit.head))
     again = adapter.fit(fit.data, fit.head)

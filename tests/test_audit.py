@@ -10,6 +10,8 @@ import pytest
 import acclimate
 from acclimate.runs.run import Run
 
+pytestmark = pytest.mark.slow
+
 
 def filled(sheet, target):
     ids = pd.read_csv(sheet)["id"]

@@ -14,6 +14,8 @@ from acclimate.deep.inference.embedder import Embedder
 from acclimate.deep.training.trainer import share_batch_norm
 from acclimate.modalities.images import backbones
 
+pytestmark = pytest.mark.slow
+
 STEPS = {"steps": 2, "batch_size": 4}
 
 

@@ -186,6 +186,7 @@ def data(tmp_path_factory):
     return data
 
 
+@pytest.mark.slow
 def test_every_pair_of_every_index_is_there(data):
     listed = set()
     for index in data.glob("wild/*/index.json"):

@@ -48,6 +48,7 @@ def test_names_that_mean_the_classes_outlast_a_shortcut_in_the_source():
     assert named > plain + 0.15 and "joined" in note
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "vectors",
     [MEANINGS[[1, 2, 3, 0]], MEANINGS[[1, 0, 2, 3]], np.ones_like(MEANINGS), MEANINGS[:, ::-1]],
@@ -58,6 +59,7 @@ def test_useless_names_change_nothing(vectors):
     assert accuracy == accuracy_with(None)[0] and "left out" in note
 
 
+@pytest.mark.slow
 def test_names_must_beat_guessing_where_the_labels_cannot():
     rows = np.random.default_rng(0).normal(size=(40, WIDTH)).astype(np.float32)
     data = labelled_features(rows, np.arange(40) % CLASSES, CLASSES)
@@ -179,6 +181,7 @@ def test_a_sentence_encoder_reads_the_descriptions_and_an_update_keeps_them(
     assert "class names" not in unnamed.summary["choice"]
 
 
+@pytest.mark.slow
 def test_descriptions_that_cannot_be_used_are_not_passed_over_in_silence(capsys):
     source, _ = blob_tables()
     acclimate.adapt(source, class_descriptions={"cat": "a small cat", "Dog": "a big dog"})

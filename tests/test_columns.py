@@ -20,6 +20,7 @@ def encoded(source, target=None, **others):
     return encode(frame, learned(source, **others), "target")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cells", "values"),
     [
@@ -43,6 +44,7 @@ def test_numbers_as_people_write_them(cells, values):
     assert encoded(cells)[:, 0].tolist() == pytest.approx(values)
 
 
+@pytest.mark.slow
 def test_other_columns_tell_what_a_separator_means(capsys):
     assert encoded(["1.200", "950"], b=["0,5", "1,25"])[:, 0].tolist() == [1200, 950]
     assert encoded(["1,250", "950"], b=["0,5", "1,25"])[:, 0].tolist() == [1.25, 950]
@@ -66,6 +68,7 @@ def test_units_must_agree(capsys):
         encoded(["5 kg", "7 kg"], ["12 lb"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values",
     [
@@ -142,6 +145,7 @@ def test_doubtful_columns_are_named(source, target, warning, capsys):
     assert warning in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cells",
     [

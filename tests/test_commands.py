@@ -12,6 +12,8 @@ from samples import SHAPES, TINY, flags, shape_images
 import acclimate
 from acclimate.research import demo
 
+pytestmark = pytest.mark.slow
+
 
 def read(path):
     return pd.read_csv(path, dtype={"id": str})

@@ -1,7 +1,10 @@
 import pandas as pd
+import pytest
 from samples import TINY, blob_tables, flags
 
 import acclimate
+
+pytestmark = pytest.mark.slow
 
 
 def test_compare_shares_pretraining_writes_tables_and_resumes(cli, folders, tmp_path):

@@ -56,6 +56,7 @@ def test_the_public_surface_only_grows():
         assert set(released.split()) <= set(current[part]), part
 
 
+@pytest.mark.slow
 def test_released_signatures_defaults_flags_and_json_keys_hold(image_run, tmp_path):
     current = {
         "signatures": released_surface.signatures(),
@@ -91,6 +92,7 @@ def test_runs_saved_in_format_1_open_whole(name, tmp_path, cli):
     assert "By your 6 labels" in (run / "report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_runs_saved_by_ac9d561_open_whole(name, tmp_path):
     folder = shutil.copytree(FIXTURES / "ac9d561" / name, tmp_path / name)
@@ -110,6 +112,7 @@ def test_runs_saved_by_ac9d561_open_whole(name, tmp_path):
     assert acclimate.update(run).summary["update"]["labels"] == 14
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file",
     ["summary.json", "run.json", "models/adapted/model.json", "models/adapted/weights.safetensors"],

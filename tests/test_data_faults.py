@@ -13,6 +13,8 @@ from acclimate.modalities.raw_columns import sampled_columns
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.modalities.registry import modality_of
 
+pytestmark = pytest.mark.slow
+
 
 def patients(seed, count=300):
     draw = np.random.default_rng(seed)
@@ -108,7 +110,6 @@ def run(tmp_path_factory):
     return out
 
 
-@pytest.mark.slow
 def test_monitor_gives_no_estimate_and_advises_mending(run, cli, tmp_path):
     run = shutil.copytree(run, tmp_path / "run")
     assert acclimate.monitor(run, BATCH, quiet=True)["data_faults"] == []
@@ -128,14 +129,12 @@ def test_monitor_gives_no_estimate_and_advises_mending(run, cli, tmp_path):
     assert labelled["status"] == "audit" and labelled["measured_accuracy"] > 0.8
 
 
-@pytest.mark.slow
 def test_a_run_that_kept_no_columns_still_names_a_fault(run, tmp_path):
     run = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("*.arrow"))
     result = acclimate.monitor(run, BATCH.assign(ward=CODES, age=np.nan), quiet=True)
     assert {one["column"] for one in result["data_faults"]} == {"ward", "age"}
 
 
-@pytest.mark.slow
 def test_check_adapt_and_update_say_so_and_invent_no_values(run, cli, tmp_path):
     patients(0).to_csv(source := tmp_path / "source.csv", index=False)
     gappy = BATCH.assign(weight=np.nan, smokes=BATCH["smokes"].mask(BATCH.index % 5 < 3))

@@ -86,6 +86,7 @@ def test_the_threshold_is_about_the_best_one(metric, function):
     assert function(truth, probabilities.argmax(1)) < best - 0.1
 
 
+@pytest.mark.slow
 def test_a_correction_that_keeps_the_ranking_never_helps_auc():
     source, labels, held_out = rare_events(600, 0)
     target, _, right = rare_events(600, 1, shift=3)
@@ -107,6 +108,7 @@ def draw(parts, size, generator):
     return random_order(1 / np.bincount(parts)[parts], parts, generator)[:size]
 
 
+@pytest.mark.slow
 def test_the_audit_seeks_out_a_rare_class_and_its_intervals_cover():
     _, truth, probabilities = rare_events(2000, 0)
     rule = Decision(metric="auc", positive=1, threshold=0.07)
@@ -127,6 +129,7 @@ def test_the_audit_seeks_out_a_rare_class_and_its_intervals_cover():
     assert (whole.low, whole.high) == pytest.approx((real - 0.001, real + 0.001))
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_threshold_everywhere(fraud, run, cli):
     said = acclimate.load(run).summary["decision"]
     assert (said["metric"], said["positive"]) == ("f1", "fraud")
@@ -147,6 +150,7 @@ def test_a_run_keeps_its_threshold_everywhere(fraud, run, cli):
     assert f"{f1:.3f}" in page
 
 
+@pytest.mark.slow
 def test_the_audit_measures_the_metric(fraud, run, cli):
     truth = pd.read_csv(fraud / "target.csv")["label"]
     sheet = pd.read_csv(acclimate.audit(run, size=150)["sheet"])
@@ -167,6 +171,7 @@ def test_predict_adds_probabilities_only_on_request(fraud, cli, tmp_path):
     pd.testing.assert_frame_equal(pd.read_csv(out), pd.read_csv(run / "predictions.csv"))
 
 
+@pytest.mark.slow
 def test_a_rare_class_is_pointed_out_without_a_metric(fraud, cli, tmp_path):
     result = cli("adapt", fraud / "source.csv", "--out", tmp_path / "run", ok=True)
     assert "recall of" in result.out
@@ -201,6 +206,7 @@ def test_a_notebook_shows_the_report(fraud):
     assert html.unescape(page) == (fraud / "run" / "report.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_the_triage_bound_holds_though_the_model_is_too_sure():
     generator = np.random.default_rng(0)
     confidence = 1 - generator.random(3000) ** 3 / 10
@@ -219,6 +225,7 @@ def test_the_triage_bound_holds_though_the_model_is_too_sure():
     assert np.mean(shares) > 0.2
 
 
+@pytest.mark.slow
 def test_triage_is_an_estimate_until_an_audit_bounds_it(fraud, run, cli, tmp_path):
     target, out = fraud / "target.csv", tmp_path / "out.csv"
     truth, predict = pd.read_csv(target)["label"], ("predict", run, target, "--out", out)

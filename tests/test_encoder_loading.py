@@ -79,6 +79,7 @@ def test_a_text_encoder_whose_weights_have_other_names_is_refused(tmp_path):
         on_reviews(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("file", "key"), sentences.STATED_LENGTHS.items())
 def test_a_text_is_cut_at_the_stated_length_unless_more_is_asked_for(file, key, tmp_path):
     (write_encoder(tmp_path) / file).write_text(json.dumps({key: 5}))
@@ -102,6 +103,7 @@ def test_an_encoder_that_scales_its_token_vectors_gives_its_own_features(tmp_pat
     torch.testing.assert_close(rebuilt(torch.tensor([[21, 31]])), expected, atol=3e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "sound"])
 def test_offline_with_only_the_small_files_cached_falls_back(kind, tmp_path, monkeypatch, capsys):
     name, write, fallback = {

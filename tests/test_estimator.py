@@ -14,6 +14,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from acclimate import AcclimateError, AdaptiveClassifier
 
+pytestmark = pytest.mark.slow
+
 
 @parametrize_with_checks([AdaptiveClassifier()])
 def test_scikit_learn_checks(estimator, check):

@@ -9,6 +9,8 @@ from samples import blob_tables, shape_images
 
 import acclimate
 
+pytestmark = pytest.mark.slow
+
 
 def assert_same(session, inputs, expected):
     (probabilities,) = session.run(None, {session.get_inputs()[0].name: inputs})

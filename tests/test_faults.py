@@ -34,6 +34,7 @@ def interrupted(cli, folders, tmp_path, monkeypatch):
     return command
 
 
+@pytest.mark.slow
 def test_after_ctrl_c_the_command_resumes_to_the_same_result(cli, interrupted, folders, tmp_path):
     cli("predict", tmp_path / "run", folders[1], "--out", tmp_path / "p.csv").refused(
         "not finished"
@@ -54,6 +55,7 @@ def test_nothing_is_silently_overwritten(cli, tables, table_run, tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_and_kept(cli, interrupted, tmp_path):
     (checkpoint,) = (tmp_path / "run").rglob("*.resume")
     damaged = checkpoint.read_bytes()[:-40] + bytes(range(40))
@@ -64,6 +66,7 @@ def test_a_damaged_checkpoint_is_named_and_kept(cli, interrupted, tmp_path):
     assert "already trained" in cli(*interrupted, ok=True).err
 
 
+@pytest.mark.slow
 def test_a_full_disk_destroys_nothing(cli, interrupted, tmp_path, monkeypatch):
     def write_half(path, content, original=Path.write_bytes):
         original(path, content[: len(content) // 2])
@@ -90,6 +93,7 @@ def test_running_out_of_memory_names_the_setting(cli, folders, tmp_path, monkeyp
     cli("adapt", *folders, "--out", tmp_path, *OPTIONS).refused("out of memory", "batch_size")
 
 
+@pytest.mark.slow
 def test_a_collapse_stops_a_named_recipe_and_makes_auto_fall_back(cli, tables, tmp_path):
     options = ["--backbone", "mlp", *flags({"steps": 10, "pretrain.learning_rate": 1e30})]
     cli("adapt", *tables, "--out", tmp_path / "a", "--recipe", "stoc", *options).refused(

@@ -31,6 +31,7 @@ def outcome(frame):
     return result, [str(one.message) for one in said]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

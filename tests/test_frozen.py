@@ -29,6 +29,7 @@ def test_adapting_undoes_a_shift_and_predicts_new_rows_one_at_a_time(table_run):
     assert alone == adapted.predict(fresh)["label"].tolist() == [adapted.classes[n] for n in labels]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shift", [0, 0.5])
 @pytest.mark.parametrize(
     ("source_counts", "target_counts"),
@@ -67,6 +68,7 @@ def test_stated_shares_are_followed():
     assert shares == pytest.approx([0.8, 0.2], abs=0.1)
 
 
+@pytest.mark.slow
 def test_pooled_sources_and_labelled_target_items():
     far = blobs([40] * 4, shift=-2, seed=3)
     rows, labels = blobs([40] * 5, shift=1, seed=1)

@@ -76,6 +76,7 @@ def test_a_harmful_shift_is_confirmed_by_its_sheet_and_its_labels_then_teach(cli
     assert new.summary["cross_validated"] == 50 and new.evaluate(june)["accuracy"] > 0.85
 
 
+@pytest.mark.slow
 def test_a_shift_that_was_ruled_harmless_raises_no_alarm_again(run):
     def selected(seed):
         rows = batch(seed, 600)
@@ -99,6 +100,7 @@ def test_labels_that_come_with_a_batch_count_though_nothing_moved(run):
     assert acclimate.monitor(run, flipped, tolerance=0.99)["harm"] != "confirmed"
 
 
+@pytest.mark.slow
 def test_a_column_counts_by_how_much_the_model_leans_on_it(run):
     idle, used = (
         acclimate.monitor(run, unlabelled(batch(1, **{name: 1}))) for name in ("hour", "price")
@@ -118,6 +120,7 @@ def test_columns_are_described_as_they_came(run, capsys):
     assert empty["moved_columns"][0]["after"] == "missing"
 
 
+@pytest.mark.slow
 def test_faulty_labels_are_refused_and_earlier_ones_stay(run):
     rows = batch(1, 100, price=2)
     sheet = answered(acclimate.monitor(run, unlabelled(rows))["sheet"], rows)
@@ -134,6 +137,7 @@ def test_faulty_labels_are_refused_and_earlier_ones_stay(run):
     assert acclimate.monitor(run, unlabelled(rows), labels=sheet[5:8])["labelled"] == 8
 
 
+@pytest.mark.slow
 def test_monitors_started_together_all_reach_the_history_under_their_own_names(run, tmp_path):
     paths = [tmp_path / month / "export.csv" for month in ("june", "july", "august")]
     for seed, path in enumerate(paths):
@@ -145,6 +149,7 @@ def test_monitors_started_together_all_reach_the_history_under_their_own_names(r
     assert (run / "report.html").read_text().count("moved since the run") >= 3
 
 
+@pytest.mark.slow
 def test_after_a_failed_write_it_says_what_was_saved(cli, run, tmp_path, monkeypatch):
     rows, path, real = batch(1, 60, price=2), tmp_path / "may.csv", files.Path.replace
     unlabelled(rows).to_csv(path, index=False)

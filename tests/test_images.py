@@ -91,6 +91,7 @@ def test_a_long_strip_is_shrunk_along_its_length(tmp_path):
     assert pixels.shape == (3, 10_000, 1) and (pixels == 90).all()
 
 
+@pytest.mark.slow
 @given(
     st.integers(1, 70),
     st.integers(1, 70),
@@ -123,6 +124,7 @@ def test_folders_as_people_keep_them(tmp_path):
     assert items.labels.tolist() == ["caf\u00e9", "linked", "犬"]
 
 
+@pytest.mark.slow
 def test_unreadable_images_are_named_and_skipped_until_too_many(cli, folders, tmp_path):
     target = shutil.copytree(folders[1], tmp_path / "target")
     Image.fromarray(COLOUR).save(target / "cut.jpg")

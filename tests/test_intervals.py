@@ -41,6 +41,7 @@ def test_good_guesses_narrow_the_interval_and_none_has_zero_width():
     assert mean_difference(even, even == 0, drawn, np.zeros(200)).margin > 0
 
 
+@pytest.mark.slow
 def test_a_loss_just_at_the_tolerance_is_seldom_confirmed_in_a_history():
     def is_ever_confirmed(seed):
         batches = mistakes(0.2, (12, 100), seed)

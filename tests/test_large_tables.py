@@ -13,6 +13,8 @@ from acclimate.runs.run import Run
 from acclimate.saved import features as stored_features
 from acclimate.saved.inputs import read_target
 
+pytestmark = pytest.mark.slow
+
 WRITERS = {
     "csv": lambda frame, path: frame.to_csv(path, index=False),
     "csv.gz": lambda frame, path: frame.to_csv(path, index=False),

@@ -53,6 +53,7 @@ def test_trees_in_every_form_agree_with_lightgbm_on_categories_and_gaps(classes)
     assert np.mean(ours.argmax(1) == labels) > 0.9
 
 
+@pytest.mark.slow
 def test_delivered_trees_survive_saving_and_work_as_a_module(tmp_path):
     rows, labels = crossed(200, seed=1)
     acclimate.adapt(crossed(400), rows, tmp_path, quiet=True)
@@ -98,6 +99,7 @@ def test_copies_of_a_row_stay_in_one_fold():
     assert sum(map(len, folds)) == 90 == len(set().union(*folds))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("validation", [{}, {"validation": 0}])
 def test_a_network_is_not_scored_on_labels_that_it_learnt(validation):
     generator = np.random.default_rng(1)

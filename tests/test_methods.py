@@ -28,6 +28,7 @@ def trainer_for(method, overrides=None, table=False):
     return lambda: recipe.stages[0].trainer(model, domains, Runner(recipe).context())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", [False, True])
 @pytest.mark.parametrize("method", METHODS)
 def test_every_trained_parameter_gets_a_finite_gradient(method, table):
@@ -42,6 +43,7 @@ def test_every_trained_parameter_gets_a_finite_gradient(method, table):
     assert (trainer.model.head.weight.grad is not None) == trainer.stage.fits_classes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_an_interrupted_stage_resumes_bit_exactly(method, tmp_path):
     new_trainer = trainer_for(method, {"steps": 12, "ema": 0.9})
@@ -63,6 +65,7 @@ def test_an_interrupted_stage_resumes_bit_exactly(method, tmp_path):
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_training_lowers_the_loss(method):
     settings = {"steps": 40, "batch_size": 16, "optimizer": "adamw", "tones": 0}

@@ -66,6 +66,7 @@ def case(request, inputs):
     return request.getfixturevalue(request.param)
 
 
+@pytest.mark.slow
 def test_the_default_solves_on_fixed_features(default):
     assert json.loads((default.run / "run.json").read_text())["recipe"]["name"] == "frozen"
     assert acclimate.load(default.run, "baseline").evaluate(default.source)["accuracy"] > 0.5
@@ -82,6 +83,7 @@ def test_a_target_of_another_kind_is_refused(default, tmp_path):
         acclimate.adapt(default.source, KINDS[other].write(tmp_path)[1])
 
 
+@pytest.mark.slow
 def test_the_saved_model_repeats_the_runs_predictions(case):
     classifier, saved = acclimate.load(case.run), read_predictions(case.run / "predictions.csv")
     assert classifier.module.layout.kind == case.kind
@@ -113,6 +115,7 @@ def test_a_request_and_a_pickle_get_what_predict_gives(default, tmp_path, monkey
     assert not list(tmp_path.rglob("*.sqlite"))  # The feature cache would grow without end.
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_to_the_same_result(trained, tmp_path, monkeypatch, capsys):
     def batch(self, step, original=Trainer.batch):
         if self.stage.name == "train" and step == 1:
@@ -141,12 +144,14 @@ def test_strong_views_differ_between_copies_of_one_item(trained):
         assert all(model(view).isfinite().all() for view in made)
 
 
+@pytest.mark.slow
 def test_check_finds_a_target_that_repeats_the_source(default):
     findings = acclimate.check(default.source, default.source)
     assert findings["duplicates"]["across"]["count"] == findings["counts"]["target"] > 0
     assert findings["plan"]
 
 
+@pytest.mark.slow
 def test_the_pages_show_its_items_and_the_audit_scores_them(default, tmp_path):
     run = shutil.copytree(default.run, tmp_path / "run")
     items = read(default.target, labelled=True, like=default.kind)
@@ -159,6 +164,7 @@ def test_the_pages_show_its_items_and_the_audit_scores_them(default, tmp_path):
     assert acclimate.audit(run, labels=run / "audit.csv")["labelled"] == 6
 
 
+@pytest.mark.slow
 def test_it_is_updated_and_monitored(case):
     items = read(case.target, labelled=True, like=case.kind)
     new = acclimate.update(case.run, labels=pd.DataFrame({"id": items.ids, "label": items.labels}))
@@ -172,6 +178,7 @@ def test_it_is_updated_and_monitored(case):
     assert one_item["status"] != "ok" and max(one_item["class_shares"].values()) == 1
 
 
+@pytest.mark.slow
 def test_the_export_agrees_with_the_model(case, tmp_path):
     if KINDS[case.kind].has_own_export_test:
         pytest.skip("in this kind's own tests")

@@ -21,6 +21,7 @@ def run(table_run, tmp_path):
     return shutil.copytree(table_run, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_batch_like_the_target_is_ok_and_a_broken_column_is_named(cli, run, tmp_path):
     batch([30] * 4).to_csv(tmp_path / "may.csv", index=False)
     result = json.loads(cli("monitor", run, tmp_path / "may.csv", "--json", ok=True).out)
@@ -42,6 +43,7 @@ def test_a_batch_like_the_target_is_ok_and_a_broken_column_is_named(cli, run, tm
     assert "&lt;b&gt;June" in report and "Estimated accuracy and shift of each batch" in report
 
 
+@pytest.mark.slow
 def test_a_change_in_class_shares_raises_an_alarm(run):
     result = acclimate.monitor(run, batch([120, 10, 10, 10]))
     assert result["status"] != "ok" and result["class_shares"]["cat"] > 0.75
@@ -49,6 +51,7 @@ def test_a_change_in_class_shares_raises_an_alarm(run):
     assert acclimate.monitor(run, batch([1, 0, 0, 0]))["reasons"][-1].startswith("With so few")
 
 
+@pytest.mark.slow
 def test_an_audited_run_lends_its_measurement_to_a_like_batch(run, tables):
     acclimate.audit(run, size=60)
     sheet = pd.read_csv(run / "audit.csv")

@@ -42,6 +42,7 @@ def covers(model, truth):
     return model.estimated_interval_[0] <= truth <= model.estimated_interval_[1]
 
 
+@pytest.mark.slow
 def test_a_rare_overlapping_class_is_not_inflated_by_a_shift_in_other_columns():
     rows, labels = clouds(600, 0.06, seed=1)
     rows[:, 1:] += 1.5
@@ -50,6 +51,7 @@ def test_a_rare_overlapping_class_is_not_inflated_by_a_shift_in_other_columns():
     assert model.verdict_ == "unsure" and covers(model, after)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moved", [1, 2])
 def test_a_population_at_higher_risk_is_not_taken_for_a_change_in_shares(moved):
     def population(centre, seed):
@@ -60,6 +62,7 @@ def test_a_population_at_higher_risk_is_not_taken_for_a_change_in_shares(moved):
     assert after > before - 0.03 > 0.7 and model.verdict_ == "unsure"
 
 
+@pytest.mark.slow
 def test_a_change_in_shares_alone_is_corrected_in_part_or_in_full_if_stated():
     source, target = clouds(800, 0.5, 1.2), clouds(800, 0.08, 1.2, seed=1)
     model, after, before = adapted_and_plain(source, target)
@@ -68,17 +71,20 @@ def test_a_change_in_shares_alone_is_corrected_in_part_or_in_full_if_stated():
     assert informed > after and model.verdict_ == "helped"
 
 
+@pytest.mark.slow
 def test_true_stated_shares_do_not_spoil_the_estimate():
     target = blobs([170, 10, 10, 10], shift=0.5, seed=1)
     model, after, _ = adapted_and_plain(blobs([60] * 4), target, target_shares={0: 0.85})
     assert after > 0.95 and model.estimated_accuracy_ > 0.75
 
 
+@pytest.mark.slow
 def test_a_target_of_one_class_stays_one_class():
     _, after, before = adapted_and_plain(blobs([60] * 3), blobs([0, 80, 0], seed=1))
     assert after >= before > 0.95
 
 
+@pytest.mark.slow
 def test_labels_of_noise_give_no_claim_and_a_low_estimate():
     source, target = clouds(300, 0.5, gap=0), clouds(300, 0.5, gap=0, seed=1)
     model, after, _ = adapted_and_plain(source, (target[0] + 2, target[1]))

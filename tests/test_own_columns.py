@@ -49,6 +49,7 @@ def run(files):
     return acclimate.adapt(*files, files[0].with_name("run"), **ROLES, **QUICK).folder
 
 
+@pytest.mark.slow
 def test_ids_come_out_as_written_and_are_no_feature(run, files, cli, tmp_path):
     cli("predict", run, files[1], "--out", tmp_path / "again.csv", ok=True)
     for path in (run / "predictions.csv", run / "baseline_predictions.csv", tmp_path / "again.csv"):
@@ -58,6 +59,7 @@ def test_ids_come_out_as_written_and_are_no_feature(run, files, cli, tmp_path):
     assert columns[1]["categories"] == ["10115", "20095", "80331"]
 
 
+@pytest.mark.slow
 def test_the_audit_goes_by_those_ids(run, tmp_path):
     run = shutil.copytree(run, tmp_path / "run")
     acclimate.audit(run, size=30)
@@ -101,6 +103,7 @@ def test_new_data_may_come_without_ids(run, capsys):
     assert "no column 'txn'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_check_lists_each_columns_role(files, cli):
     flags = "--id-column", "TXN", "--drop", "leak", "--categorical", "zip"
     assert json.loads(cli("check", *files, *flags, "--json", ok=True).out)["columns"] == {

@@ -150,6 +150,7 @@ def held_out_accuracy(estimator, source):
     return np.mean(dataset.sources[0].own_scores.argmax(1) == dataset.labels)
 
 
+@pytest.mark.slow
 def test_one_that_has_learnt_the_source_is_not_flattered_and_one_from_elsewhere_not_slighted():
     source, elsewhere = patients(200, 0), patients(3000, 1)
 

@@ -7,6 +7,8 @@ import pytest
 import acclimate
 from acclimate.runs.own_files import refuse_own_file
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(table_run, tmp_path):

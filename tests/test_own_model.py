@@ -34,6 +34,7 @@ def audited(run):
     return acclimate.audit(run, labels=pd.DataFrame({"id": TRUTH.index, "label": TRUTH}))
 
 
+@pytest.mark.slow
 def test_their_predictions_are_the_baseline_of_verdict_report_and_audit(cli, tables, tmp_path):
     mine, run = tmp_path / "mine.csv", tmp_path / "run"
     pd.DataFrame({"id": TRUTH.index, "label": THEIRS})[::-1].to_csv(mine, index=False)
@@ -68,6 +69,7 @@ def test_a_model_without_the_repaired_flaw_is_not_said_to_be_beaten(table_run):
     )
 
 
+@pytest.mark.slow
 def test_the_audit_compares_with_the_delivered_model_even_if_it_is_not_adapted(tmp_path):
     options = {"recipe": "reference", "baseline_predictions": TRUTH, "quiet": True}
     classifier = acclimate.adapt(SOURCE, TARGET, tmp_path / "run", **options)
@@ -152,6 +154,7 @@ def checksum(frame):
     return frame["code"].map(lambda code: int(code[-1]) % 2).to_frame()
 
 
+@pytest.mark.slow
 def test_a_pipeline_that_knows_more_is_delivered_untouched():
     """Its signal is in a column that acclimate leaves out, while the other columns shift."""
     generator = np.random.default_rng(0)
@@ -189,6 +192,7 @@ def test_bare_labels_are_given_their_accuracy_as_confidence():
     assert list(np.array(["a", "b"])[own.scores(X).argmax(1)]) == list(own.fitted.predict(X))
 
 
+@pytest.mark.slow
 def test_one_without_probabilities_is_adapted():
     X = pd.concat([SOURCE, TARGET])[COLUMNS].to_numpy()
     y = np.concatenate([SOURCE["label"].to_numpy(object), np.full(len(TARGET), None)])

@@ -7,6 +7,8 @@ from scipy.stats import ttest_rel
 
 from acclimate.research.cells import paired_gains
 
+pytestmark = pytest.mark.slow
+
 
 def test_gains_have_students_interval_over_the_seeds_that_both_finished():
     scores = pd.DataFrame({"a": [0.9, 0.72, 0.83, None], "b": [0.88, 0.69, 0.82, 0.5]})

@@ -15,6 +15,8 @@ from acclimate.research.layouts import LAYOUTS, VISDA_CLASSES, breeds_splits
 from acclimate.research.paper_benchmarks import Protocol, paper_recipe
 from acclimate.research.transfer_tasks import read_task
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["--backbone", "small-cnn", "--image-size", 16, *flags(TINY | {"steps": 1}), "--no-search"]
 
 

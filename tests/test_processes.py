@@ -16,6 +16,8 @@ from samples import TINY, flags
 
 import acclimate
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = ["--recipe", "stoc", *flags(TINY | {"steps": 30})]
 FORKED = ["--start-method=fork", "--run-path"]
 

@@ -31,6 +31,7 @@ def columns(*frames, source=SOURCE):
     return sampled_columns(inputs, learn_format(source, "the source"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cells", "before", "after"),
     [

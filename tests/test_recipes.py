@@ -91,6 +91,7 @@ def text_images(count):
     return np.stack(images)
 
 
+@pytest.mark.slow
 def test_digits_and_text_are_never_mirrored_but_symmetric_shapes_are():
     assert planned(*demo_data()).recipe.views.flip is False
     assert (
@@ -107,6 +108,7 @@ def test_auto_trains_a_network_on_a_table_only_when_asked():
     assert planned(*dataset, backbone="mlp").recipe.name == "balanced-stoc"
 
 
+@pytest.mark.slow
 def test_auto_tunes_only_with_a_gpu_or_the_time_and_says_what_time_would_buy():
     data = shape_images(30, side=96), shape_images(30, side=96)[0]
     choices = [
@@ -125,6 +127,7 @@ def test_a_teacher_trains_for_longer_than_the_same_stage_alone():
     assert teacher.steps > 2 * alone.steps
 
 
+@pytest.mark.slow
 def test_lengths_fill_a_measured_budget():
     plan = make_plan(
         "stoc", {}, read_dataset(shape_images(60), shape_images(60)[0]), CPU, minutes=2

@@ -35,6 +35,7 @@ def test_perturbations_stay_in_the_ball_and_the_pixel_range(
     assert (sizes <= epsilon + 1e-5).all() and attacked.min() >= 0 and attacked.max() <= 1
 
 
+@pytest.mark.slow
 @given(NORMS, st.floats(0.01, 0.3), st.integers(0, 99))
 def test_pgd_reaches_the_closed_form_optimum_of_a_linear_model(norm, epsilon, seed):
     model, images = linear_model(seed), 0.4 + 0.2 * torch.rand(40, 3, 4, 4)
@@ -73,6 +74,7 @@ def test_pseudo_labels_keep_the_class_shares(seed, total):
     assert np.abs(np.bincount(labels, minlength=3) - shares * total).max() < 1
 
 
+@pytest.mark.slow
 def test_pseudo_robust_saves_its_labels_and_is_scored_under_attack(cli, folders, tmp_path):
     options = flags(TINY | {"steps": 40, "percent": 50, "tones": 0})
     cli("adapt", *folders, "--out", tmp_path, "--recipe", "pseudo-robust", *options, ok=True)
@@ -117,6 +119,7 @@ def test_grid_features_are_saved_and_transferred(tmp_path):
     assert new.evaluate(data)["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fine_tune", [False, True])
 def test_transfer_learns_new_classes(cli, folders, tmp_path, fine_tune):
     cli("adapt", folders[0], "--out", tmp_path / "old", "--recipe", "robust", *flags(TINY), ok=True)

@@ -43,6 +43,7 @@ def on_images(backbone, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["timm_folder", "dinov2_folder", "text", "sound"])
 def test_a_conversion_gives_the_features_of_torch(kind, request, tmp_path, monkeypatch):
     if kind == "text":
@@ -63,6 +64,7 @@ def test_a_conversion_gives_the_features_of_torch(kind, request, tmp_path, monke
     assert len(list((tmp_path / "cache").rglob("*.sqlite"))) == 2
 
 
+@pytest.mark.slow
 def test_a_conversion_is_kept_and_a_damaged_one_is_made_again(timm_folder, cache, capsys):
     run = on_images(timm_folder)
     for seed, conversions in enumerate([1, 0, 1], 1):
@@ -73,6 +75,7 @@ def test_a_conversion_is_kept_and_a_damaged_one_is_made_again(timm_folder, cache
         assert capsys.readouterr().err.count("Converting") == conversions
 
 
+@pytest.mark.slow
 def test_a_conversion_that_changes_the_features_is_not_used(timm_folder, monkeypatch, capsys):
     real = conversion.Conversion.run
     monkeypatch.setattr(conversion.Conversion, "run", lambda *given: 1.1 * real(*given))
@@ -80,12 +83,14 @@ def test_a_conversion_that_changes_the_features_is_not_used(timm_folder, monkeyp
     assert "features differ" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_short_job_is_not_converted(timm_folder, monkeypatch, cache):
     monkeypatch.delenv("ACCLIMATE_RUNTIME")
     assert runtime_of(on_images(timm_folder)) == ("torch", "float32")
     assert not list(cache.rglob("*.zip"))
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_precision(dinov2_folder, monkeypatch, cache):
     monkeypatch.setenv("ACCLIMATE_RUNTIME", "torch")
     new = shape_images(5, seed=1)[0]
@@ -115,6 +120,7 @@ def test_a_misspelt_setting_is_named(timm_folder, monkeypatch):
         on_images(timm_folder)
 
 
+@pytest.mark.slow
 def test_openvino_is_loaded_without_its_telemetry(timm_folder, tmp_path):
     on_images(timm_folder)
     assert not [name for name in sys.modules if name.startswith("openvino_telemetry")]

@@ -38,6 +38,7 @@ def model(tmp_path_factory):
     return acclimate.adapt(root / "source.csv", root / "target.csv", root / "run", **COLUMNS)
 
 
+@pytest.mark.slow
 def test_a_run_remembers_its_columns_and_takes_arrays_too(model, cli, tmp_path):
     target = model.folder.parent / "target.csv"
     assert json.loads(cli("evaluate", model.folder, target, "--json").out)["accuracy"] > 0.9
@@ -85,6 +86,7 @@ def test_another_sampling_rate_is_resampled(model, capsys):
     np.testing.assert_allclose(features, model.embed(series), atol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -156,6 +158,7 @@ def test_views_keep_each_series_within_its_own_length():
         assert view[..., :10].isfinite().all() and view[..., 23:].isnan().all()
 
 
+@pytest.mark.slow
 def test_the_estimator_takes_arrays_and_lists_of_any_length():
     series = np.concatenate([SOURCE[0], TARGET[0]])
     labels = [*SOURCE[1], *[None] * 30]
@@ -168,6 +171,7 @@ def test_the_estimator_takes_arrays_and_lists_of_any_length():
         estimator.predict(ragged)
 
 
+@pytest.mark.slow
 def test_the_exported_file_takes_any_length_and_gaps(model, tmp_path):
     model.export(tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

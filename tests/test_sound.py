@@ -36,12 +36,14 @@ def model(sounds, tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_a_frozen_encoder_crosses_a_change_of_rate_and_gain(model, sounds):
     assert acclimate.load(model.folder).evaluate(sounds[1])["accuracy"] > 0.9
     assert model.module.layout.rate == 8000
     assert "<audio controls" in (model.folder / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_offline_it_says_so_and_uses_log_mel_features(sounds, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     run = acclimate.adapt(*sounds)
@@ -95,6 +97,7 @@ def test_each_odd_clip_is_named(model, tmp_path, capsys):
         assert message in said
 
 
+@pytest.mark.slow
 def test_manifests_lists_and_the_estimator_take_clips(model, sounds):
     source, target = (sorted(folder.glob("*/*.wav")) for folder in sounds)
     expected = model.predict_proba(sounds[1])
@@ -148,6 +151,7 @@ def test_the_encoder_is_whispers_own(tmp_path):
     torch.testing.assert_close(encoder(clip)[:, 16:], expected[0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_exported_file_takes_waveforms_of_any_length(model, tmp_path):
     model.export(tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")

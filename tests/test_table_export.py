@@ -16,6 +16,8 @@ import acclimate
 from acclimate.modalities.tables.categories import distinct_text, positions_among
 from acclimate.modalities.tables.patterns import any_of, spellings
 
+pytestmark = pytest.mark.slow
+
 
 def orders(count, seed):
     generator = np.random.default_rng(seed)

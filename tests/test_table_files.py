@@ -20,6 +20,7 @@ ROWS = {"code": ["007", "NA"], "size": ["1.5", "2"]}
 CSV = b"code,size\n007,1.5\nNA,2\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("encoding", "words"),
     [
@@ -53,6 +54,7 @@ def test_an_accent_far_down_decides_the_encoding(tmp_path):
     assert read_table(tmp_path / "a.csv")["b"].iloc[-1] == "rosé"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delimiter", ",;\t|")
 @pytest.mark.parametrize("header", [["text", "label"], ["Weight, kg", "a; b", "label"], ["text"]])
 def test_cells_and_names_that_hold_delimiters(tmp_path, delimiter, header):
@@ -134,6 +136,7 @@ def test_a_stated_encoding_decides_unless_the_file_is_unicode(tmp_path, capsys, 
     assert not capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delimiter", ",\t;|")
 @pytest.mark.parametrize("header", [["text", "label"], ["label", "text"], ["text"]])
 @pytest.mark.parametrize(

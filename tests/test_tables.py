@@ -13,6 +13,8 @@ from acclimate.data.tables import as_text_cell, from_text_cell
 from acclimate.modalities.reading import read
 from acclimate.modalities.tables.columns import encode, learn_format
 
+pytestmark = pytest.mark.slow
+
 CLEAN = "size,colour,label\n1.5,red,007\n2.5,blue,NA\n,red,007\n"
 ENCODED = [[1.5, 0, 0, 1], [2.5, 0, 1, 0], [2.0, 1, 0, 1]]
 

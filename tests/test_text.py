@@ -75,6 +75,7 @@ def default_encoders(encoder, monkeypatch):
     monkeypatch.setattr(defaults, "MULTILINGUAL_ENCODER", f"{encoder}/")
 
 
+@pytest.mark.slow
 def test_a_table_of_text_and_label_needs_no_flag(offline_run, encoder_run):
     for run in (offline_run, encoder_run):
         assert run.evaluate(TARGET)["accuracy"] > 0.9
@@ -91,6 +92,7 @@ def test_every_form_of_a_text_gives_the_same_prediction(offline_run, tmp_path):
         np.testing.assert_allclose(offline_run.predict_proba(form), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_folders_adapt_to_a_table_and_bad_files_are_named(tmp_path, capsys):
     folder = write_files(tmp_path, SOURCE)
     (folder / "bad" / "blank.txt").write_text(" \n")
@@ -131,6 +133,7 @@ def test_the_embedding_is_the_librarys_own_with_prompt_and_cut(encoder, encoder_
         np.testing.assert_allclose(features[:16], expected, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_new_target_does_not_embed_the_source_again(encoder, encoder_run, monkeypatch):
     widths, forward = [], sentences.SentenceEncoder.forward
 
@@ -197,6 +200,7 @@ def test_without_the_extra_tfidf_serves_and_the_command_is_named(monkeypatch, ca
     assert "TF-IDF cannot bridge" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_sentence_encoder_can_be_fine_tuned(encoder, encoder_run):
     keys = NARROW | {"batch_size": 8, "steps": 3}
     tuned = adapt(recipe="st", backbone=encoder, overrides=keys)
@@ -204,6 +208,7 @@ def test_a_sentence_encoder_can_be_fine_tuned(encoder, encoder_run):
     assert 0 < np.abs(after - before).max() < 0.5
 
 
+@pytest.mark.slow
 def test_compare_runs_on_text(tmp_path):
     results = acclimate.compare(
         SOURCE, TARGET, TARGET, tmp_path, seeds=1, overrides=TINY | NARROW, quiet=True
@@ -242,6 +247,7 @@ def joined_run():
     return adapt(with_prices(SOURCE), with_prices(TARGET))
 
 
+@pytest.mark.slow
 def test_text_is_joined_to_the_other_columns(joined_run):
     target = with_prices(TARGET)
     assert joined_run.evaluate(target)["accuracy"] > 0.8  # Either alone gives a half.
@@ -251,6 +257,7 @@ def test_text_is_joined_to_the_other_columns(joined_run):
     assert shown["prose"] == [("review", target["review"][0])] and shown["cells"][0][0] == "price"
 
 
+@pytest.mark.slow
 def test_text_column_names_a_column_that_looks_like_categories(cli, tmp_path):
     words = SOURCE.assign(id=range(60), word=SOURCE["label"] + "ish").drop(columns="text")
     words.to_csv(path := tmp_path / "words.csv", index=False)
@@ -260,6 +267,7 @@ def test_text_column_names_a_column_that_looks_like_categories(cli, tmp_path):
     assert acclimate.load(tmp_path / "run").predict(["goodish"])["label"][0] == "good"
 
 
+@pytest.mark.slow
 def test_the_estimator_takes_strings_and_frames():
     both = pd.concat([SOURCE, TARGET])
     for frame, X in ((both, both["text"].tolist()), (with_prices(both), None)):
@@ -275,6 +283,7 @@ def test_a_text_stays_text_in_the_report(tmp_path):
     assert "&lt;script&gt;x" in page and "<script>x" not in page
 
 
+@pytest.mark.slow
 def test_the_documented_example_runs_the_exported_files(encoder_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     encoder_run.export("model.onnx")

@@ -41,6 +41,7 @@ def test_bfloat16_is_chosen_where_the_cpu_has_it_and_it_pays(monkeypatch, native
     assert prepared("erm", {"depth": 2} | keys)[0].bfloat16 is chosen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["erm", "fixmatch", "simclr", "swav", "barlow", "adversarial"])
 def test_a_bfloat16_step_follows_the_float32_one(monkeypatch, method):
     recipe, domains, model = prepared(

@@ -11,6 +11,8 @@ from sklearn.naive_bayes import GaussianNB
 import acclimate
 from acclimate.learners.novelty import fit_novelty, is_unknown
 
+pytestmark = pytest.mark.slow
+
 NAMES = np.array(["cat", "dog", "eel", "fox", "gnu", "hen"])
 
 

@@ -13,6 +13,8 @@ from acclimate.learners.gaussian_process import EncoderFeatures, teach
 from acclimate.runs import files
 from acclimate.saved.model_files import load_model
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
 SWAPPED = {"cat": "dog", "dog": "cat"}
 

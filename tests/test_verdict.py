@@ -9,6 +9,8 @@ import acclimate
 from acclimate.selection.checks import grouping_check
 from acclimate.selection.outputs import Comparison, HeldOut, ModelOutputs
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_real_gain_is_called_helped_and_the_estimates_reflect_it(table_run):
     summary, target = acclimate.load(table_run).summary, blob_tables()[1]

@@ -13,6 +13,8 @@ import sys
 import pandas as pd
 from acclimate.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 def command(*arguments):
     sys.argv[1:] = arguments
     try:

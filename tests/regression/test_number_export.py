@@ -5,8 +5,9 @@ from number_samples import houses
 
 import acclimate
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_the_file_gives_the_number_and_its_interval(tmp_path):
     target = houses(60, 1, larger=1)
     model = acclimate.adapt(houses(200), target, quiet=True)

@@ -17,6 +17,7 @@ def dataset(labels, task="regression"):
     return read_dataset(houses(len(labels)).assign(label=labels), None, reading=Reading(task=task))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["{} mg", "${}", "{}%", "comma"])
 def test_labels_are_read_however_they_are_written(form):
     written = [str(n).replace(".", ",") if form == "comma" else form.format(n) for n in NUMBERS]
@@ -24,6 +25,7 @@ def test_labels_are_read_however_they_are_written(form):
     assert np.array_equal(found.task.encode(found.sources[0]), NUMBERS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cell", "unit", "cause"),
     [

@@ -33,6 +33,7 @@ def test_minus_one_is_a_number_and_target_labels_are_never_read():
     assert (low < model.predict(X)).all() and (model.predict(X) < high).all() and low.min() < 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("instrument", "delivered"), [(0, "baseline"), (0.5, "adapted")])
 def test_the_users_regressor_is_kept_unless_the_instrument_changed(instrument, delivered):
     X, y = both(target := spectra(60, 1, instrument))

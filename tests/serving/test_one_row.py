@@ -13,6 +13,7 @@ import pytest
 import acclimate
 
 
+@pytest.mark.slow
 def test_dicts_from_many_threads_get_what_their_table_gets(clinic, rows):
     records = rows[:60].to_dict("records")
     with ThreadPoolExecutor(8) as threads:

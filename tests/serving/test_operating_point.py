@@ -65,6 +65,7 @@ def test_the_labels_that_are_asked_for_usually_give_a_bound():
     assert triage.more_labels_needed(confidence, chances + 0.06, None, 0.05) is None
 
 
+@pytest.mark.slow
 def test_a_rule_is_fixed_on_the_target_whatever_the_batch(clinic, target, cli, tmp_path):
     target.to_csv(path := tmp_path / "target.csv", index=False)
     out = tmp_path / "out.csv"
@@ -106,6 +107,7 @@ def test_a_rule_that_makes_no_sense_is_refused(flags, cause, clinic, cli, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_number_has_no_operating_point(doses, rows):
     with pytest.raises(acclimate.AcclimateError, match="--flag-share needs classes"):
         doses.predict(rows, flag_share=0.1)

@@ -89,6 +89,7 @@ def assert_same(answer, expected):
     pd.testing.assert_frame_equal(pd.DataFrame(answer["predictions"]), expected, check_dtype=False)
 
 
+@pytest.mark.slow
 def test_every_form_of_the_protocol_gets_what_predict_gives(client, clinic, rows):
     some = rows[:40]
     split, records = (json.loads(some.to_json(orient=way)) for way in ("split", "records"))
@@ -117,6 +118,7 @@ def test_mlflows_own_client_is_answered(client, clinic, rows):
     pd.testing.assert_frame_equal(answer, clinic.predict(rows[:30]), check_dtype=False)
 
 
+@pytest.mark.slow
 def test_a_number_is_served_with_its_interval(doses, rows):
     with served(options_for(doses.folder)) as own:
         assert_same(own.post(rows[:9].to_csv(index=False), CSV)[1], doses.predict(rows[:9]))
@@ -168,6 +170,7 @@ def test_a_clients_values_stay_out_of_the_log_and_the_metrics(client, capsys):
     assert client.status() == {"status": None, "monitoring": None}
 
 
+@pytest.mark.slow
 def test_pictures_come_as_content_and_never_as_paths(image_run, folders):
     files = sorted(folders[1].rglob("*.png"))[:2]
     head = b'--x\r\nContent-Disposition: form-data; name="file"; filename="a.png"\r\n\r\n'

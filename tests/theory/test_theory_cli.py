@@ -12,6 +12,8 @@ from typer.testing import CliRunner
 from acclimate.errors import AcclimateError
 from acclimate.research.commands.theory import app
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):

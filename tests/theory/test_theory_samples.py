@@ -27,6 +27,7 @@ def test_the_seed_decides_the_sample():
     assert not np.array_equal(first, other)
 
 
+@pytest.mark.slow
 def test_monte_carlo_matches_example_1():
     # A large step reaches the same heads in a fraction of the default's passes over the sample.
     sampled = Experiment(EXAMPLE, Training(k=2, unlabelled=200_000, step_size=1, steps=30))
@@ -50,6 +51,7 @@ def test_both_heads_agree_on_a_source_sample():
         assert (result["ERM"], result["CL"]) == pytest.approx((0.522290, 0.618120), abs=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "expected", "tolerance"),
     [(None, [0.9995, 1, 1, 1], 0.005), ("mean", [0.719, 0.5, 0.9999, 1], 0.03)],

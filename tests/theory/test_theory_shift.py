@@ -46,6 +46,7 @@ def test_example_1_spectrum():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("k", "cl", "stoc"), [(1, 0.749570, 0.749570), *((k, 0.618120, 1) for k in (2, 5, 10, 25))]
 )
@@ -73,6 +74,7 @@ def test_steps_until_self_training_settles(step_size, stoc, st):
     assert np.argmax(course(experiment.raw_features()) < 0.501) == st
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gamma", "sigma_sp", "expected"),
     [
@@ -91,6 +93,7 @@ def test_margin_and_noise(gamma, sigma_sp, expected):
     assert list(result.values()) == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "parameter", "fails", "succeeds"),
     [

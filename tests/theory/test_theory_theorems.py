@@ -30,6 +30,7 @@ def test_the_asymptotic_formulas_hold_in_the_limit():
     assert far.cl_ratio() > far.amplification
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sigma_sp", [1, 2, 4, 9])
 def test_self_training_fails_on_the_edge_of_theorem_9(sigma_sp):
     model = ShiftModel(gamma=1 / (2 * np.sqrt(sigma_sp)), sigma_sp=sigma_sp)

@@ -34,6 +34,7 @@ def table():
     return {(row["setting"], row["method"]): row for row in studies.reference_settings(SEEDS).rows}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", REFERENCE)
 def test_reference_values(table, setting):
     errors = []
@@ -52,6 +53,7 @@ def test_baselines(table, method, risk):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "estimator", "sin_theta"),
     [
@@ -76,6 +78,7 @@ def test_l2_needs_epsilon_between_the_groups():
         transfer_errors(model, Estimator(attack="l2", epsilon=7))
 
 
+@pytest.mark.slow
 def test_rates():
     rows = [row for row in studies.rates(SEEDS).rows if row["size"] == "log-log slope"]
     slopes = [row[metric] for row in rows for metric in ("sin_theta", "excess_risk")]
