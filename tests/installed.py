@@ -13,7 +13,7 @@ from pathlib import Path
 from manual_pages import steps
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGE = "acclimate[demo,onnx]"
+PACKAGE = "acclimate[demo,onnx,serve]"
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 

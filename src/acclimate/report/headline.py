@@ -176,7 +176,7 @@ def headline(run: Run, summary: Summary) -> Headline:
     figures = [*_metric_figures(run, summary), *top.figures]
     notes = top.notes
     if not summary.measured and not (run / "evaluation.json").exists():
-        share, name = max(zip(summary.source_shares, summary.classes, strict=True))
+        share, name = max(zip(summary.source_shares, summary.classes, strict=False))
         notes = [*notes, f"{_guessing(name, share)} on the source."]
     return replace(top, figures=figures, notes=[*notes, *decision_notes(summary)])
 
