@@ -70,3 +70,10 @@ def test_batches_of_one_shift_settle_together_what_none_can_alone():
 def test_a_vague_claim_of_the_run_cannot_be_shown_to_have_fallen(high, word):
     losses = np.resize([1.0, 0, 1, 0, 0], 400)
     assert judge_harm([losses], 1000, [0], Interval(0.15, 0.1, high), 0.05) == word
+
+
+def test_a_gain_that_lies_just_on_its_certain_bound_is_covered():
+    differ, gains = np.arange(442) < 5, np.zeros(442, int)
+    gains[:5] = -1, -1, -1, -1, 1
+    found = mean_difference(np.ones(442), differ, np.arange(4), gains[:4])
+    assert found.low <= gains.mean() <= found.high

@@ -21,6 +21,8 @@ MOST_AT_RISK = 0.95
 BINS = 3
 """Items are grouped by their expected value, and each group's mean is learnt as labels come in."""
 PRIOR_ITEMS = 10
+ROUNDING = 1e-9
+"""The truth lies just on a certain bound if all the items left are right, or all wrong."""
 
 
 @dataclass(frozen=True)
@@ -125,8 +127,8 @@ def mean_interval(
     expected = np.full(len(weights), 0.5) if expected is None else expected
     guesses = _sample_guesses(weights, expected, drawn, values)
     estimate = _estimate(weights, drawn, values)
-    least = float(values.sum() / len(weights))
-    most = least + 1 - len(drawn) / len(weights)
+    least = float(values.sum() / len(weights)) - ROUNDING
+    most = least + 1 - len(drawn) / len(weights) + 2 * ROUNDING
     low = max(least, _lower_bound(guesses, level / 2))
     high = min(most, -_lower_bound(guesses.negated(), level / 2))
     # Even with every label in, the mean says no more than its items can: to half of one.
