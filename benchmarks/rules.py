@@ -153,7 +153,9 @@ def main():
         f"to {ITEMS:,} rows a domain. "
         "Each row takes one part out of the policy. The last two columns repeat every pair with "
         "half of its target's classes thinned to a fifth. The rules were written with these pairs "
-        "in view."
+        "in view. Those that move nothing here guard cases that these pairs lack: no shift, a "
+        "shift in unused columns or in the class shares alone, a tiny target, wrongly stated "
+        "shares and collapsed training."
     )
     save("rules", "What each rule is worth", method, [Table("", columns, rows)])
 
