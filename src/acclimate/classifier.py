@@ -74,7 +74,7 @@ class Classifier:
         return self._predictor.model
 
     def __repr__(self) -> str:
-        what = f"{len(self.classes)} classes" if self.classes else "a number"
+        what = f"{len(self._model.classes)} classes" if self._model.classes else "a number"
         return f"<Classifier of {what} from {self.folder}>"
 
     def _repr_html_(self) -> str | None:
@@ -93,6 +93,8 @@ class Classifier:
 
     @property
     def classes(self) -> list[str]:
+        """In the column order of `predict_proba`. A regression has none, and raises."""
+        _need_classes(self, "classes")
         return list(self._model.classes)
 
     @property
@@ -130,12 +132,12 @@ class Classifier:
 
     def _at(self, rule: Rule) -> Predictor:
         """A rule is resolved once, and again when an audit has changed the run."""
-        if not rule.flags and self.classes:
+        if not rule.flags and self._model.classes:
             return self._predictor
         known, predictor = self._points.get(rule, (0, None))
         written = (self._run / "summary.json").stat().st_mtime_ns if self._run.finished else known
         if predictor is None or written != known:
-            if self._run.finished and not self.classes:  # An audit recalibrates its intervals.
+            if self._run.finished and not self._model.classes:  # An audit recalibrates intervals.
                 task = load_task(self._run.model_folder(self._which))
                 self._predictor = replace(self._predictor, model=replace(self._model, task=task))
             with self._predictor.turn():
@@ -174,7 +176,7 @@ class Classifier:
 
     def predict_proba(self, inputs: Input) -> np.ndarray:
         """(N, classes), in the row order of `predict`."""
-        _need_classes(self, "predict_proba")
+        _need_classes(self, "class probabilities")
         return self._predictor.predictions(self._read(inputs)).values
 
     def embed(self, inputs: Input) -> np.ndarray:
@@ -206,7 +208,7 @@ class Classifier:
         if attack is not None or epsilon is not None:
             from acclimate.predicting.robustness import attacked
 
-            _need_classes(self, "--attack")
+            _need_classes(self, "classes for --attack to change")
             under_attack = attacked(self._model, items, attack, epsilon)
         with self._predictor.turn():
             return score(self._at(Rule()).model, items, metric, positive, cells) | under_attack
@@ -240,8 +242,8 @@ class Classifier:
 
 
 def _need_classes(classifier: Classifier, what: str) -> None:
-    if not classifier.classes:
-        raise AcclimateError(f"{what} needs classes, and {classifier.folder} predicts a number.")
+    if not classifier._model.classes:
+        raise AcclimateError(f"{classifier.folder} is a regression, so it has no {what}.")
 
 
 def predicted(

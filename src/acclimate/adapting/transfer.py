@@ -4,10 +4,10 @@ from torch import nn
 
 from acclimate.data.dataset import Dataset
 from acclimate.deep.network_encoder import as_model, as_network
-from acclimate.deep.seeding import seeded
 from acclimate.errors import AcclimateError
 from acclimate.models.architecture import NO_NETWORK
 from acclimate.models.model import Model
+from acclimate.runtime.torch_seeding import seeded
 
 
 def for_new_task(model: Model, dataset: Dataset, shrink: int | None) -> Model:

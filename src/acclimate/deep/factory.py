@@ -9,10 +9,10 @@ from torch import Tensor
 from acclimate.data.domains import Domains
 from acclimate.deep.backbones import Backbone
 from acclimate.deep.network import Network
-from acclimate.deep.seeding import seeded
 from acclimate.deep.two_part import TwoPartEncoder
 from acclimate.models.formats import InputFormat
 from acclimate.runtime.seeding import numpy_generator
+from acclimate.runtime.torch_seeding import seeded
 
 STATISTICS_SAMPLE_VALUES = 5_000_000
 

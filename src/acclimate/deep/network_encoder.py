@@ -14,12 +14,12 @@ from acclimate.deep.frozen import FrozenNetwork
 from acclimate.deep.head_module import as_head, as_module
 from acclimate.deep.inference.embedder import Embedder
 from acclimate.deep.network import Network, UnlearntFeatures
-from acclimate.deep.seeding import seeded
 from acclimate.deep.tensor_files import as_arrays
 from acclimate.errors import AcclimateError
 from acclimate.models.encoder import Block, Encoder, Finish, Identity, Use
 from acclimate.models.model import Model
 from acclimate.runtime.cache import is_serving
+from acclimate.runtime.torch_seeding import seeded
 from acclimate.tasks.base import Task
 
 MOST_KNOWN = 40_000

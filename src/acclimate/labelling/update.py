@@ -34,7 +34,7 @@ from acclimate.labelling.registry import labelling_of
 from acclimate.labelling.sheets import take_in, take_in_own, target_sheet
 from acclimate.modalities.registry import modality_of
 from acclimate.models.model import Model
-from acclimate.models.view_pairs import embed_views
+from acclimate.models.view_embedding import embed_views
 from acclimate.predicting.reliance import leaned_on
 from acclimate.report.html import dispensable
 from acclimate.report.page import render_report, shifted_columns, target_content

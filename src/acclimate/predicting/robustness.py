@@ -11,12 +11,12 @@ from acclimate.data.items import Items
 from acclimate.data.pool import blocks
 from acclimate.deep.attacks import Norm, survivors
 from acclimate.deep.network_encoder import as_network
-from acclimate.deep.seeding import reseed
 from acclimate.errors import AcclimateError
 from acclimate.modalities.registry import modality_of
 from acclimate.models.model import Model
 from acclimate.predicting.prediction import readable_blocks
 from acclimate.runtime.progress import track
+from acclimate.runtime.torch_seeding import reseed
 
 ATTACK_STEPS, ATTACK_RESTARTS = 20, 2
 

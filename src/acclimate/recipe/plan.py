@@ -13,7 +13,7 @@ from acclimate.modalities.base import Choices
 from acclimate.modalities.registry import modality_of
 from acclimate.models.architecture import NO_NETWORK
 from acclimate.models.model import Model
-from acclimate.models.view_pairs import ITEMS_PER_FAMILY
+from acclimate.models.view_embedding import ITEMS_PER_FAMILY
 from acclimate.recipe.defaults import fill_defaults
 from acclimate.recipe.lengths import share_time
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft

@@ -6,7 +6,7 @@ import numpy as np
 
 from acclimate.data.pool import Pool
 from acclimate.models.formats import InputFormat
-from acclimate.models.view_pairs import viewed
+from acclimate.models.view_embedding import viewed
 from acclimate.report.cards import row_card
 
 PICTURES = 3

@@ -123,7 +123,7 @@ def _network_encoder(
     from acclimate.deep import hardware
     from acclimate.deep.network import Network
     from acclimate.deep.network_encoder import NetworkEncoder
-    from acclimate.deep.seeding import seeded
+    from acclimate.runtime.torch_seeding import seeded
 
     modality = modality_of(layout.kind)
     with seeded():  # Building draws random weights, which must not disturb the caller's generator.

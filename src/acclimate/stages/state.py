@@ -11,7 +11,8 @@ from acclimate.heads.base import Head
 from acclimate.learners.base import CrossFit
 from acclimate.learners.feature_set import FeatureSet
 from acclimate.models.model import Model
-from acclimate.models.view_pairs import Families, embed_views
+from acclimate.models.view_embedding import embed_views
+from acclimate.models.view_pairs import Families
 from acclimate.models.views import Views
 from acclimate.runs.run import Record
 from acclimate.runs.summary import ContrastiveFindings

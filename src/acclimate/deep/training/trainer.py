@@ -12,7 +12,6 @@ from torch.optim.swa_utils import update_bn
 from acclimate.data.domains import Domains
 from acclimate.deep import hardware
 from acclimate.deep.network import Network
-from acclimate.deep.seeding import reseed, seeded
 from acclimate.deep.training import collectives
 from acclimate.deep.training.batches import Batches
 from acclimate.deep.training.method import Batch, LoopSettings, Method, Metrics
@@ -21,6 +20,7 @@ from acclimate.errors import AcclimateError
 from acclimate.models.views import Views
 from acclimate.runs.array_files import section
 from acclimate.runtime import distributed
+from acclimate.runtime.torch_seeding import reseed, seeded
 
 NORM_SAMPLE = 2048
 

@@ -12,7 +12,7 @@ from acclimate.deep import hardware
 from acclimate.deep.tuning.last_blocks import LastBlocks
 from acclimate.models.architecture import Architecture
 from acclimate.models.formats import InputFormat
-from acclimate.models.view_pairs import viewed
+from acclimate.models.view_embedding import viewed
 from acclimate.models.views import View, Views
 from acclimate.runtime.progress import track
 from acclimate.runtime.seeding import derive

@@ -14,7 +14,6 @@ from acclimate.deep.methods.fixmatch import FixMatchConfig
 from acclimate.deep.methods.simclr import SimCLRConfig
 from acclimate.deep.network import Network
 from acclimate.deep.network_encoder import NetworkEncoder, as_model, as_network
-from acclimate.deep.seeding import seeded
 from acclimate.deep.tuning.activations import Activations, cached
 from acclimate.deep.tuning.last_blocks import LastBlocks, blocks_of
 from acclimate.errors import CollapseError
@@ -22,6 +21,7 @@ from acclimate.learners.linear import labelled_features
 from acclimate.models.model import Model
 from acclimate.runtime.acceleration import EAGER
 from acclimate.runtime.progress import say
+from acclimate.runtime.torch_seeding import seeded
 from acclimate.selection.delivery import best_candidate, failure
 from acclimate.selection.outputs import Comparison, HeldOut, ModelOutputs
 from acclimate.selection.verdict import judge
