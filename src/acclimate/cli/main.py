@@ -33,7 +33,7 @@ INTERRUPTED = 130
 def build_app(wanted: str | None = None) -> typer.Typer:
     """The research commands are left unimported if `wanted` names one of the others."""
     app = typer.Typer(
-        help="Adapt a classifier to a new domain, and learn whether that helped.",
+        help="Adapt a model to a new domain, and learn whether that helped.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

@@ -62,9 +62,8 @@ def advice(audit: Audit) -> str:
     if audit.settled:
         return f"Your {audit.labelled:,} labels settle it, so you can stop labelling."
     return (
-        f"After {audit.labelled:,} labels it is not settled: that would take about "
-        f"{audit.more_labels:,} more. "
-        "You may score and extend the sample as often as you like."
+        f"To settle both the score and the choice of model would take about {audit.more_labels:,} "
+        "more labels. You may score and extend the sample as often as you like."
     )
 
 
