@@ -242,8 +242,8 @@ def main():
             "The peer is `mlflow models serve` on an ordinal encoder and LightGBM with its "
             "defaults, saved with and without a signature. Each has one worker and gets the same "
             f"`dataframe_split` requests from one client, in turns: {ROUNDS * SINGLE_ROWS} single "
-            f"rows and {ROUNDS * BATCHES} batches. Other work shared the machine, which CPU time "
-            "leaves out."
+            f"rows and {ROUNDS * BATCHES} batches. CPU time leaves out other work on the "
+            "machine."
         )
         save("serving", "Serving", method, [Table("Beside MLflow", titles, rows)])
     if options.only != "speed":
@@ -252,8 +252,8 @@ def main():
         method = (
             f"`python benchmarks/serving.py DATA --only load`. {CLIENTS} clients send single rows "
             f"of the heart table to one worker, with `--monitor-every {options.monitor_every}`. "
-            "Memory is that of the server and its monitoring process together. The clients and "
-            "other work shared the machine."
+            "Memory is that of the server and its monitoring process together. The clients "
+            "shared the machine."
         )
         save("serving-load", "Serving under load", method, [Table("Under load", titles, rows)])
 
