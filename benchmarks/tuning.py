@@ -44,7 +44,8 @@ def main():
     rows = [measure(pair, options.image_size) for pair in chosen]
     method = (
         f"`--recipe tuned` with DINOv2-small at {options.image_size} px, on {len(rows)} of the "
-        f"{len(known)} natural pairs. Its settings were not searched."
+        f"{len(known)} natural pairs. Its settings were not searched. Where the delivered "
+        "figure is neither of the others, the checks kept the source-only model."
     )
     columns = ["Pair", "Frozen", "Tuned", "Delivered", "CPU seconds"]
     save("tuning", "Tuning the last blocks", method, [Table("", columns, rows)])
