@@ -5,6 +5,9 @@ import subprocess
 import sys
 
 import pandas as pd
+import pytest
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_tables_whole_life_loads_no_network_library_and_no_research(tables, tmp_path):
@@ -12,8 +15,6 @@ def test_a_tables_whole_life_loads_no_network_library_and_no_research(tables, tm
 import sys
 import pandas as pd
 from acclimate.cli.main import main
-
-pytestmark = pytest.mark.slow
 
 def command(*arguments):
     sys.argv[1:] = arguments
