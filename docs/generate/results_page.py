@@ -55,7 +55,7 @@ def cell(value):
 
 def section(result):
     yield f"### {result['title']}"
-    yield plain(result["method"])
+    yield result["method"]  # Markdown already.
     for one in result["tables"]:
         yield plain(one["caption"])
         yield table(one["columns"], [map(cell, row) for row in one["rows"]])
