@@ -37,7 +37,9 @@ def read_table(path: Path, reading: Reading = DEFAULT_READING) -> pd.DataFrame:
 
 
 def read_in_parts(path: Path, reading: Reading = DEFAULT_READING) -> Iterator[pd.DataFrame]:
-    return (tidy(part, str(path), reading) for part in table_files.parse_in_parts(path, reading))
+    for part in table_files.parse_in_parts(path, reading):
+        yield tidy(part, str(path), reading)
+        pa.default_memory_pool().release_unused()  # Or the heap keeps the gaps between the parts.
 
 
 def _each_part(folder: Path, names: list[str], reading: Reading) -> Iterator[pd.DataFrame]:

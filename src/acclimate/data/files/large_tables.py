@@ -75,7 +75,6 @@ def read_large(path: Path, reading: Reading) -> pd.DataFrame:
         for name, parts in columns.items():
             cells = part[name] if name in part else pd.Series("", part.index, "string")
             parts.append(_narrowed(cells) if name in narrow else cells)
-        pa.default_memory_pool().release_unused()  # Or the heap keeps the gaps between the parts.
     whole = {}
     for name in list(columns):
         whole[name] = _whole(columns.pop(name))
