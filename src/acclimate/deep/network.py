@@ -41,6 +41,8 @@ class Network(nn.Module):
         self.item_cost: Callable[[], ItemCost] | None = None
         self.register_buffer("mean", torch.zeros(layout.scaling_shape))
         self.register_buffer("deviation", torch.ones(layout.scaling_shape))
+        device = next(encoder.parameters(), self.mean).device
+        self.to(device)  # The trial pass runs wherever the encoder already is.
         try:
             with torch.no_grad(), evaluating(self):
                 self.width: int = self.embed(self.blank_inputs(1)).shape[1]
@@ -49,7 +51,7 @@ class Network(nn.Module):
                 f"The backbone {architecture.name!r} cannot take inputs of shape {layout.shape}. "
                 f"Try another --image-size. ({str(error).splitlines()[0]})"
             ) from error
-        self.head: nn.Module = nn.Linear(self.width, max(1, len(classes)))
+        self.head: nn.Module = nn.Linear(self.width, max(1, len(classes))).to(device)
 
     @property
     def device(self) -> torch.device:

@@ -40,7 +40,12 @@ the latter, so every release can read them."""
 def from_pretrained(name: str, kind: Any, folder: Path | None, **options: Any) -> Any:
     """`kind.from_pretrained` leaves any weight that it does not find random, and only logs that."""
     network, report = kind.from_pretrained(
-        folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
+        folder,
+        use_safetensors=True,
+        trust_remote_code=False,
+        use_kernels=False,  # On a GPU, transformers would download them from the hub and run them.
+        output_loading_info=True,
+        **options,
     )
     if missing := [key for key in report["missing_keys"] if not _UNUSED_OR_NEUTRAL.search(key)]:
         unexpected = min(report["unexpected_keys"], default=None)

@@ -16,7 +16,7 @@ from acclimate.modalities.registry import modality_of
 from acclimate.models.model import Model
 from acclimate.predicting.prediction import readable_blocks
 from acclimate.runtime.progress import track
-from acclimate.runtime.torch_seeding import reseed
+from acclimate.runtime.torch_seeding import seeded
 
 ATTACK_STEPS, ATTACK_RESTARTS = 20, 2
 
@@ -52,8 +52,7 @@ def robust_accuracy(
 ) -> float:
     truth = class_numbers(items.known_labels, model.classes)
     network, held, total = as_network(model), 0, 0
-    with torch.random.fork_rng(devices=[]), track("Attacking", len(items)) as done:
-        reseed(network.device, "attack")
+    with seeded("attack", device=network.device), track("Attacking", len(items)) as done:
         for block in readable_blocks(model, items):
             labels = truth[block.positions]
             known = np.flatnonzero(labels >= 0)

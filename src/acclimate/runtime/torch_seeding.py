@@ -7,6 +7,8 @@ import torch
 
 from acclimate.runtime.seeding import derive
 
+CPU = torch.device("cpu")
+
 
 def reseed(device: torch.device, *keys: object) -> None:
     # torch.manual_seed would also queue a call for every absent accelerator, at every step.
@@ -17,8 +19,8 @@ def reseed(device: torch.device, *keys: object) -> None:
 
 
 @contextmanager
-def seeded(*keys: object) -> Iterator[None]:
-    """Seed torch's CPU generator for a block, then give the caller's state back."""
-    with torch.random.fork_rng(devices=[]):
-        reseed(torch.device("cpu"), *keys)
+def seeded(*keys: object, device: torch.device = CPU) -> Iterator[None]:
+    """Seed the generators of the CPU and `device` for a block, then restore the caller's states."""
+    with torch.random.fork_rng([] if device == CPU else [device], device_type=device.type):
+        reseed(device, *keys)
         yield

@@ -1,7 +1,8 @@
 """The batch for any step, as a pure function of the seed and the step number."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from acclimate.runtime.seeding import numpy_generator
 LABELLED_TARGET_SHARE = 0.2
 
 Loaded = tuple[dict[str, Tensor], Tensor]
+Delivery = Callable[[], Loaded]
 
 
 def pool_named(name: PoolName, domains: Domains) -> Pool:
@@ -63,7 +65,7 @@ class Batches:
         in_memory = all(isinstance(s, np.ndarray) for p in self.pools.values() for s in p.stores)
         self._loader = None if device.type == "cpu" and in_memory else ThreadPoolExecutor(1)
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._ahead: dict[int, Future[Loaded]] = {}
+        self._ahead: dict[int, Future[Delivery]] = {}
 
     def _shuffle(self, name: str, epoch: int) -> np.ndarray:
         return numpy_generator(*self.seed, name, epoch).permutation(self.epochs[name])
@@ -83,23 +85,28 @@ class Batches:
         inputs = {name: self.model.to_inputs(part) for name, part in rows.items()}
         return inputs, labels.to(self.device)
 
-    def _load(self, step: int) -> Loaded:
+    def _load(self, step: int) -> Delivery:
+        """Read a step's items, and return a function that gives them on the device.
+
+        Only CUDA is copied to from the loading thread. MPS crashes if two threads use it at once.
+        """
         positions = {name: self.positions(name, step) for name in self.streams}
         rows = {name: self.pools[name].take(index) for name, index in positions.items()}
         labels = torch.from_numpy(self.labels[positions.get("labelled", np.arange(0))])
         if self._copies is None:
-            return self._on_device(rows, labels)
+            return partial(self._on_device, rows, labels)
         with torch.cuda.stream(self._copies):
             loaded = self._on_device(rows, labels)
         self._copies.synchronize()  # Only this loading thread waits.
         for tensor in (*loaded[0].values(), loaded[1]):
             tensor.record_stream(torch.cuda.default_stream(self.device))
-        return loaded
+        return lambda: loaded
 
     def at(self, step: int, progress: float) -> Batch:
         """Views draw from torch's global generator, which the caller seeds for the step."""
         pending = self._ahead.pop(step, None)
-        inputs, labels = pending.result() if pending else self._load(step)
+        deliver = pending.result() if pending else self._load(step)
+        inputs, labels = deliver()
         if self._loader:
             self._ahead = {step + 1: self._loader.submit(self._load, step + 1)}
         views = {

@@ -17,6 +17,7 @@ from acclimate.deep.training.trainer import Trainer
 from acclimate.runs.run import Record
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import say, track
+from acclimate.runtime.torch_seeding import seeded
 
 RECORDS_PER_STAGE = 40
 FEWEST_STEPS_PER_RECORD, MOST_STEPS_PER_RECORD = 5, 200
@@ -79,7 +80,7 @@ def train(
     per_record = min(MOST_STEPS_PER_RECORD, max(FEWEST_STEPS_PER_RECORD, per_record))
     next_save = time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS
     with (
-        torch.random.fork_rng(devices=[]),
+        seeded(device=trainer.device),
         _deferred_interrupts() as interrupted,
         track(title, stage.length, step) as done,
     ):

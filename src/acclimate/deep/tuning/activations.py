@@ -32,6 +32,10 @@ class Activations(InputFormat):
     def shape(self) -> tuple[int, ...]:
         return self.sizes
 
+    def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
+        """Return float32, because autocast to bfloat16 refuses to join float16 tensors."""
+        return super().to_inputs(rows, device).float()
+
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
         return self.make_views(inputs, [view], views)[0]
 

@@ -66,7 +66,7 @@ class LastBlocks(nn.Module):
 
     def forward(self, activations: Tensor) -> Tensor:
         def exchange(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-            return activations[:, 0].float(), *arguments[1:]
+            return activations[:, 0], *arguments[1:]
 
         with self.blocks[0].register_forward_pre_hook(exchange):
             return self.whole.embed(self.whole.blank_inputs(1))

@@ -104,7 +104,7 @@ class TuneConfig(Stage):
             for pool in (sample.source.pool, sample.target)
         )
         with seeded():
-            network = Network(layout, whole.architecture, tail, whole.classes).to(whole.device)
+            network = Network(layout, whole.architecture, tail, whole.classes)
         own = replace(sample, source=replace(sample.source, pool=source), target=target)
         return sample, State(as_model(network, state.model.task), own, state.records)
 

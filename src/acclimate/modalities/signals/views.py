@@ -57,8 +57,9 @@ class Signals:
     def turned(self, radians: float) -> Self:
         """Each triple of channels about a random axis of its own."""
         triples = self.values.unflatten(1, (-1, 3))
-        half = torch.randn(*triples.shape[:2], 3, 3, device=triples.device).triu(1) * radians
-        rotations = torch.linalg.matrix_exp(half - half.mT)
+        half = torch.randn(*triples.shape[:2], 3, 3).triu(1) * radians
+        # Made on the CPU, because MPS has no matrix exponential.
+        rotations = torch.linalg.matrix_exp(half - half.mT).to(triples.device)
         return replace(self, values=(rotations @ triples).flatten(1, 2))
 
     def noisy(self, level: float) -> Self:
