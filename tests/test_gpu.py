@@ -1,9 +1,13 @@
-"""These skip without CUDA. ACCLIMATE_TEST_DEVICE names another device to run them on."""
+"""Every recipe and kind of data on a GPU: CUDA if there is one, and otherwise a simulated one.
+
+ACCLIMATE_TEST_DEVICE names another device to run them on, such as mps or simulated-mps.
+"""
 
 import os
 import shutil
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -14,7 +18,9 @@ import torch
 from kinds import KINDS
 from samples import TINY, blob_tables, prepared, shape_images
 from signal_samples import write_whisper
+from simulated_device import simulated
 from sklearn.naive_bayes import GaussianNB
+from test_class_names import write_image_text
 from text_samples import write_encoder
 
 import acclimate
@@ -23,18 +29,23 @@ from acclimate.deep.attacks import pgd, survivors
 from acclimate.deep.hardware import pick_device
 from acclimate.deep.network_encoder import as_network
 from acclimate.deep.training.trainer import Trainer
+from acclimate.deep.tuning import stage as tuning
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.reading import read
 from acclimate.models.views import View, Views
+from acclimate.recipe.schema import read_draft, recipe_names
 from acclimate.stages.registry import STAGES, stage_type
 
-DEVICE = os.environ.get("ACCLIMATE_TEST_DEVICE") or ("cuda" if torch.cuda.is_available() else None)
+USUAL_DEVICE = "cuda" if torch.cuda.is_available() else "simulated-cuda"
+NAMED_DEVICE = os.environ.get("ACCLIMATE_TEST_DEVICE") or USUAL_DEVICE
+DEVICE = NAMED_DEVICE.removeprefix("simulated-")
+IS_SIMULATED = DEVICE != NAMED_DEVICE
 METHODS = [name for name in STAGES if stage_type(name).takes_steps]
 ROUNDING = 0.02
 """In a probability. cuDNN's convolutions keep ten bits of each factor."""
 
-pytestmark = pytest.mark.skipif(not DEVICE, reason="needs CUDA")
-needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA")
+pytestmark = pytest.mark.slow
+needs_cuda = pytest.mark.skipif(NAMED_DEVICE != "cuda", reason="needs real CUDA")
 
 
 @contextmanager
@@ -46,7 +57,7 @@ def on(device):
 
 @pytest.fixture(scope="module", autouse=True)
 def _on_the_device():
-    with on(DEVICE):
+    with simulated(DEVICE) if IS_SIMULATED else nullcontext(), on(DEVICE):
         yield
 
 
@@ -216,6 +227,57 @@ def test_a_pretrained_encoder_is_fine_tuned(encoder, tmp_path):
     assert_same_on_the_cpu(run, target)
 
 
+@pytest.mark.parametrize("name", sorted(set(recipe_names()) - {"auto", "tuned"}))
+def test_a_named_recipe_predicts_the_same_on_the_cpu(name, tmp_path):
+    draft, keys = read_draft(name), {"image_size": 16}
+    if any(stage["method"] in METHODS for stage in draft["stages"]):
+        keys |= {"steps": 2, "batch_size": 4}
+    if draft.get("pretrained"):
+        keys["backbone"] = str(write_resnet(tmp_path))
+    else:
+        keys |= TINY | {"backbone": "small-cnn"}
+    target = shape_images(12, 1, shifted=True)[0]
+    run = acclimate.adapt(shape_images(18), target, recipe=name, overrides=keys)
+    assert_same_on_the_cpu(run, target)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="auto does not tune on a CPU")
+@pytest.mark.parametrize("write", [write_resnet, write_dinov2])
+def test_the_default_command_on_photos_tunes_the_encoder(write, tmp_path, monkeypatch):
+    """Random weights would fail the checks that come before and after tuning."""
+    judge = tuning.judge
+    monkeypatch.setattr(tuning, "judge", lambda found: replace(judge(found), word="helped"))
+    monkeypatch.setattr(tuning, "failure", lambda _: None)
+    monkeypatch.setattr("acclimate.selection.delivery.failure", lambda _: None)
+    monkeypatch.setattr("acclimate.adapters.contrastive.linear_map._is_useful", lambda *_: True)
+    monkeypatch.setattr("acclimate.modalities.images.defaults.BEST_BACKBONE", str(write(tmp_path)))
+    stages = [stage.with_steps(2) for stage in tuning.TuneConfig(method="tune")._stages()]
+    monkeypatch.setattr(tuning.TuneConfig, "_stages", lambda _: stages)
+    target = shape_images(24, 1, shifted=True, side=56)[0]
+    run = acclimate.adapt(shape_images(30, side=56), target, image_size=28)
+    assert "tune-self-training" in (run.folder / "metrics.jsonl").read_text()
+    frozen, tuned = (acclimate.load(run.folder, role) for role in ("baseline", "adapted"))
+    assert not np.array_equal(frozen.embed(target), tuned.embed(target))
+    assert_same_on_the_cpu(run, target)
+
+
+@pytest.mark.parametrize("family", ["Siglip", "CLIP"])
+def test_the_class_names_are_embedded(family, tmp_path):
+    write_image_text(tmp_path, family)
+    run = acclimate.adapt(shape_images(18), backbone=tmp_path)
+    assert run._model.encoder.vectors_of(run.classes).shape == (3, 16)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a device with a generator of its own")
+def test_training_and_attacks_leave_the_callers_random_numbers_alone():
+    generators = torch.get_device_module(DEVICE)
+    generators.manual_seed(0)
+    before = generators.get_rng_state()
+    run = acclimate.adapt(shape_images(18), recipe="erm", overrides=TINY)
+    run.evaluate(shape_images(3), attack="l2", epsilon=0.1)
+    assert torch.equal(generators.get_rng_state(), before)
+
+
 def test_a_robust_model_is_trained_attacked_and_transferred(folders):
     keys = TINY | {"steps": 10, "percent": 50}
     run = acclimate.adapt(*folders, recipe="pseudo-robust", overrides=keys)
@@ -233,6 +295,7 @@ def test_a_table_run_with_every_option_gets_a_new_target():
     assert_same_on_the_cpu(acclimate.update(run.folder, target=source), source)
 
 
+@pytest.mark.skipif(IS_SIMULATED, reason="puts nothing on the device")
 @pytest.mark.parametrize("own", [None, GaussianNB()], ids=["alone", "with the user's model"])
 def test_the_estimator_adapts(own):
     source, target = blob_tables()
@@ -242,7 +305,19 @@ def test_the_estimator_adapts(own):
     assert model.score(target.drop(columns="label"), target["label"]) > 0.9
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def test_the_exporter_is_given_a_model_on_the_cpu(case, tmp_path, monkeypatch):
+    """The exporter itself takes seconds, and does the same whatever device the run is on."""
+
+    def export(module, inputs, **_):
+        assert all(output.is_cpu for output in module(*inputs))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch.onnx, "export", export)
+    with pytest.raises(KeyboardInterrupt):
+        case[0].export(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("kind", ["table"] if IS_SIMULATED else KINDS)
 def test_a_model_on_the_device_is_exported(kind, tmp_path):
     run, _ = adapted(tmp_path, kind, "erm", None, KINDS[kind].overrides)
     assert run.export(tmp_path / "model.onnx") < 1e-4
