@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch._dynamo  # It lists torch's functions on import, and must not find the stand-ins.
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
