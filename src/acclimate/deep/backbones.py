@@ -38,6 +38,23 @@ def transformers_library(name: str) -> Any:
     return transformers
 
 
+def head_classes(config: dict[str, Any]) -> int:
+    """Return the classes of the head in a config.json of timm or transformers, or 0 without one."""
+    if "architecture" in config:
+        return int(config.get("num_classes") or 0)
+    has_head = any("Classification" in name for name in config.get("architectures") or ())
+    return len(config.get("id2label") or range(2)) if has_head else 0  # Two is left unstated.
+
+
+def head_notes(name: str, config: dict[str, Any]) -> list[str]:
+    """Return what the plan must say if the backbone has a classification head."""
+    note = (
+        f"The classification head in {name} is not used. acclimate fits a new head to the "
+        "network's features, so even the source-only model can differ from the original."
+    )
+    return [note] if head_classes(config) else []
+
+
 def vector_encoder(architecture: Architecture, features: int) -> nn.Module:
     """One of VECTOR_ENCODERS, for (N, features) inputs."""
     if architecture.name == "none":

@@ -41,7 +41,8 @@ class FrozenNetwork:
         if self.within:
             return f"{self.within.costly_digest[:32]}-{device}"
         weights = {**self.module.state_dict(), "mean": model.mean, "deviation": model.deviation}
-        return digest(weights, repr((model.layout, device)))[:32]
+        pooling = model.architecture.pooling, model.architecture.options.get("global_pool")
+        return digest(weights, repr((model.layout, device, pooling)))[:32]
 
     def inputs(self, rows: np.ndarray) -> Tensor:
         """What `module` is called with."""

@@ -29,6 +29,9 @@ class Snapshot:
     revision: str | None
     """The commit on the hub, or None for the user's own folder."""
 
+    def read_optional_json(self, file: str) -> dict[str, Any]:
+        return self.read_json(file) if (self.folder / file).exists() else {}
+
     def read_json(self, file: str) -> dict[str, Any]:
         try:
             return dict(json.loads((self.folder / file).read_bytes()))

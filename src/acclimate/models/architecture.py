@@ -8,6 +8,9 @@ from pydantic import Field
 from acclimate.runtime.settings import Settings
 
 VECTOR_ENCODERS = ("mlp", "none")
+Pooling = Literal["pooler", "trained", "patches", "class-and-patches"]
+"""For transformers' models: their pooler as it is, only what pretraining has trained, the mean of
+the patches, or the class token joined to that mean."""
 _LOADS = re.compile(r"auto_map|_implementation|checkpoint_path|pretrained_(cfg|backbone)")
 
 
@@ -19,8 +22,7 @@ class Architecture(Settings):
     options: dict[str, Any] = Field(default_factory=dict)
     small_stem: bool = False
     fixed_size: bool = False
-    pooling: Literal["pooler", "trained"] = Field("pooler", repr=False)
-    """For transformers' models: their pooler as it is, or only what pretraining has trained."""
+    pooling: Pooling = Field("pooler", repr=False)
     revision: str | None = Field(None, repr=False)
     """The commit on the hub that its first weights came from."""
 

@@ -1,23 +1,24 @@
 """Image encoders by name or from a local folder: the built-in one, timm's and transformers'."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from acclimate.deep import hub
-from acclimate.deep.backbones import Backbone, count_flops
+from acclimate.deep.backbones import Backbone, count_flops, head_classes, head_notes
 from acclimate.errors import AcclimateError
-from acclimate.modalities.images import transformer
+from acclimate.modalities.images import preprocessing, transformer
 from acclimate.modalities.images.small_cnn import SmallCNN
 from acclimate.models.architecture import VECTOR_ENCODERS, Architecture
 from acclimate.runtime.settings import suggestion
 
 SMALL_CNN = "small-cnn"
-USUAL_STATISTICS = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+PROCESSOR = "preprocessor_config.json"
+IMAGENET_CLASSES = 1000
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Description:
     native_size: int = 224
     size_step: int = 32
     has_weights: bool = False
+    channels: int = 3
+    required_size: preprocessing.Size | None = None
+    """Set for a network that may have been fine-tuned, and so may work at no other size."""
+    notes: tuple[str, ...] = ()
 
 
 def describe(name: str) -> Description:
@@ -39,9 +44,39 @@ def describe(name: str) -> Description:
     if "/" not in name and not Path(name).is_dir():
         return _describe_timm(name)
     config = hub.snapshot(name, ["config.json"]).read_json("config.json")
+    try:
+        return _describe_saved(name, config)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise hub.unloadable(name, error) from error
+
+
+def _describe_saved(name: str, config: dict[str, Any]) -> Description:
+    may_be_fine_tuned = Path(name).is_dir() or 0 < head_classes(config) < IMAGENET_CLASSES
     if "architecture" in config:
-        return _describe_timm(config["architecture"], config)
-    return Description(*transformer.describe(name, config), has_weights=True)
+        described = _describe_timm(config["architecture"], config)
+        channels, size = preprocessing.timm_input(config)
+    else:
+        described = Description(*transformer.describe(name, config), has_weights=True)
+        options, size = described.architecture.options, None
+        channels = options.get("num_channels", 3)
+        if may_be_fine_tuned:
+            found = hub.snapshot(name, ["config.json"], [PROCESSOR])
+            size = preprocessing.processor_size(found.read_optional_json(PROCESSOR))
+        if size is None and described.architecture.fixed_size:
+            size = preprocessing.as_size(options.get("image_size"))
+    if channels not in (1, 3):
+        raise AcclimateError(
+            f"The backbone {name!r} takes pictures with {channels} channels. acclimate reads only "
+            "grey and RGB pictures, so choose a backbone for 1 or 3 channels."
+        )
+    if size and not 8 <= min(size) <= max(size) <= 2048:
+        raise ValueError(f"its input size, {size[1]} x {size[0]}, is not from 8 to 2048 px a side.")
+    return replace(
+        described,
+        channels=channels,
+        required_size=size if may_be_fine_tuned else None,
+        notes=tuple(head_notes(name, config)),
+    )
 
 
 def _describe_timm(name: str, saved: dict[str, Any] | None = None) -> Description:
@@ -57,10 +92,13 @@ def _describe_timm(name: str, saved: dict[str, Any] | None = None) -> Descriptio
         raise AcclimateError(
             f"Unknown backbone {name!r}. {hint or 'Give a timm model name or an existing folder.'}"
         )
+    saved = saved or {}
+    # Older releases of timm save the pooling only beside the model's arguments.
+    pooling = {"global_pool": saved["global_pool"]} if saved.get("global_pool") else {}
     architecture = Architecture(
         library="timm",
         name=name,
-        options=(saved or {}).get("model_args", {}),
+        options=pooling | (saved.get("model_args") or {}),
         fixed_size=bool(weights and weights.fixed_input_size),
     )
     native = weights.input_size[-1] if weights else 224
@@ -70,7 +108,7 @@ def _describe_timm(name: str, saved: dict[str, Any] | None = None) -> Descriptio
 
 
 def build(architecture: Architecture, shape: tuple[int, ...]) -> nn.Module:
-    """An encoder with random weights, for rows of (S, S, C)."""
+    """An encoder with random weights, for pictures of (H, W, C)."""
     name, options = architecture.name, architecture.plain_options
     if architecture.library == "timm":
         if ":" in name:  # timm would take it for a repository or a folder to fetch from.
@@ -92,7 +130,7 @@ def _create_timm(
 
     options = architecture.plain_options | {"num_classes": 0, "in_chans": shape[2]}
     if architecture.fixed_size:
-        options["img_size"] = shape[0]
+        options["img_size"] = shape[0] if shape[0] == shape[1] else shape[:2]
     encoder: nn.Module = timm.create_model(
         location, pretrained, pretrained_cfg_overlay=overlay, **options
     )
@@ -106,9 +144,9 @@ def _create_timm(
 
 
 def _statistics(
-    mean: Sequence[float], deviation: Sequence[float], shape: tuple[int, ...]
+    mean: ArrayLike, deviation: ArrayLike, shape: tuple[int, ...]
 ) -> tuple[Tensor, Tensor]:
-    centre, spread = (torch.tensor(values).view(-1, 1, 1) for values in (mean, deviation))
+    centre, spread = (torch.tensor(values).float().view(-1, 1, 1) for values in (mean, deviation))
     return (centre.mean(), spread.mean()) if shape[2] == 1 else (centre, spread)
 
 
@@ -135,9 +173,9 @@ def _hub_timm(
 
 def _load(name: str, architecture: Architecture, shape: tuple[int, ...]) -> Backbone:
     if architecture.library == "transformers":
-        found = hub.with_weights(name, ["config.json", "preprocessor_config.json"])
-        settings = USUAL_STATISTICS | found.read_json("preprocessor_config.json")
-        statistics = _statistics(settings["image_mean"], settings["image_std"], shape)
+        found = hub.with_weights(name, ["config.json", PROCESSOR])
+        mean, deviation = preprocessing.processor_statistics(found.read_json(PROCESSOR))
+        statistics = _statistics(mean, deviation, shape)
         architecture = transformer.describe(architecture.name, found.read_json("config.json"))[0]
         encoder = transformer.load(found.folder, architecture)
         return Backbone(architecture, encoder, statistics, found.revision)

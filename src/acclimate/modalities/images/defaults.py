@@ -60,7 +60,8 @@ def choose_embedding(
             scales = [scale for scale in scales if scale >= SMALLEST_GOOD_SCALE]
         sizes = [max(1, round(scale * native / step)) * step for scale in scales]
         for size in [image_size] if image_size else sizes:
-            flops = backbones.forward_flops(description.architecture, (size, size, 3))
+            shape = (size, size, description.channels)
+            flops = backbones.forward_flops(description.architecture, shape)
             affordable = speed.embeddable(flops, EMBEDDING_SHARE_OF_BUDGET * seconds)
             room = affordable - profile.target_count
             if room >= least_source:
@@ -106,6 +107,21 @@ def choose_recipe(wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[st
     return "frozen", "pretrained features suit these images"
 
 
+def _as_backbone_requires(choices: C) -> tuple[C, list[str]]:
+    """Fill in the size and channels from a named backbone's config, with notes for the plan."""
+    if not choices.backbone:
+        return choices, []
+    described = backbones.describe(choices.backbone)
+    notes = list(described.notes)
+    if (size := described.required_size) and not choices.image_size:
+        choices = filled(choices, image_size=max(size))
+        notes.append(
+            f"Pictures are resized to {size[1]} x {size[0]} px, as the config of "
+            f"{choices.backbone} states. Pass --image-size for another size."
+        )
+    return filled(choices, channels=described.channels), notes
+
+
 def choose_model(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> tuple[C, list[str]]:
     images, speed, seconds = dataset.once(ImageProfile), budget.speed, budget.seconds
     choices = filled(choices, backbone=_named_backbone(choices))
@@ -115,19 +131,19 @@ def choose_model(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> 
         warn(f"{choices.backbone} has no pretrained weights, so it starts from random ones.")
         choices = choices.model_copy(update={"pretrained": False})
     if choices.pretrained:
-        if choices.backbone and choices.image_size:
-            return filled(choices, channels=3, small_stem=False), []
+        is_size_given = choices.backbone and choices.image_size
+        choices, notes = _as_backbone_requires(choices)
+        choices = filled(choices, channels=3, small_stem=False)
+        if is_size_given:
+            return choices, notes
         # Training costs many passes over the images, where embedding costs one.
         chosen = choose_embedding(
             dataset, choices.backbone, choices.image_size, speed, seconds / (10 if trains else 1)
         )
-        notes = chosen.reasons + ([] if choices.backbone else _suggest_image_text(dataset))
-        choices = filled(
-            choices, backbone=chosen.backbone, image_size=chosen.image_size, channels=3
-        )
-        if trains:
-            return filled(choices, small_stem=False), []
-        return filled(choices, small_stem=False, source_limit=chosen.source_limit), notes
+        if not trains:
+            notes += chosen.reasons + ([] if choices.backbone else _suggest_image_text(dataset))
+            choices = filled(choices, source_limit=chosen.source_limit)
+        return filled(choices, backbone=chosen.backbone, image_size=chosen.image_size), notes
 
     on_cpu = speed.device.type == "cpu"
     largest = (48 if seconds < 3600 else 96) if on_cpu else (128 if seconds < 7200 else 224)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor
 
 from acclimate.errors import AcclimateError
@@ -27,14 +28,23 @@ class ImageFormat(InputFormat):
     shrink: int | None = None
     """Images pass through this smaller size on the way, as in Deng et al.'s transfer protocol."""
     whites: decoding.Whites = ()
+    aspect: float = Field(1, ge=1 / 256, le=256)
+    """The width over the height of what the network takes. Rows and views are always square."""
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
-        """A model saved without `whites` keeps its repr, and with it its caches and its runs."""
-        return (pair for pair in super().__repr_args__() if pair != ("whites", ()))
+        """Leave out these defaults, so that a model saved without them keeps its repr and runs."""
+        defaults = (("whites", ()), ("aspect", 1))
+        return (pair for pair in super().__repr_args__() if pair not in defaults)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.size, self.size, self.channels)
+
+    @property
+    def network_shape(self) -> tuple[int, ...]:
+        """The (H, W, C) that the network takes. Its longer side is `size`."""
+        height, width = self.size / max(1, self.aspect), self.size * min(1, self.aspect)
+        return (round(height), round(width), self.channels)
 
     def conform(self, pixels: np.ndarray) -> np.ndarray:
         if self.shrink:
@@ -69,8 +79,8 @@ class ImageFormat(InputFormat):
     def normalise(
         self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
     ) -> Tensor:
-        if architecture.fixed_size and inputs.shape[-1] != self.size:
-            inputs = F.interpolate(inputs, (self.size, self.size), mode="bilinear")
+        if self.aspect != 1 or (architecture.fixed_size and inputs.shape[-1] != self.size):
+            inputs = F.interpolate(inputs, self.network_shape[:2], mode="bilinear")
         inputs = (inputs - mean) / deviation
         if mean.device.type == "mps":
             return inputs

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 
 from acclimate.deep import hardware, hub
-from acclimate.deep.backbones import transformers_library
+from acclimate.deep.backbones import head_classes, transformers_library
 from acclimate.deep.transformer_weights import from_pretrained
 from acclimate.errors import AcclimateError
 from acclimate.models.architecture import Architecture
@@ -25,7 +25,7 @@ def reads_text(architecture: Architecture) -> bool:
     if architecture.options.get("model_type") not in [f"{k}_vision_model" for k in MODEL_TYPES]:
         return False
     config = hub.snapshot(architecture.name, ["config.json"]).read_json("config.json")
-    return config["model_type"] in MODEL_TYPES
+    return config["model_type"] in MODEL_TYPES and not head_classes(config)  # No text half is left.
 
 
 def _tokenizer(found: hub.Snapshot, length: int) -> Tokenizer:

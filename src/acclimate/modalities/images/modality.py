@@ -83,9 +83,14 @@ class Images(Modality[ImageFormat]):
         return choices, notes
 
     def layout(self, choices: Choices, dataset: Dataset) -> ImageFormat:
-        assert choices.image_size and choices.channels, "the recipe is not resolved"
-        whites = dataset.once(white_levels)
-        return ImageFormat(size=choices.image_size, channels=choices.channels, whites=whites)
+        assert choices.backbone and choices.image_size and choices.channels, "not resolved"
+        height, width = backbones.describe(choices.backbone).required_size or (1, 1)
+        return ImageFormat(
+            size=choices.image_size,
+            channels=choices.channels,
+            whites=dataset.once(white_levels),
+            aspect=width / height,
+        )
 
     def architecture(self, choices: Choices) -> Architecture:
         assert choices.backbone, "the recipe is not resolved"
@@ -96,7 +101,7 @@ class Images(Modality[ImageFormat]):
         return described.model_copy(update=changes)
 
     def cost(self, architecture: Architecture, layout: ImageFormat) -> ItemCost:
-        flops = backbones.forward_flops(architecture, layout.shape)
+        flops = backbones.forward_flops(architecture, layout.network_shape)
         return ItemCost(flops, FLOPS_PER_PIXEL * layout.size**2)
 
     def can_tune(self, choices: Choices) -> bool:
@@ -120,10 +125,10 @@ class Images(Modality[ImageFormat]):
         return f"{origin}{choices.backbone} at {choices.image_size} px"
 
     def build_encoder(self, architecture: Architecture, layout: ImageFormat) -> nn.Module:
-        return backbones.build(architecture, layout.shape)
+        return backbones.build(architecture, layout.network_shape)
 
     def load_encoder(self, name: str, architecture: Architecture, layout: ImageFormat) -> Backbone:
-        return backbones.load_pretrained(name, architecture, layout.shape)
+        return backbones.load_pretrained(name, architecture, layout.network_shape)
 
     def embed_texts(self, pretrained: Encoder, texts: Sequence[str]) -> np.ndarray | None:
         if not image_text.reads_text(pretrained.architecture):

@@ -8,6 +8,7 @@ import numpy as np
 from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
 from acclimate.deep import hub
+from acclimate.deep.backbones import head_notes
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C
 from acclimate.modalities.signals.formats import HEADROOM, usual_length
@@ -78,6 +79,9 @@ def choose_model(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> 
     if backbone is None or (trains and backbone == LOG_MEL and not choices.backbone):
         backbone = SMALL_CNN if trains else LOG_MEL
     pretrained = backbone not in BUILT_IN and choices.pretrained is not False
+    if pretrained:
+        config = hub.snapshot(backbone, ["config.json"]).read_json("config.json")
+        notes += head_notes(backbone, config)
     choices = choices.model_copy(update={"backbone": backbone, "pretrained": pretrained})
     return with_size(choices, budget) if backbone == SMALL_CNN else choices, notes
 

@@ -21,6 +21,9 @@ from acclimate.models.architecture import Architecture
 
 SILENT_TOKENS = 16
 TOKEN_RATE = FRAME_RATE // 2
+PROCESSOR = "preprocessor_config.json"
+FRAMING = {"sampling_rate": 16000, "hop_length": 160, "n_fft": 400}
+"""That of every published Whisper model, and the only one that `LogMel` computes."""
 
 
 class Sizes(BaseModel):
@@ -41,12 +44,20 @@ class Sizes(BaseModel):
 
 
 def describe(name: str) -> Architecture:
-    config = hub.snapshot(name, ["config.json"]).read_json("config.json")
+    found = hub.snapshot(name, ["config.json"])
+    config = found.read_json("config.json")
     if config.get("model_type") != "whisper":
         raise AcclimateError(
             f"The backbone {name!r} is not a Whisper model. Sound uses one of those, such as "
             "openai/whisper-base, or 'log-mel' or 'small-cnn'."
         )
+    stated = found.read_optional_json(PROCESSOR)
+    for key, usual in FRAMING.items():
+        if stated.get(key, usual) != usual:
+            raise AcclimateError(
+                f"The {PROCESSOR} of {name} sets {key} to {stated[key]}. acclimate computes only "
+                f"Whisper's usual spectrogram, with {usual}, so choose another backbone."
+            )
     try:
         sizes = Sizes.model_validate(config)
     except ValidationError as error:

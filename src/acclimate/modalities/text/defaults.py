@@ -5,6 +5,7 @@ import numpy as np
 from acclimate.data.dataset import Dataset
 from acclimate.data.tables import listing
 from acclimate.deep import hub
+from acclimate.deep.backbones import head_notes
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import C, Choices
 from acclimate.modalities.text.profile import TextProfile
@@ -115,7 +116,7 @@ def choose_model(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> 
             choices, pretrained=True, tfidf_width=0 if texts.languages_differ else width
         )
         choices, compromises = _fit_to_budget(choices, dataset, budget, trains)
-        notes += compromises
+        notes += head_notes(encoder, texts.sentence_model(encoder).config) + compromises
     else:
         if choices.tfidf_width == 0:
             raise AcclimateError(f"The backbone {choices.backbone} needs a tfidf_width above 0.")

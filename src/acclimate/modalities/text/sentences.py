@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 from torch import Tensor, nn
 
 from acclimate.deep import hub
@@ -27,6 +27,9 @@ STATED_LENGTHS = {
     "tokenizer_config.json": "model_max_length",
 }
 """The files and keys where sentence-transformers looks, in its order."""
+Pooling = Literal["mean", "first", "last", "max"]
+POOLING_MODES: dict[str, Pooling] = {"cls": "first", "lasttoken": "last", "max": "max"}
+"""By sentence-transformers' names for them."""
 _E5 = re.compile(r"(^|[-_])e5([-_]|$)")
 """This family was trained with a prompt, which its files do not state."""
 
@@ -38,7 +41,7 @@ class SentenceModel(Settings):
     opening: tuple[int, ...]
     """The tokens that go before a text's own: a start marker, and any prompt."""
     closing: tuple[int, ...]
-    pooling: Literal["mean", "first"]
+    pooling: Pooling
     max_tokens: int
     """Of a text's own."""
 
@@ -74,10 +77,29 @@ def require_transformers(name: str) -> None:
 
 
 def _stated_length(found: hub.Snapshot) -> int | None:
-    for file, key in STATED_LENGTHS.items():
-        if (found.folder / file).exists() and isinstance(found.read_json(file).get(key), int):
-            return int(found.read_json(file)[key])
-    return None
+    lengths = (found.read_optional_json(file).get(key) for file, key in STATED_LENGTHS.items())
+    return next((length for length in lengths if isinstance(length, int)), None)
+
+
+def _prompt(name: str, found: hub.Snapshot) -> str:
+    settings = found.read_optional_json("config_sentence_transformers.json")
+    if stated := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
+        return str(stated).strip()
+    return "query:" if _E5.search(Path(name.partition("@")[0]).name.lower()) else ""
+
+
+def _pooling(found: hub.Snapshot, config: dict[str, Any], is_between_markers: bool) -> Pooling:
+    """Return the pooling that the encoder was trained with."""
+    stated = found.read_optional_json(POOLING)
+    for mode, pooling in POOLING_MODES.items():
+        flags = (value for key, value in stated.items() if key.startswith(f"pooling_mode_{mode}"))
+        if any(flags) or stated.get("pooling_mode") == mode:
+            return pooling
+    is_classifier = "ForSequenceClassification" in str(config.get("architectures"))
+    if stated or not is_classifier or config.get("classifier_pooling") == "mean":
+        return "mean"
+    # BERT's family classifies by its start marker, and a language model by its last token.
+    return "first" if is_between_markers else "last"
 
 
 def describe(name: str) -> Description:
@@ -88,7 +110,6 @@ def describe(name: str) -> Description:
     try:
         config = json.loads((folder / "config.json").read_bytes())
         tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
-        pooling = json.loads((folder / POOLING).read_bytes()) if (folder / POOLING).exists() else {}
     except Exception as error:  # The tokenizers library raises the bare type.
         raise AcclimateError(
             f"{name} is not a sentence encoder, which needs a config.json, a tokenizer.json and a "
@@ -97,21 +118,21 @@ def describe(name: str) -> Description:
     if config.get("is_encoder_decoder"):
         raise AcclimateError(f"{name} is an encoder with a decoder. Name a sentence encoder.")
     tokenizer.no_padding()
+    if found.read_optional_json("sentence_bert_config.json").get("do_lower_case"):
+        steps = filter(None, [normalizers.Lowercase(), tokenizer.normalizer])
+        tokenizer.normalizer = normalizers.Sequence(list(steps))
     probe = tokenizer.encode("a")
     own = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-    prompt = "query:" if _E5.search(Path(name.partition("@")[0]).name.lower()) else ""
-    opening = (
-        probe.ids[: min(own, default=0)] + tokenizer.encode(prompt, add_special_tokens=False).ids
-    )
+    start = probe.ids[: min(own, default=0)]
+    opening = start + tokenizer.encode(_prompt(name, found), add_special_tokens=False).ids
     closing = probe.ids[max(own, default=0) + 1 :]
     # RoBERTa's family spends two of its positions on padding.
     room = config.get("max_position_embeddings", 512) - 2 - len(opening) - len(closing)
-    first = pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls"
     described = SentenceModel(
         config=config,
         opening=tuple(opening),
         closing=tuple(closing),
-        pooling="first" if first else "mean",
+        pooling=_pooling(found, config, bool(start and closing)),
         max_tokens=min(room, ROW_TOKENS),
     )
     stated = _stated_length(found)
@@ -164,8 +185,14 @@ class SentenceEncoder(SequenceEncoder):
 
     def _pooled(self, mask: Tensor, **tokens: Tensor) -> Tensor:
         states = self.network(attention_mask=mask, **tokens).last_hidden_state
-        first = self.described.pooling == "first"
-        return F.normalize(states[:, 0] if first else (states * mask[..., None]).sum(1))
+        pooling = self.described.pooling
+        if pooling == "first":
+            return F.normalize(states[:, 0])
+        if pooling == "max":
+            return F.normalize(states.masked_fill(mask[..., None] == 0, -1e4).amax(1))
+        if pooling == "last":
+            mask = mask - F.pad(mask[:, 1:], (0, 1))
+        return F.normalize((states * mask[..., None]).sum(1))
 
     def to_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Looked up here, so that a conversion holds no second copy of the token vectors."""
