@@ -63,3 +63,28 @@ RUNS = {
     "series": (_series, _trained("st")),
 }
 """Each gives a labelled source, a target and the target's labels."""
+
+
+def _predicted_by_the_user():
+    (source, labels), (target, truth) = _patients(150, 0, 0), _patients(60, 1, 1)
+    options = {"metric": "auc", "positive": "high", "baseline_predictions": np.roll(truth, 1)}
+    return (source, labels), target, truth, options
+
+
+def _numbers_from_a_broken_feed():
+    source, target = (_patients(count, seed, 0)[0] for seed, count in enumerate((150, 60)))
+    labels, truth = (frame.pop("dose") for frame in (source, target))
+    return (source, labels), target.assign(pulse=1.0), truth.to_numpy(), {}
+
+
+def _texts():
+    source, target, truth = _text(None)
+    return source, target, truth.to_numpy(), RUNS["text"][1]
+
+
+LATER_RUNS = {
+    "users-predictions": _predicted_by_the_user,
+    "broken-feed": _numbers_from_a_broken_feed,
+    "text": _texts,
+}
+"""Those in fixtures/61b32e5, each audited with 14 labels and monitored once. They give options too."""

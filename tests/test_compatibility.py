@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import released_surface
 import typer
-from released_runs import RUNS
+from released_runs import LATER_RUNS, RUNS
 from samples import blob_tables, shape_images
 
 import acclimate
@@ -109,6 +109,23 @@ def test_runs_saved_by_ac9d561_open_whole(name, tmp_path):
     assert acclimate.audit(run, labels=run / "audit.csv")["labelled"] == 14
     assert acclimate.monitor(run, target, name="latest")["status"] == "ok"
     assert all(batch in (run / "report.html").read_text() for batch in ("again", "latest"))
+    assert acclimate.update(run).summary["update"]["labels"] == 14
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LATER_RUNS)
+def test_runs_saved_by_61b32e5_open_whole(name, tmp_path):
+    run, target = (
+        shutil.copytree(FIXTURES / "61b32e5" / name, tmp_path / name),
+        LATER_RUNS[name]()[1],
+    )
+    saved, model = pd.read_csv(run / "adapted_predictions.csv"), acclimate.load(run, "adapted")
+    again = model.predict(target, probabilities=any(c.startswith("p_") for c in saved))
+    pd.testing.assert_frame_equal(again[saved.columns], saved, atol=1e-3, check_dtype=False)
+    stored = json.loads((run / "summary.json").read_text())
+    assert released_surface.differences(stored, model.summary) == []
+    assert acclimate.audit(run, labels=run / "audit.csv")["labelled"] == 14
+    assert acclimate.monitor(run, target, name="latest")["status"] == "ok"
     assert acclimate.update(run).summary["update"]["labels"] == 14
 
 
