@@ -22,7 +22,7 @@ from acclimate.modalities.registry import modality_of
 KINDS = ("emptied", "stuck", "respelled", "rescaled", "swapped")
 FACTORS = (1000, 0.001, 100, 0.01, 10, 0.1, 9.81, 1 / 9.81, 60, 2.54, 2.205, 1 / 3.281)
 DRAWS = 3
-BATCH = 1000
+BATCH, WINDOW, SMALL_BATCHES = 1000, 200, (50, 200)
 
 
 def domains(data, folder, suffix):
@@ -122,15 +122,29 @@ def injected(cases, seed):
 
 
 def natural(cases):
-    """The faults found in each target, and in its later half against its earlier one."""
-    across, later = {}, {}
+    """The faults found in sound data, by the way in which that data was made."""
+    found = defaultdict(dict)
     for family, *paths in cases:
         source, target = map(loaded, paths)
         columns, name = describer(source), f"{family}: {paths[0].stem} to {paths[1].stem}"
-        known, middle = columns(source), len(target) // 2
-        across[name] = data_faults(columns(target), known)
-        later[name] = data_faults(columns(target[middle:]), known, columns(target[:middle]))
-    return across, later
+        known, middle = [columns(source), columns(target)], len(target) // 2
+        found["A target, against its source"][name] = data_faults(known[1], known[0])
+        found["A target's later half, after its earlier one"][name] = data_faults(
+            columns(target[middle:]), known[0], columns(target[:middle])
+        )
+        for start in range(0, len(target) - WINDOW + 1, max(WINDOW, len(target) // 4)):
+            window = columns(target[start : start + WINDOW])
+            kind = f"{WINDOW} consecutive items of the target"
+            found[kind][f"{name}, from row {start}"] = data_faults(window, *known)
+        others = {path for own, *pair in cases if own == family for path in pair}
+        for path in sorted(other for other in others - {*paths} if other.parent == paths[0].parent):
+            later, title = loaded(path), f"{name}, then {path.stem}"
+            found["Another domain, as a later batch"][title] = data_faults(columns(later), *known)
+            for size in SMALL_BATCHES:
+                some = later.take(np.random.default_rng(size).permutation(len(later))[:size], 0)
+                kind = f"{size} random items of another domain"
+                found[kind][title] = data_faults(columns(some), *known)
+    return found
 
 
 def share(outcomes):
@@ -174,10 +188,6 @@ def main():
     wild = [*domains(data, "tables", ".csv"), *domains(data, "signals", ".npz")]
     others = [*domains(data, "sites", ".csv"), *domains(data, "regression", ".csv")]
     others += [(pair.family, pair.source, pair.target) for pair in pairs(data, "gas")]
-    groups = {}
-    for title, cases in (("Wild tables and series", wild), ("Sites, regression and gas", others)):
-        across, later = natural(cases)
-        groups |= {f"{title}: source to target": across, f"{title}: a target's later half": later}
     method = (
         f"{DRAWS} faults of each kind are put into up to {BATCH:,} items of the target of each "
         "pair of wild tables and series, in random columns that are neither 90% empty nor 90% one "
@@ -185,7 +195,7 @@ def main():
         "know only the source. Rescaling is by a factor from 2.2 to 1,000, either way. The rules "
         "were written with the wild pairs in view."
     )
-    tables = [recall_table(injected(wild, arguments.seed)), alarm_table(groups)]
+    tables = [recall_table(injected(wild, arguments.seed)), alarm_table(natural([*wild, *others]))]
     saved.save("data_faults", "Data faults", method, tables)
 
 

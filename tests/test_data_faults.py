@@ -119,7 +119,8 @@ def test_monitor_gives_no_estimate_and_advises_mending(run, cli, tmp_path):
         ("ward", "respelled")
     ]
     assert result["status"] == "audit"
-    assert result["estimated_accuracy"] is result["estimated_interval"] is result["sheet"] is None
+    assert result["estimated_accuracy"] is result["estimated_interval"] is None
+    assert len(pd.read_csv(result["sheet"])) == 50
     said = cli("monitor", run, batch, ok=True).out
     assert "has '18' where it had 'code_18'" in said and "Mend the feed" in said
     assert "acclimate update" not in said
@@ -151,5 +152,9 @@ def test_check_adapt_and_update_say_so_and_invent_no_values(run, cli, tmp_path):
         assert "<h1>The target looks broken" in (folder / "report.html").read_text("utf-8")
         columns = json.loads((folder / "report.json").read_text("utf-8"))["target"]["columns"]
         after = {column["name"]: column["after"] for column in columns}
-        assert after["weight"] == "missing" and after["smokes"].endswith("60% missing")
-    assert acclimate.monitor(tmp_path / "updated", gappy, quiet=True)["data_faults"] == []
+        assert after["smokes"].endswith("60% missing")
+    assert after["weight"] == "missing"
+    # The adapted model does without the column, and the updated one still reads it.
+    assert acclimate.monitor(tmp_path / "adapted", gappy, quiet=True)["data_faults"] == []
+    (fault,) = acclimate.monitor(tmp_path / "updated", gappy, quiet=True)["data_faults"]
+    assert fault["column"] == "weight"

@@ -12,7 +12,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from acclimate import AcclimateError, AdaptiveClassifier
+from acclimate import AdaptiveClassifier
 
 pytestmark = pytest.mark.slow
 
@@ -73,11 +73,6 @@ def test_minus_one_as_a_class(capsys):
     assert not capsys.readouterr().err
     AdaptiveClassifier().fit(rows, labels - 1, sample_domain=domains)
     assert "If -1 is a class" in capsys.readouterr().err
-
-
-def test_unequal_weights_are_refused():
-    with pytest.raises(AcclimateError, match="sample_weight"):
-        AdaptiveClassifier().fit(*blobs([2, 2]), sample_weight=[1, 2, 3, 4])
 
 
 def test_probabilities_add_up_to_one_in_their_own_precision():

@@ -10,6 +10,7 @@ import acclimate
 from acclimate.deep.head_module import as_module
 from acclimate.learners import boosting
 from acclimate.learners.feature_set import FeatureSet
+from acclimate.learners.linear import labelled_features
 from acclimate.learners.source_only import fit_source_only
 from acclimate.models.formats import Columns
 from acclimate.tasks.classification.task import Classification
@@ -95,7 +96,9 @@ def test_held_out_probabilities_are_calibrated():
 def test_copies_of_a_row_stay_in_one_fold():
     rows, labels = crossed(90)
     copied = np.r_[np.arange(90), np.arange(60)]
-    folds = [set(copied[held]) for held in features_of(rows[copied], labels[copied]).folds()]
+    folds = [
+        set(copied[held]) for held in labelled_features(rows[copied], labels[copied], 2).folds()
+    ]
     assert sum(map(len, folds)) == 90 == len(set().union(*folds))
 
 

@@ -197,8 +197,9 @@ def audit(
 ) -> dict[str, Any]:
     """Draw `size` target items to label (50 at first), or store and score filled-in `labels`.
 
-    The intervals hold however often the sample is scored and extended. `teach` puts further items
-    on a second sheet. With `format="label-studio"`, that tool's tasks and config are written too.
+    The sample may be scored and extended as often as you like, and the run's `assumptions` say
+    what its intervals rest on. "gain" is in the run's metric. `teach` puts further items on a
+    second sheet. With `format="label-studio"`, that tool's tasks and config are written too.
     """
     from acclimate.labelling.audit import draw_sample, score_labels
 
@@ -292,7 +293,7 @@ def compare(
 
     with silenced(quiet), joined(), with_gradients():
         reading = Reading.of_options(**reading_options)
-        labelled = read(source, labelled=True, reading=reading)
+        labelled = read(source, labelled=True, reading=reading, is_source=True)
         scored = read(test, labelled=True, reading=reading, like=labelled.kind)
         kept = split_labelled(labelled, label_fraction, "labels")[0]
         keys = {**view_keys(views, labelled.kind), **(overrides or {})}

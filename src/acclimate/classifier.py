@@ -130,6 +130,10 @@ class Classifier:
         given = given if labelled else self._quickly_read(given)
         return read(given, labelled=labelled, reading=reading, like=self._model.layout.kind)
 
+    def _refuse_worse_model(self) -> None:
+        if self._summary.own_model:  # An audit may since have shown the user's to be better.
+            self._run.refuse_worse_model(self._which)
+
     def _at(self, rule: Rule) -> Predictor:
         """A rule is resolved once, and again when an audit has changed the run."""
         if not rule.flags and self._model.classes:
@@ -177,6 +181,7 @@ class Classifier:
     def predict_proba(self, inputs: Input) -> np.ndarray:
         """(N, classes), in the row order of `predict`."""
         _need_classes(self, "class probabilities")
+        self._refuse_worse_model()
         return self._predictor.predictions(self._read(inputs)).values
 
     def embed(self, inputs: Input) -> np.ndarray:
@@ -236,6 +241,7 @@ class Classifier:
             from acclimate.exporting.mlflow_model import export_mlflow as write
         else:
             raise AcclimateError(f"--format takes onnx or mlflow, not {format!r}.")
+        self._refuse_worse_model()
         predictor = self._at(Rule(threshold, flag_share, min_recall, max_error, positive, estimate))
         with predictor.turn():
             return write(predictor, self._run, self._which, Path(out))
@@ -250,4 +256,5 @@ def predicted(
     classifier: Classifier, inputs: Input, probabilities: bool, rule: Rule
 ) -> Iterator[pd.DataFrame]:
     """The rows of `Classifier.predict`, a part at a time."""
+    classifier._refuse_worse_model()
     return classifier._at(rule).tables(classifier._quickly_read(inputs), probabilities)

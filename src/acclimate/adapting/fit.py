@@ -1,6 +1,6 @@
 """From domains to an outcome: the source-only model, the adapted one, the checks, the delivery."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from acclimate.models.model import Model
 from acclimate.models.view_pairs import Families
 from acclimate.recipe.schema import Recipe
 from acclimate.runs.run import Record
+from acclimate.runs.summary import DataFault
 from acclimate.runtime.progress import say, warn
 from acclimate.selection.delivery import (
     Candidate,
@@ -231,11 +232,12 @@ def fit(
     own: OwnEstimator | None = None,
     to_beat: Head | None = None,
     views: Families | None = None,
+    faults: Sequence[DataFault] = (),
 ) -> Outcome:
     """`own`, whose scores the source must carry, or `to_beat` takes the source-only model's place.
 
     The refitted model still stands in for either under the simulated shifts. `views` are for
-    domains that are already features, of which none can be made.
+    domains that are already features, of which none can be made. `faults` are the target's.
     """
     task = start.task.aimed(recipe.metric, recipe.positive, domains.source.labels, recipe.level)
     start, runner = replace(start, task=task), Runner(recipe, store, on_records)
@@ -254,6 +256,6 @@ def fit(
         outcome = replace(outcome, unknown_share=screen.share if task.classes else None)
     if own:
         outcome = replace(
-            against_estimator(outcome, own, task, samples, base), own=own, groups=None
+            against_estimator(outcome, own, task, samples, base, faults), own=own, groups=None
         )
     return screen.opened(outcome) if recipe.unknown else outcome

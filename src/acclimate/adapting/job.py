@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from acclimate.adapting.class_vectors import class_vectors
 from acclimate.adapting.fit import fit
@@ -18,6 +19,7 @@ from acclimate.adapting.results import write_results
 from acclimate.adapting.runner import Runner
 from acclimate.data.dataset import Dataset, Loaded
 from acclimate.data.domains import Domains
+from acclimate.data.reading_options import column_key
 from acclimate.errors import AcclimateError
 from acclimate.faults.feed import Feed
 from acclimate.learners.feature_set import FeatureSet
@@ -116,18 +118,31 @@ def _starting_network(recipe: Recipe, layout: InputFormat, domains: Domains, tas
     return as_model(network, task)
 
 
+def _only_in_target(dataset: Dataset) -> list[str]:
+    source, target = dataset.sources[0].content, dataset.target and dataset.target.content
+    if not (isinstance(source, pd.DataFrame) and isinstance(target, pd.DataFrame)):
+        return []
+    known = set(map(column_key, source.columns))
+    return [name for name in target.columns if column_key(name) not in known]
+
+
 def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
     modality = modality_of(job.dataset.kind)
     layout = job.start.layout if job.start else modality.layout(recipe, job.dataset)
+    feed = Feed.of(job.dataset, layout)
+    layout = layout.without_columns(feed.left_out) if feed.left_out else layout
     data = job.dataset.load(
         lambda items: modality.prepare(items, layout),
         recipe.validation or 0,
         recipe.seed,
         recipe.source_limit,
         recipe.target_shares,
+        columns.categories if (columns := layout.native_columns) else None,
     )
     release_memory()
-    task = job.dataset.task
+    data, task = replace(data, feed=feed), job.dataset.task
+    if extra := _only_in_target(job.dataset):  # Loading has warned of them, and once is enough.
+        layout = layout.without_columns(extra)
     if job.start:
         return data, job.start
     if modality.architecture(recipe) == NO_NETWORK:
@@ -231,7 +246,8 @@ def run_job(job: Job, run: Run) -> None:
             }
             distributed.on_writer(lambda: run.begin(settings, fingerprints, **notes))
         distributed.on_writer(lambda: write_text(run / "recipe.toml", recipe.to_toml()))
-        feed, board = Feed.of(job.dataset, model.layout), None
+        feed, board = data.feed, None
+        assert feed
         feed.warn()
         warn_of_duplicates(data)
         data = replace(data, notices=(*data.notices, *group_notices(job.dataset)))
@@ -245,7 +261,8 @@ def run_job(job: Job, run: Run) -> None:
             if board:
                 board.add(records)
 
-        outcome = fit(recipe, model, data.domains, job.store or run / "checkpoints", log, job.own)
+        store = job.store or run / "checkpoints"
+        outcome = fit(recipe, model, data.domains, store, log, job.own, faults=feed.faults)
         release_memory()
         if board:
             board.add(outcome.records)

@@ -12,6 +12,7 @@ from acclimate.selection.delivery import Candidate
 from acclimate.selection.regression import selector
 from acclimate.selection.regression.estimate import absolute_errors
 from acclimate.selection.verdict import ASSUMPTIONS
+from acclimate.tasks.regression.conformal import fewest_to_calibrate
 from acclimate.tasks.regression.evaluation import quartiles
 from acclimate.tasks.regression.task import Regression, as_regression
 
@@ -39,7 +40,13 @@ def _of_classes(outcome: Outcome, domains: Domains) -> dict[str, Any]:
 
 def _of_numbers(outcome: Outcome, domains: Domains) -> dict[str, Any]:
     task = as_regression(outcome.model.task)
+    count, needed = len(outcome.held_out.labels), fewest_to_calibrate(task.level)
+    doubt = (
+        f"The source's {count:,} held-out items are too few to calibrate intervals at a level of "
+        f"{task.level:g}, which takes {needed:,}. They are widened, and assume normal errors."
+    )
     return {
+        "reasons": outcome.verdict.reasons + [doubt] * (count < needed),
         "assumptions": selector.ASSUMPTIONS,
         "source_error": absolute_errors(task, outcome.held_out).mean(),
         "source_labels": quartiles(domains.source.labels),
@@ -67,7 +74,7 @@ def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict
         "task": task.name,
         "verdict": verdict.word,
         **estimate.stated,
-        "reasons": verdict.reasons,
+        "reasons": of_task.get("reasons", verdict.reasons),
         "delivered": outcome.delivered,
         "own_estimator": own.name if (own := outcome.own) else None,
         "choice": outcome.explanation,

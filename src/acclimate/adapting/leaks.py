@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from acclimate.data.dataset import Dataset, Loaded
-from acclimate.data.splitters import repeats_by_nature
 from acclimate.data.tables import find_column, is_among, is_text, listing
 from acclimate.modalities.registry import modality_of
 from acclimate.runtime.progress import warn
@@ -93,22 +92,19 @@ def across_groups(keys: np.ndarray, groups: np.ndarray) -> np.ndarray:
 def warn_of_duplicates(data: Loaded) -> None:
     domains = data.domains
     source, keys = domains.source, domains.source.pool.keys
-    if repeats_by_nature(len(np.unique(keys)), len(keys)):
+    if domains.repeats_by_nature:
         return
-    flatter = "so the held-out accuracy may flatter the model"
     found = {
-        f"in the validation split, and again in training, {flatter}": np.isin(
-            domains.validation.pool.keys, keys
-        ),
         "in the target, and again in the source, so they say little about new items": np.isin(
             domains.target.keys, keys
         ),
     }
-    if source.groups is None and not len(domains.validation):
+    if source.groups is None:
         together = "repeated within the source. Copies are held out together, or they would leak"
         found[together] = pd.Index(keys).duplicated()
     if source.groups is not None:
-        found[f"in more than one group, {flatter}"] = across_groups(keys, source.groups)
+        flatter = "in more than one group, so the held-out accuracy may flatter the model"
+        found[flatter] = across_groups(keys, source.groups)
     for place, is_copy in found.items():
         if is_copy.sum() > NOTEWORTHY * len(is_copy):
             warn(f"Duplicates: {counted(is_copy.sum(), 'item')} {place}. `check` lists some.")

@@ -4,6 +4,7 @@ acclimate adapts its own model first, since the adapters work on its features. T
 to earn its place again, against the estimator.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from acclimate.adapters.base import NEGLIGIBLE, ONLY_PRIORS
 from acclimate.adapters.class_priors import ClassPriors
 from acclimate.adapting.outcome import Outcome
 from acclimate.adapting.sampling import Samples
+from acclimate.data.tables import listing
 from acclimate.heads.mixture import Mixture
 from acclimate.heads.own_scores import OwnScores
 from acclimate.learners.base import CrossFit
@@ -20,8 +22,10 @@ from acclimate.learners.feature_set import FeatureSet
 from acclimate.learners.own.encoder import WithOwnScores
 from acclimate.learners.own.estimator import OwnEstimator
 from acclimate.models.model import Model
+from acclimate.runs.summary import DataFault
 from acclimate.selection.delivery import (
     Candidate,
+    Delivery,
     OwnEvidence,
     best_candidate,
     deliver,
@@ -100,7 +104,12 @@ def _judged(
 
 
 def against_estimator(
-    ours: Outcome, own: OwnEstimator, task: Task, samples: Samples, base: State
+    ours: Outcome,
+    own: OwnEstimator,
+    task: Task,
+    samples: Samples,
+    base: State,
+    faults: Sequence[DataFault],
 ) -> Outcome:
     """`ours` is the outcome without the estimator, and `base` its source-only model."""
     theirs = _their_model(own, ours.baseline, task, samples)
@@ -135,7 +144,14 @@ def against_estimator(
     evidence = replace(ours.evidence, candidates=candidates, checks=verdict.checks)
     delivery, verdict = deliver(evidence), claimed(verdict, evidence)
     explanation = f"You get {adapted} because {delivery.reason}."
-    if delivery.role == "baseline":
+    leaks = [fault.column for fault in faults if fault.gives_label_away]
+    if leaks and facts.deficit > facts.allowance:
+        delivery, other = Delivery("adapted", ""), ours.model
+        explanation = (
+            f"You get acclimate's model, because yours owes its score to {listing(leaks)}, which "
+            "gives the label away in the source and never varies in the target."
+        )
+    elif delivery.role == "baseline":
         explanation = f"{yours} {delivery.reason}."
         if facts.deficit < -facts.allowance:
             verdict = replace(verdict, reasons=[*verdict.reasons, OURS_IS_BETTER])

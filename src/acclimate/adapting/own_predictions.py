@@ -1,7 +1,7 @@
 """A run whose model to beat is the user's own.
 
-Their predictions take the baseline's place in the verdict and in baseline_predictions.csv. The
-delivered model, adapted or not, takes the adapted one's, so the audit compares just those two.
+Their predictions take the baseline's place in the verdict and in baseline_predictions.csv.
+acclimate's best model, adapted or not, takes the adapted one's, so the audit compares those two.
 """
 
 from dataclasses import replace
@@ -64,20 +64,32 @@ def with_own(summary: Summary, has_probabilities: bool, tables: dict[str, pd.Dat
     theirs, ours = (tables[role]["label"].to_numpy() for role in ("baseline", "adapted"))
     differ, said = disagreement(theirs, ours, "the target")
     facts = OwnModel(disagreement=differ, has_probabilities=has_probabilities)
-    return summary.changed(reasons=[said, *summary.reasons], own_model=facts)
+    return by_verdict(summary.changed(reasons=[said, *summary.reasons], own_model=facts))
+
+
+def by_verdict(summary: Summary) -> Summary:
+    """Deliver the user's predictions, unless acclimate's model has been shown to be better."""
+    if summary.verdict == "helped":
+        choice = "You get acclimate's model, because it appears to be better than yours."
+        return summary.changed(delivered="adapted", choice=choice)
+    why = "it is the better one" if summary.verdict == "hurt" else "none has been shown to beat it"
+    choice = (
+        f"Keep your own model, because {why}. predictions.csv has its predictions. The figures "
+        "here are for acclimate's model, whose predictions are in adapted_predictions.csv."
+    )
+    return summary.changed(delivered="baseline", choice=choice)
 
 
 def audited_against_own(own: OwnModel, result: Audit) -> Audit:
     """The audit's result, with its verdict in words that fit."""
     metric, word = result.metric, result.verdict
-    measured = metric or result
-    if result.too_few or measured.gain is None or measured.gain_interval is None:
+    if result.too_few or result.gain is None or result.gain_interval is None:
         return result
-    low, high = measured.gain_interval
+    low, high = result.gain_interval
     title = metric_title(metric.name, metric.positive) if metric else "accuracy"
     reasons = [
         f"By your {result.labelled} labels, acclimate's model differs from yours by "
-        f"{100 * measured.gain:+.1f} points of {title} (95% interval {100 * low:+.1f} to "
+        f"{100 * result.gain:+.1f} points of {title} (95% interval {100 * low:+.1f} to "
         f"{100 * high:+.1f})." + " That range includes zero." * (word == "unsure")
     ]
     if word == "hurt":

@@ -1,6 +1,7 @@
 """Writing a finished run: models, predictions, evidence, summary and report."""
 
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from platform import python_version
 
@@ -13,6 +14,7 @@ from acclimate.adapting.own_predictions import against_own, own_table, with_own
 from acclimate.data.dataset import Loaded
 from acclimate.data.domains import FROM_TARGET, Labelled, training_order
 from acclimate.data.tables import write_csv
+from acclimate.faults.doubt import with_faults
 from acclimate.faults.feed import Feed
 from acclimate.models.model import Model
 from acclimate.predicting.reliance import leaned_on
@@ -108,16 +110,16 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, feed: Feed, seconds:
         return
     for name in tables:
         save_model(models[name], run / "models" / name)
-    write_csv(run / "predictions.csv", written := tables[names[outcome.delivered]])
     by_role, delivered = (
         {role: tables[name] for role, name in names.items()},
         names[outcome.delivered],
     )
-    summary = _summary(outcome, data, names, seconds).changed(data_faults=feed.faults)
+    summary = with_faults(_summary(outcome, data, names, seconds), feed.faults)
     if data.own and data.target:
         by_role["baseline"] = own_table(data.own, data.target.ids, outcome.model)
         summary = with_own(summary, data.own.probabilities is not None, by_role)
         tables, delivered = by_role, "adapted"
+    write_csv(run / "predictions.csv", written := by_role[summary.delivered])
     for role, table in by_role.items():
         if table is written:
             write_bytes(run / f"{role}_predictions.csv", (run / "predictions.csv").read_bytes())
@@ -129,8 +131,11 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, feed: Feed, seconds:
     if outcome.comparison:
         outcome.comparison.save(run / "evidence.safetensors")
     _write_examples(run, data)
-    if data.target and not run.record()["target"]:
-        save_target(run, data.target.items)
+    shown = data.target and replace(
+        data.target, items=data.target.items.without_unread(outcome.baseline.layout.reads_column)
+    )
+    if shown and not run.record()["target"]:
+        save_target(run, shown.items)
     stored.save(run)
     feed.save(run)
     _note_taught(run, data)
@@ -142,7 +147,7 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, feed: Feed, seconds:
         rows = (stored.target if data.target else stored.source).rows
         reliance = leaned_on(outcome.model, rows, data.target.items if data.target else None)
     prepare_report(
-        run, outcome.comparison, data.target, tables, delivered, columns, found, viewed_as, reliance
+        run, outcome.comparison, shown, tables, delivered, columns, found, viewed_as, reliance
     )
     render_report(run, summary)
     run.write_summary(summary)

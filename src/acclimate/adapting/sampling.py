@@ -14,7 +14,7 @@ FEWEST_HELD_OUT = 10
 class Samples:
     def __init__(self, domains: Domains, seed: int) -> None:
         self.domains, self.seed = domains, seed
-        self.source = source_sample(domains.source, SAMPLE_ITEMS, seed)
+        self.source = source_sample(domains.source.unweighted(), SAMPLE_ITEMS, seed)
         self.target = domains.target.select(np.arange(min(SAMPLE_ITEMS, len(domains.target))))
 
     def within(self, positions: np.ndarray) -> "Samples":
@@ -31,12 +31,12 @@ class Samples:
     def held_out_items(self, base: State) -> Labelled:
         """Those of `held_out`, in its order."""
         if base.source_only:
-            return base.solver_source(self.seed).select(base.source_only.held)
-        validation = self.domains.validation
+            return base.solver_source(self.seed).unweighted().select(base.source_only.held)
+        validation = self.domains.validation.unweighted()
         return validation if len(validation) >= FEWEST_HELD_OUT else self.source
 
     def held_out(self, start: Model, base: State) -> HeldOut:
-        validation = self.domains.validation
+        validation = self.domains.validation.unweighted()
         if base.source_only:
             return HeldOut(base.source_only.held_out, base.source_only.held_out_labels)
         if len(validation) >= FEWEST_HELD_OUT:

@@ -41,6 +41,14 @@ TimeColumn = Annotated[
     str | None,
     typer.Option(help="Validate on later rows than are learnt from. With --id-column: series."),
 ]
+WeightColumn = Annotated[
+    str | None,
+    typer.Option(help="The column of the source that says how much each row counts."),
+]
+RenameLabel = Annotated[
+    list[str] | None,
+    typer.Option(metavar="OLD=NEW", help="Read the class OLD as NEW everywhere. May be repeated."),
+]
 TextColumns = Annotated[
     list[str] | None,
     typer.Option(help="A column of a table that holds free text. May be repeated."),
@@ -70,6 +78,7 @@ READING = {
     "id_column": IdColumn,
     "group_column": GroupColumn,
     "time_column": TimeColumn,
+    "weight_column": WeightColumn,
     "text_column": TextColumns,
     "drop": Drop,
     "categorical": Categorical,
@@ -77,6 +86,7 @@ READING = {
     "window": Window,
     "step": Step,
     "task": Task,
+    "rename_label": RenameLabel,
 }
 Reading = dict[str, Any]
 Assignments = Annotated[

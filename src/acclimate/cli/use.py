@@ -11,7 +11,7 @@ from acclimate.cli import options
 from acclimate.cli.operating_point import Probabilities, sets_operating_point
 from acclimate.cli.printing import print_table
 from acclimate.errors import AcclimateError
-from acclimate.runs.own_files import refuse_own_file
+from acclimate.runs.own_files import holds_predictions, refuse_other_file
 from acclimate.runtime.wording import amount
 
 WIDEST_CONFUSION = 15
@@ -37,9 +37,9 @@ def predict(
     """Label new data with a run's model."""
     from acclimate.data.tables import write_csv
 
-    refuse_own_file(out)
     if out.is_dir() or out.resolve() == inputs.resolve():
         raise AcclimateError(f"--out must name a new CSV file, and {out} is a folder or the input.")
+    refuse_other_file(out, "a file of predictions", holds_predictions)
     classifier, counts, point = _load(run, model), Counter[str](), {}
     from acclimate.classifier import predicted
     from acclimate.predicting.operating_point import Rule

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from acclimate.data import inputs
+from acclimate.data.copies import Blocks
 from acclimate.data.domains import (
     FROM_TARGET,
     Domains,
@@ -24,6 +25,7 @@ from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 
 if TYPE_CHECKING:
+    from acclimate.faults.feed import Feed
     from acclimate.tasks.base import Task
 
 T = TypeVar("T")
@@ -44,6 +46,7 @@ class Loaded:
     own: OwnPredictions | None = None
     """In the order of `target`."""
     notices: tuple[str, ...] = ()
+    feed: "Feed | None" = None
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,7 @@ class Dataset:
         seed: int,
         source_limit: int | None = None,
         target_shares: Mapping[str, float] | None = None,
+        blocks: Blocks | None = None,
     ) -> Loaded:
         shares = self.stated_priors(target_shares)
         labelled = self._by_origin
@@ -158,7 +162,15 @@ class Dataset:
         if self.target and target:
             skipped[self.target.name] = target.skipped
         domains = build_domains(
-            self.classes, self.task.encode, sources, target, validation, seed, shares, self.grouping
+            self.classes,
+            self.task.encode,
+            sources,
+            target,
+            validation,
+            seed,
+            shares,
+            self.grouping,
+            blocks,
         )
         skipped = {name: files for name, files in skipped.items() if files}
         own = self.own.of(target.items) if self.own and target else None

@@ -6,16 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from acclimate.data.copies import Blocks, repeat_by_nature, thinned
 from acclimate.data.groups import Grouping
 from acclimate.data.inputs import natural_order
-from acclimate.data.items import Items
+from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool
 from acclimate.data.prepare import Prepared
 from acclimate.data.splitters import BY_ROW, NO_GROUP, Splitter
 from acclimate.data.splitters import stratified_sample as stratified_sample
 from acclimate.data.strata import as_strata
 from acclimate.data.tables import listing
+from acclimate.data.weights import weighted_sample
 from acclimate.errors import AcclimateError
+from acclimate.runtime.progress import warn
 
 MAX_CLASSES = 10_000
 MAX_VALIDATION = 5_000
@@ -32,14 +35,23 @@ class Labelled:
     """Which source each item came from, or FROM_TARGET."""
     groups: np.ndarray | None = None
     """Positions in `Grouping.names`, or NO_GROUP."""
+    weights: np.ndarray | None = None
+    """Positive, with a mean of about 1. None if all items count the same."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def select(self, index: np.ndarray) -> "Labelled":
         groups = None if self.groups is None else self.groups[index]
+        weights = None if self.weights is None else self.weights[index]
         pool = self.pool.select(index)
-        return Labelled(pool, self.labels[index], self.sample_domain[index], groups)
+        return Labelled(pool, self.labels[index], self.sample_domain[index], groups, weights)
+
+    def unweighted(self) -> "Labelled":
+        """Return a sample in which the weights have become numbers of copies."""
+        if self.weights is None or not len(self):
+            return self
+        return replace(self.select(weighted_sample(self.weights, self.labels)), weights=None)
 
     @property
     def group_numbers(self) -> np.ndarray:
@@ -48,11 +60,13 @@ class Labelled:
     @classmethod
     def join(cls, parts: Sequence["Labelled"]) -> "Labelled":
         has_groups = any(part.groups is not None for part in parts)
+        weights = [np.ones(len(part)) if part.weights is None else part.weights for part in parts]
         return cls(
             Pool.join([part.pool for part in parts]),
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.sample_domain for part in parts]),
             np.concatenate([part.group_numbers for part in parts]) if has_groups else None,
+            np.concatenate(weights) if any(part.weights is not None for part in parts) else None,
         )
 
 
@@ -69,6 +83,8 @@ class Domains:
     grouping: Grouping | None = None
     target_groups: np.ndarray | None = None
     """The name of each target item's group."""
+    repeats_by_nature: bool = False
+    """Whether equal rows of the source are different items, and not copies of one."""
 
     @property
     def splitter(self) -> Splitter:
@@ -88,7 +104,8 @@ class Domains:
 
     @property
     def source_priors(self) -> np.ndarray:
-        return np.bincount(self.source.labels, minlength=len(self.classes)) / len(self.source)
+        counts = np.bincount(self.source.labels, self.source.weights, len(self.classes))
+        return np.asarray(counts / counts.sum())
 
     @property
     def expected_priors(self) -> np.ndarray:
@@ -116,6 +133,20 @@ def class_numbers(names: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     return np.asarray(pd.Index(classes, dtype=object).get_indexer(names), np.int64)
 
 
+def _without_copies(source: Labelled) -> Labelled:
+    if pd.Index(source.pool.keys).is_unique:
+        return source
+    parts = source.pool.keys, source.labels, source.sample_domain, source.group_numbers
+    weights = () if source.weights is None else (source.weights,)
+    is_kept = thinned(row_keys(pd.DataFrame(dict(enumerate([*parts, *weights])))))
+    if not is_kept.all():
+        warn(
+            f"Most items of the source are there several times, as they are after a join. Copies "
+            f"add no evidence, so acclimate learns from {is_kept.sum():,} of the {len(source):,}."
+        )
+    return source.select(is_kept)
+
+
 def build_domains(
     classes: tuple[str, ...],
     encode: Callable[[Items], np.ndarray],
@@ -125,8 +156,11 @@ def build_domains(
     seed: int,
     target_shares: np.ndarray | None = None,
     grouping: Grouping | None = None,
+    blocks: Blocks | None = None,
 ) -> Domains:
-    """`sources` are keyed by origin."""
+    """`sources` are keyed by origin. `blocks` are a table's one-hot blocks."""
+    stated = [part.items.weights for part in sources.values() if part.items.weights is not None]
+    unit = np.concatenate(stated).mean() if stated and np.ptp(np.concatenate(stated)) else None
     labelled = Labelled.join(
         [
             Labelled(
@@ -134,6 +168,7 @@ def build_domains(
                 encode(part.items),
                 np.full(len(part.ids), origin),
                 grouping.numbers(part.items) if grouping and origin != FROM_TARGET else None,
+                part.items.weights / unit if unit and part.items.weights is not None else None,
             )
             for origin, part in sources.items()
         ]
@@ -141,13 +176,20 @@ def build_domains(
     present = np.isin(np.arange(len(classes)), labelled.labels)
     if empty := sorted(np.array(classes, object)[~present]):
         raise AcclimateError(f"No readable item is left in class {listing(empty)}.")
+    no_target = labelled.pool.select(np.arange(0))
+    is_natural = repeat_by_nature(
+        labelled.pool, (target.pool if target else no_target).keys, blocks
+    )
+    labelled = labelled if is_natural else _without_copies(labelled)
+    together = np.arange(len(labelled)) if is_natural else labelled.pool.keys
+    together = labelled.group_numbers if grouping else together
     share = min(validation_share, MAX_VALIDATION / len(labelled))
     splitter = grouping.splitter if grouping else BY_ROW
-    held_out = splitter.validation(as_strata(labelled.labels), labelled.group_numbers, share, seed)
+    held_out = splitter.validation(as_strata(labelled.labels), together, share, seed)
     held_out &= labelled.sample_domain != FROM_TARGET
     source, validation = labelled.select(~held_out), labelled.select(held_out)
-    no_target = labelled.pool.select(np.arange(0))
     domains = Domains(classes, source, validation, no_target, target_shares, grouping=grouping)
+    domains = replace(domains, repeats_by_nature=is_natural)
     if not target:
         return domains
     domains = replace(domains, target=target.pool, target_groups=target.items.groups)

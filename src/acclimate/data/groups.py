@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from acclimate.data.items import Items
+from acclimate.data.joining import joined
 from acclimate.data.labels import class_name, natural_order, one_each
+from acclimate.data.reading_options import DEFAULT_READING, column_key
 from acclimate.data.splitters import (
     FOLDS,
     ByGroup,
@@ -43,13 +45,22 @@ class Grouping:
 
 
 def group_names(cells: Any, name: str = "groups") -> np.ndarray:
-    """As text, spelt as classes are. Items without one share a group."""
+    """Return each item's group as text. Items without one share a group.
+
+    Names that differ only in case or spacing are one group, spelt as it was first.
+    """
     codes, distinct = pd.factorize(one_each(cells, name))
-    return np.array([*(class_name(cell) or BLANK for cell in distinct), BLANK], object)[codes]
+    first: dict[str, str] = {}
+    names = [first.setdefault(column_key(one), one) or BLANK for one in map(class_name, distinct)]
+    return np.array([*names, BLANK], object)[codes]
 
 
 def with_groups(inputs: Sequence[Items], groups: Any) -> list[Items]:
-    """`groups` has one for each item of the inputs, in turn."""
+    """`groups` has one for each item of the inputs, in turn, or is joined to them by its index."""
+    indexes = [items.margins.index for items in inputs if items.margins.index is not None]
+    if len(indexes) == len(inputs):
+        index = indexes[0].append(indexes[1:])
+        groups = joined(groups, [index], DEFAULT_READING, inputs[0].name, "groups")
     names, ends = group_names(groups), np.cumsum([len(items) for items in inputs])
     if len(names) != ends[-1]:
         where = " and ".join(dict.fromkeys(items.name for items in inputs))
@@ -78,7 +89,7 @@ def _each_items_group(sources: Sequence[Items], is_stated: bool) -> np.ndarray:
         else:
             is_shared = is_stated or len(sources) == 1
             parts.append(items.groups if is_shared else f"{name}: " + items.groups)
-    return np.concatenate(parts)
+    return group_names(np.concatenate(parts))
 
 
 def _periods(times: pd.Series) -> np.ndarray:

@@ -266,7 +266,7 @@ def open_in_parts(path: Path, reading: Reading) -> Iterator[Manifest | Table]:
 
 
 def is_stored_table(given: Any) -> TypeGuard[str | os.PathLike[str]]:
-    if not isinstance(given, str | os.PathLike):
+    if not isinstance(given, str | os.PathLike) or not os.path.exists(given):
         return False
     path = Path(given)
     if path.is_dir():
@@ -277,8 +277,10 @@ def is_stored_table(given: Any) -> TypeGuard[str | os.PathLike[str]]:
 def _open_path(
     path: Path, labelled: bool, reading: Reading, array_keys: Sequence[str], is_source: bool
 ) -> Container:
-    if not path.exists():
-        raise AcclimateError(f"{path} does not exist.")
+    if not os.path.exists(path):  # Unlike `Path.exists`, this takes a text of any length.
+        advice = " To give a text itself, put it in a list." * (len(str(path).split()) > 2)
+        shown = str(path) if len(str(path)) < tables.LONGEST_LISTED else tables.listing([path])
+        raise AcclimateError(f"{shown} does not exist.{advice}")
     if path.is_dir():
         whole = Folder(str(path), path, list(folders.walk(path)), labelled)
         return _open_folder(whole, reading, is_source)

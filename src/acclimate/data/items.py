@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from acclimate.data.margins import Margins
+from acclimate.data.margins import DROPPED, Margins
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Items:
     """Of files of text, if the user stated one."""
     groups: np.ndarray | None = field(default=None, kw_only=True)
     """The name of each item's site, subject or recording, as text."""
+    weights: np.ndarray | None = field(default=None, kw_only=True)
+    """How much each item counts when it is learnt from. Only a source has them."""
     own_scores: np.ndarray | None = field(default=None, kw_only=True)
     """Of the user's estimator, if they are not to be asked of it: the source's are held out."""
 
@@ -55,7 +57,8 @@ class Items:
     def fingerprint(self, saved: str | None = None) -> str:
         """To compare with `saved`, which older runs took from a large table's cells as typed."""
         labels = b"" if self.labels is None else "\0".join(self.labels).encode(errors="replace")
-        own = _digest(self.keys.tobytes() + labels).hex()
+        weights = b"" if self.weights is None else self.weights.tobytes()
+        own = _digest(self.keys.tobytes() + labels + weights).hex()
         if saved in (None, own) or not self.as_typed:
             return own
         return replace(self, content=self.as_typed()).fingerprint()
@@ -65,6 +68,18 @@ class Items:
         columns = self.content.columns if isinstance(self.content, pd.DataFrame) else ()
         names = [*columns, *(self.ids if self.ids.dtype == object else ())]
         return _digest("\0".join(map(str, names)).encode(errors="replace")).hex()
+
+    def without_unread(self, reads_column: Callable[[str], bool]) -> "Items":
+        """Return the items as they may be stored or shown: with no dropped or unused column.
+
+        Those are often names and addresses, which must not travel with a run or a page.
+        """
+        content, aside = self.content, self.margins.aside
+        if isinstance(content, pd.DataFrame):
+            content = content[list(filter(reads_column, content.columns)) or content.columns]
+        if aside is not None:
+            aside = aside[[name for name in aside if self.margins.roles.get(name) != DROPPED]]
+        return replace(self, content=content, margins=replace(self.margins, aside=aside))
 
     def select(self, index: np.ndarray) -> "Items":
         content: list[Path] | np.ndarray | pd.DataFrame
@@ -81,6 +96,7 @@ class Items:
             labels=labels,
             margins=margins,
             groups=None if self.groups is None else self.groups[index],
+            weights=None if self.weights is None else self.weights[index],
             own_scores=None if self.own_scores is None else self.own_scores[index],
             as_typed=None,
         )

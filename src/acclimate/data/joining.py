@@ -60,7 +60,9 @@ def _is_whole(places: np.ndarray, count: int) -> bool:
     return bool((places >= 0).all()) and (len(places) != count or len(set(places)) == count)
 
 
-def joined(labels: Any, keys: Sequence[pd.Index], reading: Reading, name: str) -> Any:
+def joined(
+    labels: Any, keys: Sequence[pd.Index], reading: Reading, name: str, noun: str = "labels"
+) -> Any:
     """One label for each row that `keys` name, or `labels` as they are if they go by position.
 
     The first of `keys` is the rows' own index.
@@ -75,16 +77,16 @@ def joined(labels: Any, keys: Sequence[pd.Index], reading: Reading, name: str) -
     whole = [places for places in tried if _is_whole(places, len(own))]
     whole = [places for places in whole if len(set(places)) == len(own)] or whole
     if not whole:
-        _check_unrelated(own, keys, tried, name)
+        _check_unrelated(own, keys, tried, name, noun)
         return series
     if any((places != whole[0]).any() for places in whole):
         raise AcclimateError(
-            f"The index of the labels could hold the ids of {name}, or its index. If it holds "
+            f"The index of the {noun} could hold the ids of {name}, or its index. If it holds "
             f"ids, name it {keys[-1].name!r}; or give an array in the order of the rows."
         )
     if (np.diff(pd.unique(whole[0])) < 0).any():
         warn(
-            f"The labels of {name} are in another order than its rows, and are joined to them by "
+            f"The {noun} of {name} are in another order than its rows, and are joined to them by "
             "their index. To go by position instead, give an array."
         )
     return series.iloc[whole[0]]
@@ -108,7 +110,7 @@ def in_row_order(labels: Any, rows: Any) -> Any:
 
 
 def _check_unrelated(
-    own: pd.Index, keys: Sequence[pd.Index], tried: Sequence[np.ndarray], name: str
+    own: pd.Index, keys: Sequence[pd.Index], tried: Sequence[np.ndarray], name: str, noun: str
 ) -> None:
     """Labels may go by position only if the other side's index was reset, or shares nothing."""
     if _only_counts(own):
@@ -116,8 +118,8 @@ def _check_unrelated(
     for key, places in zip(keys, tried, strict=True):
         if (places >= 0).any() and not _only_counts(key):
             raise AcclimateError(
-                f"The index of the labels does not match {name}: it lacks "
-                f"{listing(key[places < 0].unique(), 3) or 'a label for each row'}. Give one "
-                "label for each, or an array of labels in the order of the rows."
+                f"The index of the {noun} does not match {name}: it lacks "
+                f"{listing(key[places < 0].unique(), 3) or 'one for each row'}. Give one for "
+                f"each, or an array of {noun} in the order of the rows."
             )
-    warn(f"The index of the labels does not name the rows of {name}, so they go by position.")
+    warn(f"The index of the {noun} does not name the rows of {name}, so they go by position.")

@@ -10,7 +10,7 @@ from acclimate.data.labels import class_name
 from acclimate.data.reading_options import Reading
 from acclimate.data.tables import find_column, is_text
 
-LABEL, ID, GROUP, TIME, FILES = "label", "id", "group", "time", "files"
+LABEL, ID, GROUP, TIME, FILES, WEIGHT = "label", "id", "group", "time", "files", "weight"
 DROPPED, LEFT_OUT = "dropped", "left out"
 """By the user, and by acclimate."""
 
@@ -73,11 +73,12 @@ def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, Marg
         (reading.id_column, ID),
         (reading.group_column, GROUP),
         (reading.time_column, TIME),
+        (reading.weight_column, WEIGHT),
     ]
     found = {col: role for name, role in stated if name and (col := find_column(frame, name))}
     roles = dict.fromkeys(map(str, frame.columns), "") | found
     # In a long table the id names a series, not a row, and its reader needs it and the time.
-    gone = (DROPPED, GROUP) if reading.has_rows_of_steps else (DROPPED, GROUP, ID, TIME)
+    gone = (DROPPED, GROUP, WEIGHT, *(() if reading.has_rows_of_steps else (ID, TIME)))
     aside = {role: frame[name] for name, role in found.items() if role in gone}
     margins = Margins(roles, None, aside.get(ID), aside.get(GROUP), aside.get(TIME))
     if unwanted := [name for name in found if found[name] in gone]:

@@ -159,8 +159,10 @@ def read_own_predictions(
     if is_wanted.any() and len(strays := rows["id"][~is_wanted]):
         warn(f"Ignoring ids in {name} that {target.name} lacks: {tables.listing(strays, 3)}.")
     rows = rows[is_wanted]
-    rows = rows.assign(label=_encoded(rows["label"], classes, name)).drop_duplicates()
+    labels = _encoded(rows["label"].map(reading.renamed), classes, name)
+    rows = rows.assign(label=labels).drop_duplicates()
     if len(repeated := rows["id"][rows["id"].duplicated()]):
         raise AcclimateError(f"{name} gives different labels to {tables.listing(repeated, 3)}.")
-    probabilities = _probabilities(frame.iloc[rows.index], classes, name)
+    renames = {f"p_{old}": f"p_{new}" for old, new in (reading.rename_label or {}).items()}
+    probabilities = _probabilities(frame.iloc[rows.index].rename(columns=renames), classes, name)
     return OwnPredictions(name, pd.Index(rows["id"]), rows["label"].to_numpy(), probabilities)

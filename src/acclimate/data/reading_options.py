@@ -14,6 +14,8 @@ from acclimate.runtime.settings import Settings
 
 Names: TypeAlias = str | int | Iterable[str | int] | None
 """One column or several."""
+Renames: TypeAlias = Mapping[Any, Any] | str | Iterable[str] | None
+"""Old and new labels: a mapping, or each as "OLD=NEW"."""
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -34,6 +36,7 @@ class ReadingOptions(TypedDict, total=False):
     id_column: str | int | None
     group_column: str | int | None
     time_column: str | None
+    weight_column: str | int | None
     text_column: Names
     drop: Names
     categorical: Names
@@ -41,6 +44,7 @@ class ReadingOptions(TypedDict, total=False):
     window: int | None
     step: int | None
     task: str | None
+    rename_label: Renames
 
 
 _LISTS = {"text_column": "text_columns", "drop": "dropped", "categorical": "categorical"}
@@ -61,6 +65,22 @@ def _check_one_role_each(columns: Mapping[str, tuple[str, ...]]) -> None:
                     f"{_flag(other)} and {_flag(keyword)} both name {name!r}. Give each column "
                     "one role."
                 )
+
+
+def _renames(given: Renames) -> dict[str, str] | None:
+    from acclimate.data.labels import class_name  # That module reads tables, which need this one.
+
+    texts = () if isinstance(given, Mapping) else _names(given)
+    pairs = given.items() if isinstance(given, Mapping) else [t.partition("=")[::2] for t in texts]
+    renames: dict[str, str] = {}
+    for old, new in (map(class_name, pair) for pair in pairs):
+        if not (old and new):
+            raise AcclimateError(
+                f"--rename-label takes OLD=NEW, such as Healthy=healthy, not '{old}={new}'."
+            )
+        if renames.setdefault(old, new) != new:
+            raise AcclimateError(f"--rename-label gives {old!r} two new names. Choose one.")
+    return renames or None
 
 
 def _check_encoding(encoding: str | None) -> None:
@@ -89,6 +109,10 @@ class Reading(Settings):
     """It names each item's site, subject or batch."""
     time_column: str | None = None
     """It orders the folds. With `id_column`, a row is instead one time step of one series."""
+    weight_column: str | None = None
+    """It says how much each source item counts."""
+    rename_label: dict[str, str] | None = None
+    """The label that is read in place of each of these, in every input."""
     text_columns: tuple[str, ...] = ()
     """Of free text. Without any, they are recognised by what they hold."""
     dropped: tuple[str, ...] = ()
@@ -113,6 +137,9 @@ class Reading(Settings):
         """Whether a table's row is a time step rather than an item."""
         return bool((self.time_column and self.id_column) or self.window)
 
+    def renamed(self, label: str) -> str:
+        return self.rename_label.get(label, label) if self.rename_label else label
+
     @classmethod
     def of_options(cls, **options: Unpack[ReadingOptions]) -> Self:
         if unknown := options.keys() - ReadingOptions.__annotations__.keys():
@@ -132,6 +159,7 @@ class Reading(Settings):
                 )
             elif names:
                 given[keyword] = names[0]
+        given["rename_label"] = _renames(given["rename_label"])
         _check_one_role_each(columns)
         _check_encoding(given["encoding"])
         _check_windows(given["window"], given["step"])

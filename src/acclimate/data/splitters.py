@@ -31,11 +31,6 @@ def stratified_sample(
     return chosen
 
 
-def repeats_by_nature(distinct: int, count: int) -> bool:
-    """With so few kinds of row, new data repeats them too."""
-    return distinct < max(2 * FOLDS, count / 4)
-
-
 class Splitter(ABC):
     """Items with equal `groups` stay together."""
 
@@ -64,7 +59,7 @@ class ByRow(Splitter):
         from sklearn.model_selection import StratifiedKFold  # Predicting does without it.
 
         _, first, group = np.unique(groups, return_index=True, return_inverse=True)
-        if repeats_by_nature(len(first), len(group)):
+        if len(first) < 2 * FOLDS:
             first = group = np.arange(len(group))
         if np.bincount(strata[first]).max() < self.folds:
             return [np.flatnonzero(group % 2 == half) for half in (0, 1)]
@@ -76,7 +71,9 @@ class ByRow(Splitter):
     def validation(
         self, strata: np.ndarray, groups: np.ndarray, share: float, seed: int
     ) -> np.ndarray:
-        return stratified_sample(strata, share, seed, "validation")
+        first = np.sort(np.unique(groups, return_index=True)[1])
+        chosen = first[stratified_sample(strata[first], share, seed, "validation")]
+        return np.isin(groups, groups[chosen])
 
 
 BY_ROW = ByRow()

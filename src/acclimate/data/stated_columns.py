@@ -11,7 +11,7 @@ from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
 
 
-def _check_exist(flag: str, names: Iterable[str], inputs: Sequence[Items]) -> None:
+def check_exist(flag: str, names: Iterable[str], inputs: Sequence[Items]) -> None:
     columns = [column for items in inputs for column in items.margins.roles]
     where = " or ".join(dict.fromkeys(items.name for items in inputs))
     for name in names:
@@ -27,16 +27,16 @@ def _check_exist(flag: str, names: Iterable[str], inputs: Sequence[Items]) -> No
 def check_stated_columns(reading: Reading, source: Items, target: Items | None) -> None:
     """An id, a group or a dropped column may be in the target alone."""
     both = [source, target] if target else [source]
-    _check_exist("--drop", reading.dropped, both)
+    check_exist("--drop", reading.dropped, both)
     if reading.group_column:
-        _check_exist("--group-column", [reading.group_column], both)
+        check_exist("--group-column", [reading.group_column], both)
     if reading.time_column:
-        _check_exist("--time-column", [reading.time_column], [source])
-    _check_exist("--categorical", reading.categorical, [source])
-    _check_exist("--text-column", reading.text_columns if source.margins.roles else (), [source])
+        check_exist("--time-column", [reading.time_column], [source])
+    check_exist("--categorical", reading.categorical, [source])
+    check_exist("--text-column", reading.text_columns if source.margins.roles else (), [source])
     if reading.id_column:
         is_table = target and target.margins.roles
-        _check_exist("--id-column", [reading.id_column], both[1:] if is_table else both)
+        check_exist("--id-column", [reading.id_column], both[1:] if is_table else both)
     if target:
         check_ids(target)
 

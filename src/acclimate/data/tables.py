@@ -180,11 +180,21 @@ def from_text_cell(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text[1:]) else text
 
 
+def _digits(frame: pd.DataFrame) -> np.ndarray:
+    """Return six significant digits a row, or more where a number is large beside its interval."""
+    if not {"label", "low", "high"} <= set(frame.columns):
+        return np.full(len(frame), 6)
+    with np.errstate(all="ignore"):
+        size = np.abs(frame["label"].to_numpy(float)) / (frame["high"] - frame["low"]).to_numpy()
+        return np.nan_to_num(4 + np.ceil(np.log10(size)), nan=15).clip(6, 15).astype(int)
+
+
 def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
     changed: dict[str, Any] = {}
+    formats = np.array([f"%.{count}g" for count in range(16)], object)[_digits(frame)].tolist()
     for name, cells in frame.select_dtypes("floating").items():  # Quicker than `float_format`.
-        values = cells.to_numpy(float, na_value=np.nan).tolist()
-        changed[name] = np.array([f"{v:.6g}" if v == v else "" for v in values], object)
+        values = zip(formats, cells.to_numpy(float, na_value=np.nan).tolist(), strict=True)
+        changed[name] = np.array([form % v if v == v else "" for form, v in values], object)
     for name, cells in frame.select_dtypes(exclude=["number", "bool"]).items():
         if any(isinstance(text, str) and _FORMULA.match(text) for text in cells.unique()):
             changed[name] = cells.map(lambda c: as_text_cell(c) if isinstance(c, str) else c)

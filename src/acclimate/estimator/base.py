@@ -29,9 +29,12 @@ from acclimate.data.margins import Margins, set_aside
 from acclimate.data.reading_options import DEFAULT_READING, Reading
 from acclimate.data.stated_columns import check_stated_columns
 from acclimate.data.tables import is_among, listing, with_id_column
+from acclimate.data.weights import checked_weights, with_weights
 from acclimate.errors import AcclimateError
+from acclimate.faults.doubt import doubted_estimate, doubted_word
+from acclimate.faults.search import described
 from acclimate.learners.own.estimator import Usage, check_estimator, rows_of
-from acclimate.modalities.reading import read, recognise
+from acclimate.modalities.reading import read, recognise, with_grouping
 from acclimate.predicting.prediction import predictions_of
 from acclimate.runs.summary import Estimate
 from acclimate.runtime.distributed import with_gradients
@@ -50,17 +53,6 @@ def labels_of(y: Any, X: Any, warn: bool = False) -> np.ndarray:
     return one_each(labels, "y") if labels.dtype == object else np.asarray(labels)
 
 
-def _check_unweighted(options: Mapping[str, Any]) -> None:
-    for name, weights in options.items():
-        if name != "sample_weight":
-            raise TypeError(f"fit() got an unexpected keyword argument {name!r}")
-        if weights is not None and np.ptp(np.asarray(weights)) > 0:
-            raise AcclimateError(
-                "Unequal sample_weight is not supported. Repeat rows to weigh them, or state the "
-                "target's class shares with target_shares."
-            )
-
-
 def _is_beyond_tables(X: np.ndarray | pd.DataFrame) -> bool:
     """Whether each item is a file, or an array with a shape of its own."""
     if isinstance(X, pd.DataFrame):
@@ -73,7 +65,10 @@ def _is_beyond_tables(X: np.ndarray | pd.DataFrame) -> bool:
 
 
 class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
-    __metadata_request__fit: ClassVar[dict[str, bool]] = {"sample_domain": True}
+    __metadata_request__fit: ClassVar[dict[str, bool | None]] = {
+        "sample_domain": True,
+        "sample_weight": None,
+    }
     __metadata_request__score: ClassVar[dict[str, bool]] = {"sample_domain": True}
 
     _task_type: ClassVar[type[Task]]
@@ -130,16 +125,20 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         kept = [place for place, name in enumerate(names) if not is_among(name, unwanted)]
         return X.iloc[:, kept] if isinstance(X, pd.DataFrame) else X[:, kept]
 
-    def fit(self, X: Any, y: Any, sample_domain: Any = None, **options: Any) -> Self:
+    def fit(
+        self, X: Any, y: Any, sample_domain: Any = None, groups: Any = None, **options: Any
+    ) -> Self:
         """Rows labelled None or NaN are the target, and for a classifier those labelled -1 too.
 
         `X` is a table, texts, series, images, or a list of image or sound files.
 
         `sample_domain` numbers source domains from 0 and marks target rows with a negative
-        number. The labels of those rows are never read. `sample_weight` is accepted only if all
-        weights are equal.
+        number. The labels of those rows are never read. `groups` names each row's site or subject,
+        which is held out whole. `sample_weight` says how much each source row counts.
         """
-        _check_unweighted(options)
+        weights = options.pop("sample_weight", None)
+        if options:
+            raise TypeError(f"fit() got an unexpected keyword argument {min(options)!r}")
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None")
@@ -175,10 +174,16 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
                 "X", np.arange(len(frame)), frame, kind=kind, margins=Margins(margins.roles)
             )
         check_stated_columns(reading, items, None)
-        source = replace(items.select(np.flatnonzero(~in_target)), labels=names)
+        rows = np.flatnonzero(~in_target)
+        source = replace(items.select(rows), labels=names)
+        if weights is not None:
+            check_consistent_length(labels, weights := labels_of(weights, given))
+            weights = checked_weights(weights[rows], "sample_weight")
+            source, rows = with_weights(source, weights), rows[weights > 0]
+            source = source if weights.all() else replace(source, name="X where sample_weight > 0")
         sources = tuple(
-            source.select(np.flatnonzero(sample_domain[~in_target] == origin))
-            for origin in np.unique(sample_domain[~in_target])
+            source.select(np.flatnonzero(sample_domain[rows] == origin))
+            for origin in np.unique(sample_domain[rows])
         )
         unlabelled = items.select(np.flatnonzero(in_target))
         dataset = Dataset(
@@ -187,12 +192,18 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
             reading=reading,
             task=self._task_type.of([source]),
         )
-        rows = np.flatnonzero(~in_target)[np.argsort(sample_domain[~in_target], kind="stable")]
+        rows = rows[np.argsort(sample_domain[rows], kind="stable")]
+        if groups is not None:
+            check_consistent_length(labels, groups := labels_of(groups, given))
+            dataset = with_grouping(dataset, (groups[rows], groups[in_target]))
         with silenced(), with_gradients():
             outcome = self._adapt(dataset, given, rows, in_target)
         self._model, self.delivered_ = outcome.model, outcome.delivered
-        self.verdict_, self.reasons_ = outcome.verdict.word, outcome.verdict.reasons
+        faults, is_users = self._feed.faults, bool(outcome.model.encoder.own)
+        self.verdict_ = doubted_word(outcome.verdict.word, faults)
+        self.reasons_ = [*described(faults), *outcome.verdict.reasons]
         estimate = outcome.verdict.estimates[outcome.delivered]
+        estimate = doubted_estimate(estimate, faults, np.ptp(dataset.labels), is_users)
         self.estimated_interval_ = estimate.interval
         self._note(estimate)
         return self
@@ -212,7 +223,10 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
                 theirs = self._own.scores(rows_of(X, np.flatnonzero(in_target)))
                 dataset = replace(dataset, target=replace(dataset.target, own_scores=theirs))
         recipe, _, data, model = resolve(Job(dataset, os.fspath(self.recipe), keys, self.minutes))
-        return fit(recipe, model, data.domains, own=self._own)
+        assert data.feed
+        self._feed = data.feed
+        self._feed.warn()
+        return fit(recipe, model, data.domains, own=self._own, faults=self._feed.faults)
 
     def _predictions(self, X: Any) -> np.ndarray:
         """As the task has them."""
@@ -223,6 +237,7 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
             items = Items("X", np.arange(len(frame)), frame, kind=kind)
         else:
             items = read(X, labelled=False, like=kind)
+        self._feed.check(items, self._model.layout)
         if own := self._model.encoder.own:
             items = replace(items, own_scores=own.scores(self._for_estimator(given)))
         with silenced():

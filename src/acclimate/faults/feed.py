@@ -1,23 +1,26 @@
 """A run's columns as they came: sampled when it is made, kept in it, and held against new data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
+from acclimate.faults.dead_columns import dead_columns
 from acclimate.faults.search import Columns, data_faults, described
-from acclimate.modalities.raw_columns import sampled_columns
+from acclimate.geometry.changes import distance
+from acclimate.modalities.raw_columns import sampled_columns, sampled_positions
 from acclimate.modalities.registry import modality_of
 from acclimate.models.formats import InputFormat
 from acclimate.runs.column_files import Domain, load_columns, save_columns
 from acclimate.runs.run import Run
 from acclimate.runs.summary import DataFault
-from acclimate.runtime.progress import warn
+from acclimate.runtime.progress import warn, warning_only_if
 from acclimate.saved.features import Stored
 
+FEWEST_CHECKED, MOST_CHECKED = 30, 500
 FILLED_GAPS = ("(empty)", "(empty or new)")
 
 
@@ -30,9 +33,25 @@ class Feed:
 
     @classmethod
     def of(cls, dataset: Dataset, layout: InputFormat) -> "Feed":
+        """Find the target's faults, and mark the columns that the model is to do without."""
         source = sampled_columns(dataset.sources, layout)
         target = sampled_columns([dataset.target] if dataset.target else [], layout)
-        return cls(source, target, data_faults(target, source))
+        faults = data_faults(target, source)
+        labels = dataset.labels[sampled_positions(len(dataset.labels), layout)]
+        dead = {fault.column: fault for fault in dead_columns(source, target, labels, faults)}
+        # A channel cannot be left out, and nor can a table's every column.
+        gone = layout.groups.keys() - layout.without_columns(dead).groups.keys()
+        found = {fault.column: fault for fault in faults}
+        found |= {name: dead[name].changed(left_out=True) for name in dead if name in gone}
+        source, target = ({n: side[n] for n in side if n not in gone} for side in (source, target))
+        return cls(source, target, list(found.values()))
+
+    @classmethod
+    def of_run(cls, run: Run, layout: InputFormat, stored: Stored | None = None) -> "Feed":
+        """Once labels have measured the model on its target, that counts as sound as it is."""
+        summary, (source, target) = run.summary(), known_columns(run, layout, stored)
+        is_measured = summary.measured or summary.cross_validated
+        return cls(source, target, [] if is_measured else summary.data_faults)
 
     @classmethod
     def updated(
@@ -47,10 +66,36 @@ class Feed:
         if source:
             faults = data_faults(new["target"], new["source"])
         elif target:
-            faults = data_faults(new["target"], *known_columns(old, layout, Stored.of(old)))
+            faults = cls.of_run(old, layout, Stored.of(old)).faults_of(new["target"])
         else:
             faults = old.summary().data_faults
         return cls(new["source"], new["target"], faults)
+
+    def __reduce__(self) -> tuple[type["Feed"], tuple[Columns, Columns, list[DataFault]]]:
+        """A pickled model is passed around, so it takes none of the user's rows along."""
+        return Feed, ({}, {}, self.faults)
+
+    @property
+    def left_out(self) -> list[str]:
+        return [fault.column for fault in self.faults if fault.left_out]
+
+    def faults_of(self, batch: Columns) -> list[DataFault]:
+        """Return a later batch's faults. A fault of the target is one for as long as it lasts."""
+        found = {fault.column: fault for fault in data_faults(batch, self.source, self.target)}
+        for fault in self.faults:
+            if (name := fault.column) in batch and name in self.source and name in self.target:
+                cells = batch[name]
+                if distance(self.target[name], cells) < distance(self.source[name], cells):
+                    found.setdefault(name, fault)
+        return list(found.values())
+
+    def check(self, items: Items, layout: InputFormat) -> None:
+        """Warn of the faults in a batch that is about to be predicted, if it can show any."""
+        if len(items) < FEWEST_CHECKED or not self.source:
+            return
+        with warning_only_if(lambda _: False):  # Predicting reads the same cells, and says it all.
+            faults = self.faults_of(sampled_columns([items], layout, MOST_CHECKED))
+        replace(self, faults=faults).warn()
 
     def warn(self) -> None:
         if self.faults:

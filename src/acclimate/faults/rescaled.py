@@ -2,7 +2,8 @@
 
 Real shifts rescale columns too: moving a vibration sensor changes some by a factor of nine. So a
 factor is a fault only if it is far beyond what the other columns did, or if it is that of two
-common units while the other columns stood still or did the same.
+common units while the other columns stood still or the values left their range altogether. A
+change of season can scale a temperature as a unit would, but it moves other columns too.
 """
 
 from collections.abc import Mapping
@@ -76,8 +77,12 @@ def _conversion(known: np.ndarray, batch: np.ndarray) -> tuple[str, str] | None:
     return best if ks_distance(known, np.polyval(ways[best], batch)) <= bound else None
 
 
-def rescaled(samples: Samples, moved: list[str]) -> list[DataFault]:
-    """`moved` names the columns that differ by more than chance."""
+def rescaled(samples: Samples, moved: list[str], far_moved: set[str]) -> list[DataFault]:
+    """Find the columns whose unit changed.
+
+    `moved` names the columns of numbers that differ by more than chance. `far_moved` names the
+    columns of any type that differ by much.
+    """
     details = {
         name: f"is about {float(f'{max(factor, 1 / factor):.2g}'):,.10g} times "
         f"{'larger' if factor > 1 else 'smaller'}, as in another unit"
@@ -85,13 +90,14 @@ def rescaled(samples: Samples, moved: list[str]) -> list[DataFault]:
         if name in moved
     }
     if len(moved) <= MOST_MOVED:
-        units = {name: _conversion(*samples[name]) for name in moved if name not in details}
-        if len(moved) <= len(samples) / 2 or len(set(units.values())) == 1:
-            details |= {
-                name: "has changed as it would from {} to {}".format(*pair)
-                for name, pair in units.items()
-                if pair
-            }
+        tried = {name: _conversion(*samples[name]) for name in moved if name not in details}
+        units = {name: pair for name, pair in tried.items() if pair}
+        is_isolated = far_moved <= {*details, *units}
+        details |= {
+            name: "has changed as it would from {} to {}".format(*pair)
+            for name, pair in units.items()
+            if is_isolated or ks_distance(*samples[name]) == 1
+        }
     return [
         DataFault(column=name, kind="rescaled", detail=detail) for name, detail in details.items()
     ]

@@ -8,13 +8,21 @@ import pandas as pd
 
 from acclimate.data.tables import listing
 from acclimate.faults.rescaled import rescaled
-from acclimate.faults.single import LEAST_RESPELLED, emptied, renumbered, respelled, stuck
+from acclimate.faults.single import (
+    LEAST_RESPELLED,
+    emptied,
+    renumbered,
+    respelled,
+    rows_like,
+    stuck,
+)
 from acclimate.faults.swapped import swapped
 from acclimate.geometry.changes import SPREAD, chance_distance, distance
 from acclimate.runs.summary import DataFault
 
 FEWEST_ROWS = 10
 NAMED = 5
+MOSTLY = 0.9
 ADVICE = (
     "That points to a broken feed, not a shift. Mend the feed first: a model adapted to a fault "
     "gets worse on sound data."
@@ -73,8 +81,10 @@ def _against(
         *_flat_channels(known, batch),
         *swapped(known, batch, live, chance),
         *renamed,
-        *rescaled(samples, [name for name in samples if live[name] > chance]),
     ]
+    far_moved = {name for name in names if distances[name] > max(chance, COST_OF_A_FAULT)}
+    far_moved -= {fault.column for fault in likeliest_first}
+    likeliest_first += rescaled(samples, [n for n in samples if live[n] > chance], far_moved)
     found: dict[str, DataFault] = {}
     for fault in likeliest_first:
         found.setdefault(fault.column, fault)
@@ -106,6 +116,35 @@ class _Explanation:
         return name not in self.faults and self.distances[name] <= self.chance
 
 
+def _holds_known_values(name: str, known: Columns, batch: Columns) -> bool:
+    """Return whether nearly all of a column's values occur in `known` just as they are."""
+    values = _finite(batch[name])
+    return bool(np.isin(values[values != 0], _finite(known[name])).mean() >= MOSTLY)
+
+
+def is_subgroup(name: str, known: Columns, batch: Columns) -> bool:
+    """Return whether the batch resembles the known rows that have its one value in this column.
+
+    A batch from one winter has one season, and its other columns are those of a winter too. A
+    column that is stuck leaves the others as they were.
+    """
+    has_value = rows_like(known[name], batch[name].dropna().iloc[0])
+    if has_value.sum() < FEWEST_ROWS:
+        return False
+    others = [other for other in known if other != name]
+    from_all = np.array([distance(known[other], batch[other]) for other in others])
+    from_part = np.array([distance(known[other][has_value], batch[other]) for other in others])
+    chance = chance_distance(_rows(known), _rows(batch))
+    is_nearer = (from_all - from_part > chance) & (2 * from_part < from_all)
+    return bool(is_nearer.any() and (from_part - from_all).max() < (from_all - from_part).max())
+
+
+def _is_natural(fault: DataFault, known: Columns, batch: Columns) -> bool:
+    """Return whether the batch could just be a part of what is known, such as one season."""
+    test = {"rescaled": _holds_known_values, "stuck": is_subgroup}.get(fault.kind)
+    return bool(test and fault.column + SPREAD not in known and test(fault.column, known, batch))
+
+
 def data_faults(batch: Columns, *known: Columns) -> list[DataFault]:
     """At most one for a column. Each of `known` holds a domain that the model is meant for.
 
@@ -122,6 +161,7 @@ def data_faults(batch: Columns, *known: Columns) -> list[DataFault]:
         fault
         for name, fault in best.faults.items()
         if fault.kind == "swapped" or not any(other.is_sound(name) for other in others)
+        if not any(_is_natural(fault, one, batch) for one in domains)
     ]
 
 

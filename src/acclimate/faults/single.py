@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pandas as pd
+from scipy.special import bdtrc
 
 from acclimate.geometry.changes import spelling_key
 from acclimate.runs.summary import DataFault
@@ -12,6 +13,7 @@ CHANCE = 1e-4
 """What a sound column would do more often than this is no fault."""
 USUAL = 0.9
 """A column that is this often empty, or holds one value, may be so throughout at another site."""
+MANY_GAPS = 0.2
 LEAST_RESPELLED, ALL_RESPELLED = 0.1, 0.98
 FEW_CATEGORIES, ALIKE_SHARES = 12, 0.1
 
@@ -32,14 +34,24 @@ def _share(cells: pd.Series, value: object) -> float:
     return float(((cells == value).sum() + 1) / (len(cells) + 2))
 
 
+def rows_like(cells: pd.Series, value: object) -> np.ndarray:
+    """Return a mask of the cells that hold `value`, which may be a gap."""
+    return np.asarray(cells.isna() if pd.isna(value) else cells.astype(object) == value)
+
+
 def emptied(name: str, known: pd.Series, batch: pd.Series) -> DataFault | None:
-    if batch.notna().any() or not _is_unlikely(_share(known.isna(), True), len(batch)):
+    """Of a text or a date only its presence is recorded, and losing many is a fault too."""
+    gaps, usual = batch.isna().mean(), _share(known.isna(), True)
+    if gaps == 1 and _is_unlikely(usual, len(batch)):
+        detail = "has no values"
+    elif known.nunique() == 1 and known.dtype.kind != "f" and gaps - usual >= MANY_GAPS:
+        if bdtrc(batch.isna().sum() - 1, len(batch), usual) > CHANCE:
+            return None
+        detail = f"is empty in {gaps:.0%} of the items"
+    else:
         return None
-    return DataFault(
-        column=name,
-        kind="emptied",
-        detail=f"has no values, and was {known.notna().mean():.0%} filled",
-    )
+    filled = f"{detail}, and was {known.notna().mean():.0%} filled"
+    return DataFault(column=name, kind="emptied", detail=filled)
 
 
 def stuck(name: str, known: pd.Series, batch: pd.Series) -> DataFault | None:

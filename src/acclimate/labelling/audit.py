@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from acclimate.adapting.own_predictions import by_verdict
 from acclimate.data.items import Items
 from acclimate.data.tables import listing, read_predictions
 from acclimate.errors import AcclimateError
@@ -23,11 +24,12 @@ from acclimate.labelling.sheets import (
 from acclimate.report.audit_page import write_audit_page
 from acclimate.report.headline import AUDIT_SIZE
 from acclimate.report.page import render_report
+from acclimate.runs.files import write_bytes
 from acclimate.runs.run import Run
 from acclimate.runs.summary import Audit, Judgement, Summary
 from acclimate.runtime.progress import warn
 from acclimate.runtime.shell import command
-from acclimate.saved.inputs import read_target, with_ids
+from acclimate.saved.inputs import layout_of, read_target, with_ids
 from acclimate.saved.labels import LabelRecord, Labels
 
 FORMATS = ("csv", "label-studio")
@@ -51,6 +53,7 @@ def _write_page(run: Run, name: str, labels: Labels) -> Items | None:
     )
     try:
         items = with_ids(read_target(run), np.array(labels.sheets[name], object))
+        items = items.without_unread(layout_of(run).reads_column)
         given = list(map(labels.given.get, labels.sheets[name]))
         write_audit_page(run, name, items, given, choices(labels, summary.classes), said)
     except AcclimateError as error:
@@ -146,14 +149,15 @@ def _with_audit(summary: Summary, audit: Audit) -> Summary:
     """A measurement replaces the label-free verdict, unless it rests on too few labels."""
     if audit.too_few:
         return summary.changed(audit=audit)
-    return summary.changed(
+    summary = summary.changed(
         audit=audit,
         before_audit=summary.before_audit or Judgement(**dict(summary)),
         verdict=audit.verdict,
         reasons=audit.reasons,
-        assumptions=ASSUMPTIONS,
+        assumptions=audit.assumptions or ASSUMPTIONS,
         **audit.estimate.stated,
     )
+    return by_verdict(summary) if summary.own_model else summary
 
 
 def score_labels(run: Run, given: Given) -> dict[str, Any]:
@@ -178,6 +182,9 @@ def score_labels(run: Run, given: Given) -> dict[str, Any]:
         audit = audit.changed(stored=len(labels.given), remaining=remaining)
         try:
             summary = own.recalibrate(run, _with_audit(plan.summary, audit), plan, drawn, truth)
+            if summary.own_model:
+                chosen = run / f"{summary.delivered}_predictions.csv"
+                write_bytes(run / "predictions.csv", chosen.read_bytes())
             run.write_summary(summary)
         except AcclimateError as error:
             raise AcclimateError(f"Your labels are stored, but not their score. {error}") from error

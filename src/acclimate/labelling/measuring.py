@@ -23,12 +23,17 @@ FEWEST_POSITIVES = 5
 SETTLED_MARGIN, USELESS_MARGIN = 0.1, 0.15
 """To each side of the delivered model's score."""
 SIMULATIONS = 3
+NO_GAIN = {"gain": None, "gain_interval": None}
+APPROXIMATE = (
+    "These are 95% intervals for the run's target items, if your labels are right. That of the "
+    "accuracy holds however often you look. Those of the {} are approximate."
+)
 
 
 def chances_right(plan: Plan, own: np.ndarray) -> np.ndarray:
     """For the predictions `own`, by every candidate's vote and the run's confidence in it."""
     votes = np.mean([own == other for other in plan.predicted().values()], 0)
-    confidence = plan.tables[plan.summary.delivered]["confidence"].to_numpy()
+    confidence = plan.tables[plan.summary.runnable]["confidence"].to_numpy()
     return np.asarray(votes * confidence + (1 - votes) * (1 - confidence))
 
 
@@ -47,7 +52,7 @@ def _more_labels(plan: Plan, score: Interval, gain: Interval, labelled: int) -> 
     """Until the score is known well enough, and so is which model to use."""
     total = len(plan.ids)
     needed = labels_for(score.margin, SETTLED_MARGIN, labelled, total)
-    sign = 1 if plan.summary.delivered == "adapted" else -1
+    sign = 1 if plan.summary.runnable == "adapted" else -1
     lead, least = sign * gain.estimate, min(sign * gain.low, sign * gain.high)
     is_open = gain_word(gain) == "unsure" and least < -TOLERABLE_LOSS
     if is_open:
@@ -78,7 +83,7 @@ def other_is_better(word: Word, delivered: Role) -> list[str]:
 
 
 def _reasons(plan: Plan, gain: Interval, labelled: int, title: str) -> list[str]:
-    word, delivered = gain_word(gain), plan.summary.delivered
+    word, delivered = gain_word(gain), plan.summary.runnable
     if plan.tables["baseline"].equals(plan.tables["adapted"]):
         return ["Adapting changed no prediction, so neither of the run's models is better."]
     change = f"adapting changed {title}"
@@ -115,7 +120,7 @@ def _by_accuracy(plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> Audit:
     )
     other = mean_interval(weights, drawn, truth == OTHER, np.zeros(len(weights)))
     accuracy, shares = (
-        each[plan.summary.delivered],
+        each[plan.summary.runnable],
         pd.Series(1 / weights[drawn]).groupby(truth).sum(),
     )
     return Audit(
@@ -153,16 +158,18 @@ def _by_metric(plan: Plan, audit: Audit, drawn: np.ndarray, truth: np.ndarray) -
     if not (found := _metric_intervals(plan, drawn, class_numbers(truth, summary.classes))):
         lack = f"Your {labelled:,} labels have too few of a class that {title} needs."
         more = min(labelled, len(plan.ids) - labelled)
-        return audit.changed(
-            metric=metric, verdict="unsure", reasons=[lack, *reasons], more_labels=more
-        )
-    own, gain = found[summary.delivered], found["gain"]
+        audit = audit.changed(metric=metric, **NO_GAIN)
+        return audit.changed(verdict="unsure", reasons=[lack, *reasons], more_labels=more)
+    own, gain = found[summary.runnable], found["gain"]
     gain = replace(gain, estimate=round(gain.estimate, 3))
     return audit.changed(
         metric=metric.changed(
             score=own.estimate, interval=own.range, gain=gain.estimate, gain_interval=gain.range
         ),
         verdict=gain_word(gain),
+        gain=gain.estimate,
+        gain_interval=gain.range,
+        assumptions=APPROXIMATE.format(title),
         reasons=_reasons(plan, gain, labelled, title) + reasons,
         more_labels=_more_labels(plan, own, gain, labelled),
     )
@@ -182,9 +189,10 @@ def too_few(audit: Audit, total: int) -> Audit:
 def measure(plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> Audit:
     """`truth` has the class names of the items `drawn`, which are in the order of drawing."""
     audit, summary, total = _by_accuracy(plan, drawn, truth), plan.summary, len(plan.ids)
+    is_by_accuracy = summary.decision.metric == "accuracy"
     if len(truth) < min(FEWEST_LABELS, total):
-        return too_few(audit, total)
-    if summary.decision.metric != "accuracy":
+        return too_few(audit if is_by_accuracy else audit.changed(**NO_GAIN), total)
+    if not is_by_accuracy:
         audit = _by_metric(plan, audit, drawn, truth)
     if summary.own_model:
         audit = audited_against_own(summary.own_model, audit)
@@ -203,7 +211,7 @@ def outlook(plan: Plan, drawn: np.ndarray) -> tuple[float | None, str | None]:
     chances, margins = plan.mean_probabilities()[drawn], []
     for levels in np.random.default_rng(0).random((SIMULATIONS, len(drawn), 1)):
         found = _metric_intervals(plan, drawn, (chances.cumsum(1)[:, :-1] < levels).sum(1))
-        margins.append(found[plan.summary.delivered].margin if found else 0.5)
+        margins.append(found[plan.summary.runnable].margin if found else 0.5)
     positives = None if aim.positive is None else float(chances[:, aim.positive].sum())
     if (margin := float(np.median(margins))) <= USELESS_MARGIN or len(drawn) == len(plan.ids):
         return positives, None

@@ -49,7 +49,7 @@ def carried_predictions(
 def against_predictions(
     summary: Summary, tables: dict[str, pd.DataFrame], has_probabilities: bool
 ) -> Summary:
-    """As after `adapt`: they take the source-only model's role, and the delivered one the other."""
+    """As after `adapt`: they take the source-only model's role, and ours the other."""
     if not summary.cross_validated:
         estimates = summary.estimates | {"adapted": summary.estimates[summary.delivered]}
         summary = summary.changed(verdict="unsure", reasons=[UNKNOWN], estimates=estimates)

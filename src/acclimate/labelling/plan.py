@@ -34,6 +34,7 @@ MOST_ITEMS = 50_000
 class Plan:
     """Everything is for the target items that the models did not train on, in their order."""
 
+    run: Run
     summary: Summary
     tables: dict[str, pd.DataFrame]
     """Each role's rows of its predictions file, indexed by their position in it."""
@@ -125,7 +126,7 @@ def _with_others(run: Run, plan: Plan, stored: Stored) -> Plan:
 
 def plan_of(run: Run, labels: Labels) -> Plan:
     summary = run.summary()
-    plan = Plan(summary, _tables(run, summary, labels))
+    plan = Plan(run, summary, _tables(run, summary, labels))
     if (run / FILE).exists():
         arrays, notes = load_arrays(run / FILE)
         others = {name: arrays[f"other.{n}"] for n, name in enumerate(notes["others"])}

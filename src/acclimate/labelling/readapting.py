@@ -9,6 +9,7 @@ import pandas as pd
 from acclimate.adapting.fit import fit
 from acclimate.adapting.judgement import judgement
 from acclimate.adapting.outcome import Outcome
+from acclimate.data.copies import repeat_by_nature
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, class_numbers, training_order
 from acclimate.data.items import Items, row_keys
 from acclimate.data.pool import Pool
@@ -90,6 +91,8 @@ def _fitted(
     domains = Domains(
         classes, source, source.select(np.arange(0)), target.select(training_order(target))
     )
+    blocks = encoder.columns.categories if encoder.columns else None
+    domains = replace(domains, repeats_by_nature=repeat_by_nature(source.pool, target.keys, blocks))
     layout = _Features(width=encoder.width - (own.outputs if own else 0), columns=encoder.columns)
     bare = Model.unfitted(Identity(layout), task)
     recipe = build_recipe(loaded.recipe | ON_FEATURES)

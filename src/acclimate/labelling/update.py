@@ -25,6 +25,7 @@ from acclimate.data.prepare import Prepared
 from acclimate.data.stated_columns import check_ids
 from acclimate.data.tables import read_predictions, write_csv
 from acclimate.errors import AcclimateError
+from acclimate.faults.doubt import with_faults
 from acclimate.faults.feed import Feed
 from acclimate.labelling.learning import LabelledItems
 from acclimate.labelling.own_predictions import against_predictions, carried_predictions
@@ -145,7 +146,6 @@ def _write(
     }
     for name, model in models.items():
         save_model(model, run / "models" / name)
-    write_csv(run / "predictions.csv", tables[loaded.delivered])
     by_role, delivered = (
         {role: tables[name] for role, name in summary.models.items()},
         loaded.delivered,
@@ -155,15 +155,17 @@ def _write(
         tables = {"baseline": theirs, "adapted": tables[delivered]}
         by_role, delivered = cast(dict[Role, pd.DataFrame], tables), "adapted"
         summary = against_predictions(summary, tables, own_has_probabilities)
+    write_csv(run / "predictions.csv", by_role[summary.delivered])
     for role, table in by_role.items():
         write_csv(run / f"{role}_predictions.csv", table)
     for name in COPIED:
         write_bytes(run / name, (old / name).read_bytes())
     run.write_metrics([])
     stored.save(run)
-    if target.items and not run.record()["target"]:
-        save_target(run, target.items)
-    content = target_content(target.items, tables, delivered)
+    shown = target.items and target.items.without_unread(target.model.layout.reads_column)
+    if shown and not run.record()["target"]:
+        save_target(run, shown)
+    content = target_content(shown, tables, delivered)
     content |= shifted_columns(run, target.model.layout, stored)
     reliance = []
     with dispensable("columns that the model leans on"):
@@ -183,7 +185,8 @@ def _held_out(run: Run) -> HeldOut:
 def _loaded(run: Run, models: dict[str, Model], source: Items | None, target: _Target) -> LoadedRun:
     """The run in memory, with `source` in place of whatever it stored of its own."""
     stored, recipe = Stored.of(run), run.record()["recipe"]
-    summary = run.summary().changed(**dict.fromkeys(MEASUREMENTS))
+    summary = run.summary()
+    summary = summary.changed(**dict.fromkeys(MEASUREMENTS), delivered=summary.runnable)
     if source is None:
         assert stored
         return LoadedRun(models, stored, summary, recipe)
@@ -195,6 +198,7 @@ def _loaded(run: Run, models: dict[str, Model], source: Items | None, target: _T
     names = prepared.items.known_labels
     task = target.model.task.extended(np.array(summary.classes, object)).extended(names)
     labelled = Labelled(prepared.pool, task.encode(prepared.items), np.zeros(len(names), int))
+    labelled = replace(labelled, weights=prepared.items.weights)
     sample, kept = stored_features.stored_source(models, labelled)
     summary = summary.changed(
         classes=task.classes, counts=summary.counts.changed(source=len(names))
@@ -245,7 +249,7 @@ def _news(
         raise AcclimateError(f"{given.name} has no labels. Fill in its label column.")
     inputs = {
         "target": None if target is None else read_like(old, target),
-        "source": None if source is None else read_like(old, source, labelled=True),
+        "source": None if source is None else read_like(old, source, labelled=True, is_source=True),
     }
     data = record["data"] | {role: items.fingerprint() for role, items in inputs.items() if items}
     changed = {role for role in inputs if data.get(role) != record["data"].get(role)}
@@ -379,9 +383,8 @@ def update_run(
         targets = {news.record.target.data, news.data.get("target", "")}
         count = sum(len(news.record.of(data).given) for data in targets)
         about = Update(parent=old.folder.resolve().name, labels=count)
-        summary = loaded.summary.changed(
-            update=about, data_faults=feed.faults, seconds=round(time.monotonic() - began, 1)
-        )
+        summary = loaded.summary.changed(update=about, seconds=round(time.monotonic() - began, 1))
+        summary = with_faults(summary, feed.faults)
         out.begin(settings, news.data, **_notes(old, news))
         news.record.save(out)
         feed.save(out)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -35,13 +35,24 @@ class CrossFit:
         folds: Sequence[np.ndarray],
         fold_heads: Sequence[Head],
     ) -> Self:
-        pairs = zip(folds, fold_heads, strict=True)
+        pairs = zip(map(data.drawn, folds), fold_heads, strict=True)
         held_out = np.concatenate([data.predict(own, data.source[held]) for held, own in pairs])
         return cls(description, data, head, folds, fold_heads, held_out)
 
     @property
     def held(self) -> np.ndarray:
-        return np.concatenate(self.folds)
+        return self.data.drawn(np.concatenate(self.folds))
+
+    def unweighted(self) -> Self:
+        """Return the same models, with `data.unweighted()` as their data."""
+        if self.data.draws is None:
+            return self
+        drawn = self.data.drawn(np.arange(len(self.data.labels)))
+        each = [np.flatnonzero(np.isin(drawn, fold)) for fold in self.folds]
+        pairs = [pair for pair in zip(each, self.fold_heads, strict=True) if len(pair[0])]
+        folds, heads = zip(*pairs, strict=True)
+        fit = self.of(self.description, self.data.unweighted(), self.head, folds, heads)
+        return replace(fit, note=self.note)
 
     @property
     def held_out_labels(self) -> np.ndarray:

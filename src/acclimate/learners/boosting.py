@@ -60,7 +60,7 @@ class Trainer:
         self.most = min(MOST_ROUNDS, MOST_TREES // self.outputs)
         coded = list(range(len(numbers), rows.shape[1]))
         self.rows = lightgbm.Dataset(
-            rows, data.task.targets(data.labels), categorical_feature=coded
+            rows, data.task.targets(data.labels), weight=data.weights, categorical_feature=coded
         )
 
     def _head(self, booster: Any) -> Trees:
@@ -76,7 +76,9 @@ class Trainer:
         import lightgbm
 
         check = self.rows.create_valid(
-            native_rows(held_out.source, *self.layout), self.data.task.targets(held_out.labels)
+            native_rows(held_out.source, *self.layout),
+            self.data.task.targets(held_out.labels),
+            held_out.weights,
         )
         booster = lightgbm.train(self.settings | EARLY_STOPPING, self.rows, self.most, [check])
         return self._head(booster), max(1, booster.num_trees() // self.outputs)

@@ -4,10 +4,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
 from acclimate.data.domains import FROM_TARGET, stratified_sample
-from acclimate.data.items import row_keys
 from acclimate.data.splitters import BY_ROW, Splitter
 from acclimate.geometry.shift import Shift, measure_shift
 from acclimate.heads.base import Head
@@ -40,6 +38,12 @@ class FeatureSet:
     """As `Labelled.groups`."""
     class_vectors: np.ndarray | None = None
     """(classes, D), as `Encoder.vectors_of` gives them."""
+    copies: np.ndarray | None = None
+    """Equal for source items that are copies of one another, which are held out together."""
+    weights: np.ndarray | None = None
+    """As `Labelled.weights`. Only learners heed them: adapters get the `unweighted` set."""
+    draws: np.ndarray | None = None
+    """With weights, how often each item is in the `weighted_sample`."""
 
     @property
     def classes(self) -> int:
@@ -47,7 +51,8 @@ class FeatureSet:
 
     @property
     def source_priors(self) -> np.ndarray:
-        return np.bincount(self.labels, minlength=self.classes) / len(self.labels)
+        counts = np.bincount(self.labels, self.weights, self.classes)
+        return np.asarray(counts / counts.sum())
 
     @property
     def measured(self) -> np.ndarray:
@@ -56,7 +61,7 @@ class FeatureSet:
 
     @cached_property
     def shift(self) -> Shift:
-        return measure_shift(self.source, self.target, self.measured)
+        return measure_shift(self.unweighted().source, self.target, self.measured)
 
     def predict(self, head: Head, rows: np.ndarray) -> np.ndarray:
         return self.task.link(head.all_scores(rows))
@@ -68,7 +73,7 @@ class FeatureSet:
         """The positions that each holds out. Unless `whole`, one does for many ungrouped rows."""
         if self.groups is not None:
             return self.splitter.split(self.task.strata(self.labels), self.groups, self.seed)
-        copies = row_keys(pd.DataFrame(self.source, copy=False))
+        copies = np.arange(len(self.labels)) if self.copies is None else self.copies
         parts = self.splitter.split(self.task.strata(self.labels), copies, self.seed)
         if whole or len(parts[0]) < ENOUGH_HELD_OUT:
             return parts
@@ -80,14 +85,22 @@ class FeatureSet:
         chosen = stratified_sample(strata, share, self.seed, "sample", least=10)
         return self.with_source(np.flatnonzero(chosen | (self.sample_domain == FROM_TARGET)))
 
+    def drawn(self, positions: np.ndarray) -> np.ndarray:
+        """Return the positions, each as often as it counts in a score."""
+        return positions if self.draws is None else np.repeat(positions, self.draws[positions])
+
+    def unweighted(self) -> "FeatureSet":
+        """Return the set in which the weights have become numbers of copies."""
+        if self.draws is None:
+            return self
+        positions = self.drawn(np.arange(len(self.labels)))
+        copies = positions if self.copies is None else self.copies[positions]
+        return replace(self.with_source(positions), copies=copies, weights=None, draws=None)
+
     def with_source(self, index: np.ndarray) -> "FeatureSet":
-        return replace(
-            self,
-            source=self.source[index],
-            labels=self.labels[index],
-            sample_domain=self.sample_domain[index],
-            groups=None if self.groups is None else self.groups[index],
-        )
+        names = "source", "labels", "sample_domain", "groups", "copies", "weights", "draws"
+        parts = {name: values for name in names if (values := getattr(self, name)) is not None}
+        return replace(self, **{name: values[index] for name, values in parts.items()})
 
     def without(self, held: np.ndarray) -> "FeatureSet":
         """What a model may learn from, if it is to be tested on `held`."""

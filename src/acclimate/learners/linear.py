@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
+from acclimate.data.items import row_keys
 from acclimate.data.splitters import FOLDS, ByRow
 from acclimate.heads.linear import BoundedLinear
 from acclimate.learners.base import CrossFit, Learner
@@ -75,7 +77,7 @@ def linear_path(
         bias[present] = 0
         if len(present) > 1:
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                solver.set_params(C=1 / strength).fit(scaled.rows, data.labels)
+                solver.set_params(C=1 / strength).fit(scaled.rows, data.labels, data.weights)
             # With two classes scikit-learn keeps the second one's logit only.
             scored = present[-len(solver.coef_) :]
             weight[scored], bias[scored] = solver.coef_, solver.intercept_
@@ -106,7 +108,8 @@ class Logistic(Learner):
 
 def labelled_features(features: np.ndarray, labels: np.ndarray, classes: int) -> FeatureSet:
     task = Classification(tuple(map(str, range(classes))))
-    return FeatureSet(features, labels, np.zeros_like(labels), features[:0], task)
+    copies = row_keys(pd.DataFrame(features, copy=False))
+    return FeatureSet(features, labels, np.zeros_like(labels), features[:0], task, copies=copies)
 
 
 def cross_validated(

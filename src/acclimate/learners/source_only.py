@@ -133,10 +133,9 @@ def fit_source_only(data: FeatureSet) -> CrossFit:
     """
     linear = _BY_TASK[data.task.name].linear
     if data.groups is None:
-        return _blend_of_best(data, [linear], [Boosting()])
-    return _blend_of_best(
-        data, [linear, OnLogScale(linear)], [Boosting(), Boosting(is_randomised=True)]
-    )
+        return _blend_of_best(data, [linear], [Boosting()]).unweighted()
+    trees: list[Learner] = [Boosting(), Boosting(is_randomised=True)]
+    return _blend_of_best(data, [linear, OnLogScale(linear)], trees).unweighted()
 
 
 def fit_again(data: FeatureSet) -> CrossFit:

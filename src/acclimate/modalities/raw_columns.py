@@ -20,12 +20,17 @@ def _joined(parts: list[pd.Series]) -> pd.Series:
     return pd.concat(parts, ignore_index=True)
 
 
-def sampled_columns(inputs: Sequence[Items], layout: InputFormat) -> dict[str, pd.Series]:
+def sampled_positions(count: int, layout: InputFormat, most: int = MOST_ROWS) -> np.ndarray:
+    most = min(most, max(MOST_CELLS // max(1, len(layout.groups)), FEWEST_ROWS))
+    return np.sort(np.random.default_rng(0).permutation(count)[:most])
+
+
+def sampled_columns(
+    inputs: Sequence[Items], layout: InputFormat, most: int = MOST_ROWS
+) -> dict[str, pd.Series]:
     """Of the items of all `inputs` together. It is empty for data that has no named parts."""
     sizes = [len(items) for items in inputs]
-    most = np.clip(MOST_CELLS // max(1, len(layout.groups)), FEWEST_ROWS, MOST_ROWS)
-    chosen = np.sort(np.random.default_rng(0).permutation(sum(sizes))[:most])
-    parts = []
+    chosen, parts = sampled_positions(sum(sizes), layout, most), []
     for items, start in zip(inputs, np.cumsum([0, *sizes]), strict=False):
         if len(own := chosen[(chosen >= start) & (chosen < start + len(items))] - start):
             parts.append(modality_of(layout.kind).raw_columns(items, layout, own))

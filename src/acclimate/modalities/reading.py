@@ -6,6 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import (
     Array,
@@ -21,11 +24,13 @@ from acclimate.data.margins import Margins
 from acclimate.data.own_predictions import read_own_predictions
 from acclimate.data.reading_options import DEFAULT_READING, Reading
 from acclimate.data.sheets import labelled_by, sheet_if_any
-from acclimate.data.stated_columns import check_stated_columns
-from acclimate.data.tables import listing
+from acclimate.data.stated_columns import check_exist, check_stated_columns
+from acclimate.data.tables import find_column, listing
+from acclimate.data.totals import without_totals
+from acclimate.data.weights import checked_weights, with_weights
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Reader
-from acclimate.modalities.grouping import with_grouping
+from acclimate.modalities.grouping import with_grouping as with_grouping
 from acclimate.modalities.registry import READERS, reader_of
 from acclimate.runtime.progress import warn, warning_only_if
 from acclimate.tasks.registry import task_for
@@ -76,7 +81,24 @@ def read(
         return given if labelled else replace(given, labels=None)
     keys = [reader.array_key for reader in READERS.values() if reader.array_key]
     container = open_input(given, labelled, reading, keys, is_source or like is None)
-    return _items(container, labelled, reading, like)
+    items = _items(container, labelled, reading, like)
+    items = without_totals(items) if labelled else items
+    if items.labels is not None and reading.rename_label:
+        codes, names = pd.factorize(items.labels)
+        items = replace(items, labels=np.array([*map(reading.renamed, names)], object)[codes])
+    return _weighted(items, reading) if is_source and reading.weight_column else items
+
+
+def _weighted(source: Items, reading: Reading) -> Items:
+    """Return the source with its weights, and without the items whose weight is zero."""
+    column, aside = str(reading.weight_column), source.margins.aside
+    check_exist("--weight-column", [column], [source])
+    if aside is None or reading.has_rows_of_steps:
+        raise AcclimateError(
+            "--weight-column needs one row for each item, and here a row is one time step."
+        )
+    where = f"column {column!r} of {source.name}"
+    return with_weights(source, checked_weights(aside[find_column(aside, column)], where))
 
 
 def read_in_parts(given: Input, reading: Reading, like: str) -> Iterator[Items]:
@@ -132,6 +154,12 @@ def read_dataset(
     labelled = (first, *(read_alike(other, is_source=True) for other in given[1:]))
     task_type, notices = task_for(first, reading.task)
     task = task_type.of(labelled)
+    for old, new in (reading.rename_label or {}).items():
+        if new not in task.classes:
+            raise AcclimateError(
+                f"--rename-label names {old!r} and {new!r}, but neither is a class of the source. "
+                f"Its classes are {listing(task.classes, 10) or 'numbers, which have no names'}."
+            )
     for notice in notices:
         warn(notice)
     unlabelled = None if target is None else read_alike(target, labelled=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -113,6 +113,14 @@ class InputFormat(Settings):
     def groups(self) -> dict[str, slice]:
         """The parts of a row that the user knows by name, such as a table's columns."""
         return {}
+
+    def reads_column(self, name: str) -> bool:
+        """Return whether the model reads this column of an input table."""
+        return True
+
+    def without_columns(self, names: Collection[str]) -> Self:
+        """Return the format in which these columns are unused too."""
+        return self
 
     @property
     def native_columns(self) -> Columns | None:

@@ -128,14 +128,16 @@ def _take_in(run: Run, batch: _Batch, labels: Labels, sheet: Path, given: Given 
 
 
 def _despite_faults(judgement: Judged, found: Examined) -> Judged:
-    """A broken feed can be neither estimated nor adapted to. Labels that came still measure it."""
+    """A broken feed can be neither estimated nor adapted to. Labels still measure it."""
     entry = judgement.entry
     if not (faults := [DataFault(**fault) for fault in entry["data_faults"]]):
         return judgement
     by_labels = entry["reasons"][len(found.changes) :] if entry["labelled"] else []
     entry = entry | {key: None for key in entry if key.startswith("estimated_")}
     entry |= {"status": "audit", "reasons": described(faults) + by_labels}
-    return replace(judgement, entry=entry, wants_labels=False)
+    return replace(
+        judgement, entry=entry, wants_labels=judgement.wants_labels or not entry["labelled"]
+    )
 
 
 @contextmanager
@@ -192,8 +194,9 @@ def monitor_batch(
         outcome = "Its labels were not stored, so give them again"
         try:
             if labels.drawn:  # Left behind by a kill, an old sheet would undo a correction.
+                shown = batch.items.without_unread(loaded.model.layout.reads_column)
                 batch_labels.write_sheet_and_page(
-                    run, stem, labels, batch.items, batch.path, summary.classes
+                    run, stem, labels, shown, batch.path, summary.classes
                 )
             record.save()
             if theirs is not None:

@@ -9,8 +9,7 @@ import pandas as pd
 from acclimate.data.items import Items
 from acclimate.data.sheets import OTHER
 from acclimate.data.tables import listing
-from acclimate.faults.feed import known_columns
-from acclimate.faults.search import data_faults
+from acclimate.faults.feed import Feed
 from acclimate.modalities.raw_columns import sampled_columns
 from acclimate.modalities.registry import modality_of
 from acclimate.monitoring.drift import Drift, Seen, drift, seen
@@ -119,7 +118,7 @@ def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
         score.categories,
         _changes(found, home),
     )
-    faults = data_faults(as_they_came, *known_columns(run, model.layout, stored))
+    faults = Feed.of_run(run, model.layout, stored).faults_of(as_they_came)
     entry = {
         "status": status,
         "reasons": changes + reasons,

@@ -17,6 +17,7 @@ from acclimate.data.items import Items
 from acclimate.data.reading_options import Reading
 from acclimate.data.stated_columns import report_missing_ids
 from acclimate.errors import AcclimateError
+from acclimate.faults.feed import Feed
 from acclimate.modalities.reading import read_in_parts
 from acclimate.models.architecture import NO_NETWORK
 from acclimate.models.encoder import Results
@@ -29,7 +30,9 @@ from acclimate.runtime.progress import warning_only_if
 from acclimate.saved.model_files import load_model
 
 FILE, MODEL = "predictor.json", "model"
-_PARTICULARS = re.compile(r" \(rows [\d,]+ to [\d,]+\)|\d+% of its rows.*|data row.*")
+_PARTICULARS = re.compile(
+    r" \(rows [\d,]+ to [\d,]+\)|\d+% of its rows.*|data row.*| looks \w+: .*"
+)
 """Where two parts of one table differ in a warning about the same thing."""
 _NETWORKS = threading.RLock()
 """A network may be traced or converted on first use, and takes every core in any case."""
@@ -40,10 +43,13 @@ class Predictor:
     model: Model
     reading: Reading
     point: OperatingPoint = field(default_factory=OperatingPoint)
+    feed: Feed | None = None
+    """The run's columns, which tell a broken feed. An export leaves them behind: they are data."""
 
     @classmethod
     def of_run(cls, run: Run, which: Which) -> Self:
-        return cls(load_model(run.model_folder(which)), Reading.of_run(run.record()))
+        model = load_model(run.model_folder(which))
+        return cls(model, Reading.of_run(run.record()), feed=Feed.of_run(run, model.layout))
 
     def at(self, point: OperatingPoint) -> Self:
         return replace(self, model=point.applied_to(self.model), point=point)
@@ -77,7 +83,10 @@ class Predictor:
 
     def predictions(self, items: Items, skips_unreadable: bool = True) -> Results:
         with self.turn():
-            return prediction.predictions_of(self.model, items, skips_unreadable)
+            results = prediction.predictions_of(self.model, items, skips_unreadable)
+        if self.feed:
+            self.feed.check(items, self.model.layout)
+        return results
 
     def table(self, items: Items, each_class: bool, skips_unreadable: bool = True) -> pd.DataFrame:
         """With the user's own ids."""

@@ -128,7 +128,7 @@ def _title(summary: Summary, role: Role) -> str:
 
 
 def _other_model(summary: Summary, accuracies: dict[Role, Estimate], measured: bool) -> list[str]:
-    other: Role = "baseline" if summary.delivered == "adapted" else "adapted"
+    other: Role = "baseline" if summary.runnable == "adapted" else "adapted"
     is_own = summary.own_model  # Only labels tell its accuracy.
     is_known = measured if is_own else len(set(summary.models.values())) > 1
     if not is_known or other not in accuracies:

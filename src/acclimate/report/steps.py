@@ -71,17 +71,17 @@ def labelling_steps(run: Run, summary: Summary) -> list[Step]:
 def monitoring_steps(run: Run, entry: dict[str, Any], batch: Path | None = None) -> list[Step]:
     """For a batch's entry in the history. An earlier release's has no sheet and no path."""
     batch, steps = batch or Path(entry.get("path") or "BATCH"), []
-    if entry.get("data_faults"):
-        return [
-            Step("Mend the feed, then check the batch again", command("monitor", run.folder, batch))
-        ]
+    if is_broken := bool(entry.get("data_faults")):
+        again = command("monitor", run.folder, batch)
+        steps.append(Step("Mend the feed, then check the batch again", again))
     if sheet := entry.get("sheet"):
         sheet = run.folder.joinpath(*Path(sheet).parts[-2:])  # The run may have moved since.
         verb = "To be sure, label" if entry["status"] == "ok" else "Label"
+        verb = "If the feed is sound, label" if is_broken else verb
         scoring = command("monitor", run.folder, batch, "--name", entry["name"], "--labels", sheet)
         purpose = f"{verb} the batch's sheet, by hand or on the page beside it, and score it"
         steps.append(Step(purpose, scoring))
-    if entry["status"] == "update" or (entry["status"] == "audit" and not sheet):
+    if entry["status"] == "update" or (entry["status"] == "audit" and not (sheet or is_broken)):
         purpose = "Make a run for this batch"
         purpose += ", which learns from its labels" if entry.get("labelled") else ""
         if (run / "features.safetensors").exists():

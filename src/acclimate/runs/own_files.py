@@ -1,5 +1,8 @@
-"""Keeping an --out from overwriting what a run stores."""
+"""Keeping an --out from overwriting what a run stores, or any file of the user's."""
 
+import csv
+import os
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -23,3 +26,24 @@ def refuse_own_file(out: Path) -> None:
                     f"{out} belongs to the run in {part.parent}, which needs it. Choose another "
                     "--out."
                 )
+
+
+def refuse_other_file(out: Path, kind: str, is_earlier_output: Callable[[Path], bool]) -> None:
+    """Stop unless `out` is new, empty, or an earlier output of this `kind`, which may be replaced."""
+    refuse_own_file(out)
+    if not os.path.exists(out):
+        return
+    if not (out.is_file() and (not out.stat().st_size or is_earlier_output(out))):
+        raise AcclimateError(
+            f"{out} already exists, and is not {kind} that acclimate wrote. Choose another --out, "
+            "or delete it first."
+        )
+
+
+def holds_predictions(path: Path) -> bool:
+    """Return whether the file has the columns that `predict` writes, and none that a user added."""
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        header = next(csv.reader([file.readline(csv.field_size_limit())]))
+    if header[:3] != ["id", "label", "confidence"]:
+        return header == ["id", "label", "low", "high"]
+    return all(name in ("action", "novelty") or name.startswith("p_") for name in header[3:])

@@ -59,10 +59,20 @@ class Run:
         if which not in ("delivered", "adapted", "baseline"):
             raise AcclimateError(f"Unknown model {which!r}. Choose delivered, adapted or baseline.")
         summary = self.summary()
-        name = summary.models.get(summary.delivered if which == "delivered" else which)
+        name = summary.models.get(summary.runnable if which == "delivered" else which)
         if name is None:
             raise AcclimateError(f"{self.folder} has no {which} model: {summary.reasons[0]}")
         return self / "models" / str(name)
+
+    def refuse_worse_model(self, which: Which) -> None:
+        """Stop if the run's model is to stand in for the user's, which is known to be better."""
+        if which == "delivered" and self.finished:
+            summary = self.summary()
+            if summary.own_model and summary.verdict == "hurt":
+                raise AcclimateError(
+                    f"Your own model is better than acclimate's, and {self.folder} holds only its "
+                    "predictions. Go on using it, or ask for acclimate's with --model adapted."
+                )
 
     def holds(self, settings: dict[str, Any], data: dict[str, str]) -> bool:
         """Whether this very run has been started here. Anything else in the folder is refused."""

@@ -81,9 +81,13 @@ class DataFault(Section):
     kind: Literal["emptied", "stuck", "respelled", "rescaled", "swapped"]
     detail: str
     """Completes "the column ..."."""
+    gives_label_away: bool | None = None
+    left_out: bool | None = None
+    """Whether acclimate's models do without the column for that reason."""
 
     def __str__(self) -> str:
-        return f"{self.column!r} looks {self.kind}: it {self.detail}."
+        remedy = " acclimate's model does not use this column." * bool(self.left_out)
+        return f"{self.column!r} looks {self.kind}: it {self.detail}.{remedy}"
 
 
 class OwnModel(Section):
@@ -108,9 +112,11 @@ class AuditedMetric(Section):
 
 class Audit(Section):
     verdict: Word
-    gain: float
-    """In accuracy, or for a number the fall in its mean absolute error."""
-    gain_interval: Range
+    gain: float | None
+    """In the run's metric, and positive if the adapted model is better. None if it is unknown."""
+    gain_interval: Range | None
+    assumptions: str | None = None
+    """Of the intervals, unless they hold with no condition."""
     error: float = ABSENT
     error_interval: Range | None = None
     errors: dict[Role, Estimate] | None = None
@@ -258,8 +264,16 @@ class Summary(Judgement):
     """After a move to a new target, the model that the run had delivered is the one to beat."""
 
     @property
+    def runnable(self) -> Role:
+        """The delivered model, or acclimate's if the user's is known by its predictions alone.
+
+        This is the one that predicts new data, and that the estimates and measurements are of.
+        """
+        return "adapted" if self.own_model else self.delivered
+
+    @property
     def delivered_name(self) -> str:
-        return self.models[self.delivered]
+        return self.models[self.runnable]
 
     @property
     def baseline_title(self) -> str:

@@ -114,7 +114,7 @@ def sample_of(models: Mapping[str, Model], pool: Pool, title: str) -> Sample:
 def stored_source(models: Mapping[str, Model], source: Labelled) -> tuple[Sample, Labelled]:
     is_cheap = all(model.encoder.is_cheap for model in models.values())
     most = min(_room(models), MOST_SOURCE if is_cheap else MOST_SOURCE_IF_TRAINED)
-    kept = source_sample(source, most, 0)
+    kept = source_sample(source.unweighted(), most, 0)
     return sample_of(models, kept.pool, "Embedding the source"), kept
 
 

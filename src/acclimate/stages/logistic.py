@@ -1,5 +1,6 @@
 """Plain logistic regression on standardised features: a head that later stages can train on."""
 
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -21,6 +22,7 @@ class LogisticConfig(Stage):
     def run(self, state: State, context: Context) -> State:
         (features, source), strength = state.embed_source(context.seed), self.regularisation
         data = labelled_features(features, source.labels, len(state.model.classes))
+        data = replace(data, weights=source.weights)
         if strength == "search":
             strength = best_regularisation(data)
         return state.with_head(fit_logistic(data, strength))

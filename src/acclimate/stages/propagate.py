@@ -61,7 +61,7 @@ class PropagateConfig(Stage):
             if isinstance(best, ContrastiveSelfTraining):
                 state = replace(state, contrastive=findings(data, fit.head, head, self.components))
         else:
-            head = ensemble.alone(data)
+            head = ensemble.alone(data.unweighted())
         state = replace(state, model=replace(state.model, head=head, task=data.task))
         if not data.task.classes:
             return state

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, stratified_sample
+from acclimate.data.weights import weighted_sample
 from acclimate.heads.base import Head
 from acclimate.learners.base import CrossFit
 from acclimate.learners.feature_set import FeatureSet
@@ -56,6 +57,9 @@ class State:
 
     def features(self, seed: int, most_target: int = SOLVER_TARGET_SAMPLE) -> FeatureSet:
         features, source = self.embed_source(seed)
+        draws = None
+        if source.weights is not None:
+            draws = np.bincount(weighted_sample(source.weights, source.labels), None, len(source))
         return FeatureSet(
             features,
             source.labels,
@@ -69,6 +73,9 @@ class State:
             self.domains.splitter,
             groups=source.groups,
             class_vectors=self.model.encoder.vectors_of(self.model.classes),
+            copies=None if self.domains.repeats_by_nature else source.pool.keys,
+            weights=source.weights,
+            draws=draws,
         )
 
     def solver_source(self, seed: int) -> Labelled:

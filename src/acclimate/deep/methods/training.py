@@ -142,7 +142,8 @@ class Training(LoopSettings, Stage):
 
     def depends_on(self, domains: Domains) -> list[np.ndarray]:
         """The data that its result is filed under."""
-        return [domains.source.pool.keys, domains.source.labels, domains.target.keys]
+        weights = [] if domains.source.weights is None else [domains.source.weights]
+        return [domains.source.pool.keys, domains.source.labels, domains.target.keys, *weights]
 
     def _key(self, state: State, context: Context) -> str:
         """Of all that leads to its result, so that runs can share a store."""

@@ -47,7 +47,7 @@ class Batches:
     ) -> None:
         device, self.model = model.device, model
         self.streams, self.views, self.device, self.seed = streams, views, device, seed
-        self.labels = domains.source.labels
+        self.labels, self.weights = domains.source.labels, domains.source.weights
         self.pools = {name: pool_named(stream.pool, domains) for name, stream in streams.items()}
         self.epochs = {
             name: _labelled_epoch(domains) if name == "labelled" else np.arange(len(pool))
@@ -68,7 +68,12 @@ class Batches:
         self._ahead: dict[int, Future[Delivery]] = {}
 
     def _shuffle(self, name: str, epoch: int) -> np.ndarray:
-        return numpy_generator(*self.seed, name, epoch).permutation(self.epochs[name])
+        generator, items = numpy_generator(*self.seed, name, epoch), self.epochs[name]
+        if name != "labelled" or self.weights is None:
+            return generator.permutation(items)
+        return generator.choice(
+            items, len(items), p=self.weights[items] / self.weights[items].sum()
+        )
 
     def positions(self, name: str, step: int) -> np.ndarray:
         """This rank's share of the step's items. Epochs run on into each other."""

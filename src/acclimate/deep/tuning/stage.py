@@ -112,7 +112,7 @@ class TuneConfig(Stage):
         """`labels` are the frozen model's for the target. The head starts from them."""
         contrastive, self_training = self._stages()
         state = contrastive.run(state, context)
-        model, source = state.model, state.domains.source
+        model, source = state.model, state.domains.source.unweighted()
         features = model.encoder.embed(Pool.join([source.pool, state.domains.target]))
         known = labelled_features(features, np.append(source.labels, labels), len(model.classes))
         return self_training.run(state.with_head(fit_logistic(known)), context)

@@ -11,8 +11,7 @@ from acclimate.heads.residual import ResidualHead
 from acclimate.labelling.candidates import other_candidates
 from acclimate.labelling.intervals import Interval, gain_word
 from acclimate.labelling.learning import LabelledItems, measuring, with_model
-from acclimate.labelling.metric_intervals import ANY_TIME
-from acclimate.labelling.regression.intervals import described, error_estimate, fall
+from acclimate.labelling.regression.intervals import described, error_estimate, fall, largest_error
 from acclimate.learners.regression.correction import MOST_LABELS, fit_correction
 from acclimate.models.formats import Columns
 from acclimate.runs.summary import Role
@@ -51,7 +50,8 @@ def _measured(loaded: LoadedRun, tested: LabelledItems, scores: np.ndarray, own:
         role: np.abs(loaded.models[name].task.labels(by_name[name]) - truth)
         for role, name in summary.models.items()
     }
-    estimate = error_estimate(sizes[summary.delivered], widening=ANY_TIME)
+    largest = largest_error(loaded.models["baseline"].task, loaded.stored, *sizes.values())
+    estimate = error_estimate(sizes[summary.delivered], largest)
     if tested.own is not None:
         theirs = np.abs(tested.own["label"].to_numpy(float) - truth)
         sizes, own = {"baseline": theirs, "adapted": sizes[summary.delivered]}, "delivered"
@@ -60,7 +60,9 @@ def _measured(loaded: LoadedRun, tested: LabelledItems, scores: np.ndarray, own:
     fields: dict[str, Any] = estimate.stated | {
         "verdict": gain_word(gain),
         "reasons": [_compared(len(truth), gain, own, other)],
-        "estimates": {role: error_estimate(one, widening=ANY_TIME) for role, one in sizes.items()},
+        "estimates": {
+            role: error_estimate(one, max(largest, one.max())) for role, one in sizes.items()
+        },
         "cross_validated": len(truth),
     }
     models = loaded.models

@@ -34,10 +34,17 @@ def _heads(
     data = enough_for_linear(data)
     scaled = Standardised.of(data)
     targets = np.column_stack([task.targets(data.labels) for task in tasks])
-    means = targets.mean(0)
+    means, rows, centre = np.average(targets, 0, data.weights), scaled.rows, np.zeros(())
+    targets = targets - means
+    if data.weights is not None:
+        root, centre = np.sqrt(data.weights)[:, None], np.average(rows, 0, data.weights)
+        rows, targets = (rows - centre) * root, targets * root
     return [
-        [scaled.head(own[None], mean[None]) for own, mean in zip(weights.T, means, strict=True)]
-        for weights in ridge_weights(scaled.rows, targets - means, penalties)
+        [
+            scaled.head(own[None], mean[None] - np.sum(own * centre))
+            for own, mean in zip(weights.T, means, strict=True)
+        ]
+        for weights in ridge_weights(rows, targets, penalties)
     ]
 
 

@@ -196,7 +196,7 @@ def read_cells(frame: pd.DataFrame, layout: TableFormat, table: str) -> EncodedR
     wanted = [column.name for column in layout.columns]
     if all(map(str.isdigit, chain(wanted, frame.columns))):
         expected = len(wanted) + len(layout.ignored)
-        if frame.shape[1] != expected:
+        if frame.shape[1] not in (expected, len(wanted)):
             raise AcclimateError(
                 f"There are {frame.shape[1]} features in {table}, but {expected} in the source."
             )

@@ -1,11 +1,12 @@
 """What is learned about each column of the source, and where its features lie in a row."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import date, timedelta
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
+from acclimate.data.reading_options import column_key
 from acclimate.modalities.tables.vectors import VectorFormat
 from acclimate.models.formats import Columns
 from acclimate.runtime.settings import Settings
@@ -83,6 +84,16 @@ class TableFormat(VectorFormat):
     def groups(self) -> dict[str, slice]:
         """Each column's features in an encoded row."""
         return {column.name: span for column, span in self.spans()}
+
+    def reads_column(self, name: str) -> bool:
+        key = column_key(name)
+        parts = f"{key}[", f"{key}."  # A column of lists or records is read as several.
+        return any(own == key or own.startswith(parts) for own in map(column_key, self.groups))
+
+    def without_columns(self, names: Collection[str]) -> Self:
+        kept = tuple(column for column in self.columns if column.name not in names)
+        changes = {"columns": kept, "ignored": (*self.ignored, *names)}
+        return self.model_copy(update=changes) if kept else self
 
     @property
     def native_columns(self) -> Columns:

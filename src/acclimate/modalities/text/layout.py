@@ -1,7 +1,7 @@
 """How a text model wants its inputs: a row of token numbers, then any other columns."""
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Collection
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from acclimate.data.tables import is_among
 from acclimate.modalities.tables import vectors
 from acclimate.modalities.tables.columns import TableFormat
 from acclimate.modalities.text.sentences import SentenceModel
@@ -45,6 +46,15 @@ class TextFormat(InputFormat):
     @property
     def shape(self) -> tuple[int, ...]:
         return (ROW_TOKENS + self.column_width,)
+
+    def reads_column(self, name: str) -> bool:
+        is_text = not self.text_columns or is_among(name, self.text_columns)
+        return is_text or bool(self.table and self.table.reads_column(name))
+
+    def without_columns(self, names: Collection[str]) -> Self:
+        is_left = self.table and not set(self.table.groups) <= set(names)
+        table = self.table.without_columns(names) if self.table and is_left else None
+        return self.model_copy(update={"table": table})
 
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
         tokens, columns = split_rows(inputs)

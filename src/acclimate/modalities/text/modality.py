@@ -83,13 +83,18 @@ class Text(Modality[TextFormat]):
             return Shown(text=f"This text can no longer be read: {failures[0]}.")
         return Shown(text=text or "(empty)")
 
-    def column_layout(self, dataset: Dataset) -> TableFormat | None:
-        return dataset.once(TextProfile).table
+    def column_layout(self, dataset: Dataset) -> TextFormat:
+        profile = dataset.once(TextProfile)
+        return TextFormat(tokenizer="", text_columns=profile.text_columns, table=profile.table)
 
     def raw_columns(
         self, items: Items, layout: TextFormat, positions: np.ndarray
     ) -> dict[str, pd.Series]:
-        return Tables().raw_columns(items, layout.table, positions) if layout.table else {}
+        if layout.table:  # Beside other columns, an empty text is only a missing value.
+            return Tables().raw_columns(items, layout.table, positions)
+        texts, _ = texts_of(items.select(positions), layout.text_columns)
+        is_filled = pd.Categorical.from_codes([0 if text else -1 for text in texts], ["filled"])
+        return {" and ".join(layout.text_columns) or "text": pd.Series(is_filled)}
 
     def columns(self, rows: np.ndarray, layout: TextFormat) -> dict[str, pd.Series]:
         return Tables().columns(rows[:, ROW_TOKENS:], layout.table) if layout.table else {}

@@ -82,8 +82,8 @@ class Accuracy(Score):
             comparison = _evidence(
                 loaded, names, stored.source, stored.labels, stored.held_out, batch
             )
-            likeliest = estimate(measure(comparison), summary.delivered)
-            guesses = getattr(comparison, summary.delivered).probabilities
+            likeliest = estimate(measure(comparison), summary.runnable)
+            guesses = getattr(comparison, summary.runnable).probabilities
             return with_rule(likeliest, loaded.models[name].decision, guesses)
         guesses = loaded.models[name].on_features(stored.target.features[name])
         own = HeldOut(guesses, guesses.argmax(1))

@@ -9,8 +9,7 @@ import numpy as np
 
 from acclimate.adapters.regression.scaling import MOST_DOUBT
 from acclimate.labelling.intervals import Interval
-from acclimate.labelling.metric_intervals import ANY_TIME
-from acclimate.labelling.regression.intervals import error_estimate
+from acclimate.labelling.regression.intervals import error_estimate, largest_error
 from acclimate.learners.feature_set import FeatureSet
 from acclimate.monitoring.harm import Harm, judge_harm
 from acclimate.monitoring.scores.base import Score, Scored
@@ -96,7 +95,8 @@ class Error(Score):
         return np.asarray(np.abs(predicted - scored.truth.astype(float)))
 
     def measured(self, losses: np.ndarray) -> Estimate:
-        return error_estimate(losses, widening=ANY_TIME)
+        task = self.loaded.models["baseline"].task
+        return error_estimate(losses, largest_error(task, self.loaded.stored, losses))
 
     def measured_metric(self, scored: Scored) -> dict[str, Any] | None:
         task = as_regression(self.loaded.model.task)

@@ -47,7 +47,7 @@ def _evaluated(run: Run) -> list[Figure]:
 
 
 def _other_model(summary: Summary, errors: Mapping[Role, Estimate], measured: bool) -> list[str]:
-    other: Role = "baseline" if summary.delivered == "adapted" else "adapted"
+    other: Role = "baseline" if summary.runnable == "adapted" else "adapted"
     is_known = measured if summary.own_model else len(set(summary.models.values())) > 1
     if not is_known or other not in errors:
         return []

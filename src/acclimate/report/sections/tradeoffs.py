@@ -20,9 +20,9 @@ def _running(order: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndar
 def values(run: Run, summary: Summary) -> dict[str, Any] | None:
     if not (summary.classes and summary.counts.target):
         return None
-    shares = usual_shares(summary, summary.delivered)
-    predicted = Predicted.of_run(run, tuple(summary.classes), summary.delivered, shares)
-    accuracy = best_known_accuracy(summary, summary.delivered)
+    shares = usual_shares(summary, summary.runnable)
+    predicted = Predicted.of_run(run, tuple(summary.classes), summary.runnable, shares)
+    accuracy = best_known_accuracy(summary, summary.runnable)
     counts, errors = _running(predicted.priority, predicted.error_chances(accuracy))
     found: dict[str, Any] = {
         "accepting": np.column_stack([counts / counts[-1], errors / counts]).tolist(),

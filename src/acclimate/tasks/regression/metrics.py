@@ -47,12 +47,10 @@ def margin(values: np.ndarray, total: float = np.inf) -> float:
     return float(max(stdtrit(count - 1, 0.975) * error, np.abs(values).mean() / total / 2))
 
 
-def error_interval(
-    sizes: np.ndarray, total: float = np.inf, widening: float = 1
-) -> tuple[float, float]:
+def error_interval(sizes: np.ndarray) -> tuple[float, float]:
     """For the mean of absolute errors. It is taken on the log scale, as they are skewed."""
     mean = float(sizes.mean())
-    factor = float(np.exp(widening * margin(sizes, total) / (mean or 1)))
+    factor = float(np.exp(margin(sizes) / (mean or 1)))
     return mean / factor, mean * factor
 
 

@@ -13,6 +13,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 from acclimate.research.theory.arrays import Array
 from acclimate.research.theory.studies.result import Bars, Cell, Lines, Spread, Study
 from acclimate.runs.files import atomic_path
+from acclimate.runs.own_files import refuse_other_file
 
 PANELS_PER_ROW = 3
 # Safe for colour-blind readers. Dashes and markers also differ, since curves often coincide.
@@ -22,11 +23,13 @@ LINE_STYLES = (
     ("#009E73", "-.", "D"),
     ("#0072B2", "-", "o"),
 )
+CREATOR = "acclimate theory"
 MOST_MARKED_POINTS = 30
 MOST_FINELY_TICKED_RANGE = 1_000
 
 
 def save_figure(study: Study, path: Path) -> None:
+    refuse_other_file(path, "a figure", lambda old: CREATOR.encode() in old.read_bytes())
     count = len(study.panels)
     columns = 2 if count == 4 else min(count, PANELS_PER_ROW)
     rows = math.ceil(count / columns)
@@ -41,7 +44,7 @@ def save_figure(study: Study, path: Path) -> None:
         else:
             _draw_bars(axes, panel)
     with atomic_path(path) as scratch:
-        figure.savefig(scratch, dpi=90)
+        figure.savefig(scratch, dpi=90, metadata={"Creator": CREATOR})
 
 
 def _draw_lines(axes: Axes, panel: Lines) -> None:
