@@ -44,10 +44,12 @@ def sheet_task(run: Run, labels: Labels) -> Task:
 
 def read_labels(run: Run, given: Given, ids: np.ndarray) -> Sheet:
     """From a table or Label Studio's export, with each id spelt as in `ids`."""
-    if isinstance(given, Path) and (exported := label_studio.read_export(given)) is not None:
-        sheet = replace(read_sheet(exported), name=str(given))
+    id_column = Reading.of_run(run.record()).id_column
+    if (exported := label_studio.read_export(given, id_column)) is None:
+        sheet = read_sheet(given, id_column)
     else:
-        sheet = read_sheet(given, Reading.of_run(run.record()).id_column)
+        sheet = read_sheet(exported)
+        sheet = replace(sheet, name=str(given)) if isinstance(given, Path) else sheet
     return matched(sheet, ids.tolist())
 
 
