@@ -1,6 +1,7 @@
 """What a run has to set a threshold by: its model's predictions for the target, and any audit."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -86,6 +87,14 @@ class Evidence:
         if self.predicted.probabilities is not None:
             return self.predicted
         return Predicted.of(self.classes, self._recomputed(), self._model.decision, self.shares)
+
+    def recompute_probabilities(self) -> bool:
+        """Replace the saved probabilities, which have six digits. Return whether they changed."""
+        if not self.has_target or self.in_full is not self.predicted:
+            return False
+        with suppress(AcclimateError):  # The target is gone, so the saved ones must do.
+            self.in_full = replace(self.predicted, probabilities=self._recomputed())
+        return self.in_full is not self.predicted
 
     @property
     def probabilities(self) -> np.ndarray:

@@ -14,6 +14,7 @@ from acclimate.models.model import Model
 from acclimate.predicting.evidence import Evidence
 from acclimate.predicting.triage import Triage, triage_for
 from acclimate.runs.run import Run, Which
+from acclimate.runtime.progress import warn
 from acclimate.runtime.settings import Settings
 from acclimate.runtime.wording import counted
 from acclimate.saved.predictions import positive_class
@@ -79,8 +80,8 @@ class Flagging(Settings):
     note: str
 
     def applied_to(self, decision: Decision, classes: tuple[str, ...]) -> Decision:
-        positive = classes.index(self.positive)
-        return Decision(metric=decision.metric, positive=positive, threshold=self.threshold)
+        rule = flagging.decision_at(self.threshold, classes.index(self.positive), len(classes))
+        return rule.model_copy(update={"metric": decision.metric})
 
 
 def _positive(rule: Rule, evidence: Evidence) -> int:
@@ -94,24 +95,16 @@ def _positive(rule: Rule, evidence: Evidence) -> int:
     return usual
 
 
-def _for_share(scores: np.ndarray, share: float, evidence: Evidence) -> float:
-    if (threshold := flagging.threshold_for_share(scores, share)) is None:
-        tied = np.mean(scores >= scores.max() - flagging.ROUNDING / 2)
-        raise AcclimateError(
-            f"No threshold flags as few as {100 * share:g}% of {evidence.called}, since "
-            f"{100 * tied:.3g}% of the items have the highest probability. Raise --flag-share."
-        )
-    return threshold
-
-
-def _bounded_recall(evidence: Evidence, positive: int, recall: float) -> tuple[float | None, str]:
+def _bounded_recall(
+    evidence: Evidence, positive: int, scores: np.ndarray, recall: float
+) -> tuple[float | None, str]:
     """The threshold if the audit gives one, and what is to be said either way."""
     fewest, name = flagging.fewest_positives(recall), evidence.classes[positive]
     if (audit := evidence.audit) is None:
         return None, f" A bound takes an audit that finds at least {fewest} items of {name!r}."
-    is_positive, scores = audit.truth == name, evidence.probabilities[audit.kept, positive]
+    is_positive = audit.truth == name
     threshold = flagging.bounded_recall_threshold(
-        scores, audit.drawn[is_positive], audit.weights[is_positive], recall
+        scores[audit.kept], audit.drawn[is_positive], audit.weights[is_positive], recall
     )
     labels = f"{counted(len(audit.drawn), 'audit label')}, {is_positive.sum():,} of them {name!r},"
     if threshold is None:
@@ -123,36 +116,56 @@ def _bounded_recall(evidence: Evidence, positive: int, recall: float) -> tuple[f
     )
 
 
+def _threshold(
+    rule: Rule, evidence: Evidence, positive: int, scores: np.ndarray, chances: np.ndarray
+) -> tuple[float, bool, str]:
+    """Return the threshold on `scores`, whether an audit bounds its recall, and a remark on it."""
+    if rule.threshold is not None:
+        return rule.threshold, False, ""
+    if rule.flag_share is not None:
+        return flagging.threshold_for_share(scores, rule.flag_share), False, ""
+    assert rule.min_recall is not None
+    remark = ""
+    if not rule.estimate:
+        bounded, remark = _bounded_recall(evidence, positive, scores, rule.min_recall)
+        if bounded is not None:
+            return bounded, True, remark
+    return flagging.threshold_for_recall(scores, chances, rule.min_recall), False, remark
+
+
 def _flagging(rule: Rule, evidence: Evidence) -> Flagging:
     positive = _positive(rule, evidence)
     name = evidence.classes[positive]
     if rule.threshold is not None and not evidence.has_probabilities:
-        note = f"An item is labelled {name!r} from a probability of {rule.threshold:g}."
+        note = f"An item is labelled {name!r} from a probability of {rule.threshold}."
         return Flagging(positive=name, threshold=rule.threshold, note=note)
-    scores = evidence.probabilities[:, positive]
+    scores = evidence.probabilities[:, positive].astype(np.float64)
     chances = evidence.in_full.chances_of(positive, evidence.best_known_accuracy)
-    threshold, bounded, remark = rule.threshold, None, ""
-    if rule.flag_share is not None:
-        threshold = _for_share(scores, rule.flag_share, evidence)
-    if rule.min_recall is not None:
-        if not rule.estimate:
-            bounded, remark = _bounded_recall(evidence, positive, rule.min_recall)
-        threshold = bounded
-        if threshold is None:
-            threshold = flagging.threshold_for_recall(scores, chances, rule.min_recall)
-    assert threshold is not None
+    threshold, is_bound, remark = _threshold(rule, evidence, positive, scores, chances)
+    cuts_near_one = scores[scores >= threshold].min(initial=1) > 1 - flagging.SATURATED
+    cuts_near_zero = scores[scores < threshold].max(initial=0) < flagging.SATURATED
+    if (cuts_near_one or cuts_near_zero) and evidence.recompute_probabilities():
+        return _flagging(rule, evidence)
+    if cuts_near_one:
+        scores = flagging.against_runner_up(evidence.probabilities, positive)
+        threshold, is_bound, remark = _threshold(rule, evidence, positive, scores, chances)
     is_flagged = scores >= threshold
+    if rule.flag_share is not None and is_flagged.mean() > rule.flag_share + 1e-9:
+        warn(
+            f"The model gives its highest probability of {name!r} to {is_flagged.mean():.1%} of "
+            f"{evidence.called}, and cannot rank those items. They are all flagged, which is more "
+            f"than the {100 * rule.flag_share:g}% that --flag-share asks for."
+        )
     note = (
-        f"An item is labelled {name!r} from a probability of {threshold:.10g}, which flags "
+        f"An item is labelled {name!r} from a probability of {threshold}, which flags "
         f"{is_flagged.mean():.1%} of {evidence.called}."
     )
-    if bounded is None and is_flagged.any():
+    if not is_bound and is_flagged.any():
         found = chances[is_flagged].sum()
         note += (
             f" Its recall is about {found / chances.sum():.0%} and its precision about "
             f"{found / is_flagged.sum():.0%}. {evidence.caveat}"
         )
-    is_bound = bounded is not None
     return Flagging(positive=name, threshold=threshold, is_bound=is_bound, note=note + remark)
 
 

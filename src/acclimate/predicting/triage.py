@@ -12,7 +12,7 @@ from acclimate.runtime.wording import counted
 from acclimate.saved.predictions import Predicted
 from acclimate.tasks.classification import triage
 from acclimate.tasks.classification.decision import Decision
-from acclimate.tasks.classification.flagging import ROUNDING
+from acclimate.tasks.classification.flagging import ROUNDING, SATURATED
 
 ACCEPT, REVIEW = "accept", "review"
 ROUND_RATES = (0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
@@ -28,7 +28,10 @@ class Triage(Settings):
 
     @property
     def least(self) -> float:
-        return np.inf if self.threshold is None else self.threshold - ROUNDING
+        """The threshold with room for rounding. Near 1, more would let in a crowd of others."""
+        if self.threshold is None:
+            return np.inf
+        return self.threshold - (ROUNDING / 2 if self.threshold > 1 - SATURATED else ROUNDING)
 
     def actions(self, labels: np.ndarray, confidence: np.ndarray) -> np.ndarray:
         return np.where((confidence >= self.least) & (labels != OTHER), ACCEPT, REVIEW)
