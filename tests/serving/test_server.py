@@ -1,82 +1,26 @@
 """Real servers, started here on 127.0.0.1."""
 
-import http.client
 import json
 import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import threading
 import time
-from contextlib import closing, contextmanager
+from importlib.metadata import version
 
 import pandas as pd
 import pytest
-import uvicorn
-from prometheus_client.parser import text_string_to_metric_families
+from servers import ROW, Client, options_for, served
 
 import acclimate
-from acclimate.predicting.operating_point import OperatingPoint
 from acclimate.runtime.telemetry import silent_mlflow
-from acclimate.serving import batches
-from acclimate.serving.app import build_app
 from acclimate.serving.inbox import Inbox
-from acclimate.serving.options import Options, Watch
+from acclimate.serving.options import Watch
 from acclimate.serving.protocol import CSV, JSON, PARQUET, Body
 from acclimate.serving.server import warn_if_open
 from acclimate.serving.watcher import Watcher
-
-ROW = {"age": 71, "dose": 0.5, "ward": "north"}
-
-
-class Client:
-    def __init__(self, port):
-        self.port = port
-
-    def connect(self):
-        return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60))
-
-    def ask(self, method, path, body=None, **headers):
-        with self.connect() as connection:
-            connection.request(method, path, body, headers)
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
-    def post(self, body, kind=JSON, **headers):
-        content = json.dumps(body) if isinstance(body, dict) else body
-        status, text = self.ask(
-            "POST", "/invocations", content, **{"Content-Type": kind}, **headers
-        )
-        return status, json.loads(text)
-
-    def status(self):
-        return json.loads(self.ask("GET", "/status")[1])
-
-    def metrics(self):
-        families = text_string_to_metric_families(self.ask("GET", "/metrics")[1])
-        samples = (sample for family in families for sample in family.samples)
-        return {(one.name, *one.labels.values()): one.value for one in samples}
-
-
-def options_for(run, watch=None):
-    plain = {"model": "delivered", "point": OperatingPoint(), "probabilities": False}
-    return Options(run=run, most_body_bytes=500_000, watch=watch, **plain)
-
-
-@contextmanager
-def served(options):
-    config = uvicorn.Config(build_app(options, options.endpoint()), log_config=None)
-    server = uvicorn.Server(config)
-    with socket.create_server(("127.0.0.1", 0)) as listening:
-        (thread := threading.Thread(target=server.run, args=([listening],))).start()
-        try:
-            yield Client(listening.getsockname()[1])
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +49,7 @@ def test_every_form_of_the_protocol_gets_what_predict_gives(client, clinic, rows
     for inputs in (ROW, [list(ROW.values())], list(ROW.values())):
         assert_same(client.post({"inputs": inputs})[1], clinic.predict(ROW))
     assert client.ask("GET", "/ping")[0] == client.ask("GET", "/health")[0] == 200
+    assert client.ask("GET", "/version") == (200, version("acclimate"))
 
 
 @pytest.mark.slow
@@ -182,8 +127,34 @@ def test_pictures_come_as_content_and_never_as_paths(image_run, folders):
         for body in ({"inputs": [str(files[0])]}, {"inputs": {"path": str(files[0])}}):
             status, answer = own.post(body)
             assert status == 400 and "never opened" in answer["message"]
+        sent = json.loads(Body.of_files(file.read_bytes() for file in files).content)["inputs"]
+        split = {"columns": ["image"], "index": ["00390", "b"], "data": [[one] for one in sent]}
+        assert_same(own.post({"dataframe_split": split})[1], expected.assign(id=split["index"]))
         status, answer = own.post(Body.of_files([files[0].read_bytes(), b"torn"]).content)
         assert status == 400 and "Item 1 of the request cannot be read" in answer["message"]
+
+
+def test_ids_come_back_as_they_were_sent(client, rows):
+    def ids(body, kind):
+        return [one["id"] for one in client.post(body, kind)[1]["predictions"]]
+
+    some = rows[:3].assign(patient=(texts := ["00390", " 7 ", "1e3"]))
+    records = {"dataframe_records": json.loads(some.to_json(orient="records"))}
+    assert ids(some.to_csv(index=False), CSV) == ids(records, JSON) == texts
+    assert (
+        ids(some.assign(patient=[text.encode() for text in texts]).to_parquet(), PARQUET) == texts
+    )
+    some = some.assign(patient=pd.array(numbers := [2**60 + 1, None, 3], "Int64"))
+    assert ids(some.set_index("patient").to_parquet(), PARQUET) == numbers
+
+
+def test_a_warning_reaches_every_client_and_the_log_once(clinic, capsys):
+    with served(options_for(clinic.folder)) as own:
+        answers = [own.post({"inputs": ROW | {"ward": f"it's {n}"}})[1] for n in range(5)]
+        assert "warnings" not in own.post({"inputs": ROW})[1]
+    assert all(f"it's {n}" in answer["warnings"][0] for n, answer in enumerate(answers))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "'ward'" in line and "it's" not in line
 
 
 def test_a_token_guards_all_but_the_ping(clinic, monkeypatch, capsys):
@@ -224,8 +195,7 @@ def test_a_watcher_that_falls_behind_skips_to_the_newest_batch(tmp_path):
 
 
 @pytest.mark.slow
-def test_batches_are_kept_as_files_and_old_ones_go(image_run, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr(batches, "MOST_BATCHES", 1)
+def test_batches_of_pictures_are_kept_as_files(image_run, folders, tmp_path):
     run = shutil.copytree(image_run, tmp_path / "run")
     options = options_for(run, Watch(every=45, folder=tmp_path / "kept", most_bytes=10**7))
     watcher = Watcher(options)
@@ -236,7 +206,7 @@ def test_batches_are_kept_as_files_and_old_ones_go(image_run, folders, tmp_path,
             assert watcher.look()
         status = own.status()
     assert (status["count"], status["monitoring"]["batches"]) == (60, 2) and status["shift"]
-    (kept,) = (tmp_path / "kept").glob("served-*")
+    _, kept = sorted((tmp_path / "kept").glob("served-*"))
     assert status["monitoring"]["last_batch"] == str(kept / "files.csv")
     assert len(acclimate.load(run).predict(kept / "files.csv")) == 60
 

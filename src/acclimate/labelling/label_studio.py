@@ -123,7 +123,7 @@ def read_export(given: Path | pd.DataFrame, id_column: str | None) -> pd.DataFra
     try:
         rows = _flattened(rows) if is_full else rows
         keys = (key for key in (ITEM, id_column, "id") if is_full or key != "id")
-        key = next((key for key in keys if key in rows[0]), ITEM)
+        key = next((key for key in keys if key and key in rows[0]), ITEM)
         labels = [
             (row[key], label, row.get(TARGET_COLUMN))
             for row in rows

@@ -1,6 +1,8 @@
 """A monitored batch's labels: those that come with it, and the sheet that asks for some."""
 
+import stat
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -127,11 +129,20 @@ def draw(labels: Labels, ordered: np.ndarray) -> list[str]:
     return own
 
 
+def _keep_as_private_as(batch: Path, files: list[Path]) -> None:
+    """Deny others any access to `files` that they lack to `batch`, whose items those show."""
+    for file in files:
+        with suppress(OSError):
+            file.chmod(file.stat().st_mode & (batch.stat().st_mode | stat.S_IRWXU))
+
+
 def write_sheet_and_page(
     run: Run, stem: str, labels: Labels, items: Items, path: Path | None, classes: Sequence[str]
 ) -> None:
     ids = labels.sheets["batch"]
     write_sheet(run / f"{stem}.csv", ids, labels)
+    # The server gives its batches as items, which are named after their file.
+    path = path or (Path(items.name) if Path(items.name).is_absolute() else None)
     scoring = command(
         "monitor", run.folder.resolve(), path or "BATCH", "--name", labels.batch, "--labels"
     )
@@ -145,3 +156,5 @@ def write_sheet_and_page(
         )
     except AcclimateError as error:
         warn(f"No labelling page was written; fill in the sheet directly. {error}")
+    if path and path.is_file():
+        _keep_as_private_as(path, [run / f"{stem}.csv", run / f"{stem}.html"])

@@ -36,6 +36,12 @@ def _flag(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
 
 
+def check_has_classes(model: Model, run: Run, request: str) -> None:
+    """Refuse `request`, an option or a method, if the model predicts a number."""
+    if not model.classes:
+        raise AcclimateError(f"{request} needs classes, and {run.folder} predicts a number.")
+
+
 @dataclass(frozen=True)
 class Rule:
     """As the user states it. `Classifier.predict` describes the fields."""
@@ -177,10 +183,7 @@ class OperatingPoint(Settings):
     def resolved(cls, rule: Rule, run: Run, which: Which, model: Model) -> Self:
         if not rule.flags:
             return cls()
-        if not model.classes:
-            raise AcclimateError(
-                f"{rule.flags[0]} needs classes, and {run.folder} predicts a number."
-            )
+        check_has_classes(model, run, rule.flags[0])
         evidence, decision = Evidence(run, which, model), None
         if flagged := _flagging(rule, evidence) if rule.sets_threshold else None:
             decision = flagged.applied_to(model.decision, model.classes)

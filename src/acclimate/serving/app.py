@@ -5,11 +5,10 @@ import csv
 import hmac
 import json
 import os
-import sys
 import time
-import traceback
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -23,14 +22,20 @@ from starlette.routing import Route
 
 from acclimate.errors import AcclimateError
 from acclimate.predicting.requests import Endpoint
-from acclimate.serving.options import MEGABYTE, Options
+from acclimate.serving.limits import Uploads
+from acclimate.serving.options import Options
 from acclimate.serving.protocol import JSON, Body, UnsupportedType
 from acclimate.serving.service import Service
 
 TOKEN = "ACCLIMATE_TOKEN"
 THREADS = 2
 """Python runs one at a time. A second lets single rows pass a large batch."""
-ERROR_CODES = {401: "UNAUTHENTICATED", 404: "ENDPOINT_NOT_FOUND", 500: "INTERNAL_ERROR"}
+ERROR_CODES = {
+    401: "UNAUTHENTICATED",
+    404: "ENDPOINT_NOT_FOUND",
+    500: "INTERNAL_ERROR",
+    503: "TEMPORARILY_UNAVAILABLE",
+}
 """MLflow's names. Any other mistake is a BAD_REQUEST."""
 
 
@@ -52,24 +57,8 @@ def _check_token(request: Request, token: str) -> None:
         raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
 
-async def _chunks(request: Request, most_bytes: int) -> AsyncGenerator[bytes, None]:
-    """A stated length is refused unread. A body without one is counted as it comes."""
-
-    def check(size: int) -> None:
-        if size > most_bytes:
-            limit = f"{most_bytes / MEGABYTE:g} MB"
-            advice = "Send fewer items, or raise --max-body-mb."
-            raise HTTPException(413, f"The body is over the limit of {limit}. {advice}")
-
-    check(int(request.headers.get("content-length", 0)))
-    size = 0
-    async for chunk in request.stream():
-        check(size := size + len(chunk))
-        yield chunk
-
-
-async def _body(request: Request, most_bytes: int) -> Body:
-    content_type, chunks = request.headers.get("content-type", ""), _chunks(request, most_bytes)
+async def _body(request: Request, chunks: AsyncGenerator[bytes, None], most_bytes: int) -> Body:
+    content_type = request.headers.get("content-type", "")
     if not content_type.lower().startswith("multipart/form-data"):
         return Body(content_type, b"".join([chunk async for chunk in chunks]))
     parser = MultiPartParser(request.headers, chunks)
@@ -84,22 +73,17 @@ async def _body(request: Request, most_bytes: int) -> Body:
     return Body.of_files([await file.read() for file in files])
 
 
-def _log_fault(error: Exception) -> None:
-    """Its message may quote a client, and so is escaped."""
-    places = "".join(traceback.format_tb(error.__traceback__))
-    print(f"A request failed:\n{places}{error!a}", file=sys.stderr, flush=True)
-
-
 def build_app(options: Options, endpoint: Endpoint) -> Starlette:
     service, token = Service(options, endpoint), os.environ.get(TOKEN, "").strip()
-    threads = ThreadPoolExecutor(THREADS)
+    threads, uploads = ThreadPoolExecutor(THREADS), Uploads(options.most_body_bytes)
     csv.field_size_limit(min(options.most_body_bytes, 2**31 - 1))  # A cell may hold a picture.
 
     async def predictions(request: Request) -> Response:
         try:
             _check_token(request, token)
-            body = await _body(request, options.most_body_bytes)
-            answer = await asyncio.wrap_future(threads.submit(service.answer, body))
+            async with uploads.receiving(request) as chunks:
+                body = await _body(request, chunks, options.most_body_bytes)
+                answer = await asyncio.wrap_future(threads.submit(service.answer, body))
             return Response(answer, media_type=JSON)
         except HTTPException as error:
             return _on_http_error(request, error)
@@ -108,7 +92,7 @@ def build_app(options: Options, endpoint: Endpoint) -> Starlette:
         except ClientDisconnect:
             return _refusal(400, "The body was cut short.")
         except Exception as error:
-            _log_fault(error)
+            service.log.fault(error)
             return _refusal(500, "The model failed on this request. The server's log says where.")
 
     async def invocations(request: Request) -> Response:
@@ -118,7 +102,13 @@ def build_app(options: Options, endpoint: Endpoint) -> Starlette:
         return response
 
     async def ping(request: Request) -> Response:
+        if service.is_broken and not await run_in_threadpool(service.try_model):
+            return _refusal(503, "The model cannot answer. The server's log says why.")
         return Response("\n", media_type=JSON)
+
+    async def own_version(request: Request) -> Response:
+        _check_token(request, token)
+        return Response(version("acclimate"), media_type=JSON)
 
     async def status(request: Request) -> Response:
         _check_token(request, token)
@@ -133,6 +123,7 @@ def build_app(options: Options, endpoint: Endpoint) -> Starlette:
         Route("/invocations", invocations, methods=["POST"]),
         Route("/ping", ping),
         Route("/health", ping),
+        Route("/version", own_version),
         Route("/status", status),
         Route("/metrics", metrics),
     ]

@@ -1,8 +1,12 @@
 """Served inputs as files that `monitor`, `audit` and `update` take."""
 
-import json
+import re
 import shutil
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +15,26 @@ import pandas as pd
 from PIL import Image
 
 from acclimate.data.reading_options import Reading
+from acclimate.data.sheets import read_sheet
 from acclimate.data.tables import column_key, write_csv
+from acclimate.errors import AcclimateError
+from acclimate.monitoring.history import History
 from acclimate.predicting.requests import Sent, as_records
 from acclimate.runs.files import atomic_path, write_bytes, write_text
+from acclimate.runtime.progress import warn
+from acclimate.serving.protocol import as_json
 
 PREFIX = "served-"
-MOST_BATCHES = 20
+PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 ROWS, FILES, ARRAYS = "rows", "files", "arrays"
+_OWN_FILE = re.compile(r"rows\.jsonl|files\.csv|arrays\.npz|\d+|\.partial-.*")
+
+
+def make_private(*files: Path) -> None:
+    """Let only their owner read those of `files` that exist, where the file system allows it."""
+    for file in files:
+        with suppress(OSError):
+            file.chmod(PRIVATE_FILE)
 
 
 def form_of(sent: Sent) -> str:
@@ -28,15 +45,14 @@ def form_of(sent: Sent) -> str:
 
 
 def _records(requests: list[pd.DataFrame], reading: Reading) -> list[dict[str, Any]]:
-    """With one spelling of each column, and no labels, which a client is not trusted with."""
+    """With one spelling of each column."""
     spellings: dict[str, str] = {}
-    label, id_key = column_key(reading.label_column), column_key(reading.id_column or "")
+    id_key = column_key(reading.id_column or "")
     records = []
     for number, rows in enumerate(requests, 1):
         names = {name: spellings.setdefault(column_key(name), name) for name in rows.columns}
         for given in as_records(rows):
             record = {names[name]: cell for name, cell in given.items()}
-            record.pop(spellings.get(label, ""), None)
             if reading.has_rows_of_steps and (name := spellings.get(id_key, "")) in record:
                 record[name] = f"{number}/{record[name]}"  # Each request has series of its own.
             records.append(record)
@@ -47,12 +63,8 @@ def _records(requests: list[pd.DataFrame], reading: Reading) -> list[dict[str, A
     return records
 
 
-def _plain(cell: Any) -> Any:
-    return cell.tolist() if hasattr(cell, "tolist") else str(cell)
-
-
 def _write_rows(path: Path, records: list[dict[str, Any]]) -> None:
-    write_text(path, "".join(json.dumps(record, default=_plain) + "\n" for record in records))
+    write_text(path, "".join(as_json(record) + "\n" for record in records))
 
 
 def _write_files(listing: Path, files: list[bytes | np.ndarray]) -> None:
@@ -79,8 +91,10 @@ def _write_arrays(path: Path, arrays: list[np.ndarray], key: str) -> None:
 
 
 def new_folder(parent: Path) -> Path:
-    """Such names sort by age."""
-    return parent / f"{PREFIX}{datetime.now(UTC):%Y-%m-%dT%H-%M-%S.%f}"[:-3]
+    """Make the folder for a batch. Such names sort by age."""
+    folder = parent / f"{PREFIX}{datetime.now(UTC):%Y-%m-%dT%H-%M-%S.%f}"[:-3]
+    folder.mkdir(PRIVATE_FOLDER, parents=True)
+    return folder
 
 
 def write_batch(folder: Path, requests: list[Sent], reading: Reading, array_key: str) -> Path:
@@ -91,15 +105,83 @@ def write_batch(folder: Path, requests: list[Sent], reading: Reading, array_key:
         _write_files(path := folder / "files.csv", items)
     else:
         _write_arrays(path := folder / "arrays.npz", items, array_key)
+    make_private(*folder.iterdir())
     return path
 
 
-def drop_old_batches(parent: Path, most_bytes: int) -> list[str]:
-    """Returns their names."""
-    used, dropped = 0, []
-    for age, folder in enumerate(sorted(parent.glob(f"{PREFIX}????-??-??T*"), reverse=True)):
-        used += sum(file.stat().st_size for file in folder.iterdir())
-        if age and (age >= MOST_BATCHES or used > most_bytes):
-            shutil.rmtree(folder, ignore_errors=True)
-            dropped.append(folder.name)
-    return dropped
+@cache
+def _size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir())
+
+
+@dataclass(frozen=True)
+class _Batch:
+    folder: Path
+    label_files: list[Path]
+    """One for each time that it was monitored, whether or not labels were asked for."""
+    is_labelled: bool
+    """By the history."""
+
+    @property
+    def pages(self) -> list[Path]:
+        return [page for file in self.label_files if (page := file.with_suffix(".html")).exists()]
+
+    @property
+    def size(self) -> int:
+        return _size(self.folder) + sum(page.stat().st_size for page in self.pages)
+
+    @property
+    def awaits_labels(self) -> bool:
+        """One that this run does not know may belong to another run."""
+        return not self.label_files or any(file.exists() for file in self.label_files)
+
+    @property
+    def holds_labels(self) -> bool:
+        """They may be scored, typed into its label file, or in a file that was put beside it."""
+        names = (file.name for file in self.folder.iterdir())
+        if self.is_labelled or not all(map(_OWN_FILE.fullmatch, names)):
+            return True
+        try:
+            return any(len(read_sheet(file).filled) for file in self.label_files if file.exists())
+        except AcclimateError:  # Someone has edited it.
+            return True
+
+
+def _stored_batches(parent: Path, history: History) -> list[_Batch]:
+    """Return them oldest first. The user may have monitored one again, under another name."""
+    places = defaultdict(list)
+    for place, entry in enumerate(history.entries):
+        for name in {entry["name"], Path(entry.get("path") or "").parent.name}:
+            places[name].append(place)
+    return [
+        _Batch(
+            folder,
+            [history.run / f"{history.stem(place)}.csv" for place in places[folder.name]],
+            any(history.entries[place].get("labelled") for place in places[folder.name]),
+        )
+        for folder in sorted(parent.glob(f"{PREFIX}????-??-??T*"))
+        if folder.is_dir()
+    ]
+
+
+def make_room(parent: Path, most_bytes: int, history: History) -> None:
+    """Delete old batches and their pages until the rest fit in `most_bytes`.
+
+    Those for which no labels were asked go first. The newest stays, as does any that has labels.
+    """
+    stored = _stored_batches(parent, history)
+    excess = sum(batch.size for batch in stored) - most_bytes
+    for batch in sorted(stored[:-1], key=lambda batch: batch.awaits_labels):
+        if excess <= 0:
+            return
+        if batch.holds_labels:
+            continue
+        excess -= batch.size
+        shutil.rmtree(batch.folder, ignore_errors=True)
+        for page in batch.pages:
+            page.unlink()
+        if batch.awaits_labels:
+            warn(
+                f"There was no room left in {parent}, so the oldest batch that was still waiting "
+                f"for labels was deleted: {batch.folder.name}. Raise --keep-mb to keep more."
+            )

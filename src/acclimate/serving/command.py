@@ -4,16 +4,19 @@ import importlib.util
 import os
 from pathlib import Path
 
+from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
-from acclimate.predicting.operating_point import OperatingPoint, Rule
+from acclimate.predicting.operating_point import OperatingPoint, Rule, check_has_classes
 from acclimate.predicting.predictor import Predictor
-from acclimate.predicting.requests import Endpoint
+from acclimate.predicting.requests import Endpoint, Sent
 from acclimate.runs.own_files import refuse_own_file
 from acclimate.runs.run import Run, Which
-from acclimate.runtime.progress import say
+from acclimate.runtime.progress import say, warn
+from acclimate.serving.columns import needed_by_estimator
 from acclimate.serving.options import MEGABYTE, Options, Watch
+from acclimate.serving.trial import trial_request
 
-LIBRARIES = ("starlette", "uvicorn", "prometheus_client", "python_multipart")
+LIBRARIES = ("starlette", "uvicorn", "httptools", "prometheus_client", "python_multipart")
 KEPT = "served"
 
 
@@ -22,6 +25,16 @@ def _watch(run: Run, model: Which, every: int, folder: Path, megabytes: float) -
         raise AcclimateError(f"--monitor-every watches the delivered model, not the {model} one.")
     refuse_own_file(folder)
     return Watch(every=every, folder=folder.resolve(), most_bytes=round(megabytes * MEGABYTE))
+
+
+def _estimator_columns(endpoint: Endpoint, trial: Sent | None) -> tuple[str, ...]:
+    if names := needed_by_estimator(endpoint, trial):
+        warn(
+            f"Your estimator needs columns that acclimate leaves out: {listing(names, 20)}. They "
+            "are stored with the served inputs, since it could not be monitored without them. To "
+            "store none of them, serve without --monitor-every."
+        )
+    return names
 
 
 def serve(
@@ -61,10 +74,12 @@ def serve(
     rule = Rule(threshold, flag_share, min_recall, max_error, positive, estimate)
     opened, watch = Run(Path(run)), None
     predictor = Predictor.of_run(opened, model)
-    if probabilities and not predictor.model.classes:
-        raise AcclimateError("--probabilities are of classes, and this run predicts a number.")
+    if probabilities:
+        check_has_classes(predictor.model, opened, "--probabilities")
+    trial = trial_request(opened, endpoint := Endpoint(predictor))
     if monitor_every:
         watch = _watch(opened, model, monitor_every, Path(keep_in or opened / KEPT), keep_mb)
+        watch = watch.model_copy(update={"estimator_columns": _estimator_columns(endpoint, trial)})
     point = OperatingPoint.resolved(rule, opened, model, predictor.model)
     for note in point.notes:
         say(note)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from acclimate.errors import AcclimateError
 from acclimate.runs.files import FORMAT_VERSION, check_version
+from acclimate.serving.batches import PRIVATE_FILE, PRIVATE_FOLDER, make_private
 from acclimate.serving.options import Watch
 from acclimate.serving.protocol import Body
 
@@ -26,8 +27,10 @@ class Inbox:
         self._database: sqlite3.Connection | None = None
 
     def _connect(self) -> sqlite3.Connection:
-        self._watch.folder.mkdir(parents=True, exist_ok=True)
-        path = self._watch.folder / FILE
+        self._watch.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        if not (path := self._watch.folder / FILE).exists():
+            path.touch(PRIVATE_FILE)
+        make_private(path, path.with_name(f"{FILE}-journal"))
         database = sqlite3.connect(path, SECONDS_TO_WAIT, check_same_thread=False)
         try:
             if version := database.execute("PRAGMA user_version").fetchone()[0]:
@@ -36,6 +39,7 @@ class Inbox:
                 PRAGMA page_size = {PAGE_BYTES};
                 PRAGMA max_page_count = {self._watch.most_bytes // 2 // PAGE_BYTES};
                 PRAGMA synchronous = OFF;
+                PRAGMA secure_delete = ON;
                 PRAGMA journal_mode = TRUNCATE;
                 PRAGMA user_version = {FORMAT_VERSION};
                 CREATE TABLE IF NOT EXISTS requests (form, items, content_type, content);

@@ -20,6 +20,8 @@ class Watch(Settings):
     folder: Path
     most_bytes: int
     """Half is for the inputs that wait, and half for the batches that were monitored."""
+    estimator_columns: tuple[str, ...] = ()
+    """Left out of acclimate's model, but stored because the user's estimator needs them."""
 
 
 class Options(Settings):

@@ -19,7 +19,7 @@ from pyarrow import parquet
 
 from acclimate.data.files.arrow_tables import from_arrow
 from acclimate.data.files.records import parse_json
-from acclimate.data.tables import listing
+from acclimate.data.tables import is_among, listing
 from acclimate.errors import AcclimateError
 from acclimate.predicting.requests import Sent
 
@@ -33,6 +33,19 @@ class UnsupportedType(AcclimateError):
     """HTTP has a status of its own for this."""
 
 
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeError:  # Parquet stores a UUID as 16 bytes.
+            return value.hex()
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def as_json(content: Any) -> str:
+    return json.dumps(content, default=_plain, separators=(",", ":"))
+
+
 @dataclass(frozen=True)
 class Body:
     content_type: str
@@ -40,10 +53,18 @@ class Body:
 
     @classmethod
     def of_files(cls, files: Iterable[bytes]) -> "Body":
-        inputs = [base64.b64encode(file).decode() for file in files]
-        return cls(JSON, json.dumps({"inputs": inputs}).encode())
+        return cls.of_sent(list(files))
 
-    def decoded(self) -> Sent:
+    @classmethod
+    def of_sent(cls, sent: Sent) -> "Body":
+        if isinstance(sent, pd.DataFrame):
+            split = {"columns": list(sent.columns), "data": sent.to_numpy(object, na_value=None)}
+            return cls(JSON, as_json({"dataframe_split": split}).encode())
+        inputs = [base64.b64encode(one).decode() if isinstance(one, bytes) else one for one in sent]
+        return cls(JSON, as_json({"inputs": inputs}).encode())
+
+    def decoded(self, id_column: str | None = None) -> Sent:
+        """Return the rows or values. The cells of `id_column` stay exactly as they were sent."""
         media_type, *parameters = self.content_type.lower().replace(" ", "").split(";")
         charsets = {one.replace('"', "") for one in parameters if one.startswith("charset=")}
         if charsets - {"charset=utf-8", "charset=utf8", "charset=us-ascii"}:
@@ -57,7 +78,7 @@ class Body:
                 f"The Content-Type is {media_type[:60]!r}. Send {listing(_DECODERS)}, or upload "
                 "files as 'multipart/form-data'."
             )
-        return _DECODERS[media_type](self.content)
+        return _DECODERS[media_type](self.content, id_column)
 
 
 def _text(content: bytes) -> str:
@@ -133,7 +154,7 @@ _LAYOUTS: dict[str, Callable[[Any], Sent]] = {
 }
 
 
-def _from_json(content: bytes) -> Sent:
+def _from_json(content: bytes, id_column: str | None) -> Sent:
     text = _text(content)
     try:
         payload = parse_json(text)
@@ -149,7 +170,7 @@ def _from_json(content: bytes) -> Sent:
     return _LAYOUTS[keys[0]](payload[keys[0]])
 
 
-def _from_csv(content: bytes) -> pd.DataFrame:
+def _from_csv(content: bytes, id_column: str | None) -> pd.DataFrame:
     try:
         lines = csv.reader(io.StringIO(_text(content), ""), strict=True)
         header, rows = next(lines, []), list(lines)
@@ -157,24 +178,31 @@ def _from_csv(content: bytes) -> pd.DataFrame:
         raise AcclimateError(f"The body is not valid CSV: {error}.") from error
     # In a lone column a blank line is a missing value.
     rows = [row or [""] for row in rows if row or len(header) == 1]
-    return _frame(header, [list(map(str.strip, row)) for row in rows])
+    ids = {place for place, name in enumerate(header) if id_column and is_among(name, [id_column])}
+    return _frame(
+        header, [[cell if n in ids else cell.strip() for n, cell in enumerate(row)] for row in rows]
+    )
 
 
-def _from_parquet(content: bytes) -> pd.DataFrame:
+def _from_parquet(content: bytes, id_column: str | None) -> pd.DataFrame:
     try:
         facts = (file := parquet.ParquetFile(pa.BufferReader(content))).metadata
         _check_size(facts.num_rows, facts.num_columns)
         groups = map(facts.row_group, range(facts.num_row_groups))
         if sum(group.total_byte_size for group in groups) > MOST_UNPACKED_BYTES:
             raise AcclimateError(f"The body unpacks to over {MOST_UNPACKED_BYTES:,} bytes.")
-        return from_arrow(file.read()).rename(columns=str)
+        frame = from_arrow(table := file.read()).rename(columns=str)
+        for name in table.column_names:
+            if id_column and is_among(name, [id_column]):  # A gap would make floats of integers.
+                frame[name] = pd.Series(table[name].to_pylist(), dtype=object).array
+        return frame
     except AcclimateError:
         raise
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
         raise AcclimateError(f"The body is not valid Parquet: {error}") from error
 
 
-_DECODERS: dict[str, Callable[[bytes], Sent]] = {
+_DECODERS: dict[str, Callable[[bytes, str | None], Sent]] = {
     JSON: _from_json,
     CSV: _from_csv,
     PARQUET: _from_parquet,

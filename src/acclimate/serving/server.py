@@ -15,6 +15,7 @@ from acclimate.errors import AcclimateError
 from acclimate.predicting.requests import Endpoint
 from acclimate.runtime.progress import plain_warnings, say, warn
 from acclimate.serving.app import TOKEN, build_app
+from acclimate.serving.limits import Connection
 from acclimate.serving.metrics import SHARED_FOLDER
 from acclimate.serving.options import Options
 from acclimate.serving.watcher import watching
@@ -101,6 +102,8 @@ def run_server(options: Options, endpoint: Endpoint, host: str, port: int, worke
             host=address,
             port=port,
             fd=None if os.name == "nt" else listening.fileno(),
+            http=Connection,
+            ws="none",
             workers=workers,
             factory=workers > 1,
             log_level="warning",

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
+import pandas as pd
 from pydantic import Field
 
 from acclimate.api import monitor
@@ -16,12 +17,14 @@ from acclimate.data.inputs import Input
 from acclimate.data.tables import read_table
 from acclimate.errors import AcclimateError
 from acclimate.monitoring.history import History
+from acclimate.predicting.requests import Sent
 from acclimate.runs.files import read_json, write_json
 from acclimate.runs.run import Run
 from acclimate.runtime.cache import serving
 from acclimate.runtime.progress import plain_warnings, say, warn, warning_only_if
 from acclimate.runtime.settings import Settings
 from acclimate.serving import batches
+from acclimate.serving.columns import StoredColumns
 from acclimate.serving.inbox import Inbox
 from acclimate.serving.options import Options, Watch
 from acclimate.serving.protocol import Body
@@ -54,32 +57,26 @@ class Watcher:
         assert options.watch
         self._run, self._watch, self._inbox = options.run, options.watch, Inbox(options.watch)
         self._endpoint = options.endpoint()
+        self._stored = StoredColumns(self._endpoint, options.watch.estimator_columns)
         self._progress = Progress.read(options.watch)
 
-    def _monitor(self, bodies: list[Body]) -> dict[str, Any]:
-        endpoint, folder = self._endpoint, batches.new_folder(self._watch.folder)
-        requests = [endpoint.accepted(body.decoded()) for body in bodies]
-        try:
-            path = batches.write_batch(
-                folder, requests, endpoint.reading, endpoint.reader.array_key or ""
-            )
-            batch: Input = path
-            if batches.form_of(requests[0]) == batches.ROWS:  # Their cells must not name files.
-                batch = endpoint.items(read_table(path, endpoint.reading), str(path))
-            with serving():
-                result = monitor(self._run, batch, name=folder.name, quiet=True)
-        finally:
-            self._drop_old_batches()
-        return {"batches": self._progress.batches + 1, "last_batch": str(path), "result": result}
+    def _rows_or_values(self, body: Body) -> Sent:
+        """Decode a request. One that an earlier release left waiting has all of its columns."""
+        sent = self._endpoint.accepted(body.decoded())
+        return self._stored.of(sent) if isinstance(sent, pd.DataFrame) else sent
 
-    def _drop_old_batches(self) -> None:
-        """A labelling page in the run holds items too. A sheet may hold typed labels, and stays."""
-        if dropped := batches.drop_old_batches(self._watch.folder, self._watch.most_bytes // 2):
-            history = History(run := Run(self._run))
-            for place, entry in enumerate(history.entries):
-                if entry["name"] in dropped:
-                    with contextlib.suppress(OSError):
-                        (run / f"{history.stem(place)}.html").unlink()
+    def _monitor(self, bodies: list[Body]) -> dict[str, Any]:
+        endpoint, requests = self._endpoint, list(map(self._rows_or_values, bodies))
+        folder = batches.new_folder(self._watch.folder)
+        path = batches.write_batch(
+            folder, requests, endpoint.reading, endpoint.reader.array_key or ""
+        )
+        batch: Input = path
+        if batches.form_of(requests[0]) == batches.ROWS:  # Their cells must not name files.
+            batch = endpoint.items(read_table(path, endpoint.reading), str(path))
+        with serving():
+            result = monitor(self._run, batch, name=folder.name, quiet=True)
+        return {"batches": self._progress.batches + 1, "last_batch": str(path), "result": result}
 
     def look(self) -> bool:
         """Monitor a batch if one is waiting, and say whether one was."""
@@ -99,10 +96,16 @@ class Watcher:
         except Exception as error:  # The next batch may well be sound.
             changes["problem"] = f"A batch could not be monitored: {error!a}"
             warn(changes["problem"])
+        try:
+            room = self._watch.most_bytes // 2
+            batches.make_room(self._watch.folder, room, History(Run(self._run)))
+        except (AcclimateError, OSError) as error:
+            warn(f"Old batches could not be deleted. {error}")
         changes["skipped"] = self._progress.skipped + skipped
         self._progress = self._progress.model_copy(update=changes)
         try:
             write_json(self._watch.folder / FILE, {"progress": self._progress.model_dump()})
+            batches.make_private(self._watch.folder / FILE)
         except AcclimateError as error:
             warn(f"/status is out of date. {error}")
         if result := changes.get("result"):
