@@ -32,9 +32,9 @@ def test_a_row_of_totals_is_left_out(make, place):
     totals = source.sum(numeric_only=True).round().to_frame().T
     totals = totals if make is rents else totals.assign(label="Total")
     rows = pd.concat([totals, source] if place == "first" else [source, totals])
-    assert (
-        adapted(rows, target).summary["estimates"] == adapted(source, target).summary["estimates"]
-    )
+    model = adapted(rows, target)
+    assert model.summary["estimates"] == adapted(source, target).summary["estimates"]
+    assert acclimate.monitor(model, rows, quiet=True)["labelled"] == len(source)
 
 
 def test_the_intervals_of_a_number_hold_at_every_look_despite_outliers():
@@ -97,3 +97,11 @@ def test_the_users_predictions_are_delivered_until_they_are_beaten(tmp_path, is_
         with pytest.raises(acclimate.AcclimateError, match="--model adapted"):
             model.predict(unlabelled(target))
         assert len(acclimate.load(run, "adapted").predict(unlabelled(target))) == len(target)
+
+
+def test_the_plan_allows_more_time_for_a_larger_table():
+    def announced(rows, columns):
+        source = clouds(0, rows, columns=columns)
+        return acclimate.check(source, unlabelled(source))["seconds"]
+
+    assert announced(100, 4) < 4 < 10 < announced(40_000, 80)

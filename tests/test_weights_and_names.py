@@ -105,6 +105,13 @@ def test_groups_hold_whatever_their_order_or_case():
     assert len(model.summary["groups"]["held_out"]) == 6 and model.summary["source_error"] > 80
 
 
+def test_groups_stay_with_their_rows_when_some_weigh_nothing():
+    source, towns = in_towns()
+    source["w"] = (towns != "Birch") * 1.0
+    model = adapted(source, source, groups=towns.to_numpy(), weight_column="w")
+    assert {one["name"] for one in model.summary["groups"]["held_out"]} == set(towns) - {"Birch"}
+
+
 def test_the_estimator_takes_groups():
     source, towns = in_towns()
     X, y = unlabelled(source), source["label"]

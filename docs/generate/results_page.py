@@ -39,6 +39,7 @@ PARTS = {
         "embedding",
         "speed",
         "scale",
+        "plan_times",
         "serving",
         "serving-load",
         "limits",

@@ -22,7 +22,7 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read
 from acclimate.modalities.registry import reader_of
 from acclimate.models.model import Model
-from acclimate.predicting.operating_point import OperatingPoint, Rule
+from acclimate.predicting.operating_point import OperatingPoint, Rule, check_has_classes
 from acclimate.predicting.predictor import Predictor
 from acclimate.predicting.requests import one_row
 from acclimate.runs.run import Run, Which
@@ -94,7 +94,7 @@ class Classifier:
     @property
     def classes(self) -> list[str]:
         """In the column order of `predict_proba`. A regression has none, and raises."""
-        _need_classes(self, "classes")
+        check_has_classes(self._model, self._run, "The attribute `classes`")
         return list(self._model.classes)
 
     @property
@@ -180,7 +180,7 @@ class Classifier:
 
     def predict_proba(self, inputs: Input) -> np.ndarray:
         """(N, classes), in the row order of `predict`."""
-        _need_classes(self, "class probabilities")
+        check_has_classes(self._model, self._run, "predict_proba")
         self._refuse_worse_model()
         return self._predictor.predictions(self._read(inputs)).values
 
@@ -213,7 +213,7 @@ class Classifier:
         if attack is not None or epsilon is not None:
             from acclimate.predicting.robustness import attacked
 
-            _need_classes(self, "classes for --attack to change")
+            check_has_classes(self._model, self._run, "--attack")
             under_attack = attacked(self._model, items, attack, epsilon)
         with self._predictor.turn():
             return score(self._at(Rule()).model, items, metric, positive, cells) | under_attack
@@ -245,11 +245,6 @@ class Classifier:
         predictor = self._at(Rule(threshold, flag_share, min_recall, max_error, positive, estimate))
         with predictor.turn():
             return write(predictor, self._run, self._which, Path(out))
-
-
-def _need_classes(classifier: Classifier, what: str) -> None:
-    if not classifier._model.classes:
-        raise AcclimateError(f"{classifier.folder} is a regression, so it has no {what}.")
 
 
 def predicted(

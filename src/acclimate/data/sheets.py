@@ -39,6 +39,12 @@ class Sheet:
     def filled(self) -> pd.DataFrame:
         return self.rows[self.rows["label"] != ""]
 
+    def renamed(self, reading: Reading) -> "Sheet":
+        """Apply --rename-label. A name that is a class of the run stays, as the page offers it."""
+        renames = reading.rename_label or {}
+        renames = {old: new for old, new in renames.items() if old not in renames.values()}
+        return replace(self, rows=self.rows.replace({"label": renames})) if renames else self
+
     def labels(self, classes: Sequence[str], may_add: bool = False) -> dict[str, str]:
         """The label of each id that has one. Without `may_add`, a new class needs `new:`."""
         filled = self.filled
@@ -171,7 +177,9 @@ def sheet_if_any(given: object, reading: Reading) -> Sheet | None:
         return None
     columns = set(map(tables.column_key, frame.columns)) - {TARGET_COLUMN}
     is_sheet = columns in ({"id", "label"}, {tables.column_key(reading.id_column or "id"), "label"})
-    return read_sheet(given, reading.id_column, encoding=reading.encoding) if is_sheet else None
+    if not is_sheet:
+        return None
+    return read_sheet(given, reading.id_column, encoding=reading.encoding).renamed(reading)
 
 
 def labelled_by(

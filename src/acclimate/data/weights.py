@@ -4,7 +4,6 @@ The source-only model is fitted with the weights themselves. Whatever only descr
 such as a held-out score or a mean, uses a sample that is drawn in proportion to them.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,10 +30,11 @@ def checked_weights(cells: Any, where: str) -> np.ndarray:
     return weights
 
 
-def with_weights(source: Items, weights: np.ndarray) -> Items:
+def without_weightless(source: Items) -> Items:
     """An item whose weight is zero is left out, as if the user had removed its row."""
-    source = replace(source, weights=weights)
-    return source if weights.all() else source.select(np.flatnonzero(weights))
+    if source.weights is None or source.weights.all():
+        return source
+    return source.select(np.flatnonzero(source.weights))
 
 
 def weighted_sample(weights: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from acclimate.adapting.job import Job, resolve
 from acclimate.adapting.outcome import Outcome
 from acclimate.adapting.own_scores import scored
 from acclimate.data.dataset import Dataset
+from acclimate.data.groups import group_names
 from acclimate.data.in_memory import as_plain
 from acclimate.data.inputs import Manifest, Table, open_input
 from acclimate.data.items import Items
@@ -29,7 +30,7 @@ from acclimate.data.margins import Margins, set_aside
 from acclimate.data.reading_options import DEFAULT_READING, Reading
 from acclimate.data.stated_columns import check_stated_columns
 from acclimate.data.tables import is_among, listing, with_id_column
-from acclimate.data.weights import checked_weights, with_weights
+from acclimate.data.weights import checked_weights, without_weightless
 from acclimate.errors import AcclimateError
 from acclimate.faults.doubt import doubted_estimate, doubted_word
 from acclimate.faults.search import described
@@ -174,12 +175,15 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
                 "X", np.arange(len(frame)), frame, kind=kind, margins=Margins(margins.roles)
             )
         check_stated_columns(reading, items, None)
+        if groups is not None:
+            check_consistent_length(labels, groups := labels_of(groups, given))
+            items = replace(items, groups=group_names(groups))
         rows = np.flatnonzero(~in_target)
         source = replace(items.select(rows), labels=names)
         if weights is not None:
             check_consistent_length(labels, weights := labels_of(weights, given))
             weights = checked_weights(weights[rows], "sample_weight")
-            source, rows = with_weights(source, weights), rows[weights > 0]
+            source, rows = without_weightless(replace(source, weights=weights)), rows[weights > 0]
             source = source if weights.all() else replace(source, name="X where sample_weight > 0")
         sources = tuple(
             source.select(np.flatnonzero(sample_domain[rows] == origin))
@@ -194,8 +198,7 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         )
         rows = rows[np.argsort(sample_domain[rows], kind="stable")]
         if groups is not None:
-            check_consistent_length(labels, groups := labels_of(groups, given))
-            dataset = with_grouping(dataset, (groups[rows], groups[in_target]))
+            dataset = with_grouping(dataset, are_given=True)
         with silenced(), with_gradients():
             outcome = self._adapt(dataset, given, rows, in_target)
         self._model, self.delivered_ = outcome.model, outcome.delivered

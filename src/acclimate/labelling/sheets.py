@@ -44,13 +44,13 @@ def sheet_task(run: Run, labels: Labels) -> Task:
 
 def read_labels(run: Run, given: Given, ids: np.ndarray) -> Sheet:
     """From a table or Label Studio's export, with each id spelt as in `ids`."""
-    id_column = Reading.of_run(run.record()).id_column
-    if (exported := label_studio.read_export(given, id_column)) is None:
-        sheet = read_sheet(given, id_column)
+    reading = Reading.of_run(run.record())
+    if (exported := label_studio.read_export(given, reading.id_column)) is None:
+        sheet = read_sheet(given, reading.id_column)
     else:
         sheet = read_sheet(exported)
         sheet = replace(sheet, name=str(given)) if isinstance(given, Path) else sheet
-    return matched(sheet, ids.tolist())
+    return matched(sheet.renamed(reading), ids.tolist())
 
 
 def check_known(sheet: Sheet, ids: np.ndarray, owner: str, remedy: str) -> None:

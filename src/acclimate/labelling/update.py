@@ -24,6 +24,7 @@ from acclimate.data.pool import Pool
 from acclimate.data.prepare import Prepared
 from acclimate.data.stated_columns import check_ids
 from acclimate.data.tables import read_predictions, write_csv
+from acclimate.data.weights import without_weightless
 from acclimate.errors import AcclimateError
 from acclimate.faults.doubt import with_faults
 from acclimate.faults.feed import Feed
@@ -194,7 +195,7 @@ def _loaded(run: Run, models: dict[str, Model], source: Items | None, target: _T
         sampled = stored.target, stored.positions
     else:
         sampled = stored_features.stored_target(models, target.pool)
-    prepared = _prepared(target.model, source)
+    prepared = _prepared(target.model, without_weightless(source))
     names = prepared.items.known_labels
     task = target.model.task.extended(np.array(summary.classes, object)).extended(names)
     labelled = Labelled(prepared.pool, task.encode(prepared.items), np.zeros(len(names), int))

@@ -1,5 +1,6 @@
 """Settling how a dataset's source is split: by what the user stated, or by what it came in."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import pandas as pd
 from acclimate.data.dataset import Dataset
 from acclimate.data.groups import grouped, with_groups
 from acclimate.data.items import Items
+from acclimate.data.reading_options import Reading
 from acclimate.data.splitters import GROUP_FOLDS
 from acclimate.errors import AcclimateError
 from acclimate.runtime.progress import warn
@@ -41,16 +43,21 @@ def _times(dataset: Dataset) -> pd.Series | None:
     return pd.Series(times, cells.astype(str).str.removesuffix(" 00:00:00"))
 
 
-def _with_given(dataset: Dataset, groups: Any) -> Dataset:
-    if dataset.reading.group_column:
+def with_given_groups(
+    sources: Sequence[Items], target: Items | None, groups: Any, reading: Reading
+) -> tuple[tuple[Items, ...], Items | None]:
+    """`groups` has one for each item of the sources, or is a pair: theirs, and the target's."""
+    if groups is None:
+        return tuple(sources), target
+    if reading.group_column:
         raise AcclimateError("Give groups= or group_column=, not both.")
     if isinstance(groups, str):
         raise AcclimateError("groups= takes a group for each item. Name a column in group_column=.")
     is_pair = isinstance(groups, tuple) and len(groups) == 2 and not np.isscalar(groups[0])
     of_source, of_target = groups if is_pair else (groups, None)
-    if of_target is not None and dataset.target:
-        dataset = replace(dataset, target=with_groups([dataset.target], of_target)[0])
-    return replace(dataset, sources=tuple(with_groups(dataset.sources, of_source)))
+    if of_target is not None and target:
+        (target,) = with_groups([target], of_target)
+    return tuple(with_groups(sources, of_source)), target
 
 
 def _in_spans(items: Items, by_class: bool) -> Items:
@@ -61,12 +68,14 @@ def _in_spans(items: Items, by_class: bool) -> Items:
     return replace(items, groups=np.array([f"span {span + 1}" for span in spans], object))
 
 
-def with_grouping(dataset: Dataset, groups: Any = None) -> Dataset:
-    """`groups` has one for each item of the sources, or is a pair: theirs, and the target's."""
+def with_grouping(dataset: Dataset, are_given: bool) -> Dataset:
+    """`are_given` is whether the items' groups came from `with_given_groups`."""
     reading, times = dataset.reading, _times(dataset)
-    if groups is not None:
-        dataset = _with_given(dataset, groups)
-    elif not reading.group_column and dataset.target and dataset.target.groups is not None:
+    if (
+        not (are_given or reading.group_column)
+        and dataset.target
+        and dataset.target.groups is not None
+    ):
         # Only stated groups are adapted to one by one. A recording is often of a single class.
         dataset = replace(dataset, target=replace(dataset.target, groups=None))
     column = None if times is None else reading.time_column
@@ -75,7 +84,7 @@ def with_grouping(dataset: Dataset, groups: Any = None) -> Dataset:
     elif reading.group_column:
         warn(f"Only the target has the column {reading.group_column!r}, so it splits no source.")
     strata = dataset.task.strata(dataset.labels)
-    is_stated = bool(column) or groups is not None
+    is_stated = bool(column) or are_given
     sources, grouping = grouped(dataset.sources, strata, is_stated, column, times)
     if grouping is None and reading.window:
         warn(

@@ -27,9 +27,10 @@ from acclimate.data.sheets import labelled_by, sheet_if_any
 from acclimate.data.stated_columns import check_exist, check_stated_columns
 from acclimate.data.tables import find_column, listing
 from acclimate.data.totals import without_totals
-from acclimate.data.weights import checked_weights, with_weights
+from acclimate.data.weights import checked_weights, without_weightless
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Reader
+from acclimate.modalities.grouping import with_given_groups
 from acclimate.modalities.grouping import with_grouping as with_grouping
 from acclimate.modalities.registry import READERS, reader_of
 from acclimate.runtime.progress import warn, warning_only_if
@@ -90,7 +91,6 @@ def read(
 
 
 def _weighted(source: Items, reading: Reading) -> Items:
-    """Return the source with its weights, and without the items whose weight is zero."""
     column, aside = str(reading.weight_column), source.margins.aside
     check_exist("--weight-column", [column], [source])
     if aside is None or reading.has_rows_of_steps:
@@ -98,7 +98,7 @@ def _weighted(source: Items, reading: Reading) -> Items:
             "--weight-column needs one row for each item, and here a row is one time step."
         )
     where = f"column {column!r} of {source.name}"
-    return with_weights(source, checked_weights(aside[find_column(aside, column)], where))
+    return replace(source, weights=checked_weights(aside[find_column(aside, column)], where))
 
 
 def read_in_parts(given: Input, reading: Reading, like: str) -> Iterator[Items]:
@@ -152,7 +152,10 @@ def read_dataset(
         return read(other, labelled=labelled, reading=reading, like=first.kind, is_source=is_source)
 
     labelled = (first, *(read_alike(other, is_source=True) for other in given[1:]))
-    task_type, notices = task_for(first, reading.task)
+    unlabelled = None if target is None else read_alike(target, labelled=False)
+    labelled, unlabelled = with_given_groups(labelled, unlabelled, groups, reading)
+    labelled = tuple(map(without_weightless, labelled))
+    task_type, notices = task_for(labelled[0], reading.task)
     task = task_type.of(labelled)
     for old, new in (reading.rename_label or {}).items():
         if new not in task.classes:
@@ -162,7 +165,6 @@ def read_dataset(
             )
     for notice in notices:
         warn(notice)
-    unlabelled = None if target is None else read_alike(target, labelled=False)
     check_stated_columns(reading, first, unlabelled)
     if sheet := sheet_if_any(labelled_target, reading):
         labelled_target = labelled_by(sheet, unlabelled, partial(task.sheet_labels, may_add=True))
@@ -171,7 +173,7 @@ def read_dataset(
         with warning_only_if(lambda message: taught.name in message):
             task = task_type.of([*labelled, taught])
     dataset = Dataset(labelled, unlabelled, taught, reading, task=task, notices=notices)
-    dataset = with_grouping(dataset, groups)
+    dataset = with_grouping(dataset, groups is not None)
     if own is None:
         return dataset
     return replace(dataset, own=read_own_predictions(own, unlabelled, dataset.classes, reading))

@@ -81,6 +81,8 @@ def _read(run: Run, given: Input, classes: list[str]) -> _Batch:
     ordered = items.ids.astype(str).astype(object)[batch_labels.random_order(len(items), data)]
     own = batch_labels.labels_with(run, given, items, classes)
     path = Path(given).resolve() if isinstance(given, str | os.PathLike) else None
+    if isinstance(given, Items) and Path(given.name).is_absolute():
+        path = Path(given.name)  # The server gives its batches as items, named after their file.
     return _Batch(
         items,
         ordered,

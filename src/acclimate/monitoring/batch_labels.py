@@ -50,7 +50,11 @@ def _own_labels(run: Run, batch: Input, items: Items) -> np.ndarray | None:
         return None
     try:
         with warning_only_if(lambda _: False):  # Reading it once has said all that.
-            return read_like(run, batch, labelled=True).labels
+            labelled = read_like(run, batch, labelled=True)
+        if len(labelled) == len(items):
+            return labelled.labels
+        is_first = labelled.keys[0] != items.keys[0]  # The row of totals, which has no label.
+        return np.insert(labelled.known_labels, 0 if is_first else len(labelled), "")
     except AcclimateError:
         is_file = isinstance(batch, str | Path) and Path(batch).is_file() and roles
         frame = tables.read_table(Path(str(batch)), reading) if is_file else batch
@@ -58,7 +62,7 @@ def _own_labels(run: Run, batch: Input, items: Items) -> np.ndarray | None:
         return None
     column = tables.find_column(frame, reading.label_column)
     typed = column and pd.DataFrame({"id": range(len(frame)), "label": frame[column].to_numpy()})
-    return read_sheet(typed).rows["label"].to_numpy(object) if column else None
+    return read_sheet(typed).renamed(reading).rows["label"].to_numpy(object) if column else None
 
 
 def _numbers_with(run: Run, items: Items, typed: np.ndarray) -> dict[str, str]:
@@ -141,8 +145,6 @@ def write_sheet_and_page(
 ) -> None:
     ids = labels.sheets["batch"]
     write_sheet(run / f"{stem}.csv", ids, labels)
-    # The server gives its batches as items, which are named after their file.
-    path = path or (Path(items.name) if Path(items.name).is_absolute() else None)
     scoring = command(
         "monitor", run.folder.resolve(), path or "BATCH", "--name", labels.batch, "--labels"
     )

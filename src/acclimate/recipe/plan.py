@@ -17,6 +17,7 @@ from acclimate.models.view_embedding import ITEMS_PER_FAMILY
 from acclimate.recipe.defaults import fill_defaults
 from acclimate.recipe.lengths import share_time
 from acclimate.recipe.schema import Recipe, build_recipe, read_draft
+from acclimate.recipe.table_time import table_seconds
 from acclimate.runtime import distributed
 from acclimate.runtime.progress import duration
 from acclimate.runtime.settings import filled, validate
@@ -45,6 +46,8 @@ class Plan:
     cost: ItemCost
     views: int = 0
     """How many a frozen encoder embeds."""
+    columns: int = 0
+    """How many a table has."""
     seconds: float = 0
     """The expected time, once lengths are set."""
 
@@ -64,7 +67,7 @@ class Plan:
         """Everything but training steps: solvers, predictions, the verdict and the report."""
         profile, recipe = self.dataset.profile, self.recipe
         if not self.has_network:
-            return CLOSING_SECONDS
+            return table_seconds(self.dataset, self.columns)
         source = min(profile.source_count, recipe.source_limit or profile.source_count)
         items = profile.target_count + source
         if recipe.trains:
@@ -197,6 +200,6 @@ def make_plan(
 
         recipe = filled(recipe, bfloat16=has_bfloat16(budget.speed.device) or None)
     views = 2 * ITEMS_PER_FAMILY * len(layout.view_families) * recipe.reads_target
-    plan = Plan(recipe, (*reasons, *notes), dataset, budget, cost, views)
+    plan = Plan(recipe, (*reasons, *notes), dataset, budget, cost, views, len(layout.groups))
     may_tune = name == "auto" and recipe.name == "frozen" and modality.can_tune(recipe)
     return _deeper(plan, bool(minutes)) if may_tune and dataset.classes else plan

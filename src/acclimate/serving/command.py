@@ -74,6 +74,7 @@ def serve(
     rule = Rule(threshold, flag_share, min_recall, max_error, positive, estimate)
     opened, watch = Run(Path(run)), None
     predictor = Predictor.of_run(opened, model)
+    opened.refuse_worse_model(model)
     if probabilities:
         check_has_classes(predictor.model, opened, "--probabilities")
     trial = trial_request(opened, endpoint := Endpoint(predictor))
