@@ -87,4 +87,4 @@ LATER_RUNS = {
     "broken-feed": _numbers_from_a_broken_feed,
     "text": _texts,
 }
-"""Those in fixtures/61b32e5, each audited with 14 labels and monitored once. They give options too."""
+"""Those in fixtures/61b32e5, audited with 14 labels and monitored once. Each gives options too."""

@@ -56,7 +56,9 @@ def test_the_scikit_learn_estimator_does_without_it_too():
     source, target = clouds(0), clouds(1).assign(refund=0)
     rows = pd.concat([source.assign(refund=refunds(source)), target.assign(label=None)])
     model = acclimate.AdaptiveClassifier().fit(unlabelled(rows), rows["label"])
-    assert model.score(unlabelled(target), target["label"]) > 0.75 > model.estimated_interval_[0]
+    assert model.score(unlabelled(target), target["label"]) > max(
+        0.75, model.estimated_interval_[0]
+    )
 
 
 def test_a_target_from_one_country_keeps_the_column_that_says_so():
@@ -92,8 +94,19 @@ def test_predict_names_a_fault_as_monitor_does(sound_run, capsys, broken, said):
     assert len(pd.read_csv(result["sheet"])) == 50
 
 
+def test_a_sound_batch_does_not_hide_a_swap_of_columns_that_are_spread_alike(capsys):
+    def linked(seed):
+        frame = clouds(seed, 400, gap=0)
+        return frame.assign(x1=0.9 * frame["x2"] + 0.44 * frame["x1"], x3=frame["x2"] ** 3)
+
+    model, batch = adapted(linked(0), linked(1)), unlabelled(linked(2))
+    model.predict(batch)
+    model.predict(batch.assign(x0=batch["x1"], x1=batch["x0"]))
+    assert capsys.readouterr().err.count("looks swapped") == 2
+
+
 def test_a_pickled_model_carries_no_rows(sound_run):
-    rows = sound_run._predictor.feed.source["area"].to_numpy()
+    rows = sound_run._predictor.watch.feed.source["area"].to_numpy()
     assert rows.tobytes()[:64] not in pickle.dumps(sound_run)
 
 

@@ -1,4 +1,4 @@
-"""Copies of a row neither flatter a model nor count as evidence. Rows that are alike by nature do."""
+"""Copies of a row neither flatter a model nor count as evidence, unless they repeat by nature."""
 
 import numpy as np
 import pandas as pd

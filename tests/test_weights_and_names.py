@@ -34,7 +34,7 @@ def test_light_rows_hardly_count_in_the_model_its_estimate_or_an_update():
     target = clouds(1, 600)
     model = adapted(with_wrong_rows(clouds, 0.01), target, weight_column="w")
     low, high = model.summary["estimated_interval"]
-    assert 0.8 < accuracy(model, target) and low < accuracy(model, target) < high
+    assert max(0.8, low) < accuracy(model, target) < high
     assert model.summary["source_accuracy"] > 0.78
     later = clouds(3).assign(x1=lambda frame: frame["x1"] + 3)
     assert accuracy(acclimate.update(model, target=unlabelled(later), quiet=True), later) > 0.78

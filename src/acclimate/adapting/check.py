@@ -92,14 +92,15 @@ def check_dataset(dataset: Dataset, minutes: float | None) -> dict[str, Any]:
         for side in sides.values()
     ]
     samples = [side.pool.take(np.argsort(side.pool.keys)[:SAMPLE]) for side in sides.values()]
+    faults, roles = _faults(dataset), _roles(dataset)
     findings: dict[str, Any] = {
         "counts": {name: len(side.items) for name, side in sides.items()},
         "task": dataset.task.name,
         **dataset.task.described(dataset.task.encode(sides["source"].items)),
         "notices": [*dataset.notices, *group_notices(dataset)],
         "group_like_columns": group_like_columns(dataset),
-        "data_faults": [fault.as_dict() for fault in _faults(dataset)],
-        "columns": _roles(dataset),
+        "data_faults": [fault.as_dict() for fault in faults],
+        "columns": roles | {f.column: LEFT_OUT for f in faults if f.left_out and f.column in roles},
         "unreadable": {name: side.skipped for name, side in sides.items()},
         "duplicates": _duplicates(*frames),
         "separability": _separability(*samples),

@@ -34,6 +34,7 @@ from acclimate.data.weights import checked_weights, without_weightless
 from acclimate.errors import AcclimateError
 from acclimate.faults.doubt import doubted_estimate, doubted_word
 from acclimate.faults.search import described
+from acclimate.faults.watch import FeedWatch
 from acclimate.learners.own.estimator import Usage, check_estimator, rows_of
 from acclimate.modalities.reading import read, recognise, with_grouping
 from acclimate.predicting.prediction import predictions_of
@@ -202,7 +203,7 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         with silenced(), with_gradients():
             outcome = self._adapt(dataset, given, rows, in_target)
         self._model, self.delivered_ = outcome.model, outcome.delivered
-        faults, is_users = self._feed.faults, bool(outcome.model.encoder.own)
+        faults, is_users = self._watch.feed.faults, bool(outcome.model.encoder.own)
         self.verdict_ = doubted_word(outcome.verdict.word, faults)
         self.reasons_ = [*described(faults), *outcome.verdict.reasons]
         estimate = outcome.verdict.estimates[outcome.delivered]
@@ -227,9 +228,9 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
                 dataset = replace(dataset, target=replace(dataset.target, own_scores=theirs))
         recipe, _, data, model = resolve(Job(dataset, os.fspath(self.recipe), keys, self.minutes))
         assert data.feed
-        self._feed = data.feed
-        self._feed.warn()
-        return fit(recipe, model, data.domains, own=self._own, faults=self._feed.faults)
+        self._watch = FeedWatch(data.feed)
+        data.feed.warn()
+        return fit(recipe, model, data.domains, own=self._own, faults=data.feed.faults)
 
     def _predictions(self, X: Any) -> np.ndarray:
         """As the task has them."""
@@ -240,11 +241,10 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
             items = Items("X", np.arange(len(frame)), frame, kind=kind)
         else:
             items = read(X, labelled=False, like=kind)
-        self._feed.check(items, self._model.layout)
         if own := self._model.encoder.own:
             items = replace(items, own_scores=own.scores(self._for_estimator(given)))
         with silenced():
-            results = predictions_of(self._model, items)
+            results = predictions_of(self._model, items, watch=self._watch)
         if len(unread := np.delete(items.ids, results.positions)):
             raise AcclimateError(f"Every item needs a prediction. Remove {listing(unread)} from X.")
         return results.values

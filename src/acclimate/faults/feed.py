@@ -1,7 +1,7 @@
 """A run's columns as they came: sampled when it is made, kept in it, and held against new data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -17,10 +17,9 @@ from acclimate.models.formats import InputFormat
 from acclimate.runs.column_files import Domain, load_columns, save_columns
 from acclimate.runs.run import Run
 from acclimate.runs.summary import DataFault
-from acclimate.runtime.progress import warn, warning_only_if
+from acclimate.runtime.progress import warn
 from acclimate.saved.features import Stored
 
-FEWEST_CHECKED, MOST_CHECKED = 30, 500
 FILLED_GAPS = ("(empty)", "(empty or new)")
 
 
@@ -88,14 +87,6 @@ class Feed:
                 if distance(self.target[name], cells) < distance(self.source[name], cells):
                     found.setdefault(name, fault)
         return list(found.values())
-
-    def check(self, items: Items, layout: InputFormat) -> None:
-        """Warn of the faults in a batch that is about to be predicted, if it can show any."""
-        if len(items) < FEWEST_CHECKED or not self.source:
-            return
-        with warning_only_if(lambda _: False):  # Predicting reads the same cells, and says it all.
-            faults = self.faults_of(sampled_columns([items], layout, MOST_CHECKED))
-        replace(self, faults=faults).warn()
 
     def warn(self) -> None:
         if self.faults:

@@ -27,6 +27,10 @@ ADVICE = (
     "That points to a broken feed, not a shift. Mend the feed first: a model adapted to a fault "
     "gets worse on sound data."
 )
+ADVICE_IF_LEFT_OUT = (
+    "If the feed is broken, mend it and adapt again to use the column. If the column is filled in "
+    "only after the outcome, the model is right to do without it."
+)
 COST_OF_A_FAULT = 0.25
 """A distance. A column that moved less than this from one domain is no fault against another."""
 
@@ -170,4 +174,5 @@ def described(faults: Sequence[DataFault]) -> list[str]:
     sentences = list(map(str, faults[:NAMED]))
     if rest := [fault.column for fault in faults[NAMED:]]:
         sentences.append(f"Other columns look faulty too: {listing(rest)}.")
-    return [*sentences, ADVICE] if faults else []
+    advice = ADVICE_IF_LEFT_OUT if all(fault.left_out for fault in faults) else ADVICE
+    return [*sentences, advice] if faults else []

@@ -8,6 +8,7 @@ import numpy as np
 from acclimate.data.items import Items
 from acclimate.data.prepare import Failures, report_unreadable
 from acclimate.errors import AcclimateError
+from acclimate.faults.watch import FeedWatch
 from acclimate.modalities.registry import modality_of
 from acclimate.models.encoder import Block, Results, Use
 from acclimate.models.model import Model
@@ -36,6 +37,17 @@ def features_of(model: Model, items: Items) -> Results:
     return model.encoder.run(readable_blocks(model, items), len(items), "Embedding", Use.FEATURES)
 
 
-def predictions_of(model: Model, items: Items, skips_unreadable: bool = True) -> Results:
-    parts = readable_blocks(model, items, skips_unreadable)
-    return model.encoder.run(parts, len(items), "Predicting", Use.PREDICTIONS, model.on_features)
+def predictions_of(
+    model: Model, items: Items, skips_unreadable: bool = True, watch: FeedWatch | None = None
+) -> Results:
+    """With a `watch`, it warns if the items come from a broken feed."""
+    parts, first = readable_blocks(model, items, skips_unreadable), list[np.ndarray]()
+
+    def finish(features: np.ndarray) -> np.ndarray:
+        first.extend([] if first else [features])
+        return model.on_features(features)
+
+    results = model.encoder.run(parts, len(items), "Predicting", Use.PREDICTIONS, finish)
+    if watch and first:
+        watch.check(items, first[0], model)
+    return results

@@ -18,6 +18,7 @@ from acclimate.data.reading_options import Reading
 from acclimate.data.stated_columns import report_missing_ids
 from acclimate.errors import AcclimateError
 from acclimate.faults.feed import Feed
+from acclimate.faults.watch import FeedWatch
 from acclimate.modalities.reading import read_in_parts
 from acclimate.models.architecture import NO_NETWORK
 from acclimate.models.encoder import Results
@@ -43,13 +44,15 @@ class Predictor:
     model: Model
     reading: Reading
     point: OperatingPoint = field(default_factory=OperatingPoint)
-    feed: Feed | None = None
-    """The run's columns, which tell a broken feed. An export leaves them behind: they are data."""
+    watch: FeedWatch | None = None
+    """An export has none, since it needs a sample of the user's data."""
 
     @classmethod
     def of_run(cls, run: Run, which: Which) -> Self:
         model = load_model(run.model_folder(which))
-        return cls(model, Reading.of_run(run.record()), feed=Feed.of_run(run, model.layout))
+        return cls(
+            model, Reading.of_run(run.record()), watch=FeedWatch(Feed.of_run(run, model.layout))
+        )
 
     def at(self, point: OperatingPoint) -> Self:
         return replace(self, model=point.applied_to(self.model), point=point)
@@ -83,10 +86,7 @@ class Predictor:
 
     def predictions(self, items: Items, skips_unreadable: bool = True) -> Results:
         with self.turn():
-            results = prediction.predictions_of(self.model, items, skips_unreadable)
-        if self.feed:
-            self.feed.check(items, self.model.layout)
-        return results
+            return prediction.predictions_of(self.model, items, skips_unreadable, self.watch)
 
     def table(self, items: Items, each_class: bool, skips_unreadable: bool = True) -> pd.DataFrame:
         """With the user's own ids."""

@@ -29,7 +29,7 @@ def refuse_own_file(out: Path) -> None:
 
 
 def refuse_other_file(out: Path, kind: str, is_earlier_output: Callable[[Path], bool]) -> None:
-    """Stop unless `out` is new, empty, or an earlier output of this `kind`, which may be replaced."""
+    """Stop unless `out` is new, empty, or an earlier output of this `kind`."""
     refuse_own_file(out)
     if not os.path.exists(out):
         return

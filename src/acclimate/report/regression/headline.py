@@ -110,5 +110,7 @@ def headline(run: Run, summary: Summary) -> Headline:
         *pending,
     ]
     settles = _settles(summary.counts.target) if summary.verdict == "unsure" else ""
+    if not (figures or all(fault.left_out for fault in summary.data_faults)):
+        figures = [Figure(BROKEN_FEED, "", "")]
     figures = figures or [_estimate(error, interval, "the target")]
     return Headline(summary.choice, figures, notes, settles)
