@@ -44,6 +44,21 @@ def test_the_model_does_without_a_column_that_gives_the_label_away(leak, share, 
     assert accuracy(model, target.assign(refund=empty)) == accuracy(clean, target)
 
 
+def test_it_does_without_several_and_one_that_is_known_for_a_few_rows():
+    source, target = clouds(0, 600), clouds(1, 600)
+    source = source.assign(refund=refunds(source), complaint=source["label"] == "late")
+    target = target.assign(refund=refunds(target) * (target.index < 20), complaint=False)
+    model = adapted(source, target)
+    assert [fault["left_out"] for fault in model.summary["data_faults"]] == [True, True]
+    assert accuracy(model, target) > 0.8
+
+
+@pytest.mark.parametrize("share", [0, 0.05])
+def test_a_telling_column_is_kept_where_its_class_has_become_rare(share):
+    source, target = (f.assign(refund=refunds(f)) for f in (clouds(0), clouds(1, share=share)))
+    assert accuracy(adapted(source, target), target) > 0.99
+
+
 def test_an_estimator_that_lives_on_such_a_column_is_not_delivered():
     source, target = clouds(0, 600), clouds(1, 600).assign(refund=0)
     forest = RandomForestClassifier(10, random_state=0)

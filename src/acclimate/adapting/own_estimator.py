@@ -149,7 +149,7 @@ def against_estimator(
         delivery, other = Delivery("adapted", ""), ours.model
         explanation = (
             f"You get acclimate's model, because yours owes its score to {listing(leaks)}, which "
-            "gives the label away in the source and never varies in the target."
+            "gives the label away in the source but hardly varies in the target."
         )
     elif delivery.role == "baseline":
         explanation = f"{yours} {delivery.reason}."

@@ -7,10 +7,12 @@ away, so a model learns little else, and they are still empty when it has to pre
 import numpy as np
 import pandas as pd
 
-from acclimate.faults.search import FEWEST_ROWS, Columns, is_subgroup
-from acclimate.faults.single import CHANCE, FEW_CATEGORIES, rows_like
+from acclimate.faults.search import FEWEST_ROWS, Columns, resemblance
+from acclimate.faults.single import CHANCE, FEW_CATEGORIES, rows_like, usual_value
 from acclimate.runs.summary import DataFault
 
+LEFT_VARYING = 0.25
+"""Of the rows that differed from the usual value. A few outcomes may be known already."""
 TELLING = 0.6
 """The share of the label's variance that a column explains alone, if it gives the label away."""
 
@@ -30,28 +32,43 @@ def gives_label_away(cells: pd.Series, labels: np.ndarray) -> bool:
     return bool(freedom and (left / freedom < (1 - TELLING) * outcomes.var()).any())
 
 
+def _is_filled_in_later(name: str, source: Columns, target: Columns, labels: np.ndarray) -> bool:
+    """Return whether the column gives the label away, and has (nearly) stopped varying."""
+    before, after = source[name], target[name]
+    value = after.value_counts(dropna=False).idxmax()
+    usual, now = (rows_like(cells, value).mean() for cells in (before, after))
+    if 1 - now > LEFT_VARYING * (1 - usual) or usual ** len(after) >= CHANCE:
+        return False
+    if not gives_label_away(before, labels):
+        return False
+    # The class may instead have become rare. With some values left, only evidence rules that out.
+    like = resemblance(name, source, target, value)
+    return like == "whole" or (now == 1 and like is None)
+
+
 def dead_columns(
     source: Columns, target: Columns, labels: np.ndarray, faults: list[DataFault]
 ) -> list[DataFault]:
     """Return a fault for each column that the model is better without.
 
-    A stuck column is kept if it holds one of a few values that the source has too. The target may
-    really be of that country or product, and the model then needs the column.
+    A column that is stuck at one of a few known values is kept, unless the other columns speak
+    against it. The target may really be of that country or product, and the model then needs it.
     """
     known, dead = {fault.column: fault for fault in faults}, []
     for name, cells in target.items():
-        if len(cells) < FEWEST_ROWS or cells.nunique() > 1 or source[name].count() == 0:
-            continue
-        value = cells.dropna().iloc[0] if cells.count() else np.nan
-        share, fault = rows_like(source[name], value).mean(), known.get(name)
-        is_unlikely = share ** max(cells.count(), len(cells) * pd.isna(value)) < CHANCE
-        is_unlikely &= source[name].nunique() > 1 or not cells.count()
-        if is_unlikely and gives_label_away(source[name], labels):
-            if pd.isna(value) or not is_subgroup(name, source, target):
-                detail = "gives the label away in the source, and never varies in the target"
-                kind = "emptied" if pd.isna(value) else "stuck"
-                dead.append(DataFault(column=name, kind=kind, detail=detail, gives_label_away=True))
-        elif fault and (fault.kind == "stuck" or not cells.count()):
-            is_amount = cells.dtype.kind == "f" and source[name].nunique() > FEW_CATEGORIES
-            dead += [fault] * (is_amount or not share or not cells.count())
+        if len(cells) < FEWEST_ROWS:
+            break
+        fault, before = known.get(name), source[name]
+        if _is_filled_in_later(name, source, target, labels):
+            detail = "gives the label away in the source, but hardly varies in the target"
+            kind = "emptied" if cells.isna().mean() > 0.5 else "stuck"
+            dead.append(DataFault(column=name, kind=kind, detail=detail, gives_label_away=True))
+        elif fault and not cells.count():
+            dead.append(fault)
+        elif fault and fault.kind == "stuck":
+            value = usual_value(cells)
+            is_amount = cells.dtype.kind == "f" and before.nunique() > FEW_CATEGORIES
+            is_new = not rows_like(before, value).any()
+            if is_amount or is_new or resemblance(name, source, target, value) == "whole":
+                dead.append(fault)
     return dead

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from acclimate.faults.single import (
     respelled,
     rows_like,
     stuck,
+    usual_value,
 )
 from acclimate.faults.swapped import swapped
 from acclimate.geometry.changes import SPREAD, chance_distance, distance
@@ -126,27 +128,39 @@ def _holds_known_values(name: str, known: Columns, batch: Columns) -> bool:
     return bool(np.isin(values[values != 0], _finite(known[name])).mean() >= MOSTLY)
 
 
-def is_subgroup(name: str, known: Columns, batch: Columns) -> bool:
-    """Return whether the batch resembles the known rows that have its one value in this column.
+def resemblance(
+    name: str, known: Columns, batch: Columns, value: object
+) -> Literal["subgroup", "whole"] | None:
+    """Return which known rows the batch resembles: those with `value` here, or all.
 
     A batch from one winter has one season, and its other columns are those of a winter too. A
-    column that is stuck leaves the others as they were.
+    column that is stuck leaves the others as they were. None means that they do not tell.
     """
-    has_value = rows_like(known[name], batch[name].dropna().iloc[0])
-    if has_value.sum() < FEWEST_ROWS:
-        return False
-    others = [other for other in known if other != name]
-    from_all = np.array([distance(known[other], batch[other]) for other in others])
-    from_part = np.array([distance(known[other][has_value], batch[other]) for other in others])
-    chance = chance_distance(_rows(known), _rows(batch))
-    is_nearer = (from_all - from_part > chance) & (2 * from_part < from_all)
-    return bool(is_nearer.any() and (from_part - from_all).max() < (from_all - from_part).max())
+    has_value = rows_like(known[name], value)
+    # Another column that hardly varies may be stuck for the same reason, and is no witness.
+    others = [
+        one
+        for one in known
+        if one != name and batch[one].value_counts(True, dropna=False).max() < MOSTLY
+    ]
+    if has_value.sum() < FEWEST_ROWS or not others:
+        return None
+    from_all = np.array([distance(known[one], batch[one]) for one in others])
+    from_part = np.array([distance(known[one][has_value], batch[one]) for one in others])
+    clearest = np.abs(from_all - from_part).argmax()
+    near, far = sorted((from_all[clearest], from_part[clearest]))
+    if far - near <= chance_distance(_rows(known), _rows(batch)) or 2 * near >= far:
+        return None
+    return "whole" if near == from_all[clearest] else "subgroup"
 
 
 def _is_natural(fault: DataFault, known: Columns, batch: Columns) -> bool:
     """Return whether the batch could just be a part of what is known, such as one season."""
-    test = {"rescaled": _holds_known_values, "stuck": is_subgroup}.get(fault.kind)
-    return bool(test and fault.column + SPREAD not in known and test(fault.column, known, batch))
+    if (name := fault.column) + SPREAD in known:
+        return False
+    if fault.kind == "stuck":
+        return resemblance(name, known, batch, usual_value(batch[name])) == "subgroup"
+    return fault.kind == "rescaled" and _holds_known_values(name, known, batch)
 
 
 def data_faults(batch: Columns, *known: Columns) -> list[DataFault]:

@@ -34,6 +34,11 @@ def _share(cells: pd.Series, value: object) -> float:
     return float(((cells == value).sum() + 1) / (len(cells) + 2))
 
 
+def usual_value(cells: pd.Series) -> object:
+    """Return the commonest value, or a gap if there is nothing else."""
+    return cells.value_counts().idxmax() if cells.count() else np.nan
+
+
 def rows_like(cells: pd.Series, value: object) -> np.ndarray:
     """Return a mask of the cells that hold `value`, which may be a gap."""
     return np.asarray(cells.isna() if pd.isna(value) else cells.astype(object) == value)
