@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def scored(
 
 def _own_labels(estimator: Any, classes: Sequence[str]) -> tuple[Any, ...]:
     """What the estimator calls each class. One still to be fitted gets them as pandas would."""
-    if not classes or not hasattr(estimator, "classes_"):
+    if not classes or getattr(estimator, "classes_", None) is None:
         are_whole = all(name.lstrip("-").isdecimal() and str(int(name)) == name for name in classes)
         return tuple(map(int, classes) if are_whole else classes)
     theirs = np.asarray(estimator.classes_).tolist()
@@ -66,7 +67,9 @@ def _own_labels(estimator: Any, classes: Sequence[str]) -> tuple[Any, ...]:
 
 def _joined(parts: list[Any]) -> Any:
     if isinstance(parts[0], pd.DataFrame):
-        return pd.concat(parts, ignore_index=True)
+        # Joining turns Categoricals into objects if one of them has a category of its own.
+        categorical = dict.fromkeys(parts[0].select_dtypes("category"), "category")
+        return pd.concat(parts, ignore_index=True).astype(categorical)
     return (
         [one for part in parts for one in part]
         if isinstance(parts[0], list)
@@ -83,7 +86,9 @@ def with_estimator(dataset: Dataset, given: Any) -> tuple[Dataset, OwnEstimator]
     was_fitted, labels = is_fitted(estimator), _own_labels(estimator, dataset.classes)
     say("Testing your estimator on the source.")
     errors: list[Exception] = []
-    for form in likely_forms(estimator, dataset.sources[0], was_fitted):
+    # XGBoost learns only classes that are numbered from 0.
+    namings = dict.fromkeys([labels] if was_fitted else [labels, tuple(range(len(labels)))])
+    for labels, form in product(namings, likely_forms(estimator, dataset.sources[0], was_fitted)):
         usage = Usage(labels=labels, form=form, was_fitted=was_fitted)
         try:
             X = _joined([*map(form.of, dataset.sources)])

@@ -18,6 +18,7 @@ from acclimate.errors import AcclimateError
 from acclimate.heads.base import logarithm, softmax
 from acclimate.learners.calibration import best_sharpness
 from acclimate.learners.own.columns import InputForm
+from acclimate.learners.own.parts import library_of
 from acclimate.runtime.settings import Settings
 from acclimate.tasks.regression.transform import Transform
 
@@ -35,7 +36,11 @@ def check_estimator(estimator: Any, for_classes: bool = True) -> None:
     wanted = (
         "classifier, such as LogisticRegression()" if for_classes else "regressor, such as Ridge()"
     )
-    is_model = all(hasattr(estimator, name) for name in ("fit", "predict", "get_params"))
+    # An unfitted StackingClassifier hides `predict`, which its class has.
+    owners = estimator, type(estimator)
+    is_model = all(
+        any(hasattr(owner, name) for owner in owners) for name in ("fit", "predict", "get_params")
+    )
     if (
         isinstance(estimator, type)
         or not is_model
@@ -46,7 +51,25 @@ def check_estimator(estimator: Any, for_classes: bool = True) -> None:
         )
 
 
+def _last_step(estimator: Any) -> Any:
+    return estimator.steps[-1][1] if hasattr(estimator, "steps") else estimator
+
+
+def _unfitted(part: Any) -> Any:
+    """Return a clone, also of CatBoost, whose copying of `cat_features` scikit-learn objects to."""
+    try:
+        return clone(part, safe=False)
+    except RuntimeError:
+        if isinstance(part, list | tuple):
+            return type(part)(map(_unfitted, part))
+        return type(part)(
+            **{key: _unfitted(one) for key, one in part.get_params(deep=False).items()}
+        )
+
+
 def is_fitted(estimator: Any) -> bool:
+    if library_of(last := _last_step(estimator)) == "catboost":
+        return bool(last.is_fitted())  # scikit-learn takes every CatBoost model for fitted.
     try:
         check_is_fitted(estimator)
     except NotFittedError:
@@ -81,16 +104,12 @@ class OwnEstimator:
 
     @property
     def name(self) -> str:
-        return type(self._last_step).__name__
+        return type(_last_step(self.fitted)).__name__
 
     @property
     def identity(self) -> str:
         """Equal for a command that is run again, even if its fitting is random."""
-        return str(joblib.hash(self.fitted if self.usage.was_fitted else clone(self.fitted)))
-
-    @property
-    def _last_step(self) -> Any:
-        return self.fitted.steps[-1][1] if hasattr(self.fitted, "steps") else self.fitted
+        return str(joblib.hash(self.fitted if self.usage.was_fitted else _unfitted(self.fitted)))
 
     @property
     def outputs(self) -> int:
@@ -99,7 +118,7 @@ class OwnEstimator:
     @property
     def threshold(self) -> tuple[int, float] | None:
         """The class and probability of a `FixedThresholdClassifier` or a tuned one."""
-        last = self._last_step
+        last = _last_step(self.fitted)
         value = getattr(last, "best_threshold_", getattr(last, "threshold", None))
         method = getattr(last, "response_method", None)
         if not (
@@ -174,7 +193,7 @@ def _cross_fitted(
         if own.usage.labels and len(np.unique(labels[rest])) < 2:
             scores[held] = logarithm(np.eye(own.outputs)[labels[rest[0]]])
             continue
-        partial = replace(own, fitted=clone(own.fitted).fit(rows_of(X, rest), y[rest]))
+        partial = replace(own, fitted=_unfitted(own.fitted).fit(rows_of(X, rest), y[rest]))
         scores[held] = partial.scores(rows_of(X, held))
         if own.usage.was_fitted:
             on_learnt.append(_losses(own, partial.scores(rows_of(X, rest)), labels[rest]).mean())
@@ -203,7 +222,7 @@ def fit_own(
 ) -> tuple[OwnEstimator, np.ndarray]:
     """With its held-out scores for `X`. The user's object is never changed."""
     if not usage.was_fitted:
-        estimator = clone(estimator).fit(X, _in_own_terms(usage, labels))
+        estimator = _unfitted(estimator).fit(X, _in_own_terms(usage, labels))
     own = OwnEstimator(estimator, usage)
     if usage.labels and not own.threshold:
         differs = own.scores(X).argmax(1) != own._places(estimator.predict(X))
