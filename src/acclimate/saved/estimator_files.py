@@ -1,7 +1,11 @@
 """The user's estimator on disk. A run keeps it with skops, so opening one never unpickles."""
 
 import importlib
+import io
+import json
 import os
+import re
+import sys
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -10,22 +14,40 @@ import joblib
 
 from acclimate.data.files.table_files import is_table_file
 from acclimate.errors import AcclimateError
+from acclimate.runs.array_files import RESTORE
+from acclimate.saved.estimator_state import CALLED, storable
+from acclimate.saved.index_checks import Damaged, check_lightgbm, check_parts, check_xgboost
 
 TRUST = "ACCLIMATE_TRUSTED_MODULES"
 MODEL_LIBRARIES = ("sklearn", "lightgbm", "xgboost", "catboost", "imblearn", "category_encoders")
 """Their classes are trusted, but not their functions, some of which fetch or remove files."""
+BOOSTERS = ("lightgbm", "xgboost", "catboost")
+"""Most of their classes hold the address of compiled code's memory, which a file must not set."""
+NUMPY_TYPES = ("dtype", "floating", "integer", "number")
+NUMPY_FUNCTIONS = ("array", "asarray", "clip", "mean", "nan_to_num", "ravel", "reshape", "round")
+"""Those that a transformer often holds. skops itself trusts the likes of `log1p`."""
 PLAIN_TYPES = frozenset(
     {
-        "builtins.object",
+        *CALLED,
+        *(f"builtins.{name}" for name in ("NoneType", "frozenset", "object", "range")),
         "collections.OrderedDict",
         "collections.defaultdict",
-        "numpy.dtype",
+        "functools.partial",
+        *(f"numpy.{name}" for name in (*NUMPY_TYPES, *NUMPY_FUNCTIONS)),
+        "pandas.Interval",
+        "pandas._libs.interval.Interval",
         "scipy._lib.array_api_compat.numpy._aliases.asarray",
         "scipy.interpolate._bsplines.BSpline",
         "scipy.sparse._csr.csr_array",
         "scipy.sparse._csr.csr_matrix",
+        "sklearn.utils.validation.check_array",
     }
 )
+CHECKED_TYPES = re.compile(
+    r"lightgbm\.basic\.Booster|xgboost\.core\.Booster|sklearn\.tree\._tree\.Tree"
+    r"|sklearn\.neighbors\._(kd|ball)_tree\.\w+Tree|sklearn\.metrics\._dist_metrics\.\w+Distance64"
+)
+"""The compiled types that `index_checks` examines. No other compiled type is trusted."""
 SCORE_FUNCTIONS = ("sklearn.feature_selection.", "sklearn.metrics.")
 _ELSEWHERE = "give its predictions with --baseline-predictions"
 
@@ -34,21 +56,53 @@ def _is_trusted(name: str) -> bool:
     """By where it is defined, since a trusted module's names include all that it imports."""
     module, _, attribute = name.rpartition(".")
     package = module.partition(".")[0]
-    if name in PLAIN_TYPES or package in os.environ.get(TRUST, "").replace(" ", "").split(","):
+    if package in os.environ.get(TRUST, "").replace(" ", "").split(","):
         return True
+    if name in PLAIN_TYPES or CHECKED_TYPES.fullmatch(name):
+        return True
+    if module == "scipy.stats":
+        from scipy import stats
+
+        return isinstance(getattr(stats, attribute, None), stats.rv_continuous | stats.rv_discrete)
     if package not in MODEL_LIBRARIES or attribute.startswith("__") or "__main__" in module:
         return False
     found = getattr(importlib.import_module(module), attribute, None)
     home = str(getattr(found, "__module__", ""))
-    if isinstance(found, type):
-        return home.partition(".")[0] == package and ".externals." not in home
-    return home.startswith(SCORE_FUNCTIONS)
+    if not str(getattr(sys.modules.get(home), "__file__", "")).endswith(".py"):
+        return False
+    if not isinstance(found, type):
+        return home.startswith(SCORE_FUNCTIONS)
+    if package in BOOSTERS and not (hasattr(found, "get_params") and hasattr(found, "fit")):
+        return home == f"{package}.callback"
+    return home.partition(".")[0] == package and ".externals." not in home
+
+
+def _check_boosters(content: bytes) -> None:
+    """Check each booster in a skops file. Building one from a damaged state may already crash."""
+    archive = zipfile.ZipFile(io.BytesIO(content))
+
+    def check(node: dict[str, Any]) -> dict[str, Any]:
+        if node.get("__class__") == "Booster" and node["__loader__"] != "TypeNode":
+            if node["__module__"].startswith("lightgbm"):
+                check_lightgbm(json.loads(node["content"]["content"]["_handle"]["content"]))
+            elif node["__module__"].startswith("xgboost"):
+                check_xgboost(archive.read(node["content"]["content"]["handle"]["file"]))
+        return node
+
+    json.loads(archive.read("schema.json"), object_hook=check)
+
+
+def named_types(content: bytes) -> list[str]:
+    """Return the classes and functions in a skops file that skops does not trust by itself."""
+    from skops.io import get_untrusted_types
+
+    return list(get_untrusted_types(data=content))
 
 
 def _opened(content: bytes, name: str) -> Any:
-    from skops import io
+    from skops.io import loads
 
-    types = io.get_untrusted_types(data=content)
+    types = named_types(content)
     if strange := [one for one in types if not _is_trusted(one)]:
         packages = ",".join(sorted({one.partition(".")[0] for one in strange}))
         raise AcclimateError(
@@ -56,16 +110,18 @@ def _opened(content: bytes, name: str) -> Any:
             f"code, set {TRUST}={packages} wherever the run is made or opened. Otherwise "
             f"{_ELSEWHERE}."
         )
-    return io.loads(content, types)
+    _check_boosters(content)
+    check_parts(estimator := loads(content, types))
+    return estimator
 
 
 def dumped(estimator: Any) -> bytes:
     """Only what can be opened again."""
-    from skops import io
+    from skops.io import dumps
 
     try:
-        content = io.dumps(estimator, compression=8)
-        if local := [one for one in io.get_untrusted_types(data=content) if "<" in one]:
+        content = dumps(storable(estimator), compression=8)
+        if local := [one for one in named_types(content) if "<" in one]:
             raise TypeError(f"{local[0]} has no name by which to find it again")
         _opened(content, "Your estimator")
     except AcclimateError:
@@ -83,6 +139,8 @@ def loaded(content: bytes, name: str, remedy: str) -> Any:
         return _opened(content, name)
     except AcclimateError:
         raise
+    except Damaged as error:
+        raise AcclimateError(f"{name} is damaged: {error}. {RESTORE}") from error
     except ImportError as error:
         raise AcclimateError(f"{name} needs the module {error.name!r}. Install it.") from error
     except Exception as error:
@@ -101,7 +159,10 @@ def read_estimator(given: Any) -> Any:
     if is_table_file(path):
         raise AcclimateError(f"{path} is a table. For predictions, use --baseline-predictions.")
     try:
-        return joblib.load(path)
+        check_parts(estimator := joblib.load(path))
+        return estimator
+    except Damaged as error:
+        raise AcclimateError(f"{path} is damaged: {error}. {remedy}") from error
     except (ImportError, AttributeError) as error:
         raise AcclimateError(
             f"{path} needs code that cannot be imported here ({error}). Put its module on "

@@ -25,6 +25,7 @@ from acclimate.runs.array_files import RESTORE, load_arrays, save_arrays, sectio
 from acclimate.runs.files import read_json, write_bytes, write_json
 from acclimate.runtime.acceleration import EAGER, Runtime
 from acclimate.runtime.settings import Settings
+from acclimate.saved.index_checks import Damaged, check_lightgbm
 from acclimate.tasks.base import Task
 from acclimate.tasks.classification.decision import LIKELIEST, Decision
 from acclimate.tasks.classification.task import Classification
@@ -74,6 +75,15 @@ def _read(folder: Path, name: str, pattern: str) -> bytes:
     if not path.is_file() or _file_name(content := path.read_bytes(), pattern) != name:
         raise AcclimateError(f"{path} is missing or damaged. {RESTORE}")
     return content
+
+
+def _read_trees(folder: Path, name: str) -> str:
+    content = _read(folder, name, TREES_FILE)
+    try:
+        check_lightgbm(text := content.decode(errors="replace"))
+    except Damaged as error:
+        raise AcclimateError(f"{folder / name} is damaged: {error}. {RESTORE}") from error
+    return text
 
 
 def _saved_estimator(encoder: Encoder, folder: Path) -> dict[str, Any] | None:
@@ -161,7 +171,7 @@ def save_task(task: Task, folder: Path) -> None:
 def load_model(folder: Path) -> Model:
     saved, layout = _described(folder)
     arrays, _ = load_arrays(folder / "weights.safetensors")
-    texts = {name: _read(folder, file, TREES_FILE).decode() for name, file in saved.texts.items()}
+    texts = {name: _read_trees(folder, file) for name, file in saved.texts.items()}
     described = saved.head or {"kind": KernelHead.kind if saved.sphere_head else Linear.kind}
     try:
         is_plain = saved.architecture == NO_NETWORK
