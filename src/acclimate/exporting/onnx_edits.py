@@ -36,7 +36,9 @@ def _lowered(root: Op, given: Mapping[Fed, ir.Value], prefix: str) -> list[ir.No
         if id(term) not in done:
             assert not isinstance(term, Fed)
             if isinstance(term, Op):
-                node = ir.node(term.kind, list(map(lower, term.arguments)), term.attributes)
+                arguments = list(map(lower, term.arguments))
+                domain, _, kind = term.kind.rpartition(".")
+                node = ir.node(kind, arguments, term.attributes, domain=domain)
             else:
                 node = ir.node("Constant", [], {"value": _constant(term)})
             node.name = node.outputs[0].name = f"{prefix}/{len(nodes)}"
@@ -66,7 +68,9 @@ def put_in_front(graph: ir.Graph, front: Front) -> None:
     _free_names(graph, {fed.name for fed in front.inputs})
     given = {
         fed: ir.Value(
-            name=fed.name, shape=ir.Shape(["batch"]), type=ir.TensorType(_type_of(fed.example))
+            name=fed.name,
+            shape=ir.Shape(["batch", *fed.example.shape[1:]]),
+            type=ir.TensorType(_type_of(fed.example)),
         )
         for fed in front.inputs
     }

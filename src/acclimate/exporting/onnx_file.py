@@ -4,28 +4,31 @@ import contextlib
 import copy
 import importlib.util
 import io
+import json
 import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from acclimate.deep.network import Network
 from acclimate.deep.network_encoder import as_network
 from acclimate.errors import AcclimateError
 from acclimate.exporting.model_card import as_text, json_text, listed, model_card
+from acclimate.exporting.trials import REAL, Trial, altered_trials
 from acclimate.modalities.base import Export
 from acclimate.modalities.registry import modality_of
+from acclimate.models.model import Model
 from acclimate.models.operators import OPSET
 from acclimate.predicting.operating_point import OperatingPoint
-from acclimate.predicting.prediction import predictions_of
 from acclimate.predicting.predictor import Predictor
 from acclimate.predicting.requests import Endpoint
 from acclimate.runs.array_files import load_arrays
@@ -44,11 +47,16 @@ SAMPLE_VALUES, CHECKED_ROWS = 256, 200
 
 @contextlib.contextmanager
 def _hushed() -> Iterator[None]:
-    """The exporter reports at length on its own internals."""
+    """The exporters report at length on their internals, and made-up rows cause warnings."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+            silenced(),
+            warning_only_if(lambda _: False),
+        ):
             yield
     finally:
         logging.disable(before)
@@ -82,16 +90,29 @@ class _Answering(torch.nn.Module):
         return tuple(self.task.exported(self.scoring(*inputs)).values())
 
 
-def _checked_difference(exported: list[np.ndarray], expected: list[np.ndarray], out: Path) -> float:
-    """Of probabilities as they are, and of numbers relative to the largest."""
-    ours, theirs = np.stack(expected), np.stack(exported)
+def _difference(exported: list[np.ndarray], trial: Trial, scale: float) -> float:
+    """Of probabilities as they are, and of numbers relative to `scale` or, if larger, their own."""
+    ours, theirs = np.stack(list(trial.expected.values())), np.stack(exported)
     is_numbers = ours.ndim == 2
-    difference = float(np.abs(theirs - ours).max() / (np.abs(ours).max() if is_numbers else 1))
-    if difference <= TOLERANCE and (is_numbers or (theirs.argmax(2) == ours.argmax(2)).all()):
-        return difference
-    raise AcclimateError(
-        f"In onnxruntime the outputs differ by {difference:.1e}, so {out} was not written."
-    )
+    gaps = np.abs(theirs - ours) / (np.maximum(np.abs(ours), scale) if is_numbers else 1)
+    return float(np.nan_to_num(gaps, nan=np.inf).max())
+
+
+def _checked_difference(session: Any, trials: Iterable[Trial]) -> float:
+    """Return the largest difference from the model, or raise the first that is too large."""
+    largest, scale = 0.0, 0.0
+    for trial in trials:
+        scale = scale or max(float(np.abs(one).max()) for one in trial.expected.values()) or 1
+        try:
+            exported = session.run(list(trial.expected), trial.feeds)
+        except Exception as error:  # onnxruntime's have no common class.
+            raise AcclimateError(f"the file fails on {trial.description} ({error})") from error
+        if (difference := _difference(exported, trial, scale)) > TOLERANCE:
+            raise AcclimateError(
+                f"the file's outputs differ by {difference:.2g} on {trial.description}"
+            )
+        largest = max(largest, difference)
+    return largest
 
 
 def _feeds(form: Export) -> dict[str, np.ndarray]:
@@ -100,14 +121,49 @@ def _feeds(form: Export) -> dict[str, np.ndarray]:
     return feeds | ({fed.name: fed.example for fed in form.front.inputs} if form.front else {})
 
 
+def _model_rows(endpoint: Endpoint, table: pd.DataFrame) -> np.ndarray:
+    """Return the table as the model's encoder takes it, read in the way that `predict` reads."""
+    layout, items = endpoint.predictor.model.layout, endpoint.items(endpoint.accepted(table))
+    return np.concatenate([rows for _, rows, _ in modality_of(layout.kind).stream(items, layout)])
+
+
+def _expected(model: Model, network: Network, rows: np.ndarray) -> dict[str, np.ndarray]:
+    with torch.no_grad():
+        features = network.embed(network.to_inputs(rows)).numpy()
+    return model.task.exported(model.head.all_scores(features))
+
+
+def _table_trials(predictor: Predictor, network: Network, form: Export) -> Iterator[Trial]:
+    """Yield trials of altered rows, if the file's inputs are a table's columns and nothing else."""
+    if "columns" not in form.notes or len(form.inputs) > 1:
+        return
+    endpoint, feeds, names = Endpoint(predictor), _feeds(form), json.loads(form.notes["columns"])
+    columns = feeds if form.front else dict(zip(names, next(iter(feeds.values())).T, strict=True))
+    dates = [name for name in names if columns[name].dtype == np.float64]
+    rows = pd.DataFrame(columns).assign(**{n: pd.to_datetime(columns[n], unit="s") for n in dates})
+    unused = {name: cells[0] for name, cells in endpoint.example.items() if name not in columns}
+
+    def trial(description: str, altered: pd.DataFrame) -> Trial:
+        def fed(name: str) -> np.ndarray:
+            if name in dates:
+                return (altered[name] - pd.Timestamp(0)).dt.total_seconds().to_numpy()
+            gap = "" if columns[name].dtype == object else np.nan
+            return altered[name].astype(object).to_numpy(columns[name].dtype, na_value=gap)
+
+        given = {name: fed(name) for name in names}
+        if not form.front:
+            given = dict.fromkeys(feeds, np.column_stack(list(given.values())))
+        encoded = _model_rows(endpoint, altered.assign(**unused))
+        return Trial(description, given, _expected(predictor.model, network, encoded))
+
+    yield from altered_trials(rows, trial, {})
+
+
 def _sample_inputs(predictor: Predictor, network: Network) -> dict[str, np.ndarray]:
     """Made up, since the run's own items may be private, and short along every free axis."""
     endpoint, layout = Endpoint(predictor), predictor.model.layout
-    modality = modality_of(layout.kind)
-    with silenced(), warning_only_if(lambda _: False):
-        items = endpoint.items(endpoint.accepted(endpoint.example))
-        _, rows, _ = next(modality.stream(items, layout))
-    form = modality.export(network, layout, rows[:1])
+    rows = _model_rows(endpoint, endpoint.example)
+    form = modality_of(layout.kind).export(network, layout, rows[:1])
     feeds = _feeds(form)
     for name, axis in product(feeds.keys() & form.inputs.keys(), form.free_axes):
         length = min(feeds[name].shape[axis], round(SAMPLE_VALUES ** (1 / len(form.free_axes))))
@@ -143,8 +199,7 @@ class _Graph:
 
     model: Any
     save: Callable[[Path], None]
-    feeds: dict[str, np.ndarray]
-    expected: dict[str, np.ndarray]
+    trials: Iterable[Trial]
     sample: dict[str, np.ndarray]
     beside: Mapping[str, bytes] = field(default_factory=dict)
 
@@ -160,9 +215,7 @@ def _of_network(predictor: Predictor, run: Run) -> _Graph:
     form = modality_of(model.layout.kind).export(network, model.layout, examples["inputs"])
     free = {axis: torch.export.Dim(name) for axis, name in {0: "batch", **form.free_axes}.items()}
     computed = form.front and form.front.argument
-    with torch.no_grad():
-        features = network.embed(network.to_inputs(form.rows)).numpy()
-    expected = model.task.exported(model.head.all_scores(features))
+    expected = _expected(model, network, form.rows)
     shapes = tuple({0: free[0]} if name == computed else free for name in form.inputs)
     try:
         program = torch.onnx.export(
@@ -186,35 +239,34 @@ def _of_network(predictor: Predictor, run: Run) -> _Graph:
     if form.front:
         put_in_front(program.model.graph, form.front)
     save, sample = partial(program.save, external_data=False), _sample_inputs(predictor, network)
-    return _Graph(program.model, save, _feeds(form), expected, sample, form.beside)
+    trials = chain([Trial(REAL, _feeds(form), expected)], _table_trials(predictor, network, form))
+    return _Graph(program.model, save, trials, sample, form.beside)
 
 
 def _of_estimator(predictor: Predictor, run: Run) -> _Graph:
     from onnxscript import ir
 
-    from acclimate.exporting.own_onnx import feeds_of, own_graph
+    from acclimate.exporting.own_onnx import feeds_of, own_graph, own_trials
 
     model, endpoint = predictor.model, Endpoint(predictor)
     own = model.encoder.own
     assert own and own.usage.form
-    with silenced(), warning_only_if(lambda _: False):
-        items = made_up = endpoint.items(endpoint.accepted(endpoint.example))
-        with contextlib.suppress(AcclimateError):  # It may have had no target, or lost it.
-            items = read_target(run)
-        items = items.select(np.arange(min(len(items), CHECKED_ROWS)))
-        predictions = predictions_of(model, items).values
-    feeds, sample = (feeds_of(own.usage.form.of(one)) for one in (items, made_up))
-    graph, expected = own_graph(model, own, feeds), {"probabilities": predictions}
-    if not model.classes:
-        expected = {"label": model.task.labels(predictions)}
+    form = own.usage.form
+    items = made_up = endpoint.items(endpoint.accepted(endpoint.example))
+    with contextlib.suppress(AcclimateError):  # It may have had no target, or lost it.
+        items = read_target(run)
+    items = items.select(np.arange(min(len(items), CHECKED_ROWS)))
+    graph, sample = own_graph(model, own, form.of(items)), feeds_of(form.of(made_up), form)
     sample = {name: np.nan_to_num(values) for name, values in sample.items()}
-    return _Graph(graph, partial(ir.save, graph), feeds, expected, sample)
+    return _Graph(graph, partial(ir.save, graph), own_trials(model, own, items), sample)
 
 
 def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> float:
-    """The file is kept only if onnxruntime agrees with the model on the run's own inputs."""
+    """The file is kept only if onnxruntime agrees with the model in every trial."""
     refuse_own_file(out)
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+    model, point, own = predictor.model, predictor.point, predictor.model.encoder.own
+    needed = ["onnx", "onnxruntime", "onnxscript", *(["skl2onnx"] if own else [])]
+    if not all(map(importlib.util.find_spec, needed)):
         raise AcclimateError("Exporting needs acclimate's 'onnx' extra. Install it.")
     if out.suffix.lower() != ".onnx":
         raise AcclimateError(
@@ -222,9 +274,7 @@ def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> floa
         )
     onnxruntime = silent_onnxruntime()
     from acclimate.exporting.onnx_edits import add_decisions
-    from acclimate.exporting.own_onnx import refusal
 
-    model, point, own = predictor.model, predictor.point, predictor.model.encoder.own
     notes = {"format_version": str(FORMAT_VERSION), **model.task.notes(), **_rule_notes(point)}
     with _staged(out) as scratch:
         with _hushed():
@@ -238,15 +288,19 @@ def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> floa
         made.save(scratch)
         try:
             session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
-            exported = session.run(list(made.expected), made.feeds)
+            with _hushed():
+                difference = _checked_difference(session, made.trials)
             names = [output.name for output in session.get_outputs()]
             answer = dict(zip(names, session.run(None, made.sample), strict=True))
             del session  # It keeps external weights mapped, and Windows then cannot move them.
-            difference = _checked_difference(exported, list(made.expected.values()), out)
         except Exception as error:  # onnxruntime's have no common class.
-            if not own:
-                raise
-            raise refusal(own, str(error).rstrip(".")[:300]) from error
+            if own:
+                from acclimate.exporting.own_onnx import refusal
+
+                raise refusal(own, str(error).rstrip(".")[:300]) from error
+            if isinstance(error, AcclimateError):
+                raise AcclimateError(f"{out} was not written, because {error}.") from error
+            raise
     shown = {
         part: {name: values.tolist() for name, values in arrays.items()}
         for part, arrays in (("inputs", made.sample), ("outputs", answer))
