@@ -18,7 +18,7 @@ test-lowest:
 		--resolution lowest-direct --editable ".[dev]"
 	$(VENV)-lowest/bin/pytest -q -n 2 --dist loadfile
 
-# The tutorial, from a wheel and from a git URL, each in a fresh environment.
+# The tutorial, from a wheel and from a git URL, and an MLflow export, each in a fresh environment.
 test-install:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv

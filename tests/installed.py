@@ -1,5 +1,6 @@
 """Install a wheel, and the last commit by its git URL, and run the tutorial with each.
 
+Then export a user's pipeline for MLflow, and predict with nothing but the export's requirements.
 Each gets a fresh environment outside the checkout, with only the extras that the page names.
 It needs uv, git and a package index, so pytest leaves it alone: run `make test-install`.
 """
@@ -16,6 +17,29 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = "acclimate[demo,onnx,serve]"
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
+CLEANING = "import numpy\n\ndef halved(X):\n    return numpy.divide(X, 2)\n"
+EXPORT = """
+import acclimate, cleaning
+from imblearn.over_sampling import SMOTE
+from imblearn.pipeline import make_pipeline
+from sklearn.datasets import load_wine
+from sklearn.preprocessing import FunctionTransformer
+from xgboost import XGBClassifier
+
+X, y = load_wine(return_X_y=True, as_frame=True)
+mine = make_pipeline(FunctionTransformer(cleaning.halved), SMOTE(), XGBClassifier()).fit(X, y)
+acclimate.adapt(X.assign(label=y), estimator=mine).export("../model", format="mlflow")
+X.assign(label=mine.predict(X)).to_csv("../expected.csv", index=False)
+"""
+PREDICT = """
+import importlib.util, mlflow, pandas
+
+assert not any(map(importlib.util.find_spec, ["acclimate", "cleaning", "torch"]))
+rows = pandas.read_csv("expected.csv")
+answers = mlflow.pyfunc.load_model("model").predict(rows.drop(columns="label"))
+assert list(answers["label"].astype(int)) == list(rows["label"])
+"""
+
 
 def run(*command, folder, **variables):
     result = subprocess.run(
@@ -30,10 +54,14 @@ def uv(*arguments, folder):
     run(sys.executable, "-m", "uv", *arguments, folder=folder)
 
 
+def programs_of(folder):
+    return folder / "venv" / ("Scripts" if os.name == "nt" else "bin")
+
+
 def follow_tutorial(url, folder):
     print(f"{PACKAGE} @ {url}", flush=True)
     folder.mkdir()
-    programs = folder / "venv" / ("Scripts" if os.name == "nt" else "bin")
+    programs = programs_of(folder)
     uv("venv", "--python", sys.executable, "venv", folder=folder)
     uv("pip", "install", "--python", "venv", f"{PACKAGE} @ {url}", folder=folder)
     variables = {
@@ -48,10 +76,27 @@ def follow_tutorial(url, folder):
         print("  ok:", *(command if step.arguments else ["Python"]), flush=True)
 
 
+def predict_with_mlflow(exporter, folder):
+    """`exporter` is a Python that has acclimate, MLflow and the pipeline's libraries."""
+    print("An MLflow export, with its own requirements", flush=True)
+    (project := folder / "project").mkdir(parents=True)
+    (project / "cleaning.py").write_text(CLEANING)
+    variables = {"ACCLIMATE_TRUSTED_MODULES": "cleaning", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    run(exporter, "-c", EXPORT, folder=project, ACCLIMATE_CACHE=str(folder / "cache"), **variables)
+    uv("venv", "--python", sys.executable, "venv", folder=folder)
+    uv("pip", "install", "--python", "venv", "-r", "model/requirements.txt", folder=folder)
+    run(programs_of(folder) / "python", "-c", PREDICT, folder=folder, **variables)
+    print("  ok", flush=True)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="acclimate-") as name:
         scratch = Path(name)
         uv("build", "--out-dir", scratch, folder=ROOT)  # The wheel is built from the sdist.
-        follow_tutorial(next(scratch.glob("*.whl")).as_uri(), scratch / "wheel")
+        follow_tutorial(wheel := next(scratch.glob("*.whl")).as_uri(), scratch / "wheel")
+        xgboost = "xgboost" if sys.platform == "darwin" else "xgboost-cpu"
+        more = f"acclimate[mlflow] @ {wheel}", "imbalanced-learn", xgboost
+        uv("pip", "install", "--python", "venv", *more, folder=scratch / "wheel")
+        predict_with_mlflow(programs_of(scratch / "wheel") / "python", scratch / "mlflow")
         commit = run("git", "rev-parse", "HEAD", folder=ROOT).strip()
         follow_tutorial(f"git+{ROOT.as_uri()}@{commit}", scratch / "git")

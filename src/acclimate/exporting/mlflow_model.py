@@ -1,9 +1,7 @@
 """A model folder for MLflow. It holds acclimate's own files and code, and no pickle."""
 
-import importlib.metadata
 import importlib.util
-import re
-import shutil
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +12,7 @@ import pandas as pd
 
 from acclimate.errors import AcclimateError
 from acclimate.exporting.model_card import json_text, listed, model_card
+from acclimate.exporting.requirements import needs_of
 from acclimate.predicting.predictor import Predictor
 from acclimate.predicting.requests import Endpoint, as_records
 from acclimate.runs.files import write_text
@@ -21,12 +20,8 @@ from acclimate.runs.own_files import refuse_own_file
 from acclimate.runs.run import Run, Which
 from acclimate.runtime.progress import warn, warning_only_if
 from acclimate.runtime.telemetry import silent_mlflow
+from acclimate.saved.estimator_files import TRUST
 
-PACKAGE = Path(__file__).parents[1]
-FOR_NETWORKS = {"torch", "torchvision", "timm", "huggingface-hub", "tokenizers"}
-"""Requirements that a model without a network never imports."""
-OPTIONAL = ("transformers", "soundfile", "pillow_heif", "openvino", "skops", "xgboost", "catboost")
-"""Required if opening the model and answering has imported them."""
 CARD, REQUEST, ANSWER = "README.md", "sample_request.json", "sample_answer.json"
 USE = f"""\
 ```sh
@@ -60,18 +55,6 @@ def _load_pyfunc(data_path: str) -> _Pyfunc:
     return _Pyfunc(Predictor.load(Path(data_path)))
 
 
-def _requirements(predictor: Predictor) -> list[str]:
-    """As installed here, without a local build's mark such as +cpu."""
-    stated = importlib.metadata.requires("acclimate") or ()
-    names = {re.split(r"[^\w.-]", line)[0] for line in stated if "extra ==" not in line}
-    names |= {name for name in OPTIONAL if name in sys.modules}
-    if not predictor.has_network:
-        names -= FOR_NETWORKS
-    return [
-        f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in sorted(names)
-    ]
-
-
 def _signature(endpoint: Endpoint, answer: pd.DataFrame) -> Any:
     """A column may be of any type, or MLflow would refuse 3 for a number and 7 for a category."""
     from mlflow.models import ModelSignature
@@ -90,9 +73,9 @@ def _signature(endpoint: Endpoint, answer: pd.DataFrame) -> Any:
         optional = [name for name in filter(None, [reading.id_column]) if name not in names]
         inputs = [ColSpec(AnyType(), name, name in names) for name in [*names, *optional]]
     types = {name: "double" if answer[name].dtype.kind == "f" else "string" for name in answer}
-    outputs: list[Any] = [
-        ColSpec(AnyType() if name == "id" else kind, name) for name, kind in types.items()
-    ]
+    # Spark builds its result from these, and cannot do so from AnyType. MLflow does not cast them.
+    types["id"] = "string" if reading.id_column else "long"
+    outputs: list[Any] = [ColSpec(kind, name) for name, kind in types.items()]
     return ModelSignature(Schema(inputs), Schema(outputs))
 
 
@@ -108,22 +91,22 @@ def _write(predictor: Predictor, run: Run, which: Which, scratch: Path) -> float
     mlflow, endpoint, folder = silent_mlflow(), Endpoint(predictor), scratch / "exported"
     answer, _ = endpoint.answer(sent := endpoint.accepted(endpoint.example))
     predictor.save(data := scratch / "predictor", run.model_folder(which))
-    code = shutil.copytree(
-        PACKAGE, scratch / PACKAGE.name, ignore=shutil.ignore_patterns("*.pyc", "__pycache__")
-    )
+    needs = needs_of(predictor, run.model_folder(which))
     signature = _signature(endpoint, answer)
     given = np.stack(sent) if signature.inputs.is_tensor_spec() else endpoint.example
     mlflow.pyfunc.save_model(
         str(folder),
         loader_module=__name__,
         data_path=str(data),
-        code_paths=[str(code)],
+        code_paths=list(map(str, needs.code)),
         signature=signature,
         input_example=given,
-        pip_requirements=_requirements(predictor),
+        pip_requirements=needs.requirements,
     )
     inputs = listed(list(map(str, endpoint.example.columns)))
     use = f"- Inputs: {inputs}\n- Outputs: {listed(list(answer.columns))}\n\n{USE}"
+    if predictor.model.encoder.own and (trusted := os.environ.get(TRUST)):
+        use += f"\n\nWherever the model is opened, set `{TRUST}={trusted}`."
     write_text(folder / CARD, model_card(predictor, run, which, use))
     write_text(folder / REQUEST, json_text(endpoint.sample_request()))
     write_text(folder / ANSWER, json_text({"predictions": as_records(answer)}))
