@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from everyday_tables import accuracy, adapted, clouds, rents, unlabelled
+from sklearn.tree import DecisionTreeClassifier
 
 import acclimate
 from acclimate.data.splitters import BY_ROW
@@ -22,9 +23,11 @@ def test_a_join_that_repeats_every_row_changes_nothing(make):
     assert joined.predict(unlabelled(target)).equals(clean.predict(unlabelled(target)))
 
 
-def test_rows_repeated_unevenly_do_not_flatter():
+@pytest.mark.parametrize("estimator", [None, DecisionTreeClassifier(random_state=0)])
+def test_rows_repeated_unevenly_do_not_flatter(estimator):
     source, target = clouds(0, gap=1, columns=10), clouds(1, 1000, gap=1, columns=10)
-    model = adapted(repeated(source, np.resize([1, 2, 3, 30], len(source))), target)
+    source = repeated(source, np.resize([1, 2, 3, 30], len(source)))
+    model = adapted(source, target := target.assign(order_id=target.index), estimator=estimator)
     assert model.summary["source_accuracy"] < accuracy(model, target) + 0.1
 
 

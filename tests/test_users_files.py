@@ -26,6 +26,17 @@ def test_predict_replaces_its_own_output(cli, table_run, tables, tmp_path):
     assert list(pd.read_csv(out)) == ["id", "label", "confidence"]
 
 
+def test_export_and_theory_keep_files_that_they_did_not_write(cli, table_run, tmp_path):
+    for name in ("mine.onnx", "notes.card.md", "mine.png"):
+        (tmp_path / name).write_text("mine")
+    cli("export", table_run, "--out", tmp_path / "mine.onnx").refused("already exists")
+    cli("export", table_run, "--out", tmp_path / "notes.onnx").refused("notes.card.md")
+    cli("theory", "limits", "--out", tmp_path / "mine.png").refused("already exists")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"] * 3
+    for _ in range(2):
+        cli("export", table_run, "--out", tmp_path / "new.onnx", ok=True)
+
+
 def with_people(frame):
     numbers = np.arange(len(frame))
     return frame.assign(

@@ -6,6 +6,10 @@ import pytest
 from everyday_tables import accuracy, adapted, audited, clouds, rents, unlabelled
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import acclimate
 from acclimate import AcclimateError
@@ -43,6 +47,13 @@ def test_light_rows_hardly_count_in_the_model_its_estimate_or_an_update():
 def test_light_rows_hardly_count_in_a_trained_network():
     options = {"recipe": "erm", "overrides": {"steps": 60, "width": 8}, "weight_column": "w"}
     assert accuracy(adapted(with_wrong_rows(clouds, 0.01), clouds(1), **options), clouds(1)) > 0.7
+
+
+@pytest.mark.parametrize("last", [LogisticRegression(), KNeighborsClassifier(15)])
+def test_light_rows_hardly_count_in_the_users_estimator(last):
+    options = {"estimator": make_pipeline(StandardScaler(), last), "weight_column": "w"}
+    run = adapted(with_wrong_rows(clouds, 0.01), clouds(1), **options)
+    assert accuracy(acclimate.load(run, "baseline"), clouds(1)) > 0.75
 
 
 def test_light_rows_hardly_count_for_a_number():

@@ -180,6 +180,8 @@ def test_mlflow_opens_its_folder_without_the_run_or_a_pickle(clinic, rows, cli, 
         (out / "sample_request.json").read_text(), "application/json", model, schema
     )
     assert json.loads(answer.response) == json.loads((out / "sample_answer.json").read_text())
+    answer = invocations("patient,age,dose,ward\n00390,71,0.5,north\n", "text/csv", model, schema)
+    assert json.loads(answer.response)["predictions"][0]["id"] == "00390"
 
 
 def test_a_users_name_is_not_markup_in_the_card():

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from acclimate.data.copies import repeat_by_nature
 from acclimate.data.dataset import Dataset
 from acclimate.data.labels import class_name
+from acclimate.data.pool import Pool
+from acclimate.data.reading_options import Reading
 from acclimate.data.sheets import same_class
 from acclimate.data.splitters import BY_ROW
 from acclimate.data.tables import listing
@@ -23,16 +26,30 @@ from acclimate.learners.own.estimator import (
     fit_own,
     is_fitted,
 )
-from acclimate.runtime.progress import say
+from acclimate.modalities.registry import modality_of
+from acclimate.runtime.progress import say, warning_only_if
 from acclimate.saved.estimator_files import dumped, read_estimator
 from acclimate.tasks.regression.task import as_regression
+
+
+def _copies(dataset: Dataset) -> np.ndarray:
+    """Return keys that are equal for copies of an item, whatever ids the copies were given."""
+    if not isinstance(dataset.sources[0].content, pd.DataFrame):
+        return np.concatenate([items.keys for items in dataset.sources])
+    modality, apart = modality_of(dataset.kind), replace(dataset)
+    with warning_only_if(lambda _: False):  # The run itself reads these columns, and warns then.
+        source = Pool.join([modality.sketch(apart, items)[0] for items in dataset.sources])
+        target = modality.sketch(apart, dataset.target)[0].keys if dataset.target else source.keys
+        layout = modality.column_layout(apart)
+    blocks = columns.categories if layout and (columns := layout.native_columns) else None
+    return np.arange(len(source)) if repeat_by_nature(source, target, blocks) else source.keys
 
 
 def _folds(dataset: Dataset, seed: int) -> list[Fold]:
     if grouping := dataset.grouping:
         splitter, groups = grouping.splitter, [*map(grouping.numbers, dataset.sources)]
     else:
-        splitter, groups = BY_ROW, [items.keys for items in dataset.sources]
+        splitter, groups = BY_ROW, [_copies(dataset)]
     together = np.concatenate(groups)
     held = splitter.split(dataset.task.strata(dataset.labels), together, seed)
     return [(splitter.rest(together, each), each) for each in held]
@@ -44,19 +61,23 @@ def scored(
     """`X` has the items of the sources, in turn, and they come back with held-out scores."""
     if not dataset.classes:
         usage = usage.model_copy(update={"scale": as_regression(dataset.task).transform})
-    own, scores = fit_own(estimator, usage, X, dataset.labels, _folds(dataset, seed))
+    stated = [items.weights for items in dataset.sources if items.weights is not None]
+    weights = np.concatenate(stated) if stated else None
+    own, scores = fit_own(estimator, usage, X, dataset.labels, _folds(dataset, seed), weights)
     parts = np.split(scores, np.cumsum([len(items) for items in dataset.sources])[:-1])
     pairs = zip(dataset.sources, parts, strict=True)
     return replace(dataset, sources=tuple(replace(s, own_scores=part) for s, part in pairs)), own
 
 
-def _own_labels(estimator: Any, classes: Sequence[str]) -> tuple[Any, ...]:
+def _own_labels(estimator: Any, classes: Sequence[str], reading: Reading) -> tuple[Any, ...]:
     """What the estimator calls each class. One still to be fitted gets them as pandas would."""
     if not classes or getattr(estimator, "classes_", None) is None:
         are_whole = all(name.lstrip("-").isdecimal() and str(int(name)) == name for name in classes)
         return tuple(map(int, classes) if are_whole else classes)
     theirs = np.asarray(estimator.classes_).tolist()
-    found = {same_class(class_name(label), list(classes)): label for label in theirs}
+    found = {
+        same_class(reading.renamed(class_name(label)), list(classes)): label for label in theirs
+    }
     if None in found or len(found) < len(theirs):
         raise AcclimateError(
             f"Your estimator's classes are {listing(theirs, 10)}, but the source's are "
@@ -83,7 +104,10 @@ def with_estimator(dataset: Dataset, given: Any) -> tuple[Dataset, OwnEstimator]
         raise AcclimateError("Give your model as --estimator or --baseline-predictions, not both.")
     estimator = read_estimator(given)
     check_estimator(estimator, bool(dataset.classes))
-    was_fitted, labels = is_fitted(estimator), _own_labels(estimator, dataset.classes)
+    was_fitted, labels = (
+        is_fitted(estimator),
+        _own_labels(estimator, dataset.classes, dataset.reading),
+    )
     say("Testing your estimator on the source.")
     errors: list[Exception] = []
     # XGBoost learns only classes that are numbered from 0.

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from acclimate.data.tables import read_predictions
 from acclimate.errors import AcclimateError
 from acclimate.exporting.model_card import json_text, listed, model_card
 from acclimate.exporting.requirements import needs_of
@@ -55,7 +56,13 @@ def _load_pyfunc(data_path: str) -> _Pyfunc:
     return _Pyfunc(Predictor.load(Path(data_path)))
 
 
-def _signature(endpoint: Endpoint, answer: pd.DataFrame) -> Any:
+def _has_text_ids(run: Run) -> bool:
+    """Return whether reading the target's ids as numbers would change some, as it does 00390."""
+    ids = read_predictions(run / "predictions.csv")["id"]
+    return not ids.str.fullmatch(r"0|-?[1-9]\d{0,17}").all()
+
+
+def _signature(endpoint: Endpoint, answer: pd.DataFrame, run: Run) -> Any:
     """A column may be of any type, or MLflow would refuse 3 for a number and 7 for a category."""
     from mlflow.models import ModelSignature
     from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
@@ -70,8 +77,10 @@ def _signature(endpoint: Endpoint, answer: pd.DataFrame) -> Any:
     elif all(map(str.isdigit, names)):
         inputs = [ColSpec(AnyType()) for _ in names]
     else:  # MLflow drops every column that is not named here.
-        optional = [name for name in filter(None, [reading.id_column]) if name not in names]
-        inputs = [ColSpec(AnyType(), name, name in names) for name in [*names, *optional]]
+        inputs = [ColSpec(AnyType(), name) for name in names]
+        if reading.id_column and reading.id_column not in names:
+            kind = "string" if _has_text_ids(run) else AnyType()
+            inputs.append(ColSpec(kind, reading.id_column, required=False))
     types = {name: "double" if answer[name].dtype.kind == "f" else "string" for name in answer}
     # Spark builds its result from these, and cannot do so from AnyType. MLflow does not cast them.
     types["id"] = "string" if reading.id_column else "long"
@@ -92,7 +101,7 @@ def _write(predictor: Predictor, run: Run, which: Which, scratch: Path) -> float
     answer, _ = endpoint.answer(sent := endpoint.accepted(endpoint.example))
     predictor.save(data := scratch / "predictor", run.model_folder(which))
     needs = needs_of(predictor, run.model_folder(which))
-    signature = _signature(endpoint, answer)
+    signature = _signature(endpoint, answer, run)
     given = np.stack(sent) if signature.inputs.is_tensor_spec() else endpoint.example
     mlflow.pyfunc.save_model(
         str(folder),

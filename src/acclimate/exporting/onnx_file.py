@@ -33,7 +33,7 @@ from acclimate.predicting.predictor import Predictor
 from acclimate.predicting.requests import Endpoint
 from acclimate.runs.array_files import load_arrays
 from acclimate.runs.files import FORMAT_VERSION, atomic_path, write_bytes, write_text
-from acclimate.runs.own_files import refuse_own_file
+from acclimate.runs.own_files import refuse_other_file
 from acclimate.runs.run import Run, Which
 from acclimate.runtime.progress import silenced, warn, warning_only_if
 from acclimate.runtime.telemetry import silent_onnxruntime
@@ -261,9 +261,19 @@ def _of_estimator(predictor: Predictor, run: Run) -> _Graph:
     return _Graph(graph, partial(ir.save, graph), own_trials(model, own, items), sample)
 
 
+def _is_export(path: Path) -> bool:
+    """Return whether acclimate wrote this ONNX file, whose metadata then has a format version."""
+    import onnx
+
+    try:
+        model = onnx.load(path, load_external_data=False)
+    except Exception:  # protobuf's errors have no public class.
+        return False
+    return "format_version" in {entry.key for entry in model.metadata_props}
+
+
 def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> float:
     """The file is kept only if onnxruntime agrees with the model in every trial."""
-    refuse_own_file(out)
     model, point, own = predictor.model, predictor.point, predictor.model.encoder.own
     needed = ["onnx", "onnxruntime", "onnxscript", *(["skl2onnx"] if own else [])]
     if not all(map(importlib.util.find_spec, needed)):
@@ -272,6 +282,10 @@ def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> floa
         raise AcclimateError(
             f"--out must end in .onnx, and {out} does not. For a folder, add --format mlflow."
         )
+    refuse_other_file(out, "an ONNX model", _is_export)
+    # The files beside an earlier export are its own, also if the model itself has been moved.
+    card = out.with_suffix(CARD)
+    is_repeated = card.is_file() and card.read_bytes().startswith(b"# Model card:")
     onnxruntime = silent_onnxruntime()
     from acclimate.exporting.onnx_edits import add_decisions
 
@@ -279,12 +293,14 @@ def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> floa
     with _staged(out) as scratch:
         with _hushed():
             made = (_of_estimator if own else _of_network)(predictor, run)
+        for suffix in (CARD, SAMPLE, *made.beside, ".onnx.data"):
+            refuse_other_file(out.with_suffix(suffix), "part of an export", lambda _: is_repeated)
         made.model.metadata_props.update(notes)
         # Programs unpack a single output, so the label is added only where argmax would be wrong.
         if point.triage or (model.classes and not model.decision.is_likeliest):
             add_decisions(made.model.graph, model.decision, model.classes, point.triage)
-        card = model_card(predictor, run, which, _use(made.model.graph, out, made.beside))
-        made.model.doc_string = card
+        text = model_card(predictor, run, which, _use(made.model.graph, out, made.beside))
+        made.model.doc_string = text
         made.save(scratch)
         try:
             session = onnxruntime.InferenceSession(scratch, providers=["CPUExecutionProvider"])
@@ -305,9 +321,9 @@ def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> floa
         part: {name: values.tolist() for name, values in arrays.items()}
         for part, arrays in (("inputs", made.sample), ("outputs", answer))
     }
-    texts = {CARD: card, SAMPLE: json_text({"format_version": FORMAT_VERSION, **shown})}
-    for suffix, text in texts.items():
-        write_text(out.with_suffix(suffix), text)
+    texts = {CARD: text, SAMPLE: json_text({"format_version": FORMAT_VERSION, **shown})}
+    for suffix, written in texts.items():
+        write_text(out.with_suffix(suffix), written)
     for suffix, content in made.beside.items():
         write_bytes(out.with_suffix(suffix), content)
     return difference

@@ -11,9 +11,10 @@ from scipy.special import log_softmax
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import _safe_indexing, indexable
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from acclimate.data.items import Items
+from acclimate.data.weights import weighted_sample
 from acclimate.errors import AcclimateError
 from acclimate.heads.base import logarithm, softmax
 from acclimate.learners.calibration import best_sharpness
@@ -184,8 +185,26 @@ def _in_own_terms(usage: Usage, labels: np.ndarray) -> np.ndarray:
     return np.array(usage.labels)[labels] if usage.labels else labels
 
 
+def _fitted_clone(estimator: Any, X: Any, y: np.ndarray, weights: np.ndarray | None) -> Any:
+    """One that takes no weights learns from a sample that is drawn in proportion to them."""
+    fresh = _unfitted(estimator)
+    if weights is None:
+        return fresh.fit(X, y)
+    # A pipeline of imbalanced-learn changes the rows, but not their weights.
+    if has_fit_parameter(_last_step(fresh), "sample_weight") and library_of(fresh) != "imblearn":
+        step = f"{fresh.steps[-1][0]}__" if hasattr(fresh, "steps") else ""
+        return fresh.fit(X, y, **{f"{step}sample_weight": weights})
+    drawn = weighted_sample(weights, y if y.dtype.kind == "f" else pd.factorize(y)[0])
+    return fresh.fit(rows_of(X, drawn), y[drawn])
+
+
 def _cross_fitted(
-    own: OwnEstimator, X: Any, labels: np.ndarray, folds: Sequence[Fold], seen: np.ndarray
+    own: OwnEstimator,
+    X: Any,
+    labels: np.ndarray,
+    folds: Sequence[Fold],
+    seen: np.ndarray,
+    weights: np.ndarray | None,
 ) -> tuple[np.ndarray, float]:
     """`seen` with clones' scores for the rows that they held out, and their loss on the others."""
     scores, on_learnt, y = seen.copy(), [], _in_own_terms(own.usage, labels)
@@ -193,7 +212,8 @@ def _cross_fitted(
         if own.usage.labels and len(np.unique(labels[rest])) < 2:
             scores[held] = logarithm(np.eye(own.outputs)[labels[rest[0]]])
             continue
-        partial = replace(own, fitted=_unfitted(own.fitted).fit(rows_of(X, rest), y[rest]))
+        some = None if weights is None else weights[rest]
+        partial = replace(own, fitted=_fitted_clone(own.fitted, rows_of(X, rest), y[rest], some))
         scores[held] = partial.scores(rows_of(X, held))
         if own.usage.was_fitted:
             on_learnt.append(_losses(own, partial.scores(rows_of(X, rest)), labels[rest]).mean())
@@ -201,16 +221,21 @@ def _cross_fitted(
 
 
 def _held_out(
-    own: OwnEstimator, X: Any, labels: np.ndarray, folds: Sequence[Fold], seen: np.ndarray
+    own: OwnEstimator,
+    X: Any,
+    labels: np.ndarray,
+    folds: Sequence[Fold],
+    seen: np.ndarray,
+    weights: np.ndarray | None,
 ) -> np.ndarray:
     """A fitted estimator may have learnt from these rows, which flatters it, or from better ones.
 
     Clones tell which: it has learnt from them if it does about as they do on their own rows.
     """
     if not own.usage.was_fitted:
-        return _cross_fitted(own, X, labels, folds, seen)[0]
+        return _cross_fitted(own, X, labels, folds, seen, weights)[0]
     try:
-        scores, on_learnt = _cross_fitted(own, X, labels, folds, seen)
+        scores, on_learnt = _cross_fitted(own, X, labels, folds, seen, weights)
     except Exception:  # It need not be able to learn again.
         return seen
     as_it_is, on_new = (_losses(own, each, labels).mean() for each in (seen, scores))
@@ -218,16 +243,21 @@ def _held_out(
 
 
 def fit_own(
-    estimator: Any, usage: Usage, X: Any, labels: np.ndarray, folds: Sequence[Fold]
+    estimator: Any,
+    usage: Usage,
+    X: Any,
+    labels: np.ndarray,
+    folds: Sequence[Fold],
+    weights: np.ndarray | None,
 ) -> tuple[OwnEstimator, np.ndarray]:
     """With its held-out scores for `X`. The user's object is never changed."""
     if not usage.was_fitted:
-        estimator = _unfitted(estimator).fit(X, _in_own_terms(usage, labels))
+        estimator = _fitted_clone(estimator, X, _in_own_terms(usage, labels), weights)
     own = OwnEstimator(estimator, usage)
     if usage.labels and not own.threshold:
         differs = own.scores(X).argmax(1) != own._places(estimator.predict(X))
         own = replace(own, usage=usage.model_copy(update={"overrules": bool(differs.any())}))
-    scores = _held_out(own, X, labels, folds, own.scores(X))
+    scores = _held_out(own, X, labels, folds, own.scores(X), weights)
     if not usage.labels or hasattr(estimator, "predict_proba"):
         return own, scores
     sharpness = best_sharpness(softmax(scores), labels, np.ones(own.outputs), np.bincount(labels))
