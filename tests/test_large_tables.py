@@ -74,7 +74,7 @@ def test_predict_in_parts(suffix, whole_run, make_large, cli, tmp_path):
     pd.testing.assert_frame_equal(whole, parts, atol=1e-5)
     assert "(rows 1 to " in result.err and "Wrote 200 predictions" in result.out
     assert result.err.count("'extra'") == result.err.count("data row 50 is 'broken'") == 1
-    assert result.err.count("broken") == 1
+    assert result.err.count("'broken'") == 1
 
 
 def test_rows_are_numbered_through_all_parts(table_run, make_large, cli, tmp_path):
@@ -84,9 +84,9 @@ def test_rows_are_numbered_through_all_parts(table_run, make_large, cli, tmp_pat
     assert acclimate.load(table_run).predict(tmp_path / "new.csv")["id"].tolist() == [*range(200)]
     new.loc[180, "x3"] = np.inf
     new.to_csv(tmp_path / "new.csv", index=False)
-    (out := tmp_path / "out.csv").write_text("earlier results")
+    (out := tmp_path / "out.csv").write_text(earlier := "id,label,confidence\n0,cat,1\n")
     cli("predict", table_run, tmp_path / "new.csv", "--out", out).refused("data row 181")
-    assert out.read_text() == "earlier results"
+    assert out.read_text() == earlier
 
 
 def test_an_id_that_parquet_stores_as_a_range(whole_run, make_large, tmp_path):

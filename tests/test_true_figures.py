@@ -17,6 +17,12 @@ def test_large_numbers_are_written_to_a_fraction_of_their_interval(tmp_path):
     assert (written - wanted).abs().max(axis=None) < 0.01
 
 
+def test_numbers_that_float32_cannot_hold_are_not_exported(tmp_path):
+    model = adapted(rents(0).assign(label=lambda frame: 1.7e9 + frame["label"]), rents(1))
+    with pytest.raises(acclimate.AcclimateError, match="steps of 128"):
+        model.export(tmp_path / "model.onnx")
+
+
 def test_a_level_beyond_the_source_is_met_for_normal_errors_and_doubted():
     errors = np.random.default_rng(0).normal(size=(2000, 13))
     reaches = [conformal_reach(row[:12], 0.99) for row in errors]

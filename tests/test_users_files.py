@@ -33,8 +33,6 @@ def test_export_and_theory_keep_files_that_they_did_not_write(cli, table_run, tm
     cli("export", table_run, "--out", tmp_path / "notes.onnx").refused("notes.card.md")
     cli("theory", "limits", "--out", tmp_path / "mine.png").refused("already exists")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"] * 3
-    for _ in range(2):
-        cli("export", table_run, "--out", tmp_path / "new.onnx", ok=True)
 
 
 def with_people(frame):

@@ -28,8 +28,8 @@ def adapted(source, columns, folder):
 
 @pytest.fixture(scope="module")
 def strict(target, tmp_path_factory):
-    """It takes the age for a category, and so refuses the made-up row's median of 70.5."""
-    source = target[:60].assign(age=[70, 71] * 30)
+    """It takes the age for a category, and so refuses the made-up row's median of 60."""
+    source = target[:60].assign(age=range(1, 120, 2))
     return adapted(source, ["age", "ward"], tmp_path_factory.mktemp("strict"))
 
 

@@ -272,20 +272,34 @@ def _is_export(path: Path) -> bool:
     return "format_version" in {entry.key for entry in model.metadata_props}
 
 
+def _check_float32_suffices(run: Run) -> None:
+    """The trials compare numbers relative to their size, and so would pass a time in seconds."""
+    labels = np.array(list((run.summary().source_labels or {}).values()))
+    if (
+        len(labels)
+        and (step := np.spacing(np.float32(np.abs(labels).max()))) > np.ptp(labels) / 100
+    ):
+        raise AcclimateError(
+            f"ONNX files compute in float32, which rounds labels of this size to steps of "
+            f"{step:g}. Subtract a constant from the labels, or use --format mlflow."
+        )
+
+
 def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> float:
     """The file is kept only if onnxruntime agrees with the model in every trial."""
     model, point, own = predictor.model, predictor.point, predictor.model.encoder.own
     needed = ["onnx", "onnxruntime", "onnxscript", *(["skl2onnx"] if own else [])]
     if not all(map(importlib.util.find_spec, needed)):
         raise AcclimateError("Exporting needs acclimate's 'onnx' extra. Install it.")
+    refuse_other_file(out, "an ONNX model", _is_export)
     if out.suffix.lower() != ".onnx":
         raise AcclimateError(
             f"--out must end in .onnx, and {out} does not. For a folder, add --format mlflow."
         )
-    refuse_other_file(out, "an ONNX model", _is_export)
     # The files beside an earlier export are its own, also if the model itself has been moved.
     card = out.with_suffix(CARD)
     is_repeated = card.is_file() and card.read_bytes().startswith(b"# Model card:")
+    _check_float32_suffices(run)
     onnxruntime = silent_onnxruntime()
     from acclimate.exporting.onnx_edits import add_decisions
 

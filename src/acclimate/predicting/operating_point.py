@@ -39,7 +39,9 @@ def _flag(keyword: str) -> str:
 def check_has_classes(model: Model, run: Run, request: str) -> None:
     """Refuse `request`, an option or a method, if the model predicts a number."""
     if not model.classes:
-        raise AcclimateError(f"{request} needs classes, and {run.folder} predicts a number.")
+        raise AcclimateError(
+            f"{request} needs classes, and {run.folder} is a regression: it predicts a number."
+        )
 
 
 @dataclass(frozen=True)

@@ -248,7 +248,7 @@ def fit_own(
     X: Any,
     labels: np.ndarray,
     folds: Sequence[Fold],
-    weights: np.ndarray | None,
+    weights: np.ndarray | None = None,
 ) -> tuple[OwnEstimator, np.ndarray]:
     """With its held-out scores for `X`. The user's object is never changed."""
     if not usage.was_fitted:
