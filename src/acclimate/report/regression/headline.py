@@ -111,6 +111,6 @@ def headline(run: Run, summary: Summary) -> Headline:
     ]
     settles = _settles(summary.counts.target) if summary.verdict == "unsure" else ""
     if not (figures or all(fault.left_out for fault in summary.data_faults)):
-        figures = [Figure(BROKEN_FEED, "", "")]
+        return Headline(summary.choice, [Figure(BROKEN_FEED, "", "")], pending, settles)
     figures = figures or [_estimate(error, interval, "the target")]
     return Headline(summary.choice, figures, notes, settles)
