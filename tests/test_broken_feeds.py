@@ -65,6 +65,7 @@ def test_an_estimator_that_lives_on_such_a_column_is_not_delivered():
     model = adapted(source.assign(refund=refunds(source)), target, estimator=forest)
     assert accuracy(model, target) > 0.8 and "'refund'" in model.summary["choice"]
     assert model.summary["estimates"]["baseline"]["interval"][0] == 0
+    assert model.summary["estimated_interval"][0] < accuracy(model, target) + 0.03
 
 
 def test_the_scikit_learn_estimator_does_without_it_too():
@@ -76,13 +77,29 @@ def test_the_scikit_learn_estimator_does_without_it_too():
     )
 
 
-def test_a_target_from_one_country_keeps_the_column_that_says_so():
+@pytest.mark.parametrize("dearer", [150, 3000])
+def test_a_target_from_one_country_keeps_the_column_that_says_so(dearer):
     def flats(seed):
         frame = rents(seed).assign(country=np.resize(["north", "east", "south"], 240))
-        return frame.assign(label=frame["label"] + 150 * (frame["country"] == "south"))
+        return frame.assign(label=frame["label"] + dearer * (frame["country"] == "south"))
 
     target = flats(1).query("country == 'south'")
     assert adapted(flats(0), target).evaluate(target)["mae"] < 25
+
+
+def test_a_target_with_one_of_many_terms_keeps_that_column():
+    def leases(seed, terms):
+        frame = rents(seed, 1200).assign(term=np.random.default_rng(seed).choice(terms, 1200))
+        return frame.assign(label=frame["label"] + 6 * frame["term"])
+
+    target = leases(1, [84])
+    assert adapted(leases(0, np.arange(6, 90, 3)), target).evaluate(target)["mae"] < 25
+
+
+def test_an_update_says_that_a_mended_column_is_still_unused():
+    run = adapted(clouds(0), clouds(1).assign(x1=np.nan))
+    updated = acclimate.update(run, target=unlabelled(clouds(2)), quiet=True)
+    assert "does not use 'x1'" in updated.summary["notices"][-1]
 
 
 def swapped(frame):

@@ -56,3 +56,28 @@ def test_a_trained_network_is_validated_on_no_copy_of_its_training_items():
     copies = np.tile(np.arange(100), 3)
     held = BY_ROW.validation(copies % 2, copies, 0.2, seed=0)
     assert held.sum() == 60 and not set(copies[held]) & set(copies[~held])
+
+
+def test_sources_that_overlap_do_not_flatter():
+    source, target = clouds(0, gap=1, columns=10), clouds(1, 1000, gap=1, columns=10)
+    model = adapted([source[:270], source[30:]], target)
+    assert model.summary["source_accuracy"] < accuracy(model, target) + 0.1
+
+
+def orders(seed):
+    """Of 40 products, each with a chance of its own to be returned."""
+    draw, fixed = np.random.default_rng(seed), np.random.default_rng(0)
+    products = pd.DataFrame({"sku": [f"s{n}" for n in range(40)], "kg": fixed.random(40).round(2)})
+    chosen = draw.integers(40, size=1500)
+    is_returned = draw.random(1500) < fixed.choice([0.05, 0.95], 40)[chosen]
+    return products.iloc[chosen].assign(label=np.where(is_returned, "returned", "kept"))
+
+
+def test_orders_of_a_few_products_are_not_thinned_without_a_target():
+    assert accuracy(acclimate.adapt(orders(0), quiet=True), orders(1)) > 0.92
+
+
+def test_a_table_of_counts_teaches_what_its_rows_would():
+    counts = orders(0).value_counts().reset_index()
+    model = adapted(counts, orders(1), weight_column="count")
+    assert accuracy(model, orders(1)) > 0.92 and model.summary["counts"]["source"] == 1500

@@ -31,13 +31,14 @@ def test_a_level_beyond_the_source_is_met_for_normal_errors_and_doubted():
     assert "too few" in model.summary["reasons"][-1]
 
 
-@pytest.mark.parametrize("place", ["first", "last"])
+@pytest.mark.parametrize("place", ["first", "last", "above the mean"])
 @pytest.mark.parametrize("make", [rents, clouds])
 def test_a_row_of_totals_is_left_out(make, place):
     source, target = make(0), make(1)
     totals = source.sum(numeric_only=True).round().to_frame().T
     totals = totals if make is rents else totals.assign(label="Total")
-    rows = pd.concat([totals, source] if place == "first" else [source, totals])
+    footer = [totals, source[:1]] if place == "above the mean" else [totals]
+    rows = pd.concat([totals, source] if place == "first" else [source, *footer])
     model = adapted(rows, target)
     assert model.summary["estimates"] == adapted(source, target).summary["estimates"]
     assert acclimate.monitor(model, rows, quiet=True)["labelled"] == len(source)
@@ -68,6 +69,7 @@ def test_the_audit_of_a_number_states_its_assumption_and_gains_in_the_metric(tmp
     result = audited(run, target, 60)
     assert result["gain"] == pytest.approx(150 - model.evaluate(target)["rmse"], abs=0.01)
     assert "off by more than 300" in model.summary["assumptions"]
+    assert acclimate.update(run, quiet=True).summary["own_model"]["disagreement"] > 50
 
 
 def test_the_gain_of_an_audit_is_in_the_metric_of_the_run(tmp_path):

@@ -102,6 +102,15 @@ def test_a_class_that_another_site_spells_otherwise_is_one_class(cli, tmp_path):
     assert audited(run, target, 50)["accuracy"] > 0.7
 
 
+def test_renaming_joins_the_users_probabilities_and_allows_an_equals_sign():
+    source, target = clouds(0).replace("late", "<=5"), clouds(1)
+    source.loc[::2, "label"] = source["label"].replace("<=5", "<=5.")
+    theirs = pd.DataFrame({"id": target.index, "label": "<=5.", "p_<=5": 0.3, "p_<=5.": 0.4})
+    model = adapted(source, target, rename_label="<=5.=<=5", baseline_predictions=theirs)
+    written = pd.read_csv(model.folder / "baseline_predictions.csv")
+    assert model.classes == ["<=5", "prompt"] and np.allclose(written["confidence"], 0.7)
+
+
 def in_towns():
     town = np.repeat(np.arange(6), 40)
     frame = rents(0).assign(postcode=np.array([31, 12, 56, 23, 45, 34])[town])

@@ -144,9 +144,11 @@ def against_estimator(
     evidence = replace(ours.evidence, candidates=candidates, checks=verdict.checks)
     delivery, verdict = deliver(evidence), claimed(verdict, evidence)
     explanation = f"You get {adapted} because {delivery.reason}."
-    leaks = [fault.column for fault in faults if fault.gives_label_away]
+    leaks = [fault.column for fault in faults if fault.gives_label_away and fault.left_out]
     if leaks and facts.deficit > facts.allowance:
         delivery, other = Delivery("adapted", ""), ours.model
+        estimates = verdict.estimates | {"adapted": ours.verdict.estimates[ours.delivered]}
+        verdict = replace(verdict, estimates=estimates)
         explanation = (
             f"You get acclimate's model, because yours owes its score to {listing(leaks)}, which "
             "gives the label away in the source but hardly varies in the target."

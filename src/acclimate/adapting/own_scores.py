@@ -39,10 +39,16 @@ def _copies(dataset: Dataset) -> np.ndarray:
     modality, apart = modality_of(dataset.kind), replace(dataset)
     with warning_only_if(lambda _: False):  # The run itself reads these columns, and warns then.
         source = Pool.join([modality.sketch(apart, items)[0] for items in dataset.sources])
-        target = modality.sketch(apart, dataset.target)[0].keys if dataset.target else source.keys
+        target = (
+            modality.sketch(apart, dataset.target)[0].keys if dataset.target else source.keys[:0]
+        )
         layout = modality.column_layout(apart)
     blocks = columns.categories if layout and (columns := layout.native_columns) else None
-    return np.arange(len(source)) if repeat_by_nature(source, target, blocks) else source.keys
+    return (
+        np.arange(len(source))
+        if repeat_by_nature(source, dataset.labels, target, blocks)
+        else source.keys
+    )
 
 
 def _folds(dataset: Dataset, seed: int) -> list[Fold]:
@@ -52,7 +58,12 @@ def _folds(dataset: Dataset, seed: int) -> list[Fold]:
         splitter, groups = BY_ROW, [_copies(dataset)]
     together = np.concatenate(groups)
     held = splitter.split(dataset.task.strata(dataset.labels), together, seed)
-    return [(splitter.rest(together, each), each) for each in held]
+    rests = [splitter.rest(together, each) for each in held]
+    if grouping:  # Another group may have a copy of a held-out item.
+        copies = _copies(dataset)
+        clean = [r[~np.isin(copies[r], copies[h])] for r, h in zip(rests, held, strict=True)]
+        rests = [some if len(some) else rest for some, rest in zip(clean, rests, strict=True)]
+    return list(zip(rests, held, strict=True))
 
 
 def scored(

@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from acclimate.data.copies import Blocks, repeat_by_nature, thinned
+from acclimate.data.copies import (
+    Blocks,
+    in_one_group,
+    labels_conflict,
+    recur_in_new_data,
+    repeat_by_nature,
+    thinned,
+)
 from acclimate.data.groups import Grouping
 from acclimate.data.inputs import natural_order
 from acclimate.data.items import Items, row_keys
@@ -22,6 +29,9 @@ from acclimate.runtime.progress import warn
 
 MAX_CLASSES = 10_000
 MAX_VALIDATION = 5_000
+MOST_EXPANDED = 100_000
+MANY_ACROSS_GROUPS = 0.1
+"""Of the source. Fewer copies than this turn up by chance, and hardly move a score."""
 FROM_TARGET = -1
 """The origin of items that the user labelled in the target domain."""
 
@@ -133,18 +143,45 @@ def class_numbers(names: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     return np.asarray(pd.Index(classes, dtype=object).get_indexer(names), np.int64)
 
 
+def _identities(source: Labelled, *more: np.ndarray) -> np.ndarray:
+    return row_keys(pd.DataFrame(dict(enumerate([source.pool.keys, source.labels, *more]))))
+
+
 def _without_copies(source: Labelled) -> Labelled:
+    """Leave out copies that would cross from a held-out group, and those that a join has added."""
     if pd.Index(source.pool.keys).is_unique:
         return source
-    parts = source.pool.keys, source.labels, source.sample_domain, source.group_numbers
-    weights = () if source.weights is None else (source.weights,)
-    is_kept = thinned(row_keys(pd.DataFrame(dict(enumerate([*parts, *weights])))))
-    if not is_kept.all():
-        warn(
-            f"Most items of the source are there several times, as they are after a join. Copies "
-            f"add no evidence, so acclimate learns from {is_kept.sum():,} of the {len(source):,}."
+    is_taught, kept = source.sample_domain == FROM_TARGET, source
+    is_home = in_one_group(_identities(source, is_taught), source.group_numbers)
+    if np.mean(~is_home) > MANY_ACROSS_GROUPS:
+        kept = source.select(is_home)
+    if not labels_conflict(kept.pool.keys, kept.labels):
+        weights = () if kept.weights is None else (kept.weights,)
+        kept = kept.select(
+            thinned(_identities(kept, kept.sample_domain, kept.group_numbers, *weights))
         )
-    return source.select(is_kept)
+    if len(kept) < len(source):
+        warn(
+            "Many items of the source are there several times, as they are after a join. Copies "
+            f"add no evidence, so acclimate learns from {len(kept):,} of the {len(source):,}."
+        )
+    return kept
+
+
+def _with_counts_as_rows(
+    source: Labelled, unit: float, target_keys: np.ndarray, blocks: Blocks | None
+) -> Labelled:
+    """Expand a table of counts, in which a row stands for all the items that have its values."""
+    assert source.weights is not None
+    counts = source.weights * unit
+    if (
+        not np.allclose(counts, counts.round())
+        or not pd.Index(_identities(source, source.group_numbers)).is_unique
+    ):
+        return source
+    counts = np.ceil(counts.round() * min(1, MOST_EXPANDED / counts.sum())).astype(int)
+    rows = replace(source.select(np.repeat(np.arange(len(source)), counts)), weights=None)
+    return rows if recur_in_new_data(rows.pool, target_keys, blocks) else source
 
 
 def build_domains(
@@ -177,9 +214,9 @@ def build_domains(
     if empty := sorted(np.array(classes, object)[~present]):
         raise AcclimateError(f"No readable item is left in class {listing(empty)}.")
     no_target = labelled.pool.select(np.arange(0))
-    is_natural = repeat_by_nature(
-        labelled.pool, (target.pool if target else no_target).keys, blocks
-    )
+    target_keys = (target.pool if target else no_target).keys
+    labelled = _with_counts_as_rows(labelled, unit, target_keys, blocks) if unit else labelled
+    is_natural = repeat_by_nature(labelled.pool, labelled.labels, target_keys, blocks)
     labelled = labelled if is_natural else _without_copies(labelled)
     together = np.arange(len(labelled)) if is_natural else labelled.pool.keys
     together = labelled.group_numbers if grouping else together

@@ -122,6 +122,16 @@ def _encoded(typed: pd.Series, classes: Sequence[str], name: str) -> np.ndarray:
     return typed.map(numbers).to_numpy(np.int64)
 
 
+def _renamed(frame: pd.DataFrame, reading: Reading) -> pd.DataFrame:
+    """Apply --rename-label to the columns p_CLASS. Classes that it joins add up."""
+    names = {f"p_{old}": f"p_{new}" for old, new in (reading.rename_label or {}).items()}
+    frame = frame.rename(columns=names)
+    for name in frame.columns[frame.columns.duplicated()].intersection(list(names.values())):
+        total = frame[name].apply(pd.to_numeric, errors="coerce").sum(axis=1, skipna=False)
+        frame = frame.drop(columns=name).assign(**{name: total.clip(upper=1)})
+    return frame
+
+
 def _probabilities(frame: pd.DataFrame, classes: Sequence[str], name: str) -> np.ndarray | None:
     """From the columns p_CLASS, of which one may be left out."""
     columns = {label: tables.find_column(frame, f"p_{label}") for label in classes}
@@ -163,6 +173,5 @@ def read_own_predictions(
     rows = rows.assign(label=labels).drop_duplicates()
     if len(repeated := rows["id"][rows["id"].duplicated()]):
         raise AcclimateError(f"{name} gives different labels to {tables.listing(repeated, 3)}.")
-    renames = {f"p_{old}": f"p_{new}" for old, new in (reading.rename_label or {}).items()}
-    probabilities = _probabilities(frame.iloc[rows.index].rename(columns=renames), classes, name)
+    probabilities = _probabilities(_renamed(frame.iloc[rows.index], reading), classes, name)
     return OwnPredictions(name, pd.Index(rows["id"]), rows["label"].to_numpy(), probabilities)

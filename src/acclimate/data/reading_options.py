@@ -4,6 +4,7 @@ A new option is a key of `ReadingOptions`, a field of `Reading`, and its help in
 """
 
 import inspect
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
@@ -67,11 +68,17 @@ def _check_one_role_each(columns: Mapping[str, tuple[str, ...]]) -> None:
                 )
 
 
+def _old_and_new(text: str) -> tuple[str, str]:
+    """Split at the first = that is not part of a label such as <=50K."""
+    old, *new = re.split(r"(?<![<>!])=", text, maxsplit=1)
+    return old, "".join(new)
+
+
 def _renames(given: Renames) -> dict[str, str] | None:
     from acclimate.data.labels import class_name  # That module reads tables, which need this one.
 
     texts = () if isinstance(given, Mapping) else _names(given)
-    pairs = given.items() if isinstance(given, Mapping) else [t.partition("=")[::2] for t in texts]
+    pairs = given.items() if isinstance(given, Mapping) else map(_old_and_new, texts)
     renames: dict[str, str] = {}
     for old, new in (map(class_name, pair) for pair in pairs):
         if not (old and new):

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from acclimate.faults.search import FEWEST_ROWS, Columns, resemblance
-from acclimate.faults.single import CHANCE, FEW_CATEGORIES, rows_like, usual_value
+from acclimate.faults.single import CHANCE, FEW_CATEGORIES, rows_like
 from acclimate.runs.summary import DataFault
 
+BLANKS = ("", "0", "false", "no", "n", "none")
 LEFT_VARYING = 0.25
 """Of the rows that differed from the usual value. A few outcomes may be known already."""
 TELLING = 0.6
@@ -32,43 +33,44 @@ def gives_label_away(cells: pd.Series, labels: np.ndarray) -> bool:
     return bool(freedom and (left / freedom < (1 - TELLING) * outcomes.var()).any())
 
 
-def _is_filled_in_later(name: str, source: Columns, target: Columns, labels: np.ndarray) -> bool:
-    """Return whether the column gives the label away, and has (nearly) stopped varying."""
-    before, after = source[name], target[name]
-    value = after.value_counts(dropna=False).idxmax()
+def _has_stopped_varying(before: pd.Series, after: pd.Series, value: object) -> bool:
     usual, now = (rows_like(cells, value).mean() for cells in (before, after))
-    if 1 - now > LEFT_VARYING * (1 - usual) or usual ** len(after) >= CHANCE:
-        return False
-    if not gives_label_away(before, labels):
-        return False
-    # The class may instead have become rare. With some values left, only evidence rules that out.
-    like = resemblance(name, source, target, value)
-    return like == "whole" or (now == 1 and like is None)
+    return bool(1 - now <= LEFT_VARYING * (1 - usual) and usual ** len(after) < CHANCE)
+
+
+def _is_placeholder(value: object, before: pd.Series) -> bool:
+    """Return whether `value` is what an unfilled column holds, or is rare in the source."""
+    is_blank = pd.isna(value) or value == 0 or str(value).casefold() in BLANKS
+    return bool(is_blank or rows_like(before, value).sum() < FEWEST_ROWS)
 
 
 def dead_columns(
     source: Columns, target: Columns, labels: np.ndarray, faults: list[DataFault]
 ) -> list[DataFault]:
-    """Return a fault for each column that the model is better without.
+    """Return a fault for each dead column. It is `left_out` if the model is better without it.
 
-    A column that is stuck at one of a few known values is kept, unless the other columns speak
-    against it. The target may really be of that country or product, and the model then needs it.
+    A target may really be of one country or product, and the model then needs the column that
+    says so. So it is kept, unless the other columns speak against that or it holds a placeholder.
     """
     known, dead = {fault.column: fault for fault in faults}, []
     for name, cells in target.items():
         if len(cells) < FEWEST_ROWS:
             break
-        fault, before = known.get(name), source[name]
-        if _is_filled_in_later(name, source, target, labels):
+        fault, before, value = (
+            known.get(name),
+            source[name],
+            cells.value_counts(dropna=False).idxmax(),
+        )
+        if _has_stopped_varying(before, cells, value) and gives_label_away(before, labels):
             detail = "gives the label away in the source, but hardly varies in the target"
-            kind = "emptied" if cells.isna().mean() > 0.5 else "stuck"
-            dead.append(DataFault(column=name, kind=kind, detail=detail, gives_label_away=True))
-        elif fault and not cells.count():
-            dead.append(fault)
-        elif fault and fault.kind == "stuck":
-            value = usual_value(cells)
-            is_amount = cells.dtype.kind == "f" and before.nunique() > FEW_CATEGORIES
-            is_new = not rows_like(before, value).any()
-            if is_amount or is_new or resemblance(name, source, target, value) == "whole":
-                dead.append(fault)
+            kind = "emptied" if pd.isna(value) else "stuck"
+            fault = DataFault(column=name, kind=kind, detail=detail, gives_label_away=True)
+        elif not (fault and (fault.kind == "stuck" or not cells.count())):
+            continue
+        like = resemblance(name, source, target, value)
+        # With other values left, a class may just have become rare. Only evidence rules that out.
+        is_constant = rows_like(cells, value).all()
+        if like == "whole" or (like is None and is_constant) or not fault.gives_label_away:
+            is_useless = like == "whole" or _is_placeholder(value, before)
+            dead.append(fault.changed(left_out=is_useless or None))
     return dead

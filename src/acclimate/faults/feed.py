@@ -37,11 +37,12 @@ class Feed:
         target = sampled_columns([dataset.target] if dataset.target else [], layout)
         faults = data_faults(target, source)
         labels = dataset.labels[sampled_positions(len(dataset.labels), layout)]
-        dead = {fault.column: fault for fault in dead_columns(source, target, labels, faults)}
+        dead = dead_columns(source, target, labels, faults)
+        useless = [fault.column for fault in dead if fault.left_out]
         # A channel cannot be left out, and nor can a table's every column.
-        gone = layout.groups.keys() - layout.without_columns(dead).groups.keys()
+        gone = layout.groups.keys() - layout.without_columns(useless).groups.keys()
         found = {fault.column: fault for fault in faults}
-        found |= {name: dead[name].changed(left_out=True) for name in dead if name in gone}
+        found |= {one.column: one.changed(left_out=one.column in gone or None) for one in dead}
         source, target = ({n: side[n] for n in side if n not in gone} for side in (source, target))
         return cls(source, target, list(found.values()))
 

@@ -149,7 +149,7 @@ def resemblance(
     from_part = np.array([distance(known[one][has_value], batch[one]) for one in others])
     clearest = np.abs(from_all - from_part).argmax()
     near, far = sorted((from_all[clearest], from_part[clearest]))
-    if far - near <= chance_distance(_rows(known), _rows(batch)) or 2 * near >= far:
+    if far - near <= chance_distance(has_value.sum(), _rows(batch)) or 2 * near >= far:
         return None
     return "whole" if near == from_all[clearest] else "subgroup"
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from acclimate.adapting.own_predictions import own_table, with_own
@@ -42,7 +43,10 @@ def carried_predictions(
             "it. Give those for the new one with --baseline-predictions."
         )
     elif own:
-        return read_predictions(old / "baseline_predictions.csv"), own.has_probabilities
+        table = read_predictions(old / "baseline_predictions.csv")
+        if not old.summary().classes:
+            table = table.assign(label=table["label"].astype(float), low=np.nan, high=np.nan)
+        return table, own.has_probabilities
     return None
 
 

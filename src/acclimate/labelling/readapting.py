@@ -92,7 +92,9 @@ def _fitted(
         classes, source, source.select(np.arange(0)), target.select(training_order(target))
     )
     blocks = encoder.columns.categories if encoder.columns else None
-    domains = replace(domains, repeats_by_nature=repeat_by_nature(source.pool, target.keys, blocks))
+    domains = replace(
+        domains, repeats_by_nature=repeat_by_nature(source.pool, source.labels, target.keys, blocks)
+    )
     layout = _Features(width=encoder.width - (own.outputs if own else 0), columns=encoder.columns)
     bare = Model.unfitted(Identity(layout), task)
     recipe = build_recipe(loaded.recipe | ON_FEATURES)

@@ -23,7 +23,7 @@ from acclimate.data.items import Items
 from acclimate.data.pool import Pool
 from acclimate.data.prepare import Prepared
 from acclimate.data.stated_columns import check_ids
-from acclimate.data.tables import read_predictions, write_csv
+from acclimate.data.tables import listing, read_predictions, write_csv
 from acclimate.data.weights import without_weightless
 from acclimate.errors import AcclimateError
 from acclimate.faults.doubt import with_faults
@@ -42,8 +42,8 @@ from acclimate.report.html import dispensable
 from acclimate.report.page import render_report, shifted_columns, target_content
 from acclimate.runs.files import write_bytes, write_json
 from acclimate.runs.run import Run
-from acclimate.runs.summary import Role, Update
-from acclimate.runtime.progress import say
+from acclimate.runs.summary import Role, Summary, Update
+from acclimate.runtime.progress import say, warn
 from acclimate.runtime.shell import command
 from acclimate.runtime.wording import counted
 from acclimate.saved import features as stored_features
@@ -353,6 +353,19 @@ def _notes(old: Run, news: _News) -> dict[str, Any]:
     return notes | {"plan": [f"Updated from {old.folder.resolve().name}, with {given}."]}
 
 
+def _with_lost_columns(summary: Summary, before: Summary) -> Summary:
+    """An update has only the columns that the run kept, even if the others have been mended."""
+    lost = [f.column for f in before.data_faults if f.left_out and f not in summary.data_faults]
+    if not lost:
+        return summary
+    notice = (
+        f"The model does not use {listing(lost)}, which looked broken when the run was first made. "
+        "If the feed has been mended, run acclimate adapt again to learn from it."
+    )
+    warn(notice)
+    return summary.changed(notices=[*(summary.notices or ()), notice])
+
+
 def update_run(
     old: Run,
     out: Run,
@@ -385,7 +398,7 @@ def update_run(
         count = sum(len(news.record.of(data).given) for data in targets)
         about = Update(parent=old.folder.resolve().name, labels=count)
         summary = loaded.summary.changed(update=about, seconds=round(time.monotonic() - began, 1))
-        summary = with_faults(summary, feed.faults)
+        summary = _with_lost_columns(with_faults(summary, feed.faults), old.summary())
         out.begin(settings, news.data, **_notes(old, news))
         news.record.save(out)
         feed.save(out)

@@ -1,5 +1,6 @@
 """From what the user gives to `Items`: open it once, find whose it is, and let that kind read."""
 
+import difflib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -157,12 +158,15 @@ def read_dataset(
     labelled = tuple(map(without_weightless, labelled))
     task_type, notices = task_for(labelled[0], reading.task)
     task = task_type.of(labelled)
-    for old, new in (reading.rename_label or {}).items():
+    for old, new in (renames := reading.rename_label or {}).items():
         if new not in task.classes:
             raise AcclimateError(
                 f"--rename-label names {old!r} and {new!r}, but neither is a class of the source. "
                 f"Its classes are {listing(task.classes, 10) or 'numbers, which have no names'}."
             )
+        others = [name for name in task.classes if name not in renames.values()]
+        if close := difflib.get_close_matches(old, others, n=1, cutoff=0.8):
+            warn(f"--rename-label names {old!r}, and the class {close[0]!r} is left as it is.")
     for notice in notices:
         warn(notice)
     check_stated_columns(reading, first, unlabelled)

@@ -54,7 +54,11 @@ def _own_labels(run: Run, batch: Input, items: Items) -> np.ndarray | None:
         if len(labelled) == len(items):
             return labelled.labels
         is_first = labelled.keys[0] != items.keys[0]  # The row of totals, which has no label.
-        return np.insert(labelled.known_labels, 0 if is_first else len(labelled), "")
+        return np.insert(
+            labelled.known_labels,
+            0 if is_first else len(labelled),
+            [""] * (len(items) - len(labelled)),
+        )
     except AcclimateError:
         is_file = isinstance(batch, str | Path) and Path(batch).is_file() and roles
         frame = tables.read_table(Path(str(batch)), reading) if is_file else batch
