@@ -12,7 +12,7 @@ from acclimate.faults.single import CHANCE, FEW_CATEGORIES, rows_like
 from acclimate.runs.summary import DataFault
 
 BLANKS = ("", "0", "false", "no", "n", "none")
-LEFT_VARYING = 0.25
+LEFT_VARYING = 0.1
 """Of the rows that differed from the usual value. A few outcomes may be known already."""
 TELLING = 0.6
 """The share of the label's variance that a column explains alone, if it gives the label away."""
