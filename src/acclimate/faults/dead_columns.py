@@ -7,7 +7,7 @@ away, so a model learns little else, and they are still empty when it has to pre
 import numpy as np
 import pandas as pd
 
-from acclimate.faults.search import FEWEST_ROWS, Columns, resemblance
+from acclimate.faults.search import FEWEST_ROWS, Columns, Subgroups
 from acclimate.faults.single import CHANCE, FEW_CATEGORIES, rows_like
 from acclimate.runs.summary import DataFault
 
@@ -52,25 +52,23 @@ def dead_columns(
     A target may really be of one country or product, and the model then needs the column that
     says so. So it is kept, unless the other columns speak against that or it holds a placeholder.
     """
-    known, dead = {fault.column: fault for fault in faults}, []
+    known, subgroups, dead = {one.column: one for one in faults}, Subgroups(source, target), []
     for name, cells in target.items():
         if len(cells) < FEWEST_ROWS:
             break
-        fault, before, value = (
-            known.get(name),
-            source[name],
-            cells.value_counts(dropna=False).idxmax(),
-        )
+        before, value = source[name], cells.value_counts(dropna=False).idxmax()
         if _has_stopped_varying(before, cells, value) and gives_label_away(before, labels):
             detail = "gives the label away in the source, but hardly varies in the target"
             kind = "emptied" if pd.isna(value) else "stuck"
-            fault = DataFault(column=name, kind=kind, detail=detail, gives_label_away=True)
-        elif not (fault and (fault.kind == "stuck" or not cells.count())):
-            continue
-        like = resemblance(name, source, target, value)
-        # With other values left, a class may just have become rare. Only evidence rules that out.
-        is_constant = rows_like(cells, value).all()
-        if like == "whole" or (like is None and is_constant) or not fault.gives_label_away:
-            is_useless = like == "whole" or _is_placeholder(value, before)
+            leak = DataFault(column=name, kind=kind, detail=detail, gives_label_away=True)
+            # With other values left, a class may just have become rare, so that takes evidence.
+            like = subgroups.resemblance(name, value)
+            if like == "whole" or (like is None and rows_like(cells, value).all()):
+                is_useless = like == "whole" or _is_placeholder(value, before)
+                dead.append(leak.changed(left_out=is_useless or None))
+        elif (fault := known.get(name)) and (fault.kind == "stuck" or not cells.count()):
+            is_useless = (
+                _is_placeholder(value, before) or subgroups.resemblance(name, value) == "whole"
+            )
             dead.append(fault.changed(left_out=is_useless or None))
     return dead

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -19,7 +20,7 @@ from acclimate.faults.single import (
     usual_value,
 )
 from acclimate.faults.swapped import swapped
-from acclimate.geometry.changes import SPREAD, chance_distance, distance
+from acclimate.geometry.changes import SPREAD, chance_distance, distance, ks_distance
 from acclimate.runs.summary import DataFault
 
 FEWEST_ROWS = 10
@@ -128,39 +129,54 @@ def _holds_known_values(name: str, known: Columns, batch: Columns) -> bool:
     return bool(np.isin(values[values != 0], _finite(known[name])).mean() >= MOSTLY)
 
 
-def resemblance(
-    name: str, known: Columns, batch: Columns, value: object
-) -> Literal["subgroup", "whole"] | None:
-    """Return which known rows the batch resembles: those with `value` here, or all.
+@dataclass(frozen=True)
+class Subgroups:
+    """Tells whether a batch is just those known rows that have one value in a column.
 
     A batch from one winter has one season, and its other columns are those of a winter too. A
-    column that is stuck leaves the others as they were. None means that they do not tell.
+    column that is stuck leaves the others as they were.
     """
-    has_value = rows_like(known[name], value)
-    # Another column that hardly varies may be stuck for the same reason, and is no witness.
-    others = [
-        one
-        for one in known
-        if one != name and batch[one].value_counts(True, dropna=False).max() < MOSTLY
-    ]
-    if has_value.sum() < FEWEST_ROWS or not others:
-        return None
-    from_all = np.array([distance(known[one], batch[one]) for one in others])
-    from_part = np.array([distance(known[one][has_value], batch[one]) for one in others])
-    clearest = np.abs(from_all - from_part).argmax()
-    near, far = sorted((from_all[clearest], from_part[clearest]))
-    if far - near <= chance_distance(has_value.sum(), _rows(batch)) or 2 * near >= far:
-        return None
-    return "whole" if near == from_all[clearest] else "subgroup"
 
+    known: Columns
+    batch: Columns
 
-def _is_natural(fault: DataFault, known: Columns, batch: Columns) -> bool:
-    """Return whether the batch could just be a part of what is known, such as one season."""
-    if (name := fault.column) + SPREAD in known:
-        return False
-    if fault.kind == "stuck":
-        return resemblance(name, known, batch, usual_value(batch[name])) == "subgroup"
-    return fault.kind == "rescaled" and _holds_known_values(name, known, batch)
+    @cached_property
+    def _witnesses(self) -> dict[str, float]:
+        """How far each column has moved. One that hardly varies may be stuck too, and is none."""
+        return {
+            name: distance(cells, self.batch[name])
+            for name, cells in self.known.items()
+            if self.batch[name].value_counts(True, dropna=False).max() < MOSTLY
+        }
+
+    def _distance_from_part(self, name: str, rows: np.ndarray) -> float:
+        known, batch = self.known[name], self.batch[name]
+        if known.dtype.kind == "f":  # Selecting from a Series costs more than the distance does.
+            return ks_distance(known.to_numpy(np.float64)[rows], batch.to_numpy(np.float64))
+        return distance(known[rows], batch)
+
+    def resemblance(self, name: str, value: object) -> Literal["subgroup", "whole"] | None:
+        """Return which rows the batch resembles: those with `value`, all, or None if unclear."""
+        has_value = rows_like(self.known[name], value)
+        if has_value.sum() < FEWEST_ROWS:
+            return None
+        if not (others := [one for one in self._witnesses if one != name]):
+            return None
+        from_all = np.array([self._witnesses[one] for one in others])
+        from_part = np.array([self._distance_from_part(one, has_value) for one in others])
+        clearest = np.abs(from_all - from_part).argmax()
+        near, far = sorted((from_all[clearest], from_part[clearest]))
+        if far - near <= chance_distance(has_value.sum(), _rows(self.batch)) or 2 * near >= far:
+            return None
+        return "whole" if near == from_all[clearest] else "subgroup"
+
+    def explain(self, fault: DataFault) -> bool:
+        """Return whether the batch could just be a part of what is known, such as one season."""
+        if (name := fault.column) + SPREAD in self.known:
+            return False
+        if fault.kind == "stuck":
+            return self.resemblance(name, usual_value(self.batch[name])) == "subgroup"
+        return fault.kind == "rescaled" and _holds_known_values(name, self.known, self.batch)
 
 
 def data_faults(batch: Columns, *known: Columns) -> list[DataFault]:
@@ -175,11 +191,12 @@ def data_faults(batch: Columns, *known: Columns) -> list[DataFault]:
     best, *others = sorted(
         (_Explanation.of(one, batch) for one in domains), key=lambda one: one.misfit
     )
+    subgroups = [Subgroups(one, batch) for one in domains]
     return [
         fault
         for name, fault in best.faults.items()
         if fault.kind == "swapped" or not any(other.is_sound(name) for other in others)
-        if not any(_is_natural(fault, one, batch) for one in domains)
+        if not any(one.explain(fault) for one in subgroups)
     ]
 
 
