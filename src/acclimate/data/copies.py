@@ -61,11 +61,14 @@ def repeat_by_nature(
         return False
     if recur_in_new_data(source, target_keys, blocks):
         return True
+    if len(target_keys):
+        return False
     # With no target to ask, the marks of a catalogue must do: few rows, each drawn again and again.
     counts = pd.Series(source.keys).value_counts()
-    is_drawn = counts.nunique() > 1 and counts.median() >= MANY_DRAWS
-    has_conflicts = labels.dtype.kind != "f" and labels_conflict(source.keys, labels)
-    return not len(target_keys) and counts.mean() > 4 and (is_drawn or has_conflicts)
+    if counts.mean() <= 4:
+        return False
+    is_drawn = bool(counts.nunique() > 1 and counts.median() >= MANY_DRAWS)
+    return is_drawn or (labels.dtype.kind != "f" and labels_conflict(source.keys, labels))
 
 
 def in_one_group(identities: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -151,10 +151,11 @@ def _without_copies(source: Labelled) -> Labelled:
     """Leave out copies that would cross from a held-out group, and those that a join has added."""
     if pd.Index(source.pool.keys).is_unique:
         return source
-    is_taught, kept = source.sample_domain == FROM_TARGET, source
-    is_home = in_one_group(_identities(source, is_taught), source.group_numbers)
-    if np.mean(~is_home) > MANY_ACROSS_GROUPS:
-        kept = source.select(is_home)
+    kept = source
+    if source.groups is not None:
+        is_taught = source.sample_domain == FROM_TARGET
+        is_home = in_one_group(_identities(source, is_taught), source.groups)
+        kept = source.select(is_home) if np.mean(~is_home) > MANY_ACROSS_GROUPS else source
     if not labels_conflict(kept.pool.keys, kept.labels):
         weights = () if kept.weights is None else (kept.weights,)
         kept = kept.select(

@@ -44,7 +44,8 @@ def predictions_of(
     parts, first = readable_blocks(model, items, skips_unreadable), list[np.ndarray]()
 
     def finish(features: np.ndarray) -> np.ndarray:
-        first.extend([] if first else [features])
+        if not first:
+            first.append(features)
         return model.on_features(features)
 
     results = model.encoder.run(parts, len(items), "Predicting", Use.PREDICTIONS, finish)
