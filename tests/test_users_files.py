@@ -7,6 +7,7 @@ from everyday_tables import adapted, clouds, unlabelled
 from pyarrow import feather
 
 import acclimate
+from acclimate.modalities.tables.layout import Column, TableFormat
 
 
 @pytest.mark.parametrize(
@@ -66,3 +67,9 @@ def test_an_unused_column_of_the_target_is_mentioned_once(capsys):
     model.evaluate(target)
     acclimate.monitor(model, unlabelled(clouds(2)).assign(note="seen"), quiet=True)
     assert "note" not in capsys.readouterr().err
+
+
+def test_a_column_of_lists_counts_as_read_and_a_prefix_of_its_name_does_not():
+    columns = tuple(Column(name=name) for name in ("v[0]", "v[1]", "shop.town", "Size"))
+    given = ["v", "shop", "sho", "size", "email"]
+    assert TableFormat(columns=columns).columns_read(given) == ["v", "shop", "size"]

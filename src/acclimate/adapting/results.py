@@ -132,7 +132,7 @@ def write_results(run: Run, outcome: Outcome, data: Loaded, feed: Feed, seconds:
         outcome.comparison.save(run / "evidence.safetensors")
     _write_examples(run, data)
     shown = data.target and replace(
-        data.target, items=data.target.items.without_unread(outcome.baseline.layout.reads_column)
+        data.target, items=data.target.items.without_unread(outcome.baseline.layout.columns_read)
     )
     if shown and not run.record()["target"]:
         save_target(run, shown.items)

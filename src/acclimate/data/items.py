@@ -69,14 +69,14 @@ class Items:
         names = [*columns, *(self.ids if self.ids.dtype == object else ())]
         return _digest("\0".join(map(str, names)).encode(errors="replace")).hex()
 
-    def without_unread(self, reads_column: Callable[[str], bool]) -> "Items":
+    def without_unread(self, columns_read: Callable[[list[str]], list[str]]) -> "Items":
         """Return the items as they may be stored or shown: with no dropped or unused column.
 
         Those are often names and addresses, which must not travel with a run or a page.
         """
         content, aside = self.content, self.margins.aside
         if isinstance(content, pd.DataFrame):
-            content = content[list(filter(reads_column, content.columns)) or content.columns]
+            content = content[columns_read(list(content.columns)) or content.columns]
         if aside is not None:
             aside = aside[[name for name in aside if self.margins.roles.get(name) != DROPPED]]
         return replace(self, content=content, margins=replace(self.margins, aside=aside))

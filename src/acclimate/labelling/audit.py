@@ -29,8 +29,9 @@ from acclimate.runs.run import Run
 from acclimate.runs.summary import Audit, Judgement, Summary
 from acclimate.runtime.progress import warn
 from acclimate.runtime.shell import command
-from acclimate.saved.inputs import layout_of, read_target, with_ids
+from acclimate.saved.inputs import read_target, with_ids
 from acclimate.saved.labels import LabelRecord, Labels
+from acclimate.saved.model_files import load_layout
 
 FORMATS = ("csv", "label-studio")
 ASSUMPTIONS = (
@@ -53,7 +54,7 @@ def _write_page(run: Run, name: str, labels: Labels) -> Items | None:
     )
     try:
         items = with_ids(read_target(run), np.array(labels.sheets[name], object))
-        items = items.without_unread(layout_of(run).reads_column)
+        items = items.without_unread(load_layout(run / "models/baseline").columns_read)
         given = list(map(labels.given.get, labels.sheets[name]))
         write_audit_page(run, name, items, given, choices(labels, summary.classes), said)
     except AcclimateError as error:

@@ -163,7 +163,7 @@ def _write(
         write_bytes(run / name, (old / name).read_bytes())
     run.write_metrics([])
     stored.save(run)
-    shown = target.items and target.items.without_unread(target.model.layout.reads_column)
+    shown = target.items and target.items.without_unread(target.model.layout.columns_read)
     if shown and not run.record()["target"]:
         save_target(run, shown)
     content = target_content(shown, tables, delivered)

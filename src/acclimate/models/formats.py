@@ -114,9 +114,9 @@ class InputFormat(Settings):
         """The parts of a row that the user knows by name, such as a table's columns."""
         return {}
 
-    def reads_column(self, name: str) -> bool:
-        """Return whether the model reads this column of an input table."""
-        return True
+    def columns_read(self, names: Sequence[str]) -> list[str]:
+        """Return those of an input table's columns that the model reads."""
+        return list(names)
 
     def without_columns(self, names: Collection[str]) -> Self:
         """Return the format in which these columns are unused too."""

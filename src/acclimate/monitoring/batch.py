@@ -196,7 +196,7 @@ def monitor_batch(
         outcome = "Its labels were not stored, so give them again"
         try:
             if labels.drawn:  # Left behind by a kill, an old sheet would undo a correction.
-                shown = batch.items.without_unread(loaded.model.layout.reads_column)
+                shown = batch.items.without_unread(loaded.model.layout.columns_read)
                 batch_labels.write_sheet_and_page(
                     run, stem, labels, shown, batch.path, summary.classes
                 )

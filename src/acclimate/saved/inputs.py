@@ -7,23 +7,14 @@ from acclimate.data.items import Items
 from acclimate.data.reading_options import Reading
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read
-from acclimate.modalities.registry import modality_of
-from acclimate.models.formats import InputFormat
-from acclimate.runs.files import read_json
 from acclimate.runs.run import Run
-from acclimate.saved.model_files import MODEL_FORMAT
+from acclimate.saved.model_files import load_layout
 from acclimate.saved.target_copy import load_target
-
-
-def layout_of(run: Run) -> InputFormat:
-    inputs = read_json(run / "models/baseline/model.json", MODEL_FORMAT)["inputs"]
-    layout: InputFormat = modality_of(inputs["kind"]).Format.model_validate(inputs)
-    return layout
 
 
 def read_like(run: Run, given: Input, labelled: bool = False, is_source: bool = False) -> Items:
     record = run.record()
-    kind = record.get("kind") or layout_of(run).kind
+    kind = record.get("kind") or load_layout(run / "models/baseline").kind
     reading = Reading.of_run(record)
     return read(given, labelled=labelled, reading=reading, like=kind, is_source=is_source)
 

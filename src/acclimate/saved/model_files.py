@@ -159,6 +159,10 @@ def _described(folder: Path) -> tuple[_Description, InputFormat]:
         raise AcclimateError(f"{folder / 'model.json'} is damaged.") from error
 
 
+def load_layout(folder: Path) -> InputFormat:
+    return _described(folder)[1]
+
+
 def load_task(folder: Path) -> Task:
     return _described(folder)[0].task
 

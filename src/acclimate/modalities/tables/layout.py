@@ -1,6 +1,7 @@
 """What is learned about each column of the source, and where its features lie in a row."""
 
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
 from datetime import date, timedelta
 from typing import Literal, Self
 
@@ -85,10 +86,14 @@ class TableFormat(VectorFormat):
         """Each column's features in an encoded row."""
         return {column.name: span for column, span in self.spans()}
 
-    def reads_column(self, name: str) -> bool:
-        key = column_key(name)
-        parts = f"{key}[", f"{key}."  # A column of lists or records is read as several.
-        return any(own == key or own.startswith(parts) for own in map(column_key, self.groups))
+    def columns_read(self, names: Sequence[str]) -> list[str]:
+        # A column of lists or records is read as several, such as v[0] or v.x.
+        read = {
+            key[: end.start()]
+            for key in map(column_key, self.groups)
+            for end in re.finditer(r"[\[.]|$", key)
+        }
+        return [name for name in names if column_key(name) in read]
 
     def without_columns(self, names: Collection[str]) -> Self:
         kept = tuple(column for column in self.columns if column.name not in names)

@@ -1,6 +1,6 @@
 """How a text model wants its inputs: a row of token numbers, then any other columns."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal, Self
 
 import numpy as np
@@ -47,9 +47,10 @@ class TextFormat(InputFormat):
     def shape(self) -> tuple[int, ...]:
         return (ROW_TOKENS + self.column_width,)
 
-    def reads_column(self, name: str) -> bool:
-        is_text = not self.text_columns or is_among(name, self.text_columns)
-        return is_text or bool(self.table and self.table.reads_column(name))
+    def columns_read(self, names: Sequence[str]) -> list[str]:
+        others = set(self.table.columns_read(names) if self.table else ())
+        texts = self.text_columns or names
+        return [name for name in names if name in others or is_among(name, texts)]
 
     def without_columns(self, names: Collection[str]) -> Self:
         is_left = self.table and not set(self.table.groups) <= set(names)
