@@ -13,11 +13,9 @@ import pandas as pd
 import saved
 from suites import pairs, parser
 
-from acclimate.faults.search import data_faults
+from acclimate.data.faults import data_faults
 from acclimate.modalities.base import Choices
-from acclimate.modalities.raw_columns import sampled_columns
-from acclimate.modalities.reading import read, read_dataset
-from acclimate.modalities.registry import modality_of
+from acclimate.modalities.reading import modality_of, read, read_dataset, sampled_columns
 
 KINDS = ("emptied", "stuck", "respelled", "rescaled", "swapped")
 FACTORS = (1000, 0.001, 100, 0.01, 10, 0.1, 9.81, 1 / 9.81, 60, 2.54, 2.205, 1 / 3.281)

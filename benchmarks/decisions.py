@@ -13,16 +13,15 @@ from sklearn.metrics import balanced_accuracy_score, f1_score, roc_auc_score
 from suites import OFFICE, PRINTED, header, parser, row
 
 import acclimate
-from acclimate.data.sheets import OTHER
+from acclimate.data.label_files import OTHER
 from acclimate.data.tables import read_predictions
-from acclimate.labelling.plan import Plan, plan_of
-from acclimate.labelling.sampling import random_order
+from acclimate.labels.sampling import Plan, plan_of, random_order
 from acclimate.modalities.reading import read
-from acclimate.runs.run import Run
-from acclimate.saved.labels import LabelRecord
-from acclimate.tasks.classification import triage
-from acclimate.tasks.classification.decision import Decision
-from acclimate.tasks.classification.thresholds import settled
+from acclimate.models.tasks import thresholds as triage
+from acclimate.models.tasks.decision import settled
+from acclimate.models.tasks.metrics import Decision
+from acclimate.store.labels import LabelRecord
+from acclimate.store.run import Run
 
 REMOVED = 0.3
 INTENTS = ("german", "italian", "turkish", "indonesian")

@@ -13,18 +13,16 @@ import torch
 from saved import Table, save
 from suites import is_standard, parser
 
-from acclimate.adapting.job import Job, load_for
-from acclimate.adapting.runner import Runner
-from acclimate.data.pool import blocks
-from acclimate.deep.frozen import FrozenNetwork, SequenceEncoder
-from acclimate.deep.inference.conversion import Conversion, FromTokens
-from acclimate.modalities.reading import read, read_dataset
-from acclimate.modalities.registry import modality_of
-from acclimate.predicting.prediction import features_of
-from acclimate.runtime.acceleration import EAGER, cpu_has_bfloat16
-from acclimate.runtime.process import tune_process
-from acclimate.runtime.progress import silenced
-from acclimate.runtime.telemetry import silent_onnxruntime, silent_openvino
+from acclimate.compute import EAGER, cpu_has_bfloat16, tune_process
+from acclimate.console import silenced
+from acclimate.data.items import blocks
+from acclimate.extras import silent_onnxruntime, silent_openvino
+from acclimate.modalities.prediction import features_of
+from acclimate.modalities.reading import modality_of, read, read_dataset
+from acclimate.models.networks.network import FrozenNetwork, SequenceEncoder
+from acclimate.models.networks.openvino import Conversion, FromTokens
+from acclimate.pipeline.fit import Runner
+from acclimate.pipeline.job import Job, load_for
 
 KINDS = {
     "photos": ("office/dslr", "office/webcam", {"image_size": 224}, "facebook/dinov2-small"),

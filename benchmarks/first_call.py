@@ -9,9 +9,9 @@ from contextlib import nullcontext
 import torch
 from saved import Table, save
 
-from acclimate.deep.inference import openvino_graph
-from acclimate.runtime.telemetry import silent_openvino
-from acclimate.runtime.threads import one_core_workers
+from acclimate.compute import one_core_workers
+from acclimate.extras import silent_openvino
+from acclimate.models.networks import openvino as openvino_graph
 
 THREADS, SHAPE = 3, [4, 8]
 FORK = multiprocessing.get_context("fork")

@@ -40,7 +40,7 @@ class Reporter:
     def describe_device(self):
         import torch
 
-        from acclimate.deep import hardware
+        from acclimate.models.networks import hardware
 
         self.device = device = hardware.pick_device()
         facts = {"type": device.type, "cpu_cores": os.cpu_count(), "platform": platform.platform()}
@@ -67,7 +67,7 @@ class Reporter:
         self.pipe.send(("began", name))
 
     def end(self, result):
-        from acclimate.deep import hardware
+        from acclimate.models.networks import hardware
 
         self.pipe.send(("ended", result))
         try:
@@ -107,7 +107,7 @@ def run_tests(reporter, options, scratch):
 
     plugin = PytestPlugin(reporter)
     arguments = ["-p", "no:cacheprovider", "--tb=short", f"--basetemp={scratch / 'tests'}"]
-    status = pytest.main([*arguments, str(TESTS / "test_gpu.py")], [plugin])
+    status = pytest.main([*arguments, str(TESTS / "training" / "test_gpu.py")], [plugin])
     if status.name not in ("OK", "TESTS_FAILED", "NO_TESTS_COLLECTED"):
         raise RuntimeError("\n".join([f"pytest ended with {status!r}.", *plugin.errors]))
 

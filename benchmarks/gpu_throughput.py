@@ -20,17 +20,17 @@ from signal_samples import HERTZ, tone, waves, write_whisper
 from text_samples import reviews, write_encoder
 
 import acclimate
-from acclimate.adapting.job import Job, resolve
-from acclimate.adapting.runner import Runner
-from acclimate.deep import hardware
-from acclimate.deep.attacks import pgd
+from acclimate.compute import tune_process
+from acclimate.console import silenced
 from acclimate.modalities.images.formats import ImageFormat
-from acclimate.modalities.images.view_defaults import PHOTO_VIEWS
+from acclimate.modalities.images.modality import PHOTO_VIEWS
 from acclimate.modalities.reading import read_dataset
-from acclimate.models.views import View, Views
-from acclimate.runtime.process import tune_process
-from acclimate.runtime.progress import silenced
-from acclimate.stages.registry import STAGES, stage_type
+from acclimate.models.formats import View, Views
+from acclimate.models.networks import hardware
+from acclimate.pipeline.fit import Runner
+from acclimate.pipeline.job import Job, resolve
+from acclimate.training.attacks import pgd
+from acclimate.training.stage import STAGES, stage_type
 
 METHODS = [name for name in STAGES if stage_type(name).takes_steps]
 NETWORKS = {"small-cnn": 32, "resnet18": 224}

@@ -18,16 +18,15 @@ from suites import ENCODED, TABLES, kept, pairs, parser, skip_pictures
 import acclimate
 from acclimate.data.domains import FROM_TARGET
 from acclimate.data.tables import read_predictions
-from acclimate.labelling.confidence import mean_difference, mean_interval
-from acclimate.labelling.measuring import chances_right
-from acclimate.labelling.plan import plan_of
-from acclimate.labelling.sampling import random_order
-from acclimate.learners.feature_set import FeatureSet
-from acclimate.learners.source_only import fit_source_only
-from acclimate.runs.run import Run
-from acclimate.saved.features import Stored
-from acclimate.saved.labels import LabelRecord
-from acclimate.saved.model_files import load_model
+from acclimate.labels.intervals import mean_difference, mean_interval
+from acclimate.labels.measuring import chances_right
+from acclimate.labels.sampling import plan_of, random_order
+from acclimate.models.learners.base import FeatureSet
+from acclimate.models.learners.source_only import fit_source_only
+from acclimate.store.features import Stored
+from acclimate.store.labels import LabelRecord
+from acclimate.store.model_files import load_model
+from acclimate.store.run import Run
 
 LABELS, AUDITS, LOOKS = 50, 8, range(10, 301, 10)
 COLUMNS = ["Before", "Retrained", "`update`"]

@@ -14,8 +14,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms as T
 
-from acclimate.deep.hardware import mixed_precision
-from acclimate.deep.methods.fixmatch import pseudo_label_loss
+from acclimate.models.networks.hardware import mixed_precision
+from acclimate.training.methods.fixmatch import pseudo_label_loss
 
 WEAK = [T.RandomHorizontalFlip(), T.RandomCrop(32, padding=4)]
 weak = T.Compose([*WEAK, T.ToTensor()])

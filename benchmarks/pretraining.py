@@ -4,14 +4,14 @@ import argparse
 
 from saved import Table, save
 
-from acclimate.adapting.job import Job, resolve
-from acclimate.adapting.runner import Runner
+from acclimate.console import silenced
+from acclimate.deploy.evaluate import score
 from acclimate.modalities.reading import read_dataset
-from acclimate.predicting.evaluate import score
+from acclimate.pipeline.fit import Runner
+from acclimate.pipeline.job import Job, resolve
 from acclimate.research.cells import split_labelled
 from acclimate.research.demo import demo_data
-from acclimate.runtime.progress import silenced
-from acclimate.stages.logistic import LogisticConfig
+from acclimate.training.solved_stages import LogisticConfig
 
 STEPS = 400
 METHODS = {"Random encoder": None, "SwAV": "swav", "SimCLR": "simclr", "Barlow Twins": "barlow"}

@@ -9,11 +9,11 @@ from saved import Table, save
 from scipy import ndimage
 from suites import parser
 
-from acclimate.adapting.fit import fit
-from acclimate.adapting.job import Job, resolve
+from acclimate.console import silenced
 from acclimate.data.domains import class_numbers, training_order
 from acclimate.modalities.reading import read_dataset
-from acclimate.runtime.progress import silenced
+from acclimate.pipeline.fit import fit
+from acclimate.pipeline.job import Job, resolve
 
 ITEMS = 1500
 STEPS = {"pretrain.steps": 150, "train.steps": 300}

@@ -10,10 +10,9 @@ from saved import Table, save
 from suites import acclimate, assignments, parser, timed_adapt
 
 from acclimate import load
-from acclimate.modalities.images.formats import ImageFormat
-from acclimate.modalities.images.pixels import load_pixels
+from acclimate.deploy.robustness import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
+from acclimate.modalities.images.formats import ImageFormat, load_pixels
 from acclimate.modalities.reading import read
-from acclimate.predicting.robustness import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
 from acclimate.research.cells import split_labelled
 
 EPSILON = 0.5

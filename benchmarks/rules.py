@@ -13,20 +13,20 @@ from saved import Table, save
 from stoc import domain
 from suites import TABLES, pairs, parser
 
-from acclimate.adapters import base, class_priors, domain_scaling
+from acclimate.adapters import base
+from acclimate.adapters import reweighting as class_priors
+from acclimate.adapters import scaling as domain_scaling
 from acclimate.adapters.registry import ADAPTERS as EVERY_ADAPTER
-from acclimate.adapting.job import Job, resolve
+from acclimate.console import silenced
 from acclimate.data.domains import class_numbers, training_order
-from acclimate.learners.source_only import fit_source_only
 from acclimate.modalities.reading import read_dataset
-from acclimate.runtime.progress import silenced
+from acclimate.models.learners.source_only import fit_source_only
+from acclimate.pipeline.job import Job, resolve
 from acclimate.selection import delivery
 from acclimate.selection.delivery import RULES, Candidate, Evidence
-from acclimate.selection.outputs import SAMPLE_ITEMS, Comparison, HeldOut, ModelOutputs
-from acclimate.selection.scenarios import simulate_shifts
-from acclimate.selection.validation import diagnose, validate
-from acclimate.selection.verdict import judge
-from acclimate.stages.state import State
+from acclimate.selection.validation import diagnose, simulate_shifts, validate
+from acclimate.selection.verdict import SAMPLE_ITEMS, Comparison, HeldOut, ModelOutputs, judge
+from acclimate.training.stage import State
 
 SUITES, ITEMS = TABLES, 1200
 ADAPTERS = {name: EVERY_ADAPTER[name] for name in ("ensemble", "scaling", "priors")}

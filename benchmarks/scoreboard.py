@@ -15,10 +15,10 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from suites import TABLES, accuracy, is_standard, kept, pairs, parser, skip_pictures
 
 import acclimate
-from acclimate.labelling.plan import plan_of
+from acclimate.labels.sampling import plan_of
 from acclimate.modalities.reading import read
-from acclimate.runs.run import Run
-from acclimate.saved.labels import LabelRecord
+from acclimate.store.labels import LabelRecord
+from acclimate.store.run import Run
 
 COLUMNS = ["Source only", "LightGBM", "Logistic", "CORAL", "Subspace", "acclimate"]
 TITLES = {

@@ -18,18 +18,17 @@ from saved import Table, save
 from suites import parser
 
 from acclimate import adapt
-from acclimate.adapting.job import Job, resolve
-from acclimate.adapting.runner import Runner
-from acclimate.deep import hardware
-from acclimate.modalities.images import decoding as images
-from acclimate.modalities.images.augment.views import make_view, make_views
-from acclimate.modalities.images.formats import ImageFormat
-from acclimate.modalities.images.pixels import load_pixels
-from acclimate.modalities.images.view_defaults import PHOTO_VIEWS
+from acclimate.compute import tune_process
+from acclimate.console import silenced
+from acclimate.modalities.images import reader as images
+from acclimate.modalities.images.formats import ImageFormat, load_pixels
+from acclimate.modalities.images.modality import PHOTO_VIEWS
+from acclimate.modalities.images.views import make_view, make_views
 from acclimate.modalities.reading import read, read_dataset
-from acclimate.models.views import Views
-from acclimate.runtime.process import tune_process
-from acclimate.runtime.progress import silenced
+from acclimate.models.formats import Views
+from acclimate.models.networks import hardware
+from acclimate.pipeline.fit import Runner
+from acclimate.pipeline.job import Job, resolve
 
 ROUNDS, CORES = 3, os.cpu_count()
 SMALL, LARGE = (ImageFormat(size=size, channels=3) for size in (32, 224))

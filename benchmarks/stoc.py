@@ -14,17 +14,15 @@ from sklearn.preprocessing import normalize
 from suites import ENCODED, is_standard, kept, pairs, parser, skip_pictures
 
 import acclimate
-from acclimate.adapters.centring import CentredLogistic
-from acclimate.adapters.contrastive.adapter import ContrastiveSelfTraining
-from acclimate.adapters.contrastive.linear_map import ContrastiveMap
-from acclimate.adapters.ensemble.adapter import first_priors
+from acclimate.adapters.contrastive import ContrastiveMap, ContrastiveSelfTraining
 from acclimate.adapters.registry import ADAPTERS
+from acclimate.adapters.self_training import CentredLogistic, first_priors
 from acclimate.data.domains import class_numbers
 from acclimate.data.tables import read_predictions
 from acclimate.modalities.reading import read
-from acclimate.runs.run import Run
-from acclimate.saved.features import Stored
-from acclimate.stages import propagate
+from acclimate.store.features import Stored
+from acclimate.store.run import Run
+from acclimate.training import solved_stages as propagate
 
 SEEDS = 3
 SAMPLED = {"office": 400, "pacs": 400}

@@ -11,7 +11,7 @@ from suites import pairs, parser, skip_pictures
 
 import acclimate
 from acclimate.data.domains import class_numbers
-from acclimate.deep.tuning import stage
+from acclimate.training import tuning as stage
 
 
 def measure(pair, size):

@@ -15,15 +15,15 @@ from suites import ENCODED, TABLES, pairs, parser, skip_pictures
 import acclimate
 from acclimate.data.tables import read_predictions
 from acclimate.modalities.reading import read
-from acclimate.runs.run import Run
-from acclimate.selection.estimate import (
+from acclimate.selection.verdict import (
     Calibration,
+    Comparison,
     doubt,
     estimate,
     starting_accuracy,
     warning_signs,
 )
-from acclimate.selection.outputs import Comparison
+from acclimate.store.run import Run
 
 INTERVAL_TAIL, CONTROL_ITEMS = 0.05, 700
 METHOD = (

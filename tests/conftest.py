@@ -17,7 +17,7 @@ from hypothesis import settings
 from samples import TINY, blob_tables, shape_images, write_folder
 
 import acclimate
-from acclimate.runtime.progress import plain_warnings
+from acclimate.console import plain_warnings
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -9,7 +9,7 @@ from functools import partial
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["acclimate.api", "acclimate.adapting.job", "torch._dynamo", "torch.distributed.run"]
+    ["acclimate.api", "acclimate.pipeline.job", "torch._dynamo", "torch.distributed.run"]
 )
 
 
@@ -57,7 +57,7 @@ def command(*arguments):
 
 
 def command_saving_every_step(*arguments):
-    from acclimate.deep.training import loop
+    from acclimate.training import loop
 
     loop.SECONDS_BETWEEN_CHECKPOINTS, loop.CHECKPOINT_TIME_SHARE = 0, 1
     command(*arguments)

@@ -54,8 +54,8 @@ def blob_tables(names=("cat", "dog", "eel", "fox")):
 
 def prepared(method, overrides=None, table=False):
     """A recipe of one stage, with its domains and starting model."""
-    from acclimate.adapting.job import Job, resolve
     from acclimate.modalities.reading import read_dataset
+    from acclimate.pipeline.job import Job, resolve
 
     source, target = blob_tables() if table else (shape_images(48), shape_images(40, 1, True)[0])
     dataset = read_dataset(source, target)

@@ -8,7 +8,7 @@ import soundfile
 import torch
 from safetensors.torch import save_file
 
-from acclimate.modalities.sound.whisper import Sizes, WhisperEncoder
+from acclimate.modalities.sound.encoders import Sizes, WhisperEncoder
 
 HERTZ = {"low": 300, "middle": 800, "high": 1800}
 TINY_WHISPER = {

@@ -7,12 +7,12 @@ import torch
 from samples import prepared
 from torch import nn
 
-from acclimate.adapting.runner import Runner
-from acclimate.deep.training import collectives
-from acclimate.deep.training.launch import joined
-from acclimate.deep.training.method import Batch
-from acclimate.runtime import distributed
-from acclimate.stages.registry import STAGES, stage_type
+from acclimate import compute as distributed
+from acclimate.pipeline.fit import Runner
+from acclimate.training import method as collectives
+from acclimate.training.launch import joined
+from acclimate.training.method import Batch
+from acclimate.training.stage import STAGES, stage_type
 
 METHODS = [name for name in STAGES if stage_type(name).takes_steps]
 

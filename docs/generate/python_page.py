@@ -9,7 +9,7 @@ from markup import code, plain
 
 import acclimate
 from acclimate import theory
-from acclimate.data.reading_options import ReadingOptions
+from acclimate.data.options import ReadingOptions
 
 INTRODUCTION = """\
 Only the names on this page are public. A keyword means what [the flag](commands.md) of the same \

@@ -8,8 +8,8 @@ from acclimate.errors import AcclimateError
 if TYPE_CHECKING:
     from acclimate.api import adapt, audit, check, compare, load, monitor, transfer, update
     from acclimate.classifier import Classifier
+    from acclimate.deploy.serve.command import serve
     from acclimate.estimator import AdaptiveClassifier, AdaptiveRegressor
-    from acclimate.serving.command import serve
 
 __all__ = [
     "AcclimateError",
@@ -30,7 +30,7 @@ _HOMES = {
     "AdaptiveClassifier": "estimator",
     "AdaptiveRegressor": "estimator",
     "Classifier": "classifier",
-    "serve": "serving.command",
+    "serve": "deploy.serve.command",
 }
 
 

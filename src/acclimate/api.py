@@ -11,19 +11,19 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from acclimate.classifier import Classifier
+from acclimate.compute import under_torchrun, with_gradients
+from acclimate.console import silenced
 from acclimate.data.class_descriptions import ClassDescriptions, read_descriptions
 from acclimate.data.inputs import Input, class_name
-from acclimate.data.reading_options import Reading, ReadingOptions, with_reading_keywords
+from acclimate.data.options import Reading, ReadingOptions, with_reading_keywords
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read, read_dataset
-from acclimate.runs.run import Run, Which
-from acclimate.runtime.distributed import under_torchrun, with_gradients
-from acclimate.runtime.progress import silenced
-from acclimate.saved.model_files import load_model
-from acclimate.tasks.registry import known_metric
+from acclimate.models.tasks.choice import known_metric
+from acclimate.store.model_files import load_model
+from acclimate.store.run import Run, Which
 
 if TYPE_CHECKING:
-    from acclimate.adapting.job import Job
+    from acclimate.pipeline.job import Job
 
 PathLike = str | os.PathLike[str]
 
@@ -59,12 +59,12 @@ def _saved(out: PathLike | None, write: Callable[[Run], None]) -> Classifier:
 
 
 def carry_out(job: "Job", out: PathLike | None, devices: int = 1) -> Classifier:
-    from acclimate.adapting.job import run_job
+    from acclimate.pipeline.job import run_job
 
     if devices == 1 and not under_torchrun():
         with with_gradients():
             return _saved(out, lambda run: run_job(job, run))
-    from acclimate.deep.training.launch import launch
+    from acclimate.training.launch import launch
 
     return _saved(out, lambda run: launch(devices, run_job, job, run))
 
@@ -109,7 +109,7 @@ def adapt(
     `class_descriptions` puts the classes of images or texts into words, as a mapping or a table of
     label and description. Of several backbones, as "A,B,C", the one that suits a sample is used.
     """
-    from acclimate.adapting.job import Job
+    from acclimate.pipeline.job import Job
 
     shares = target_shares and {str(name): share for name, share in target_shares.items()}
     keys = recipe_overrides(
@@ -134,7 +134,7 @@ def adapt(
         )
         own = None
         if estimator is not None:
-            from acclimate.adapting.own_scores import with_estimator
+            from acclimate.pipeline.baselines import with_estimator
 
             dataset, own = with_estimator(dataset, estimator)
         job = Job(dataset, os.fspath(recipe), keys, minutes, tensorboard, own=own, began=began)
@@ -157,8 +157,8 @@ def transfer(
     **reading_options: Unpack[ReadingOptions],
 ) -> Classifier:
     """Fit a new task on the encoder of `run`: its last layer, or with `fine_tune` all of it."""
-    from acclimate.adapting.job import Job
-    from acclimate.adapting.transfer import for_new_task
+    from acclimate.pipeline.job import Job
+    from acclimate.pipeline.transfer import for_new_task
 
     if recipe and fine_tune:
         raise AcclimateError("Give --recipe or --fine-tune, not both.")
@@ -181,7 +181,7 @@ def check(
     **reading_options: Unpack[ReadingOptions],
 ) -> dict[str, Any]:
     """Class counts, unreadable files, duplicates, how far the domains differ, and auto's plan."""
-    from acclimate.adapting.check import check_dataset
+    from acclimate.pipeline.check import check_dataset
 
     reading = Reading.of_options(**reading_options)
     return check_dataset(read_dataset(source, target, reading=reading, groups=groups), minutes)
@@ -201,7 +201,7 @@ def audit(
     what its intervals rest on. "gain" is in the run's metric. `teach` puts further items on a
     second sheet. With `format="label-studio"`, that tool's tasks and config are written too.
     """
-    from acclimate.labelling.audit import draw_sample, score_labels
+    from acclimate.labels.audit import draw_sample, score_labels
 
     if labels is None:
         return draw_sample(Run(Path(run)), size, teach, format)
@@ -230,7 +230,7 @@ def update(
     unlabelled data, and `source` replaces the sample of the source that the run stored.
     `baseline_predictions` are your own model's for `target`.
     """
-    from acclimate.labelling.update import update_run
+    from acclimate.pipeline.update import update_run
 
     sheet = None if labels is None else _sheet(labels)
     with silenced(quiet):
@@ -259,7 +259,7 @@ def monitor(
     than `tolerance`: "confirmed", "ruled_out" or "unknown". With your own model's
     `baseline_predictions` for the batch, "own_model" compares the two.
     """
-    from acclimate.monitoring.batch import monitor_batch
+    from acclimate.monitoring.monitor import monitor_batch
 
     sheet = None if labels is None else _sheet(labels)
     with silenced(quiet):
@@ -286,10 +286,10 @@ def compare(
     **reading_options: Unpack[ReadingOptions],
 ) -> pd.DataFrame:
     """Train ERM, ST, CL and STOC, and return their accuracy on `test` for each seed."""
-    from acclimate.adapting.job import Job
-    from acclimate.deep.training.launch import joined
+    from acclimate.pipeline.job import Job
     from acclimate.research.cells import split_labelled
     from acclimate.research.compare import Comparison, run_comparison, view_keys
+    from acclimate.training.launch import joined
 
     with silenced(quiet), joined(), with_gradients():
         reading = Reading.of_options(**reading_options)

@@ -14,20 +14,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from acclimate.console import say
 from acclimate.data.in_memory import is_one_row
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
 from acclimate.data.tables import is_among, listing
+from acclimate.deploy.operating_point import OperatingPoint, Rule, check_has_classes
+from acclimate.deploy.predictor import Predictor
+from acclimate.deploy.requests import one_row
 from acclimate.errors import AcclimateError
-from acclimate.modalities.reading import read
-from acclimate.modalities.registry import reader_of
+from acclimate.modalities.reading import read, reader_of
 from acclimate.models.model import Model
-from acclimate.predicting.operating_point import OperatingPoint, Rule, check_has_classes
-from acclimate.predicting.predictor import Predictor
-from acclimate.predicting.requests import one_row
-from acclimate.runs.run import Run, Which
-from acclimate.runtime.progress import say
-from acclimate.saved.model_files import load_task
+from acclimate.store.model_files import load_task
+from acclimate.store.run import Run, Which
 
 if TYPE_CHECKING:
     from torch import nn
@@ -105,7 +104,7 @@ class Classifier:
     @cached_property
     def module(self) -> "nn.Module":
         """Maps (N, C, S, S) floats in [0, 1], or (N, D) unscaled rows, to logits."""
-        from acclimate.deep.network_encoder import as_network
+        from acclimate.models.networks.embedder import as_network
 
         return as_network(self._model)
 
@@ -200,7 +199,7 @@ class Classifier:
         by: str | None = None,
     ) -> dict[str, Any]:
         """What `acclimate evaluate --json` prints. `by` names a column to score by subgroup."""
-        from acclimate.predicting.evaluate import column_of, score
+        from acclimate.deploy.evaluate import column_of, score
 
         items = self._read(labelled, True, label_column)
         cells = None if by is None else column_of(items, by)
@@ -211,7 +210,7 @@ class Classifier:
                 raise AcclimateError(f"--by names {by!r}, which is no column of {items.name}.{has}")
         under_attack = {}
         if attack is not None or epsilon is not None:
-            from acclimate.predicting.robustness import attacked
+            from acclimate.deploy.robustness import attacked
 
             check_has_classes(self._model, self._run, "--attack")
             under_attack = attacked(self._model, items, attack, epsilon)
@@ -236,9 +235,9 @@ class Classifier:
         largest difference in probability from this model.
         """
         if format == "onnx":
-            from acclimate.exporting.onnx_file import export_onnx as write
+            from acclimate.deploy.export.onnx_file import export_onnx as write
         elif format == "mlflow":
-            from acclimate.exporting.mlflow_model import export_mlflow as write
+            from acclimate.deploy.export.mlflow_model import export_mlflow as write
         else:
             raise AcclimateError(f"--format takes onnx or mlflow, not {format!r}.")
         self._refuse_worse_model()

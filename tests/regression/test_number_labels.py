@@ -3,11 +3,10 @@ import pytest
 from number_samples import houses
 
 from acclimate import AcclimateError
-from acclimate.data.reading_options import Reading
+from acclimate.data.options import Reading
 from acclimate.modalities.reading import read, read_dataset
-from acclimate.tasks.registry import task_for
-from acclimate.tasks.regression.conformal import conformal_reach
-from acclimate.tasks.regression.task import Regression
+from acclimate.models.tasks.choice import task_for
+from acclimate.models.tasks.regression import Regression, conformal_reach
 
 NUMBERS = np.arange(1, 31) + 0.25
 generator = np.random.default_rng(0)

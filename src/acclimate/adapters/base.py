@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from acclimate.heads.base import Head
-from acclimate.learners.feature_set import FeatureSet
+from acclimate.models.heads import Head
+from acclimate.models.learners.base import FeatureSet
 
 MOST_OVERLAP = 0.1
 """Where classes overlap, a change in their priors and a displacement look the same, and look-alike

@@ -1,14 +1,11 @@
 """Every way to adapt on fixed features. Of two that earn their place, the earlier is preferred."""
 
 from acclimate.adapters.base import Adapter
-from acclimate.adapters.centring import Centring
-from acclimate.adapters.class_priors import ClassPriors
-from acclimate.adapters.contrastive.adapter import ContrastiveSelfTraining
-from acclimate.adapters.domain_scaling import DomainScaling
-from acclimate.adapters.ensemble.adapter import SelfTrainingEnsemble
-from acclimate.adapters.regression.invariant import ContrastiveRidge, InvariantRidge
-from acclimate.adapters.regression.scaling import RescaledTarget
-from acclimate.adapters.regression.weighting import ImportanceWeights
+from acclimate.adapters.contrastive import ContrastiveSelfTraining
+from acclimate.adapters.invariant import ContrastiveRidge, InvariantRidge
+from acclimate.adapters.reweighting import ClassPriors, ImportanceWeights
+from acclimate.adapters.scaling import DomainScaling, RescaledTarget
+from acclimate.adapters.self_training import Centring, SelfTrainingEnsemble
 
 ADAPTERS: dict[str, Adapter] = {
     "contrastive": ContrastiveSelfTraining(),

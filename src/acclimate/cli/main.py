@@ -10,9 +10,11 @@ import sys
 
 import typer
 
-from acclimate.cli import inspect, serve, train, upkeep, use
+from acclimate.cli import inspect, train, use
+from acclimate.cli import inspect as upkeep
+from acclimate.cli import use as serve
+from acclimate.console import plain_warnings
 from acclimate.errors import AcclimateError
-from acclimate.runtime.progress import plain_warnings
 
 COMMANDS = (
     train.demo,
@@ -42,7 +44,7 @@ def build_app(wanted: str | None = None) -> typer.Typer:
     for command in COMMANDS:
         app.command()(command)
     if wanted not in [command.__name__ for command in COMMANDS]:
-        from acclimate.research.commands import studies, theory
+        from acclimate.cli import studies, theory
 
         app.command()(studies.compare)
         app.command()(studies.benchmark)

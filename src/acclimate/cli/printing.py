@@ -12,7 +12,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from acclimate.report.steps import Step
-    from acclimate.runs.summary import DataFault
+    from acclimate.store.summary import DataFault
 
 
 def print_table(
@@ -35,16 +35,16 @@ def print_steps(steps: Sequence["Step"]) -> None:
 
 
 def print_faults(faults: Sequence["DataFault"]) -> None:
-    from acclimate.faults.search import described
+    from acclimate.data.faults import described
 
     if faults:
         print("\n  - ".join(["\nThe target looks broken:", *described(faults)]))
 
 
 def print_closing_summary(folder: Path) -> None:
-    from acclimate.report.registry import wording_of
+    from acclimate.report.headline import wording_of
     from acclimate.report.steps import labelling_steps, using_steps
-    from acclimate.runs.run import Run
+    from acclimate.store.run import Run
 
     if os.environ.get("RANK", "0") != "0":
         return

@@ -7,8 +7,8 @@ import typer
 
 from acclimate.cli import options
 from acclimate.cli.printing import print_closing_summary, print_table
+from acclimate.console import command
 from acclimate.errors import AcclimateError
-from acclimate.runtime.shell import command
 
 Out = Annotated[Path, typer.Option(help="The run's folder. Repeat a command to resume it.")]
 

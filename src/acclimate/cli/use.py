@@ -8,11 +8,13 @@ from typing import Annotated, Any, cast
 import typer
 
 from acclimate.cli import options
-from acclimate.cli.operating_point import Probabilities, sets_operating_point
+from acclimate.cli.options import Probabilities, sets_operating_point
 from acclimate.cli.printing import print_table
+from acclimate.console import amount
 from acclimate.errors import AcclimateError
-from acclimate.runs.own_files import holds_predictions, refuse_other_file
-from acclimate.runtime.wording import amount
+from acclimate.store.run import holds_predictions, refuse_other_file
+
+# Commands that use a finished run: predict, evaluate and export.
 
 WIDEST_CONFUSION = 15
 
@@ -42,7 +44,7 @@ def predict(
     refuse_other_file(out, "a file of predictions", holds_predictions)
     classifier, counts, point = _load(run, model), Counter[str](), {}
     from acclimate.classifier import predicted
-    from acclimate.predicting.operating_point import Rule
+    from acclimate.deploy.operating_point import Rule
 
     def counted(part: Any) -> Any:
         point.update(part.attrs)
@@ -64,7 +66,7 @@ def predict(
 
 
 def _print_findings(scores: dict[str, Any]) -> None:
-    from acclimate.report.deciding import SCORE_TITLES
+    from acclimate.report.headline import SCORE_TITLES
 
     values = [
         f"{title} {'undefined' if scores[key] is None else format(scores[key], '.3f')}"
@@ -121,7 +123,7 @@ def _print_scores(scores: dict[str, Any]) -> None:
 
 
 def _print_errors(scores: dict[str, Any]) -> None:
-    from acclimate.report.regression.headline import written
+    from acclimate.report.headline import written
 
     print(f"Mean absolute error: {amount(scores['mae'])} on {scores['count']:,} items")
     print(f"Always guessing their median: {amount(scores['median_mae'])}")
@@ -170,7 +172,7 @@ def evaluate(
     classifier = _load(run, model)
     from acclimate.report.page import add_evaluation
     from acclimate.report.subgroups import subgroup_table
-    from acclimate.runs.run import Run
+    from acclimate.store.run import Run
 
     scores = classifier.evaluate(
         labelled,
@@ -208,3 +210,46 @@ def export(
     else:
         print(f"Wrote {out}. In onnxruntime its outputs are within {difference:.0e} of the run's.")
         print(f"Its model card is {out.with_suffix('.card.md')}.")
+
+
+# The command that serves a run.
+
+
+@sets_operating_point
+def serve(
+    run: options.RunFolder,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Beyond localhost, set ACCLIMATE_TOKEN.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 picks a free one.")] = 8080,
+    workers: Annotated[int, typer.Option(help="Processes, each with a copy of the model.")] = 1,
+    monitor_every: Annotated[
+        int | None, typer.Option(help="Keep the served inputs, and monitor each so many items.")
+    ] = None,
+    keep_in: Annotated[
+        Path | None, typer.Option(help="The folder for those inputs. Else RUN/served.")
+    ] = None,
+    keep_mb: Annotated[float, typer.Option(help="The most that they may take on disk.")] = 1000,
+    max_body_mb: Annotated[float, typer.Option(help="A larger request gets a 413.")] = 32,
+    model: options.WhichModel = "delivered",
+    probabilities: Probabilities = False,
+    *,
+    rule: dict[str, Any],
+) -> None:
+    """Answer HTTP requests in MLflow's scoring protocol, and watch them for shift."""
+    options.start_engine()
+    from acclimate.deploy.serve import command
+
+    command.serve(
+        run,
+        host=host,
+        port=port,
+        workers=workers,
+        monitor_every=monitor_every,
+        keep_in=keep_in,
+        keep_mb=keep_mb,
+        max_body_mb=max_body_mb,
+        model=cast(Any, model),
+        probabilities=probabilities,
+        **rule,
+    )

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
+from acclimate.console import warn
 from acclimate.data.inputs import class_name
-from acclimate.data.reading_options import Reading
+from acclimate.data.options import Reading
 from acclimate.data.tables import find_column, listing, read_table
 from acclimate.errors import AcclimateError
-from acclimate.runtime.progress import warn
 
 ClassDescriptions: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Mapping[Any, str]
 _BETWEEN_WORDS = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])")

@@ -9,24 +9,23 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from acclimate.data import inputs
-from acclimate.data.copies import Blocks
 from acclimate.data.domains import (
     FROM_TARGET,
+    Blocks,
     Domains,
     build_domains,
     stratified_sample,
 )
-from acclimate.data.groups import Grouping
-from acclimate.data.items import Items, value_keys
-from acclimate.data.own_predictions import OwnPredictions
-from acclimate.data.prepare import Prepared
-from acclimate.data.reading_options import DEFAULT_READING, Reading
+from acclimate.data.items import Items, Prepared, value_keys
+from acclimate.data.options import DEFAULT_READING, Reading
+from acclimate.data.splitters import Grouping
 from acclimate.data.tables import listing
+from acclimate.data.user_predictions import OwnPredictions
 from acclimate.errors import AcclimateError
 
 if TYPE_CHECKING:
-    from acclimate.faults.feed import Feed
-    from acclimate.tasks.base import Task
+    from acclimate.models.tasks.base import Task
+    from acclimate.store.feed import Feed
 
 T = TypeVar("T")
 

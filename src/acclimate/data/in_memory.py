@@ -9,9 +9,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from acclimate.data.files.arrow_tables import from_arrow
-from acclimate.data.files.records import from_columns, from_records, with_whole_characters
-from acclimate.data.files.sizes import check_width
+from acclimate.data.table_files import (
+    check_width,
+    from_arrow,
+    from_columns,
+    from_records,
+    with_whole_characters,
+)
 from acclimate.errors import AcclimateError
 
 _HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")

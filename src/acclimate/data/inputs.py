@@ -15,21 +15,19 @@ from typing import Any, TypeAlias, TypeGuard
 import numpy as np
 import pandas as pd
 
-from acclimate.data import tables
-from acclimate.data.files import archives, folders, large_tables
-from acclimate.data.files.listed import SAMPLE, in_usual_folder, locate, name_files, suffix_of
-from acclimate.data.files.table_files import is_table_file
-from acclimate.data.groups import group_names
+from acclimate.console import warn
+from acclimate.data import archives, folders, large_tables, tables
+from acclimate.data.folders import SAMPLE, in_usual_folder, locate, name_files, suffix_of
 from acclimate.data.in_memory import as_plain
-from acclimate.data.items import Items
-from acclimate.data.joining import joined, keys_of
+from acclimate.data.items import FILES, GROUP, Items, Margins, set_aside
 from acclimate.data.labels import class_name as class_name
 from acclimate.data.labels import class_names as class_names
+from acclimate.data.labels import joined, keys_of
 from acclimate.data.labels import natural_order as natural_order
-from acclimate.data.margins import FILES, GROUP, Margins, set_aside
-from acclimate.data.reading_options import Reading
+from acclimate.data.options import Reading
+from acclimate.data.splitters import group_names
+from acclimate.data.table_files import is_table_file
 from acclimate.errors import AcclimateError
-from acclimate.runtime.progress import warn
 
 Input: TypeAlias = (
     str | os.PathLike[str] | np.ndarray | pd.DataFrame | Mapping[Any, Any] | tuple[Any, Any] | Items

@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from acclimate.data.files import sizes, table_files
-from acclimate.data.files.sizes import check_width as check_width
-from acclimate.data.reading_options import DEFAULT_READING, Reading
-from acclimate.data.reading_options import column_key as column_key
+from acclimate.console import warn
+from acclimate.data import table_files
+from acclimate.data import table_files as sizes
+from acclimate.data.options import DEFAULT_READING, Reading, column_key
+from acclimate.data.table_files import check_width
 from acclimate.errors import AcclimateError
-from acclimate.runs.files import atomic_path
-from acclimate.runtime.progress import warn
+from acclimate.files import atomic_path
 
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?!\d*\.?\d*$))")
 """With any apostrophes of its own, which must be told from the one that is added."""

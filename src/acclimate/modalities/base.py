@@ -11,27 +11,22 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from acclimate.compute import Budget, ItemCost
 from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import Container
-from acclimate.data.items import Items
-from acclimate.data.pool import Pool, blocks
-from acclimate.data.prepare import Failures, Prepared, report_unreadable
-from acclimate.data.reading_options import Reading
+from acclimate.data.items import Failures, Items, Pool, Prepared, blocks, report_unreadable
+from acclimate.data.options import Reading
 from acclimate.errors import AcclimateError
-from acclimate.models.architecture import Architecture
-from acclimate.models.encoder import Encoder
-from acclimate.models.formats import InputFormat
-from acclimate.models.operators import Front
-from acclimate.models.views import Views
-from acclimate.runtime.settings import Settings
-from acclimate.runtime.speed import Budget, ItemCost
-from acclimate.stages.base import Habits
+from acclimate.models.formats import Architecture, Front, InputFormat, Views
+from acclimate.models.model import Encoder
+from acclimate.settings import Settings
+from acclimate.training.stage import Habits
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from acclimate.deep.backbones import Backbone
-    from acclimate.deep.network import Network
+    from acclimate.models.networks.backbones import Backbone
+    from acclimate.models.networks.network import Network
 
 STREAM_BLOCK = 4096
 

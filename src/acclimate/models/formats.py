@@ -2,21 +2,104 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
+from pydantic import Field
 
 from acclimate.errors import AcclimateError
-from acclimate.models.architecture import Architecture
-from acclimate.models.views import View, Views, stacked_views
-from acclimate.runtime.settings import Settings
+from acclimate.settings import Settings
 
-if TYPE_CHECKING:  # Rows that go to no network never need it.
+if TYPE_CHECKING:
     import torch
     from torch import Tensor
+
+
+# The views that methods ask for by name. Each kind of data makes them in its own way.
+
+View = Literal["plain", "weak", "strong", "contrastive", "local"]
+
+
+class Views(Settings):
+    """How far views may stray. Keys left unset are chosen from the data."""
+
+    flip: bool | None = None
+    recolour: bool | None = None
+    zoom: float | None = Field(None, ge=1, le=3)
+    crop_area: float | None = Field(None, gt=0, le=1)
+    shift: float | None = Field(None, ge=0, le=0.5)
+    levels: float | None = Field(None, ge=0, le=0.6)
+    magnitude: float | None = Field(None, ge=0, le=1)
+    tones: float | None = Field(None, ge=0, le=1)
+    scratch: float | None = Field(None, ge=0, le=1)
+    jitter: float = Field(0.5, ge=0, le=1.25)
+    cutout: float | None = Field(None, ge=0, le=1)
+    swap: float = Field(0.2, ge=0, le=1)
+    noise: float = Field(0.2, ge=0)
+    shrink: float = Field(0, ge=0, le=1)
+
+
+def stacked_views(
+    make_view: Callable[[Tensor, View, Views], Tensor],
+    inputs: Tensor,
+    names: Sequence[View],
+    views: Views,
+) -> list[Tensor]:
+    """One tensor for each name. Repeats of a view are made in one call."""
+    import torch
+
+    made: list[Tensor] = []
+    with torch.inference_mode():  # Views are many small operations, and each gets cheaper.
+        for name, repeats in groupby(names):
+            count = len(list(repeats))
+            stacked = torch.cat([inputs] * count) if count > 1 else inputs
+            made += make_view(stacked, name, views).chunk(count)
+    return made
+
+
+# An encoder's stored description.
+
+VECTOR_ENCODERS = ("mlp", "none")
+Pooling = Literal["pooler", "trained", "patches", "class-and-patches"]
+"""For transformers' models: their pooler as it is, only what pretraining has trained, the mean of
+the patches, or the class token joined to that mean."""
+_LOADS = re.compile(r"auto_map|_implementation|checkpoint_path|pretrained_(cfg|backbone)")
+
+
+class Architecture(Settings):
+    """Enough to rebuild an encoder with no download."""
+
+    library: Literal["acclimate", "timm", "transformers"]
+    name: str
+    options: dict[str, Any] = Field(default_factory=dict)
+    small_stem: bool = False
+    fixed_size: bool = False
+    pooling: Pooling = Field("pooler", repr=False)
+    revision: str | None = Field(None, repr=False)
+    """The commit on the hub that its first weights came from."""
+
+    @property
+    def plain_options(self) -> dict[str, Any]:
+        """Without those that make a library load other files or code: a run may be a stranger's."""
+        return {key: value for key, value in self.options.items() if not _LOADS.search(key)}
+
+
+NO_NETWORK = Architecture(library="acclimate", name="none")
+
+
+def vector_flops(architecture: Architecture, features: int) -> float:
+    if architecture.name == "none":
+        return 0
+    width, depth = architecture.options["width"], architecture.options["depth"]
+    return 2.0 * width * (features + (depth - 1) * width)
+
+
+# How a model wants its inputs: the half of a kind of data that travels with the model.
 
 SHRINK_MISUSED = "--shrink takes a size in pixels, up to the run's own image size."
 
@@ -135,3 +218,49 @@ class InputFormat(Settings):
     def shrunk(self, size: int) -> Self:
         """The format for `transfer --shrink`."""
         raise AcclimateError(SHRINK_MISUSED)
+
+
+# ONNX operators as an expression, for the parts of an export that torch cannot state: strings.
+
+OPSET = 20
+"""The first with regular expressions."""
+FLOAT = 1
+"""ONNX's number for float32."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fed:
+    """An input of the file, with one value for each item."""
+
+    name: str
+    example: np.ndarray
+    """Real values. Strings are objects."""
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    kind: str
+    arguments: tuple[Term, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+Term: TypeAlias = Op | Fed | np.ndarray | np.generic
+"""NumPy values are constants."""
+
+
+def op(kind: str, *arguments: Term, **attributes: Any) -> Op:
+    return Op(kind, arguments, attributes)
+
+
+def as_column(values: Term) -> Op:
+    """(N,) of any type to float32 (N, 1)."""
+    return op("Unsqueeze", op("Cast", values, to=FLOAT), np.array([1], np.int64))
+
+
+@dataclass(frozen=True)
+class Front:
+    """Computes one argument of an exported module from inputs that take its place."""
+
+    argument: str
+    inputs: tuple[Fed, ...]
+    value: Op

@@ -1,15 +1,39 @@
 """Drawing views of items, and embedding them beside the items themselves."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from threading import Lock
 
 import numpy as np
 
-from acclimate.data.pool import Pool
-from acclimate.models.encoder import Encoder
+from acclimate.compute import derive
+from acclimate.data.items import Pool
 from acclimate.models.formats import InputFormat
-from acclimate.models.view_pairs import Families, ViewPairs
-from acclimate.runtime.seeding import derive
+from acclimate.models.model import Encoder
+
+# The features of a sample of items, each as it is and under one family of views.
+
+
+@dataclass(frozen=True)
+class ViewPairs:
+    plain: np.ndarray
+    """(N, D)."""
+    viewed: np.ndarray
+    """(N, D), of the same items."""
+    in_target: np.ndarray
+    """A mask. The others are the source's."""
+
+    @classmethod
+    def join(cls, parts: Iterable["ViewPairs"]) -> "ViewPairs":
+        fields = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*map(np.concatenate, fields))
+
+
+Families = Mapping[str, ViewPairs]
+"""By the name of the family."""
+
+
+# Drawing views of items, and embedding them beside the items themselves.
 
 ITEMS_PER_FAMILY = 64
 """Of each domain. The map needs only the main directions in which views move features."""
@@ -29,7 +53,7 @@ class _ViewedRows:
         return len(self.pool)
 
     def __getitem__(self, index: np.ndarray, /) -> np.ndarray:
-        from acclimate.runtime.torch_seeding import seeded
+        from acclimate.models.networks.hardware import seeded
 
         rows = self.pool.take(index).copy()
         for place, key in enumerate(self.pool.keys[index]):

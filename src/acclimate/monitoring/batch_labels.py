@@ -1,37 +1,44 @@
 """A monitored batch's labels: those that come with it, and the sheet that asks for some."""
 
 import stat
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from acclimate.compute import numpy_generator
+from acclimate.console import amount, command, counted, warn, warning_only_if
 from acclimate.data import tables
 from acclimate.data.inputs import Input
-from acclimate.data.items import Items
-from acclimate.data.margins import LABEL
-from acclimate.data.reading_options import Reading
-from acclimate.data.sheets import OTHER, read_sheet, same_class, target_mark
+from acclimate.data.items import LABEL, Items
+from acclimate.data.label_files import OTHER, read_sheet, same_class, target_mark
+from acclimate.data.options import Reading
+from acclimate.data.tables import read_predictions
 from acclimate.errors import AcclimateError
-from acclimate.labelling.sheets import (
+from acclimate.labels.label_files import (
     Given,
     check_known,
     choices,
     read_labels,
     take_in,
+    write_audit_page,
     write_sheet,
 )
-from acclimate.report.audit_page import write_audit_page
-from acclimate.runs.run import Run
-from acclimate.runtime.progress import warn, warning_only_if
-from acclimate.runtime.seeding import numpy_generator
-from acclimate.runtime.shell import command
-from acclimate.saved.inputs import read_like, with_ids
-from acclimate.saved.labels import Labels
-from acclimate.saved.model_files import load_task
+from acclimate.models.tasks.base import Task
+from acclimate.monitoring.drift import Examined
+from acclimate.selection.user_model import disagreement
+from acclimate.store.features import LoadedRun
+from acclimate.store.history import Entry
+from acclimate.store.labels import Labels
+from acclimate.store.model_files import load_task
+from acclimate.store.run import Run
+from acclimate.store.target import read_like, with_ids
+
+# A monitored batch's labels: those that come with it, and the sheet that asks for some.
 
 SHEET_SIZE = 50
 UNLABELLED = ("", "-1")
@@ -164,3 +171,51 @@ def write_sheet_and_page(
         warn(f"No labelling page was written; fill in the sheet directly. {error}")
     if path and path.is_file():
         _keep_as_private_as(path, [run / f"{stem}.csv", run / f"{stem}.html"])
+
+
+# The user's own model beside the delivered one, on a monitored batch.
+
+
+def _known_predictions(loaded: LoadedRun, found: Examined, kept: Path) -> pd.DataFrame | None:
+    """Those given with the batch before, or else those of an estimator that is not delivered."""
+    if kept.exists():
+        table = read_predictions(kept)
+        return table if loaded.summary.classes else table.astype({"label": float})
+    if not loaded.summary.own_estimator or loaded.delivered == "baseline":
+        return None
+    model = loaded.models["baseline"]
+    return model.task.table(found.ids, model.on_features(found.sample.features["baseline"]), None)
+
+
+def _score(task: Task, table: pd.DataFrame, given: Mapping[str, str]) -> float | None:
+    labels = table["id"].map(given).to_numpy(object)
+    return task.score_table(table, task.encode_stored(labels))
+
+
+def with_own_model(
+    entry: Entry,
+    loaded: LoadedRun,
+    found: Examined,
+    theirs: pd.DataFrame | None,
+    kept: Path,
+    given: Mapping[str, str],
+) -> Entry:
+    """`theirs` has the columns of predictions.csv, and `given` the batch's labels by id."""
+    if theirs is None and (theirs := _known_predictions(loaded, found, kept)) is None:
+        return entry
+    model, rule = loaded.models[loaded.delivered], loaded.summary.decision
+    predictions = model.on_features(found.sample.features[loaded.delivered])
+    ours = model.task.table(found.ids, predictions, None)
+    theirs = theirs.set_axis(theirs["id"].astype(str)).loc[found.ids].assign(id=found.ids)
+    differ, said = disagreement(theirs["label"].to_numpy(), ours["label"].to_numpy(), "the batch")
+    facts: dict[str, Any] = {"disagreement": differ, "metric": rule.metric}
+    facts |= {"score": None, "delivered_score": None}
+    if (is_labelled := np.asarray(pd.Index(found.ids).isin(given))).any():
+        own, delivered = (_score(model.task, one[is_labelled], given) for one in (theirs, ours))
+        facts |= {"score": own, "delivered_score": delivered}
+        if own is not None and delivered is not None:
+            said += (
+                f" By {counted(int(is_labelled.sum()), 'label')}, your model's {rule.metric} is "
+                f"{amount(own)}, and acclimate's {amount(delivered)}."
+            )
+    return entry | {"own_model": facts, "reasons": [*entry["reasons"], said]}

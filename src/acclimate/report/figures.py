@@ -9,11 +9,51 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from acclimate.report.html import data_uri
-from acclimate.report.layout import map_points
-from acclimate.selection.outputs import Comparison, ModelOutputs
+from acclimate.selection.verdict import Comparison, ModelOutputs
+
+# A two-dimensional map of a few hundred points.
+#
+# This is exact t-SNE. scikit-learn's takes, with its imports, a fifth of a cached run's time.
+
+NEIGHBOURS, STEPS, EXAGGERATED_STEPS = 12, 220, 60
+
+
+def _squared_distances(points: np.ndarray) -> np.ndarray:
+    lengths = np.square(points).sum(1)
+    distances = (lengths[:, None] + lengths - 2 * points @ points.T).clip(0)
+    np.fill_diagonal(distances, np.inf)
+    return distances
+
+
+def map_points(points: np.ndarray) -> np.ndarray:
+    """(N, D) to (N, 2), keeping near neighbours together."""
+    points = (points - points.mean(0)) / (points.std(0) + 1e-9)
+    if len(points) <= NEIGHBOURS or points.shape[1] <= 2:
+        return np.pad(points, ((0, 0), (0, 1)))[:, :2]
+    if points.shape[1] > 8:
+        points /= np.linalg.norm(points, axis=1, keepdims=True) + 1e-9
+    distances = _squared_distances(points)
+    distances -= distances.min(1, keepdims=True)
+    # Each point's bandwidth reaches its twelfth neighbour, in place of a search for a perplexity.
+    affinity = np.exp(-2 * distances / (np.sort(distances)[:, [NEIGHBOURS - 1]] + 1e-9))
+    affinity /= affinity.sum(1, keepdims=True)
+    affinity = ((affinity + affinity.T) / 2).astype(np.float32)
+
+    places = np.random.default_rng(0).normal(0, 0.01, (len(points), 2)).astype(np.float32)
+    velocity = np.zeros_like(places)
+    for step in range(STEPS):
+        kernel = 1 / (1 + _squared_distances(places))
+        pull = (4 if step < EXAGGERATED_STEPS else 1) * affinity
+        forces = (pull - kernel * (len(points) / kernel.sum())) * kernel
+        velocity = 0.8 * velocity + 0.5 * (forces @ places - forces.sum(1, keepdims=True) * places)
+        places += velocity
+    return places
+
+
+# The report's pictures. They hold no user's text, which belongs in the page as text.
 
 MAP_POINTS = 200
 SOURCE_COLOUR, TARGET_COLOUR = "#8a94a6", "#e8590c"
@@ -147,3 +187,63 @@ def history_plot(batches: Sequence[dict[str, Any]], score: str) -> str:
     for axis in (own, shift) if score == "accuracy" else (shift,):
         axis.yaxis.set_major_formatter(PercentFormatter(1))
     return _embedded(figure)
+
+
+# The pictures of a model's errors. They are separate, so that a narrow screen can stack them.
+
+HELD_COLOUR = "#364fc7"
+TAIL = 0.005
+"""So many values at each end may lie beyond an axis, or one wild label would flatten the rest."""
+
+
+def _axes(across: str, up: str) -> Any:
+    margins = {"left": 0.22, "right": 0.96, "top": 0.93, "bottom": 0.16}
+    axes = Figure((3.2, 3.0)).subplots(gridspec_kw=margins)
+    axes.set(xlabel=across, ylabel=up)
+    return axes
+
+
+def _limits(*values: np.ndarray) -> tuple[float, float]:
+    low, high = np.quantile(np.concatenate(values), [TAIL, 1 - TAIL], method="nearest")
+    margin = 0.06 * (high - low) or 1
+    return low - margin, high + margin
+
+
+def _scatter(axes: Any, across: np.ndarray, up: np.ndarray, is_held: np.ndarray) -> None:
+    """A point beyond the limits is drawn on the edge."""
+    across, up = across.clip(*axes.get_xlim()), up.clip(*axes.get_ylim())
+    for own, colour, marker in ((is_held, HELD_COLOUR, "o"), (~is_held, TARGET_COLOUR, "^")):
+        style = {"marker": marker, "alpha": 0.55, "linewidths": 0, "clip_on": False}
+        axes.scatter(across[own], up[own], 14, colour, **style)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(4))
+        low, high = axis.get_view_interval()
+        if high - low > 5000:
+            axis.set_major_formatter(EngFormatter(sep=""))
+
+
+def error_plots(scores: dict[str, Any]) -> dict[str, str]:
+    """By their description. `scores` are as `evaluate` gives them."""
+    label, low, high, truth = (
+        np.array(scores["sample"][key]) for key in ("label", "low", "high", "truth")
+    )
+    is_held, both = (low <= truth) & (truth <= high), _limits(label, truth)
+    agreement = _axes("true", "predicted")
+    agreement.plot(both, both, ":", color=SOURCE_COLOUR)
+    agreement.set(xlim=both, ylim=both)
+    _scatter(agreement, truth, label, is_held)
+
+    residuals, order = _axes("predicted", "true less predicted"), np.argsort(label)
+    below, above = low - label, high - label
+    residuals.fill_between(label[order], below[order], above[order], color="#e9ecef")
+    residuals.axhline(0, color=SOURCE_COLOUR, linestyle=":")
+    residuals.set(xlim=_limits(label), ylim=_limits(truth - label, below, above))
+    _scatter(residuals, label, truth - label, is_held)
+
+    coverage, bands = _axes("predicted, lowest fifth to highest", "coverage"), scores["bands"]
+    coverage.bar(range(len(bands)), [band["coverage"] for band in bands], color=HELD_COLOUR)
+    coverage.axhline(scores["level"], color=TARGET_COLOUR, linestyle="--")
+    coverage.set(ylim=(0, 1.02), xticks=[])
+    coverage.yaxis.set_major_formatter(PercentFormatter(1))
+    drawn = {"Predicted against true": agreement, "Residuals": residuals, "Coverage": coverage}
+    return {name: _embedded(axes.figure) for name, axes in drawn.items()}

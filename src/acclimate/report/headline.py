@@ -1,15 +1,76 @@
 """What the closing summary and the top of the report say, so that the two always agree."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import sqrt
 from typing import Any
 
-from acclimate.report.deciding import decision_notes, metric_title
-from acclimate.runs.files import read_json
-from acclimate.runs.run import Run
-from acclimate.runs.summary import Audit, Estimate, Role, Summary
-from acclimate.runtime.wording import counted
+from acclimate.console import amount, counted
+from acclimate.data.label_files import OTHER
+from acclimate.files import read_json
+from acclimate.models.tasks.metrics import TITLES
+from acclimate.models.tasks.regression import TITLES as metrics_TITLES
+from acclimate.store.run import Run
+from acclimate.store.summary import Audit, Estimate, Role, Summary
+
+# What the summary and the report say about the metric, a rare class and unknown classes.
+
+NOTABLY_UNKNOWN = 0.1
+SCORE_TITLES = {
+    "recall": "recall",
+    "precision": "precision",
+    "f1": "F1",
+    "auc": "AUC",
+    "average_precision": "average precision",
+}
+
+
+def metric_title(metric: Any, positive: str | None) -> str:
+    title = TITLES[metric]
+    if metric in ("accuracy", "balanced-accuracy"):
+        return title
+    return f"mean {title} over the classes" if positive is None else f"{title} for {positive!r}"
+
+
+def finding(scores: Mapping[str, Any]) -> str:
+    """Recall and precision, to follow a model's name."""
+    name, recall, precision = scores["positive"], scores["recall"], scores["precision"]
+    if precision is None:
+        return f"never predicts {name!r} (recall 0%, and so no precision)"
+    return f"has a recall of {recall:.0%} and a precision of {precision:.0%} for {name!r}"
+
+
+def _unknown_notes(summary: Summary) -> list[str]:
+    if (share := summary.unknown_share) is None:
+        return []
+    found = f"About {share:.0%} of the target resembles no class of the source"
+    if OTHER in summary.classes:
+        return [f"{found}. Such items are labelled {OTHER}."]
+    advice = f"If it has classes that the source lacks, --unknown labels them {OTHER}."
+    return [f"{found}. {advice}"] if share >= NOTABLY_UNKNOWN else []
+
+
+def decision_notes(summary: Summary) -> list[str]:
+    said = summary.decision
+    held_out, notes = said.held_out, _unknown_notes(summary)
+    if said.threshold is not None:
+        notes.append(
+            f"An item is labelled {said.positive!r} from a probability of {said.threshold:g}."
+        )
+    if held_out and held_out["positive"] is not None and held_out["recall"] is not None:
+        notes.append(
+            f"On held-out source items, {summary.held_out_title} model {finding(held_out)}."
+        )
+        if said.metric == "accuracy":
+            share = summary.source_shares[summary.classes.index(held_out["positive"])]
+            notes.append(
+                f"That class is {100 * share:.2g}% of the source. If finding it matters more than "
+                "accuracy, give --metric f1, auc or average-precision, and --positive."
+            )
+    return notes
+
+
+# What the closing summary and the top of the report say, so that the two always agree.
 
 SCORE = "accuracy"
 BROKEN_FEED = "There is no estimate for a broken feed."
@@ -211,3 +272,142 @@ def _by_accuracy(run: Run, summary: Summary) -> Headline:
     notes += audit.reasons if audit else []
     settles = _settles(accuracy, total) if summary.verdict == "unsure" else ""
     return Headline(choice, figures or [estimate(accuracy, interval)], notes, settles)
+
+
+# The figures and notes at the top, with the error in the place of the accuracy.
+
+REGRESSION_SCORE = "error"
+
+
+def _regression_range(interval: Sequence[float]) -> str:
+    return f"{amount(interval[0])} to {amount(interval[1])}"
+
+
+def _estimate(error: float, interval: Sequence[float], where: str) -> Figure:
+    title = f"Estimated mean absolute error on {where}:"
+    return Figure(title, amount(error), f"(likely {_regression_range(interval)}).")
+
+
+def _measurement(error: float, interval: Sequence[float], where: str) -> Figure:
+    return Figure(
+        f"Mean absolute error on {where}:",
+        amount(error),
+        f"(95% interval {_regression_range(interval)}).",
+    )
+
+
+def written(scores: Mapping[str, Any], metric: str) -> str:
+    if scores[metric] is None:
+        return "undefined"
+    return f"{scores[metric]:.3f}" if metric == "r2" else amount(scores[metric])
+
+
+def _evaluated(run: Run) -> list[Figure]:
+    if not (path := run / "evaluation.json").exists():
+        return []
+    scores = read_json(path)
+    detail = (
+        f"over {counted(scores['count'], 'item')}. Its {scores['level']:.0%} intervals hold "
+        f"{scores['coverage']:.0%} of them."
+    )
+    title = f"Measured {metrics_TITLES[scores['metric']]} on {scores['data']}:"
+    return [Figure(title, written(scores, scores["metric"]), detail)]
+
+
+def _regression_other_model(
+    summary: Summary, errors: Mapping[Role, Estimate], measured: bool
+) -> list[str]:
+    other: Role = "baseline" if summary.runnable == "adapted" else "adapted"
+    is_known = measured if summary.own_model else len(set(summary.models.values())) > 1
+    if not is_known or other not in errors:
+        return []
+    whose = summary.baseline_title.capitalize() if other == "baseline" else "The adapted"
+    found = f"{amount(errors[other].error)} ({_regression_range(errors[other].interval)})"
+    return [f"{whose} model's error {'measures' if measured else 'is estimated at'} {found}."]
+
+
+def _by_labels(summary: Summary, count: int) -> str:
+    return f"The {summary.level:.0%} intervals are calibrated on your {counted(count, 'label')}."
+
+
+def _audited(summary: Summary, audit: Audit) -> tuple[Figure, list[str]]:
+    where = f"the target, by your {audit.labelled:,} labels"
+    notes = _regression_other_model(summary, audit.errors or {}, measured=True)
+    notes += [_by_labels(summary, audit.labelled)] * bool(audit.recalibrated)
+    return _measurement(audit.error, audit.estimate.interval, where), notes
+
+
+def regression_audit_lines(summary: Summary, audit: Audit) -> list[str]:
+    figure, notes = _audited(summary, audit)
+    return [str(figure), *notes]
+
+
+def regression_batch_figures(entry: dict[str, Any]) -> list[Figure]:
+    """For an entry of the monitoring history. A handful of labels leaves the estimate standing."""
+    error, interval = entry["estimated_error"], entry["estimated_interval"]
+    if error is None:
+        return [Figure(BROKEN_FEED, "", "")]
+    if entry["measured_error"] != error:
+        return [_estimate(error, interval, "this batch")]
+    return [_measurement(error, interval, f"this batch, by {counted(entry['labelled'], 'label')}")]
+
+
+def _regression_settles(total: int) -> str:
+    if total <= AUDIT_SIZE:
+        return f"Labelling all {total} items would settle it."
+    return f"{AUDIT_SIZE} labels would measure the error, and calibrate the intervals."
+
+
+def regression_headline(run: Run, summary: Summary) -> Headline:
+    error, interval, figures = summary.estimated_error, summary.estimated_interval, _evaluated(run)
+    if not summary.counts.target:
+        return Headline("", [*figures, _measurement(error, interval, "held-out items")], [], "")
+    if audit := summary.measured:
+        figure, notes = _audited(summary, audit)
+        return Headline(summary.choice, [figure, *figures], notes, "")
+    notes = _regression_other_model(
+        summary, summary.estimates, measured=bool(summary.cross_validated)
+    )
+    pending = summary.audit.reasons if summary.audit else []
+    if count := summary.cross_validated:
+        figure = _measurement(error, interval, f"the target, cross-validated on {count:,} labels")
+        notes += [_by_labels(summary, count), *pending]
+        return Headline(summary.choice, [figure, *figures], notes, "")
+    if figures:  # The labelled file may come from elsewhere than the target.
+        notes.insert(
+            0, f"Without labels, the target's error was put at {_regression_range(interval)}."
+        )
+    notes += [
+        f"On held-out source items, {summary.held_out_title} model's is "
+        f"{amount(summary.source_error)}.",
+        f"The intervals are meant to hold {summary.level:.0%} of the true values.",
+        *pending,
+    ]
+    settles = _regression_settles(summary.counts.target) if summary.verdict == "unsure" else ""
+    if not (figures or all(fault.left_out for fault in summary.data_faults)):
+        return Headline(summary.choice, [Figure(BROKEN_FEED, "", "")], pending, settles)
+    figures = figures or [_estimate(error, interval, "the target")]
+    return Headline(summary.choice, figures, notes, settles)
+
+
+# Each task's words for its results.
+
+
+@dataclass(frozen=True)
+class Wording:
+    SCORE: str
+    headline: Callable[[Run, Summary], Headline]
+    audit_lines: Callable[[Summary, Audit], list[str]]
+    batch_figures: Callable[[dict[str, Any]], list[Figure]]
+
+
+_WORDINGS = {
+    "classification": Wording(SCORE, headline, audit_lines, batch_figures),
+    "regression": Wording(
+        REGRESSION_SCORE, regression_headline, regression_audit_lines, regression_batch_figures
+    ),
+}
+
+
+def wording_of(summary: Summary) -> Wording:
+    return _WORDINGS[summary.task]

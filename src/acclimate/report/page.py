@@ -2,31 +2,56 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from acclimate.data.items import Items
-from acclimate.data.prepare import Prepared
+from acclimate.console import warn
+from acclimate.data.changes import beyond_chance, column_changes
+from acclimate.data.items import Items, Pool, Prepared
 from acclimate.errors import AcclimateError
-from acclimate.faults.feed import known_columns
-from acclimate.geometry.changes import beyond_chance, column_changes
+from acclimate.files import read_json, write_json
 from acclimate.models.formats import InputFormat
+from acclimate.models.tasks.regression import quartiles
+from acclimate.models.view_embedding import viewed
 from acclimate.report import figures
-from acclimate.report.cards import cards
-from acclimate.report.html import dispensable, filled, section_templates, write_page
-from acclimate.report.regression.figures import error_plots
-from acclimate.report.view_examples import view_examples
-from acclimate.runs.files import read_json, write_json
-from acclimate.runs.run import Run
-from acclimate.runs.summary import Summary
-from acclimate.runtime.progress import warn
-from acclimate.saved.features import Stored
-from acclimate.selection.outputs import Comparison
-from acclimate.tasks.regression.evaluation import quartiles
+from acclimate.report.figures import error_plots
+from acclimate.report.html import (
+    cards,
+    dispensable,
+    filled,
+    row_card,
+    section_templates,
+    write_page,
+)
+from acclimate.report.sections import VALUES
+from acclimate.selection.verdict import Comparison
+from acclimate.store.features import Stored
+from acclimate.store.feed import known_columns
+from acclimate.store.run import Run
+from acclimate.store.summary import Summary
+
+# A few target items under each family of views, as the encoder was given them.
+
+PICTURES = 3
+"""A sound or a series takes more room, so one of those is shown."""
+
+
+def view_examples(target: Pool, layout: InputFormat) -> list[dict[str, Any]]:
+    """For each item, its cards by family, after the "plain" one."""
+    items = target.select(np.argsort(target.keys)[:PICTURES])
+    pools = {"plain": items} | {name: viewed(items, layout, name) for name in layout.view_families}
+    examples = []
+    for place in np.arange(len(items))[:, None]:
+        cards = {name: row_card(pool.take(place)[0], layout) for name, pool in pools.items()}
+        examples.append(cards)
+        if "picture" not in cards["plain"]:
+            break
+    return examples
+
+
+# RUN/report.html. Its pictures are drawn once; the page is refilled when results change.
 
 EXAMPLES = 18
 CERTAINTY = ("confidence", "low", "high")
@@ -138,8 +163,7 @@ def prepare_report(
 
 
 def _section(run: Run, summary: Summary, template: str, name: str, content: object) -> str:
-    module = f"acclimate.report.sections.{name}"
-    values = import_module(module).values(run, summary) if find_spec(module) else {}
+    values = VALUES[name](run, summary) if name in VALUES else {}
     if values is None:
         return ""
     shared = {"summary": summary, "content": content, "class_colour": figures.class_colour}

@@ -6,13 +6,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from acclimate.report.headline import AUDIT_SIZE
-from acclimate.report.registry import wording_of
-from acclimate.runs.run import Run
-from acclimate.runs.summary import Summary
-from acclimate.runtime.shell import command, unused_path
-from acclimate.runtime.wording import counted
-from acclimate.saved.labels import LabelRecord
+from acclimate.console import command, counted, unused_path
+from acclimate.report.headline import AUDIT_SIZE, wording_of
+from acclimate.store.labels import LabelRecord
+from acclimate.store.run import Run
+from acclimate.store.summary import Summary
 
 MOST_AT_ONCE = 100
 """Of the labels that a step asks for. The next score may show that fewer are needed."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from acclimate.runtime.wording import amount
+from acclimate.console import amount
 
 _PERCENT, _SCORE = "{:.0%}".format, "{:.2f}".format
 _COLUMNS = {

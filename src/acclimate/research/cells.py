@@ -10,16 +10,16 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from acclimate.adapting.job import MEMORY_REMEDY, claimed
+from acclimate import compute as distributed
+from acclimate.compute import explaining_memory
+from acclimate.console import say
 from acclimate.data.domains import stratified_sample
 from acclimate.data.items import Items
 from acclimate.data.tables import write_csv
 from acclimate.errors import AcclimateError
-from acclimate.runs.files import read_json, write_json, write_text
-from acclimate.runs.run import Run
-from acclimate.runtime import distributed
-from acclimate.runtime.process import explaining_memory
-from acclimate.runtime.progress import say
+from acclimate.files import read_json, write_json, write_text
+from acclimate.pipeline.job import MEMORY_REMEDY, claimed
+from acclimate.store.run import Run
 
 Cell = dict[str, Any]
 

@@ -11,19 +11,19 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from acclimate.adapting.job import Job, load_for, plan_only
-from acclimate.adapting.runner import Runner
+from acclimate import compute as distributed
+from acclimate.console import warn
 from acclimate.data.domains import Domains, class_numbers
 from acclimate.data.items import Items
-from acclimate.deep.methods.fixmatch import FixMatchConfig
-from acclimate.deep.methods.training import Contrastive
+from acclimate.deploy.evaluate import score
 from acclimate.errors import AcclimateError, CollapseError
-from acclimate.learners.linear import cross_validated, labelled_features
-from acclimate.modalities.registry import modality_of
+from acclimate.files import atomic_path, write_text
+from acclimate.modalities.prediction import features_of
+from acclimate.modalities.reading import modality_of
+from acclimate.models.learners.linear import cross_validated, labelled_features
 from acclimate.models.model import Model
-from acclimate.predicting.evaluate import score
-from acclimate.predicting.prediction import features_of
-from acclimate.recipe.schema import Recipe, build_recipe
+from acclimate.pipeline.fit import Runner
+from acclimate.pipeline.job import Job, load_for, plan_only
 from acclimate.research.cells import (
     Cell,
     open_study,
@@ -32,13 +32,12 @@ from acclimate.research.cells import (
     summarise,
     write_tables,
 )
-from acclimate.runs.files import atomic_path, write_text
-from acclimate.runtime import distributed
-from acclimate.runtime.progress import warn
-from acclimate.runtime.settings import suggestion
-from acclimate.stages.base import Stage
-from acclimate.stages.logistic import fit_logistic
-from acclimate.stages.state import SOLVER_SOURCE_SAMPLE, source_sample
+from acclimate.settings import suggestion
+from acclimate.training.methods.fixmatch import FixMatchConfig
+from acclimate.training.recipe import Recipe, build_recipe
+from acclimate.training.solved_stages import fit_logistic
+from acclimate.training.stage import SOLVER_SOURCE_SAMPLE, Stage, source_sample
+from acclimate.training.trained_stage import Contrastive
 
 ORACLE_FOLDS = 5
 VIEWS = ("tuned", "paper")

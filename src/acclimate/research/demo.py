@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from acclimate.adapting.job import Job, resolve, run_job
-from acclimate.adapting.runner import Runner
 from acclimate.classifier import Classifier
+from acclimate.console import say
 from acclimate.data.items import Items
+from acclimate.deploy.evaluate import score
 from acclimate.modalities.reading import read, read_dataset
-from acclimate.predicting.evaluate import score
+from acclimate.pipeline.fit import Runner
+from acclimate.pipeline.job import Job, resolve, run_job
 from acclimate.research.demo_digits import mnist
-from acclimate.runs.run import Run
-from acclimate.runtime.progress import say
+from acclimate.store.run import Run
 
 DESCRIPTIONS = {
     "erm": "source labels only",

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from acclimate.adapting.job import Job, load_for
-from acclimate.adapting.runner import Runner
-from acclimate.deep.network_encoder import as_model, as_network
+from acclimate.console import silenced
+from acclimate.deploy.evaluate import score
 from acclimate.errors import CollapseError
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.models.model import Model
-from acclimate.predicting.evaluate import score
-from acclimate.recipe.schema import Recipe, build_recipe
+from acclimate.models.networks.embedder import as_model, as_network
+from acclimate.pipeline.fit import Runner
+from acclimate.pipeline.job import Job, load_for
 from acclimate.research.theory import ShiftModel, sample_domains
-from acclimate.research.theory.studies.result import Bars, Row, Study, seed_range, spreads
-from acclimate.runtime.progress import silenced
-from acclimate.stages.base import Stage
+from acclimate.research.theory.study import Bars, Row, Study, seed_range, spreads
+from acclimate.training.recipe import Recipe, build_recipe
+from acclimate.training.stage import Stage
 
 POINTS, LABELS_WITHOUT_SHIFT = 2000, 100
 WIDTH = 500

@@ -12,7 +12,7 @@ from statistics import fmean, stdev
 from scipy.special import stdtrit
 
 from acclimate.adapters.base import Adapter, Diagnosis
-from acclimate.runs.summary import Role, Word
+from acclimate.store.summary import Role, Word
 
 FEWEST_TARGET = 20
 TOLERABLE_LOSS, CLEAR_LEAD = 0.03, 0.05

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from acclimate.geometry.scaling import standardised
-from acclimate.learners.feature_set import FeatureSet
-from acclimate.learners.linear import labelled_features, linear_path
-from acclimate.learners.source_only import fit_source_only
+from acclimate.models.feature_space import standardised
+from acclimate.models.learners.base import FeatureSet
+from acclimate.models.learners.linear import labelled_features, linear_path
+from acclimate.models.learners.source_only import fit_source_only
 from acclimate.selection.delivery import FEWEST_TARGET
 
 SAMPLE = 300

@@ -1,15 +1,52 @@
 """Each task's selector, and the trial of its adapters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from acclimate.adapters.base import Adapter
-from acclimate.learners.base import CrossFit
-from acclimate.selection.classification import ClassificationSelector
-from acclimate.selection.delivery import Candidate, failure, is_doubtful, nothing_to_adapt
-from acclimate.selection.groups.validation import GroupValidation
-from acclimate.selection.regression.selector import RegressionSelector
-from acclimate.selection.selector import Selector
-from acclimate.tasks.base import Task
+from acclimate.adapters.base import Adapter, Diagnosis
+from acclimate.adapters.registry import ADAPTERS
+from acclimate.models.learners.base import CrossFit
+from acclimate.models.tasks.base import Task
+from acclimate.models.tasks.classification import Classification
+from acclimate.selection.delivery import (
+    Candidate,
+    Validation,
+    failure,
+    is_doubtful,
+    nothing_to_adapt,
+)
+from acclimate.selection.groups import GroupValidation
+from acclimate.selection.regression import RegressionSelector
+from acclimate.selection.selector import Judged, Selector
+from acclimate.selection.validation import diagnose, simulate_shifts, validate
+from acclimate.selection.verdict import Comparison, HeldOut, judge, without_target
+
+# Trying and judging classifiers.
+
+
+class ClassificationSelector(Selector):
+    adapters = ADAPTERS
+
+    def examine(self, fit: CrossFit) -> tuple[Diagnosis, Callable[[Adapter], Validation]]:
+        scenarios = simulate_shifts(fit)
+        return diagnose(fit, scenarios), lambda adapter: validate(adapter, fit, scenarios)
+
+    def judge(
+        self,
+        comparison: Comparison,
+        tasks: tuple[Task, Task],
+        fit: CrossFit | None,
+        candidate: Candidate | None,
+    ) -> Judged:
+        old, new = tasks
+        assert isinstance(old, Classification) and isinstance(new, Classification)
+        return Judged(judge(comparison, (old.decision, new.decision)), old, new)
+
+    def without_target(self, task: Task, held_out: HeldOut) -> Judged:
+        assert isinstance(task, Classification)
+        return Judged(without_target(held_out, task.decision), task, task)
+
+
+# Each task's selector, and the trial of its adapters.
 
 _SELECTORS = {"classification": ClassificationSelector(), "regression": RegressionSelector()}
 

@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from acclimate.adapters.base import Adapter, Diagnosis
-from acclimate.learners.base import CrossFit
+from acclimate.models.learners.base import CrossFit
+from acclimate.models.tasks.base import Task
 from acclimate.selection.delivery import Candidate, Validation
-from acclimate.selection.outputs import Comparison, HeldOut
-from acclimate.selection.verdict import Verdict
-from acclimate.tasks.base import Task
+from acclimate.selection.verdict import Comparison, HeldOut, Verdict
 
 
 @dataclass(frozen=True)

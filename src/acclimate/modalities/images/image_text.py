@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer
 
-from acclimate.deep import hardware, hub
-from acclimate.deep.backbones import head_classes, transformers_library
-from acclimate.deep.transformer_weights import from_pretrained
 from acclimate.errors import AcclimateError
-from acclimate.models.architecture import Architecture
+from acclimate.models.formats import Architecture
+from acclimate.models.networks import hardware, hub
+from acclimate.models.networks.backbones import from_pretrained, head_classes, transformers_library
 
 MODEL_TYPES = ("siglip", "clip")
 PROMPTS = ("{}", "an image of a {}")

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from acclimate.deep.network import Network
 from acclimate.modalities.base import Export
-from acclimate.modalities.tables.columns import TableFormat
+from acclimate.modalities.tables.cells import TableFormat
 from acclimate.modalities.tables.graph import raw_columns
+from acclimate.models.networks.network import Network
 
 
 class _FromColumns(nn.Module):

@@ -1,25 +1,97 @@
 """Pretrained sentence encoders, by hub name or from a folder."""
 
+import base64
 import copy
 import json
 import re
+import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from torch import Tensor, nn
 
-from acclimate.deep import hub
-from acclimate.deep.backbones import has_transformers, transformers_library
-from acclimate.deep.frozen import SequenceEncoder
-from acclimate.deep.transformer_weights import from_pretrained, rename_stored_weights
+from acclimate.data.items import blocks
 from acclimate.errors import AcclimateError
-from acclimate.modalities.text.tokens import ROW_TOKENS, pack
-from acclimate.models.architecture import Architecture
-from acclimate.runtime.settings import Settings
+from acclimate.models.formats import Architecture
+from acclimate.models.networks import hub
+from acclimate.models.networks.backbones import (
+    from_pretrained,
+    has_transformers,
+    rename_stored_weights,
+    transformers_library,
+)
+from acclimate.models.networks.network import SequenceEncoder
+from acclimate.settings import Settings
+
+# Tokenizers, stored inside a model's description, and the rows that they make.
+
+ROW_TOKENS = 1024
+"""As much of a text as any part of a model reads."""
+MOST_CHARACTERS = 16 * ROW_TOKENS
+"""More than those tokens span, so that a huge text is cut before it costs anything."""
+LEARNT_VOCABULARY = 30_000
+
+
+def pack(tokenizer: Tokenizer) -> str:
+    """It will give a text's own tokens only: an encoder adds the markers that it expects."""
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(ROW_TOKENS)
+    tokenizer.post_processor = None
+    return base64.b64encode(zlib.compress(tokenizer.to_str().encode(), 1)).decode()
+
+
+@lru_cache(1)
+def unpack(packed: str) -> Tokenizer:
+    try:
+        return Tokenizer.from_str(zlib.decompress(base64.b64decode(packed)).decode())
+    except Exception as error:  # The library raises the bare type.
+        raise AcclimateError("The tokenizer in model.json is damaged.") from error
+
+
+def learn_tokenizer(texts: Sequence[str]) -> Tokenizer:
+    """Byte-pair encoding keeps repeated words whole, and suits scripts without spaces."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.BertNormalizer(strip_accents=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    trainer = trainers.BpeTrainer(
+        vocab_size=LEARNT_VOCABULARY, min_frequency=2, show_progress=False
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def tokenise(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[np.ndarray]:
+    """Each text's token numbers plus one, since 0 pads a row."""
+    for index in blocks(len(texts), 512):
+        for encoded in tokenizer.encode_batch_fast([texts[place] for place in index]):
+            yield np.array(encoded.ids, np.int32) + 1
+
+
+class TokenRows:
+    """Kept unpadded, as most texts are far shorter than a row."""
+
+    def __init__(self, tokens: list[np.ndarray], columns: np.ndarray) -> None:
+        self.tokens, self.columns = tokens, columns
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, index: np.ndarray, /) -> np.ndarray:
+        rows = np.zeros((len(index), ROW_TOKENS + self.columns.shape[1]), np.float32)
+        for row, position in zip(rows, index, strict=True):
+            row[: len(self.tokens[position])] = self.tokens[position]
+        rows[:, ROW_TOKENS:] = self.columns[index]
+        return rows
+
+
+# Pretrained sentence encoders, by hub name or from a folder.
 
 FILES, POOLING = ("config.json", "tokenizer.json"), "1_Pooling/config.json"
 STATED_LENGTHS = {

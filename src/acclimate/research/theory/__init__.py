@@ -2,8 +2,7 @@
 
 from acclimate.research.theory.shift_model import ShiftModel, sample_domains
 from acclimate.research.theory.stoc import Training, target_accuracies
-from acclimate.research.theory.transfer import Estimator, transfer_errors
-from acclimate.research.theory.transfer_model import TransferModel
+from acclimate.research.theory.transfer import Estimator, TransferModel, transfer_errors
 
 __all__ = [
     "Estimator",

@@ -1,17 +1,206 @@
 """ERM, self-training (ST), contrastive learning (CL) and STOC on the shift model."""
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy import linalg
+from scipy.special import log_ndtr, ndtr
 
 from acclimate.errors import AcclimateError
-from acclimate.research.theory import barlow_twins
-from acclimate.research.theory.arrays import Array
-from acclimate.research.theory.checks import check_count, check_fits_in_memory, check_scale
-from acclimate.research.theory.heads import carries_signal, descent_head, mean_head
-from acclimate.research.theory.self_training import self_train
-from acclimate.research.theory.shift_model import Domain, ShiftModel, sample
+from acclimate.research.theory.numerics import (
+    SMALLEST_SCALE,
+    Array,
+    check_count,
+    check_fits_in_memory,
+    check_scale,
+    descend,
+    unit,
+)
+from acclimate.research.theory.shift_model import Domain, Gaussian, ShiftModel, sample
+
+# Linear Barlow Twins features, where a view scales each coordinate by Uniform[0, 1].
+
+DESCENT_STEPS = 5_000
+DESCENT_STEP_SIZE = 0.05
+INITIAL_SCALE = 0.1
+
+
+class UselessFeaturesError(AcclimateError):
+    """No learnt feature depends on the label, so no head can be fitted."""
+
+
+class ViewMoments(NamedTuple):
+    """For two views a, a' of one input: Σ_A = E aaᵀ and Σ̃ = E aa'ᵀ, both (d, d)."""
+
+    within: Array
+    across: Array
+
+
+def population_moments(domains: Sequence[Gaussian]) -> ViewMoments:
+    """Σ̃ = M/4 and Σ_A = Σ̃ + diag(M)/12, where M is E xxᵀ over the pooled domains."""
+    pooled = np.mean([domain.second_moment() for domain in domains], axis=0)
+    return ViewMoments(within=pooled / 4 + np.diag(np.diag(pooled)) / 12, across=pooled / 4)
+
+
+def sample_moments(inputs: Array, rng: np.random.Generator) -> ViewMoments:
+    """Estimate the moments from two random views of each row of `inputs` (n, d)."""
+    first, second = (inputs * rng.random(inputs.shape) for _ in range(2))
+    across = first.T @ second
+    return ViewMoments(
+        within=(first.T @ first + second.T @ second) / (2 * len(inputs)),
+        across=(across + across.T) / (2 * len(inputs)),
+    )
+
+
+def spectrum(moments: ViewMoments) -> tuple[Array, Array]:
+    """Solve Σ̃φ = λΣ_Aφ: λ (d,) in falling order, and rows φ (d, d) with φᵀΣ_Aφ = 1."""
+    try:
+        eigenvalues, eigenvectors = linalg.eigh(moments.across, moments.within)
+    except linalg.LinAlgError as error:
+        raise AcclimateError(
+            "Some input coordinate never varies, so the features cannot be whitened. "
+            "Raise sigma_sp and sigma_in_sq above 0."
+        ) from error
+    return eigenvalues[::-1], eigenvectors.T[::-1]
+
+
+def regularised_scales(eigenvalues: Array, kappa: float) -> Array:
+    """The factor √max(0, 1 - (1 - λ)/κ) by which objective (7) shrinks each feature."""
+    return np.sqrt(np.maximum(0.0, 1 - (1 - eigenvalues) / kappa))
+
+
+def optimal_features(moments: ViewMoments, k: int, kappa: float | None = None) -> Array:
+    """The optimal F (k, d): under the constraint FΣ_AFᵀ = I, or of objective (7) given κ.
+
+    The rows are deliberately not of unit length: their scale decides the head's direction.
+    """
+    eigenvalues, directions = spectrum(moments)
+    if kappa is None:
+        return directions[:k]
+    if kappa <= 1 - eigenvalues[0]:
+        raise UselessFeaturesError(
+            f"kappa = {kappa:g} shrinks every feature to zero. "
+            f"Raise it above {1 - eigenvalues[0]:.4g}."
+        )
+    return directions[:k] * regularised_scales(eigenvalues[:k], kappa)[:, None]
+
+
+def regularised_objective(
+    features: Array, moments: ViewMoments, kappa: float
+) -> tuple[float, Array]:
+    """Objective (7), 2·tr F(Σ_A - Σ̃)Fᵀ + κ‖FΣ_AFᵀ - I‖², and its gradient (k, d)."""
+    within = features @ moments.within
+    disagreement = within - features @ moments.across
+    whitening_error = within @ features.T - np.eye(len(features))
+    loss = 2 * np.vdot(disagreement, features) + kappa * np.vdot(whitening_error, whitening_error)
+    return float(loss), 4 * disagreement + 4 * kappa * whitening_error @ within
+
+
+def pretrain(
+    moments: ViewMoments, k: int, kappa: float, rng: np.random.Generator
+) -> Iterator[Array]:
+    """Yield F (k, d) at a random start and after each gradient step on objective (7)."""
+    return descend(
+        lambda features: regularised_objective(features, moments, kappa),
+        rng.normal(scale=INITIAL_SCALE, size=(k, len(moments.within))),
+        DESCENT_STEP_SIZE,
+        DESCENT_STEPS,
+    )
+
+
+# Linear heads without a bias, fitted to labelled features.
+
+HEADS_DESCENT_STEPS = 1_000
+HEADS_DESCENT_STEP_SIZE = 0.1
+# Below this share of its greatest possible value, a class mean is only rounding error.
+NO_SIGNAL = 1e-9
+
+
+def mean_head(features: Array, signed_inputs: Array) -> Array:
+    """h = Fm/‖Fm‖, shape (k,), for F (k, d) and the mean m of the rows y·x (n, d).
+
+    The source is separable, so the exponential loss has no minimiser. For uniform w* this is
+    the direction that both gradient descent and the maximum margin reach.
+    """
+    mean = signed_inputs.mean(axis=0)
+    if not carries_signal(features, mean).any():
+        raise UselessFeaturesError("No feature depends on the label, so there is no head. Raise k.")
+    return unit(features @ mean)
+
+
+def descent_head(features: Array, signed_inputs: Array) -> Array:
+    """The unit head (k,) from gradient descent on mean exp(-y·hᵀFx), started at zero."""
+    signed = signed_inputs @ features.T
+
+    def exponential_loss(head: Array) -> tuple[float, Array]:
+        losses = np.exp(-signed @ head)
+        return float(losses.mean()), -(losses @ signed) / len(signed)
+
+    *_, head = descend(
+        exponential_loss, np.zeros(len(features)), HEADS_DESCENT_STEP_SIZE, HEADS_DESCENT_STEPS
+    )
+    return unit(head)
+
+
+def carries_signal(features: Array, mean: Array) -> NDArray[np.bool_]:
+    """Which rows of F (k, d) respond to the class mean (d,)."""
+    greatest = np.linalg.norm(features, axis=1) * np.linalg.norm(mean)
+    return np.asarray(np.abs(features @ mean) > NO_SIGNAL * greatest)
+
+
+# Self-training a unit-length head on the loss E exp(-|hᵀz|) of unlabelled features z.
+
+SMALLEST_SPREAD = 1e-12
+# A unit head that moves less than this has converged to within rounding.
+CONVERGED = 1e-15
+
+
+def population_loss(head: Array, target: Gaussian) -> tuple[float, Array]:
+    """The loss and its gradient (k,) when y·z is Gaussian (equations 17 and 18, corrected).
+
+    With μ = hᵀm and s = √(hᵀCh), the loss is exp(s²/2 - μ)·N(μ/s - s) from the points
+    labelled correctly plus exp(s²/2 + μ)·N(-μ/s - s) from the rest.
+    """
+    pull = target.covariance @ head
+    margin = float(head @ target.mean)
+    spread = math.sqrt(max(float(head @ pull), SMALLEST_SPREAD**2))
+    score = margin / spread
+    # Each factor alone overflows or underflows, so they are multiplied as logarithms.
+    correct = math.exp(spread**2 / 2 - margin + log_ndtr(score - spread))
+    wrong = math.exp(spread**2 / 2 + margin + log_ndtr(-score - spread))
+    boundary = math.sqrt(2 / math.pi) * math.exp(-(score**2) / 2) / spread
+    return correct + wrong, (wrong - correct) * target.mean + (correct + wrong - boundary) * pull
+
+
+def sample_loss(head: Array, target: Array) -> tuple[float, Array]:
+    """The loss and its gradient (k,) on unlabelled features (n, k)."""
+    scores = target @ head
+    losses = np.exp(-np.abs(scores))
+    return float(losses.mean()), -((np.sign(scores) * losses) @ target) / len(target)
+
+
+def self_train(head: Array, target: Gaussian | Array, step_size: float, steps: int) -> Array:
+    """The head before and after each projected gradient step, shape (steps + 1, k)."""
+    heads = np.empty((steps + 1, len(head)))
+    heads[0] = head
+    for step in range(1, steps + 1):
+        if isinstance(target, Gaussian):
+            _, gradient = population_loss(head, target)
+        else:
+            _, gradient = sample_loss(head, target)
+        head = unit(head - step_size * gradient)
+        heads[step] = head
+        if np.abs(head - heads[step - 1]).max() < CONVERGED:
+            heads[step:] = head
+            break
+    return heads
+
+
+# ERM, self-training (ST), contrastive learning (CL) and STOC on the shift model.
 
 METHODS = ("ERM", "ST", "CL", "STOC")
 
@@ -77,19 +266,19 @@ class Experiment:
 
         self.target_inputs: Array | None = None
         if training.unlabelled is None:
-            self.moments = barlow_twins.population_moments([model.law(name) for name in pooled])
+            self.moments = population_moments([model.law(name) for name in pooled])
         else:
             why = "whitening needs as many points as dimensions"
             check_count("unlabelled", training.unlabelled, model.dimension, why=why)
             pools = {name: sample(model, name, training.unlabelled, rng)[0] for name in pooled}
             self.target_inputs = pools["target"]
-            self.moments = barlow_twins.sample_moments(np.vstack(list(pools.values())), rng)
+            self.moments = sample_moments(np.vstack(list(pools.values())), rng)
 
     def raw_features(self) -> Array:
         return np.eye(self.model.dimension)
 
     def contrastive_features(self) -> Array:
-        return barlow_twins.optimal_features(self.moments, self.k, self.training.kappa)
+        return optimal_features(self.moments, self.k, self.training.kappa)
 
     def head(self, features: Array) -> Array:
         """The unit head (k,) that the labels give on frozen features (k, d)."""
@@ -135,3 +324,111 @@ def target_accuracies(
     An accuracy below 0.5 is real: self-training never sees labels, and can converge to -w_in.
     """
     return Experiment(model, training or Training(), seed).accuracies()
+
+
+# What Garg et al.'s theorems predict, for w* equal in every coordinate.
+
+
+@dataclass(frozen=True)
+class SignalPlane:
+    """The model restricted to span(w_in, w_sp), which holds φ₁ and φ₂.
+
+    Its matrices are 2 by 2 whatever d_sp is, so it can follow the theorems to their limit:
+    d_sp grows while K₁ = gamma·√d_sp and K₂ = sigma_sp/√d_sp stay fixed.
+    """
+
+    gamma: float
+    sigma_sp: float
+    d_sp: float
+    d_in: int
+    sigma_in_sq: float
+
+    @classmethod
+    def of(cls, model: ShiftModel) -> "SignalPlane":
+        if model.w_star is not None:
+            raise AcclimateError("The theorems assume the default w_star. Leave it unset.")
+        if model.d_in < 2 or min(model.sigma_sp, model.sigma_in_sq) < SMALLEST_SCALE:
+            raise AcclimateError(
+                "The theorems divide by the noise in both parts of the input. Use d_in of at "
+                f"least 2, and sigma_sp and sigma_in_sq of at least {SMALLEST_SCALE:g}."
+            )
+        return cls(model.gamma, model.sigma_sp, model.d_sp, model.d_in, model.sigma_in_sq)
+
+    def towards_limit(self, factor: float) -> "SignalPlane":
+        """The model with `factor` times d_sp and the same K₁ and K₂."""
+        root = math.sqrt(factor)
+        return SignalPlane(
+            self.gamma / root, self.sigma_sp * root, self.d_sp * factor, self.d_in, self.sigma_in_sq
+        )
+
+    @property
+    def k1(self) -> float:
+        return self.gamma * math.sqrt(self.d_sp)
+
+    @property
+    def k2_sq(self) -> float:
+        return self.sigma_sp**2 / self.d_sp
+
+    @property
+    def coordinate_noise(self) -> float:
+        """The variance of one invariant coordinate given the label."""
+        return self.sigma_in_sq * (1 - 1 / self.d_in)
+
+    @property
+    def amplification(self) -> float:
+        """L' of Corollary 6: K₁K₂² / (sigma_in_sq·(1 - 1/d_in))."""
+        return self.k1 * self.k2_sq / self.coordinate_noise
+
+    def moments(self) -> ViewMoments:
+        """Σ_A and Σ̃ in the basis (w_in, w_sp) (Lemma 24)."""
+        spurious = (self.d_sp + self.sigma_sp**2) / 2
+        pooled = np.array([[self.gamma**2, self.k1 / 2], [self.k1 / 2, spurious]])
+        diagonal = [self.gamma**2 / self.d_in + self.coordinate_noise, (1 + self.sigma_sp**2) / 2]
+        return ViewMoments(within=pooled / 4 + np.diag(diagonal) / 12, across=pooled / 4)
+
+    def features(self) -> Array:
+        """[[c₁, c₃], [c₂, c₄]]: the weights of φ₁ and φ₂ on w_in and w_sp, with c₁, c₂ ≥ 0."""
+        _, directions = spectrum(self.moments())
+        return np.where(directions[:, :1] < 0, -directions, directions)
+
+    def ratios(self) -> tuple[float, float]:
+        """The exact c₁/c₃ and |c₂/c₄|."""
+        (c1, c3), (c2, c4) = self.features()
+        return float(c1 / c3), float(abs(c2 / c4))
+
+    def limiting_ratios(self) -> tuple[float, float]:
+        """Theorem 14: c₁/c₃ → L'/2L and |c₂/c₄| → L·√d_sp/gamma, where L = 1 + K₂²."""
+        big_l = 1 + self.k2_sq
+        return self.amplification / (2 * big_l), big_l * math.sqrt(self.d_sp) / self.gamma
+
+    def cl_ratio(self) -> float:
+        """The weight on w_in over the weight on w_sp of the mean head on φ₁ and φ₂."""
+        features = self.features()
+        invariant, spurious = features.T @ features @ [self.gamma, math.sqrt(self.d_sp)]
+        return float(invariant / spurious)
+
+    def accuracy(self, ratio: float) -> float:
+        """Target accuracy of the weights ratio·w_in ± w_sp: N(ratio·gamma/sigma_sp)."""
+        return float(ndtr(ratio * self.gamma / self.sigma_sp))
+
+    def erm_accuracy(self) -> float:
+        """N(gamma² / (sigma_sp·√d_sp)), since ERM's weights are the source mean."""
+        return self.accuracy(self.gamma / math.sqrt(self.d_sp))
+
+    def cl_lower_bound(self) -> float:
+        """Corollary 6, which is asymptotic: N(L'·gamma/sigma_sp)."""
+        return self.accuracy(self.amplification)
+
+    def stoc_lower_bound(self) -> float:
+        """Theorem 16: N(|c₂/c₄|·gamma/sigma_sp), the accuracy of φ₂ alone."""
+        return self.accuracy(self.ratios()[1])
+
+    def meets_theorem_2(self) -> bool:
+        return self.sigma_sp >= 1 and self.gamma < 1 / (2 * self.sigma_sp)
+
+    def meets_theorem_9(self) -> bool:
+        return self.sigma_sp >= 1 and self.gamma <= 1 / (2 * math.sqrt(self.sigma_sp))
+
+    def theorem_7_largest_d_sp(self) -> float:
+        """Theorem 7 assumes d_sp ≤ K₁²·K₂^(2/3)."""
+        return self.k1**2 * math.cbrt(self.k2_sq)

@@ -1,1 +1,0 @@
-"""Contrastive learning and then self-training, on the features of a frozen encoder."""

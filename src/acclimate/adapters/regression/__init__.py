@@ -1,1 +1,0 @@
-"""The ways to adapt a model of a number, one a file."""

@@ -1,1 +1,0 @@
-"""From inputs to a finished run."""

@@ -1,0 +1,204 @@
+"""Sheets of `id,label`, in which a person labels target items."""
+
+import difflib
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from acclimate.data import tables
+from acclimate.data.inputs import class_name
+from acclimate.data.items import Items
+from acclimate.data.labels import check_names, one_each
+from acclimate.data.options import Reading, column_key
+from acclimate.errors import AcclimateError
+from acclimate.files import read_json
+from acclimate.settings import suggestion
+
+OTHER = "(other)"
+"""The label for an item that belongs to none of the classes."""
+TARGET_COLUMN = "target"
+"""The labelling page adds it, to say which data the ids point into."""
+_NEW = re.compile(r"new:\s*(\S.*)", re.IGNORECASE | re.DOTALL)
+_DRAWN = re.compile(r"(audit|teach)(-\d+-labels-[0-9a-f]{8})?")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    name: str
+    rows: pd.DataFrame
+    """Columns id and label as typed; the label is empty where there is none yet."""
+    targets: frozenset[str]
+
+    @property
+    def filled(self) -> pd.DataFrame:
+        return self.rows[self.rows["label"] != ""]
+
+    def renamed(self, reading: Reading) -> "Sheet":
+        """Apply --rename-label. A name that is a class of the run stays, as the page offers it."""
+        renames = reading.rename_label or {}
+        renames = {old: new for old, new in renames.items() if old not in renames.values()}
+        return replace(self, rows=self.rows.replace({"label": renames})) if renames else self
+
+    def labels(self, classes: Sequence[str], may_add: bool = False) -> dict[str, str]:
+        """The label of each id that has one. Without `may_add`, a new class needs `new:`."""
+        filled = self.filled
+        counts = Counter(filled["label"])
+        known = list(dict.fromkeys([*classes, OTHER]))
+        check_names([*classes, *counts], self.name)
+        names = {}
+        for typed in sorted(counts, key=lambda typed: (not _NEW.fullmatch(typed), -counts[typed])):
+            declared = _NEW.fullmatch(typed)
+            label = declared[1] if declared else typed
+            if not (name := same_class(label, known)):
+                if not (declared or (may_add and not _is_a_slip(label, known, counts))):
+                    raise AcclimateError(
+                        f"{label!r} in {self.name} is not one of the run's classes. "
+                        f"{suggestion(label, known[:50])} Write {OTHER} for an item of no class, "
+                        f"or {f'new: {label}'!r} to add a class."
+                    )
+                known.append(name := label)
+            names[typed] = name
+        return self.by_id(filled["label"].map(names))
+
+    def by_id(self, labels: pd.Series) -> dict[str, str]:
+        """`labels` are what some of its rows say, each in one spelling."""
+        filled = self.rows.loc[labels.index].assign(label=labels).drop_duplicates()
+        if (repeated := filled["id"].duplicated()).any():
+            raise AcclimateError(
+                f"{self.name} gives different labels to {tables.listing(filled['id'][repeated])}."
+            )
+        return dict(zip(filled["id"], filled["label"], strict=True))
+
+
+def same_class(label: str, classes: list[str]) -> str | None:
+    """Typed labels may differ in case, and spreadsheets turn 007 into 7."""
+
+    def loose(text: str) -> str:
+        return str(int(text)) if text.isdecimal() else text.casefold()
+
+    matches = [label] if label in classes else [c for c in classes if loose(c) == loose(label)]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _is_a_slip(label: str, classes: list[str], counts: Counter[str]) -> bool:
+    """Much like a class's name, and used once or in its place. Other digits are no slip."""
+    for name in difflib.get_close_matches(label, classes, cutoff=0.65):
+        numbered = re.sub(r"\d", "", name) == re.sub(r"\d", "", label)
+        if not numbered and (counts[label] == 1 or not counts[name]):
+            return True
+    return False
+
+
+def is_named_as_drawn(given: Path | pd.DataFrame) -> bool:
+    """As `audit` names a sheet, or as the labelling page names its copy."""
+    return isinstance(given, Path) and bool(_DRAWN.fullmatch(given.stem))
+
+
+def read_sheet(
+    given: Path | pd.DataFrame,
+    id_column: str | None = None,
+    name: str = "the DataFrame of labels",
+    encoding: str | None = None,
+) -> Sheet:
+    """The ids may also be under the name that they have in the user's data, `id_column`."""
+    if isinstance(given, pd.DataFrame):
+        frame = given
+    elif given.is_file():
+        frame, name = (
+            tables.read_table(given, Reading(id_column=id_column, encoding=encoding)),
+            str(given),
+        )
+    else:
+        raise AcclimateError(f"{given} does not exist.")
+
+    frame = tables.with_index_columns(frame, [id_column or "id", "id"])
+    ids_in = id_column if id_column and tables.is_among(id_column, frame.columns) else "id"
+
+    def cells(wanted: str) -> pd.Series | None:
+        column = tables.find_column(frame, wanted)
+        if column is None:
+            return None
+        typed = pd.Series(one_each(frame[column], name), frame.index, object)
+        return typed.map(class_name, na_action="ignore").fillna("")
+
+    ids, labels, targets = cells(ids_in), cells("label"), cells(TARGET_COLUMN)
+    if ids is None or labels is None:
+        raise AcclimateError(
+            f"{name} needs the columns 'id' and 'label' on its first line, as in audit.csv; it has "
+            f"{tables.listing(frame.columns)}."
+        )
+    if isinstance(given, pd.DataFrame):  # No spreadsheet has been here, so apostrophes are its own.
+        written = frame[tables.find_column(frame, ids_in)]
+        ids = written.where(written.str.startswith("'"), ids) if tables.is_text(written) else ids
+    marks = [] if targets is None else [mark for mark in targets if mark.startswith("data-")]
+    is_runs_own = isinstance(given, Path) and given.stem in ("audit", "teach")
+    if is_runs_own and (home := Path(given).parent / "run.json").exists():
+        marks.append(target_mark(read_json(home)["data"].get("target")))
+    return Sheet(
+        name, pd.DataFrame({"id": ids, "label": labels}).reset_index(drop=True), frozenset(marks)
+    )
+
+
+def target_mark(fingerprint: str) -> str:
+    """The prefix keeps a spreadsheet from reading hexadecimal as a number."""
+    return f"data-{fingerprint}"
+
+
+def matched(sheet: Sheet, ids: Sequence[str]) -> Sheet:
+    """With each id spelt as in `ids`, despite Windows slashes, accents and dropped zeros."""
+
+    def loose(text: str) -> str:
+        text = class_name(text)
+        return str(int(text)) if text.isdecimal() else text.replace("\\", "/")
+
+    exact, rows = set(ids), sheet.rows
+    if not exact.issuperset(rows["id"]):
+        counts = Counter(map(loose, exact))
+        spelling = {key: name for name in exact if counts[key := loose(name)] == 1}
+        spelt = [name if name in exact else spelling.get(loose(name), name) for name in rows["id"]]
+        rows = rows.assign(id=spelt)
+    return Sheet(sheet.name, rows, sheet.targets)
+
+
+def sheet_if_any(given: object, reading: Reading) -> Sheet | None:
+    """A table of nothing but ids and labels can only be meant as a sheet."""
+    given = Path(given) if isinstance(given, str | os.PathLike) else given
+    if isinstance(given, Path) and given.suffix.lower() in (".csv", ".tsv") and given.is_file():
+        frame = tables.read_table(given, reading)
+    elif isinstance(given, pd.DataFrame):
+        frame = given
+    else:
+        return None
+    columns = set(map(column_key, frame.columns)) - {TARGET_COLUMN}
+    is_sheet = columns in ({"id", "label"}, {column_key(reading.id_column or "id"), "label"})
+    if not is_sheet:
+        return None
+    return read_sheet(given, reading.id_column, encoding=reading.encoding).renamed(reading)
+
+
+def labelled_by(
+    sheet: Sheet, target: Items | None, read: Callable[[Sheet], dict[str, str]]
+) -> Items:
+    """The items of `target` that the sheet labels. `read` gives the label of each id."""
+    if target is None:
+        raise AcclimateError(f"{sheet.name} labels items by their ids, so it needs a TARGET.")
+    saved = (mark.removeprefix(target_mark("")) for mark in sheet.targets)
+    if any(target.fingerprint(one) != one for one in saved):
+        raise AcclimateError(f"{sheet.name} was drawn from other data than {target.name}.")
+    ids = list(map(str, target.ids))
+    labels = read(matched(sheet, ids))
+    if not labels:
+        raise AcclimateError(f"{sheet.name} has no labels. Fill in its label column.")
+    if unknown := sorted(set(labels) - set(ids)):
+        raise AcclimateError(
+            f"{sheet.name} labels ids that {target.name} lacks: {tables.listing(unknown, 3)}."
+        )
+    positions = np.flatnonzero(pd.Index(ids).isin(labels))
+    names = np.array([labels[ids[position]] for position in positions], object)
+    return replace(target.select(positions), name=sheet.name, labels=names)

@@ -1,1 +1,0 @@
-"""The stages that train a network, one file each."""

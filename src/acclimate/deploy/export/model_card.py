@@ -1,0 +1,70 @@
+"""A page of Markdown that goes with an export: what it is, how good, and how to call it."""
+
+import json
+import re
+from typing import Any
+
+from acclimate.console import counted
+from acclimate.deploy.predictor import Predictor
+from acclimate.report.headline import wording_of
+from acclimate.store.run import Run, Which
+
+NAMES_LISTED = 30
+_MARKUP = re.compile(r"[\\`*<>\[\]|&]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def as_text(text: str) -> str:
+    """Users' names are part of the sentences, and must not become markup."""
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def listed(names: list[str]) -> str:
+    more = f", and {len(names) - NAMES_LISTED:,} more" if len(names) > NAMES_LISTED else ""
+    return ", ".join(map(as_text, names[:NAMES_LISTED])) + more
+
+
+def json_text(content: Any) -> str:
+    return json.dumps(content, allow_nan=False) + "\n"
+
+
+def _performance(run: Run, which: Which) -> list[str]:
+    summary = run.summary()
+    top, lines = wording_of(summary).headline(run, summary), []
+    if run.model_folder(which) != run.model_folder("delivered"):
+        lines.append(f"This is the run's {which} model. The figures are of the one it delivered.")
+    elif top.choice:
+        lines.append(top.choice)
+    if summary.counts.target:
+        reasons = " ".join(summary.reasons)
+        lines.append(f"Did adapting help? The verdict is {summary.verdict!r}. {reasons}")
+    return [*lines, *map(str, top.figures), *top.notes]
+
+
+def model_card(predictor: Predictor, run: Run, which: Which, use: str) -> str:
+    """`use` is Markdown about the export's own inputs and outputs."""
+    summary, classes = run.summary(), predictor.model.classes
+    answer = f"one of these classes: {listed(list(classes))}" if classes else "a number"
+    data = counted(summary.counts.source, "labelled item")
+    if summary.counts.target:
+        data += f" and {counted(summary.counts.target, 'unlabelled item')} from the target"
+    rule = predictor.point.notes
+    if predictor.point.flagging:
+        rule = [*rule, "The figures below are of the run's own rule, which this one replaces."]
+    limits = [summary.assumptions, "Nothing here holds for data unlike the run's, so monitor it."]
+
+    def points(lines: list[str]) -> str:
+        return "\n".join(f"- {as_text(line)}" for line in lines if line)
+
+    parts = [
+        f"# Model card: {as_text(run.folder.resolve().name)}",
+        f"It predicts {answer}. acclimate {summary.versions.get('acclimate', '')} made it from "
+        f"{data}.",
+        *(["## Decision rule", points(rule)] if rule else []),
+        "## Performance",
+        points(_performance(run, which)),
+        "## Limits",
+        points(limits),
+        "## Use",
+        use,
+    ]
+    return "\n\n".join(parts) + "\n"

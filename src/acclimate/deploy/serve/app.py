@@ -1,0 +1,262 @@
+"""The routes, and the HTTP status of everything that can go wrong."""
+
+import asyncio
+import csv
+import hmac
+import json
+import os
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from acclimate.deploy.requests import Endpoint
+from acclimate.deploy.serve.batches import MEGABYTE, Options
+from acclimate.deploy.serve.protocol import JSON, Body, UnsupportedType
+from acclimate.deploy.serve.service import Service
+from acclimate.errors import AcclimateError
+
+# Bounds on the time and the memory that a slow or stalled client can take from the server.
+
+PATIENCE_SECONDS = 20.0
+"""How long a client may pause, or lag behind the slowest rate that is allowed."""
+SLOWEST_BYTES_PER_SECOND = 10_000
+SMALL_BYTES = 65_536
+"""The most for a request's headers. A body of this size never waits for larger ones."""
+LARGEST_BODIES_AT_ONCE = 4
+MOST_WAITING, SECONDS_TO_WAIT = 100, 40.0
+
+
+class Connection(HttpToolsProtocol):
+    """Ends a connection whose headers are late or endless, or whose client reads no answer.
+
+    An application sees neither of those, and uvicorn has no limit for them.
+    """
+
+    _timer: asyncio.TimerHandle | None = None
+    _header_bytes = 0
+
+    def _start_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        unsent = self.transport.get_write_buffer_size()
+        self._timer = self.loop.call_later(PATIENCE_SECONDS, self._end_if_stalled, unsent)
+
+    def _end_if_stalled(self, unsent_before: int) -> None:
+        if unsent := self.transport.get_write_buffer_size():
+            is_moving = unsent_before - unsent >= SLOWEST_BYTES_PER_SECOND * PATIENCE_SECONDS
+        else:  # A request whose headers have come is timed by `Uploads`.
+            is_moving = self.cycle is not None and not self.cycle.response_complete
+        if is_moving:
+            self._start_timer()
+        else:
+            self.transport.abort()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._timer:
+            self._timer.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > SMALL_BYTES and not self.transport.is_closing():
+            self.send_400_response("The request's headers are too long.")
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._start_timer()
+
+
+class Uploads:
+    """The bodies that one worker holds. When they fill its room, further ones wait unread."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes, self._room = most_bytes, LARGEST_BODIES_AT_ONCE * most_bytes
+        self._waiting, self._released = 0, asyncio.Condition()
+
+    def _check_size(self, size: int) -> None:
+        if size > self._most_bytes:
+            limit = f"{self._most_bytes / MEGABYTE:g} MB"
+            advice = "Send fewer items, or raise --max-body-mb."
+            raise HTTPException(413, f"The body is over the limit of {limit}. {advice}")
+
+    async def _reserve(self, size: int) -> None:
+        self._waiting += 1
+        try:
+            seconds = SECONDS_TO_WAIT if self._waiting <= MOST_WAITING else 0
+            async with asyncio.timeout(seconds), self._released:
+                await self._released.wait_for(lambda: size <= self._room)
+                self._room -= size
+        except TimeoutError:
+            message = "The server is busy with other large requests. Send this one again later."
+            raise HTTPException(503, message, {"Retry-After": "10"}) from None
+        finally:
+            self._waiting -= 1
+
+    @asynccontextmanager
+    async def receiving(self, request: Request) -> AsyncIterator[AsyncGenerator[bytes, None]]:
+        """Yield the chunks of a body, whose room stays reserved until the block ends.
+
+        A stated length that is too large is refused unread. Any other body is counted as it comes.
+        """
+        self._check_size(stated := int(request.headers.get("content-length", 0)))
+        reserved, now = 0, asyncio.get_running_loop().time
+
+        async def chunks() -> AsyncGenerator[bytes, None]:
+            nonlocal reserved
+            stream, size, seconds_left = request.stream(), 0, PATIENCE_SECONDS
+            while True:
+                began = now()
+                try:
+                    async with asyncio.timeout(seconds_left):
+                        chunk = await anext(stream, None)
+                except TimeoutError:
+                    message = "The body stopped coming, or came too slowly."
+                    raise HTTPException(408, message, {"Connection": "close"}) from None
+                if chunk is None:
+                    return
+                earned = len(chunk) / SLOWEST_BYTES_PER_SECOND
+                seconds_left = min(PATIENCE_SECONDS, seconds_left - (now() - began) + earned)
+                self._check_size(size := size + len(chunk))
+                if size > SMALL_BYTES and not reserved:
+                    await self._reserve(stated or self._most_bytes)
+                    reserved = stated or self._most_bytes
+                yield chunk
+
+        try:
+            yield chunks()
+        finally:
+            if reserved:
+                self._room += reserved
+                async with self._released:
+                    self._released.notify_all()
+
+
+# The routes, and the HTTP status of everything that can go wrong.
+
+TOKEN = "ACCLIMATE_TOKEN"
+THREADS = 2
+"""Python runs one at a time. A second lets single rows pass a large batch."""
+ERROR_CODES = {
+    401: "UNAUTHENTICATED",
+    404: "ENDPOINT_NOT_FOUND",
+    500: "INTERNAL_ERROR",
+    503: "TEMPORARILY_UNAVAILABLE",
+}
+"""MLflow's names. Any other mistake is a BAD_REQUEST."""
+
+
+def _refusal(code: int, message: str, headers: dict[str, str] | None = None) -> Response:
+    content = {"error_code": ERROR_CODES.get(code, "BAD_REQUEST"), "message": message}
+    return Response(json.dumps(content), code, headers, JSON)
+
+
+def _on_http_error(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return _refusal(error.status_code, error.detail, dict(error.headers or {}))
+
+
+def _check_token(request: Request, token: str) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    is_right = hmac.compare_digest(given.strip().encode("latin-1"), os.fsencode(token))
+    if token and not (is_right and scheme.lower() == "bearer"):
+        message = "Send the server's token in the header 'Authorization: Bearer TOKEN'."
+        raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+
+async def _body(request: Request, chunks: AsyncGenerator[bytes, None], most_bytes: int) -> Body:
+    content_type = request.headers.get("content-type", "")
+    if not content_type.lower().startswith("multipart/form-data"):
+        return Body(content_type, b"".join([chunk async for chunk in chunks]))
+    parser = MultiPartParser(request.headers, chunks)
+    parser.spool_max_size = most_bytes  # In memory, where a full disk cannot matter.
+    try:
+        parts = (await parser.parse()).multi_items()
+    except (MultiPartException, ValueError) as error:
+        raise AcclimateError(f"The upload is malformed: {error}") from error
+    files = [part for _, part in parts if isinstance(part, UploadFile)]
+    if len(files) < len(parts):
+        raise AcclimateError("Every part of an upload must be a file, as with curl -F file=@NAME.")
+    return Body.of_files([await file.read() for file in files])
+
+
+def build_app(options: Options, endpoint: Endpoint) -> Starlette:
+    service, token = Service(options, endpoint), os.environ.get(TOKEN, "").strip()
+    threads, uploads = ThreadPoolExecutor(THREADS), Uploads(options.most_body_bytes)
+    csv.field_size_limit(min(options.most_body_bytes, 2**31 - 1))  # A cell may hold a picture.
+
+    async def predictions(request: Request) -> Response:
+        try:
+            _check_token(request, token)
+            async with uploads.receiving(request) as chunks:
+                body = await _body(request, chunks, options.most_body_bytes)
+                answer = await asyncio.wrap_future(threads.submit(service.answer, body))
+            return Response(answer, media_type=JSON)
+        except HTTPException as error:
+            return _on_http_error(request, error)
+        except AcclimateError as error:
+            return _refusal(415 if isinstance(error, UnsupportedType) else 400, str(error))
+        except ClientDisconnect:
+            return _refusal(400, "The body was cut short.")
+        except Exception as error:
+            service.log.fault(error)
+            return _refusal(500, "The model failed on this request. The server's log says where.")
+
+    async def invocations(request: Request) -> Response:
+        began = time.perf_counter()
+        response = await predictions(request)
+        service.metrics.count_request(response.status_code, time.perf_counter() - began)
+        return response
+
+    async def ping(request: Request) -> Response:
+        if service.is_broken and not await run_in_threadpool(service.try_model):
+            return _refusal(503, "The model cannot answer. The server's log says why.")
+        return Response("\n", media_type=JSON)
+
+    async def own_version(request: Request) -> Response:
+        _check_token(request, token)
+        return Response(version("acclimate"), media_type=JSON)
+
+    async def status(request: Request) -> Response:
+        _check_token(request, token)
+        return Response(json.dumps(await run_in_threadpool(service.status)), media_type=JSON)
+
+    async def metrics(request: Request) -> Response:
+        _check_token(request, token)
+        text = await run_in_threadpool(service.metrics.text)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    routes = [
+        Route("/invocations", invocations, methods=["POST"]),
+        Route("/ping", ping),
+        Route("/health", ping),
+        Route("/version", own_version),
+        Route("/status", status),
+        Route("/metrics", metrics),
+    ]
+    return Starlette(routes=routes, exception_handlers={HTTPException: _on_http_error})

@@ -1,1 +1,0 @@
-"""A model as a file for other programs."""

@@ -1,1 +1,0 @@
-"""Neighbours, class shares and common spaces, as pure functions."""

@@ -1,1 +1,0 @@
-"""Fitted functions from features to scores, as plain arrays."""

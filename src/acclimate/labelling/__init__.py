@@ -1,1 +1,0 @@
-"""Measuring a run with a few labels, and learning from them."""

@@ -1,1 +1,0 @@
-"""Measuring and correcting a model of a number with the user's labels."""

@@ -1,1 +1,0 @@
-"""Fitting heads to labelled features."""

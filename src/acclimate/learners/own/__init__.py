@@ -1,1 +1,0 @@
-"""The user's own scikit-learn estimator, as the source-only model."""

@@ -1,1 +1,0 @@
-"""Augmentation as batched tensor operations, with a separate random draw per item."""

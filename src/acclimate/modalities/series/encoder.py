@@ -1,0 +1,251 @@
+"""Series as a model takes them: float32 (channels, time), with NaN for gaps and padding."""
+
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveFloat
+from torch import Tensor, nn
+
+from acclimate.modalities.series.long_table import MOST_CHANNELS
+from acclimate.modalities.signals.formats import (
+    OF_SERIES,
+    OF_VECTORS,
+    SignalFormat,
+    Signals,
+    last_step,
+    up_to,
+)
+from acclimate.modalities.signals.networks import (
+    SMALL_CNN,
+    TAPS,
+    BandPower,
+    RandomKernels,
+    average,
+    outline,
+    spread,
+    triangles,
+)
+from acclimate.models.formats import Architecture, View, Views
+from acclimate.models.networks.network import UnlearntFeatures
+
+# Filling gaps, with operations that an ONNX file can hold.
+
+
+def fill_gaps(series: Tensor, fallback: Tensor) -> tuple[Tensor, Tensor]:
+    """(N, C, T) with a straight line across each gap, and the items' (N, 1, 1) lengths.
+
+    A channel's first and last values are held beyond them. One with no value at all gets its
+    entry in the (C, 1) `fallback`.
+    """
+    seen = series.isfinite()
+    lengths = last_step(seen)
+    if not torch.compiler.is_exporting() and seen.all():
+        return series, lengths
+    values = series.where(seen, fallback)
+    steps = torch.arange(series.shape[2], device=series.device).expand_as(series)
+    rank = seen.long().cumsum(2)
+    # Entry k is the step of the k-th value seen. Entry 0 collects the gaps, and is never read.
+    step_of = torch.cat([rank[..., :1], rank], 2).mul(0).scatter(2, rank * seen, steps * seen)
+    before = step_of.gather(2, rank.clamp_min(1))
+    after = step_of.gather(2, (rank + 1).minimum(rank[..., -1:]).clamp_min(1))
+    share = (steps - before).float() / (after - before).clamp_min(1)
+    first = values.gather(2, before)
+    return first + (values.gather(2, after) - first) * share, lengths
+
+
+# Series as a model takes them: float32 (channels, time), with NaN for gaps and padding.
+
+VALUES_IN_BATCH = 200_000
+FARTHEST = 1e6
+"""In deviations. Squares of larger values, such as a logger's error code, would overflow."""
+
+
+class SeriesFormat(SignalFormat):
+    padding: ClassVar[float] = np.nan
+
+    kind: Literal["series"] = "series"
+    channels: int = Field(ge=1, le=MOST_CHANNELS)
+    names: tuple[str, ...] = ()
+    """Of the channels, if they came from a table."""
+    interval: PositiveFloat | None = None
+    """Between steps, in the units of the source's time column."""
+    vectors: bool = False
+    """Whether the channels may be the three axes of one or more sensors."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.channels, self.length)
+
+    def present(self, inputs: Tensor) -> Tensor:
+        return inputs.isfinite()
+
+    @property
+    def scaling_shape(self) -> tuple[int, ...]:
+        return (self.channels, 1)
+
+    def measure_scaling(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        values = inputs.transpose(0, 1).flatten(1).double()
+        mean = values.nanmean(1, keepdim=True).nan_to_num()
+        variance = (values - mean).square().nanmean(1).nan_to_num()
+        if self.vectors:  # Scaling the axes apart would bend the vectors.
+            variance = variance.view(-1, 3).mean(1).repeat_interleave(3)
+        return variance.sqrt().float(), mean[:, 0].float()
+
+    def normalise(
+        self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
+    ) -> Tensor:
+        """(N, channels + 1, T), the last channel being 0 on padding and 1 elsewhere."""
+        values, lengths = fill_gaps(self.trimmed(inputs), mean)
+        if architecture.name == SMALL_CNN:  # Fixed features need the true origin, for directions.
+            values = values - mean
+        values = (values / deviation).clamp(-FARTHEST, FARTHEST)
+        return torch.cat([values, up_to(lengths, values.shape[2])], 1)
+
+    def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
+        if view == "plain":
+            return inputs
+        usual = inputs.nanmean((0, 2)).nan_to_num()[:, None]
+        signals = Signals(*fill_gaps(inputs, usual)).viewed(view, views, self.span)
+        values = signals.values
+        if view != "weak":
+            each_channel = values[..., :1]
+            drift = torch.randn_like(each_channel) * each_channel.std(0, correction=0)
+            values = values + drift * (views.levels or 0)
+            if self.vectors:
+                values = Signals(values, signals.lengths).turned(views.jitter / 2).values
+            if views.flip:
+                values = values * torch.randn_like(each_channel).sign()
+        return Signals(values, signals.lengths).padded(self.padding)
+
+    @property
+    def view_families(self) -> tuple[str, ...]:
+        return tuple(OF_VECTORS if self.vectors else OF_SERIES)
+
+    def vary(self, rows: np.ndarray, family: str) -> np.ndarray:
+        inputs = self.trimmed(torch.from_numpy(rows))
+        signals = Signals(*fill_gaps(inputs, inputs.nanmean((0, 2)).nan_to_num()[:, None]))
+        return self.padded(list(OF_VECTORS[family](signals).padded(self.padding).numpy()))
+
+    def batch_size(self, device: torch.device) -> int:
+        size = int(np.clip(VALUES_IN_BATCH // (self.channels * self.length), 1, 32))
+        return size if device.type == "cpu" else 16 * size
+
+
+# Fixed features of a series: levels, spectra, an outline and random convolutions.
+#
+# They are made for shifts that a later stage can undo. Sizes are logarithms, so another gain or
+# frequency response moves each by a constant. Shapes are measured on each channel scaled to its own
+# spread, so gain and offset leave them alone. Vectors add channels that no rotation changes.
+
+RANDOM_FEATURES = "random-features"
+FLOOR = 1e-3
+"""Changes smaller than this share of a channel's deviation in the source count as none."""
+DILATIONS, KERNELS = 6, 28
+SPECTRUM_FEATURES, ENVELOPE_FEATURES, OUTLINE_FEATURES = 256, 96, 128
+LONGEST_WINDOW = 256
+POSITIONS = 256
+"""Kernels are tried at about this many places, however long the series."""
+MANY_SIGNALS = 32
+"""Beyond this, each gets only its mean and spread as levels, to keep the features few."""
+
+
+def _signal_count(layout: SeriesFormat) -> int:
+    return layout.channels * (2 if layout.vectors else 1)
+
+
+def _window(layout: SeriesFormat) -> int:
+    return int(np.clip(2 ** int(np.log2(layout.span)), 4, LONGEST_WINDOW))
+
+
+def feature_flops(layout: SeriesFormat) -> float:
+    signals, places = _signal_count(layout), min(layout.span, 2 * POSITIONS)
+    spectra = 16 * _window(layout) * signals * layout.span
+    elementwise = 300  # Memory-bound steps, in the terms of arithmetic.
+    return spectra + DILATIONS * KERNELS * places * (2 * TAPS * signals + elementwise)
+
+
+def _bands(window: int, count: int) -> BandPower:
+    """One bin wide at the lowest frequencies, and wider above."""
+    corners = torch.arange(min(count, window // 2) + 2.0)
+    corners = corners + (window / 2 + 1 - corners[-1]) * (corners / corners[-1]) ** 2
+    return BandPower(window, window // 4, triangles(corners, torch.arange(window / 2 + 1)))
+
+
+def _unturned(values: Tensor, mask: Tensor) -> Tensor:
+    """Each vector's length, and its parts along and across its mean, which is often gravity."""
+    triples = values.unflatten(1, (-1, 3))
+    mean = average(values, mask).unflatten(1, (-1, 3))
+    direction = mean / (mean.square().sum(2, keepdim=True) + FLOOR**2).sqrt()
+    along = (triples * direction).sum(2, keepdim=True)
+    whole, across = (v.square().sum(2).sqrt() for v in (triples, triples - along * direction))
+    return torch.cat([whole, along[:, :, 0], across], 1)
+
+
+class RandomFeatures(UnlearntFeatures):
+    """(N, channels + 1, T), as `SeriesFormat.normalise` gives it, -> (N, D)."""
+
+    thresholds: Tensor
+
+    def __init__(self, layout: SeriesFormat) -> None:
+        super().__init__()
+        signals, window = _signal_count(layout), _window(layout)
+        self.vectors, self.stride = layout.vectors, max(1, layout.span // POSITIONS)
+        self.spectrum = _bands(window, int(np.clip(SPECTRUM_FEATURES // signals, 4, 96)))
+        self.envelope = _bands(window, int(np.clip(ENVELOPE_FEATURES // signals, 1, 32)))
+        self.parts = int(np.clip(OUTLINE_FEATURES // signals, 2, max(2, min(48, layout.span))))
+        reach = max(1, min(layout.span, 2 * POSITIONS) // 12)
+        self.kernels = nn.ModuleList(
+            RandomKernels(signals, KERNELS, round(dilation), self.stride, mixed=3)
+            for dilation in np.geomspace(1, reach, DILATIONS)
+        )
+        self.register_buffer("thresholds", 0.7 * torch.randn(DILATIONS * KERNELS, 1))
+
+    def _levels(self, shapes: Tensor, changes: Tensor, mask: Tensor) -> list[Tensor]:
+        if shapes.shape[1] > MANY_SIGNALS:
+            return []
+        skew = average(shapes**3, mask)
+        return [
+            skew.sign() * skew.abs().log1p(),
+            (average(shapes**4, mask) + 0.1).log(),
+            average(shapes.abs(), mask),
+            shapes.amax(2, keepdim=True),
+            shapes.amin(2, keepdim=True),
+            (average(changes.square(), mask) + FLOOR**2).log(),
+        ]
+
+    def _log_amplitudes(self, bands: BandPower, values: Tensor, mask: Tensor) -> Tensor:
+        # The margin lets the last step into all its frames, with or without padding after it.
+        power = bands(F.pad(values, (0, bands.window // 2))).sum(3)
+        return (power / (mask.sum(2, keepdim=True) + 1) / bands.window + FLOOR**2).log() / 2
+
+    def _matches(self, shapes: Tensor, mask: Tensor) -> list[Tensor]:
+        """For each kernel: how often it matches, how evenly, and how well at best."""
+        mask = F.max_pool1d(mask, 1, self.stride)
+        response = torch.cat([kernels(shapes) for kernels in self.kernels], 1) * mask
+        relative = response / (average(response.square(), mask) + FLOOR**2).sqrt()
+        # A soft step, so that rounding cannot flip a count.
+        above = (8 * (relative - self.thresholds)).sigmoid()
+        best = response.amax(2, keepdim=True).clamp_min(0.01).log()
+        return [average(above, mask), average(relative.abs(), mask), best]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        values, mask = inputs[:, :-1], inputs[:, -1:]
+        if self.vectors:
+            values = torch.cat([values, _unturned(values, mask)], 1)
+        mean, size = average(values, mask), spread(values, mask, FLOOR)
+        shapes = (values - mean) / size * mask
+        changes = (shapes - torch.cat([shapes[..., :1], shapes], 2)[..., :-1]).abs() * mask
+        # The rhythm of bursts, such as a bearing's knocks, whatever frequency carries them.
+        bursts = (changes / (average(changes, mask) + FLOOR) - 1) * mask
+        parts = [
+            mean,
+            size.log(),
+            *self._levels(shapes, changes, mask),
+            self._log_amplitudes(self.spectrum, shapes, mask) + size.log(),
+            self._log_amplitudes(self.envelope, bursts, mask),
+            outline(shapes, mask, self.parts),
+            *self._matches(shapes, mask),
+        ]
+        return torch.cat([part.flatten(1) for part in parts], 1)

@@ -1,0 +1,25 @@
+"""A new task, with its own classes, on a finished run's encoder."""
+
+from torch import nn
+
+from acclimate.data.dataset import Dataset
+from acclimate.errors import AcclimateError
+from acclimate.models.formats import NO_NETWORK
+from acclimate.models.model import Model
+from acclimate.models.networks.embedder import as_model, as_network
+from acclimate.models.networks.hardware import seeded
+
+
+def for_new_task(model: Model, dataset: Dataset, shrink: int | None) -> Model:
+    """With an untrained head for the new classes."""
+    if model.encoder.architecture == NO_NETWORK:
+        raise AcclimateError(
+            "This run works on the table's own columns, so it has no encoder to transfer. Train "
+            "one with --backbone mlp, or use acclimate adapt on the new task."
+        )
+    network = as_network(model)
+    if shrink is not None:
+        network.layout = network.layout.shrunk(shrink)
+    with seeded("transfer"):
+        network.head = nn.Linear(network.width, dataset.task.outputs)
+    return as_model(network, dataset.task)

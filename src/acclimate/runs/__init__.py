@@ -1,1 +1,0 @@
-"""A run's folder, its typed summary, and the files that it is made of."""

@@ -1,1 +1,0 @@
-"""Ranks, seeds, progress and settings."""

@@ -1,1 +1,0 @@
-"""A finished run's models, features and inputs, on disk and loaded."""

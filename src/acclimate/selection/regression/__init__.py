@@ -1,1 +1,0 @@
-"""Trying and judging the models of a number, without target labels."""

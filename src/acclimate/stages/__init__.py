@@ -1,1 +1,0 @@
-"""The steps of a recipe: trained on the one loop, or solved."""

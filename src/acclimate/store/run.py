@@ -1,0 +1,190 @@
+"""A run's folder: where each file lives, and who may write there."""
+
+import csv
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Literal
+
+import filelock
+from pydantic import ValidationError
+
+from acclimate.errors import AcclimateError
+from acclimate.files import PARTIAL_PREFIX, read_json, write_json, write_text
+from acclimate.store.summary import Summary
+
+# Keeping an --out from overwriting what a run stores, or any file of the user's.
+
+OWN_NAMES = (
+    *("*.json", "*.jsonl", "*.toml", "*.html", "*.safetensors", "*.arrow", "*.skops", ".lock"),
+    *("predictions.csv", "baseline_predictions.csv", "adapted_predictions.csv"),
+    *("pseudo_labels.csv", "audit.csv", "teach.csv", "models", "checkpoints", "batches"),
+)
+"""What a run has, or may have later. A user's own CSV or ONNX file may lie beside these."""
+
+
+def refuse_own_file(out: Path) -> None:
+    """The file may be any run's, and be named through a link or in another letter case."""
+    for path in (out.resolve(), out.parent.resolve() / out.name):
+        for part in (path, *path.parents):
+            is_own = any(fnmatchcase(part.name.lower(), name) for name in OWN_NAMES)
+            if is_own and (part.parent / "run.json").is_file():
+                raise AcclimateError(
+                    f"{out} belongs to the run in {part.parent}, which needs it. Choose another "
+                    "--out."
+                )
+
+
+def refuse_other_file(out: Path, kind: str, is_earlier_output: Callable[[Path], bool]) -> None:
+    """Stop unless `out` is new, empty, or an earlier output of this `kind`."""
+    refuse_own_file(out)
+    if not os.path.exists(out):
+        return
+    if not (out.is_file() and (not out.stat().st_size or is_earlier_output(out))):
+        raise AcclimateError(
+            f"{out} already exists, and is not {kind} that acclimate wrote. Choose another --out, "
+            "or delete it first."
+        )
+
+
+def holds_predictions(path: Path) -> bool:
+    """Return whether the file has the columns that `predict` writes, and none that a user added."""
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        header = next(csv.reader([file.readline(csv.field_size_limit())]))
+    if header[:3] != ["id", "label", "confidence"]:
+        return header == ["id", "label", "low", "high"]
+    return all(name in ("action", "novelty") or name.startswith("p_") for name in header[3:])
+
+
+# A run's folder: where each file lives, and who may write there.
+
+Which = Literal["delivered", "adapted", "baseline"]
+Record = dict[str, Any]
+"""One line of metrics.jsonl."""
+LOCK = ".lock"
+SECONDS_WAITED = 600
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    def __truediv__(self, name: str) -> Path:
+        return self.folder / name
+
+    @property
+    def finished(self) -> bool:
+        """The summary is written last."""
+        return (self / "summary.json").exists()
+
+    def summary(self) -> Summary:
+        if self.finished:
+            path = self / "summary.json"
+            try:
+                return Summary.model_validate({"unknown_share": None} | read_json(path))
+            except ValidationError as error:
+                raise AcclimateError(f"{path} is damaged.") from error
+        if (self / "run.json").exists():
+            raise AcclimateError(
+                f"The run in {self.folder} is not finished. Repeat its command to resume it."
+            )
+        problem = "is not a run's folder" if self.folder.exists() else "does not exist"
+        raise AcclimateError(f"{self.folder} {problem}. Give the --out folder of acclimate adapt.")
+
+    def write_summary(self, summary: Summary) -> None:
+        write_json(self / "summary.json", summary.as_dict())
+
+    def record(self) -> dict[str, Any]:
+        return read_json(self / "run.json")
+
+    def model_folder(self, which: Which) -> Path:
+        if which not in ("delivered", "adapted", "baseline"):
+            raise AcclimateError(f"Unknown model {which!r}. Choose delivered, adapted or baseline.")
+        summary = self.summary()
+        name = summary.models.get(summary.runnable if which == "delivered" else which)
+        if name is None:
+            raise AcclimateError(f"{self.folder} has no {which} model: {summary.reasons[0]}")
+        return self / "models" / str(name)
+
+    def refuse_worse_model(self, which: Which) -> None:
+        """Stop if the run's model is to stand in for the user's, which is known to be better."""
+        if which == "delivered" and self.finished:
+            summary = self.summary()
+            if summary.own_model and summary.verdict == "hurt":
+                raise AcclimateError(
+                    f"Your own model is better than acclimate's, and {self.folder} holds only its "
+                    "predictions. Go on using it, or ask for acclimate's with --model adapted."
+                )
+
+    def holds(self, settings: dict[str, Any], data: dict[str, str]) -> bool:
+        """Whether this very run has been started here. Anything else in the folder is refused."""
+        refuse_own_file(self.folder)
+        if self.folder.exists() and not self.folder.is_dir():
+            raise AcclimateError(f"{self.folder} is a file. Choose a folder for --out.")
+        if not (self / "run.json").exists():
+            if any(not file.name.startswith(".") for file in self.folder.glob("*")):
+                raise AcclimateError(
+                    f"{self.folder} already holds other files. Choose a new or empty --out folder."
+                )
+            return False
+        saved, wanted = self.record(), json.loads(json.dumps(settings))
+        state = "a finished" if self.finished else "an unfinished"
+        advice = "Choose another --out folder, or delete this one."
+        if changed := [key for key in wanted if wanted[key] != saved["settings"].get(key)]:
+            raise AcclimateError(
+                f"{self.folder} holds {state} run with other settings ({', '.join(changed)}). "
+                f"{advice}"
+            )
+        # Runs saved before names were fingerprinted can be compared by content alone.
+        keys = [k for k in data | saved["data"] if k in saved["data"] or not k.startswith("naming")]
+        if changed := [key for key in keys if data.get(key) != saved["data"].get(key)]:
+            raise AcclimateError(
+                f"{self.folder} holds {state} run on other data: the {changed[0]} has changed. "
+                f"{advice}"
+            )
+        return True
+
+    def begin(self, settings: dict[str, Any], data: dict[str, str], **notes: Any) -> None:
+        write_json(self / "run.json", {"settings": settings, "data": data, **notes})
+
+    @contextmanager
+    def locked(self, wait: bool = False) -> Iterator[None]:
+        """Held by the operating system, so a killed process never leaves it stuck."""
+        lock = filelock.FileLock(self / LOCK, timeout=SECONDS_WAITED if wait else 0)
+        is_new = not self.folder.exists()
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise AcclimateError(
+                f"Another process is working in {self.folder}. "
+                + (
+                    "Try again when it has ended."
+                    if wait
+                    else "Wait for it, or choose another --out."
+                )
+            ) from error
+        except OSError as error:
+            raise AcclimateError(f"Cannot write to {self.folder}: {error.strerror}.") from error
+        try:
+            for leftover in self.folder.rglob(f"{PARTIAL_PREFIX}*"):
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+            if is_new and {file.name for file in self.folder.iterdir()} <= {LOCK}:
+                shutil.rmtree(self.folder, ignore_errors=True)  # A refused run leaves no trace.
+
+    def write_metrics(self, records: list[dict[str, Any]]) -> None:
+        write_text(self / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in records))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self / "metrics.jsonl").read_text().splitlines()]
+
+    def drop_checkpoints(self) -> None:
+        shutil.rmtree(self / "checkpoints", ignore_errors=True)

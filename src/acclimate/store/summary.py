@@ -1,0 +1,293 @@
+"""RUN/summary.json as types. The file, the terminal, the report and Python all read this."""
+
+import math
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
+
+from acclimate.files import FORMAT_VERSION
+
+Word = Literal["helped", "hurt", "unsure"]
+Role = Literal["baseline", "adapted"]
+"""The source-only model, and the best adapted candidate."""
+Range = tuple[float, float]
+ABSENT = math.nan
+"""For a figure that belongs to another task: an accuracy where the label is a number, say."""
+
+
+def _is_absent(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+class Section(BaseModel):
+    """A field with a default may be absent from an earlier release's run."""
+
+    model_config = ConfigDict(frozen=True)
+
+    def changed(self, **fields: Any) -> Self:
+        return type(self)(**dict(self) | fields)
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    @model_serializer(mode="wrap")
+    def _without_absent(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Programs test for a part with `in`, so one that defaults to None is left out."""
+        fields = type(self).model_fields
+        return {
+            name: value
+            for name, value in dump(self).items()
+            if fields[name].is_required() or not _is_absent(getattr(self, name))
+        }
+
+
+class Estimate(Section):
+    accuracy: float = ABSENT
+    error: float = ABSENT
+    """The mean absolute error, where the label is a number."""
+    interval: Range
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """As the fields of a summary, or of a monitored batch."""
+        return {f"estimated_{name}": value for name, value in self.as_dict().items()}
+
+
+class Counts(Section):
+    source: int
+    target: int
+
+
+class DecisionRule(Section):
+    """The metric, and how the delivered model's probabilities become a label."""
+
+    metric: str
+    positive: str | None
+    threshold: float | None
+    weights: tuple[float, ...] | None
+    held_out: dict[str, Any] | None
+    """The source-only model's scores, as `evaluate` gives them, unless accuracy tells all."""
+
+
+BY_ACCURACY = DecisionRule(
+    metric="accuracy", positive=None, threshold=None, weights=None, held_out=None
+)
+
+
+class DataFault(Section):
+    """A sign that a column or channel was broken on its way, rather than shifted."""
+
+    column: str
+    kind: Literal["emptied", "stuck", "respelled", "rescaled", "swapped"]
+    detail: str
+    """Completes "the column ..."."""
+    gives_label_away: bool | None = None
+    left_out: bool | None = None
+    """Whether acclimate's models do without the column for that reason."""
+
+    def __str__(self) -> str:
+        remedy = " acclimate's model does not use this column." * bool(self.left_out)
+        return f"{self.column!r} looks {self.kind}: it {self.detail}.{remedy}"
+
+
+class OwnModel(Section):
+    """Of the user's model, whose predictions stand in for the source-only model's."""
+
+    disagreement: float
+    has_probabilities: bool
+
+
+class AuditedMetric(Section):
+    """The figures are None if the labels lack a class that the metric needs."""
+
+    name: str
+    positive: str | None
+    score: float | None
+    interval: Range | None
+    gain: float | None
+    gain_interval: Range | None
+    positives: int | None = None
+    """How many of the labels are of the positive class."""
+
+
+class Audit(Section):
+    verdict: Word
+    gain: float | None
+    """In the run's metric, and positive if the adapted model is better. None if it is unknown."""
+    gain_interval: Range | None
+    assumptions: str | None = None
+    """Of the intervals, unless they hold with no condition."""
+    error: float = ABSENT
+    error_interval: Range | None = None
+    errors: dict[Role, Estimate] | None = None
+    recalibrated: bool | None = None
+    """Whether a number's intervals now come from these labels."""
+    accuracy: float = ABSENT
+    accuracy_interval: Range | None = None
+    accuracies: dict[Role, Estimate] = {}
+    candidates: dict[str, Estimate] = {}
+    """The adapted models that the run did not keep, by the way in which each adapts."""
+    commonest: dict[str, float] | None = None
+    """The commonest class among the labels, with its share of the target."""
+    other_share: float = 0
+    other_interval: Range = (0, 1)
+    labelled: int
+    too_few: bool = False
+    reasons: list[str]
+    metric: AuditedMetric | None = None
+    stored: int = 0
+    remaining: int = 0
+    settled: bool | None = None
+    more_labels: int | None = None
+    """About how many more would settle it."""
+
+    @property
+    def estimate(self) -> Estimate:
+        """The delivered model's."""
+        interval = self.error_interval or self.accuracy_interval
+        assert interval
+        return Estimate(accuracy=self.accuracy, error=self.error, interval=interval)
+
+
+class Judgement(Section):
+    """What is claimed about adapting, and about the delivered model's accuracy or error."""
+
+    verdict: Word
+    estimated_accuracy: float = ABSENT
+    estimated_error: float = ABSENT
+    estimated_interval: Range
+    reasons: list[str]
+    assumptions: str
+
+
+class Update(Section):
+    parent: str
+    labels: int
+
+
+class GroupScore(Section):
+    """Of a held-out group of the source: each model's accuracy, or its mean absolute error."""
+
+    name: str
+    items: int
+    baseline: float
+    adapted: float | None
+
+
+class TargetGroup(Section):
+    name: str
+    items: int
+    adapter: str | None
+    """None if it gets the source-only model."""
+    estimates: dict[Role, Estimate]
+
+
+class Groups(Section):
+    held_out: list[GroupScore] = []
+    adapter: str | None = None
+    """The one whose scores `held_out` has."""
+    target: list[TargetGroup] = []
+
+
+class ViewFamily(Section):
+    name: str
+    kept: bool
+    source_gain: float
+    """In the accuracy of the nearest class mean on the source, when mapped by this family alone."""
+    gap_left: float
+    """The share of the gap between the domains' means that such a map leaves."""
+
+
+class StageEffect(Section):
+    """On the target, without its labels."""
+
+    name: str
+    relabelled: float
+    """The share of labels that differ from the stage before."""
+    view_agreement: float
+    """How often a view of an item gets the item's own label."""
+    neighbour_agreement: float
+    """How much more often than by chance similar items share a label."""
+
+
+class ContrastiveFindings(Section):
+    families: list[ViewFamily]
+    strength: float
+    stages: list[StageEffect]
+
+
+class Summary(Judgement):
+    format_version: int = FORMAT_VERSION
+    task: str = "classification"
+    delivered: Role
+    choice: str = ""
+    """One sentence on which model is delivered, and why."""
+    rehearsal: dict[str, dict[str, float]] = {}
+    """Each validated candidate's gain over the source-only model, by scenario."""
+    models: dict[Role, str]
+    """Each one's folder under models/."""
+    estimates: dict[Role, Estimate]
+    signals: dict[str, float]
+    source_accuracy: float = ABSENT
+    source_error: float = ABSENT
+    level: float = ABSENT
+    """The share of true values that a number's intervals are meant to hold."""
+    source_labels: dict[str, float] | None = None
+    """Their extremes and quartiles, if they are numbers."""
+    on_labels: dict[str, Any] | None = None
+    """The scores of a model of a number on the user's labels, as `evaluate` gives them."""
+    classes: list[str] = []
+    source_shares: list[float] = []
+    unknown_share: float | None
+    notices: list[str] | None = None
+    """Doubts about how the labels and columns were read."""
+    data_faults: list[DataFault] = []
+    """Of the target."""
+    decision: DecisionRule = BY_ACCURACY
+    counts: Counts
+    skipped: dict[str, dict[str, str]]
+    versions: dict[str, str]
+    seconds: float
+    contrastive: ContrastiveFindings | None = None
+    """If the adapted model came from contrastive learning on a frozen encoder's views."""
+    groups: Groups | None = None
+    """The source's and the target's sites, subjects or periods, one by one."""
+    own_model: OwnModel | None = None
+    own_estimator: str | None = None
+    """The class of the user's estimator, where that is the source-only model."""
+    audit: Audit | None = None
+    before_audit: Judgement | None = None
+    cross_validated: int | None = None
+    """The number of target labels on which an update's figures were cross-validated."""
+    update: Update | None = None
+    baseline_is_earlier: bool | None = None
+    """After a move to a new target, the model that the run had delivered is the one to beat."""
+
+    @property
+    def runnable(self) -> Role:
+        """The delivered model, or acclimate's if the user's is known by its predictions alone.
+
+        This is the one that predicts new data, and that the estimates and measurements are of.
+        """
+        return "adapted" if self.own_model else self.delivered
+
+    @property
+    def delivered_name(self) -> str:
+        return self.models[self.runnable]
+
+    @property
+    def baseline_title(self) -> str:
+        """Goes before "model"."""
+        if self.own_model or self.own_estimator:
+            return "your"
+        return "the earlier" if self.baseline_is_earlier else "the source-only"
+
+    @property
+    def held_out_title(self) -> str:
+        """Of the model that was scored on held-out source items."""
+        return "your" if self.own_estimator else "the source-only"
+
+    @property
+    def measured(self) -> Audit | None:
+        """The audit, if it has enough labels to go by."""
+        return None if self.audit is None or self.audit.too_few else self.audit

@@ -1,1 +1,0 @@
-"""What a label is, and how a prediction is made and scored."""

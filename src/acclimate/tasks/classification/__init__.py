@@ -1,1 +1,0 @@
-"""Classes as labels: metrics, thresholds and triage."""

@@ -1,1 +1,0 @@
-"""Regression: a label is a number."""

@@ -1,0 +1,168 @@
+"""The recipe format: reading, overriding, validating and writing it."""
+
+import copy
+import tomllib
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any
+
+import tomli_w
+from pydantic import BeforeValidator, Field, SerializeAsAny
+
+from acclimate.data.inputs import class_name
+from acclimate.errors import AcclimateError
+from acclimate.files import FORMAT_VERSION, check_version
+from acclimate.modalities.base import Choices
+from acclimate.models.formats import Views
+from acclimate.models.tasks.choice import known_metric
+from acclimate.settings import suggestion, validate
+from acclimate.training.stage import STAGES, Stage, stage_type
+
+_NAMED = resources.files("acclimate.training") / "recipes"
+
+Draft = dict[str, Any]
+
+
+class Recipe(Choices):
+    """Keys left unset are chosen from the data and hardware. A resolved recipe has none."""
+
+    format_version: int = FORMAT_VERSION
+    name: str = "custom"
+    seed: int = Field(0, ge=0)
+    validation: float | None = Field(None, ge=0, le=0.5)
+    target_shares: dict[str, float] | None = None
+    metric: Annotated[str, BeforeValidator(known_metric)] | None = None
+    positive: Annotated[str, BeforeValidator(class_name)] | None = None
+    level: float | None = Field(None, gt=0, lt=1)
+    unknown: bool | None = None
+    fallback: bool = False
+    compile: bool = False
+    bfloat16: bool | None = None
+    """Train in it, on a device that has it. Left unset, only a GPU does."""
+    revision: str | None = None
+    """Of the backbone's weights on the hub."""
+    stages: tuple[SerializeAsAny[Stage], ...]
+    baseline: tuple[SerializeAsAny[Stage], ...] = ()
+
+    @property
+    def reads_target(self) -> bool:
+        return any(stage.reads_target for stage in self.stages)
+
+    @property
+    def trains(self) -> bool:
+        return any(stage.takes_steps for stage in self.stages)
+
+    def draft(self) -> Draft:
+        keys = self.model_dump(mode="json", exclude_none=True)
+        return {key: keys[key] for key in ("format_version", "name", "seed")} | keys
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.draft())
+
+
+def recipe_names() -> list[str]:
+    return sorted(["auto", *(file.name.removesuffix(".toml") for file in _NAMED.iterdir())])
+
+
+def read_draft(name_or_file: str) -> Draft:
+    path = Path(name_or_file)
+    if name_or_file in recipe_names():
+        text = (_NAMED / f"{name_or_file}.toml").read_text("utf-8")
+        return {"name": name_or_file} | tomllib.loads(text)
+    if not path.is_file():
+        if path.suffix:
+            raise AcclimateError(f"The recipe {path} does not exist.")
+        hint = suggestion(name_or_file, recipe_names())
+        raise AcclimateError(f"Unknown recipe {name_or_file!r}. {hint}")
+    try:
+        draft = tomllib.loads(path.read_text("utf-8-sig"))
+    except UnicodeError as error:
+        raise AcclimateError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise AcclimateError(f"The recipe {path} is not valid TOML: {error}.") from error
+    check_version(draft.get("format_version", FORMAT_VERSION), path)
+    return draft
+
+
+def parse_assignment(assignment: str) -> tuple[str, Any]:
+    """KEY=VALUE, the value being TOML or else a bare word."""
+    key, equals, text = assignment.partition("=")
+    if not equals:
+        raise AcclimateError(f"--set takes KEY=VALUE, not {assignment!r}.")
+    try:
+        return key.strip(), tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key.strip(), text.strip()
+
+
+def _stage_type(stage: Mapping[str, Any]) -> type[Stage]:
+    if not isinstance(method := stage.get("method"), str) or method not in STAGES:
+        raise AcclimateError(f"Unknown method {method!r}. {suggestion(str(method), STAGES)}")
+    return stage_type(method)
+
+
+def build_stage(draft: Draft) -> Stage:
+    kind = _stage_type(draft)
+    keys = {"name": draft["method"]} | draft
+    return validate(kind, keys, f"{keys['name']}.")
+
+
+def _stage_drafts(draft: Draft, key: str) -> list[Draft]:
+    stages = draft.get(key, [])
+    if not isinstance(stages, list) or not all(isinstance(stage, dict) for stage in stages):
+        raise AcclimateError(f"Write each stage of a recipe as its own [[{key}]] table.")
+    return stages
+
+
+def _override(draft: Draft, key: str, value: Any) -> None:
+    stages, baseline = _stage_drafts(draft, "stages"), _stage_drafts(draft, "baseline")
+    scope, _, field = key.removeprefix("stages.").rpartition(".")
+    if not scope and field in Recipe.model_fields:
+        draft[field] = value
+        return
+    if scope in ("views", "target_shares") or (not scope and field in Views.model_fields):
+        draft.setdefault(scope or "views", {})[field] = value
+        return
+    if scope == "baseline":
+        chosen = baseline
+    elif scope:
+        chosen = [
+            stage
+            for place, stage in enumerate(stages)
+            if scope in (stage.get("name"), stage.get("method"), str(place))
+        ]
+    else:
+        chosen = [stage for stage in stages + baseline if field in _stage_type(stage).model_fields]
+    if not chosen:
+        names = [str(stage.get("name", stage.get("method"))) for stage in stages]
+        keys = {*Recipe.model_fields, *Views.model_fields}
+        keys.update(*(_stage_type(stage).model_fields for stage in stages))
+        hint = f"Its stages are: {', '.join(names)}." if scope else suggestion(field, keys)
+        raise AcclimateError(f"Unknown key {key!r} for recipe {draft.get('name')!r}. {hint}")
+    for stage in chosen:
+        if field == "method":  # The old method's own keys go with it.
+            for old in set(stage) - set(_stage_type({"method": value}).model_fields):
+                del stage[old]
+        stage[field] = value
+
+
+def build_recipe(draft: Draft, overrides: Mapping[str, Any] = {}) -> Recipe:
+    draft = copy.deepcopy(draft)
+    # A stage's keys depend on its method, and a key for one stage beats a key for all.
+    for key in sorted(overrides, key=lambda key: (not key.endswith("method"), "." in key)):
+        _override(draft, key, overrides[key])
+    for key in ("stages", "baseline"):
+        draft[key] = list(map(build_stage, _stage_drafts(draft, key)))
+    views = draft.get("views", {})
+    draft["views"] = validate(Views, views, "views.") if isinstance(views, dict) else views
+    recipe = validate(Recipe, draft)
+    for stages in (recipe.stages, recipe.baseline or recipe.stages):
+        if not stages or not stages[-1].fits_classes:
+            raise AcclimateError(
+                "A recipe must end with a stage that learns the classes, such as [[stages]] "
+                'with method = "erm".'
+            )
+    if any(stage.reads_target for stage in recipe.baseline):
+        raise AcclimateError("The [[baseline]] stages of a recipe must not read the target.")
+    return recipe

@@ -1,0 +1,219 @@
+"""Class names and descriptions as knowledge, and the choice among encoders."""
+
+import json
+import tomllib
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+from samples import blob_tables, shape_images, write_folder
+from text_samples import OPINIONS, reviews, write_encoder
+from tokenizers import Tokenizer
+
+import acclimate
+from acclimate.data.class_descriptions import class_texts, read_descriptions
+from acclimate.data.options import DEFAULT_READING
+from acclimate.errors import AcclimateError
+from acclimate.modalities.images import backbones, image_text
+from acclimate.modalities.images import modality as defaults
+from acclimate.models.learners.linear import labelled_features
+from acclimate.models.learners.source_only import fit_source_only
+from acclimate.selection.encoders import best_encoder
+
+CLASSES, WIDTH = 4, 24
+MEANINGS = np.eye(CLASSES, WIDTH)
+
+
+def with_a_shortcut(count, seed, shortcut):
+    """The first features are the class's meaning. The next give it away, but only in the source."""
+    generator, labels = np.random.default_rng(seed), np.arange(count) % CLASSES
+    rows = 4.5 * MEANINGS[labels] + generator.normal(size=(count, WIDTH))
+    cues = labels if shortcut else generator.permutation(labels)
+    rows[np.arange(count), CLASSES + cues] += 8
+    return rows.astype(np.float32), labels
+
+
+def accuracy_with(class_vectors):
+    target, truth = with_a_shortcut(400, 1, shortcut=False)
+    target[:, -4:] += 3
+    data = labelled_features(*with_a_shortcut(200, 0, shortcut=True), CLASSES)
+    fit = fit_source_only(replace(data, target=target, class_vectors=class_vectors))
+    return np.mean(fit.head.probabilities(target).argmax(1) == truth), fit.note
+
+
+def test_names_that_mean_the_classes_outlast_a_shortcut_in_the_source():
+    (named, note), (plain, _) = accuracy_with(MEANINGS), accuracy_with(None)
+    assert named > plain + 0.15 and "joined" in note
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "vectors",
+    [MEANINGS[[1, 2, 3, 0]], MEANINGS[[1, 0, 2, 3]], np.ones_like(MEANINGS), MEANINGS[:, ::-1]],
+    ids=["all wrong", "two swapped", "all alike", "beside the point"],
+)
+def test_useless_names_change_nothing(vectors):
+    accuracy, note = accuracy_with(vectors)
+    assert accuracy == accuracy_with(None)[0] and "left out" in note
+
+
+@pytest.mark.slow
+def test_names_must_beat_guessing_where_the_labels_cannot():
+    rows = np.random.default_rng(0).normal(size=(40, WIDTH)).astype(np.float32)
+    data = labelled_features(rows, np.arange(40) % CLASSES, CLASSES)
+    for start in range(0, WIDTH, CLASSES):
+        vectors = np.roll(MEANINGS, start, 1)
+        assert "left out" in fit_source_only(replace(data, class_vectors=vectors)).note
+
+
+@pytest.mark.parametrize(
+    ("classes", "described", "texts"),
+    [
+        (["PlayMusic", "give_way"], {}, ["play music", "give way"]),
+        (["犬", "猫"], {}, ["犬", "猫"]),
+        (["limit 30", "limit 50", "stop"], {}, ["limit 30", "limit 50", "stop"]),
+        (["0", "dog"], {"0": "A cat."}, ["A cat.", "dog"]),
+        (["0", "1"], {"0": "A cat."}, None),
+        (["A", "B"], {}, None),
+        (["class_1", "class_2"], {}, None),
+    ],
+)
+def test_names_become_words_and_codes_do_not(classes, described, texts):
+    assert class_texts(classes, described) == texts
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ('Label;Description\n1;"a cat; small"\n2;\n07;a dog\n', None),
+        ("class,text\n1,a cat\n", "needs the columns label and description"),
+        ("label,description\n1,a cat\n1,a dog\n", "describes '1' twice"),
+        ("label,description\n1,\n", "describes no class"),
+    ],
+)
+def test_a_file_of_descriptions_is_read_or_its_fault_named(content, complaint, tmp_path):
+    (file := tmp_path / "classes.csv").write_text(content, "utf-8-sig")
+    if complaint:
+        with pytest.raises(AcclimateError, match=complaint):
+            read_descriptions(file, DEFAULT_READING)
+    else:
+        assert read_descriptions(file, DEFAULT_READING) == {"1": "a cat; small", "07": "a dog"}
+
+
+def write_image_text(folder, family="Siglip"):
+    write_encoder(folder)  # For its tokenizer.
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2}
+    text = {"vocab_size": 60, "max_position_embeddings": 12, "eos_token_id": 3}
+    config = getattr(transformers, f"{family}Config")(
+        vision_config=tower | {"image_size": 32, "patch_size": 8}, text_config=tower | text
+    )
+    torch.manual_seed(0)
+    network = getattr(transformers, f"{family}Model")(config).eval()
+    network.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text("{}")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"pad_token": "[PAD]"}))
+    return network
+
+
+@pytest.mark.parametrize("family", ["Siglip", "CLIP"])
+@torch.no_grad()
+def test_texts_are_ranked_for_an_image_as_by_the_library(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(image_text, "PROMPTS", ("{}",))
+    network, texts = write_image_text(tmp_path, family), ["a book", "the dull knife", "oven"]
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer.enable_padding(length=12)
+    ids = torch.tensor([text.ids for text in tokenizer.encode_batch(texts)])
+    image = torch.randn(1, 3, 32, 32)
+    (expected,) = network(input_ids=ids, pixel_values=image).logits_per_image
+    described = backbones.describe(str(tmp_path)).architecture
+    (features,) = backbones.load_pretrained(str(tmp_path), described, (32, 32, 3)).encoder(image)
+    scores = image_text.embed_texts(described, texts) @ features.numpy()
+    assert np.corrcoef(scores, expected)[0, 1] > 0.999
+
+
+def recipe_of(run):
+    return tomllib.loads((run / "recipe.toml").read_text())
+
+
+@pytest.mark.slow
+def test_descriptions_bring_the_image_text_encoder_that_check_suggests(cli, tmp_path, monkeypatch):
+    write_image_text(encoder := tmp_path / "encoder")
+    monkeypatch.setattr(defaults, "IMAGE_TEXT_BACKBONE", str(encoder))
+    monkeypatch.setattr(defaults, "BEST_BACKBONE", defaults.LIGHT_BACKBONE)
+    monkeypatch.setattr(defaults, "SMALL_SIDE", 0)
+    images, labels = shape_images(24)
+    codes = pd.factorize(np.array(labels))[0].astype(str)
+    named = write_folder(tmp_path / "named", images, labels)
+    coded = write_folder(tmp_path / "coded", images, codes)
+    assert f"--backbone {encoder}" in " ".join(acclimate.check(named, named)["plan"])
+    assert "--class-descriptions" in " ".join(acclimate.check(coded, coded)["plan"])
+
+    (file := tmp_path / "classes.csv").write_text("label,description\n0,book\n1,pan\n2,oven\n")
+    cli("adapt", coded, named, "--out", tmp_path / "run", "--class-descriptions", file, ok=True)
+    recipe = recipe_of(tmp_path / "run")
+    assert (recipe["backbone"], recipe["class_descriptions"]["1"]) == (str(encoder), "pan")
+    assert "The class names alone" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.fixture(scope="module")
+def sentence_encoder(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("encoder"), hidden_size=64)
+
+
+@pytest.mark.slow
+def test_a_sentence_encoder_reads_the_descriptions_and_an_update_keeps_them(
+    sentence_encoder, tmp_path
+):
+    def on_reviews(out, **options):
+        return acclimate.adapt(
+            reviews(60), reviews(40, 1), out, backbone=sentence_encoder, **options
+        )
+
+    run = on_reviews(tmp_path / "run", class_descriptions=OPINIONS)
+    assert "joined" in run.summary["choice"]
+    moved = reviews(40, 1).assign(text=lambda frame: frame["text"] + " book" * 9)
+    updated = acclimate.update(run.folder, tmp_path / "updated", target=moved)
+    assert list(acclimate.load(updated.folder)._model.encoder.class_vectors) == ["bad", "good"]
+    unnamed = on_reviews(None, overrides={"class_names": False})
+    assert "class names" not in unnamed.summary["choice"]
+
+
+@pytest.mark.slow
+def test_descriptions_that_cannot_be_used_are_not_passed_over_in_silence(capsys):
+    source, _ = blob_tables()
+    acclimate.adapt(source, class_descriptions={"cat": "a small cat", "Dog": "a big dog"})
+    said = capsys.readouterr().err
+    assert "descriptions are not used" in said and "'Dog'" in said
+    with pytest.raises(AcclimateError, match="descriptions are for 'cow'"):
+        acclimate.adapt(source, class_descriptions={"cow": "a cow"})
+
+
+def test_the_encoder_whose_classes_carry_over_beats_one_that_only_knows_the_source():
+    source, labels = with_a_shortcut(200, 0, shortcut=True)
+    target, _ = with_a_shortcut(200, 1, shortcut=False)
+    target[:, CLASSES:] = (
+        np.random.default_rng(0).normal(size=(200, WIDTH - CLASSES))
+        * np.r_[np.zeros(CLASSES), np.ones(WIDTH - 2 * CLASSES)]
+    )
+    parts = {"shortcut": slice(CLASSES, None), "meaning": slice(CLASSES), "noise": slice(8, None)}
+
+    def sample_by(name):
+        data = labelled_features(source[:, parts[name]], labels, CLASSES)
+        return replace(data, target=target[:, parts[name]])
+
+    assert best_encoder(list(parts), sample_by)[0] == "meaning"
+
+
+@pytest.mark.slow
+def test_a_list_of_backbones_leaves_the_best_in_the_recipe(cli, sentence_encoder, tmp_path):
+    blind = write_encoder(tmp_path / "blind, with a comma", hidden_size=2)
+    reviews(60).to_csv(source := tmp_path / "source.csv", index=False)
+    assert acclimate.adapt(source, backbone=blind).classes == ["bad", "good"]
+    blind, run = blind.rename(tmp_path / "blind"), tmp_path / "run"
+    arguments = "--backbone", f"{blind}, {sentence_encoder}", "--set", "tfidf_width=0"
+    cli("adapt", source, source, "--out", run, *arguments, ok=True)
+    assert recipe_of(run)["backbone"] == str(sentence_encoder)

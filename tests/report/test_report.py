@@ -1,0 +1,110 @@
+"""The report, in a browser."""
+
+import shutil
+
+import pandas as pd
+import pytest
+from browsing import NAMES, assert_fits
+
+import acclimate
+from acclimate.console import counted
+from acclimate.files import read_json
+from acclimate.modalities.reading import read
+from acclimate.report.html import cards
+from acclimate.report.page import render_report
+from acclimate.store.run import Run
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_report_is_whole_and_names_stay_text(cli, run, page):
+    cli("evaluate", run, run.parent / "target", ok=True)
+    page.goto((run / "report.html").as_uri())
+    assert page.locator("section").first.get_attribute("id") == "verdict"
+    assert "Measured accuracy on target" in page.inner_text(".accuracy")
+    for part in ("#shares", "#evaluation"):
+        assert all(name in page.inner_text(part) for name in NAMES.values())
+    assert page.locator("img[alt='Training curves']").count() == 3
+    assert page.locator("img[alt^='Source and target items']").count() == 1
+    assert page.locator("figure img").count() >= 18
+    assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
+    cells = pd.read_csv(run / "predictions.csv")[["id", "label"]].stack()
+    assert cells.str.startswith("'=1+1/").any() and not cells.str.startswith("=").any()
+
+
+def test_a_tables_report_shows_its_shifted_columns_and_its_rows(table_run, tables, page):
+    page.goto((table_run / "report.html").as_uri())
+    source, target = (pd.read_csv(path).drop(columns="label") for path in tables)
+    moves = (source.mean() - target.mean()).abs() / source.std()
+    assert moves.idxmax() in page.locator("#columns td:first-child").all_inner_texts()[:3]
+    _, place, *cells = page.locator(".rows tr").nth(1).locator("td").all_inner_texts()
+    position = int(place.split()[0])
+    assert f"data row {position + 1}" in place
+    assert list(map(float, cells)) == pytest.approx(target.iloc[position].tolist())
+
+
+def opened(page, run):
+    page.goto((run / "report.html").as_uri())
+    return page
+
+
+def test_a_fault_costs_its_section_and_no_model(tables, tmp_path, monkeypatch, capsys, page):
+    def fail(*_, **__):
+        raise ZeroDivisionError("no luck")
+
+    monkeypatch.setattr("acclimate.report.html.TOLERATED", Exception)
+    for broken in ("page.cards", "figures.feature_maps", "sections.training.values"):
+        monkeypatch.setattr(f"acclimate.report.{broken}", fail)
+    run = acclimate.adapt(*tables, tmp_path / "run", quiet=True)
+    assert "section 'training' could not be made. ZeroDivisionError" in capsys.readouterr().err
+    assert len(run.predict(tables[1])) == run.summary["counts"]["target"]
+    assert "training" in opened(page, run.folder).inner_text(".fault")
+    assert page.is_visible("#verdict") and page.is_visible("#shares")
+
+
+def test_texts_are_laid_out_by_column():
+    body = "A body that is well over forty characters long."
+    cells = {"subject": ["Hi", body], "body": ["Short", body], "channel": ["web", "mail"]}
+    short, long = cards(read(pd.DataFrame(cells), labelled=False, like="text"), [0, 1], brief=True)
+    assert short == {"prose": [("subject", "Hi"), ("body", "Short")], "cells": [("channel", "web")]}
+    assert long == {"prose": [("subject", body), ("body", body)], "cells": [("channel", "mail")]}
+
+
+@pytest.mark.parametrize(("delivered", "bold"), [("adapted", "after"), ("baseline", "before")])
+def test_the_bold_label_is_the_delivered_one(table_run, tmp_path, page, delivered, bold):
+    run = Run(shutil.copytree(table_run, tmp_path / "run"))
+    render_report(run, run.summary().changed(delivered=delivered))
+    changed = read_json(run / "report.json")["target"]["changed"]
+    labels = opened(page, run.folder).locator("#changed b").all_inner_texts()
+    assert changed and labels == [item[bold] for item in changed]
+
+
+@pytest.fixture(scope="module")
+def monitored(table_run, tables, tmp_path_factory):
+    run = shutil.copytree(table_run, tmp_path_factory.mktemp("monitored") / "run")
+    target = pd.read_csv(tables[1]).drop(columns="label")
+    results = [
+        acclimate.monitor(run, batch, name=f"customers_export {name}", quiet=True)
+        for name, batch in (("June", target), ("July", target + 3 * target.std()))
+    ]
+    assert [result["status"] for result in results] == ["ok", "update"]
+    return run, results
+
+
+def test_the_first_screen_follows_the_latest_batch(monitored, sized_page):
+    run, results = monitored
+    page = opened(sized_page, run)
+    assert page.get_attribute("#verdict", "class") == "verdict update"
+    assert "latest batch" in page.inner_text("h1")
+    step = page.locator("#verdict .step").first
+    assert "acclimate" in step.inner_text() and step.bounding_box()["y"] < 720
+    for result in results:
+        assert all(reason in page.inner_text("#monitoring") for reason in result["reasons"])
+    assert_fits(page)
+    last_column = page.locator("#shares th").last.bounding_box()
+    assert last_column["x"] + last_column["width"] <= page.viewport_size["width"]
+
+
+def test_counts_agree_with_their_nouns():
+    counts = [counted(number, "point") for number in (0, 1, 1.3, 1200)]
+    assert counts == ["0 points", "1 point", "1 point", "1,200 points"]

@@ -1,0 +1,141 @@
+"""What earlier releases saved, and what programs written against them use, must keep working."""
+
+import inspect
+import json
+import re
+import shutil
+from itertools import product
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import released_surface
+import typer
+from released_runs import LATER_RUNS, RUNS
+from samples import blob_tables, shape_images
+
+import acclimate
+from acclimate.cli.main import build_app
+from acclimate.models.formats import Views
+from acclimate.training.recipe import Recipe, build_recipe, read_draft, recipe_names
+from acclimate.training.stage import STAGES, stage_type
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+TARGETS = {"images": shape_images(30, 1, True)[0], "table": blob_tables()[1][:40]}
+
+
+def public_surface():
+    def parameters(function):
+        return [name for name in inspect.signature(function).parameters if name != "self"]
+
+    surface = {"names": acclimate.__all__, "recipes": recipe_names()}
+    for name in acclimate.__all__:
+        thing = getattr(acclimate, name)
+        if inspect.isfunction(thing):
+            surface[name] = parameters(thing)
+    for kind in (acclimate.Classifier, acclimate.AdaptiveClassifier):
+        for name, member in released_surface.members(kind).items():
+            if name == "__init__" or not name.startswith(("_", "set_")):
+                surface[f"{kind.__name__}.{name}"] = parameters(member) if callable(member) else []
+    commands = dict(typer.main.get_command(build_app()).commands)
+    commands |= {f"theory {name}": study for name, study in commands.pop("theory").commands.items()}
+    for name, command in commands.items():
+        surface[f"acclimate {name}"] = [flag for option in command.params for flag in option.opts]
+    for name, kind in {
+        "recipe": Recipe,
+        "views": Views,
+        **{name: stage_type(name) for name in STAGES},
+    }.items():
+        surface[f"keys of {name}"] = list(kind.model_fields)
+    return surface
+
+
+def test_the_public_surface_only_grows():
+    current = public_surface()
+    for part, released in json.loads((FIXTURES / "public_surface.json").read_text()).items():
+        assert set(released.split()) <= set(current[part]), part
+
+
+@pytest.mark.slow
+def test_released_signatures_defaults_flags_and_json_keys_hold(image_run, tmp_path):
+    current = {
+        "signatures": released_surface.signatures(),
+        "flags": released_surface.flags(build_app()),
+        "json": released_surface.json_keys(shutil.copytree(image_run, tmp_path / "run")),
+    }
+    pinned = json.loads((FIXTURES / "released_surface.json").read_text())
+    assert released_surface.differences(pinned, current) == []
+
+
+def test_the_theory_lab_is_the_same_under_both_names():
+    import acclimate.theory.studies.sweeps
+
+    from acclimate.research.theory import ShiftModel
+    from acclimate.research.theory import stoc_studies as sweeps
+    from acclimate.theory import shift_model
+
+    assert acclimate.theory.studies.sweeps is sweeps
+    assert acclimate.theory.ShiftModel is shift_model.ShiftModel is ShiftModel
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_runs_saved_in_format_1_open_whole(name, tmp_path, cli):
+    run = shutil.copytree(FIXTURES / "format_1" / name, tmp_path / name)
+    for model in ("adapted", "baseline"):
+        predictions = acclimate.load(run, model).predict(TARGETS[name])
+        saved = pd.read_csv(run / f"{model}_predictions.csv")
+        pd.testing.assert_frame_equal(predictions, saved, atol=1e-3, check_dtype=False)
+    assert build_recipe(read_draft(str(run / "recipe.toml"))).baseline
+    acclimate.audit(run, size=6)
+    pd.read_csv(run / "audit.csv").assign(label="(other)").to_csv(run / "audit.csv", index=False)
+    assert acclimate.audit(run, labels=run / "audit.csv")["accuracy"] == 0
+    assert "By your 6 labels" in (run / "report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RUNS)
+def test_runs_saved_by_ac9d561_open_whole(name, tmp_path):
+    folder = shutil.copytree(FIXTURES / "ac9d561" / name, tmp_path / name)
+    _, target, _ = RUNS[name][0](tmp_path)
+    for run, model in product(("run", "updated"), ("adapted", "baseline")):
+        saved = pd.read_csv(folder / run / f"{model}_predictions.csv").drop(columns="id")
+        classifier = acclimate.load(folder / run, model)
+        again = classifier.predict(target, probabilities=True)[saved.columns]
+        pd.testing.assert_frame_equal(again, saved, atol=1e-3, check_dtype=False)
+        stored = json.loads((folder / run / "summary.json").read_text())
+        assert released_surface.differences(stored, classifier.summary) == []
+
+    run = folder / "run"
+    assert acclimate.audit(run, labels=run / "audit.csv")["labelled"] == 14
+    assert acclimate.monitor(run, target, name="latest")["status"] == "ok"
+    assert all(batch in (run / "report.html").read_text() for batch in ("again", "latest"))
+    assert acclimate.update(run).summary["update"]["labels"] == 14
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LATER_RUNS)
+def test_runs_saved_by_61b32e5_open_whole(name, tmp_path):
+    run, target = (
+        shutil.copytree(FIXTURES / "61b32e5" / name, tmp_path / name),
+        LATER_RUNS[name]()[1],
+    )
+    saved, model = pd.read_csv(run / "adapted_predictions.csv"), acclimate.load(run, "adapted")
+    again = model.predict(target, probabilities=any(c.startswith("p_") for c in saved))
+    pd.testing.assert_frame_equal(again[saved.columns], saved, atol=1e-3, check_dtype=False)
+    stored = json.loads((run / "summary.json").read_text())
+    assert released_surface.differences(stored, model.summary) == []
+    assert acclimate.audit(run, labels=run / "audit.csv")["labelled"] == 14
+    assert acclimate.monitor(run, target, name="latest")["status"] == "ok"
+    assert acclimate.update(run).summary["update"]["labels"] == 14
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "file",
+    ["summary.json", "run.json", "models/adapted/model.json", "models/adapted/weights.safetensors"],
+)
+def test_a_newer_format_is_refused(file, table_run, tmp_path):
+    path = shutil.copytree(table_run, tmp_path / "run") / file
+    path.write_bytes(re.sub(rb'("format_version":[ "]*)\d', rb"\g<1>9", path.read_bytes()))
+    with pytest.raises(acclimate.AcclimateError, match=r"format version 9.*Upgrade"):
+        acclimate.load(tmp_path / "run")
