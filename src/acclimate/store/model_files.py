@@ -1,8 +1,4 @@
-"""A model on disk: model.json, weights.safetensors and any trees' text, in one folder.
-
-Format 1 stored trees as arrays, which `TreeArrays` still reads, and a linear head with no
-description. Format 2 adds LightGBM's own text, and the user's estimator.
-"""
+"""A model on disk: model.json, weights.safetensors and any trees' text, in one folder."""
 
 import hashlib
 from functools import partial
@@ -25,7 +21,7 @@ from acclimate.files import (
 )
 from acclimate.modalities.reading import modality_of
 from acclimate.models.formats import NO_NETWORK, Architecture, InputFormat
-from acclimate.models.heads import KernelHead, Linear, all_values, description, rebuilt
+from acclimate.models.heads import all_values, description, rebuilt
 from acclimate.models.model import Encoder, Identity, Model
 from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.classification import Classification
@@ -33,6 +29,7 @@ from acclimate.models.tasks.metrics import LIKELIEST, Decision
 from acclimate.models.tasks.regression import Regression
 from acclimate.models.user_estimator.index_checks import Damaged, check_lightgbm
 from acclimate.settings import Settings
+from acclimate.store import migrate
 
 MODEL_FORMAT = 2
 HEAD, CLASS_VECTORS = "head.", "class_vectors."
@@ -44,9 +41,7 @@ class _Description(Settings):
     classes: tuple[str, ...]
     inputs: dict[str, Any]
     architecture: Architecture
-    head: dict[str, Any] | None = None
-    sphere_head: dict[str, int] | None = None
-    """The first runs' way to describe a `KernelHead`."""
+    head: dict[str, Any]
     texts: dict[str, str] = Field(default_factory=dict)
     """For each text of the head, the file that holds it, which is named by its checksum."""
     encoder_is_pretrained: bool
@@ -61,7 +56,7 @@ class _Description(Settings):
         return self.regression or Classification(self.classes, self.decision)
 
     def save(self, folder: Path) -> None:
-        write_json(folder / "model.json", self.model_dump(mode="json", exclude={"sphere_head"}))
+        write_json(folder / "model.json", self.model_dump(mode="json"))
 
 
 def _file_name(content: bytes, pattern: str) -> str:
@@ -155,7 +150,8 @@ def _network_encoder(
 
 def _described(folder: Path) -> tuple[_Description, InputFormat]:
     try:
-        saved = _Description.model_validate(read_json(folder / "model.json", MODEL_FORMAT))
+        content = migrate.model_description(read_json(folder / "model.json", MODEL_FORMAT))
+        saved = _Description.model_validate(content)
         return saved, modality_of(saved.inputs["kind"]).Format.model_validate(saved.inputs)
     except (ValidationError, KeyError, TypeError) as error:
         raise AcclimateError(f"{folder / 'model.json'} is damaged.") from error
@@ -178,14 +174,13 @@ def load_model(folder: Path) -> Model:
     saved, layout = _described(folder)
     arrays, _ = load_arrays(folder / "weights.safetensors")
     texts = {name: _read_trees(folder, file) for name, file in saved.texts.items()}
-    described = saved.head or {"kind": KernelHead.kind if saved.sphere_head else Linear.kind}
     try:
         is_plain = saved.architecture == NO_NETWORK
         encoder = Identity(layout) if is_plain else _network_encoder(folder, saved, layout, arrays)
         encoder.class_vectors = section(arrays, CLASS_VECTORS)
         if saved.estimator:
             encoder = _with_estimator(encoder, saved.estimator, folder)
-        head = rebuilt(described, arrays | texts, HEAD)
+        head = rebuilt(saved.head, arrays | texts, HEAD)
         model = Model(encoder, head, saved.task)
         if model.on_features(np.zeros((1, encoder.width))).shape != (1, model.task.outputs):
             raise ValueError("the head has another number of outputs")

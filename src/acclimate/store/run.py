@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from acclimate.errors import AcclimateError
 from acclimate.files import PARTIAL_PREFIX, read_json, write_json, write_text
+from acclimate.store import migrate
 from acclimate.store.summary import Summary
 
 # Keeping an --out from overwriting what a run stores, or any file of the user's.
@@ -86,7 +87,7 @@ class Run:
         if self.finished:
             path = self / "summary.json"
             try:
-                return Summary.model_validate({"unknown_share": None} | read_json(path))
+                return Summary.model_validate(migrate.summary(read_json(path)))
             except ValidationError as error:
                 raise AcclimateError(f"{path} is damaged.") from error
         if (self / "run.json").exists():
@@ -100,7 +101,8 @@ class Run:
         write_json(self / "summary.json", summary.as_dict())
 
     def record(self) -> dict[str, Any]:
-        return read_json(self / "run.json")
+        """Return run.json: the settings, the data's fingerprints, the recipe and the plan."""
+        return migrate.record(read_json(self / "run.json"), self.folder)
 
     def model_folder(self, which: Which) -> Path:
         if which not in ("delivered", "adapted", "baseline"):
@@ -140,9 +142,8 @@ class Run:
                 f"{self.folder} holds {state} run with other settings ({', '.join(changed)}). "
                 f"{advice}"
             )
-        # Runs saved before names were fingerprinted can be compared by content alone.
-        keys = [k for k in data | saved["data"] if k in saved["data"] or not k.startswith("naming")]
-        if changed := [key for key in keys if data.get(key) != saved["data"].get(key)]:
+        known = migrate.fingerprints(saved["data"], data)
+        if changed := [key for key in data | known if data.get(key) != known.get(key)]:
             raise AcclimateError(
                 f"{self.folder} holds {state} run on other data: the {changed[0]} has changed. "
                 f"{advice}"

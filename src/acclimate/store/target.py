@@ -22,7 +22,6 @@ from acclimate.models.priors import balance
 from acclimate.models.tasks import thresholds as triage
 from acclimate.models.tasks.decision import usual_positive
 from acclimate.models.tasks.metrics import Decision
-from acclimate.store.model_files import load_layout
 from acclimate.store.run import Run
 from acclimate.store.summary import Role, Summary
 
@@ -89,8 +88,7 @@ def load_target(run: Run) -> Items | None:
 
 def read_like(run: Run, given: Input, labelled: bool = False, is_source: bool = False) -> Items:
     record = run.record()
-    kind = record.get("kind") or load_layout(run / "models/baseline").kind
-    reading = Reading.of_run(record)
+    reading, kind = Reading.of_run(record), record["kind"]
     return read(given, labelled=labelled, reading=reading, like=kind, is_source=is_source)
 
 
