@@ -52,8 +52,10 @@ class Head(ABC):
 
 
 def library(array: Array) -> Any:
-    """NumPy or torch. Formulas use only the functions that the two spell alike."""
-    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
+    """Return NumPy, ndonnx or torch. Formulas use only the functions that all three spell alike."""
+    if hasattr(array, "__array_namespace__"):
+        return array.__array_namespace__()
+    return sys.modules["torch"]
 
 
 def softmax(logits: Array) -> Array:
