@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
@@ -20,11 +20,11 @@ from acclimate.errors import AcclimateError
 from acclimate.models.formats import Architecture, Front, InputFormat, Views
 from acclimate.models.model import Encoder
 from acclimate.settings import Settings
-from acclimate.training.stage import Habits
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from acclimate.modalities.tables.cells import TableFormat
     from acclimate.models.networks.backbones import Backbone
     from acclimate.models.networks.network import Network
 
@@ -50,6 +50,24 @@ class Choices(Settings):
     """False keeps an encoder that reads words from using the classes' names or descriptions."""
     class_descriptions: dict[str, str] | None = None
     views: Views = Views()
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the plan says about a chosen encoder, and what that encoder asks of training."""
+
+    description: str = ""
+    """Completes "Plan: erm for 100 steps, on ..."."""
+    scratch_rate: float = 3e-3
+    """AdamW's learning rate from random weights."""
+    tuning_rate: float = 2e-3
+    """AdamW's learning rate from pretrained weights."""
+    large_items: bool = False
+    """If so, batches are halved on a CPU."""
+    local_crops: int = 0
+    """How many small views SwAV takes of each item."""
+    attack_radii: Mapping[str, float] | None = None
+    """For each norm. None where inputs cannot be attacked."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +103,8 @@ class Export:
     """Files to write next to it, by suffix, such as ".tokenizer.json"."""
     front: Front | None = None
     """For an argument that is computed inside the file. Only its batch axis is free."""
+    table: TableFormat | None = None
+    """The format of the encoded columns that are the module's last argument, if it has one."""
 
 
 C = TypeVar("C", bound=Choices)
@@ -109,9 +129,8 @@ class Reader(ABC):
     cuts_windows: ClassVar[bool] = False
     """Whether it heeds `Reading.window`."""
 
-    @abstractmethod
     def claim(self, container: Container, reading: Reading) -> float:
-        """From 0, not mine, to 1, surely mine. The highest claim on a source settles its kind."""
+        return 0
 
     @abstractmethod
     def read(self, container: Container, reading: Reading) -> Items | None:
@@ -122,17 +141,161 @@ class Reader(ABC):
         """The rest of this kind, imported only now."""
 
 
-class Modality(ABC, Generic[F]):
-    """Holds no state: facts about one task are kept with `Dataset.once`.
+class Planner(ABC, Generic[F]):
+    """Chooses the recipe, the encoder and the format, where the user leaves them open."""
 
-    What a model needs at run time (tensors, scaling, views, batching) is on `Format`.
+    called: ClassVar[str]
+    """Completes "--image-size does not apply to ..."."""
+    fixed_backbone: ClassVar[str]
+    """The built-in backbone that needs no training."""
+    trained_backbone: ClassVar[str]
+    """The built-in backbone that is trained from scratch."""
+    why_frozen: ClassVar[str]
+    """Completes "auto picked the frozen recipe: ..."."""
+    default_seconds: ClassVar[float] = 500
+    paper_views: ClassVar[Mapping[str, Any]] = {}
+    """Recipe keys that give the views of Garg et al., without ours that imitate a shift."""
+
+    def choose_recipe(self, wishes: Choices, dataset: Dataset) -> tuple[str, str]:
+        """Return the named recipe that `auto` uses, and the reason."""
+        if wishes.backbone == self.trained_backbone:
+            return "balanced-stoc", f"{wishes.backbone} has no pretrained weights"
+        return "frozen", self.why_frozen
+
+    @abstractmethod
+    def fill_choices(
+        self, choices: C, dataset: Dataset, budget: Budget, trains: bool, has_model: bool
+    ) -> tuple[C, list[str]]:
+        """Return the choices with none of this kind's keys left open, and notes for the user.
+
+        With `has_model` the encoder and format are given, and only views are left to choose.
+        """
+
+    @abstractmethod
+    def layout(self, choices: Choices, dataset: Dataset) -> F:
+        """Return the format in which the chosen encoder takes these items."""
+
+    def architecture(self, choices: Choices) -> Architecture:
+        """Return the chosen encoder's description. By default it is a built-in one."""
+        assert choices.backbone, "the recipe is not resolved"
+        keys = {"width", "depth"} if choices.backbone == self.trained_backbone else set()
+        options = choices.model_dump(include=keys, exclude_none=True)
+        return Architecture(library="acclimate", name=choices.backbone, options=options)
+
+    @abstractmethod
+    def traits(self, choices: Choices) -> Traits:
+        """Describe the chosen encoder, without opening its files: after `transfer` it has none."""
+
+    def can_tune(self, choices: Choices) -> bool:
+        """Return whether `auto` may go on from frozen features to the encoder's last blocks."""
+        return False
+
+
+class Encoders(ABC, Generic[F]):
+    """Makes the networks of one kind of data."""
+
+    @abstractmethod
+    def build(self, architecture: Architecture, layout: F) -> nn.Module:
+        """Return an encoder with random weights. Nothing is downloaded."""
+
+    def load(self, name: str, architecture: Architecture, layout: F) -> Backbone:
+        """Return the pretrained encoder of a folder, or of a hub name with any @revision."""
+        raise AcclimateError(f"The backbone {name!r} has no pretrained weights.")
+
+    @abstractmethod
+    def cost(self, architecture: Architecture, layout: F) -> ItemCost:
+        """Estimate the work of encoding one item."""
+
+    def embed_texts(self, pretrained: Encoder, texts: Sequence[str]) -> np.ndarray | None:
+        """Return (N, width) directions among a pretrained encoder's features, if it reads words."""
+        return None
+
+    def export(self, model: Network, layout: F, rows: np.ndarray) -> Export:
+        """Wrap a network so that it takes what the user has. `rows` are a few real ones."""
+        raise NotImplementedError
+
+
+class NamedColumns(Generic[F]):
+    """The parts of items that have names: a table's columns, or the channels of series.
+
+    They are compared between inputs, to find shifts and broken feeds. By default there are none.
+    """
+
+    def layout(self, dataset: Dataset) -> F | None:
+        """Return a format that will do for `values`, found without choosing an encoder."""
+        return None
+
+    def roles(self, dataset: Dataset) -> dict[str, str]:
+        """Return what is made of each column of the source, in the words that `check` prints."""
+        return {}
+
+    def values(self, items: Items, layout: F, positions: np.ndarray) -> dict[str, pd.Series]:
+        """Return the columns of the items at `positions`, as they came.
+
+        Each holds floats or is categorical, with NaN for a gap. A categorical one also lists the
+        values that only the other items have.
+        """
+        return {}
+
+
+class Modality(ABC, Generic[F]):
+    """Turns one kind of items into a model's rows, and shows them to a person.
+
+    It holds no state: facts about one task are kept with `Dataset.once`. What a model needs at run
+    time (tensors, scaling, views, batching) is on `Format`.
     """
 
     reader: ClassVar[Reader]
     Format: type[F]
+    planner: Planner[F]
+    encoders: Encoders[F]
+    named_columns: NamedColumns[F] = NamedColumns()
+
+    @abstractmethod
+    def load(self, items: Items, layout: F) -> tuple[Pool, Failures]:
+        """Return a row for every item, blank where it cannot be read."""
+
+    def stream(self, items: Items, layout: F) -> Iterator[tuple[np.ndarray, np.ndarray, Failures]]:
+        """Yield positions, rows and failures in blocks. Override it if rows outweigh the input."""
+        pool, failures = self.load(items, layout)
+        for index in blocks(len(items), STREAM_BLOCK):
+            yield index, pool.take(index), failures
+
+    def prepare(self, items: Items, layout: F) -> Prepared:
+        """Load the items, and leave out those that cannot be read, unless they are too many."""
+        pool, failures = self.load(items, layout)
+        report_unreadable(items, failures, self.reader.noun, strict=True)
+        return Prepared.of(items, pool, failures)
+
+    @abstractmethod
+    def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
+        """Return a cheap vector for each item, with equal keys for equal content, for `check`."""
+
+    @abstractmethod
+    def show(self, items: Items, position: int) -> Shown:
+        """Return an item as the user gave it."""
+
+    def show_row(self, row: np.ndarray, layout: F) -> Shown:
+        """Return an item as a model takes it. Only kinds with `view_families` are asked."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def example(self, layout: F, reading: Reading) -> pd.DataFrame:
+        """Make up one item, as a request gives it: rows, or a cell with a file or an array."""
+
+    # The former methods, until nothing calls or defines them.
+
+    def __init__(self) -> None:
+        if not hasattr(self, "planner"):
+            bridge: Any = _Former(self)
+            self.planner = self.encoders = bridge
+            self.named_columns = _FormerColumns(self)
+        for name in ("default_seconds", "paper_views"):
+            if name not in vars(type(self)) and not isinstance(self.planner, _Former):
+                setattr(self, name, getattr(self.planner, name))
+
     default_seconds: ClassVar[float] = 500
     paper_views: ClassVar[Mapping[str, Any]] = {}
-    """Recipe keys that give the views of Garg et al., without ours that imitate a shift."""
 
     @property
     def called(self) -> str:
@@ -142,107 +305,78 @@ class Modality(ABC, Generic[F]):
     def noun(self) -> str:
         return self.reader.noun
 
-    # Loading
-
-    @abstractmethod
-    def load(self, items: Items, layout: F) -> tuple[Pool, Failures]:
-        """A row for every item, blank where it cannot be read."""
-
-    def stream(self, items: Items, layout: F) -> Iterator[tuple[np.ndarray, np.ndarray, Failures]]:
-        """Positions, rows and failures, block by block. Override it if rows outweigh the input."""
-        pool, failures = self.load(items, layout)
-        for index in blocks(len(items), STREAM_BLOCK):
-            yield index, pool.take(index), failures
-
-    def prepare(self, items: Items, layout: F) -> Prepared:
-        pool, failures = self.load(items, layout)
-        report_unreadable(items, failures, self.noun, strict=True)
-        return Prepared.of(items, pool, failures)
-
-    @abstractmethod
-    def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
-        """For `check`: a cheap vector for each item, with equal keys for equal content."""
-
-    @abstractmethod
-    def show(self, items: Items, position: int) -> Shown: ...
-
-    def show_row(self, row: np.ndarray, layout: F) -> Shown:
-        """As a model takes it. Only kinds with `view_families` are asked."""
-        raise NotImplementedError
-
     def column_layout(self, dataset: Dataset) -> InputFormat | None:
-        """For `check`: a format that will do for `raw_columns`, found with no encoder."""
-        return None
+        return type(self).named_columns.layout(dataset)  # type: ignore[misc]
 
     def raw_columns(self, items: Items, layout: F, positions: np.ndarray) -> dict[str, pd.Series]:
-        """The named parts of the items at `positions`, as they came.
-
-        Each holds floats or is categorical, with NaN for a gap. A categorical one also lists the
-        values that only the other items have.
-        """
-        return {}
+        return type(self).named_columns.values(items, layout, positions)  # type: ignore[misc]
 
     def columns(self, rows: np.ndarray, layout: F) -> dict[str, pd.Series]:
-        """The same from a model's rows, whose gaps are filled, for runs that kept nothing else."""
         return {}
 
     def roles(self, dataset: Dataset) -> dict[str, str]:
-        """For `check`: what is made of each column of the source that this kind was given."""
-        return {}
+        return type(self).named_columns.roles(dataset)  # type: ignore[misc]
 
-    # Planning
-
-    @abstractmethod
     def choose_recipe(self, wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
-        """The named recipe that `auto` uses, and the reason."""
+        return self.planner.choose_recipe(wishes, dataset)
 
-    @abstractmethod
     def fill_choices(
         self, choices: C, dataset: Dataset, budget: Budget, trains: bool, has_model: bool
     ) -> tuple[C, list[str]]:
-        """The choices with none of this kind's keys left open, and notes for the user.
+        return self.planner.fill_choices(choices, dataset, budget, trains, has_model)
 
-        With `has_model` the encoder and format are given, and only views are left to choose.
-        """
+    def layout(self, choices: Choices, dataset: Dataset) -> F:
+        return self.planner.layout(choices, dataset)
 
-    @abstractmethod
-    def layout(self, choices: Choices, dataset: Dataset) -> F: ...
+    def architecture(self, choices: Choices) -> Architecture:
+        return self.planner.architecture(choices)
 
-    @abstractmethod
-    def architecture(self, choices: Choices) -> Architecture: ...
-
-    @abstractmethod
-    def cost(self, architecture: Architecture, layout: F) -> ItemCost: ...
+    def cost(self, architecture: Architecture, layout: F) -> ItemCost:
+        return self.encoders.cost(architecture, layout)
 
     def can_tune(self, choices: Choices) -> bool:
-        """Whether `auto` may go on from frozen features to the encoder's last blocks."""
-        return False
+        return isinstance(self.planner, Planner) and self.planner.can_tune(choices)
 
-    def habits(self, choices: Choices) -> Habits:
-        return Habits()
+    def habits(self, choices: Choices) -> Any:
+        return self.planner.traits(choices) if isinstance(self.planner, Planner) else Traits()
 
-    @abstractmethod
     def describe(self, choices: Choices) -> str:
-        """Completes "Plan: erm for 100 steps, on ..."."""
+        return self.planner.traits(choices).description
 
-    # Encoders and export
-
-    @abstractmethod
     def build_encoder(self, architecture: Architecture, layout: F) -> nn.Module:
-        """With random weights, and no download."""
+        return self.encoders.build(architecture, layout)
 
     def load_encoder(self, name: str, architecture: Architecture, layout: F) -> Backbone:
-        """With the pretrained weights of a hub name or a folder."""
-        raise AcclimateError(f"There are no pretrained backbones for {self.called}.")
+        return self.encoders.load(name, architecture, layout)
 
     def embed_texts(self, pretrained: Encoder, texts: Sequence[str]) -> np.ndarray | None:
-        """(N, width) directions among a pretrained encoder's features, if it can read words."""
-        return None
+        is_new = isinstance(self.encoders, Encoders)
+        return self.encoders.embed_texts(pretrained, texts) if is_new else None
 
-    @abstractmethod
-    def example(self, layout: F, reading: Reading) -> pd.DataFrame:
-        """One made-up item, as a request gives it: rows, or a cell with a file or an array."""
-
-    @abstractmethod
     def export(self, model: Network, layout: F, rows: np.ndarray) -> Export:
-        """`rows` are a few real ones, saved with the run."""
+        return self.encoders.export(model, layout, rows)
+
+
+class _Former:
+    """A `Planner` and `Encoders` made of the former methods."""
+
+    def __init__(self, modality: Any) -> None:
+        self.modality = modality
+        self.build, self.load = modality.build_encoder, modality.load_encoder
+        planning = "default_seconds paper_views fill_choices layout architecture can_tune"
+        for name in (*planning.split(), "cost", "embed_texts", "export"):
+            setattr(self, name, getattr(modality, name))
+
+    def choose_recipe(self, wishes: Choices, dataset: Dataset) -> Any:
+        return self.modality.choose_recipe(wishes, dataset, None)
+
+    def traits(self, choices: Choices) -> Traits:
+        description = {"description": self.modality.describe(choices)}
+        return Traits(**asdict(self.modality.habits(choices)) | description)
+
+
+class _FormerColumns(NamedColumns[F]):
+    def __init__(self, modality: Any) -> None:
+        vars(self).update(
+            layout=modality.column_layout, roles=modality.roles, values=modality.raw_columns
+        )

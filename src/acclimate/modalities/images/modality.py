@@ -18,7 +18,7 @@ from acclimate.data.class_descriptions import class_texts
 from acclimate.data.dataset import Dataset
 from acclimate.data.items import Failures, Items, Pool, blocks, report_unreadable, row_keys
 from acclimate.data.options import Reading
-from acclimate.modalities.base import C, Choices, Export, Modality, Shown
+from acclimate.modalities.base import C, Choices, Export, Modality, Shown, Traits
 from acclimate.modalities.images import backbones, image_text
 from acclimate.modalities.images import reader as decoding
 from acclimate.modalities.images import reader as images
@@ -35,7 +35,6 @@ from acclimate.models.model import Encoder
 from acclimate.models.networks.backbones import Backbone, has_transformers
 from acclimate.models.networks.network import Network
 from acclimate.settings import filled
-from acclimate.training.stage import Habits
 
 # The properties of the images that defaults depend on, measured on a small sample.
 
@@ -434,10 +433,10 @@ class Images(Modality[ImageFormat]):
         """An encoder can use the class names only while it stays as it is."""
         return not image_text.reads_text(self.architecture(choices))
 
-    def habits(self, choices: Choices) -> Habits:
+    def habits(self, choices: Choices) -> Traits:
         size, built_in = choices.image_size or 0, choices.backbone == backbones.SMALL_CNN
         convolutional = "net" in str(choices.backbone).rpartition("/")[2]
-        return Habits(
+        return Traits(
             scratch_rate=1e-2 if built_in else 3e-3,
             tuning_rate=2e-3 if built_in else 2e-4 if convolutional else 1e-5,
             large_items=size > 64,

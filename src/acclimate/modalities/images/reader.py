@@ -284,6 +284,12 @@ def from_column(table: Table, column: str) -> np.ndarray:
     return _pictures(table.frame[column].to_numpy(object), table.name, table.root)
 
 
+def holds_images(container: Table | Array) -> bool:
+    if isinstance(container, Array):
+        return is_image_list(container)
+    return bool(picture_column(container)) and not container.has_features
+
+
 class ImageReader(Reader):
     kind = called = noun = array_key = "images"
     suffixes = SUFFIXES

@@ -36,7 +36,7 @@ def channel_columns(frame: pd.DataFrame) -> list[str]:
     return found
 
 
-def holds_series(frame: pd.DataFrame) -> bool:
+def _has_series_cells(frame: pd.DataFrame) -> bool:
     """Lists that are all as long are more likely embeddings, which a table takes."""
     if not (columns := channel_columns(frame)):
         return False
@@ -84,6 +84,13 @@ def _differ_only_in_length(values: np.ndarray) -> bool:
     return len(leading) == 1 and len(leading.pop()) <= 1 and not is_bytes
 
 
+def holds_series(container: Table | Array) -> bool:
+    if isinstance(container, Table):
+        return _has_series_cells(container.frame)
+    is_list = container.dtype == object and len(container.shape) == 1
+    return is_list and _differ_only_in_length(container.load()[:SAMPLE])
+
+
 class SeriesReader(Reader):
     kind = noun = array_key = "series"
     called = "time series"
@@ -91,7 +98,7 @@ class SeriesReader(Reader):
 
     def claim(self, container: Container, reading: Reading) -> float:
         if isinstance(container, Table):
-            return float(reading.has_rows_of_steps or holds_series(container.frame))
+            return float(reading.has_rows_of_steps or _has_series_cells(container.frame))
         if not isinstance(container, Array):
             return 0
         if container.key:

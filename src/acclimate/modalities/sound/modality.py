@@ -17,7 +17,7 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.items import Failures, Items, Pool, blocks, row_keys
 from acclimate.data.options import Reading
 from acclimate.errors import AcclimateError
-from acclimate.modalities.base import C, Choices, Export, Modality, Shown
+from acclimate.modalities.base import C, Choices, Export, Modality, Shown, Traits
 from acclimate.modalities.signals.formats import (
     HEADROOM,
     PAPER_VIEWS,
@@ -43,7 +43,6 @@ from acclimate.models.networks import hub
 from acclimate.models.networks.backbones import Backbone, head_notes
 from acclimate.models.networks.network import Network
 from acclimate.settings import filled
-from acclimate.training.stage import Habits
 
 # The format, encoder and views for sound, where the user leaves them open.
 
@@ -195,10 +194,10 @@ class Sound(Modality[SoundFormat]):
             return ItemCost(built_in_flops(layout, architecture.options), traffic)
         return ItemCost(whisper.Sizes(**architecture.options).flops(layout), traffic)
 
-    def habits(self, choices: Choices) -> Habits:
+    def habits(self, choices: Choices) -> Traits:
         if choices.backbone in BUILT_IN:
-            return Habits()
-        return Habits(scratch_rate=3e-4, tuning_rate=2e-5, large_items=True)
+            return Traits()
+        return Traits(scratch_rate=3e-4, tuning_rate=2e-5, large_items=True)
 
     def describe(self, choices: Choices) -> str:
         named = {LOG_MEL: "log-mel features", SMALL_CNN: "a small network on log-mel frames"}

@@ -178,6 +178,12 @@ def _clips(cells: Iterable[Any], root: Path) -> np.ndarray:
     return np.fromiter((_stored(cell, root) for cell in cells), object)
 
 
+def holds_clips(container: Table | Array) -> bool:
+    if isinstance(container, Array):
+        return _is_list(container) and _hold_clips(container.load())
+    return bool(_clip_column(container))
+
+
 class SoundReader(Reader):
     kind = called = "sound"
     noun = "clips"

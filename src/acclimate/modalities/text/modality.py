@@ -14,7 +14,7 @@ from acclimate.data.items import Failures, Items, Pool, row_keys
 from acclimate.data.options import Reading
 from acclimate.data.tables import is_among, listing
 from acclimate.errors import AcclimateError
-from acclimate.modalities.base import C, Choices, Export, Modality, Shown
+from acclimate.modalities.base import C, Choices, Export, Modality, Shown, Traits
 from acclimate.modalities.tables.cells import TableFormat
 from acclimate.modalities.tables.encoding import encode, learn_format, match_columns
 from acclimate.modalities.tables.modality import Tables, column_roles, row_cells, without_idle_dates
@@ -37,7 +37,6 @@ from acclimate.models.networks import hub
 from acclimate.models.networks.backbones import Backbone, head_notes
 from acclimate.models.networks.network import Network
 from acclimate.settings import filled
-from acclimate.training.stage import Habits
 
 # What planning needs to know about a task's texts.
 
@@ -370,10 +369,10 @@ class Text(Modality[TextFormat]):
             encoder.flops(architecture, layout), FLOPS_PER_TOKEN * layout.typical_tokens
         )
 
-    def habits(self, choices: Choices) -> Habits:
+    def habits(self, choices: Choices) -> Traits:
         if sentence_encoder(choices):
-            return Habits(tuning_rate=3e-5, large_items=True)
-        return Habits(scratch_rate=1e-3, tuning_rate=1e-3)
+            return Traits(tuning_rate=3e-5, large_items=True)
+        return Traits(scratch_rate=1e-3, tuning_rate=1e-3)
 
     def describe(self, choices: Choices) -> str:
         if name := sentence_encoder(choices):

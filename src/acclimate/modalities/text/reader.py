@@ -142,6 +142,13 @@ def _holds_strings(array: Array) -> bool:
     return bool(pd.api.types.infer_dtype(array.load(), skipna=True) == "string")
 
 
+def holds_text(container: Table | Array, reading: Reading) -> bool:
+    if isinstance(container, Array):
+        return _holds_strings(container)
+    reader = TextReader()
+    return bool(reader._listed(container) or reader._has_useful_text(container, reading))
+
+
 class TextReader(Reader):
     kind, called, noun = "text", "text", "texts"
     suffixes = frozenset({".txt"})
