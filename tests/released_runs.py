@@ -1,13 +1,18 @@
-"""The data and options behind the runs in fixtures/ac9d561, which that release saved.
+"""The data and options behind the runs that earlier releases saved in fixtures/.
 
-Each run was audited, monitored twice and updated. Their pages are left out, since they are only
-ever written.
+Their pages are left out, since they are only ever written.
 """
 
 import numpy as np
 import pandas as pd
+from number_samples import houses
 from samples import shape_images
 from signal_samples import waves, write_clips
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from text_samples import reviews
 
 
@@ -62,7 +67,10 @@ RUNS = {
     "sound": (_sound, _trained("st")),
     "series": (_series, _trained("st")),
 }
-"""Each gives a labelled source, a target and the target's labels."""
+"""Those in fixtures/ac9d561: audited, monitored twice and updated.
+
+Each gives a labelled source, a target and the target's labels.
+"""
 
 
 def _predicted_by_the_user():
@@ -88,3 +96,62 @@ LATER_RUNS = {
     "text": _texts,
 }
 """Those in fixtures/61b32e5, audited with 14 labels and monitored once. Each gives options too."""
+
+
+def _classes(shift=12):
+    return _patients(150, 0, 0), *_patients(60, 1, shift)
+
+
+def _sites():
+    (source, labels), (target, truth) = _patients(240, 0, 0), _patients(120, 1, 0)
+    for frame, names, gap in ((source, "abcd", 6), (target, "ef", 15)):
+        site = np.arange(len(frame)) // 60
+        frame[["dose", "pulse"]] += gap * (site[:, None] + (names == "ef"))
+        frame["site"] = np.array(list(names))[site]
+    return (source, labels), target, truth
+
+
+def _prices():
+    source, target = houses(120), houses(60, 1, larger=1)
+    labels, truth = source.pop("label").to_numpy(), target.pop("label").to_numpy()
+    return (source, labels), target, truth
+
+
+def _amplitudes():
+    gains = np.linspace(1, 3, 18, dtype=np.float32)
+    source, target = (waves(18, seed, offset=seed)[0] * gains[:, None, None] for seed in (0, 1))
+    return (source, gains), target, gains
+
+
+def _new_task():
+    target, truth = shape_images(24, 3)
+    images, labels = shape_images(36, 2)
+    return (images, np.where(labels == "box", "yes", "no")), target, truth
+
+
+def _pipeline_of(last):
+    first = make_column_transformer((OneHotEncoder(), ["ward"]), remainder=SimpleImputer())
+    return make_pipeline(first, last)
+
+
+ARCHIVED_RUNS = {
+    "trees": (lambda _: _classes(), {"metric": "f1", "positive": "high"}),
+    "groups": (lambda _: _sites(), {"group_column": "site"}),
+    "users-estimator": (lambda _: _classes(0), {"estimator": _pipeline_of(LogisticRegression())}),
+    "unknown-classes": (lambda _: _classes(1), {"unknown": True}),
+    "table-numbers": (lambda _: _prices(), {"task": "regression"}),
+    "frozen-images": (_images, {"recipe": "frozen", "backbone": "dinov2", "image_size": 28}),
+    "trained-images": (_images, _trained("st")),
+    "transfer": (lambda _: _new_task(), {}),
+    "tf-idf": (_text, RUNS["text"][1]),
+    "sound": (_sound, _trained("st")),
+    "series": (_series, _trained("st")),
+    "series-numbers": (lambda _: _amplitudes(), {"task": "regression"}),
+}
+"""Those in fixtures/61b32e5/NAME.tar.xz, with the options that they were made with.
+
+An archive holds the `run`, which was audited with 14 labels and monitored with labels, and the run
+that was `updated` from it. The transfer has no target, so it has only a `run`. `answers.csv` has
+what the run predicted for the target. So does `predictor.pickle`, whose run's folder is gone.
+`estimator.joblib` is a scikit-learn estimator of the same data, whose answers are `estimator.csv`.
+"""

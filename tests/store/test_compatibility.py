@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import released_surface
 import typer
-from released_runs import LATER_RUNS, RUNS
+from released_runs import ARCHIVED_RUNS, LATER_RUNS, RUNS
 from samples import blob_tables, shape_images
 
 import acclimate
@@ -126,6 +126,41 @@ def test_runs_saved_by_61b32e5_open_whole(name, tmp_path):
     assert released_surface.differences(stored, model.summary) == []
     assert acclimate.audit(run, labels=run / "audit.csv")["labelled"] == 14
     assert acclimate.monitor(run, target, name="latest")["status"] == "ok"
+    assert acclimate.update(run).summary["update"]["labels"] == 14
+
+
+def unpacked(name, folder):
+    """Return the archive's folder, and the target of its runs."""
+    shutil.unpack_archive(FIXTURES / f"61b32e5/{name}.tar.xz", folder, filter="data")
+    return folder / name, ARCHIVED_RUNS[name][0](folder)[1]
+
+
+def assert_as_saved(predictions, file, unless=()):
+    saved = pd.read_csv(file).drop(columns=["id", *unless], errors="ignore")
+    pd.testing.assert_frame_equal(predictions[saved.columns], saved, atol=1e-3, check_dtype=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ARCHIVED_RUNS)
+def test_every_kind_of_run_of_61b32e5_opens_whole(name, tmp_path):
+    folder, target = unpacked(name, tmp_path)
+    assert_as_saved(acclimate.load(run := folder / "run").predict(target), folder / "answers.csv")
+    if name == "transfer":
+        return
+    for one, model in product((run, folder / "updated"), ("adapted", "baseline")):
+        predictor = acclimate.load(one, model)
+        stored = json.loads((one / "summary.json").read_text())
+        assert released_surface.differences(stored, predictor.summary) == []
+        again = predictor.predict(target, probabilities=stored["task"] == "classification")
+        # The audit has recalibrated a number's intervals since these were written.
+        assert_as_saved(again, one / f"{model}_predictions.csv", unless=["low", "high"])
+
+    before = json.loads((run / "summary.json").read_text())["audit"]
+    after = acclimate.audit(run, labels=run / "audit.csv")
+    figures = [key for key in ("labelled", "accuracy", "error") if key in before]
+    assert [after[key] for key in figures] == pytest.approx([before[key] for key in figures], 1e-4)
+    assert acclimate.monitor(run, target, name="latest")["status"] == "ok"
+    assert all(batch in (run / "report.html").read_text() for batch in ("plain", "latest"))
     assert acclimate.update(run).summary["update"]["labels"] == 14
 
 

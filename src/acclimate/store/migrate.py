@@ -24,14 +24,14 @@ def summary(saved: Json) -> Json:
 def record(saved: Json, folder: Path) -> Json:
     """Update run.json.
 
-    Runs without `names_classes` learnt Hugging Face's numbered classes as numbers, so their inputs
-    must go on being read in that way.
+    Runs without `names_classes` gave names to Hugging Face's numbered classes only beside files.
+    The others learnt the numbers, so their inputs must go on being read in that way.
     """
     model = folder / "models/baseline/model.json"
     if not saved.get("kind") and model.exists():
         saved["kind"] = read_json(model, newest=2)["inputs"]["kind"]
     saved["settings"].setdefault("reading", None)
-    return {"names_classes": False} | saved
+    return {"names_classes": saved.get("kind") in ("images", "sound")} | saved
 
 
 def fingerprints(saved: dict[str, str], current: dict[str, str]) -> dict[str, str]:
