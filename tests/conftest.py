@@ -12,7 +12,6 @@ os.environ |= {"ACCLIMATE_DEVICE": "cpu", "LIGHTLY_DID_VERSION_CHECK": "True"}
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
-import torch
 from hypothesis import settings
 from samples import TINY, blob_tables, shape_images, write_folder
 
@@ -139,6 +138,7 @@ def table_run(tables, tmp_path_factory, drawing):
 @pytest.fixture
 def timm_folder(tmp_path):
     import timm
+    import torch
 
     torch.manual_seed(0)
     model = timm.create_model("test_resnet", pretrained_cfg_overlay={"mean": (0.1, 0.2, 0.3)})
@@ -148,6 +148,7 @@ def timm_folder(tmp_path):
 
 @pytest.fixture
 def dinov2_folder(tmp_path):
+    import torch
     import transformers
 
     torch.manual_seed(0)

@@ -12,6 +12,7 @@ from acclimate.files import read_json
 from acclimate.modalities.reading import read
 from acclimate.report.html import cards
 from acclimate.report.page import render_report
+from acclimate.report.sections import VALUES
 from acclimate.store.run import Run
 
 pytestmark = pytest.mark.slow
@@ -53,8 +54,9 @@ def test_a_fault_costs_its_section_and_no_model(tables, tmp_path, monkeypatch, c
         raise ZeroDivisionError("no luck")
 
     monkeypatch.setattr("acclimate.report.html.TOLERATED", Exception)
-    for broken in ("page.cards", "figures.feature_maps", "sections.training.values"):
+    for broken in ("page.cards", "figures.feature_maps"):
         monkeypatch.setattr(f"acclimate.report.{broken}", fail)
+    monkeypatch.setitem(VALUES, "training", fail)
     run = acclimate.adapt(*tables, tmp_path / "run", quiet=True)
     assert "section 'training' could not be made. ZeroDivisionError" in capsys.readouterr().err
     assert len(run.predict(tables[1])) == run.summary["counts"]["target"]

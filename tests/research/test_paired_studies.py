@@ -5,7 +5,7 @@ import pytest
 from samples import TINY, flags, shape_images, write_folder
 from scipy.stats import ttest_rel
 
-from acclimate.research.cells import paired_gains
+from acclimate.research.experiment import paired_gains
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from PIL import Image
 from samples import TINY, flags, shape_images, write_folder
 
 from acclimate.research.paper_benchmarks import (
-    LAYOUTS,
+    BENCHMARKS,
     VISDA_CLASSES,
     Protocol,
     breeds_splits,
@@ -88,9 +88,9 @@ def miniature(name, root):
     ],
 )
 def test_each_benchmark_runs_in_both_settings(cli, tmp_path, name, classes, sizes, published):
-    cli("benchmark", name, "--root", tmp_path).refused(LAYOUTS[name].expected, "comes from")
+    cli("benchmark", name, "--root", tmp_path).refused(BENCHMARKS[name].expected, "comes from")
     root = miniature(name, tmp_path / "data")
-    source, targets = LAYOUTS[name].read(name, root)
+    source, targets = BENCHMARKS[name].read(name, root)
     assert [len(domain.train) for domain in (source, *targets.values())] == sizes
     assert all(set(t.train.labels) == set(source.train.labels) for t in targets.values())
     assert len(set(source.train.labels)) == classes

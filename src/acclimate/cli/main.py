@@ -10,30 +10,16 @@ import sys
 
 import typer
 
-from acclimate.cli import inspect, train, use
-from acclimate.cli import inspect as upkeep
-from acclimate.cli import use as serve
+from acclimate.cli import commands, studies
+from acclimate.cli.options import as_command
 from acclimate.console import plain_warnings
 from acclimate.errors import AcclimateError
 
-COMMANDS = (
-    train.demo,
-    inspect.check,
-    train.adapt,
-    use.predict,
-    use.evaluate,
-    inspect.audit,
-    upkeep.update,
-    upkeep.monitor,
-    use.export,
-    serve.serve,
-    train.transfer,
-)
 INTERRUPTED = 130
 
 
 def build_app(wanted: str | None = None) -> typer.Typer:
-    """The research commands are left unimported if `wanted` names one of the others."""
+    """Return the program. `theory` is slow to build, so it is left out if another is `wanted`."""
     app = typer.Typer(
         help="Adapt a model to a new domain, and learn whether that helped.",
         no_args_is_help=True,
@@ -41,13 +27,11 @@ def build_app(wanted: str | None = None) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in COMMANDS:
-        app.command()(command)
-    if wanted not in [command.__name__ for command in COMMANDS]:
-        from acclimate.cli import studies, theory
+    for command in (*commands.COMMANDS, studies.compare, studies.benchmark):
+        app.command()(as_command(command))
+    if wanted not in [command.__name__ for command in commands.COMMANDS]:
+        from acclimate.cli import theory
 
-        app.command()(studies.compare)
-        app.command()(studies.benchmark)
         app.add_typer(theory.app, name="theory")
     return app
 

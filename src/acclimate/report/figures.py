@@ -14,51 +14,15 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from acclimate.report.html import data_uri
 from acclimate.selection.verdict import Comparison, ModelOutputs
 
-# A two-dimensional map of a few hundred points.
-#
-# This is exact t-SNE. scikit-learn's takes, with its imports, a fifth of a cached run's time.
-
-NEIGHBOURS, STEPS, EXAGGERATED_STEPS = 12, 220, 60
-
-
-def _squared_distances(points: np.ndarray) -> np.ndarray:
-    lengths = np.square(points).sum(1)
-    distances = (lengths[:, None] + lengths - 2 * points @ points.T).clip(0)
-    np.fill_diagonal(distances, np.inf)
-    return distances
-
-
-def map_points(points: np.ndarray) -> np.ndarray:
-    """(N, D) to (N, 2), keeping near neighbours together."""
-    points = (points - points.mean(0)) / (points.std(0) + 1e-9)
-    if len(points) <= NEIGHBOURS or points.shape[1] <= 2:
-        return np.pad(points, ((0, 0), (0, 1)))[:, :2]
-    if points.shape[1] > 8:
-        points /= np.linalg.norm(points, axis=1, keepdims=True) + 1e-9
-    distances = _squared_distances(points)
-    distances -= distances.min(1, keepdims=True)
-    # Each point's bandwidth reaches its twelfth neighbour, in place of a search for a perplexity.
-    affinity = np.exp(-2 * distances / (np.sort(distances)[:, [NEIGHBOURS - 1]] + 1e-9))
-    affinity /= affinity.sum(1, keepdims=True)
-    affinity = ((affinity + affinity.T) / 2).astype(np.float32)
-
-    places = np.random.default_rng(0).normal(0, 0.01, (len(points), 2)).astype(np.float32)
-    velocity = np.zeros_like(places)
-    for step in range(STEPS):
-        kernel = 1 / (1 + _squared_distances(places))
-        pull = (4 if step < EXAGGERATED_STEPS else 1) * affinity
-        forces = (pull - kernel * (len(points) / kernel.sum())) * kernel
-        velocity = 0.8 * velocity + 0.5 * (forces @ places - forces.sum(1, keepdims=True) * places)
-        places += velocity
-    return places
-
-
-# The report's pictures. They hold no user's text, which belongs in the page as text.
-
-MAP_POINTS = 200
-SOURCE_COLOUR, TARGET_COLOUR = "#8a94a6", "#e8590c"
+MAP_POINTS = 120
+"""Of each domain."""
+PERPLEXITY = 12
+SOURCE_COLOUR, TARGET_COLOUR, LINE_COLOUR = "#8a94a6", "#e8590c", "#364fc7"
 STATUS_COLOURS = {"ok": "#2b8a3e", "audit": "#e67700", "update": "#c92a2a"}
-CURVES = {"source_accuracy": "labelled items right", "pseudo_label_use": "pseudo-labels used"}
+CURVES = {
+    "source_accuracy": ("labelled items right", SOURCE_COLOUR),
+    "pseudo_label_use": ("pseudo-labels used", TARGET_COLOUR),
+}
 
 
 def class_colour(number: int) -> str:
@@ -71,13 +35,27 @@ def _embedded(figure: Figure) -> str:
     return data_uri(buffer.getvalue(), "image/png")
 
 
+def _map_points(points: np.ndarray) -> np.ndarray:
+    """Place (N, D) points in two dimensions, keeping near neighbours together."""
+    from sklearn.manifold import TSNE
+
+    points = (points - points.mean(0)) / (points.std(0) + 1e-9)
+    if len(points) <= PERPLEXITY or points.shape[1] <= 2:
+        return np.pad(points, ((0, 0), (0, 1)))[:, :2]
+    # The fewest and roughest steps that it allows, since every run waits for two of these maps.
+    quick = {"max_iter": 250, "early_exaggeration": 2, "angle": 0.9}
+    metric = "cosine" if points.shape[1] > 8 else "euclidean"
+    tsne = TSNE(perplexity=PERPLEXITY, metric=metric, init="random", random_state=0, **quick)
+    return tsne.fit_transform(points)
+
+
 def feature_maps(comparison: Comparison, aligned: bool) -> str:
     """With `aligned`, adapting left the encoder alone and removed each domain's own mean."""
     source = np.random.default_rng(0).permutation(len(comparison.source_labels))[:MAP_POINTS]
 
     def draw(axes: Any, outputs: ModelOutputs, title: str, centred: bool) -> None:
         parts = [outputs.source[source], outputs.target[:MAP_POINTS]]
-        xy = map_points(np.concatenate([part - centred * part.mean(0) for part in parts]))
+        xy = _map_points(np.concatenate([part - centred * part.mean(0) for part in parts]))
         known, unknown = xy[: len(source)], xy[len(source) :]
         axes[0].scatter(*known.T, s=12, c=SOURCE_COLOUR, linewidths=0, label="source")
         axes[0].scatter(*unknown.T, s=12, c=TARGET_COLOUR, marker="^", linewidths=0, label="target")
@@ -92,18 +70,8 @@ def feature_maps(comparison: Comparison, aligned: bool) -> str:
             axis.set(title=f"{title}, by {colouring}", xticks=[], yticks=[])
 
     figure = Figure((8.4, 6.6))
-    grid = figure.subplots(
-        2,
-        2,
-        gridspec_kw={
-            "left": 0.01,
-            "right": 0.99,
-            "top": 0.95,
-            "bottom": 0.01,
-            "wspace": 0.03,
-            "hspace": 0.12,
-        },
-    )
+    figure.subplots_adjust(0.01, 0.01, 0.99, 0.95, wspace=0.03, hspace=0.12)
+    grid = figure.subplots(2, 2)
     draw(grid[:, 0], comparison.baseline, "Before", False)
     draw(grid[:, 1], comparison.adapted, "After", aligned)
     grid[0, 0].legend(markerscale=1.8)
@@ -116,15 +84,13 @@ def training_curves(records: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
     for (stage, method), group in groupby(records, lambda r: (r["stage"], r["method"])):
         history = list(group)
         steps = [record["step"] for record in history]
-        shares = {name: label for name, label in CURVES.items() if name in history[0]}
+        shares = {name: style for name, style in CURVES.items() if name in history[0]}
         figure = Figure((8.4, 2.2))
         margins = {"left": 0.08, "right": 0.99, "top": 0.95, "bottom": 0.21}
         loss, rates = figure.subplots(1, 2, gridspec_kw=margins)
-        loss.plot(steps, [record["loss"] for record in history], ".-", color="#364fc7")
+        loss.plot(steps, [record["loss"] for record in history], ".-", color=LINE_COLOUR)
         loss.set(xlabel="step", ylabel="loss")
-        for (name, label), colour in zip(
-            shares.items(), (SOURCE_COLOUR, TARGET_COLOUR), strict=False
-        ):
+        for name, (label, colour) in shares.items():
             rates.plot(steps, [record[name] for record in history], ".-", label=label, color=colour)
         rates.set(xlabel="step", ylim=(0, 1.03), visible=bool(shares))
         rates.yaxis.set_major_formatter(PercentFormatter(1))
@@ -143,7 +109,7 @@ def finding_plot(scores: dict[str, Any]) -> str | None:
     trade, calibration = figure.subplots(1, 2, gridspec_kw=margins)
     points, bins = curves["precision_recall"], curves["calibration"]
     recall, precision = ([point[key] for point in points] for key in ("recall", "precision"))
-    trade.step([0, *recall], [precision[0], *precision], color="#364fc7")
+    trade.step([0, *recall], [precision[0], *precision], color=LINE_COLOUR)
     trade.axhline(curves["share"], color=SOURCE_COLOUR, linestyle=":")
     if scores["precision"] is not None:
         trade.scatter(scores["recall"], scores["precision"], 50, TARGET_COLOUR, zorder=3)
@@ -151,7 +117,7 @@ def finding_plot(scores: dict[str, Any]) -> str | None:
     stated, real = ([part[key] for part in bins] for key in ("probability", "share"))
     top = min(1.02, 1.15 * max(*stated, *real))
     calibration.plot([0, top], [0, top], ":", color=SOURCE_COLOUR)
-    calibration.plot(stated, real, "o-", color="#364fc7")
+    calibration.plot(stated, real, "o-", color=LINE_COLOUR)
     calibration.set(xlabel="stated probability", ylabel="real share", xlim=(0, top), ylim=(0, top))
     for axis in (trade.xaxis, trade.yaxis, calibration.xaxis, calibration.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
@@ -164,34 +130,33 @@ def history_plot(batches: Sequence[dict[str, Any]], score: str) -> str:
     colours = [STATUS_COLOURS[batch["status"]] for batch in batches]
     figure = Figure((8.4, 3.8))
     margins = {"left": 0.09, "right": 0.99, "top": 0.97, "bottom": 0.13, "hspace": 0.12}
-    own, shift = figure.subplots(2, 1, sharex=True, height_ratios=(3, 2), gridspec_kw=margins)
+    level, shift = figure.subplots(2, 1, sharex=True, height_ratios=(3, 2), gridspec_kw=margins)
     estimates = np.array([batch[f"estimated_{score}"] for batch in batches], float)
     low, high = np.transpose([batch["estimated_interval"] or (np.nan, np.nan) for batch in batches])
     top = 1 if score == "accuracy" else np.nanmax([*np.fmin(high, 3 * estimates), 0]) or 1
-    own.plot(numbers, estimates, color=SOURCE_COLOUR, linewidth=1, zorder=1)
-    own.vlines(numbers, low, high, colours, linewidth=5, alpha=0.3)
+    level.plot(numbers, estimates, color=SOURCE_COLOUR, linewidth=1, zorder=1)
+    level.vlines(numbers, low, high, colours, linewidth=5, alpha=0.3)
     for number, batch, colour in zip(numbers, batches, colours, strict=True):
         marker = "D" if batch.get(f"measured_{score}") == batch[f"estimated_{score}"] else "o"
-        own.plot(number, estimates[number - 1], marker, color=colour, zorder=3)
-        if batch.get("data_faults"):
-            own.text(
+        level.plot(number, estimates[number - 1], marker, color=colour, zorder=3)
+        if batch["data_faults"]:
+            level.text(
                 number, top / 2, "broken feed", color=colour, rotation=90, ha="center", va="center"
             )
-    own.set(ylabel=score, ylim=(0, 1.04 * top))
+    level.set(ylabel=score, ylim=(0, 1.04 * top))
     shift.bar(numbers, [batch["shift"] for batch in batches], 0.4, color=colours, alpha=0.6)
     unknown = [batch["unknown_share"] for batch in batches]
     shift.plot(numbers, unknown, ".--", color="#1d2433", linewidth=1, label="unknown share")
     shift.set(xlabel="batch", ylabel="shift", ylim=(0, 1.04), xlim=(0.4, len(batches) + 0.6))
     shift.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     shift.legend(frameon=False)
-    for axis in (own, shift) if score == "accuracy" else (shift,):
+    for axis in (level, shift) if score == "accuracy" else (shift,):
         axis.yaxis.set_major_formatter(PercentFormatter(1))
     return _embedded(figure)
 
 
 # The pictures of a model's errors. They are separate, so that a narrow screen can stack them.
 
-HELD_COLOUR = "#364fc7"
 TAIL = 0.005
 """So many values at each end may lie beyond an axis, or one wild label would flatten the rest."""
 
@@ -212,9 +177,9 @@ def _limits(*values: np.ndarray) -> tuple[float, float]:
 def _scatter(axes: Any, across: np.ndarray, up: np.ndarray, is_held: np.ndarray) -> None:
     """A point beyond the limits is drawn on the edge."""
     across, up = across.clip(*axes.get_xlim()), up.clip(*axes.get_ylim())
-    for own, colour, marker in ((is_held, HELD_COLOUR, "o"), (~is_held, TARGET_COLOUR, "^")):
+    for part, colour, marker in ((is_held, LINE_COLOUR, "o"), (~is_held, TARGET_COLOUR, "^")):
         style = {"marker": marker, "alpha": 0.55, "linewidths": 0, "clip_on": False}
-        axes.scatter(across[own], up[own], 14, colour, **style)
+        axes.scatter(across[part], up[part], 14, colour, **style)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(4))
         low, high = axis.get_view_interval()
@@ -241,7 +206,7 @@ def error_plots(scores: dict[str, Any]) -> dict[str, str]:
     _scatter(residuals, label, truth - label, is_held)
 
     coverage, bands = _axes("predicted, lowest fifth to highest", "coverage"), scores["bands"]
-    coverage.bar(range(len(bands)), [band["coverage"] for band in bands], color=HELD_COLOUR)
+    coverage.bar(range(len(bands)), [band["coverage"] for band in bands], color=LINE_COLOUR)
     coverage.axhline(scores["level"], color=TARGET_COLOUR, linestyle="--")
     coverage.set(ylim=(0, 1.02), xticks=[])
     coverage.yaxis.set_major_formatter(PercentFormatter(1))

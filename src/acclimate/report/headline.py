@@ -1,21 +1,20 @@
-"""What the closing summary and the top of the report say, so that the two always agree."""
+"""A run's figures in words. The terminal, the report and the model card share them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import sqrt
+from math import inf, sqrt
 from typing import Any
 
 from acclimate.console import amount, counted
 from acclimate.data.label_files import OTHER
 from acclimate.files import read_json
-from acclimate.models.tasks.metrics import TITLES
-from acclimate.models.tasks.regression import TITLES as metrics_TITLES
+from acclimate.models.tasks import metrics, regression
 from acclimate.store.run import Run
 from acclimate.store.summary import Audit, Estimate, Role, Summary
 
-# What the summary and the report say about the metric, a rare class and unknown classes.
-
+AUDIT_SIZE = 50
 NOTABLY_UNKNOWN = 0.1
+"""From this share of the target on, items that resemble no class are worth a note."""
 SCORE_TITLES = {
     "recall": "recall",
     "precision": "precision",
@@ -23,206 +22,230 @@ SCORE_TITLES = {
     "auc": "AUC",
     "average_precision": "average precision",
 }
-
-
-def metric_title(metric: Any, positive: str | None) -> str:
-    title = TITLES[metric]
-    if metric in ("accuracy", "balanced-accuracy"):
-        return title
-    return f"mean {title} over the classes" if positive is None else f"{title} for {positive!r}"
-
-
-def finding(scores: Mapping[str, Any]) -> str:
-    """Recall and precision, to follow a model's name."""
-    name, recall, precision = scores["positive"], scores["recall"], scores["precision"]
-    if precision is None:
-        return f"never predicts {name!r} (recall 0%, and so no precision)"
-    return f"has a recall of {recall:.0%} and a precision of {precision:.0%} for {name!r}"
-
-
-def _unknown_notes(summary: Summary) -> list[str]:
-    if (share := summary.unknown_share) is None:
-        return []
-    found = f"About {share:.0%} of the target resembles no class of the source"
-    if OTHER in summary.classes:
-        return [f"{found}. Such items are labelled {OTHER}."]
-    advice = f"If it has classes that the source lacks, --unknown labels them {OTHER}."
-    return [f"{found}. {advice}"] if share >= NOTABLY_UNKNOWN else []
-
-
-def decision_notes(summary: Summary) -> list[str]:
-    said = summary.decision
-    held_out, notes = said.held_out, _unknown_notes(summary)
-    if said.threshold is not None:
-        notes.append(
-            f"An item is labelled {said.positive!r} from a probability of {said.threshold:g}."
-        )
-    if held_out and held_out["positive"] is not None and held_out["recall"] is not None:
-        notes.append(
-            f"On held-out source items, {summary.held_out_title} model {finding(held_out)}."
-        )
-        if said.metric == "accuracy":
-            share = summary.source_shares[summary.classes.index(held_out["positive"])]
-            notes.append(
-                f"That class is {100 * share:.2g}% of the source. If finding it matters more than "
-                "accuracy, give --metric f1, auc or average-precision, and --positive."
-            )
-    return notes
-
-
-# What the closing summary and the top of the report say, so that the two always agree.
-
-SCORE = "accuracy"
-BROKEN_FEED = "There is no estimate for a broken feed."
-WIDEST_USEFUL = 0.3
-AUDIT_SIZE = 50
+_percent = "{:.0%}".format
 
 
 @dataclass(frozen=True)
 class Figure:
+    """A sentence whose `value` the report sets in large type. The value may be empty."""
+
     title: str
-    value: str
-    """Empty where no figure can be given."""
-    detail: str
+    value: str = ""
+    detail: str = ""
 
     def __str__(self) -> str:
         return " ".join(filter(None, (self.title, self.value, self.detail)))
 
 
+BROKEN_FEED = Figure("There is no estimate for a broken feed.")
+
+
 @dataclass(frozen=True)
 class Headline:
     choice: str
+    """Which model is delivered, and why."""
     figures: list[Figure]
-    """The delivered model's accuracy, from the best evidence that there is."""
+    """That model's accuracy or error, from the best evidence that there is."""
     notes: list[str]
-    settles: str
+    settles: str = ""
     """What an audit would add to an unsure verdict."""
 
 
-def _range(interval: Sequence[float]) -> str:
-    return f"{interval[0]:.0%} to {interval[1]:.0%}"
+@dataclass(frozen=True)
+class Wording:
+    """How a task's score is written: an accuracy for classes, an error for numbers."""
+
+    score: str
+    """Its key in a summary."""
+    noun: str
+    measured_noun: str
+    subject: str
+    """What is said to measure so much."""
+    number: Callable[[float], str]
+    widest_useful: float
+    """An estimate with a wider interval than this says nothing, and is not given."""
+
+    def headline(self, run: Run, summary: Summary) -> Headline:
+        return headline(run, summary)
+
+    def span(self, interval: Sequence[float]) -> str:
+        return " to ".join(map(self.number, interval))
+
+    def is_vague(self, interval: Sequence[float]) -> bool:
+        return interval[1] - interval[0] > self.widest_useful
+
+    def estimated(self, value: float, interval: Sequence[float], where: str) -> Figure:
+        if self.is_vague(interval):
+            title = f"{self.noun.capitalize()} on {where} cannot be told without labels:"
+            return Figure(title, "", f"it could be anywhere from {self.span(interval)}.")
+        title = f"Estimated {self.noun} on {where}:"
+        return Figure(title, self.number(value), f"(likely {self.span(interval)}).")
+
+    def measured(self, value: float, interval: Sequence[float], where: str) -> Figure:
+        title = f"{self.measured_noun} on {where}:"
+        return Figure(title, self.number(value), f"(95% interval {self.span(interval)}).")
 
 
-def _guessing(name: str, share: float) -> str:
-    return f"Always guessing {name!r} would get {share:.0%}"
+ACCURACY = Wording("accuracy", "accuracy", "Measured accuracy", "model", _percent, 0.3)
+ERROR = Wording("error", "mean absolute error", "Mean absolute error", "model's error", amount, inf)
 
 
-def is_vague(interval: Sequence[float]) -> bool:
-    return interval[1] - interval[0] > WIDEST_USEFUL
+def wording_of(summary: Summary) -> Wording:
+    return ACCURACY if summary.classes else ERROR
 
 
-def estimate(accuracy: float, interval: Sequence[float], where: str = "the target") -> Figure:
-    if is_vague(interval):
-        title = f"Accuracy on {where} cannot be told without labels:"
-        return Figure(title, "", f"it could be anywhere from {_range(interval)}.")
-    return Figure(
-        f"Estimated accuracy on {where}:", f"{accuracy:.0%}", f"(likely {_range(interval)})."
-    )
+def metric_title(metric: Any, positive: str | None) -> str:
+    title = regression.TITLES.get(metric) or metrics.TITLES[metric]
+    if metric not in ("f1", "auc", "average-precision"):
+        return title
+    return f"mean {title} over the classes" if positive is None else f"{title} for {positive!r}"
 
 
-def measurement(audit: Audit) -> Figure:
-    return Figure(
-        f"Measured accuracy on the target, by your {audit.labelled:,} labels:",
-        f"{audit.accuracy:.0%}",
-        f"(95% interval {_range(audit.estimate.interval)}).",
-    )
+def written(scores: Mapping[str, Any], metric: str) -> str:
+    """Return one of `evaluate`'s scores as text."""
+    if scores[metric] is None:
+        return "undefined"
+    return f"{scores[metric]:.3f}" if metric in ("r2", *SCORE_TITLES) else amount(scores[metric])
 
 
-def _metric_figure(
-    metric: str, positive: str | None, score: float | None, where: str, detail: str
-) -> list[Figure]:
-    if metric == "accuracy" or score is None:
-        return []
-    title = metric_title(metric, positive)
-    return [Figure(f"{title[0].upper()}{title[1:]} {where}:", f"{score:.3f}", detail)]
+def evaluation_of(run: Run) -> dict[str, Any]:
+    """Return the scores of the last `evaluate`, or nothing."""
+    return read_json(run / "evaluation.json") if (run / "evaluation.json").exists() else {}
 
 
-def _evaluated_metric(scores: dict[str, Any], where: str, detail: str) -> list[Figure]:
-    return _metric_figure(scores["metric"], scores["positive"], scores["score"], where, detail)
+def headline(run: Run, summary: Summary) -> Headline:
+    """Return what the closing summary and the top of the report say."""
+    scores = evaluation_of(run)
+    top = _by_best_evidence(summary, [_evaluated(scores)] if scores else [])
+    if summary.classes:
+        top.figures[:0] = _metric_figures(summary, scores)
+        if not (summary.measured or scores):
+            share, name = max(zip(summary.source_shares, summary.classes, strict=False))
+            top.notes.append(f"{_guessing(name, share)} on the source.")
+        top.notes.extend(_decision_notes(summary))
+    return top
 
 
-def batch_figures(entry: dict[str, Any]) -> list[Figure]:
-    """For an entry of the monitoring history. A handful of labels leaves the estimate standing."""
-    accuracy, interval = entry["estimated_accuracy"], entry["estimated_interval"]
-    if accuracy is None:
-        return [Figure(BROKEN_FEED, "", "")]
-    if not entry.get("labelled") or entry["measured_accuracy"] != accuracy:
-        return [estimate(accuracy, interval, "this batch")]
-    where = f"on this batch, by {counted(entry['labelled'], 'label')}"
-    found = Figure(
-        f"Measured accuracy {where}:", f"{accuracy:.0%}", f"(95% interval {_range(interval)})."
-    )
-    if metric := entry["measured_metric"]:
-        return [
-            *_metric_figure(
-                metric["name"], metric["positive"], metric["score"], where, "(no interval)."
-            ),
-            found,
-        ]
-    return [found]
+def _by_best_evidence(summary: Summary, evaluated: list[Figure]) -> Headline:
+    """An audit comes first, then an update's labels, then a labelled file, then the estimate."""
+    words, interval = wording_of(summary), summary.estimated_interval
+    value = getattr(summary, f"estimated_{words.score}")
+    if not summary.counts.target:
+        held_out = words.measured(value, interval, "held-out labelled data")
+        return Headline("", [*evaluated, held_out], [])
+    choice = summary.choice or f"You get {_title(summary, summary.delivered)} model."
+    if audit := summary.measured:
+        figure, notes = _audited(summary, audit)
+        return Headline(choice, [figure, *evaluated], notes)
+    pending = list(summary.audit.reasons) if summary.audit else []
+    notes = _other_model(summary, summary.estimates, measured=bool(summary.cross_validated))
+    if count := summary.cross_validated:
+        where = f"the target, cross-validated on your {count:,} labels"
+        notes += [] if summary.classes else [_calibrated(summary, count)]
+        figure = replace(words, measured_noun=words.noun.capitalize()).measured(
+            value, interval, where
+        )
+        return Headline(choice, [figure, *evaluated], notes + pending)
+    settles = _settles(summary) if summary.verdict == "unsure" else ""
+    if evaluated:  # The labelled file may come from elsewhere than the target.
+        span = words.span(interval)
+        notes.insert(0, f"Without labels, the target's {words.score} was put at {span}.")
+    if not summary.classes:
+        if not (evaluated or all(fault.left_out for fault in summary.data_faults)):
+            return Headline(choice, [BROKEN_FEED], pending, settles)
+        error = amount(summary.source_error)
+        notes.append(f"On held-out source items, {summary.held_out_title} model's is {error}.")
+        notes.append(f"The intervals are meant to hold {summary.level:.0%} of the true values.")
+    figures = evaluated or [words.estimated(value, interval, "the target")]
+    return Headline(choice, figures, notes + pending, settles)
 
 
-def metric_measurement(audit: Audit) -> list[Figure]:
-    if not (metric := audit.metric) or metric.interval is None:
-        return []
-    where = f"on the target, by your {audit.labelled:,} labels"
-    detail = "(95% interval {:.2f} to {:.2f}).".format(*metric.interval)
-    return _metric_figure(metric.name, metric.positive, metric.score, where, detail)
+def _evaluated(scores: dict[str, Any]) -> Figure:
+    count = counted(scores["count"], "item")
+    if "accuracy" in scores:
+        detail = f"of {count}."
+        if "commonest_class" in scores:
+            detail += f" {_guessing(scores['commonest_class'], scores['commonest_accuracy'])}."
+        return Figure(
+            f"Measured accuracy on {scores['data']}:", _percent(scores["accuracy"]), detail
+        )
+    title = f"Measured {metric_title(scores['metric'], None)} on {scores['data']}:"
+    held = f"Its {scores['level']:.0%} intervals hold {scores['coverage']:.0%} of them."
+    return Figure(title, written(scores, scores["metric"]), f"over {count}. {held}")
 
 
-def _metric_figures(run: Run, summary: Summary) -> list[Figure]:
-    figures = metric_measurement(summary.audit) if summary.audit else []
-    path = run / "evaluation.json"
-    if path.exists() and "metric" in (scores := read_json(path)):
-        where, detail = f"on {scores['data']}", f"over {scores['count']:,} items."
-        figures += _evaluated_metric(scores, where, detail)
-    if figures or not (held_out := summary.decision.held_out):
-        return figures
-    detail = f"({summary.held_out_title} model; only labels can tell the target's)."
-    return _evaluated_metric(
-        held_out, "on held-out source items", detail * bool(summary.counts.target)
-    )
+def _audited(summary: Summary, audit: Audit) -> tuple[Figure, list[str]]:
+    words, where = wording_of(summary), f"the target, by your {audit.labelled:,} labels"
+    notes = _other_model(summary, audit.errors or audit.accuracies, measured=True)
+    for name, share in (audit.commonest or {}).items():
+        notes.append(f"{_guessing(name, share)}, by those labels.")
+    if audit.other_share:
+        span = words.span(audit.other_interval)
+        notes.append(
+            f"About {audit.other_share:.0%} of the target ({span}) is (other), of no class."
+        )
+    if audit.recalibrated:
+        notes.append(_calibrated(summary, audit.labelled))
+    return words.measured(getattr(audit, words.score), audit.estimate.interval, where), notes
+
+
+def audit_lines(summary: Summary, audit: Audit) -> list[str]:
+    """Return what an audit measured, a sentence a line."""
+    figure, notes = _audited(summary, audit)
+    return [*map(str, _audited_metric(audit)), str(figure), *notes]
+
+
+def batch_figures(summary: Summary, entry: dict[str, Any]) -> list[Figure]:
+    """Return the figures of a monitored batch. A handful of labels leaves the estimate standing."""
+    words = wording_of(summary)
+    value, interval = entry[f"estimated_{words.score}"], entry["estimated_interval"]
+    if value is None:
+        return [BROKEN_FEED]
+    if not entry["labelled"] or entry[f"measured_{words.score}"] != value:
+        return [words.estimated(value, interval, "this batch")]
+    where = f"this batch, by {counted(entry['labelled'], 'label')}"
+    metric = entry.get("measured_metric")
+    by_metric = _metric_figure(metric["name"], metric, where, "(no interval).") if metric else []
+    return [*by_metric, words.measured(value, interval, where)]
 
 
 def _title(summary: Summary, role: Role) -> str:
     return summary.baseline_title if role == "baseline" else "the adapted"
 
 
-def _other_model(summary: Summary, accuracies: dict[Role, Estimate], measured: bool) -> list[str]:
+def _guessing(name: str, share: float) -> str:
+    return f"Always guessing {name!r} would get {share:.0%}"
+
+
+def _calibrated(summary: Summary, count: int) -> str:
+    return f"The {summary.level:.0%} intervals are calibrated on your {counted(count, 'label')}."
+
+
+def _other_model(summary: Summary, estimates: Mapping[Role, Estimate], measured: bool) -> list[str]:
+    """Say how good the model is that was not delivered. Only labels tell that of a user's own."""
     other: Role = "baseline" if summary.runnable == "adapted" else "adapted"
-    is_own = summary.own_model  # Only labels tell its accuracy.
-    is_known = measured if is_own else len(set(summary.models.values())) > 1
-    if not is_known or other not in accuracies:
+    is_known = measured if summary.own_model else len(set(summary.models.values())) > 1
+    if not is_known or other not in estimates:
         return []
-    accuracy, interval = accuracies[other].accuracy, accuracies[other].interval
-    found = f"{'measures' if measured else 'is estimated at'} {accuracy:.0%} ({_range(interval)})"
-    if is_vague(interval) and not measured:
-        found = f"could be anywhere from {_range(interval)}"
-    return [f"{_title(summary, other).capitalize()} model {found}."]
+    words, interval = wording_of(summary), estimates[other].interval
+    value = words.number(getattr(estimates[other], words.score))
+    found = f"{'measures' if measured else 'is estimated at'} {value} ({words.span(interval)})"
+    if words.is_vague(interval) and not measured:
+        found = f"could be anywhere from {words.span(interval)}"
+    return [f"{_title(summary, other).capitalize()} {words.subject} {found}."]
 
 
-def audit_notes(summary: Summary, audit: Audit) -> list[str]:
-    notes = _other_model(summary, audit.accuracies, measured=True)
-    for name, share in (audit.commonest or {}).items():
-        notes.append(f"{_guessing(name, share)}, by those labels.")
-    if audit.other_share:
-        notes.append(
-            f"About {audit.other_share:.0%} of the target ({_range(audit.other_interval)}) "
-            "is (other), of no class."
-        )
-    return notes
-
-
-def audit_lines(summary: Summary, audit: Audit) -> list[str]:
-    figures = *metric_measurement(audit), measurement(audit)
-    return [*map(str, figures), *audit_notes(summary, audit)]
-
-
-def _settles(accuracy: float, total: int) -> str:
+def _settles(summary: Summary) -> str:
+    """Say what a first audit would tell. Its margin is known beforehand only for accuracy."""
+    total = summary.counts.target
+    if summary.classes and summary.decision.metric != "accuracy":
+        return ""
     if total <= AUDIT_SIZE:
         return f"Labelling all {total} items would settle it."
+    if not summary.classes:
+        return f"{AUDIT_SIZE} labels would measure the error, and calibrate the intervals."
     # An interval that holds at every look reaches about three standard errors.
-    smoothed = (accuracy * AUDIT_SIZE + 2) / (AUDIT_SIZE + 4)
+    smoothed = (summary.estimated_accuracy * AUDIT_SIZE + 2) / (AUDIT_SIZE + 4)
     margin = 3 * sqrt(smoothed * (1 - smoothed) * (1 / AUDIT_SIZE - 1 / total))
     return (
         f"{AUDIT_SIZE} labels would measure the accuracy to within about "
@@ -230,184 +253,84 @@ def _settles(accuracy: float, total: int) -> str:
     )
 
 
-def headline(run: Run, summary: Summary) -> Headline:
-    top = _by_accuracy(run, summary)
-    if summary.decision.metric != "accuracy":
-        top = replace(top, settles="")  # Its margins are those of accuracy.
-    figures = [*_metric_figures(run, summary), *top.figures]
-    notes = top.notes
-    if not summary.measured and not (run / "evaluation.json").exists():
-        share, name = max(zip(summary.source_shares, summary.classes, strict=False))
-        notes = [*notes, f"{_guessing(name, share)} on the source."]
-    return replace(top, figures=figures, notes=[*notes, *decision_notes(summary)])
-
-
-def _by_accuracy(run: Run, summary: Summary) -> Headline:
-    accuracy, interval = summary.estimated_accuracy, summary.estimated_interval
-    figures, total = [], summary.counts.target
-    if (run / "evaluation.json").exists():
-        scores = read_json(run / "evaluation.json")
-        title, count = f"Measured accuracy on {scores['data']}:", scores["count"]
-        detail = f"of {count:,} items."
-        if "commonest_class" in scores:
-            detail += f" {_guessing(scores['commonest_class'], scores['commonest_accuracy'])}."
-        figures.append(Figure(title, f"{scores['accuracy']:.0%}", detail))
-    if not total:
-        title = "Accuracy on held-out labelled data:"
-        figures.append(Figure(title, f"{accuracy:.0%}", f"({_range(interval)})."))
-        return Headline("", figures, [], "")
-
-    choice = summary.choice or f"You get {_title(summary, summary.delivered)} model."
-    audit = summary.audit
-    if audit and summary.measured:
-        return Headline(choice, [measurement(audit), *figures], audit_notes(summary, audit), "")
-    notes = _other_model(summary, summary.estimates, measured=False)
-    if count := summary.cross_validated:
-        title = f"Accuracy on the target, cross-validated on your {count:,} labels:"
-        found = Figure(title, f"{accuracy:.0%}", f"(95% interval {_range(interval)}).")
-        notes = _other_model(summary, summary.estimates, measured=True)
-        return Headline(choice, [found, *figures], notes + (audit.reasons if audit else []), "")
-    if figures:  # The labelled file may come from elsewhere than the target.
-        notes.insert(0, f"Without labels, the target's was put at {_range(interval)}.")
-    notes += audit.reasons if audit else []
-    settles = _settles(accuracy, total) if summary.verdict == "unsure" else ""
-    return Headline(choice, figures or [estimate(accuracy, interval)], notes, settles)
-
-
-# The figures and notes at the top, with the error in the place of the accuracy.
-
-REGRESSION_SCORE = "error"
-
-
-def _regression_range(interval: Sequence[float]) -> str:
-    return f"{amount(interval[0])} to {amount(interval[1])}"
-
-
-def _estimate(error: float, interval: Sequence[float], where: str) -> Figure:
-    title = f"Estimated mean absolute error on {where}:"
-    return Figure(title, amount(error), f"(likely {_regression_range(interval)}).")
-
-
-def _measurement(error: float, interval: Sequence[float], where: str) -> Figure:
-    return Figure(
-        f"Mean absolute error on {where}:",
-        amount(error),
-        f"(95% interval {_regression_range(interval)}).",
-    )
-
-
-def written(scores: Mapping[str, Any], metric: str) -> str:
-    if scores[metric] is None:
-        return "undefined"
-    return f"{scores[metric]:.3f}" if metric == "r2" else amount(scores[metric])
-
-
-def _evaluated(run: Run) -> list[Figure]:
-    if not (path := run / "evaluation.json").exists():
+def _metric_figure(metric: str, scores: Mapping[str, Any], where: str, detail: str) -> list[Figure]:
+    if metric == "accuracy" or scores["score"] is None:
         return []
-    scores = read_json(path)
-    detail = (
-        f"over {counted(scores['count'], 'item')}. Its {scores['level']:.0%} intervals hold "
-        f"{scores['coverage']:.0%} of them."
-    )
-    title = f"Measured {metrics_TITLES[scores['metric']]} on {scores['data']}:"
-    return [Figure(title, written(scores, scores["metric"]), detail)]
+    title = metric_title(metric, scores["positive"])
+    return [Figure(f"{title[0].upper()}{title[1:]} on {where}:", f"{scores['score']:.3f}", detail)]
 
 
-def _regression_other_model(
-    summary: Summary, errors: Mapping[Role, Estimate], measured: bool
-) -> list[str]:
-    other: Role = "baseline" if summary.runnable == "adapted" else "adapted"
-    is_known = measured if summary.own_model else len(set(summary.models.values())) > 1
-    if not is_known or other not in errors:
+def _audited_metric(audit: Audit | None) -> list[Figure]:
+    if not (audit and audit.metric and audit.metric.interval):
         return []
-    whose = summary.baseline_title.capitalize() if other == "baseline" else "The adapted"
-    found = f"{amount(errors[other].error)} ({_regression_range(errors[other].interval)})"
-    return [f"{whose} model's error {'measures' if measured else 'is estimated at'} {found}."]
-
-
-def _by_labels(summary: Summary, count: int) -> str:
-    return f"The {summary.level:.0%} intervals are calibrated on your {counted(count, 'label')}."
-
-
-def _audited(summary: Summary, audit: Audit) -> tuple[Figure, list[str]]:
     where = f"the target, by your {audit.labelled:,} labels"
-    notes = _regression_other_model(summary, audit.errors or {}, measured=True)
-    notes += [_by_labels(summary, audit.labelled)] * bool(audit.recalibrated)
-    return _measurement(audit.error, audit.estimate.interval, where), notes
+    detail = "(95% interval {:.2f} to {:.2f}).".format(*audit.metric.interval)
+    return _metric_figure(audit.metric.name, dict(audit.metric), where, detail)
 
 
-def regression_audit_lines(summary: Summary, audit: Audit) -> list[str]:
-    figure, notes = _audited(summary, audit)
-    return [str(figure), *notes]
+def _metric_figures(summary: Summary, scores: dict[str, Any]) -> list[Figure]:
+    """Return a classifier's figures in the user's metric, if that is not accuracy."""
+    figures = _audited_metric(summary.audit)
+    if "metric" in scores:
+        detail = f"over {scores['count']:,} items."
+        figures += _metric_figure(scores["metric"], scores, scores["data"], detail)
+    if figures or not (held_out := summary.decision.held_out):
+        return figures
+    detail = f"({summary.held_out_title} model; only labels can tell the target's)."
+    detail = detail if summary.counts.target else ""
+    return _metric_figure(held_out["metric"], held_out, "held-out source items", detail)
 
 
-def regression_batch_figures(entry: dict[str, Any]) -> list[Figure]:
-    """For an entry of the monitoring history. A handful of labels leaves the estimate standing."""
-    error, interval = entry["estimated_error"], entry["estimated_interval"]
-    if error is None:
-        return [Figure(BROKEN_FEED, "", "")]
-    if entry["measured_error"] != error:
-        return [_estimate(error, interval, "this batch")]
-    return [_measurement(error, interval, f"this batch, by {counted(entry['labelled'], 'label')}")]
-
-
-def _regression_settles(total: int) -> str:
-    if total <= AUDIT_SIZE:
-        return f"Labelling all {total} items would settle it."
-    return f"{AUDIT_SIZE} labels would measure the error, and calibrate the intervals."
-
-
-def regression_headline(run: Run, summary: Summary) -> Headline:
-    error, interval, figures = summary.estimated_error, summary.estimated_interval, _evaluated(run)
-    if not summary.counts.target:
-        return Headline("", [*figures, _measurement(error, interval, "held-out items")], [], "")
-    if audit := summary.measured:
-        figure, notes = _audited(summary, audit)
-        return Headline(summary.choice, [figure, *figures], notes, "")
-    notes = _regression_other_model(
-        summary, summary.estimates, measured=bool(summary.cross_validated)
-    )
-    pending = summary.audit.reasons if summary.audit else []
-    if count := summary.cross_validated:
-        figure = _measurement(error, interval, f"the target, cross-validated on {count:,} labels")
-        notes += [_by_labels(summary, count), *pending]
-        return Headline(summary.choice, [figure, *figures], notes, "")
-    if figures:  # The labelled file may come from elsewhere than the target.
-        notes.insert(
-            0, f"Without labels, the target's error was put at {_regression_range(interval)}."
+def _decision_notes(summary: Summary) -> list[str]:
+    """Return the notes on unknown classes, on the threshold, and on a rare class."""
+    rule, held_out, notes = summary.decision, summary.decision.held_out, []
+    if (share := summary.unknown_share) is not None:
+        found = f"About {share:.0%} of the target resembles no class of the source."
+        if OTHER in summary.classes:
+            notes.append(f"{found} Such items are labelled {OTHER}.")
+        elif share >= NOTABLY_UNKNOWN:
+            advice = f"If it has classes that the source lacks, --unknown labels them {OTHER}."
+            notes.append(f"{found} {advice}")
+    if (threshold := rule.threshold) is not None:
+        notes.append(f"An item is labelled {rule.positive!r} from a probability of {threshold:g}.")
+    if not held_out or held_out["positive"] is None or held_out["recall"] is None:
+        return notes
+    name, recall, precision = held_out["positive"], held_out["recall"], held_out["precision"]
+    found = f"never predicts {name!r} (recall 0%, and so no precision)"
+    if precision is not None:
+        found = f"has a recall of {recall:.0%} and a precision of {precision:.0%} for {name!r}"
+    notes.append(f"On held-out source items, {summary.held_out_title} model {found}.")
+    if rule.metric == "accuracy":
+        share = summary.source_shares[summary.classes.index(name)]
+        notes.append(
+            f"That class is {100 * share:.2g}% of the source. If finding it matters more than "
+            "accuracy, give --metric f1, auc or average-precision, and --positive."
         )
-    notes += [
-        f"On held-out source items, {summary.held_out_title} model's is "
-        f"{amount(summary.source_error)}.",
-        f"The intervals are meant to hold {summary.level:.0%} of the true values.",
-        *pending,
-    ]
-    settles = _regression_settles(summary.counts.target) if summary.verdict == "unsure" else ""
-    if not (figures or all(fault.left_out for fault in summary.data_faults)):
-        return Headline(summary.choice, [Figure(BROKEN_FEED, "", "")], pending, settles)
-    figures = figures or [_estimate(error, interval, "the target")]
-    return Headline(summary.choice, figures, notes, settles)
+    return notes
 
 
-# Each task's words for its results.
-
-
-@dataclass(frozen=True)
-class Wording:
-    SCORE: str
-    headline: Callable[[Run, Summary], Headline]
-    audit_lines: Callable[[Summary, Audit], list[str]]
-    batch_figures: Callable[[dict[str, Any]], list[Figure]]
-
-
-_WORDINGS = {
-    "classification": Wording(SCORE, headline, audit_lines, batch_figures),
-    "regression": Wording(
-        REGRESSION_SCORE, regression_headline, regression_audit_lines, regression_batch_figures
-    ),
+_SUBGROUP_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "accuracy": ("Accuracy", _percent),
+    "mae": ("Error", amount),
+    "commonest_accuracy": ("Always guessing", _percent),
+    "median_mae": ("Always guessing", amount),
+    "recall": ("Recall", _percent),
+    "precision": ("Precision", _percent),
+    "auc": ("AUC", "{:.2f}".format),
+    "bias": ("Bias", amount),
+    "coverage": ("Coverage", _percent),
 }
 
 
-def wording_of(summary: Summary) -> Wording:
-    return _WORDINGS[summary.task]
+def subgroup_table(by: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """Return the headers and the rows of the table that `evaluate --by` gives."""
+    columns = {key: column for key, column in _SUBGROUP_COLUMNS.items() if key in by["groups"][0]}
+    (title, write), *others = columns.values()
+    rows = []
+    for group in by["groups"]:
+        main, *rest = (
+            "–" if group[k] is None else form(group[k]) for k, (_, form) in columns.items()
+        )
+        interval = " to ".join(map(write, group["interval"]))
+        rows.append([group["value"], f"{group['count']:,}", main, interval, *rest])
+    return [by["column"], "Items", title, "95% interval", *(name for name, _ in others)], rows

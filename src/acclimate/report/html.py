@@ -1,4 +1,4 @@
-"""Filling a template. Everything is escaped, and every picture is embedded."""
+"""Filling templates, and items of any kind as cards. All text is escaped, all pictures embedded."""
 
 import base64
 import io
@@ -19,8 +19,6 @@ from acclimate.files import write_bytes
 from acclimate.modalities.base import Shown
 from acclimate.modalities.reading import modality_of
 from acclimate.models.formats import InputFormat
-
-# Filling a template. Everything is escaped, and every picture is embedded.
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("acclimate.report"),

@@ -1,8 +1,6 @@
 """What to do next with a run, as commands that work when pasted."""
 
-import os
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +39,7 @@ def _measuring_steps(run: Run, summary: Summary, untaught: int, elsewhere: int) 
     elif labelled:
         purpose = f"Narrow the intervals, with {counted(more, 'more label')}"
     else:
-        purpose = f"Measure the {wording_of(summary).SCORE}, by labelling {counted(more, 'item')}"
+        purpose = f"Measure the {wording_of(summary).score}, by labelling {counted(more, 'item')}"
     size = max(labelled + more - elsewhere * bool(audit), 2)
     return [Step(purpose, command("audit", run.folder, "--size", size))] if more > 0 else []
 
@@ -50,24 +48,16 @@ def labelling_steps(run: Run, summary: Summary) -> list[Step]:
     if not summary.counts.target:
         return []
     labels = LabelRecord(run).target
-    untaught, elsewhere = (
-        summary.counts.target - len(labels.trained),
-        labels.sheets.get("teach", ()),
-    )
-    steps = _measuring_steps(run, summary, untaught, len(elsewhere))
+    untaught = summary.counts.target - len(labels.trained)
+    steps = _measuring_steps(run, summary, untaught, len(labels.sheets.get("teach", ())))
     # An update that kept the earlier model would keep it again, until there are more labels.
     if labels.fresh and (labels.drawn or not summary.update):
-        purpose = f"Train on your {counted(len(labels.fresh), 'label')}"
-        if (run / "features.safetensors").exists():
-            steps.insert(0, Step(purpose, _update(run)))
-        else:
-            purpose += ", for which this older run also needs --source"
-            steps.insert(0, Step(purpose, command("update", "--help")))
+        steps.insert(0, Step(f"Train on your {counted(len(labels.fresh), 'label')}", _update(run)))
     return steps
 
 
 def monitoring_steps(run: Run, entry: dict[str, Any], batch: Path | None = None) -> list[Step]:
-    """For a batch's entry in the history. An earlier release's has no sheet and no path."""
+    """Return what to do about a batch, given its entry in the history."""
     batch, steps = batch or Path(entry.get("path") or "BATCH"), []
     if is_broken := bool(entry.get("data_faults")):
         again = command("monitor", run.folder, batch)
@@ -82,24 +72,17 @@ def monitoring_steps(run: Run, entry: dict[str, Any], batch: Path | None = None)
     if entry["status"] == "update" or (entry["status"] == "audit" and not (sheet or is_broken)):
         purpose = "Make a run for this batch"
         purpose += ", which learns from its labels" if entry.get("labelled") else ""
-        if (run / "features.safetensors").exists():
-            steps.append(Step(purpose, _update(run, "--target", batch)))
-        else:
-            steps.append(
-                Step(f"{purpose}; this older run also needs --source", command("update", "--help"))
-            )
+        steps.append(Step(purpose, _update(run, "--target", batch)))
     return steps
 
 
 def using_steps(run: Run) -> list[Step]:
-    steps, target = [], run.record().get("target")
-    if target and os.path.exists(target):
+    """Return how to predict with a run, and how to export it."""
+    target = run.record().get("target")
+    predict = Step("See how to label new data", command("predict", "--help"))
+    if target and Path(target).exists():
         out = unused_path(Path("predictions.csv"))
-        predict = command("predict", run.folder, Path(target), "--out", out)
-        steps.append(Step("Label new data (put it in the target's place)", predict))
-    else:
-        steps.append(Step("See how to label new data", command("predict", "--help")))
-    if find_spec("onnxruntime"):
-        export = command("export", run.folder, "--out", unused_path(Path("model.onnx")))
-        steps.append(Step("Write the model as one file", export))
-    return steps
+        purpose = "Label new data (put it in the target's place)"
+        predict = Step(purpose, command("predict", run.folder, Path(target), "--out", out))
+    export = command("export", run.folder, "--out", unused_path(Path("model.onnx")))
+    return [predict, Step("Write the model as one file", export)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from sklearn.model_selection import ParameterGrid
 
-from acclimate import compute as distributed
+from acclimate.compute import is_writer
 from acclimate.console import warn
 from acclimate.data.domains import Domains, class_numbers
 from acclimate.data.items import Items
@@ -22,11 +23,11 @@ from acclimate.modalities.prediction import features_of
 from acclimate.modalities.reading import modality_of
 from acclimate.models.learners.linear import cross_validated, labelled_features
 from acclimate.models.model import Model
-from acclimate.pipeline.fit import Runner
-from acclimate.pipeline.job import Job, load_for, plan_only
-from acclimate.research.cells import (
+from acclimate.pipeline.job import Job, plan_only
+from acclimate.research.experiment import (
     Cell,
-    open_study,
+    Experiment,
+    claimed_folder,
     paired_gains,
     require_seeds,
     summarise,
@@ -34,7 +35,7 @@ from acclimate.research.cells import (
 )
 from acclimate.settings import suggestion
 from acclimate.training.methods.fixmatch import FixMatchConfig
-from acclimate.training.recipe import Recipe, build_recipe
+from acclimate.training.recipe import Recipe
 from acclimate.training.solved_stages import fit_logistic
 from acclimate.training.stage import SOLVER_SOURCE_SAMPLE, Stage, source_sample
 from acclimate.training.trained_stage import Contrastive
@@ -69,11 +70,13 @@ class Comparison:
 def view_keys(views: str, kind: str) -> dict[str, Any]:
     if views not in VIEWS:
         raise AcclimateError(f"Unknown views {views!r}. {suggestion(views, VIEWS)}")
-    return dict(modality_of(kind).paper_views) if views == "paper" else {}
+    return dict(modality_of(kind).planner.paper_views) if views == "paper" else {}
 
 
-def gains(results: pd.DataFrame) -> pd.DataFrame:
-    return paired_gains(results.pivot(index="seed", columns="recipe", values="accuracy"), CLAIMS)
+def tabulate(results: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """Return the "table" of each recipe's scores over the seeds, and the paired "gains"."""
+    by_seed = results.pivot(index="seed", columns="recipe", values="accuracy")
+    return {"table": summarise(results, ["recipe"]), "gains": paired_gains(by_seed, CLAIMS)}
 
 
 def variants(recipe: Recipe, ablation: bool) -> dict[str, Stages]:
@@ -85,18 +88,12 @@ def variants(recipe: Recipe, ablation: bool) -> dict[str, Stages]:
             supervised = recipe.baseline[-1].model_copy(update=shared | {"name": "train"})
         case _:
             raise AcclimateError("compare needs a recipe of one contrastive stage, then fixmatch.")
-    found: dict[str, Stages] = {
-        "ERM": (supervised,),
-        "ST": (self_train,),
-        "CL": (pretrain, supervised),
-        "STOC": (pretrain, self_train),
-    }
+    found: dict[str, Stages] = {"ERM": (supervised,), "ST": (self_train,)}
+    found |= {"CL": (pretrain, supervised), "STOC": (pretrain, self_train)}
     if ablation:
         blind = pretrain.model_copy(update={"pool": "source"})
-        found |= {
-            "CL (source only)": (blind, supervised),
-            "STOC (source only)": (blind, self_train),
-        }
+        found["CL (source only)"] = blind, supervised
+        found["STOC (source only)"] = blind, self_train
     return found
 
 
@@ -118,55 +115,38 @@ def _probes(model: Model, domains: Domains, test: Items) -> Cell:
     }
 
 
-class _Experiment:
-    def __init__(self, study: Comparison, recipe: Recipe, store: Path) -> None:
-        self.study, self.recipe, self.store = study, recipe, store
-        self.loaded = lru_cache(1)(self._load)
+def _accuracy(model: Model, domains: Domains, test: Items | None) -> Cell:
+    """Score the model on `test`, or else on the source items that the recipe holds out."""
+    if test:
+        return {"accuracy": score(model, test)["accuracy"]}
+    if not len(domains.validation):
+        raise AcclimateError("The search needs held-out source items. Raise --set validation=0.2.")
+    guesses = model.on_pool(domains.validation.pool).argmax(1)
+    return {"accuracy": float(np.mean(guesses == domains.validation.labels))}
 
-    def _load(self, seed: int) -> tuple[Runner, Model, Domains]:
-        recipe = self.recipe.model_copy(update={"seed": self.recipe.seed + seed})
-        data, model = load_for(self.study.job, recipe)
-        return Runner(recipe, self.store), model, data.domains
 
-    def _scored(self, stages: Stages, seed: int, measure: Callable[[Model, Domains], Cell]) -> Cell:
-        runner, model, domains = self.loaded(seed)
-        try:
-            return measure(runner.run(model, stages, domains).model, domains)
-        except CollapseError as error:
-            warn(str(error))
-            return {}
+def _measured(
+    experiment: Experiment,
+    stages: Stages,
+    seed: int,
+    measure: Callable[..., Cell],
+    test: Items | None,
+) -> Cell:
+    """Train and measure a model. One that collapses has no figures."""
+    try:
+        return measure(*experiment.trained(stages, seed), test)
+    except CollapseError as error:
+        warn(str(error))
+        return {}
 
-    def accuracy(self, stages: Stages, seed: int) -> Cell:
-        test = self.study.test
-        return self._scored(
-            stages, seed, lambda model, _: {"accuracy": score(model, test)["accuracy"]}
-        )
 
-    def probes(self, stages: Stages, seed: int) -> Cell:
-        return self._scored(stages, seed, partial(_probes, test=self.study.test))
-
-    def _held_out(self, model: Model, domains: Domains) -> Cell:
-        if self.study.holdout:
-            return {"held_out": score(model, self.study.holdout)["accuracy"]}
-        if not len(domains.validation):
-            raise AcclimateError(
-                "The search needs held-out source items. Raise --set validation=0.2."
-            )
-        guesses = model.on_pool(domains.validation.pool).argmax(1)
-        return {"held_out": float(np.mean(guesses == domains.validation.labels))}
-
-    def search(self, stages: Stages) -> Cell:
-        """The last stage's best settings on the first seed, by source hold-out accuracy alone."""
-        grid = {
-            "learning_rate": self.study.learning_rates,
-            "weight_decay": self.study.weight_decays,
-        }
-        grid = {key: values for key, values in grid.items() if values}
-        trials = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
-        scores = [
-            self._scored(_tuned(stages, t), 0, self._held_out).get("held_out", -1) for t in trials
-        ]
-        return {"best": trials[int(np.argmax(scores))], "trials": trials, "held_out": scores}
+def _search(study: Comparison, experiment: Experiment, stages: Stages) -> Cell:
+    """Find the last stage's best settings on the first seed, by held-out source accuracy alone."""
+    grid = {"learning_rate": study.learning_rates, "weight_decay": study.weight_decays}
+    trials = list(ParameterGrid({key: values for key, values in grid.items() if values}))
+    cells = [_measured(experiment, _tuned(stages, t), 0, _accuracy, study.holdout) for t in trials]
+    scores = [cell.get("accuracy", -1) for cell in cells]
+    return {"best": trials[int(np.argmax(scores))], "trials": trials, "held_out": scores}
 
 
 def _draw(results: pd.DataFrame, path: Path) -> None:
@@ -198,29 +178,26 @@ def run_comparison(study: Comparison, out: Path) -> pd.DataFrame:
         job = replace(job, overrides={"validation": 0.2, **job.overrides})
     planned = plan_only(job)
     variants(planned, study.ablation)
-    settings: dict[str, Any] = job.settings() | {
-        "search": [study.learning_rates, study.weight_decays]
-    }
-    with open_study(out, settings, job.dataset.by_role | {"test": study.test}) as cells:
-        recipe = build_recipe(cells.get("plan", lambda: {"recipe": planned.draft()})["recipe"])
-        experiment, rows = _Experiment(study, recipe, cells.store), []
-        for seed, (name, stages) in product(
-            range(study.seeds), variants(recipe, study.ablation).items()
-        ):
+    settings = job.settings() | {"search": [study.learning_rates, study.weight_decays]}
+    with claimed_folder(out, settings, job.dataset.by_role | {"test": study.test}):
+        experiment, rows = Experiment(study.job, planned, out), []
+        compared = variants(experiment.recipe, study.ablation)
+        for seed, (name, stages) in product(range(study.seeds), compared.items()):
             if searching:
-                best = cells.get(f"{name}, search", partial(experiment.search, stages))["best"]
-                stages = _tuned(stages, best)
-            cell = cells.get(f"{name}, seed {seed}", partial(experiment.accuracy, stages, seed))
-            columns = ["accuracy"]
-            if study.probes:
-                cell |= cells.get(
-                    f"{name}, seed {seed}, probes", partial(experiment.probes, stages, seed)
+                found = experiment.cell(
+                    f"{name}, search", partial(_search, study, experiment, stages)
                 )
-                columns += ["source probe", "oracle probe"]
-            rows.append({"recipe": name, "seed": seed} | {key: cell.get(key) for key in columns})
-        results = pd.DataFrame(rows)
-        if distributed.is_writer():
-            write_text(out / "recipe.toml", recipe.to_toml())
-            write_tables(out, results, table=summarise(results, ["recipe"]), gains=gains(results))
+                stages = _tuned(stages, found["best"])
+            title = f"{name}, seed {seed}"
+            measured = partial(_measured, experiment, stages, seed, test=study.test)
+            cell = experiment.cell(title, partial(measured, _accuracy))
+            if study.probes:
+                cell |= experiment.cell(f"{title}, probes", partial(measured, _probes))
+            rows.append({"recipe": name, "seed": seed} | cell)
+        probes = ["source probe", "oracle probe"] if study.probes else []
+        results = pd.DataFrame(rows, columns=["recipe", "seed", "accuracy", *probes])
+        if is_writer():
+            write_text(out / "recipe.toml", experiment.recipe.to_toml())
+            write_tables(out, results, **tabulate(results))
             _draw(results, out / "figure.png")
     return results

@@ -1,28 +1,26 @@
 """The first paper's eight benchmarks, with its splits, networks and full-scale recipes."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from acclimate import compute as distributed
-from acclimate.compute import numpy_generator
+from acclimate.compute import numpy_generator, on_writer
 from acclimate.data.items import Items
 from acclimate.errors import AcclimateError
 from acclimate.modalities.images.modality import PHOTO_VIEWS
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.pipeline.job import Job
-from acclimate.research import published
-from acclimate.research.cells import split_labelled, summarise, write_tables
 from acclimate.research.compare import Comparison, run_comparison
+from acclimate.research.experiment import published, split_labelled, summarise, write_tables
+from acclimate.settings import suggestion
 
-# Reading the first paper's data sets as their publishers lay them out.
+BREEDS = ("living17", "nonliving26", "entity13", "entity30")
 
 VISDA_CLASSES = (
     "aeroplane", "bicycle", "bus", "car", "horse", "knife",
@@ -52,37 +50,32 @@ def _class_folders(*candidates: Path) -> Items:
     return read(next(filter(Path.is_dir, candidates), candidates[0]), labelled=True)
 
 
-def _joined(name: str, parts: Iterable[Items]) -> Items:
-    every = list(parts)
-    paths = [path for part in every for path in part.content]
-    ids, labels = (np.concatenate([getattr(p, key) for p in every]) for key in ("ids", "labels"))
+def _joined(name: str, parts: Sequence[Items]) -> Items:
+    paths = [path for part in parts for path in part.content]
+    ids, labels = (np.concatenate([getattr(p, key) for p in parts]) for key in ("ids", "labels"))
     return Items(name, ids, paths, labels, kind="images")
+
+
+def _labelled_folders(root: Path, labels: Iterable[Sequence[str]]) -> Items:
+    """Read the pictures of some of the folders in `root`, given as pairs of folder and label."""
+    found = [(name, label, read(root / name, labelled=False).ids) for name, label in labels]
+    paths = [f"{name}/{file}" for name, _, files in found for file in files]
+    return _listed(root, paths, (label for _, label, files in found for _ in files))
 
 
 def breeds_splits() -> pd.DataFrame:
     """Santurkar, Tsipras and Madry's (2021) assignment of ImageNet classes."""
-    with (resources.files("acclimate.research") / "breeds_splits.csv").open("rb") as file:
-        return pd.read_csv(file)
+    return pd.read_csv(Path(__file__).with_name("breeds_splits.csv"))
 
 
 def _breeds(name: str, root: Path) -> Shift:
     splits = breeds_splits().query("benchmark == @name")
 
-    def part(domain: str, split: str) -> Items:
-        found = []
-        for wnid, label in splits.loc[splits["domain"] == domain, ["wnid", "class"]].to_numpy():
-            files = read(root / split / wnid, labelled=False)
-            found.append(
-                replace(
-                    files, ids=f"{wnid}/" + files.ids, labels=np.full(len(files), label, object)
-                )
-            )
-        return _joined(f"{name} {domain} {split}", found)
+    def part(domain: str) -> Domain:
+        labels = splits.loc[splits["domain"] == domain, ["wnid", "class"]].to_numpy()
+        return Domain(*(_labelled_folders(root / split, labels) for split in ("train", "val")))
 
-    source, target = (
-        Domain(part(domain, "train"), part(domain, "val")) for domain in ("source", "target")
-    )
-    return source, {"target": target}
+    return part("source"), {"target": part("target")}
 
 
 def _fmow(root: Path) -> Shift:
@@ -92,9 +85,8 @@ def _fmow(root: Path) -> Shift:
 
     def part(split: str, years: pd.Series) -> Domain:
         rows = table[(table["split"] == split) & years]
-        return Domain(
-            _listed(folder, (f"images/rgb_img_{n}.png" for n in rows.index), rows["category"])
-        )
+        paths = (f"images/rgb_img_{number}.png" for number in rows.index)
+        return Domain(_listed(folder, paths, rows["category"]))
 
     targets = {
         "2013-15": part("val", year.between(2013, 2015)),
@@ -111,12 +103,10 @@ def _officehome(root: Path) -> Shift:
 
 
 def _visda(root: Path) -> Shift:
-    def class_folders(split: str) -> Domain:
-        parts = {name: read(root / split / name, labelled=False) for name in VISDA_CLASSES}
-        paths = [f"{name}/{file}" for name, part in parts.items() for file in part.ids]
-        return Domain(_listed(root / split, paths, (path.partition("/")[0] for path in paths)))
-
-    source, validation = class_folders("train"), class_folders("validation")
+    labels = [(name, name) for name in VISDA_CLASSES]
+    source, validation = (
+        Domain(_labelled_folders(root / n, labels)) for n in ("train", "validation")
+    )
     listing = pd.read_csv(root / "test" / "image_list.txt", sep=r"\s+", header=None)
     if listing.shape[1] != 2:
         raise AcclimateError("test/image_list.txt has no class indices.")
@@ -126,7 +116,7 @@ def _visda(root: Path) -> Shift:
 
 def _cinic(root: Path) -> Shift:
     """CINIC-10 holds CIFAR-10 itself, in files named cifar10-*, beside its ImageNet images."""
-    splits = (_class_folders(root / split) for split in ("train", "valid", "test"))
+    splits = [_class_folders(root / split) for split in ("train", "valid", "test")]
     everything = _joined("CINIC-10", splits)
     files = pd.Series([path.name for path in everything.content])
 
@@ -139,56 +129,66 @@ def _cinic(root: Path) -> Shift:
     return source, {"cinic10": Domain(part(r"n\d+_\d+\.png"))}
 
 
+class Schedule(NamedTuple):
+    batch_size: int
+    epochs: int
+    learning_rates: tuple[float, ...]
+
+
 @dataclass(frozen=True)
-class Layout:
+class Benchmark:
+    """Where a data set comes from and how it is read, with the paper's schedule for fine-tuning."""
+
     load: Callable[[Path], Shift]
     expected: str
     origin: str
+    schedule: Schedule
 
-    def read(self, name: str, root: Path) -> Shift:
+    def read(self, name: str, root: Path | None) -> Shift:
+        origin = f"The data comes from {self.origin}."
+        if root is None:
+            raise AcclimateError(f"Give --root, a folder with {self.expected}. {origin}")
         try:
             return self.load(root)
         except (OSError, ValueError, IndexError) as error:
             raise AcclimateError(
                 f"Cannot read {name} from {root}: {str(error).rstrip('.')}. The root should hold "
-                f"{self.expected}. The data comes from {self.origin}."
+                f"{self.expected}. {origin}"
             ) from error
 
 
-LAYOUTS = {
-    name: Layout(
-        partial(_breeds, name),
-        "train/<wnid>/ and val/<wnid>/",
-        "ImageNet (ILSVRC 2012), image-net.org",
-    )
-    for name in ("living17", "nonliving26", "entity13", "entity30")
-} | {
-    "fmow": Layout(
+_IMAGENET = "train/<wnid>/ and val/<wnid>/", "ImageNet (ILSVRC 2012), image-net.org"
+_BREEDS_SCHEDULE = Schedule(256, 40, (0.4, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005))
+_WILDS_RATES = (0.01, 0.003, 0.001, 0.0003, 0.0001)
+BENCHMARKS = {
+    **{name: Benchmark(partial(_breeds, name), *_IMAGENET, _BREEDS_SCHEDULE) for name in BREEDS},
+    "fmow": Benchmark(
         _fmow,
         "fmow_v1.1/rgb_metadata.csv and fmow_v1.1/images/rgb_img_N.png",
         "WILDS, wilds.stanford.edu",
+        Schedule(64, 30, _WILDS_RATES),
     ),
-    "officehome": Layout(
+    "officehome": Benchmark(
         _officehome,
         "Product/, Art/, Clipart/ and Real World/, each with class folders",
         "Office-Home (Venkateswara et al. 2017)",
+        Schedule(96, 50, _WILDS_RATES),
     ),
-    "visda": Layout(
+    "visda": Benchmark(
         _visda,
         "train/<class>/, validation/<class>/, test/trunkNN/ and test/image_list.txt with 'path "
         "index' lines",
         "VisDA-2017's classification track (Peng et al. 2017)",
+        Schedule(96, 10, (0.03, 0.01, 0.003, 0.001, 0.0003)),
     ),
-    "cifar10": Layout(
+    "cifar10": Benchmark(
         _cinic,
         "train/<class>/, valid/<class>/ and test/<class>/",
         "CINIC-10 (Darlow et al. 2018), which includes CIFAR-10",
+        Schedule(200, 50, (0.2, 0.1, 0.05, 0.01, 0.003, 0.001)),
     ),
 }
-
-
-# The first paper's eight benchmarks, with its splits, networks and full-scale recipes.
-
+WEIGHT_DECAYS = (1e-3, 1e-4, 1e-5, 0.0)
 HELD_OUT_SHARE, SSL_LABEL_SHARE, SSL_EPOCHS = 0.2, 0.1, 2000
 FULL_VIEWS = PHOTO_VIEWS | {"flip": True, "recolour": False}
 
@@ -212,37 +212,26 @@ def _random_split(items: Items, share: float) -> tuple[Items, Items]:
 
 
 def _train_and_held_out(domain: Domain) -> tuple[Items, Items]:
-    return (
-        (domain.train, domain.held_out)
-        if domain.held_out
-        else _random_split(domain.train, HELD_OUT_SHARE)
-    )
+    if domain.held_out:
+        return domain.train, domain.held_out
+    return _random_split(domain.train, HELD_OUT_SHARE)
 
 
 def paper_recipe(protocol: Protocol, labelled: int, pooled: int, classes: int) -> dict[str, Any]:
     """Overrides that turn `stoc` into the paper's recipe for this benchmark."""
-    name, schedule = protocol.name, published.SCHEDULES[protocol.name]
+    name, schedule = protocol.name, BENCHMARKS[protocol.name].schedule
     pretrain: dict[str, Any]
     if name == "cifar10":
         epochs = 1000
-        pretrain = {
-            "method": "simclr",
-            "batch_size": 512,
-            "temperature": 0.5,
-            "learning_rate": 1.0,
-            "weight_decay": 1e-4,
-        }
+        pretrain = {"method": "simclr", "temperature": 0.5}
+        pretrain |= {"batch_size": 512, "learning_rate": 1.0, "weight_decay": 1e-4}
     else:
         epochs = 400
         pretrain = {"batch_size": 256, "learning_rate": 0.6, "weight_decay": 1e-6, "local_crops": 6}
         pretrain |= {"freeze_prototypes": 1 / epochs, "prototypes": 10 * classes}
-        if name in published.BREEDS:
-            pretrain |= {
-                "prototypes": 3000,
-                "epsilon": 0.05,
-                "queue": 3840,
-                "queue_start": 15 / epochs,
-            }
+        if name in BREEDS:
+            pretrain |= {"prototypes": 3000, "epsilon": 0.05}
+            pretrain |= {"queue": 3840, "queue_start": 15 / epochs}
     passes = schedule.epochs if protocol.setting == "uda" else SSL_EPOCHS
     pretrain |= {
         "optimizer": "lars",
@@ -262,7 +251,7 @@ def paper_recipe(protocol: Protocol, labelled: int, pooled: int, classes: int) -
     if protocol.setting == "ssl":
         pretrain["pool"] = "target"  # That pool already holds the labelled images.
     return {
-        "backbone": "resnetblur18" if name in published.BREEDS else "resnetblur50",
+        "backbone": "resnetblur18" if name in BREEDS else "resnetblur50",
         "pretrained": False,
         "image_size": 32 if name == "cifar10" else 224,
         "channels": 3,
@@ -273,22 +262,17 @@ def paper_recipe(protocol: Protocol, labelled: int, pooled: int, classes: int) -
     }
 
 
-def _with_user_keys(paper: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A user's key for all stages must beat the paper's keys for single ones."""
-    return {
-        key: value for key, value in paper.items() if key.rpartition(".")[2] not in overrides
-    } | dict(overrides)
-
-
 def run_benchmark(
-    protocol: Protocol, root: Path, out: Path, overrides: Mapping[str, Any]
+    protocol: Protocol, root: Path | None, out: Path, overrides: Mapping[str, Any]
 ) -> pd.DataFrame:
     """The table of results, averaged over the benchmark's targets, beside the published ones."""
-    if protocol.setting not in ("uda", "ssl"):
-        raise AcclimateError(
-            f"--setting is uda (shift) or ssl (no shift), not {protocol.setting!r}."
-        )
-    source, targets = LAYOUTS[protocol.name].read(protocol.name, root)
+    if protocol.name not in BENCHMARKS:
+        advice = suggestion(protocol.name, [*BENCHMARKS, "robust-transfer"])
+        raise AcclimateError(f"Unknown benchmark {protocol.name!r}. {advice}")
+    benchmark, setting = BENCHMARKS[protocol.name], protocol.setting
+    if setting not in ("uda", "ssl"):
+        raise AcclimateError(f"--setting is uda (shift) or ssl (no shift), not {setting!r}.")
+    source, targets = benchmark.read(protocol.name, root)
     labelled, holdout = _train_and_held_out(source)
     if protocol.setting == "uda":
         pairs = {name: _train_and_held_out(domain) for name, domain in targets.items()}
@@ -301,26 +285,21 @@ def run_benchmark(
     for name, (pool, test) in pairs.items():
         task = read_dataset(labelled, pool)
         pooled = len(pool) + len(labelled) * (protocol.setting == "uda")
-        keys = _with_user_keys(
-            paper_recipe(protocol, len(labelled), pooled, len(task.classes)), overrides
+        paper = paper_recipe(protocol, len(labelled), pooled, len(task.classes))
+        # A user's key for all stages must beat the paper's keys for single ones.
+        keys = {key: value for key, value in paper.items() if key.split(".")[-1] not in overrides}
+        job = Job(task, "stoc", keys | dict(overrides))
+        rates, decays = (
+            (benchmark.schedule.learning_rates, WEIGHT_DECAYS) if protocol.search else ((), ())
         )
         study = Comparison(
-            Job(task, "stoc", keys),
-            test,
-            protocol.seeds,
-            protocol.ablation,
-            protocol.probes,
-            published.SCHEDULES[protocol.name].learning_rates if protocol.search else (),
-            published.WEIGHT_DECAYS if protocol.search else (),
-            holdout,
+            job, test, protocol.seeds, protocol.ablation, protocol.probes, rates, decays, holdout
         )
         results.append(run_comparison(study, out / name).assign(target=name))
     every = pd.concat(results)
     by_seed = every.drop(columns="target").groupby(["recipe", "seed"], sort=False)
     means = by_seed.agg(lambda scores: scores.astype(float).mean(skipna=False))
     table = summarise(means.reset_index(), ["recipe"])
-    table["published"] = [
-        published.stoc_accuracy(protocol.name, protocol.setting, r) for r in table["recipe"]
-    ]
-    distributed.on_writer(lambda: write_tables(out, every, table=table))
+    table["published"] = [published(protocol.name, setting, recipe) for recipe in table["recipe"]]
+    on_writer(lambda: write_tables(out, every, table=table))
     return table

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from acclimate import compute as distributed
+from acclimate.compute import on_writer
 from acclimate.console import track
 from acclimate.data.domains import stratified_sample
 from acclimate.data.items import Items
@@ -23,44 +23,42 @@ from acclimate.models.model import Model
 from acclimate.pipeline.fit import Runner
 from acclimate.pipeline.job import Job, load_for, plan_only
 from acclimate.pipeline.transfer import for_new_task
-from acclimate.research import published
-from acclimate.research.cells import (
+from acclimate.research.experiment import (
     Cell,
-    open_study,
+    Experiment,
+    claimed_folder,
     paired_gains,
+    published,
     require_seeds,
     split_labelled,
     summarise,
     write_tables,
 )
 from acclimate.training.methods.adversarial import AdversarialConfig
-from acclimate.training.recipe import Recipe, build_recipe
+from acclimate.training.recipe import Recipe
 from acclimate.training.solved_stages import PseudoLabelConfig
 from acclimate.training.stage import Stage
 from acclimate.training.trained_stage import Training
 
-# The new tasks of the robust-transfer grid: torchvision's six, or a user's folders.
-
 SHRUNK_SIDE = 32
-_TRAIN_FLAG: tuple[dict[str, Any], ...] = ({"train": True}, {"train": False})
-_TRAINVAL: tuple[dict[str, Any], ...] = ({"split": "trainval"}, {"split": "test"})
-_TRAIN: tuple[dict[str, Any], ...] = ({"split": "train"}, {"split": "test"})
+LABELS = "labels a class"
 TORCHVISION_TASKS = {
-    "cifar10": ("CIFAR10", _TRAIN_FLAG),
-    "cifar100": ("CIFAR100", _TRAIN_FLAG),
-    "aircraft": ("FGVCAircraft", _TRAINVAL),
-    "flowers": ("Flowers102", _TRAIN),
-    "food": ("Food101", _TRAIN),
-    "pets": ("OxfordIIITPet", _TRAINVAL),
+    "cifar10": ("CIFAR10", "train", True, False),
+    "cifar100": ("CIFAR100", "train", True, False),
+    "aircraft": ("FGVCAircraft", "split", "trainval", "test"),
+    "flowers": ("Flowers102", "split", "train", "test"),
+    "food": ("Food101", "split", "train", "test"),
+    "pets": ("OxfordIIITPet", "split", "trainval", "test"),
 }
+"""Each one's class, the keyword that picks a split, and its values for training and testing."""
 
 
-def _from_torchvision(name: str, root: Path, split: dict[str, Any]) -> Items:
+def _from_torchvision(name: str, root: Path, split: object) -> Items:
     import torchvision
 
-    loader = TORCHVISION_TASKS[name][0]
+    loader, keyword, *_ = TORCHVISION_TASKS[name]
     try:
-        dataset = getattr(torchvision.datasets, loader)(root, download=False, **split)
+        dataset = getattr(torchvision.datasets, loader)(root, download=False, **{keyword: split})
     except (RuntimeError, OSError) as error:
         raise AcclimateError(
             f"The task {name} is not in {root}. Fetch it with "
@@ -86,13 +84,8 @@ def read_task(name: str, root: Path | None) -> tuple[Items, Items]:
             f"--task takes a folder that holds train/ and test/, or with --root one of "
             f"{', '.join(TORCHVISION_TASKS)}. {name!r} is neither."
         )
-    train, test = (_from_torchvision(name, root, split) for split in TORCHVISION_TASKS[name][1])
+    train, test = (_from_torchvision(name, root, split) for split in TORCHVISION_TASKS[name][2:])
     return train, test
-
-
-# The second paper's grid: plain or adversarial, by amount of pseudo-labels, by new task.
-
-LABELS = "labels a class"
 
 
 @dataclass(frozen=True)
@@ -103,7 +96,7 @@ class Grid:
     source: Path | None = None
     tasks: Sequence[str] = ()
     recipe: str | None = None
-    percents: Sequence[float] = published.PERCENTS
+    percents: Sequence[float] = (0, 200, 500, 900)
     label_fraction: float = 0.1
     scale: float = 1
     seeds: int = 1
@@ -152,9 +145,8 @@ def _transfer(encoder: Model, train: Items, test: Items, grid: Grid) -> Cell:
     recipe = plan_only(job)
     data, model = load_for(job, recipe)
     stages = tuple(_scaled(stage, grid.scale) for stage in recipe.stages)
-    return {
-        "accuracy": score(Runner(recipe).run(model, stages, data.domains).model, test)["accuracy"]
-    }
+    trained = Runner(recipe).run(model, stages, data.domains).model
+    return {"accuracy": score(trained, test)["accuracy"]}
 
 
 def _few(train: Items, shots: int, seed: int) -> Items:
@@ -170,12 +162,10 @@ def gains_of(results: pd.DataFrame) -> pd.DataFrame:
     if least != most:
         claims += [(f"{how} {most}", f"plain {least}") for how in ("plain", "adversarial")]
     cell = results["training"] + results["pseudo-labels %"].map(" +{:g}%".format)
-    tables = [
-        paired_gains(part.assign(cell=cell).pivot_table("accuracy", "seed", "cell"), claims).assign(
-            **{LABELS: labels}
-        )
-        for labels, part in results.groupby(LABELS, sort=False)
-    ]
+    tables = []
+    for labels, part in results.groupby(LABELS, sort=False):
+        by_seed = part.assign(cell=cell).pivot_table("accuracy", "seed", "cell")
+        tables.append(paired_gains(by_seed, claims).assign(**{LABELS: labels}))
     return pd.concat(tables, ignore_index=True)
 
 
@@ -189,9 +179,8 @@ def run_grid(
     if not all(shots >= 1 and shots % 1 == 0 for shots in grid.shots):
         raise AcclimateError("--shots takes whole numbers from 1 up, as in 5,10,20.")
     labelled, pool = split_labelled(_source(grid), grid.label_fraction, "labels")
-    tasks = {
-        Path(name).name: read_task(name, grid.root) for name in grid.tasks or TORCHVISION_TASKS
-    }
+    names = grid.tasks or TORCHVISION_TASKS
+    tasks = {Path(name).name: read_task(name, grid.root) for name in names}
     job = Job(
         read_dataset(labelled, pool if len(pool) else None),
         grid.recipe or ("pseudo-robust" if grid.source else "robust-imagenet"),
@@ -199,17 +188,13 @@ def run_grid(
     )
     planned = plan_only(job)
     _cell_stages(planned, "plain", 0, grid)
-    with open_study(out, job.settings() | {"scale": grid.scale}, job.dataset.by_role) as cells:
-        recipe = build_recipe(cells.get("plan", lambda: {"recipe": planned.draft()})["recipe"])
-        load = lru_cache(1)(lambda seed: load_for(job, recipe.model_copy(update={"seed": seed})))
+    with claimed_folder(out, job.settings() | {"scale": grid.scale}, job.dataset.by_role):
+        experiment = Experiment(job, planned, out)
 
         @lru_cache(1)
         def encoder(seed: int, training: str, percent: float) -> Model:
-            data, model = load(seed)
-            runner = Runner(recipe.model_copy(update={"seed": seed}), cells.store)
-            return runner.run(
-                model, _cell_stages(recipe, training, percent, grid), data.domains
-            ).model
+            stages = _cell_stages(experiment.recipe, training, percent, grid)
+            return experiment.trained(stages, seed)[0]
 
         def compute(task: str, shots: int, seed: int, *cell: Any) -> Cell:
             train, test = tasks[task]
@@ -223,19 +208,17 @@ def run_grid(
         ):
             name = f"{training} +{percent:g}%, seed {seed}, {task} {contents[task]}"
             name += f", {shots} a class" if shots else ""
-            cell = cells.get(name, partial(compute, task, shots, seed, training, percent))
+            cell = experiment.cell(name, partial(compute, task, shots, seed, training, percent))
             rows.append((task, training, percent, str(shots or "all"), seed, cell["accuracy"]))
         keys = ["task", "training", "pseudo-labels %", LABELS]
         results = pd.DataFrame(rows, columns=[*keys, "seed", "accuracy"])
-        table, gains = (
-            summarise(results.sort_values("task", kind="stable"), keys),
-            gains_of(results),
-        )
+        table = summarise(results.sort_values("task", kind="stable"), keys)
         table["published"] = [
-            published.transfer_accuracy(*cell) if labels == "all" else ""
-            for *cell, labels in table[keys].to_numpy()
+            published(task, f"{percent:g}", training) if labels == "all" else ""
+            for task, training, percent, labels in table[keys].to_numpy()
         ]
+        gains = gains_of(results)
         if not grid.shots:
             results, table, gains = (part.drop(columns=LABELS) for part in (results, table, gains))
-        distributed.on_writer(lambda: write_tables(out, results, table=table, gains=gains))
+        on_writer(lambda: write_tables(out, results, table=table, gains=gains))
     return table, gains

@@ -6,11 +6,12 @@ import subprocess
 import sys
 
 import pytest
-from acclimate.theory.studies import methods, sweeps
 from typer.testing import CliRunner
 
 from acclimate.cli.theory import app
 from acclimate.errors import AcclimateError
+from acclimate.research.theory import stoc_studies as sweeps
+from acclimate.research.theory import theorems
 
 pytestmark = pytest.mark.slow
 
@@ -28,8 +29,7 @@ def short_grids(monkeypatch):
     monkeypatch.setattr(sweeps, "KAPPAS", (0.02, 0.5))
     monkeypatch.setattr(sweeps, "CHECKPOINTS", (0, 2_000))
     monkeypatch.setattr(sweeps, "SAMPLE_SIZES", (10, 1_000))
-    monkeypatch.setattr(sweeps, "BISECTIONS", 4)
-    monkeypatch.setattr(methods, "BOUND_SAMPLE_SIZES", (3_000,))
+    monkeypatch.setattr(theorems, "SAMPLE_SIZES", (3_000,))
 
 
 def run(command):
@@ -141,7 +141,7 @@ def test_impossible_parameters_say_what_to_change(command, message):
 def test_help_loads_no_numerics_and_the_lab_loads_no_torch(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     script = (
-        "import sys, acclimate.research.commands.theory\n"
+        "import sys, acclimate.cli.theory\n"
         "print(sorted({'numpy', 'scipy', 'matplotlib'} & set(sys.modules)))\n"
         "import acclimate.theory\n"
         "print('torch' in sys.modules)"

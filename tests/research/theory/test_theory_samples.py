@@ -2,10 +2,8 @@
 
 import numpy as np
 import pytest
-from acclimate.theory.barlow_twins import spectrum
-from acclimate.theory.self_training import population_loss, sample_loss
-from acclimate.theory.stoc import Experiment
 
+from acclimate.research.theory.stoc import Experiment, population_loss, sample_loss, spectrum
 from acclimate.theory import ShiftModel, Training, sample_domains, target_accuracies
 
 EXAMPLE = ShiftModel()

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from acclimate.theory.self_training import population_loss
-from acclimate.theory.shift_model import Gaussian
-from acclimate.theory.stoc import Experiment
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
 
 from acclimate.errors import AcclimateError
-from acclimate.theory import ShiftModel, Training, barlow_twins, target_accuracies
+from acclimate.research.theory import stoc
+from acclimate.research.theory.shift_model import Gaussian
+from acclimate.research.theory.stoc import Experiment, population_loss
+from acclimate.theory import ShiftModel, Training, target_accuracies
 
 EXAMPLE = ShiftModel()
 PLANE = np.stack([EXAMPLE.w_in, EXAMPLE.w_sp])
@@ -37,7 +37,7 @@ def test_example_1_moments():
 
 
 def test_example_1_spectrum():
-    eigenvalues, directions = barlow_twins.spectrum(MOMENTS)
+    eigenvalues, directions = stoc.spectrum(MOMENTS)
     assert eigenvalues == pytest.approx([0.972984, 0.792436] + [0.625] * 4 + [0.6] * 19, abs=1e-5)
     weights = directions[:2] @ PLANE.T
     weights *= np.sign(weights[:, :1])
@@ -136,8 +136,8 @@ def test_zero_variance_takes_the_limit():
 
 
 def test_regularised_optimum():
-    features = barlow_twins.optimal_features(MOMENTS, 10, kappa=0.5)
-    loss, gradient = barlow_twins.regularised_objective(features, MOMENTS, 0.5)
+    features = stoc.optimal_features(MOMENTS, 10, kappa=0.5)
+    loss, gradient = stoc.regularised_objective(features, MOMENTS, 0.5)
     assert loss == pytest.approx(4.176534, abs=1e-5)
     assert gradient == pytest.approx(0, abs=1e-10)
 
@@ -156,17 +156,15 @@ def test_a_tiny_penalty_leaves_no_features():
 
 
 def test_gradient_descent_reaches_the_regularised_accuracies():
-    *_, features = barlow_twins.pretrain(MOMENTS, 10, 0.5, np.random.default_rng(0))
+    *_, features = stoc.pretrain(MOMENTS, 10, 0.5, np.random.default_rng(0))
     accuracies = Experiment(EXAMPLE, Training()).before_and_after(features)
     assert accuracies == pytest.approx((0.668486, 1), abs=1e-3)
-    assert barlow_twins.regularised_objective(features, MOMENTS, 0.5)[0] == pytest.approx(
-        4.22, abs=0.01
-    )
+    assert stoc.regularised_objective(features, MOMENTS, 0.5)[0] == pytest.approx(4.22, abs=0.01)
 
 
 def test_without_shift_the_top_feature_is_invariant():
     experiment = Experiment(EXAMPLE, Training(shift=False))
-    eigenvalues, directions = barlow_twins.spectrum(experiment.moments)
+    eigenvalues, directions = stoc.spectrum(experiment.moments)
     assert eigenvalues[0] == pytest.approx(0.892857, abs=1e-5)
     assert abs(directions[0] @ EXAMPLE.w_in) == pytest.approx(np.linalg.norm(directions[0]))
 

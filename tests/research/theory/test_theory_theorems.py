@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from acclimate.theory.margin_bound import margin_bound
-from acclimate.theory.stoc import Experiment
-from acclimate.theory.theorems import SignalPlane
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acclimate.errors import AcclimateError
+from acclimate.research.theory.stoc import Experiment
+from acclimate.research.theory.theorems import SignalPlane, margin_bound
 from acclimate.theory import ShiftModel, Training, target_accuracies
 
 EXAMPLE = SignalPlane.of(ShiftModel())

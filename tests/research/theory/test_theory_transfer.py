@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from acclimate.theory.studies import transfer as studies
-from acclimate.theory.transfer import pseudo_labelled_sum, shared_subspace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acclimate.errors import AcclimateError
+from acclimate.research.theory import transfer_studies as studies
+from acclimate.research.theory.transfer import pseudo_labelled_sum, shared_subspace
 from acclimate.theory import Estimator, TransferModel, transfer_errors
 
 SEEDS = 20

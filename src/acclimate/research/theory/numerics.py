@@ -1,4 +1,4 @@
-"""The lab's array type. Everything is double precision."""
+"""What the lab's models share: double-precision arrays, range checks and gradient descent."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,8 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from acclimate.errors import AcclimateError
-
-# The lab's array type. Everything is double precision.
 
 Array: TypeAlias = NDArray[np.float64]
 
@@ -51,7 +49,7 @@ def check_fits_in_memory(name: str, rows: int, columns: int) -> None:
 
 Objective = Callable[[Array], tuple[float, Array]]
 
-_ROUNDING = 1e-12
+ROUNDING = 1e-12
 
 
 def descend(objective: Objective, start: Array, step_size: float, steps: int) -> Iterator[Array]:
@@ -68,7 +66,7 @@ def descend(objective: Objective, start: Array, step_size: float, steps: int) ->
             candidate = point - step_size * gradient
             with np.errstate(over="ignore", invalid="ignore"):
                 new_loss, new_gradient = objective(candidate)
-            if new_loss <= loss + _ROUNDING * (1 + abs(loss)):
+            if new_loss <= loss + ROUNDING * (1 + abs(loss)):
                 break
             step_size /= 2
         point, loss, gradient = candidate, new_loss, new_gradient

@@ -1,10 +1,9 @@
 """What a study returns: rows for a table and panels for a figure, with no drawing code."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from statistics import fmean, stdev
 from typing import TypeAlias
-
-import numpy as np
 
 from acclimate.research.theory.numerics import check_count
 
@@ -15,11 +14,6 @@ class Spread:
 
     mean: float
     sd: float
-
-    @classmethod
-    def of(cls, values: Iterable[float]) -> "Spread":
-        array = np.array(list(values))
-        return cls(float(array.mean()), float(array.std(ddof=1)) if len(array) > 1 else 0.0)
 
 
 Cell: TypeAlias = str | int | float | Spread | None
@@ -53,7 +47,7 @@ class Study:
     title: str
     rows: Sequence[Row]
     panels: Sequence[Lines | Bars]
-    notes: Sequence[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
 
     def to_json(self) -> dict[str, object]:
         rows = [
@@ -73,7 +67,8 @@ def seed_range(seeds: int) -> range:
 
 def spreads(runs: Sequence[Mapping[str, float]]) -> dict[str, Spread]:
     """Summarise each key over runs that share their keys."""
-    return {name: Spread.of(run[name] for run in runs) for name in runs[0]}
+    columns = {name: [float(run[name]) for run in runs] for name in runs[0]}
+    return {name: Spread(fmean(x), stdev(x) if len(x) > 1 else 0.0) for name, x in columns.items()}
 
 
 def _text(cell: Cell) -> str:
@@ -82,3 +77,8 @@ def _text(cell: Cell) -> str:
     if isinstance(cell, float):
         return f"{cell:z.4f}"
     return "-" if cell is None else str(cell)
+
+
+def over_seeds(measure: Callable[[int], Mapping[str, float]], seeds: int) -> dict[str, Spread]:
+    """Summarise what `measure` gives for each seed."""
+    return spreads([measure(seed) for seed in seed_range(seeds)])

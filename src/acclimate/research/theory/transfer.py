@@ -1,4 +1,4 @@
-"""Estimating the shared subspace from source tasks, and transferring it to the target."""
+"""Deng et al.'s model, reconstructed from their appendix: tasks that share a subspace."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -13,8 +13,6 @@ from acclimate.research.theory.numerics import (
     check_scale,
     unit,
 )
-
-# Deng et al.'s model, reconstructed from their appendix: tasks that share a subspace.
 
 
 class Tasks(NamedTuple):

@@ -2,19 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from acclimate.research.theory.study import (
-    Bars,
-    Cell,
-    Lines,
-    Row,
-    Spread,
-    Study,
-    seed_range,
-    spreads,
-)
+from acclimate.research.theory.study import Bars, Cell, Lines, Row, Spread, Study, over_seeds
 from acclimate.research.theory.transfer import (
     Estimator,
     RankError,
@@ -35,25 +27,15 @@ HALF_STRONG = TransferModel(norms=(0.5,) * 30 + (2.0,) * 30)
 
 STANDARD = Estimator()
 PSEUDO = Estimator(unlabelled=1_000)
+L2, LINF = partial(Estimator, attack="l2"), partial(Estimator, attack="linf")
 SETTINGS = {
-    "equal norms": (EQUAL, [STANDARD]),
-    "few strong": (
-        FEW_STRONG,
-        [STANDARD, Estimator(attack="l2", epsilon=3), Estimator(normalise=False)],
-    ),
-    "sparse": (SPARSE, [STANDARD, Estimator(attack="linf", epsilon=0.15)]),
-    "few labels": (FEW_LABELS, [STANDARD, PSEUDO]),
-    "half strong": (
-        HALF_STRONG,
-        [
-            STANDARD,
-            Estimator(attack="l2", epsilon=2),
-            PSEUDO,
-            replace(PSEUDO, attack="l2", epsilon=1.5),
-        ],
-    ),
+    "equal norms": (EQUAL, []),
+    "few strong": (FEW_STRONG, [L2(epsilon=3), Estimator(normalise=False)]),
+    "sparse": (SPARSE, [LINF(epsilon=0.15)]),
+    "few labels": (FEW_LABELS, [PSEUDO]),
+    "half strong": (HALF_STRONG, [L2(epsilon=2), PSEUDO, L2(epsilon=1.5, unlabelled=1_000)]),
 }
-
+"""Each model, with the estimators that are compared with the standard one on it."""
 L2_EPSILONS = (0.0, 1.0, 1.5, 1.7, 2.0, 3.0, 5.0, 6.0, 7.0)
 LINF_EPSILONS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
 POOL_SIZES = (0, 30, 100, 300, 1_000, 3_000, 10_000)
@@ -62,20 +44,17 @@ RATE_TASKS = (30, 60, 120, 240, 480)
 
 
 def mean_errors(model: TransferModel, estimator: Estimator, seeds: int) -> dict[str, Spread]:
-    return spreads(
-        [transfer_errors(model, estimator, seed)._asdict() for seed in seed_range(seeds)]
-    )
+    return over_seeds(lambda seed: transfer_errors(model, estimator, seed)._asdict(), seeds)
 
 
 def baseline_risks(model: TransferModel, seeds: int) -> dict[str, Spread]:
     """Excess risk with no subspace (W = I) and with the true one (W = B)."""
-    draws = (draw_tasks(model, np.random.default_rng(seed)) for seed in seed_range(seeds))
-    return spreads(
-        [
-            {"no transfer": excess_risk(tasks, None), "oracle": excess_risk(tasks, tasks.basis)}
-            for tasks in draws
-        ]
-    )
+
+    def measure(seed: int) -> dict[str, float]:
+        tasks = draw_tasks(model, np.random.default_rng(seed))
+        return {"no transfer": excess_risk(tasks, None), "oracle": excess_risk(tasks, tasks.basis)}
+
+    return over_seeds(measure, seeds)
 
 
 def reference_settings(seeds: int) -> Study:
@@ -83,12 +62,9 @@ def reference_settings(seeds: int) -> Study:
     rows: list[Row] = []
     panels = []
     for setting, (model, compared) in SETTINGS.items():
-        results = _estimator_rows(model, compared, seeds)
-        if model is EQUAL:
-            results += _baseline_rows(model, seeds)
-            panels.append(_bars(setting, results, RISK))
-        else:
-            panels.append(_bars(setting, results, SIN_THETA))
+        results = _estimator_rows(model, [STANDARD, *compared], seeds)
+        results += _baseline_rows(model, seeds) if model is EQUAL else []
+        panels.append(_bars(setting, results, RISK if model is EQUAL else SIN_THETA))
         rows += [{"setting": setting, **row} for row in results]
     return Study(f"Robust transfer in five settings, {seeds} seeds", rows, panels)
 
@@ -99,9 +75,9 @@ def estimators(
     """The standard estimator, each requested one and their combinations, on one model."""
     compared = [STANDARD]
     if l2 is not None:
-        compared.append(Estimator(attack="l2", epsilon=l2))
+        compared.append(L2(epsilon=l2))
     if linf is not None:
-        compared.append(Estimator(attack="linf", epsilon=linf))
+        compared.append(LINF(epsilon=linf))
     if unlabelled:
         compared += [replace(estimator, unlabelled=unlabelled) for estimator in compared]
     results = _estimator_rows(model, compared, seeds)
@@ -118,11 +94,11 @@ def limits(seeds: int) -> Study:
     sweeps: dict[str, tuple[dict[str, TransferModel], dict[float, Estimator]]] = {
         "l2 epsilon": (
             {"equal norms": EQUAL, "few strong": FEW_STRONG},
-            {size: Estimator(attack="l2", epsilon=size) for size in L2_EPSILONS},
+            {size: L2(epsilon=size) for size in L2_EPSILONS},
         ),
         "linf epsilon": (
             {"dense": replace(SPARSE, sparsity=None), "sparse": SPARSE},
-            {size: Estimator(attack="linf", epsilon=size) for size in LINF_EPSILONS},
+            {size: LINF(epsilon=size) for size in LINF_EPSILONS},
         ),
         "unlabelled": (
             {"norms 1": replace(FEW_LABELS, norms=EQUAL.norms), "norms 2": FEW_LABELS},

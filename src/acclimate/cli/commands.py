@@ -1,0 +1,397 @@
+"""The everyday commands. Each passes its options to the Python function, and prints the result.
+
+They import that function only when they run, so that --help is instant.
+"""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+from typer import Argument, Option
+
+import acclimate
+from acclimate.cli import options, printing
+from acclimate.cli.options import EncoderFlags, ReadingFlags, RuleFlags, parse_assignments
+from acclimate.console import command
+from acclimate.errors import AcclimateError
+from acclimate.extras import require
+
+
+def demo(*, out: Path | None = None, files: Path | None = None) -> None:
+    """Compare five ways to train on a real shift: 8 x 8 digits to MNIST. Works offline.
+
+    Args:
+        out: Keep the auto run, with its report, here.
+        files: Train nothing: write the digits here as CSV files, to try commands on.
+    """
+    if files and out:
+        raise AcclimateError("--files trains nothing, so there is no run for --out. Give only one.")
+    if files:
+        from acclimate.research.demo_digits import FILES, write_files
+
+        sizes = write_files(files)
+        print(f"Wrote {files}:")
+        for name, contents in FILES.items():
+            print(f"  {name:<16}  {sizes[name]:>5,} {contents}")
+        print(f"Next: {command('check', files / 'source.csv', files / 'target.csv')}")
+        return
+    require("torch", "The demo")
+    from acclimate.research.demo import DESCRIPTIONS, run_demo
+
+    accuracies, verdict = run_demo(out)
+    print("\nAccuracy on 5,000 MNIST images, whose labels no training saw:\n")
+    rows = [(name, DESCRIPTIONS[name], f"{score:.1%}") for name, score in accuracies.items()]
+    printing.print_table(["Recipe", "What it does", "Accuracy"], rows, text_columns=2)
+    if out:
+        printing.print_closing_summary(out)
+    else:
+        print(f"\nWithout those labels, auto's verdict was {verdict!r}.")
+        print(f"To adapt to your own data, see: {command('adapt', '--help')}")
+
+
+def check(
+    source: options.Source,
+    target: options.Target,
+    *,
+    minutes: options.Minutes = None,
+    as_json: options.Json = False,
+    **reading: Annotated[Any, ReadingFlags],
+) -> None:
+    """Look the data over, and say what adapt would do with it. Trains nothing."""
+    findings = acclimate.check(source, target, minutes=minutes, **reading)
+    if as_json:
+        print(json.dumps(findings))
+    else:
+        printing.print_check(findings)
+
+
+class AdaptFlags:
+    """The options that `acclimate.adapt` takes as they are.
+
+    Attributes:
+        recipe: auto, erm, st, cl, stoc, balanced-stoc, frozen, tuned, fine-tuned, robust, pseudo,
+            pseudo-robust, or a TOML file.
+        devices: GPUs, or CPU processes, to train on.
+        labelled_target: A few labelled items from the target domain.
+        estimator: Your own scikit-learn model, as the one to beat and the fallback: a skops file,
+            or a joblib file that you trust.
+        baseline_predictions: Your own model's id,label for TARGET, as the model to beat.
+        class_descriptions: A CSV of label,description: words for the classes of images or texts.
+        metric: accuracy (the default), balanced-accuracy, f1, auc or average-precision. For
+            regression: mae (the default), rmse or r2.
+        level: For regression: the share of true values that intervals hold; 0.9.
+        positive: The class to find. Of two: 1, true or yes, else the rarer.
+        unknown: Label items of classes that SOURCE lacks as (other).
+        tensorboard: Also log to RUN/tensorboard.
+    """
+
+    recipe: str = "auto"
+    from_scratch: options.FromScratch = False
+    minutes: options.Minutes = None
+    seed: options.Seed = None
+    devices: int = 1
+    labelled_target: Path | None = None
+    estimator: Path | None = None
+    baseline_predictions: Path | None = None
+    class_descriptions: Path | None = None
+    metric: str | None = None
+    level: float | None = None
+    positive: str | None = None
+    unknown: bool = False
+    tensorboard: bool = False
+
+
+def adapt(
+    source: options.Source,
+    target: Path | None = None,
+    *,
+    out: Path,
+    add_source: list[Path] | None = None,
+    target_shares: str | None = None,
+    assignments: options.Assignments = None,
+    **flags: Annotated[Any, AdaptFlags, EncoderFlags, ReadingFlags],
+) -> None:
+    """Train a model for TARGET from the labels in SOURCE, and say whether adapting helped.
+
+    Args:
+        target: Unlabelled data from where the model will run.
+        out: The run's folder. Repeat a command to resume it.
+        add_source: Pool another labelled source. May be repeated.
+        target_shares: The target's class shares, if known: cat=0.7,dog=0.3.
+    """
+    shares = None if target_shares is None else _parse_shares(target_shares)
+    flags |= {"target_shares": shares, "overrides": parse_assignments(assignments)}
+    acclimate.adapt([source, *(add_source or [])], target, out, **flags)
+    printing.print_closing_summary(out)
+
+
+def _parse_shares(text: str) -> dict[str, float]:
+    try:
+        pairs = [part.rsplit("=", 1) for part in text.split(",")]
+        return {name.strip(): float(share) for name, share in pairs}
+    except ValueError as error:
+        raise AcclimateError(
+            f"--target-shares takes CLASS=SHARE pairs such as cat=0.7,dog=0.3, not {text!r}."
+        ) from error
+
+
+def predict(
+    run: options.RunFolder,
+    inputs: Annotated[Path, Argument(metavar="INPUT", help="The items to label.")],
+    *,
+    out: Path,
+    model: options.WhichModel = "delivered",
+    probabilities: options.Probabilities = False,
+    **rule: Annotated[Any, RuleFlags],
+) -> None:
+    """Label new data with a run's model.
+
+    Args:
+        out: The CSV file to write.
+    """
+    from acclimate.classifier import predicted
+    from acclimate.data.tables import write_csv
+    from acclimate.deploy.operating_point import Rule
+    from acclimate.store.run import holds_predictions, refuse_other_file
+
+    if out.is_dir() or out.resolve() == inputs.resolve():
+        raise AcclimateError(f"--out must name a new CSV file, and {out} is a folder or the input.")
+    refuse_other_file(out, "a file of predictions", holds_predictions)
+    counts, point = Counter[str](), {}
+
+    def counted(part: Any) -> Any:
+        point.update(part.attrs)
+        counts["all"] += len(part)
+        if "flagging" in point:
+            counts["flagged"] += (part["label"] == point["flagging"]["positive"]).sum()
+        if "triage" in point:
+            counts.update(part["action"].value_counts().to_dict())
+        return part
+
+    write_csv(out, map(counted, predicted(_load(run, model), inputs, probabilities, Rule(**rule))))
+    print(f"Wrote {counts['all']:,} predictions to {out}.")
+    if "flagging" in point:
+        share, name = counts["flagged"] / counts["all"], point["flagging"]["positive"]
+        print(f"Flagged as {name!r}: {counts['flagged']:,} ({share:.1%}).")
+    if "triage" in point:
+        basis = "the audit's bound" if point["triage"]["is_bound"] else "an estimate"
+        print(f"By {basis}: accept {counts['accept']:,}, review {counts['review']:,}.")
+
+
+def _load(run: Path, model: str) -> "acclimate.Classifier":
+    return acclimate.Classifier(run, cast(Any, model))
+
+
+class ScoringFlags:
+    """The options of `evaluate`.
+
+    Attributes:
+        attack: Also score under PGD: l2 or linf.
+        epsilon: The attack's radius; pixels span 0 to 1.
+        label_column: If not the one used in training.
+        metric: If not the run's own.
+        positive: The class to score against the rest.
+    """
+
+    attack: str | None = None
+    epsilon: float | None = None
+    label_column: str | None = None
+    metric: str | None = None
+    positive: str | None = None
+    by: Annotated[str | None, Option(metavar="COLUMN", help="Also score its subgroups.")] = None
+
+
+def evaluate(
+    run: options.RunFolder,
+    labelled: options.Labelled,
+    *,
+    model: options.WhichModel = "delivered",
+    as_json: options.Json = False,
+    **flags: Annotated[Any, ScoringFlags],
+) -> None:
+    """Score a run on labelled data, and add the scores to its report."""
+    from acclimate.report.page import add_evaluation
+    from acclimate.store.run import Run
+
+    scores = _load(run, model).evaluate(labelled, **flags)
+    if model == "delivered":
+        add_evaluation(Run(run), scores, labelled.name)
+    if as_json:
+        print(json.dumps(scores))
+    else:
+        printing.print_evaluation(scores)
+
+
+def audit(
+    run: options.RunFolder,
+    *,
+    size: int | None = None,
+    labels: Path | None = None,
+    teach: bool = False,
+    format: str = "csv",
+    as_json: options.Json = False,
+) -> None:
+    """Measure the gain and the accuracy by labelling a few dozen target items.
+
+    Args:
+        size: Draw this many items to label, counting earlier ones; 50 at first.
+        labels: Store and score a filled-in label file, or Label Studio's export.
+        teach: Put further items of the sample in a second label file, teach.csv.
+        format: csv, or label-studio to write its tasks and config as well.
+    """
+    result = acclimate.audit(run, size=size, labels=labels, teach=teach, format=format)
+    if as_json:
+        print(json.dumps(result))
+    elif labels:
+        printing.print_measurement(run, result)
+    else:
+        printing.print_sample(run, result)
+
+
+class UpdateFlags:
+    """The options of `update`.
+
+    Attributes:
+        labels: id,label for items of RUN's target, besides the labels it has stored.
+        target: New unlabelled data to adapt to.
+        source: Labelled data, in place of the sample that RUN stored.
+        baseline_predictions: Your own model's id,label for --target.
+    """
+
+    labels: Path | None = None
+    target: Path | None = None
+    source: Path | None = None
+    baseline_predictions: Path | None = None
+
+
+def update(run: options.RunFolder, *, out: Path, **flags: Annotated[Any, UpdateFlags]) -> None:
+    """Make a new run that learns from your labels, adapts to a new target, or both.
+
+    Args:
+        out: The new run's folder. The old run is left as it is.
+    """
+    acclimate.update(run, out, **flags)
+    printing.print_closing_summary(out)
+
+
+class MonitorFlags:
+    """The options of `monitor`.
+
+    Attributes:
+        name: The batch's name in the history; its file's by default.
+        labels: id,label for items of BATCH, such as its filled-in label file.
+        tolerance: The loss that counts as harm: 0.05 is 5 points, or 5% more error.
+        baseline_predictions: Your own model's id,label for BATCH, to compare with.
+    """
+
+    name: str | None = None
+    labels: Path | None = None
+    tolerance: float = 0.05
+    baseline_predictions: Path | None = None
+
+
+def monitor(
+    run: options.RunFolder,
+    batch: Path,
+    *,
+    as_json: options.Json = False,
+    **flags: Annotated[Any, MonitorFlags],
+) -> None:
+    """Check a new batch for shift and, with a few labels, for harm.
+
+    Args:
+        batch: New data that the model is used on. Its labels, if any, count.
+    """
+    result = acclimate.monitor(run, batch, **flags)
+    if as_json:
+        print(json.dumps(result))
+    else:
+        printing.print_batch(run, batch, result)
+
+
+def export(
+    run: options.RunFolder,
+    *,
+    out: Path,
+    model: options.WhichModel = "delivered",
+    format: str = "onnx",
+    **rule: Annotated[Any, RuleFlags],
+) -> None:
+    """Write the model for use elsewhere, with its preprocessing and any rule inside.
+
+    Args:
+        out: The ONNX file, or the folder for MLflow.
+        format: onnx or mlflow.
+    """
+    difference = _load(run, model).export(out, format=format, **rule)
+    if format == "mlflow":
+        print(f"Wrote {out}, which MLflow has opened. Its model card is {out / 'README.md'}.")
+    else:
+        print(f"Wrote {out}. In onnxruntime its outputs are within {difference:.0e} of the run's.")
+        print(f"Its model card is {out.with_suffix('.card.md')}.")
+
+
+class ServerFlags:
+    """The options of `serve`.
+
+    Attributes:
+        host: The address to listen on. Beyond localhost, set ACCLIMATE_TOKEN.
+        port: 0 picks a free one.
+        workers: Processes, each with a copy of the model.
+        monitor_every: Keep the served inputs, and monitor each so many items.
+        keep_in: The folder for those inputs. Else RUN/served.
+        keep_mb: The most that they may take on disk.
+        max_body_mb: A larger request gets a 413.
+    """
+
+    host: str = "127.0.0.1"
+    port: int = 8080
+    workers: int = 1
+    monitor_every: int | None = None
+    keep_in: Path | None = None
+    keep_mb: float = 1000
+    max_body_mb: float = 32
+    model: options.WhichModel = "delivered"
+    probabilities: options.Probabilities = False
+
+
+def serve(run: options.RunFolder, **flags: Annotated[Any, ServerFlags, RuleFlags]) -> None:
+    """Answer HTTP requests in MLflow's scoring protocol, and watch them for shift."""
+    acclimate.serve(run, **flags)
+
+
+class TransferFlags:
+    """The options that `acclimate.transfer` takes as they are.
+
+    Attributes:
+        fine_tune: Train the whole network, not only the last layer.
+        shrink: Shrink images to this size, then enlarge them again.
+        recipe: A TOML file with stages of your own.
+    """
+
+    fine_tune: bool = False
+    shrink: int | None = None
+    recipe: str | None = None
+    minutes: options.Minutes = None
+    seed: options.Seed = None
+
+
+def transfer(
+    run: options.RunFolder,
+    labelled: options.Labelled,
+    *,
+    out: Path,
+    assignments: options.Assignments = None,
+    **flags: Annotated[Any, TransferFlags, ReadingFlags],
+) -> None:
+    """Fit a new task, with its own classes, on a run's encoder.
+
+    Args:
+        out: The new run's folder. Repeat a command to resume it.
+    """
+    acclimate.transfer(run, labelled, out, overrides=parse_assignments(assignments), **flags)
+    printing.print_closing_summary(out)
+
+
+COMMANDS = (demo, check, adapt, predict, evaluate, audit, update, monitor, export, serve, transfer)

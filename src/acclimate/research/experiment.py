@@ -1,0 +1,131 @@
+"""What both papers' experiments share: a folder that they resume from, and tables of results."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import stdtrit
+
+from acclimate.compute import explaining_memory, on_writer
+from acclimate.console import say
+from acclimate.data.domains import Domains, stratified_sample
+from acclimate.data.items import Items
+from acclimate.data.tables import write_csv
+from acclimate.errors import AcclimateError
+from acclimate.files import read_json, write_json, write_text
+from acclimate.models.model import Model
+from acclimate.pipeline.fit import Runner
+from acclimate.pipeline.job import MEMORY_REMEDY, Job, claimed, load_for
+from acclimate.store.run import Run
+from acclimate.training.recipe import Recipe, build_recipe
+from acclimate.training.stage import Stage
+
+Cell = dict[str, Any]
+
+
+class Experiment:
+    """One job under several seeds and stages. A repeated command skips saved results."""
+
+    def __init__(self, job: Job, planned: Recipe, folder: Path) -> None:
+        self.folder = folder
+        self.recipe = build_recipe(self.cell("plan", lambda: {"recipe": planned.draft()})["recipe"])
+        self._loaded = lru_cache(1)(lambda seed: load_for(job, self._seeded(seed)))
+
+    def cell(self, name: str, compute: Callable[[], Cell]) -> Cell:
+        """Return the saved result of this name, computing it first if there is none."""
+        path = self.folder / "cells" / f"{name}.json"
+        if not on_writer(path.exists):
+            say(f"\n{name}")
+            cell = compute()
+            on_writer(lambda: write_json(path, cell))
+        return on_writer(lambda: read_json(path))
+
+    def trained(self, stages: tuple[Stage, ...], seed: int) -> tuple[Model, Domains]:
+        """Train a model. Stages that an earlier call began with are taken from its checkpoints."""
+        data, start = self._loaded(seed)
+        runner = Runner(self._seeded(seed), self.folder / "checkpoints")
+        return runner.run(start, stages, data.domains).model, data.domains
+
+    def _seeded(self, seed: int) -> Recipe:
+        return self.recipe.model_copy(update={"seed": self.recipe.seed + seed})
+
+
+@contextmanager
+def claimed_folder(
+    folder: Path, settings: dict[str, Any], data: dict[str, Items]
+) -> Iterator[None]:
+    """Lock the folder, and refuse one that holds an experiment with other settings or data."""
+    fingerprints = {role: items.fingerprint() for role, items in data.items()}
+    with claimed(Run(folder), settings, fingerprints) as started, explaining_memory(MEMORY_REMEDY):
+        if not started:
+            on_writer(lambda: Run(folder).begin(settings, fingerprints))
+        yield
+
+
+def split_labelled(items: Items, share: float, purpose: str) -> tuple[Items, Items]:
+    """`share` of each class, and the rest. The same for every seed, as in both papers."""
+    if not 0 < share <= 1:
+        raise AcclimateError(f"--label-fraction must be above 0 and at most 1, not {share:g}.")
+    chosen = stratified_sample(pd.factorize(items.known_labels)[0], share, purpose, least=1)
+    return items.select(np.flatnonzero(chosen)), items.select(np.flatnonzero(~chosen))
+
+
+def require_seeds(seeds: int) -> None:
+    if seeds < 1:
+        raise AcclimateError(f"--seeds must be at least 1, not {seeds}.")
+
+
+def summarise(results: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
+    """One row for each value of `keys`, with each score as 'mean ± deviation' in percent."""
+
+    def spread(scores: pd.Series) -> str:
+        known = 100 * scores.dropna().astype(float)
+        if known.empty:
+            return "collapsed"
+        text = f"{known.mean():.1f}" + (f" ± {known.std():.1f}" if len(known) > 1 else "")
+        return text + (f" ({scores.isna().sum()} collapsed)" if scores.isna().any() else "")
+
+    return results.drop(columns="seed").groupby(list(keys), sort=False).agg(spread).reset_index()
+
+
+def paired_gains(scores: pd.DataFrame, pairs: Iterable[tuple[str, str]]) -> pd.DataFrame:
+    """How far the first of each pair of columns leads the second, in points. A row is a seed.
+
+    Both start from that seed's weights and data order, so Student's interval is on the differences.
+    """
+    rows = []
+    for first, second in pairs:
+        if first in scores and second in scores:
+            gains = 100 * (scores[first].astype(float) - scores[second].astype(float)).dropna()
+            count, mean = len(gains), gains.mean()
+            reach = stdtrit(count - 1, 0.975) * gains.sem()
+            interval = f"{mean - reach:+.1f} to {mean + reach:+.1f}" if count > 1 else ""
+            gain = f"{mean:+.1f}" if count else ""
+            rows.append((f"{first} over {second}", gain, interval, count))
+    return pd.DataFrame(rows, columns=["comparison", "gain", "95% interval", "seeds"])
+
+
+def write_tables(folder: Path, results: pd.DataFrame, **tables: pd.DataFrame) -> None:
+    """results.csv has a row for each seed. Each table is written as .csv and .md, by its name."""
+    write_csv(folder / "results.csv", results)
+    for name, table in tables.items():
+        write_csv(folder / f"{name}.csv", table)
+        write_text(folder / f"{name}.md", _markdown(table))
+
+
+def _markdown(table: pd.DataFrame) -> str:
+    rows = [table.columns, ["---"] * table.shape[1], *table.to_numpy()]
+    escapes = str.maketrans({mark: "\\" + mark for mark in "\\|<>[]*`"})
+    return "".join(f"| {' | '.join(str(x).translate(escapes) for x in row)} |\n" for row in rows)
+
+
+def published(benchmark: str, setting: str, method: str) -> str:
+    """Return the accuracy that the paper reports, in percent, or "" if it reports none."""
+    table = pd.read_csv(Path(__file__).with_name("published.csv"), comment="#", dtype=str)
+    return table.set_index(["benchmark", "setting", "method"])["accuracy"].get(
+        (benchmark, setting, method), ""
+    )
