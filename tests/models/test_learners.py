@@ -43,7 +43,7 @@ def test_trees_in_every_form_agree_with_lightgbm_on_categories_and_gaps(classes)
     labels = ((numbers[:, 0] > 0) * ~missing + 2 * missing + codes % 3) % classes
     rows = np.c_[numbers[:, 0] * ~missing, missing, codes[:, None] == np.arange(8), numbers[:, 1]]
     data = features_of(rows, labels, columns=Columns([(2, 10)], [(0, 1)]))
-    head = boosting.Trainer(data, is_randomised=False).train(20)
+    head = boosting.fit_trees(data, data.folds()).head.parts[0]
     ours = head.probabilities(data.source)
     native = np.c_[np.where(missing, np.nan, numbers[:, 0]), numbers[:, 1], codes].astype("f4")
     theirs = lightgbm.Booster(model_str=head.text).predict(native)

@@ -6,6 +6,7 @@ from acclimate.adapters.invariant import ContrastiveRidge, InvariantRidge
 from acclimate.adapters.reweighting import ClassPriors, ImportanceWeights
 from acclimate.adapters.scaling import DomainScaling, RescaledTarget
 from acclimate.adapters.self_training import Centring, SelfTrainingEnsemble
+from acclimate.models.tasks.base import Task
 
 ADAPTERS: dict[str, Adapter] = {
     "contrastive": ContrastiveSelfTraining(),
@@ -22,3 +23,7 @@ REGRESSION_ADAPTERS: dict[str, Adapter] = {
     "invariant": InvariantRidge(),
     "weights": ImportanceWeights(),
 }
+
+
+def adapters_for(task: Task) -> dict[str, Adapter]:
+    return ADAPTERS if task.classes else REGRESSION_ADAPTERS

@@ -4,7 +4,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from acclimate.adapters.base import NEGLIGIBLE, ONLY_PRIORS, Adapter, Diagnosis
-from acclimate.models.geometry import FEWEST, measure_shift
+from acclimate.models.feature_space import FEWEST, measure_shift
 from acclimate.models.heads import Blend, Head, Mixture
 from acclimate.models.learners.base import FeatureSet
 from acclimate.models.learners.linear import Standardised, ridge_weights

@@ -1,97 +1,150 @@
-"""Self-training on the target's clusters, by an ensemble whose labels a small head then learns."""
+"""Self-training on the target's clusters, by an ensemble whose labels a small head then learns.
 
-import warnings
-from dataclasses import dataclass
+Both domains are first put into one `Space`, each about its own centre. Each member of the ensemble
+is a ridge regression that is retrained on its own labels, smoothed over the target's neighbour
+graph. Any one member's result swings by tens of points with its settings, and no setting suits all
+data. Their average is steady, and how much they disagree says how far to trust it.
+"""
+
+from dataclasses import dataclass, replace
 from itertools import product
+from typing import Self
 
 import numpy as np
 from scipy import linalg, sparse
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 
 from acclimate.adapters.base import Adapter, Diagnosis, embedding_obstacle, structure_obstacle
 from acclimate.adapters.scaling import DomainScaling
 from acclimate.compute import numpy_generator, thread_pools
 from acclimate.data.domains import FROM_TARGET
-from acclimate.models.feature_space import Space, common_space, plane_height, typical_length
-from acclimate.models.geometry import coherence, nearest_in, neighbour_graph
-from acclimate.models.heads import Head, KernelHead, Mixture, kernel_basis, on_sphere
-from acclimate.models.heads import softmax as base_softmax
+from acclimate.models import feature_space as geometry
+from acclimate.models.feature_space import COMPONENTS, class_means, plane_height, whitening
+from acclimate.models.feature_space import NEIGHBOURS as NEIGHBOURS
+from acclimate.models.heads import Head, KernelHead, Mixture, kernel_basis, on_sphere, signed_root
 from acclimate.models.learners.base import FeatureSet
-from acclimate.models.learners.linear import ITERATIONS, NEVER, TOLERANCE
-from acclimate.models.priors import balance
+from acclimate.models.learners.linear import Logistic, ridge_weights
+from acclimate.models.priors import balance, mixing_priors
 
-# Turning the ensemble's labels for one sample into a head that labels any item.
+# The space in which source and target features are compared.
 
-HEAD_WHITENING = 0.5
-HEAD_RIDGE = 1e-5
-SOURCE_SHARE_IN_HEAD = 0.05
-
-
-def distil(space: Space, probabilities: np.ndarray, landmarks: int, seed: int) -> KernelHead:
-    """Kernel ridge regression onto the ensemble's probabilities.
-
-    Source items, moved onto the target, take a small part: they keep a class that this sample
-    of the target lacks available to later items.
-    """
-    count, classes = probabilities.shape
-    labels, from_target = space.labels, space.sample_domain == FROM_TARGET
-    offset = probabilities.mean(0) @ space.means
-    factors = space.whitening(HEAD_WHITENING)
-    rows = np.concatenate([space.target, space.labelled - offset * ~from_target[:, None]]) * factors
-    height = plane_height(rows)
-    points = on_sphere(rows, height).astype(np.float32)
-    chosen, sharpness = (
-        points[numpy_generator(seed, "landmarks").permutation(count)[:landmarks]],
-        1.0,
-    )
-    if len(chosen) > 1:
-        # A landmark's influence fades over the distance to its tenth neighbour.
-        sharpness = 1 / max(float(np.median(nearest_in(chosen, None, 10)[1][:, -1])) ** 2 / 2, 0.01)
-
-    wanted = np.concatenate([probabilities, np.eye(classes)[labels]])
-    labelled_weights = np.where(from_target, 1 / count, SOURCE_SHARE_IN_HEAD / len(labels))
-    roots = np.sqrt(np.concatenate([np.full(count, 1 / count), labelled_weights]))[:, None]
-    basis = kernel_basis(points, chosen, sharpness)
-    weighted = basis * roots
-    gram = weighted.T @ weighted + HEAD_RIDGE * np.eye(basis.shape[1])
-    solution = linalg.solve(gram, weighted.T @ (roots * (wanted - 1 / classes)), assume_a="pos")
-    scores = basis[:count] @ solution
-    scale = minimize_scalar(
-        lambda scale: -(probabilities * log_softmax(scale * scores, 1)).sum(), bounds=(1, 30)
-    ).x
-    return KernelHead(
-        rooted=space.rooted,
-        centre=space.target_centre,
-        projection=space.axes * factors / height,
-        landmarks=chosen,
-        sharpness=sharpness,
-        weight=scale * solution.T,
-        bias=np.zeros(classes),
-    )
+MOST_SOURCE, PREVIEW_SOURCE = 20_000, 1500
+SKEWED = 0.5
+"""Counts, energies and ReLU outputs are more skewed than this, and compare better as roots."""
+DOMINANT = (1 / 3, 1 / 2)
+"""Between these shares of the largest class, the source's priors go from ignored to trusted."""
 
 
-# One member of the ensemble: ridge regression retrained on its own smoothed labels.
-
-SOURCE_WEIGHT = 0.6
-FIRST_SHARE = 0.3
-SMOOTHING, SMOOTHING_STEPS = 0.8, 10
-TEMPERATURE = 0.3
+def usual_components(labels: np.ndarray) -> int:
+    return int(np.clip(2 * (labels.max() + 1), COMPONENTS, 4 * COMPONENTS))
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Space:
+    """Both domains along their common principal axes."""
+
+    rooted: np.ndarray
+    """For `signed_root`, which is applied to the features first."""
+    source_centre: np.ndarray
+    target_centre: np.ndarray
+    axes: np.ndarray
+    """(features, components)."""
+    variances: np.ndarray
     labelled: np.ndarray
+    """(N, components): each source about its own centre, and target items about the target's."""
     labels: np.ndarray
     from_target: np.ndarray
+    """A mask of the labelled items that belong to the target."""
     target: np.ndarray
-    graph: sparse.csr_array
-    shift: np.ndarray
     means: np.ndarray
-    priors: np.ndarray
-    rounds: int
+    """(classes, components), about the source's centre."""
+
+    @classmethod
+    def of(cls, data: FeatureSet, components: int | None = None, quick: bool = False) -> Self:
+        data = data.sampled(PREVIEW_SOURCE if quick else MOST_SOURCE)
+        labels, from_source = data.labels, data.sample_domain != FROM_TARGET
+        deviations = data.source - data.source.mean(0)
+        skew = np.abs((deviations**3).mean(0)) / (deviations.std(0) ** 3 + 1e-30)
+        rooted = (np.median(skew) > SKEWED) * (1e-3 * np.abs(data.source).mean(0) + 1e-6)
+        rows, target = signed_root(data.source, rooted), signed_root(data.target, rooted)
+
+        # Centres weigh the classes equally, so that an imbalanced source is not taken for a shift.
+        means = np.zeros((labels.max() + 1, rows.shape[1]), np.float32)
+        means[np.unique(labels)] = class_means(rows, labels)
+        means[np.unique(labels[from_source])] = class_means(rows[from_source], labels[from_source])
+        centres = means[np.unique(labels)].mean(0), target.mean(0)
+        centred = rows - centres[1]
+        for origin in np.unique(data.sample_domain[from_source]):
+            some = data.sample_domain == origin
+            centred[some] = rows[some] - centres[0] - (rows[some] - means[labels[some]]).mean(0)
+
+        spread = np.sqrt((centred[from_source].var(0) + target.var(0)) / 2)
+        scale = 1 / np.where(spread > 1e-6 * np.abs(centres[0]), spread, np.inf)
+        if data.unlearnt:  # Each feature counts only as far as it correlates with the class.
+            signal = means[labels[from_source]].std(0) / (centred[from_source].std(0) + 1e-30)
+            scale *= signal.clip(1e-3, 1)
+        rows, target = centred * scale, (target - centres[1]) * scale
+        covariance = rows.T @ rows / len(rows) + target.T @ target / len(target)
+        kept = max(0, len(scale) - (components or usual_components(labels))), len(scale) - 1
+        variances, axes = linalg.eigh(covariance, subset_by_index=kept)
+        return cls(
+            rooted,
+            *centres,
+            axes=scale[:, None] * axes,
+            variances=variances.clip(0),
+            labelled=rows @ axes,
+            labels=labels,
+            from_target=~from_source,
+            target=target @ axes,
+            means=(means - centres[0]) * scale @ axes,
+        )
+
+    @property
+    def shift(self) -> np.ndarray:
+        return np.asarray((self.target_centre - self.source_centre) @ self.axes)
+
+    def projected(self, mapping: np.ndarray, variances: np.ndarray) -> Self:
+        """Return the space after a linear map, along whose axes it has these variances."""
+        names = "axes", "labelled", "target", "means"
+        parts = {name: getattr(self, name) @ mapping for name in names}
+        return replace(self, variances=variances, **parts)
+
+    def whitened(self, strength: float) -> Self:
+        factors = whitening(self.variances, strength)
+        return self.projected(np.diag(factors), self.variances * factors**2)
+
+    def drift(self) -> float:
+        """Return the squared gap between the domains' means, in units of the gap between classes.
+
+        What a change in class priors or sampling noise would explain is left out.
+        """
+        white = self.whitened(1)
+        _, gap = mixing_priors(white.means, white.shift)
+        noise = white.target.var(0).sum() * (1 / len(self.target) + 1 / len(self.labels))
+        return float(max(0, gap - noise) / (np.square(white.means).sum(1).mean() + 1e-12))
+
+
+def first_priors(data: FeatureSet) -> np.ndarray:
+    """Return the stated priors, or else the source's, evened out as far as no class dominates.
+
+    A class that holds half the items is in the nature of the task. Mild unevenness among many
+    classes is mostly an accident of collection, and a start that trusts it starves the small ones.
+    """
+    if data.stated_priors is not None:
+        return data.stated_priors
+    tempered = data.source_priors ** np.interp(data.source_priors.max(), DOMINANT, (0, 1))
+    return np.asarray(tempered / tempered.sum())
+
+
+# One member of the ensemble.
+
+SOURCE_WEIGHT = 0.6
+FIRST_SHARE = 0.3
+"""Of each class, the most confident items that the first round learns from. The last takes all."""
+SMOOTHING = (0.8, 10)
+"""The share and the steps of label propagation."""
+TEMPERATURE = 0.3
 
 
 @dataclass(frozen=True)
@@ -99,20 +152,13 @@ class Member:
     ridge: float
     on_sphere: bool
     balancing: float
+    """How strongly its labels are held to the class priors, from 0 to 1."""
     starts_centred: bool
     """Whether it begins by taking the whole difference in means for domain shift."""
 
 
-def propagated(graph: sparse.csr_array, probabilities: np.ndarray) -> np.ndarray:
-    """Label propagation: each item's probabilities give way to its neighbours'."""
-    spread = probabilities
-    for _ in range(SMOOTHING_STEPS):
-        spread = (1 - SMOOTHING) * probabilities + SMOOTHING * (graph @ spread)
-    return spread
-
-
 def confident_weights(probabilities: np.ndarray, share: float) -> np.ndarray:
-    """Equal weight for each class, on its most confident `share` of items."""
+    """Return equal weight for each class, spread over its most confident `share` of items."""
     count, classes = probabilities.shape
     labels = probabilities.argmax(1)
     order = np.lexsort((-probabilities.max(1), labels))
@@ -126,10 +172,13 @@ def confident_weights(probabilities: np.ndarray, share: float) -> np.ndarray:
     return weights
 
 
-def self_train(inputs: Inputs, member: Member) -> np.ndarray:
-    classes, length = len(inputs.priors), typical_length(inputs.labelled)
+def _self_train(
+    space: Space, graph: sparse.csr_array, priors: np.ndarray, rounds: int, member: Member
+) -> np.ndarray:
+    """Return the member's (target items, classes) probabilities."""
+    classes, known = len(priors), space.from_target
     codes = np.eye(classes, dtype=np.float32) - 1 / classes
-    height = plane_height(inputs.labelled)
+    height, length = plane_height(space.labelled), geometry.typical_length(space.labelled)
 
     def place(rows: np.ndarray) -> np.ndarray:
         if member.on_sphere:
@@ -141,20 +190,14 @@ def self_train(inputs: Inputs, member: Member) -> np.ndarray:
         weighted = (rows * weights[:, None]).astype(np.float32)
         return weighted.T @ rows, weighted.T @ codes[labels]
 
-    def smoothed(scores: np.ndarray) -> np.ndarray:
-        own = softmax(scores / (TEMPERATURE * scores.std() + 1e-12), 1)
-        return propagated(inputs.graph, balance(own, inputs.priors, member.balancing))
-
-    known = inputs.from_target
-    source = moments(place(inputs.labelled[~known]), inputs.labels[~known])
-    offset = inputs.priors @ inputs.means if member.starts_centred else inputs.shift
-    weights, guesses = np.zeros(len(inputs.target), np.float32), np.zeros((1, 1), np.float32)
-    for done in range(inputs.rounds + 1):
-        gram, cross = source
+    source = moments(place(space.labelled[~known]), space.labels[~known])
+    offset = priors @ space.means if member.starts_centred else space.shift
+    weights, guesses = np.zeros(len(space.target), np.float32), np.zeros((1, 1), np.float32)
+    for done in range(rounds + 1):
+        (gram, cross), target = source, place(space.target + offset)
         if known.any():
-            own = moments(place(inputs.labelled[known] + offset), inputs.labels[known])
-            gram, cross = (gram + own[0]) / 2, (cross + own[1]) / 2
-        target = place(inputs.target + offset)
+            given = moments(place(space.labelled[known] + offset), space.labels[known])
+            gram, cross = (gram + given[0]) / 2, (cross + given[1]) / 2
         if done:
             weighted = target * weights[:, None]
             gram = SOURCE_WEIGHT * gram + weighted.T @ target
@@ -162,32 +205,36 @@ def self_train(inputs: Inputs, member: Member) -> np.ndarray:
         solved = target @ np.linalg.inv(gram + member.ridge * np.eye(len(gram), dtype=np.float32))
         # Leave-one-out scores: an item's own pseudo-label must not vote for itself.
         leverage = ((solved * target).sum(1) * weights)[:, None]
-        probabilities = smoothed((solved @ cross - leverage * guesses) / (1 - leverage))
+        scores = (solved @ cross - leverage * guesses) / (1 - leverage)
+        probabilities = softmax(scores / (TEMPERATURE * scores.std() + 1e-12), 1)
+        probabilities = balance(probabilities, priors, member.balancing)
+        probabilities = geometry.propagated(graph, probabilities, *SMOOTHING)
 
-        share = FIRST_SHARE + (1 - FIRST_SHARE) * min(1, done / max(1, inputs.rounds - 1))
+        share = FIRST_SHARE + (1 - FIRST_SHARE) * min(1, done / max(1, rounds - 1))
         weights = (1 - SOURCE_WEIGHT) * confident_weights(probabilities, share)
         guesses = codes[probabilities.argmax(1)]
         # The target's mean should sit where its estimated class mix puts it, not at the origin.
-        offset = probabilities.mean(0) @ inputs.means
+        offset = probabilities.mean(0) @ space.means
     return probabilities
 
 
-# An ensemble of ridge self-trainers that smooth their labels over a target neighbour graph.
-#
-# Any one member's result swings by tens of points with its settings, and no setting suits all
-# data. Their average is steady, and how much they disagree says how far to trust it.
+# The ensemble, and the head that learns its labels.
 
-NEIGHBOURS, ROUNDS = 10, 8
-WHITENING_AND_RIDGE = ((0, 0.004), (0.5, 0.003), (0.5, 0.008), (1, 0.008))
-GRAPH_WHITENING = 0.5
+ROUNDS, PREVIEW_ROUNDS = 8, 5
+LANDMARKS = 1000
+USUAL_WHITENING = 0.5
+RIDGES = {0: (0.004,), USUAL_WHITENING: (0.003, 0.008), 1: (0.008,)}
+"""The members' penalties, for each strength of whitening."""
 ASSUMPTIONS = {(0.3, True): 0.375, (0.7, True): 0.375, (0.0, False): 0.25}
-"""(balancing, starts centred) and its prior weight. A difference in means is either domain
-shift, to be removed, or a change in class shares, to be kept. Members try both."""
+"""The prior weight of each (balancing, starts centred). A difference in means is either domain
+shift, to be removed, or a change in class priors, to be kept. Members try both."""
 COHERENCE_SCALE = 0.04
 CROWDED = 500_000
 """Past this many items times classes, a quarter of the members run, to save minutes."""
 LARGE_DRIFT = 3
-DOMINANT = (1 / 3, 1 / 2)
+HEAD_RIDGE, SOURCE_SHARE_IN_HEAD = 1e-5, 0.05
+WEIGHT = 0.7
+"""The rescaled source-only model has the rest, and so decides where the ensemble is divided."""
 
 
 @dataclass(frozen=True)
@@ -196,93 +243,6 @@ class Vote:
     """(target items, classes)."""
     agreement: float
     """How often a member picks the ensemble's label."""
-
-
-def neighbour_count(space: Space, most: int) -> int:
-    """With few items a class, ten neighbours would mostly belong to other classes."""
-    return min(most, int(len(space.target) / len(space.means) / 1.5))
-
-
-def starting_priors(source_priors: np.ndarray) -> np.ndarray:
-    """The source's shares, evened out as far as no class dominates.
-
-    A class that holds half the items is in the nature of the task. Mild unevenness among many
-    classes is mostly an accident of collection, and a start that trusts it starves the small ones.
-    """
-    tempered = source_priors ** np.interp(source_priors.max(), DOMINANT, (0, 1))
-    return np.asarray(tempered / tempered.sum())
-
-
-def vote(
-    space: Space,
-    priors: np.ndarray,
-    known: bool = False,
-    neighbours: int = NEIGHBOURS,
-    rounds: int = ROUNDS,
-    quick: bool = False,
-) -> Vote:
-    """Members start from `priors`, and keep to them if `known`. If `quick`, a quarter run."""
-    classes = len(space.means)
-    assumptions = {(1.0, True): 1.0} if known else ASSUMPTIONS
-    neighbours = neighbour_count(space, neighbours)
-
-    totals = np.zeros((len(assumptions), len(space.target), classes), np.float32)
-    picks: list[list[np.ndarray]] = [[] for _ in assumptions]
-    graphs = {}
-    crowded = quick or totals[0].size > CROWDED
-    for whitening, ridge in WHITENING_AND_RIDGE[2:3] if crowded else WHITENING_AND_RIDGE:
-        factors = space.whitening(whitening)
-        target = space.target * factors
-        if whitening not in graphs:
-            graphs[whitening] = neighbour_graph(on_sphere(target, plane_height(target)), neighbours)
-        inputs = Inputs(
-            space.labelled * factors,
-            space.labels,
-            space.sample_domain == FROM_TARGET,
-            target,
-            graphs[whitening],
-            space.shift * factors,
-            space.means * factors,
-            priors.astype(np.float32),
-            rounds,
-        )
-        for spherical, (place, assumption) in product((True, False), enumerate(assumptions)):
-            # On matrices this small, BLAS threads spend longer waiting than working.
-            with thread_pools().limit(limits=1, user_api="blas"):
-                probabilities = self_train(inputs, Member(ridge, spherical, *assumption))
-            totals[place] += probabilities
-            picks[place].append(probabilities.argmax(1))
-
-    # The wrong assumption splits real clusters to fill its classes, and cuts more of the graph.
-    scores = np.array([coherence(graphs[GRAPH_WHITENING], total.argmax(1)) for total in totals])
-    # Merging classes cuts few edges too, which is how an uncentred start fails under large drift.
-    doubt = np.array([not centred for _, centred in assumptions]) * max(
-        0, space.drift - LARGE_DRIFT
-    )
-    weights = softmax(np.log(list(assumptions.values())) + scores / COHERENCE_SCALE - doubt)
-    consensus = np.tensordot(weights, totals / totals.sum(2, keepdims=True), 1)
-    agreement = weights @ (np.array(picks) == consensus.argmax(1)).mean((1, 2))
-    return Vote(consensus.astype(np.float32), float(agreement))
-
-
-# Self-training on the target's clusters, by an ensemble whose labels a small head then learns.
-
-MOST_SOURCE, PREVIEW_SOURCE = 20_000, 1500
-PREVIEW_ROUNDS = 5
-LANDMARKS = 1000
-WEIGHT = 0.7
-"""The rescaled source-only model has the rest, and so decides where the ensemble is divided."""
-
-
-def space_of(data: FeatureSet, components: int | None = None, quick: bool = False) -> Space:
-    part = data.sampled(PREVIEW_SOURCE if quick else MOST_SOURCE)
-    return common_space(
-        part.source, part.labels, part.sample_domain, part.target, components, part.unlearnt
-    )
-
-
-def first_priors(data: FeatureSet) -> np.ndarray:
-    return starting_priors(data.source_priors) if data.stated_priors is None else data.stated_priors
 
 
 @dataclass(frozen=True)
@@ -297,73 +257,115 @@ class SelfTrainingEnsemble(Adapter):
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
         return structure_obstacle(diagnosis)
 
+    def vote(self, data: FeatureSet, space: Space, quick: bool = False) -> Vote:
+        """Label the target. If `quick`, a quarter of the members run."""
+        assumptions = ASSUMPTIONS if data.stated_priors is None else {(1.0, True): 1.0}
+        priors, classes = first_priors(data).astype(np.float32), len(space.means)
+        is_quick = quick or len(space.target) * classes > CROWDED
+        ridges = {USUAL_WHITENING: RIDGES[USUAL_WHITENING][-1:]} if is_quick else RIDGES
+        totals = np.zeros((len(assumptions), len(space.target), classes), np.float32)
+        graphs, picks = {}, [list[np.ndarray]() for _ in assumptions]
+        for strength, penalties in ridges.items():
+            white = space.whitened(strength)
+            points = on_sphere(white.target, plane_height(white.target))
+            graph = graphs[strength] = geometry.neighbour_graph(points, self.neighbours, classes)
+            settings = product(penalties, (True, False), enumerate(assumptions))
+            for ridge, is_on_sphere, (place, assumption) in settings:
+                member = Member(ridge, is_on_sphere, *assumption)
+                # On matrices this small, BLAS threads spend longer waiting than working.
+                with thread_pools().limit(limits=1, user_api="blas"):
+                    probabilities = _self_train(white, graph, priors, self.rounds, member)
+                totals[place] += probabilities
+                picks[place].append(probabilities.argmax(1))
+
+        # The wrong assumption splits real clusters to fill its classes, and cuts more of the graph.
+        fits = [geometry.coherence(graphs[USUAL_WHITENING], total.argmax(1)) for total in totals]
+        merits = np.log(list(assumptions.values())) + np.array(fits) / COHERENCE_SCALE
+        # Merging classes cuts few edges too, which is how an uncentred start fails under drift.
+        merits[[not centred for _, centred in assumptions]] -= max(0, space.drift() - LARGE_DRIFT)
+        consensus = np.tensordot(softmax(merits), totals / totals.sum(2, keepdims=True), 1)
+        agreement = softmax(merits) @ (np.array(picks) == consensus.argmax(1)).mean((1, 2))
+        return Vote(consensus.astype(np.float32), float(agreement))
+
+    def distil(self, space: Space, probabilities: np.ndarray, seed: int) -> KernelHead:
+        """Fit a head that labels any item, by kernel ridge regression onto the `probabilities`.
+
+        Source items, moved onto the target, take a small part. They keep a class that this sample
+        of the target lacks available to later items.
+        """
+        space, (count, classes) = space.whitened(USUAL_WHITENING), probabilities.shape
+        offsets = probabilities.mean(0) @ space.means * ~space.from_target[:, None]
+        rows = np.concatenate([space.target, space.labelled - offsets])
+        height, sharpness = plane_height(rows), 1.0
+        points = on_sphere(rows, height).astype(np.float32)
+        landmarks = points[numpy_generator(seed, "landmarks").permutation(count)[: self.landmarks]]
+        if len(landmarks) > 1:  # A landmark's influence fades over the distance to its neighbours.
+            reach = float(np.median(geometry.nearest_in(landmarks, None, NEIGHBOURS)[1][:, -1]))
+            sharpness = 1 / max(reach**2 / 2, 0.01)
+
+        wanted = np.concatenate([probabilities, np.eye(classes)[space.labels]]) - 1 / classes
+        weights = np.where(space.from_target, 1 / count, SOURCE_SHARE_IN_HEAD / len(space.labels))
+        roots = np.sqrt(np.concatenate([np.full(count, 1 / count), weights]))[:, None]
+        basis = kernel_basis(points, landmarks, sharpness)
+        (solution,) = ridge_weights(basis * roots, wanted * roots, [HEAD_RIDGE])
+        scores = basis[:count] @ solution
+        scale = minimize_scalar(
+            lambda scale: -(probabilities * log_softmax(scale * scores, 1)).sum(), bounds=(1, 30)
+        ).x
+        placing = space.rooted, space.target_centre, space.axes / height
+        return KernelHead(*placing, landmarks, sharpness, scale * solution.T, np.zeros(classes))
+
     def label(self, data: FeatureSet, quick: bool = False) -> tuple[Space, Vote]:
-        space = space_of(data, self.components, quick)
-        rounds = min(self.rounds, PREVIEW_ROUNDS) if quick else self.rounds
-        known = data.stated_priors is not None
-        return space, vote(space, first_priors(data), known, self.neighbours, rounds, quick)
+        """Label the target. If `quick`, with fewer source items, members and rounds."""
+        space = Space.of(data, self.components, quick)
+        settings = replace(self, rounds=min(self.rounds, PREVIEW_ROUNDS)) if quick else self
+        return space, settings.vote(data, space, quick)
 
     def alone(self, data: FeatureSet) -> Head:
-        space, result = self.label(data)
-        return distil(space, result.probabilities, self.landmarks, data.seed)
+        """Return the ensemble's head, without the source-only model."""
+        space, vote = self.label(data)
+        return self.distil(space, vote.probabilities, data.seed)
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
         parts = self.alone(data), DomainScaling().fit(data, source_only)
         return Mixture((WEIGHT, 1 - WEIGHT), parts=parts)
 
     def preview(self, data: FeatureSet, source_only: Head) -> np.ndarray:
-        own = self.label(data, quick=True)[1].probabilities
-        return WEIGHT * own + (1 - WEIGHT) * DomainScaling().preview(data, source_only)
+        voted = self.label(data, quick=True)[1].probabilities
+        return WEIGHT * voted + (1 - WEIGHT) * DomainScaling().preview(data, source_only)
 
 
-# A logistic head on an encoder's features, with each domain about its own centre.
+# Centring alone: a logistic head, with each domain about its own centre.
 
-INVERSE_PENALTY = 10
-"""scikit-learn's C, for rows of unit length."""
+CENTRED_STRENGTH = 0.1
+"""scikit-learn's 1 / C, for rows of unit length."""
 
 
 class CentredLogistic:
-    """The target's mean is put where a source with the class shares `priors` would have its own."""
+    """The target's mean is put where a source with the class `priors` would have its own."""
 
     def __init__(self, space: Space, priors: np.ndarray) -> None:
         self.space, self.height = space, plane_height(space.labelled)
         self.offset = (priors @ space.means).astype(np.float32)
-        from_target = (space.sample_domain == FROM_TARGET)[:, None]
-        self.labelled = on_sphere(space.labelled + self.offset * from_target, self.height)
-        self.solver = LogisticRegression(
-            C=INVERSE_PENALTY, max_iter=ITERATIONS, tol=TOLERANCE, warm_start=True
-        )
+        self.solver = Logistic(len(space.means))
         self.refit(space.target[:0], space.labels[:0])
 
-    def _points(self, target: np.ndarray) -> np.ndarray:
-        return np.asarray(on_sphere(target + self.offset, self.height))
-
     def refit(self, target: np.ndarray, labels: np.ndarray) -> None:
-        """On the labelled items and these rows of the target, starting from the last fit."""
-        solver, rows = self.solver, np.concatenate([self.labelled, self._points(target)])
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            solver.fit(rows, np.concatenate([self.space.labels, labels]))
-        self.weight = np.zeros((len(self.space.means), rows.shape[1]), np.float32)
-        self.bias = np.full(len(self.weight), NEVER, np.float32)
-        self.bias[solver.classes_] = 0
-        # With two classes scikit-learn keeps the second one's logit only.
-        scored = solver.classes_[-len(solver.coef_) :]
-        self.weight[scored], self.bias[scored] = solver.coef_, solver.intercept_
+        """Fit on the labelled items and these rows of the target, starting from the last fit."""
+        labelled = self.space.labelled + self.offset * self.space.from_target[:, None]
+        rows = on_sphere(np.concatenate([labelled, target + self.offset]), self.height)
+        labels = np.concatenate([self.space.labels, labels])
+        self.weight, self.bias = self.solver.fit(rows, labels, CENTRED_STRENGTH, None)
 
     def on_target(self) -> np.ndarray:
-        return np.asarray(base_softmax(self._points(self.space.target) @ self.weight.T + self.bias))
+        points = on_sphere(self.space.target + self.offset, self.height)
+        return np.asarray(softmax(points @ self.weight.T + self.bias, 1), np.float32)
 
     def head(self) -> KernelHead:
-        space = self.space
-        return KernelHead(
-            rooted=space.rooted,
-            centre=space.target_centre - np.linalg.lstsq(space.axes.T, self.offset)[0],
-            projection=space.axes / self.height,
-            landmarks=self.weight[:0],
-            sharpness=1.0,
-            weight=self.weight,
-            bias=self.bias,
-        )
+        """Return it as a kernel head without landmarks."""
+        centre = self.space.target_centre - np.linalg.lstsq(self.space.axes.T, self.offset)[0]
+        placing = self.space.rooted, centre, self.space.axes / self.height
+        return KernelHead(*placing, self.weight[:0], 1.0, self.weight, self.bias)
 
 
 class Centring(Adapter):
@@ -378,4 +380,4 @@ class Centring(Adapter):
         return embedding_obstacle(diagnosis)
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
-        return CentredLogistic(space_of(data), first_priors(data)).head()
+        return CentredLogistic(Space.of(data), first_priors(data)).head()

@@ -1,35 +1,72 @@
-"""Coordinates in which distances between one domain's items mean something, whatever the units."""
+"""Distances between items' features: coordinates, neighbours, and the size of a shift.
+
+scikit-learn is imported only where it is used, since it is slow to load and `predict` does without.
+"""
 
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Self
 
 import numpy as np
-from scipy import linalg
+from scipy import sparse
 
-from acclimate.data.domains import FROM_TARGET
-from acclimate.models.heads import compressed, signed_root
-from acclimate.models.priors import mixing_priors
-
-# Coordinates in which distances between one domain's items mean something, whatever the units.
+from acclimate.models.heads import compressed
 
 SAMPLE = 4000
+"""Enough items to measure a domain's means, spreads and axes."""
 TAIL = 0.005
+"""The share of a column's values at each end that does not count towards its spread."""
 FURTHEST = 5
-"""Deviations. Past that a cell is simply far off."""
+"""In standard deviations. Past that, a cell is simply far off."""
 COMPONENTS = 128
 INDICATOR_SPREAD = 0.5
-"""Standardising a rare category would make its few items remote from all others."""
+"""Of a 0/1 feature. Standardising a rare category would make its few items remote from the rest."""
 NOISE_FLOOR = 0.003
-"""Directions holding less than this share of the variance are not magnified by whitening."""
+"""Directions that hold less than this share of the variance are not magnified by whitening."""
+NEIGHBOURS = 10
+
+
+def sample(rows: np.ndarray, most: int = SAMPLE) -> np.ndarray:
+    """Return at most so many rows in random order, since files are often sorted."""
+    return rows[np.random.default_rng(0).permutation(len(rows))[:most]]
+
+
+def class_means(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return one row for each class that occurs."""
+    return np.stack([rows[labels == label].mean(0) for label in np.unique(labels)])
+
+
+# Coordinates in which distances mean something, whatever the features' units.
+
+
+def divisors(spread: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """Return the spreads, with infinity for a feature that varies only by rounding."""
+    return np.where(spread > 1e-7 * np.abs(centre), spread, np.inf)
+
+
+def without_tails(rows: np.ndarray, tail: float = TAIL) -> np.ndarray:
+    """Clip each column to its bulk, or one wild cell would decide its spread."""
+    return np.asarray(rows.clip(*np.quantile(rows, [tail, 1 - tail], axis=0, method="nearest")))
+
+
+def standardised(
+    rows: np.ndarray, measured: np.ndarray, like: np.ndarray | None = None
+) -> np.ndarray:
+    """Put the `measured` features in deviations of `like`, or else their own. The rest are 0/1."""
+    like = without_tails(rows if like is None else like)
+    centre = like.mean(0, dtype=np.float64)
+    scaled = (rows - centre) / divisors(like.std(0, dtype=np.float64), centre)
+    return np.where(measured, scaled.clip(-FURTHEST, FURTHEST), rows).astype(np.float32)
 
 
 @dataclass(frozen=True)
 class Scaler:
+    """One domain's means and spreads, in the form that a head stores."""
+
     centre: np.ndarray
     scale: np.ndarray
 
     @classmethod
-    def of(cls, rows: np.ndarray) -> "Scaler":
+    def of(cls, rows: np.ndarray) -> Self:
         rows = sample(rows)
         centre, spread = rows.mean(0, dtype=np.float64), rows.std(0, dtype=np.float64)
         spread = np.where(spread > 1e-7 * np.abs(centre), spread, np.abs(centre).clip(1))
@@ -40,9 +77,13 @@ class Scaler:
         return compressed((rows - self.centre) * self.scale)
 
 
-def sample(rows: np.ndarray, most: int = SAMPLE) -> np.ndarray:
-    """In random order, since files are often sorted."""
-    return rows[np.random.default_rng(0).permutation(len(rows))[:most]]
+def whitening(variances: np.ndarray, strength: float) -> np.ndarray:
+    """Return a factor for each principal component that evens out the large variances.
+
+    At strength 1 it does so fully, and at 0 not at all.
+    """
+    floor = NOISE_FLOOR * variances.sum() + 1e-12
+    return np.asarray((1 + variances / floor) ** (-strength / 2), np.float32)
 
 
 @dataclass(frozen=True)
@@ -50,46 +91,25 @@ class Axes:
     """The leading principal axes of some points."""
 
     directions: np.ndarray
-    """(D, components)."""
+    """(features, components)."""
     variances: np.ndarray
 
     @classmethod
-    def of(cls, points: np.ndarray) -> "Axes":
-        from sklearn.utils.extmath import randomized_svd  # Slow to import.
+    def of(cls, points: np.ndarray) -> Self:
+        from sklearn.utils.extmath import randomized_svd
 
         _, sizes, rows = randomized_svd(points, COMPONENTS, n_iter=2, random_state=0)
         return cls(rows[:COMPONENTS].T, sizes[:COMPONENTS] ** 2 / len(points))
 
     def whitened(self, strength: float) -> np.ndarray:
-        """A projection, fully white at strength 1, under which the points' typical length is 1."""
-        floor = NOISE_FLOOR * self.variances.sum() + 1e-12
-        factors = (1 + self.variances / floor) ** (-strength / 2)
+        """Return a projection with that `whitening`, under which a point's typical length is 1."""
+        factors = whitening(self.variances, strength)
         length = np.sqrt(self.variances @ factors**2) + 1e-6
         return (self.directions * factors / length).astype(np.float32)
 
 
-def squared_distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    lengths = np.square(rows).sum(1)[:, None] + np.square(others).sum(1)
-    return (lengths - 2 * rows @ others.T).clip(0)
-
-
-def standardised(
-    rows: np.ndarray, measured: np.ndarray, like: np.ndarray | None = None
-) -> np.ndarray:
-    """`measured` features in deviations of `like`, or else their own. The rest are 0 or 1."""
-    like = rows if like is None else like
-    # Or one wild cell would squash its whole column.
-    like = like.clip(*np.quantile(like, [TAIL, 1 - TAIL], axis=0, method="nearest"))
-    centre, spread = like.mean(0, dtype=np.float64), like.std(0, dtype=np.float64)
-    scaled = (rows - centre) / np.where(spread > 1e-7 * np.abs(centre), spread, np.inf)
-    return np.where(measured, scaled.clip(-FURTHEST, FURTHEST), rows).astype(np.float32)
-
-
-# The common space in which source and target features are compared.
-
-SKEWED = 0.5
-WHITENING_FLOOR = 0.003
-"""Directions holding less than this share of the variance are noise, and are not magnified."""
+def unit(rows: np.ndarray) -> np.ndarray:
+    return np.asarray(rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-12), np.float32)
 
 
 def typical_length(rows: np.ndarray) -> float:
@@ -97,110 +117,125 @@ def typical_length(rows: np.ndarray) -> float:
 
 
 def plane_height(rows: np.ndarray) -> float:
-    """Direction alone separates classes in many dimensions; in few, length matters too."""
+    """Return the height from which `on_sphere` should project these rows.
+
+    Direction alone separates classes in many dimensions. In few, length matters too.
+    """
     return typical_length(rows) * min(1, 8 / rows.shape[1])
 
 
-def class_means(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """One row for each class that occurs."""
-    return np.stack([rows[labels == label].mean(0) for label in np.unique(labels)])
+# Nearest neighbours, and the graph that they form.
+
+
+def squared_distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    lengths = np.square(rows).sum(1)[:, None] + np.square(others).sum(1)
+    return (lengths - 2 * rows @ others.T).clip(0)
+
+
+def nearest_in(known: np.ndarray, rows: np.ndarray | None, count: int) -> tuple[np.ndarray, ...]:
+    """Return the (N, count) positions in `known` of each row's neighbours, and their distances.
+
+    Without `rows`, they are those of the known rows themselves, each one left out of its own.
+    """
+    from sklearn.neighbors import NearestNeighbors
+
+    count = min(count, len(known) - (rows is None))
+    return NearestNeighbors(algorithm="brute").fit(known).kneighbors(rows, count)[::-1]
+
+
+def neighbour_graph(
+    points: np.ndarray, count: int = NEIGHBOURS, classes: int | None = None
+) -> sparse.csr_array:
+    """Return a row-stochastic (N, N) graph.
+
+    Mutual neighbours weigh most, so that hubs do not bridge classes. With few items for each of
+    the `classes` it takes fewer neighbours, since the others would belong to other classes.
+    """
+    size = len(points)
+    count = min(count, int(size / classes / 1.5)) if classes else count
+    if size < 2 or not count:
+        return sparse.eye_array(size, dtype=np.float32, format="csr")
+    index = nearest_in(points, None, count)[0]
+    starts = np.arange(size + 1) * index.shape[1]
+    links = sparse.csr_array((np.ones(index.size, np.float32), index.ravel(), starts), (size, size))
+    weights = links * links.T + 0.1 * (links + links.T)
+    return (sparse.diags_array(1 / weights.sum(1)) @ weights).tocsr()
+
+
+def propagated(graph: sparse.csr_array, values: np.ndarray, share: float, steps: int) -> np.ndarray:
+    """Smooth values by label propagation. Each item takes that `share` from its neighbours."""
+    smoothed = values
+    for _ in range(steps):
+        smoothed = (1 - share) * values + share * (graph @ smoothed)
+    return smoothed
+
+
+def coherence(graph: sparse.csr_array, labels: np.ndarray) -> float:
+    """Return how much more often than by chance neighbours share a label, from 0 to 1."""
+    links = graph.tocoo()
+    same = links.data[labels[links.row] == labels[links.col]].sum() / len(labels)
+    chance = np.square(np.bincount(labels) / len(labels)).sum()
+    return float((same - chance) / max(1 - chance, 0.05))
+
+
+# How far the target lies from the source, judged by their features alone.
+
+SHIFT_SAMPLE, FEWEST = 1000, 10
+"""The most items of each domain that are compared, and the fewest that say anything of one."""
+USUAL = 0.9
+"""An item is outside the source if it lies further from it than this share of its own items do."""
+SIGNIFICANT = 3
+"""Standard errors by which the domains must be told apart better than by chance."""
 
 
 @dataclass(frozen=True)
-class Space:
-    rooted: np.ndarray
-    source_centre: np.ndarray
-    target_centre: np.ndarray
-    axes: np.ndarray
-    """(features, components): per-feature scaling, then the principal axes of both domains."""
-    variances: np.ndarray
-    labelled: np.ndarray
-    """(N, components): each source about its own centre, target items about the target's."""
-    target: np.ndarray
-    labels: np.ndarray
-    sample_domain: np.ndarray
-    means: np.ndarray
-    """(classes, components), about the source's centre."""
-
-    @cached_property
-    def drift(self) -> float:
-        """The squared gap between the domains' means, in units of the gap between classes.
-
-        What a change in class shares or sampling noise would explain is left out.
-        """
-        evened = self.whitening(1)
-        means = self.means * evened
-        _, gap = mixing_priors(means, self.shift * evened)
-        noise = (self.target * evened).var(0).sum() * (1 / len(self.target) + 1 / len(self.labels))
-        return float(max(0, gap - noise) / (np.square(means).sum(1).mean() + 1e-12))
-
-    @property
-    def shift(self) -> np.ndarray:
-        return np.asarray((self.target_centre - self.source_centre) @ self.axes)
-
-    def whitening(self, strength: float) -> np.ndarray:
-        """Per-component factors that even out the large variances, fully at strength 1."""
-        floor = WHITENING_FLOOR * self.variances.sum() + 1e-12
-        return np.asarray((1 + self.variances / floor) ** (-strength / 2), np.float32)
+class Shift:
+    size: float = 0
+    """From 0, where no classifier tells the domains apart, to 1, where one always does."""
+    outside: float = 0
+    """The share of the target that is further from the source than source items are."""
+    significant: bool = False
+    gap: float = 0
+    """A typical target item's distance to the source's items, over that of a source item."""
 
 
-def _rooted(source: np.ndarray) -> np.ndarray:
-    """Counts, energies and ReLU outputs are skewed, and compare better after a square root."""
-    deviations = source - source.mean(0)
-    skew = np.abs((deviations**3).mean(0)) / (deviations.std(0) ** 3 + 1e-30)
-    skewed = np.median(skew) > SKEWED
-    return np.asarray(skewed * (1e-3 * np.abs(source).mean(0) + 1e-6), np.float32)
+def _separation(rows: np.ndarray, in_target: np.ndarray) -> float:
+    """Return a ridge classifier's AUC on held-out halves. Absolute values expose a new spread."""
+    from sklearn.linear_model import RidgeClassifier
+    from sklearn.model_selection import PredefinedSplit, cross_val_score
+
+    classifier = RidgeClassifier(0.05 * len(rows) / 2)
+    rows, halves = np.hstack([rows, np.abs(rows)]), PredefinedSplit(np.arange(len(rows)) % 2)
+    return float(cross_val_score(classifier, rows, in_target, cv=halves, scoring="roc_auc").mean())
 
 
-def _class_signal(rows: np.ndarray, class_centres: np.ndarray) -> np.ndarray:
-    """Each feature's correlation with the class, from 0 to 1."""
-    return np.asarray(class_centres.std(0) / (rows.std(0) + 1e-30)).clip(1e-3, 1)
+def measure_shift(source: np.ndarray, target: np.ndarray, measured: np.ndarray) -> Shift:
+    """Compare samples of the two domains. `measured` marks the features that are not 0/1 flags."""
+    if min(len(source), len(target)) < FEWEST:
+        return Shift()
+    generator = np.random.default_rng(0)
+    source, target = (
+        one[generator.permutation(len(one))[:SHIFT_SAMPLE]] for one in (source, target)
+    )
+    rows, count = np.concatenate([source, target]).astype(np.float64), len(source)
+    spread = rows[:count].std(0)
+    spread = np.where(spread > 0, spread, rows.std(0) / FURTHEST)
+    spread = np.where(measured & (spread > 0), spread, 1)
+    rows = ((rows - rows[:count].mean(0)) / spread).clip(-FURTHEST, FURTHEST)
+    if (width := rows.shape[1]) > 2 * COMPONENTS:
+        # A random projection keeps distances, at a fraction of the cost.
+        rows = rows @ generator.normal(0, width**-0.5, (width, 2 * COMPONENTS))
+    area = _separation(rows, np.arange(len(rows)) >= count)
+    chance_error = np.sqrt((1 / count + 1 / len(target)) / 12)
 
-
-def usual_components(labels: np.ndarray) -> int:
-    return int(np.clip(2 * (labels.max() + 1), 128, 512))
-
-
-def common_space(
-    labelled: np.ndarray,
-    labels: np.ndarray,
-    sample_domain: np.ndarray,
-    target: np.ndarray,
-    components: int | None = None,
-    by_signal: bool = False,
-) -> Space:
-    """Features count equally, or `by_signal` as far as they tell the source's classes apart."""
-    components = components or usual_components(labels)
-    rooted = _rooted(labelled)
-    labelled, target = signed_root(labelled, rooted), signed_root(target, rooted)
-    from_source = sample_domain != FROM_TARGET
-    # Centres weigh the classes equally, so that an imbalanced source does not look like a shift.
-    means = np.zeros((labels.max() + 1, labelled.shape[1]), np.float32)
-    means[np.unique(labels)] = class_means(labelled, labels)
-    means[np.unique(labels[from_source])] = class_means(labelled[from_source], labels[from_source])
-    source_centre, target_centre = means[np.unique(labels)].mean(0), target.mean(0)
-    centred = labelled - target_centre
-    for origin in np.unique(sample_domain[from_source]):
-        own = sample_domain == origin
-        centred[own] = labelled[own] - source_centre - (labelled[own] - means[labels[own]]).mean(0)
-
-    spread = np.sqrt((centred[from_source].var(0) + target.var(0)) / 2)
-    scale = 1 / np.where(spread > 1e-6 * np.abs(source_centre), spread, np.inf)
-    if by_signal:
-        scale *= _class_signal(centred[from_source], means[labels[from_source]])
-    parts = centred * scale, (target - target_centre) * scale
-    covariance = sum(part.T @ part / len(part) for part in parts)
-    kept = [max(0, len(scale) - components), len(scale) - 1]
-    variances, axes = linalg.eigh(covariance, subset_by_index=kept)
-    return Space(
-        rooted,
-        source_centre,
-        target_centre,
-        scale[:, None] * axes,
-        variances.clip(0),
-        parts[0] @ axes,
-        parts[1] @ axes,
-        labels,
-        sample_domain,
-        (means - source_centre) * scale @ axes,
+    squares = squared_distances(rows, rows[:count])
+    np.fill_diagonal(squares, np.inf)
+    # The third neighbour, so that duplicates do not make the source look dense.
+    gaps = np.sqrt(np.partition(squares, 2, axis=1)[:, 2]) + 1e-3
+    beyond = np.mean(gaps[count:] > np.quantile(gaps[:count], USUAL))
+    return Shift(
+        size=max(0, 2 * area - 1),
+        outside=float(max(0, beyond - (1 - USUAL)) / USUAL),
+        significant=bool(area - 0.5 > SIGNIFICANT * chance_error),
+        gap=float(np.median(gaps[count:]) / np.median(gaps[:count])),
     )

@@ -1,30 +1,34 @@
-"""What a way to learn from labelled features must answer."""
+"""What learners work on and return: both domains as arrays, and a cross-validated model."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
 from acclimate.data.domains import FROM_TARGET, stratified_sample
-from acclimate.data.splitters import BY_ROW, FOLDS, Splitter
+from acclimate.data.splitters import BY_ROW, FOLDS, Splitter, as_strata
+from acclimate.models.feature_space import Shift, measure_shift
 from acclimate.models.formats import Columns
-from acclimate.models.geometry import Shift, measure_shift
 from acclimate.models.heads import LEAST_PROBABILITY, Head, Mixture
 from acclimate.models.tasks.base import Task
 from acclimate.models.view_embedding import Families
 
-# Both domains as arrays: all that learners and adapters work on.
-
 ENOUGH_HELD_OUT = 3000
+"""If one fold holds out this many rows, the other folds are not fitted."""
+SHARPNESS_RANGE = (0.02, 8)
+
+Folds = Sequence[np.ndarray]
+"""The positions that each fold holds out."""
 
 
 @dataclass(frozen=True)
 class FeatureSet:
+    """All that learners and adapters see. It has no field for the target's labels."""
+
     source: np.ndarray
     """float32 (N, D)."""
     labels: np.ndarray
@@ -34,23 +38,24 @@ class FeatureSet:
     """float32 (M, D). It may be empty."""
     task: Task
     columns: Columns | None = None
+    """How the features divide into a table's columns, if they are those."""
     stated_priors: np.ndarray | None = None
     seed: int = 0
     unlearnt: bool = False
-    """As `Encoder.is_unlearnt`."""
+    """Whether the encoder measures whatever might matter, so that many features are noise."""
     splitter: Splitter = BY_ROW
     views: Families = field(default_factory=dict)
-    """Of items of both domains, if this kind of data has families of views."""
+    """Features of augmented items of both domains, if this kind of data has views."""
     groups: np.ndarray | None = None
-    """As `Labelled.groups`."""
+    """Each source item's site or period, if the splitter holds those out whole."""
     class_vectors: np.ndarray | None = None
-    """(classes, D), as `Encoder.vectors_of` gives them."""
+    """(classes, D): the features of each class's name, if the encoder reads words."""
     copies: np.ndarray | None = None
     """Equal for source items that are copies of one another, which are held out together."""
     weights: np.ndarray | None = None
-    """As `Labelled.weights`. Only learners heed them: adapters get the `unweighted` set."""
+    """The user's sample weights. Only learners heed them: adapters get the `unweighted` set."""
     draws: np.ndarray | None = None
-    """With weights, how often each item is in the `weighted_sample`."""
+    """With weights, how often each item is in a sample that is drawn in proportion to them."""
 
     @property
     def classes(self) -> int:
@@ -77,26 +82,35 @@ class FeatureSet:
         return self.task.score(predictions, labels, self.labels)
 
     def folds(self, whole: bool = False) -> list[np.ndarray]:
-        """The positions that each holds out. Unless `whole`, one does for many ungrouped rows."""
-        if self.groups is not None:
-            return self.splitter.split(self.task.strata(self.labels), self.groups, self.seed)
-        copies = np.arange(len(self.labels)) if self.copies is None else self.copies
-        parts = self.splitter.split(self.task.strata(self.labels), copies, self.seed)
-        if whole or len(parts[0]) < ENOUGH_HELD_OUT:
+        """Return the positions that each fold holds out. Unless `whole`, one may do for all."""
+        together = self.copies if self.groups is None else self.groups
+        together = np.arange(len(self.labels)) if together is None else together
+        parts = self.splitter.split(as_strata(self.labels), together, self.seed)
+        if whole or self.groups is not None or len(parts[0]) < ENOUGH_HELD_OUT:
             return parts
         return [np.random.default_rng(self.seed).permutation(parts[0])[: 4 * ENOUGH_HELD_OUT]]
 
-    def sampled(self, most: int) -> "FeatureSet":
-        """With about `most` source items, every class and every labelled target item among them."""
-        share, strata = min(1, most / len(self.labels)), self.task.strata(self.labels)
-        chosen = stratified_sample(strata, share, self.seed, "sample", least=10)
+    def with_source(self, index: np.ndarray) -> Self:
+        names = "source", "labels", "sample_domain", "groups", "copies", "weights", "draws"
+        parts = {name: values for name in names if (values := getattr(self, name)) is not None}
+        return replace(self, **{name: values[index] for name, values in parts.items()})
+
+    def without(self, held: np.ndarray) -> Self:
+        """Return what a model may learn from, if it is to be tested on `held`."""
+        groups = np.arange(len(self.labels)) if self.groups is None else self.groups
+        return self.with_source(self.splitter.rest(groups, held))
+
+    def sampled(self, most: int) -> Self:
+        """Keep about `most` source items, with every class and every labelled target item."""
+        share = min(1, most / len(self.labels))
+        chosen = stratified_sample(as_strata(self.labels), share, self.seed, "sample", least=10)
         return self.with_source(np.flatnonzero(chosen | (self.sample_domain == FROM_TARGET)))
 
     def drawn(self, positions: np.ndarray) -> np.ndarray:
         """Return the positions, each as often as it counts in a score."""
         return positions if self.draws is None else np.repeat(positions, self.draws[positions])
 
-    def unweighted(self) -> "FeatureSet":
+    def unweighted(self) -> Self:
         """Return the set in which the weights have become numbers of copies."""
         if self.draws is None:
             return self
@@ -104,28 +118,31 @@ class FeatureSet:
         copies = positions if self.copies is None else self.copies[positions]
         return replace(self.with_source(positions), copies=copies, weights=None, draws=None)
 
-    def with_source(self, index: np.ndarray) -> "FeatureSet":
-        names = "source", "labels", "sample_domain", "groups", "copies", "weights", "draws"
-        parts = {name: values for name in names if (values := getattr(self, name)) is not None}
-        return replace(self, **{name: values[index] for name, values in parts.items()})
 
-    def without(self, held: np.ndarray) -> "FeatureSet":
-        """What a model may learn from, if it is to be tested on `held`."""
-        groups = np.arange(len(self.labels)) if self.groups is None else self.groups
-        return self.with_source(self.splitter.rest(groups, held))
+@dataclass(frozen=True)
+class HeldOut:
+    """A model's predictions for source items that it did not learn from, and their labels."""
 
+    probabilities: np.ndarray
+    labels: np.ndarray
 
-# What a way to learn from labelled features must answer.
+    @property
+    def accuracy(self) -> float:
+        return float(np.mean(self.probabilities.argmax(1) == self.labels))
 
 
 @dataclass(frozen=True)
 class CrossFit:
-    """One kind of model, fitted on the whole source and without each of its folds."""
+    """One kind of model, fitted on the whole source and without each of its folds.
+
+    A *learner* is a function from a `FeatureSet` and its folds to this. It may choose its settings
+    on the folds, and never reads the target.
+    """
 
     description: str
     data: FeatureSet
     head: Head
-    folds: Sequence[np.ndarray]
+    folds: Folds
     fold_heads: Sequence[Head]
     """Each never saw the positions of its fold."""
     held_out: np.ndarray
@@ -135,20 +152,24 @@ class CrossFit:
 
     @classmethod
     def of(
-        cls,
-        description: str,
-        data: FeatureSet,
-        head: Head,
-        folds: Sequence[np.ndarray],
-        fold_heads: Sequence[Head],
+        cls, name: str, data: FeatureSet, head: Head, folds: Folds, heads: Sequence[Head]
     ) -> Self:
-        pairs = zip(map(data.drawn, folds), fold_heads, strict=True)
-        held_out = np.concatenate([data.predict(own, data.source[held]) for held, own in pairs])
-        return cls(description, data, head, folds, fold_heads, held_out)
+        pairs = zip(map(data.drawn, folds), heads, strict=True)
+        held_out = np.concatenate([data.predict(one, data.source[held]) for held, one in pairs])
+        return cls(name, data, head, folds, heads, held_out)
 
     @property
     def held(self) -> np.ndarray:
         return self.data.drawn(np.concatenate(self.folds))
+
+    @property
+    def held_out_labels(self) -> np.ndarray:
+        return np.asarray(self.data.labels[self.held])
+
+    def wrapped(self, wrap: Callable[[Head], Head], **changes: Any) -> Self:
+        """Return the fit with each of its heads wrapped, and with other fields changed."""
+        heads = list(map(wrap, self.fold_heads))
+        return replace(self, head=wrap(self.head), fold_heads=heads, **changes)
 
     def unweighted(self) -> Self:
         """Return the same models, with `data.unweighted()` as their data."""
@@ -161,66 +182,51 @@ class CrossFit:
         fit = self.of(self.description, self.data.unweighted(), self.head, folds, heads)
         return replace(fit, note=self.note)
 
-    @property
-    def held_out_labels(self) -> np.ndarray:
-        return np.asarray(self.data.labels[self.held])
 
-
-class Learner(ABC):
-    def suits(self, data: FeatureSet) -> bool:
-        return True
-
-    @abstractmethod
-    def fit(self, data: FeatureSet, folds: Sequence[np.ndarray]) -> CrossFit:
-        """It may choose its own settings on the folds. It never reads the target."""
-
-
-# Making held-out probabilities mean what they say.
-
-SHARPNESS_RANGE = (0.02, 8)
+# Calibration: making held-out probabilities mean what they say.
 
 
 def _logarithms(probabilities: np.ndarray) -> np.ndarray:
     return np.log(probabilities.clip(LEAST_PROBABILITY), dtype=np.float64)
 
 
-def sharpened(probabilities: np.ndarray, sharpness: float, priors: np.ndarray) -> np.ndarray:
-    """Log-probabilities, with the evidence beyond the class shares scaled by `sharpness`."""
+def _sharpened(probabilities: np.ndarray, sharpness: float, priors: np.ndarray) -> np.ndarray:
+    """Return log-probabilities, with the evidence beyond the class priors scaled by `sharpness`."""
     prior = _logarithms(priors)
     return np.asarray(log_softmax(prior + sharpness * (_logarithms(probabilities) - prior), 1))
 
 
-def losses(logarithms: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Cross-entropy, allowing one mistake in N, or a flawless sample would justify certainty."""
+def cross_entropy(logarithms: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return each item's loss, allowing one mistake in N so that no sample justifies certainty."""
     doubt = 1 / (len(labels) + 2)
-    own = logarithms[np.arange(len(labels)), labels]
-    return np.asarray(-(1 - doubt) * own - doubt * logarithms.mean(1))
+    of_label = logarithms[np.arange(len(labels)), labels]
+    return np.asarray(-(1 - doubt) * of_label - doubt * logarithms.mean(1))
 
 
 def best_sharpness(
     probabilities: np.ndarray, labels: np.ndarray, priors: np.ndarray, counts: np.ndarray
 ) -> float:
-    """`counts` are the source's items in each class."""
+    """Return the inverse temperature of least loss. `counts` are the sizes of the classes."""
     # An item whose class its fold never saw would favour the head that is least sure of anything.
     if not (fair := counts[labels] >= FOLDS).any():
         return 1.0
     probabilities, labels = probabilities[fair], labels[fair]
 
     def loss(exponent: float) -> float:
-        return float(losses(sharpened(probabilities, np.exp(exponent), priors), labels).mean())
+        return cross_entropy(_sharpened(probabilities, np.exp(exponent), priors), labels).mean()
 
     found = minimize_scalar(loss, bounds=np.log(SHARPNESS_RANGE), options={"xatol": 0.01})
     return float(np.exp(found.x))
 
 
 def calibrated(fit: CrossFit) -> CrossFit:
-    """By one temperature, which is fitted to the held-out predictions."""
+    """Scale a classifier by one temperature, which is fitted to its held-out predictions."""
+    if not fit.data.task.classes:
+        return fit
     priors, counts = fit.data.source_priors, np.bincount(fit.data.labels)
     sharpness = best_sharpness(fit.held_out, fit.held_out_labels, priors, counts)
     odds = (1 - sharpness) * _logarithms(priors)
-    head, *fold_heads = (
-        Mixture(parts=(head,), sharpness=sharpness, log_odds=odds)
-        for head in (fit.head, *fit.fold_heads)
+    return fit.wrapped(
+        lambda head: Mixture(parts=(head,), sharpness=sharpness, log_odds=odds),
+        held_out=np.exp(_sharpened(fit.held_out, sharpness, priors)).astype(np.float32),
     )
-    held_out = np.exp(sharpened(fit.held_out, sharpness, priors)).astype(np.float32)
-    return replace(fit, head=head, fold_heads=fold_heads, held_out=held_out)

@@ -1,30 +1,35 @@
 """LightGBM on a table's native categories and missing values."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from acclimate.compute import release_memory
 from acclimate.models.heads import Trees, native_rows
-from acclimate.models.learners.base import CrossFit, FeatureSet, Learner
+from acclimate.models.learners.base import CrossFit, FeatureSet, Folds, calibrated
+from acclimate.models.tasks.regression import as_regression
 
 FEWEST_ROWS = 40
 WIDEST, MOST_CLASSES = 400, 30
 """Wider tables are spectra, counts or embeddings, where trees are slow and seldom ahead."""
-MOST_ROUNDS, PATIENCE = 300, 10
-MOST_TREES = 900
+MOST_ROUNDS, MOST_TREES = 300, 900
 FEATURES_TRIED = 40
 MANY_ROWS = 100_000
 """Leaves this full have little noise to average out, so fewer and longer steps do as well."""
-EARLY_STOPPING = {"early_stopping_round": PATIENCE, "early_stopping_min_delta": 1e-3}
+EARLY_STOPPING = {"early_stopping_round": 10, "early_stopping_min_delta": 1e-3}
+
+
+def _objective(data: FeatureSet) -> dict[str, Any]:
+    if data.classes > 2:  # Each class needs trees of its own, so there is time for fewer rounds.
+        return {"objective": "multiclass", "num_class": data.classes, "learning_rate": 0.15}
+    if data.task.metric == "mae":  # Beyond half a deviation of the label, an error counts by size.
+        return {"objective": "huber", "alpha": 0.5, "metric": "l1", "learning_rate": 0.15}
+    return {"objective": "binary" if data.task.classes else "l2", "learning_rate": 0.1}
 
 
 def _settings(data: FeatureSet, rows: np.ndarray, is_randomised: bool) -> dict[str, Any]:
     return {
-        "learning_rate": 0.1,
-        **data.task.boosting,
+        **_objective(data),
         **({"learning_rate": 0.2} if len(rows) >= MANY_ROWS else {}),
         "num_leaves": 15 if len(rows) < 10_000 else 31,
         "min_data_in_leaf": int(np.clip(len(rows) // (5 * data.classes), 2, 20)),
@@ -44,82 +49,54 @@ def _settings(data: FeatureSet, rows: np.ndarray, is_randomised: bool) -> dict[s
     }
 
 
-class Trainer:
-    def __init__(self, data: FeatureSet, is_randomised: bool) -> None:
-        import lightgbm  # Only tables load it.
+def suits_trees(data: FeatureSet) -> bool:
+    is_narrow = data.measured.sum() <= WIDEST and data.classes <= MOST_CLASSES
+    return bool(data.columns is not None and len(data.labels) >= FEWEST_ROWS and is_narrow)
 
-        assert data.columns
+
+def fit_trees(data: FeatureSet, folds: Folds, is_randomised: bool = False) -> CrossFit:
+    """Boost for as many rounds as the first fold gains by. Groups differ, so there all folds count.
+
+    Random cuts, as in extra trees, give soft boundaries, which a site's offset hurts less.
+    """
+    import lightgbm  # Only tables load it.
+
+    assert data.columns
+    numbers, pairs = np.flatnonzero(data.measured), (data.columns.categories, data.columns.gaps)
+    layout = numbers, *(np.array(some, np.int64).reshape(-1, 2) for some in pairs)
+    trees_a_round = 1 if data.classes == 2 else data.classes
+    most = min(MOST_ROUNDS, MOST_TREES // trees_a_round)
+
+    def prepared(part: FeatureSet, like: Any = None) -> tuple[dict[str, Any], Any]:
         release_memory()
-        pairs = data.columns.categories, data.columns.gaps
-        numbers = np.flatnonzero(data.measured)
-        self.layout = numbers, *(np.array(some, np.int64).reshape(-1, 2) for some in pairs)
-        self.data, rows = data, native_rows(data.source, *self.layout)
-        self.settings = _settings(data, rows, is_randomised)
-        self.outputs = 1 if data.classes == 2 else data.classes
-        self.most = min(MOST_ROUNDS, MOST_TREES // self.outputs)
+        rows = native_rows(part.source, *layout)
+        targets = (
+            part.labels if part.task.classes else as_regression(part.task).targets(part.labels)
+        )
         coded = list(range(len(numbers), rows.shape[1]))
-        self.rows = lightgbm.Dataset(
-            rows, data.task.targets(data.labels), weight=data.weights, categorical_feature=coded
-        )
+        table = lightgbm.Dataset(rows, targets, like, part.weights, categorical_feature=coded)
+        return _settings(part, rows, is_randomised), table
 
-    def _head(self, booster: Any) -> Trees:
-        return Trees(booster.model_to_string(), self.data.classes, *self.layout)
+    def head_of(booster: Any) -> Trees:
+        return Trees(booster.model_to_string(), data.classes, *layout)
 
-    def train(self, rounds: int) -> Trees:
-        import lightgbm
-
-        return self._head(lightgbm.train(self.settings, self.rows, rounds))
-
-    def until_no_gain(self, held_out: FeatureSet) -> tuple[Trees, int]:
-        """Until the loss on `held_out` stops falling. Gives the rounds too."""
-        import lightgbm
-
-        check = self.rows.create_valid(
-            native_rows(held_out.source, *self.layout),
-            self.data.task.targets(held_out.labels),
-            held_out.weights,
-        )
-        booster = lightgbm.train(self.settings | EARLY_STOPPING, self.rows, self.most, [check])
-        return self._head(booster), max(1, booster.num_trees() // self.outputs)
-
-    def on_folds(self, folds: Sequence[np.ndarray]) -> tuple[list[Trees], int]:
-        """All in step, until their mean loss stops falling."""
-        import lightgbm
-
-        assert self.data.groups is not None
-        parts = [(self.data.splitter.rest(self.data.groups, held), held) for held in folds]
+    if data.groups is None:
+        settings, table = prepared(data.without(folds[0]))
+        check = prepared(data.with_source(folds[0]), like=table)[1]
+        first = lightgbm.train(settings | EARLY_STOPPING, table, most, [check])
+        heads, rounds = [head_of(first)], max(1, first.num_trees() // trees_a_round)
+        for held in folds[1:]:
+            heads.append(head_of(lightgbm.train(*prepared(data.without(held)), rounds)))
+    else:
+        settings, table = prepared(data)
+        splits = [(data.splitter.rest(data.groups, held), held) for held in folds]
         found: Any = lightgbm.cv(
-            self.settings | EARLY_STOPPING, self.rows, self.most, parts, return_cvbooster=True
-        )["cvbooster"]
-        return list(map(self._head, found.boosters)), max(1, found.best_iteration)
-
-
-@dataclass(frozen=True)
-class Boosting(Learner):
-    """The first fold sets the number of rounds. Groups differ, so there all the folds do."""
-
-    is_randomised: bool = False
-    """Cuts at random, as in extra trees, give soft boundaries. A site's offset hurts those less."""
-
-    def suits(self, data: FeatureSet) -> bool:
-        return (
-            data.columns is not None
-            and len(data.labels) >= FEWEST_ROWS
-            and data.measured.sum() <= WIDEST
-            and data.classes <= MOST_CLASSES
+            settings | EARLY_STOPPING, table, most, splits, return_cvbooster=True
         )
-
-    def fit(self, data: FeatureSet, folds: Sequence[np.ndarray]) -> CrossFit:
-        def on(part: FeatureSet) -> Trainer:
-            return Trainer(part, self.is_randomised)
-
-        if data.groups is None:
-            first, rounds = on(data.without(folds[0])).until_no_gain(data.with_source(folds[0]))
-            heads = [first, *(on(data.without(held)).train(rounds) for held in folds[1:])]
-        else:
-            heads, rounds = on(data).on_folds(folds)
-        # With one fold, a large source has spared so few items that a second fit would add nothing.
-        is_enough = data.groups is None and len(folds[0]) < len(data.labels) / 10
-        head = heads[0] if is_enough else on(data).train(round(1.1 * rounds))
-        kind = "boosted trees" + " with random cuts" * self.is_randomised
-        return CrossFit.of(kind, data, head, folds, heads)
+        heads = list(map(head_of, found["cvbooster"].boosters))
+        rounds = max(1, found["cvbooster"].best_iteration)
+    # With one fold, a large source has spared so few items that a second fit would add nothing.
+    is_enough = data.groups is None and len(folds[0]) < len(data.labels) / 10
+    head = heads[0] if is_enough else head_of(lightgbm.train(*prepared(data), round(1.1 * rounds)))
+    kind = "boosted trees" + " with random cuts" * is_randomised
+    return calibrated(CrossFit.of(kind, data, head, folds, heads))

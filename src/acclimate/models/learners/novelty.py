@@ -8,13 +8,14 @@ over the target's neighbour graph, since an unknown class is a cluster that fail
 
 import numpy as np
 
-from acclimate.models.feature_space import Axes, Scaler, class_means, plane_height
-from acclimate.models.geometry import nearest_in, neighbour_graph, unit
+from acclimate.models import feature_space
+from acclimate.models.feature_space import Axes, Scaler, class_means, nearest_in, plane_height, unit
 from acclimate.models.heads import NEIGHBOURS, Novelty, gap, on_sphere
 
 FEWEST_TARGET = 20
 """A smaller target has no clusters to go by, and the source stands in for it."""
-GRAPH_NEIGHBOURS, CLAIMS = 10, 3
+CLAIMS = 3
+"""How many target items a source item claims, if the domains are of one size."""
 INHERITED, SPREADING_STEPS = 0.9, 15
 LEAST_FAMILIARITY, CLAIMS_WEIGHT = 0.56, 0.3
 MOST_CLOSENESS = 0.7
@@ -23,10 +24,8 @@ as happens wherever a table's target reaches beyond the source."""
 STEEPNESS = 15.0
 
 
-def _signs(
-    source: np.ndarray, labels: np.ndarray, target: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The class means, scaled so that a typical member's closeness is 1, and (M, 2) signs."""
+def _signs(source: np.ndarray, labels: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return the class means, scaled so that a typical member's closeness is 1, and the signs."""
     means, sizes = unit(class_means(source, labels)), np.bincount(labels)
     claimed = nearest_in(target, source, max(CLAIMS, round(CLAIMS * len(target) / len(source))))[0]
     cosines, evenly = target @ means.T, 1 / sizes[labels] / len(sizes)
@@ -34,25 +33,21 @@ def _signs(
     # The target's class shares are unknown, so a class counts as it is or evened, if that is more.
     weights = np.maximum(evenly, 1 / len(source)).repeat(claimed.shape[1]) / claimed.shape[1]
     claims = np.bincount(claimed.ravel(), weights, len(target)) * len(target)
-    own = spread = np.column_stack([(target @ means.T).max(1), np.sqrt(claims)])
-    graph = neighbour_graph(target, min(GRAPH_NEIGHBOURS, int(len(target) / len(means) / 1.5)))
-    for _ in range(SPREADING_STEPS):
-        spread = (1 - INHERITED) * own + INHERITED * (graph @ spread)
-    return means, spread
+    signs = np.column_stack([(target @ means.T).max(1), np.sqrt(claims)])
+    graph = feature_space.neighbour_graph(target, classes=len(means))
+    return means, feature_space.propagated(graph, signs, INHERITED, SPREADING_STEPS)
 
 
 def fit_novelty(source: np.ndarray, labels: np.ndarray, target: np.ndarray) -> Novelty:
-    """From a few thousand features of each domain. The target's become the landmarks."""
+    """Fit on a few thousand items of each domain. The target's become the landmarks."""
     target = target if len(target) >= FEWEST_TARGET else source
     scalers = Scaler.of(source), Scaler.of(target)
     scale = 2**0.5 / np.hypot(1 / scalers[0].scale, 1 / scalers[1].scale)
-    placed = [
-        Scaler(scaler.centre, scale).place(rows)
-        for scaler, rows in zip(scalers, (source, target), strict=True)
-    ]
-    axes = Axes.of(np.concatenate(placed)).directions
-    height = plane_height(placed[1] @ axes)
-    known, landmarks = (on_sphere(rows @ axes, height) for rows in placed)
+    source = Scaler(scalers[0].centre, scale).place(source)
+    target = Scaler(scalers[1].centre, scale).place(target)
+    axes = Axes.of(np.concatenate([source, target])).directions
+    height = plane_height(target @ axes)
+    known, landmarks = on_sphere(source @ axes, height), on_sphere(target @ axes, height)
     means, signs = _signs(known, np.unique(labels, return_inverse=True)[1], landmarks)
     cosines = 1 - nearest_in(landmarks, None, NEIGHBOURS)[1] ** 2 / 2
     return Novelty(

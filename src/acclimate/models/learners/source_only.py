@@ -1,144 +1,144 @@
-"""The source-only model: the best that the source's labels give, chosen by cross-validation."""
+"""The source-only model: the best that the source's labels give, chosen by cross-validation.
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+It is a linear model, blended with boosted trees for a table, or with the class names where the
+encoder reads words.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from acclimate.models.heads import Blend, Mixture
-from acclimate.models.learners.base import CrossFit, FeatureSet, Learner, calibrated, losses
-from acclimate.models.learners.boosting import Boosting
-from acclimate.models.learners.linear import (
-    ClassNames,
-    Logistic,
-    OnLogScale,
-    Ridge,
-    balanced_accuracy,
-    earn_their_place,
-)
-from acclimate.models.tasks import regression as metrics
-from acclimate.models.tasks.regression import as_regression
+from acclimate.models.feature_space import class_means, sample
+from acclimate.models.heads import Blend, Linear, LogScale, Mixture, on_log_scale
+from acclimate.models.learners.base import CrossFit, FeatureSet, Folds, calibrated, cross_entropy
+from acclimate.models.learners.boosting import fit_trees, suits_trees
+from acclimate.models.learners.linear import fit_linear
 
-TREES_UNDER_SHIFT = 1 / 3
-"""Where the target is far off, the source says little about which model will carry over. Trees
-are flat beyond their last split, so they get the smaller part."""
-NAMES_UNDER_SHIFT = 1 / 2
-"""Names that know the source nearly as well as its labels do, and have none of its shortcuts."""
-
-
-def _weight_for_classes(linear: CrossFit, other: CrossFit, under_shift: float) -> float:
-    labels, shift = linear.held_out_labels, linear.data.shift.size
-    weights, own = np.linspace(0, 1, 11), (np.arange(len(labels)), labels)
-    mixed = np.outer(weights, other.held_out[own]) + np.outer(1 - weights, linear.held_out[own])
-    on_source = weights[np.log(mixed.clip(1e-6)).mean(1).argmax()]
-    return float((1 - shift) * on_source + shift * under_shift)
-
-
-def _tree_weight_for_classes(linear: CrossFit, trees: CrossFit) -> float:
-    return _weight_for_classes(linear, trees, TREES_UNDER_SHIFT)
-
-
-def _tree_weight_for_numbers(linear: CrossFit, trees: CrossFit) -> float:
-    """The best on the source where the domains are alike.
-
-    Under a shift each model errs in a way of its own, about in proportion to its error on the
-    source. Independent errors are best weighted by the inverse of their squares.
-    """
-    data, labels, weights = linear.data, linear.held_out_labels, np.linspace(0, 1, 11)
-    errors = 1 - np.array(
-        [data.score(w * trees.held_out + (1 - w) * linear.held_out, labels) for w in weights]
-    )
-    of_linear, of_trees = np.square(errors[[0, -1]]) + 1e-12
-    under_shift, shift = of_linear / (of_linear + of_trees), data.shift.size
-    return float((1 - shift) * weights[errors.argmin()] + shift * under_shift)
-
-
-def _class_losses(fit: CrossFit) -> np.ndarray:
-    return losses(np.log(fit.held_out.clip(1e-6)), fit.held_out_labels)
-
-
-def _number_losses(fit: CrossFit) -> np.ndarray:
-    task = as_regression(fit.data.task)
-    return metrics.losses(task.metric, task.numbers(fit.held_out[:, 0]) - fit.held_out_labels)
-
-
-@dataclass(frozen=True)
-class _Parts:
-    linear: Learner
-    losses: Callable[[CrossFit], np.ndarray]
-    tree_weight: Callable[[CrossFit, CrossFit], float]
-    blend: type[Mixture | Blend]
-    calibrated: Callable[[CrossFit], CrossFit] = lambda fit: fit
-
-
-_BY_TASK = {
-    "classification": _Parts(
-        Logistic(), _class_losses, _tree_weight_for_classes, Mixture, calibrated
-    ),
-    "regression": _Parts(Ridge(), _number_losses, _tree_weight_for_numbers, Blend),
-}
-
-
-def _blend(linear: CrossFit, other: CrossFit, weight: float, parts: _Parts) -> CrossFit:
-    if not 0.05 <= weight <= 0.95:
-        return other if weight > 0.5 else linear
-    head, *fold_heads = (
-        parts.blend((1 - weight, weight), parts=pair)
-        for pair in zip(*([fit.head, *fit.fold_heads] for fit in (linear, other)), strict=True)
-    )
-    blend = replace(
-        linear,
-        description=f"a blend of {other.description} ({weight:.0%}) and {linear.description}",
-        head=head,
-        fold_heads=fold_heads,
-        held_out=(1 - weight) * linear.held_out + weight * other.held_out,
-    )
-    return parts.calibrated(blend)
-
-
-def _with_class_names(learnt: CrossFit, parts: _Parts) -> CrossFit:
-    names = ClassNames().fit(learnt.data, learnt.folds)
-    fit = learnt
-    if earn_their_place(names, learnt):
-        fit = _blend(learnt, names, _weight_for_classes(learnt, names, NAMES_UNDER_SHIFT), parts)
-    note = (
-        f"The class names alone reach {balanced_accuracy(names):.0%} balanced accuracy on the "
-        f"source, against {balanced_accuracy(learnt):.0%} for a model of its labels, so they are "
-        f"{'left out' if fit is learnt else 'joined to it'}."
-    )
-    return replace(fit, note=note)
-
-
-def _best(fits: list[CrossFit], parts: _Parts) -> CrossFit:
-    """Each held-out group counts once, as the target is one more of them."""
-    if (groups := fits[0].data.groups) is None:
-        return fits[0]
-    return min(fits, key=lambda f: pd.Series(parts.losses(f)).groupby(groups[f.held]).mean().mean())
-
-
-def _blend_of_best(data: FeatureSet, linear: list[Learner], trees: list[Learner]) -> CrossFit:
-    folds, parts = data.folds(), _BY_TASK[data.task.name]
-    fit = _best([one.fit(data, folds) for one in linear if one.suits(data)], parts)
-    if fits := [parts.calibrated(one.fit(fit.data, folds)) for one in trees if one.suits(data)]:
-        best = _best(fits, parts)
-        fit = _blend(fit, best, parts.tree_weight(fit, best), parts)
-    return _with_class_names(fit, parts) if ClassNames().suits(data) else fit
+TREES_UNDER_SHIFT, NAMES_UNDER_SHIFT = 1 / 3, 1 / 2
+"""Their weights in a classifier's blend where the target is far off, and the source says little
+about which model will carry over. Trees are flat beyond their last split, so they get less. Names
+that are used at all know the source nearly as well as its labels do, with none of its shortcuts."""
+LEAST_SHARE_OF_GAIN = 0.9
+"""Of the learnt model's gain over guessing. Weaker names are wrong about whole classes."""
 
 
 def fit_source_only(data: FeatureSet) -> CrossFit:
-    """The target's features only weigh in how much each kind of model counts.
+    """Fit and blend the learners. The target's features only say how much each one counts."""
+    return fit_again(data, with_robust=data.groups is not None).unweighted()
 
-    Some learners give up a little on familiar items to carry over better. Only held-out groups can
-    show that, so only there are they tried.
+
+def fit_again(data: FeatureSet, with_robust: bool = False) -> CrossFit:
+    """Fit a model on an earlier fit's `data` with other features or folds, so that scores compare.
+
+    The robust learners give up a little on familiar items to carry over better. Only held-out
+    groups can show that.
     """
-    linear = _BY_TASK[data.task.name].linear
-    if data.groups is None:
-        return _blend_of_best(data, [linear], [Boosting()]).unweighted()
-    trees: list[Learner] = [Boosting(), Boosting(is_randomised=True)]
-    return _blend_of_best(data, [linear, OnLogScale(linear)], trees).unweighted()
+    folds = data.folds()
+    fit = fit_linear(data, folds)
+    if with_robust and data.columns is not None and data.measured.any():
+        fit = _best_on_groups(fit, _fit_on_log_scale(data, folds))
+    if suits_trees(data):
+        trees = fit_trees(fit.data, folds)
+        if with_robust:
+            trees = _best_on_groups(trees, fit_trees(fit.data, folds, is_randomised=True))
+        fit = _blend(fit, trees, _weight(fit, trees, TREES_UNDER_SHIFT))
+    return fit if data.class_vectors is None else _with_class_names(fit)
 
 
-def fit_again(data: FeatureSet) -> CrossFit:
-    """For a fit's own `data` with other features or folds. The two fits' scores mean the same."""
-    return _blend_of_best(data, [_BY_TASK[data.task.name].linear], [Boosting()])
+def _fit_on_log_scale(data: FeatureSet, folds: Folds) -> CrossFit:
+    """Fit a linear model on the logarithms of the quantities.
+
+    A site's gain or unit multiplies them, which on this scale is only a small offset.
+    """
+    typical = np.ma.median(np.ma.masked_equal(np.abs(sample(data.source)), 0), 0).filled(0)
+    units = (typical / 2 * data.measured).astype(np.float32)
+    fit = fit_linear(replace(data, source=on_log_scale(data.source, units)), folds)
+    return fit.wrapped(
+        lambda head: LogScale(units, parts=(head,)),
+        description=f"{fit.description} on a log scale",
+        data=replace(data, task=fit.data.task),
+    )
+
+
+def _best_on_groups(*fits: CrossFit) -> CrossFit:
+    """Return the fit of least loss. Each group counts once, as the target is one more of them."""
+
+    def loss(fit: CrossFit) -> float:
+        task, labels = fit.data.task, fit.held_out_labels
+        if task.classes:
+            losses = cross_entropy(np.log(fit.held_out.clip(1e-6)), labels)
+        else:
+            losses = task.losses(fit.held_out, labels) ** (1 if task.metric == "mae" else 2)
+        assert fit.data.groups is not None
+        return float(pd.Series(losses).groupby(fit.data.groups[fit.held]).mean().mean())
+
+    return min(fits, key=loss)
+
+
+def _weight(fit: CrossFit, other: CrossFit, under_shift: float) -> float:
+    """Return the weight of `other`: the best on the source, as far as the domains are alike."""
+    data, labels, weights = fit.data, fit.held_out_labels, np.linspace(0, 1, 11)
+    blends = (weight * other.held_out + (1 - weight) * fit.held_out for weight in weights)
+    if data.task.classes:
+        of_label = np.arange(len(labels)), labels
+        losses = [-np.log(blend[of_label].clip(1e-6)).mean() for blend in blends]
+    else:
+        # Under a shift each model of a number errs in a way of its own, about in proportion to its
+        # error on the source. Independent errors are best weighted by the inverse of their squares.
+        losses = [1 - data.score(blend, labels) for blend in blends]
+        squares = np.square([losses[0], losses[-1]]) + 1e-12
+        under_shift = squares[0] / squares.sum()
+    return float((1 - data.shift.size) * weights[np.argmin(losses)] + data.shift.size * under_shift)
+
+
+def _blend(fit: CrossFit, other: CrossFit, weight: float) -> CrossFit:
+    if not 0.05 <= weight <= 0.95:
+        return other if weight > 0.5 else fit
+    mean = Mixture if fit.data.task.classes else Blend
+    pairs = zip([fit.head, *fit.fold_heads], [other.head, *other.fold_heads], strict=True)
+    head, *fold_heads = (mean((1 - weight, weight), parts=pair) for pair in pairs)
+    name = f"a blend of {other.description} ({weight:.0%}) and {fit.description}"
+    held_out = (1 - weight) * fit.held_out + weight * other.held_out
+    return calibrated(CrossFit(name, fit.data, head, fit.folds, fold_heads, held_out))
+
+
+# A classifier from the words for each class.
+
+
+def _zero_shot(data: FeatureSet) -> Linear:
+    """Score items by their likeness to each class's words. Calibration rescales the logits later.
+
+    Some words lie closer to every item than others do, so each score is centred on the source.
+    That is all that it takes from there, besides the class priors.
+    """
+    assert data.class_vectors is not None
+    directions = data.class_vectors - data.class_vectors.mean(0)
+    centre = class_means(data.source, data.labels).mean(0)
+    weight = 2 * directions / (np.std((data.source[:1000] - centre) @ directions.T) + 1e-12)
+    return Linear(weight, np.log(data.source_priors.clip(1e-9)) - weight @ centre)
+
+
+def _balanced_accuracy(fit: CrossFit) -> float:
+    """Score without the class priors, which would get a lopsided source mostly right alone."""
+    labels = fit.held_out_labels
+    right = (fit.held_out / fit.data.source_priors.clip(1e-9)).argmax(1) == labels
+    return float(class_means(right, labels).mean())
+
+
+def _with_class_names(learnt: CrossFit) -> CrossFit:
+    """Blend the names in if they clearly beat guessing, and do nearly as well as the labels."""
+    data, folds, fit = learnt.data, learnt.folds, learnt
+    heads = [_zero_shot(data.without(held)) for held in folds]
+    names = calibrated(CrossFit.of("the class names", data, _zero_shot(data), folds, heads))
+    by_names, by_labels = _balanced_accuracy(names), _balanced_accuracy(learnt)
+    counts, chance = np.unique(names.held_out_labels, return_counts=True)[1], 1 / data.classes
+    noise = np.sqrt(chance * (1 - chance) * np.sum(1 / counts)) / len(counts)
+    if by_names - chance >= max(2 * noise, LEAST_SHARE_OF_GAIN * (by_labels - chance)):
+        fit = _blend(learnt, names, _weight(learnt, names, NAMES_UNDER_SHIFT))
+    note = (
+        f"The class names alone reach {by_names:.0%} balanced accuracy on the source, against "
+        f"{by_labels:.0%} for a model of its labels, so they are "
+        f"{'left out' if fit is learnt else 'joined to it'}."
+    )
+    return replace(fit, note=note)

@@ -1,4 +1,4 @@
-"""What a kind of label must answer."""
+"""`Task`: all that differs between predicting a class and predicting a number."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,141 +13,162 @@ from acclimate.models.heads import Array
 
 
 class Task(ABC):
-    """It travels with a model and is never changed.
+    """What a label is, how a prediction is made from a head's scores, and how it is scored.
 
-    *Scores* are what a head gives, and *predictions* what they mean, both (N, outputs). *Labels*
-    are as `Labelled` keeps them.
+    A task travels with a model and is immutable. *Scores* are what a head gives, and
+    *predictions* are what they mean; both are (N, outputs). *Labels* are positions among the
+    classes, or numbers in the user's units.
     """
 
     name: ClassVar[str]
-    """As --task spells it. The layers above find their part for a task under this name."""
+    """As --task spells it."""
     metrics: ClassVar[tuple[str, ...]]
+    """Those that --metric may name."""
+    score_name: ClassVar[str]
+    """What a run's estimates call the main figure."""
     classes: tuple[str, ...]
-    """Empty if the labels are not classes."""
+    """Empty if the labels are numbers."""
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) or 1
+
+    @property
+    @abstractmethod
+    def metric(self) -> str:
+        """The metric that the user asked to be good at."""
+
+    # What a label is.
 
     @classmethod
     @abstractmethod
     def of(cls, sources: Sequence[Items]) -> Self:
-        """For learning these labels. It refuses those that cannot be learnt."""
-
-    @property
-    @abstractmethod
-    def outputs(self) -> int: ...
+        """Return the task of learning these labels, or refuse labels that cannot be learnt."""
 
     @abstractmethod
-    def saved(self) -> dict[str, Any]:
-        """Its keys in model.json."""
-
-    @abstractmethod
-    def encode(self, items: Items) -> np.ndarray:
-        """Their labels, from the user's text."""
-
-    @abstractmethod
-    def encode_stored(self, labels: np.ndarray) -> np.ndarray:
-        """From the text that `sheet_labels` gives, and a run's record keeps."""
-
-    @abstractmethod
-    def extended(self, labels: np.ndarray) -> Self:
-        """Able to answer with these labels too, which are text."""
-
-    @abstractmethod
-    def for_refit(self, labels: np.ndarray) -> tuple[Self, np.ndarray]:
-        """The task of a new model that learns just these labels, and the labels as it has them."""
-
-    @abstractmethod
-    def drawn(self, predictions: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        """Labels at random, that differ from the predictions as much as the model expects."""
+    def encode(self, given: Items | np.ndarray) -> np.ndarray:
+        """Return the labels of some items, or of the text that `sheet_labels` gave."""
 
     @abstractmethod
     def sheet_labels(self, sheet: Sheet, may_add: bool = False) -> dict[str, str]:
-        """The label of each id that has one, in its one spelling. See `Sheet.labels`."""
+        """Return the label of each id in a label file, as text in its one spelling."""
 
     @abstractmethod
-    def described(self, labels: np.ndarray) -> dict[str, Any]:
-        """What `check` says of the source's labels."""
-
-    def targets(self, labels: np.ndarray) -> np.ndarray:
-        """What a learner is fitted to."""
-        return labels
-
-    @property
-    @abstractmethod
-    def boosting(self) -> dict[str, Any]:
-        """LightGBM's objective, and any settings that go with it."""
+    def extended(self, labels: np.ndarray) -> Self:
+        """Return a task that can also answer with these labels, which are text."""
 
     @abstractmethod
-    def strata(self, labels: np.ndarray) -> np.ndarray:
-        """Whole numbers from 0, which samples and folds keep in proportion."""
+    def for_refit(self, labels: np.ndarray) -> tuple[Self, np.ndarray]:
+        """Return the task of a new model that learns only these labels, and its codes for them."""
 
-    @abstractmethod
-    def link(self, scores: np.ndarray) -> np.ndarray:
-        """Scores to predictions."""
-
-    @abstractmethod
-    def labels(self, predictions: np.ndarray) -> np.ndarray:
-        """Predictions to labels."""
-
-    @abstractmethod
-    def as_given(self, threshold: tuple[int, float] | None) -> Self:
-        """For the user's model, to whose answers nothing is added but its own class `threshold`."""
-
-    @abstractmethod
-    def exported(self, scores: Array) -> dict[str, Array]:
-        """An exported file's outputs by name, for arrays or tensors."""
-
-    @abstractmethod
-    def notes(self) -> dict[str, str]:
-        """An exported file's metadata."""
+    # How a prediction is made.
 
     @abstractmethod
     def aimed(
-        self,
-        metric: str | None,
-        positive: object,
-        source_labels: np.ndarray,
-        level: float | None = None,
+        self, metric: str | None, positive: object, labels: np.ndarray, level: float | None = None
     ) -> Self:
-        """With what the user asked to be good at."""
+        """Return the task with the user's --metric, --positive and --level.
+
+        `labels` are the source's.
+        """
+
+    def settled(self, predictions: np.ndarray, source_labels: np.ndarray) -> Self:
+        """Return the task with any threshold that it needs for items like these."""
+        return self
+
+    def link(self, scores: np.ndarray) -> np.ndarray:
+        """Turn scores into predictions."""
+        return scores
 
     @abstractmethod
-    def settled(self, predictions: np.ndarray, source_labels: np.ndarray) -> Self:
-        """With whatever it needs to answer for items like these, such as a threshold."""
+    def labels(self, predictions: np.ndarray) -> np.ndarray:
+        """Turn predictions into labels."""
+
+    @abstractmethod
+    def drawn(self, predictions: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """Draw labels that differ from the predictions as much as the model expects."""
+
+    # How it is scored.
+
+    def losses(self, predicted: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        """Return each item's loss: 1 for a wrong class, or the absolute error of a number.
+
+        `predicted` holds predictions, or labels in the form that `truth` has, which may be text.
+        """
+        labels = self.labels(predicted) if predicted.ndim == 2 else predicted
+        if self.classes:
+            return np.asarray(labels != truth, float)
+        return np.asarray(np.abs(labels.astype(float) - truth.astype(float)))
 
     @abstractmethod
     def score(
         self, predictions: np.ndarray, labels: np.ndarray, source_labels: np.ndarray
     ) -> float:
-        """What candidates are validated by. Higher is better, and 1 is perfect."""
+        """Return the figure that candidates are validated by. Higher is better; 1 is perfect."""
+
+    # How it is written.
 
     @abstractmethod
     def table(self, ids: np.ndarray, predictions: np.ndarray, in_full: bool | None) -> pd.DataFrame:
-        """The rows of predictions.csv. `in_full` is None for the run's own files."""
+        """Return the rows of predictions.csv. `in_full` is None for the run's own files."""
 
     @abstractmethod
+    def exported(self, scores: Array) -> dict[str, Array]:
+        """Return an exported file's outputs by name, for any library's arrays."""
+
+    @abstractmethod
+    def notes(self) -> dict[str, str]:
+        """Return an exported file's metadata."""
+
+    @abstractmethod
+    def saved(self) -> dict[str, Any]:
+        """Return the task's keys in model.json."""
+
+    # Until their callers have moved.
+
+    def encode_stored(self, labels: np.ndarray) -> np.ndarray:
+        return self.encode(labels)
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        from acclimate.data.splitters import as_strata
+
+        return as_strata(labels)
+
+    def described(self, labels: np.ndarray) -> dict[str, Any]:
+        from acclimate.models.tasks.evaluation import describe_labels
+
+        return describe_labels(self, labels)
+
+    def as_given(self, threshold: tuple[int, float] | None) -> "Task":
+        from acclimate.models.user_estimator.estimator import adopted
+
+        return adopted(self, threshold)
+
     def score_table(self, table: pd.DataFrame, labels: np.ndarray) -> float | None:
-        """The metric of any model's rows of predictions.csv. None if these labels cannot tell."""
+        from acclimate.models.tasks.evaluation import score_table
 
-    @abstractmethod
-    def given_table(
-        self, ids: np.ndarray, labels: np.ndarray, probabilities: np.ndarray | None
-    ) -> pd.DataFrame:
-        """As `table`, from what a model elsewhere answered."""
+        return score_table(self, table, labels)
 
-    @abstractmethod
-    def subgroup(
-        self, predictions: np.ndarray, labels: np.ndarray, overall: dict[str, Any]
-    ) -> dict[str, Any]:
-        """A row of `evaluate --by`: the main score with its 95% "interval", and a few others.
+    def given_table(self, ids: np.ndarray, labels: np.ndarray, given: Any) -> pd.DataFrame:
+        from acclimate.models.tasks.evaluation import user_table
 
-        `overall` is what `evaluate` gave for all the items.
-        """
+        return user_table(self, ids, labels, given)
 
-    @abstractmethod
-    def evaluate(
-        self,
-        predictions: np.ndarray,
-        items: Items,
-        metric: str | None,
-        positive: object,
-    ) -> dict[str, Any]:
-        """What `evaluate --json` prints, for labelled `items`."""
+    def evaluate(self, *arguments: Any) -> dict[str, Any]:
+        from acclimate.models.tasks.evaluation import evaluate
+
+        return evaluate(self, *arguments)
+
+    def against(self, predictions: np.ndarray, truth: np.ndarray) -> dict[str, Any]:
+        from acclimate.models.tasks.evaluation import evaluate_numbers
+
+        return evaluate_numbers(self, predictions, truth)
+
+    def subgroup(self, predictions: np.ndarray, labels: np.ndarray, overall: Any) -> dict[str, Any]:
+        from acclimate.models.tasks import evaluation
+
+        if not self.classes:
+            return evaluation._number_subgroup(self, predictions, labels)
+        if "(other)" in self.classes:
+            labels = np.where(labels < 0, self.classes.index("(other)"), labels)
+        return evaluation._class_subgroup(self, predictions, labels, overall.get("positive"))

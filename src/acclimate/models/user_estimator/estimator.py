@@ -20,7 +20,9 @@ from acclimate.errors import AcclimateError
 from acclimate.models.heads import logarithm, softmax
 from acclimate.models.learners.base import best_sharpness
 from acclimate.models.model import Block, Encoder, Use
-from acclimate.models.tasks.regression import Transform
+from acclimate.models.tasks.base import Task
+from acclimate.models.tasks.classification import Classification
+from acclimate.models.tasks.regression import Transform, as_regression
 from acclimate.models.user_estimator.columns import InputForm, library_of
 from acclimate.settings import Settings
 
@@ -135,6 +137,10 @@ class OwnEstimator:
         place = self._places([last.classes_[1] if positive is None else positive])[0]
         return int(place), value - TIE_BREAK
 
+    def adopt(self, task: Task) -> Task:
+        """Return the task that adds nothing to the estimator's answers but its own threshold."""
+        return adopted(task, self.threshold)
+
     def _places(self, labels: Any) -> np.ndarray:
         return pd.Index(self.usage.labels, dtype=object).get_indexer(
             np.ravel(labels).astype(object)
@@ -176,6 +182,18 @@ class OwnEstimator:
         if len(scores) != len(items) or not np.isfinite(scores).all():
             raise AcclimateError(f"Your estimator does not answer for every row of {items.name}.")
         return scores
+
+
+def adopted(task: Task, threshold: tuple[int, float] | None) -> Task:
+    if not isinstance(task, Classification):
+        return replace(as_regression(task), is_signed=True)
+    if threshold is None:
+        return task
+    chosen, value = threshold
+    rule = {"positive": chosen, "threshold": value}
+    if task.decision.positive not in (None, chosen):
+        rule = {"threshold": 1 - value}
+    return replace(task, decision=task.decision.model_copy(update=rule))
 
 
 def _losses(own: OwnEstimator, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
