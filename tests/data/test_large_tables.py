@@ -6,9 +6,7 @@ import pytest
 from samples import blob_tables
 
 import acclimate
-from acclimate.data import large_tables
-from acclimate.data import table_files as delimited
-from acclimate.data import table_files as sizes
+from acclimate.data import table_files, tables
 from acclimate.modalities.reading import read
 from acclimate.modalities.tables import modality
 from acclimate.store import features as stored_features
@@ -28,9 +26,9 @@ WRITERS = {
 @pytest.fixture
 def make_large(monkeypatch):
     def shrink_limits():
-        monkeypatch.setattr(sizes, "CELLS_IN_PART", 500)
-        monkeypatch.setattr(delimited, "BLOCK", 2048)
-        monkeypatch.setattr(large_tables, "LARGE_BYTES", 0)
+        monkeypatch.setattr(table_files, "CELLS_AT_ONCE", 500)
+        monkeypatch.setattr(table_files, "LONGEST_ROW", 512)
+        monkeypatch.setattr(tables, "LARGE_BYTES", 0)
         monkeypatch.setattr(modality, "CELLS_AT_ONCE", 500)
 
     return shrink_limits

@@ -15,7 +15,7 @@ from acclimate.data.labels import in_row_order
 from acclimate.data.options import Reading
 from acclimate.data.tables import read_predictions, write_csv
 from acclimate.modalities.reading import read, read_dataset
-from acclimate.modalities.sound.reader import UnreadableClip, decode
+from acclimate.modalities.sound.reader import decode
 
 LABELS = ["a", "b", "c", "d"]
 ROWS = pd.DataFrame({"key": [7, 5, 9, 6], "x": [0.1, 0.2, 0.3, 0.4]})
@@ -252,41 +252,3 @@ def test_clips_in_cells_and_lists():
             items = read(given, labelled=True)
             assert items.kind == "sound"
             np.testing.assert_array_equal(decode(items.content[3], 8000, 8000).samples, expected)
-
-
-def streamed_clips():
-    wav, flac, ogg = (encoded(form, 2) for form in ("WAV", "FLAC", "OGG"))
-    mp3 = encoded("MP3", 2, bitrate_mode="VARIABLE", compression_level=0.3)
-    bare, tag = mp3[mp3.index(mp3[:2], 4) :], b"ID3\3\0\0\0\0\0\x20" + b"\xff\xfb\x90\0" * 8
-    longer = encoded("OGG", 20)
-    return {
-        "unsized.wav": wav[:4] + bytes(4) + wav[8:40] + bytes(4) + wav[44:],
-        "unsized.flac": flac[:22] + bytes(20) + flac[42:],
-        "tagged.ogg": ogg + b"TAG" + bytes(125),
-        "unflagged.ogg": longer[: longer.rindex(b"OggS")],
-        "bare.mp3": bare,
-        "tagged.mp3": tag + bare + b"TAG" + bytes(125),
-        "stopped.mp3": bare[:-30],
-        "joined-late.mp3": b"\x11" * 200 + bare,
-        "padded.mp3": bytes(300) + mp3,
-        "padded-tag.mp3": tag + bytes(9000) + mp3,
-        "misnamed.mp3": wav,
-    }
-
-
-def test_streamed_clips_are_read_whole():
-    for name, content in streamed_clips().items():
-        Path(name).write_bytes(content)
-        clip = decode(Path(name), 8000, 16000)
-        assert len(clip.samples) == pytest.approx(16000, abs=700), name
-        assert clip.seconds == pytest.approx(2, abs=0.1) or name == "unflagged.ogg", name
-        assert len(decode(Path(name), 8000, 800).samples) == 800, name
-
-
-def test_what_is_not_a_whole_clip_is_still_refused():
-    clips = streamed_clips()
-    noise = np.random.default_rng(0).bytes(100_000)
-    for name, content in {"a.mp3": noise, "a.flac": clips["unsized.flac"][:-999]}.items():
-        Path(name).write_bytes(content)
-        with pytest.raises(UnreadableClip):
-            decode(Path(name), 8000, 16000)

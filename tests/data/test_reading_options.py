@@ -26,9 +26,11 @@ def windows(content, labelled=True, **given):
 
 
 def test_every_reading_option_is_a_flag_and_a_keyword():
-    assert list(options.READING) == list(ReadingOptions.__annotations__)
+    assert list(options.ReadingFlags.__annotations__) == list(ReadingOptions.__annotations__)
     for function in (acclimate.adapt, acclimate.check, acclimate.transfer, acclimate.compare):
-        assert set(options.READING) <= set(inspect.signature(function).parameters)
+        assert set(options.ReadingFlags.__annotations__) <= set(
+            inspect.signature(function).parameters
+        )
     with pytest.raises(TypeError, match="'windw'"):
         acclimate.check(RECORDING, RECORDING, windw=4)
 
@@ -81,6 +83,25 @@ def test_a_recordings_windows_are_one_group(capsys):
     spans = groups(table.assign(label=steps // 240), drop="take")
     assert spans == 2 * [f"span {1 + n // 12}" for n in range(60)]
     assert "too few recordings" in capsys.readouterr().err
+
+
+def test_ids_and_times_make_series_only_if_the_ids_repeat(capsys):
+    steps = np.arange(40)
+    table = pd.DataFrame({"key": steps // 4, "t": steps, "x": steps / 2, "label": steps // 4 % 2})
+    reading = Reading(id_column="key", time_column="t")
+    assert read_dataset(table, table, reading=reading).kind == "series"
+    said = capsys.readouterr().err
+    assert "as 10 time series" in said and "--group-column key" in said
+
+    orders = table.assign(key=[f"order {n}" for n in steps])
+    dataset = read_dataset(orders, orders, reading=reading)
+    assert (dataset.kind, dataset.grouping.column) == ("table", "t")
+    assert dataset.target.ids[1] == "order 1" and list(dataset.target.content) == ["x"]
+    assert "each row of the DataFrame as one item" in capsys.readouterr().err
+    assert read_dataset(orders.drop(columns="key"), orders, reading=reading).kind == "table"
+    # Later inputs are read alike, whatever their own ids do.
+    stored = Reading(**dataset.reading.stated())
+    assert len(read(table, labelled=False, reading=stored, like="table")) == 40
 
 
 def test_arrays_are_cut_too():

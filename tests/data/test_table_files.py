@@ -11,12 +11,10 @@ import pytest
 from pyarrow import feather, parquet
 
 from acclimate import AcclimateError
-from acclimate.data import archives
-from acclimate.data import table_files as delimited
-from acclimate.data import table_files as sizes
+from acclimate.data import archives, table_files
 from acclimate.data.in_memory import as_plain
 from acclimate.data.options import Reading
-from acclimate.data.tables import read_in_parts, read_parts, read_table
+from acclimate.data.tables import read_folder, read_in_parts, read_table
 
 ROWS = {"code": ["007", "NA"], "size": ["1.5", "2"]}
 CSV = b"code,size\n007,1.5\nNA,2\n"
@@ -115,10 +113,11 @@ def test_parts_with_keys_in_their_folders(tmp_path):
     for name, size in zip(names, (1.5, 2.0), strict=True):
         (tmp_path / name).parent.mkdir()
         pd.DataFrame({"size": [size]}).to_parquet(tmp_path / name)
-    assert read_parts(tmp_path, names).to_dict("list") == {"size": [1.5, 2], "code": ["007", "a/b"]}
+    (frame,) = read_folder(tmp_path, names, Reading())
+    assert frame.to_dict("list") == {"size": [1.5, 2], "code": ["007", "a/b"]}
     pd.DataFrame({"other": [1]}).to_parquet(tmp_path / names[1])
     with pytest.raises(AcclimateError, match="not parts of one table"):
-        read_parts(tmp_path, names)
+        list(read_folder(tmp_path, names, Reading()))
 
 
 @pytest.fixture(params=["whole", "in parts"])
@@ -126,8 +125,8 @@ def rows_of(request, monkeypatch):
     """A file's columns, which must not depend on how much of it is read at once."""
     if request.param == "whole":
         return lambda path: read_table(path).to_dict("list")
-    monkeypatch.setattr(sizes, "CELLS_IN_PART", 4)
-    monkeypatch.setattr(delimited, "BLOCK", 1024)
+    monkeypatch.setattr(table_files, "CELLS_AT_ONCE", 4)
+    monkeypatch.setattr(table_files, "LONGEST_ROW", 256)
     return lambda path: pd.concat(read_in_parts(path)).to_dict("list")
 
 
@@ -264,7 +263,7 @@ def test_hugging_faces_classes_have_their_names(tmp_path, rows_of):
         assert read["label"][:2] == ["bad", "good"]
         assert pd.isna(read["label"][2])
         assert read["old"] == read["new"] == [["bad"], ["good"], []]
-    older_run = Reading.of_run({"label_column": "label", "settings": {}})
+    older_run = Reading(names_classes=False)
     assert read_table(tmp_path / "a.parquet", older_run)["label"].tolist() == [1, 0, -1]
 
 

@@ -4,39 +4,35 @@ import bz2
 import gzip
 import hashlib
 import lzma
-import shutil
 import stat
 import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
-from typing import IO, Any
+from typing import Any
 
 from acclimate.errors import AcclimateError
 from acclimate.files import cache_folder
 
 ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
-COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
+COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 MAX_FILES = 1_000_000
 MAX_BYTES = 100 * 10**9
 MAX_RATIO = 200
 """Tables and pictures shrink far less than this; files made to fill a disk shrink more."""
 ALWAYS_ALLOWED_BYTES = 200 * 10**6
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError)
+DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError)
+"""What the standard library raises for a packed file that is damaged."""
 
 
 def is_archive(path: Path) -> bool:
     return path.name.lower().endswith(ARCHIVES)
 
 
-def check_size(path: Path, size: int, files: int = 1) -> None:
+def _check_size(path: Path, size: int, files: int = 1) -> None:
     """Refuse `path` if it is known to unpack to `size` bytes in `files` files, or more."""
     limit = min(MAX_BYTES, max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * path.stat().st_size))
     if size > limit or files > MAX_FILES:
@@ -46,77 +42,74 @@ def check_size(path: Path, size: int, files: int = 1) -> None:
         )
 
 
+def check_zip(path: Path, archive: zipfile.ZipFile) -> None:
+    """Refuse a zip file by its headers. zipfile never yields more than they declare."""
+    _check_size(path, sum(member.file_size for member in archive.filelist), len(archive.filelist))
+
+
 @contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _explaining_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except (*_DAMAGE, RuntimeError) as error:  # zipfile raises the last for a password.
+    except (*DAMAGE, RuntimeError) as error:  # zipfile raises the last for a password.
         raise AcclimateError(f"Cannot unpack {path}: {error}.") from error
 
 
 @contextmanager
 def decompressed(path: Path) -> Iterator[Path]:
-    """The file itself or, for a name such as a.csv.gz, a scratch copy named a.csv."""
-    if path.suffix.lower() not in COMPRESSIONS:
+    """Yield the file itself or, for a name such as a.csv.gz, a scratch copy named a.csv."""
+    if not (opener := COMPRESSIONS.get(path.suffix.lower())):
         yield path
         return
     with tempfile.TemporaryDirectory() as folder:
         plain = Path(folder, path.stem)
-        opener = COMPRESSIONS[path.suffix.lower()]
-        with _explaining(path), opener(path) as packed, plain.open("wb") as file:
+        with _explaining_damage(path), opener(path) as packed, plain.open("wb") as file:
             while block := packed.read(1 << 22):
-                check_size(path, file.tell() + len(block))
+                _check_size(path, file.tell() + len(block))
                 file.write(block)
         yield plain
 
 
-def _zip_files(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-        # zipfile never yields more of a member than its header declares.
-        check_size(path, sum(member.file_size for member in members), len(members))
-        for member in members:
-            if not member.is_dir() and not stat.S_ISLNK(member.external_attr >> 16):
-                with archive.open(member) as content:
-                    yield member.filename, content
-
-
-def _tar_files(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
-    with tarfile.open(path) as archive:
-        size = 0
-        for count, member in enumerate(archive, 1):
-            size += member.size
-            check_size(path, size, count)
-            if member.isfile() and (content := archive.extractfile(member)):
-                yield member.name, content
-
-
-def _place(name: str, folder: Path, archive: Path) -> Path:
+def _safe_name(name: str, archive: Path) -> str:
     inside = PureWindowsPath(name)  # Understands both kinds of slash, and drive letters.
     if inside.anchor or ".." in inside.parts or any(Path(part).anchor for part in inside.parts):
         raise AcclimateError(f"{archive} holds {name!r}, which points outside the archive.")
-    return folder.joinpath(*inside.parts)
+    return inside.as_posix()
+
+
+def _extract(path: Path, folder: Path) -> None:
+    """Write the archive's regular files into `folder`. Links and devices are never made."""
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as zipped:
+            check_zip(path, zipped)
+            for entry in zipped.filelist:
+                if not entry.is_dir() and not stat.S_ISLNK(entry.external_attr >> 16):
+                    entry.filename = _safe_name(entry.filename, path)
+                    zipped.extract(entry, folder)
+        return
+    with tarfile.open(path) as tar:
+        size = 0
+        for count, member in enumerate(tar, 1):
+            size += member.size
+            _check_size(path, size, count)
+            if member.isfile():
+                place = folder / _safe_name(member.name, path)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                tar.makefile(member, place)
 
 
 def unpacked(path: Path) -> Path:
-    """The archive's regular files, in the cache. Links and devices are never made."""
-    with _explaining(path):
-        with path.open("rb") as file:
-            folder = cache_folder("archives") / hashlib.file_digest(file, "sha256").hexdigest()[:24]
-        if folder.is_dir():
-            return folder
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-            files = _zip_files(path) if path.suffix.lower() == ".zip" else _tar_files(path)
-            (filling := Path(scratch, "files")).mkdir()
-            for name, content in files:
-                place = _place(name, filling, path)
-                place.parent.mkdir(parents=True, exist_ok=True)
-                with place.open("wb") as copy:
-                    shutil.copyfileobj(content, copy)
-            try:
-                filling.rename(folder)
-            except OSError:
-                if not folder.is_dir():  # Otherwise another process finished first.
-                    raise
+    """Return the folder in the cache that holds the archive's files, unpacking it only once."""
+    with _explaining_damage(path), path.open("rb") as file:
+        folder = cache_folder("archives") / hashlib.file_digest(file, "sha256").hexdigest()[:24]
+        if not folder.is_dir():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+                (filling := Path(scratch, "files")).mkdir()
+                _extract(path, filling)
+                try:
+                    filling.rename(folder)
+                except OSError:
+                    if not folder.is_dir():  # Otherwise another process finished first.
+                        raise
     return folder

@@ -1,24 +1,19 @@
-"""The inputs of one run, read and checked against each other."""
+"""The inputs of one run (`Dataset`), and how they become what training sees (`Domains`)."""
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from acclimate.data import inputs
-from acclimate.data.domains import (
-    FROM_TARGET,
-    Blocks,
-    Domains,
-    build_domains,
-    stratified_sample,
-)
+from acclimate.data import domains
+from acclimate.data.domains import FROM_TARGET, Blocks, Domains, Labelled
 from acclimate.data.items import Items, Prepared, value_keys
+from acclimate.data.labels import class_name
 from acclimate.data.options import DEFAULT_READING, Reading
-from acclimate.data.splitters import Grouping
+from acclimate.data.splitters import BY_ROW, Grouping, as_strata, stratified_sample
 from acclimate.data.tables import listing
 from acclimate.data.user_predictions import OwnPredictions
 from acclimate.errors import AcclimateError
@@ -27,11 +22,14 @@ if TYPE_CHECKING:
     from acclimate.models.tasks.base import Task
     from acclimate.store.feed import Feed
 
+MAX_VALIDATION = 5_000
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Profile:
+    """The sizes that a plan depends on."""
+
     source_count: int
     target_count: int
     classes: int
@@ -39,9 +37,13 @@ class Profile:
 
 @dataclass(frozen=True)
 class Loaded:
+    """A dataset as rows for one model."""
+
     domains: Domains
     target: Prepared | None
+    """In the input's own order, unlike `domains.target`."""
     skipped: dict[str, dict[str, str]]
+    """For each input that has unreadable items, the reason by id."""
     own: OwnPredictions | None = None
     """In the order of `target`."""
     notices: tuple[str, ...] = ()
@@ -50,14 +52,17 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The inputs of one run, read and checked against each other."""
+
     sources: tuple[Items, ...]
     target: Items | None
     labelled_target: Items | None = None
     reading: Reading = DEFAULT_READING
     own: OwnPredictions | None = None
     grouping: Grouping | None = None
-    task: "Task" = field(kw_only=True)
-    notices: tuple[str, ...] = field(default=(), kw_only=True)
+    _: KW_ONLY
+    task: "Task"
+    notices: tuple[str, ...] = ()
     """Doubts about how the labels were read, which the run's summary repeats."""
 
     @property
@@ -65,21 +70,15 @@ class Dataset:
         return self.sources[0].kind
 
     @property
-    def by_role(self) -> dict[str, Items]:
-        roles = {
-            f"source {n + 1}" if n else "source": items for n, items in enumerate(self.sources)
-        }
-        optional = {"target": self.target, "labelled target": self.labelled_target}
-        return roles | {role: items for role, items in optional.items() if items}
-
-    @property
-    def _by_origin(self) -> dict[int, Items]:
-        extra = {FROM_TARGET: self.labelled_target} if self.labelled_target else {}
-        return dict(enumerate(self.sources)) | extra
-
-    @property
     def classes(self) -> tuple[str, ...]:
         return self.task.classes
+
+    @property
+    def by_role(self) -> dict[str, Items]:
+        """The inputs, under the names that a run records them by."""
+        roles = {f"source {n + 1}" if n else "source": one for n, one in enumerate(self.sources)}
+        optional = {"target": self.target, "labelled target": self.labelled_target}
+        return roles | {role: items for role, items in optional.items() if items}
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -95,12 +94,13 @@ class Dataset:
         return {}
 
     def once(self, measure: Callable[["Dataset"], T]) -> T:
-        """`measure(self)`, remembered: planning and loading need the same facts about the data."""
+        """Return `measure(self)`, and remember it: planning and loading need the same facts."""
         if measure not in self._measurements:
             self._measurements[measure] = measure(self)
         return self._measurements[measure]
 
     def fingerprints(self, saved: Mapping[str, str] | None = None) -> dict[str, str]:
+        """Return the hashes by which a run can tell whether it is given the same data again."""
         roles = self.by_role.items()
         contents = {role: items.fingerprint((saved or {}).get(role)) for role, items in roles}
         if self.own:
@@ -111,22 +111,21 @@ class Dataset:
         return contents | {f"naming in the {role}": items.naming() for role, items in roles}
 
     def target_location(self) -> str | None:
-        """Where the audit page finds the target's items again."""
+        """Return the path at which later commands can find the target again, if it has one."""
         name = self.target.name if self.target else ""
         return os.path.abspath(name) if os.path.exists(name) else None
 
     def stated_priors(self, shares: Mapping[str, float] | None) -> np.ndarray | None:
-        """Classes left out split what the stated ones leave of 1."""
+        """Return a prior for each class. Those left out split what the stated ones leave of 1."""
         if shares is None:
             return None
-        stated = {inputs.class_name(name): share for name, share in shares.items()}
+        stated = {class_name(name): share for name, share in shares.items()}
         if unknown := set(stated) - set(self.classes):
             raise AcclimateError(
                 f"target_shares names {listing(sorted(unknown))}, but the classes are "
                 f"{listing(self.classes, 10)}."
             )
-        total, others = sum(stated.values()), len(self.classes) - len(stated)
-        rest = (1 - total) / others if others else 0
+        rest = (1 - sum(stated.values())) / max(1, len(self.classes) - len(stated))
         values = np.array([stated.get(name, rest) for name in self.classes], np.float64)
         if values.min() < -1e-6 or values.sum() <= 0:
             raise AcclimateError(
@@ -144,33 +143,61 @@ class Dataset:
         target_shares: Mapping[str, float] | None = None,
         blocks: Blocks | None = None,
     ) -> Loaded:
-        shares = self.stated_priors(target_shares)
-        labelled = self._by_origin
-        if source_limit and source_limit < self.profile.source_count:
-            for origin, items in enumerate(self.sources):
-                numbers, share = (
-                    self.task.encode(items),
-                    source_limit / self.profile.source_count,
-                )
-                labelled[origin] = items.select(
-                    np.flatnonzero(stratified_sample(numbers, share, seed, least=10))
-                )
-        sources = {origin: prepare(items) for origin, items in labelled.items()}
+        """Turn the inputs into rows with `prepare`, and hold out about `validation` of the source.
+
+        At most about `source_limit` items of the source are used. `blocks` is None unless this is a
+        table.
+        """
+        priors, inputs = self.stated_priors(target_shares), dict(enumerate(self.sources))
+        if source_limit and (share := source_limit / self.profile.source_count) < 1:
+            for origin, items in inputs.items():
+                chosen = stratified_sample(self.task.encode(items), share, seed, least=10)
+                inputs[origin] = items.select(np.flatnonzero(chosen))
+        if self.labelled_target:
+            inputs[FROM_TARGET] = self.labelled_target
+        parts = {origin: prepare(items) for origin, items in inputs.items()}
         target = prepare(self.target) if self.target else None
-        skipped = {labelled[origin].name: part.skipped for origin, part in sources.items()}
-        if self.target and target:
-            skipped[self.target.name] = target.skipped
-        domains = build_domains(
-            self.classes,
-            self.task.encode,
-            sources,
-            target,
-            validation,
-            seed,
-            shares,
-            self.grouping,
-            blocks,
+        pool = target.pool if target else parts[0].pool.select(np.arange(0))
+
+        labelled = self._labelled(parts, pool.keys, blocks)
+        is_natural = domains.repeat_by_nature(labelled.pool, labelled.labels, pool.keys, blocks)
+        labelled = labelled if is_natural else domains.without_copies(labelled)
+        together = np.arange(len(labelled)) if is_natural else labelled.pool.keys
+        together = labelled.group_numbers if self.grouping else together
+        splitter = self.grouping.splitter if self.grouping else BY_ROW
+        share = min(validation, MAX_VALIDATION / len(labelled))
+        is_held = splitter.validation(as_strata(labelled.labels), together, share, seed)
+        is_held &= labelled.sample_domain != FROM_TARGET
+
+        split = Domains(
+            self.classes, labelled.select(~is_held), labelled.select(is_held), pool, priors
         )
-        skipped = {name: files for name, files in skipped.items() if files}
+        groups = target.items.groups if target else None
+        split = replace(
+            split, grouping=self.grouping, target_groups=groups, repeats_by_nature=is_natural
+        )
+        skipped = {p.items.name: p.skipped for p in (*parts.values(), target) if p and p.skipped}
         own = self.own.of(target.items) if self.own and target else None
-        return Loaded(domains, target, skipped, own, self.notices)
+        split = split.with_target(domains.training_order(pool))
+        return Loaded(split, target, skipped, own, self.notices)
+
+    def _labelled(
+        self, parts: Mapping[int, Prepared], target_keys: np.ndarray, blocks: Blocks | None
+    ) -> Labelled:
+        """Join the labelled inputs, which are keyed by origin. Weights get a mean of 1."""
+        stated = [part.items.weights for part in parts.values() if part.items.weights is not None]
+        unit = np.concatenate(stated).mean() if stated and np.ptp(np.concatenate(stated)) else None
+        each = []
+        for origin, part in parts.items():
+            items, grouping = part.items, self.grouping if origin != FROM_TARGET else None
+            groups = grouping.numbers(items) if grouping else None
+            weights = items.weights / unit if unit and items.weights is not None else None
+            origins = np.full(len(items), origin)
+            each.append(Labelled(part.pool, self.task.encode(items), origins, groups, weights))
+        joined = Labelled.join(each)
+        is_present = np.isin(np.arange(len(self.classes)), joined.labels)
+        if empty := sorted(np.array(self.classes, object)[~is_present]):
+            raise AcclimateError(f"No readable item is left in class {listing(empty)}.")
+        if not unit:
+            return joined
+        return domains.with_counts_as_rows(joined, joined.weights * unit, target_keys, blocks)

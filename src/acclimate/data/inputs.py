@@ -1,32 +1,34 @@
-"""Opening folders, manifests, tables, .npz files and in-memory data, whatever they hold."""
+"""Opening an input, whatever it holds.
+
+A path or data in memory becomes one of four containers: a `Folder`, a `Manifest`, a `Table` or an
+`Array`. `modalities/reading.py` then decides which kind of data is inside.
+"""
 
 import os
 import re
-import zipfile
-import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from acclimate.console import warn
-from acclimate.data import archives, folders, large_tables, tables
-from acclimate.data.folders import SAMPLE, in_usual_folder, locate, name_files, suffix_of
+from acclimate.data import archives, folders, table_files, tables
+from acclimate.data.folders import SAMPLE as SAMPLE
+from acclimate.data.folders import suffix_of
 from acclimate.data.in_memory import as_plain
 from acclimate.data.items import FILES, GROUP, Items, Margins, set_aside
 from acclimate.data.labels import class_name as class_name
 from acclimate.data.labels import class_names as class_names
 from acclimate.data.labels import joined, keys_of
-from acclimate.data.labels import natural_order as natural_order
 from acclimate.data.options import Reading
 from acclimate.data.splitters import group_names
-from acclimate.data.table_files import is_table_file
+from acclimate.data.tables import find_column, is_among, listing
 from acclimate.errors import AcclimateError
 
 Input: TypeAlias = (
@@ -36,10 +38,16 @@ Input: TypeAlias = (
 
 MAX_NUMBERS_BESIDE_FILES = 3
 """A manifest may give a width, a height and a number. A table with more holds features."""
-MISSING_FILES_CLAIM = 0.55
-"""Above a plain table's, so that the user hears of the files, and below a text's."""
 _FILE_COLUMN = re.compile(r"file|fname|path|clip|audio|sound|image|img|recording", re.IGNORECASE)
 """Only under such a name may cells be files' names without their suffix."""
+
+
+def share_of(files: Sequence[str], suffixes: Collection[str]) -> float:
+    """Return the share of the files that have one of the suffixes."""
+    return sum(suffix_of(file) in suffixes for file in files) / max(1, len(files))
+
+
+# The containers
 
 
 @dataclass(frozen=True)
@@ -52,56 +60,61 @@ class Folder:
     labelled: bool
 
     def share(self, suffixes: Collection[str]) -> float:
-        return sum(suffix_of(file) in suffixes for file in self.files) / max(1, len(self.files))
+        return share_of(self.files, suffixes)
 
     def inside(self, top: str, name: str) -> "Folder":
         return Folder(name, self.root / top, folders.below(top, self.files), self.labelled)
 
     def items(self, kind: str, suffixes: Collection[str], noun: str) -> Items | None:
-        own = [file for file in self.files if suffix_of(file) in suffixes]
-        if not own:
+        """Return an item for each file with one of the suffixes, or None if there is none."""
+        if not (files := [file for file in self.files if suffix_of(file) in suffixes]):
             return None
         if others := [file for file in self.files if suffix_of(file) not in suffixes]:
-            warn(f"Ignoring files in {self.name} that are not {noun}: {tables.listing(others, 3)}.")
+            warn(f"Ignoring files in {self.name} that are not {noun}: {listing(others, 3)}.")
         # Names from another system's encoding are not valid text; their odd bytes are spelt out.
-        ids, labels = [os.fsencode(file).decode(errors="backslashreplace") for file in own], None
+        ids, labels = [os.fsencode(file).decode(errors="backslashreplace") for file in files], None
         if self.labelled:
             if loose := [name for name in ids if "/" not in name]:
                 raise AcclimateError(
-                    f"{self.name} has {noun} outside any class folder: {tables.listing(loose, 3)}. "
+                    f"{self.name} has {noun} outside any class folder: {listing(loose, 3)}. "
                     "Put each labelled file in a folder named after its class."
                 )
             labels = class_names([name.split("/")[0] for name in ids], len(ids), self.name)
-        paths = [self.root / file for file in own]
+        paths = [self.root / file for file in files]
         return Items(self.name, np.array(ids, object), paths, labels, kind=kind)
 
 
 @dataclass(frozen=True)
-class _Listed:
+class _Rows:
+    """A container whose labels, ids and groups come one for each row."""
+
     name: str
     labels: Any
     """As the user gave them, and always None for an input opened as unlabelled."""
     margins: Margins = field(default_factory=Margins, kw_only=True)
     first_row: int = field(default=0, kw_only=True)
+    """Where this part of a long table starts."""
     as_typed: Callable[[], pd.DataFrame] | None = field(default=None, kw_only=True)
 
     def items(self, kind: str, content: Any, ids: np.ndarray | None = None) -> Items:
-        """One item for each label."""
-        count = len(content)
-        labels = None if self.labels is None else class_names(self.labels, count, self.name)
-        if (stated := self.margins.written_ids()) is not None:
-            ids = stated
-        ids = self.first_row + np.arange(count) if ids is None else ids
-        items = Items(self.name, ids, content, labels, kind=kind, margins=self.margins)
-        if self.margins.groups is not None:
-            items = replace(items, groups=group_names(self.margins.groups, self.name))
-        return (
-            replace(items, as_typed=self.as_typed) if isinstance(content, pd.DataFrame) else items
+        """Return an item for each row. An id column overrules `ids`, which default to numbers."""
+        margins, count = self.margins, len(content)
+        if margins.ids is not None:
+            ids = margins.written_ids()
+        return Items(
+            self.name,
+            self.first_row + np.arange(count) if ids is None else ids,
+            content,
+            None if self.labels is None else class_names(self.labels, count, self.name),
+            kind=kind,
+            margins=margins,
+            groups=None if margins.groups is None else group_names(margins.groups, self.name),
+            as_typed=self.as_typed if isinstance(content, pd.DataFrame) else None,
         )
 
 
 @dataclass(frozen=True)
-class Manifest(_Listed):
+class Manifest(_Rows):
     """Files that a column or a list names."""
 
     root: Path
@@ -111,8 +124,7 @@ class Manifest(_Listed):
     """Their paths from `root`, or None if most are missing."""
 
     def share(self, suffixes: Collection[str]) -> float:
-        files = self.found or self.files
-        return sum(suffix_of(file) in suffixes for file in files) / max(1, len(files))
+        return share_of(self.found or self.files, suffixes)
 
     def listed(self, kind: str) -> Items:
         paths = [self.root / file for file in self.found or self.files]
@@ -120,29 +132,30 @@ class Manifest(_Listed):
 
 
 @dataclass(frozen=True)
-class Table(_Listed):
+class Table(_Rows):
+    """Columns of any type, which may yet turn out to hold or to name files."""
+
     frame: pd.DataFrame
     """Without the label, the id and the dropped columns."""
     root: Path = Path()
 
     def count_number_columns(self) -> int:
-        sample = self.frame.head(SAMPLE)
-        is_number = (
-            pd.to_numeric(cells.map(str), errors="coerce").notna().any()
-            for _, cells in sample.iloc[:, : 10 * SAMPLE].items()
-        )
-        return int(sum(is_number))
+        sample = self.frame.iloc[:SAMPLE, : 10 * SAMPLE].map(str)
+        return int(sample.apply(pd.to_numeric, errors="coerce").notna().any().sum())
 
     @property
     def has_features(self) -> bool:
         return self.count_number_columns() > MAX_NUMBERS_BESIDE_FILES
 
     def manifest(self, cells: pd.Series, suffixes: Collection[str] | None = None) -> Manifest:
-        files, margins = _file_names(cells), self.margins.with_role(str(cells.name), FILES)
-        found = locate(files, self.root, self.name, suffixes)
+        """Return the files that `cells` name, with this table's labels."""
+        files, column, roles = _file_names(cells), str(cells.name), self.margins.roles
+        margins = replace(self.margins, roles={**roles, column: roles.get(column) or FILES})
+        found = folders.locate(files, self.root, self.name, suffixes)
         return Manifest(self.name, self.labels, self.root, files, found, margins=margins)
 
     def _may_name_files(self, column: str) -> bool:
+        """Return whether the column may hold the names of files without their suffix."""
         is_lone_id = self.frame.shape[1] == 1 and column.casefold().endswith(("id", "name"))
         if not (is_lone_id or _FILE_COLUMN.search(column)):
             return False
@@ -150,15 +163,15 @@ class Table(_Listed):
         return (cells.dtype.kind in "iu" or tables.is_text(cells)) and cells.is_unique
 
     def listed_files(self, suffixes: Collection[str]) -> Manifest | None:
-        """The files that a column names, whatever it is called.
+        """Return the files with these suffixes that a column names, whatever it is called.
 
-        Missing files count too, if the table has little else.
+        Missing files count too if the table has little else, so that the user hears of them.
         """
         missing = None
         for column, dtype in self.frame.dtypes.items():
             cells = self.frame[column].head(SAMPLE) if dtype.kind in "OU" else ()
-            names = (str(cell) for cell in cells if isinstance(cell, str | os.PathLike))
-            has_suffixes = sum(suffix_of(name) in suffixes for name in names) > len(cells) / 2
+            names = [str(cell) if isinstance(cell, str | os.PathLike) else "" for cell in cells]
+            has_suffixes = share_of(names, suffixes) > 0.5
             if has_suffixes or self._may_name_files(str(column)):
                 listed = self.manifest(self.frame[column], suffixes)
                 if listed.found and listed.share(suffixes) > 0.5:
@@ -166,25 +179,13 @@ class Table(_Listed):
                 missing = missing or (listed if has_suffixes else None)
         return missing if self.frame.shape[1] <= 1 + MAX_NUMBERS_BESIDE_FILES else None
 
-    def claim_by_files(
-        self, suffixes: Collection[str], most_numbers: int = MAX_NUMBERS_BESIDE_FILES
-    ) -> float:
-        """The claim of a kind whose files have these suffixes."""
-        if not (listed := self.listed_files(suffixes)):
-            return 0
-        if (count := self.count_number_columns()) > most_numbers:
-            warn(
-                f"{self.name} lists files such as {listed.files[0]!r}, but has {count} columns of "
-                "numbers, so it is read as a table. To learn from the files, name their column "
-                "'path'."
-            )
-            return 0
-        return 1 if listed.found else MISSING_FILES_CLAIM
+    def claim_by_files(self, suffixes: Collection[str], most_numbers: int = 3) -> float:
+        return 0
 
 
 @dataclass(frozen=True)
-class Array(_Listed):
-    """Check `shape` before `load`, because a small compressed file can hold a huge array."""
+class Array(_Rows):
+    """An array. Check `shape` before `load`, since a small compressed file can hold a huge one."""
 
     key: str | None
     """Its name in an .npz file, or None in memory."""
@@ -197,62 +198,55 @@ class Array(_Listed):
 Container: TypeAlias = Folder | Manifest | Table | Array
 
 
+# Opening
+
+
 def open_input(
     given: Any, labelled: bool, reading: Reading, array_keys: Sequence[str], is_source: bool = True
 ) -> Container:
-    """Labels of an input opened with `labelled=False` never leave this function.
+    """Open a path or data in memory. Unless `labelled`, its labels never leave this function.
 
-    Of labelled data in several splits, a source is the training split; others must name theirs.
+    `array_keys` are the names to look for in an .npz file. Of labelled data in several splits, a
+    source is the training split, and other inputs must name theirs.
     """
-    if isinstance(given, str | os.PathLike):
-        return _open_path(Path(given), labelled, reading, array_keys, is_source)
-    is_pair = isinstance(given, tuple) and len(given) == 2
-    content, labels = given if is_pair else (given, None)
-    plain = as_plain(content)
-    if isinstance(plain, pd.DataFrame):
-        name, index = "the DataFrame", plain.index
-        if labels is None:
-            frame = tables.tidy_rows(plain, name, reading)
-            frame, index = frame.reset_index(drop=True), index[frame.index]
-        else:
-            tables.check_distinct(plain, name)
-            frame = tables.with_index_columns(plain, reading.named_columns)
-            if labelled:
-                labels = joined(labels, keys_of(frame, labels, reading), reading, name)
-        opened = _open_frame(frame, name, Path(), labelled, reading, labels)
-        return replace(opened, margins=replace(opened.margins, index=index))
-    labels = labels if labelled else None
-    margins = Margins(index=content.index if isinstance(content, pd.Series) else None)
-    keys = [] if margins.index is None else [margins.index]
-    if plain.dtype == object and plain.ndim == 1 and name_files(plain, Path()):
-        files = [Path(file).as_posix() for file in plain]
-        keys = keys or [pd.RangeIndex(len(files))]
-        labels = joined(labels, [*keys, pd.Index(files)], reading, "the list")
-        return Manifest("the list", labels, Path(), files, files, margins=margins)
-    labels = joined(labels, keys, reading, "the Series") if keys else labels
-    first = content[0] if isinstance(content, list) and content else content
-    from_torch = hasattr(first, "detach")
-    return Array(
-        "the array",
-        labels,
-        None,
-        plain.shape,
-        plain.dtype,
-        lambda: plain,
-        from_torch,
-        margins=margins,
-    )
+    if isinstance(given, Container):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        content, labels = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+        if isinstance(plain := as_plain(content), pd.DataFrame):
+            return _open_dataframe(plain, labels, labelled, reading)
+        return _open_array(plain, content, labels if labelled else None, reading)
+    path = Path(given)
+    if not os.path.exists(path):  # Unlike `Path.exists`, this takes a text of any length.
+        advice = " To give a text itself, put it in a list." * (len(str(path).split()) > 2)
+        shown = str(path) if len(str(path)) < tables.LONGEST_LISTED else listing([path])
+        raise AcclimateError(f"{shown} does not exist.{advice}")
+    if path.is_dir() or archives.is_archive(path):
+        root = path if path.is_dir() else archives.unpacked(path)
+        folder = Folder(str(path), root, list(folders.walk(root)), labelled)
+        while root != path and (top := folders.wrapper(folder.files)):
+            folder = folder.inside(top, folder.name)
+        return _open_folder(folder, reading, is_source)
+    if path.suffix.lower() == ".npz":
+        return _open_npz(path, labelled, reading, array_keys)
+    if not table_files.is_table_file(path):
+        return Folder(str(path), path.parent, [] if labelled else [path.name], labelled)
+    is_large = path.stat().st_size > tables.LARGE_BYTES
+    frame = tables.read_large(path, reading) if is_large else tables.read_table(path, reading)
+    opened = _open_frame(frame, str(path), path.parent, labelled, reading)
+    return replace(opened, as_typed=partial(_cells_as_typed, path, reading)) if is_large else opened
 
 
 def open_in_parts(path: Path, reading: Reading) -> Iterator[Manifest | Table]:
-    """An unlabelled table file, or a folder of them. Frames are indexed by row of the whole."""
-    if path.is_dir():
-        splits = folders.table_parts(path, list(folders.walk(path)))
-        names = splits[_split_to_use(str(path), splits, is_source=False)]
-        frames = tables.read_parts_in_turn(path, names, reading)
+    """Yield the parts of an unlabelled table in a file or a folder. Any other input has none."""
+    if os.path.isdir(path) and (splits := folders.table_parts(path, list(folders.walk(path)))):
+        names, root = splits[_split_to_use(str(path), splits, is_source=False)], path
+        frames = tables.read_folder(path, names, reading, table_files.CELLS_AT_ONCE)
+    elif os.path.isfile(path) and table_files.is_table_file(path):
+        frames, root = tables.read_in_parts(path, reading), path.parent
     else:
-        frames = tables.read_in_parts(path, reading)
-    start, root = 0, path if path.is_dir() else path.parent
+        return
+    start = 0
     for frame, following in pairwise(chain(frames, [None])):
         assert frame is not None
         end, name = start + len(frame), str(path)
@@ -263,52 +257,53 @@ def open_in_parts(path: Path, reading: Reading) -> Iterator[Manifest | Table]:
         start = end
 
 
-def is_stored_table(given: Any) -> TypeGuard[str | os.PathLike[str]]:
-    if not isinstance(given, str | os.PathLike) or not os.path.exists(given):
-        return False
-    path = Path(given)
-    if path.is_dir():
-        return bool(folders.table_parts(path, list(folders.walk(path))))
-    return path.is_file() and is_table_file(path) and not archives.is_archive(path)
-
-
-def _open_path(
-    path: Path, labelled: bool, reading: Reading, array_keys: Sequence[str], is_source: bool
-) -> Container:
-    if not os.path.exists(path):  # Unlike `Path.exists`, this takes a text of any length.
-        advice = " To give a text itself, put it in a list." * (len(str(path).split()) > 2)
-        shown = str(path) if len(str(path)) < tables.LONGEST_LISTED else tables.listing([path])
-        raise AcclimateError(f"{shown} does not exist.{advice}")
-    if path.is_dir():
-        whole = Folder(str(path), path, list(folders.walk(path)), labelled)
-        return _open_folder(whole, reading, is_source)
-    if path.suffix.lower() == ".npz":
-        return _open_npz(path, labelled, reading, array_keys)
-    if archives.is_archive(path):
-        root = archives.unpacked(path)
-        folder = Folder(str(path), root, list(folders.walk(root)), labelled)
-        while top := folders.wrapper(folder.files):
-            folder = folder.inside(top, folder.name)
-        return _open_folder(folder, reading, is_source)
-    if is_table_file(path) and large_tables.is_large(path):
-        frame = large_tables.read_large(path, reading)
-        opened = _open_frame(frame, str(path), path.parent, labelled, reading)
-        return replace(opened, as_typed=partial(_typed_cells, path, reading))
-    if is_table_file(path):
-        frame = tables.read_table(path, reading)
-        return _open_frame(frame, str(path), path.parent, labelled, reading)
-    return Folder(str(path), path.parent, [] if labelled else [path.name], labelled)
-
-
-def _typed_cells(path: Path, reading: Reading) -> pd.DataFrame:
+def _cells_as_typed(path: Path, reading: Reading) -> pd.DataFrame:
     frame = set_aside(tables.read_table(path, reading), reading)[0]
-    return frame.drop(columns=tables.find_column(frame, reading.label_column) or [])
+    return frame.drop(columns=find_column(frame, reading.label_column) or [])
+
+
+# Data in memory
+
+
+def _open_dataframe(
+    given: pd.DataFrame, labels: Any, labelled: bool, reading: Reading
+) -> Manifest | Table:
+    name, index = "the DataFrame", given.index
+    if labels is None:
+        frame = tables.tidy_rows(given, name, reading)
+        frame, index = frame.reset_index(drop=True), index[frame.index]
+    else:  # No row may be left out, since labels may go by position.
+        tables.check_distinct(given, name)
+        frame = tables.with_index_columns(given, reading.named_columns)
+        labels = (
+            joined(labels, keys_of(frame, labels, reading), reading, name) if labelled else None
+        )
+    opened = _open_frame(frame, name, Path(), labelled, reading, labels)
+    return replace(opened, margins=replace(opened.margins, index=index))
+
+
+def _open_array(array: np.ndarray, given: Any, labels: Any, reading: Reading) -> Manifest | Array:
+    """`array` is what `as_plain` made of `given`."""
+    margins = Margins(index=given.index if isinstance(given, pd.Series) else None)
+    if array.dtype == object and array.ndim == 1 and folders.name_files(array, Path()):
+        files = [Path(file).as_posix() for file in array]
+        index = pd.RangeIndex(len(files)) if margins.index is None else margins.index
+        labels = joined(labels, [index, pd.Index(files)], reading, "the list")
+        return Manifest("the list", labels, Path(), files, files, margins=margins)
+    if margins.index is not None:
+        labels = joined(labels, [margins.index], reading, "the Series")
+    from_torch = hasattr(given[0] if isinstance(given, list) and given else given, "detach")
+    opened = Array("the array", labels, None, array.shape, array.dtype, lambda: array, from_torch)
+    return replace(opened, margins=margins)
+
+
+# Folders
 
 
 def _split_to_use(name: str, splits: Collection[str], is_source: bool) -> str:
-    train, shown = folders.training_split(set(splits)), tables.listing(sorted(splits))
     if len(splits) == 1:
         return next(iter(splits))
+    train, shown = folders.training_split(splits), listing(sorted(splits))
     if train is None or not is_source:
         raise AcclimateError(f"{name} holds the splits {shown}. Give the files of one alone.")
     warn(f"{name} holds the splits {shown}. Learning from {train!r} alone.")
@@ -316,10 +311,11 @@ def _split_to_use(name: str, splits: Collection[str], is_source: bool) -> str:
 
 
 def _open_folder(folder: Folder, reading: Reading, is_source: bool) -> Container:
+    """A folder holds the parts of a table, or splits, or files and perhaps a table of them."""
     name, root, labelled = folder.name, folder.root, folder.labelled
     if parts := folders.table_parts(root, folder.files):
         split = _split_to_use(name, parts, is_source and labelled)
-        frame = tables.read_parts(root, parts[split], reading)
+        (frame,) = tables.read_folder(root, parts[split], reading)
         return _open_frame(frame, name, root, labelled, reading)
     if labelled and (splits := folders.split_folders(folder.files)):
         split = _split_to_use(name, splits, is_source)
@@ -327,24 +323,21 @@ def _open_folder(folder: Folder, reading: Reading, is_source: bool) -> Container
     if (table := folders.label_table(folder.files)) is None:
         return folder
     folder = replace(folder, files=[file for file in folder.files if file != table])
-    is_needed = labelled or reading.id_column or reading.group_column
-    return (_listed_by(table, folder, reading) if is_needed else None) or folder
-
-
-def _listed_by(table: str, folder: Folder, reading: Reading) -> Manifest | None:
-    """None if the table is about something else, and the folders may name the classes."""
-    frame = tables.read_table(folder.root / table, reading)
+    if not (
+        wanted := reading.label_column if labelled else reading.id_column or reading.group_column
+    ):
+        return folder
+    frame = tables.read_table(root / table, reading)
     has_classes = len({file.rpartition("/")[0] for file in folder.files}) > 1
-    wanted = (
-        reading.label_column if folder.labelled else str(reading.id_column or reading.group_column)
-    )
-    if (has_classes or not folder.labelled) and not tables.find_column(frame, wanted):
-        return None
-    opened = _open_frame(frame, f"{folder.name}/{table}", folder.root, folder.labelled, reading)
-    if isinstance(opened, Table):
-        listed = opened.listed_files(set(map(suffix_of, folder.files)))
-        return listed if listed and listed.found else None
-    return opened if opened.found else None
+    if (has_classes or not labelled) and not find_column(frame, wanted):
+        return folder  # The table is about something else.
+    opened = _open_frame(frame, f"{name}/{table}", root, labelled, reading)
+    suffixes = set(map(suffix_of, folder.files))
+    listed = opened.listed_files(suffixes) if isinstance(opened, Table) else opened
+    return listed if listed and listed.found else folder
+
+
+# NumPy's files
 
 
 @contextmanager
@@ -354,7 +347,7 @@ def _npz(path: Path) -> Iterator[Any]:
             yield arrays
     except AcclimateError:
         raise
-    except (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, KeyError, *archives.DAMAGE) as error:
         raise AcclimateError(
             f"Cannot read {path}: it is damaged or holds Python objects, which are never loaded. "
             "Save plain number and string arrays with numpy.savez."
@@ -363,27 +356,16 @@ def _npz(path: Path) -> Iterator[Any]:
 
 def _open_npz(path: Path, labelled: bool, reading: Reading, array_keys: Sequence[str]) -> Array:
     with _npz(path) as arrays:
-        key = next((key for key in array_keys if key in arrays), None)
-        if key is None:
-            raise AcclimateError(
-                f"{path} needs an array named {' or '.join(map(repr, array_keys))}; it has "
-                f"{tables.listing(arrays)}."
-            )
+        if not (key := next((key for key in array_keys if key in arrays), None)):
+            wanted = " or ".join(map(repr, array_keys))
+            raise AcclimateError(f"{path} needs an array named {wanted}; it has {listing(arrays)}.")
         with arrays.zip.open(f"{key}.npy") as member:
-            if np.lib.format.read_magic(member) == (1, 0):
-                shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-            else:
-                shape, _, dtype = np.lib.format.read_array_header_2_0(member)
-        labels = arrays["labels"] if labelled and "labels" in arrays else None
-        margins = Margins()
-        if reading.group_column and reading.group_column in arrays:
-            groups = pd.Series(group_names(arrays[reading.group_column], str(path)))
-            if len(groups) != shape[0]:
-                raise AcclimateError(
-                    f"{path} has {shape[0]:,} items, but {len(groups):,} groups in "
-                    f"{reading.group_column!r}. Give one group for each item."
-                )
-            margins = Margins({reading.group_column: GROUP}, groups=groups)
+            np.lib.format.read_magic(member)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+        labels, margins = arrays.get("labels") if labelled else None, Margins()
+        if (column := reading.group_column) and column in arrays:
+            groups = group_names(arrays[column], str(path), shape[0])
+            margins = Margins({column: GROUP}, groups=pd.Series(groups))
 
     def load() -> np.ndarray:
         with _npz(path) as arrays:
@@ -392,12 +374,15 @@ def _open_npz(path: Path, labelled: bool, reading: Reading, array_keys: Sequence
     return Array(str(path), labels, key, shape, dtype, load, margins=margins)
 
 
+# Tables
+
+
 def _file_names(cells: pd.Series) -> list[str]:
     return [tables.from_text_cell(str(cell)).replace("\\", "/") for cell in cells]
 
 
 def _embeds_files(frame: pd.DataFrame) -> bool:
-    """As bytes, or in Hugging Face's cells of {bytes, path}."""
+    """Return whether cells hold files: as bytes, or as Hugging Face's {bytes, path}."""
     cells = frame.head(1).values.flat
     contents = (cell.get("bytes") if isinstance(cell, dict) else cell for cell in cells)
     return any(isinstance(content, bytes) for content in contents)
@@ -406,41 +391,35 @@ def _embeds_files(frame: pd.DataFrame) -> bool:
 def _open_frame(
     frame: pd.DataFrame, name: str, root: Path, labelled: bool, reading: Reading, labels: Any = None
 ) -> Manifest | Table:
+    """Part a table's labels and ids from the rest, which is a manifest if it has a `path`."""
     if frame.shape == (0, 0):
         raise AcclimateError(f"There are no rows in {name}.")
     frame, margins = set_aside(frame.rename(columns=str), reading)
-    label_column = reading.label_column
-    if column := tables.find_column(frame, label_column):
+    if column := find_column(frame, reading.label_column):
         labels = frame[column] if labels is None else labels
         frame = frame.drop(columns=column)
     elif labelled and labels is None:
         raise AcclimateError(
-            f"There is no {label_column!r} column in {name}. "
-            f"{tables.choice_of_columns(label_column, margins.roles)} "
+            f"There is no {reading.label_column!r} column in {name}. "
+            f"{tables.choice_of_columns(reading.label_column, margins.roles)} "
             "Name the right one with --label-column, and check that the header is the first line."
         )
-    labels = labels if labelled else None
-    column = tables.find_column(frame, "path")
-    is_feature = tables.is_among("path", [*reading.categorical, *reading.text_columns])
-    table = Table(name, labels, frame, root, margins=margins)
-    if column and not is_feature and not _embeds_files(frame):
+    table = Table(name, labels if labelled else None, frame, root, margins=margins)
+    is_feature = is_among("path", [*reading.categorical, *reading.text_columns])
+    if (column := find_column(frame, "path")) and not is_feature and not _embeds_files(frame):
         return table.manifest(frame[column])
-    if listed := _files_named_by_ids(table):
+    if _ids_may_name_files(table) and (listed := table.manifest(margins.ids)).found:
         return listed
     if not frame.shape[1]:
         raise AcclimateError(f"There are no feature columns and no 'path' column in {name}.")
     return table
 
 
-def _files_named_by_ids(table: Table) -> Manifest | None:
-    """The id column may be the one that lists the files."""
-    if (ids := table.margins.ids) is None:
-        return None
-    if not tables.is_among("path", [ids.name]) and table.has_features:
-        return None
-    # Most ids are not files, so they are searched for only where something says that they are.
-    is_likely = not table.frame.shape[1] or _FILE_COLUMN.search(str(ids.name))
-    if not (is_likely or in_usual_folder(_file_names(ids.head(SAMPLE)), table.root, table.name)):
-        return None
-    listed = table.manifest(ids)
-    return listed if listed.found else None
+def _ids_may_name_files(table: Table) -> bool:
+    """Most ids are not files, so they are searched for only where something says that they are."""
+    ids = table.margins.ids
+    if ids is None or (not is_among("path", [ids.name]) and table.has_features):
+        return False
+    if not table.frame.shape[1] or _FILE_COLUMN.search(str(ids.name)):
+        return True
+    return bool(folders.in_usual_folder(_file_names(ids.head(SAMPLE)), table.root, table.name))

@@ -1,12 +1,13 @@
-"""What an input holds, before any model has said how it wants it."""
+"""An input's items as they were read (`Items`), and as rows that a model can take (`Pool`)."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
+from operator import getitem
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,23 @@ from acclimate.data.options import Reading
 from acclimate.data.tables import find_column, is_text
 from acclimate.errors import AcclimateError
 
-# The columns that the user sets apart from the features, and a DataFrame's own index.
+
+def selected(record: Any, index: np.ndarray) -> dict[str, Any]:
+    """Return the rows at `index` of each array, column or table among a dataclass's fields."""
+    per_row = np.ndarray | pd.Index | pd.Series | pd.DataFrame
+    values = {name: getattr(record, name) for name in record.__dataclass_fields__}
+    return {
+        name: one.take(index, axis=0) for name, one in values.items() if isinstance(one, per_row)
+    }
+
+
+def blocks(count: int, size: int) -> Iterator[np.ndarray]:
+    """Yield the positions from 0 to `count`, at most `size` at a time."""
+    for start in range(0, count, size):
+        yield np.arange(start, min(start + size, count))
+
+
+# The columns that are not features
 
 LABEL, ID, GROUP, TIME, FILES, WEIGHT = "label", "id", "group", "time", "files", "weight"
 DROPPED, LEFT_OUT = "dropped", "left out"
@@ -31,51 +48,43 @@ class Margins:
     roles: Mapping[str, str] = field(default_factory=dict)
     """Every column in its order. The role is empty for those that a modality decides on."""
     index: pd.Index | None = None
+    """Of a DataFrame or a Series that the user gave."""
     ids: pd.Series | None = None
     """The id column, in its own type."""
     groups: pd.Series | None = None
-    times: pd.Series | None = None
-    """None in a long table, whose reader takes the column."""
     aside: pd.DataFrame | None = None
-    """All those columns and the dropped ones, which the user's own estimator may yet read."""
+    """All the columns that were set aside, which the user's estimator may yet read."""
 
     def select(self, positions: np.ndarray) -> "Margins":
-        index = None if self.index is None else self.index[positions]
-        columns = (self.ids, self.groups, self.times, self.aside)
-        kept = (None if cells is None else cells.iloc[positions] for cells in columns)
-        return Margins(self.roles, index, *kept)
+        return replace(self, **selected(self, positions))
 
-    def with_role(self, column: str, role: str) -> "Margins":
-        return replace(self, roles={**self.roles, column: self.roles.get(column) or role})
-
-    def written_ids(self) -> np.ndarray | None:
-        """As text, which no number format can round."""
-        if self.ids is None:
-            return None
-        if is_text(self.ids) or self.ids.dtype.kind in "iu":
-            return self.ids.astype("string").fillna("").to_numpy(object)
-        cells = zip(self.ids, self.ids.isna(), strict=True)
-        return np.array(["" if is_gap else _as_text(cell) for cell, is_gap in cells], object)
+    def written_ids(self) -> np.ndarray:
+        """Return the ids as text, which no number format can round."""
+        assert self.ids is not None
+        is_plain = is_text(self.ids) or self.ids.dtype.kind in "iu"
+        ids = self.ids if is_plain else self.ids.astype(object).map(_id_text, na_action="ignore")
+        return np.asarray(ids.astype("string").fillna("").to_numpy(object))
 
     def restored(self, results: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
-        """`results` for the rows at `positions`, ready to be joined to the user's table.
+        """Give the results for the rows at `positions` the user's own ids, or else their index.
 
-        Their index goes into `id`: programs rely on the results themselves counting from 0.
+        The index goes into `id` too, since programs rely on results that count from 0.
         """
-        own = self.select(positions)
-        if own.ids is not None:
-            return results.assign(id=own.ids.array)
-        return results if own.index is None else results.assign(id=own.index.to_flat_index().array)
+        if self.ids is not None:
+            return results.assign(id=self.ids.array[positions])
+        if self.index is not None:
+            return results.assign(id=self.index[positions].to_flat_index().array)
+        return results
 
 
-def _as_text(cell: object) -> str:
+def _id_text(cell: object) -> str:
     if isinstance(cell, bytes) and not cell.isascii():
         return cell.hex()  # Parquet stores a UUID as 16 bytes.
     return cell if isinstance(cell, str) else class_name(cell)
 
 
 def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, Margins]:
-    """`frame` without the columns that are neither features nor labels. It need not have them."""
+    """Split off the columns that are neither features nor labels. The table need not have them."""
     stated = [
         *((name, DROPPED) for name in reading.dropped),
         (reading.label_column, LABEL),
@@ -87,37 +96,42 @@ def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, Marg
     found = {col: role for name, role in stated if name and (col := find_column(frame, name))}
     roles = dict.fromkeys(map(str, frame.columns), "") | found
     # In a long table the id names a series, not a row, and its reader needs it and the time.
-    gone = (DROPPED, GROUP, WEIGHT, *(() if reading.has_rows_of_steps else (ID, TIME)))
-    aside = {role: frame[name] for name, role in found.items() if role in gone}
-    margins = Margins(roles, None, aside.get(ID), aside.get(GROUP), aside.get(TIME))
-    if unwanted := [name for name in found if found[name] in gone]:
-        return frame.drop(columns=unwanted), replace(margins, aside=frame[unwanted])
-    return frame, margins
+    staying = (LABEL, ID, TIME) if reading.has_rows_of_steps else (LABEL,)
+    if not (aside := [name for name, role in found.items() if role not in staying]):
+        return frame, Margins(roles)
+    by_role = {found[name]: frame[name] for name in aside}
+    margins = Margins(roles, ids=by_role.get(ID), groups=by_role.get(GROUP), aside=frame[aside])
+    return frame.drop(columns=aside), margins
 
 
-# What an input holds, before any model has said how it wants it.
+# Items
 
 
 @dataclass(frozen=True)
 class Items:
+    """What an input holds, before any model has said how it wants it."""
+
     name: str
+    """For messages: a path, or words such as "the DataFrame"."""
     ids: np.ndarray
     content: list[Path] | np.ndarray | pd.DataFrame
     """Files, columns, or an array. An array of objects holds strings, arrays of any length, or
     files as bytes or paths."""
     labels: np.ndarray | None = None
-    kind: str = field(default="table", kw_only=True)
+    """As text, whether they are classes or numbers."""
+    _: KW_ONLY
+    kind: str = "table"
     """The name of the modality that understands `content`."""
-    margins: Margins = field(default_factory=Margins, kw_only=True)
-    as_typed: Callable[[], pd.DataFrame] | None = field(default=None, kw_only=True)
+    margins: Margins = field(default_factory=Margins)
+    as_typed: Callable[[], pd.DataFrame] | None = None
     """Reads a large table's `content` again, with no cell turned into a number."""
-    encoding: str | None = field(default=None, kw_only=True)
+    encoding: str | None = None
     """Of files of text, if the user stated one."""
-    groups: np.ndarray | None = field(default=None, kw_only=True)
+    groups: np.ndarray | None = None
     """The name of each item's site, subject or recording, as text."""
-    weights: np.ndarray | None = field(default=None, kw_only=True)
+    weights: np.ndarray | None = None
     """How much each item counts when it is learnt from. Only a source has them."""
-    own_scores: np.ndarray | None = field(default=None, kw_only=True)
+    own_scores: np.ndarray | None = None
     """Of the user's estimator, if they are not to be asked of it: the source's are held out."""
 
     def __len__(self) -> int:
@@ -128,31 +142,12 @@ class Items:
         assert self.labels is not None, "this input was read as unlabelled"
         return self.labels
 
-    @cached_property
-    def keys(self) -> np.ndarray:
-        """A uint64 hash of each item's content, whatever its name or label."""
-        if isinstance(self.content, pd.DataFrame):
-            return row_keys(self.content)
-        if isinstance(self.content, np.ndarray):
-            return value_keys(self.content)
-        with ThreadPoolExecutor() as threads:
-            blocks = (self.content[start : start + 256] for start in range(0, len(self), 256))
-            return _as_keys(threads.map(lambda paths: b"".join(map(_file_digest, paths)), blocks))
-
-    def fingerprint(self, saved: str | None = None) -> str:
-        """To compare with `saved`, which older runs took from a large table's cells as typed."""
-        labels = b"" if self.labels is None else "\0".join(self.labels).encode(errors="replace")
-        weights = b"" if self.weights is None else self.weights.tobytes()
-        own = _digest(self.keys.tobytes() + labels + weights).hex()
-        if saved in (None, own) or not self.as_typed:
-            return own
-        return replace(self, content=self.as_typed()).fingerprint()
-
-    def naming(self) -> str:
-        """A hash of what `fingerprint` leaves out: the names of the columns and of the items."""
-        columns = self.content.columns if isinstance(self.content, pd.DataFrame) else ()
-        names = [*columns, *(self.ids if self.ids.dtype == object else ())]
-        return _digest("\0".join(map(str, names)).encode(errors="replace")).hex()
+    def select(self, index: np.ndarray) -> "Items":
+        """Return the items at these positions."""
+        changes = selected(self, index)
+        if isinstance(self.content, list):
+            changes["content"] = [self.content[position] for position in index]
+        return replace(self, **changes, margins=self.margins.select(index), as_typed=None)
 
     def without_unread(self, columns_read: Callable[[list[str]], list[str]]) -> "Items":
         """Return the items as they may be stored or shown: with no dropped or unused column.
@@ -166,25 +161,39 @@ class Items:
             aside = aside[[name for name in aside if self.margins.roles.get(name) != DROPPED]]
         return replace(self, content=content, margins=replace(self.margins, aside=aside))
 
-    def select(self, index: np.ndarray) -> "Items":
-        content: list[Path] | np.ndarray | pd.DataFrame
-        if isinstance(self.content, list):
-            content = [self.content[position] for position in index]
-        else:
-            content = self.content.take(index, axis=0)
-        labels = None if self.labels is None else self.labels[index]
-        margins = self.margins.select(index)
-        return replace(
-            self,
-            ids=self.ids[index],
-            content=content,
-            labels=labels,
-            margins=margins,
-            groups=None if self.groups is None else self.groups[index],
-            weights=None if self.weights is None else self.weights[index],
-            own_scores=None if self.own_scores is None else self.own_scores[index],
-            as_typed=None,
-        )
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """A uint64 hash of each item's content, whatever its name or label."""
+        content = self.content
+        if isinstance(content, pd.DataFrame):
+            return row_keys(content)
+        if isinstance(content, np.ndarray) or not content:
+            return value_keys(content)
+        with ThreadPoolExecutor() as threads:
+            parts = (content[start : start + 256] for start in range(0, len(self), 256))
+            return np.concatenate(list(threads.map(value_keys, parts)))
+
+    def fingerprint(self, saved: str | None = None) -> str:
+        """Return a hash of the content, the labels and the weights, by which a run knows its data.
+
+        A large table has a second one, of its cells as typed. That is returned if the first is not
+        the `saved` one.
+        """
+        labels = b"" if self.labels is None else "\0".join(self.labels).encode(errors="replace")
+        weights = b"" if self.weights is None else self.weights.tobytes()
+        found = _digest(self.keys.tobytes() + labels + weights).hex()
+        if saved in (None, found) or not self.as_typed:
+            return found
+        return replace(self, content=self.as_typed()).fingerprint()
+
+    def naming(self) -> str:
+        """Return a hash of what `fingerprint` leaves out: the names of columns and of items."""
+        columns = self.content.columns if isinstance(self.content, pd.DataFrame) else ()
+        names = [*columns, *(self.ids if self.ids.dtype == object else ())]
+        return _digest("\0".join(map(str, names)).encode(errors="replace")).hex()
+
+
+# Hashes of content. Runs store them, so they must not change.
 
 
 def _hashable(cell: object) -> object:
@@ -195,48 +204,36 @@ def _hashable(cell: object) -> object:
 
 
 def row_keys(frame: pd.DataFrame) -> np.ndarray:
-    for name in [name for name, dtype in frame.dtypes.items() if dtype.kind == "O"]:
-        cells = frame[name]
-        may_nest = cells.dtype == object or isinstance(cells.dtype, pd.ArrowDtype)
-        if may_nest and pd.api.types.infer_dtype(cells) != "string":
-            frame = frame.assign(**{str(name): cells.astype(object).map(_hashable)})
+    """Return a uint64 hash of each row."""
+    for name, dtype in frame.dtypes.items():
+        may_nest = dtype == np.dtype(object) or (
+            isinstance(dtype, pd.ArrowDtype) and dtype.kind == "O"
+        )
+        if may_nest and pd.api.types.infer_dtype(frame[name]) != "string":
+            frame = frame.assign(**{str(name): frame[name].astype(object).map(_hashable)})
     return np.asarray(pd.util.hash_pandas_object(frame, index=False, categorize=False))
 
 
-def value_keys(values: Iterable[np.ndarray | str]) -> np.ndarray:
-    return _as_keys(map(_value_digest, values))
+def value_keys(values: Iterable[np.ndarray | str | bytes | Path]) -> np.ndarray:
+    """Return a uint64 hash of each value, or of each file's content."""
+    return np.frombuffer(b"".join(map(_digest, values)), "<u8")
 
 
-def _digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()[:8]
-
-
-def _value_digest(value: np.ndarray | str | bytes | Path) -> bytes:
+def _digest(value: np.ndarray | str | bytes | Path) -> bytes:
     if isinstance(value, Path):
-        return _file_digest(value)
-    if isinstance(value, bytes):
-        return _digest(value)
+        try:
+            with value.open("rb", buffering=0) as file:
+                return hashlib.file_digest(file, "sha256").digest()[:8]
+        except OSError:
+            return bytes(8)  # Decoding names the file and skips it.
     if isinstance(value, str):
-        return _digest(value.encode(errors="surrogatepass"))
-    return _digest(repr(value.shape).encode() + value.tobytes())
+        value = value.encode(errors="surrogatepass")
+    elif not isinstance(value, bytes):
+        value = repr(value.shape).encode() + value.tobytes()
+    return hashlib.sha256(value).digest()[:8]
 
 
-def _file_digest(path: Path) -> bytes:
-    try:
-        with path.open("rb", buffering=0) as file:
-            digest = hashlib.sha256()
-            while block := file.read(1 << 16):
-                digest.update(block)
-            return digest.digest()[:8]
-    except OSError:
-        return bytes(8)  # Decoding names the file and skips it.
-
-
-def _as_keys(digests: Iterable[bytes]) -> np.ndarray:
-    return np.frombuffer(b"".join(digests), "<u8")
-
-
-# Model-ready rows that can be selected and joined without copying them.
+# Rows for a model
 
 
 class Rows(Protocol):
@@ -248,31 +245,21 @@ class Rows(Protocol):
 
 
 @dataclass(frozen=True)
-class _Mapped:
-    items: Items
-    function: Callable[[Items], np.ndarray] | None = None
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __getitem__(self, index: np.ndarray) -> np.ndarray:
-        assert self.function
-        return self.function(self.items.select(index))
-
-
-@dataclass(frozen=True)
 class Pool:
-    """Rows of one `InputFormat`, each with a hash of its content."""
+    """Rows of one `InputFormat`, which can be selected and joined without being copied."""
 
-    stores: tuple[Rows, ...]
+    stores: tuple[Any, ...]
+    """`Rows`; or, in `originals`, `Items`."""
     store_of: np.ndarray
     row_of: np.ndarray
+    """Each row's position within its store."""
     keys: np.ndarray
+    """A hash of each row's content."""
     originals: "Pool | None" = None
     """The same items as the user gave them. See `on_items`."""
 
     @classmethod
-    def of(cls, rows: Rows, keys: np.ndarray) -> "Pool":
+    def of(cls, rows: Rows | Items, keys: np.ndarray) -> "Pool":
         return cls((rows,), np.zeros(len(keys), np.int32), np.arange(len(keys)), keys)
 
     @classmethod
@@ -291,33 +278,30 @@ class Pool:
         return len(self.keys)
 
     def select(self, index: np.ndarray) -> "Pool":
+        """Return the rows at these positions, or under this mask."""
         originals = None if self.originals is None else self.originals.select(index)
         places = self.store_of[index], self.row_of[index]
         return Pool(self.stores, *places, self.keys[index], originals)
 
-    def made_from(self, items: Items) -> "Pool":
-        return replace(self, originals=Pool.of(_Mapped(items), self.keys))
-
-    def on_items(self, function: Callable[[Items], np.ndarray]) -> np.ndarray:
-        """A row of results for each row, from the items that the rows were made from."""
-        assert self.originals is not None
-        stores = (replace(cast(_Mapped, one), function=function) for one in self.originals.stores)
-        return replace(self.originals, stores=tuple(stores)).take(slice(None))
-
-    def take(self, index: np.ndarray | slice) -> np.ndarray:
+    def take(self, index: np.ndarray | slice, fetch: Callable[..., Any] = getitem) -> np.ndarray:
+        """Return the rows at `index` as one array. `fetch(store, positions)` gets them."""
         store_of, row_of = self.store_of[index], self.row_of[index]
         if len(self.stores) == 1 or not len(row_of):
-            return self.stores[0][row_of]
-        parts = [self.stores[store][row_of[store_of == store]] for store in np.unique(store_of)]
+            return np.asanyarray(fetch(self.stores[0], row_of))
+        parts = [fetch(self.stores[n], row_of[store_of == n]) for n in np.unique(store_of)]
         return np.concatenate(parts)[np.argsort(np.argsort(store_of, kind="stable"))]
 
+    def made_from(self, items: Items) -> "Pool":
+        """Return the same rows, remembering the items that they were made from."""
+        return replace(self, originals=Pool.of(items, self.keys))
 
-def blocks(count: int, size: int) -> Iterator[np.ndarray]:
-    for start in range(0, count, size):
-        yield np.arange(start, min(start + size, count))
+    def on_items(self, function: Callable[[Items], np.ndarray]) -> np.ndarray:
+        """Return a result for each row, by applying `function` to the items behind the rows."""
+        assert self.originals is not None
+        return self.originals.take(slice(None), lambda items, index: function(items.select(index)))
 
 
-# The rows of an input, and what becomes of the items that cannot be read.
+# Items that cannot be read
 
 MAX_UNREADABLE_SHARE = 0.1
 UNREADABLE_ALWAYS_ALLOWED = 3
@@ -328,11 +312,12 @@ Failures = dict[int, str]
 
 @dataclass(frozen=True)
 class Prepared:
-    """The readable items of an input, in its own order."""
+    """The readable items of an input, in its own order, and their rows."""
 
     items: Items
     pool: Pool
     skipped: dict[str, str]
+    """Why each of the others, by id, cannot be read."""
 
     @classmethod
     def of(cls, items: Items, pool: Pool, failures: Failures) -> "Prepared":
@@ -349,24 +334,23 @@ class Prepared:
         return self.items.ids
 
 
-def report_unreadable(items: Items, failures: Failures, noun: str, strict: bool) -> None:
-    """With `strict`, many unreadable items are an error instead of a warning."""
-    if not failures:
-        return
-    named = "; ".join(f"{items.ids[place]} ({why})" for place, why in list(failures.items())[:10])
-    summary = f"{len(failures)} of {len(items)} {noun} in {items.name} cannot be read: {named}"
-    allowed = max(UNREADABLE_ALWAYS_ALLOWED, MAX_UNREADABLE_SHARE * len(items))
-    if len(failures) == len(items) or (strict and len(failures) > allowed):
-        raise AcclimateError(f"{summary}. That is too many to skip; mend or remove them.")
-    warn(f"{summary}. Skipping them.")
-
-
-NAMED = 10
+def _summary(items: Items, details: Mapping[int, str], problem: str) -> str:
+    named = [f"{items.ids[place]} ({why})" for place, why in list(details.items())[:10]]
+    more = f" and {len(details) - len(named):,} more" * (len(details) > len(named))
+    return f"{len(details):,} of {len(items):,} {problem}: {'; '.join(named)}{more}."
 
 
 def warn_about(items: Items, details: Mapping[int, str], problem: str, outcome: str) -> None:
-    """`problem` completes "3 of 600 ..."."""
+    """Warn of the items at the positions in `details`. `problem` completes "3 of 600 ..."."""
     if details:
-        named = "; ".join(f"{items.ids[at]} ({why})" for at, why in list(details.items())[:NAMED])
-        more = f" and {len(details) - NAMED:,} more" if len(details) > NAMED else ""
-        warn(f"{len(details):,} of {len(items):,} {problem}: {named}{more}. {outcome}")
+        warn(f"{_summary(items, details, problem)} {outcome}")
+
+
+def report_unreadable(items: Items, failures: Failures, noun: str, strict: bool) -> None:
+    """Warn of unreadable items. It is an error if all are so or, with `strict`, many."""
+    problem = f"{noun} in {items.name} cannot be read"
+    allowed = max(UNREADABLE_ALWAYS_ALLOWED, MAX_UNREADABLE_SHARE * len(items))
+    if failures and (len(failures) == len(items) or (strict and len(failures) > allowed)):
+        summary = _summary(items, failures, problem)
+        raise AcclimateError(f"{summary} That is too many to skip; mend or remove them.")
+    warn_about(items, failures, problem, "Skipping them.")

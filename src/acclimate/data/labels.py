@@ -1,4 +1,4 @@
-"""Labels of any type as the user's own class names."""
+"""Labels of any type as class names, and joining labels that have an index to their rows."""
 
 import re
 import unicodedata
@@ -10,33 +10,39 @@ import numpy as np
 import pandas as pd
 
 from acclimate.console import warn
-from acclimate.data import tables
 from acclimate.data.options import Reading, column_key
-from acclimate.data.table_files import whole_characters
-from acclimate.data.tables import find_column, is_among, listing
+from acclimate.data.table_files import with_whole_characters
+from acclimate.data.tables import find_column, from_text_cell, is_among, listing
 from acclimate.errors import AcclimateError
 
-# Labels of any type as the user's own class names.
+# Class names
 
-_WHOLE = re.compile(r"(-?\d+)\.0+")
+LONGEST_LABEL = 1000
 _NOT_FINITE = re.compile(r"[-+]?(inf|infinity|nan)", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|", re.IGNORECASE)
-LONGEST_LABEL = 1000
-_SEVERAL = (list, tuple, set, dict, np.ndarray)
+_WHOLE = re.compile(r"(-?\d+)\.0+")
 
 
 def class_name(label: object) -> str:
+    """Return a label as text, which is the same whatever type or file it came in."""
     if isinstance(label, float | np.floating) and float(label).is_integer():
         label = int(label)
     text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
-    text = text if text.isascii() else whole_characters(text)
+    text = text if text.isascii() else with_whole_characters(text)
     # macOS stores folder names decomposed, so the same class can arrive in two spellings.
-    return tables.from_text_cell(unicodedata.normalize("NFC", text.strip()))
+    return from_text_cell(unicodedata.normalize("NFC", text.strip()))
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """Return a sort key that puts class 2 before class 10."""
+    parts = re.split(r"([0-9]{1,18})", name)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
 
 
 def _only(label: Any, name: str) -> object:
+    """Return the label in a list of one, and refuse several."""
     label = label.tolist() if hasattr(label, "tolist") else label
-    if not isinstance(label, _SEVERAL):
+    if not isinstance(label, list | tuple | set | dict):
         return label
     if len(label) > 1 or isinstance(label, dict):
         raise AcclimateError(
@@ -47,30 +53,25 @@ def _only(label: Any, name: str) -> object:
 
 
 def one_each(labels: Any, name: str) -> np.ndarray:
-    """As objects. A label may come in a list of one."""
+    """Return an array with one object for each item, from any library's column or array."""
     labels = labels.to_pandas() if hasattr(labels, "to_pandas") else labels
     labels = labels.toarray() if hasattr(labels, "toarray") else labels
     labels = labels.tolist() if hasattr(labels, "detach") else labels
     if isinstance(labels, list | tuple):
-        values = np.fromiter(labels, object, len(labels))
-    else:
-        values = np.atleast_1d(np.asarray(labels, object))
+        labels = np.fromiter(labels, object, len(labels))
+    values = np.atleast_1d(np.asarray(labels, object))
     if values.ndim > 1 or pd.api.types.infer_dtype(values).startswith(("mixed", "unknown")):
         return np.fromiter((_only(label, name) for label in values), object, len(values))
     return values
 
 
-def _merge_spellings(names: list[str]) -> list[str]:
-    """1.0 is the class 1 where both are written. Alone, it stays as typed."""
-    known = set(names)
-    wholes = map(_WHOLE.fullmatch, names)
-    return [w[1] if w and w[1] in known else name for name, w in zip(names, wholes, strict=True)]
+def check_names(
+    names: Collection[str], name: str, codes: np.ndarray | None = None, has_infinity: bool = False
+) -> None:
+    """Refuse labels that are too long, or that a division by zero has left among numbers.
 
-
-def check_names(names: Collection[str], name: str, codes: np.ndarray | None = None) -> None:
-    """Among words, inf may be a class. Among numbers it is what a division by zero leaves.
-
-    `codes` are the position in `names` of each row's label.
+    Among words, inf may be a class, unless it came as a float (`has_infinity`). `codes` are the
+    position in `names` of each row's label, so that the message can name the row.
     """
     if long := [label for label in names if len(label) > LONGEST_LABEL]:
         raise AcclimateError(
@@ -78,30 +79,29 @@ def check_names(names: Collection[str], name: str, codes: np.ndarray | None = No
             f"{LONGEST_LABEL:,}: {long[0][:40]!r}... Check that it is in the right column."
         )
     words = [label for label in names if not _NUMBER.fullmatch(label)]
-    if words and len(words) < len(names) and all(map(_NOT_FINITE.fullmatch, words)):
-        raise _not_finite(words[0], name, list(names).index(words[0]), codes)
-
-
-def _not_finite(label: object, name: str, code: int, codes: np.ndarray | None) -> AcclimateError:
-    where = name if codes is None else f"Data row {np.argmax(codes == code) + 1} of {name}"
-    return AcclimateError(
-        f"{where} has the label {label}, which is infinite or not a number. Correct or remove "
-        "such rows."
-    )
+    odd = list(filter(_NOT_FINITE.fullmatch, words))
+    if odd and (has_infinity or len(odd) == len(words) < len(names)):
+        if codes is not None:
+            name = f"Data row {np.argmax(codes == list(names).index(odd[0])) + 1} of {name}"
+        raise AcclimateError(
+            f"{name} has the label {odd[0]}, which is infinite or not a number. Correct or remove "
+            "such rows."
+        )
 
 
 def class_names(labels: Any, count: int, name: str) -> np.ndarray:
+    """Return the labels of `count` items as text, or name the first that cannot be used."""
     values = one_each(labels, name)
     if len(values) != count:
         raise AcclimateError(
             f"There are {count} items in {name} but labels of shape {values.shape}."
         )
     codes, distinct = pd.factorize(values)
-    for code, label in enumerate(distinct):
-        if isinstance(label, float | np.floating) and np.isinf(label):
-            raise _not_finite(label, name, code, codes)
-    spelt = _merge_spellings([*map(class_name, distinct)])
-    check_names(spelt, name, codes)
+    spelt = list(map(class_name, distinct))
+    # 1.0 is the class 1 where both are written. Alone, it stays as typed.
+    known, wholes = set(spelt), map(_WHOLE.fullmatch, spelt)
+    spelt = [w[1] if w and w[1] in known else one for one, w in zip(spelt, wholes, strict=True)]
+    check_names(spelt, name, codes, has_infinity=np.inf in distinct or -np.inf in distinct)
     names = np.array([*spelt, ""], object)[codes]
     if len(blank := np.flatnonzero(names == "")):
         raise AcclimateError(
@@ -112,9 +112,9 @@ def class_names(labels: Any, count: int, name: str) -> np.ndarray:
 
 
 def check_classes(labels: np.ndarray, name: str) -> None:
-    """For labels that are to be learned."""
+    """Warn of classes that look like slips, in labels that are to be learnt."""
     classes = list(pd.unique(labels))
-    if odd := [label for label in classes if _NOT_FINITE.fullmatch(label)]:
+    if odd := list(filter(_NOT_FINITE.fullmatch, classes)):
         warn(f"{name} has a class named {odd[0]!r}. If that is a missing label, remove its rows.")
     alike = defaultdict(list)
     for label in classes:
@@ -122,127 +122,114 @@ def check_classes(labels: np.ndarray, name: str) -> None:
         alike[re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", plain)].append(label)
     if clashes := [label for group in alike.values() if len(group) > 1 for label in group]:
         warn(
-            f"Classes of {name} differ only in case or spacing: {tables.listing(clashes, 6)}. "
+            f"Classes of {name} differ only in case or spacing: {listing(clashes, 6)}. "
             "They are kept apart; if they are one class, spell it one way."
         )
 
 
-def natural_order(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts class 2 before class 10."""
-    parts = re.split(r"([0-9]{1,18})", name)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+# Joining by index
 
 
-# Labels that carry an index or ids go to the rows that those name, whatever their order.
-
-
-def _as_series(labels: Any, reading: Reading) -> pd.Series | None:
-    if isinstance(labels, Mapping):
-        return pd.Series(list(labels.values()), list(labels), object)
-    if isinstance(labels, pd.DataFrame):
-        if labels.shape[1] > 1 and (ids := find_column(labels, reading.id_column or "id")):
-            labels = labels.set_index(ids)
-        return labels.iloc[:, 0] if labels.shape[1] == 1 else None
-    return labels if isinstance(labels, pd.Series) else None
-
-
-def _only_counts(index: pd.Index) -> bool:
-    """Such an index is what pandas gives to values that had none."""
+def _is_default(index: pd.Index) -> bool:
+    """Return whether the index only counts, as does the one that pandas gives by default."""
     return index.name is None and index.equals(pd.RangeIndex(len(index)))
 
 
-def _places(keys: pd.Index, own: pd.Index) -> np.ndarray:
-    """Of each key in `own`, or -1. The id 7 may be the text '7' on the other side."""
-    if keys.nlevels != own.nlevels:
-        return np.full(len(keys), -1)
-    if keys.nlevels == 1 and keys.dtype != own.dtype:
-        keys, own = keys.map(class_name), own.map(class_name)
-    return own.get_indexer(keys) if own.is_unique else np.full(len(keys), -1)
+def _places(keys: pd.Index, index: pd.Index) -> np.ndarray:
+    """Return the position of each key in `index`, or -1. The id 7 may be '7' on the other side."""
+    if keys.nlevels == index.nlevels == 1 and keys.dtype != index.dtype:
+        keys, index = keys.map(class_name), index.map(class_name)
+    is_usable = keys.nlevels == index.nlevels and index.is_unique
+    return index.get_indexer(keys) if is_usable else np.full(len(keys), -1)
+
+
+def _is_complete(places: np.ndarray, labels: int) -> bool:
+    """Return whether every row has found a label.
+
+    As many labels as rows must all be used, since concatenated tables repeat their index.
+    """
+    return bool((places >= 0).all()) and (len(places) != labels or len(set(places)) == labels)
 
 
 def keys_of(frame: pd.DataFrame, labels: Any, reading: Reading) -> list[pd.Index]:
-    """What may name the rows of `frame`: its index, its ids, a column like the labels' index."""
-    own = getattr(labels, "index", None)
-    names = [reading.id_column, own.name if isinstance(own, pd.Index) else None]
+    """Return what may name the rows: their index, their ids, a column like the labels' index."""
+    names = [reading.id_column, getattr(getattr(labels, "index", None), "name", None)]
     columns = (name for name in frame.columns if is_among(name, filter(None, names)))
     return [frame.index, *(pd.Index(frame[name]) for name in columns)]
 
 
-def _candidates(keys: Sequence[pd.Index], own: pd.Index) -> list[pd.Index]:
-    if own.name is not None and (alike := [key for key in keys if is_among(key.name, [own.name])]):
+def _likely_keys(keys: Sequence[pd.Index], index: pd.Index) -> list[pd.Index]:
+    """Return those of `keys` that the labels' `index` may be meant to match."""
+    if index.name is not None and (alike := [k for k in keys if is_among(k.name, [index.name])]):
         return alike[:1]
-    if not _only_counts(own):
+    if not _is_default(index):
         return list(keys)
     # Such labels may be a column of the table that the rows were picked from.
-    picked = [] if _only_counts(keys[0]) else [keys[0]]
-    return picked + [ids for ids in keys[1:] if ids.nunique() == len(own) < len(ids)]
-
-
-def _is_whole(places: np.ndarray, count: int) -> bool:
-    """As many labels as rows must all be used: concatenated tables repeat their index."""
-    return bool((places >= 0).all()) and (len(places) != count or len(set(places)) == count)
+    picked = [] if _is_default(keys[0]) else [keys[0]]
+    return picked + [ids for ids in keys[1:] if ids.nunique() == len(index) < len(ids)]
 
 
 def joined(
     labels: Any, keys: Sequence[pd.Index], reading: Reading, name: str, noun: str = "labels"
 ) -> Any:
-    """One label for each row that `keys` name, or `labels` as they are if they go by position.
+    """Return labels in the order of the rows. Those without an index go by position.
 
-    The first of `keys` is the rows' own index.
+    Each of `keys` is one way to name the rows, and the first is their own index. Ids that a person
+    has typed into a file are matched in `label_files.py` instead.
     """
-    if (series := _as_series(labels, reading)) is None:
+    if isinstance(labels, Mapping):
+        labels = pd.Series(list(labels.values()), list(labels), object)
+    if isinstance(labels, pd.DataFrame):
+        if labels.shape[1] > 1 and (ids := find_column(labels, reading.id_column or "id")):
+            labels = labels.set_index(ids)
+        labels = labels.squeeze("columns")
+    if not isinstance(labels, pd.Series):
         return labels
-    own = series.index
-    keys = _candidates(keys, own)
-    if not keys or any(map(own.equals, keys)):
-        return series
-    tried = [_places(key, own) for key in keys]
-    whole = [places for places in tried if _is_whole(places, len(own))]
-    whole = [places for places in whole if len(set(places)) == len(own)] or whole
-    if not whole:
-        _check_unrelated(own, keys, tried, name, noun)
-        return series
-    if any((places != whole[0]).any() for places in whole):
+    index, keys = labels.index, _likely_keys(keys, labels.index)
+    if not keys or any(map(index.equals, keys)):
+        return labels
+    tried = [_places(key, index) for key in keys]
+    fits = [places for places in tried if _is_complete(places, len(index))]
+    fits = [places for places in fits if len(set(places)) == len(index)] or fits
+    if any((places != fits[0]).any() for places in fits):
         raise AcclimateError(
             f"The index of the {noun} could hold the ids of {name}, or its index. If it holds "
             f"ids, name it {keys[-1].name!r}; or give an array in the order of the rows."
         )
-    if (np.diff(pd.unique(whole[0])) < 0).any():
+    if fits and (np.diff(pd.unique(fits[0])) < 0).any():
         warn(
             f"The {noun} of {name} are in another order than its rows, and are joined to them by "
             "their index. To go by position instead, give an array."
         )
-    return series.iloc[whole[0]]
-
-
-def in_row_order(labels: Any, rows: Any) -> Any:
-    """For an estimator. In a pipeline one side often loses its index, and position then holds."""
-    if not (isinstance(labels, pd.Series) and isinstance(rows, pd.DataFrame | pd.Series)):
-        return labels
-    if len(labels) != len(rows) or labels.index.equals(rows.index):
-        return labels
-    if not _is_whole(places := _places(rows.index, labels.index), len(labels)):
-        return labels
-    if not (_only_counts(labels.index) or _only_counts(rows.index)):
-        return labels.iloc[places]
-    warn(
-        "X and y have the same index in different orders. They are paired by position, as in "
-        "scikit-learn; to pair them by index, give y.loc[X.index]."
-    )
-    return labels
-
-
-def _check_unrelated(
-    own: pd.Index, keys: Sequence[pd.Index], tried: Sequence[np.ndarray], name: str, noun: str
-) -> None:
-    """Labels may go by position only if the other side's index was reset, or shares nothing."""
-    if _only_counts(own):
-        return
+    if fits or _is_default(index):
+        return labels.iloc[fits[0]] if fits else labels
+    # Position will do only if the rows' index was reset, or shares nothing with the labels'.
     for key, places in zip(keys, tried, strict=True):
-        if (places >= 0).any() and not _only_counts(key):
+        if (places >= 0).any() and not _is_default(key):
             raise AcclimateError(
                 f"The index of the {noun} does not match {name}: it lacks "
                 f"{listing(key[places < 0].unique(), 3) or 'one for each row'}. Give one for "
                 f"each, or an array of {noun} in the order of the rows."
             )
     warn(f"The index of the {noun} does not name the rows of {name}, so they go by position.")
+    return labels
+
+
+def in_row_order(labels: Any, rows: Any) -> Any:
+    """Join an estimator's `y` to its `X`, if both have an index of their own.
+
+    In a scikit-learn pipeline one side often loses its index, and position then holds.
+    """
+    if not (isinstance(labels, pd.Series) and isinstance(rows, pd.DataFrame | pd.Series)):
+        return labels
+    places = _places(rows.index, labels.index)
+    is_permuted = len(labels) == len(rows) and _is_complete(places, len(labels))
+    if not is_permuted or labels.index.equals(rows.index):
+        return labels
+    if not (_is_default(labels.index) or _is_default(rows.index)):
+        return labels.iloc[places]
+    warn(
+        "X and y have the same index in different orders. They are paired by position, as in "
+        "scikit-learn; to pair them by index, give y.loc[X.index]."
+    )
+    return labels

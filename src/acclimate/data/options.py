@@ -3,10 +3,10 @@
 A new option is a key of `ReadingOptions`, a field of `Reading`, and its help in `cli.options`.
 """
 
-import inspect
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
+from inspect import Parameter, signature
 from numbers import Integral
 from typing import Any, Self, TypeAlias, TypedDict, TypeVar, Unpack
 
@@ -21,7 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def column_key(name: object) -> str:
-    """Columns match whatever their case and spacing."""
+    """Return the form in which columns are compared: they match whatever their case and spacing."""
     return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
@@ -56,31 +56,35 @@ def _flag(keyword: str) -> str:
     return "--" + keyword.replace("_", "-")
 
 
-def _check_one_role_each(columns: Mapping[str, tuple[str, ...]]) -> None:
-    first: dict[str, str] = {}
-    for keyword, names in columns.items():
+def _column_fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of `Reading` that name columns, checking that each column has one role."""
+    fields: dict[str, Any] = {}
+    roles: dict[str, str] = {}
+    for keyword in (key for key in options if key in _LISTS or key.endswith("_column")):
+        names, flag = _names(options[keyword]), _flag(keyword)
         for name in names:
-            other = first.setdefault(column_key(name), keyword)
-            if other != keyword and (other, keyword) != ("id_column", "drop"):
+            other = roles.setdefault(column_key(name), flag)
+            if other != flag and (other, flag) != ("--id-column", "--drop"):
                 raise AcclimateError(
-                    f"{_flag(other)} and {_flag(keyword)} both name {name!r}. Give each column "
-                    "one role."
+                    f"{other} and {flag} both name {name!r}. Give each column one role."
                 )
-
-
-def _old_and_new(text: str) -> tuple[str, str]:
-    """Split at the first = that is not part of a label such as <=50K."""
-    old, *new = re.split(r"(?<![<>!])=", text, maxsplit=1)
-    return old, "".join(new)
+        if keyword in _LISTS:
+            fields[_LISTS[keyword]] = names
+        elif len(names) > 1:
+            raise AcclimateError(f"{flag} takes one column. Join several into one first.")
+        elif names:
+            fields[keyword] = names[0]
+    return fields
 
 
 def _renames(given: Renames) -> dict[str, str] | None:
     from acclimate.data.labels import class_name  # That module reads tables, which need this one.
 
-    texts = () if isinstance(given, Mapping) else _names(given)
-    pairs = given.items() if isinstance(given, Mapping) else map(_old_and_new, texts)
+    # Split at the first = that is not part of a label such as <=50K.
+    texts = (re.split(r"(?<![<>!])=|$", text, maxsplit=1) for text in _names(given))
     renames: dict[str, str] = {}
-    for old, new in (map(class_name, pair) for pair in pairs):
+    for pair in given.items() if isinstance(given, Mapping) else texts:
+        old, new = map(class_name, pair)
         if not (old and new):
             raise AcclimateError(
                 f"--rename-label takes OLD=NEW, such as Healthy=healthy, not '{old}={new}'."
@@ -90,32 +94,33 @@ def _renames(given: Renames) -> dict[str, str] | None:
     return renames or None
 
 
-def _check_encoding(encoding: str | None) -> None:
+def _checked_encoding(encoding: str | None) -> str | None:
     try:
         b"text".decode(encoding or "ascii", "replace")
     except (LookupError, TypeError, ValueError) as error:
         raise AcclimateError(
             f"--encoding takes a name such as cp1250, latin-1 or shift_jis, not {encoding!r}."
         ) from error
+    return encoding
 
 
-def _check_windows(window: object, step: object) -> None:
-    for flag, steps, least in (("--window", window, 2), ("--step", step, 1)):
-        if steps is not None and not (isinstance(steps, Integral) and int(steps) >= least):
-            raise AcclimateError(f"{flag} takes a whole number of steps, {least} or more.")
-    if step and not window:
-        raise AcclimateError("--step is how far apart windows start, so it needs --window.")
+def _checked_steps(flag: str, steps: object, least: int) -> int | None:
+    if steps is not None and not (isinstance(steps, Integral) and int(steps) >= least):
+        raise AcclimateError(f"{flag} takes a whole number of steps, {least} or more.")
+    return None if steps is None else int(steps)
 
 
 class Reading(Settings):
-    """Passed to every reader, and stored in run.json so that later inputs are read alike."""
+    """How to read inputs. It is stored in run.json, so that later inputs are read alike."""
 
     label_column: str = "label"
     id_column: str | None = None
     group_column: str | None = None
     """It names each item's site, subject or batch."""
     time_column: str | None = None
-    """It orders the folds. With `id_column`, a row is instead one time step of one series."""
+    """It orders the folds. With `id_column`, a row may instead be one time step of a series."""
+    rows_are_items: bool = False
+    """Set where the source has both those columns, but its ids do not repeat as a series' do."""
     weight_column: str | None = None
     """It says how much each source item counts."""
     rename_label: dict[str, str] | None = None
@@ -130,75 +135,67 @@ class Reading(Settings):
     """Recordings are cut into series of so many steps, which start `step` apart."""
     step: int | None = None
     names_classes: bool = True
-    """Whether Hugging Face's numbered classes get their names. Older runs learnt the numbers."""
+    """Whether Hugging Face's numbered classes get their names."""
     task: str | None = None
     """Whether labels are classes or numbers. Without it, they are classes wherever they can be."""
 
     @property
     def named_columns(self) -> list[str]:
+        """The columns that have a role, other than the dropped ones."""
         single = (name for field, name in self if field.endswith("_column"))
         return [*filter(None, single), *self.text_columns, *self.categorical]
 
     @property
     def has_rows_of_steps(self) -> bool:
         """Whether a table's row is a time step rather than an item."""
-        return bool((self.time_column and self.id_column) or self.window)
+        return bool(
+            self.window or (self.time_column and self.id_column and not self.rows_are_items)
+        )
 
     def renamed(self, label: str) -> str:
+        """Apply --rename-label."""
         return self.rename_label.get(label, label) if self.rename_label else label
+
+    def stated(self) -> dict[str, Any] | None:
+        """Return the options that a repeated command must repeat. Labels are compared directly."""
+        return self.model_dump(mode="json", exclude={"label_column"}, exclude_defaults=True) or None
 
     @classmethod
     def of_options(cls, **options: Unpack[ReadingOptions]) -> Self:
-        if unknown := options.keys() - ReadingOptions.__annotations__.keys():
+        """Check the keywords of a public function."""
+        if unknown := options.keys() - _DEFAULTS.keys():
             raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
-        given: dict[str, Any] = keyword_defaults() | dict(options)
-        columns = {
-            keyword: _names(given.pop(keyword))
-            for keyword in list(given)
-            if keyword in _LISTS or keyword.endswith("_column")
-        }
-        for keyword, names in columns.items():
-            if keyword in _LISTS:
-                given[_LISTS[keyword]] = names
-            elif len(names) > 1:
-                raise AcclimateError(
-                    f"{_flag(keyword)} takes one column. Join several into one first."
-                )
-            elif names:
-                given[keyword] = names[0]
-        given["rename_label"] = _renames(given["rename_label"])
-        _check_one_role_each(columns)
-        _check_encoding(given["encoding"])
-        _check_windows(given["window"], given["step"])
-        return cls(**{key: int(v) if isinstance(v, Integral) else v for key, v in given.items()})
+        given: dict[str, Any] = {**_DEFAULTS, **options}
+        window = _checked_steps("--window", given["window"], least=2)
+        if (step := _checked_steps("--step", given["step"], least=1)) and not window:
+            raise AcclimateError("--step is how far apart windows start, so it needs --window.")
+        return cls(
+            **_column_fields(given),
+            rename_label=_renames(given["rename_label"]),
+            encoding=_checked_encoding(given["encoding"]),
+            window=window,
+            step=step,
+            task=given["task"],
+        )
 
     @classmethod
     def of_run(cls, record: Mapping[str, Any]) -> Self:
-        noted = {key: record.get(key, False) for key in ("label_column", "names_classes")}
-        return cls(**noted | (record["settings"].get("reading") or {}))
-
-    def stated(self) -> dict[str, Any] | None:
-        """The options that a repeated command must repeat. The labels are compared directly."""
-        return self.model_dump(mode="json", exclude={"label_column"}, exclude_defaults=True) or None
+        """Return the options that a run was made with, from its run.json."""
+        noted = {key: record[key] for key in ("label_column", "names_classes")}
+        return cls(**noted | (record["settings"]["reading"] or {}))
 
 
 DEFAULT_READING = Reading()
-
-
-def keyword_defaults() -> dict[str, Any]:
-    keywords = ReadingOptions.__annotations__
-    return {keyword: getattr(DEFAULT_READING, _LISTS.get(keyword, keyword)) for keyword in keywords}
+_DEFAULTS: dict[str, Any] = {
+    key: getattr(DEFAULT_READING, _LISTS.get(key, key)) for key in ReadingOptions.__annotations__
+}
 
 
 def with_reading_keywords(function: F) -> F:
-    """Spells out a function's `**reading_options` in its signature, for `help` and `inspect`."""
-    signature, types = inspect.signature(function), ReadingOptions.__annotations__
-    *own, _ = signature.parameters.values()
-    own += [
-        inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=usual, annotation=types[name]
-        )
-        for name, usual in keyword_defaults().items()
-    ]
-    function.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+    """Spell out a function's `**reading_options` in its signature, for `help` and `inspect`."""
+    *parameters, _ = (usual := signature(function)).parameters.values()
+    for name, kind in ReadingOptions.__annotations__.items():
+        default = _DEFAULTS[name]
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=kind))
+    function.__signature__ = usual.replace(parameters=parameters)  # type: ignore[attr-defined]
     return function

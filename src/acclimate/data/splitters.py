@@ -1,4 +1,4 @@
-"""Which parts of the source are held out together."""
+"""Which parts of the source are held out together: rows at random, whole groups, or later times."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -13,25 +13,36 @@ import pandas as pd
 from acclimate.compute import numpy_generator
 from acclimate.console import warn
 from acclimate.data.items import Items
-from acclimate.data.labels import class_name, joined, natural_order, one_each
-from acclimate.data.options import DEFAULT_READING, column_key
+from acclimate.data.labels import class_name, natural_order, one_each
+from acclimate.data.options import column_key
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 
-# The parts of the source that samples and folds keep in proportion.
+# Strata: the parts of the source that samples and folds keep in proportion
 
 BANDS = 5
 
 
 def as_strata(labels: np.ndarray) -> np.ndarray:
-    """Whole numbers from 0. Classes are their own strata, and numbers are cut at quantiles."""
+    """Number each item's stratum from 0. Classes are strata, and numbers are cut at quantiles."""
     if labels.dtype.kind != "f" or not len(labels):
         return labels.astype(np.int64, copy=False)
     edges = np.quantile(labels, np.arange(1, BANDS) / BANDS)
     return np.unique(np.searchsorted(edges, labels), return_inverse=True)[1]
 
 
-# Which parts of the source are held out together.
+def stratified_sample(
+    labels: np.ndarray, share: float, *seed: object, least: int = 0
+) -> np.ndarray:
+    """Return a mask of `share` of each stratum, rounded down, but `least` if it has that many."""
+    strata, order = as_strata(labels), numpy_generator(*seed).permutation(len(labels))
+    order = order[np.argsort(strata[order], kind="stable")]
+    counts, turn = np.bincount(strata), np.empty(len(labels), int)
+    turn[order] = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
+    return np.asarray(turn < np.maximum((counts * share + 1e-9) // 1, least)[strata])
+
+
+# The splitters
 
 FOLDS, GROUP_FOLDS = 3, 5
 NO_GROUP = -1
@@ -40,36 +51,21 @@ LARGEST_HELD_OUT = 0.8
 """Of the source. What a larger group leaves says nothing of a model that learns from all."""
 
 
-def stratified_sample(
-    labels: np.ndarray, share: float, *seed: object, least: int = 0
-) -> np.ndarray:
-    """A mask that picks `share` of each class, rounded down, but `least` if there are that many."""
-    labels, order = as_strata(labels), numpy_generator(*seed).permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
-    counts = np.bincount(labels)
-    place_in_class = np.arange(len(labels)) - np.repeat(counts.cumsum() - counts, counts)
-    chosen = np.zeros(len(labels), bool)
-    chosen[order] = place_in_class < np.repeat(
-        np.maximum((counts * share + 1e-9) // 1, least), counts
-    )
-    return chosen
-
-
 class Splitter(ABC):
-    """Items with equal `groups` stay together."""
+    """Chooses the items to hold out. Those with equal `groups` stay together."""
 
     @abstractmethod
     def split(self, strata: np.ndarray, groups: np.ndarray, seed: int) -> list[np.ndarray]:
-        """The positions that each fold holds out."""
+        """Return the positions that each fold holds out."""
 
     @abstractmethod
     def validation(
         self, strata: np.ndarray, groups: np.ndarray, share: float, seed: int
     ) -> np.ndarray:
-        """A mask of about `share` of the items, which a trained network never learns from."""
+        """Return a mask of about `share` of the items, which a trained network never learns."""
 
     def rest(self, groups: np.ndarray, held: np.ndarray) -> np.ndarray:
-        """The positions that a model may learn from, if it is to be tested on `held`."""
+        """Return the positions that a model may learn from, if it is to be tested on `held`."""
         return np.delete(np.arange(len(groups)), held)
 
 
@@ -104,40 +100,39 @@ BY_ROW = ByRow()
 
 
 def class_counts(strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """(groups, strata): how many items each has."""
+    """Return how many items each group has in each stratum, with shape (groups, strata)."""
     counts = np.zeros((groups.max() + 1, strata.max() + 1), np.int32)
     np.add.at(counts, (groups[groups != NO_GROUP], strata[groups != NO_GROUP]), 1)
     return counts
 
 
 def testable(strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """The groups that the rest of the source could prepare a model for."""
+    """Return the groups that the rest of the source could prepare a model for."""
     counts = class_counts(strata, groups)
     sizes, known_elsewhere = counts.sum(1), counts * (counts < np.bincount(strata))
     is_fair = (2 * known_elsewhere.sum(1) > sizes) & (sizes <= LARGEST_HELD_OUT * len(groups))
     return np.flatnonzero(is_fair)
 
 
-@dataclass(frozen=True)
 class ByGroup(Splitter):
     """Whole sites, subjects or batches, numbered from 0."""
 
-    folds: int = GROUP_FOLDS
-
     def split(self, strata: np.ndarray, groups: np.ndarray, seed: int) -> list[np.ndarray]:
+        """Return the folds, the largest first."""
         order = numpy_generator(seed, "groups").permutation(testable(strata, groups))
         if not len(order):  # A part of the source, such as a fold's, may be a single group.
             return BY_ROW.split(strata, np.arange(len(groups)), seed)
         # Dealt in turn by commonest class, as StratifiedGroupKFold is too slow for many groups.
         order = order[np.argsort(class_counts(strata, groups)[order].argmax(1), kind="stable")]
-        hands = (order[start :: self.folds] for start in range(min(self.folds, len(order))))
-        parts = [np.flatnonzero(np.isin(groups, hand)) for hand in hands]
-        return sorted(parts, key=len, reverse=True)
+        hands = (order[start::GROUP_FOLDS] for start in range(min(GROUP_FOLDS, len(order))))
+        return sorted(
+            (np.flatnonzero(np.isin(groups, one)) for one in hands), key=len, reverse=True
+        )
 
     def validation(
         self, strata: np.ndarray, groups: np.ndarray, share: float, seed: int
     ) -> np.ndarray:
-        """Groups at random while they fit, or else the smallest. No class is left untaught."""
+        """Take groups at random while they fit, or else the smallest. Every class stays taught."""
         counts, chosen = class_counts(strata, groups), list[int]()
         sizes, left, room = counts.sum(1), np.bincount(strata), share * len(groups)
         order = numpy_generator(seed, "validation").permutation(testable(strata, groups))
@@ -151,27 +146,20 @@ class ByGroup(Splitter):
         return np.isin(groups, chosen)
 
 
-@dataclass(frozen=True)
 class ByTime(Splitter):
-    """Groups that are numbered in order of time. A model is tested only on what came after it.
-
-    The source is cut into twice as many spans as there are folds, and the later ones are held out.
-    """
-
-    folds: int = FOLDS
+    """Groups that are numbered in order of time. A model is tested only on what came after it."""
 
     def split(self, strata: np.ndarray, groups: np.ndarray, seed: int) -> list[np.ndarray]:
-        """The latest first."""
-        spans = even_spans(groups, 2 * self.folds)
-        later = np.unique(spans[spans != NO_GROUP])[:0:-1][: self.folds]
-        if not len(later):
-            return BY_ROW.split(strata, np.arange(len(groups)), seed)
-        return [np.flatnonzero(spans == span) for span in later]
+        """Return the later half of the source's spans of time, the latest first."""
+        spans = _even_spans(groups)
+        later = np.unique(spans[spans != NO_GROUP])[:0:-1][:FOLDS]
+        folds = [np.flatnonzero(spans == span) for span in later]
+        return folds or BY_ROW.split(strata, np.arange(len(groups)), seed)
 
     def validation(
         self, strata: np.ndarray, groups: np.ndarray, share: float, seed: int
     ) -> np.ndarray:
-        """The latest groups, unless that leaves a class untaught."""
+        """Take the latest groups, unless that leaves a class untaught."""
         sizes = class_counts(strata, groups).sum(1)
         count = max(1, np.sum(sizes[::-1].cumsum() <= share * len(groups))) if share else 0
         held = groups >= len(sizes) - count
@@ -182,18 +170,17 @@ class ByTime(Splitter):
         return np.asarray(others[groups[others] <= groups[held].min()])
 
 
-def even_spans(ordered: np.ndarray, most: int) -> np.ndarray:
-    """Numbers from 0 for at most `most` runs of `ordered` groups, each about as large."""
-    is_grouped = ordered != NO_GROUP
-    sizes = np.bincount(ordered[is_grouped])
+def _even_spans(ordered: np.ndarray) -> np.ndarray:
+    """Join groups that follow each other into two spans for each fold, all about as large."""
+    sizes = np.bincount(ordered[ordered != NO_GROUP])
     span_of = np.arange(len(sizes))
-    if np.count_nonzero(sizes) > most:
+    if np.count_nonzero(sizes) > 2 * FOLDS:
         middles = sizes.cumsum() - sizes / 2
-        span_of = np.unique(middles * most // sizes.sum(), return_inverse=True)[1]
-    return np.where(is_grouped, span_of[ordered], NO_GROUP)
+        span_of = np.unique(middles * 2 * FOLDS // sizes.sum(), return_inverse=True)[1]
+    return np.where(ordered != NO_GROUP, span_of[ordered], NO_GROUP)
 
 
-# The sites, subjects, batches or periods of a source, which every split keeps whole.
+# Finding a source's groups
 
 BLANK = "(blank)"
 FEWEST_HELD_OUT = 30
@@ -202,6 +189,8 @@ FEWEST_HELD_OUT = 30
 
 @dataclass(frozen=True)
 class Grouping:
+    """The sites, subjects, batches or periods of a source, which every split keeps whole."""
+
     names: tuple[str, ...]
     """In order of time, if there is one."""
     splitter: Splitter
@@ -211,65 +200,51 @@ class Grouping:
     """The one that named the groups, or else ordered them."""
 
     def numbers(self, items: Items) -> np.ndarray:
+        """Return the position in `names` of each item's group."""
         return np.asarray(pd.Index(self.names, dtype=object).get_indexer(items.groups), np.int64)
 
 
-def group_names(cells: Any, name: str = "groups") -> np.ndarray:
-    """Return each item's group as text. Items without one share a group.
+def group_names(cells: Any, name: str = "groups", count: int | None = None) -> np.ndarray:
+    """Return each item's group as text, checking that there are `count`. Gaps share a group.
 
     Names that differ only in case or spacing are one group, spelt as it was first.
     """
     codes, distinct = pd.factorize(one_each(cells, name))
+    if count not in (None, len(codes)):
+        raise AcclimateError(
+            f"There are {count:,} items in {name}, but {len(codes):,} groups. Give one group for "
+            "each item."
+        )
     first: dict[str, str] = {}
     names = [first.setdefault(column_key(one), one) or BLANK for one in map(class_name, distinct)]
     return np.array([*names, BLANK], object)[codes]
 
 
-def with_groups(inputs: Sequence[Items], groups: Any) -> list[Items]:
-    """`groups` has one for each item of the inputs, in turn, or is joined to them by its index."""
-    indexes = [items.margins.index for items in inputs if items.margins.index is not None]
-    if len(indexes) == len(inputs):
-        index = indexes[0].append(indexes[1:])
-        groups = joined(groups, [index], DEFAULT_READING, inputs[0].name, "groups")
-    names, ends = group_names(groups), np.cumsum([len(items) for items in inputs])
-    if len(names) != ends[-1]:
-        where = " and ".join(dict.fromkeys(items.name for items in inputs))
-        raise AcclimateError(
-            f"There are {ends[-1]:,} items in {where}, but {len(names):,} groups. Give one group "
-            "for each item."
-        )
-    parts = zip(inputs, np.split(names, ends[:-1]), strict=True)
-    return [replace(items, groups=own) for items, own in parts]
+def with_groups(inputs: Sequence[Items], groups: Any) -> tuple[Items, ...]:
+    """Deal out `groups`, which has one for each item of the inputs in turn."""
+    where = " and ".join(dict.fromkeys(items.name for items in inputs))
+    ends = np.cumsum(list(map(len, inputs)))
+    parts = np.split(group_names(groups, where, ends[-1]), ends[:-1])
+    return tuple(replace(items, groups=part) for items, part in zip(inputs, parts, strict=True))
 
 
-def _input_names(sources: Sequence[Items]) -> list[str]:
-    """The shortest names that tell them apart."""
-    for names in ([Path(one.name).name for one in sources], [one.name for one in sources]):
-        if len(set(names)) == len(names):
-            return names
-    return [f"source {number + 1}" for number in range(len(sources))]
-
-
-def _each_items_group(sources: Sequence[Items], is_stated: bool) -> np.ndarray:
-    """An input without groups is one. Unstated ones, such as recordings, are the input's own."""
-    parts = []
-    for items, name in zip(sources, _input_names(sources), strict=True):
-        if items.groups is None:
-            parts.append(np.full(len(items), name, object))
-        else:
-            is_shared = is_stated or len(sources) == 1
-            parts.append(items.groups if is_shared else f"{name}: " + items.groups)
-    return group_names(np.concatenate(parts))
+def _group_of_each(sources: Sequence[Items], is_stated: bool) -> np.ndarray:
+    """An input without groups is one. Groups that are not stated belong to their own input."""
+    paths = [items.name for items in sources]
+    numbered = [f"source {number + 1}" for number in range(len(sources))]
+    choices = [Path(path).name for path in paths], paths, numbered
+    names, parts = next(names for names in choices if len(set(names)) == len(names)), []
+    for items, name in zip(sources, names, strict=True):
+        prefix = "" if is_stated or len(sources) == 1 else f"{name}: "
+        parts += [name] * len(items) if items.groups is None else list(prefix + items.groups)
+    return group_names(parts)
 
 
 def _periods(times: pd.Series) -> np.ndarray:
-    """A name for each item's span of time. The index has the times as they were written."""
-    spans = even_spans(np.unique(times, return_inverse=True)[1], 2 * FOLDS)
-    names = []
-    for _, own in times.groupby(spans):
-        ends = dict.fromkeys((str(own.idxmin()), str(own.idxmax())))
-        names.append(" to ".join(ends))
-    return np.array(names, object)[spans]
+    """Name each item's span of time by its first and last time, as they are written."""
+    spans = _even_spans(np.unique(times, return_inverse=True)[1])
+    ends = times.groupby(spans).agg(["idxmin", "idxmax"]).to_numpy()
+    return np.array([" to ".join(dict.fromkeys(pair)) for pair in ends], object)[spans]
 
 
 def _check_stated(grouping: Grouping, groups: np.ndarray, strata: np.ndarray, where: str) -> None:
@@ -279,8 +254,7 @@ def _check_stated(grouping: Grouping, groups: np.ndarray, strata: np.ndarray, wh
             f"There is only one group, {listing(names)}, in {where}. Holding one out takes at "
             "least two: add data from another, or leave the option out."
         )
-    if BLANK in grouping.names:
-        count = np.sum(names[groups] == BLANK)
+    if count := np.sum((names == BLANK)[groups]):
         warn(f"{count:,} items have no group in {where}. They count as one group, {BLANK!r}.")
     if isinstance(grouping.splitter, ByTime):
         return
@@ -308,25 +282,24 @@ def grouped(
     column: str | None = None,
     times: pd.Series | None = None,
 ) -> tuple[tuple[Items, ...], Grouping | None]:
-    """The sources with a group for each item, if there are any to split by.
+    """Return the sources with a group for each item, if there are any groups to split by.
 
     `strata` and `times` run over all the sources. The index of `times` has them as written.
     """
     has_groups = any(items.groups is not None for items in sources)
     if not has_groups and len(sources) == 1 and times is None:
         return tuple(sources), None
-    names = _each_items_group(sources, is_stated)
+    names = _group_of_each(sources, is_stated) if has_groups or times is None else _periods(times)
     if times is None:
         order = sorted(pd.unique(names), key=natural_order)
     else:
-        names = names if has_groups else _periods(times)
         order = list(times.groupby(names).median().sort_values(kind="stable").index)
     grouping = Grouping(tuple(order), ByGroup() if times is None else ByTime(), is_stated, column)
     named = with_groups(sources, names)
-    groups = np.concatenate([grouping.numbers(items) for items in named])
+    groups = np.concatenate(list(map(grouping.numbers, named)))
     if is_stated:
         where = f"column {column!r} of {sources[0].name}" if column else "groups="
         _check_stated(grouping, groups, strata, where)
     elif np.isin(groups, testable(strata, groups)).sum() < FEWEST_HELD_OUT:
         return tuple(replace(items, groups=None) for items in sources), None
-    return tuple(named), grouping
+    return named, grouping

@@ -1,9 +1,9 @@
-"""Reading tables with every cell as typed, and writing CSV that spreadsheets show as text."""
+"""Tables as DataFrames: reading and tidying them, finding their columns, and writing CSV."""
 
 import difflib
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
+from math import inf
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -11,70 +11,75 @@ from urllib.parse import unquote
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from acclimate.console import warn
 from acclimate.data import table_files
-from acclimate.data import table_files as sizes
 from acclimate.data.options import DEFAULT_READING, Reading, column_key
-from acclimate.data.table_files import check_width
+from acclimate.data.table_files import Parts
 from acclimate.errors import AcclimateError
 from acclimate.files import atomic_path
 
-_FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?!\d*\.?\d*$))")
-"""With any apostrophes of its own, which must be told from the one that is added."""
+# Columns by name
+
 LONGEST_LISTED = 200
-COLUMNS_LISTED = 50
-ROWS_WRITTEN_AT_ONCE = 100_000
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+ALL_LISTED = 50
+"""How many columns or classes a message names when the user has to choose among them."""
+
+
+def listing(names: Iterable[object], most: int = 5) -> str:
+    """Quote the first few names for a message, and count the rest."""
+    texts = map(str, names)
+    quoted = [repr(text[:LONGEST_LISTED]) + "..." * (len(text) > LONGEST_LISTED) for text in texts]
+    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more
 
 
 def is_among(column: object, names: Iterable[object]) -> bool:
+    """Return whether `column` is one of `names`, whatever their case and spacing."""
     return column_key(column) in map(column_key, names)
 
 
-def read_table(path: Path, reading: Reading = DEFAULT_READING) -> pd.DataFrame:
-    return tidy(table_files.parse(path, reading), str(path), reading)
+def find_column(frame: pd.DataFrame, name: str) -> str | None:
+    """Return the table's own spelling of the column `name`, if it has one."""
+    found = [column for column in frame.columns if column_key(column) == column_key(name)]
+    if len(found) > 1:
+        raise AcclimateError(f"The columns {listing(found)} could each be {name!r}. Rename one.")
+    return found[0] if found else None
 
 
-def read_in_parts(path: Path, reading: Reading = DEFAULT_READING) -> Iterator[pd.DataFrame]:
-    for part in table_files.parse_in_parts(path, reading):
-        yield tidy(part, str(path), reading)
-        pa.default_memory_pool().release_unused()  # Or the heap keeps the gaps between the parts.
+def choice_of_columns(name: str, columns: Iterable[str]) -> str:
+    """Return the end of a message about a column that does not exist."""
+    keys = {column_key(column): column for column in columns}
+    close = difflib.get_close_matches(column_key(name), keys, n=1)
+    hint = f" Did you mean {keys[close[0]]!r}?" if close else ""
+    return f"The columns are {listing(keys.values(), ALL_LISTED)}.{hint}"
 
 
-def _each_part(folder: Path, names: list[str], reading: Reading) -> Iterator[pd.DataFrame]:
-    """The rows of the named files below `folder`. A folder `key=value` adds a column."""
-    columns: set[str] = set()
-    for name in names:
-        pairs = (step.split("=", 1) for step in name.split("/")[:-1] if "=" in step)
-        keys = {key: "" if value == _HIVE_NULL else unquote(value) for key, value in pairs}
-        if not (folder / name).stat().st_size:  # Spark writes a file for an empty partition too.
-            continue
-        for part in read_in_parts(folder / name, reading):
-            columns = columns or {*part.columns, *keys}
-            if odd := {*part.columns, *keys} ^ columns:
-                raise AcclimateError(
-                    f"The files in {folder} are not parts of one table: {name} differs in the "
-                    f"columns {listing(sorted(odd))}. Give one file."
-                )
-            yield part.assign(**keys)
+def check_distinct(frame: pd.DataFrame, name: str) -> None:
+    """Refuse a table in which two columns have one name."""
+    for column in frame.columns[frame.columns.duplicated()]:
+        count = list(frame.columns).count(column)
+        raise AcclimateError(f"{name} has {count} columns named {column!r}. Rename one.")
 
 
-def read_parts(folder: Path, names: list[str], reading: Reading = DEFAULT_READING) -> pd.DataFrame:
-    parts = list(_each_part(folder, names, reading))
-    return tidy(pd.concat(parts) if parts else pd.DataFrame(), str(folder), reading)
+def with_index_columns(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
+    """Copy into columns those levels of the index that the user has named as columns."""
+    for level, name in enumerate(frame.index.names):
+        if name is not None and is_among(name, names) and not is_among(name, frame.columns):
+            frame = frame.assign(**{str(name): frame.index.get_level_values(level)})
+    return frame
 
 
-def read_parts_in_turn(
-    folder: Path, names: list[str], reading: Reading = DEFAULT_READING
-) -> Iterator[pd.DataFrame]:
-    """The rows of `read_parts`, with small files joined."""
-    parts = _each_part(folder, names, reading)
-    for group in sizes.gathered(parts, lambda part: part.size):
-        yield tidy(pd.concat(group), str(folder), reading)
+def with_id_column(frame: pd.DataFrame, id_column: str | None) -> pd.DataFrame:
+    return with_index_columns(frame, [id_column] if id_column else [])
+
+
+# Tidying
 
 
 def is_text(cells: pd.Series) -> bool:
+    """Return whether a column holds nothing but strings and gaps."""
     if cells.dtype == object:
         return pd.api.types.infer_dtype(cells) in ("string", "empty")
     return bool(pd.api.types.is_string_dtype(cells.dtype))
@@ -90,16 +95,15 @@ def _stripped(cells: pd.Series) -> pd.Series:
 
 
 def _without_blanks(frame: pd.DataFrame, name: str) -> pd.DataFrame:
+    """Trim the cells of a table of text, and leave out its empty rows and nameless columns."""
     columns = [_stripped(cells) for _, cells in frame.items()]
     kept = [cells for cells in columns if cells.name or (cells != "").any()]
     frame = pd.concat(kept, axis=1) if kept else frame.iloc[:0, :0]
     filled = np.zeros(len(frame), bool)
     for cells in kept:
-        if not filled.all():
-            filled |= (cells != "").to_numpy(bool)
-    # In a lone column an empty cell is a value, such as an empty text.
-    if filled.all() or frame.shape[1] == 1:
-        return frame
+        filled |= (cells != "").to_numpy(bool)
+        if filled.all() or len(kept) == 1:  # In a lone column an empty cell is a value.
+            return frame
     if len(inner := np.flatnonzero(~np.trim_zeros(filled, "b"))):
         warn(
             f"Leaving out {len(inner):,} of the {len(frame):,} rows of {name}, which are empty; "
@@ -108,26 +112,12 @@ def _without_blanks(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     return frame[filled]
 
 
-def with_index_columns(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
-    """A named column may be in the index of a DataFrame, or of one that was saved as Parquet."""
-    for level, name in enumerate(frame.index.names):
-        if name is not None and is_among(name, names) and not is_among(name, frame.columns):
-            frame = frame.assign(**{str(name): frame.index.get_level_values(level)})
-    return frame
-
-
-def with_id_column(frame: pd.DataFrame, id_column: str | None) -> pd.DataFrame:
-    return with_index_columns(frame, [id_column] if id_column else [])
-
-
-def tidy(frame: pd.DataFrame, name: str, reading: Reading = DEFAULT_READING) -> pd.DataFrame:
-    """Trim names and text, but not ids, and drop the empty rows and columns of spreadsheets."""
-    return tidy_rows(frame, name, reading).reset_index(drop=True)
-
-
 def tidy_rows(frame: pd.DataFrame, name: str, reading: Reading = DEFAULT_READING) -> pd.DataFrame:
-    """As `tidy`, with the position that each row had in `frame` as its index."""
-    check_width(frame.shape[1], name)
+    """Trim names and text, but not ids, and drop the empty rows and columns of spreadsheets.
+
+    The result's index holds the position that each row had in `frame`.
+    """
+    table_files.check_width(frame.shape[1], name)
     frame = with_index_columns(frame, reading.named_columns)
     frame = frame.set_axis([str(column).strip() for column in frame.columns], axis=1)
     frame = typed = frame.reset_index(drop=True)
@@ -143,40 +133,131 @@ def tidy_rows(frame: pd.DataFrame, name: str, reading: Reading = DEFAULT_READING
     return frame
 
 
-def check_distinct(frame: pd.DataFrame, name: str) -> None:
-    for column, count in Counter(frame.columns).items():
-        if count > 1:
-            raise AcclimateError(f"{name} has {count} columns named {column!r}. Rename one.")
+def tidy(frame: pd.DataFrame, name: str, reading: Reading = DEFAULT_READING) -> pd.DataFrame:
+    """Return `tidy_rows`, numbered afresh from 0."""
+    return tidy_rows(frame, name, reading).reset_index(drop=True)
 
 
-def find_column(frame: pd.DataFrame, name: str) -> str | None:
-    found = [column for column in frame.columns if column_key(column) == column_key(name)]
-    if len(found) > 1:
-        raise AcclimateError(f"The columns {listing(found)} could each be {name!r}. Rename one.")
-    return found[0] if found else None
+# Reading
 
 
-def listing(names: Iterable[object], most: int = 5) -> str:
-    texts = map(str, names)
-    quoted = [repr(text[:LONGEST_LISTED]) + "..." * (len(text) > LONGEST_LISTED) for text in texts]
-    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + more
+def read_table(path: Path, reading: Reading = DEFAULT_READING) -> pd.DataFrame:
+    """Read a whole table file, with every cell as typed."""
+    (frame,) = table_files.parse(path, reading)
+    return tidy(frame, str(path), reading)
 
 
-def choice_of_columns(name: str, columns: Iterable[str]) -> str:
-    """The end of a message about a column that does not exist."""
-    keys = {column_key(column): column for column in columns}
-    close = difflib.get_close_matches(column_key(name), keys, n=1)
-    hint = f" Did you mean {keys[close[0]]!r}?" if close else ""
-    return f"The columns are {listing(keys.values(), COLUMNS_LISTED)}.{hint}"
+def read_in_parts(path: Path, reading: Reading = DEFAULT_READING) -> Parts:
+    """Yield the rows of `read_table`, with few of them in memory at once."""
+    for part in table_files.parse(path, reading, in_parts=True):
+        yield tidy(part, str(path), reading)
+        pa.default_memory_pool().release_unused()  # Or the heap keeps the gaps between the parts.
 
 
-def as_text_cell(text: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running the text as a formula."""
-    return f"'{text}" if _FORMULA.match(text) else text
+def _rows_of_files(folder: Path, names: list[str], reading: Reading) -> Parts:
+    columns: set[str] = set()
+    # Spark writes a file for an empty partition too.
+    for name in (name for name in names if (folder / name).stat().st_size):
+        pairs = (step.split("=", 1) for step in name.split("/")[:-1] if "=" in step)
+        keys = {key: unquote(text).replace("__HIVE_DEFAULT_PARTITION__", "") for key, text in pairs}
+        for part in read_in_parts(folder / name, reading):
+            columns = columns or {*part.columns, *keys}
+            if odd := {*part.columns, *keys} ^ columns:
+                raise AcclimateError(
+                    f"The files in {folder} are not parts of one table: {name} differs in the "
+                    f"columns {listing(sorted(odd))}. Give one file."
+                )
+            yield part.assign(**keys)
+
+
+def read_folder(folder: Path, names: list[str], reading: Reading, part_cells: float = inf) -> Parts:
+    """Yield the table that the named files make up. A folder `key=value` adds a column."""
+    for parts in table_files.gathered(_rows_of_files(folder, names, reading), np.size, part_cells):
+        yield tidy(pd.concat(parts or [pd.DataFrame()]), str(folder), reading)
+
+
+# Large tables, which hold their plain numbers as numbers
+
+LARGE_BYTES = 20_000_000
+ROWS_SAMPLED = 2000
+"""How many rows are enough to describe a table."""
+EXACT_IN_FLOAT32 = 2**24
+
+
+def _has(cells: pd.Series, pattern: str) -> bool:
+    """Return whether the pattern is found in the first cells of a column of text."""
+    return bool(cells.head(ROWS_SAMPLED).astype("string").str.contains(pattern).any())
+
+
+def _holds_quantities(cells: pd.Series) -> bool:
+    """Return whether the way that a column's numbers are written, as 007 or 1.50, means nothing."""
+    if not is_text(cells):
+        return isinstance(cells.dtype, np.dtype) and cells.dtype.kind in "if"
+    if _has(cells, r"^[-+]?0\d|^\+|[^-\d.eE+]"):
+        return False
+    # In a list of codes, which repeat, 250.10 is not 250.1.
+    may_be_codes = cells.head(ROWS_SAMPLED).nunique() <= ROWS_SAMPLED / 2
+    return not (may_be_codes and _has(cells, r"\.\d+0$|[eE]"))
+
+
+def _narrowed(cells: pd.Series) -> pd.Series:
+    """Return the column in the smallest type that holds it. Models read float32 in any case."""
+    if is_text(cells):
+        text = pa.array(cells.astype("string"))
+        kind = pa.float64() if _has(cells, r"[.eE]") else pa.int64()
+        try:
+            numbers = pc.cast(pc.if_else(pc.equal(text, ""), None, text), kind)
+        except pa.ArrowInvalid:
+            return cells
+        has_gaps = kind == pa.int64() and numbers.null_count
+        cells = pd.Series(numbers, dtype="Int64") if has_gaps else numbers.to_pandas()
+    if cells.dtype.kind == "i":
+        return pd.to_numeric(cells, downcast="integer")
+    is_exact = cells.dtype.kind == "f" and not (cells.abs() >= EXACT_IN_FLOAT32).any()
+    return cells.astype(np.float32) if is_exact else cells
+
+
+def _quantity_columns(part: pd.DataFrame, reading: Reading) -> set[str]:
+    # Beside decimal commas, 1.200 may be a thousand and two hundred.
+    if any(is_text(cells) and _has(cells, r"\d,\d") for _, cells in part.items()):
+        return set()
+    features = (name for name in part if not is_among(name, ["path", *reading.named_columns]))
+    return {name for name in features if _holds_quantities(part[name])}
+
+
+def read_large(path: Path, reading: Reading) -> pd.DataFrame:
+    """Read a table in a third of the memory of `read_table`. Columns with a role stay text."""
+    columns: dict[str, list[pd.Series]] = {}
+    for part in read_in_parts(path, reading):
+        if not columns:
+            columns, narrow = {name: [] for name in part}, _quantity_columns(part, reading)
+        for name, parts in columns.items():
+            cells = part[name] if name in part else pd.Series("", part.index, "string")
+            parts.append(_narrowed(cells) if name in narrow else cells)
+    whole = {}
+    for name in list(columns):
+        parts = columns.pop(name)
+        if len(set(map(is_text, parts))) > 1:  # A word has turned up among the numbers.
+            parts = [part.astype("string").fillna("") for part in parts]
+        whole[name] = pd.concat(parts, ignore_index=True)
+        pa.default_memory_pool().release_unused()
+    return pd.DataFrame(whole, copy=False)
+
+
+# Writing
+
+ROWS_WRITTEN_AT_ONCE = 100_000
+_FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?!\d*\.?\d*$))")
+"""With any apostrophes of its own, which must be told from the one that is added."""
+
+
+def as_text_cell(text: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if isinstance(text, str) and _FORMULA.match(text) else text
 
 
 def from_text_cell(text: str) -> str:
+    """Undo `as_text_cell`."""
     return text[1:] if text.startswith("'") and _FORMULA.match(text[1:]) else text
 
 
@@ -196,13 +277,13 @@ def _as_text(frame: pd.DataFrame) -> pd.DataFrame:
         values = zip(formats, cells.to_numpy(float, na_value=np.nan).tolist(), strict=True)
         changed[name] = np.array([form % v if v == v else "" for form, v in values], object)
     for name, cells in frame.select_dtypes(exclude=["number", "bool"]).items():
-        if any(isinstance(text, str) and _FORMULA.match(text) for text in cells.unique()):
-            changed[name] = cells.map(lambda c: as_text_cell(c) if isinstance(c, str) else c)
+        if any(as_text_cell(cell) is not cell for cell in cells.unique()):
+            changed[name] = cells.map(as_text_cell)
     return frame.assign(**changed)
 
 
 def write_csv(path: Path, frames: pd.DataFrame | Iterable[pd.DataFrame]) -> None:
-    """Several frames are the rows of one table, in turn."""
+    """Write a table that is safe to open in a spreadsheet. Several frames are its rows in turn."""
     with (
         atomic_path(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
@@ -214,7 +295,7 @@ def write_csv(path: Path, frames: pd.DataFrame | Iterable[pd.DataFrame]) -> None
 
 
 def read_predictions(path: Path) -> pd.DataFrame:
-    """A CSV written by `write_csv`, with its text as it was before."""
+    """Read a file that `write_csv` wrote, with its ids and labels as they were before."""
     try:
         frame = pd.read_csv(path, dtype={"id": str, "label": str}, keep_default_na=False)
         return frame.assign(**{name: frame[name].map(from_text_cell) for name in ("id", "label")})
