@@ -19,7 +19,7 @@ from acclimate.data.options import Reading
 from acclimate.errors import AcclimateError
 from acclimate.models.formats import Architecture, Front, InputFormat, Views
 from acclimate.models.model import Encoder
-from acclimate.settings import Settings
+from acclimate.settings import Settings, filled
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -111,6 +111,11 @@ C = TypeVar("C", bound=Choices)
 F = TypeVar("F", bound=InputFormat)
 
 
+def with_views(choices: C, **defaults: Any) -> C:
+    """Return the choices with these values for the views that are still unset."""
+    return choices.model_copy(update={"views": filled(choices.views, **defaults)})
+
+
 class Reader(ABC):
     """Recognises and reads a kind of data. All see every source, so none may import torch."""
 
@@ -153,6 +158,8 @@ class Planner(ABC, Generic[F]):
     why_frozen: ClassVar[str]
     """Completes "auto picked the frozen recipe: ..."."""
     default_seconds: ClassVar[float] = 500
+    default_views: ClassVar[Mapping[str, Any]] = {}
+    """For the keys of `Views` that a recipe which trains leaves unset."""
     paper_views: ClassVar[Mapping[str, Any]] = {}
     """Recipe keys that give the views of Garg et al., without ours that imitate a shift."""
 
@@ -162,7 +169,6 @@ class Planner(ABC, Generic[F]):
             return "balanced-stoc", f"{wishes.backbone} has no pretrained weights"
         return "frozen", self.why_frozen
 
-    @abstractmethod
     def fill_choices(
         self, choices: C, dataset: Dataset, budget: Budget, trains: bool, has_model: bool
     ) -> tuple[C, list[str]]:
@@ -170,6 +176,26 @@ class Planner(ABC, Generic[F]):
 
         With `has_model` the encoder and format are given, and only views are left to choose.
         """
+        if trains:
+            choices = with_views(choices, **self.default_views)
+        if has_model:
+            return choices, []
+        if choices.image_size:
+            raise AcclimateError(f"--image-size does not apply to {self.called}.")
+        return self.choose_model(choices, dataset, budget, trains)
+
+    def choose_model(
+        self, choices: C, dataset: Dataset, budget: Budget, trains: bool
+    ) -> tuple[C, list[str]]:
+        """Fill in the backbone and its sizes. This is the step of `fill_choices` that differs."""
+        return self.with_backbone(choices, trains), []
+
+    def with_backbone(self, choices: C, trains: bool) -> C:
+        """Fill in a built-in backbone if none is named, and whether the backbone is pretrained."""
+        backbone = choices.backbone or (self.trained_backbone if trains else self.fixed_backbone)
+        is_built_in = backbone in (self.trained_backbone, self.fixed_backbone)
+        pretrained = not is_built_in and choices.pretrained is not False
+        return choices.model_copy(update={"backbone": backbone, "pretrained": pretrained})
 
     @abstractmethod
     def layout(self, choices: Choices, dataset: Dataset) -> F:
@@ -235,6 +261,10 @@ class NamedColumns(Generic[F]):
         Each holds floats or is categorical, with NaN for a gap. A categorical one also lists the
         values that only the other items have.
         """
+        return {}
+
+    def from_rows(self, rows: np.ndarray, layout: F) -> dict[str, pd.Series]:
+        """Recover the columns from a model's rows, where only those are stored. Gaps are filled."""
         return {}
 
 
@@ -312,7 +342,7 @@ class Modality(ABC, Generic[F]):
         return type(self).named_columns.values(items, layout, positions)  # type: ignore[misc]
 
     def columns(self, rows: np.ndarray, layout: F) -> dict[str, pd.Series]:
-        return {}
+        return type(self).named_columns.from_rows(rows, layout)  # type: ignore[misc]
 
     def roles(self, dataset: Dataset) -> dict[str, str]:
         return type(self).named_columns.roles(dataset)  # type: ignore[misc]
@@ -380,3 +410,4 @@ class _FormerColumns(NamedColumns[F]):
         vars(self).update(
             layout=modality.column_layout, roles=modality.roles, values=modality.raw_columns
         )
+        vars(self).update(from_rows=modality.columns)
