@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from acclimate.console import counted, say, warn
-from acclimate.data.inputs import Array, Table, class_name, class_names
+from acclimate.data.inputs import Array, Table
 from acclimate.data.items import Failures, Items, warn_about
-from acclimate.data.labels import one_each
+from acclimate.data.labels import class_name, class_names, one_each
 from acclimate.data.numbers import decimal_mark_of, read_numbers
 from acclimate.data.options import Reading, column_key
 from acclimate.data.splitters import group_names

@@ -96,21 +96,6 @@ class SeriesReader(Reader):
     called = "time series"
     cuts_windows = True
 
-    def claim(self, container: Container, reading: Reading) -> float:
-        if isinstance(container, Table):
-            return float(reading.has_rows_of_steps or _has_series_cells(container.frame))
-        if not isinstance(container, Array):
-            return 0
-        if container.key:
-            return float(container.key == self.array_key)
-        if reading.window and container.dtype.kind in "fiu":
-            return 1
-        if container.dtype == object and len(container.shape) == 1:
-            return float(_differ_only_in_length(container.load()[:SAMPLE]))
-        # Bytes, and anything square, are more likely pictures.
-        shape = container.shape
-        return LIKELY * (len(shape) == 3 and shape[1] != shape[2] and container.dtype != np.uint8)
-
     def read(self, container: Container, reading: Reading) -> Items | None:
         items: Items | None = None
         if isinstance(container, Table):

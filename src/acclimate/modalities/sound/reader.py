@@ -189,15 +189,6 @@ class SoundReader(Reader):
     noun = "clips"
     suffixes = SUFFIXES
 
-    def claim(self, container: Container, reading: Reading) -> float:
-        if isinstance(container, Folder | Manifest):
-            return container.share(self.suffixes)
-        if isinstance(container, Array):
-            return float(_is_list(container) and _hold_clips(container.load()))
-        if _clip_column(container):
-            return 1
-        return container.claim_by_files(self.suffixes, MAX_NUMBERS_BESIDE_CLIPS)
-
     def read(self, container: Container, reading: Reading) -> Items | None:
         if isinstance(container, Folder):
             return container.items(self.kind, self.suffixes, self.noun)

@@ -230,4 +230,5 @@ def from_tokens(model: Network, layout: TextFormat, rows: np.ndarray) -> Export:
         notes=notes,
         beside={".tokenizer.json": tokenizer.to_str().encode()},
         front=front,
+        table=layout.table,
     )

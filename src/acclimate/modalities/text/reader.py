@@ -12,8 +12,9 @@ import scipy  # Its parts load on first use.
 
 from acclimate.compute import numpy_generator
 from acclimate.console import warn
-from acclimate.data.inputs import Array, Container, Folder, Manifest, Table, class_names
+from acclimate.data.inputs import Array, Container, Folder, Manifest, Table
 from acclimate.data.items import Items
+from acclimate.data.labels import class_names
 from acclimate.data.options import Reading
 from acclimate.data.tables import find_column, is_among, listing
 from acclimate.errors import AcclimateError
@@ -153,20 +154,6 @@ class TextReader(Reader):
     kind, called, noun = "text", "text", "texts"
     suffixes = frozenset({".txt"})
     item_in_each_row = True
-
-    def claim(self, container: Container, reading: Reading) -> float:
-        if isinstance(container, Folder | Manifest):
-            # Captions and notes lie beside images and clips, so other files win a tie.
-            return container.share(self.suffixes) / 2
-        if isinstance(container, Array):
-            return COLUMN_CLAIM * _holds_strings(container)
-        if reading.text_columns:
-            return 1
-        if reading.has_rows_of_steps:
-            return 0
-        return COLUMN_CLAIM * bool(
-            self._listed(container) or self._has_useful_text(container, reading)
-        )
 
     def _listed(self, table: Table) -> Manifest | None:
         """The .txt files that a column names, unless the table holds the text itself."""
