@@ -1,4 +1,8 @@
-"""What every head shares. Its formula is written once, and runs on NumPy arrays or on tensors."""
+"""Heads: the fitted functions from features to scores, and how they are saved.
+
+Each head's formula is written once, against the array API. It runs on NumPy arrays to predict, on
+torch tensors inside `Classifier.module`, and on `deploy.export.symbolic` to build an ONNX graph.
+"""
 
 import sys
 from abc import ABC, abstractmethod
@@ -9,12 +13,15 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-# What every head shares. Its formula is written once, and runs on NumPy arrays or on tensors.
+from acclimate.models.heads_trees import as_arrays, from_lightgbm
 
 Array: TypeAlias = Any
-"""A NumPy array, or a tensor where `deep.head_module` has made the head into a module."""
+"""An array, a tensor or a symbol. Only operators and the functions of `library` suit all three."""
 BLOCK = 4096
+"""How many rows are worked on at once."""
 LEAST_PROBABILITY = 1e-12
+HEADS: "dict[str, type[Head]]" = {}
+"""Every kind of head, by its name in model.json."""
 
 
 @dataclass(eq=False)
@@ -23,26 +30,29 @@ class Head(ABC):
 
     kind: ClassVar[str]
     """Its name in model.json."""
-
     parts: "tuple[Head, ...]" = field(default=(), kw_only=True)
     """The heads that it builds on."""
 
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            HEADS[cls.kind] = cls
+
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name != "parts" and not isinstance(value, str | None):
+        for name, value in own_values(self).items():
+            if not isinstance(value, str):
                 is_real = np.asarray(value).dtype.kind == "f"
                 setattr(self, name, np.asarray(value, np.float32 if is_real else None))
 
     @abstractmethod
     def scores(self, features: Array) -> Array:
-        """float32 (N, features) to (N, outputs): for classes, their logits."""
+        """Map float32 (N, features) to (N, outputs). For classes, those are logits."""
 
     def for_tensors(self) -> "Head":
-        """The same function, with a formula that tensors can follow."""
+        """Return the same function as a head whose formula needs no other library."""
         return self
 
     def all_scores(self, features: np.ndarray) -> np.ndarray:
-        """For any number of rows, a block at a time."""
+        """Score any number of rows, a block at a time."""
         features = np.asarray(features, np.float32)
         blocks = np.split(features, range(BLOCK, len(features), BLOCK))
         return np.concatenate([self.scores(block) for block in blocks], dtype=np.float32)
@@ -51,8 +61,41 @@ class Head(ABC):
         return softmax(self.all_scores(features))
 
 
+def description(head: Head) -> dict[str, Any]:
+    """Return the tree of kinds that model.json holds."""
+    return {"kind": head.kind, "parts": list(map(description, head.parts))}
+
+
+def own_values(head: Head) -> dict[str, Any]:
+    """Return the head's arrays and texts by name, without those of its parts."""
+    named = {field.name: getattr(head, field.name) for field in fields(head)}
+    return {name: value for name, value in named.items() if name != "parts" and value is not None}
+
+
+def all_values(head: Head, prefix: str) -> dict[str, Any]:
+    """Return the arrays and texts of the head and its parts, under their stored names."""
+    values = {prefix + name: value for name, value in own_values(head).items()}
+    for number, part in enumerate(head.parts):
+        values |= all_values(part, f"{prefix}parts.{number}.")
+    return values
+
+
+def rebuilt(described: Mapping[str, Any], values: Mapping[str, Any], prefix: str) -> Head:
+    """Return the head that has this `description` and these `all_values`."""
+    kind = HEADS[described["kind"]]
+    parts = tuple(
+        rebuilt(part, values, f"{prefix}parts.{number}.")
+        for number, part in enumerate(described.get("parts", ()))
+    )
+    names = [field.name for field in fields(kind) if prefix + field.name in values]
+    return kind(parts=parts, **{name: values[prefix + name] for name in names})
+
+
+# Pieces of formulas
+
+
 def library(array: Array) -> Any:
-    """Return NumPy, ndonnx or torch. Formulas use only the functions that all three spell alike."""
+    """Return the module whose functions take this array, tensor or symbol."""
     if hasattr(array, "__array_namespace__"):
         return array.__array_namespace__()
     return sys.modules["torch"]
@@ -66,37 +109,90 @@ def softmax(logits: Array) -> Array:
 
 
 def logarithm(probabilities: Array) -> Array:
-    return library(probabilities).log(probabilities.clip(LEAST_PROBABILITY))
+    xp = library(probabilities)
+    return xp.log(xp.clip(probabilities, LEAST_PROBABILITY, None))
 
 
 def padded(rows: Array, width: int, value: float = 0) -> Array:
-    """With columns of `value` added, up to `width`."""
+    """Return the rows with columns of `value` added, up to `width`."""
     xp = library(rows)
     column = xp.full_like(rows[:, :1], value)
-    return xp.concatenate([rows, *[column] * (width - rows.shape[1])], 1)
+    return xp.concat([rows, *[column] * (width - rows.shape[1])], axis=1)
+
+
+def _squared_norms(rows: Array) -> Array:
+    return library(rows).sum(rows * rows, axis=1)
 
 
 def on_sphere(rows: Array, height: Array = 1) -> Array:
-    """Onto a unit sphere, from a plane `height` above its centre.
+    """Project the rows onto a unit sphere, from a plane `height` above its centre.
 
     That keeps an item's distance from the centre, which a bare normalisation would lose. With few
     features the distance is most of the signal.
     """
     lifted = padded(rows / height, rows.shape[1] + 1, 1)
-    return lifted / library(rows).sqrt((lifted * lifted).sum(1))[:, None]
+    return lifted / library(rows).sqrt(_squared_norms(lifted))[:, None]
 
 
 def compressed(deviations: Array) -> Array:
-    """Linear near zero and logarithmic beyond, so that one wild cell decides nothing."""
-    return 2 * library(deviations).arcsinh(deviations / 2)
+    """Keep small values and shrink large ones logarithmically, so no wild cell decides alone."""
+    return 2 * library(deviations).asinh(deviations / 2)
 
 
-# Heads whose scores are added up, as a number's are.
+# Linear heads
+
+
+@dataclass(eq=False)
+class Linear(Head):
+    kind = "plain"
+
+    weight: Array
+    """(outputs, features)."""
+    bias: Array
+
+    def scores(self, features: Array) -> Array:
+        return features @ self.weight.T + self.bias
+
+
+@dataclass(eq=False)
+class BoundedLinear(Linear):
+    """Clips each feature first, so that one wild cell has a bounded say."""
+
+    kind = "linear"
+
+    low: Array
+    high: Array
+    centre: Array
+
+    def scores(self, features: Array) -> Array:
+        xp = library(features)
+        return super().scores(xp.minimum(xp.maximum(features, self.low), self.high) - self.centre)
+
+
+# Heads that transform or combine other heads
+
+
+def on_log_scale(features: Array, units: Array) -> Array:
+    """Make features logarithmic beyond a unit from zero. A unit of 0 leaves a feature alone."""
+    xp = library(features)
+    return xp.where(units > 0, xp.asinh(features / (units + (units == 0))), features)
+
+
+@dataclass(eq=False)
+class LogScale(Head):
+    """Gives its part the quantities by their order of magnitude."""
+
+    kind = "log scale"
+
+    units: Array
+
+    def scores(self, features: Array) -> Array:
+        return self.parts[0].scores(on_log_scale(features, self.units))
 
 
 @dataclass(eq=False)
 class Blend(Head):
-    """A weighted sum of its parts' scores, with the features in new units first."""
+    """For numbers: a weighted sum of its parts' scores, with the features in new units first."""
 
     kind = "blend"
 
@@ -106,24 +202,45 @@ class Blend(Head):
     offsets: Array | None = None
 
     def scores(self, features: Array) -> Array:
-        if self.scales is not None and self.offsets is not None:
+        if self.scales is not None:
             features = features * self.scales + self.offsets
-        each = [self.weights[n] * part.scores(features) for n, part in enumerate(self.parts)]
-        return library(features).stack(each).sum(0)
+        return sum(part.scores(features) * self.weights[n] for n, part in enumerate(self.parts))
 
 
-# A head for each group of the target, and a gate that tells an item's group from its features.
+@dataclass(eq=False)
+class Mixture(Head):
+    """For classes: a weighted mean of its parts' probabilities, which is then recalibrated."""
+
+    kind = "mixture"
+
+    weights: Array = (1.0,)
+    scales: Array | None = None
+    """(K, features), as `offsets`. The mean is also over these K changes of units."""
+    offsets: Array | None = None
+    sharpness: Array = 1.0
+    log_odds: Array = 0.0
+
+    def scores(self, features: Array) -> Array:
+        versions = [features]
+        if self.scales is not None and self.offsets is not None:
+            versions = [features * a + b for a, b in zip(self.scales, self.offsets, strict=True)]
+        total = sum(
+            softmax(part.scores(rows)) * weight
+            for rows in versions
+            for part, weight in zip(self.parts, self.weights, strict=True)
+        )
+        return logarithm(total / len(versions)) * self.sharpness + self.log_odds
 
 
 def gate_inputs(features: Array, centre: Array, scale: Array) -> Array:
-    """Absolute values expose groups that differ in spread."""
+    """Return the deviations and their absolute values, which show groups that differ in spread."""
     deviations = compressed((features - centre) * scale)
-    return library(features).concatenate([deviations, abs(deviations)], 1)
+    return library(features).concat([deviations, abs(deviations)], axis=1)
 
 
 @dataclass(eq=False)
 class Gated(Head):
-    """Its first part is the gate. Going by features, it needs no group's name to predict."""
+    """A head for each group, mixed by its first part, which tells the group from the features."""
 
     kind = "gated"
 
@@ -133,91 +250,39 @@ class Gated(Head):
     def scores(self, features: Array) -> Array:
         gate, *heads = self.parts
         shares = softmax(gate.scores(gate_inputs(features, self.centre, self.scale)))
-        each = [shares[:, n : n + 1] * head.scores(features) for n, head in enumerate(heads)]
-        return library(features).stack(each).sum(0)
-
-
-# The head that `update` fits: earlier heads, corrected near the items that the user labelled.
-
-SPACES, WIDTHS = 3, 2
-KERNELS = 1 + SPACES * (1 + WIDTHS)
-SOFTNESS = 0.02
-"""Scores below this share of an even split are bent towards zero instead of crossing it."""
-
-
-def as_logits(scores: Array) -> Array:
-    """Scores are probabilities that a correction may have pushed below zero. Order is kept."""
-    xp, scaled = library(scores), scores * (scores.shape[1] / SOFTNESS)
-    if hasattr(xp, "nn"):
-        return logarithm(xp.nn.functional.softplus(scaled))
-    return logarithm(xp.logaddexp(scaled, 0))
-
-
-def votes(heads: Sequence[Head], features: Array, classes: int) -> Array:
-    """(N, heads, classes) probabilities. Classes that a head lacks come last."""
-    each = [padded(softmax(head.scores(features)), classes) for head in heads]
-    return library(features).stack(each, 1)
+        return sum(shares[:, n : n + 1] * head.scores(features) for n, head in enumerate(heads))
 
 
 @dataclass(eq=False)
-class GaussianProcessHead(Head):
-    """Its parts give the prior mean, and the anchors are the labelled items."""
+class OwnScores(Head):
+    """Reads the scores of the user's estimator, which its encoder puts last among the features."""
 
-    kind = "taught"
+    kind = "own scores"
 
-    centre: Array
-    scale: Array
-    axes: Array
-    """(SPACES, features, components)."""
-    anchors: Array
-    sharpnesses: Array
-    """(SPACES, WIDTHS), of the radial kernels."""
-    usual_votes: Array
-    anchor_votes: Array
-    trust: Array = 0.0
-    """(parts, 1)."""
-    corrections: Array = 0.0
-    """(KERNELS, anchors, classes)."""
-    bias: Array = 0.0
-    sharpness: Array = 1.0
-
-    def kernels(self, features: Array, votes: Array) -> Iterator[Array]:
-        """(N, anchors) likenesses: by the parts' votes, then linear and radial in each space."""
-        yield (votes.reshape(-1, len(self.usual_votes)) - self.usual_votes) @ self.anchor_votes.T
-        placed = compressed((features - self.centre) * self.scale)
-        for space in range(SPACES):
-            points, anchors = placed @ self.axes[space], self.anchors[space]
-            products = points @ anchors.T
-            yield products
-            squares = (points**2).sum(1)[:, None] + (anchors**2).sum(1) - 2 * products
-            for width in range(WIDTHS):
-                yield library(features).exp(-self.sharpnesses[space, width] * squares.clip(0))
+    outputs: Array
 
     def scores(self, features: Array) -> Array:
-        prior = votes(self.parts, features, len(self.bias))
-        scores = (prior * self.trust).sum(1) + self.bias
-        for number, kernel in enumerate(self.kernels(features, prior)):
-            scores = scores + kernel @ self.corrections[number]
-        return self.sharpness * as_logits(scores)
+        return features[:, -int(self.outputs) :]
 
 
-# The head that the self-training ensemble is distilled into.
+# The head that the self-training ensemble is distilled into
 
 
 def signed_root(features: Array, rooted: Array) -> Array:
-    """A square root where `rooted` is positive. Within that much of zero it stays linear."""
+    """Take a square root where `rooted` is positive. Within that much of zero it stays linear."""
     xp = library(features)
     return features / xp.sqrt(xp.where(rooted > 0, abs(features) + rooted, 1))
 
 
 def kernel_basis(points: Array, landmarks: Array, sharpness: Array) -> Array:
+    """Return the points on the sphere, followed by their closeness to each landmark."""
     xp = library(points)
-    return xp.concatenate([points, xp.exp((points @ landmarks.T - 1) * sharpness)], 1)
+    return xp.concat([points, xp.exp((points @ landmarks.T - 1) * sharpness)], axis=1)
 
 
 @dataclass(eq=False)
 class KernelHead(Head):
-    """Project onto a unit sphere, then score linearly and by nearby landmarks.
+    """Projects onto a unit sphere, then scores linearly and by nearby landmarks.
 
     The landmarks let it follow class boundaries that a neighbour graph found, while still
     predicting each item on its own.
@@ -238,92 +303,120 @@ class KernelHead(Head):
         return kernel_basis(points, self.landmarks, self.sharpness) @ self.weight.T + self.bias
 
 
-# Linear heads.
+# The heads that `update` fits: earlier heads, corrected near the items that the user labelled
+
+KERNELS = 10
+"""Of a `GaussianProcessHead`: the votes', then a linear and two radial ones in each of 3 spaces."""
+SOFTNESS = 0.02
+"""Scores below this share of an even split are bent towards zero instead of crossing it."""
+FURTHEST = 4
+"""Deviations from the target's centre, beyond which a value counts no more."""
+
+
+def as_logits(scores: Array) -> Array:
+    """Return logits, in the same order, for probabilities that a correction may take below zero."""
+    xp, scaled = library(scores), scores * (scores.shape[1] / SOFTNESS)
+    return logarithm(xp.logaddexp(scaled, xp.full_like(scaled, 0)))
+
+
+def votes(heads: Sequence[Head], features: Array, classes: int) -> Array:
+    """Return (N, heads, classes) probabilities. Classes that a head lacks come last."""
+    each = [padded(softmax(head.scores(features)), classes) for head in heads]
+    return library(features).stack(each, axis=1)
+
+
+def _squared_distances(points: Array, anchors: Array, products: Array) -> Array:
+    squares = _squared_norms(points)[:, None] + _squared_norms(anchors) - 2 * products
+    return library(points).clip(squares, 0, None)
 
 
 @dataclass(eq=False)
-class Linear(Head):
-    kind = "plain"
+class GaussianProcessHead(Head):
+    """For classes. Its parts give the prior mean, and the anchors are the labelled items."""
 
-    weight: Array
-    """(outputs, features)."""
-    bias: Array
+    kind = "taught"
 
-    def scores(self, features: Array) -> Array:
-        return features @ self.weight.T + self.bias
-
-
-@dataclass(eq=False)
-class BoundedLinear(Linear):
-    """It does not extrapolate without limit, so one wild cell has a bounded say."""
-
-    kind = "linear"
-
-    low: Array
-    high: Array
     centre: Array
-
-    def scores(self, features: Array) -> Array:
-        xp = library(features)
-        return super().scores(xp.minimum(xp.maximum(features, self.low), self.high) - self.centre)
-
-
-# A head that reads quantities by their order of magnitude.
-
-
-def on_log_scale(features: Array, units: Array) -> Array:
-    """Linear within a unit of zero and logarithmic beyond. A unit of 0 leaves a feature alone."""
-    xp = library(features)
-    return xp.where(units > 0, xp.arcsinh(features / xp.where(units > 0, units, 1)), features)
-
-
-@dataclass(eq=False)
-class LogScale(Head):
-    kind = "log scale"
-
-    units: Array
-
-    def scores(self, features: Array) -> Array:
-        return self.parts[0].scores(on_log_scale(features, self.units))
-
-
-# Heads combined, rescaled or recalibrated.
-
-
-@dataclass(eq=False)
-class Mixture(Head):
-    """A weighted mean of its parts' probabilities, with new units before and new odds after."""
-
-    kind = "mixture"
-
-    weights: Array = (1.0,)
-    scales: Array | None = None
-    """(K, features), as `offsets`. The probabilities are averaged over the K changes of units."""
-    offsets: Array | None = None
+    scale: Array
+    axes: Array
+    """(spaces, features, components)."""
+    anchors: Array
+    sharpnesses: Array
+    """(spaces, widths), of the radial kernels."""
+    usual_votes: Array
+    anchor_votes: Array
+    trust: Array = 0.0
+    """(parts, 1)."""
+    corrections: Array = 0.0
+    """(KERNELS, anchors, classes)."""
+    bias: Array = 0.0
     sharpness: Array = 1.0
-    log_odds: Array = 0.0
+
+    def kernels(self, features: Array, votes: Array) -> Iterator[Array]:
+        """Yield (N, anchors) similarities: of the votes, then linear and radial in each space."""
+        xp = library(features)
+        deviations = xp.reshape(votes, (-1, len(self.usual_votes))) - self.usual_votes
+        yield deviations @ self.anchor_votes.T
+        placed = compressed((features - self.centre) * self.scale)
+        for axes, anchors, sharpnesses in zip(
+            self.axes, self.anchors, self.sharpnesses, strict=True
+        ):
+            points = placed @ axes
+            yield (products := points @ anchors.T)
+            squares = _squared_distances(points, anchors, products)
+            yield from (xp.exp(squares * -sharpness) for sharpness in sharpnesses)
 
     def scores(self, features: Array) -> Array:
-        xp, versions = library(features), [features]
-        if self.scales is not None and self.offsets is not None:
-            versions = [
-                features * self.scales[n] + self.offsets[n] for n in range(len(self.scales))
-            ]
-        each = [
-            self.weights[number] * softmax(part.scores(rows))
-            for rows in versions
-            for number, part in enumerate(self.parts)
-        ]
-        return self.sharpness * logarithm(xp.stack(each).sum(0) / len(versions)) + self.log_odds
+        prior = votes(self.parts, features, len(self.bias))
+        scores = library(features).sum(prior * self.trust, axis=1) + self.bias
+        for number, kernel in enumerate(self.kernels(features, prior)):
+            scores = scores + kernel @ self.corrections[number]
+        return as_logits(scores) * self.sharpness
 
 
-# A head that can also answer "none of these".
+def placed(features: Array, centre: Array, scale: Array) -> Array:
+    """Return the features as bounded deviations from the centre."""
+    return library(features).clip((features - centre) * scale, -FURTHEST, FURTHEST)
+
+
+def radial(points: Array, anchors: Array, sharpness: Array) -> Array:
+    """Return the (N, anchors) radial basis kernel."""
+    return library(points).exp(_squared_distances(points, anchors, points @ anchors.T) * -sharpness)
+
+
+@dataclass(eq=False)
+class ResidualHead(Head):
+    """For numbers: the mean of a Gaussian process. The anchors are the labelled items."""
+
+    kind = "residual"
+
+    prior: Array
+    """The parts' weights before any label, from which a later update starts again."""
+    slopes: Array
+    """Their weights now."""
+    bias: Array
+    centre: Array
+    scale: Array
+    linear: Array
+    anchors: Array
+    sharpness: Array
+    corrections: Array
+    """One for each anchor."""
+
+    def scores(self, features: Array) -> Array:
+        votes = library(features).concat([part.scores(features) for part in self.parts], axis=1)
+        points = placed(features, self.centre, self.scale)
+        nearby = radial(points, self.anchors, self.sharpness) @ self.corrections
+        return (votes @ self.slopes + self.bias + points @ self.linear + nearby)[:, None]
+
+
+# Heads that can also answer "none of these"
 
 NEIGHBOURS = 5
 
 
 def _largest(rows: Array, count: int) -> tuple[Array, Array]:
-    """Each row's `count` largest values, and their positions."""
+    """Return each row's `count` largest values, and their positions."""
     if not isinstance(rows, np.ndarray):
         return rows.topk(count)
     positions = np.argpartition(rows, -count, 1)[:, -count:]
@@ -331,13 +424,14 @@ def _largest(rows: Array, count: int) -> tuple[Array, Array]:
 
 
 def gap(cosines: Array) -> Array:
-    """The squared tangent of the mean angle, which grows both near 0 and near 90 degrees."""
-    return (cosines.mean(1).clip(1e-3) ** -2 - 1).clip(1e-6)
+    """Return the squared tangent of the mean angle, which grows both near 0 and near 90 degrees."""
+    xp = library(cosines)
+    return xp.clip(xp.clip(xp.mean(cosines, axis=1), 1e-3, None) ** -2 - 1, 1e-6, None)
 
 
 @dataclass(eq=False)
 class Novelty(Head):
-    """Its N scores lie from 0 to 1. Past a half, an item is of no known class.
+    """Gives N scores from 0 to 1. Past a half, an item is of no known class.
 
     An item inherits the two signs of a known class, closeness and claims, from the landmarks
     around it. Far from every landmark it has only its own closeness to the class means.
@@ -359,16 +453,15 @@ class Novelty(Head):
     bias: Array
 
     def scores(self, features: Array) -> Array:
-        xp = library(features)
-        points = on_sphere(
-            compressed((features - self.centre) * self.scale) @ self.axes, self.height
-        )
+        xp, deviations = library(features), compressed((features - self.centre) * self.scale)
+        points = on_sphere(deviations @ self.axes, self.height)
         cosines, nearest = _largest(points @ self.landmarks.T, min(NEIGHBOURS, len(self.landmarks)))
-        trust = (self.usual_gap / gap(cosines)).clip(max=1)
-        around, share = self.signs[nearest].mean(1), self.inherited * trust
-        closeness = share * around[:, 0] + (1 - share) * xp.amax(points @ self.means.T, 1)
-        signs = xp.stack([xp.minimum(closeness, self.most_closeness), trust * around[:, 1]], 1)
-        return (1 + xp.tanh(((signs * self.weights).sum(1) + self.bias) / 2)) / 2
+        trust = xp.clip(self.usual_gap / gap(cosines), None, 1)
+        around, claims = (xp.mean(xp.asarray(sign)[nearest], axis=1) for sign in self.signs.T)
+        share, alone = trust * self.inherited, _largest(points @ self.means.T, 1)[0][:, 0]
+        closeness = xp.minimum(share * around + (1 - share) * alone, self.most_closeness)
+        logits = closeness * self.weights[0] + trust * claims * self.weights[1] + self.bias
+        return (1 + xp.tanh(logits / 2)) / 2
 
 
 @dataclass(eq=False)
@@ -386,72 +479,15 @@ class OpenSet(Head):
         return logarithm((1 - novelty) * known + novelty * self.marker)
 
 
-# The head of the user's own estimator.
-
-
-@dataclass(eq=False)
-class OwnScores(Head):
-    """`WithOwnScores` puts the estimator's scores last among the features, and this reads them."""
-
-    kind = "own scores"
-
-    outputs: Array
-
-    def scores(self, features: Array) -> Array:
-        return features[:, -int(self.outputs) :]
-
-
-# The head that `update` fits for a number: earlier heads reweighted, and their residuals.
-
-FURTHEST = 4
-"""Deviations from the target's centre, beyond which a value counts no more."""
-
-
-def placed(features: Array, centre: Array, scale: Array) -> Array:
-    return ((features - centre) * scale).clip(-FURTHEST, FURTHEST)
-
-
-def radial(points: Array, anchors: Array, sharpness: Array) -> Array:
-    squares = (points**2).sum(1)[:, None] + (anchors**2).sum(1) - 2 * points @ anchors.T
-    return library(points).exp(-sharpness * squares.clip(0))
-
-
-@dataclass(eq=False)
-class ResidualHead(Head):
-    """The mean of a Gaussian process. The anchors are the labelled items."""
-
-    kind = "residual"
-
-    prior: Array
-    """The parts' weights before any label, from which a later update starts again."""
-    slopes: Array
-    """Their weights now."""
-    bias: Array
-    centre: Array
-    scale: Array
-    linear: Array
-    anchors: Array
-    sharpness: Array
-    corrections: Array
-    """One for each anchor."""
-
-    def scores(self, features: Array) -> Array:
-        votes = library(features).concatenate([part.scores(features) for part in self.parts], 1)
-        points = placed(features, self.centre, self.scale)
-        nearby = radial(points, self.anchors, self.sharpness) @ self.corrections
-        return (votes @ self.slopes + self.bias + points @ self.linear + nearby)[:, None]
-
-
-# Boosted trees: as LightGBM's own text, and as the arrays that a torch module needs.
+# Boosted trees
 
 ROWS_FOR_THREADS = 2000
-TREES_AT_ONCE = 100
 
 
 def native_rows(
     features: np.ndarray, numbers: np.ndarray, categories: np.ndarray, gaps: np.ndarray
 ) -> np.ndarray:
-    """The numbers, NaN where missing, then each one-hot block as a code. See `Trees`."""
+    """Return rows for LightGBM: the numbers, NaN where missing, then a code for each category."""
     native = np.empty((len(features), len(numbers) + len(categories)), np.float32)
     native[:, : len(numbers)] = features[:, numbers]
     for place, flag in zip(np.searchsorted(numbers, gaps[:, 0]), gaps[:, 1], strict=True):
@@ -464,7 +500,7 @@ def native_rows(
 
 @dataclass(eq=False)
 class Trees(Head):
-    """With two classes LightGBM scores only the second, and the first's logit is 0."""
+    """A LightGBM model. With two classes it scores only the second, and the first's logit is 0."""
 
     kind = "lightgbm"
 
@@ -500,53 +536,38 @@ class Trees(Head):
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
-    def for_tensors(self) -> "TreeArrays":
-        model, flag_of = self.booster.dump_model(), dict(self.gaps.tolist())
-        trees, scored, outputs = (
-            model["tree_info"],
-            model["num_tree_per_iteration"],
-            int(self.outputs),
-        )
-        count, leaves = len(trees), max(2, *(tree["num_leaves"] for tree in trees))
-        feature = np.zeros((count, leaves - 1), np.int64)
-        threshold = np.zeros((count, leaves - 1, 1))
-        paths = np.zeros((count, leaves, leaves - 1), np.int8)
-        values = np.zeros((count, leaves, outputs), np.float32)
-        routed: list[tuple[int, int, int, int]] = []
+    def for_tensors(self) -> "TreeNodes":
+        model, flags = self.booster.dump_model(), dict(self.gaps.tolist())
+        starts = [*self.numbers, *self.categories[:, 0]]
+        trees = [from_lightgbm(one["tree_structure"], starts, flags) for one in model["tree_info"]]
+        scored = np.eye(int(self.outputs))[-model["num_tree_per_iteration"] :]
+        return TreeNodes(scored[np.arange(len(trees)) % len(scored)], *as_arrays(trees))
 
-        def visit(tree: int, node: dict[str, Any], path: dict[int, int]) -> None:
-            if "leaf_value" in node:
-                leaf = node.get("leaf_index", 0)
-                paths[tree, leaf, list(path)] = list(path.values())
-                values[tree, leaf, outputs - scored + tree % scored] = node["leaf_value"]
-                return
-            split, column = node["split_index"], node["split_feature"]
-            if column < len(self.numbers):
-                feature[tree, split] = self.numbers[column] + 1
-                threshold[tree, split] = node["threshold"]
-                if node["missing_type"] == "NaN":
-                    way = -1 if node["default_left"] else 1
-                    routed.append((tree, split, flag_of[self.numbers[column]] + 1, way))
-            else:
-                first = self.categories[column - len(self.numbers), 0] + 1
-                threshold[tree, split] = -1
-                codes = map(int, node["threshold"].split("||"))
-                routed.extend((tree, split, first + code, -1) for code in codes)
-            visit(tree, node["left_child"], path | {split: 1})
-            visit(tree, node["right_child"], path | {split: -1})
 
-        for number, tree in enumerate(trees):
-            visit(number, tree["tree_structure"], {})
-        of_tree, of_split, indicator, way = np.array(routed, np.int64).reshape(-1, 4).T
-        indicators, place = np.unique(indicator, return_inverse=True)
-        routes = np.zeros((count, leaves - 1, len(indicators)), np.int8)
-        routes[of_tree, of_split, place] = way
-        # LightGBM compares in double precision, so a threshold must never be rounded upwards. It
-        # parts missing values from all others by a huge one, which their indicator has to outweigh.
-        single = threshold.clip(-1e29, 1e29).astype(np.float32)
-        single = np.where(single > threshold, np.nextafter(single, np.float32(-np.inf)), single)
-        lefts = (paths > 0).sum(2, keepdims=True, dtype=np.float32)
-        return TreeArrays(feature, indicators, routes, single, paths, lefts, values)
+@dataclass(eq=False)
+class TreeNodes(Head):
+    """Trees as arrays with an entry for each `Node`, for torch and for ONNX."""
+
+    kind = "nodes"
+
+    outputs: Array
+    """(trees, outputs), with a 1 for the output that each tree adds to."""
+    feature: Array
+    threshold: Array
+    is_above: Array
+    jump: Array
+    value: Array
+    roots: Array
+    steps: Array
+    """As many as the longest path has. A tracer can loop over a length, but not over a value."""
+
+    def scores(self, features: Array) -> Array:
+        xp, node = library(features), self.roots
+        rows = xp.arange(features.shape[0], device=features.device)[:, None]
+        for _ in range(len(self.steps)):
+            is_above = features[rows, self.feature[node]] > self.threshold[node]
+            node = node + xp.where(is_above == self.is_above[node], self.jump[node], 1)
+        return self.value[node] @ self.outputs
 
 
 @dataclass(eq=False)
@@ -573,8 +594,8 @@ class TreeArrays(Head):
         xp = library(features)
         columns = xp.concatenate([xp.zeros_like(features[:, :1]), features], 1).T
         one, flags, each = xp.ones_like(self.lefts[0, 0]), columns[self.indicators] * 1e30, []
-        for start in range(0, len(self.values), TREES_AT_ONCE):
-            some = slice(start, start + TREES_AT_ONCE)
+        for start in range(0, len(self.values), 100):
+            some = slice(start, start + 100)
             tested = columns[self.feature[some]]
             if len(self.indicators):
                 tested = tested + (self.routes[some] * one) @ flags
@@ -582,51 +603,3 @@ class TreeArrays(Head):
             reached = ((self.paths[some] * one) @ left + 1 - self.lefts[some]).clip(0)
             each.append((xp.swapaxes(reached, 1, 2) @ self.values[some]).sum(0))
         return xp.stack(each).sum(0)
-
-
-# Every kind of head, and the description and values from which one is rebuilt.
-
-_HEADS: list[type[Head]] = [
-    Linear,
-    BoundedLinear,
-    Trees,
-    TreeArrays,
-    KernelHead,
-    LogScale,
-    Gated,
-    Mixture,
-    GaussianProcessHead,
-    Novelty,
-    OpenSet,
-    Blend,
-    ResidualHead,
-    OwnScores,
-]
-HEADS = {head.kind: head for head in _HEADS}
-
-
-def description(head: Head) -> dict[str, Any]:
-    return {"kind": head.kind, "parts": list(map(description, head.parts))}
-
-
-def own_values(head: Head) -> dict[str, Any]:
-    """Its arrays and texts, without its parts'."""
-    named = {field.name: getattr(head, field.name) for field in fields(head)}
-    return {name: value for name, value in named.items() if name != "parts" and value is not None}
-
-
-def all_values(head: Head, prefix: str) -> dict[str, Any]:
-    values = {prefix + name: value for name, value in own_values(head).items()}
-    for number, part in enumerate(head.parts):
-        values |= all_values(part, f"{prefix}parts.{number}.")
-    return values
-
-
-def rebuilt(described: Mapping[str, Any], values: Mapping[str, Any], prefix: str) -> Head:
-    kind = HEADS[described["kind"]]
-    parts = tuple(
-        rebuilt(part, values, f"{prefix}parts.{number}.")
-        for number, part in enumerate(described.get("parts", ()))
-    )
-    names = [field.name for field in fields(kind) if prefix + field.name in values]
-    return kind(parts=parts, **{name: values[prefix + name] for name in names})

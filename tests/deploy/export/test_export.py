@@ -49,7 +49,7 @@ def test_a_table_model_takes_raw_columns_with_gaps(recipe, overrides, tmp_path):
 
 
 def test_a_model_too_large_for_one_file_keeps_its_weights_beside_it(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+    monkeypatch.setattr("acclimate.deploy.export.onnx_file.MOST_BYTES", 0)
     source, target = blob_tables()
     classifier = acclimate.adapt(source, recipe="erm", overrides={"steps": 2})
     classifier.export(tmp_path / "model.onnx")

@@ -4,7 +4,9 @@ import pytest
 
 from acclimate import AcclimateError
 from acclimate.modalities.reading import read_dataset
-from acclimate.modalities.tables.encoding import Column, TableFormat, encode, learn_format
+from acclimate.modalities.tables.cells import Column, TableFormat
+from acclimate.modalities.tables.encoding import encode
+from acclimate.modalities.tables.learning import learn_format
 from acclimate.modalities.tables.modality import source_format
 
 JAN_25 = 19747  # 2024-01-25, in days since 1970

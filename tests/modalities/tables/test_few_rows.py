@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from acclimate import AcclimateError
-from acclimate.modalities.tables import encoding as columns
-from acclimate.modalities.tables import encoding as few_rows
-from acclimate.modalities.tables.encoding import encode, learn_format
+from acclimate.modalities.tables import encoding
+from acclimate.modalities.tables.encoding import encode
+from acclimate.modalities.tables.learning import learn_format
 
 SOURCE = {
     "dose": ["1.5", "2", "", "7.25"],
@@ -60,14 +60,14 @@ def outcome(frame):
 def test_a_short_table_is_read_as_a_long_one(changes, monkeypatch):
     frame = pd.DataFrame(USUAL | changes, dtype=object)
     short = outcome(frame)
-    monkeypatch.setattr(few_rows, "MOST_CELLS", 0)
+    monkeypatch.setattr(encoding, "MOST_CELLS", 0)
     assert short == outcome(frame)
 
 
 @pytest.mark.parametrize("dose", [1.5, "1.5", None])
 def test_ordinary_cells_need_none_of_the_general_readers(dose, monkeypatch):
     layout = LAYOUT.model_copy(update={"columns": (LAYOUT.columns[0], LAYOUT.columns[3])})
-    for name in ("flatten", "read_numbers", "decimal_mark_of", "categories.distinct_text"):
-        monkeypatch.delattr(f"{columns.__name__}.{name}")
+    for name in ("read.flatten", "read_numbers", "decimal_mark_of", "read.distinct_text"):
+        monkeypatch.delattr(f"{encoding.__name__}.{name}")
     row = encode(pd.DataFrame({"dose": [dose], "ward": ["North"]}), layout, "target")
     assert row.tolist() == [[2 if dose is None else 1.5, dose is None, 0, 0, 0, 1]]

@@ -7,7 +7,7 @@ import pytest
 from acclimate import AcclimateError
 from acclimate.data.changes import change, column_changes
 from acclimate.modalities.reading import read, sampled_columns
-from acclimate.modalities.tables.encoding import learn_format
+from acclimate.modalities.tables.learning import learn_format
 from acclimate.store.feed import load_columns, save_columns
 from acclimate.store.run import Run
 

@@ -11,7 +11,8 @@ import acclimate
 from acclimate import AcclimateError
 from acclimate.data.tables import as_text_cell, from_text_cell
 from acclimate.modalities.reading import read
-from acclimate.modalities.tables.encoding import encode, learn_format
+from acclimate.modalities.tables.encoding import encode
+from acclimate.modalities.tables.learning import learn_format
 
 pytestmark = pytest.mark.slow
 

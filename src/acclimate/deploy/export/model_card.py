@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from acclimate.console import counted
@@ -9,16 +10,19 @@ from acclimate.deploy.predictor import Predictor
 from acclimate.report.headline import wording_of
 from acclimate.store.run import Run, Which
 
+CARD_TITLE = "# Model card:"
 NAMES_LISTED = 30
 _MARKUP = re.compile(r"[\\`*<>\[\]|&]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def as_text(text: str) -> str:
-    """Users' names are part of the sentences, and must not become markup."""
+    """Escape Markdown, since the sentences hold users' names."""
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
 
 
-def listed(names: list[str]) -> str:
+def listed(given: Iterable[str]) -> str:
+    """Return the first few names as Markdown, and how many more there are."""
+    names = list(given)
     more = f", and {len(names) - NAMES_LISTED:,} more" if len(names) > NAMES_LISTED else ""
     return ", ".join(map(as_text, names[:NAMES_LISTED])) + more
 
@@ -41,9 +45,9 @@ def _performance(run: Run, which: Which) -> list[str]:
 
 
 def model_card(predictor: Predictor, run: Run, which: Which, use: str) -> str:
-    """`use` is Markdown about the export's own inputs and outputs."""
+    """Return the card. `use` is Markdown about the export's inputs and outputs."""
     summary, classes = run.summary(), predictor.model.classes
-    answer = f"one of these classes: {listed(list(classes))}" if classes else "a number"
+    answer = f"one of these classes: {listed(classes)}" if classes else "a number"
     data = counted(summary.counts.source, "labelled item")
     if summary.counts.target:
         data += f" and {counted(summary.counts.target, 'unlabelled item')} from the target"
@@ -56,7 +60,7 @@ def model_card(predictor: Predictor, run: Run, which: Which, use: str) -> str:
         return "\n".join(f"- {as_text(line)}" for line in lines if line)
 
     parts = [
-        f"# Model card: {as_text(run.folder.resolve().name)}",
+        f"{CARD_TITLE} {as_text(run.folder.resolve().name)}",
         f"It predicts {answer}. acclimate {summary.versions.get('acclimate', '')} made it from "
         f"{data}.",
         *(["## Decision rule", points(rule)] if rule else []),

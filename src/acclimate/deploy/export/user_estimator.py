@@ -1,110 +1,298 @@
-"""The user's own estimator as an ONNX file, by skl2onnx, on the user's own columns."""
+"""The user's estimator as an ONNX graph, on the user's own columns.
 
+skl2onnx converts it. This module adds converters for what skl2onnx lacks or gets wrong.
+"""
+
+import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from onnx import TensorProto, numpy_helper
-from onnxscript import ir
-from skl2onnx import convert_sklearn, update_registered_converter
+import skl2onnx
 from skl2onnx.common import shape_calculator
 from skl2onnx.common._registration import get_converter
 from skl2onnx.common.data_types import FloatTensorType, StringTensorType
+from sklearn import preprocessing
 from sklearn.base import is_classifier
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import (
-    OneHotEncoder,
-    OrdinalEncoder,
-    RobustScaler,
-    StandardScaler,
-    TargetEncoder,
-)
+from spox.opset.ai.onnx.ml.v3 import label_encoder
 
 from acclimate.data.items import Items
-from acclimate.deploy.export.onnx_file import (
-    NEW_CATEGORY,
-    PROBABILITIES,
-    REAL,
-    Trial,
-    add_output,
-    altered_trials,
-    put_in_front,
-)
+from acclimate.deploy.export import graph
+from acclimate.deploy.export import symbolic as xp
+from acclimate.deploy.export.symbolic import Symbol
+from acclimate.deploy.export.trials import NEW_CATEGORY, REAL, Converted, Trial, altered_trials
+from acclimate.deploy.operating_point import Triage
 from acclimate.errors import AcclimateError
-from acclimate.models.formats import FLOAT, OPSET, Fed, Front, Op, Term, op
-from acclimate.models.heads import OwnScores
+from acclimate.models.heads import OwnScores, padded
 from acclimate.models.model import Model
 from acclimate.models.user_estimator.columns import (
     InputForm,
+    Learnt,
     learnt_categories,
     library_of,
     parts_of,
 )
 from acclimate.models.user_estimator.estimator import OwnEstimator
-
-# skl2onnx's conversion of an estimator, with converters for what it lacks or gets wrong.
+from acclimate.store.run import Run
+from acclimate.store.target import read_target
 
 GAP = ""
 """A missing text, since ONNX's strings have no NaN."""
-OPSETS = {"": OPSET, "ai.onnx.ml": 3}
+CHECKED_ROWS = 200
+TIE = 1e-5
+"""Probabilities that are closer than this are equal but for float32's rounding."""
 EXACT_DIGITS = 6
 """A decimal with up to this many digits can be told from its float32."""
 
 
-def looked_up(cells: Fed | Op, is_text: bool, table: dict[Any, int], default: float) -> Op:
-    """Return each cell's value in the table, or the default. A key of None or NaN is the gap."""
-    gap = next((value for key, value in table.items() if pd.isna(key)), default)
-    known = {key: float(value) for key, value in table.items() if not pd.isna(key)}
-    if is_text:
-        known = {GAP: float(gap)} | {str(key): value for key, value in known.items()}
+def refusal(own: OwnEstimator, cause: object) -> AcclimateError:
+    """Return the error that says why the estimator is not exported, and what to do instead."""
+    why = str(cause).strip().split("\n")[0].rstrip(".")[:300]
+    return AcclimateError(
+        f"ONNX cannot hold your {own.name}: {why}. Use --format mlflow or acclimate serve, which "
+        "run it as it is, or export acclimate's model with --model adapted."
+    )
+
+
+def convert(model: Model, triage: Triage | None, run: Run, made_up: Items) -> Converted:
+    """Convert a model that is the user's estimator alone, to be tried on the run's target."""
+    own, items = model.encoder.own, made_up
+    assert own and own.usage.form
+    if not isinstance(model.head, OwnScores):
+        raise refusal(own, "this model is built on it, and adds acclimate's own parts")
+    if model.classes and (own.usage.overrules or not hasattr(own.fitted, "predict_proba")):
+        raise refusal(own, "its labels do not come from probabilities")
+    with contextlib.suppress(AcclimateError):  # It may have had no target, or lost it.
+        items = read_target(run)
+    form, items = own.usage.form, items.select(np.arange(min(len(items), CHECKED_ROWS)))
+    output = "probabilities" if model.classes else "label"
+
+    def trial(description: str, some: Items) -> Trial:
+        expected = model.task.exported(own.scores(given := form.of(some)))[output]
+        return Trial(description, _feeds(given, form), {output: expected})
+
+    def finish(raw: Symbol) -> graph.Symbols:
+        answer = _probabilities(raw, own) if model.classes else raw[:, 0]
+        return graph.with_decisions({output: answer}, model, triage)
+
+    rows = pd.DataFrame() if form.shape == "items" else form.typed(items)
+    learnt = learnt_categories(own.fitted, dict(rows.items()))
+    inputs = graph.inputs_like(_feeds(form.of(items), form), {})
+    arguments = _arguments(own.fitted, inputs, learnt) if form.shape == "frame" else inputs
+    try:
+        core = _converted(own.fitted, arguments)
+    except Exception as error:  # Each converter has errors of its own.
+        raise refusal(own, error) from error
+    width = len(own.fitted.classes_) if model.classes else 1
+    converted = graph.around(core, inputs, list(arguments.values()), width, finish)
+    known = {name: column.known for name, column in learnt.items()}
+    altered = altered_trials(
+        rows, lambda what, some: trial(what, Items(what, some.index, some)), known
+    )
+    return Converted(
+        converted, chain([trial(REAL, items)], altered), _feeds(form.of(made_up), form)
+    )
+
+
+def _feeds(given: Any, form: InputForm) -> dict[str, np.ndarray]:
+    """Return an (N, 1) input for each column of a DataFrame, or one for all of an array."""
+
+    def typed(cells: pd.Series, name: str) -> np.ndarray:
+        if form.columns[name] in ("number", "truth"):
+            return cells.astype(object).to_numpy(np.float32, na_value=np.nan)[:, None]
+        return cells.astype(object).fillna(GAP).astype(str).to_numpy(object)[:, None]
+
+    if isinstance(given, pd.DataFrame):
+        return {name: typed(given[name], name) for name in given}
+    values = np.asarray(given)
+    is_text = values.dtype.kind in "OU" and any(isinstance(cell, str) for cell in values.flat)
+    return {"features": values.astype(object if is_text else np.float32)}
+
+
+def _arguments(estimator: Any, inputs: graph.Symbols, learnt: dict[str, Learnt]) -> graph.Symbols:
+    """Join the columns into one matrix if the estimator takes them all as numbers."""
+    selects = any(isinstance(part, ColumnTransformer) for part in parts_of(estimator))
+    if selects or any(x.dtype == str and not learnt[n].is_categorical for n, x in inputs.items()):
+        return inputs
+    # A booster reads a category as its position in the list, and any other value as a gap.
+    numbers = [
+        _position(cells, learnt[name].known, np.nan) if learnt[name].is_categorical else cells
+        for name, cells in inputs.items()
+    ]
+    return {"features": xp.concat(numbers, axis=1)}
+
+
+def _position(cells: Symbol, values: list[Any], default: float) -> Symbol:
+    """Return each cell's float32 position among the values, where None or NaN is the gap."""
+    gap = next((float(place) for place, value in enumerate(values) if pd.isna(value)), default)
+    known = {value: float(place) for place, value in enumerate(values) if not pd.isna(value)}
+    if is_text := cells.dtype == str:
+        known = {GAP: gap} | {str(value): place for value, place in known.items()}
     keys = {"keys_strings": list(known)} if is_text else {"keys_floats": list(map(float, known))}
-    values = {"values_floats": list(known.values()), "default_float": default}
-    found = op("ai.onnx.ml.LabelEncoder", cells, **keys, **values)
-    return found if is_text else op("Where", op("IsNaN", cells), np.float32(gap), found)
+    places = list(known.values())
+    found = xp.lifted(label_encoder)(cells, **keys, values_floats=places, default_float=default)
+    return found if is_text else xp.where(xp.isnan(cells), gap, found)
 
 
-def _write(scope: Any, container: Any, term: Term, name: str = "") -> str:
-    """Add the term to skl2onnx's graph, and return the name of its value."""
-    if isinstance(term, Fed):
-        return term.name
-    name = name or scope.get_unique_variable_name("value")
-    if not isinstance(term, Op):
-        term = op("Constant", value=numpy_helper.from_array(np.asarray(term)))
-    given = [_write(scope, container, argument) for argument in term.arguments]
-    domain, _, kind = term.kind.rpartition(".")
-    node = scope.get_unique_operator_name(kind)
-    container.add_node(kind, given, [name], domain, OPSETS[domain], node, **term.attributes)
-    return name
+def _probabilities(raw: Symbol, own: OwnEstimator) -> Symbol:
+    """Put the estimator's probabilities in the order of the run's classes."""
+    order = pd.Index(own.fitted.classes_, dtype=object).get_indexer(own.usage.labels)
+    # A forest's votes are often tied, and rounding must not then decide between the classes.
+    top = raw.topk(1)[0]
+    levelled = xp.where(top - raw >= TIE, raw, top)
+    # A class that the estimator lacks takes the column of zeros that is added last.
+    return padded(levelled, len(own.fitted.classes_) + 1)[:, order]
 
 
-def _inputs(operator: Any) -> list[Fed]:
-    return [Fed(given.full_name, np.empty(0)) for given in operator.inputs]
+# Preparing the estimator for skl2onnx
 
 
-def _as_written(values: Op) -> Op:
-    """Return float32 values as float64, such that 0.3 is 0.3 again and not 0.30000001."""
-    wide = op("Cast", values, to=TensorProto.DOUBLE)
-    magnitude = op("Floor", op("Div", op("Log", op("Abs", wide)), np.log(10)))
-    decimals = op("Sub", np.float64(EXACT_DIGITS - 1), magnitude)
-    unit = op("Pow", np.float64(10), op("Min", op("Max", decimals, np.float64(0)), np.float64(20)))
-    short = op("Div", op("Round", op("Mul", wide, unit)), unit)
-    return op("Where", op("Equal", op("Cast", short, to=FLOAT), values), short, wide)
+def _converted(estimator: Any, inputs: graph.Symbols) -> Any:
+    """Return the estimator as an ONNX model with those inputs. It is itself left unchanged."""
+    estimator = copy.deepcopy(_refitted(estimator))
+    encoders = (
+        preprocessing.OneHotEncoder,
+        preprocessing.OrdinalEncoder,
+        preprocessing.TargetEncoder,
+    )
+    converters = dict.fromkeys(encoders, _convert_encoder)
+    converters |= dict.fromkeys(
+        (preprocessing.StandardScaler, preprocessing.RobustScaler), _convert_scaler
+    )
+    for part in parts_of(estimator):
+        _make_convertible(part)
+        if _trees_of(part):
+            converters[type(part)] = _convert_trees
+    types = [
+        (name, (StringTensorType if x.dtype == str else FloatTensorType)([None, *x.shape[1:]]))
+        for name, x in inputs.items()
+    ]
+    return skl2onnx.convert_sklearn(
+        estimator,
+        type(estimator).__name__,
+        types,
+        options={id(estimator): {"zipmap": False}} if is_classifier(estimator) else {},
+        target_opset=graph.OPSETS,
+        custom_conversion_functions=converters,
+        custom_shape_calculators=dict.fromkeys(encoders, _encoder_shape),
+    )
+
+
+def _refitted(estimator: Any) -> Any:
+    """Return the estimator that a search has chosen."""
+    best = getattr(estimator, "best_estimator_", None)
+    return estimator if best is None else _refitted(best)
+
+
+def _make_convertible(part: Any) -> None:
+    """Change a copy's part into one that skl2onnx knows, and that answers alike."""
+    if library_of(part) == "imblearn" and hasattr(part, "predict"):
+        part.__class__ = next(c for c in type(part).__mro__ if c.__module__.startswith("sklearn"))
+    if isinstance(part, Pipeline):
+        *before, (_, last) = part.steps = [
+            (name, _refitted(step))
+            for name, step in part.steps
+            if hasattr(step, "fit") and not hasattr(step, "fit_resample")  # Samplers only train.
+        ]
+        is_sparse = any(
+            getattr(step, "sparse_output_", getattr(step, "sparse_output", 0)) for _, step in before
+        )
+        if library_of(last) == "xgboost" and is_sparse:
+            last.missing = 0.0  # It takes the cells that a sparse matrix leaves out for gaps.
+    elif isinstance(part, SimpleImputer) and pd.isna(part.missing_values):
+        if any(isinstance(value, str) for value in getattr(part, "statistics_", ())):
+            part.missing_values = GAP
+    elif library_of(part) in ("lightgbm", "xgboost") and hasattr(part, "fit"):
+        _register_booster(part)
+    elif hasattr(part, "_predictors") and part.is_categorical_ is not None:
+        raise NotImplementedError("skl2onnx cannot convert its splits on categories")
+
+
+def _register_booster(model: Any) -> None:
+    """Have onnxmltools convert a model of LightGBM or XGBoost."""
+    converter = _convert_xgboost
+    if library_of(model) == "lightgbm":
+        from onnxmltools.convert.lightgbm.operator_converters import LightGbm
+
+        converter = LightGbm.convert_lightgbm
+    shapes, options = shape_calculator.calculate_linear_regressor_output_shapes, None
+    if is_classifier(model):
+        shapes = shape_calculator.calculate_linear_classifier_output_shapes
+        options = {"nocl": [True, False], "zipmap": [True, False, "columns"]}
+    name = f"Acclimate{type(model).__name__}"
+    skl2onnx.update_registered_converter(type(model), name, shapes, converter, options=options)
+
+
+# Converters
+
+
+def _add(
+    formula: Callable[[list[Symbol]], Symbol], operator: Any, container: Any, output: str
+) -> None:
+    """Add a formula of the operator's inputs to skl2onnx's graph, under the name `output`."""
+    inputs = {
+        one.full_name: graph.argument(
+            str if isinstance(one.type, StringTensorType) else np.float32, one.type.shape
+        )
+        for one in operator.inputs
+    }
+    result = formula([inputs[given.full_name] for given in operator.inputs]).astype(np.float32)
+    container.nodes.extend(graph.built(inputs, {output: result}, f"{output}/").graph.node)
 
 
 def _convert_scaler(scope: Any, operator: Any, container: Any) -> None:
     """Scale in float64. In float32, a value can land on the other side of a tree's threshold."""
     scaler = operator.raw_operator
-    offset = scaler.center_ if isinstance(scaler, RobustScaler) else scaler.mean_
-    values = _as_written(op("Concat", *_inputs(operator), axis=1))
-    if offset is not None and getattr(scaler, "with_mean", True):
-        values = op("Sub", values, offset.astype(float))
-    if scaler.scale_ is not None:
-        values = op("Div", values, scaler.scale_.astype(float))
-    _write(scope, container, op("Cast", values, to=FLOAT), operator.outputs[0].full_name)
+    offset = scaler.center_ if isinstance(scaler, preprocessing.RobustScaler) else scaler.mean_
+
+    def scaled(inputs: list[Symbol]) -> Symbol:
+        values = _as_written(xp.concat(inputs, axis=1))
+        if offset is not None and getattr(scaler, "with_mean", True):
+            values = values - offset
+        return values if scaler.scale_ is None else values / scaler.scale_
+
+    _add(scaled, operator, container, operator.outputs[0].full_name)
+
+
+def _as_written(values: Symbol) -> Symbol:
+    """Return float32 values as float64, such that 0.3 is 0.3 again and not 0.30000001."""
+    wide = values.astype(np.float64)
+    decimals = EXACT_DIGITS - 1 - xp.floor(xp.log(abs(wide)) / np.log(10))
+    unit = xp.full_like(wide, 10) ** xp.minimum(xp.maximum(decimals, 0), 20)
+    short = xp.round(wide * unit) / unit
+    return xp.where(short.astype(np.float32) == values, short, wide)
+
+
+def _convert_encoder(scope: Any, operator: Any, container: Any) -> None:
+    """Tabulate the encoder's own answers, which cover gaps and rare and new categories alike."""
+    encoder = operator.raw_operator.set_output(transform="default")
+
+    def encoded(inputs: list[Any]) -> Symbol:
+        columns = [x[:, n : n + 1] for x in inputs for n in range(x.shape[1])]
+        return xp.concat([_encoded(encoder, *column) for column in enumerate(columns)], axis=1)
+
+    _add(encoded, operator, container, operator.outputs[0].full_name)
+
+
+def _encoded(encoder: Any, column: int, cells: Symbol) -> Symbol:
+    """Encode one column. A value that the encoder refuses is beyond the codes, and so fails too."""
+    known = list(encoder.categories_[column])
+    values = known if pd.isna(known).any() else [*known, np.nan]
+    try:
+        codes = _codes_of(encoder, column, [*values, NEW_CATEGORY])
+    except ValueError:
+        codes = _codes_of(encoder, column, known)
+    places = _position(cells, values, float(len(values))).astype(np.int64)
+    code = xp.asarray(np.array(codes, np.float32))[places]
+    if isinstance(encoder, preprocessing.OneHotEncoder):
+        code = code == np.arange(encoder._n_features_outs[column])
+    return code.astype(np.float32)
 
 
 def _codes_of(encoder: Any, column: int, values: list[Any]) -> list[float]:
@@ -112,39 +300,10 @@ def _codes_of(encoder: Any, column: int, values: list[Any]) -> list[float]:
     rows = np.tile(np.array([known[0] for known in encoder.categories_], object), (len(values), 1))
     rows[:, column] = values
     encoded = encoder.transform(rows)
-    if not isinstance(encoder, OneHotEncoder):
+    if not isinstance(encoder, preprocessing.OneHotEncoder):
         return list(np.asarray(encoded)[:, column])
     start, width = sum(encoder._n_features_outs[:column]), encoder._n_features_outs[column]
     return list(encoded[:, start : start + width] @ np.arange(1, width + 1) - 1)
-
-
-def _encoded_column(encoder: Any, column: int, cells: Op, is_text: bool) -> Op:
-    """A value that the encoder refuses points beyond the codes, so that the file refuses it too."""
-    known = list(encoder.categories_[column])
-    others = [] if pd.isna(known).any() else [np.nan]
-    try:
-        codes = _codes_of(encoder, column, [*known, *others, NEW_CATEGORY])
-    except ValueError:
-        codes = _codes_of(encoder, column, known)
-    places = {value: place for place, value in enumerate([*known, *others])}
-    place = op("Cast", looked_up(cells, is_text, places, float(len(places))), to=TensorProto.INT64)
-    code = op("Gather", np.array(codes, np.float32), place)
-    if not isinstance(encoder, OneHotEncoder):
-        return code
-    width = encoder._n_features_outs[column]
-    return op("Cast", op("Equal", code, np.arange(width, dtype=np.float32)), to=FLOAT)
-
-
-def _convert_encoder(scope: Any, operator: Any, container: Any) -> None:
-    """Tabulate the encoder's own answers, which cover gaps and rare and new categories alike."""
-    encoder = operator.raw_operator.set_output(transform="default")
-    columns = [
-        (op("Gather", fed, np.array([place]), axis=1), isinstance(given.type, StringTensorType))
-        for fed, given in zip(_inputs(operator), operator.inputs, strict=True)
-        for place in range(given.type.shape[1])
-    ]
-    blocks = [_encoded_column(encoder, number, *one) for number, one in enumerate(columns)]
-    _write(scope, container, op("Concat", *blocks, axis=1), operator.outputs[0].full_name)
 
 
 def _encoder_shape(operator: Any) -> None:
@@ -176,199 +335,11 @@ def _convert_xgboost(scope: Any, operator: Any, container: Any) -> None:
     """Convert with onnxmltools, which wants features without names, and NaN for a gap."""
     from onnxmltools.convert.xgboost.operator_converters.XGBoost import convert_xgboost
 
-    model, (given,) = operator.raw_operator, _inputs(operator)
-    is_gap = op("Equal", given, np.float32(model.missing))
-    marked = _write(scope, container, op("Where", is_gap, np.float32(np.nan), given))
+    model, marked = operator.raw_operator, scope.get_unique_variable_name("marked")
+    _add(lambda x: xp.where(x[0] == model.missing, np.nan, x[0]), operator, container, marked)
     booster, first = model.get_booster(), len(container.nodes)
     model.missing, booster.feature_names = np.nan, None
     if booster.feature_types:  # A split on True and False is otherwise listed without a threshold.
         booster.feature_types = [kind if kind == "c" else "float" for kind in booster.feature_types]
     convert_xgboost(scope, operator, container)
     container.nodes[first].input[0] = marked
-
-
-def _register_booster(model: Any) -> None:
-    converter = _convert_xgboost
-    if library_of(model) == "lightgbm":
-        from onnxmltools.convert.lightgbm.operator_converters import LightGbm
-
-        converter = LightGbm.convert_lightgbm
-    shapes, options = shape_calculator.calculate_linear_regressor_output_shapes, None
-    if is_classifier(model):
-        shapes = shape_calculator.calculate_linear_classifier_output_shapes
-        options = {"nocl": [True, False], "zipmap": [True, False, "columns"]}
-    name = f"Acclimate{type(model).__name__}"
-    update_registered_converter(type(model), name, shapes, converter, options=options)
-
-
-def _refitted(estimator: Any) -> Any:
-    """Return the estimator that a search has chosen."""
-    return (
-        _refitted(estimator.best_estimator_) if hasattr(estimator, "best_estimator_") else estimator
-    )
-
-
-def _make_convertible(part: Any) -> None:
-    """Change a copy's part into one that skl2onnx knows, and that answers alike."""
-    if library_of(part) == "imblearn" and hasattr(part, "predict"):
-        part.__class__ = next(c for c in type(part).__mro__ if c.__module__.startswith("sklearn"))
-    if isinstance(part, Pipeline):
-        *before, (_, last) = part.steps = [
-            (name, _refitted(step))
-            for name, step in part.steps
-            if hasattr(step, "fit") and not hasattr(step, "fit_resample")  # Samplers only train.
-        ]
-        is_sparse = any(
-            getattr(step, "sparse_output_", getattr(step, "sparse_output", 0)) for _, step in before
-        )
-        if library_of(last) == "xgboost" and is_sparse:
-            last.missing = 0.0  # It takes the cells that a sparse matrix leaves out for gaps.
-    elif isinstance(part, SimpleImputer) and pd.isna(part.missing_values):
-        if any(isinstance(value, str) for value in getattr(part, "statistics_", ())):
-            part.missing_values = GAP
-    elif library_of(part) in ("lightgbm", "xgboost") and hasattr(part, "fit"):
-        _register_booster(part)
-    elif hasattr(part, "_predictors") and part.is_categorical_ is not None:
-        raise NotImplementedError("skl2onnx cannot convert its splits on categories")
-
-
-def converted(estimator: Any, feeds: dict[str, np.ndarray]) -> Any:
-    """Return the estimator as an ONNX model with those inputs. It is itself left unchanged."""
-    estimator, options = copy.deepcopy(_refitted(estimator)), {}
-    encoders = OneHotEncoder, OrdinalEncoder, TargetEncoder
-    converters = dict.fromkeys(encoders, _convert_encoder)
-    converters |= dict.fromkeys((StandardScaler, RobustScaler), _convert_scaler)
-    for part in parts_of(estimator):
-        _make_convertible(part)
-        if _trees_of(part):
-            converters[type(part)] = _convert_trees
-    if is_classifier(estimator):
-        options[id(estimator)] = {"zipmap": False}
-    kinds = {True: StringTensorType, False: FloatTensorType}
-    types = [(name, kinds[x.dtype == object]([None, *x.shape[1:]])) for name, x in feeds.items()]
-    return convert_sklearn(
-        estimator,
-        type(estimator).__name__,
-        types,
-        options=options,
-        target_opset=OPSETS,
-        custom_conversion_functions=converters,
-        custom_shape_calculators=dict.fromkeys(encoders, _encoder_shape),
-    )
-
-
-# The user's own estimator as an ONNX file, by skl2onnx, on the user's own columns.
-
-WAY_OUT = (
-    "Use --format mlflow or acclimate serve, which run it as it is, or export acclimate's model "
-    "with --model adapted."
-)
-MATRIX = "features"
-TIE = 1e-5
-"""Probabilities that are closer than this are equal but for float32's rounding."""
-
-
-def refusal(own: OwnEstimator, why: str) -> AcclimateError:
-    return AcclimateError(f"ONNX cannot hold your {own.name}: {why}. {WAY_OUT}")
-
-
-def feeds_of(given: Any, form: InputForm) -> dict[str, np.ndarray]:
-    """An (N, 1) input for each column, or one for all of an array. A gap in text is ""."""
-
-    def typed(cells: pd.Series, name: str) -> np.ndarray:
-        if form.columns[name] in ("number", "truth"):
-            return cells.astype(object).to_numpy(np.float32, na_value=np.nan)[:, None]
-        return cells.astype(object).fillna(GAP).astype(str).to_numpy(object)[:, None]
-
-    if isinstance(given, pd.DataFrame):
-        return {name: typed(given[name], name) for name in given}
-    values = np.asarray(given)
-    is_text = values.dtype.kind in "OU" and any(isinstance(cell, str) for cell in values.flat)
-    return {MATRIX: values.astype(object if is_text else np.float32)}
-
-
-def own_trials(model: Model, own: OwnEstimator, items: Items) -> Iterator[Trial]:
-    """Yield the trial of the items as they are and then, for a table, those of altered copies."""
-    form, output = own.usage.form, PROBABILITIES if model.classes else "label"
-    assert form
-
-    def trial(description: str, given: Any) -> Trial:
-        expected = model.task.exported(own.scores(given))[output]
-        return Trial(description, feeds_of(given, form), {output: expected})
-
-    yield trial(REAL, form.of(items))
-    if form.shape != "items":
-        rows = form.typed(items)
-        known = learnt_categories(own.fitted, dict(rows.items()))
-        yield from altered_trials(
-            rows,
-            lambda what, altered: trial(what, form.of(Items(what, altered.index, altered))),
-            {name: learnt.known for name, learnt in known.items()},
-        )
-
-
-def _as_matrix(own: OwnEstimator, given: Any, feeds: dict[str, np.ndarray]) -> Front | None:
-    """Return the joining of the columns, for an estimator that takes them all as numbers."""
-    selects = any(isinstance(part, ColumnTransformer) for part in parts_of(own.fitted))
-    if selects or not isinstance(given, pd.DataFrame):
-        return None
-    learnt = learnt_categories(own.fitted, dict(given.items()))
-    inputs = [Fed(name, cells) for name, cells in feeds.items()]
-    if any(fed.example.dtype == object and not learnt[fed.name].is_categorical for fed in inputs):
-        return None
-
-    def as_number(cells: Fed) -> Term:
-        """A booster reads a category as its position in the list, and any other value as a gap."""
-        if not learnt[cells.name].is_categorical:
-            return cells
-        places = {value: place for place, value in enumerate(learnt[cells.name].known)}
-        return looked_up(cells, cells.example.dtype == object, places, np.nan)
-
-    return Front("all columns", tuple(inputs), op("Concat", *map(as_number, inputs), axis=1))
-
-
-def _converted(own: OwnEstimator, given: Any) -> ir.Model:
-    assert own.usage.form
-    feeds = feeds_of(given, own.usage.form)
-    if front := _as_matrix(own, given, feeds):
-        feeds = {front.argument: np.empty((0, len(feeds)), np.float32)}
-    try:
-        model = ir.from_proto(converted(own.fitted, feeds))
-    except Exception as error:  # Each converter has errors of its own.
-        raise refusal(own, str(error).strip().split("\n")[0].rstrip(".")[:300]) from error
-    model.opset_imports.update(OPSETS)  # It states the least that its own operators need.
-    for value in (*model.graph.initializers.values(), *(v for n in model.graph for v in n.outputs)):
-        value.name = f"estimator/{value.name}"  # A column may be called "label" or "variable".
-    for value, name in zip(model.graph.inputs, feeds, strict=True):
-        value.name = name  # skl2onnx respells those that are no identifiers.
-    if front:
-        put_in_front(model.graph, front)
-    return model
-
-
-def _answers(model: Model, own: OwnEstimator, raw: Fed) -> dict[str, Op]:
-    if not model.classes:
-        return {"label": op("Reshape", raw, np.array([-1], np.int64))}
-    order = pd.Index(own.fitted.classes_, dtype=object).get_indexer(own.usage.labels)
-    top = op("ReduceMax", raw, np.array([1], np.int64))
-    # A forest's votes are often tied, and rounding must not then decide between the classes.
-    levelled = op("Where", op("Less", op("Sub", top, raw), np.float32(TIE)), top, raw)
-    # A class that the estimator lacks takes the column of zeros that is added last.
-    padded = op("Pad", levelled, np.array([0, 0, 0, 1], np.int64))
-    return {PROBABILITIES: op("Gather", padded, order.astype(np.int64), axis=1)}
-
-
-def own_graph(model: Model, own: OwnEstimator, given: Any) -> ir.Model:
-    """Its output is the run's classes' probabilities, or for a number its label."""
-    if not isinstance(model.head, OwnScores):
-        raise refusal(own, "this model is built on it, and adds acclimate's own parts")
-    if model.classes and (own.usage.overrules or not hasattr(own.fitted, "predict_proba")):
-        raise refusal(own, "its labels do not come from probabilities")
-    converted = _converted(own, given)
-    graph, raw = converted.graph, Fed("raw", np.empty(0, np.float32))
-    last = graph.outputs[-1]
-    graph.outputs.clear()
-    shape = ["batch", len(model.classes)] if model.classes else ["batch"]
-    for name, term in _answers(model, own, raw).items():
-        add_output(graph, name, term, {raw: last}, ir.DataType.FLOAT, shape)
-    return converted

@@ -1,0 +1,120 @@
+"""The inputs on which an ONNX file is compared with its model: real rows, and altered copies.
+
+A converted model goes wrong on what the run's own rows seldom hold: gaps, new categories and
+extreme numbers.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from acclimate.data.tables import listing
+from acclimate.errors import AcclimateError
+
+TOLERANCE = 1e-4
+REAL = "the run's own items"
+NEW_CATEGORY = "a category that is new"
+MOST_GROUPS, MOST_CELLS = 40, 20_000
+"""A wider table has several columns altered at once, and a trial of it has fewer rows."""
+RANGES_BEYOND = 5
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Values for a file's inputs, and the model's own outputs for them."""
+
+    description: str
+    feeds: Mapping[str, np.ndarray]
+    expected: Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Converted:
+    """An ONNX model, and what goes with it."""
+
+    graph: Any
+    trials: Iterable[Trial]
+    sample: Mapping[str, np.ndarray]
+    """The inputs of a made-up item, since the run's own items may be private."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """For the file's metadata."""
+    beside: Mapping[str, bytes] = field(default_factory=dict)
+    """Files to write next to it, by suffix."""
+
+
+def _changes(cells: pd.Series, known: Sequence[Any]) -> dict[str, Any]:
+    """Return the values to put in a column's place, by what they are."""
+    changes: dict[str, Any] = {"a missing value": np.nan}
+    if known:
+        changes["each of its categories"] = np.resize(np.array(known, object), len(cells))
+    if cells.dtype.kind == "M":
+        far = pd.Timedelta(days=3653)
+        return {"a missing value": pd.NaT, "an early date": cells - far, "a late date": cells + far}
+    if (kind := pd.api.types.infer_dtype(cells.dropna().tolist())) in ("string", "empty"):
+        return changes | {"a new category": NEW_CATEGORY}
+    if kind in ("integer", "floating", "mixed-integer-float"):
+        numbers = cells.astype(float)
+        reach = RANGES_BEYOND * (numbers.max() - numbers.min() or abs(numbers.max()) or 1)
+        low, high = np.floor(numbers.min() - reach), np.ceil(numbers.max() + reach)
+        changes |= {"0": 0, "a very low value": int(low), "a very high value": int(high)}
+    return changes
+
+
+def _altered(
+    rows: pd.DataFrame, known: Mapping[str, Sequence[Any]]
+) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Yield copies of the rows with one change in one group of columns, and a phrase for each."""
+    for first in range(min(rows.shape[1], MOST_GROUPS)):
+        names = list(rows.columns[first::MOST_GROUPS])
+        count = max(len(rows), *(len(known.get(name, ())) for name in names))
+        count = min(count, MOST_CELLS // rows.shape[1] + 1)
+        some = rows.iloc[np.arange(count) % len(rows)].reset_index(drop=True)
+        changes = {name: _changes(some[name], known.get(name, ())) for name in names}
+        for what in dict.fromkeys(what for each in changes.values() for what in each):
+            values = {name: each[what] for name, each in changes.items() if what in each}
+            yield f"rows with {what} in {listing(values, 3)}", some.assign(**values)
+
+
+def altered_trials(
+    rows: pd.DataFrame,
+    trial_of: Callable[[str, pd.DataFrame], Trial],
+    known: Mapping[str, Sequence[Any]],
+) -> Iterator[Trial]:
+    """Yield a trial for each change of each column, unless the model itself has no answer.
+
+    `known` has the categories to try in each column.
+    """
+    for description, altered in _altered(rows, known):
+        try:
+            with np.errstate(all="ignore"):
+                trial = trial_of(description, altered)
+        except Exception:  # The user's estimator may raise anything.
+            continue
+        if all(np.isfinite(values.astype(np.float32)).all() for values in trial.expected.values()):
+            yield trial
+
+
+def largest_difference(session: Any, trials: Iterable[Trial]) -> float:
+    """Return the file's largest difference from the model, or raise the first that is too large.
+
+    Probabilities are compared as they are, and numbers relative to the first trial's largest.
+    """
+    largest, scale = 0.0, 0.0
+    for trial in trials:
+        expected = np.stack(list(trial.expected.values()))
+        scale = scale or float(np.abs(expected).max()) or 1
+        try:
+            gaps = np.abs(np.stack(session.run(list(trial.expected), trial.feeds)) - expected)
+        except Exception as error:  # onnxruntime's have no common class.
+            raise AcclimateError(f"the file fails on {trial.description} ({error})") from error
+        if "probabilities" not in trial.expected:
+            gaps = gaps / np.maximum(np.abs(expected), scale)
+        largest = max(largest, float(np.nan_to_num(gaps, nan=np.inf).max()))
+        if largest > TOLERANCE:
+            raise AcclimateError(
+                f"the file's outputs differ by {largest:.2g} on {trial.description}"
+            )
+    return largest
