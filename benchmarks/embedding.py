@@ -13,16 +13,18 @@ import torch
 from saved import Table, save
 from suites import is_standard, parser
 
-from acclimate.compute import EAGER, cpu_has_bfloat16, tune_process
+from acclimate.compute import tune_process
 from acclimate.console import silenced
 from acclimate.data.items import blocks
 from acclimate.extras import silent_onnxruntime, silent_openvino
 from acclimate.modalities.prediction import features_of
 from acclimate.modalities.reading import modality_of, read, read_dataset
-from acclimate.models.networks.network import FrozenNetwork, SequenceEncoder
+from acclimate.models.networks.embedder import Embedder
+from acclimate.models.networks.hardware import EAGER, has_bfloat16
+from acclimate.models.networks.network import SequenceEncoder
 from acclimate.models.networks.openvino import Conversion, FromTokens
-from acclimate.pipeline.fit import Runner
 from acclimate.pipeline.job import Job, load_for
+from acclimate.training.recipe import Runner
 
 KINDS = {
     "photos": ("office/dslr", "office/webcam", {"image_size": 224}, "facebook/dinov2-small"),
@@ -54,15 +56,15 @@ def some(path, count):
     return items.select(np.sort(np.random.default_rng(0).permutation(len(items))[:count]))
 
 
-def ready_batches(network, items, size):
+def ready_batches(embedder, items, size):
     """Decoded, normalised and sorted by length, so that a peer does the network's work alone."""
-    model = network.model
-    rows = modality_of(items.kind).prepare(items, model.layout).pool
-    order = model.layout.in_batch_order(np.arange(len(rows)), rows.take)
-    batches = [network.inputs(rows.take(order[part])) for part in blocks(len(rows), size)]
-    if not isinstance(network.module, SequenceEncoder):
-        return network.module, [(batch,) for batch in batches]
-    return FromTokens(network.module), list(map(network.module.to_tokens, batches))
+    layout = embedder.network.layout
+    rows = modality_of(items.kind).prepare(items, layout).pool
+    order = layout.in_batch_order(np.arange(len(rows)), rows.take)
+    batches = [embedder.inputs(rows.take(order[part])) for part in blocks(len(rows), size)]
+    if not isinstance(embedder.module, SequenceEncoder):
+        return embedder.module, [(batch,) for batch in batches]
+    return FromTokens(embedder.module), list(map(embedder.module.to_tokens, batches))
 
 
 def peers(module, example, file):
@@ -86,9 +88,9 @@ def peers(module, example, file):
     session = onnxruntime.InferenceSession(file, options)
     yield "Eager float32", module
     yield "ONNX Runtime", lambda *batch: session.run(None, fed(batch))
-    if cpu_has_bfloat16():
+    if has_bfloat16(torch.device("cpu")):
         yield "bfloat16 autocast", halved
-    for precision in ("f32", "bf16") if cpu_has_bfloat16() else ("f32",):
+    for precision in ("f32", "bf16") if has_bfloat16(torch.device("cpu")) else ("f32",):
         settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads}
         compiled = silent_openvino().Core().compile_model(file, "CPU", settings)
         yield f"OpenVINO {precision}", lambda *batch, compiled=compiled: compiled(fed(batch))
@@ -118,7 +120,7 @@ def measure(kind, data, count, rounds, scratch):
         return features_of(model, replace(target)).values
 
     with torch.no_grad():
-        module, batches = ready_batches(FrozenNetwork(network), target, PEER_BATCH[kind])
+        module, batches = ready_batches(Embedder(network), target, PEER_BATCH[kind])
         runs = dict(peers(module.eval(), batches[0], scratch / f"{kind}.onnx"))
         for run in runs.values():
             run(*batches[0])

@@ -27,12 +27,13 @@ from acclimate.modalities.images.modality import PHOTO_VIEWS
 from acclimate.modalities.reading import read_dataset
 from acclimate.models.formats import View, Views
 from acclimate.models.networks import hardware
-from acclimate.pipeline.fit import Runner
 from acclimate.pipeline.job import Job, resolve
-from acclimate.training.attacks import pgd
-from acclimate.training.stage import STAGES, stage_type
+from acclimate.training.attacks import Attack
+from acclimate.training.loop import Trainer
+from acclimate.training.recipe import Runner
+from acclimate.training.stage import STAGES, State, Training, stage_type
 
-METHODS = [name for name in STAGES if stage_type(name).takes_steps]
+METHODS = [name for name in STAGES if issubclass(stage_type(name), Training)]
 NETWORKS = {"small-cnn": 32, "resnet18": 224}
 """With the side of their images."""
 E5_SMALL = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 12}
@@ -120,7 +121,7 @@ class Bench:
         keys = keys | {"pretrained": False, f"{stage}.method": method, "steps": 10**6}
         keys |= {"batch_size": 2} if self.small else {}
         recipe, _, loaded, model = resolve(Job(read_dataset(data, data), name, keys))
-        return recipe.stages[0].trainer(model, loaded.domains, Runner(recipe).context())
+        return Trainer(recipe.stages[0], State(model, loaded.domains), Runner(recipe))
 
     def training(self, trainer):
         """Beside the limit, which is the same step on a batch that is already made."""
@@ -153,7 +154,7 @@ class Bench:
         trainer = self.image_trainer("erm", "resnet18", side)
         batch, model = trainer.batch(0), trainer.model.eval()
         images = batch.views["labelled"][0].clone()
-        attack = partial(pgd, model, images, batch.labels, norm, 0.03, ATTACK_STEPS, 0.01)
+        attack = partial(Attack(model, norm, 0.03).pgd, images, batch.labels, ATTACK_STEPS, 0.01)
         return {"per_second": self.rate(attack, len(images), 1), "unit": "images"}
 
     def frozen(self, data, unit, **options):

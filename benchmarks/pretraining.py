@@ -7,10 +7,10 @@ from saved import Table, save
 from acclimate.console import silenced
 from acclimate.deploy.evaluate import score
 from acclimate.modalities.reading import read_dataset
-from acclimate.pipeline.fit import Runner
 from acclimate.pipeline.job import Job, resolve
-from acclimate.research.cells import split_labelled
 from acclimate.research.demo import demo_data
+from acclimate.research.experiment import split_labelled
+from acclimate.training.recipe import Runner
 from acclimate.training.solved_stages import LogisticConfig
 
 STEPS = 400

@@ -13,7 +13,7 @@ from acclimate import load
 from acclimate.deploy.robustness import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
 from acclimate.modalities.images.formats import ImageFormat, load_pixels
 from acclimate.modalities.reading import read
-from acclimate.research.cells import split_labelled
+from acclimate.research.experiment import split_labelled
 
 EPSILON = 0.5
 ATTACKED = 500

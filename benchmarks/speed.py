@@ -27,8 +27,10 @@ from acclimate.modalities.images.views import make_view, make_views
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.models.formats import Views
 from acclimate.models.networks import hardware
-from acclimate.pipeline.fit import Runner
 from acclimate.pipeline.job import Job, resolve
+from acclimate.training.loop import Trainer
+from acclimate.training.recipe import Runner
+from acclimate.training.stage import State
 
 ROUNDS, CORES = 3, os.cpu_count()
 SMALL, LARGE = (ImageFormat(size=size, channels=3) for size in (32, 224))
@@ -128,7 +130,7 @@ def steps(source, pictures, network, method):
     keys = NETWORKS[network] | {"pretrained": False, f"{stage}.method": method, "steps": 10**6}
     keys |= PHOTO_VIEWS | {"crop_area": VIEWS.crop_area}  # As much work as the peer's views.
     recipe, _, data, model = resolve(Job(read_dataset(source, source), name, keys))
-    trainer = recipe.stages[0].trainer(model, data.domains, Runner(recipe).context())
+    trainer = Trainer(recipe.stages[0], State(model, data.domains), Runner(recipe))
     ready, numbers = trainer.batch(0), iter(range(10**6))
 
     def ours():

@@ -118,7 +118,7 @@ def _stand_ins(kind):
         "torch.accelerator.synchronize": lambda _=None: None,
     }
     if kind == "mps":
-        return shared | {"torch.backends.mps.is_available": _is_available}
+        return shared | {"torch.mps.is_available": _is_available}
     return shared | {
         "torch.cuda.is_available": _is_available,
         "torch.cuda.current_device": lambda: 0,

@@ -7,21 +7,21 @@ import torch
 from samples import prepared
 from torch import nn
 
-from acclimate import compute as distributed
-from acclimate.pipeline.fit import Runner
-from acclimate.training import method as collectives
+from acclimate.compute import is_writer
 from acclimate.training.launch import joined
-from acclimate.training.method import Batch
-from acclimate.training.stage import STAGES, stage_type
+from acclimate.training.loop import Trainer
+from acclimate.training.methods import Batch, local_rows
+from acclimate.training.recipe import Runner
+from acclimate.training.stage import STAGES, State, Training, stage_type
 
-METHODS = [name for name in STAGES if stage_type(name).takes_steps]
+METHODS = [name for name in STAGES if issubclass(stage_type(name), Training)]
 
 EXTRAS = {"swav": {"queue": 8, "local_crops": 1}, "fixmatch": {"balance": 1, "threshold": 0.3}}
 
 
 def gradients(method):
     recipe, domains, model = prepared(method, EXTRAS.get(method, {}))
-    trainer = recipe.stages[0].trainer(model, domains, Runner(recipe).context())
+    trainer = Trainer(recipe.stages[0], State(model, domains), Runner(recipe))
     for part in trainer.method.modules():
         if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d):
             part.eval()  # The CPU has no synchronised batch norm.
@@ -29,15 +29,13 @@ def gradients(method):
     whole = Batch(
         {
             name: [torch.rand(s.size, 3, 16, 16) for _ in s.views]
-            for name, s in trainer.method.streams().items()
+            for name, s in trainer.stage.streams().items()
         },
         torch.arange(8) % 3,
         0.5,
     )
-    views = {
-        name: [collectives.own_rows(view) for view in parts] for name, parts in whole.views.items()
-    }
-    loss, _ = trainer.module(replace(whole, views=views, labels=collectives.own_rows(whole.labels)))
+    views = {name: [local_rows(view) for view in parts] for name, parts in whole.views.items()}
+    loss, _ = trainer.module(replace(whole, views=views, labels=local_rows(whole.labels)))
     loss.backward()
     return {name: p.grad for name, p in trainer.method.named_parameters() if p.requires_grad}
 
@@ -49,5 +47,5 @@ def all_gradients():
 if __name__ == "__main__":
     with joined():
         found = all_gradients()
-        if distributed.is_writer():
+        if is_writer():
             torch.save(found, sys.argv[1])

@@ -29,18 +29,17 @@ from acclimate.modalities.reading import read
 from acclimate.models.formats import View, Views
 from acclimate.models.networks.embedder import as_network
 from acclimate.models.networks.hardware import pick_device
-from acclimate.pipeline.fit import Runner
 from acclimate.training import tuning
-from acclimate.training.attacks import pgd, survivors
+from acclimate.training.attacks import Attack
 from acclimate.training.loop import Trainer
-from acclimate.training.recipe import read_draft, recipe_names
-from acclimate.training.stage import STAGES, stage_type
+from acclimate.training.recipe import Runner, read_draft, recipe_names
+from acclimate.training.stage import STAGES, State, Training, stage_type
 
 USUAL_DEVICE = "cuda" if torch.cuda.is_available() else "simulated-cuda"
 NAMED_DEVICE = os.environ.get("ACCLIMATE_TEST_DEVICE") or USUAL_DEVICE
 DEVICE = NAMED_DEVICE.removeprefix("simulated-")
 IS_SIMULATED = DEVICE != NAMED_DEVICE
-METHODS = [name for name in STAGES if stage_type(name).takes_steps]
+METHODS = [name for name in STAGES if issubclass(stage_type(name), Training)]
 ROUNDING = 0.02
 """In a probability. cuDNN's convolutions keep ten bits of each factor."""
 
@@ -74,7 +73,7 @@ def assert_same_on_the_cpu(run, inputs):
 @pytest.mark.parametrize("method", METHODS)
 def test_training_lowers_the_loss(method):
     recipe, domains, model = prepared(method, {"steps": 40, "batch_size": 16, "width": 8})
-    trainer = recipe.stages[0].trainer(model, domains, Runner(recipe).context())
+    trainer = Trainer(recipe.stages[0], State(model, domains), Runner(recipe))
     batch = trainer.batch(0)
     losses = torch.stack([trainer.learn(batch, step)["loss"] for step in range(20)])
     assert losses.device.type == DEVICE and losses.isfinite().all()
@@ -104,7 +103,7 @@ def test_an_interrupted_stage_resumes(optimizer, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_step_never_makes_the_host_wait(method):
     recipe, domains, model = prepared(method, {"ema": 0.9, "recolour": True})
-    trainer = recipe.stages[0].trainer(model, domains, Runner(recipe).context())
+    trainer = Trainer(recipe.stages[0], State(model, domains), Runner(recipe))
     trainer.learn(trainer.batch(0), 0)
     trainer.batches._ahead[1].result()
     trainer.batches._loader = None  # The loading thread does wait, for its own copies.
@@ -139,14 +138,14 @@ def test_an_attack_stays_in_its_ball_and_raises_the_loss(norm):
     model = as_network(model)
     images = model.to_inputs(domains.source.pool.take(np.arange(16)))
     labels = model(images).argmax(1)
-    attacked = pgd(model, images, labels, norm, 0.5, 5, 0.2, random_start=True)
+    attacked = Attack(model, norm, 0.5).pgd(images, labels, 5, 0.2, random_start=True)
     sizes = (attacked - images).flatten(1).norm(2 if norm == "l2" else torch.inf, dim=1)
     assert attacked.device.type == DEVICE and sizes.max() <= 0.5 + 1e-4
     before, after = (
         torch.nn.functional.cross_entropy(model(batch), labels) for batch in (images, attacked)
     )
     assert after > before
-    assert len(survivors(model, images, labels, norm, 0, 2, 1)) == 16
+    assert len(Attack(model, norm, 0).survivors(images, labels, 2, 1)) == 16
 
 
 def write_resnet(folder):
@@ -251,7 +250,7 @@ def test_the_default_command_on_photos_tunes_the_encoder(write, tmp_path, monkey
     monkeypatch.setattr("acclimate.selection.delivery.failure", lambda _: None)
     monkeypatch.setattr("acclimate.adapters.contrastive._is_useful", lambda *_: True)
     monkeypatch.setattr("acclimate.modalities.images.modality.BEST_BACKBONE", str(write(tmp_path)))
-    stages = [stage.with_steps(2) for stage in tuning.TuneConfig(method="tune")._stages()]
+    stages = tuning.TuneConfig(method="tune", contrastive_steps=2, self_training_steps=2)._stages()
     monkeypatch.setattr(tuning.TuneConfig, "_stages", lambda _: stages)
     target = shape_images(24, 1, shifted=True, side=56)[0]
     run = acclimate.adapt(shape_images(30, side=56), target, image_size=28)

@@ -9,11 +9,11 @@ import torch
 from samples import prepared
 
 from acclimate.errors import CollapseError
-from acclimate.pipeline.fit import Runner
-from acclimate.training.loop import check_for_collapse, learning_rate, train
-from acclimate.training.stage import STAGES, stage_type
+from acclimate.training.loop import Trainer, check_for_collapse, learning_rate, train
+from acclimate.training.recipe import Runner
+from acclimate.training.stage import STAGES, State, Training, stage_type
 
-METHODS = [name for name in STAGES if stage_type(name).takes_steps]
+METHODS = [name for name in STAGES if issubclass(stage_type(name), Training)]
 
 EXTRAS = {
     "swav": {"pretrain.queue": 16, "pretrain.local_crops": 1, "pretrain.optimizer": "lars"},
@@ -23,7 +23,7 @@ EXTRAS = {
 
 def trainer_for(method, overrides=None, table=False):
     recipe, domains, model = prepared(method, EXTRAS.get(method, {}) | (overrides or {}), table)
-    return lambda: recipe.stages[0].trainer(model, domains, Runner(recipe).context())
+    return lambda: Trainer(recipe.stages[0], State(model, domains), Runner(recipe))
 
 
 @pytest.mark.slow
@@ -68,7 +68,7 @@ def test_an_interrupted_stage_resumes_bit_exactly(method, tmp_path):
 def test_training_lowers_the_loss(method):
     settings = {"steps": 40, "batch_size": 16, "optimizer": "adamw", "tones": 0}
     recipe, domains, model = prepared(method, settings)
-    history = train(recipe.stages[0].trainer(model, domains, Runner(recipe).context()), method)
+    history = train(Trainer(recipe.stages[0], State(model, domains), Runner(recipe)), method)
     assert history[-1]["loss"] < history[0]["loss"]
 
 

@@ -12,8 +12,8 @@ from samples import TINY, flags, prepared, shape_images, write_folder
 import acclimate
 from acclimate.models.learners.linear import labelled_features
 from acclimate.models.networks.embedder import as_network
-from acclimate.pipeline.fit import Runner
-from acclimate.training.attacks import pgd, survivors
+from acclimate.training.attacks import Attack
+from acclimate.training.recipe import Runner
 from acclimate.training.solved_stages import assign, best_regularisation
 
 NORMS = st.sampled_from(["l2", "linf"])
@@ -29,7 +29,9 @@ def test_perturbations_stay_in_the_ball_and_the_pixel_range(
     norm, epsilon, steps, random_start, seed
 ):
     model, images = linear_model(seed, 3), torch.rand(6, 3, 4, 4).round(decimals=1)
-    attacked = pgd(model, images, torch.arange(6) % 3, norm, epsilon, steps, epsilon, random_start)
+    attacked = Attack(model, norm, epsilon).pgd(
+        images, torch.arange(6) % 3, steps, epsilon, random_start
+    )
     sizes = (attacked - images).flatten(1).norm(2 if norm == "l2" else torch.inf, dim=1)
     assert (sizes <= epsilon + 1e-5).all() and attacked.min() >= 0 and attacked.max() <= 1
 
@@ -42,10 +44,10 @@ def test_pgd_reaches_the_closed_form_optimum_of_a_linear_model(norm, epsilon, se
     towards = ((model[1].weight[1] - model[1].weight[0]) * (1 - 2 * labels[:, None])).detach()
     direction = towards.sign() if norm == "linf" else torch.nn.functional.normalize(towards)
     optimum = images + epsilon * direction.view_as(images)
-    attacked = pgd(model, images, labels, norm, epsilon, 3, 2 * epsilon / 3)
+    attacked = Attack(model, norm, epsilon).pgd(images, labels, 3, 2 * epsilon / 3)
     torch.testing.assert_close(attacked, optimum, atol=1e-5, rtol=0)
     robust = (model(optimum).argmax(1) == labels).nonzero()[:, 0]
-    assert survivors(model, images, labels, norm, epsilon, 20, 1).tolist() == robust.tolist()
+    assert Attack(model, norm, epsilon).survivors(images, labels, 20, 1).tolist() == robust.tolist()
 
 
 def test_epsilon_zero_equals_plain_training():

@@ -13,13 +13,12 @@ from signal_samples import write_clips, write_whisper
 from text_samples import reviews, write_encoder
 
 import acclimate
-from acclimate import compute as acceleration
-from acclimate.compute import Speed
 from acclimate.errors import AcclimateError
+from acclimate.models.networks import hardware
 from acclimate.models.networks import openvino as conversion
 
 pytestmark = pytest.mark.skipif(
-    not acceleration.conversions(torch.device("cpu")), reason="OpenVINO is not installed"
+    not hardware.conversions(torch.device("cpu")), reason="OpenVINO is not installed"
 )
 
 
@@ -108,9 +107,9 @@ def test_a_run_keeps_its_precision(dinov2_folder, monkeypatch, cache):
 @pytest.mark.parametrize("native", [False, True])
 def test_bfloat16_is_chosen_only_where_the_cpu_has_it(native, monkeypatch):
     monkeypatch.delenv("ACCLIMATE_PRECISION")
-    monkeypatch.setattr(acceleration, "cpu_has_bfloat16", lambda: native)
-    speed = Speed.typical(torch.device("cpu"))
-    assert (acceleration.conversions(speed.device)[0].precision == "bfloat16") == native
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda _: native)
+    speed = hardware.Speed.of(torch.device("cpu"))
+    assert (hardware.conversions(speed.device)[0].precision == "bfloat16") == native
     assert speed.embedding_seconds(1e10, speed.embeddable(1e10, 100)) == pytest.approx(100, 0.01)
 
 

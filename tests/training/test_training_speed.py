@@ -9,7 +9,9 @@ from samples import prepared
 
 from acclimate.modalities.images.backbones import SmallCNN
 from acclimate.models.networks import hardware
-from acclimate.pipeline.fit import Runner
+from acclimate.training.loop import Trainer
+from acclimate.training.recipe import Runner
+from acclimate.training.stage import State
 
 
 @pytest.mark.parametrize(("channels", "side"), [(3, 8), (1, 6), (3, 7)])
@@ -50,7 +52,7 @@ def test_a_bfloat16_step_follows_the_float32_one(monkeypatch, method):
 
     def first_loss(native):
         monkeypatch.setattr(hardware, "has_bfloat16", lambda device: native)
-        trainer = recipe.stages[0].trainer(model, domains, Runner(recipe).context())
+        trainer = Trainer(recipe.stages[0], State(model, domains), Runner(recipe))
         loss = float(trainer.learn(trainer.batch(0), 0)["loss"])
         assert all(
             w.dtype == torch.float32 and w.isfinite().all() for w in trainer.model.parameters()

@@ -1,6 +1,9 @@
-"""What is passed between stages, saved and exported."""
+"""A model: an encoder that turns rows into features, a head that scores those, and their task.
 
-from abc import ABC, abstractmethod
+It is all that passes between stages, and all that is saved or exported. Nothing here needs torch:
+the encoder that runs a network is in `networks.embedder`.
+"""
+
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -8,12 +11,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from acclimate import compute as distributed
-from acclimate.compute import EAGER, Runtime
+from acclimate.compute import gather_objects, rank, world_size
 from acclimate.console import track
 from acclimate.data.items import Items, Pool, blocks
 from acclimate.models.formats import NO_NETWORK, Architecture, Columns, InputFormat
-from acclimate.models.heads import Head, Linear
+from acclimate.models.heads import BLOCK, Head, Linear
+from acclimate.models.networks.hardware import EAGER, Runtime
 from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.classification import Classification
 from acclimate.models.tasks.metrics import Decision
@@ -21,17 +24,15 @@ from acclimate.models.tasks.metrics import Decision
 if TYPE_CHECKING:
     from acclimate.models.user_estimator.estimator import OwnEstimator
 
-
-# From rows to features, a block at a time. Only an encoder that is a network needs torch.
-
-BLOCK = 4096
 Finish = Callable[[np.ndarray], np.ndarray]
-"""What is kept of a block's features, such as a head's predictions."""
+"""Gives what is kept of a block's features, such as a head's predictions."""
 
 
 class Use(Enum):
+    """What features are wanted for, which decides the runtimes that may compute them."""
+
     IN_RUN = auto()
-    """The features join others of the run, and many may be in the cache."""
+    """They join others of the run, and many may be in the cache."""
     FEATURES = auto()
     """They go to the caller, who may join them to others."""
     PREDICTIONS = auto()
@@ -40,27 +41,30 @@ class Use(Enum):
 
 @dataclass(frozen=True)
 class Block:
+    """Some items of an input. Inputs of any length are encoded a block at a time."""
+
     positions: np.ndarray
-    """Where its results belong."""
+    """In the input, where its results belong."""
     take: Callable[[np.ndarray], np.ndarray]
-    """Its rows, by their place in the block."""
+    """Gives its rows, by their places in the block."""
     keys: Callable[[], np.ndarray]
-    """Called only if there is a cache, since it may have to read files."""
-    lengths: np.ndarray | None = None
-    """In tokens, if batches are to be filled by those."""
+    """Gives a hash of each item. It may read files, so it is called only if there is a cache."""
     on_items: Callable[[Callable[[Items], np.ndarray]], np.ndarray] | None = None
     """As `Pool.on_items`."""
 
 
 @dataclass(frozen=True)
 class Results:
+    """Features or predictions, for the items of an input that could be read."""
+
     positions: np.ndarray
-    """Of the items that could be read."""
     values: np.ndarray
 
 
 @dataclass(eq=False)
-class Encoder(ABC):
+class Encoder:
+    """Turns rows into `width` features. A subclass overrides `encode`."""
+
     layout: InputFormat
     architecture: Architecture
     width: int
@@ -77,40 +81,43 @@ class Encoder(ABC):
     own: "OwnEstimator | None" = None
     """The user's estimator, if the features end in its scores."""
 
-    @abstractmethod
     def encode(
         self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each block's positions and features. `done` may be told of progress within a block."""
+        """Yield each block's positions and features, which here are its rows as they are.
+
+        The blocks hold up to `count` items in all. `done` may be told of progress within a block.
+        """
+        for block in parts:
+            yield block.positions, block.take(np.arange(len(block.positions)))
 
     @property
     def inner(self) -> "Encoder":
-        """Without the scores of `own`."""
+        """This encoder without the scores of the user's estimator."""
         return self
 
     def weights(self) -> dict[str, np.ndarray]:
+        """Return the arrays that are saved for it."""
         return {}
 
     def vectors_of(self, classes: Sequence[str]) -> np.ndarray | None:
-        """(classes, width), or None unless every one has a vector."""
+        """Return the (classes, width) class vectors, or None unless every class has one."""
         if not classes or any(name not in self.class_vectors for name in classes):
             return None
         return np.stack([self.class_vectors[name] for name in classes])
 
     def same_as(self, other: "Encoder") -> bool:
-        if other is self:
-            return True
-        if other.width != self.width:
-            return False
+        """Return whether the two have the same width and weights."""
+        if other is self or other.width != self.width:
+            return other is self
         ours, theirs = self.weights(), other.weights()
-        return ours.keys() == theirs.keys() and all(
-            np.array_equal(ours[k], theirs[k]) for k in ours
-        )
+        are_equal = (np.array_equal(ours[name], theirs[name]) for name in ours)
+        return ours.keys() == theirs.keys() and all(are_equal)
 
     def run(
         self, parts: Iterable[Block], count: int, title: str, use: Use, finish: Finish = np.asarray
     ) -> Results:
-        """For those of `count` items that `parts` has."""
+        """Encode and finish those of `count` items that the blocks hold, showing progress."""
         results, filled = None, np.zeros(count, bool)
         with track(title, count) as done:
             for positions, features in self.encode(parts, count, use, done):
@@ -127,35 +134,26 @@ class Encoder(ABC):
     def embed(
         self, pool: Pool, title: str = "Embedding", finish: Finish = np.asarray
     ) -> np.ndarray:
-        """float32 (N, width), shared out over the ranks. Every rank must call it."""
-        own = np.array_split(np.arange(len(pool)), distributed.world_size())[distributed.rank()]
+        """Return float32 (N, width) features. The ranks share the work, so all must call it."""
+        share = np.array_split(np.arange(len(pool)), world_size())[rank()]
 
         def block(index: np.ndarray) -> Block:
-            part = pool.select(own[index])
-            return Block(index, part.take, lambda: part.keys, on_items=part.on_items)
+            part = pool.select(share[index])
+            return Block(index, part.take, lambda: part.keys, part.on_items)
 
-        # Larger blocks, sorted by length, need less padding.
-        parts = map(block, blocks(len(own), BLOCK))
-        each = distributed.gather_objects(
-            self.run(parts, len(own), title, Use.IN_RUN, finish).values
-        )
+        parts = map(block, blocks(len(share), BLOCK))
+        each = gather_objects(self.run(parts, len(share), title, Use.IN_RUN, finish).values)
         return np.concatenate(each) if len(each) > 1 else each[0]
 
 
 class Identity(Encoder):
-    """For rows that already are features, such as a table's columns."""
+    """For rows that already are features: a table's columns, or `width` stored features."""
 
-    def __init__(self, layout: InputFormat) -> None:
-        super().__init__(layout, NO_NETWORK, layout.shape[0], layout.native_columns)
-
-    def encode(
-        self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for block in parts:
-            yield block.positions, block.take(np.arange(len(block.positions)))
-
-
-# What is passed between stages, saved and exported.
+    def __init__(
+        self, layout: InputFormat, width: int | None = None, columns: Columns | None = None
+    ) -> None:
+        columns = columns if width else layout.native_columns
+        super().__init__(layout, NO_NETWORK, width or layout.shape[0], columns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,6 +166,7 @@ class Model:
 
     @classmethod
     def unfitted(cls, encoder: Encoder, task: Task) -> "Model":
+        """Return a model whose head scores everything 0."""
         head = Linear(np.zeros((task.outputs, encoder.width)), np.zeros(task.outputs))
         return cls(encoder, head, task)
 
@@ -185,8 +184,9 @@ class Model:
         return self.task.decision
 
     def on_features(self, features: np.ndarray) -> np.ndarray:
-        """float32 (N, outputs) predictions."""
+        """Return float32 (N, outputs) predictions for (N, width) features."""
         return self.task.link(self.head.all_scores(features))
 
     def on_pool(self, pool: Pool, title: str = "Predicting") -> np.ndarray:
+        """Return the predictions for a pool's rows. Every rank must call it."""
         return self.encoder.embed(pool, title, self.on_features)

@@ -1,8 +1,9 @@
-"""The recipe format: reading, overriding, validating and writing it."""
+"""Recipes: reading, overriding, validating and writing them, and running their stages."""
 
 import copy
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,18 +11,25 @@ from typing import Annotated, Any
 import tomli_w
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
+from acclimate.data.domains import Domains
 from acclimate.data.inputs import class_name
 from acclimate.errors import AcclimateError
 from acclimate.files import FORMAT_VERSION, check_version
 from acclimate.modalities.base import Choices
 from acclimate.models.formats import Views
+from acclimate.models.learners.base import CrossFit
+from acclimate.models.model import Model
 from acclimate.models.tasks.choice import known_metric
+from acclimate.selection.groups import GroupValidation
 from acclimate.settings import suggestion, validate
-from acclimate.training.stage import STAGES, Stage, stage_type
+from acclimate.store.run import Record
+from acclimate.training.solved_stages import PseudoLabelConfig
+from acclimate.training.stage import STAGES, Stage, State, Training, stage_type
 
 _NAMED = resources.files("acclimate.training") / "recipes"
 
 Draft = dict[str, Any]
+"""A recipe or a stage as TOML gives it, before it is validated."""
 
 
 class Recipe(Choices):
@@ -44,6 +52,7 @@ class Recipe(Choices):
     """Of the backbone's weights on the hub."""
     stages: tuple[SerializeAsAny[Stage], ...]
     baseline: tuple[SerializeAsAny[Stage], ...] = ()
+    """The stages of the source-only model."""
 
     @property
     def reads_target(self) -> bool:
@@ -51,7 +60,7 @@ class Recipe(Choices):
 
     @property
     def trains(self) -> bool:
-        return any(stage.takes_steps for stage in self.stages)
+        return any(isinstance(stage, Training) for stage in self.stages)
 
     def draft(self) -> Draft:
         keys = self.model_dump(mode="json", exclude_none=True)
@@ -61,11 +70,48 @@ class Recipe(Choices):
         return tomli_w.dumps(self.draft())
 
 
+@dataclass(frozen=True)
+class Runner:
+    """Passes a model through stages, and tells each stage about its run."""
+
+    recipe: Recipe
+    store: Path | None = None
+    """Where trained stages are filed under all that led to them, so runs can resume or share."""
+    on_records: Callable[[list[Record]], None] = lambda _: None
+    """Called with the whole log so far."""
+    source_only: CrossFit | None = None
+    """One already fitted on the starting model's features. Only the first stage is given it."""
+    groups: GroupValidation | None = None
+    """On the folds of `source_only`."""
+    place: int = 0
+    """The position of the stage that is running, on which its seed depends."""
+
+    def run(self, model: Model, stages: tuple[Stage, ...], domains: Domains) -> State:
+        state = State(model, domains)
+        runner = self if self.source_only else replace(self, groups=None)
+        for place, stage in enumerate(stages):
+            if stage.fits_classes and state.untaught is None:
+                state = replace(state, untaught=state.model)
+            if not (stage.fits_classes and any(map(_discards_teacher, stages[place:]))):
+                state = stage.run(state, runner)
+            runner = replace(self, source_only=None, groups=None, place=place + 1)
+        return state
+
+
+def _discards_teacher(stage: Stage) -> bool:
+    """Return whether a stage labels nothing and replaces the teacher, which need not be trained."""
+    return isinstance(stage, PseudoLabelConfig) and stage.percent == 0 and stage.student == "fresh"
+
+
+# From a name or a file, and overrides, to a recipe
+
+
 def recipe_names() -> list[str]:
     return sorted(["auto", *(file.name.removesuffix(".toml") for file in _NAMED.iterdir())])
 
 
 def read_draft(name_or_file: str) -> Draft:
+    """Read a named recipe, or the user's TOML file."""
     path = Path(name_or_file)
     if name_or_file in recipe_names():
         text = (_NAMED / f"{name_or_file}.toml").read_text("utf-8")
@@ -86,7 +132,7 @@ def read_draft(name_or_file: str) -> Draft:
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
-    """KEY=VALUE, the value being TOML or else a bare word."""
+    """Split KEY=VALUE. The value is TOML, or else a bare word."""
     key, equals, text = assignment.partition("=")
     if not equals:
         raise AcclimateError(f"--set takes KEY=VALUE, not {assignment!r}.")
@@ -103,9 +149,8 @@ def _stage_type(stage: Mapping[str, Any]) -> type[Stage]:
 
 
 def build_stage(draft: Draft) -> Stage:
-    kind = _stage_type(draft)
-    keys = {"name": draft["method"]} | draft
-    return validate(kind, keys, f"{keys['name']}.")
+    keys = {"name": draft.get("method")} | draft
+    return validate(_stage_type(draft), keys, f"{keys['name']}.")
 
 
 def _stage_drafts(draft: Draft, key: str) -> list[Draft]:
@@ -116,6 +161,7 @@ def _stage_drafts(draft: Draft, key: str) -> list[Draft]:
 
 
 def _override(draft: Draft, key: str, value: Any) -> None:
+    """Set a key of the recipe, of its views, or of every stage that the key addresses."""
     stages, baseline = _stage_drafts(draft, "stages"), _stage_drafts(draft, "baseline")
     scope, _, field = key.removeprefix("stages.").rpartition(".")
     if not scope and field in Recipe.model_fields:
@@ -148,6 +194,7 @@ def _override(draft: Draft, key: str, value: Any) -> None:
 
 
 def build_recipe(draft: Draft, overrides: Mapping[str, Any] = {}) -> Recipe:
+    """Apply the overrides to a copy of the draft, and validate it."""
     draft = copy.deepcopy(draft)
     # A stage's keys depend on its method, and a key for one stage beats a key for all.
     for key in sorted(overrides, key=lambda key: (not key.endswith("method"), "." in key)):

@@ -1,141 +1,69 @@
-"""The one interface of a recipe's steps, whether trained on the loop or solved."""
+"""A recipe's stages, and the state that passes from one to the next.
 
+A `Stage` is either solved on fixed features (`solved_stages`), or is a `Training`: the settings of
+a `Method` that the one loop trains. Nothing here needs torch, so planning does not load it.
+"""
+
+from __future__ import annotations
+
+import math
 import pkgutil
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
+from pydantic import Field
 
-from acclimate.compute import ItemCost, Speed
+from acclimate.compute import world_size
 from acclimate.data.dataset import Profile
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, stratified_sample
 from acclimate.data.roles import weighted_sample
-from acclimate.models.formats import Views
+from acclimate.extras import require
+from acclimate.modalities.base import Traits
+from acclimate.models.formats import View
 from acclimate.models.heads import Head
 from acclimate.models.learners.base import CrossFit, FeatureSet
 from acclimate.models.model import Model
-from acclimate.models.view_embedding import Families, embed_views
 from acclimate.selection.delivery import Candidate
-from acclimate.selection.groups import GroupValidation
-from acclimate.settings import Settings
+from acclimate.settings import Settings, filled
 from acclimate.store.run import Record
 from acclimate.store.summary import ContrastiveFindings
 
-# The one interface of a recipe's steps, whether trained on the loop or solved.
+if TYPE_CHECKING:
+    from acclimate.training.recipe import Recipe, Runner
+
+STAGES = {
+    "erm": "methods.erm:ERM",
+    "probe": "methods.erm:Probe",
+    "fixmatch": "methods.fixmatch:FixMatch",
+    "adversarial": "methods.adversarial:Adversarial",
+    "swav": "methods.swav:SwAV",
+    "simclr": "methods.simclr:SimCLR",
+    "barlow": "methods.barlow:BarlowTwins",
+    "logistic": "solved_stages:LogisticConfig",
+    "reference": "solved_stages:SourceOnlyConfig",
+    "propagate": "solved_stages:PropagateConfig",
+    "tune": "tuning:TuneConfig",
+    "pseudo-label": "solved_stages:PseudoLabelConfig",
+}
+"""The `Method` or `Stage` that a recipe's `method` names. Each is imported when first named."""
 
 
-@dataclass(frozen=True)
-class Habits:
-    """What a kind of data, with its encoder, asks of training."""
-
-    scratch_rate: float = 3e-3
-    """AdamW's learning rate from random weights."""
-    tuning_rate: float = 2e-3
-    """And from pretrained ones."""
-    large_items: bool = False
-    """If so, batches are halved on a CPU."""
-    local_crops: int = 0
-    attack_radii: Mapping[str, float] | None = None
-    """For each norm. None where inputs cannot be attacked."""
+def implementation(method: str) -> Any:
+    if not STAGES[method].startswith("solved_stages:"):
+        require("torch", f"The method {method!r}")
+    return pkgutil.resolve_name(f"acclimate.training.{STAGES[method]}")
 
 
-@dataclass(frozen=True)
-class Situation:
-    """All that a stage's defaults may depend on."""
-
-    profile: Profile
-    habits: Habits
-    device_type: str
-    pretrained: bool
-    shares_stated: bool
+def stage_type(method: str) -> type[Stage]:
+    """Return the class whose fields are the recipe keys of `method`."""
+    found = implementation(method)
+    kind: type[Stage] = found if issubclass(found, Stage) else found.Config
+    return kind
 
 
-class Stage(Settings):
-    """Its fields are its recipe keys. A solver need only write `run`."""
-
-    fits_classes: ClassVar[bool] = True
-    takes_steps: ClassVar[bool] = False
-    """Whether it trains on views of the items, for a length that the planner may set."""
-    labels_target: ClassVar[bool] = False
-    """Whether it adds model-labelled items to the source, for a student to learn from."""
-    caveat: ClassVar[str | None] = None
-    """What the verdict must add about a model whose last stage this is."""
-
-    method: str
-    name: str = ""
-
-    @abstractmethod
-    def run(self, state: "State", context: "Context") -> "State": ...
-
-    @property
-    def reads_target(self) -> bool:
-        return False
-
-    @property
-    def needs_classes(self) -> bool:
-        return True
-
-    @property
-    def discards_model(self) -> bool:
-        """Whether nothing that earlier stages learnt about the classes outlives it."""
-        return False
-
-    def describe(self) -> str:
-        return self.method
-
-    # Defaults
-
-    def with_defaults(self, situation: Situation) -> Self:
-        """With every key set but its length."""
-        return self
-
-    @property
-    def is_own_baseline(self) -> bool:
-        """Whether, as a recipe's first stage, it already gives the source-only model."""
-        return False
-
-    def source_only(self, pretrained: bool) -> dict[str, Any]:
-        """The keys of a stage that takes the same care as this one but never sees the target."""
-        return {"method": "logistic"}
-
-    # Cost
-
-    def extra_passes(self, profile: Profile) -> float:
-        """Through the encoder, if it works there for a length that the planner does not set."""
-        return 0
-
-    def added_labels(self, profile: Profile) -> int:
-        return 0
-
-    @property
-    def is_open(self) -> bool:
-        """Whether the planner has yet to set its length."""
-        return False
-
-    @property
-    def labelled_per_step(self) -> int:
-        return 0
-
-    def wanted_steps(self, profile: Profile, teaches: bool, accelerated: bool) -> int:
-        """Its stated number of steps, or else a useful one for this much data."""
-        return 0
-
-    def with_steps(self, steps: int) -> Self:
-        return self
-
-    def step_seconds(self, speed: Speed, item: ItemCost) -> float:
-        """Calculated, and so the same on every run."""
-        return 0
-
-    def time_step(self, state: "State", context: "Context", seconds: float) -> float:
-        """Measured, from about `seconds` of real steps on a copy of the model."""
-        return 0
-
-
-# What passes from one stage to the next, and what a stage is told about its run.
+# What passes between stages
 
 SOLVER_SOURCE_SAMPLE, SOLVER_TARGET_SAMPLE = 20_000, 10_000
 MOST_CELLS = 20_000_000
@@ -157,6 +85,8 @@ def source_sample(source: Labelled, most: int, seed: int) -> Labelled:
 
 @dataclass(frozen=True)
 class State:
+    """A model and its data, with what the stages so far have found."""
+
     model: Model
     domains: Domains
     records: list[Record] = field(default_factory=list)
@@ -169,85 +99,227 @@ class State:
     """Left by the stage that validated them. The model's head is the best one's."""
     contrastive: ContrastiveFindings | None = None
 
-    def with_head(self, head: Head) -> "State":
+    def with_head(self, head: Head) -> State:
         return replace(self, model=replace(self.model, head=head))
 
+    def solver_source(self, seed: int) -> Labelled:
+        """Return as much of the source as a solver can use."""
+        rows = MOST_CELLS // self.model.encoder.width if self.model.encoder.columns else 0
+        return source_sample(self.domains.source, max(SOLVER_SOURCE_SAMPLE, rows), seed)
+
+    def embed_target(self, most: int) -> np.ndarray:
+        """Embed the start of the target. It is in content order, so that is a random sample."""
+        target = self.domains.target
+        sample = target.select(np.arange(min(most, len(target))))
+        return self.model.encoder.embed(sample, "Embedding the target")
+
     def features(self, seed: int, most_target: int = SOLVER_TARGET_SAMPLE) -> FeatureSet:
-        features, source = self.embed_source(seed)
-        draws = None
+        """Embed both domains for a solver."""
+        source, encoder, draws = self.solver_source(seed), self.model.encoder, None
         if source.weights is not None:
             draws = np.bincount(weighted_sample(source.weights, source.labels), None, len(source))
         return FeatureSet(
-            features,
+            encoder.embed(source.pool, "Embedding the source"),
             source.labels,
             source.sample_domain,
             self.embed_target(most_target),
             self.model.task,
-            self.model.encoder.columns,
+            encoder.columns,
             self.domains.target_shares,
             seed,
-            self.model.encoder.is_unlearnt,
+            encoder.is_unlearnt,
             self.domains.splitter,
             groups=source.groups,
-            class_vectors=self.model.encoder.vectors_of(self.model.classes),
+            class_vectors=encoder.vectors_of(self.model.classes),
             copies=None if self.domains.repeats_by_nature else source.pool.keys,
             weights=source.weights,
             draws=draws,
         )
 
-    def solver_source(self, seed: int) -> Labelled:
-        """As much of the source as a solver can use."""
-        rows = MOST_CELLS // self.model.encoder.width if self.model.encoder.columns else 0
-        return source_sample(self.domains.source, max(SOLVER_SOURCE_SAMPLE, rows), seed)
 
-    def embed_source(self, seed: int) -> tuple[np.ndarray, Labelled]:
-        source = self.solver_source(seed)
-        return self.model.encoder.embed(source.pool, "Embedding the source"), source
+# Stages
 
-    def embed_target(self, most: int) -> np.ndarray:
-        """The target is in content order, so its start is as good as a random sample."""
-        target = self.domains.target
-        sample = target.select(np.arange(min(most, len(target))))
-        return self.model.encoder.embed(sample, "Embedding the target")
 
-    def embed_views(self) -> Families:
-        return embed_views(self.model.encoder, self.domains.target, self.domains.source.pool)
+class Stage(Settings):
+    """One step of a recipe. Its fields are its recipe keys, and it need only write `run`."""
+
+    fits_classes: ClassVar[bool] = True
+    """Whether it leaves a head that can predict."""
+    caveat: ClassVar[str | None] = None
+    """What the verdict must add about a model whose last stage this is."""
+
+    method: str
+    name: str = ""
+
+    @abstractmethod
+    def run(self, state: State, runner: Runner) -> State: ...
+
+    @property
+    def reads_target(self) -> bool:
+        return False
+
+    @property
+    def needs_classes(self) -> bool:
+        """Whether it cannot learn a number."""
+        return True
+
+    @property
+    def labels_target(self) -> bool:
+        return self.method == "pseudo-label"
+
+    @property
+    def discards_model(self) -> bool:
+        return vars(self).get("percent") == 0 and vars(self)["student"] == "fresh"
+
+    def describe(self) -> str:
+        """Return its name in the plan."""
+        return self.method
+
+    def source_only(self, pretrained: bool) -> dict[str, Any]:
+        """Return the keys of a stage that takes the same care but never sees the target."""
+        return {"method": "reference" if self.reads_target else "logistic"}
+
+    def extra_passes(self, profile: Profile) -> float:
+        """Return the passes through the encoder that it needs, besides embedding and `steps`."""
+        return 0
 
 
 @dataclass(frozen=True)
-class Context:
-    seed: int
-    place: int
-    """The stage's position in its list."""
-    views: Views
-    compiled: bool = False
-    store: Path | None = None
-    """Where results are kept, so that a run can resume or share them."""
-    on_records: Callable[[list[Record]], None] = lambda _: None
-    source_only: CrossFit | None = None
-    """Only while the features are still those that it was fitted on."""
-    bfloat16: bool | None = None
-    groups: GroupValidation | None = None
-    """On the folds of `source_only`."""
+class Situation:
+    """All that the defaults of a `Training` may depend on."""
+
+    recipe: Recipe
+    profile: Profile
+    traits: Traits
+    device_type: str
 
 
-# Every stage, by the `method` that recipes name it with. Each is imported when first named.
-
-STAGES = {
-    "erm": "training.methods.erm:ERMConfig",
-    "probe": "training.methods.erm:ProbeConfig",
-    "fixmatch": "training.methods.fixmatch:FixMatchConfig",
-    "adversarial": "training.methods.adversarial:AdversarialConfig",
-    "swav": "training.methods.swav:SwAVConfig",
-    "simclr": "training.methods.simclr:SimCLRConfig",
-    "barlow": "training.methods.barlow:BarlowConfig",
-    "logistic": "training.solved_stages:LogisticConfig",
-    "reference": "training.solved_stages:SourceOnlyConfig",
-    "propagate": "training.solved_stages:PropagateConfig",
-    "tune": "training.tuning:TuneConfig",
-    "pseudo-label": "training.solved_stages:PseudoLabelConfig",
-}
+PoolName = Literal["source", "target", "pooled"]
 
 
-def stage_type(method: str) -> type[Stage]:
-    return pkgutil.resolve_name(f"acclimate.{STAGES[method]}")
+@dataclass(frozen=True)
+class Stream:
+    """`size` items a step over all ranks, each seen through every one of `views`."""
+
+    pool: PoolName
+    size: int
+    views: tuple[View, ...]
+
+
+WEIGHT_DECAYS = {"adamw": 0.05, "sgd": 5e-4, "lars": 1e-6}
+
+
+class Training(Stage):
+    """The settings of a trained method. Keys left unset are chosen from the data and hardware."""
+
+    usual_batch: ClassVar[int] = 64
+    useful_epochs: ClassVar[int] = 40
+    """Over the pool of its last stream, on a CPU."""
+
+    steps: int | None = Field(None, ge=1)
+    epochs: float | None = Field(None, gt=0)
+    batch_size: int | None = Field(None, ge=2)
+    optimizer: Literal["adamw", "sgd", "lars"] = "adamw"
+    learning_rate: float | None = Field(None, gt=0)
+    weight_decay: float | None = Field(None, ge=0)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    nesterov: bool = True
+    schedule: Literal["cosine", "thirds", "constant"] = "cosine"
+    warmup: float = Field(0.05, ge=0, lt=1)
+    ema: float = Field(0, ge=0, lt=1)
+    freeze_encoder: bool = False
+    patience: int = Field(0, ge=0)
+    target_norm: bool = False
+
+    @abstractmethod
+    def streams(self) -> dict[str, Stream]:
+        """Return the data of one step. Only the stream named "labelled" comes with labels."""
+
+    def passes(self, learning: int) -> float:
+        """Return a step's forward passes for each item of `batch`, if learning costs `learning`."""
+        return learning * sum(len(stream.views) for stream in self.streams().values())
+
+    def with_defaults(self, situation: Situation) -> Self:
+        """Return it with every key set but its length."""
+        traits, ranks = situation.traits, world_size()
+        usual = self.usual_batch // 2 if traits.large_items else self.usual_batch
+        on_cuda = situation.device_type == "cuda"
+        per_rank = 2 * self.usual_batch if on_cuda else max(2, math.ceil(usual / ranks))
+        batch = self.batch_size or ranks * per_rank
+        gentle = situation.recipe.pretrained and not self.freeze_encoder
+        for_encoder = traits.tuning_rate if gentle else traits.scratch_rate
+        rates = {
+            "adamw": 1e-2 if self.freeze_encoder else for_encoder,
+            "sgd": (0.001 if gentle else 0.03) * batch / 64,
+            "lars": 0.6 * batch / 256,
+        }
+        rate, decay = rates[self.optimizer], WEIGHT_DECAYS[self.optimizer]
+        return filled(self, batch_size=batch, learning_rate=rate, weight_decay=decay)
+
+    @property
+    def batch(self) -> int:
+        return self.batch_size or self.usual_batch
+
+    @property
+    def length(self) -> int:
+        assert self.steps is not None, "the recipe is not resolved"
+        return self.steps
+
+    @property
+    def reads_target(self) -> bool:
+        return self.target_norm or any(one.pool != "source" for one in self.streams().values())
+
+    def describe(self) -> str:
+        return f"{self.method} for {self.steps:,} steps"
+
+    def source_only(self, pretrained: bool) -> dict[str, Any]:
+        frozen = self.freeze_encoder and pretrained
+        shared = self.model_dump(include=set(Supervised.model_fields))
+        return shared | {"method": "erm", "target_norm": False, "freeze_encoder": frozen}
+
+    def run(self, state: State, runner: Runner) -> State:
+        from acclimate.training.loop import run_stage
+
+        return run_stage(self, state, runner)
+
+    def time_step(self, state: State, runner: Runner, seconds: float) -> float:
+        """Return the time of a step, measured over about `seconds` on a copy of the model."""
+        from acclimate.training.loop import time_step
+
+        return time_step(self, state, runner, seconds)
+
+
+class Supervised(Training):
+    """Training on one view of each labelled item."""
+
+    view: View = "strong"
+
+    def streams(self) -> dict[str, Stream]:
+        return {"labelled": Stream("source", self.batch, (self.view,))}
+
+
+class Contrastive(Training):
+    """Pretraining on two views of each item, without labels."""
+
+    fits_classes: ClassVar[bool] = False
+    usual_batch: ClassVar[int] = 96
+    useful_epochs: ClassVar[int] = 5
+
+    pool: PoolName = "pooled"
+    """"source" is the ablation in which pretraining sees no target items."""
+
+    def streams(self) -> dict[str, Stream]:
+        return {"unlabelled": Stream(self.pool, self.batch, ("contrastive", "contrastive"))}
+
+
+def _context(*given: Any) -> Any:
+    """The former `Context`, for callers that have yet to pass a `Runner`."""
+    from types import SimpleNamespace
+
+    seed, place, views, compiled, store, on_records, source_only, bfloat16, groups = given
+    recipe = SimpleNamespace(seed=seed, views=views, compile=compiled, bfloat16=bfloat16)
+    keys = {"store": store, "on_records": on_records, "source_only": source_only, "groups": groups}
+    return SimpleNamespace(recipe=recipe, place=place, **keys)
+
+
+Context: Any = _context

@@ -1,331 +1,74 @@
-"""Between a `Model`, which needs no torch, and the `Network` that is trained and exported."""
+"""The encoder that runs a network, with a cache of its features and in the fastest runtime.
 
+`as_model` and `as_network` convert between a `Model`, which needs no torch, and the `Network` that
+is trained and exported.
+"""
+
+import contextvars
 import copy
 import sqlite3
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from acclimate import compute as acceleration
-from acclimate import compute as distributed
-from acclimate.compute import EAGER, Runtime, Speed, one_ahead, one_core_workers
+from acclimate.compute import on_writer, one_core_workers
 from acclimate.console import say, warn
 from acclimate.data.items import Pool, blocks, value_keys
 from acclimate.errors import AcclimateError
 from acclimate.files import cache_folder, is_serving
 from acclimate.models.model import Block, Encoder, Finish, Identity, Model, Use
 from acclimate.models.networks import hardware
-from acclimate.models.networks.hardware import seeded
+from acclimate.models.networks.hardware import CONVERSION_SECONDS, EAGER, Runtime, Speed
 from acclimate.models.networks.network import (
-    FrozenNetwork,
     Network,
     TwoPartEncoder,
     UnlearntFeatures,
     as_arrays,
     as_head,
     as_module,
+    digest,
     evaluating,
 )
-from acclimate.models.networks.openvino import CHECKED_ITEMS, Conversion
+from acclimate.models.networks.openvino import CHECKED_ITEMS, Compiled, Conversion
 from acclimate.models.tasks.base import Task
 
-# A pretrained encoder's features on disk, by its weights, its runtime and each item's content.
-
-
-class FeatureCache:
-    """A cache that fails only costs time: it warns once and then holds nothing."""
-
-    def __init__(self, identity: str, runtime: Runtime) -> None:
-        name = identity if runtime == EAGER else f"{identity}-{runtime}"
-        self.path, self.usable = cache_folder("features") / f"{name}.sqlite", True
-
-    def _run(self, statement: str, rows: list[tuple[object, ...]]) -> list[tuple[int, bytes, int]]:
-        if not self.usable:
-            return []
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
-                database.execute(
-                    "CREATE TABLE IF NOT EXISTS features (key INTEGER PRIMARY KEY, vector, "
-                    "checksum)"
-                )
-                return [found for row in rows for found in database.execute(statement, row)]
-        except (sqlite3.Error, OSError) as error:
-            self.usable = False
-            warn(f"Not using the feature cache {self.path} ({error}). It is safe to delete.")
-            return []
-
-    def fill(self, keys: np.ndarray, features: np.ndarray) -> np.ndarray:
-        """Copy known rows into `features`, and return the positions still missing."""
-        signed = keys.view(np.int64).tolist()
-        found = self._run("SELECT * FROM features WHERE key = ?", [(key,) for key in signed])
-        intact = {
-            key: vector
-            for key, vector, checksum in found
-            if isinstance(vector, bytes) and zlib.crc32(vector) == checksum
-        }
-        missing = []
-        for position, key in enumerate(signed):
-            if key in intact:
-                features[position] = np.frombuffer(intact[key], np.float32)
-            else:
-                missing.append(position)
-        return np.array(missing, np.int64)
-
-    def add(self, keys: np.ndarray, features: np.ndarray) -> None:
-        rows: list[tuple[object, ...]] = [
-            (key, vector.tobytes(), zlib.crc32(vector.tobytes()))
-            for key, vector in zip(keys.view(np.int64).tolist(), features, strict=True)
-        ]
-        self._run("INSERT OR REPLACE INTO features VALUES (?, ?, ?)", rows)
-
-
-# Which runtime a frozen encoder gets: once for a new run, and then for each use of its model.
-
-FEWEST_ITEMS = 8
-"""Checking a conversion alone takes about this many."""
-LOADING_SECONDS = 1
-
-
-def _eager_seconds(model: Network, count: int) -> float:
-    if count < FEWEST_ITEMS or model.item_cost is None:
-        return 0
-    return Speed.typical(model.device).inference_seconds(model.item_cost().flops, count)
-
-
-def _paying(runtimes: list[Runtime], model: Network, count: int) -> list[Runtime]:
-    if not runtimes or acceleration.wanted_library() == "openvino":
-        return runtimes
-    seconds = _eager_seconds(model, count)
-    return [runtime for runtime in runtimes if acceleration.seconds_saved(runtime, seconds) > 0]
-
-
-def _first_working(
-    runtimes: Iterable[Runtime], network: FrozenNetwork, sample: Callable[[], np.ndarray]
-) -> Runtime | None:
-    working = (one for one in runtimes if Conversion(network, one.precision).works(sample))
-    return next(working, None)
-
-
-def for_new_run(model: Network, pool: Pool, count: int) -> Runtime:
-    """For `count` items like those of `pool`. It does not depend on what the caches hold."""
-    if not model.encoder_is_pretrained:
-        return EAGER
-    if (acceleration.wanted_library(), acceleration.wanted_precision()) == ("torch", "bfloat16"):
-        return Runtime(precision="bfloat16")
-
-    def sample() -> np.ndarray:
-        return pool.take(np.argsort(pool.keys)[:CHECKED_ITEMS])
-
-    def choose() -> Runtime:
-        runtimes = _paying(acceleration.conversions(model.device), model, count)
-        return _first_working(runtimes, FrozenNetwork(model), sample) or EAGER
-
-    return distributed.on_writer(choose)
-
-
-def _is_too_brief(own: Conversion, count: int, use: Use) -> bool:
-    """For the run's own conversion to be worth loading, or making again."""
-    if use is Use.IN_RUN or own.is_loaded or acceleration.wanted_library() == "openvino":
-        return False
-    if own.precision == "bfloat16" and (use is Use.FEATURES or own.verdict()):
-        return False  # An item's result should not depend on how many others come with it.
-    least = LOADING_SECONDS if own.verdict() else acceleration.CONVERSION_SECONDS
-    return _eager_seconds(own.network.model, count) < least
-
-
-def for_use(
-    network: FrozenNetwork, count: int, use: Use, sample: Callable[[], np.ndarray]
-) -> Runtime:
-    """The run's own runtime where possible, and its precision unless the features are dropped."""
-    model, own = network.model, network.model.runtime
-    allowed, fallback = acceleration.conversions(model.device), EAGER
-    if use is not Use.PREDICTIONS or own.library == "torch":
-        fallback = Runtime(precision=own.precision)
-    if use is not Use.PREDICTIONS:
-        allowed = [runtime for runtime in allowed if runtime.precision == own.precision]
-    if own in allowed and not _is_too_brief(Conversion(network, own.precision), count, use):
-        runtimes = [own, *_paying([one for one in allowed if one != own], model, count)]
-    else:
-        runtimes = _paying(allowed, model, count)
-    chosen = _first_working(runtimes, network, sample) or fallback
-    if chosen == Runtime(precision="bfloat16") != own:
-        say("This run's features are in bfloat16, so new ones are too, which may be slow here.")
-    return chosen
-
-
-# A network's features, from the cache where it has them and in the fastest runtime.
-
 CACHED_BLOCK = 256
+"""New features are saved after about this many items, so an interrupted run keeps them."""
 TOKENS_IN_BATCH = 768
 """For a converted network: enough to repay reading its weights, and few enough for the cache."""
-
-
-def _sample(block: Block) -> np.ndarray:
-    return block.take(np.arange(min(CHECKED_ITEMS, len(block.positions))))
-
-
-def _by_tokens(ordered: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
-    """From the shortest to the longest, so each batch is as long as its last item."""
-    start = 0
-    for end, place in enumerate(ordered):
-        if end > start and (end + 1 - start) * (lengths[place] + 2) > TOKENS_IN_BATCH:
-            yield ordered[start:end]
-            start = end
-    yield ordered[start:]
-
-
-class Embedder:
-    """It keeps to the runtime that it picks for its first items."""
-
-    def __init__(self, model: Network, network: FrozenNetwork | None = None) -> None:
-        self.model, self.network = model, network or FrozenNetwork(model)
-        self.runtime = EAGER
-        self.cache: FeatureCache | None = None
-
-    def _use(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self.cache = None if is_serving.get() else FeatureCache(self.network.identity, runtime)
-
-    def encode(self, rows: np.ndarray) -> np.ndarray:
-        halved = self.runtime.precision == "bfloat16"
-        with torch.inference_mode(), evaluating(self.model):
-            inputs = self.network.inputs(rows)
-            with torch.autocast(self.model.device.type, torch.bfloat16, enabled=halved):
-                return np.asarray(self.network.module(inputs).float().cpu())
-
-    def _eagerly(self, block: Block, places: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        size = self.model.layout.batch_size(self.model.device)
-        for part in blocks(len(places), size):
-            # Kernels round differently at other batch sizes, and a cached row must not depend
-            # on which other rows happened to be missing.
-            index = np.resize(places[part], size) if self.cache else places[part]
-            yield places[part], self.encode(block.take(index))[: len(part)]
-
-    def _encoded(self, block: Block, places: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Batches of `places`, each with its features."""
-        conversion = Conversion(self.network, self.runtime.precision)
-        compiled = conversion.load(_sample(block)) if self.runtime.library == "openvino" else None
-        if compiled is None:
-            if self.runtime.library == "openvino":  # Its entry was lost, and could not be remade.
-                self._use(Runtime(precision=self.runtime.precision))
-            yield from self._eagerly(block, places)
-            return
-
-        def encode(batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            with torch.inference_mode():
-                return batch, conversion.run(compiled, self.network.inputs(block.take(batch)))
-
-        batches = (
-            (places[part] for part in blocks(len(places), conversion.batch_size))
-            if block.lengths is None
-            else _by_tokens(places, block.lengths)
-        )
-        # The spare worker has the next batch ready when a stream comes free.
-        workers = one_core_workers(compiled.streams + 1)
-        with evaluating(self.model):
-            try:
-                yield from workers.map(encode, batches)
-            finally:
-                workers.shutdown(cancel_futures=True)
-
-    def _batched(self, block: Block, advance: Callable[[int], None]) -> np.ndarray:
-        count = len(block.positions)
-        features = np.empty((count, self.network.width), np.float32)
-        keys = block.keys() if self.cache else block.positions
-        missing = self.cache.fill(keys, features) if self.cache else np.arange(count)
-        if not len(missing):
-            return features
-        missing = self.model.layout.in_batch_order(missing, block.take)
-        finished = saved = 0
-        for batch, values in self._encoded(block, missing):
-            features[batch] = values
-            finished += len(batch)
-            advance(count - len(missing) + finished)
-            if self.cache and (finished - saved >= CACHED_BLOCK or finished == len(missing)):
-                new, saved = missing[saved:finished], finished
-                self.cache.add(keys[new], features[new])
-        return features
-
-    def _in_two_parts(
-        self, encoder: TwoPartEncoder, block: Block, advance: Callable[[int], None]
-    ) -> np.ndarray:
-        """The costly part's output is filed under just what that part reads."""
-        model, rows = self.model, block.take(np.arange(len(block.positions)))
-        parts, finished = list(blocks(len(rows), CACHED_BLOCK)), []
-        read = [
-            np.trim_zeros(row, "b")
-            for part in parts
-            for row in self.network.inputs(rows[part]).cpu().numpy()
-        ]
-        lengths = np.array([len(row) for row in read])
-        keyed = Block(block.positions, rows.__getitem__, lambda: value_keys(read), lengths)
-        costly = self._batched(keyed, advance)
-        with torch.inference_mode(), evaluating(model):
-            for part in parts:
-                inputs = model.normalised(model.to_inputs(rows[part]))
-                embedded = torch.from_numpy(costly[part]).to(model.device)
-                finished.append(encoder.finish(inputs, embedded).cpu().numpy())
-        return np.concatenate(finished)
-
-    def _features(self, block: Block, advance: Callable[[int], None]) -> np.ndarray:
-        if self.network.within:
-            return self._in_two_parts(self.network.within, block, advance)
-        return self._batched(block, advance)
-
-    def run(
-        self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """As `Encoder.encode`."""
-        is_frozen, before = self.model.encoder_is_pretrained, 0
-
-        def advance(in_block: int) -> None:
-            done(before + in_block)
-
-        for block in one_ahead(parts) if is_frozen else parts:
-            if is_frozen and not before:
-                self._use(for_use(self.network, count, use, partial(_sample, block)))
-            yield block.positions, self._features(block, advance)
-            before = int(block.positions[-1]) + 1
-
-
-# Between a `Model`, which needs no torch, and the `Network` that is trained and exported.
-
+LOADING_SECONDS = 1
+"""For a conversion that has already been made."""
 MOST_KNOWN = 40_000
+"""Items whose unlearnt features are kept in memory."""
+
+Batches = Iterator[tuple[np.ndarray, np.ndarray]]
+"""The positions of some items, and their features."""
 
 
 class NetworkEncoder(Encoder):
-    """The network's own head is not used."""
+    """A network's features. Its own head is not used."""
 
     def __init__(self, network: Network) -> None:
-        super().__init__(
-            network.layout,
-            network.architecture,
-            network.width,
-            is_pretrained=network.encoder_is_pretrained,
-            is_cheap=network.encoder_is_pretrained or not list(network.encoder.parameters()),
-            is_unlearnt=isinstance(network.encoder, UnlearntFeatures),
-            runtime=network.runtime,
-        )
-        self.network = network.eval()
+        super().__init__(network.layout, network.architecture, network.width)
+        self.network, self.runtime = network.eval(), network.runtime
+        self.is_pretrained = network.encoder_is_pretrained
+        self.is_cheap = self.is_pretrained or not list(network.encoder.parameters())
+        self.is_unlearnt = isinstance(network.encoder, UnlearntFeatures)
         self._known: dict[int, np.ndarray] = {}
-
-    @cached_property
-    def _served(self) -> FrozenNetwork:
-        """A served network never changes, so its weights are hashed once."""
-        return FrozenNetwork(self.network)
+        self._served = Embedder(self.network)
+        """A served network never changes, so its weights are hashed only once."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A tensor pickled on a GPU can only be loaded where there is one."""
-        state = vars(self) | {"network": copy.deepcopy(self.network).cpu(), "_known": {}}
-        state.pop("_served", None)
-        return state
+        network = copy.deepcopy(self.network).cpu()
+        return vars(self) | {"network": network, "_known": {}, "_served": Embedder(network)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -333,20 +76,25 @@ class NetworkEncoder(Encoder):
 
     def encode(
         self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        frozen = self._served if is_serving.get() else None
-        return Embedder(self.network, frozen).run(parts, count, use, done)
+    ) -> Batches:
+        embedder = self._served if is_serving.get() else Embedder(self.network)
+        for number, block in enumerate(_one_ahead(parts) if self.is_pretrained else parts):
+            with torch.inference_mode(), evaluating(self.network):
+                if self.is_pretrained and number == 0:
+                    embedder.switch_to(embedder.runtime_for(block, count, use))
+                features = embedder.features(block, done)
+            yield block.positions, features
 
     def embed(
         self, pool: Pool, title: str = "Embedding", finish: Finish = np.asarray
     ) -> np.ndarray:
-        """Unlearnt features have no cache on disk, and a run asks for them several times."""
+        """Remember unlearnt features, which have no cache on disk and are asked for repeatedly."""
         if not (self.is_unlearnt and 0 < len(pool) <= MOST_KNOWN - len(self._known)):
             return super().embed(pool, title, finish)
         keys = pool.keys.tolist()
         if missing := [place for place, key in enumerate(keys) if key not in self._known]:
-            features = super().embed(some := pool.select(np.array(missing)), title)
-            self._known.update(zip(some.keys.tolist(), features, strict=True))
+            new = pool.select(np.array(missing))
+            self._known.update(zip(new.keys.tolist(), super().embed(new, title), strict=True))
         return np.asarray(finish(np.stack([self._known[key] for key in keys])), np.float32)
 
     def weights(self) -> dict[str, np.ndarray]:
@@ -355,27 +103,271 @@ class NetworkEncoder(Encoder):
 
 
 def as_model(network: Network, task: Task) -> Model:
+    """Return a network as a model, which shares its encoder."""
     is_plain = isinstance(network.encoder, nn.Identity)
     encoder = Identity(network.layout) if is_plain else NetworkEncoder(network)
     return Model(encoder, as_head(network.head), task)
 
 
 def as_network(model: Model) -> Network:
-    """It shares the model's encoder, so copy it before training or moving it."""
-    if own := model.encoder.own:
+    """Return a model as a network. It shares the encoder: copy it before training or moving it."""
+    encoder = model.encoder
+    if encoder.own:
         raise AcclimateError(
-            f"This needs a network, and the model is your own {own.name}. acclimate's is "
+            f"This needs a network, and the model is your own {encoder.own.name}. acclimate's is "
             'load(run, "adapted"), or --model adapted.'
         )
-    if isinstance(model.encoder, NetworkEncoder):
-        first = model.encoder.network
-        network = copy.deepcopy(first, {id(first.encoder): first.encoder})
+    if isinstance(encoder, NetworkEncoder):
+        shared = encoder.network.encoder
+        network = copy.deepcopy(encoder.network, {id(shared): shared})
     else:
-        with seeded():
-            network = Network(
-                model.layout, model.encoder.architecture, nn.Identity(), model.classes
-            )
+        with hardware.seeded():
+            network = Network(model.layout, encoder.architecture, nn.Identity(), model.classes)
         hardware.place(network, hardware.pick_device())
     network.layout, network.classes = model.layout, model.classes
     network.head = as_module(model.head).to(network.device)
     return network.eval()
+
+
+def for_new_run(network: Network, pool: Pool, count: int) -> Runtime:
+    """Choose a run's runtime, for `count` items like those of `pool`.
+
+    The choice does not depend on what the caches hold, so a repeated command gives the same model.
+    """
+    if not network.encoder_is_pretrained:
+        return EAGER
+    if hardware.wanted_runtime() == ("torch", "bfloat16"):
+        return Runtime(precision="bfloat16")
+    first = pool.select(np.argsort(pool.keys)[:CHECKED_ITEMS])
+    sample = Block(np.arange(len(first)), first.take, lambda: first.keys)
+    return on_writer(lambda: Embedder(network).runtime_for(sample, count, Use.PREDICTIONS))
+
+
+class Embedder:
+    """Runs a network's encoder over blocks of items.
+
+    `module` is the part that is cached and may be converted, if it is pretrained: the encoder, or
+    the costly part of one that has two.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self.network, self.module, self.width = network, network.encoder, network.width
+        self.runtime, self.batch_size = EAGER, network.layout.batch_size(network.device)
+        self.cache: FeatureCache | None = None
+        self.within: TwoPartEncoder | None = None
+        if isinstance(whole := network.encoder, TwoPartEncoder) and whole.costly:
+            self.within, self.module, self.width = whole, whole.costly, whole.costly_width
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of all that the module's features depend on, besides the items and the runtime."""
+        network, device = self.network, self.network.device.type
+        if self.within:
+            return f"{self.within.costly_digest[:32]}-{device}"
+        weights = {**self.module.state_dict(), "mean": network.mean, "deviation": network.deviation}
+        pooling = network.architecture.pooling, network.architecture.options.get("global_pool")
+        return digest(weights, repr((network.layout, device, pooling)))[:32]
+
+    def inputs(self, rows: np.ndarray) -> Tensor:
+        """Return what the module is called with."""
+        inputs = self.network.normalised(self.network.to_inputs(rows))
+        return self.within.costly_inputs(inputs) if self.within else inputs
+
+    # Runtimes
+
+    def switch_to(self, runtime: Runtime) -> None:
+        """Use a runtime and its cache. Until then it is eager torch, with no cache."""
+        self.runtime = runtime
+        self.cache = None if is_serving.get() else FeatureCache(self.identity, runtime)
+
+    def runtime_for(self, block: Block, count: int, use: Use) -> Runtime:
+        """Choose the runtime for `count` items, of which `block` holds the first.
+
+        It is the run's own where possible. It has the run's precision, unless the features are
+        dropped after predicting.
+        """
+        recorded, allowed = self.network.runtime, hardware.conversions(self.network.device)
+        if use is not Use.PREDICTIONS:
+            allowed = [runtime for runtime in allowed if runtime.precision == recorded.precision]
+        for runtime in sorted(allowed, key=lambda runtime: runtime != recorded):
+            if not self._pays(runtime, count, use):
+                continue
+            # A known conversion is not loaded yet: its features may all be in the cache.
+            if self._conversion(runtime).path.exists() or self._compiled(runtime, block):
+                return runtime
+        if recorded.library == "openvino" and use is Use.PREDICTIONS:
+            return EAGER
+        if recorded == Runtime(library="openvino", precision="bfloat16"):
+            say("This run's features are in bfloat16, so new ones are too, which may be slow here.")
+        return Runtime(precision=recorded.precision)
+
+    def _pays(self, runtime: Runtime, count: int, use: Use) -> bool:
+        """Return whether a conversion is worth making, or loading, for `count` items."""
+        if hardware.wanted_runtime()[0] == "openvino":
+            return True
+        if runtime != self.network.runtime:
+            seconds = self._eager_seconds(count)
+            return runtime.seconds(seconds) < seconds
+        conversion = self._conversion(runtime)
+        is_made = conversion.path.exists()
+        # In bfloat16, an item's result would otherwise depend on how many others come with it.
+        must_match = runtime.precision == "bfloat16" and (use is Use.FEATURES or is_made)
+        if use is Use.IN_RUN or conversion.is_loaded or must_match:
+            return True
+        return self._eager_seconds(count) >= (LOADING_SECONDS if is_made else CONVERSION_SECONDS)
+
+    def _eager_seconds(self, count: int) -> float:
+        """Return torch's time for `count` items, or 0 for fewer than checking a conversion runs."""
+        if count < 2 * CHECKED_ITEMS or self.network.item_cost is None:
+            return 0
+        flops = self.network.item_cost().flops
+        return Speed.of(self.network.device).inference_seconds(flops, count)
+
+    def _conversion(self, runtime: Runtime) -> Conversion:
+        architecture, size = self.network.architecture, self.batch_size
+        # A two-part encoder's options describe its other part.
+        identity = self.identity + ("" if self.within else architecture.model_dump_json())
+        return Conversion(self.module, architecture.name, identity, size, runtime.precision)
+
+    def _compiled(self, runtime: Runtime, block: Block) -> Compiled | None:
+        sample = np.arange(CHECKED_ITEMS) % len(block.positions)
+        return self._conversion(runtime).load(lambda: self.inputs(block.take(sample)))
+
+    # Features
+
+    def features(self, block: Block, done: Callable[[int], None]) -> np.ndarray:
+        """Return a block's features. A costly part's are cached under just what that part reads."""
+        if not self.within:
+            return self._cached(block, done)
+        network, rows = self.network, block.take(np.arange(len(block.positions)))
+        parts, finished = list(blocks(len(rows), CACHED_BLOCK)), []
+        padded = (row for part in parts for row in self.inputs(rows[part]).cpu().numpy())
+        tokens = [np.trim_zeros(row, "b") for row in padded]
+        keyed = Block(block.positions, rows.__getitem__, lambda: value_keys(tokens))
+        costly = self._cached(keyed, done, [len(row) for row in tokens])
+        for part in parts:
+            inputs = network.normalised(network.to_inputs(rows[part]))
+            embedded = torch.from_numpy(costly[part]).to(network.device)
+            finished.append(self.within.finish(inputs, embedded).cpu().numpy())
+        return np.concatenate(finished)
+
+    def _cached(
+        self, block: Block, done: Callable[[int], None], lengths: list[int] | None = None
+    ) -> np.ndarray:
+        """Return the module's output, computing only what the cache lacks."""
+        features = np.empty((len(block.positions), self.width), np.float32)
+        keys = block.keys().view(np.int64) if self.cache else block.positions
+        missing = self.cache.fill(keys, features) if self.cache else np.arange(len(features))
+        if not len(missing):
+            return features
+        missing = self.network.layout.in_batch_order(missing, block.take)
+        if self.runtime.library == "torch":
+            batches = self._in_torch(block, missing)
+        elif compiled := self._compiled(self.runtime, block):
+            batches = self._in_openvino(compiled, block, missing, lengths)
+        else:  # The conversion was lost, and could not be made again.
+            self.switch_to(Runtime(precision=self.runtime.precision))
+            return self._cached(block, done)
+        finished = saved = 0
+        for batch, values in batches:
+            features[batch] = values
+            finished += len(batch)
+            done(int(block.positions[-1]) + 1 - len(missing) + finished)
+            if self.cache and (finished - saved >= CACHED_BLOCK or finished == len(missing)):
+                new, saved = missing[saved:finished], finished
+                self.cache.add(keys[new], features[new])
+        return features
+
+    def encode(self, rows: np.ndarray) -> np.ndarray:
+        """Return the module's output for one batch, computed by torch."""
+        inputs, halved = self.inputs(rows), self.runtime.precision == "bfloat16"
+        with torch.autocast(self.network.device.type, torch.bfloat16, enabled=halved):
+            return np.asarray(self.module(inputs).float().cpu())
+
+    def _in_torch(self, block: Block, places: np.ndarray) -> Batches:
+        for batch in _in_batches(places, self.batch_size):
+            # Kernels round differently at other batch sizes, and a cached row must not depend
+            # on which other rows happened to be missing.
+            padded = np.resize(batch, self.batch_size) if self.cache else batch
+            yield batch, self.encode(block.take(padded))[: len(batch)]
+
+    def _in_openvino(
+        self, compiled: Compiled, block: Block, places: np.ndarray, lengths: list[int] | None
+    ) -> Batches:
+        conversion = self._conversion(self.runtime)
+
+        @torch.inference_mode()
+        def encode(batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return batch, conversion.run(compiled, self.inputs(block.take(batch)))
+
+        size = conversion.batch_size
+        batches = _by_tokens(places, lengths) if lengths else _in_batches(places, size)
+        # The spare worker has the next batch ready when a stream comes free.
+        with one_core_workers(compiled.streams + 1) as workers:
+            yield from workers.map(encode, batches)
+
+
+def _in_batches(places: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(places, range(size, len(places), size))
+
+
+def _by_tokens(places: np.ndarray, lengths: list[int]) -> Iterator[np.ndarray]:
+    """Fill batches by tokens. `places` go from short to long, so a batch's last is its longest."""
+    start = 0
+    for end, place in enumerate(places):
+        if end > start and (end + 1 - start) * (lengths[place] + 2) > TOKENS_IN_BATCH:
+            yield places[start:end]
+            start = end
+    yield places[start:]
+
+
+def _one_ahead(parts: Iterable[Block]) -> Iterator[Block]:
+    """Yield the same blocks, each read in another thread while the one before is encoded."""
+    read = partial(contextvars.copy_context().run, partial(next, iter(parts), None))
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(read)
+        while block := coming.result():
+            coming = thread.submit(read)
+            yield block
+
+
+class FeatureCache:
+    """The features of one encoder and runtime on disk, by an int64 hash of each item.
+
+    A cache that fails only costs time: it warns once and then holds nothing.
+    """
+
+    def __init__(self, identity: str, runtime: Runtime) -> None:
+        suffix = "" if runtime == EAGER else f"-{runtime.library}-{runtime.precision}"
+        self.path, self.usable = cache_folder("features") / f"{identity}{suffix}.sqlite", True
+
+    def fill(self, keys: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """Copy the known and intact rows into `features`, and return the places of the others."""
+        found = self._run("SELECT * FROM features WHERE key = ?", zip(keys.tolist()))
+        known = {
+            key: np.frombuffer(vector, np.float32)
+            for key, vector, checksum in found
+            if isinstance(vector, bytes) and zlib.crc32(vector) == checksum
+        }
+        for place, key in enumerate(keys.tolist()):
+            features[place] = known.get(key, 0)
+        return np.flatnonzero(~np.isin(keys, list(known)))
+
+    def add(self, keys: np.ndarray, features: np.ndarray) -> None:
+        vectors = [row.tobytes() for row in features]
+        rows = zip(keys.tolist(), vectors, map(zlib.crc32, vectors), strict=True)
+        self._run("INSERT OR REPLACE INTO features VALUES (?, ?, ?)", rows)
+
+    def _run(self, statement: str, rows: Iterable[Any]) -> list[tuple[int, bytes, int]]:
+        if not self.usable:
+            return []
+        table = "features (key INTEGER PRIMARY KEY, vector, checksum)"
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
+                database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+                return [found for row in rows for found in database.execute(statement, row)]
+        except (sqlite3.Error, OSError) as error:
+            self.usable = False
+            warn(f"Not using the feature cache {self.path} ({error}). It is safe to delete.")
+            return []

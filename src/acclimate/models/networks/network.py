@@ -1,10 +1,14 @@
-"""A model as one torch module: preprocessing, encoder, head and class names."""
+"""A model as one torch module, for training, attacks and export: scaling, encoder and head.
+
+Each kind of data supplies the encoder. Any module will do, and the three base classes here are
+for those that need special treatment.
+"""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,18 +17,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from acclimate import files as array_files
-from acclimate.compute import EAGER, ItemCost
+from acclimate import files
+from acclimate.compute import numpy_generator
 from acclimate.data.domains import Domains
 from acclimate.errors import AcclimateError
 from acclimate.models.formats import Architecture, InputFormat
 from acclimate.models.heads import Head, Linear, own_values
+from acclimate.models.networks.hardware import EAGER, ItemCost, seeded
 
-# A model as one torch module: preprocessing, encoder, head and class names.
-
-
-class UnlearntFeatures(nn.Module):
-    """An encoder that measures whatever might matter, so that much of its output is noise."""
+STATISTICS_SAMPLE_VALUES = 5_000_000
+"""The scaling of inputs is measured on about this many of the source's values."""
 
 
 class Network(nn.Module):
@@ -50,8 +52,7 @@ class Network(nn.Module):
         self.item_cost: Callable[[], ItemCost] | None = None
         self.register_buffer("mean", torch.zeros(layout.scaling_shape))
         self.register_buffer("deviation", torch.ones(layout.scaling_shape))
-        device = next(encoder.parameters(), self.mean).device
-        self.to(device)  # The trial pass runs wherever the encoder already is.
+        self.to(next(encoder.parameters(), self.mean).device)  # The trial pass runs there.
         try:
             with torch.no_grad(), evaluating(self):
                 self.width: int = self.embed(self.blank_inputs(1)).shape[1]
@@ -60,7 +61,7 @@ class Network(nn.Module):
                 f"The backbone {architecture.name!r} cannot take inputs of shape {layout.shape}. "
                 f"Try another --image-size. ({str(error).splitlines()[0]})"
             ) from error
-        self.head: nn.Module = nn.Linear(self.width, max(1, len(classes))).to(device)
+        self.head: nn.Module = nn.Linear(self.width, max(1, len(classes))).to(self.device)
 
     @property
     def device(self) -> torch.device:
@@ -73,10 +74,11 @@ class Network(nn.Module):
         return self.to_inputs(np.zeros((count, *self.layout.shape), self.layout.row_type))
 
     def normalised(self, inputs: Tensor) -> Tensor:
+        """Return what the encoder is called with."""
         return self.layout.normalise(inputs, self.mean, self.deviation, self.architecture)
 
     def embed(self, inputs: Tensor) -> Tensor:
-        """(N, width) features."""
+        """Return (N, width) features."""
         features: Tensor = self.encoder(self.normalised(inputs))
         return features
 
@@ -97,33 +99,140 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             part.training = training
 
 
-# Tensors in the files of `runs.array_files`.
+# Encoders
 
 
-def as_arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-    return {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+class UnlearntFeatures(nn.Module):
+    """An encoder that measures whatever might matter, so that much of its output is noise."""
 
 
-def digest(tensors: Mapping[str, Tensor], notes: str = "") -> str:
-    return array_files.digest(as_arrays(tensors), notes)
+class SequenceEncoder(nn.Module, ABC):
+    """An encoder of inputs of any length, padded with zeros at the end of their last axis.
+
+    `from_tokens(*to_tokens(inputs))` is its output. Only the second step is ever converted.
+    """
+
+    @abstractmethod
+    def to_tokens(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        """Do the cheap start, with all that needs float32. Only axes 0 and 1 vary in size."""
+
+    @abstractmethod
+    def from_tokens(self, *tokens: Tensor) -> Tensor:
+        """Return (N, D) features."""
 
 
-def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
-    array_files.save_arrays(path, as_arrays(tensors), notes)
+class TwoPartEncoder(nn.Module, ABC):
+    """A costly pretrained network, then a cheap part that is fitted to each run's items.
+
+    Only the first part is cached, since the whole is tied to one pair of domains.
+    """
+
+    costly: nn.Module | None
+    costly_width: int
+
+    @abstractmethod
+    def fit(self, domains: Domains) -> None:
+        """Fit the cheap part of a new model, without reading any label."""
+
+    @abstractmethod
+    def costly_settings(self) -> str:
+        """Return all that `costly`'s output depends on, besides its weights and its inputs."""
+
+    @cached_property
+    def costly_digest(self) -> str:
+        """Taken once, as the weights are large. It holds only until they are trained."""
+        assert self.costly
+        return digest(self.costly.state_dict(), self.costly_settings())
+
+    @abstractmethod
+    def costly_inputs(self, inputs: Tensor) -> Tensor:
+        """Return what `costly` reads, padded with zeros on the right if at all."""
+
+    @abstractmethod
+    def finish(self, inputs: Tensor, costly: Tensor | None) -> Tensor:
+        """Return the features, given `costly`'s output."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.finish(inputs, self.costly(self.costly_inputs(inputs)) if self.costly else None)
 
 
-def load_tensors(path: Path, remedy: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    arrays, notes = array_files.load_arrays(path, remedy)
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}, notes
+def vector_encoder(architecture: Architecture, features: int) -> nn.Module:
+    """Build one of VECTOR_ENCODERS, for (N, features) inputs."""
+    if architecture.name == "none":
+        return nn.Identity()
+    width, layers = architecture.options["width"], nn.Sequential()
+    for inputs in (features, *[width] * (architecture.options["depth"] - 1)):
+        layers.extend([nn.Linear(inputs, width), nn.LayerNorm(width), nn.ReLU()])
+    return layers
 
 
-# A head as a torch module, for training on from it, for attacks and for export; and back.
+def count_flops(build: Callable[[], nn.Module], shape: tuple[int, ...]) -> float:
+    """Count the FLOPs for one float input of `shape`, without allocating any weights."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
+        batch = torch.empty(1, *shape)
+        try:
+            build().eval()(batch)
+        except (RuntimeError, AssertionError, NotImplementedError):
+            return 1e5 * batch.numel()  # Some networks need real values; guess a ResNet-50's.
+    return float(counter.get_total_flops())
+
+
+# The network that a run starts from
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """An encoder as it was built or loaded."""
+
+    architecture: Architecture
+    encoder: nn.Module
+    statistics: tuple[Tensor, Tensor] | None = None
+    """The input mean and deviation that pretrained weights expect."""
+    revision: str | None = None
+    """The commit on the hub that the weights came from."""
+
+
+def _source_statistics(model: Network, domains: Domains, seed: int) -> tuple[Tensor, Tensor] | None:
+    """Return the mean and deviation of the source's inputs, or None if they are not scaled."""
+    count = max(64, STATISTICS_SAMPLE_VALUES // int(np.prod(model.layout.shape)))
+    index = numpy_generator(seed, "statistics").permutation(len(domains.source))[:count]
+    measured = model.layout.measure_scaling(model.to_inputs(domains.source.pool.take(index)))
+    if measured is None:
+        return None
+    deviation, mean = measured
+    deviation = torch.where(deviation > 1e-6 * mean.abs(), deviation, mean.abs().clamp_min(1))
+    return mean.view_as(model.mean), deviation.view_as(model.mean)
+
+
+def new_network(
+    make_backbone: Callable[[], Backbone],
+    pretrained: bool,
+    layout: InputFormat,
+    domains: Domains,
+    seed: int,
+) -> Network:
+    """Build a network whose inputs are scaled as its backbone states, or else as the source is."""
+    with seeded(seed, "model"):
+        backbone = make_backbone()
+        if isinstance(backbone.encoder, TwoPartEncoder):
+            backbone.encoder.fit(domains)
+        model = Network(layout, backbone.architecture, backbone.encoder, domains.classes)
+    model.encoder_is_pretrained = pretrained
+    if statistics := backbone.statistics or _source_statistics(model, domains, seed):
+        model.mean.copy_(statistics[0])
+        model.deviation.copy_(statistics[1])
+    return model.eval()
+
+
+# Heads as modules, and back
 
 TRAINABLE = ("weight", "bias")
 
 
 class HeadModule(nn.Module):
-    """It runs the head's own formula, on tensors in the place of its arrays."""
+    """Runs a head's own formula, with tensors in the place of its arrays."""
 
     def __init__(self, head: Head) -> None:
         super().__init__()
@@ -131,10 +240,7 @@ class HeadModule(nn.Module):
         self.names = list(own_values(self.head))
         for name in self.names:
             tensor = torch.tensor(getattr(self.head, name))
-            if name in TRAINABLE:
-                self.register_parameter(name, nn.Parameter(tensor))
-            else:
-                self.register_buffer(name, tensor)
+            setattr(self, name, nn.Parameter(tensor) if name in TRAINABLE else nn.Buffer(tensor))
         self.parts = nn.ModuleList(map(HeadModule, head.parts))
 
     def scores(self, features: Tensor) -> Tensor:
@@ -147,6 +253,7 @@ class HeadModule(nn.Module):
 
 
 def as_module(head: Head) -> nn.Module:
+    """Return a head as a module: `nn.Linear` for a plain linear one."""
     if type(head) is not Linear:
         return HeadModule(head)
     module: nn.Module = nn.utils.skip_init(nn.Linear, *head.weight.shape[::-1])
@@ -155,88 +262,28 @@ def as_module(head: Head) -> nn.Module:
 
 
 def as_head(module: nn.Module) -> Head:
+    """The inverse of `as_module`."""
     if not isinstance(module, HeadModule):
-        arrays = as_arrays(module.state_dict())
-        return Linear(arrays["weight"], arrays["bias"])
+        return Linear(*as_arrays(module.state_dict()).values())
     values = as_arrays({name: getattr(module, name) for name in module.names})
     return replace(module.head, parts=tuple(map(as_head, module.parts)), **values)
 
 
-# An encoder in two parts, of which only the costly one is cached.
+# Tensors in the checksummed files of `files`
 
 
-class TwoPartEncoder(nn.Module, ABC):
-    """A pretrained network, then a cheap part that is fitted to each run's unlabelled items.
-
-    Caching the whole would tie the features to one pair of domains.
-    """
-
-    costly: nn.Module | None
-    costly_width: int
-
-    @abstractmethod
-    def fit(self, domains: Domains) -> None:
-        """Called once on a new model. It must not read labels."""
-
-    @abstractmethod
-    def costly_settings(self) -> str:
-        """All that `costly`'s output depends on, besides its weights and its inputs."""
-
-    @cached_property
-    def costly_digest(self) -> str:
-        """Taken once, as the weights are large. It holds only until they are trained."""
-        assert self.costly
-        return digest(self.costly.state_dict(), self.costly_settings())
-
-    @abstractmethod
-    def costly_inputs(self, inputs: Tensor) -> Tensor:
-        """Padded with zeros on the right, if at all."""
-
-    @abstractmethod
-    def finish(self, inputs: Tensor, costly: Tensor | None) -> Tensor:
-        """The features, given `costly`'s output."""
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.finish(inputs, self.costly(self.costly_inputs(inputs)) if self.costly else None)
+def as_arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    return {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
 
 
-# The pretrained network inside a model: the part that is cached, and that may be converted.
+def digest(tensors: Mapping[str, Tensor], notes: str = "") -> str:
+    return files.digest(as_arrays(tensors), notes)
 
 
-class SequenceEncoder(nn.Module, ABC):
-    """Takes inputs of any length, padded with zeros at the end of their last axis.
-
-    `from_tokens(*to_tokens(inputs))` is its output. Only the second step is ever converted.
-    """
-
-    @abstractmethod
-    def to_tokens(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        """The cheap start, with all that needs float32. Only axes 0 and 1 vary in size."""
-
-    @abstractmethod
-    def from_tokens(self, *tokens: Tensor) -> Tensor:
-        """(N, D) features."""
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: dict[str, Any]) -> None:
+    files.save_arrays(path, as_arrays(tensors), notes)
 
 
-class FrozenNetwork:
-    def __init__(self, model: Network) -> None:
-        encoder = model.encoder
-        self.model, self.module, self.width = model, encoder, model.width
-        self.within: TwoPartEncoder | None = None
-        if isinstance(encoder, TwoPartEncoder) and encoder.costly:
-            self.module, self.width, self.within = encoder.costly, encoder.costly_width, encoder
-
-    @cached_property
-    def identity(self) -> str:
-        """Of all that its features depend on, besides the items and the runtime."""
-        model, device = self.model, self.model.device.type
-        if self.within:
-            return f"{self.within.costly_digest[:32]}-{device}"
-        weights = {**self.module.state_dict(), "mean": model.mean, "deviation": model.deviation}
-        pooling = model.architecture.pooling, model.architecture.options.get("global_pool")
-        return digest(weights, repr((model.layout, device, pooling)))[:32]
-
-    def inputs(self, rows: np.ndarray) -> Tensor:
-        """What `module` is called with."""
-        inputs = self.model.normalised(self.model.to_inputs(rows))
-        return self.within.costly_inputs(inputs) if self.within else inputs
+def load_tensors(path: Path, remedy: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    arrays, notes = files.load_arrays(path, remedy)
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}, notes

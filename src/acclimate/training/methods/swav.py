@@ -9,54 +9,13 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from acclimate.data.domains import Domains
 from acclimate.models.formats import View
-from acclimate.models.networks.network import Network
 from acclimate.settings import filled
-from acclimate.training import method as collectives
-from acclimate.training.method import (
-    Batch,
-    Method,
-    Metrics,
-    Stream,
-    full_precision,
-    projector,
-    projector_width,
-    spread,
-)
-from acclimate.training.stage import Situation
-from acclimate.training.trained_stage import Contrastive
+from acclimate.training.methods import Batch, Method, Metrics, gather, local_rows, projector, spread
+from acclimate.training.stage import Contrastive, Situation, Stream
 
-LARGE_CROPS = 2
-
-
-def _usual_prototypes(classes: int) -> int:
-    return min(3000, max(30, 10 * classes))
-
-
-class SwAVConfig(Contrastive):
-    prototypes: int | None = Field(None, ge=2)
-    local_crops: int | None = Field(None, ge=0)
-    temperature: float = Field(0.1, gt=0)
-    epsilon: float = Field(0.03, ge=0.015)  # exp(1 / epsilon) must fit in float32
-    sinkhorn_iterations: int = Field(3, ge=1)
-    projection: int = Field(128, ge=2)
-    freeze_prototypes: float = Field(0.02, ge=0, le=1)
-    queue: int = Field(0, ge=0)
-    queue_start: float = Field(0.1, ge=0, le=1)
-
-    def build(self, model: Network, domains: Domains) -> Method:
-        return SwAV(model, self)
-
-    def with_defaults(self, situation: Situation) -> Self:
-        return filled(
-            super().with_defaults(situation),
-            prototypes=_usual_prototypes(situation.profile.classes),
-            local_crops=situation.habits.local_crops,
-        )
-
-    def passes(self, learning: int) -> float:
-        return learning * (LARGE_CROPS + 0.3 * (self.local_crops or 0))
+LARGE_CROPS: tuple[View, ...] = ("contrastive", "contrastive")
+"""The views that get codes. Any local crops follow them."""
 
 
 @torch.no_grad()
@@ -82,36 +41,53 @@ def swapped_prediction_loss(
 
 
 class SwAV(Method):
-    queue: Tensor
+    class Config(Contrastive):
+        prototypes: int | None = Field(None, ge=2)
+        local_crops: int | None = Field(None, ge=0)
+        temperature: float = Field(0.1, gt=0)
+        epsilon: float = Field(0.03, ge=0.015)  # exp(1 / epsilon) must fit in float32.
+        sinkhorn_iterations: int = Field(3, ge=1)
+        projection: int = Field(128, ge=2)
+        freeze_prototypes: float = Field(0.02, ge=0, le=1)
+        queue: int = Field(0, ge=0)
+        queue_start: float = Field(0.1, ge=0, le=1)
 
-    def __init__(self, model: Network, config: SwAVConfig) -> None:
-        super().__init__(model)
-        self.config = config
-        self.projector = projector(model.width, projector_width(model.width), config.projection)
-        count = config.prototypes or _usual_prototypes(len(model.classes))
-        self.prototypes = nn.Parameter(F.normalize(torch.randn(count, config.projection)))
-        # Holds every rank's rows, so all ranks agree and one checkpoint restores them all.
-        self.register_buffer("queue", torch.zeros(LARGE_CROPS, config.queue, config.projection))
+        def streams(self) -> dict[str, Stream]:
+            local: list[View] = ["local"] * (self.local_crops or 0)
+            return {"unlabelled": Stream(self.pool, self.batch, (*LARGE_CROPS, *local))}
 
-    def streams(self) -> dict[str, Stream]:
-        views: list[View] = ["contrastive"] * LARGE_CROPS
-        views += ["local"] * (self.config.local_crops or 0)
-        return {"unlabelled": Stream(self.config.pool, self.config.batch, tuple(views))}
+        def with_defaults(self, situation: Situation) -> Self:
+            prototypes = min(3000, max(30, 10 * situation.profile.classes))
+            stage = super().with_defaults(situation)
+            return filled(stage, prototypes=prototypes, local_crops=situation.traits.local_crops)
+
+        def passes(self, learning: int) -> float:
+            return learning * (len(LARGE_CROPS) + 0.3 * (self.local_crops or 0))
+
+    config: Config
+
+    def setup(self) -> None:
+        config = self.config
+        assert config.prototypes is not None, "the recipe is not resolved"
+        self.projector = projector(self.model.width, config.projection)
+        prototypes = torch.randn(config.prototypes, config.projection)
+        self.prototypes = nn.Parameter(F.normalize(prototypes))
+        # It holds every rank's rows, so all ranks agree and one checkpoint restores them all.
+        self.queue = nn.Buffer(torch.zeros(len(LARGE_CROPS), config.queue, config.projection))
 
     def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        crops = batch.views["unlabelled"]
-        by_size = [group for group in (crops[:LARGE_CROPS], crops[LARGE_CROPS:]) if group]
+        crops, large = batch.views["unlabelled"], len(LARGE_CROPS)
+        by_size = [group for group in (crops[:large], crops[large:]) if group]
         features = torch.cat([self.model.embed(torch.cat(group)) for group in by_size])
-        projections = self.projector(features)
-        with full_precision(features):
-            embeddings = F.normalize(projections.float()).chunk(len(crops))
+        embeddings = F.normalize(self.projector(features).float()).chunk(len(crops))
+        with torch.autocast(features.device.type, enabled=False):
             prototypes = F.normalize(self.prototypes)
             if batch.progress < self.config.freeze_prototypes:
                 # A zero gradient, not a missing one, which DDP would wait for.
                 prototypes = prototypes.detach() + 0 * prototypes
             codes = [
                 self._codes(crop, embeddings[crop], prototypes, batch.progress)
-                for crop in range(LARGE_CROPS)
+                for crop in range(large)
             ]
             scores = [embedding @ prototypes.T for embedding in embeddings]
             loss = swapped_prediction_loss(scores, codes, self.config.temperature)
@@ -120,12 +96,11 @@ class SwAV(Method):
 
     @torch.no_grad()
     def _codes(self, crop: int, embedding: Tensor, prototypes: Tensor, progress: float) -> Tensor:
-        config, current = self.config, collectives.gather(embedding)
+        """Return a large crop's codes, balanced over all ranks and the filled part of the queue."""
+        config, current = self.config, gather(embedding)
         with_queue = torch.cat([current, self.queue[crop]])
         self.queue[crop] = with_queue[: config.queue]
-        queued = (
-            round(progress * config.length) * len(current) if progress >= config.queue_start else 0
-        )
-        rows = with_queue[: len(current) + queued]
+        earlier_steps = round(progress * config.length) if progress >= config.queue_start else 0
+        rows = with_queue[: (1 + earlier_steps) * len(current)]
         codes = sinkhorn(rows @ prototypes.T, config.epsilon, config.sinkhorn_iterations)
-        return collectives.own_rows(codes[: len(current)])
+        return local_rows(codes[: len(current)])
