@@ -37,8 +37,8 @@ class ReadingFlags:
         label_column: The column of a table that holds the labels.
         id_column: The column of a table that names each item in the outputs.
         group_column: The column that names each item's site, subject or batch. Not a feature.
-        time_column: Validate on later rows than are learnt from. With --id-column, the rows of
-            each id are read as one time series.
+        time_column: Validate on later rows than are learnt from. With an --id-column whose ids
+            repeat, the rows of each id are read as one time series.
         weight_column: The column of the source that says how much each row counts.
         text_column: A column of a table that holds free text. May be repeated.
         drop: A column of a table not to learn from. May be repeated.
