@@ -64,9 +64,6 @@ class ReadingFlags:
     rename_label: Renamings = None
 
 
-READING = ReadingFlags.__annotations__
-
-
 class EncoderFlags:
     """Which encoder is used.
 

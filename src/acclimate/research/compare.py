@@ -34,11 +34,10 @@ from acclimate.research.experiment import (
     write_tables,
 )
 from acclimate.settings import suggestion
-from acclimate.training.methods.fixmatch import FixMatchConfig
+from acclimate.training.methods.fixmatch import FixMatch
 from acclimate.training.recipe import Recipe
 from acclimate.training.solved_stages import fit_logistic
-from acclimate.training.stage import SOLVER_SOURCE_SAMPLE, Stage, source_sample
-from acclimate.training.trained_stage import Contrastive
+from acclimate.training.stage import SOLVER_SOURCE_SAMPLE, Contrastive, Stage
 
 ORACLE_FOLDS = 5
 VIEWS = ("tuned", "paper")
@@ -82,7 +81,7 @@ def tabulate(results: pd.DataFrame) -> dict[str, pd.DataFrame]:
 def variants(recipe: Recipe, ablation: bool) -> dict[str, Stages]:
     """All are cut from one STOC recipe, so they share its network, views and lengths."""
     match recipe.stages:
-        case (Contrastive() as pretrain, FixMatchConfig() as self_train):
+        case (Contrastive() as pretrain, FixMatch.Config() as self_train):
             # The same labelled batches, so that only the unlabelled loss tells the two apart.
             shared = self_train.model_dump(include={"steps", "batch_size", "learning_rate"})
             supervised = recipe.baseline[-1].model_copy(update=shared | {"name": "train"})
@@ -103,7 +102,7 @@ def _tuned(stages: Stages, settings: dict[str, float]) -> Stages:
 
 def _probes(model: Model, domains: Domains, test: Items) -> Cell:
     """Two linear heads on the frozen encoder, both scored on the test items."""
-    source, classes = source_sample(domains.source, SOLVER_SOURCE_SAMPLE, 0), len(model.classes)
+    source, classes = domains.source.sampled(SOLVER_SOURCE_SAMPLE, 0), len(model.classes)
     head = fit_logistic(labelled_features(model.encoder.embed(source.pool), source.labels, classes))
     seen = features_of(model, test)
     truth = class_numbers(test.known_labels[seen.positions], model.classes)

@@ -11,10 +11,10 @@ from acclimate.console import say
 from acclimate.data.items import Items
 from acclimate.deploy.evaluate import score
 from acclimate.modalities.reading import read, read_dataset
-from acclimate.pipeline.fit import Runner
 from acclimate.pipeline.job import Job, resolve, run_job
 from acclimate.research.demo_digits import mnist
 from acclimate.store.run import Run
+from acclimate.training.recipe import Runner
 
 DESCRIPTIONS = {
     "erm": "source labels only",

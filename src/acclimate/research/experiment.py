@@ -18,10 +18,9 @@ from acclimate.data.tables import write_csv
 from acclimate.errors import AcclimateError
 from acclimate.files import read_json, write_json, write_text
 from acclimate.models.model import Model
-from acclimate.pipeline.fit import Runner
 from acclimate.pipeline.job import MEMORY_REMEDY, Job, claimed, load_for
 from acclimate.store.run import Run
-from acclimate.training.recipe import Recipe, build_recipe
+from acclimate.training.recipe import Recipe, Runner, build_recipe
 from acclimate.training.stage import Stage
 
 Cell = dict[str, Any]

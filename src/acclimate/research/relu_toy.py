@@ -11,11 +11,10 @@ from acclimate.errors import CollapseError
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.models.model import Model
 from acclimate.models.networks.embedder import as_model, as_network
-from acclimate.pipeline.fit import Runner
 from acclimate.pipeline.job import Job, load_for
 from acclimate.research.theory import ShiftModel, sample_domains
 from acclimate.research.theory.study import Bars, Row, Study, seed_range, spreads
-from acclimate.training.recipe import Recipe, build_recipe
+from acclimate.training.recipe import Recipe, Runner, build_recipe
 from acclimate.training.stage import Stage
 
 POINTS, LABELS_WITHOUT_SHIFT = 2000, 100

@@ -20,7 +20,6 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.images import reader as images
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.models.model import Model
-from acclimate.pipeline.fit import Runner
 from acclimate.pipeline.job import Job, load_for, plan_only
 from acclimate.pipeline.transfer import for_new_task
 from acclimate.research.experiment import (
@@ -34,11 +33,10 @@ from acclimate.research.experiment import (
     summarise,
     write_tables,
 )
-from acclimate.training.methods.adversarial import AdversarialConfig
-from acclimate.training.recipe import Recipe
+from acclimate.training.methods.adversarial import Adversarial
+from acclimate.training.recipe import Recipe, Runner
 from acclimate.training.solved_stages import PseudoLabelConfig
-from acclimate.training.stage import Stage
-from acclimate.training.trained_stage import Training
+from acclimate.training.stage import Stage, Training
 
 SHRUNK_SIDE = 32
 LABELS = "labels a class"
@@ -124,7 +122,7 @@ def _scaled(stage: Stage, scale: float) -> Stage:
 def _cell_stages(recipe: Recipe, training: str, percent: float, grid: Grid) -> tuple[Stage, ...]:
     """`recipe` is resolved for the largest percent."""
     match recipe.stages:
-        case (*teacher, PseudoLabelConfig() as label, AdversarialConfig() as student):
+        case (*teacher, PseudoLabelConfig() as label, Adversarial.Config() as student):
             pass
         case _:
             raise AcclimateError(
