@@ -6,11 +6,13 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends libgomp1 \
     && rm -rf /var/lib/apt/lists/*
 
-# Add "text", "sound" or "dinov2" for a run that uses them.
+# "serve" is enough for a table. Add "torch", "text", "sound" or "dinov2" for a run with a network.
 ARG EXTRAS=serve
 # The default build of torch brings several gigabytes of GPU libraries.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch torchvision
+RUN if [ "$EXTRAS" != serve ]; then \
+        pip install --no-cache-dir --index-url "$TORCH_INDEX" torch torchvision; \
+    fi
 
 COPY pyproject.toml README.md LICENSE /source/
 COPY src /source/src

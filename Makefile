@@ -2,13 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo docs site test test-lowest test-install lint
+.PHONY: demo docs site test test-bare test-lowest test-install lint
 
 demo: $(VENV)/installed-all
 	$(BIN)/acclimate demo
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# The tables' tests after a plain `pip install .`, which must have no PyTorch and stay small.
+test-bare:
+	$(PYTHON) -m venv --clear $(VENV)-bare
+	$(VENV)-bare/bin/pip install --quiet --no-compile .
+	$(VENV)-bare/bin/python tests/installed.py --bare
+	$(VENV)-bare/bin/pip install --quiet pytest hypothesis
+	$(VENV)-bare/bin/pytest -q tests/test_without_torch.py tests/modalities/tables \
+		tests/deploy/export/test_head_export.py
 
 # The suite with every declared dependency at its lower bound, in an environment of its own.
 test-lowest:

@@ -3,19 +3,22 @@
 Then export a user's pipeline for MLflow, and predict with nothing but the export's requirements.
 Each gets a fresh environment outside the checkout, with only the extras that the page names.
 It needs uv, git and a package index, so pytest leaves it alone: run `make test-install`.
+
+With --bare it only checks the environment that runs it, for `make test-bare`.
 """
 
+import importlib.metadata
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from manual_pages import steps
-
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGE = "acclimate[demo,onnx,serve]"
+PACKAGE = "acclimate[demo,serve]"
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+FOR_NETWORKS = {"torch", "torchvision", "timm", "tokenizers", "huggingface-hub", "onnxscript"}
+MOST_MEGABYTES = 700
 
 CLEANING = "import numpy\n\ndef halved(X):\n    return numpy.divide(X, 2)\n"
 EXPORT = """
@@ -59,6 +62,8 @@ def programs_of(folder):
 
 
 def follow_tutorial(url, folder):
+    from manual_pages import steps  # A bare environment has no pytest.
+
     print(f"{PACKAGE} @ {url}", flush=True)
     folder.mkdir()
     programs = programs_of(folder)
@@ -89,7 +94,22 @@ def predict_with_mlflow(exporter, folder):
     print("  ok", flush=True)
 
 
-if __name__ == "__main__":
+def check_bare():
+    """The size is that of the packages' own files, without pip and without cached bytecode."""
+    sizes = {
+        one.name.lower().replace("_", "-"): sum(file.size or 0 for file in one.files)
+        for one in importlib.metadata.distributions()
+        if one.name not in ("pip", "setuptools")
+    }
+    megabytes = sum(sizes.values()) / 1e6
+    print(f"A bare install has {len(sizes)} packages, in {megabytes:.0f} MB.")
+    assert not FOR_NETWORKS & set(sizes), FOR_NETWORKS & set(sizes)
+    assert megabytes < MOST_MEGABYTES
+
+
+if __name__ == "__main__" and sys.argv[1:] == ["--bare"]:
+    check_bare()
+elif __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="acclimate-") as name:
         scratch = Path(name)
         uv("build", "--out-dir", scratch, folder=ROOT)  # The wheel is built from the sdist.

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, dataclass_transform
 
 import numpy as np
 
@@ -24,18 +24,23 @@ HEADS: "dict[str, type[Head]]" = {}
 """Every kind of head, by its name in model.json."""
 
 
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
 @dataclass(eq=False)
 class Head(ABC):
-    """Its fields are arrays, which are saved under their names. It is never changed once made."""
+    """Each subclass is a dataclass of arrays, which are saved under the names of its fields.
+
+    A head is never changed once made.
+    """
 
     kind: ClassVar[str]
     """Its name in model.json."""
     parts: "tuple[Head, ...]" = field(default=(), kw_only=True)
     """The heads that it builds on."""
 
-    def __init_subclass__(cls) -> None:
-        if "kind" in vars(cls):
-            HEADS[cls.kind] = cls
+    def __init_subclass__(cls, kind: str = "") -> None:
+        dataclass(cls, eq=False)
+        if kind:
+            cls.kind, HEADS[kind] = kind, cls
 
     def __post_init__(self) -> None:
         for name, value in own_values(self).items():
@@ -142,10 +147,7 @@ def compressed(deviations: Array) -> Array:
 # Linear heads
 
 
-@dataclass(eq=False)
-class Linear(Head):
-    kind = "plain"
-
+class Linear(Head, kind="plain"):
     weight: Array
     """(outputs, features)."""
     bias: Array
@@ -154,11 +156,8 @@ class Linear(Head):
         return features @ self.weight.T + self.bias
 
 
-@dataclass(eq=False)
-class BoundedLinear(Linear):
+class BoundedLinear(Linear, kind="linear"):
     """Clips each feature first, so that one wild cell has a bounded say."""
-
-    kind = "linear"
 
     low: Array
     high: Array
@@ -178,11 +177,8 @@ def on_log_scale(features: Array, units: Array) -> Array:
     return xp.where(units > 0, xp.asinh(features / (units + (units == 0))), features)
 
 
-@dataclass(eq=False)
-class LogScale(Head):
+class LogScale(Head, kind="log scale"):
     """Gives its part the quantities by their order of magnitude."""
-
-    kind = "log scale"
 
     units: Array
 
@@ -190,11 +186,8 @@ class LogScale(Head):
         return self.parts[0].scores(on_log_scale(features, self.units))
 
 
-@dataclass(eq=False)
-class Blend(Head):
+class Blend(Head, kind="blend"):
     """For numbers: a weighted sum of its parts' scores, with the features in new units first."""
-
-    kind = "blend"
 
     weights: Array = (1.0,)
     scales: Array | None = None
@@ -207,11 +200,8 @@ class Blend(Head):
         return sum(part.scores(features) * self.weights[n] for n, part in enumerate(self.parts))
 
 
-@dataclass(eq=False)
-class Mixture(Head):
+class Mixture(Head, kind="mixture"):
     """For classes: a weighted mean of its parts' probabilities, which is then recalibrated."""
-
-    kind = "mixture"
 
     weights: Array = (1.0,)
     scales: Array | None = None
@@ -238,11 +228,8 @@ def gate_inputs(features: Array, centre: Array, scale: Array) -> Array:
     return library(features).concat([deviations, abs(deviations)], axis=1)
 
 
-@dataclass(eq=False)
-class Gated(Head):
+class Gated(Head, kind="gated"):
     """A head for each group, mixed by its first part, which tells the group from the features."""
-
-    kind = "gated"
 
     centre: Array
     scale: Array
@@ -253,11 +240,8 @@ class Gated(Head):
         return sum(shares[:, n : n + 1] * head.scores(features) for n, head in enumerate(heads))
 
 
-@dataclass(eq=False)
-class OwnScores(Head):
+class OwnScores(Head, kind="own scores"):
     """Reads the scores of the user's estimator, which its encoder puts last among the features."""
-
-    kind = "own scores"
 
     outputs: Array
 
@@ -280,15 +264,12 @@ def kernel_basis(points: Array, landmarks: Array, sharpness: Array) -> Array:
     return xp.concat([points, xp.exp((points @ landmarks.T - 1) * sharpness)], axis=1)
 
 
-@dataclass(eq=False)
-class KernelHead(Head):
+class KernelHead(Head, kind="sphere"):
     """Projects onto a unit sphere, then scores linearly and by nearby landmarks.
 
     The landmarks let it follow class boundaries that a neighbour graph found, while still
     predicting each item on its own.
     """
-
-    kind = "sphere"
 
     rooted: Array
     centre: Array
@@ -330,11 +311,8 @@ def _squared_distances(points: Array, anchors: Array, products: Array) -> Array:
     return library(points).clip(squares, 0, None)
 
 
-@dataclass(eq=False)
-class GaussianProcessHead(Head):
+class GaussianProcessHead(Head, kind="taught"):
     """For classes. Its parts give the prior mean, and the anchors are the labelled items."""
-
-    kind = "taught"
 
     centre: Array
     scale: Array
@@ -384,11 +362,8 @@ def radial(points: Array, anchors: Array, sharpness: Array) -> Array:
     return library(points).exp(_squared_distances(points, anchors, points @ anchors.T) * -sharpness)
 
 
-@dataclass(eq=False)
-class ResidualHead(Head):
+class ResidualHead(Head, kind="residual"):
     """For numbers: the mean of a Gaussian process. The anchors are the labelled items."""
-
-    kind = "residual"
 
     prior: Array
     """The parts' weights before any label, from which a later update starts again."""
@@ -429,15 +404,12 @@ def gap(cosines: Array) -> Array:
     return xp.clip(xp.clip(xp.mean(cosines, axis=1), 1e-3, None) ** -2 - 1, 1e-6, None)
 
 
-@dataclass(eq=False)
-class Novelty(Head):
+class Novelty(Head, kind="novelty"):
     """Gives N scores from 0 to 1. Past a half, an item is of no known class.
 
     An item inherits the two signs of a known class, closeness and claims, from the landmarks
     around it. Far from every landmark it has only its own closeness to the class means.
     """
-
-    kind = "novelty"
 
     centre: Array
     scale: Array
@@ -464,11 +436,8 @@ class Novelty(Head):
         return (1 + xp.tanh(logits / 2)) / 2
 
 
-@dataclass(eq=False)
-class OpenSet(Head):
+class OpenSet(Head, kind="open-set"):
     """Its parts are a head and a `Novelty`, which takes its share of the probability."""
-
-    kind = "open-set"
 
     marker: Array
     """1 for the class (other), and 0 for the rest."""
@@ -498,11 +467,8 @@ def native_rows(
     return native
 
 
-@dataclass(eq=False)
-class Trees(Head):
+class Trees(Head, kind="lightgbm"):
     """A LightGBM model. With two classes it scores only the second, and the first's logit is 0."""
-
-    kind = "lightgbm"
 
     text: str
     outputs: Array
@@ -544,11 +510,8 @@ class Trees(Head):
         return TreeNodes(scored[np.arange(len(trees)) % len(scored)], *as_arrays(trees))
 
 
-@dataclass(eq=False)
-class TreeNodes(Head):
+class TreeNodes(Head, kind="nodes"):
     """Trees as arrays with an entry for each `Node`, for torch and for ONNX."""
-
-    kind = "nodes"
 
     outputs: Array
     """(trees, outputs), with a 1 for the output that each tree adds to."""
@@ -570,16 +533,13 @@ class TreeNodes(Head):
         return self.value[node] @ self.outputs
 
 
-@dataclass(eq=False)
-class TreeArrays(Head):
+class TreeArrays(Head, kind="trees"):
     """Trees as matrix products, which is also how format 1 stores them.
 
     A split tests one feature plus a weighted sum of 0/1 indicator features, which expresses sets
     of categories and the way that missing values go. A leaf is reached when every split on its
     path went its way, which is when `paths` (+1 for left, -1 for right) sums to `lefts`.
     """
-
-    kind = "trees"
 
     feature: Array
     """(trees, splits), counted from 1. Feature 0 is a constant, for splits on indicators alone."""

@@ -22,7 +22,7 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities import base
 from acclimate.modalities.tables import cells as read
 from acclimate.modalities.tables.cells import TableFormat
-from acclimate.modalities.tables.encoding import match_columns, numbers_of, read_cells
+from acclimate.modalities.tables.encoding import decode, match_columns, numbers_of, read_cells
 from acclimate.modalities.tables.learning import sources_format
 from acclimate.modalities.tables.learning import without_idle_dates as without_idle_dates
 from acclimate.models.formats import VECTOR_ENCODERS, Architecture, vector_flops
@@ -79,19 +79,14 @@ class TablePlanner(base.Planner[TableFormat]):
     why_frozen = "the columns can serve as features just as they are"
     default_seconds = 60
 
-    def fill_choices(
-        self, choices: base.C, dataset: Dataset, budget: Budget, trains: bool, has_model: bool
+    def choose_model(
+        self, choices: base.C, dataset: Dataset, budget: Budget, trains: bool
     ) -> tuple[base.C, list[str]]:
-        if has_model:
-            return choices, []
-        if choices.backbone not in (None, *VECTOR_ENCODERS):
+        choices = self.with_backbone(choices, trains)
+        if choices.backbone not in VECTOR_ENCODERS:
             raise AcclimateError(
                 f"The backbone {choices.backbone!r} takes images. Tables use 'mlp' or 'none'."
             )
-        if choices.image_size:
-            raise AcclimateError("--image-size does not apply to tables.")
-        choices = filled(choices, backbone="mlp" if trains else "none")
-        choices = choices.model_copy(update={"pretrained": False})
         return filled(choices, width=128, depth=2) if choices.backbone == "mlp" else choices, []
 
     def layout(self, choices: base.Choices, dataset: Dataset) -> TableFormat:
@@ -173,6 +168,13 @@ class TableColumns(base.NamedColumns[TableFormat]):
             found[column.name] = pd.Series(values)
         return found
 
+    def from_rows(self, rows: np.ndarray, layout: TableFormat) -> dict[str, pd.Series]:
+        cells = decode(rows, layout).select_dtypes(exclude="datetime")
+        words = (
+            cells.select_dtypes(exclude="number").replace("", "(empty)").fillna("(empty or new)")
+        )
+        return dict(cells.items()) | dict(words.items())
+
 
 def row_cells(frame: pd.DataFrame, position: int) -> list[tuple[str, str]]:
     """Return the names and the texts of one row's cells, for a person to read."""
@@ -208,20 +210,6 @@ class Tables(base.Modality[TableFormat]):
     def show(self, items: Items, position: int) -> base.Shown:
         assert isinstance(items.content, pd.DataFrame)
         return base.Shown(cells=row_cells(items.content, position))
-
-    def columns(self, rows: np.ndarray, layout: TableFormat) -> dict[str, pd.Series]:
-        found = {}
-        for column, span in layout.spans():
-            if column.dates:
-                continue  # Later data has later dates, which is no news.
-            block = rows[:, span]
-            if column.categories is not None:
-                names = np.array([name or "(empty)" for name in column.categories], object)
-                values = np.where(block.any(1), names[block.argmax(1)], "(empty or new)")
-            else:
-                values = np.where(column.flags_missing and block[:, 1] > 0, np.nan, block[:, 0])
-            found[column.name] = pd.Series(values)
-        return found
 
     def example(self, layout: TableFormat, reading: Reading) -> pd.DataFrame:
         return pd.DataFrame([layout.usual_row()])
