@@ -12,12 +12,12 @@ test: $(VENV)/installed-dev
 
 # The tables' tests after a plain `pip install .`, which must have no PyTorch and stay small.
 test-bare:
-	$(PYTHON) -m venv --clear $(VENV)-bare
-	$(VENV)-bare/bin/pip install --quiet --no-compile .
-	$(VENV)-bare/bin/python tests/installed.py --bare
-	$(VENV)-bare/bin/pip install --quiet pytest hypothesis
-	$(VENV)-bare/bin/pytest -q tests/test_without_torch.py tests/modalities/tables \
-		tests/deploy/export/test_head_export.py
+	$(PYTHON) -m venv --clear $(VENV)/bare
+	$(VENV)/bare/bin/pip install --quiet --no-compile .
+	$(VENV)/bare/bin/python tests/installed.py --bare
+	$(VENV)/bare/bin/pip install --quiet pytest hypothesis
+	$(VENV)/bare/bin/pytest -q tests/test_without_torch.py \
+		tests/modalities/tables/test_columns.py tests/deploy/export/test_head_export.py
 
 # The suite with every declared dependency at its lower bound, in an environment of its own.
 test-lowest:

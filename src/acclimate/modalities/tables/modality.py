@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from acclimate.compute import Budget, ItemCost
 from acclimate.data.changes import spelling_key
 from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import Array, Container, Table
@@ -26,6 +25,7 @@ from acclimate.modalities.tables.encoding import decode, match_columns, numbers_
 from acclimate.modalities.tables.learning import sources_format
 from acclimate.modalities.tables.learning import without_idle_dates as without_idle_dates
 from acclimate.models.formats import VECTOR_ENCODERS, Architecture, vector_flops
+from acclimate.models.networks.hardware import Budget, ItemCost
 from acclimate.settings import filled
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class TablePlanner(base.Planner[TableFormat]):
 
 class TableEncoders(base.Encoders[TableFormat]):
     def build(self, architecture: Architecture, layout: TableFormat) -> nn.Module:
-        from acclimate.models.networks.backbones import vector_encoder
+        from acclimate.models.networks.network import vector_encoder
 
         return vector_encoder(architecture, layout.shape[0])
 
