@@ -1,8 +1,7 @@
-"""What a way to adapt on fixed features must answer."""
+"""`Adapter`: a way to adapt on fixed features, and the reasons not to try one."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -13,6 +12,9 @@ MOST_OVERLAP = 0.1
 """Where classes overlap, a change in their priors and a displacement look the same, and look-alike
 items need not share a class. Only a correction that the priors alone explain is then safe."""
 NEGLIGIBLE = 0.01
+"""Of a loss of accuracy, or a share of the predictions."""
+SAMPLE = 3000
+"""The items of a domain from which an adapter measures it."""
 ONLY_PRIORS = "only the class shares seem to have changed, and correcting that would not pay"
 
 
@@ -41,7 +43,7 @@ class Diagnosis:
 
 
 def embedding_obstacle(diagnosis: Diagnosis) -> str | None:
-    """Why an encoder's features are best left as they are.
+    """Return why an encoder's features are best left as they are, or None.
 
     Overlap is no reason. Another camera or sensor displaces all the classes together, and where
     they overlap that does the most harm.
@@ -52,33 +54,28 @@ def embedding_obstacle(diagnosis: Diagnosis) -> str | None:
 
 
 def structure_obstacle(diagnosis: Diagnosis) -> str | None:
-    """Why a method that goes by the target's own structure is not worth its risk."""
+    """Return why going by the target's own structure is not worth the risk, or None."""
     if diagnosis.explained_by_priors < 1 and diagnosis.overlap > MOST_OVERLAP:
         return "the classes overlap too much for the target's own structure to be a safe guide"
     return embedding_obstacle(diagnosis)
 
 
-def needs_groups(_: Diagnosis) -> str:
-    """The obstacle to an adapter that only a win on held-out groups can vouch for."""
-    return "adapting did not clearly win on the source's held-out groups"
-
-
 class Adapter(ABC):
-    description: ClassVar[str]
+    description: str
     """Completes "the model adapted by ..."."""
 
     def suits(self, data: FeatureSet) -> bool:
-        """Whether it is a candidate at all for this kind of features."""
+        """Return whether it is a candidate at all for this kind of features."""
         return True
 
     @abstractmethod
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
-        """Why it is not worth trying. It completes "you get the source-only model because ..."."""
+        """Return why not to try it, to complete "you get the source-only model because ..."."""
 
     @abstractmethod
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
-        """A head that answers for each item by itself, so that it serves later items too."""
+        """Return a head that answers for each item by itself, and so serves later items too."""
 
     def preview(self, data: FeatureSet, source_only: Head) -> np.ndarray:
-        """Its predictions for the target, by a shorter way if it has one."""
+        """Return its predictions for the target, by a shorter way if it has one."""
         return data.predict(self.fit(data, source_only), data.target)

@@ -7,7 +7,7 @@ each domain is centred, and w' |C_target - C_source| w joins the penalty.
 import numpy as np
 from scipy import linalg
 
-from acclimate.adapters.base import Adapter, Diagnosis
+from acclimate.adapters.base import SAMPLE, Adapter, Diagnosis
 from acclimate.adapters.scaling import centring_obstacle
 from acclimate.models.heads import Head, Linear
 from acclimate.models.learners.base import FeatureSet
@@ -17,7 +17,6 @@ from acclimate.models.tasks.regression import as_regression
 COMPONENTS = 200
 INVARIANCE, PENALTY = 0.03, 1e-4
 """Both are for each row of the source, against a squared error in deviations of the label."""
-SAMPLE = 3000
 
 
 class InvariantRidge(Adapter):
@@ -38,16 +37,16 @@ class InvariantRidge(Adapter):
         axes = linalg.svd(both, full_matrices=False)[2][:COMPONENTS].T
         source, target = source @ axes, target @ axes
 
-        own = source.T @ source / len(source)
-        sizes, directions = linalg.eigh(target.T @ target / len(target) - own)
+        spread = source.T @ source / len(source)
+        sizes, directions = linalg.eigh(target.T @ target / len(target) - spread)
         difference = (directions * np.abs(sizes)) @ directions.T
         labels = as_regression(data.task).targets(data.labels)
         covariance = source.T @ (labels - labels.mean()) / len(source)
-        penalised = own + INVARIANCE * difference + PENALTY * np.eye(len(own))
+        penalised = spread + INVARIANCE * difference + PENALTY * np.eye(len(spread))
         penalised += self._view_penalty(data, axes / scaled.spread[:, None])
         weights = linalg.solve(penalised, covariance, assume_a="pos")
         # The penalty is there to choose a direction, and must not flatten the slope along it.
-        weights *= weights @ covariance / (weights @ own @ weights + 1e-12)
+        weights *= weights @ covariance / (weights @ spread @ weights + 1e-12)
         weights = axes @ weights / scaled.spread
         return Linear(weights[None], [labels.mean() - weights @ centre])
 
@@ -61,7 +60,7 @@ class ContrastiveRidge(InvariantRidge):
         return bool(data.views)
 
     def _view_penalty(self, data: FeatureSet, axes: np.ndarray) -> np.ndarray | float:
-        """Of the families that move items mostly in other directions than the label does."""
+        """Return that of the families which move items in other directions than the label does."""
         rows = (data.source[:SAMPLE] - data.source[:SAMPLE].mean(0)) @ axes
         labels = as_regression(data.task).targets(data.labels)[:SAMPLE]
         direction = rows.T @ (labels - labels.mean())

@@ -1,9 +1,9 @@
-"""Label-shift correction: the source-only model, with the target's class priors."""
+"""Adapters that reweight: by the target's class priors, or by likeness to the target's items."""
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from acclimate.adapters.base import NEGLIGIBLE, ONLY_PRIORS, Adapter, Diagnosis
+from acclimate.adapters.base import NEGLIGIBLE, ONLY_PRIORS, SAMPLE, Adapter, Diagnosis
 from acclimate.models.feature_space import FEWEST, measure_shift
 from acclimate.models.heads import Blend, Head, Mixture
 from acclimate.models.learners.base import FeatureSet
@@ -11,14 +11,22 @@ from acclimate.models.learners.linear import Standardised, ridge_weights
 from acclimate.models.priors import balance, likeliest_priors, priors_differ, resampled
 from acclimate.models.tasks.regression import as_regression
 
-# Label-shift correction: the source-only model, with the target's class priors.
-
-SAMPLE = 3000
 MOST_AT_STAKE = 0.015
+"""The accuracy that a correction of the priors may cost if they have not changed after all."""
+MOST_OUTSIDE = 0.2
+PENALTY, CORRECTION_SAMPLE = 100, 10_000
+"""Of the ridge regression that corrects the source-only model."""
+LARGEST_RESIDUAL = 0.9
+"""A quantile. Beyond it residuals are capped, so the correction is nearer a median than a mean."""
+HEAVIEST, EVEN_SHARE = 10, 1 / 6
+"""Weights are capped and mixed with even ones, or a few rows would decide everything."""
+
+
+# Label-shift correction: the source-only model, with the target's class priors.
 
 
 def explained_by_priors(data: FeatureSet, priors: np.ndarray) -> float:
-    """How much of the shift goes away, from 0 to 1, once the source has these class priors."""
+    """Return how much of the shift goes away, from 0 to 1, once the source has these priors."""
     if not data.shift.significant:
         return 1
     like = resampled(data.labels, priors, np.random.default_rng(data.seed))
@@ -28,7 +36,7 @@ def explained_by_priors(data: FeatureSet, priors: np.ndarray) -> float:
 
 
 def _hedged(probabilities: np.ndarray, odds: np.ndarray) -> np.ndarray:
-    """As much of a correction as would cost little accuracy if it were not needed at all.
+    """Return as much of a correction as would cost little accuracy if it were not needed.
 
     More of one class, and a population that has moved towards it, can look exactly alike. In the
     second case the model is still calibrated, so its own probabilities give the cost.
@@ -50,14 +58,14 @@ class ClassPriors(Adapter):
         return ONLY_PRIORS if diagnosis.changed_by_priors < NEGLIGIBLE else None
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
-        own, before = source_only.probabilities(data.target[:SAMPLE]), data.source_priors
+        on_target = source_only.probabilities(data.target[:SAMPLE])
         if data.stated_priors is not None:
-            balanced = balance(own, data.stated_priors, 1, iterations=100)
-            odds = np.median(np.log(balanced + 1e-30) - np.log(own + 1e-12), 0)
-        elif priors_differ(source_only.probabilities(data.sampled(SAMPLE // 3).source), own):
-            priors = likeliest_priors(own, before)
-            odds = np.log(priors / before.clip(1e-9) + 1e-9)
-            odds = _hedged(own, explained_by_priors(data, priors) * odds)
+            balanced = balance(on_target, data.stated_priors, 1, iterations=100)
+            odds = np.median(np.log(balanced + 1e-30) - np.log(on_target + 1e-12), 0)
+        elif priors_differ(source_only.probabilities(data.sampled(SAMPLE // 3).source), on_target):
+            priors = likeliest_priors(on_target, data.source_priors)
+            odds = np.log(priors / data.source_priors.clip(1e-9) + 1e-9)
+            odds = _hedged(on_target, explained_by_priors(data, priors) * odds)
         else:
             return source_only
         return Mixture(parts=(source_only,), log_odds=odds)
@@ -65,20 +73,11 @@ class ClassPriors(Adapter):
 
 # Importance weights: the source-only model, corrected where the source resembles the target.
 
-MOST_OUTSIDE = 0.2
-REGRESSION_SAMPLE = 10_000
-PENALTY = 100
-LARGEST_RESIDUAL = 0.9
-"""A quantile. Beyond it residuals are capped, so the correction is nearer a median than a mean."""
-WEIGHING_SAMPLE = 3000
-HEAVIEST, EVEN_SHARE = 10, 1 / 6
-"""Weights are capped and mixed with even ones, or a few rows would decide everything."""
-
 
 def importance_weights(data: FeatureSet, rows: np.ndarray) -> np.ndarray:
-    """How much likelier each of `rows` is in the target than in the source. Their mean is 1."""
-    sample = data.sampled(WEIGHING_SAMPLE)
-    scaled, target = Standardised.of(sample), data.target[:WEIGHING_SAMPLE]
+    """Return how much likelier each row is in the target than in the source, with a mean of 1."""
+    sample = data.sampled(SAMPLE)
+    scaled, target = Standardised.of(sample), data.target[:SAMPLE]
 
     def described(features: np.ndarray) -> np.ndarray:
         standard = scaled.apply(features)  # Absolute values expose a change in spread.
@@ -102,7 +101,7 @@ class ImportanceWeights(Adapter):
         return None
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
-        data, task = data.sampled(REGRESSION_SAMPLE), as_regression(data.task)
+        data, task = data.sampled(CORRECTION_SAMPLE), as_regression(data.task)
         scaled, weights = Standardised.of(data), importance_weights(data, data.source)
         residuals = task.targets(data.labels) - source_only.all_scores(data.source)[:, 0]
         if task.metric == "mae":

@@ -1,18 +1,20 @@
-"""Class shares under label shift."""
+"""Class priors under label shift: estimating the target's, and imposing them on predictions."""
 
 import numpy as np
 from scipy.optimize import nnls
 from scipy.special import ndtri
 
 LEAST_ALLOWANCE, ALLOWANCE_PER_DOUBT, MOST_ALLOWANCE = 0.02, 3, 0.25
+"""How far a classifier's mistakes alone may move its predicted priors, in total variation."""
 EM_ROUNDS, IMAGINED_SHARE = 100, 0.005
 FALSE_ALARMS = 0.005
+"""How often `priors_differ` may say yes of two samples from one domain."""
 
 
 def balance(
     probabilities: np.ndarray, priors: np.ndarray, strength: float, iterations: int = 20
 ) -> np.ndarray:
-    """Optimal-transport assignment with a soft marginal.
+    """Rescale probabilities towards `priors`, by optimal transport with a soft marginal.
 
     Strength 1 makes the columns average to `priors`; 0 changes nothing; in between, confident
     rows resist and uncertain ones give way.
@@ -27,39 +29,35 @@ def balance(
 
 
 def mixing_priors(class_means: np.ndarray, target_mean: np.ndarray) -> tuple[np.ndarray, float]:
-    """The mix of the class means that is nearest to the target's, and the squared distance left."""
+    """Return the mix of the class means nearest to the target's, and the squared distance left."""
     sum_to_one = 100 * max(float(np.abs(class_means).max()), float(np.abs(target_mean).max()), 1e-9)
     system = np.vstack([class_means.T, np.full(len(class_means), sum_to_one)])
-    priors, residual = nnls(
-        system, np.append(target_mean, sum_to_one), maxiter=50 * len(class_means)
-    )
+    wanted = np.append(target_mean, sum_to_one)
+    priors, residual = nnls(system, wanted, maxiter=50 * len(class_means))
     return priors, float(residual**2)
 
 
 def supported_priors(
     probabilities: np.ndarray, source_priors: np.ndarray, agreement: float
 ) -> np.ndarray:
-    """The target's class shares: the source's, until predictions differ by more than errors would.
+    """Return the source's priors, unless the predicted ones differ by more than errors explain.
 
-    A classifier's mistakes skew its predicted shares too, and balancing towards those would
+    A classifier's mistakes skew its predicted priors too, and balancing towards those would
     entrench them. The allowance grows with the doubt about the predictions.
     """
     count, classes = probabilities.shape
     predicted = np.bincount(probabilities.argmax(1), minlength=classes) / count
-    sampling_noise = 0.4 * np.sqrt(classes / count)
-    allowance = (
-        min(MOST_ALLOWANCE, LEAST_ALLOWANCE + ALLOWANCE_PER_DOUBT * (1 - agreement))
-        + sampling_noise
-    )
+    allowance = min(MOST_ALLOWANCE, LEAST_ALLOWANCE + ALLOWANCE_PER_DOUBT * (1 - agreement))
+    allowance += 0.4 * np.sqrt(classes / count)  # For sampling noise.
     distance = np.abs(predicted - source_priors).sum() / 2
     trust = np.clip(2 * (distance / allowance - 1), 0, 1)
     return np.asarray(trust * predicted + (1 - trust) * source_priors)
 
 
 def likeliest_priors(probabilities: np.ndarray, source_priors: np.ndarray) -> np.ndarray:
-    """EM on calibrated probabilities (Saerens et al. 2002), if only the shares have changed.
+    """Estimate the priors by EM (Saerens et al. 2002), if nothing else has changed.
 
-    A few imagined items with the source's shares hold the answer near those when the sample is
+    A few imagined items with the source's priors hold the answer near those when the sample is
     small, or the model too weak to tell.
     """
     count, classes = probabilities.shape
@@ -72,7 +70,7 @@ def likeliest_priors(probabilities: np.ndarray, source_priors: np.ndarray) -> np
 
 
 def resampled(labels: np.ndarray, priors: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """Positions of as many items as can have about these shares."""
+    """Return the positions of as many items as can have about these priors."""
     counts = np.bincount(labels, minlength=len(priors))
     wanted = np.where(counts > 0, priors, 0) + 1e-12
     common = (counts > 0) & (wanted >= wanted.max() / 10)
@@ -84,20 +82,20 @@ def resampled(labels: np.ndarray, priors: np.ndarray, generator: np.random.Gener
 
 
 def priors_differ(held_out: np.ndarray, target: np.ndarray) -> bool:
-    """Whether a model's mean probabilities differ between the domains by more than chance."""
+    """Return whether a model's mean probabilities differ between the domains beyond chance."""
     error = np.sqrt(held_out.var(0) * (1 / len(held_out) + 1 / len(target))) + 1e-9
     gaps = np.abs(held_out.mean(0) - target.mean(0)) / error
     return bool(gaps.max() > -ndtri(FALSE_ALARMS / 2 / len(gaps)))
 
 
 def class_overlap(held_out: np.ndarray, labels: np.ndarray, priors: np.ndarray) -> float:
-    """How often an item seems more like one other class than its own, from 0 to 0.5.
+    """Return how often an item seems more like one other class than its own, from 0 to 0.5.
 
     Unlike accuracy, it depends neither on the number of classes nor on how rare they are.
     """
     evidence = held_out / priors.clip(1e-9)
-    own = evidence[np.arange(len(labels)), labels][:, None]
-    ahead = ((evidence > own).sum(1) + ((evidence == own).sum(1) - 1) / 2) / (len(priors) - 1)
+    true = evidence[np.arange(len(labels)), labels][:, None]
+    ahead = ((evidence > true).sum(1) + ((evidence == true).sum(1) - 1) / 2) / (len(priors) - 1)
     counts = np.bincount(labels)
     # A class of a few items cannot be measured, so it counts for less.
     return float(np.average(ahead, weights=(np.minimum(counts, 10) / counts.clip(1))[labels]))

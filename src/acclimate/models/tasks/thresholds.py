@@ -1,36 +1,50 @@
-"""From which probability on to flag an item, for a given capacity or recall."""
+"""Thresholds for an operating point: which predictions to accept unseen, and which items to flag.
 
-from dataclasses import dataclass
+Each can be estimated from the model's own probabilities, or bounded by an audit's labels.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 from scipy.special import betaincinv, expit, logit
 
 from acclimate.models.tasks.metrics import Decision
 
-# From which confidence on predictions may be accepted unseen, for a given rate of errors.
-
 CONFIDENCE = 0.9
+"""Of every bound."""
 CANDIDATES = 100
+"""The number of thresholds that are tried."""
 SURPRISES = 0.1
-"""Of the allowed rate: errors that are expected however sure the model is."""
+"""The part of the allowed rate of errors that is expected however sure the model is."""
 NEVER = -1.0
 """The confidence of an item that always needs a person."""
+ROUNDING = 1e-6
+"""Saved probabilities have six digits, and runtimes differ by about as much."""
+SATURATED = 1e-4
+"""Within this of 0 or 1, six digits no longer tell items apart, though their odds still do."""
+
+
+# From which confidence on predictions may be accepted unseen, for a given rate of errors.
 
 
 @dataclass(frozen=True)
 class Sample:
-    """An audit: at random within each part."""
+    """An audit, which draws at random within each part of the items."""
 
     parts: np.ndarray
-    """One for every item."""
+    """The part of every item."""
     positions: np.ndarray
     wrong: np.ndarray
     """One for each of `positions`."""
 
 
 def error_chances(confidence: np.ndarray, accuracy: float | None) -> np.ndarray:
-    """A shifted model is too sure, so all its odds are scaled to fit the estimated `accuracy`."""
+    """Return each prediction's chance of being wrong.
+
+    A shifted model is too sure, so all its odds are scaled to fit the estimated `accuracy`.
+    """
     odds = logit(confidence.astype(np.float64).clip(1e-6, 1 - 1e-6))
     if accuracy is not None:
         wanted = np.clip(accuracy, 1e-4, 1 - 1e-4)
@@ -39,16 +53,14 @@ def error_chances(confidence: np.ndarray, accuracy: float | None) -> np.ndarray:
 
 
 def _candidates(confidence: np.ndarray) -> np.ndarray:
-    """Thresholds that accept ever more items."""
+    """Return thresholds that accept ever more items."""
     if not len(usable := confidence[confidence > NEVER]):
         return usable
     return np.unique(np.quantile(usable, np.linspace(0, 1, CANDIDATES + 1), method="lower"))[::-1]
 
 
-def _totals(
-    thresholds: np.ndarray, confidence: np.ndarray, values: np.ndarray | float = 1.0
-) -> np.ndarray:
-    """The sum of `values` over the items that each threshold accepts."""
+def _totals(thresholds: np.ndarray, confidence: np.ndarray, values: ArrayLike = 1.0) -> np.ndarray:
+    """Return the sum of `values` over the items that each threshold accepts."""
     first = np.searchsorted(-thresholds, -confidence)
     each = np.bincount(first, np.broadcast_to(values, first.shape), len(thresholds) + 1)
     return np.asarray(each.cumsum()[:-1], np.float64)
@@ -57,17 +69,28 @@ def _totals(
 def estimated_threshold(
     confidence: np.ndarray, chances: np.ndarray, max_error: float
 ) -> float | None:
-    """The lowest at which the expected share of errors is within `max_error`, if there is one."""
+    """Return the lowest threshold whose expected rate of errors is within `max_error`, if any."""
     thresholds = _candidates(confidence)
     fits = _totals(thresholds, confidence, chances) <= max_error * _totals(thresholds, confidence)
     return float(thresholds[fits][-1]) if fits.any() else None
 
 
-def _upper_bounds(sizes: np.ndarray, labelled: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """Of the error rate, from (parts, thresholds) counts. With one part it is Clopper-Pearson's.
+def _counts(thresholds: np.ndarray, confidence: np.ndarray, sample: Sample) -> np.ndarray:
+    """Return (3, parts, thresholds): the items accepted, the labelled ones and their errors."""
+    counts, labelled = [], confidence[sample.positions]
+    for part in np.unique(sample.parts):
+        drawn = sample.parts[sample.positions] == part
+        sizes = _totals(thresholds, confidence[sample.parts == part])
+        errors = _totals(thresholds, labelled[drawn], sample.wrong[drawn])
+        counts.append([sizes, _totals(thresholds, labelled[drawn]), errors])
+    return np.stack(counts, 1)
 
-    One error is imagined where a label stands for the most items (after Fay and Feuer 1997), and a
-    part without labels counts as all errors.
+
+def _upper_bounds(sizes: np.ndarray, labelled: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Return a bound on the error rate at each threshold, from (parts, thresholds) counts.
+
+    With one part it is Clopper-Pearson's. One error is imagined where a label stands for the most
+    items (after Fay and Feuer 1997), and a part without labels counts as all errors.
     """
     shares = sizes / sizes.sum(0).clip(1)
     heaviest = np.where(labelled > 0, sizes / labelled.clip(1), 0).argmax(0)
@@ -82,7 +105,7 @@ def _upper_bounds(sizes: np.ndarray, labelled: np.ndarray, errors: np.ndarray) -
 def _likeliest_pass(
     sizes: np.ndarray, labelled: np.ndarray, expected: np.ndarray, max_error: float
 ) -> int:
-    """The threshold that would still pass if the model were most wrong about its own errors."""
+    """Return the threshold that would still pass if the model were most wrong about its errors."""
     expected, start = expected + SURPRISES * max_error * labelled, len(sizes[0]) - 1
     for factor in np.geomspace(0.01, 1 / SURPRISES, 30):
         bounds = _upper_bounds(sizes, labelled, np.minimum(factor * expected, labelled))
@@ -95,7 +118,7 @@ def _likeliest_pass(
 def bounded_threshold(
     confidence: np.ndarray, chances: np.ndarray, sample: Sample, max_error: float
 ) -> float | None:
-    """The lowest at which the audit bounds the errors by `max_error`, if there is one.
+    """Return the lowest threshold at which the audit bounds the errors by `max_error`, if any.
 
     Thresholds are tested in a fixed order up to the first failure, which needs no correction for
     their number (Learn then Test; Angelopoulos et al. 2021). The order starts where a pass is
@@ -103,49 +126,29 @@ def bounded_threshold(
     """
     if not len(thresholds := _candidates(confidence)):
         return None
-    counts = []
-    for part in np.unique(sample.parts):
-        drawn = sample.parts[sample.positions] == part
-        own, labelled = sample.parts == part, sample.positions[drawn]
-        counts.append(
-            [
-                _totals(thresholds, confidence[own]),
-                _totals(thresholds, confidence[labelled]),
-                _totals(thresholds, confidence[labelled], chances[labelled]),
-                _totals(thresholds, confidence[labelled], sample.wrong[drawn]),
-            ]
-        )
-    sizes, labelled, expected, errors = np.stack(counts, 1)
+    sizes, labelled, errors = _counts(thresholds, confidence, sample)
+    expected = _counts(thresholds, confidence, replace(sample, wrong=chances[sample.positions]))[2]
     start = _likeliest_pass(sizes, labelled, expected, max_error)
     passed = np.logical_and.accumulate(_upper_bounds(sizes, labelled, errors)[start:] <= max_error)
     return float(thresholds[start:][passed][-1]) if passed.any() else None
 
 
 def fewest_labels(max_error: float) -> int:
-    """This many accepted items, all of them right, are the least that can show `max_error`."""
+    """Return the fewest accepted items that can show `max_error`, if all of them are right."""
     return int(np.ceil(np.log(1 - CONFIDENCE) / np.log(1 - max_error)))
 
 
 def bound_for(accepted: np.ndarray, sample: Sample) -> float:
-    """On the errors of a group of items that was chosen without looking at the audit's labels."""
-    parts, held = sample.parts, accepted[sample.positions]
-    sizes, labelled, errors = (
-        np.bincount(own, minlength=parts.max() + 1)[:, None]
-        for own in (
-            parts[accepted],
-            parts[sample.positions[held]],
-            parts[sample.positions[held & sample.wrong]],
-        )
-    )
-    return float(_upper_bounds(sizes, labelled, errors)[0])
+    """Return a bound on the errors of items that were chosen without seeing the audit's labels."""
+    return float(_upper_bounds(*_counts(np.ones(1), accepted * 1.0, sample))[0])
 
 
 def more_labels_needed(
     confidence: np.ndarray, chances: np.ndarray, sample: Sample | None, max_error: float
 ) -> int | None:
-    """To bound the errors of some group, if new labels go as `chances` expect and a little worse.
+    """Return how many more labels would bound the errors at some threshold, or None if none would.
 
-    None if labelling every item would not do.
+    The new labels are taken to go a little worse than `chances` expect.
     """
     if not len(thresholds := _candidates(confidence)):
         return None
@@ -165,19 +168,14 @@ def more_labels_needed(
 
 # From which probability on to flag an item, for a given capacity or recall.
 
-ROUNDING = 1e-6
-"""Saved probabilities have six digits, and runtimes differ by about as much."""
-SATURATED = 1e-4
-"""Within this of 0 or 1, six digits no longer tell items apart, though their odds still do."""
-
 
 def against_runner_up(probabilities: np.ndarray, positive: int) -> np.ndarray:
     """Return the probability of `positive` as if the likeliest other class were the only other.
 
     Where float32 rounds a probability to 1, it still holds the small probability of that class.
     """
-    own = probabilities[:, positive].astype(np.float64)
-    return np.asarray(own / (own + np.delete(probabilities, positive, 1).max(1)))
+    chances = probabilities[:, positive].astype(np.float64)
+    return np.asarray(chances / (chances + np.delete(probabilities, positive, 1).max(1)))
 
 
 def decision_at(threshold: float, positive: int, classes: int) -> Decision:
@@ -198,7 +196,7 @@ def _noise(score: float) -> float:
 
 
 def _just_below(scores: np.ndarray, lowest: float) -> float:
-    """A short number that flags the same of these items as `lowest` does, however they round."""
+    """Return a short number that flags the same items as `lowest` does, however they round."""
     following = scores[scores < lowest - _noise(lowest)].max(initial=0)
     middle, room = (lowest + following) / 2, (lowest - following) / 4
     shortened = (float(f"{middle:.{digits}g}") for digits in range(2, 18))
@@ -213,7 +211,7 @@ def threshold_for_share(scores: np.ndarray, share: float) -> float:
 
 
 def threshold_for_recall(scores: np.ndarray, chances: np.ndarray, recall: float) -> float:
-    """The highest that is expected to find this share of the positives."""
+    """Return the highest threshold that is expected to find this share of the positives."""
     order = np.argsort(-scores)
     found = chances[order].cumsum()
     return _just_below(scores, scores[order[np.searchsorted(found, recall * found[-1])]])
@@ -222,7 +220,7 @@ def threshold_for_recall(scores: np.ndarray, chances: np.ndarray, recall: float)
 def bounded_recall_threshold(
     scores: np.ndarray, positives: np.ndarray, weights: np.ndarray, recall: float
 ) -> float | None:
-    """The highest at which an audit's `positives` bound the recall from below, if there is one.
+    """Return the highest threshold at which an audit's `positives` bound the recall, if any.
 
     Each stands for `weights` items, and together they count as their effective number (Kish 1965).
     With equal weights this is Clopper-Pearson's bound. Recall only falls as the threshold rises, so
@@ -237,5 +235,5 @@ def bounded_recall_threshold(
 
 
 def fewest_positives(recall: float) -> int:
-    """This many, all of them flagged, are the least that can show `recall`."""
-    return int(np.ceil(np.log(1 - CONFIDENCE) / np.log(recall)))
+    """Return the fewest positives that can show `recall`, if all of them are flagged."""
+    return fewest_labels(1 - recall)

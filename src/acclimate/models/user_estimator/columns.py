@@ -1,7 +1,12 @@
-"""Items in the form that the user's estimator takes: each column as it was when it was fitted."""
+"""Items in the form that the user's estimator takes: each column as it was when it was fitted.
+
+A CSV file does not say whether 12 was a number, a text or a pandas category when the estimator was
+fitted. The estimator's own encoders and boosters do. So the first part of this module asks them,
+the second holds the answer as an `InputForm` that converts any input, and the third chooses it.
+"""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -19,9 +24,15 @@ from acclimate.data.numbers import read_numbers
 from acclimate.data.tables import find_column
 from acclimate.settings import Settings
 
-# Every object that an estimator holds.
-
+GAPS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"])
+"""What `pandas.read_csv` takes for a missing value, as it did when the estimator was fitted."""
+ROWS_TRIED = 2000
+FEWEST_ALIKE = 5
+"""A value that fewer rows share may be a name or an id, which a run must not keep."""
 _WITHOUT_PARTS = (str, bytes, int, float, np.generic, type, FunctionType, ModuleType)
+
+
+# What a fitted estimator remembers about its columns: their names and their categories.
 
 
 def _held_by(part: Any) -> list[Any]:
@@ -53,14 +64,6 @@ def library_of(part: Any) -> str:
     return type(part).__module__.partition(".")[0]
 
 
-# What a fitted estimator remembers about its columns: their names and their categories.
-#
-# A CSV file does not say whether 12 was a number, a text or a pandas category when the estimator
-# was fitted. The estimator's own encoders and boosters do.
-
-ROWS_TRIED, NEW = 500, "a new category"
-
-
 @dataclass(frozen=True)
 class Learnt:
     values: list[Any] = field(default_factory=list)
@@ -83,14 +86,14 @@ def column_names(estimator: Any) -> list[str]:
     return list(getattr(estimator, "feature_names_in_", ()))
 
 
-def known_words(estimator: Any) -> set[str]:
-    """Return the categories that are text, of all of the estimator's encoders."""
-    lists = (values for part in parts_of(estimator) for values in _encoded_values(part))
-    return {value for values in lists for value in values if isinstance(value, str)}
-
-
 def _encoded_values(part: Any) -> list[Any]:
+    """Return each column's categories, if `part` is one of scikit-learn's encoders."""
     return list(getattr(part, "__dict__", {}).get("categories_", ()))
+
+
+def _of_encoder(names: Iterable[str], encoder: Any) -> dict[str, Learnt]:
+    named = zip(names, _encoded_values(encoder), strict=False)
+    return {name: Learnt(list(values)) for name, values in named}
 
 
 def _overlap(cells: pd.Series, categories: list[Any]) -> float:
@@ -103,73 +106,70 @@ def _overlap(cells: pd.Series, categories: list[Any]) -> float:
     return len(here & there) / max(1, len(here | there)) + 2 * is_no_number * bool(here & there)
 
 
-def _of_lightgbm(model: Any, columns: Mapping[str, pd.Series]) -> Iterator[tuple[str, Learnt]]:
+def _of_lightgbm(booster: Any, columns: Mapping[str, pd.Series]) -> dict[str, Learnt]:
     """LightGBM lists each Categorical's values in the columns' order, but not whose they are."""
-    booster = model.booster_
-    if not (lists := booster.pandas_categorical):
-        return
-    names = booster.feature_name()
+    lists, names = booster.pandas_categorical, booster.feature_name()
+    present = [name for name in names if name in columns]
+    if not lists or len(present) < len(lists):
+        return {}
     # It writes the range of a number or of an ordered category as [low:high].
     ranges = booster.model_to_string(1).partition("\nfeature_infos=")[2].split()[: len(names)]
     is_range = {name: text.startswith("[") for name, text in zip(names, ranges, strict=True)}
-    likelihood = {
-        name: max(_overlap(columns[name], values) for values in lists) - is_range[name] / 2
-        for name in names
-        if name in columns
-    }
-    chosen = sorted(likelihood, key=likelihood.__getitem__)[-len(lists) :]
-    if len(chosen) == len(lists):
-        for name, values in zip(sorted(chosen, key=names.index), lists, strict=True):
-            yield name, Learnt(values, True, is_range[name])
+
+    def likelihood(name: str) -> float:
+        return max(_overlap(columns[name], values) for values in lists) - is_range[name] / 2
+
+    chosen = sorted(sorted(present, key=likelihood)[-len(lists) :], key=names.index)
+    return {n: Learnt(values, True, is_range[n]) for n, values in zip(chosen, lists, strict=True)}
 
 
-def _of_xgboost(model: Any) -> Iterator[tuple[str, Learnt]]:
+def _of_xgboost(model: Any) -> dict[str, Learnt]:
     booster, stored = model.get_booster(), {}
     if model.feature_types or "c" not in (booster.feature_types or ()):
-        return  # A user who states the types gives the codes themselves.
+        return {}  # A user who states the types gives the codes themselves.
     if hasattr(booster, "get_categories"):  # From version 3.1.
         categories = booster.get_categories(export_to_arrow=True)
         stored = {} if categories.empty() else dict(categories.to_arrow())
-    for name, kind in zip(column_names(model), booster.feature_types, strict=False):
-        if kind == "c":
-            yield name, Learnt(stored[name].to_pylist() if name in stored else [], True)
+    kinds = zip(column_names(model), booster.feature_types, strict=False)
+    coded = [name for name, kind in kinds if kind == "c"]
+    return {
+        name: Learnt(stored[name].to_pylist() if name in stored else [], True) for name in coded
+    }
 
 
-def _of_catboost(model: Any, columns: Mapping[str, pd.Series]) -> Iterator[tuple[str, Learnt]]:
+def _of_catboost(model: Any, columns: Mapping[str, pd.Series]) -> dict[str, Learnt]:
     """CatBoost keeps only hashes. It knows a code such as 007 if it treats it unlike a new one."""
-    names = column_names(model)
+    names, found = column_names(model), {}
     if not names or any(name not in columns for name in names) or model.get_text_feature_indices():
-        return
+        return {}
     coded = [names[place] for place in model.get_cat_feature_indices()]
     cells = {name: columns[name].head(ROWS_TRIED) for name in names}
     rows = pd.DataFrame({name: read_numbers(one).values for name, one in cells.items()})
-    rows[coded] = pd.DataFrame({name: list(map(str, cells[name])) for name in coded})
+    for name in coded:
+        rows[name] = list(map(str, cells[name]))
     for name in coded:
         some = rows[~rows[name].str.fullmatch(r"0|-?[1-9]\d*")]
-        tried = (model.predict(one, "RawFormulaVal") for one in (some, some.assign(**{name: NEW})))
-        if len(some) and not np.array_equal(*tried):
-            yield name, Learnt(list(some[name].unique()))
+        tried = some, some.assign(**{name: "a new category"})
+        if len(some) and not np.array_equal(*(model.predict(x, "RawFormulaVal") for x in tried)):
+            found[name] = Learnt(list(some[name].unique()))
+    return found
 
 
-def _of_part(part: Any, columns: Mapping[str, pd.Series]) -> Iterator[tuple[str, Learnt]]:
-    if hasattr(part, "steps"):  # An encoder after an imputer gets an array, without the names.
-        for (_, first), (_, second) in pairwise(part.steps):
-            if hasattr(first, "statistics_") and column_names(first):
-                named = zip(first.get_feature_names_out(), _encoded_values(second), strict=False)
-                yield from ((name, Learnt(list(values))) for name, values in named)
-    elif library_of(part) == "lightgbm" and hasattr(part, "booster_"):
-        yield from _of_lightgbm(part, columns)
-    elif library_of(part) == "xgboost" and hasattr(part, "_Booster"):
-        yield from _of_xgboost(part)
-    elif library_of(part) == "catboost":
-        yield from _of_catboost(part, columns)
-    elif str(getattr(part, "categorical_features", None)) == "from_dtype":
-        encoders = parts_of(getattr(part, "_preprocessor", None))  # Of HistGradientBoosting.
-        for name, learnt in (pair for one in encoders for pair in _of_part(one, columns)):
-            yield name, Learnt(learnt.values, True)
-    elif lists := _encoded_values(part):
-        named = zip(column_names(part), lists, strict=False)
-        yield from ((name, Learnt(list(values))) for name, values in named)
+def _of_part(part: Any, columns: Mapping[str, pd.Series]) -> dict[str, Learnt]:
+    if library_of(part) == "lightgbm" and hasattr(part, "booster_"):
+        return _of_lightgbm(part.booster_, columns)
+    if library_of(part) == "xgboost" and hasattr(part, "_Booster"):
+        return _of_xgboost(part)
+    if library_of(part) == "catboost":
+        return _of_catboost(part, columns)
+    if str(getattr(part, "categorical_features", None)) == "from_dtype":  # HistGradientBoosting.
+        encoded = learnt_categories(getattr(part, "_preprocessor", None), columns)
+        return {name: Learnt(one.values, True) for name, one in encoded.items() if one.values}
+    for (_, first), (_, second) in pairwise(getattr(part, "steps", ())):
+        # An encoder after an imputer gets an array, without the names.
+        if hasattr(first, "statistics_") and column_names(first) and _encoded_values(second):
+            return _of_encoder(first.get_feature_names_out(), second)
+    return _of_encoder(column_names(part), part) if _encoded_values(part) else {}
 
 
 def learnt_categories(estimator: Any, columns: Mapping[str, pd.Series]) -> dict[str, Learnt]:
@@ -181,23 +181,18 @@ def learnt_categories(estimator: Any, columns: Mapping[str, pd.Series]) -> dict[
         for prefix in ("remainder__", "")
         for spelling in (name.replace(" ", "_"), name)
     }
-    cells, found = {key: columns[name] for key, name in spelt.items()}, dict[str, Learnt]()
-    for part in parts_of(estimator):
-        if hasattr(part, "get_params"):
-            for key, learnt in _of_part(part, cells):
-                if key in spelt:
-                    found.setdefault(spelt[key], learnt)
+    cells, found = {key: columns[name] for key, name in spelt.items()}, dict[Any, Learnt]()
+    for part in (part for part in parts_of(estimator) if hasattr(part, "get_params")):
+        for key, learnt in _of_part(part, cells).items():
+            found.setdefault(spelt.get(key), learnt)
     return {name: found.get(name, Learnt()) for name in columns}
 
 
-# Items in the form that the user's estimator takes: each column as it was when it was fitted.
+# Converting items.
 
 Kind = Literal["number", "truth", "text", "category", "date", "interval", "other"]
 """Of a column's values. "category" is for a Categorical whose values are of no other kind."""
 Shape = Literal["frame", "matrix", "items"]
-GAPS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"])
-"""What `pandas.read_csv` takes for a missing value."""
-TYPICAL_ROWS, FEWEST_ALIKE = 2000, 5
 _TRUTHS = {"true": True, "false": False}
 _TRUTH_VALUES = _TRUTHS | {"1": True, "0": False}
 _KINDS: dict[str, Kind] = {
@@ -223,7 +218,7 @@ class Storage(Settings):
 
 
 def _is_as_typed(cells: pd.Series) -> bool:
-    """Files are read into this type. Any other column has the type that its owner gave it."""
+    """Return whether the cells came from a file. Any others have the type that the user gave."""
     return isinstance(cells.dtype, pd.StringDtype) and cells.dtype.na_value is pd.NA
 
 
@@ -232,7 +227,7 @@ def _is_categorical(cells: pd.Series) -> bool:
 
 
 def _table(items: Items) -> pd.DataFrame:
-    """With the columns that acclimate sets aside, since the estimator may read those too."""
+    """Return the items with the columns that acclimate sets aside, which the estimator may read."""
     table = items.content
     assert isinstance(table, pd.DataFrame)
     if (aside := items.margins.aside) is not None:
@@ -337,17 +332,16 @@ class InputForm(Settings):
         return pd.DataFrame({name: self._column(table[found[name]], name) for name in found})
 
     def of(self, items: Items) -> Any:
+        """Return what the estimator is called with: a table, a matrix, texts or files' names."""
         content = items.content
         if isinstance(content, list):
             return [_text_or_name(path, items.encoding) for path in content]
-        if self.shape == "items":
-            if isinstance(content, np.ndarray):
-                return content
-            cells = content[
-                find_column(content, next(iter(self.columns), "")) or content.columns[0]
-            ]
-            return cells.to_numpy(object, na_value="")
-        return self.typed(items).to_numpy() if self.shape == "matrix" else self.typed(items)
+        if self.shape != "items":
+            return self.typed(items).to_numpy() if self.shape == "matrix" else self.typed(items)
+        if isinstance(content, np.ndarray):
+            return content
+        name = find_column(content, next(iter(self.columns), "")) or content.columns[0]
+        return content[name].to_numpy(object, na_value="")
 
 
 def _found(table: pd.DataFrame, names: Collection[str]) -> dict[str, str]:
@@ -359,6 +353,9 @@ def _found(table: pd.DataFrame, names: Collection[str]) -> dict[str, str]:
 def _text_or_name(path: Path, encoding: str | None) -> str:
     is_text = path.suffix.lower() == ".txt"
     return path.read_text(encoding or "utf-8-sig", "replace") if is_text else str(path)
+
+
+# Choosing the form.
 
 
 def _kind_of(values: Any) -> Kind:
@@ -394,7 +391,6 @@ def _categorical_storage(cells: pd.Series, kind: Kind, learnt: Learnt) -> Storag
     """A booster's own categories come first, since it may go by their positions."""
     known = learnt.known
     typed = cells if _is_categorical(cells) else _converted(cells, kind, {}).astype("category")
-    # Values that few rows share may be names or ids, which a run must not keep.
     is_shared = len(typed.cat.categories) * FEWEST_ALIKE <= len(cells)
     if is_shared and not (learnt.is_categorical and known):
         known = list(typed.cat.categories)
@@ -436,17 +432,33 @@ def _for_boosters(form: InputForm, table: dict[str, pd.Series]) -> InputForm:
     return form.model_copy(update={"storage": storage})
 
 
+def _typical(cells: pd.Series, kind: Kind) -> str | float | None:
+    """Return a value for made-up example rows, or None if every value would give a row away."""
+    cells = cells.head(ROWS_TRIED)
+    if kind == "number":
+        numbers = pd.Series(read_numbers(cells).values)
+        # One of its common values if it can be, since the estimator may take them for categories.
+        middle = numbers.quantile(0.5, interpolation="lower")
+        median = middle if (numbers == middle).sum() >= FEWEST_ALIKE else numbers.median()
+        return float(median) if np.isfinite(median) else None
+    counts = cells[~cells.isin(GAPS)].value_counts()
+    is_common = kind != "other" and len(counts) and counts.iloc[0] >= FEWEST_ALIKE
+    return str(counts.index[0]) if is_common else None
+
+
 def likely_forms(estimator: Any, source: Items, is_fitted: bool) -> list[InputForm]:
-    """Likeliest first. An estimator without column names does not say which it wants."""
+    """Return the forms to try, likeliest first. An estimator does not always say which it wants."""
     if not isinstance(source.content, pd.DataFrame):
         return [InputForm(shape="items")]
-    table, words = _table(source), known_words(estimator)
+    table = _table(source)
     # LightGBM replaces the spaces in names, and wrappers around it pass its names on.
     spaced = {name.replace(" ", "_"): name for name in table} | {name: name for name in table}
     found = _found(table, [spaced.get(name, name) for name in column_names(estimator)])
     cells = {n: table[column] for n, column in (found or {n: n for n in source.content}).items()}
     learnt = learnt_categories(estimator, cells)
-    words |= {value for one in learnt.values() for value in one.values if isinstance(value, str)}
+    lists = [values for part in parts_of(estimator) for values in _encoded_values(part)]
+    lists += [one.values for one in learnt.values()]
+    words = {value for values in lists for value in values if isinstance(value, str)}
     stripped = {word.strip() for word in words}
     columns = {name: _kind(cells[name], learnt[name], stripped) for name in cells}
     storage = {n: _storage(cells[n], columns[n], learnt[n], is_fitted) for n in cells}
@@ -465,16 +477,3 @@ def likely_forms(estimator: Any, source: Items, is_fitted: bool) -> list[InputFo
         saw_names = any(hasattr(part, "feature_names_in_") for part in parts_of(estimator))
         return [*forms, matrix] if saw_names and not column_names(estimator) else [matrix, *forms]
     return forms
-
-
-def _typical(cells: pd.Series, kind: Kind) -> str | float | None:
-    cells = cells.head(TYPICAL_ROWS)
-    if kind == "number":
-        numbers = pd.Series(read_numbers(cells).values)
-        # One of its common values if it can be, since the estimator may take them for categories.
-        middle = numbers.quantile(0.5, interpolation="lower")
-        median = middle if (numbers == middle).sum() >= FEWEST_ALIKE else numbers.median()
-        return float(median) if np.isfinite(median) else None
-    counts = cells[~cells.isin(GAPS)].value_counts()
-    is_common = kind != "other" and len(counts) and counts.iloc[0] >= FEWEST_ALIKE
-    return str(counts.index[0]) if is_common else None

@@ -1,8 +1,13 @@
-"""A scikit-learn estimator of the user's, and its scores for items that it has not learnt from."""
+"""The user's scikit-learn estimator as the model to beat: calling it, and testing it fairly.
+
+It reads the user's columns, not acclimate's rows. Its scores are appended to the encoder's
+features, so that they are stored, monitored and built on by `update` like any others.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from itertools import chain, product
 from typing import Any
 
 import joblib
@@ -14,8 +19,13 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import _safe_indexing, indexable
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
+from acclimate.console import say
+from acclimate.data.dataset import Dataset
 from acclimate.data.items import Items
+from acclimate.data.label_files import same_class
+from acclimate.data.labels import class_name
 from acclimate.data.roles import weighted_sample
+from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 from acclimate.models.heads import logarithm, softmax
 from acclimate.models.learners.base import best_sharpness
@@ -23,13 +33,12 @@ from acclimate.models.model import Block, Encoder, Use
 from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.classification import Classification
 from acclimate.models.tasks.regression import Transform, as_regression
-from acclimate.models.user_estimator.columns import InputForm, library_of
+from acclimate.models.user_estimator.columns import InputForm, library_of, likely_forms
+from acclimate.models.user_estimator.storage import dumped, read_estimator
 from acclimate.settings import Settings
 
-# A scikit-learn estimator of the user's, and its scores for items that it has not learnt from.
-
 HARD_LABEL_LOGIT = 2.0
-"""Calibration rescales it."""
+"""For an estimator that gives only labels. Calibration rescales it."""
 TIE_BREAK = 1e-6
 """Keeps the estimator's own label in float32, and whatever the order of the classes."""
 
@@ -38,22 +47,18 @@ Fold = tuple[np.ndarray, np.ndarray]
 
 
 def check_estimator(estimator: Any, for_classes: bool = True) -> None:
+    """Refuse anything but an instance of a scikit-learn classifier, or of a regressor."""
     is_other_kind = is_regressor if for_classes else is_classifier
-    wanted = (
-        "classifier, such as LogisticRegression()" if for_classes else "regressor, such as Ridge()"
-    )
     # An unfitted StackingClassifier hides `predict`, which its class has.
-    owners = estimator, type(estimator)
-    is_model = all(
-        any(hasattr(owner, name) for owner in owners) for name in ("fit", "predict", "get_params")
-    )
-    if (
-        isinstance(estimator, type)
-        or not is_model
-        or (hasattr(estimator, "__sklearn_tags__") and is_other_kind(estimator))
-    ):
+    names = "fit", "predict", "get_params"
+    is_model = all(hasattr(estimator, name) or hasattr(type(estimator), name) for name in names)
+    is_model &= not isinstance(estimator, type)
+    if not is_model or (hasattr(estimator, "__sklearn_tags__") and is_other_kind(estimator)):
+        wanted = (
+            "classifier, such as LogisticRegression" if for_classes else "regressor, such as Ridge"
+        )
         raise AcclimateError(
-            f"estimator must be a scikit-learn {wanted}, and {estimator!r:.200} is not."
+            f"estimator must be a scikit-learn {wanted}(), and {estimator!r:.200} is not."
         )
 
 
@@ -68,9 +73,8 @@ def _unfitted(part: Any) -> Any:
     except RuntimeError:
         if isinstance(part, list | tuple):
             return type(part)(map(_unfitted, part))
-        return type(part)(
-            **{key: _unfitted(one) for key, one in part.get_params(deep=False).items()}
-        )
+        settings = part.get_params(deep=False)
+        return type(part)(**{key: _unfitted(one) for key, one in settings.items()})
 
 
 def is_fitted(estimator: Any) -> bool:
@@ -84,7 +88,11 @@ def is_fitted(estimator: Any) -> bool:
 
 
 def rows_of(X: Any, positions: np.ndarray) -> Any:
+    """Return those rows of a DataFrame, array, sparse matrix or list."""
     return _safe_indexing(indexable(X)[0], positions)
+
+
+# Calling the estimator.
 
 
 class Usage(Settings):
@@ -105,6 +113,8 @@ class Usage(Settings):
 
 @dataclass(frozen=True)
 class OwnEstimator:
+    """A fitted estimator, which answers in the scores that a head would give."""
+
     fitted: Any
     usage: Usage
 
@@ -127,11 +137,8 @@ class OwnEstimator:
         last = _last_step(self.fitted)
         value = getattr(last, "best_threshold_", getattr(last, "threshold", None))
         method = getattr(last, "response_method", None)
-        if not (
-            isinstance(value, float)
-            and method in ("auto", "predict_proba")
-            and hasattr(last, "predict_proba")
-        ):
+        is_of_probability = method in ("auto", "predict_proba") and hasattr(last, "predict_proba")
+        if not (isinstance(value, float) and is_of_probability):
             return None
         positive = getattr(last, "pos_label", None)
         place = self._places([last.classes_[1] if positive is None else positive])[0]
@@ -142,29 +149,29 @@ class OwnEstimator:
         return adopted(task, self.threshold)
 
     def _places(self, labels: Any) -> np.ndarray:
-        return pd.Index(self.usage.labels, dtype=object).get_indexer(
-            np.ravel(labels).astype(object)
-        )
+        """Return the position among the task's classes of each of the estimator's labels."""
+        known = pd.Index(self.usage.labels, dtype=object)
+        return known.get_indexer(np.ravel(labels).astype(object))
 
     def _logits(self, X: Any) -> np.ndarray:
-        """From the most that the estimator tells."""
-        fitted, own = self.fitted, None
+        """Return logits from the estimator's probabilities, or else its margins or its labels."""
+        fitted, found = self.fitted, None
         if hasattr(fitted, "classes_") and hasattr(fitted, "predict_proba"):
-            own = logarithm(np.asarray(fitted.predict_proba(X), np.float64))
+            found = logarithm(np.asarray(fitted.predict_proba(X), np.float64))
         elif hasattr(fitted, "classes_") and hasattr(fitted, "decision_function"):
-            own = np.asarray(fitted.decision_function(X), np.float64)
-            own = np.column_stack([np.zeros(len(own)), own]) if own.ndim == 1 else own
+            found = np.asarray(fitted.decision_function(X), np.float64)
+            found = np.column_stack([np.zeros(len(found)), found]) if found.ndim == 1 else found
         # Some score each pair of classes, not each class.
-        if own is None or own.shape[1] != len(fitted.classes_):
+        if found is None or found.shape[1] != len(fitted.classes_):
             return HARD_LABEL_LOGIT * np.eye(self.outputs)[self._places(fitted.predict(X))]
-        own = log_softmax(own, 1)
-        own[np.arange(len(own)), own.argmax(1)] += TIE_BREAK
-        logits = logarithm(np.zeros((len(own), self.outputs)))
-        logits[:, self._places(fitted.classes_)] = own
+        found = log_softmax(found, 1)
+        found[np.arange(len(found)), found.argmax(1)] += TIE_BREAK
+        logits = logarithm(np.zeros((len(found), self.outputs)))
+        logits[:, self._places(fitted.classes_)] = found
         return np.asarray(logits)
 
     def scores(self, X: Any) -> np.ndarray:
-        """(N, outputs), as a head would give them."""
+        """Return (N, outputs) scores for inputs in the estimator's own form."""
         if not self.usage.labels:
             return self.usage.scale.scores(np.reshape(self.fitted.predict(X), (-1, 1)))
         logits = self._logits(X)
@@ -196,117 +203,15 @@ def adopted(task: Task, threshold: tuple[int, float] | None) -> Task:
     return replace(task, decision=task.decision.model_copy(update=rule))
 
 
-def _losses(own: OwnEstimator, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    if own.usage.labels:
-        return np.asarray(np.square(softmax(scores) - np.eye(own.outputs)[labels]).sum(1))
-    return np.asarray(np.abs(scores[:, 0] - own.usage.scale.scores(labels)))
-
-
-def _in_own_terms(usage: Usage, labels: np.ndarray) -> np.ndarray:
-    return np.array(usage.labels)[labels] if usage.labels else labels
-
-
-def _fitted_clone(estimator: Any, X: Any, y: np.ndarray, weights: np.ndarray | None) -> Any:
-    """One that takes no weights learns from a sample that is drawn in proportion to them."""
-    fresh = _unfitted(estimator)
-    if weights is None:
-        return fresh.fit(X, y)
-    # A pipeline of imbalanced-learn changes the rows, but not their weights.
-    if has_fit_parameter(_last_step(fresh), "sample_weight") and library_of(fresh) != "imblearn":
-        step = f"{fresh.steps[-1][0]}__" if hasattr(fresh, "steps") else ""
-        return fresh.fit(X, y, **{f"{step}sample_weight": weights})
-    drawn = weighted_sample(weights, y if y.dtype.kind == "f" else pd.factorize(y)[0])
-    return fresh.fit(rows_of(X, drawn), y[drawn])
-
-
-def _cross_fitted(
-    own: OwnEstimator,
-    X: Any,
-    labels: np.ndarray,
-    folds: Sequence[Fold],
-    seen: np.ndarray,
-    weights: np.ndarray | None,
-) -> tuple[np.ndarray, float]:
-    """`seen` with clones' scores for the rows that they held out, and their loss on the others."""
-    scores, on_learnt, y = seen.copy(), [], _in_own_terms(own.usage, labels)
-    for rest, held in folds:
-        if own.usage.labels and len(np.unique(labels[rest])) < 2:
-            scores[held] = logarithm(np.eye(own.outputs)[labels[rest[0]]])
-            continue
-        some = None if weights is None else weights[rest]
-        partial = replace(own, fitted=_fitted_clone(own.fitted, rows_of(X, rest), y[rest], some))
-        scores[held] = partial.scores(rows_of(X, held))
-        if own.usage.was_fitted:
-            on_learnt.append(_losses(own, partial.scores(rows_of(X, rest)), labels[rest]).mean())
-    return scores, float(np.mean(on_learnt or 0))
-
-
-def _held_out(
-    own: OwnEstimator,
-    X: Any,
-    labels: np.ndarray,
-    folds: Sequence[Fold],
-    seen: np.ndarray,
-    weights: np.ndarray | None,
-) -> np.ndarray:
-    """A fitted estimator may have learnt from these rows, which flatters it, or from better ones.
-
-    Clones tell which: it has learnt from them if it does about as they do on their own rows.
-    """
-    if not own.usage.was_fitted:
-        return _cross_fitted(own, X, labels, folds, seen, weights)[0]
-    try:
-        scores, on_learnt = _cross_fitted(own, X, labels, folds, seen, weights)
-    except Exception:  # It need not be able to learn again.
-        return seen
-    as_it_is, on_new = (_losses(own, each, labels).mean() for each in (seen, scores))
-    return scores if abs(as_it_is - on_learnt) < (on_new - on_learnt) / 2 else seen
-
-
-def fit_own(
-    estimator: Any,
-    usage: Usage,
-    X: Any,
-    labels: np.ndarray,
-    folds: Sequence[Fold],
-    weights: np.ndarray | None = None,
-) -> tuple[OwnEstimator, np.ndarray]:
-    """With its held-out scores for `X`. The user's object is never changed."""
-    if not usage.was_fitted:
-        estimator = _fitted_clone(estimator, X, _in_own_terms(usage, labels), weights)
-    own = OwnEstimator(estimator, usage)
-    if usage.labels and not own.threshold:
-        differs = own.scores(X).argmax(1) != own._places(estimator.predict(X))
-        own = replace(own, usage=usage.model_copy(update={"overrules": bool(differs.any())}))
-    scores = _held_out(own, X, labels, folds, own.scores(X), weights)
-    if not usage.labels or hasattr(estimator, "predict_proba"):
-        return own, scores
-    sharpness = best_sharpness(softmax(scores), labels, np.ones(own.outputs), np.bincount(labels))
-    usage = own.usage.model_copy(update={"sharpness": sharpness})
-    return replace(own, usage=usage), log_softmax(sharpness * scores, 1)
-
-
-# Features that end in the scores of the user's estimator.
-#
-# It reads their own columns, not our rows. As features, its scores are stored, monitored and built
-# on by `update` like any others.
-
-
 class WithOwnScores(Encoder):
+    """An encoder whose features end in the estimator's scores."""
+
     own: OwnEstimator
 
     def __init__(self, inner: Encoder, own: OwnEstimator) -> None:
-        super().__init__(
-            inner.layout,
-            inner.architecture,
-            inner.width + own.outputs,
-            inner.columns,
-            inner.is_pretrained,
-            inner.is_cheap,
-            inner.is_unlearnt,
-            inner.runtime,
-        )
-        self._inner, self.own = inner, own
+        super().__init__(**{field.name: getattr(inner, field.name) for field in fields(Encoder)})
+        self._inner, self.own, self.class_vectors = inner, own, {}
+        self.width += own.outputs
 
     @property
     def inner(self) -> Encoder:
@@ -321,7 +226,7 @@ class WithOwnScores(Encoder):
     def encode(
         self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        waiting: deque[np.ndarray] = deque()
+        waiting: deque[np.ndarray] = deque()  # The inner encoder may read blocks ahead.
 
         def scored() -> Iterator[Block]:
             for block in parts:
@@ -331,3 +236,157 @@ class WithOwnScores(Encoder):
 
         for positions, features in self.inner.encode(scored(), count, use, done):
             yield positions, np.hstack([features, waiting.popleft()], dtype=np.float32)
+
+
+# Fitting it if need be, and scoring the source's items as if it had not learnt them.
+
+
+@dataclass(frozen=True)
+class _Source:
+    """The source in the estimator's own form."""
+
+    usage: Usage
+    X: Any
+    labels: np.ndarray
+    weights: np.ndarray | None
+
+    def select(self, rows: np.ndarray) -> "_Source":
+        weights = None if self.weights is None else self.weights[rows]
+        return _Source(self.usage, rows_of(self.X, rows), self.labels[rows], weights)
+
+    def fit_clone(self, estimator: Any) -> Any:
+        """One that takes no weights learns from a sample that is drawn in proportion to them."""
+        fresh = _unfitted(estimator)
+        y = np.array(self.usage.labels)[self.labels] if self.usage.labels else self.labels
+        if self.weights is None:
+            return fresh.fit(self.X, y)
+        # A pipeline of imbalanced-learn changes the rows, but not their weights.
+        if (
+            has_fit_parameter(_last_step(fresh), "sample_weight")
+            and library_of(fresh) != "imblearn"
+        ):
+            step = f"{fresh.steps[-1][0]}__" if hasattr(fresh, "steps") else ""
+            return fresh.fit(self.X, y, **{f"{step}sample_weight": self.weights})
+        drawn = weighted_sample(self.weights, y if y.dtype.kind == "f" else pd.factorize(y)[0])
+        return fresh.fit(rows_of(self.X, drawn), y[drawn])
+
+    def loss(self, scores: np.ndarray) -> float:
+        """Return the Brier score for classes, or the mean absolute error for numbers."""
+        if not self.usage.labels:
+            return float(np.abs(scores[:, 0] - self.usage.scale.scores(self.labels)).mean())
+        wanted = np.eye(scores.shape[1])[self.labels]
+        return float(np.square(softmax(scores) - wanted).sum(1).mean())
+
+
+def _held_out_scores(model: OwnEstimator, source: _Source, folds: Sequence[Fold]) -> np.ndarray:
+    """Return the scores of clones that were fitted without each fold, or the estimator's own.
+
+    One that came fitted may have learnt from these rows, which flatters it, or from better ones.
+    It has learnt from them if its loss is near that of the clones on their own training rows.
+    """
+    seen = model.scores(source.X)
+    scores, on_learnt = seen.copy(), []
+    try:
+        for rest, held in folds:
+            part = source.select(rest)
+            if model.usage.labels and len(np.unique(part.labels)) < 2:
+                scores[held] = logarithm(np.eye(model.outputs)[part.labels[0]])
+                continue
+            copy = replace(model, fitted=part.fit_clone(model.fitted))
+            scores[held] = copy.scores(rows_of(source.X, held))
+            on_learnt += [part.loss(copy.scores(part.X))] if model.usage.was_fitted else []
+    except Exception:
+        if not model.usage.was_fitted:
+            raise
+        return seen  # One that came fitted need not be able to learn again.
+    usual = np.mean(on_learnt or 0)
+    has_learnt = abs(source.loss(seen) - usual) < (source.loss(scores) - usual) / 2
+    return scores if has_learnt or not model.usage.was_fitted else seen
+
+
+def fit_own(
+    estimator: Any,
+    usage: Usage,
+    X: Any,
+    labels: np.ndarray,
+    folds: Sequence[Fold],
+    weights: np.ndarray | None = None,
+) -> tuple[OwnEstimator, np.ndarray]:
+    """Return the estimator, fitted, and its held-out scores. The user's object is never changed."""
+    source = _Source(usage, X, labels, weights)
+    model = OwnEstimator(estimator if usage.was_fitted else source.fit_clone(estimator), usage)
+    if usage.labels and not model.threshold:
+        differs = model.scores(X).argmax(1) != model._places(model.fitted.predict(X))
+        model = replace(model, usage=usage.model_copy(update={"overrules": bool(differs.any())}))
+    scores = _held_out_scores(model, source, folds)
+    if not usage.labels or hasattr(model.fitted, "predict_proba"):
+        return model, scores
+    sharpness = best_sharpness(softmax(scores), labels, np.ones(model.outputs), np.bincount(labels))
+    usage = model.usage.model_copy(update={"sharpness": sharpness})
+    return replace(model, usage=usage), log_softmax(sharpness * scores, 1)
+
+
+def with_held_out_scores(
+    dataset: Dataset, estimator: Any, usage: Usage, X: Any, folds: Sequence[Fold]
+) -> tuple[Dataset, OwnEstimator]:
+    """Return the dataset with the estimator's scores for its sources. `X` has their items."""
+    if not dataset.classes:
+        usage = usage.model_copy(update={"scale": as_regression(dataset.task).transform})
+    stated = [items.weights for items in dataset.sources if items.weights is not None]
+    weights = np.concatenate(stated) if stated else None
+    model, scores = fit_own(estimator, usage, X, dataset.labels, folds, weights)
+    parts = np.split(scores, np.cumsum([len(items) for items in dataset.sources])[:-1])
+    pairs = zip(dataset.sources, parts, strict=True)
+    return replace(dataset, sources=tuple(replace(s, own_scores=part) for s, part in pairs)), model
+
+
+def _namings(estimator: Any, dataset: Dataset) -> list[tuple[Any, ...]]:
+    """Return what the estimator may call each class. An unfitted one gets them as pandas would."""
+    classes = dataset.classes
+    if not classes or getattr(estimator, "classes_", None) is None:
+        are_whole = all(name.lstrip("-").isdecimal() and str(int(name)) == name for name in classes)
+        labels = tuple(map(int, classes) if are_whole else classes)
+        # XGBoost learns only classes that are numbered from 0.
+        numbered = labels if is_fitted(estimator) else tuple(range(len(classes)))
+        return list(dict.fromkeys([labels, numbered]))
+    theirs, renamed = np.asarray(estimator.classes_).tolist(), dataset.reading.renamed
+    found = {same_class(renamed(class_name(label)), list(classes)): label for label in theirs}
+    if None in found or len(found) < len(theirs):
+        raise AcclimateError(
+            f"Your estimator's classes are {listing(theirs, 10)}, but the source's are "
+            f"{listing(classes, 10)}. Write the source's labels as the estimator has them."
+        )
+    return [tuple(found.get(name, name) for name in classes)]
+
+
+def _joined(parts: list[Any]) -> Any:
+    if isinstance(parts[0], pd.DataFrame):
+        # Joining turns Categoricals into objects if one of them has a category of its own.
+        categorical = dict.fromkeys(parts[0].select_dtypes("category"), "category")
+        return pd.concat(parts, ignore_index=True).astype(categorical)
+    return list(chain(*parts)) if isinstance(parts[0], list) else np.concatenate(parts)
+
+
+def fit_user_estimator(
+    given: Any, dataset: Dataset, folds: Sequence[Fold]
+) -> tuple[Dataset, OwnEstimator]:
+    """Find the form in which an estimator, or a file's, takes the source, and test it there."""
+    estimator, errors = read_estimator(given), []
+    check_estimator(estimator, bool(dataset.classes))
+    was_fitted, namings = is_fitted(estimator), _namings(estimator, dataset)
+    say("Testing your estimator on the source.")
+    for labels, form in product(namings, likely_forms(estimator, dataset.sources[0], was_fitted)):
+        usage = Usage(labels=labels, form=form, was_fitted=was_fitted)
+        try:
+            X = _joined([*map(form.of, dataset.sources)])
+            dataset, model = with_held_out_scores(dataset, estimator, usage, X, folds)
+        except Exception as error:  # The user's code may raise anything.
+            errors.append(error)
+        else:
+            dumped(model.fitted)  # Refuse now what the run could not keep.
+            return dataset, model
+    raise AcclimateError(
+        f"Your estimator fails on {dataset.sources[0].name}: {errors[0]}\nIt gets the columns as "
+        "they are in the table, so put any preprocessing with it in a Pipeline, or give its "
+        "predictions with --baseline-predictions."
+    ) from errors[0]

@@ -1,4 +1,7 @@
-"""The user's estimator on disk. A run keeps it with skops, so opening one never unpickles."""
+"""The user's estimator on disk. A run keeps it with skops, so opening one never unpickles.
+
+Opening a file builds only trusted types, and checks their indices before anything is called.
+"""
 
 import copy
 import importlib
@@ -14,36 +17,43 @@ from typing import Any
 import joblib
 import numpy as np
 import pandas as pd
-from scipy.stats.distributions import rv_frozen
+from scipy import stats
 
 from acclimate.data.table_files import is_table_file
 from acclimate.errors import AcclimateError
 from acclimate.files import RESTORE
+from acclimate.models.user_estimator import index_checks
 from acclimate.models.user_estimator.columns import parts_of
-from acclimate.models.user_estimator.index_checks import (
-    Damaged,
-    check_lightgbm,
-    check_parts,
-    check_xgboost,
-)
 
-# A copy of an estimator that skops can store, although it holds pandas or SciPy objects.
-#
-# skops cannot write an Index, a Series or a SciPy distribution. It can write a call of a class, so
-# each such object is replaced by the call that builds it again. The result is an ordinary skops
-# file.
-
-CALLED = frozenset(
-    {
-        "builtins.dict",
-        "pandas.CategoricalDtype",
-        "pandas.DataFrame",
-        "pandas.Index",
-        "pandas.Series",
-        "pandas.api.types.pandas_dtype",
-    }
+TRUST = "ACCLIMATE_TRUSTED_MODULES"
+BOOSTERS = ("lightgbm", "xgboost", "catboost")
+"""Most of their classes hold the address of compiled code's memory, which a file must not set."""
+MODEL_LIBRARIES = ("sklearn", *BOOSTERS, "imblearn", "category_encoders")
+"""Their classes are trusted, but not their functions, some of which fetch or remove files."""
+SCORE_FUNCTIONS = ("sklearn.feature_selection.", "sklearn.metrics.")
+"""The exceptions to that."""
+TRUSTED_NAMES = re.compile(
+    r"""
+    # Plain data.
+    builtins\.(dict|NoneType|frozenset|object|range) | collections\.(OrderedDict|defaultdict)
+    | numpy\.(dtype|floating|integer|number) | pandas\.(_libs\.interval\.)?Interval
+    | pandas\.(CategoricalDtype|DataFrame|Index|Series|api\.types\.pandas_dtype)
+    # Functions that a transformer often holds. skops itself trusts the likes of log1p.
+    | numpy\.(array|asarray|clip|mean|nan_to_num|ravel|reshape|round) | functools\.partial
+    | scipy\._lib\.array_api_compat\.numpy\._aliases\.asarray
+    | sklearn\.utils\.validation\.check_array
+    # The compiled types that index_checks examines. No other compiled type is trusted.
+    | lightgbm\.basic\.Booster | xgboost\.core\.Booster | sklearn\.tree\._tree\.Tree
+    | sklearn\.neighbors\._(kd|ball)_tree\.\w+Tree | sklearn\.metrics\._dist_metrics\.\w+Distance64
+    | scipy\.interpolate\._bsplines\.BSpline | scipy\.sparse\._csr\.csr_(array|matrix)
+    """,
+    re.VERBOSE,
 )
-"""What the calls name, besides the distributions of `scipy.stats`."""
+_ELSEWHERE = "give its predictions with --baseline-predictions"
+
+
+# Writing. skops cannot write an Index, a Series or a SciPy distribution. It can write a call of a
+# class, so each such object is replaced by the call that builds it again.
 
 
 def _call(name: str, *arguments: Any) -> Any:
@@ -66,7 +76,7 @@ def _stand_in(part: Any) -> Any:
         return _call("pandas.CategoricalDtype", part.categories, part.ordered)
     if isinstance(part, pd.api.extensions.ExtensionDtype):
         return _call("pandas.api.types.pandas_dtype", str(part))
-    if isinstance(part, rv_frozen):
+    if isinstance(part, stats.distributions.rv_frozen):
         shapes, location, scale = part.dist._parse_args(*part.args, **part.kwds)
         scales = [scale] if hasattr(part, "pdf") else []  # A discrete one takes none.
         return _call(f"scipy.stats.{part.dist.name}", *shapes, location, *scales)
@@ -76,18 +86,18 @@ def _stand_in(part: Any) -> Any:
 
 
 def _is_misread_as_key(key: Any) -> bool:
-    """skops writes a key as text, from which False comes back as True."""
+    """Return whether skops would spoil a key. It writes text, and False comes back as True."""
     return isinstance(key, bool) or not isinstance(key, str | int | float | np.number)
 
 
-def _own_methods(part: Any) -> list[str]:
-    """HistGradientBoosting's early stopping leaves one among its attributes, which is a cycle."""
-    attributes = getattr(part, "__dict__", {}).items()
-    return [
-        name
-        for name, value in attributes
-        if getattr(value, "__self__", None) is part and value.__name__ == name
-    ]
+def _bound_methods(part: Any) -> list[str]:
+    """Return the attributes that are its own methods, which skops takes for a cycle.
+
+    HistGradientBoosting's early stopping leaves one.
+    """
+    held = getattr(part, "__dict__", {})
+    bound = [name for name, value in held.items() if getattr(value, "__self__", None) is part]
+    return [name for name in bound if held[name].__name__ == name]
 
 
 def storable(estimator: Any) -> Any:
@@ -99,64 +109,47 @@ def storable(estimator: Any) -> Any:
             stand_ins[id(part)] = stand_in
         return stand_in is not None
 
-    cyclic = [part for part in parts_of(estimator, is_replaced) if _own_methods(part)]
+    cyclic = [part for part in parts_of(estimator, is_replaced) if _bound_methods(part)]
     if not (stand_ins or cyclic):
         return estimator
     copies = dict(stand_ins)  # deepcopy takes what it finds here for an object's copy.
     copied = copy.deepcopy(estimator, copies)
     for part in cyclic:
-        for name in _own_methods(part):
+        for name in _bound_methods(part):
             delattr(copies[id(part)], name)
     return copied
 
 
-# The user's estimator on disk. A run keeps it with skops, so opening one never unpickles.
+def dumped(estimator: Any) -> bytes:
+    """Return the estimator as a skops file, or refuse one that could not be opened again."""
+    from skops.io import dumps  # It takes seconds to import.
 
-TRUST = "ACCLIMATE_TRUSTED_MODULES"
-MODEL_LIBRARIES = ("sklearn", "lightgbm", "xgboost", "catboost", "imblearn", "category_encoders")
-"""Their classes are trusted, but not their functions, some of which fetch or remove files."""
-BOOSTERS = ("lightgbm", "xgboost", "catboost")
-"""Most of their classes hold the address of compiled code's memory, which a file must not set."""
-NUMPY_TYPES = ("dtype", "floating", "integer", "number")
-NUMPY_FUNCTIONS = ("array", "asarray", "clip", "mean", "nan_to_num", "ravel", "reshape", "round")
-"""Those that a transformer often holds. skops itself trusts the likes of `log1p`."""
-PLAIN_TYPES = frozenset(
-    {
-        *CALLED,
-        *(f"builtins.{name}" for name in ("NoneType", "frozenset", "object", "range")),
-        "collections.OrderedDict",
-        "collections.defaultdict",
-        "functools.partial",
-        *(f"numpy.{name}" for name in (*NUMPY_TYPES, *NUMPY_FUNCTIONS)),
-        "pandas.Interval",
-        "pandas._libs.interval.Interval",
-        "scipy._lib.array_api_compat.numpy._aliases.asarray",
-        "scipy.interpolate._bsplines.BSpline",
-        "scipy.sparse._csr.csr_array",
-        "scipy.sparse._csr.csr_matrix",
-        "sklearn.utils.validation.check_array",
-    }
-)
-CHECKED_TYPES = re.compile(
-    r"lightgbm\.basic\.Booster|xgboost\.core\.Booster|sklearn\.tree\._tree\.Tree"
-    r"|sklearn\.neighbors\._(kd|ball)_tree\.\w+Tree|sklearn\.metrics\._dist_metrics\.\w+Distance64"
-)
-"""The compiled types that `index_checks` examines. No other compiled type is trusted."""
-SCORE_FUNCTIONS = ("sklearn.feature_selection.", "sklearn.metrics.")
-_ELSEWHERE = "give its predictions with --baseline-predictions"
+    try:
+        content = dumps(storable(estimator), compression=8)
+        if local := [one for one in named_types(content) if "<" in one]:
+            raise TypeError(f"{local[0]} has no name by which to find it again")
+        _opened(content, "Your estimator")
+    except AcclimateError:
+        raise
+    except Exception as error:  # From the estimator's own __reduce__, say.
+        raise AcclimateError(
+            f"skops cannot hold your estimator: {error}. Define its functions and classes at the "
+            f"top of a module, or {_ELSEWHERE}."
+        ) from error
+    return bytes(content)
+
+
+# Reading.
 
 
 def _is_trusted(name: str) -> bool:
-    """By where it is defined, since a trusted module's names include all that it imports."""
+    """Judge a name by where it is defined, since a module's names include all that it imports."""
     module, _, attribute = name.rpartition(".")
     package = module.partition(".")[0]
-    if package in os.environ.get(TRUST, "").replace(" ", "").split(","):
-        return True
-    if name in PLAIN_TYPES or CHECKED_TYPES.fullmatch(name):
+    by_user = os.environ.get(TRUST, "").replace(" ", "").split(",")
+    if package in by_user or TRUSTED_NAMES.fullmatch(name):
         return True
     if module == "scipy.stats":
-        from scipy import stats
-
         return isinstance(getattr(stats, attribute, None), stats.rv_continuous | stats.rv_discrete)
     if package not in MODEL_LIBRARIES or attribute.startswith("__") or "__main__" in module:
         return False
@@ -177,10 +170,11 @@ def _check_boosters(content: bytes) -> None:
 
     def check(node: dict[str, Any]) -> dict[str, Any]:
         if node.get("__class__") == "Booster" and node["__loader__"] != "TypeNode":
+            state = node["content"]["content"]
             if node["__module__"].startswith("lightgbm"):
-                check_lightgbm(json.loads(node["content"]["content"]["_handle"]["content"]))
+                index_checks.check_lightgbm(json.loads(state["_handle"]["content"]))
             elif node["__module__"].startswith("xgboost"):
-                check_xgboost(archive.read(node["content"]["content"]["handle"]["file"]))
+                index_checks.check_xgboost(archive.read(state["handle"]["file"]))
         return node
 
     json.loads(archive.read("schema.json"), object_hook=check)
@@ -205,35 +199,17 @@ def _opened(content: bytes, name: str) -> Any:
             f"{_ELSEWHERE}."
         )
     _check_boosters(content)
-    check_parts(estimator := loads(content, types))
+    index_checks.check_parts(estimator := loads(content, types))
     return estimator
 
 
-def dumped(estimator: Any) -> bytes:
-    """Only what can be opened again."""
-    from skops.io import dumps
-
-    try:
-        content = dumps(storable(estimator), compression=8)
-        if local := [one for one in named_types(content) if "<" in one]:
-            raise TypeError(f"{local[0]} has no name by which to find it again")
-        _opened(content, "Your estimator")
-    except AcclimateError:
-        raise
-    except Exception as error:  # From the estimator's own __reduce__, say.
-        raise AcclimateError(
-            f"skops cannot hold your estimator: {error}. Define its functions and classes at the "
-            f"top of a module, or {_ELSEWHERE}."
-        ) from error
-    return bytes(content)
-
-
 def loaded(content: bytes, name: str, remedy: str) -> Any:
+    """Return the estimator in a skops file, or refuse the file by its `name`."""
     try:
         return _opened(content, name)
     except AcclimateError:
         raise
-    except Damaged as error:
+    except index_checks.Damaged as error:
         raise AcclimateError(f"{name} is damaged: {error}. {RESTORE}") from error
     except ImportError as error:
         raise AcclimateError(f"{name} needs the module {error.name!r}. Install it.") from error
@@ -242,7 +218,7 @@ def loaded(content: bytes, name: str, remedy: str) -> Any:
 
 
 def read_estimator(given: Any) -> Any:
-    """`given` itself, or what is in the file that it names. Only here is a pickle ever opened."""
+    """Return `given` itself, or what is in the file that it names. Only here is a pickle opened."""
     if not isinstance(given, str | os.PathLike):
         return given
     if not (path := Path(given)).is_file():
@@ -253,9 +229,9 @@ def read_estimator(given: Any) -> Any:
     if is_table_file(path):
         raise AcclimateError(f"{path} is a table. For predictions, use --baseline-predictions.")
     try:
-        check_parts(estimator := joblib.load(path))
+        index_checks.check_parts(estimator := joblib.load(path))
         return estimator
-    except Damaged as error:
+    except index_checks.Damaged as error:
         raise AcclimateError(f"{path} is damaged: {error}. {remedy}") from error
     except (ImportError, AttributeError) as error:
         raise AcclimateError(
@@ -263,6 +239,5 @@ def read_estimator(given: Any) -> Any:
             f"PYTHONPATH, or {_ELSEWHERE}."
         ) from error
     except Exception as error:
-        raise AcclimateError(
-            f"Cannot open {path}: it is no skops or joblib file. {remedy}"
-        ) from error
+        problem = f"Cannot open {path}: it is no skops or joblib file."
+        raise AcclimateError(f"{problem} {remedy}") from error
