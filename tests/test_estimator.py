@@ -91,7 +91,7 @@ def test_nullable_labels_keep_their_type(dtype, kind):
 
 
 @pytest.mark.filterwarnings("ignore:Number of classes in training fold")
-def test_cross_val_predict_is_told_to_mark_the_target(capsys):
+def test_cross_val_predict_takes_the_marks_of_the_target(capsys):
     rows, labels = blobs([20, 20])
     domains = np.resize([0, 0, 0, -1], 40)
     given = AdaptiveClassifier(), rows, np.where(domains < 0, -1, labels)
@@ -100,8 +100,6 @@ def test_cross_val_predict_is_told_to_mark_the_target(capsys):
         *given, cv=2, method="predict_proba", params={"sample_domain": domains}
     )
     assert not marked[:, 0].any() and not capsys.readouterr().err
-    cross_val_predict(*given, cv=2, method="predict_proba")
-    assert "params={'sample_domain'" in capsys.readouterr().err
 
 
 class OnGpu(torch.Tensor):

@@ -7,7 +7,7 @@ from acclimate.errors import AcclimateError
 
 if TYPE_CHECKING:
     from acclimate.api import adapt, audit, check, compare, load, monitor, transfer, update
-    from acclimate.classifier import Classifier
+    from acclimate.classifier import Classifier, Predictor
     from acclimate.deploy.serve.command import serve
     from acclimate.estimator import AdaptiveClassifier, AdaptiveRegressor
 
@@ -16,6 +16,7 @@ __all__ = [
     "AdaptiveClassifier",
     "AdaptiveRegressor",
     "Classifier",
+    "Predictor",
     "adapt",
     "audit",
     "check",
@@ -30,6 +31,7 @@ _HOMES = {
     "AdaptiveClassifier": "estimator",
     "AdaptiveRegressor": "estimator",
     "Classifier": "classifier",
+    "Predictor": "classifier",
     "serve": "deploy.serve.command",
 }
 

@@ -1,4 +1,7 @@
-"""A finished run's model, ready to use."""
+"""`Predictor`: a finished run's model, as Python programs use it.
+
+Pickles name this module, so it keeps the class's first name.
+"""
 
 import html
 import io
@@ -14,70 +17,94 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from acclimate.console import say
 from acclimate.data.in_memory import is_one_row
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
+from acclimate.data.options import Reading
 from acclimate.data.tables import is_among, listing
+from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.operating_point import OperatingPoint, Rule, check_has_classes
-from acclimate.deploy.predictor import Predictor
 from acclimate.deploy.requests import one_row
 from acclimate.errors import AcclimateError
-from acclimate.modalities.reading import read, reader_of
+from acclimate.extras import require
+from acclimate.modalities.prediction import features_of
+from acclimate.modalities.reading import read
 from acclimate.models.model import Model
-from acclimate.store.model_files import load_task
+from acclimate.store import migrate
+from acclimate.store.model_files import load_task, model_from_parts, model_parts
 from acclimate.store.run import Run, Which
+from acclimate.store.summary import Summary
 
 if TYPE_CHECKING:
     from torch import nn
 
+migrate.accept_pickles()
 
-class Classifier:
-    """Get one from `acclimate.load`, `acclimate.adapt` or `acclimate.transfer`.
+
+class Predictor:
+    """A finished run's model, for classes or for a number.
+
+    Get one from `acclimate.load`, `acclimate.adapt` or `acclimate.transfer`. `Classifier` is
+    another name for this class.
 
     Every method takes what the command takes, an array, a DataFrame, or one row as a dict. Threads
-    may share a classifier, and a pickled one predicts without its run's folder.
+    may share a predictor, and a pickled one predicts without its run's folder.
     """
 
     def __init__(self, run: str | os.PathLike[str], model: Which = "delivered") -> None:
         self._run, self._which = Run(Path(run)), model
-        self._predictor = Predictor.of_run(self._run, model)
-        self._summary = self._run.summary()
-        self._points: dict[Rule, tuple[int, Predictor]] = {}
+        self._summary, self._written = self._run.summary(), self._run.written
+        self._endpoint = Endpoint.of_run(self._run, model)
+        self._at_rule: dict[Rule, Endpoint] = {}
         self._scratch: object = None
+        """The run's folder if it is temporary. It lasts as long as this refers to it."""
 
     def __fspath__(self) -> str:
-        """So that `audit`, `update` and `monitor` take a classifier for its run."""
+        """Let `audit`, `update` and `monitor` take a predictor for its run."""
         return os.fspath(self.folder)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A temporary run goes along whole, since its folder will not last."""
-        state = vars(self) | {"_run": Run(self.folder.resolve()), "_points": dict(self._points)}
-        state.pop("module", None)
+        """Return stored formats only, which any later release can read.
+
+        A temporary run goes along whole, since its folder will not last.
+        """
+        packed = io.BytesIO()
         if self._scratch:
-            with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+            with zipfile.ZipFile(packed, "w") as archive:
                 for path in self.folder.rglob("*"):
                     archive.write(path, path.relative_to(self.folder))
-            state["_scratch"] = packed.getvalue()
-        return state
+        resolved = self._at_rule.copy().items()
+        return {
+            "run": str(self.folder.resolve()),
+            "archive": packed.getvalue(),
+            "which": self._which,
+            "written": self._written,
+            "summary": self._summary.as_dict(),
+            "model": model_parts(self._model),
+            "reading": self._endpoint.reading.model_dump(),
+            "points": [(vars(rule), at.point.model_dump()) for rule, at in resolved],
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if isinstance(packed := self._scratch, bytes):
+        state = migrate.predictor_state(state)
+        self._run, self._which, self._scratch = Run(Path(state["run"])), state["which"], None
+        if state["archive"]:
             self._scratch = scratch = tempfile.TemporaryDirectory(prefix="acclimate-")
-            zipfile.ZipFile(io.BytesIO(packed)).extractall(scratch.name)
+            zipfile.ZipFile(io.BytesIO(state["archive"])).extractall(scratch.name)
             self._run = Run(Path(scratch.name))
-
-    @property
-    def _model(self) -> Model:
-        return self._predictor.model
+        self._summary, self._written = Summary(**state["summary"]), state["written"]
+        self._endpoint = Endpoint(model_from_parts(state["model"]), Reading(**state["reading"]))
+        self._at_rule = {
+            Rule(**rule): self._endpoint.at(OperatingPoint(**point))
+            for rule, point in state["points"]
+        }
 
     def __repr__(self) -> str:
         what = f"{len(self._model.classes)} classes" if self._model.classes else "a number"
-        return f"<Classifier of {what} from {self.folder}>"
+        return f"<Predictor of {what} from {self.folder}>"
 
     def _repr_html_(self) -> str | None:
-        """For notebooks. The frame keeps the report's styles and the notebook's apart."""
+        """Show the report in a notebook. The frame keeps its styles and the notebook's apart."""
         if not (report := self._run / "report.html").exists():
             return None
         page = html.escape(report.read_text("utf-8"))
@@ -85,6 +112,14 @@ class Classifier:
             f'<iframe title="acclimate report" sandbox srcdoc="{page}" '
             'style="width: 100%; height: 720px; border: 0; resize: vertical"></iframe>'
         )
+
+    @property
+    def _model(self) -> Model:
+        return self._endpoint.model
+
+    @property
+    def _predictor(self) -> Endpoint:  # Until its last caller has gone.
+        return self._endpoint
 
     @property
     def folder(self) -> Path:
@@ -104,51 +139,42 @@ class Classifier:
     @cached_property
     def module(self) -> "nn.Module":
         """Maps (N, C, S, S) floats in [0, 1], or (N, D) unscaled rows, to logits."""
+        require("torch", "The attribute `module`")
         from acclimate.models.networks.embedder import as_network
 
         return as_network(self._model)
 
-    def _quickly_read(self, given: Input) -> Input:
-        reader = reader_of(self._model.layout.kind)
+    def _with_row_read(self, given: Input) -> Input:
+        """Read one row in a dict the quick way, and leave any other input as it is."""
+        reader = self._endpoint.reader
         if reader.item_in_each_row and is_one_row(given) and not is_among("path", given):
-            return one_row(given, reader, self._predictor.reading)
+            return one_row(given, reader, self._endpoint.reading)
         return given
 
-    def _read(
-        self,
-        given: Input,
-        labelled: bool = False,
-        label_column: str | None = None,
-        aside: str | None = None,
-    ) -> Items:
-        reading = self._predictor.reading
-        if label_column:
-            reading = reading.model_copy(update={"label_column": label_column})
-        if aside:
-            reading = reading.model_copy(update={"dropped": (*reading.dropped, aside)})
-        given = given if labelled else self._quickly_read(given)
+    def _read(self, given: Input, labelled: bool = False, **options: Any) -> Items:
+        reading = self._endpoint.reading.model_copy(update=options)
+        given = given if labelled else self._with_row_read(given)
         return read(given, labelled=labelled, reading=reading, like=self._model.layout.kind)
+
+    def _at(self, rule: Rule) -> Endpoint:
+        """Return the model at a rule's operating point, which is worked out once.
+
+        An audit of the run may move that point, and recalibrates a number's intervals.
+        """
+        if (written := self._run.written) not in (None, self._written):
+            if not self._model.classes:
+                model = replace(self._model, task=load_task(self._run.model_folder(self._which)))
+                self._endpoint = replace(self._endpoint, model=model)
+            self._at_rule, self._written = {}, written
+        if (endpoint := self._at_rule.get(rule)) is None:
+            with self._endpoint.turn():
+                point = OperatingPoint.resolved(rule, self._run, self._which, self._model)
+            endpoint = self._at_rule[rule] = self._endpoint.at(point)
+        return endpoint
 
     def _refuse_worse_model(self) -> None:
         if self._summary.own_model:  # An audit may since have shown the user's to be better.
             self._run.refuse_worse_model(self._which)
-
-    def _at(self, rule: Rule) -> Predictor:
-        """A rule is resolved once, and again when an audit has changed the run."""
-        if not rule.flags and self._model.classes:
-            return self._predictor
-        known, predictor = self._points.get(rule, (0, None))
-        written = (self._run / "summary.json").stat().st_mtime_ns if self._run.finished else known
-        if predictor is None or written != known:
-            if self._run.finished and not self._model.classes:  # An audit recalibrates intervals.
-                task = load_task(self._run.model_folder(self._which))
-                self._predictor = replace(self._predictor, model=replace(self._model, task=task))
-            with self._predictor.turn():
-                point = OperatingPoint.resolved(rule, self._run, self._which, self._model)
-            self._points[rule] = written, (predictor := self._predictor.at(point))
-            for note in point.notes:
-                say(note)
-        return predictor
 
     def predict(
         self,
@@ -181,11 +207,13 @@ class Classifier:
         """(N, classes), in the row order of `predict`."""
         check_has_classes(self._model, self._run, "predict_proba")
         self._refuse_worse_model()
-        return self._predictor.predictions(self._read(inputs)).values
+        return self._endpoint.predictions(self._read(inputs)).values
 
     def embed(self, inputs: Input) -> np.ndarray:
         """The encoder's (N, D) features, in the row order of `predict`."""
-        return self._predictor.features(self._read(inputs)).values
+        items = self._read(inputs)
+        with self._endpoint.turn():
+            return features_of(self._model, items).values
 
     def evaluate(
         self,
@@ -199,22 +227,21 @@ class Classifier:
         by: str | None = None,
     ) -> dict[str, Any]:
         """What `acclimate evaluate --json` prints. `by` names a column to score by subgroup."""
-        from acclimate.deploy.evaluate import column_of, score
+        from acclimate.deploy.evaluate import attacked, column_of, score
 
-        items = self._read(labelled, True, label_column)
-        cells = None if by is None else column_of(items, by)
-        if by is not None and cells is None:  # A listing of files keeps only what is set aside.
-            cells = column_of(self._read(labelled, True, label_column, by), by)
+        options = {"label_column": label_column} if label_column else {}
+        items, cells, under_attack = self._read(labelled, True, **options), None, {}
+        if by is not None and (cells := column_of(items, by)) is None:
+            # A table that lists files keeps only the columns that are set aside.
+            dropped = (*self._endpoint.reading.dropped, by)
+            cells = column_of(self._read(labelled, True, dropped=dropped, **options), by)
             if cells is None:
                 has = f" It has {listing(items.margins.roles, 10)}." * bool(items.margins.roles)
                 raise AcclimateError(f"--by names {by!r}, which is no column of {items.name}.{has}")
-        under_attack = {}
         if attack is not None or epsilon is not None:
-            from acclimate.deploy.robustness import attacked
-
             check_has_classes(self._model, self._run, "--attack")
             under_attack = attacked(self._model, items, attack, epsilon)
-        with self._predictor.turn():
+        with self._endpoint.turn():
             return score(self._at(Rule()).model, items, metric, positive, cells) | under_attack
 
     def export(
@@ -241,14 +268,17 @@ class Classifier:
         else:
             raise AcclimateError(f"--format takes onnx or mlflow, not {format!r}.")
         self._refuse_worse_model()
-        predictor = self._at(Rule(threshold, flag_share, min_recall, max_error, positive, estimate))
-        with predictor.turn():
-            return write(predictor, self._run, self._which, Path(out))
+        endpoint = self._at(Rule(threshold, flag_share, min_recall, max_error, positive, estimate))
+        with endpoint.turn():
+            return write(endpoint, self._run, self._which, Path(out))
+
+
+Classifier = Predictor
 
 
 def predicted(
-    classifier: Classifier, inputs: Input, probabilities: bool, rule: Rule
+    predictor: Predictor, inputs: Input, probabilities: bool, rule: Rule
 ) -> Iterator[pd.DataFrame]:
-    """The rows of `Classifier.predict`, a part at a time."""
-    classifier._refuse_worse_model()
-    return classifier._at(rule).tables(classifier._quickly_read(inputs), probabilities)
+    """Return the rows of `Predictor.predict` a part at a time, for an input too large to hold."""
+    predictor._refuse_worse_model()
+    return predictor._at(rule).tables(predictor._with_row_read(inputs), probabilities)

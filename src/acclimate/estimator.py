@@ -1,11 +1,11 @@
-"""What the estimators share: reading X, marking the target, fitting and predicting."""
+"""Adaptation as scikit-learn estimators, with SKADA's convention for marking the target.
 
-import inspect
+They fit in memory, and write no run. Pickles name this module.
+"""
+
 import os
-import traceback
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -36,22 +36,24 @@ from acclimate.modalities.prediction import predictions_of
 from acclimate.modalities.reading import read, recognise, with_grouping
 from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.classification import Classification
-from acclimate.models.tasks.decision import aim
-from acclimate.models.tasks.metrics import weighted_scores
+from acclimate.models.tasks.metrics import aim, weighted_scores
 from acclimate.models.tasks.regression import USUAL_LEVEL, Regression
 from acclimate.models.user_estimator.estimator import Usage, check_estimator, rows_of
 from acclimate.pipeline.baselines import scored
 from acclimate.pipeline.dead_columns import doubted_estimate, doubted_word
 from acclimate.pipeline.fit import fit
 from acclimate.pipeline.job import Job, resolve
-from acclimate.pipeline.outcome import Outcome
+from acclimate.store import migrate
 from acclimate.store.feed import FeedWatch
+from acclimate.store.model_files import model_from_parts, model_parts
 from acclimate.store.summary import Estimate
 
-# What the estimators share: reading X, marking the target, fitting and predicting.
+ROLES = ("id_column", "text_column", "drop", "categorical")
+migrate.accept_pickles()
 
 
-def labels_of(y: Any, X: Any, warn: bool = False) -> np.ndarray:
+def _vector(y: Any, X: Any, warn: bool = False) -> np.ndarray:
+    """Return labels, groups or weights as an array, with one for each row of `X`."""
     y = in_row_order(y, X)
     if isinstance(y, pd.Series | pd.DataFrame | pd.Index | ExtensionArray) and any(
         map(is_extension_array_dtype, pd.DataFrame(y).dtypes)
@@ -62,8 +64,16 @@ def labels_of(y: Any, X: Any, warn: bool = False) -> np.ndarray:
     return one_each(labels, "y") if labels.dtype == object else np.asarray(labels)
 
 
+def _scored_rows(known: np.ndarray, predicted: Any, weights: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Check the arguments of `score`. Return the mask of labelled rows, and their weights."""
+    check_consistent_length(predicted, known, weights)
+    if not known.any():
+        raise AcclimateError("There are no labelled rows to score.")
+    return known, (np.ones(len(known)) if weights is None else column_or_1d(weights))[known]
+
+
 def _is_beyond_tables(X: np.ndarray | pd.DataFrame) -> bool:
-    """Whether each item is a file, or an array with a shape of its own."""
+    """Return whether each item is a file, or an array with a shape of its own."""
     if isinstance(X, pd.DataFrame):
         return any(isinstance(cell, pd.Series) for cell in X.head(1).to_numpy(object).flat)
     if X.ndim != 1 or X.dtype.kind not in "OU" or not len(X):
@@ -73,35 +83,52 @@ def _is_beyond_tables(X: np.ndarray | pd.DataFrame) -> bool:
     return isinstance(open_input(X, False, DEFAULT_READING, ()), Manifest)
 
 
-class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
-    __metadata_request__fit: ClassVar[dict[str, bool | None]] = {
-        "sample_domain": True,
-        "sample_weight": None,
-    }
-    __metadata_request__score: ClassVar[dict[str, bool]] = {"sample_domain": True}
+@dataclass(repr=False, eq=False)
+class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
+    """What the two estimators share: reading X, marking the target, fitting and predicting."""
 
+    __metadata_request__fit: ClassVar[Any] = {"sample_domain": True, "sample_weight": None}
+    __metadata_request__score: ClassVar[Any] = {"sample_domain": True}
     _task_type: ClassVar[type[Task]]
 
-    @abstractmethod
-    def _in_target(
-        self, labels: np.ndarray, sample_domain: np.ndarray, is_marked: bool
-    ) -> np.ndarray:
-        """A mask. `is_marked` is whether the user gave `sample_domain`."""
+    recipe: str = "auto"
+    _: KW_ONLY
+    estimator: Any = None
+    minutes: float | None = None
+    overrides: Mapping[str, Any] | None = None
+    random_state: Any = 0
+    text_column: Names = None
+    id_column: str | int | None = None
+    drop: Names = None
+    categorical: Names = None
 
-    @abstractmethod
+    def _in_target(self, labels: np.ndarray, sample_domain: np.ndarray) -> np.ndarray:
+        """Return a mask of the target's rows."""
+        return np.asarray((sample_domain < 0) | pd.isna(labels))
+
     def _label_texts(self, labels: np.ndarray) -> np.ndarray:
-        """The source's labels as `Items` holds them."""
+        """Return the source's labels as `Items` holds them."""
+        return class_names(labels, len(labels), "y")
 
-    @abstractmethod
-    def _recipe_keys(self, dataset: Dataset) -> dict[str, Any]: ...
+    def _recipe_keys(self, dataset: Dataset) -> dict[str, Any]:
+        """Return the recipe keys that this task's parameters set."""
+        raise NotImplementedError
 
-    def _own_labels(self) -> tuple[Any, ...]:
-        """As `Usage.labels`."""
-        return ()
+    def _set_results(self, estimate: Estimate) -> None:
+        """Set the fitted attributes that only this task has."""
 
-    @abstractmethod
-    def _note(self, estimate: Estimate) -> None:
-        """Sets the fitted attributes that only this task has."""
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the model in its stored format, and none of the rows that it was fitted on."""
+        state = {name: value for name, value in vars(self).items() if name != "_watch"}
+        if "_model" in state:
+            state |= {"_model": model_parts(self._model), "_reading": self._reading.model_dump()}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state := migrate.estimator_state(state), _watch=None)
+        if "_model" in state:
+            self._model = model_from_parts(state["_model"])
+            self._reading = Reading(**state["_reading"])
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -110,7 +137,7 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         return tags
 
     def _frame(self, X: Any, reset: bool) -> pd.DataFrame:
-        """Text columns are kept, and a list of strings becomes one."""
+        """Return `X` as a table. Text columns are kept, and a list of strings becomes one."""
         if X.ndim == 1 and pd.api.types.infer_dtype(X) == "string":
             return pd.DataFrame({"text": X})
         if isinstance(X, pd.DataFrame):
@@ -122,13 +149,11 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         return frame.set_axis(getattr(self, "feature_names_in_", frame.columns), axis=1)
 
     def _for_estimator(self, X: Any) -> Any:
-        """`X` in the user's own form, without the id and the dropped columns."""
+        """Return `X` in the form that the user gave it, without the id and the dropped columns."""
         unwanted = [*self._reading.dropped, *filter(None, [self._reading.id_column])]
         if not unwanted:
-            is_known = (
-                isinstance(X, list | pd.Series) or sparse.issparse(X) or hasattr(X, "columns")
-            )
-            return X if is_known else as_plain(X, "X")
+            is_known = isinstance(X, list | pd.Series) or sparse.issparse(X)
+            return X if is_known or hasattr(X, "columns") else as_plain(X, "X")
         X = as_plain(X, "X")
         names = getattr(self, "feature_names_in_", getattr(X, "columns", range(X.shape[1])))
         kept = [place for place, name in enumerate(names) if not is_among(name, unwanted)]
@@ -144,6 +169,9 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         `sample_domain` numbers source domains from 0 and marks target rows with a negative
         number. The labels of those rows are never read. `groups` names each row's site or subject,
         which is held out whole. `sample_weight` says how much each source row counts.
+
+        `cross_val_predict` renumbers `y` unless its method is "predict", which makes a class of -1
+        or NaN. There, mark the target with `params={"sample_domain": ...}`.
         """
         weights = options.pop("sample_weight", None)
         if options:
@@ -155,92 +183,85 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
             raise AcclimateError("recipe is a name or a file. Give your model as estimator=.")
         if self.estimator is not None:
             check_estimator(self.estimator, is_classifier(self))
-        self._reading = reading = Reading.of_options(
-            label_column="",
-            id_column=self.id_column,
-            text_column=self.text_column,
-            drop=self.drop,
-            categorical=self.categorical,
-        )
-        given, X = X, as_plain(X, "X")
+        roles: Any = {name: getattr(self, name) for name in ROLES}
+        self._reading = Reading.of_options(label_column="", **roles)
+        dataset, rows, in_target = self._dataset(X, y, sample_domain, groups, weights)
+        with silenced(), with_gradients():
+            self._adapt(dataset, X, rows, in_target)
+        return self
+
+    def _dataset(
+        self, given: Any, y: Any, sample_domain: Any, groups: Any, weights: Any
+    ) -> tuple[Dataset, np.ndarray, np.ndarray]:
+        """Return the domains, the rows that its sources hold in turn, and the target's mask."""
+        X, reading = as_plain(given, "X"), self._reading
         items = read(X, labelled=False) if _is_beyond_tables(X) else None
         frame = self._frame(X, reset=True) if items is None else items.ids
-        labels = labels_of(y, given, warn=True)
-        is_marked = sample_domain is not None
-        sample_domain = column_or_1d(sample_domain) if is_marked else np.zeros(len(labels))
-        check_consistent_length(frame, labels, sample_domain)
-        in_target = self._in_target(labels, sample_domain, is_marked)
-        if in_target.all():
+        labels = _vector(y, given, warn=True)
+        domains = np.zeros(len(labels)) if sample_domain is None else column_or_1d(sample_domain)
+        groups, weights = (one if one is None else _vector(one, given) for one in (groups, weights))
+        check_consistent_length(frame, labels, domains, groups, weights)
+        in_target = self._in_target(labels, domains)
+        if not len(rows := np.flatnonzero(~in_target)):
             raise AcclimateError("There are no labelled source rows.")
-        names = self._label_texts(labels[~in_target])
+        names = self._label_texts(labels[rows])
 
         self._takes_table = items is None
         if items is None:
             frame, margins = set_aside(frame, reading)
-            table = Table("X", names, frame[~in_target])
-            kind = recognise(table, reading).kind
-            items = Items(
-                "X", np.arange(len(frame)), frame, kind=kind, margins=Margins(margins.roles)
-            )
+            kind = recognise(Table("X", names, frame[~in_target]), reading).kind
+            ids, margins = np.arange(len(frame)), Margins(margins.roles)
+            items = Items("X", ids, frame, kind=kind, margins=margins)
         check_stated_columns(reading, items, None)
         if groups is not None:
-            check_consistent_length(labels, groups := labels_of(groups, given))
             items = replace(items, groups=group_names(groups))
-        rows = np.flatnonzero(~in_target)
         source = replace(items.select(rows), labels=names)
         if weights is not None:
-            check_consistent_length(labels, weights := labels_of(weights, given))
             weights = checked_weights(weights[rows], "sample_weight")
             source, rows = without_weightless(replace(source, weights=weights)), rows[weights > 0]
             source = source if weights.all() else replace(source, name="X where sample_weight > 0")
-        sources = tuple(
-            source.select(np.flatnonzero(sample_domain[rows] == origin))
-            for origin in np.unique(sample_domain[rows])
-        )
-        unlabelled = items.select(np.flatnonzero(in_target))
-        dataset = Dataset(
-            sources,
-            unlabelled if in_target.any() else None,
-            reading=reading,
-            task=self._task_type.of([source]),
-        )
-        rows = rows[np.argsort(sample_domain[rows], kind="stable")]
+        parts = [np.flatnonzero(domains[rows] == domain) for domain in np.unique(domains[rows])]
+        target = items.select(np.flatnonzero(in_target)) if in_target.any() else None
+        sources, task = tuple(map(source.select, parts)), self._task_type.of([source])
+        dataset = Dataset(sources, target, reading=reading, task=task)
         if groups is not None:
             dataset = with_grouping(dataset, are_given=True)
-        with silenced(), with_gradients():
-            outcome = self._adapt(dataset, given, rows, in_target)
-        self._model, self.delivered_ = outcome.model, outcome.delivered
-        faults, is_users = self._watch.feed.faults, bool(outcome.model.encoder.own)
-        self.verdict_ = doubted_word(outcome.verdict.word, faults)
-        self.reasons_ = [*described(faults), *outcome.verdict.reasons]
-        estimate = outcome.verdict.estimates[outcome.delivered]
-        estimate = doubted_estimate(estimate, faults, np.ptp(dataset.labels), is_users)
-        self.estimated_interval_ = estimate.interval
-        self._note(estimate)
-        return self
+        return dataset, rows[np.concatenate(parts)], in_target
 
-    def _adapt(self, dataset: Dataset, X: Any, rows: np.ndarray, in_target: np.ndarray) -> Outcome:
-        """`rows` are those of `X` that the sources hold, in turn."""
-        seed = self.random_state
+    def _adapt(self, dataset: Dataset, X: Any, rows: np.ndarray, in_target: np.ndarray) -> None:
+        """Fit the models, and set the fitted attributes."""
+        seed, own = self.random_state, None
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
         keys = {"seed": int(seed), **self._recipe_keys(dataset), **dict(self.overrides or {})}
-        self._own = None
         if self.estimator is not None:
-            X, usage = self._for_estimator(X), Usage(labels=self._own_labels())
-            dataset, self._own = scored(dataset, self.estimator, usage, rows_of(X, rows), int(seed))
-            self.estimator_ = self._own.fitted
+            X = self._for_estimator(X)
+            usage = Usage(labels=tuple(self.classes_.tolist()) if is_classifier(self) else ())
+            dataset, own = scored(dataset, self.estimator, usage, rows_of(X, rows), int(seed))
+            self.estimator_ = own.fitted
             if dataset.target:
-                theirs = self._own.scores(rows_of(X, np.flatnonzero(in_target)))
+                theirs = own.scores(rows_of(X, np.flatnonzero(in_target)))
                 dataset = replace(dataset, target=replace(dataset.target, own_scores=theirs))
         recipe, _, data, model = resolve(Job(dataset, os.fspath(self.recipe), keys, self.minutes))
         assert data.feed
-        self._watch = FeedWatch(data.feed)
+        self._watch, faults = FeedWatch(data.feed), data.feed.faults
         data.feed.warn()
-        return fit(recipe, model, data.domains, own=self._own, faults=data.feed.faults)
+        outcome = fit(recipe, model, data.domains, own=own, faults=faults)
+        self._model, self.delivered_ = outcome.model, outcome.delivered
+        self.verdict_ = doubted_word(outcome.verdict.word, faults)
+        self.reasons_ = [*described(faults), *outcome.verdict.reasons]
+        estimate, is_users = outcome.verdict.estimates[outcome.delivered], self._model.encoder.own
+        estimate = doubted_estimate(estimate, faults, np.ptp(dataset.labels), bool(is_users))
+        self.estimated_interval_ = estimate.interval
+        self._set_results(estimate)
+
+    def _defers(self) -> bool:
+        """Return whether the user's estimator is delivered as it is, and so answers itself."""
+        check_is_fitted(self)
+        return bool(self._model.encoder.own) and self.delivered_ == "baseline"
 
     def _predictions(self, X: Any) -> np.ndarray:
-        """As the task has them."""
+        """Return the model's (N, outputs) predictions."""
         check_is_fitted(self)
         given, X, kind = X, as_plain(X, "X"), self._model.layout.kind
         if self._takes_table:
@@ -257,31 +278,11 @@ class AdaptiveEstimator(BaseEstimator, ABC):  # type: ignore[misc]
         return results.values
 
 
-# AdaptiveClassifier.
-
-
 def _is_minus_one(labels: np.ndarray) -> np.ndarray:
     return np.asarray(pd.Series(labels, dtype=object).isin([-1, "-1"]))
 
 
-def _warn_if_renumbered() -> None:
-    """For probabilities, `cross_val_predict` numbers the labels from 0 before any fit, the mark of
-    an unlabelled row among them. Nothing in `y` then shows it, so only the caller can tell."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == "_fit_and_predict" and frame.f_locals.get("method") != "predict":
-            warn(
-                "cross_val_predict renumbers y, so any rows labelled -1 or NaN are learnt as a "
-                "class. Mark the target's rows with params={'sample_domain': ...}: negative for "
-                "the target, and 0 for the source."
-            )
-
-
-def _uniform_type(labels: np.ndarray) -> np.ndarray:
-    """Numbers that shared an array with None are objects, which scikit-learn does not take."""
-    is_text = labels.dtype != object or not len(labels) or isinstance(labels[0], str)
-    return labels if is_text else np.array(labels.tolist())
-
-
+@dataclass(repr=False, eq=False, kw_only=True)
 class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[misc]
     """A classifier for the target domain, fitted on labelled source rows and unlabelled ones.
 
@@ -297,43 +298,13 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
 
     _task_type = Classification
 
-    def __init__(
-        self,
-        recipe: str = "auto",
-        *,
-        estimator: Any = None,
-        target_shares: Mapping[Any, float] | None = None,
-        minutes: float | None = None,
-        overrides: Mapping[str, Any] | None = None,
-        random_state: Any = 0,
-        text_column: Names = None,
-        id_column: str | int | None = None,
-        drop: Names = None,
-        categorical: Names = None,
-        metric: str = "accuracy",
-        positive: Any = None,
-        unknown: bool = False,
-    ) -> None:
-        self.recipe = recipe
-        self.estimator = estimator
-        self.target_shares = target_shares
-        self.minutes = minutes
-        self.overrides = overrides
-        self.random_state = random_state
-        self.text_column = text_column
-        self.id_column = id_column
-        self.drop = drop
-        self.categorical = categorical
-        self.metric = metric
-        self.positive = positive
-        self.unknown = unknown
+    target_shares: Mapping[Any, float] | None = None
+    metric: str = "accuracy"
+    positive: Any = None
+    unknown: bool = False
 
-    def _in_target(
-        self, labels: np.ndarray, sample_domain: np.ndarray, is_marked: bool
-    ) -> np.ndarray:
-        if not is_marked:
-            _warn_if_renumbered()
-        in_target = (sample_domain < 0) | pd.isna(labels)
+    def _in_target(self, labels: np.ndarray, sample_domain: np.ndarray) -> np.ndarray:
+        in_target = super()._in_target(labels, sample_domain)
         marked = _is_minus_one(labels) & ~in_target
         if len(pd.unique(labels[~marked & ~in_target])) == 1:
             return in_target  # With one other label, -1 is the second class of a binary problem.
@@ -345,46 +316,37 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
         return in_target | marked
 
     def _label_texts(self, labels: np.ndarray) -> np.ndarray:
-        check_classification_targets(known := _uniform_type(labels))
-        self.classes_, numbers = np.unique(known, return_inverse=True)
+        """Set `classes_`, and return each label's number among them."""
+        if labels.dtype == object and not isinstance(labels[0], str):
+            labels = np.array(labels.tolist())  # Numbers that shared an array with None.
+        check_classification_targets(labels)
+        self.classes_, numbers = np.unique(labels, return_inverse=True)
         return numbers.astype(str).astype(object)
 
     def _recipe_keys(self, dataset: Dataset) -> dict[str, Any]:
-        keys: dict[str, Any] = {}
-        if self.target_shares is not None:
-            numbers = {label: str(number) for number, label in enumerate(self.classes_.tolist())}
-            if unknown := set(self.target_shares) - set(numbers):
-                raise AcclimateError(f"target_shares names classes that y lacks: {unknown}.")
-            keys["target_shares"] = {numbers[label]: s for label, s in self.target_shares.items()}
-        return keys | {
-            "metric": self.metric,
-            "positive": self._positive(dataset),
-            "unknown": self.unknown or None,
-        }
+        """The task's classes are numbers, so the user's names for them are looked up here."""
+        labels = self.classes_.tolist()
+        names = list(map(class_name, labels))
+        numbers = np.concatenate([source.known_labels for source in dataset.sources]).astype(int)
+        wanted = aim(self.metric, self.positive, names, np.bincount(numbers))
+        keys = {"metric": self.metric, "positive": wanted.positive, "unknown": self.unknown or None}
+        if (shares := self.target_shares) is None:
+            return keys
+        if unknown := set(shares) - set(labels):
+            raise AcclimateError(f"target_shares names classes that y lacks: {unknown}.")
+        return keys | {"target_shares": {str(labels.index(one)): shares[one] for one in shares}}
 
-    def _own_labels(self) -> tuple[Any, ...]:
-        return tuple(self.classes_.tolist())
-
-    def _note(self, estimate: Estimate) -> None:
-        self.estimated_accuracy_, self.threshold_ = (
-            estimate.accuracy,
-            self._model.decision.threshold,
-        )
+    def _set_results(self, estimate: Estimate) -> None:
+        self.estimated_accuracy_ = estimate.accuracy
+        self.threshold_ = self._model.decision.threshold
         if added := self._model.classes[len(self.classes_) :]:
             self.classes_ = np.array([*self.classes_.tolist(), *added], object)
 
     def _defers(self) -> bool:
-        """Whether the user's estimator is delivered with nothing added, and so answers itself."""
-        check_is_fitted(self)
-        rule = self._model.decision
-        is_plain = rule.threshold is None and not rule.weights and not self.unknown
-        return self._own is not None and self.delivered_ == "baseline" and is_plain
-
-    def _positive(self, dataset: Dataset) -> int | None:
-        """The task's classes are numbers, so a name is looked up here."""
-        numbers = np.concatenate([source.known_labels for source in dataset.sources]).astype(int)
-        names = list(map(class_name, self.classes_.tolist()))
-        return aim(self.metric, self.positive, names, np.bincount(numbers)).positive
+        """It does not where acclimate has added a threshold, class weights or the unknown class."""
+        if not super()._defers() or self.unknown:
+            return False
+        return self.threshold_ is None and not self._model.decision.weights
 
     def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         """`sample_domain` is accepted as SKADA's estimators do; all rows are taken as target."""
@@ -403,14 +365,9 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
         """The metric, on the rows that have a label."""
-        probabilities, labels = self.predict_proba(X), labels_of(y, X)
-        check_consistent_length(probabilities, labels, sample_weight)
-        known = ~pd.isna(labels)
-        if not _is_minus_one(self.classes_).any():
-            known &= ~_is_minus_one(labels)
-        if not known.any():
-            raise AcclimateError("There are no labelled rows to score.")
-        weights = np.ones(len(labels)) if sample_weight is None else column_or_1d(sample_weight)
+        probabilities, labels = self.predict_proba(X), _vector(y, X)
+        is_marked = _is_minus_one(labels) & ~_is_minus_one(self.classes_).any()
+        known, weights = _scored_rows(~pd.isna(labels) & ~is_marked, probabilities, sample_weight)
         rule, probabilities = self._model.decision, probabilities[known]
         truth = pd.Index(self.classes_, dtype=object).get_indexer(labels[known].astype(object))
         if self.unknown:
@@ -421,14 +378,12 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
         if self._defers():  # It may have a threshold of its own.
             predicted = pd.Index(self.classes_).get_indexer(self.predict(X))[known]
         (value,) = weighted_scores(
-            rule.metric, rule.positive, probabilities, predicted, truth, weights[None, known]
+            rule.metric, rule.positive, probabilities, predicted, truth, weights[None]
         )
         return float(value)
 
 
-# AdaptiveRegressor.
-
-
+@dataclass(repr=False, eq=False, kw_only=True)
 class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):  # type: ignore[misc]
     """A regressor for the target domain, fitted on labelled source rows and unlabelled ones.
 
@@ -443,45 +398,13 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):  # type: ignore[misc
 
     _task_type = Regression
 
-    def __init__(
-        self,
-        recipe: str = "auto",
-        *,
-        estimator: Any = None,
-        minutes: float | None = None,
-        overrides: Mapping[str, Any] | None = None,
-        random_state: Any = 0,
-        text_column: Names = None,
-        id_column: str | int | None = None,
-        drop: Names = None,
-        categorical: Names = None,
-        metric: str = "mae",
-        level: float = USUAL_LEVEL,
-    ) -> None:
-        self.recipe = recipe
-        self.estimator = estimator
-        self.minutes = minutes
-        self.overrides = overrides
-        self.random_state = random_state
-        self.text_column = text_column
-        self.id_column = id_column
-        self.drop = drop
-        self.categorical = categorical
-        self.metric = metric
-        self.level = level
-
-    def _in_target(
-        self, labels: np.ndarray, sample_domain: np.ndarray, is_marked: bool
-    ) -> np.ndarray:
-        return np.asarray((sample_domain < 0) | pd.isna(labels))
-
-    def _label_texts(self, labels: np.ndarray) -> np.ndarray:
-        return class_names(labels, len(labels), "y")
+    metric: str = "mae"
+    level: float = USUAL_LEVEL
 
     def _recipe_keys(self, dataset: Dataset) -> dict[str, Any]:
         return {"metric": self.metric, "level": self.level}
 
-    def _note(self, estimate: Estimate) -> None:
+    def _set_results(self, estimate: Estimate) -> None:
         self.estimated_error_ = estimate.error
 
     def _table(self, X: Any) -> pd.DataFrame:
@@ -490,8 +413,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):  # type: ignore[misc
 
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
         """`sample_domain` is accepted as SKADA's estimators do; all rows are taken as target."""
-        check_is_fitted(self)
-        if self._own and self.delivered_ == "baseline":
+        if self._defers():
             return np.ravel(self.estimator_.predict(self._for_estimator(X))).astype(np.float64)
         return np.array(self._table(X)["label"])
 
@@ -501,14 +423,6 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):  # type: ignore[misc
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
         """R², as for any scikit-learn regressor, on the rows that have a label."""
-        predicted, labels = self.predict(X), labels_of(y, X)
-        check_consistent_length(predicted, labels, sample_weight)
-        if not (known := ~pd.isna(labels)).any():
-            raise AcclimateError("There are no labelled rows to score.")
-        weights = None if sample_weight is None else column_or_1d(sample_weight)[known]
+        predicted, labels = self.predict(X), _vector(y, X)
+        known, weights = _scored_rows(~pd.isna(labels), predicted, sample_weight)
         return float(r2_score(labels[known].astype(float), predicted[known], sample_weight=weights))
-
-
-# Adaptation on arrays and DataFrames, with scikit-learn's and SKADA's conventions.
-
-__all__ = ["AdaptiveClassifier", "AdaptiveRegressor"]

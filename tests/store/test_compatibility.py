@@ -2,11 +2,14 @@
 
 import inspect
 import json
+import pickle
+import pickletools
 import re
 import shutil
 from itertools import product
 from pathlib import Path
 
+import joblib
 import pandas as pd
 import pytest
 import released_surface
@@ -33,10 +36,10 @@ def public_surface():
         thing = getattr(acclimate, name)
         if inspect.isfunction(thing):
             surface[name] = parameters(thing)
-    for kind in (acclimate.Classifier, acclimate.AdaptiveClassifier):
-        for name, member in released_surface.members(kind).items():
+    for kind in ("Classifier", "AdaptiveClassifier"):
+        for name, member in released_surface.members(getattr(acclimate, kind)).items():
             if name == "__init__" or not name.startswith(("_", "set_")):
-                surface[f"{kind.__name__}.{name}"] = parameters(member) if callable(member) else []
+                surface[f"{kind}.{name}"] = parameters(member) if callable(member) else []
     commands = dict(typer.main.get_command(build_app()).commands)
     commands |= {f"theory {name}": study for name, study in commands.pop("theory").commands.items()}
     for name, command in commands.items():
@@ -65,17 +68,6 @@ def test_released_signatures_defaults_flags_and_json_keys_hold(image_run, tmp_pa
     }
     pinned = json.loads((FIXTURES / "released_surface.json").read_text())
     assert released_surface.differences(pinned, current) == []
-
-
-def test_the_theory_lab_is_the_same_under_both_names():
-    import acclimate.theory.studies.sweeps
-
-    from acclimate.research.theory import ShiftModel
-    from acclimate.research.theory import stoc_studies as sweeps
-    from acclimate.theory import shift_model
-
-    assert acclimate.theory.studies.sweeps is sweeps
-    assert acclimate.theory.ShiftModel is shift_model.ShiftModel is ShiftModel
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -162,6 +154,38 @@ def test_every_kind_of_run_of_61b32e5_opens_whole(name, tmp_path):
     assert acclimate.monitor(run, target, name="latest")["status"] == "ok"
     assert all(batch in (run / "report.html").read_text() for batch in ("plain", "latest"))
     assert acclimate.update(run).summary["update"]["labels"] == 14
+
+
+def pickled_again(model):
+    """Return a copy, having checked that its pickle names no class of acclimate but its own."""
+    content = pickle.dumps(model)
+    words = {word for _, word, _ in pickletools.genops(content) if isinstance(word, str)}
+    assert {word for word in words if word.startswith("acclimate.")} == {type(model).__module__}
+    return pickle.loads(content)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ARCHIVED_RUNS)
+def test_pickles_of_61b32e5_predict_the_same_without_their_run(name, tmp_path):
+    folder, target = unpacked(name, tmp_path)
+    old = pickle.loads((folder / "predictor.pickle").read_bytes())
+    assert type(old) is acclimate.Predictor is acclimate.Classifier and not old.folder.exists()
+    stored = json.loads((folder / "run/summary.json").read_text())
+    for predictor in (old, pickled_again(old)):
+        assert_as_saved(predictor.predict(target), folder / "answers.csv")
+        assert released_surface.differences(stored, predictor.summary) == []
+        if name == "trees":
+            assert_as_saved(predictor.predict(target, flag_share=0.2), folder / "flagged.csv")
+    if name == "table-numbers":
+        temporary = pickle.loads((folder / "temporary.pickle").read_bytes())
+        assert_as_saved(temporary.predict(target), folder / "temporary.csv")
+        assert acclimate.audit(temporary, size=5)
+    if (folder / "estimator.joblib").exists():
+        old = joblib.load(folder / "estimator.joblib")
+        for model in (old, pickled_again(old)):
+            predict = getattr(model, "predict_proba", None) or model.predict_interval
+            answers = pd.DataFrame(predict(target)).rename(columns=str)
+            assert_as_saved(answers.assign(label=model.predict(target)), folder / "estimator.csv")
 
 
 @pytest.mark.slow

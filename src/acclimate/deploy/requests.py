@@ -1,40 +1,214 @@
-"""Predicting for what another program sends, over HTTP or through MLflow.
+"""Reading what another program sends: over HTTP, through MLflow, or as one row in a dict.
 
-Unlike a command's input, a request never names a file: none of its text is taken for a path.
+Unlike a command's input, a request never names a file: none of its text is taken for a path. It is
+read in three steps. `Body.decoded` gives rows or values, `in_form_of` brings those into the form
+that the model takes, and `items_of` makes `Items` of them.
 """
 
 import base64
-import binascii
+import csv
+import io
+import json
+import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from pyarrow import parquet
 
-from acclimate.console import silenced, warning_only_if
-from acclimate.data import tables
+from acclimate.data import table_files, tables
 from acclimate.data.inputs import Array, Container, Table
 from acclimate.data.items import Items, Margins, set_aside
 from acclimate.data.options import Reading
-from acclimate.data.table_files import check_width, with_whole_characters
-from acclimate.deploy.predictor import Predictor
 from acclimate.errors import AcclimateError
-from acclimate.files import serving
 from acclimate.modalities.base import Reader
-from acclimate.modalities.reading import modality_of, reader_of
 
 NAME = "the request"
 Sent: TypeAlias = pd.DataFrame | list[Any]
 """Rows with named columns, or a value for each item."""
+JSON, CSV, PARQUET = "application/json", "text/csv", "application/vnd.apache.parquet"
+FORMATS = {JSON: "JSON", CSV: "CSV", PARQUET: "Parquet"}
+JSON_KEYS = ("dataframe_split", "dataframe_records", "inputs", "instances")
+MOST_CELLS, MOST_UNPACKED_BYTES = 10_000_000, 500_000_000
+"""A small body can stand for a huge table: compressed, or as records whose keys all differ."""
 
 
-class _SentTable(Table):
-    def listed_files(self, suffixes: Collection[str]) -> None:
-        return None
+class UnsupportedType(AcclimateError):
+    """The body is of a type that is not read. HTTP has a status of its own for this."""
+
+
+def as_records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """Return the rows for JSON, which has no NaN. For one row, pandas' own way is much slower."""
+    cells = table.to_numpy(object, copy=True)
+    cells[pd.isna(cells)] = None
+    names = table.columns.tolist()
+    return [dict(zip(names, row, strict=True)) for row in cells.tolist()]
+
+
+def _json_value(value: Any) -> Any:
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeError:  # Parquet stores a UUID as 16 bytes.
+            return value.hex()
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def as_json(content: Any) -> str:
+    return json.dumps(content, default=_json_value, separators=(",", ":"))
+
+
+# The bodies of MLflow's scoring protocol. Cells stay Python objects, as they were typed. Guessing a
+# type for each column would take longer than predicting for one row, and would make 007 a number.
+
+
+class Body(NamedTuple):
+    content_type: str
+    content: bytes
+
+    @classmethod
+    def of(cls, sent: Sent) -> Self:
+        """Encode rows or values as JSON, and files' bytes in base64."""
+        if isinstance(sent, pd.DataFrame):
+            split = {"columns": list(sent.columns), "data": sent.to_numpy(object, na_value=None)}
+            return cls(JSON, as_json({"dataframe_split": split}).encode())
+        inputs = [base64.b64encode(one).decode() if isinstance(one, bytes) else one for one in sent]
+        return cls(JSON, as_json({"inputs": inputs}).encode())
+
+    def decoded(self, id_column: str | None = None) -> Sent:
+        """Return the rows or values. The cells of `id_column` stay exactly as they were sent."""
+        media_type, _, parameters = self.content_type.lower().replace(" ", "").partition(";")
+        ids = [id_column] if id_column else []
+        if re.search(r'charset=(?!"?(utf-?8|us-ascii))', parameters):
+            raise UnsupportedType("Send the body as UTF-8.")
+        if not self.content:
+            raise AcclimateError("The body is empty.")
+        if media_type.startswith(("image/", "audio/", "application/octet-stream")):
+            return [self.content]
+        if media_type not in FORMATS:
+            raise UnsupportedType(
+                f"The Content-Type is {media_type[:60]!r}. Send {tables.listing(FORMATS)}, or "
+                "upload files as 'multipart/form-data'."
+            )
+        try:
+            if media_type == PARQUET:
+                return _from_parquet(self.content, ids)
+            text = self.content.decode("utf-8-sig")
+            return _from_json(text) if media_type == JSON else _from_csv(text, ids)
+        except AcclimateError:
+            raise
+        except UnicodeError as error:
+            raise AcclimateError("The body is not UTF-8 text.") from error
+        except RecursionError as error:
+            raise AcclimateError("The JSON is nested too deeply.") from error
+        except (ValueError, csv.Error, pa.ArrowException, OSError, KeyError) as error:
+            name = FORMATS[media_type]
+            raise AcclimateError(f"The body is not valid {name}: {error}.") from error
+
+
+def _check_size(rows: int, columns: int) -> None:
+    if rows * columns > MOST_CELLS:
+        raise AcclimateError(
+            f"The body makes {rows:,} rows of {columns:,} columns, over the limit of "
+            f"{MOST_CELLS:,} cells. Send fewer."
+        )
+
+
+def _frame(columns: list[Any], rows: list[Any], index: list[Any] | None = None) -> pd.DataFrame:
+    _check_size(len(rows), len(columns))
+    cells = np.empty((len(rows), len(columns)), object)
+    for number, row in enumerate(rows):
+        if not isinstance(row, list | tuple) or len(row) != len(columns):
+            raise AcclimateError(
+                f"Data row {number + 1} must have one cell for each of the {len(columns)} columns."
+            )
+        cells[number] = np.fromiter(row, object, len(row))  # A cell may itself be a list.
+    names = pd.Index([str(name).strip() for name in columns], object)
+    return pd.DataFrame(cells, None if index is None else pd.Index(index, object), names, object)
+
+
+def _is_list_of(values: Any, kind: Any) -> bool:
+    return isinstance(values, list) and all(isinstance(value, kind) for value in values)
+
+
+def _from_split(split: Any) -> Sent:
+    if not isinstance(split, dict) or not isinstance(rows := split.get("data"), list):
+        raise AcclimateError("'dataframe_split' must be an object with 'columns' and 'data'.")
+    columns, index = split.get("columns"), split.get("index")
+    if columns is None:
+        return rows
+    if not isinstance(columns, list):
+        raise AcclimateError("The 'columns' of 'dataframe_split' must be a list of names.")
+    has_ids = _is_list_of(index, str | int | float) and len(index or ()) == len(rows)
+    if index is not None and not has_ids:
+        raise AcclimateError("The 'index' of 'dataframe_split' needs a number or a text a row.")
+    return _frame(columns, rows, index)
+
+
+def _from_json(text: str) -> Sent:
+    payload = table_files.parse_json(text)
+    keys = [key for key in JSON_KEYS if key in payload] if isinstance(payload, dict) else []
+    if len(keys) != 1:
+        wanted = tables.listing(JSON_KEYS)
+        raise AcclimateError(f"The JSON must be an object with exactly one of {wanted}.")
+    if payload.get("params"):
+        raise AcclimateError("This model takes no 'params'. Give its options to acclimate serve.")
+    content = payload[keys[0]]
+    if keys == ["dataframe_split"]:
+        return _from_split(content)
+    if keys == ["dataframe_records"] and not _is_list_of(content, dict):
+        raise AcclimateError("'dataframe_records' must be a list with an object for each row.")
+    if isinstance(content, dict) and _is_list_of(list(content.values()), list):  # By column.
+        if len(set(map(len, content.values()))) > 1:
+            raise AcclimateError("The columns of 'inputs' differ in length.")
+        return _frame(list(content), list(zip(*content.values(), strict=True)))
+    values = content if isinstance(content, list) else [content]
+    if not _is_list_of(values, dict):
+        return values
+    columns = list(dict.fromkeys(name for record in values for name in record))
+    _check_size(len(values), len(columns))
+    return _frame(columns, [list(map(record.get, columns)) for record in values])
+
+
+def _from_csv(text: str, ids: list[str]) -> pd.DataFrame:
+    header, *rows = list(csv.reader(io.StringIO(text, ""), strict=True)) or [[]]
+    # In a lone column a blank line is a missing value.
+    rows = [row or [""] for row in rows if row or len(header) == 1]
+    exact = {place for place, name in enumerate(header) if ids and tables.is_among(name, ids)}
+    rows = [[cell if n in exact else cell.strip() for n, cell in enumerate(row)] for row in rows]
+    return _frame(header, rows)
+
+
+def _from_parquet(content: bytes, ids: list[str]) -> pd.DataFrame:
+    facts = (file := parquet.ParquetFile(pa.BufferReader(content))).metadata
+    _check_size(facts.num_rows, facts.num_columns)
+    groups = map(facts.row_group, range(facts.num_row_groups))
+    if sum(group.total_byte_size for group in groups) > MOST_UNPACKED_BYTES:
+        raise AcclimateError(f"The body unpacks to over {MOST_UNPACKED_BYTES:,} bytes.")
+    frame = table_files.from_arrow(table := file.read()).rename(columns=str)
+    for name in table.column_names:
+        if tables.is_among(name, ids):  # A gap would make floats of integers.
+            frame[name] = pd.Series(table[name].to_pylist(), dtype=object).array
+    return frame
+
+
+# From rows or values to the form that a model takes.
+
+
+def _array(value: Any, number: int) -> np.ndarray:
+    with suppress(ValueError, TypeError, OverflowError), np.errstate(over="ignore"):
+        array = np.array(value, np.float32)
+        if array.ndim and array.size:
+            return array
+    raise AcclimateError(f"Item {number} of {NAME} is not an array of numbers, with even rows.")
 
 
 def _file(value: Any, number: int) -> bytes | np.ndarray:
+    """Return a file's content, or a picture's pixels."""
     if isinstance(value, dict):  # As TensorFlow Serving and Hugging Face wrap a file.
         value = value.get("b64") or value.get("bytes")
     if isinstance(value, bytes | bytearray):
@@ -45,37 +219,73 @@ def _file(value: Any, number: int) -> bytes | np.ndarray:
             return pixels.astype(np.uint8)
     elif isinstance(value, str):
         text = value.partition(",")[2] if value.startswith("data:") else value
-        try:
+        with suppress(ValueError):
             return base64.b64decode("".join(text.split()), validate=True)
-        except (binascii.Error, ValueError):
-            pass
     raise AcclimateError(
         f"Item {number} of {NAME} is not a file in base64, nor pixels from 0 to 255. Send the "
         "file's own content, since paths and addresses are never opened."
     )
 
 
-def _array(value: Any, number: int) -> np.ndarray:
-    try:
-        with np.errstate(over="ignore"):
-            array = np.array(value, np.float32)
-        if array.ndim and array.size:
-            return array
-    except (ValueError, TypeError, OverflowError):
-        pass
-    raise AcclimateError(f"Item {number} of {NAME} is not an array of numbers, with even rows.")
+def _named_rows(values: list[Any], columns: list[str]) -> pd.DataFrame:
+    """Name cells that came without names. They are in the order of the model's `columns`."""
+    if not all(isinstance(value, list | np.ndarray) for value in values):
+        values = [[value] for value in values] if len(columns) == 1 else [values]
+    width = len(values[0])
+    if any(len(row) != width for row in values):
+        raise AcclimateError(f"The rows of {NAME} differ in length.")
+    if width == len(columns):
+        return pd.DataFrame(values, columns=columns, dtype=object)
+    if all(map(str.isdigit, columns)):  # An array, of which some columns may be unused.
+        return pd.DataFrame(values, dtype=object).rename(columns=str)
+    raise AcclimateError(
+        f"The rows of {NAME} have {width} cells and no names, but the model takes "
+        f"{len(columns)} columns: {tables.listing(columns)}."
+    )
 
 
-def as_records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """For JSON, which has no NaN."""
-    cells = table.to_numpy(object, copy=True)
-    cells[pd.isna(cells)] = None
-    names = table.columns.tolist()
-    return [dict(zip(names, row, strict=True)) for row in cells.tolist()]
+def _column_of_values(rows: pd.DataFrame, name: str, reading: Reading) -> list[Any]:
+    """Return the column that holds the files or arrays. A lone column may have any name."""
+    stated = [reading.label_column, reading.id_column, *reading.dropped]
+    others = [column for column in rows.columns if not tables.is_among(column, stated)]
+    column = others[0] if len(others) == 1 else tables.find_column(rows, name)
+    if column is None:
+        has = tables.listing(rows.columns)
+        raise AcclimateError(f"There is no column {name!r} in {NAME}. It has {has}.")
+    return list(rows[column])
+
+
+def in_form_of(example: pd.DataFrame, sent: Sent, reader: Reader, reading: Reading) -> Sent:
+    """Return a request in the form of a model's `example`: as rows, files' bytes or arrays."""
+    if not len(sent):
+        raise AcclimateError(f"There are no rows in {NAME}.")
+    convert = {bytes: _file, np.ndarray: _array}.get(type(example.iloc[0, 0]))
+    if isinstance(sent, pd.DataFrame):
+        table_files.check_width(sent.shape[1], NAME)
+        tables.check_distinct(sent, NAME)
+        has_channels = convert is _array and sent.shape[1] > 1 and example.columns[0] not in sent
+        if not convert or has_channels:
+            return sent
+        sent = _column_of_values(sent, example.columns[0], reading)
+    elif reading.has_rows_of_steps:
+        convert = _array  # What came as a long table may come as arrays too.
+    if convert is not _file and any(isinstance(value, bytes) for value in sent):
+        raise AcclimateError(f"The model takes {reader.called}, not files.")
+    if convert:
+        return [convert(value, number) for number, value in enumerate(sent)]
+    return _named_rows(sent, list(map(str, example.columns)))
+
+
+# From that form to `Items`.
+
+
+class _SentTable(Table):
+    def listed_files(self, suffixes: Collection[str]) -> None:
+        """Say that it lists none, whatever its cells look like."""
 
 
 def items_of(sent: Sent, reader: Reader, reading: Reading, name: str = NAME) -> Items:
-    """Without the tidying that a file needs, which takes longer than predicting for one row."""
+    """Read a request without the tidying that a file gets, which takes longer than predicting."""
     container: Container
     if isinstance(sent, pd.DataFrame):
         rows, margins = set_aside(sent, reading)
@@ -93,96 +303,12 @@ def items_of(sent: Sent, reader: Reader, reading: Reading, name: str = NAME) -> 
 
 
 def one_row(record: Mapping[Any, Any], reader: Reader, reading: Reading) -> Items:
-    record, name = with_whole_characters(record), "the dict"
+    """Read a dict in the same quick way."""
+    record, name = table_files.with_whole_characters(record), "the dict"
     names = pd.Index([str(key).strip() for key in record], object)
     row = pd.DataFrame(np.array([list(record.values())], object), columns=names, dtype=object)
     tables.check_distinct(row, name)
     return items_of(row, reader, reading, name)
 
 
-class Endpoint:
-    """The form that a request must take follows from the model's `example`."""
-
-    def __init__(self, predictor: Predictor, each_class: bool = False) -> None:
-        self.predictor, self.reading, self._each_class = predictor, predictor.reading, each_class
-        layout = predictor.model.layout
-        self.reader = reader_of(layout.kind)
-        self.example = modality_of(layout.kind).example(layout, self.reading)
-        if (own := predictor.model.encoder.own) and own.usage.form:
-            for name, value in own.usage.form.typical.items():  # It may read dropped columns too.
-                self.example[tables.find_column(self.example, name) or name] = value
-        self._columns = [str(name) for name in self.example.columns]
-        first = self.example.iloc[0, 0]
-        self._as_value = {bytes: _file, np.ndarray: _array}.get(type(first))
-
-    def _rows(self, values: list[Any]) -> pd.DataFrame:
-        """Cells that come without names are in the order of the model's columns."""
-        if not all(isinstance(value, list | np.ndarray) for value in values):
-            values = [[value] for value in values] if len(self._columns) == 1 else [values]
-        if len(widths := set(map(len, values))) > 1:
-            raise AcclimateError(f"The rows of {NAME} differ in length.")
-        if (width := widths.pop()) == len(self._columns):
-            return pd.DataFrame(values, columns=self._columns, dtype=object)
-        if all(map(str.isdigit, self._columns)):  # An array, of which some columns may be unused.
-            return pd.DataFrame(values, columns=list(map(str, range(width))), dtype=object)
-        raise AcclimateError(
-            f"The rows of {NAME} have {width} cells and no names, but the model takes "
-            f"{len(self._columns)} columns: {tables.listing(self._columns)}."
-        )
-
-    def _values(self, rows: pd.DataFrame) -> list[Any]:
-        stated = [self.reading.label_column, self.reading.id_column, *self.reading.dropped]
-        others = [name for name in rows.columns if not tables.is_among(name, stated)]
-        column = others[0] if len(others) == 1 else tables.find_column(rows, self._columns[0])
-        if column is None:
-            raise AcclimateError(
-                f"There is no column {self._columns[0]!r} in {NAME}. It has "
-                f"{tables.listing(rows.columns)}."
-            )
-        return list(rows[column])
-
-    def accepted(self, sent: Sent) -> Sent:
-        """As rows if the model takes rows, or else as files' bytes or arrays."""
-        if not len(sent):
-            raise AcclimateError(f"There are no rows in {NAME}.")
-        as_value = self._as_value
-        if isinstance(sent, pd.DataFrame):
-            check_width(sent.shape[1], NAME)
-            tables.check_distinct(sent, NAME)
-            has_channels = as_value is _array and sent.shape[1] > 1 and self._columns[0] not in sent
-            if not as_value or has_channels:
-                return sent
-            sent = self._values(sent)
-        elif self.reading.has_rows_of_steps:
-            as_value = _array  # What came as a long table may come as arrays too.
-        if as_value is not _file and any(isinstance(value, bytes) for value in sent):
-            raise AcclimateError(f"The model takes {self.reader.called}, not files.")
-        if as_value:
-            return [as_value(value, number) for number, value in enumerate(sent)]
-        return self._rows(sent)
-
-    def items(self, accepted: Sent, name: str = NAME) -> Items:
-        return items_of(accepted, self.reader, self.reading, name)
-
-    def answer(self, accepted: Sent) -> tuple[pd.DataFrame, list[str]]:
-        """A prediction for every item in order, and the warnings that `predict` would print."""
-        warnings: list[str] = []
-
-        def keep(message: str) -> bool:
-            warnings.append(message)
-            return False
-
-        with serving(), silenced(), warning_only_if(keep):
-            table = self.predictor.table(
-                self.items(accepted), self._each_class, skips_unreadable=False
-            )
-        return table, warnings
-
-    def sample_request(self) -> dict[str, Any]:
-        """The example as the JSON of a request."""
-        first = self.example.iloc[0, 0]
-        if isinstance(first, bytes):
-            return {"inputs": [base64.b64encode(first).decode()]}
-        if isinstance(first, np.ndarray):
-            return {"inputs": [first.tolist()]}
-        return {"dataframe_records": as_records(self.example)}
+Endpoint: Any = lambda endpoint: endpoint  # noqa: E731  Until its last caller has gone.

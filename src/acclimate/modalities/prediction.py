@@ -1,8 +1,9 @@
-"""Running a model over an input of any length, a block at a time."""
+"""Running a model over an input of any length, and finding which columns it leans on."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -14,18 +15,18 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import modality_of
 from acclimate.models.feature_space import sample
 from acclimate.models.model import Block, Model, Results, Use
-from acclimate.store.feed import FeedWatch
 
-# Running a model over an input of any length, a block at a time.
+if TYPE_CHECKING:
+    from acclimate.store.feed import FeedWatch
 
 
 def _block(items: Items, positions: np.ndarray, rows: np.ndarray) -> Block:
-    own = partial(items.select, positions)
-    return Block(positions, rows.__getitem__, lambda: own().keys, on_items=lambda of: of(own()))
+    some = partial(items.select, positions)
+    return Block(positions, rows.__getitem__, lambda: some().keys, on_items=lambda of: of(some()))
 
 
 def readable_blocks(model: Model, items: Items, skips_unreadable: bool = True) -> Iterator[Block]:
-    """Unreadable items are left out, and reported at the end."""
+    """Yield the items' rows a block at a time. Unreadable ones are reported at the end."""
     modality = modality_of(model.layout.kind)
     failures: Failures = {}
     for index, rows, failed in modality.stream(items, model.layout):
@@ -35,7 +36,7 @@ def readable_blocks(model: Model, items: Items, skips_unreadable: bool = True) -
         failures |= failed
         if (readable := ~np.isin(index, list(failed))).any():
             yield _block(items, index[readable], rows[readable])
-    report_unreadable(items, failures, modality.noun, strict=False)
+    report_unreadable(items, failures, modality.reader.noun, strict=False)
 
 
 def features_of(model: Model, items: Items) -> Results:
@@ -43,9 +44,9 @@ def features_of(model: Model, items: Items) -> Results:
 
 
 def predictions_of(
-    model: Model, items: Items, skips_unreadable: bool = True, watch: FeedWatch | None = None
+    model: Model, items: Items, skips_unreadable: bool = True, watch: "FeedWatch | None" = None
 ) -> Results:
-    """With a `watch`, it warns if the items come from a broken feed."""
+    """Predict for the items. A `watch` warns if they come from a broken feed."""
     parts, first = readable_blocks(model, items, skips_unreadable), list[np.ndarray]()
 
     def finish(features: np.ndarray) -> np.ndarray:
@@ -66,13 +67,14 @@ MOST_THROUGH_A_NETWORK = 400
 
 
 def can_weigh(model: Model, rows: np.ndarray, items: Items | None) -> bool:
-    """`rows` are as the model takes them. The user's estimator needs the `items` themselves."""
+    """Return whether `reliance` can be told. The user's estimator needs the `items` themselves."""
     if model.encoder.own and not (items and isinstance(items.content, pd.DataFrame)):
         return False
     return len(rows) > 0 and 0 < len(model.layout.groups) <= MOST_PREDICTIONS // FEWEST_ROWS
 
 
 def _on_rows(model: Model, rows: np.ndarray) -> np.ndarray:
+    """Predict for the rows as they are, and then with each column shuffled in turn."""
     spans = model.layout.groups.values()
     versions = np.repeat(rows[None], 1 + len(spans), 0)
     for version, span in zip(versions[1:], spans, strict=True):
@@ -83,6 +85,7 @@ def _on_rows(model: Model, rows: np.ndarray) -> np.ndarray:
 
 
 def _on_items(model: Model, items: Items, some: np.ndarray) -> np.ndarray:
+    """Do as `_on_rows` on the table itself, which the user's estimator reads."""
     names, count = list(model.layout.groups), len(some)
     copies = items.select(np.tile(some, 1 + len(names)))
     assert isinstance(copies.content, pd.DataFrame)
@@ -96,7 +99,7 @@ def _on_items(model: Model, items: Items, some: np.ndarray) -> np.ndarray:
 
 
 def reliance(model: Model, rows: np.ndarray, items: Items | None) -> dict[str, float]:
-    """Each column's share in the moves."""
+    """Return each column's share in the moves. `rows` are the items as the model takes them."""
     names = model.layout.groups
     most = MOST_PREDICTIONS if model.encoder.columns else MOST_THROUGH_A_NETWORK
     count = int(np.clip(most // len(names), FEWEST_ROWS, MOST_ROWS))
@@ -111,6 +114,6 @@ def reliance(model: Model, rows: np.ndarray, items: Items | None) -> dict[str, f
 
 
 def leaned_on(model: Model, rows: np.ndarray, items: Items | None) -> list[tuple[str, float]]:
-    """For the report, the most first. It is empty where that cannot be told."""
+    """Return `reliance` with the largest share first, or nothing where it cannot be told."""
     shares = reliance(model, rows, items) if can_weigh(model, rows, items) else {}
     return sorted(shares.items(), key=lambda one: -one[1])

@@ -1,4 +1,8 @@
-"""A model on disk: model.json, weights.safetensors and any trees' text, in one folder."""
+"""A model as it is stored: a description, named arrays and texts, and any estimator of the user's.
+
+On disk these are model.json, weights.safetensors, trees-*.txt and estimator-*.skops, in one folder.
+A pickle holds the same parts as plain values, so that it names none of acclimate's inner classes.
+"""
 
 import hashlib
 from functools import partial
@@ -8,21 +12,15 @@ from typing import Any
 import numpy as np
 from pydantic import Field, ValidationError
 
-from acclimate.compute import EAGER, Runtime
+from acclimate import files
 from acclimate.errors import AcclimateError
-from acclimate.files import (
-    RESTORE,
-    load_arrays,
-    read_json,
-    save_arrays,
-    section,
-    write_bytes,
-    write_json,
-)
+from acclimate.extras import require
 from acclimate.modalities.reading import modality_of
 from acclimate.models.formats import NO_NETWORK, Architecture, InputFormat
 from acclimate.models.heads import all_values, description, rebuilt
 from acclimate.models.model import Encoder, Identity, Model
+from acclimate.models.networks import hardware
+from acclimate.models.networks.hardware import EAGER, Runtime
 from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.classification import Classification
 from acclimate.models.tasks.metrics import LIKELIEST, Decision
@@ -37,26 +35,97 @@ TREES_FILE, ESTIMATOR_FILE = "trees-{}.txt", "estimator-{}.skops"
 
 
 class _Description(Settings):
+    """The content of model.json."""
+
     format_version: int = MODEL_FORMAT
     classes: tuple[str, ...]
     inputs: dict[str, Any]
     architecture: Architecture
     head: dict[str, Any]
     texts: dict[str, str] = Field(default_factory=dict)
-    """For each text of the head, the file that holds it, which is named by its checksum."""
+    """For each text of the head, the file that holds it."""
     encoder_is_pretrained: bool
     decision: Decision = LIKELIEST
     regression: Regression | None = None
     runtime: Runtime = EAGER
     estimator: dict[str, Any] | None = None
-    """The user's own: its file, which is named by its checksum, and its usage."""
+    """Of the user's estimator: its `file` and its `usage`."""
 
     @property
     def task(self) -> Task:
         return self.regression or Classification(self.classes, self.decision)
 
-    def save(self, folder: Path) -> None:
-        write_json(folder / "model.json", self.model_dump(mode="json"))
+    @property
+    def layout(self) -> InputFormat:
+        layout: InputFormat = modality_of(self.inputs["kind"]).Format.model_validate(self.inputs)
+        return layout
+
+    def save(self, folder: Path, **changes: Any) -> None:
+        content = self.model_copy(update=changes).model_dump(mode="json")
+        files.write_json(folder / "model.json", content)
+
+
+# Between a model and its parts.
+
+
+def model_parts(model: Model) -> dict[str, Any]:
+    """Return a model as plain values: a `description`, `values` and the user's `estimator`."""
+    encoder, estimator = model.encoder, model.encoder.own
+    described = _Description(
+        **model.task.saved(),
+        inputs=model.layout.model_dump(mode="json"),
+        architecture=encoder.architecture,
+        head=description(model.head),
+        encoder_is_pretrained=encoder.is_pretrained,
+        runtime=encoder.runtime,
+        estimator=estimator and {"usage": estimator.usage},
+    )
+    vectors = {CLASS_VECTORS + name: vector for name, vector in encoder.class_vectors.items()}
+    return {
+        "description": described.model_dump(),
+        "values": encoder.weights() | all_values(model.head, HEAD) | vectors,
+        "estimator": estimator and estimator.fitted,
+    }
+
+
+def model_from_parts(parts: dict[str, Any]) -> Model:
+    """Rebuild a model from what `model_parts` returned, in this release or in an earlier one."""
+    files.check_version(parts["description"]["format_version"], "The pickle", MODEL_FORMAT)
+    saved = _Description.model_validate(migrate.model_description(parts["description"]))
+    values, is_plain = parts["values"], saved.architecture == NO_NETWORK
+    migrate.head(saved.head, values, HEAD)
+    encoder = Identity(saved.layout) if is_plain else _network_encoder(saved, values)
+    encoder.class_vectors = files.section(values, CLASS_VECTORS)
+    if saved.estimator:
+        from acclimate.models.user_estimator.estimator import OwnEstimator, Usage, WithOwnScores
+
+        usage = Usage.model_validate(saved.estimator["usage"])
+        encoder = WithOwnScores(encoder, OwnEstimator(parts["estimator"], usage))
+    return Model(encoder, rebuilt(saved.head, values, HEAD), saved.task)
+
+
+def _network_encoder(saved: _Description, values: dict[str, Any]) -> Encoder:
+    require("torch", "This model")
+    import torch
+
+    from acclimate.models.networks.embedder import NetworkEncoder
+    from acclimate.models.networks.network import Network
+
+    architecture, layout = saved.architecture, saved.layout
+    encoders = modality_of(layout.kind).encoders
+    # Building draws random weights, which must not disturb the caller's generator.
+    with hardware.seeded():
+        network = Network(layout, architecture, encoders.build(architecture, layout), saved.classes)
+    names = [name for name in values if not name.startswith((HEAD, CLASS_VECTORS))]
+    weights = {name: torch.from_numpy(np.require(values[name], None, "W")) for name in names}
+    network.load_state_dict(weights | network.head.state_dict(prefix=HEAD))
+    network.encoder_is_pretrained, network.runtime = saved.encoder_is_pretrained, saved.runtime
+    network.item_cost = partial(encoders.cost, architecture, layout)
+    hardware.place(network, hardware.pick_device())
+    return NetworkEncoder(network)
+
+
+# Between those parts and a folder. Trees and estimators are named by their checksums.
 
 
 def _file_name(content: bytes, pattern: str) -> str:
@@ -64,128 +133,80 @@ def _file_name(content: bytes, pattern: str) -> str:
 
 
 def _written(folder: Path, content: bytes, pattern: str) -> str:
-    write_bytes(folder / (name := _file_name(content, pattern)), content)
+    """Write a file, and return its name."""
+    files.write_bytes(folder / (name := _file_name(content, pattern)), content)
     return name
 
 
 def _read(folder: Path, name: str, pattern: str) -> bytes:
     path = folder / Path(name).name
     if not path.is_file() or _file_name(content := path.read_bytes(), pattern) != name:
-        raise AcclimateError(f"{path} is missing or damaged. {RESTORE}")
+        raise AcclimateError(f"{path} is missing or damaged. {files.RESTORE}")
     return content
 
 
-def _read_trees(folder: Path, name: str) -> str:
-    content = _read(folder, name, TREES_FILE)
+def _read_description(folder: Path) -> _Description:
+    content = files.read_json(path := folder / "model.json", MODEL_FORMAT)
     try:
-        check_lightgbm(text := content.decode(errors="replace"))
-    except Damaged as error:
-        raise AcclimateError(f"{folder / name} is damaged: {error}. {RESTORE}") from error
-    return text
-
-
-def _saved_estimator(encoder: Encoder, folder: Path) -> dict[str, Any] | None:
-    if (own := encoder.own) is None:
-        return None
-    from acclimate.models.user_estimator.storage import dumped
-
-    file = _written(folder, dumped(own.fitted), ESTIMATOR_FILE)
-    return {"file": file, "usage": own.usage.model_dump(mode="json")}
-
-
-def _with_estimator(encoder: Encoder, saved: dict[str, Any], folder: Path) -> Encoder:
-    from acclimate.models.user_estimator.estimator import OwnEstimator, Usage, WithOwnScores
-    from acclimate.models.user_estimator.storage import loaded
-
-    content = _read(folder, saved["file"], ESTIMATOR_FILE)
-    remedy = "Install the versions of its libraries that the run's summary.json lists."
-    fitted = loaded(content, str(folder / saved["file"]), remedy)
-    return WithOwnScores(encoder, OwnEstimator(fitted, Usage.model_validate(saved["usage"])))
+        saved = _Description.model_validate(migrate.model_description(content))
+        _ = saved.layout  # Only its modality can tell whether `inputs` is sound.
+    except (ValidationError, KeyError, TypeError) as error:
+        raise AcclimateError(f"{path} is damaged.") from error
+    return saved
 
 
 def save_model(model: Model, folder: Path) -> None:
-    values, encoder = all_values(model.head, HEAD), model.encoder
+    parts = model_parts(model)
+    values, saved = parts["values"], _Description.model_validate(parts["description"])
     texts = {name: values.pop(name) for name in list(values) if isinstance(values[name], str)}
-    files = {name: _written(folder, text.encode(), TREES_FILE) for name, text in texts.items()}
-    described = _Description(
-        **model.task.saved(),
-        inputs=model.layout.model_dump(mode="json"),
-        architecture=encoder.architecture,
-        head=description(model.head),
-        texts=files,
-        encoder_is_pretrained=encoder.is_pretrained,
-        runtime=encoder.runtime,
-        estimator=_saved_estimator(encoder, folder),
-    )
-    values |= {CLASS_VECTORS + name: vector for name, vector in encoder.class_vectors.items()}
-    save_arrays(folder / "weights.safetensors", encoder.weights() | values, {})
-    described.save(folder)
+    names = {name: _written(folder, text.encode(), TREES_FILE) for name, text in texts.items()}
+    if saved.estimator:
+        from acclimate.models.user_estimator.storage import dumped
 
-
-def _network_encoder(
-    folder: Path, saved: _Description, layout: InputFormat, arrays: dict[str, np.ndarray]
-) -> Encoder:
-    import torch
-
-    from acclimate.models.networks import hardware
-    from acclimate.models.networks.embedder import NetworkEncoder
-    from acclimate.models.networks.hardware import seeded
-    from acclimate.models.networks.network import Network
-
-    modality = modality_of(layout.kind)
-    with seeded():  # Building draws random weights, which must not disturb the caller's generator.
-        try:
-            encoder = modality.build_encoder(saved.architecture, layout)
-        except (TypeError, RuntimeError) as error:
-            raise AcclimateError(f"Cannot build the model in {folder}: {error}") from error
-        network = Network(layout, saved.architecture, encoder, saved.classes)
-    own = [name for name in arrays if not name.startswith((HEAD, CLASS_VECTORS))]
-    weights = {name: torch.from_numpy(arrays[name]) for name in own}
-    network.load_state_dict(weights | network.head.state_dict(prefix=HEAD))
-    network.encoder_is_pretrained, network.runtime = saved.encoder_is_pretrained, saved.runtime
-    network.item_cost = partial(modality.cost, saved.architecture, layout)
-    hardware.place(network, hardware.pick_device())
-    return NetworkEncoder(network)
-
-
-def _described(folder: Path) -> tuple[_Description, InputFormat]:
-    try:
-        content = migrate.model_description(read_json(folder / "model.json", MODEL_FORMAT))
-        saved = _Description.model_validate(content)
-        return saved, modality_of(saved.inputs["kind"]).Format.model_validate(saved.inputs)
-    except (ValidationError, KeyError, TypeError) as error:
-        raise AcclimateError(f"{folder / 'model.json'} is damaged.") from error
-
-
-def load_layout(folder: Path) -> InputFormat:
-    return _described(folder)[1]
-
-
-def load_task(folder: Path) -> Task:
-    return _described(folder)[0].task
-
-
-def save_task(task: Task, folder: Path) -> None:
-    """In place of that of the model in `folder`."""
-    _described(folder)[0].model_copy(update=task.saved()).save(folder)
+        saved.estimator["file"] = _written(folder, dumped(parts["estimator"]), ESTIMATOR_FILE)
+    files.save_arrays(folder / "weights.safetensors", values, {})
+    saved.save(folder, texts=names)
 
 
 def load_model(folder: Path) -> Model:
-    saved, layout = _described(folder)
-    arrays, _ = load_arrays(folder / "weights.safetensors")
-    texts = {name: _read_trees(folder, file) for name, file in saved.texts.items()}
+    """Open a model's folder. Any of its files may be damaged, so each is checked."""
+    saved, estimator = _read_description(folder), None
+    values: dict[str, Any] = files.load_arrays(folder / "weights.safetensors")[0]
+    for name, file in saved.texts.items():
+        values[name] = _read(folder, file, TREES_FILE).decode(errors="replace")
+        try:
+            check_lightgbm(values[name])
+        except Damaged as error:
+            raise AcclimateError(f"{folder / file} is damaged: {error}. {files.RESTORE}") from error
     try:
-        is_plain = saved.architecture == NO_NETWORK
-        encoder = Identity(layout) if is_plain else _network_encoder(folder, saved, layout, arrays)
-        encoder.class_vectors = section(arrays, CLASS_VECTORS)
         if saved.estimator:
-            encoder = _with_estimator(encoder, saved.estimator, folder)
-        head = rebuilt(saved.head, arrays | texts, HEAD)
-        model = Model(encoder, head, saved.task)
-        if model.on_features(np.zeros((1, encoder.width))).shape != (1, model.task.outputs):
+            from acclimate.models.user_estimator.storage import loaded
+
+            file = saved.estimator["file"]
+            remedy = "Install the versions of its libraries that the run's summary.json lists."
+            estimator = loaded(_read(folder, file, ESTIMATOR_FILE), str(folder / file), remedy)
+        parts = {"description": saved.model_dump(), "values": values, "estimator": estimator}
+        model = model_from_parts(parts)
+        if model.on_features(np.zeros((1, model.encoder.width))).shape != (1, model.task.outputs):
             raise ValueError("the head has another number of outputs")
     except AcclimateError:
         raise
     except (RuntimeError, LookupError, TypeError, ValueError) as error:
-        raise AcclimateError(f"The weights in {folder} do not fit its model.json.") from error
+        cause = str(error).partition("\n")[0]
+        raise AcclimateError(
+            f"The weights in {folder} do not fit its model.json, or it cannot be built: {cause}"
+        ) from error
     return model
+
+
+def load_layout(folder: Path) -> InputFormat:
+    return _read_description(folder).layout
+
+
+def load_task(folder: Path) -> Task:
+    return _read_description(folder).task
+
+
+def save_task(task: Task, folder: Path) -> None:
+    """Replace the task of the model in `folder`."""
+    _read_description(folder).save(folder, **task.saved())

@@ -83,6 +83,11 @@ class Run:
         """The summary is written last."""
         return (self / "summary.json").exists()
 
+    @property
+    def written(self) -> int | None:
+        """When the summary was last written, as an audit does too. None if there is none."""
+        return (self / "summary.json").stat().st_mtime_ns if self.finished else None
+
     def summary(self) -> Summary:
         if self.finished:
             path = self / "summary.json"

@@ -1,4 +1,4 @@
-"""Reading inputs for a finished run: its own target again, or new ones in the same way."""
+"""A finished run's target: reading its items again, and what the run's models said about them."""
 
 import json
 from dataclasses import dataclass
@@ -19,16 +19,15 @@ from acclimate.errors import AcclimateError
 from acclimate.files import FORMAT_VERSION, RESTORE, atomic_path, check_version
 from acclimate.modalities.reading import read
 from acclimate.models.priors import balance
-from acclimate.models.tasks import thresholds as triage
-from acclimate.models.tasks.decision import usual_positive
-from acclimate.models.tasks.metrics import Decision
+from acclimate.models.tasks import thresholds
+from acclimate.models.tasks.metrics import Decision, usual_positive
 from acclimate.store.run import Run
 from acclimate.store.summary import Role, Summary
 
-# RUN/target.arrow: a target that was given in memory, for the labelling page to show.
-
 FILE = "target.arrow"
+"""Holds a target that was given in memory, for the labelling page to show."""
 MOST_CELLS = 50_000_000
+Shares = np.ndarray | None
 
 
 def _column(cells: pd.Series) -> pa.Array:
@@ -39,7 +38,7 @@ def _column(cells: pd.Series) -> pa.Array:
 
 
 def save_target(run: Run, items: Items) -> None:
-    """Tables, texts and lists of files. The features of anything larger are enough to update by."""
+    """Keep a table, texts or a list of files. For anything larger, the stored features must do."""
     content, aside = items.content, items.margins.aside
     if isinstance(content, pd.DataFrame):
         form, frame = "table", content
@@ -60,9 +59,9 @@ def save_target(run: Run, items: Items) -> None:
         feather.write_feather(table, str(scratch))
 
 
-def load_target(run: Run) -> Items | None:
+def _load_target(run: Run) -> Items:
     if not (path := run / FILE).exists():
-        return None
+        raise AcclimateError("The target was given in memory, not as a file.")
     try:
         table = feather.read_table(str(path), memory_map=False)
         table.validate(full=True)
@@ -71,9 +70,8 @@ def load_target(run: Run) -> Items | None:
         raise AcclimateError(f"{path} is damaged. {RESTORE}") from error
     check_version(notes["version"], path)
     ids, end = table.column(0).to_numpy(), 1 + notes["width"]
-    frame, aside = (
-        table.select(range(*ends)).to_pandas() for ends in ((1, end), (end, table.num_columns))
-    )
+    frame = table.select(range(1, end)).to_pandas()
+    aside = table.select(range(end, table.num_columns)).to_pandas()
     content: pd.DataFrame | np.ndarray | list[Path] = frame
     if notes["form"] == "files":
         content = list(map(Path, frame["path"]))
@@ -83,21 +81,18 @@ def load_target(run: Run) -> Items | None:
     return Items("the run's target", ids, content, kind=notes["kind"], margins=margins)
 
 
-# Reading inputs for a finished run: its own target again, or new ones in the same way.
-
-
 def read_like(run: Run, given: Input, labelled: bool = False, is_source: bool = False) -> Items:
+    """Read another input in the way that the run read its own."""
     record = run.record()
     reading, kind = Reading.of_run(record), record["kind"]
     return read(given, labelled=labelled, reading=reading, like=kind, is_source=is_source)
 
 
 def read_target(run: Run) -> Items:
+    """Read the run's target again, and refuse it if it has changed."""
     record = run.record()
     if not record["target"]:
-        if (kept := load_target(run)) is None:
-            raise AcclimateError("The target was given in memory, not as a file.")
-        return kept
+        return _load_target(run)
     items = read_like(run, record["target"])
     if items.fingerprint(saved := record["data"]["target"]) != saved:
         raise AcclimateError(f"{record['target']} has changed since the run.")
@@ -105,61 +100,44 @@ def read_target(run: Run) -> Items:
 
 
 def with_ids(items: Items, ids: np.ndarray) -> Items:
-    """The items that have those ids of predictions.csv, in that order."""
+    """Return the items that have those ids of predictions.csv, in that order."""
     place_of = {str(name): place for place, name in enumerate(items.ids)}
     if missing := [name for name in ids if name not in place_of]:
         raise AcclimateError(f"{items.name} no longer has the item {missing[0]!r}.")
     return items.select(np.array([place_of[name] for name in ids], np.int64))
 
 
-# What a model said about its run's own target, and how much of that is likely to be right.
-
-
 @dataclass(frozen=True)
 class Predicted:
+    """A classifier's answers for its run's target, and how likely each is to be right."""
+
     classes: tuple[str, ...]
     chosen: np.ndarray
     """Positions among the classes."""
     confidence: np.ndarray
     probabilities: np.ndarray | None
     """(N, classes). A file gives them only with two classes, or a metric other than accuracy."""
-    shares: np.ndarray | None = None
+    shares: Shares = None
     """The classes' usual ones, where the probabilities may be weighted away from them."""
 
     @classmethod
-    def of(
-        cls,
-        classes: tuple[str, ...],
-        probabilities: np.ndarray,
-        rule: Decision,
-        shares: np.ndarray | None,
-    ) -> Self:
-        chosen, confidence = rule.choose(probabilities), rule.confidence(probabilities)
-        return cls(classes, chosen, confidence, probabilities, shares)
+    def of(cls, classes: tuple[str, ...], each: np.ndarray, rule: Decision, shares: Shares) -> Self:
+        """Choose labels by `rule` from `each` class's probability."""
+        return cls(classes, rule.choose(each), rule.confidence(each), each, shares)
 
     @classmethod
-    def of_run(
-        cls, run: Run, classes: tuple[str, ...], role: Role, shares: np.ndarray | None
-    ) -> Self:
-        """In the order of predictions.csv, and with its six digits."""
+    def of_run(cls, run: Run, classes: tuple[str, ...], role: Role, shares: Shares) -> Self:
+        """Read a model's file of predictions, whose numbers have six digits."""
         path, columns = run / f"{role}_predictions.csv", [f"p_{name}" for name in classes]
         try:
             table = pd.read_csv(
-                path,
-                usecols=lambda name: name != "id",
-                dtype={"label": str},
-                na_filter=False,
+                path, usecols=lambda name: name != "id", dtype={"label": str}, na_filter=False
             )
-            (codes, names), confidence = (
-                table["label"].factorize(),
-                table["confidence"].to_numpy(float),
-            )
-            numbers = [classes.index(from_text_cell(name)) for name in names]
+            codes, names = table["label"].factorize()
+            chosen = np.array([classes.index(from_text_cell(name)) for name in names], int)[codes]
+            confidence, probabilities = table["confidence"].to_numpy(float), None
         except (OSError, ValueError, KeyError) as error:
-            raise AcclimateError(
-                f"{path} is missing or damaged. Restore it from a copy."
-            ) from error
-        chosen, probabilities = np.array(numbers, int)[codes], None
+            raise AcclimateError(f"{path} is missing or damaged. {RESTORE}") from error
         if set(columns) <= set(table.columns):
             probabilities = table[columns].to_numpy(float)
         elif len(classes) == 2:
@@ -168,20 +146,24 @@ class Predicted:
         return cls(classes, chosen, confidence, probabilities, shares)
 
     @property
+    def labels(self) -> np.ndarray:
+        return np.asarray(np.array(self.classes, object)[self.chosen])
+
+    @property
     def priority(self) -> np.ndarray:
         """The confidence by which items are accepted. One of no known class never is."""
-        is_other = np.array(self.classes, object)[self.chosen] == OTHER
-        return np.where(is_other, triage.NEVER, self.confidence)
+        return np.where(self.labels == OTHER, thresholds.NEVER, self.confidence)
 
     def error_chances(self, accuracy: float | None) -> np.ndarray:
+        """Return each item's chance of a wrong label, scaled to fit `accuracy` if that is given."""
         confidence = self.confidence
         if self.shares is not None and self.probabilities is not None:
             balanced = balance(self.probabilities, self.shares, 1, iterations=100)
             confidence = balanced[np.arange(len(balanced)), self.chosen]
-        return triage.error_chances(confidence, accuracy)
+        return thresholds.error_chances(confidence, accuracy)
 
     def chances_of(self, positive: int, accuracy: float | None) -> np.ndarray:
-        """That each item is of that class. A label's errors are shared among the other classes."""
+        """Return each item's chance of being of that class. Errors are shared among the others."""
         assert self.probabilities is not None
         wrong = self.error_chances(accuracy)
         others = self.probabilities.clip(1e-9)
@@ -191,13 +173,16 @@ class Predicted:
 
 
 def usual_shares(summary: Summary, role: Role) -> np.ndarray | None:
-    """For the user's estimator, which may have been given class weights. Ours are calibrated."""
+    """Return the source's class shares for the user's estimator, which may weight its classes.
+
+    acclimate's own models are calibrated, and need none.
+    """
     is_theirs = summary.own_estimator and role == "baseline"
     return np.array(summary.source_shares) if is_theirs else None
 
 
 def best_known_accuracy(summary: Summary, role: Role) -> float:
-    """By the audit if there is one."""
+    """Return a model's accuracy by the audit if there is one, or else its estimate."""
     if audit := summary.measured:
         if role in audit.accuracies:
             return audit.accuracies[role].accuracy
@@ -207,7 +192,7 @@ def best_known_accuracy(summary: Summary, role: Role) -> float:
 
 
 def positive_class(summary: Summary) -> int | None:
-    """The one that the user named, or else the usual one of two."""
+    """Return the class that the user named, or else the usual one of two."""
     if summary.decision.positive is not None:
         return summary.classes.index(summary.decision.positive)
     known = [name for name in summary.classes if name != OTHER]

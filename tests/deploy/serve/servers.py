@@ -10,9 +10,9 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from acclimate.deploy.operating_point import OperatingPoint
+from acclimate.deploy.requests import JSON
 from acclimate.deploy.serve.app import Connection, build_app
-from acclimate.deploy.serve.batches import Options
-from acclimate.deploy.serve.protocol import JSON
+from acclimate.deploy.serve.service import Options
 
 ROW = {"age": 71, "dose": 0.5, "ward": "north"}
 

@@ -15,10 +15,9 @@ import pytest
 from servers import ROW, Client, options_for, served
 
 import acclimate
-from acclimate.deploy.serve.batches import Inbox, Watch
-from acclimate.deploy.serve.protocol import CSV, JSON, PARQUET, Body
-from acclimate.deploy.serve.server import warn_if_open
-from acclimate.deploy.serve.watcher import Watcher
+from acclimate.deploy.requests import CSV, JSON, PARQUET, Body
+from acclimate.deploy.serve.app import warn_if_open
+from acclimate.deploy.serve.watch import Inbox, Watch, Watcher
 from acclimate.extras import silent_mlflow
 
 
@@ -126,10 +125,10 @@ def test_pictures_come_as_content_and_never_as_paths(image_run, folders):
         for body in ({"inputs": [str(files[0])]}, {"inputs": {"path": str(files[0])}}):
             status, answer = own.post(body)
             assert status == 400 and "never opened" in answer["message"]
-        sent = json.loads(Body.of_files(file.read_bytes() for file in files).content)["inputs"]
+        sent = json.loads(Body.of([file.read_bytes() for file in files]).content)["inputs"]
         split = {"columns": ["image"], "index": ["00390", "b"], "data": [[one] for one in sent]}
         assert_same(own.post({"dataframe_split": split})[1], expected.assign(id=split["index"]))
-        status, answer = own.post(Body.of_files([files[0].read_bytes(), b"torn"]).content)
+        status, answer = own.post(Body.of([files[0].read_bytes(), b"torn"]).content)
         assert status == 400 and "Item 1 of the request cannot be read" in answer["message"]
 
 
@@ -175,7 +174,7 @@ def test_a_token_guards_all_but_the_ping(clinic, monkeypatch, capsys):
 
 
 def test_without_room_inputs_are_not_kept_and_serving_goes_on(clinic, rows, tmp_path, capsys):
-    watch = Watch(every=10_000, folder=tmp_path, most_bytes=100_000)
+    watch = Watch(clinic.folder, every=10_000, folder=tmp_path, most_bytes=100_000)
     with served(options_for(clinic.folder, watch)) as own:
         assert {own.post(rows.to_csv(index=False), CSV)[0] for _ in range(6)} == {200}
         assert capsys.readouterr().err.count("disk is full") == 1
@@ -186,7 +185,7 @@ def test_without_room_inputs_are_not_kept_and_serving_goes_on(clinic, rows, tmp_
 
 
 def test_a_watcher_that_falls_behind_skips_to_the_newest_batch(tmp_path):
-    inbox = Inbox(Watch(every=2, folder=tmp_path, most_bytes=10**6))
+    inbox = Inbox(Watch(tmp_path, every=2, folder=tmp_path, most_bytes=10**6))
     for number in range(25):
         inbox.add(Body(CSV, b"%d" % number), "rows", 1)
     bodies, skipped = inbox.take_batch()
@@ -196,12 +195,12 @@ def test_a_watcher_that_falls_behind_skips_to_the_newest_batch(tmp_path):
 @pytest.mark.slow
 def test_batches_of_pictures_are_kept_as_files(image_run, folders, tmp_path):
     run = shutil.copytree(image_run, tmp_path / "run")
-    options = options_for(run, Watch(every=45, folder=tmp_path / "kept", most_bytes=10**7))
-    watcher = Watcher(options)
+    options = options_for(run, Watch(run, every=45, folder=tmp_path / "kept", most_bytes=10**7))
+    watcher = Watcher(options.watch)
     with served(options) as own:
         for folder in folders[::-1]:
             assert not watcher.look()
-            own.post(Body.of_files(file.read_bytes() for file in folder.rglob("*.png")).content)
+            own.post(Body.of([file.read_bytes() for file in folder.rglob("*.png")]).content)
             assert watcher.look()
         status = own.status()
     assert (status["count"], status["monitoring"]["batches"]) == (60, 2) and status["shift"]

@@ -16,11 +16,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 import acclimate
-from acclimate.deploy.serve import batches, server
-from acclimate.deploy.serve.batches import StoredColumns
-from acclimate.deploy.serve.protocol import CSV, Body
+from acclimate.deploy.requests import CSV, Body
+from acclimate.deploy.serve import command
 from acclimate.deploy.serve.service import Service
-from acclimate.deploy.serve.watcher import Watcher
+from acclimate.deploy.serve.watch import Watcher, make_room, storable
 from acclimate.store.history import History
 from acclimate.store.run import Run
 
@@ -50,12 +49,12 @@ def serve_one_batch(run, rows, monkeypatch):
     def run_server(options, endpoint, *_):
         service, body = Service(options, endpoint), Body(CSV, rows.to_csv(index=False).encode())
         service.answer(body)
-        assert Watcher(options).look()
+        assert Watcher(options.watch).look()
         service.answer(body)  # This one stays in waiting.sqlite.
         statuses.append(service.status())
 
     statuses = []
-    monkeypatch.setattr(server, "run_server", run_server)
+    monkeypatch.setattr(command, "run_server", run_server)
     acclimate.serve(run, monitor_every=len(rows))
     assert statuses[0]["monitoring"]["problem"] is None
     files = [file for part in ("served", "batches") for file in (run / part).rglob("*")]
@@ -101,9 +100,9 @@ def test_an_arrays_identifier_is_emptied_and_a_list_of_numbers_stays(tmp_path):
         endpoint = options_for(
             acclimate.adapt(rows, out=tmp_path / name, quiet=True).folder
         ).endpoint()
-        stored = StoredColumns(endpoint).of(rows)
+        stored = storable(endpoint, rows)
         assert list(stored.dropna(axis=1).columns) == filled
-        again = Body.of_sent(stored).decoded()
+        again = Body.of(stored).decoded()
         assert endpoint.answer(again)[0].equals(endpoint.answer(rows)[0])
 
 
@@ -125,7 +124,7 @@ def test_batches_go_only_for_lack_of_room_and_those_with_labels_never(clinic, tm
     (folders[2] / "my-labels.csv").touch()
 
     def left_with(room):
-        batches.make_room(kept, room, history)
+        make_room(kept, room, history)
         return [kind for kind, folder in zip(kinds, folders, strict=True) if folder.exists()]
 
     assert left_with(3000) == kinds

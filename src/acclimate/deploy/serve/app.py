@@ -1,17 +1,22 @@
-"""The routes, and the HTTP status of everything that can go wrong."""
+"""The server's HTTP: its routes, the status of each fault, and its limits on slow clients."""
 
 import asyncio
 import csv
 import hmac
+import ipaddress
 import json
 import os
+import tempfile
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from importlib.metadata import version
+from typing import Any
+from unittest.mock import patch
 
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import TypeAdapter
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
@@ -22,13 +27,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from acclimate.deploy.requests import Endpoint
-from acclimate.deploy.serve.batches import MEGABYTE, Options
-from acclimate.deploy.serve.protocol import JSON, Body, UnsupportedType
-from acclimate.deploy.serve.service import Service
+from acclimate.console import plain_warnings, warn
+from acclimate.deploy.endpoint import Endpoint
+from acclimate.deploy.requests import JSON, Body, UnsupportedType
+from acclimate.deploy.serve.service import SHARED_FOLDER, Options, Service
 from acclimate.errors import AcclimateError
-
-# Bounds on the time and the memory that a slow or stalled client can take from the server.
 
 PATIENCE_SECONDS = 20.0
 """How long a client may pause, or lag behind the slowest rate that is allowed."""
@@ -37,6 +40,21 @@ SMALL_BYTES = 65_536
 """The most for a request's headers. A body of this size never waits for larger ones."""
 LARGEST_BODIES_AT_ONCE = 4
 MOST_WAITING, SECONDS_TO_WAIT = 100, 40.0
+TOKEN = "ACCLIMATE_TOKEN"
+OPTIONS = "_ACCLIMATE_SERVING"
+"""The environment variable in which workers get their options."""
+THREADS = 2
+"""Python runs one at a time. A second lets single rows pass a large batch."""
+ERROR_CODES = {
+    401: "UNAUTHENTICATED",
+    404: "ENDPOINT_NOT_FOUND",
+    500: "INTERNAL_ERROR",
+    503: "TEMPORARILY_UNAVAILABLE",
+}
+"""MLflow's names. Any other mistake is a BAD_REQUEST."""
+
+
+# Bounds on the time and the memory that a slow or stalled client can take.
 
 
 class Connection(HttpToolsProtocol):
@@ -92,6 +110,16 @@ class Connection(HttpToolsProtocol):
         self._start_timer()
 
 
+async def _next_chunk(stream: AsyncIterator[bytes], deadline: float) -> bytes:
+    """Return the next part of a body, which is empty at its end."""
+    try:
+        async with asyncio.timeout_at(deadline):
+            return await anext(stream, b"")
+    except TimeoutError:
+        message = "The body stopped coming, or came too slowly."
+        raise HTTPException(408, message, {"Connection": "close"}) from None
+
+
 class Uploads:
     """The bodies that one worker holds. When they fill its room, further ones wait unread."""
 
@@ -101,9 +129,8 @@ class Uploads:
 
     def _check_size(self, size: int) -> None:
         if size > self._most_bytes:
-            limit = f"{self._most_bytes / MEGABYTE:g} MB"
-            advice = "Send fewer items, or raise --max-body-mb."
-            raise HTTPException(413, f"The body is over the limit of {limit}. {advice}")
+            problem = f"The body is over the limit of {self._most_bytes / 1e6:g} MB."
+            raise HTTPException(413, f"{problem} Send fewer items, or raise --max-body-mb.")
 
     async def _reserve(self, size: int) -> None:
         self._waiting += 1
@@ -129,23 +156,14 @@ class Uploads:
 
         async def chunks() -> AsyncGenerator[bytes, None]:
             nonlocal reserved
-            stream, size, seconds_left = request.stream(), 0, PATIENCE_SECONDS
-            while True:
-                began = now()
-                try:
-                    async with asyncio.timeout(seconds_left):
-                        chunk = await anext(stream, None)
-                except TimeoutError:
-                    message = "The body stopped coming, or came too slowly."
-                    raise HTTPException(408, message, {"Connection": "close"}) from None
-                if chunk is None:
-                    return
+            stream, size, deadline = request.stream(), 0, now() + PATIENCE_SECONDS
+            while chunk := await _next_chunk(stream, deadline):
                 earned = len(chunk) / SLOWEST_BYTES_PER_SECOND
-                seconds_left = min(PATIENCE_SECONDS, seconds_left - (now() - began) + earned)
+                deadline = min(now() + PATIENCE_SECONDS, deadline + earned)
                 self._check_size(size := size + len(chunk))
                 if size > SMALL_BYTES and not reserved:
                     await self._reserve(stated or self._most_bytes)
-                    reserved = stated or self._most_bytes
+                    reserved, deadline = stated or self._most_bytes, now() + PATIENCE_SECONDS
                 yield chunk
 
         try:
@@ -159,26 +177,22 @@ class Uploads:
 
 # The routes, and the HTTP status of everything that can go wrong.
 
-TOKEN = "ACCLIMATE_TOKEN"
-THREADS = 2
-"""Python runs one at a time. A second lets single rows pass a large batch."""
-ERROR_CODES = {
-    401: "UNAUTHENTICATED",
-    404: "ENDPOINT_NOT_FOUND",
-    500: "INTERNAL_ERROR",
-    503: "TEMPORARILY_UNAVAILABLE",
-}
-"""MLflow's names. Any other mistake is a BAD_REQUEST."""
 
-
-def _refusal(code: int, message: str, headers: dict[str, str] | None = None) -> Response:
+def _refusal(code: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
     content = {"error_code": ERROR_CODES.get(code, "BAD_REQUEST"), "message": message}
     return Response(json.dumps(content), code, headers, JSON)
 
 
-def _on_http_error(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    return _refusal(error.status_code, error.detail, dict(error.headers or {}))
+def _on_http_error(request: Request, error: Any) -> Response:
+    return _refusal(error.status_code, error.detail, error.headers)
+
+
+def warn_if_open(address: str) -> None:
+    if not ipaddress.ip_address(address).is_loopback and not os.environ.get(TOKEN, "").strip():
+        warn(
+            f"There is no authentication, and other machines can reach {address}. Set {TOKEN} "
+            "to require a bearer token."
+        )
 
 
 def _check_token(request: Request, token: str) -> None:
@@ -202,7 +216,7 @@ async def _body(request: Request, chunks: AsyncGenerator[bytes, None], most_byte
     files = [part for _, part in parts if isinstance(part, UploadFile)]
     if len(files) < len(parts):
         raise AcclimateError("Every part of an upload must be a file, as with curl -F file=@NAME.")
-    return Body.of_files([await file.read() for file in files])
+    return Body.of([await file.read() for file in files])
 
 
 def build_app(options: Options, endpoint: Endpoint) -> Starlette:
@@ -230,7 +244,7 @@ def build_app(options: Options, endpoint: Endpoint) -> Starlette:
     async def invocations(request: Request) -> Response:
         began = time.perf_counter()
         response = await predictions(request)
-        service.metrics.count_request(response.status_code, time.perf_counter() - began)
+        service.count_request(response.status_code, time.perf_counter() - began)
         return response
 
     async def ping(request: Request) -> Response:
@@ -238,25 +252,47 @@ def build_app(options: Options, endpoint: Endpoint) -> Starlette:
             return _refusal(503, "The model cannot answer. The server's log says why.")
         return Response("\n", media_type=JSON)
 
-    async def own_version(request: Request) -> Response:
-        _check_token(request, token)
-        return Response(version("acclimate"), media_type=JSON)
+    def guarded(path: str, content: Callable[[], str | bytes], media_type: str = JSON) -> Route:
+        def answer(request: Request) -> Response:  # Starlette runs it in a thread.
+            _check_token(request, token)
+            return Response(content(), media_type=media_type)
 
-    async def status(request: Request) -> Response:
-        _check_token(request, token)
-        return Response(json.dumps(await run_in_threadpool(service.status)), media_type=JSON)
-
-    async def metrics(request: Request) -> Response:
-        _check_token(request, token)
-        text = await run_in_threadpool(service.metrics.text)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return Route(path, answer)
 
     routes = [
         Route("/invocations", invocations, methods=["POST"]),
         Route("/ping", ping),
         Route("/health", ping),
-        Route("/version", own_version),
-        Route("/status", status),
-        Route("/metrics", metrics),
+        guarded("/version", lambda: version("acclimate")),
+        guarded("/status", lambda: json.dumps(service.status())),
+        guarded("/metrics", service.metrics, CONTENT_TYPE_LATEST),
     ]
     return Starlette(routes=routes, exception_handlers={HTTPException: _on_http_error})
+
+
+# Several workers, each a process that uvicorn starts.
+
+_while_working = ExitStack()
+
+
+@contextmanager
+def shared_with_workers(options: Options, workers: int) -> Iterator[None]:
+    """Put the options, each worker's share of the cores and a folder into the environment.
+
+    The workers' counts are mapped files in that folder. It is in memory where that is possible,
+    since a mapped file on a full disk would end its worker.
+    """
+    parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // workers)))
+    shared = {OPTIONS: TypeAdapter(Options).dump_json(options).decode(), "OMP_NUM_THREADS": threads}
+    with (
+        tempfile.TemporaryDirectory(prefix="acclimate-", dir=parent) as folder,
+        patch.dict(os.environ, shared | {SHARED_FOLDER: folder}),
+    ):
+        yield
+
+
+def worker_app() -> Starlette:
+    _while_working.enter_context(plain_warnings())
+    options = TypeAdapter(Options).validate_json(os.environ[OPTIONS])
+    return build_app(options, options.endpoint())

@@ -1,0 +1,161 @@
+"""A model with all that it needs to answer. `Predictor`, the server and the exports all use it."""
+
+import base64
+import re
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from pydantic import ValidationError
+
+from acclimate.console import silenced, warning_only_if
+from acclimate.data.inputs import Input
+from acclimate.data.items import Items
+from acclimate.data.options import Reading
+from acclimate.data.roles import report_missing_ids
+from acclimate.data.tables import find_column
+from acclimate.deploy.operating_point import OperatingPoint
+from acclimate.deploy.requests import NAME, Sent, as_records, in_form_of, items_of
+from acclimate.errors import AcclimateError
+from acclimate.files import read_json, serving, write_json
+from acclimate.modalities.base import Reader
+from acclimate.modalities.prediction import predictions_of
+from acclimate.modalities.reading import modality_of, read_in_parts, reader_of
+from acclimate.models.formats import NO_NETWORK
+from acclimate.models.model import Model, Results
+from acclimate.store.feed import Feed, FeedWatch
+from acclimate.store.model_files import load_model
+from acclimate.store.run import Run, Which
+
+FILE, MODEL = "predictor.json", "model"
+_PARTICULARS = re.compile(
+    r" \(rows [\d,]+ to [\d,]+\)|\d+% of its rows.*|data row.*| looks \w+: .*"
+)
+"""Where two parts of one table differ in a warning about the same thing."""
+_NETWORKS = threading.RLock()
+"""A network may be traced or converted on first use, and takes every core in any case."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A model, how its inputs are read, and its operating point. It needs no run's folder."""
+
+    model: Model
+    reading: Reading
+    point: OperatingPoint = field(default_factory=OperatingPoint)
+    watch: FeedWatch | None = None
+    """Warns of a broken feed. An export or a pickle has none, since it holds the user's rows."""
+
+    @classmethod
+    def of_run(cls, run: Run, which: Which) -> Self:
+        model = load_model(run.model_folder(which))
+        watch = FeedWatch(Feed.of_run(run, model.layout))
+        return cls(model, Reading.of_run(run.record()), watch=watch)
+
+    def at(self, point: OperatingPoint) -> Self:
+        return replace(self, model=point.applied_to(self.model), point=point)
+
+    def save(self, folder: Path, model_folder: Path) -> None:
+        """Write it with a copy of its model's files, and with nothing else of the run."""
+        shutil.copytree(model_folder, folder / MODEL)
+        parts = {"reading": self.reading, "point": self.point}
+        write_json(folder / FILE, {key: one.model_dump(mode="json") for key, one in parts.items()})
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        saved = read_json(folder / FILE)
+        try:
+            reading, point = Reading(**saved["reading"]), OperatingPoint(**saved["point"])
+        except (ValidationError, KeyError, TypeError) as error:
+            raise AcclimateError(f"{folder / FILE} is damaged.") from error
+        return cls(load_model(folder / MODEL), reading).at(point)
+
+    @property
+    def reader(self) -> Reader:
+        return reader_of(self.model.layout.kind)
+
+    @property
+    def has_network(self) -> bool:
+        return self.model.encoder.architecture != NO_NETWORK
+
+    def turn(self) -> AbstractContextManager[object]:
+        """Return the lock to hold while the model runs."""
+        return _NETWORKS if self.has_network else nullcontext()
+
+    def predictions(self, items: Items, skips_unreadable: bool = True) -> Results:
+        with self.turn():
+            return predictions_of(self.model, items, skips_unreadable, self.watch)
+
+    def _table(self, items: Items, each_class: bool, skips_unreadable: bool = True) -> pd.DataFrame:
+        """Return the columns of `predict`, with the user's own ids."""
+        results = self.predictions(items, skips_unreadable)
+        table = self.model.task.table(items.ids[results.positions], results.values, each_class)
+        table = items.margins.restored(table, results.positions)
+        if triage := self.point.triage:
+            actions = triage.actions(table["label"].to_numpy(), table["confidence"].to_numpy())
+            table.insert(3, "action", actions)
+        table.attrs |= {name: part.model_dump() for name, part in self.point if part}
+        return table
+
+    def tables(self, given: Input, each_class: bool) -> Iterator[pd.DataFrame]:
+        """Predict for an input a part at a time. Each warning is given for one part only."""
+        parts, said = read_in_parts(given, self.reading, self.model.layout.kind), set[str]()
+
+        def is_news(message: str) -> bool:
+            known = len(said)
+            said.add(_PARTICULARS.sub("", message))
+            return len(said) > known
+
+        while True:
+            with warning_only_if(is_news):
+                if (items := next(parts, None)) is None:
+                    return
+                report_missing_ids(items, self.reading)
+                table = self._table(items, each_class)
+            yield table
+
+    # Answering another program.
+
+    @cached_property
+    def example(self) -> pd.DataFrame:
+        """A made-up request, which shows the form that every request is brought into."""
+        layout, estimator = self.model.layout, self.model.encoder.own
+        example = modality_of(layout.kind).example(layout, self.reading)
+        if estimator and estimator.usage.form:
+            for name, value in estimator.usage.form.typical.items():  # It may read dropped columns.
+                example[find_column(example, name) or name] = value
+        return example
+
+    def sample_request(self) -> dict[str, Any]:
+        """Return the example as the JSON of a request."""
+        first = self.example.iloc[0, 0]
+        if isinstance(first, bytes):
+            return {"inputs": [base64.b64encode(first).decode()]}
+        if isinstance(first, np.ndarray):
+            return {"inputs": [first.tolist()]}
+        return {"dataframe_records": as_records(self.example)}
+
+    def accepted(self, sent: Sent) -> Sent:
+        """Return a request as rows if the model takes rows, or else as files' bytes or arrays."""
+        return in_form_of(self.example, sent, self.reader, self.reading)
+
+    def items(self, accepted: Sent, name: str = NAME) -> Items:
+        return items_of(accepted, self.reader, self.reading, name)
+
+    def answer(self, accepted: Sent, each_class: bool = False) -> tuple[pd.DataFrame, list[str]]:
+        """Return a prediction for every item, and the warnings that `predict` would print."""
+        warnings: list[str] = []
+
+        def keep(message: str) -> bool:
+            warnings.append(message)
+            return False
+
+        with serving(), silenced(), warning_only_if(keep):
+            return self._table(self.items(accepted), each_class, skips_unreadable=False), warnings
