@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from acclimate.console import warn
-from acclimate.data.inputs import class_name
+from acclimate.data.labels import class_name
 from acclimate.data.options import Reading
 from acclimate.data.tables import find_column, listing, read_table
 from acclimate.errors import AcclimateError
@@ -21,7 +21,7 @@ _WORD = re.compile(r"[^\W\d_]{2}|[^\W\x00-\x7f]")
 
 
 def read_descriptions(given: ClassDescriptions, reading: Reading) -> dict[str, str]:
-    """By class name. A blank description counts as none."""
+    """Return the description of each class name. A blank one counts as none."""
     name = "class_descriptions"
     if isinstance(given, Mapping):
         frame = pd.DataFrame(list(given.items()), columns=["label", "description"], dtype=object)
@@ -47,7 +47,7 @@ def read_descriptions(given: ClassDescriptions, reading: Reading) -> dict[str, s
 
 
 def check_descriptions(described: Mapping[str, str], classes: Sequence[str]) -> None:
-    """One file may serve several tasks, so it may describe other classes too."""
+    """Check that descriptions fit the classes. One file may also describe other tasks' classes."""
     others = [label for label in described if label not in classes]
     if len(others) == len(described):
         raise AcclimateError(
@@ -61,7 +61,7 @@ def check_descriptions(described: Mapping[str, str], classes: Sequence[str]) -> 
 
 
 def class_texts(classes: Sequence[str], described: Mapping[str, str]) -> list[str] | None:
-    """None if a class has only a code, such as 7, B or class_2."""
+    """Return words for each class, or None if one has only a code, such as 7, B or class_2."""
     texts = [
         described.get(name) or _BETWEEN_WORDS.sub(" ", name).strip().lower() for name in classes
     ]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -170,15 +170,17 @@ class Dataset:
         is_held &= labelled.sample_domain != FROM_TARGET
 
         split = Domains(
-            self.classes, labelled.select(~is_held), labelled.select(is_held), pool, priors
-        )
-        groups = target.items.groups if target else None
-        split = replace(
-            split, grouping=self.grouping, target_groups=groups, repeats_by_nature=is_natural
-        )
+            self.classes,
+            source=labelled.select(~is_held),
+            validation=labelled.select(is_held),
+            target=pool,
+            target_shares=priors,
+            grouping=self.grouping,
+            target_groups=target.items.groups if target else None,
+            repeats_by_nature=is_natural,
+        ).with_target(domains.training_order(pool))
         skipped = {p.items.name: p.skipped for p in (*parts.values(), target) if p and p.skipped}
         own = self.own.of(target.items) if self.own and target else None
-        split = split.with_target(domains.training_order(pool))
         return Loaded(split, target, skipped, own, self.notices)
 
     def _labelled(

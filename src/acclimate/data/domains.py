@@ -168,9 +168,8 @@ def _recur_in_new_data(source: Pool, target_keys: np.ndarray, blocks: Blocks | N
     first = np.flatnonzero(~pd.Index(source.keys).duplicated())
     is_the_source = np.array_equal(np.sort(source.keys), np.sort(target_keys))
     is_repeated = 2 * np.isin(target_keys, source.keys).sum() > len(target_keys)
-    if len(first) < 2 * FOLDS or (
-        4 * len(first) < len(source) and is_repeated and not is_the_source
-    ):
+    has_few_rows = len(first) < len(source) / 4
+    if len(first) < 2 * FOLDS or (has_few_rows and is_repeated and not is_the_source):
         return True
     if blocks is None:
         return False

@@ -275,9 +275,8 @@ def _open_dataframe(
     else:  # No row may be left out, since labels may go by position.
         tables.check_distinct(given, name)
         frame = tables.with_index_columns(given, reading.named_columns)
-        labels = (
-            joined(labels, keys_of(frame, labels, reading), reading, name) if labelled else None
-        )
+        if labelled:
+            labels = joined(labels, keys_of(frame, labels, reading), reading, name)
     opened = _open_frame(frame, name, Path(), labelled, reading, labels)
     return replace(opened, margins=replace(opened.margins, index=index))
 
@@ -323,9 +322,8 @@ def _open_folder(folder: Folder, reading: Reading, is_source: bool) -> Container
     if (table := folders.label_table(folder.files)) is None:
         return folder
     folder = replace(folder, files=[file for file in folder.files if file != table])
-    if not (
-        wanted := reading.label_column if labelled else reading.id_column or reading.group_column
-    ):
+    wanted = reading.label_column if labelled else reading.id_column or reading.group_column
+    if not wanted:
         return folder
     frame = tables.read_table(root / table, reading)
     has_classes = len({file.rpartition("/")[0] for file in folder.files}) > 1

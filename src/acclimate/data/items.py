@@ -21,11 +21,8 @@ from acclimate.errors import AcclimateError
 
 def selected(record: Any, index: np.ndarray) -> dict[str, Any]:
     """Return the rows at `index` of each array, column or table among a dataclass's fields."""
-    per_row = np.ndarray | pd.Index | pd.Series | pd.DataFrame
     values = {name: getattr(record, name) for name in record.__dataclass_fields__}
-    return {
-        name: one.take(index, axis=0) for name, one in values.items() if isinstance(one, per_row)
-    }
+    return {name: one.take(index, axis=0) for name, one in values.items() if hasattr(one, "take")}
 
 
 def blocks(count: int, size: int) -> Iterator[np.ndarray]:
@@ -206,9 +203,7 @@ def _hashable(cell: object) -> object:
 def row_keys(frame: pd.DataFrame) -> np.ndarray:
     """Return a uint64 hash of each row."""
     for name, dtype in frame.dtypes.items():
-        may_nest = dtype == np.dtype(object) or (
-            isinstance(dtype, pd.ArrowDtype) and dtype.kind == "O"
-        )
+        may_nest = dtype.kind == "O" and isinstance(dtype, np.dtype | pd.ArrowDtype)
         if may_nest and pd.api.types.infer_dtype(frame[name]) != "string":
             frame = frame.assign(**{str(name): frame[name].astype(object).map(_hashable)})
     return np.asarray(pd.util.hash_pandas_object(frame, index=False, categorize=False))

@@ -1,5 +1,6 @@
 """Reading numbers as people write them: $1,200, 12,5 %, (3.2), 61 kg, <5, unknown.
 
+This is the one place that decides whether a cell is a number, a gap or a word.
 Arrow does the work on whole columns, so the patterns are in RE2's syntax.
 """
 
@@ -35,9 +36,12 @@ _SAMPLE = 200
 
 @dataclass(frozen=True)
 class Numbers:
+    """A column, read as numbers."""
+
     values: np.ndarray
     """NaN for gaps and for words."""
     is_word: np.ndarray
+    """Whether each cell is neither a number nor a gap."""
     units: tuple[str, ...] = ()
     has_bounds: bool = False
     """Some cells are like <5 or 3+, and their value is the bound."""
@@ -48,41 +52,40 @@ class Numbers:
 
 
 def as_arrow(cells: pd.Series) -> pa.Array:
+    """Return the cells as text, with gaps empty."""
     text = pa.array(cells.astype(pd.StringDtype("pyarrow")))
     return pc.fill_null(text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text, "")
 
 
-def _mask(flags: pa.Array) -> np.ndarray:
-    return np.asarray(pc.fill_null(flags, False).to_numpy(zero_copy_only=False), bool)
-
-
 def matching(text: pa.Array, pattern: str) -> np.ndarray:
-    return _mask(pc.match_substring_regex(text, pattern))
+    """Return a mask of the cells in which the pattern is found."""
+    return np.array(pc.match_substring_regex(text, pattern).fill_null(False), bool)
 
 
 def folded(text: pa.Array) -> pa.Array:
+    """Return the cells trimmed, in lower case and in one Unicode form, as in MISSING."""
     return pc.utf8_trim_whitespace(pc.utf8_lower(pc.utf8_normalize(text, "NFKC")))
 
 
 def _floats(text: pa.Array) -> np.ndarray:
-    return np.array(pc.cast(text, pa.float64()).to_numpy(zero_copy_only=False))
+    return np.array(pc.cast(text, pa.float64()))
 
 
 def _split(text: pa.Array) -> dict[str, pa.Array]:
-    """The named parts of each cell, all null where it is not a number."""
-    for odd, plain in (("[−–]", "-"), ("’", "'")):
-        text = pc.replace_substring_regex(text, odd, plain)
+    """Return the named parts of each cell, all null where it is not a number."""
+    text = pc.replace_substring(pc.replace_substring_regex(text, "[−–]", "-"), "’", "'")
     parts = pc.extract_regex(text, _PARTS)
     return {part.name: cells for part, cells in zip(parts.type, parts.flatten(), strict=True)}
 
 
 def _shown_mark(fits_point: np.ndarray, fits_comma: np.ndarray) -> str:
+    """Return the decimal mark that more cells need, given which cells each mark can read."""
     points, commas = (fits_point & ~fits_comma).sum(), (fits_comma & ~fits_point).sum()
     return "," if commas > points else "." if points else ""
 
 
 def decimal_mark_of(frame: pd.DataFrame) -> str:
-    """The mark that most of a table's unambiguous numbers use; empty if there are none."""
+    """Return the mark that most of a table's unambiguous numbers use, or "" if there are none."""
     sample = frame.iloc[:_SAMPLE, :_SAMPLE]
     columns = [as_arrow(cells) for _, cells in sample.items() if is_text(cells)]
     if not columns:
@@ -94,8 +97,8 @@ def decimal_mark_of(frame: pd.DataFrame) -> str:
     return _shown_mark(*(matching(digits, pattern) for pattern in _WITH_MARK.values()))
 
 
-def _plain(text: pa.Array, mark: str) -> Numbers | None:
-    """The quick way, for columns of nothing but bare numbers and the usual gaps."""
+def _bare_numbers(text: pa.Array, mark: str) -> Numbers | None:
+    """Read a column quickly, if it has nothing but bare numbers and the usual gaps."""
     text = pc.if_else(pc.is_in(text, _USUAL_GAPS), None, text)
     if mark == ",":
         if pc.any(pc.match_substring(text, ".")).as_py():
@@ -118,7 +121,8 @@ def _units(parts: dict[str, pa.Array], is_number: np.ndarray) -> tuple[str, ...]
     return tuple(sorted({u.removesuffix("s") if len(u) > 2 else u for u in written} - {""}))
 
 
-def _dressed(text: pa.Array, mark: str) -> Numbers:
+def _formatted_numbers(text: pa.Array, mark: str) -> Numbers:
+    """Read a column with signs, separators, units, bounds or words, each distinct cell once."""
     distinct = pc.dictionary_encode(text)
     rows, text = distinct.indices.to_numpy(), folded(distinct.dictionary)
     parts = _split(text)
@@ -141,29 +145,22 @@ def _dressed(text: pa.Array, mark: str) -> Numbers:
     )
     bare = pc.binary_join_element_wise(bare, parts["exponent"], pa.scalar("", bare.type))
     values = _floats(pc.if_else(is_number, bare, None))
-    signs = (matching(parts[place], r"[-(]") for place in ("before", "after", "end"))
-    values[np.any(list(signs), axis=0)] *= -1
+    values[np.any([matching(parts[at], r"[-(]") for at in ("before", "after", "end")], 0)] *= -1
     for pattern, value in (("true", 1), ("false", 0), ("[-+]?inf(inity)?", np.inf)):
         values[matching(text, f"^{pattern}$")] = value
 
-    is_word = np.isnan(values) & ~_mask(pc.is_in(text, pa.array(MISSING)))
+    is_word = np.isnan(values) & ~np.array(pc.is_in(text, pa.array(MISSING)), bool)
     is_bound = matching(parts["bound"], ".") | matching(parts["end"], r"\+")
     is_guess = is_number & fits_point & fits_comma & matching(digits, ",") & (not mark)
-    return Numbers(
-        values[rows],
-        is_word[rows],
-        units,
-        bool((is_bound & is_number).any()),
-        mark,
-        np.flatnonzero(is_guess[rows]),
-    )
+    has_bounds, guessed = bool((is_bound & is_number).any()), np.flatnonzero(is_guess[rows])
+    return Numbers(values[rows], is_word[rows], units, has_bounds, mark, guessed)
 
 
 def read_numbers(cells: pd.Series, mark: str = "") -> Numbers:
-    """`mark` is the decimal mark to assume where the column's own cells do not show it."""
+    """Read a column of any type. `mark` is the decimal mark to assume if its cells show none."""
     if cells.dtype.kind == "m":
         cells = cells.dt.total_seconds()
     if pd.api.types.is_numeric_dtype(cells):
         return Numbers(cells.to_numpy(np.float64, na_value=np.nan), np.zeros(len(cells), bool))
     text = as_arrow(cells)
-    return _plain(text, mark) or _dressed(text, mark)
+    return _bare_numbers(text, mark) or _formatted_numbers(text, mark)

@@ -148,9 +148,8 @@ class Reading(Settings):
     @property
     def has_rows_of_steps(self) -> bool:
         """Whether a table's row is a time step rather than an item."""
-        return bool(
-            self.window or (self.time_column and self.id_column and not self.rows_are_items)
-        )
+        is_long_table = self.time_column and self.id_column and not self.rows_are_items
+        return bool(self.window or is_long_table)
 
     def renamed(self, label: str) -> str:
         """Apply --rename-label."""

@@ -125,9 +125,8 @@ class ByGroup(Splitter):
         # Dealt in turn by commonest class, as StratifiedGroupKFold is too slow for many groups.
         order = order[np.argsort(class_counts(strata, groups)[order].argmax(1), kind="stable")]
         hands = (order[start::GROUP_FOLDS] for start in range(min(GROUP_FOLDS, len(order))))
-        return sorted(
-            (np.flatnonzero(np.isin(groups, one)) for one in hands), key=len, reverse=True
-        )
+        folds = [np.flatnonzero(np.isin(groups, hand)) for hand in hands]
+        return sorted(folds, key=len, reverse=True)
 
     def validation(
         self, strata: np.ndarray, groups: np.ndarray, share: float, seed: int

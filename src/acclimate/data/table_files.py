@@ -427,6 +427,7 @@ PARSERS = {
     **dict.fromkeys((".parquet", ".pq"), _read_parquet),
     **dict.fromkeys((".feather", ".arrow"), _read_feather),
 }
+_READING_ERRORS = (pa.ArrowException, CalamineError, ValueError, RecursionError, *archives.DAMAGE)
 
 
 def is_table_file(path: Path) -> bool:
@@ -444,13 +445,7 @@ def parse(path: Path, reading: Reading, in_parts: bool = False) -> Parts:
             yield from parser(plain, str(path), reading, CELLS_AT_ONCE if is_long else inf)
     except AcclimateError:
         raise
-    except (
-        pa.ArrowException,
-        CalamineError,
-        ValueError,
-        RecursionError,
-        *archives.DAMAGE,
-    ) as error:
+    except _READING_ERRORS as error:
         raise AcclimateError(f"Cannot read {path}: {_cause(error, path)}") from error
 
 
