@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, takewhile
 from math import inf
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
@@ -144,6 +144,27 @@ def _quotes_close_on_their_line(file: TextIO, delimiter: str) -> bool:
     return all(pc.match_substring_regex(text, cells).as_py() for text in blocks if '"' in text)
 
 
+def _count_rows(
+    open_text: Callable[[], TextIO], delimiter: str, escape: str | None, width: int
+) -> tuple[int, bool, int]:
+    """Parse strictly, taking it that quotation marks enclose cells.
+
+    Return the number of rows; whether one of them looks like several that have been joined; and
+    the line on which the marks fail to pair up, or 0.
+    """
+    rows, line, looks_joined = 0, 0, False
+    csv.field_size_limit(max(csv.field_size_limit(), 8 * LONGEST_ROW))
+    with open_text() as file, suppress(csv.Error):
+        reader = csv.reader(file, delimiter=delimiter, escapechar=escape, strict=True)
+        for cells in reader:
+            if reader.line_num > line + 1:  # A real cell is unlikely to hold a whole row.
+                holds_a_row = re.search(r"\n.+\n", text := "".join(cells)) and '"' not in text
+                looks_joined |= bool(holds_a_row) or len(cells) != width
+            rows, line = rows + bool(cells), reader.line_num
+        return rows, looks_joined, 0
+    return rows, looks_joined, line + 1
+
+
 def _quoting(open_text: Callable[[], TextIO], delimiter: str, name: str) -> dict[str, Any]:
     """Return Arrow's options for the file's quotation marks.
 
@@ -155,37 +176,27 @@ def _quoting(open_text: Callable[[], TextIO], delimiter: str, name: str) -> dict
             return {}
         file.seek(0)
         widths = np.array([line.count(delimiter) + 1 for line in file if line.strip()])
-    lines_are_rows, broken_lines = not np.ptp(widths), []
-    csv.field_size_limit(max(csv.field_size_limit(), 8 * LONGEST_ROW))
-    for escape in (None, "\\"):  # Spark and MySQL write \" where others write "".
-        rows, line, joins_rows = 0, 0, False
-        with open_text() as file:
-            reader = csv.reader(file, delimiter=delimiter, escapechar=escape, strict=True)
-            try:
-                for cells in reader:
-                    joins_rows |= reader.line_num > line + 2 and '"' not in "".join(cells)
-                    rows, line = rows + bool(cells), reader.line_num
-            except csv.Error:
-                broken_lines.append(line + 1)
-                continue
-        if lines_are_rows and widths[0] > 1 and len(widths) > rows:
-            # Both readings give a table. A real cell is unlikely to hold a whole row of it.
-            chosen, other = (len(widths), rows) if joins_rows else (rows, len(widths))
-            meaning = "are part of the text" if joins_rows else "enclose cells of several lines"
-            warn(
-                f"{name} is read as {chosen - 1:,} rows, taking it that its quotation marks "
-                f"{meaning}. If it should have {other - 1:,}, save it as Parquet or JSON Lines."
-            )
-            if joins_rows:
-                return {"quote_char": False}
-        return {"escape_char": escape or False}
-    if lines_are_rows:
-        return {"quote_char": False}
-    raise AcclimateError(
-        f"Cannot read {name}: a cell on line {broken_lines[0]:,} opens with a quotation mark that "
-        'is not closed at its end. Remove the mark, or quote the cell and write each " inside it '
-        'as "".'
+    lines, are_lines_even, unquoted = len(widths), not np.ptp(widths), {"quote_char": False}
+    rows, looks_joined, broken_at = _count_rows(open_text, delimiter, None, widths[0])
+    if broken_at:
+        if not _count_rows(open_text, delimiter, "\\", widths[0])[2]:
+            return {"escape_char": "\\"}  # Spark and MySQL write \" where others write "".
+        if are_lines_even:
+            return unquoted
+        raise AcclimateError(
+            f"Cannot read {name}: a cell on line {broken_at:,} opens with a quotation mark that is "
+            'not closed at its end. Remove the mark, or quote the cell and write each " inside it '
+            'as "".'
+        )
+    if not (are_lines_even and widths[0] > 1 and lines > rows):
+        return {}
+    chosen, other = (lines, rows) if looks_joined else (rows, lines)
+    meaning = "are part of the text" if looks_joined else "enclose cells of several lines"
+    warn(
+        f"{name} is read as {chosen - 1:,} rows, taking it that its quotation marks {meaning}. If "
+        f"it should have {other - 1:,}, save it as Parquet or JSON Lines."
     )
+    return unquoted if looks_joined else {}
 
 
 def _read_delimited(path: Path, name: str, reading: Reading, part_cells: float) -> Parts:
@@ -213,9 +224,10 @@ def _read_delimited(path: Path, name: str, reading: Reading, part_cells: float) 
         names, blank_at_end = head.schema.names, 0
     if len(names) == 1 and not is_double_spaced:  # A blank line is then an empty cell.
         with open_text() as text:
-            is_blank = np.fromiter(map(str.isspace, text), bool)
+            blocks.skip_rows = len(list(takewhile(str.isspace, text)))
+            for line in text:
+                blank_at_end = blank_at_end + 1 if line == "\n" else 0
         parsing.ignore_empty_lines = False
-        blocks.skip_rows, blank_at_end = is_blank.argmin(), int(is_blank[::-1].argmin())
 
     as_typed = arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     with arrow_csv.open_csv(path, blocks, parsing, as_typed) as batches:
