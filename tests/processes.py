@@ -65,10 +65,27 @@ def command_saving_every_step(*arguments):
 
 def command_sharing_imports(*arguments):
     """Its workers get their work pickled, as spawned ones do, but import torch once in all."""
-    from torch.distributed.launcher import api
+    from acclimate.training import launch
 
-    api.LaunchConfig = partial(api.LaunchConfig, start_method="forkserver")
+    launch.start_processes = partial(launch.start_processes, start_method="forkserver")
     command(*arguments)
+
+
+def _fail_on_rank_one():
+    from acclimate.errors import CollapseError
+
+    print("a rank started", flush=True)
+    if os.environ["RANK"] == "1":
+        raise CollapseError("rank one's trouble")
+    time.sleep(600)
+
+
+def launch_with_a_failing_rank():
+    from acclimate.training import launch
+
+    launch.start_processes = partial(launch.start_processes, start_method="fork")
+    launch.GRACE_SECONDS = 0.5
+    launch.launch(2, _fail_on_rank_one)
 
 
 def torchrun(*arguments):

@@ -1,4 +1,4 @@
-"""Messages and progress on stderr: bars on a terminal, plain lines anywhere else."""
+"""Talking to the user: messages, warnings and progress on stderr, and their wording."""
 
 import os
 import shlex
@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -19,21 +19,30 @@ from rich.progress import Progress
 
 from acclimate.errors import AcclimateWarning
 
-# Messages and progress on stderr: bars on a terminal, plain lines anywhere else.
-
 SECONDS_BETWEEN_LINES = 15
+"""Of progress, where there is no terminal to show a bar."""
 _silenced = ContextVar("silenced", default=False)
 _is_news: ContextVar[Callable[[str], bool]] = ContextVar("is_news", default=lambda _: True)
 
 
 @contextmanager
-def silenced(active: bool = True) -> Iterator[None]:
-    """Hide messages and progress. Warnings still show."""
-    token = _silenced.set(active or _silenced.get())
+def set_to(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    """Set a context variable for a block."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        _silenced.reset(token)
+        variable.reset(token)
+
+
+def silenced(active: bool = True) -> AbstractContextManager[None]:
+    """Hide messages and progress for a block. Warnings still show."""
+    return set_to(_silenced, active or _silenced.get())
+
+
+def warning_only_if(is_news: Callable[[str], bool]) -> AbstractContextManager[None]:
+    """Drop the warnings of a block for which `is_news` is false."""
+    return set_to(_is_news, is_news)
 
 
 def _is_first_process() -> bool:
@@ -41,20 +50,13 @@ def _is_first_process() -> bool:
 
 
 def say(message: str) -> None:
+    """Print a message on stderr, once for all ranks."""
     if _is_first_process() and not _silenced.get():
         print(message, file=sys.stderr, flush=True)
 
 
-@contextmanager
-def warning_only_if(is_news: Callable[[str], bool]) -> Iterator[None]:
-    token = _is_news.set(is_news)
-    try:
-        yield
-    finally:
-        _is_news.reset(token)
-
-
 def warn(message: str) -> None:
+    """Issue an `AcclimateWarning`, once for all ranks."""
     if _is_first_process() and _is_news.get()(message):
         # With no registry Python shows it every time, as a second run on the same data needs.
         warnings.warn_explicit(message, AcclimateWarning, "acclimate", 0, registry=None)
@@ -78,15 +80,9 @@ def plain_warnings() -> Iterator[None]:
         warnings.showwarning = usual
 
 
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
-
-
 @contextmanager
 def track(title: str, total: int, start: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with the number of units done so far."""
+    """Show progress, as a bar or as lines. Yield a function to call with the units done so far."""
     if sys.stderr.isatty() and _is_first_process() and not _silenced.get():
         with Progress(console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(escape(title), total=total, completed=start)
@@ -106,26 +102,33 @@ def track(title: str, total: int, start: int = 0) -> Iterator[Callable[[int], No
     yield log
 
 
-# Small pieces of English that messages and pages share.
+# Numbers in messages and pages
+
+
+def duration(seconds: float) -> str:
+    """Write a time in seconds, minutes or hours."""
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def counted(number: float, noun: str) -> str:
-    """As in "1 point" and "1,200 labels". The number is rounded to a whole one."""
+    """Write a whole number with its noun, as in "1 point" and "1,200 labels"."""
     return f"{number:,.0f} {noun}{'' if round(number) == 1 else 's'}"
 
 
 def amount(number: float) -> str:
-    """To three significant figures, or in full from 100 up: 0.0412, 7.50, 136,204."""
+    """Write a number to three significant figures, or in full from 100 up: 7.50, 136,204."""
     if not number:
         return "0"
     return f"{number:,.0f}" if 100 <= abs(number) < 1e15 else f"{number:#.3g}".removesuffix(".")
 
 
-# Commands to show to the user, written so that they work when pasted.
+# Commands to suggest, written so that they work when pasted
 
 
 def _program() -> list[str]:
-    """As this process was started, since an environment that is not activated is not on PATH."""
+    """Return how this process was started. An environment that is not active is not on PATH."""
     started = Path(sys.argv[0] if sys.argv else "")
     if started.parts[-2:] == ("acclimate", "__main__.py"):
         return [sys.executable, "-m", "acclimate"]
@@ -136,20 +139,23 @@ def _program() -> list[str]:
 
 
 def _word(argument: object) -> str:
+    """Write an argument so that a path cannot be taken for a flag."""
     is_flag_like = isinstance(argument, Path) and str(argument).startswith("-")
     return f".{os.sep}{argument}" if is_flag_like else str(argument)
 
 
 def quoted(*words: str) -> str:
+    """Join words for this system's shell."""
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def command(*arguments: object) -> str:
+    """Write the acclimate command with these arguments."""
     return quoted(*_program(), *map(_word, arguments))
 
 
 def unused_path(wanted: Path) -> Path:
-    """`wanted`, numbered if need be, so that a suggested command overwrites nothing."""
+    """Return `wanted`, numbered if need be, so that a suggested command overwrites nothing."""
     path, number = wanted, 1
     while path.exists():
         number += 1

@@ -1,22 +1,20 @@
-"""Atomic writes and versioned JSON, used by everything that is stored."""
+"""How things are kept on disk: atomic writes, versioned JSON, checksummed arrays and caches."""
 
 import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 from platformdirs import user_cache_path
 
+from acclimate.console import set_to
 from acclimate.errors import AcclimateError
-
-# Atomic writes and versioned JSON, used by everything that is stored.
 
 FORMAT_VERSION = 1
 PARTIAL_PREFIX = ".partial-"
@@ -56,6 +54,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_json(path: Path, newest: int = FORMAT_VERSION) -> dict[str, Any]:
+    """Read what `write_json` wrote, in any format version up to `newest`."""
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         version = content["format_version"]
@@ -80,6 +79,7 @@ T = TypeVar("T")
 
 
 def digest(arrays: Mapping[str, np.ndarray], notes: str = "") -> str:
+    """Return a hash of named arrays and notes."""
     hashed = hashlib.sha256(notes.encode())
     for name in sorted(arrays):
         hashed.update(name.encode())
@@ -95,6 +95,7 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray], notes: dict[str, A
 
 
 def load_arrays(path: Path, remedy: str = RESTORE) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Read the arrays and notes that `save_arrays` wrote. The error for damage gives `remedy`."""
     try:
         with safetensors.safe_open(path, "np") as file:
             header = file.metadata()
@@ -111,24 +112,21 @@ def load_arrays(path: Path, remedy: str = RESTORE) -> tuple[dict[str, np.ndarray
 
 
 def section(arrays: Mapping[str, T], prefix: str) -> dict[str, T]:
+    """Return the entries whose names start with `prefix`, without it."""
     return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
 
 
 # Where reusable results are kept between runs. Everything there is safe to delete.
 
 CACHE_VERSION = 1
+"""Raise it when an encoder, a family of views or the layout of a cached file changes."""
 DEFAULT_IMAGE_CACHE_GB = 20
 is_serving = ContextVar("is_serving", default=False)
 
 
-@contextmanager
-def serving() -> Iterator[None]:
-    """Requests never end and seldom repeat, so their features are not cached."""
-    token = is_serving.set(True)
-    try:
-        yield
-    finally:
-        is_serving.reset(token)
+def serving() -> AbstractContextManager[None]:
+    """Cache no features for a block, since requests never end and seldom repeat."""
+    return set_to(is_serving, True)
 
 
 def cache_folder(kind: str) -> Path:
@@ -137,7 +135,7 @@ def cache_folder(kind: str) -> Path:
 
 
 def image_cache_limit() -> int:
-    """In bytes."""
+    """Return the most bytes that a cache of images or of converted encoders may hold."""
     setting = os.environ.get("ACCLIMATE_CACHE_GB", DEFAULT_IMAGE_CACHE_GB)
     try:
         return int(float(setting) * 1e9)

@@ -10,6 +10,8 @@ from acclimate.errors import AcclimateError
 
 
 class Settings(BaseModel):
+    """Frozen values that refuse unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
@@ -17,11 +19,13 @@ S = TypeVar("S", bound=Settings)
 
 
 def filled(settings: S, **defaults: Any) -> S:
+    """Return the settings with `defaults` for the keys that are unset."""
     unset = {key: value for key, value in defaults.items() if getattr(settings, key) is None}
     return settings.model_copy(update=unset)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that names the closest choice to a wrong word, or else all choices."""
     known = sorted(choices)
     if close := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean {close[0]!r}?"
@@ -29,6 +33,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def validate(kind: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
+    """Build settings, or raise an error that names the first wrong key after `prefix`."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:

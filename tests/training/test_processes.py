@@ -66,6 +66,14 @@ def test_two_ranks_give_one_ranks_gradients(tmp_path):
 
 
 @on_linux
+def test_an_error_of_one_rank_stops_all_for_good_and_reaches_the_user(tmp_path):
+    with started(tmp_path / "log", processes.launch_with_a_failing_rank) as process:
+        assert status(process) == 1
+    log = (tmp_path / "log").read_text()
+    assert "CollapseError: rank one's trouble" in log and log.count("a rank started") == 2
+
+
+@on_linux
 def test_two_nodes_finish_a_run_and_so_does_a_launch_whose_worker_is_killed(folders, tmp_path):
     launcher, adapt = torchrun("--nnodes=2"), ["adapt", *folders, *OPTIONS, "--out"]
     # One node starts its worker just as the manual says.

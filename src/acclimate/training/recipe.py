@@ -12,7 +12,7 @@ import tomli_w
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from acclimate.data.domains import Domains
-from acclimate.data.inputs import class_name
+from acclimate.data.labels import class_name
 from acclimate.errors import AcclimateError
 from acclimate.files import FORMAT_VERSION, check_version
 from acclimate.modalities.base import Choices

@@ -17,7 +17,7 @@ from pydantic import Field
 
 from acclimate.compute import world_size
 from acclimate.data.dataset import Profile
-from acclimate.data.domains import FROM_TARGET, Domains, Labelled, stratified_sample
+from acclimate.data.domains import Domains, Labelled
 from acclimate.data.roles import weighted_sample
 from acclimate.extras import require
 from acclimate.modalities.base import Traits
@@ -79,8 +79,7 @@ class PseudoLabels:
 
 
 def source_sample(source: Labelled, most: int, seed: int) -> Labelled:
-    chosen = stratified_sample(source.labels, min(1, most / len(source)), seed, "sample", least=5)
-    return source.select(chosen | (source.sample_domain == FROM_TARGET))
+    return source.sampled(most, seed)
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,7 @@ class State:
     def solver_source(self, seed: int) -> Labelled:
         """Return as much of the source as a solver can use."""
         rows = MOST_CELLS // self.model.encoder.width if self.model.encoder.columns else 0
-        return source_sample(self.domains.source, max(SOLVER_SOURCE_SAMPLE, rows), seed)
+        return self.domains.source.sampled(max(SOLVER_SOURCE_SAMPLE, rows), seed)
 
     def embed_target(self, most: int) -> np.ndarray:
         """Embed the start of the target. It is in content order, so that is a random sample."""

@@ -22,6 +22,7 @@ from acclimate.data.domains import Domains
 from acclimate.data.items import Pool, blocks
 from acclimate.errors import CollapseError
 from acclimate.models.formats import InputFormat, View, Views
+from acclimate.models.learners.base import HeldOut
 from acclimate.models.learners.linear import labelled_features
 from acclimate.models.model import Model
 from acclimate.models.networks.embedder import NetworkEncoder, as_model, as_network
@@ -29,12 +30,12 @@ from acclimate.models.networks.hardware import EAGER, mixed_precision, seeded
 from acclimate.models.networks.network import Network
 from acclimate.models.view_embedding import viewed
 from acclimate.selection.delivery import best_candidate, failure
-from acclimate.selection.verdict import Comparison, HeldOut, ModelOutputs, judge
+from acclimate.selection.verdict import Comparison, ModelOutputs, judge
 from acclimate.training.methods.fixmatch import FixMatch
 from acclimate.training.methods.simclr import SimCLR
 from acclimate.training.recipe import Runner
 from acclimate.training.solved_stages import fit_logistic
-from acclimate.training.stage import Stage, State, Training, source_sample
+from acclimate.training.stage import Stage, State, Training
 
 MOST_BYTES = 1e9
 """Of cached activations."""
@@ -123,7 +124,7 @@ class TuneConfig(Stage):
         layout = Activations(sizes=(self.copies, *one_item.shape))
         most = min(self.items, int(MOST_BYTES / 4 / np.prod(layout.shape)))  # Two domains, float16.
         sample = domains.with_target(np.arange(min(most, len(domains.target))))
-        sample = replace(sample, source=source_sample(domains.source, most, seed))
+        sample = replace(sample, source=domains.source.sampled(most, seed))
         source = replace(sample.source, pool=tail.cached(sample.source.pool, layout, families))
         cached = replace(sample, source=source, target=tail.cached(sample.target, layout, families))
         with seeded():
