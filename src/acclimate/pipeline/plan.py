@@ -123,9 +123,14 @@ def _source_only_stages(recipe: Recipe) -> tuple[Stage, ...]:
     """Return the stages of the source-only model. By default they mirror the recipe's last."""
     if recipe.baseline or not recipe.reads_target:
         return recipe.baseline
-    if recipe.stages[0].method == "erm" and not recipe.stages[0].reads_target:
-        return recipe.stages[:1]  # Such as a teacher, which is then trained only once.
-    keys = recipe.stages[-1].source_only(bool(recipe.pretrained))
+    first, last = recipe.stages[0], recipe.stages[-1]
+    if first.method == "erm" and not first.reads_target:
+        return (first,)  # Such as a teacher, which is then trained only once.
+    keys: dict[str, Any] = {"method": "reference" if last.reads_target else "logistic"}
+    if isinstance(last, Training):
+        frozen = last.freeze_encoder and bool(recipe.pretrained)
+        keys = last.model_dump(include=set(Supervised.model_fields))
+        keys |= {"method": "erm", "target_norm": False, "freeze_encoder": frozen}
     return (build_stage(keys | {"name": "baseline"}),)
 
 

@@ -174,10 +174,6 @@ class Stage(Settings):
         """Return its name in the plan."""
         return self.method
 
-    def source_only(self, pretrained: bool) -> dict[str, Any]:
-        """Return the keys of a stage that takes the same care but never sees the target."""
-        return {"method": "reference" if self.reads_target else "logistic"}
-
     def extra_passes(self, profile: Profile) -> float:
         """Return the passes through the encoder that it needs, besides embedding and `steps`."""
         return 0
@@ -270,11 +266,6 @@ class Training(Stage):
 
     def describe(self) -> str:
         return f"{self.method} for {self.steps:,} steps"
-
-    def source_only(self, pretrained: bool) -> dict[str, Any]:
-        frozen = self.freeze_encoder and pretrained
-        shared = self.model_dump(include=set(Supervised.model_fields))
-        return shared | {"method": "erm", "target_norm": False, "freeze_encoder": frozen}
 
     def run(self, state: State, runner: Runner) -> State:
         from acclimate.training.loop import run_stage

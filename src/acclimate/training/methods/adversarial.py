@@ -51,6 +51,3 @@ class Adversarial(Method):
         with evaluating(self.model):
             attacked = attack.pgd(images, batch.labels, steps, step_size, config.random_start)
         return supervised_loss(self.model, attacked, batch.labels)
-
-
-AdversarialConfig = Adversarial.Config

@@ -88,6 +88,3 @@ class FixMatch(Method):
             return probabilities
         ratio = self.expected_shares / self.predicted_shares.clamp_min(1e-6)
         return F.normalize(probabilities * ratio**self.config.balance, p=1, eps=1e-30)
-
-
-FixMatchConfig = FixMatch.Config
