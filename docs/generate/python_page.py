@@ -48,7 +48,8 @@ def description(node):
 
 def fields(node):
     written = (ast.unparse(part) for part in node.body if isinstance(part, ast.AnnAssign))
-    return [field.replace(" = ", "=") for field in written if not field.startswith("_")]
+    marked = ("*" if field == "_: KW_ONLY" else field for field in written)
+    return [field.replace(" = ", "=") for field in marked if not field.startswith("_")]
 
 
 def class_blocks(kind, with_methods):
@@ -61,7 +62,8 @@ def class_blocks(kind, with_methods):
     if "__init__" in methods:
         yield signature(kind.__name__, methods["__init__"], returns=False)
     elif fields(node):
-        yield wrapped(f"{kind.__name__}({', '.join(fields(node))})")
+        inherited = [field for base in reversed(own) for field in fields(syntax(base))]
+        yield wrapped(f"{kind.__name__}({', '.join(inherited)})")
     yield from description(node)
     for name, method in methods.items():
         if name.startswith("_"):
@@ -76,7 +78,9 @@ def class_blocks(kind, with_methods):
 
 def name_blocks(module, name, with_methods=True):
     thing = getattr(module, name)
-    if inspect.isclass(thing):
+    if thing.__name__ != name:
+        yield f"Another name for [{thing.__name__}](#{thing.__name__.lower()})."
+    elif inspect.isclass(thing):
         yield from class_blocks(thing, with_methods)
     else:
         yield signature(name, syntax(thing))

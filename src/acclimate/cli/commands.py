@@ -179,8 +179,8 @@ def predict(
         print(f"By {basis}: accept {counts['accept']:,}, review {counts['review']:,}.")
 
 
-def _load(run: Path, model: str) -> "acclimate.Classifier":
-    return acclimate.Classifier(run, cast(Any, model))
+def _load(run: Path, model: str) -> "acclimate.Predictor":
+    return acclimate.Predictor(run, cast(Any, model))
 
 
 class ScoringFlags:

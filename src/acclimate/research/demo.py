@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from sklearn.datasets import load_digits
 
-from acclimate.classifier import Classifier
+from acclimate.classifier import Predictor
 from acclimate.console import say
 from acclimate.data.items import Items
 from acclimate.deploy.evaluate import score
@@ -46,7 +46,7 @@ def run_demo(out: Path | None) -> tuple[dict[str, float], str]:
             say(f"\n{name}: {description}")
             if name == "auto":
                 run_job(auto, run)
-                accuracies[name] = Classifier(run.folder).evaluate(target)["accuracy"]
+                accuracies[name] = Predictor(run.folder).evaluate(target)["accuracy"]
             else:
                 recipe, _, data, model = resolve(Job(dataset, name, SHARED))
                 trained = Runner(recipe, store).run(model, recipe.stages, data.domains)
