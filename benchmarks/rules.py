@@ -23,13 +23,14 @@ from acclimate.modalities.reading import read_dataset
 from acclimate.models.learners.source_only import fit_source_only
 from acclimate.pipeline.job import Job, resolve
 from acclimate.selection import delivery
-from acclimate.selection.delivery import RULES, Candidate, Evidence
-from acclimate.selection.validation import diagnose, simulate_shifts, validate
+from acclimate.selection.delivery import Candidate, Evidence
+from acclimate.selection.validation import class_scenarios, diagnose_classes, validate
 from acclimate.selection.verdict import SAMPLE_ITEMS, Comparison, HeldOut, ModelOutputs, judge
 from acclimate.training.stage import State
 
 SUITES, ITEMS = TABLES, 1200
 ADAPTERS = {name: EVERY_ADAPTER[name] for name in ("ensemble", "scaling", "priors")}
+RULES = "collapse", "no candidate", "none earned", "hurt", "contradiction", "sweeping change"
 THRESHOLDS = {
     "the fewest target items": (delivery, "FEWEST_TARGET", 0),
     "the tolerable loss in validation": (delivery, "TOLERABLE_LOSS", 0),
@@ -50,7 +51,7 @@ class Case:
 
 
 def examine(fit, truth):
-    data, scenarios = fit.data, simulate_shifts(fit)
+    data, scenarios = fit.data, class_scenarios(fit)
     some, held_out = data.sampled(SAMPLE_ITEMS), HeldOut(fit.held_out, fit.held_out_labels)
     heads = {name: adapter.fit(data, fit.head) for name, adapter in ADAPTERS.items()}
     target, measured = data.target[:SAMPLE_ITEMS], data.measured if data.columns else None
@@ -63,7 +64,7 @@ def examine(fit, truth):
 
     before = outputs(fit.head)
     return Case(
-        diagnose(fit, scenarios),
+        diagnose_classes(fit, scenarios),
         {name: scenarios and validate(one, fit, scenarios) for name, one in ADAPTERS.items()},
         {
             name: judge(Comparison(before, outputs(head), some.labels, held_out, None, measured))
@@ -95,7 +96,7 @@ def gathered(data, out, suites):
             yield suite, pickle.loads(path.read_bytes())
 
 
-def gain(case, rules=RULES, adapters=ADAPTERS, validates=True):
+def gain(case, without=None, adapters=ADAPTERS, validates=True):
     candidates = [
         Candidate(
             name,
@@ -106,7 +107,7 @@ def gain(case, rules=RULES, adapters=ADAPTERS, validates=True):
         for name, adapter in adapters.items()
     ]
     best = delivery.best_candidate(candidates).name
-    role = delivery.deliver(Evidence(candidates, case.verdicts[best].checks), rules).role
+    role = delivery.deliver(Evidence(candidates, case.verdicts[best].checks), without).role
     return (case.accuracies[best] - case.accuracies["source only"]) * (role == "adapted")
 
 
@@ -130,8 +131,7 @@ def variants():
     for title, threshold in THRESHOLDS.items():
         yield title, without_threshold(*threshold)
     for name in RULES:
-        others = {other: rule for other, rule in RULES.items() if other != name}
-        yield f"the rule {name!r}", lambda case, others=others: gain(case, others)
+        yield f"the rule {name!r}", lambda case, name=name: gain(case, name)
     for name in ADAPTERS:
         others = {other: adapter for other, adapter in ADAPTERS.items() if other != name}
         yield f"the adapter {name!r}", lambda case, others=others: gain(case, adapters=others)

@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -14,10 +15,11 @@ from acclimate.classifier import Classifier
 from acclimate.compute import under_torchrun, with_gradients
 from acclimate.console import silenced
 from acclimate.data.class_descriptions import ClassDescriptions, read_descriptions
-from acclimate.data.inputs import Input, class_name
+from acclimate.data.inputs import Input
+from acclimate.data.labels import class_name
 from acclimate.data.options import Reading, ReadingOptions, with_reading_keywords
 from acclimate.errors import AcclimateError
-from acclimate.modalities.reading import read, read_dataset
+from acclimate.modalities.reading import read, read_dataset, settle_meaning_of_rows
 from acclimate.models.tasks.choice import known_metric
 from acclimate.store.model_files import load_model
 from acclimate.store.run import Run, Which
@@ -39,15 +41,14 @@ def recipe_overrides(
     from_scratch: bool = False,
     **keys: Any,
 ) -> dict[str, Any]:
-    """The dedicated options are shorthands for recipe keys."""
-    keys |= {
-        "backbone": backbone and os.fspath(backbone),
-        "pretrained": False if from_scratch else None,
-    }
+    """Return the recipe keys that the dedicated options stand for, and then the `overrides`."""
+    keys["backbone"] = backbone and os.fspath(backbone)
+    keys["pretrained"] = False if from_scratch else None
     return {key: value for key, value in keys.items() if value is not None} | dict(overrides or {})
 
 
 def _saved(out: PathLike | None, write: Callable[[Run], None]) -> Classifier:
+    """Write a run and open it. Without `out`, its folder lasts as long as the result."""
     scratch = None
     if out is None:
         scratch = tempfile.TemporaryDirectory(prefix="acclimate-")
@@ -58,15 +59,15 @@ def _saved(out: PathLike | None, write: Callable[[Run], None]) -> Classifier:
     return classifier
 
 
-def carry_out(job: "Job", out: PathLike | None, devices: int = 1) -> Classifier:
+def _run(job: "Job", out: PathLike | None, devices: int = 1) -> Classifier:
     from acclimate.pipeline.job import run_job
 
     if devices == 1 and not under_torchrun():
         with with_gradients():
-            return _saved(out, lambda run: run_job(job, run))
+            return _saved(out, partial(run_job, job))
     from acclimate.training.launch import launch
 
-    return _saved(out, lambda run: launch(devices, run_job, job, run))
+    return _saved(out, partial(launch, devices, run_job, job))
 
 
 @with_reading_keywords
@@ -109,6 +110,7 @@ def adapt(
     `class_descriptions` puts the classes of images or texts into words, as a mapping or a table of
     label and description. Of several backbones, as "A,B,C", the one that suits a sample is used.
     """
+    from acclimate.pipeline.baselines import with_estimator
     from acclimate.pipeline.job import Job
 
     shares = target_shares and {str(name): share for name, share in target_shares.items()}
@@ -132,13 +134,11 @@ def adapt(
         dataset = read_dataset(
             source, target, labelled_target, reading, own=baseline_predictions, groups=groups
         )
-        own = None
         if estimator is not None:
-            from acclimate.pipeline.baselines import with_estimator
-
-            dataset, own = with_estimator(dataset, estimator)
-        job = Job(dataset, os.fspath(recipe), keys, minutes, tensorboard, own=own, began=began)
-        return carry_out(job, out, devices)
+            dataset, estimator = with_estimator(dataset, estimator)
+        name = os.fspath(recipe)
+        job = Job(dataset, name, keys, minutes, tensorboard, estimator=estimator, began=began)
+        return _run(job, out, devices)
 
 
 @with_reading_keywords
@@ -168,7 +168,7 @@ def transfer(
         reading = Reading.of_options(**reading_options)
         dataset = read_dataset(labelled, None, reading=reading, like=model.layout.kind)
         keys, start = recipe_overrides(overrides, seed=seed), for_new_task(model, dataset, shrink)
-        return carry_out(Job(dataset, name, keys, minutes, start=start), out)
+        return _run(Job(dataset, name, keys, minutes, start=start), out)
 
 
 @with_reading_keywords
@@ -203,15 +203,15 @@ def audit(
     """
     from acclimate.labels.audit import draw_sample, score_labels
 
-    if labels is None:
+    if (given := _label_file(labels)) is None:
         return draw_sample(Run(Path(run)), size, teach, format)
     if size is not None:
         raise AcclimateError("Give --size to draw a sample, or --labels to score one, not both.")
-    return score_labels(Run(Path(run)), _sheet(labels))
+    return score_labels(Run(Path(run)), given)
 
 
-def _sheet(labels: PathLike | pd.DataFrame) -> Path | pd.DataFrame:
-    return labels if isinstance(labels, pd.DataFrame) else Path(labels)
+def _label_file(labels: PathLike | pd.DataFrame | None) -> Path | pd.DataFrame | None:
+    return labels if labels is None or isinstance(labels, pd.DataFrame) else Path(labels)
 
 
 def update(
@@ -232,14 +232,9 @@ def update(
     """
     from acclimate.pipeline.update import update_run
 
-    sheet = None if labels is None else _sheet(labels)
+    given = _label_file(labels), target, source, baseline_predictions
     with silenced(quiet):
-        return _saved(
-            out,
-            lambda new: update_run(
-                Run(Path(run)), new, sheet, target, source, baseline_predictions
-            ),
-        )
+        return _saved(out, lambda new: update_run(Run(Path(run)), new, *given))
 
 
 def monitor(
@@ -261,9 +256,9 @@ def monitor(
     """
     from acclimate.monitoring.monitor import monitor_batch
 
-    sheet = None if labels is None else _sheet(labels)
+    given = _label_file(labels)
     with silenced(quiet):
-        return monitor_batch(Run(Path(run)), batch, name, sheet, tolerance, baseline_predictions)
+        return monitor_batch(Run(Path(run)), batch, name, given, tolerance, baseline_predictions)
 
 
 @with_reading_keywords
@@ -287,13 +282,14 @@ def compare(
 ) -> pd.DataFrame:
     """Train ERM, ST, CL and STOC, and return their accuracy on `test` for each seed."""
     from acclimate.pipeline.job import Job
-    from acclimate.research.cells import split_labelled
     from acclimate.research.compare import Comparison, run_comparison, view_keys
+    from acclimate.research.experiment import split_labelled
     from acclimate.training.launch import joined
 
     with silenced(quiet), joined(), with_gradients():
         reading = Reading.of_options(**reading_options)
-        labelled = read(source, labelled=True, reading=reading, is_source=True)
+        opened, reading = settle_meaning_of_rows(source, reading)
+        labelled = read(opened, labelled=True, reading=reading, is_source=True)
         scored = read(test, labelled=True, reading=reading, like=labelled.kind)
         kept = split_labelled(labelled, label_fraction, "labels")[0]
         keys = {**view_keys(views, labelled.kind), **(overrides or {})}

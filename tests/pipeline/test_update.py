@@ -161,7 +161,7 @@ def test_a_run_of_format_1_says_what_it_lacks(tmp_path):
 def test_a_kill_at_any_write_leaves_the_old_run_whole(run, truth, tmp_path, monkeypatch):
     """Each attempt gets further, and starts from what the last one left."""
     sheet, before, real = answers(truth, np.arange(5)), contents(run), files.os.fsync
-    monkeypatch.setattr("acclimate.pipeline.update.render_report", lambda *_: None)
+    monkeypatch.setattr("acclimate.report.page.render_report", lambda *_: None)
     for fatal in range(0, 100, 3):
         writes = iter(range(100))
 

@@ -7,19 +7,17 @@ import pytest
 from acclimate.adapters.base import Diagnosis
 from acclimate.adapters.registry import ADAPTERS
 from acclimate.selection.delivery import (
-    RULES,
     Candidate,
     Checks,
     Evidence,
     GroupGains,
-    OwnEvidence,
     Validation,
     best_candidate,
     deliver,
     failure,
     nothing_to_adapt,
-    own_obstacle,
 )
+from acclimate.selection.user_model import estimator_obstacle
 
 
 def validated(name="bold", plain=0.0, skewed=0.0, moved=0.1, allowance=0.01):
@@ -39,8 +37,9 @@ def checked(**checks):
 
 CASES = {
     "all is well": ({}, None),
-    "training collapsed": ({"collapsed": True}, "collapse"),
+    "training collapsed": ({"collapse": "The loss is not finite."}, "collapse"),
     "nothing read the target": ({"candidates": [], **ASKED_FOR}, "no candidate"),
+    "there is no target": ({"candidates": [], "has_target": False}, "no target"),
     "not worth trying": ({"candidates": [BLOCKED]}, "none earned"),
     "it loses with no shift": ({"candidates": [validated(plain=-0.02)]}, "none earned"),
     "it loses within noise": ({"candidates": [validated(plain=-0.02, allowance=0.03)]}, None),
@@ -65,6 +64,10 @@ CASES = {
     "labels prove nothing": ({"by_labels": "unsure", "needs_proof": True}, "labels"),
     "labels prove a gain": ({"by_labels": "helped", "needs_proof": True}, None),
     "labels outweigh the checks": (checked(word="hurt") | {"by_labels": "unsure"}, None),
+    "the user's predictions are beaten": ({"against_predictions": "helped"}, None),
+    "they may be as good": ({"against_predictions": "unsure"}, "unbeaten"),
+    "they are better": ({"against_predictions": "hurt"}, "unbeaten"),
+    "the user's estimator lives on a leak": ({"candidates": [BLOCKED], "leak": "'refund'"}, None),
 }
 
 
@@ -75,11 +78,12 @@ def test_the_evidence_decides(case):
     assert (delivery.role, delivery.rule) == ("baseline" if rule else "adapted", rule)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize(
+    "name", ["collapse", "no candidate", "none earned", "hurt", "contradiction", "sweeping change"]
+)
 def test_without_a_rule_some_case_is_delivered_wrongly(name):
-    others = {other: rule for other, rule in RULES.items() if other != name}
-    own = [replace(SOUND, **changes) for changes, rule in CASES.values() if rule == name]
-    assert any(deliver(evidence, others).role == "adapted" for evidence in own)
+    cases = [replace(SOUND, **changes) for changes, rule in CASES.values() if rule == name]
+    assert any(deliver(evidence, without=name).role == "adapted" for evidence in cases)
 
 
 def test_the_first_candidate_to_earn_its_place_is_the_best_or_else_the_gentlest():
@@ -113,15 +117,13 @@ def test_the_diagnosis_decides_what_is_worth_trying(changes, tried):
 
 
 @pytest.mark.parametrize(
-    ("own", "cause"),
-    [
-        (OwnEvidence(0.05, 0.02, True), None),
-        (OwnEvidence(0.06, 0.02, True), "beats acclimate's"),
-        (OwnEvidence(-0.1, 0.02, False), "does not have the flaw"),
-    ],
+    ("clear_lead", "has_flaw", "cause"),
+    [(0.03, True, None), (0.04, True, "beats acclimate's"), (-0.12, False, "not have the flaw")],
 )
-def test_the_users_estimator_is_replaced_only_if_it_has_the_flaw_and_knows_no_more(own, cause):
-    found = own_obstacle(validated(), own)
+def test_the_users_estimator_is_replaced_only_if_it_has_the_flaw_and_knows_no_more(
+    clear_lead, has_flaw, cause
+):
+    found = estimator_obstacle(validated(), clear_lead, has_flaw)
     assert found is None if cause is None else cause in found
 
 

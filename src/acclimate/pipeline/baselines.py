@@ -1,9 +1,13 @@
-"""The user's estimator in the source-only model's place: the one to beat, and the fallback."""
+"""The model to beat: the source-only model, a run's earlier model, or a model of the user's.
+
+Candidates are always validated against a source-only model that acclimate can refit on folds. Any
+other baseline then contests the result, and the winner has to earn its place again.
+"""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -11,63 +15,140 @@ import pandas as pd
 from acclimate.adapters.base import NEGLIGIBLE, ONLY_PRIORS
 from acclimate.adapters.reweighting import ClassPriors
 from acclimate.console import say, warning_only_if
-from acclimate.data.dataset import Dataset, Loaded
-from acclimate.data.domains import repeat_by_nature, training_order
+from acclimate.data.dataset import Dataset
+from acclimate.data.domains import repeat_by_nature
 from acclimate.data.items import Pool
 from acclimate.data.label_files import same_class
 from acclimate.data.labels import class_name
 from acclimate.data.options import Reading
-from acclimate.data.splitters import BY_ROW
+from acclimate.data.splitters import BY_ROW, as_strata
 from acclimate.data.tables import listing
 from acclimate.data.user_predictions import OwnPredictions
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import modality_of
 from acclimate.models.heads import Mixture, OwnScores
-from acclimate.models.learners.base import CrossFit, FeatureSet, best_sharpness
+from acclimate.models.learners.base import HeldOut, best_sharpness
 from acclimate.models.model import Model
-from acclimate.models.tasks.base import Task
-from acclimate.models.tasks.decision import checked_metric
-from acclimate.models.tasks.metrics import RANKING
+from acclimate.models.tasks.metrics import RANKING, checked_metric
 from acclimate.models.tasks.regression import as_regression
+from acclimate.models.user_estimator import estimator as estimators
 from acclimate.models.user_estimator.columns import likely_forms
-from acclimate.models.user_estimator.estimator import (
-    Fold,
-    OwnEstimator,
-    Usage,
-    WithOwnScores,
-    check_estimator,
-    fit_own,
-    is_fitted,
-)
+from acclimate.models.user_estimator.estimator import Fold, OwnEstimator, Usage, WithOwnScores
 from acclimate.models.user_estimator.storage import dumped, read_estimator
-from acclimate.pipeline.outcome import Outcome, Samples
+from acclimate.pipeline.trial import Outcome, Trial, verdict_without_target, with_reach
 from acclimate.report.headline import metric_title
-from acclimate.selection.delivery import (
-    Candidate,
-    Delivery,
-    OwnEvidence,
-    best_candidate,
-    deliver,
-    failure,
-    own_obstacle,
-)
-from acclimate.selection.registry import selector_of
-from acclimate.selection.user_model import (
-    deficit,
-    disagreement,
-    judge_against_own,
-    judge_own_numbers,
-    shares_the_flaw,
-    understated,
-)
-from acclimate.selection.verdict import Comparison, HeldOut, Verdict, claimed
-from acclimate.store.summary import Audit, DataFault, OwnModel, Summary
+from acclimate.selection import user_model
+from acclimate.selection.delivery import Candidate, failure
+from acclimate.selection.verdict import Comparison, Verdict
+from acclimate.store.summary import Audit, DataFault, Estimate, OwnModel, Role, Summary
 from acclimate.training.stage import State
 
-# The user's estimator in the source-only model's place: the one to beat, and the fallback.
-#
-# acclimate adapts its own model first, since the adapters work on its features. The result then has
-# to earn its place again, against the estimator.
+
+class Baseline:
+    """acclimate's source-only model. Each other kind of baseline overrides what it changes."""
+
+    name: ClassVar[str] = "source-only"
+    """What the verdict's reasons call it."""
+    allows_groups: ClassVar[bool] = True
+    """Whether the target's groups may get models and estimates of their own."""
+
+    def start(self, source_only: State) -> State:
+        """Return the model that the candidates start from, given the one that was just fitted."""
+        return source_only
+
+    def contest(self, outcome: Outcome, trial: Trial) -> Outcome:
+        """Return the outcome with this baseline in the source-only model's place."""
+        return outcome
+
+    def describe(self, summary: Summary) -> Summary:
+        """Return the summary with what it must say about this baseline."""
+        return summary
+
+
+SOURCE_ONLY = Baseline()
+
+
+@dataclass(frozen=True)
+class StoredModel(Baseline):
+    """A finished run's source-only model, which need not be fitted again."""
+
+    model: Model
+
+    def start(self, source_only: State) -> State:
+        fit, head = source_only.source_only, self.model.head
+        if not fit or self.model.classes != source_only.model.classes:
+            return source_only
+        return replace(source_only.with_head(head), source_only=replace(fit, head=head))
+
+
+@dataclass(frozen=True)
+class EarlierModel(StoredModel):
+    """The model that a run delivered, now that the run moves on to a new target.
+
+    The run's old target stands in for the source, with the labels that this model gave it.
+    """
+
+    name: ClassVar[str] = "earlier"
+    summary: Summary
+    """The run's, before it moved on."""
+
+    def contest(self, outcome: Outcome, trial: Trial) -> Outcome:
+        if self.model.classes and self.model.classes == outcome.baseline.classes:
+            outcome = replace(outcome, baseline=self.model)
+        estimates = outcome.verdict.estimates
+        if self.model.classes:  # Numbers were drawn with the errors that it is known to have.
+            held_out = outcome.held_out.accuracy
+            estimates = {role: self._anchored(one, held_out) for role, one in estimates.items()}
+        choices = {**outcome.choices, "baseline": "You keep the earlier model, because {reason}."}
+        note = " The earlier target stands in for the source here."
+        choices = {role: choice + note for role, choice in choices.items()}
+        verdict = replace(outcome.verdict, estimates=estimates)
+        return replace(outcome, verdict=verdict, choices=choices)
+
+    def _anchored(self, estimate: Estimate, held_out: float) -> Estimate:
+        """Start from the run's own estimate. The model's labels tell only how much it has lost."""
+        accuracy, (low, high) = self.summary.estimated_accuracy, self.summary.estimated_interval
+        moved = float(np.clip(estimate.accuracy + accuracy - held_out, 0, 1))
+        below = float(np.hypot(estimate.accuracy - estimate.interval[0], accuracy - low))
+        above = float(np.hypot(estimate.interval[1] - estimate.accuracy, high - accuracy))
+        return Estimate(accuracy=moved, interval=(max(0, moved - below), min(1, moved + above)))
+
+    def describe(self, summary: Summary) -> Summary:
+        """Keep the real source's figures, since scores on the model's own labels flatter it."""
+        before = self.summary
+        shares = dict(zip(before.classes, before.source_shares, strict=False))
+        return summary.changed(
+            baseline_is_earlier=True,
+            source_accuracy=before.source_accuracy,
+            source_error=before.source_error,
+            source_shares=[shares.get(name, 0.0) for name in summary.classes],
+            decision=summary.decision.changed(held_out=None),
+        )
+
+
+@dataclass(frozen=True)
+class UserPredictions(Baseline):
+    """A model that lives elsewhere, of which there are only its predictions for the target.
+
+    It cannot be run, so the run keeps acclimate's best model, and the verdict is about that one.
+    `results.write_run` gives the predictions the baseline's place in the run's files.
+    """
+
+    predictions: OwnPredictions
+    rows: np.ndarray
+    """The row of each item of `Domains.target` among the predictions."""
+
+    def contest(self, outcome: Outcome, trial: Trial) -> Outcome:
+        assert outcome.comparison
+        seen = replace(outcome.comparison, adapted=getattr(outcome.comparison, outcome.delivered))
+        rows = self.rows[trial.positions[: len(trial.target)]]
+        labels, chances = self.predictions.labels[rows], self.predictions.probabilities
+        theirs = labels, None if chances is None else chances[rows]
+        task, verdict = outcome.model.task, outcome.verdict
+        word, reasons = user_model.judge_against_predictions(seen, task, verdict.word, *theirs)
+        verdict = replace(verdict, word=word, reasons=reasons)
+        return replace(outcome, verdict=verdict, comparison=seen)
+
 
 PRIORS = "priors"
 """The one adapter that needs nothing of a model but its probabilities."""
@@ -77,24 +158,93 @@ OURS_IS_BETTER = (
 )
 
 
-def _their_model(own: OwnEstimator, ours: Model, task: Task, samples: Samples) -> Model:
-    """One that came fitted keeps its own decisions, whatever the metric."""
-    task = task.as_given(own.threshold)
-    model = Model(WithOwnScores(ours.encoder, own), OwnScores(own.outputs), task)
-    if own.usage.was_fitted or own.threshold:
-        return model
-    seen = samples.target if len(samples.target) else samples.source.pool
-    return replace(model, task=task.settled(model.on_pool(seen), samples.source.labels))
+@dataclass(frozen=True)
+class UserEstimator(Baseline):
+    """The user's scikit-learn model, whose held-out scores the source's items must carry.
+
+    Its rivals are acclimate's adapted model, and itself with corrected class priors.
+    """
+
+    allows_groups: ClassVar[bool] = False
+    estimator: OwnEstimator
+    faults: Sequence[DataFault] = ()
+    """Of the target."""
+
+    def contest(self, outcome: Outcome, trial: Trial) -> Outcome:
+        ours, theirs = outcome, self._model(outcome.baseline, trial)
+        held_out = HeldOut(theirs.on_pool(trial.held_items.pool), ours.held_out.labels)
+        kept = f"You get your own model, {self.estimator.name}, because {{reason}}."
+        choices: dict[Role, str] = {"baseline": kept}
+        outcome = replace(ours, held_out=held_out, choices=choices, groups=None)
+        if (seen := ours.comparison) is None:
+            verdict = verdict_without_target(theirs, held_out)
+            theirs = with_reach(theirs, verdict, "baseline")
+            return replace(outcome, baseline=theirs, adapted=theirs, verdict=verdict)
+
+        on_source = (theirs.task, held_out), (ours.baseline.task, ours.held_out)
+        lead, allowance = user_model.source_lead(*on_source)
+        before = replace(seen.baseline, probabilities=theirs.on_pool(trial.target))
+        labels = theirs.task.labels(before.probabilities)
+        evidence = replace(ours.evidence, candidates=_rivals(ours, labels, lead - allowance))
+        best, rival, after = evidence.best, ours.model, getattr(seen, ours.delivered)
+        title = f"acclimate's model, adapted by {best.description if best else 'its recipe'},"
+        if best and best.name == PRIORS and not failure(best):
+            if corrected := _with_new_priors(theirs, held_out, trial):
+                rival, title = corrected, "your model with corrected class shares,"
+                after = replace(before, probabilities=rival.on_pool(trial.target))
+            else:
+                candidates = [*evidence.candidates[:-1], replace(best, obstacle=ONLY_PRIORS)]
+                evidence = replace(evidence, candidates=candidates)
+        seen = replace(seen, baseline=before, adapted=after, held_out=held_out)
+        verdict = _judged(seen, theirs, rival, ours, trial)
+        evidence = replace(evidence, checks=verdict.checks)
+        verdict = verdict.limited_by(evidence)
+
+        leaks = [fault.column for fault in self.faults if fault.gives_label_away and fault.left_out]
+        if leaks and lead > allowance:
+            evidence, rival = replace(evidence, leak=listing(leaks)), ours.model
+            estimates: dict[Role, Estimate] = {**verdict.estimates, "adapted": ours.estimate}
+            verdict, title = replace(verdict, estimates=estimates), "acclimate's model,"
+        choices["adapted"] = f"You get {title} because {{reason}}."
+        outcome = replace(outcome, adapted=rival, evidence=evidence, comparison=seen)
+        if outcome.delivered == "baseline" and lead < -allowance:
+            verdict = verdict.adding(OURS_IS_BETTER)
+        return replace(outcome, baseline=with_reach(theirs, verdict, "baseline"), verdict=verdict)
+
+    def describe(self, summary: Summary) -> Summary:
+        return summary.changed(own_estimator=self.estimator.name)
+
+    def _model(self, ours: Model, trial: Trial) -> Model:
+        """Wrap the estimator. One that came fitted keeps its own decisions, whatever the metric."""
+        estimator, task = self.estimator, self.estimator.adopt(trial.start.task)
+        model = Model(WithOwnScores(ours.encoder, estimator), OwnScores(estimator.outputs), task)
+        if estimator.usage.was_fitted or estimator.threshold:
+            return model
+        seen = model.on_pool(trial.target if len(trial.target) else trial.source.pool)
+        return replace(model, task=task.settled(seen, trial.source.labels))
 
 
-def _with_new_priors(theirs: Model, held_out: HeldOut, samples: Samples) -> Model | None:
-    """The correction trusts the probabilities, so they are first freed of any class weights."""
-    source, seen = samples.source, samples.outputs(theirs)
-    columns, stated = theirs.encoder.columns, samples.domains.target_shares
-    data = FeatureSet(
-        seen.source, source.labels, source.sample_domain, seen.target, theirs.task, columns, stated
-    )
-    even, counts = np.ones(data.classes), np.bincount(source.labels)
+def _rivals(ours: Outcome, their_labels: np.ndarray, clear_lead: float) -> list[Candidate]:
+    """Return the estimator's rivals: acclimate's adapted model, and then new class priors."""
+    best, seen = ours.evidence.best, ours.comparison
+    rivals = [one for one in ours.evidence.candidates if one.name == PRIORS]
+    if best and seen and best.name != PRIORS:
+        old = ours.baseline.task.labels(seen.baseline.probabilities)
+        new = ours.model.task.labels(seen.adapted.probabilities)
+        has_flaw = user_model.shares_the_flaw(their_labels, old, new)
+        obstacle = user_model.estimator_obstacle(best, clear_lead, has_flaw)
+        rivals.insert(0, replace(best, obstacle=ours.evidence.objection or obstacle))
+    return rivals
+
+
+def _with_new_priors(theirs: Model, held_out: HeldOut, trial: Trial) -> Model | None:
+    """Correct the estimator's class priors, or return None if that would change next to nothing.
+
+    The correction trusts the probabilities, so they are first freed of any class weights.
+    """
+    data = trial.features(theirs, trial.outputs(theirs))
+    data = replace(data, stated_priors=trial.domains.target_shares)
+    even, counts = np.ones(data.classes), np.bincount(data.labels)
     sharpness = best_sharpness(held_out.probabilities, held_out.labels, even, counts)
     calibrated = Mixture(parts=(theirs.head,), sharpness=sharpness)
     odds = data.source_priors.clip(1e-9) / calibrated.probabilities(data.source).mean(0).clip(1e-9)
@@ -103,180 +253,17 @@ def _with_new_priors(theirs: Model, held_out: HeldOut, samples: Samples) -> Mode
     old, new = (one.all_scores(data.target).argmax(1) for one in (calibrated, head))
     if np.mean(old != new) < NEGLIGIBLE:
         return None
-    task = theirs.task.settled(data.predict(head, data.target), source.labels)
+    task = theirs.task.settled(data.predict(head, data.target), data.labels)
     return Model(theirs.encoder, head, task)
 
 
-def _candidates(ours: Outcome, facts: OwnEvidence) -> list[Candidate]:
-    """acclimate's adapted model, and then the estimator with corrected class priors."""
-    if not (tried := ours.evidence.candidates):
-        return []
-    best, first = best_candidate(tried), deliver(replace(ours.evidence, fallback=True))
-    obstacle = first.reason if first.role == "baseline" else own_obstacle(best, facts)
-    adapted = [] if best.name == PRIORS else [replace(best, obstacle=obstacle)]
-    return adapted + [one for one in tried if one.name == PRIORS]
-
-
-def _judged(
-    comparison: Comparison, theirs: Model, other: Model, ours: Outcome, fit: CrossFit | None
-) -> tuple[Verdict, Model]:
-    """With their model, which now has whatever it needs to answer for the target."""
-    judge = selector_of(theirs.task).judge
+def _judged(seen: Comparison, theirs: Model, rival: Model, ours: Outcome, trial: Trial) -> Verdict:
     if theirs.classes:
-        return judge(comparison, (theirs.task, other.task), fit, None).verdict, theirs
+        return trial.judge(seen, theirs, rival)
     # Each model of a number has its own scale. One that shares our flaw shares our verdict.
-    alone = judge(replace(comparison, adapted=comparison.baseline), (theirs.task,) * 2, fit, None)
-    estimates = {
-        "baseline": alone.verdict.estimates["baseline"],
-        "adapted": ours.verdict.estimates[ours.delivered],
-    }
-    return replace(ours.verdict, estimates=estimates), replace(theirs, task=alone.baseline)
-
-
-def against_estimator(
-    ours: Outcome,
-    own: OwnEstimator,
-    task: Task,
-    samples: Samples,
-    base: State,
-    faults: Sequence[DataFault],
-) -> Outcome:
-    """`ours` is the outcome without the estimator, and `base` its source-only model."""
-    theirs = _their_model(own, ours.baseline, task, samples)
-    held_out = HeldOut(theirs.on_pool(samples.held_out_items(base).pool), ours.held_out.labels)
-    yours = f"You get your own model, {own.name}, because"
-    if ours.comparison is None:
-        judged = selector_of(task).without_target(theirs.task, held_out)
-        theirs, why = replace(theirs, task=judged.baseline), f"{yours} there is no target."
-        return Outcome(theirs, theirs, "baseline", why, judged.verdict, held_out, ours.records)
-
-    seen, on_target, other = ours.comparison, theirs.on_pool(samples.target), ours.model
-    facts = OwnEvidence(
-        *deficit((ours.baseline.task, ours.held_out), (theirs.task, held_out)),
-        shares_the_flaw(
-            theirs.task.labels(on_target),
-            ours.baseline.task.labels(seen.baseline.probabilities),
-            other.task.labels(seen.adapted.probabilities),
-        ),
-    )
-    candidates = _candidates(ours, facts)
-    best, after = best_candidate(candidates) if candidates else None, getattr(seen, ours.delivered)
-    adapted = f"acclimate's model, adapted by {best.description if best else 'its recipe'},"
-    if best and best.name == PRIORS and not failure(best):
-        if corrected := _with_new_priors(theirs, held_out, samples):
-            other, adapted = corrected, "your model with corrected class shares,"
-            after = replace(seen.baseline, probabilities=other.on_pool(samples.target))
-        else:
-            candidates[-1] = replace(best, obstacle=ONLY_PRIORS)
-    before = replace(seen.baseline, probabilities=on_target)
-    comparison = replace(seen, baseline=before, adapted=after, held_out=held_out)
-    verdict, theirs = _judged(comparison, theirs, other, ours, base.source_only)
-    evidence = replace(ours.evidence, candidates=candidates, checks=verdict.checks)
-    delivery, verdict = deliver(evidence), claimed(verdict, evidence)
-    explanation = f"You get {adapted} because {delivery.reason}."
-    leaks = [fault.column for fault in faults if fault.gives_label_away and fault.left_out]
-    if leaks and facts.deficit > facts.allowance:
-        delivery, other = Delivery("adapted", ""), ours.model
-        estimates = verdict.estimates | {"adapted": ours.verdict.estimates[ours.delivered]}
-        verdict = replace(verdict, estimates=estimates)
-        explanation = (
-            f"You get acclimate's model, because yours owes its score to {listing(leaks)}, which "
-            "gives the label away in the source but hardly varies in the target."
-        )
-    elif delivery.role == "baseline":
-        explanation = f"{yours} {delivery.reason}."
-        if facts.deficit < -facts.allowance:
-            verdict = replace(verdict, reasons=[*verdict.reasons, OURS_IS_BETTER])
-    return replace(
-        ours,
-        baseline=theirs,
-        adapted=other,
-        delivered=delivery.role,
-        explanation=explanation,
-        verdict=verdict,
-        held_out=held_out,
-        comparison=comparison,
-        evidence=evidence,
-    )
-
-
-# A run whose model to beat is the user's own.
-#
-# Their predictions take the baseline's place in the verdict and in baseline_predictions.csv.
-# acclimate's best model, adapted or not, takes the adapted one's, so the audit compares those two.
-
-
-def against_own(outcome: Outcome, data: Loaded) -> Outcome:
-    own, comparison, verdict = data.own, outcome.comparison, outcome.verdict
-    assert own and comparison and data.target
-    if outcome.delivered == "baseline":
-        comparison = replace(comparison, adapted=comparison.baseline)
-    seen = training_order(data.target.pool)[outcome.learnt_from]
-    seen = seen[: len(comparison.baseline.probabilities)]
-    if outcome.model.classes:
-        word, reasons = judge_against_own(
-            comparison,
-            outcome.model.decision,
-            verdict.word,
-            own.labels[seen],
-            None if own.probabilities is None else own.probabilities[seen],
-        )
-    else:
-        old = outcome.baseline.task.labels(comparison.baseline.probabilities)
-        new = outcome.model.task.labels(comparison.adapted.probabilities)
-        word, reasons = judge_own_numbers(verdict.word, own.labels[seen], old, new)
-    estimates = verdict.estimates | {"adapted": verdict.estimates[outcome.delivered]}
-    return replace(
-        outcome,
-        adapted=outcome.model,
-        delivered="adapted",
-        verdict=replace(verdict, word=word, reasons=reasons, estimates=estimates),
-        comparison=comparison,
-    )
-
-
-def own_table(own: OwnPredictions, ids: np.ndarray, model: Model) -> pd.DataFrame:
-    """With the columns of the model's own predictions."""
-    return model.task.given_table(ids, own.labels, own.probabilities)
-
-
-def with_own(summary: Summary, has_probabilities: bool, tables: dict[str, pd.DataFrame]) -> Summary:
-    theirs, ours = (tables[role]["label"].to_numpy() for role in ("baseline", "adapted"))
-    differ, said = disagreement(theirs, ours, "the target")
-    facts = OwnModel(disagreement=differ, has_probabilities=has_probabilities)
-    return by_verdict(summary.changed(reasons=[said, *summary.reasons], own_model=facts))
-
-
-def by_verdict(summary: Summary) -> Summary:
-    """Deliver the user's predictions, unless acclimate's model has been shown to be better."""
-    if summary.verdict == "helped":
-        choice = "You get acclimate's model, because it appears to be better than yours."
-        return summary.changed(delivered="adapted", choice=choice)
-    why = "it is the better one" if summary.verdict == "hurt" else "none has been shown to beat it"
-    choice = (
-        f"Keep your own model, because {why}. predictions.csv has its predictions. The figures "
-        "here are for acclimate's model, whose predictions are in adapted_predictions.csv."
-    )
-    return summary.changed(delivered="baseline", choice=choice)
-
-
-def audited_against_own(own: OwnModel, result: Audit) -> Audit:
-    """The audit's result, with its verdict in words that fit."""
-    metric, word = result.metric, result.verdict
-    if result.too_few or result.gain is None or result.gain_interval is None:
-        return result
-    low, high = result.gain_interval
-    title = metric_title(metric.name, metric.positive) if metric else "accuracy"
-    reasons = [
-        f"By your {result.labelled} labels, acclimate's model differs from yours by "
-        f"{100 * result.gain:+.1f} points of {title} (95% interval {100 * low:+.1f} to "
-        f"{100 * high:+.1f})." + " That range includes zero." * (word == "unsure")
-    ]
-    if word == "hurt":
-        reasons.append("Yours is the better one. Keep it, or update the run with these labels.")
-    elif metric and metric.name in RANKING and not own.has_probabilities:
-        word, reasons = "unsure", [*reasons, understated(checked_metric(metric.name))]
-    return result.changed(verdict=word, reasons=reasons)
+    alone = trial.judge(replace(seen, adapted=seen.baseline), theirs, theirs)
+    estimates: dict[Role, Estimate] = {**alone.estimates, "adapted": ours.estimate}
+    return replace(ours.verdict, estimates=estimates, reaches=alone.reaches)
 
 
 # Putting the user's estimator to a run's source: fitting it if need be, and holding rows out.
@@ -292,7 +279,7 @@ def _copies(dataset: Dataset) -> np.ndarray:
         target = (
             modality.sketch(apart, dataset.target)[0].keys if dataset.target else source.keys[:0]
         )
-        layout = modality.column_layout(apart)
+        layout = modality.named_columns.layout(apart)
     blocks = columns.categories if layout and (columns := layout.native_columns) else None
     return (
         np.arange(len(source))
@@ -307,7 +294,7 @@ def _folds(dataset: Dataset, seed: int) -> list[Fold]:
     else:
         splitter, groups = BY_ROW, [_copies(dataset)]
     together = np.concatenate(groups)
-    held = splitter.split(dataset.task.strata(dataset.labels), together, seed)
+    held = splitter.split(as_strata(dataset.labels), together, seed)
     rests = [splitter.rest(together, each) for each in held]
     if grouping:  # Another group may have a copy of a held-out item.
         copies = _copies(dataset)
@@ -324,7 +311,9 @@ def scored(
         usage = usage.model_copy(update={"scale": as_regression(dataset.task).transform})
     stated = [items.weights for items in dataset.sources if items.weights is not None]
     weights = np.concatenate(stated) if stated else None
-    own, scores = fit_own(estimator, usage, X, dataset.labels, _folds(dataset, seed), weights)
+    own, scores = estimators.fit_own(
+        estimator, usage, X, dataset.labels, _folds(dataset, seed), weights
+    )
     parts = np.split(scores, np.cumsum([len(items) for items in dataset.sources])[:-1])
     pairs = zip(dataset.sources, parts, strict=True)
     return replace(dataset, sources=tuple(replace(s, own_scores=part) for s, part in pairs)), own
@@ -364,9 +353,9 @@ def with_estimator(dataset: Dataset, given: Any) -> tuple[Dataset, OwnEstimator]
     if dataset.own:
         raise AcclimateError("Give your model as --estimator or --baseline-predictions, not both.")
     estimator = read_estimator(given)
-    check_estimator(estimator, bool(dataset.classes))
+    estimators.check_estimator(estimator, bool(dataset.classes))
     was_fitted, labels = (
-        is_fitted(estimator),
+        estimators.is_fitted(estimator),
         _own_labels(estimator, dataset.classes, dataset.reading),
     )
     say("Testing your estimator on the source.")
@@ -388,3 +377,27 @@ def with_estimator(dataset: Dataset, given: Any) -> tuple[Dataset, OwnEstimator]
         "they are in the table, so put any preprocessing with it in a Pipeline, or give its "
         "predictions with --baseline-predictions."
     ) from errors[0]
+
+
+# Earlier names, until labels/ has followed.
+
+by_verdict = user_model.against_user_predictions
+
+
+def audited_against_own(own: OwnModel, result: Audit) -> Audit:
+    """The audit's result, with its verdict in words that fit."""
+    metric, word = result.metric, result.verdict
+    if result.too_few or result.gain is None or result.gain_interval is None:
+        return result
+    low, high = result.gain_interval
+    title = metric_title(metric.name, metric.positive) if metric else "accuracy"
+    reasons = [
+        f"By your {result.labelled} labels, acclimate's model differs from yours by "
+        f"{100 * result.gain:+.1f} points of {title} (95% interval {100 * low:+.1f} to "
+        f"{100 * high:+.1f})." + " That range includes zero." * (word == "unsure")
+    ]
+    if word == "hurt":
+        reasons.append("Yours is the better one. Keep it, or update the run with these labels.")
+    elif metric and metric.name in RANKING and not own.has_probabilities:
+        word, reasons = "unsure", [*reasons, user_model.understated(checked_metric(metric.name))]
+    return result.changed(verdict=word, reasons=reasons)

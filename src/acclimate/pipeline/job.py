@@ -1,4 +1,4 @@
-"""One run from inputs to results: start it, resume it, or find it already finished."""
+"""One run of `adapt` or `transfer`: planning it, loading its data, and starting or resuming it."""
 
 import os
 import time
@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from acclimate import compute as distributed
-from acclimate.compute import explaining_memory, release_memory
+from acclimate import compute
 from acclimate.console import duration, say, warn
+from acclimate.data.class_descriptions import class_texts
 from acclimate.data.dataset import Dataset, Loaded
-from acclimate.data.domains import Domains
+from acclimate.data.domains import Domains, training_order
 from acclimate.data.options import column_key
 from acclimate.errors import AcclimateError
 from acclimate.files import digest, section, write_text
@@ -27,14 +27,15 @@ from acclimate.models.learners.base import FeatureSet
 from acclimate.models.model import Identity, Model
 from acclimate.models.tasks.base import Task
 from acclimate.models.user_estimator.estimator import OwnEstimator
+from acclimate.pipeline.baselines import SOURCE_ONLY, Baseline, UserEstimator, UserPredictions
 from acclimate.pipeline.check import group_notices, warn_of_duplicates
-from acclimate.pipeline.fit import Runner, class_vectors, fit
+from acclimate.pipeline.fit import fit
 from acclimate.pipeline.plan import Plan, make_plan
-from acclimate.pipeline.results import write_results
-from acclimate.selection.encoders import SAMPLE, best_encoder, listed_backbones
+from acclimate.pipeline.results import write_outcome
+from acclimate.selection.encoders import TRIAL_ITEMS, best_encoder
 from acclimate.store.feed import Feed
 from acclimate.store.run import Record, Run
-from acclimate.training.recipe import Recipe, build_recipe, read_draft
+from acclimate.training.recipe import Recipe, Runner, build_recipe, read_draft
 from acclimate.training.stage import State
 
 MEMORY_REMEDY = (
@@ -47,6 +48,8 @@ IMPORT_SECONDS = 5
 
 @dataclass(frozen=True)
 class Job:
+    """The inputs, already read, and what the user asked for."""
+
     dataset: Dataset
     recipe: str = "auto"
     overrides: Mapping[str, Any] = field(default_factory=dict)
@@ -56,172 +59,47 @@ class Job:
     """Where trained stages are kept, if they are to be shared with other runs."""
     start: Model | None = None
     """A model to go on from, in place of the recipe's backbone."""
-    own: OwnEstimator | None = None
+    estimator: OwnEstimator | None = None
     """The user's model. The dataset's sources then carry its scores."""
     began: float = field(default_factory=time.monotonic)
 
     def plan(self) -> Plan:
-        overrides, reasons = self.overrides, list[str]()
-        if names := listed_backbones(overrides.get("backbone")):
-            name, reasons = _chosen_backbone(self, names)
-            overrides = {**overrides, "backbone": name}
+        overrides, reasons = dict(self.overrides), list[str]()
+        # A folder's name may hold commas of its own.
+        if isinstance(listed := overrides.get("backbone"), str) and not os.path.isdir(listed):
+            overrides["backbone"], reasons = _chosen_backbone(self, listed)
         plan = make_plan(self.recipe, overrides, self.dataset, None, self.minutes, self.start)
         return replace(plan, reasons=(*reasons, *plan.reasons))
 
     def settings(self) -> dict[str, Any]:
+        """Return what must be the same for a folder to hold this very run."""
+        encoder = None
+        if start := self.start:
+            encoder = digest(section(start.encoder.weights(), "encoder."), repr(start.layout))
         # A recipe file counts by its content; a named recipe may change between releases.
-        recipe = read_draft(self.recipe) if os.path.isfile(self.recipe) else self.recipe
-        start = None
-        if self.start:
-            start = digest(
-                section(self.start.encoder.weights(), "encoder."), repr(self.start.layout)
-            )
         return {
-            "recipe": recipe,
+            "recipe": read_draft(self.recipe) if os.path.isfile(self.recipe) else self.recipe,
             "options": dict(self.overrides),
             "minutes": self.minutes,
-            "encoder": start,
+            "encoder": encoder,
             "reading": self.dataset.reading.stated(),
-        } | ({"estimator": self.own.identity} if self.own else {})
+        } | ({"estimator": self.estimator.identity} if self.estimator else {})
 
-
-def _starting_network(recipe: Recipe, layout: InputFormat, domains: Domains, task: Task) -> Model:
-    from acclimate.models.networks import embedder as runtime_choice
-    from acclimate.models.networks import hardware
-    from acclimate.models.networks.backbones import Backbone, new_network
-    from acclimate.models.networks.embedder import as_model
-
-    modality = modality_of(layout.kind)
-    architecture, weights = modality.architecture(recipe), recipe.pretrained and recipe.backbone
-
-    def backbone() -> Backbone:
-        if weights:
-            is_pinned = recipe.revision and not os.path.isdir(weights)
-            name = f"{weights}@{recipe.revision}" if is_pinned else weights
-            loaded = modality.load_encoder(name, architecture, layout)
-            noted = loaded.architecture.model_copy(update={"revision": loaded.revision})
-            return replace(loaded, architecture=noted)
-        return Backbone(architecture, modality.build_encoder(architecture, layout))
-
-    network = new_network(backbone, bool(weights), layout, domains, recipe.seed)
-    hardware.place(network, hardware.pick_device())
-    network.item_cost = partial(modality.cost, network.architecture, layout)
-    if not recipe.trains:
-        count = len(domains.source) + len(domains.target)
-        network.runtime = runtime_choice.for_new_run(network, domains.source.pool, count)
-    return as_model(network, task)
-
-
-def _only_in_target(dataset: Dataset) -> list[str]:
-    source, target = dataset.sources[0].content, dataset.target and dataset.target.content
-    if not (isinstance(source, pd.DataFrame) and isinstance(target, pd.DataFrame)):
-        return []
-    known = set(map(column_key, source.columns))
-    return [name for name in target.columns if column_key(name) not in known]
-
-
-def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
-    modality = modality_of(job.dataset.kind)
-    layout = job.start.layout if job.start else modality.layout(recipe, job.dataset)
-    feed = Feed.of(job.dataset, layout)
-    layout = layout.without_columns(feed.left_out) if feed.left_out else layout
-    data = job.dataset.load(
-        lambda items: modality.prepare(items, layout),
-        recipe.validation or 0,
-        recipe.seed,
-        recipe.source_limit,
-        recipe.target_shares,
-        columns.categories if (columns := layout.native_columns) else None,
-    )
-    release_memory()
-    data, task = replace(data, feed=feed), job.dataset.task
-    if extra := _only_in_target(job.dataset):  # Loading has warned of them, and once is enough.
-        layout = layout.without_columns(extra)
-    if job.start:
-        return data, job.start
-    if modality.architecture(recipe) == NO_NETWORK:
-        model = Model.unfitted(Identity(layout), task)
-    else:
-        model = _starting_network(recipe, layout, data.domains, task)
-    model.encoder.class_vectors = class_vectors(model, recipe)
-    return data, model
-
-
-def _chosen_backbone(job: Job, names: list[str]) -> tuple[str, list[str]]:
-    """Each is tried at the size that it would be used at, and with what it knows of the classes."""
-    if len(names) == 1:
-        return names[0], []
-    if job.overrides.get("pretrained") is False:
-        raise AcclimateError("Only pretrained backbones can be compared. From scratch, name one.")
-    keys = {k: v for k, v in job.overrides.items() if k in (*Choices.model_fields, "seed")}
-    dataset, target = job.dataset, job.dataset.target
-    # All are planned first, so that a misspelt name is found before anything is embedded.
-    plans = {
-        name: make_plan("reference", keys | {"backbone": name}, dataset, minutes=job.minutes)
-        for name in names
-    }
-    sample = target and target.select(np.argsort(target.keys, kind="stable")[:SAMPLE])
-    trial = Job(replace(dataset, target=sample, own=None))
-
-    def sample_by(name: str) -> FeatureSet:
-        say(f"Trying {name} on a sample.")
-        recipe = plans[name].recipe.model_copy(update={"source_limit": SAMPLE})
-        data, model = load_for(trial, recipe)
-        return State(model, data.domains).features(recipe.seed)
-
-    name, reason = best_encoder(names, sample_by)
-    return name, [reason]
-
-
-def plan_only(job: Job) -> Recipe:
-    """The resolved recipe at the hardware's typical speed, without loading the data."""
-    return job.plan().with_lengths(fill=bool(job.minutes)).recipe
-
-
-def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
-    """Plan a new run and load its data. Nothing is written, so a mistake leaves no trace."""
-    plan = job.plan()
-    typical = plan.with_lengths()
-    data, model = load_for(job, plan.recipe)
-    if job.minutes and plan.needs_lengths:
-        state, context = State(model, data.domains), Runner(plan.recipe).context()
-        seconds = min(5, max(0.3, TIMING_SHARE_OF_BUDGET * plan.budget.seconds))
-        plan = plan.with_lengths(
-            lambda stage: stage.time_step(state, context, seconds),
-            lambda: distributed.on_writer(lambda: time.monotonic() - job.began + IMPORT_SECONDS),
-            fill=True,
-        )
-    else:
-        plan = typical
-    if job.minutes and plan.seconds > 1.2 * plan.budget.seconds:
-        warn(
-            f"This needs about {duration(plan.seconds)}, more than --minutes {job.minutes:g} "
-            "allows."
-        )
-    recipe = plan.recipe.model_copy(update={"revision": model.encoder.architecture.revision})
-    return recipe, plan.describe(), data, model
-
-
-@contextmanager
-def claimed(run: Run, settings: dict[str, Any], fingerprints: dict[str, str]) -> Iterator[bool]:
-    """Lock the folder for this work, and yield whether the work was started there before."""
-    with ExitStack() as stack:
-
-        def claim() -> bool:
-            # Ask first, so that no lock file lands among others' files.
-            run.holds(settings, fingerprints)
-            stack.enter_context(run.locked())
-            return run.holds(settings, fingerprints)
-
-        yield distributed.on_writer(claim)
+    def baseline(self, data: Loaded) -> Baseline:
+        """Return the model to beat: the user's, if they gave one."""
+        if self.estimator:
+            return UserEstimator(self.estimator, data.feed.faults if data.feed else ())
+        if data.own and data.target:
+            return UserPredictions(data.own, training_order(data.target.pool))
+        return SOURCE_ONLY
 
 
 def run_job(job: Job, run: Run) -> None:
+    """Load the data, `fit`, and write the run. One that was started before is resumed."""
     saved = run.record().get("data") if (run / "run.json").exists() else None
-    settings, fingerprints = job.settings(), job.dataset.fingerprints(saved)
-    with claimed(run, settings, fingerprints) as started, explaining_memory(MEMORY_REMEDY):
-        if distributed.on_writer(lambda: run.finished):
-            say(f"{run.folder} already holds this run, finished. Nothing was changed.")
+    dataset, settings, fingerprints = job.dataset, job.settings(), job.dataset.fingerprints(saved)
+    with claimed(run, settings, fingerprints) as started, compute.explaining_memory(MEMORY_REMEDY):
+        if is_finished(run):
             return
         if started:
             say(f"Resuming the run in {run.folder}.")
@@ -233,19 +111,19 @@ def run_job(job: Job, run: Run) -> None:
             notes = {
                 "recipe": recipe.draft(),
                 "plan": plan,
-                "target": job.dataset.target_location(),
-                "kind": job.dataset.kind,
-                "label_column": job.dataset.reading.label_column,
-                "names_classes": job.dataset.reading.names_classes,
+                "target": dataset.target_location(),
+                "kind": dataset.kind,
+                "label_column": dataset.reading.label_column,
+                "names_classes": dataset.reading.names_classes,
             }
-            distributed.on_writer(lambda: run.begin(settings, fingerprints, **notes))
-        distributed.on_writer(lambda: write_text(run / "recipe.toml", recipe.to_toml()))
-        feed, board = data.feed, None
-        assert feed
-        feed.warn()
-        warn_of_duplicates(data)
-        data = replace(data, notices=(*data.notices, *group_notices(job.dataset)))
-        if job.tensorboard and distributed.is_writer():
+            compute.on_writer(lambda: run.begin(settings, fingerprints, **notes))
+        compute.on_writer(lambda: write_text(run / "recipe.toml", recipe.to_toml()))
+        assert data.feed
+        data.feed.warn()
+        warn_of_duplicates(data.domains)
+        data = replace(data, notices=(*data.notices, *group_notices(dataset)))
+        board = None
+        if job.tensorboard and compute.is_writer():
             from acclimate.training.loop import TensorBoard
 
             board = TensorBoard(run / "tensorboard")
@@ -255,11 +133,163 @@ def run_job(job: Job, run: Run) -> None:
             if board:
                 board.add(records)
 
-        store = job.store or run / "checkpoints"
-        outcome = fit(recipe, model, data.domains, store, log, job.own, faults=feed.faults)
-        release_memory()
+        baseline = job.baseline(data)
+        outcome = fit(recipe, model, data.domains, job.store or run / "checkpoints", log, baseline)
+        compute.release_memory()
         if board:
             board.add(outcome.records)
             board.close()
-        write_results(run, outcome, data, feed, time.monotonic() - job.began)
-        distributed.on_writer(lambda: None)  # No rank returns before the run is whole.
+        write_outcome(run, outcome, baseline, data, time.monotonic() - job.began)
+        compute.on_writer(run.drop_checkpoints)  # No rank returns before the run is whole.
+
+
+@contextmanager
+def claimed(run: Run, settings: dict[str, Any], fingerprints: dict[str, str]) -> Iterator[bool]:
+    """Lock the folder for this work, and yield whether the work was started there before."""
+    with ExitStack() as stack:
+
+        def claim() -> bool:
+            # Ask first, so that no lock file lands among other people's files.
+            run.holds(settings, fingerprints)
+            stack.enter_context(run.locked())
+            return run.holds(settings, fingerprints)
+
+        yield compute.on_writer(claim)
+
+
+def is_finished(run: Run) -> bool:
+    """Return whether a claimed run has nothing left to do, and tell the user if so."""
+    if finished := compute.on_writer(lambda: run.finished):
+        say(f"{run.folder} already holds this run, finished. Nothing was changed.")
+    return finished
+
+
+# Planning.
+
+
+def plan_only(job: Job) -> Recipe:
+    """Return the resolved recipe at the hardware's typical speed, without loading the data."""
+    return job.plan().with_lengths(fill=bool(job.minutes)).recipe
+
+
+def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
+    """Plan a new run and load its data. Nothing is written, so a mistake leaves no trace."""
+    unsized = job.plan()
+    plan = unsized.with_lengths()
+    data, model = load_for(job, unsized.recipe)
+    if job.minutes and unsized.needs_lengths:
+        state, runner = State(model, data.domains), Runner(unsized.recipe)
+        seconds = min(5, max(0.3, TIMING_SHARE_OF_BUDGET * plan.budget.seconds))
+        plan = unsized.with_lengths(
+            lambda stage: stage.time_step(state, runner, seconds),
+            lambda: compute.on_writer(lambda: time.monotonic() - job.began + IMPORT_SECONDS),
+            fill=True,
+        )
+    if job.minutes and plan.seconds > 1.2 * plan.budget.seconds:
+        needed = duration(plan.seconds)
+        warn(f"This needs about {needed}, more than --minutes {job.minutes:g} allows.")
+    recipe = plan.recipe.model_copy(update={"revision": model.encoder.architecture.revision})
+    return recipe, plan.describe(), data, model
+
+
+def _chosen_backbone(job: Job, listed: str) -> tuple[str, list[str]]:
+    """Return the one of "A,B,C" that suits a sample best, and the reason if there was a choice.
+
+    Each is tried at the size that it would be used at, and with what it knows of the classes.
+    """
+    names = list(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
+    if len(names) < 2:
+        return names[0] if names else listed, []
+    if job.overrides.get("pretrained") is False:
+        raise AcclimateError("Only pretrained backbones can be compared. From scratch, name one.")
+    keys = {k: v for k, v in job.overrides.items() if k in (*Choices.model_fields, "seed")}
+    dataset, target = job.dataset, job.dataset.target
+    # All are planned first, so that a misspelt name is found before anything is embedded.
+    plans = {
+        name: make_plan("reference", keys | {"backbone": name}, dataset, minutes=job.minutes)
+        for name in names
+    }
+    sample = target and target.select(np.argsort(target.keys, kind="stable")[:TRIAL_ITEMS])
+    trial = Job(replace(dataset, target=sample, own=None))
+
+    def sample_by(name: str) -> FeatureSet:
+        say(f"Trying {name} on a sample.")
+        recipe = plans[name].recipe.model_copy(update={"source_limit": TRIAL_ITEMS})
+        data, model = load_for(trial, recipe)
+        return State(model, data.domains).features(recipe.seed)
+
+    name, reason = best_encoder(names, sample_by)
+    return name, [reason]
+
+
+# Loading the data, and the encoder that gives its features.
+
+
+def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
+    """Return the job's data as the recipe's model takes it, and that model before any label."""
+    dataset, modality = job.dataset, modality_of(job.dataset.kind)
+    layout = job.start.layout if job.start else modality.planner.layout(recipe, dataset)
+    feed = Feed.of(dataset, layout)
+    layout = layout.without_columns(feed.left_out) if feed.left_out else layout
+    blocks = layout.native_columns.categories if layout.native_columns else None
+    sampling = recipe.validation or 0, recipe.seed, recipe.source_limit, recipe.target_shares
+    data = dataset.load(lambda items: modality.prepare(items, layout), *sampling, blocks)
+    data = replace(data, feed=feed)
+    compute.release_memory()
+    if job.start:
+        return data, job.start
+    source, target = dataset.sources[0].content, dataset.target and dataset.target.content
+    if isinstance(source, pd.DataFrame) and isinstance(target, pd.DataFrame):
+        # Loading has warned of columns that only the target has, and once is enough.
+        known = set(map(column_key, source.columns))
+        if extra := [name for name in target.columns if column_key(name) not in known]:
+            layout = layout.without_columns(extra)
+    if modality.planner.architecture(recipe) == NO_NETWORK:
+        model = Model.unfitted(Identity(layout), dataset.task)
+    else:
+        model = _starting_network(recipe, layout, data.domains, dataset.task)
+    uses_words = recipe.class_names is not False and model.classes
+    if uses_words and (obstacle := _add_class_vectors(model, recipe)) and recipe.class_descriptions:
+        warn(f"The class descriptions are not used, since {obstacle}.")
+    return data, model
+
+
+def _starting_network(recipe: Recipe, layout: InputFormat, domains: Domains, task: Task) -> Model:
+    from acclimate.models.networks import embedder, hardware
+    from acclimate.models.networks.network import Backbone, new_network
+
+    modality, weights = modality_of(layout.kind), recipe.pretrained and recipe.backbone
+    architecture, encoders = modality.planner.architecture(recipe), modality.encoders
+
+    def backbone() -> Backbone:
+        if not weights:
+            return Backbone(architecture, encoders.build(architecture, layout))
+        is_pinned = recipe.revision and not os.path.isdir(weights)
+        name = f"{weights}@{recipe.revision}" if is_pinned else weights
+        loaded = encoders.load(name, architecture, layout)
+        noted = loaded.architecture.model_copy(update={"revision": loaded.revision})
+        return replace(loaded, architecture=noted)
+
+    network = new_network(backbone, bool(weights), layout, domains, recipe.seed)
+    hardware.place(network, hardware.pick_device())
+    network.item_cost = partial(encoders.cost, network.architecture, layout)
+    if not recipe.trains:
+        count = len(domains.source) + len(domains.target)
+        network.runtime = embedder.for_new_run(network, domains.source.pool, count)
+    return embedder.as_model(network, task)
+
+
+def _add_class_vectors(model: Model, recipe: Recipe) -> str | None:
+    """Place the classes among the encoder's features by their words, or return why that fails.
+
+    Every rank must call it.
+    """
+    if recipe.trains:
+        return "training changes the encoder. Use --recipe frozen"
+    if (texts := class_texts(model.classes, recipe.class_descriptions or {})) is None:
+        return "some classes still have only a code. Describe every class"
+    encoder, encoders = model.encoder, modality_of(model.layout.kind).encoders
+    if not encoder.is_pretrained or (vectors := encoders.embed_texts(encoder, texts)) is None:
+        return "that takes a sentence encoder, or an image-text one like SigLIP"
+    encoder.class_vectors = dict(zip(model.classes, vectors, strict=True))
+    return None

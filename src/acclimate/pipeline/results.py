@@ -1,242 +1,237 @@
-"""Writing a finished run: models, predictions, evidence, summary and report."""
+"""Writing a run: its summary, models, predictions, stored features and report.
 
-from contextlib import suppress
-from dataclasses import replace
-from importlib.metadata import PackageNotFoundError, version
+`adapt`, `transfer` and `update` all end in `write_run`. The summary is written last, so it marks a
+finished run and a kill loses nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib.metadata import distributions
 from platform import python_version
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from acclimate import compute as distributed
-from acclimate.compute import release_memory
+from acclimate import compute
 from acclimate.data.dataset import Loaded
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, training_order
+from acclimate.data.items import Items, Pool
 from acclimate.data.label_files import OTHER
 from acclimate.data.tables import write_csv
 from acclimate.files import save_arrays, write_bytes
 from acclimate.labels.intervals import by_metric_described, held_out_findings
-from acclimate.modalities.prediction import leaned_on
-from acclimate.models.model import Model
-from acclimate.models.tasks.regression import (
-    Regression,
-    as_regression,
-    fewest_to_calibrate,
-    quartiles,
-)
-from acclimate.pipeline import fit as unknowns
-from acclimate.pipeline.baselines import against_own, own_table, with_own
+from acclimate.models.tasks.evaluation import evaluate_numbers, quartiles
+from acclimate.models.tasks.regression import Regression, fewest_to_calibrate
+from acclimate.pipeline.baselines import Baseline
 from acclimate.pipeline.dead_columns import with_faults
-from acclimate.pipeline.outcome import Outcome
-from acclimate.report.html import dispensable
-from acclimate.report.page import prepare_report, render_report, shifted_columns
-from acclimate.selection import regression as selector
-from acclimate.selection.delivery import Candidate
-from acclimate.selection.regression import absolute_errors
-from acclimate.selection.verdict import ASSUMPTIONS
-from acclimate.store.features import Stored, gather, target_predictions
+from acclimate.pipeline.trial import Outcome
+from acclimate.report.page import Details, write_report
+from acclimate.selection import regression, user_model, verdict
+from acclimate.store.baseline import GivenPredictions
+from acclimate.store.features import LoadedRun, Stored, sample_source, sample_target
 from acclimate.store.feed import Feed
 from acclimate.store.labels import LabelRecord
 from acclimate.store.model_files import save_model
 from acclimate.store.run import Run
-from acclimate.store.summary import BY_ACCURACY, Counts, Summary
+from acclimate.store.summary import BY_ACCURACY, Counts, OwnModel, Role, Summary
 from acclimate.store.target import save_target
 
-# The fields of the summary that describe the models.
+EXAMPLES = 16
+PACKAGES = ("acclimate", "numpy", "scikit-learn", "lightgbm", "torch", "timm", "transformers")
+"""The summary records the versions of those that are installed."""
+WITH_UNKNOWN_CLASSES = (
+    "These are estimates made without any target labels. They assume that each class means in the "
+    "target what it means in the source. An unknown class that resembles a known one goes unseen, "
+    "and a known one that has changed a great deal may be taken for unknown."
+)
 
 
-def source_findings(outcome: Outcome, domains: Domains) -> dict[str, Any] | None:
-    """The source-only model's scores on held-out items, where they say more than its accuracy."""
+@dataclass(frozen=True)
+class Target:
+    """A run's target, in the order of predictions.csv."""
+
+    ids: np.ndarray
+    items: Items | None
+    """None if there is no target, or if an updated run's can no longer be read."""
+    pool: Callable[[], Pool]
+    """An update prepares the items only if the run has not stored the features that it needs."""
+    theirs: GivenPredictions | None = None
+    """The user's predictions, if those are the baseline."""
+
+
+def write_run(run: Run, loaded: LoadedRun, target: Target, feed: Feed, details: Details) -> None:
+    """Write all that every run has. Every rank must call this, and one of them writes."""
+    predictions = loaded.predict(len(target.ids), target.pool)
+    if not compute.is_writer():
+        return
+    models, summary = loaded.models, with_faults(loaded.summary, feed.faults)
+    tables = {name: models[name].task.table(target.ids, predictions[name], None) for name in models}
+    by_role = {role: tables[name] for role, name in summary.models.items()}
+    delivered = loaded.delivered
+    if target.theirs:
+        by_role = {"baseline": target.theirs.rows(target.ids), "adapted": tables[delivered]}
+        summary = _against_predictions(summary, by_role, target.theirs.has_probabilities)
+        tables, delivered = dict(by_role.items()), "adapted"
+
+    names = dict.fromkeys(summary.models.values())
+    for name in names:
+        save_model(models[name], run / "models" / name)
+    write_csv(run / "predictions.csv", written := by_role[summary.delivered])
+    for role, table in by_role.items():
+        if table is written:  # Copying a large table is much quicker than formatting it again.
+            write_bytes(run / f"{role}_predictions.csv", (run / "predictions.csv").read_bytes())
+        else:
+            write_csv(run / f"{role}_predictions.csv", table)
+    compute.release_memory()
+    loaded.stored.for_models(lambda features: {name: features[name] for name in names}).save(run)
+    feed.save(run)
+    shown = target.items and target.items.without_unread(loaded.model.layout.columns_read)
+    if shown and not run.record()["target"]:
+        save_target(run, shown)
+    write_report(run, replace(loaded, summary=summary), target.items, tables, delivered, details)
+    run.write_summary(summary)
+
+
+def _against_predictions(
+    summary: Summary, tables: dict[Role, pd.DataFrame], has_probabilities: bool
+) -> Summary:
+    """Give the user's predictions the baseline's role, and acclimate's best model the other."""
+    theirs, ours = (table["label"].to_numpy() for table in tables.values())
+    share, said = user_model.disagreement(theirs, ours, "the target")
+    estimates = summary.estimates
+    if not summary.cross_validated:  # Labels have measured the two roles as they now are.
+        estimates = estimates | {"adapted": estimates[summary.delivered]}
+    summary = summary.changed(
+        models={"baseline": "baseline", "adapted": summary.delivered_name},
+        estimates=estimates,
+        reasons=[said, *summary.reasons],
+        own_model=OwnModel(disagreement=share, has_probabilities=has_probabilities),
+    )
+    return user_model.against_user_predictions(summary)
+
+
+# From an outcome to a run.
+
+
+def source_scores(outcome: Outcome, domains: Domains) -> dict[str, Any] | None:
+    """Return the baseline's scores on held-out items, where they say more than its accuracy."""
+    held_out = outcome.held_out
     if isinstance(task := outcome.baseline.task, Regression):
-        held_out = outcome.held_out.probabilities, outcome.held_out.labels
-        return task.calibrated(*held_out).against(*held_out)
+        known = held_out.probabilities, held_out.labels
+        return evaluate_numbers(task.calibrated(*known), *known)
     decision = outcome.baseline.decision
-    return held_out_findings(decision, outcome.held_out, domains.classes, domains.source_priors)
+    return held_out_findings(decision, held_out, domains.classes, domains.source_priors)
 
 
-def _of_classes(outcome: Outcome, domains: Domains) -> dict[str, Any]:
-    classes, priors = outcome.model.classes, domains.source_priors
-    found = source_findings(outcome, domains)
-    return {
-        "assumptions": unknowns.ASSUMPTIONS if OTHER in classes else ASSUMPTIONS,
-        "source_accuracy": outcome.held_out.accuracy,
-        "classes": list(classes),
-        "source_shares": priors.tolist() + [0.0] * (len(classes) - len(priors)),
-        "decision": by_metric_described(outcome.model.decision, domains.classes, found),
-    }
-
-
-def _of_numbers(outcome: Outcome, domains: Domains) -> dict[str, Any]:
-    task = as_regression(outcome.model.task)
-    count, needed = len(outcome.held_out.labels), fewest_to_calibrate(task.level)
-    doubt = (
+def _task_fields(outcome: Outcome, domains: Domains) -> dict[str, Any]:
+    """Return the summary's fields that differ between classes and numbers."""
+    task, held_out = outcome.model.task, outcome.held_out
+    if not isinstance(task, Regression):
+        priors, scores = domains.source_priors, source_scores(outcome, domains)
+        usual = WITH_UNKNOWN_CLASSES if OTHER in task.classes else verdict.ASSUMPTIONS
+        return {
+            "reasons": outcome.verdict.reasons,
+            "assumptions": outcome.verdict.assumptions or usual,
+            "source_accuracy": held_out.accuracy,
+            "classes": list(task.classes),
+            "source_shares": np.pad(priors, (0, len(task.classes) - len(priors))).tolist(),
+            "decision": by_metric_described(outcome.model.decision, domains.classes, scores),
+        }
+    count, needed = len(held_out.labels), fewest_to_calibrate(task.level)
+    too_few = (
         f"The source's {count:,} held-out items are too few to calibrate intervals at a level of "
         f"{task.level:g}, which takes {needed:,}. They are widened, and assume normal errors."
     )
     return {
-        "reasons": outcome.verdict.reasons + [doubt] * (count < needed),
-        "assumptions": selector.ASSUMPTIONS,
-        "source_error": absolute_errors(task, outcome.held_out).mean(),
+        "reasons": outcome.verdict.reasons + [too_few] * (count < needed),
+        "assumptions": outcome.verdict.assumptions or regression.ASSUMPTIONS,
+        "source_error": task.losses(held_out.probabilities, held_out.labels).mean(),
         "source_labels": quartiles(domains.source.labels),
         "level": task.level,
         "decision": BY_ACCURACY.changed(metric=task.metric),
     }
 
 
-_BY_TASK = {"classification": _of_classes, "regression": _of_numbers}
-
-
-def _gains(candidate: Candidate) -> dict[str, float]:
-    simulated = dict(candidate.validation.gains) if candidate.validation else {}
-    return simulated | ({"groups": candidate.on_groups.mean} if candidate.on_groups else {})
-
-
-def judgement(outcome: Outcome, domains: Domains, names: dict[str, str]) -> dict[str, Any]:
-    verdict, task = outcome.verdict, outcome.model.task
-    estimate = verdict.estimates[outcome.delivered]
-    of_task = _BY_TASK[task.name](outcome, domains)
-    return of_task | {
-        "assumptions": verdict.assumptions or of_task["assumptions"],
-        "groups": outcome.groups,
-        "contrastive": outcome.contrastive,
-        "task": task.name,
-        "verdict": verdict.word,
-        **estimate.stated,
-        "reasons": of_task.get("reasons", verdict.reasons),
-        "delivered": outcome.delivered,
-        "own_estimator": own.name if (own := outcome.own) else None,
-        "choice": outcome.explanation,
-        "rehearsal": {
-            one.description: gains for one in outcome.evidence.candidates if (gains := _gains(one))
-        },
-        "models": names,
-        "estimates": {name: verdict.estimates[name] for name in names},
-        "signals": verdict.signals,
-        "unknown_share": outcome.unknown_share,
-    }
-
-
-# Writing a finished run: models, predictions, evidence, summary and report.
-
-EXAMPLES = 16
-RECORDED_PACKAGES = (
-    "acclimate",
-    "numpy",
-    "scikit-learn",
-    "lightgbm",
-    "torch",
-    "timm",
-    "transformers",
-)
-
-
-def _predictions(models: dict[str, Model], stored: Stored, data: Loaded) -> dict[str, pd.DataFrame]:
-    if data.target is None:
-        task = models["baseline"].task
-        return dict.fromkeys(models, task.table(np.arange(0), np.empty((0, task.outputs)), None))
-    each = target_predictions(models, stored, data.target.pool)
-    return {name: one.task.table(data.target.ids, each[name], None) for name, one in models.items()}
-
-
-def _note_taught(run: Run, data: Loaded) -> None:
-    """Target items that were also given as labelled must stay out of the audit's sample."""
-    source = data.domains.source
-    keys = source.pool.keys[source.sample_domain == FROM_TARGET]
-    if data.target and len(ids := data.target.ids[np.isin(data.target.pool.keys, keys)]):
-        record = LabelRecord(run)
-        record.target.train(map(str, ids), in_source=True)
-        record.save()
-
-
-def _write_pseudo_labels(run: Run, outcome: Outcome, data: Loaded) -> None:
-    if (chosen := outcome.pseudo_labels) and data.target:
-        positions = training_order(data.target.pool)[chosen.positions]
-        table = {
-            "id": data.target.ids[positions],
-            "label": np.array(data.domains.classes, object)[chosen.labels],
-            "confidence": chosen.confidence,
-        }
-        write_csv(run / "pseudo_labels.csv", pd.DataFrame(table).iloc[np.argsort(positions)])
-
-
-def _write_examples(run: Run, data: Loaded) -> None:
-    """A few real inputs, on which an export is checked wherever the run has been moved."""
-    pool = data.domains.target if data.target else data.domains.source.pool
-    save_arrays(run / "examples.safetensors", {"inputs": pool.take(slice(EXAMPLES))}, {})
-
-
-def _summary(outcome: Outcome, data: Loaded, names: dict[str, str], seconds: float) -> Summary:
-    domains, versions = data.domains, {"python": python_version()}
-    for package in RECORDED_PACKAGES:
-        with suppress(PackageNotFoundError):
-            versions[package] = version(package)
+def summarise(
+    outcome: Outcome, domains: Domains, names: dict[Role, str], **about_the_run: Any
+) -> Summary:
+    """Return the summary of an outcome whose models are saved under `names`."""
+    validated = {}
+    for one in outcome.evidence.candidates:
+        gains = dict(one.validation.gains) if one.validation else {}
+        if gains := gains | ({"groups": one.on_groups.mean} if one.on_groups else {}):
+            validated[one.description] = gains
     return Summary(
-        **judgement(outcome, domains, names),
-        counts=Counts(
-            source=len(domains.source) + len(domains.validation), target=len(domains.target)
-        ),
-        skipped=data.skipped,
-        notices=list(data.notices) or None,
-        versions=versions,
-        seconds=round(seconds, 1),
+        task=outcome.model.task.name,
+        verdict=outcome.verdict.word,
+        delivered=outcome.delivered,
+        choice=outcome.choice,
+        models=names,
+        estimates={role: outcome.verdict.estimates[role] for role in names},
+        signals=outcome.verdict.signals,
+        rehearsal=validated,
+        groups=outcome.groups,
+        contrastive=outcome.contrastive,
+        unknown_share=outcome.unknown_share,
+        **outcome.estimate.stated,
+        **_task_fields(outcome, domains),
+        **about_the_run,
     )
 
 
-def write_results(run: Run, outcome: Outcome, data: Loaded, feed: Feed, seconds: float) -> None:
-    outcome = against_own(outcome, data) if data.own else outcome
-    names = {"baseline": "baseline"}
-    if outcome.adapted:
-        names["adapted"] = "baseline" if outcome.adapted is outcome.baseline else "adapted"
-    models = {"baseline": outcome.baseline, "adapted": outcome.adapted or outcome.baseline}
-    models = {name: models[name] for name in dict.fromkeys(names.values())}
-    source = Labelled.join([data.domains.source, data.domains.validation])
-    target = data.target.pool if data.target else data.domains.target
-    stored = gather(models, source, outcome.held_out, target)
-    tables = _predictions(models, stored, data)
-    if not distributed.is_writer():
-        return
-    for name in tables:
-        save_model(models[name], run / "models" / name)
-    by_role, delivered = (
-        {role: tables[name] for role, name in names.items()},
-        names[outcome.delivered],
-    )
-    summary = with_faults(_summary(outcome, data, names, seconds), feed.faults)
-    if data.own and data.target:
-        by_role["baseline"] = own_table(data.own, data.target.ids, outcome.model)
-        summary = with_own(summary, data.own.probabilities is not None, by_role)
-        tables, delivered = by_role, "adapted"
-    write_csv(run / "predictions.csv", written := by_role[summary.delivered])
-    for role, table in by_role.items():
-        if table is written:
-            write_bytes(run / f"{role}_predictions.csv", (run / "predictions.csv").read_bytes())
-        else:
-            write_csv(run / f"{role}_predictions.csv", table)
-    release_memory()
-    _write_pseudo_labels(run, outcome, data)
+def write_outcome(
+    run: Run, outcome: Outcome, baseline: Baseline, data: Loaded, seconds: float
+) -> None:
+    """Write the run of `adapt` or `transfer`. Every rank must call this."""
+    domains, prepared = data.domains, data.target
+    models = {"baseline": outcome.baseline}
+    names: dict[Role, str] = {"baseline": "baseline"}
+    if outcome.adapted is not outcome.baseline:
+        models["adapted"], names["adapted"] = outcome.adapted, "adapted"
+    elif not outcome.evidence.collapse:
+        names["adapted"] = "baseline"
+    versions = {one.name: one.version for name in PACKAGES for one in distributions(name=name)}
+    source = Labelled.join([domains.source, domains.validation])
+    about = {
+        "counts": Counts(source=len(source), target=len(domains.target)),
+        "skipped": data.skipped,
+        "notices": list(data.notices) or None,
+        "versions": {"python": python_version(), **versions},
+        "seconds": round(seconds, 1),
+    }
+    summary = baseline.describe(summarise(outcome, domains, names, **about))
+
+    pool = prepared.pool if prepared else domains.target
+    target = Target(np.arange(0), None, lambda: pool)
+    if prepared:
+        theirs = GivenPredictions.of(data.own, outcome.model.task) if data.own else None
+        target = Target(prepared.ids, prepared.items, target.pool, theirs)
+    stored = Stored(*sample_source(models, source), outcome.held_out, *sample_target(models, pool))
+    if compute.is_writer():
+        _write_records(run, outcome, domains, target)
+    viewed = pool if outcome.contrastive else None
+    details = Details(outcome.comparison, source_scores(outcome, domains), viewed)
+    assert data.feed
+    write_run(run, LoadedRun(models, stored, summary, {}), target, data.feed, details)
+
+
+def _write_records(run: Run, outcome: Outcome, domains: Domains, target: Target) -> None:
+    """Write the files that tell how the models were fitted."""
     run.write_metrics(outcome.records)
     if outcome.comparison:
         outcome.comparison.save(run / "evidence.safetensors")
-    _write_examples(run, data)
-    shown = data.target and replace(
-        data.target, items=data.target.items.without_unread(outcome.baseline.layout.columns_read)
-    )
-    if shown and not run.record()["target"]:
-        save_target(run, shown.items)
-    stored.save(run)
-    feed.save(run)
-    _note_taught(run, data)
-    found = source_findings(outcome, data.domains)
-    columns = shifted_columns(run, outcome.baseline.layout, stored)
-    viewed_as = outcome.baseline.layout if outcome.contrastive else None
-    reliance = []
-    with dispensable("columns that the model leans on"):
-        rows = (stored.target if data.target else stored.source).rows
-        reliance = leaned_on(outcome.model, rows, data.target.items if data.target else None)
-    prepare_report(
-        run, outcome.comparison, shown, tables, delivered, columns, found, viewed_as, reliance
-    )
-    render_report(run, summary)
-    run.write_summary(summary)
-    run.drop_checkpoints()
+    # A few real inputs, on which an export is checked wherever the run has been moved.
+    examples = domains.target if len(domains.target) else domains.source.pool
+    save_arrays(run / "examples.safetensors", {"inputs": examples.take(slice(EXAMPLES))}, {})
+    if chosen := outcome.pseudo_labels:
+        rows = training_order(target.pool())[chosen.positions]
+        names = np.array(domains.classes, object)[chosen.labels]
+        columns = {"id": target.ids[rows], "label": names, "confidence": chosen.confidence}
+        write_csv(run / "pseudo_labels.csv", pd.DataFrame(columns).iloc[np.argsort(rows)])
+    # Target items that were also given as labelled must stay out of the audit's sample.
+    taught = domains.source.pool.keys[domains.source.sample_domain == FROM_TARGET]
+    if len(ids := target.ids[np.isin(target.pool().keys, taught)]):
+        record = LabelRecord(run)
+        record.target.train(map(str, ids), in_source=True)
+        record.save()

@@ -1,7 +1,11 @@
-"""RUN/report.html. Its pictures are drawn once; the page is refilled when results change."""
+"""RUN/report.html.
 
-from collections.abc import Sequence
-from dataclasses import asdict
+Its pictures and examples are made once, when the run is written, and kept in report.json. The page
+is filled from that again whenever a result changes.
+"""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,186 +13,150 @@ import pandas as pd
 
 from acclimate.console import warn
 from acclimate.data.changes import beyond_chance, column_changes
-from acclimate.data.items import Items, Pool, Prepared
+from acclimate.data.items import Items, Pool
 from acclimate.errors import AcclimateError
 from acclimate.files import read_json, write_json
+from acclimate.modalities.prediction import leaned_on
 from acclimate.models.formats import InputFormat
-from acclimate.models.tasks.regression import quartiles
+from acclimate.models.tasks.evaluation import quartiles
 from acclimate.models.view_embedding import viewed
-from acclimate.report import figures
-from acclimate.report.figures import error_plots
-from acclimate.report.html import (
-    cards,
-    dispensable,
-    filled,
-    row_card,
-    section_templates,
-    write_page,
-)
+from acclimate.report import figures, html
+from acclimate.report.html import dispensable
 from acclimate.report.sections import VALUES
 from acclimate.selection.verdict import Comparison
-from acclimate.store.features import Stored
+from acclimate.store.features import LoadedRun
 from acclimate.store.feed import known_columns
 from acclimate.store.run import Run
 from acclimate.store.summary import Summary
 
-# A few target items under each family of views, as the encoder was given them.
-
-PICTURES = 3
-"""A sound or a series takes more room, so one of those is shown."""
-
-
-def view_examples(target: Pool, layout: InputFormat) -> list[dict[str, Any]]:
-    """For each item, its cards by family, after the "plain" one."""
-    items = target.select(np.argsort(target.keys)[:PICTURES])
-    pools = {"plain": items} | {name: viewed(items, layout, name) for name in layout.view_families}
-    examples = []
-    for place in np.arange(len(items))[:, None]:
-        cards = {name: row_card(pool.take(place)[0], layout) for name, pool in pools.items()}
-        examples.append(cards)
-        if "picture" not in cards["plain"]:
-            break
-    return examples
-
-
-# RUN/report.html. Its pictures are drawn once; the page is refilled when results change.
-
 EXAMPLES = 18
-CERTAINTY = ("confidence", "low", "high")
+VIEWED_PICTURES = 3
+"""A sound or a series takes more room, so only one of those is shown."""
 COLUMNS_LISTED, SHIFT_LEVEL = 15, 0.05
+CERTAINTY = ("confidence", "low", "high")
+
+Tables = dict[str, pd.DataFrame]
+"""The target's predictions by "baseline" and, if there is another model, by "adapted"."""
 
 
-def shifted_columns(run: Run, layout: InputFormat, stored: Stored) -> dict[str, Any]:
-    """It is empty for data that has no columns."""
-    changes = column_changes(*known_columns(run, layout, stored))
-    shifted = beyond_chance(changes, SHIFT_LEVEL)
-    return {
-        "columns": list(map(asdict, shifted[:COLUMNS_LISTED])),
-        "shifted_count": len(shifted),
-        "column_count": len(changes),
-    }
+@dataclass(frozen=True)
+class Details:
+    """What only a run that has just fitted its models can show."""
+
+    comparison: Comparison | None = None
+    held_out: dict[str, Any] | None = None
+    """The baseline's scores on held-out source items."""
+    viewed: Pool | None = None
+    """The target, if the adapted model learnt from views of it."""
+
+
+def write_report(
+    run: Run,
+    loaded: LoadedRun,
+    items: Items | None,
+    tables: Tables,
+    delivered: str,
+    details: Details,
+) -> None:
+    """Draw the pictures and examples, and fill the page. `items` are the target's, if at hand."""
+    content: dict[str, Any] = {"target": None, "reliance": []}
+    layout, stored, has_target = loaded.model.layout, loaded.stored, len(tables[delivered]) > 0
+    with dispensable("columns that the model leans on"):
+        rows = (stored.target if has_target else stored.source).rows
+        content["reliance"] = leaned_on(loaded.model, rows, items)
+    with dispensable("training curves"):
+        content["curves"] = figures.training_curves(run.metrics())
+    with dispensable("held-out scores"):
+        if (scores := details.held_out) and "bands" in scores:
+            content["source_errors"] = {"scores": scores, "plots": figures.error_plots(scores)}
+        elif scores:
+            content["held_out"] = {"scores": scores, "picture": figures.finding_plot(scores)}
+    if has_target:
+        shown = items and items.without_unread(layout.columns_read)
+        content["target"] = target = _predictions(shown, tables, delivered)
+        changes = column_changes(*known_columns(run, layout, stored))
+        shifted = beyond_chance(changes, SHIFT_LEVEL)
+        target["columns"] = list(map(asdict, shifted[:COLUMNS_LISTED]))
+        target |= {"shifted_count": len(shifted), "column_count": len(changes)}
+        with dispensable("views"):
+            if details.viewed:
+                target["view_examples"] = _view_examples(details.viewed, layout)
+        with dispensable("maps"):
+            if (seen := details.comparison) and "adapted" in tables and "shares" in target:
+                same_encoder = np.array_equal(seen.baseline.target, seen.adapted.target)
+                target["maps"] = figures.feature_maps(seen, same_encoder)
+    with dispensable("pictures and examples"):
+        write_json(run / "report.json", content)
+    render_report(run, loaded.summary)
+
+
+def _predictions(items: Items | None, tables: Tables, delivered: str) -> dict[str, Any]:
+    """Return how each model's predictions are spread, with examples that are worth a look."""
+    before, final = tables["baseline"], tables[delivered]
+    after = tables.get("adapted", before)
+    changed = np.flatnonzero(before["label"].to_numpy() != after["label"].to_numpy())
+    content: dict[str, Any] = {"changed_count": len(changed)}
+    labels = {name: table["label"] for name, table in tables.items()}
+    if "confidence" in after:
+        shares = {name: one.value_counts(normalize=True) for name, one in labels.items()}
+        content["shares"] = {name: one.to_dict() for name, one in shares.items()}
+        changed = np.random.default_rng(0).permutation(changed)
+        kind, notable = "doubtful", np.argsort(final["confidence"].to_numpy(), kind="stable")
+    else:
+        content["spreads"] = {name: quartiles(one) for name, one in labels.items()}
+        moves = np.abs(after["label"] - before["label"]).to_numpy()
+        changed = np.argsort(-moves, kind="stable")[: len(changed)]
+        order, each = np.argsort(final["label"].to_numpy(), kind="stable"), EXAMPLES // 3
+        kind, notable = "extreme", pd.unique(np.append(order[:each], order[-each:]))
+    with dispensable("examples"):
+        content["changed"] = _examples(items, changed[:EXAMPLES].tolist(), before, after)
+        content[kind] = _examples(items, notable[:EXAMPLES].tolist(), final, final)
+    return content
 
 
 def _examples(
     items: Items | None, positions: list[int], before: pd.DataFrame, after: pd.DataFrame
 ) -> list[dict[str, Any]]:
-    shown = cards(items, positions, brief=True) if items else [{} for _ in positions]
-    return [
-        card
-        | {
-            "id": (name := str(after["id"].iloc[position])),
-            "row": position + 1 if name == str(position) else None,
-            "before": before["label"].iloc[position],
-            "after": after["label"].iloc[position],
-            **{key: float(after[key].iloc[position]) for key in CERTAINTY if key in after},
-        }
-        for card, position in zip(shown, positions, strict=True)
+    cards = html.cards(items, positions, brief=True) if items else [{} for _ in positions]
+    for card, position in zip(cards, positions, strict=True):
+        name = str(after["id"].iloc[position])
+        card |= {"id": name, "row": position + 1 if name == str(position) else None}
+        card |= {"before": before["label"].iloc[position], "after": after["label"].iloc[position]}
+        card |= {key: float(after[key].iloc[position]) for key in CERTAINTY if key in after}
+    return cards
+
+
+def _view_examples(target: Pool, layout: InputFormat) -> list[dict[str, Any]]:
+    """Return a few items' cards under each family of views, after the "plain" one."""
+    items = target.select(np.argsort(target.keys)[:VIEWED_PICTURES])
+    pools = {"plain": items} | {name: viewed(items, layout, name) for name in layout.view_families}
+    examples = [
+        {name: html.row_card(pool.take(place)[0], layout) for name, pool in pools.items()}
+        for place in np.arange(len(items))[:, None]
     ]
-
-
-def _of_numbers(
-    items: Items | None, predictions: dict[str, pd.DataFrame], delivered: str
-) -> dict[str, Any]:
-    before, after = predictions["baseline"], predictions.get("adapted", predictions["baseline"])
-    moves, final = np.abs(after["label"] - before["label"]).to_numpy(), predictions[delivered]
-    content: dict[str, Any] = {"changed_count": int(np.count_nonzero(moves))}
-    content["spreads"] = {name: quartiles(one["label"]) for name, one in predictions.items()}
-    with dispensable("examples"):
-        most = np.argsort(-moves, kind="stable")[: min(EXAMPLES, content["changed_count"])]
-        content["changed"] = _examples(items, most.tolist(), before, after)
-        order = np.argsort(final["label"].to_numpy(), kind="stable")
-        ends = pd.unique(np.append(order[: EXAMPLES // 3], order[-EXAMPLES // 3 :]))
-        content["extreme"] = _examples(items, ends.tolist(), final, final)
-    return content
-
-
-def target_content(
-    items: Items | None, predictions: dict[str, pd.DataFrame], delivered: str
-) -> dict[str, Any]:
-    """`predictions` has "baseline" and, if there is another model, "adapted"."""
-    before, after = predictions["baseline"], predictions.get("adapted", predictions["baseline"])
-    if "confidence" not in after:
-        return _of_numbers(items, predictions, delivered)
-    changed = np.flatnonzero(before["label"].to_numpy() != after["label"].to_numpy())
-    content: dict[str, Any] = {"changed_count": len(changed)}
-    with dispensable("class shares"):
-        content["shares"] = {
-            name: table["label"].value_counts(normalize=True).to_dict()
-            for name, table in predictions.items()
-        }
-    with dispensable("examples"):
-        shown = np.random.default_rng(0).permutation(changed)[:EXAMPLES].tolist()
-        content["changed"] = _examples(items, shown, before, after)
-        final = predictions[delivered]
-        doubtful = np.argsort(final["confidence"].to_numpy(), kind="stable")[:EXAMPLES].tolist()
-        content["doubtful"] = _examples(items, doubtful, final, final)
-    return content
-
-
-def _held_out_content(scores: dict[str, Any]) -> dict[str, Any]:
-    if "bands" in scores:
-        return {"source_errors": {"scores": scores, "plots": error_plots(scores)}}
-    return {"held_out": {"scores": scores, "picture": figures.finding_plot(scores)}}
-
-
-def prepare_report(
-    run: Run,
-    comparison: Comparison | None,
-    target: Prepared | None,
-    predictions: dict[str, pd.DataFrame],
-    delivered: str,
-    columns: dict[str, Any],
-    held_out: dict[str, Any] | None = None,
-    viewed_as: InputFormat | None = None,
-    reliance: Sequence[tuple[str, float]] = (),
-) -> None:
-    """`viewed_as` is the layout of a model that learnt from views."""
-    content: dict[str, Any] = {"target": None, "reliance": reliance}
-    with dispensable("training curves"):
-        content["curves"] = figures.training_curves(run.metrics())
-    if held_out:
-        with dispensable("held-out scores"):
-            content |= _held_out_content(held_out)
-    if target:
-        content["target"] = target_content(target.items, predictions, delivered) | columns
-    if target and viewed_as:
-        with dispensable("views"):
-            content["target"]["view_examples"] = view_examples(target.pool, viewed_as)
-    if target and comparison and "adapted" in predictions and "shares" in content["target"]:
-        with dispensable("maps"):
-            same_encoder = np.array_equal(comparison.baseline.target, comparison.adapted.target)
-            content["target"]["maps"] = figures.feature_maps(comparison, same_encoder)
-    with dispensable("pictures and examples"):
-        write_json(run / "report.json", content)
-
-
-def _section(run: Run, summary: Summary, template: str, name: str, content: object) -> str:
-    values = VALUES[name](run, summary) if name in VALUES else {}
-    if values is None:
-        return ""
-    shared = {"summary": summary, "content": content, "class_colour": figures.class_colour}
-    return filled(template, **shared | values)
+    return examples if "picture" in examples[0]["plain"] else examples[:1]
 
 
 def render_report(run: Run, summary: Summary) -> None:
-    """It never fails: what cannot be drawn or written is left out, with a warning."""
+    """Fill the page. What cannot be drawn or written is left out with a warning, never an error."""
     content: dict[str, Any] = {}
     with dispensable("pictures and examples"):
         content = read_json(run / "report.json")
+    shared = {"summary": summary, "content": content, "class_colour": figures.class_colour}
     sections: dict[str, str | None] = {}
-    for name, template in section_templates().items():
+    for name, template in html.section_templates().items():
         sections[name] = None
         with dispensable(f"section {name!r}"):
-            sections[name] = _section(run, summary, template, name, content)
+            values = VALUES[name](run, summary) if name in VALUES else {}
+            sections[name] = "" if values is None else html.filled(template, **shared | values)
     with dispensable("page"):
-        name = run.folder.resolve().name
-        write_page(
-            run / "report.html", "report.html", name=name, summary=summary, sections=sections
-        )
+        path, name = run / "report.html", run.folder.resolve().name
+        html.write_page(path, "report.html", name=name, summary=summary, sections=sections)
 
 
-def add_evaluation(run: Run, scores: dict[str, Any], data_name: str) -> None:
-    """The scores are the result and the report a convenience, so a read-only run is no error."""
+def add_evaluation(folder: Path | Run, scores: dict[str, Any], data_name: str) -> None:
+    """Add `evaluate`'s scores to the page. A read-only run is no error."""
+    run = folder if isinstance(folder, Run) else Run(folder)
     try:
         write_json(run / "evaluation.json", scores | {"data": data_name})
         render_report(run, run.summary())

@@ -1,17 +1,73 @@
-"""How acclimate's model compares with the user's own, without target labels."""
+"""How acclimate's model compares with the user's model, without target labels.
+
+The label-free checks see only acclimate's features, so they favour its model over one that knows
+more. Their support therefore counts only where adapting repaired a flaw that the user's model has.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
 from acclimate.console import amount
+from acclimate.models.learners.base import HeldOut
 from acclimate.models.tasks.base import Task
+from acclimate.models.tasks.classification import Classification
 from acclimate.models.tasks.metrics import RANKING, TITLES, Decision, Metric
-from acclimate.selection.verdict import Comparison, HeldOut, judge
-from acclimate.store.summary import Word
+from acclimate.selection.delivery import Candidate, Evidence, deliver
+from acclimate.selection.validation import STANDARD_ERRORS
+from acclimate.selection.verdict import Comparison, judge
+from acclimate.store.summary import Summary, Word
 
 RESAMPLES = 30
 UNKNOWN = "Without labels, nothing shows reliably which of the two is better."
+
+
+def shares_the_flaw(theirs: np.ndarray, old: np.ndarray, new: np.ndarray) -> bool:
+    """Return whether their labels are nearer to those that adapting replaced than to the new."""
+    if theirs.dtype.kind == "f":
+        return bool(np.abs(theirs - old).sum() < np.abs(theirs - new).sum())
+    return bool((theirs == old).sum() > (theirs == new).sum())
+
+
+def disagreement(theirs: np.ndarray, ours: np.ndarray, where: str) -> tuple[float, str]:
+    """Return the share of labels that differ, or the mean gap between numbers, and a sentence."""
+    if ours.dtype.kind == "f":
+        gap = float(np.abs(theirs.astype(float) - ours).mean())
+        return gap, f"On {where}, your model and acclimate's differ by {amount(gap)} on average."
+    share = float(np.mean(theirs != ours))
+    return share, f"Your model and acclimate's give different labels to {share:.0%} of {where}."
+
+
+# The user's estimator, which can be scored on the source.
+
+
+def source_lead(theirs: tuple[Task, HeldOut], ours: tuple[Task, HeldOut]) -> tuple[float, float]:
+    """Return how far their model leads ours on the same items, and how far it might by chance."""
+    labels, generator = ours[1].labels, np.random.default_rng(0)
+
+    def lead_on(rows: np.ndarray) -> float:
+        their, our = (
+            task.score(held.probabilities[rows], labels[rows], labels)
+            for task, held in (theirs, ours)
+        )
+        return their - our
+
+    resampled = list(map(lead_on, generator.integers(len(labels), size=(RESAMPLES, len(labels)))))
+    return lead_on(np.arange(len(labels))), STANDARD_ERRORS * float(np.std(resampled))
+
+
+def estimator_obstacle(candidate: Candidate, clear_lead: float, has_flaw: bool) -> str | None:
+    """Return why the candidate must not replace the user's estimator, or None if it may.
+
+    `clear_lead` is the estimator's lead on the source, less what chance could explain.
+    """
+    found = candidate.on_groups or candidate.validation
+    if clear_lead > max(0, found.mean if found else 0):
+        return "it beats acclimate's on the source by more than adapting is likely to gain"
+    return None if has_flaw else "it does not have the flaw that adapting would repair"
+
+
+# A model that lives elsewhere, of which there are only its predictions for the target.
 
 
 def understated(metric: Metric) -> str:
@@ -21,65 +77,34 @@ def understated(metric: Metric) -> str:
     )
 
 
-def shares_the_flaw(own: np.ndarray, old: np.ndarray, new: np.ndarray) -> bool:
-    """Whether their labels are nearer to those that adapting replaced than to the new ones."""
-    if own.dtype.kind == "f":
-        return bool(np.abs(own - old).sum() < np.abs(own - new).sum())
-    return bool((own == old).sum() > (own == new).sum())
-
-
-def disagreement(theirs: np.ndarray, ours: np.ndarray, where: str) -> tuple[float, str]:
-    """A share of the labels, or a mean distance between numbers. With a sentence on it."""
-    if ours.dtype.kind == "f":
-        gap = float(np.abs(theirs.astype(float) - ours).mean())
-        return gap, f"On {where}, your model and acclimate's differ by {amount(gap)} on average."
-    share = float(np.mean(theirs != ours))
-    return share, f"Your model and acclimate's give different labels to {share:.0%} of {where}."
-
-
-def deficit(ours: tuple[Task, HeldOut], theirs: tuple[Task, HeldOut]) -> tuple[float, float]:
-    """How far our model trails theirs on the same items, and twice its standard error."""
-    labels, generator = ours[1].labels, np.random.default_rng(0)
-
-    def on(rows: np.ndarray) -> float:
-        our, their = (
-            task.score(held.probabilities[rows], labels[rows], labels)
-            for task, held in (ours, theirs)
-        )
-        return their - our
-
-    resampled = map(on, generator.integers(len(labels), size=(RESAMPLES, len(labels))))
-    return on(np.arange(len(labels))), 2 * float(np.std(list(resampled)))
-
-
-def judge_against_own(
+def judge_against_predictions(
     comparison: Comparison,
-    decision: Decision,
+    task: Task,
     adapting: Word,
     labels: np.ndarray,
     probabilities: np.ndarray | None,
 ) -> tuple[Word, list[str]]:
-    """`comparison.adapted` is the delivered model's, and `adapting` the verdict on adapting it.
+    """Judge acclimate's best model, `comparison.adapted`, against the user's predictions.
 
-    The checks see only our features, so they favour our model over one that knows more. Their
-    support therefore counts only where adapting repaired a flaw that the user's model shares.
+    `adapting` is the verdict on that model against the source-only one.
     """
-    is_ranked = decision.metric in RANKING
-    theirs = np.eye(comparison.baseline.probabilities.shape[1], dtype=np.float32)[labels]
-    if is_ranked and probabilities is not None:
+    before, after = comparison.baseline.probabilities, comparison.adapted.probabilities
+    has_flaw = shares_the_flaw(labels, task.labels(before), task.labels(after))
+    if not isinstance(task, Classification):
+        reason = "Adapting helped acclimate's source-only model, which yours is near to."
+        return ("helped", [reason]) if adapting == "helped" and has_flaw else ("unsure", [UNKNOWN])
+
+    decision, theirs = task.decision, np.eye(before.shape[1], dtype=np.float32)[labels]
+    if decision.metric in RANKING and probabilities is not None:
         theirs = probabilities
     contest = replace(comparison, baseline=replace(comparison.baseline, probabilities=theirs))
     plain = Decision(metric=decision.metric, positive=decision.positive)
     word = judge(contest, (plain, decision)).word
-
     if word == "hurt":
         return word, ["The checks without labels clearly favour your model."]
-    if is_ranked and probabilities is None:
+    if decision.metric in RANKING and probabilities is None:
         return "unsure", [understated(decision.metric)]
-    old, new = (
-        decision.choose(one.probabilities) for one in (comparison.baseline, comparison.adapted)
-    )
-    if word == adapting == "helped" and shares_the_flaw(labels, old, new):
+    if word == adapting == "helped" and has_flaw:
         return word, [
             "Adapting helped acclimate's source-only model, and where it changed a label, your "
             "model mostly gives the old one.",
@@ -88,9 +113,14 @@ def judge_against_own(
     return "unsure", [UNKNOWN]
 
 
-def judge_own_numbers(
-    adapting: Word, own: np.ndarray, old: np.ndarray, new: np.ndarray
-) -> tuple[Word, list[str]]:
-    if adapting == "helped" and shares_the_flaw(own, old, new):
-        return "helped", ["Adapting helped acclimate's source-only model, which yours is near to."]
-    return "unsure", [UNKNOWN]
+def against_user_predictions(summary: Summary) -> Summary:
+    """Return the summary with the delivery that its verdict on the user's predictions calls for."""
+    delivery = deliver(Evidence(against_predictions=summary.verdict))
+    choice = f"You get acclimate's model, because {delivery.reason}."
+    if delivery.role == "baseline":
+        choice = (
+            f"Keep your own model, because {delivery.reason}. predictions.csv has its predictions. "
+            "The figures here are for acclimate's model, whose predictions are in "
+            "adapted_predictions.csv."
+        )
+    return summary.changed(delivered=delivery.role, choice=choice)

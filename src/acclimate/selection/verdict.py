@@ -1,4 +1,8 @@
-"""The verdict: whether adapting helped, why we think so, and how accurate each model is."""
+"""The verdict on a classifier: whether adapting helped, why, and how accurate each model is.
+
+None of it uses target labels. `measure` turns what the two models make of the target into named
+signals, `decide` turns those into a word with its reasons, and `estimate` into an accuracy.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,145 +14,178 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import normalized_mutual_info_score
 
 from acclimate.files import load_arrays, save_arrays, section
-from acclimate.models.feature_space import class_means, standardised
-from acclimate.models.geometry import (
-    FEWEST,
-    Shift,
-    coherence,
-    measure_shift,
-    nearest_in,
-    neighbour_graph,
-)
+from acclimate.models import feature_space
+from acclimate.models.feature_space import Shift, measure_shift, nearest_in, standardised
+from acclimate.models.learners.base import HeldOut as HeldOut
 from acclimate.models.priors import mixing_priors, resampled
-from acclimate.models.tasks.decision import accuracy_given_up
+from acclimate.models.tasks import metrics
 from acclimate.models.tasks.metrics import LIKELIEST, RANKING, TITLES, Decision, Metric, score
-from acclimate.selection.delivery import CLEAR_LOSS, LEAST_SHIFT, Checks, Evidence, deliver
-from acclimate.store.summary import Estimate, Word
+from acclimate.selection.delivery import CLEAR_LOSS, LEAST_SHIFT, Checks, Evidence
+from acclimate.store.summary import Estimate, Role, Word
 
-# What the two models make of a sample of each domain. The verdict and report read only this.
-
+ROLES: tuple[Role, Role] = ("baseline", "adapted")
 SAMPLE_ITEMS = 3000
+"""The size of the sample of each domain on which the models are compared."""
+
+Decisions = tuple[Decision, Decision]
+"""How the baseline and the adapted model turn probabilities into labels."""
+Signals = Mapping[str, float]
 
 
 @dataclass(frozen=True)
 class ModelOutputs:
+    """What one model makes of the samples."""
+
     source: np.ndarray
     """(source sample, D) features."""
     target: np.ndarray
     """(target sample, D) features."""
     probabilities: np.ndarray
-    """(target sample, classes)."""
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """The source-only model on source items that it did not learn from."""
-
-    probabilities: np.ndarray
-    labels: np.ndarray
-
-    @property
-    def accuracy(self) -> float:
-        return float(np.mean(self.probabilities.argmax(1) == self.labels))
+    """(target sample, classes). A model of a number has its one score here."""
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """Both models on a sample of each domain. The verdict and the report's maps read only this."""
+
     baseline: ModelOutputs
     adapted: ModelOutputs
     source_labels: np.ndarray
     held_out: HeldOut
-    stated_priors: np.ndarray | None = None
+    """The baseline's predictions for source items that it did not learn from."""
+    stated_shares: np.ndarray | None = None
     measured: np.ndarray | None = None
     """Of a table's features, those that are quantities and not indicators."""
     untrained: np.ndarray | None = None
     """The target's features before any training, if the source-only model's encoder was trained."""
 
+    def standardised(self, rows: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
+        return standardised(rows, self.quantities(rows), like)
+
     def quantities(self, features: np.ndarray) -> np.ndarray:
         return np.ones(features.shape[1], bool) if self.measured is None else self.measured
 
     def save(self, path: Path) -> None:
-        arrays = {
-            name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)
-        }
+        arrays = {name: one for name, one in vars(self).items() if isinstance(one, np.ndarray)}
         arrays |= {"held_out": self.held_out.probabilities, "held_out_labels": self.held_out.labels}
-        for model in ("baseline", "adapted"):
-            arrays |= {f"{model}.{name}": v for name, v in vars(getattr(self, model)).items()}
-        if "stated_priors" in arrays:
-            arrays["stated_shares"] = arrays.pop("stated_priors")
+        for role in ROLES:
+            arrays |= {f"{role}.{name}": one for name, one in vars(getattr(self, role)).items()}
         save_arrays(path, arrays, {})
 
     @classmethod
     def load(cls, path: Path) -> "Comparison":
         arrays, _ = load_arrays(path)
-        baseline, adapted = (ModelOutputs(**section(arrays, m)) for m in ("baseline.", "adapted."))
-        return cls(
-            baseline,
-            adapted,
-            arrays["source_labels"],
-            HeldOut(arrays["held_out"], arrays["held_out_labels"]),
-            arrays.get("stated_shares"),
-            arrays.get("measured"),
-            arrays.get("untrained"),
-        )
+        baseline, adapted = (ModelOutputs(**section(arrays, f"{role}.")) for role in ROLES)
+        held_out = HeldOut(arrays["held_out"], arrays["held_out_labels"])
+        optional = map(arrays.get, ("stated_shares", "measured", "untrained"))
+        return cls(baseline, adapted, arrays["source_labels"], held_out, *optional)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What is claimed about adapting, for classes and numbers alike."""
+
+    word: Word
+    reasons: list[str]
+    estimates: dict[Role, Estimate]
+    signals: dict[str, float] = field(default_factory=dict)
+    checks: Checks = field(default_factory=Checks)
+    reaches: Mapping[Role, float] = field(default_factory=dict)
+    """For a number: how far each model's intervals must reach on this target."""
+    assumptions: str | None = None
+    """Of the estimates, unless they are the task's usual ones."""
+
+    def adding(self, reason: str) -> "Verdict":
+        return replace(self, reasons=[*self.reasons, reason])
+
+    def limited_by(self, evidence: Evidence) -> "Verdict":
+        """Return what may be claimed. Only a model that `auto` would deliver has "helped"."""
+        if evidence.collapse:
+            return replace(self, word="hurt", reasons=[evidence.collapse])
+        if not evidence.candidates:
+            reason = "This recipe never reads the target, so it is its own source-only model."
+            return replace(self, word="unsure", reasons=[reason])
+        if self.word == "helped" and evidence.objection:
+            return replace(self, word="unsure").adding("That is not enough to rely on it.")
+        return self
 
 
 # Three checks that took no part in training or choosing any model.
 #
 # Each domain is standardised by itself. Forward: do the source items nearest to a target item bear
 # the label that the model gives it? Reverse: do the model's target labels give the nearest source
-# items their true labels back? Grouping: do its labels follow the target's own groups?
+# items their true labels back? Grouping: do its labels follow the target's own clusters?
 
-SAMPLE, TRIAL = 1500, 500
+CHECKS = ("forward", "reverse", "grouping")
+CHECKED_ITEMS, MATCHED_ITEMS = 1500, 500
+"""Of each domain: for the checks, and for trying out class priors."""
 CLEARLY_BETTER = 0.95
 NEIGHBOURS = 7
-MOST_GROUPS, CLUSTERINGS = 50, 5
-
-Grouping = Callable[[np.ndarray], float]
-"""How well some labels for the target follow its groups, up to 1."""
-
-
-def comparable_source(comparison: Comparison) -> tuple[np.ndarray, Shift]:
-    """Source positions with the class shares that suit the target, and the shift left over.
-
-    No claim about the shares, a model's or the user's, is taken on trust. It counts only if it
-    makes the two domains' features more alike.
-    """
-    source, target = comparison.baseline.source, comparison.baseline.target[:SAMPLE]
-    labels, measured = comparison.source_labels, comparison.quantities(source)
-    generator = np.random.default_rng(0)
-    chosen, whole = generator.permutation(len(labels)), measure_shift(source, target, measured)
-
-    scaled = standardised(source, measured), standardised(target, measured, source)
-    priors = np.zeros(labels.max() + 1)
-    priors[np.unique(labels)] = mixing_priors(class_means(scaled[0], labels), scaled[1].mean(0))[0]
-    mixed = resampled(labels, priors, generator)
-    rest = measure_shift(source[mixed], target, measured)
-    if whole.significant and len(mixed) >= FEWEST and rest.size < whole.size / 2:
-        return mixed[:SAMPLE], rest
-
-    claims = [
-        outputs.probabilities.mean(0) for outputs in (comparison.baseline, comparison.adapted)
-    ]
-    claims += [] if comparison.stated_priors is None else [comparison.stated_priors]
-    rows, best = standardised(target, measured)[:TRIAL], chosen
-    for claim in claims:
-        rival = resampled(labels, claim, generator)
-        count = min(len(best), len(rival), TRIAL)
-        if count < FEWEST:
-            continue
-        old, new = (_misfit(standardised(source[i[:count]], measured), rows) for i in (best, rival))
-        if new < CLEARLY_BETTER * old:
-            best = rival
-    return best[:SAMPLE], whole
+MOST_CLUSTERS, CLUSTERINGS = 50, 5
+MOST_RANKED_CLASSES = 20
 
 
 def _misfit(source: np.ndarray, target: np.ndarray) -> float:
-    """The mean distance from an item to the nearest one of the other domain."""
+    """Return the mean distance from an item to the nearest one of the other domain."""
     return float(nearest_in(source, target, 1)[1].mean() + nearest_in(target, source, 1)[1].mean())
 
 
+def comparable_source(comparison: Comparison) -> tuple[np.ndarray, Shift]:
+    """Return source positions with the class priors that suit the target, and the shift left over.
+
+    No claim about the priors, a model's or the user's, is taken on trust. It counts only if it
+    makes the two domains' features more alike.
+    """
+    source, target = comparison.baseline.source, comparison.baseline.target[:CHECKED_ITEMS]
+    labels, measured = comparison.source_labels, comparison.quantities(source)
+    generator = np.random.default_rng(0)
+    best, whole = generator.permutation(len(labels)), measure_shift(source, target, measured)
+
+    # First see whether the target is simply another mixture of the source's classes.
+    means = feature_space.class_means(comparison.standardised(source), labels)
+    priors = np.zeros(labels.max() + 1)
+    centre = comparison.standardised(target, source).mean(0)
+    priors[np.unique(labels)] = mixing_priors(means, centre)[0]
+    mixed = resampled(labels, priors, generator)
+    rest = measure_shift(source[mixed], target, measured)
+    if whole.significant and len(mixed) >= feature_space.FEWEST and rest.size < whole.size / 2:
+        return mixed[:CHECKED_ITEMS], rest
+
+    claims = [getattr(comparison, role).probabilities.mean(0) for role in ROLES]
+    claims += [] if comparison.stated_shares is None else [comparison.stated_shares]
+    rows = comparison.standardised(target)[:MATCHED_ITEMS]
+    for claim in claims:
+        rival = resampled(labels, claim, generator)
+        if (count := min(len(best), len(rival), MATCHED_ITEMS)) >= feature_space.FEWEST:
+            old, new = (comparison.standardised(source[some[:count]]) for some in (best, rival))
+            best = rival if _misfit(new, rows) < CLEARLY_BETTER * _misfit(old, rows) else best
+    return best[:CHECKED_ITEMS], whole
+
+
+def grouping_check(comparison: Comparison) -> Callable[[np.ndarray], float]:
+    """Return a function that says, up to 1, how well some labels follow the target's clusters.
+
+    It needs features that owe nothing to either model's labels. A trained network draws the items
+    to which it gives one label together, rightly or not, so its own features always side with it.
+    Untrained features form no clean clusters, but they do keep neighbours together.
+    """
+    if (untrained := comparison.untrained) is not None:
+        points = standardised(untrained[:CHECKED_ITEMS], np.ones(untrained.shape[1], bool))
+        graph = feature_space.neighbour_graph(points, NEIGHBOURS)
+        return lambda guesses: feature_space.coherence(graph, guesses[:CHECKED_ITEMS])
+    target = comparison.standardised(comparison.baseline.target[:CHECKED_ITEMS])
+    classes = comparison.baseline.probabilities.shape[1]
+    count = min(2 * classes, MOST_CLUSTERS, len(np.unique(target, axis=0)))
+    # Several clusterings, because any one of them is partly luck.
+    runs = (KMeans(count, n_init=1, max_iter=15, random_state=seed) for seed in range(CLUSTERINGS))
+    found = [one.fit_predict(target) for one in runs]
+    return lambda guesses: float(
+        np.mean([normalized_mutual_info_score(each, guesses[:CHECKED_ITEMS]) for each in found])
+    )
+
+
 def _vote(known: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return for each row the commonest label among its nearest `known` items."""
     # With a few items a class, seven neighbours would mostly belong to other classes.
     count = int(np.clip(len(known) // (2 * len(np.unique(labels))), 1, NEIGHBOURS))
     votes = labels[nearest_in(known, rows, count)[0]]
@@ -156,330 +193,230 @@ def _vote(known: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> np.ndarray
     return np.asarray(votes[np.arange(len(votes)), support.argmax(1)])
 
 
-def grouping_check(comparison: Comparison) -> Grouping:
-    """It needs features that owe nothing to either model's labels.
+def _by_metric(seen: ModelOutputs, labels: np.ndarray, decision: Decision) -> list[float]:
+    """Return the forward and the reverse check in another metric than accuracy.
 
-    A trained network draws the items to which it gives one label together, rightly or not, so its
-    own features always side with it. Untrained ones form no clean clusters, but keep neighbours.
+    Each neighbour counts as a case of its own, because a rare class would never win a vote.
     """
-    if (untrained := comparison.untrained) is not None:
-        points = standardised(untrained[:SAMPLE], np.ones(untrained.shape[1], bool))
-        graph = neighbour_graph(points, NEIGHBOURS)
-        return lambda guesses: coherence(graph, guesses[:SAMPLE])
-    outputs = comparison.baseline
-    target = standardised(outputs.target[:SAMPLE], comparison.quantities(outputs.target))
-    count = min(2 * outputs.probabilities.shape[1], MOST_GROUPS, len(np.unique(target, axis=0)))
-    # Several clusterings, because any one of them is partly luck.
-    found = [
-        KMeans(count, n_init=1, max_iter=15, random_state=seed).fit_predict(target)
-        for seed in range(CLUSTERINGS)
+    source, target, chances = seen.source, seen.target, seen.probabilities
+    count = int(np.clip(len(source) // (2 * chances.shape[1]), 1, min(NEIGHBOURS, len(target))))
+    near_source, near_target = nearest_in(source, target, count), nearest_in(target, source, count)
+    forward = np.arange(len(target)).repeat(count), labels[near_source[0].ravel()]
+    reverse = near_target[0].ravel(), labels.repeat(count)
+    chosen = decision.choose(chances)
+    return [
+        score(decision.metric, decision.positive, chances[items], chosen[items], truth) or 0.0
+        for items, truth in (forward, reverse)
     ]
-    return lambda guesses: float(
-        np.mean([normalized_mutual_info_score(each, guesses[:SAMPLE]) for each in found])
-    )
 
 
-def neighbour_agreement(
-    comparison: Comparison, outputs: ModelOutputs, chosen: np.ndarray
-) -> tuple[float, float]:
-    """The forward and the reverse check of one model, in its own features."""
-    measured = comparison.quantities(outputs.source)
-    source, labels = (
-        standardised(outputs.source[chosen], measured),
-        comparison.source_labels[chosen],
-    )
-    target = standardised(outputs.target[:SAMPLE], measured)
-    guesses = outputs.probabilities[:SAMPLE].argmax(1)
-    forward = np.mean(_vote(source, labels, target) == guesses)
-    return float(forward), float(np.mean(_vote(target, guesses, source) == labels))
-
-
-# The verdict's signals and the estimate, under another metric than accuracy.
-
-MOST_RANKED_CLASSES = 20
-
-
-def _neighbour_agreement(
-    comparison: Comparison, outputs: ModelOutputs, decision: Decision, chosen: np.ndarray
-) -> tuple[float, float]:
-    """Each neighbour counts as a case of its own: a rare class would never win a vote."""
-    measured = comparison.quantities(outputs.source)
-    source, labels = (
-        standardised(outputs.source[chosen], measured),
-        comparison.source_labels[chosen],
-    )
-    target, own = standardised(outputs.target[:SAMPLE], measured), outputs.probabilities[:SAMPLE]
-    count = int(np.clip(len(source) // (2 * own.shape[1]), 1, min(NEIGHBOURS, len(target))))
-
-    def support(items: np.ndarray, truth: np.ndarray) -> float:
-        predicted = decision.choose(own)[items]
-        return score(decision.metric, decision.positive, own[items], predicted, truth) or 0.0
-
-    forward, reverse = nearest_in(source, target, count)[0], nearest_in(target, source, count)[0]
-    return (
-        support(np.arange(len(target)).repeat(count), labels[forward.ravel()]),
-        support(reverse.ravel(), labels.repeat(count)),
-    )
-
-
-def _changed(comparison: Comparison, before: Decision, after: Decision) -> float:
-    """The share of what the metric looks at, pairs or labels, on which the models differ."""
-    old, new = comparison.baseline.probabilities, comparison.adapted.probabilities
-    wanted = np.arange(old.shape[1]) if before.positive is None else np.array([before.positive])
-    if before.metric in RANKING:
-        generator, reversals = np.random.default_rng(0), []
-        for one in generator.permutation(wanted)[:MOST_RANKED_CLASSES]:
-            # Only the order of a member of the class and a non-member counts.
-            chances = (old[:, one] + new[:, one]).astype(np.float64).clip(1e-9, 2 - 1e-9)
-            first, second = (
-                generator.choice(len(old), 5000, p=mass / mass.sum())
-                for mass in (chances, 2 - chances)
-            )
-            orders = [np.sign(part[first, one] - part[second, one]) for part in (old, new)]
-            reversals.append(np.mean(orders[0] * orders[1] < 0))
-        return float(np.mean(reversals))
-    first, second = before.choose(old), after.choose(new)
-    if before.metric == "balanced-accuracy":
-        wanted = np.arange(old.shape[1])
-    concerned = [members for one in wanted if (members := (first == one) | (second == one)).any()]
-    return float(np.mean([np.mean((first != second)[members]) for members in concerned] or [0]))
-
-
-def metric_signals(
-    comparison: Comparison,
-    decisions: tuple[Decision, Decision],
-    chosen: np.ndarray,
-    grouping: Grouping,
-) -> dict[str, float]:
-    """`chosen` is the comparable source."""
-    old, new = (
-        (
-            *_neighbour_agreement(comparison, outputs, decision, chosen),
-            grouping(decision.choose(outputs.probabilities)),
-        )
-        for outputs, decision in zip(
-            (comparison.baseline, comparison.adapted), decisions, strict=True
-        )
-    )
-    return {
-        "metric_changed": _changed(comparison, *decisions),
-        "metric_forward_lead": new[0] - old[0],
-        "metric_reverse_lead": new[1] - old[1],
-        "metric_grouping_lead": new[2] - old[2],
-    }
-
-
-def with_rule(likeliest: Estimate, decision: Decision, probabilities: np.ndarray) -> Estimate:
-    """From the accuracy of the likeliest classes to that of the labels which are given.
-
-    The cost is by the model's own probabilities, so it also widens the interval.
-    """
-    cost, (low, high) = accuracy_given_up(decision, probabilities), likeliest.interval
-    accuracy, low, high = (
-        max(0.0, value) for value in (likeliest.accuracy - cost, low - 1.5 * cost, high - cost / 2)
-    )
-    return Estimate(accuracy=accuracy, interval=(low, high))
-
-
-# Label-free measurements of the two models on the target. No single one can be trusted.
-
-
-def _variety(guesses: np.ndarray) -> float:
-    """The number of equally common classes that would have the same entropy."""
-    return float(np.exp(entr(np.bincount(guesses) / len(guesses)).sum()))
+def _changed_for_metric(old: np.ndarray, new: np.ndarray, decisions: Decisions) -> float:
+    """Return the share of what the metric looks at, pairs or labels, on which the models differ."""
+    metric, positive = decisions[0].metric, decisions[0].positive
+    is_of_all = positive is None or metric == "balanced-accuracy"
+    classes = np.arange(old.shape[1]) if is_of_all else np.array([positive])
+    if metric not in RANKING:
+        before, after = decisions[0].choose(old), decisions[1].choose(new)
+        concerned = ((before == one) | (after == one) for one in classes)
+        shares = [np.mean((before != after)[members]) for members in concerned if members.any()]
+        return float(np.mean(shares or [0]))
+    generator, reversals = np.random.default_rng(0), []
+    for one in generator.permutation(classes)[:MOST_RANKED_CLASSES]:
+        # Only the order of a member of the class and a non-member counts.
+        chances = (old[:, one] + new[:, one]).astype(np.float64).clip(1e-9, 2 - 1e-9)
+        masses = chances, 2 - chances
+        member, other = (generator.choice(len(old), 5000, p=mass / mass.sum()) for mass in masses)
+        before, after = (np.sign(each[member, one] - each[other, one]) for each in (old, new))
+        reversals.append(np.mean(before * after < 0))
+    return float(np.mean(reversals))
 
 
 def measure(
-    comparison: Comparison, decisions: tuple[Decision, Decision] = (LIKELIEST, LIKELIEST)
+    comparison: Comparison, decisions: Decisions = (LIKELIEST, LIKELIEST)
 ) -> dict[str, float]:
+    """Return label-free measurements of both models on the target. No single one can be trusted."""
     before, after = comparison.baseline.probabilities, comparison.adapted.probabilities
-    chosen, shift = comparable_source(comparison)
+    held_out, (chosen, shift) = comparison.held_out, comparable_source(comparison)
     signals = {
-        "source_accuracy": comparison.held_out.accuracy,
-        "held_out_items": len(comparison.held_out.labels),
+        "source_accuracy": held_out.accuracy,
+        "held_out_items": len(held_out.labels),
         "target_items": len(before),
         "chance": 1 / before.shape[1],
         "shift": shift.size,
         "outside": shift.outside,
-        "lost_confidence": float(
-            comparison.held_out.probabilities.max(1).mean() - before.max(1).mean()
-        ),
+        "lost_confidence": float(held_out.probabilities.max(1).mean() - before.max(1).mean()),
         "changed": float(np.mean(before.argmax(1) != after.argmax(1))),
     }
-    grouping = grouping_check(comparison)
-    for name, outputs in (("baseline", comparison.baseline), ("adapted", comparison.adapted)):
-        forward, reverse = neighbour_agreement(comparison, outputs, chosen)
-        guesses = outputs.probabilities.argmax(1)
-        signals |= {
-            f"{name}_forward": forward,
-            f"{name}_reverse": reverse,
-            f"{name}_grouping": grouping(guesses),
-            f"{name}_variety": _variety(guesses),
-        }
-    if decisions[0].metric != "accuracy":
-        signals |= metric_signals(comparison, decisions, chosen, grouping)
+    grouping, labels, by_metric = grouping_check(comparison), comparison.source_labels[chosen], []
+    for role, decision in zip(ROLES, decisions, strict=True):
+        outputs = getattr(comparison, role)
+        source = comparison.standardised(outputs.source[chosen])
+        target = comparison.standardised(outputs.target[:CHECKED_ITEMS])
+        all_guesses = outputs.probabilities.argmax(1)
+        chances, guesses = outputs.probabilities[:CHECKED_ITEMS], all_guesses[:CHECKED_ITEMS]
+        signals[f"{role}_forward"] = float(np.mean(_vote(source, labels, target) == guesses))
+        signals[f"{role}_reverse"] = float(np.mean(_vote(target, guesses, source) == labels))
+        signals[f"{role}_grouping"] = grouping(guesses)
+        # The number of equally common classes that would have the same entropy.
+        shares = np.bincount(all_guesses) / len(all_guesses)
+        signals[f"{role}_variety"] = float(np.exp(entr(shares).sum()))
+        if decisions[0].metric != "accuracy":
+            agreement = _by_metric(ModelOutputs(source, target, chances), labels, decision)
+            by_metric.append([*agreement, grouping(decision.choose(chances))])
+    if by_metric:
+        signals["metric_changed"] = _changed_for_metric(before, after, decisions)
+        for check, old, new in zip(CHECKS, *by_metric, strict=True):
+            signals[f"metric_{check}_lead"] = new - old
     return signals
 
 
-# Target accuracy without labels: held-out source accuracy, less what the warning signs cost.
-
-Signals = Mapping[str, float]
+# Accuracy on the target: held-out source accuracy, less what the warning signs cost.
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """Fitted by benchmarks/verdict.py. The weights are those of `warning_signs`."""
+    """The estimate's parameters, which benchmarks/verdict.py fits."""
 
     weights: tuple[float, ...] = (0.31, 0.07, 0.34, 0.84)
+    """One for each of the `warning_signs`."""
     below: float = 0.37
     above: float = 0.37
     """The interval's reach, in units of `doubt`."""
 
 
-def warning_signs(signals: Signals, model: str) -> np.ndarray:
-    """Each is 0 where the target is like the source, and at most 1."""
-    shift = signals["shift"]
-    return np.array(
-        [
-            shift * (1 - signals[f"{model}_forward"]),
-            shift * signals["changed"],
-            shift * signals["changed"] * (model == "baseline"),
-            shift * max(0, signals["lost_confidence"]),
-        ]
-    )
+def warning_signs(signals: Signals, role: str) -> np.ndarray:
+    """Return four signs of lost accuracy. Each is 0 where the target is like the source."""
+    dispute, changed = 1 - signals[f"{role}_forward"], signals["changed"]
+    signs = dispute, changed, changed * (role == "baseline"), max(0, signals["lost_confidence"])
+    return signals["shift"] * np.array(signs)
 
 
 def starting_accuracy(signals: Signals) -> float:
-    """Calibrated confidence follows accuracy while the target is a selection from the source."""
+    """Return the accuracy before warning signs.
+
+    Calibrated confidence follows accuracy as long as the target is a selection from the source.
+    """
     return signals["source_accuracy"] - (1 - signals["shift"]) * signals["lost_confidence"]
 
 
-def doubt(signals: Signals, model: str) -> float:
-    """Grows with the shift, the models' disagreement and the share that lies outside the source."""
-    dispute, disagreement, *_ = warning_signs(signals, model)
+def doubt(signals: Signals, role: str) -> float:
+    """Return how uncertain the estimate is, by the shift and by how much the models disagree."""
+    dispute, disagreement, *_ = warning_signs(signals, role)
     return float(dispute + disagreement + (signals["shift"] + signals["outside"]) / 8)
 
 
-def sampling_margin(signals: Signals) -> float:
-    """Two standard errors: of the held-out accuracy, and of a target this small."""
-    held_out, target = signals["held_out_items"], signals["target_items"]
-    accuracy = (signals["source_accuracy"] * held_out + 2) / (held_out + 4)
-    variance = accuracy * (1 - accuracy) * (1 / held_out + 1 / target)
-    # A handful of items cannot show a shift either, however large it is.
-    return float(2 * np.sqrt(variance) + 2 / target)
-
-
-def estimate(signals: Signals, model: str, fitted: Calibration | None = None) -> Estimate:
-    """`model` is "baseline" or "adapted"."""
+def estimate(signals: Signals, role: str, fitted: Calibration | None = None) -> Estimate:
+    """Estimate the accuracy of one model's likeliest classes on the target."""
     fitted, start = fitted or Calibration(), starting_accuracy(signals)
-    loss = warning_signs(signals, model) @ fitted.weights
+    loss = warning_signs(signals, role) @ fitted.weights
     accuracy = float(np.clip(start - loss, min(start, signals["chance"]), 1))
-    low, high = (
-        float(np.hypot(reach * doubt(signals, model), sampling_margin(signals)))
-        for reach in (fitted.below, fitted.above)
-    )
-    return Estimate(
-        accuracy=accuracy, interval=(max(0.0, accuracy - low), min(1.0, accuracy + high))
-    )
+    # Two standard errors, of the held-out accuracy and of a target this small. A handful of items
+    # cannot show a shift either, however large it is.
+    held_out, target = signals["held_out_items"], signals["target_items"]
+    smoothed = (signals["source_accuracy"] * held_out + 2) / (held_out + 4)
+    noise = 2 * np.sqrt(smoothed * (1 - smoothed) * (1 / held_out + 1 / target)) + 2 / target
+    below, above = np.hypot(np.array([fitted.below, fitted.above]) * doubt(signals, role), noise)
+    interval = max(0, accuracy - below), min(1, accuracy + above)
+    return Estimate(accuracy=accuracy, interval=interval)
 
 
-# The verdict: whether adapting helped, why we think so, and how accurate each model is.
+def with_rule(likeliest: Estimate, decision: Decision, probabilities: np.ndarray) -> Estimate:
+    """Turn the accuracy of the likeliest classes into that of the labels which `decision` gives.
+
+    The cost is by the model's own probabilities, so it also widens the interval.
+    """
+    cost, (low, high) = metrics.accuracy_given_up(decision, probabilities), likeliest.interval
+    interval = max(0, low - 1.5 * cost), max(0, high - cost / 2)
+    return Estimate(accuracy=max(0, likeliest.accuracy - cost), interval=interval)
+
+
+def held_out_accuracy(held_out: HeldOut, decision: Decision) -> Estimate:
+    """Return the accuracy on held-out source items, with its exact 95% interval."""
+    from scipy.stats import binomtest  # Slow to import, and runs with a target do without it.
+
+    is_right = decision.choose(held_out.probabilities) == held_out.labels
+    test = binomtest(int(is_right.sum()), len(is_right))
+    return Estimate(accuracy=test.statistic, interval=tuple(test.proportion_ci()))
+
+
+# The word: helped, hurt or unsure.
 
 ASSUMPTIONS = (
     "These are estimates made without any target labels. They assume that the target has no "
     "classes beyond the source's, and that each class means there what it means in the source. "
     "A model that consistently swaps two classes can fool them."
 )
-NO_TARGET = "There is no target, so nothing was adapted."
 ONLY_SHARES = (
     "The domains differ in little but how common each class seems, and only labels can tell "
     "whether that is real."
 )
-
-
-FEWEST_ITEMS = 30
+FEWEST_TO_JUDGE = 30
 NEGLIGIBLE_CHANGE = 0.02
 LEAST_CHANGE = 0.05
 """With fewer predictions changed, no gain is large enough to claim without labels."""
 SUPPORT_PER_CHANGE = 1 / 3
 """The checks' gains must add up to this share of the changed predictions."""
 OBJECTION = 0.05
-"""A check that favours the source-only model by this much rules out "helped"."""
+"""A check that favours the baseline by this much rules out "helped"."""
 CROWDED = 0.5
 
 
-@dataclass(frozen=True)
-class Verdict:
-    word: Word
-    reasons: list[str]
-    estimates: dict[str, Estimate]
-    """For "baseline" and "adapted"."""
-    signals: dict[str, float]
-    checks: Checks = field(default_factory=Checks)
-    assumptions: str | None = None
-    """Of the estimates, unless they are the task's usual ones."""
+def _gains(signals: Signals, metric: Metric) -> list[float]:
+    """Return the adapted model's lead in each of the three checks."""
+    if metric != "accuracy":
+        return [signals[f"metric_{check}_lead"] for check in CHECKS]
+    return [signals[f"adapted_{check}"] - signals[f"baseline_{check}"] for check in CHECKS]
 
 
-def _side(gain: float, metric: Metric) -> str:
+def _favours(gain: float, metric: Metric, baseline: str) -> str:
     if abs(gain) < 0.01:
         return "favours neither model"
-    model = "adapted" if gain > 0 else "source-only"
-    if metric == "accuracy":
-        return f"favours the {model} model, by {100 * abs(gain):.0f} in 100 items"
-    return f"favours the {model} model, by {abs(gain):.2f} {TITLES[metric]}"
-
-
-def _change(signals: Signals, metric: Metric) -> tuple[float, str]:
-    """The share of what the metric looks at that adapting changed, and a sentence on it."""
-    if metric == "accuracy":
-        changed = signals["changed"]
-        return changed, f"Adapting changes {changed:.0%} of the target's predictions."
-    changed = signals["metric_changed"]
-    what = "the order of {:.0%} of the pairs" if metric in RANKING else "{:.0%} of the labels"
-    return changed, f"Adapting changes {what.format(changed)} that {TITLES[metric]} depends on."
-
-
-def _gains(signals: Signals, metric: Metric = "accuracy") -> tuple[float, ...]:
-    """Of the adapted model, by each check."""
-    names = ("forward", "reverse", "grouping")
-    if metric != "accuracy":
-        return tuple(signals[f"metric_{name}_lead"] for name in names)
-    return tuple(signals[f"adapted_{name}"] - signals[f"baseline_{name}"] for name in names)
+    lead = f"{100 * abs(gain):.0f} in 100 items"
+    lead = lead if metric == "accuracy" else f"{abs(gain):.2f} {TITLES[metric]}"
+    return f"favours the {'adapted' if gain > 0 else baseline} model, by {lead}"
 
 
 def decide(
-    signals: Signals, priors_stated: bool, metric: Metric = "accuracy"
+    signals: Signals,
+    priors_stated: bool,
+    metric: Metric = "accuracy",
+    baseline: str = "source-only",
 ) -> tuple[Word, list[str]]:
-    """`helped` is a claim: the checks must support it together, and none may object."""
-    changed, change = _change(signals, metric)
-    if signals["target_items"] < FEWEST_ITEMS:
+    """Return the word and its reasons, in which `baseline` is the name of the model to beat.
+
+    "helped" is a claim, so the checks must support it together, and none may object.
+    """
+    if signals["target_items"] < FEWEST_TO_JUDGE:
         return "unsure", [f"{signals['target_items']:.0f} target items are too few to judge by."]
-    reasons = [change]
+    changed = signals["changed" if metric == "accuracy" else "metric_changed"]
+    reasons = [f"Adapting changes {changed:.0%} of the target's predictions."]
+    if metric != "accuracy":
+        what = "the order of {:.0%} of the pairs" if metric in RANKING else "{:.0%} of the labels"
+        reasons = [f"Adapting changes {what.format(changed)} that {TITLES[metric]} depends on."]
     if changed < NEGLIGIBLE_CHANGE:
         return "unsure", [*reasons, "That is too few for either model to be noticeably better."]
 
     forward, reverse, grouping = gains = _gains(signals, metric)
+    sides = [_favours(gain, metric, baseline) for gain in (forward, reverse)]
     trend = "better" if grouping > 0.01 else "worse" if grouping < -0.01 else "about as well"
     reasons += [
-        f"Checking target labels against the most similar source items {_side(forward, metric)}.",
-        "Carrying target labels back to the source, where the truth is known, "
-        f"{_side(reverse, metric)}.",
+        f"Checking target labels against the most similar source items {sides[0]}.",
+        f"Carrying target labels back to the source, where the truth is known, {sides[1]}.",
         f"The adapted labels follow the target's own groups {trend}.",
     ]
     before, after = signals["baseline_variety"], signals["adapted_variety"]
     if crowded := after < CROWDED * before and forward < 0:
-        reasons.append(
-            f"The predictions crowded into about {after:.1f} classes, from {before:.1f} before."
-        )
+        classes = f"about {after:.1f} classes, from {before:.1f} before"
+        reasons.append(f"The predictions crowded into {classes}.")
     if crowded or (max(forward, reverse) < -CLEAR_LOSS and (grouping < 0 or priors_stated)):
         return "hurt", reasons + ["Check the class shares you stated."] * priors_stated
     if signals["shift"] < LEAST_SHIFT:
         if not priors_stated or metric != "accuracy":
             return "unsure", [*reasons, ONLY_SHARES]
-        gains = forward, reverse  # A class that is truly rare forms no group of its own.
+        gains = [forward, reverse]  # A class that is truly rare forms no cluster of its own.
     elif metric != "accuracy":
         # Grouping is not scored by the metric, so it may object but lends no support.
-        gains = forward, reverse, min(0, grouping)
+        gains = [forward, reverse, min(0, grouping)]
     supported = sum(gains) >= SUPPORT_PER_CHANGE * changed and min(gains) > -OBJECTION
     if supported and changed >= LEAST_CHANGE:
         return "helped", reasons
@@ -487,47 +424,19 @@ def decide(
 
 
 def judge(
-    comparison: Comparison, decisions: tuple[Decision, Decision] = (LIKELIEST, LIKELIEST)
+    comparison: Comparison,
+    decisions: Decisions = (LIKELIEST, LIKELIEST),
+    baseline: str = "source-only",
 ) -> Verdict:
-    """By the checks on the target alone."""
+    """Judge the adapted model against the baseline, by the checks on the target alone."""
     signals, metric = measure(comparison, decisions), decisions[0].metric
-    word, reasons = decide(signals, comparison.stated_priors is not None, metric)
-    forward, reverse, grouping = _gains(signals)
-    checks = Checks(
-        word,
-        changed=signals["changed"],
-        neighbour_gain=min(max(forward, reverse), max(_gains(signals, metric)[:2])),
-        grouping_gain=grouping,
-        plausibility=signals["baseline_forward"],
-        shift=signals["shift"],
-    )
+    word, reasons = decide(signals, comparison.stated_shares is not None, metric, baseline)
+    forward, reverse, grouping = _gains(signals, "accuracy")
+    neighbour_gain = min(max(forward, reverse), max(_gains(signals, metric)[:2]))
+    changed, plausibility = signals["changed"], signals["baseline_forward"]
+    checks = Checks(word, changed, neighbour_gain, grouping, plausibility, signals["shift"])
     estimates = {
-        model: with_rule(
-            estimate(signals, model), decision, getattr(comparison, model).probabilities
-        )
-        for model, decision in zip(("baseline", "adapted"), decisions, strict=True)
+        role: with_rule(estimate(signals, role), decision, getattr(comparison, role).probabilities)
+        for role, decision in zip(ROLES, decisions, strict=True)
     }
     return Verdict(word, reasons, estimates, signals, checks)
-
-
-def claimed(verdict: Verdict, evidence: Evidence, collapse: str | None = None) -> Verdict:
-    """ "helped" is said only of a model that `auto` would deliver."""
-    if collapse:
-        return replace(verdict, word="hurt", reasons=[collapse])
-    if not evidence.candidates:
-        own = "This recipe never reads the target, so it is its own source-only model."
-        return replace(verdict, word="unsure", reasons=[own])
-    if verdict.word == "helped" and deliver(replace(evidence, fallback=True)).role == "baseline":
-        reasons = [*verdict.reasons, "That is not enough to rely on it."]
-        return replace(verdict, word="unsure", reasons=reasons)
-    return verdict
-
-
-def without_target(held_out: HeldOut, decision: Decision = LIKELIEST) -> Verdict:
-    from scipy.stats import binomtest  # Slow to import, and runs with a target do without it.
-
-    count = len(held_out.labels)
-    right = int((decision.choose(held_out.probabilities) == held_out.labels).sum())
-    interval = binomtest(right, count).proportion_ci()
-    both = Estimate(accuracy=right / count, interval=(float(interval.low), float(interval.high)))
-    return Verdict("unsure", [NO_TARGET], {"baseline": both, "adapted": both}, {})

@@ -1,24 +1,25 @@
-"""RUN/features.safetensors: what `update`, `monitor` and `audit --teach` need of the run's data."""
+"""RUN/features.safetensors: a sample of both domains as features, and a run loaded with them.
+
+With these, `update`, `monitor` and `audit --teach` need neither the source nor an encoder pass.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from acclimate.data.domains import Labelled
 from acclimate.data.items import Pool
 from acclimate.files import load_arrays, save_arrays
+from acclimate.models.feature_space import sample
+from acclimate.models.learners.base import HeldOut
 from acclimate.models.model import Model
 from acclimate.models.tasks.base import Task
-from acclimate.models.view_embedding import Families
-from acclimate.selection.verdict import HeldOut
 from acclimate.store.model_files import load_model
 from acclimate.store.run import Run
 from acclimate.store.summary import Summary
-from acclimate.training.stage import source_sample
-
-# RUN/features.safetensors: what `update`, `monitor` and `audit --teach` need of the run's data.
 
 FILE = "features.safetensors"
 MOST_VALUES = 20_000_000
@@ -27,15 +28,15 @@ MOST_SOURCE, MOST_SOURCE_IF_TRAINED = 10_000, 1000
 """A trained encoder has no cached features, so each item costs a pass through it."""
 MOST_ROWS, FEWEST = 2000, 200
 
-T = TypeVar("T")
+Features = Mapping[str, np.ndarray]
+"""(N, D) for each of the run's saved models. Models with one encoder share one array."""
 
 
 @dataclass(frozen=True)
 class Sample:
     """Some items of one domain."""
 
-    features: Mapping[str, np.ndarray]
-    """(N, D) for each of the run's saved models. Models with one encoder share one array."""
+    features: Features
     rows: np.ndarray
     """A few of the items as the model takes them, if their parts have names; else empty."""
 
@@ -45,10 +46,9 @@ class Sample:
         held = self.features
         return {name: next(other for other in held if held[other] is held[name]) for name in held}
 
-    def extended(self, more: Mapping[str, np.ndarray]) -> "Sample":
-        owners = self.owners
-        joined = {name: np.concatenate([self.features[name], more[name]]) for name in owners}
-        return Sample({name: joined[owner] for name, owner in owners.items()}, self.rows)
+    def extended(self, more: Features) -> "Sample":
+        joined = {name: np.concatenate([self.features[name], more[name]]) for name in self.features}
+        return Sample({name: joined[owner] for name, owner in self.owners.items()}, self.rows)
 
 
 @dataclass(frozen=True)
@@ -61,116 +61,78 @@ class Stored:
     positions: np.ndarray
     """Of the target's sample, among the rows of predictions.csv. Usually it is all of them."""
 
+    @classmethod
+    def of(cls, run: Run) -> "Stored | None":
+        """Return None if the run lacks the file, which users may delete before they share it."""
+        return cls.of_arrays(*load_arrays(run / FILE)) if (run / FILE).exists() else None
+
+    @classmethod
+    def of_arrays(cls, arrays: Mapping[str, np.ndarray], notes: Mapping[str, Any]) -> "Stored":
+        def side(name: str) -> Sample:
+            features = {k: arrays[f"{name}.{owner}"] for k, owner in notes["owners"].items()}
+            return Sample(features, arrays[f"{name}.rows"])
+
+        held_out = HeldOut(arrays["held_out"], arrays["held_out_labels"])
+        source = side("source"), arrays["labels"], arrays["origins"]
+        return cls(*source, held_out, side("target"), arrays["positions"])
+
     def save(self, run: Run) -> None:
         arrays = {"labels": self.labels, "origins": self.sample_domain, "positions": self.positions}
         arrays |= {"held_out": self.held_out.probabilities, "held_out_labels": self.held_out.labels}
         owners = self.source.owners
-        for side, sample in (("source", self.source), ("target", self.target)):
-            arrays[f"{side}.rows"] = sample.rows
-            arrays |= {f"{side}.{name}": sample.features[name] for name in owners.values()}
+        for side, items in (("source", self.source), ("target", self.target)):
+            arrays[f"{side}.rows"] = items.rows
+            arrays |= {f"{side}.{name}": items.features[name] for name in owners.values()}
         save_arrays(run / FILE, arrays, {"owners": owners})
 
-    @classmethod
-    def of(cls, run: Run) -> "Stored | None":
-        """None for a run saved before these were kept."""
-        if not (run / FILE).exists():
-            return None
-        arrays, notes = load_arrays(run / FILE)
-        source, target = (
-            Sample(
-                {name: arrays[f"{side}.{owner}"] for name, owner in notes["owners"].items()},
-                arrays[f"{side}.rows"],
-            )
-            for side in ("source", "target")
-        )
-        held_out = HeldOut(arrays["held_out"], arrays["held_out_labels"])
-        labels, sample_domain = arrays["labels"], arrays["origins"]
-        return cls(source, labels, sample_domain, held_out, target, arrays["positions"])
-
-
-def per_encoder(models: Mapping[str, Model], work: Callable[[Model], T]) -> dict[str, T]:
-    """`work` for each model, done once for those that share an encoder."""
-    done: dict[str, T] = {}
-    for name, model in models.items():
-        twin = next((other for other in done if models[other].encoder.same_as(model.encoder)), None)
-        done[name] = work(model) if twin is None else done[twin]
-    return done
+    def for_models(self, pick: Callable[[Features], Features]) -> "Stored":
+        """Return the same items with other models' features, which `pick` makes from these."""
+        source, target = (Sample(pick(s.features), s.rows) for s in (self.source, self.target))
+        return replace(self, source=source, target=target)
 
 
 def _room(models: Mapping[str, Model]) -> int:
     return max(FEWEST, MOST_VALUES // max(model.encoder.width for model in models.values()))
 
 
-def _some(count: int, most: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).permutation(count)[:most])
-
-
-def named_rows(model: Model, pool: Pool) -> np.ndarray:
-    if not model.layout.groups:
-        return np.zeros((0, 1), np.float32)
-    most = np.clip(MOST_VALUES // 10 // model.layout.shape[0], FEWEST, MOST_ROWS)
-    return pool.take(_some(len(pool), most))
-
-
 def sample_of(models: Mapping[str, Model], pool: Pool, title: str) -> Sample:
-    features = per_encoder(models, lambda model: model.encoder.embed(pool, title))
-    return Sample(features, named_rows(next(iter(models.values())), pool))
+    """Embed the items once for each encoder. Every rank must call this."""
+    features: dict[str, np.ndarray] = {}
+    for name, model in models.items():
+        twins = [other for other in features if models[other].encoder.same_as(model.encoder)]
+        features[name] = features[twins[0]] if twins else model.encoder.embed(pool, title)
+    if not (layout := model.layout).groups:
+        return Sample(features, np.zeros((0, 1), np.float32))
+    most = np.clip(MOST_VALUES // 10 // layout.shape[0], FEWEST, MOST_ROWS)
+    return Sample(features, pool.take(np.sort(sample(np.arange(len(pool)), most))))
 
 
-def stored_source(models: Mapping[str, Model], source: Labelled) -> tuple[Sample, Labelled]:
+def sample_source(
+    models: Mapping[str, Model], source: Labelled
+) -> tuple[Sample, np.ndarray, np.ndarray]:
+    """Return as much of the source as a run keeps, as the first three fields of `Stored`."""
     is_cheap = all(model.encoder.is_cheap for model in models.values())
     most = min(_room(models), MOST_SOURCE if is_cheap else MOST_SOURCE_IF_TRAINED)
-    kept = source_sample(source.unweighted(), most, 0)
-    return sample_of(models, kept.pool, "Embedding the source"), kept
+    kept = source.unweighted().sampled(most, 0)
+    return sample_of(models, kept.pool, "Embedding the source"), kept.labels, kept.sample_domain
 
 
-def stored_target(models: Mapping[str, Model], target: Pool) -> tuple[Sample, np.ndarray]:
-    positions = _some(len(target), _room(models))
+def sample_target(models: Mapping[str, Model], target: Pool) -> tuple[Sample, np.ndarray]:
+    """Return as much of the target as a run keeps, as the last two fields of `Stored`."""
+    positions = np.sort(sample(np.arange(len(target)), _room(models)))
     return sample_of(models, target.select(positions), "Embedding the target"), positions
-
-
-def gather(
-    models: Mapping[str, Model], source: Labelled, held_out: HeldOut, target: Pool
-) -> Stored:
-    """`target` is in the order of predictions.csv. Every rank must call this."""
-    sample, kept = stored_source(models, source)
-    return Stored(sample, kept.labels, kept.sample_domain, held_out, *stored_target(models, target))
-
-
-def target_predictions(
-    models: Mapping[str, Model], stored: Stored, target: Pool
-) -> dict[str, np.ndarray]:
-    """For all of `target`, without embedding it again if it is stored whole."""
-    if len(stored.positions) == len(target):
-        return {name: one.on_features(stored.target.features[name]) for name, one in models.items()}
-
-    def together(first: Model) -> dict[str, np.ndarray]:
-        """In one pass for the models that have its encoder."""
-        own = {name: one for name, one in models.items() if one.encoder.same_as(first.encoder)}
-
-        def finish(features: np.ndarray) -> np.ndarray:
-            return np.hstack([one.task.link(one.head.scores(features)) for one in own.values()])
-
-        joined = first.encoder.embed(target, "Predicting the target", finish)
-        ends = np.cumsum([one.task.outputs for one in own.values()])
-        return dict(zip(own, np.split(joined, ends[:-1], 1), strict=True))
-
-    return {name: found[name] for name, found in per_encoder(models, together).items()}
-
-
-# A finished run in memory, for `monitor` to look through and `update` to change.
 
 
 @dataclass(frozen=True)
 class LoadedRun:
+    """A run in memory: what `monitor` looks through, `update` changes, and the writer writes."""
+
     models: dict[str, Model]
     """By the name of their folder."""
     stored: Stored
     summary: Summary
     recipe: dict[str, Any]
     """As run.json has it."""
-    views: Families | None = None
-    """Of a target that it is about to be adapted to."""
 
     @property
     def delivered(self) -> str:
@@ -184,6 +146,27 @@ class LoadedRun:
     def task(self) -> Task:
         """That of the stored labels, which may have classes that the model lacks."""
         return self.model.task.extended(np.array(self.summary.classes, object))
+
+    def predict(self, count: int, target: Callable[[], Pool]) -> dict[str, np.ndarray]:
+        """Return each model's predictions for the `count` items of the run's target.
+
+        `target` is called only if they are not all stored. Each encoder then makes one pass.
+        """
+        models, stored = self.models, self.stored.target
+        if len(self.stored.positions) == count:
+            return {name: one.on_features(stored.features[name]) for name, one in models.items()}
+        found: dict[str, np.ndarray] = {}
+        for owner in dict.fromkeys(stored.owners[name] for name in models):
+            sharing = {name: models[name] for name in models if stored.owners[name] == owner}
+            finish = partial(_side_by_side, list(sharing.values()))
+            joined = models[owner].encoder.embed(target(), "Predicting the target", finish)
+            ends = np.cumsum([one.task.outputs for one in sharing.values()])
+            found |= zip(sharing, np.split(joined, ends[:-1], 1), strict=True)
+        return found
+
+
+def _side_by_side(models: list[Model], features: np.ndarray) -> np.ndarray:
+    return np.hstack([one.task.link(one.head.scores(features)) for one in models])
 
 
 def load_models(run: Run, summary: Summary) -> dict[str, Model]:

@@ -16,10 +16,11 @@ from acclimate import AcclimateError, AdaptiveClassifier
 from acclimate.data.options import Reading
 from acclimate.data.user_predictions import read_own_predictions
 from acclimate.modalities.reading import read
+from acclimate.models.tasks.classification import Classification
 from acclimate.models.tasks.metrics import LIKELIEST, Decision
 from acclimate.models.user_estimator.estimator import Usage, fit_own
 from acclimate.pipeline.baselines import audited_against_own
-from acclimate.selection.user_model import judge_against_own
+from acclimate.selection.user_model import judge_against_predictions
 from acclimate.selection.verdict import Comparison
 from acclimate.store.summary import Audit, AuditedMetric, OwnModel
 
@@ -61,7 +62,8 @@ def test_a_model_without_the_repaired_flaw_is_not_said_to_be_beaten(table_run):
     noisy = np.where(np.arange(len(new)) % 4, new, (new + 1) % len(CLASSES))
 
     def word(labels, adapting="helped", decision=LIKELIEST):
-        return judge_against_own(evidence, decision, adapting, labels, None)[0]
+        task = Classification(tuple(CLASSES), decision)
+        return judge_against_predictions(evidence, task, adapting, labels, None)[0]
 
     assert word(old) == "helped"
     assert (

@@ -1,0 +1,315 @@
+"""The steps of a trial: the source-only model against the adapted one, on one target.
+
+`Trial` holds what the steps share, and `Outcome` is what they find. `fit` puts them in order.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from acclimate.adapters.base import structure_obstacle
+from acclimate.adapters.self_training import SelfTrainingEnsemble
+from acclimate.console import say, warn
+from acclimate.data.domains import Domains, Labelled
+from acclimate.data.items import Pool
+from acclimate.errors import CollapseError
+from acclimate.models.feature_space import FEWEST
+from acclimate.models.heads import Novelty
+from acclimate.models.learners.base import FeatureSet, HeldOut
+from acclimate.models.learners.linear import cross_validated
+from acclimate.models.learners.novelty import fit_novelty
+from acclimate.models.model import Encoder, Model
+from acclimate.models.priors import supported_priors
+from acclimate.models.tasks.regression import as_regression
+from acclimate.selection import verdict as verdicts
+from acclimate.selection.delivery import Candidate, Delivery, Evidence, deliver, nothing_to_adapt
+from acclimate.selection.groups import GroupValidation, HeldOutGroups
+from acclimate.selection.regression import Errors, judge_numbers
+from acclimate.selection.validation import first_diagnosis
+from acclimate.selection.verdict import ROLES, SAMPLE_ITEMS, Comparison, ModelOutputs, Verdict
+from acclimate.store.run import Record
+from acclimate.store.summary import ContrastiveFindings, Estimate, Groups, Role
+from acclimate.training.recipe import Runner
+from acclimate.training.stage import PseudoLabels, State
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Two models and the evidence about them.
+
+    It has no field for the delivered model. That follows from the evidence, by the one policy.
+    """
+
+    baseline: Model
+    adapted: Model
+    """The baseline itself if nothing read the target, or if training collapsed."""
+    evidence: Evidence
+    verdict: Verdict
+    held_out: HeldOut
+    """The baseline's predictions for source items that it did not learn from."""
+    choices: Mapping[Role, str]
+    """What the user is told if each model is delivered. {reason} stands for the policy's."""
+    groups: Groups | None
+    records: list[Record]
+    comparison: Comparison | None = None
+    """None without a target."""
+    pseudo_labels: PseudoLabels | None = None
+    contrastive: ContrastiveFindings | None = None
+    unknown_share: float | None = None
+    """Of the target: the items that resemble no class of the source."""
+
+    @cached_property
+    def delivery(self) -> Delivery:
+        return deliver(self.evidence)
+
+    @property
+    def delivered(self) -> Role:
+        return self.delivery.role
+
+    @property
+    def model(self) -> Model:
+        return self.adapted if self.delivered == "adapted" else self.baseline
+
+    @property
+    def estimate(self) -> Estimate:
+        """The delivered model's."""
+        return self.verdict.estimates[self.delivered]
+
+    @property
+    def choice(self) -> str:
+        """One sentence on which model is delivered, and why."""
+        return self.choices[self.delivered].format(reason=self.delivery.reason)
+
+
+def with_reach(model: Model, verdict: Verdict, role: Role) -> Model:
+    """Give a model of a number the intervals that the verdict found for it."""
+    if role not in verdict.reaches:
+        return model
+    return replace(model, task=replace(as_regression(model.task), reach=verdict.reaches[role]))
+
+
+def with_fit_data(state: State, **changes: Any) -> State:
+    """Give the source-only model's fit another `target`, or the `views` of its target."""
+    fit = state.source_only
+    return replace(state, source_only=fit and replace(fit, data=replace(fit.data, **changes)))
+
+
+def verdict_without_target(model: Model, held_out: HeldOut) -> Verdict:
+    """Return the model's score on the held-out source items, which is all there is to say."""
+    reasons = ["There is no target, so nothing was adapted."]
+    if model.classes:
+        accuracy = verdicts.held_out_accuracy(held_out, model.decision)
+        return Verdict("unsure", reasons, dict.fromkeys(ROLES, accuracy))
+    errors = Errors(as_regression(model.task), held_out)
+    estimates = dict.fromkeys(ROLES, errors.estimate(held_out.probabilities))
+    return Verdict("unsure", reasons, estimates, reaches={"baseline": errors.reach()})
+
+
+@dataclass(frozen=True)
+class Trial:
+    runner: Runner
+    start: Model
+    """The model before it has seen any label."""
+    source_only: State
+    domains: Domains
+    baseline_name: str
+    """What the verdict's reasons call the model to beat."""
+    source: Labelled
+    """The sample of the source on which models are compared."""
+    held_items: Labelled
+    held_out: HeldOut
+    """The source-only model's predictions for the `held_items`, made without their labels."""
+    held_out_groups: HeldOutGroups | None
+    positions: np.ndarray
+    """Of this trial's target, within the whole target."""
+    _source_features: dict[Encoder, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, runner: Runner, start: Model, source_only: State, domains: Domains, baseline_name: str
+    ) -> Self:
+        """Score the source-only model on source items that it has not learnt from."""
+        seed, fit, groups = runner.recipe.seed, source_only.source_only, None
+        source = domains.source.unweighted().sampled(SAMPLE_ITEMS, seed)
+        if fit:
+            items = source_only.solver_source(seed).unweighted().select(fit.held)
+            held_out = HeldOut(fit.held_out, fit.held_out_labels)
+            if domains.has_sites and domains.grouping:
+                groups = HeldOutGroups(fit, domains.grouping.names)
+        elif len(items := domains.validation.unweighted()) >= FEWEST:
+            held_out = HeldOut(source_only.model.on_pool(items.pool), items.labels)
+        else:
+            # A trained encoder has learnt these very labels, so only the untrained one is fair.
+            items, features = source, start.encoder.embed(source.pool)
+            guesses = cross_validated(features, items.labels, len(start.classes))
+            held_out = HeldOut(guesses, items.labels)
+        sampled = source, items, held_out, groups, np.arange(len(domains.target))
+        return cls(runner, start, source_only, domains, baseline_name, *sampled)
+
+    def within(self, positions: np.ndarray) -> Self:
+        """Return the same trial for a part of the target."""
+        domains, positions = self.domains.with_target(positions), self.positions[positions]
+        part = replace(self, domains=domains, positions=positions)
+        if not self.source_only.source_only:
+            return part
+        return replace(part, source_only=with_fit_data(self.source_only, target=part.before.target))
+
+    # What the models make of a sample of each domain.
+
+    @property
+    def target(self) -> Pool:
+        """The sample of the target. The target is in content order, so its start will do."""
+        return self.domains.target.select(np.arange(min(SAMPLE_ITEMS, len(self.positions))))
+
+    def outputs(self, model: Model) -> ModelOutputs:
+        encoder, known = model.encoder, self._source_features
+        if encoder not in known:
+            known[encoder] = encoder.embed(self.source.pool, "Embedding the source")
+        target = encoder.embed(self.target, "Embedding the target")
+        return ModelOutputs(known[encoder], target, model.on_features(target))
+
+    @cached_property
+    def before(self) -> ModelOutputs:
+        """The source-only model's outputs."""
+        return self.outputs(self.source_only.model)
+
+    @cached_property
+    def novelty(self) -> Novelty:
+        """The head that tells from those features how unlike every known class an item is."""
+        return fit_novelty(self.before.source, self.source.labels, self.before.target)
+
+    def features(self, model: Model, seen: ModelOutputs) -> FeatureSet:
+        source = seen.source, self.source.labels, self.source.sample_domain
+        return FeatureSet(*source, seen.target, model.task, model.encoder.columns)
+
+    def settled(self, model: Model, predictions: np.ndarray) -> Model:
+        """Return the model with what it needs to answer for such items, such as a threshold."""
+        return replace(model, task=model.task.settled(predictions, self.domains.source.labels))
+
+    @cached_property
+    def groups(self) -> GroupValidation | None:
+        if self.held_out_groups is None:
+            return None
+        names = self.domains.target_groups
+        is_one_group = names is not None and len(set(names)) == 1
+        return GroupValidation.of(self.held_out_groups, self.before.target, is_one_group)
+
+    # The steps.
+
+    def adapt(self) -> tuple[State, str | None]:
+        """Run the recipe's stages, which try the candidates and keep the best.
+
+        If training collapses, this returns the source-only model and what happened.
+        """
+        recipe, base, domains = self.runner.recipe, self.source_only, self.domains
+        if not recipe.baseline:
+            return base, None
+        if recipe.trains and domains.target_shares is None:
+            # Training balances towards these, so they come from the steadiest method there is.
+            _, vote = SelfTrainingEnsemble().label(self.features(self.start, self.before))
+            priors = supported_priors(vote.probabilities, domains.source_priors, vote.agreement)
+            domains = replace(domains, estimated_priors=priors)
+
+        def log(records: list[Record]) -> None:
+            self.runner.on_records(self._all_records(records))
+
+        fit = base.source_only if len(recipe.baseline) == 1 else None
+        runner = replace(self.runner, on_records=log, source_only=fit, groups=self.groups)
+        try:
+            return runner.run(self.start, recipe.stages, domains), None
+        except CollapseError as error:
+            if not recipe.fallback:
+                raise
+            warn(f"{error} Falling back to the source-only model.")
+            return base, str(error)
+
+    def gather_evidence(self, adapted: State, collapse: str | None) -> Outcome:
+        """Compare the adapted model with the source-only one on the target, without its labels."""
+        say("Comparing with the source-only model.")
+        recipe, base, before = self.runner.recipe, self.source_only, self.before
+        after = before if adapted is base else self.outputs(adapted.model)
+        old = self.settled(base.model, before.probabilities)
+        new = self.settled(adapted.model, after.probabilities)
+        stated, seen = self.domains.target_shares, self.features(old, before)
+        measured = seen.measured if seen.columns else None
+        comparison = Comparison(before, after, self.source.labels, self.held_out, stated, measured)
+        if recipe.trains and not old.encoder.same_as(self.start.encoder):
+            comparison = replace(comparison, untrained=self.start.encoder.embed(self.target))
+
+        candidates = [] if adapted is base else adapted.candidates
+        if adapted is not base and not candidates:
+            # A network costs too much to validate, so it faces only the obstacles.
+            diagnosis = first_diagnosis(seen, self.held_out, before.probabilities)
+            obstacle = nothing_to_adapt(diagnosis) or structure_obstacle(diagnosis)
+            candidates = [Candidate("trained", "training", obstacle)]
+        evidence = Evidence(
+            candidates,
+            collapse=collapse,
+            priors_stated=stated is not None,
+            fallback=recipe.fallback,
+            validates=bool(adapted.candidates),
+        )
+        verdict = self.judge(comparison, old, new, evidence.best, self.groups)
+        evidence = replace(evidence, checks=verdict.checks)
+        verdict = verdict.limited_by(evidence)
+        if caveat := recipe.stages[-1].caveat:
+            verdict = verdict.adding(caveat)
+        outcome = self._outcome(old, None if adapted is base else new, evidence, verdict)
+        return replace(
+            outcome,
+            comparison=comparison,
+            records=self._all_records(adapted.records),
+            pseudo_labels=adapted.pseudo_labels,
+            contrastive=adapted.contrastive,
+        )
+
+    def without_target(self) -> Outcome:
+        model = self.settled(self.source_only.model, self.held_out.probabilities)
+        verdict = verdict_without_target(model, self.held_out)
+        if self.groups:
+            verdict = self.groups.revised(verdict, dict.fromkeys(ROLES, model.task), None, None)
+        return self._outcome(model, None, Evidence(has_target=False), verdict)
+
+    def judge(
+        self,
+        comparison: Comparison,
+        old: Model,
+        new: Model,
+        best: Candidate | None = None,
+        groups: GroupValidation | None = None,
+    ) -> Verdict:
+        """Judge `new` against `old` by the task's checks, and then by any held-out `groups`."""
+        name, fit = self.baseline_name, self.source_only.source_only
+        if old.classes:
+            verdict = verdicts.judge(comparison, (old.decision, new.decision), name)
+        else:
+            assert fit, "a number is learnt only by the stages that leave their fit"
+            verdict = judge_numbers(comparison, as_regression(old.task), fit, best, name)
+        tasks = dict(zip(ROLES, (old.task, new.task), strict=True))
+        return groups.revised(verdict, tasks, comparison, best) if groups else verdict
+
+    def _all_records(self, later: list[Record]) -> list[Record]:
+        """Put the source-only model's records first. A stage of both models is logged once."""
+        first = self.source_only.records
+        return first + [record for record in later if record not in first]
+
+    def _outcome(
+        self, old: Model, new: Model | None, evidence: Evidence, verdict: Verdict
+    ) -> Outcome:
+        old = with_reach(old, verdict, "baseline")
+        new = with_reach(new, verdict, "adapted") if new else old
+        fit, best = self.source_only.source_only, evidence.best
+        kept = f"the source-only model, {fit.description}," if fit else "the source-only model"
+        adapted = "the adapted model,"
+        if best and (best.validation or best.on_groups):
+            adapted = f"the model adapted by {best.description},"
+        choices = {
+            role: f"You get {model} because {{reason}}. {fit.note if fit else ''}".rstrip()
+            for role, model in zip(ROLES, (kept, adapted), strict=True)
+        }
+        groups = self.groups.findings(old.task, new.task, best) if self.groups else None
+        records = self.source_only.records
+        return Outcome(old, new, evidence, verdict, self.held_out, choices, groups, records)
