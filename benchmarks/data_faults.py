@@ -90,7 +90,7 @@ def broken_series(series, kind, generator):
 def describer(source):
     """Gives any data's columns, in the format that a run on `source` would have."""
     dataset = read_dataset((source, np.resize(["a", "b"], len(source))), None)
-    layout = modality_of(dataset.kind).layout(Choices(), dataset)
+    layout = modality_of(dataset.kind).planner.layout(Choices(), dataset)
     return lambda given: sampled_columns([read(given, labelled=False, like=dataset.kind)], layout)
 
 

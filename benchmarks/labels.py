@@ -19,7 +19,6 @@ import acclimate
 from acclimate.data.domains import FROM_TARGET
 from acclimate.data.tables import read_predictions
 from acclimate.labels.intervals import mean_difference, mean_interval
-from acclimate.labels.measuring import chances_right
 from acclimate.labels.sampling import plan_of, random_order
 from acclimate.models.learners.base import FeatureSet
 from acclimate.models.learners.source_only import fit_source_only
@@ -42,7 +41,7 @@ def misses(plan, truth):
     """The shares of audits in which the accuracy's interval, and the gain's, ever miss."""
     predicted, found = plan.predicted(), []
     own = predicted[plan.summary.delivered]
-    right, expected = own == truth, chances_right(plan, own)
+    right, expected = own == truth, 1 - plan.expected_losses(own)
     differ = predicted["adapted"] != predicted["baseline"]
     gains = (predicted["adapted"] == truth).astype(int) - (predicted["baseline"] == truth)
     for seed in range(AUDITS):

@@ -11,8 +11,8 @@ from sklearn.isotonic import IsotonicRegression
 from suites import kept, pairs, parser, skip_pictures
 
 import acclimate
-from acclimate.labels.harm import POOLED, judge_harm
 from acclimate.labels.intervals import Interval
+from acclimate.monitoring.harm import POOLED, judge_harm
 
 TRAINING_SHARE, UNMOVED_BATCHES, SERIOUS_LOSS = 0.7, 3, 10
 SOURCE_ROWS, BATCH_ROWS = 1500, 500

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from acclimate.labels.harm import judge_harm
 from acclimate.labels.intervals import Interval, mean_difference, mean_interval
 from acclimate.labels.sampling import random_order, with_disputes
+from acclimate.monitoring.harm import judge_harm
 
 STATED = Interval(0.15, 0.13, 0.17)
 

@@ -12,10 +12,15 @@ import pytest
 
 import acclimate
 from acclimate.labels import label_studio
-from acclimate.labels.label_files import read_labels
+from acclimate.labels.label_files import LabelFiles
+from acclimate.store.labels import Labels
 from acclimate.store.run import Run
 
 FORMS = ("export.json", "min.json", "export.csv", "export.tsv")
+
+
+def read(run, given, ids):
+    return LabelFiles(Run(run), Labels("0", None, []), np.array(ids, object), {}, "").read(given)
 
 
 def write_export(path, annotated):
@@ -50,7 +55,7 @@ def test_each_export_gives_the_items_label_and_no_other_answer(
     ids, table = ["00390", "2", "1"], {"id": "7", "label": "a column"}
     data = [{"id": item, "item": item, "target": "data-0", "table": table} for item in ids]
     export = write_export(tmp_path / form, zip(data, [value, value, None], strict=True))
-    sheet = read_labels(Run(table_run), export, np.array(ids, object))
+    sheet = read(table_run, export, ids)
     assert sheet.by_id(sheet.filled["label"]) == {"00390": label, "2": label}
     assert (sheet.targets, sheet.name) == ({"data-0"}, str(export))
 
@@ -59,7 +64,7 @@ def test_task_numbers_are_never_taken_for_ids(table_run, tmp_path):
     export = write_export(tmp_path / "export.csv", [({"text": "a"}, {"choices": ["cat"]})])
     for given in (export, pd.read_csv(export)):
         with pytest.raises(acclimate.AcclimateError, match="Label Studio, but it lacks the 'item'"):
-            read_labels(Run(table_run), given, np.array(["1"], object))
+            read(table_run, given, ["1"])
 
 
 def test_audit_and_monitor_read_a_flat_export(table_run, tables, tmp_path):

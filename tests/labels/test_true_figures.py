@@ -6,7 +6,7 @@ import pytest
 from everyday_tables import adapted, audited, clouds, rents, unlabelled
 
 import acclimate
-from acclimate.labels.intervals import bounded_error, bounded_fall
+from acclimate.labels.intervals import mean_difference, mean_interval
 from acclimate.models.tasks.regression import conformal_reach
 
 
@@ -55,8 +55,9 @@ def test_the_intervals_of_a_number_hold_at_every_look_despite_outliers():
         sizes, falls, ever = np.abs(after), np.abs(after + 1) - np.abs(after), np.zeros(2, bool)
         for drawn in (order[:20], order[:50], order[:150]):
             largest = max(np.abs(on_source).max(), sizes[drawn].max())
-            low, high = bounded_error(np.ones(total), drawn, sizes[drawn], largest).interval
-            gain = bounded_fall(np.ones(total), drawn, falls[drawn], np.ones(total))
+            even = np.ones(total)
+            low, high = mean_interval(even, drawn, sizes[drawn], 0 * even, largest).range
+            gain = mean_difference(even, even > 0, drawn, falls[drawn])
             ever |= [not low <= sizes.mean() <= high, not gain.low <= falls.mean() <= gain.high]
         missed += ever
     assert missed.max() <= 3

@@ -13,8 +13,9 @@ from samples import blob_tables
 
 import acclimate
 from acclimate.data.label_files import is_named_as_drawn
-from acclimate.labels.label_files import write_audit_page
+from acclimate.labels.label_files import LabelFiles
 from acclimate.modalities.reading import read
+from acclimate.store.labels import LabelRecord
 from acclimate.store.run import Run
 
 pytestmark = pytest.mark.slow
@@ -34,7 +35,8 @@ def open_page(sampled, sized_page):
 
     def opened(given, kind, classes=("yes", "no")):
         items = read(given, labelled=False, like=kind)
-        write_audit_page(Run(sampled), "audit", items, [None] * len(items), list(classes))
+        files = LabelFiles.of_target(Run(sampled), LabelRecord(Run(sampled)).target)
+        files.render_page("audit", items, list(classes))
         sized_page.goto((sampled / "audit.html").as_uri())
         return sized_page
 

@@ -1,17 +1,21 @@
-"""Whether two samples of one quantity differ, by how much, and in words.
+"""Whether two samples of one column differ, by how much, and in words.
 
-The p-values are bounds that hold for small samples, ties and rare categories alike.
+Floats are quantities, and anything else is a category. The p-values are bounds that hold for small
+samples, ties and rare categories alike.
 """
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from scipy.special import bdtr
+import scipy  # Its parts load on first use.
+from pydantic import BaseModel, model_serializer
 
+FaultKind = Literal["emptied", "stuck", "respelled", "rescaled", "swapped"]
 HAIR = 0.01
 """A move of less than this many standard deviations is none, even if every value makes it."""
 FEWEST_DIGITS, MOST_DIGITS = 3, 7
@@ -30,82 +34,136 @@ class Change:
     after: str
 
 
-def spelling_key(name: str) -> str:
-    """The same for spellings that differ only in case, padding or Unicode form."""
-    return unicodedata.normalize("NFKC", name).strip().casefold()
+class DataFault(BaseModel, frozen=True):
+    """A sign that a column or channel was broken on its way, rather than shifted."""
+
+    column: str
+    kind: FaultKind
+    detail: str
+    """Completes "the column ..."."""
+    gives_label_away: bool | None = None
+    left_out: bool | None = None
+    """Whether acclimate's models do without the column for that reason."""
+
+    @model_serializer
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in self if value is not None}
+
+    def __str__(self) -> str:
+        remedy = " acclimate's model does not use this column." * bool(self.left_out)
+        return f"{self.column!r} looks {self.kind}: it {self.detail}.{remedy}"
 
 
-def _number(value: float, digits: int) -> str:
-    return f"{value:,.0f}" if 10**digits - 1 <= abs(value) < 1e12 else f"{value:,.{digits}g}"
+def change(name: str, before: pd.Series, after: pd.Series) -> Change:
+    """Measure, test and describe how a column has changed."""
+    if before.dtype.kind == "f":
+        gap, sizes = distance(before, after), (len(before), len(after))
+        bound = 2 * np.exp(-2 * gap**2 * np.prod(sizes) / sum(sizes))  # Dvoretzky-Kiefer-Wolfowitz
+        return Change(name, gap, min(1, float(bound)), *_spreads(before, after))
+    old, new, unlisted = _counts(before), *_counts_spelt_as(before, after)
+    names = list(old | new)
+    counts = np.array([[side[value] for value in names] for side in (old, new)])
+    shares = counts / counts.sum(1, keepdims=True)
+    moves = np.abs(shares[1] - shares[0])
+    was, now = (f"{share:.0%} {names[moves.argmax()]}" for share in shares[:, moves.argmax()])
+    if unlisted:
+        more = f" and {len(unlisted) - NEW_NAMED:,} more" if len(unlisted) > NEW_NAMED else ""
+        now += f"; new: {', '.join(unlisted[:NEW_NAMED])}{more}"
+    return Change(name, float(moves.sum() / 2), float(share_p_values(*counts).min()), was, now)
 
 
-def _digits(values: np.ndarray) -> int:
-    """Enough to show the first two digits of the differences among `values`."""
-    if not len(values) or not (reach := np.ptp(values)):
-        return FEWEST_DIGITS
-    needed = np.floor(np.log10(np.abs(values).max())) - np.floor(np.log10(reach)) + 2
-    return int(np.clip(needed, FEWEST_DIGITS, MOST_DIGITS))
+def column_changes(before: Mapping[str, pd.Series], after: Mapping[str, pd.Series]) -> list[Change]:
+    return [change(name, cells, after[name]) for name, cells in before.items() if name in after]
 
 
-def _spreads(samples: list[np.ndarray]) -> list[str]:
-    """Each sample in words, with one number of digits."""
-    present = [values[np.isfinite(values)] for values in samples]
+def beyond_chance(changes: list[Change], level: float) -> list[Change]:
+    """Return the significant changes, largest first, with a chance of `level` for a false one."""
+    kept = [one for one in changes if one.p_value * len(changes) < level]
+    return sorted(kept, key=lambda one: -one.distance)
+
+
+def distance(before: pd.Series, after: pd.Series, rows: np.ndarray | slice = slice(None)) -> float:
+    """Return Kolmogorov and Smirnov's distance, or the total variation distance of categories.
+
+    Only the `rows` of `before` count.
+    """
+    if before.dtype.kind == "f":
+        return ks_distance(before.to_numpy(np.float64)[rows], after.to_numpy(np.float64))
+    return change("", before[rows], after).distance
+
+
+# Quantities
+
+
+def ks_distance(before: np.ndarray, after: np.ndarray) -> float:
+    """Return Kolmogorov and Smirnov's distance, with a gap as the lowest value.
+
+    SciPy's would count a move by a hair as a full one, if the values are few and all make it.
+    """
+    first, second = (np.sort(np.where(np.isnan(part), -np.inf, part)) for part in (before, after))
+    present = first[np.isfinite(first)]
+    tail = len(present) // 100
+    hair = HAIR * float(present[tail : len(present) - tail].std()) if len(present) else 0
+
+    def lead(one: np.ndarray, other: np.ndarray) -> float:
+        below = np.searchsorted(one, one, "right") / len(one)
+        return float((below - np.searchsorted(other, one + hair, "right") / len(other)).max())
+
+    return max(0, lead(first, second), lead(second, first))
+
+
+def chance_distance(first: int, second: int, level: float = 0.01) -> float:
+    """Return the distance that like samples of these sizes exceed with a chance of `level`."""
+    return float(np.sqrt(np.log(2 / level) / 2 * (first + second) / (first * second)))
+
+
+def _spreads(*samples: pd.Series) -> list[str]:
+    """Describe each sample by its quartiles, with enough digits to tell those apart."""
+    present = [values[np.isfinite(values)] for values in (s.to_numpy(float) for s in samples)]
     is_flag = np.isin(np.concatenate(present), (0, 1)).all()
     quartiles = [np.quantile(part, [0.25, 0.5, 0.75]) if len(part) else part for part in present]
-    digits, words = _digits(np.concatenate(quartiles)), []
-    for values, part, own in zip(samples, present, quartiles, strict=True):
+    shown, digits, words = np.concatenate(quartiles), FEWEST_DIGITS, []
+    if len(shown) and np.ptp(shown):
+        needed = np.floor(np.log10(np.abs(shown).max())) - np.floor(np.log10(np.ptp(shown))) + 2
+        digits = int(np.clip(needed, FEWEST_DIGITS, MOST_DIGITS))
+
+    def number(value: float) -> str:
+        return f"{value:,.0f}" if 10**digits - 1 <= abs(value) < 1e12 else f"{value:,.{digits}g}"
+
+    for cells, part, three in zip(samples, present, quartiles, strict=True):
         if not len(part):
             words.append("missing")
             continue
-        low, middle, high = (_number(value, digits) for value in own)
-        said = f"{part.mean():.0%} ones" if is_flag else f"{middle} ({low} to {high})"
+        said = (
+            f"{part.mean():.0%} ones" if is_flag else "{1} ({0} to {2})".format(*map(number, three))
+        )
         if not is_flag and np.array_equal(quartiles[0], quartiles[1]):
-            said += f", mean {_number(part.mean(), digits)}"
-        gaps = 1 - len(part) / len(values)
+            said += f", mean {number(part.mean())}"
+        gaps = 1 - len(part) / len(cells)
         words.append(f"{said}, {gaps:.0%} missing" if gaps >= 0.005 else said)
     return words
 
 
-def _hair(ordered: np.ndarray) -> float:
-    present = ordered[np.isfinite(ordered)]
-    tail = len(present) // 100
-    return HAIR * float(present[tail : len(present) - tail].std()) if len(present) else 0
+# Categories
 
 
-def _lead(first: np.ndarray, second: np.ndarray, hair: float) -> float:
-    """The most by which the share of `first` below any value exceeds that of `second`."""
-    own = np.searchsorted(first, first, "right") / len(first)
-    return float((own - np.searchsorted(second, first + hair, "right") / len(second)).max())
-
-
-def ks_distance(before: np.ndarray, after: np.ndarray) -> float:
-    """Kolmogorov and Smirnov's, with a gap as the lowest value."""
-    first, second = (np.sort(np.where(np.isnan(part), -np.inf, part)) for part in (before, after))
-    hair = _hair(first)
-    return max(0, _lead(first, second, hair), _lead(second, first, hair))
-
-
-def chance_distance(first: int, second: int, level: float = 0.01) -> float:
-    """What that distance exceeds with a chance of `level`, between like samples of these sizes."""
-    return float(np.sqrt(np.log(2 / level) / 2 * (first + second) / (first * second)))
-
-
-def _of_numbers(name: str, before: np.ndarray, after: np.ndarray) -> Change:
-    """With the DKW bound."""
-    gap = ks_distance(before, after)
-    bound = 2 * np.exp(-2 * gap**2 * len(before) * len(after) / (len(before) + len(after)))
-    return Change(name, gap, min(1, float(bound)), *_spreads([before, after]))
+def spelling_key(name: str) -> str:
+    """Return one key for all spellings that differ only in case, padding or Unicode form."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def share_p_values(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """From two rows of counts: is each category's share the same? Corrected for their number."""
+    """Test whether each category has one share in two rows of counts, with Bonferroni's factor."""
     totals, chance = before + after, after.sum() / (before.sum() + after.sum())
-    tails = np.minimum(bdtr(after, totals, chance), bdtr(before, totals, 1 - chance))
-    return (2 * tails * np.count_nonzero(totals)).clip(0, 1)
+    tails = (
+        scipy.special.bdtr(after, totals, chance),
+        scipy.special.bdtr(before, totals, 1 - chance),
+    )
+    return (2 * np.minimum(*tails) * np.count_nonzero(totals)).clip(0, 1)
 
 
-def _counts(cells: pd.Series) -> dict[str, int]:
-    """Of each category that occurs, in order of appearance."""
+def _counts(cells: pd.Series) -> Counter[str]:
+    """Count each category that occurs, in order of appearance."""
     codes, names = pd.factorize(cells, use_na_sentinel=False)
     counted: Counter[str] = Counter()
     for name, count in zip(names.tolist(), np.bincount(codes).tolist(), strict=True):
@@ -113,53 +171,17 @@ def _counts(cells: pd.Series) -> dict[str, int]:
     return counted
 
 
-def _of_categories(name: str, before: Mapping[str, int], after: Mapping[str, int]) -> Change:
-    """The total variation distance, described by the category that moved most."""
-    names = list({**before, **after})
-    counts = [np.array([side.get(value, 0) for value in names]) for side in (before, after)]
-    shares = [row / row.sum() for row in counts]
-    moves = np.abs(shares[1] - shares[0])
-    most = int(moves.argmax())
-    words = [f"{row[most]:.0%} {names[most]}" for row in shares]
-    return Change(name, float(moves.sum() / 2), float(share_p_values(*counts).min()), *words)
+def _counts_spelt_as(before: pd.Series, after: pd.Series) -> tuple[Counter[str], list[str]]:
+    """Count the categories of `after`, and name those that `before` does not list.
 
-
-def _of_typed_categories(name: str, before: pd.Series, after: pd.Series) -> Change:
-    """People typed these, so case is ignored. Those that `before` does not list are named."""
+    A categorical column was typed by people, so its case is ignored. Any other lists nothing.
+    """
+    if not isinstance(before.dtype, pd.CategoricalDtype):
+        return _counts(after), []
     spelling = {spelling_key(value): value for value in ["empty", *before.cat.categories.tolist()]}
     respelt: Counter[str] = Counter()
     for value, count in _counts(after).items():
         respelt[spelling.get(spelling_key(value), value)] += count
-    found = _of_categories(name, _counts(before), respelt)
-    new = [value for value, _ in respelt.most_common() if spelling_key(value) not in spelling]
-    if not new:
-        return found
-    more = f" and {len(new) - NEW_NAMED:,} more" if len(new) > NEW_NAMED else ""
-    return replace(found, after=f"{found.after}; new: {', '.join(new[:NEW_NAMED])}{more}")
-
-
-def change(name: str, before: pd.Series, after: pd.Series) -> Change:
-    """Floats are quantities, and anything else is a category."""
-    if pd.api.types.is_float_dtype(before):
-        return _of_numbers(name, before.to_numpy(np.float64), after.to_numpy(np.float64))
-    if isinstance(before.dtype, pd.CategoricalDtype):
-        return _of_typed_categories(name, before, after)
-    return _of_categories(name, _counts(before), _counts(after))
-
-
-def distance(before: pd.Series, after: pd.Series) -> float:
-    """That of `change`, without the cost of its words."""
-    if before.dtype.kind == "f":
-        return ks_distance(before.to_numpy(np.float64), after.to_numpy(np.float64))
-    return change("", before, after).distance
-
-
-def column_changes(before: Mapping[str, pd.Series], after: Mapping[str, pd.Series]) -> list[Change]:
-    return [change(name, cells, after[name]) for name, cells in before.items() if name in after]
-
-
-def beyond_chance(changes: Iterable[Change], level: float) -> list[Change]:
-    """Largest first. Where nothing changed, any is returned with a chance of at most `level`."""
-    tested = list(changes)
-    kept = [one for one in tested if one.p_value * len(tested) < level]
-    return sorted(kept, key=lambda one: -one.distance)
+    return respelt, [
+        name for name, _ in respelt.most_common() if spelling_key(name) not in spelling
+    ]

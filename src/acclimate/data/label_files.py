@@ -1,20 +1,20 @@
-"""Sheets of `id,label`, in which a person labels target items."""
+"""Reading label files: tables of `id,label`, in which a person has labelled some items."""
 
 import difflib
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from acclimate.data import tables
-from acclimate.data.inputs import class_name
 from acclimate.data.items import Items
-from acclimate.data.labels import check_names, one_each
+from acclimate.data.labels import check_names, class_name, one_each
 from acclimate.data.options import Reading, column_key
 from acclimate.errors import AcclimateError
 from acclimate.files import read_json
@@ -30,14 +30,27 @@ _DRAWN = re.compile(r"(audit|teach)(-\d+-labels-[0-9a-f]{8})?")
 
 @dataclass(frozen=True)
 class Sheet:
+    """A label file as it was typed."""
+
     name: str
     rows: pd.DataFrame
     """Columns id and label as typed; the label is empty where there is none yet."""
     targets: frozenset[str]
+    """The marks of the data that it says it was drawn from."""
 
     @property
     def filled(self) -> pd.DataFrame:
         return self.rows[self.rows["label"] != ""]
+
+    def check_filled(self) -> None:
+        if self.filled.empty:
+            raise AcclimateError(f"{self.name} has no labels. Fill in its label column.")
+
+    def check_ids(self, ids: Iterable[str], owner: str, remedy: str = "") -> None:
+        """Refuse labels for items that are not among `ids`, which are those of `owner`."""
+        if unknown := sorted(set(self.filled["id"]).difference(ids)):
+            listed = tables.listing(unknown, 3)
+            raise AcclimateError(f"{self.name} labels ids that {owner} lacks: {listed}.{remedy}")
 
     def renamed(self, reading: Reading) -> "Sheet":
         """Apply --rename-label. A name that is a class of the run stays, as the page offers it."""
@@ -46,10 +59,8 @@ class Sheet:
         return replace(self, rows=self.rows.replace({"label": renames})) if renames else self
 
     def labels(self, classes: Sequence[str], may_add: bool = False) -> dict[str, str]:
-        """The label of each id that has one. Without `may_add`, a new class needs `new:`."""
-        filled = self.filled
-        counts = Counter(filled["label"])
-        known = list(dict.fromkeys([*classes, OTHER]))
+        """Return the class of each labelled id. Without `may_add`, a new class needs `new:`."""
+        counts, known = Counter(self.filled["label"]), list(dict.fromkeys([*classes, OTHER]))
         check_names([*classes, *counts], self.name)
         names = {}
         for typed in sorted(counts, key=lambda typed: (not _NEW.fullmatch(typed), -counts[typed])):
@@ -64,10 +75,10 @@ class Sheet:
                     )
                 known.append(name := label)
             names[typed] = name
-        return self.by_id(filled["label"].map(names))
+        return self.by_id(self.filled["label"].map(names))
 
     def by_id(self, labels: pd.Series) -> dict[str, str]:
-        """`labels` are what some of its rows say, each in one spelling."""
+        """Key the `labels` of some of its rows by their id, and refuse two labels for one id."""
         filled = self.rows.loc[labels.index].assign(label=labels).drop_duplicates()
         if (repeated := filled["id"].duplicated()).any():
             raise AcclimateError(
@@ -77,7 +88,7 @@ class Sheet:
 
 
 def same_class(label: str, classes: list[str]) -> str | None:
-    """Typed labels may differ in case, and spreadsheets turn 007 into 7."""
+    """Return the one class that `label` means. Case may differ, and spreadsheets make 007 a 7."""
 
     def loose(text: str) -> str:
         return str(int(text)) if text.isdecimal() else text.casefold()
@@ -87,7 +98,10 @@ def same_class(label: str, classes: list[str]) -> str | None:
 
 
 def _is_a_slip(label: str, classes: list[str], counts: Counter[str]) -> bool:
-    """Much like a class's name, and used once or in its place. Other digits are no slip."""
+    """Return whether `label` is much like a class's name, and is used once or in its place.
+
+    A name that differs only in its digits is no slip.
+    """
     for name in difflib.get_close_matches(label, classes, cutoff=0.65):
         numbered = re.sub(r"\d", "", name) == re.sub(r"\d", "", label)
         if not numbered and (counts[label] == 1 or not counts[name]):
@@ -96,7 +110,7 @@ def _is_a_slip(label: str, classes: list[str], counts: Counter[str]) -> bool:
 
 
 def is_named_as_drawn(given: Path | pd.DataFrame) -> bool:
-    """As `audit` names a sheet, or as the labelling page names its copy."""
+    """Return whether it is named as `audit` names a label file, or as the page names its copy."""
     return isinstance(given, Path) and bool(_DRAWN.fullmatch(given.stem))
 
 
@@ -106,17 +120,13 @@ def read_sheet(
     name: str = "the DataFrame of labels",
     encoding: str | None = None,
 ) -> Sheet:
-    """The ids may also be under the name that they have in the user's data, `id_column`."""
-    if isinstance(given, pd.DataFrame):
-        frame = given
-    elif given.is_file():
-        frame, name = (
-            tables.read_table(given, Reading(id_column=id_column, encoding=encoding)),
-            str(given),
-        )
-    else:
-        raise AcclimateError(f"{given} does not exist.")
-
+    """Read a label file. Its ids may also be under `id_column`, their name in the user's data."""
+    frame = given
+    if isinstance(frame, Path):
+        if not frame.is_file():
+            raise AcclimateError(f"{given} does not exist.")
+        name = str(given)
+        frame = tables.read_table(frame, Reading(id_column=id_column, encoding=encoding))
     frame = tables.with_index_columns(frame, [id_column or "id", "id"])
     ids_in = id_column if id_column and tables.is_among(id_column, frame.columns) else "id"
 
@@ -140,44 +150,40 @@ def read_sheet(
     is_runs_own = isinstance(given, Path) and given.stem in ("audit", "teach")
     if is_runs_own and (home := Path(given).parent / "run.json").exists():
         marks.append(target_mark(read_json(home)["data"].get("target")))
-    return Sheet(
-        name, pd.DataFrame({"id": ids, "label": labels}).reset_index(drop=True), frozenset(marks)
-    )
+    rows = pd.DataFrame({"id": ids, "label": labels}).reset_index(drop=True)
+    return Sheet(name, rows, frozenset(marks))
 
 
 def target_mark(fingerprint: str) -> str:
-    """The prefix keeps a spreadsheet from reading hexadecimal as a number."""
+    """Return the mark of some data. Its prefix keeps a spreadsheet from reading it as a number."""
     return f"data-{fingerprint}"
 
 
 def matched(sheet: Sheet, ids: Sequence[str]) -> Sheet:
-    """With each id spelt as in `ids`, despite Windows slashes, accents and dropped zeros."""
+    """Spell each id as it is in `ids`, despite Windows slashes, accents and dropped zeros."""
 
     def loose(text: str) -> str:
         text = class_name(text)
         return str(int(text)) if text.isdecimal() else text.replace("\\", "/")
 
-    exact, rows = set(ids), sheet.rows
-    if not exact.issuperset(rows["id"]):
-        counts = Counter(map(loose, exact))
-        spelling = {key: name for name in exact if counts[key := loose(name)] == 1}
-        spelt = [name if name in exact else spelling.get(loose(name), name) for name in rows["id"]]
-        rows = rows.assign(id=spelt)
-    return Sheet(sheet.name, rows, sheet.targets)
+    exact, typed = set(ids), sheet.rows["id"]
+    if exact.issuperset(typed):
+        return sheet
+    counts = Counter(map(loose, exact))
+    spelling = {loose(name): name for name in exact if counts[loose(name)] == 1}
+    spelt = [name if name in exact else spelling.get(loose(name), name) for name in typed]
+    return replace(sheet, rows=sheet.rows.assign(id=spelt))
 
 
-def sheet_if_any(given: object, reading: Reading) -> Sheet | None:
-    """A table of nothing but ids and labels can only be meant as a sheet."""
+def sheet_if_any(given: Any, reading: Reading) -> Sheet | None:
+    """Read `given` as a label file if it is a table of nothing but ids and labels."""
     given = Path(given) if isinstance(given, str | os.PathLike) else given
-    if isinstance(given, Path) and given.suffix.lower() in (".csv", ".tsv") and given.is_file():
-        frame = tables.read_table(given, reading)
-    elif isinstance(given, pd.DataFrame):
-        frame = given
-    else:
+    is_table = isinstance(given, Path) and given.suffix.lower() in (".csv", ".tsv")
+    if not (isinstance(given, pd.DataFrame) or (is_table and given.is_file())):
         return None
+    frame = tables.read_table(given, reading) if isinstance(given, Path) else given
     columns = set(map(column_key, frame.columns)) - {TARGET_COLUMN}
-    is_sheet = columns in ({"id", "label"}, {column_key(reading.id_column or "id"), "label"})
-    if not is_sheet:
+    if columns not in ({"id", "label"}, {column_key(reading.id_column or "id"), "label"}):
         return None
     return read_sheet(given, reading.id_column, encoding=reading.encoding).renamed(reading)
 
@@ -185,20 +191,17 @@ def sheet_if_any(given: object, reading: Reading) -> Sheet | None:
 def labelled_by(
     sheet: Sheet, target: Items | None, read: Callable[[Sheet], dict[str, str]]
 ) -> Items:
-    """The items of `target` that the sheet labels. `read` gives the label of each id."""
+    """Return the items of `target` that the file labels. `read` gives the label of each id."""
     if target is None:
         raise AcclimateError(f"{sheet.name} labels items by their ids, so it needs a TARGET.")
     saved = (mark.removeprefix(target_mark("")) for mark in sheet.targets)
     if any(target.fingerprint(one) != one for one in saved):
         raise AcclimateError(f"{sheet.name} was drawn from other data than {target.name}.")
     ids = list(map(str, target.ids))
-    labels = read(matched(sheet, ids))
-    if not labels:
-        raise AcclimateError(f"{sheet.name} has no labels. Fill in its label column.")
-    if unknown := sorted(set(labels) - set(ids)):
-        raise AcclimateError(
-            f"{sheet.name} labels ids that {target.name} lacks: {tables.listing(unknown, 3)}."
-        )
+    sheet = matched(sheet, ids)
+    sheet.check_filled()
+    sheet.check_ids(ids, target.name)
+    labels = read(sheet)
     positions = np.flatnonzero(pd.Index(ids).isin(labels))
     names = np.array([labels[ids[position]] for position in positions], object)
     return replace(target.select(positions), name=sheet.name, labels=names)

@@ -1,10 +1,13 @@
-"""The sheets that a run hands out to be labelled, and taking them back in. Labels stay text."""
+"""Handing out label files, each with its labelling page, and taking them back.
+
+It works in the same way for a run's target and for a monitored batch. Labels stay text.
+"""
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -21,144 +24,172 @@ from acclimate.data.label_files import (
     target_mark,
 )
 from acclimate.data.options import Reading
-from acclimate.data.tables import listing, write_csv
+from acclimate.data.tables import listing, read_predictions, write_csv
 from acclimate.errors import AcclimateError
 from acclimate.labels import label_studio
-from acclimate.models.tasks.base import Task
 from acclimate.report.html import cards, write_page
 from acclimate.store.labels import Labels
-from acclimate.store.model_files import load_task
+from acclimate.store.model_files import load_layout, load_task
 from acclimate.store.run import Run
-
-# The sheets that a run hands out to be labelled, and taking them back in. Labels stay text.
+from acclimate.store.target import with_ids
 
 Given: TypeAlias = Path | pd.DataFrame
-"""A filled-in sheet, as the user gives it."""
+"""A filled-in label file or an export of Label Studio, as the user gives it."""
 MOST_STRAYS = 0.1
+"""The share of an audit's label file that may be items which were not drawn."""
 
 
-def write_sheet(path: Path, ids: Sequence[str], labels: Labels) -> None:
-    write_csv(
-        path, pd.DataFrame({"id": ids, "label": [labels.given.get(item, "") for item in ids]})
-    )
+@dataclass(frozen=True)
+class LabelFiles:
+    """The label files of one input. Changes to `labels` last once their record is saved."""
 
+    run: Run
+    labels: Labels
+    ids: np.ndarray
+    """Of all the input's items, as text."""
+    stems: Mapping[str, str]
+    """Where each file lies in the run's folder, without its suffix, by its name in `labels`."""
+    scoring: str
+    """The command that takes a file back, up to the file's name."""
 
-def choices(labels: Labels, classes: Sequence[str]) -> list[str]:
-    """What a labeller may pick from. A number is typed instead."""
-    known = [label for label in labels.classes(classes) if label != OTHER]
-    return [*known, OTHER] if classes else []
+    @classmethod
+    def of_target(cls, run: Run, labels: Labels) -> "LabelFiles":
+        ids = read_predictions(run / "predictions.csv")["id"].to_numpy(object)
+        scoring = command("audit", run.folder.resolve(), "--labels")
+        return cls(run, labels, ids, {"audit": "audit", "teach": "teach"}, scoring)
 
+    def path(self, name: str, suffix: str = ".csv") -> Path:
+        return self.run / (self.stems[name] + suffix)
 
-def sheet_task(run: Run, labels: Labels) -> Task:
-    """It reads a sheet's labels, and knows every class that the run has met."""
-    known = np.array(labels.classes(run.summary().classes), object)
-    return load_task(run.model_folder("delivered")).extended(known)
+    @property
+    def choices(self) -> list[str]:
+        """What a labeller may pick from. It is empty if a number is typed instead."""
+        classes = self.run.summary().classes
+        known = [label for label in self.labels.classes(classes) if label != OTHER]
+        return [*known, OTHER] if classes else []
 
+    def write(self, name: str) -> None:
+        """Write a label file with the items drawn for it, and the labels that they have so far."""
+        ids = self.labels.sheets[name]
+        filled = [self.labels.given.get(item, "") for item in ids]
+        write_csv(self.path(name), pd.DataFrame({"id": ids, "label": filled}))
 
-def read_labels(run: Run, given: Given, ids: np.ndarray) -> Sheet:
-    """From a table or Label Studio's export, with each id spelt as in `ids`."""
-    reading = Reading.of_run(run.record())
-    if (exported := label_studio.read_export(given, reading.id_column)) is None:
-        sheet = read_sheet(given, reading.id_column)
-    else:
-        sheet = read_sheet(exported)
-        sheet = replace(sheet, name=str(given)) if isinstance(given, Path) else sheet
-    return matched(sheet.renamed(reading), ids.tolist())
+    def write_page(self, name: str, read: Callable[[], Items], advice: str = "") -> Items | None:
+        """Write a label file's page, and return the items that it shows.
 
+        `read` gives all the input's items. If that fails, there is a warning instead of a page.
+        """
+        try:
+            items = replace(with_ids(read(), np.array(self.labels.sheets[name])), labels=None)
+            items = items.without_unread(load_layout(self.run / "models/baseline").columns_read)
+            self.render_page(name, items, self.choices, advice)
+        except AcclimateError as error:
+            page, outcome = self.path(name, ".html"), "No labelling page was written"
+            if page.exists():
+                outcome = f"{page.name} is left as it was"
+            warn(f"{outcome}; fill in {self.path(name).name} directly. {error}")
+            return None
+        return items
 
-def check_known(sheet: Sheet, ids: np.ndarray, owner: str, remedy: str) -> None:
-    if unknown := set(sheet.rows["id"][sheet.rows["label"] != ""]) - set(ids):
-        raise AcclimateError(
-            f"{sheet.name} labels ids that {owner} lacks: {listing(sorted(unknown), 3)}. {remedy}"
+    def render_page(self, name: str, items: Items, choices: list[str], advice: str = "") -> None:
+        """Write the page on which a person labels `items`. It shows no predictions."""
+        folder, labels = self.run.folder.resolve(), self.labels
+        # This names the run in a browser's storage. Another run may ask other things of the items.
+        identity = [str(folder), self.run.record()["data"]]
+        identity += [self.stems[name]] if labels.batch else []
+        sample = {
+            "run": hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16],
+            "target": target_mark(labels.data),
+            "sheet": self.path(name).stem,
+            "items": [
+                {"id": item, "label": labels.given.get(item)} for item in map(str, items.ids)
+            ],
+            "classes": choices,
+        }
+        write_page(
+            self.path(name, ".html"),
+            "audit.html",
+            sample=sample,
+            cards=cards(items, range(len(items))),
+            name=folder.name,
+            subject="a sample of the batch" if labels.batch else "the audit sample",
+            advice=advice,
+            command=self.scoring,
         )
 
+    def take_back(self, given: Given | None = None, to_learn: bool = False) -> Sheet | None:
+        """Store what was typed into the files that were handed out, and then the labels `given`.
 
-def target_sheet(
-    run: Run, labels: Labels, given: Given, ids: np.ndarray, any_items: bool = False
-) -> Sheet:
-    """Row numbers fit any table, so another run's sheet would pass with labels of other rows.
+        A later label corrects an earlier one, and a blank leaves it. Labels that are `to_learn`
+        from may be for any items, and may bring new classes. Returns `given` as it was read.
+        """
+        file = None if given is None else self._checked(given, to_learn)
+        if self.labels.drawn or not self.labels.batch:  # Else another batch left the file there.
+            for path in filter(Path.exists, map(self.path, self.stems)):
+                self._store(self._checked(path, to_learn), to_learn)
+        if file:
+            file.check_filled()
+            self._store(file, to_learn)
+        return file
 
-    With `any_items` the user may have chosen the items, unless the file is named as a sheet is.
-    """
-    sheet = read_labels(run, given, ids)
-    any_items &= not is_named_as_drawn(given)
+    def read(self, given: Given) -> Sheet:
+        """Read a label file or an export of Label Studio, with each id spelt as in `ids`."""
+        reading = Reading.of_run(self.run.record())
+        exported = label_studio.read_export(given, reading.id_column)
+        file = exported or read_sheet(given, reading.id_column)
+        return matched(file.renamed(reading), self.ids.tolist())
 
-    def refuse(sign: str) -> AcclimateError:
-        return AcclimateError(
-            f"{sheet.name} belongs to another run: {sign}. Give a sheet drawn from {run.folder}."
-        )
+    def _checked(self, given: Given, to_learn: bool) -> Sheet:
+        file, batch = self.read(given), self.labels.batch
+        owner = f"the batch {batch!r}" if batch else "the run's target"
+        any_items = bool(batch) or (to_learn and not is_named_as_drawn(given))
+        if sign := self._sign_of_other_data(file, any_items):
+            raise AcclimateError(
+                f"{file.name} belongs to another run or batch: {sign}. Give a sheet drawn from "
+                f"{owner if batch else self.run.folder}."
+            )
+        source = "its sheet" if batch else self.run / "predictions.csv"
+        file.check_ids(self.ids, owner, f" Use the ids of {source}.")
+        return file
 
-    if sheet.targets - {target_mark(labels.data)}:
-        raise refuse("it was drawn from other data")
-    listed, samples = set(sheet.rows["id"]) - {""}, list(map(set, labels.sheets.values()))
-    strays = listed - labels.drawn - labels.picked
-    extends_a_sample = any(sample <= listed for sample in samples)
-    if samples and not (any_items or extends_a_sample) and len(strays) > MOST_STRAYS * len(listed):
-        unknown = f", and its target lacks {listing(sorted(strays - set(ids)), 3)}"
-        raise refuse(
-            f"{len(strays)} of its {len(listed)} items were not drawn for this one"
-            + unknown * bool(strays - set(ids))
-        )
-    check_known(sheet, ids, "the run's target", f"Use the ids of {run / 'predictions.csv'}.")
-    return sheet
+    def _sign_of_other_data(self, file: Sheet, any_items: bool) -> str | None:
+        """Say what shows that the file was drawn from other data, if anything does.
 
+        Row numbers fit any table, so such a file would pass with the labels of other rows.
+        """
+        labels, listed = self.labels, set(file.rows["id"]) - {""}
+        samples, everything = list(map(set, labels.sheets.values())), set(self.ids)
+        is_anothers = listed not in [everything, *samples] and labels.was_drawn_elsewhere(listed)
+        if is_anothers or file.targets - {target_mark(labels.data)}:
+            return "it was drawn from other data"
+        strays = listed - labels.drawn - labels.picked
+        extends_a_sample = any(sample <= listed for sample in samples)
+        if any_items or not samples or extends_a_sample or len(strays) <= MOST_STRAYS * len(listed):
+            return None
+        unknown = sorted(strays - everything)
+        lacking = f", and its target lacks {listing(unknown, 3)}" if unknown else ""
+        return f"{len(strays)} of its {len(listed)} items were not drawn for this one{lacking}"
 
-def take_in(run: Run, labels: Labels, sheet: Sheet, may_add: bool = False) -> int:
-    """A later label corrects an earlier one, and a blank leaves it. Returns how many it has."""
-    found = sheet_task(run, labels).sheet_labels(sheet, may_add)
-    if changed := [item for item in found if labels.given.get(item, found[item]) != found[item]]:
-        warn(f"{sheet.name} changes the labels that were stored for {listing(changed, 3)}.")
-    labels.label(found, Path(sheet.name).name)
-    return len(found)
-
-
-def take_in_own(run: Run, labels: Labels, ids: np.ndarray, may_add: bool = False) -> None:
-    """What was typed into the target's sheets since they were written."""
-    for name in ("audit", "teach"):
-        if (path := run / f"{name}.csv").exists():
-            take_in(run, labels, target_sheet(run, labels, path, ids), may_add)
-
-
-# The page beside each sheet, on which a person labels its items. It shows no predictions.
-
-
-def _run_key(run: Run, batch_sheet: list[str]) -> str:
-    """Names the run in a browser's storage. Another on the same target may ask another question."""
-    identity = [str(run.folder.resolve()), run.record()["data"], *batch_sheet]
-    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+    def _store(self, file: Sheet, may_add: bool) -> None:
+        stored, known = self.labels.given, self.labels.classes(self.run.summary().classes)
+        task = load_task(self.run.model_folder("delivered")).extended(np.array(known, object))
+        found = task.sheet_labels(file, may_add)
+        if changed := [item for item, label in found.items() if stored.get(item, label) != label]:
+            warn(f"{file.name} changes the labels that were stored for {listing(changed, 3)}.")
+        self.labels.label(found, Path(file.name).name)
 
 
-def write_audit_page(
-    run: Run,
-    sheet: str,
-    items: Items,
-    labels: list[str | None],
-    classes: list[str],
-    advice: str = "",
-    batch: tuple[str, str] | None = None,
-) -> None:
-    """`labels` are those that the run already holds for `items`.
+# Until their callers have moved.
 
-    For a monitored batch's sheet, `batch` is its fingerprint and the command that scores it.
-    """
-    folder = run.folder.resolve()
-    data, scoring = batch or (run.record()["data"]["target"], command("audit", folder, "--labels"))
-    sample = {
-        "run": _run_key(run, [sheet] if batch else []),
-        "target": target_mark(data),
-        "sheet": PurePosixPath(sheet).name,
-        "items": [
-            {"id": str(name), "label": label} for name, label in zip(items.ids, labels, strict=True)
-        ],
-        "classes": classes,
-    }
-    write_page(
-        run / f"{sheet}.html",
-        "audit.html",
-        sample=sample,
-        cards=cards(items, range(len(items))),
-        name=folder.name,
-        subject="a sample of the batch" if batch else "the audit sample",
-        advice=advice,
-        command=scoring,
-    )
+
+def target_sheet(run: Run, labels: Labels, given: Given, ids: np.ndarray, any_items: bool) -> Sheet:
+    return LabelFiles.of_target(run, labels)._checked(given, any_items)
+
+
+def take_in(run: Run, labels: Labels, sheet: Sheet, may_add: bool) -> int:
+    LabelFiles.of_target(run, labels)._store(sheet, may_add)
+    return len(sheet.filled)
+
+
+def take_in_own(run: Run, labels: Labels, ids: np.ndarray, may_add: bool) -> None:
+    LabelFiles.of_target(run, labels).take_back(None, may_add)

@@ -11,14 +11,15 @@ import pandas as pd
 
 from acclimate.console import warning_only_if
 from acclimate.data.items import Items
-from acclimate.data.label_files import TARGET_COLUMN, target_mark
+from acclimate.data.label_files import TARGET_COLUMN, Sheet, read_sheet, target_mark
 from acclimate.data.tables import listing, read_table
 from acclimate.errors import AcclimateError
 from acclimate.files import write_text
 from acclimate.report.html import cards
+from acclimate.store.labels import Labels
 
 TAGS = {"image": "Image", "audio": "Audio", "text": "Text", "table": "Table"}
-"""By the start of a key of a task's data."""
+"""The tag that shows a part of a task's data, by the start of that part's key."""
 ITEM = "item"
 """Repeats the id, because a flat export may put the task's own number under "id"."""
 QUESTION = "label"
@@ -29,7 +30,7 @@ _JSON_ANSWER = re.compile(r'\[?\{\s*"(number|choices)":')
 
 
 def _shown(card: dict[str, Any]) -> dict[str, Any]:
-    """Pictures and clips are embedded, so Label Studio needs no access to the files."""
+    """Return an item's parts. Pictures and clips are embedded, so Label Studio needs no files."""
     lanes = {f"image_{n}": picture for n, (_, picture) in enumerate(card.get("lanes", ()), 1)}
     table = dict([*card.get("prose", ()), *card.get("cells", ())])
     parts = {"image": card.get("picture"), **lanes, "audio": card.get("audio")}
@@ -53,16 +54,17 @@ def _config(keys: Sequence[str], classes: Sequence[str]) -> str:
     return ElementTree.tostring(view, "unicode") + "\n"
 
 
-def write_tasks(
-    stem: Path, items: Items, data: str, classes: Sequence[str], done: set[str]
-) -> dict[str, str]:
-    """For the items whose ids are not `done`, so that a larger sample adds to a project."""
+def write_tasks(stem: Path, items: Items, labels: Labels, classes: list[str]) -> dict[str, str]:
+    """Write the config and the tasks, and return their paths.
+
+    Items that have a label get no task, so that a larger sample adds to an existing project.
+    """
     shown = list(map(_shown, cards(items, range(len(items)))))
     blank = dict.fromkeys((key for parts in shown for key in parts), "") or {"text": ""}
     tasks = [
-        {"data": {"id": item, ITEM: item, TARGET_COLUMN: target_mark(data)} | blank | parts}
+        {"data": {"id": item, ITEM: item, TARGET_COLUMN: target_mark(labels.data)} | blank | parts}
         for item, parts in zip(map(str, items.ids), shown, strict=True)
-        if item not in done
+        if item not in labels.given
     ]
     paths = {"tasks": f"{stem}-tasks.json", "config": f"{stem}-config.xml"}
     write_text(Path(paths["tasks"]), json.dumps(tasks, indent=1) + "\n")
@@ -106,8 +108,8 @@ def _flattened(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def read_export(given: Path | pd.DataFrame, id_column: str | None) -> pd.DataFrame | None:
-    """Return the ids and labels of a JSON, JSON-MIN, CSV or TSV export, or None for other tables.
+def read_export(given: Path | pd.DataFrame, id_column: str | None) -> Sheet | None:
+    """Read a JSON, JSON-MIN, CSV or TSV export as a label file. Returns None for other tables.
 
     All but the first are flat: they have a row for each annotation and a column for each question.
     """
@@ -119,6 +121,7 @@ def read_export(given: Path | pd.DataFrame, id_column: str | None) -> pd.DataFra
     is_full = QUESTION not in columns and isinstance(next(iter(table.get("data", ())), 0), dict)
     if not (is_full or {"annotator", "annotation_id"} <= columns):
         return None
+    name = str(given) if isinstance(given, Path) else "The DataFrame"
     rows: list[Any] = table.astype(object).where(table.notna(), None).to_dict("records")
     try:
         rows = _flattened(rows) if is_full else rows
@@ -131,8 +134,9 @@ def read_export(given: Path | pd.DataFrame, id_column: str | None) -> pd.DataFra
         ]
     except (LookupError, TypeError, AttributeError, json.JSONDecodeError) as error:
         raise AcclimateError(
-            f"{given if isinstance(given, Path) else 'The DataFrame'} looks like an export of "
-            f"Label Studio, but it lacks the {ITEM!r} of each task or the answers to the question "
-            f"{QUESTION!r}. Label the tasks that acclimate audit --format label-studio writes."
+            f"{name} looks like an export of Label Studio, but it lacks the {ITEM!r} of each task "
+            f"or the answers to the question {QUESTION!r}. Label the tasks that acclimate audit "
+            "--format label-studio writes."
         ) from error
-    return pd.DataFrame(labels, columns=["id", "label", TARGET_COLUMN], dtype=object)
+    frame = pd.DataFrame(labels, columns=["id", "label", TARGET_COLUMN], dtype=object)
+    return read_sheet(frame, name=name)

@@ -1,8 +1,8 @@
-"""`monitor`: examining a batch, weighing any labels for it, and adding it to the history."""
+"""`monitor`: examining a batch, weighing any labels for it, and adding it to the run's history."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import stat
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,31 +11,309 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from acclimate.console import warn
+from acclimate.compute import numpy_generator
+from acclimate.console import amount, command, counted, warn, warning_only_if
+from acclimate.data import tables
 from acclimate.data.faults import described
 from acclimate.data.inputs import Input
-from acclimate.data.items import Items
-from acclimate.data.tables import write_csv
+from acclimate.data.items import LABEL, Items
+from acclimate.data.label_files import OTHER, read_sheet, same_class
+from acclimate.data.options import Reading
 from acclimate.errors import AcclimateError
-from acclimate.labels.label_files import Given
+from acclimate.labels.label_files import Given, LabelFiles
+from acclimate.labels.scoring import Scorer
 from acclimate.modalities.reading import modality_of
-from acclimate.monitoring import batch_labels
-from acclimate.monitoring.batch_labels import with_own_model
-from acclimate.monitoring.drift import Examined, examine
-from acclimate.monitoring.scores import Scored
-from acclimate.monitoring.status import Judged, judged
+from acclimate.models.tasks.base import Task
+from acclimate.models.tasks.evaluation import score_table
+from acclimate.monitoring.examining import Examined, examine, metric_entry
+from acclimate.monitoring.harm import Judge
 from acclimate.pipeline.update import given_predictions
+from acclimate.report.headline import AUDIT_SIZE
 from acclimate.report.page import render_report
+from acclimate.selection.user_model import disagreement
 from acclimate.selection.verdict import Comparison
 from acclimate.store.features import LoadedRun, Sample, Stored, load_models
 from acclimate.store.history import Entry, History
 from acclimate.store.labels import LabelRecord, Labels
 from acclimate.store.run import Run
-from acclimate.store.summary import DataFault, Summary
+from acclimate.store.summary import Summary
 from acclimate.store.target import read_like, with_ids
 
 MOST_ITEMS = 10_000
 """A random sample of a larger batch tells as much."""
+UNLABELLED = ("", "-1")
+"""The second is scikit-learn's mark, unless it is a class."""
+
+
+@dataclass(frozen=True)
+class _Batch:
+    items: Items
+    data: str
+    """Its fingerprint."""
+    order: np.ndarray
+    """The random order in which its items are sampled, and offered for labelling."""
+    ids: np.ndarray
+    """As text, in that order."""
+    path: Path | None
+
+    @classmethod
+    def read(cls, run: Run, given: Input) -> "_Batch":
+        items = read_like(run, given)
+        if not pd.Index(items.ids).is_unique:
+            warn(f"Ids repeat in {items.name}, so labels for it go by row number, from 0.")
+            items = replace(items, ids=np.arange(len(items)))
+        data = items.fingerprint()
+        # Each batch has its own order, so that one's label file is not taken for another's.
+        order = numpy_generator("batch", data).permutation(len(items))
+        path = Path(given).resolve() if isinstance(given, str | os.PathLike) else None
+        if isinstance(given, Items) and Path(given.name).is_absolute():
+            path = Path(
+                given.name
+            )  # The server gives its batches as items, named after their file.
+        return cls(items, data, order, items.ids.astype(str).astype(object)[order], path)
+
+
+def monitor_batch(
+    run: Run,
+    given: Input,
+    name: str | None = None,
+    label_file: Given | None = None,
+    tolerance: float = 0.05,
+    user_predictions: Any = None,
+) -> Entry:
+    """Check a batch for shift and harm, add it to the run's history, and return its entry."""
+    if not 0 <= tolerance < 1:
+        raise AcclimateError(
+            f"--tolerance is a loss between 0 and 1, such as 0.05 for 5 points, not {tolerance:g}."
+        )
+    summary, batch, users = run.summary(), _Batch.read(run, given), None
+    if user_predictions is not None:
+        users, _ = given_predictions(run, user_predictions, batch.items)
+    stored = _stored(run, summary)
+    loaded = LoadedRun(load_models(run, summary), stored, summary, run.record()["recipe"])
+    brought = _labels_with(run, given, batch.items, loaded.task)
+    some = batch.items.select(np.sort(batch.order[:MOST_ITEMS]))
+    found = examine(run, loaded, some, len(batch.items))
+    # A deployed run may well be read-only. Saving then fails, and says so.
+    with run.locked(wait=True) if os.access(run.folder, os.W_OK) else nullcontext():
+        history, record = History(run), LabelRecord(run)
+        usual = Path(batch.items.name).resolve().name
+        name = name or history.name_for(batch.data, batch.path, usual, label_file is not None)
+        place, labels = history.place(name, batch.data), record.of(batch.data, name)
+        again = command(
+            "monitor", run.folder.resolve(), batch.path or "BATCH", "--name", name, "--labels"
+        )
+        files = LabelFiles(run, labels, batch.ids, {"batch": history.stem(place)}, again)
+        # Those that the batch brings never undo a correction that a label file has made.
+        sampled = [item for item in batch.ids[:MOST_ITEMS] if item in brought]
+        uncorrected = [item for item in sampled if labels.sampling.get(item, "batch") == "batch"]
+        labels.label({item: brought[item] for item in uncorrected}, name, "batch")
+        files.take_back(label_file)
+
+        judge = Judge(loaded, history, place, found, tolerance)
+        entry, losses, wants_labels = _judged(judge, batch, labels, record.of(batch.data).trained)
+        entry |= _against_users_model(loaded, found, users, files, entry["reasons"])
+        asks = wants_labels and _extend_sample(labels, batch.ids, found)
+        outcome = "Its labels were not stored, so give them again"
+        try:
+            if labels.drawn:  # Left behind by a kill, an old label file would undo a correction.
+                _hand_out(files, batch)
+            record.save()
+            if users is not None:
+                tables.write_csv(files.path("batch", "-own.csv"), users)
+            outcome = "Its labels are stored, so repeat the command"
+            if len(losses):
+                judge.keep(losses, entry)
+            asked = str(files.path("batch").resolve()) if asks else None
+            history.save(place, entry | {"sheet": asked, "in_history": True})
+        except AcclimateError as error:
+            failure = "The batch's result was not added to the history."
+            if label_file is not None:
+                raise AcclimateError(f"{failure} {outcome}. {error}") from error
+            warn(f"{failure} {error}")
+            return entry
+        render_report(run, run.summary())
+    return history.entries[place]
+
+
+def _judged(
+    judge: Judge, batch: _Batch, labels: Labels, trained: set[str]
+) -> tuple[Entry, np.ndarray, bool]:
+    """Return the batch's entry, the losses of its labelled items, and whether it needs more."""
+    loaded, found, scorer = judge.loaded, judge.found, Scorer.of(judge.loaded)
+    entry: Entry = {
+        "name": labels.batch,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "data": batch.data,
+        "path": batch.path and str(batch.path),
+        "sheet": None,
+        "in_history": False,
+        "harm": "unknown",
+        "tolerance": judge.tolerance,
+        "labelled": 0,
+        f"measured_{scorer.name}": None,
+        "measured_metric": None,
+    } | found.entry
+    rows = _predicted(loaded, batch, found, labels.given.keys() - trained)
+    truth = np.array([labels.given[item] for item in rows["id"]], object)
+    losses = loaded.task.losses(rows["label"].to_numpy(object), truth)
+    if len(losses):
+        unreadable = min(len(batch.ids), MOST_ITEMS) - len(found.table)
+        is_random = all(labels.sampling[item] != "chosen" for item in rows["id"])
+        fields, wants_labels = judge.by_labels(losses, len(batch.ids) - unreadable, is_random)
+        if not scorer.is_by_loss:
+            fields["measured_metric"] = metric_entry(loaded, _score(loaded, rows, labels))
+    else:
+        fields, wants_labels = judge.by_earlier_labels()
+    entry |= fields
+    if found.faults:  # A broken feed can be neither estimated nor adapted to. Labels still measure.
+        by_labels = entry["reasons"][len(found.changes) :] if len(losses) else []
+        entry |= {key: None for key in entry if key.startswith("estimated_")}
+        entry |= {"status": "audit", "reasons": described(found.faults) + by_labels}
+    return entry, losses, wants_labels or bool(found.faults and not len(losses))
+
+
+def _predicted(loaded: LoadedRun, batch: _Batch, found: Examined, ids: set[str]) -> pd.DataFrame:
+    """Return the predictions for those of `ids` that can be read, in the batch's random order."""
+    model, table = loaded.model, found.table
+    # A file may label items beyond the sample that was examined.
+    if beyond := [item for item in batch.ids[MOST_ITEMS:] if item in ids][:MOST_ITEMS]:
+        items = with_ids(batch.items, np.array(beyond))
+        more = modality_of(model.layout.kind).prepare(items, model.layout)
+        rows = model.task.table(more.ids.astype(str), model.on_pool(more.pool), None)
+        table = pd.concat([table, rows])
+    places = pd.Index(table["id"]).get_indexer([item for item in batch.ids if item in ids])
+    return table.iloc[places[places >= 0]]
+
+
+def _score(loaded: LoadedRun, rows: pd.DataFrame, labels: Labels) -> float | None:
+    """Return the run's metric for rows of predictions that all have a label."""
+    task = loaded.model.task
+    return score_table(task, rows, task.encode(rows["id"].map(labels.given).to_numpy(object)))
+
+
+def _against_users_model(
+    loaded: LoadedRun,
+    found: Examined,
+    users: pd.DataFrame | None,
+    files: LabelFiles,
+    said: list[str],
+) -> Entry:
+    """Return the fields that compare the user's model with the delivered one, if it is known.
+
+    It is known by `users`, by predictions given with this batch before, or as the run's estimator.
+    """
+    summary, ours, labels = loaded.summary, found.table, files.labels
+    if users is None and files.path("batch", "-own.csv").exists():
+        users = tables.read_predictions(files.path("batch", "-own.csv"))
+    elif users is None and summary.own_estimator and loaded.delivered != "baseline":
+        model, features = loaded.models["baseline"], found.sample.features["baseline"]
+        users = model.task.table(ours["id"].to_numpy(), model.on_features(features), None)
+    if users is None:
+        return {}
+    users = users.astype({"id": str}).set_index("id").loc[ours["id"]].reset_index()
+    differ, reason = disagreement(users["label"].to_numpy(), ours["label"].to_numpy(), "the batch")
+    metric, labelled, theirs, delivered = (
+        summary.decision.metric,
+        ours["id"].isin(labels.given),
+        None,
+        None,
+    )
+    if labelled.any():
+        theirs, delivered = (_score(loaded, rows[labelled], labels) for rows in (users, ours))
+    if theirs is not None and delivered is not None:
+        reason += (
+            f" By {counted(int(labelled.sum()), 'label')}, your model's {metric} is "
+            f"{amount(theirs)}, and acclimate's {amount(delivered)}."
+        )
+    facts = {
+        "disagreement": differ,
+        "metric": metric,
+        "score": theirs,
+        "delivered_score": delivered,
+    }
+    return {"own_model": facts, "reasons": [*said, reason]}
+
+
+# The batch's label file
+
+
+def _extend_sample(labels: Labels, ids: np.ndarray, found: Examined) -> bool:
+    """Draw more items once those drawn are labelled. Returns whether any are waiting for labels."""
+    drawn = labels.sheets.get("batch", [])
+    if not labels.drawn <= labels.given.keys():
+        return True
+    unlabelled = set(found.table["id"]) - labels.given.keys()
+    labels.draw("batch", drawn + [item for item in ids if item in unlabelled][:AUDIT_SIZE])
+    return bool(unlabelled)
+
+
+def _hand_out(files: LabelFiles, batch: _Batch) -> None:
+    """Write the label file and its page. They show the batch, so they are kept as private."""
+    files.write("batch")
+    files.write_page("batch", lambda: batch.items)
+    if batch.path and batch.path.is_file():
+        for file in (files.path("batch"), files.path("batch", ".html")):
+            with suppress(OSError):
+                file.chmod(file.stat().st_mode & (batch.path.stat().st_mode | stat.S_IRWXU))
+
+
+# The labels that come with a batch
+
+
+def _labels_with(run: Run, given: Input, items: Items, task: Task) -> dict[str, str]:
+    """Return the labels in a batch's label column or class folders, by id.
+
+    Those that do not fit the run are ignored. That gets a warning only for a table, since folders
+    need not be meant as classes.
+    """
+    if (typed := _typed_labels(run, given, items)) is None:
+        return {}
+    try:
+        if task.classes:
+            return _as_classes(items, typed, [*task.classes, OTHER])
+        frame = pd.DataFrame({"id": items.ids, "label": typed})
+        return task.sheet_labels(read_sheet(frame, name=items.name))
+    except AcclimateError as error:
+        if items.margins.roles:
+            warn(f"Ignoring the labels of {items.name}. {error}")
+        return {}
+
+
+def _as_classes(items: Items, typed: np.ndarray, classes: list[str]) -> dict[str, str]:
+    spelt = {label: same_class(label, classes) for label in pd.unique(typed)}
+    by_id = zip(map(str, items.ids), typed, strict=True)
+    filled = {item: label for item, label in by_id if spelt[label] or label not in UNLABELLED}
+    strange = [label for label in filled.values() if not spelt[label]]
+    names = tables.listing(dict.fromkeys(strange), 3)
+    if len(strange) > len(filled) / 2:
+        raise AcclimateError(f"They are not the run's classes: {names}.")
+    if strange:
+        warn(f"Labels in {items.name} that are not the run's classes count as mistakes: {names}.")
+    return {item: spelt[label] or label for item, label in filled.items()}
+
+
+def _typed_labels(run: Run, given: Input, items: Items) -> np.ndarray | None:
+    """Return a label or a blank for each item, or None if the batch has no labels."""
+    roles, reading = items.margins.roles, Reading.of_run(run.record())
+    if roles and LABEL not in roles.values() and not isinstance(given, tuple):
+        return None
+    with suppress(AcclimateError), warning_only_if(lambda _: False):  # It has been read once.
+        labelled = read_like(run, given, labelled=True)
+        if len(labelled) == len(items):
+            return labelled.labels
+        # A row of totals has no label, and comes either first or last.
+        place = 0 if labelled.keys[0] != items.keys[0] else len(labelled)
+        return np.insert(labelled.known_labels, place, [""] * (len(items) - len(labelled)))
+    # A table's column may have blanks, which the readers of labelled data refuse.
+    is_file = isinstance(given, str | Path) and Path(given).is_file() and roles
+    frame = tables.read_table(Path(str(given)), reading) if is_file else given
+    if not isinstance(frame, pd.DataFrame) or len(frame) != len(items):
+        return None
+    if not (column := tables.find_column(frame, reading.label_column)):
+        return None
+    typed = pd.DataFrame({"id": range(len(frame)), "label": frame[column].to_numpy()})
+    return read_sheet(typed).renamed(reading).rows["label"].to_numpy(object)
 
 
 def _stored(run: Run, summary: Summary) -> Stored:
@@ -58,161 +336,3 @@ def _stored(run: Run, summary: Summary) -> Stored:
     )
     labels, positions = comparison.source_labels, np.arange(len(comparison.baseline.target))
     return Stored(source, labels, 0 * labels, comparison.held_out, target, positions)
-
-
-@dataclass(frozen=True)
-class _Batch:
-    items: Items
-    ordered: np.ndarray
-    """All of its ids, in the random order in which they are sampled and offered for labelling."""
-    data: str
-    path: Path | None
-    labels: dict[str, str]
-    """Those that came with its sample."""
-
-
-def _read(run: Run, given: Input, classes: list[str]) -> _Batch:
-    items = read_like(run, given)
-    if not pd.Index(items.ids).is_unique:
-        warn(f"Ids repeat in {items.name}, so labels for it go by row number, from 0.")
-        items = replace(items, ids=np.arange(len(items)))
-    data = items.fingerprint()
-    ordered = items.ids.astype(str).astype(object)[batch_labels.random_order(len(items), data)]
-    own = batch_labels.labels_with(run, given, items, classes)
-    path = Path(given).resolve() if isinstance(given, str | os.PathLike) else None
-    if isinstance(given, Items) and Path(given.name).is_absolute():
-        path = Path(given.name)  # The server gives its batches as items, named after their file.
-    return _Batch(
-        items,
-        ordered,
-        data,
-        path,
-        {item: own[item] for item in ordered[:MOST_ITEMS] if item in own},
-    )
-
-
-def _scored(
-    loaded: LoadedRun, batch: _Batch, found: Examined, labels: Labels, trained: set[str]
-) -> Scored:
-    """A file may label items beyond the sample that was examined."""
-    model, ids = loaded.models[loaded.delivered], found.ids
-    predictions = model.on_features(found.sample.features[loaded.delivered])
-    if beyond := [item for item in batch.ordered[MOST_ITEMS:] if item in labels.given][:MOST_ITEMS]:
-        more = modality_of(model.layout.kind).prepare(
-            with_ids(batch.items, np.array(beyond)), model.layout
-        )
-        ids = np.concatenate([ids, more.ids.astype(str)])
-        predictions = np.concatenate([predictions, model.on_pool(more.pool)])
-    labelled = [item for item in batch.ordered if item in labels.given and item not in trained]
-    places = pd.Index(ids).get_indexer(labelled)
-    truth = np.array([labels.given[item] for item in labelled], object)
-    is_random = all(labels.sampling[item] != "chosen" for item in labelled)
-    unreadable = min(len(batch.items), MOST_ITEMS) - len(found.ids)
-    return Scored(
-        predictions[places[places >= 0]],
-        truth[places >= 0],
-        len(batch.items) - unreadable,
-        is_random,
-    )
-
-
-def _take_in(run: Run, batch: _Batch, labels: Labels, sheet: Path, given: Given | None) -> None:
-    """The batch's own labels, then any typed into its sheet, then those that are given."""
-    is_corrected = {item for item, how in labels.sampling.items() if how != "batch"}
-    own = {item: label for item, label in batch.labels.items() if item not in is_corrected}
-    labels.label(own, labels.batch or "", "batch")
-    if sheet.exists() and labels.drawn:
-        batch_labels.take_in_sheet(run, labels, sheet, batch.ordered)
-    if given is not None and not batch_labels.take_in_sheet(run, labels, given, batch.ordered):
-        name = given if isinstance(given, Path) else "The DataFrame of labels"
-        raise AcclimateError(f"{name} has no labels. Fill in its label column.")
-
-
-def _despite_faults(judgement: Judged, found: Examined) -> Judged:
-    """A broken feed can be neither estimated nor adapted to. Labels still measure it."""
-    entry = judgement.entry
-    if not (faults := [DataFault(**fault) for fault in entry["data_faults"]]):
-        return judgement
-    by_labels = entry["reasons"][len(found.changes) :] if entry["labelled"] else []
-    entry = entry | {key: None for key in entry if key.startswith("estimated_")}
-    entry |= {"status": "audit", "reasons": described(faults) + by_labels}
-    return replace(
-        judgement, entry=entry, wants_labels=judgement.wants_labels or not entry["labelled"]
-    )
-
-
-@contextmanager
-def _locked_if_writable(run: Run) -> Iterator[None]:
-    """A deployed run may well be read-only. Saving then fails, and says so."""
-    with ExitStack() as stack:
-        if os.access(run.folder, os.W_OK):
-            stack.enter_context(run.locked(wait=True))
-        yield
-
-
-def monitor_batch(
-    run: Run,
-    given: Input,
-    name: str | None,
-    sheet: Given | None,
-    tolerance: float,
-    own_predictions: Any = None,
-) -> Entry:
-    if not 0 <= tolerance < 1:
-        raise AcclimateError(
-            f"--tolerance is a loss between 0 and 1, such as 0.05 for 5 points, not {tolerance:g}."
-        )
-    summary = run.summary()
-    batch = _read(run, given, summary.classes)
-    theirs = None
-    if own_predictions is not None:
-        theirs, _ = given_predictions(run, own_predictions, batch.items)
-    loaded = LoadedRun(
-        load_models(run, summary), _stored(run, summary), summary, run.record()["recipe"]
-    )
-    some = np.sort(batch_labels.random_order(len(batch.items), batch.data)[:MOST_ITEMS])
-    found = examine(run, loaded, batch.items.select(some), len(batch.items))
-    with _locked_if_writable(run):
-        history, record = History(run), LabelRecord(run)
-        usual = Path(batch.items.name).resolve().name
-        name = name or history.name_for(batch.data, batch.path, usual, sheet is not None)
-        place, labels = history.place(name, batch.data), record.of(batch.data, name)
-        stem = history.stem(place)
-        _take_in(run, batch, labels, run / f"{stem}.csv", sheet)
-        scored = _scored(loaded, batch, found, labels, record.of(batch.data).trained)
-        judgement = _despite_faults(judged(loaded, history, place, found, scored, tolerance), found)
-        entry = {
-            "name": name,
-            "time": datetime.now(UTC).isoformat(timespec="seconds"),
-            "data": batch.data,
-            "path": batch.path and str(batch.path),
-            "sheet": None,
-            "in_history": False,
-        } | judgement.entry
-        entry = with_own_model(entry, loaded, found, theirs, run / f"{stem}-own.csv", labels.given)
-        usable = batch.ordered[pd.Index(batch.ordered).isin(found.ids)]
-        asks = judgement.wants_labels and batch_labels.draw(labels, usable)
-        outcome = "Its labels were not stored, so give them again"
-        try:
-            if labels.drawn:  # Left behind by a kill, an old sheet would undo a correction.
-                shown = batch.items.without_unread(loaded.model.layout.columns_read)
-                batch_labels.write_sheet_and_page(
-                    run, stem, labels, shown, batch.path, summary.classes
-                )
-            record.save()
-            if theirs is not None:
-                write_csv(run / f"{stem}-own.csv", theirs)
-            outcome = "Its labels are stored, so repeat the command"
-            if judgement.kept:
-                history.keep(place, judgement.kept)
-            asked = str(run.folder.resolve() / f"{stem}.csv") if asks else None
-            saved = entry | {"sheet": asked, "in_history": True}
-            history.save(place, saved)
-        except AcclimateError as error:
-            failure = "The batch's result was not added to the history."
-            if sheet is not None:
-                raise AcclimateError(f"{failure} {outcome}. {error}") from error
-            warn(f"{failure} {error}")
-            return entry
-        render_report(run, run.summary())
-    return saved

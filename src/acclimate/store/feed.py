@@ -1,7 +1,12 @@
-"""A run's columns as they came: sampled when it is made, kept in it, and held against new data."""
+"""A run's feed: samples of its columns as they came, and the faults found by comparing with them.
+
+The samples are kept in RUN/source_columns.arrow and RUN/target_columns.arrow, unless the data has
+no columns. This module also holds the watch for faults while predicting, and withdraws the claims
+that a broken feed undermines. The search itself is in `data.faults`.
+"""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -13,37 +18,38 @@ from pyarrow import feather
 from acclimate.console import warn, warning_only_if
 from acclimate.data.changes import distance
 from acclimate.data.dataset import Dataset
-from acclimate.data.faults import SearchColumns, data_faults, described
+from acclimate.data.faults import Columns, data_faults, described, with_dead_columns
 from acclimate.data.items import Items
 from acclimate.errors import AcclimateError
 from acclimate.files import FORMAT_VERSION, atomic_path, check_version
 from acclimate.modalities.reading import modality_of, sampled_columns, sampled_positions
-from acclimate.models.formats import Columns as formats_Columns
 from acclimate.models.formats import InputFormat
 from acclimate.models.model import Model
-from acclimate.pipeline.dead_columns import dead_columns
 from acclimate.store.features import Stored
 from acclimate.store.run import Run
-from acclimate.store.summary import DataFault
-
-# RUN/DOMAIN_columns.arrow: a sample of a domain's columns as they came.
-#
-# Later batches are compared with it. Runs whose data has no columns, and older runs, have none.
+from acclimate.store.summary import DataFault, Estimate, Role, Summary, Word
 
 Domain = Literal["source", "target"]
+FILLED_GAPS = ("(empty)", "(empty or new)")
+FEWEST_ITEMS, MOST_ITEMS = 30, 500
+"""Of a batch that is being predicted: the fewest to be searched, and the most to be looked at."""
+MOST_CORRELATED, REMEMBERED = 100, 8
+STANDARD_ERRORS = 4.5
+UNJUDGED = (
+    "The target's feed looks broken, so the checks that use no labels cannot be trusted. Mend the "
+    "feed, or measure the model with an audit."
+)
 
 
-def save_columns(run: Run, domain: Domain, columns: Mapping[str, pd.Series]) -> None:
-    if not columns:
-        return
-    arrays = {name: pa.array(cells) for name, cells in columns.items()}
-    table = pa.table(arrays, metadata={"format_version": str(FORMAT_VERSION)})
-    with atomic_path(run / f"{domain}_columns.arrow") as scratch:
-        feather.write_feather(table, str(scratch))
+def save_columns(run: Run, domain: Domain, columns: Columns) -> None:
+    if columns:
+        table = pa.table(dict(columns), metadata={"format_version": str(FORMAT_VERSION)})
+        with atomic_path(run / f"{domain}_columns.arrow") as scratch:
+            feather.write_feather(table, str(scratch))
 
 
-def load_columns(run: Run, domain: Domain) -> dict[str, pd.Series]:
-    """Empty if the run kept none."""
+def load_columns(run: Run, domain: Domain) -> Columns:
+    """Return the sample of a domain's columns, which is empty if the run kept none."""
     if not (path := run / f"{domain}_columns.arrow").exists():
         return {}
     try:
@@ -56,15 +62,28 @@ def load_columns(run: Run, domain: Domain) -> dict[str, pd.Series]:
     return dict(table.to_pandas().items())
 
 
-# A run's columns as they came: sampled when it is made, kept in it, and held against new data.
+def known_columns(run: Run, layout: InputFormat, stored: Stored | None) -> list[Columns]:
+    """Return the source's and the target's columns. Any not kept are read from the stored rows."""
+    known = [load_columns(run, "source"), load_columns(run, "target")]
+    for place, side in enumerate((stored.source, stored.target) if stored else ()):
+        if not known[place] and len(side.rows):
+            columns = modality_of(layout.kind).columns(side.rows, layout)
+            known[place] = {name: _with_gaps(cells) for name, cells in columns.items()}
+    return known
 
-FILLED_GAPS = ("(empty)", "(empty or new)")
+
+def _with_gaps(cells: pd.Series) -> pd.Series:
+    return (
+        cells if cells.dtype.kind == "f" else cells.mask(cells.isin(FILLED_GAPS)).astype("category")
+    )
 
 
 @dataclass(frozen=True)
 class Feed:
-    source: SearchColumns
-    target: SearchColumns
+    """The columns that a run knows, against which later data is searched for faults."""
+
+    source: Columns
+    target: Columns
     faults: list[DataFault]
     """Of the target."""
 
@@ -73,20 +92,18 @@ class Feed:
         """Find the target's faults, and mark the columns that the model is to do without."""
         source = sampled_columns(dataset.sources, layout)
         target = sampled_columns([dataset.target] if dataset.target else [], layout)
-        faults = data_faults(target, source)
         labels = dataset.labels[sampled_positions(len(dataset.labels), layout)]
-        dead = dead_columns(source, target, labels, faults)
-        useless = [fault.column for fault in dead if fault.left_out]
+        faults = with_dead_columns(source, target, labels)
+        useless = [fault.column for fault in faults if fault.left_out]
         # A channel cannot be left out, and nor can a table's every column.
         gone = layout.groups.keys() - layout.without_columns(useless).groups.keys()
-        found = {fault.column: fault for fault in faults}
-        found |= {one.column: one.changed(left_out=one.column in gone or None) for one in dead}
+        faults = [one.model_copy(update={"left_out": one.column in gone or None}) for one in faults]
         source, target = ({n: side[n] for n in side if n not in gone} for side in (source, target))
-        return cls(source, target, list(found.values()))
+        return cls(source, target, faults)
 
     @classmethod
     def of_run(cls, run: Run, layout: InputFormat, stored: Stored | None = None) -> "Feed":
-        """Once labels have measured the model on its target, that counts as sound as it is."""
+        """Load a run's feed. Once labels have measured the model on its target, that is sound."""
         summary, (source, target) = run.summary(), known_columns(run, layout, stored)
         is_measured = summary.measured or summary.cross_validated
         return cls(source, target, [] if is_measured else summary.data_faults)
@@ -95,23 +112,16 @@ class Feed:
     def updated(
         cls, old: Run, layout: InputFormat, source: Items | None, target: Items | None
     ) -> "Feed":
-        """That of `old`, with a new source or target in the place of its own."""
-        sides: dict[Domain, Items | None] = {"source": source, "target": target}
-        new = {
-            side: sampled_columns([items], layout) if items else load_columns(old, side)
-            for side, items in sides.items()
-        }
+        """Return the feed of `old`, with a new source or target in the place of its own."""
+        before = sampled_columns([source], layout) if source else load_columns(old, "source")
+        after = sampled_columns([target], layout) if target else load_columns(old, "target")
         if source:
-            faults = data_faults(new["target"], new["source"])
-        elif target:
-            faults = cls.of_run(old, layout, Stored.of(old)).faults_of(new["target"])
-        else:
-            faults = old.summary().data_faults
-        return cls(new["source"], new["target"], faults)
+            return cls(before, after, data_faults(after, before))
+        if target:
+            return cls(before, after, cls.of_run(old, layout, Stored.of(old)).faults_of(after))
+        return cls(before, after, old.summary().data_faults)
 
-    def __reduce__(
-        self,
-    ) -> tuple[type["Feed"], tuple[SearchColumns, SearchColumns, list[DataFault]]]:
+    def __reduce__(self) -> tuple[type["Feed"], tuple[Columns, Columns, list[DataFault]]]:
         """A pickled model is passed around, so it takes none of the user's rows along."""
         return Feed, ({}, {}, self.faults)
 
@@ -119,7 +129,7 @@ class Feed:
     def left_out(self) -> list[str]:
         return [fault.column for fault in self.faults if fault.left_out]
 
-    def faults_of(self, batch: SearchColumns) -> list[DataFault]:
+    def faults_of(self, batch: Columns) -> list[DataFault]:
         """Return a later batch's faults. A fault of the target is one for as long as it lasts."""
         found = {fault.column: fault for fault in data_faults(batch, self.source, self.target)}
         for fault in self.faults:
@@ -138,55 +148,22 @@ class Feed:
         save_columns(run, "target", self.target)
 
 
-def _from_rows(rows: np.ndarray, layout: InputFormat) -> SearchColumns:
-    columns = modality_of(layout.kind).columns(rows, layout) if len(rows) else {}
-    return {
-        name: cells
-        if cells.dtype.kind == "f"
-        else pd.Series(cells.mask(cells.isin(FILLED_GAPS)), dtype="category")
-        for name, cells in columns.items()
-    }
+# Noticing a broken feed while predicting
 
 
-def known_columns(run: Run, layout: InputFormat, stored: Stored | None) -> Sequence[SearchColumns]:
-    """Of its source and its target. An older run has them only as its model took them."""
-    sides: tuple[Domain, ...] = ("source", "target")
-    return [
-        load_columns(run, side)
-        or (_from_rows(getattr(stored, side).rows, layout) if stored else {})
-        for side in sides
-    ]
-
-
-# Noticing a broken feed while predicting.
-#
-# The search for faults takes many times as long as predicting a small batch does. So it runs only
-# for a batch that is unlike those which it has lately found sound.
-
-FEWEST_ITEMS, MOST_ITEMS = 30, 500
-MOST_CORRELATED, REMEMBERED = 100, 8
-STANDARD_ERRORS, MOST_GROWTH = 4.5, 2
-
-
-@dataclass(frozen=True)
 class _Moments:
-    """Of a batch's features. Every kind of fault changes some of them."""
+    """A summary of a batch's features. Every kind of fault changes some part of it."""
 
-    count: int
-    mean: np.ndarray
-    spread: np.ndarray
-    correlations: np.ndarray
-    is_dense: np.ndarray
-    """A mask of the quantities that seldom repeat one value. Only their spread is steady."""
-
-    @classmethod
-    def of(cls, features: np.ndarray, measured: np.ndarray) -> "_Moments":
+    def __init__(self, features: np.ndarray, measured: np.ndarray) -> None:
         rows = features[:: 1 + len(features) // MOST_ITEMS].astype(np.float64)
-        mean, spread = rows.mean(0), rows.std(0)
+        self.count, self.mean, self.spread = len(rows), rows.mean(0), rows.std(0)
         some = np.flatnonzero(measured)[:MOST_CORRELATED]
-        signs = np.sign(rows[:, some] - mean[some])  # A few large values would swing Pearson's.
-        is_dense = measured & (np.mean(rows == np.median(rows, 0), 0) < 0.5)
-        return cls(len(rows), mean, spread, signs.T @ signs / len(rows), is_dense)
+        signs = np.sign(
+            rows[:, some] - self.mean[some]
+        )  # A few large values would swing Pearson's.
+        self.correlations = signs.T @ signs / len(rows)
+        # Only a quantity that seldom repeats one value has a steady spread.
+        self.is_dense = measured & (np.mean(rows == np.median(rows, 0), 0) < 0.5)
 
     def covers(self, batch: "_Moments") -> bool:
         """Return whether `batch` differs only by chance, and is not much larger than this one."""
@@ -197,12 +174,18 @@ class _Moments:
             2 * self.count >= batch.count
             and (np.abs(batch.mean - self.mean) <= chance * spread).all()
             and (np.abs(batch.correlations - self.correlations) <= chance).all()
-            and (wide <= MOST_GROWTH * narrow).all()
+            and (wide <= 2 * narrow).all()
         )
 
 
 @dataclass(frozen=True)
 class FeedWatch:
+    """Searches the batches that are predicted for faults.
+
+    The search takes many times as long as predicting a small batch does. So it runs only for a
+    batch that is unlike those which it has lately found sound.
+    """
+
     feed: Feed
     _sound: deque[_Moments] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
 
@@ -210,9 +193,8 @@ class FeedWatch:
         """Warn of the batch's faults. `features` are the model's, for some of its items."""
         if len(items) < FEWEST_ITEMS or not self.feed.source:
             return
-        moments = _Moments.of(
-            features, (model.encoder.columns or formats_Columns()).measured(features.shape[1])
-        )
+        columns, width = model.encoder.columns, features.shape[1]
+        moments = _Moments(features, columns.measured(width) if columns else np.ones(width, bool))
         if any(sound.covers(moments) for sound in tuple(self._sound)):
             return
         with warning_only_if(lambda _: False):  # Predicting has read the same cells.
@@ -221,3 +203,48 @@ class FeedWatch:
             warn(" ".join(described(faults)))
         else:
             self._sound.appendleft(moments)
+
+
+# What may still be claimed, without labels, about a target whose feed looks broken
+
+
+def doubted_word(word: Word, faults: Sequence[DataFault]) -> Word:
+    return "unsure" if faults and word == "helped" else word
+
+
+def doubted_estimate(
+    estimate: Estimate, faults: Sequence[DataFault], label_range: float, is_users: bool = False
+) -> Estimate:
+    """Allow for any harm if the model reads a faulty column. The figure is then only the middle.
+
+    A column that acclimate left out cannot harm its model, but it can harm the user's.
+    """
+    low, high = estimate.interval
+    if not any(is_users or not fault.left_out for fault in faults):
+        return estimate
+    if np.isnan(estimate.error):
+        return Estimate(accuracy=high / 2, interval=(0, high))
+    high = max(high, label_range)
+    return Estimate(error=(low + high) / 2, interval=(low, high))
+
+
+def with_faults(summary: Summary, faults: list[DataFault]) -> Summary:
+    """Return the summary with its target's faults, and with no claim that they undermine."""
+    summary = summary.changed(data_faults=faults)
+    label_range = np.ptp(list((summary.source_labels or {"": 0}).values()))
+
+    def doubted(estimates: dict[Role, Estimate]) -> dict[Role, Estimate]:
+        users = "baseline" if summary.own_estimator else None
+        return {
+            role: doubted_estimate(one, faults, label_range, role == users)
+            for role, one in estimates.items()
+        }
+
+    estimates, word = doubted(summary.estimates), doubted_word(summary.verdict, faults)
+    if summary.cross_validated or (estimates == summary.estimates and word == summary.verdict):
+        return summary
+    if groups := summary.groups:
+        each = [group.changed(estimates=doubted(group.estimates)) for group in groups.target]
+        groups = groups.changed(target=each)
+    summary = summary.changed(verdict=word, reasons=[UNJUDGED], estimates=estimates, groups=groups)
+    return summary.changed(**estimates[summary.runnable].stated)

@@ -1,8 +1,8 @@
 """RUN/labels.jsonl: every label that a run was given, and how its item was sampled.
 
-Each line is one event. Lines are only ever added, so a correction leaves the earlier label there.
-labels.json shows where that leaves the run's target. Earlier releases kept only that file, with
-their sample in audit.json.
+It is the one store of labels, for the run's target and for monitored batches alike. Each line is
+one event. Lines are only ever added, so a correction leaves the earlier label there. labels.json
+shows where that leaves the run's target, and is only written.
 """
 
 import json
@@ -12,12 +12,12 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from acclimate.console import warn
-from acclimate.data.tables import read_predictions
+from acclimate.console import counted, say, warn
 from acclimate.errors import AcclimateError
-from acclimate.files import FORMAT_VERSION, check_version, read_json, write_bytes, write_json
+from acclimate.files import FORMAT_VERSION, check_version, write_bytes, write_json
+from acclimate.store import migrate
 from acclimate.store.run import Run
 from acclimate.store.summary import Section
 
@@ -36,8 +36,9 @@ class Event(Section):
     batch: str | None = None
     """Its name in the monitoring history, unless it is a run's target."""
     sheet: str | None = None
+    """The name of the label file."""
     ids: list[str] | None = None
-    """All that the sheet now lists, or the items that the models trained on."""
+    """All that the label file now lists, or the items that the models trained on."""
     weights: list[float] | None = None
     """Each drawn item's chance, as a multiple of an even one. None where all are alike."""
     labels: dict[str, str] | None = None
@@ -53,15 +54,17 @@ class Labels:
     data: str
     batch: str | None
     events: list[Event]
-    """The whole record's, to which its methods add."""
+    """Those of the whole record, which the methods here add to."""
     given: dict[str, str] = field(default_factory=dict)
+    """Each labelled item's latest label, by id."""
     sampling: dict[str, Sampling] = field(default_factory=dict)
     """Of each labelled item."""
     sheets: dict[str, list[str]] = field(default_factory=dict)
+    """The random sample of each label file."""
     picked: set[str] = field(default_factory=set)
-    """The items that an earlier release put on its teach.csv, which were no random sample."""
+    """The items that were handed out to be labelled, but not at random."""
     trained: set[str] = field(default_factory=set)
-    """These can measure nothing."""
+    """The items that the models have learnt from, which can therefore measure nothing."""
     in_source: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -95,21 +98,24 @@ class Labels:
 
     @property
     def fresh(self) -> set[str]:
+        """The labelled items that the models have not learnt from."""
         return set(self.given) - self.trained
 
     def classes(self, known: Iterable[str]) -> list[str]:
+        """Return the `known` classes, and then those that only the labels have."""
         return list(dict.fromkeys([*known, *self.given.values()]))
 
     def draw(self, sheet: str, ids: list[str], weights: list[float] | None = None) -> None:
         if ids != self.sheets.get(sheet, []):
             self._add(event="drawn", sheet=sheet, ids=ids, weights=weights, sampling="random")
 
-    def pick(self, sheet: str, ids: list[str]) -> None:
-        if ids:
-            self._add(event="drawn", sheet=sheet, ids=ids, sampling="chosen")
+    def was_drawn_elsewhere(self, ids: set[str]) -> bool:
+        """Return whether just these ids were once drawn as the sample of some other input."""
+        others = (one for one in self.events if one.event == "drawn" and one.data != self.data)
+        return any(set(one.ids or ()) == ids for one in others)
 
     def label(self, labels: Mapping[str, str], sheet: str, others: Sampling = "chosen") -> None:
-        """`others` is how the items that were not drawn were sampled."""
+        """Add the labels that are new. `others` is how any items not drawn were sampled."""
         drawn, by_sampling = self.drawn, dict[Sampling, dict[str, str]]()
         for item, label in labels.items():
             if self.given.get(item) != label:
@@ -126,8 +132,12 @@ class Labels:
         self._add(event="updated")
 
 
+def _target_of(run: Run) -> str:
+    return str(run.record()["data"].get("target", ""))
+
+
 class LabelRecord:
-    """Read and save it while the run is locked."""
+    """All of a run's events. Read and save it while the run is locked."""
 
     def __init__(self, run: Run) -> None:
         self.run, path = run, run / FILE
@@ -137,32 +147,39 @@ class LabelRecord:
             for line in lines:
                 check_version(line["format_version"], path)
             self.events = list(map(Event.model_validate, lines))
-        except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise AcclimateError(f"{path} is damaged. Restore it from a copy.") from error
         self._saved_count = len(self.events)
         if not path.exists():
-            self._read_earlier_files()
+            earlier = migrate.label_events(run.folder, _target_of(run))
+            self.events += map(Event.model_validate, earlier)
 
     @cached_property
     def target(self) -> Labels:
-        return self.of(self.run.record()["data"].get("target", ""))
+        return self.of(_target_of(self.run))
 
     def of(self, data: str, batch: str | None = None) -> Labels:
         return Labels(data, batch, self.events)
 
-    def _read_earlier_files(self) -> None:
-        if (path := self.run / "audit.json").exists():
-            ids, saved = read_predictions(self.run / "predictions.csv")["id"], read_json(path)
-            self.target.draw("audit", ids[saved["positions"]].tolist())
-            self.target.pick("teach", ids[saved.get("teaching", [])].tolist())
-        if (path := self.run / "labels.json").exists():
-            saved = read_json(path)
-            self.target.label(saved["labels"], path.name)
-            self.target.train(saved["taught"])
-            self.target.train(saved.get("absorbed", ()), in_source=True)
+    def as_new_target(self, data: str) -> tuple[Labels, dict[str, float]]:
+        """Start the labels of a new target with those that it was last given as a monitored batch.
+
+        The second value has a weight for each of them that can measure, as `sampling_weights` has.
+        """
+        labels = self.of(data)
+        labels.begin_anew()
+        names = [one.batch for one in self.events if one.data == data and one.batch and one.labels]
+        if not names:
+            return labels, {}
+        batch = self.of(data, names[-1])
+        say(f"Using the {counted(len(batch.given), 'label')} of the monitored batch {names[-1]!r}.")
+        for how in dict.fromkeys(batch.sampling.values()):
+            alike = {item: batch.given[item] for item in batch.given if batch.sampling[item] == how}
+            labels.label(alike, names[-1], how)
+        return labels, {item: 1.0 for item, how in batch.sampling.items() if how != "chosen"}
 
     def save(self, run: Run | None = None) -> None:
-        """Into another `run`, if that goes on from this one."""
+        """Save the record, into another `run` if that goes on from this one."""
         run, news = run or self.run, self.events[self._saved_count :]
         if not (news or (self._saved and run != self.run)):
             return
@@ -170,9 +187,9 @@ class LabelRecord:
         # The file is replaced whole, so that a kill cannot leave half a line.
         write_bytes(run / FILE, content)
         self._saved, self._saved_count = content, len(self.events)
-        own = self.of(run.record()["data"].get("target", ""))
-        shown = {"labels": own.given, "taught": sorted(own.trained)}
+        target = self.of(_target_of(run))
+        shown = {"labels": target.given, "taught": sorted(target.trained)}
         try:
-            write_json(run / "labels.json", shown | {"absorbed": sorted(own.in_source)})
+            write_json(run / "labels.json", shown | {"absorbed": sorted(target.in_source)})
         except AcclimateError as error:
             warn(f"{error} All labels are stored in {FILE}, which is what counts.")

@@ -1,0 +1,372 @@
+"""Correcting a run's models with the user's labels, and measuring the result by cross-validation.
+
+The corrections themselves are in `models.learners.few_labels`. This module decides whether the
+corrected model is delivered, and says what the labels show.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from acclimate.adapters.registry import adapters_for
+from acclimate.console import counted, say, warn
+from acclimate.data.domains import class_numbers
+from acclimate.data.label_files import OTHER
+from acclimate.data.tables import listing
+from acclimate.labels.intervals import (
+    Interval,
+    share_difference,
+    share_interval,
+    strata_of,
+    student_interval,
+)
+from acclimate.labels.scoring import FEWEST_LABELS, Predictions, Scorer, aim_of, metric_intervals
+from acclimate.models.feature_space import sample
+from acclimate.models.formats import Columns
+from acclimate.models.heads import Blend, GaussianProcessHead, Head, ResidualHead, padded
+from acclimate.models.learners.base import FeatureSet
+from acclimate.models.learners.few_labels import MOST_LABELS, EncoderFeatures, fit_correction, teach
+from acclimate.models.model import Model
+from acclimate.models.tasks.classification import Classification
+from acclimate.models.tasks.evaluation import evaluate_numbers
+from acclimate.models.tasks.metrics import RANKING, settled
+from acclimate.models.tasks.regression import as_regression, fewest_to_calibrate
+from acclimate.selection.delivery import FEWEST_TARGET, Delivery, Evidence, deliver
+from acclimate.store.features import LoadedRun, Sample
+from acclimate.store.summary import Estimate, Summary
+
+ASSUMPTIONS = (
+    "These are 95% intervals. Each label was scored by a model fitted without it. They assume "
+    "that your labels are right"
+)
+NOT_AT_RANDOM = (
+    ", and that the labelled items are typical of the target. An audit of this run needs no such "
+    "assumption."
+)
+POPULATION = 10_000
+"""Cross-validated predictions are not the final model's, so they stand for this many items."""
+ENOUGH_POSITIVES = 20
+CANDIDATE_SAMPLE = 2000
+
+
+@dataclass(frozen=True)
+class LabelledItems:
+    """Target items that the user has labelled."""
+
+    features: dict[str, np.ndarray]
+    """For each model, as in `Sample`."""
+    labels: np.ndarray
+    """As text."""
+    weights: np.ndarray
+    """The inverse of each one's chance to be drawn, or 0 if it was not drawn at random."""
+    fresh: np.ndarray
+    """A mask of those that the run's models did not train on."""
+    user_predictions: pd.DataFrame | None = None
+    """Their rows of the user's predictions, if those are the baseline."""
+
+    def select(self, index: np.ndarray) -> "LabelledItems":
+        features = {name: rows[index] for name, rows in self.features.items()}
+        users = None if self.user_predictions is None else self.user_predictions.iloc[index]
+        parts = self.labels[index], self.weights[index], self.fresh[index]
+        return LabelledItems(features, *parts, users)
+
+
+@dataclass(frozen=True)
+class _Corrected:
+    """A model that has learnt from the labels."""
+
+    model: Model
+    owner: str
+    """The run's model whose encoder it has."""
+    tested: np.ndarray
+    """The positions of the labelled items that it was cross-validated on."""
+    held_out: np.ndarray
+    """Its predictions for those, each made without that item's label."""
+
+
+def learn(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | None]:
+    """Return the run as the labels leave it.
+
+    The second value names the model whose encoder the updated model has. It is None if the earlier
+    model is kept.
+    """
+    if len(items.labels) > MOST_LABELS:
+        warn(
+            f"Learning from {MOST_LABELS:,} of the {len(items.labels):,} labels. To use them "
+            "all, give them to acclimate adapt as --labelled-target."
+        )
+    if len(items.labels) > MOST_LABELS or not loaded.summary.classes:  # Numbers must be shuffled.
+        items = items.select(sample(np.arange(len(items.labels)), MOST_LABELS))
+    items, assumptions = _weighted_to_measure(items)
+    new = (_correct_classes if loaded.summary.classes else _correct_numbers)(loaded, items)
+    test = _Test(items.select(new.tested), Scorer.of(loaded), list(new.model.classes))
+
+    yours, owner = f"your {counted(len(items.labels), 'label')}", None
+    gain, reason = None, f"The figures are the earlier run's: {yours} are too few to measure by."
+    before: dict[str, np.ndarray] = {}
+    if len(new.tested):
+        loaded = _with_summary(loaded, assumptions=assumptions)
+        for name, model in loaded.models.items():
+            before[name] = model.on_features(test.items.features[name])
+        earlier = _table(loaded.model, before[loaded.delivered])
+        gain = test.gain(earlier, _table(new.model, new.held_out))
+        reason = test.compared(gain, "the updated", "the earlier")
+
+    delivery = _delivery(gain, test.needs_proof(gain))
+    if delivery.role == "baseline":
+        choice = f"You keep the earlier model, because {delivery.reason}."
+        result, predictions = _with_summary(loaded, choice=choice), before
+    else:
+        choice = (
+            f"You get the updated model: the best candidates, weighed and corrected by {yours}."
+        )
+        result, owner = _with_summary(_with_model(loaded, new), choice=choice), new.owner
+        predictions = before | {"adapted": new.held_out}
+    if not len(new.tested):
+        return _with_summary(result, reasons=[reason]), owner
+    result = _measured(result, test, predictions, "the updated" if owner else "the adapted")
+    reasons = result.summary.reasons
+    if not owner or loaded.delivered != "baseline":  # Else that was the very same comparison.
+        reasons = [*reasons, reason]
+    return _with_summary(result, reasons=reasons), owner
+
+
+def _weighted_to_measure(items: LabelledItems) -> tuple[LabelledItems, str]:
+    """Leave a weight only on the items to measure by, and return the assumptions that it takes."""
+    weights = items.weights * items.fresh
+    if np.count_nonzero(weights) >= FEWEST_LABELS:
+        return replace(items, weights=weights), ASSUMPTIONS + "."
+    weights = items.fresh * float(items.fresh.sum() >= FEWEST_LABELS)
+    return replace(items, weights=weights), ASSUMPTIONS + NOT_AT_RANDOM
+
+
+def _delivery(gain: Interval | None, needs_proof: bool) -> Delivery:
+    return deliver(Evidence(by_labels=gain.verdict if gain else "unsure", needs_proof=needs_proof))
+
+
+def _with_summary(loaded: LoadedRun, **fields: object) -> LoadedRun:
+    return replace(loaded, summary=loaded.summary.changed(**fields))
+
+
+def _with_model(loaded: LoadedRun, new: _Corrected) -> LoadedRun:
+    """Put the corrected model in the adapted one's place, and deliver it."""
+
+    def moved(part: Sample) -> Sample:
+        features = {"baseline": part.features["baseline"], "adapted": part.features[new.owner]}
+        return replace(part, features=features)
+
+    stored, summary, classes = loaded.stored, loaded.summary, new.model.classes
+    stored = replace(stored, source=moved(stored.source), target=moved(stored.target))
+    models = {"baseline": loaded.models["baseline"], "adapted": new.model}
+    summary = summary.changed(
+        classes=classes,
+        source_shares=padded(np.array([summary.source_shares]), len(classes))[0].tolist(),
+        models={role: role for role in models},
+        delivered="adapted",
+        verdict="unsure",
+        estimates=summary.estimates | {"adapted": summary.estimates[summary.delivered]},
+    )
+    return replace(loaded, models=models, stored=stored, summary=_with_rule(summary, new.model))
+
+
+def _with_rule(summary: Summary, model: Model) -> Summary:
+    """Record how `model`, which is now delivered, turns its probabilities into a class."""
+    if not model.classes:
+        return summary
+    rule = model.decision
+    positive = None if rule.positive is None else model.classes[rule.positive]
+    fields = {"positive": positive, "threshold": rule.threshold, "weights": rule.weights}
+    return summary.changed(decision=summary.decision.changed(**fields))
+
+
+# Fitting
+
+
+def other_candidates(loaded: LoadedRun) -> dict[str, Model]:
+    """Fit the adapted models that the run did not keep, since labels may show one to be the best.
+
+    They are named by how they adapt. One that predicts just what another does is left out. They
+    learn from samples only, because the user is waiting and labels will correct them anyway.
+    """
+    baseline, stored = loaded.models["baseline"], loaded.stored
+    if (
+        any(isinstance(one.head, GaussianProcessHead) for one in loaded.models.values())
+        or len(stored.positions) < FEWEST_TARGET
+        # The adapters need a source-only model that knows just the classes of the stored source.
+        or loaded.summary.baseline_is_earlier
+        or OTHER in baseline.classes
+        or loaded.task.for_refit(stored.labels)[0].classes != baseline.classes
+    ):
+        return {}
+    data = FeatureSet(
+        stored.source.features["baseline"],
+        stored.labels,
+        stored.sample_domain,
+        sample(stored.target.features["baseline"], CANDIDATE_SAMPLE),
+        baseline.task,
+        baseline.encoder.columns,
+        unlearnt=baseline.encoder.is_unlearnt,
+    ).sampled(CANDIDATE_SAMPLE)
+    known = [
+        model.task.labels(model.on_features(sample(stored.target.features[name], CANDIDATE_SAMPLE)))
+        for name, model in loaded.models.items()
+    ]
+    found = {}
+    for adapter in [one for one in adapters_for(data.task).values() if one.suits(data)]:
+        model = replace(baseline, head=adapter.fit(data, baseline.head))
+        chosen = model.task.labels(model.on_features(data.target))
+        if not any(np.array_equal(chosen, other) for other in known):
+            known.append(chosen)
+            found[adapter.description] = model
+    return found
+
+
+def _correct_classes(loaded: LoadedRun, items: LabelledItems) -> _Corrected:
+    """Let the labels weigh every candidate's head, and choose among their encoders."""
+    summary, stored = loaded.summary, loaded.stored
+    classes = loaded.task.extended(items.labels).classes
+    if added := classes[len(summary.classes) :]:
+        say(f"Learning new classes: {listing(added)}.")
+    heads, owners = dict[str, list[Head]](), stored.source.owners
+    for name in sorted(loaded.models, key=lambda name: name != loaded.delivered):
+        heads.setdefault(owners[name], []).append(loaded.models[name].head)
+    heads[owners["baseline"]] += [one.head for one in other_candidates(loaded).values()]
+    encoders = []
+    for name, parts in heads.items():
+        # A head fitted to these very items would make them look easy. Its parts never saw them.
+        fitted = [head for head in parts if isinstance(head, GaussianProcessHead)]
+        unfitted = fitted[0].parts if fitted and not items.fresh.all() else parts
+        source, target = stored.source.features[name], stored.target.features[name]
+        encoders.append(
+            EncoderFeatures(unfitted, source, stored.labels, target, items.features[name])
+        )
+    truth = class_numbers(items.labels, classes)
+    result = teach(encoders, truth, len(classes), np.flatnonzero(items.weights))
+    owner = list(heads)[result.encoder]
+    on_target = result.head.probabilities(sample(stored.target.features[owner]))
+    rule = settled(aim_of(summary), on_target, np.pad(summary.source_shares, (0, len(added))))
+    model = Model(loaded.models[owner].encoder, result.head, Classification(classes, rule))
+    return _Corrected(model, owner, result.tested, result.guesses)
+
+
+def _correct_numbers(loaded: LoadedRun, items: LabelledItems) -> _Corrected:
+    """Correct the delivered head. The other candidates start with no weight, but may gain some."""
+    name, model, head = loaded.delivered, loaded.model, loaded.model.head
+    owners = loaded.stored.source.owners
+    if not isinstance(head, ResidualHead) and owners[name] == "baseline":
+        alike = [other for other in loaded.models if other != name and owners[other] == "baseline"]
+        others = [*map(loaded.models.__getitem__, alike), *other_candidates(loaded).values()]
+        head = Blend((1.0, *[0.0] * len(others)), parts=(head, *(one.head for one in others)))
+    task = as_regression(model.task.extended(items.labels))
+    scores, target = task.transform.scores(items.labels), loaded.stored.target.features[name]
+    measured = (model.encoder.columns or Columns()).measured(model.encoder.width)
+    result = fit_correction(head, items.features[name], scores, target, measured)
+    corrected, tested = replace(model, head=result.head, task=task), np.flatnonzero(items.weights)
+    return _Corrected(corrected, name, tested, result.held_out[tested])
+
+
+# Measuring
+
+
+def _table(model: Model, predictions: np.ndarray) -> pd.DataFrame:
+    """Return `predictions` as rows of a predictions file, the form in which the user's are too."""
+    return model.task.table(np.arange(len(predictions)), predictions, bool(model.classes))
+
+
+@dataclass(frozen=True)
+class _Test:
+    """Labelled items on which to score tables of predictions that were made without them."""
+
+    items: LabelledItems
+    scorer: Scorer
+    classes: list[str]
+    """With those that only the labels have."""
+
+    def losses(self, table: pd.DataFrame) -> np.ndarray:
+        return self.scorer.task.losses(table["label"].to_numpy(object), self.items.labels)
+
+    def score(self, table: pd.DataFrame, *others: pd.DataFrame) -> Estimate:
+        if self.classes:
+            return self.scorer.score(share_interval(self.losses(table), self.items.weights))
+        return self.scorer.score_of_sample(self.losses(table), *map(self.losses, others))
+
+    def gain(self, before: pd.DataFrame, after: pd.DataFrame) -> Interval | None:
+        """Return the gain, or None if the labels have too few of a class that the metric needs."""
+        weights, falls = self.items.weights, self.losses(before) - self.losses(after)
+        if not self.classes:
+            return student_interval(falls)
+        if self.scorer.is_by_loss:
+            return share_difference(falls, weights)
+        copies = np.ceil(POPULATION * weights / weights.sum()).astype(int)
+        rows = np.arange(len(copies)).repeat(copies)
+        tables = {"baseline": before.iloc[rows], "adapted": after.iloc[rows]}
+        models = {role: Predictions.of(table, self.classes) for role, table in tables.items()}
+        aim, truth = aim_of(self.scorer.summary), class_numbers(self.items.labels, self.classes)
+        found = metric_intervals(
+            aim, models, strata_of(weights)[rows], copies.cumsum() - copies, truth
+        )
+        return found["gain"] if found else None
+
+    def needs_proof(self, gain: Interval | None) -> bool:
+        """Return whether the updated model is delivered only if its `gain` is beyond doubt."""
+        summary, labels = self.scorer.summary, self.items.labels
+        if not self.classes:
+            return gain is not None and gain.estimate < 0
+        if self.scorer.is_by_loss or len(self.classes) > len(summary.classes):
+            return False
+        # A few labels seldom improve a ranking, or a class that they hardly contain.
+        rule = summary.decision
+        positives = len(labels) if rule.positive is None else np.sum(labels == rule.positive)
+        return bool(rule.metric in RANKING or positives < ENOUGH_POSITIVES)
+
+    def compared(self, gain: Interval | None, model: str, other: str) -> str:
+        count = len(self.items.labels)
+        if gain is None:
+            return self.scorer.lacks_a_class(count)
+        return f"Cross-validated on {count:,} labels, {self.scorer.compared(gain, model, other)}."
+
+
+def _measured(
+    loaded: LoadedRun, test: _Test, predictions: dict[str, np.ndarray], title: str
+) -> LoadedRun:
+    """Judge the run's two models by their `predictions` for the test, and deliver the better.
+
+    The model that was to be delivered stays unless the labels show it to be worse. `title` is what
+    the adapted model is called.
+    """
+    summary, other = loaded.summary, loaded.summary.baseline_title
+    tables = {
+        role: _table(loaded.models[name], predictions[name])
+        for role, name in summary.models.items()
+    }
+    gain = test.gain(tables["baseline"], tables.get("adapted", tables["baseline"]))
+    role = _delivery(gain, needs_proof=summary.delivered == "baseline").role
+    if role != summary.delivered:
+        better = other if role == "baseline" else title
+        choice = f"You get {better} model, which your labels show to be the better one."
+        summary = summary.changed(delivered=role, choice=choice)
+        summary = _with_rule(summary, loaded.models[summary.delivered_name])
+    summary = summary.changed(**test.score(tables[role], *tables.values()).stated)
+    if test.items.user_predictions is not None:
+        tables = {"baseline": test.items.user_predictions, "adapted": tables[role]}
+        gain, title, other = test.gain(*tables.values()), "the delivered", "your"
+    summary = summary.changed(
+        verdict=gain.verdict if gain else "unsure",
+        reasons=[test.compared(gain, title, other)] if len(tables) > 1 else [],
+        estimates={role: test.score(table, *tables.values()) for role, table in tables.items()},
+        cross_validated=len(test.items.labels),
+    )
+    loaded = replace(loaded, summary=summary)
+    return loaded if summary.classes else _calibrated(loaded, predictions, test.items.labels)
+
+
+def _calibrated(loaded: LoadedRun, scores: dict[str, np.ndarray], labels: np.ndarray) -> LoadedRun:
+    """Fit the intervals of a number to the labels, if there are enough of them."""
+    truth, models = labels.astype(float), dict(loaded.models)
+    if len(truth) >= fewest_to_calibrate(loaded.summary.level):
+        for name, model in models.items():
+            task = as_regression(model.task).calibrated(scores[name], truth)
+            models[name] = replace(model, task=task)
+    on_labels = evaluate_numbers(models[loaded.delivered].task, scores[loaded.delivered], truth)
+    return _with_summary(replace(loaded, models=models), on_labels=on_labels)

@@ -1,0 +1,196 @@
+"""Scoring predictions by labels, for an audit, an update and a monitored batch alike.
+
+All three work with each item's *loss*, which the run's task defines: 1 for a wrong class, or the
+absolute error of a number. `Scorer` turns mean losses into the figures and words that users see.
+A metric that is no mean of losses, such as F1 or AUC, has its own intervals here too.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from acclimate.console import amount
+from acclimate.data.domains import class_numbers
+from acclimate.labels.intervals import LEVEL, Interval, stream_interval
+from acclimate.models.tasks.base import Task
+from acclimate.models.tasks.metrics import Decision, checked_metric, weighted_scores
+from acclimate.report.headline import metric_title
+from acclimate.store.features import LoadedRun, Stored
+from acclimate.store.summary import Estimate, Summary
+
+FEWEST_LABELS = 10
+"""With fewer, nothing is said to be measured."""
+FEWEST_POSITIVES = 5
+"""With fewer labels of the positive class, its metric is not measured."""
+DRAWS, MOST_CELLS = 2000, 4_000_000
+"""How often the unlabelled items are simulated, unless that takes more weights than this."""
+LEAST_MARGIN = 0.001
+"""Saved probabilities are rounded, which can break a tie between two equal rankings."""
+IMAGINED = 8
+"""Items in each stratum, half of them mistaken, that together weigh as one label. This is Jeffreys'
+prior."""
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores the predictions of one run's models."""
+
+    summary: Summary
+    task: Task
+    """The baseline's."""
+    stored: Stored | None
+
+    @classmethod
+    def of(cls, loaded: LoadedRun) -> "Scorer":
+        return cls(loaded.summary, loaded.models["baseline"].task, loaded.stored)
+
+    @property
+    def name(self) -> str:
+        """The field of `Estimate` that holds the score."""
+        return self.task.score_name
+
+    @property
+    def is_by_loss(self) -> bool:
+        """Whether the run's metric is that score, and so follows from the mean loss."""
+        return self.summary.decision.metric in ("accuracy", "mae")
+
+    @property
+    def title(self) -> str:
+        """The name of the run's metric, for a sentence."""
+        return metric_title(self.summary.decision.metric, self.summary.decision.positive)
+
+    @property
+    def stated_loss(self) -> Interval:
+        """The mean loss that the run claims for its delivered model."""
+        stated = getattr(self.summary, f"estimated_{self.name}")
+        return self._turned(Interval(stated, *self.summary.estimated_interval))
+
+    def _turned(self, interval: Interval) -> Interval:
+        """Turn a mean loss into the score, or the score into a mean loss."""
+        return interval.mapped(-1, 1) if self.summary.classes else interval
+
+    def largest_loss(self, *losses: np.ndarray) -> float:
+        """Return the bound on an item's loss that the intervals rest on.
+
+        A number's error has no bound, so no sample limits its mean without an assumption. Ours is
+        that no error exceeds the largest seen so far, among `losses` or on held-out source items.
+        """
+        if self.summary.classes:
+            return 1.0
+        if self.stored:
+            held_out = self.stored.held_out
+            losses += (self.task.losses(held_out.probabilities, held_out.labels),)
+        return float(np.concatenate(losses).max())
+
+    def score(self, loss: Interval) -> Estimate:
+        """Return the accuracy or the error that goes with a mean loss."""
+        found = self._turned(loss)
+        return Estimate(**{self.name: found.estimate}, interval=found.range)
+
+    def score_of_sample(self, losses: np.ndarray, *other_losses: np.ndarray) -> Estimate:
+        """Return the score on a population, from the `losses` of an even random sample of it."""
+        return self.score(stream_interval(losses, self.largest_loss(losses, *other_losses)))
+
+    def compared(self, gain: Interval, model: str, other: str) -> str:
+        """Say how far one model is ahead of another. Both names go before the word "model"."""
+        if self.summary.classes:
+            return f"{model} model's {self.title} differs from {other} model's by {in_points(gain)}"
+        way, size = ("lower", gain) if gain.estimate >= 0 else ("higher", gain.mapped(-1))
+        return (
+            f"{model} model's mean absolute error is {amount(size.estimate)} {way} (95% interval "
+            f"{amount(size.low)} to {amount(size.high)}) than {other} model's"
+        )
+
+    def lacks_a_class(self, count: int) -> str:
+        return f"Your {count:,} labels have too few of a class that {self.title} needs."
+
+
+def in_points(gain: Interval) -> str:
+    points = gain.mapped(100)
+    return f"{points.estimate:+.1f} points (95% interval {points.low:+.1f} to {points.high:+.1f})"
+
+
+# Metrics of classes other than accuracy
+
+
+def aim_of(summary: Summary) -> Decision:
+    """Return a finished run's metric and positive class."""
+    name = summary.decision.positive
+    positive = None if name is None else summary.classes.index(name)
+    return Decision(metric=checked_metric(summary.decision.metric), positive=positive)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One model's probabilities and chosen classes, for every item."""
+
+    probabilities: np.ndarray
+    predicted: np.ndarray
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, classes: list[str]) -> "Predictions":
+        """Read them from rows of a predictions file."""
+        each = table.reindex(columns=[f"p_{name}" for name in classes], fill_value=0)
+        return cls(each.to_numpy(float), class_numbers(table["label"].to_numpy(object), classes))
+
+
+def _imagined(
+    members: np.ndarray, model: Predictions, positive: int | None, generator: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return some of a stratum's items and labels for them: each one's predicted, and a rival."""
+    ordered = members[np.argsort(model.probabilities[members, positive or 0], kind="stable")]
+    items = ordered[(len(members) * (np.arange(IMAGINED // 2) + 0.5) / (IMAGINED // 2)).astype(int)]
+    chosen, classes = model.predicted[items], model.probabilities.shape[1]
+    rivals = (chosen + generator.integers(1, classes, len(items))) % classes
+    if positive is not None:
+        rivals = np.where(chosen == positive, rivals, positive)
+    return np.tile(items, 2), np.concatenate([chosen, rivals])
+
+
+def metric_intervals(
+    aim: Decision,
+    models: Mapping[str, Predictions],
+    strata: np.ndarray,
+    drawn: np.ndarray,
+    truth: np.ndarray,
+    widening: float = 1,
+) -> dict[str, Interval] | None:
+    """Estimate the metric of each of `models`, and the "gain" of "adapted" over "baseline".
+
+    The unlabelled items of each stratum are drawn again and again from its labelled ones (a Polya
+    urn; Ghosh and Meeden 1997). Returns None if the labels have too few of a class that it needs.
+    """
+    is_rare = aim.positive is not None and np.sum(truth == aim.positive) < FEWEST_POSITIVES
+    if len(np.unique(truth)) < 2 or (is_rare and len(drawn) < len(strata)):
+        return None
+    generator = np.random.default_rng(0)
+    draws = int(np.clip(MOST_CELLS // len(drawn), 200, DRAWS))
+    items, labels, weights = [], [], []
+    for stratum in np.unique(strata):
+        members, sampled = np.flatnonzero(strata == stratum), strata[drawn] == stratum
+        extra, guesses = _imagined(members, models["baseline"], aim.positive, generator)
+        real = np.repeat([1.0, 0.0], [sampled.sum(), IMAGINED])
+        shares = generator.dirichlet(np.where(real, 1, 1 / IMAGINED), draws)
+        unseen = generator.multinomial(len(members) - sampled.sum(), shares)
+        items += [drawn[sampled], extra]
+        labels += [truth[sampled], guesses]
+        # The first row of weights gives the estimate, and each of the others one simulation.
+        weights.append(np.vstack([real * len(members) / max(1, sampled.sum()), real + unseen]))
+    cases, known, scores = np.concatenate(items), np.concatenate(labels), {}
+    for name, model in models.items():
+        answers = model.probabilities[cases], model.predicted[cases]
+        scores[name] = weighted_scores(
+            aim.metric, aim.positive, *answers, known, np.hstack(weights)
+        )
+    if np.isnan(scores["baseline"][0]):
+        return None
+    scores["gain"] = scores["adapted"] - scores["baseline"]
+    found = {}
+    for name, (estimate, *simulated) in scores.items():
+        low, middle, high = np.nanquantile(simulated, [LEVEL / 2, 0.5, 1 - LEVEL / 2])
+        ends = (float(middle + widening * (end - middle)) for end in (low, high))
+        least = -1 if name == "gain" else 0
+        found[name] = Interval(float(estimate), *ends).reaching(LEAST_MARGIN, least)
+    return found
