@@ -10,7 +10,7 @@ from saved import Table, save
 from suites import acclimate, assignments, parser, timed_adapt
 
 from acclimate import load
-from acclimate.deploy.robustness import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
+from acclimate.deploy.evaluate import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
 from acclimate.modalities.images.formats import ImageFormat, load_pixels
 from acclimate.modalities.reading import read
 from acclimate.research.experiment import split_labelled

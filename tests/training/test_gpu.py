@@ -311,6 +311,8 @@ def test_the_exporter_is_given_a_model_on_the_cpu(case, tmp_path, monkeypatch):
         assert all(output.is_cpu for output in module(*inputs))
         raise KeyboardInterrupt
 
+    if isinstance(case[0].module.encoder, torch.nn.Identity):
+        pytest.skip("a table's own columns are exported without torch")
     monkeypatch.setattr(torch.onnx, "export", export)
     with pytest.raises(KeyboardInterrupt):
         case[0].export(tmp_path / "model.onnx")

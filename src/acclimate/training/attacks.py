@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -94,8 +94,3 @@ class Attack:
         (gradient,) = torch.autograd.grad(log_odds.sum(), moved)
         direction = gradient.sign() if self.norm == "linf" else gradient / _lengths(gradient)
         return torch.add(moved.detach(), direction, alpha=size)
-
-
-def survivors(classify: Any, images: Tensor, labels: Tensor, *rest: Any) -> Tensor:
-    """The former form of `Attack.survivors`."""
-    return Attack(classify, *rest[:2]).survivors(images, labels, *rest[2:])

@@ -78,10 +78,6 @@ class PseudoLabels:
     confidence: np.ndarray
 
 
-def source_sample(source: Labelled, most: int, seed: int) -> Labelled:
-    return source.sampled(most, seed)
-
-
 @dataclass(frozen=True)
 class State:
     """A model and its data, with what the stages so far have found."""
@@ -161,14 +157,6 @@ class Stage(Settings):
     def needs_classes(self) -> bool:
         """Whether it cannot learn a number."""
         return True
-
-    @property
-    def labels_target(self) -> bool:
-        return self.method == "pseudo-label"
-
-    @property
-    def discards_model(self) -> bool:
-        return vars(self).get("percent") == 0 and vars(self)["student"] == "fresh"
 
     def describe(self) -> str:
         """Return its name in the plan."""
@@ -300,16 +288,3 @@ class Contrastive(Training):
 
     def streams(self) -> dict[str, Stream]:
         return {"unlabelled": Stream(self.pool, self.batch, ("contrastive", "contrastive"))}
-
-
-def _context(*given: Any) -> Any:
-    """The former `Context`, for callers that have yet to pass a `Runner`."""
-    from types import SimpleNamespace
-
-    seed, place, views, compiled, store, on_records, source_only, bfloat16, groups = given
-    recipe = SimpleNamespace(seed=seed, views=views, compile=compiled, bfloat16=bfloat16)
-    keys = {"store": store, "on_records": on_records, "source_only": source_only, "groups": groups}
-    return SimpleNamespace(recipe=recipe, place=place, **keys)
-
-
-Context: Any = _context

@@ -36,20 +36,11 @@ from acclimate.training.recipe import Runner
 from acclimate.training.solved_stages import fit_logistic
 from acclimate.training.stage import Stage, State, Training
 
+BATCH, UNLABELLED_RATIO = 16, 2
 MOST_BYTES = 1e9
 """Of cached activations."""
 SHARE_OF_A_BLOCK = 1 / 10
 """Of a pass through a typical encoder, for planning."""
-
-CONTRASTIVE = SimCLR.Config(method="simclr", name="tune-contrastive", batch_size=32)
-SELF_TRAINING = FixMatch.Config(
-    method="fixmatch",
-    name="tune-self-training",
-    batch_size=16,
-    unlabelled_ratio=2,
-    pool="target",
-    balance=1,
-)
 
 
 class TuneConfig(Stage):
@@ -108,10 +99,13 @@ class TuneConfig(Stage):
         return replace(state, model=model, candidates=candidates)
 
     def _stages(self) -> list[Training]:
-        shared = {"learning_rate": self.learning_rate, "weight_decay": 0.05}
+        shared: dict[str, Any] = {"learning_rate": self.learning_rate, "weight_decay": 0.05}
+        first = shared | {"name": "tune-contrastive", "steps": self.contrastive_steps}
+        second = shared | {"name": "tune-self-training", "steps": self.self_training_steps}
+        second |= {"pool": "target", "unlabelled_ratio": UNLABELLED_RATIO, "balance": 1}
         return [
-            CONTRASTIVE.model_copy(update=shared | {"steps": self.contrastive_steps}),
-            SELF_TRAINING.model_copy(update=shared | {"steps": self.self_training_steps}),
+            SimCLR.Config(method="simclr", batch_size=2 * BATCH, **first),
+            FixMatch.Config(method="fixmatch", batch_size=BATCH, **second),
         ]
 
     def _on_activations(

@@ -65,15 +65,6 @@ class NetworkEncoder(Encoder):
         self._served = Embedder(self.network)
         """A served network never changes, so its weights are hashed only once."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A tensor pickled on a GPU can only be loaded where there is one."""
-        network = copy.deepcopy(self.network).cpu()
-        return vars(self) | {"network": network, "_known": {}, "_served": Embedder(network)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        hardware.place(self.network, hardware.pick_device())
-
     def encode(
         self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
     ) -> Batches:

@@ -24,7 +24,8 @@ from acclimate.models.networks.network import SequenceEncoder
 
 LEAST_COSINE = {"float32": 0.99999, "bfloat16": 0.998}
 """Between a conversion's features and torch's."""
-CHECKED_ITEMS = 4
+CHECKED_ITEMS, TRACED_ITEMS = 4, 2
+ANY_SIZE = -1
 MOST_STREAMS = 8
 """Each holds one batch's activations. Further threads are shared out among them."""
 _ARRAYS_CROSSING = threading.Lock()
@@ -37,7 +38,7 @@ Graph = dict[str, bytes]
 
 
 def convert(module: nn.Module, example: Sequence[Tensor], shapes: Sequence[list[int]]) -> Graph:
-    """Trace a module, for inputs of `shapes`, in which -1 is any size.
+    """Trace a module, for inputs of `shapes`, which may hold ANY_SIZE.
 
     It goes through the frontend itself, since `openvino.convert_model` sends telemetry.
     """
@@ -168,11 +169,12 @@ class Conversion:
         if isinstance(self.module, SequenceEncoder):
             inputs = _ragged(inputs, inputs.shape[-1])
             # Traced at another length than it is checked on, to catch one taken as fixed.
-            tokens = self.module.to_tokens(_ragged(inputs[:2], inputs.shape[-1] // 2))
-            shapes = [[-1, -1, *part.shape[2:]] for part in tokens]
+            tokens = self.module.to_tokens(_ragged(inputs[:TRACED_ITEMS], inputs.shape[-1] // 2))
+            shapes = [[ANY_SIZE, ANY_SIZE, *part.shape[2:]] for part in tokens]
             graph = convert(FromTokens(self.module), tokens, shapes)
         else:
-            graph = convert(self.module, [inputs[:2]], [[self.batch_size, *inputs.shape[1:]]])
+            shapes = [[self.batch_size, *inputs.shape[1:]]]
+            graph = convert(self.module, [inputs[:TRACED_ITEMS]], shapes)
         compiled = Compiled(graph, self.precision, torch.get_num_threads())
         expected, found = self.module(inputs).numpy(), self.run(compiled, inputs)
         # The distance at that cosine, which unlike the cosine also notices a change of scale.
