@@ -138,7 +138,7 @@ def test_a_sound_batch_does_not_hide_a_swap_of_columns_that_are_spread_alike(cap
 
 
 def test_a_pickled_model_carries_no_rows(sound_run):
-    rows = sound_run._predictor.watch.feed.source["area"].to_numpy()
+    rows = sound_run._endpoint.watch.feed.source["area"].to_numpy()
     assert rows.tobytes()[:64] not in pickle.dumps(sound_run)
 
 

@@ -30,11 +30,10 @@ from acclimate.labels.scoring import FEWEST_LABELS, Scorer, aim_of, in_points, m
 from acclimate.models.tasks.evaluation import evaluate_numbers
 from acclimate.models.tasks.metrics import RANKING
 from acclimate.models.tasks.regression import as_regression, fewest_to_calibrate
-from acclimate.pipeline.baselines import by_verdict
 from acclimate.report.headline import AUDIT_SIZE, metric_title
 from acclimate.report.page import render_report
 from acclimate.selection.delivery import TOLERABLE_LOSS
-from acclimate.selection.user_model import understated
+from acclimate.selection.user_model import against_user_predictions, understated
 from acclimate.store.features import Stored
 from acclimate.store.labels import LabelRecord
 from acclimate.store.model_files import load_task, save_task
@@ -227,7 +226,7 @@ def _with_audit(summary: Summary, audit: Audit) -> Summary:
         assumptions=audit.assumptions or ASSUMPTIONS,
         **audit.estimate.stated,
     )
-    return by_verdict(summary) if summary.own_model else summary
+    return against_user_predictions(summary) if summary.own_model else summary
 
 
 def _recalibrated(summary: Summary, plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> Summary:

@@ -33,7 +33,7 @@ from acclimate.models.tasks.evaluation import evaluate_numbers
 from acclimate.models.tasks.metrics import RANKING, settled
 from acclimate.models.tasks.regression import as_regression, fewest_to_calibrate
 from acclimate.selection.delivery import FEWEST_TARGET, Delivery, Evidence, deliver
-from acclimate.store.features import LoadedRun, Sample
+from acclimate.store.features import LoadedRun
 from acclimate.store.summary import Estimate, Summary
 
 ASSUMPTIONS = (
@@ -151,13 +151,10 @@ def _with_summary(loaded: LoadedRun, **fields: object) -> LoadedRun:
 
 def _with_model(loaded: LoadedRun, new: _Corrected) -> LoadedRun:
     """Put the corrected model in the adapted one's place, and deliver it."""
-
-    def moved(part: Sample) -> Sample:
-        features = {"baseline": part.features["baseline"], "adapted": part.features[new.owner]}
-        return replace(part, features=features)
-
-    stored, summary, classes = loaded.stored, loaded.summary, new.model.classes
-    stored = replace(stored, source=moved(stored.source), target=moved(stored.target))
+    summary, classes = loaded.summary, new.model.classes
+    stored = loaded.stored.for_models(
+        lambda f: {"baseline": f["baseline"], "adapted": f[new.owner]}
+    )
     models = {"baseline": loaded.models["baseline"], "adapted": new.model}
     summary = summary.changed(
         classes=classes,

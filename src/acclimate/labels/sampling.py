@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 
 from acclimate.compute import numpy_generator
-from acclimate.data.tables import read_predictions
 from acclimate.errors import AcclimateError
 from acclimate.files import load_arrays, save_arrays
 from acclimate.labels.intervals import strata_of
@@ -21,6 +20,7 @@ from acclimate.labels.learning import other_candidates
 from acclimate.labels.scoring import Predictions, aim_of
 from acclimate.models.feature_space import Axes, Scaler, sample
 from acclimate.models.priors import balance
+from acclimate.store.baseline import stored_predictions
 from acclimate.store.features import LoadedRun, Stored, load_models
 from acclimate.store.labels import Labels
 from acclimate.store.run import Run
@@ -148,8 +148,7 @@ def _tables(run: Run, summary: Summary, labels: Labels) -> dict[str, pd.DataFram
         )
     tables = {}
     for role in get_args(Role):
-        name = role if role in summary.models else "baseline"
-        table = read_predictions(run / f"{name}_predictions.csv")
+        table = stored_predictions(run, role)
         tables[role] = table[~table["id"].isin(labels.trained)]
     if not len(tables["baseline"]):
         raise AcclimateError(f"The run in {run.folder} trained on every item of its target.")

@@ -19,7 +19,7 @@ from acclimate.modalities.prediction import can_weigh, reliance
 from acclimate.modalities.reading import modality_of, sampled_columns
 from acclimate.models.feature_space import sample
 from acclimate.models.heads import padded
-from acclimate.models.learners.base import FeatureSet
+from acclimate.models.learners.base import FeatureSet, HeldOut
 from acclimate.models.tasks.evaluation import score_table
 from acclimate.models.tasks.regression import as_regression
 from acclimate.monitoring.drift import FEWEST_ITEMS, Drift, Seen, drift, home_features, seen
@@ -192,7 +192,7 @@ def _accuracy_after_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
     if measured:
         guesses = model.on_features(home_features(loaded))
         known, labels, adapted = stored.target, guesses.argmax(1), loaded.delivered
-        held_out = verdict.HeldOut(guesses, labels)
+        held_out = HeldOut(guesses, labels)
     some = sample(np.arange(len(labels)), verdict.SAMPLE_ITEMS)
 
     def outputs(name: str) -> verdict.ModelOutputs:

@@ -27,18 +27,18 @@ from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.evaluation import score_table
 from acclimate.monitoring.examining import Examined, examine, metric_entry
 from acclimate.monitoring.harm import Judge
-from acclimate.pipeline.update import given_predictions
 from acclimate.report.headline import AUDIT_SIZE
 from acclimate.report.page import render_report
 from acclimate.selection.user_model import disagreement
-from acclimate.selection.verdict import Comparison
-from acclimate.store.features import LoadedRun, Sample, Stored, load_models
+from acclimate.store import migrate
+from acclimate.store.baseline import GivenPredictions
+from acclimate.store.features import LoadedRun, Stored, load_models
 from acclimate.store.history import Entry, History
 from acclimate.store.labels import LabelRecord, Labels
 from acclimate.store.run import Run
-from acclimate.store.summary import Summary
 from acclimate.store.target import read_like, with_ids
 
+TOLERANCE = 0.05
 MOST_ITEMS = 10_000
 """A random sample of a larger batch tells as much."""
 UNLABELLED = ("", "-1")
@@ -78,7 +78,7 @@ def monitor_batch(
     given: Input,
     name: str | None = None,
     label_file: Given | None = None,
-    tolerance: float = 0.05,
+    tolerance: float = TOLERANCE,
     user_predictions: Any = None,
 ) -> Entry:
     """Check a batch for shift and harm, add it to the run's history, and return its entry."""
@@ -88,8 +88,8 @@ def monitor_batch(
         )
     summary, batch, users = run.summary(), _Batch.read(run, given), None
     if user_predictions is not None:
-        users, _ = given_predictions(run, user_predictions, batch.items)
-    stored = _stored(run, summary)
+        users = GivenPredictions.read(run, user_predictions, batch.items).table
+    stored = Stored.of(run) or Stored.of_arrays(*migrate.features(run.folder))
     loaded = LoadedRun(load_models(run, summary), stored, summary, run.record()["recipe"])
     brought = _labels_with(run, given, batch.items, loaded.task)
     some = batch.items.select(np.sort(batch.order[:MOST_ITEMS]))
@@ -314,25 +314,3 @@ def _typed_labels(run: Run, given: Input, items: Items) -> np.ndarray | None:
         return None
     typed = pd.DataFrame({"id": range(len(frame)), "label": frame[column].to_numpy()})
     return read_sheet(typed).renamed(reading).rows["label"].to_numpy(object)
-
-
-def _stored(run: Run, summary: Summary) -> Stored:
-    """An older run has only the sample that its verdict was drawn from, without the columns."""
-    if stored := Stored.of(run):
-        return stored
-    if not (run / "evidence.safetensors").exists():
-        raise AcclimateError(
-            f"{run.folder} was saved by an earlier acclimate, without the features that a batch "
-            "is compared with. Run acclimate adapt again, or acclimate update with --source and "
-            "--target."
-        )
-    comparison = Comparison.load(run / "evidence.safetensors")
-    by_model = {name: getattr(comparison, name) for name in summary.models.values()}
-    source, target = (
-        Sample(
-            {name: getattr(outputs, side) for name, outputs in by_model.items()}, np.zeros((0, 1))
-        )
-        for side in ("source", "target")
-    )
-    labels, positions = comparison.source_labels, np.arange(len(comparison.baseline.target))
-    return Stored(source, labels, 0 * labels, comparison.held_out, target, positions)

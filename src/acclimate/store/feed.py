@@ -121,10 +121,6 @@ class Feed:
             return cls(before, after, cls.of_run(old, layout, Stored.of(old)).faults_of(after))
         return cls(before, after, old.summary().data_faults)
 
-    def __reduce__(self) -> tuple[type["Feed"], tuple[Columns, Columns, list[DataFault]]]:
-        """A pickled model is passed around, so it takes none of the user's rows along."""
-        return Feed, ({}, {}, self.faults)
-
     @property
     def left_out(self) -> list[str]:
         return [fault.column for fault in self.faults if fault.left_out]
