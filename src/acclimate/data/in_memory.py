@@ -26,9 +26,9 @@ def _is_record(value: object) -> bool:
 
 def is_one_row(value: object) -> TypeGuard[Mapping[Any, Any]]:
     """Return whether this maps names to single cells. With lists in it, it holds columns."""
-    if not (isinstance(value, Mapping) and value and _is_record(value)):
+    if not (isinstance(value, Mapping) and _is_record(value)) or hasattr(value, "toarray"):
         return False
-    return all(map(pd.api.types.is_scalar, value.values()))
+    return bool(value) and all(map(pd.api.types.is_scalar, value.values()))
 
 
 def _from_tensor(tensor: Any) -> np.ndarray:
@@ -72,6 +72,9 @@ def _mended(frame: pd.DataFrame) -> pd.DataFrame:
 
 def as_plain(content: Any, name: str = "the input") -> np.ndarray | pd.DataFrame:
     """Return data in memory as a DataFrame if its columns have names, or else as an array."""
+    if hasattr(content, "toarray"):  # SciPy's sparse matrices, of which some are mappings too.
+        check_width(content.shape[-1], name)
+        return np.asarray(content.toarray())
     if hasattr(content, "to_pandas"):
         # Through Arrow where it can be, which keeps class names and long whole numbers.
         if hasattr(content, "with_format"):  # Hugging Face's datasets.
@@ -92,9 +95,6 @@ def as_plain(content: Any, name: str = "the input") -> np.ndarray | pd.DataFrame
         raise AcclimateError(f"The columns of {name} make no table: {error}.") from error
     if isinstance(content, pd.DataFrame):
         return _mended(content)
-    if hasattr(content, "toarray"):  # SciPy's sparse matrices.
-        check_width(content.shape[-1], name)
-        return np.asarray(content.toarray())
     array = _from_tensor(content) if hasattr(content, "detach") else np.asarray(content)
     if array.dtype.names and array.ndim == 1:
         return pd.DataFrame(array)

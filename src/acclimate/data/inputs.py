@@ -25,7 +25,7 @@ from acclimate.data.in_memory import as_plain
 from acclimate.data.items import FILES, GROUP, Items, Margins, set_aside
 from acclimate.data.labels import class_name as class_name
 from acclimate.data.labels import class_names as class_names
-from acclimate.data.labels import joined, keys_of
+from acclimate.data.labels import joined_by_index, keys_of
 from acclimate.data.options import Reading
 from acclimate.data.splitters import group_names
 from acclimate.data.tables import find_column, is_among, listing
@@ -276,7 +276,7 @@ def _open_dataframe(
         tables.check_distinct(given, name)
         frame = tables.with_index_columns(given, reading.named_columns)
         if labelled:
-            labels = joined(labels, keys_of(frame, labels, reading), reading, name)
+            labels = joined_by_index(labels, keys_of(frame, labels, reading), reading, name)
     opened = _open_frame(frame, name, Path(), labelled, reading, labels)
     return replace(opened, margins=replace(opened.margins, index=index))
 
@@ -287,10 +287,10 @@ def _open_array(array: np.ndarray, given: Any, labels: Any, reading: Reading) ->
     if array.dtype == object and array.ndim == 1 and folders.name_files(array, Path()):
         files = [Path(file).as_posix() for file in array]
         index = pd.RangeIndex(len(files)) if margins.index is None else margins.index
-        labels = joined(labels, [index, pd.Index(files)], reading, "the list")
+        labels = joined_by_index(labels, [index, pd.Index(files)], reading, "the list")
         return Manifest("the list", labels, Path(), files, files, margins=margins)
     if margins.index is not None:
-        labels = joined(labels, [margins.index], reading, "the Series")
+        labels = joined_by_index(labels, [margins.index], reading, "the Series")
     from_torch = hasattr(given[0] if isinstance(given, list) and given else given, "detach")
     opened = Array("the array", labels, None, array.shape, array.dtype, lambda: array, from_torch)
     return replace(opened, margins=margins)

@@ -31,7 +31,8 @@ _WITH_MARK = {
     ".": r"^(?:\d*|[1-9]\d{0,2}(?:[,' ]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.\d*)?$",
     ",": r"^(?:\d*|[1-9]\d{0,2}(?:[.' ]\d{3})+)(?:,\d+)?$",
 }
-_SAMPLE = 200
+FEW_ROWS = 200
+"""The fewest rows that still show what a column holds, and how it is written."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def _shown_mark(fits_point: np.ndarray, fits_comma: np.ndarray) -> str:
 
 def decimal_mark_of(frame: pd.DataFrame) -> str:
     """Return the mark that most of a table's unambiguous numbers use, or "" if there are none."""
-    sample = frame.iloc[:_SAMPLE, :_SAMPLE]
+    sample = frame.iloc[:FEW_ROWS, :FEW_ROWS]
     columns = [as_arrow(cells) for _, cells in sample.items() if is_text(cells)]
     if not columns:
         return ""
@@ -105,7 +106,7 @@ def _bare_numbers(text: pa.Array, mark: str) -> Numbers | None:
             return None
         text = pc.replace_substring(text, ",", ".")
     try:
-        _floats(text[:_SAMPLE])  # Arrow reads to the end before it reports a failure.
+        _floats(text[:FEW_ROWS])  # Arrow reads to the end before it reports a failure.
         return Numbers(_floats(text), np.zeros(len(text), bool), decimal_mark=mark)
     except pa.ArrowInvalid:
         return None

@@ -220,8 +220,7 @@ def _read_delimited(path: Path, name: str, reading: Reading, part_cells: float) 
         invalid_row_handler=lambda row: "error" if row.text.strip(" " + DELIMITERS) else "skip",
         **_quoting(open_text, delimiter, name),
     )
-    with arrow_csv.open_csv(path, blocks, parsing) as head:
-        names, blank_at_end = head.schema.names, 0
+    names, blank_at_end = arrow_csv.open_csv(path, blocks, parsing).schema.names, 0
     if len(names) == 1 and not is_double_spaced:  # A blank line is then an empty cell.
         with open_text() as text:
             blocks.skip_rows = len(list(takewhile(str.isspace, text)))
@@ -305,8 +304,8 @@ def exact_frame(data: Any, columns: list[str] | None = None) -> pd.DataFrame:
     pandas turns whole numbers into floats if there is a gap among them, which merges long ids.
     """
     frame = pd.DataFrame(data, columns=columns)
-    largest = frame.select_dtypes("floating").abs().max()
-    if len(rounded := largest.index[largest >= EXACT_IN_FLOAT64]):
+    floats = (name for name, dtype in frame.dtypes.items() if dtype == np.float64)
+    if rounded := [name for name in floats if (abs(frame[name].values) >= EXACT_IN_FLOAT64).any()]:
         frame[rounded] = pd.DataFrame(data, columns=columns, dtype=object)[rounded]
     return frame
 

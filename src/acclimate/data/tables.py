@@ -246,7 +246,6 @@ def read_large(path: Path, reading: Reading) -> pd.DataFrame:
 
 # Writing
 
-ROWS_WRITTEN_AT_ONCE = 100_000
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?!\d*\.?\d*$))")
 """With any apostrophes of its own, which must be told from the one that is added."""
 
@@ -289,8 +288,9 @@ def write_csv(path: Path, frames: pd.DataFrame | Iterable[pd.DataFrame]) -> None
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         for number, frame in enumerate([frames] if isinstance(frames, pd.DataFrame) else frames):
-            for start in range(0, max(1, len(frame)), ROWS_WRITTEN_AT_ONCE):
-                rows = _as_text(frame.iloc[start : start + ROWS_WRITTEN_AT_ONCE])
+            step = 1 + table_files.CELLS_AT_ONCE // (8 * frame.shape[1])  # Text takes more room.
+            for start in range(0, max(1, len(frame)), step):
+                rows = _as_text(frame.iloc[start : start + step])
                 rows.to_csv(file, header=not (number or start), index=False)
 
 

@@ -18,7 +18,7 @@ import pandas as pd
 from acclimate.console import warn
 from acclimate.data.items import Items
 from acclimate.data.label_files import OTHER, matched, read_sheet, same_class
-from acclimate.data.labels import class_name, class_names, joined
+from acclimate.data.labels import class_name, class_names, joined_by_index
 from acclimate.data.numbers import read_numbers
 from acclimate.data.options import Reading
 from acclimate.data.tables import ALL_LISTED, listing, read_table
@@ -90,7 +90,7 @@ def _as_table(
     """Put labels or probabilities, which have an index or the target's order, beside its ids."""
     index = pd.RangeIndex(len(target)) if target.margins.index is None else target.margins.index
     ids = pd.Index(target.ids, name=getattr(target.margins.ids, "name", None))
-    given = joined(given, [index, ids], reading, target.name)
+    given = joined_by_index(given, [index, ids], reading, target.name)
     array, classes = np.asarray(given), [one for one in classes if one != OTHER]
     are_floats = bool(classes) and array.dtype.kind == "f"
     is_one_of_two = are_floats and array.ndim == 1 and len(classes) == 2

@@ -21,7 +21,8 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import Array, Container, Folder, Input, Manifest, Table
 from acclimate.data.items import Items
 from acclimate.data.label_files import labelled_by, sheet_if_any
-from acclimate.data.labels import joined
+from acclimate.data.labels import joined_by_index
+from acclimate.data.numbers import FEW_ROWS
 from acclimate.data.options import DEFAULT_READING, Reading
 from acclimate.data.splitters import GROUP_FOLDS, as_strata, grouped, with_groups
 from acclimate.data.table_files import CELLS_AT_ONCE
@@ -276,7 +277,7 @@ def _with_given_groups(inputs: Sequence[Items], groups: Any, reading: Reading) -
     indexes = [items.margins.index for items in inputs if items.margins.index is not None]
     if len(indexes) == len(inputs):
         index = indexes[0].append(indexes[1:])
-        groups = joined(groups, [index], DEFAULT_READING, inputs[0].name, "groups")
+        groups = joined_by_index(groups, [index], DEFAULT_READING, inputs[0].name, "groups")
     return with_groups(inputs, groups)
 
 
@@ -346,12 +347,10 @@ def _in_spans(items: Items, by_class: bool) -> Items:
 
 # A sample of an input's columns as they came, to describe it and to compare others with
 
-FEWEST_ROWS = 200
-
 
 def sampled_positions(count: int, layout: InputFormat, most: int = ROWS_SAMPLED) -> np.ndarray:
     """Choose at most `most` of `count` items, and fewer of a wide table."""
-    most = min(most, max(CELLS_AT_ONCE // max(1, len(layout.groups)), FEWEST_ROWS))
+    most = min(most, max(CELLS_AT_ONCE // max(1, len(layout.groups)), FEW_ROWS))
     return np.sort(np.random.default_rng(0).permutation(count)[:most])
 
 

@@ -178,7 +178,8 @@ def test_tables_in_parts_archives_and_other_libraries(tmp_path):
     frame[2:].to_csv("parts/part-10.csv", index=False)
     for name in ("a.csv.zip", "a.csv.gz"):
         frame.to_csv(name, index=False)
-    pairs = [(given, LABELS) for given in (sparse.csr_array(rows), torch.tensor(rows).bfloat16())]
+    matrices = sparse.csr_array(rows), sparse.dok_array(rows), torch.tensor(rows).bfloat16()
+    pairs = [(given, LABELS) for given in matrices]
     files = ["keyed", "parts", "a.csv.zip", "a.csv.gz"]
     for given in (*files, *pairs, pa.table(frame), frame.to_dict("list"), frame.to_dict("records")):
         items = read(given, labelled=True)
