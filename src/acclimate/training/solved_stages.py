@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat
 
 from acclimate.adapters.contrastive import ContrastiveSelfTraining, findings
+from acclimate.adapters.registry import adapters_for
 from acclimate.adapters.self_training import LANDMARKS, NEIGHBOURS, ROUNDS, SelfTrainingEnsemble
 from acclimate.compute import release_memory
 from acclimate.console import say
@@ -21,7 +22,7 @@ from acclimate.models.learners.source_only import fit_source_only
 from acclimate.models.priors import balance
 from acclimate.models.view_embedding import embed_views
 from acclimate.selection.delivery import best_candidate
-from acclimate.selection.registry import assess, selector_of
+from acclimate.selection.validation import assess
 from acclimate.training.stage import SOLVER_TARGET_SAMPLE, PseudoLabels, Stage, State
 
 if TYPE_CHECKING:
@@ -81,8 +82,7 @@ class PropagateConfig(Stage):
                 data = replace(data, views=views)
             fit = replace(fit, data=data) if fit else fit_source_only(data)
             stated = {"contrastive": ContrastiveSelfTraining(ensemble), "ensemble": ensemble}
-            usual = selector_of(data.task).adapters
-            adapters = {name: stated.get(name, adapter) for name, adapter in usual.items()}
+            adapters = {key: stated.get(key, one) for key, one in adapters_for(data.task).items()}
             state = replace(state, candidates=assess(fit, adapters, runner.groups))
             data, best = fit.data, best_candidate(state.candidates).adapter
             assert best

@@ -22,6 +22,7 @@ from acclimate.data.domains import Domains
 from acclimate.data.items import Pool, blocks
 from acclimate.errors import CollapseError
 from acclimate.models.formats import InputFormat, View, Views
+from acclimate.models.learners.base import HeldOut
 from acclimate.models.learners.linear import labelled_features
 from acclimate.models.model import Model
 from acclimate.models.networks.embedder import NetworkEncoder, as_model, as_network
@@ -29,7 +30,7 @@ from acclimate.models.networks.hardware import EAGER, mixed_precision, seeded
 from acclimate.models.networks.network import Network
 from acclimate.models.view_embedding import viewed
 from acclimate.selection.delivery import best_candidate, failure
-from acclimate.selection.verdict import Comparison, HeldOut, ModelOutputs, judge
+from acclimate.selection.verdict import Comparison, ModelOutputs, judge
 from acclimate.training.methods.fixmatch import FixMatch
 from acclimate.training.methods.simclr import SimCLR
 from acclimate.training.recipe import Runner
