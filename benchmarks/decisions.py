@@ -17,9 +17,8 @@ from acclimate.data.label_files import OTHER
 from acclimate.data.tables import read_predictions
 from acclimate.labels.sampling import Plan, plan_of, random_order
 from acclimate.modalities.reading import read
-from acclimate.models.tasks import thresholds as triage
-from acclimate.models.tasks.decision import settled
-from acclimate.models.tasks.metrics import Decision
+from acclimate.models.tasks import thresholds
+from acclimate.models.tasks.metrics import Decision, settled
 from acclimate.store.labels import LabelRecord
 from acclimate.store.run import Run
 
@@ -172,14 +171,14 @@ def triage_trials(run, size, max_error):
     """Whether each audit's bound held, and the share accepted. Size 0 is the estimate."""
     confidence, parts = run.delivered["confidence"].to_numpy(), run.plan.strata
     wrong = (run.delivered["label"] != run.truth).to_numpy()
-    chances = triage.error_chances(confidence, run.summary["estimated_accuracy"])
+    chances = thresholds.error_chances(confidence, run.summary["estimated_accuracy"])
     for seed in range(TRIAGE_AUDITS if size else 1):
         if size:
             drawn = random_order(run.plan.weights, parts, np.random.default_rng(seed))[:size]
-            sample = triage.Sample(parts, drawn, wrong[drawn])
-            threshold = triage.bounded_threshold(confidence, chances, sample, max_error)
+            sample = thresholds.Sample(parts, drawn, wrong[drawn])
+            threshold = thresholds.bounded_threshold(confidence, chances, sample, max_error)
         else:
-            threshold = triage.estimated_threshold(confidence, chances, max_error)
+            threshold = thresholds.estimated_threshold(confidence, chances, max_error)
         accepted = confidence >= (np.inf if threshold is None else threshold)
         yield wrong[accepted].sum() <= max_error * accepted.sum(), accepted.mean()
 
@@ -198,7 +197,7 @@ def most_acceptable(run, max_error):
     """With every label known."""
     confidence = run.delivered["confidence"].to_numpy()
     wrong = (run.delivered["label"] != run.truth).to_numpy()
-    threshold = triage.estimated_threshold(confidence, wrong, max_error)
+    threshold = thresholds.estimated_threshold(confidence, wrong, max_error)
     return 0 if threshold is None else np.mean(confidence >= threshold)
 
 

@@ -16,7 +16,7 @@ from acclimate.models.learners.source_only import fit_source_only
 from acclimate.models.networks.network import as_head, as_module
 from acclimate.models.tasks.classification import Classification
 from acclimate.selection.delivery import failure
-from acclimate.selection.registry import assess
+from acclimate.selection.validation import assess
 
 TARGET, TRUTH = blobs([60, 50, 40, 30], shift=1, seed=1)
 

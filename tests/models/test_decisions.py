@@ -11,11 +11,11 @@ from scipy.special import expit, softmax
 from sklearn import metrics as oracle
 
 import acclimate
-from acclimate.labels.intervals import ANY_TIME, Predictions, metric_intervals, parts_for
-from acclimate.labels.sampling import random_order
-from acclimate.models.tasks import thresholds as triage
-from acclimate.models.tasks.decision import settled
-from acclimate.models.tasks.metrics import Decision, weighted_scores
+from acclimate.labels.intervals import ANY_TIME
+from acclimate.labels.sampling import random_order, strata_for_metric
+from acclimate.labels.scoring import Predictions, metric_intervals
+from acclimate.models.tasks import thresholds
+from acclimate.models.tasks.metrics import Decision, settled, weighted_scores
 from acclimate.selection.verdict import Comparison, HeldOut, ModelOutputs, judge
 
 
@@ -113,7 +113,7 @@ def test_the_audit_seeks_out_a_rare_class_and_its_intervals_cover():
     models = dict.fromkeys(
         ("baseline", "adapted"), Predictions(probabilities, rule.choose(probabilities))
     )
-    parts = parts_for(np.zeros(2000, bool), probabilities, 1)
+    parts = strata_for_metric(np.zeros(2000, bool), probabilities, 1)
     real, covered, found = oracle.roc_auc_score(truth, probabilities[:, 1]), 0, []
     for seed in range(15):
         positions = draw(parts, 100, np.random.default_rng(seed))
@@ -210,13 +210,15 @@ def test_the_triage_bound_holds_though_the_model_is_too_sure():
     confidence = 1 - generator.random(3000) ** 3 / 10
     wrong = generator.random(3000) < 4 * (1 - confidence)
     parts, chances = (confidence < 0.95).astype(int), 1 - confidence
-    guess = triage.estimated_threshold(confidence, chances, 0.05)
+    guess = thresholds.estimated_threshold(confidence, chances, 0.05)
     assert wrong[confidence >= guess].mean() > 0.08
     held, shares = 0, []
     for _ in range(60):
         positions = draw(parts, 600, generator)
-        sample = triage.Sample(parts, positions, wrong[positions])
-        accepted = confidence >= (triage.bounded_threshold(confidence, chances, sample, 0.05) or 2)
+        sample = thresholds.Sample(parts, positions, wrong[positions])
+        accepted = confidence >= (
+            thresholds.bounded_threshold(confidence, chances, sample, 0.05) or 2
+        )
         held += wrong[accepted].sum() <= 0.05 * accepted.sum()
         shares.append(accepted.mean())
     assert held >= 54

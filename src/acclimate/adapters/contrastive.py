@@ -28,7 +28,6 @@ MOST_LOSS = 0.1
 """Of accuracy on the source, that a family may cost if it closes most of the domains' gap."""
 SPARE_COMPONENTS = 2
 """The map picks its components from this many times as many principal ones."""
-STRONG_VIEW_ROUNDS = 5
 
 
 # The contrastive map.
@@ -146,7 +145,7 @@ def _weak_teaches_strong(head: CentredLogistic, moves: np.ndarray, seed: int) ->
     generator = numpy_generator(seed, "strong views")
     # What a family does to every item alike would only put the target off its centre.
     moves = moves - moves.mean(0)
-    for share in np.linspace(self_training.FIRST_SHARE, 1, STRONG_VIEW_ROUNDS):
+    for share in np.linspace(self_training.FIRST_SHARE, 1, self_training.FEW_ROUNDS):
         probabilities = head.on_target()
         sure = np.flatnonzero(self_training.confident_weights(probabilities, share))
         strong = head.space.target[sure] + generator.choice(moves, len(sure))

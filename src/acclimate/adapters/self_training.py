@@ -19,7 +19,7 @@ from acclimate.adapters.base import Adapter, Diagnosis, embedding_obstacle, stru
 from acclimate.adapters.scaling import DomainScaling
 from acclimate.compute import numpy_generator, thread_pools
 from acclimate.data.domains import FROM_TARGET
-from acclimate.models import feature_space as geometry
+from acclimate.models import feature_space
 from acclimate.models.feature_space import COMPONENTS, class_means, plane_height, whitening
 from acclimate.models.feature_space import NEIGHBOURS as NEIGHBOURS
 from acclimate.models.heads import Head, KernelHead, Mixture, kernel_basis, on_sphere, signed_root
@@ -178,7 +178,7 @@ def _self_train(
     """Return the member's (target items, classes) probabilities."""
     classes, known = len(priors), space.from_target
     codes = np.eye(classes, dtype=np.float32) - 1 / classes
-    height, length = plane_height(space.labelled), geometry.typical_length(space.labelled)
+    height, length = plane_height(space.labelled), feature_space.typical_length(space.labelled)
 
     def place(rows: np.ndarray) -> np.ndarray:
         if member.on_sphere:
@@ -208,7 +208,7 @@ def _self_train(
         scores = (solved @ cross - leverage * guesses) / (1 - leverage)
         probabilities = softmax(scores / (TEMPERATURE * scores.std() + 1e-12), 1)
         probabilities = balance(probabilities, priors, member.balancing)
-        probabilities = geometry.propagated(graph, probabilities, *SMOOTHING)
+        probabilities = feature_space.propagated(graph, probabilities, *SMOOTHING)
 
         share = FIRST_SHARE + (1 - FIRST_SHARE) * min(1, done / max(1, rounds - 1))
         weights = (1 - SOURCE_WEIGHT) * confident_weights(probabilities, share)
@@ -220,7 +220,7 @@ def _self_train(
 
 # The ensemble, and the head that learns its labels.
 
-ROUNDS, PREVIEW_ROUNDS = 8, 5
+ROUNDS, FEW_ROUNDS = 8, 5
 LANDMARKS = 1000
 USUAL_WHITENING = 0.5
 RIDGES = {0: (0.004,), USUAL_WHITENING: (0.003, 0.008), 1: (0.008,)}
@@ -268,7 +268,9 @@ class SelfTrainingEnsemble(Adapter):
         for strength, penalties in ridges.items():
             white = space.whitened(strength)
             points = on_sphere(white.target, plane_height(white.target))
-            graph = graphs[strength] = geometry.neighbour_graph(points, self.neighbours, classes)
+            graph = graphs[strength] = feature_space.neighbour_graph(
+                points, self.neighbours, classes
+            )
             settings = product(penalties, (True, False), enumerate(assumptions))
             for ridge, is_on_sphere, (place, assumption) in settings:
                 member = Member(ridge, is_on_sphere, *assumption)
@@ -279,7 +281,9 @@ class SelfTrainingEnsemble(Adapter):
                 picks[place].append(probabilities.argmax(1))
 
         # The wrong assumption splits real clusters to fill its classes, and cuts more of the graph.
-        fits = [geometry.coherence(graphs[USUAL_WHITENING], total.argmax(1)) for total in totals]
+        fits = [
+            feature_space.coherence(graphs[USUAL_WHITENING], total.argmax(1)) for total in totals
+        ]
         merits = np.log(list(assumptions.values())) + np.array(fits) / COHERENCE_SCALE
         # Merging classes cuts few edges too, which is how an uncentred start fails under drift.
         merits[[not centred for _, centred in assumptions]] -= max(0, space.drift() - LARGE_DRIFT)
@@ -300,7 +304,9 @@ class SelfTrainingEnsemble(Adapter):
         points = on_sphere(rows, height).astype(np.float32)
         landmarks = points[numpy_generator(seed, "landmarks").permutation(count)[: self.landmarks]]
         if len(landmarks) > 1:  # A landmark's influence fades over the distance to its neighbours.
-            reach = float(np.median(geometry.nearest_in(landmarks, None, NEIGHBOURS)[1][:, -1]))
+            reach = float(
+                np.median(feature_space.nearest_in(landmarks, None, NEIGHBOURS)[1][:, -1])
+            )
             sharpness = 1 / max(reach**2 / 2, 0.01)
 
         wanted = np.concatenate([probabilities, np.eye(classes)[space.labels]]) - 1 / classes
@@ -318,7 +324,7 @@ class SelfTrainingEnsemble(Adapter):
     def label(self, data: FeatureSet, quick: bool = False) -> tuple[Space, Vote]:
         """Label the target. If `quick`, with fewer source items, members and rounds."""
         space = Space.of(data, self.components, quick)
-        settings = replace(self, rounds=min(self.rounds, PREVIEW_ROUNDS)) if quick else self
+        settings = replace(self, rounds=min(self.rounds, FEW_ROUNDS)) if quick else self
         return space, settings.vote(data, space, quick)
 
     def alone(self, data: FeatureSet) -> Head:

@@ -11,8 +11,10 @@ from scipy import sparse
 
 from acclimate.models.heads import compressed
 
-SAMPLE = 4000
-"""Enough items to measure a domain's means, spreads and axes."""
+SAMPLE, SMALL_SAMPLE = 4000, 1000
+"""Enough items to measure a domain by. The smaller is for work that grows faster than they do."""
+FEWEST = 10
+"""Fewer items say nothing of their domain."""
 TAIL = 0.005
 """The share of a column's values at each end that does not count towards its spread."""
 FURTHEST = 5
@@ -180,8 +182,6 @@ def coherence(graph: sparse.csr_array, labels: np.ndarray) -> float:
 
 # How far the target lies from the source, judged by their features alone.
 
-SHIFT_SAMPLE, FEWEST = 1000, 10
-"""The most items of each domain that are compared, and the fewest that say anything of one."""
 USUAL = 0.9
 """An item is outside the source if it lies further from it than this share of its own items do."""
 SIGNIFICANT = 3
@@ -215,7 +215,7 @@ def measure_shift(source: np.ndarray, target: np.ndarray, measured: np.ndarray) 
         return Shift()
     generator = np.random.default_rng(0)
     source, target = (
-        one[generator.permutation(len(one))[:SHIFT_SAMPLE]] for one in (source, target)
+        one[generator.permutation(len(one))[:SMALL_SAMPLE]] for one in (source, target)
     )
     rows, count = np.concatenate([source, target]).astype(np.float64), len(source)
     spread = rows[:count].std(0)

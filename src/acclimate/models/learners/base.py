@@ -9,8 +9,8 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
-from acclimate.data.domains import FROM_TARGET, stratified_sample
-from acclimate.data.splitters import BY_ROW, FOLDS, Splitter, as_strata
+from acclimate.data.domains import FROM_TARGET
+from acclimate.data.splitters import BY_ROW, FOLDS, Splitter, as_strata, stratified_sample
 from acclimate.models.feature_space import Shift, measure_shift
 from acclimate.models.formats import Columns
 from acclimate.models.heads import LEAST_PROBABILITY, Head, Mixture

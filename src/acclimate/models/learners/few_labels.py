@@ -20,6 +20,7 @@ from scipy import linalg, optimize
 from acclimate.models import heads
 from acclimate.models.feature_space import (
     INDICATOR_SPREAD,
+    SMALL_SAMPLE,
     Axes,
     Scaler,
     class_means,
@@ -31,7 +32,6 @@ from acclimate.models.heads import KERNELS, Blend, GaussianProcessHead, Head, Re
 
 MOST_LABELS = 2000
 """The cost grows with the cube of their number."""
-REGRESSION_MOST_LABELS = MOST_LABELS
 
 
 # Classes.
@@ -199,7 +199,8 @@ def teach(
 
 # Numbers.
 
-MOST_FOR_SIZES, SAMPLE = 200, 1000
+MOST_FOR_SIZES = 200
+"""The kernels' sizes are fitted on this many of the labels."""
 BIAS, SLOPE, REBALANCE = 0.4, 0.2, 0.3
 """The likely sizes of the first corrections, in deviations of the label."""
 FEATURES, NOISE = 0.3, 0.7
@@ -271,7 +272,7 @@ def fit_correction(
 ) -> Correction:
     """Correct `head` by `features` that are labelled with `scores`, and come in random order."""
     features, scores = features[:MOST_LABELS], scores[:MOST_LABELS]
-    target = sample(target, SAMPLE)
+    target = sample(target, SMALL_SAMPLE)
     prior, parts = _terms(head)
     votes = np.hstack([part.all_scores(features) for part in parts], dtype=np.float64)
     usual = np.array([part.all_scores(target).mean(dtype=np.float64) for part in parts])

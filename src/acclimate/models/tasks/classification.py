@@ -112,9 +112,3 @@ class Classification(Task):
 def as_classification(task: Task) -> Classification:
     assert isinstance(task, Classification)
     return task
-
-
-def findings(*arguments: Any) -> dict[str, Any]:
-    from acclimate.models.tasks import evaluation
-
-    return evaluation.findings(*arguments)

@@ -10,7 +10,7 @@ from typing import Literal, cast
 
 import numpy as np
 
-from acclimate.data.inputs import class_name
+from acclimate.data.labels import class_name
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 from acclimate.settings import Settings

@@ -138,14 +138,6 @@ TITLES: dict[Metric, str] = {
 }
 
 
-def checked_metric(name: str) -> Metric:
-    if (spelling := str(name).lower()) not in TITLES:
-        raise AcclimateError(
-            f"The labels are numbers, so --metric takes {', '.join(TITLES)}, not {name!r}."
-        )
-    return spelling
-
-
 def losses(metric: Metric, errors: np.ndarray) -> np.ndarray:
     """Return each item's part in the metric: its absolute error, or its squared one."""
     return np.abs(errors) if metric == "mae" else np.square(errors)
@@ -279,7 +271,10 @@ class Regression(Task):
     ) -> Self:
         if positive is not None:
             raise AcclimateError("--positive names a class, and the labels are numbers.")
-        chosen = checked_metric(metric or self.metric)
+        if (chosen := str(metric or self.metric).lower()) not in TITLES:
+            raise AcclimateError(
+                f"The labels are numbers, so --metric takes {', '.join(TITLES)}, not {metric!r}."
+            )
         return replace(self, metric=chosen, level=level or self.level)
 
     def numbers(self, scores: Array) -> Array:
@@ -343,9 +338,3 @@ class Regression(Task):
 def as_regression(task: Task) -> Regression:
     assert isinstance(task, Regression)
     return task
-
-
-def quartiles(values: Any) -> dict[str, float]:
-    from acclimate.models.tasks import evaluation
-
-    return evaluation.quartiles(values)

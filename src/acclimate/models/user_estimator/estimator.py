@@ -146,7 +146,15 @@ class OwnEstimator:
 
     def adopt(self, task: Task) -> Task:
         """Return the task that adds nothing to the estimator's answers but its own threshold."""
-        return adopted(task, self.threshold)
+        if not isinstance(task, Classification):
+            return replace(as_regression(task), is_signed=True)
+        if self.threshold is None:
+            return task
+        chosen, value = self.threshold
+        rule = {"positive": chosen, "threshold": value}
+        if task.decision.positive not in (None, chosen):
+            rule = {"threshold": 1 - value}
+        return replace(task, decision=task.decision.model_copy(update=rule))
 
     def _places(self, labels: Any) -> np.ndarray:
         """Return the position among the task's classes of each of the estimator's labels."""
@@ -189,18 +197,6 @@ class OwnEstimator:
         if len(scores) != len(items) or not np.isfinite(scores).all():
             raise AcclimateError(f"Your estimator does not answer for every row of {items.name}.")
         return scores
-
-
-def adopted(task: Task, threshold: tuple[int, float] | None) -> Task:
-    if not isinstance(task, Classification):
-        return replace(as_regression(task), is_signed=True)
-    if threshold is None:
-        return task
-    chosen, value = threshold
-    rule = {"positive": chosen, "threshold": value}
-    if task.decision.positive not in (None, chosen):
-        rule = {"threshold": 1 - value}
-    return replace(task, decision=task.decision.model_copy(update=rule))
 
 
 class WithOwnScores(Encoder):

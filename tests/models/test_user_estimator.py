@@ -192,9 +192,9 @@ def halved(X):
 
 
 def test_the_users_own_code_is_kept_only_on_their_word(monkeypatch):
-    with pytest.raises(AcclimateError, match=f"halved.*{TRUST}=test_own_estimator"):
+    with pytest.raises(AcclimateError, match=f"halved.*{TRUST}=test_user_estimator"):
         dumped(FunctionTransformer(halved))
-    monkeypatch.setenv(TRUST, "test_own_estimator")
+    monkeypatch.setenv(TRUST, "test_user_estimator")
     assert loaded(dumped(FunctionTransformer(halved)), "it", "").transform(np.ones(1)) == 0.5
     with pytest.raises(AcclimateError, match=r"skops cannot hold.*--baseline-predictions"):
         dumped(FunctionTransformer(lambda X: X))

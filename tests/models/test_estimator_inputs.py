@@ -19,8 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
 from acclimate.data.options import Reading
-from acclimate.deploy.requests import items_of, one_row
-from acclimate.deploy.serve.protocol import CSV, JSON, Body
+from acclimate.deploy.requests import CSV, JSON, Body, items_of, one_row
 from acclimate.modalities.reading import read, read_dataset, reader_of
 from acclimate.models.user_estimator.columns import likely_forms
 from acclimate.models.user_estimator.estimator import Usage
