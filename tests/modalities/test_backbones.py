@@ -11,8 +11,11 @@ from samples import shape_images
 
 import acclimate
 from acclimate.modalities.images import backbones
+from acclimate.modalities.images.formats import ImageFormat
 from acclimate.models.networks.embedder import Embedder
 from acclimate.training.loop import share_batch_norm
+
+ENCODERS, LAYOUT = backbones.ImageEncoders(), ImageFormat(size=32, channels=3)
 
 pytestmark = pytest.mark.slow
 
@@ -96,7 +99,7 @@ def test_a_fixed_size_transformer_takes_multi_crop_views(folders):
 def test_a_saved_architecture_cannot_make_a_library_load_other_files(tmp_path):
     def built(name, **options):
         architecture = backbones.Architecture(library="timm", name=name, options=options)
-        return backbones.build(architecture, (32, 32, 3))
+        return ENCODERS.build(architecture, LAYOUT)
 
     assert built("test_resnet", checkpoint_path=str(tmp_path / "absent.pth")).num_classes == 0
     with pytest.raises(acclimate.AcclimateError, match="Unknown backbone"):
@@ -133,9 +136,9 @@ def test_transformers_families_give_their_own_trained_features(family, tmp_path)
     original.save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text("{}")
     described = backbones.describe(str(tmp_path)).architecture
-    loaded = backbones.load_pretrained(str(tmp_path), described, (32, 32, 3))
+    loaded = ENCODERS.load(str(tmp_path), described, LAYOUT)
     saved = backbones.Architecture.model_validate_json(loaded.architecture.model_dump_json())
-    rebuilt, images = backbones.build(saved, (32, 32, 3)).eval(), torch.rand(2, 3, 32, 32)
+    rebuilt, images = ENCODERS.build(saved, LAYOUT).eval(), torch.rand(2, 3, 32, 32)
     rebuilt.load_state_dict(loaded.encoder.state_dict())
     torch.testing.assert_close(rebuilt(images), features(original, images))
     for side in (16, 48):
@@ -145,7 +148,7 @@ def test_transformers_families_give_their_own_trained_features(family, tmp_path)
 def test_a_vit_saved_with_its_pooler_keeps_it():
     options = VISION | {"model_type": "vit"}
     saved = backbones.Architecture(library="transformers", name="vit", options=options)
-    assert "network.pooler.dense.weight" in backbones.build(saved, (32, 32, 3)).state_dict()
+    assert "network.pooler.dense.weight" in ENCODERS.build(saved, LAYOUT).state_dict()
 
 
 def test_sharing_batch_norm_keeps_fused_activations():

@@ -14,14 +14,17 @@ from text_samples import OPINIONS, reviews, write_encoder
 from tokenizers import Tokenizer
 
 import acclimate
-from acclimate.data.class_descriptions import class_texts, read_descriptions
+from acclimate.data.labels import class_texts, read_descriptions
 from acclimate.data.options import DEFAULT_READING
 from acclimate.errors import AcclimateError
-from acclimate.modalities.images import backbones, image_text
+from acclimate.modalities.images import backbones
 from acclimate.modalities.images import modality as defaults
+from acclimate.modalities.images.formats import ImageFormat
 from acclimate.models.learners.linear import labelled_features
 from acclimate.models.learners.source_only import fit_source_only
 from acclimate.selection.encoders import best_encoder
+
+ENCODERS, LAYOUT = backbones.ImageEncoders(), ImageFormat(size=32, channels=3)
 
 CLASSES, WIDTH = 4, 24
 MEANINGS = np.eye(CLASSES, WIDTH)
@@ -122,7 +125,7 @@ def write_image_text(folder, family="Siglip"):
 @pytest.mark.parametrize("family", ["Siglip", "CLIP"])
 @torch.no_grad()
 def test_texts_are_ranked_for_an_image_as_by_the_library(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(image_text, "PROMPTS", ("{}",))
+    monkeypatch.setattr(backbones, "PROMPTS", ("{}",))
     network, texts = write_image_text(tmp_path, family), ["a book", "the dull knife", "oven"]
     tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     tokenizer.enable_padding(length=12)
@@ -130,8 +133,8 @@ def test_texts_are_ranked_for_an_image_as_by_the_library(family, tmp_path, monke
     image = torch.randn(1, 3, 32, 32)
     (expected,) = network(input_ids=ids, pixel_values=image).logits_per_image
     described = backbones.describe(str(tmp_path)).architecture
-    (features,) = backbones.load_pretrained(str(tmp_path), described, (32, 32, 3)).encoder(image)
-    scores = image_text.embed_texts(described, texts) @ features.numpy()
+    (features,) = ENCODERS.load(str(tmp_path), described, LAYOUT).encoder(image)
+    scores = backbones.embed_prompts(described, texts) @ features.numpy()
     assert np.corrcoef(scores, expected)[0, 1] > 0.999
 
 

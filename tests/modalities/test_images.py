@@ -11,9 +11,10 @@ from PIL import Image
 from samples import TINY, flags, shape_images, write_folder
 
 from acclimate import AcclimateError
+from acclimate.modalities.files import Unreadable
 from acclimate.modalities.images import formats as pixels
 from acclimate.modalities.images.formats import ImageFormat, load_pixels
-from acclimate.modalities.images.reader import UnreadableImage, conform, decode
+from acclimate.modalities.images.reader import conform, decode
 from acclimate.modalities.reading import read
 
 RAMP = np.tile(np.linspace(0, 255, 48).round().astype(np.uint8), (32, 1))
@@ -80,7 +81,7 @@ def test_an_oversized_image_is_refused_from_its_header(tmp_path):
         + buffer.getvalue()[33:]
     )
     (tmp_path / "a.png").write_bytes(content)
-    with pytest.raises(UnreadableImage, match="over the limit"):
+    with pytest.raises(Unreadable, match="over the limit"):
         decode(tmp_path / "a.png")
 
 
@@ -153,7 +154,10 @@ def test_memory_cache_and_streaming_give_the_same_pixels(tmp_path, monkeypatch, 
     assert not file.exists()
     monkeypatch.setenv("ACCLIMATE_CACHE_GB", "0")
     streamed, _ = load_pixels(items, layout)
-    assert isinstance(streamed, pixels.StreamedImages) and np.array_equal(streamed[index], expected)
+    assert np.array_equal(streamed[index], expected)
+    items.content[7].write_bytes(b"")  # Nothing was kept, so the file is read again.
+    with pytest.raises(AcclimateError, match="changed during the run"):
+        streamed[index]
 
 
 class Trap:

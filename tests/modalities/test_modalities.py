@@ -17,8 +17,7 @@ from kinds import KINDS
 
 import acclimate
 from acclimate.data.tables import read_predictions
-from acclimate.deploy.requests import Endpoint
-from acclimate.deploy.serve.protocol import CSV, JSON, Body
+from acclimate.deploy.requests import CSV, JSON, Body
 from acclimate.modalities.reading import READERS, modality_of, read
 from acclimate.models.formats import Views
 from acclimate.report.html import cards
@@ -96,7 +95,7 @@ def _request_for(items):
     if isinstance(content := items.content, pd.DataFrame):
         return Body(CSV, content.to_csv(index=False).encode())
     if isinstance(content, list):
-        return Body.of_files(path.read_bytes() for path in content)
+        return Body.of([path.read_bytes() for path in content])
     return Body(JSON, json.dumps({"inputs": content.tolist()}).encode())
 
 
@@ -105,7 +104,7 @@ def test_a_request_and_a_pickle_get_what_predict_gives(default, tmp_path, monkey
     items = read(default.target, labelled=False, like=default.kind).select(np.arange(5))
     expected = read_predictions(default.run / "predictions.csv")[:5]
     monkeypatch.setenv("ACCLIMATE_CACHE", str(tmp_path))
-    endpoint = Endpoint(classifier._predictor)
+    endpoint = classifier._endpoint
     answer, _ = endpoint.answer(endpoint.accepted(_request_for(items).decoded()))
     assert list(answer["label"]) == list(expected["label"])
     np.testing.assert_allclose(answer["confidence"], expected["confidence"], atol=1e-4)

@@ -128,7 +128,7 @@ def test_features_do_not_depend_on_the_rest_of_the_batch(name):
     layout = SeriesFormat(channels=3, length=900, span=600, vectors=True)
     options = {"width": 4, "depth": 2} if name == "small-cnn" else {}
     architecture = Architecture(library="acclimate", name=name, options=options)
-    encoder = Series().build_encoder(architecture, layout)
+    encoder = Series.encoders.build(architecture, layout)
     network = Network(layout, architecture, encoder, ("a", "b")).eval()
     long, short = waves(2, steps=900)[0]
     inputs = network.to_inputs(layout.padded([short[:, :333], long]))

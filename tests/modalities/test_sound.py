@@ -12,13 +12,13 @@ from manual_pages import run_example
 from signal_samples import HERTZ, TINY_WHISPER, tone, write_clips, write_whisper
 
 import acclimate
+from acclimate.modalities import files
 from acclimate.modalities.reading import read
 from acclimate.modalities.sound import encoders as whisper
-from acclimate.modalities.sound import formats as clips
 from acclimate.modalities.sound.encoders import MelFeatures, MelNetwork
 from acclimate.modalities.sound.formats import SoundFormat
 from acclimate.modalities.sound.modality import Sound
-from acclimate.modalities.sound.reader import UnreadableClip, decode
+from acclimate.modalities.sound.reader import decode
 
 LAYOUT = SoundFormat(rate=8000, length=32000, span=1600)
 
@@ -65,7 +65,7 @@ def test_any_format_rate_and_channel_count_reads_alike_unless_truncated(
     assert len(samples) == pytest.approx(16000, abs=500)
     assert np.corrcoef(samples[:15000], tone(800, 8000, 2)[:15000])[0, 1] > 0.98
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
-    with pytest.raises(UnreadableClip, match="truncated"):
+    with pytest.raises(files.Unreadable, match="truncated"):
         decode(path, 8000, 32000)
 
 
@@ -75,6 +75,77 @@ def test_channels_in_opposite_phase_and_a_piped_header_are_read(tmp_path):
     content = path.read_bytes()
     path.write_bytes(content[:40] + b"\xff" * 4 + content[44:])
     assert np.corrcoef(decode(path, 8000, 32000).samples, tone(800))[0, 1] ** 2 > 0.99
+
+
+def encoded(form, seconds=2, **options):
+    """Noise and then a tone, so that a variable bit rate falls."""
+    samples = 0.3 * np.sin(np.arange(8000 * seconds) * 0.05)
+    samples[: len(samples) // 10] = np.random.default_rng(0).uniform(-0.5, 0.5, len(samples) // 10)
+    soundfile.write(buffer := io.BytesIO(), samples, 8000, format=form, **options)
+    return buffer.getvalue()
+
+
+def without_length(mp3):
+    """The first frame states the length."""
+    return mp3[mp3.index(mp3[:2], 4) :]
+
+
+@pytest.fixture(scope="module")
+def streams():
+    wav, flac, ogg, longer = encoded("WAV"), encoded("FLAC"), encoded("OGG"), encoded("OGG", 20)
+    mp3 = encoded("MP3", bitrate_mode="VARIABLE", compression_level=0.3)
+    constant = encoded("MP3", bitrate_mode="CONSTANT", compression_level=0.3)
+    bare, tag = without_length(mp3), b"ID3\3\0\0\0\0\0\x20" + b"\xff\xfb\x90\0" * 8
+    return {
+        "unsized.flac": flac[:22] + bytes(20) + flac[42:],
+        "tagged.ogg": ogg + b"TAG" + bytes(125),
+        "unflagged.ogg": longer[: longer.rindex(b"OggS")],
+        "tagged.mp3": tag + mp3 + b"TAG" + bytes(125),
+        "constant.mp3": without_length(constant),
+        "misnamed.mp3": wav,
+        "unsized.wav": wav[:4] + bytes(4) + wav[8:40] + bytes(4) + wav[44:],
+        "bare.mp3": bare,
+        "tagged-bare.mp3": tag + bare + b"TAG" + bytes(125),
+        "stopped.mp3": bare[:-30],
+        "joined-late.mp3": b"\x11" * 200 + bare,
+        "padded.mp3": bytes(300) + mp3,
+        "cut.ogg": longer[: len(longer) * 2 // 3],
+        "cut.flac": flac[:22] + bytes(20) + flac[42:-999],
+        "noise.mp3": np.random.default_rng(0).bytes(100_000),
+    }
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["unsized.flac", "tagged.ogg", "unflagged.ogg", "tagged.mp3", "constant.mp3", "misnamed.mp3"],
+)
+def test_streamed_and_tagged_clips_are_read_whole(streams, name, tmp_path):
+    (path := tmp_path / name).write_bytes(streams[name])
+    clip = decode(path, 8000, 16000)
+    assert len(clip.samples) == 16000
+    assert clip.seconds == pytest.approx(2, abs=0.2) or name == "unflagged.ogg"
+    start = decode(path, 8000, 800)
+    assert (len(start.samples), start.seconds) == (800, clip.seconds)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("unsized.wav", "does not state its length"),
+        ("bare.mp3", "does not state its length"),
+        ("tagged-bare.mp3", "does not state its length"),
+        ("stopped.mp3", "does not state its length"),
+        ("joined-late.mp3", "damaged"),
+        ("padded.mp3", "damaged"),
+        ("cut.ogg", "truncated"),
+        ("cut.flac", "truncated"),
+        ("noise.mp3", "not sound"),
+    ],
+)
+def test_a_clip_that_would_be_read_only_in_part_is_refused(streams, name, reason, tmp_path):
+    (path := tmp_path / name).write_bytes(streams[name])
+    with pytest.raises(files.Unreadable, match=reason):
+        decode(path, 8000, 32000)
 
 
 def test_each_odd_clip_is_named(model, tmp_path, capsys):
@@ -140,7 +211,11 @@ def test_the_encoder_is_whispers_own(tmp_path):
     torch.manual_seed(0)
     original = WhisperModel(WhisperConfig(**sizes, **tokens, **decoder, vocab_size=4, init_std=0.2))
     original.eval().save_pretrained(tmp_path)
-    encoder, _ = whisper.load(str(tmp_path), whisper.Sizes(**sizes), 16000)
+    architecture, layout = (
+        whisper.describe_whisper(str(tmp_path)),
+        LAYOUT.model_copy(update={"rate": 16000}),
+    )
+    encoder = Sound.encoders.load(str(tmp_path), architecture, layout).encoder
 
     clip, encoder.mel.margin = torch.from_numpy(samples).view(1, 1, -1), 31  # 84 frames in all
     frames = encoder.mel(clip)
@@ -173,7 +248,7 @@ def test_clips_beyond_memory_go_to_disk_and_long_ones_are_played_in_part(
 ):
     items = read(sounds[1], labelled=False)
     expected = Sound().load(items, LAYOUT)[0].take(slice(None))
-    monkeypatch.setattr(clips, "IN_MEMORY_BYTES", 5000)
+    monkeypatch.setattr(files, "IN_MEMORY_BYTES", 5000)
     np.testing.assert_array_equal(Sound().load(items, LAYOUT)[0].take(slice(None)), expected)
     soundfile.write(tmp_path / "long.wav", tone(300, seconds=32), 8000)
     shown = Sound().show(read(tmp_path, labelled=False), 0)

@@ -193,9 +193,9 @@ def test_the_plan_says_that_long_texts_are_cut(default_encoders):
 
 
 def test_without_the_extra_tfidf_serves_and_the_command_is_named(monkeypatch, capsys):
-    monkeypatch.setattr(sentences, "has_transformers", lambda: False)
+    monkeypatch.setattr(sentences, "has", lambda extra: False)
     assert plan().recipe.backbone == "tf-idf"
-    assert "pip install 'acclimate[text]'" in capsys.readouterr().err
+    assert 'pip install "acclimate[text]"' in capsys.readouterr().err
     with pytest.raises(acclimate.AcclimateError, match=r"acclimate\[text\]"):
         plan(backbone="owner/encoder")
     plan(target=GERMAN)

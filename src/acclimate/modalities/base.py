@@ -1,4 +1,8 @@
-"""What a kind of data must answer. Nothing outside `modalities` knows one kind from another."""
+"""What a kind of data must provide. Nothing outside `modalities` knows one kind from another.
+
+A `Reader` turns an input into `Items`. A `Modality` turns those into a model's rows, and holds the
+kind's three other jobs: its `Planner`, its `Encoders` and its `NamedColumns`.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +15,12 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from acclimate.compute import Budget, ItemCost
 from acclimate.data.dataset import Dataset
-from acclimate.data.inputs import Container
+from acclimate.data.inputs import Array, Table
 from acclimate.data.items import Failures, Items, Pool, Prepared, blocks, report_unreadable
 from acclimate.data.options import Reading
 from acclimate.errors import AcclimateError
-from acclimate.models.formats import Architecture, Front, InputFormat, Views
+from acclimate.models.formats import Architecture, InputFormat, Views
 from acclimate.models.model import Encoder
 from acclimate.settings import Settings, filled
 
@@ -25,10 +28,12 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from acclimate.modalities.tables.cells import TableFormat
-    from acclimate.models.networks.backbones import Backbone
-    from acclimate.models.networks.network import Network
+    from acclimate.models.networks.hardware import Budget, ItemCost
+    from acclimate.models.networks.network import Backbone, Network
 
 STREAM_BLOCK = 4096
+FLOPS_PER_VALUE = 3000
+"""What views and normalising cost for one pixel or reading, as `ItemCost.traffic` counts it."""
 
 
 class Choices(Settings):
@@ -101,12 +106,12 @@ class Export:
     """For the file's metadata."""
     beside: Mapping[str, bytes] = field(default_factory=dict)
     """Files to write next to it, by suffix, such as ".tokenizer.json"."""
-    front: Front | None = None
-    """For an argument that is computed inside the file. Only its batch axis is free."""
     table: TableFormat | None = None
     """The format of the encoded columns that are the module's last argument, if it has one."""
 
 
+Stream = Iterator[tuple[np.ndarray, np.ndarray, Failures]]
+"""Block by block: the positions of some items, their rows, and which of them are unreadable."""
 C = TypeVar("C", bound=Choices)
 F = TypeVar("F", bound=InputFormat)
 
@@ -117,7 +122,10 @@ def with_views(choices: C, **defaults: Any) -> C:
 
 
 class Reader(ABC):
-    """Recognises and reads a kind of data. All see every source, so none may import torch."""
+    """Reads one kind of data from a table or an array. Folders are read alike for all kinds.
+
+    Every reader is imported to decide what an input holds, so none may import torch.
+    """
 
     kind: ClassVar[str]
     """As in `Format.kind` and `Items.kind`."""
@@ -131,19 +139,19 @@ class Reader(ABC):
     """Its array's name in an .npz file."""
     item_in_each_row: ClassVar[bool] = False
     """If so, a long table can be read a part at a time."""
-    cuts_windows: ClassVar[bool] = False
-    """Whether it heeds `Reading.window`."""
-
-    def claim(self, container: Container, reading: Reading) -> float:
-        return 0
 
     @abstractmethod
-    def read(self, container: Container, reading: Reading) -> Items | None:
-        """None if this kind cannot come in that form. A target is read whatever the claim on it."""
+    def read(self, container: Table | Array, reading: Reading) -> Items | None:
+        """Return the items, or None if this kind cannot come in that form."""
+
+    def listed_in(self, table: Table) -> Items | None:
+        """Return the files of this kind that a column of the table names, if one does."""
+        manifest = table.listed_files(self.suffixes)
+        return manifest.listed(self.kind) if manifest else None
 
     @abstractmethod
     def modality(self) -> Modality[Any]:
-        """The rest of this kind, imported only now."""
+        """Import and return the rest of this kind, which may need torch."""
 
 
 class Planner(ABC, Generic[F]):
@@ -158,7 +166,7 @@ class Planner(ABC, Generic[F]):
     why_frozen: ClassVar[str]
     """Completes "auto picked the frozen recipe: ..."."""
     default_seconds: ClassVar[float] = 500
-    default_views: ClassVar[Mapping[str, Any]] = {}
+    default_views: ClassVar[Views] = Views()
     """For the keys of `Views` that a recipe which trains leaves unset."""
     paper_views: ClassVar[Mapping[str, Any]] = {}
     """Recipe keys that give the views of Garg et al., without ours that imitate a shift."""
@@ -177,7 +185,7 @@ class Planner(ABC, Generic[F]):
         With `has_model` the encoder and format are given, and only views are left to choose.
         """
         if trains:
-            choices = with_views(choices, **self.default_views)
+            choices = with_views(choices, **self.default_views.model_dump(exclude_unset=True))
         if has_model:
             return choices, []
         if choices.image_size:
@@ -232,7 +240,7 @@ class Encoders(ABC, Generic[F]):
     def cost(self, architecture: Architecture, layout: F) -> ItemCost:
         """Estimate the work of encoding one item."""
 
-    def embed_texts(self, pretrained: Encoder, texts: Sequence[str]) -> np.ndarray | None:
+    def embed_texts(self, encoder: Encoder, texts: Sequence[str]) -> np.ndarray | None:
         """Return (N, width) directions among a pretrained encoder's features, if it reads words."""
         return None
 
@@ -285,8 +293,8 @@ class Modality(ABC, Generic[F]):
     def load(self, items: Items, layout: F) -> tuple[Pool, Failures]:
         """Return a row for every item, blank where it cannot be read."""
 
-    def stream(self, items: Items, layout: F) -> Iterator[tuple[np.ndarray, np.ndarray, Failures]]:
-        """Yield positions, rows and failures in blocks. Override it if rows outweigh the input."""
+    def stream(self, items: Items, layout: F) -> Stream:
+        """Yield the rows in blocks. Override it where all the rows would outweigh the input."""
         pool, failures = self.load(items, layout)
         for index in blocks(len(items), STREAM_BLOCK):
             yield index, pool.take(index), failures
@@ -379,9 +387,9 @@ class Modality(ABC, Generic[F]):
     def load_encoder(self, name: str, architecture: Architecture, layout: F) -> Backbone:
         return self.encoders.load(name, architecture, layout)
 
-    def embed_texts(self, pretrained: Encoder, texts: Sequence[str]) -> np.ndarray | None:
+    def embed_texts(self, encoder: Encoder, texts: Sequence[str]) -> np.ndarray | None:
         is_new = isinstance(self.encoders, Encoders)
-        return self.encoders.embed_texts(pretrained, texts) if is_new else None
+        return self.encoders.embed_texts(encoder, texts) if is_new else None
 
     def export(self, model: Network, layout: F, rows: np.ndarray) -> Export:
         return self.encoders.export(model, layout, rows)

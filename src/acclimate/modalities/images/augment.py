@@ -1,4 +1,8 @@
-"""Colour operations on (N, C, H, W) floats in [0, 1], C being 1 or 3, with (N,) parameters."""
+"""Augmentation of a whole batch of images at once, with separate random draws for each image.
+
+Images are (N, C, H, W) floats in [0, 1], C being 1 or 3, and parameters are (N,). The libraries
+either draw once for the batch or work on one image at a time, which is many times slower.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,6 +11,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from acclimate.models.formats import Views
 
 # Per-image random parameters.
 #
@@ -23,12 +29,13 @@ def chance(count: int, probability: float) -> Tensor:
 
 
 def beside(values: Tensor, images: Tensor) -> Tensor:
+    """Move values to the images' device."""
     # CUDA stages ordinary memory before it returns. MPS may read it after it has been freed.
     return values.to(images.device, non_blocking=images.device.type == "cuda")
 
 
 def per_image(values: Tensor, images: Tensor) -> Tensor:
-    """(N,) to (N, 1, 1, 1) on the images' device."""
+    """Turn (N,) values into (N, 1, 1, 1) on the images' device."""
     return beside(values, images).view(-1, 1, 1, 1)
 
 
@@ -39,14 +46,15 @@ def apply_where(
     (index,) = chosen.numpy().nonzero()  # NumPy is quicker on tiny arrays.
     if len(index):
         on_device = beside(torch.from_numpy(index), images)
-        own = (torch.from_numpy(values.numpy()[index]) for values in parameters)
-        images.index_copy_(0, on_device, operation(images.index_select(0, on_device), *own))
+        theirs = (torch.from_numpy(values.numpy()[index]) for values in parameters)
+        images.index_copy_(0, on_device, operation(images.index_select(0, on_device), *theirs))
 
 
-# Colour operations on (N, C, H, W) floats in [0, 1], C being 1 or 3, with (N,) parameters.
+# Colour operations.
 #
 # Each has torchvision's definition, and may overwrite its input: fresh memory costs more than the
 # arithmetic does.
+
 
 BLUR_RADIUS_PER_SIDE = 0.05
 
@@ -144,8 +152,7 @@ def equalise(images: Tensor) -> Tensor:
 
 def blur(images: Tensor, sigma: Tensor) -> Tensor:
     """Gaussian, with SimCLR's kernel of a tenth of the side."""
-    side = images.shape[-1]
-    radius = min(6, max(1, round(side * BLUR_RADIUS_PER_SIDE)))  # 3 sigma at the widest draw
+    radius = min(6, max(1, round(images.shape[-1] * BLUR_RADIUS_PER_SIDE)))  # 3 sigma at most
     offsets = torch.arange(-radius, radius + 1)
     taps = (-0.5 * (offsets[:, None] / sigma) ** 2).softmax(0)
     taps = beside(F.threshold(taps, 1e-7, 0), images)  # Subnormal numbers are slow on a CPU.
@@ -199,6 +206,12 @@ def crop(left: Tensor, top: Tensor, width: Tensor, height: Tensor) -> Tensor:
     return _matrices(len(left), {(0, 0): width, (1, 1): height, (0, 2): centre_x, (1, 2): centre_y})
 
 
+def random_crop(width: Tensor, height: Tensor) -> Tensor:
+    """A box of that size, anywhere in the image."""
+    left, top = torch.rand(len(width)) * (1 - width), torch.rand(len(width)) * (1 - height)
+    return crop(left, top, width, height)
+
+
 @cache
 def _pixel_centres(size: int, device: torch.device) -> Tensor:
     axis = (torch.arange(size, device=device) * 2 + 1) / size - 1
@@ -244,9 +257,8 @@ def _colour_field(images: Tensor) -> Tensor:
     count, channels, side, _ = images.shape
     field = beside(torch.rand(count, channels, 1, 1), images)
     for cells in (3, max(4, side // 3)):
-        blotches = torch.randn(count, 1, cells, cells) + 0.4 * torch.randn(
-            count, channels, cells, cells
-        )
+        shades = torch.randn(count, 1, cells, cells)
+        blotches = shades + 0.4 * torch.randn(count, channels, cells, cells)
         blotches *= 0.25 * torch.rand(count, 1, 1, 1) ** 2
         field = field + F.interpolate(beside(blotches, images), (side, side), mode="bilinear")
     return field.clamp_(0, 1)
@@ -254,10 +266,8 @@ def _colour_field(images: Tensor) -> Tensor:
 
 def _repaint(images: Tensor) -> Tensor:
     """Paint light and dark in contrasting random textures, so that only shape is left."""
-    dark = _colour_field(images)
-    light = torch.lerp(
-        1 - dark, _colour_field(images), per_image(uniform(len(images), 0, 0.5), images)
-    )
+    dark, other = _colour_field(images), _colour_field(images)
+    light = torch.lerp(1 - dark, other, per_image(uniform(len(images), 0, 0.5), images))
     return torch.lerp(dark, light, images)
 
 
@@ -283,8 +293,9 @@ def _levels(images: Tensor, reach: float) -> Tensor:
     return (images - per_image(black, images)).div_(per_image(width, images)).clamp_(0, 1)
 
 
-def restyle(images: Tensor, levels: float, scratch: float, recolour: bool) -> Tensor:
-    """Changes that suit plain grey marks. They would wipe out faint marks in a colour picture."""
+def restyle(images: Tensor, views: Views) -> Tensor:
+    """Change the strokes and colours of grey images. It would wipe out faint marks in others."""
+    levels, scratch, recolour = views.levels or 0, views.scratch or 0, views.recolour
     if not (levels or recolour or scratch):
         return images
 
@@ -333,27 +344,21 @@ _GEOMETRIC_NUMBERS = torch.tensor([*map(OPERATIONS.index, GEOMETRIC_LIMITS)]).vi
 _GEOMETRIC_LIMITS = torch.tensor([*GEOMETRIC_LIMITS.values()]).view(-1, 1, 1)
 
 
-def rand_augment(
-    images: Tensor,
-    framing: Tensor,
-    reach: float,
-    tones: float,
-    after_warp: Callable[[Tensor], Tensor],
-) -> Tensor:
+def rand_augment(images: Tensor, framing: Tensor, views: Views) -> Tensor:
     """Apply two random operations to each image, and its (3, 3) `framing` matrix.
 
     Geometric draws are folded into `framing`, so they come before the colour ones and the
-    image is resampled once. `reach` scales their ranges, and `tones` is the chance that a colour
-    draw is carried out.
+    image is resampled once. `views.magnitude` scales their ranges, and `views.tones` is the chance
+    that a colour draw is carried out.
     """
+    reach, tones = (1 if value is None else value for value in (views.magnitude, views.tones))
     choices = torch.randint(len(OPERATIONS), (OPERATIONS_PER_IMAGE, len(images)))
     magnitudes = torch.rand(choices.shape)
 
     amounts = (choices == _GEOMETRIC_NUMBERS) * (2 * magnitudes - 1) * _GEOMETRIC_LIMITS * reach
     degrees, shear_x, shear_y, move_x, move_y = amounts.sum(1)
     matrices = framing @ rotation(degrees) @ shear(shear_x, shear_y) @ translation(move_x, move_y)
-    images = warp(images, matrices, images.shape[-1], background(images))
-    images = after_warp(images)
+    images = restyle(warp(images, matrices, images.shape[-1], background(images)), views)
     choices = choices.where(torch.rand(choices.shape) < tones, -1)
     for choice, magnitude in zip(choices, magnitudes, strict=True):
         drawn = choice == torch.arange(len(COLOUR_OPERATIONS))[:, None]

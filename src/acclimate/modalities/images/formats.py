@@ -1,8 +1,13 @@
-"""Images as a model takes them: uint8 (S, S, C) rows, and (N, C, S, S) inputs in [0, 1]."""
+"""Images as a model takes them: uint8 (S, S, C) rows, and (N, C, S, S) inputs in [0, 1].
+
+Decoding is slow, so it is done once: into memory, into a cache file, or failing both on demand.
+"""
 
 import hashlib
+import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -10,23 +15,19 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
-from acclimate import files as cache
-from acclimate.compute import one_core_workers
-from acclimate.console import track, warn
+from acclimate import files
+from acclimate.console import warn
 from acclimate.data.items import Failures, Items, Rows, blocks
 from acclimate.errors import AcclimateError
-from acclimate.files import atomic_path, read_json, write_json
-from acclimate.modalities.base import Export
-from acclimate.modalities.images import reader as decoding
-from acclimate.modalities.images import reader as images
-from acclimate.modalities.images.reader import to_levels
+from acclimate.modalities.base import Stream
+from acclimate.modalities.files import BLOCK, IN_MEMORY_BYTES, LazyRows, decode_each, read_all
+from acclimate.modalities.images.reader import Picture, Whites, conform, decode
 from acclimate.modalities.images.views import FAMILIES, make_view, make_views
 from acclimate.models.formats import SHRINK_MISUSED, Architecture, InputFormat, View, Views
-from acclimate.models.networks.network import Network
 
-# Images as a model takes them: uint8 (S, S, C) rows, and (N, C, S, S) inputs in [0, 1].
+WORTH_CACHING_BYTES = 5_000_000
 
 
 class ImageFormat(InputFormat):
@@ -38,12 +39,12 @@ class ImageFormat(InputFormat):
     channels: int
     shrink: int | None = None
     """Images pass through this smaller size on the way, as in Deng et al.'s transfer protocol."""
-    whites: decoding.Whites = ()
+    whites: Whites = ()
     aspect: float = Field(1, ge=1 / 256, le=256)
     """The width over the height of what the network takes. Rows and views are always square."""
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
-        """Leave out these defaults, so that a model saved without them keeps its repr and runs."""
+        """Leave out these defaults. The repr is part of stored keys, which must not change."""
         defaults = (("whites", ()), ("aspect", 1))
         return (pair for pair in super().__repr_args__() if pair not in defaults)
 
@@ -58,9 +59,10 @@ class ImageFormat(InputFormat):
         return (round(height), round(width), self.channels)
 
     def conform(self, pixels: np.ndarray) -> np.ndarray:
+        """Turn uint8 (N, H, W, C) pictures into rows."""
         if self.shrink:
-            pixels = decoding.conform(pixels, self.shrink, self.channels)
-        return decoding.conform(pixels, self.size, self.channels)
+            pixels = conform(pixels, self.shrink, self.channels)
+        return conform(pixels, self.size, self.channels)
 
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
         return make_view(inputs, view, views)
@@ -93,9 +95,7 @@ class ImageFormat(InputFormat):
         if self.aspect != 1 or (architecture.fixed_size and inputs.shape[-1] != self.size):
             inputs = F.interpolate(inputs, self.network_shape[:2], mode="bilinear")
         inputs = (inputs - mean) / deviation
-        if mean.device.type == "mps":
-            return inputs
-        return inputs.contiguous(memory_format=torch.channels_last)
+        return inputs if mean.is_mps else inputs.contiguous(memory_format=torch.channels_last)
 
     def batch_size(self, device: torch.device) -> int:
         """On a CPU, small enough for the activations to stay in the processor's cache."""
@@ -112,79 +112,28 @@ class ImageFormat(InputFormat):
         return self.model_copy(update={"shrink": size})
 
 
-# Decoding many images once, in parallel: into memory, into a cache file, or on demand.
-
-IN_MEMORY_BYTES = 600_000_000
-WORTH_CACHING_BYTES = 5_000_000
-BLOCK = 256
+def is_one_array(items: Items) -> bool:
+    """Return whether the pictures are already pixels, in one (N, H, W, C) array."""
+    return isinstance(items.content, np.ndarray) and items.content.dtype != object
 
 
-def decode_block(
+def decode_rows(
     items: Items, index: np.ndarray, layout: ImageFormat
 ) -> tuple[np.ndarray, Failures]:
-    """uint8 (len(index), S, S, C), black where an image is unreadable, and the reasons."""
-    content, failures = items.content, {}
-    block = np.zeros((len(index), *layout.shape), np.uint8)
-    if isinstance(content, np.ndarray) and content.dtype != object:
-        block[:] = layout.conform(content[index])
-        return block, {}
+    """Return the rows at `index`, black where an image is unreadable, and the reasons."""
+    if is_one_array(items):
+        return layout.conform(np.asarray(items.content)[index]).copy(), {}
 
-    def decode_share(places: np.ndarray) -> None:
-        for place in places:
-            try:
-                pixels = images.decode(content[index[place]], layout.whites)
-                block[place] = layout.conform(pixels[None])[0]
-            except images.UnreadableImage as error:
-                failures[int(index[place])] = str(error)
+    def row_of(picture: Picture) -> np.ndarray:
+        return layout.conform(decode(picture, layout.whites)[None])
 
-    workers = torch.get_num_threads()
-    with one_core_workers(workers) as threads:
-        list(threads.map(decode_share, np.array_split(np.arange(len(index)), workers)))
-    return block, dict(sorted(failures.items()))
+    rows, failures = decode_each(items, index, row_of, np.zeros((1, *layout.shape), np.uint8))
+    return np.ascontiguousarray(np.concatenate(rows)), failures
 
 
-class StreamedImages:
-    def __init__(self, items: Items, layout: ImageFormat) -> None:
-        self.items, self.layout = items, layout
-
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __getitem__(self, index: np.ndarray, /) -> np.ndarray:
-        block, failures = decode_block(self.items, index, self.layout)
-        for position, reason in failures.items():
-            name = self.items.ids[position]
-            raise AcclimateError(f"{name} in {self.items.name} changed during the run: {reason}.")
-        return block
-
-
-class CachedImages:
-    """Maps the cache file anew for each read, so that its pages never pile up in this process."""
-
-    def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
-        self.file, self.shape = path.open("rb"), shape
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, index: np.ndarray, /) -> np.ndarray:
-        return np.asarray(np.memmap(self.file, np.uint8, "r", shape=self.shape)[index])
-
-    def __del__(self) -> None:
-        self.file.close()
-
-
-def _decode_all(
-    items: Items, layout: ImageFormat, keep: Callable[[np.ndarray, np.ndarray], object]
-) -> Failures:
-    failures: Failures = {}
-    with track(f"Reading {items.name}", len(items)) as done:
-        for index in blocks(len(items), BLOCK):
-            block, failed = decode_block(items, index, layout)
-            keep(index, block)
-            failures |= failed
-            done(int(index[-1]) + 1)
-    return failures
+def stream_pixels(items: Items, layout: ImageFormat) -> Stream:
+    for index in blocks(len(items), BLOCK):
+        yield index, *decode_rows(items, index, layout)
 
 
 def _checksum(path: Path) -> int:
@@ -195,78 +144,58 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-def _through_cache(items: Items, layout: ImageFormat, size: int) -> tuple[Rows, Failures]:
+def _cache_file(items: Items, layout: ImageFormat, size: int) -> tuple[Path, Failures]:
+    """Return a file of all the rows, which is written unless the cache holds it undamaged."""
     name = hashlib.sha256(items.keys.tobytes() + repr(layout).encode()).hexdigest()[:32]
-    path = cache.cache_folder("images") / f"{name}.u8"
-    notes, shape = path.with_suffix(".json"), (len(items), *layout.shape)
+    path = files.cache_folder("images") / f"{name}.u8"
+    notes = path.with_suffix(".json")
     if path.exists() and notes.exists():
-        try:
-            saved = read_json(notes)
+        with suppress(AcclimateError):
+            saved = files.read_json(notes)
             if saved["checksum"] == _checksum(path):
-                path.touch()
+                path.touch()  # The cache drops the files that were used longest ago.
                 notes.touch()
-                return CachedImages(path, shape), dict(saved["failures"])
-        except AcclimateError:
-            pass
+                return path, dict(saved["failures"])
         warn(f"The image cache {path} is damaged; decoding the images again.")
-    cache.make_room(path.parent, size)
-    with atomic_path(path) as scratch, scratch.open("wb") as file:
-        failures = _decode_all(items, layout, lambda _, block: file.write(block.tobytes()))
-    write_json(notes, {"checksum": _checksum(path), "failures": list(failures.items())})
-    return CachedImages(path, shape), failures
+    files.make_room(path.parent, size)
+    with files.atomic_path(path) as scratch, scratch.open("wb") as file:
+        stream = stream_pixels(items, layout)
+        failures = read_all(items, stream, lambda _, rows: file.write(rows.tobytes()))
+    files.write_json(notes, {"checksum": _checksum(path), "failures": list(failures.items())})
+    return path, failures
+
+
+def _mapped(path: Path, shape: tuple[int, ...]) -> Rows:
+    """Map a cache file anew for each read, so that its pages never pile up in this process."""
+    file = path.open("rb")  # It stays readable even if another run clears the cache.
+    rows = LazyRows(shape[0], lambda at: np.asarray(np.memmap(file, np.uint8, "r", 0, shape)[at]))
+    weakref.finalize(rows, file.close)
+    return rows
 
 
 def load_pixels(items: Items, layout: ImageFormat) -> tuple[Rows, Failures]:
-    size = len(items) * int(np.prod(layout.shape))
+    """Return a row for every image, kept wherever their size allows."""
+    shape = (len(items), *layout.shape)
+    size = int(np.prod(shape))
     fits = size <= IN_MEMORY_BYTES
-    are_files = isinstance(items.content, list) or items.content.ndim == 1
-    slow_to_decode = are_files and size >= WORTH_CACHING_BYTES
-    if (slow_to_decode or not fits) and size <= cache.image_cache_limit():
+    is_slow_to_decode = size >= WORTH_CACHING_BYTES and not is_one_array(items)
+    if (is_slow_to_decode or not fits) and size <= files.image_cache_limit():
         try:
-            rows, failures = _through_cache(items, layout, size)
+            path, failures = _cache_file(items, layout, size)
+            rows = _mapped(path, shape)
             return rows[np.arange(len(items))] if fits else rows, failures
         except (AcclimateError, OSError) as error:
             warn(f"Going on without the image cache. {error}")
     if fits:
-        pixels = np.empty((len(items), *layout.shape), np.uint8)
-        return pixels, _decode_all(items, layout, pixels.__setitem__)
-    return StreamedImages(items, layout), _decode_all(items, layout, lambda *_: None)
+        pixels = np.empty(shape, np.uint8)
+        return pixels, read_all(items, stream_pixels(items, layout), pixels.__setitem__)
 
+    def decode_again(index: np.ndarray) -> np.ndarray:
+        rows, failures = decode_rows(items, index, layout)
+        for position, reason in failures.items():
+            name = items.ids[position]
+            raise AcclimateError(f"{name} in {items.name} changed during the run: {reason}.")
+        return rows
 
-# The exported form of an image model, with the resizing inside.
-
-
-def _resampling(length: int, size: int) -> Tensor:
-    """(size, length) weights of anti-aliased resizing, spelt out since runtimes differ in it."""
-    positions = torch.arange(length).float() + 0.5
-    scale = (positions[-1] + 0.5) / size
-    centres = (torch.arange(size).float() + 0.5) * scale
-    weights = (1 - (positions - centres[:, None]).abs() / scale.clamp(min=1)).clamp(min=0)
-    return weights / weights.sum(1, keepdim=True)
-
-
-class _FromPixels(nn.Module):
-    """uint8 (N, H, W, C) of any height and width."""
-
-    def __init__(self, model: Network, layout: ImageFormat) -> None:
-        super().__init__()
-        self.model, self.sizes = model, [size for size in (layout.shrink, layout.size) if size]
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        planes = inputs.permute(0, 3, 1, 2).float()
-        for size in self.sizes:
-            down, across = (_resampling(length, size) for length in planes.shape[2:])
-            planes = to_levels(down @ (planes @ across.T))
-        return self.model.forward(planes / 255)
-
-
-def from_pixels(model: Network, layout: ImageFormat, rows: np.ndarray) -> Export:
-    # Sizes unlike any other, so that the tracer ties none of them to a constant.
-    traced = torch.zeros(2, layout.size + 3, layout.size + 5, layout.channels, dtype=torch.uint8)
-    return Export(
-        _FromPixels(model, layout),
-        {"images": torch.from_numpy(rows)},
-        layout.conform(rows).copy(),
-        (traced,),
-        free_axes={1: "height", 2: "width"},
-    )
+    failures = read_all(items, stream_pixels(items, layout), lambda *_: None)
+    return LazyRows(len(items), decode_again), failures

@@ -1,54 +1,50 @@
-"""Recognising pictures in folders, manifests, arrays, tensors, lists and a table's cells."""
+"""Pictures as the user gives them: recognising them, and decoding what a person would see.
+
+Training and prediction decode in the same way. Importing this module does not import torch.
+"""
 
 import functools
-import importlib.util
 import io
 import math
 import struct
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from acclimate.data.in_memory import is_picture
-from acclimate.data.inputs import Array, Container, Folder, Manifest, Table
+from acclimate.data.inputs import Array, Table
 from acclimate.data.items import Items
 from acclimate.data.options import Reading
 from acclimate.errors import AcclimateError
+from acclimate.extras import has
+from acclimate.modalities import files
 from acclimate.modalities.base import Modality, Reader
+from acclimate.modalities.files import File, Unreadable
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-
-# Decoding one image into the picture a person sees, the same way in training and prediction.
+# Decoding
 
 MAX_PIXELS = 80_000_000
-# Larger pictures are first halved in the decoder, which is many times faster for camera JPEGs.
 COARSE_SIDE = 1024
-LONGEST_SIDE = 8192  # Panoramas and strips are also shrunk along their length.
+"""Larger pictures are first halved in the decoder, which is many times faster for camera JPEGs."""
+LONGEST_SIDE = 8 * COARSE_SIDE
+"""Panoramas and strips are also shrunk along their length."""
+WHITE_LEVELS = (255, 4095, 65535)
 HEIF = (".heic", ".heif", ".hif")
 SUFFIXES = frozenset({
     ".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo",
     ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp", *HEIF,
 })  # fmt: skip
-# Naming the formats keeps Pillow from handing a disguised file to an outside program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
-WHITE_LEVELS = (255, 4095, 65535)
-_DECODING_ERRORS = (
-    OSError,
-    ValueError,
-    SyntaxError,
-    EOFError,
-    TypeError,
-    RuntimeError,
-    struct.error,
-)
+"""Naming the formats keeps Pillow from handing a disguised file to an outside program."""
+_BAD_FILE = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error)
 
-Stored: TypeAlias = Path | bytes | np.ndarray
-"""A file, a file's content, or pixels that need no decoding."""
+Picture: TypeAlias = File | np.ndarray
+"""A file, or pixels that need no decoding."""
 Whites: TypeAlias = tuple[tuple[str, float], ...]
 """The level that is white in grey images of integers (I) and of floats (F), where it is fixed."""
 
@@ -56,90 +52,78 @@ Whites: TypeAlias = tuple[tuple[str, float], ...]
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-class UnreadableImage(Exception):
-    """Carries the reason, without the file's name."""
-
-
 @functools.cache
-def _heif_formats() -> tuple[str, ...]:
-    if not importlib.util.find_spec("pillow_heif"):
-        return ()
+def _formats() -> tuple[str, ...]:
+    """Return `FORMATS`, with HEIF if its extra is installed."""
+    if not has("heic"):
+        return FORMATS
     import pillow_heif
 
     pillow_heif.register_heif_opener()
-    return ("HEIF",)
+    return (*FORMATS, "HEIF")
 
 
-def _open(stored: Path | bytes) -> Image.Image:
-    file = io.BytesIO(stored) if isinstance(stored, bytes) else stored
+@contextmanager
+def _opened(file: File) -> Iterator[Image.Image]:
+    """Open a picture, and raise `Unreadable` for whatever goes wrong while it is open."""
+    source = io.BytesIO(file) if isinstance(file, bytes) else file
     try:
-        return Image.open(file, formats=FORMATS)
-    except UnidentifiedImageError:
-        return Image.open(file, formats=_heif_formats())
-
-
-def decode(stored: Stored, whites: Whites = ()) -> np.ndarray:
-    """The first frame, upright, as uint8 (H, W, 1) or (H, W, 3)."""
-    if isinstance(stored, np.ndarray):
-        return stored
-    try:
-        with _open(stored) as image:
+        with Image.open(source, formats=_formats()) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            image.draft(None, (COARSE_SIDE, COARSE_SIDE))
-            ImageOps.exif_transpose(image, in_place=True)
-            return visible_pixels(image, whites)
+            yield image
     except Image.DecompressionBombError as error:
-        raise UnreadableImage(f"over the limit of {MAX_PIXELS:,} pixels") from error
+        raise Unreadable(f"over the limit of {MAX_PIXELS:,} pixels") from error
     except UnidentifiedImageError as error:
-        if isinstance(stored, Path) and stored.suffix.lower() in HEIF and not _heif_formats():
-            raise UnreadableImage("HEIC needs acclimate's 'heic' extra") from error
-        raise UnreadableImage("not a readable image") from error
-    except _DECODING_ERRORS as error:
-        raise UnreadableImage(getattr(error, "strerror", None) or str(error)) from error
+        if isinstance(file, Path) and file.suffix.lower() in HEIF and not has("heic"):
+            raise Unreadable("HEIC needs acclimate's 'heic' extra") from error
+        raise Unreadable("not a readable image") from error
+    except _BAD_FILE as error:
+        raise Unreadable(getattr(error, "strerror", None) or str(error)) from error
 
 
-def as_stored(image: Image.Image) -> Stored:
-    """A picture in memory. One of over 8 bits becomes a file, since its white is not yet known."""
-    try:
-        image = ImageOps.exif_transpose(image)
-    except _DECODING_ERRORS:
-        return b""
-    if image.mode[0] not in "IF":
-        return visible_pixels(image)
-    image.save(file := io.BytesIO(), "TIFF")
-    return file.getvalue()
+def decode(picture: Picture, whites: Whites = ()) -> np.ndarray:
+    """Return the first frame, upright, as uint8 (H, W, 1) or (H, W, 3)."""
+    if isinstance(picture, np.ndarray):
+        return picture
+    with _opened(picture) as image:
+        image.draft(None, (COARSE_SIDE, COARSE_SIDE))
+        ImageOps.exif_transpose(image, in_place=True)
+        return visible_pixels(image, whites)
 
 
-def typical_side(stored: Stored) -> int | None:
-    """The side of a square with the image's area, from its header alone."""
-    if isinstance(stored, np.ndarray):
-        return round(math.sqrt(stored.shape[0] * stored.shape[1]))
-    try:
-        with _open(stored) as image:
-            return round(math.sqrt(image.width * image.height))
-    except (*_DECODING_ERRORS, Image.DecompressionBombError):
-        return None
+def side_of(picture: Picture) -> int:
+    """Return the side of a square with the picture's area, from its header, or 0 if it has none."""
+    if isinstance(picture, np.ndarray):
+        return round(math.sqrt(picture.shape[0] * picture.shape[1]))
+    with suppress(Unreadable), _opened(picture) as image:
+        return round(math.sqrt(image.width * image.height))
+    return 0
 
 
-def own_white(stored: Stored) -> tuple[str, float] | None:
-    """For a grey image of over 8 bits, I or F and the white that it would get alone."""
-    if isinstance(stored, np.ndarray):
-        return None
-    try:
-        with _open(stored) as image:
-            if image.mode[0] not in "IF" or image.width * image.height > MAX_PIXELS:
-                return None
-            return image.mode[0], _white(np.asarray(image))
-    except (*_DECODING_ERRORS, Image.DecompressionBombError):
-        return None
+def white_of(picture: Picture) -> tuple[str, float] | None:
+    """For a grey picture of over 8 bits, return I or F and the white that it would get alone."""
+    if not isinstance(picture, np.ndarray):
+        with suppress(Unreadable), _opened(picture) as image:
+            return (image.mode[0], _white(image)) if image.mode[0] in "IF" else None
+    return None
+
+
+def _white(image: Image.Image) -> float:
+    """Return the top of the smallest usual range that holds the brightest pixel."""
+    peak = float(np.nan_to_num(np.asarray(image)).max())
+    usual = (1, *WHITE_LEVELS) if image.mode == "F" else WHITE_LEVELS
+    return next((white for white in usual if peak <= white), peak)
 
 
 def visible_pixels(image: Image.Image, whites: Whites = ()) -> np.ndarray:
+    """Return uint8 (H, W, 1) or (H, W, 3) for any mode, with transparent parts on white."""
     if image.mode[0] in "IF":
-        levels = np.asarray(image)
-        white = dict(whites).get(image.mode[0]) or _white(levels)
-        image = Image.fromarray(_to_eight_bits(levels, white))
+        white = dict(whites).get(image.mode[0]) or _white(image)
+        levels = np.nan_to_num(np.array(image, np.float32), copy=False)
+        levels.clip(0, white, out=levels)
+        levels *= 255 / white
+        image = Image.fromarray(levels.round(out=levels).astype(np.uint8))
     if image.has_transparency_data:
         on_top = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
@@ -153,24 +137,8 @@ def visible_pixels(image: Image.Image, whites: Whites = ()) -> np.ndarray:
     return np.array(image).reshape(image.height, image.width, -1)
 
 
-def _white(levels: np.ndarray) -> float:
-    """The top of the smallest usual range that holds the brightest pixel."""
-    is_float = levels.dtype.kind == "f"
-    peak = float((np.nan_to_num(levels) if is_float else levels).max())
-    return next((white for white in (1,) * is_float + WHITE_LEVELS if peak <= white), peak)
-
-
-def _to_eight_bits(levels: np.ndarray, white: float) -> np.ndarray:
-    scaled = levels.astype(np.float32)
-    if levels.dtype.kind == "f":
-        np.nan_to_num(scaled, copy=False)
-    scaled.clip(0, white, out=scaled)
-    scaled *= 255 / white
-    return scaled.round(out=scaled).astype(np.uint8)
-
-
 def conform(pixels: np.ndarray, size: int, channels: int) -> np.ndarray:
-    """uint8 (N, H, W, C) to (N, size, size, channels): the whole picture, anti-aliased."""
+    """Resize uint8 (N, H, W, C) to (N, size, size, channels): the whole picture, anti-aliased."""
     import torch
     import torch.nn.functional as F
 
@@ -184,21 +152,19 @@ def conform(pixels: np.ndarray, size: int, channels: int) -> np.ndarray:
     return np.broadcast_to(pixels, (*pixels.shape[:3], channels))
 
 
-def to_levels(planes: "Tensor") -> "Tensor":
-    # Resizing lands on exact halves often. Rounding just off them makes every runtime agree.
+def to_levels(planes: Any) -> Any:
+    """Round a tensor to whole levels.
+
+    Resizing often lands on exact halves. Rounding just off them makes every runtime agree.
+    """
     return (planes + 0.5037).floor()
 
 
-# Recognising pictures in folders, manifests, arrays, tensors, lists and a table's cells.
-
-LAST_RESORT = 0.01
-"""The claim on a doubtful input: if no other kind wants it, reading it says what is wrong."""
-LIST_CLAIM = 0.9
-"""Arrays of unequal shapes may also be series of unequal lengths."""
+# Arrays, tensors, lists and a table's cells
 
 
 def _as_uint8(array: np.ndarray, name: str, from_torch: bool) -> np.ndarray:
-    """(N, H, W, C). Only tensors have another convention to go by: channels first, in [0, 1]."""
+    """Return uint8 (N, H, W, C). Only a tensor may have its channels first, or lie in [0, 1]."""
     given = f"{array.dtype} with shape {array.shape}"
     if array.ndim == 3:
         array = array[..., None]
@@ -217,49 +183,47 @@ def _as_uint8(array: np.ndarray, name: str, from_torch: bool) -> np.ndarray:
     return array
 
 
-def _picture(value: Any, name: str, root: Path, from_torch: bool = False) -> Stored:
-    if isinstance(value, dict):  # Hugging Face's {bytes, path}.
-        value = value.get("bytes") or value.get("path")
-    if isinstance(value, str | Path):
-        return root / value
-    if is_picture(value):
-        return as_stored(value)
-    if isinstance(value, np.ndarray) and value.ndim in (2, 3):
-        return np.asarray(_as_uint8(value[None], name, from_torch)[0])
-    return value if isinstance(value, bytes) else b""  # Decoding names it and skips it.
+def _picture_in(cell: Any, name: str, root: Path, from_torch: bool = False) -> Picture:
+    if isinstance(cell, np.ndarray) and cell.ndim in (2, 3):
+        return np.asarray(_as_uint8(cell[None], name, from_torch)[0])
+    if not is_picture(cell):
+        return files.file_in(cell, root)
+    try:
+        image = ImageOps.exif_transpose(cell)
+    except _BAD_FILE:
+        return b""
+    if image.mode[0] not in "IF":
+        return visible_pixels(image)
+    image.save(file := io.BytesIO(), "TIFF")  # It has over 8 bits, and its white is not yet known.
+    return file.getvalue()
 
 
-def _pictures(values: Any, name: str, root: Path, from_torch: bool = False) -> np.ndarray:
-    stored = (_picture(value, name, root, from_torch) for value in values)
-    return np.fromiter(stored, object, len(values))
+def _is_image(cell: Any) -> bool:
+    if isinstance(cell, np.ndarray):
+        return cell.ndim == 3 or (cell.ndim == 2 and cell.dtype == np.uint8)
+    if isinstance(file := files.file_in(cell, Path()), Path):
+        return file.suffix.lower() in SUFFIXES
+    return is_picture(cell) or bool(file and side_of(file))
 
 
-def is_image_value(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path")
-    if isinstance(value, str | Path):
-        return Path(value).suffix.lower() in SUFFIXES
-    if isinstance(value, np.ndarray):
-        return value.ndim == 3 or (value.ndim == 2 and value.dtype == np.uint8)
-    return is_picture(value) or (isinstance(value, bytes) and bool(typical_side(value)))
+def _picture_column(table: Table) -> str | None:
+    """Return the first column that holds the pictures themselves, rather than their names."""
+
+    def has_pictures(cells: np.ndarray) -> bool:
+        return any(_is_image(cell) for cell in cells if not isinstance(cell, str))
+
+    return next(files.columns_where(table, has_pictures), None)
 
 
-def is_image_list(array: Array) -> bool:
-    is_list = array.key is None and array.dtype == object and len(array.shape) == 1
-    return is_list and any(map(is_image_value, array.load()[:20]))
+def holds_images(container: Table | Array) -> bool:
+    """Return whether a list's items are pictures, or a table has little but a column of them."""
+    if isinstance(container, Array):
+        return any(map(_is_image, files.first_cells(container)))
+    return bool(_picture_column(container)) and not container.has_features
 
 
-def _is_one_picture(stored: Array) -> bool:
-    """(H, W, 3) rather than grey images three pixels wide."""
-    shape = stored.shape
-    is_alone = stored.key is None and (stored.labels is None or len(stored.labels) == 1)
-    return is_alone and len(shape) == 3 and shape[2] <= 4 < shape[1] and shape[2] != 2
-
-
-def from_array(stored: Array) -> np.ndarray:
-    name, shape = stored.name, stored.shape
-    if is_image_list(stored):
-        return _pictures(stored.load(), name, Path(), stored.from_torch)
+def _from_array(array: Array) -> np.ndarray:
+    name, shape = array.name, array.shape
     if len(shape) not in (3, 4):
         raise AcclimateError(
             f"'images' in {name} has shape {shape}. Features are (N, D); images are (N, H, W) or "
@@ -267,66 +231,30 @@ def from_array(stored: Array) -> np.ndarray:
         )
     if math.prod(shape[1:3]) > MAX_PIXELS:
         raise AcclimateError(f"Images in {name} are over the limit of {MAX_PIXELS:,} pixels.")
-    array = stored.load()[None] if _is_one_picture(stored) else stored.load()
-    return _as_uint8(array, name, stored.from_torch)
-
-
-def picture_column(table: Table) -> str | None:
-    """One that holds the pictures themselves, rather than their names."""
-    for name, dtype in table.frame.dtypes.items():
-        cells = table.frame[name].head(20) if dtype.kind in "OS" else ()
-        if any(not isinstance(cell, str) and is_image_value(cell) for cell in cells):
-            return str(name)
-    return None
-
-
-def from_column(table: Table, column: str) -> np.ndarray:
-    return _pictures(table.frame[column].to_numpy(object), table.name, table.root)
-
-
-def holds_images(container: Table | Array) -> bool:
-    if isinstance(container, Array):
-        return is_image_list(container)
-    return bool(picture_column(container)) and not container.has_features
+    # (H, W, 3) is one picture, rather than grey pictures three pixels wide.
+    is_alone = array.key is None and (array.labels is None or len(array.labels) == 1)
+    is_one = is_alone and len(shape) == 3 and shape[2] <= 4 < shape[1] and shape[2] != 2
+    return _as_uint8(array.load()[None] if is_one else array.load(), name, array.from_torch)
 
 
 class ImageReader(Reader):
     kind = called = noun = array_key = "images"
     suffixes = SUFFIXES
 
-    def _may_hold(self, array: Array) -> bool:
-        if array.key:
-            return array.key == self.array_key
-        return len(array.shape) in (3, 4) or is_image_list(array)
-
-    def claim(self, container: Container, reading: Reading) -> float:
-        if isinstance(container, Folder):
-            return container.share(self.suffixes)
-        if isinstance(container, Manifest):  # Images are decoded by content, whatever their name.
-            return max(LAST_RESORT, container.share(self.suffixes))
+    def read(self, container: Table | Array, reading: Reading) -> Items | None:
+        name = container.name
         if isinstance(container, Table):
-            if picture_column(container):
-                return float(not container.has_features)
-            return container.claim_by_files(self.suffixes)
-        if not self._may_hold(container):
-            return 0
-        if container.dtype == object:
-            return LIST_CLAIM
-        return 1 if container.key or container.dtype == np.uint8 else LAST_RESORT
-
-    def read(self, container: Container, reading: Reading) -> Items | None:
-        if isinstance(container, Folder):
-            return container.items(self.kind, self.suffixes, self.noun)
-        if isinstance(container, Manifest):
-            return container.listed(self.kind)
-        if isinstance(container, Table):
-            if column := picture_column(container):
-                return container.items(self.kind, from_column(container, column))
-            manifest = container.listed_files(self.suffixes)
-            return manifest.listed(self.kind) if manifest else None
-        if self._may_hold(container):
-            return container.items(self.kind, from_array(container))
-        return None
+            if not (column := _picture_column(container)):
+                return self.listed_in(container)
+            pictures = (_picture_in(cell, name, container.root) for cell in container.frame[column])
+        elif holds_images(container):
+            from_torch = container.from_torch
+            pictures = (_picture_in(cell, name, Path(), from_torch) for cell in container.load())
+        elif container.key == self.array_key if container.key else len(container.shape) in (3, 4):
+            return container.items(self.kind, _from_array(container))
+        else:
+            return None
+        return container.items(self.kind, files.as_objects(pictures))
 
     def modality(self) -> Modality[Any]:
         from acclimate.modalities.images.modality import Images

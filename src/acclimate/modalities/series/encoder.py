@@ -1,5 +1,11 @@
-"""Series as a model takes them: float32 (channels, time), with NaN for gaps and padding."""
+"""Series as a model takes them, and their encoders: fixed features, and a small network.
 
+A row is float32 (channels, time), with NaN for gaps and padding.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -8,36 +14,32 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
-from acclimate.modalities.series.long_table import MOST_CHANNELS
-from acclimate.modalities.signals.formats import (
-    OF_SERIES,
-    OF_VECTORS,
-    SignalFormat,
-    Signals,
-    last_step,
-    up_to,
-)
-from acclimate.modalities.signals.networks import (
-    SMALL_CNN,
-    TAPS,
-    BandPower,
-    RandomKernels,
-    average,
-    outline,
-    spread,
-    triangles,
-)
+from acclimate.data.tables import is_among
+from acclimate.modalities.base import FLOPS_PER_VALUE, Encoders, Export
+from acclimate.modalities.signals import formats, networks
+from acclimate.modalities.signals.formats import SMALL_CNN, SignalFormat, Signals
+from acclimate.modalities.signals.networks import BandPower, average, last_step, spread, up_to
 from acclimate.models.formats import Architecture, View, Views
-from acclimate.models.networks.network import UnlearntFeatures
+from acclimate.models.networks.hardware import ItemCost
+from acclimate.models.networks.network import Network, UnlearntFeatures
 
-# Filling gaps, with operations that an ONNX file can hold.
+MOST_CHANNELS = 2048
+VALUES_IN_BATCH = 200_000
+FARTHEST = 1e6
+"""In deviations. Squares of larger values, such as a logger's error code, would overflow."""
+FAMILIES: formats.Families = {
+    "gain": lambda signals: signals.scaled(2 ** signals.draw(-1, 1)),
+    **formats.COMMON_FAMILIES,
+    "polarity": Signals.with_any_polarity,
+    "rotation": lambda signals: signals.turned(torch.pi / 2),
+}
 
 
 def fill_gaps(series: Tensor, fallback: Tensor) -> tuple[Tensor, Tensor]:
-    """(N, C, T) with a straight line across each gap, and the items' (N, 1, 1) lengths.
+    """Return (N, C, T) with a straight line across each gap, and the items' (N, 1, 1) lengths.
 
     A channel's first and last values are held beyond them. One with no value at all gets its
-    entry in the (C, 1) `fallback`.
+    entry in the (C, 1) `fallback`. Only operations that an ONNX file can hold are used.
     """
     seen = series.isfinite()
     lengths = last_step(seen)
@@ -55,11 +57,9 @@ def fill_gaps(series: Tensor, fallback: Tensor) -> tuple[Tensor, Tensor]:
     return first + (values.gather(2, after) - first) * share, lengths
 
 
-# Series as a model takes them: float32 (channels, time), with NaN for gaps and padding.
-
-VALUES_IN_BATCH = 200_000
-FARTHEST = 1e6
-"""In deviations. Squares of larger values, such as a logger's error code, would overflow."""
+def _bridged(inputs: Tensor) -> Signals:
+    """Return a batch without gaps, for views. An empty channel gets the batch's mean."""
+    return Signals(*fill_gaps(inputs, inputs.nanmean((0, 2)).nan_to_num()[:, None]))
 
 
 class SeriesFormat(SignalFormat):
@@ -106,27 +106,27 @@ class SeriesFormat(SignalFormat):
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
         if view == "plain":
             return inputs
-        usual = inputs.nanmean((0, 2)).nan_to_num()[:, None]
-        signals = Signals(*fill_gaps(inputs, usual)).viewed(view, views, self.span)
-        values = signals.values
+        signals = _bridged(inputs).viewed(view, views, self.span)
         if view != "weak":
-            each_channel = values[..., :1]
-            drift = torch.randn_like(each_channel) * each_channel.std(0, correction=0)
-            values = values + drift * (views.levels or 0)
-            if self.vectors:
-                values = Signals(values, signals.lengths).turned(views.jitter / 2).values
-            if views.flip:
-                values = values * torch.randn_like(each_channel).sign()
-        return Signals(values, signals.lengths).padded(self.padding)
+            firsts = signals.values[..., :1]
+            drift = torch.randn_like(firsts) * firsts.std(0, correction=0)
+            signals = replace(signals, values=signals.values + drift * (views.levels or 0))
+            signals = signals.turned(views.jitter / 2) if self.vectors else signals
+            signals = signals.with_any_polarity() if views.flip else signals
+        return signals.padded(self.padding)
 
     @property
     def view_families(self) -> tuple[str, ...]:
-        return tuple(OF_VECTORS if self.vectors else OF_SERIES)
+        return tuple(family for family in FAMILIES if self.vectors or family != "rotation")
 
     def vary(self, rows: np.ndarray, family: str) -> np.ndarray:
-        inputs = self.trimmed(torch.from_numpy(rows))
-        signals = Signals(*fill_gaps(inputs, inputs.nanmean((0, 2)).nan_to_num()[:, None]))
-        return self.padded(list(OF_VECTORS[family](signals).padded(self.padding).numpy()))
+        signals = FAMILIES[family](_bridged(self.trimmed(torch.from_numpy(rows))))
+        return self.padded(list(signals.padded(self.padding).numpy()))
+
+    def columns_read(self, names: Sequence[str]) -> list[str]:
+        """Where the channels are not found by name, any column may be one."""
+        has_all = self.names and all(is_among(channel, names) for channel in self.names)
+        return [name for name in names if not has_all or is_among(name, self.names)]
 
     def batch_size(self, device: torch.device) -> int:
         size = int(np.clip(VALUES_IN_BATCH // (self.channels * self.length), 1, 32))
@@ -152,6 +152,7 @@ MANY_SIGNALS = 32
 
 
 def _signal_count(layout: SeriesFormat) -> int:
+    """Count the channels, with those that `_unturned` adds."""
     return layout.channels * (2 if layout.vectors else 1)
 
 
@@ -159,22 +160,23 @@ def _window(layout: SeriesFormat) -> int:
     return int(np.clip(2 ** int(np.log2(layout.span)), 4, LONGEST_WINDOW))
 
 
-def feature_flops(layout: SeriesFormat) -> float:
+def _feature_flops(layout: SeriesFormat) -> float:
     signals, places = _signal_count(layout), min(layout.span, 2 * POSITIONS)
     spectra = 16 * _window(layout) * signals * layout.span
     elementwise = 300  # Memory-bound steps, in the terms of arithmetic.
-    return spectra + DILATIONS * KERNELS * places * (2 * TAPS * signals + elementwise)
+    return spectra + DILATIONS * KERNELS * places * (2 * networks.TAPS * signals + elementwise)
 
 
 def _bands(window: int, count: int) -> BandPower:
-    """One bin wide at the lowest frequencies, and wider above."""
+    """Return bands that are one bin wide at the lowest frequencies, and wider above."""
     corners = torch.arange(min(count, window // 2) + 2.0)
     corners = corners + (window / 2 + 1 - corners[-1]) * (corners / corners[-1]) ** 2
-    return BandPower(window, window // 4, triangles(corners, torch.arange(window / 2 + 1)))
+    filters = networks.triangles(corners, torch.arange(window / 2 + 1))
+    return BandPower(window, window // 4, filters)
 
 
 def _unturned(values: Tensor, mask: Tensor) -> Tensor:
-    """Each vector's length, and its parts along and across its mean, which is often gravity."""
+    """Return each vector's length, and its parts along and across its mean (often gravity)."""
     triples = values.unflatten(1, (-1, 3))
     mean = average(values, mask).unflatten(1, (-1, 3))
     direction = mean / (mean.square().sum(2, keepdim=True) + FLOOR**2).sqrt()
@@ -197,7 +199,7 @@ class RandomFeatures(UnlearntFeatures):
         self.parts = int(np.clip(OUTLINE_FEATURES // signals, 2, max(2, min(48, layout.span))))
         reach = max(1, min(layout.span, 2 * POSITIONS) // 12)
         self.kernels = nn.ModuleList(
-            RandomKernels(signals, KERNELS, round(dilation), self.stride, mixed=3)
+            networks.RandomKernels(signals, KERNELS, round(dilation), self.stride, mixed=3)
             for dilation in np.geomspace(1, reach, DILATIONS)
         )
         self.register_buffer("thresholds", 0.7 * torch.randn(DILATIONS * KERNELS, 1))
@@ -221,7 +223,7 @@ class RandomFeatures(UnlearntFeatures):
         return (power / (mask.sum(2, keepdim=True) + 1) / bands.window + FLOOR**2).log() / 2
 
     def _matches(self, shapes: Tensor, mask: Tensor) -> list[Tensor]:
-        """For each kernel: how often it matches, how evenly, and how well at best."""
+        """Return for each kernel how often it matches, how evenly, and how well at best."""
         mask = F.max_pool1d(mask, 1, self.stride)
         response = torch.cat([kernels(shapes) for kernels in self.kernels], 1) * mask
         relative = response / (average(response.square(), mask) + FLOOR**2).sqrt()
@@ -245,7 +247,33 @@ class RandomFeatures(UnlearntFeatures):
             *self._levels(shapes, changes, mask),
             self._log_amplitudes(self.spectrum, shapes, mask) + size.log(),
             self._log_amplitudes(self.envelope, bursts, mask),
-            outline(shapes, mask, self.parts),
+            networks.outline(shapes, mask, self.parts),
             *self._matches(shapes, mask),
         ]
         return torch.cat([part.flatten(1) for part in parts], 1)
+
+
+class _MaskedNetwork(networks.SmallNetwork):
+    """The small network, on inputs whose last channel is the mask."""
+
+    def forward(self, inputs: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(inputs[:, :-1], inputs[:, -1:])
+
+
+class SeriesEncoders(Encoders[SeriesFormat]):
+    def build(self, architecture: Architecture, layout: SeriesFormat) -> nn.Module:
+        if architecture.name == SMALL_CNN:
+            return _MaskedNetwork(layout.channels, layout.span, **architecture.plain_options)
+        return RandomFeatures(layout)
+
+    def cost(self, architecture: Architecture, layout: SeriesFormat) -> ItemCost:
+        flops = _feature_flops(layout)
+        if architecture.name == SMALL_CNN:
+            flops = networks.network_flops(layout.channels, layout.span, **architecture.options)
+        return ItemCost(flops, FLOPS_PER_VALUE * layout.channels * layout.span)
+
+    def export(self, model: Network, layout: SeriesFormat, rows: np.ndarray) -> Export:
+        facts = {"channels": layout.names, "interval": layout.interval}
+        notes = {name: json.dumps(fact) for name, fact in facts.items() if fact}
+        inputs = {"series": model.to_inputs(rows)}
+        return formats.export_signals(model, layout.length, rows, inputs, **notes)

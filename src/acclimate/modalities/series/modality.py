@@ -1,60 +1,34 @@
-"""Time series: arrays of (items, channels, time), lists of any lengths, and long tables."""
+"""Time series: choosing their format, bringing an input into line with it, and drawing them."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
 import torch
 from PIL import Image, ImageDraw
-from torch import Tensor, nn
 
-from acclimate.compute import Budget, ItemCost
-from acclimate.console import warning_only_if
+from acclimate.console import warn, warning_only_if
 from acclimate.data.changes import SPREAD
 from acclimate.data.dataset import Dataset
-from acclimate.data.items import Failures, Items, Pool, blocks
-from acclimate.data.options import Reading
+from acclimate.data.items import Failures, Items, Pool, blocks, warn_about
+from acclimate.data.options import Reading, column_key
+from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
-from acclimate.modalities.base import C, Choices, Export, Modality, Shown
-from acclimate.modalities.series import long_table as arrays
-from acclimate.modalities.series.encoder import (
-    RANDOM_FEATURES,
-    RandomFeatures,
-    SeriesFormat,
-    feature_flops,
-)
-from acclimate.modalities.series.long_table import (
-    MOST_STEPS,
-    TimedItems,
-    aligned,
-    channel_count,
-    content_of,
-    length_of,
-)
-from acclimate.modalities.series.reader import SeriesReader
-from acclimate.modalities.signals.formats import (
-    HEADROOM,
-    PAPER_VIEWS,
-    PaddedRows,
-    from_signals,
-    sketch_of,
-    usual_length,
-)
-from acclimate.modalities.signals.networks import (
-    SMALL_CNN,
-    SmallNetwork,
-    built_in,
-    network_flops,
-    with_size,
-)
-from acclimate.models.formats import Architecture, Views
-from acclimate.models.networks.network import Network
-from acclimate.settings import filled
+from acclimate.modalities import base
+from acclimate.modalities.base import C, Choices, Shown, Traits
+from acclimate.modalities.files import array_of
+from acclimate.modalities.pretrained import MEASURED_ITEMS
+from acclimate.modalities.series import encoder
+from acclimate.modalities.series.encoder import MOST_CHANNELS, RANDOM_FEATURES, SeriesFormat
+from acclimate.modalities.series.long_table import MOST_STEPS, interpolated, length_of, timing
+from acclimate.modalities.series.reader import SHAPES, SeriesReader
+from acclimate.modalities.signals import formats as signals
+from acclimate.modalities.signals.formats import HEADROOM, SMALL_CNN, usual_length
+from acclimate.models.formats import Views
+from acclimate.models.networks.hardware import Budget
 
-# The format, encoder and views for series, where the user leaves them open.
+# Planning
 
-SAMPLE = 500
 LONGEST_SPAN = 4096
 AXES_ALIKE = 5
 """The three axes of one sensor vary within this factor of each other."""
@@ -63,7 +37,10 @@ LARGEST_OFFSET = 30
 
 
 def _may_be_vectors(sample: np.ndarray) -> bool:
-    """A wrong yes only adds features that tell little, so the test is loose."""
+    """Return whether the channels look like the three axes of sensors.
+
+    A wrong yes only adds features that tell little, so the test is loose.
+    """
     if len(sample[0]) % 3:
         return False
     values = np.ma.masked_invalid(np.hstack([one[:, :LONGEST_SPAN] for one in sample]))
@@ -75,83 +52,140 @@ def _may_be_vectors(sample: np.ndarray) -> bool:
 
 
 def source_format(dataset: Dataset) -> SeriesFormat:
-    """The target has a say only in where long series are cut."""
-    first = dataset.sources[0]
-    channels = channel_count(first)
-    lengths = [
-        np.maximum([length_of(one) for one in content_of(items)], 1)
-        for items in dataset.by_role.values()
-    ]
-    usual = {int(usual_length(own)) for own in lengths}
+    """Return the source's format. The target has a say only in where long series are cut."""
+    source, inputs = dataset.sources[0], dataset.by_role.values()
+    if (channels := len(array_of(source)[0])) > MOST_CHANNELS:
+        raise AcclimateError(
+            f"{source.name} has {channels:,} channels, over the limit of {MOST_CHANNELS:,}. "
+            f"{SHAPES}"
+        )
+    lengths = [[max(1, length_of(series)) for series in array_of(items)] for items in inputs]
+    usual = [int(usual_length(of_input)) for of_input in lengths]
     all_equal = len(np.unique(np.concatenate(lengths))) == 1
-    timed = first if isinstance(first, TimedItems) else None
+    names, interval = timing(source)
     return SeriesFormat(
         channels=channels,
         length=min(MOST_STEPS, max(usual) * (1 if all_equal else HEADROOM)),
-        span=min(LONGEST_SPAN, int(usual_length(lengths[0]))),
-        names=timed.channels if timed else (),
-        interval=timed.interval if timed else None,
-        vectors=_may_be_vectors(content_of(first)[:: max(1, len(first) // SAMPLE)]),
+        span=min(LONGEST_SPAN, usual[0]),
+        names=names,
+        interval=interval,
+        vectors=_may_be_vectors(array_of(source)[:: max(1, len(source) // MEASURED_ITEMS)]),
     )
 
 
-def choose_model(choices: C, budget: Budget, trains: bool) -> C:
-    if choices.backbone not in (None, RANDOM_FEATURES, SMALL_CNN):
-        raise AcclimateError(
-            f"The backbone {choices.backbone!r} does not take series. They use "
-            f"{RANDOM_FEATURES!r} or {SMALL_CNN!r}."
-        )
-    if choices.image_size:
-        raise AcclimateError("--image-size does not apply to series.")
-    choices = filled(choices, backbone=SMALL_CNN if trains else RANDOM_FEATURES)
-    choices = choices.model_copy(update={"pretrained": False})
-    return with_size(choices, budget) if choices.backbone == SMALL_CNN else choices
-
-
-def choose_views(views: Views) -> Views:
+class SeriesPlanner(base.Planner[SeriesFormat]):
+    called, fixed_backbone, trained_backbone = "series", RANDOM_FEATURES, SMALL_CNN
+    why_frozen = "fixed features suit series, and need no training"
+    default_seconds = 120
+    default_views = Views(flip=False, zoom=1.1, crop_area=0.6, shift=0.1, levels=0.2, cutout=0.2)
     """Stretching is slight, since a frequency is often what tells the classes apart."""
-    return filled(views, flip=False, zoom=1.1, crop_area=0.6, shift=0.1, levels=0.2, cutout=0.2)
+    paper_views = signals.PAPER_VIEWS
+
+    def choose_model(
+        self, choices: C, dataset: Dataset, budget: Budget, trains: bool
+    ) -> tuple[C, list[str]]:
+        if choices.backbone not in (None, RANDOM_FEATURES, SMALL_CNN):
+            raise AcclimateError(
+                f"The backbone {choices.backbone!r} does not take series. They use "
+                f"{RANDOM_FEATURES!r} or {SMALL_CNN!r}."
+            )
+        return signals.with_network_size(self.with_backbone(choices, trains), budget), []
+
+    def layout(self, choices: Choices, dataset: Dataset) -> SeriesFormat:
+        return dataset.once(source_format)
+
+    def traits(self, choices: Choices) -> Traits:
+        fixed = "random-convolution and spectral features"
+        return Traits("a small 1-D network" if choices.backbone == SMALL_CNN else fixed)
 
 
-# Each channel of a series as a small picture. Pillow draws them, as a page may hold thousands.
+# Bringing series into line with a model's format
 
-WIDTH, HEIGHT, MARGIN = 840, 96, 4
-
-
-def _lane(channel: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """Gaps are left open."""
-    image = Image.new("L", (WIDTH, HEIGHT), "white")
-    if not len(seen):
-        return np.asarray(image)[..., None]
-    pen, low, reach = ImageDraw.Draw(image), channel[seen].min(), np.ptp(channel[seen])
-    across = np.linspace(MARGIN, WIDTH - MARGIN, len(channel))
-    down = HEIGHT - MARGIN - (channel - low) / (reach or 1) * (HEIGHT - 2 * MARGIN)
-    for run in np.split(seen, np.flatnonzero(np.diff(seen) > 1) + 1):
-        points = np.column_stack([across[run], down[run]])
-        if len(points) == 1:
-            pen.circle(tuple(points[0]), 2, "#333")
-        else:
-            pen.line(points.ravel().tolist(), "#333", 2 if len(across) < WIDTH else 1)
-    return np.asarray(image)[..., None]
+SAME_RATE = 1.02
+WIDEST_RATE_CHANGE = 8
+"""Beyond this, two time columns more likely differ in their units."""
 
 
-def lanes(series: np.ndarray, names: Sequence[str]) -> list[tuple[str, np.ndarray]]:
-    """A caption and uint8 (H, W, 1) pixels for each channel of a (C, T) series."""
-    drawn = []
-    for place, channel in enumerate(series.astype(float)):
-        seen = np.flatnonzero(np.isfinite(channel))
-        name = names[place] if names else f"channel {place}"
-        values = channel[seen]
-        reach = f"{values.min():.4g} to {values.max():.4g}" if len(seen) else "no values"
-        drawn.append((f"{name}: {reach}", _lane(channel, seen)))
-    return drawn
+def _channel_order(items: Items, layout: SeriesFormat) -> list[int]:
+    """Return where each of the model's channels lies among the items'."""
+    names = timing(items)[0]
+    if not (layout.names and names):
+        if (count := len(array_of(items)[0])) != layout.channels:
+            raise AcclimateError(
+                f"The series in {items.name} have {count} channels, and the source's have "
+                f"{layout.channels}. {SHAPES}"
+            )
+        return list(range(count))
+    place_of = {column_key(name): place for place, name in enumerate(names)}
+    if missing := [name for name in layout.names if column_key(name) not in place_of]:
+        raise AcclimateError(f"{items.name} lacks the source's channels {listing(missing)}.")
+    order = [place_of[column_key(name)] for name in layout.names]
+    if extra := [name for place, name in enumerate(names) if place not in order]:
+        warn(f"Ignoring columns of {items.name} that the source lacks: {listing(extra)}.")
+    return order
 
 
-# A set of series as columns, so that its channels can be compared as a table's columns are.
+def _stride(items: Items, layout: SeriesFormat) -> float:
+    """Return how many of the items' steps make one of the model's."""
+    interval = timing(items)[1]
+    stride = layout.interval / interval if layout.interval and interval else 1
+    if max(stride, 1 / stride) <= SAME_RATE:
+        return 1
+    fact = (
+        f"Steps in {items.name} are {interval:.4g} apart, and the source's {layout.interval:.4g}."
+    )
+    if max(stride, 1 / stride) > WIDEST_RATE_CHANGE:
+        warn(f"{fact} Taking that for a change of units, and using the steps as they are.")
+        return 1
+    warn(f"{fact} Resampling to the source's rate; both times must be in the same units.")
+    return stride
+
+
+def _aligned(items: Items, layout: SeriesFormat) -> Callable[[int], np.ndarray]:
+    """Return a function that gives the series at a position, with the model's channels and rate."""
+    order, stride = _channel_order(items, layout), _stride(items, layout)
+
+    def series_at(position: int) -> np.ndarray:
+        series = array_of(items)[position][order]
+        if stride == 1:
+            return series
+        steps = length_of(series)
+        wanted = np.arange(0, min(steps - 1 + 1e-6, stride * (MOST_STEPS + 1)), stride)
+        return interpolated(series[:, :steps], np.arange(steps), wanted)
+
+    return series_at
+
+
+def _inspect(
+    items: Items, series_at: Callable[[int], np.ndarray], layout: SeriesFormat
+) -> Failures:
+    """Warn of every series that is not used just as it is, and return those of no use."""
+    failures, long, infinite, partial = {}, {}, {}, {}
+    names = np.array(layout.names or range(layout.channels))
+    for position in range(len(items)):
+        series = series_at(position)
+        seen = np.isfinite(series[:, : layout.length]).any(1)
+        if not seen.any():
+            failures[position] = "all its values are missing"
+            continue
+        if not seen.all():
+            partial[position] = f"channel {listing(names[~seen], 3)}"
+        if count := np.isinf(series).sum():
+            infinite[position] = f"{count:,} of {series.size:,}"
+        if series.shape[1] > layout.length and (steps := length_of(series)) > layout.length:
+            long[position] = f"{steps:,} steps"
+    these = f"series in {items.name}"
+    warn_about(items, long, f"{these} are long", f"Using their first {layout.length:,} steps.")
+    warn_about(items, infinite, f"{these} have infinite values", "Taking those as gaps.")
+    warn_about(items, partial, f"{these} have an empty channel", "Using the source's mean there.")
+    return failures
+
+
+# Channels as columns, so that they can be compared as a table's columns are
 
 
 def _reading_and_spread(series: np.ndarray) -> np.ndarray:
-    """(C, T) to (C, 2), with NaN for an empty channel."""
+    """Return each channel's middle reading and its spread as (C, 2), with NaN if it is empty."""
     seen = np.isfinite(series)
     counts = seen.sum(1)
     middle = (seen.cumsum(1) > counts[:, None] // 2).argmax(1)
@@ -162,117 +196,96 @@ def _reading_and_spread(series: np.ndarray) -> np.ndarray:
     return np.column_stack([np.where(counts, readings, np.nan), spreads])
 
 
-def raw_columns(items: Items, layout: SeriesFormat, positions: np.ndarray) -> dict[str, pd.Series]:
-    """One reading from the middle of each series: more would not be independent."""
-    with warning_only_if(lambda _: False):  # Loading the items says it all.
-        series_at = aligned(items, layout)
-    values = np.full((len(positions), layout.channels, 2), np.nan, np.float32)
-    for row, position in zip(values, positions, strict=True):
-        if (series := series_at(position)).size:
-            row[:] = _reading_and_spread(series)
-    names = layout.names or [f"channel {place}" for place in range(layout.channels)]
-    return {
-        f"{name}{suffix}": pd.Series(values[:, place, part])
-        for place, name in enumerate(names)
-        for part, suffix in enumerate(("", SPREAD))
-    }
+def _channel_names(names: Sequence[str], count: int) -> Sequence[str]:
+    return names or [f"channel {place}" for place in range(count)]
 
 
-# Time series: arrays of (items, channels, time), lists of any lengths, and long tables.
+class Channels(base.NamedColumns[SeriesFormat]):
+    def layout(self, dataset: Dataset) -> SeriesFormat:
+        return dataset.once(source_format)
 
-FLOPS_PER_VALUE = 3000
+    def roles(self, dataset: Dataset) -> dict[str, str]:
+        return dict.fromkeys(self.layout(dataset).names, "channel")
+
+    def values(
+        self, items: Items, layout: SeriesFormat, positions: np.ndarray
+    ) -> dict[str, pd.Series]:
+        """Take one reading from the middle of each series: more would not be independent."""
+        with warning_only_if(lambda _: False):  # Loading the items says it all.
+            series_at = _aligned(items, layout)
+        values = np.full((len(positions), layout.channels, 2), np.nan, np.float32)
+        for row, position in zip(values, positions, strict=True):
+            if (series := series_at(position)).size:
+                row[:] = _reading_and_spread(series)
+        return {
+            f"{name}{suffix}": pd.Series(values[:, place, part])
+            for place, name in enumerate(_channel_names(layout.names, layout.channels))
+            for part, suffix in enumerate(("", SPREAD))
+        }
+
+
+# Each channel as a small picture. Pillow draws them, as a page may hold thousands.
+
+WIDTH, HEIGHT, MARGIN = 840, 96, 4
+
+
+def _lane(name: str, channel: np.ndarray) -> tuple[str, np.ndarray]:
+    """Return a caption and uint8 (H, W, 1) pixels. Gaps are left open."""
+    image, seen = Image.new("L", (WIDTH, HEIGHT), "white"), np.flatnonzero(np.isfinite(channel))
+    if not len(seen):
+        return f"{name}: no values", np.asarray(image)[..., None]
+    pen, low, high = ImageDraw.Draw(image), channel[seen].min(), channel[seen].max()
+    across = np.linspace(MARGIN, WIDTH - MARGIN, len(channel))
+    down = HEIGHT - MARGIN - (channel - low) / (high - low or 1) * (HEIGHT - 2 * MARGIN)
+    for run in np.split(seen, np.flatnonzero(np.diff(seen) > 1) + 1):
+        points = np.column_stack([across[run], down[run]])
+        if len(points) == 1:
+            pen.circle(tuple(points[0]), 2, "#333")
+        else:
+            pen.line(points.ravel().tolist(), "#333", 2 if len(across) < WIDTH else 1)
+    return f"{name}: {low:.4g} to {high:.4g}", np.asarray(image)[..., None]
+
+
+def _drawn(series: np.ndarray, names: Sequence[str]) -> Shown:
+    channels = series[:, : length_of(series)].astype(float)
+    return Shown(lanes=list(map(_lane, _channel_names(names, len(channels)), channels)))
+
+
 BATCHES_IN_BLOCK = 32
 SKETCH_BANDS = 6
 
 
-class _MaskedNetwork(SmallNetwork):
-    def forward(self, inputs: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(inputs[:, :-1], inputs[:, -1:])
-
-
-class Series(Modality[SeriesFormat]):
+class Series(base.Modality[SeriesFormat]):
     reader = SeriesReader()
     Format = SeriesFormat
-    default_seconds = 120
-    paper_views = PAPER_VIEWS
+    planner = SeriesPlanner()
+    encoders = encoder.SeriesEncoders()
+    named_columns = Channels()
 
     def load(self, items: Items, layout: SeriesFormat) -> tuple[Pool, Failures]:
-        series_at = arrays.aligned(items, layout)
-        failures = arrays.inspect(items, series_at, layout)
-        return Pool.of(PaddedRows(series_at, len(items), layout), items.keys), failures
+        series_at = _aligned(items, layout)
+        failures = _inspect(items, series_at, layout)
+        return Pool.of(layout.lazy_rows(series_at, len(items)), items.keys), failures
 
-    def stream(
-        self, items: Items, layout: SeriesFormat
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, Failures]]:
+    def stream(self, items: Items, layout: SeriesFormat) -> base.Stream:
         pool, failures = self.load(items, layout)
         for index in blocks(len(items), BATCHES_IN_BLOCK * layout.batch_size(torch.device("cpu"))):
             yield index, pool.take(index), failures
 
     def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
-        layout = dataset.once(source_format)
-        pool, failures = self.load(items, layout)
+        pool, failures = self.load(items, dataset.once(source_format))
         sketches = []
-        for position in range(len(items)):
-            (row,) = pool.take(np.array([position]))
-            steps = np.arange(max(1, arrays.length_of(row)))
-            whole = arrays.interpolated(row[:, steps], steps, steps)
-            sketches.append(sketch_of(np.nan_to_num(whole), SKETCH_BANDS))
+        for (row,) in map(pool.take, blocks(len(items), 1)):
+            steps = np.arange(max(1, length_of(row)))
+            whole = np.nan_to_num(interpolated(row[:, steps], steps, steps))
+            sketches.append(signals.sketch_of(whole, SKETCH_BANDS))
         return Pool.of(np.stack(sketches), items.keys), failures
 
     def show(self, items: Items, position: int) -> Shown:
-        series = arrays.content_of(items)[position]
-        names = items.channels if isinstance(items, arrays.TimedItems) else ()
-        return Shown(lanes=lanes(series[:, : arrays.length_of(series)], names))
+        return _drawn(array_of(items)[position], timing(items)[0])
 
     def show_row(self, row: np.ndarray, layout: SeriesFormat) -> Shown:
-        length = np.flatnonzero(np.isfinite(row).any(0)).max(initial=0) + 1
-        return Shown(lanes=lanes(row[:, :length], layout.names))
-
-    def column_layout(self, dataset: Dataset) -> SeriesFormat:
-        return dataset.once(source_format)
-
-    def raw_columns(
-        self, items: Items, layout: SeriesFormat, positions: np.ndarray
-    ) -> dict[str, pd.Series]:
-        return raw_columns(items, layout, positions)
-
-    def roles(self, dataset: Dataset) -> dict[str, str]:
-        return dict.fromkeys(dataset.once(source_format).names, "channel")
-
-    def choose_recipe(self, wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
-        if wishes.backbone == SMALL_CNN:
-            return "balanced-stoc", f"{SMALL_CNN} has no pretrained weights"
-        return "frozen", "fixed features suit series, and need no training"
-
-    def fill_choices(
-        self, choices: C, dataset: Dataset, budget: Budget, trains: bool, has_model: bool
-    ) -> tuple[C, list[str]]:
-        if trains:
-            choices = choices.model_copy(update={"views": choose_views(choices.views)})
-        return choices if has_model else choose_model(choices, budget, trains), []
-
-    def layout(self, choices: Choices, dataset: Dataset) -> SeriesFormat:
-        return dataset.once(source_format)
-
-    def architecture(self, choices: Choices) -> Architecture:
-        return built_in(choices)
-
-    def cost(self, architecture: Architecture, layout: SeriesFormat) -> ItemCost:
-        traffic = FLOPS_PER_VALUE * layout.channels * layout.span
-        if architecture.name != SMALL_CNN:
-            return ItemCost(feature_flops(layout), traffic)
-        flops = network_flops(layout.channels, layout.span, **architecture.options)
-        return ItemCost(flops, traffic)
-
-    def describe(self, choices: Choices) -> str:
-        if choices.backbone == SMALL_CNN:
-            return "a small 1-D network"
-        return "random-convolution and spectral features"
-
-    def build_encoder(self, architecture: Architecture, layout: SeriesFormat) -> nn.Module:
-        if architecture.name == SMALL_CNN:
-            return _MaskedNetwork(layout.channels, layout.span, **architecture.plain_options)
-        return RandomFeatures(layout)
+        return _drawn(row, layout.names)
 
     def example(self, layout: SeriesFormat, reading: Reading) -> pd.DataFrame:
         steps = np.arange(reading.window or layout.span)
@@ -282,8 +295,3 @@ class Series(Modality[SeriesFormat]):
         stated = {reading.id_column: "example", reading.time_column: steps * (layout.interval or 1)}
         columns = {name: cells for name, cells in stated.items() if name}
         return pd.DataFrame(columns | dict(zip(layout.names, values, strict=True)))
-
-    def export(self, model: Network, layout: SeriesFormat, rows: np.ndarray) -> Export:
-        facts = {"channels": layout.names or None, "interval": layout.interval}
-        notes = {name: json.dumps(fact) for name, fact in facts.items() if fact}
-        return from_signals(model, layout, rows, "series", model.to_inputs(rows), notes)

@@ -1,4 +1,4 @@
-"""Rows of (channels, time), padded at the end to one length."""
+"""What sound and series share: rows of (channels, time), their views, planning and export."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -12,87 +12,13 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from acclimate.data.items import blocks
-from acclimate.modalities.base import Export
-from acclimate.modalities.signals.networks import average, spread
+from acclimate.modalities.base import C, Export
+from acclimate.modalities.files import LazyRows
+from acclimate.modalities.signals.networks import average, last_step, spread, up_to
 from acclimate.models.formats import InputFormat, View, Views
+from acclimate.models.networks.hardware import Budget
 from acclimate.models.networks.network import Network
-
-# Rows of (channels, time), padded at the end to one length.
-
-HEADROOM = 4
-"""Items may be this many times the usual length before they are cut."""
-ROWS_MEASURED_AT_ONCE = 64
-
-
-def usual_length(lengths: Sequence[float] | np.ndarray) -> float:
-    return float(np.percentile(lengths, 95, method="lower"))
-
-
-def last_step(present: Tensor) -> Tensor:
-    """(N, C, T) booleans -> (N, 1, 1): how many steps each item has up to its last present one."""
-    counts = torch.arange(1, present.shape[2] + 1, device=present.device, dtype=torch.int32)
-    return (present * counts).amax((1, 2), keepdim=True)
-
-
-def up_to(lengths: Tensor, width: int) -> Tensor:
-    """(N, 1, width), with 1 on each item's own steps and 0 on padding."""
-    return (torch.arange(width, device=lengths.device) < lengths).float()
-
-
-class SignalFormat(InputFormat):
-    padding: ClassVar[float]
-
-    length: int = Field(ge=1, le=1 << 20)
-    """Of a row. Longer items are cut."""
-    span: int = Field(ge=1, le=1 << 20, repr=False)
-    """The usual length of an item, and that of a training view. No cached feature depends on it."""
-
-    @abstractmethod
-    def present(self, inputs: Tensor) -> Tensor:
-        """False on padding."""
-
-    def padded(self, signals: Sequence[np.ndarray]) -> np.ndarray:
-        rows = np.full((len(signals), *self.shape), self.padding, self.row_type)
-        for row, signal in zip(rows, signals, strict=True):
-            row[:, : signal.shape[-1]] = signal[..., : self.length]
-        return rows
-
-    def trimmed(self, inputs: Tensor) -> Tensor:
-        """Without the padding that the whole batch shares."""
-        if torch.compiler.is_exporting():
-            return inputs
-        used = last_step(self.present(inputs).any(0, keepdim=True))
-        return inputs[..., : max(1, int(used))]
-
-    def make_views(self, inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
-        changed = [name for name in names if name != "plain"]
-        made = iter(super().make_views(self.trimmed(inputs), changed, views))
-        return [inputs if name == "plain" else next(made) for name in names]
-
-    def in_batch_order(
-        self, positions: np.ndarray, take: Callable[[np.ndarray], np.ndarray]
-    ) -> np.ndarray:
-        lengths = np.empty(len(positions), int)
-        for part in blocks(len(positions), ROWS_MEASURED_AT_ONCE):
-            rows = torch.from_numpy(take(positions[part]))
-            lengths[part] = last_step(self.present(rows)).flatten().numpy()
-        return positions[np.argsort(lengths, kind="stable")]
-
-
-class PaddedRows:
-    """Keeps items at their own lengths, and pads only those that are taken."""
-
-    def __init__(
-        self, signal_at: Callable[[int], np.ndarray], count: int, layout: SignalFormat
-    ) -> None:
-        self.signal_at, self.count, self.layout = signal_at, count, layout
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __getitem__(self, index: np.ndarray, /) -> np.ndarray:
-        return self.layout.padded([self.signal_at(position) for position in index])
-
+from acclimate.settings import filled
 
 # Changes to batches of (N, C, T) signals, each drawn separately for every item.
 
@@ -105,6 +31,8 @@ PAPER_VIEWS = {"jitter": 0.0, "levels": 0.0, "zoom": 1.0}
 
 @dataclass(frozen=True)
 class Signals:
+    """A batch of signals of unequal lengths. Each method returns a randomly changed copy."""
+
     values: Tensor
     lengths: Tensor
     """(N, 1, 1)."""
@@ -159,6 +87,18 @@ class Signals:
         hole = up_to(start + size, width) - up_to(start, width)
         return replace(self, values=self.values.lerp(average(self.values, self.mask), hole))
 
+    def scaled(self, gain: Tensor) -> Self:
+        return replace(self, values=self.values * gain)
+
+    def with_any_polarity(self) -> Self:
+        """As with swapped leads, or a sensor worn on the other side."""
+        return self.scaled(torch.randn_like(self.values[..., :1]).sign())
+
+    def faded(self) -> Self:
+        """A clip is scaled to its own peak, so only a gain that changes along it can be heard."""
+        progress = (torch.arange(self.values.shape[2]) / self.lengths).clamp_max(1)
+        return self.scaled(4 ** (self.draw(-1, 1) * progress))
+
     def viewed(self, view: View, views: Views, span: int) -> Self:
         """At most `span` steps long."""
         if view == "weak":
@@ -172,67 +112,92 @@ class Signals:
         return self.values.where(self.mask > 0, padding)
 
 
-# Families of views for fixed features. Each changes one thing that recordings often differ in.
-
-Family = Callable[[Signals], Signals]
-
-
-def _gain(signals: Signals) -> Signals:
-    return replace(signals, values=signals.values * 2 ** signals.draw(-1, 1))
-
-
-def _fading(signals: Signals) -> Signals:
-    """A clip is scaled to its own peak, so only a gain that changes along it can be heard."""
-    progress = (torch.arange(signals.values.shape[2]) / signals.lengths).clamp_max(1)
-    return replace(signals, values=signals.values * 4 ** (signals.draw(-1, 1) * progress))
-
-
-def _warping(signals: Signals) -> Signals:
-    return signals.cropped(signals.values.shape[2], least_kept=0.8, zoom=1.15)
-
-
-def _polarity(signals: Signals) -> Signals:
-    """As with swapped leads, or a sensor worn on the other side."""
-    return replace(
-        signals, values=signals.values * torch.randn_like(signals.values[..., :1]).sign()
-    )
-
-
-def _rotation(signals: Signals) -> Signals:
-    return signals.turned(torch.pi / 2)
-
-
-_SHARED: dict[str, Family] = {
+Families = dict[str, Callable[[Signals], Signals]]
+"""Views for fixed features. Each changes one thing that recordings often differ in."""
+COMMON_FAMILIES: Families = {
     "filtering": lambda signals: signals.equalised(0.5),
     "noise": lambda signals: signals.noisy(0.5),
-    "warping": _warping,
+    "warping": lambda signals: signals.cropped(signals.values.shape[2], least_kept=0.8, zoom=1.15),
 }
-OF_SOUND: dict[str, Family] = {
-    "gain": _fading,
-    **_SHARED,
-    "masks": lambda signals: signals.blanked(0.2),
-}
-OF_SERIES: dict[str, Family] = {"gain": _gain, **_SHARED, "polarity": _polarity}
-OF_VECTORS: dict[str, Family] = OF_SERIES | {"rotation": _rotation}
-"""For series whose channels are the three axes of one or more sensors."""
 
 
-# What `check` compares, and how a warning names the items that it is about.
+# Rows of (channels, time), padded at the end to one length.
+
+HEADROOM = 4
+"""Items may be this many times the usual length before they are cut."""
+ROWS_MEASURED_AT_ONCE = 64
+
+
+def usual_length(lengths: Sequence[float] | np.ndarray) -> float:
+    """Return the length that all but the longest twentieth of the items keep within."""
+    return float(np.percentile(lengths, 95, method="lower"))
+
+
+class SignalFormat(InputFormat):
+    padding: ClassVar[float]
+
+    length: int = Field(ge=1, le=1 << 20)
+    """Of a row. Longer items are cut."""
+    span: int = Field(ge=1, le=1 << 20, repr=False)
+    """The usual length of an item, and that of a training view. No cached feature depends on it."""
+
+    @abstractmethod
+    def present(self, inputs: Tensor) -> Tensor:
+        """Return a mask of the values, which is False on padding."""
+
+    def padded(self, signals: Sequence[np.ndarray]) -> np.ndarray:
+        rows = np.full((len(signals), *self.shape), self.padding, self.row_type)
+        for row, signal in zip(rows, signals, strict=True):
+            row[:, : signal.shape[-1]] = signal[..., : self.length]
+        return rows
+
+    def lazy_rows(self, signal_at: Callable[[int], np.ndarray], count: int) -> LazyRows:
+        """Return rows that are padded only when taken, so that items keep their own lengths."""
+        return LazyRows(count, lambda index: self.padded([signal_at(place) for place in index]))
+
+    def trimmed(self, inputs: Tensor) -> Tensor:
+        """Drop the padding that the whole batch shares."""
+        if torch.compiler.is_exporting():
+            return inputs
+        used = last_step(self.present(inputs).any(0, keepdim=True))
+        return inputs[..., : max(1, int(used))]
+
+    def make_views(self, inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
+        changed = [name for name in names if name != "plain"]
+        made = iter(super().make_views(self.trimmed(inputs), changed, views))
+        return [inputs if name == "plain" else next(made) for name in names]
+
+    def in_batch_order(
+        self, positions: np.ndarray, take: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        lengths = np.empty(len(positions), int)
+        for part in blocks(len(positions), ROWS_MEASURED_AT_ONCE):
+            rows = torch.from_numpy(take(positions[part]))
+            lengths[part] = last_step(self.present(rows)).flatten().numpy()
+        return positions[np.argsort(lengths, kind="stable")]
+
+
+SMALL_CNN = "small-cnn"
+
+
+def with_network_size(choices: C, budget: Budget) -> C:
+    """Fill in the small network's width and depth, if it is the backbone."""
+    if choices.backbone != SMALL_CNN:
+        return choices
+    on_cpu = budget.speed.device.type == "cpu"
+    return filled(choices, width=32 if on_cpu else 64, depth=1 if on_cpu else 2)
 
 
 def sketch_of(signal: np.ndarray, bands: int) -> np.ndarray:
-    """Each channel's mean and log power in `bands` equal bands, from (C, T) with no gaps."""
+    """Return each channel's mean and log power in equal bands, from (C, T) with no gaps."""
     centre = signal.mean(1, keepdims=True, dtype=np.float64)
     power = np.abs(np.fft.rfft(signal - centre, max(signal.shape[1], 2 * bands))) ** 2
     means = np.stack([band.mean(1) for band in np.array_split(power, bands, 1)], 1)
     return np.hstack([centre, np.log(means / signal.shape[1] + 1e-12)]).ravel().astype(np.float32)
 
 
-# The exported form of a model of signals, which takes any length.
-
-
 class _FromSignals(nn.Module):
-    """(N, C, T), or (N, T) for one channel."""
+    """Takes (N, C, T) of any length, or (N, T) for one channel."""
 
     def __init__(self, model: Network, length: int) -> None:
         super().__init__()
@@ -243,20 +208,11 @@ class _FromSignals(nn.Module):
         return self.model.forward(inputs if inputs.ndim == 3 else inputs[:, None])
 
 
-def from_signals(
-    model: Network,
-    layout: SignalFormat,
-    rows: np.ndarray,
-    name: str,
-    inputs: Tensor,
-    notes: Mapping[str, str],
+def export_signals(
+    model: Network, length: int, rows: np.ndarray, inputs: Mapping[str, Tensor], **notes: str
 ) -> Export:
-    """`inputs` are `rows` as the user would give them."""
-    return Export(
-        _FromSignals(model, layout.length),
-        {name: inputs},
-        rows,
-        (torch.ones(2, *inputs.shape[1:-1], layout.length + 3),),
-        free_axes={inputs.ndim - 1: "time"},
-        notes={"longest": str(layout.length), **notes},
-    )
+    """Wrap a network for export. The one entry of `inputs` is `rows` as a user would give them."""
+    (given,) = inputs.values()
+    traced = torch.ones(2, *given.shape[1:-1], length + 3)
+    free_axes, notes = {given.ndim - 1: "time"}, {"longest": str(length), **notes}
+    return Export(_FromSignals(model, length), inputs, rows, (traced,), free_axes, notes)

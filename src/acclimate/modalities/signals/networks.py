@@ -1,4 +1,8 @@
-"""Random convolutions, after ROCKET (Dempster, Petitjean and Webb 2020)."""
+"""The parts from which the encoders of sound and series are made.
+
+All take (N, C, T) values. Masks and weights are (N, 1, T), and 0 on padding, so that an item's
+features do not depend on the length of the others in its batch.
+"""
 
 import math
 from itertools import pairwise
@@ -8,10 +12,37 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acclimate.compute import Budget
-from acclimate.modalities.base import C, Choices
-from acclimate.models.formats import Architecture
-from acclimate.settings import filled
+# Lengths, and summaries over time
+
+
+def last_step(present: Tensor) -> Tensor:
+    """Return the (N, 1, 1) steps of each item up to the last that is `present` in any channel."""
+    counts = torch.arange(1, present.shape[2] + 1, device=present.device, dtype=torch.int32)
+    return (present * counts).amax((1, 2), keepdim=True)
+
+
+def up_to(lengths: Tensor, width: int) -> Tensor:
+    """Return the (N, 1, width) mask of items with these lengths."""
+    return (torch.arange(width, device=lengths.device) < lengths).float()
+
+
+def average(values: Tensor, weights: Tensor) -> Tensor:
+    """Return the (N, C, 1) weighted mean."""
+    return values @ (weights / weights.sum(2, keepdim=True).clamp_min(1e-6)).transpose(1, 2)
+
+
+def spread(values: Tensor, weights: Tensor, floor: float) -> Tensor:
+    """Return the (N, C, 1) standard deviation, kept smoothly above `floor`."""
+    return (average((values - average(values, weights)).square(), weights) + floor**2).sqrt()
+
+
+def outline(values: Tensor, weights: Tensor, parts: int) -> Tensor:
+    """Return (N, C, parts) averages over equal, successive shares of each item's own length."""
+    share = weights / weights.sum(2, keepdim=True).clamp_min(1e-6) * parts
+    ends, edges = share.cumsum(2), torch.arange(parts, device=values.device).view(1, -1, 1)
+    overlap = (ends - edges).clamp(0, 1) - (ends - share - edges).clamp(0, 1)
+    return values @ overlap.mT
+
 
 # Random convolutions, after ROCKET (Dempster, Petitjean and Webb 2020).
 
@@ -43,49 +74,15 @@ class RandomKernels(nn.Module):
         return F.conv1d(values, self.weight, None, self.stride, margin, self.dilation)
 
 
-# Summaries over time that padding does not change. `weights` are (N, 1, T), and 0 on padding.
-
-
-def average(values: Tensor, weights: Tensor) -> Tensor:
-    """(N, C, T) -> (N, C, 1)."""
-    return values @ (weights / weights.sum(2, keepdim=True).clamp_min(1e-6)).transpose(1, 2)
-
-
-def spread(values: Tensor, weights: Tensor, floor: float) -> Tensor:
-    """The (N, C, 1) standard deviation, kept smoothly above `floor`."""
-    return (average((values - average(values, weights)).square(), weights) + floor**2).sqrt()
-
-
-def outline(values: Tensor, weights: Tensor, parts: int) -> Tensor:
-    """(N, C, parts): averages over equal, successive shares of each item's own length."""
-    share = weights / weights.sum(2, keepdim=True).clamp_min(1e-6) * parts
-    ends, edges = share.cumsum(2), torch.arange(parts, device=values.device).view(1, -1, 1)
-    overlap = (ends - edges).clamp(0, 1) - (ends - share - edges).clamp(0, 1)
-    return values @ overlap.mT
-
-
 # A small 1-D convolutional network, trained from scratch.
 
-SMALL_CNN = "small-cnn"
 KERNEL = 5
 FINAL_STEPS = 8
 """Time is halved until an item of the usual length has about this many steps."""
 
 
-def with_size(choices: C, budget: Budget) -> C:
-    on_cpu = budget.speed.device.type == "cpu"
-    return filled(choices, width=32 if on_cpu else 64, depth=1 if on_cpu else 2)
-
-
-def built_in(choices: Choices) -> Architecture:
-    assert choices.backbone, "the recipe is not resolved"
-    keys = {"width", "depth"} if choices.backbone == SMALL_CNN else set()
-    options = choices.model_dump(include=keys, exclude_none=True)
-    return Architecture(library="acclimate", name=choices.backbone, options=options)
-
-
 def _layers(channels: int, steps: int, width: int, depth: int) -> list[tuple[int, int, int]]:
-    """The inputs, outputs and stride of each convolution."""
+    """Return the inputs, outputs and stride of each convolution."""
     halvings = int(np.clip(np.log2(steps / FINAL_STEPS).round(), 2, 8))
     widths = [channels, *(round(width * 4 ** (n / (halvings - 1))) for n in range(halvings))]
     return [
@@ -131,7 +128,7 @@ class SmallNetwork(nn.Module):
 
 
 def triangles(corners: Tensor, frequencies: Tensor) -> Tensor:
-    """(len(corners) - 2, len(frequencies)) filters, each rising and falling over three corners."""
+    """Return (len(corners) - 2, len(frequencies)) filters. Each rises and falls over 3 corners."""
     low, peak, high = corners[:-2, None], corners[1:-1, None], corners[2:, None]
     rising, falling = (frequencies - low) / (peak - low), (high - frequencies) / (high - peak)
     return torch.minimum(rising, falling).clamp_min(0)

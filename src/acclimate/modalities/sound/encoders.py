@@ -1,32 +1,27 @@
-"""Encoders that need no download: fixed features of log-mel frames, and a small network on them."""
+"""The encoders of sound, all on log-mel frames: fixed features, a small network, and Whisper."""
 
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import BaseModel, Field, ValidationError
-from safetensors import SafetensorError, safe_open
+from pydantic import BaseModel, Field
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
-from acclimate.modalities.signals.formats import last_step, up_to
-from acclimate.modalities.signals.networks import (
-    TAPS,
-    BandPower,
-    RandomKernels,
-    SmallNetwork,
-    average,
-    network_flops,
-    outline,
-    spread,
-    triangles,
-)
+from acclimate.modalities.base import FLOPS_PER_VALUE, Encoders, Export
+from acclimate.modalities.pretrained import PROCESSOR, loading
+from acclimate.modalities.signals import networks
+from acclimate.modalities.signals.formats import SMALL_CNN, export_signals
+from acclimate.modalities.signals.networks import average, last_step, outline, spread, up_to
 from acclimate.modalities.sound.formats import SoundFormat
 from acclimate.modalities.sound.reader import FULL_RATE
 from acclimate.models.formats import Architecture
 from acclimate.models.networks import hub
-from acclimate.models.networks.network import SequenceEncoder
+from acclimate.models.networks.hardware import ItemCost
+from acclimate.models.networks.network import Backbone, Network, SequenceEncoder
 
 # Log-mel frames, on Whisper's scale, from waveforms at any rate up to 16 kHz.
 
@@ -48,17 +43,12 @@ class Frames(NamedTuple):
 
 
 def mel_filters(bands: int, rate: int) -> Tensor:
-    """Slaney's: even up to 1 kHz, logarithmic from there to 8 kHz, and of equal area."""
+    """Return Slaney's filters: even up to 1 kHz, logarithmic up to 8 kHz, and of equal area."""
     growth = math.log(6.4) / 27
     mels = torch.linspace(0, 15 + math.log(8) / growth, bands + 2, dtype=torch.float64)
     corners = torch.where(mels < 15, mels * 200 / 3, 1000 * ((mels - 15) * growth).exp())
-    filters = triangles(corners, torch.arange(0, rate // 2 + 1, BIN_HERTZ))
+    filters = networks.triangles(corners, torch.arange(0, rate // 2 + 1, BIN_HERTZ))
     return filters * (2 / (corners[2:] - corners[:-2]))[:, None]
-
-
-def mel_flops(rate: int) -> float:
-    """For each frame."""
-    return 2 * (rate / BIN_HERTZ) ** 2
 
 
 class LogMel(nn.Module):
@@ -70,13 +60,13 @@ class LogMel(nn.Module):
         self.heard = int((filters.sum(1) > 0).sum())
         """How many of the bands lie below half the rate."""
         self.hop, self.margin = rate // FRAME_RATE, margin
-        self.power = BandPower(2 * round(rate / BIN_HERTZ / 2), self.hop, filters)
+        self.power = networks.BandPower(2 * round(rate / BIN_HERTZ / 2), self.hop, filters)
 
     def forward(self, clips: Tensor) -> Frames:
         with torch.autocast(clips.device.type, enabled=False):
             lengths = last_step(clips != 0).clamp_min(1)
-            own = up_to(lengths, clips.shape[2])
-            clips = (clips - average(clips, own)) * own
+            present = up_to(lengths, clips.shape[2])
+            clips = (clips - average(clips, present)) * present
             clips = clips * (PEAK / clips.abs().amax(2, keepdim=True).clamp_min(1e-9))
             # Every frame that hears the clip must exist, with or without padding after it.
             power = self.power(F.pad(clips, (0, self.hop * (2 + self.margin))))[:, 0]
@@ -104,13 +94,6 @@ def usual_frames(layout: SoundFormat) -> int:
     return math.ceil(layout.span * FRAME_RATE / layout.rate)
 
 
-def built_in_flops(layout: SoundFormat, network: dict[str, int]) -> float:
-    frames = usual_frames(layout)
-    fixed = 2 * len(DILATIONS) * KERNELS * TRACKED * TAPS * frames
-    own = network_flops(NETWORK_BANDS, frames, **network) if network else fixed
-    return frames * mel_flops(layout.rate) + own
-
-
 def _above_noise(levels: Tensor) -> Tensor:
     return (levels - levels.amax((1, 2), keepdim=True)).clamp_min(-RANGE)
 
@@ -131,7 +114,8 @@ class MelFeatures(nn.Module):
         angles = torch.outer(torch.arange(CEPSTRA), torch.arange(bands) + 0.5) * math.pi / bands
         self.register_buffer("cosines", angles.cos() * 4 * (2 / bands) ** 0.5, persistent=False)
         self.kernels = nn.ModuleList(
-            RandomKernels(TRACKED, KERNELS, dilation, 1, mixed=None) for dilation in DILATIONS
+            networks.RandomKernels(TRACKED, KERNELS, dilation, 1, mixed=None)
+            for dilation in DILATIONS
         )
 
     def forward(self, clips: Tensor) -> Tensor:
@@ -154,7 +138,7 @@ class MelNetwork(nn.Module):
     def __init__(self, layout: SoundFormat, width: int, depth: int) -> None:
         super().__init__()
         self.mel = LogMel(layout.rate, NETWORK_BANDS)
-        self.network = SmallNetwork(self.mel.heard, usual_frames(layout), width, depth)
+        self.network = networks.SmallNetwork(self.mel.heard, usual_frames(layout), width, depth)
 
     def forward(self, clips: Tensor) -> Tensor:
         levels, mask, _ = self.mel(clips)
@@ -169,8 +153,6 @@ class MelNetwork(nn.Module):
 # as the tokens that it stands for.
 
 SILENT_TOKENS = 16
-TOKEN_RATE = FRAME_RATE // 2
-PROCESSOR = "preprocessor_config.json"
 FRAMING = {"sampling_rate": 16000, "hop_length": 160, "n_fft": 400}
 """That of every published Whisper model, and the only one that `LogMel` computes."""
 
@@ -185,14 +167,9 @@ class Sizes(BaseModel):
     num_mel_bins: int = Field(ge=1, le=256)
     max_source_positions: int = Field(ge=1, le=16384)
 
-    def flops(self, layout: SoundFormat) -> float:
-        tokens, width = layout.span / layout.rate * TOKEN_RATE + SILENT_TOKENS, self.d_model
-        layer = 4 * width * (2 * width + self.encoder_ffn_dim + tokens)
-        stem = 6 * width * (width + 2 * self.num_mel_bins) + 2 * mel_flops(layout.rate)
-        return tokens * (stem + self.encoder_layers * layer)
 
-
-def describe(name: str) -> Architecture:
+def describe_whisper(name: str) -> Architecture:
+    """Describe a folder or a model on the hub, from its small files alone."""
     found = hub.snapshot(name, ["config.json"])
     config = found.read_json("config.json")
     if config.get("model_type") != "whisper":
@@ -207,10 +184,8 @@ def describe(name: str) -> Architecture:
                 f"The {PROCESSOR} of {name} sets {key} to {stated[key]}. acclimate computes only "
                 f"Whisper's usual spectrogram, with {usual}, so choose another backbone."
             )
-    try:
+    with loading(name):
         sizes = Sizes.model_validate(config)
-    except ValidationError as error:
-        raise hub.unloadable(name, error) from error
     return Architecture(library="acclimate", name=name, options=sizes.model_dump())
 
 
@@ -263,15 +238,15 @@ class WhisperEncoder(SequenceEncoder):
 
     def _positions(self, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's (N, T) place in the 30 s, and the (N, 1, T) log of how many it is worth."""
-        own, window = mask.sum(2), self.embed_positions.num_embeddings
+        heard, window = mask.sum(2), self.embed_positions.num_embeddings
         index = torch.arange(mask.shape[2], device=mask.device)
-        skipped = (window - own - SILENT_TOKENS).clamp_min(0)
+        skipped = (window - heard - SILENT_TOKENS).clamp_min(0)
         # Close together at first, since silence just after a sound is unlike the rest.
         before, place = (
-            at + skipped * ((at - own) / (SILENT_TOKENS - 1)).clamp(0, 1) ** 4
+            at + skipped * ((at - heard) / (SILENT_TOKENS - 1)).clamp(0, 1) ** 4
             for at in (index - 1, index)
         )
-        log_counts = (place - before).log().where(index < own + SILENT_TOKENS, -1e4)
+        log_counts = (place - before).log().where(index < heard + SILENT_TOKENS, -1e4)
         # The nudge keeps a whole number from being rounded differently by another runtime.
         return (place + 0.01).long().clamp_max(window - 1), log_counts[:, None]
 
@@ -299,18 +274,45 @@ class WhisperEncoder(SequenceEncoder):
         return self.from_tokens(*self.to_tokens(clips))
 
 
-def load(name: str, sizes: Sizes, rate: int) -> tuple[WhisperEncoder, str | None]:
-    """The encoder with its weights, and their revision. The decoder's are never read."""
-    found, encoder = hub.with_weights(name), WhisperEncoder(sizes, rate)
-    weights: dict[str, Tensor] = {}
-    whole = found.folder / hub.WEIGHTS
-    files = [whole] if whole.exists() else sorted(found.folder.glob("model-*.safetensors"))
-    try:
-        for path in files or [whole]:
-            with safe_open(path, "pt") as file:
-                keys = [key for key in file.keys() if "encoder." in key]  # noqa: SIM118
-                weights |= {key.partition("encoder.")[2]: file.get_tensor(key) for key in keys}
-        encoder.load_state_dict(weights)
-    except (OSError, SafetensorError, RuntimeError) as error:
-        raise hub.unloadable(name, error) from error
-    return encoder, found.revision
+def _flops(architecture: Architecture, layout: SoundFormat) -> float:
+    """Estimate an encoder's operations for a clip of the usual length."""
+    frames, mel = usual_frames(layout), 2 * (layout.rate / BIN_HERTZ) ** 2
+    if architecture.name == LOG_MEL:
+        return frames * (mel + 2 * len(DILATIONS) * KERNELS * TRACKED * networks.TAPS)
+    if architecture.name == SMALL_CNN:
+        return frames * mel + networks.network_flops(NETWORK_BANDS, frames, **architecture.options)
+    sizes = Sizes(**architecture.options)
+    tokens, width = layout.span / layout.rate * FRAME_RATE / 2 + SILENT_TOKENS, sizes.d_model
+    layer = 4 * width * (2 * width + sizes.encoder_ffn_dim + tokens)
+    stem = 6 * width * (width + 2 * sizes.num_mel_bins) + 2 * mel
+    return tokens * (stem + sizes.encoder_layers * layer)
+
+
+class SoundEncoders(Encoders[SoundFormat]):
+    def build(self, architecture: Architecture, layout: SoundFormat) -> nn.Module:
+        if architecture.name == LOG_MEL:
+            return MelFeatures(layout)
+        if architecture.name == SMALL_CNN:
+            return MelNetwork(layout, **architecture.plain_options)
+        return WhisperEncoder(Sizes(**architecture.options), layout.rate)
+
+    def load(self, name: str, architecture: Architecture, layout: SoundFormat) -> Backbone:
+        """The weights of Whisper's decoder are never read."""
+        found, encoder = hub.with_weights(name), self.build(architecture, layout)
+        weights: dict[str, Tensor] = {}
+        whole, shards = found.folder / hub.WEIGHTS, sorted(found.folder.glob("model-*.safetensors"))
+        with loading(name):
+            for path in shards if shards and not whole.exists() else [whole]:
+                with safe_open(path, "pt") as file:
+                    keys = [key for key in file.keys() if "encoder." in key]  # noqa: SIM118
+                    weights |= {key.partition("encoder.")[2]: file.get_tensor(key) for key in keys}
+            encoder.load_state_dict(weights)
+        return Backbone(architecture, encoder, revision=found.revision)
+
+    def cost(self, architecture: Architecture, layout: SoundFormat) -> ItemCost:
+        """Clips have no gaps to fill and no channels to turn, which halves the work of views."""
+        return ItemCost(_flops(architecture, layout), FLOPS_PER_VALUE / 2 * layout.span)
+
+    def export(self, model: Network, layout: SoundFormat, rows: np.ndarray) -> Export:
+        inputs = {"waveforms": model.to_inputs(rows)[:, 0]}
+        return export_signals(model, layout.length, rows, inputs, sample_rate=str(layout.rate))

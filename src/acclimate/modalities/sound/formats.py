@@ -1,9 +1,5 @@
 """Clips as a model takes them: int16 (1, samples) rows, and float inputs padded with zeros."""
 
-import tempfile
-import threading
-import weakref
-from collections.abc import Iterator
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -11,16 +7,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from acclimate.console import duration
-from acclimate.data.items import Failures, Items, warn_about
-from acclimate.modalities.signals.formats import OF_SOUND, SignalFormat, Signals, last_step
-from acclimate.modalities.sound.reader import FULL_RATE, FULL_SCALE, UnreadableClip, decode
+from acclimate.modalities.signals.formats import COMMON_FAMILIES, Families, SignalFormat, Signals
+from acclimate.modalities.signals.networks import last_step
+from acclimate.modalities.sound.reader import FULL_RATE, FULL_SCALE
 from acclimate.models.formats import Architecture, View, Views
-
-# Clips as a model takes them: int16 (1, samples) rows, and float inputs padded with zeros.
 
 LOWEST_RATE = 4000
 SECONDS_IN_BATCH = 8
+FAMILIES: Families = {"gain": Signals.faded, **COMMON_FAMILIES, "masks": lambda s: s.blanked(0.2)}
 
 
 class SoundFormat(SignalFormat):
@@ -60,59 +54,14 @@ class SoundFormat(SignalFormat):
 
     @property
     def view_families(self) -> tuple[str, ...]:
-        return tuple(OF_SOUND)
+        return tuple(FAMILIES)
 
     def vary(self, rows: np.ndarray, family: str) -> np.ndarray:
         clips = self.trimmed(self.to_inputs(rows, torch.device("cpu")))
-        clips = OF_SOUND[family](Signals(clips, last_step(self.present(clips)))).padded(0)
+        clips = FAMILIES[family](Signals(clips, last_step(self.present(clips)))).padded(0)
         peaks = clips.abs().amax(2, keepdim=True).clamp_min(1 / FULL_SCALE)
         return self.padded(list((clips / peaks * FULL_SCALE).round().numpy()))
 
     def batch_size(self, device: torch.device) -> int:
         seconds = SECONDS_IN_BATCH * (1 if device.type == "cpu" else 16)
         return max(1, min(2 * seconds, seconds * self.rate // self.span))
-
-
-# Decoding all the clips of an input, and telling the user which are not used as they are.
-
-IN_MEMORY_BYTES = 400_000_000
-
-
-def each_clip(items: Items, layout: SoundFormat, failures: Failures) -> Iterator[np.ndarray]:
-    """The samples of every clip in turn. One with none has been added to `failures`."""
-    long, muffled = {}, {}
-    for position, stored in enumerate(items.content):
-        try:
-            clip = decode(stored, layout.rate, layout.length)
-        except UnreadableClip as error:
-            failures[position] = str(error)
-            yield np.empty(0, np.int16)
-            continue
-        if clip.seconds * layout.rate > layout.length + 1:
-            long[position] = duration(clip.seconds)
-        if clip.rate < layout.rate:
-            muffled[position] = f"{clip.rate:,} Hz"
-        yield clip.samples
-    these, kept = f"clips in {items.name}", f"{layout.length / layout.rate:g} s"
-    advice = "To classify the rest, cut them into pieces."
-    warn_about(items, long, f"{these} are long", f"Using the first {kept} of each. {advice}")
-    below = f"{these} are sampled below the model's {layout.rate:,} Hz"
-    warn_about(items, muffled, below, "They lack its highest frequencies.")
-
-
-class ClipStore:
-    """Samples end to end: in memory, or beyond a size in a temporary file."""
-
-    def __init__(self) -> None:
-        self.file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
-        self.ends, self.lock = [0], threading.Lock()
-        weakref.finalize(self, self.file.close)
-
-    def add(self, samples: np.ndarray) -> None:
-        self.ends.append(self.ends[-1] + self.file.write(samples.tobytes()))
-
-    def read(self, position: int) -> np.ndarray:
-        start, end = self.ends[position : position + 2]
-        with self.lock:
-            self.file.seek(start)
-            return np.frombuffer(self.file.read(end - start), np.int16)

@@ -1,143 +1,37 @@
-"""Recognising clips in folders, manifests, lists and a table's cells."""
+"""Clips as the user gives them: recognising them, and decoding them with soundfile.
+
+Importing this module imports neither soundfile nor torch.
+"""
 
 import io
-import os
 import re
-import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from acclimate.data.inputs import Array, Container, Folder, Manifest, Table
+from acclimate.data.inputs import Array, Table
 from acclimate.data.items import Items
 from acclimate.data.options import Reading
-from acclimate.errors import AcclimateError
+from acclimate.extras import require
+from acclimate.modalities import files
 from acclimate.modalities.base import Modality, Reader
+from acclimate.modalities.files import File, Unreadable
 
-# Opening a clip with libsndfile, also where it was written as a stream, with no length stated.
-
-Stored: TypeAlias = Path | bytes
-"""A file, or a file's content."""
 READABLE = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf")
 UNREADABLE = (".m4a", ".aac", ".wma", ".amr")
 """Sound all the same: they count as clips, so that the user is told to convert them."""
 SUFFIXES = frozenset(READABLE + UNREADABLE)
-HEAD_BYTES = 4096
-LONGEST_OGG_PAGE = 65_307
-_CONTAINER = re.compile(rb"RIF[FX]|RF64|riff|OggS|fLaC|FORM|\.snd|caff|....ftyp", re.DOTALL)
-_MP3_FRAMES = re.compile(
-    rb"(\xff[\xe2-\xe5\xf2-\xf5\xfa-\xfd])[\x10-\xeb](?:.{20,1730}?\1){2}", re.DOTALL
-)
-"""Three frames' headers, since one alone turns up in any bytes."""
-_UNSIZED_WAV = re.compile(rb"RIFF....WAVE.*?data(\0\0\0\0)(?!LIST|id3 )", re.DOTALL)
 
+# Lists and a table's cells
 
-class UnreadableClip(Exception):
-    """The message completes "this clip cannot be read: ..."."""
-
-
-def library() -> Any:
-    try:
-        import soundfile
-    except ImportError as error:
-        raise AcclimateError(
-            'Reading sound needs soundfile: pip install "acclimate[sound]"'
-        ) from error
-    return soundfile
-
-
-@cache
-def _read_forwards() -> Any:
-    """soundfile seeks after every read, which fails in a FLAC file of unstated length."""
-    return type("Forwards", (library().SoundFile,), {"seekable": lambda _: False})
-
-
-@contextmanager
-def _piped(content: bytes) -> Iterator[int]:
-    def write() -> None:
-        with suppress(OSError), open(inlet, "wb") as pipe:  # The reader may stop early.
-            pipe.write(content)
-
-    outlet, inlet = os.pipe()
-    writer = threading.Thread(target=write, daemon=True)
-    writer.start()
-    try:
-        yield outlet
-    finally:
-        os.close(outlet)
-        writer.join()
-
-
-def _after_tags(stream: IO[bytes]) -> bytes:
-    """The first bytes after any ID3 tags, at which `stream` is left."""
-    while (head := stream.read(HEAD_BYTES)).startswith(b"ID3") and len(head) >= 10:
-        size = sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
-        stream.seek(10 + size - len(head), os.SEEK_CUR)
-    stream.seek(-len(head), os.SEEK_CUR)
-    return head
-
-
-def _ends_inside_a_page(stream: IO[bytes]) -> bool:
-    """A streamed Ogg file lacks its end flag as a truncated one does, but its pages are whole."""
-    stream.seek(max(0, stream.seek(0, os.SEEK_END) - LONGEST_OGG_PAGE))
-    _, mark, rest = stream.read().rpartition(b"OggS\0")
-    page = mark + rest
-    return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
-
-
-def _source(stream: IO[bytes], closing: ExitStack) -> IO[bytes] | int:
-    head = _after_tags(stream)
-    if head.startswith(b"OggS") and _ends_inside_a_page(stream):
-        raise UnreadableClip("it is truncated")
-    if unsized := _UNSIZED_WAV.match(head):
-        content = stream.read()
-        return io.BytesIO(content[: unsized.start(1)] + b"\xff" * 4 + content[unsized.end(1) :])
-    content = b"" if _CONTAINER.match(head) else stream.read().lstrip(b"\0")
-    if frame := _MP3_FRAMES.search(content[: 2 * HEAD_BYTES]):
-        content = content[frame.start() :]
-        if re.search(rb"Xing|Info", content[:48]):
-            return io.BytesIO(content)
-        # From a file, libsndfile would guess the length by the first frame, and stop there.
-        return closing.enter_context(_piped(content))
-    stream.seek(0)
-    return stream
-
-
-@contextmanager
-def opened(clip: Stored) -> Iterator[Any]:
-    """Never by name, from which libsndfile would guess at a file that it does not recognise."""
-    soundfile, suffix = library(), clip.suffix.lower() if isinstance(clip, Path) else ""
-    try:
-        with ExitStack() as closing:
-            stream = io.BytesIO(clip) if isinstance(clip, bytes) else clip.open("rb")
-            source = _source(closing.enter_context(stream), closing)
-            yield closing.enter_context(_read_forwards()(source, closefd=False))
-    except OSError as error:
-        raise UnreadableClip((error.strerror or "it cannot be opened").lower()) from error
-    except soundfile.SoundFileError as error:
-        if suffix in UNREADABLE:
-            raise UnreadableClip("convert it to WAV, FLAC, OGG or MP3") from error
-        raise UnreadableClip("it is truncated, damaged or not sound") from error
-
-
-def is_sound(content: bytes) -> bool:
-    """By its first bytes, so that a table of other binary cells needs no soundfile."""
-    known = rb"RIFF....WAVE|RF64|OggS|fLaC|FORM....AIF|\.snd|caff|ID3[\2-\4]|\xff[\xe3\xf3\xfb]"
-    return bool(re.match(known, content, re.DOTALL))
-
-
-# Recognising clips in folders, manifests, lists and a table's cells.
-
-SAMPLE = 20
-MAX_NUMBERS_BESIDE_CLIPS = 12
-"""A list of clips may give times, folds and speakers. Features start at 13 cepstral numbers."""
+_MAGIC = rb"RIFF....WAVE|RF64|OggS|fLaC|FORM....AIF|\.snd|caff|ID3[\2-\4]|\xff[\xe3\xf3\xfb]"
+"""Cells are told by these first bytes, so that a table of other binary cells needs no soundfile."""
 
 
 def _is_clip(cell: Any) -> bool:
@@ -145,64 +39,49 @@ def _is_clip(cell: Any) -> bool:
     if isinstance(cell, Mapping):
         is_named_so = Path(str(cell.get("path"))).suffix.lower() in SUFFIXES
         return is_named_so or {"array", "sampling_rate"} <= set(cell) or _is_clip(cell.get("bytes"))
-    return isinstance(cell, bytes) and is_sound(cell)
+    return isinstance(cell, bytes) and bool(re.match(_MAGIC, cell, re.DOTALL))
 
 
-def _hold_clips(cells: np.ndarray | pd.Series) -> bool:
-    sample = pd.Series(cells[:SAMPLE], dtype=object).dropna()
-    return sum(map(_is_clip, sample)) > len(sample) / 2
-
-
-def _clip_column(table: Table) -> str | None:
-    columns = (name for name, dtype in table.frame.dtypes.items() if dtype.kind in "OS")
-    return next((str(name) for name in columns if _hold_clips(table.frame[name].array)), None)
-
-
-def _is_list(array: Array) -> bool:
-    return array.key is None and array.dtype == object and len(array.shape) == 1
-
-
-def _stored(cell: Any, root: Path) -> Stored:
-    if isinstance(cell, Mapping):
-        if cell.get("array") is not None and cell.get("sampling_rate"):
-            samples, buffer = np.asarray(cell["array"], np.float32).T, io.BytesIO()
-            library().write(buffer, samples, int(cell["sampling_rate"]), "FLOAT", format="AU")
-            return buffer.getvalue()
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, str | Path):
-        return root / cell
-    return cell if isinstance(cell, bytes) else b""  # Decoding names it and skips it.
-
-
-def _clips(cells: Iterable[Any], root: Path) -> np.ndarray:
-    return np.fromiter((_stored(cell, root) for cell in cells), object)
+def _are_clips(cells: np.ndarray) -> bool:
+    return sum(map(_is_clip, cells)) > sum(cell is not None for cell in cells) / 2
 
 
 def holds_clips(container: Table | Array) -> bool:
+    """Return whether a list's items, or the cells of one of a table's columns, are clips."""
     if isinstance(container, Array):
-        return _is_list(container) and _hold_clips(container.load())
-    return bool(_clip_column(container))
+        return _are_clips(files.first_cells(container))
+    return any(files.columns_where(container, _are_clips))
+
+
+def _clip_in(cell: Any, root: Path) -> File:
+    if isinstance(cell, Mapping) and cell.get("array") is not None and cell.get("sampling_rate"):
+        samples = np.asarray(cell["array"], np.float32).T
+        return as_file(samples, int(cell["sampling_rate"]), "AU", "FLOAT")
+    return files.file_in(cell, root)
+
+
+def as_file(samples: np.ndarray, rate: int, form: str = "WAV", subtype: str = "PCM_16") -> bytes:
+    require("sound", "Reading sound")
+    import soundfile
+
+    soundfile.write(buffer := io.BytesIO(), samples, rate, subtype, format=form)
+    return buffer.getvalue()
 
 
 class SoundReader(Reader):
-    kind = called = "sound"
-    noun = "clips"
+    kind, called, noun = "sound", "sound", "clips"
     suffixes = SUFFIXES
 
-    def read(self, container: Container, reading: Reading) -> Items | None:
-        if isinstance(container, Folder):
-            return container.items(self.kind, self.suffixes, self.noun)
-        if isinstance(container, Manifest):
-            return container.listed(self.kind)
+    def read(self, container: Table | Array, reading: Reading) -> Items | None:
         if isinstance(container, Array):
-            cells = container.load() if _is_list(container) else ()
+            cells, root = container.load() if len(files.first_cells(container)) else (), Path()
             if not any(isinstance(cell, bytes | Mapping) for cell in cells):
                 return None
-            return container.items(self.kind, _clips(cells, Path()))
-        if column := _clip_column(container):
-            return container.items(self.kind, _clips(container.frame[column], container.root))
-        listed = container.listed_files(self.suffixes)
-        return listed.listed(self.kind) if listed else None
+        elif column := next(files.columns_where(container, _are_clips), None):
+            cells, root = container.frame[column], container.root
+        else:
+            return self.listed_in(container)
+        return container.items(self.kind, files.as_objects(_clip_in(cell, root) for cell in cells))
 
     def modality(self) -> Modality[Any]:
         from acclimate.modalities.sound.modality import Sound
@@ -213,18 +92,15 @@ class SoundReader(Reader):
 # From a file to mono samples at a given rate. Only the part that will be used is read.
 
 FULL_RATE = 16_000
-FULL_SCALE = 32767
+FULL_SCALE = np.iinfo(np.int16).max
 SILENCE = 1e-4
 """-80 dB, which is the dither of an empty 16-bit file."""
 WHOLE = 0.9
 """An MP3's stated length is rough, so only a file with less than this of it is cut short."""
-UNSTATED_LENGTH = 2**62
-"""libsndfile gives more frames than this for a stream that does not state its own count."""
-BLOCK = 4608
 UNSTATED_SIZE = 0x7FFF0000
 """A WAV file written to a pipe states a size this large, for want of the real one."""
 MOST_VALUES = 100_000_000
-_DATA_SIZE = re.compile(r"^ *(?:data|SSND) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
+NO_LENGTH = "its header does not state its length; convert it to FLAC"
 
 
 @dataclass(frozen=True)
@@ -237,42 +113,54 @@ class Clip:
     """The file's own."""
 
 
-def _blocks(file: Any) -> Iterator[np.ndarray]:
-    """Of a stream, up to its end."""
-    for _ in range(MOST_VALUES // BLOCK):
-        try:
-            block = file.read(BLOCK, "float32", always_2d=True)
-        except library().SoundFileError:
-            if file.format == "MP3":  # A recording of a stream stops in the middle of a frame.
-                return
-            raise
-        if not len(block):
-            return
-        yield block
+@contextmanager
+def _opened(clip: File) -> Iterator[Any]:
+    """Open a clip by its content. From a name, libsndfile would guess at an unknown file."""
+    import soundfile
+
+    try:
+        stream = io.BytesIO(clip) if isinstance(clip, bytes) else clip.open("rb")
+        with stream, soundfile.SoundFile(stream) as file:
+            # soundfile would seek after each read, which fails in a FLAC file of unstated length.
+            file.seekable = lambda: False
+            yield file, stream
+    except OSError as error:
+        raise Unreadable((error.strerror or "it cannot be opened").lower()) from error
+    except soundfile.SoundFileError as error:
+        if isinstance(clip, Path) and clip.suffix.lower() in UNREADABLE:
+            raise Unreadable("convert it to WAV, FLAC, OGG or MP3") from error
+        raise Unreadable("it is truncated, damaged or not sound") from error
 
 
 def _beginning(file: Any, wanted: int) -> tuple[np.ndarray, int]:
-    """The first `wanted` frames, and how many there are in all."""
-    if file.frames < UNSTATED_LENGTH:
-        return file.read(min(wanted, file.frames), "float32", always_2d=True), file.frames
-    kept, count = [np.empty((0, file.channels), np.float32)], 0
-    for block in _blocks(file):
-        if count < wanted:
-            kept.append(block[: wanted - count])
-        count += len(block)
-    return np.concatenate(kept), count
+    """Return the first `wanted` frames, and how many there are in all."""
+    frames = file.read(min(wanted, file.frames), "float32", always_2d=True)
+    if file.frames < sys.maxsize:  # That many stands for a length that is not stated.
+        return frames, file.frames
+    count = len(frames)
+    while count < MOST_VALUES and (more := len(file.read(file.samplerate, "int16"))):
+        count += more
+    return frames, count
 
 
-def seconds_and_rate(clip: Stored) -> tuple[float, int]:
-    with opened(clip) as file:
+def seconds_and_rate(clip: File) -> tuple[float, int]:
+    with _opened(clip) as (file, _):
         return _beginning(file, 0)[1] / file.samplerate, file.samplerate
 
 
-def _is_truncated(file: Any, wanted: int, got: int) -> bool:
-    """libsndfile reads what there is of most formats, and mentions the rest only in its log."""
-    if size := _DATA_SIZE.search(file.extra_info):
-        return int(size[2]) + 64 < int(size[1]) < UNSTATED_SIZE
-    return got < WHOLE * wanted
+def _check_whole(file: Any, stream: Any, wanted: int, got: int) -> None:
+    """Raise `Unreadable` where libsndfile has read only a part, which it does without an error."""
+    log, is_mp3 = file.extra_info, file.format == "MP3"
+    size = re.search(r"(?m)^ *(?:data|SSND) *: (\d+) \(should be (\d+)\)", log)
+    lacks_data = int(size[2]) + 64 < int(size[1]) < UNSTATED_SIZE if size else got < WHOLE * wanted
+    # A streamed Ogg file lacks its end flag as a truncated one does, but its pages are whole.
+    if lacks_data or ("lacks an end-of-stream" in log and "Junk after the last page" in log):
+        raise Unreadable(f"it is truncated, or {NO_LENGTH}" if is_mp3 else "it is truncated")
+    # Where the length is not stated, an MP3's is guessed and a WAV file's is taken for 0. Reading
+    # then stops with frames left over, which in an MP3 all begin with the same two bytes.
+    rest = stream.read(1 << 16) if got == file.frames else b""
+    if (rest and not got) or (is_mp3 and rest[:1] == b"\xff" and rest.count(rest[:2]) > 2):
+        raise Unreadable(NO_LENGTH)
 
 
 def _mono(frames: np.ndarray) -> np.ndarray:
@@ -284,42 +172,27 @@ def _mono(frames: np.ndarray) -> np.ndarray:
     return mixed if mixed.std() > 0.1 * spreads.max() else frames[:, spreads.argmax()]
 
 
-def decode(clip: Stored, rate: int, length: int) -> Clip:
-    """Its first `length` samples at `rate`."""
+def decode(clip: File, rate: int, length: int) -> Clip:
+    """Return the clip's first `length` samples at `rate`."""
     from scipy.signal import resample_poly
 
-    with opened(clip) as file:
-        own_rate = file.samplerate
-        wanted = min(-(-length * own_rate // rate), MOST_VALUES // file.channels)
+    with _opened(clip) as (file, stream):
+        file_rate = file.samplerate
+        wanted = min(-(-length * file_rate // rate), MOST_VALUES // file.channels)
         frames, count = _beginning(file, wanted)
-        seconds = count / own_rate
-        if _is_truncated(file, min(wanted, count), len(frames)):
-            raise UnreadableClip("it is truncated")
+        _check_whole(file, stream, min(wanted, count), len(frames))
     if not len(frames):
-        raise UnreadableClip("it is empty")
+        raise Unreadable("it is empty")
     if not np.isfinite(frames).all():
-        raise UnreadableClip("some of its samples are not numbers")
-    samples = _mono(frames)
+        raise Unreadable("some of its samples are not numbers")
+    samples, seconds = _mono(frames), count / file_rate
     if np.ptp(samples) < SILENCE:
-        whole = seconds <= length / rate
-        raise UnreadableClip(
-            "it is silent" if whole else f"its first {length / rate:g} s are silent"
+        is_whole = seconds <= length / rate
+        raise Unreadable(
+            "it is silent" if is_whole else f"its first {length / rate:g} s are silent"
         )
-    if own_rate != rate:
-        ratio = max(Fraction(rate, own_rate).limit_denominator(1000), Fraction(1, 1000))
+    if file_rate != rate:
+        ratio = max(Fraction(rate, file_rate).limit_denominator(1000), Fraction(1, 1000))
         samples = resample_poly(samples, *ratio.as_integer_ratio(), padtype="mean")[:length]
     samples = samples / max(np.abs(samples).max(), 1e-12) * FULL_SCALE
-    return Clip(samples.round().astype(np.int16), seconds, own_rate)
-
-
-def as_wav(samples: np.ndarray, rate: int) -> bytes:
-    """At half the level, since samples are scaled to their peak."""
-    buffer = io.BytesIO()
-    library().write(buffer, samples // 2, rate, format="WAV")
-    return buffer.getvalue()
-
-
-def playable(clip: Stored, seconds: int) -> tuple[bytes, float]:
-    """A WAV file of the clip's beginning, which any browser plays, and the whole clip's seconds."""
-    start = decode(clip, FULL_RATE, seconds * FULL_RATE)
-    return as_wav(start.samples, FULL_RATE), start.seconds
+    return Clip(samples.round().astype(np.int16), seconds, file_rate)

@@ -14,22 +14,20 @@ from torch import Tensor, nn
 from acclimate.compute import numpy_generator
 from acclimate.data.domains import Domains
 from acclimate.data.items import Pool
-from acclimate.modalities.base import Export
-from acclimate.modalities.tables.export import column_notes
-from acclimate.modalities.tables.graph import raw_columns
+from acclimate.modalities.base import Encoders, Export
+from acclimate.modalities.text import sentences
 from acclimate.modalities.text.formats import TextFormat, split_rows
-from acclimate.modalities.text.sentences import ROW_TOKENS, SentenceEncoder, unpack
+from acclimate.modalities.text.sentences import ROW_TOKENS, VOCABULARY, SentenceEncoder
 from acclimate.models.formats import Architecture, vector_flops
-from acclimate.models.networks.backbones import vector_encoder
-from acclimate.models.networks.network import Network, TwoPartEncoder
+from acclimate.models.model import Encoder
+from acclimate.models.networks.hardware import ItemCost
+from acclimate.models.networks.network import Backbone, Network, TwoPartEncoder, vector_encoder
 
 # TF-IDF of tokens and token pairs, reduced to a dense vector by a fitted projection.
 
-MOST_TERMS = 30_000
 PAIR_BASE = 1_048_583
 """A prime above any token number: the pair (a, b) is the term a * PAIR_BASE + b."""
 BUCKETS_PER_TERM = 32
-POWER_ITERATIONS = 4
 
 
 class TfIdf(nn.Module):
@@ -56,20 +54,21 @@ class TfIdf(nn.Module):
         super()._load_from_state_dict(saved, prefix, *rest)
 
     def fit(self, texts: Sequence[np.ndarray]) -> None:
-        """`texts` are unpadded tokens."""
+        """Learn the terms and their projection from unpadded int64 tokens."""
+        from sklearn.feature_extraction.text import TfidfTransformer
+
         terms, matrix = _term_matrix(texts)
         if not len(terms):
             return
-        weights = (1 + np.log((1 + len(texts)) / (1 + matrix.sum(0)))).astype(np.float32)
-        matrix = matrix * weights
-        lengths = np.sqrt(matrix.power(2).sum(1)).clip(1)
-        axes = _leading_axes((matrix / lengths[:, None]).tocsr(), self.projection.shape[1])
+        weighting = TfidfTransformer()
+        axes = _mixed_axes(weighting.fit_transform(matrix), self.projection.shape[1])
         slots = np.zeros(BUCKETS_PER_TERM * len(terms) + 1, np.int32)
         # Of terms that share a bucket, one in sixty or so, the commonest keeps it.
         buckets, first = np.unique(terms % len(slots), return_index=True)
         slots[buckets] = first + 1
         self.slots, self.terms = torch.from_numpy(slots), F.pad(torch.from_numpy(terms), (1, 0))
-        self.projection = F.pad(torch.from_numpy(axes * weights[:, None]).float(), (0, 0, 1, 0))
+        projection = torch.from_numpy(axes * weighting.idf_[:, None]).float()
+        self.projection = F.pad(projection, (0, 0, 1, 0))
 
     def forward(self, tokens: Tensor) -> Tensor:
         terms = torch.cat([tokens, F.pad(tokens, (1, 0))[:, :-1] * PAIR_BASE + tokens], 1)
@@ -82,70 +81,61 @@ class TfIdf(nn.Module):
 
 
 def _term_matrix(texts: Sequence[np.ndarray]) -> tuple[np.ndarray, "scipy.sparse.csr_array"]:
-    """The commonest repeated terms, and which texts hold each."""
+    """Return the commonest repeated terms, and which texts hold each."""
     held = [
-        np.unique(np.concatenate([tokens, tokens[:-1].astype(np.int64) * PAIR_BASE + tokens[1:]]))
+        np.unique(np.concatenate([tokens, tokens[:-1] * PAIR_BASE + tokens[1:]]))
         for tokens in texts
     ]
     terms, places, counts = np.unique(np.concatenate(held), return_inverse=True, return_counts=True)
-    kept = np.argsort(-counts, kind="stable")[: min(MOST_TERMS, np.count_nonzero(counts > 1))]
-    starts = np.cumsum([0, *map(len, held)])
-    matrix = scipy.sparse.csr_array(
-        (np.ones(len(places), np.float32), places, starts), (len(held), len(terms))
-    )
+    kept = np.argsort(-counts, kind="stable")[: min(VOCABULARY, np.count_nonzero(counts > 1))]
+    ones, starts = np.ones(len(places), np.float32), np.cumsum([0, *map(len, held)])
+    matrix = scipy.sparse.csr_array((ones, places, starts), (len(held), len(terms)))
     return terms[kept], matrix[:, kept]
 
 
-def _leading_axes(matrix: "scipy.sparse.csr_array", width: int) -> np.ndarray:
-    """(terms, width): the leading singular vectors, found by subspace iteration, then mixed.
+def _mixed_axes(matrix: "scipy.sparse.csr_array", width: int) -> np.ndarray:
+    """Return the leading singular vectors, mixed at random, as (terms, width).
 
     Mixing gives every feature about the same variance. A head that standardises its features
     then keeps TF-IDF's geometry, and does not magnify the weakest directions.
     """
-    generator, rank = numpy_generator("tf-idf"), min(width, *matrix.shape)
-    basis = generator.standard_normal((matrix.shape[0], rank), np.float32)
-    for _ in range(POWER_ITERATIONS):
-        basis = scipy.linalg.qr(matrix @ (matrix.T @ basis), mode="economic")[0]
-    squares, turn = scipy.linalg.eigh((basis.T @ (matrix @ (matrix.T @ basis))).astype(np.float64))
-    real = squares > 1e-5 * squares.max()
-    mixing = scipy.linalg.qr(generator.standard_normal((width, real.sum())), mode="economic")[0]
-    return matrix.T @ (basis @ (turn[:, real] / np.sqrt(squares[real]) @ mixing.T).astype("f"))
+    from sklearn.utils.extmath import randomized_svd
+
+    _, values, axes = randomized_svd(matrix, width, n_oversamples=0, n_iter=4, random_state=0)
+    axes = axes[values**2 > 1e-5 * values.max() ** 2]  # The others are rounding errors.
+    draws = numpy_generator("tf-idf").standard_normal((width, len(axes)), np.float32)
+    return np.asarray(axes.T @ np.linalg.qr(draws)[0].T)
 
 
-# A text's features: a sentence embedding, TF-IDF and the other columns, side by side.
+# The whole encoder
 
 FITTED_TEXTS = 4000
-"""Of each domain."""
+"""Of each domain, for the tokenizer and TF-IDF."""
 TEXT_TO_COLUMNS = 3
 """A head penalises every feature alike, so a few columns would be lost among hundreds of text
 features. They are repeated until the text has only this many features for each of theirs."""
 
 
 def _top(architecture: Architecture) -> Architecture:
+    """Return the architecture of what follows the joined features: an MLP, or nothing."""
     options = {key: size for key, size in architecture.options.items() if key != "tfidf_width"}
     return Architecture(library="acclimate", name="mlp" if options else "none", options=options)
 
 
-def flops(architecture: Architecture, layout: TextFormat) -> float:
-    tokens, width = layout.typical_tokens, architecture.options["tfidf_width"]
-    sentence = layout.sentences.flops(tokens) if layout.sentences else 0
-    return sentence + vector_flops(_top(architecture), width + layout.column_width)
-
-
 def _distinct_tokens(pool: Pool) -> list[np.ndarray]:
-    """Sampled by content, so that neither order nor copies matter."""
+    """Return unpadded texts, sampled by content so that neither order nor copies matter."""
     rows = pool.take(np.unique(pool.keys, return_index=True)[1][:FITTED_TEXTS])[:, :ROW_TOKENS]
     return [row[row > 0].astype(np.int64) for row in rows]
 
 
 class TextEncoder(TwoPartEncoder):
     def __init__(
-        self, architecture: Architecture, layout: TextFormat, sentences: SentenceEncoder | None
+        self, architecture: Architecture, layout: TextFormat, costly: SentenceEncoder | None
     ) -> None:
         super().__init__()
         tfidf_width, columns = architecture.options["tfidf_width"], layout.column_width
-        self.costly, self.described = sentences, layout.sentences
-        self.costly_width = sentences.network.config.hidden_size if sentences else 0
+        self.costly, self.described = costly, layout.sentences
+        self.costly_width = costly.network.config.hidden_size if costly else 0
         self.tfidf = TfIdf(tfidf_width) if tfidf_width else None
         text_width = self.costly_width + tfidf_width
         self.copies = max(1, text_width // (TEXT_TO_COLUMNS * max(1, columns)))
@@ -170,7 +160,7 @@ class TextEncoder(TwoPartEncoder):
         return self.join(costly, tokens.long(), columns)
 
     def join(self, embedded: Tensor | None, tokens: Tensor, columns: Tensor | None) -> Tensor:
-        """Every feature comes out on a scale of about 1."""
+        """Join the parts, so that every feature comes out on a scale of about 1."""
         vectors = [embedded, self.tfidf(tokens) if self.tfidf else None]
         blocks = [vector * vector.shape[1] ** 0.5 for vector in vectors if vector is not None]
         if columns is not None:
@@ -181,11 +171,9 @@ class TextEncoder(TwoPartEncoder):
 
 # The exported form of a text model: from a tokenizer's output, with that tokenizer beside it.
 
-TRACED_TEXTS, TRACED_TOKENS = 3, 11
-
 
 class _FromTokens(nn.Module):
-    """int64 (N, L) token numbers and their mask, padded on the right, and any encoded columns."""
+    """Takes int64 (N, L) token numbers and their mask, padded on the right, and any columns."""
 
     def __init__(self, model: Network) -> None:
         super().__init__()
@@ -206,29 +194,48 @@ class _FromTokens(nn.Module):
         return scores
 
 
-def from_tokens(model: Network, layout: TextFormat, rows: np.ndarray) -> Export:
-    tokens = split_rows(torch.from_numpy(rows))[0].long()
-    inputs = {"input_ids": (tokens - 1).clamp(min=0), "attention_mask": (tokens > 0).long()}
-    traced = [torch.full((TRACED_TEXTS, TRACED_TOKENS), n) for n in (0, 1)]
-    front, notes = None, {"text_columns": json.dumps(layout.text_columns)}
-    if layout.table:
-        front, columns = raw_columns("columns", layout.table, rows[:, ROW_TOKENS:])
-        rows, inputs["columns"] = (
-            np.hstack([rows[:, :ROW_TOKENS], columns]),
-            torch.from_numpy(columns),
-        )
-        traced.append(torch.zeros(TRACED_TEXTS, layout.column_width))
-        notes |= column_notes(layout.table)
-    tokenizer = copy.copy(unpack(layout.tokenizer))
-    tokenizer.enable_padding()
-    return Export(
-        _FromTokens(model),
-        inputs,
-        rows,
-        tuple(traced),
-        free_axes={1: "tokens"},
-        notes=notes,
-        beside={".tokenizer.json": tokenizer.to_str().encode()},
-        front=front,
-        table=layout.table,
-    )
+FLOPS_PER_TOKEN = 50_000
+
+
+class TextEncoders(Encoders[TextFormat]):
+    def build(self, architecture: Architecture, layout: TextFormat) -> nn.Module:
+        costly = sentences.build(architecture.name, layout.sentences) if layout.sentences else None
+        return TextEncoder(architecture, layout, costly)
+
+    def load(self, name: str, architecture: Architecture, layout: TextFormat) -> Backbone:
+        assert layout.sentences
+        costly, revision = sentences.load_pretrained(name, layout.sentences)
+        return Backbone(architecture, TextEncoder(architecture, layout, costly), revision=revision)
+
+    def cost(self, architecture: Architecture, layout: TextFormat) -> ItemCost:
+        tokens, width = layout.typical_tokens, architecture.options["tfidf_width"]
+        flops = vector_flops(_top(architecture), width + layout.column_width)
+        flops += layout.sentences.flops(tokens) if layout.sentences else 0
+        return ItemCost(flops, FLOPS_PER_TOKEN * tokens)
+
+    def embed_texts(self, encoder: Encoder, texts: Sequence[str]) -> np.ndarray | None:
+        layout = encoder.layout
+        assert isinstance(layout, TextFormat)
+        if layout.sentences is None:
+            return None
+        columns = np.zeros((len(texts), layout.column_width), np.float32)
+        vectors = encoder.embed(layout.pool(texts, columns), "Embedding the classes")
+        vectors[:, layout.sentences.width :] = 0  # Only the sentence embedding knows meanings.
+        return vectors
+
+    def export(self, model: Network, layout: TextFormat, rows: np.ndarray) -> Export:
+        tokens, columns = split_rows(torch.from_numpy(rows))
+        tokens = tokens.long()
+        inputs = {"input_ids": (tokens - 1).clamp(min=0), "attention_mask": (tokens > 0).long()}
+        # Sizes unlike any other, so that the tracer ties none of them to a constant.
+        ids = torch.zeros(3, 11, dtype=torch.int64)
+        traced = [ids, torch.ones_like(ids)]
+        if layout.table:
+            inputs["columns"] = columns.contiguous()
+            traced.append(torch.zeros(len(ids), layout.column_width))
+        tokenizer = copy.copy(sentences.unpack(layout.tokenizer))
+        tokenizer.enable_padding()
+        notes = {"text_columns": json.dumps(layout.text_columns)}
+        beside = {".tokenizer.json": tokenizer.to_str().encode()}
+        module, free_axes = _FromTokens(model), {1: "tokens"}
+        return Export(module, inputs, rows, tuple(traced), free_axes, notes, beside, layout.table)

@@ -1,7 +1,6 @@
-"""How a text model wants its inputs: a row of token numbers, then any other columns."""
+"""Text as a model takes it: a row of token numbers, then any other columns."""
 
 from collections.abc import Callable, Collection, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Literal, Self
 
@@ -13,15 +12,15 @@ from pydantic import Field
 from torch import Tensor
 
 from acclimate.console import warn
-from acclimate.data import table_files as encodings
-from acclimate.data.items import Failures, Items
-from acclimate.data.tables import is_among, listing
+from acclimate.data import table_files
+from acclimate.data.items import Failures, Items, Pool, row_keys
+from acclimate.data.tables import find_column, is_among, listing
 from acclimate.errors import AcclimateError
-from acclimate.modalities.tables import cells as vectors
+from acclimate.modalities.files import LazyRows, Unreadable, as_objects, decode_each
 from acclimate.modalities.tables.cells import TableFormat
 from acclimate.modalities.tables.encoding import match_columns
-from acclimate.modalities.text.reader import sole_text_column, strings
-from acclimate.modalities.text.sentences import MOST_CHARACTERS, ROW_TOKENS, SentenceModel
+from acclimate.modalities.text.reader import free_text_columns, strings
+from acclimate.modalities.text.sentences import ROW_TOKENS, SentenceModel, tokenise
 from acclimate.models.formats import Architecture, InputFormat, View, Views
 
 # Views of token rows: a span of the text, with words dropped or borrowed from other texts.
@@ -32,6 +31,7 @@ LOCAL_AREA = 0.1
 
 
 def _span(tokens: Tensor, shortest: float, longest: float) -> Tensor:
+    """Blank all but one span of each text, whose share of the text lies between the bounds."""
     lengths = (tokens > 0).sum(1, keepdim=True)
     share, offset = torch.rand(2, len(tokens), 1, device=tokens.device)
     sizes = (lengths * (shortest + (longest - shortest) * share)).ceil()
@@ -41,6 +41,7 @@ def _span(tokens: Tensor, shortest: float, longest: float) -> Tensor:
 
 
 def _borrow(tokens: Tensor, share: float) -> Tensor:
+    """Replace a share of the tokens by tokens from anywhere in the batch."""
     present = tokens > 0
     if not present.any():
         return tokens
@@ -50,14 +51,14 @@ def _borrow(tokens: Tensor, share: float) -> Tensor:
 
 
 def _drop(tokens: Tensor, share: float) -> Tensor:
-    """The gaps are closed, and no text is left empty."""
+    """Drop a share of the tokens. The gaps are closed, and no text is left empty."""
     draws = torch.rand_like(tokens) * (tokens > 0)
     kept = (tokens > 0) & ((draws >= share) | (draws == draws.amax(1, keepdim=True)))
     return (tokens * kept).gather(1, (~kept).byte().argsort(dim=1, stable=True))
 
 
 def make_view(tokens: Tensor, view: View, views: Views) -> Tensor:
-    """`tokens` is float (N, L), padded with 0 on the right."""
+    """Return one view of each text. `tokens` is float (N, L), padded with 0 on the right."""
     if view == "plain":
         return tokens
     cutout = CUTOUT if views.cutout is None else views.cutout
@@ -70,11 +71,11 @@ def make_view(tokens: Tensor, view: View, views: Views) -> Tensor:
     return _drop(_span(tokens, *bounds), cutout)
 
 
-# How a text model wants its inputs: a row of token numbers, then any other columns.
+# The format
 
 
 def split_rows(inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The tokens, padded no further than the longest text needs, and the other columns."""
+    """Return the tokens, padded no further than the longest text needs, and the other columns."""
     longest = int(inputs[:, :ROW_TOKENS].any(0).sum())
     return inputs[:, : max(1, longest)], inputs[:, ROW_TOKENS:]
 
@@ -84,7 +85,7 @@ class TextFormat(InputFormat):
 
     kind: Literal["text"] = "text"
     tokenizer: str = Field(repr=False)
-    """As `tokens.pack` gives it."""
+    """As `sentences.pack` gives it."""
     sentences: SentenceModel | None = None
     text_columns: tuple[str, ...] = ()
     """Joined in this order. Empty if the source was not a table."""
@@ -102,7 +103,7 @@ class TextFormat(InputFormat):
 
     def columns_read(self, names: Sequence[str]) -> list[str]:
         others = set(self.table.columns_read(names) if self.table else ())
-        texts = self.text_columns or names
+        texts = self.text_columns or (["text"] if is_among("text", names) else names)
         return [name for name in names if name in others or is_among(name, texts)]
 
     def without_columns(self, names: Collection[str]) -> Self:
@@ -112,12 +113,9 @@ class TextFormat(InputFormat):
 
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
         tokens, columns = split_rows(inputs)
-        padded = F.pad(make_view(tokens, view, views), (0, ROW_TOKENS - tokens.shape[1]))
-        return (
-            torch.cat([padded, vectors.make_view(columns, view, views)], 1)
-            if self.table
-            else padded
-        )
+        parts = [F.pad(make_view(tokens, view, views), (0, ROW_TOKENS - tokens.shape[1]))]
+        parts.append(self.table.make_view(columns, view, views) if self.table else columns)
+        return torch.cat(parts, 1)
 
     @property
     def scaling_shape(self) -> tuple[int, ...]:
@@ -148,62 +146,79 @@ class TextFormat(InputFormat):
         spans = self.table.groups if self.table else {}
         return {name: slice(ROW_TOKENS + s.start, ROW_TOKENS + s.stop) for name, s in spans.items()}
 
+    def pool(self, texts: Sequence[str], columns: np.ndarray) -> Pool:
+        """Return the rows of texts and their encoded columns, which are padded only when taken."""
+        tokens = tokenise(self.tokenizer, texts)
 
-# The string of each item, whether it came as a file, in a list or in a table's columns.
+        def take(index: np.ndarray) -> np.ndarray:
+            rows = np.zeros((len(index), *self.shape), np.float32)
+            for row, position in zip(rows, index, strict=True):
+                row[: len(tokens[position])] = tokens[position]
+            rows[:, ROW_TOKENS:] = columns[index]
+            return rows
+
+        return Pool.of(LazyRows(len(tokens), take), text_keys(texts, columns))
 
 
-def _read_files(paths: list[Path], name: str, stated: str | None) -> tuple[list[str], Failures]:
-    texts, failures, guessed = [""] * len(paths), Failures(), {}
-    for place, path in enumerate(paths):
+def text_keys(texts: Sequence[str], columns: np.ndarray) -> np.ndarray:
+    return row_keys(pd.DataFrame(columns).assign(text=as_objects(texts)))
+
+
+# The string of each item, whether it came as a file, in a list or in a table's columns
+
+MOST_CHARACTERS = 16 * ROW_TOKENS
+"""More than a row's tokens span, so that a huge text is cut before it costs anything."""
+
+
+def _read_files(items: Items) -> tuple[list[str], Failures]:
+    guessed: dict[Path, str] = {}
+
+    def read(path: Path) -> str:
         try:
             with path.open("rb") as file:
                 content = file.read(4 * MOST_CHARACTERS)
         except OSError as error:
-            failures[place] = str(error.strerror)
-            continue
-        encoding = encodings.encoding_of(content, stated)
-        texts[place] = content.decode(encoding, "replace") if encoding else ""
-        if not texts[place].strip():
-            failures[place] = "it is empty" if encoding or not content else "it is not text"
-        elif encodings.is_guess(str(encoding), stated):
-            guessed[path.name] = texts[place]
-    if guessed:
-        words = encodings.telling_words(" ".join(islice(guessed.values(), 100)))
+            raise Unreadable(error.strerror) from error
+        encoding = table_files.encoding_of(content, items.encoding)
+        if not (encoding and (text := content.decode(encoding, "replace")).strip()):
+            raise Unreadable("it is empty" if encoding or not content else "it is not text")
+        if table_files.is_guess(encoding, items.encoding):
+            guessed[path] = text
+        return text
+
+    texts, failures = decode_each(items, np.arange(len(items)), read, "")
+    if paths := sorted(guessed):
+        words = table_files.telling_words(" ".join(guessed[path] for path in paths[:100]))
         warn(
-            f"Files in {name} are not UTF-8, so their encoding is a guess: {listing(guessed, 3)}. "
-            f"They have {words}. {encodings.ADVICE}"
+            f"Files in {items.name} are not UTF-8, so their encoding is a guess: "
+            f"{listing([path.name for path in paths], 3)}. They have {words}. {table_files.ADVICE}"
         )
     return texts, failures
 
 
-def _joined_columns(frame: pd.DataFrame, columns: Sequence[str], table: str) -> list[str]:
-    if not columns or (len(columns) == 1 == frame.shape[1]):
-        names = [sole_text_column(frame, table)]
-    else:
-        names = list(match_columns(frame, list(columns), table).values())
-    return ["\n".join(parts) for parts in zip(*(strings(frame[n]) for n in names), strict=True)]
+def _text_columns(frame: pd.DataFrame, of_source: Sequence[str], table: str) -> list[str]:
+    """Return the columns of a table that match the source's, which may have had no names."""
+    if frame.shape[1] == 1 and len(of_source) <= 1:
+        return list(frame.columns)
+    if of_source:
+        return list(match_columns(frame, list(of_source), table).values())
+    found = [named] if (named := find_column(frame, "text")) else free_text_columns(frame)
+    if len(found) != 1:
+        raise AcclimateError(
+            f"Cannot tell which column of {table} holds the text; it has "
+            f"{listing(frame.columns)}. Name that column 'text'."
+        )
+    return found
 
 
 def texts_of(items: Items, columns: Sequence[str]) -> tuple[list[str], Failures]:
-    """`columns` are the source's text columns. A file that fails gives an empty string."""
-    failures: Failures = {}
-    if isinstance(items.content, list):
-        texts, failures = _read_files(items.content, items.name, items.encoding)
-    elif isinstance(items.content, pd.DataFrame):
-        texts = _joined_columns(items.content, columns, items.name)
+    """Return each item's text, empty if its file fails. `columns` are the source's text columns."""
+    content, failures = items.content, Failures()
+    if isinstance(content, list):
+        texts, failures = _read_files(items)
+    elif isinstance(content, pd.DataFrame):
+        cells = [strings(content[name]) for name in _text_columns(content, columns, items.name)]
+        texts = ["\n".join(parts) for parts in zip(*cells, strict=True)]
     else:
-        texts = strings(pd.Series(items.content, dtype=object))
+        texts = strings(pd.Series(content, dtype=object))
     return [text.replace("\r\n", "\n").strip()[:MOST_CHARACTERS] for text in texts], failures
-
-
-def report_empty(items: Items, texts: list[str], failures: Failures) -> None:
-    """Empty rows are kept, so that results stay in step with the user's rows."""
-    empty = [place for place, text in enumerate(texts) if not text and place not in failures]
-    if len(empty) == len(texts):
-        raise AcclimateError(f"Every text in {items.name} is empty: ids {listing(items.ids)}.")
-    if empty:
-        ids = np.asarray(items.ids)[empty]
-        warn(
-            f"{len(empty)} of {len(items)} texts in {items.name} are empty: ids "
-            f"{listing(ids, 10)}. They are kept, but any prediction for them is only a guess."
-        )

@@ -1,11 +1,10 @@
-"""Pretrained sentence encoders, by hub name or from a folder."""
+"""Tokenizers, and pretrained sentence encoders by hub name or from a folder."""
 
 import base64
 import copy
-import json
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -19,28 +18,24 @@ from torch import Tensor, nn
 
 from acclimate.data.items import blocks
 from acclimate.errors import AcclimateError
+from acclimate.extras import has, install_command
+from acclimate.modalities import pretrained
+from acclimate.modalities.files import BLOCK
 from acclimate.models.formats import Architecture
 from acclimate.models.networks import hub
-from acclimate.models.networks.backbones import (
-    from_pretrained,
-    has_transformers,
-    rename_stored_weights,
-    transformers_library,
-)
 from acclimate.models.networks.network import SequenceEncoder
 from acclimate.settings import Settings
 
-# Tokenizers, stored inside a model's description, and the rows that they make.
+# Tokenizers, which are stored as strings inside a model's description
 
 ROW_TOKENS = 1024
 """As much of a text as any part of a model reads."""
-MOST_CHARACTERS = 16 * ROW_TOKENS
-"""More than those tokens span, so that a huge text is cut before it costs anything."""
-LEARNT_VOCABULARY = 30_000
+VOCABULARY = 30_000
+"""The most that is learnt from a run's texts: of tokens, and of the terms of TF-IDF."""
 
 
 def pack(tokenizer: Tokenizer) -> str:
-    """It will give a text's own tokens only: an encoder adds the markers that it expects."""
+    """Return the tokenizer as a string. It will add no markers: an encoder adds its own."""
     tokenizer.no_padding()
     tokenizer.enable_truncation(ROW_TOKENS)
     tokenizer.post_processor = None
@@ -55,43 +50,24 @@ def unpack(packed: str) -> Tokenizer:
         raise AcclimateError("The tokenizer in model.json is damaged.") from error
 
 
-def learn_tokenizer(texts: Sequence[str]) -> Tokenizer:
-    """Byte-pair encoding keeps repeated words whole, and suits scripts without spaces."""
+def learn_tokenizer(texts: Sequence[str]) -> str:
+    """Learn and pack byte-pair encoding, which keeps common words whole and needs no spaces."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer = normalizers.BertNormalizer(strip_accents=False)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    trainer = trainers.BpeTrainer(
-        vocab_size=LEARNT_VOCABULARY, min_frequency=2, show_progress=False
-    )
+    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY, min_frequency=2, show_progress=False)
     tokenizer.train_from_iterator(texts, trainer)
-    return tokenizer
+    return pack(tokenizer)
 
 
-def tokenise(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[np.ndarray]:
-    """Each text's token numbers plus one, since 0 pads a row."""
-    for index in blocks(len(texts), 512):
-        for encoded in tokenizer.encode_batch_fast([texts[place] for place in index]):
-            yield np.array(encoded.ids, np.int32) + 1
+def tokenise(packed: str, texts: Sequence[str]) -> list[np.ndarray]:
+    """Return each text's token numbers plus one, since 0 pads a row."""
+    parts = ([texts[place] for place in index] for index in blocks(len(texts), BLOCK))
+    encoded = (text for part in parts for text in unpack(packed).encode_batch_fast(part))
+    return [np.array(text.ids, np.int32) + 1 for text in encoded]
 
 
-class TokenRows:
-    """Kept unpadded, as most texts are far shorter than a row."""
-
-    def __init__(self, tokens: list[np.ndarray], columns: np.ndarray) -> None:
-        self.tokens, self.columns = tokens, columns
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def __getitem__(self, index: np.ndarray, /) -> np.ndarray:
-        rows = np.zeros((len(index), ROW_TOKENS + self.columns.shape[1]), np.float32)
-        for row, position in zip(rows, index, strict=True):
-            row[: len(self.tokens[position])] = self.tokens[position]
-        rows[:, ROW_TOKENS:] = self.columns[index]
-        return rows
-
-
-# Pretrained sentence encoders, by hub name or from a folder.
+# Describing a sentence encoder, as sentence-transformers would read its files
 
 FILES, POOLING = ("config.json", "tokenizer.json"), "1_Pooling/config.json"
 STATED_LENGTHS = {
@@ -107,7 +83,7 @@ _E5 = re.compile(r"(^|[-_])e5([-_]|$)")
 
 
 class SentenceModel(Settings):
-    """All but the weights."""
+    """A sentence encoder as it is stored in a format: all but the weights."""
 
     config: dict[str, Any]
     opening: tuple[int, ...]
@@ -125,7 +101,7 @@ class SentenceModel(Settings):
         return self._size("hidden_size", "dim")
 
     def flops(self, tokens: float) -> float:
-        """For one text of so many tokens of its own."""
+        """Estimate the operations for a text of so many tokens, not counting its markers."""
         width = self.width
         inner = self._size("intermediate_size", "hidden_dim") or 4 * width
         length = tokens + len(self.opening) + len(self.closing)
@@ -138,14 +114,14 @@ class Description:
     model: SentenceModel
     """Its `max_tokens` is the most that the encoder can read."""
     tokenizer: str
-    """As `tokens.pack` gives it."""
+    """As `pack` gives it."""
     trained_tokens: int
     """The most of a text's own that its makers say it should read."""
 
 
-def require_transformers(name: str) -> None:
-    if not has_transformers():
-        raise AcclimateError(f"The encoder {name} needs: pip install 'acclimate[text]'")
+def _require_transformers(name: str) -> None:
+    if not has("dinov2"):  # The extra for text holds transformers too, but TF-IDF does without.
+        raise AcclimateError(f"The encoder {name} needs: {install_command('text')}")
 
 
 def _stated_length(found: hub.Snapshot) -> int | None:
@@ -175,13 +151,12 @@ def _pooling(found: hub.Snapshot, config: dict[str, Any], is_between_markers: bo
 
 
 def describe(name: str) -> Description:
-    """Fetches only the small files."""
-    require_transformers(name)
+    """Describe a sentence encoder. Only its small files are fetched."""
+    _require_transformers(name)
     found = hub.snapshot(name, FILES, [POOLING, *STATED_LENGTHS])
-    folder = found.folder
     try:
-        config = json.loads((folder / "config.json").read_bytes())
-        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+        config = found.read_json("config.json")
+        tokenizer = Tokenizer.from_str((found.folder / "tokenizer.json").read_text("utf-8"))
     except Exception as error:  # The tokenizers library raises the bare type.
         raise AcclimateError(
             f"{name} is not a sentence encoder, which needs a config.json, a tokenizer.json and a "
@@ -194,10 +169,10 @@ def describe(name: str) -> Description:
         steps = filter(None, [normalizers.Lowercase(), tokenizer.normalizer])
         tokenizer.normalizer = normalizers.Sequence(list(steps))
     probe = tokenizer.encode("a")
-    own = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
-    start = probe.ids[: min(own, default=0)]
+    inner = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+    start = probe.ids[: min(inner, default=0)]
     opening = start + tokenizer.encode(_prompt(name, found), add_special_tokens=False).ids
-    closing = probe.ids[max(own, default=0) + 1 :]
+    closing = probe.ids[max(inner, default=0) + 1 :]
     # RoBERTa's family spends two of its positions on padding.
     room = config.get("max_position_embeddings", 512) - 2 - len(opening) - len(closing)
     described = SentenceModel(
@@ -210,6 +185,9 @@ def describe(name: str) -> Description:
     stated = _stated_length(found)
     trained = max(1, stated - len(opening) - len(closing)) if stated else room
     return Description(described, pack(tokenizer), min(trained, described.max_tokens))
+
+
+# The encoder
 
 
 class _HalfTable(nn.Module):
@@ -240,12 +218,12 @@ class SentenceEncoder(SequenceEncoder):
         if hasattr(network, "pooler"):
             network.pooler = None
         self.network, self.described = network, described
-        nn.Module.register_load_state_dict_pre_hook(self, rename_stored_weights)
+        nn.Module.register_load_state_dict_pre_hook(self, hub.rename_stored_weights)
         opening = torch.tensor(described.opening, dtype=torch.int64)
         self.register_buffer("opening", opening + 1, persistent=False)
 
     def _marked(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The network's own token numbers, between its markers, and their mask."""
+        """Return the network's token numbers, between its markers, and their mask."""
         closing = self.described.closing
         tokens = torch.cat([self.opening.expand(tokens.shape[0], -1), tokens], 1)
         tokens = F.pad(tokens, (0, len(closing)))
@@ -281,37 +259,27 @@ class SentenceEncoder(SequenceEncoder):
 
 
 def build(name: str, described: SentenceModel) -> SentenceEncoder:
-    """To load saved weights into."""
-    require_transformers(name)
-    library = transformers_library(name)
-    options = Architecture(library="transformers", name=name, options=described.config)
-    config = library.AutoConfig.for_model(**options.plain_options)
+    """Return an encoder to load saved weights into."""
+    _require_transformers(name)
+    architecture = Architecture(library="transformers", name=name, options=described.config)
+    config = pretrained.transformers_config(architecture)
     # Random token vectors would take twice the memory of the saved ones that replace them.
     vocabulary, config.vocab_size = config.vocab_size, (config.pad_token_id or 0) + 1
-    network = library.AutoModel.from_config(config, trust_remote_code=False).float()
+    network = pretrained.random_network(config)
     table = network.get_input_embeddings()
     table.weight = nn.Parameter(torch.zeros(vocabulary, table.embedding_dim, dtype=torch.float16))
     network.config.vocab_size = vocabulary
     return SentenceEncoder(network, described)
 
 
-@torch.no_grad()
-def _as_looked_up(table: nn.Embedding) -> nn.Parameter:
-    """Some tables, such as Gemma's, scale each vector as they give it out."""
-    parts = torch.arange(table.num_embeddings).split(4096)
-    return nn.Parameter(torch.cat([table(ids).half() for ids in parts]))
-
-
 def load_pretrained(name: str, described: SentenceModel) -> tuple[SentenceEncoder, str | None]:
-    """With its revision on the hub."""
-    library, found = transformers_library(name), hub.with_weights(name, FILES)
-    try:
-        network = from_pretrained(name, library.AutoModel, found.folder).float()
+    """Return the encoder with its published weights, and their revision on the hub."""
+    found = hub.with_weights(name, FILES)
+    with pretrained.loading(name):
+        network = pretrained.load_network(name, found)
         table = network.get_input_embeddings()
-        table.weight = _as_looked_up(table)
+        with torch.no_grad():  # Some tables, such as Gemma's, scale each vector as they give it.
+            parts = torch.arange(table.num_embeddings).split(4096)
+            table.weight = nn.Parameter(torch.cat([table(ids).half() for ids in parts]))
         # A copy, or the whole file stays mapped, with its float32 token vectors.
         return copy.deepcopy(SentenceEncoder(network, described)), found.revision
-    except AcclimateError:
-        raise
-    except Exception as error:  # The library raises many unrelated types.
-        raise hub.unloadable(name, error) from error
