@@ -101,9 +101,9 @@ def rebuilt(described: Mapping[str, Any], values: Mapping[str, Any], prefix: str
 
 def library(array: Array) -> Any:
     """Return the module whose functions take this array, tensor or symbol."""
-    if hasattr(array, "__array_namespace__"):
-        return array.__array_namespace__()
-    return sys.modules["torch"]
+    if isinstance(array, (np.ndarray, np.generic)):
+        return np
+    return getattr(array, "library", None) or sys.modules["torch"]
 
 
 def softmax(logits: Array) -> Array:
@@ -499,9 +499,6 @@ class Trees(Head, kind="lightgbm"):
         self._last = features, answer
         return answer
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
-
     def for_tensors(self) -> "TreeNodes":
         model, flags = self.booster.dump_model(), dict(self.gaps.tolist())
         starts = [*self.numbers, *self.categories[:, 0]]
@@ -531,35 +528,3 @@ class TreeNodes(Head, kind="nodes"):
             is_above = features[rows, self.feature[node]] > self.threshold[node]
             node = node + xp.where(is_above == self.is_above[node], self.jump[node], 1)
         return self.value[node] @ self.outputs
-
-
-class TreeArrays(Head, kind="trees"):
-    """Trees as matrix products, which is also how format 1 stores them.
-
-    A split tests one feature plus a weighted sum of 0/1 indicator features, which expresses sets
-    of categories and the way that missing values go. A leaf is reached when every split on its
-    path went its way, which is when `paths` (+1 for left, -1 for right) sums to `lefts`.
-    """
-
-    feature: Array
-    """(trees, splits), counted from 1. Feature 0 is a constant, for splits on indicators alone."""
-    indicators: Array
-    routes: Array
-    threshold: Array
-    paths: Array
-    lefts: Array
-    values: Array
-
-    def scores(self, features: Array) -> Array:
-        xp = library(features)
-        columns = xp.concatenate([xp.zeros_like(features[:, :1]), features], 1).T
-        one, flags, each = xp.ones_like(self.lefts[0, 0]), columns[self.indicators] * 1e30, []
-        for start in range(0, len(self.values), 100):
-            some = slice(start, start + 100)
-            tested = columns[self.feature[some]]
-            if len(self.indicators):
-                tested = tested + (self.routes[some] * one) @ flags
-            left = (tested <= self.threshold[some]) * one
-            reached = ((self.paths[some] * one) @ left + 1 - self.lefts[some]).clip(0)
-            each.append((xp.swapaxes(reached, 1, 2) @ self.values[some]).sum(0))
-        return xp.stack(each).sum(0)

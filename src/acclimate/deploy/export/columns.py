@@ -8,6 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,7 @@ MOST_ALTERNATIVES = 50
 _SPACE = r"[\s\pZ]"
 
 
-def column_feeds(cells: pd.DataFrame, layout: TableFormat) -> dict[str, np.ndarray]:
+def feeds(cells: pd.DataFrame, layout: TableFormat, as_matrix: bool = False) -> dict[str, Any]:
     """Return the columns as a file takes them: strings, float32, or float64 seconds since 1970."""
 
     def fed(column: Column) -> np.ndarray:
@@ -33,12 +34,14 @@ def column_feeds(cells: pd.DataFrame, layout: TableFormat) -> dict[str, np.ndarr
         kind, gap = (np.float32, np.nan) if column.categories is None else (object, "")
         return cells[column.name].astype(object).to_numpy(kind, na_value=gap)
 
+    if as_matrix:
+        return {"features": cells.to_numpy(np.float32)}
     return {column.name: fed(column) for column in layout.columns}
 
 
-def from_matrix(numbers: Symbol, layout: TableFormat) -> Symbol:
+def from_matrix(inputs: Mapping[str, Symbol], layout: TableFormat) -> Symbol:
     """Encode (N, columns) numbers all at once, since such a table may be thousands wide."""
-    medians = np.array([column.median for column in layout.columns], np.float32)
+    numbers, medians = inputs["features"], np.array([column.median for column in layout.columns])
     is_missing = xp.isnan(numbers)
     filled = xp.where(is_missing, medians, numbers)
     both = xp.concat([filled, is_missing.astype(np.float32)], axis=1)
@@ -51,7 +54,7 @@ def from_matrix(numbers: Symbol, layout: TableFormat) -> Symbol:
 
 
 def from_columns(inputs: Mapping[str, Symbol], layout: TableFormat) -> Symbol:
-    """Encode an (N,) input for each column, of the types that `column_feeds` gives."""
+    """Encode an (N,) input for each column, of the types that `feeds` gives."""
     blocks = []
     for column in layout.columns:
         cells = inputs[column.name]

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 import onnx
 import spox
+from onnx.compose import add_prefix
 from spox.opset.ai.onnx import v20 as op
 from spox.opset.ai.onnx.ml.v3 import tree_ensemble_regressor
 
 from acclimate.data.label_files import OTHER
+from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.export import symbolic as xp
 from acclimate.deploy.export.symbolic import Symbol
-from acclimate.deploy.operating_point import ACCEPT, REVIEW, Triage
+from acclimate.deploy.operating_point import ACCEPT, REVIEW
 from acclimate.errors import AcclimateError
 from acclimate.models.heads import Head, TreeNodes, own_values
-from acclimate.models.model import Model
 
 OPSETS = {"": 20, "ai.onnx.ml": 3}
 """The first with regular expressions, and the trees that runtimes most widely have."""
@@ -31,7 +32,6 @@ Feeds = Mapping[str, np.ndarray]
 
 def inputs_like(feeds: Feeds, free_axes: Mapping[int, str]) -> Symbols:
     """Declare inputs that take these values, with any length along the batch and the free axes."""
-
     axes, inputs = {0: "batch", **free_axes}, {}
     for name, values in feeds.items():
         shape = tuple(axes.get(axis, length) for axis, length in enumerate(values.shape))
@@ -55,11 +55,8 @@ def check_names(inputs: Iterable[str], reserved: Collection[str]) -> None:
 def built(inputs: Symbols, outputs: Symbols, prefix: str) -> onnx.ModelProto:
     """Return the graph from the inputs to the outputs, with `prefix` on the names in between."""
     check_names(inputs, outputs)
-    model = spox.build(
-        *({name: x.variable for name, x in one.items()} for one in (inputs, outputs))
-    )
-    kept = {"rename_inputs": False, "rename_outputs": False}
-    return onnx.compose.add_prefix(model, prefix, inplace=True, **kept)
+    sides = [{name: x.variable for name, x in side.items()} for side in (inputs, outputs)]
+    return add_prefix(spox.build(*sides), prefix, rename_inputs=False, rename_outputs=False)
 
 
 def around(
@@ -74,21 +71,15 @@ def around(
     `finish` is given the core's last output, which is (N, width). The core is changed in place,
     since its weights may be too large to copy.
     """
-    graph = onnx.compose.add_prefix(core, "model/", inplace=True).graph
+    graph = add_prefix(core, "model/", inplace=True).graph
     named = {value.name: array for value, array in zip(graph.input, arguments, strict=True)}
     result = argument(np.float32, ("batch", width))
     check_names(inputs, outputs := finish(result))
-    front = built(inputs, named, "inputs/")
-    back = built({graph.output[-1].name: result}, outputs, "head/")
-    nodes = [*front.graph.node, *graph.node, *back.graph.node]
-    for field, parts in (
-        ("node", nodes),
-        ("input", front.graph.input),
-        ("output", back.graph.output),
-    ):
-        graph.ClearField(field)
-        getattr(graph, field).extend(parts)
-    core.ClearField("opset_import")
+    front = built(inputs, named, "inputs/").graph
+    back = built({graph.output[-1].name: result}, outputs, "head/").graph
+    nodes = [*front.node, *graph.node, *back.node]
+    del graph.node[:], graph.input[:], graph.output[:], core.opset_import[:]
+    graph.MergeFrom(onnx.GraphProto(node=nodes, input=front.input, output=back.output))
     core.opset_import.extend(onnx.helper.make_opsetid(*opset) for opset in OPSETS.items())
     return core
 
@@ -119,21 +110,18 @@ class _TreeOperator(TreeNodes):
 
 
 def with_tree_operators(head: Head) -> Head:
+    """Return the head in a form that takes symbols."""
     if isinstance(trees := head.for_tensors(), TreeNodes):
         return _TreeOperator(**own_values(trees))
     return replace(head, parts=tuple(map(with_tree_operators, head.parts)))
 
 
-def answers(model: Model, features: Symbol) -> Symbols:
-    """Return the task's outputs for the features."""
-    return model.task.exported(with_tree_operators(model.head).scores(features))
-
-
-def with_decisions(outputs: Symbols, model: Model, triage: Triage | None) -> Symbols:
+def with_decisions(outputs: Symbols, endpoint: Endpoint) -> Symbols:
     """Add the `label` of `Decision.choose`, and the `action` of `Triage.actions`.
 
     Programs unpack a single output, so the label is added only where argmax would be wrong.
     """
+    model, triage = endpoint.model, endpoint.point.triage
     if not triage and (not model.classes or model.decision.is_likeliest):
         return outputs
     probabilities, decision = outputs["probabilities"], model.decision

@@ -15,9 +15,9 @@ import pandas as pd
 
 from acclimate.console import warn, warning_only_if
 from acclimate.data.tables import read_predictions
+from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.export.model_card import json_text, listed, model_card
-from acclimate.deploy.predictor import Predictor
-from acclimate.deploy.requests import Endpoint, as_records
+from acclimate.deploy.requests import as_records
 from acclimate.errors import AcclimateError
 from acclimate.extras import EXTRAS, require, silent_mlflow
 from acclimate.files import write_text
@@ -36,7 +36,7 @@ The sample is made up, and its answer is in `{ANSWER}`. In Python, give a DataFr
 `mlflow.pyfunc.load_model(FOLDER).predict`."""
 
 
-def export_mlflow(predictor: Predictor, run: Run, which: Which, out: Path) -> float:
+def export_mlflow(endpoint: Endpoint, run: Run, which: Which, out: Path) -> float:
     """Write the folder, and return how far MLflow's answer to the sample is from the model's.
 
     The folder appears whole, and only once MLflow has opened it.
@@ -48,7 +48,7 @@ def export_mlflow(predictor: Predictor, run: Run, which: Which, out: Path) -> fl
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=out.resolve().parent) as scratch:
-            difference = _write(predictor, run, which, Path(scratch))
+            difference = _write(endpoint, run, which, Path(scratch))
             if out.exists():
                 out.resolve().rmdir()
             Path(scratch, "exported").rename(out.resolve())
@@ -57,11 +57,11 @@ def export_mlflow(predictor: Predictor, run: Run, which: Which, out: Path) -> fl
     return difference
 
 
-def _write(predictor: Predictor, run: Run, which: Which, scratch: Path) -> float:
-    mlflow, endpoint, folder = silent_mlflow(), Endpoint(predictor), scratch / "exported"
+def _write(endpoint: Endpoint, run: Run, which: Which, scratch: Path) -> float:
+    mlflow, folder = silent_mlflow(), scratch / "exported"
     answer, _ = endpoint.answer(sent := endpoint.accepted(endpoint.example))
-    predictor.save(data := scratch / "predictor", run.model_folder(which))
-    requirements, code = _needs(predictor, run.model_folder(which))
+    endpoint.save(data := scratch / "predictor", run.model_folder(which))
+    requirements, code = _needs(endpoint, run.model_folder(which))
     signature = _signature(endpoint, answer, run)
     given = np.stack(sent) if signature.inputs.is_tensor_spec() else endpoint.example
     mlflow.pyfunc.save_model(
@@ -74,9 +74,9 @@ def _write(predictor: Predictor, run: Run, which: Which, scratch: Path) -> float
         pip_requirements=requirements,
     )
     use = f"- Inputs: {listed(endpoint.example)}\n- Outputs: {listed(answer)}\n\n{USE}"
-    if predictor.model.encoder.own and (trusted := os.environ.get(TRUST)):
+    if endpoint.model.encoder.own and (trusted := os.environ.get(TRUST)):
         use += f"\n\nWherever the model is opened, set `{TRUST}={trusted}`."
-    write_text(folder / CARD, model_card(predictor, run, which, use))
+    write_text(folder / CARD, model_card(endpoint, run, which, use))
     write_text(folder / REQUEST, json_text(endpoint.sample_request()))
     write_text(folder / ANSWER, json_text({"predictions": as_records(answer)}))
 
@@ -129,8 +129,8 @@ def _has_text_ids(run: Run) -> bool:
 
 
 class _Pyfunc:
-    def __init__(self, predictor: Predictor) -> None:
-        self._endpoint = Endpoint(predictor)
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
 
     def predict(self, model_input: Any, params: Any = None) -> pd.DataFrame:
         from mlflow.exceptions import MlflowException
@@ -147,7 +147,7 @@ class _Pyfunc:
 
 def _load_pyfunc(data_path: str) -> _Pyfunc:
     """Open the model. Exported folders name this function and module, so neither may be renamed."""
-    return _Pyfunc(Predictor.load(Path(data_path)))
+    return _Pyfunc(Endpoint.load(Path(data_path)))
 
 
 # What another environment needs in order to open the model
@@ -158,17 +158,17 @@ OPTIONAL = ("transformers", "soundfile", "pillow_heif", "openvino")
 """Required by a network if opening the model and answering has imported them."""
 
 
-def _needs(predictor: Predictor, model_folder: Path) -> tuple[list[str], list[Path]]:
+def _needs(endpoint: Endpoint, model_folder: Path) -> tuple[list[str], list[Path]]:
     """Return the requirements, pinned as they are installed here, and the code to copy.
 
     Code that no index has is copied, since its name would fetch whatever a stranger has published
-    under it. The predictor must have answered once, which imports what it uses.
+    under it. The endpoint must have answered once, which imports what it uses.
     """
     stated = importlib.metadata.requires("acclimate") or ()
     names = {_plain(re.split(r"[^\w.-]", line)[0]) for line in stated if "extra ==" not in line}
     for_networks = set(map(_plain, [*EXTRAS["torch"], *(sys.modules.keys() & OPTIONAL)]))
-    names = (names | for_networks if predictor.has_network else names - for_networks) - FOR_EXPORT
-    files = model_folder.glob(ESTIMATOR_FILE.format("*")) if predictor.model.encoder.own else ()
+    names = (names | for_networks if endpoint.has_network else names - for_networks) - FOR_EXPORT
+    files = model_folder.glob(ESTIMATOR_FILE.format("*")) if endpoint.model.encoder.own else ()
     types = [name for file in files for name in named_types(file.read_bytes())]
     theirs, code = _of_estimator({name.partition(".")[0] for name in types}, names)
     # MLflow would otherwise add its full package, which rules out the newest pyarrow or pandas.

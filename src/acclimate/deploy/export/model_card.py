@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from acclimate.console import counted
-from acclimate.deploy.predictor import Predictor
-from acclimate.report.headline import wording_of
+from acclimate.deploy.endpoint import Endpoint
+from acclimate.report.headline import headline
 from acclimate.store.run import Run, Which
 
 CARD_TITLE = "# Model card:"
@@ -33,7 +33,7 @@ def json_text(content: Any) -> str:
 
 def _performance(run: Run, which: Which) -> list[str]:
     summary = run.summary()
-    top, lines = wording_of(summary).headline(run, summary), []
+    top, lines = headline(run, summary), []
     if run.model_folder(which) != run.model_folder("delivered"):
         lines.append(f"This is the run's {which} model. The figures are of the one it delivered.")
     elif top.choice:
@@ -44,15 +44,15 @@ def _performance(run: Run, which: Which) -> list[str]:
     return [*lines, *map(str, top.figures), *top.notes]
 
 
-def model_card(predictor: Predictor, run: Run, which: Which, use: str) -> str:
+def model_card(endpoint: Endpoint, run: Run, which: Which, use: str) -> str:
     """Return the card. `use` is Markdown about the export's inputs and outputs."""
-    summary, classes = run.summary(), predictor.model.classes
+    summary, classes = run.summary(), endpoint.model.classes
     answer = f"one of these classes: {listed(classes)}" if classes else "a number"
     data = counted(summary.counts.source, "labelled item")
     if summary.counts.target:
         data += f" and {counted(summary.counts.target, 'unlabelled item')} from the target"
-    rule = predictor.point.notes
-    if predictor.point.flagging:
+    rule = endpoint.point.notes
+    if endpoint.point.flagging:
         rule = [*rule, "The figures below are of the run's own rule, which this one replaces."]
     limits = [summary.assumptions, "Nothing here holds for data unlike the run's, so monitor it."]
 

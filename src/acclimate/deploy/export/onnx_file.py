@@ -23,18 +23,10 @@ import onnx
 import pandas as pd
 
 from acclimate.console import silenced, warn, warning_only_if
-from acclimate.deploy.export import graph
-from acclimate.deploy.export.columns import column_feeds, from_columns, from_matrix
+from acclimate.deploy.endpoint import Endpoint
+from acclimate.deploy.export import columns, graph
 from acclimate.deploy.export.model_card import CARD_TITLE, as_text, json_text, listed, model_card
-from acclimate.deploy.export.trials import (
-    REAL,
-    Converted,
-    Trial,
-    altered_trials,
-    largest_difference,
-)
-from acclimate.deploy.predictor import Predictor
-from acclimate.deploy.requests import Endpoint
+from acclimate.deploy.export.trials import REAL, Converted, Trial, altered_trials, verify
 from acclimate.errors import AcclimateError
 from acclimate.extras import silent_onnxruntime
 from acclimate.files import FORMAT_VERSION, atomic_path, load_arrays, write_bytes, write_text
@@ -51,7 +43,7 @@ MOST_BYTES = 1536 * 2**20
 """Of weights inside the file. ONNX cannot hold more than 2 GB in all."""
 
 
-def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> float:
+def export_onnx(endpoint: Endpoint, run: Run, which: Which, out: Path) -> float:
     """Write the file, its card and its sample, and return its largest difference from the model.
 
     Nothing is kept unless onnxruntime agrees with the model in every trial.
@@ -63,26 +55,26 @@ def export_onnx(predictor: Predictor, run: Run, which: Which, out: Path) -> floa
         )
     _check_float32_suffices(run)
     with _hushed():
-        made = _converted(predictor, run)
+        made = _converted(endpoint, run)
     # The files beside an earlier export are its own, also if the model itself has been moved.
     card = out.with_suffix(CARD)
     is_repeated = card.is_file() and card.read_bytes().startswith(CARD_TITLE.encode())
     for suffix in (CARD, SAMPLE, WEIGHTS, *made.beside):
         refuse_other_file(out.with_suffix(suffix), "part of an export", lambda _: is_repeated)
 
-    rules = {"flagging": predictor.point.flagging, "triage": predictor.point.triage}
+    rules = {"flagging": endpoint.point.flagging, "triage": endpoint.point.triage}
     notes = {name: rule.model_dump_json() for name, rule in rules.items() if rule}
-    notes |= {"format_version": str(FORMAT_VERSION), **predictor.model.task.notes(), **made.notes}
+    notes |= {"format_version": str(FORMAT_VERSION), **endpoint.model.task.notes(), **made.notes}
     onnx.helper.set_model_props(made.graph, notes)
     for output in made.graph.graph.output:
         output.type.tensor_type.shape.dim[0].dim_param = "batch"
-    made.graph.doc_string = model_card(predictor, run, which, _use(made, out))
+    made.graph.doc_string = model_card(endpoint, run, which, _use(made, out))
     with _staged(out) as scratch:
         _save(made.graph, scratch)
         try:
             difference, sample = _tried(made, scratch)
         except Exception as error:  # onnxruntime's have no common class.
-            if own := predictor.model.encoder.own:
+            if own := endpoint.model.encoder.own:
                 from acclimate.deploy.export.user_estimator import refusal
 
                 raise refusal(own, error) from error
@@ -160,7 +152,7 @@ def _tried(made: Converted, path: Path) -> tuple[float, dict[str, Any]]:
     """Run the file. Return its largest difference in the trials, and the sample with its answer."""
     session = silent_onnxruntime().InferenceSession(path, providers=["CPUExecutionProvider"])
     with _hushed():
-        difference = largest_difference(session, made.trials)
+        difference = verify(session, made.trials)
     feeds = {name: np.nan_to_num(values) for name, values in made.sample.items()}
     answer = zip(session.get_outputs(), session.run(None, feeds), strict=True)
     inputs = {name: values.tolist() for name, values in feeds.items()}
@@ -187,50 +179,45 @@ def _use(made: Converted, out: Path) -> str:
 # Converting a model
 
 
-def _converted(predictor: Predictor, run: Run) -> Converted:
-    model, endpoint = predictor.model, Endpoint(predictor)
-    made_up = endpoint.items(endpoint.accepted(endpoint.example))
+def _converted(endpoint: Endpoint, run: Run) -> Converted:
+    model, made_up = endpoint.model, endpoint.items(endpoint.accepted(endpoint.example))
     if model.encoder.own:
         from acclimate.deploy.export.user_estimator import convert
 
-        return convert(model, predictor.point.triage, run, made_up)
+        return convert(endpoint, run, made_up)
     _, sample, _ = next(modality_of(model.layout.kind).stream(made_up, model.layout))
     rows = load_arrays(run / "examples.safetensors")[0]["inputs"]
     if isinstance(model.layout, TableFormat):
-        return _of_table(predictor, model.layout, rows, sample)
-    return _of_network(predictor, rows, sample[:1])
+        return _of_table(endpoint, model.layout, rows, sample)
+    return _of_network(endpoint, rows, sample[:1])
 
 
 def _of_table(
-    predictor: Predictor, layout: TableFormat, rows: np.ndarray, sample: np.ndarray
+    endpoint: Endpoint, layout: TableFormat, rows: np.ndarray, sample: np.ndarray
 ) -> Converted:
-    """A table of numbers alone is one matrix. Any other has an input for each column."""
-    is_matrix = all(column.categories is None and not column.dates for column in layout.columns)
-    network = _headless(predictor.model) if predictor.has_network else None
-
-    def feeds(cells: pd.DataFrame) -> graph.Feeds:
-        columns = column_feeds(cells, layout)
-        return {"features": np.column_stack(list(columns.values()))} if is_matrix else columns
+    """Convert a table's model. With numbers alone, its columns come as one matrix."""
+    as_matrix = all(column.categories is None and not column.dates for column in layout.columns)
+    network = _headless(endpoint.model) if endpoint.has_network else None
 
     def trial(description: str, cells: pd.DataFrame) -> Trial:
-        encoded = encode(cells, layout, description)
-        return Trial(description, feeds(cells), _expected(predictor.model, network, encoded))
+        expected = _expected(endpoint.model, network, encode(cells, layout, description))
+        return Trial(description, columns.feeds(cells, layout, as_matrix), expected)
 
-    inputs = graph.inputs_like(made_up := feeds(decode(sample, layout)), {})
-    encoded = from_matrix(inputs["features"], layout) if is_matrix else from_columns(inputs, layout)
+    made_up, cells = columns.feeds(decode(sample, layout), layout, as_matrix), decode(rows, layout)
+    inputs = graph.inputs_like(made_up, {})
+    encoded = (columns.from_matrix if as_matrix else columns.from_columns)(inputs, layout)
     if network:
-        traced = (network.blank_inputs(2),)
-        model = _around(predictor, network, Export(network, {}, rows, traced), inputs, [encoded])
+        form = Export(network, {}, rows, (network.blank_inputs(2),))
+        model = _around(endpoint, network, form, inputs, [encoded])
     else:
-        model = graph.built(inputs, _outputs(predictor, encoded), "model/")
-    cells = decode(rows, layout)
+        model = graph.built(inputs, _outputs(endpoint, encoded), "model/")
     trials = chain([trial(REAL, cells)], altered_trials(cells, trial, {}))
     return Converted(model, trials, made_up, {"columns": json.dumps(list(layout.groups))})
 
 
-def _of_network(predictor: Predictor, rows: np.ndarray, sample: np.ndarray) -> Converted:
-    """The file takes what the network's own module does, with a table's columns as they came."""
-    model, network = predictor.model, _headless(predictor.model)
+def _of_network(endpoint: Endpoint, rows: np.ndarray, sample: np.ndarray) -> Converted:
+    """Convert a model of any other kind. Columns beside a text have an input each."""
+    model, network = endpoint.model, _headless(endpoint.model)
     export = modality_of(model.layout.kind).encoders.export
     form, made_up = export(network, model.layout, rows), export(network, model.layout, sample)
     form = replace(form, table=getattr(model.layout, "table", None))
@@ -246,12 +233,12 @@ def _of_network(predictor: Predictor, rows: np.ndarray, sample: np.ndarray) -> C
         (width,), notes["columns"] = table.shape, json.dumps(list(table.groups))
         cells = decode(rows[:, -width:], table)
         rows = np.hstack([rows[:, :-width], encode(cells, table, REAL)])
-        feeds |= (columns := column_feeds(cells, table))
-        short |= column_feeds(decode(sample[:, -width:], table), table)
-        inputs |= graph.inputs_like(columns, {})
-        arguments.append(from_columns(inputs, table))
+        feeds |= (fed := columns.feeds(cells, table))
+        short |= columns.feeds(decode(sample[:, -width:], table), table)
+        inputs |= graph.inputs_like(fed, {})
+        arguments.append(columns.from_columns(inputs, table))
     trial = Trial(REAL, feeds, _expected(model, network, rows))
-    converted = _around(predictor, network, form, inputs, arguments)
+    converted = _around(endpoint, network, form, inputs, arguments)
     return Converted(converted, [trial], short, notes, form.beside)
 
 
@@ -271,21 +258,19 @@ def _expected(model: Model, network: Any, rows: np.ndarray) -> dict[str, np.ndar
     return model.task.exported(model.head.all_scores(features))
 
 
-def _outputs(predictor: Predictor, features: Any) -> graph.Symbols:
-    model = predictor.model
-    return graph.with_decisions(graph.answers(model, features), model, predictor.point.triage)
+def _outputs(endpoint: Endpoint, features: Any) -> graph.Symbols:
+    scores = graph.with_tree_operators(endpoint.model.head).scores(features)
+    return graph.with_decisions(endpoint.model.task.exported(scores), endpoint)
 
 
 def _around(
-    predictor: Predictor, network: Any, form: Export, inputs: graph.Symbols, arguments: list[Any]
+    endpoint: Endpoint, network: Any, form: Export, inputs: graph.Symbols, arguments: list[Any]
 ) -> onnx.ModelProto:
     """Convert the network with torch, and put the inputs before it and the head after it."""
     import torch
 
     free = {axis: torch.export.Dim(name) for axis, name in {0: "batch", **form.free_axes}.items()}
-    shapes = [free] * len(arguments)
-    if form.table:
-        shapes[-1] = {0: free[0]}
+    shapes = [free] * (len(arguments) - 1) + [{0: free[0]} if form.table else free]
     try:
         program = torch.onnx.export(
             form.module.eval(), form.traced, dynamic_shapes=shapes, opset_version=graph.OPSETS[""]
@@ -296,5 +281,5 @@ def _around(
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
-    finish = partial(_outputs, predictor)
+    finish = partial(_outputs, endpoint)
     return graph.around(program.model_proto, inputs, arguments, network.width, finish)

@@ -35,14 +35,13 @@ class Symbol:
 
     __array_ufunc__ = None
     """Makes NumPy leave `array * symbol` to this class."""
+    library = sys.modules[__name__]
+    """Where formulas find the functions that take symbols."""
 
     def __init__(self, variable: spox.Var) -> None:
         self.variable = variable
         self.dtype = variable.unwrap_tensor().dtype
         self.shape: Any = variable.unwrap_tensor().shape
-
-    def __array_namespace__(self) -> Any:
-        return sys.modules[__name__]
 
     __add__ = __radd__ = lifted(op.add)
     __mul__ = __rmul__ = lifted(op.mul)

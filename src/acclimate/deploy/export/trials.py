@@ -97,7 +97,7 @@ def altered_trials(
             yield trial
 
 
-def largest_difference(session: Any, trials: Iterable[Trial]) -> float:
+def verify(session: Any, trials: Iterable[Trial]) -> float:
     """Return the file's largest difference from the model, or raise the first that is too large.
 
     Probabilities are compared as they are, and numbers relative to the first trial's largest.

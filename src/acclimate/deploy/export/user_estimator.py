@@ -5,7 +5,7 @@ skl2onnx converts it. This module adds converters for what skl2onnx lacks or get
 
 import contextlib
 import copy
-from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -20,24 +20,19 @@ from sklearn.base import is_classifier
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import OneHotEncoder, RobustScaler, StandardScaler
 from spox.opset.ai.onnx.ml.v3 import label_encoder
 
 from acclimate.data.items import Items
+from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.export import graph
 from acclimate.deploy.export import symbolic as xp
 from acclimate.deploy.export.symbolic import Symbol
 from acclimate.deploy.export.trials import NEW_CATEGORY, REAL, Converted, Trial, altered_trials
-from acclimate.deploy.operating_point import Triage
 from acclimate.errors import AcclimateError
 from acclimate.models.heads import OwnScores, padded
-from acclimate.models.model import Model
-from acclimate.models.user_estimator.columns import (
-    InputForm,
-    Learnt,
-    learnt_categories,
-    library_of,
-    parts_of,
-)
+from acclimate.models.user_estimator import columns
+from acclimate.models.user_estimator.columns import library_of, parts_of
 from acclimate.models.user_estimator.estimator import OwnEstimator
 from acclimate.store.run import Run
 from acclimate.store.target import read_target
@@ -60,9 +55,9 @@ def refusal(own: OwnEstimator, cause: object) -> AcclimateError:
     )
 
 
-def convert(model: Model, triage: Triage | None, run: Run, made_up: Items) -> Converted:
+def convert(endpoint: Endpoint, run: Run, made_up: Items) -> Converted:
     """Convert a model that is the user's estimator alone, to be tried on the run's target."""
-    own, items = model.encoder.own, made_up
+    model, own, items = endpoint.model, endpoint.model.encoder.own, made_up
     assert own and own.usage.form
     if not isinstance(model.head, OwnScores):
         raise refusal(own, "this model is built on it, and adds acclimate's own parts")
@@ -73,16 +68,17 @@ def convert(model: Model, triage: Triage | None, run: Run, made_up: Items) -> Co
     form, items = own.usage.form, items.select(np.arange(min(len(items), CHECKED_ROWS)))
     output = "probabilities" if model.classes else "label"
 
-    def trial(description: str, some: Items) -> Trial:
-        expected = model.task.exported(own.scores(given := form.of(some)))[output]
+    def trial(description: str, some: Items | pd.DataFrame) -> Trial:
+        given = form.of(some if isinstance(some, Items) else Items(description, some.index, some))
+        expected = model.task.exported(own.scores(given))[output]
         return Trial(description, _feeds(given, form), {output: expected})
 
     def finish(raw: Symbol) -> graph.Symbols:
         answer = _probabilities(raw, own) if model.classes else raw[:, 0]
-        return graph.with_decisions({output: answer}, model, triage)
+        return graph.with_decisions({output: answer}, endpoint)
 
     rows = pd.DataFrame() if form.shape == "items" else form.typed(items)
-    learnt = learnt_categories(own.fitted, dict(rows.items()))
+    learnt = columns.learnt_categories(own.fitted, dict(rows.items()))
     inputs = graph.inputs_like(_feeds(form.of(items), form), {})
     arguments = _arguments(own.fitted, inputs, learnt) if form.shape == "frame" else inputs
     try:
@@ -92,15 +88,11 @@ def convert(model: Model, triage: Triage | None, run: Run, made_up: Items) -> Co
     width = len(own.fitted.classes_) if model.classes else 1
     converted = graph.around(core, inputs, list(arguments.values()), width, finish)
     known = {name: column.known for name, column in learnt.items()}
-    altered = altered_trials(
-        rows, lambda what, some: trial(what, Items(what, some.index, some)), known
-    )
-    return Converted(
-        converted, chain([trial(REAL, items)], altered), _feeds(form.of(made_up), form)
-    )
+    trials = chain([trial(REAL, items)], altered_trials(rows, trial, known))
+    return Converted(converted, trials, _feeds(form.of(made_up), form))
 
 
-def _feeds(given: Any, form: InputForm) -> dict[str, np.ndarray]:
+def _feeds(given: Any, form: columns.InputForm) -> dict[str, np.ndarray]:
     """Return an (N, 1) input for each column of a DataFrame, or one for all of an array."""
 
     def typed(cells: pd.Series, name: str) -> np.ndarray:
@@ -115,7 +107,7 @@ def _feeds(given: Any, form: InputForm) -> dict[str, np.ndarray]:
     return {"features": values.astype(object if is_text else np.float32)}
 
 
-def _arguments(estimator: Any, inputs: graph.Symbols, learnt: dict[str, Learnt]) -> graph.Symbols:
+def _arguments(estimator: Any, inputs: graph.Symbols, learnt: dict[str, Any]) -> graph.Symbols:
     """Join the columns into one matrix if the estimator takes them all as numbers."""
     selects = any(isinstance(part, ColumnTransformer) for part in parts_of(estimator))
     if selects or any(x.dtype == str and not learnt[n].is_categorical for n, x in inputs.items()):
@@ -156,15 +148,9 @@ def _probabilities(raw: Symbol, own: OwnEstimator) -> Symbol:
 def _converted(estimator: Any, inputs: graph.Symbols) -> Any:
     """Return the estimator as an ONNX model with those inputs. It is itself left unchanged."""
     estimator = copy.deepcopy(_refitted(estimator))
-    encoders = (
-        preprocessing.OneHotEncoder,
-        preprocessing.OrdinalEncoder,
-        preprocessing.TargetEncoder,
-    )
-    converters = dict.fromkeys(encoders, _convert_encoder)
-    converters |= dict.fromkeys(
-        (preprocessing.StandardScaler, preprocessing.RobustScaler), _convert_scaler
-    )
+    encoders = OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder
+    converters: dict[type, Any] = dict.fromkeys(encoders, partial(_add, _encoded))
+    converters |= dict.fromkeys((StandardScaler, RobustScaler), partial(_add, _scaled))
     for part in parts_of(estimator):
         _make_convertible(part)
         if _trees_of(part):
@@ -232,32 +218,23 @@ def _register_booster(model: Any) -> None:
 # Converters
 
 
-def _add(
-    formula: Callable[[list[Symbol]], Symbol], operator: Any, container: Any, output: str
-) -> None:
-    """Add a formula of the operator's inputs to skl2onnx's graph, under the name `output`."""
-    inputs = {
-        one.full_name: graph.argument(
-            str if isinstance(one.type, StringTensorType) else np.float32, one.type.shape
-        )
-        for one in operator.inputs
-    }
-    result = formula([inputs[given.full_name] for given in operator.inputs]).astype(np.float32)
+def _add(formula: Any, scope: Any, operator: Any, container: Any, output: str = "") -> None:
+    """Convert a step of the estimator by `formula(step, inputs)`, which works on symbols."""
+    inputs, output = {}, output or operator.outputs[0].full_name
+    for given in operator.inputs:
+        dtype = str if isinstance(given.type, StringTensorType) else np.float32
+        inputs[given.full_name] = graph.argument(dtype, given.type.shape)
+    result = formula(operator.raw_operator, [inputs[given.full_name] for given in operator.inputs])
     container.nodes.extend(graph.built(inputs, {output: result}, f"{output}/").graph.node)
 
 
-def _convert_scaler(scope: Any, operator: Any, container: Any) -> None:
+def _scaled(scaler: Any, inputs: list[Symbol]) -> Symbol:
     """Scale in float64. In float32, a value can land on the other side of a tree's threshold."""
-    scaler = operator.raw_operator
-    offset = scaler.center_ if isinstance(scaler, preprocessing.RobustScaler) else scaler.mean_
-
-    def scaled(inputs: list[Symbol]) -> Symbol:
-        values = _as_written(xp.concat(inputs, axis=1))
-        if offset is not None and getattr(scaler, "with_mean", True):
-            values = values - offset
-        return values if scaler.scale_ is None else values / scaler.scale_
-
-    _add(scaled, operator, container, operator.outputs[0].full_name)
+    offset = scaler.center_ if isinstance(scaler, RobustScaler) else scaler.mean_
+    values = _as_written(xp.concat(inputs, axis=1))
+    if offset is not None and getattr(scaler, "with_mean", True):
+        values = values - offset
+    return (values if scaler.scale_ is None else values / scaler.scale_).astype(np.float32)
 
 
 def _as_written(values: Symbol) -> Symbol:
@@ -269,18 +246,14 @@ def _as_written(values: Symbol) -> Symbol:
     return xp.where(short.astype(np.float32) == values, short, wide)
 
 
-def _convert_encoder(scope: Any, operator: Any, container: Any) -> None:
+def _encoded(encoder: Any, inputs: list[Symbol]) -> Symbol:
     """Tabulate the encoder's own answers, which cover gaps and rare and new categories alike."""
-    encoder = operator.raw_operator.set_output(transform="default")
-
-    def encoded(inputs: list[Any]) -> Symbol:
-        columns = [x[:, n : n + 1] for x in inputs for n in range(x.shape[1])]
-        return xp.concat([_encoded(encoder, *column) for column in enumerate(columns)], axis=1)
-
-    _add(encoded, operator, container, operator.outputs[0].full_name)
+    encoder.set_output(transform="default")
+    cells = [given[:, [place]] for given in inputs for place in range(given.shape[1])]
+    return xp.concat([_encoded_column(encoder, *column) for column in enumerate(cells)], axis=1)
 
 
-def _encoded(encoder: Any, column: int, cells: Symbol) -> Symbol:
+def _encoded_column(encoder: Any, column: int, cells: Symbol) -> Symbol:
     """Encode one column. A value that the encoder refuses is beyond the codes, and so fails too."""
     known = list(encoder.categories_[column])
     values = known if pd.isna(known).any() else [*known, np.nan]
@@ -290,7 +263,7 @@ def _encoded(encoder: Any, column: int, cells: Symbol) -> Symbol:
         codes = _codes_of(encoder, column, known)
     places = _position(cells, values, float(len(values))).astype(np.int64)
     code = xp.asarray(np.array(codes, np.float32))[places]
-    if isinstance(encoder, preprocessing.OneHotEncoder):
+    if isinstance(encoder, OneHotEncoder):
         code = code == np.arange(encoder._n_features_outs[column])
     return code.astype(np.float32)
 
@@ -300,7 +273,7 @@ def _codes_of(encoder: Any, column: int, values: list[Any]) -> list[float]:
     rows = np.tile(np.array([known[0] for known in encoder.categories_], object), (len(values), 1))
     rows[:, column] = values
     encoded = encoder.transform(rows)
-    if not isinstance(encoder, preprocessing.OneHotEncoder):
+    if not isinstance(encoder, OneHotEncoder):
         return list(np.asarray(encoded)[:, column])
     start, width = sum(encoder._n_features_outs[:column]), encoder._n_features_outs[column]
     return list(encoded[:, start : start + width] @ np.arange(1, width + 1) - 1)
@@ -331,12 +304,16 @@ def _convert_trees(scope: Any, operator: Any, container: Any) -> None:
             lists["nodes_missing_value_tracks_true"][:] = ways
 
 
+def _with_nan_for_gaps(model: Any, inputs: list[Symbol]) -> Symbol:
+    return xp.where(inputs[0] == model.missing, np.nan, inputs[0])
+
+
 def _convert_xgboost(scope: Any, operator: Any, container: Any) -> None:
     """Convert with onnxmltools, which wants features without names, and NaN for a gap."""
     from onnxmltools.convert.xgboost.operator_converters.XGBoost import convert_xgboost
 
     model, marked = operator.raw_operator, scope.get_unique_variable_name("marked")
-    _add(lambda x: xp.where(x[0] == model.missing, np.nan, x[0]), operator, container, marked)
+    _add(_with_nan_for_gaps, scope, operator, container, marked)
     booster, first = model.get_booster(), len(container.nodes)
     model.missing, booster.feature_names = np.nan, None
     if booster.feature_types:  # A split on True and False is otherwise listed without a threshold.

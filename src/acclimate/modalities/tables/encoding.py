@@ -1,6 +1,7 @@
 """Turning a table into rows of features, by the format that was learnt from the source."""
 
 import functools
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -83,17 +84,18 @@ def read_cells(frame: pd.DataFrame, layout: TableFormat, table: str) -> EncodedR
     if not len(frame):
         return encoded
     mark, empty = functools.cache(lambda: decimal_mark_of(frame)), []
-    has_commas = _may_have_decimal_commas(short)
+    has_commas = any(str in kinds and _has_separators(cells) for cells, kinds in short.values())
     for column in layout.columns:
         name, where = names[column.name], f"Column {column.name!r} of {table}"
+        cells = short.get(name, _NOT_SHORT)
         if column.categories is not None:
-            rows, texts = _short_text(short.get(name)) or read.distinct_text(frame[name])
+            rows, texts = _short_text(*cells) or read.distinct_text(frame[name])
             values = _categories(rows, texts, column, layout.matches_spellings, where)
             is_empty = not any(texts)
         else:
-            plain = _short_numbers(short.get(name), column, has_commas)
+            plain = _short_numbers(*cells, column, has_commas)
             values = _values(frame[name], column, mark, where) if plain is None else plain
-            is_empty = bool(np.isnan(values).all())
+            is_empty = math.isnan(values[0]) and bool(np.isnan(values).all())
         encoded.columns.append(values)
         has_gaps = column.flags_missing or "" in (column.categories or ())
         if is_empty and (len(frame) >= ROWS_TO_CALL_EMPTY or not has_gaps):
@@ -240,32 +242,29 @@ def _report_words(cells: pd.Series, is_word: np.ndarray, values: np.ndarray, sub
 MOST_CELLS = 100_000
 _TEXT_OR_GAP = {str, int, float, NoneType, type(pd.NA)}
 _SINGLE_VALUES = {*_TEXT_OR_GAP, bool, pd.Timestamp, type(pd.NaT)}
+_NOT_SHORT: tuple[list[Any], set[type]] = [], {object}
 _BARE_NUMBER = re.compile(r"(?:-?[0-9]+(?:\.[0-9]+)?)?")
 
 
-def _short_columns(frame: pd.DataFrame) -> dict[str, list[Any]]:
-    """Return the cells by column, or nothing if the table is long or has nested cells."""
+def _short_columns(frame: pd.DataFrame) -> dict[str, tuple[list[Any], set[type]]]:
+    """Return each column's cells and their types, unless the table is long or has nested cells."""
     columns = frame.to_numpy(object).T.tolist() if frame.size <= MOST_CELLS else []
-    is_flat = set(map(type, chain(*columns))) <= _SINGLE_VALUES
-    return dict(zip(frame.columns.tolist(), columns, strict=False)) if is_flat else {}
+    kinds = [set(map(type, cells)) for cells in columns]
+    names = frame.columns.tolist() if set().union(*kinds) <= _SINGLE_VALUES else []
+    return dict(zip(names, zip(columns, kinds, strict=True), strict=False))
 
 
-def _may_have_decimal_commas(columns: dict[str, list[Any]]) -> bool:
-    texts = {cell for cell in chain(*columns.values()) if type(cell) is str}
-    return any("," in text or text.count(".") > 1 for text in texts)
+def _has_separators(cells: list[Any]) -> bool:
+    """Return whether any cell may show that the table's numbers have decimal commas."""
+    return any(type(cell) is str and ("," in cell or cell.count(".") > 1) for cell in set(cells))
 
 
-def _short_numbers(cells: list[Any] | None, column: Column, has_commas: bool) -> np.ndarray | None:
-    """Return what `_values` would, if the cells are bare numbers and gaps."""
-    if cells is None or column.unit or column.dates:
+def _short_numbers(cells: list[Any], kinds: set[type], column: Column, has_commas: bool) -> Any:
+    """Return what `_values` would, if the cells are bare numbers and gaps, or else None."""
+    if column.unit or column.dates:
         return None
-    if (kinds := set(map(type, cells))) == {str}:
-        if (
-            has_commas
-            or column.decimal_mark == ","
-            or not all(map(_BARE_NUMBER.fullmatch, set(cells)))
-        ):
-            return None
+    has_points = kinds == {str} and not has_commas and column.decimal_mark != ","
+    if has_points and all(map(_BARE_NUMBER.fullmatch, set(cells))):
         cells = [float(cell or "nan") for cell in cells]
     elif not kinds <= {int, float, NoneType}:
         return None
@@ -276,15 +275,14 @@ def _short_numbers(cells: list[Any] | None, column: Column, has_commas: bool) ->
     return None if (np.abs(values) > _LARGEST).any() else values.astype(np.float32)
 
 
-def _short_text(cells: list[Any] | None) -> tuple[np.ndarray, np.ndarray] | None:
+def _short_text(cells: list[Any], kinds: set[type]) -> tuple[np.ndarray, np.ndarray] | None:
     """Return what `distinct_text` would, if the cells are text, whole numbers and gaps."""
-    if cells is None or not set(map(type, cells)) <= _TEXT_OR_GAP:
+    if not kinds <= _TEXT_OR_GAP:
         return None
-    if any(type(cell) is float and cell == cell for cell in cells):
+    if float in kinds and any(type(cell) is float and cell == cell for cell in cells):
         return None  # Whether 1.0 is written as 1 depends on the whole column.
-    keys = {
-        c: spelling_key(str(c)) if isinstance(c, str | int) else "" for c in dict.fromkeys(cells)
-    }
+    distinct = dict.fromkeys(cells)
+    keys = {one: spelling_key(str(one)) if isinstance(one, str | int) else "" for one in distinct}
     places = {key: place for place, key in enumerate(dict.fromkeys(keys.values()))}
     return np.array([places[keys[cell]] for cell in cells]), np.array(list(places), object)
 

@@ -65,9 +65,8 @@ class TableReader(base.Reader):
         frame, margins = set_aside(tidy(pd.DataFrame(container.load(), copy=False), name), reading)
         given = container.margins  # An .npz file's groups, and a Series' index.
         groups = given.groups if margins.groups is None else margins.groups
-        margins = replace(
-            margins, roles={**margins.roles, **given.roles}, index=given.index, groups=groups
-        )
+        roles = {**margins.roles, **given.roles}
+        margins = replace(margins, roles=roles, index=given.index, groups=groups)
         return replace(container, margins=margins).items(self.kind, frame)
 
     def modality(self) -> base.Modality[Any]:
@@ -133,9 +132,8 @@ def _named_categories(
     names = {}
     for value, key, place in zip(typed, keys, places, strict=True):
         category = categories[place] if place >= 0 else key
-        names[value] = commonest.setdefault(
-            category, value.strip() if category == key else category
-        )
+        shown = value.strip() if category == key else category
+        names[value] = commonest.setdefault(category, shown)
     listed = [name for name in commonest.values() if name]
     codes = pd.Index(listed, dtype=object).get_indexer(sampled.map(names).astype(object))
     return pd.Categorical.from_codes(codes, listed)
@@ -170,10 +168,8 @@ class TableColumns(base.NamedColumns[TableFormat]):
 
     def from_rows(self, rows: np.ndarray, layout: TableFormat) -> dict[str, pd.Series]:
         cells = decode(rows, layout).select_dtypes(exclude="datetime")
-        words = (
-            cells.select_dtypes(exclude="number").replace("", "(empty)").fillna("(empty or new)")
-        )
-        return dict(cells.items()) | dict(words.items())
+        words = cells.select_dtypes(exclude="number").fillna("(empty or new)")
+        return dict(cells.items()) | dict(words.replace("", "(empty)").items())
 
 
 def row_cells(frame: pd.DataFrame, position: int) -> list[tuple[str, str]]:
