@@ -24,13 +24,13 @@ from acclimate.console import silenced, warn
 from acclimate.data.dataset import Dataset
 from acclimate.data.faults import described
 from acclimate.data.in_memory import as_plain
-from acclimate.data.inputs import Manifest, Table, class_name, open_input
+from acclimate.data.inputs import Manifest, Table, open_input
 from acclimate.data.items import Items, Margins, set_aside
-from acclimate.data.labels import class_names, in_row_order, one_each
+from acclimate.data.labels import class_name, class_names, in_row_order, one_each
 from acclimate.data.options import DEFAULT_READING, Names, Reading
 from acclimate.data.roles import check_stated_columns, checked_weights, without_weightless
 from acclimate.data.splitters import group_names
-from acclimate.data.tables import is_among, listing, with_id_column
+from acclimate.data.tables import is_among, listing, with_index_columns
 from acclimate.errors import AcclimateError
 from acclimate.modalities.prediction import predictions_of
 from acclimate.modalities.reading import read, recognise, with_grouping
@@ -40,11 +40,10 @@ from acclimate.models.tasks.metrics import aim, weighted_scores
 from acclimate.models.tasks.regression import USUAL_LEVEL, Regression
 from acclimate.models.user_estimator.estimator import Usage, check_estimator, rows_of
 from acclimate.pipeline.baselines import scored
-from acclimate.pipeline.dead_columns import doubted_estimate, doubted_word
 from acclimate.pipeline.fit import fit
 from acclimate.pipeline.job import Job, resolve
 from acclimate.store import migrate
-from acclimate.store.feed import FeedWatch
+from acclimate.store.feed import FeedWatch, doubted_estimate, doubted_word
 from acclimate.store.model_files import model_from_parts, model_parts
 from acclimate.store.summary import Estimate
 
@@ -142,7 +141,7 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
             return pd.DataFrame({"text": X})
         if isinstance(X, pd.DataFrame):
             validate_data(self, X, reset=reset, skip_check_array=True)
-            frame = with_id_column(X, self._reading.id_column)
+            frame = with_index_columns(X, list(filter(None, [self._reading.id_column])))
             return frame.rename(columns=str).reset_index(drop=True)
         array = validate_data(self, X, reset=reset, dtype=None, ensure_all_finite="allow-nan")
         frame = pd.DataFrame(array).infer_objects().rename(columns=str)
@@ -242,16 +241,17 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
             if dataset.target:
                 theirs = own.scores(rows_of(X, np.flatnonzero(in_target)))
                 dataset = replace(dataset, target=replace(dataset.target, own_scores=theirs))
-        recipe, _, data, model = resolve(Job(dataset, os.fspath(self.recipe), keys, self.minutes))
+        job = Job(dataset, os.fspath(self.recipe), keys, self.minutes, estimator=own)
+        recipe, _, data, model = resolve(job)
         assert data.feed
         self._watch, faults = FeedWatch(data.feed), data.feed.faults
         data.feed.warn()
-        outcome = fit(recipe, model, data.domains, own=own, faults=faults)
+        outcome = fit(recipe, model, data.domains, baseline=job.baseline(data))
         self._model, self.delivered_ = outcome.model, outcome.delivered
         self.verdict_ = doubted_word(outcome.verdict.word, faults)
         self.reasons_ = [*described(faults), *outcome.verdict.reasons]
-        estimate, is_users = outcome.verdict.estimates[outcome.delivered], self._model.encoder.own
-        estimate = doubted_estimate(estimate, faults, np.ptp(dataset.labels), bool(is_users))
+        is_users = bool(self._model.encoder.own)
+        estimate = doubted_estimate(outcome.estimate, faults, np.ptp(dataset.labels), is_users)
         self.estimated_interval_ = estimate.interval
         self._set_results(estimate)
 
@@ -291,9 +291,10 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
     probability from which the positive class is predicted, if the metric sets one. With `unknown`,
     the last of `classes_` is "(other)", and its probability is the novelty.
 
-    `estimator` is any scikit-learn classifier or pipeline, to serve as the source-only model. A
-    clone is fitted on the source rows of `X` as given, and kept as `estimator_`. `delivered_` is
-    "baseline" where the source-only model is the one that predicts, and otherwise "adapted".
+    `estimator` is any scikit-learn classifier or pipeline, to be the baseline: the model to beat.
+    A clone is fitted on the source rows of `X` as given, and kept as `estimator_`. Without it, the
+    baseline is acclimate's source-only model. `delivered_` says which model predicts: "baseline"
+    or "adapted".
     """
 
     _task_type = Classification
@@ -391,9 +392,10 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):  # type: ignore[misc
     "unsure", with `reasons_`. `estimated_error_` is the mean absolute error that is expected on the
     target, and `estimated_interval_` bounds it.
 
-    `estimator` is any scikit-learn regressor or pipeline, to serve as the source-only model. A
-    clone is fitted on the source rows of `X` as given, and kept as `estimator_`. `delivered_` is
-    "baseline" where the source-only model is the one that predicts, and otherwise "adapted".
+    `estimator` is any scikit-learn regressor or pipeline, to be the baseline: the model to beat.
+    A clone is fitted on the source rows of `X` as given, and kept as `estimator_`. Without it, the
+    baseline is acclimate's source-only model. `delivered_` says which model predicts: "baseline"
+    or "adapted".
     """
 
     _task_type = Regression

@@ -37,7 +37,7 @@ def test_minus_one_is_a_number_and_target_labels_are_never_read():
 @pytest.mark.parametrize(("instrument", "delivered"), [(0, "baseline"), (0.5, "adapted")])
 def test_the_users_regressor_is_kept_unless_the_instrument_changed(instrument, delivered):
     X, y = both(target := spectra(60, 1, instrument))
-    model = AdaptiveRegressor(estimator=PLSRegression(4)).fit(X, y)
+    model = pickle.loads(pickle.dumps(AdaptiveRegressor(estimator=PLSRegression(4)).fit(X, y)))
     ours, theirs = (one.predict(X[120:]) for one in (model, model.estimator_))
     assert model.delivered_ == delivered and np.array_equal(ours, theirs) == (not instrument)
     assert model.score(X[120:], target["label"]) > 0.9

@@ -242,7 +242,7 @@ def _bounded_recall(
     evidence: _Evidence, name: str, scores: np.ndarray, recall: float
 ) -> tuple[float | None, str]:
     """Return the threshold at which the audit bounds the recall, if there is one, and a remark."""
-    fewest = thresholds.fewest_positives(recall)
+    fewest = thresholds.fewest_labels(1 - recall)
     if not evidence.summary.measured:
         return None, f" A bound takes an audit that finds at least {fewest} items of {name!r}."
     kept, strata, drawn, truth = evidence.audit

@@ -259,7 +259,7 @@ def in_form_of(example: pd.DataFrame, sent: Sent, reader: Reader, reading: Readi
     """Return a request in the form of a model's `example`: as rows, files' bytes or arrays."""
     if not len(sent):
         raise AcclimateError(f"There are no rows in {NAME}.")
-    convert = {bytes: _file, np.ndarray: _array}.get(type(example.iloc[0, 0]))
+    convert = {bytes: _file, np.ndarray: _array}.get(type(example.iat[0, 0]))
     if isinstance(sent, pd.DataFrame):
         table_files.check_width(sent.shape[1], NAME)
         tables.check_distinct(sent, NAME)

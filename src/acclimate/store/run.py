@@ -19,60 +19,24 @@ from acclimate.files import PARTIAL_PREFIX, read_json, write_json, write_text
 from acclimate.store import migrate
 from acclimate.store.summary import Summary
 
-# Keeping an --out from overwriting what a run stores, or any file of the user's.
-
-OWN_NAMES = (
-    *("*.json", "*.jsonl", "*.toml", "*.html", "*.safetensors", "*.arrow", "*.skops", ".lock"),
-    *("predictions.csv", "baseline_predictions.csv", "adapted_predictions.csv"),
-    *("pseudo_labels.csv", "audit.csv", "teach.csv", "models", "checkpoints", "batches"),
-)
-"""What a run has, or may have later. A user's own CSV or ONNX file may lie beside these."""
-
-
-def refuse_own_file(out: Path) -> None:
-    """The file may be any run's, and be named through a link or in another letter case."""
-    for path in (out.resolve(), out.parent.resolve() / out.name):
-        for part in (path, *path.parents):
-            is_own = any(fnmatchcase(part.name.lower(), name) for name in OWN_NAMES)
-            if is_own and (part.parent / "run.json").is_file():
-                raise AcclimateError(
-                    f"{out} belongs to the run in {part.parent}, which needs it. Choose another "
-                    "--out."
-                )
-
-
-def refuse_other_file(out: Path, kind: str, is_earlier_output: Callable[[Path], bool]) -> None:
-    """Stop unless `out` is new, empty, or an earlier output of this `kind`."""
-    refuse_own_file(out)
-    if not os.path.exists(out):
-        return
-    if not (out.is_file() and (not out.stat().st_size or is_earlier_output(out))):
-        raise AcclimateError(
-            f"{out} already exists, and is not {kind} that acclimate wrote. Choose another --out, "
-            "or delete it first."
-        )
-
-
-def holds_predictions(path: Path) -> bool:
-    """Return whether the file has the columns that `predict` writes, and none that a user added."""
-    with path.open(encoding="utf-8", errors="replace", newline="") as file:
-        header = next(csv.reader([file.readline(csv.field_size_limit())]))
-    if header[:3] != ["id", "label", "confidence"]:
-        return header == ["id", "label", "low", "high"]
-    return all(name in ("action", "novelty") or name.startswith("p_") for name in header[3:])
-
-
-# A run's folder: where each file lives, and who may write there.
-
 Which = Literal["delivered", "adapted", "baseline"]
+"""One of a run's models. The baseline is the one to beat, usually the source-only model."""
 Record = dict[str, Any]
 """One line of metrics.jsonl."""
 LOCK = ".lock"
 SECONDS_WAITED = 600
+RUN_FILES = (
+    *("*.json", "*.jsonl", "*.toml", "*.html", "*.safetensors", "*.arrow", "*.skops", LOCK),
+    *("predictions.csv", "baseline_predictions.csv", "adapted_predictions.csv"),
+    *("pseudo_labels.csv", "audit.csv", "teach.csv", "models", "checkpoints", "batches"),
+)
+"""What a run has, or may have later. The user's CSV or ONNX files may lie beside these."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """The folder of one `adapt`, `update` or `transfer`. `run / name` is a file in it."""
+
     folder: Path
 
     def __truediv__(self, name: str) -> Path:
@@ -80,7 +44,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        """The summary is written last."""
+        """Whether it has its summary, which is written last."""
         return (self / "summary.json").exists()
 
     @property
@@ -89,6 +53,7 @@ class Run:
         return (self / "summary.json").stat().st_mtime_ns if self.finished else None
 
     def summary(self) -> Summary:
+        """Read summary.json, or say why the folder has none."""
         if self.finished:
             path = self / "summary.json"
             try:
@@ -120,16 +85,15 @@ class Run:
 
     def refuse_worse_model(self, which: Which) -> None:
         """Stop if the run's model is to stand in for the user's, which is known to be better."""
-        if which == "delivered" and self.finished:
-            summary = self.summary()
-            if summary.own_model and summary.verdict == "hurt":
-                raise AcclimateError(
-                    f"Your own model is better than acclimate's, and {self.folder} holds only its "
-                    "predictions. Go on using it, or ask for acclimate's with --model adapted."
-                )
+        summary = self.summary() if which == "delivered" and self.finished else None
+        if summary and summary.own_model and summary.verdict == "hurt":
+            raise AcclimateError(
+                f"Your own model is better than acclimate's, and {self.folder} holds only its "
+                "predictions. Go on using it, or ask for acclimate's with --model adapted."
+            )
 
     def holds(self, settings: dict[str, Any], data: dict[str, str]) -> bool:
-        """Whether this very run has been started here. Anything else in the folder is refused."""
+        """Return whether this very run was started here, and refuse a folder with anything else."""
         refuse_own_file(self.folder)
         if self.folder.exists() and not self.folder.is_dir():
             raise AcclimateError(f"{self.folder} is a file. Choose a folder for --out.")
@@ -140,41 +104,35 @@ class Run:
                 )
             return False
         saved, wanted = self.record(), json.loads(json.dumps(settings))
-        state = "a finished" if self.finished else "an unfinished"
-        advice = "Choose another --out folder, or delete this one."
-        if changed := [key for key in wanted if wanted[key] != saved["settings"].get(key)]:
-            raise AcclimateError(
-                f"{self.folder} holds {state} run with other settings ({', '.join(changed)}). "
-                f"{advice}"
-            )
         known = migrate.fingerprints(saved["data"], data)
-        if changed := [key for key in data | known if data.get(key) != known.get(key)]:
-            raise AcclimateError(
-                f"{self.folder} holds {state} run on other data: the {changed[0]} has changed. "
-                f"{advice}"
-            )
-        return True
+        if changed := [key for key in wanted if wanted[key] != saved["settings"].get(key)]:
+            problem = f"with other settings ({', '.join(changed)})"
+        elif changed := [key for key in data | known if data.get(key) != known.get(key)]:
+            problem = f"on other data: the {changed[0]} has changed"
+        else:
+            return True
+        raise AcclimateError(
+            f"{self.folder} holds {'a finished' if self.finished else 'an unfinished'} run "
+            f"{problem}. Choose another --out folder, or delete this one."
+        )
 
     def begin(self, settings: dict[str, Any], data: dict[str, str], **notes: Any) -> None:
+        """Write run.json, which marks the folder as this run's."""
         write_json(self / "run.json", {"settings": settings, "data": data, **notes})
 
     @contextmanager
     def locked(self, wait: bool = False) -> Iterator[None]:
-        """Held by the operating system, so a killed process never leaves it stuck."""
+        """Lock the folder. The operating system holds the lock, so a kill cannot leave it stuck."""
         lock = filelock.FileLock(self / LOCK, timeout=SECONDS_WAITED if wait else 0)
         is_new = not self.folder.exists()
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout as error:
-            raise AcclimateError(
-                f"Another process is working in {self.folder}. "
-                + (
-                    "Try again when it has ended."
-                    if wait
-                    else "Wait for it, or choose another --out."
-                )
-            ) from error
+            problem = f"Another process is working in {self.folder}."
+            if wait:
+                raise AcclimateError(f"{problem} Try again when it has ended.") from error
+            raise AcclimateError(f"{problem} Wait for it, or choose another --out.") from error
         except OSError as error:
             raise AcclimateError(f"Cannot write to {self.folder}: {error.strerror}.") from error
         try:
@@ -186,11 +144,46 @@ class Run:
             if is_new and {file.name for file in self.folder.iterdir()} <= {LOCK}:
                 shutil.rmtree(self.folder, ignore_errors=True)  # A refused run leaves no trace.
 
-    def write_metrics(self, records: list[dict[str, Any]]) -> None:
+    def write_metrics(self, records: list[Record]) -> None:
         write_text(self / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in records))
 
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[Record]:
         return [json.loads(line) for line in (self / "metrics.jsonl").read_text().splitlines()]
 
     def drop_checkpoints(self) -> None:
         shutil.rmtree(self / "checkpoints", ignore_errors=True)
+
+
+# Keeping an --out from overwriting what a run stores, or any file of the user's.
+
+
+def refuse_own_file(out: Path) -> None:
+    """Stop if `out` is a file of any run, also through a link or in another letter case."""
+    for path in (out.resolve(), out.parent.resolve() / out.name):
+        for part in (path, *path.parents):
+            is_taken = any(fnmatchcase(part.name.lower(), name) for name in RUN_FILES)
+            if is_taken and (part.parent / "run.json").is_file():
+                raise AcclimateError(
+                    f"{out} belongs to the run in {part.parent}, which needs it. Choose another "
+                    "--out."
+                )
+
+
+def refuse_other_file(out: Path, kind: str, is_earlier_output: Callable[[Path], bool]) -> None:
+    """Stop unless `out` is new, empty, or an earlier output of this `kind`."""
+    refuse_own_file(out)
+    is_replaceable = os.path.isfile(out) and (not out.stat().st_size or is_earlier_output(out))
+    if os.path.exists(out) and not is_replaceable:
+        raise AcclimateError(
+            f"{out} already exists, and is not {kind} that acclimate wrote. Choose another --out, "
+            "or delete it first."
+        )
+
+
+def holds_predictions(path: Path) -> bool:
+    """Return whether the file has the columns that `predict` writes, and none that a user added."""
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        header = next(csv.reader([file.readline(csv.field_size_limit())]))
+    if header[:3] != ["id", "label", "confidence"]:
+        return header == ["id", "label", "low", "high"]
+    return all(name in ("action", "novelty") or name.startswith("p_") for name in header[3:])

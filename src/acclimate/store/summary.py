@@ -5,11 +5,12 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
+from acclimate.data.changes import DataFault as DataFault
 from acclimate.files import FORMAT_VERSION
 
 Word = Literal["helped", "hurt", "unsure"]
 Role = Literal["baseline", "adapted"]
-"""The source-only model, and the best adapted candidate."""
+"""The model to beat, which is usually the source-only model, and the best adapted candidate."""
 Range = tuple[float, float]
 ABSENT = math.nan
 """For a figure that belongs to another task: an accuracy where the label is a number, say."""
@@ -20,7 +21,7 @@ def _is_absent(value: object) -> bool:
 
 
 class Section(BaseModel):
-    """A field with a default may be absent from an earlier release's run."""
+    """A part of a stored file. A field with a default may be absent from the file."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -32,7 +33,7 @@ class Section(BaseModel):
 
     @model_serializer(mode="wrap")
     def _without_absent(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Programs test for a part with `in`, so one that defaults to None is left out."""
+        """Leave out optional fields with no value, since programs test for them with `in`."""
         fields = type(self).model_fields
         return {
             name: value
@@ -42,6 +43,8 @@ class Section(BaseModel):
 
 
 class Estimate(Section):
+    """A model's accuracy on the target, or its error, with an interval."""
+
     accuracy: float = ABSENT
     error: float = ABSENT
     """The mean absolute error, where the label is a number."""
@@ -49,7 +52,7 @@ class Estimate(Section):
 
     @property
     def stated(self) -> dict[str, Any]:
-        """As the fields of a summary, or of a monitored batch."""
+        """The same under the keys that it has in a summary, or in a monitored batch."""
         return {f"estimated_{name}": value for name, value in self.as_dict().items()}
 
 
@@ -74,24 +77,8 @@ BY_ACCURACY = DecisionRule(
 )
 
 
-class DataFault(Section):
-    """A sign that a column or channel was broken on its way, rather than shifted."""
-
-    column: str
-    kind: Literal["emptied", "stuck", "respelled", "rescaled", "swapped"]
-    detail: str
-    """Completes "the column ..."."""
-    gives_label_away: bool | None = None
-    left_out: bool | None = None
-    """Whether acclimate's models do without the column for that reason."""
-
-    def __str__(self) -> str:
-        remedy = " acclimate's model does not use this column." * bool(self.left_out)
-        return f"{self.column!r} looks {self.kind}: it {self.detail}.{remedy}"
-
-
 class OwnModel(Section):
-    """Of the user's model, whose predictions stand in for the source-only model's."""
+    """About the user's model, where that is the baseline and is known by its predictions alone."""
 
     disagreement: float
     has_probabilities: bool
@@ -111,6 +98,8 @@ class AuditedMetric(Section):
 
 
 class Audit(Section):
+    """What the user's labels for a sample of the target show."""
+
     verdict: Word
     gain: float | None
     """In the run's metric, and positive if the adapted model is better. None if it is unknown."""
@@ -143,7 +132,7 @@ class Audit(Section):
 
     @property
     def estimate(self) -> Estimate:
-        """The delivered model's."""
+        """What was measured of the delivered model."""
         interval = self.error_interval or self.accuracy_interval
         assert interval
         return Estimate(accuracy=self.accuracy, error=self.error, interval=interval)
@@ -217,13 +206,15 @@ class ContrastiveFindings(Section):
 
 
 class Summary(Judgement):
+    """The whole of summary.json."""
+
     format_version: int = FORMAT_VERSION
     task: str = "classification"
     delivered: Role
     choice: str = ""
     """One sentence on which model is delivered, and why."""
     rehearsal: dict[str, dict[str, float]] = {}
-    """Each validated candidate's gain over the source-only model, by scenario."""
+    """Each candidate's gain over the source-only model under each simulated shift."""
     models: dict[Role, str]
     """Each one's folder under models/."""
     estimates: dict[Role, Estimate]
@@ -254,7 +245,7 @@ class Summary(Judgement):
     """The source's and the target's sites, subjects or periods, one by one."""
     own_model: OwnModel | None = None
     own_estimator: str | None = None
-    """The class of the user's estimator, where that is the source-only model."""
+    """The class of the user's estimator, where that is the baseline."""
     audit: Audit | None = None
     before_audit: Judgement | None = None
     cross_validated: int | None = None
@@ -277,14 +268,14 @@ class Summary(Judgement):
 
     @property
     def baseline_title(self) -> str:
-        """Goes before "model"."""
+        """What the baseline is called, before the word "model"."""
         if self.own_model or self.own_estimator:
             return "your"
         return "the earlier" if self.baseline_is_earlier else "the source-only"
 
     @property
     def held_out_title(self) -> str:
-        """Of the model that was scored on held-out source items."""
+        """The same for the model that was scored on held-out source items."""
         return "your" if self.own_estimator else "the source-only"
 
     @property

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -28,6 +28,21 @@ FILE = "target.arrow"
 """Holds a target that was given in memory, for the labelling page to show."""
 MOST_CELLS = 50_000_000
 Shares = np.ndarray | None
+
+
+def write_arrow(path: Path, table: pa.Table) -> None:
+    with atomic_path(path) as scratch:
+        feather.write_feather(table, str(scratch))
+
+
+def read_arrow(path: Path, key: bytes) -> tuple[pa.Table, Any]:
+    """Return a run's Arrow file, which may be damaged, and the JSON in its metadata under `key`."""
+    try:
+        table = feather.read_table(str(path), memory_map=False)
+        table.validate(full=True)
+        return table, json.loads(table.schema.metadata[key])
+    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+        raise AcclimateError(f"{path} is damaged. {RESTORE}") from error
 
 
 def _column(cells: pd.Series) -> pa.Array:
@@ -55,19 +70,13 @@ def save_target(run: Run, items: Items) -> None:
     notes = {"version": FORMAT_VERSION, "kind": items.kind, "form": form, "width": frame.shape[1]}
     names, arrays = zip(*columns, strict=True)
     table = pa.table(list(arrays), list(names), metadata={"acclimate": json.dumps(notes)})
-    with atomic_path(run / FILE) as scratch:
-        feather.write_feather(table, str(scratch))
+    write_arrow(run / FILE, table)
 
 
 def _load_target(run: Run) -> Items:
     if not (path := run / FILE).exists():
         raise AcclimateError("The target was given in memory, not as a file.")
-    try:
-        table = feather.read_table(str(path), memory_map=False)
-        table.validate(full=True)
-        notes = json.loads(table.schema.metadata[b"acclimate"])
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
-        raise AcclimateError(f"{path} is damaged. {RESTORE}") from error
+    table, notes = read_arrow(path, b"acclimate")
     check_version(notes["version"], path)
     ids, end = table.column(0).to_numpy(), 1 + notes["width"]
     frame = table.select(range(1, end)).to_pandas()

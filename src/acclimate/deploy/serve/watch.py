@@ -79,25 +79,28 @@ def _make_private(*paths: Path) -> None:
 # Which columns of a request may be stored. The others may identify a person.
 
 
-def _stored_names(endpoint: Endpoint, names: list[str], needed: Collection[str] = ()) -> list[str]:
-    """Return those that the model reads, the id, group and time columns, and any `needed`."""
+def _unstored(endpoint: Endpoint, names: list[str], needed: Collection[str] = ()) -> list[str]:
+    """Return all but the columns that the model reads, the id, group and time, and any `needed`."""
     reading = endpoint.reading
     # A lone text, or a channel, may come under any name.
     kept = set(map(column_key, endpoint.model.layout.columns_read(names) or names))
+    if (asked := set(map(column_key, endpoint.example))) <= kept:
+        kept = asked
     kept -= set(map(column_key, [reading.label_column, *reading.dropped]))
     named = [reading.id_column, reading.group_column, reading.time_column, *needed]
     kept |= set(map(column_key, filter(None, named)))
-    return [name for name in names if column_key(name) in kept]
+    return [name for name in names if column_key(name) not in kept]
 
 
 def storable(endpoint: Endpoint, sent: Sent, estimator_columns: Collection[str] = ()) -> Sent:
     """Return what may be stored of a request."""
     if isinstance(sent, list):
         return sent
-    kept = sent[_stored_names(endpoint, list(sent.columns), estimator_columns)]
+    left_out = _unstored(endpoint, sent.columns.tolist(), estimator_columns)
+    rows = sent.drop(columns=left_out) if left_out else sent
     # An array must keep its width, so its identifiers are emptied instead.
-    emptied = [name for name in endpoint.example if name.isdigit() and name not in kept]
-    return kept.assign(**dict.fromkeys(emptied)) if emptied else kept
+    emptied = [name for name in left_out if name.isdigit() and name in endpoint.example]
+    return rows.assign(**dict.fromkeys(emptied)) if emptied else rows
 
 
 def needed_by_estimator(endpoint: Endpoint, trial: Sent | None) -> tuple[str, ...]:
@@ -108,8 +111,7 @@ def needed_by_estimator(endpoint: Endpoint, trial: Sent | None) -> tuple[str, ..
     """
     if not ((estimator := endpoint.model.encoder.own) and estimator.usage.form):
         return ()
-    stored, listed = _stored_names(endpoint, list(endpoint.example)), estimator.usage.form.columns
-    others = tuple(name for name in listed if not tables.is_among(name, stored))
+    others = tuple(_unstored(endpoint, list(estimator.usage.form.columns)))
     if not (others and isinstance(trial, pd.DataFrame)):
         return others
     usual, _ = endpoint.answer(trial)
@@ -283,9 +285,9 @@ def make_room(parent: Path, most_bytes: int, history: History) -> None:
     label_files, scored = defaultdict[str, list[Path]](list), set[str]()
     for place, entry in enumerate(history.entries):
         # The user may have monitored a batch again, under another name.
-        for name in {entry["name"], Path(entry.get("path") or "").parent.name}:
+        for name in {entry["name"], Path(entry["path"] or "").parent.name}:
             label_files[name].append(history.run / f"{history.stem(place)}.csv")
-            if entry.get("labelled"):
+            if entry["labelled"]:
                 scored.add(name)
 
     def pages(folder: Path) -> list[Path]:
@@ -338,7 +340,7 @@ class Watcher:
         if form_of(requests[0]) == "rows":  # Their cells must not be taken for files' names.
             batch = endpoint.items(tables.read_table(path, endpoint.reading), str(path))
         with files.serving(), silenced():
-            result = monitor_batch(self._run, batch, name, None, 0.05)
+            result = monitor_batch(self._run, batch, name)
         return {"batches": self._progress["batches"] + 1, "last_batch": str(path), "result": result}
 
     def look(self) -> bool:

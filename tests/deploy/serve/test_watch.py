@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from servers import options_for
+from signal_samples import long_table, waves
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -19,7 +20,7 @@ import acclimate
 from acclimate.deploy.requests import CSV, Body
 from acclimate.deploy.serve import command
 from acclimate.deploy.serve.service import Service
-from acclimate.deploy.serve.watch import Watcher, make_room, storable
+from acclimate.deploy.serve.watch import Watch, Watcher, make_room, storable
 from acclimate.store.history import History
 from acclimate.store.run import Run
 
@@ -106,6 +107,20 @@ def test_an_arrays_identifier_is_emptied_and_a_list_of_numbers_stays(tmp_path):
         assert endpoint.answer(again)[0].equals(endpoint.answer(rows)[0])
 
 
+@pytest.mark.slow
+def test_series_are_stored_by_their_channels_alone_and_monitored(tmp_path):
+    source, batch = (long_table(*waves(18, seed)) for seed in (0, 1))
+    roles = {"id_column": "unit", "time_column": "t"}
+    acclimate.adapt(source, out=tmp_path / "run", recipe="reference", quiet=True, **roles)
+    endpoint = options_for(tmp_path / "run").endpoint()
+    for body in (Body.of(batch), Body.of(list(waves(18, 1)[0]))):
+        watch = Watch(tmp_path / "run", 18, tmp_path / "kept", 10**7)
+        Service(options_for(watch.run, watch), endpoint).answer(body)
+        assert Watcher(watch).look()
+        assert (watch.progress()["problem"], watch.progress()["result"]["count"]) == (None, 18)
+    assert set(storable(endpoint, batch.assign(phone=7))) == {"unit", "t", "x", "y", "z"}
+
+
 def test_batches_go_only_for_lack_of_room_and_those_with_labels_never(clinic, tmp_path, capsys):
     run = Run(shutil.copytree(clinic.folder, tmp_path / "run"))
     history, kept = History(run), tmp_path / "kept"
@@ -115,7 +130,9 @@ def test_batches_go_only_for_lack_of_room_and_those_with_labels_never(clinic, tm
     for place, (kind, folder) in enumerate(zip(kinds, folders, strict=True)):
         folder.mkdir(parents=True)
         (folder / "rows.jsonl").write_text("x" * 100)
-        history.entries.append({"name": folder.name, "labelled": int(kind == "scored")})
+        history.entries.append(
+            {"name": folder.name, "path": None, "labelled": int(kind == "scored")}
+        )
         if kind != "plain":
             (run / f"{history.stem(place)}.csv").write_text(
                 "id,label\n1," + "a" * (kind == "typed")
