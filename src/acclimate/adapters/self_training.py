@@ -105,14 +105,15 @@ class Space:
         return np.asarray((self.target_centre - self.source_centre) @ self.axes)
 
     def projected(self, mapping: np.ndarray, variances: np.ndarray) -> Self:
-        """Return the space after a linear map, along whose axes it has these variances."""
+        """Return the space times a matrix, or a factor for each axis, with its new `variances`."""
+        times = np.matmul if mapping.ndim == 2 else np.multiply
         names = "axes", "labelled", "target", "means"
-        parts = {name: getattr(self, name) @ mapping for name in names}
+        parts = {name: times(getattr(self, name), mapping) for name in names}
         return replace(self, variances=variances, **parts)
 
     def whitened(self, strength: float) -> Self:
         factors = whitening(self.variances, strength)
-        return self.projected(np.diag(factors), self.variances * factors**2)
+        return self.projected(factors, self.variances * factors**2)
 
     def drift(self) -> float:
         """Return the squared gap between the domains' means, in units of the gap between classes.
@@ -268,9 +269,8 @@ class SelfTrainingEnsemble(Adapter):
         for strength, penalties in ridges.items():
             white = space.whitened(strength)
             points = on_sphere(white.target, plane_height(white.target))
-            graph = graphs[strength] = feature_space.neighbour_graph(
-                points, self.neighbours, classes
-            )
+            graph = feature_space.neighbour_graph(points, self.neighbours, classes)
+            graphs[strength] = graph
             settings = product(penalties, (True, False), enumerate(assumptions))
             for ridge, is_on_sphere, (place, assumption) in settings:
                 member = Member(ridge, is_on_sphere, *assumption)
@@ -281,9 +281,7 @@ class SelfTrainingEnsemble(Adapter):
                 picks[place].append(probabilities.argmax(1))
 
         # The wrong assumption splits real clusters to fill its classes, and cuts more of the graph.
-        fits = [
-            feature_space.coherence(graphs[USUAL_WHITENING], total.argmax(1)) for total in totals
-        ]
+        fits = [feature_space.coherence(graphs[USUAL_WHITENING], one) for one in totals.argmax(2)]
         merits = np.log(list(assumptions.values())) + np.array(fits) / COHERENCE_SCALE
         # Merging classes cuts few edges too, which is how an uncentred start fails under drift.
         merits[[not centred for _, centred in assumptions]] -= max(0, space.drift() - LARGE_DRIFT)
@@ -304,10 +302,8 @@ class SelfTrainingEnsemble(Adapter):
         points = on_sphere(rows, height).astype(np.float32)
         landmarks = points[numpy_generator(seed, "landmarks").permutation(count)[: self.landmarks]]
         if len(landmarks) > 1:  # A landmark's influence fades over the distance to its neighbours.
-            reach = float(
-                np.median(feature_space.nearest_in(landmarks, None, NEIGHBOURS)[1][:, -1])
-            )
-            sharpness = 1 / max(reach**2 / 2, 0.01)
+            distances = feature_space.nearest_in(landmarks, None, NEIGHBOURS)[1][:, -1]
+            sharpness = 1 / max(float(np.median(distances)) ** 2 / 2, 0.01)
 
         wanted = np.concatenate([probabilities, np.eye(classes)[space.labels]]) - 1 / classes
         weights = np.where(space.from_target, 1 / count, SOURCE_SHARE_IN_HEAD / len(space.labels))
@@ -353,13 +349,14 @@ class CentredLogistic:
     def __init__(self, space: Space, priors: np.ndarray) -> None:
         self.space, self.height = space, plane_height(space.labelled)
         self.offset = (priors @ space.means).astype(np.float32)
+        moved = space.labelled + self.offset * space.from_target[:, None]
+        self.labelled = on_sphere(moved, self.height)
         self.solver = Logistic(len(space.means))
         self.refit(space.target[:0], space.labels[:0])
 
     def refit(self, target: np.ndarray, labels: np.ndarray) -> None:
         """Fit on the labelled items and these rows of the target, starting from the last fit."""
-        labelled = self.space.labelled + self.offset * self.space.from_target[:, None]
-        rows = on_sphere(np.concatenate([labelled, target + self.offset]), self.height)
+        rows = np.concatenate([self.labelled, on_sphere(target + self.offset, self.height)])
         labels = np.concatenate([self.space.labels, labels])
         self.weight, self.bias = self.solver.fit(rows, labels, CENTRED_STRENGTH, None)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from acclimate.models.heads import compressed
 
@@ -201,12 +201,16 @@ class Shift:
 
 def _separation(rows: np.ndarray, in_target: np.ndarray) -> float:
     """Return a ridge classifier's AUC on held-out halves. Absolute values expose a new spread."""
-    from sklearn.linear_model import RidgeClassifier
-    from sklearn.model_selection import PredefinedSplit, cross_val_score
+    from sklearn.metrics import roc_auc_score
 
-    classifier = RidgeClassifier(0.05 * len(rows) / 2)
-    rows, halves = np.hstack([rows, np.abs(rows)]), PredefinedSplit(np.arange(len(rows)) % 2)
-    return float(cross_val_score(classifier, rows, in_target, cv=halves, scoring="roc_auc").mean())
+    rows, areas = np.hstack([rows, np.abs(rows)]), []
+    for half in (0, 1):  # cross_val_score would take twice as long.
+        held = np.arange(len(rows)) % 2 == half
+        known = rows[~held] - rows[~held].mean(0)
+        gram = known.T @ known + 0.05 * len(known) * np.eye(rows.shape[1])
+        direction = linalg.solve(gram, known.T @ in_target[~held], assume_a="pos")
+        areas.append(roc_auc_score(in_target[held], rows[held] @ direction))
+    return float(np.mean(areas))
 
 
 def measure_shift(source: np.ndarray, target: np.ndarray, measured: np.ndarray) -> Shift:
