@@ -30,6 +30,7 @@ from acclimate.extras import require
 from acclimate.modalities.prediction import features_of
 from acclimate.modalities.reading import read
 from acclimate.models.model import Model
+from acclimate.models.tasks.regression import as_regression
 from acclimate.store import migrate
 from acclimate.store.model_files import load_task, model_from_parts, model_parts
 from acclimate.store.run import Run, Which
@@ -118,16 +119,12 @@ class Predictor:
         return self._endpoint.model
 
     @property
-    def _predictor(self) -> Endpoint:  # Until its last caller has gone.
-        return self._endpoint
-
-    @property
     def folder(self) -> Path:
         return self._run.folder
 
     @property
     def classes(self) -> list[str]:
-        """In the column order of `predict_proba`. A regression has none, and raises."""
+        """The names, in the column order of `predict_proba`. A regression has none, and raises."""
         check_has_classes(self._model, self._run, "The attribute `classes`")
         return list(self._model.classes)
 
@@ -163,8 +160,10 @@ class Predictor:
         """
         if (written := self._run.written) not in (None, self._written):
             if not self._model.classes:
-                model = replace(self._model, task=load_task(self._run.model_folder(self._which)))
-                self._endpoint = replace(self._endpoint, model=model)
+                task = as_regression(load_task(self._run.model_folder(self._which)))
+                # The folder may since have been given to another run, whose scale is not ours.
+                if task.transform == as_regression(self._model.task).transform:
+                    self._endpoint = replace(self._endpoint, model=replace(self._model, task=task))
             self._at_rule, self._written = {}, written
         if (endpoint := self._at_rule.get(rule)) is None:
             with self._endpoint.turn():
@@ -188,7 +187,7 @@ class Predictor:
         max_error: float | None = None,
         estimate: bool = False,
     ) -> pd.DataFrame:
-        """Columns id, label and confidence, with one row for each readable item.
+        """Return the columns id, label and confidence, with one row for each readable item.
 
         Where the label is a number they are id, label, low and high. For a DataFrame, `id` is its
         id column or else its index, in the same type. `probabilities` adds p_CLASS for each class.
@@ -204,13 +203,13 @@ class Predictor:
         return parts[0] if len(parts) == 1 else pd.concat(parts, ignore_index=True)
 
     def predict_proba(self, inputs: Input) -> np.ndarray:
-        """(N, classes), in the row order of `predict`."""
+        """Return (N, classes) probabilities, in the row order of `predict`."""
         check_has_classes(self._model, self._run, "predict_proba")
         self._refuse_worse_model()
         return self._endpoint.predictions(self._read(inputs)).values
 
     def embed(self, inputs: Input) -> np.ndarray:
-        """The encoder's (N, D) features, in the row order of `predict`."""
+        """Return the encoder's (N, D) features, in the row order of `predict`."""
         items = self._read(inputs)
         with self._endpoint.turn():
             return features_of(self._model, items).values
@@ -226,7 +225,7 @@ class Predictor:
         positive: object = None,
         by: str | None = None,
     ) -> dict[str, Any]:
-        """What `acclimate evaluate --json` prints. `by` names a column to score by subgroup."""
+        """Return what `acclimate evaluate --json` prints. `by` names a column of subgroups."""
         from acclimate.deploy.evaluate import attacked, column_of, score
 
         options = {"label_column": label_column} if label_column else {}

@@ -161,8 +161,9 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
     def fit(
         self, X: Any, y: Any, sample_domain: Any = None, groups: Any = None, **options: Any
     ) -> Self:
-        """Rows labelled None or NaN are the target, and for a classifier those labelled -1 too.
+        """Fit on the labelled rows, and adapt to the others.
 
+        Rows labelled None or NaN are the target, and for a classifier those labelled -1 too.
         `X` is a table, texts, series, images, or a list of image or sound files.
 
         `sample_domain` numbers source domains from 0 and marks target rows with a negative
@@ -350,7 +351,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
         return self.threshold_ is None and not self._model.decision.weights
 
     def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
-        """`sample_domain` is accepted as SKADA's estimators do; all rows are taken as target."""
+        """Return (N, classes) probabilities. `sample_domain` is accepted for SKADA, and unused."""
         if self._defers() and hasattr(self.estimator_, "predict_proba"):
             probabilities = self.estimator_.predict_proba(self._for_estimator(X)).astype(np.float64)
         else:
@@ -365,7 +366,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
         return np.asarray(self.classes_[self._model.decision.choose(probabilities)])
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
-        """The metric, on the rows that have a label."""
+        """Return the metric, on the rows that have a label."""
         probabilities, labels = self.predict_proba(X), _vector(y, X)
         is_marked = _is_minus_one(labels) & ~_is_minus_one(self.classes_).any()
         known, weights = _scored_rows(~pd.isna(labels) & ~is_marked, probabilities, sample_weight)
@@ -414,17 +415,17 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):  # type: ignore[misc
         return self._model.task.table(np.arange(len(predictions)), predictions, None)
 
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
-        """`sample_domain` is accepted as SKADA's estimators do; all rows are taken as target."""
+        """Return a number for each row. `sample_domain` is accepted for SKADA, and unused."""
         if self._defers():
             return np.ravel(self.estimator_.predict(self._for_estimator(X))).astype(np.float64)
         return np.array(self._table(X)["label"])
 
     def predict_interval(self, X: Any) -> np.ndarray:
-        """(N, 2): the low and high ends, meant to hold the share `level` of the true values."""
+        """Return (N, 2) low and high ends, meant to hold the share `level` of the true values."""
         return np.array(self._table(X)[["low", "high"]])
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
-        """R², as for any scikit-learn regressor, on the rows that have a label."""
+        """Return R², as for any scikit-learn regressor, on the rows that have a label."""
         predicted, labels = self.predict(X), _vector(y, X)
         known, weights = _scored_rows(~pd.isna(labels), predicted, sample_weight)
         return float(r2_score(labels[known].astype(float), predicted[known], sample_weight=weights))

@@ -1,4 +1,4 @@
-"""A classifier inside another program: a dict in, many threads, and pickle."""
+"""A predictor inside another program: a dict in, many threads, and pickle."""
 
 import gc
 import pickle
@@ -42,3 +42,12 @@ def test_a_pickle_takes_a_temporary_run_along(doses, rows):
     del again
     gc.collect(1)
     assert not folder.exists() and doses.folder.exists()
+
+
+def test_a_pickle_keeps_its_scale_when_another_run_takes_its_folder(doses, target, rows, tmp_path):
+    predictor = acclimate.load(run := shutil.copytree(doses.folder, tmp_path / "run"))
+    expected, saved = predictor.predict(rows), pickle.dumps(predictor)
+    shutil.rmtree(run)
+    source = target[:40].assign(label=lambda rows: 1000.5 * rows["age"])
+    acclimate.adapt(source, out=run, id_column="patient", task="regression", quiet=True)
+    pd.testing.assert_frame_equal(pickle.loads(saved).predict(rows), expected)

@@ -309,6 +309,3 @@ def one_row(record: Mapping[Any, Any], reader: Reader, reading: Reading) -> Item
     row = pd.DataFrame(np.array([list(record.values())], object), columns=names, dtype=object)
     tables.check_distinct(row, name)
     return items_of(row, reader, reading, name)
-
-
-Endpoint: Any = lambda endpoint: endpoint  # noqa: E731  Until its last caller has gone.

@@ -84,8 +84,6 @@ def _unstored(endpoint: Endpoint, names: list[str], needed: Collection[str] = ()
     reading = endpoint.reading
     # A lone text, or a channel, may come under any name.
     kept = set(map(column_key, endpoint.model.layout.columns_read(names) or names))
-    if (asked := set(map(column_key, endpoint.example))) <= kept:
-        kept = asked
     kept -= set(map(column_key, [reading.label_column, *reading.dropped]))
     named = [reading.id_column, reading.group_column, reading.time_column, *needed]
     kept |= set(map(column_key, filter(None, named)))

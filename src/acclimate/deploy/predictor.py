@@ -1,5 +1,0 @@
-"""Moved to `acclimate.deploy.endpoint`."""
-
-from acclimate.deploy.endpoint import Endpoint as Predictor
-
-__all__ = ["Predictor"]
