@@ -11,8 +11,8 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from acclimate.console import duration
-from acclimate.data.class_descriptions import check_descriptions
 from acclimate.data.dataset import Dataset
+from acclimate.data.labels import check_descriptions
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
 from acclimate.modalities.base import Choices

@@ -7,6 +7,7 @@ import math
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -205,7 +206,9 @@ class Trainer:
         self.module: nn.Module = self.method
         if world_size() > 1:
             # Broadcasting buffers at each step would corrupt the gradients inside an attack.
-            self.module = DistributedDataParallel(self.method, broadcast_buffers=False)
+            # The argument is deprecated, but older releases of torch lack its successor.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                self.module = DistributedDataParallel(self.method, broadcast_buffers=False)
         self.batches = Batches(stage.streams(), state.domains, model, self.seed)
         self._weights = [one for one in model.state_dict().values() if one.is_floating_point()]
         self._average = [tensor.clone() for tensor in self._weights] if stage.ema else []
