@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from everyday_tables import adapted, audited, clouds, rents, unlabelled
+from sklearn.linear_model import LinearRegression
 
 import acclimate
 from acclimate.labels.intervals import mean_difference, mean_interval
@@ -81,6 +82,25 @@ def test_the_gain_of_an_audit_is_in_the_metric_of_the_run(tmp_path):
     assert (result["gain"], result["gain_interval"]) == tuple(
         result["metric"][key] for key in ("gain", "gain_interval")
     )
+
+
+@pytest.mark.parametrize(("has_probabilities", "word"), [(True, "helped"), (False, "unsure")])
+def test_a_ranking_is_not_audited_against_bare_labels(tmp_path, has_probabilities, word):
+    target, run = clouds(1), tmp_path / "run"
+    chances = np.random.default_rng(0).dirichlet([1, 1], len(target))
+    theirs = chances if has_probabilities else np.unique(target["label"])[chances.argmax(1)]
+    adapted(clouds(0), target, run, metric="auc", positive="late", baseline_predictions=theirs)
+    result = audited(run, target, 100)
+    assert result["gain_interval"][0] > 0 and result["verdict"] == word
+    assert ("p_CLASS" in " ".join(result["reasons"])) != has_probabilities
+
+
+def test_labels_correct_the_users_estimator_of_a_number(tmp_path):
+    source, run = rents(0)[["area", "age", "label"]], tmp_path / "run"
+    target = rents(1)[list(source)].eval("label = label + 100")
+    adapted(source, target, run, estimator=LinearRegression())
+    before = audited(run, target, 30)["error"]
+    assert acclimate.update(run, quiet=True).evaluate(target)["mae"] < 0.8 * before
 
 
 @pytest.mark.parametrize("is_better", [True, False])

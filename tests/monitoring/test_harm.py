@@ -137,6 +137,13 @@ def test_faulty_labels_are_refused_and_earlier_ones_stay(run):
     assert acclimate.monitor(run, unlabelled(rows), labels=sheet[5:8])["labelled"] == 8
 
 
+def test_one_batchs_label_file_is_refused_for_another(run):
+    may, june = (batch(seed, 100, price=2) for seed in (1, 2))
+    labels = answered(acclimate.monitor(run, unlabelled(may))["sheet"], may)
+    with pytest.raises(acclimate.AcclimateError, match="drawn from other data"):
+        acclimate.monitor(run, unlabelled(june), labels=labels)
+
+
 @pytest.mark.slow
 def test_monitors_started_together_all_reach_the_history_under_their_own_names(run, tmp_path):
     paths = [tmp_path / month / "export.csv" for month in ("june", "july", "august")]

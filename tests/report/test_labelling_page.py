@@ -12,8 +12,7 @@ from playwright.sync_api import expect
 from samples import blob_tables
 
 import acclimate
-from acclimate.data.label_files import is_named_as_drawn
-from acclimate.labels.label_files import LabelFiles
+from acclimate.labels.label_files import LabelFiles, is_named_as_drawn
 from acclimate.modalities.reading import read
 from acclimate.store.labels import LabelRecord
 from acclimate.store.run import Run

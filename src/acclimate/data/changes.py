@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import scipy  # Its parts load on first use.
 from pydantic import BaseModel, model_serializer
+from scipy.special import bdtr
 
 FaultKind = Literal["emptied", "stuck", "respelled", "rescaled", "swapped"]
 HAIR = 0.01
@@ -134,9 +134,8 @@ def _spreads(*samples: pd.Series) -> list[str]:
         if not len(part):
             words.append("missing")
             continue
-        said = (
-            f"{part.mean():.0%} ones" if is_flag else "{1} ({0} to {2})".format(*map(number, three))
-        )
+        low, middle, high = map(number, three)
+        said = f"{part.mean():.0%} ones" if is_flag else f"{middle} ({low} to {high})"
         if not is_flag and np.array_equal(quartiles[0], quartiles[1]):
             said += f", mean {number(part.mean())}"
         gaps = 1 - len(part) / len(cells)
@@ -155,11 +154,8 @@ def spelling_key(name: str) -> str:
 def share_p_values(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """Test whether each category has one share in two rows of counts, with Bonferroni's factor."""
     totals, chance = before + after, after.sum() / (before.sum() + after.sum())
-    tails = (
-        scipy.special.bdtr(after, totals, chance),
-        scipy.special.bdtr(before, totals, 1 - chance),
-    )
-    return (2 * np.minimum(*tails) * np.count_nonzero(totals)).clip(0, 1)
+    tails = np.minimum(bdtr(after, totals, chance), bdtr(before, totals, 1 - chance))
+    return (2 * tails * np.count_nonzero(totals)).clip(0, 1)
 
 
 def _counts(cells: pd.Series) -> Counter[str]:
@@ -182,6 +178,5 @@ def _counts_spelt_as(before: pd.Series, after: pd.Series) -> tuple[Counter[str],
     respelt: Counter[str] = Counter()
     for value, count in _counts(after).items():
         respelt[spelling.get(spelling_key(value), value)] += count
-    return respelt, [
-        name for name, _ in respelt.most_common() if spelling_key(name) not in spelling
-    ]
+    unlisted = [name for name, _ in respelt.most_common() if spelling_key(name) not in spelling]
+    return respelt, unlisted

@@ -6,7 +6,7 @@ those of a domain that the model is meant for.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Literal
 
@@ -40,6 +40,8 @@ FEW_CATEGORIES = 12
 FAR = 0.25
 """A column that moved this far has moved by much."""
 LARGE_FACTOR, SAME_FACTOR = np.log(6), np.log(1.5)
+BEYOND_THE_REST = 2
+"""A change of unit has a logarithm this many times that of any other column's factor."""
 MOST_MOVED = 10
 """Among more columns than this that moved, some would match a conversion of units by chance."""
 CONVERSIONS = {
@@ -85,12 +87,10 @@ def data_faults(batch: Columns, *known: Columns) -> list[DataFault]:
     The batch is searched against the nearest of the `known` domains. But a column may be empty or
     stuck, or have a unit, just as it is in another of them.
     """
-    searches = [
-        _Search(one, batch) for one in known if min(_rows(one), _rows(batch)) >= FEWEST_ROWS
-    ]
+    searches = [_Search(one, batch) for one in known if _are_enough(one, batch)]
     if not searches:
         return []
-    nearest, *others = sorted(searches, key=lambda search: search.misfit)
+    nearest, *others = sorted(searches, key=lambda search: sum(search.distances.values()))
     return [
         fault
         for name, fault in nearest.faults.items()
@@ -101,6 +101,10 @@ def data_faults(batch: Columns, *known: Columns) -> list[DataFault]:
 
 def _rows(columns: Columns) -> int:
     return len(next(iter(columns.values()), ()))
+
+
+def _are_enough(known: Columns, batch: Columns) -> bool:
+    return min(_rows(known), _rows(batch)) >= FEWEST_ROWS
 
 
 def _finite(cells: pd.Series) -> np.ndarray:
@@ -126,60 +130,43 @@ class _Search:
 
     @cached_property
     def faults(self) -> dict[str, DataFault]:
-        """Each faulty column's likeliest fault."""
-        found: dict[str, DataFault] = {}
-        for name, kind, detail in self._signs(found):
-            if detail and name not in found:
-                found[name] = DataFault(column=name, kind=kind, detail=detail)
-        return found
+        """Each faulty column's fault. The likeliest kinds are tried first."""
+        known, batch, found = self.known, self.batch, dict[str, DataFault]()
 
-    @property
-    def misfit(self) -> float:
-        """How far the batch is from the domain, if a fault counts as no more than a far move."""
-        return sum(
-            min(moved, FAR) if name.removesuffix(SPREAD) in self.faults else moved
-            for name, moved in self.distances.items()
-        )
+        def note(name: str, kind: FaultKind, detail: str | None) -> None:
+            if detail:
+                found.setdefault(name, DataFault(column=name, kind=kind, detail=detail))
 
-    def is_sound(self, name: str) -> bool:
-        return name not in self.faults and self.distances[name] <= self.chance
-
-    def _signs(self, found: Mapping[str, DataFault]) -> Iterator[tuple[str, FaultKind, str | None]]:
-        """Yield what each rule says of each column, likeliest first. `found` grows meanwhile."""
-        known, batch = self.known, self.batch
         names = [name for name in known if not name.endswith(SPREAD)]
         varied = [name for name in names if batch[name].nunique() > 1]
         for name in [name for name in names if name not in varied]:
-            yield name, "emptied", _emptied(known[name], batch[name])
-            yield name, "stuck", _stuck(known[name], batch[name])
-        for name in known:
-            if (
-                name.endswith(SPREAD)
-                and batch[name].max() == 0
-                and _stuck(known[name], batch[name])
-            ):
-                yield name.removesuffix(SPREAD), "stuck", "is flat within every series"
+            note(name, "emptied", _emptied(known[name], batch[name]))
+            note(name, "stuck", _stuck(known[name], batch[name]))
+        for name in [name for name in known if name.endswith(SPREAD)]:
+            if batch[name].max() == 0 and _stuck(known[name], batch[name]):
+                note(name.removesuffix(SPREAD), "stuck", "is flat within every series")
         live = [name for name in varied if known[name].nunique() > 1]
-        live.sort(key=lambda name: -self.distances[name])
         numbers = [name for name in live if known[name].dtype.kind == "f"]
-        categories = [name for name in live if known[name].dtype.kind != "f"]
-        for name, other in [
-            *self._swapped_numbers(numbers),
-            *self._swaps(categories[:MOST_SUSPECTS]),
-        ]:
-            yield name, "swapped", f"holds what {other!r} used to"
+        categories = self._furthest(set(live) - set(numbers), MOST_SUSPECTS)
+        for name, other in self._swapped_numbers(numbers) + self._swaps(categories):
+            note(name, "swapped", f"holds what {other!r} used to")
         for name in [name for name in names if self.distances[name] >= NOTABLE_SHARE]:
             rule = _renumbered if known[name].dtype.kind == "f" else _respelled
-            yield name, "respelled", rule(known[name], batch[name])
-        far = {name for name in names if self.distances[name] > max(self.chance, FAR)} - {*found}
-        for name, detail in self._rescaled(
-            [name for name in names if name in numbers], far
-        ).items():
-            yield name, "rescaled", detail
+            note(name, "respelled", rule(known[name], batch[name]))
+        far = {name for name in names if self.distances[name] > max(self.chance, FAR)}
+        for name, detail in self._rescaled(numbers, far - found.keys()).items():
+            note(name, "rescaled", detail)
+        return found
+
+    def is_sound(self, name: str) -> bool:
+        return self.distances[name] <= self.chance and name not in self.faults
+
+    def _furthest(self, names: Iterable[str], count: int) -> list[str]:
+        return sorted(names, key=lambda name: (-self.distances[name], name))[:count]
 
     def _swapped_numbers(self, names: list[str]) -> list[tuple[str, str]]:
         """Find swaps among numbers. Those that are spread alike differ in their correlations."""
-        names = names[:MOST_COMPARED]
+        names = self._furthest(names, MOST_COMPARED)
         if len(names) < 2:
             return []
         before, after = _correlations(self.known, names), _correlations(self.batch, names)
@@ -198,9 +185,8 @@ class _Search:
         """
         if len(names) < 2:
             return []
-        misfit = np.hypot(
-            [[distance(self.known[j], self.batch[i]) for j in names] for i in names], gaps
-        )
+        distances = [[distance(self.known[j], self.batch[i]) for j in names] for i in names]
+        misfit = np.hypot(distances, gaps)
         _, order = scipy.optimize.linear_sum_assignment(misfit)
         count, cycles = scipy.sparse.csgraph.connected_components(np.eye(len(names))[order])
         swaps = []
@@ -247,8 +233,10 @@ class _Search:
     @cached_property
     def _witnesses(self) -> list[str]:
         """The columns that vary in the batch. One that hardly does may be stuck too."""
-        shares = {name: self.batch[name].value_counts(True, dropna=False) for name in self.known}
-        return [name for name in shares if shares[name].max() < NEARLY_ALL]
+        tops = {
+            name: self.batch[name].value_counts(True, dropna=False).max() for name in self.known
+        }
+        return [name for name, share in tops.items() if share < NEARLY_ALL]
 
     def resemblance(self, name: str, value: object) -> Literal["subgroup", "whole"] | None:
         """Return which known rows the batch resembles: those with `value`, all, or None if unclear.
@@ -256,10 +244,8 @@ class _Search:
         A batch from one winter has one season, and its other columns are those of a winter too. A
         column that is stuck leaves the others as they were.
         """
-        rows, others = (
-            _rows_like(self.known[name], value),
-            [n for n in self._witnesses if n != name],
-        )
+        rows = _rows_like(self.known[name], value)
+        others = [other for other in self._witnesses if other != name]
         if rows.sum() < FEWEST_ROWS or not others:
             return None
         from_all = np.array([self.distances[one] for one in others])
@@ -313,10 +299,7 @@ def _stuck(known: pd.Series, batch: pd.Series) -> str | None:
         share, shown = _share(known.map(spelling_key) == spelling_key(value)), repr(value)
     else:
         share, shown = _share(known == value), f"{value:g}"
-    commonest = known.value_counts(normalize=True).max()
-    if not _is_unlikely(share, len(batch)) or commonest ** (len(batch) - 1) > CHANCE > share:
-        return None
-    return f"is always {shown}, and used to vary"
+    return f"is always {shown}, and used to vary" if _is_unlikely(share, len(batch)) else None
 
 
 def _resembles(old: str, new: str) -> bool:
@@ -381,18 +364,14 @@ def _outlying_factors(samples: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> d
     for name, pair in samples.items():
         sizes = [np.log(np.abs(values[values != 0])) for values in pair]
         if min(map(len, sizes)) >= FEWEST_ROWS:
-            before, after = map(_deciles, sizes)
-            narrow, wide = sorted((np.ptp(before), np.ptp(after)))
-            if (
-                wide < 2 * narrow + 1
-            ):  # A factor keeps the values' proportions, and adding does not.
-                logs[name] = float(np.median(after - before))
+            logs[name] = float(np.median(_deciles(sizes[1]) - _deciles(sizes[0])))
     outlying: dict[str, float] = {}
     # From the largest down, so that one fault does not hide a smaller one.
-    for name in sorted(logs, key=lambda name: -abs(logs[name])):
-        if abs(log := logs[name]) >= LARGE_FACTOR:
-            rest = (other for key, other in logs.items() if key not in outlying)
-            if all(abs(other - log) <= SAME_FACTOR or 2 * abs(other) <= abs(log) for other in rest):
+    for name, log in sorted(logs.items(), key=lambda one: -abs(one[1])):
+        if abs(log) >= LARGE_FACTOR:
+            rest = [logs[other] for other in logs if other not in outlying]
+            unlike = [abs(other) for other in rest if abs(other - log) > SAME_FACTOR]
+            if abs(log) >= BEYOND_THE_REST * max(unlike, default=0):
                 outlying[name] = log
     return outlying
 
@@ -427,20 +406,17 @@ def with_dead_columns(source: Columns, target: Columns, labels: np.ndarray) -> l
     But a target may really be of one country or product, and the model then needs the column that
     says so. So it is kept, unless the other columns speak against that or it holds a placeholder.
     """
-    faults = {fault.column: fault for fault in data_faults(target, source)}
-    if min(_rows(source), _rows(target)) < FEWEST_ROWS:
+    if not _are_enough(source, target):
         return []
     search = _Search(source, target)
+    faults = {name: one for name, one in search.faults.items() if not search.is_subgroup(one)}
     for name, cells in target.items():
         value, fault = cells.value_counts(dropna=False).idxmax(), faults.get(name)
         usual, now = _rows_like(source[name], value), _rows_like(cells, value)
         # A few outcomes may be known already, so a little of the variation may be left.
         has_stopped = 1 - now.mean() <= NOTABLE_SHARE * (1 - usual.mean())
-        if (
-            has_stopped
-            and usual.mean() ** len(cells) < CHANCE
-            and _gives_away(source[name], labels)
-        ):
+        has_stopped &= usual.mean() ** len(cells) < CHANCE
+        if has_stopped and _gives_away(source[name], labels):
             like = search.resemblance(name, value)
             # With other values left, a class may just have become rare, so that takes evidence.
             if like == "subgroup" or (like is None and not now.all()):
@@ -451,10 +427,9 @@ def with_dead_columns(source: Columns, target: Columns, labels: np.ndarray) -> l
         elif not fault or (fault.kind != "stuck" and cells.count()):
             continue
         is_blank = pd.isna(value) or value == 0 or str(value).casefold() in BLANKS
-        is_useless = (
-            is_blank or usual.sum() < FEWEST_ROWS or search.resemblance(name, value) == "whole"
-        )
-        faults[name] = fault.model_copy(update={"left_out": bool(is_useless) or None})
+        if is_blank or usual.sum() < FEWEST_ROWS or search.resemblance(name, value) == "whole":
+            fault = fault.model_copy(update={"left_out": True})
+        faults[name] = fault
     return list(faults.values())
 
 

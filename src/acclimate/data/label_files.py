@@ -25,7 +25,6 @@ OTHER = "(other)"
 TARGET_COLUMN = "target"
 """The labelling page adds it, to say which data the ids point into."""
 _NEW = re.compile(r"new:\s*(\S.*)", re.IGNORECASE | re.DOTALL)
-_DRAWN = re.compile(r"(audit|teach)(-\d+-labels-[0-9a-f]{8})?")
 
 
 @dataclass(frozen=True)
@@ -107,11 +106,6 @@ def _is_a_slip(label: str, classes: list[str], counts: Counter[str]) -> bool:
         if not numbered and (counts[label] == 1 or not counts[name]):
             return True
     return False
-
-
-def is_named_as_drawn(given: Path | pd.DataFrame) -> bool:
-    """Return whether it is named as `audit` names a label file, or as the page names its copy."""
-    return isinstance(given, Path) and bool(_DRAWN.fullmatch(given.stem))
 
 
 def read_sheet(

@@ -15,15 +15,8 @@ from acclimate.data.label_files import OTHER
 from acclimate.data.tables import listing, read_predictions, write_csv
 from acclimate.errors import AcclimateError
 from acclimate.files import write_bytes
-from acclimate.labels import label_studio
-from acclimate.labels.intervals import (
-    ANY_TIME,
-    Interval,
-    labels_for,
-    mean_difference,
-    mean_interval,
-    student_interval,
-)
+from acclimate.labels import intervals, label_studio
+from acclimate.labels.intervals import ANY_TIME, Interval, labels_for, mean_interval
 from acclimate.labels.label_files import Given, LabelFiles
 from acclimate.labels.sampling import Plan, plan_of
 from acclimate.labels.scoring import FEWEST_LABELS, Scorer, aim_of, in_points, metric_intervals
@@ -60,6 +53,11 @@ ERROR_ASSUMPTIONS = (
     "gain in mean absolute error always holds. Those of the errors themselves assume that no "
     "prediction is off by more than {}, the largest error seen so far. A sample cannot rule out "
     "rare errors that are larger still."
+)
+YOURS_IS_BETTER = "Yours is the better one. Keep it, or update the run with these labels."
+OTHER_IS_BETTER = (
+    "The run's other model is the better one. Update the run with these labels, or use "
+    "--model {0} with predict and export, and {0}_predictions.csv."
 )
 
 
@@ -137,17 +135,13 @@ def _outlook(plan: Plan, drawn: np.ndarray) -> dict[str, Any]:
     margin = float(np.median(margins))
     can_answer = margin <= USELESS_MARGIN or len(drawn) == total
     if not can_answer:
-        few = (
-            ""
-            if positives is None
-            else f"hold only about {positives:.0f} of {rule.positive!r}, and "
-        )
+        few = f"hold only about {positives:.0f} of {rule.positive!r}, and " if rule.positive else ""
+        title = metric_title(rule.metric, rule.positive)
+        needed = labels_for(margin, SETTLED_MARGIN, len(drawn), total)
         warn(
-            f"These {len(drawn):,} items are too few to tell the "
-            f"{metric_title(rule.metric, rule.positive)}: they should {few}leave it open by "
-            f"{margin:.2f} either way. About "
-            f"{labels_for(margin, SETTLED_MARGIN, len(drawn), total):,} would tell it. Until "
-            "labels show an updated model to be better, update keeps the present one."
+            f"These {len(drawn):,} items are too few to tell the {title}: they should {few}leave "
+            f"it open by {margin:.2f} either way. About {needed:,} would tell it. Until labels "
+            "show an updated model to be better, update keeps the present one."
         )
     return {"expected_positives": positives, "can_answer": can_answer}
 
@@ -265,25 +259,20 @@ class Measurement:
     def __init__(self, plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> None:
         summary, predicted = plan.summary, plan.predicted()
         stored = None if summary.classes else Stored.of(plan.run)
-        scorer = Scorer(summary, load_task(plan.run / "models/baseline"), stored)
-        losses = {
-            name: scorer.task.losses(labels[drawn], truth) for name, labels in predicted.items()
-        }
+        task = load_task(plan.run / "models/baseline")
+        losses = {name: task.losses(labels[drawn], truth) for name, labels in predicted.items()}
         self.plan, self.drawn, self.truth, self.summary = plan, drawn, truth, summary
-        self.scorer, self.losses = scorer, losses
-        self.largest = scorer.largest_loss(*losses.values())
-        self.mean_losses = {
-            name: mean_interval(
-                plan.weights, drawn, losses[name], plan.expected_losses(labels), self.largest
-            )
-            for name, labels in predicted.items()
-        }
+        self.scorer, self.losses, self.mean_losses = Scorer(summary, task, stored), losses, {}
+        self.largest = self.scorer.largest_loss(*losses.values())
+        for name, labels in predicted.items():
+            sample = plan.weights, drawn, losses[name], plan.expected_losses(labels)
+            self.mean_losses[name] = mean_interval(*sample, self.largest)
         # An item's loss cannot fall by more than the gap between its two predictions, however wild
         # its label is. All the gaps are known, so the gain's interval needs no assumption.
-        gaps = scorer.task.losses(predicted["baseline"], predicted["adapted"])
+        gaps = task.losses(predicted["baseline"], predicted["adapted"])
         widest = 1.0 if summary.classes else float(gaps.max())
         falls = losses["baseline"] - losses["adapted"]
-        self.gain = mean_difference(plan.weights, gaps > 0, drawn, falls, widest)
+        self.gain = intervals.mean_difference(plan.weights, gaps > 0, drawn, falls, widest)
 
     def audit(self) -> Audit:
         """Return all the figures, the verdict with its reasons, and whether to go on labelling."""
@@ -337,9 +326,8 @@ class Measurement:
         if found:
             score, gain = found[summary.runnable], found["gain"]
             fields = self._judged(score, replace(gain, estimate=round(gain.estimate, 3)))
-            audit = audit.changed(
-                **fields, assumptions=METRIC_ASSUMPTIONS.format(self.scorer.title)
-            )
+            assumptions = METRIC_ASSUMPTIONS.format(self.scorer.title)
+            audit = audit.changed(**fields, assumptions=assumptions)
         else:
             lack, more = self.scorer.lacks_a_class(count), min(count, len(plan.ids) - count)
             audit = _undecided(audit).changed(reasons=[lack], more_labels=more)
@@ -363,7 +351,8 @@ class Measurement:
         before, after = (np.square(self.losses[role]) for role in ("baseline", "adapted"))
         variance = self.truth.astype(float).var()
         unit = variance if metric == "r2" else np.sqrt(before.mean()) + np.sqrt(after.mean())
-        gain = student_interval((before - after) / (unit or 1), len(self.plan.ids), ANY_TIME)
+        falls = (before - after) / (unit or 1)
+        gain = intervals.student_interval(falls, len(self.plan.ids), ANY_TIME)
         reason = (
             f"Its gain in {title} is {amount(gain.estimate)} ({amount(gain.low)} to "
             f"{amount(gain.high)}). A verdict needs both figures to agree."
@@ -418,15 +407,8 @@ class Measurement:
         """Return a sentence for each model that the labels favour over the delivered one."""
         summary, sentences = self.summary, []
         better = {"hurt": "baseline", "helped": "adapted"}.get(audit.verdict, summary.runnable)
-        if better != summary.runnable and summary.own_model:
-            sentences.append(
-                "Yours is the better one. Keep it, or update the run with these labels."
-            )
-        elif better != summary.runnable:
-            sentences.append(
-                "The run's other model is the better one. Update the run with these labels, or use "
-                f"--model {better} with predict and export, and {better}_predictions.csv."
-            )
+        if better != summary.runnable:
+            sentences = [YOURS_IS_BETTER if summary.own_model else OTHER_IS_BETTER.format(better)]
         losses = {name: loss.estimate for name, loss in self.mean_losses.items()}
         best = min(losses, key=losses.__getitem__)
         lead = min(losses["baseline"], losses["adapted"]) - losses[best]

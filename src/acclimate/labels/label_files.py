@@ -5,6 +5,7 @@ It works in the same way for a run's target and for a monitored batch. Labels st
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,14 +16,7 @@ import pandas as pd
 
 from acclimate.console import command, warn
 from acclimate.data.items import Items
-from acclimate.data.label_files import (
-    OTHER,
-    Sheet,
-    is_named_as_drawn,
-    matched,
-    read_sheet,
-    target_mark,
-)
+from acclimate.data.label_files import OTHER, Sheet, matched, read_sheet, target_mark
 from acclimate.data.options import Reading
 from acclimate.data.tables import listing, read_predictions, write_csv
 from acclimate.errors import AcclimateError
@@ -37,6 +31,12 @@ Given: TypeAlias = Path | pd.DataFrame
 """A filled-in label file or an export of Label Studio, as the user gives it."""
 MOST_STRAYS = 0.1
 """The share of an audit's label file that may be items which were not drawn."""
+
+
+def is_named_as_drawn(given: Given) -> bool:
+    """Return whether it is named as `audit` names a label file, or as the page names its copy."""
+    pattern = r"(audit|teach)(-\d+-labels-[0-9a-f]{8})?"
+    return isinstance(given, Path) and bool(re.fullmatch(pattern, given.stem))
 
 
 @dataclass(frozen=True)
@@ -97,13 +97,12 @@ class LabelFiles:
         # This names the run in a browser's storage. Another run may ask other things of the items.
         identity = [str(folder), self.run.record()["data"]]
         identity += [self.stems[name]] if labels.batch else []
+        shown = [{"id": item, "label": labels.given.get(item)} for item in map(str, items.ids)]
         sample = {
             "run": hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16],
             "target": target_mark(labels.data),
             "sheet": self.path(name).stem,
-            "items": [
-                {"id": item, "label": labels.given.get(item)} for item in map(str, items.ids)
-            ],
+            "items": shown,
             "classes": choices,
         }
         write_page(

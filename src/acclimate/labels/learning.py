@@ -14,13 +14,8 @@ from acclimate.console import counted, say, warn
 from acclimate.data.domains import class_numbers
 from acclimate.data.label_files import OTHER
 from acclimate.data.tables import listing
-from acclimate.labels.intervals import (
-    Interval,
-    share_difference,
-    share_interval,
-    strata_of,
-    student_interval,
-)
+from acclimate.labels import intervals
+from acclimate.labels.intervals import Interval
 from acclimate.labels.scoring import FEWEST_LABELS, Predictions, Scorer, aim_of, metric_intervals
 from acclimate.models.feature_space import sample
 from acclimate.models.formats import Columns
@@ -102,13 +97,12 @@ def learn(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | Non
     new = (_correct_classes if loaded.summary.classes else _correct_numbers)(loaded, items)
     test = _Test(items.select(new.tested), Scorer.of(loaded), list(new.model.classes))
 
-    yours, owner = f"your {counted(len(items.labels), 'label')}", None
+    yours = f"your {counted(len(items.labels), 'label')}"
     gain, reason = None, f"The figures are the earlier run's: {yours} are too few to measure by."
-    before: dict[str, np.ndarray] = {}
     if len(new.tested):
         loaded = _with_summary(loaded, assumptions=assumptions)
-        for name, model in loaded.models.items():
-            before[name] = model.on_features(test.items.features[name])
+        features = test.items.features
+        before = {name: model.on_features(features[name]) for name, model in loaded.models.items()}
         earlier = _table(loaded.model, before[loaded.delivered])
         gain = test.gain(earlier, _table(new.model, new.held_out))
         reason = test.compared(gain, "the updated", "the earlier")
@@ -116,19 +110,15 @@ def learn(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | Non
     delivery = _delivery(gain, test.needs_proof(gain))
     if delivery.role == "baseline":
         choice = f"You keep the earlier model, because {delivery.reason}."
-        result, predictions = _with_summary(loaded, choice=choice), before
+        result, owner = _with_summary(loaded, choice=choice), None
     else:
-        choice = (
-            f"You get the updated model: the best candidates, weighed and corrected by {yours}."
-        )
-        result, owner = _with_summary(_with_model(loaded, new), choice=choice), new.owner
-        predictions = before | {"adapted": new.held_out}
-    if not len(new.tested):
-        return _with_summary(result, reasons=[reason]), owner
-    result = _measured(result, test, predictions, "the updated" if owner else "the adapted")
-    reasons = result.summary.reasons
-    if not owner or loaded.delivered != "baseline":  # Else that was the very same comparison.
-        reasons = [*reasons, reason]
+        result, owner = _with_model(loaded, new, yours), new.owner
+    reasons = [reason]
+    if len(new.tested):
+        predictions = before | {"adapted": new.held_out} if owner else before
+        result = _measured(result, test, predictions, "the updated" if owner else "the adapted")
+        is_repeated = owner and loaded.delivered == "baseline"  # It is the very same comparison.
+        reasons = result.summary.reasons + ([] if is_repeated else reasons)
     return _with_summary(result, reasons=reasons), owner
 
 
@@ -149,18 +139,18 @@ def _with_summary(loaded: LoadedRun, **fields: object) -> LoadedRun:
     return replace(loaded, summary=loaded.summary.changed(**fields))
 
 
-def _with_model(loaded: LoadedRun, new: _Corrected) -> LoadedRun:
+def _with_model(loaded: LoadedRun, new: _Corrected, yours: str) -> LoadedRun:
     """Put the corrected model in the adapted one's place, and deliver it."""
     summary, classes = loaded.summary, new.model.classes
-    stored = loaded.stored.for_models(
-        lambda f: {"baseline": f["baseline"], "adapted": f[new.owner]}
-    )
+    owners = {"baseline": "baseline", "adapted": new.owner}
+    stored = loaded.stored.for_models(lambda held: {role: held[owners[role]] for role in owners})
     models = {"baseline": loaded.models["baseline"], "adapted": new.model}
     summary = summary.changed(
         classes=classes,
         source_shares=padded(np.array([summary.source_shares]), len(classes))[0].tolist(),
         models={role: role for role in models},
         delivered="adapted",
+        choice=f"You get the updated model: the best candidates, weighed and corrected by {yours}.",
         verdict="unsure",
         estimates=summary.estimates | {"adapted": summary.estimates[summary.delivered]},
     )
@@ -196,19 +186,11 @@ def other_candidates(loaded: LoadedRun) -> dict[str, Model]:
         or loaded.task.for_refit(stored.labels)[0].classes != baseline.classes
     ):
         return {}
-    data = FeatureSet(
-        stored.source.features["baseline"],
-        stored.labels,
-        stored.sample_domain,
-        sample(stored.target.features["baseline"], CANDIDATE_SAMPLE),
-        baseline.task,
-        baseline.encoder.columns,
-        unlearnt=baseline.encoder.is_unlearnt,
-    ).sampled(CANDIDATE_SAMPLE)
-    known = [
-        model.task.labels(model.on_features(sample(stored.target.features[name], CANDIDATE_SAMPLE)))
-        for name, model in loaded.models.items()
-    ]
+    target = {name: sample(rows, CANDIDATE_SAMPLE) for name, rows in stored.target.features.items()}
+    source = stored.source.features["baseline"], stored.labels, stored.sample_domain
+    data = FeatureSet(*source, target["baseline"], baseline.task, baseline.encoder.columns)
+    data = replace(data, unlearnt=baseline.encoder.is_unlearnt).sampled(CANDIDATE_SAMPLE)
+    known = [one.task.labels(one.on_features(target[name])) for name, one in loaded.models.items()]
     found = {}
     for adapter in [one for one in adapters_for(data.task).values() if one.suits(data)]:
         model = replace(baseline, head=adapter.fit(data, baseline.head))
@@ -234,10 +216,9 @@ def _correct_classes(loaded: LoadedRun, items: LabelledItems) -> _Corrected:
         # A head fitted to these very items would make them look easy. Its parts never saw them.
         fitted = [head for head in parts if isinstance(head, GaussianProcessHead)]
         unfitted = fitted[0].parts if fitted and not items.fresh.all() else parts
-        source, target = stored.source.features[name], stored.target.features[name]
-        encoders.append(
-            EncoderFeatures(unfitted, source, stored.labels, target, items.features[name])
-        )
+        source = stored.source.features[name], stored.labels
+        target = stored.target.features[name], items.features[name]
+        encoders.append(EncoderFeatures(unfitted, *source, *target))
     truth = class_numbers(items.labels, classes)
     result = teach(encoders, truth, len(classes), np.flatnonzero(items.weights))
     owner = list(heads)[result.encoder]
@@ -285,24 +266,25 @@ class _Test:
 
     def score(self, table: pd.DataFrame, *others: pd.DataFrame) -> Estimate:
         if self.classes:
-            return self.scorer.score(share_interval(self.losses(table), self.items.weights))
+            return self.scorer.score(
+                intervals.share_interval(self.losses(table), self.items.weights)
+            )
         return self.scorer.score_of_sample(self.losses(table), *map(self.losses, others))
 
     def gain(self, before: pd.DataFrame, after: pd.DataFrame) -> Interval | None:
         """Return the gain, or None if the labels have too few of a class that the metric needs."""
         weights, falls = self.items.weights, self.losses(before) - self.losses(after)
         if not self.classes:
-            return student_interval(falls)
+            return intervals.student_interval(falls)
         if self.scorer.is_by_loss:
-            return share_difference(falls, weights)
+            return intervals.share_difference(falls, weights)
         copies = np.ceil(POPULATION * weights / weights.sum()).astype(int)
         rows = np.arange(len(copies)).repeat(copies)
         tables = {"baseline": before.iloc[rows], "adapted": after.iloc[rows]}
         models = {role: Predictions.of(table, self.classes) for role, table in tables.items()}
         aim, truth = aim_of(self.scorer.summary), class_numbers(self.items.labels, self.classes)
-        found = metric_intervals(
-            aim, models, strata_of(weights)[rows], copies.cumsum() - copies, truth
-        )
+        strata, firsts = intervals.strata_of(weights)[rows], copies.cumsum() - copies
+        found = metric_intervals(aim, models, strata, firsts, truth)
         return found["gain"] if found else None
 
     def needs_proof(self, gain: Interval | None) -> bool:
@@ -333,17 +315,15 @@ def _measured(
     the adapted model is called.
     """
     summary, other = loaded.summary, loaded.summary.baseline_title
-    tables = {
-        role: _table(loaded.models[name], predictions[name])
-        for role, name in summary.models.items()
-    }
+    models, names = loaded.models, summary.models
+    tables = {role: _table(models[name], predictions[name]) for role, name in names.items()}
     gain = test.gain(tables["baseline"], tables.get("adapted", tables["baseline"]))
     role = _delivery(gain, needs_proof=summary.delivered == "baseline").role
     if role != summary.delivered:
         better = other if role == "baseline" else title
         choice = f"You get {better} model, which your labels show to be the better one."
         summary = summary.changed(delivered=role, choice=choice)
-        summary = _with_rule(summary, loaded.models[summary.delivered_name])
+        summary = _with_rule(summary, models[names[role]])
     summary = summary.changed(**test.score(tables[role], *tables.values()).stated)
     if test.items.user_predictions is not None:
         tables = {"baseline": test.items.user_predictions, "adapted": tables[role]}

@@ -178,12 +178,10 @@ def metric_intervals(
         labels += [truth[sampled], guesses]
         # The first row of weights gives the estimate, and each of the others one simulation.
         weights.append(np.vstack([real * len(members) / max(1, sampled.sum()), real + unseen]))
-    cases, known, scores = np.concatenate(items), np.concatenate(labels), {}
+    cases, known, rows, scores = np.hstack(items), np.hstack(labels), np.hstack(weights), {}
     for name, model in models.items():
         answers = model.probabilities[cases], model.predicted[cases]
-        scores[name] = weighted_scores(
-            aim.metric, aim.positive, *answers, known, np.hstack(weights)
-        )
+        scores[name] = weighted_scores(aim.metric, aim.positive, *answers, known, rows)
     if np.isnan(scores["baseline"][0]):
         return None
     scores["gain"] = scores["adapted"] - scores["baseline"]

@@ -22,8 +22,6 @@ FALSE_ALARMS = 0.05
 COLUMNS_SHARE = 0.4
 """The columns' part of the false alarms. The other four families share the rest evenly."""
 LEAST_DISTANCE = 0.1
-FEWEST_ITEMS = 30
-"""With fewer on either side, only a gross shift shows."""
 BANDS = 5
 """Predicted numbers are put into this many bands, which then stand in for classes."""
 CLUSTERS, ITEMS_PER_CLUSTER = 8, 15
@@ -88,7 +86,11 @@ def seen(loaded: LoadedRun, items: Sample) -> Seen:
     """Return `items` as the delivered model sees them, with any gaps in their columns filled."""
     model, features = loaded.model, items.features[loaded.delivered]
     labels, layout = model.task.labels(model.on_features(features)), model.layout
-    columns = modality_of(layout.kind).columns(items.rows, layout) if len(items.rows) else {}
+    columns = (
+        modality_of(layout.kind).named_columns.from_rows(items.rows, layout)
+        if len(items.rows)
+        else {}
+    )
     if model.classes:
         names = np.array(model.classes, object)[labels]
         return Seen(features, names, columns, loaded.summary.classes)

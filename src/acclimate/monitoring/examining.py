@@ -9,7 +9,7 @@ import pandas as pd
 from acclimate.adapters.scaling import MOST_DOUBT
 from acclimate.console import amount, counted
 from acclimate.data.changes import HAIR, Change
-from acclimate.data.faults import MANY_GAPS
+from acclimate.data.faults import FEW_CATEGORIES, MANY_GAPS
 from acclimate.data.items import Items
 from acclimate.data.label_files import OTHER
 from acclimate.data.tables import listing
@@ -22,12 +22,12 @@ from acclimate.models.heads import padded
 from acclimate.models.learners.base import FeatureSet, HeldOut
 from acclimate.models.tasks.evaluation import score_table
 from acclimate.models.tasks.regression import as_regression
-from acclimate.monitoring.drift import FEWEST_ITEMS, Drift, Seen, drift, home_features, seen
+from acclimate.monitoring.drift import Drift, Seen, drift, home_features, seen
 from acclimate.report.page import COLUMNS_LISTED
 from acclimate.selection import verdict
 from acclimate.selection.regression import LUCK, UNSEEN_BIAS, WIDENING, misleading, unfamiliar_moves
 from acclimate.store.features import LoadedRun, Sample, sample_of
-from acclimate.store.feed import Domain, Feed, load_columns
+from acclimate.store.feed import FEWEST_ITEMS, Domain, Feed, load_columns
 from acclimate.store.history import Entry
 from acclimate.store.run import Run
 from acclimate.store.summary import DataFault, Estimate
@@ -36,7 +36,6 @@ SERIOUS_LOSS, SERIOUS_GROWTH = 0.1, 2
 """Of an accuracy, and of a number's error."""
 SERIOUSLY_UNKNOWN = 0.5
 NOTABLE_SHIFT = 0.2
-FEW_VALUES = 10
 SIMULATED_LABELS = 20_000
 
 
@@ -76,9 +75,8 @@ def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
     known, batch, found = compared(home)
     unknown, estimate = found.unknown_share, _estimate_if_unmoved(loaded, count)
     if found.distance:
-        estimate = (_accuracy_after_shift if model.classes else _error_after_shift)(
-            loaded, embedded
-        )
+        after_shift = _accuracy_after_shift if model.classes else _error_after_shift
+        estimate = after_shift(loaded, embedded)
     if found.distance and home == "target":
         source, _, from_source = compared("source")
         unknown = min(unknown, from_source.unknown_share)
@@ -156,12 +154,10 @@ def _broken_columns(known: Seen, batch: Seen, moved: list[Change]) -> list[str]:
     found = []
     for name in (one.name for one in moved):
         before, after = known.columns[name], batch.columns[name]
-        usual, gaps = before.isna().mean(), after.isna().mean()
-        if gaps - usual >= MANY_GAPS:
-            found.append(
-                f"{name!r} is missing in {gaps:.0%} of the rows, against {usual:.0%} before."
-            )
-        elif before.dtype.kind == "f" and 1 < before.nunique() <= FEW_VALUES:
+        was, now = before.isna().mean(), after.isna().mean()
+        if now - was >= MANY_GAPS:
+            found.append(f"{name!r} is missing in {now:.0%} of the rows, against {was:.0%} before.")
+        elif before.dtype.kind == "f" and 1 < before.nunique() <= FEW_CATEGORIES:
             away = np.abs(after.dropna().to_numpy()[:, None] - before.dropna().unique()).min(1)
             if np.sum(away > HAIR * before.std()) >= len(after) / 2:
                 found.append(f"{name!r} had a few fixed values, and now mostly has others.")
@@ -200,20 +196,14 @@ def _accuracy_after_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
         chances = padded(loaded.models[name].on_features(features), len(summary.classes))
         return verdict.ModelOutputs(known.features[name][some], features, chances)
 
-    before, after, encoder = (
-        outputs("baseline"),
-        outputs(adapted),
-        loaded.models["baseline"].encoder,
-    )
+    before, after = outputs("baseline"), outputs(adapted)
+    encoder = loaded.models["baseline"].encoder
     quantities = encoder.columns.measured(encoder.width) if encoder.columns else None
-    signals = verdict.measure(
-        verdict.Comparison(before, after, labels[some], held_out, None, quantities)
-    )
+    comparison = verdict.Comparison(before, after, labels[some], held_out, measured=quantities)
+    signals, role = verdict.measure(comparison), summary.runnable
     if not measured:
-        chances = (after if summary.runnable == "adapted" else before).probabilities
-        return verdict.with_rule(
-            verdict.estimate(signals, summary.runnable), model.decision, chances
-        )
+        chances = getattr(comparison, role).probabilities
+        return verdict.with_rule(verdict.estimate(signals, role), model.decision, chances)
     signals |= {"source_accuracy": summary.estimated_accuracy, "held_out_items": measured}
     signals["lost_confidence"] = float(guesses.max(1).mean() - after.probabilities.max(1).mean())
     return verdict.estimate(signals, "adapted")
@@ -260,9 +250,8 @@ def _expected_metric(loaded: LoadedRun, chances: np.ndarray) -> dict[str, Any] |
     task = loaded.model.task
     chances = np.tile(chances, (-(-SIMULATED_LABELS // len(chances)), 1))
     table = task.table(np.arange(len(chances)), chances, None)
-    return metric_entry(
-        loaded, score_table(task, table, task.drawn(chances, np.random.default_rng(0)))
-    )
+    truth = task.drawn(chances, np.random.default_rng(0))
+    return metric_entry(loaded, score_table(task, table, truth))
 
 
 def metric_entry(loaded: LoadedRun, score: float | None) -> dict[str, Any]:

@@ -20,10 +20,11 @@ from acclimate.files import load_arrays, save_arrays
 from acclimate.labels.intervals import LEVEL, Interval, mean_interval, stream_bound
 from acclimate.labels.scoring import FEWEST_LABELS, Scorer
 from acclimate.models.feature_space import sample
-from acclimate.monitoring.drift import FEWEST_ITEMS, drift, seen
+from acclimate.monitoring.drift import drift, seen
 from acclimate.monitoring.examining import Examined
 from acclimate.report.headline import wording_of
 from acclimate.store.features import LoadedRun, Sample
+from acclimate.store.feed import FEWEST_ITEMS
 from acclimate.store.history import Entry, History
 
 Harm = Literal["confirmed", "ruled_out", "unknown"]
@@ -111,10 +112,8 @@ class Judge:
             return {}, has_moved
         reasons = [*self.found.changes, f"It looks like {last['name']!r}, where labels {said}."]
         keys = f"estimated_{Scorer.of(self.loaded).name}", "estimated_interval"
-        return {key: last[key] for key in keys} | {
-            "status": status,
-            "reasons": reasons,
-        }, status != "ok"
+        fields = {"status": status, "reasons": reasons} | {key: last[key] for key in keys}
+        return fields, status != "ok"
 
     def by_labels(self, losses: np.ndarray, size: int, is_random: bool) -> tuple[Entry, bool]:
         """Judge a batch of `size` items by the `losses` of its labelled ones, in random order."""
@@ -125,19 +124,16 @@ class Judge:
             allowed, cap = self.tolerance * stated.estimate, CAP * stated.high + 1e-300
             limit = f"{self.tolerance:.0%}"
         batches = [*(self._kept(place)["losses"] for place in earlier), losses]
-        tests = [
-            one["test_number"] for one in [*(self.history.entries[n] for n in earlier), numbers]
-        ]
+        entries = [*(self.history.entries[place] for place in earlier), numbers]
+        tests = [entry["test_number"] for entry in entries]
         capped = [(one / cap).clip(max=1) for one in batches]
         harm = judge_harm(capped, size, tests, stated.mapped(1 / cap), allowed / cap)
         looks_harmed = losses.mean() > stated.estimate + allowed
         if harm == "ruled_out" and looks_harmed:  # The cap has hidden it.
             harm = "unknown"
 
-        measured, claimed = (
-            scorer.score_of_sample(losses),
-            getattr(summary, f"estimated_{scorer.name}"),
-        )
+        measured = scorer.score_of_sample(losses)
+        claimed = getattr(summary, f"estimated_{scorer.name}")
         value, (low, high) = getattr(measured, scorer.name), measured.interval
         written = wording_of(summary).number
         reasons = [

@@ -67,9 +67,8 @@ class _Batch:
         order = numpy_generator("batch", data).permutation(len(items))
         path = Path(given).resolve() if isinstance(given, str | os.PathLike) else None
         if isinstance(given, Items) and Path(given.name).is_absolute():
-            path = Path(
-                given.name
-            )  # The server gives its batches as items, named after their file.
+            # The server gives its batches as items, named after their file.
+            path = Path(given.name)
         return cls(items, data, order, items.ids.astype(str).astype(object)[order], path)
 
 
@@ -100,10 +99,9 @@ def monitor_batch(
         usual = Path(batch.items.name).resolve().name
         name = name or history.name_for(batch.data, batch.path, usual, label_file is not None)
         place, labels = history.place(name, batch.data), record.of(batch.data, name)
-        again = command(
-            "monitor", run.folder.resolve(), batch.path or "BATCH", "--name", name, "--labels"
-        )
-        files = LabelFiles(run, labels, batch.ids, {"batch": history.stem(place)}, again)
+        arguments = run.folder.resolve(), batch.path or "BATCH", "--name", name, "--labels"
+        stems = {"batch": history.stem(place)}
+        files = LabelFiles(run, labels, batch.ids, stems, command("monitor", *arguments))
         # Those that the batch brings never undo a correction that a label file has made.
         sampled = [item for item in batch.ids[:MOST_ITEMS] if item in brought]
         uncorrected = [item for item in sampled if labels.sampling.get(item, "batch") == "batch"]
@@ -112,7 +110,10 @@ def monitor_batch(
 
         judge = Judge(loaded, history, place, found, tolerance)
         entry, losses, wants_labels = _judged(judge, batch, labels, record.of(batch.data).trained)
-        entry |= _against_users_model(loaded, found, users, files, entry["reasons"])
+        theirs = _users_predictions(loaded, found, files) if users is None else users
+        if theirs is not None:
+            entry["own_model"], reason = _against_user(loaded, found.table, theirs, labels)
+            entry["reasons"] = [*entry["reasons"], reason]
         asks = wants_labels and _extend_sample(labels, batch.ids, found)
         outcome = "Its labels were not stored, so give them again"
         try:
@@ -188,51 +189,40 @@ def _predicted(loaded: LoadedRun, batch: _Batch, found: Examined, ids: set[str])
 
 def _score(loaded: LoadedRun, rows: pd.DataFrame, labels: Labels) -> float | None:
     """Return the run's metric for rows of predictions that all have a label."""
-    task = loaded.model.task
-    return score_table(task, rows, task.encode(rows["id"].map(labels.given).to_numpy(object)))
+    task, truth = loaded.model.task, rows["id"].map(labels.given).to_numpy(object)
+    return score_table(task, rows, task.encode(truth)) if len(rows) else None
 
 
-def _against_users_model(
-    loaded: LoadedRun,
-    found: Examined,
-    users: pd.DataFrame | None,
-    files: LabelFiles,
-    said: list[str],
-) -> Entry:
-    """Return the fields that compare the user's model with the delivered one, if it is known.
+# The user's model beside the delivered one
 
-    It is known by `users`, by predictions given with this batch before, or as the run's estimator.
-    """
-    summary, ours, labels = loaded.summary, found.table, files.labels
-    if users is None and files.path("batch", "-own.csv").exists():
-        users = tables.read_predictions(files.path("batch", "-own.csv"))
-    elif users is None and summary.own_estimator and loaded.delivered != "baseline":
-        model, features = loaded.models["baseline"], found.sample.features["baseline"]
-        users = model.task.table(ours["id"].to_numpy(), model.on_features(features), None)
-    if users is None:
-        return {}
-    users = users.astype({"id": str}).set_index("id").loc[ours["id"]].reset_index()
-    differ, reason = disagreement(users["label"].to_numpy(), ours["label"].to_numpy(), "the batch")
-    metric, labelled, theirs, delivered = (
-        summary.decision.metric,
-        ours["id"].isin(labels.given),
-        None,
-        None,
-    )
-    if labelled.any():
-        theirs, delivered = (_score(loaded, rows[labelled], labels) for rows in (users, ours))
-    if theirs is not None and delivered is not None:
+
+def _users_predictions(
+    loaded: LoadedRun, found: Examined, files: LabelFiles
+) -> pd.DataFrame | None:
+    """Return those given with this batch before, or those of an estimator that is not delivered."""
+    if (path := files.path("batch", "-own.csv")).exists():
+        return tables.read_predictions(path)
+    if not loaded.summary.own_estimator or loaded.delivered == "baseline":
+        return None
+    model, features = loaded.models["baseline"], found.sample.features["baseline"]
+    return model.task.table(found.table["id"].to_numpy(), model.on_features(features), None)
+
+
+def _against_user(
+    loaded: LoadedRun, ours: pd.DataFrame, theirs: pd.DataFrame, labels: Labels
+) -> tuple[Entry, str]:
+    """Compare the two models' rows of predictions. Returns the figures, and a sentence."""
+    theirs = theirs.astype({"id": str}).set_index("id").loc[ours["id"]].reset_index()
+    differ, reason = disagreement(theirs["label"].to_numpy(), ours["label"].to_numpy(), "the batch")
+    metric, labelled = loaded.summary.decision.metric, ours["id"].isin(labels.given)
+    score, delivered = (_score(loaded, rows[labelled], labels) for rows in (theirs, ours))
+    if score is not None and delivered is not None:
         reason += (
             f" By {counted(int(labelled.sum()), 'label')}, your model's {metric} is "
-            f"{amount(theirs)}, and acclimate's {amount(delivered)}."
+            f"{amount(score)}, and acclimate's {amount(delivered)}."
         )
-    facts = {
-        "disagreement": differ,
-        "metric": metric,
-        "score": theirs,
-        "delivered_score": delivered,
-    }
-    return {"own_model": facts, "reasons": [*said, reason]}
+    facts = {"disagreement": differ, "metric": metric, "score": score, "delivered_score": delivered}
+    return facts, reason
 
 
 # The batch's label file

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 from pyarrow import feather
 
@@ -31,10 +30,12 @@ from acclimate.store.summary import DataFault, Estimate, Role, Summary, Word
 
 Domain = Literal["source", "target"]
 FILLED_GAPS = ("(empty)", "(empty or new)")
-FEWEST_ITEMS, MOST_ITEMS = 30, 500
-"""Of a batch that is being predicted: the fewest to be searched, and the most to be looked at."""
+FEWEST_ITEMS = 30
+"""In a smaller batch, only a gross shift or fault shows."""
+MOST_ITEMS = 500
+"""Of a batch that is being predicted, no more are searched for faults."""
 MOST_CORRELATED, REMEMBERED = 100, 8
-STANDARD_ERRORS = 4.5
+STANDARD_ERRORS, MOST_GROWTH = 4.5, 2
 UNJUDGED = (
     "The target's feed looks broken, so the checks that use no labels cannot be trusted. Mend the "
     "feed, or measure the model with an audit."
@@ -67,15 +68,12 @@ def known_columns(run: Run, layout: InputFormat, stored: Stored | None) -> list[
     known = [load_columns(run, "source"), load_columns(run, "target")]
     for place, side in enumerate((stored.source, stored.target) if stored else ()):
         if not known[place] and len(side.rows):
-            columns = modality_of(layout.kind).columns(side.rows, layout)
-            known[place] = {name: _with_gaps(cells) for name, cells in columns.items()}
+            columns = modality_of(layout.kind).named_columns.from_rows(side.rows, layout)
+            for name, cells in columns.items():
+                if cells.dtype.kind != "f":
+                    columns[name] = cells.mask(cells.isin(FILLED_GAPS)).astype("category")
+            known[place] = columns
     return known
-
-
-def _with_gaps(cells: pd.Series) -> pd.Series:
-    return (
-        cells if cells.dtype.kind == "f" else cells.mask(cells.isin(FILLED_GAPS)).astype("category")
-    )
 
 
 @dataclass(frozen=True)
@@ -154,9 +152,8 @@ class _Moments:
         rows = features[:: 1 + len(features) // MOST_ITEMS].astype(np.float64)
         self.count, self.mean, self.spread = len(rows), rows.mean(0), rows.std(0)
         some = np.flatnonzero(measured)[:MOST_CORRELATED]
-        signs = np.sign(
-            rows[:, some] - self.mean[some]
-        )  # A few large values would swing Pearson's.
+        # By signs, since a few large values would swing Pearson's correlations.
+        signs = np.sign(rows[:, some] - self.mean[some])
         self.correlations = signs.T @ signs / len(rows)
         # Only a quantity that seldom repeats one value has a steady spread.
         self.is_dense = measured & (np.mean(rows == np.median(rows, 0), 0) < 0.5)
@@ -170,7 +167,7 @@ class _Moments:
             2 * self.count >= batch.count
             and (np.abs(batch.mean - self.mean) <= chance * spread).all()
             and (np.abs(batch.correlations - self.correlations) <= chance).all()
-            and (wide <= 2 * narrow).all()
+            and (wide <= MOST_GROWTH * narrow).all()
         )
 
 
