@@ -61,7 +61,7 @@ def retrained(run, given, truth):
     rows, task = stored.target.features["baseline"], model.task.extended(truth[given])
     data = FeatureSet(
         np.concatenate([stored.source.features["baseline"], rows[given]]),
-        np.concatenate([stored.labels, task.encode_stored(truth[given])]),
+        np.concatenate([stored.labels, task.encode(truth[given])]),
         np.concatenate([stored.sample_domain, np.full(len(given), FROM_TARGET)]),
         rows,
         task,

@@ -40,7 +40,7 @@ def motion(seed):
 
 def found(source, batch, *also_known):
     dataset = read_dataset((source, np.resize(["a", "b"], len(source))), None)
-    layout = modality_of(dataset.kind).column_layout(dataset)
+    layout = modality_of(dataset.kind).named_columns.layout(dataset)
     columns = (
         sampled_columns([read(one, labelled=False, like=dataset.kind)], layout)
         for one in (batch, source, *also_known)

@@ -22,8 +22,8 @@ from acclimate.data.changes import (
     ks_distance,
     spelling_key,
 )
+from acclimate.data.changes import DataFault as DataFault
 from acclimate.data.tables import listing
-from acclimate.store.summary import DataFault
 
 Columns = Mapping[str, pd.Series]
 

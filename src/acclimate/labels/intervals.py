@@ -262,13 +262,3 @@ def by_metric_described(
         weights=decision.weights,
         held_out={key: held_out[key] for key in held_out if key != "curves"} if held_out else None,
     )
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("Predictions", "metric_intervals", "parts_for"):
-        raise AttributeError(name)
-    from acclimate.labels.sampling import strata_for_metric as parts_for
-    from acclimate.labels.scoring import Predictions, metric_intervals
-
-    moved = {"Predictions": Predictions, "metric_intervals": metric_intervals}
-    return moved.get(name, parts_for)

@@ -16,14 +16,13 @@ from acclimate.console import amount
 from acclimate.data.changes import Change, beyond_chance, change, column_changes, share_p_values
 from acclimate.modalities.reading import modality_of
 from acclimate.models.feature_space import Scaler, sample, squared_distances
+from acclimate.models.tasks.evaluation import BANDS
 from acclimate.store.features import LoadedRun, Sample
 
 FALSE_ALARMS = 0.05
 COLUMNS_SHARE = 0.4
 """The columns' part of the false alarms. The other four families share the rest evenly."""
 LEAST_DISTANCE = 0.1
-BANDS = 5
-"""Predicted numbers are put into this many bands, which then stand in for classes."""
 CLUSTERS, ITEMS_PER_CLUSTER = 8, 15
 KNOWN_SAMPLE, BATCH_SAMPLE = 3000, 5000
 NEIGHBOUR = 3
@@ -94,6 +93,7 @@ def seen(loaded: LoadedRun, items: Sample) -> Seen:
     if model.classes:
         names = np.array(model.classes, object)[labels]
         return Seen(features, names, columns, loaded.summary.classes)
+    # A number has no classes, so bands that are equally common in the run's data stand in.
     usual = model.task.labels(model.on_features(home_features(loaded)))
     # The edges are rounded as they are written, so that each band has a name of its own.
     quantiles = np.quantile(usual, np.arange(1, BANDS) / BANDS)

@@ -9,7 +9,7 @@ import pandas as pd
 from acclimate.adapters.scaling import MOST_DOUBT
 from acclimate.console import amount, counted
 from acclimate.data.changes import HAIR, Change
-from acclimate.data.faults import FEW_CATEGORIES, MANY_GAPS
+from acclimate.data.faults import FEW_CATEGORIES, MANY_GAPS, DataFault
 from acclimate.data.items import Items
 from acclimate.data.label_files import OTHER
 from acclimate.data.tables import listing
@@ -30,7 +30,7 @@ from acclimate.store.features import LoadedRun, Sample, sample_of
 from acclimate.store.feed import FEWEST_ITEMS, Domain, Feed, load_columns
 from acclimate.store.history import Entry
 from acclimate.store.run import Run
-from acclimate.store.summary import DataFault, Estimate
+from acclimate.store.summary import Estimate
 
 SERIOUS_LOSS, SERIOUS_GROWTH = 0.1, 2
 """Of an accuracy, and of a number's error."""

@@ -12,21 +12,20 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import feather
 
 from acclimate.console import warn, warning_only_if
 from acclimate.data.changes import distance
 from acclimate.data.dataset import Dataset
-from acclimate.data.faults import Columns, data_faults, described, with_dead_columns
+from acclimate.data.faults import Columns, DataFault, data_faults, described, with_dead_columns
 from acclimate.data.items import Items
-from acclimate.errors import AcclimateError
-from acclimate.files import FORMAT_VERSION, atomic_path, check_version
+from acclimate.files import FORMAT_VERSION, check_version
 from acclimate.modalities.reading import modality_of, sampled_columns, sampled_positions
 from acclimate.models.formats import InputFormat
 from acclimate.models.model import Model
 from acclimate.store.features import Stored
 from acclimate.store.run import Run
-from acclimate.store.summary import DataFault, Estimate, Role, Summary, Word
+from acclimate.store.summary import Estimate, Role, Summary, Word
+from acclimate.store.target import read_arrow, write_arrow
 
 Domain = Literal["source", "target"]
 FILLED_GAPS = ("(empty)", "(empty or new)")
@@ -45,20 +44,14 @@ UNJUDGED = (
 def save_columns(run: Run, domain: Domain, columns: Columns) -> None:
     if columns:
         table = pa.table(dict(columns), metadata={"format_version": str(FORMAT_VERSION)})
-        with atomic_path(run / f"{domain}_columns.arrow") as scratch:
-            feather.write_feather(table, str(scratch))
+        write_arrow(run / f"{domain}_columns.arrow", table)
 
 
 def load_columns(run: Run, domain: Domain) -> Columns:
     """Return the sample of a domain's columns, which is empty if the run kept none."""
     if not (path := run / f"{domain}_columns.arrow").exists():
         return {}
-    try:
-        table = feather.read_table(str(path), memory_map=False)
-        table.validate(full=True)
-        version = int(table.schema.metadata[b"format_version"])
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
-        raise AcclimateError(f"{path} is damaged. Restore it from a copy of the run.") from error
+    table, version = read_arrow(path, b"format_version")
     check_version(version, path)
     return dict(table.to_pandas().items())
 
