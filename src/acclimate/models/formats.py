@@ -1,13 +1,17 @@
-"""How a model wants its inputs: the half of a kind of data that travels with the model."""
+"""What model.json says about a model's inputs and its encoder.
+
+An `InputFormat` is the half of a kind of data that travels with the model: how a row becomes a
+tensor, is scaled, and is augmented. An `Architecture` is enough to build the encoder again.
+"""
 
 from __future__ import annotations
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field
@@ -20,9 +24,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-# The views that methods ask for by name. Each kind of data makes them in its own way.
-
 View = Literal["plain", "weak", "strong", "contrastive", "local"]
+"""The augmentations that methods ask for by name. Each kind of data makes them in its own way."""
 
 
 class Views(Settings):
@@ -50,7 +53,7 @@ def stacked_views(
     names: Sequence[View],
     views: Views,
 ) -> list[Tensor]:
-    """One tensor for each name. Repeats of a view are made in one call."""
+    """Return a view of the inputs for each name. Repeats of a name are made in one call."""
     import torch
 
     made: list[Tensor] = []
@@ -61,8 +64,6 @@ def stacked_views(
             made += make_view(stacked, name, views).chunk(count)
     return made
 
-
-# An encoder's stored description.
 
 VECTOR_ENCODERS = ("mlp", "none")
 Pooling = Literal["pooler", "trained", "patches", "class-and-patches"]
@@ -85,7 +86,7 @@ class Architecture(Settings):
 
     @property
     def plain_options(self) -> dict[str, Any]:
-        """Without those that make a library load other files or code: a run may be a stranger's."""
+        """The options, except those that load other files or code. A run may be a stranger's."""
         return {key: value for key, value in self.options.items() if not _LOADS.search(key)}
 
 
@@ -93,13 +94,12 @@ NO_NETWORK = Architecture(library="acclimate", name="none")
 
 
 def vector_flops(architecture: Architecture, features: int) -> float:
+    """Count the operations that one of VECTOR_ENCODERS takes for one item."""
     if architecture.name == "none":
         return 0
     width, depth = architecture.options["width"], architecture.options["depth"]
     return 2.0 * width * (features + (depth - 1) * width)
 
-
-# How a model wants its inputs: the half of a kind of data that travels with the model.
 
 SHRINK_MISUSED = "--shrink takes a size in pixels, up to the run's own image size."
 
@@ -114,7 +114,7 @@ class Columns:
     """Each number that may be missing, and the feature that flags it."""
 
     def measured(self, width: int) -> np.ndarray:
-        """A mask of the features that are quantities, not indicators of a category or a gap."""
+        """Return a mask of the features that are quantities, not flags of a category or a gap."""
         mask = np.ones(width, bool)
         for start, stop in self.categories:
             mask[start:stop] = False
@@ -132,18 +132,61 @@ class InputFormat(Settings):
 
     row_type: ClassVar[type[np.generic]] = np.float32
     attackable: ClassVar[bool] = False
-    """Whether inputs are levels in [0, 1], as `deep.attacks` needs."""
+    """Whether inputs are levels in [0, 1], as `training.attacks` needs."""
 
     kind: str
+
+    # From rows to what the encoder is called with
 
     @property
     @abstractmethod
     def shape(self) -> tuple[int, ...]:
-        """Of one row."""
+        """The shape of one row."""
+
+    def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
+        """Return the rows as an unscaled tensor on the device."""
+        import torch
+
+        tensor = torch.from_numpy(rows)
+        if device.type == "cuda":
+            tensor = tensor.pin_memory()
+        return tensor.to(device, non_blocking=device.type == "cuda")
+
+    @property
+    def scaling_shape(self) -> tuple[int, ...]:
+        """The shape of the model's `mean` and `deviation`."""
+        return self.shape
+
+    def measure_scaling(self, inputs: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Return the deviation and mean of a sample, or None for inputs that are not scaled."""
+        import torch
+
+        return torch.std_mean(inputs, (0,), correction=0)
+
+    def normalise(
+        self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
+    ) -> Tensor:
+        """Return what the encoder is called with."""
+        return (inputs - mean) / deviation
+
+    def batch_size(self, device: torch.device) -> int:
+        """Return how many items to encode at once for inference."""
+        return 4096
+
+    def in_batch_order(
+        self, positions: np.ndarray, take: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """Return the positions in the cheapest order to encode, such as by length if padded.
+
+        `take` gives the rows at some positions.
+        """
+        return positions
+
+    # Augmentation
 
     @abstractmethod
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
-        """One view of each item, drawn separately from torch's global generator."""
+        """Return one view of each item, drawn separately from torch's global generator."""
 
     def make_views(self, inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
         return stacked_views(self.make_view, inputs, names, views)
@@ -154,43 +197,10 @@ class InputFormat(Settings):
         return ()
 
     def vary(self, rows: np.ndarray, family: str) -> np.ndarray:
-        """A view of each row as a row, drawn from torch's global generator."""
+        """Return a view of each row as a row, drawn from torch's global generator."""
         raise NotImplementedError
 
-    def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
-        import torch
-
-        tensor = torch.from_numpy(rows)
-        if device.type == "cuda":
-            tensor = tensor.pin_memory()
-        return tensor.to(device, non_blocking=device.type == "cuda")
-
-    @property
-    def scaling_shape(self) -> tuple[int, ...]:
-        """Of the model's `mean` and `deviation`."""
-        return self.shape
-
-    def measure_scaling(self, inputs: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The deviation and mean of a sample, or None for inputs that are not scaled."""
-        import torch
-
-        return torch.std_mean(inputs, (0,), correction=0)
-
-    def normalise(
-        self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
-    ) -> Tensor:
-        """What the encoder is called with."""
-        return (inputs - mean) / deviation
-
-    def batch_size(self, device: torch.device) -> int:
-        """For inference."""
-        return 4096
-
-    def in_batch_order(
-        self, positions: np.ndarray, take: Callable[[np.ndarray], np.ndarray]
-    ) -> np.ndarray:
-        """Padded rows are cheaper sorted by length. `take` gives the rows at some positions."""
-        return positions
+    # Named columns
 
     @property
     def groups(self) -> dict[str, slice]:
@@ -207,60 +217,16 @@ class InputFormat(Settings):
 
     @property
     def native_columns(self) -> Columns | None:
-        """For rows that are a table's columns, which suit trees."""
+        """Where categories and gaps lie, if the rows are a table's columns, which suit trees."""
         return None
+
+    # Going on from a model
 
     @property
     def recipe_keys(self) -> dict[str, Any]:
-        """Those that this format settles for a run that goes on from its model."""
+        """The recipe keys that this format settles for a run that goes on from its model."""
         return {"image_size": None}
 
     def shrunk(self, size: int) -> Self:
-        """The format for `transfer --shrink`."""
+        """Return the format for `transfer --shrink`."""
         raise AcclimateError(SHRINK_MISUSED)
-
-
-# ONNX operators as an expression, for the parts of an export that torch cannot state: strings.
-
-OPSET = 20
-"""The first with regular expressions."""
-FLOAT = 1
-"""ONNX's number for float32."""
-
-
-@dataclass(frozen=True, eq=False)
-class Fed:
-    """An input of the file, with one value for each item."""
-
-    name: str
-    example: np.ndarray
-    """Real values. Strings are objects."""
-
-
-@dataclass(frozen=True, eq=False)
-class Op:
-    kind: str
-    arguments: tuple[Term, ...]
-    attributes: Mapping[str, Any] = field(default_factory=dict)
-
-
-Term: TypeAlias = Op | Fed | np.ndarray | np.generic
-"""NumPy values are constants."""
-
-
-def op(kind: str, *arguments: Term, **attributes: Any) -> Op:
-    return Op(kind, arguments, attributes)
-
-
-def as_column(values: Term) -> Op:
-    """(N,) of any type to float32 (N, 1)."""
-    return op("Unsqueeze", op("Cast", values, to=FLOAT), np.array([1], np.int64))
-
-
-@dataclass(frozen=True)
-class Front:
-    """Computes one argument of an exported module from inputs that take its place."""
-
-    argument: str
-    inputs: tuple[Fed, ...]
-    value: Op

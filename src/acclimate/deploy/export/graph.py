@@ -78,9 +78,10 @@ def around(
     front = built(inputs, named, "inputs/").graph
     back = built({graph.output[-1].name: result}, outputs, "head/").graph
     nodes = [*front.node, *graph.node, *back.node]
+    opsets = {opset.domain: opset.version for opset in core.opset_import} | OPSETS
     del graph.node[:], graph.input[:], graph.output[:], core.opset_import[:]
     graph.MergeFrom(onnx.GraphProto(node=nodes, input=front.input, output=back.output))
-    core.opset_import.extend(onnx.helper.make_opsetid(*opset) for opset in OPSETS.items())
+    core.opset_import.extend(onnx.helper.make_opsetid(*opset) for opset in opsets.items())
     return core
 
 

@@ -12,7 +12,6 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import chain, product
 from pathlib import Path
@@ -220,7 +219,6 @@ def _of_network(endpoint: Endpoint, rows: np.ndarray, sample: np.ndarray) -> Con
     model, network = endpoint.model, _headless(endpoint.model)
     export = modality_of(model.layout.kind).encoders.export
     form, made_up = export(network, model.layout, rows), export(network, model.layout, sample)
-    form = replace(form, table=getattr(model.layout, "table", None))
     names = list(form.inputs)[:-1] if form.table else list(form.inputs)
     feeds, short = ({name: one.inputs[name].numpy() for name in names} for one in (form, made_up))
     for name, axis in product(names, form.free_axes):

@@ -285,10 +285,3 @@ def _short_text(cells: list[Any], kinds: set[type]) -> tuple[np.ndarray, np.ndar
     keys = {one: spelling_key(str(one)) if isinstance(one, str | int) else "" for one in distinct}
     places = {key: place for place, key in enumerate(dict.fromkeys(keys.values()))}
     return np.array([places[keys[cell]] for cell in cells]), np.array(list(places), object)
-
-
-def learn_format(*arguments: Any, **options: Any) -> TableFormat:
-    """The former place of `learning.learn_format`, until text has switched."""
-    from acclimate.modalities.tables import learning
-
-    return learning.learn_format(*arguments, **options)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,7 @@ import pandas as pd
 
 from acclimate.data.changes import spelling_key
 from acclimate.data.dataset import Dataset
-from acclimate.data.inputs import Array, Container, Table
+from acclimate.data.inputs import Array, Table
 from acclimate.data.items import LEFT_OUT, Failures, Items, Pool, blocks, row_keys, set_aside
 from acclimate.data.numbers import decimal_mark_of
 from acclimate.data.options import Reading
@@ -23,7 +22,6 @@ from acclimate.modalities.tables import cells as read
 from acclimate.modalities.tables.cells import TableFormat
 from acclimate.modalities.tables.encoding import decode, match_columns, numbers_of, read_cells
 from acclimate.modalities.tables.learning import sources_format
-from acclimate.modalities.tables.learning import without_idle_dates as without_idle_dates
 from acclimate.models.formats import VECTOR_ENCODERS, Architecture, vector_flops
 from acclimate.models.networks.hardware import Budget, ItemCost
 from acclimate.settings import filled
@@ -31,7 +29,6 @@ from acclimate.settings import filled
 if TYPE_CHECKING:
     from torch import nn
 
-FLOPS_PER_16_FEATURES = 3000
 CELLS_AT_ONCE = 10_000_000
 """A larger table is laid out a batch at a time, which is slower but takes no more memory."""
 MOST_NAMES = 10_000
@@ -49,10 +46,9 @@ class TableReader(base.Reader):
     kind, called, noun, array_key = "table", "a table", "rows", "features"
     item_in_each_row = True
 
-    def read(self, container: Container, reading: Reading) -> Items | None:
+    def read(self, container: Table | Array, reading: Reading) -> Items | None:
         if isinstance(container, Table):
             return container.items(self.kind, container.frame)
-        assert isinstance(container, Array)
         name, shape = container.name, container.shape
         if container.key == self.array_key and len(shape) != 2:
             raise AcclimateError(
@@ -103,7 +99,7 @@ class TableEncoders(base.Encoders[TableFormat]):
 
     def cost(self, architecture: Architecture, layout: TableFormat) -> ItemCost:
         (features,) = layout.shape
-        traffic = FLOPS_PER_16_FEATURES * (features // 16)
+        traffic = base.FLOPS_PER_VALUE * (features // 16)  # 16 features cost as much as one pixel.
         return ItemCost(vector_flops(architecture, features), traffic)
 
 
@@ -193,9 +189,7 @@ class Tables(base.Modality[TableFormat]):
         is_small = len(rows) * width <= CELLS_AT_ONCE
         return Pool.of(rows[np.arange(len(rows))] if is_small else rows, keys), {}
 
-    def stream(
-        self, items: Items, layout: TableFormat
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, Failures]]:
+    def stream(self, items: Items, layout: TableFormat) -> base.Stream:
         rows = read_cells(items.content, layout, items.name)
         for index in blocks(len(rows), base.STREAM_BLOCK):
             yield index, rows[index], {}
