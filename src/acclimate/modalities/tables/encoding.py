@@ -70,8 +70,9 @@ def decode(rows: np.ndarray, layout: TableFormat) -> pd.DataFrame:
             cells[column.name] = np.where(block.any(1), names[block.argmax(1)], None)
             continue
         values: Any = np.where(column.flags_missing and block[:, 1] > 0, np.nan, block[:, 0])
-        seconds = np.round(values.astype(float) * SECONDS_A_DAY)
-        cells[column.name] = pd.to_datetime(seconds, unit="s") if column.dates else values
+        if column.dates:
+            values = pd.to_datetime(np.round(values.astype(float) * SECONDS_A_DAY), unit="s")
+        cells[column.name] = values
     return pd.DataFrame(cells)
 
 

@@ -49,7 +49,7 @@ def sources_format(dataset: Dataset, wanted: list[str], may_be_empty: bool = Fal
     frame = pd.concat(frames) if len(frames) > 1 else frames[0]
     categorical = [name for name in wanted if is_among(name, dataset.reading.categorical)]
     layout = learn_format(frame, sources[0].name, categorical, may_be_empty)
-    return without_idle_dates(layout, frame, sources, dataset)
+    return _without_idle_dates(layout, frame, sources, dataset)
 
 
 def _columns(frame: pd.DataFrame, wanted: list[str], table: str) -> pd.DataFrame:
@@ -87,6 +87,7 @@ Finding = tuple[Column | None, list[str]]
 
 
 def _column(cells: pd.Series, mark: str) -> Finding:
+    """Try the column as numbers, then as dates, then as categories. `mark` is the decimal mark."""
     if SAVED_INDEX.fullmatch(column_key(cells.name)):
         return None, [_IDENTIFIERS]
     if isinstance(cells.dtype, pd.CategoricalDtype) or _names_files(cells):
@@ -142,6 +143,7 @@ def _are_measurements(cells: pd.Series, numbers: Numbers) -> bool:
 
 
 def _valued(name: str, values: np.ndarray, **details: object) -> Column:
+    """Return a column of numbers or days, whose gaps are filled with the median."""
     present = values[np.isfinite(values)]
     median = float(np.median(present)) if len(present) else 0
     known = {"name": name, "median": median, "flags_missing": len(present) < len(values)}
@@ -168,16 +170,14 @@ def _counts(cells: pd.Series) -> pd.Series:
         return counts
     counts = counts.sort_index().sort_values(ascending=False, kind="stable")
     usual: dict[str, str] = {}
-    names = [
-        usual.setdefault(read.loose_key(text, False), text)
-        if text.islower() and text not in MISSING
-        else text
-        for text in counts.index
-    ]
+    words = [text for text in counts.index if text.islower() and text not in MISSING]
+    spelt = {word: usual.setdefault(read.loose_key(word, False), word) for word in words}
+    names = [spelt.get(text, text) for text in counts.index]
     return counts.groupby(pd.Index(names, dtype=object)).sum()
 
 
 def _categories(cells: pd.Series, may_identify: bool = False) -> Finding:
+    """Keep the commonest values. With `may_identify`, nearly unique ones are taken for ids."""
     counts = _counts(cells)
     present = counts.drop("", errors="ignore")
     if len(present) <= 1 and set(present.index) <= set(MISSING):
@@ -200,7 +200,7 @@ TREND_BINS = 5
 PERMUTATIONS, DEVIATIONS = 100, 4
 
 
-def without_idle_dates(
+def _without_idle_dates(
     layout: TableFormat, frame: pd.DataFrame, sources: Sequence[Items], dataset: Dataset
 ) -> TableFormat:
     """Drop each date's trend and cycles where they tell nothing about the target's labels.
@@ -213,28 +213,24 @@ def without_idle_dates(
     rows = numpy_generator("idle dates").permutation(len(frame))[:SAMPLE]
     labels = np.concatenate([dataset.task.encode(source) for source in sources])
     classes = pd.factorize(as_strata(labels)[rows])[0]
-    columns = tuple(
-        _useful_part(column, frame[column.name].iloc[rows], classes, dataset.target)
-        if column.dates
-        else column
-        for column in layout.columns
-    )
-    idle = [
-        column.name
-        for column in columns
-        if column.dates and column.dates.first == column.dates.last and not column.dates.cycles
-    ]
+    columns, idle = [], []
+    for column in layout.columns:
+        if column.dates:
+            dates = _useful_part(column, frame[column.name].iloc[rows], classes, dataset.target)
+            column = column.model_copy(update={"dates": dates})
+            idle += [column.name] if dates.first == dates.last and not dates.cycles else []
+        columns.append(column)
     if idle:
         warn(
             f"Not learning from dates in {sources[0].name} that say nothing about the target's "
             f"labels: {listing(idle)}."
         )
-    return layout.model_copy(update={"columns": columns})
+    return layout.model_copy(update={"columns": tuple(columns)})
 
 
 def _useful_part(
     column: Column, cells: pd.Series, classes: np.ndarray, target: Items | None
-) -> Column:
+) -> Dates:
     assert column.dates
     days = read.read_days(cells, column.dates.day_first).values
     cycles = tuple(
@@ -247,8 +243,7 @@ def _useful_part(
     periods = np.ceil(pd.Series(days).rank(pct=True).to_numpy() * TREND_BINS)
     has_trend = not is_beyond and _depends(classes, periods)
     flat = {} if has_trend else {"first": column.median, "last": column.median}
-    kept = column.dates.model_copy(update={"cycles": cycles, **flat})
-    return column.model_copy(update={"dates": kept})
+    return column.dates.model_copy(update={"cycles": cycles, **flat})
 
 
 def _lies_beyond(target: Items | None, name: str, source: Dates) -> bool:
