@@ -212,11 +212,10 @@ def evaluate(
 ) -> None:
     """Score a run on labelled data, and add the scores to its report."""
     from acclimate.report.page import add_evaluation
-    from acclimate.store.run import Run
 
     scores = _load(run, model).evaluate(labelled, **flags)
     if model == "delivered":
-        add_evaluation(Run(run), scores, labelled.name)
+        add_evaluation(run, scores, labelled.name)
     if as_json:
         print(json.dumps(scores))
     else:
