@@ -12,8 +12,9 @@ from scipy.special import stdtrit
 
 from acclimate.compute import explaining_memory, on_writer
 from acclimate.console import say
-from acclimate.data.domains import Domains, stratified_sample
+from acclimate.data.domains import Domains
 from acclimate.data.items import Items
+from acclimate.data.splitters import stratified_sample
 from acclimate.data.tables import write_csv
 from acclimate.errors import AcclimateError
 from acclimate.files import read_json, write_json, write_text

@@ -13,8 +13,8 @@ import pandas as pd
 
 from acclimate.compute import on_writer
 from acclimate.console import track
-from acclimate.data.domains import stratified_sample
 from acclimate.data.items import Items
+from acclimate.data.splitters import stratified_sample
 from acclimate.deploy.evaluate import score
 from acclimate.errors import AcclimateError
 from acclimate.modalities.images import reader as images
