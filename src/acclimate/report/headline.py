@@ -65,9 +65,6 @@ class Wording:
     widest_useful: float
     """An estimate with a wider interval than this says nothing, and is not given."""
 
-    def headline(self, run: Run, summary: Summary) -> Headline:
-        return headline(run, summary)
-
     def span(self, interval: Sequence[float]) -> str:
         return " to ".join(map(self.number, interval))
 
