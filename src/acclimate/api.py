@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any, Unpack
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from acclimate.classifier import Classifier
+from acclimate.classifier import Predictor
 from acclimate.compute import under_torchrun, with_gradients
 from acclimate.console import silenced
-from acclimate.data.class_descriptions import ClassDescriptions, read_descriptions
 from acclimate.data.inputs import Input
-from acclimate.data.labels import class_name
+from acclimate.data.labels import ClassDescriptions, class_name, read_descriptions
 from acclimate.data.options import Reading, ReadingOptions, with_reading_keywords
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read, read_dataset, settle_meaning_of_rows
@@ -30,9 +29,9 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 
-def load(run: PathLike, model: Which = "delivered") -> Classifier:
-    """Open a finished run. `model` may also be "adapted" or "baseline" (source only)."""
-    return Classifier(run, model)
+def load(run: PathLike, model: Which = "delivered") -> Predictor:
+    """Open a finished run. `model` may also be "adapted", or "baseline", the model to beat."""
+    return Predictor(run, model)
 
 
 def recipe_overrides(
@@ -47,19 +46,19 @@ def recipe_overrides(
     return {key: value for key, value in keys.items() if value is not None} | dict(overrides or {})
 
 
-def _saved(out: PathLike | None, write: Callable[[Run], None]) -> Classifier:
+def _saved(out: PathLike | None, write: Callable[[Run], None]) -> Predictor:
     """Write a run and open it. Without `out`, its folder lasts as long as the result."""
     scratch = None
     if out is None:
         scratch = tempfile.TemporaryDirectory(prefix="acclimate-")
         out = scratch.name
     write(Run(Path(out)))
-    classifier = load(out)
-    classifier._scratch = scratch
-    return classifier
+    predictor = load(out)
+    predictor._scratch = scratch
+    return predictor
 
 
-def _run(job: "Job", out: PathLike | None, devices: int = 1) -> Classifier:
+def _run(job: "Job", out: PathLike | None, devices: int = 1) -> Predictor:
     from acclimate.pipeline.job import run_job
 
     if devices == 1 and not under_torchrun():
@@ -97,7 +96,7 @@ def adapt(
     tensorboard: bool = False,
     quiet: bool = False,
     **reading_options: Unpack[ReadingOptions],
-) -> Classifier:
+) -> Predictor:
     """Train a model for `target` from the labelled `source`, or a list of sources.
 
     Each input is a path, an array, a DataFrame, or a pair (inputs, labels). The run is saved in
@@ -155,7 +154,7 @@ def transfer(
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
     **reading_options: Unpack[ReadingOptions],
-) -> Classifier:
+) -> Predictor:
     """Fit a new task on the encoder of `run`: its last layer, or with `fine_tune` all of it."""
     from acclimate.pipeline.job import Job
     from acclimate.pipeline.transfer import for_new_task
@@ -223,7 +222,7 @@ def update(
     source: Input | None = None,
     baseline_predictions: PathLike | pd.DataFrame | ArrayLike | None = None,
     quiet: bool = False,
-) -> Classifier:
+) -> Predictor:
     """Make a new run from `run`, the labels it has stored, and whatever else is given.
 
     `labels` has the columns id and label, for items of the old run's target. `target` is new

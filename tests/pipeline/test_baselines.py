@@ -19,10 +19,8 @@ from acclimate.modalities.reading import read
 from acclimate.models.tasks.classification import Classification
 from acclimate.models.tasks.metrics import LIKELIEST, Decision
 from acclimate.models.user_estimator.estimator import Usage, fit_own
-from acclimate.pipeline.baselines import audited_against_own
 from acclimate.selection.user_model import judge_against_predictions
 from acclimate.selection.verdict import Comparison
-from acclimate.store.summary import Audit, AuditedMetric, OwnModel
 
 SOURCE, TARGET = blob_tables()
 TRUTH, CLASSES = TARGET["label"], ["cat", "dog", "eel", "fox"]
@@ -95,18 +93,6 @@ def test_the_audit_compares_with_the_delivered_model_even_if_it_is_not_adapted(t
         1,
         pytest.approx(1 - later["disagreement"]),
     )
-
-
-@pytest.mark.parametrize(("has_probabilities", "word"), [(True, "helped"), (False, "unsure")])
-def test_a_ranking_is_not_audited_against_bare_labels(has_probabilities, word):
-    gain = {"gain": 0.2, "gain_interval": (0.1, 0.3)}
-    metric = AuditedMetric(name="auc", positive="fraud", score=0.9, interval=(0.8, 1), **gain)
-    figures = {"accuracy": 0.9, "accuracy_interval": (0.8, 1), "labelled": 50, **gain}
-    measured = Audit(verdict="helped", reasons=[], metric=metric, **figures)
-    theirs = OwnModel(disagreement=0.2, has_probabilities=has_probabilities)
-    result = audited_against_own(theirs, measured)
-    assert result.verdict == word
-    assert ("p_CLASS" in result.reasons[-1]) != has_probabilities
 
 
 def own(frame, classes=("0", "1")):

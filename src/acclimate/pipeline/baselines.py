@@ -6,7 +6,6 @@ other baseline then contests the result, and the winner has to earn its place ag
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,13 +13,10 @@ import pandas as pd
 
 from acclimate.adapters.base import NEGLIGIBLE, ONLY_PRIORS
 from acclimate.adapters.reweighting import ClassPriors
-from acclimate.console import say, warning_only_if
+from acclimate.console import warning_only_if
 from acclimate.data.dataset import Dataset
 from acclimate.data.domains import repeat_by_nature
 from acclimate.data.items import Pool
-from acclimate.data.label_files import same_class
-from acclimate.data.labels import class_name
-from acclimate.data.options import Reading
 from acclimate.data.splitters import BY_ROW, as_strata
 from acclimate.data.tables import listing
 from acclimate.data.user_predictions import OwnPredictions
@@ -29,18 +25,13 @@ from acclimate.modalities.reading import modality_of
 from acclimate.models.heads import Mixture, OwnScores
 from acclimate.models.learners.base import HeldOut, best_sharpness
 from acclimate.models.model import Model
-from acclimate.models.tasks.metrics import RANKING, checked_metric
-from acclimate.models.tasks.regression import as_regression
 from acclimate.models.user_estimator import estimator as estimators
-from acclimate.models.user_estimator.columns import likely_forms
 from acclimate.models.user_estimator.estimator import Fold, OwnEstimator, Usage, WithOwnScores
-from acclimate.models.user_estimator.storage import dumped, read_estimator
 from acclimate.pipeline.trial import Outcome, Trial, verdict_without_target, with_reach
-from acclimate.report.headline import metric_title
 from acclimate.selection import user_model
 from acclimate.selection.delivery import Candidate, failure
 from acclimate.selection.verdict import Comparison, Verdict
-from acclimate.store.summary import Audit, DataFault, Estimate, OwnModel, Role, Summary
+from acclimate.store.summary import DataFault, Estimate, Role, Summary
 from acclimate.training.stage import State
 
 
@@ -266,138 +257,47 @@ def _judged(seen: Comparison, theirs: Model, rival: Model, ours: Outcome, trial:
     return replace(ours.verdict, estimates=estimates, reaches=alone.reaches)
 
 
-# Putting the user's estimator to a run's source: fitting it if need be, and holding rows out.
+# Testing the user's estimator on the source, before the run begins.
+
+
+def with_estimator(dataset: Dataset, given: Any) -> tuple[Dataset, OwnEstimator]:
+    """Return the estimator, fitted if it was not, and the dataset with its held-out scores."""
+    if dataset.own:
+        raise AcclimateError("Give your model as --estimator or --baseline-predictions, not both.")
+    return estimators.fit_user_estimator(given, dataset, _folds(dataset, 0))
+
+
+def scored(
+    dataset: Dataset, estimator: Any, usage: Usage, X: Any, seed: int = 0
+) -> tuple[Dataset, OwnEstimator]:
+    """Do the same for a caller who has `X`, the sources' items as the estimator takes them."""
+    return estimators.with_held_out_scores(dataset, estimator, usage, X, _folds(dataset, seed))
+
+
+def _folds(dataset: Dataset, seed: int) -> list[Fold]:
+    """Split the source so that neither a group nor the copies of an item are on both sides."""
+    together = copies = _copies(dataset)
+    splitter = dataset.grouping.splitter if dataset.grouping else BY_ROW
+    if dataset.grouping:
+        together = np.concatenate(list(map(dataset.grouping.numbers, dataset.sources)))
+    folds = []
+    for held in splitter.split(as_strata(dataset.labels), together, seed):
+        rest = splitter.rest(together, held)
+        is_new = ~np.isin(copies[rest], copies[held])  # Another group may have a copy.
+        folds.append((rest[is_new] if dataset.grouping and is_new.any() else rest, held))
+    return folds
 
 
 def _copies(dataset: Dataset) -> np.ndarray:
     """Return keys that are equal for copies of an item, whatever ids the copies were given."""
     if not isinstance(dataset.sources[0].content, pd.DataFrame):
         return np.concatenate([items.keys for items in dataset.sources])
-    modality, apart = modality_of(dataset.kind), replace(dataset)
-    with warning_only_if(lambda _: False):  # The run itself reads these columns, and warns then.
+    # The run itself reads these columns later, and must warn then. So this reads a copy, silently.
+    modality, apart, target = modality_of(dataset.kind), replace(dataset), dataset.target
+    with warning_only_if(lambda _: False):
         source = Pool.join([modality.sketch(apart, items)[0] for items in dataset.sources])
-        target = (
-            modality.sketch(apart, dataset.target)[0].keys if dataset.target else source.keys[:0]
-        )
+        target_keys = modality.sketch(apart, target)[0].keys if target else source.keys[:0]
         layout = modality.named_columns.layout(apart)
     blocks = columns.categories if layout and (columns := layout.native_columns) else None
-    return (
-        np.arange(len(source))
-        if repeat_by_nature(source, dataset.labels, target, blocks)
-        else source.keys
-    )
-
-
-def _folds(dataset: Dataset, seed: int) -> list[Fold]:
-    if grouping := dataset.grouping:
-        splitter, groups = grouping.splitter, [*map(grouping.numbers, dataset.sources)]
-    else:
-        splitter, groups = BY_ROW, [_copies(dataset)]
-    together = np.concatenate(groups)
-    held = splitter.split(as_strata(dataset.labels), together, seed)
-    rests = [splitter.rest(together, each) for each in held]
-    if grouping:  # Another group may have a copy of a held-out item.
-        copies = _copies(dataset)
-        clean = [r[~np.isin(copies[r], copies[h])] for r, h in zip(rests, held, strict=True)]
-        rests = [some if len(some) else rest for some, rest in zip(clean, rests, strict=True)]
-    return list(zip(rests, held, strict=True))
-
-
-def scored(
-    dataset: Dataset, estimator: Any, usage: Usage, X: Any, seed: int = 0
-) -> tuple[Dataset, OwnEstimator]:
-    """`X` has the items of the sources, in turn, and they come back with held-out scores."""
-    if not dataset.classes:
-        usage = usage.model_copy(update={"scale": as_regression(dataset.task).transform})
-    stated = [items.weights for items in dataset.sources if items.weights is not None]
-    weights = np.concatenate(stated) if stated else None
-    own, scores = estimators.fit_own(
-        estimator, usage, X, dataset.labels, _folds(dataset, seed), weights
-    )
-    parts = np.split(scores, np.cumsum([len(items) for items in dataset.sources])[:-1])
-    pairs = zip(dataset.sources, parts, strict=True)
-    return replace(dataset, sources=tuple(replace(s, own_scores=part) for s, part in pairs)), own
-
-
-def _own_labels(estimator: Any, classes: Sequence[str], reading: Reading) -> tuple[Any, ...]:
-    """What the estimator calls each class. One still to be fitted gets them as pandas would."""
-    if not classes or getattr(estimator, "classes_", None) is None:
-        are_whole = all(name.lstrip("-").isdecimal() and str(int(name)) == name for name in classes)
-        return tuple(map(int, classes) if are_whole else classes)
-    theirs = np.asarray(estimator.classes_).tolist()
-    found = {
-        same_class(reading.renamed(class_name(label)), list(classes)): label for label in theirs
-    }
-    if None in found or len(found) < len(theirs):
-        raise AcclimateError(
-            f"Your estimator's classes are {listing(theirs, 10)}, but the source's are "
-            f"{listing(classes, 10)}. Write the source's labels as the estimator has them."
-        )
-    return tuple(found.get(name, name) for name in classes)
-
-
-def _joined(parts: list[Any]) -> Any:
-    if isinstance(parts[0], pd.DataFrame):
-        # Joining turns Categoricals into objects if one of them has a category of its own.
-        categorical = dict.fromkeys(parts[0].select_dtypes("category"), "category")
-        return pd.concat(parts, ignore_index=True).astype(categorical)
-    return (
-        [one for part in parts for one in part]
-        if isinstance(parts[0], list)
-        else np.concatenate(parts)
-    )
-
-
-def with_estimator(dataset: Dataset, given: Any) -> tuple[Dataset, OwnEstimator]:
-    """A fitted one is used as it is. Otherwise a clone is fitted on the source."""
-    if dataset.own:
-        raise AcclimateError("Give your model as --estimator or --baseline-predictions, not both.")
-    estimator = read_estimator(given)
-    estimators.check_estimator(estimator, bool(dataset.classes))
-    was_fitted, labels = (
-        estimators.is_fitted(estimator),
-        _own_labels(estimator, dataset.classes, dataset.reading),
-    )
-    say("Testing your estimator on the source.")
-    errors: list[Exception] = []
-    # XGBoost learns only classes that are numbered from 0.
-    namings = dict.fromkeys([labels] if was_fitted else [labels, tuple(range(len(labels)))])
-    for labels, form in product(namings, likely_forms(estimator, dataset.sources[0], was_fitted)):
-        usage = Usage(labels=labels, form=form, was_fitted=was_fitted)
-        try:
-            X = _joined([*map(form.of, dataset.sources)])
-            dataset, own = scored(dataset, estimator, usage, X)
-        except Exception as error:  # The user's code may raise anything.
-            errors.append(error)
-        else:
-            dumped(own.fitted)  # Refuse now what the run could not keep.
-            return dataset, own
-    raise AcclimateError(
-        f"Your estimator fails on {dataset.sources[0].name}: {errors[0]}\nIt gets the columns as "
-        "they are in the table, so put any preprocessing with it in a Pipeline, or give its "
-        "predictions with --baseline-predictions."
-    ) from errors[0]
-
-
-# Earlier names, until labels/ has followed.
-
-by_verdict = user_model.against_user_predictions
-
-
-def audited_against_own(own: OwnModel, result: Audit) -> Audit:
-    """The audit's result, with its verdict in words that fit."""
-    metric, word = result.metric, result.verdict
-    if result.too_few or result.gain is None or result.gain_interval is None:
-        return result
-    low, high = result.gain_interval
-    title = metric_title(metric.name, metric.positive) if metric else "accuracy"
-    reasons = [
-        f"By your {result.labelled} labels, acclimate's model differs from yours by "
-        f"{100 * result.gain:+.1f} points of {title} (95% interval {100 * low:+.1f} to "
-        f"{100 * high:+.1f})." + " That range includes zero." * (word == "unsure")
-    ]
-    if word == "hurt":
-        reasons.append("Yours is the better one. Keep it, or update the run with these labels.")
-    elif metric and metric.name in RANKING and not own.has_probabilities:
-        word, reasons = "unsure", [*reasons, user_model.understated(checked_metric(metric.name))]
-    return result.changed(verdict=word, reasons=reasons)
+    are_distinct = repeat_by_nature(source, dataset.labels, target_keys, blocks)
+    return np.arange(len(source)) if are_distinct else source.keys

@@ -4,13 +4,14 @@ Those are about what could make held-out items too easy: groups that nobody name
 """
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from acclimate.console import counted, quoted, warn
-from acclimate.data.dataset import Dataset
+from acclimate.data.dataset import Dataset, Loaded
 from acclimate.data.domains import Domains
 from acclimate.data.items import ID, LEFT_OUT, Prepared
 from acclimate.data.tables import find_column, is_among, is_text, listing
@@ -50,8 +51,8 @@ def check_dataset(dataset: Dataset, minutes: float | None) -> dict[str, Any]:
         "counts": {name: len(side.items) for name, side in sides.items()},
         "task": dataset.task.name,
         **describe_labels(dataset.task, dataset.task.encode(sides["source"].items)),
-        "notices": [*dataset.notices, *group_notices(dataset)],
-        "group_like_columns": group_like_columns(dataset),
+        "notices": [*dataset.notices, *_group_notices(dataset)],
+        "group_like_columns": _group_like_columns(dataset),
         "data_faults": [fault.as_dict() for fault in faults],
         "columns": roles | {f.column: LEFT_OUT for f in faults if f.left_out and f.column in roles},
         "unreadable": {name: side.skipped for name, side in sides.items()},
@@ -64,6 +65,14 @@ def check_dataset(dataset: Dataset, minutes: float | None) -> dict[str, Any]:
         return findings | {"plan": [f"auto cannot start: {error}"], "recipe": None, "seconds": None}
     plan = plan.with_lengths(fill=bool(minutes))
     return findings | {"plan": plan.describe(), "recipe": plan.recipe.name, "seconds": plan.seconds}
+
+
+def with_warnings(data: Loaded, dataset: Dataset) -> Loaded:
+    """Warn of faults, duplicates and likely groups before a run. Its summary repeats the last."""
+    assert data.feed
+    data.feed.warn()
+    _warn_of_duplicates(data.domains)
+    return replace(data, notices=(*data.notices, *_group_notices(dataset)))
 
 
 def _roles(dataset: Dataset) -> dict[str, str]:
@@ -113,7 +122,7 @@ def _duplicates(*sides: Prepared) -> dict[str, Any]:
     return {k: {"count": len(found[k]), "examples": ids[k].values.tolist()} for k in ids}
 
 
-def warn_of_duplicates(domains: Domains) -> None:
+def _warn_of_duplicates(domains: Domains) -> None:
     if domains.repeats_by_nature:
         return
     keys, groups = domains.source.pool.keys, domains.source.groups
@@ -158,7 +167,7 @@ def _looks_like_group(column: str, cells: pd.Series, target: object) -> bool:
     return theirs is None or bool(_values(target[theirs]).isin(set(values)).mean() < 0.2)
 
 
-def group_like_columns(dataset: Dataset) -> list[str]:
+def _group_like_columns(dataset: Dataset) -> list[str]:
     """Return such columns of the source, unless the user has said how to split it."""
     if dataset.grouping and dataset.grouping.is_stated:
         return []
@@ -176,9 +185,9 @@ def group_like_columns(dataset: Dataset) -> list[str]:
     ]
 
 
-def group_notices(dataset: Dataset) -> list[str]:
+def _group_notices(dataset: Dataset) -> list[str]:
     """Warn of columns that look like a group, and return the warning for the run's summary."""
-    if not (columns := group_like_columns(dataset)):
+    if not (columns := _group_like_columns(dataset)):
         return []
     looks = "looks like a group" if len(columns) == 1 else "each look like a group"
     notice = (

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,15 +13,14 @@ from acclimate.models.learners.novelty import fit_novelty, is_unknown
 from acclimate.models.model import Model
 from acclimate.models.tasks.classification import Classification
 from acclimate.models.view_embedding import Families
-from acclimate.pipeline.baselines import SOURCE_ONLY, Baseline, UserEstimator
+from acclimate.pipeline.baselines import SOURCE_ONLY, Baseline
 from acclimate.pipeline.target_groups import by_target_group
 from acclimate.pipeline.trial import Outcome, Trial, with_fit_data
 from acclimate.selection.delivery import FEWEST_TARGET
 from acclimate.selection.verdict import ROLES
 from acclimate.store.run import Record
 from acclimate.store.summary import Estimate
-from acclimate.training.recipe import Recipe
-from acclimate.training.recipe import Runner as Runner
+from acclimate.training.recipe import Recipe, Runner
 
 
 def fit(
@@ -33,8 +31,6 @@ def fit(
     on_records: Callable[[list[Record]], None] = lambda _: None,
     baseline: Baseline = SOURCE_ONLY,
     views: Families | None = None,
-    own: Any = None,
-    faults: Any = (),
 ) -> Outcome:
     """Adapt to the target, and deliver the adapted model only if it beats the `baseline`.
 
@@ -42,7 +38,6 @@ def fit(
     Stages that train keep their checkpoints in `store`, and report to `on_records`. `views` are
     for domains that are already features, of which no views can be made.
     """
-    baseline = UserEstimator(own, faults) if own else baseline
     task = start.task.aimed(recipe.metric, recipe.positive, domains.source.labels, recipe.level)
     start, runner = replace(start, task=task), Runner(recipe, store, on_records)
 
@@ -72,7 +67,7 @@ def fit(
     outcome = baseline.contest(outcome, trial)
 
     # Deliver: `Outcome.model` is the one that `selection.delivery.deliver` picks by the evidence.
-    return _with_unknown_class(outcome, whole, trial) if recipe.unknown else outcome
+    return _with_unknown_class(outcome, whole, trial.positions) if recipe.unknown else outcome
 
 
 # `--unknown`: adapting without the items of unknown classes, then giving them a label of their own.
@@ -109,23 +104,15 @@ def _with_unknown_items(on_known: Estimate, share: float) -> Estimate:
     return Estimate(accuracy=(1 - share) * on_known.accuracy + 0.75 * share, interval=interval)
 
 
-def _with_unknown_class(outcome: Outcome, whole: Trial, known: Trial) -> Outcome:
+def _with_unknown_class(outcome: Outcome, whole: Trial, known: np.ndarray) -> Outcome:
     """Turn models that were fitted on the `known` items into models for the `whole` target."""
     old = new = _with_other(outcome.baseline, whole)
     if outcome.adapted is not outcome.baseline:
         new = _with_other(outcome.adapted, whole)
     verdict, share = outcome.verdict, outcome.unknown_share or 0
     estimates = {role: _with_unknown_items(verdict.estimates[role], share) for role in ROLES}
-    verdict = replace(verdict, estimates=estimates, assumptions=None)
-
-    def widened(seen: Any) -> Any:
-        return replace(seen, probabilities=padded(seen.probabilities, len(old.classes)))
-
-    held_out = widened(outcome.held_out)
-    outcome = replace(outcome, baseline=old, adapted=new, verdict=verdict, held_out=held_out)
-    if seen := outcome.comparison:
-        before, after = widened(seen.baseline), widened(seen.adapted)
-        seen = replace(seen, baseline=before, adapted=after, held_out=held_out)
+    verdict, held_out = replace(verdict, estimates=estimates, assumptions=None), outcome.held_out
+    held_out = replace(held_out, probabilities=padded(held_out.probabilities, len(old.classes)))
     if chosen := outcome.pseudo_labels:
-        chosen = replace(chosen, positions=known.positions[chosen.positions])
-    return replace(outcome, comparison=seen, pseudo_labels=chosen)
+        outcome = replace(outcome, pseudo_labels=replace(chosen, positions=known[chosen.positions]))
+    return replace(outcome, baseline=old, adapted=new, verdict=verdict, held_out=held_out)

@@ -2,8 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,9 +14,9 @@ import pandas as pd
 
 from acclimate import compute
 from acclimate.console import duration, say, warn
-from acclimate.data.class_descriptions import class_texts
 from acclimate.data.dataset import Dataset, Loaded
 from acclimate.data.domains import Domains, training_order
+from acclimate.data.labels import class_texts
 from acclimate.data.options import column_key
 from acclimate.errors import AcclimateError
 from acclimate.files import digest, section, write_text
@@ -28,7 +28,7 @@ from acclimate.models.model import Identity, Model
 from acclimate.models.tasks.base import Task
 from acclimate.models.user_estimator.estimator import OwnEstimator
 from acclimate.pipeline.baselines import SOURCE_ONLY, Baseline, UserEstimator, UserPredictions
-from acclimate.pipeline.check import group_notices, warn_of_duplicates
+from acclimate.pipeline.check import with_warnings
 from acclimate.pipeline.fit import fit
 from acclimate.pipeline.plan import Plan, make_plan
 from acclimate.pipeline.results import write_outcome
@@ -95,12 +95,14 @@ class Job:
 
 
 def run_job(job: Job, run: Run) -> None:
-    """Load the data, `fit`, and write the run. One that was started before is resumed."""
+    """Take a job through the whole pipeline. A run that was started before is resumed."""
     saved = run.record().get("data") if (run / "run.json").exists() else None
-    dataset, settings, fingerprints = job.dataset, job.settings(), job.dataset.fingerprints(saved)
+    settings, fingerprints = job.settings(), job.dataset.fingerprints(saved)
     with claimed(run, settings, fingerprints) as started, compute.explaining_memory(MEMORY_REMEDY):
         if is_finished(run):
             return
+
+        # Read the items into rows, and build the encoder that turns those into features.
         if started:
             say(f"Resuming the run in {run.folder}.")
             recipe = build_recipe(run.record()["recipe"])
@@ -108,39 +110,44 @@ def run_job(job: Job, run: Run) -> None:
         else:
             recipe, plan, data, model = resolve(job)
             say("\n".join(plan))
-            notes = {
-                "recipe": recipe.draft(),
-                "plan": plan,
-                "target": dataset.target_location(),
-                "kind": dataset.kind,
-                "label_column": dataset.reading.label_column,
-                "names_classes": dataset.reading.names_classes,
-            }
+            notes = {"recipe": recipe.draft(), "plan": plan} | _how_to_read_again(job.dataset)
             compute.on_writer(lambda: run.begin(settings, fingerprints, **notes))
         compute.on_writer(lambda: write_text(run / "recipe.toml", recipe.to_toml()))
-        assert data.feed
-        data.feed.warn()
-        warn_of_duplicates(data.domains)
-        data = replace(data, notices=(*data.notices, *group_notices(dataset)))
-        board = None
-        if job.tensorboard and compute.is_writer():
-            from acclimate.training.loop import TensorBoard
+        data, baseline = with_warnings(data, job.dataset), job.baseline(data)
 
-            board = TensorBoard(run / "tensorboard")
+        # Fit the baseline, try the candidates, gather the evidence and deliver.
+        with _metrics_log(run, job.tensorboard) as log:
+            store = job.store or run / "checkpoints"
+            outcome = fit(recipe, model, data.domains, store, log, baseline)
+            if compute.is_writer():
+                log(outcome.records)
 
-        def log(records: list[Record]) -> None:
-            run.write_metrics(records)
-            if board:
-                board.add(records)
-
-        baseline = job.baseline(data)
-        outcome = fit(recipe, model, data.domains, job.store or run / "checkpoints", log, baseline)
+        # Write the run. No rank returns before it is whole.
         compute.release_memory()
-        if board:
-            board.add(outcome.records)
-            board.close()
         write_outcome(run, outcome, baseline, data, time.monotonic() - job.began)
-        compute.on_writer(run.drop_checkpoints)  # No rank returns before the run is whole.
+        compute.on_writer(run.drop_checkpoints)
+
+
+def _how_to_read_again(dataset: Dataset) -> dict[str, Any]:
+    reading = dataset.reading
+    found = {"target": dataset.target_location(), "kind": dataset.kind}
+    return found | {"label_column": reading.label_column, "names_classes": reading.names_classes}
+
+
+@contextmanager
+def _metrics_log(run: Run, tensorboard: bool) -> Iterator[Callable[[list[Record]], None]]:
+    """Yield a function that stores the training records so far."""
+    if not (tensorboard and compute.is_writer()):
+        yield run.write_metrics
+        return
+    from acclimate.training.loop import TensorBoard
+
+    def log(records: list[Record]) -> None:
+        run.write_metrics(records)
+        board.add(records)
+
+    with closing(TensorBoard(run / "tensorboard")) as board:
+        yield log
 
 
 @contextmanager

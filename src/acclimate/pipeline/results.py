@@ -20,17 +20,16 @@ from acclimate.data.items import Items, Pool
 from acclimate.data.label_files import OTHER
 from acclimate.data.tables import write_csv
 from acclimate.files import save_arrays, write_bytes
-from acclimate.labels.intervals import by_metric_described, held_out_findings
-from acclimate.models.tasks.evaluation import evaluate_numbers, quartiles
+from acclimate.models.tasks.evaluation import evaluate_numbers, findings, quartiles
+from acclimate.models.tasks.metrics import LIKELIEST, Decision, rare_class
 from acclimate.models.tasks.regression import Regression, fewest_to_calibrate
 from acclimate.pipeline.baselines import Baseline
-from acclimate.pipeline.dead_columns import with_faults
 from acclimate.pipeline.trial import Outcome
 from acclimate.report.page import Details, write_report
 from acclimate.selection import regression, user_model, verdict
 from acclimate.store.baseline import GivenPredictions
 from acclimate.store.features import LoadedRun, Stored, sample_source, sample_target
-from acclimate.store.feed import Feed
+from acclimate.store.feed import Feed, with_faults
 from acclimate.store.labels import LabelRecord
 from acclimate.store.model_files import save_model
 from acclimate.store.run import Run
@@ -115,20 +114,22 @@ def _against_predictions(
 
 
 def source_scores(outcome: Outcome, domains: Domains) -> dict[str, Any] | None:
-    """Return the baseline's scores on held-out items, where they say more than its accuracy."""
-    held_out = outcome.held_out
+    """Return the baseline's scores on held-out items, unless its accuracy tells the whole story."""
+    known = outcome.held_out.probabilities, outcome.held_out.labels
     if isinstance(task := outcome.baseline.task, Regression):
-        known = held_out.probabilities, held_out.labels
         return evaluate_numbers(task.calibrated(*known), *known)
-    decision = outcome.baseline.decision
-    return held_out_findings(decision, held_out, domains.classes, domains.source_priors)
+    if (rule := outcome.baseline.decision) == LIKELIEST:
+        rule = Decision(positive=rare_class(domains.source_priors))
+    return None if rule == LIKELIEST else findings(rule, *known, domains.classes, rule)
 
 
 def _task_fields(outcome: Outcome, domains: Domains) -> dict[str, Any]:
     """Return the summary's fields that differ between classes and numbers."""
     task, held_out = outcome.model.task, outcome.held_out
     if not isinstance(task, Regression):
-        priors, scores = domains.source_priors, source_scores(outcome, domains)
+        priors, rule = domains.source_priors, outcome.model.decision
+        positive = None if rule.positive is None else task.classes[rule.positive]
+        scores = {k: v for k, v in (source_scores(outcome, domains) or {}).items() if k != "curves"}
         usual = WITH_UNKNOWN_CLASSES if OTHER in task.classes else verdict.ASSUMPTIONS
         return {
             "reasons": outcome.verdict.reasons,
@@ -136,7 +137,7 @@ def _task_fields(outcome: Outcome, domains: Domains) -> dict[str, Any]:
             "source_accuracy": held_out.accuracy,
             "classes": list(task.classes),
             "source_shares": np.pad(priors, (0, len(task.classes) - len(priors))).tolist(),
-            "decision": by_metric_described(outcome.model.decision, domains.classes, scores),
+            "decision": dict(rule) | {"positive": positive, "held_out": scores or None},
         }
     count, needed = len(held_out.labels), fewest_to_calibrate(task.level)
     too_few = (
@@ -218,7 +219,6 @@ def write_outcome(
 
 def _write_records(run: Run, outcome: Outcome, domains: Domains, target: Target) -> None:
     """Write the files that tell how the models were fitted."""
-    run.write_metrics(outcome.records)
     if outcome.comparison:
         outcome.comparison.save(run / "evidence.safetensors")
     # A few real inputs, on which an export is checked wherever the run has been moved.

@@ -26,9 +26,9 @@ from acclimate.data.roles import check_ids, without_weightless
 from acclimate.data.tables import listing, read_predictions
 from acclimate.errors import AcclimateError
 from acclimate.files import write_bytes
-from acclimate.labels.label_files import take_in, take_in_own, target_sheet
-from acclimate.labels.registry import labelling_of
-from acclimate.labels.sampling import plan_of
+from acclimate.labels.label_files import LabelFiles
+from acclimate.labels.learning import LabelledItems, learn
+from acclimate.labels.sampling import sampling_weights
 from acclimate.modalities.reading import modality_of
 from acclimate.models.feature_space import sample
 from acclimate.models.learners.base import HeldOut
@@ -39,7 +39,6 @@ from acclimate.pipeline import baselines
 from acclimate.pipeline.baselines import SOURCE_ONLY, Baseline, EarlierModel, StoredModel
 from acclimate.pipeline.fit import fit
 from acclimate.pipeline.job import claimed, is_finished
-from acclimate.pipeline.learning import LabelledItems
 from acclimate.pipeline.results import Target, summarise, write_run
 from acclimate.report.page import Details
 from acclimate.selection.user_model import UNKNOWN
@@ -71,7 +70,7 @@ def update_run(
     if out.folder.resolve() == old.folder.resolve():
         raise AcclimateError("--out must be a new folder: update leaves the old run as it is.")
     inputs = _read_inputs(old, label_file, target, source)
-    theirs = _user_predictions(old, user_predictions, inputs)
+    inputs = replace(inputs, theirs=_user_predictions(old, user_predictions, inputs))
     notes, record = old.record(), inputs.record
     parent = hashlib.sha256((old / "predictions.csv").read_bytes()).hexdigest()
     labels = hashlib.sha256(json.dumps(record.target.given, sort_keys=True).encode()).hexdigest()
@@ -79,9 +78,9 @@ def update_run(
     with claimed(out, settings, inputs.fingerprints):
         if is_finished(out):
             return
-        moves = "target" in inputs.changed
-        loaded, final = (_on_a_new_target if moves else _on_the_same_target)(old, inputs, theirs)
-        feed = Feed.updated(old, loaded.model.layout, inputs.source, final.items if moves else None)
+        loaded, final = _updated(old, inputs)
+        new_items = final.items if "target" in inputs.changed else None
+        feed = Feed.updated(old, loaded.model.layout, inputs.source, new_items)
         feed.warn()
 
         targets = {record.target.data, inputs.fingerprints.get("target", "")}
@@ -89,7 +88,7 @@ def update_run(
         summary = _with_lost_columns(loaded.summary, before, feed).changed(
             update=Update(parent=name, labels=count), seconds=round(time.monotonic() - began, 1)
         )
-        if theirs and not summary.cross_validated:
+        if inputs.theirs and not summary.cross_validated:
             summary = summary.changed(verdict="unsure", reasons=[UNKNOWN])
 
         notes = {k: v for k, v in notes.items() if k not in ("format_version", "settings", "data")}
@@ -131,6 +130,8 @@ class _Inputs:
     """Of the new run's data."""
     changed: dict[str, str]
     """Whichever of "labels", "target" and "source" are new, with the words for each."""
+    theirs: GivenPredictions | None = None
+    """The user's predictions for the new run's target, if those are the baseline."""
 
 
 def _read_inputs(
@@ -152,12 +153,7 @@ def _read_inputs(
         )
     record = LabelRecord(old)
     labels, known = record.target, dict(record.target.given)
-    given = (
-        None if label_file is None else target_sheet(old, labels, label_file, ids, any_items=True)
-    )
-    take_in_own(old, labels, ids, may_add=True)
-    if given and not take_in(old, labels, given, may_add=True):
-        raise AcclimateError(f"{given.name} has no labels. Fill in its label column.")
+    LabelFiles.of_target(old, labels).take_back(label_file, to_learn=True)
     changed = {}
     if labels.given != known or labels.fresh:
         changed["labels"] = counted(len(labels.given), "label")
@@ -198,11 +194,11 @@ def _prepared(model: Model, items: Items) -> Prepared:
     return modality_of(model.layout.kind).prepare(items, model.layout)
 
 
-def _old_target(old: Run, ids: np.ndarray, given: Items | None, model: Model) -> Target:
+def _old_target(old: Run, inputs: _Inputs, given: Items | None, model: Model) -> Target:
     """Read the run's target again. That it has gone is an error only once its items are needed."""
     items, problem = None, ""
     try:
-        items = with_ids(given or read_target(old), ids)
+        items = with_ids(given or read_target(old), inputs.old_ids)
     except AcclimateError as error:
         problem = str(error)
 
@@ -214,7 +210,7 @@ def _old_target(old: Run, ids: np.ndarray, given: Items | None, model: Model) ->
             )
         return _prepared(model, items).pool
 
-    return Target(ids, items, cache(pool))
+    return Target(inputs.old_ids, items, cache(pool), inputs.theirs)
 
 
 def _load(old: Run, models: dict[str, Model], source: Items | None, target: Target) -> LoadedRun:
@@ -240,38 +236,32 @@ def _load(old: Run, models: dict[str, Model], source: Items | None, target: Targ
     return LoadedRun(models, stored, summary, old.record()["recipe"])
 
 
-# The two ways on: staying with the target, or moving to a new one.
+# From the old run to the new one, in memory.
 
 
-def _on_the_same_target(
-    old: Run, inputs: _Inputs, theirs: GivenPredictions | None
-) -> tuple[LoadedRun, Target]:
+def _updated(old: Run, inputs: _Inputs) -> tuple[LoadedRun, Target]:
+    """Refit for a new source, move to a new target, and last learn from that target's labels."""
     models, labels = features.load_models(old, old.summary()), inputs.record.target
-    target = _old_target(old, inputs.old_ids, inputs.target, models["baseline"])
-    target, weights = replace(target, theirs=theirs), _audit_weights(old, labels)
-    loaded = _load(old, models, inputs.source, target)
-    if "source" in inputs.changed:
-        loaded = _from_the_source(loaded)
-        labels.train(labels.in_source & set(labels.given))  # The new source lacks them.
-    labels.begin_anew()
-    return _with_labels(loaded, target, labels, weights), target
+    model, weights = models["baseline"], sampling_weights(old, labels)
+    if not inputs.target or "target" not in inputs.changed:
+        target = _old_target(old, inputs, inputs.target, model)
+        loaded = _load(old, models, inputs.source, target)
+        if "source" in inputs.changed:
+            loaded = _from_the_source(loaded)
+            labels.train(labels.in_source & set(labels.given))  # The new source lacks them.
+        labels.begin_anew()
+        return _with_labels(loaded, target, labels, weights), target
 
-
-def _on_a_new_target(
-    old: Run, inputs: _Inputs, theirs: GivenPredictions | None
-) -> tuple[LoadedRun, Target]:
-    assert inputs.target
     check_ids(inputs.target)
-    models, labels = features.load_models(old, old.summary()), inputs.record.target
-    prepared = _prepared(models["baseline"], inputs.target)
-    earlier = target = Target(prepared.ids, prepared.items, lambda: prepared.pool, theirs)
+    prepared = _prepared(model, inputs.target)
+    earlier = target = Target(prepared.ids, prepared.items, lambda: prepared.pool, inputs.theirs)
     if (old / features.FILE).exists() or labels.given:
-        earlier = _old_target(old, inputs.old_ids, None, models["baseline"])
+        earlier = replace(_old_target(old, inputs, None, model), theirs=None)
     loaded = _load(old, models, inputs.source, earlier)
     afresh = "source" in inputs.changed or earlier is target
 
     # The old target's labels correct the model, and then join the source.
-    if items := _labelled_items(loaded, earlier, labels, _audit_weights(old, labels)):
+    if items := _labelled_items(loaded, earlier, labels, weights):
         loaded = _absorbed(loaded, items, learns=not afresh)
         labels.train(labels.given, in_source=True)
 
@@ -283,7 +273,7 @@ def _on_a_new_target(
     loaded = replace(loaded, summary=loaded.summary.changed(counts=counts, skipped=skipped))
 
     # The new target may be the old one with rows added, and those that taught can measure nothing.
-    labels, weights = _labels_from_monitoring(inputs.record, inputs.fingerprints["target"])
+    labels, weights = inputs.record.as_new_target(inputs.fingerprints["target"])
     taught = set(map(bytes, items.features["baseline"])) if items else set()
     is_repeated = [bytes(row) in taught for row in loaded.stored.target.features["baseline"]]
     labels.train(map(str, target.ids[loaded.stored.positions[is_repeated]]), in_source=True)
@@ -410,29 +400,6 @@ def _as_pool(stored: np.ndarray, width: int) -> Pool:
 # Labels for a target.
 
 
-def _audit_weights(run: Run, labels: Labels) -> dict[str, float]:
-    """Return the inverse of each randomly drawn item's chance to be drawn."""
-    if not labels.drawn & labels.fresh:
-        return {}
-    plan = plan_of(run, labels)
-    drawn, _ = plan.labelled(labels)
-    return dict(zip(plan.ids[drawn], 1 / plan.weights[drawn], strict=True))
-
-
-def _labels_from_monitoring(record: LabelRecord, data: str) -> tuple[Labels, dict[str, float]]:
-    """Return a new target's labels, with those that it was last given as a monitored batch."""
-    labels = record.of(data)
-    labels.begin_anew()
-    names = [one.batch for one in record.events if one.data == data and one.batch and one.labels]
-    if not names:
-        return labels, {}
-    batch = record.of(data, name := names[-1])
-    say(f"Using the {counted(len(batch.given), 'label')} of the monitored batch {name!r}.")
-    for how in dict.fromkeys(batch.sampling.values()):
-        labels.label({k: v for k, v in batch.given.items() if batch.sampling[k] == how}, name, how)
-    return labels, {item: 1.0 for item, how in batch.sampling.items() if how != "chosen"}
-
-
 def _labelled_items(
     loaded: LoadedRun, target: Target, labels: Labels, weights: Mapping[str, float]
 ) -> LabelledItems | None:
@@ -462,7 +429,7 @@ def _with_labels(
 ) -> LoadedRun:
     """Correct the models by the target's labels, which also decide whether that is delivered."""
     if items := _labelled_items(loaded, target, labels, weights):
-        loaded, owner = labelling_of(loaded.summary).learnt(loaded, items)
+        loaded, owner = learn(loaded, items)
         labels.train(labels.fresh if owner else ())
     return loaded
 
@@ -471,7 +438,7 @@ def _absorbed(loaded: LoadedRun, items: LabelledItems, learns: bool) -> LoadedRu
     """Add the labelled items to the stored source. If it `learns`, they first correct the model."""
     rows = items.features
     if learns and items.fresh.any():
-        loaded, owner = labelling_of(loaded.summary).learnt(loaded, items)
+        loaded, owner = learn(loaded, items)
         rows = {"baseline": rows["baseline"], "adapted": rows[owner]} if owner else rows
     stored, summary = loaded.stored, loaded.summary
     task, count = loaded.task.extended(items.labels), len(items.labels)
@@ -484,11 +451,3 @@ def _absorbed(loaded: LoadedRun, items: LabelledItems, learns: bool) -> LoadedRu
     counts = summary.counts.changed(source=summary.counts.source + count)
     summary = summary.changed(classes=task.classes, counts=counts)
     return replace(loaded, stored=stored, summary=summary)
-
-
-# An earlier name, until monitoring/ has followed.
-
-
-def given_predictions(run: Run, given: Any, items: Items) -> tuple[pd.DataFrame, bool]:
-    theirs = GivenPredictions.read(run, given, items)
-    return theirs.table, theirs.has_probabilities

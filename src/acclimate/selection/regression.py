@@ -167,10 +167,3 @@ def judge_numbers(
     signals["target_items"] = len(before)
     reaches = {role: one.reach() for role, one in errors.items()}
     return Verdict(word, reasons, estimates, signals, Checks(word), reaches)
-
-
-# An earlier name, until labels/ has followed.
-
-
-def absolute_errors(task: Regression, held_out: HeldOut) -> np.ndarray:
-    return task.losses(held_out.probabilities, held_out.labels)
