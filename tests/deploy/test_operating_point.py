@@ -14,8 +14,7 @@ import pytest
 import acclimate
 from acclimate.deploy.export.model_card import as_text
 from acclimate.extras import silent_mlflow
-from acclimate.models.tasks import thresholds as flagging
-from acclimate.models.tasks import thresholds as triage
+from acclimate.models.tasks import thresholds
 
 RULE = {"flag_share": 0.1, "max_error": 0.08}
 
@@ -31,10 +30,12 @@ def audited(clinic, target, size, folder):
 
 def test_a_share_is_filled_and_ties_stay_together():
     scores = np.array([0.9, 0.81234, 0.81231, 0.81231, 0.4, 0.3, 0.2, 0.2, 0.1, 0.0])
-    flagged = [(scores >= flagging.threshold_for_share(scores, n / 10)).sum() for n in range(1, 10)]
+    flagged = [
+        (scores >= thresholds.threshold_for_share(scores, n / 10)).sum() for n in range(1, 10)
+    ]
     assert flagged == [1, 2, 2, 4, 5, 6, 6, 8, 9]
-    assert flagging.threshold_for_share(scores, 0.4) == 0.61
-    assert flagging.threshold_for_share(np.array([1, 1, 0.5, 0.2]), 0.25) == 0.75
+    assert thresholds.threshold_for_share(scores, 0.4) == 0.61
+    assert thresholds.threshold_for_share(np.array([1, 1, 0.5, 0.2]), 0.25) == 0.75
 
 
 def test_the_recall_bound_holds_under_uneven_sampling():
@@ -44,12 +45,12 @@ def test_the_recall_bound_holds_under_uneven_sampling():
     for _ in range(200):
         weights = np.where(scores > 0.5, 1, 3)
         drawn = generator.choice(5000, 60, replace=False, p=1 / weights / (1 / weights).sum())
-        threshold = flagging.bounded_recall_threshold(scores, drawn, weights[drawn], 0.7)
+        threshold = thresholds.bounded_recall_threshold(scores, drawn, weights[drawn], 0.7)
         held.append(np.mean(scores >= threshold) >= 0.7)
     assert 0.85 <= np.mean(held) < 1
-    few = flagging.fewest_positives(0.8)
+    few = thresholds.fewest_labels(0.2)
     for count, is_enough in ((few, True), (few - 1, False)):
-        found = flagging.bounded_recall_threshold(scores, np.arange(count), np.ones(count), 0.8)
+        found = thresholds.bounded_recall_threshold(scores, np.arange(count), np.ones(count), 0.8)
         assert (found is not None) == is_enough
 
 
@@ -57,13 +58,15 @@ def test_the_labels_that_are_asked_for_usually_give_a_bound():
     generator = np.random.default_rng(0)
     confidence = 1 - 0.3 * generator.random(4000) ** 2
     chances, passed = 1 - confidence, []
-    size = triage.more_labels_needed(confidence, chances, None, 0.05)
+    size = thresholds.more_labels_needed(confidence, chances, None, 0.05)
     for _ in range(20):
         drawn = generator.choice(4000, size, replace=False)
-        sample = triage.Sample(np.zeros(4000, int), drawn, generator.random(size) < chances[drawn])
-        passed.append(triage.bounded_threshold(confidence, chances, sample, 0.05) is not None)
+        sample = thresholds.Sample(
+            np.zeros(4000, int), drawn, generator.random(size) < chances[drawn]
+        )
+        passed.append(thresholds.bounded_threshold(confidence, chances, sample, 0.05) is not None)
     assert size < 600 and np.mean(passed) >= 0.6
-    assert triage.more_labels_needed(confidence, chances + 0.06, None, 0.05) is None
+    assert thresholds.more_labels_needed(confidence, chances + 0.06, None, 0.05) is None
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ import numpy as np
 from acclimate.data.tables import read_predictions
 from acclimate.errors import AcclimateError
 from acclimate.files import load_arrays, read_json
+from acclimate.modalities.base import Modality
 from acclimate.models.heads import TreeNodes, all_values
 from acclimate.models.heads_trees import Node, Tree, as_arrays, branch
 
@@ -196,6 +197,8 @@ def _stand_in(name: str) -> type:
 
 def _supply_stand_ins(modules: list[str], has_network: bool = False) -> None:
     """Let these modules be imported, and have any class. Those of networks may import torch."""
+    if has_network and not hasattr(Modality, "cost"):
+        setattr(Modality, "cost", _StandIn.cost)  # noqa: B010  Some modalities are still there.
     for module in modules:
         name = f"acclimate.{module}"
         if not (Path(__file__).parents[1] / f"{module.replace('.', '/')}.py").exists():
