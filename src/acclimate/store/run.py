@@ -1,13 +1,10 @@
 """A run's folder: where each file lives, and who may write there."""
 
-import csv
 import json
-import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +14,9 @@ from pydantic import ValidationError
 from acclimate.errors import AcclimateError
 from acclimate.files import PARTIAL_PREFIX, read_json, write_json, write_text
 from acclimate.store import migrate
+from acclimate.store.outputs import holds_predictions as holds_predictions
+from acclimate.store.outputs import refuse_other_file as refuse_other_file
+from acclimate.store.outputs import refuse_own_file as refuse_own_file
 from acclimate.store.summary import Summary
 
 Which = Literal["delivered", "adapted", "baseline"]
@@ -25,12 +25,6 @@ Record = dict[str, Any]
 """One line of metrics.jsonl."""
 LOCK = ".lock"
 SECONDS_WAITED = 600
-RUN_FILES = (
-    *("*.json", "*.jsonl", "*.toml", "*.html", "*.safetensors", "*.arrow", "*.skops", LOCK),
-    *("predictions.csv", "baseline_predictions.csv", "adapted_predictions.csv"),
-    *("pseudo_labels.csv", "audit.csv", "teach.csv", "models", "checkpoints", "batches"),
-)
-"""What a run has, or may have later. The user's CSV or ONNX files may lie beside these."""
 
 
 @dataclass(frozen=True)
@@ -152,38 +146,3 @@ class Run:
 
     def drop_checkpoints(self) -> None:
         shutil.rmtree(self / "checkpoints", ignore_errors=True)
-
-
-# Keeping an --out from overwriting what a run stores, or any file of the user's.
-
-
-def refuse_own_file(out: Path) -> None:
-    """Stop if `out` is a file of any run, also through a link or in another letter case."""
-    for path in (out.resolve(), out.parent.resolve() / out.name):
-        for part in (path, *path.parents):
-            is_taken = any(fnmatchcase(part.name.lower(), name) for name in RUN_FILES)
-            if is_taken and (part.parent / "run.json").is_file():
-                raise AcclimateError(
-                    f"{out} belongs to the run in {part.parent}, which needs it. Choose another "
-                    "--out."
-                )
-
-
-def refuse_other_file(out: Path, kind: str, is_earlier_output: Callable[[Path], bool]) -> None:
-    """Stop unless `out` is new, empty, or an earlier output of this `kind`."""
-    refuse_own_file(out)
-    is_replaceable = os.path.isfile(out) and (not out.stat().st_size or is_earlier_output(out))
-    if os.path.exists(out) and not is_replaceable:
-        raise AcclimateError(
-            f"{out} already exists, and is not {kind} that acclimate wrote. Choose another --out, "
-            "or delete it first."
-        )
-
-
-def holds_predictions(path: Path) -> bool:
-    """Return whether the file has the columns that `predict` writes, and none that a user added."""
-    with path.open(encoding="utf-8", errors="replace", newline="") as file:
-        header = next(csv.reader([file.readline(csv.field_size_limit())]))
-    if header[:3] != ["id", "label", "confidence"]:
-        return header == ["id", "label", "low", "high"]
-    return all(name in ("action", "novelty") or name.startswith("p_") for name in header[3:])

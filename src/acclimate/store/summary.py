@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer
 
-from acclimate.data.changes import DataFault as DataFault
+from acclimate.data.faults import DataFault as DataFault
 from acclimate.files import FORMAT_VERSION
 
 Word = Literal["helped", "hurt", "unsure"]

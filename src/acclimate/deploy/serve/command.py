@@ -16,7 +16,8 @@ from acclimate.deploy.operating_point import OperatingPoint, Rule, check_has_cla
 from acclimate.deploy.serve.watch import Watch, needed_by_estimator, watching
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
-from acclimate.store.run import Run, Which, refuse_own_file
+from acclimate.store.outputs import refuse_own_file
+from acclimate.store.run import Run, Which
 
 if TYPE_CHECKING:
     from acclimate.deploy.serve.service import Options

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import acclimate
-from acclimate.store.run import refuse_own_file
+from acclimate.store.outputs import refuse_own_file
 
 pytestmark = pytest.mark.slow
 
