@@ -153,7 +153,7 @@ def predict(
     from acclimate.classifier import predicted
     from acclimate.data.tables import write_csv
     from acclimate.deploy.operating_point import Rule
-    from acclimate.store.run import holds_predictions, refuse_other_file
+    from acclimate.store.outputs import holds_predictions, refuse_other_file
 
     if out.is_dir() or out.resolve() == inputs.resolve():
         raise AcclimateError(f"--out must name a new CSV file, and {out} is a folder or the input.")

@@ -13,7 +13,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 from acclimate.files import atomic_path
 from acclimate.research.theory.numerics import Array
 from acclimate.research.theory.study import Bars, Cell, Lines, Spread, Study
-from acclimate.store.run import refuse_other_file
+from acclimate.store.outputs import refuse_other_file
 
 PANELS_PER_ROW = 3
 # Safe for colour-blind readers. Dashes and markers also differ, since curves often coincide.
