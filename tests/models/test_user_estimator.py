@@ -17,7 +17,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
-from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from sklearn.svm import SVC
@@ -161,6 +161,14 @@ def test_one_that_has_learnt_the_source_is_not_flattered_and_one_from_elsewhere_
     X, memorised, better = source.drop(columns="label"), forest(source), forest(elsewhere)
     assert held_out_accuracy(memorised, source) < memorised.score(X, source["label"]) - 0.15
     assert held_out_accuracy(better, source) == better.score(X, source["label"])
+
+
+def test_a_fitted_search_is_recognised_when_it_is_given_again(tmp_path):
+    source = patients(60, 0)[["stay", "label"]]
+    search = GridSearchCV(LogisticRegression(), {"C": [1]}, cv=2)
+    joblib.dump(search.fit(source[["stay"]], source["label"]), path := tmp_path / "mine.joblib")
+    first, again = (with_estimator(read_dataset(source, None), path)[1] for _ in range(2))
+    assert first.identity == again.identity
 
 
 def test_a_text_pipeline_gets_the_texts_and_an_svc_keeps_its_labels():

@@ -123,8 +123,3 @@ class Task(ABC):
     @abstractmethod
     def saved(self) -> dict[str, Any]:
         """Return the task's keys in model.json."""
-
-    # Until their callers have moved.
-
-    def encode_stored(self, labels: np.ndarray) -> np.ndarray:
-        return self.encode(labels)

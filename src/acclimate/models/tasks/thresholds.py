@@ -232,8 +232,3 @@ def bounded_recall_threshold(
     found = count * weights[order].cumsum() / weights.sum()
     passes = betaincinv(found, (count - found).clip(0) + 1, 1 - CONFIDENCE) >= recall
     return _just_below(scores, scores[positives[order[passes.argmax()]]]) if passes.any() else None
-
-
-def fewest_positives(recall: float) -> int:
-    """Return the fewest positives that can show `recall`, if all of them are flagged."""
-    return fewest_labels(1 - recall)

@@ -125,7 +125,11 @@ class OwnEstimator:
     @property
     def identity(self) -> str:
         """Equal for a command that is run again, even if its fitting is random."""
-        return str(joblib.hash(self.fitted if self.usage.was_fitted else _unfitted(self.fitted)))
+        given = self.fitted if self.usage.was_fitted else _unfitted(self.fitted)
+        try:
+            return str(joblib.hash(given))
+        except ValueError:  # Its shortcut for arrays fails on the masked ones that a search holds.
+            return str(joblib.hashing.Hasher().hash(given))
 
     @property
     def outputs(self) -> int:
