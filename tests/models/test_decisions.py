@@ -14,9 +14,10 @@ import acclimate
 from acclimate.labels.intervals import ANY_TIME
 from acclimate.labels.sampling import random_order, strata_for_metric
 from acclimate.labels.scoring import Predictions, metric_intervals
+from acclimate.models.learners.base import HeldOut
 from acclimate.models.tasks import thresholds
 from acclimate.models.tasks.metrics import Decision, settled, weighted_scores
-from acclimate.selection.verdict import Comparison, HeldOut, ModelOutputs, judge
+from acclimate.selection.verdict import Comparison, ModelOutputs, judge
 
 
 def rare_events(count, seed, shift=0.0):
