@@ -20,12 +20,13 @@ from acclimate.adapters.registry import ADAPTERS as EVERY_ADAPTER
 from acclimate.console import silenced
 from acclimate.data.domains import class_numbers, training_order
 from acclimate.modalities.reading import read_dataset
+from acclimate.models.learners.base import HeldOut
 from acclimate.models.learners.source_only import fit_source_only
 from acclimate.pipeline.job import Job, resolve
 from acclimate.selection import delivery
 from acclimate.selection.delivery import Candidate, Evidence
 from acclimate.selection.validation import class_scenarios, diagnose_classes, validate
-from acclimate.selection.verdict import SAMPLE_ITEMS, Comparison, HeldOut, ModelOutputs, judge
+from acclimate.selection.verdict import SAMPLE_ITEMS, Comparison, ModelOutputs, judge
 from acclimate.training.stage import State
 
 SUITES, ITEMS = TABLES, 1200

@@ -112,6 +112,8 @@ def test_a_new_target_needs_no_source(run, truth, tables):
     new = acclimate.update(run, target=far)
     assert np.mean(acclimate.load(run).predict(far)["label"] == names) < 0.8
     assert accuracy(new.folder, names) > 0.95 and new.summary["counts"]["target"] == 160
+    assert new.summary["baseline_is_earlier"] and "earlier target" in new.summary["choice"]
+    assert "source-only" not in " ".join([new.summary["choice"], *new.summary["reasons"]])
 
     # More of the same keeps what the labels taught, and knows which of its rows taught it.
     swapped = truth.replace(SWAPPED)

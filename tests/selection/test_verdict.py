@@ -6,7 +6,8 @@ import pytest
 from samples import blob_tables, blobs
 
 import acclimate
-from acclimate.selection.verdict import Comparison, HeldOut, ModelOutputs, grouping_check
+from acclimate.models.learners.base import HeldOut
+from acclimate.selection.verdict import Comparison, ModelOutputs, grouping_check
 
 pytestmark = pytest.mark.slow
 

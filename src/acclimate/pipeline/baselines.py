@@ -163,10 +163,9 @@ class UserEstimator(Baseline):
 
     def contest(self, outcome: Outcome, trial: Trial) -> Outcome:
         ours, theirs = outcome, self._model(outcome.baseline, trial)
-        held_out = HeldOut(theirs.on_pool(trial.held_items.pool), ours.held_out.labels)
+        held_out = HeldOut(theirs.on_pool(trial.held_items().pool), ours.held_out.labels)
         kept = f"You get your own model, {self.estimator.name}, because {{reason}}."
-        choices: dict[Role, str] = {"baseline": kept}
-        outcome = replace(ours, held_out=held_out, choices=choices, groups=None)
+        outcome = replace(ours, held_out=held_out, choices={"baseline": kept}, groups=None)
         if (seen := ours.comparison) is None:
             verdict = verdict_without_target(theirs, held_out)
             theirs = with_reach(theirs, verdict, "baseline")
@@ -196,11 +195,13 @@ class UserEstimator(Baseline):
             evidence, rival = replace(evidence, leak=listing(leaks)), ours.model
             estimates: dict[Role, Estimate] = {**verdict.estimates, "adapted": ours.estimate}
             verdict, title = replace(verdict, estimates=estimates), "acclimate's model,"
-        choices["adapted"] = f"You get {title} because {{reason}}."
-        outcome = replace(outcome, adapted=rival, evidence=evidence, comparison=seen)
+        replaced = f"You get {title} because {{reason}}."
+        choices: dict[Role, str] = {"baseline": kept, "adapted": replaced}
+        outcome = replace(outcome, evidence=evidence, comparison=seen, choices=choices)
         if outcome.delivered == "baseline" and lead < -allowance:
             verdict = verdict.adding(OURS_IS_BETTER)
-        return replace(outcome, baseline=with_reach(theirs, verdict, "baseline"), verdict=verdict)
+        theirs = with_reach(theirs, verdict, "baseline")
+        return replace(outcome, baseline=theirs, adapted=rival, verdict=verdict)
 
     def describe(self, summary: Summary) -> Summary:
         return summary.changed(own_estimator=self.estimator.name)

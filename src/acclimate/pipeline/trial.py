@@ -110,6 +110,8 @@ def verdict_without_target(model: Model, held_out: HeldOut) -> Verdict:
 
 @dataclass(frozen=True)
 class Trial:
+    """A fitted source-only model, and the target or part of it that is to be adapted to."""
+
     runner: Runner
     start: Model
     """The model before it has seen any label."""
@@ -119,7 +121,6 @@ class Trial:
     """What the verdict's reasons call the model to beat."""
     source: Labelled
     """The sample of the source on which models are compared."""
-    held_items: Labelled
     held_out: HeldOut
     """The source-only model's predictions for the `held_items`, made without their labels."""
     held_out_groups: HeldOutGroups | None
@@ -129,25 +130,32 @@ class Trial:
 
     @classmethod
     def of(
-        cls, runner: Runner, start: Model, source_only: State, domains: Domains, baseline_name: str
+        cls, runner: Runner, start: Model, source_only: State, domains: Domains, name: str
     ) -> Self:
-        """Score the source-only model on source items that it has not learnt from."""
-        seed, fit, groups = runner.recipe.seed, source_only.source_only, None
-        source = domains.source.unweighted().sampled(SAMPLE_ITEMS, seed)
-        if fit:
-            items = source_only.solver_source(seed).unweighted().select(fit.held)
+        """Score the source-only model on source items that it has not learnt from.
+
+        `name` is the `baseline_name`.
+        """
+        source = domains.source.unweighted().sampled(SAMPLE_ITEMS, runner.recipe.seed)
+        groups, positions = None, np.arange(len(domains.target))
+        if fit := source_only.source_only:
             held_out = HeldOut(fit.held_out, fit.held_out_labels)
             if domains.has_sites and domains.grouping:
                 groups = HeldOutGroups(fit, domains.grouping.names)
-        elif len(items := domains.validation.unweighted()) >= FEWEST:
-            held_out = HeldOut(source_only.model.on_pool(items.pool), items.labels)
+        elif len(validation := domains.validation.unweighted()) >= FEWEST:
+            held_out = HeldOut(source_only.model.on_pool(validation.pool), validation.labels)
         else:
             # A trained encoder has learnt these very labels, so only the untrained one is fair.
-            items, features = source, start.encoder.embed(source.pool)
-            guesses = cross_validated(features, items.labels, len(start.classes))
-            held_out = HeldOut(guesses, items.labels)
-        sampled = source, items, held_out, groups, np.arange(len(domains.target))
-        return cls(runner, start, source_only, domains, baseline_name, *sampled)
+            features, labels = start.encoder.embed(source.pool), source.labels
+            held_out = HeldOut(cross_validated(features, labels, len(start.classes)), labels)
+        return cls(runner, start, source_only, domains, name, source, held_out, groups, positions)
+
+    def held_items(self) -> Labelled:
+        """Return the items of `held_out`, in its order."""
+        base, validation = self.source_only, self.domains.validation.unweighted()
+        if fit := base.source_only:
+            return base.solver_source(self.runner.recipe.seed).unweighted().select(fit.held)
+        return validation if len(validation) >= FEWEST else self.source
 
     def within(self, positions: np.ndarray) -> Self:
         """Return the same trial for a part of the target."""

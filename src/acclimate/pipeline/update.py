@@ -85,11 +85,10 @@ def update_run(
 
         targets = {record.target.data, inputs.fingerprints.get("target", "")}
         count, name = sum(len(record.of(one).given) for one in targets), old.folder.resolve().name
-        summary = _with_lost_columns(loaded.summary, before, feed).changed(
-            update=Update(parent=name, labels=count), seconds=round(time.monotonic() - began, 1)
-        )
-        if inputs.theirs and not summary.cross_validated:
-            summary = summary.changed(verdict="unsure", reasons=[UNKNOWN])
+        about, seconds = Update(parent=name, labels=count), round(time.monotonic() - began, 1)
+        loaded = loaded.with_summary(update=about, seconds=seconds)
+        if inputs.theirs and not loaded.summary.cross_validated:
+            loaded = loaded.with_summary(verdict="unsure", reasons=[UNKNOWN])
 
         notes = {k: v for k, v in notes.items() if k not in ("format_version", "settings", "data")}
         notes["plan"] = [f"Updated from {name}, with {' and '.join(inputs.changed.values())}."]
@@ -100,20 +99,20 @@ def update_run(
         out.write_metrics([])
         for file in ("recipe.toml", "examples.safetensors"):
             write_bytes(out / file, (old / file).read_bytes())
-        write_run(out, replace(loaded, summary=summary), final, feed, Details())
+        write_run(out, _with_lost_columns(loaded, before, feed), final, feed, Details())
 
 
-def _with_lost_columns(summary: Summary, before: Summary, feed: Feed) -> Summary:
+def _with_lost_columns(loaded: LoadedRun, before: Summary, feed: Feed) -> LoadedRun:
     """Say so if columns that the run left out have been mended, since it cannot take them back."""
     lost = [one.column for one in before.data_faults if one.left_out and one not in feed.faults]
     if not lost:
-        return summary
+        return loaded
     notice = (
         f"The model does not use {listing(lost)}, which looked broken when the run was first made. "
         "If the feed has been mended, run acclimate adapt again to learn from it."
     )
     warn(notice)
-    return summary.changed(notices=[*(summary.notices or ()), notice])
+    return loaded.with_summary(notices=[*(loaded.summary.notices or ()), notice])
 
 
 # Reading what there is to update with.
@@ -270,7 +269,7 @@ def _updated(old: Run, inputs: _Inputs) -> tuple[LoadedRun, Target]:
     loaded = _moved(loaded, prepared.pool, afresh, may_keep)
     counts = loaded.summary.counts.changed(target=len(target.ids))
     skipped = {inputs.target.name: prepared.skipped} if prepared.skipped else {}
-    loaded = replace(loaded, summary=loaded.summary.changed(counts=counts, skipped=skipped))
+    loaded = loaded.with_summary(counts=counts, skipped=skipped)
 
     # The new target may be the old one with rows added, and those that taught can measure nothing.
     labels, weights = inputs.record.as_new_target(inputs.fingerprints["target"])
@@ -284,7 +283,7 @@ def _moved(loaded: LoadedRun, target: Pool, afresh: bool, may_keep: bool) -> Loa
     """Adapt to a new target. Unless that starts `afresh`, the current model is the baseline."""
     stored, summary, old = loaded.stored, loaded.summary, loaded.stored.target
     new, positions = features.sample_target(loaded.models, target)
-    loaded = replace(loaded, stored=replace(stored, target=new, positions=positions))
+    loaded = loaded.with_stored(target=new, positions=positions)
     had_target = len(stored.positions) > 0
     if may_keep and had_target and not drift(seen(loaded, old), seen(loaded, new)).distance:
         say("The new target looks like the old one, so there is nothing to adapt to again.")
@@ -292,7 +291,7 @@ def _moved(loaded: LoadedRun, target: Pool, afresh: bool, may_keep: bool) -> Loa
     # The old target's labelled items become one more source domain.
     domains = stored.sample_domain
     domains = np.where(domains == FROM_TARGET, max(0, domains.max()) + 1, domains)
-    loaded = replace(loaded, stored=replace(loaded.stored, sample_domain=domains))
+    loaded = loaded.with_stored(sample_domain=domains)
     views = embed_views(loaded.model.encoder.inner, target)
     # What counts as unknown was learnt from the old target, so it must be learnt again.
     if afresh or loaded.recipe.get("unknown"):
@@ -327,7 +326,7 @@ def _from_the_source(
     knows_all = set(summary.classes) - {OTHER} <= set(theirs.classes)
     if knows_all and summary.own_estimator and theirs.encoder.own:
         baseline = baselines.UserEstimator(theirs.encoder.own)
-        loaded = replace(loaded, summary=summary.changed(delivered="baseline"))
+        loaded = loaded.with_summary(delivered="baseline")
     source = stored.source.features[loaded.delivered], stored.labels, stored.sample_domain
     return _adapted_again(loaded, source, baseline, views)
 
@@ -442,12 +441,10 @@ def _absorbed(loaded: LoadedRun, items: LabelledItems, learns: bool) -> LoadedRu
         rows = {"baseline": rows["baseline"], "adapted": rows[owner]} if owner else rows
     stored, summary = loaded.stored, loaded.summary
     task, count = loaded.task.extended(items.labels), len(items.labels)
-    stored = replace(
-        stored,
+    loaded = loaded.with_stored(
         source=stored.source.extended(rows),
         labels=np.concatenate([stored.labels, task.encode(items.labels)]),
         sample_domain=np.concatenate([stored.sample_domain, np.full(count, FROM_TARGET)]),
     )
     counts = summary.counts.changed(source=summary.counts.source + count)
-    summary = summary.changed(classes=task.classes, counts=counts)
-    return replace(loaded, stored=stored, summary=summary)
+    return loaded.with_summary(classes=task.classes, counts=counts)

@@ -154,9 +154,9 @@ def render_report(run: Run, summary: Summary) -> None:
         html.write_page(path, "report.html", name=name, summary=summary, sections=sections)
 
 
-def add_evaluation(folder: Path | Run, scores: dict[str, Any], data_name: str) -> None:
+def add_evaluation(folder: Path, scores: dict[str, Any], data_name: str) -> None:
     """Add `evaluate`'s scores to the page. A read-only run is no error."""
-    run = folder if isinstance(folder, Run) else Run(folder)
+    run = Run(folder)
     try:
         write_json(run / "evaluation.json", scores | {"data": data_name})
         render_report(run, run.summary())

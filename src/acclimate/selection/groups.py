@@ -33,8 +33,6 @@ from acclimate.store.summary import Estimate, Groups, GroupScore, Role
 # A model's accuracy or error on new groups, from how it varied over the held-out ones.
 
 LEVEL = 0.9
-SLOPE_DOUBT = 0.5
-"""The slope is 1 for a calibrated model. A few groups may move it only by about this much."""
 STEP = 0.1
 """In deviations of the label: a typical error, by which its size in the label's units is told."""
 
@@ -68,25 +66,20 @@ def forecast(
 ) -> Estimate:
     """Estimate the score on a target of `count` groups, or without `predictions` on any new group.
 
-    This is the prediction interval of a line through the groups: how the model did on each,
-    against how it expected to do by its own predictions.
+    The model's own predictions say how well it expects to do. The groups show how far off that
+    expectation usually is, and this is Student's prediction interval for the next such gap.
     """
-    y, noises = np.transpose([_measured(task, one) for one in groups])
-    sizes, number = np.array([len(one.labels) for one in groups]), len(groups)
-    x, new_x, items = np.zeros(number), 0.0, np.inf
+    gaps, noises = np.transpose([_measured(task, one) for one in groups])
+    centre, items, number = 0.0, np.inf, len(groups)
     if predictions is not None:
-        x = np.array([_expected(task, one.probabilities) for one in groups])
-        x, new_x, items = x - x.mean(), _expected(task, predictions) - x.mean(), len(predictions)
-
+        gaps = gaps - [_expected(task, one.probabilities) for one in groups]
+        centre, items = _expected(task, predictions), len(predictions)
     # Groups that happen to agree are still no steadier than their own sampling noise.
-    noise = float(np.mean(noises / sizes)) + 1e-12
-    prior = max(np.var(y - x, ddof=1), noise) / SLOPE_DOUBT**2
-    slope = np.clip((x @ y + prior) / (x @ x + prior), 0, 1.5)
-    spread = max(np.var(y - slope * x, ddof=1), noise)
+    noise = float(np.mean(noises / [len(one.labels) for one in groups])) + 1e-12
+    spread = max(float(np.var(gaps, ddof=1)), noise)
     among = max(spread - noise, noise)
-    of_line = spread * (1 / number + new_x**2 / (x @ x + prior))
-    variance = among / count + noises.mean() / items + of_line
-    centre = y.mean() + slope * new_x
+    variance = among / count + noises.mean() / items + spread / number
+    centre += gaps.mean()
     if not task.classes:  # Several groups have the mean error, which lies above the median one.
         centre += among / 2 * (1 - 1 / count)
     three = centre + stdtrit(number - 1, (1 + LEVEL) / 2) * np.sqrt(variance) * np.arange(-1, 2)

@@ -147,6 +147,12 @@ class LoadedRun:
         """That of the stored labels, which may have classes that the model lacks."""
         return self.model.task.extended(np.array(self.summary.classes, object))
 
+    def with_summary(self, **fields: Any) -> "LoadedRun":
+        return replace(self, summary=self.summary.changed(**fields))
+
+    def with_stored(self, **fields: Any) -> "LoadedRun":
+        return replace(self, stored=replace(self.stored, **fields))
+
     def predict(self, count: int, target: Callable[[], Pool]) -> dict[str, np.ndarray]:
         """Return each model's predictions for the `count` items of the run's target.
 
