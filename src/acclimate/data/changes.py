@@ -8,14 +8,11 @@ import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel, model_serializer
 from scipy.special import bdtr
 
-FaultKind = Literal["emptied", "stuck", "respelled", "rescaled", "swapped"]
 HAIR = 0.01
 """A move of less than this many standard deviations is none, even if every value makes it."""
 FEWEST_DIGITS, MOST_DIGITS = 3, 7
@@ -32,26 +29,6 @@ class Change:
     p_value: float
     before: str
     after: str
-
-
-class DataFault(BaseModel, frozen=True):
-    """A sign that a column or channel was broken on its way, rather than shifted."""
-
-    column: str
-    kind: FaultKind
-    detail: str
-    """Completes "the column ..."."""
-    gives_label_away: bool | None = None
-    left_out: bool | None = None
-    """Whether acclimate's models do without the column for that reason."""
-
-    @model_serializer
-    def as_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in self if value is not None}
-
-    def __str__(self) -> str:
-        remedy = " acclimate's model does not use this column." * bool(self.left_out)
-        return f"{self.column!r} looks {self.kind}: it {self.detail}.{remedy}"
 
 
 def change(name: str, before: pd.Series, after: pd.Series) -> Change:

@@ -8,24 +8,18 @@ those of a domain that the model is meant for.
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import scipy  # Its parts load on first use.
+from pydantic import BaseModel, model_serializer
 
-from acclimate.data.changes import (
-    SPREAD,
-    FaultKind,
-    chance_distance,
-    distance,
-    ks_distance,
-    spelling_key,
-)
-from acclimate.data.changes import DataFault as DataFault
+from acclimate.data.changes import SPREAD, chance_distance, distance, ks_distance, spelling_key
 from acclimate.data.tables import listing
 
 Columns = Mapping[str, pd.Series]
+FaultKind = Literal["emptied", "stuck", "respelled", "rescaled", "swapped"]
 
 FEWEST_ROWS = 10
 CHANCE = 1e-4
@@ -70,6 +64,26 @@ ADVICE_IF_LEFT_OUT = (
     "If the feed is broken, mend it and adapt again to use the column. If the column is filled in "
     "only after the outcome, the model is right to do without it."
 )
+
+
+class DataFault(BaseModel, frozen=True):
+    """A sign that a column or channel was broken on its way, rather than shifted."""
+
+    column: str
+    kind: FaultKind
+    detail: str
+    """Completes "the column ..."."""
+    gives_label_away: bool | None = None
+    left_out: bool | None = None
+    """Whether acclimate's models do without the column for that reason."""
+
+    @model_serializer
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in self if value is not None}
+
+    def __str__(self) -> str:
+        remedy = " acclimate's model does not use this column." * bool(self.left_out)
+        return f"{self.column!r} looks {self.kind}: it {self.detail}.{remedy}"
 
 
 def described(faults: Sequence[DataFault]) -> list[str]:

@@ -7,19 +7,14 @@ average they do not, the chance that the stake is ever multiplied by 1/level is 
 Ramdas 2024; with unequal chances, Shekhar et al. 2023).
 """
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import betaincinv, ndtri
 
-from acclimate.models.tasks.evaluation import findings
-from acclimate.models.tasks.metrics import Decision, rare_class
 from acclimate.models.tasks.regression import margin
-from acclimate.selection.verdict import HeldOut
-from acclimate.store.summary import DecisionRule, Range, Word
+from acclimate.store.summary import Range, Word
 
 LEVEL = 0.05
 STAKES = {25: 0.25, 60: 0.35, 150: 0.25, 400: 0.12, 2000: 0.03}
@@ -236,29 +231,3 @@ def student_interval(values: np.ndarray, total: float = np.inf, widening: float 
     """Estimate the mean of `total` items from unbounded `values`. The interval is approximate."""
     mean, reach = float(values.mean()), widening * margin(values, total)
     return Interval(mean, mean - reach, mean + reach)
-
-
-# Until their callers have moved.
-
-
-def held_out_findings(
-    decision: Decision, held_out: HeldOut, classes: Sequence[str], shares: np.ndarray
-) -> dict[str, Any] | None:
-    """None if accuracy is the metric and tells the whole story."""
-    if decision == Decision():
-        if (rare := rare_class(shares)) is None:
-            return None
-        decision = Decision(positive=rare)
-    return findings(decision, held_out.probabilities, held_out.labels, classes, decision)
-
-
-def by_metric_described(
-    decision: Decision, classes: Sequence[str], held_out: Mapping[str, Any] | None
-) -> DecisionRule:
-    return DecisionRule(
-        metric=decision.metric,
-        positive=None if decision.positive is None else classes[decision.positive],
-        threshold=decision.threshold,
-        weights=decision.weights,
-        held_out={key: held_out[key] for key in held_out if key != "curves"} if held_out else None,
-    )

@@ -176,19 +176,3 @@ class LabelFiles:
         if changed := [item for item, label in found.items() if stored.get(item, label) != label]:
             warn(f"{file.name} changes the labels that were stored for {listing(changed, 3)}.")
         self.labels.label(found, Path(file.name).name)
-
-
-# Until their callers have moved.
-
-
-def target_sheet(run: Run, labels: Labels, given: Given, ids: np.ndarray, any_items: bool) -> Sheet:
-    return LabelFiles.of_target(run, labels)._checked(given, any_items)
-
-
-def take_in(run: Run, labels: Labels, sheet: Sheet, may_add: bool) -> int:
-    LabelFiles.of_target(run, labels)._store(sheet, may_add)
-    return len(sheet.filled)
-
-
-def take_in_own(run: Run, labels: Labels, ids: np.ndarray, may_add: bool) -> None:
-    LabelFiles.of_target(run, labels).take_back(None, may_add)

@@ -100,7 +100,7 @@ def learn(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | Non
     yours = f"your {counted(len(items.labels), 'label')}"
     gain, reason = None, f"The figures are the earlier run's: {yours} are too few to measure by."
     if len(new.tested):
-        loaded = _with_summary(loaded, assumptions=assumptions)
+        loaded = loaded.with_summary(assumptions=assumptions)
         features = test.items.features
         before = {name: model.on_features(features[name]) for name, model in loaded.models.items()}
         earlier = _table(loaded.model, before[loaded.delivered])
@@ -110,7 +110,7 @@ def learn(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | Non
     delivery = _delivery(gain, test.needs_proof(gain))
     if delivery.role == "baseline":
         choice = f"You keep the earlier model, because {delivery.reason}."
-        result, owner = _with_summary(loaded, choice=choice), None
+        result, owner = loaded.with_summary(choice=choice), None
     else:
         result, owner = _with_model(loaded, new, yours), new.owner
     reasons = [reason]
@@ -119,7 +119,7 @@ def learn(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | Non
         result = _measured(result, test, predictions, "the updated" if owner else "the adapted")
         is_repeated = owner and loaded.delivered == "baseline"  # It is the very same comparison.
         reasons = result.summary.reasons + ([] if is_repeated else reasons)
-    return _with_summary(result, reasons=reasons), owner
+    return result.with_summary(reasons=list(dict.fromkeys(reasons))), owner
 
 
 def _weighted_to_measure(items: LabelledItems) -> tuple[LabelledItems, str]:
@@ -133,10 +133,6 @@ def _weighted_to_measure(items: LabelledItems) -> tuple[LabelledItems, str]:
 
 def _delivery(gain: Interval | None, needs_proof: bool) -> Delivery:
     return deliver(Evidence(by_labels=gain.verdict if gain else "unsure", needs_proof=needs_proof))
-
-
-def _with_summary(loaded: LoadedRun, **fields: object) -> LoadedRun:
-    return replace(loaded, summary=loaded.summary.changed(**fields))
 
 
 def _with_model(loaded: LoadedRun, new: _Corrected, yours: str) -> LoadedRun:
@@ -346,4 +342,4 @@ def _calibrated(loaded: LoadedRun, scores: dict[str, np.ndarray], labels: np.nda
             task = as_regression(model.task).calibrated(scores[name], truth)
             models[name] = replace(model, task=task)
     on_labels = evaluate_numbers(models[loaded.delivered].task, scores[loaded.delivered], truth)
-    return _with_summary(replace(loaded, models=models), on_labels=on_labels)
+    return replace(loaded, models=models).with_summary(on_labels=on_labels)

@@ -84,12 +84,9 @@ def home_features(loaded: LoadedRun) -> np.ndarray:
 def seen(loaded: LoadedRun, items: Sample) -> Seen:
     """Return `items` as the delivered model sees them, with any gaps in their columns filled."""
     model, features = loaded.model, items.features[loaded.delivered]
-    labels, layout = model.task.labels(model.on_features(features)), model.layout
-    columns = (
-        modality_of(layout.kind).named_columns.from_rows(items.rows, layout)
-        if len(items.rows)
-        else {}
-    )
+    labels = model.task.labels(model.on_features(features))
+    named = modality_of(model.layout.kind).named_columns
+    columns = named.from_rows(items.rows, model.layout) if len(items.rows) else {}
     if model.classes:
         names = np.array(model.classes, object)[labels]
         return Seen(features, names, columns, loaded.summary.classes)

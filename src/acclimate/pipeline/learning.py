@@ -1,5 +1,0 @@
-"""Moved to `labels.learning`."""
-
-from acclimate.labels.learning import LabelledItems
-
-__all__ = ["LabelledItems"]
