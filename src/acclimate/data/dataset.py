@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -64,6 +64,7 @@ class Dataset:
     task: "Task"
     notices: tuple[str, ...] = ()
     """Doubts about how the labels were read, which the run's summary repeats."""
+    _measurements: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def kind(self) -> str:
@@ -88,10 +89,6 @@ class Dataset:
     @cached_property
     def profile(self) -> Profile:
         return Profile(sum(map(len, self.sources)), len(self.target or ()), len(self.classes))
-
-    @cached_property
-    def _measurements(self) -> dict[object, Any]:
-        return {}
 
     def once(self, measure: Callable[["Dataset"], T]) -> T:
         """Return `measure(self)`, and remember it: planning and loading need the same facts."""

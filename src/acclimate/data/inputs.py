@@ -19,13 +19,10 @@ import pandas as pd
 
 from acclimate.console import warn
 from acclimate.data import archives, folders, table_files, tables
-from acclimate.data.folders import SAMPLE as SAMPLE
-from acclimate.data.folders import suffix_of
+from acclimate.data.folders import SAMPLE, suffix_of
 from acclimate.data.in_memory import as_plain
 from acclimate.data.items import FILES, GROUP, Items, Margins, set_aside
-from acclimate.data.labels import class_name as class_name
-from acclimate.data.labels import class_names as class_names
-from acclimate.data.labels import joined_by_index, keys_of
+from acclimate.data.labels import class_names, joined_by_index, keys_of
 from acclimate.data.options import Reading
 from acclimate.data.splitters import group_names
 from acclimate.data.tables import find_column, is_among, listing
@@ -178,9 +175,6 @@ class Table(_Rows):
                     return listed
                 missing = missing or (listed if has_suffixes else None)
         return missing if self.frame.shape[1] <= 1 + MAX_NUMBERS_BESIDE_FILES else None
-
-    def claim_by_files(self, suffixes: Collection[str], most_numbers: int = 3) -> float:
-        return 0
 
 
 @dataclass(frozen=True)

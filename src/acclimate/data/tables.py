@@ -71,10 +71,6 @@ def with_index_columns(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFr
     return frame
 
 
-def with_id_column(frame: pd.DataFrame, id_column: str | None) -> pd.DataFrame:
-    return with_index_columns(frame, [id_column] if id_column else [])
-
-
 # Tidying
 
 
