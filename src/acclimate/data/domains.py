@@ -12,8 +12,7 @@ from acclimate.console import warn
 from acclimate.data.items import Items, Pool, row_keys
 from acclimate.data.labels import natural_order
 from acclimate.data.roles import weighted_sample
-from acclimate.data.splitters import BY_ROW, FOLDS, NO_GROUP, Grouping, Splitter
-from acclimate.data.splitters import stratified_sample as stratified_sample
+from acclimate.data.splitters import BY_ROW, FOLDS, NO_GROUP, Grouping, Splitter, stratified_sample
 from acclimate.data.tables import ROWS_SAMPLED, listing
 from acclimate.errors import AcclimateError
 

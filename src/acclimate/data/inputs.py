@@ -386,16 +386,11 @@ def _open_frame(
     """Part a table's labels and ids from the rest, which is a manifest if it has a `path`."""
     if frame.shape == (0, 0):
         raise AcclimateError(f"There are no rows in {name}.")
-    frame, margins = set_aside(frame.rename(columns=str), reading)
-    if column := find_column(frame, reading.label_column):
-        labels = frame[column] if labels is None else labels
-        frame = frame.drop(columns=column)
-    elif labelled and labels is None:
-        raise AcclimateError(
-            f"There is no {reading.label_column!r} column in {name}. "
-            f"{tables.choice_of_columns(reading.label_column, margins.roles)} "
-            "Name the right one with --label-column, and check that the header is the first line."
-        )
+    frame = frame.rename(columns=str)
+    if labelled and labels is None:
+        labels = frame[tables.named_column(frame, reading.label_column, name, "--label-column")]
+    frame, margins = set_aside(frame, reading)
+    frame = frame.drop(columns=find_column(frame, reading.label_column) or [])
     table = Table(name, labels if labelled else None, frame, root, margins=margins)
     is_feature = is_among("path", [*reading.categorical, *reading.text_columns])
     if (column := find_column(frame, "path")) and not is_feature and not _embeds_files(frame):

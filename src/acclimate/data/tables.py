@@ -56,6 +56,25 @@ def choice_of_columns(name: str, columns: Iterable[str]) -> str:
     return f"The columns are {listing(keys.values(), ALL_LISTED)}.{hint}"
 
 
+def named_column(frame: pd.DataFrame, name: str, table: str, flag: str) -> str:
+    """Return the table's spelling of the column that `flag` names, or refuse the table."""
+    if (column := find_column(frame, name)) is None:
+        raise AcclimateError(
+            f"There is no {name!r} column in {table}. {choice_of_columns(name, frame.columns)} "
+            f"Name the right one with {flag}, and check that the header is the first line."
+        )
+    return column
+
+
+def check_cells(cells: pd.Series, is_bad: np.ndarray, table: str, wanted: str) -> None:
+    """Refuse a column by its first bad cell. `wanted` completes "Column ... must hold"."""
+    if len(rows := np.flatnonzero(is_bad)):
+        raise AcclimateError(
+            f"Column {cells.name!r} of {table} must hold {wanted}, but data row {rows[0] + 1} is "
+            f"{str(cells.iloc[rows[0]])[:40]!r} ({len(rows):,} such in all)."
+        )
+
+
 def check_distinct(frame: pd.DataFrame, name: str) -> None:
     """Refuse a table in which two columns have one name."""
     for column in frame.columns[frame.columns.duplicated()]:

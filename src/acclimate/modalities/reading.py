@@ -26,7 +26,7 @@ from acclimate.data.numbers import FEW_ROWS
 from acclimate.data.options import DEFAULT_READING, Reading
 from acclimate.data.splitters import GROUP_FOLDS, as_strata, grouped, with_groups
 from acclimate.data.table_files import CELLS_AT_ONCE
-from acclimate.data.tables import ROWS_SAMPLED, find_column, listing
+from acclimate.data.tables import ROWS_SAMPLED, check_cells, find_column, listing
 from acclimate.data.user_predictions import read_own_predictions
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
@@ -326,14 +326,12 @@ def _times(dataset: Dataset) -> pd.Series | None:
         return None
     parts = [roles.stated_column("--time-column", column, items) for items in dataset.sources]
     cells = pd.concat(parts, ignore_index=True)
-    times, where = read_times(cells), f"Column {column!r} of {dataset.sources[0].name}"
-    if len(bad := np.flatnonzero(~np.isfinite(times))):
-        raise AcclimateError(
-            f"{where} must hold numbers, dates or times, but data row {bad[0] + 1} is "
-            f"{str(cells[bad[0]])[:40]!r} ({len(bad):,} such in all)."
-        )
+    times, name = read_times(cells), dataset.sources[0].name
+    check_cells(cells, ~np.isfinite(times), name, "numbers, dates or times")
     if not np.ptp(times):
-        raise AcclimateError(f"{where} holds only one time, so it cannot order the rows.")
+        raise AcclimateError(
+            f"Column {column!r} of {name} holds only one time, so it cannot order the rows."
+        )
     return pd.Series(times, cells.astype(str).str.removesuffix(" 00:00:00"))
 
 
