@@ -378,7 +378,11 @@ def _outlying_factors(samples: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> d
     for name, pair in samples.items():
         sizes = [np.log(np.abs(values[values != 0])) for values in pair]
         if min(map(len, sizes)) >= FEWEST_ROWS:
-            logs[name] = float(np.median(_deciles(sizes[1]) - _deciles(sizes[0])))
+            before, after = map(_deciles, sizes)
+            narrow, wide = sorted((np.ptp(before), np.ptp(after)))
+            # A factor keeps the values' proportions, which adding to them does not.
+            if wide < 2 * narrow + 1:
+                logs[name] = float(np.median(after - before))
     outlying: dict[str, float] = {}
     # From the largest down, so that one fault does not hide a smaller one.
     for name, log in sorted(logs.items(), key=lambda one: -abs(one[1])):
