@@ -499,6 +499,10 @@ class Trees(Head, kind="lightgbm"):
         self._last = features, answer
         return answer
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the last rows asked about, which are the user's data."""
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
     def for_tensors(self) -> "TreeNodes":
         model, flags = self.booster.dump_model(), dict(self.gaps.tolist())
         starts = [*self.numbers, *self.categories[:, 0]]

@@ -113,3 +113,11 @@ def test_text_beside_columns(tmp_path, monkeypatch):
     }
     (probabilities,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs)
     np.testing.assert_allclose(probabilities, classifier.predict_proba(frame), atol=1e-4)
+
+
+def test_a_column_with_the_name_of_an_output_is_refused(tmp_path):
+    table = orders(60, 1)[["softmax", "städte (1)", "label"]]
+    classifier = acclimate.adapt(table.rename(columns={"softmax": "probabilities"}), quiet=True)
+    with pytest.raises(acclimate.AcclimateError, match="needs the name 'probabilities' itself"):
+        classifier.export(tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())

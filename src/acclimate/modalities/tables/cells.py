@@ -266,10 +266,9 @@ def _parse(text: pa.Array, day_first: bool = False) -> np.ndarray:
     with warnings.catch_warnings(action="ignore"):
         usual = guess_datetime_format(cells[0], day_first) or "mixed"
         days = _days(pd.to_datetime(cells, format=usual, dayfirst=day_first, errors="coerce"))
-        if (rest := np.isnan(days)).any():
-            days[rest] = _days(
-                pd.to_datetime(cells[rest], format="mixed", dayfirst=day_first, errors="coerce")
-            )
+        if len(rest := cells[np.isnan(days)]):
+            moments = pd.to_datetime(rest, format="mixed", dayfirst=day_first, errors="coerce")
+            days[rest.index] = _days(moments)
     return days
 
 
