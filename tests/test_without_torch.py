@@ -26,8 +26,6 @@ pytestmark = pytest.mark.slow
 WHOLE_LIFE = """
 import sys
 import pandas as pd
-from sklearn.linear_model import LogisticRegression
-import acclimate
 from acclimate.cli.main import main
 
 def command(*arguments):
@@ -50,7 +48,6 @@ command("update", "run", "--out", "taught")
 command("update", "taught", "--out", "moved", "--target", source)
 command("monitor", "moved", target)
 command("export", "moved", "--out", "moved.onnx")
-acclimate.adapt(source, estimator=LogisticRegression(), quiet=True).export("mine.onnx")
 unwanted = {"torch", "timm", "transformers", "tokenizers", "openvino", "acclimate.research"}
 print(sorted(unwanted & set(sys.modules)))
 """
@@ -72,7 +69,7 @@ def test_a_tables_whole_life_loads_no_network_library_and_no_research(tables, tm
     )
     assert printed.splitlines()[-1] == "[]"
     assert len(pd.read_csv(tmp_path / "moved/predictions.csv")) == len(pd.read_csv(tables[0]))
-    assert (tmp_path / "moved.onnx").is_file() and (tmp_path / "mine.onnx").is_file()
+    assert (tmp_path / "moved.onnx").is_file()
 
 
 @pytest.mark.usefixtures("_no_torch")

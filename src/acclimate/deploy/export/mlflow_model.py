@@ -23,7 +23,8 @@ from acclimate.extras import EXTRAS, require, silent_mlflow
 from acclimate.files import write_text
 from acclimate.models.user_estimator.storage import MODEL_LIBRARIES, TRUST, named_types
 from acclimate.store.model_files import ESTIMATOR_FILE
-from acclimate.store.run import Run, Which, refuse_own_file
+from acclimate.store.outputs import refuse_own_file
+from acclimate.store.run import Run, Which
 
 CARD, REQUEST, ANSWER = "README.md", "sample_request.json", "sample_answer.json"
 USE = f"""\

@@ -34,7 +34,8 @@ from acclimate.modalities.reading import modality_of
 from acclimate.modalities.tables.cells import TableFormat
 from acclimate.modalities.tables.encoding import decode, encode
 from acclimate.models.model import Model
-from acclimate.store.run import Run, Which, refuse_other_file
+from acclimate.store.outputs import refuse_other_file
+from acclimate.store.run import Run, Which
 
 CARD, SAMPLE, WEIGHTS = ".card.md", ".sample.json", ".onnx.data"
 SAMPLE_VALUES = 256
