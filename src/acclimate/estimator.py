@@ -230,19 +230,19 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _adapt(self, dataset: Dataset, X: Any, rows: np.ndarray, in_target: np.ndarray) -> None:
         """Fit the models, and set the fitted attributes."""
-        seed, own = self.random_state, None
+        seed, baseline = self.random_state, None
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31 - 1)
         keys = {"seed": int(seed), **self._recipe_keys(dataset), **dict(self.overrides or {})}
         if self.estimator is not None:
             X = self._for_estimator(X)
             usage = Usage(labels=tuple(self.classes_.tolist()) if is_classifier(self) else ())
-            dataset, own = scored(dataset, self.estimator, usage, rows_of(X, rows), int(seed))
-            self.estimator_ = own.fitted
+            dataset, baseline = scored(dataset, self.estimator, usage, rows_of(X, rows), int(seed))
+            self.estimator_ = baseline.fitted
             if dataset.target:
-                theirs = own.scores(rows_of(X, np.flatnonzero(in_target)))
+                theirs = baseline.scores(rows_of(X, np.flatnonzero(in_target)))
                 dataset = replace(dataset, target=replace(dataset.target, own_scores=theirs))
-        job = Job(dataset, os.fspath(self.recipe), keys, self.minutes, estimator=own)
+        job = Job(dataset, os.fspath(self.recipe), keys, self.minutes, estimator=baseline)
         recipe, _, data, model = resolve(job)
         assert data.feed
         self._watch, faults = FeedWatch(data.feed), data.feed.faults
@@ -270,8 +270,8 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
             items = Items("X", np.arange(len(frame)), frame, kind=kind)
         else:
             items = read(X, labelled=False, like=kind)
-        if own := self._model.encoder.own:
-            items = replace(items, own_scores=own.scores(self._for_estimator(given)))
+        if baseline := self._model.encoder.own:
+            items = replace(items, own_scores=baseline.scores(self._for_estimator(given)))
         with silenced():
             results = predictions_of(self._model, items, watch=self._watch)
         if len(unread := np.delete(items.ids, results.positions)):
