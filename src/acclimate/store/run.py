@@ -14,9 +14,7 @@ from pydantic import ValidationError
 from acclimate.errors import AcclimateError
 from acclimate.files import PARTIAL_PREFIX, read_json, write_json, write_text
 from acclimate.store import migrate
-from acclimate.store.outputs import holds_predictions as holds_predictions
-from acclimate.store.outputs import refuse_other_file as refuse_other_file
-from acclimate.store.outputs import refuse_own_file as refuse_own_file
+from acclimate.store.outputs import refuse_own_file
 from acclimate.store.summary import Summary
 
 Which = Literal["delivered", "adapted", "baseline"]
