@@ -18,6 +18,7 @@ from acclimate.data.inputs import Input
 from acclimate.data.labels import ClassDescriptions, class_name, read_descriptions
 from acclimate.data.options import Reading, ReadingOptions, with_reading_keywords
 from acclimate.errors import AcclimateError
+from acclimate.extras import require
 from acclimate.modalities.reading import read, read_dataset, settle_meaning_of_rows
 from acclimate.models.tasks.choice import known_metric
 from acclimate.store.model_files import load_model
@@ -64,6 +65,7 @@ def _run(job: "Job", out: PathLike | None, devices: int = 1) -> Predictor:
     if devices == 1 and not under_torchrun():
         with with_gradients():
             return _saved(out, partial(run_job, job))
+    require("torch", "--devices")
     from acclimate.training.launch import launch
 
     return _saved(out, partial(launch, devices, run_job, job))

@@ -19,6 +19,7 @@ from acclimate.data.domains import Domains, training_order
 from acclimate.data.labels import class_texts
 from acclimate.data.options import column_key
 from acclimate.errors import AcclimateError
+from acclimate.extras import require
 from acclimate.files import digest, section, write_text
 from acclimate.modalities.base import Choices
 from acclimate.modalities.reading import modality_of
@@ -96,6 +97,8 @@ class Job:
 
 def run_job(job: Job, run: Run) -> None:
     """Take a job through the whole pipeline. A run that was started before is resumed."""
+    if job.tensorboard:
+        require("tensorboard", "--tensorboard")
     saved = run.record().get("data") if (run / "run.json").exists() else None
     settings, fingerprints = job.settings(), job.dataset.fingerprints(saved)
     with claimed(run, settings, fingerprints) as started, compute.explaining_memory(MEMORY_REMEDY):

@@ -192,7 +192,7 @@ def write_outcome(
         models["adapted"], names["adapted"] = outcome.adapted, "adapted"
     elif not outcome.evidence.collapse:
         names["adapted"] = "baseline"
-    versions = {one.name: one.version for name in PACKAGES for one in distributions(name=name)}
+    versions = {k: one.version for k in PACKAGES for one in list(distributions(name=k))[:1]}
     source = Labelled.join([domains.source, domains.validation])
     about = {
         "counts": Counts(source=len(source), target=len(domains.target)),

@@ -16,7 +16,7 @@ from sklearn.metrics import normalized_mutual_info_score
 from acclimate.files import load_arrays, save_arrays, section
 from acclimate.models import feature_space
 from acclimate.models.feature_space import Shift, measure_shift, nearest_in, standardised
-from acclimate.models.learners.base import HeldOut as HeldOut
+from acclimate.models.learners.base import HeldOut
 from acclimate.models.priors import mixing_priors, resampled
 from acclimate.models.tasks import metrics
 from acclimate.models.tasks.metrics import LIKELIEST, RANKING, TITLES, Decision, Metric, score
