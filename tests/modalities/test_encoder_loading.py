@@ -22,7 +22,6 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.sound import modality as sound_defaults
 from acclimate.modalities.text import modality as text_defaults
 from acclimate.modalities.text import sentences
-from acclimate.models.networks import backbones as transformer_weights
 from acclimate.models.networks import hardware, hub
 from acclimate.models.networks import openvino as openvino_graph
 from acclimate.models.networks.network import save_tensors
@@ -53,7 +52,7 @@ def test_newer_names_are_taken_back_to_those_of_the_older_release(family):
         return weights, json.loads((folder / "model.json").read_text())["architecture"]["options"]
 
     newer, config = stored("5.27")
-    published = transformer_weights._as_published(newer, config["model_type"])
+    published = hub._as_published(newer, config["model_type"])
     shapes = [{key: one[key].shape for key in one} for one in (published, stored("4.56")[0])]
     assert shapes[0] == shapes[1]
 

@@ -11,7 +11,7 @@ from signal_samples import long_table, waves
 import acclimate
 from acclimate.data.options import Reading
 from acclimate.modalities.reading import read
-from acclimate.modalities.series.encoder import RandomFeatures, SeriesFormat, fill_gaps
+from acclimate.modalities.series.encoders import RandomFeatures, SeriesFormat, fill_gaps
 from acclimate.modalities.series.modality import Series
 from acclimate.models.formats import Architecture, Views
 from acclimate.models.networks.network import Network
@@ -144,6 +144,12 @@ def test_a_gain_moves_each_feature_but_the_means_by_a_constant():
     series, mask = torch.from_numpy(SOURCE[0]), torch.ones(45, 1, 48)
     before, after = (encoder(torch.cat([x, mask], 1)) for x in (series, 7 * series + 3))
     assert (after - before)[:, 3:].std(0).max() < 1e-3
+
+
+def test_only_the_channels_count_as_read_if_they_are_found_by_name():
+    layout = SeriesFormat(channels=2, length=8, span=8, names=("x", "y"))
+    assert layout.columns_read(["patient", "Y", "x"]) == ["Y", "x"]
+    assert layout.columns_read(["series"]) == ["series"]
 
 
 def test_views_keep_each_series_within_its_own_length():

@@ -15,8 +15,7 @@ import acclimate
 from acclimate.modalities import files
 from acclimate.modalities.reading import read
 from acclimate.modalities.sound import encoders as whisper
-from acclimate.modalities.sound.encoders import MelFeatures, MelNetwork
-from acclimate.modalities.sound.formats import SoundFormat
+from acclimate.modalities.sound.encoders import MelFeatures, MelNetwork, SoundFormat
 from acclimate.modalities.sound.modality import Sound
 from acclimate.modalities.sound.reader import decode
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import Array, Table
 from acclimate.data.items import Failures, Items, Pool, Prepared, blocks, report_unreadable
 from acclimate.data.options import Reading
+from acclimate.data.table_files import CELLS_AT_ONCE
 from acclimate.errors import AcclimateError
 from acclimate.models.formats import Architecture, InputFormat, Views
 from acclimate.models.model import Encoder
@@ -92,8 +93,9 @@ class Shown:
 
 @dataclass(frozen=True)
 class Export:
+    """A network wrapped to take what the user has at hand, and how to trace and check it."""
+
     module: nn.Module
-    """From what the user has at hand to (N, classes) probabilities."""
     inputs: Mapping[str, Tensor]
     """Real arguments for `module`, under their names in the file."""
     rows: np.ndarray
@@ -119,6 +121,11 @@ F = TypeVar("F", bound=InputFormat)
 def with_views(choices: C, **defaults: Any) -> C:
     """Return the choices with these values for the views that are still unset."""
     return choices.model_copy(update={"views": filled(choices.views, **defaults)})
+
+
+def rows_at_once(layout: InputFormat) -> int:
+    """Return how many rows to lay out together, so that long ones take bounded memory."""
+    return int(np.clip(CELLS_AT_ONCE // np.prod(layout.shape), 1, STREAM_BLOCK))
 
 
 class Reader(ABC):
@@ -155,7 +162,11 @@ class Reader(ABC):
 
 
 class Planner(ABC, Generic[F]):
-    """Chooses the recipe, the encoder and the format, where the user leaves them open."""
+    """Chooses the recipe, the encoder and the format, where the user leaves them open.
+
+    Most kinds set the attributes below and define `choose_model`, `layout` and `traits`. Images
+    choose their recipe and views from the data, so they override the rest instead.
+    """
 
     called: ClassVar[str]
     """Completes "--image-size does not apply to ..."."""
@@ -294,9 +305,9 @@ class Modality(ABC, Generic[F]):
         """Return a row for every item, blank where it cannot be read."""
 
     def stream(self, items: Items, layout: F) -> Stream:
-        """Yield the rows in blocks. Override it where all the rows would outweigh the input."""
+        """Yield the rows in blocks. Override it where loading keeps much in memory."""
         pool, failures = self.load(items, layout)
-        for index in blocks(len(items), STREAM_BLOCK):
+        for index in blocks(len(items), rows_at_once(layout)):
             yield index, pool.take(index), failures
 
     def prepare(self, items: Items, layout: F) -> Prepared:
@@ -320,102 +331,3 @@ class Modality(ABC, Generic[F]):
     @abstractmethod
     def example(self, layout: F, reading: Reading) -> pd.DataFrame:
         """Make up one item, as a request gives it: rows, or a cell with a file or an array."""
-
-    # The former methods, until nothing calls or defines them.
-
-    def __init__(self) -> None:
-        if not hasattr(self, "planner"):
-            bridge: Any = _Former(self)
-            self.planner = self.encoders = bridge
-            self.named_columns = _FormerColumns(self)
-        for name in ("default_seconds", "paper_views"):
-            if name not in vars(type(self)) and not isinstance(self.planner, _Former):
-                setattr(self, name, getattr(self.planner, name))
-
-    default_seconds: ClassVar[float] = 500
-    paper_views: ClassVar[Mapping[str, Any]] = {}
-
-    @property
-    def called(self) -> str:
-        return self.reader.called
-
-    @property
-    def noun(self) -> str:
-        return self.reader.noun
-
-    def column_layout(self, dataset: Dataset) -> InputFormat | None:
-        return type(self).named_columns.layout(dataset)  # type: ignore[misc]
-
-    def raw_columns(self, items: Items, layout: F, positions: np.ndarray) -> dict[str, pd.Series]:
-        return type(self).named_columns.values(items, layout, positions)  # type: ignore[misc]
-
-    def columns(self, rows: np.ndarray, layout: F) -> dict[str, pd.Series]:
-        return type(self).named_columns.from_rows(rows, layout)  # type: ignore[misc]
-
-    def roles(self, dataset: Dataset) -> dict[str, str]:
-        return type(self).named_columns.roles(dataset)  # type: ignore[misc]
-
-    def choose_recipe(self, wishes: Choices, dataset: Dataset, budget: Budget) -> tuple[str, str]:
-        return self.planner.choose_recipe(wishes, dataset)
-
-    def fill_choices(
-        self, choices: C, dataset: Dataset, budget: Budget, trains: bool, has_model: bool
-    ) -> tuple[C, list[str]]:
-        return self.planner.fill_choices(choices, dataset, budget, trains, has_model)
-
-    def layout(self, choices: Choices, dataset: Dataset) -> F:
-        return self.planner.layout(choices, dataset)
-
-    def architecture(self, choices: Choices) -> Architecture:
-        return self.planner.architecture(choices)
-
-    def cost(self, architecture: Architecture, layout: F) -> ItemCost:
-        return self.encoders.cost(architecture, layout)
-
-    def can_tune(self, choices: Choices) -> bool:
-        return isinstance(self.planner, Planner) and self.planner.can_tune(choices)
-
-    def habits(self, choices: Choices) -> Any:
-        return self.planner.traits(choices) if isinstance(self.planner, Planner) else Traits()
-
-    def describe(self, choices: Choices) -> str:
-        return self.planner.traits(choices).description
-
-    def build_encoder(self, architecture: Architecture, layout: F) -> nn.Module:
-        return self.encoders.build(architecture, layout)
-
-    def load_encoder(self, name: str, architecture: Architecture, layout: F) -> Backbone:
-        return self.encoders.load(name, architecture, layout)
-
-    def embed_texts(self, encoder: Encoder, texts: Sequence[str]) -> np.ndarray | None:
-        is_new = isinstance(self.encoders, Encoders)
-        return self.encoders.embed_texts(encoder, texts) if is_new else None
-
-    def export(self, model: Network, layout: F, rows: np.ndarray) -> Export:
-        return self.encoders.export(model, layout, rows)
-
-
-class _Former:
-    """A `Planner` and `Encoders` made of the former methods."""
-
-    def __init__(self, modality: Any) -> None:
-        self.modality = modality
-        self.build, self.load = modality.build_encoder, modality.load_encoder
-        planning = "default_seconds paper_views fill_choices layout architecture can_tune"
-        for name in (*planning.split(), "cost", "embed_texts", "export"):
-            setattr(self, name, getattr(modality, name))
-
-    def choose_recipe(self, wishes: Choices, dataset: Dataset) -> Any:
-        return self.modality.choose_recipe(wishes, dataset, None)
-
-    def traits(self, choices: Choices) -> Traits:
-        description = {"description": self.modality.describe(choices)}
-        return Traits(**asdict(self.modality.habits(choices)) | description)
-
-
-class _FormerColumns(NamedColumns[F]):
-    def __init__(self, modality: Any) -> None:
-        vars(self).update(
-            layout=modality.column_layout, roles=modality.roles, values=modality.raw_columns
-        )
-        vars(self).update(from_rows=modality.columns)

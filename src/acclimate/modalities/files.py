@@ -21,6 +21,8 @@ BLOCK = 256
 """How many items are decoded or tokenised at once."""
 IN_MEMORY_BYTES = 600_000_000
 """Decoded items that take more than this go to disk."""
+LONGEST_RECORDING = 100_000_000
+"""No more samples or steps than this are taken from one recording."""
 
 T = TypeVar("T")
 File: TypeAlias = Path | bytes

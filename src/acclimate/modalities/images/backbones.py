@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from acclimate.errors import AcclimateError
 from acclimate.modalities import pretrained
 from acclimate.modalities.base import FLOPS_PER_VALUE, Encoders, Export
+from acclimate.modalities.files import BLOCK
 from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.images.reader import to_levels
 from acclimate.modalities.images.small_cnn import SmallCNN
@@ -33,7 +34,6 @@ SMALL_CNN = "small-cnn"
 
 # What the config files of timm and transformers say about the pictures that a network takes
 
-USUAL_MEAN, USUAL_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 Size = tuple[int, int]
 """The height and the width."""
 
@@ -61,8 +61,10 @@ def _processor_size(settings: dict[str, Any]) -> Size | None:
 
 def _processor_statistics(settings: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     """Return the mean and deviation that scale levels in [0, 1] as the image processor would."""
-    mean = np.array(settings.get("image_mean") or USUAL_MEAN)
-    deviation = np.array(settings.get("image_std") or USUAL_DEVIATION)
+    from transformers.utils import constants
+
+    mean = np.array(settings.get("image_mean") or constants.IMAGENET_DEFAULT_MEAN)
+    deviation = np.array(settings.get("image_std") or constants.IMAGENET_DEFAULT_STD)
     if settings.get("do_normalize") is False:
         mean, deviation = np.zeros(1), np.ones(1)
     white = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", 1) else 255
@@ -279,7 +281,6 @@ def _load_timm(
 IMAGE_TEXT_TYPES = ("siglip", "clip")
 PROMPTS = ("{}", "an image of a {}")
 """Averaged. The first suits a sentence, and the second a bare name."""
-PROMPTS_AT_ONCE = 32
 
 
 def reads_text(architecture: Architecture) -> bool:
@@ -287,9 +288,8 @@ def reads_text(architecture: Architecture) -> bool:
     kind = architecture.options.get("model_type")
     if kind not in [f"{whole}_vision_model" for whole in IMAGE_TEXT_TYPES]:
         return False
-    config = pretrained.config_of(
-        architecture.name
-    )  # The options are those of the image half alone.
+    # The options are those of the image half alone, so the whole config is looked up.
+    config = pretrained.config_of(architecture.name)
     return config["model_type"] in IMAGE_TEXT_TYPES and not hub.head_classes(config)
 
 
@@ -321,7 +321,7 @@ def embed_prompts(architecture: Architecture, texts: Sequence[str]) -> np.ndarra
     network.to(device)
     prompts = [prompt.format(text.lower()) for text in texts for prompt in PROMPTS]
     ids = torch.tensor([encoded.ids for encoded in tokenizer.encode_batch(prompts)], device=device)
-    vectors = torch.cat([_text_vectors(network, part) for part in ids.split(PROMPTS_AT_ONCE)])
+    vectors = torch.cat([_text_vectors(network, part) for part in ids.split(BLOCK)])
     return vectors.view(len(texts), len(PROMPTS), -1).mean(1).cpu().numpy()
 
 
@@ -355,10 +355,8 @@ class _FromPixels(nn.Module):
 class ImageEncoders(Encoders[ImageFormat]):
     def build(self, architecture: Architecture, layout: ImageFormat) -> nn.Module:
         if architecture.library == "transformers":
-            return TokenEncoder(
-                pretrained.random_network(pretrained.transformers_config(architecture)),
-                architecture,
-            )
+            config = pretrained.transformers_config(architecture)
+            return TokenEncoder(pretrained.random_network(config), architecture)
         if architecture.library == "acclimate":
             return SmallCNN(layout.channels, layout.size, **architecture.plain_options)
         if ":" in architecture.name:  # timm would take it for a repository or a folder to fetch.
@@ -372,11 +370,10 @@ class ImageEncoders(Encoders[ImageFormat]):
                 expected = encoder.pretrained_cfg["mean"], encoder.pretrained_cfg["std"]
             else:
                 found = hub.with_weights(name, ["config.json", pretrained.PROCESSOR])
-                config = found.read_json("config.json")  # A pinned revision has its own.
-                architecture = _describe_transformer(architecture.name, config).architecture
-                network = pretrained.load_network(
-                    name, found, config=pretrained.transformers_config(architecture)
-                )
+                options = found.read_json("config.json")  # A pinned revision has its own.
+                architecture = _describe_transformer(architecture.name, options).architecture
+                config = pretrained.transformers_config(architecture)
+                network = pretrained.load_network(name, found, config=config)
                 encoder, revision = TokenEncoder(network, architecture), found.revision
                 expected = _processor_statistics(found.read_json(pretrained.PROCESSOR))
             mean, deviation = (torch.tensor(values).float().view(-1, 1, 1) for values in expected)

@@ -226,6 +226,20 @@ def _from_scratch(choices: C, images: ImageProfile, budget: Budget) -> C:
     return filled(choices, small_stem=is_resnet and size <= SMALL_SIDE)
 
 
+def _choose_model(
+    choices: C, dataset: Dataset, budget: Budget, trains: bool
+) -> tuple[C, list[str]]:
+    backbone = _named_backbone(choices)
+    has_weights = bool(backbone and describe(backbone).has_weights)
+    choices = filled(choices, backbone=backbone, pretrained=has_weights)
+    if choices.pretrained and backbone and not has_weights:
+        warn(f"{backbone} has no pretrained weights, so it starts from random ones.")
+        choices = choices.model_copy(update={"pretrained": False})
+    if choices.pretrained:
+        return _pretrained(choices, dataset, budget, trains)
+    return _from_scratch(choices, dataset.once(ImageProfile), budget), []
+
+
 # Choosing how far views may stray
 
 CHARACTER_VIEWS = {
@@ -284,25 +298,12 @@ class ImagePlanner(Planner[ImageFormat]):
         if trains:  # First, because the small CNN's shape depends on them.
             choices = _with_symmetries(choices, images)
         if not has_model:
-            choices, notes = self.choose_model(choices, dataset, budget, trains)
+            choices, notes = _choose_model(choices, dataset, budget, trains)
         if trains:
             choices = _with_strengths(choices, images)
         if choices.views.flip is False and images.source.is_handed:
             notes.append("Images are not mirrored: mirror images do not look like this data.")
         return choices, notes
-
-    def choose_model(
-        self, choices: C, dataset: Dataset, budget: Budget, trains: bool
-    ) -> tuple[C, list[str]]:
-        backbone = _named_backbone(choices)
-        has_weights = bool(backbone and describe(backbone).has_weights)
-        choices = filled(choices, backbone=backbone, pretrained=has_weights)
-        if choices.pretrained and backbone and not has_weights:
-            warn(f"{backbone} has no pretrained weights, so it starts from random ones.")
-            choices = choices.model_copy(update={"pretrained": False})
-        if choices.pretrained:
-            return _pretrained(choices, dataset, budget, trains)
-        return _from_scratch(choices, dataset.once(ImageProfile), budget), []
 
     def layout(self, choices: Choices, dataset: Dataset) -> ImageFormat:
         size, channels, whites = choices.image_size, choices.channels, dataset.once(white_levels)

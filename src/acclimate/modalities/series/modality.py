@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
-import torch
 from PIL import Image, ImageDraw
 
 from acclimate.console import warn, warning_only_if
@@ -14,16 +13,14 @@ from acclimate.data.items import Failures, Items, Pool, blocks, warn_about
 from acclimate.data.options import Reading, column_key
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
-from acclimate.modalities import base
+from acclimate.modalities import base, signals
 from acclimate.modalities.base import C, Choices, Shown, Traits
 from acclimate.modalities.files import array_of
 from acclimate.modalities.pretrained import MEASURED_ITEMS
-from acclimate.modalities.series import encoder
-from acclimate.modalities.series.encoder import MOST_CHANNELS, RANDOM_FEATURES, SeriesFormat
-from acclimate.modalities.series.long_table import MOST_STEPS, interpolated, length_of, timing
-from acclimate.modalities.series.reader import SHAPES, SeriesReader
-from acclimate.modalities.signals import formats as signals
-from acclimate.modalities.signals.formats import HEADROOM, SMALL_CNN, usual_length
+from acclimate.modalities.series import encoders, reader
+from acclimate.modalities.series.encoders import MOST_CHANNELS, RANDOM_FEATURES, SeriesFormat
+from acclimate.modalities.series.reader import MOST_STEPS, SHAPES, interpolated, length_of, timing
+from acclimate.modalities.signals import HEADROOM, SMALL_CNN, usual_length
 from acclimate.models.formats import Views
 from acclimate.models.networks.hardware import Budget
 
@@ -251,26 +248,20 @@ def _drawn(series: np.ndarray, names: Sequence[str]) -> Shown:
     return Shown(lanes=list(map(_lane, _channel_names(names, len(channels)), channels)))
 
 
-BATCHES_IN_BLOCK = 32
 SKETCH_BANDS = 6
 
 
 class Series(base.Modality[SeriesFormat]):
-    reader = SeriesReader()
+    reader = reader.SeriesReader()
     Format = SeriesFormat
     planner = SeriesPlanner()
-    encoders = encoder.SeriesEncoders()
+    encoders = encoders.SeriesEncoders()
     named_columns = Channels()
 
     def load(self, items: Items, layout: SeriesFormat) -> tuple[Pool, Failures]:
         series_at = _aligned(items, layout)
         failures = _inspect(items, series_at, layout)
         return Pool.of(layout.lazy_rows(series_at, len(items)), items.keys), failures
-
-    def stream(self, items: Items, layout: SeriesFormat) -> base.Stream:
-        pool, failures = self.load(items, layout)
-        for index in blocks(len(items), BATCHES_IN_BLOCK * layout.batch_size(torch.device("cpu"))):
-            yield index, pool.take(index), failures
 
     def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
         pool, failures = self.load(items, dataset.once(source_format))

@@ -1,26 +1,63 @@
-"""Series as the user gives them: in arrays, lists, long tables and a table's cells."""
+"""Series as the user gives them: in arrays, lists, cells and long tables, or cut into windows."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from acclimate.console import warn
+from acclimate.console import counted, say, warn
 from acclimate.data.inputs import Array, Table
 from acclimate.data.items import Items
+from acclimate.data.labels import class_name, class_names, one_each
+from acclimate.data.numbers import decimal_mark_of, read_numbers
 from acclimate.data.options import Reading
-from acclimate.data.tables import listing
+from acclimate.data.splitters import group_names
+from acclimate.data.tables import check_cells, listing, named_column
 from acclimate.errors import AcclimateError
+from acclimate.modalities import files
 from acclimate.modalities.base import Modality, Reader
-from acclimate.modalities.files import as_objects, columns_where, first_cells
-from acclimate.modalities.series.long_table import (
-    MOST_VALUES,
-    as_timed,
-    from_long_table,
-    windows_of,
-)
+from acclimate.modalities.files import LONGEST_RECORDING, array_of, as_objects
+from acclimate.modalities.tables.cells import read_times
 
+MOST_STEPS = 1 << 16
+"""Of one series."""
+MOST_VALUES = 2_000_000_000
+"""Of one input."""
 SHAPES = "Series are (items, channels, time), or (items, time) for one channel."
+
+
+@dataclass(frozen=True)
+class TimedItems(Items):
+    """Series from a table, which also names the channels and tells how far apart the steps are."""
+
+    channels: tuple[str, ...] = ()
+    interval: float | None = None
+
+
+def _as_timed(items: Items, channels: tuple[str, ...], interval: float | None = None) -> TimedItems:
+    return TimedItems(**vars(replace(items, kind="series")), channels=channels, interval=interval)
+
+
+def timing(items: Items) -> tuple[tuple[str, ...], float | None]:
+    """Return the names of the channels and the time between steps, as far as they are known."""
+    return (items.channels, items.interval) if isinstance(items, TimedItems) else ((), None)
+
+
+def length_of(series: np.ndarray) -> int:
+    """Count the steps up to the last value. In an array, shorter series end in NaN."""
+    return int(np.flatnonzero(np.isfinite(series).any(0)).max(initial=-1)) + 1
+
+
+def interpolated(series: np.ndarray, places: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Read (C, T) values at `places` off at `wanted`. An empty channel stays empty."""
+    result = np.full((len(series), len(wanted)), np.nan, np.float32)
+    for out, channel in zip(result, series, strict=True):
+        if (seen := np.isfinite(channel)).any():
+            out[:] = np.interp(wanted, places[seen], channel[seen])
+    return result
+
 
 # Arrays and lists
 
@@ -98,7 +135,7 @@ def _from_cells(table: Table, columns: list[str]) -> Items:
         warn(f"Ignoring columns of {table.name} that hold no series: {listing(others)}.")
     rows = table.frame[columns].to_numpy(object)
     content = as_objects(_series(cells, table.name) for cells in rows)
-    return as_timed(table.items("series", content), tuple(columns))
+    return _as_timed(table.items("series", content), tuple(columns))
 
 
 def holds_series(container: Table | Array) -> bool:
@@ -108,17 +145,273 @@ def holds_series(container: Table | Array) -> bool:
     a list are more likely pictures if they are bytes, or differ in more than their length.
     """
     if isinstance(container, Table):
-        if not (columns := list(columns_where(container, _are_channels))):
+        if not (columns := list(files.columns_where(container, _are_channels))):
             return False
         cells = container.frame[columns[0]].dropna()
         is_uneven = len(columns) == container.frame.shape[1] and cells.map(np.size).nunique() > 1
         return isinstance(cells.iloc[0], pd.Series) or is_uneven
-    values = first_cells(container)
+    values = files.first_cells(container)
     if not all(isinstance(value, np.ndarray | list | tuple) for value in values):
         return False
     leading = {np.asarray(value, object).shape[:-1] for value in values}
     is_bytes = any(getattr(value, "dtype", None) == np.uint8 for value in values)
     return len(leading) == 1 and len(leading.pop()) <= 1 and not is_bytes
+
+
+# Cutting continuous recordings into windows, each of which is one series.
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A recording, or its part between two pauses."""
+
+    recording: str
+    group: str
+    """The recording itself, unless the user names a larger one."""
+    values: np.ndarray
+    """(channels, steps)."""
+    labels: np.ndarray | None
+    """One for each step, empty where there is none."""
+    start: int = 0
+    """In steps from the recording's beginning."""
+
+
+def _sums(values: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
+    """Return the sum of the values in each window."""
+    before = np.append(0, values.cumsum())
+    return np.asarray(before[starts + length] - before[starts])
+
+
+def _commonest(labels: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
+    """Return the label on over half of each window's steps, or an empty one."""
+    codes, names = pd.factorize(labels)
+    found = np.full(len(starts), "", object)
+    for code, name in enumerate(names):
+        found[2 * _sums(codes == code, starts, length) > length] = name
+    return found
+
+
+def _mean(labels: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
+    """Return each window's mean as text, if it has numbers on over half of its steps."""
+    values = read_numbers(pd.Series(labels, dtype=object)).values
+    counts = _sums(~np.isnan(values), starts, length)
+    means = _sums(np.nan_to_num(values), starts, length) / counts.clip(1)
+    return np.where(2 * counts > length, np.char.mod("%.10g", means), "").astype(object)
+
+
+def _cut(stretches: list[Stretch], reading: Reading, name: str) -> Items:
+    """Cut recordings into windows. An id is the recording's and the first step: walk3:128."""
+    window = reading.window or 0
+    if window > MOST_STEPS:
+        raise AcclimateError(f"--window is over the limit of {MOST_STEPS:,} steps.")
+    # A recording that is shorter than a window is one series, so that none goes missing.
+    longest = {one.recording: one for one in sorted(stretches, key=lambda one: one.values.size)}
+    stops = [max(s.values.shape[1] - window + 1, longest[s.recording] is s) for s in stretches]
+    starts = [np.arange(0, stop, reading.step or window) for stop in stops]
+    total = sum(map(len, starts))
+    if total * window * len(stretches[0].values) > MOST_VALUES:
+        raise AcclimateError(
+            f"The windows of {name} are over the limit of {MOST_VALUES:,} values. Raise --step."
+        )
+    ids, groups, content, labels = [], [], [], []
+    for stretch, firsts in zip(stretches, starts, strict=True):
+        if stretch.labels is not None:
+            summary = _mean if reading.task == "regression" else _commonest
+            found = summary(stretch.labels, firsts, min(window, len(stretch.labels)))
+            firsts = firsts[found != ""]
+            labels += list(found[found != ""])
+        ids += [f"{stretch.recording}:{stretch.start + first}" for first in firsts]
+        groups += [stretch.group] * len(firsts)
+        content += [stretch.values[:, first : first + window] for first in firsts]
+    say(f"Cut {counted(len(longest), 'recording')} in {name} into {counted(total, 'window')}.")
+    unlabelled = "no one label is on over half of their steps"
+    if not ids:
+        raise AcclimateError(
+            f"The windows of {name} cannot be used: {unlabelled}. Shorten --window, label "
+            "every row, or for a number pass --task regression."
+        )
+    if len(ids) < total:
+        warn(f"Leaving out {total - len(ids):,} of the windows of {name}: {unlabelled}.")
+    known = as_objects(labels) if labels else None
+    return Items(name, as_objects(ids), as_objects(content), known, groups=as_objects(groups))
+
+
+def _windows_of(items: Items, reading: Reading) -> TimedItems:
+    """Cut items that are recordings. An item's label is that of all its windows."""
+    stretches = []
+    for position, series in enumerate(array_of(items)):
+        steps = max(1, length_of(series))
+        labels = None if items.labels is None else np.repeat(items.labels[[position]], steps)
+        name = str(items.ids[position])
+        group = name if items.groups is None else items.groups[position]
+        stretches.append(Stretch(name, group, series[:, :steps], labels))
+    return _as_timed(_cut(stretches, reading, items.name), *timing(items))
+
+
+# Series from a table with one row for each time step of each item.
+
+ROW_NUMBERS = ("", "Unnamed: 0")
+"""The names of the index column that pandas writes."""
+ON_GRID = 0.25
+"""A time this close to a whole step, in steps, is that step."""
+
+
+def _names(cells: pd.Series) -> np.ndarray:
+    codes, distinct = pd.factorize(cells)
+    return np.array([*map(class_name, distinct), ""], object)[codes]
+
+
+def _channels(table: Table, others: list[str], mark: str) -> dict[str, np.ndarray]:
+    """Return the columns of numbers, apart from `others`. `mark` is the decimal mark."""
+    channels, ignored = {}, []
+    for name in table.frame.columns.drop(others):
+        numbers = read_numbers(table.frame[name], mark)
+        if name in ROW_NUMBERS or numbers.is_word.sum() > np.isfinite(numbers.values).sum():
+            ignored.append(name)
+            continue
+        check_cells(table.frame[name], numbers.is_word, table.name, "numbers or empty cells")
+        with np.errstate(over="ignore"):
+            channels[name] = numbers.values.astype(np.float32)
+    if not channels:
+        raise AcclimateError(f"{table.name} has no column of numbers besides {listing(others)}.")
+    if ignored:
+        warn(f"Ignoring columns of {table.name} that are not measurements: {listing(ignored)}.")
+    return channels
+
+
+def _row_labels(table: Table, item_of: np.ndarray, count: int) -> np.ndarray:
+    """Return each row's label, or an empty one. They come one a row, or one a series."""
+    given = one_each(table.labels, table.name)
+    if len(given) == count:
+        return np.asarray(class_names(given, count, table.name)[item_of])
+    if len(given) != len(item_of):
+        raise AcclimateError(
+            f"{table.name} has {count:,} series in {len(item_of):,} rows, but {len(given):,} "
+            "labels. Give one for each series, or for each row."
+        )
+    labels = _names(pd.Series(given, dtype=object))
+    is_given = labels != ""
+    labels[is_given] = class_names(given[is_given], is_given.sum(), table.name)
+    return labels
+
+
+def _labels(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Return the label of each series, which must be on one of its rows at least."""
+    pairs = pd.DataFrame({"item": item_of, "label": _row_labels(table, item_of, len(ids))})
+    pairs = pairs[pairs["label"] != ""].drop_duplicates().sort_values("item")
+    if len(mixed := pairs["item"][pairs["item"].duplicated()]):
+        raise AcclimateError(
+            f"The series {ids[mixed.iloc[0]]!r} in {table.name} has the labels "
+            f"{listing(pairs['label'][pairs['item'] == mixed.iloc[0]])}. To cut recordings "
+            "into pieces, pass --window. If each row is an item, pass --group-column in place of "
+            "--id-column."
+        )
+    if len(bare := np.delete(ids, pairs["item"])):
+        raise AcclimateError(f"These series in {table.name} have no label: {listing(bare)}.")
+    return np.asarray(pairs["label"], object)
+
+
+def _groups(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray | None:
+    if table.margins.groups is None:
+        return None
+    of_rows = group_names(table.margins.groups, table.name)
+    groups = of_rows[np.unique(item_of, return_index=True)[1]]
+    if len(odd := np.flatnonzero(groups[item_of] != of_rows)):
+        item = item_of[odd[0]]
+        raise AcclimateError(
+            f"The series {ids[item]!r} in {table.name} is in the groups "
+            f"{listing([groups[item], of_rows[odd[0]]])}. Give each series an id of its own."
+        )
+    return np.asarray(groups)
+
+
+def _usual_interval(waits: np.ndarray) -> float | None:
+    """Average the waits near the median. The median alone would keep the times' rounding."""
+    if not len(waits):
+        return None
+    median = np.percentile(waits, 50, method="lower")
+    return float(waits[np.abs(waits / median - 1) < 0.5].mean())
+
+
+def _on_grid(values: np.ndarray, times: np.ndarray, interval: float, most: int) -> np.ndarray:
+    """Turn (C, rows) values at rising times into (C, T) at even steps, cut after `most` of them."""
+    # A pause is kept no longer than the rows around it, or the series would be mostly filling.
+    places = np.append(0, (np.diff(times) / interval).clip(max=len(times)).cumsum())
+    steps = places.round().astype(int)
+    count = min(steps[-1] + 1, max(len(times), most + 1))
+    if count <= steps[-1] or np.abs(places - steps).max() > ON_GRID or not np.diff(steps).all():
+        return interpolated(values, places, np.arange(count))
+    series = np.full((len(values), count), np.nan, np.float32)
+    series[:, steps] = values
+    return series
+
+
+def _stretches(
+    whole: Stretch, times: np.ndarray, interval: float, window: int
+) -> Iterator[Stretch]:
+    """Part one recording's rows at each pause that would fill half a window, and even the steps."""
+    labels = whole.labels
+    if labels is not None and (labels != "").sum() == 1:  # Written once, for the whole of it.
+        labels = np.repeat(labels[labels != ""], len(labels))
+    places = (times - times[0]) / interval
+    pauses = np.flatnonzero(np.diff(places) > 1 + window / 2) + 1
+    for rows in np.split(np.arange(len(times)), pauses):
+        series = _on_grid(whole.values[:, rows], times[rows], interval, LONGEST_RECORDING)
+        steps = places[rows[0]] + np.arange(series.shape[1])
+        latest = np.searchsorted(places, steps + ON_GRID).clip(max=rows[-1] + 1) - 1
+        of_steps = None if labels is None else labels[latest]
+        yield Stretch(whole.recording, whole.group, series, of_steps, round(places[rows[0]]))
+
+
+def _from_long_table(table: Table, reading: Reading) -> TimedItems:
+    """Read the series of a long table, in the order of their first rows.
+
+    With a window, a table without ids is one recording a group, and one without times is in order.
+    """
+    frame = table.frame
+    stated = {"--id-column": reading.id_column, "--time-column": reading.time_column}
+    id_column, time_column = (
+        name and named_column(frame, name, table.name, flag) for flag, name in stated.items()
+    )
+    if not len(frame):
+        raise AcclimateError(f"There are no rows in {table.name}.")
+    mark, names = decimal_mark_of(frame), np.full(len(frame), "0", object)
+    if id_column:
+        names = _names(frame[id_column])
+        check_cells(frame[id_column], names == "", table.name, "the name of each row's series")
+    elif table.margins.groups is not None:
+        names = group_names(table.margins.groups, table.name)
+    if not time_column:
+        times = pd.Series(names).groupby(names).cumcount().to_numpy(float)
+    else:
+        times = read_times(frame[time_column], mark)
+        check_cells(frame[time_column], ~np.isfinite(times), table.name, "numbers, dates or times")
+    item_of, ids = pd.factorize(names)
+    groups = _groups(table, item_of, ids)
+
+    order = np.lexsort((times, item_of))
+    waits, within = np.diff(times[order]), np.diff(item_of[order]) == 0
+    if len(repeats := order[1:][within & (waits == 0)]):
+        raise AcclimateError(
+            f"The series {names[repeats[0]]!r} in {table.name} has several rows at the time "
+            f"{frame[time_column].iloc[repeats[0]]}. Give each step one row, with a column "
+            "for each channel, and each series an id of its own."
+        )
+    channels = _channels(table, [name for name in (id_column, time_column) if name], mark)
+    values = np.stack(list(channels.values()))
+    interval = _usual_interval(waits[within]) if time_column else None
+    rows_of_each = np.split(order, np.flatnonzero(~within) + 1)
+    if reading.window:
+        labels = None if table.labels is None else _row_labels(table, item_of, len(ids))
+        groups, stretches = ids if groups is None else groups, list[Stretch]()
+        for name, group, rows in zip(ids, groups, rows_of_each, strict=True):
+            whole = Stretch(name, group, values[:, rows], None if labels is None else labels[rows])
+            stretches += _stretches(whole, times[rows], interval or 1, reading.window)
+        return _as_timed(_cut(stretches, reading, table.name), tuple(channels), interval)
+    series = (_on_grid(values[:, at], times[at], interval or 1, MOST_STEPS) for at in rows_of_each)
+    labels = None if table.labels is None else _labels(table, item_of, ids)
+    items = Items(table.name, ids, as_objects(series), labels, groups=groups)
+    return _as_timed(items, tuple(channels), interval)
 
 
 class SeriesReader(Reader):
@@ -128,13 +421,13 @@ class SeriesReader(Reader):
     def read(self, container: Table | Array, reading: Reading) -> Items | None:
         items = None
         if isinstance(container, Table):
-            columns = list(columns_where(container, _are_channels))
+            columns = list(files.columns_where(container, _are_channels))
             if reading.has_rows_of_steps and (reading.time_column or not columns):
-                return from_long_table(container, reading)
+                return _from_long_table(container, reading)
             items = _from_cells(container, columns) if columns else None
         elif container.key in (None, self.array_key):
             items = container.items(self.kind, _from_array(container))
-        return windows_of(items, reading) if items and reading.window else items
+        return _windows_of(items, reading) if items and reading.window else items
 
     def modality(self) -> Modality[Any]:
         from acclimate.modalities.series.modality import Series

@@ -1,7 +1,11 @@
-"""The encoders of sound, all on log-mel frames: fixed features, a small network, and Whisper."""
+"""Clips as a model takes them, and their encoders: fixed features, a small network, and Whisper.
+
+A row is int16 (1, samples), and inputs are floats padded with zeros. All the encoders start from
+log-mel frames.
+"""
 
 import math
-from typing import NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -11,17 +15,74 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
+from acclimate.modalities import signals
 from acclimate.modalities.base import FLOPS_PER_VALUE, Encoders, Export
 from acclimate.modalities.pretrained import PROCESSOR, loading
-from acclimate.modalities.signals import networks
-from acclimate.modalities.signals.formats import SMALL_CNN, export_signals
-from acclimate.modalities.signals.networks import average, last_step, outline, spread, up_to
-from acclimate.modalities.sound.formats import SoundFormat
-from acclimate.modalities.sound.reader import FULL_RATE
-from acclimate.models.formats import Architecture
+from acclimate.modalities.signals import SMALL_CNN, Signals, average, last_step, spread, up_to
+from acclimate.modalities.sound.reader import FULL_RATE, FULL_SCALE
+from acclimate.models.formats import Architecture, View, Views
 from acclimate.models.networks import hub
 from acclimate.models.networks.hardware import ItemCost
 from acclimate.models.networks.network import Backbone, Network, SequenceEncoder
+
+LOWEST_RATE = 4000
+SECONDS_IN_BATCH = 8
+FAMILIES: signals.Families = {
+    "gain": Signals.faded,
+    **signals.FAMILIES,
+    "masks": lambda clips: clips.blanked(0.2),
+}
+
+
+class SoundFormat(signals.SignalFormat):
+    row_type: ClassVar[type[np.generic]] = np.int16
+    padding: ClassVar[float] = 0
+
+    kind: Literal["sound"] = "sound"
+    rate: int = Field(ge=LOWEST_RATE, le=FULL_RATE, multiple_of=1000)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1, self.length)
+
+    def present(self, inputs: Tensor) -> Tensor:
+        return inputs != 0
+
+    def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
+        return super().to_inputs(rows, device).float().div_(FULL_SCALE)
+
+    @property
+    def scaling_shape(self) -> tuple[int, ...]:
+        return (1,)
+
+    def measure_scaling(self, inputs: Tensor) -> None:
+        """Each clip is scaled to its own peak instead."""
+
+    def normalise(
+        self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
+    ) -> Tensor:
+        return self.trimmed(inputs)
+
+    def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
+        if view == "plain":
+            return inputs
+        clips = Signals(inputs, last_step(self.present(inputs)))
+        return clips.viewed(view, views, self.span).padded(self.padding)
+
+    @property
+    def view_families(self) -> tuple[str, ...]:
+        return tuple(FAMILIES)
+
+    def vary(self, rows: np.ndarray, family: str) -> np.ndarray:
+        clips = self.trimmed(self.to_inputs(rows, torch.device("cpu")))
+        clips = FAMILIES[family](Signals(clips, last_step(self.present(clips)))).padded(0)
+        peaks = clips.abs().amax(2, keepdim=True).clamp_min(1 / FULL_SCALE)
+        return self.padded(list((clips / peaks * FULL_SCALE).round().numpy()))
+
+    def batch_size(self, device: torch.device) -> int:
+        seconds = SECONDS_IN_BATCH * (1 if device.type == "cpu" else 16)
+        return max(1, min(2 * seconds, seconds * self.rate // self.span))
+
 
 # Log-mel frames, on Whisper's scale, from waveforms at any rate up to 16 kHz.
 
@@ -29,8 +90,11 @@ FRAME_RATE = 100
 BIN_HERTZ = 40
 """A window of 25 ms. At a lower sample rate the bins are the same, and the top ones are absent."""
 PEAK = 0.5
+"""Every clip is scaled to this."""
 DECADES = 8
+"""Power is floored this far below the clip's highest, as Whisper does."""
 QUIET_DECIBELS, LOUD_DECIBELS = -40, -20
+"""Relative to the loudest frame. A frame's weight in pooling rises from 0 to 1 between them."""
 
 
 class Frames(NamedTuple):
@@ -47,7 +111,7 @@ def mel_filters(bands: int, rate: int) -> Tensor:
     growth = math.log(6.4) / 27
     mels = torch.linspace(0, 15 + math.log(8) / growth, bands + 2, dtype=torch.float64)
     corners = torch.where(mels < 15, mels * 200 / 3, 1000 * ((mels - 15) * growth).exp())
-    filters = networks.triangles(corners, torch.arange(0, rate // 2 + 1, BIN_HERTZ))
+    filters = signals.triangles(corners, torch.arange(0, rate // 2 + 1, BIN_HERTZ))
     return filters * (2 / (corners[2:] - corners[:-2]))[:, None]
 
 
@@ -60,7 +124,7 @@ class LogMel(nn.Module):
         self.heard = int((filters.sum(1) > 0).sum())
         """How many of the bands lie below half the rate."""
         self.hop, self.margin = rate // FRAME_RATE, margin
-        self.power = networks.BandPower(2 * round(rate / BIN_HERTZ / 2), self.hop, filters)
+        self.power = signals.BandPower(2 * round(rate / BIN_HERTZ / 2), self.hop, filters)
 
     def forward(self, clips: Tensor) -> Frames:
         with torch.autocast(clips.device.type, enabled=False):
@@ -114,7 +178,7 @@ class MelFeatures(nn.Module):
         angles = torch.outer(torch.arange(CEPSTRA), torch.arange(bands) + 0.5) * math.pi / bands
         self.register_buffer("cosines", angles.cos() * 4 * (2 / bands) ** 0.5, persistent=False)
         self.kernels = nn.ModuleList(
-            networks.RandomKernels(TRACKED, KERNELS, dilation, 1, mixed=None)
+            signals.RandomKernels(TRACKED, KERNELS, dilation, 1, mixed=None)
             for dilation in DILATIONS
         )
 
@@ -126,19 +190,22 @@ class MelFeatures(nn.Module):
         changes = cepstra - torch.cat([cepstra[..., :1], cepstra], 2)[..., :-1]
         sizes = spread(cepstra, activity, 0.03)
         parts = [spectrum, sizes.log(), spread(changes, activity, 0.03).log()]
-        parts.append(outline(cepstra[:, :TRACKED], activity, PARTS))
+        parts.append(signals.outline(cepstra[:, :TRACKED], activity, PARTS))
         evened = (cepstra / sizes.sqrt() * activity)[:, :TRACKED]
         for kernels in self.kernels:
             response = kernels(evened).relu()
-            parts += [(response * activity).amax(2, keepdim=True), outline(response, activity, 2)]
+            parts.append((response * activity).amax(2, keepdim=True))
+            parts.append(signals.outline(response, activity, 2))
         return torch.cat([part.flatten(1) for part in parts], 1)
 
 
 class MelNetwork(nn.Module):
+    """The small network on log-mel frames: (N, 1, T) -> (N, 8 * width)."""
+
     def __init__(self, layout: SoundFormat, width: int, depth: int) -> None:
         super().__init__()
         self.mel = LogMel(layout.rate, NETWORK_BANDS)
-        self.network = networks.SmallNetwork(self.mel.heard, usual_frames(layout), width, depth)
+        self.network = signals.SmallNetwork(self.mel.heard, usual_frames(layout), width, depth)
 
     def forward(self, clips: Tensor) -> Tensor:
         levels, mask, _ = self.mel(clips)
@@ -237,7 +304,7 @@ class WhisperEncoder(SequenceEncoder):
         self.layer_norm = nn.LayerNorm(width)
 
     def _positions(self, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's (N, T) place in the 30 s, and the (N, 1, T) log of how many it is worth."""
+        """Return each token's (N, T) place in the 30 s, and the (N, 1, T) log of its weight."""
         heard, window = mask.sum(2), self.embed_positions.num_embeddings
         index = torch.arange(mask.shape[2], device=mask.device)
         skipped = (window - heard - SILENT_TOKENS).clamp_min(0)
@@ -278,9 +345,9 @@ def _flops(architecture: Architecture, layout: SoundFormat) -> float:
     """Estimate an encoder's operations for a clip of the usual length."""
     frames, mel = usual_frames(layout), 2 * (layout.rate / BIN_HERTZ) ** 2
     if architecture.name == LOG_MEL:
-        return frames * (mel + 2 * len(DILATIONS) * KERNELS * TRACKED * networks.TAPS)
+        return frames * (mel + 2 * len(DILATIONS) * KERNELS * TRACKED * signals.TAPS)
     if architecture.name == SMALL_CNN:
-        return frames * mel + networks.network_flops(NETWORK_BANDS, frames, **architecture.options)
+        return frames * mel + signals.network_flops(NETWORK_BANDS, frames, **architecture.options)
     sizes = Sizes(**architecture.options)
     tokens, width = layout.span / layout.rate * FRAME_RATE / 2 + SILENT_TOKENS, sizes.d_model
     layer = 4 * width * (2 * width + sizes.encoder_ffn_dim + tokens)
@@ -310,9 +377,9 @@ class SoundEncoders(Encoders[SoundFormat]):
         return Backbone(architecture, encoder, revision=found.revision)
 
     def cost(self, architecture: Architecture, layout: SoundFormat) -> ItemCost:
-        """Clips have no gaps to fill and no channels to turn, which halves the work of views."""
+        """The views of a clip are counted at half the cost of a series' for each value."""
         return ItemCost(_flops(architecture, layout), FLOPS_PER_VALUE / 2 * layout.span)
 
     def export(self, model: Network, layout: SoundFormat, rows: np.ndarray) -> Export:
-        inputs = {"waveforms": model.to_inputs(rows)[:, 0]}
-        return export_signals(model, layout.length, rows, inputs, sample_rate=str(layout.rate))
+        inputs, rate = {"waveforms": model.to_inputs(rows)[:, 0]}, str(layout.rate)
+        return signals.export_signals(model, layout.length, rows, inputs, sample_rate=rate)

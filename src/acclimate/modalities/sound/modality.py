@@ -15,13 +15,11 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.items import Failures, Items, Pool, blocks, row_keys, warn_about
 from acclimate.data.options import Reading
 from acclimate.errors import AcclimateError
-from acclimate.modalities import files, pretrained
+from acclimate.modalities import files, pretrained, signals
 from acclimate.modalities.base import C, Choices, Modality, Planner, Shown, Stream, Traits
-from acclimate.modalities.signals import formats as signals
-from acclimate.modalities.signals.formats import SMALL_CNN
-from acclimate.modalities.sound import reader
-from acclimate.modalities.sound.encoders import LOG_MEL, SoundEncoders, describe_whisper
-from acclimate.modalities.sound.formats import LOWEST_RATE, SoundFormat
+from acclimate.modalities.signals import SMALL_CNN
+from acclimate.modalities.sound import encoders, reader
+from acclimate.modalities.sound.encoders import LOG_MEL, LOWEST_RATE, SoundFormat
 from acclimate.modalities.sound.reader import FULL_RATE, FULL_SCALE
 from acclimate.models.formats import Architecture, Views
 from acclimate.models.networks import hub
@@ -58,7 +56,7 @@ def _choose_whisper(dataset: Dataset, budget: Budget) -> tuple[str | None, list[
     count, notes = dataset.profile.source_count + dataset.profile.target_count, list[str]()
     for name in (BEST_BACKBONE, LIGHT_BACKBONE):
         try:
-            architecture = describe_whisper(name)
+            architecture = encoders.describe_whisper(name)
             hub.require_weights(name)
         except AcclimateError as error:
             warn(f"Using {LOG_MEL} features, which are far less accurate on speech. {error}")
@@ -95,7 +93,7 @@ class SoundPlanner(Planner[SoundFormat]):
     def architecture(self, choices: Choices) -> Architecture:
         if choices.backbone in (LOG_MEL, SMALL_CNN):
             return super().architecture(choices)
-        return describe_whisper(str(choices.backbone))
+        return encoders.describe_whisper(str(choices.backbone))
 
     def traits(self, choices: Choices) -> Traits:
         built_in = {LOG_MEL: "log-mel features", SMALL_CNN: "a small network on log-mel frames"}
@@ -159,7 +157,7 @@ class Sound(Modality[SoundFormat]):
     reader = reader.SoundReader()
     Format = SoundFormat
     planner = SoundPlanner()
-    encoders = SoundEncoders()
+    encoders = encoders.SoundEncoders()
 
     def load(self, items: Items, layout: SoundFormat) -> tuple[Pool, Failures]:
         store, stream = ClipStore(), _stream_clips(items, layout)

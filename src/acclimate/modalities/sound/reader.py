@@ -99,7 +99,6 @@ WHOLE = 0.9
 """An MP3's stated length is rough, so only a file with less than this of it is cut short."""
 UNSTATED_SIZE = 0x7FFF0000
 """A WAV file written to a pipe states a size this large, for want of the real one."""
-MOST_VALUES = 100_000_000
 NO_LENGTH = "its header does not state its length; convert it to FLAC"
 
 
@@ -138,7 +137,7 @@ def _beginning(file: Any, wanted: int) -> tuple[np.ndarray, int]:
     if file.frames < sys.maxsize:  # That many stands for a length that is not stated.
         return frames, file.frames
     count = len(frames)
-    while count < MOST_VALUES and (more := len(file.read(file.samplerate, "int16"))):
+    while count < files.LONGEST_RECORDING and (more := len(file.read(file.samplerate, "int16"))):
         count += more
     return frames, count
 
@@ -178,7 +177,7 @@ def decode(clip: File, rate: int, length: int) -> Clip:
 
     with _opened(clip) as (file, stream):
         file_rate = file.samplerate
-        wanted = min(-(-length * file_rate // rate), MOST_VALUES // file.channels)
+        wanted = min(-(-length * file_rate // rate), files.LONGEST_RECORDING // file.channels)
         frames, count = _beginning(file, wanted)
         _check_whole(file, stream, min(wanted, count), len(frames))
     if not len(frames):
@@ -187,10 +186,8 @@ def decode(clip: File, rate: int, length: int) -> Clip:
         raise Unreadable("some of its samples are not numbers")
     samples, seconds = _mono(frames), count / file_rate
     if np.ptp(samples) < SILENCE:
-        is_whole = seconds <= length / rate
-        raise Unreadable(
-            "it is silent" if is_whole else f"its first {length / rate:g} s are silent"
-        )
+        part = "it is" if seconds <= length / rate else f"its first {length / rate:g} s are"
+        raise Unreadable(f"{part} silent")
     if file_rate != rate:
         ratio = max(Fraction(rate, file_rate).limit_denominator(1000), Fraction(1, 1000))
         samples = resample_poly(samples, *ratio.as_integer_ratio(), padtype="mean")[:length]

@@ -9,7 +9,7 @@ from acclimate.console import duration, warn
 from acclimate.data.dataset import Dataset
 from acclimate.data.items import Failures, Items, Pool
 from acclimate.data.options import Reading
-from acclimate.data.tables import find_column, listing
+from acclimate.data.tables import listing, named_column
 from acclimate.errors import AcclimateError
 from acclimate.modalities import pretrained
 from acclimate.modalities.base import C, Choices, Modality, NamedColumns, Planner, Shown, Traits
@@ -17,7 +17,7 @@ from acclimate.modalities.tables.encoding import encode
 from acclimate.modalities.tables.learning import sources_format
 from acclimate.modalities.tables.modality import Tables, column_roles, row_cells
 from acclimate.modalities.text import reader, sentences
-from acclimate.modalities.text.encoder import FITTED_TEXTS, TextEncoders
+from acclimate.modalities.text.encoders import FITTED_TEXTS, TextEncoders
 from acclimate.modalities.text.formats import TextFormat, text_keys, texts_of
 from acclimate.modalities.text.sentences import ROW_TOKENS
 from acclimate.models.formats import Architecture
@@ -28,16 +28,6 @@ from acclimate.settings import filled
 # The columns
 
 
-def _stated_columns(frame: pd.DataFrame, names: tuple[str, ...], table: str) -> list[str]:
-    found = {name: find_column(frame, name) for name in names}
-    if missing := [name for name, column in found.items() if column is None]:
-        raise AcclimateError(
-            f"--text-column names {listing(missing)}, but besides the label {table} has only "
-            f"{listing(frame.columns, 10)}."
-        )
-    return list(dict.fromkeys(map(str, found.values())))
-
-
 def source_columns(dataset: Dataset) -> TextFormat:
     """Return a format, without a tokenizer, that says which columns are text and what the rest are.
 
@@ -46,8 +36,9 @@ def source_columns(dataset: Dataset) -> TextFormat:
     source, reading = dataset.sources[0], dataset.reading
     if not isinstance(frame := source.content, pd.DataFrame):
         return TextFormat(tokenizer="")
-    if reading.text_columns:
-        texts, useless = _stated_columns(frame, reading.text_columns, source.name), list[str]()
+    if names := reading.text_columns:
+        stated = (named_column(frame, name, source.name, "--text-column") for name in names)
+        texts, useless = list(dict.fromkeys(stated)), list[str]()
     else:
         texts, useless = reader.useful_columns(frame, source.known_labels, reading.categorical)
     table, worded = None, (*texts, *useless)
@@ -172,10 +163,8 @@ def _fit_to_budget(
         length = choices.max_tokens or min(longest, described.trained_tokens)
         if seconds(texts.flops(name, length), passes) <= LENGTH_SHARE_OF_BUDGET * budget.seconds:
             break
-    choices, notes = (
-        filled(choices, max_tokens=length),
-        hub.head_notes(name, described.model.config),
-    )
+    choices = filled(choices, max_tokens=length)
+    notes = hub.head_notes(name, described.model.config)
     if cut := np.mean(texts.lengths(name) > length):
         notes.append(
             f"Long texts are cut: the encoder reads the first {length} tokens, and "
@@ -231,9 +220,8 @@ class TextPlanner(Planner[TextFormat]):
         typical = float(round(texts.lengths(name).clip(max=longest).mean(), 1))
         keys = {"tokenizer": texts.tokenizer(name), "typical_tokens": typical}
         if name:
-            keys["sentences"] = texts.described(name).model.model_copy(
-                update={"max_tokens": longest}
-            )
+            model = texts.described(name).model
+            keys["sentences"] = model.model_copy(update={"max_tokens": longest})
         return dataset.once(source_columns).model_copy(update=keys)
 
     def architecture(self, choices: Choices) -> Architecture:

@@ -1,8 +1,14 @@
-"""What sound and series share: rows of (channels, time), their views, planning and export."""
+"""What sound and series share: both are channels sampled over time, of any length.
 
+Values are (N, C, T). Masks and weights are (N, 1, T), and 0 on padding, so that an item's features
+do not depend on the length of the others in its batch.
+"""
+
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import ClassVar, Self
 
 import numpy as np
@@ -12,13 +18,44 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from acclimate.data.items import blocks
-from acclimate.modalities.base import C, Export
+from acclimate.modalities.base import C, Export, rows_at_once
 from acclimate.modalities.files import LazyRows
-from acclimate.modalities.signals.networks import average, last_step, spread, up_to
 from acclimate.models.formats import InputFormat, View, Views
 from acclimate.models.networks.hardware import Budget
 from acclimate.models.networks.network import Network
 from acclimate.settings import filled
+
+# Lengths, and summaries over time
+
+
+def last_step(present: Tensor) -> Tensor:
+    """Return the (N, 1, 1) steps of each item up to the last that is `present` in any channel."""
+    counts = torch.arange(1, present.shape[2] + 1, device=present.device, dtype=torch.int32)
+    return (present * counts).amax((1, 2), keepdim=True)
+
+
+def up_to(lengths: Tensor, width: int) -> Tensor:
+    """Return the (N, 1, width) mask of items with these lengths."""
+    return (torch.arange(width, device=lengths.device) < lengths).float()
+
+
+def average(values: Tensor, weights: Tensor) -> Tensor:
+    """Return the (N, C, 1) weighted mean."""
+    return values @ (weights / weights.sum(2, keepdim=True).clamp_min(1e-6)).transpose(1, 2)
+
+
+def spread(values: Tensor, weights: Tensor, floor: float) -> Tensor:
+    """Return the (N, C, 1) standard deviation, kept smoothly above `floor`."""
+    return (average((values - average(values, weights)).square(), weights) + floor**2).sqrt()
+
+
+def outline(values: Tensor, weights: Tensor, parts: int) -> Tensor:
+    """Return (N, C, parts) averages over equal, successive shares of each item's own length."""
+    share = weights / weights.sum(2, keepdim=True).clamp_min(1e-6) * parts
+    ends, edges = share.cumsum(2), torch.arange(parts, device=values.device).view(1, -1, 1)
+    overlap = (ends - edges).clamp(0, 1) - (ends - share - edges).clamp(0, 1)
+    return values @ overlap.mT
+
 
 # Changes to batches of (N, C, T) signals, each drawn separately for every item.
 
@@ -42,10 +79,11 @@ class Signals:
         return up_to(self.lengths, self.values.shape[2])
 
     def draw(self, low: float = 0, high: float = 1) -> Tensor:
+        """Return a uniform (N, 1, 1) draw."""
         return torch.empty(self.lengths.shape, device=self.values.device).uniform_(low, high)
 
     def cropped(self, width: int, least_kept: float, zoom: float) -> Self:
-        """A part of each item, played up to `zoom` times faster or slower."""
+        """Take a part of each item, played up to `zoom` times faster or slower."""
         speed = zoom ** self.draw(-1, 1)
         lengths = (self.lengths * self.draw(least_kept) / speed).round().clamp(1, width)
         start = (self.draw() * (self.lengths - lengths * speed + 1).clamp_min(0)).floor()
@@ -58,7 +96,7 @@ class Signals:
         return replace(self, values=before.lerp(after, places.frac()), lengths=lengths)
 
     def equalised(self, strength: float) -> Self:
-        """As through another sensor: a smooth, random gain for each frequency. Keeps the mean."""
+        """Apply a smooth, random gain to each frequency, as another sensor does. Keep the mean."""
         mask = self.mask
         centre = average(self.values, mask)
         spectrum = torch.fft.rfft((self.values - centre) * mask)
@@ -68,7 +106,7 @@ class Signals:
         return replace(self, values=centre + torch.fft.irfft(spectrum * gain, mask.shape[2]))
 
     def turned(self, radians: float) -> Self:
-        """Each triple of channels about a random axis of its own."""
+        """Turn each triple of channels about a random axis of its own."""
         triples = self.values.unflatten(1, (-1, 3))
         half = torch.randn(*triples.shape[:2], 3, 3).triu(1) * radians
         # Made on the CPU, because MPS has no matrix exponential.
@@ -76,12 +114,12 @@ class Signals:
         return replace(self, values=(rotations @ triples).flatten(1, 2))
 
     def noisy(self, level: float) -> Self:
-        """Up to `level` times each channel's own spread."""
+        """Add noise of up to `level` times each channel's spread."""
         size = spread(self.values, self.mask, 0) * self.draw(0, level)
         return replace(self, values=self.values + size * torch.randn_like(self.values))
 
     def blanked(self, most: float) -> Self:
-        """With one stretch, of up to that share of the item, replaced by its mean."""
+        """Replace one stretch, of up to that share of the item, by the item's mean."""
         size = self.lengths * self.draw(0, most)
         start, width = (self.lengths - size) * self.draw(), self.values.shape[2]
         hole = up_to(start + size, width) - up_to(start, width)
@@ -91,16 +129,16 @@ class Signals:
         return replace(self, values=self.values * gain)
 
     def with_any_polarity(self) -> Self:
-        """As with swapped leads, or a sensor worn on the other side."""
+        """Negate channels at random, as with swapped leads or a sensor worn on the other side."""
         return self.scaled(torch.randn_like(self.values[..., :1]).sign())
 
     def faded(self) -> Self:
-        """A clip is scaled to its own peak, so only a gain that changes along it can be heard."""
+        """Fade in or out. A clip is scaled to its peak, so a steady gain would not be heard."""
         progress = (torch.arange(self.values.shape[2]) / self.lengths).clamp_max(1)
         return self.scaled(4 ** (self.draw(-1, 1) * progress))
 
     def viewed(self, view: View, views: Views, span: int) -> Self:
-        """At most `span` steps long."""
+        """Return the view of that name, at most `span` steps long."""
         if view == "weak":
             return self.cropped(span, 1 - (views.shift or 0), 1).noisy(views.noise / 4)
         kept = 1 - 2 * (views.shift or 0) if view == "strong" else views.crop_area or 1
@@ -113,19 +151,18 @@ class Signals:
 
 
 Families = dict[str, Callable[[Signals], Signals]]
-"""Views for fixed features. Each changes one thing that recordings often differ in."""
-COMMON_FAMILIES: Families = {
+FAMILIES: Families = {
     "filtering": lambda signals: signals.equalised(0.5),
     "noise": lambda signals: signals.noisy(0.5),
     "warping": lambda signals: signals.cropped(signals.values.shape[2], least_kept=0.8, zoom=1.15),
 }
+"""Views for fixed features. Each changes one thing that recordings often differ in."""
 
 
-# Rows of (channels, time), padded at the end to one length.
+# The format
 
 HEADROOM = 4
 """Items may be this many times the usual length before they are cut."""
-ROWS_MEASURED_AT_ONCE = 64
 
 
 def usual_length(lengths: Sequence[float] | np.ndarray) -> float:
@@ -134,6 +171,8 @@ def usual_length(lengths: Sequence[float] | np.ndarray) -> float:
 
 
 class SignalFormat(InputFormat):
+    """Rows of (channels, time), padded at the end with `padding` to one length."""
+
     padding: ClassVar[float]
 
     length: int = Field(ge=1, le=1 << 20)
@@ -171,13 +210,56 @@ class SignalFormat(InputFormat):
         self, positions: np.ndarray, take: Callable[[np.ndarray], np.ndarray]
     ) -> np.ndarray:
         lengths = np.empty(len(positions), int)
-        for part in blocks(len(positions), ROWS_MEASURED_AT_ONCE):
+        for part in blocks(len(positions), rows_at_once(self)):
             rows = torch.from_numpy(take(positions[part]))
             lengths[part] = last_step(self.present(rows)).flatten().numpy()
         return positions[np.argsort(lengths, kind="stable")]
 
 
+def sketch_of(signal: np.ndarray, bands: int) -> np.ndarray:
+    """Return each channel's mean and log power in equal bands, from (C, T) with no gaps."""
+    centre = signal.mean(1, keepdims=True, dtype=np.float64)
+    power = np.abs(np.fft.rfft(signal - centre, max(signal.shape[1], 2 * bands))) ** 2
+    means = np.stack([band.mean(1) for band in np.array_split(power, bands, 1)], 1)
+    return np.hstack([centre, np.log(means / signal.shape[1] + 1e-12)]).ravel().astype(np.float32)
+
+
+# Random convolutions, after ROCKET (Dempster, Petitjean and Webb 2020).
+
+TAPS = 9
+
+
+class RandomKernels(nn.Module):
+    """(N, channels, T) -> (N, count, ceil(T / stride)). They are saved with the model.
+
+    Half the kernels read one channel, and the others up to `mixed`; with None, each reads all.
+    """
+
+    weight: Tensor
+
+    def __init__(
+        self, channels: int, count: int, dilation: int, stride: int, mixed: int | None
+    ) -> None:
+        super().__init__()
+        self.dilation, self.stride = dilation, stride
+        weight = torch.randn(count, channels, TAPS)
+        weight -= weight.mean(2, keepdim=True)
+        if mixed:
+            read = torch.randint(1, mixed + 1, (count, 1)).where(torch.rand(count, 1) < 0.5, 1)
+            weight *= (torch.rand(count, channels).argsort(1) < read)[..., None]
+        self.register_buffer("weight", F.normalize(weight.flatten(1)).view_as(weight))
+
+    def forward(self, values: Tensor) -> Tensor:
+        margin = TAPS // 2 * self.dilation
+        return F.conv1d(values, self.weight, None, self.stride, margin, self.dilation)
+
+
+# A small 1-D convolutional network, trained from scratch.
+
 SMALL_CNN = "small-cnn"
+NETWORK_TAPS = 5
+FINAL_STEPS = 8
+"""Time is halved until an item of the usual length has about this many steps."""
 
 
 def with_network_size(choices: C, budget: Budget) -> C:
@@ -188,12 +270,87 @@ def with_network_size(choices: C, budget: Budget) -> C:
     return filled(choices, width=32 if on_cpu else 64, depth=1 if on_cpu else 2)
 
 
-def sketch_of(signal: np.ndarray, bands: int) -> np.ndarray:
-    """Return each channel's mean and log power in equal bands, from (C, T) with no gaps."""
-    centre = signal.mean(1, keepdims=True, dtype=np.float64)
-    power = np.abs(np.fft.rfft(signal - centre, max(signal.shape[1], 2 * bands))) ** 2
-    means = np.stack([band.mean(1) for band in np.array_split(power, bands, 1)], 1)
-    return np.hstack([centre, np.log(means / signal.shape[1] + 1e-12)]).ravel().astype(np.float32)
+def _layers(channels: int, steps: int, width: int, depth: int) -> list[tuple[int, int, int]]:
+    """Return the inputs, outputs and stride of each convolution."""
+    halvings = int(np.clip(np.log2(steps / FINAL_STEPS).round(), 2, 8))
+    widths = [channels, *(round(width * 4 ** (n / (halvings - 1))) for n in range(halvings))]
+    return [
+        layer
+        for before, after in pairwise(widths)
+        for layer in [(before, after, 2), *[(after, after, 1)] * (depth - 1)]
+    ]
+
+
+def network_flops(channels: int, steps: int, width: int, depth: int) -> float:
+    flops, left = 0.0, float(steps)
+    for inputs, outputs, stride in _layers(channels, steps, width, depth):
+        left /= stride
+        flops += 2 * NETWORK_TAPS * inputs * outputs * left
+    return flops
+
+
+class SmallNetwork(nn.Module):
+    """(N, channels, T) with an (N, 1, T) mask -> (N, 8 * width). `steps` is the usual T."""
+
+    def __init__(self, channels: int, steps: int, width: int, depth: int) -> None:
+        super().__init__()
+        layers = _layers(channels, steps, width, depth)
+        self.strides = [stride for _, _, stride in layers]
+        self.layers = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv1d(inputs, outputs, NETWORK_TAPS, stride, NETWORK_TAPS // 2, bias=False),
+                nn.BatchNorm1d(outputs),
+                nn.ReLU(),
+            )
+            for inputs, outputs, stride in layers
+        )
+
+    def forward(self, values: Tensor, mask: Tensor) -> Tensor:
+        values = values * mask
+        for layer, stride in zip(self.layers, self.strides, strict=True):
+            mask = F.max_pool1d(mask, 1, stride)
+            values = layer(values) * mask
+        return torch.cat([average(values, mask)[..., 0], values.amax(2)], 1)
+
+
+# Short-time power in bands. It is a convolution, which every ONNX runtime computes alike.
+
+
+def triangles(corners: Tensor, frequencies: Tensor) -> Tensor:
+    """Return (len(corners) - 2, len(frequencies)) filters. Each rises and falls over 3 corners."""
+    low, peak, high = corners[:-2, None], corners[1:-1, None], corners[2:, None]
+    rising, falling = (frequencies - low) / (peak - low), (high - frequencies) / (high - peak)
+    return torch.minimum(rising, falling).clamp_min(0)
+
+
+class BandPower(nn.Module):
+    """(N, C, T) -> (N, C, bands, 1 + T // hop). Frame i is centred on sample i * hop.
+
+    `filters` is (bands, 1 + window // 2), and `window` is even.
+    """
+
+    basis: Tensor
+    filters: Tensor
+
+    def __init__(self, window: int, hop: int, filters: Tensor) -> None:
+        super().__init__()
+        self.window, self.hop = window, hop
+        turns = torch.outer(torch.arange(window // 2 + 1), torch.arange(window)) % window
+        angles = turns * (2 * math.pi / window)
+        basis = torch.cat([angles.cos(), angles.sin()]) * torch.hann_window(window)
+        self.register_buffer("basis", basis[:, None], persistent=False)
+        self.register_buffer("filters", filters.float(), persistent=False)
+
+    def forward(self, signals: Tensor) -> Tensor:
+        with torch.autocast(signals.device.type, enabled=False):  # Powers span many decades.
+            flat = signals.float().flatten(0, 1)[:, None]
+            squares = F.conv1d(flat, self.basis, None, self.hop, self.window // 2).square()
+            bins = self.filters.shape[1]
+            power = self.filters @ (squares[:, :bins] + squares[:, bins:])
+            return power.unflatten(0, (-1, signals.shape[1]))
+
+
+# Export
 
 
 class _FromSignals(nn.Module):

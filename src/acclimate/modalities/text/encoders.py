@@ -28,6 +28,7 @@ from acclimate.models.networks.network import Backbone, Network, TwoPartEncoder,
 PAIR_BASE = 1_048_583
 """A prime above any token number: the pair (a, b) is the term a * PAIR_BASE + b."""
 BUCKETS_PER_TERM = 32
+POWER_ITERATIONS = 4
 
 
 class TfIdf(nn.Module):
@@ -98,13 +99,18 @@ def _mixed_axes(matrix: "scipy.sparse.csr_array", width: int) -> np.ndarray:
 
     Mixing gives every feature about the same variance. A head that standardises its features
     then keeps TF-IDF's geometry, and does not magnify the weakest directions.
-    """
-    from sklearn.utils.extmath import randomized_svd
 
-    _, values, axes = randomized_svd(matrix, width, n_oversamples=0, n_iter=4, random_state=0)
-    axes = axes[values**2 > 1e-5 * values.max() ** 2]  # The others are rounding errors.
-    draws = numpy_generator("tf-idf").standard_normal((width, len(axes)), np.float32)
-    return np.asarray(axes.T @ np.linalg.qr(draws)[0].T)
+    This is subspace iteration on the texts' side alone. scikit-learn's `randomized_svd` factorises
+    the far longer side of the terms too, which takes twice as long.
+    """
+    generator, rank = numpy_generator("tf-idf"), min(width, *matrix.shape)
+    basis = generator.standard_normal((matrix.shape[0], rank), np.float32)
+    for _ in range(POWER_ITERATIONS):
+        basis = scipy.linalg.qr(matrix @ (matrix.T @ basis), mode="economic")[0]
+    squares, turn = scipy.linalg.eigh((basis.T @ (matrix @ (matrix.T @ basis))).astype(np.float64))
+    real = squares > 1e-5 * squares.max()
+    mixing = scipy.linalg.qr(generator.standard_normal((width, real.sum())), mode="economic")[0]
+    return matrix.T @ (basis @ (turn[:, real] / np.sqrt(squares[real]) @ mixing.T).astype("f"))
 
 
 # The whole encoder

@@ -15,10 +15,9 @@ from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
 from acclimate.data.tables import is_among
+from acclimate.modalities import signals
 from acclimate.modalities.base import FLOPS_PER_VALUE, Encoders, Export
-from acclimate.modalities.signals import formats, networks
-from acclimate.modalities.signals.formats import SMALL_CNN, SignalFormat, Signals
-from acclimate.modalities.signals.networks import BandPower, average, last_step, spread, up_to
+from acclimate.modalities.signals import SMALL_CNN, Signals, average, last_step, spread, up_to
 from acclimate.models.formats import Architecture, View, Views
 from acclimate.models.networks.hardware import ItemCost
 from acclimate.models.networks.network import Network, UnlearntFeatures
@@ -27,11 +26,11 @@ MOST_CHANNELS = 2048
 VALUES_IN_BATCH = 200_000
 FARTHEST = 1e6
 """In deviations. Squares of larger values, such as a logger's error code, would overflow."""
-FAMILIES: formats.Families = {
-    "gain": lambda signals: signals.scaled(2 ** signals.draw(-1, 1)),
-    **formats.COMMON_FAMILIES,
+FAMILIES: signals.Families = {
+    "gain": lambda series: series.scaled(2 ** series.draw(-1, 1)),
+    **signals.FAMILIES,
     "polarity": Signals.with_any_polarity,
-    "rotation": lambda signals: signals.turned(torch.pi / 2),
+    "rotation": lambda series: series.turned(torch.pi / 2),
 }
 
 
@@ -62,7 +61,7 @@ def _bridged(inputs: Tensor) -> Signals:
     return Signals(*fill_gaps(inputs, inputs.nanmean((0, 2)).nan_to_num()[:, None]))
 
 
-class SeriesFormat(SignalFormat):
+class SeriesFormat(signals.SignalFormat):
     padding: ClassVar[float] = np.nan
 
     kind: Literal["series"] = "series"
@@ -96,7 +95,7 @@ class SeriesFormat(SignalFormat):
     def normalise(
         self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
     ) -> Tensor:
-        """(N, channels + 1, T), the last channel being 0 on padding and 1 elsewhere."""
+        """Return (N, channels + 1, T), the last channel being 0 on padding and 1 elsewhere."""
         values, lengths = fill_gaps(self.trimmed(inputs), mean)
         if architecture.name == SMALL_CNN:  # Fixed features need the true origin, for directions.
             values = values - mean
@@ -106,25 +105,25 @@ class SeriesFormat(SignalFormat):
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
         if view == "plain":
             return inputs
-        signals = _bridged(inputs).viewed(view, views, self.span)
+        series = _bridged(inputs).viewed(view, views, self.span)
         if view != "weak":
-            firsts = signals.values[..., :1]
+            firsts = series.values[..., :1]
             drift = torch.randn_like(firsts) * firsts.std(0, correction=0)
-            signals = replace(signals, values=signals.values + drift * (views.levels or 0))
-            signals = signals.turned(views.jitter / 2) if self.vectors else signals
-            signals = signals.with_any_polarity() if views.flip else signals
-        return signals.padded(self.padding)
+            series = replace(series, values=series.values + drift * (views.levels or 0))
+            series = series.turned(views.jitter / 2) if self.vectors else series
+            series = series.with_any_polarity() if views.flip else series
+        return series.padded(self.padding)
 
     @property
     def view_families(self) -> tuple[str, ...]:
         return tuple(family for family in FAMILIES if self.vectors or family != "rotation")
 
     def vary(self, rows: np.ndarray, family: str) -> np.ndarray:
-        signals = FAMILIES[family](_bridged(self.trimmed(torch.from_numpy(rows))))
-        return self.padded(list(signals.padded(self.padding).numpy()))
+        series = FAMILIES[family](_bridged(self.trimmed(torch.from_numpy(rows))))
+        return self.padded(list(series.padded(self.padding).numpy()))
 
     def columns_read(self, names: Sequence[str]) -> list[str]:
-        """Where the channels are not found by name, any column may be one."""
+        """Return the channels. Where they are not found by name, any column may be one."""
         has_all = self.names and all(is_among(channel, names) for channel in self.names)
         return [name for name in names if not has_all or is_among(name, self.names)]
 
@@ -161,18 +160,18 @@ def _window(layout: SeriesFormat) -> int:
 
 
 def _feature_flops(layout: SeriesFormat) -> float:
-    signals, places = _signal_count(layout), min(layout.span, 2 * POSITIONS)
-    spectra = 16 * _window(layout) * signals * layout.span
+    channels, places = _signal_count(layout), min(layout.span, 2 * POSITIONS)
+    spectra = 16 * _window(layout) * channels * layout.span
     elementwise = 300  # Memory-bound steps, in the terms of arithmetic.
-    return spectra + DILATIONS * KERNELS * places * (2 * networks.TAPS * signals + elementwise)
+    return spectra + DILATIONS * KERNELS * places * (2 * signals.TAPS * channels + elementwise)
 
 
-def _bands(window: int, count: int) -> BandPower:
+def _bands(window: int, count: int) -> signals.BandPower:
     """Return bands that are one bin wide at the lowest frequencies, and wider above."""
     corners = torch.arange(min(count, window // 2) + 2.0)
     corners = corners + (window / 2 + 1 - corners[-1]) * (corners / corners[-1]) ** 2
-    filters = networks.triangles(corners, torch.arange(window / 2 + 1))
-    return BandPower(window, window // 4, filters)
+    filters = signals.triangles(corners, torch.arange(window / 2 + 1))
+    return signals.BandPower(window, window // 4, filters)
 
 
 def _unturned(values: Tensor, mask: Tensor) -> Tensor:
@@ -192,19 +191,20 @@ class RandomFeatures(UnlearntFeatures):
 
     def __init__(self, layout: SeriesFormat) -> None:
         super().__init__()
-        signals, window = _signal_count(layout), _window(layout)
+        channels, window = _signal_count(layout), _window(layout)
         self.vectors, self.stride = layout.vectors, max(1, layout.span // POSITIONS)
-        self.spectrum = _bands(window, int(np.clip(SPECTRUM_FEATURES // signals, 4, 96)))
-        self.envelope = _bands(window, int(np.clip(ENVELOPE_FEATURES // signals, 1, 32)))
-        self.parts = int(np.clip(OUTLINE_FEATURES // signals, 2, max(2, min(48, layout.span))))
+        self.spectrum = _bands(window, int(np.clip(SPECTRUM_FEATURES // channels, 4, 96)))
+        self.envelope = _bands(window, int(np.clip(ENVELOPE_FEATURES // channels, 1, 32)))
+        self.parts = int(np.clip(OUTLINE_FEATURES // channels, 2, max(2, min(48, layout.span))))
         reach = max(1, min(layout.span, 2 * POSITIONS) // 12)
         self.kernels = nn.ModuleList(
-            networks.RandomKernels(signals, KERNELS, round(dilation), self.stride, mixed=3)
+            signals.RandomKernels(channels, KERNELS, round(dilation), self.stride, mixed=3)
             for dilation in np.geomspace(1, reach, DILATIONS)
         )
         self.register_buffer("thresholds", 0.7 * torch.randn(DILATIONS * KERNELS, 1))
 
     def _levels(self, shapes: Tensor, changes: Tensor, mask: Tensor) -> list[Tensor]:
+        """Return each channel's skew, kurtosis, mean size, extremes and roughness."""
         if shapes.shape[1] > MANY_SIGNALS:
             return []
         skew = average(shapes**3, mask)
@@ -217,7 +217,7 @@ class RandomFeatures(UnlearntFeatures):
             (average(changes.square(), mask) + FLOOR**2).log(),
         ]
 
-    def _log_amplitudes(self, bands: BandPower, values: Tensor, mask: Tensor) -> Tensor:
+    def _log_amplitudes(self, bands: signals.BandPower, values: Tensor, mask: Tensor) -> Tensor:
         # The margin lets the last step into all its frames, with or without padding after it.
         power = bands(F.pad(values, (0, bands.window // 2))).sum(3)
         return (power / (mask.sum(2, keepdim=True) + 1) / bands.window + FLOOR**2).log() / 2
@@ -247,13 +247,13 @@ class RandomFeatures(UnlearntFeatures):
             *self._levels(shapes, changes, mask),
             self._log_amplitudes(self.spectrum, shapes, mask) + size.log(),
             self._log_amplitudes(self.envelope, bursts, mask),
-            networks.outline(shapes, mask, self.parts),
+            signals.outline(shapes, mask, self.parts),
             *self._matches(shapes, mask),
         ]
         return torch.cat([part.flatten(1) for part in parts], 1)
 
 
-class _MaskedNetwork(networks.SmallNetwork):
+class _MaskedNetwork(signals.SmallNetwork):
     """The small network, on inputs whose last channel is the mask."""
 
     def forward(self, inputs: Tensor) -> Tensor:  # type: ignore[override]
@@ -269,11 +269,11 @@ class SeriesEncoders(Encoders[SeriesFormat]):
     def cost(self, architecture: Architecture, layout: SeriesFormat) -> ItemCost:
         flops = _feature_flops(layout)
         if architecture.name == SMALL_CNN:
-            flops = networks.network_flops(layout.channels, layout.span, **architecture.options)
+            flops = signals.network_flops(layout.channels, layout.span, **architecture.options)
         return ItemCost(flops, FLOPS_PER_VALUE * layout.channels * layout.span)
 
     def export(self, model: Network, layout: SeriesFormat, rows: np.ndarray) -> Export:
         facts = {"channels": layout.names, "interval": layout.interval}
         notes = {name: json.dumps(fact) for name, fact in facts.items() if fact}
         inputs = {"series": model.to_inputs(rows)}
-        return formats.export_signals(model, layout.length, rows, inputs, **notes)
+        return signals.export_signals(model, layout.length, rows, inputs, **notes)
