@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -142,21 +142,3 @@ def explaining_memory(remedy: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or any(p in str(error).lower() for p in phrases):
             raise AcclimateError(f"Ran out of memory. {remedy}") from error
         raise
-
-
-# These have moved to models.networks.hardware.
-
-if TYPE_CHECKING:
-    from acclimate.models.networks.hardware import EAGER as EAGER
-    from acclimate.models.networks.hardware import Budget as Budget
-    from acclimate.models.networks.hardware import ItemCost as ItemCost
-    from acclimate.models.networks.hardware import Runtime as Runtime
-    from acclimate.models.networks.hardware import Speed as Speed
-else:
-
-    def __getattr__(name):
-        if name not in ("EAGER", "Budget", "ItemCost", "Runtime", "Speed"):
-            raise AttributeError(name)
-        from acclimate.models.networks import hardware
-
-        return getattr(hardware, name)

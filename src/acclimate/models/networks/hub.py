@@ -5,7 +5,6 @@ folder, never the name, so they make no requests of their own.
 """
 
 import errno
-import importlib.util
 import json
 import os
 import re
@@ -198,10 +197,6 @@ def head_notes(name: str, config: dict[str, Any]) -> list[str]:
 
 
 # The weights of transformers' networks, whose names change between its releases
-
-
-def has_transformers() -> bool:
-    return importlib.util.find_spec("transformers") is not None
 
 
 def transformers_library(name: str) -> Any:
