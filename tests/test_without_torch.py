@@ -56,7 +56,7 @@ print(sorted(unwanted & set(sys.modules)))
 @pytest.fixture
 def _no_torch(monkeypatch):
     """Hides the extra from acclimate's check. Other libraries go on using it, if it is there."""
-    for extra in ("torch", "text", "sound"):
+    for extra in ("torch", "text", "sound", "tensorboard"):
         monkeypatch.setitem(EXTRAS, extra, ("a_missing_module",))
 
 
@@ -101,9 +101,17 @@ def test_classes_are_exported(estimator, tmp_path):
 
 
 @pytest.mark.usefixtures("_no_torch")
-@pytest.mark.parametrize("flags", [("--recipe", "stoc"), ("--backbone", "mlp")])
-def test_a_recipe_that_trains_names_the_extra(flags, cli, tables, tmp_path):
-    cli("adapt", *tables, "--out", tmp_path / "run", *flags).refused(install_command("torch"))
+@pytest.mark.parametrize(
+    ("flags", "extra"),
+    [
+        (("--recipe", "stoc"), "torch"),
+        (("--backbone", "mlp"), "torch"),
+        (("--devices", 2), "torch"),
+        (("--tensorboard",), "tensorboard"),
+    ],
+)
+def test_a_flag_that_needs_torch_names_the_extra(flags, extra, cli, tables, tmp_path):
+    cli("adapt", *tables, "--out", tmp_path / "run", *flags).refused(install_command(extra))
     assert not (tmp_path / "run").exists()
 
 
