@@ -56,20 +56,19 @@ class TfIdf(nn.Module):
 
     def fit(self, texts: Sequence[np.ndarray]) -> None:
         """Learn the terms and their projection from unpadded int64 tokens."""
-        from sklearn.feature_extraction.text import TfidfTransformer
-
         terms, matrix = _term_matrix(texts)
         if not len(terms):
             return
-        weighting = TfidfTransformer()
-        axes = _mixed_axes(weighting.fit_transform(matrix), self.projection.shape[1])
+        weights = (1 + np.log((1 + len(texts)) / (1 + matrix.sum(0)))).astype(np.float32)
+        matrix = matrix * weights
+        lengths = np.sqrt(matrix.power(2).sum(1)).clip(1)
+        axes = _mixed_axes((matrix / lengths[:, None]).tocsr(), self.projection.shape[1])
         slots = np.zeros(BUCKETS_PER_TERM * len(terms) + 1, np.int32)
         # Of terms that share a bucket, one in sixty or so, the commonest keeps it.
         buckets, first = np.unique(terms % len(slots), return_index=True)
         slots[buckets] = first + 1
         self.slots, self.terms = torch.from_numpy(slots), F.pad(torch.from_numpy(terms), (1, 0))
-        projection = torch.from_numpy(axes * weighting.idf_[:, None]).float()
-        self.projection = F.pad(projection, (0, 0, 1, 0))
+        self.projection = F.pad(torch.from_numpy(axes * weights[:, None]).float(), (0, 0, 1, 0))
 
     def forward(self, tokens: Tensor) -> Tensor:
         terms = torch.cat([tokens, F.pad(tokens, (1, 0))[:, :-1] * PAIR_BASE + tokens], 1)
