@@ -36,6 +36,7 @@ def demo(*, out: Path | None = None, files: Path | None = None) -> None:
             print(f"  {name:<16}  {sizes[name]:>5,} {contents}")
         print(f"Next: {command('check', files / 'source.csv', files / 'target.csv')}")
         return
+    require("demo", "The demo")
     require("torch", "The demo")
     from acclimate.research.demo import DESCRIPTIONS, run_demo
 
