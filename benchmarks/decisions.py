@@ -15,7 +15,7 @@ from suites import OFFICE, PRINTED, header, parser, row
 import acclimate
 from acclimate.data.label_files import OTHER
 from acclimate.data.tables import read_predictions
-from acclimate.labels.sampling import Plan, plan_of, random_order
+from acclimate.labels.sampling import Plan, audit_plan, random_order
 from acclimate.modalities.reading import read
 from acclimate.models.tasks import thresholds
 from acclimate.models.tasks.metrics import Decision, settled
@@ -41,7 +41,7 @@ class Scored:
             role: read_predictions(run.folder / f"{role}_predictions.csv")
             for role in ("baseline", "adapted")
         }
-        plan = plan_of(Run(run.folder), LabelRecord(Run(run.folder)).target)
+        plan = audit_plan(Run(run.folder), LabelRecord(Run(run.folder)).target)
         return cls(run.folder.name, run.summary, tables, np.asarray(truth, object), plan)
 
     @property

@@ -23,7 +23,7 @@ from acclimate.models.networks.embedder import Embedder
 from acclimate.models.networks.hardware import EAGER, has_bfloat16
 from acclimate.models.networks.network import SequenceEncoder
 from acclimate.models.networks.openvino import Conversion, FromTokens
-from acclimate.pipeline.job import Job, load_for
+from acclimate.pipeline.job import Job, load_job_data
 from acclimate.training.recipe import Runner
 
 KINDS = {
@@ -111,7 +111,7 @@ def measure(kind, data, count, rounds, scratch):
         keys | ({"backbone": backbone} if backbone else {}),
     )
     recipe = job.plan().recipe
-    loaded, model = load_for(job, recipe)
+    loaded, model = load_job_data(job, recipe)
     model = Runner(recipe).run(model, recipe.stages, loaded.domains).model
     network = model.encoder.network
 

@@ -19,10 +19,10 @@ import acclimate
 from acclimate.data.domains import FROM_TARGET
 from acclimate.data.tables import read_predictions
 from acclimate.labels.intervals import mean_difference, mean_interval
-from acclimate.labels.sampling import plan_of, random_order
+from acclimate.labels.sampling import audit_plan, random_order
 from acclimate.models.learners.base import FeatureSet
 from acclimate.models.learners.source_only import fit_source_only
-from acclimate.store.features import Stored
+from acclimate.store.features import StoredFeatures
 from acclimate.store.labels import LabelRecord
 from acclimate.store.model_files import load_model
 from acclimate.store.run import Run
@@ -57,7 +57,7 @@ def misses(plan, truth):
 
 
 def retrained(run, given, truth):
-    stored, model = Stored.of(run), load_model(run / "models/baseline")
+    stored, model = StoredFeatures.of(run), load_model(run / "models/baseline")
     rows, task = stored.target.features["baseline"], model.task.extended(truth[given])
     data = FeatureSet(
         np.concatenate([stored.source.features["baseline"], rows[given]]),
@@ -74,7 +74,7 @@ def measure(folder, truth):
     with tempfile.TemporaryDirectory() as scratch:
         run = Run(Path(shutil.copytree(folder, Path(scratch, "run"))))
         acclimate.audit(run.folder, size=LABELS)
-        plan = plan_of(run, LabelRecord(run).target)
+        plan = audit_plan(run, LabelRecord(run).target)
         given = plan.order[:LABELS]
         sheet = pd.DataFrame({"id": plan.ids[given], "label": "new: " + truth[given]})
         updated = acclimate.update(run.folder, labels=sheet, quiet=True)

@@ -15,7 +15,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from suites import TABLES, accuracy, is_standard, kept, pairs, parser, skip_pictures
 
 import acclimate
-from acclimate.labels.sampling import plan_of
+from acclimate.labels.sampling import audit_plan
 from acclimate.modalities.reading import read
 from acclimate.store.labels import LabelRecord
 from acclimate.store.run import Run
@@ -79,7 +79,7 @@ def peers(pair, labels):
 def measure(pair, folder):
     summary = acclimate.adapt(pair.source, pair.target, folder, quiet=True).summary
     source, target = (read(path, labelled=True) for path in (pair.source, pair.target))
-    plan = plan_of(run := Run(folder), LabelRecord(run).target)
+    plan = audit_plan(run := Run(folder), LabelRecord(run).target)
     best = max(100 * np.mean(own == target.labels) for own in plan.predicted().values())
     own = accuracy(folder / "predictions.csv", target)
     return {

@@ -20,7 +20,7 @@ from acclimate.adapters.self_training import CentredLogistic, first_priors
 from acclimate.data.domains import class_numbers
 from acclimate.data.tables import read_predictions
 from acclimate.modalities.reading import read
-from acclimate.store.features import Stored
+from acclimate.store.features import StoredFeatures
 from acclimate.store.run import Run
 from acclimate.training import solved_stages as propagate
 
@@ -72,7 +72,7 @@ def measure(pair, most, seed, out):
     unlabelled = replace(target, labels=None)
     with patch.object(propagate, "assess", wraps=propagate.assess) as spy:
         run = acclimate.adapt(source, unlabelled, out, seed=seed, quiet=True)
-    fit, rows = spy.call_args[0][0], Stored.of(Run(run.folder)).target.features["baseline"]
+    fit, rows = spy.call_args[0][0], StoredFeatures.of(Run(run.folder)).target.features["baseline"]
     delivered = read_predictions(run.folder / "predictions.csv")["label"].to_numpy(object)
     guesses = {name: head.all_scores(rows).argmax(1) for name, head in heads(fit)}
     guesses |= {"acclimate": class_numbers(delivered, run.classes), "Both": guesses["contrastive"]}

@@ -235,7 +235,7 @@ class Predictor:
             dropped = (*self._endpoint.reading.dropped, by)
             cells = column_of(self._read(labelled, True, dropped=dropped, **options), by)
             if cells is None:
-                has = f" It has {listing(items.margins.roles, 10)}." * bool(items.margins.roles)
+                has = f" It has {listing(items.metadata.roles, 10)}." * bool(items.metadata.roles)
                 raise AcclimateError(f"--by names {by!r}, which is no column of {items.name}.{has}")
         if attack is not None or epsilon is not None:
             check_has_classes(self._model, self._run, "--attack")

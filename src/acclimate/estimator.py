@@ -25,7 +25,7 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.faults import described
 from acclimate.data.in_memory import as_plain
 from acclimate.data.inputs import Manifest, Table, open_input
-from acclimate.data.items import Items, Margins, set_aside
+from acclimate.data.items import Items, RowMetadata, set_aside
 from acclimate.data.labels import class_name, class_names, in_row_order, one_each
 from acclimate.data.options import DEFAULT_READING, Names, Reading
 from acclimate.data.roles import check_stated_columns, checked_weights, without_weightless
@@ -208,10 +208,10 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
 
         self._takes_table = items is None
         if items is None:
-            frame, margins = set_aside(frame, reading)
+            frame, metadata = set_aside(frame, reading)
             kind = recognise(Table("X", names, frame[~in_target]), reading).kind
-            ids, margins = np.arange(len(frame)), Margins(margins.roles)
-            items = Items("X", ids, frame, kind=kind, margins=margins)
+            ids, metadata = np.arange(len(frame)), RowMetadata(metadata.roles)
+            items = Items("X", ids, frame, kind=kind, metadata=metadata)
         check_stated_columns(reading, items, None)
         if groups is not None:
             items = replace(items, groups=group_names(groups))
@@ -241,7 +241,7 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
             self.estimator_ = baseline.fitted
             if dataset.target:
                 theirs = baseline.scores(rows_of(X, np.flatnonzero(in_target)))
-                dataset = replace(dataset, target=replace(dataset.target, own_scores=theirs))
+                dataset = replace(dataset, target=replace(dataset.target, estimator_scores=theirs))
         job = Job(dataset, os.fspath(self.recipe), keys, self.minutes, estimator=baseline)
         recipe, _, data, model = resolve(job)
         assert data.feed
@@ -251,7 +251,7 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
         self._model, self.delivered_ = outcome.model, outcome.delivered
         self.verdict_ = doubted_word(outcome.verdict.word, faults)
         self.reasons_ = [*described(faults), *outcome.verdict.reasons]
-        is_users = bool(self._model.encoder.own)
+        is_users = bool(self._model.encoder.user_estimator)
         estimate = doubted_estimate(outcome.estimate, faults, np.ptp(dataset.labels), is_users)
         self.estimated_interval_ = estimate.interval
         self._set_results(estimate)
@@ -259,7 +259,7 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
     def _defers(self) -> bool:
         """Return whether the user's estimator is delivered as it is, and so answers itself."""
         check_is_fitted(self)
-        return bool(self._model.encoder.own) and self.delivered_ == "baseline"
+        return bool(self._model.encoder.user_estimator) and self.delivered_ == "baseline"
 
     def _predictions(self, X: Any) -> np.ndarray:
         """Return the model's (N, outputs) predictions."""
@@ -270,8 +270,8 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
             items = Items("X", np.arange(len(frame)), frame, kind=kind)
         else:
             items = read(X, labelled=False, like=kind)
-        if baseline := self._model.encoder.own:
-            items = replace(items, own_scores=baseline.scores(self._for_estimator(given)))
+        if baseline := self._model.encoder.user_estimator:
+            items = replace(items, estimator_scores=baseline.scores(self._for_estimator(given)))
         with silenced():
             results = predictions_of(self._model, items, watch=self._watch)
         if len(unread := np.delete(items.ids, results.positions)):

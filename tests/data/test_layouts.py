@@ -10,7 +10,7 @@ import soundfile
 from PIL import Image
 
 from acclimate import AcclimateError, AdaptiveClassifier
-from acclimate.data.label_files import read_sheet
+from acclimate.data.label_files import read_label_file
 from acclimate.data.labels import in_row_order
 from acclimate.data.options import Reading
 from acclimate.data.tables import read_predictions, write_csv
@@ -76,7 +76,7 @@ def test_an_index_that_fits_badly_or_in_two_ways_is_refused():
 
 def test_the_users_predictions_go_by_their_index_too():
     dataset = read_dataset((ROWS, LABELS), ROWS.set_index("key"), own=BY_KEY)
-    assert dataset.own.labels.tolist() == [0, 1, 2, 3]
+    assert dataset.user_predictions.labels.tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_class_typed_a_little_otherwise_is_named(capsys, odd):
 
 
 def test_a_sheet_takes_labels_in_lists_of_one():
-    sheet = read_sheet(pd.DataFrame({"id": [1, 2, 3], "label": [["a"], [], np.array(["b"])]}))
+    sheet = read_label_file(pd.DataFrame({"id": [1, 2, 3], "label": [["a"], [], np.array(["b"])]}))
     assert sheet.labels(["a", "b"]) == {"1": "a", "3": "b"}
 
 
@@ -137,7 +137,7 @@ def test_ids_keep_their_own_apostrophes():
     write_csv(Path("a.csv"), frame := pd.DataFrame({"id": ids, "label": "a"}))
     assert read_predictions(Path("a.csv"))["id"].tolist() == ids
     for given in (Path("a.csv"), frame):
-        assert read_sheet(given).rows["id"].tolist() == ids
+        assert read_label_file(given).rows["id"].tolist() == ids
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ def test_a_manifests_ids(column, tmp_path):
         items = read(given, labelled=False, reading=Reading(id_column="sku"))
         assert list(items.ids) == ODD_IDS[:6]
         assert items.content == [folder / name for name in names]
-        assert items.margins.roles == {"sku": "id", column: "files"}
+        assert items.metadata.roles == {"sku": "id", column: "files"}
     items = read(folder / "metadata.csv", labelled=False, reading=Reading(id_column=column))
     assert list(items.ids) == names
     assert items.content == [folder / name for name in names]

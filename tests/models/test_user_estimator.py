@@ -147,7 +147,7 @@ def test_a_regressor_keeps_its_own_numbers():
 
 def held_out_accuracy(estimator, source):
     dataset, _ = with_estimator(read_dataset(source, None), estimator)
-    return np.mean(dataset.sources[0].own_scores.argmax(1) == dataset.labels)
+    return np.mean(dataset.sources[0].estimator_scores.argmax(1) == dataset.labels)
 
 
 @pytest.mark.slow

@@ -14,11 +14,11 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 import acclimate
 from acclimate import AcclimateError, AdaptiveClassifier
 from acclimate.data.options import Reading
-from acclimate.data.user_predictions import read_own_predictions
+from acclimate.data.user_predictions import read_user_predictions
 from acclimate.modalities.reading import read
 from acclimate.models.tasks.classification import Classification
 from acclimate.models.tasks.metrics import LIKELIEST, Decision
-from acclimate.models.user_estimator.estimator import Usage, fit_own
+from acclimate.models.user_estimator.estimator import Usage, fit_and_test
 from acclimate.selection.user_model import judge_against_predictions
 from acclimate.selection.verdict import Comparison
 
@@ -97,7 +97,7 @@ def test_the_audit_compares_with_the_delivered_model_even_if_it_is_not_adapted(t
 
 def own(frame, classes=("0", "1")):
     target = read(pd.DataFrame({"x": [1.5, 2.5, 3.5]}), labelled=False)
-    return read_own_predictions(pd.DataFrame(frame), target, classes, Reading(id_column="key")).of(
+    return read_user_predictions(pd.DataFrame(frame), target, classes, Reading(id_column="key")).of(
         target
     )
 
@@ -135,7 +135,7 @@ def test_unusable_predictions_are_refused_with_the_cause(frame, cause):
 )
 def test_an_array_is_read_as_scikit_learn_gives_it(given, classes, labels):
     target = read(pd.DataFrame({"x": [1.5, 2.5, 3.5]}), labelled=False)
-    assert list(read_own_predictions(np.array(given), target, classes, Reading()).labels) == labels
+    assert list(read_user_predictions(np.array(given), target, classes, Reading()).labels) == labels
 
 
 def checksum(frame):
@@ -175,7 +175,9 @@ def test_bare_labels_are_given_their_accuracy_as_confidence():
     X = (2 * numbers + generator.normal(size=300))[:, None]
     estimator = OutputCodeClassifier(RidgeClassifier(), code_size=4, random_state=0)
     halves = np.arange(150), np.arange(150, 300)
-    own, scores = fit_own(estimator, Usage(labels=("a", "b")), X, numbers, [halves, halves[::-1]])
+    own, scores = fit_and_test(
+        estimator, Usage(labels=("a", "b")), X, numbers, [halves, halves[::-1]]
+    )
     assert np.exp(scores.max(1)) == pytest.approx(np.mean(scores.argmax(1) == numbers), abs=0.01)
     assert list(np.array(["a", "b"])[own.scores(X).argmax(1)]) == list(own.fitted.predict(X))
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import acclimate
-from acclimate.store.outputs import refuse_own_file
+from acclimate.store.outputs import refuse_run_file
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,7 @@ def test_every_file_of_a_used_run_is_protected(run, tables, tmp_path):
     others = [tmp_path / "link/labels.json", run / "models/../Predictions.CSV"]
     for path in [*run.rglob("*"), *others]:
         with pytest.raises(acclimate.AcclimateError, match="belongs to the run"):
-            refuse_own_file(path)
+            refuse_run_file(path)
 
 
 @pytest.mark.parametrize("name", ["labels.json", "predictions.csv", "models/new"])

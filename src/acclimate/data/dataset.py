@@ -15,7 +15,7 @@ from acclimate.data.labels import class_name
 from acclimate.data.options import DEFAULT_READING, Reading
 from acclimate.data.splitters import BY_ROW, Grouping, as_strata, stratified_sample
 from acclimate.data.tables import listing
-from acclimate.data.user_predictions import OwnPredictions
+from acclimate.data.user_predictions import UserPredictions
 from acclimate.errors import AcclimateError
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Loaded:
     """In the input's own order, unlike `domains.target`."""
     skipped: dict[str, dict[str, str]]
     """For each input that has unreadable items, the reason by id."""
-    own: OwnPredictions | None = None
+    user_predictions: UserPredictions | None = None
     """In the order of `target`."""
     notices: tuple[str, ...] = ()
     feed: "Feed | None" = None
@@ -58,7 +58,7 @@ class Dataset:
     target: Items | None
     labelled_target: Items | None = None
     reading: Reading = DEFAULT_READING
-    own: OwnPredictions | None = None
+    user_predictions: UserPredictions | None = None
     grouping: Grouping | None = None
     _: KW_ONLY
     task: "Task"
@@ -100,8 +100,8 @@ class Dataset:
         """Return the hashes by which a run can tell whether it is given the same data again."""
         roles = self.by_role.items()
         contents = {role: items.fingerprint((saved or {}).get(role)) for role, items in roles}
-        if self.own:
-            contents["file of baseline predictions"] = self.own.fingerprint()
+        if self.user_predictions:
+            contents["file of baseline predictions"] = self.user_predictions.fingerprint()
         if self.grouping and self.grouping.is_stated:
             groups = ["\0".join(items.groups) for _, items in roles if items.groups is not None]
             contents["grouping"] = value_keys(groups).tobytes().hex()
@@ -177,7 +177,7 @@ class Dataset:
             repeats_by_nature=is_natural,
         ).with_target(domains.training_order(pool))
         skipped = {p.items.name: p.skipped for p in (*parts.values(), target) if p and p.skipped}
-        own = self.own.of(target.items) if self.own and target else None
+        own = self.user_predictions.of(target.items) if self.user_predictions and target else None
         return Loaded(split, target, skipped, own, self.notices)
 
     def _labelled(

@@ -21,7 +21,7 @@ from acclimate.console import warn
 from acclimate.data import archives, folders, table_files, tables
 from acclimate.data.folders import SAMPLE, suffix_of
 from acclimate.data.in_memory import as_plain
-from acclimate.data.items import FILES, GROUP, Items, Margins, set_aside
+from acclimate.data.items import FILES, GROUP, Items, RowMetadata, set_aside
 from acclimate.data.labels import class_names, joined_by_index, keys_of
 from acclimate.data.options import Reading
 from acclimate.data.splitters import group_names
@@ -88,24 +88,24 @@ class _Rows:
     name: str
     labels: Any
     """As the user gave them, and always None for an input opened as unlabelled."""
-    margins: Margins = field(default_factory=Margins, kw_only=True)
+    metadata: RowMetadata = field(default_factory=RowMetadata, kw_only=True)
     first_row: int = field(default=0, kw_only=True)
     """Where this part of a long table starts."""
     as_typed: Callable[[], pd.DataFrame] | None = field(default=None, kw_only=True)
 
     def items(self, kind: str, content: Any, ids: np.ndarray | None = None) -> Items:
         """Return an item for each row. An id column overrules `ids`, which default to numbers."""
-        margins, count = self.margins, len(content)
-        if margins.ids is not None:
-            ids = margins.written_ids()
+        metadata, count = self.metadata, len(content)
+        if metadata.ids is not None:
+            ids = metadata.written_ids()
         return Items(
             self.name,
             self.first_row + np.arange(count) if ids is None else ids,
             content,
             None if self.labels is None else class_names(self.labels, count, self.name),
             kind=kind,
-            margins=margins,
-            groups=None if margins.groups is None else group_names(margins.groups, self.name),
+            metadata=metadata,
+            groups=None if metadata.groups is None else group_names(metadata.groups, self.name),
             as_typed=self.as_typed if isinstance(content, pd.DataFrame) else None,
         )
 
@@ -146,10 +146,10 @@ class Table(_Rows):
 
     def manifest(self, cells: pd.Series, suffixes: Collection[str] | None = None) -> Manifest:
         """Return the files that `cells` name, with this table's labels."""
-        files, column, roles = _file_names(cells), str(cells.name), self.margins.roles
-        margins = replace(self.margins, roles={**roles, column: roles.get(column) or FILES})
+        files, column, roles = _file_names(cells), str(cells.name), self.metadata.roles
+        metadata = replace(self.metadata, roles={**roles, column: roles.get(column) or FILES})
         found = folders.locate(files, self.root, self.name, suffixes)
-        return Manifest(self.name, self.labels, self.root, files, found, margins=margins)
+        return Manifest(self.name, self.labels, self.root, files, found, metadata=metadata)
 
     def _may_name_files(self, column: str) -> bool:
         """Return whether the column may hold the names of files without their suffix."""
@@ -272,22 +272,22 @@ def _open_dataframe(
         if labelled:
             labels = joined_by_index(labels, keys_of(frame, labels, reading), reading, name)
     opened = _open_frame(frame, name, Path(), labelled, reading, labels)
-    return replace(opened, margins=replace(opened.margins, index=index))
+    return replace(opened, metadata=replace(opened.metadata, index=index))
 
 
 def _open_array(array: np.ndarray, given: Any, labels: Any, reading: Reading) -> Manifest | Array:
     """`array` is what `as_plain` made of `given`."""
-    margins = Margins(index=given.index if isinstance(given, pd.Series) else None)
+    metadata = RowMetadata(index=given.index if isinstance(given, pd.Series) else None)
     if array.dtype == object and array.ndim == 1 and folders.name_files(array, Path()):
         files = [Path(file).as_posix() for file in array]
-        index = pd.RangeIndex(len(files)) if margins.index is None else margins.index
+        index = pd.RangeIndex(len(files)) if metadata.index is None else metadata.index
         labels = joined_by_index(labels, [index, pd.Index(files)], reading, "the list")
-        return Manifest("the list", labels, Path(), files, files, margins=margins)
-    if margins.index is not None:
-        labels = joined_by_index(labels, [margins.index], reading, "the Series")
+        return Manifest("the list", labels, Path(), files, files, metadata=metadata)
+    if metadata.index is not None:
+        labels = joined_by_index(labels, [metadata.index], reading, "the Series")
     from_torch = hasattr(given[0] if isinstance(given, list) and given else given, "detach")
     opened = Array("the array", labels, None, array.shape, array.dtype, lambda: array, from_torch)
-    return replace(opened, margins=margins)
+    return replace(opened, metadata=metadata)
 
 
 # Folders
@@ -354,16 +354,16 @@ def _open_npz(path: Path, labelled: bool, reading: Reading, array_keys: Sequence
         with arrays.zip.open(f"{key}.npy") as member:
             np.lib.format.read_magic(member)
             shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-        labels, margins = arrays.get("labels") if labelled else None, Margins()
+        labels, metadata = arrays.get("labels") if labelled else None, RowMetadata()
         if (column := reading.group_column) and column in arrays:
             groups = group_names(arrays[column], str(path), shape[0])
-            margins = Margins({column: GROUP}, groups=pd.Series(groups))
+            metadata = RowMetadata({column: GROUP}, groups=pd.Series(groups))
 
     def load() -> np.ndarray:
         with _npz(path) as arrays:
             return arrays[key]
 
-    return Array(str(path), labels, key, shape, dtype, load, margins=margins)
+    return Array(str(path), labels, key, shape, dtype, load, metadata=metadata)
 
 
 # Tables
@@ -389,13 +389,13 @@ def _open_frame(
     frame = frame.rename(columns=str)
     if labelled and labels is None:
         labels = frame[tables.named_column(frame, reading.label_column, name, "--label-column")]
-    frame, margins = set_aside(frame, reading)
+    frame, metadata = set_aside(frame, reading)
     frame = frame.drop(columns=find_column(frame, reading.label_column) or [])
-    table = Table(name, labels if labelled else None, frame, root, margins=margins)
+    table = Table(name, labels if labelled else None, frame, root, metadata=metadata)
     is_feature = is_among("path", [*reading.categorical, *reading.text_columns])
     if (column := find_column(frame, "path")) and not is_feature and not _embeds_files(frame):
         return table.manifest(frame[column])
-    if _ids_may_name_files(table) and (listed := table.manifest(margins.ids)).found:
+    if _ids_may_name_files(table) and (listed := table.manifest(metadata.ids)).found:
         return listed
     if not frame.shape[1]:
         raise AcclimateError(f"There are no feature columns and no 'path' column in {name}.")
@@ -404,7 +404,7 @@ def _open_frame(
 
 def _ids_may_name_files(table: Table) -> bool:
     """Most ids are not files, so they are searched for only where something says that they are."""
-    ids = table.margins.ids
+    ids = table.metadata.ids
     if ids is None or (not is_among("path", [ids.name]) and table.has_features):
         return False
     if not table.frame.shape[1] or _FILE_COLUMN.search(str(ids.name)):

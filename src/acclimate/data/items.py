@@ -39,7 +39,7 @@ DROPPED, LEFT_OUT = "dropped", "left out"
 
 
 @dataclass(frozen=True)
-class Margins:
+class RowMetadata:
     """What a table says about its rows and columns, apart from what a model learns from."""
 
     roles: Mapping[str, str] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Margins:
     aside: pd.DataFrame | None = None
     """All the columns that were set aside, which the user's estimator may yet read."""
 
-    def select(self, positions: np.ndarray) -> "Margins":
+    def select(self, positions: np.ndarray) -> "RowMetadata":
         return replace(self, **selected(self, positions))
 
     def written_ids(self) -> np.ndarray:
@@ -80,7 +80,7 @@ def _id_text(cell: object) -> str:
     return cell if isinstance(cell, str) else class_name(cell)
 
 
-def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, Margins]:
+def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, RowMetadata]:
     """Split off the columns that are neither features nor labels. The table need not have them."""
     stated = [
         *((name, DROPPED) for name in reading.dropped),
@@ -95,10 +95,12 @@ def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, Marg
     # In a long table the id names a series, not a row, and its reader needs it and the time.
     staying = (LABEL, ID, TIME) if reading.has_rows_of_steps else (LABEL,)
     if not (aside := [name for name, role in found.items() if role not in staying]):
-        return frame, Margins(roles)
+        return frame, RowMetadata(roles)
     by_role = {found[name]: frame[name] for name in aside}
-    margins = Margins(roles, ids=by_role.get(ID), groups=by_role.get(GROUP), aside=frame[aside])
-    return frame.drop(columns=aside), margins
+    metadata = RowMetadata(
+        roles, ids=by_role.get(ID), groups=by_role.get(GROUP), aside=frame[aside]
+    )
+    return frame.drop(columns=aside), metadata
 
 
 # Items
@@ -119,7 +121,7 @@ class Items:
     _: KW_ONLY
     kind: str = "table"
     """The name of the modality that understands `content`."""
-    margins: Margins = field(default_factory=Margins)
+    metadata: RowMetadata = field(default_factory=RowMetadata)
     as_typed: Callable[[], pd.DataFrame] | None = None
     """Reads a large table's `content` again, with no cell turned into a number."""
     encoding: str | None = None
@@ -128,7 +130,7 @@ class Items:
     """The name of each item's site, subject or recording, as text."""
     weights: np.ndarray | None = None
     """How much each item counts when it is learnt from. Only a source has them."""
-    own_scores: np.ndarray | None = None
+    estimator_scores: np.ndarray | None = None
     """Of the user's estimator, if they are not to be asked of it: the source's are held out."""
 
     def __len__(self) -> int:
@@ -144,19 +146,19 @@ class Items:
         changes = selected(self, index)
         if isinstance(self.content, list):
             changes["content"] = [self.content[position] for position in index]
-        return replace(self, **changes, margins=self.margins.select(index), as_typed=None)
+        return replace(self, **changes, metadata=self.metadata.select(index), as_typed=None)
 
     def without_unread(self, columns_read: Callable[[list[str]], list[str]]) -> "Items":
         """Return the items as they may be stored or shown: with no dropped or unused column.
 
         Those are often names and addresses, which must not travel with a run or a page.
         """
-        content, aside = self.content, self.margins.aside
+        content, aside = self.content, self.metadata.aside
         if isinstance(content, pd.DataFrame):
             content = content[columns_read(list(content.columns)) or content.columns]
         if aside is not None:
-            aside = aside[[name for name in aside if self.margins.roles.get(name) != DROPPED]]
-        return replace(self, content=content, margins=replace(self.margins, aside=aside))
+            aside = aside[[name for name in aside if self.metadata.roles.get(name) != DROPPED]]
+        return replace(self, content=content, metadata=replace(self.metadata, aside=aside))
 
     @cached_property
     def keys(self) -> np.ndarray:

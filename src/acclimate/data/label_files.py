@@ -28,7 +28,7 @@ _NEW = re.compile(r"new:\s*(\S.*)", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Sheet:
+class LabelFile:
     """A label file as it was typed."""
 
     name: str
@@ -51,7 +51,7 @@ class Sheet:
             listed = tables.listing(unknown, 3)
             raise AcclimateError(f"{self.name} labels ids that {owner} lacks: {listed}.{remedy}")
 
-    def renamed(self, reading: Reading) -> "Sheet":
+    def renamed(self, reading: Reading) -> "LabelFile":
         """Apply --rename-label. A name that is a class of the run stays, as the page offers it."""
         renames = reading.rename_label or {}
         renames = {old: new for old, new in renames.items() if old not in renames.values()}
@@ -108,12 +108,12 @@ def _is_a_slip(label: str, classes: list[str], counts: Counter[str]) -> bool:
     return False
 
 
-def read_sheet(
+def read_label_file(
     given: Path | pd.DataFrame,
     id_column: str | None = None,
     name: str = "the DataFrame of labels",
     encoding: str | None = None,
-) -> Sheet:
+) -> LabelFile:
     """Read a label file. Its ids may also be under `id_column`, their name in the user's data."""
     frame = given
     if isinstance(frame, Path):
@@ -145,7 +145,7 @@ def read_sheet(
     if is_runs_own and (home := Path(given).parent / "run.json").exists():
         marks.append(target_mark(read_json(home)["data"].get("target")))
     rows = pd.DataFrame({"id": ids, "label": labels}).reset_index(drop=True)
-    return Sheet(name, rows, frozenset(marks))
+    return LabelFile(name, rows, frozenset(marks))
 
 
 def target_mark(fingerprint: str) -> str:
@@ -153,7 +153,7 @@ def target_mark(fingerprint: str) -> str:
     return f"data-{fingerprint}"
 
 
-def matched(sheet: Sheet, ids: Sequence[str]) -> Sheet:
+def matched(sheet: LabelFile, ids: Sequence[str]) -> LabelFile:
     """Spell each id as it is in `ids`, despite Windows slashes, accents and dropped zeros."""
 
     def loose(text: str) -> str:
@@ -169,7 +169,7 @@ def matched(sheet: Sheet, ids: Sequence[str]) -> Sheet:
     return replace(sheet, rows=sheet.rows.assign(id=spelt))
 
 
-def sheet_if_any(given: Any, reading: Reading) -> Sheet | None:
+def label_file_if_any(given: Any, reading: Reading) -> LabelFile | None:
     """Read `given` as a label file if it is a table of nothing but ids and labels."""
     given = Path(given) if isinstance(given, str | os.PathLike) else given
     is_table = isinstance(given, Path) and given.suffix.lower() in (".csv", ".tsv")
@@ -179,11 +179,11 @@ def sheet_if_any(given: Any, reading: Reading) -> Sheet | None:
     columns = set(map(column_key, frame.columns)) - {TARGET_COLUMN}
     if columns not in ({"id", "label"}, {column_key(reading.id_column or "id"), "label"}):
         return None
-    return read_sheet(given, reading.id_column, encoding=reading.encoding).renamed(reading)
+    return read_label_file(given, reading.id_column, encoding=reading.encoding).renamed(reading)
 
 
 def labelled_by(
-    sheet: Sheet, target: Items | None, read: Callable[[Sheet], dict[str, str]]
+    sheet: LabelFile, target: Items | None, read: Callable[[LabelFile], dict[str, str]]
 ) -> Items:
     """Return the items of `target` that the file labels. `read` gives the label of each id."""
     if target is None:

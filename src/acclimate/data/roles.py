@@ -22,7 +22,7 @@ from acclimate.errors import AcclimateError
 
 def _check_exist(flag: str, names: Iterable[str | None], *inputs: Items) -> None:
     """Refuse a name that is not a column of any of the inputs."""
-    columns = [column for items in inputs for column in items.margins.roles]
+    columns = [column for items in inputs for column in items.metadata.roles]
     where = " or ".join(dict.fromkeys(items.name for items in inputs))
     for name in filter(None, names):
         if not columns:
@@ -35,7 +35,7 @@ def _check_exist(flag: str, names: Iterable[str | None], *inputs: Items) -> None
 def stated_column(flag: str, name: str, items: Items) -> pd.Series:
     """Return the cells of a column that `flag` has set aside."""
     _check_exist(flag, [name], items)
-    if (aside := items.margins.aside) is None:
+    if (aside := items.metadata.aside) is None:
         raise AcclimateError(
             f"{flag} needs one row for each item, and here a row is one time step."
         )
@@ -49,8 +49,8 @@ def check_stated_columns(reading: Reading, source: Items, target: Items | None) 
     _check_exist("--group-column", [reading.group_column], *both)
     _check_exist("--time-column", [reading.time_column], source)
     _check_exist("--categorical", reading.categorical, source)
-    _check_exist("--text-column", reading.text_columns if source.margins.roles else (), source)
-    with_ids = [target] if target and target.margins.roles else both
+    _check_exist("--text-column", reading.text_columns if source.metadata.roles else (), source)
+    with_ids = [target] if target and target.metadata.roles else both
     _check_exist("--id-column", [reading.id_column], *with_ids)
     if target:
         check_ids(target)
@@ -58,9 +58,9 @@ def check_stated_columns(reading: Reading, source: Items, target: Items | None) 
 
 def check_ids(target: Items) -> None:
     """Refuse ids that are blank or repeated, since a run keeps its target's labels by id."""
-    if target.margins.ids is None:
+    if target.metadata.ids is None:
         return
-    ids, where = pd.Series(target.ids), f"Column {target.margins.ids.name!r} of {target.name}"
+    ids, where = pd.Series(target.ids), f"Column {target.metadata.ids.name!r} of {target.name}"
     advice = "--id-column needs a different id in each row; to only leave a column out, use --drop."
     if len(blank := ids.index[ids.str.strip() == ""]):
         raise AcclimateError(
@@ -77,7 +77,7 @@ def check_ids(target: Items) -> None:
 
 def report_missing_ids(items: Items, reading: Reading) -> None:
     """Warn if new data lacks the id column. The model does not need it, so that is no error."""
-    if reading.id_column and not reading.has_rows_of_steps and items.margins.ids is None:
+    if reading.id_column and not reading.has_rows_of_steps and items.metadata.ids is None:
         kind = "paths" if items.ids.dtype == object else "row numbers"
         warn(f"There is no column {reading.id_column!r} in {items.name}, so its ids are {kind}.")
 

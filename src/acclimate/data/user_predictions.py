@@ -17,7 +17,7 @@ import pandas as pd
 
 from acclimate.console import warn
 from acclimate.data.items import Items
-from acclimate.data.label_files import OTHER, matched, read_sheet, same_class
+from acclimate.data.label_files import OTHER, matched, read_label_file, same_class
 from acclimate.data.labels import class_name, class_names, joined_by_index
 from acclimate.data.numbers import read_numbers
 from acclimate.data.options import Reading
@@ -26,7 +26,7 @@ from acclimate.errors import AcclimateError
 
 
 @dataclass(frozen=True)
-class OwnPredictions:
+class UserPredictions:
     """A prediction for each of `ids`."""
 
     name: str
@@ -42,7 +42,7 @@ class OwnPredictions:
         hashes = np.sort(pd.util.hash_pandas_object(rows).to_numpy())
         return hashlib.sha256(hashes.tobytes()).hexdigest()[:16]
 
-    def of(self, target: Items) -> "OwnPredictions":
+    def of(self, target: Items) -> "UserPredictions":
         """Return one for each item of `target`. A model that skipped hard ones would look good."""
         wanted = pd.Index(target.ids).astype(str)
         places = self.ids.get_indexer(wanted)
@@ -58,9 +58,9 @@ class OwnPredictions:
         return replace(self, ids=wanted, labels=self.labels[places], probabilities=probabilities)
 
 
-def read_own_predictions(
+def read_user_predictions(
     given: Any, target: Items | None, classes: Sequence[str], reading: Reading
-) -> OwnPredictions:
+) -> UserPredictions:
     """Read a table of ids and labels, or the result of `predict` or `predict_proba`."""
     if target is None:
         raise AcclimateError("--baseline-predictions are for the items of a TARGET. Give one.")
@@ -72,7 +72,7 @@ def read_own_predictions(
     elif not isinstance(given, pd.DataFrame):
         given = _as_table(given, target, classes, reading, name)
     ids = list(map(str, target.ids))
-    file = matched(read_sheet(given, reading.id_column, name), ids)
+    file = matched(read_label_file(given, reading.id_column, name), ids)
     is_wanted = file.filled["id"].isin(ids)
     if is_wanted.any() and len(strays := file.filled["id"][~is_wanted]):
         warn(f"Ignoring ids in {name} that {target.name} lacks: {listing(strays, 3)}.")
@@ -81,15 +81,15 @@ def read_own_predictions(
     file.by_id(labels)  # Refuses an id that has two different labels.
     rows = rows.assign(label=labels).drop_duplicates()
     probabilities = _probabilities(given.iloc[rows.index], classes, reading, name)
-    return OwnPredictions(name, pd.Index(rows["id"]), rows["label"].to_numpy(), probabilities)
+    return UserPredictions(name, pd.Index(rows["id"]), rows["label"].to_numpy(), probabilities)
 
 
 def _as_table(
     given: Any, target: Items, classes: Sequence[str], reading: Reading, name: str
 ) -> pd.DataFrame:
     """Put labels or probabilities, which have an index or the target's order, beside its ids."""
-    index = pd.RangeIndex(len(target)) if target.margins.index is None else target.margins.index
-    ids = pd.Index(target.ids, name=getattr(target.margins.ids, "name", None))
+    index = pd.RangeIndex(len(target)) if target.metadata.index is None else target.metadata.index
+    ids = pd.Index(target.ids, name=getattr(target.metadata.ids, "name", None))
     given = joined_by_index(given, [index, ids], reading, target.name)
     array, classes = np.asarray(given), [one for one in classes if one != OTHER]
     are_floats = bool(classes) and array.dtype.kind == "f"

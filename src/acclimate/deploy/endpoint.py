@@ -97,7 +97,7 @@ class Endpoint:
         """Return the columns of `predict`, with the user's own ids."""
         results = self.predictions(items, skips_unreadable)
         table = self.model.task.table(items.ids[results.positions], results.values, each_class)
-        table = items.margins.restored(table, results.positions)
+        table = items.metadata.restored(table, results.positions)
         if triage := self.point.triage:
             actions = triage.actions(table["label"].to_numpy(), table["confidence"].to_numpy())
             table.insert(3, "action", actions)
@@ -126,7 +126,7 @@ class Endpoint:
     @cached_property
     def example(self) -> pd.DataFrame:
         """A made-up request, which shows the form that every request is brought into."""
-        layout, estimator = self.model.layout, self.model.encoder.own
+        layout, estimator = self.model.layout, self.model.encoder.user_estimator
         example = modality_of(layout.kind).example(layout, self.reading)
         if estimator and estimator.usage.form:
             for name, value in estimator.usage.form.typical.items():  # It may read dropped columns.

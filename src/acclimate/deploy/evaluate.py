@@ -28,7 +28,7 @@ ATTACK_STEPS, ATTACK_RESTARTS = 20, 2
 
 def column_of(items: Items, name: str) -> pd.Series | None:
     """Return the column of that name: a feature, or one that was set aside."""
-    for table in (items.content, items.margins.aside):
+    for table in (items.content, items.metadata.aside):
         if isinstance(table, pd.DataFrame) and (found := find_column(table, name)) is not None:
             return table[found] if len(table) == len(items) else None
     return None

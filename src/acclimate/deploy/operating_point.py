@@ -23,7 +23,7 @@ from acclimate.models.tasks.metrics import checked_positive
 from acclimate.models.tasks.thresholds import CONFIDENCE, ROUNDING, SATURATED
 from acclimate.settings import Settings
 from acclimate.store import target
-from acclimate.store.features import Stored
+from acclimate.store.features import StoredFeatures
 from acclimate.store.labels import LabelRecord
 from acclimate.store.run import Run, Which
 from acclimate.store.target import Predicted
@@ -182,7 +182,7 @@ class _Evidence:
             )
         if self.summary.counts.target:
             return Predicted.of_run(self.run, classes, self.role, shares)
-        stored = Stored.of(self.run)
+        stored = StoredFeatures.of(self.run)
         if stored is None or not len(known := stored.held_out.probabilities):
             raise AcclimateError(
                 f"{self.run.folder} has neither a target nor held-out items to set a threshold "
@@ -193,7 +193,7 @@ class _Evidence:
 
     def _recomputed(self) -> np.ndarray:
         """Predict the target again: from its stored features if they fit, or else from itself."""
-        stored, saved = Stored.of(self.run), self.predicted.confidence
+        stored, saved = StoredFeatures.of(self.run), self.predicted.confidence
         if stored and len(stored.positions) == len(saved):
             again = self.model.on_features(stored.target.features[self.summary.models[self.role]])
             if np.abs(self.model.decision.confidence(again) - saved).max() < SAME_CONFIDENCE:
@@ -217,10 +217,10 @@ class _Evidence:
     @cached_property
     def audit(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The items that it speaks for, their strata, the labelled among them, and the labels."""
-        from acclimate.labels.sampling import plan_of  # It is slow to load.
+        from acclimate.labels.sampling import audit_plan  # It is slow to load.
 
         labels = LabelRecord(self.run).target
-        plan = plan_of(self.run, labels)
+        plan = audit_plan(self.run, labels)
         return plan.positions, plan.strata, *plan.labelled(labels)
 
     @property

@@ -22,7 +22,7 @@ from pyarrow import parquet
 
 from acclimate.data import table_files, tables
 from acclimate.data.inputs import Array, Container, Table
-from acclimate.data.items import Items, Margins, set_aside
+from acclimate.data.items import Items, RowMetadata, set_aside
 from acclimate.data.options import Reading
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Reader
@@ -288,18 +288,18 @@ def items_of(sent: Sent, reader: Reader, reading: Reading, name: str = NAME) -> 
     """Read a request without the tidying that a file gets, which takes longer than predicting."""
     container: Container
     if isinstance(sent, pd.DataFrame):
-        rows, margins = set_aside(sent, reading)
+        rows, metadata = set_aside(sent, reading)
         if label := tables.find_column(rows, reading.label_column):
             rows = rows.drop(columns=label)
-        container = _SentTable(name, None, rows.reset_index(drop=True), margins=margins)
+        container = _SentTable(name, None, rows.reset_index(drop=True), metadata=metadata)
     else:
         values = np.fromiter(sent, object, len(sent))
         container = Array(name, None, None, values.shape, values.dtype, lambda: values)
     if (items := reader.read(container, reading)) is None:
         raise AcclimateError(f"None of the {reader.noun} in {name} can be read.")
     if isinstance(sent, list) or reading.has_rows_of_steps:
-        return replace(items, margins=Margins())
-    return replace(items, margins=replace(items.margins, index=sent.index))
+        return replace(items, metadata=RowMetadata())
+    return replace(items, metadata=replace(items.metadata, index=sent.index))
 
 
 def one_row(record: Mapping[Any, Any], reader: Reader, reading: Reading) -> Items:

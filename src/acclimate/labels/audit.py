@@ -18,7 +18,7 @@ from acclimate.files import write_bytes
 from acclimate.labels import intervals, label_studio
 from acclimate.labels.intervals import ANY_TIME, Interval, labels_for, mean_interval
 from acclimate.labels.label_files import Given, LabelFiles
-from acclimate.labels.sampling import Plan, plan_of
+from acclimate.labels.sampling import Plan, audit_plan
 from acclimate.labels.scoring import FEWEST_LABELS, Scorer, aim_of, in_points, metric_intervals
 from acclimate.models.tasks.evaluation import evaluate_numbers
 from acclimate.models.tasks.metrics import RANKING
@@ -27,7 +27,7 @@ from acclimate.report.headline import AUDIT_SIZE, metric_title
 from acclimate.report.page import render_report
 from acclimate.selection.delivery import TOLERABLE_LOSS
 from acclimate.selection.user_model import against_user_predictions, understated
-from acclimate.store.features import Stored
+from acclimate.store.features import StoredFeatures
 from acclimate.store.labels import LabelRecord
 from acclimate.store.model_files import load_task, save_task
 from acclimate.store.run import Run
@@ -73,7 +73,7 @@ def draw_sample(run: Run, size: int | None, teach: bool, format: str) -> dict[st
     with run.locked(wait=True):
         record = LabelRecord(run)
         labels = record.target
-        plan, files = plan_of(run, labels), LabelFiles.of_target(run, labels)
+        plan, files = audit_plan(run, labels), LabelFiles.of_target(run, labels)
         files.take_back()
         chosen = _next_sample(plan, files, name, size)
         if format == "label-studio":
@@ -155,7 +155,7 @@ def score_labels(run: Run, given: Given) -> dict[str, Any]:
     with run.locked(wait=True):
         record = LabelRecord(run)
         labels = record.target
-        plan, files = plan_of(run, labels), LabelFiles.of_target(run, labels)
+        plan, files = audit_plan(run, labels), LabelFiles.of_target(run, labels)
         _take_back(files, given)
         record.save()
         drawn, truth = plan.labelled(labels)
@@ -258,7 +258,7 @@ class Measurement:
 
     def __init__(self, plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> None:
         summary, predicted = plan.summary, plan.predicted()
-        stored = None if summary.classes else Stored.of(plan.run)
+        stored = None if summary.classes else StoredFeatures.of(plan.run)
         task = load_task(plan.run / "models/baseline")
         losses = {name: task.losses(labels[drawn], truth) for name, labels in predicted.items()}
         self.plan, self.drawn, self.truth, self.summary = plan, drawn, truth, summary

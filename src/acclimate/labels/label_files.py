@@ -16,7 +16,7 @@ import pandas as pd
 
 from acclimate.console import command, warn
 from acclimate.data.items import Items
-from acclimate.data.label_files import OTHER, Sheet, matched, read_sheet, target_mark
+from acclimate.data.label_files import OTHER, LabelFile, matched, read_label_file, target_mark
 from acclimate.data.options import Reading
 from acclimate.data.tables import listing, read_predictions, write_csv
 from acclimate.errors import AcclimateError
@@ -116,7 +116,7 @@ class LabelFiles:
             command=self.scoring,
         )
 
-    def take_back(self, given: Given | None = None, to_learn: bool = False) -> Sheet | None:
+    def take_back(self, given: Given | None = None, to_learn: bool = False) -> LabelFile | None:
         """Store what was typed into the files that were handed out, and then the labels `given`.
 
         A later label corrects an earlier one, and a blank leaves it. Labels that are `to_learn`
@@ -131,14 +131,14 @@ class LabelFiles:
             self._store(file, to_learn)
         return file
 
-    def read(self, given: Given) -> Sheet:
+    def read(self, given: Given) -> LabelFile:
         """Read a label file or an export of Label Studio, with each id spelt as in `ids`."""
         reading = Reading.of_run(self.run.record())
         exported = label_studio.read_export(given, reading.id_column)
-        file = exported or read_sheet(given, reading.id_column)
+        file = exported or read_label_file(given, reading.id_column)
         return matched(file.renamed(reading), self.ids.tolist())
 
-    def _checked(self, given: Given, to_learn: bool) -> Sheet:
+    def _checked(self, given: Given, to_learn: bool) -> LabelFile:
         file, batch = self.read(given), self.labels.batch
         owner = f"the batch {batch!r}" if batch else "the run's target"
         any_items = bool(batch) or (to_learn and not is_named_as_drawn(given))
@@ -151,7 +151,7 @@ class LabelFiles:
         file.check_ids(self.ids, owner, f" Use the ids of {source}.")
         return file
 
-    def _sign_of_other_data(self, file: Sheet, any_items: bool) -> str | None:
+    def _sign_of_other_data(self, file: LabelFile, any_items: bool) -> str | None:
         """Say what shows that the file was drawn from other data, if anything does.
 
         Row numbers fit any table, so such a file would pass with the labels of other rows.
@@ -169,10 +169,10 @@ class LabelFiles:
         lacking = f", and its target lacks {listing(unknown, 3)}" if unknown else ""
         return f"{len(strays)} of its {len(listed)} items were not drawn for this one{lacking}"
 
-    def _store(self, file: Sheet, may_add: bool) -> None:
+    def _store(self, file: LabelFile, may_add: bool) -> None:
         stored, known = self.labels.given, self.labels.classes(self.run.summary().classes)
         task = load_task(self.run.model_folder("delivered")).extended(np.array(known, object))
-        found = task.sheet_labels(file, may_add)
+        found = task.labels_in_file(file, may_add)
         if changed := [item for item, label in found.items() if stored.get(item, label) != label]:
             warn(f"{file.name} changes the labels that were stored for {listing(changed, 3)}.")
         self.labels.label(found, Path(file.name).name)

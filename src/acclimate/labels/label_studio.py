@@ -11,7 +11,7 @@ import pandas as pd
 
 from acclimate.console import warning_only_if
 from acclimate.data.items import Items
-from acclimate.data.label_files import TARGET_COLUMN, Sheet, read_sheet, target_mark
+from acclimate.data.label_files import TARGET_COLUMN, LabelFile, read_label_file, target_mark
 from acclimate.data.tables import listing, read_table
 from acclimate.errors import AcclimateError
 from acclimate.files import write_text
@@ -108,7 +108,7 @@ def _flattened(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def read_export(given: Path | pd.DataFrame, id_column: str | None) -> Sheet | None:
+def read_export(given: Path | pd.DataFrame, id_column: str | None) -> LabelFile | None:
     """Read a JSON, JSON-MIN, CSV or TSV export as a label file. Returns None for other tables.
 
     All but the first are flat: they have a row for each annotation and a column for each question.
@@ -139,4 +139,4 @@ def read_export(given: Path | pd.DataFrame, id_column: str | None) -> Sheet | No
             "--format label-studio writes."
         ) from error
     frame = pd.DataFrame(labels, columns=["id", "label", TARGET_COLUMN], dtype=object)
-    return read_sheet(frame, name=name)
+    return read_label_file(frame, name=name)

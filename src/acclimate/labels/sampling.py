@@ -21,7 +21,7 @@ from acclimate.labels.scoring import Predictions, aim_of
 from acclimate.models.feature_space import Axes, Scaler, sample
 from acclimate.models.priors import balance
 from acclimate.store.baseline import stored_predictions
-from acclimate.store.features import LoadedRun, Stored, load_models
+from acclimate.store.features import LoadedRun, StoredFeatures, load_models
 from acclimate.store.labels import Labels
 from acclimate.store.run import Run
 from acclimate.store.summary import Role, Summary
@@ -107,7 +107,7 @@ class Plan:
         save_arrays(self.run / FILE, arrays, {"others": list(self.others)})
 
 
-def plan_of(run: Run, labels: Labels) -> Plan:
+def audit_plan(run: Run, labels: Labels) -> Plan:
     """Return the run's saved plan, or make one."""
     summary, record = run.summary(), run.record()
     plan = Plan(run, summary, _tables(run, summary, labels))
@@ -116,7 +116,7 @@ def plan_of(run: Run, labels: Labels) -> Plan:
         others = {name: arrays[f"other.{n}"] for n, name in enumerate(notes["others"])}
         return replace(plan, others=others, weights=arrays["weights"], order=arrays["order"])
     # A sample that was drawn without a saved plan goes on by the two models, and is not spread.
-    stored = None if labels.drawn or summary.counts.target > MOST_ITEMS else Stored.of(run)
+    stored = None if labels.drawn or summary.counts.target > MOST_ITEMS else StoredFeatures.of(run)
     if stored and len(stored.positions) == summary.counts.target:
         features = {name: rows[plan.positions] for name, rows in stored.target.features.items()}
         if summary.decision.metric == "accuracy":
@@ -136,7 +136,7 @@ def sampling_weights(run: Run, labels: Labels) -> dict[str, float]:
     """Return the inverse of the chance to be drawn, for each labelled item of the audit sample."""
     if not labels.drawn & labels.fresh:
         return {}
-    plan = plan_of(run, labels)
+    plan = audit_plan(run, labels)
     drawn, _ = plan.labelled(labels)
     return dict(zip(plan.ids[drawn], 1 / plan.weights[drawn], strict=True))
 

@@ -17,7 +17,7 @@ from acclimate.labels.intervals import LEVEL, Interval, stream_interval
 from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.metrics import Decision, checked_metric, weighted_scores
 from acclimate.report.headline import metric_title
-from acclimate.store.features import LoadedRun, Stored
+from acclimate.store.features import LoadedRun, StoredFeatures
 from acclimate.store.summary import Estimate, Summary
 
 FEWEST_LABELS = 10
@@ -40,7 +40,7 @@ class Scorer:
     summary: Summary
     task: Task
     """The baseline's."""
-    stored: Stored | None
+    stored: StoredFeatures | None
 
     @classmethod
     def of(cls, loaded: LoadedRun) -> "Scorer":

@@ -68,7 +68,7 @@ MOST_THROUGH_A_NETWORK = 400
 
 def can_weigh(model: Model, rows: np.ndarray, items: Items | None) -> bool:
     """Return whether `reliance` can be told. The user's estimator needs the `items` themselves."""
-    if model.encoder.own and not (items and isinstance(items.content, pd.DataFrame)):
+    if model.encoder.user_estimator and not (items and isinstance(items.content, pd.DataFrame)):
         return False
     return len(rows) > 0 and 0 < len(model.layout.groups) <= MOST_PREDICTIONS // FEWEST_ROWS
 
@@ -95,7 +95,7 @@ def _on_items(model: Model, items: Items, some: np.ndarray) -> np.ndarray:
             order = np.arange(len(table))
             order[place * count : (place + 1) * count] = np.roll(order[:count], 1)
             table[column] = table[column].array[order]
-    return predictions_of(model, replace(copies, content=table, own_scores=None)).values
+    return predictions_of(model, replace(copies, content=table, estimator_scores=None)).values
 
 
 def reliance(model: Model, rows: np.ndarray, items: Items | None) -> dict[str, float]:
@@ -104,7 +104,7 @@ def reliance(model: Model, rows: np.ndarray, items: Items | None) -> dict[str, f
     most = MOST_PREDICTIONS if model.encoder.columns else MOST_THROUGH_A_NETWORK
     count = int(np.clip(most // len(names), FEWEST_ROWS, MOST_ROWS))
     with silenced(), warning_only_if(lambda _: False):
-        if model.encoder.own and items:
+        if model.encoder.user_estimator and items:
             predictions = _on_items(model, items, sample(np.arange(len(items)), count))
         else:
             predictions = _on_rows(model, sample(rows, count))

@@ -20,14 +20,14 @@ from acclimate.data import inputs, roles
 from acclimate.data.dataset import Dataset
 from acclimate.data.inputs import Array, Container, Folder, Input, Manifest, Table
 from acclimate.data.items import Items
-from acclimate.data.label_files import labelled_by, sheet_if_any
+from acclimate.data.label_files import label_file_if_any, labelled_by
 from acclimate.data.labels import joined_by_index
 from acclimate.data.numbers import FEW_ROWS
 from acclimate.data.options import DEFAULT_READING, Reading
 from acclimate.data.splitters import GROUP_FOLDS, as_strata, grouped, with_groups
 from acclimate.data.table_files import CELLS_AT_ONCE
 from acclimate.data.tables import ROWS_SAMPLED, check_cells, find_column, listing
-from acclimate.data.user_predictions import read_own_predictions
+from acclimate.data.user_predictions import read_user_predictions
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
 from acclimate.modalities.base import Modality, Reader
@@ -173,8 +173,8 @@ def _items(container: Container, reading: Reading, like: str | None) -> Items:
     elif isinstance(container, Manifest):
         is_of_kind = reader in (IMAGES, SOUND) or container.share(reader.suffixes)
         items = container.listed(reader.kind) if is_of_kind else None
-    elif (items := reader.read(container, reading)) and not items.margins.roles:
-        items = replace(items, margins=replace(items.margins, roles=container.margins.roles))
+    elif (items := reader.read(container, reading)) and not items.metadata.roles:
+        items = replace(items, metadata=replace(items.metadata, roles=container.metadata.roles))
     if items is None:
         raise _other_kind(container.name, recognise(container, reading), reader)
     if reading.window and reader is not SERIES:
@@ -230,13 +230,13 @@ def read_dataset(
     for notice in notices:
         warn(notice)
     roles.check_stated_columns(reading, first, unlabelled)
-    if sheet := sheet_if_any(labelled_target, reading):
-        labelled_target = labelled_by(sheet, unlabelled, partial(task.sheet_labels, may_add=True))
+    if sheet := label_file_if_any(labelled_target, reading):
+        labelled_target = labelled_by(sheet, unlabelled, partial(task.labels_in_file, may_add=True))
     taught = None if labelled_target is None else read_alike(labelled_target, labelled=True)
     if taught:
         with warning_only_if(lambda message: taught.name in message):
             task = task_type.of([*labelled, taught])
-    own = None if own is None else read_own_predictions(own, unlabelled, task.classes, reading)
+    own = None if own is None else read_user_predictions(own, unlabelled, task.classes, reading)
     dataset = Dataset(labelled, unlabelled, taught, reading, own, task=task, notices=notices)
     return with_grouping(dataset, groups is not None)
 
@@ -274,7 +274,7 @@ def _with_given_groups(inputs: Sequence[Items], groups: Any, reading: Reading) -
         raise AcclimateError("Give groups= or group_column=, not both.")
     if isinstance(groups, str):
         raise AcclimateError("groups= takes a group for each item. Name a column in group_column=.")
-    indexes = [items.margins.index for items in inputs if items.margins.index is not None]
+    indexes = [items.metadata.index for items in inputs if items.metadata.index is not None]
     if len(indexes) == len(inputs):
         index = indexes[0].append(indexes[1:])
         groups = joined_by_index(groups, [index], DEFAULT_READING, inputs[0].name, "groups")

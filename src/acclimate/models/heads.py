@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeAlias, dataclass_transform
 
 import numpy as np
 
-from acclimate.models.heads_trees import as_arrays, from_lightgbm
+from acclimate.models.trees import as_arrays, from_lightgbm
 
 Array: TypeAlias = Any
 """An array, a tensor or a symbol. Only operators and the functions of `library` suit all three."""
@@ -43,7 +43,7 @@ class Head(ABC):
             cls.kind, HEADS[kind] = kind, cls
 
     def __post_init__(self) -> None:
-        for name, value in own_values(self).items():
+        for name, value in stored_values(self).items():
             if not isinstance(value, str):
                 is_real = np.asarray(value).dtype.kind == "f"
                 setattr(self, name, np.asarray(value, np.float32 if is_real else None))
@@ -71,7 +71,7 @@ def description(head: Head) -> dict[str, Any]:
     return {"kind": head.kind, "parts": list(map(description, head.parts))}
 
 
-def own_values(head: Head) -> dict[str, Any]:
+def stored_values(head: Head) -> dict[str, Any]:
     """Return the head's arrays and texts by name, without those of its parts."""
     named = {field.name: getattr(head, field.name) for field in fields(head)}
     return {name: value for name, value in named.items() if name != "parts" and value is not None}
@@ -79,7 +79,7 @@ def own_values(head: Head) -> dict[str, Any]:
 
 def all_values(head: Head, prefix: str) -> dict[str, Any]:
     """Return the arrays and texts of the head and its parts, under their stored names."""
-    values = {prefix + name: value for name, value in own_values(head).items()}
+    values = {prefix + name: value for name, value in stored_values(head).items()}
     for number, part in enumerate(head.parts):
         values |= all_values(part, f"{prefix}parts.{number}.")
     return values
@@ -240,7 +240,7 @@ class Gated(Head, kind="gated"):
         return sum(shares[:, n : n + 1] * head.scores(features) for n, head in enumerate(heads))
 
 
-class OwnScores(Head, kind="own scores"):
+class EstimatorScores(Head, kind="own scores"):
     """Reads the scores of the user's estimator, which its encoder puts last among the features."""
 
     outputs: Array

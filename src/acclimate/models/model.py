@@ -22,7 +22,7 @@ from acclimate.models.tasks.classification import Classification
 from acclimate.models.tasks.metrics import Decision
 
 if TYPE_CHECKING:
-    from acclimate.models.user_estimator.estimator import OwnEstimator
+    from acclimate.models.user_estimator.estimator import FittedEstimator
 
 Finish = Callable[[np.ndarray], np.ndarray]
 """Gives what is kept of a block's features, such as a head's predictions."""
@@ -78,7 +78,7 @@ class Encoder:
     runtime: Runtime = EAGER
     class_vectors: Mapping[str, np.ndarray] = field(default_factory=dict)
     """By class: the direction of its name or description among the features, if that is known."""
-    own: "OwnEstimator | None" = None
+    user_estimator: "FittedEstimator | None" = None
     """The user's estimator, if the features end in its scores."""
 
     def encode(

@@ -17,7 +17,7 @@ from acclimate.data import tables
 from acclimate.data.faults import described
 from acclimate.data.inputs import Input
 from acclimate.data.items import LABEL, Items
-from acclimate.data.label_files import OTHER, read_sheet, same_class
+from acclimate.data.label_files import OTHER, read_label_file, same_class
 from acclimate.data.options import Reading
 from acclimate.errors import AcclimateError
 from acclimate.labels.label_files import Given, LabelFiles
@@ -32,7 +32,7 @@ from acclimate.report.page import render_report
 from acclimate.selection.user_model import disagreement
 from acclimate.store import migrate
 from acclimate.store.baseline import GivenPredictions
-from acclimate.store.features import LoadedRun, Stored, load_models
+from acclimate.store.features import LoadedRun, StoredFeatures, load_models
 from acclimate.store.history import Entry, History
 from acclimate.store.labels import LabelRecord, Labels
 from acclimate.store.run import Run
@@ -88,7 +88,7 @@ def monitor_batch(
     summary, batch, users = run.summary(), _Batch.read(run, given), None
     if user_predictions is not None:
         users = GivenPredictions.read(run, user_predictions, batch.items).table
-    stored = Stored.of(run) or Stored.of_arrays(*migrate.features(run.folder))
+    stored = StoredFeatures.of(run) or StoredFeatures.of_arrays(*migrate.features(run.folder))
     loaded = LoadedRun(load_models(run, summary), stored, summary, run.record()["recipe"])
     brought = _labels_with(run, given, batch.items, loaded.task)
     some = batch.items.select(np.sort(batch.order[:MOST_ITEMS]))
@@ -263,9 +263,9 @@ def _labels_with(run: Run, given: Input, items: Items, task: Task) -> dict[str, 
         if task.classes:
             return _as_classes(items, typed, [*task.classes, OTHER])
         frame = pd.DataFrame({"id": items.ids, "label": typed})
-        return task.sheet_labels(read_sheet(frame, name=items.name))
+        return task.labels_in_file(read_label_file(frame, name=items.name))
     except AcclimateError as error:
-        if items.margins.roles:
+        if items.metadata.roles:
             warn(f"Ignoring the labels of {items.name}. {error}")
         return {}
 
@@ -285,7 +285,7 @@ def _as_classes(items: Items, typed: np.ndarray, classes: list[str]) -> dict[str
 
 def _typed_labels(run: Run, given: Input, items: Items) -> np.ndarray | None:
     """Return a label or a blank for each item, or None if the batch has no labels."""
-    roles, reading = items.margins.roles, Reading.of_run(run.record())
+    roles, reading = items.metadata.roles, Reading.of_run(run.record())
     if roles and LABEL not in roles.values() and not isinstance(given, tuple):
         return None
     with suppress(AcclimateError), warning_only_if(lambda _: False):  # It has been read once.
@@ -303,4 +303,4 @@ def _typed_labels(run: Run, given: Input, items: Items) -> np.ndarray | None:
     if not (column := tables.find_column(frame, reading.label_column)):
         return None
     typed = pd.DataFrame({"id": range(len(frame)), "label": frame[column].to_numpy()})
-    return read_sheet(typed).renamed(reading).rows["label"].to_numpy(object)
+    return read_label_file(typed).renamed(reading).rows["label"].to_numpy(object)

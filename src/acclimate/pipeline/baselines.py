@@ -19,14 +19,19 @@ from acclimate.data.domains import repeat_by_nature
 from acclimate.data.items import Pool
 from acclimate.data.splitters import BY_ROW, as_strata
 from acclimate.data.tables import listing
-from acclimate.data.user_predictions import OwnPredictions
+from acclimate.data.user_predictions import UserPredictions
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import modality_of
-from acclimate.models.heads import Mixture, OwnScores
+from acclimate.models.heads import EstimatorScores, Mixture
 from acclimate.models.learners.base import HeldOut, best_sharpness
 from acclimate.models.model import Model
 from acclimate.models.user_estimator import estimator as estimators
-from acclimate.models.user_estimator.estimator import Fold, OwnEstimator, Usage, WithOwnScores
+from acclimate.models.user_estimator.estimator import (
+    FittedEstimator,
+    Fold,
+    Usage,
+    WithEstimatorScores,
+)
 from acclimate.pipeline.trial import Outcome, Trial, verdict_without_target, with_reach
 from acclimate.selection import user_model
 from acclimate.selection.delivery import Candidate, failure
@@ -118,14 +123,14 @@ class EarlierModel(StoredModel):
 
 
 @dataclass(frozen=True)
-class UserPredictions(Baseline):
+class FileOfPredictions(Baseline):
     """A model that lives elsewhere, of which there are only its predictions for the target.
 
     It cannot be run, so the run keeps acclimate's best model, and the verdict is about that one.
     `results.write_run` gives the predictions the baseline's place in the run's files.
     """
 
-    predictions: OwnPredictions
+    predictions: UserPredictions
     rows: np.ndarray
     """The row of each item of `Domains.target` among the predictions."""
 
@@ -157,7 +162,7 @@ class UserEstimator(Baseline):
     """
 
     allows_groups: ClassVar[bool] = False
-    estimator: OwnEstimator
+    estimator: FittedEstimator
     faults: Sequence[DataFault] = ()
     """Of the target."""
 
@@ -209,7 +214,9 @@ class UserEstimator(Baseline):
     def _model(self, ours: Model, trial: Trial) -> Model:
         """Wrap the estimator. One that came fitted keeps its own decisions, whatever the metric."""
         estimator, task = self.estimator, self.estimator.adopt(trial.start.task)
-        model = Model(WithOwnScores(ours.encoder, estimator), OwnScores(estimator.outputs), task)
+        model = Model(
+            WithEstimatorScores(ours.encoder, estimator), EstimatorScores(estimator.outputs), task
+        )
         if estimator.usage.was_fitted or estimator.threshold:
             return model
         seen = model.on_pool(trial.target if len(trial.target) else trial.source.pool)
@@ -261,16 +268,16 @@ def _judged(seen: Comparison, theirs: Model, rival: Model, ours: Outcome, trial:
 # Testing the user's estimator on the source, before the run begins.
 
 
-def with_estimator(dataset: Dataset, given: Any) -> tuple[Dataset, OwnEstimator]:
+def with_estimator(dataset: Dataset, given: Any) -> tuple[Dataset, FittedEstimator]:
     """Return the estimator, fitted if it was not, and the dataset with its held-out scores."""
-    if dataset.own:
+    if dataset.user_predictions:
         raise AcclimateError("Give your model as --estimator or --baseline-predictions, not both.")
     return estimators.fit_user_estimator(given, dataset, _folds(dataset, 0))
 
 
 def scored(
     dataset: Dataset, estimator: Any, usage: Usage, X: Any, seed: int = 0
-) -> tuple[Dataset, OwnEstimator]:
+) -> tuple[Dataset, FittedEstimator]:
     """Do the same for a caller who has `X`, the sources' items as the estimator takes them."""
     return estimators.with_held_out_scores(dataset, estimator, usage, X, _folds(dataset, seed))
 

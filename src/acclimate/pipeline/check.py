@@ -78,9 +78,9 @@ def with_warnings(data: Loaded, dataset: Dataset) -> Loaded:
 def _roles(dataset: Dataset) -> dict[str, str]:
     """Return what is made of each column."""
     found = modality_of(dataset.kind).named_columns.roles(dataset)
-    stated = dataset.sources[0].margins.roles
+    stated = dataset.sources[0].metadata.roles
     roles = {name: role or found.get(name, LEFT_OUT) for name, role in stated.items()}
-    ids = dataset.target.margins.ids if dataset.target else None
+    ids = dataset.target.metadata.ids if dataset.target else None
     return roles if ids is None or ID in roles.values() else roles | {str(ids.name): ID}
 
 
@@ -173,7 +173,7 @@ def _group_like_columns(dataset: Dataset) -> list[str]:
         return []
     source, reading = dataset.sources[0], dataset.reading
     stated = [*reading.categorical, *reading.text_columns]
-    free = [k for k, role in source.margins.roles.items() if not role and not is_among(k, stated)]
+    free = [k for k, role in source.metadata.roles.items() if not role and not is_among(k, stated)]
     if not isinstance(source.content, pd.DataFrame):  # Of a listing, only the names are kept.
         return list(filter(_has_group_name, free))
     target = dataset.target and dataset.target.content

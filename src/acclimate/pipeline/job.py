@@ -27,8 +27,8 @@ from acclimate.models.formats import NO_NETWORK, InputFormat
 from acclimate.models.learners.base import FeatureSet
 from acclimate.models.model import Identity, Model
 from acclimate.models.tasks.base import Task
-from acclimate.models.user_estimator.estimator import OwnEstimator
-from acclimate.pipeline.baselines import SOURCE_ONLY, Baseline, UserEstimator, UserPredictions
+from acclimate.models.user_estimator.estimator import FittedEstimator
+from acclimate.pipeline.baselines import SOURCE_ONLY, Baseline, FileOfPredictions, UserEstimator
 from acclimate.pipeline.check import with_warnings
 from acclimate.pipeline.fit import fit
 from acclimate.pipeline.plan import Plan, make_plan
@@ -60,7 +60,7 @@ class Job:
     """Where trained stages are kept, if they are to be shared with other runs."""
     start: Model | None = None
     """A model to go on from, in place of the recipe's backbone."""
-    estimator: OwnEstimator | None = None
+    estimator: FittedEstimator | None = None
     """The user's model. The dataset's sources then carry its scores."""
     began: float = field(default_factory=time.monotonic)
 
@@ -90,8 +90,8 @@ class Job:
         """Return the model to beat: the user's, if they gave one."""
         if self.estimator:
             return UserEstimator(self.estimator, data.feed.faults if data.feed else ())
-        if data.own and data.target:
-            return UserPredictions(data.own, training_order(data.target.pool))
+        if data.user_predictions and data.target:
+            return FileOfPredictions(data.user_predictions, training_order(data.target.pool))
         return SOURCE_ONLY
 
 
@@ -109,7 +109,7 @@ def run_job(job: Job, run: Run) -> None:
         if started:
             say(f"Resuming the run in {run.folder}.")
             recipe = build_recipe(run.record()["recipe"])
-            data, model = load_for(job, recipe)
+            data, model = load_job_data(job, recipe)
         else:
             recipe, plan, data, model = resolve(job)
             say("\n".join(plan))
@@ -186,7 +186,7 @@ def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
     """Plan a new run and load its data. Nothing is written, so a mistake leaves no trace."""
     unsized = job.plan()
     plan = unsized.with_lengths()
-    data, model = load_for(job, unsized.recipe)
+    data, model = load_job_data(job, unsized.recipe)
     if job.minutes and unsized.needs_lengths:
         state, runner = State(model, data.domains), Runner(unsized.recipe)
         seconds = min(5, max(0.3, TIMING_SHARE_OF_BUDGET * plan.budget.seconds))
@@ -220,12 +220,12 @@ def _chosen_backbone(job: Job, listed: str) -> tuple[str, list[str]]:
         for name in names
     }
     sample = target and target.select(np.argsort(target.keys, kind="stable")[:TRIAL_ITEMS])
-    trial = Job(replace(dataset, target=sample, own=None))
+    trial = Job(replace(dataset, target=sample, user_predictions=None))
 
     def sample_by(name: str) -> FeatureSet:
         say(f"Trying {name} on a sample.")
         recipe = plans[name].recipe.model_copy(update={"source_limit": TRIAL_ITEMS})
-        data, model = load_for(trial, recipe)
+        data, model = load_job_data(trial, recipe)
         return State(model, data.domains).features(recipe.seed)
 
     name, reason = best_encoder(names, sample_by)
@@ -235,7 +235,7 @@ def _chosen_backbone(job: Job, listed: str) -> tuple[str, list[str]]:
 # Loading the data, and the encoder that gives its features.
 
 
-def load_for(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
+def load_job_data(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
     """Return the job's data as the recipe's model takes it, and that model before any label."""
     dataset, modality = job.dataset, modality_of(job.dataset.kind)
     layout = job.start.layout if job.start else modality.planner.layout(recipe, dataset)

@@ -28,12 +28,12 @@ from acclimate.pipeline.trial import Outcome
 from acclimate.report.page import Details, write_report
 from acclimate.selection import regression, user_model, verdict
 from acclimate.store.baseline import GivenPredictions
-from acclimate.store.features import LoadedRun, Stored, sample_source, sample_target
+from acclimate.store.features import LoadedRun, StoredFeatures, sample_source, sample_target
 from acclimate.store.feed import Feed, with_faults
 from acclimate.store.labels import LabelRecord
 from acclimate.store.model_files import save_model
 from acclimate.store.run import Run
-from acclimate.store.summary import BY_ACCURACY, Counts, OwnModel, Role, Summary
+from acclimate.store.summary import BY_ACCURACY, Counts, Role, Summary, UserModel
 from acclimate.store.target import save_target
 
 EXAMPLES = 16
@@ -105,7 +105,7 @@ def _against_predictions(
         models={"baseline": "baseline", "adapted": summary.delivered_name},
         estimates=estimates,
         reasons=[said, *summary.reasons],
-        own_model=OwnModel(disagreement=share, has_probabilities=has_probabilities),
+        own_model=UserModel(disagreement=share, has_probabilities=has_probabilities),
     )
     return user_model.against_user_predictions(summary)
 
@@ -206,9 +206,15 @@ def write_outcome(
     pool = prepared.pool if prepared else domains.target
     target = Target(np.arange(0), None, lambda: pool)
     if prepared:
-        theirs = GivenPredictions.of(data.own, outcome.model.task) if data.own else None
+        theirs = (
+            GivenPredictions.of(data.user_predictions, outcome.model.task)
+            if data.user_predictions
+            else None
+        )
         target = Target(prepared.ids, prepared.items, target.pool, theirs)
-    stored = Stored(*sample_source(models, source), outcome.held_out, *sample_target(models, pool))
+    stored = StoredFeatures(
+        *sample_source(models, source), outcome.held_out, *sample_target(models, pool)
+    )
     if compute.is_writer():
         _write_records(run, outcome, domains, target)
     viewed = pool if outcome.contrastive else None

@@ -45,7 +45,7 @@ from acclimate.selection.user_model import UNKNOWN
 from acclimate.selection.verdict import ROLES, Comparison
 from acclimate.store import features
 from acclimate.store.baseline import GivenPredictions, stored_predictions
-from acclimate.store.features import Features, LoadedRun, Sample, Stored
+from acclimate.store.features import Features, LoadedRun, Sample, StoredFeatures
 from acclimate.store.feed import Feed
 from acclimate.store.labels import LabelRecord, Labels
 from acclimate.store.run import Run
@@ -214,7 +214,7 @@ def _old_target(old: Run, inputs: _Inputs, given: Items | None, model: Model) ->
 
 def _load(old: Run, models: dict[str, Model], source: Items | None, target: Target) -> LoadedRun:
     """Return the run in memory, with `source` in place of whatever it stored of its own."""
-    stored, summary = Stored.of(old), old.summary()
+    stored, summary = StoredFeatures.of(old), old.summary()
     summary = summary.changed(**dict.fromkeys(MEASUREMENTS), delivered=summary.runnable)
     if source:
         model = models["baseline"]
@@ -230,7 +230,7 @@ def _load(old: Run, models: dict[str, Model], source: Items | None, target: Targ
             held_out = Comparison.load(evidence).held_out
         kept = stored and (stored.target, stored.positions)
         kept = kept or features.sample_target(models, target.pool())
-        stored = Stored(*features.sample_source(models, labelled), held_out, *kept)
+        stored = StoredFeatures(*features.sample_source(models, labelled), held_out, *kept)
     assert stored
     return LoadedRun(models, stored, summary, old.record()["recipe"])
 
@@ -324,8 +324,8 @@ def _from_the_source(
     """Adapt from the stored source. The user's estimator stays the baseline while it can."""
     theirs, stored, summary = loaded.models["baseline"], loaded.stored, loaded.summary
     knows_all = set(summary.classes) - {OTHER} <= set(theirs.classes)
-    if knows_all and summary.own_estimator and theirs.encoder.own:
-        baseline = baselines.UserEstimator(theirs.encoder.own)
+    if knows_all and summary.own_estimator and theirs.encoder.user_estimator:
+        baseline = baselines.UserEstimator(theirs.encoder.user_estimator)
         loaded = loaded.with_summary(delivered="baseline")
     source = stored.source.features[loaded.delivered], stored.labels, stored.sample_domain
     return _adapted_again(loaded, source, baseline, views)
@@ -392,7 +392,7 @@ def _adapted_again(
 
 def _as_pool(stored: np.ndarray, width: int) -> Pool:
     rows, scores = stored[:, :width], stored[:, width:]
-    items = Items("the stored features", np.arange(len(rows)), rows, own_scores=scores)
+    items = Items("the stored features", np.arange(len(rows)), rows, estimator_scores=scores)
     return Pool.of(rows, row_keys(pd.DataFrame(rows, copy=False))).made_from(items)
 
 

@@ -19,7 +19,7 @@ from acclimate.data.tables import write_csv
 from acclimate.errors import AcclimateError
 from acclimate.files import read_json, write_json, write_text
 from acclimate.models.model import Model
-from acclimate.pipeline.job import MEMORY_REMEDY, Job, claimed, load_for
+from acclimate.pipeline.job import MEMORY_REMEDY, Job, claimed, load_job_data
 from acclimate.store.run import Run
 from acclimate.training.recipe import Recipe, Runner, build_recipe
 from acclimate.training.stage import Stage
@@ -33,7 +33,7 @@ class Experiment:
     def __init__(self, job: Job, planned: Recipe, folder: Path) -> None:
         self.folder = folder
         self.recipe = build_recipe(self.cell("plan", lambda: {"recipe": planned.draft()})["recipe"])
-        self._loaded = lru_cache(1)(lambda seed: load_for(job, self._seeded(seed)))
+        self._loaded = lru_cache(1)(lambda seed: load_job_data(job, self._seeded(seed)))
 
     def cell(self, name: str, compute: Callable[[], Cell]) -> Cell:
         """Return the saved result of this name, computing it first if there is none."""

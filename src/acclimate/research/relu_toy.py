@@ -11,7 +11,7 @@ from acclimate.errors import CollapseError
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.models.model import Model
 from acclimate.models.networks.embedder import as_model, as_network
-from acclimate.pipeline.job import Job, load_for
+from acclimate.pipeline.job import Job, load_job_data
 from acclimate.research.theory import ShiftModel, sample_domains
 from acclimate.research.theory.study import Bars, Row, Study, seed_range, spreads
 from acclimate.training.recipe import Recipe, Runner, build_recipe
@@ -56,7 +56,7 @@ def _accuracies(toy: ShiftModel, shift: bool, scaled: bool, seed: int) -> dict[s
     few = spare[:LABELS_WITHOUT_SHIFT]
     labelled = (source[:POINTS], labels[:POINTS]) if shift else (target[few], truth[few])
     dataset, recipe = read_dataset(labelled, target[unlabelled]), _recipe([ERM], seed)
-    data, start = load_for(Job(dataset), recipe)
+    data, start = load_job_data(Job(dataset), recipe)
     network, domains = as_network(start).cpu(), data.domains
     if not scaled:  # Scaling widens the small margin that the toy model is about.
         network.mean.zero_()

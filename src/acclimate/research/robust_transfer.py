@@ -20,7 +20,7 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.images import reader as images
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.models.model import Model
-from acclimate.pipeline.job import Job, load_for, plan_only
+from acclimate.pipeline.job import Job, load_job_data, plan_only
 from acclimate.pipeline.transfer import for_new_task
 from acclimate.research.experiment import (
     Cell,
@@ -141,7 +141,7 @@ def _transfer(encoder: Model, train: Items, test: Items, grid: Grid) -> Cell:
     model = for_new_task(encoder, dataset, SHRUNK_SIDE if side > SHRUNK_SIDE else None)
     job = Job(dataset, "transfer" if grid.source else "transfer-sgd", start=model)
     recipe = plan_only(job)
-    data, model = load_for(job, recipe)
+    data, model = load_job_data(job, recipe)
     stages = tuple(_scaled(stage, grid.scale) for stage in recipe.stages)
     trained = Runner(recipe).run(model, stages, data.domains).model
     return {"accuracy": score(trained, test)["accuracy"]}

@@ -13,7 +13,7 @@ import pandas as pd
 from acclimate.data.items import Items
 from acclimate.data.options import Reading
 from acclimate.data.tables import read_predictions
-from acclimate.data.user_predictions import OwnPredictions, read_own_predictions
+from acclimate.data.user_predictions import UserPredictions, read_user_predictions
 from acclimate.errors import AcclimateError
 from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.evaluation import user_table
@@ -40,7 +40,7 @@ class GivenPredictions:
     has_probabilities: bool
 
     @classmethod
-    def of(cls, given: OwnPredictions, task: Task) -> Self:
+    def of(cls, given: UserPredictions, task: Task) -> Self:
         table = user_table(task, given.ids.to_numpy(), given.labels, given.probabilities)
         return cls(table, given.probabilities is not None)
 
@@ -52,7 +52,7 @@ class GivenPredictions:
                 f"{run.folder} holds your estimator, so it needs no --baseline-predictions."
             )
         task, reading = load_task(run.model_folder("delivered")), Reading.of_run(run.record())
-        return cls.of(read_own_predictions(given, items, task.classes, reading).of(items), task)
+        return cls.of(read_user_predictions(given, items, task.classes, reading).of(items), task)
 
     def rows(self, ids: np.ndarray) -> pd.DataFrame:
         return self.table.set_index("id").loc[ids.astype(str)].reset_index()

@@ -52,7 +52,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredFeatures:
     source: Sample
     labels: np.ndarray
     sample_domain: np.ndarray
@@ -62,12 +62,14 @@ class Stored:
     """Of the target's sample, among the rows of predictions.csv. Usually it is all of them."""
 
     @classmethod
-    def of(cls, run: Run) -> "Stored | None":
+    def of(cls, run: Run) -> "StoredFeatures | None":
         """Return None if the run lacks the file, which users may delete before they share it."""
         return cls.of_arrays(*load_arrays(run / FILE)) if (run / FILE).exists() else None
 
     @classmethod
-    def of_arrays(cls, arrays: Mapping[str, np.ndarray], notes: Mapping[str, Any]) -> "Stored":
+    def of_arrays(
+        cls, arrays: Mapping[str, np.ndarray], notes: Mapping[str, Any]
+    ) -> "StoredFeatures":
         def side(name: str) -> Sample:
             features = {k: arrays[f"{name}.{owner}"] for k, owner in notes["owners"].items()}
             return Sample(features, arrays[f"{name}.rows"])
@@ -85,7 +87,7 @@ class Stored:
             arrays |= {f"{side}.{name}": items.features[name] for name in owners.values()}
         save_arrays(run / FILE, arrays, {"owners": owners})
 
-    def for_models(self, pick: Callable[[Features], Features]) -> "Stored":
+    def for_models(self, pick: Callable[[Features], Features]) -> "StoredFeatures":
         """Return the same items with other models' features, which `pick` makes from these."""
         source, target = (Sample(pick(s.features), s.rows) for s in (self.source, self.target))
         return replace(self, source=source, target=target)
@@ -110,7 +112,7 @@ def sample_of(models: Mapping[str, Model], pool: Pool, title: str) -> Sample:
 def sample_source(
     models: Mapping[str, Model], source: Labelled
 ) -> tuple[Sample, np.ndarray, np.ndarray]:
-    """Return as much of the source as a run keeps, as the first three fields of `Stored`."""
+    """Return as much of the source as a run keeps, as three fields of `StoredFeatures`."""
     is_cheap = all(model.encoder.is_cheap for model in models.values())
     most = min(_room(models), MOST_SOURCE if is_cheap else MOST_SOURCE_IF_TRAINED)
     kept = source.unweighted().sampled(most, 0)
@@ -118,7 +120,7 @@ def sample_source(
 
 
 def sample_target(models: Mapping[str, Model], target: Pool) -> tuple[Sample, np.ndarray]:
-    """Return as much of the target as a run keeps, as the last two fields of `Stored`."""
+    """Return as much of the target as a run keeps, as the last two fields of `StoredFeatures`."""
     positions = np.sort(sample(np.arange(len(target)), _room(models)))
     return sample_of(models, target.select(positions), "Embedding the target"), positions
 
@@ -129,7 +131,7 @@ class LoadedRun:
 
     models: dict[str, Model]
     """By the name of their folder."""
-    stored: Stored
+    stored: StoredFeatures
     summary: Summary
     recipe: dict[str, Any]
     """As run.json has it."""

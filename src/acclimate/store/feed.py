@@ -22,7 +22,7 @@ from acclimate.files import FORMAT_VERSION, check_version
 from acclimate.modalities.reading import modality_of, sampled_columns, sampled_positions
 from acclimate.models.formats import InputFormat
 from acclimate.models.model import Model
-from acclimate.store.features import Stored
+from acclimate.store.features import StoredFeatures
 from acclimate.store.run import Run
 from acclimate.store.summary import Estimate, Role, Summary, Word
 from acclimate.store.target import read_arrow, write_arrow
@@ -56,7 +56,7 @@ def load_columns(run: Run, domain: Domain) -> Columns:
     return dict(table.to_pandas().items())
 
 
-def known_columns(run: Run, layout: InputFormat, stored: Stored | None) -> list[Columns]:
+def known_columns(run: Run, layout: InputFormat, stored: StoredFeatures | None) -> list[Columns]:
     """Return the source's and the target's columns. Any not kept are read from the stored rows."""
     known = [load_columns(run, "source"), load_columns(run, "target")]
     for place, side in enumerate((stored.source, stored.target) if stored else ()):
@@ -93,7 +93,7 @@ class Feed:
         return cls(source, target, faults)
 
     @classmethod
-    def of_run(cls, run: Run, layout: InputFormat, stored: Stored | None = None) -> "Feed":
+    def of_run(cls, run: Run, layout: InputFormat, stored: StoredFeatures | None = None) -> "Feed":
         """Load a run's feed. Once labels have measured the model on its target, that is sound."""
         summary, (source, target) = run.summary(), known_columns(run, layout, stored)
         is_measured = summary.measured or summary.cross_validated
@@ -109,7 +109,9 @@ class Feed:
         if source:
             return cls(before, after, data_faults(after, before))
         if target:
-            return cls(before, after, cls.of_run(old, layout, Stored.of(old)).faults_of(after))
+            return cls(
+                before, after, cls.of_run(old, layout, StoredFeatures.of(old)).faults_of(after)
+            )
         return cls(before, after, old.summary().data_faults)
 
     @property

@@ -20,7 +20,7 @@ from acclimate.errors import AcclimateError
 from acclimate.files import load_arrays, read_json
 from acclimate.modalities.base import Modality
 from acclimate.models.heads import TreeNodes, all_values
-from acclimate.models.heads_trees import Node, Tree, as_arrays, branch
+from acclimate.models.trees import Node, Tree, as_arrays, branch
 
 Json = dict[str, Any]
 

@@ -70,7 +70,7 @@ class _Description(Settings):
 
 def model_parts(model: Model) -> dict[str, Any]:
     """Return a model as plain values: a `description`, `values` and the user's `estimator`."""
-    encoder, estimator = model.encoder, model.encoder.own
+    encoder, estimator = model.encoder, model.encoder.user_estimator
     described = _Description(
         **model.task.saved(),
         inputs=model.layout.model_dump(mode="json"),
@@ -97,10 +97,14 @@ def model_from_parts(parts: dict[str, Any]) -> Model:
     encoder = Identity(saved.layout) if is_plain else _network_encoder(saved, values)
     encoder.class_vectors = files.section(values, CLASS_VECTORS)
     if saved.estimator:
-        from acclimate.models.user_estimator.estimator import OwnEstimator, Usage, WithOwnScores
+        from acclimate.models.user_estimator.estimator import (
+            FittedEstimator,
+            Usage,
+            WithEstimatorScores,
+        )
 
         usage = Usage.model_validate(saved.estimator["usage"])
-        encoder = WithOwnScores(encoder, OwnEstimator(parts["estimator"], usage))
+        encoder = WithEstimatorScores(encoder, FittedEstimator(parts["estimator"], usage))
     return Model(encoder, rebuilt(saved.head, values, HEAD), saved.task)
 
 

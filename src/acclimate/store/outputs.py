@@ -19,7 +19,7 @@ RUN_FILES = (
 """What a run has, or may have later. The user's CSV or ONNX files may lie beside these."""
 
 
-def refuse_own_file(out: Path) -> None:
+def refuse_run_file(out: Path) -> None:
     """Stop if `out` is a file of any run, also through a link or in another letter case."""
     for path in (out.resolve(), out.parent.resolve() / out.name):
         for part in (path, *path.parents):
@@ -33,7 +33,7 @@ def refuse_own_file(out: Path) -> None:
 
 def refuse_other_file(out: Path, kind: str, is_earlier_output: Callable[[Path], bool]) -> None:
     """Stop unless `out` is new, empty, or an earlier output of this `kind`."""
-    refuse_own_file(out)
+    refuse_run_file(out)
     is_replaceable = os.path.isfile(out) and (not out.stat().st_size or is_earlier_output(out))
     if os.path.exists(out) and not is_replaceable:
         raise AcclimateError(

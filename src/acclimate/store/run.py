@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from acclimate.errors import AcclimateError
 from acclimate.files import PARTIAL_PREFIX, read_json, write_json, write_text
 from acclimate.store import migrate
-from acclimate.store.outputs import refuse_own_file
+from acclimate.store.outputs import refuse_run_file
 from acclimate.store.summary import Summary
 
 Which = Literal["delivered", "adapted", "baseline"]
@@ -86,7 +86,7 @@ class Run:
 
     def holds(self, settings: dict[str, Any], data: dict[str, str]) -> bool:
         """Return whether this very run was started here, and refuse a folder with anything else."""
-        refuse_own_file(self.folder)
+        refuse_run_file(self.folder)
         if self.folder.exists() and not self.folder.is_dir():
             raise AcclimateError(f"{self.folder} is a file. Choose a folder for --out.")
         if not (self / "run.json").exists():

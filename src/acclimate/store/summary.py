@@ -77,7 +77,7 @@ BY_ACCURACY = DecisionRule(
 )
 
 
-class OwnModel(Section):
+class UserModel(Section):
     """About the user's model, where that is the baseline and is known by its predictions alone."""
 
     disagreement: float
@@ -243,7 +243,7 @@ class Summary(Judgement):
     """If the adapted model came from contrastive learning on a frozen encoder's views."""
     groups: Groups | None = None
     """The source's and the target's sites, subjects or periods, one by one."""
-    own_model: OwnModel | None = None
+    own_model: UserModel | None = None
     own_estimator: str | None = None
     """The class of the user's estimator, where that is the baseline."""
     audit: Audit | None = None

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import feather
 
 from acclimate.data.inputs import Input
-from acclimate.data.items import Items, Margins
+from acclimate.data.items import Items, RowMetadata
 from acclimate.data.label_files import OTHER
 from acclimate.data.options import Reading
 from acclimate.data.tables import from_text_cell
@@ -54,7 +54,7 @@ def _column(cells: pd.Series) -> pa.Array:
 
 def save_target(run: Run, items: Items) -> None:
     """Keep a table, texts or a list of files. For anything larger, the stored features must do."""
-    content, aside = items.content, items.margins.aside
+    content, aside = items.content, items.metadata.aside
     if isinstance(content, pd.DataFrame):
         form, frame = "table", content
     elif isinstance(content, list):
@@ -86,8 +86,8 @@ def _load_target(run: Run) -> Items:
         content = list(map(Path, frame["path"]))
     elif notes["form"] == "texts":
         content = frame["text"].to_numpy(object)
-    margins = Margins(aside=aside if aside.shape[1] else None)
-    return Items("the run's target", ids, content, kind=notes["kind"], margins=margins)
+    metadata = RowMetadata(aside=aside if aside.shape[1] else None)
+    return Items("the run's target", ids, content, kind=notes["kind"], metadata=metadata)
 
 
 def read_like(run: Run, given: Input, labelled: bool = False, is_source: bool = False) -> Items:

@@ -70,7 +70,7 @@ HEADS = [
     heads.Blend((0.3, 0.7), *normal(2, WIDTH), parts=(linear(1), linear(1))),
     heads.Mixture((0.3, 0.7), *normal(2, 2, WIDTH), 0.8, normal(3), parts=(linear(), kernel())),
     heads.Gated(*normal(2, WIDTH), parts=(linear(2, 2 * WIDTH), linear(), linear())),
-    heads.OwnScores(2),
+    heads.EstimatorScores(2),
     heads.OpenSet([0.0, 0.0, 0.0, 1.0], parts=(linear(), novelty())),
     kernel(),
     gaussian_process(),

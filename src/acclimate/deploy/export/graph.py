@@ -21,7 +21,7 @@ from acclimate.deploy.export import symbolic as xp
 from acclimate.deploy.export.symbolic import Symbol
 from acclimate.deploy.operating_point import ACCEPT, REVIEW
 from acclimate.errors import AcclimateError
-from acclimate.models.heads import Head, TreeNodes, own_values
+from acclimate.models.heads import Head, TreeNodes, stored_values
 
 OPSETS = {"": 20, "ai.onnx.ml": 3}
 """The first with regular expressions, and the trees that runtimes most widely have."""
@@ -113,7 +113,7 @@ class _TreeOperator(TreeNodes):
 def with_tree_operators(head: Head) -> Head:
     """Return the head in a form that takes symbols."""
     if isinstance(trees := head.for_tensors(), TreeNodes):
-        return _TreeOperator(**own_values(trees))
+        return _TreeOperator(**stored_values(trees))
     return replace(head, parts=tuple(map(with_tree_operators, head.parts)))
 
 

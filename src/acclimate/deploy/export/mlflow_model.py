@@ -23,7 +23,7 @@ from acclimate.extras import EXTRAS, require, silent_mlflow
 from acclimate.files import write_text
 from acclimate.models.user_estimator.storage import MODEL_LIBRARIES, TRUST, named_types
 from acclimate.store.model_files import ESTIMATOR_FILE
-from acclimate.store.outputs import refuse_own_file
+from acclimate.store.outputs import refuse_run_file
 from acclimate.store.run import Run, Which
 
 CARD, REQUEST, ANSWER = "README.md", "sample_request.json", "sample_answer.json"
@@ -43,7 +43,7 @@ def export_mlflow(endpoint: Endpoint, run: Run, which: Which, out: Path) -> floa
     The folder appears whole, and only once MLflow has opened it.
     """
     require("mlflow", "--format mlflow")
-    refuse_own_file(out)
+    refuse_run_file(out)
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise AcclimateError(f"{out} is not a new or empty folder. Choose another --out.")
     try:
@@ -75,7 +75,7 @@ def _write(endpoint: Endpoint, run: Run, which: Which, scratch: Path) -> float:
         pip_requirements=requirements,
     )
     use = f"- Inputs: {listed(endpoint.example)}\n- Outputs: {listed(answer)}\n\n{USE}"
-    if endpoint.model.encoder.own and (trusted := os.environ.get(TRUST)):
+    if endpoint.model.encoder.user_estimator and (trusted := os.environ.get(TRUST)):
         use += f"\n\nWherever the model is opened, set `{TRUST}={trusted}`."
     write_text(folder / CARD, model_card(endpoint, run, which, use))
     write_text(folder / REQUEST, json_text(endpoint.sample_request()))
@@ -169,7 +169,11 @@ def _needs(endpoint: Endpoint, model_folder: Path) -> tuple[list[str], list[Path
     names = {_plain(re.split(r"[^\w.-]", line)[0]) for line in stated if "extra ==" not in line}
     for_networks = set(map(_plain, [*EXTRAS["torch"], *(sys.modules.keys() & OPTIONAL)]))
     names = (names | for_networks if endpoint.has_network else names - for_networks) - FOR_EXPORT
-    files = model_folder.glob(ESTIMATOR_FILE.format("*")) if endpoint.model.encoder.own else ()
+    files = (
+        model_folder.glob(ESTIMATOR_FILE.format("*"))
+        if endpoint.model.encoder.user_estimator
+        else ()
+    )
     types = [name for file in files for name in named_types(file.read_bytes())]
     theirs, code = _of_estimator({name.partition(".")[0] for name in types}, names)
     # MLflow would otherwise add its full package, which rules out the newest pyarrow or pandas.

@@ -74,7 +74,7 @@ def export_onnx(endpoint: Endpoint, run: Run, which: Which, out: Path) -> float:
         try:
             difference, sample = _tried(made, scratch)
         except Exception as error:  # onnxruntime's have no common class.
-            if own := endpoint.model.encoder.own:
+            if own := endpoint.model.encoder.user_estimator:
                 from acclimate.deploy.export.user_estimator import refusal
 
                 raise refusal(own, error) from error
@@ -181,7 +181,7 @@ def _use(made: Converted, out: Path) -> str:
 
 def _converted(endpoint: Endpoint, run: Run) -> Converted:
     model, made_up = endpoint.model, endpoint.items(endpoint.accepted(endpoint.example))
-    if model.encoder.own:
+    if model.encoder.user_estimator:
         from acclimate.deploy.export.user_estimator import convert
 
         return convert(endpoint, run, made_up)

@@ -30,10 +30,10 @@ from acclimate.deploy.export import symbolic as xp
 from acclimate.deploy.export.symbolic import Symbol
 from acclimate.deploy.export.trials import NEW_CATEGORY, REAL, Converted, Trial, altered_trials
 from acclimate.errors import AcclimateError
-from acclimate.models.heads import OwnScores, padded
+from acclimate.models.heads import EstimatorScores, padded
 from acclimate.models.user_estimator import columns
 from acclimate.models.user_estimator.columns import library_of, parts_of
-from acclimate.models.user_estimator.estimator import OwnEstimator
+from acclimate.models.user_estimator.estimator import FittedEstimator
 from acclimate.store.run import Run
 from acclimate.store.target import read_target
 
@@ -46,7 +46,7 @@ EXACT_DIGITS = 6
 """A decimal with up to this many digits can be told from its float32."""
 
 
-def refusal(own: OwnEstimator, cause: object) -> AcclimateError:
+def refusal(own: FittedEstimator, cause: object) -> AcclimateError:
     """Return the error that says why the estimator is not exported, and what to do instead."""
     why = str(cause).strip().split("\n")[0].rstrip(".")[:300]
     return AcclimateError(
@@ -57,9 +57,9 @@ def refusal(own: OwnEstimator, cause: object) -> AcclimateError:
 
 def convert(endpoint: Endpoint, run: Run, made_up: Items) -> Converted:
     """Convert a model that is the user's estimator alone, to be tried on the run's target."""
-    model, own, items = endpoint.model, endpoint.model.encoder.own, made_up
+    model, own, items = endpoint.model, endpoint.model.encoder.user_estimator, made_up
     assert own and own.usage.form
-    if not isinstance(model.head, OwnScores):
+    if not isinstance(model.head, EstimatorScores):
         raise refusal(own, "this model is built on it, and adds acclimate's own parts")
     if model.classes and (own.usage.overrules or not hasattr(own.fitted, "predict_proba")):
         raise refusal(own, "its labels do not come from probabilities")
@@ -132,7 +132,7 @@ def _position(cells: Symbol, values: list[Any], default: float) -> Symbol:
     return found if is_text else xp.where(xp.isnan(cells), gap, found)
 
 
-def _probabilities(raw: Symbol, own: OwnEstimator) -> Symbol:
+def _probabilities(raw: Symbol, own: FittedEstimator) -> Symbol:
     """Put the estimator's probabilities in the order of the run's classes."""
     order = pd.Index(own.fitted.classes_, dtype=object).get_indexer(own.usage.labels)
     # A forest's votes are often tied, and rounding must not then decide between the classes.

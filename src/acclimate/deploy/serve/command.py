@@ -16,7 +16,7 @@ from acclimate.deploy.operating_point import OperatingPoint, Rule, check_has_cla
 from acclimate.deploy.serve.watch import Watch, needed_by_estimator, watching
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
-from acclimate.store.outputs import refuse_own_file
+from acclimate.store.outputs import refuse_run_file
 from acclimate.store.run import Run, Which
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def serve(
             raise AcclimateError(
                 f"--monitor-every watches the delivered model, not the {model} one."
             )
-        refuse_own_file(folder := Path(keep_in or opened / "served"))
+        refuse_run_file(folder := Path(keep_in or opened / "served"))
         if names := needed_by_estimator(endpoint, trial):
             warn(
                 f"Your estimator needs columns that acclimate leaves out: {listing(names, 20)}. "

@@ -73,7 +73,7 @@ def _target_rows(run: Run, columns: Iterable[str]) -> pd.DataFrame | None:
     """Return a few rows of the run's target, if it is still there and has all of `columns`."""
     with suppress(AcclimateError), warning_only_if(lambda _: False):
         if isinstance((items := read_target(run)).content, pd.DataFrame):
-            parts = [part for part in (items.content, items.margins.aside) if part is not None]
+            parts = [part for part in (items.content, items.metadata.aside) if part is not None]
             rows = pd.concat([part[:TRIAL_ROWS].reset_index(drop=True) for part in parts], axis=1)
             return rows if set(columns) <= set(rows.columns) else None
     return None
@@ -101,7 +101,7 @@ def trial_request(run: Run, endpoint: Endpoint) -> Sent | None:
         with suppress(PackageNotFoundError):
             if name not in ("python", "acclimate") and (now := version(name)) != then:
                 changes.append(f"{name} {then} (now {now})")
-    if (estimator := endpoint.model.encoder.own) and estimator.usage.form:
+    if (estimator := endpoint.model.encoder.user_estimator) and estimator.usage.form:
         rows = _target_rows(run, estimator.usage.form.columns)
         if rows is None and not (changes or _is_code_fault(failure)):
             return None
@@ -197,8 +197,8 @@ class Service(Collector):
         is_table = isinstance(decoded, pd.DataFrame)
         if is_table and isinstance(sent, list) and not reading.has_rows_of_steps:
             # Files or arrays came in a column, and were taken from it without their ids.
-            margins = replace(set_aside(decoded, reading)[1], index=decoded.index)
-            table = margins.restored(table, np.arange(len(table)))
+            metadata = replace(set_aside(decoded, reading)[1], index=decoded.index)
+            table = metadata.restored(table, np.arange(len(table)))
         if watch := self._options.watch:
             if is_table or isinstance(sent, pd.DataFrame):
                 body = Body.of(storable(endpoint, sent, watch.estimator_columns))

@@ -32,7 +32,7 @@ from pydantic import TypeAdapter
 from acclimate import files
 from acclimate.console import plain_warnings, say, silenced, warn, warning_only_if
 from acclimate.data import tables
-from acclimate.data.label_files import read_sheet
+from acclimate.data.label_files import read_label_file
 from acclimate.data.options import Reading, column_key
 from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.requests import Body, Sent, as_json, as_records
@@ -107,7 +107,7 @@ def needed_by_estimator(endpoint: Endpoint, trial: Sent | None) -> tuple[str, ..
     It lists every column that it was fitted on, also those that its first step drops. So each is
     left out of the `trial` request in turn.
     """
-    if not ((estimator := endpoint.model.encoder.own) and estimator.usage.form):
+    if not ((estimator := endpoint.model.encoder.user_estimator) and estimator.usage.form):
         return ()
     others = tuple(_unstored(endpoint, list(estimator.usage.form.columns)))
     if not (others and isinstance(trial, pd.DataFrame)):
@@ -270,7 +270,7 @@ def _holds_labels(folder: Path, label_files: list[Path]) -> bool:
     if not all(_BATCH_FILE.fullmatch(file.name) for file in folder.iterdir()):
         return True
     try:
-        return any(len(read_sheet(file).filled) for file in label_files if file.exists())
+        return any(len(read_label_file(file).filled) for file in label_files if file.exists())
     except AcclimateError:  # Someone has edited it.
         return True
 

@@ -312,9 +312,9 @@ def _labels(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 
 def _groups(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray | None:
-    if table.margins.groups is None:
+    if table.metadata.groups is None:
         return None
-    of_rows = group_names(table.margins.groups, table.name)
+    of_rows = group_names(table.metadata.groups, table.name)
     groups = of_rows[np.unique(item_of, return_index=True)[1]]
     if len(odd := np.flatnonzero(groups[item_of] != of_rows)):
         item = item_of[odd[0]]
@@ -379,8 +379,8 @@ def _from_long_table(table: Table, reading: Reading) -> TimedItems:
     if id_column:
         names = _names(frame[id_column])
         check_cells(frame[id_column], names == "", table.name, "the name of each row's series")
-    elif table.margins.groups is not None:
-        names = group_names(table.margins.groups, table.name)
+    elif table.metadata.groups is not None:
+        names = group_names(table.metadata.groups, table.name)
     if not time_column:
         times = pd.Series(names).groupby(names).cumcount().to_numpy(float)
     else:

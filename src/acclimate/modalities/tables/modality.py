@@ -58,12 +58,12 @@ class TableReader(base.Reader):
         if container.key not in (None, self.array_key) or len(shape) != 2:
             return None
         check_width(shape[1], name)
-        frame, margins = set_aside(tidy(pd.DataFrame(container.load(), copy=False), name), reading)
-        given = container.margins  # An .npz file's groups, and a Series' index.
-        groups = given.groups if margins.groups is None else margins.groups
-        roles = {**margins.roles, **given.roles}
-        margins = replace(margins, roles=roles, index=given.index, groups=groups)
-        return replace(container, margins=margins).items(self.kind, frame)
+        frame, metadata = set_aside(tidy(pd.DataFrame(container.load(), copy=False), name), reading)
+        given = container.metadata  # An .npz file's groups, and a Series' index.
+        groups = given.groups if metadata.groups is None else metadata.groups
+        roles = {**metadata.roles, **given.roles}
+        metadata = replace(metadata, roles=roles, index=given.index, groups=groups)
+        return replace(container, metadata=metadata).items(self.kind, frame)
 
     def modality(self) -> base.Modality[Any]:
         return Tables()

@@ -103,9 +103,9 @@ def as_model(network: Network, task: Task) -> Model:
 def as_network(model: Model) -> Network:
     """Return a model as a network. It shares the encoder: copy it before training or moving it."""
     encoder = model.encoder
-    if encoder.own:
+    if estimator := encoder.user_estimator:
         raise AcclimateError(
-            f"This needs a network, and the model is your own {encoder.own.name}. acclimate's is "
+            f"This needs a network, and the model is your own {estimator.name}. acclimate's is "
             'load(run, "adapted"), or --model adapted.'
         )
     if isinstance(encoder, NetworkEncoder):

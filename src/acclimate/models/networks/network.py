@@ -22,7 +22,7 @@ from acclimate.compute import numpy_generator
 from acclimate.data.domains import Domains
 from acclimate.errors import AcclimateError
 from acclimate.models.formats import Architecture, InputFormat
-from acclimate.models.heads import Head, Linear, own_values
+from acclimate.models.heads import Head, Linear, stored_values
 from acclimate.models.networks.hardware import EAGER, ItemCost, seeded
 
 STATISTICS_SAMPLE_VALUES = 5_000_000
@@ -237,7 +237,7 @@ class HeadModule(nn.Module):
     def __init__(self, head: Head) -> None:
         super().__init__()
         self.head = head.for_tensors()
-        self.names = list(own_values(self.head))
+        self.names = list(stored_values(self.head))
         for name in self.names:
             tensor = torch.tensor(getattr(self.head, name))
             setattr(self, name, nn.Parameter(tensor) if name in TRAINABLE else nn.Buffer(tensor))

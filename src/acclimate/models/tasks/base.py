@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from acclimate.data.items import Items
-from acclimate.data.label_files import Sheet
+from acclimate.data.label_files import LabelFile
 from acclimate.models.heads import Array
 
 
@@ -47,10 +47,10 @@ class Task(ABC):
 
     @abstractmethod
     def encode(self, given: Items | np.ndarray) -> np.ndarray:
-        """Return the labels of some items, or of the text that `sheet_labels` gave."""
+        """Return the labels of some items, or of the text that `labels_in_file` gave."""
 
     @abstractmethod
-    def sheet_labels(self, sheet: Sheet, may_add: bool = False) -> dict[str, str]:
+    def labels_in_file(self, sheet: LabelFile, may_add: bool = False) -> dict[str, str]:
         """Return the label of each id in a label file, as text in its one spelling."""
 
     @abstractmethod

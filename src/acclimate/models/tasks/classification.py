@@ -10,7 +10,7 @@ import pandas as pd
 
 from acclimate.data.domains import class_numbers, find_classes
 from acclimate.data.items import Items
-from acclimate.data.label_files import OTHER, Sheet
+from acclimate.data.label_files import OTHER, LabelFile
 from acclimate.data.labels import check_classes, natural_order
 from acclimate.errors import AcclimateError
 from acclimate.models.heads import Array, softmax
@@ -42,7 +42,7 @@ class Classification(Task):
         labels = given.known_labels if isinstance(given, Items) else given
         return class_numbers(labels, self.classes)
 
-    def sheet_labels(self, sheet: Sheet, may_add: bool = False) -> dict[str, str]:
+    def labels_in_file(self, sheet: LabelFile, may_add: bool = False) -> dict[str, str]:
         return sheet.labels(self.classes, may_add)
 
     def extended(self, labels: np.ndarray) -> Self:

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import ndtri, stdtrit
 
 from acclimate.data.items import Items
-from acclimate.data.label_files import Sheet
+from acclimate.data.label_files import LabelFile
 from acclimate.data.numbers import Numbers, decimal_mark_of, read_numbers
 from acclimate.errors import AcclimateError
 from acclimate.models.heads import Array, library
@@ -238,7 +238,7 @@ class Regression(Task):
             return _numbers_of(given, self.unit).values
         return given.astype(np.float64)
 
-    def sheet_labels(self, sheet: Sheet, may_add: bool = False) -> dict[str, str]:
+    def labels_in_file(self, sheet: LabelFile, may_add: bool = False) -> dict[str, str]:
         ids, typed = sheet.filled["id"], sheet.filled["label"]
         found = _checked_numbers(
             typed.to_numpy(), lambda row: f"for id {ids.iloc[row]} in {sheet.name}", unit=self.unit

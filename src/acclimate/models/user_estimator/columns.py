@@ -230,7 +230,7 @@ def _table(items: Items) -> pd.DataFrame:
     """Return the items with the columns that acclimate sets aside, which the estimator may read."""
     table = items.content
     assert isinstance(table, pd.DataFrame)
-    if (aside := items.margins.aside) is not None:
+    if (aside := items.metadata.aside) is not None:
         table = pd.concat([table, aside.set_axis(table.index)], axis=1)
     is_csv_request = all(dtype == np.dtype(object) for dtype in table.dtypes) and all(
         isinstance(cell, str) for cell in table.to_numpy().flat

@@ -112,7 +112,7 @@ class Usage(Settings):
 
 
 @dataclass(frozen=True)
-class OwnEstimator:
+class FittedEstimator:
     """A fitted estimator, which answers in the scores that a head would give."""
 
     fitted: Any
@@ -203,14 +203,14 @@ class OwnEstimator:
         return scores
 
 
-class WithOwnScores(Encoder):
+class WithEstimatorScores(Encoder):
     """An encoder whose features end in the estimator's scores."""
 
-    own: OwnEstimator
+    user_estimator: FittedEstimator
 
-    def __init__(self, inner: Encoder, own: OwnEstimator) -> None:
+    def __init__(self, inner: Encoder, own: FittedEstimator) -> None:
         super().__init__(**{field.name: getattr(inner, field.name) for field in fields(Encoder)})
-        self._inner, self.own, self.class_vectors = inner, own, {}
+        self._inner, self.user_estimator, self.class_vectors = inner, own, {}
         self.width += own.outputs
 
     @property
@@ -221,7 +221,11 @@ class WithOwnScores(Encoder):
         return self.inner.weights()
 
     def _scores(self, items: Items) -> np.ndarray:
-        return self.own.score_items(items) if items.own_scores is None else items.own_scores
+        return (
+            self.user_estimator.score_items(items)
+            if items.estimator_scores is None
+            else items.estimator_scores
+        )
 
     def encode(
         self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
@@ -278,7 +282,7 @@ class _Source:
         return float(np.square(softmax(scores) - wanted).sum(1).mean())
 
 
-def _held_out_scores(model: OwnEstimator, source: _Source, folds: Sequence[Fold]) -> np.ndarray:
+def _held_out_scores(model: FittedEstimator, source: _Source, folds: Sequence[Fold]) -> np.ndarray:
     """Return the scores of clones that were fitted without each fold, or the estimator's own.
 
     One that came fitted may have learnt from these rows, which flatters it, or from better ones.
@@ -304,17 +308,17 @@ def _held_out_scores(model: OwnEstimator, source: _Source, folds: Sequence[Fold]
     return scores if has_learnt or not model.usage.was_fitted else seen
 
 
-def fit_own(
+def fit_and_test(
     estimator: Any,
     usage: Usage,
     X: Any,
     labels: np.ndarray,
     folds: Sequence[Fold],
     weights: np.ndarray | None = None,
-) -> tuple[OwnEstimator, np.ndarray]:
+) -> tuple[FittedEstimator, np.ndarray]:
     """Return the estimator, fitted, and its held-out scores. The user's object is never changed."""
     source = _Source(usage, X, labels, weights)
-    model = OwnEstimator(estimator if usage.was_fitted else source.fit_clone(estimator), usage)
+    model = FittedEstimator(estimator if usage.was_fitted else source.fit_clone(estimator), usage)
     if usage.labels and not model.threshold:
         differs = model.scores(X).argmax(1) != model._places(model.fitted.predict(X))
         model = replace(model, usage=usage.model_copy(update={"overrules": bool(differs.any())}))
@@ -328,16 +332,18 @@ def fit_own(
 
 def with_held_out_scores(
     dataset: Dataset, estimator: Any, usage: Usage, X: Any, folds: Sequence[Fold]
-) -> tuple[Dataset, OwnEstimator]:
+) -> tuple[Dataset, FittedEstimator]:
     """Return the dataset with the estimator's scores for its sources. `X` has their items."""
     if not dataset.classes:
         usage = usage.model_copy(update={"scale": as_regression(dataset.task).transform})
     stated = [items.weights for items in dataset.sources if items.weights is not None]
     weights = np.concatenate(stated) if stated else None
-    model, scores = fit_own(estimator, usage, X, dataset.labels, folds, weights)
+    model, scores = fit_and_test(estimator, usage, X, dataset.labels, folds, weights)
     parts = np.split(scores, np.cumsum([len(items) for items in dataset.sources])[:-1])
     pairs = zip(dataset.sources, parts, strict=True)
-    return replace(dataset, sources=tuple(replace(s, own_scores=part) for s, part in pairs)), model
+    return replace(
+        dataset, sources=tuple(replace(s, estimator_scores=part) for s, part in pairs)
+    ), model
 
 
 def _namings(estimator: Any, dataset: Dataset) -> list[tuple[Any, ...]]:
@@ -369,7 +375,7 @@ def _joined(parts: list[Any]) -> Any:
 
 def fit_user_estimator(
     given: Any, dataset: Dataset, folds: Sequence[Fold]
-) -> tuple[Dataset, OwnEstimator]:
+) -> tuple[Dataset, FittedEstimator]:
     """Find the form in which an estimator, or a file's, takes the source, and test it there."""
     estimator, errors = read_estimator(given), []
     check_estimator(estimator, bool(dataset.classes))
