@@ -1,6 +1,7 @@
 """The best model for a new domain, from labels in an old one."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from acclimate.errors import AcclimateError
@@ -33,12 +34,16 @@ _HOMES = {
     "Classifier": "classifier",
     "Predictor": "classifier",
     "serve": "deploy.serve.command",
+    "_load_pyfunc": "deploy.export.mlflow_model",
 }
+# MLflow opens a folder by calling `_load_pyfunc` in the module that the folder names, and the first
+# ones name this. It is not in `store.migrate`, because it must hold after `import acclimate` alone.
+sys.modules["acclimate.exporting.mlflow_model"] = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `acclimate --help` and the theory lab never load torch.
-    if name not in __all__:
+    if name not in __all__ and name not in _HOMES:
         raise AttributeError(f"module 'acclimate' has no attribute {name!r}")
     return getattr(importlib.import_module(f"acclimate.{_HOMES.get(name, 'api')}"), name)
 

@@ -6,6 +6,8 @@ import pickle
 import pickletools
 import re
 import shutil
+import subprocess
+import sys
 from itertools import product
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from samples import blob_tables, shape_images
 import acclimate
 from acclimate.cli.main import build_app
 from acclimate.models.formats import Views
+from acclimate.store.run import Run
 from acclimate.training.recipe import Recipe, build_recipe, read_draft, recipe_names
 from acclimate.training.stage import STAGES, stage_type
 
@@ -154,6 +157,26 @@ def test_every_kind_of_run_of_61b32e5_opens_whole(name, tmp_path):
     assert acclimate.monitor(run, target, name="latest")["status"] == "ok"
     assert all(batch in (run / "report.html").read_text() for batch in ("plain", "latest"))
     assert acclimate.update(run).summary["update"]["labels"] == 14
+
+
+OPEN_AS_MLFLOW_DOES = """
+import acclimate, importlib, pandas
+model = importlib.import_module("acclimate.exporting.mlflow_model")._load_pyfunc("predictor")
+model.predict(pandas.read_csv("rows.csv")).to_csv("answers.csv", index=False)
+"""
+
+
+@pytest.mark.slow
+def test_mlflow_folders_of_61b32e5_open_once_acclimate_is_imported(tmp_path):
+    """Otherwise MLflow imports the copy of that release which the folder holds."""
+    folder, target = unpacked("trees", tmp_path)
+    run, data = folder / "run", tmp_path / "predictor"
+    shutil.copytree(Run(run).model_folder("delivered"), data / "model")
+    saved = {"format_version": 1, "reading": {}, "point": {"flagging": None, "triage": None}}
+    (data / "predictor.json").write_text(json.dumps(saved))
+    pd.DataFrame(target).to_csv(tmp_path / "rows.csv", index=False)
+    subprocess.run([sys.executable, "-c", OPEN_AS_MLFLOW_DOES], cwd=tmp_path, check=True)
+    assert_as_saved(pd.read_csv(tmp_path / "answers.csv"), folder / "answers.csv")
 
 
 def pickled_again(model):
