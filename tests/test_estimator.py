@@ -7,7 +7,7 @@ import pytest
 import torch
 from samples import blob_tables, blobs, shape_images
 from scipy import sparse
-from sklearn.model_selection import cross_val_predict
+from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -100,6 +100,23 @@ def test_cross_val_predict_takes_the_marks_of_the_target(capsys):
         *given, cv=2, method="predict_proba", params={"sample_domain": domains}
     )
     assert not marked[:, 0].any() and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mark", [-1, np.nan])
+def test_cross_val_predict_is_told_to_mark_the_target(mark, capsys):
+    rows, labels = blobs([20, 20])
+    marked = np.where(np.resize([False, False, False, True], 40), mark, labels)
+    folds = KFold(2, shuffle=True, random_state=0)
+    cross_val_predict(AdaptiveClassifier(), rows, marked, cv=folds, method="predict_proba")
+    assert "params={'sample_domain'" in capsys.readouterr().err
+
+
+def test_labels_that_cannot_hide_a_mark_cause_no_warning(capsys):
+    rows, labels = blobs([15, 15, 15])
+    AdaptiveClassifier().fit(rows, labels, sample_domain=np.zeros(45))
+    AdaptiveClassifier().fit(rows, labels.astype(str))
+    AdaptiveClassifier().fit(rows[labels < 2], labels[labels < 2])
+    assert not capsys.readouterr().err
 
 
 class OnGpu(torch.Tensor):

@@ -71,6 +71,21 @@ def _scored_rows(known: np.ndarray, predicted: Any, weights: Any) -> tuple[np.nd
     return known, (np.ones(len(known)) if weights is None else column_or_1d(weights))[known]
 
 
+def _warn_if_maybe_renumbered(labels: np.ndarray) -> None:
+    """Warn of labels without a target that may be what `cross_val_predict` has made of them.
+
+    For probabilities it numbers the labels from 0 before any fit, the target's mark among them.
+    Two classes and the mark then make at least three numbers, which look like any other classes.
+    """
+    if labels.dtype.kind == "i" and labels.max() >= 2:
+        warn(
+            "No row is marked as the target, so every label is learnt as a class and nothing is "
+            "adapted. If you marked rows with -1 or NaN, cross_val_predict has renumbered them: "
+            "give it params={'sample_domain': ...}, negative for the target and 0 for the source. "
+            "If there is no target, a sample_domain of zeros says so."
+        )
+
+
 def _is_beyond_tables(X: np.ndarray | pd.DataFrame) -> bool:
     """Return whether each item is a file, or an array with a shape of its own."""
     if isinstance(X, pd.DataFrame):
@@ -205,6 +220,8 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
         if not len(rows := np.flatnonzero(~in_target)):
             raise AcclimateError("There are no labelled source rows.")
         names = self._label_texts(labels[rows])
+        if is_classifier(self) and sample_domain is None and not in_target.any():
+            _warn_if_maybe_renumbered(labels)
 
         self._takes_table = items is None
         if items is None:
