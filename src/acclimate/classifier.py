@@ -30,7 +30,7 @@ from acclimate.extras import require
 from acclimate.modalities.prediction import features_of
 from acclimate.modalities.reading import read
 from acclimate.models.model import Model
-from acclimate.models.tasks.regression import as_regression
+from acclimate.models.tasks.regression import Regression
 from acclimate.store import migrate
 from acclimate.store.model_files import load_task, model_from_parts, model_parts
 from acclimate.store.run import Run, Which
@@ -159,10 +159,10 @@ class Predictor:
         An audit of the run may move that point, and recalibrates a number's intervals.
         """
         if (written := self._run.written) not in (None, self._written):
-            if not self._model.classes:
-                task = as_regression(load_task(self._run.model_folder(self._which)))
+            if isinstance(before := self._model.task, Regression):
+                task = load_task(self._run.model_folder(self._which))
                 # The folder may since have been given to another run, whose scale is not ours.
-                if task.transform == as_regression(self._model.task).transform:
+                if isinstance(task, Regression) and task.transform == before.transform:
                     self._endpoint = replace(self._endpoint, model=replace(self._model, task=task))
             self._at_rule, self._written = {}, written
         if (endpoint := self._at_rule.get(rule)) is None:
