@@ -147,6 +147,26 @@ def test_mistakes_are_explained_and_leave_no_folder(cli, run, truth, tmp_path):
     assert not out.exists()
 
 
+def test_a_batchs_label_file_is_refused_but_as_many_first_rows_are_not(run, truth):
+    batch = blob_tables()[1].drop(columns="label")[:30] + 9
+    drawn = pd.read_csv(acclimate.monitor(run, batch)["sheet"])["id"].to_numpy()
+    assert sorted(drawn) == list(range(30))
+    with pytest.raises(acclimate.AcclimateError, match="drawn from other data"):
+        acclimate.update(run, labels=answers(truth, drawn))
+    updated = acclimate.update(run, labels=answers(truth, np.arange(30)), quiet=True)
+    assert updated.summary["update"]["labels"] == 30
+
+
+def test_labels_for_named_items_hold_wherever_they_were_drawn():
+    source, target = (one.assign(id=[f"item-{n}" for n in one.index]) for one in blob_tables())
+    rows = target.drop(columns="label")
+    first = acclimate.adapt(source, rows[:120], id_column="id", quiet=True)
+    drawn = pd.read_csv(acclimate.audit(first.folder, size=20)["sheet"])["id"]
+    grown = acclimate.update(first.folder, target=rows, quiet=True)
+    labels = target.loc[target["id"].isin(drawn), ["id", "label"]]
+    assert acclimate.update(grown.folder, labels=labels).summary["update"]["labels"] == 20
+
+
 def test_a_run_of_format_1_says_what_it_lacks(tmp_path):
     run = shutil.copytree(FORMAT_1 / "table", tmp_path / "run")
     source, target = (frame[:40] for frame in blob_tables())

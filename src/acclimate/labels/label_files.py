@@ -6,7 +6,7 @@ It works in the same way for a run's target and for a monitored batch. Labels st
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
@@ -37,6 +37,10 @@ def is_named_as_drawn(given: Given) -> bool:
     """Return whether it is named as `audit` names a label file, or as the page names its copy."""
     pattern = r"(audit|teach)(-\d+-labels-[0-9a-f]{8})?"
     return isinstance(given, Path) and bool(re.fullmatch(pattern, given.stem))
+
+
+def _are_first_rows(ids: Collection[str]) -> bool:
+    return set(ids) == set(map(str, range(len(ids))))
 
 
 @dataclass(frozen=True)
@@ -158,7 +162,7 @@ class LabelFiles:
         """
         labels, listed = self.labels, set(file.rows["id"]) - {""}
         samples, everything = list(map(set, labels.sheets.values())), set(self.ids)
-        is_anothers = listed not in [everything, *samples] and labels.was_drawn_elsewhere(listed)
+        is_anothers = listed not in [everything, *samples] and self._was_drawn_elsewhere(file)
         if is_anothers or file.targets - {target_mark(labels.data)}:
             return "it was drawn from other data"
         strays = listed - labels.drawn - labels.picked
@@ -168,6 +172,19 @@ class LabelFiles:
         unknown = sorted(strays - everything)
         lacking = f", and its target lacks {listing(unknown, 3)}" if unknown else ""
         return f"{len(strays)} of its {len(listed)} items were not drawn for this one{lacking}"
+
+    def _was_drawn_elsewhere(self, file: LabelFile) -> bool:
+        """Return whether the file lists just the sample of another input, and means its items.
+
+        An id that names an item of the target means that item, wherever it was drawn. The sample of
+        a small batch is all of its rows, and a user may well label as many of the target's first
+        rows. Only the random order tells those two files apart.
+        """
+        listed = [item for item in file.rows["id"] if item]
+        samples = [ids for ids in self.labels.drawn_elsewhere() if set(ids) == set(listed)]
+        if self.labels.batch or not samples:
+            return bool(samples)
+        return _are_first_rows(self.ids) and (listed in samples or not _are_first_rows(listed))
 
     def _store(self, file: LabelFile, may_add: bool) -> None:
         stored, known = self.labels.given, self.labels.classes(self.run.summary().classes)

@@ -109,10 +109,10 @@ class Labels:
         if ids != self.sheets.get(sheet, []):
             self._add(event="drawn", sheet=sheet, ids=ids, weights=weights, sampling="random")
 
-    def was_drawn_elsewhere(self, ids: set[str]) -> bool:
-        """Return whether just these ids were once drawn as the sample of some other input."""
-        others = (one for one in self.events if one.event == "drawn" and one.data != self.data)
-        return any(set(one.ids or ()) == ids for one in others)
+    def drawn_elsewhere(self) -> list[list[str]]:
+        """Return every sample that was drawn from some other input, in the order of drawing."""
+        others = (one for one in self.events if one.data != self.data)
+        return [one.ids for one in others if one.event == "drawn" and one.ids]
 
     def label(self, labels: Mapping[str, str], sheet: str, others: Sampling = "chosen") -> None:
         """Add the labels that are new. `others` is how any items not drawn were sampled."""
