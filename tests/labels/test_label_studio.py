@@ -11,8 +11,7 @@ import pandas as pd
 import pytest
 
 import acclimate
-from acclimate.labels import label_studio
-from acclimate.labels.label_files import LabelFiles
+from acclimate.labels.label_files import LabelFiles, _config
 from acclimate.store.labels import Labels
 from acclimate.store.run import Run
 
@@ -84,7 +83,7 @@ def test_audit_and_monitor_read_a_flat_export(table_run, tables, tmp_path):
 
 def test_the_config_plays_embedded_clips_and_has_no_variable_in_a_class_name():
     names = ["$5-$10", "$id", "plain"]
-    config = ElementTree.fromstring(label_studio._config(["audio"], names))
+    config = ElementTree.fromstring(_config(["audio"], names))
     assert config.find("Audio").get("decoder") == "none"
     choices = list(config.iter("Choice"))
     assert [one.get("alias", one.get("value")) for one in choices] == names

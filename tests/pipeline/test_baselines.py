@@ -15,12 +15,14 @@ import acclimate
 from acclimate import AcclimateError, AdaptiveClassifier
 from acclimate.data.options import Reading
 from acclimate.data.user_predictions import read_user_predictions
+from acclimate.errors import CollapseError
 from acclimate.modalities.reading import read
 from acclimate.models.tasks.classification import Classification
 from acclimate.models.tasks.metrics import LIKELIEST, Decision
 from acclimate.models.user_estimator.estimator import Usage, fit_and_test
 from acclimate.selection.user_model import judge_against_predictions
 from acclimate.selection.verdict import Comparison
+from acclimate.training.recipe import Runner
 
 SOURCE, TARGET = blob_tables()
 TRUTH, CLASSES = TARGET["label"], ["cat", "dog", "eel", "fox"]
@@ -50,6 +52,25 @@ def test_their_predictions_are_the_baseline_of_verdict_report_and_audit(cli, tab
 
     pd.DataFrame({"id": TRUTH.index, "label": TRUTH}).to_csv(mine, index=False)
     cli(*arguments).refused("baseline predictions has changed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["estimator", "baseline_predictions"])
+def test_after_a_collapse_the_user_keeps_their_model(monkeypatch, option):
+    run_stages = Runner.run
+
+    def collapsing(runner, model, stages, domains):
+        if stages is runner.recipe.stages:
+            raise CollapseError("Training collapsed.")
+        return run_stages(runner, model, stages, domains)
+
+    monkeypatch.setattr(Runner, "run", collapsing)
+    theirs = {"estimator": RidgeClassifier(), "baseline_predictions": THEIRS}[option]
+    with pytest.warns(acclimate.AcclimateWarning, match="collapsed"):
+        run = acclimate.adapt(SOURCE, TARGET, quiet=True, **{option: theirs})
+    assert run.summary["delivered"] == "baseline" and run.summary["verdict"] != "helped"
+    assert list(pd.read_csv(run.folder / "predictions.csv")["label"]) == list(THEIRS)
+    assert audited(run.folder)["labelled"] == len(TRUTH)
 
 
 def test_a_model_without_the_repaired_flaw_is_not_said_to_be_beaten(table_run):

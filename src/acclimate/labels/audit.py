@@ -15,7 +15,7 @@ from acclimate.data.label_files import OTHER
 from acclimate.data.tables import listing, read_predictions, write_csv
 from acclimate.errors import AcclimateError
 from acclimate.files import write_bytes
-from acclimate.labels import intervals, label_studio
+from acclimate.labels import intervals
 from acclimate.labels.intervals import ANY_TIME, Interval, labels_for, mean_interval
 from acclimate.labels.label_files import Given, LabelFiles
 from acclimate.labels.sampling import Plan, audit_plan
@@ -90,7 +90,7 @@ def draw_sample(run: Run, size: int | None, teach: bool, format: str) -> dict[st
             "page": str(files.path(name, ".html")) if items else None,
         }
         if format == "label-studio" and items:
-            result |= label_studio.write_tasks(run / name, items, labels, files.choices)
+            result |= files.write_tasks(name, items)
     return result | _outlook(plan, plan.among(labels.drawn))
 
 
@@ -281,11 +281,11 @@ class Measurement:
         if count < min(FEWEST_LABELS, total):
             reason = (
                 f"By your {counted(count, 'label')}, nothing can be measured yet: that is too "
-                f"few. Label at least {FEWEST_LABELS}, and 50 for a useful figure."
+                f"few. Label at least {FEWEST_LABELS}, and {AUDIT_SIZE} for a useful figure."
             )
             audit = audit if self.scorer.is_by_loss else _undecided(audit)
             audit = audit.changed(verdict="unsure", too_few=True, reasons=[reason])
-            return audit.changed(settled=False, more_labels=min(50, total) - count)
+            return audit.changed(settled=False, more_labels=min(AUDIT_SIZE, total) - count)
         if not self.scorer.is_by_loss:
             audit = self._by_metric(audit) if summary.classes else self._by_squared_error(audit)
         audit = audit.changed(settled=not audit.more_labels)

@@ -14,9 +14,8 @@ from scipy.optimize import brentq
 from scipy.special import betaincinv, ndtri
 
 from acclimate.models.tasks.regression import margin
-from acclimate.store.summary import Range, Word
+from acclimate.store.summary import LEVEL, Range, Word
 
-LEVEL = 0.05
 STAKES = {25: 0.25, 60: 0.35, 150: 0.25, 400: 0.12, 2000: 0.03}
 """How the stake is split among several bets, by the number of labels for which each is best."""
 MOST_AT_RISK = 0.95

@@ -20,12 +20,11 @@ from acclimate.labels.learning import other_candidates
 from acclimate.labels.scoring import Predictions, aim_of
 from acclimate.models.feature_space import Axes, Scaler, sample
 from acclimate.models.priors import balance
-from acclimate.store.baseline import stored_predictions
 from acclimate.store.features import LoadedRun, StoredFeatures, load_models
 from acclimate.store.labels import Labels
 from acclimate.store.run import Run
 from acclimate.store.summary import Role, Summary
-from acclimate.store.target import usual_shares
+from acclimate.store.target import stored_predictions, usual_shares
 
 FILE = "audit.safetensors"
 MOST_DISPUTED = 0.6

@@ -13,12 +13,12 @@ import pandas as pd
 
 from acclimate.console import amount
 from acclimate.data.domains import class_numbers
-from acclimate.labels.intervals import LEVEL, Interval, stream_interval
+from acclimate.labels.intervals import Interval, stream_interval
 from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.metrics import Decision, checked_metric, weighted_scores
 from acclimate.report.headline import metric_title
 from acclimate.store.features import LoadedRun, StoredFeatures
-from acclimate.store.summary import Estimate, Summary
+from acclimate.store.summary import LEVEL, Estimate, Summary
 
 FEWEST_LABELS = 10
 """With fewer, nothing is said to be measured."""

@@ -1,30 +1,57 @@
-"""Whether two sets of items differ as a model sees them, and where.
+"""What can be told of a batch without labels: whether it moved, and what that is likely to cost.
 
+`drift` compares any two sets of items as a model sees them, and `examine` uses it on a batch.
 Five families of tests share one false-alarm rate: the columns, the predicted classes, the sizes of
 clusters, how remote the items are, and where their centre lies. A difference must also be large
 enough to matter, since a big batch makes every trifle significant.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from acclimate.console import amount
-from acclimate.data.changes import Change, beyond_chance, change, column_changes, share_p_values
-from acclimate.modalities.reading import modality_of
+from acclimate.adapters.scaling import MOST_DOUBT
+from acclimate.console import amount, counted
+from acclimate.data.changes import (
+    HAIR,
+    Change,
+    beyond_chance,
+    change,
+    column_changes,
+    share_p_values,
+)
+from acclimate.data.faults import FEW_CATEGORIES, MANY_GAPS, DataFault
+from acclimate.data.items import Items
+from acclimate.data.label_files import OTHER
+from acclimate.data.tables import listing
+from acclimate.labels.intervals import Interval
+from acclimate.labels.scoring import Scorer
+from acclimate.modalities.prediction import can_weigh, reliance
+from acclimate.modalities.reading import modality_of, sampled_columns
 from acclimate.models.feature_space import Scaler, sample, squared_distances
-from acclimate.models.tasks.evaluation import BANDS
-from acclimate.store.features import LoadedRun, Sample
+from acclimate.models.heads import padded
+from acclimate.models.learners.base import FeatureSet, HeldOut
+from acclimate.models.tasks.evaluation import BANDS, score_table
+from acclimate.models.tasks.regression import as_regression
+from acclimate.report.page import COLUMNS_LISTED
+from acclimate.selection import verdict
+from acclimate.selection.regression import LUCK, UNSEEN_BIAS, WIDENING, misleading, unfamiliar_moves
+from acclimate.selection.verdict import SAMPLE_ITEMS, Comparison, ModelOutputs
+from acclimate.store.features import LoadedRun, Sample, prepare_for, sample_of
+from acclimate.store.feed import FEWEST_ITEMS, Domain, Feed, load_columns
+from acclimate.store.history import Entry
+from acclimate.store.run import Run
+from acclimate.store.summary import LEVEL, Estimate
 
-FALSE_ALARMS = 0.05
 COLUMNS_SHARE = 0.4
 """The columns' part of the false alarms. The other four families share the rest evenly."""
 LEAST_DISTANCE = 0.1
 CLUSTERS, ITEMS_PER_CLUSTER = 8, 15
-KNOWN_SAMPLE, BATCH_SAMPLE = 3000, 5000
+BATCH_SAMPLE = 5000
 NEIGHBOUR = 3
 """Remoteness is the distance to this neighbour, so that duplicates do not make a region dense."""
 
@@ -107,7 +134,7 @@ def drift(known: Seen, batch: Seen) -> Drift:
     if len(known.features) < 2 * (NEIGHBOUR + 1):  # Each half needs that many neighbours.
         return Drift(columns, classes, [], [], 0.0)
     # One half sets the scales and landmarks. The other is then as new to them as the batch is.
-    first, second = np.array_split(sample(np.arange(len(known.features)), KNOWN_SAMPLE), 2)
+    first, second = np.array_split(sample(np.arange(len(known.features)), SAMPLE_ITEMS), 2)
     some = sample(np.arange(len(batch.features)), BATCH_SAMPLE)
     scaler = Scaler.of(known.features[first])
     landmarks, before, after = (
@@ -117,14 +144,14 @@ def drift(known: Seen, batch: Seen) -> Drift:
     overall, clusters = _clusters(landmarks, known.labels[first], before, after, some)
     usual, gaps = _remoteness(before, landmarks), _remoteness(after, landmarks)
     overall += _moved("remoteness", usual, gaps) + _centre(landmarks, before, after)
-    limit = np.quantile(usual, 1 - FALSE_ALARMS, method="higher")
+    limit = np.quantile(usual, 1 - LEVEL, method="higher")
     expected = (np.sum(usual > limit) + 1) / (len(usual) + 1)
     unknown = float(max(0, np.mean(gaps > limit) - expected) / (1 - expected))
     return Drift(columns, classes, overall, clusters, unknown)
 
 
 def _notable(changes: list[Change], share: float) -> list[Change]:
-    found = beyond_chance(changes, FALSE_ALARMS * share)
+    found = beyond_chance(changes, LEVEL * share)
     return [one for one in found if one.distance >= LEAST_DISTANCE]
 
 
@@ -163,9 +190,239 @@ def _clusters(
     was, now = (row / row.sum() for row in counts)
     moved, p_values, clusters = _moved("clusters", *homes), share_p_values(*counts), []
     for number in np.argsort(-np.abs(now - was)):
-        if moved and p_values[number] < FALSE_ALARMS:
+        if moved and p_values[number] < LEVEL:
             members = np.flatnonzero(homes[1] == number)
             typical = at[members[np.argsort(gaps[members, number])[:3]]].tolist()
             label = pd.Series(labels[means.labels_ == number]).mode().get(0, "")
             clusters.append(Cluster(label, float(was[number]), float(now[number]), typical))
     return moved, clusters
+
+
+# A monitored batch: what moved, and its status if it gets no labels.
+
+SERIOUS_LOSS, SERIOUS_GROWTH = 0.1, 2
+"""Of an accuracy, and of a number's error."""
+SERIOUSLY_UNKNOWN = 0.5
+NOTABLE_SHIFT = 0.2
+SIMULATED_LABELS = 20_000
+
+
+@dataclass(frozen=True)
+class Examined:
+    """A batch, as far as it is known without labels."""
+
+    sample: Sample
+    seen: Seen
+    table: pd.DataFrame
+    """The delivered model's predictions for the items that could be read, with ids as text."""
+    changes: list[str]
+    """Sentences on what moved."""
+    faults: list[DataFault]
+    entry: Entry
+    """Its part of the history's entry, with the status that it would have without labels."""
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self.entry["shift"])
+
+
+def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
+    """Compare a batch of `count` with the run's data. `items` are a random sample of it."""
+    model, stored = loaded.model, loaded.stored
+    prepared = prepare_for(model, items)
+    embedded = sample_of(loaded.models, prepared.pool, "Embedding the batch")
+    as_filled, columns = seen(loaded, embedded), sampled_columns([prepared.items], model.layout)
+
+    def compared(side: Domain) -> tuple[Seen, Seen, Drift]:
+        known, batch = seen(loaded, getattr(stored, side)), as_filled
+        if kept := load_columns(run, side):  # As they came, they show gaps and new categories.
+            known, batch = replace(known, columns=kept), replace(batch, columns=columns)
+        return known, batch, drift(known, batch)
+
+    home: Domain = "target" if len(stored.positions) else "source"
+    known, batch, found = compared(home)
+    unknown, estimate = found.unknown_share, _estimate_if_unmoved(loaded, count)
+    if found.distance:
+        after_shift = _accuracy_after_shift if model.classes else _error_after_shift
+        estimate = after_shift(loaded, embedded)
+    if found.distance and home == "target":
+        source, _, from_source = compared("source")
+        unknown = min(unknown, from_source.unknown_share)
+        if not from_source.distance and _suits_the_source(loaded, source):
+            home, known, found = "source", source, from_source
+    unknown = max(unknown, float(np.mean(batch.labels == OTHER)))
+
+    weighted, rows = None, getattr(stored, home).rows
+    if can_weigh(model, rows, prepared.items):
+        shares = reliance(model, rows, prepared.items) if found.columns else {}
+        weighted = sum((shares.get(one.name, 1) * one.distance for one in found.columns), 0.0)
+    broken = _broken_columns(known, batch, found.columns)
+    status, reasons = _status(found, _serious_loss(loaded, estimate), unknown, weighted, broken)
+    if not found.distance and min(len(batch.labels), len(known.labels)) < FEWEST_ITEMS:
+        reasons.append("With so few items to compare, only a gross shift would show.")
+    ids, changes = prepared.ids.astype(str).astype(object), _changes(found, home)
+    predictions = model.on_features(batch.features)
+    faults = Feed.of_run(run, model.layout, stored).faults_of(columns)
+    entry = {
+        "status": status,
+        "reasons": changes + reasons,
+        "data_faults": [fault.as_dict() for fault in faults],
+        "count": count,
+        **estimate.stated,
+        "estimated_metric": _expected_metric(loaded, predictions),
+        "shift": found.distance,
+        "weighted_shift": weighted,
+        "unknown_share": unknown,
+        "class_shares": batch.shares,
+        "usual_shares": known.shares,
+        "moved_columns": list(map(asdict, found.columns[:COLUMNS_LISTED])),
+        "moved_clusters": [
+            asdict(one) | {"examples": ids[one.examples].tolist()} for one in found.clusters
+        ],
+    }
+    table = model.task.table(ids, predictions, None)
+    return Examined(embedded, as_filled, table, changes, faults, entry)
+
+
+def _status(
+    found: Drift, loss: str | None, unknown: float, weighted: float | None, broken: list[str]
+) -> tuple[str, list[str]]:
+    """Return the status and its reasons. `weighted` is how far the columns that matter moved."""
+    if not found.distance:
+        return "ok", []
+    if unknown >= SERIOUSLY_UNKNOWN:
+        return "update", ["Most of the batch is unlike anything that the model knows."]
+    if loss:
+        return "update", [loss]
+    if weighted is not None and weighted < NOTABLE_SHIFT and not (found.classes or broken):
+        return "ok", ["The model hardly leans on what moved, and its predictions are as usual."]
+    return "audit", [*broken, "Only labels can tell whether that does harm."]
+
+
+def _changes(found: Drift, home: str) -> list[str]:
+    if not found.distance:
+        return [f"The batch looks like the run's {home}."]
+    reasons = []
+    if found.columns:
+        names, count = listing((one.name for one in found.columns), 3), len(found.columns)
+        reasons.append(f"{counted(count, 'column')} moved since the run's {home}: {names}.")
+    for most in found.clusters[:1]:
+        reasons.append(
+            f"A cluster of look-alike items, mostly {most.label!r}, went from {most.before:.0%} "
+            f"to {most.after:.0%} of the items."
+        )
+    for one in found.classes:
+        (before, name), (after, _) = one.before.split(" ", 1), one.after.split(" ", 1)
+        reasons.append(f"Predictions of {name!r} went from {before} to {after} of the items.")
+    return reasons or [f"Taken together, the items look different from the run's {home}."]
+
+
+def _broken_columns(known: Seen, batch: Seen, moved: list[Change]) -> list[str]:
+    """Describe changes that point to a fault upstream, however little the column matters."""
+    found = []
+    for name in (one.name for one in moved):
+        before, after = known.columns[name], batch.columns[name]
+        was, now = before.isna().mean(), after.isna().mean()
+        if now - was >= MANY_GAPS:
+            found.append(f"{name!r} is missing in {now:.0%} of the rows, against {was:.0%} before.")
+        elif before.dtype.kind == "f" and 1 < before.nunique() <= FEW_CATEGORIES:
+            away = np.abs(after.dropna().to_numpy()[:, None] - before.dropna().unique()).min(1)
+            if np.sum(away > HAIR * before.std()) >= len(after) / 2:
+                found.append(f"{name!r} had a few fixed values, and now mostly has others.")
+    return found[:3]
+
+
+# The estimated score.
+
+
+def _estimate_if_unmoved(loaded: LoadedRun, count: int) -> Estimate:
+    """Return the run's own score, with the added doubt of a sample of `count` items."""
+    scorer = Scorer.of(loaded)
+    loss, (low, high) = scorer.stated_loss.estimate, scorer.stated_loss.range
+    spread, most = loss, np.inf  # An absolute error varies by about its own mean.
+    if loaded.summary.classes:
+        smoothed = (loss * count + 2) / (count + 4)
+        spread, most = np.sqrt(smoothed * (1 - smoothed)), 1
+    below, above = np.hypot([loss - low, high - loss], 2 * spread / count**0.5).tolist()
+    return scorer.score(Interval(loss, max(0, loss - below), min(most, loss + above)))
+
+
+def _accuracy_after_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
+    """Estimate as `adapt` does, from where accuracy was last measured: the target or the source."""
+    summary, stored, model = loaded.summary, loaded.stored, loaded.model
+    measured = summary.measured.labelled if summary.measured else summary.cross_validated
+    known, labels, held_out = stored.source, stored.labels, stored.held_out
+    adapted = summary.models.get("adapted", "baseline")
+    if measured:
+        guesses = model.on_features(home_features(loaded))
+        known, labels, adapted = stored.target, guesses.argmax(1), loaded.delivered
+        held_out = HeldOut(guesses, labels)
+    some = sample(np.arange(len(labels)), SAMPLE_ITEMS)
+
+    def outputs(name: str) -> ModelOutputs:
+        features = sample(batch.features[name], SAMPLE_ITEMS)
+        chances = padded(loaded.models[name].on_features(features), len(summary.classes))
+        return ModelOutputs(known.features[name][some], features, chances)
+
+    before, after = outputs("baseline"), outputs(adapted)
+    encoder = loaded.models["baseline"].encoder
+    quantities = encoder.columns.measured(encoder.width) if encoder.columns else None
+    comparison = Comparison(before, after, labels[some], held_out, measured=quantities)
+    signals, role = verdict.measure(comparison), summary.runnable
+    if not measured:
+        chances = getattr(comparison, role).probabilities
+        return verdict.with_rule(verdict.estimate(signals, role), model.decision, chances)
+    signals |= {"source_accuracy": summary.estimated_accuracy, "held_out_items": measured}
+    signals["lost_confidence"] = float(guesses.max(1).mean() - after.probabilities.max(1).mean())
+    return verdict.estimate(signals, "adapted")
+
+
+def _error_after_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
+    """Grow the run's own error as `adapt` would expect it to, from the run's data to the batch."""
+    model, known, summary = loaded.model, home_features(loaded), loaded.summary
+    task, rows = as_regression(model.task), batch.features[loaded.delivered]
+    labels, domain = task.labels(model.on_features(known)), np.zeros(len(known), int)
+    data = FeatureSet(known, labels, domain, rows, task, model.encoder.columns)
+    doubt = misleading(data, model.head, unfamiliar_moves(data, model.head))
+    bias = doubt * (doubt >= MOST_DOUBT)
+    biases = np.array([bias, np.hypot(UNSEEN_BIAS, 2 * bias)]) / (task.deviation + 1e-9)
+    growth, worst = np.hypot(1 + WIDENING * data.shift.size, biases)
+    low, high = summary.estimated_interval
+    return Estimate(error=summary.estimated_error * growth, interval=(LUCK * low, high * worst))
+
+
+def _serious_loss(loaded: LoadedRun, estimate: Estimate) -> str | None:
+    """Return a sentence if the estimate is far worse than the run's own."""
+    accuracy, error = loaded.summary.estimated_accuracy, loaded.summary.estimated_error
+    if accuracy - estimate.accuracy >= SERIOUS_LOSS:
+        return f"The estimated accuracy fell by {100 * (accuracy - estimate.accuracy):.0f} points."
+    if estimate.error > SERIOUS_GROWTH * error:
+        return f"The estimated error grew from {amount(error)} to {amount(estimate.error)}."
+    return None
+
+
+def _suits_the_source(loaded: LoadedRun, source: Seen) -> bool:
+    """Return whether the model still does well on the source, which adapting may have left."""
+    summary, model, labels = loaded.summary, loaded.model, loaded.stored.labels
+    if summary.classes:
+        right = np.mean(source.labels == np.array(summary.classes, object)[labels])
+        return bool(right > summary.estimated_accuracy - SERIOUS_LOSS / 2)
+    errors = model.task.labels(model.on_features(source.features)) - labels
+    return bool(np.abs(errors).mean() <= summary.estimated_interval[1])
+
+
+def _expected_metric(loaded: LoadedRun, chances: np.ndarray) -> dict[str, Any] | None:
+    """Return the run's metric of classes, for labels that follow the model's probabilities."""
+    if not loaded.summary.classes or Scorer.of(loaded).is_by_loss:
+        return None
+    task = loaded.model.task
+    chances = np.tile(chances, (-(-SIMULATED_LABELS // len(chances)), 1))
+    table = task.table(np.arange(len(chances)), chances, None)
+    truth = task.drawn(chances, np.random.default_rng(0))
+    return metric_entry(loaded, score_table(task, table, truth))
+
+
+def metric_entry(loaded: LoadedRun, score: float | None) -> dict[str, Any]:
+    """Return a score in the run's metric, as the history has it."""
+    rule = loaded.summary.decision
+    return {"name": rule.metric, "positive": rule.positive, "score": score}

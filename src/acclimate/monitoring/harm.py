@@ -7,7 +7,6 @@ falsely, however long the history is and however often a batch is scored. A test
 hands its share on, as in Wiens' fallback procedure.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count, takewhile
 from typing import Literal
@@ -17,15 +16,15 @@ from scipy.special import betaincinv
 
 from acclimate.console import counted
 from acclimate.files import load_arrays, save_arrays
-from acclimate.labels.intervals import LEVEL, Interval, mean_interval, stream_bound
+from acclimate.labels.intervals import Interval, mean_interval, stream_bound
 from acclimate.labels.scoring import FEWEST_LABELS, Scorer
-from acclimate.models.feature_space import sample
-from acclimate.monitoring.drift import drift, seen
-from acclimate.monitoring.examining import Examined
-from acclimate.report.headline import wording_of
+from acclimate.models.feature_space import SMALL_SAMPLE, sample
+from acclimate.monitoring.drift import Examined, drift, seen
+from acclimate.report.headline import AUDIT_SIZE, wording_of
 from acclimate.store.features import LoadedRun, Sample
 from acclimate.store.feed import FEWEST_ITEMS
 from acclimate.store.history import Entry, History
+from acclimate.store.summary import LEVEL
 
 Harm = Literal["confirmed", "ruled_out", "unknown"]
 FINDINGS = {
@@ -35,21 +34,17 @@ FINDINGS = {
 }
 POOLED = 10
 """The most batches whose labels count together."""
-PLANNED_LOOK, PLANNED_SHARE = 100, 0.7
+PLANNED_LOOK = 2 * AUDIT_SIZE
+PLANNED_SHARE = 0.7
 """An exact test at a count that is fixed in advance is sharper than one for any count. So most of
 the level is spent after two full label files."""
 CAP = 4
 """The test needs bounded losses, so errors count up to this many times the stated one."""
 SHIFTS_RECALLED = 10
-KEPT_ITEMS = 1000
 
 
 def judge_harm(
-    batches: Sequence[np.ndarray],
-    size: int,
-    tests: Sequence[int],
-    stated: Interval,
-    tolerance: float,
+    batches: list[np.ndarray], size: int, tests: list[int], stated: Interval, tolerance: float
 ) -> Harm:
     """Test the last of `batches`, which has `size` items in all, against the `stated` mean loss.
 
@@ -160,7 +155,7 @@ class Judge:
 
     def keep(self, losses: np.ndarray, entry: Entry) -> None:
         """Save a batch's losses. The first of a shift also keeps items, to know the shift again."""
-        room = KEPT_ITEMS if self.found.has_moved and not entry["number_in_shift"] else 0
+        room = SMALL_SAMPLE if self.found.has_moved and not entry["number_in_shift"] else 0
         features, rows = self.found.sample.features[self.loaded.delivered], self.found.sample.rows
         arrays = {"losses": losses, "features": sample(features, room), "rows": sample(rows, room)}
         save_arrays(self.history.run / f"{self.history.stem(self.place)}.safetensors", arrays, {})

@@ -22,21 +22,19 @@ from acclimate.data.options import Reading
 from acclimate.errors import AcclimateError
 from acclimate.labels.label_files import Given, LabelFiles
 from acclimate.labels.scoring import Scorer
-from acclimate.modalities.reading import modality_of
 from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.evaluation import score_table
-from acclimate.monitoring.examining import Examined, examine, metric_entry
+from acclimate.monitoring.drift import Examined, examine, metric_entry
 from acclimate.monitoring.harm import Judge
 from acclimate.report.headline import AUDIT_SIZE
 from acclimate.report.page import render_report
 from acclimate.selection.user_model import disagreement
 from acclimate.store import migrate
-from acclimate.store.baseline import GivenPredictions
-from acclimate.store.features import LoadedRun, StoredFeatures, load_models
+from acclimate.store.features import LoadedRun, StoredFeatures, load_models, prepare_for
 from acclimate.store.history import Entry, History
 from acclimate.store.labels import LabelRecord, Labels
 from acclimate.store.run import Run
-from acclimate.store.target import read_like, with_ids
+from acclimate.store.target import GivenPredictions, read_like, with_ids
 
 TOLERANCE = 0.05
 MOST_ITEMS = 10_000
@@ -179,8 +177,7 @@ def _predicted(loaded: LoadedRun, batch: _Batch, found: Examined, ids: set[str])
     model, table = loaded.model, found.table
     # A file may label items beyond the sample that was examined.
     if beyond := [item for item in batch.ids[MOST_ITEMS:] if item in ids][:MOST_ITEMS]:
-        items = with_ids(batch.items, np.array(beyond))
-        more = modality_of(model.layout.kind).prepare(items, model.layout)
+        more = prepare_for(model, with_ids(batch.items, np.array(beyond)))
         rows = model.task.table(more.ids.astype(str), model.on_pool(more.pool), None)
         table = pd.concat([table, rows])
     places = pd.Index(table["id"]).get_indexer([item for item in batch.ids if item in ids])

@@ -26,12 +26,7 @@ from acclimate.models.heads import EstimatorScores, Mixture
 from acclimate.models.learners.base import HeldOut, best_sharpness
 from acclimate.models.model import Model
 from acclimate.models.user_estimator import estimator as estimators
-from acclimate.models.user_estimator.estimator import (
-    FittedEstimator,
-    Fold,
-    Usage,
-    WithEstimatorScores,
-)
+from acclimate.models.user_estimator.estimator import FittedEstimator, Fold, Usage
 from acclimate.pipeline.trial import Outcome, Trial, verdict_without_target, with_reach
 from acclimate.selection import user_model
 from acclimate.selection.delivery import Candidate, failure
@@ -214,9 +209,8 @@ class UserEstimator(Baseline):
     def _model(self, ours: Model, trial: Trial) -> Model:
         """Wrap the estimator. One that came fitted keeps its own decisions, whatever the metric."""
         estimator, task = self.estimator, self.estimator.adopt(trial.start.task)
-        model = Model(
-            WithEstimatorScores(ours.encoder, estimator), EstimatorScores(estimator.outputs), task
-        )
+        encoder = estimators.WithEstimatorScores(ours.encoder, estimator)
+        model = Model(encoder, EstimatorScores(estimator.outputs), task)
         if estimator.usage.was_fitted or estimator.threshold:
             return model
         seen = model.on_pool(trial.target if len(trial.target) else trial.source.pool)

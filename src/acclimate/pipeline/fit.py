@@ -14,8 +14,7 @@ from acclimate.models.model import Model
 from acclimate.models.tasks.classification import Classification
 from acclimate.models.view_embedding import Families
 from acclimate.pipeline.baselines import SOURCE_ONLY, Baseline
-from acclimate.pipeline.target_groups import by_target_group
-from acclimate.pipeline.trial import Outcome, Trial, with_fit_data
+from acclimate.pipeline.trial import Outcome, Trial, by_target_group, with_fit_data
 from acclimate.selection.delivery import FEWEST_TARGET
 from acclimate.selection.verdict import ROLES
 from acclimate.store.run import Record

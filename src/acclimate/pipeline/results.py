@@ -27,14 +27,13 @@ from acclimate.pipeline.baselines import Baseline
 from acclimate.pipeline.trial import Outcome
 from acclimate.report.page import Details, write_report
 from acclimate.selection import regression, user_model, verdict
-from acclimate.store.baseline import GivenPredictions
 from acclimate.store.features import LoadedRun, StoredFeatures, sample_source, sample_target
 from acclimate.store.feed import Feed, with_faults
 from acclimate.store.labels import LabelRecord
 from acclimate.store.model_files import save_model
 from acclimate.store.run import Run
 from acclimate.store.summary import BY_ACCURACY, Counts, Role, Summary, UserModel
-from acclimate.store.target import save_target
+from acclimate.store.target import GivenPredictions, save_target
 
 EXAMPLES = 16
 PACKAGES = ("acclimate", "numpy", "scikit-learn", "lightgbm", "torch", "timm", "transformers")
@@ -67,11 +66,10 @@ def write_run(run: Run, loaded: LoadedRun, target: Target, feed: Feed, details: 
     models, summary = loaded.models, with_faults(loaded.summary, feed.faults)
     tables = {name: models[name].task.table(target.ids, predictions[name], None) for name in models}
     by_role = {role: tables[name] for role, name in summary.models.items()}
-    delivered = loaded.delivered
     if target.theirs:
-        by_role = {"baseline": target.theirs.rows(target.ids), "adapted": tables[delivered]}
+        by_role = {"baseline": target.theirs.rows(target.ids), "adapted": tables[loaded.delivered]}
         summary = _against_predictions(summary, by_role, target.theirs.has_probabilities)
-        tables, delivered = dict(by_role.items()), "adapted"
+        tables = dict(by_role.items())
 
     names = dict.fromkeys(summary.models.values())
     for name in names:
@@ -88,7 +86,7 @@ def write_run(run: Run, loaded: LoadedRun, target: Target, feed: Feed, details: 
     shown = target.items and target.items.without_unread(loaded.model.layout.columns_read)
     if shown and not run.record()["target"]:
         save_target(run, shown)
-    write_report(run, replace(loaded, summary=summary), target.items, tables, delivered, details)
+    write_report(run, replace(loaded, summary=summary), target.items, tables, details)
     run.write_summary(summary)
 
 
@@ -206,11 +204,8 @@ def write_outcome(
     pool = prepared.pool if prepared else domains.target
     target = Target(np.arange(0), None, lambda: pool)
     if prepared:
-        theirs = (
-            GivenPredictions.of(data.user_predictions, outcome.model.task)
-            if data.user_predictions
-            else None
-        )
+        given = data.user_predictions
+        theirs = GivenPredictions.of(given, outcome.model.task) if given else None
         target = Target(prepared.ids, prepared.items, target.pool, theirs)
     stored = StoredFeatures(
         *sample_source(models, source), outcome.held_out, *sample_target(models, pool)

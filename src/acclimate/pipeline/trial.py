@@ -1,6 +1,7 @@
 """The steps of a trial: the source-only model against the adapted one, on one target.
 
 `Trial` holds what the steps share, and `Outcome` is what they find. `fit` puts them in order.
+`by_target_group` repeats them for each of the target's groups.
 """
 
 from collections.abc import Mapping
@@ -9,29 +10,38 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from acclimate.adapters.base import structure_obstacle
 from acclimate.adapters.self_training import SelfTrainingEnsemble
-from acclimate.console import say, warn
-from acclimate.data.domains import Domains, Labelled
+from acclimate.console import counted, say, silenced, warn
+from acclimate.data.domains import FROM_TARGET, Domains, Labelled
 from acclimate.data.items import Pool
+from acclimate.data.labels import natural_order
 from acclimate.errors import CollapseError
 from acclimate.models.feature_space import FEWEST
 from acclimate.models.heads import Novelty
 from acclimate.models.learners.base import FeatureSet, HeldOut
-from acclimate.models.learners.linear import cross_validated
+from acclimate.models.learners.linear import cross_validated, fit_gate
 from acclimate.models.learners.novelty import fit_novelty
 from acclimate.models.model import Encoder, Model
 from acclimate.models.priors import supported_priors
 from acclimate.models.tasks.regression import as_regression
+from acclimate.selection import delivery
 from acclimate.selection import verdict as verdicts
-from acclimate.selection.delivery import Candidate, Delivery, Evidence, deliver, nothing_to_adapt
-from acclimate.selection.groups import GroupValidation, HeldOutGroups
+from acclimate.selection.delivery import FEWEST_TARGET, Candidate, Delivery, Evidence
+from acclimate.selection.groups import (
+    ASSUMPTIONS,
+    MOST_GROUPS,
+    GroupValidation,
+    HeldOutGroups,
+    joint_name,
+)
 from acclimate.selection.regression import Errors, judge_numbers
 from acclimate.selection.validation import first_diagnosis
 from acclimate.selection.verdict import ROLES, SAMPLE_ITEMS, Comparison, ModelOutputs, Verdict
 from acclimate.store.run import Record
-from acclimate.store.summary import ContrastiveFindings, Estimate, Groups, Role
+from acclimate.store.summary import ContrastiveFindings, Estimate, Groups, Role, TargetGroup
 from acclimate.training.recipe import Runner
 from acclimate.training.stage import PseudoLabels, State
 
@@ -63,7 +73,7 @@ class Outcome:
 
     @cached_property
     def delivery(self) -> Delivery:
-        return deliver(self.evidence)
+        return delivery.deliver(self.evidence)
 
     @property
     def delivered(self) -> Role:
@@ -251,7 +261,7 @@ class Trial:
         if adapted is not base and not candidates:
             # A network costs too much to validate, so it faces only the obstacles.
             diagnosis = first_diagnosis(seen, self.held_out, before.probabilities)
-            obstacle = nothing_to_adapt(diagnosis) or structure_obstacle(diagnosis)
+            obstacle = delivery.nothing_to_adapt(diagnosis) or structure_obstacle(diagnosis)
             candidates = [Candidate("trained", "training", obstacle)]
         evidence = Evidence(
             candidates,
@@ -265,9 +275,8 @@ class Trial:
         verdict = verdict.limited_by(evidence)
         if caveat := recipe.stages[-1].caveat:
             verdict = verdict.adding(caveat)
-        outcome = self._outcome(old, None if adapted is base else new, evidence, verdict)
         return replace(
-            outcome,
+            self._outcome(old, None if adapted is base else new, evidence, verdict),
             comparison=comparison,
             records=self._all_records(adapted.records),
             pseudo_labels=adapted.pseudo_labels,
@@ -321,3 +330,135 @@ class Trial:
         groups = self.groups.findings(old.task, new.task, best) if self.groups else None
         records = self.source_only.records
         return Outcome(old, new, evidence, verdict, self.held_out, choices, groups, records)
+
+
+# A target with groups, such as several sites: each is adapted to and judged by itself.
+#
+# The model then needs no group column to predict, since a gate tells an item's group from its
+# features. Groups that look alike share the whole target's model, and only get their own estimates.
+
+TOLD_APART = 0.75
+"""Groups whose items the gate places less often than this are more nearly one domain."""
+
+
+def by_target_group(whole: Outcome, trial: Trial) -> Outcome:
+    """Add models or figures for each of the target's groups to the outcome for the `whole`."""
+    if trial.domains.target_groups is None:
+        return whole
+    groups = pd.Series(trial.domains.target_groups)
+    sizes = groups.value_counts(sort=False).sort_values(ascending=False, kind="stable")
+    large = sorted(sizes.index[sizes >= FEWEST_TARGET][:MOST_GROUPS], key=natural_order)
+    small = sorted(sizes.index.difference(large), key=natural_order)
+    members = [[name] for name in large] + [small] * bool(small)
+    parts = [trial.within(np.flatnonzero(groups.isin(names))) for names in members]
+
+    has_several = sum(len(names) == 1 for names in members) > 1
+    if has_several and _may_adapt_apart(trial) and (found := _adapted_apart(whole, trial, parts)):
+        whole, each = found
+    else:
+        each = [_judged_apart(whole, trial, part) for part in parts] if parts[1:] else [whole]
+    rows = []
+    for names, part, one in zip(members, parts, each, strict=True):
+        best = one.evidence.best if one.delivered == "adapted" else None
+        facts = {"items": len(part.positions), "estimates": one.verdict.estimates}
+        rows.append(TargetGroup(name=joint_name(names), adapter=best and best.description, **facts))
+    return replace(whole, groups=(whole.groups or Groups()).changed(target=rows))
+
+
+def _may_adapt_apart(trial: Trial) -> bool:
+    """Return whether each group may get a model of its own.
+
+    Stated priors and labelled items are the whole target's, and a network is too slow to repeat.
+    """
+    recipe, domains, groups = trial.runner.recipe, trial.domains, trial.held_out_groups
+    is_quick = bool(recipe.baseline) and len(recipe.stages) == 1 and not recipe.trains
+    is_informed = domains.target_shares is not None or FROM_TARGET in domains.source.sample_domain
+    return is_quick and not is_informed and not (groups and groups.have_one_class)
+
+
+def _judged_apart(whole: Outcome, trial: Trial, part: Trial) -> Outcome:
+    """Return the outcome for the whole target, with its models judged on one group alone."""
+    assert whole.comparison
+    old, new = whole.baseline, whole.adapted
+    seen = replace(whole.comparison, baseline=part.outputs(old), adapted=part.outputs(new))
+    seen = replace(seen, stated_shares=None, untrained=None)
+    groups = trial.groups and replace(trial.groups, target=seen.baseline.target, count=1)
+    return replace(whole, verdict=part.judge(seen, old, new, whole.evidence.best, groups))
+
+
+def _adapted_apart(
+    whole: Outcome, trial: Trial, parts: list[Trial]
+) -> tuple[Outcome, list[Outcome]] | None:
+    """Adapt to each part, and return the joint outcome and each part's.
+
+    It is None if the parts look alike, or if adapting earns its place in none of them.
+    """
+    gate, placed = fit_gate([part.before.target for part in parts])
+    if placed < TOLD_APART:
+        return None
+    say(f"Adapting to each of the target's {counted(len(parts), 'group')}.")
+    with silenced():
+        each = [part.gather_evidence(*part.adapt()) for part in parts]
+    shares = np.array([len(part.positions) for part in parts]) / len(trial.positions)
+    is_adapted = np.array([one.delivered == "adapted" for one in each])
+    if not (count := is_adapted.sum()):
+        return None
+
+    words = pd.Series([one.verdict.word for one in each])[is_adapted]
+    by_word = pd.Series(shares)[is_adapted].groupby(words).sum()
+    reasons = [
+        f"Each of the target's {len(parts)} groups was adapted to and judged by itself. Adapting "
+        f"earned its place in {count}, and clearly helped in {sum(words == 'helped')}.",
+        f"The model tells an item's group from its features, rightly for {placed:.0%} of them.",
+    ]
+    # The largest group that was adapted to speaks for them all, so the joint model is delivered.
+    largest = each[np.argmax(shares * is_adapted)]
+    verdict = replace(
+        _averaged(largest.verdict, each, shares, placed),
+        word=by_word.idxmax() if by_word.max() > by_word.sum() / 2 else "unsure",
+        reasons=reasons,
+        signals=whole.verdict.signals | {"placed_in_own_group": placed},
+    )
+    head = replace(gate, parts=(*gate.parts, *(one.model.head for one in each)))
+    after = trial.outputs(model := replace(whole.baseline, head=head))
+    others = ", and the source-only model for the others" if count < len(parts) else ""
+    choice = f"You get a model adapted to {count} of the target's {len(parts)} groups{others}."
+    joint = replace(
+        whole,
+        baseline=with_reach(whole.baseline, verdict, "baseline"),
+        adapted=with_reach(trial.settled(model, after.probabilities), verdict, "adapted"),
+        evidence=largest.evidence,
+        verdict=verdict,
+        choices={**whole.choices, "adapted": choice},
+        groups=largest.groups,
+        comparison=whole.comparison and replace(whole.comparison, adapted=after),
+    )
+    return joint, each
+
+
+def _mean(estimates: list[Estimate], shares: np.ndarray, narrowing: float) -> Estimate:
+    name = "accuracy" if np.isnan(estimates[0].error) else "error"
+    middle = shares @ [getattr(one, name) for one in estimates]
+    ends = middle + narrowing * (shares @ [one.interval for one in estimates] - middle)
+    return Estimate(**{name: middle}, interval=tuple(ends))
+
+
+def _averaged(verdict: Verdict, each: list[Outcome], shares: np.ndarray, placed: float) -> Verdict:
+    """Return the verdict with the groups' mean estimates, and mean reaches for a number.
+
+    An item that the gate misplaces is counted as if it had not been adapted to. The luck of new
+    groups partly evens out, but a shift unlike any held-out one may be common to them all.
+    """
+    narrowing = 1.0
+    if all(one.verdict.assumptions == ASSUMPTIONS for one in each):
+        shared = 1 / len(each[0].groups.held_out) if each[0].groups else 1
+        narrowing = np.sqrt((shares @ shares + shared) / (1 + shared))
+    before = [one.verdict.estimates["baseline"] for one in each]
+    after = [one.estimate for one in each]
+    mixed = np.concatenate([placed * shares, (1 - placed) * shares])
+    means = _mean(before, shares, narrowing), _mean(after + before, mixed, narrowing)
+    reaches: dict[Role, float] = {}
+    if verdict.reaches:
+        reaches["baseline"] = float(shares @ [one.verdict.reaches["baseline"] for one in each])
+        reaches["adapted"] = float(shares @ [one.verdict.reaches[one.delivered] for one in each])
+    return replace(verdict, estimates=dict(zip(ROLES, means, strict=True)), reaches=reaches)

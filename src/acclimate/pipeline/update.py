@@ -20,17 +20,16 @@ import pandas as pd
 from acclimate.console import command, counted, say, warn
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, repeat_by_nature, training_order
 from acclimate.data.inputs import Input
-from acclimate.data.items import Items, Pool, Prepared, row_keys
+from acclimate.data.items import Items, Pool, row_keys
 from acclimate.data.label_files import OTHER
 from acclimate.data.roles import check_ids, without_weightless
-from acclimate.data.tables import listing, read_predictions
+from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
 from acclimate.files import write_bytes
 from acclimate.labels.label_files import LabelFiles
 from acclimate.labels.learning import LabelledItems, learn
 from acclimate.labels.sampling import sampling_weights
-from acclimate.modalities.reading import modality_of
-from acclimate.models.feature_space import sample
+from acclimate.models.feature_space import FEWEST, sample
 from acclimate.models.learners.base import HeldOut
 from acclimate.models.model import Identity, Model
 from acclimate.models.view_embedding import Families, embed_views
@@ -44,13 +43,12 @@ from acclimate.report.page import Details
 from acclimate.selection.user_model import UNKNOWN
 from acclimate.selection.verdict import ROLES, Comparison
 from acclimate.store import features
-from acclimate.store.baseline import GivenPredictions, stored_predictions
-from acclimate.store.features import Features, LoadedRun, Sample, StoredFeatures
+from acclimate.store.features import Features, LoadedRun, Sample, StoredFeatures, prepare_for
 from acclimate.store.feed import Feed
 from acclimate.store.labels import LabelRecord, Labels
 from acclimate.store.run import Run
 from acclimate.store.summary import Summary, Update
-from acclimate.store.target import read_like, read_target, with_ids
+from acclimate.store.target import GivenPredictions, read_like, read_target, with_ids
 from acclimate.training.recipe import build_recipe
 
 MEASUREMENTS = ("audit", "own_model", "before_audit", "cross_validated", "on_labels")
@@ -144,15 +142,15 @@ def _read_inputs(
             f"{old.folder} lacks {features.FILE}, the features of its data, which update needs. "
             f"Give its labelled data with --source{more}."
         )
-    ids = read_predictions(old / "predictions.csv")["id"].to_numpy(object)
-    if not len(ids) and (label_file is not None or target is None):
+    record = LabelRecord(old)
+    labels, known = record.target, dict(record.target.given)
+    files = LabelFiles.of_target(old, labels)
+    if not len(files.ids) and (label_file is not None or target is None):
         raise AcclimateError(
             f"The run in {old.folder} had no TARGET, so it has no items to label. Give one with "
             "--target, then audit the new run."
         )
-    record = LabelRecord(old)
-    labels, known = record.target, dict(record.target.given)
-    LabelFiles.of_target(old, labels).take_back(label_file, to_learn=True)
+    files.take_back(label_file, to_learn=True)
     changed = {}
     if labels.given != known or labels.fresh:
         changed["labels"] = counted(len(labels.given), "label")
@@ -170,7 +168,7 @@ def _read_inputs(
         )
     if has_features and "source" not in changed:
         items["source"] = None
-    return _Inputs(ids, record, items["target"], items["source"], data, changed)
+    return _Inputs(files.ids, record, items["target"], items["source"], data, changed)
 
 
 def _user_predictions(old: Run, given: Any, inputs: _Inputs) -> GivenPredictions | None:
@@ -179,18 +177,14 @@ def _user_predictions(old: Run, given: Any, inputs: _Inputs) -> GivenPredictions
         if inputs.target is None:
             raise AcclimateError("--baseline-predictions are for the items of --target. Give it.")
         return GivenPredictions.read(old, given, inputs.target)
-    if (theirs := old.summary().own_model) and "target" not in inputs.changed:
-        return GivenPredictions(stored_predictions(old, "baseline"), theirs.has_probabilities)
-    if theirs:
+    if "target" not in inputs.changed:
+        return GivenPredictions.of_run(old)
+    if old.summary().own_model:
         warn(
             "Your model's predictions were for the old target, so the new run is not compared with "
             "it. Give those for the new one with --baseline-predictions."
         )
     return None
-
-
-def _prepared(model: Model, items: Items) -> Prepared:
-    return modality_of(model.layout.kind).prepare(items, model.layout)
 
 
 def _old_target(old: Run, inputs: _Inputs, given: Items | None, model: Model) -> Target:
@@ -207,7 +201,7 @@ def _old_target(old: Run, inputs: _Inputs, given: Items | None, model: Model) ->
                 f"{old.folder} does not hold the features of its whole target, and cannot read it "
                 f"again. {problem} Give the same data with --target."
             )
-        return _prepared(model, items).pool
+        return prepare_for(model, items).pool
 
     return Target(inputs.old_ids, items, cache(pool), inputs.theirs)
 
@@ -218,7 +212,7 @@ def _load(old: Run, models: dict[str, Model], source: Items | None, target: Targ
     summary = summary.changed(**dict.fromkeys(MEASUREMENTS), delivered=summary.runnable)
     if source:
         model = models["baseline"]
-        prepared = _prepared(model, without_weightless(source))
+        prepared = prepare_for(model, without_weightless(source))
         items, count = prepared.items, len(prepared.items)
         task = model.task.extended(np.array(summary.classes, object)).extended(items.known_labels)
         labels, domain = task.encode(items), np.zeros(count, int)
@@ -252,7 +246,7 @@ def _updated(old: Run, inputs: _Inputs) -> tuple[LoadedRun, Target]:
         return _with_labels(loaded, target, labels, weights), target
 
     check_ids(inputs.target)
-    prepared = _prepared(model, inputs.target)
+    prepared = prepare_for(model, inputs.target)
     earlier = target = Target(prepared.ids, prepared.items, lambda: prepared.pool, inputs.theirs)
     if (old / features.FILE).exists() or labels.given:
         earlier = replace(_old_target(old, inputs, None, model), theirs=None)
@@ -312,7 +306,6 @@ ON_FEATURES = {
 }
 """The encoder stays as it is, so the run's recipe becomes the one for fixed features."""
 ABOUT_THE_RUN = ("counts", "skipped", "notices", "versions", "seconds")
-FEWEST_OF_A_CLASS = 10
 
 Source = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Features, labels as the stored source has them, and each item's domain."""
@@ -341,8 +334,8 @@ def _old_target_as_source(loaded: LoadedRun, old_target: Sample) -> Source:
     rows = sample(old_target.features[loaded.delivered])
     labels = model.task.drawn(model.on_features(rows), np.random.default_rng(0))
     if model.classes:
-        is_rare = np.bincount(labels, minlength=len(loaded.summary.classes)) < FEWEST_OF_A_CLASS
-        is_first = pd.Series(known).groupby(known).cumcount().to_numpy() < FEWEST_OF_A_CLASS
+        is_rare = np.bincount(labels, minlength=len(loaded.summary.classes)) < FEWEST
+        is_first = pd.Series(known).groupby(known).cumcount().to_numpy() < FEWEST
         kept, added = np.isin(labels, known), is_first & is_rare[known]
         rows = np.concatenate([rows[kept], loaded.stored.source.features[loaded.delivered][added]])
         labels = np.concatenate([labels[kept], known[added]])

@@ -27,12 +27,12 @@ from acclimate.selection.verdict import Comparison
 from acclimate.store.features import LoadedRun
 from acclimate.store.feed import known_columns
 from acclimate.store.run import Run
-from acclimate.store.summary import Summary
+from acclimate.store.summary import LEVEL, Summary
 
 EXAMPLES = 18
 VIEWED_PICTURES = 3
 """A sound or a series takes more room, so only one of those is shown."""
-COLUMNS_LISTED, SHIFT_LEVEL = 15, 0.05
+COLUMNS_LISTED = 15
 CERTAINTY = ("confidence", "low", "high")
 
 Tables = dict[str, pd.DataFrame]
@@ -51,15 +51,11 @@ class Details:
 
 
 def write_report(
-    run: Run,
-    loaded: LoadedRun,
-    items: Items | None,
-    tables: Tables,
-    delivered: str,
-    details: Details,
+    run: Run, loaded: LoadedRun, items: Items | None, tables: Tables, details: Details
 ) -> None:
     """Draw the pictures and examples, and fill the page. `items` are the target's, if at hand."""
     content: dict[str, Any] = {"target": None, "reliance": []}
+    delivered = "adapted" if loaded.summary.own_model else loaded.delivered
     layout, stored, has_target = loaded.model.layout, loaded.stored, len(tables[delivered]) > 0
     with dispensable("columns that the model leans on"):
         rows = (stored.target if has_target else stored.source).rows
@@ -75,7 +71,7 @@ def write_report(
         shown = items and items.without_unread(layout.columns_read)
         content["target"] = target = _predictions(shown, tables, delivered)
         changes = column_changes(*known_columns(run, layout, stored))
-        shifted = beyond_chance(changes, SHIFT_LEVEL)
+        shifted = beyond_chance(changes, LEVEL)
         target["columns"] = list(map(asdict, shifted[:COLUMNS_LISTED]))
         target |= {"shifted_count": len(shifted), "column_count": len(changes)}
         with dispensable("views"):

@@ -6,14 +6,15 @@ With these, `update`, `monitor` and `audit --teach` need neither the source nor 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from acclimate.data.domains import Labelled
-from acclimate.data.items import Pool
+from acclimate.data.items import Items, Pool, Prepared
 from acclimate.files import load_arrays, save_arrays
-from acclimate.models.feature_space import sample
+from acclimate.modalities.reading import modality_of
+from acclimate.models.feature_space import SMALL_SAMPLE, sample
 from acclimate.models.learners.base import HeldOut
 from acclimate.models.model import Model
 from acclimate.models.tasks.base import Task
@@ -24,8 +25,7 @@ from acclimate.store.summary import Summary
 FILE = "features.safetensors"
 MOST_VALUES = 20_000_000
 """Of each domain and encoder: 80 MB."""
-MOST_SOURCE, MOST_SOURCE_IF_TRAINED = 10_000, 1000
-"""A trained encoder has no cached features, so each item costs a pass through it."""
+MOST_SOURCE = 10_000
 MOST_ROWS, FEWEST = 2000, 200
 
 Features = Mapping[str, np.ndarray]
@@ -62,14 +62,12 @@ class StoredFeatures:
     """Of the target's sample, among the rows of predictions.csv. Usually it is all of them."""
 
     @classmethod
-    def of(cls, run: Run) -> "StoredFeatures | None":
+    def of(cls, run: Run) -> Self | None:
         """Return None if the run lacks the file, which users may delete before they share it."""
         return cls.of_arrays(*load_arrays(run / FILE)) if (run / FILE).exists() else None
 
     @classmethod
-    def of_arrays(
-        cls, arrays: Mapping[str, np.ndarray], notes: Mapping[str, Any]
-    ) -> "StoredFeatures":
+    def of_arrays(cls, arrays: Mapping[str, np.ndarray], notes: Mapping[str, Any]) -> Self:
         def side(name: str) -> Sample:
             features = {k: arrays[f"{name}.{owner}"] for k, owner in notes["owners"].items()}
             return Sample(features, arrays[f"{name}.rows"])
@@ -87,10 +85,15 @@ class StoredFeatures:
             arrays |= {f"{side}.{name}": items.features[name] for name in owners.values()}
         save_arrays(run / FILE, arrays, {"owners": owners})
 
-    def for_models(self, pick: Callable[[Features], Features]) -> "StoredFeatures":
+    def for_models(self, pick: Callable[[Features], Features]) -> Self:
         """Return the same items with other models' features, which `pick` makes from these."""
         source, target = (Sample(pick(s.features), s.rows) for s in (self.source, self.target))
         return replace(self, source=source, target=target)
+
+
+def prepare_for(model: Model, items: Items) -> Prepared:
+    """Turn items into the rows that the model's encoder takes."""
+    return modality_of(model.layout.kind).prepare(items, model.layout)
 
 
 def _room(models: Mapping[str, Model]) -> int:
@@ -113,8 +116,9 @@ def sample_source(
     models: Mapping[str, Model], source: Labelled
 ) -> tuple[Sample, np.ndarray, np.ndarray]:
     """Return as much of the source as a run keeps, as three fields of `StoredFeatures`."""
+    # A trained encoder has no cached features, so each item costs a pass through it.
     is_cheap = all(model.encoder.is_cheap for model in models.values())
-    most = min(_room(models), MOST_SOURCE if is_cheap else MOST_SOURCE_IF_TRAINED)
+    most = min(_room(models), MOST_SOURCE if is_cheap else SMALL_SAMPLE)
     kept = source.unweighted().sampled(most, 0)
     return sample_of(models, kept.pool, "Embedding the source"), kept.labels, kept.sample_domain
 
@@ -149,10 +153,10 @@ class LoadedRun:
         """That of the stored labels, which may have classes that the model lacks."""
         return self.model.task.extended(np.array(self.summary.classes, object))
 
-    def with_summary(self, **fields: Any) -> "LoadedRun":
+    def with_summary(self, **fields: Any) -> Self:
         return replace(self, summary=self.summary.changed(**fields))
 
-    def with_stored(self, **fields: Any) -> "LoadedRun":
+    def with_stored(self, **fields: Any) -> Self:
         return replace(self, stored=replace(self.stored, **fields))
 
     def predict(self, count: int, target: Callable[[], Pool]) -> dict[str, np.ndarray]:

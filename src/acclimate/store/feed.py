@@ -106,13 +106,12 @@ class Feed:
         """Return the feed of `old`, with a new source or target in the place of its own."""
         before = sampled_columns([source], layout) if source else load_columns(old, "source")
         after = sampled_columns([target], layout) if target else load_columns(old, "target")
+        faults = old.summary().data_faults
         if source:
-            return cls(before, after, data_faults(after, before))
-        if target:
-            return cls(
-                before, after, cls.of_run(old, layout, StoredFeatures.of(old)).faults_of(after)
-            )
-        return cls(before, after, old.summary().data_faults)
+            faults = data_faults(after, before)
+        elif target:
+            faults = cls.of_run(old, layout, StoredFeatures.of(old)).faults_of(after)
+        return cls(before, after, faults)
 
     @property
     def left_out(self) -> list[str]:

@@ -105,24 +105,24 @@ class Labels:
         """Return the `known` classes, and then those that only the labels have."""
         return list(dict.fromkeys([*known, *self.given.values()]))
 
-    def draw(self, sheet: str, ids: list[str], weights: list[float] | None = None) -> None:
-        if ids != self.sheets.get(sheet, []):
-            self._add(event="drawn", sheet=sheet, ids=ids, weights=weights, sampling="random")
+    def draw(self, name: str, ids: list[str], weights: list[float] | None = None) -> None:
+        if ids != self.sheets.get(name, []):
+            self._add(event="drawn", sheet=name, ids=ids, weights=weights, sampling="random")
 
     def drawn_elsewhere(self) -> list[list[str]]:
         """Return every sample that was drawn from some other input, in the order of drawing."""
         others = (one for one in self.events if one.data != self.data)
         return [one.ids for one in others if one.event == "drawn" and one.ids]
 
-    def label(self, labels: Mapping[str, str], sheet: str, others: Sampling = "chosen") -> None:
+    def label(self, labels: Mapping[str, str], file: str, others: Sampling = "chosen") -> None:
         """Add the labels that are new. `others` is how any items not drawn were sampled."""
         drawn, by_sampling = self.drawn, dict[Sampling, dict[str, str]]()
         for item, label in labels.items():
             if self.given.get(item) != label:
                 sampling = "random" if item in drawn else self.sampling.get(item, others)
                 by_sampling.setdefault(sampling, {})[item] = label
-        for sampling, news in by_sampling.items():
-            self._add(event="labelled", sheet=sheet, labels=news, sampling=sampling)
+        for sampling, added in by_sampling.items():
+            self._add(event="labelled", sheet=file, labels=added, sampling=sampling)
 
     def train(self, ids: Iterable[str], in_source: bool = False) -> None:
         if listed := sorted(ids):
@@ -180,10 +180,10 @@ class LabelRecord:
 
     def save(self, run: Run | None = None) -> None:
         """Save the record, into another `run` if that goes on from this one."""
-        run, news = run or self.run, self.events[self._saved_count :]
-        if not (news or (self._saved and run != self.run)):
+        run, added = run or self.run, self.events[self._saved_count :]
+        if not (added or (self._saved and run != self.run)):
             return
-        content = self._saved + "".join(f"{json.dumps(one.as_dict())}\n" for one in news).encode()
+        content = self._saved + "".join(f"{json.dumps(one.as_dict())}\n" for one in added).encode()
         # The file is replaced whole, so that a kill cannot leave half a line.
         write_bytes(run / FILE, content)
         self._saved, self._saved_count = content, len(self.events)

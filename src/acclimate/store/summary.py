@@ -12,6 +12,8 @@ Word = Literal["helped", "hurt", "unsure"]
 Role = Literal["baseline", "adapted"]
 """The model to beat, which is usually the source-only model, and the best adapted candidate."""
 Range = tuple[float, float]
+LEVEL = 0.05
+"""How often an interval that labels give may miss, or a test for a shift may alarm falsely."""
 ABSENT = math.nan
 """For a figure that belongs to another task: an accuracy where the label is a number, say."""
 

@@ -14,13 +14,17 @@ from acclimate.data.inputs import Input
 from acclimate.data.items import Items, RowMetadata
 from acclimate.data.label_files import OTHER
 from acclimate.data.options import Reading
-from acclimate.data.tables import from_text_cell
+from acclimate.data.tables import from_text_cell, read_predictions
+from acclimate.data.user_predictions import UserPredictions, read_user_predictions
 from acclimate.errors import AcclimateError
 from acclimate.files import FORMAT_VERSION, RESTORE, atomic_path, check_version
 from acclimate.modalities.reading import read
 from acclimate.models.priors import balance
 from acclimate.models.tasks import thresholds
+from acclimate.models.tasks.base import Task
+from acclimate.models.tasks.evaluation import user_table
 from acclimate.models.tasks.metrics import Decision, usual_positive
+from acclimate.store.model_files import load_task
 from acclimate.store.run import Run
 from acclimate.store.summary import Role, Summary
 
@@ -208,3 +212,51 @@ def positive_class(summary: Summary) -> int | None:
     if (usual := usual_positive(known, np.array(summary.source_shares))) is None:
         return None
     return summary.classes.index(known[usual])
+
+
+# Whole files of predictions.
+#
+# For the run's own target, baseline_predictions.csv always has the baseline's answers. For other
+# items the run's "baseline" model gives them, unless it lives elsewhere and the user must.
+
+
+def stored_predictions(run: Run, role: Role) -> pd.DataFrame:
+    """Return a model's rows for the run's target. The baseline stands in for a missing one."""
+    summary = run.summary()
+    role = role if role in summary.models else "baseline"
+    table = read_predictions(run / f"{role}_predictions.csv")
+    # The user's predictions of a number have no intervals, which leaves those cells blank.
+    numbers = [] if summary.classes else ["label", "low", "high"]
+    return table.assign(**{name: table[name].replace("", np.nan).astype(float) for name in numbers})
+
+
+@dataclass(frozen=True)
+class GivenPredictions:
+    """The predictions of a model that lives elsewhere, as rows of predictions.csv."""
+
+    table: pd.DataFrame
+    has_probabilities: bool
+
+    @classmethod
+    def of(cls, given: UserPredictions, task: Task) -> Self:
+        table = user_table(task, given.ids.to_numpy(), given.labels, given.probabilities)
+        return cls(table, given.probabilities is not None)
+
+    @classmethod
+    def of_run(cls, run: Run) -> Self | None:
+        """Return those for the run's own target, if they are its baseline."""
+        user = run.summary().own_model
+        return cls(stored_predictions(run, "baseline"), user.has_probabilities) if user else None
+
+    @classmethod
+    def read(cls, run: Run, given: Any, items: Items) -> Self:
+        """Read what --baseline-predictions gives for new `items` of a finished run."""
+        if run.summary().own_estimator:
+            raise AcclimateError(
+                f"{run.folder} holds your estimator, so it needs no --baseline-predictions."
+            )
+        task, reading = load_task(run.model_folder("delivered")), Reading.of_run(run.record())
+        return cls.of(read_user_predictions(given, items, task.classes, reading).of(items), task)
+
+    def rows(self, ids: np.ndarray) -> pd.DataFrame:
+        return self.table.set_index("id").loc[ids.astype(str)].reset_index()
