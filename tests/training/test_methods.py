@@ -85,6 +85,20 @@ def test_a_frozen_encoder_keeps_its_weights_and_statistics(method, overrides):
     assert not torch.equal(trainer.model.head.weight, before.head.weight)
 
 
+def test_bfloat16_gives_true_gradients_where_a_map_is_narrower_than_the_stride():
+    """At 16 px, the last stage of a ResNet starts from one pixel, which only the centre sees."""
+    resnet = {"backbone": "resnet10t", "pretrained": False, "small_stem": False, "image_size": 16}
+    trainer = trainer_for("erm", resnet | {"bfloat16": True})()
+    for step in range(3):
+        trainer.learn(trainer.batch(step), step)
+        gradient = trainer.model.encoder.layer4[0].conv1.weight.grad
+        assert gradient.isfinite().all()
+        assert gradient.count_nonzero() == gradient[..., 1, 1].count_nonzero()
+    assert gradient.any()
+    trainer.finish()
+    assert not any(part._forward_hooks for part in trainer.model.modules())
+
+
 def test_swav_prototypes_stay_frozen_at_first():
     trainer = trainer_for("swav", {"freeze_prototypes": 0.5})()
     for step, moves in ((1, False), (2, True)):

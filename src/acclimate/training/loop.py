@@ -212,6 +212,12 @@ class Trainer:
         self.batches = Batches(stage.streams(), state.domains, model, self.seed)
         self._weights = [one for one in model.state_dict().values() if one.is_floating_point()]
         self._average = [tensor.clone() for tensor in self._weights] if stage.ema else []
+        is_halved_on_cpu = self.recipe.bfloat16 and self.device.type == "cpu"
+        self._hooks = [
+            part.register_forward_hook(_redo_if_narrow)
+            for part in model.modules()
+            if is_halved_on_cpu and isinstance(part, nn.Conv1d | nn.Conv2d) and part.stride[-1] > 1
+        ]
         if self.recipe.compile:
             model.encoder.compile()
 
@@ -246,6 +252,8 @@ class Trainer:
         if self._average:
             torch._foreach_copy_(self._weights, self._average)
         model.encoder._compiled_call_impl = None
+        for hook in self._hooks:
+            hook.remove()
         if stage.target_norm and not stage.freeze_encoder and len(target) > 1:
             # The pool is in content order, so its start is as good as a random sample.
             size = max(stage.batch, model.layout.batch_size(self.device))
@@ -278,6 +286,18 @@ class Trainer:
                     tensor = torch.empty_like(weight).copy_(tensor)
                 moments.setdefault(number, {})[name] = tensor
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+
+
+def _redo_if_narrow(convolution: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """Repeat a convolution in float32 if its input is narrower than its stride. A forward hook.
+
+    For such an input, torch's bfloat16 kernels for CPUs return garbage as the weights' gradient.
+    A ResNet meets one in its last stage, on views of 16 px or less.
+    """
+    if inputs and inputs[0].shape[-1] < convolution.stride[-1]:
+        with torch.autocast("cpu", enabled=False):
+            output = convolution.forward(inputs[0].float()).to(output.dtype)
+    return output
 
 
 def share_batch_norm(module: nn.Module) -> None:
