@@ -76,7 +76,7 @@ def _fail_on_rank_one():
 
     print("a rank started", flush=True)
     if os.environ["RANK"] == "1":
-        raise CollapseError("rank one's trouble")
+        raise CollapseError("rank one's trouble" + "." * 100_000)  # More than a pipe holds.
     time.sleep(600)
 
 

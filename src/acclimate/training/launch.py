@@ -1,6 +1,7 @@
 """Starting one process for each device, or joining those that torchrun started."""
 
 import os
+import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from torch.multiprocessing.spawn import ProcessException, start_processes
 from acclimate.compute import tune_process, under_torchrun, with_gradients
 from acclimate.console import plain_warnings, say
 from acclimate.errors import AcclimateError
+from acclimate.files import write_bytes
 from acclimate.models.networks.hardware import pick_device
 
 RESTARTS = 3
@@ -49,15 +51,15 @@ def launch(devices: int, work: Callable[..., None], *arguments: Any) -> None:
 
 def _run_workers(devices: int, folder: Path, work: Callable[[], None]) -> None:
     """Run the workers once. An error that is the user's to mend is raised again here."""
-    mistakes = torch.multiprocessing.get_context("spawn").SimpleQueue()
     threads = max(1, torch.get_num_threads() // devices)
-    worker = partial(_worker, devices, threads, folder, mistakes, work)
-    workers = start_processes(worker, nprocs=devices, join=False)
+    workers = start_processes(_worker, (devices, threads, folder, work), devices, join=False)
     try:
         while not workers.join(grace_period=GRACE_SECONDS):
             pass
-    except ProcessException as error:
-        raise error if mistakes.empty() else mistakes.get() from None
+    except ProcessException:
+        if mistakes := sorted(folder.glob("mistake-*")):
+            raise pickle.loads(mistakes[0].read_bytes()) from None
+        raise
     except KeyboardInterrupt:
         for process in workers.processes:
             process.terminate()
@@ -66,9 +68,8 @@ def _run_workers(devices: int, folder: Path, work: Callable[[], None]) -> None:
         raise
 
 
-def _worker(
-    devices: int, threads: int, folder: Path, mistakes: Any, work: Callable[[], None], rank: int
-) -> None:
+def _worker(rank: int, devices: int, threads: int, folder: Path, work: Callable[[], None]) -> None:
+    """Do one rank's work. A user's error goes to a file, since a long one would block a pipe."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(devices))
     torch.set_num_threads(threads)
     tune_process()
@@ -77,7 +78,7 @@ def _worker(
         with joined((folder / "ranks").as_uri()), plain_warnings():
             work()
     except AcclimateError as error:
-        mistakes.put(error)
+        write_bytes(folder / f"mistake-{rank}", pickle.dumps(error))
         os._exit(2)
     except KeyboardInterrupt:
         os._exit(130)
