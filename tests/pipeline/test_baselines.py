@@ -66,7 +66,7 @@ def test_after_a_collapse_the_user_keeps_their_model(monkeypatch, option):
 
     monkeypatch.setattr(Runner, "run", collapsing)
     theirs = {"estimator": RidgeClassifier(), "baseline_predictions": THEIRS}[option]
-    with pytest.warns(acclimate.AcclimateWarning, match="collapsed"):
+    with pytest.warns(UserWarning, match="collapsed"):
         run = acclimate.adapt(SOURCE, TARGET, quiet=True, **{option: theirs})
     assert run.summary["delivered"] == "baseline" and run.summary["verdict"] != "helped"
     assert list(pd.read_csv(run.folder / "predictions.csv")["label"]) == list(THEIRS)
