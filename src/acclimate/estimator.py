@@ -343,7 +343,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
         return numbers.astype(str).astype(object)
 
     def _recipe_keys(self, dataset: Dataset) -> dict[str, Any]:
-        """The task's classes are numbers, so the user's names for them are looked up here."""
+        """Return the recipe keys, with the user's names for classes turned into their numbers."""
         labels = self.classes_.tolist()
         names = list(map(class_name, labels))
         numbers = np.concatenate([source.known_labels for source in dataset.sources]).astype(int)
@@ -362,7 +362,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
             self.classes_ = np.array([*self.classes_.tolist(), *added], object)
 
     def _defers(self) -> bool:
-        """It does not where acclimate has added a threshold, class weights or the unknown class."""
+        """Return False too if acclimate has added a threshold, class weights or "(other)"."""
         if not super()._defers() or self.unknown:
             return False
         return self.threshold_ is None and not self._model.decision.weights

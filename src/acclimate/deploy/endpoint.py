@@ -1,11 +1,11 @@
 """A model with all that it needs to answer. `Predictor`, the server and the exports all use it."""
 
-import base64
+import json
 import re
 import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from acclimate.data.options import Reading
 from acclimate.data.roles import report_missing_ids
 from acclimate.data.tables import find_column
 from acclimate.deploy.operating_point import OperatingPoint
-from acclimate.deploy.requests import NAME, Sent, as_records, in_form_of, items_of
+from acclimate.deploy.requests import NAME, Body, Sent, as_records, in_form_of, items_of
 from acclimate.errors import AcclimateError
 from acclimate.files import read_json, serving, write_json
 from acclimate.modalities.base import Reader
@@ -33,14 +33,24 @@ from acclimate.models.model import Model, Results
 from acclimate.store.feed import Feed, FeedWatch
 from acclimate.store.model_files import load_model
 from acclimate.store.run import Run, Which
+from acclimate.store.target import read_target
 
 FILE, MODEL = "predictor.json", "model"
+TRIAL_ITEMS = 200
 _PARTICULARS = re.compile(
     r" \(rows [\d,]+ to [\d,]+\)|\d+% of its rows.*|data row.*| looks \w+: .*"
 )
 """Where two parts of one table differ in a warning about the same thing."""
 _NETWORKS = threading.RLock()
 """A network may be traced or converted on first use, and takes every core in any case."""
+
+
+def target_sample(run: Run) -> Items | None:
+    """Return some of the run's target to try a model on, or None if it had none or has lost it."""
+    with suppress(AcclimateError), warning_only_if(lambda _: False):
+        items = read_target(run)
+        return items.select(np.arange(min(len(items), TRIAL_ITEMS)))
+    return None
 
 
 @dataclass(frozen=True)
@@ -135,12 +145,9 @@ class Endpoint:
 
     def sample_request(self) -> dict[str, Any]:
         """Return the example as the JSON of a request."""
-        first = self.example.iloc[0, 0]
-        if isinstance(first, bytes):
-            return {"inputs": [base64.b64encode(first).decode()]}
-        if isinstance(first, np.ndarray):
-            return {"inputs": [first.tolist()]}
-        return {"dataframe_records": as_records(self.example)}
+        if isinstance(sent := self.accepted(self.example), pd.DataFrame):
+            return {"dataframe_records": as_records(sent)}
+        return dict(json.loads(Body.of(sent).content))
 
     def accepted(self, sent: Sent) -> Sent:
         """Return a request as rows if the model takes rows, or else as files' bytes or arrays."""

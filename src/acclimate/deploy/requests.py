@@ -305,7 +305,6 @@ def items_of(sent: Sent, reader: Reader, reading: Reading, name: str = NAME) -> 
 def one_row(record: Mapping[Any, Any], reader: Reader, reading: Reading) -> Items:
     """Read a dict in the same quick way."""
     record, name = table_files.with_whole_characters(record), "the dict"
-    names = pd.Index([str(key).strip() for key in record], object)
-    row = pd.DataFrame(np.array([list(record.values())], object), columns=names, dtype=object)
+    row = _frame(list(record), [list(record.values())])
     tables.check_distinct(row, name)
     return items_of(row, reader, reading, name)

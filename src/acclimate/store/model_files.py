@@ -97,14 +97,11 @@ def model_from_parts(parts: dict[str, Any]) -> Model:
     encoder = Identity(saved.layout) if is_plain else _network_encoder(saved, values)
     encoder.class_vectors = files.section(values, CLASS_VECTORS)
     if saved.estimator:
-        from acclimate.models.user_estimator.estimator import (
-            FittedEstimator,
-            Usage,
-            WithEstimatorScores,
-        )
+        from acclimate.models.user_estimator import estimator  # It imports scikit-learn.
 
-        usage = Usage.model_validate(saved.estimator["usage"])
-        encoder = WithEstimatorScores(encoder, FittedEstimator(parts["estimator"], usage))
+        usage = estimator.Usage.model_validate(saved.estimator["usage"])
+        fitted = estimator.FittedEstimator(parts["estimator"], usage)
+        encoder = estimator.WithEstimatorScores(encoder, fitted)
     return Model(encoder, rebuilt(saved.head, values, HEAD), saved.task)
 
 

@@ -79,7 +79,7 @@ def test_acclimates_own_table_model_is_tried_on_new_categories(tmp_path, monkeyp
     def also_new_ones(categories, _):
         return [*categories[:-1], f"{categories[-1]}|a category.*"]
 
-    monkeypatch.setattr("acclimate.deploy.export.columns.spellings", also_new_ones)
+    monkeypatch.setattr("acclimate.deploy.export.graph.spellings", also_new_ones)
     table = parcels(60, 0)[["box size", "level"]].assign(label=lambda t: t["level"] == "mid")
     with pytest.raises(acclimate.AcclimateError, match=r"not written.*a new category in 'level'"):
         acclimate.adapt(table, quiet=True).export(tmp_path / "model.onnx")

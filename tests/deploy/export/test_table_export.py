@@ -13,7 +13,7 @@ from text_samples import reviews
 from tokenizers import Tokenizer
 
 import acclimate
-from acclimate.deploy.export.columns import any_of, spellings
+from acclimate.deploy.export.graph import any_of, spellings
 from acclimate.modalities.tables.cells import distinct_text, positions_among
 
 pytestmark = pytest.mark.slow
@@ -99,7 +99,7 @@ def test_the_file_finds_the_categories_that_python_finds(categories, loosely):
 
 
 def test_text_beside_columns(tmp_path, monkeypatch):
-    monkeypatch.setattr("acclimate.deploy.export.columns.MOST_ALTERNATIVES", 2)
+    monkeypatch.setattr("acclimate.deploy.export.graph.MOST_ALTERNATIVES", 2)
     frame = reviews(60).join(orders(60, 1)[["softmax", "städte (1)"]])
     classifier = acclimate.adapt(frame, backbone="tf-idf", overrides={"tfidf_width": 8})
     classifier.export(tmp_path / "model.onnx")

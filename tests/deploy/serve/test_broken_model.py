@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 import acclimate
-from acclimate.deploy.serve import command
+from acclimate.deploy.serve import app
 from acclimate.deploy.serve.service import trial_request
 from acclimate.store.run import Run
 
@@ -47,7 +47,7 @@ def test_a_model_that_cannot_answer_is_not_served(error, strict, tmp_path, monke
     summary["versions"]["scikit-learn"] = "1.0.0"
     (run / "summary.json").write_text(json.dumps(summary))
     break_with(error, monkeypatch)
-    monkeypatch.setattr(command, "run_server", lambda *_: None)
+    monkeypatch.setattr(app, "run_server", lambda *_: None)
     cli("serve", run, "--model", "baseline").refused(str(error), "scikit-learn 1.0.0 (now")
 
 

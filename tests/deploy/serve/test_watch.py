@@ -18,7 +18,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import acclimate
 from acclimate.deploy.requests import CSV, Body
-from acclimate.deploy.serve import command
+from acclimate.deploy.serve import app
 from acclimate.deploy.serve.service import Service
 from acclimate.deploy.serve.watch import Watch, Watcher, make_room, storable
 from acclimate.store.history import History
@@ -55,7 +55,7 @@ def serve_one_batch(run, rows, monkeypatch):
         statuses.append(service.status())
 
     statuses = []
-    monkeypatch.setattr(command, "run_server", run_server)
+    monkeypatch.setattr(app, "run_server", run_server)
     acclimate.serve(run, monitor_every=len(rows))
     assert statuses[0]["monitoring"]["problem"] is None
     files = [file for part in ("served", "batches") for file in (run / part).rglob("*")]

@@ -169,11 +169,8 @@ def _needs(endpoint: Endpoint, model_folder: Path) -> tuple[list[str], list[Path
     names = {_plain(re.split(r"[^\w.-]", line)[0]) for line in stated if "extra ==" not in line}
     for_networks = set(map(_plain, [*EXTRAS["torch"], *(sys.modules.keys() & OPTIONAL)]))
     names = (names | for_networks if endpoint.has_network else names - for_networks) - FOR_EXPORT
-    files = (
-        model_folder.glob(ESTIMATOR_FILE.format("*"))
-        if endpoint.model.encoder.user_estimator
-        else ()
-    )
+    estimator = endpoint.model.encoder.user_estimator
+    files = model_folder.glob(ESTIMATOR_FILE.format("*")) if estimator else ()
     types = [name for file in files for name in named_types(file.read_bytes())]
     theirs, code = _of_estimator({name.partition(".")[0] for name in types}, names)
     # MLflow would otherwise add its full package, which rules out the newest pyarrow or pandas.

@@ -23,7 +23,7 @@ import pandas as pd
 
 from acclimate.console import silenced, warn, warning_only_if
 from acclimate.deploy.endpoint import Endpoint
-from acclimate.deploy.export import columns, graph
+from acclimate.deploy.export import graph
 from acclimate.deploy.export.model_card import CARD_TITLE, as_text, json_text, listed, model_card
 from acclimate.deploy.export.trials import REAL, Converted, Trial, altered_trials, verify
 from acclimate.errors import AcclimateError
@@ -74,10 +74,10 @@ def export_onnx(endpoint: Endpoint, run: Run, which: Which, out: Path) -> float:
         try:
             difference, sample = _tried(made, scratch)
         except Exception as error:  # onnxruntime's have no common class.
-            if own := endpoint.model.encoder.user_estimator:
+            if estimator := endpoint.model.encoder.user_estimator:
                 from acclimate.deploy.export.user_estimator import refusal
 
-                raise refusal(own, error) from error
+                raise refusal(estimator, error) from error
             raise AcclimateError(f"{out} was not written, because {error}.") from error
     write_text(card, made.graph.doc_string)
     write_text(out.with_suffix(SAMPLE), json_text({"format_version": FORMAT_VERSION, **sample}))
@@ -201,11 +201,11 @@ def _of_table(
 
     def trial(description: str, cells: pd.DataFrame) -> Trial:
         expected = _expected(endpoint.model, network, encode(cells, layout, description))
-        return Trial(description, columns.feeds(cells, layout, as_matrix), expected)
+        return Trial(description, graph.feeds_of(cells, layout, as_matrix), expected)
 
-    made_up, cells = columns.feeds(decode(sample, layout), layout, as_matrix), decode(rows, layout)
+    made_up, cells = graph.feeds_of(decode(sample, layout), layout, as_matrix), decode(rows, layout)
     inputs = graph.inputs_like(made_up, {})
-    encoded = (columns.from_matrix if as_matrix else columns.from_columns)(inputs, layout)
+    encoded = (graph.from_matrix if as_matrix else graph.from_columns)(inputs, layout)
     if network:
         form = Export(network, {}, rows, (network.blank_inputs(2),))
         model = _around(endpoint, network, form, inputs, [encoded])
@@ -232,10 +232,10 @@ def _of_network(endpoint: Endpoint, rows: np.ndarray, sample: np.ndarray) -> Con
         (width,), notes["columns"] = table.shape, json.dumps(list(table.groups))
         cells = decode(rows[:, -width:], table)
         rows = np.hstack([rows[:, :-width], encode(cells, table, REAL)])
-        feeds |= (fed := columns.feeds(cells, table))
-        short |= columns.feeds(decode(sample[:, -width:], table), table)
+        feeds |= (fed := graph.feeds_of(cells, table))
+        short |= graph.feeds_of(decode(sample[:, -width:], table), table)
         inputs |= graph.inputs_like(fed, {})
-        arguments.append(columns.from_columns(inputs, table))
+        arguments.append(graph.from_columns(inputs, table))
     trial = Trial(REAL, feeds, _expected(model, network, rows))
     converted = _around(endpoint, network, form, inputs, arguments)
     return Converted(converted, [trial], short, notes, form.beside)

@@ -63,10 +63,13 @@ def _changes(cells: pd.Series, known: Sequence[Any]) -> dict[str, Any]:
     return changes
 
 
-def _altered(
-    rows: pd.DataFrame, known: Mapping[str, Sequence[Any]]
-) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Yield copies of the rows with one change in one group of columns, and a phrase for each."""
+def altered_trials(
+    rows: pd.DataFrame, trial_of: Callable[[str, pd.DataFrame], Trial], known: Mapping[str, Any]
+) -> Iterator[Trial]:
+    """Yield a trial for each change in each group of columns, unless the model has no answer.
+
+    `known` has the categories to try in each column.
+    """
     for first in range(min(rows.shape[1], MOST_GROUPS)):
         names = list(rows.columns[first::MOST_GROUPS])
         count = max(len(rows), *(len(known.get(name, ())) for name in names))
@@ -75,26 +78,14 @@ def _altered(
         changes = {name: _changes(some[name], known.get(name, ())) for name in names}
         for what in dict.fromkeys(what for each in changes.values() for what in each):
             values = {name: each[what] for name, each in changes.items() if what in each}
-            yield f"rows with {what} in {listing(values, 3)}", some.assign(**values)
-
-
-def altered_trials(
-    rows: pd.DataFrame,
-    trial_of: Callable[[str, pd.DataFrame], Trial],
-    known: Mapping[str, Sequence[Any]],
-) -> Iterator[Trial]:
-    """Yield a trial for each change of each column, unless the model itself has no answer.
-
-    `known` has the categories to try in each column.
-    """
-    for description, altered in _altered(rows, known):
-        try:
-            with np.errstate(all="ignore"):
-                trial = trial_of(description, altered)
-        except Exception:  # The user's estimator may raise anything.
-            continue
-        if all(np.isfinite(values.astype(np.float32)).all() for values in trial.expected.values()):
-            yield trial
+            altered = some.assign(**values)
+            try:
+                with np.errstate(all="ignore"):
+                    trial = trial_of(f"rows with {what} in {listing(values, 3)}", altered)
+            except Exception:  # The user's estimator may raise anything.
+                continue
+            if all(np.isfinite(one.astype(np.float32)).all() for one in trial.expected.values()):
+                yield trial
 
 
 def verify(session: Any, trials: Iterable[Trial]) -> float:

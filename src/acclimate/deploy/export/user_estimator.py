@@ -3,7 +3,6 @@
 skl2onnx converts it. This module adds converters for what skl2onnx lacks or gets wrong.
 """
 
-import contextlib
 import copy
 from functools import partial
 from itertools import chain
@@ -24,75 +23,75 @@ from sklearn.preprocessing import OneHotEncoder, RobustScaler, StandardScaler
 from spox.opset.ai.onnx.ml.v3 import label_encoder
 
 from acclimate.data.items import Items
-from acclimate.deploy.endpoint import Endpoint
+from acclimate.deploy.endpoint import Endpoint, target_sample
 from acclimate.deploy.export import graph
 from acclimate.deploy.export import symbolic as xp
 from acclimate.deploy.export.symbolic import Symbol
 from acclimate.deploy.export.trials import NEW_CATEGORY, REAL, Converted, Trial, altered_trials
 from acclimate.errors import AcclimateError
 from acclimate.models.heads import EstimatorScores, padded
-from acclimate.models.user_estimator import columns
-from acclimate.models.user_estimator.columns import library_of, parts_of
+from acclimate.models.user_estimator.columns import (
+    InputForm,
+    learnt_categories,
+    library_of,
+    parts_of,
+)
 from acclimate.models.user_estimator.estimator import FittedEstimator
 from acclimate.store.run import Run
-from acclimate.store.target import read_target
 
 GAP = ""
 """A missing text, since ONNX's strings have no NaN."""
-CHECKED_ROWS = 200
 TIE = 1e-5
 """Probabilities that are closer than this are equal but for float32's rounding."""
 EXACT_DIGITS = 6
 """A decimal with up to this many digits can be told from its float32."""
 
 
-def refusal(own: FittedEstimator, cause: object) -> AcclimateError:
+def refusal(estimator: FittedEstimator, cause: object) -> AcclimateError:
     """Return the error that says why the estimator is not exported, and what to do instead."""
     why = str(cause).strip().split("\n")[0].rstrip(".")[:300]
     return AcclimateError(
-        f"ONNX cannot hold your {own.name}: {why}. Use --format mlflow or acclimate serve, which "
-        "run it as it is, or export acclimate's model with --model adapted."
+        f"ONNX cannot hold your {estimator.name}: {why}. Use --format mlflow or acclimate serve, "
+        "which run it as it is, or export acclimate's model with --model adapted."
     )
 
 
 def convert(endpoint: Endpoint, run: Run, made_up: Items) -> Converted:
     """Convert a model that is the user's estimator alone, to be tried on the run's target."""
-    model, own, items = endpoint.model, endpoint.model.encoder.user_estimator, made_up
-    assert own and own.usage.form
+    model, estimator = endpoint.model, endpoint.model.encoder.user_estimator
+    assert estimator and estimator.usage.form
+    fitted, form, items = estimator.fitted, estimator.usage.form, target_sample(run) or made_up
     if not isinstance(model.head, EstimatorScores):
-        raise refusal(own, "this model is built on it, and adds acclimate's own parts")
-    if model.classes and (own.usage.overrules or not hasattr(own.fitted, "predict_proba")):
-        raise refusal(own, "its labels do not come from probabilities")
-    with contextlib.suppress(AcclimateError):  # It may have had no target, or lost it.
-        items = read_target(run)
-    form, items = own.usage.form, items.select(np.arange(min(len(items), CHECKED_ROWS)))
+        raise refusal(estimator, "this model is built on it, and adds acclimate's own parts")
+    if model.classes and (estimator.usage.overrules or not hasattr(fitted, "predict_proba")):
+        raise refusal(estimator, "its labels do not come from probabilities")
     output = "probabilities" if model.classes else "label"
 
     def trial(description: str, some: Items | pd.DataFrame) -> Trial:
         given = form.of(some if isinstance(some, Items) else Items(description, some.index, some))
-        expected = model.task.exported(own.scores(given))[output]
+        expected = model.task.exported(estimator.scores(given))[output]
         return Trial(description, _feeds(given, form), {output: expected})
 
     def finish(raw: Symbol) -> graph.Symbols:
-        answer = _probabilities(raw, own) if model.classes else raw[:, 0]
+        answer = _probabilities(raw, estimator) if model.classes else raw[:, 0]
         return graph.with_decisions({output: answer}, endpoint)
 
     rows = pd.DataFrame() if form.shape == "items" else form.typed(items)
-    learnt = columns.learnt_categories(own.fitted, dict(rows.items()))
+    learnt = learnt_categories(fitted, dict(rows.items()))
     inputs = graph.inputs_like(_feeds(form.of(items), form), {})
-    arguments = _arguments(own.fitted, inputs, learnt) if form.shape == "frame" else inputs
+    arguments = _arguments(fitted, inputs, learnt) if form.shape == "frame" else inputs
     try:
-        core = _converted(own.fitted, arguments)
+        core = _converted(fitted, arguments)
     except Exception as error:  # Each converter has errors of its own.
-        raise refusal(own, error) from error
-    width = len(own.fitted.classes_) if model.classes else 1
+        raise refusal(estimator, error) from error
+    width = len(fitted.classes_) if model.classes else 1
     converted = graph.around(core, inputs, list(arguments.values()), width, finish)
     known = {name: column.known for name, column in learnt.items()}
     trials = chain([trial(REAL, items)], altered_trials(rows, trial, known))
     return Converted(converted, trials, _feeds(form.of(made_up), form))
 
 
-def _feeds(given: Any, form: columns.InputForm) -> dict[str, np.ndarray]:
+def _feeds(given: Any, form: InputForm) -> dict[str, np.ndarray]:
     """Return an (N, 1) input for each column of a DataFrame, or one for all of an array."""
 
     def typed(cells: pd.Series, name: str) -> np.ndarray:
@@ -132,14 +131,14 @@ def _position(cells: Symbol, values: list[Any], default: float) -> Symbol:
     return found if is_text else xp.where(xp.isnan(cells), gap, found)
 
 
-def _probabilities(raw: Symbol, own: FittedEstimator) -> Symbol:
+def _probabilities(raw: Symbol, estimator: FittedEstimator) -> Symbol:
     """Put the estimator's probabilities in the order of the run's classes."""
-    order = pd.Index(own.fitted.classes_, dtype=object).get_indexer(own.usage.labels)
+    order = pd.Index(estimator.fitted.classes_, dtype=object).get_indexer(estimator.usage.labels)
     # A forest's votes are often tied, and rounding must not then decide between the classes.
     top = raw.topk(1)[0]
     levelled = xp.where(top - raw >= TIE, raw, top)
     # A class that the estimator lacks takes the column of zeros that is added last.
-    return padded(levelled, len(own.fitted.classes_) + 1)[:, order]
+    return padded(levelled, len(estimator.fitted.classes_) + 1)[:, order]
 
 
 # Preparing the estimator for skl2onnx

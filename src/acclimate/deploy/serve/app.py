@@ -1,4 +1,4 @@
-"""The server's HTTP: its routes, the status of each fault, and its limits on slow clients."""
+"""The HTTP server: its limits on slow clients, its routes, and starting its processes."""
 
 import asyncio
 import csv
@@ -6,6 +6,7 @@ import hmac
 import ipaddress
 import json
 import os
+import socket
 import tempfile
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
@@ -15,6 +16,7 @@ from importlib.metadata import version
 from typing import Any
 from unittest.mock import patch
 
+import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import TypeAdapter
 from starlette.applications import Starlette
@@ -27,19 +29,26 @@ from starlette.responses import Response
 from starlette.routing import Route
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from acclimate.console import plain_warnings, warn
+from acclimate.console import plain_warnings, say, warn
 from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.requests import JSON, Body, UnsupportedType
 from acclimate.deploy.serve.service import SHARED_FOLDER, Options, Service
+from acclimate.deploy.serve.watch import watching
 from acclimate.errors import AcclimateError
 
-PATIENCE_SECONDS = 20.0
+PATIENCE_SECONDS = 20
 """How long a client may pause, or lag behind the slowest rate that is allowed."""
 SLOWEST_BYTES_PER_SECOND = 10_000
 SMALL_BYTES = 65_536
 """The most for a request's headers. A body of this size never waits for larger ones."""
 LARGEST_BODIES_AT_ONCE = 4
-MOST_WAITING, SECONDS_TO_WAIT = 100, 40.0
+MOST_WAITING = 100
+SECONDS_TO_WAIT = 2 * PATIENCE_SECONDS
+"""For room. That outlasts a stalled upload which holds it."""
+SECONDS_TO_FINISH = SECONDS_TO_WAIT + PATIENCE_SECONDS
+"""After SIGTERM, for the requests in flight. A client that stalls must not keep the server up."""
+SECONDS_TO_START = 120
+"""A worker that is importing torch cannot answer its supervisor."""
 TOKEN = "ACCLIMATE_TOKEN"
 OPTIONS = "_ACCLIMATE_SERVING"
 """The environment variable in which workers get their options."""
@@ -270,13 +279,13 @@ def build_app(options: Options, endpoint: Endpoint) -> Starlette:
     return Starlette(routes=routes, exception_handlers={HTTPException: _on_http_error})
 
 
-# Several workers, each a process that uvicorn starts.
+# Starting the server. With several workers, each is a process that uvicorn starts.
 
 _while_working = ExitStack()
 
 
 @contextmanager
-def shared_with_workers(options: Options, workers: int) -> Iterator[None]:
+def _shared_with_workers(options: Options, workers: int) -> Iterator[None]:
     """Put the options, each worker's share of the cores and a folder into the environment.
 
     The workers' counts are mapped files in that folder. It is in memory where that is possible,
@@ -296,3 +305,50 @@ def worker_app() -> Starlette:
     _while_working.enter_context(plain_warnings())
     options = TypeAdapter(Options).validate_json(os.environ[OPTIONS])
     return build_app(options, options.endpoint())
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    """Bind the address before it is announced, so that an early client waits and is not refused."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        bound = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (")[0].rstrip(".")
+        raise AcclimateError(
+            f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
+        ) from error
+    # Connections inherit this. Without it an answer's body waits 40 ms for its head's receipt.
+    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return bound
+
+
+def run_server(options: Options, endpoint: Endpoint, host: str, port: int, workers: int) -> None:
+    """Serve until SIGTERM or Ctrl-C."""
+    with ExitStack() as running:
+        listening = running.enter_context(_listening(host, port))
+        address, port = listening.getsockname()[:2]
+        warn_if_open(address)
+        if watch := options.watch:
+            running.enter_context(watching(watch))
+            say(f"Monitoring every {watch.every:,} items, kept in {watch.folder}.")
+        if workers > 1:
+            running.enter_context(_shared_with_workers(options, workers))
+        served = f"{__name__}:worker_app" if workers > 1 else build_app(options, endpoint)
+        shown = f"[{address}]" if ":" in address else address
+        say(f"Serving {options.run} at http://{shown}:{port}/invocations. Ctrl-C stops it.")
+        if os.name == "nt":  # There uvicorn cannot take over a socket, and binds its own.
+            listening.close()
+        uvicorn.run(
+            served,
+            host=address,
+            port=port,
+            fd=None if os.name == "nt" else listening.fileno(),
+            http=Connection,
+            ws="none",
+            workers=workers,
+            factory=workers > 1,
+            log_level="warning",
+            access_log=False,
+            timeout_graceful_shutdown=SECONDS_TO_FINISH,
+            timeout_worker_healthcheck=SECONDS_TO_START,
+        )

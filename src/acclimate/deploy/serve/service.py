@@ -20,17 +20,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from acclimate.console import say, warn, warning_only_if
+from acclimate.console import say, warn
 from acclimate.data.items import set_aside
-from acclimate.deploy.endpoint import Endpoint
+from acclimate.deploy.endpoint import Endpoint, target_sample
 from acclimate.deploy.operating_point import OperatingPoint
 from acclimate.deploy.requests import Body, Sent, as_json, as_records
 from acclimate.deploy.serve.watch import Inbox, Watch, form_of, storable
 from acclimate.errors import AcclimateError
 from acclimate.store.run import Run, Which
-from acclimate.store.target import read_target
 
-TRIAL_ROWS = 20
 SECONDS_BETWEEN_REPEATS, MOST_ENTRIES = 600, 20
 """Of the log: a message is not repeated within a period, which has at most so many."""
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -71,12 +69,11 @@ def _is_code_fault(error: BaseException | None) -> bool:
 
 def _target_rows(run: Run, columns: Iterable[str]) -> pd.DataFrame | None:
     """Return a few rows of the run's target, if it is still there and has all of `columns`."""
-    with suppress(AcclimateError), warning_only_if(lambda _: False):
-        if isinstance((items := read_target(run)).content, pd.DataFrame):
-            parts = [part for part in (items.content, items.metadata.aside) if part is not None]
-            rows = pd.concat([part[:TRIAL_ROWS].reset_index(drop=True) for part in parts], axis=1)
-            return rows if set(columns) <= set(rows.columns) else None
-    return None
+    if not ((items := target_sample(run)) and isinstance(items.content, pd.DataFrame)):
+        return None
+    parts = [part for part in (items.content, items.metadata.aside) if part is not None]
+    rows = pd.concat([part.reset_index(drop=True) for part in parts], axis=1)
+    return rows if set(columns) <= set(rows.columns) else None
 
 
 def _failure(endpoint: Endpoint, sent: Sent) -> BaseException | None:

@@ -107,7 +107,7 @@ def _overlap(cells: pd.Series, categories: list[Any]) -> float:
 
 
 def _of_lightgbm(booster: Any, columns: Mapping[str, pd.Series]) -> dict[str, Learnt]:
-    """LightGBM lists each Categorical's values in the columns' order, but not whose they are."""
+    """Match columns to LightGBM's lists of categories, which are in order but have no names."""
     lists, names = booster.pandas_categorical, booster.feature_name()
     present = [name for name in names if name in columns]
     if not lists or len(present) < len(lists):
@@ -129,16 +129,14 @@ def _of_xgboost(model: Any) -> dict[str, Learnt]:
         return {}  # A user who states the types gives the codes themselves.
     if hasattr(booster, "get_categories"):  # From version 3.1.
         categories = booster.get_categories(export_to_arrow=True)
-        stored = {} if categories.empty() else dict(categories.to_arrow())
+        listed = [] if categories.empty() else categories.to_arrow()
+        stored = {name: values.to_pylist() for name, values in listed if values is not None}
     kinds = zip(column_names(model), booster.feature_types, strict=False)
-    coded = [name for name, kind in kinds if kind == "c"]
-    return {
-        name: Learnt(stored[name].to_pylist() if name in stored else [], True) for name in coded
-    }
+    return {name: Learnt(stored.get(name, []), True) for name, kind in kinds if kind == "c"}
 
 
 def _of_catboost(model: Any, columns: Mapping[str, pd.Series]) -> dict[str, Learnt]:
-    """CatBoost keeps only hashes. It knows a code such as 007 if it treats it unlike a new one."""
+    """Find the codes such as 007 that CatBoost treats unlike new ones. It keeps only hashes."""
     names, found = column_names(model), {}
     if not names or any(name not in columns for name in names) or model.get_text_feature_indices():
         return {}
@@ -388,7 +386,7 @@ def _kind(cells: pd.Series, learnt: Learnt, words: set[str]) -> Kind:
 
 
 def _categorical_storage(cells: pd.Series, kind: Kind, learnt: Learnt) -> Storage:
-    """A booster's own categories come first, since it may go by their positions."""
+    """Return a Categorical's storage. A booster's categories come first, for their positions."""
     known = learnt.known
     typed = cells if _is_categorical(cells) else _converted(cells, kind, {}).astype("category")
     is_shared = len(typed.cat.categories) * FEWEST_ALIKE <= len(cells)

@@ -208,10 +208,10 @@ class WithEstimatorScores(Encoder):
 
     user_estimator: FittedEstimator
 
-    def __init__(self, inner: Encoder, own: FittedEstimator) -> None:
+    def __init__(self, inner: Encoder, estimator: FittedEstimator) -> None:
         super().__init__(**{field.name: getattr(inner, field.name) for field in fields(Encoder)})
-        self._inner, self.user_estimator, self.class_vectors = inner, own, {}
-        self.width += own.outputs
+        self._inner, self.user_estimator, self.class_vectors = inner, estimator, {}
+        self.width += estimator.outputs
 
     @property
     def inner(self) -> Encoder:
@@ -221,11 +221,8 @@ class WithEstimatorScores(Encoder):
         return self.inner.weights()
 
     def _scores(self, items: Items) -> np.ndarray:
-        return (
-            self.user_estimator.score_items(items)
-            if items.estimator_scores is None
-            else items.estimator_scores
-        )
+        known = items.estimator_scores
+        return self.user_estimator.score_items(items) if known is None else known
 
     def encode(
         self, parts: Iterable[Block], count: int, use: Use, done: Callable[[int], None]
@@ -259,16 +256,13 @@ class _Source:
         return _Source(self.usage, rows_of(self.X, rows), self.labels[rows], weights)
 
     def fit_clone(self, estimator: Any) -> Any:
-        """One that takes no weights learns from a sample that is drawn in proportion to them."""
+        """Fit a clone. One that takes no weights gets a sample drawn in proportion to them."""
         fresh = _unfitted(estimator)
         y = np.array(self.usage.labels)[self.labels] if self.usage.labels else self.labels
         if self.weights is None:
             return fresh.fit(self.X, y)
-        # A pipeline of imbalanced-learn changes the rows, but not their weights.
-        if (
-            has_fit_parameter(_last_step(fresh), "sample_weight")
-            and library_of(fresh) != "imblearn"
-        ):
+        resamples = library_of(fresh) == "imblearn"  # It changes the rows, but not their weights.
+        if has_fit_parameter(_last_step(fresh), "sample_weight") and not resamples:
             step = f"{fresh.steps[-1][0]}__" if hasattr(fresh, "steps") else ""
             return fresh.fit(self.X, y, **{f"{step}sample_weight": self.weights})
         drawn = weighted_sample(self.weights, y if y.dtype.kind == "f" else pd.factorize(y)[0])
@@ -341,9 +335,8 @@ def with_held_out_scores(
     model, scores = fit_and_test(estimator, usage, X, dataset.labels, folds, weights)
     parts = np.split(scores, np.cumsum([len(items) for items in dataset.sources])[:-1])
     pairs = zip(dataset.sources, parts, strict=True)
-    return replace(
-        dataset, sources=tuple(replace(s, estimator_scores=part) for s, part in pairs)
-    ), model
+    sources = tuple(replace(items, estimator_scores=part) for items, part in pairs)
+    return replace(dataset, sources=sources), model
 
 
 def _namings(estimator: Any, dataset: Dataset) -> list[tuple[Any, ...]]:

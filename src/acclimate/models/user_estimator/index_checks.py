@@ -157,9 +157,7 @@ def _check_lightgbm_tree(lines: str, width: int) -> None:
         _require(len(words := tree[name].split()) == count, f"a tree has too few or many {name}")
         return np.array(words, float if name.endswith(_LIGHTGBM_FRACTIONS) else np.int64)
 
-    leaves, sets, is_linear = (
-        int(tree.get(key, 0)) for key in ("num_leaves", "num_cat", "is_linear")
-    )
+    leaves, sets = int(tree.get("num_leaves", 0)), int(tree.get("num_cat", 0))
     _require(leaves > 0 and sets >= 0, "a tree has no leaves")
     numbers("leaf_value", leaves)
     feature, threshold, kind, left, right = (numbers(name, leaves - 1) for name in _LIGHTGBM_SPLITS)
@@ -175,7 +173,7 @@ def _check_lightgbm_tree(lines: str, width: int) -> None:
         ends = numbers("cat_boundaries", sets + 1)
         _require(np.diff(ends, prepend=0) >= 0, "a tree's sets of categories overlap")
         _require(numbers("cat_threshold", ends[-1]) % 1 == 0, "a set of categories is no number")
-    if is_linear:
+    if int(tree.get("is_linear", 0)):
         numbers("leaf_const", leaves)
         _within(counts := numbers("num_features", leaves), width + 1, "a leaf uses a feature that")
         numbers("leaf_coeff", counts.sum())
@@ -189,9 +187,8 @@ def check_lightgbm(text: str) -> None:
     first, *trees = re.split(r"(?m)^(?=Tree=)", body)
     header = _entries(first)
     sizes = list(map(int, header["tree_sizes"].split()))
-    _require(
-        notes and sizes == [len(tree.encode()) for tree in trees], "a tree is cut or misplaced"
-    )
+    found = [len(tree.encode()) for tree in trees]
+    _require(notes and sizes == found, "a tree is cut or misplaced")
     counts = [header["num_tree_per_iteration"], *re.findall(r"num_class[=:](\S*)", first)]
     fits = len(set(counts)) == 1 and int(counts[0]) > 0 and len(trees) % int(counts[0]) == 0
     _require(fits, "the trees do not match the number of classes")
@@ -255,10 +252,8 @@ def check_xgboost(content: bytes) -> None:
     """Check XGBoost's serialised model, before XGBoost parses it."""
     learner = _ubjson(io.BytesIO(content))["Model"]["learner"]
     sizes, booster = learner["learner_model_param"], learner["gradient_booster"]
-    width, outputs = (
-        int(sizes["num_feature"]),
-        max(int(sizes["num_class"]), int(sizes["num_target"])),
-    )
+    width = int(sizes["num_feature"])
+    outputs = max(int(sizes["num_class"]), int(sizes["num_target"]))
     model = booster.get("gbtree", booster)["model"]  # DART wraps its trees.
     if "trees" not in model:
         _require(len(model["weights"]) == (width + 1) * outputs, "some weights are missing")
@@ -276,8 +271,7 @@ def check_xgboost(content: bytes) -> None:
         _require(ends and len(counts) == width, "the categories do not match the features")
         _within(known["sorted_idx"], np.repeat(counts, counts), "a listed category")
         for one in known["enc"]:
-            _require(
-                np.diff([0, *one.get("offsets", ()), len(one["values"])]) >= 0, "names overlap"
-            )
+            starts = [0, *one.get("offsets", ()), len(one["values"])]
+            _require(np.diff(starts) >= 0, "names overlap")
     for tree in trees:
         _check_xgboost_tree(tree, width, outputs)
