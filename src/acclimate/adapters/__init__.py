@@ -1,1 +1,1 @@
-"""The ways to adapt on fixed features, one file each."""
+"""The ways to adapt on fixed features. `registry` lists them in order of preference."""

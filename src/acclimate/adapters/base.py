@@ -13,8 +13,6 @@ MOST_OVERLAP = 0.1
 items need not share a class. Only a correction that the priors alone explain is then safe."""
 NEGLIGIBLE = 0.01
 """Of a loss of accuracy, or a share of the predictions."""
-SAMPLE = 3000
-"""The items of a domain from which an adapter measures it."""
 ONLY_PRIORS = "only the class shares seem to have changed, and correcting that would not pay"
 
 
@@ -68,9 +66,12 @@ class Adapter(ABC):
         """Return whether it is a candidate at all for this kind of features."""
         return True
 
-    @abstractmethod
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
-        """Return why not to try it, to complete "you get the source-only model because ..."."""
+        """Return why not to try it, to complete "you get the source-only model because ...".
+
+        By default no diagnosis makes it safe, and only a win on held-out groups can vouch for it.
+        """
+        return "adapting did not clearly win on the source's held-out groups"
 
     @abstractmethod
     def fit(self, data: FeatureSet, source_only: Head) -> Head:

@@ -46,7 +46,7 @@ class Trial:
 
     @classmethod
     def of(cls, space: Space) -> Self:
-        """Class means weigh directions as distances do. A fitted head would undo any linear map."""
+        """Score the space by its nearest class means. A fitted head would undo any linear map."""
         _, labels, counts = np.unique(space.labels, return_inverse=True, return_counts=True)
         points = unit(space.labelled)
         distances = squared_distances(points, class_means(points, labels))
@@ -140,8 +140,8 @@ def _target_graph(space: Space, neighbours: int = NEIGHBOURS) -> sparse.csr_arra
     return feature_space.neighbour_graph(points, neighbours, len(space.means))
 
 
-def _weak_teaches_strong(head: CentredLogistic, moves: np.ndarray, seed: int) -> None:
-    """The plain item gives the label, and the item as a view would move it learns that label."""
+def _train_on_strong_views(head: CentredLogistic, moves: np.ndarray, seed: int) -> None:
+    """Self-train the head on items that are moved as views move them, with their unmoved labels."""
     generator = numpy_generator(seed, "strong views")
     # What a family does to every item alike would only put the target off its centre.
     moves = moves - moves.mean(0)
@@ -171,7 +171,7 @@ class ContrastiveSelfTraining(Centring):
             priors = supported_priors(vote.probabilities, priors, vote.agreement)
         head, graph = CentredLogistic(space, priors), _target_graph(space, self.ensemble.neighbours)
         smoothed = feature_space.propagated(graph, head.on_target(), *self_training.SMOOTHING)
-        _weak_teaches_strong(head, _displacements(space, families), data.seed)
+        _train_on_strong_views(head, _displacements(space, families), data.seed)
         mixed = (2 * vote.probabilities + smoothed + head.on_target()) / 4
         return balance(mixed, priors, is_stated)
 

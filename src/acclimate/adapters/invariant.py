@@ -7,8 +7,9 @@ each domain is centred, and w' |C_target - C_source| w joins the penalty.
 import numpy as np
 from scipy import linalg
 
-from acclimate.adapters.base import SAMPLE, Adapter, Diagnosis
+from acclimate.adapters.base import Adapter, Diagnosis
 from acclimate.adapters.scaling import centring_obstacle
+from acclimate.models.feature_space import SAMPLE_ITEMS
 from acclimate.models.heads import Head, Linear
 from acclimate.models.learners.base import FeatureSet
 from acclimate.models.learners.linear import Standardised, enough_for_linear
@@ -30,10 +31,10 @@ class InvariantRidge(Adapter):
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
         data = enough_for_linear(data)
-        scaled, target = Standardised.of(data), data.target[:SAMPLE].astype(np.float64)
+        scaled, target = Standardised.of(data), data.target[:SAMPLE_ITEMS].astype(np.float64)
         centre = np.where(data.measured, target.mean(0), scaled.centre)
         source, target = scaled.rows.astype(np.float64), (target - centre) / scaled.spread
-        both = np.concatenate([source[:SAMPLE], target])
+        both = np.concatenate([source[:SAMPLE_ITEMS], target])
         axes = linalg.svd(both, full_matrices=False)[2][:COMPONENTS].T
         source, target = source @ axes, target @ axes
 
@@ -61,8 +62,8 @@ class ContrastiveRidge(InvariantRidge):
 
     def _view_penalty(self, data: FeatureSet, axes: np.ndarray) -> np.ndarray | float:
         """Return that of the families which move items in other directions than the label does."""
-        rows = (data.source[:SAMPLE] - data.source[:SAMPLE].mean(0)) @ axes
-        labels = as_regression(data.task).targets(data.labels)[:SAMPLE]
+        rows = (data.source[:SAMPLE_ITEMS] - data.source[:SAMPLE_ITEMS].mean(0)) @ axes
+        labels = as_regression(data.task).targets(data.labels)[:SAMPLE_ITEMS]
         direction = rows.T @ (labels - labels.mean())
         usual = np.mean(np.square(rows @ direction)) / np.square(rows).sum(1).mean()
         each = ((pairs.viewed - pairs.plain) @ axes for pairs in data.views.values())

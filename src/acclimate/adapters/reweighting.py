@@ -3,17 +3,18 @@
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
-from acclimate.adapters.base import NEGLIGIBLE, ONLY_PRIORS, SAMPLE, Adapter, Diagnosis
-from acclimate.models.feature_space import FEWEST, measure_shift
+from acclimate.adapters.base import NEGLIGIBLE, ONLY_PRIORS, Adapter, Diagnosis
+from acclimate.models.feature_space import FEWEST, SAMPLE_ITEMS, SMALL_SAMPLE, measure_shift
 from acclimate.models.heads import Blend, Head, Mixture
 from acclimate.models.learners.base import FeatureSet
-from acclimate.models.learners.linear import Standardised, ridge_weights
+from acclimate.models.learners.linear import TOLERANCE, Standardised, ridge_weights
 from acclimate.models.priors import balance, likeliest_priors, priors_differ, resampled
 from acclimate.models.tasks.regression import as_regression
 
 MOST_AT_STAKE = 0.015
 """The accuracy that a correction of the priors may cost if they have not changed after all."""
 MOST_OUTSIDE = 0.2
+"""The largest `Shift.outside` at which reweighting the source can imitate the target."""
 PENALTY, CORRECTION_SAMPLE = 100, 10_000
 """Of the ridge regression that corrects the source-only model."""
 LARGEST_RESIDUAL = 0.9
@@ -50,7 +51,10 @@ def _hedged(probabilities: np.ndarray, odds: np.ndarray) -> np.ndarray:
 
 
 class ClassPriors(Adapter):
-    """By EM, which other shifts mislead, so it goes only as far as new priors explain the shift."""
+    """Corrects the source-only model for the target's class priors, stated or estimated by EM.
+
+    Other shifts mislead EM, so it goes only as far as new priors explain the shift.
+    """
 
     description = "correcting the class shares"
 
@@ -58,11 +62,11 @@ class ClassPriors(Adapter):
         return ONLY_PRIORS if diagnosis.changed_by_priors < NEGLIGIBLE else None
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
-        on_target = source_only.probabilities(data.target[:SAMPLE])
+        on_target = source_only.probabilities(data.target[:SAMPLE_ITEMS])
         if data.stated_priors is not None:
             balanced = balance(on_target, data.stated_priors, 1, iterations=100)
             odds = np.median(np.log(balanced + 1e-30) - np.log(on_target + 1e-12), 0)
-        elif priors_differ(source_only.probabilities(data.sampled(SAMPLE // 3).source), on_target):
+        elif priors_differ(source_only.probabilities(data.sampled(SMALL_SAMPLE).source), on_target):
             priors = likeliest_priors(on_target, data.source_priors)
             odds = np.log(priors / data.source_priors.clip(1e-9) + 1e-9)
             odds = _hedged(on_target, explained_by_priors(data, priors) * odds)
@@ -76,15 +80,15 @@ class ClassPriors(Adapter):
 
 def importance_weights(data: FeatureSet, rows: np.ndarray) -> np.ndarray:
     """Return how much likelier each row is in the target than in the source, with a mean of 1."""
-    sample = data.sampled(SAMPLE)
-    scaled, target = Standardised.of(sample), data.target[:SAMPLE]
+    sample = data.sampled(SAMPLE_ITEMS)
+    scaled, target = Standardised.of(sample), data.target[:SAMPLE_ITEMS]
 
     def described(features: np.ndarray) -> np.ndarray:
         standard = scaled.apply(features)  # Absolute values expose a change in spread.
         return np.hstack([standard, np.abs(standard[:, data.measured])])
 
     in_target = np.repeat([False, True], [len(sample.source), len(target)])
-    classifier = LogisticRegression(C=0.1, tol=1e-3, max_iter=200)
+    classifier = LogisticRegression(C=0.1, tol=TOLERANCE, max_iter=200)
     classifier.fit(described(np.concatenate([sample.source, target])), in_target)
     logits = classifier.decision_function(described(rows)).astype(np.float64)
     odds = np.exp(logits - logits.max())
@@ -93,6 +97,8 @@ def importance_weights(data: FeatureSet, rows: np.ndarray) -> np.ndarray:
 
 
 class ImportanceWeights(Adapter):
+    """Adds a ridge regression on the residuals of the source items that resemble the target."""
+
     description = "weighting the source items that resemble the target"
 
     def obstacle(self, diagnosis: Diagnosis) -> str | None:

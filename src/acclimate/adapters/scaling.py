@@ -6,14 +6,15 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from acclimate.adapters.base import SAMPLE, Adapter, Diagnosis, structure_obstacle
+from acclimate.adapters.base import Adapter, Diagnosis, structure_obstacle
 from acclimate.data.domains import FROM_TARGET
-from acclimate.models.feature_space import FEWEST, sample, without_tails
+from acclimate.models.feature_space import FEWEST, SAMPLE_ITEMS, sample, without_tails
 from acclimate.models.heads import Blend, Head, Mixture
 from acclimate.models.learners.base import CrossFit, FeatureSet
 from acclimate.models.learners.source_only import fit_again
 
 TAIL = 0.01
+"""The share of a column's values at each end that is clipped before its moments are taken."""
 MOSTLY_OUTSIDE = 0.9
 """Only then can the target not be another selection from the source's own population."""
 MOST_DOUBT = 1
@@ -22,7 +23,6 @@ label, which is seldom that large. So it pays only once the shift could mislead 
 WIDEST_SPREAD = 1.5
 """Scaling assumes that the label is spread alike in both domains. If the predictions then spread
 much more than the source's, something is left in the target that the model takes for the label."""
-NEEDS_GROUPS = "adapting did not clearly win on the source's held-out groups"
 
 Pair = tuple[np.ndarray, np.ndarray]
 
@@ -50,19 +50,18 @@ def _matching_units(data: FeatureSet, rows: np.ndarray, wanted: Pair) -> Pair:
 def to_source_units(data: FeatureSet) -> Pair:
     """Return the `_matching_units` that map the target onto the source."""
     generator, weights = np.random.default_rng(data.seed), None
-    chosen = generator.permutation(np.flatnonzero(data.sample_domain != FROM_TARGET))[:SAMPLE]
+    chosen = generator.permutation(np.flatnonzero(data.sample_domain != FROM_TARGET))[:SAMPLE_ITEMS]
     if data.stated_priors is not None:
         weights = (data.stated_priors / data.source_priors.clip(1e-9))[data.labels[chosen]] + 1e-9
-    return _matching_units(data, data.target[:SAMPLE], _moments(data, data.source[chosen], weights))
-
-
-def _rescaled(data: FeatureSet, head: Head) -> Head:
-    scales, offsets = to_source_units(data)
-    return Blend(scales=scales[-1], offsets=offsets[-1], parts=(head,))
+    wanted = _moments(data, data.source[chosen], weights)
+    return _matching_units(data, data.target[:SAMPLE_ITEMS], wanted)
 
 
 class DomainScaling(Adapter):
-    """For classes. A change in spread may be real or not, so it averages over both readings."""
+    """Gives a classifier the target in the source's units.
+
+    A change in spread may be real or not, so it averages over both readings.
+    """
 
     description = "normalising each domain by itself"
 
@@ -83,7 +82,7 @@ def centring_obstacle(diagnosis: Diagnosis) -> str | None:
 
 
 class RescaledTarget(DomainScaling):
-    """For numbers."""
+    """Gives a model of a number the target with the source's means and spreads."""
 
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
         is_repaired = 1 / WIDEST_SPREAD <= diagnosis.scaled_spread <= WIDEST_SPREAD
@@ -91,7 +90,8 @@ class RescaledTarget(DomainScaling):
         return centring_obstacle(diagnosis) or (None if is_repaired else unrepaired)
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
-        return _rescaled(data, source_only)
+        scales, offsets = to_source_units(data)
+        return Blend(scales=scales[-1], offsets=offsets[-1], parts=(source_only,))
 
 
 # Adapters that only a win on held-out groups can vouch for.
@@ -99,7 +99,10 @@ class RescaledTarget(DomainScaling):
 
 @dataclass(frozen=True, eq=False)
 class GroupScaling(Adapter):
-    """Scaling the target alone cannot repair a model that has learnt its sites' own offsets."""
+    """Learns the model again with each of the source's groups in the same units.
+
+    Scaling the target alone cannot repair a model that has learnt each site's offsets.
+    """
 
     description = "normalising each group by itself"
 
@@ -109,24 +112,21 @@ class GroupScaling(Adapter):
     def _scaled(self) -> CrossFit:
         """The model learnt again on the same folds. No label goes into the units, so none leaks."""
         data = self.source_only.data
-        rows, usual = data.source.copy(), _moments(data, sample(data.source, SAMPLE))
+        rows, usual = data.source.copy(), _moments(data, sample(data.source, SAMPLE_ITEMS))
         for group in pd.Series(data.groups).groupby(data.groups).indices.values():
             if len(group) >= FEWEST:  # A smaller one's mean tells its labels more than its units.
-                scales, offsets = _matching_units(data, sample(rows[group], SAMPLE), usual)
+                scales, offsets = _matching_units(data, sample(rows[group], SAMPLE_ITEMS), usual)
                 rows[group] = rows[group] * scales[-1] + offsets[-1]
         return fit_again(replace(data, source=rows, target=rows[:0]))
 
     def suits(self, data: FeatureSet) -> bool:
         return not data.views and bool(data.measured.any())
 
-    def obstacle(self, diagnosis: Diagnosis) -> str | None:
-        return NEEDS_GROUPS
-
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
-        """`source_only` is the fit's head or a fold's, which says what may be learnt from."""
+        """Rescale the target for the model that learnt from the same items as `source_only`."""
         plain, scaled = ([fit.head, *fit.fold_heads] for fit in (self.source_only, self._scaled))
         domains = replace(self._scaled.data, target=data.target, stated_priors=data.stated_priors)
-        return _rescaled(domains, scaled[plain.index(source_only)])
+        return RescaledTarget().fit(domains, scaled[plain.index(source_only)])
 
 
 class Halfway(Adapter):
@@ -140,9 +140,6 @@ class Halfway(Adapter):
 
     def suits(self, data: FeatureSet) -> bool:
         return not data.views and self.whole.suits(data)
-
-    def obstacle(self, diagnosis: Diagnosis) -> str | None:
-        return NEEDS_GROUPS
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
         mean = Mixture if data.task.classes else Blend

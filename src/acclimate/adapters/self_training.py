@@ -29,7 +29,7 @@ from acclimate.models.priors import balance, mixing_priors
 
 # The space in which source and target features are compared.
 
-MOST_SOURCE, PREVIEW_SOURCE = 20_000, 1500
+MOST_SOURCE = 20_000
 SKEWED = 0.5
 """Counts, energies and ReLU outputs are more skewed than this, and compare better as roots."""
 DOMINANT = (1 / 3, 1 / 2)
@@ -62,7 +62,7 @@ class Space:
 
     @classmethod
     def of(cls, data: FeatureSet, components: int | None = None, quick: bool = False) -> Self:
-        data = data.sampled(PREVIEW_SOURCE if quick else MOST_SOURCE)
+        data = data.sampled(feature_space.QUICK_SAMPLE if quick else MOST_SOURCE)
         labels, from_source = data.labels, data.sample_domain != FROM_TARGET
         deviations = data.source - data.source.mean(0)
         skew = np.abs((deviations**3).mean(0)) / (deviations.std(0) ** 3 + 1e-30)
@@ -230,9 +230,11 @@ ASSUMPTIONS = {(0.3, True): 0.375, (0.7, True): 0.375, (0.0, False): 0.25}
 """The prior weight of each (balancing, starts centred). A difference in means is either domain
 shift, to be removed, or a change in class priors, to be kept. Members try both."""
 COHERENCE_SCALE = 0.04
+"""A lead of this much in `coherence` multiplies an assumption's weight by e."""
 CROWDED = 500_000
 """Past this many items times classes, a quarter of the members run, to save minutes."""
 LARGE_DRIFT = 3
+"""Beyond this `Space.drift`, the members that start uncentred lose weight."""
 HEAD_RIDGE, SOURCE_SHARE_IN_HEAD = 1e-5, 0.05
 WEIGHT = 0.7
 """The rescaled source-only model has the rest, and so decides where the ensemble is divided."""
@@ -344,7 +346,7 @@ CENTRED_STRENGTH = 0.1
 
 
 class CentredLogistic:
-    """The target's mean is put where a source with the class `priors` would have its own."""
+    """A logistic head, with the target's mean at that of a source with the class `priors`."""
 
     def __init__(self, space: Space, priors: np.ndarray) -> None:
         self.space, self.height = space, plane_height(space.labelled)
@@ -372,7 +374,7 @@ class CentredLogistic:
 
 
 class Centring(Adapter):
-    """Another camera or sensor moves all of an encoder's features much the same way."""
+    """Centres each domain, since another camera or sensor moves all items much the same way."""
 
     description = "centring each domain"
 

@@ -11,10 +11,17 @@ from scipy import linalg, sparse
 
 from acclimate.models.heads import compressed
 
-SAMPLE, SMALL_SAMPLE = 4000, 1000
-"""Enough items to measure a domain by. The smaller is for work that grows faster than they do."""
+LARGE_SAMPLE = 4000
+"""Enough items to measure the spread of each of a domain's features."""
+SAMPLE_ITEMS, QUICK_SAMPLE = 3000, 1500
+"""Of a domain, to fit an adapter to or to score a model on. The smaller is for work that is done
+many times over: previews of an adapter, and the checks on the target."""
+SMALL_SAMPLE = 1000
+"""Enough for a mean, and few enough for work that grows with the square of the items."""
 FEWEST = 10
 """Fewer items say nothing of their domain."""
+FEWEST_TARGET = 20
+"""Fewer items form no clusters to adapt to, and are too few to test an adapter on."""
 TAIL = 0.005
 """The share of a column's values at each end that does not count towards its spread."""
 FURTHEST = 5
@@ -27,7 +34,7 @@ NOISE_FLOOR = 0.003
 NEIGHBOURS = 10
 
 
-def sample(rows: np.ndarray, most: int = SAMPLE) -> np.ndarray:
+def sample(rows: np.ndarray, most: int = LARGE_SAMPLE) -> np.ndarray:
     """Return at most so many rows in random order, since files are often sorted."""
     return rows[np.random.default_rng(0).permutation(len(rows))[:most]]
 
@@ -218,9 +225,8 @@ def measure_shift(source: np.ndarray, target: np.ndarray, measured: np.ndarray) 
     if min(len(source), len(target)) < FEWEST:
         return Shift()
     generator = np.random.default_rng(0)
-    source, target = (
-        one[generator.permutation(len(one))[:SMALL_SAMPLE]] for one in (source, target)
-    )
+    source = source[generator.permutation(len(source))[:SMALL_SAMPLE]]
+    target = target[generator.permutation(len(target))[:SMALL_SAMPLE]]
     rows, count = np.concatenate([source, target]).astype(np.float64), len(source)
     spread = rows[:count].std(0)
     spread = np.where(spread > 0, spread, rows.std(0) / FURTHEST)

@@ -336,9 +336,8 @@ class GaussianProcessHead(Head, kind="taught"):
         deviations = xp.reshape(votes, (-1, len(self.usual_votes))) - self.usual_votes
         yield deviations @ self.anchor_votes.T
         placed = compressed((features - self.centre) * self.scale)
-        for axes, anchors, sharpnesses in zip(
-            self.axes, self.anchors, self.sharpnesses, strict=True
-        ):
+        spaces = zip(self.axes, self.anchors, self.sharpnesses, strict=True)
+        for axes, anchors, sharpnesses in spaces:
             points = placed @ axes
             yield (products := points @ anchors.T)
             squares = _squared_distances(points, anchors, products)

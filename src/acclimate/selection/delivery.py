@@ -13,14 +13,17 @@ from statistics import fmean, stdev
 from scipy.special import stdtrit
 
 from acclimate.adapters.base import Adapter, Diagnosis
+from acclimate.models.feature_space import FEWEST_TARGET as FEWEST_TARGET
 from acclimate.store.summary import Role, Word
 
-FEWEST_TARGET = 20
-"""With fewer items there is nothing to adapt to, and nothing to test an adapter on."""
 TOLERABLE_LOSS, CLEAR_LEAD = 0.03, 0.05
+"""Under simulated shifts: a loss that is forgiven, and a lead that displaces a doubtful choice."""
 CLEAR_LOSS = 0.15
+"""Of agreement with the most similar source items."""
 SWEEPING_CHANGE, GROUPING_PER_CHANGE = 0.2, 1 / 5
+"""Changing this share of the labels must be paid for by following the target's groups better."""
 PLAUSIBLE, LEAST_SHIFT = 0.5, 0.25
+"""Of `Checks.plausibility` and `Checks.shift`. A smaller shift is little more than new priors."""
 WIN_LEVEL, LOSS_LEVEL, CLAIM_LEVEL = 0.95, 0.8, 0.9
 """One-sided. Several adapters are tried on the groups, so a win needs more proof than a loss."""
 

@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from acclimate.models.feature_space import standardised
+from acclimate.models.feature_space import FEWEST_TARGET, standardised
 from acclimate.models.learners.base import FeatureSet
 from acclimate.models.learners.linear import labelled_features, linear_path
 from acclimate.models.learners.source_only import fit_source_only
-from acclimate.selection.delivery import FEWEST_TARGET
 
 TRIAL_ITEMS = 300
 """Of each domain."""

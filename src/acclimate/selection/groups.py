@@ -18,21 +18,24 @@ from acclimate.adapters.scaling import GroupScaling, Halfway
 from acclimate.console import counted
 from acclimate.data.domains import FROM_TARGET
 from acclimate.data.splitters import BY_ROW, as_strata, class_counts
-from acclimate.models.feature_space import Shift, measure_shift, sample
+from acclimate.models.feature_space import FEWEST_TARGET, SMALL_SAMPLE, Shift, measure_shift, sample
 from acclimate.models.learners.base import CrossFit, FeatureSet, HeldOut
 from acclimate.models.learners.source_only import fit_again
 from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.classification import Classification
-from acclimate.models.tasks.regression import Regression, as_regression, conformal_reach
-from acclimate.selection.delivery import FEWEST_TARGET, Candidate, GroupGains
-from acclimate.selection.regression import ENOUGH_FOR_A_MEAN
+from acclimate.models.tasks.regression import (
+    USUAL_LEVEL,
+    Regression,
+    as_regression,
+    conformal_reach,
+)
+from acclimate.selection.delivery import Candidate, GroupGains
 from acclimate.selection.validation import Scenario
 from acclimate.selection.verdict import FEWEST_TO_JUDGE, LEAST_CHANGE, Comparison, Verdict
 from acclimate.store.summary import Estimate, Groups, GroupScore, Role
 
 # A model's accuracy or error on new groups, from how it varied over the held-out ones.
 
-LEVEL = 0.9
 STEP = 0.1
 """In deviations of the label: a typical error, by which its size in the label's units is told."""
 
@@ -82,7 +85,8 @@ def forecast(
     centre += gaps.mean()
     if not task.classes:  # Several groups have the mean error, which lies above the median one.
         centre += among / 2 * (1 - 1 / count)
-    three = centre + stdtrit(number - 1, (1 + LEVEL) / 2) * np.sqrt(variance) * np.arange(-1, 2)
+    margin = stdtrit(number - 1, (1 + USUAL_LEVEL) / 2) * np.sqrt(variance)
+    three = centre + margin * np.arange(-1, 2)
     low, middle, high = (three.clip(0, 1) if task.classes else np.exp(three)).tolist()
     return Estimate(**{"accuracy" if task.classes else "error": middle}, interval=(low, high))
 
@@ -121,7 +125,7 @@ class HeldOutGroups:
     names: tuple[str, ...]
 
     def _groups_in(self, fold: np.ndarray) -> list[Group]:
-        """Return the largest. Those too small to score count as one, if they are most of it."""
+        """Return the fold's largest groups, or its tiny ones as one if they hold most of it."""
         assert self.fit.data.groups is not None
         groups = self.fit.data.groups[fold]
         sizes = np.bincount(groups)
@@ -142,7 +146,7 @@ class HeldOutGroups:
         for fold, head, rest in zip(fit.folds, fit.fold_heads, self._rests, strict=True):
             in_fold = self._groups_in(fold)
             for groups in [in_fold] if are_pooled else [[group] for group in in_fold]:
-                most = ENOUGH_FOR_A_MEAN // len(groups)
+                most = SMALL_SAMPLE // len(groups)
                 groups = [replace(group, positions=group.positions[:most]) for group in groups]
                 held = np.concatenate([group.positions for group in groups])
                 scenario = Scenario.of(rest, head, fit.data.source[held], fit.data.labels[held])
@@ -208,6 +212,8 @@ FEWEST_GROUPS = 3
 FURTHER_SIZE, FURTHER_GAP = 0.25, 1.5
 """How far beyond all the held-out groups a target's shift may lie, and be one of their kind."""
 DISTINCT_GAP, NEARER_GAP = 1.1, 0.25
+"""Groups whose `Shift.gap` exceeds the first are distinct. A target is nearer than they are if its
+gap exceeds 1 by less than the second's share of what theirs do."""
 ASSUMPTIONS = (
     "These are estimates made without any target labels, from how the models did on groups of the "
     "source that they had not seen. They assume that the target differs from those groups no more "
@@ -259,7 +265,11 @@ class GroupValidation:
 
     @classmethod
     def of(cls, source: HeldOutGroups, target: np.ndarray, is_one_group: bool) -> Self:
-        """Groups that are adapted to together gain less than singly, so they are tried that way."""
+        """Choose the scenarios that resemble this target.
+
+        Groups that are adapted to together gain less than singly. So for a target that seems to
+        hold several, the held-out ones are pooled too.
+        """
         count = 1 if is_one_group or not len(target) else source.count_within(target)
         are_pooled = count > 1 or source.have_one_class
         return cls(source, target, source.pooled if are_pooled else source.singly, count)
@@ -290,13 +300,12 @@ class GroupValidation:
 
     @property
     def can_tell(self) -> bool:
-        """False too for a model with labels from the target, which beats any new group's score."""
+        """Whether there are enough groups to go by, and the model has no labels from the target.
+
+        With such labels it would beat its score on any new group.
+        """
         is_taught = FROM_TARGET in self.source.fit.data.sample_domain
         return len(self.scenarios) >= FEWEST_GROUPS and not is_taught
-
-    @property
-    def can_choose(self) -> bool:
-        return self.can_tell and not self.is_nearer
 
     def _can_try(self, adapter: Adapter | None) -> bool:
         return adapter is not None and adapter.suits(self.scenarios[0][0].data)

@@ -13,6 +13,7 @@ from scipy.special import ndtri
 from acclimate.adapters.reweighting import importance_weights
 from acclimate.adapters.scaling import MOST_DOUBT, to_source_units
 from acclimate.console import amount
+from acclimate.models.feature_space import SMALL_SAMPLE
 from acclimate.models.heads import Head
 from acclimate.models.learners.base import CrossFit, FeatureSet, HeldOut
 from acclimate.models.tasks.regression import Regression, conformal_reach, error_interval
@@ -28,7 +29,7 @@ ASSUMPTIONS = (
 
 # Moves in directions that the model has never seen.
 
-ENOUGH_FOR_A_MEAN = 1000
+ENOUGH_FOR_A_MEAN = SMALL_SAMPLE
 PROBES, MOVES = 200, 24
 FAMILIAR = 0.99
 """The share of the source's variance that lies in its familiar directions."""
@@ -37,7 +38,7 @@ FAMILIAR = 0.99
 def unfamiliar_moves(data: FeatureSet, head: Head) -> np.ndarray:
     """Return (MOVES, D) offsets like the target's unfamiliar one, with random signs."""
     generator, moves = np.random.default_rng(data.seed), np.zeros((MOVES, data.source.shape[1]))
-    source = data.source[generator.permutation(len(data.source))[:ENOUGH_FOR_A_MEAN]]
+    source = data.source[generator.permutation(len(data.source))[:SMALL_SAMPLE]]
     used = data.measured & (np.ptp(source, axis=0) > 0)
     if not used.any():
         return moves
@@ -45,7 +46,7 @@ def unfamiliar_moves(data: FeatureSet, head: Head) -> np.ndarray:
     rows = source[:, used] - source[:, used].mean(0, dtype=np.float64)
     # A true change in the label moves the features too, perhaps along a faint direction.
     scores = head.all_scores(source)[:, 0]
-    change = head.all_scores(data.target[:ENOUGH_FOR_A_MEAN]).mean() - scores.mean()
+    change = head.all_scores(data.target[:SMALL_SAMPLE]).mean() - scores.mean()
     offset = offset - change * (scores - scores.mean()) @ rows / (len(rows) * scores.var() + 1e-12)
 
     spread = rows.std(0)
@@ -105,7 +106,7 @@ class Errors:
         shares = np.cumsum(np.ones(len(errors)) if weights is None else weights[order])
         levels = (np.arange(QUANTILES) + 0.5) / QUANTILES
         typical = factor * np.interp(levels, shares / shares[-1], errors[order])
-        some = scores[:: max(1, len(scores) // ENOUGH_FOR_A_MEAN)]
+        some = scores[:: max(1, len(scores) // SMALL_SAMPLE)]
         return float(np.abs(self.task.numbers(some + typical) - self.task.numbers(some)).mean())
 
     def estimate(self, predictions: np.ndarray) -> Estimate:

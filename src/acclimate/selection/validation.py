@@ -15,6 +15,7 @@ from acclimate.adapters import scaling
 from acclimate.adapters.base import Adapter, Diagnosis
 from acclimate.adapters.reweighting import ClassPriors, explained_by_priors, importance_weights
 from acclimate.data.domains import FROM_TARGET
+from acclimate.models.feature_space import FEWEST_TARGET, QUICK_SAMPLE, SAMPLE_ITEMS, SMALL_SAMPLE
 from acclimate.models.heads import Head
 from acclimate.models.learners.base import CrossFit, FeatureSet, HeldOut
 from acclimate.models.learners.linear import cross_validated
@@ -22,8 +23,7 @@ from acclimate.models.priors import class_overlap, likeliest_priors, priors_diff
 from acclimate.models.tasks.regression import as_regression, losses
 from acclimate.selection import delivery
 from acclimate.selection.delivery import Candidate, Validation
-from acclimate.selection.regression import ENOUGH_FOR_A_MEAN, misleading, unfamiliar_moves
-from acclimate.selection.verdict import CHECKED_ITEMS, SAMPLE_ITEMS
+from acclimate.selection.regression import misleading, unfamiliar_moves
 
 if TYPE_CHECKING:
     from acclimate.selection.groups import GroupValidation
@@ -43,7 +43,7 @@ class Scenario:
 
     @classmethod
     def of(cls, rest: FeatureSet, head: Head, rows: np.ndarray, truth: np.ndarray) -> Self:
-        """If the user stated the real target's class priors, this one's are stated too."""
+        """Make `rows` the target. Its class priors are stated if the real target's were."""
         data = replace(rest, target=rows.astype(np.float32, copy=False))
         if rest.stated_priors is not None:
             data = replace(data, stated_priors=np.bincount(truth, None, rest.classes) / len(truth))
@@ -114,7 +114,7 @@ def class_scenarios(fit: CrossFit) -> Scenarios:
 
 
 def first_diagnosis(data: FeatureSet, held_out: HeldOut, on_target: np.ndarray) -> Diagnosis:
-    """Return the part that needs no simulation, which is all that a trained network can have."""
+    """Return the diagnosis without simulated shifts, which is all that a trained network gets."""
     return Diagnosis(
         target_items=len(data.target),
         is_shifted=data.shift.significant or priors_differ(held_out.probabilities, on_target),
@@ -125,12 +125,13 @@ def first_diagnosis(data: FeatureSet, held_out: HeldOut, on_target: np.ndarray) 
 
 
 def diagnose_classes(fit: CrossFit, scenarios: Scenarios) -> Diagnosis:
+    """Return how the target differs from the source, for a classifier."""
     data, on_target = fit.data, fit.head.probabilities(fit.data.target)
     found = first_diagnosis(data, HeldOut(fit.held_out, fit.held_out_labels), on_target)
     if not scenarios:
         return replace(found, can_validate=False)
     if data.groups is not None:  # A held-out group's shift is no overlap of the classes.
-        some = data.sampled(CHECKED_ITEMS)
+        some = data.sampled(QUICK_SAMPLE)
         by_row = cross_validated(some.source, some.labels, some.classes)
         overlap = class_overlap(by_row, some.labels, some.source_priors)
         found = replace(found, overlap=min(found.overlap, overlap))
@@ -184,19 +185,20 @@ def number_scenarios(fit: CrossFit, moves: np.ndarray | None) -> Scenarios:
         for kind, chosen, move in targets:
             scenario = Scenario.of(rest, head, whole.source[chosen] + move, whole.labels[chosen])
             scenarios.setdefault(kind, []).append(scenario)
-        if (count := count + len(held)) >= ENOUGH_FOR_A_MEAN:
+        if (count := count + len(held)) >= SMALL_SAMPLE:
             break
     return scenarios
 
 
 def diagnose_numbers(fit: CrossFit, moves: np.ndarray) -> Diagnosis:
+    """Return how the target differs from the source, for a model of a number."""
     data, doubt = fit.data, misleading(fit.data, fit.head, moves)
     rescaled = scaling.RescaledTarget().fit(data, fit.head)
-    scaled = rescaled.all_scores(data.target[:ENOUGH_FOR_A_MEAN])
+    scaled = rescaled.all_scores(data.target[:SMALL_SAMPLE])
     return Diagnosis(
         target_items=len(data.target),
         is_shifted=data.shift.significant or doubt >= scaling.MOST_DOUBT,
-        can_validate=len(fit.held) >= delivery.FEWEST_TARGET,
+        can_validate=len(fit.held) >= FEWEST_TARGET,
         outside=data.shift.outside,
         doubt=doubt,
         scaled_spread=float(scaled.std() / (fit.held_out.std() + 1e-12)),
@@ -246,7 +248,8 @@ def assess(
         is_moved = diagnosis.doubt >= scaling.MOST_DOUBT
         scenarios = cache(lambda: number_scenarios(fit, moves if is_moved else None))
     obstacle_to_all = delivery.nothing_to_adapt(diagnosis)
-    groups = groups if groups and groups.can_choose and not obstacle_to_all else None
+    if groups and (obstacle_to_all or not groups.can_tell or groups.is_nearer):
+        groups = None
     adapters, candidates = groups.source.with_group_adapters(adapters) if groups else adapters, []
     for name, adapter in adapters.items():
         if not adapter.suits(fit.data):

@@ -15,17 +15,21 @@ from sklearn.metrics import normalized_mutual_info_score
 
 from acclimate.files import load_arrays, save_arrays, section
 from acclimate.models import feature_space
-from acclimate.models.feature_space import Shift, measure_shift, nearest_in, standardised
+from acclimate.models.feature_space import (
+    QUICK_SAMPLE,
+    Shift,
+    measure_shift,
+    nearest_in,
+    standardised,
+)
+from acclimate.models.feature_space import SAMPLE_ITEMS as SAMPLE_ITEMS
 from acclimate.models.learners.base import HeldOut
 from acclimate.models.priors import mixing_priors, resampled
-from acclimate.models.tasks import metrics
 from acclimate.models.tasks.metrics import LIKELIEST, RANKING, TITLES, Decision, Metric, score
 from acclimate.selection.delivery import CLEAR_LOSS, LEAST_SHIFT, Checks, Evidence
 from acclimate.store.summary import Estimate, Role, Word
 
 ROLES: tuple[Role, Role] = ("baseline", "adapted")
-SAMPLE_ITEMS = 3000
-"""The size of the sample of each domain on which the models are compared."""
 
 Decisions = tuple[Decision, Decision]
 """How the baseline and the adapted model turn probabilities into labels."""
@@ -117,9 +121,10 @@ class Verdict:
 # items their true labels back? Grouping: do its labels follow the target's own clusters?
 
 CHECKS = ("forward", "reverse", "grouping")
-CHECKED_ITEMS, MATCHED_ITEMS = 1500, 500
-"""Of each domain: for the checks, and for trying out class priors."""
+MATCHED_ITEMS = 500
+"""Of each domain, for trying out class priors."""
 CLEARLY_BETTER = 0.95
+"""Other class priors are believed if they leave less than this share of the `_misfit`."""
 NEIGHBOURS = 7
 MOST_CLUSTERS, CLUSTERINGS = 50, 5
 MOST_RANKED_CLASSES = 20
@@ -136,7 +141,7 @@ def comparable_source(comparison: Comparison) -> tuple[np.ndarray, Shift]:
     No claim about the priors, a model's or the user's, is taken on trust. It counts only if it
     makes the two domains' features more alike.
     """
-    source, target = comparison.baseline.source, comparison.baseline.target[:CHECKED_ITEMS]
+    source, target = comparison.baseline.source, comparison.baseline.target[:QUICK_SAMPLE]
     labels, measured = comparison.source_labels, comparison.quantities(source)
     generator = np.random.default_rng(0)
     best, whole = generator.permutation(len(labels)), measure_shift(source, target, measured)
@@ -149,7 +154,7 @@ def comparable_source(comparison: Comparison) -> tuple[np.ndarray, Shift]:
     mixed = resampled(labels, priors, generator)
     rest = measure_shift(source[mixed], target, measured)
     if whole.significant and len(mixed) >= feature_space.FEWEST and rest.size < whole.size / 2:
-        return mixed[:CHECKED_ITEMS], rest
+        return mixed[:QUICK_SAMPLE], rest
 
     claims = [getattr(comparison, role).probabilities.mean(0) for role in ROLES]
     claims += [] if comparison.stated_shares is None else [comparison.stated_shares]
@@ -159,7 +164,7 @@ def comparable_source(comparison: Comparison) -> tuple[np.ndarray, Shift]:
         if (count := min(len(best), len(rival), MATCHED_ITEMS)) >= feature_space.FEWEST:
             old, new = (comparison.standardised(source[some[:count]]) for some in (best, rival))
             best = rival if _misfit(new, rows) < CLEARLY_BETTER * _misfit(old, rows) else best
-    return best[:CHECKED_ITEMS], whole
+    return best[:QUICK_SAMPLE], whole
 
 
 def grouping_check(comparison: Comparison) -> Callable[[np.ndarray], float]:
@@ -170,17 +175,17 @@ def grouping_check(comparison: Comparison) -> Callable[[np.ndarray], float]:
     Untrained features form no clean clusters, but they do keep neighbours together.
     """
     if (untrained := comparison.untrained) is not None:
-        points = standardised(untrained[:CHECKED_ITEMS], np.ones(untrained.shape[1], bool))
+        points = standardised(untrained[:QUICK_SAMPLE], np.ones(untrained.shape[1], bool))
         graph = feature_space.neighbour_graph(points, NEIGHBOURS)
-        return lambda guesses: feature_space.coherence(graph, guesses[:CHECKED_ITEMS])
-    target = comparison.standardised(comparison.baseline.target[:CHECKED_ITEMS])
+        return lambda guesses: feature_space.coherence(graph, guesses[:QUICK_SAMPLE])
+    target = comparison.standardised(comparison.baseline.target[:QUICK_SAMPLE])
     classes = comparison.baseline.probabilities.shape[1]
     count = min(2 * classes, MOST_CLUSTERS, len(np.unique(target, axis=0)))
     # Several clusterings, because any one of them is partly luck.
     runs = (KMeans(count, n_init=1, max_iter=15, random_state=seed) for seed in range(CLUSTERINGS))
     found = [one.fit_predict(target) for one in runs]
     return lambda guesses: float(
-        np.mean([normalized_mutual_info_score(each, guesses[:CHECKED_ITEMS]) for each in found])
+        np.mean([normalized_mutual_info_score(each, guesses[:QUICK_SAMPLE]) for each in found])
     )
 
 
@@ -251,9 +256,9 @@ def measure(
     for role, decision in zip(ROLES, decisions, strict=True):
         outputs = getattr(comparison, role)
         source = comparison.standardised(outputs.source[chosen])
-        target = comparison.standardised(outputs.target[:CHECKED_ITEMS])
+        target = comparison.standardised(outputs.target[:QUICK_SAMPLE])
         all_guesses = outputs.probabilities.argmax(1)
-        chances, guesses = outputs.probabilities[:CHECKED_ITEMS], all_guesses[:CHECKED_ITEMS]
+        chances, guesses = outputs.probabilities[:QUICK_SAMPLE], all_guesses[:QUICK_SAMPLE]
         signals[f"{role}_forward"] = float(np.mean(_vote(source, labels, target) == guesses))
         signals[f"{role}_reverse"] = float(np.mean(_vote(target, guesses, source) == labels))
         signals[f"{role}_grouping"] = grouping(guesses)
@@ -325,7 +330,8 @@ def with_rule(likeliest: Estimate, decision: Decision, probabilities: np.ndarray
 
     The cost is by the model's own probabilities, so it also widens the interval.
     """
-    cost, (low, high) = metrics.accuracy_given_up(decision, probabilities), likeliest.interval
+    cost = float(np.mean(probabilities.max(1) - decision.confidence(probabilities)))
+    low, high = likeliest.interval
     interval = max(0, low - 1.5 * cost), max(0, high - cost / 2)
     return Estimate(accuracy=max(0, likeliest.accuracy - cost), interval=interval)
 
@@ -359,6 +365,7 @@ SUPPORT_PER_CHANGE = 1 / 3
 OBJECTION = 0.05
 """A check that favours the baseline by this much rules out "helped"."""
 CROWDED = 0.5
+"""Predictions have crowded together if they keep less than this share of their variety."""
 
 
 def _gains(signals: Signals, metric: Metric) -> list[float]:

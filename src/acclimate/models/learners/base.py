@@ -11,14 +11,12 @@ from scipy.special import log_softmax
 
 from acclimate.data.domains import FROM_TARGET
 from acclimate.data.splitters import BY_ROW, FOLDS, Splitter, as_strata, stratified_sample
-from acclimate.models.feature_space import Shift, measure_shift
+from acclimate.models.feature_space import FEWEST, SAMPLE_ITEMS, Shift, measure_shift
 from acclimate.models.formats import Columns
 from acclimate.models.heads import LEAST_PROBABILITY, Head, Mixture
 from acclimate.models.tasks.base import Task
 from acclimate.models.view_embedding import Families
 
-ENOUGH_HELD_OUT = 3000
-"""If one fold holds out this many rows, the other folds are not fitted."""
 SHARPNESS_RANGE = (0.02, 8)
 
 Folds = Sequence[np.ndarray]
@@ -82,13 +80,16 @@ class FeatureSet:
         return self.task.score(predictions, labels, self.labels)
 
     def folds(self, whole: bool = False) -> list[np.ndarray]:
-        """Return the positions that each fold holds out. Unless `whole`, one may do for all."""
+        """Return the positions that each fold holds out.
+
+        Unless `whole`, a first fold that is large enough to score a model on is the only one.
+        """
         together = self.copies if self.groups is None else self.groups
         together = np.arange(len(self.labels)) if together is None else together
         parts = self.splitter.split(as_strata(self.labels), together, self.seed)
-        if whole or self.groups is not None or len(parts[0]) < ENOUGH_HELD_OUT:
+        if whole or self.groups is not None or len(parts[0]) < SAMPLE_ITEMS:
             return parts
-        return [np.random.default_rng(self.seed).permutation(parts[0])[: 4 * ENOUGH_HELD_OUT]]
+        return [np.random.default_rng(self.seed).permutation(parts[0])[: 4 * SAMPLE_ITEMS]]
 
     def with_source(self, index: np.ndarray) -> Self:
         names = "source", "labels", "sample_domain", "groups", "copies", "weights", "draws"
@@ -103,7 +104,7 @@ class FeatureSet:
     def sampled(self, most: int) -> Self:
         """Keep about `most` source items, with every class and every labelled target item."""
         share = min(1, most / len(self.labels))
-        chosen = stratified_sample(as_strata(self.labels), share, self.seed, "sample", least=10)
+        chosen = stratified_sample(as_strata(self.labels), share, self.seed, "sample", least=FEWEST)
         return self.with_source(np.flatnonzero(chosen | (self.sample_domain == FROM_TARGET)))
 
     def drawn(self, positions: np.ndarray) -> np.ndarray:

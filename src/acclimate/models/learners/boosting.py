@@ -7,7 +7,7 @@ import numpy as np
 from acclimate.compute import release_memory
 from acclimate.models.heads import Trees, native_rows
 from acclimate.models.learners.base import CrossFit, FeatureSet, Folds, calibrated
-from acclimate.models.tasks.regression import as_regression
+from acclimate.models.tasks.regression import Regression
 
 FEWEST_ROWS = 40
 WIDEST, MOST_CLASSES = 400, 30
@@ -64,15 +64,13 @@ def fit_trees(data: FeatureSet, folds: Folds, is_randomised: bool = False) -> Cr
     assert data.columns
     numbers, pairs = np.flatnonzero(data.measured), (data.columns.categories, data.columns.gaps)
     layout = numbers, *(np.array(some, np.int64).reshape(-1, 2) for some in pairs)
-    trees_a_round = 1 if data.classes == 2 else data.classes
+    task, trees_a_round = data.task, 1 if data.classes == 2 else data.classes
     most = min(MOST_ROUNDS, MOST_TREES // trees_a_round)
 
     def prepared(part: FeatureSet, like: Any = None) -> tuple[dict[str, Any], Any]:
         release_memory()
         rows = native_rows(part.source, *layout)
-        targets = (
-            part.labels if part.task.classes else as_regression(part.task).targets(part.labels)
-        )
+        targets = task.targets(part.labels) if isinstance(task, Regression) else part.labels
         coded = list(range(len(numbers), rows.shape[1]))
         table = lightgbm.Dataset(rows, targets, like, part.weights, categorical_feature=coded)
         return _settings(part, rows, is_randomised), table
@@ -90,9 +88,8 @@ def fit_trees(data: FeatureSet, folds: Folds, is_randomised: bool = False) -> Cr
     else:
         settings, table = prepared(data)
         splits = [(data.splitter.rest(data.groups, held), held) for held in folds]
-        found: Any = lightgbm.cv(
-            settings | EARLY_STOPPING, table, most, splits, return_cvbooster=True
-        )
+        settings |= EARLY_STOPPING
+        found: Any = lightgbm.cv(settings, table, most, splits, return_cvbooster=True)
         heads = list(map(head_of, found["cvbooster"].boosters))
         rounds = max(1, found["cvbooster"].best_iteration)
     # With one fold, a large source has spared so few items that a second fit would add nothing.

@@ -85,31 +85,19 @@ def _brier(scores: np.ndarray, wanted: np.ndarray) -> float:
     return float(np.square(scores / scores.sum(1, keepdims=True) - wanted).sum())
 
 
-def _probabilities(scores: np.ndarray, sharpness: float) -> np.ndarray:
-    return heads.softmax(sharpness * heads.as_logits(scores))
-
-
 class _Ensemble:
     """The candidate processes on one encoder's features, with the kernels between all labels."""
 
     def __init__(self, features: EncoderFeatures, labels: np.ndarray, classes: int) -> None:
         scaler, target = Scaler.of(features.target), sample(features.target)
-        points, relevance = (
-            scaler.place(target),
-            _relevance(features.source, features.source_labels),
-        )
-        plain, weighted = (
-            Axes.of(points),
-            relevance[:, None] * Axes.of(points * relevance).whitened(0),
-        )
-        axes = np.stack([plain.whitened(0.5), plain.whitened(1), weighted])
+        points, parts = scaler.place(target), tuple(features.heads)
+        relevance = _relevance(features.source, features.source_labels)
+        plain, weighted = Axes.of(points), Axes.of(points * relevance).whitened(0)
+        axes = np.stack([plain.whitened(0.5), plain.whitened(1), relevance[:, None] * weighted])
         anchors = scaler.place(features.labelled) @ axes
         distances = map(squared_distances, points[:500] @ axes, anchors)
         widths = [[WIDE, max(np.quantile(one, NARROW_QUANTILE), 1e-3) / WIDE] for one in distances]
-        parts, votes = (
-            tuple(features.heads),
-            heads.votes(features.heads, features.labelled, classes),
-        )
+        votes = heads.votes(parts, features.labelled, classes)
         usual = heads.votes(parts, target, classes).reshape(len(target), -1).mean(0)
         kernels = axes, anchors, 1 / np.array(widths), usual, votes.reshape(len(votes), -1) - usual
         self.head = GaussianProcessHead(scaler.centre, scaler.scale, *kernels, parts=parts)
@@ -156,7 +144,7 @@ class _Ensemble:
 
         def loss(sharpness: float) -> float:
             # Few labels seldom show a mistake, so the sharpness is held towards 1.
-            of_label = (_probabilities(left_out, sharpness) * wanted).sum(1)
+            of_label = (heads.softmax(sharpness * heads.as_logits(left_out)) * wanted).sum(1)
             return float(8 * np.log(sharpness) ** 2 - np.log(of_label + 0.01).sum())
 
         return _brier(left_out, wanted), replace(
@@ -191,9 +179,8 @@ def teach(
     chosen, head = best(everything)
     if len(head.parts) > 2:  # Every part slows each prediction, and a third adds no accuracy.
         kept = head.parts[0], head.parts[1 + int(head.trust[1:].argmax())]
-        head = _Ensemble(replace(by_encoder[chosen], heads=kept), labels, classes).fit(everything)[
-            1
-        ]
+        smaller = _Ensemble(replace(by_encoder[chosen], heads=kept), labels, classes)
+        head = smaller.fit(everything)[1]
     return FitResult(chosen, head, tested, guesses)
 
 

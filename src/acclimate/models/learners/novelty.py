@@ -12,8 +12,6 @@ from acclimate.models import feature_space
 from acclimate.models.feature_space import Axes, Scaler, class_means, nearest_in, plane_height, unit
 from acclimate.models.heads import NEIGHBOURS, Novelty, gap, on_sphere
 
-FEWEST_TARGET = 20
-"""A smaller target has no clusters to go by, and the source stands in for it."""
 CLAIMS = 3
 """How many target items a source item claims, if the domains are of one size."""
 INHERITED, SPREADING_STEPS = 0.9, 15
@@ -40,7 +38,8 @@ def _signs(source: np.ndarray, labels: np.ndarray, target: np.ndarray) -> tuple[
 
 def fit_novelty(source: np.ndarray, labels: np.ndarray, target: np.ndarray) -> Novelty:
     """Fit on a few thousand items of each domain. The target's become the landmarks."""
-    target = target if len(target) >= FEWEST_TARGET else source
+    # A tiny target has no clusters to go by, so the source stands in for it.
+    target = target if len(target) >= feature_space.FEWEST_TARGET else source
     scalers = Scaler.of(source), Scaler.of(target)
     scale = 2**0.5 / np.hypot(1 / scalers[0].scale, 1 / scalers[1].scale)
     source = Scaler(scalers[0].centre, scale).place(source)

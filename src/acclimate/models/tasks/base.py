@@ -50,7 +50,7 @@ class Task(ABC):
         """Return the labels of some items, or of the text that `labels_in_file` gave."""
 
     @abstractmethod
-    def labels_in_file(self, sheet: LabelFile, may_add: bool = False) -> dict[str, str]:
+    def labels_in_file(self, file: LabelFile, may_add: bool = False) -> dict[str, str]:
         """Return the label of each id in a label file, as text in its one spelling."""
 
     @abstractmethod

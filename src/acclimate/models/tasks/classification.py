@@ -42,8 +42,8 @@ class Classification(Task):
         labels = given.known_labels if isinstance(given, Items) else given
         return class_numbers(labels, self.classes)
 
-    def labels_in_file(self, sheet: LabelFile, may_add: bool = False) -> dict[str, str]:
-        return sheet.labels(self.classes, may_add)
+    def labels_in_file(self, file: LabelFile, may_add: bool = False) -> dict[str, str]:
+        return file.labels(self.classes, may_add)
 
     def extended(self, labels: np.ndarray) -> Self:
         """Add the new classes last, so that the others keep their place among the probabilities."""
@@ -90,7 +90,10 @@ class Classification(Task):
         return score(self.metric, self.decision.positive, predictions, chosen, labels) or 0.0
 
     def table(self, ids: np.ndarray, predictions: np.ndarray, in_full: bool | None) -> pd.DataFrame:
-        """A run's files have each class's column unless the metric is accuracy, for the audit."""
+        """Return the rows of predictions.csv.
+
+        Under any metric but accuracy a run's files have a column for each class, for the audit.
+        """
         confidence = self.decision.confidence(predictions)
         columns = {"id": ids, "label": self.names(predictions), "confidence": confidence}
         if OTHER in self.classes:
@@ -107,8 +110,3 @@ class Classification(Task):
 
     def saved(self) -> dict[str, Any]:
         return {"classes": self.classes, "decision": self.decision}
-
-
-def as_classification(task: Task) -> Classification:
-    assert isinstance(task, Classification)
-    return task

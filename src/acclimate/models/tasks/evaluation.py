@@ -15,7 +15,7 @@ from acclimate.errors import AcclimateError
 from acclimate.models.heads import padded
 from acclimate.models.tasks import metrics, regression
 from acclimate.models.tasks.base import Task
-from acclimate.models.tasks.classification import as_classification
+from acclimate.models.tasks.classification import Classification
 from acclimate.models.tasks.metrics import Decision, score
 from acclimate.models.tasks.regression import as_regression
 
@@ -43,9 +43,8 @@ def evaluate(
     `metric` and `positive` change what is scored, but not how the model chooses its labels. `by`
     is a column's name, and a mask of the items for each of its values.
     """
-    if task.classes:
-        asked = _asked(task, metric, positive)
-        truth = _true_classes(task, items)
+    if isinstance(task, Classification):
+        asked, truth = _asked(task, metric, positive), _true_classes(task, items)
         found = _evaluate_classes(task, asked, predictions, truth)
     else:
         truth = task.encode(items)
@@ -87,18 +86,17 @@ def user_table(
 def score_table(task: Task, table: pd.DataFrame, labels: np.ndarray) -> float | None:
     """Return the task's metric for any model's `Task.table`, or None if the labels cannot tell."""
     chosen = task.encode(table["label"].to_numpy(object))
-    if not task.classes:
+    if not isinstance(task, Classification):
         return regression.scores(chosen, labels)[task.metric]
     each = table.reindex(columns=[f"p_{name}" for name in task.classes], fill_value=0)
-    positive = as_classification(task).decision.positive
-    return score(task.metric, positive, each.to_numpy(float), chosen, labels)
+    return score(task.metric, task.decision.positive, each.to_numpy(float), chosen, labels)
 
 
 # Classes.
 
 
-def _asked(task: Task, metric: str | None, positive: object) -> Decision:
-    usual = as_classification(task).decision.positive
+def _asked(task: Classification, metric: str | None, positive: object) -> Decision:
+    usual = task.decision.positive
     chosen = usual if positive is None else metrics.checked_positive(positive, task.classes)
     return Decision(metric=metrics.checked_metric(metric or task.metric), positive=chosen)
 
@@ -131,18 +129,15 @@ def _binned(bins: np.ndarray, **columns: np.ndarray) -> list[Any]:
 
 def _curves(chances: np.ndarray, members: np.ndarray) -> Figures:
     """Return the precision-recall curve and the calibration of one class."""
-    hits, misses = (
-        part[0].cumsum() for part in metrics.by_score(chances, members, np.ones((1, 1)))
-    )
+    hits, misses = np.cumsum(metrics.by_score(chances, members, np.ones((1, 1))), 2)[:, 0]
     curve = {"threshold": np.unique(chances)[::-1], "recall": hits / hits[-1]}
     points = pd.DataFrame(curve | {"precision": hits / (hits + misses)})
     places = np.unique(np.searchsorted(hits, np.linspace(1, hits[-1], CURVE_POINTS)))
     # Bins of equal width would leave a rare class one full bin and many empty ones.
     ordered = np.sort(chances)
     mass = np.sqrt(ordered + 1e-4).cumsum()
-    edges = ordered[
-        np.searchsorted(mass, mass[-1] * np.arange(1, RARE_CLASS_BINS) / RARE_CLASS_BINS)
-    ]
+    cuts = mass[-1] * np.arange(1, RARE_CLASS_BINS) / RARE_CLASS_BINS
+    edges = ordered[np.searchsorted(mass, cuts)]
     return {
         "share": float(members.mean()),
         "precision_recall": points.iloc[places].to_dict("records"),
@@ -172,12 +167,12 @@ def findings(
 
 
 def _evaluate_classes(
-    task: Task, asked: Decision, probabilities: np.ndarray, truth: np.ndarray
+    task: Classification, asked: Decision, probabilities: np.ndarray, truth: np.ndarray
 ) -> Figures:
-    """`confusion[i][j]` counts the items of class i that were predicted as class j."""
+    """Return a classifier's figures. `confusion[i][j]` counts class i predicted as class j."""
     from sklearn.metrics import confusion_matrix  # Slow to import, and predict does without it.
 
-    classes, rule = task.classes, as_classification(task).decision
+    classes, rule = task.classes, task.decision
     predicted, confidence = rule.choose(probabilities), rule.confidence(probabilities)
     right = predicted == truth
     by_class = pd.Series(right).groupby(truth).mean().drop(-1, errors="ignore")

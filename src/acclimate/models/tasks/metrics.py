@@ -208,8 +208,3 @@ def settled(aim: Decision, probabilities: np.ndarray, priors: np.ndarray) -> Dec
         weights = tuple(float(f"{weight:.3g}") for weight in cuts.min() / cuts)
         return plain.model_copy(update={"weights": weights})
     return plain.model_copy(update={"threshold": float(f"{cuts[aim.positive]:.3g}")})
-
-
-def accuracy_given_up(decision: Decision, probabilities: np.ndarray) -> float:
-    """Return how much accuracy the model expects its rule to cost, against the likeliest class."""
-    return float(np.mean(probabilities.max(1) - decision.confidence(probabilities)))

@@ -238,12 +238,12 @@ class Regression(Task):
             return _numbers_of(given, self.unit).values
         return given.astype(np.float64)
 
-    def labels_in_file(self, sheet: LabelFile, may_add: bool = False) -> dict[str, str]:
-        ids, typed = sheet.filled["id"], sheet.filled["label"]
+    def labels_in_file(self, file: LabelFile, may_add: bool = False) -> dict[str, str]:
+        ids, typed = file.filled["id"], file.filled["label"]
         found = _checked_numbers(
-            typed.to_numpy(), lambda row: f"for id {ids.iloc[row]} in {sheet.name}", unit=self.unit
+            typed.to_numpy(), lambda row: f"for id {ids.iloc[row]} in {file.name}", unit=self.unit
         )
-        return sheet.by_id(pd.Series(map(repr, found.values.tolist()), typed.index, object))
+        return file.by_id(pd.Series(map(repr, found.values.tolist()), typed.index, object))
 
     def extended(self, labels: np.ndarray) -> Self:
         is_negative = any(label.lstrip().startswith("-") for label in labels)
