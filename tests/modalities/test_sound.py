@@ -108,6 +108,13 @@ def streams():
         "stopped.mp3": bare[:-30],
         "joined-late.mp3": b"\x11" * 200 + bare,
         "padded.mp3": bytes(300) + mp3,
+        "pictured.mp3": b"ID3\3\0\0\0\2\0\0" + bytes(1 << 15) + without_length(constant),
+        "annotated.wav": wav + b"LIST\0\x10\0\0" + b"note" * 1024,
+        "padded.wav": wav + bytes(5000),
+        "outgrown.wav": wav[:40] + (8000).to_bytes(4, "little") + wav[44:],
+        "joined.mp3": tag + mp3 + tag + mp3,
+        "holed.mp3": bare[:1000] + bytes(3000) + bare[1000:],
+        "joined.ogg": ogg + encoded("OGG"),
         "cut.ogg": longer[: len(longer) * 2 // 3],
         "cut.flac": flac[:22] + bytes(20) + flac[42:-999],
         "noise.mp3": np.random.default_rng(0).bytes(100_000),
@@ -116,7 +123,12 @@ def streams():
 
 @pytest.mark.parametrize(
     "name",
-    ["unsized.flac", "tagged.ogg", "unflagged.ogg", "tagged.mp3", "constant.mp3", "misnamed.mp3"],
+    [
+        *("unsized.flac", "tagged.ogg", "unflagged.ogg"),
+        *("unsized.wav", "annotated.wav", "padded.wav"),
+        *("tagged.mp3", "constant.mp3", "misnamed.mp3", "bare.mp3", "tagged-bare.mp3"),
+        *("stopped.mp3", "joined-late.mp3", "padded.mp3", "pictured.mp3"),
+    ],
 )
 def test_streamed_and_tagged_clips_are_read_whole(streams, name, tmp_path):
     (path := tmp_path / name).write_bytes(streams[name])
@@ -130,12 +142,10 @@ def test_streamed_and_tagged_clips_are_read_whole(streams, name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("unsized.wav", "does not state its length"),
-        ("bare.mp3", "does not state its length"),
-        ("tagged-bare.mp3", "does not state its length"),
-        ("stopped.mp3", "does not state its length"),
-        ("joined-late.mp3", "damaged"),
-        ("padded.mp3", "damaged"),
+        ("outgrown.wav", "goes on past the end"),
+        ("joined.mp3", "goes on past the end"),
+        ("joined.ogg", "goes on past the end"),
+        ("holed.mp3", "damaged"),
         ("cut.ogg", "truncated"),
         ("cut.flac", "truncated"),
         ("noise.mp3", "not sound"),

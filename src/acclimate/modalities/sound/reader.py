@@ -4,14 +4,16 @@ Importing this module imports neither soundfile nor torch.
 """
 
 import io
+import os
 import re
 import sys
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -35,7 +37,7 @@ _MAGIC = rb"RIFF....WAVE|RF64|OggS|fLaC|FORM....AIF|\.snd|caff|ID3[\2-\4]|\xff[\
 
 
 def _is_clip(cell: Any) -> bool:
-    """Hugging Face's cells are {bytes, path}, or once decoded {array, sampling_rate}."""
+    """Recognise a clip's bytes, and Hugging Face's {bytes, path} or {array, sampling_rate}."""
     if isinstance(cell, Mapping):
         is_named_so = Path(str(cell.get("path"))).suffix.lower() in SUFFIXES
         return is_named_so or {"array", "sampling_rate"} <= set(cell) or _is_clip(cell.get("bytes"))
@@ -89,37 +91,57 @@ class SoundReader(Reader):
         return Sound()
 
 
-# From a file to mono samples at a given rate. Only the part that will be used is read.
+# Opening a file, also one that was written as a stream and so states no length
 
-FULL_RATE = 16_000
-FULL_SCALE = np.iinfo(np.int16).max
-SILENCE = 1e-4
-"""-80 dB, which is the dither of an empty 16-bit file."""
-WHOLE = 0.9
-"""An MP3's stated length is rough, so only a file with less than this of it is cut short."""
-UNSTATED_SIZE = 0x7FFF0000
-"""A WAV file written to a pipe states a size this large, for want of the real one."""
-NO_LENGTH = "its header does not state its length; convert it to FLAC"
+HEAD_BYTES = 8192
+_CONTAINER = rb"RIF[FX]|RF64|riff|OggS|fLaC|FORM|\.snd|caff|....ftyp"
+_UNSIZED_WAV = rb"(RIFF....WAVE.*?data)\0\0\0\0(?!LIST|id3 )"
+_MP3_FRAMES = rb"(\xff[\xe2-\xe5\xf2-\xf5\xfa-\xfd])[\x10-\xeb](?:.{20,1730}?\1){2}"
+"""Three frames' headers, since one alone turns up in any bytes."""
 
 
-@dataclass(frozen=True)
-class Clip:
-    samples: np.ndarray
-    """int16, with the loudest at full scale."""
-    seconds: float
-    """Of the whole file."""
-    rate: int
-    """The file's own."""
+def _piped(content: bytes) -> IO[bytes]:
+    """Return the reading end of a pipe that a thread fills with the content."""
+
+    def write() -> None:
+        with suppress(OSError), open(inlet, "wb") as pipe:  # The reader may stop early.
+            pipe.write(content)
+
+    outlet, inlet = os.pipe()
+    threading.Thread(target=write, daemon=True).start()
+    return io.FileIO(outlet)
+
+
+def _decodable(stream: IO[bytes]) -> IO[bytes]:
+    """Return the file in a form of which libsndfile reads the whole. Most need no change."""
+    start = 0
+    while (head := stream.read(HEAD_BYTES)).startswith(b"ID3"):
+        tag_size = sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
+        start = stream.seek(start + 10 + tag_size)
+    stream.seek(start)
+    if unsized := re.match(_UNSIZED_WAV, head, re.DOTALL):
+        return io.BytesIO(unsized[1] + b"\xff" * 4 + stream.read()[unsized.end() :])
+    content = b"" if re.match(_CONTAINER, head, re.DOTALL) else stream.read().lstrip(b"\0")
+    if frame := re.search(_MP3_FRAMES, content[:HEAD_BYTES], re.DOTALL):
+        content = content[frame.start() :]
+        # Unless the first frame states the length, libsndfile guesses one and stops there. It
+        # cannot guess that of a pipe.
+        return io.BytesIO(content) if re.search(rb"Xing|Info", content[:48]) else _piped(content)
+    stream.seek(0)
+    return stream
 
 
 @contextmanager
-def _opened(clip: File) -> Iterator[Any]:
+def _opened(clip: File) -> Iterator[tuple[Any, IO[bytes]]]:
     """Open a clip by its content. From a name, libsndfile would guess at an unknown file."""
     import soundfile
 
     try:
-        stream = io.BytesIO(clip) if isinstance(clip, bytes) else clip.open("rb")
-        with stream, soundfile.SoundFile(stream) as file:
+        with ExitStack() as closing:
+            stream = io.BytesIO(clip) if isinstance(clip, bytes) else clip.open("rb")
+            stream = closing.enter_context(_decodable(closing.enter_context(stream)))
+            source = stream.fileno() if isinstance(stream, io.FileIO) else stream
+            file = closing.enter_context(soundfile.SoundFile(source, closefd=False))
             # soundfile would seek after each read, which fails in a FLAC file of unstated length.
             file.seekable = lambda: False
             yield file, stream
@@ -131,15 +153,52 @@ def _opened(clip: File) -> Iterator[Any]:
         raise Unreadable("it is truncated, damaged or not sound") from error
 
 
+# From a file to mono samples at a given rate. Only the part that will be used is decoded.
+
+FULL_RATE = 16_000
+FULL_SCALE = np.iinfo(np.int16).max
+SILENCE = 1e-4
+"""-80 dB, which is the dither of an empty 16-bit file."""
+WHOLE = 0.9
+"""An MP3's stated length is rough, so only a file with less than this of it is cut short."""
+UNSTATED_SIZE = 0x7FFF0000
+"""A WAV file written to a pipe states a size this large, for want of the real one."""
+_AFTER_SAMPLES = rb"[\w ]{4}...\0|TAG|ID3|APETAG|.{0,1000}\Z"
+"""What may follow a WAV file's samples: another chunk, a tag, or too few bytes to matter."""
+
+
+@dataclass(frozen=True)
+class Clip:
+    samples: np.ndarray
+    """int16, with the loudest at full scale."""
+    seconds: float
+    """Of the whole file."""
+    rate: int
+    """The file's sample rate."""
+
+
+def _next_block(file: Any) -> np.ndarray:
+    """Return a stream's next frames, as many as one MP3 frame holds, or none at its end."""
+    import soundfile
+
+    try:
+        return np.asarray(file.read(1152, "float32", always_2d=True))
+    except soundfile.SoundFileError:
+        if file.format != "MP3":  # A recording of an MP3 stream stops inside a frame.
+            raise
+        return np.empty(0)
+
+
 def _beginning(file: Any, wanted: int) -> tuple[np.ndarray, int]:
     """Return the first `wanted` frames, and how many there are in all."""
-    frames = file.read(min(wanted, file.frames), "float32", always_2d=True)
     if file.frames < sys.maxsize:  # That many stands for a length that is not stated.
-        return frames, file.frames
-    count = len(frames)
-    while count < files.LONGEST_RECORDING and (more := len(file.read(file.samplerate, "int16"))):
-        count += more
-    return frames, count
+        return file.read(min(wanted, file.frames), "float32", always_2d=True), file.frames
+    kept, count = [np.empty((0, file.channels), np.float32)], 0
+    while count < files.LONGEST_RECORDING and len(block := _next_block(file)):
+        if count < wanted:
+            kept.append(block)
+        count += len(block)
+    return np.concatenate(kept)[:wanted], count
 
 
 def seconds_and_rate(clip: File) -> tuple[float, int]:
@@ -147,19 +206,29 @@ def seconds_and_rate(clip: File) -> tuple[float, int]:
         return _beginning(file, 0)[1] / file.samplerate, file.samplerate
 
 
-def _check_whole(file: Any, stream: Any, wanted: int, got: int) -> None:
-    """Raise `Unreadable` where libsndfile has read only a part, which it does without an error."""
-    log, is_mp3 = file.extra_info, file.format == "MP3"
-    size = re.search(r"(?m)^ *(?:data|SSND) *: (\d+) \(should be (\d+)\)", log)
-    lacks_data = int(size[2]) + 64 < int(size[1]) < UNSTATED_SIZE if size else got < WHOLE * wanted
+def _is_truncated(log: str, wanted: int, got: int) -> bool:
+    """Return whether a file lacks its end. libsndfile mentions that only in its log, if at all."""
+    if size := re.search(r"(?m)^ *(?:data|SSND) *: (\d+) \(should be (\d+)\)", log):
+        return int(size[2]) + 64 < int(size[1]) < UNSTATED_SIZE
     # A streamed Ogg file lacks its end flag as a truncated one does, but its pages are whole.
-    if lacks_data or ("lacks an end-of-stream" in log and "Junk after the last page" in log):
-        raise Unreadable(f"it is truncated, or {NO_LENGTH}" if is_mp3 else "it is truncated")
-    # Where the length is not stated, an MP3's is guessed and a WAV file's is taken for 0. Reading
-    # then stops with frames left over, which in an MP3 all begin with the same two bytes.
-    rest = stream.read(1 << 16) if got == file.frames else b""
-    if (rest and not got) or (is_mp3 and rest[:1] == b"\xff" and rest.count(rest[:2]) > 2):
-        raise Unreadable(NO_LENGTH)
+    ends_inside_a_page = "lacks an end-of-stream" in log and "Junk after the last page" in log
+    return ends_inside_a_page or got < WHOLE * wanted
+
+
+def _has_more_sound(stream: IO[bytes], form: str) -> bool:
+    """Return whether sound follows where libsndfile has found the end.
+
+    That is so in files that were joined end to end, and in a WAV file whose recorder stopped
+    before it had brought the header up to date.
+    """
+    if form == "OGG":
+        stream.seek(0)
+        return stream.read().count(b"OggS\0\2") > 1  # The mark of a stream's first page.
+    rest = stream.read(1 << 16)
+    if form == "MP3":
+        return bool(re.search(_MP3_FRAMES, rest, re.DOTALL))
+    is_wav = form in ("WAV", "WAVEX", "RF64")
+    return is_wav and not re.match(_AFTER_SAMPLES, rest.strip(b"\0"), re.DOTALL)
 
 
 def _mono(frames: np.ndarray) -> np.ndarray:
@@ -179,7 +248,10 @@ def decode(clip: File, rate: int, length: int) -> Clip:
         file_rate = file.samplerate
         wanted = min(-(-length * file_rate // rate), files.LONGEST_RECORDING // file.channels)
         frames, count = _beginning(file, wanted)
-        _check_whole(file, stream, min(wanted, count), len(frames))
+        if _is_truncated(file.extra_info, min(wanted, count), len(frames)):
+            raise Unreadable("it is truncated")
+        if count < wanted and _has_more_sound(stream, file.format):
+            raise Unreadable("it is damaged, or goes on past the end that it states")
     if not len(frames):
         raise Unreadable("it is empty")
     if not np.isfinite(frames).all():
