@@ -19,8 +19,7 @@ from acclimate.modalities.reading import read, read_dataset
 from acclimate.modalities.text import modality as defaults
 from acclimate.modalities.text import reader as languages
 from acclimate.modalities.text import sentences
-from acclimate.modalities.text.encoders import TfIdf
-from acclimate.modalities.text.formats import make_view
+from acclimate.modalities.text.encoders import TfIdf, make_view
 from acclimate.modalities.text.reader import free_text_columns
 from acclimate.models.formats import Views
 from acclimate.pipeline.job import Job

@@ -50,7 +50,7 @@ def spread(values: Tensor, weights: Tensor, floor: float) -> Tensor:
 
 
 def outline(values: Tensor, weights: Tensor, parts: int) -> Tensor:
-    """Return (N, C, parts) averages over equal, successive shares of each item's own length."""
+    """Return (N, C, parts) averages over equal, successive shares of each item's length."""
     share = weights / weights.sum(2, keepdim=True).clamp_min(1e-6) * parts
     ends, edges = share.cumsum(2), torch.arange(parts, device=values.device).view(1, -1, 1)
     overlap = (ends - edges).clamp(0, 1) - (ends - share - edges).clamp(0, 1)
@@ -106,7 +106,7 @@ class Signals:
         return replace(self, values=centre + torch.fft.irfft(spectrum * gain, mask.shape[2]))
 
     def turned(self, radians: float) -> Self:
-        """Turn each triple of channels about a random axis of its own."""
+        """Turn each triple of channels about a different random axis."""
         triples = self.values.unflatten(1, (-1, 3))
         half = torch.randn(*triples.shape[:2], 3, 3).triu(1) * radians
         # Made on the CPU, because MPS has no matrix exponential.
@@ -191,7 +191,7 @@ class SignalFormat(InputFormat):
         return rows
 
     def lazy_rows(self, signal_at: Callable[[int], np.ndarray], count: int) -> LazyRows:
-        """Return rows that are padded only when taken, so that items keep their own lengths."""
+        """Return rows that are padded only when taken, so that items keep their lengths."""
         return LazyRows(count, lambda index: self.padded([signal_at(place) for place in index]))
 
     def trimmed(self, inputs: Tensor) -> Tensor:
@@ -202,6 +202,7 @@ class SignalFormat(InputFormat):
         return inputs[..., : max(1, int(used))]
 
     def make_views(self, inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
+        """Return the views. A plain one keeps its padding, and never reaches `make_view`."""
         changed = [name for name in names if name != "plain"]
         made = iter(super().make_views(self.trimmed(inputs), changed, views))
         return [inputs if name == "plain" else next(made) for name in names]
@@ -290,7 +291,7 @@ def network_flops(channels: int, steps: int, width: int, depth: int) -> float:
 
 
 class SmallNetwork(nn.Module):
-    """(N, channels, T) with an (N, 1, T) mask -> (N, 8 * width). `steps` is the usual T."""
+    """(N, channels + 1, T) -> (N, 8 * width). The last channel is the mask, `steps` the usual T."""
 
     def __init__(self, channels: int, steps: int, width: int, depth: int) -> None:
         super().__init__()
@@ -305,8 +306,9 @@ class SmallNetwork(nn.Module):
             for inputs, outputs, stride in layers
         )
 
-    def forward(self, values: Tensor, mask: Tensor) -> Tensor:
-        values = values * mask
+    def forward(self, inputs: Tensor) -> Tensor:
+        mask = inputs[:, -1:]
+        values = inputs[:, :-1] * mask
         for layer, stride in zip(self.layers, self.strides, strict=True):
             mask = F.max_pool1d(mask, 1, stride)
             values = layer(values) * mask

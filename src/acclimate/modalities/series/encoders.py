@@ -103,8 +103,6 @@ class SeriesFormat(signals.SignalFormat):
         return torch.cat([values, up_to(lengths, values.shape[2])], 1)
 
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
-        if view == "plain":
-            return inputs
         series = _bridged(inputs).viewed(view, views, self.span)
         if view != "weak":
             firsts = series.values[..., :1]
@@ -253,17 +251,10 @@ class RandomFeatures(UnlearntFeatures):
         return torch.cat([part.flatten(1) for part in parts], 1)
 
 
-class _MaskedNetwork(signals.SmallNetwork):
-    """The small network, on inputs whose last channel is the mask."""
-
-    def forward(self, inputs: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(inputs[:, :-1], inputs[:, -1:])
-
-
 class SeriesEncoders(Encoders[SeriesFormat]):
     def build(self, architecture: Architecture, layout: SeriesFormat) -> nn.Module:
         if architecture.name == SMALL_CNN:
-            return _MaskedNetwork(layout.channels, layout.span, **architecture.plain_options)
+            return signals.SmallNetwork(layout.channels, layout.span, **architecture.plain_options)
         return RandomFeatures(layout)
 
     def cost(self, architecture: Architecture, layout: SeriesFormat) -> ItemCost:

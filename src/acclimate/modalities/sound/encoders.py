@@ -56,7 +56,7 @@ class SoundFormat(signals.SignalFormat):
         return (1,)
 
     def measure_scaling(self, inputs: Tensor) -> None:
-        """Each clip is scaled to its own peak instead."""
+        """Measure nothing, since each clip is scaled to its peak."""
 
     def normalise(
         self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
@@ -64,8 +64,6 @@ class SoundFormat(signals.SignalFormat):
         return self.trimmed(inputs)
 
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
-        if view == "plain":
-            return inputs
         clips = Signals(inputs, last_step(self.present(inputs)))
         return clips.viewed(view, views, self.span).padded(self.padding)
 
@@ -209,8 +207,8 @@ class MelNetwork(nn.Module):
 
     def forward(self, clips: Tensor) -> Tensor:
         levels, mask, _ = self.mel(clips)
-        features: Tensor = self.network(_above_noise(levels[:, : self.mel.heard]) + RANGE / 2, mask)
-        return features
+        levels = _above_noise(levels[:, : self.mel.heard]) + RANGE / 2
+        return self.network.forward(torch.cat([levels, mask], 1))
 
 
 # Whisper's encoder (Radford et al. 2022), run on a clip's own length.
@@ -318,7 +316,7 @@ class WhisperEncoder(SequenceEncoder):
         return (place + 0.01).long().clamp_max(window - 1), log_counts[:, None]
 
     def to_tokens(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        """Powers span many decades, and places count to 1,500: bfloat16 can hold neither."""
+        """Compute the frames and their places, which need more precision than bfloat16 has."""
         levels, mask, activity = self.mel(inputs)
         mask, activity = (F.max_pool1d(frames, 3, 2, 1) for frames in (mask, activity))
         places, log_counts = self._positions(mask)
@@ -364,7 +362,7 @@ class SoundEncoders(Encoders[SoundFormat]):
         return WhisperEncoder(Sizes(**architecture.options), layout.rate)
 
     def load(self, name: str, architecture: Architecture, layout: SoundFormat) -> Backbone:
-        """The weights of Whisper's decoder are never read."""
+        """Load Whisper's encoder. The weights of its decoder are never read."""
         found, encoder = hub.with_weights(name), self.build(architecture, layout)
         weights: dict[str, Tensor] = {}
         whole, shards = found.folder / hub.WEIGHTS, sorted(found.folder.glob("model-*.safetensors"))
@@ -377,7 +375,7 @@ class SoundEncoders(Encoders[SoundFormat]):
         return Backbone(architecture, encoder, revision=found.revision)
 
     def cost(self, architecture: Architecture, layout: SoundFormat) -> ItemCost:
-        """The views of a clip are counted at half the cost of a series' for each value."""
+        """Estimate a clip's cost. For each value, its views cost half as much as a series' do."""
         return ItemCost(_flops(architecture, layout), FLOPS_PER_VALUE / 2 * layout.span)
 
     def export(self, model: Network, layout: SoundFormat, rows: np.ndarray) -> Export:

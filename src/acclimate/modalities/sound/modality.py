@@ -169,7 +169,7 @@ class Sound(Modality[SoundFormat]):
             yield index, layout.padded(clips), failures
 
     def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
-        """Keyed by what the clips hold rather than by their files' bytes."""
+        """Return each clip's spectrum, keyed by what it holds rather than by its file's bytes."""
         rows, failures = [], Failures()
         for _, clips, failed in _stream_clips(items, dataset.once(dataset_format)):
             waves = (np.append(samples, 0)[None] / FULL_SCALE for samples in clips)

@@ -138,8 +138,8 @@ def _opened(clip: File) -> Iterator[tuple[Any, IO[bytes]]]:
 
     try:
         with ExitStack() as closing:
-            stream = io.BytesIO(clip) if isinstance(clip, bytes) else clip.open("rb")
-            stream = closing.enter_context(_decodable(closing.enter_context(stream)))
+            given = io.BytesIO(clip) if isinstance(clip, bytes) else clip.open("rb")
+            stream = closing.enter_context(_decodable(closing.enter_context(given)))
             source = stream.fileno() if isinstance(stream, io.FileIO) else stream
             file = closing.enter_context(soundfile.SoundFile(source, closefd=False))
             # soundfile would seek after each read, which fails in a FLAC file of unstated length.

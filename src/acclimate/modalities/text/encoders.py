@@ -1,27 +1,177 @@
-"""A text's features: a sentence embedding, TF-IDF and the other columns, side by side."""
+"""Text as a model takes it, and its encoder.
+
+A row holds token numbers, then any other columns. The features are a sentence embedding, TF-IDF
+and those columns, side by side.
+"""
 
 import copy
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 import scipy  # Its parts load on first use.
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
 from acclimate.compute import numpy_generator
 from acclimate.data.domains import Domains
-from acclimate.data.items import Pool
+from acclimate.data.items import Pool, row_keys
+from acclimate.data.tables import is_among
 from acclimate.modalities.base import Encoders, Export
+from acclimate.modalities.files import LazyRows, as_objects
+from acclimate.modalities.tables.cells import TableFormat
 from acclimate.modalities.text import sentences
-from acclimate.modalities.text.formats import TextFormat, split_rows
-from acclimate.modalities.text.sentences import ROW_TOKENS, VOCABULARY, SentenceEncoder
-from acclimate.models.formats import Architecture, vector_flops
+from acclimate.modalities.text.reader import ROW_TOKENS
+from acclimate.modalities.text.sentences import SentenceEncoder, SentenceModel
+from acclimate.models.formats import Architecture, InputFormat, View, Views, vector_flops
 from acclimate.models.model import Encoder
 from acclimate.models.networks.hardware import ItemCost
 from acclimate.models.networks.network import Backbone, Network, TwoPartEncoder, vector_encoder
+
+# Views of token rows: a span of the text, with words dropped or borrowed from other texts.
+
+CROP_AREA, CUTOUT = 0.3, 0.3
+"""Unless the recipe says otherwise: the shortest span, and the share of tokens dropped."""
+LOCAL_AREA = 0.1
+
+
+def _span(tokens: Tensor, shortest: float, longest: float) -> Tensor:
+    """Blank all but one span of each text, whose share of the text lies between the bounds."""
+    lengths = (tokens > 0).sum(1, keepdim=True)
+    share, offset = torch.rand(2, len(tokens), 1, device=tokens.device)
+    sizes = (lengths * (shortest + (longest - shortest) * share)).ceil()
+    starts = (offset * (lengths - sizes + 1)).floor()
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    return tokens * ((places >= starts) & (places < starts + sizes))
+
+
+def _borrow(tokens: Tensor, share: float) -> Tensor:
+    """Replace a share of the tokens by tokens from anywhere in the batch."""
+    present = tokens > 0
+    if not present.any():
+        return tokens
+    donors = tokens[present]
+    borrowed = donors[torch.randint(len(donors), tokens.shape, device=tokens.device)]
+    return torch.where(present & (torch.rand_like(tokens) < share), borrowed, tokens)
+
+
+def _drop(tokens: Tensor, share: float) -> Tensor:
+    """Drop a share of the tokens. The gaps are closed, and no text is left empty."""
+    draws = torch.rand_like(tokens) * (tokens > 0)
+    kept = (tokens > 0) & ((draws >= share) | (draws == draws.amax(1, keepdim=True)))
+    return (tokens * kept).gather(1, (~kept).byte().argsort(dim=1, stable=True))
+
+
+def make_view(tokens: Tensor, view: View, views: Views) -> Tensor:
+    """Return one view of each text. `tokens` is float (N, L), padded with 0 on the right."""
+    cutout = CUTOUT if views.cutout is None else views.cutout
+    if view == "weak":
+        return _drop(tokens, cutout / 6)
+    if view == "strong":
+        return _drop(_borrow(tokens, views.swap / 2), cutout)
+    shortest = views.crop_area or CROP_AREA
+    bounds = (shortest, 1) if view == "contrastive" else (min(LOCAL_AREA, shortest), shortest)
+    return _drop(_span(tokens, *bounds), cutout)
+
+
+# The format
+
+
+def split_rows(inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the tokens, padded no further than the longest text needs, and the other columns."""
+    longest = int(inputs[:, :ROW_TOKENS].any(0).sum())
+    return inputs[:, : max(1, longest)], inputs[:, ROW_TOKENS:]
+
+
+class TextFormat(InputFormat):
+    """Token numbers are stored plus one, with 0 as padding. float32 holds them exactly."""
+
+    kind: Literal["text"] = "text"
+    tokenizer: str = Field(repr=False)
+    """As `sentences.pack` gives it."""
+    sentences: SentenceModel | None = None
+    text_columns: tuple[str, ...] = ()
+    """Joined in this order. Empty if the source was not a table."""
+    table: TableFormat | None = None
+    typical_tokens: float = 0
+    """The mean length that the encoder reads, for estimates of time."""
+
+    @property
+    def column_width(self) -> int:
+        return self.table.shape[0] if self.table else 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (ROW_TOKENS + self.column_width,)
+
+    def columns_read(self, names: Sequence[str]) -> list[str]:
+        others = set(self.table.columns_read(names) if self.table else ())
+        texts = self.text_columns or (["text"] if is_among("text", names) else names)
+        return [name for name in names if name in others or is_among(name, texts)]
+
+    def without_columns(self, names: Collection[str]) -> Self:
+        is_left = self.table and not set(self.table.groups) <= set(names)
+        table = self.table.without_columns(names) if self.table and is_left else None
+        return self.model_copy(update={"table": table})
+
+    def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
+        if view == "plain":
+            return inputs
+        tokens, columns = split_rows(inputs)
+        parts = [F.pad(make_view(tokens, view, views), (0, ROW_TOKENS - tokens.shape[1]))]
+        parts.append(self.table.make_view(columns, view, views) if self.table else columns)
+        return torch.cat(parts, 1)
+
+    @property
+    def scaling_shape(self) -> tuple[int, ...]:
+        return (max(1, self.column_width),)
+
+    def measure_scaling(self, inputs: Tensor) -> tuple[Tensor, Tensor] | None:
+        return super().measure_scaling(inputs[:, ROW_TOKENS:]) if self.table else None
+
+    def normalise(
+        self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
+    ) -> Tensor:
+        return torch.cat([inputs[:, :ROW_TOKENS], (inputs[:, ROW_TOKENS:] - mean) / deviation], 1)
+
+    def batch_size(self, device: torch.device) -> int:
+        """Keep a sentence encoder's batches small on a CPU, where padding costs as text does."""
+        if not self.sentences:
+            return 256
+        return 8 if device.type == "cpu" else 64
+
+    def in_batch_order(
+        self, positions: np.ndarray, take: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        lengths = np.count_nonzero(take(positions)[:, :ROW_TOKENS], axis=1)
+        return positions[np.argsort(lengths, kind="stable")]
+
+    @property
+    def groups(self) -> dict[str, slice]:
+        spans = self.table.groups if self.table else {}
+        return {name: slice(ROW_TOKENS + s.start, ROW_TOKENS + s.stop) for name, s in spans.items()}
+
+    def pool(self, texts: Sequence[str], columns: np.ndarray) -> Pool:
+        """Return the rows of texts and their encoded columns, which are padded only when taken."""
+        tokens = sentences.tokenise(self.tokenizer, texts)
+
+        def take(index: np.ndarray) -> np.ndarray:
+            rows = np.zeros((len(index), *self.shape), np.float32)
+            for row, position in zip(rows, index, strict=True):
+                row[: len(tokens[position])] = tokens[position]
+            rows[:, ROW_TOKENS:] = columns[index]
+            return rows
+
+        return Pool.of(LazyRows(len(tokens), take), text_keys(texts, columns))
+
+
+def text_keys(texts: Sequence[str], columns: np.ndarray) -> np.ndarray:
+    return row_keys(pd.DataFrame(columns).assign(text=as_objects(texts)))
+
 
 # TF-IDF of tokens and token pairs, reduced to a dense vector by a fitted projection.
 
@@ -48,7 +198,7 @@ class TfIdf(nn.Module):
         self.register_buffer("projection", torch.zeros(1, width))
 
     def _load_from_state_dict(self, saved: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        """Only the saved weights know how many terms there are."""
+        """Resize the buffers first, since only the saved weights know the number of terms."""
         for name, buffer in list(self.named_buffers()):
             if prefix + name in saved:
                 setattr(self, name, buffer.new_zeros(len(saved[prefix + name]), *buffer.shape[1:]))
@@ -87,7 +237,7 @@ def _term_matrix(texts: Sequence[np.ndarray]) -> tuple[np.ndarray, "scipy.sparse
         for tokens in texts
     ]
     terms, places, counts = np.unique(np.concatenate(held), return_inverse=True, return_counts=True)
-    kept = np.argsort(-counts, kind="stable")[: min(VOCABULARY, np.count_nonzero(counts > 1))]
+    kept = np.argsort(-counts, kind="stable")[: min(sentences.VOCABULARY, (counts > 1).sum())]
     ones, starts = np.ones(len(places), np.float32), np.cumsum([0, *map(len, held)])
     matrix = scipy.sparse.csr_array((ones, places, starts), (len(held), len(terms)))
     return terms[kept], matrix[:, kept]

@@ -17,9 +17,8 @@ from acclimate.modalities.tables.encoding import encode
 from acclimate.modalities.tables.learning import sources_format
 from acclimate.modalities.tables.modality import Tables, column_roles, row_cells
 from acclimate.modalities.text import reader, sentences
-from acclimate.modalities.text.encoders import FITTED_TEXTS, TextEncoders
-from acclimate.modalities.text.formats import TextFormat, text_keys, texts_of
-from acclimate.modalities.text.sentences import ROW_TOKENS
+from acclimate.modalities.text.encoders import FITTED_TEXTS, TextEncoders, TextFormat, text_keys
+from acclimate.modalities.text.reader import ROW_TOKENS, texts_of
 from acclimate.models.formats import Architecture
 from acclimate.models.networks import hub
 from acclimate.models.networks.hardware import Budget

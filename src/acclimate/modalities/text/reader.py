@@ -1,4 +1,4 @@
-"""Text as the user gives it: which columns hold it, whether it is of use, and its language.
+"""Text as the user gives it: which columns hold it, the string of each item, and its language.
 
 Importing this module imports neither tokenizers nor torch.
 """
@@ -6,6 +6,7 @@ Importing this module imports neither tokenizers nor torch.
 import re
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,16 @@ import scipy  # Its parts load on first use.
 
 from acclimate.compute import numpy_generator
 from acclimate.console import warn
+from acclimate.data import table_files
 from acclimate.data.inputs import Array, Table
-from acclimate.data.items import Items
+from acclimate.data.items import Failures, Items
 from acclimate.data.labels import class_names
 from acclimate.data.options import Reading
-from acclimate.data.tables import ROWS_SAMPLED, is_among, listing
+from acclimate.data.tables import ROWS_SAMPLED, find_column, is_among, listing
+from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Modality, Reader
-from acclimate.modalities.files import as_objects
+from acclimate.modalities.files import Unreadable, as_objects, decode_each
+from acclimate.modalities.tables.encoding import match_columns
 from acclimate.modalities.tables.learning import beats_chance
 
 # Which of a table's columns are free text, and whether that text is worth reading
@@ -150,6 +154,68 @@ class TextReader(Reader):
         from acclimate.modalities.text.modality import Text
 
         return Text()
+
+
+# The string of each item, whether it came as a file, in a list or in a table's columns
+
+ROW_TOKENS = 1024
+"""As much of a text as any part of a model reads."""
+MOST_CHARACTERS = 16 * ROW_TOKENS
+"""More than a row's tokens span, so that a huge text is cut before it costs anything."""
+
+
+def _read_files(items: Items) -> tuple[list[str], Failures]:
+    guessed: dict[Path, str] = {}
+
+    def read(path: Path) -> str:
+        try:
+            with path.open("rb") as file:
+                content = file.read(4 * MOST_CHARACTERS)
+        except OSError as error:
+            raise Unreadable(error.strerror) from error
+        encoding = table_files.encoding_of(content, items.encoding)
+        if not (encoding and (text := content.decode(encoding, "replace")).strip()):
+            raise Unreadable("it is empty" if encoding or not content else "it is not text")
+        if table_files.is_guess(encoding, items.encoding):
+            guessed[path] = text
+        return text
+
+    texts, failures = decode_each(items, np.arange(len(items)), read, "")
+    if paths := sorted(guessed):
+        words = table_files.telling_words(" ".join(guessed[path] for path in paths[:100]))
+        warn(
+            f"Files in {items.name} are not UTF-8, so their encoding is a guess: "
+            f"{listing([path.name for path in paths], 3)}. They have {words}. {table_files.ADVICE}"
+        )
+    return texts, failures
+
+
+def _text_columns(frame: pd.DataFrame, of_source: Sequence[str], table: str) -> list[str]:
+    """Return the columns of a table that match the source's, which may have had no names."""
+    if frame.shape[1] == 1 and len(of_source) <= 1:
+        return list(frame.columns)
+    if of_source:
+        return list(match_columns(frame, list(of_source), table).values())
+    found = [named] if (named := find_column(frame, "text")) else free_text_columns(frame)
+    if len(found) != 1:
+        raise AcclimateError(
+            f"Cannot tell which column of {table} holds the text; it has "
+            f"{listing(frame.columns)}. Name that column 'text'."
+        )
+    return found
+
+
+def texts_of(items: Items, columns: Sequence[str]) -> tuple[list[str], Failures]:
+    """Return each item's text, empty if its file fails. `columns` are the source's text columns."""
+    content, failures = items.content, Failures()
+    if isinstance(content, list):
+        texts, failures = _read_files(items)
+    elif isinstance(content, pd.DataFrame):
+        cells = [strings(content[name]) for name in _text_columns(content, columns, items.name)]
+        texts = ["\n".join(parts) for parts in zip(*cells, strict=True)]
+    else:
+        texts = strings(pd.Series(content, dtype=object))
+    return [text.replace("\r\n", "\n").strip()[:MOST_CHARACTERS] for text in texts], failures
 
 
 # Whether texts are English, and whether two domains share a language, from their words alone.

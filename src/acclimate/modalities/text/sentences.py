@@ -21,6 +21,7 @@ from acclimate.errors import AcclimateError
 from acclimate.extras import has, install_command
 from acclimate.modalities import pretrained
 from acclimate.modalities.files import BLOCK
+from acclimate.modalities.text.reader import ROW_TOKENS
 from acclimate.models.formats import Architecture
 from acclimate.models.networks import hub
 from acclimate.models.networks.network import SequenceEncoder
@@ -28,14 +29,12 @@ from acclimate.settings import Settings
 
 # Tokenizers, which are stored as strings inside a model's description
 
-ROW_TOKENS = 1024
-"""As much of a text as any part of a model reads."""
 VOCABULARY = 30_000
 """The most that is learnt from a run's texts: of tokens, and of the terms of TF-IDF."""
 
 
 def pack(tokenizer: Tokenizer) -> str:
-    """Return the tokenizer as a string. It will add no markers: an encoder adds its own."""
+    """Return the tokenizer as a string. It will add no markers, since the encoder does that."""
     tokenizer.no_padding()
     tokenizer.enable_truncation(ROW_TOKENS)
     tokenizer.post_processor = None
@@ -87,11 +86,11 @@ class SentenceModel(Settings):
 
     config: dict[str, Any]
     opening: tuple[int, ...]
-    """The tokens that go before a text's own: a start marker, and any prompt."""
+    """The tokens that go before a text: a start marker, and any prompt."""
     closing: tuple[int, ...]
     pooling: Pooling
     max_tokens: int
-    """Of a text's own."""
+    """Not counting the opening and closing ones."""
 
     def _size(self, *keys: str) -> int:
         return int(next((self.config[key] for key in keys if self.config.get(key)), 0))
@@ -116,17 +115,12 @@ class Description:
     tokenizer: str
     """As `pack` gives it."""
     trained_tokens: int
-    """The most of a text's own that its makers say it should read."""
+    """How many tokens of a text its makers say it should read."""
 
 
 def _require_transformers(name: str) -> None:
     if not has("dinov2"):  # The extra for text holds transformers too, but TF-IDF does without.
         raise AcclimateError(f"The encoder {name} needs: {install_command('text')}")
-
-
-def _stated_length(found: hub.Snapshot) -> int | None:
-    lengths = (found.read_optional_json(file).get(key) for file, key in STATED_LENGTHS.items())
-    return next((length for length in lengths if isinstance(length, int)), None)
 
 
 def _prompt(name: str, found: hub.Snapshot) -> str:
@@ -182,7 +176,8 @@ def describe(name: str) -> Description:
         pooling=_pooling(found, config, bool(start and closing)),
         max_tokens=min(room, ROW_TOKENS),
     )
-    stated = _stated_length(found)
+    lengths = (found.read_optional_json(file).get(key) for file, key in STATED_LENGTHS.items())
+    stated = next((length for length in lengths if isinstance(length, int)), None)
     trained = max(1, stated - len(opening) - len(closing)) if stated else room
     return Description(described, pack(tokenizer), min(trained, described.max_tokens))
 
@@ -200,7 +195,7 @@ class _HalfTable(nn.Module):
         self.register_buffer("weight", weight.detach().half())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_HalfTable":
-        """Every stage works on a copy of the model, and none changes these."""
+        """Share the vectors. Every stage works on a copy of the model, and none changes them."""
         return _HalfTable(self.weight)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -245,7 +240,7 @@ class SentenceEncoder(SequenceEncoder):
         return F.normalize((states * mask[..., None]).sum(1))
 
     def to_tokens(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Looked up here, so that a conversion holds no second copy of the token vectors."""
+        """Look up the token vectors here, so that a conversion holds no second copy of them."""
         ids, mask = self._marked(inputs)
         return self.network.get_input_embeddings()(ids), mask
 
