@@ -75,8 +75,14 @@ def test_an_index_that_fits_badly_or_in_two_ways_is_refused():
 
 
 def test_the_users_predictions_go_by_their_index_too():
-    dataset = read_dataset((ROWS, LABELS), ROWS.set_index("key"), own=BY_KEY)
+    dataset = read_dataset((ROWS, LABELS), ROWS.set_index("key"), user_predictions=BY_KEY)
     assert dataset.user_predictions.labels.tolist() == [0, 1, 2, 3]
+
+
+def test_a_column_of_probabilities_may_spell_its_accents_apart():
+    given = pd.DataFrame({"id": range(4), "label": "tea", "p_cafe\u0301": 0.25})
+    dataset = read_dataset((ROWS, ["café", "tea"] * 2), ROWS, user_predictions=given)
+    assert dataset.user_predictions.probabilities.tolist() == [[0.25, 0.75]] * 4
 
 
 @pytest.mark.parametrize(

@@ -176,6 +176,23 @@ def test_lines_that_are_not_rows_are_accounted_for(tmp_path, capsys, content, te
 
 
 @pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ('a\n"ends in \\"\nand goes on"\nb\n', [['ends in "\nand goes on'], ["b"]]),
+        ('a\n"5\\""\nb\n", 6\\""\n', [['5"'], ["b"], [', 6"']]),
+        ('a,b\n"5\\", wide",x\n', [['5", wide', "x"]]),
+        ('a\nC:\\\n"D:\\"\n"E, F"\n', [["C:\\"], ["D:\\"], ["E, F"]]),
+        ('a,b\n"{""k"": ""\\""""}","x\ny"\n', [['{"k": "\\""}', "x\ny"]]),
+        ('a,b\n"Big" Bob,"x, y"\n', [["Big Bob", "x, y"]]),
+        ('a,b\n"one,two"\n"x,y\nu,v"\n', [['"one', 'two"'], ['"x', "y"], ["u", 'v"']]),
+    ],
+)
+def test_each_way_of_quoting_gives_its_rows(tmp_path, content, rows):
+    (tmp_path / "a.csv").write_text(content)
+    assert read_table(tmp_path / "a.csv").to_numpy().tolist() == rows
+
+
+@pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
         ("a.csv", 'label,text\na,"one, two"\nb,"three\na,four\nb,"five"\n', "on line 3"),

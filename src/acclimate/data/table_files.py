@@ -11,6 +11,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice, pairwise, takewhile
 from math import inf
@@ -135,66 +136,101 @@ def _delimiter(lines: list[str], usual: str) -> str:
     return str((dialect and dialect.delimiter) or usual)
 
 
-def _quotes_close_on_their_line(file: TextIO, delimiter: str) -> bool:
-    """Return whether the file can be read in only one way. Most can, and this tells it quickly."""
+def _has_plain_quotes(file: TextIO, delimiter: str) -> bool:
+    """Return whether the file can be read in only one way. Most can, and this tells it quickly.
+
+    Each quoted cell must close on its line, and not with a mark that a backslash may escape.
+    """
     mark = re.escape(delimiter).replace("\\\t", r"\t")
-    cell = rf'(?:"(?:[^"\n]|"")*" *|[^"\n{mark}][^\n{mark}]*)?'
+    cell = rf'(?:"(?:(?:[^"\n]|"")*(?:[^"\n\\]|""))?" *|[^"\n{mark}][^\n{mark}]*)?'
     cells = rf"\A{cell}(?:[\n{mark}]{cell})*\z"
     blocks = iter(lambda: file.read(LONGEST_ROW) + file.readline(), "")
     return all(pc.match_substring_regex(text, cells).as_py() for text in blocks if '"' in text)
 
 
-def _count_rows(
-    open_text: Callable[[], TextIO], delimiter: str, escape: str | None, width: int
-) -> tuple[int, bool, int]:
-    """Parse strictly, taking it that quotation marks enclose cells.
+def _is_standard(open_text: Callable[[], TextIO], delimiter: str) -> bool:
+    """Return whether every mark encloses a cell or is doubled inside one, as CSV writers do it."""
+    is_inside = False
+    with open_text() as file:
+        for line in file:
+            for before in line.split('"')[:-1]:
+                if not is_inside and before and not before.endswith(delimiter):
+                    return False
+                is_inside = not is_inside
+    return True
 
-    Return the number of rows; whether one of them looks like several that have been joined; and
-    the line on which the marks fail to pair up, or 0.
-    """
-    rows, line, looks_joined = 0, 0, False
+
+@dataclass
+class _Trial:
+    """What Python's parser finds in a file, under one reading of its quotation marks."""
+
+    rows: int = 0
+    widths: set[int] = field(default_factory=set)
+    spanning: int = 0
+    """How many rows take several lines."""
+    has_inner_marks: bool = False
+    """Whether such a row has a quotation mark in its text, which shows that it was written so."""
+    broken_at: int = 0
+    """The line on which the marks fail to pair up, if they do."""
+
+    @property
+    def is_table(self) -> bool:
+        return len(self.widths) == 1 and not self.broken_at
+
+
+def _try_reading(open_text: Callable[[], TextIO], delimiter: str, **dialect: Any) -> _Trial:
+    trial, line = _Trial(), 0
     csv.field_size_limit(max(csv.field_size_limit(), 8 * LONGEST_ROW))
     with open_text() as file, suppress(csv.Error):
-        reader = csv.reader(file, delimiter=delimiter, escapechar=escape, strict=True)
+        reader = csv.reader(file, delimiter=delimiter, **dialect)
         for cells in reader:
-            if reader.line_num > line + 1:  # A real cell is unlikely to hold a whole row.
-                holds_a_row = re.search(r"\n.+\n", text := "".join(cells)) and '"' not in text
-                looks_joined |= bool(holds_a_row) or len(cells) != width
-            rows, line = rows + bool(cells), reader.line_num
-        return rows, looks_joined, 0
-    return rows, looks_joined, line + 1
+            if text := "".join(cells).strip():
+                trial.rows += 1
+                trial.widths.add(len(cells))
+                trial.spanning += reader.line_num > line + 1
+                trial.has_inner_marks |= reader.line_num > line + 1 and '"' in text
+            line = reader.line_num
+        return trial
+    trial.broken_at = line + 1
+    return trial
 
 
 def _quoting(open_text: Callable[[], TextIO], delimiter: str, name: str) -> dict[str, Any]:
     """Return Arrow's options for the file's quotation marks.
 
     Arrow takes a stray mark for the start of a cell, and silently joins all the rows up to the next
-    one. So the marks enclose cells only if Python's strict parser finds that they pair up.
+    one. So each reading is tried with Python's strict parser first.
     """
     with open_text() as file:
-        if _quotes_close_on_their_line(file, delimiter):
+        if _has_plain_quotes(file, delimiter):
             return {}
         file.seek(0)
-        widths = np.array([line.count(delimiter) + 1 for line in file if line.strip()])
-    lines, are_lines_even, unquoted = len(widths), not np.ptp(widths), {"quote_char": False}
-    rows, looks_joined, broken_at = _count_rows(open_text, delimiter, None, widths[0])
-    if broken_at:
-        if not _count_rows(open_text, delimiter, "\\", widths[0])[2]:
-            return {"escape_char": "\\"}  # Spark and MySQL write \" where others write "".
-        if are_lines_even:
-            return unquoted
+        has_escapes = any('\\"' in line for line in file)
+    attempt, unquoted = partial(_try_reading, open_text, delimiter), {"quote_char": False}
+    quoted = attempt(strict=True)
+    if has_escapes:  # Spark and MySQL write \" where others write "".
+        escaped = attempt(strict=True, escapechar="\\")
+        is_cut = escaped.rows != quoted.rows and not _is_standard(open_text, delimiter)
+        if escaped.is_table and (is_cut or not quoted.is_table):
+            return {"escape_char": "\\"}
+    lines = attempt(quoting=csv.QUOTE_NONE)
+    if lines.is_table and not quoted.is_table:
+        return unquoted
+    if quoted.broken_at and attempt().spanning:
         raise AcclimateError(
-            f"Cannot read {name}: a cell on line {broken_at:,} opens with a quotation mark that is "
-            'not closed at its end. Remove the mark, or quote the cell and write each " inside it '
-            'as "".'
+            f"Cannot read {name}: a cell on line {quoted.broken_at:,} opens with a quotation mark "
+            'that is not closed at its end. Remove the mark, or quote the cell and write each " '
+            'inside it as "".'
         )
-    if not (are_lines_even and widths[0] > 1 and lines > rows):
+    if not (lines.is_table and lines.widths != {1} and lines.rows > quoted.rows):
         return {}
-    chosen, other = (lines, rows) if looks_joined else (rows, lines)
+    # Both readings give a table. A real cell is unlikely to hold a whole row of it.
+    looks_joined = lines.rows - quoted.rows > quoted.spanning and not quoted.has_inner_marks
+    chosen, other = (lines, quoted) if looks_joined else (quoted, lines)
     meaning = "are part of the text" if looks_joined else "enclose cells of several lines"
     warn(
-        f"{name} is read as {chosen - 1:,} rows, taking it that its quotation marks {meaning}. If "
-        f"it should have {other - 1:,}, save it as Parquet or JSON Lines."
+        f"{name} is read as {chosen.rows - 1:,} rows, taking it that its quotation marks "
+        f"{meaning}. If it should have {other.rows - 1:,}, save it as Parquet or JSON Lines."
     )
     return unquoted if looks_joined else {}
 

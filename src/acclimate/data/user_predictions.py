@@ -138,7 +138,7 @@ def _probabilities(
     """Read the columns p_CLASS, of which one may be left out. Those that are renamed add up."""
     found: dict[str, np.ndarray] = {}
     for column, cells in frame.filter(regex="^[pP]_").items():
-        if label := same_class(reading.renamed(column[2:]), list(classes)):
+        if label := same_class(reading.renamed(class_name(column[2:])), list(classes)):
             values = read_numbers(cells).values
             if bad := cells[~((values >= 0) & (values <= 1))].tolist():
                 raise AcclimateError(

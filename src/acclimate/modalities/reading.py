@@ -201,13 +201,14 @@ def read_dataset(
     labelled_target: Input | None = None,
     reading: Reading = DEFAULT_READING,
     like: str | None = None,
-    own: Any = None,
+    user_predictions: Any = None,
     groups: Any = None,
+    own: Any = None,
 ) -> Dataset:
     """Read a run's inputs, and check them against each other.
 
-    The first source settles the kind of all the rest. `own` are the user's predictions for the
-    target. `groups` has one for each item of the sources, or is a pair: theirs, and the target's.
+    The first source settles the kind of all the rest. `user_predictions` are for the target.
+    `groups` has one for each item of the sources, or is a pair: theirs, and the target's.
     """
     given = sources if isinstance(sources, list) else [sources]
     if not given:
@@ -230,14 +231,17 @@ def read_dataset(
     for notice in notices:
         warn(notice)
     roles.check_stated_columns(reading, first, unlabelled)
-    if sheet := label_file_if_any(labelled_target, reading):
-        labelled_target = labelled_by(sheet, unlabelled, partial(task.labels_in_file, may_add=True))
+    if file := label_file_if_any(labelled_target, reading):
+        labelled_target = labelled_by(file, unlabelled, partial(task.labels_in_file, may_add=True))
     taught = None if labelled_target is None else read_alike(labelled_target, labelled=True)
     if taught:
         with warning_only_if(lambda message: taught.name in message):
             task = task_type.of([*labelled, taught])
-    own = None if own is None else read_user_predictions(own, unlabelled, task.classes, reading)
-    dataset = Dataset(labelled, unlabelled, taught, reading, own, task=task, notices=notices)
+    user_predictions = user_predictions if own is None else own
+    dataset = Dataset(labelled, unlabelled, taught, reading, task=task, notices=notices)
+    if user_predictions is not None:
+        predictions = read_user_predictions(user_predictions, unlabelled, task.classes, reading)
+        dataset = replace(dataset, user_predictions=predictions)
     return with_grouping(dataset, groups is not None)
 
 
