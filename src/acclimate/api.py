@@ -200,7 +200,7 @@ def audit(
 
     The sample may be scored and extended as often as you like, and the run's `assumptions` say
     what its intervals rest on. "gain" is in the run's metric. `teach` puts further items on a
-    second sheet. With `format="label-studio"`, that tool's tasks and config are written too.
+    second label file. With `format="label-studio"`, that tool's tasks and config are written too.
     """
     from acclimate.labels.audit import draw_sample, score_labels
 

@@ -157,6 +157,15 @@ def test_a_batchs_label_file_is_refused_but_as_many_first_rows_are_not(run, trut
     assert updated.summary["update"]["labels"] == 30
 
 
+def test_a_kept_model_is_not_compared_with_itself():
+    source, _ = blob_tables()
+    options = {"recipe": "reference", "metric": "auc", "quiet": True}
+    run = acclimate.adapt(source, source.drop(columns="label"), **options)
+    summary = acclimate.update(run.folder, labels=answers(source["label"], np.arange(60))).summary
+    assert summary["choice"].startswith("You keep the earlier model")
+    assert len(summary["reasons"]) == 1 and "the updated model" in summary["reasons"][0]
+
+
 def test_labels_for_named_items_hold_wherever_they_were_drawn():
     source, target = (one.assign(id=[f"item-{n}" for n in one.index]) for one in blob_tables())
     rows = target.drop(columns="label")

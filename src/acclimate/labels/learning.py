@@ -113,12 +113,15 @@ def learn(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | Non
         result, owner = loaded.with_summary(choice=choice), None
     else:
         result, owner = _with_model(loaded, new, yours), new.owner
+    # If the run's earlier models stay, their comparison is told only where it shows a difference.
     reasons = [reason]
     if len(new.tested):
         predictions = before | {"adapted": new.held_out} if owner else before
         result = _measured(result, test, predictions, "the updated" if owner else "the adapted")
-        is_repeated = owner and loaded.delivered == "baseline"  # It is the very same comparison.
-        reasons = result.summary.reasons + ([] if is_repeated else reasons)
+        if owner and loaded.delivered == "baseline":  # It is the very same comparison.
+            reasons = result.summary.reasons
+        elif owner or result.summary.verdict != "unsure" or items.user_predictions is not None:
+            reasons = result.summary.reasons + reasons
     return result.with_summary(reasons=list(dict.fromkeys(reasons))), owner
 
 
