@@ -44,6 +44,14 @@ def test_a_pickle_takes_a_temporary_run_along(doses, rows):
     assert not folder.exists() and doses.folder.exists()
 
 
+def test_a_number_is_still_predicted_when_classes_take_its_folder(doses, clinic, rows, tmp_path):
+    predictor = acclimate.load(run := shutil.copytree(doses.folder, tmp_path / "run"))
+    expected = predictor.predict(rows)
+    shutil.rmtree(run)
+    shutil.copytree(clinic.folder, run)
+    pd.testing.assert_frame_equal(predictor.predict(rows), expected)
+
+
 def test_a_pickle_keeps_its_scale_when_another_run_takes_its_folder(doses, target, rows, tmp_path):
     predictor = acclimate.load(run := shutil.copytree(doses.folder, tmp_path / "run"))
     expected, saved = predictor.predict(rows), pickle.dumps(predictor)
