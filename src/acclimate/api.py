@@ -132,8 +132,9 @@ def adapt(
         reading = Reading.of_options(**reading_options)
         if class_descriptions is not None:
             keys["class_descriptions"] = read_descriptions(class_descriptions, reading)
+        inputs = source, target, labelled_target
         dataset = read_dataset(
-            source, target, labelled_target, reading, own=baseline_predictions, groups=groups
+            *inputs, reading, user_predictions=baseline_predictions, groups=groups
         )
         if estimator is not None:
             dataset, estimator = with_estimator(dataset, estimator)
