@@ -10,7 +10,7 @@ import acclimate
 from acclimate.cli import options
 from acclimate.data.options import Reading, ReadingOptions
 from acclimate.modalities.reading import read, read_dataset
-from acclimate.modalities.text.formats import texts_of
+from acclimate.modalities.text.reader import texts_of
 from acclimate.store.run import Run
 
 RECORDING = pd.DataFrame(

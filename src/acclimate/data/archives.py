@@ -28,10 +28,6 @@ DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFE
 """What the standard library raises for a packed file that is damaged."""
 
 
-def is_archive(path: Path) -> bool:
-    return path.name.lower().endswith(ARCHIVES)
-
-
 def _check_size(path: Path, size: int, files: int = 1) -> None:
     """Refuse `path` if it is known to unpack to `size` bytes in `files` files, or more."""
     limit = min(MAX_BYTES, max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * path.stat().st_size))

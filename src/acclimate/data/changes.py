@@ -50,6 +50,7 @@ def change(name: str, before: pd.Series, after: pd.Series) -> Change:
 
 
 def column_changes(before: Mapping[str, pd.Series], after: Mapping[str, pd.Series]) -> list[Change]:
+    """Return the change in each column that both samples have."""
     return [change(name, cells, after[name]) for name, cells in before.items() if name in after]
 
 

@@ -177,8 +177,9 @@ class Dataset:
             repeats_by_nature=is_natural,
         ).with_target(domains.training_order(pool))
         skipped = {p.items.name: p.skipped for p in (*parts.values(), target) if p and p.skipped}
-        own = self.user_predictions.of(target.items) if self.user_predictions and target else None
-        return Loaded(split, target, skipped, own, self.notices)
+        given = self.user_predictions
+        predictions = given.of(target.items) if given and target else None
+        return Loaded(split, target, skipped, predictions, self.notices)
 
     def _labelled(
         self, parts: Mapping[int, Prepared], target_keys: np.ndarray, blocks: Blocks | None

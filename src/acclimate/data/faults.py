@@ -22,6 +22,7 @@ Columns = Mapping[str, pd.Series]
 FaultKind = Literal["emptied", "stuck", "respelled", "rescaled", "swapped"]
 
 FEWEST_ROWS = 10
+"""In fewer rows, a column may be empty or hold one value by chance."""
 CHANCE = 1e-4
 """What a sound column would do more often than this is no fault."""
 NEARLY_ALL = 0.9
@@ -31,6 +32,7 @@ NOTABLE_SHARE = 0.1
 """Of the rows. A smaller share that is respelled, or that moves between categories, is ignored."""
 ALL_RESPELLED = 0.98
 FEW_CATEGORIES = 12
+"""Numbers with no more distinct values than this lose little as categories."""
 FAR = 0.25
 """A column that moved this far has moved by much."""
 LARGE_FACTOR, SAME_FACTOR = np.log(6), np.log(1.5)

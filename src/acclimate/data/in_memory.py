@@ -20,7 +20,7 @@ def is_picture(value: object) -> bool:
 
 
 def _is_record(value: object) -> bool:
-    """Hugging Face's cells of {bytes, path} and {array, sampling_rate} are files, not records."""
+    """Return whether this is a row. Hugging Face's {bytes, path} and its clips are files."""
     return isinstance(value, Mapping) and not {"bytes", "sampling_rate"} & set(value)
 
 
@@ -52,7 +52,7 @@ def _from_values(values: list[Any]) -> np.ndarray | pd.DataFrame:
 
 
 def _has_half_a_character(cells: pd.Series | pd.Index) -> bool:
-    """Only Python's own strings can hold one."""
+    """Return whether a cell has a lone surrogate. Only Python's strings can, not Arrow's."""
     if cells.dtype.kind != "O" or getattr(cells.dtype, "storage", "python") != "python":
         return False
     return bool(re.search("[\ud800-\udfff]", "".join(c for c in cells if isinstance(c, str))))

@@ -55,13 +55,6 @@ class RowMetadata:
     def select(self, positions: np.ndarray) -> "RowMetadata":
         return replace(self, **selected(self, positions))
 
-    def written_ids(self) -> np.ndarray:
-        """Return the ids as text, which no number format can round."""
-        assert self.ids is not None
-        is_plain = is_text(self.ids) or self.ids.dtype.kind in "iu"
-        ids = self.ids if is_plain else self.ids.astype(object).map(_id_text, na_action="ignore")
-        return np.asarray(ids.astype("string").fillna("").to_numpy(object))
-
     def restored(self, results: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
         """Give the results for the rows at `positions` the user's own ids, or else their index.
 
@@ -72,6 +65,13 @@ class RowMetadata:
         if self.index is not None:
             return results.assign(id=self.index[positions].to_flat_index().array)
         return results
+
+
+def written_ids(ids: pd.Series) -> np.ndarray:
+    """Return an id column as text, which no number format can round."""
+    if not (is_text(ids) or ids.dtype.kind in "iu"):
+        ids = ids.astype(object).map(_id_text, na_action="ignore")
+    return np.asarray(ids.astype("string").fillna("").to_numpy(object))
 
 
 def _id_text(cell: object) -> str:
@@ -196,7 +196,7 @@ class Items:
 
 
 def _hashable(cell: object) -> object:
-    """The text of a long array leaves out its middle, and pandas cannot hash a list."""
+    """Return a cell in a form that pandas can hash. A long array's text would omit its middle."""
     if isinstance(cell, np.ndarray):
         cell = cell.tolist() if cell.dtype == object else cell.tobytes()
     return repr(cell) if isinstance(cell, list | tuple | set | dict | bytes) else cell
@@ -318,7 +318,7 @@ class Prepared:
 
     @classmethod
     def of(cls, items: Items, pool: Pool, failures: Failures) -> "Prepared":
-        """`pool` has a row for every item, readable or not."""
+        """Leave out the unreadable items. `pool` has a row for every item, readable or not."""
         pool = pool.made_from(items)
         if not failures:
             return cls(items, pool, {})

@@ -117,8 +117,6 @@ def read_label_file(
     """Read a label file. Its ids may also be under `id_column`, their name in the user's data."""
     frame = given
     if isinstance(frame, Path):
-        if not frame.is_file():
-            raise AcclimateError(f"{given} does not exist.")
         name = str(given)
         frame = tables.read_table(frame, Reading(id_column=id_column, encoding=encoding))
     frame = tables.with_index_columns(frame, [id_column or "id", "id"])
@@ -137,12 +135,12 @@ def read_label_file(
             f"{name} needs the columns 'id' and 'label' on its first line, as in audit.csv; it has "
             f"{tables.listing(frame.columns)}."
         )
-    if isinstance(given, pd.DataFrame):  # No spreadsheet has been here, so apostrophes are its own.
+    if isinstance(given, pd.DataFrame):  # No spreadsheet has been here, so apostrophes are meant.
         written = frame[tables.find_column(frame, ids_in)]
         ids = written.where(written.str.startswith("'"), ids) if tables.is_text(written) else ids
     marks = [] if targets is None else [mark for mark in targets if mark.startswith("data-")]
-    is_runs_own = isinstance(given, Path) and given.stem in ("audit", "teach")
-    if is_runs_own and (home := Path(given).parent / "run.json").exists():
+    is_drawn_by_run = isinstance(given, Path) and given.stem in ("audit", "teach")
+    if is_drawn_by_run and (home := Path(given).parent / "run.json").exists():
         marks.append(target_mark(read_json(home)["data"].get("target")))
     rows = pd.DataFrame({"id": ids, "label": labels}).reset_index(drop=True)
     return LabelFile(name, rows, frozenset(marks))
@@ -153,20 +151,20 @@ def target_mark(fingerprint: str) -> str:
     return f"data-{fingerprint}"
 
 
-def matched(sheet: LabelFile, ids: Sequence[str]) -> LabelFile:
+def matched(file: LabelFile, ids: Sequence[str]) -> LabelFile:
     """Spell each id as it is in `ids`, despite Windows slashes, accents and dropped zeros."""
 
     def loose(text: str) -> str:
         text = class_name(text)
         return str(int(text)) if text.isdecimal() else text.replace("\\", "/")
 
-    exact, typed = set(ids), sheet.rows["id"]
+    exact, typed = set(ids), file.rows["id"]
     if exact.issuperset(typed):
-        return sheet
+        return file
     counts = Counter(map(loose, exact))
     spelling = {loose(name): name for name in exact if counts[loose(name)] == 1}
     spelt = [name if name in exact else spelling.get(loose(name), name) for name in typed]
-    return replace(sheet, rows=sheet.rows.assign(id=spelt))
+    return replace(file, rows=file.rows.assign(id=spelt))
 
 
 def label_file_if_any(given: Any, reading: Reading) -> LabelFile | None:
@@ -183,19 +181,19 @@ def label_file_if_any(given: Any, reading: Reading) -> LabelFile | None:
 
 
 def labelled_by(
-    sheet: LabelFile, target: Items | None, read: Callable[[LabelFile], dict[str, str]]
+    file: LabelFile, target: Items | None, read: Callable[[LabelFile], dict[str, str]]
 ) -> Items:
     """Return the items of `target` that the file labels. `read` gives the label of each id."""
     if target is None:
-        raise AcclimateError(f"{sheet.name} labels items by their ids, so it needs a TARGET.")
-    saved = (mark.removeprefix(target_mark("")) for mark in sheet.targets)
+        raise AcclimateError(f"{file.name} labels items by their ids, so it needs a TARGET.")
+    saved = (mark.removeprefix(target_mark("")) for mark in file.targets)
     if any(target.fingerprint(one) != one for one in saved):
-        raise AcclimateError(f"{sheet.name} was drawn from other data than {target.name}.")
+        raise AcclimateError(f"{file.name} was drawn from other data than {target.name}.")
     ids = list(map(str, target.ids))
-    sheet = matched(sheet, ids)
-    sheet.check_filled()
-    sheet.check_ids(ids, target.name)
-    labels = read(sheet)
+    file = matched(file, ids)
+    file.check_filled()
+    file.check_ids(ids, target.name)
+    labels = read(file)
     positions = np.flatnonzero(pd.Index(ids).isin(labels))
     names = np.array([labels[ids[position]] for position in positions], object)
-    return replace(target.select(positions), name=sheet.name, labels=names)
+    return replace(target.select(positions), name=file.name, labels=names)

@@ -144,10 +144,9 @@ def read_descriptions(given: ClassDescriptions, reading: Reading) -> dict[str, s
         frame = pd.DataFrame(list(given.items()), columns=["label", "description"], dtype=object)
     elif isinstance(given, pd.DataFrame):
         frame = given
-    elif os.path.isfile(name := os.fspath(given)):
-        frame = read_table(Path(name), Reading(encoding=reading.encoding))
     else:
-        raise AcclimateError(f"There is no file {name}, for the class descriptions.")
+        name = os.fspath(given)
+        frame = read_table(Path(name), Reading(encoding=reading.encoding))
     columns = [find_column(frame, column) for column in ("label", "description")]
     if None in columns:
         raise AcclimateError(

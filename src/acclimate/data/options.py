@@ -52,16 +52,12 @@ _LISTS = {"text_column": "text_columns", "drop": "dropped", "categorical": "cate
 """The keywords that take several columns, and their fields."""
 
 
-def _flag(keyword: str) -> str:
-    return "--" + keyword.replace("_", "-")
-
-
 def _column_fields(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fields of `Reading` that name columns, checking that each column has one role."""
     fields: dict[str, Any] = {}
     roles: dict[str, str] = {}
     for keyword in (key for key in options if key in _LISTS or key.endswith("_column")):
-        names, flag = _names(options[keyword]), _flag(keyword)
+        names, flag = _names(options[keyword]), "--" + keyword.replace("_", "-")
         for name in names:
             other = roles.setdefault(column_key(name), flag)
             if other != flag and (other, flag) != ("--id-column", "--drop"):

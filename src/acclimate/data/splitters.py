@@ -21,6 +21,7 @@ from acclimate.errors import AcclimateError
 # Strata: the parts of the source that samples and folds keep in proportion
 
 BANDS = 5
+"""Numbers are cut into this many equally large bands, where classes are needed."""
 
 
 def as_strata(labels: np.ndarray) -> np.ndarray:
@@ -228,7 +229,7 @@ def with_groups(inputs: Sequence[Items], groups: Any) -> tuple[Items, ...]:
 
 
 def _group_of_each(sources: Sequence[Items], is_stated: bool) -> np.ndarray:
-    """An input without groups is one. Groups that are not stated belong to their own input."""
+    """Name each item's group. An input without groups is one, and unstated ones are not shared."""
     paths = [items.name for items in sources]
     numbered = [f"source {number + 1}" for number in range(len(sources))]
     choices = [Path(path).name for path in paths], paths, numbered

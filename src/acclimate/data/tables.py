@@ -1,6 +1,7 @@
 """Tables as DataFrames: reading and tidying them, finding their columns, and writing CSV."""
 
 import difflib
+import os
 import re
 from collections.abc import Collection, Iterable
 from math import inf
@@ -158,6 +159,8 @@ def tidy(frame: pd.DataFrame, name: str, reading: Reading = DEFAULT_READING) -> 
 
 def read_table(path: Path, reading: Reading = DEFAULT_READING) -> pd.DataFrame:
     """Read a whole table file, with every cell as typed."""
+    if not os.path.exists(path):
+        raise AcclimateError(f"{path} does not exist.")
     (frame,) = table_files.parse(path, reading)
     return tidy(frame, str(path), reading)
 

@@ -66,8 +66,7 @@ def read_user_predictions(
         raise AcclimateError("--baseline-predictions are for the items of a TARGET. Give one.")
     name = "baseline_predictions"
     if isinstance(given, str | os.PathLike):
-        if not os.path.isfile(name := os.fspath(given)):
-            raise AcclimateError(f"{name} does not exist.")
+        name = os.fspath(given)
         given = read_table(Path(name), reading)
     elif not isinstance(given, pd.DataFrame):
         given = _as_table(given, target, classes, reading, name)

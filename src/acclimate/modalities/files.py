@@ -13,8 +13,7 @@ import numpy as np
 
 from acclimate.compute import one_core_workers
 from acclimate.console import track
-from acclimate.data.folders import SAMPLE
-from acclimate.data.inputs import Array, Table
+from acclimate.data.inputs import SAMPLE, Array, Table
 from acclimate.data.items import Failures, Items
 
 BLOCK = 256

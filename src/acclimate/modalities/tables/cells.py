@@ -314,8 +314,6 @@ def read_days(cells: pd.Series, day_first: bool | None = None) -> Days:
 
 def read_times(cells: pd.Series, mark: str = "") -> np.ndarray:
     """Read a column that orders rows: numbers as they are, dates and times in seconds, else NaN."""
-    if cells.dtype.kind == "m":
-        return np.asarray(cells.dt.total_seconds())
     if cells.dtype.kind != "M":
         if not read_numbers(cells.head(100), mark).is_word.all():
             return read_numbers(cells, mark).values

@@ -15,6 +15,7 @@ import pandas as pd
 
 from acclimate.console import warn
 from acclimate.data.changes import spelling_key
+from acclimate.data.faults import FEWEST_ROWS
 from acclimate.data.numbers import Numbers, decimal_mark_of, read_numbers
 from acclimate.data.options import column_key
 from acclimate.data.tables import listing
@@ -22,8 +23,6 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.tables import cells as read
 from acclimate.modalities.tables.cells import SECONDS_A_DAY, YES_AND_NO, Column, TableFormat
 
-ROWS_TO_CALL_EMPTY = 10
-"""In fewer rows, a column that has gaps in the source may be empty by chance."""
 _LARGEST = np.finfo(np.float32).max
 SAVED_INDEX = re.compile(r"|unnamed: 0(\.\d+)?|__index_level_\d+__")
 """The names under which pandas and its readers write an index."""
@@ -99,7 +98,7 @@ def read_cells(frame: pd.DataFrame, layout: TableFormat, table: str) -> EncodedR
             is_empty = math.isnan(values[0]) and bool(np.isnan(values).all())
         encoded.columns.append(values)
         has_gaps = column.flags_missing or "" in (column.categories or ())
-        if is_empty and (len(frame) >= ROWS_TO_CALL_EMPTY or not has_gaps):
+        if is_empty and (len(frame) >= FEWEST_ROWS or not has_gaps):
             empty.append(column.name)
     if empty:
         warn(f"Columns that the model uses are empty throughout {table}: {listing(empty)}.")

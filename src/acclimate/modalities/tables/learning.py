@@ -10,18 +10,17 @@ import pandas as pd
 from acclimate.compute import numpy_generator
 from acclimate.console import warn
 from acclimate.data.dataset import Dataset
+from acclimate.data.faults import FEW_CATEGORIES
 from acclimate.data.items import Items
 from acclimate.data.numbers import MISSING, Numbers, decimal_mark_of, read_numbers
 from acclimate.data.options import column_key
-from acclimate.data.splitters import as_strata
+from acclimate.data.splitters import BANDS, as_strata
 from acclimate.data.tables import is_among, listing
 from acclimate.errors import AcclimateError
 from acclimate.modalities.tables import cells as read
 from acclimate.modalities.tables.cells import CYCLE_DAYS, Column, Dates, TableFormat
 from acclimate.modalities.tables.encoding import SAVED_INDEX, match_columns
 
-FEW_VALUES = 12
-"""So few numbers lose little as categories, and the words among them keep their meaning."""
 ALWAYS_KEPT, MAX_CATEGORIES = 100, 1000
 MAX_CELLS = 25_000_000
 """Of one column's one-hot block, which bounds the memory that a long table takes."""
@@ -121,7 +120,7 @@ def _numbers_identify(name: str, values: np.ndarray) -> bool:
 
 def _names_files(cells: pd.Series) -> bool:
     """Return whether the cells are like 123.wav, which would pass for a number and its unit."""
-    sample = cells.head(FEW_VALUES) if cells.dtype.kind == "O" else ()
+    sample = cells.head(FEW_CATEGORIES) if cells.dtype.kind == "O" else ()
     return bool(len(sample)) and all(_NUMBERED_FILE.fullmatch(str(cell)) for cell in sample)
 
 
@@ -133,8 +132,8 @@ def _are_measurements(cells: pd.Series, numbers: Numbers) -> bool:
     if not (numbers.is_word.any() or numbers.has_bounds):
         return True
     distinct = len(pd.unique(present))
-    if distinct <= FEW_VALUES:
-        return False
+    if distinct <= FEW_CATEGORIES:
+        return False  # As categories, the words among them keep their meaning.
     words = read.distinct_text(cells[numbers.is_word])[1]
     codes = sum(bool(_CODE.fullmatch(word)) for word in words)
     # Codes such as V56 make 428 a code too, unless the numbers hardly ever repeat.
@@ -196,7 +195,6 @@ def _categories(cells: pd.Series, may_identify: bool = False) -> Finding:
 
 SAMPLE = 20_000
 BINS = {"year": 12, "week": 7, "day": 12}
-TREND_BINS = 5
 PERMUTATIONS, DEVIATIONS = 100, 4
 
 
@@ -231,6 +229,7 @@ def _without_idle_dates(
 def _useful_part(
     column: Column, cells: pd.Series, classes: np.ndarray, target: Items | None
 ) -> Dates:
+    """Return the column's dates with only the cycles and the trend that the classes depend on."""
     assert column.dates
     days = read.read_days(cells, column.dates.day_first).values
     cycles = tuple(
@@ -240,7 +239,7 @@ def _useful_part(
     )
     # Beyond the source's range all dates count as its end, so the trend tells no rows apart.
     is_beyond = _lies_beyond(target, column.name, column.dates)
-    periods = np.ceil(pd.Series(days).rank(pct=True).to_numpy() * TREND_BINS)
+    periods = np.ceil(pd.Series(days).rank(pct=True).to_numpy() * BANDS)
     has_trend = not is_beyond and _depends(classes, periods)
     flat = {} if has_trend else {"first": column.median, "last": column.median}
     return column.dates.model_copy(update={"cycles": cycles, **flat})
