@@ -203,7 +203,6 @@ def read_dataset(
     like: str | None = None,
     user_predictions: Any = None,
     groups: Any = None,
-    own: Any = None,
 ) -> Dataset:
     """Read a run's inputs, and check them against each other.
 
@@ -237,7 +236,6 @@ def read_dataset(
     if taught:
         with warning_only_if(lambda message: taught.name in message):
             task = task_type.of([*labelled, taught])
-    user_predictions = user_predictions if own is None else own
     dataset = Dataset(labelled, unlabelled, taught, reading, task=task, notices=notices)
     if user_predictions is not None:
         predictions = read_user_predictions(user_predictions, unlabelled, task.classes, reading)
