@@ -167,6 +167,12 @@ def test_views_keep_some_words_in_order_and_close_the_gaps(view):
     assert ((made[:, 1:] == 0) | ((made[:, :-1] > 0) & (made.diff() > 0))).all()
 
 
+def test_however_short_the_time_two_thousand_source_texts_are_embedded(encoder):
+    source = SOURCE.sample(2500, replace=True, random_state=0).reset_index(drop=True)
+    source["text"] += " " + source.index.astype(str)
+    assert plan(source, minutes=1e-6, backbone=str(encoder)).recipe.source_limit == 2000
+
+
 def test_languages_are_told_apart_and_topics_are_not():
     assert languages.is_english(SOURCE["text"]) and not languages.is_english(GERMAN)
     assert not languages.is_english([*SOURCE["text"][:18], *GERMAN])

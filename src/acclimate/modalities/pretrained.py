@@ -18,9 +18,9 @@ MEASURED_ITEMS = 300
 PROCESSOR = "preprocessor_config.json"
 
 
-def fewest_items(dataset: Dataset) -> int:
+def fewest_items(dataset: Dataset, smallest_sample: int = SMALLEST_SOURCE_SAMPLE) -> int:
     """Return how many items must be embedded: all the target's, and a sample of the source's."""
-    sample = max(SMALLEST_SOURCE_SAMPLE, SMALLEST_CLASS_SAMPLE * len(dataset.classes))
+    sample = max(smallest_sample, SMALLEST_CLASS_SAMPLE * len(dataset.classes))
     return dataset.profile.target_count + min(dataset.profile.source_count, sample)
 
 

@@ -81,8 +81,10 @@ NARROWEST_TFIDF, WIDEST_TFIDF, TFIDF_FOR_EACH_CLASS = 128, 768, 8
 """The leading directions group words that occur together, which carries a source's words over
 to the target's. Later ones mostly describe single texts."""
 LENGTHS = (512, 256, 128, 96, 64)
-LENGTH_SHARE_OF_BUDGET = 0.4
+LENGTH_SHARE_OF_BUDGET, COUNT_SHARE_OF_BUDGET = 0.4, 0.9
 """Longer texts add less than more texts do, so they get less of the time."""
+FEWEST_SOURCE_TEXTS = 2000
+"""However short the time. Half as many cost up to a point of accuracy on product reviews."""
 TRAINING_PASSES = 30
 
 
@@ -138,8 +140,9 @@ def _choose_encoder(dataset: Dataset, budget: Budget) -> tuple[str | None, list[
         return None, []
     if texts.languages_differ:
         return name, ["The domains' languages differ, so a multilingual encoder is used alone."]
-    flops, count = texts.flops(name, LENGTHS[-1]), pretrained.fewest_items(dataset)
-    needed = budget.speed.embedding_seconds(flops, count) / pretrained.EMBEDDING_SHARE_OF_BUDGET
+    count = pretrained.fewest_items(dataset, FEWEST_SOURCE_TEXTS)
+    seconds = budget.speed.embedding_seconds(texts.flops(name, LENGTHS[-1]), count)
+    needed = seconds / COUNT_SHARE_OF_BUDGET
     if needed > budget.seconds:
         return None, [
             f"A sentence encoder is usually more accurate, but would need {duration(needed)} or "
@@ -171,8 +174,9 @@ def _fit_to_budget(
         )
     if trains or choices.source_limit:
         return choices, notes
-    affordable = pretrained.affordable_items(budget, texts.flops(name, length))
-    limit, limit_notes = pretrained.source_limit(dataset, affordable, "texts")
+    flops, fewest = texts.flops(name, length), pretrained.fewest_items(dataset, FEWEST_SOURCE_TEXTS)
+    affordable = budget.speed.embeddable(flops, COUNT_SHARE_OF_BUDGET * budget.seconds)
+    limit, limit_notes = pretrained.source_limit(dataset, max(affordable, fewest), "texts")
     return filled(choices, source_limit=limit), notes + limit_notes
 
 
