@@ -253,3 +253,14 @@ def test_training_works_under_inference_mode():
     with torch.inference_mode():
         inside = trained()
     assert np.array_equal(inside.predict_proba(IMAGES), trained().predict_proba(IMAGES))
+
+
+def test_an_npz_file_in_the_second_version_of_the_format(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as file, file.open("features.npy", "w") as member:
+        np.lib.format.write_array(member, np.eye(3), version=(2, 0))
+    assert read(tmp_path / "a.npz", labelled=False).content.shape == (3, 3)
+
+
+@pytest.mark.parametrize("name", ["toarray", "to_pandas", "getbands", "detach"])
+def test_a_column_may_be_named_like_another_librarys_method(name):
+    assert list(read(pd.DataFrame({name: [1, 2]}), labelled=False).content) == [name]

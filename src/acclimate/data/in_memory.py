@@ -72,6 +72,8 @@ def _mended(frame: pd.DataFrame) -> pd.DataFrame:
 
 def as_plain(content: Any, name: str = "the input") -> np.ndarray | pd.DataFrame:
     """Return data in memory as a DataFrame if its columns have names, or else as an array."""
+    if isinstance(content, pd.DataFrame):  # First, since its columns pass for attributes.
+        return _mended(content)
     if hasattr(content, "toarray"):  # SciPy's sparse matrices, of which some are mappings too.
         check_width(content.shape[-1], name)
         return np.asarray(content.toarray())
@@ -81,20 +83,19 @@ def as_plain(content: Any, name: str = "the input") -> np.ndarray | pd.DataFrame
             content = content.with_format("arrow")[:]
         elif hasattr(content, "to_arrow"):  # Polars.
             content = content.to_arrow()
-        content = from_arrow(content) if isinstance(content, pa.Table) else content.to_pandas()
+        table = from_arrow(content) if isinstance(content, pa.Table) else content.to_pandas()
+        return as_plain(table, name)
     if is_one_row(content) or is_picture(content):
         content = [content]
     try:
         if isinstance(content, list | tuple | Iterator | pd.Series):
             return _from_values(list(content))
         if isinstance(content, Mapping):
-            content = exact_frame(with_whole_characters(content))
+            return _mended(exact_frame(with_whole_characters(content)))
     except RecursionError:
         raise AcclimateError(f"The records in {name} are nested too deep.") from None
     except ValueError as error:
         raise AcclimateError(f"The columns of {name} make no table: {error}.") from error
-    if isinstance(content, pd.DataFrame):
-        return _mended(content)
     array = _from_tensor(content) if hasattr(content, "detach") else np.asarray(content)
     if array.dtype.names and array.ndim == 1:
         return pd.DataFrame(array)

@@ -427,8 +427,10 @@ def _open_npz(path: Path, labelled: bool, reading: Reading, array_keys: Sequence
             wanted = " or ".join(map(repr, array_keys))
             raise AcclimateError(f"{path} needs an array named {wanted}; it has {listing(arrays)}.")
         with arrays.zip.open(f"{key}.npy") as member:
-            np.lib.format.read_magic(member)
-            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+            if np.lib.format.read_magic(member) == (1, 0):
+                shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+            else:
+                shape, _, dtype = np.lib.format.read_array_header_2_0(member)
         labels, metadata = arrays.get("labels") if labelled else None, RowMetadata()
         if (column := reading.group_column) and column in arrays:
             groups = group_names(arrays[column], str(path), shape[0])

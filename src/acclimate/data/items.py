@@ -219,8 +219,11 @@ def value_keys(values: Iterable[np.ndarray | str | bytes | Path]) -> np.ndarray:
 def _digest(value: np.ndarray | str | bytes | Path) -> bytes:
     if isinstance(value, Path):
         try:
+            digest = hashlib.sha256()
             with value.open("rb", buffering=0) as file:
-                return hashlib.file_digest(file, "sha256").digest()[:8]
+                while block := file.read(1 << 16):  # Quicker than `file_digest` for small files.
+                    digest.update(block)
+            return digest.digest()[:8]
         except OSError:
             return bytes(8)  # Decoding names the file and skips it.
     if isinstance(value, str):
