@@ -3,7 +3,6 @@
 Training and prediction decode in the same way. Importing this module does not import torch.
 """
 
-import functools
 import io
 import math
 import struct
@@ -52,23 +51,25 @@ Whites: TypeAlias = tuple[tuple[str, float], ...]
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-@functools.cache
-def _formats() -> tuple[str, ...]:
-    """Return `FORMATS`, with HEIF if its extra is installed."""
-    if not has("heic"):
-        return FORMATS
+def _open(file: File) -> Image.Image:
+    """Open a picture. HEIF's plug-in is loaded only for a file that Pillow does not know."""
+    source = io.BytesIO(file) if isinstance(file, bytes) else file
+    try:
+        return Image.open(source, formats=FORMATS)
+    except UnidentifiedImageError:
+        if not has("heic"):
+            raise
     import pillow_heif
 
     pillow_heif.register_heif_opener()
-    return (*FORMATS, "HEIF")
+    return Image.open(source, formats=("HEIF",))
 
 
 @contextmanager
 def _opened(file: File) -> Iterator[Image.Image]:
     """Open a picture, and raise `Unreadable` for whatever goes wrong while it is open."""
-    source = io.BytesIO(file) if isinstance(file, bytes) else file
     try:
-        with Image.open(source, formats=_formats()) as image:
+        with _open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image

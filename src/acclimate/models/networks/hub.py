@@ -1,7 +1,8 @@
 """Pretrained models: their files, from a folder or the Hugging Face Hub, and their weights.
 
 The network is used only for a file that is not in the hub's cache. Libraries are then given the
-folder, never the name, so they make no requests of their own.
+folder, never the name, so they make no requests of their own. The hub's `errors` load its HTTP
+client, so they are imported only where they are needed.
 """
 
 import errno
@@ -15,7 +16,6 @@ from typing import Any
 
 import huggingface_hub
 import torch
-from huggingface_hub import constants, errors
 from torch import Tensor, nn
 
 from acclimate.console import warn
@@ -51,6 +51,8 @@ class Snapshot:
 
 def _fetch(repository: str, files: Sequence[str], revision: str | None) -> Path | None:
     """Return the snapshot's folder once it holds one of `files`, or None if the hub has none."""
+    from huggingface_hub import errors
+
     for file in files:
         path = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
         if isinstance(path, str):
@@ -77,6 +79,8 @@ def snapshot(name: str, files: Sequence[Wanted], optional: Sequence[str] = ()) -
         raise AcclimateError(
             f"There is no folder {name!r}, and that is not a name on the hub, like owner/model."
         )
+    from huggingface_hub import constants, errors
+
     repository, _, revision = name.partition("@")
     for wanted in (*files, *optional):
         choices = (wanted,) if isinstance(wanted, str) else wanted
@@ -141,6 +145,8 @@ def undownloadable(name: str, error: Exception) -> AcclimateError:
 
 def _advice(error: BaseException) -> str | None:
     """Return what to do about a failed download, or None if the hub was simply out of reach."""
+    from huggingface_hub import constants, errors
+
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.GatedRepoError):
         return (
