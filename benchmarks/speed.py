@@ -21,9 +21,9 @@ from acclimate import adapt
 from acclimate.compute import tune_process
 from acclimate.console import silenced
 from acclimate.modalities.images import reader as images
+from acclimate.modalities.images.augment import make_view
 from acclimate.modalities.images.formats import ImageFormat, load_pixels
 from acclimate.modalities.images.modality import PHOTO_VIEWS
-from acclimate.modalities.images.views import make_view, make_views
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.models.formats import Views
 from acclimate.models.networks import hardware
@@ -117,7 +117,7 @@ def multi_crop(photos):
 
     def ours():
         batch = LARGE.to_inputs(cached[np.random.randint(len(cached), size=16)], DEVICE)
-        return make_views(batch, ["contrastive"] * 2 + ["local"] * 6, views)
+        return LARGE.make_views(batch, ["contrastive"] * 2 + ["local"] * 6, views)
 
     def theirs(workers):
         return partial(next, peers.endless(photos.content, peers.photo_multi_crop, 16, workers))

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
-from acclimate.modalities.images import augment as colour
-from acclimate.modalities.images import augment as geometry
-from acclimate.modalities.images.views import make_view, make_views
+from acclimate.modalities.images import augment
+from acclimate.modalities.images.augment import make_view
+from acclimate.modalities.images.formats import ImageFormat
 from acclimate.modalities.tables import cells as vectors
 from acclimate.models.formats import Views
 
@@ -37,18 +37,18 @@ def assert_each_image_matches(ours, images, theirs, *parameters, atol=2e-5):
 @pytest.mark.parametrize(
     ("ours", "theirs", "values"),
     [
-        (colour.brightness, tv.adjust_brightness, [0.05, 0.9, 1.6]),
-        (colour.contrast, tv.adjust_contrast, [0.05, 0.9, 1.6]),
-        (colour.saturation, tv.adjust_saturation, [0.05, 0.9, 1.6]),
-        (colour.sharpness, tv.adjust_sharpness, [0.05, 0.9, 1.6]),
-        (colour.hue, tv.adjust_hue, [-0.4, 0.03, 0.25]),
-        (colour.solarise, tv.solarize, [0.1, 0.5, 0.9]),
-        (colour.posterise, on_bytes(tv.posterize), [4, 6, 8]),
-        (colour.blur, lambda image, sigma: tv.gaussian_blur(image, 5, sigma), [0.3, 1.0, 2.0]),
-        (colour.auto_contrast, tv.autocontrast, None),
-        (colour.equalise, on_bytes(tv.equalize), None),
-        (colour.invert, tv.invert, None),
-        (colour.greyscale, lambda image: tv.rgb_to_grayscale(image, len(image)), None),
+        (augment.brightness, tv.adjust_brightness, [0.05, 0.9, 1.6]),
+        (augment.contrast, tv.adjust_contrast, [0.05, 0.9, 1.6]),
+        (augment.saturation, tv.adjust_saturation, [0.05, 0.9, 1.6]),
+        (augment.sharpness, tv.adjust_sharpness, [0.05, 0.9, 1.6]),
+        (augment.hue, tv.adjust_hue, [-0.4, 0.03, 0.25]),
+        (augment.solarise, tv.solarize, [0.1, 0.5, 0.9]),
+        (augment.posterise, on_bytes(tv.posterize), [4, 6, 8]),
+        (augment.blur, lambda image, sigma: tv.gaussian_blur(image, 5, sigma), [0.3, 1.0, 2.0]),
+        (augment.auto_contrast, tv.autocontrast, None),
+        (augment.equalise, on_bytes(tv.equalize), None),
+        (augment.invert, tv.invert, None),
+        (augment.greyscale, lambda image: tv.rgb_to_grayscale(image, len(image)), None),
     ],
 )
 def test_colour_operations_agree_with_torchvision(ours, theirs, values, channels):
@@ -69,23 +69,21 @@ SLANT = math.degrees(math.atan(0.3))
 @pytest.mark.parametrize(
     ("matrices", "theirs"),
     [
-        (geometry.rotation(ZERO + 25), lambda image: tv.rotate(image, 25, BILINEAR)),
-        (geometry.shear(ZERO + 0.3, ZERO), affine(shear=(SLANT, 0))),
-        (geometry.shear(ZERO, ZERO + 0.3), affine(shear=(0, SLANT))),
-        (geometry.translation(ZERO + 0.25, ZERO - 0.125), affine(translate=(8, -4))),
-        (geometry.mirror(ZERO == 0), tv.horizontal_flip),
+        (augment.rotation(ZERO + 25), lambda image: tv.rotate(image, 25, BILINEAR)),
+        (augment.shear(ZERO + 0.3, ZERO), affine(shear=(SLANT, 0))),
+        (augment.shear(ZERO, ZERO + 0.3), affine(shear=(0, SLANT))),
+        (augment.translation(ZERO + 0.25, ZERO - 0.125), affine(translate=(8, -4))),
+        (augment.mirror(ZERO == 0), tv.horizontal_flip),
     ],
 )
 def test_geometric_operations_agree_with_torchvision(matrices, theirs):
     images = pictures()
-    assert_each_image_matches(
-        geometry.warp(images, matrices, SIDE, torch.zeros(())), images, theirs
-    )
+    assert_each_image_matches(augment.warp(images, matrices, SIDE, torch.zeros(())), images, theirs)
 
 
 def test_resized_crop_agrees_with_torchvision():
     images, box = pictures(), torch.tensor([4, 8, 20, 16])
-    ours = geometry.warp(images, geometry.crop(*(box / SIDE)[:, None].expand(4, 3)), SIDE)
+    ours = augment.warp(images, augment.crop(*(box / SIDE)[:, None].expand(4, 3)), SIDE)
     theirs = tv.resized_crop(images, 8, 4, 16, 20, [SIDE, SIDE], antialias=False)
     # At the box's edge ours sees the real neighbours, where torchvision repeats the edge.
     torch.testing.assert_close(ours[..., 1:-1, 1:-1], theirs[..., 1:-1, 1:-1], atol=2e-5, rtol=0)
@@ -93,7 +91,7 @@ def test_resized_crop_agrees_with_torchvision():
 
 def test_cutout_agrees_with_torchvision():
     boxes = [0, 5, 20], [3, 0, 11], [4, 16, 9]
-    ours = geometry.cutout(pictures(), *map(torch.tensor, boxes))
+    ours = augment.cutout(pictures(), *map(torch.tensor, boxes))
 
     def erase(image, left, top, side):
         return tv.erase(image, top, left, side, side, torch.tensor(0.5))
@@ -135,7 +133,8 @@ def test_flips_can_be_turned_off(view, flip):
 @pytest.mark.parametrize(("side", "local"), [(32, 16), (112, 48)])
 def test_repeated_views_come_in_order_and_differ(side, local):
     torch.manual_seed(0)
-    views = make_views(pictures(side=side), ["contrastive"] * 2 + ["local"] * 2, Views())
+    layout = ImageFormat(size=side, channels=3)
+    views = layout.make_views(pictures(side=side), ["contrastive"] * 2 + ["local"] * 2, Views())
     assert [view.shape for view in views] == [(3, 3, n, n) for n in (side, side, local, local)]
     assert not torch.equal(*views[:2]) and not torch.equal(*views[2:])
 

@@ -47,24 +47,6 @@ class Views(Settings):
     shrink: float = Field(0, ge=0, le=1)
 
 
-def stacked_views(
-    make_view: Callable[[Tensor, View, Views], Tensor],
-    inputs: Tensor,
-    names: Sequence[View],
-    views: Views,
-) -> list[Tensor]:
-    """Return a view of the inputs for each name. Repeats of a name are made in one call."""
-    import torch
-
-    made: list[Tensor] = []
-    with torch.inference_mode():  # Views are many small operations, and each gets cheaper.
-        for name, repeats in groupby(names):
-            count = len(list(repeats))
-            stacked = torch.cat([inputs] * count) if count > 1 else inputs
-            made += make_view(stacked, name, views).chunk(count)
-    return made
-
-
 VECTOR_ENCODERS = ("mlp", "none")
 Pooling = Literal["pooler", "trained", "patches", "class-and-patches"]
 """For transformers' models: their pooler as it is, only what pretraining has trained, the mean of
@@ -189,7 +171,16 @@ class InputFormat(Settings):
         """Return one view of each item, drawn separately from torch's global generator."""
 
     def make_views(self, inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
-        return stacked_views(self.make_view, inputs, names, views)
+        """Return a view of the inputs for each name. Repeats of a name are made in one call."""
+        import torch
+
+        made: list[Tensor] = []
+        with torch.inference_mode():  # Views are many small operations, and each gets cheaper.
+            for name, repeats in groupby(names):
+                count = len(list(repeats))
+                stacked = torch.cat([inputs] * count) if count > 1 else inputs
+                made += self.make_view(stacked, name, views).chunk(count)
+        return made
 
     @property
     def view_families(self) -> tuple[str, ...]:

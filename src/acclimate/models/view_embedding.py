@@ -74,7 +74,7 @@ def _sample(domain: Pool, turn: int) -> Pool:
 def embed_views(encoder: Encoder, target: Pool, source: Pool | None = None) -> Families:
     """Embed a sample of the domains under each family of views.
 
-    StoredFeatures features have no views, and a trained encoder has learnt from views already.
+    Stored features have no views, and a trained encoder has learnt from views already.
     """
     layout, domains = encoder.layout, [target] if source is None else [target, source]
     families = layout.view_families

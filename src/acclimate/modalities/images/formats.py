@@ -23,8 +23,8 @@ from acclimate.data.items import Failures, Items, Rows, blocks
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Stream
 from acclimate.modalities.files import BLOCK, IN_MEMORY_BYTES, LazyRows, decode_each, read_all
+from acclimate.modalities.images.augment import FAMILIES, LARGE_SIDE, make_view
 from acclimate.modalities.images.reader import Picture, Whites, conform, decode
-from acclimate.modalities.images.views import FAMILIES, make_view, make_views
 from acclimate.models.formats import SHRINK_MISUSED, Architecture, InputFormat, View, Views
 
 WORTH_CACHING_BYTES = 5_000_000
@@ -44,7 +44,10 @@ class ImageFormat(InputFormat):
     """The width over the height of what the network takes. Rows and views are always square."""
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
-        """Leave out these defaults. The repr is part of stored keys, which must not change."""
+        """Leave out the optional fields that are unused.
+
+        The repr is hashed into the names of caches, and into the settings of a `transfer` run.
+        """
         defaults = (("whites", ()), ("aspect", 1))
         return (pair for pair in super().__repr_args__() if pair not in defaults)
 
@@ -67,8 +70,12 @@ class ImageFormat(InputFormat):
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
         return make_view(inputs, view, views)
 
+    @torch.inference_mode()
     def make_views(self, inputs: Tensor, names: Sequence[View], views: Views) -> list[Tensor]:
-        return make_views(inputs, names, views)
+        """Make repeats of a view together, unless copying the inputs costs more than that saves."""
+        if inputs.is_cpu and inputs.shape[-1] > LARGE_SIDE:
+            return [make_view(inputs, name, views) for name in names]
+        return super().make_views(inputs, names, views)
 
     @property
     def view_families(self) -> tuple[str, ...]:

@@ -19,9 +19,9 @@ from acclimate.extras import has, install_command
 from acclimate.modalities.base import C, Choices, Modality, Planner, Shown, Traits, with_views
 from acclimate.modalities.files import Unreadable, sample_of
 from acclimate.modalities.images import formats, reader
+from acclimate.modalities.images.augment import LARGE_SIDE
 from acclimate.modalities.images.backbones import SMALL_CNN, ImageEncoders, describe, reads_text
 from acclimate.modalities.images.formats import ImageFormat, is_one_array, load_pixels
-from acclimate.modalities.images.views import LARGE_SIDE
 from acclimate.modalities.pretrained import affordable_items, fewest_items, source_limit
 from acclimate.models.formats import Architecture
 from acclimate.models.networks.hardware import Budget
