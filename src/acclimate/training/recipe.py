@@ -47,7 +47,7 @@ class Recipe(Choices):
     fallback: bool = False
     compile: bool = False
     bfloat16: bool | None = None
-    """Train in it, on a device that has it. Left unset, only a GPU does."""
+    """Whether to train in it, on a device that has it. Planning turns it on where it pays."""
     revision: str | None = None
     """Of the backbone's weights on the hub."""
     stages: tuple[SerializeAsAny[Stage], ...]

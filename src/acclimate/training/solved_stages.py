@@ -178,7 +178,7 @@ def assign(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return pool positions and labels for `total` items, with exactly the given class priors.
 
-    Each class takes the items most confidently its own. Balancing first means that the places
+    Each class takes the items that most surely belong to it. Balancing first means that the places
     left over go to near misses and not to whatever remains.
     """
     room = np.floor(priors * total).astype(np.int64)  # The largest remainders are rounded up.

@@ -45,7 +45,7 @@ SHARE_OF_A_BLOCK = 1 / 10
 
 
 class TuneConfig(Stage):
-    """It follows `propagate`, whose kept views it learns from and whose model it must beat."""
+    """Tunes the last blocks after `propagate`, with the views kept there, if that helps."""
 
     blocks: int = Field(2, ge=1)
     copies: int = Field(3, ge=2)

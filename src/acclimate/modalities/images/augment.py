@@ -154,7 +154,7 @@ def equalise(images: Tensor) -> Tensor:
 
 
 def blur(images: Tensor, sigma: Tensor) -> Tensor:
-    """Gaussian, with SimCLR's kernel of a tenth of the side."""
+    """Apply a Gaussian blur, with SimCLR's kernel of a tenth of the side."""
     radius = min(6, max(1, round(images.shape[-1] * BLUR_RADIUS_PER_SIDE)))  # 3 sigma at most
     offsets = torch.arange(-radius, radius + 1)
     taps = (-0.5 * (offsets[:, None] / sigma) ** 2).softmax(0)
@@ -184,7 +184,7 @@ def _matrices(count: int, entries: dict[tuple[int, int], Tensor]) -> Tensor:
 
 
 def rotation(degrees: Tensor) -> Tensor:
-    """Anticlockwise about the centre."""
+    """Return matrices that turn the picture anticlockwise about its centre."""
     radians = degrees.deg2rad()
     cos, sin = radians.cos(), radians.sin()
     return _matrices(len(degrees), {(0, 0): cos, (0, 1): -sin, (1, 0): sin, (1, 1): cos})
@@ -204,13 +204,13 @@ def mirror(flipped: Tensor) -> Tensor:
 
 
 def crop(left: Tensor, top: Tensor, width: Tensor, height: Tensor) -> Tensor:
-    """A box in fractions of the side. One larger than the image zooms out."""
+    """Return matrices that show a box, in fractions of the side. One over 1 zooms out."""
     centre_x, centre_y = 2 * left + width - 1, 2 * top + height - 1
     return _matrices(len(left), {(0, 0): width, (1, 1): height, (0, 2): centre_x, (1, 2): centre_y})
 
 
 def random_crop(width: Tensor, height: Tensor) -> Tensor:
-    """A box of that size, anywhere in the image."""
+    """Return matrices that show a box of that size, anywhere in the image."""
     left, top = torch.rand(len(width)) * (1 - width), torch.rand(len(width)) * (1 - height)
     return crop(left, top, width, height)
 
@@ -223,7 +223,7 @@ def _pixel_centres(size: int, device: torch.device) -> Tensor:
 
 
 def background(images: Tensor) -> Tensor:
-    """The median corner colour, (N, C, 1, 1): what zooming out would most likely reveal."""
+    """Return the (N, C, 1, 1) median corner colour, which zooming out most likely reveals."""
     height, width = images.shape[-2:]
     corners = images[..., :: height - 1, :: width - 1].flatten(2)
     return ((corners.sum(2) - corners.amax(2) - corners.amin(2)) / 2)[..., None, None]
@@ -256,7 +256,7 @@ def cutout(images: Tensor, left: Tensor, top: Tensor, side: Tensor) -> Tensor:
 
 
 def _colour_field(images: Tensor) -> Tensor:
-    """A random colour for each image, with blotches at two scales of random strength."""
+    """Return a random colour for each image, with blotches at two scales of random strength."""
     count, channels, side, _ = images.shape
     field = beside(torch.rand(count, channels, 1, 1), images)
     for cells in (3, max(4, side // 3)):
@@ -466,7 +466,7 @@ def _colour(images: Tensor) -> Tensor:
 
 
 def _stain(images: Tensor) -> Tensor:
-    """Dyes add up in optical density, so another stain or exposure mixes the densities anew."""
+    """Imitate another stain or exposure, by mixing optical densities, in which dyes add up."""
     count, channels = images.shape[:2]
     strength = per_image(1.6 ** uniform(count, -1, 1), images)[:, 0]
     leaks = torch.empty(count, channels, channels).uniform_(-0.2, 0.2)

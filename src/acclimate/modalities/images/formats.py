@@ -86,7 +86,7 @@ class ImageFormat(InputFormat):
         return images.mul(255).round().permute(0, 2, 3, 1).byte().numpy()
 
     def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
-        """Pixels cross to the device as bytes."""
+        """Return (N, C, S, S) levels in [0, 1]. The pixels cross to the device as bytes."""
         return super().to_inputs(rows, device).permute(0, 3, 1, 2).contiguous().float().div_(255)
 
     @property
@@ -105,7 +105,7 @@ class ImageFormat(InputFormat):
         return inputs if mean.is_mps else inputs.contiguous(memory_format=torch.channels_last)
 
     def batch_size(self, device: torch.device) -> int:
-        """On a CPU, small enough for the activations to stay in the processor's cache."""
+        """Return a power of two. On a CPU, its activations fit in the processor's cache."""
         pixels = 500_000 if device.type == "cpu" else 8_000_000
         return int(2 ** np.clip(np.log2(pixels / self.size**2) // 1, 2, 9))
 

@@ -144,7 +144,10 @@ CHARACTER_SIDE = 28
 
 
 def _named_backbone(choices: Choices) -> str | None:
-    """Describing the classes asks for an encoder that can read, too large to fetch unasked."""
+    """Return the backbone that the user asked for, by name or by describing the classes.
+
+    Descriptions need an encoder that reads text, which is too large to fetch unasked.
+    """
     is_asked_for = choices.class_descriptions and choices.pretrained is not False
     return choices.backbone or (IMAGE_TEXT_BACKBONE if is_asked_for else None)
 
@@ -257,6 +260,7 @@ PAPER_VIEWS |= {"recolour": False, "even_contrast": False}
 
 
 def _with_symmetries(choices: C, images: ImageProfile) -> C:
+    """Choose whether views may mirror and recolour the images."""
     # If the source has no colour, colour cannot be what tells the classes apart.
     recolour = images.source.is_grey and (
         abs(images.source.polarity - images.target.polarity) > 0.7 or not images.target.is_grey
@@ -333,7 +337,7 @@ class ImagePlanner(Planner[ImageFormat]):
         )
 
     def can_tune(self, choices: Choices) -> bool:
-        """An encoder can use the class names only while it stays as it is."""
+        """Return false for an encoder that reads class names, which tuning would spoil."""
         return not reads_text(self.architecture(choices))
 
 
@@ -349,7 +353,7 @@ class Images(Modality[ImageFormat]):
         return Pool.of(pixels, items.keys), failures
 
     def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
-        """Keyed by what the images show rather than by their files' bytes."""
+        """Return 16 px thumbnails, keyed by what they show rather than by their files' bytes."""
         pixels, failures = load_pixels(items, ImageFormat(size=16, channels=3))
         rows = pixels[np.arange(len(items))].reshape(len(items), -1)
         return Pool.of(rows, row_keys(pd.DataFrame(rows.view(np.uint64)))), failures

@@ -249,6 +249,6 @@ class Budget:
 
     @cached_property
     def speed(self) -> Speed:
-        """Found only if asked for: that loads torch, which work without a network never needs."""
+        """The devices' speed. Finding it loads torch, so work without a network never asks."""
         device = self.device or pick_device()
         return compute.on_writer(lambda: Speed.of(device, self.is_stated))

@@ -105,7 +105,7 @@ def snapshot(name: str, files: Sequence[Wanted], optional: Sequence[str] = ()) -
 def with_weights(
     name: str, files: Sequence[Wanted] = ("config.json",), optional: Sequence[str] = ()
 ) -> Snapshot:
-    """As `snapshot`, and with safetensors weights, whole or in shards."""
+    """Fetch files as `snapshot` does, along with safetensors weights, whole or in shards."""
     found = snapshot(name, [*files, (WEIGHTS, SHARDS)], optional)
     if found.revision and not (found.folder / WEIGHTS).exists():
         shards = sorted(set(found.read_json(SHARDS)["weight_map"].values()))

@@ -140,7 +140,7 @@ class TwoPartEncoder(nn.Module, ABC):
 
     @cached_property
     def costly_digest(self) -> str:
-        """Taken once, as the weights are large. It holds only until they are trained."""
+        """A hash of the costly part. It is taken once, so it holds only until training."""
         assert self.costly
         return digest(self.costly.state_dict(), self.costly_settings())
 
@@ -262,7 +262,7 @@ def as_module(head: Head) -> nn.Module:
 
 
 def as_head(module: nn.Module) -> Head:
-    """The inverse of `as_module`."""
+    """Return a module as a head: the inverse of `as_module`."""
     if not isinstance(module, HeadModule):
         return Linear(*as_arrays(module.state_dict()).values())
     values = as_arrays({name: getattr(module, name) for name in module.names})
