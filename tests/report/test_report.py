@@ -54,7 +54,7 @@ def test_a_fault_costs_its_section_and_no_model(tables, tmp_path, monkeypatch, c
         raise ZeroDivisionError("no luck")
 
     monkeypatch.setattr("acclimate.report.html.TOLERATED", Exception)
-    for broken in ("page.cards", "figures.feature_maps"):
+    for broken in ("html.cards", "figures.feature_maps"):
         monkeypatch.setattr(f"acclimate.report.{broken}", fail)
     monkeypatch.setitem(VALUES, "training", fail)
     run = acclimate.adapt(*tables, tmp_path / "run", quiet=True)

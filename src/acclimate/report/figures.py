@@ -26,6 +26,7 @@ CURVES = {
 
 
 def class_colour(number: int) -> str:
+    """Return the colour of a class, which is the same throughout the page."""
     return to_hex(colormaps["tab20"](2 * number % 20 + number // 10 % 2))
 
 
@@ -40,17 +41,20 @@ def _map_points(points: np.ndarray) -> np.ndarray:
     from sklearn.manifold import TSNE
 
     points = (points - points.mean(0)) / (points.std(0) + 1e-9)
-    if len(points) <= PERPLEXITY or points.shape[1] <= 2:
+    if len(points) <= PERPLEXITY or points.shape[1] <= 2 or not np.ptp(points, axis=0).any():
         return np.pad(points, ((0, 0), (0, 1)))[:, :2]
     # The fewest and roughest steps that it allows, since every run waits for two of these maps.
-    quick = {"max_iter": 250, "early_exaggeration": 2, "angle": 0.9}
+    # All 250 are in the early phase, so any exaggeration would leave each cluster as one dot.
+    quick = {"max_iter": 250, "early_exaggeration": 1, "angle": 0.9}
     metric = "cosine" if points.shape[1] > 8 else "euclidean"
-    tsne = TSNE(perplexity=PERPLEXITY, metric=metric, init="random", random_state=0, **quick)
-    return tsne.fit_transform(points)
+    return TSNE(perplexity=PERPLEXITY, metric=metric, random_state=0, **quick).fit_transform(points)
 
 
 def feature_maps(comparison: Comparison, aligned: bool) -> str:
-    """With `aligned`, adapting left the encoder alone and removed each domain's own mean."""
+    """Draw both domains' features before and after adapting, by domain and by class.
+
+    With `aligned`, adapting left the encoder alone and removed each domain's own mean.
+    """
     source = np.random.default_rng(0).permutation(len(comparison.source_labels))[:MAP_POINTS]
 
     def draw(axes: Any, outputs: ModelOutputs, title: str, centred: bool) -> None:
@@ -79,7 +83,7 @@ def feature_maps(comparison: Comparison, aligned: bool) -> str:
 
 
 def training_curves(records: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
-    """A picture for each stage that took steps."""
+    """Draw a picture for each stage that took steps."""
     pictures = []
     for (stage, method), group in groupby(records, lambda r: (r["stage"], r["method"])):
         history = list(group)
@@ -101,7 +105,7 @@ def training_curves(records: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
 
 
 def finding_plot(scores: dict[str, Any]) -> str | None:
-    """The positive class's precision-recall curve and calibration, if `scores` has one."""
+    """Draw the positive class's precision-recall curve and calibration, if `scores` has one."""
     if not (curves := scores.get("curves")):
         return None
     figure = Figure((8.4, 3.4))
@@ -125,7 +129,7 @@ def finding_plot(scores: dict[str, Any]) -> str | None:
 
 
 def history_plot(batches: Sequence[dict[str, Any]], score: str) -> str:
-    """Each monitored batch by its number: the estimate, and how far the batch has moved."""
+    """Draw each monitored batch by its number: the estimate, and how far the batch has moved."""
     numbers = np.arange(1, len(batches) + 1)
     colours = [STATUS_COLOURS[batch["status"]] for batch in batches]
     figure = Figure((8.4, 3.8))
@@ -140,9 +144,8 @@ def history_plot(batches: Sequence[dict[str, Any]], score: str) -> str:
         marker = "D" if batch.get(f"measured_{score}") == batch[f"estimated_{score}"] else "o"
         level.plot(number, estimates[number - 1], marker, color=colour, zorder=3)
         if batch["data_faults"]:
-            level.text(
-                number, top / 2, "broken feed", color=colour, rotation=90, ha="center", va="center"
-            )
+            upright = {"rotation": 90, "ha": "center", "va": "center"}
+            level.text(number, top / 2, "broken feed", color=colour, **upright)
     level.set(ylabel=score, ylim=(0, 1.04 * top))
     shift.bar(numbers, [batch["shift"] for batch in batches], 0.4, color=colours, alpha=0.6)
     unknown = [batch["unknown_share"] for batch in batches]
@@ -169,13 +172,17 @@ def _axes(across: str, up: str) -> Any:
 
 
 def _limits(*values: np.ndarray) -> tuple[float, float]:
+    """Return limits for an axis that hold all but the extreme values."""
     low, high = np.quantile(np.concatenate(values), [TAIL, 1 - TAIL], method="nearest")
     margin = 0.06 * (high - low) or 1
     return low - margin, high + margin
 
 
 def _scatter(axes: Any, across: np.ndarray, up: np.ndarray, is_held: np.ndarray) -> None:
-    """A point beyond the limits is drawn on the edge."""
+    """Draw the points, marking those outside their interval.
+
+    A point beyond the limits is drawn on the edge.
+    """
     across, up = across.clip(*axes.get_xlim()), up.clip(*axes.get_ylim())
     for part, colour, marker in ((is_held, LINE_COLOUR, "o"), (~is_held, TARGET_COLOUR, "^")):
         style = {"marker": marker, "alpha": 0.55, "linewidths": 0, "clip_on": False}
@@ -188,10 +195,9 @@ def _scatter(axes: Any, across: np.ndarray, up: np.ndarray, is_held: np.ndarray)
 
 
 def error_plots(scores: dict[str, Any]) -> dict[str, str]:
-    """By their description. `scores` are as `evaluate` gives them."""
-    label, low, high, truth = (
-        np.array(scores["sample"][key]) for key in ("label", "low", "high", "truth")
-    )
+    """Draw the errors in `scores`, from `evaluate`. Each picture's key describes it."""
+    sample = scores["sample"]
+    label, low, high, truth = (np.array(sample[key]) for key in ("label", "low", "high", "truth"))
     is_held, both = (low <= truth) & (truth <= high), _limits(label, truth)
     agreement = _axes("true", "predicted")
     agreement.plot(both, both, ":", color=SOURCE_COLOUR)
