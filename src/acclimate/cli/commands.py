@@ -1,10 +1,12 @@
-"""The everyday commands. Each passes its options to the Python function, and prints the result.
+"""The commands. Each passes its options to the Python function, and prints the result.
 
 They import that function only when they run, so that --help is instant.
 """
 
 import json
+import os
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -51,6 +53,14 @@ def demo(*, out: Path | None = None, files: Path | None = None) -> None:
         print(f"To adapt to your own data, see: {command('adapt', '--help')}")
 
 
+def _answer(result: object, as_json: bool, in_words: Callable[..., None], *paths: Path) -> None:
+    """Print a result as JSON, or else by calling `in_words(*paths, result)`."""
+    if as_json:
+        print(json.dumps(result))
+    else:
+        in_words(*paths, result)
+
+
 def check(
     source: options.Source,
     target: options.Target,
@@ -61,10 +71,7 @@ def check(
 ) -> None:
     """Look the data over, and say what adapt would do with it. Trains nothing."""
     findings = acclimate.check(source, target, minutes=minutes, **reading)
-    if as_json:
-        print(json.dumps(findings))
-    else:
-        printing.print_check(findings)
+    _answer(findings, as_json, printing.print_check)
 
 
 class AdaptFlags:
@@ -217,10 +224,7 @@ def evaluate(
     scores = _load(run, model).evaluate(labelled, **flags)
     if model == "delivered":
         add_evaluation(run, scores, labelled.name)
-    if as_json:
-        print(json.dumps(scores))
-    else:
-        printing.print_evaluation(scores)
+    _answer(scores, as_json, printing.print_evaluation)
 
 
 def audit(
@@ -241,12 +245,7 @@ def audit(
         format: csv, or label-studio to write its tasks and config as well.
     """
     result = acclimate.audit(run, size=size, labels=labels, teach=teach, format=format)
-    if as_json:
-        print(json.dumps(result))
-    elif labels:
-        printing.print_measurement(run, result)
-    else:
-        printing.print_sample(run, result)
+    _answer(result, as_json, printing.print_measurement if labels else printing.print_sample, run)
 
 
 class UpdateFlags:
@@ -303,11 +302,7 @@ def monitor(
     Args:
         batch: New data that the model is used on. Its labels, if any, count.
     """
-    result = acclimate.monitor(run, batch, **flags)
-    if as_json:
-        print(json.dumps(result))
-    else:
-        printing.print_batch(run, batch, result)
+    _answer(acclimate.monitor(run, batch, **flags), as_json, printing.print_batch, run, batch)
 
 
 def export(
@@ -394,4 +389,154 @@ def transfer(
     printing.print_closing_summary(out)
 
 
+# The papers' experiments.
+
+
+class ComparisonFlags:
+    """What a comparison includes.
+
+    Attributes:
+        ablation: Also pretrain on the source alone.
+        probes: Also fit source and oracle linear probes.
+    """
+
+    ablation: bool = False
+    probes: bool = False
+
+
+class CompareFlags:
+    """The options that `acclimate.compare` takes as they are.
+
+    Attributes:
+        seeds: How many seeds to run.
+        label_fraction: Keep this share of the source's labels.
+        recipe: The STOC recipe that all four are cut from.
+        views: tuned (acclimate's own, which already undo common shifts) or paper (the paper's
+            crops, RandAugment and Cutout).
+    """
+
+    seeds: int = 3
+    label_fraction: float = 1
+    recipe: str = "stoc"
+    views: str = "tuned"
+
+
+def compare(
+    source: options.Source,
+    target: options.Target,
+    *,
+    test: Path,
+    out: Path,
+    learning_rates: str | None = None,
+    weight_decays: str | None = None,
+    from_scratch: options.FromScratch = False,
+    assignments: options.Assignments = None,
+    **flags: Annotated[Any, CompareFlags, ComparisonFlags, EncoderFlags, ReadingFlags],
+) -> None:
+    """Train ERM, ST, CL and STOC over several seeds, and tabulate them.
+
+    Args:
+        test: Labelled target data, used only for scoring.
+        out: The study's folder. Repeat a command to resume it.
+        learning_rates: Search these, as in 0.01,0.003.
+        weight_decays: Search these, as in 0.05,0.
+    """
+    require("torch", "compare")
+    from acclimate.research.compare import tabulate
+
+    flags["learning_rates"] = _numbers(learning_rates, "--learning-rates")
+    flags["weight_decays"] = _numbers(weight_decays, "--weight-decays")
+    keys = _overrides(assignments, flags, from_scratch)
+    _print_tables(
+        out, **tabulate(acclimate.compare(source, target, test, out, overrides=keys, **flags))
+    )
+
+
+def benchmark(
+    name: str,
+    *,
+    root: Path | None = None,
+    out: Path | None = None,
+    setting: str = "uda",
+    scale: float = 1,
+    seeds: int = 1,
+    search: bool | None = None,
+    source: Path | None = None,
+    task: list[str] | None = None,
+    percents: str = "0,200,500,900",
+    shots: str | None = None,
+    label_fraction: float = 0.1,
+    recipe: str | None = None,
+    assignments: options.Assignments = None,
+    **flags: Annotated[Any, ComparisonFlags, EncoderFlags],
+) -> None:
+    """Rerun one of the papers' benchmarks, and print it beside the published figures.
+
+    Args:
+        name: living17, nonliving26, entity13, entity30, fmow, officehome, visda, cifar10 or
+            robust-transfer.
+        root: Where the data set is.
+        out: The study's folder; runs/NAME by default.
+        setting: uda (with shift) or ssl (no shift).
+        scale: Multiply every stage's length by this.
+        seeds: How many seeds to run.
+        search: Search the paper's grid; by default only at scale 1.
+        source: robust-transfer: a labelled source in place of ImageNet.
+        task: robust-transfer: a folder with train/ and test/, or a torchvision set. May be
+            repeated.
+        percents: robust-transfer: amounts of pseudo-labels.
+        shots: robust-transfer: also learn each task from so many labels a class.
+        label_fraction: robust-transfer: the share of labels kept.
+        recipe: robust-transfer: the recipe for the source.
+    """
+    require("torch", "benchmark")
+    from acclimate.research.paper_benchmarks import Protocol, run_benchmark
+    from acclimate.research.robust_transfer import Grid, run_grid
+    from acclimate.training.launch import joined
+
+    if not 0 < scale < float("inf"):
+        raise AcclimateError(f"--scale must be positive, not {scale:g}.")
+    keys = _overrides(assignments, flags)
+    with joined():
+        if name == "robust-transfer":
+            amounts, few = _numbers(percents, "--percents") or [0], _numbers(shots, "--shots")
+            tasks, out = task or (), out or Path("runs", name)
+            grid = Grid(root, source, tasks, recipe, amounts, label_fraction, scale, seeds, few)
+            _print_tables(out, *run_grid(grid, out, keys))
+        else:
+            search = scale == 1 if search is None else search
+            protocol = Protocol(name, setting, scale, seeds, search, **flags)
+            out = out or Path("runs", f"{name}-{setting}")
+            _print_tables(out, run_benchmark(protocol, root, out, keys))
+
+
+def _overrides(
+    assignments: list[str] | None, flags: dict[str, Any], from_scratch: bool = False
+) -> dict[str, Any]:
+    """Return the recipe keys that the options set. The encoder's are taken out of `flags`."""
+    from acclimate.api import recipe_overrides
+
+    encoder = {name: flags.pop(name) for name in EncoderFlags.__annotations__}
+    return recipe_overrides(parse_assignments(assignments), from_scratch=from_scratch, **encoder)
+
+
+def _numbers(text: str | None, flag: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")] if text else []
+    except ValueError as error:
+        raise AcclimateError(f"{flag} takes numbers separated by commas, not {text!r}.") from error
+
+
+def _print_tables(out: Path, table: Any, gains: Any = ()) -> None:
+    if os.environ.get("RANK", "0") != "0":
+        return
+    print("\nAccuracy in percent: mean ± standard deviation over seeds\n")
+    printing.print_table(table.columns, table.to_numpy(), 2 if "task" in table else 1)
+    if len(gains):
+        print("\nGains in points, paired by seed\n")
+        printing.print_table(gains.columns, gains.to_numpy())
+    print(f"\nWrote the tables, and each seed's results.csv, in {out}.")
+
+
 COMMANDS = (demo, check, adapt, predict, evaluate, audit, update, monitor, export, serve, transfer)
+STUDIES = (compare, benchmark)

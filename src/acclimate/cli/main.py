@@ -10,7 +10,7 @@ import sys
 
 import typer
 
-from acclimate.cli import commands, studies
+from acclimate.cli import commands
 from acclimate.cli.options import as_command
 from acclimate.console import plain_warnings
 from acclimate.errors import AcclimateError
@@ -27,7 +27,7 @@ def build_app(wanted: str | None = None) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (*commands.COMMANDS, studies.compare, studies.benchmark):
+    for command in (*commands.COMMANDS, *commands.STUDIES):
         app.command()(as_command(command))
     if wanted not in [command.__name__ for command in commands.COMMANDS]:
         from acclimate.cli import theory
@@ -43,6 +43,7 @@ def _fail(message: str) -> None:
 
 
 def main() -> None:
+    """Run the command line, and end a user's mistake with a message and status 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows takes only its code page.
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -66,7 +67,7 @@ def main() -> None:
 
 
 def run() -> None:
-    """The program. It leaves without tearing down torch's modules, which takes two seconds."""
+    """Run the program, and leave without tearing down torch, which takes two seconds."""
     # Arrow's own allocator reserves a gigabyte at once, which counts against a memory limit.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     # torch and its kin are a million objects, which the usual thresholds go through many times.

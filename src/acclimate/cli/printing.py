@@ -204,9 +204,8 @@ def _print_errors(scores: dict[str, Any]) -> None:
     rows = []
     for band in scores["bands"]:
         low, high, error, bias = (amount(band[key]) for key in ("from", "to", "mae", "bias"))
-        rows.append(
-            [f"{low} to {high}", f"{band['count']:,}", error, bias, f"{band['coverage']:.0%}"]
-        )
+        count, coverage = f"{band['count']:,}", f"{band['coverage']:.0%}"
+        rows.append([f"{low} to {high}", count, error, bias, coverage])
     print_table(["Predicted", "Items", "Error", "Bias", "Coverage"], rows)
 
 

@@ -92,6 +92,7 @@ def wording_of(summary: Summary) -> Wording:
 
 
 def metric_title(metric: Any, positive: str | None) -> str:
+    """Return a metric's name for a sentence, with the class that it is about."""
     title = regression.TITLES.get(metric) or metrics.TITLES[metric]
     if metric not in ("f1", "auc", "average-precision"):
         return title
@@ -124,7 +125,10 @@ def headline(run: Run, summary: Summary) -> Headline:
 
 
 def _by_best_evidence(summary: Summary, evaluated: list[Figure]) -> Headline:
-    """An audit comes first, then an update's labels, then a labelled file, then the estimate."""
+    """Build the headline from the best evidence that the run has.
+
+    An audit comes first, then an update's labels, then a labelled file, then the estimate.
+    """
     words, interval = wording_of(summary), summary.estimated_interval
     value = getattr(summary, f"estimated_{words.score}")
     if not summary.counts.target:
@@ -139,10 +143,9 @@ def _by_best_evidence(summary: Summary, evaluated: list[Figure]) -> Headline:
     if count := summary.cross_validated:
         where = f"the target, cross-validated on your {count:,} labels"
         notes += [] if summary.classes else [_calibrated(summary, count)]
-        figure = replace(words, measured_noun=words.noun.capitalize()).measured(
-            value, interval, where
-        )
-        return Headline(choice, [figure, *evaluated], notes + pending)
+        words = replace(words, measured_noun=words.noun.capitalize())
+        figures = [words.measured(value, interval, where), *evaluated]
+        return Headline(choice, figures, notes + pending)
     settles = _settles(summary) if summary.verdict == "unsure" else ""
     if evaluated:  # The labelled file may come from elsewhere than the target.
         span = words.span(interval)
@@ -158,29 +161,28 @@ def _by_best_evidence(summary: Summary, evaluated: list[Figure]) -> Headline:
 
 
 def _evaluated(scores: dict[str, Any]) -> Figure:
+    """Return the figure for `evaluate`'s scores."""
     count = counted(scores["count"], "item")
     if "accuracy" in scores:
         detail = f"of {count}."
         if "commonest_class" in scores:
             detail += f" {_guessing(scores['commonest_class'], scores['commonest_accuracy'])}."
-        return Figure(
-            f"Measured accuracy on {scores['data']}:", _percent(scores["accuracy"]), detail
-        )
+        title = f"Measured accuracy on {scores['data']}:"
+        return Figure(title, _percent(scores["accuracy"]), detail)
     title = f"Measured {metric_title(scores['metric'], None)} on {scores['data']}:"
     held = f"Its {scores['level']:.0%} intervals hold {scores['coverage']:.0%} of them."
     return Figure(title, written(scores, scores["metric"]), f"over {count}. {held}")
 
 
 def _audited(summary: Summary, audit: Audit) -> tuple[Figure, list[str]]:
+    """Return the figure that an audit measured, and the notes on it."""
     words, where = wording_of(summary), f"the target, by your {audit.labelled:,} labels"
     notes = _other_model(summary, audit.errors or audit.accuracies, measured=True)
     for name, share in (audit.commonest or {}).items():
         notes.append(f"{_guessing(name, share)}, by those labels.")
     if audit.other_share:
-        span = words.span(audit.other_interval)
-        notes.append(
-            f"About {audit.other_share:.0%} of the target ({span}) is (other), of no class."
-        )
+        share, span = audit.other_share, words.span(audit.other_interval)
+        notes.append(f"About {share:.0%} of the target ({span}) is (other), of no class.")
     if audit.recalibrated:
         notes.append(_calibrated(summary, audit.labelled))
     return words.measured(getattr(audit, words.score), audit.estimate.interval, where), notes
@@ -219,7 +221,7 @@ def _calibrated(summary: Summary, count: int) -> str:
 
 
 def _other_model(summary: Summary, estimates: Mapping[Role, Estimate], measured: bool) -> list[str]:
-    """Say how good the model is that was not delivered. Only labels tell that of a user's own."""
+    """Say how good the other model is. Only labels can tell that of the user's model."""
     other: Role = "baseline" if summary.runnable == "adapted" else "adapted"
     is_known = measured if summary.own_model else len(set(summary.models.values())) > 1
     if not is_known or other not in estimates:

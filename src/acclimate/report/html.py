@@ -35,7 +35,7 @@ TOLERATED: type[Exception] = Exception
 
 @contextmanager
 def dispensable(part: str) -> Iterator[None]:
-    """For work on a part of the report. A fault costs that part, and never the run."""
+    """Turn a fault in one part of the report into a warning, so that the run survives it."""
     try:
         yield
     except TOLERATED as error:
@@ -43,7 +43,7 @@ def dispensable(part: str) -> Iterator[None]:
 
 
 def section_templates() -> dict[str, str]:
-    """By the section's name, in the page's order."""
+    """Return each section's template by the section's name, in the page's order."""
     paths = _TEMPLATES.list_templates(filter_func=lambda path: path.startswith("sections/"))
     return {Path(path).stem.partition("-")[2]: path for path in paths}
 
@@ -61,7 +61,7 @@ def data_uri(content: bytes, media_type: str) -> str:
 
 
 def picture(pixels: np.ndarray, side: int, kind: str = "jpeg") -> str:
-    """uint8 (H, W, C) as an embedded image no larger than `side`."""
+    """Return uint8 pixels (H, W, C) as an embedded image no larger than `side`."""
     image = Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)
     image.thumbnail((side, side))
     kind, buffer = "png" if max(image.size) <= 64 else kind, io.BytesIO()
@@ -81,23 +81,21 @@ def _cut(text: str) -> str:
     return text if len(text) <= BRIEF_CHARACTERS else f"{text[:BRIEF_CHARACTERS]}…"
 
 
-def _beginning(audio: bytes) -> bytes:
-    buffer = io.BytesIO()
-    with wave.open(io.BytesIO(audio)) as whole, wave.open(buffer, "wb") as part:
-        part.setparams(whole.getparams())
-        part.writeframes(whole.readframes(BRIEF_SECONDS * whole.getframerate()))
-    return buffer.getvalue()
-
-
 def _brief(shown: Shown) -> Shown:
+    """Cut an item down to the size of an example."""
     if shown.cells:
         cells = [(name, _cut(cell)) for name, cell in shown.cells[:BRIEF_CELLS]]
         shown = replace(shown, cells=cells)
     if shown.lanes and len(shown.lanes) > BRIEF_LANES:
         note = f"The first {BRIEF_LANES} of {len(shown.lanes):,} channels."
         shown = replace(shown, lanes=shown.lanes[:BRIEF_LANES], text=note)
-    if shown.audio and len(part := _beginning(shown.audio)) < len(shown.audio):
-        shown = replace(shown, audio=part, text=f"The first {BRIEF_SECONDS} s.")
+    if shown.audio:
+        buffer = io.BytesIO()
+        with wave.open(io.BytesIO(shown.audio)) as whole, wave.open(buffer, "wb") as part:
+            part.setparams(whole.getparams())
+            part.writeframes(whole.readframes(BRIEF_SECONDS * whole.getframerate()))
+        if len(buffer.getvalue()) < len(shown.audio):
+            shown = replace(shown, audio=buffer.getvalue(), text=f"The first {BRIEF_SECONDS} s.")
     return replace(shown, text=shown.text and _cut(shown.text))
 
 
@@ -114,12 +112,12 @@ def _card(shown: Shown, side: int) -> dict[str, Any]:
 
 
 def row_card(row: np.ndarray, layout: InputFormat) -> dict[str, Any]:
-    """A brief card of an item as a model takes it."""
+    """Return a brief card of an item as a model takes it."""
     return _card(_brief(modality_of(layout.kind).show_row(row, layout)), THUMBNAIL_SIDE)
 
 
 def cards(items: Items, positions: Iterable[int], brief: bool = False) -> list[dict[str, Any]]:
-    """For each item, those of "picture", "lanes", "audio", "text", "prose" and "cells" it has.
+    """Return each item's "picture", "lanes", "audio", "text", "prose" and "cells", if any.
 
     A labeller must see all that the model sees. A `brief` card is an example, and kept small.
     """

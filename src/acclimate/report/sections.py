@@ -11,15 +11,7 @@ import numpy as np
 
 from acclimate.console import counted
 from acclimate.data.faults import described
-from acclimate.report import figures
-from acclimate.report.headline import (
-    batch_figures,
-    evaluation_of,
-    headline,
-    subgroup_table,
-    wording_of,
-    written,
-)
+from acclimate.report import figures, headline
 from acclimate.report.steps import labelling_steps, monitoring_steps, using_steps
 from acclimate.store.history import History
 from acclimate.store.run import Run
@@ -31,7 +23,7 @@ CURVE_POINTS = 60
 
 
 def faults(run: Run, summary: Summary) -> Values:
-    """Signs that the target's feed is broken, which come before any verdict on it."""
+    """Show signs that the target's feed is broken, which come before any verdict on it."""
     if not summary.data_faults:
         return None
     *found, advice = described(summary.data_faults)
@@ -39,11 +31,11 @@ def faults(run: Run, summary: Summary) -> Values:
 
 
 def verdict(run: Run, summary: Summary) -> Values:
-    """The first screen: what the run found, how the latest batch looks, and what to do next."""
+    """Show what the run found, how the latest batch looks, and what to do next."""
     run = Run(run.folder.resolve())  # The commands are pasted in any folder.
     latest = next(reversed(History(run).entries), None)
     return {
-        "headline": headline(run, summary),
+        "headline": headline.headline(run, summary),
         "latest": latest,
         "batch_steps": monitoring_steps(run, latest) if latest else [],
         "steps": labelling_steps(run, summary) or using_steps(run)[:1],
@@ -51,26 +43,27 @@ def verdict(run: Run, summary: Summary) -> Values:
 
 
 def monitoring(run: Run, summary: Summary) -> Values:
-    """The batches that `monitor` has checked."""
+    """Show the batches that `monitor` has checked."""
     if not (history := History(run).entries):
         return None
-    score = wording_of(summary).score
+    score = headline.wording_of(summary).score
     plot = figures.history_plot(history, score)
-    return {"history": history, "score": score, "plot": plot, "batch_figures": batch_figures}
+    describe = headline.batch_figures
+    return {"history": history, "score": score, "plot": plot, "batch_figures": describe}
 
 
 def evaluation(run: Run, summary: Summary) -> Values:
-    """A classifier's scores from the last `evaluate`."""
-    scores = evaluation_of(run) if summary.classes else None
+    """Show a classifier's scores from the last `evaluate`."""
+    scores = headline.evaluation_of(run) if summary.classes else None
     return {"scores": scores, "plot": figures.finding_plot(scores)} if scores else None
 
 
 def errors(run: Run, summary: Summary) -> Values:
-    """For a model of a number: the errors on each set of labelled items that the run has met."""
+    """Show a regressor's errors on each set of labelled items that the run has met."""
     if summary.classes:
         return None
     parts: list[dict[str, Any]] = []
-    if scores := evaluation_of(run):
+    if scores := headline.evaluation_of(run):
         parts.append({"title": f"Measured on {scores['data']}", "note": "", "scores": scores})
     if labelled := summary.on_labels:
         title = f"Errors on your {counted(labelled['count'], 'label')}"
@@ -78,52 +71,46 @@ def errors(run: Run, summary: Summary) -> Values:
         note += "The intervals were calibrated on these items, so only their spread over the fifths"
         parts.append({"title": title, "note": f"{note} is news.", "scores": labelled})
     shown = [part | {"plots": figures.error_plots(part["scores"])} for part in parts]
-    return {"parts": shown, "written": written}
+    return {"parts": shown, "written": headline.written}
 
 
 def subgroups(run: Run, summary: Summary) -> Values:
-    """The scores by subgroup from the last `evaluate`."""
-    if "by" not in (scores := evaluation_of(run)):
+    """Show the scores by subgroup from the last `evaluate`."""
+    if "by" not in (scores := headline.evaluation_of(run)):
         return None
-    headers, rows = subgroup_table(scores["by"])
+    headers, rows = headline.subgroup_table(scores["by"])
     return {"data": scores["data"], "headers": headers, "rows": rows}
 
 
 def _running(order: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Counts of items, and the sum of `values` over so many, from the highest by `order`."""
+    """Return counts of items, highest by `order` first, and the sum of `values` over each."""
     sizes = np.linspace(len(values) / CURVE_POINTS, len(values), CURVE_POINTS)
     counts = np.unique(sizes.astype(int).clip(1))
     return counts, values[np.argsort(-order, kind="stable")].cumsum()[counts - 1]
 
 
 def tradeoffs(run: Run, summary: Summary) -> Values:
-    """What another threshold would cost on the target, by the model's own probabilities."""
+    """Show what another threshold would cost on the target, by the model's own probabilities."""
     if not (summary.classes and summary.counts.target):
         return None
     shares = usual_shares(summary, summary.runnable)
     predicted = Predicted.of_run(run, tuple(summary.classes), summary.runnable, shares)
     accuracy = best_known_accuracy(summary, summary.runnable)
     counts, errors = _running(predicted.priority, predicted.error_chances(accuracy))
-    found: dict[str, Any] = {
-        "accepting": np.column_stack([counts / counts[-1], errors / counts]).tolist(),
-        "flagging": None,
-    }
+    accepting = np.column_stack([counts / counts[-1], errors / counts]).tolist()
+    found: dict[str, Any] = {"accepting": accepting, "flagging": None}
     if (positive := positive_class(summary)) is not None and predicted.probabilities is not None:
         chances, is_flagged = predicted.chances_of(positive, accuracy), predicted.chosen == positive
         counts, hits = _running(predicted.probabilities[:, positive], chances)
-        found_now = chances[is_flagged].sum()
-        found |= {
-            "positive": summary.classes[positive],
-            "flagging": np.column_stack([hits / hits[-1], hits / counts]).tolist(),
-            "in_use": (found_now / hits[-1], found_now / is_flagged.sum())
-            if is_flagged.any()
-            else None,
-        }
+        caught, flagged = chances[is_flagged].sum(), is_flagged.sum()
+        found["positive"] = summary.classes[positive]
+        found["flagging"] = np.column_stack([hits / hits[-1], hits / counts]).tolist()
+        found["in_use"] = (caught / hits[-1], caught / flagged) if flagged else None
     return found
 
 
 def training(run: Run, summary: Summary) -> Values:
-    """How the run was made."""
+    """Show how the run was made."""
     return {"plan": run.record()["plan"], "recipe": (run / "recipe.toml").read_text("utf-8")}
 
 

@@ -21,13 +21,17 @@ class Step:
 
 
 def _update(run: Run, *arguments: object) -> str:
+    """Return the command that updates the run into an unused folder beside it."""
     folder = run.folder if run.folder.name not in ("", "..") else run.folder.resolve()
     out = unused_path(folder.with_name(f"{folder.name}-updated"))
     return command("update", run.folder, "--out", out, *arguments)
 
 
 def _measuring_steps(run: Run, summary: Summary, untaught: int, elsewhere: int) -> list[Step]:
-    """`elsewhere` items are on the sheet of --teach, which --size does not count."""
+    """Suggest an audit, or more labels for one, unless it is settled.
+
+    `elsewhere` items are in the label file of --teach, which --size does not count.
+    """
     audit = summary.audit
     labelled, remaining = (audit.labelled, audit.remaining) if audit else (0, 0)
     if audit and audit.settled:
@@ -45,6 +49,7 @@ def _measuring_steps(run: Run, summary: Summary, untaught: int, elsewhere: int) 
 
 
 def labelling_steps(run: Run, summary: Summary) -> list[Step]:
+    """Return how to train on the stored labels, and how to measure with more."""
     if not summary.counts.target:
         return []
     labels = LabelRecord(run).target
