@@ -226,9 +226,9 @@ def relu(*, scaled: bool = False, seeds: Seeds = 1, **model: Shift) -> "Study":
 @_study
 def transfer(*, seeds: Seeds = 20) -> "Study":
     """Subspace error and excess risk of the estimators in five settings."""
-    from acclimate.research.theory import transfer_studies
+    from acclimate.research.theory.transfer import reference_settings
 
-    return transfer_studies.reference_settings(seeds)
+    return reference_settings(seeds)
 
 
 class TransferFlags:
@@ -267,26 +267,26 @@ def estimators(
         linf: Add l-infinity training at this epsilon.
         unlabelled: Pseudo-labelled points per task.
     """
-    from acclimate.research.theory import TransferModel, transfer_studies
+    from acclimate.research.theory import TransferModel, transfer
 
     model = TransferModel(norms=_parse_norms(tasks), **parameters)
-    return transfer_studies.estimators(model, l2, linf, unlabelled, seeds)
+    return transfer.estimators(model, l2, linf, unlabelled, seeds)
 
 
 @_study
 def limits(*, seeds: Seeds = 20) -> "Study":
     """Subspace error against epsilon and the unlabelled count: where each estimator fails."""
-    from acclimate.research.theory import transfer_studies
+    from acclimate.research.theory import transfer
 
-    return transfer_studies.limits(seeds)
+    return transfer.limits(seeds)
 
 
 @_study
 def rates(*, seeds: Seeds = 20) -> "Study":
     """How the errors fall with labels per task and with the number of tasks."""
-    from acclimate.research.theory import transfer_studies
+    from acclimate.research.theory import transfer
 
-    return transfer_studies.rates(seeds)
+    return transfer.rates(seeds)
 
 
 def _parse_norms(text: str) -> tuple[float, ...]:

@@ -67,14 +67,14 @@ def monitoring_steps(run: Run, entry: dict[str, Any], batch: Path | None = None)
     if is_broken := bool(entry.get("data_faults")):
         again = command("monitor", run.folder, batch)
         steps.append(Step("Mend the feed, then check the batch again", again))
-    if sheet := entry.get("sheet"):
-        sheet = run.folder.joinpath(*Path(sheet).parts[-2:])  # The run may have moved since.
+    if file := entry.get("sheet"):
+        file = run.folder.joinpath(*Path(file).parts[-2:])  # The run may have moved since.
         verb = "To be sure, label" if entry["status"] == "ok" else "Label"
         verb = "If the feed is sound, label" if is_broken else verb
-        scoring = command("monitor", run.folder, batch, "--name", entry["name"], "--labels", sheet)
+        scoring = command("monitor", run.folder, batch, "--name", entry["name"], "--labels", file)
         purpose = f"{verb} the batch's sheet, by hand or on the page beside it, and score it"
         steps.append(Step(purpose, scoring))
-    if entry["status"] == "update" or (entry["status"] == "audit" and not (sheet or is_broken)):
+    if entry["status"] == "update" or (entry["status"] == "audit" and not (file or is_broken)):
         purpose = "Make a run for this batch"
         purpose += ", which learns from its labels" if entry.get("labelled") else ""
         steps.append(Step(purpose, _update(run, "--target", batch)))

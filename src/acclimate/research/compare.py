@@ -51,6 +51,7 @@ CLAIMS = (
 )
 """Under shift, the paper finds the first of each pair the better."""
 Stages = tuple[Stage, ...]
+Measure = Callable[..., Cell]
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Comparison:
 
 
 def view_keys(views: str, kind: str) -> dict[str, Any]:
+    """Return the recipe keys that --views stands for."""
     if views not in VIEWS:
         raise AcclimateError(f"Unknown views {views!r}. {suggestion(views, VIEWS)}")
     return dict(modality_of(kind).planner.paper_views) if views == "paper" else {}
@@ -79,7 +81,10 @@ def tabulate(results: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 
 def variants(recipe: Recipe, ablation: bool) -> dict[str, Stages]:
-    """All are cut from one STOC recipe, so they share its network, views and lengths."""
+    """Return the stages of ERM, ST, CL and STOC, and of the ablation if it is wanted.
+
+    All are cut from one STOC recipe, so they share its network, views and lengths.
+    """
     match recipe.stages:
         case (Contrastive() as pretrain, FixMatch.Config() as self_train):
             # The same labelled batches, so that only the unlabelled loss tells the two apart.
@@ -97,11 +102,12 @@ def variants(recipe: Recipe, ablation: bool) -> dict[str, Stages]:
 
 
 def _tuned(stages: Stages, settings: dict[str, float]) -> Stages:
+    """Return the stages with `settings` applied to the last one."""
     return (*stages[:-1], stages[-1].model_copy(update=settings))
 
 
 def _probes(model: Model, domains: Domains, test: Items) -> Cell:
-    """Two linear heads on the frozen encoder, both scored on the test items."""
+    """Fit a source head and an oracle head on the frozen encoder, and score both on `test`."""
     source, classes = domains.source.sampled(SOLVER_SOURCE_SAMPLE, 0), len(model.classes)
     head = fit_logistic(labelled_features(model.encoder.embed(source.pool), source.labels, classes))
     seen = features_of(model, test)
@@ -125,11 +131,7 @@ def _accuracy(model: Model, domains: Domains, test: Items | None) -> Cell:
 
 
 def _measured(
-    experiment: Experiment,
-    stages: Stages,
-    seed: int,
-    measure: Callable[..., Cell],
-    test: Items | None,
+    experiment: Experiment, stages: Stages, seed: int, measure: Measure, test: Items | None
 ) -> Cell:
     """Train and measure a model. One that collapses has no figures."""
     try:
@@ -149,6 +151,7 @@ def _search(study: Comparison, experiment: Experiment, stages: Stages) -> Cell:
 
 
 def _draw(results: pd.DataFrame, path: Path) -> None:
+    """Draw each recipe's mean and deviation over the seeds."""
     scores = results.drop(columns="seed").set_index("recipe").astype(float) * 100
     names = list(dict.fromkeys(scores.index))
     figure = Figure((1.5 + 1.1 * len(names), 3.6), layout="constrained")
@@ -167,7 +170,10 @@ def _draw(results: pd.DataFrame, path: Path) -> None:
 
 
 def run_comparison(study: Comparison, out: Path) -> pd.DataFrame:
-    """A row for each recipe and seed. More seeds, probes or the ablation can be added later."""
+    """Run the comparison, and return a row for each recipe and seed.
+
+    A later call on the same folder can add seeds, the probes or the ablation.
+    """
     require_seeds(study.seeds)
     if min([*study.learning_rates, 1]) <= 0 or min([*study.weight_decays, 0]) < 0:
         raise AcclimateError("Learning rates must be positive, and weight decays zero or more.")
@@ -176,17 +182,15 @@ def run_comparison(study: Comparison, out: Path) -> pd.DataFrame:
     if searching and not study.holdout:
         job = replace(job, overrides={"validation": 0.2, **job.overrides})
     planned = plan_only(job)
-    variants(planned, study.ablation)
+    variants(planned, study.ablation)  # Refuse an unfit recipe before the folder is made.
     settings = job.settings() | {"search": [study.learning_rates, study.weight_decays]}
     with claimed_folder(out, settings, job.dataset.by_role | {"test": study.test}):
         experiment, rows = Experiment(study.job, planned, out), []
         compared = variants(experiment.recipe, study.ablation)
         for seed, (name, stages) in product(range(study.seeds), compared.items()):
             if searching:
-                found = experiment.cell(
-                    f"{name}, search", partial(_search, study, experiment, stages)
-                )
-                stages = _tuned(stages, found["best"])
+                search = partial(_search, study, experiment, stages)
+                stages = _tuned(stages, experiment.cell(f"{name}, search", search)["best"])
             title = f"{name}, seed {seed}"
             measured = partial(_measured, experiment, stages, seed, test=study.test)
             cell = experiment.cell(title, partial(measured, _accuracy))

@@ -55,19 +55,20 @@ class Experiment:
 
 
 @contextmanager
-def claimed_folder(
-    folder: Path, settings: dict[str, Any], data: dict[str, Items]
-) -> Iterator[None]:
+def claimed_folder(out: Path, settings: dict[str, Any], data: dict[str, Items]) -> Iterator[None]:
     """Lock the folder, and refuse one that holds an experiment with other settings or data."""
     fingerprints = {role: items.fingerprint() for role, items in data.items()}
-    with claimed(Run(folder), settings, fingerprints) as started, explaining_memory(MEMORY_REMEDY):
+    with claimed(Run(out), settings, fingerprints) as started, explaining_memory(MEMORY_REMEDY):
         if not started:
-            on_writer(lambda: Run(folder).begin(settings, fingerprints))
+            on_writer(lambda: Run(out).begin(settings, fingerprints))
         yield
 
 
 def split_labelled(items: Items, share: float, purpose: str) -> tuple[Items, Items]:
-    """`share` of each class, and the rest. The same for every seed, as in both papers."""
+    """Split off `share` of each class, and return it and the rest.
+
+    The split is the same for every seed, as in both papers.
+    """
     if not 0 < share <= 1:
         raise AcclimateError(f"--label-fraction must be above 0 and at most 1, not {share:g}.")
     chosen = stratified_sample(pd.factorize(items.known_labels)[0], share, purpose, least=1)
@@ -80,7 +81,7 @@ def require_seeds(seeds: int) -> None:
 
 
 def summarise(results: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
-    """One row for each value of `keys`, with each score as 'mean ± deviation' in percent."""
+    """Return a row for each value of `keys`, with scores as 'mean ± deviation' in percent."""
 
     def spread(scores: pd.Series) -> str:
         known = 100 * scores.dropna().astype(float)
@@ -93,7 +94,7 @@ def summarise(results: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
 
 
 def paired_gains(scores: pd.DataFrame, pairs: Iterable[tuple[str, str]]) -> pd.DataFrame:
-    """How far the first of each pair of columns leads the second, in points. A row is a seed.
+    """Return the lead in points of the first of each pair of columns. A row is a seed.
 
     Both start from that seed's weights and data order, so Student's interval is on the differences.
     """
@@ -110,7 +111,7 @@ def paired_gains(scores: pd.DataFrame, pairs: Iterable[tuple[str, str]]) -> pd.D
 
 
 def write_tables(folder: Path, results: pd.DataFrame, **tables: pd.DataFrame) -> None:
-    """results.csv has a row for each seed. Each table is written as .csv and .md, by its name."""
+    """Write results.csv, with a row for each seed, and each table as NAME.csv and NAME.md."""
     write_csv(folder / "results.csv", results)
     for name, table in tables.items():
         write_csv(folder / f"{name}.csv", table)

@@ -32,7 +32,13 @@ VISDA_CLASSES = (
 class Domain:
     train: Items
     held_out: Items | None = None
-    """The publisher's own, where there is one. Otherwise 20% of `train` is set aside."""
+    """The publisher's, where there is one. Otherwise 20% of `train` is set aside."""
+
+    def split(self) -> tuple[Items, Items]:
+        """Return the items to train on, and those held out."""
+        if self.held_out:
+            return self.train, self.held_out
+        return _random_split(self.train, HELD_OUT_SHARE)
 
 
 Shift = tuple[Domain, dict[str, Domain]]
@@ -40,6 +46,7 @@ Shift = tuple[Domain, dict[str, Domain]]
 
 
 def _listed(folder: Path, paths: Iterable[str], labels: Iterable[object]) -> Items:
+    """Return the images at these paths in `folder`, with these labels."""
     ids, names = np.array(list(paths), object), np.array([str(label) for label in labels], object)
     if not len(ids) or not (folder / ids[0]).is_file():
         raise AcclimateError(f"The images listed for {folder} are not there.")
@@ -50,12 +57,6 @@ def _class_folders(*candidates: Path) -> Items:
     return read(next(filter(Path.is_dir, candidates), candidates[0]), labelled=True)
 
 
-def _joined(name: str, parts: Sequence[Items]) -> Items:
-    paths = [path for part in parts for path in part.content]
-    ids, labels = (np.concatenate([getattr(p, key) for p in parts]) for key in ("ids", "labels"))
-    return Items(name, ids, paths, labels, kind="images")
-
-
 def _labelled_folders(root: Path, labels: Iterable[Sequence[str]]) -> Items:
     """Read the pictures of some of the folders in `root`, given as pairs of folder and label."""
     found = [(name, label, read(root / name, labelled=False).ids) for name, label in labels]
@@ -64,7 +65,7 @@ def _labelled_folders(root: Path, labels: Iterable[Sequence[str]]) -> Items:
 
 
 def breeds_splits() -> pd.DataFrame:
-    """Santurkar, Tsipras and Madry's (2021) assignment of ImageNet classes."""
+    """Return Santurkar, Tsipras and Madry's (2021) assignment of ImageNet classes."""
     return pd.read_csv(Path(__file__).with_name("breeds_splits.csv"))
 
 
@@ -104,9 +105,8 @@ def _officehome(root: Path) -> Shift:
 
 def _visda(root: Path) -> Shift:
     labels = [(name, name) for name in VISDA_CLASSES]
-    source, validation = (
-        Domain(_labelled_folders(root / n, labels)) for n in ("train", "validation")
-    )
+    source = Domain(_labelled_folders(root / "train", labels))
+    validation = Domain(_labelled_folders(root / "validation", labels))
     listing = pd.read_csv(root / "test" / "image_list.txt", sep=r"\s+", header=None)
     if listing.shape[1] != 2:
         raise AcclimateError("test/image_list.txt has no class indices.")
@@ -115,10 +115,16 @@ def _visda(root: Path) -> Shift:
 
 
 def _cinic(root: Path) -> Shift:
-    """CINIC-10 holds CIFAR-10 itself, in files named cifar10-*, beside its ImageNet images."""
+    """Read CIFAR-10 as the source, and the rest of CINIC-10 as the target.
+
+    CINIC-10 holds CIFAR-10 itself, in files named cifar10-*, beside its ImageNet images.
+    """
     splits = [_class_folders(root / split) for split in ("train", "valid", "test")]
-    everything = _joined("CINIC-10", splits)
-    files = pd.Series([path.name for path in everything.content])
+    paths = [path for split in splits for path in split.content]
+    ids = np.concatenate([split.ids for split in splits])
+    labels = np.concatenate([split.known_labels for split in splits])
+    everything = Items("CINIC-10", ids, paths, labels, kind="images")
+    files = pd.Series([path.name for path in paths])
 
     def part(pattern: str) -> Items:
         if not (chosen := files.str.fullmatch(pattern)).any():
@@ -205,20 +211,14 @@ class Protocol:
 
 
 def _random_split(items: Items, share: float) -> tuple[Items, Items]:
-    """The rest, and `share` of the items. Labels play no part."""
+    """Split off `share` of the items, ignoring their labels. Return the rest, then those."""
     order = numpy_generator("split").permutation(len(items))
     held, rest = np.split(order, [math.ceil(share * len(items))])
     return items.select(np.sort(rest)), items.select(np.sort(held))
 
 
-def _train_and_held_out(domain: Domain) -> tuple[Items, Items]:
-    if domain.held_out:
-        return domain.train, domain.held_out
-    return _random_split(domain.train, HELD_OUT_SHARE)
-
-
 def paper_recipe(protocol: Protocol, labelled: int, pooled: int, classes: int) -> dict[str, Any]:
-    """Overrides that turn `stoc` into the paper's recipe for this benchmark."""
+    """Return the overrides that turn `stoc` into the paper's recipe for this benchmark."""
     name, schedule = protocol.name, BENCHMARKS[protocol.name].schedule
     pretrain: dict[str, Any]
     if name == "cifar10":
@@ -265,7 +265,7 @@ def paper_recipe(protocol: Protocol, labelled: int, pooled: int, classes: int) -
 def run_benchmark(
     protocol: Protocol, root: Path | None, out: Path, overrides: Mapping[str, Any]
 ) -> pd.DataFrame:
-    """The table of results, averaged over the benchmark's targets, beside the published ones."""
+    """Run a benchmark, and return the means over its targets beside the published figures."""
     if protocol.name not in BENCHMARKS:
         advice = suggestion(protocol.name, [*BENCHMARKS, "robust-transfer"])
         raise AcclimateError(f"Unknown benchmark {protocol.name!r}. {advice}")
@@ -273,9 +273,9 @@ def run_benchmark(
     if setting not in ("uda", "ssl"):
         raise AcclimateError(f"--setting is uda (shift) or ssl (no shift), not {setting!r}.")
     source, targets = benchmark.read(protocol.name, root)
-    labelled, holdout = _train_and_held_out(source)
+    labelled, holdout = source.split()
     if protocol.setting == "uda":
-        pairs = {name: _train_and_held_out(domain) for name, domain in targets.items()}
+        pairs = {name: domain.split() for name, domain in targets.items()}
     else:
         holdout, test = _random_split(holdout, 0.5)
         pairs = {"no-shift": (labelled, test)}
@@ -289,9 +289,8 @@ def run_benchmark(
         # A user's key for all stages must beat the paper's keys for single ones.
         keys = {key: value for key, value in paper.items() if key.split(".")[-1] not in overrides}
         job = Job(task, "stoc", keys | dict(overrides))
-        rates, decays = (
-            (benchmark.schedule.learning_rates, WEIGHT_DECAYS) if protocol.search else ((), ())
-        )
+        rates = benchmark.schedule.learning_rates if protocol.search else ()
+        decays = WEIGHT_DECAYS if protocol.search else ()
         study = Comparison(
             job, test, protocol.seeds, protocol.ablation, protocol.probes, rates, decays, holdout
         )

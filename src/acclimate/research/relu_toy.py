@@ -13,11 +13,12 @@ from acclimate.models.model import Model
 from acclimate.models.networks.embedder import as_model, as_network
 from acclimate.pipeline.job import Job, load_job_data
 from acclimate.research.theory import ShiftModel, sample_domains
+from acclimate.research.theory.stoc_studies import ACCURACY, SAMPLED_LABELS
 from acclimate.research.theory.study import Bars, Row, Study, seed_range, spreads
 from acclimate.training.recipe import Recipe, Runner, build_recipe
 from acclimate.training.stage import Stage
 
-POINTS, LABELS_WITHOUT_SHIFT = 2000, 100
+POINTS = 2000
 WIDTH = 500
 CHANCE = 0.5
 STEP = {"batch_size": 128, "learning_rate": 0.01, "weight_decay": 0.05}
@@ -51,9 +52,10 @@ def _recipe(stages: list[dict[str, Any]], seed: int) -> Recipe:
 
 
 def _accuracies(toy: ShiftModel, shift: bool, scaled: bool, seed: int) -> dict[str, float]:
+    """Train every method on one draw of the toy model, and return their target accuracies."""
     source, labels, target, truth = sample_domains(toy, 3 * POINTS, seed)
     unlabelled, test, spare = np.split(np.arange(3 * POINTS), 3)
-    few = spare[:LABELS_WITHOUT_SHIFT]
+    few = spare[:SAMPLED_LABELS]
     labelled = (source[:POINTS], labels[:POINTS]) if shift else (target[few], truth[few])
     dataset, recipe = read_dataset(labelled, target[unlabelled]), _recipe([ERM], seed)
     data, start = load_job_data(Job(dataset), recipe)
@@ -80,6 +82,7 @@ def _accuracies(toy: ShiftModel, shift: bool, scaled: bool, seed: int) -> dict[s
 
 
 def relu_study(toy: ShiftModel, scaled: bool, seeds: int) -> Study:
+    """Measure the methods with and without shift, over the seeds."""
     with silenced():
         results = {
             setting: spreads([_accuracies(toy, shift, scaled, seed) for seed in seed_range(seeds)])
@@ -89,7 +92,7 @@ def relu_study(toy: ShiftModel, scaled: bool, seeds: int) -> Study:
         {"method": name, **{setting: cells[name] for setting, cells in results.items()}}
         for name in METHODS
     ]
-    panels = [Bars(setting, cells, "target accuracy") for setting, cells in results.items()]
+    panels = [Bars(setting, cells, ACCURACY) for setting, cells in results.items()]
     return Study(
         f"A ReLU encoder of width {WIDTH}: target accuracy, {seeds} seeds",
         rows,

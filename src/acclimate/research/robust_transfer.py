@@ -73,7 +73,7 @@ def _from_torchvision(name: str, root: Path, split: object) -> Items:
 
 
 def read_task(name: str, root: Path | None) -> tuple[Items, Items]:
-    """Training and test items, from a folder with train/ and test/, or by torchvision's name."""
+    """Read a task's training and test items, from train/ and test/ or through torchvision."""
     for folder in (Path(name), *([root / name] if root else [])):
         if (folder / "train").is_dir():
             return read(folder / "train", labelled=True), read(folder / "test", labelled=True)
@@ -88,7 +88,7 @@ def read_task(name: str, root: Path | None) -> tuple[Items, Items]:
 
 @dataclass(frozen=True)
 class Grid:
-    """Without `source` it is the paper's own: ImageNet under `root`, at full scale."""
+    """The grid's settings. Without `source` it is the paper's: ImageNet under `root`."""
 
     root: Path | None = None
     source: Path | None = None
@@ -120,7 +120,7 @@ def _scaled(stage: Stage, scale: float) -> Stage:
 
 
 def _cell_stages(recipe: Recipe, training: str, percent: float, grid: Grid) -> tuple[Stage, ...]:
-    """`recipe` is resolved for the largest percent."""
+    """Return the stages of one cell, from a `recipe` resolved for the largest percent."""
     match recipe.stages:
         case (*teacher, PseudoLabelConfig() as label, Adversarial.Config() as student):
             pass
@@ -137,6 +137,7 @@ def _cell_stages(recipe: Recipe, training: str, percent: float, grid: Grid) -> t
 
 
 def _transfer(encoder: Model, train: Items, test: Items, grid: Grid) -> Cell:
+    """Fit a new task on the encoder, and score it on `test`."""
     dataset, side = read_dataset(train, None), encoder.layout.shape[0]
     model = for_new_task(encoder, dataset, SHRUNK_SIDE if side > SHRUNK_SIDE else None)
     job = Job(dataset, "transfer" if grid.source else "transfer-sgd", start=model)
@@ -148,13 +149,16 @@ def _transfer(encoder: Model, train: Items, test: Items, grid: Grid) -> Cell:
 
 
 def _few(train: Items, shots: int, seed: int) -> Items:
-    """A seed's draw is the same for every encoder, and holds its smaller draws."""
+    """Draw `shots` items of each class.
+
+    A seed's draw is the same for every encoder, and holds its smaller draws.
+    """
     classes = pd.factorize(train.known_labels)[0]
     return train.select(np.flatnonzero(stratified_sample(classes, 0, "shots", seed, least=shots)))
 
 
 def gains_of(results: pd.DataFrame) -> pd.DataFrame:
-    """The paper's comparisons, on each seed's mean over the tasks."""
+    """Return the paper's comparisons, on each seed's mean over the tasks."""
     least, most = (f"+{p:g}%" for p in results["pseudo-labels %"].agg(["min", "max"]))
     claims = [(f"adversarial {p}", f"plain {p}") for p in dict.fromkeys((least, most))]
     if least != most:
@@ -170,7 +174,7 @@ def gains_of(results: pd.DataFrame) -> pd.DataFrame:
 def run_grid(
     grid: Grid, out: Path, overrides: Mapping[str, Any]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The accuracies and the paired gains."""
+    """Run the grid, and return the accuracies and the paired gains."""
     require_seeds(grid.seeds)
     if min(grid.percents) < 0:
         raise AcclimateError("--percents must be zero or more.")
@@ -185,7 +189,7 @@ def run_grid(
         {"validation": 0, **overrides, "pseudo-label.percent": max(grid.percents)},
     )
     planned = plan_only(job)
-    _cell_stages(planned, "plain", 0, grid)
+    _cell_stages(planned, "plain", 0, grid)  # Refuse an unfit recipe before the folder is made.
     with claimed_folder(out, job.settings() | {"scale": grid.scale}, job.dataset.by_role):
         experiment = Experiment(job, planned, out)
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acclimate.errors import AcclimateError
-from acclimate.research.theory import transfer_studies as studies
+from acclimate.research.theory import transfer as studies
 from acclimate.research.theory.transfer import pseudo_labelled_sum, shared_subspace
 from acclimate.theory import Estimator, TransferModel, transfer_errors
 

@@ -1,6 +1,5 @@
 """Draw a study's panels. No pyplot, so it needs no display and changes no global state."""
 
-import itertools
 import math
 from collections.abc import Iterable
 from pathlib import Path
@@ -29,9 +28,10 @@ MOST_FINELY_TICKED_RANGE = 1_000
 
 
 def save_figure(study: Study, path: Path) -> None:
+    """Draw the study into `path`, unless that holds a file which the lab did not make."""
     refuse_other_file(path, "a figure", lambda old: CREATOR.encode() in old.read_bytes())
     count = len(study.panels)
-    columns = 2 if count == 4 else min(count, PANELS_PER_ROW)
+    columns = min(count, PANELS_PER_ROW)
     rows = math.ceil(count / columns)
     figure = Figure(figsize=(max(6.4, 4.2 * columns), 0.4 + 3.2 * rows), layout="constrained")
     figure.suptitle(study.title, fontsize=11)
@@ -49,8 +49,8 @@ def save_figure(study: Study, path: Path) -> None:
 
 def _draw_lines(axes: Axes, panel: Lines) -> None:
     x, _ = _means_and_sds(row[panel.x] for row in panel.rows)
-    styles = itertools.cycle(LINE_STYLES[-len(panel.columns) :])
-    for column, (colour, dashes, marker) in zip(panel.columns, styles, strict=False):
+    styles = LINE_STYLES[-len(panel.columns) :]
+    for column, (colour, dashes, marker) in zip(panel.columns, styles, strict=True):
         y, sd = _means_and_sds(row[column] for row in panel.rows)
         shown = marker if len(x) <= MOST_MARKED_POINTS else ""
         axes.plot(x, y, color=colour, linestyle=dashes, marker=shown, markersize=3.5, label=column)

@@ -4,16 +4,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 from scipy.special import ndtr
 
 from acclimate.errors import AcclimateError
-from acclimate.research.theory.numerics import (
-    Array,
-    check_count,
-    check_fits_in_memory,
-    check_scale,
-    unit,
-)
+from acclimate.research.theory import numerics
+from acclimate.research.theory.numerics import Array, check_count, check_scale, unit
 
 Domain = Literal["source", "target"]
 
@@ -31,11 +27,11 @@ class Gaussian(NamedTuple):
         return self.covariance + np.outer(self.mean, self.mean)
 
     def project(self, features: Array) -> "Gaussian":
-        """The law of y·Fx, for features F of shape (k, d)."""
+        """Return the law of y·Fx, for features F of shape (k, d)."""
         return Gaussian(features @ self.mean, features @ self.covariance @ features.T)
 
     def accuracy(self, weights: Array) -> float:
-        """Accuracy of sign(wᵀx): N(wᵀm / √(wᵀCw)), or its limit at zero variance."""
+        """Return the accuracy of sign(wᵀx): N(wᵀm / √(wᵀCw)), or its limit at zero variance."""
         margin = float(weights @ self.mean)
         variance = float(weights @ self.covariance @ weights)
         if variance <= 0:
@@ -87,7 +83,7 @@ class ShiftModel:
         return np.concatenate([np.zeros(self.d_in), unit(np.ones(self.d_sp))])
 
     def law(self, domain: Domain) -> Gaussian:
-        """Mean and covariance of y·x in one domain."""
+        """Return the mean and covariance of y·x in one domain."""
         mean = self.gamma * self.w_in
         variances = np.full(self.dimension, float(self.sigma_in_sq))
         if domain == "source":
@@ -115,12 +111,10 @@ def sample_domains(model: ShiftModel, n: int, seed: int = 0) -> Domains:
     return Domains(*sample(model, "source", n, rng), *sample(model, "target", n, rng))
 
 
-def sample(
-    model: ShiftModel, domain: Domain, n: int, rng: np.random.Generator
-) -> tuple[Array, Array]:
-    """Inputs (n, d) and ±1 labels (n,) from one domain."""
+def sample(model: ShiftModel, domain: Domain, n: int, rng: Generator) -> tuple[Array, Array]:
+    """Draw inputs (n, d) and ±1 labels (n,) from one domain."""
     check_count("The sample size", n)
-    check_fits_in_memory("The sample size", n, model.dimension)
+    numerics.check_fits_in_memory("The sample size", n, model.dimension)
     labels = rng.choice([-1.0, 1.0], size=n)
     w_star = model.w_in[: model.d_in]
     noise = rng.normal(scale=np.sqrt(model.sigma_in_sq), size=(n, model.d_in))

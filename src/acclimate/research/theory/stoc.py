@@ -3,23 +3,18 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import NDArray
 from scipy import linalg
 from scipy.special import log_ndtr
 
 from acclimate.errors import AcclimateError
-from acclimate.research.theory.numerics import (
-    ROUNDING,
-    Array,
-    check_count,
-    check_fits_in_memory,
-    check_scale,
-    descend,
-    unit,
-)
+from acclimate.research.theory import numerics
+from acclimate.research.theory.numerics import Array, check_count, check_scale, descend, unit
 from acclimate.research.theory.shift_model import Domain, Gaussian, ShiftModel, sample
 
 # Linear Barlow Twins features, where a view scales each coordinate by Uniform[0, 1].
@@ -41,19 +36,17 @@ class ViewMoments(NamedTuple):
 
 
 def population_moments(domains: Sequence[Gaussian]) -> ViewMoments:
-    """Σ̃ = M/4 and Σ_A = Σ̃ + diag(M)/12, where M is E xxᵀ over the pooled domains."""
+    """Return Σ̃ = M/4 and Σ_A = Σ̃ + diag(M)/12, where M is E xxᵀ over the pooled domains."""
     pooled = np.mean([domain.second_moment() for domain in domains], axis=0)
     return ViewMoments(within=pooled / 4 + np.diag(np.diag(pooled)) / 12, across=pooled / 4)
 
 
-def sample_moments(inputs: Array, rng: np.random.Generator) -> ViewMoments:
+def sample_moments(inputs: Array, rng: Generator) -> ViewMoments:
     """Estimate the moments from two random views of each row of `inputs` (n, d)."""
     first, second = (inputs * rng.random(inputs.shape) for _ in range(2))
     across = first.T @ second
-    return ViewMoments(
-        within=(first.T @ first + second.T @ second) / (2 * len(inputs)),
-        across=(across + across.T) / (2 * len(inputs)),
-    )
+    within, views = first.T @ first + second.T @ second, 2 * len(inputs)
+    return ViewMoments(within=within / views, across=(across + across.T) / views)
 
 
 def spectrum(moments: ViewMoments) -> tuple[Array, Array]:
@@ -69,12 +62,12 @@ def spectrum(moments: ViewMoments) -> tuple[Array, Array]:
 
 
 def regularised_scales(eigenvalues: Array, kappa: float) -> Array:
-    """The factor √max(0, 1 - (1 - λ)/κ) by which objective (7) shrinks each feature."""
+    """Return the factor √max(0, 1 - (1 - λ)/κ) by which objective (7) shrinks each feature."""
     return np.sqrt(np.maximum(0.0, 1 - (1 - eigenvalues) / kappa))
 
 
 def optimal_features(moments: ViewMoments, k: int, kappa: float | None = None) -> Array:
-    """The optimal F (k, d): under the constraint FΣ_AFᵀ = I, or of objective (7) given κ.
+    """Return the optimal F (k, d): under the constraint FΣ_AFᵀ = I, or of objective (7) given κ.
 
     The rows are deliberately not of unit length: their scale decides the head's direction.
     """
@@ -92,7 +85,7 @@ def optimal_features(moments: ViewMoments, k: int, kappa: float | None = None) -
 def regularised_objective(
     features: Array, moments: ViewMoments, kappa: float
 ) -> tuple[float, Array]:
-    """Objective (7), 2·tr F(Σ_A - Σ̃)Fᵀ + κ‖FΣ_AFᵀ - I‖², and its gradient (k, d)."""
+    """Return objective (7), 2·tr F(Σ_A - Σ̃)Fᵀ + κ‖FΣ_AFᵀ - I‖², and its gradient (k, d)."""
     within = features @ moments.within
     disagreement = within - features @ moments.across
     whitening_error = within @ features.T - np.eye(len(features))
@@ -100,16 +93,11 @@ def regularised_objective(
     return float(loss), 4 * disagreement + 4 * kappa * whitening_error @ within
 
 
-def pretrain(
-    moments: ViewMoments, k: int, kappa: float, rng: np.random.Generator
-) -> Iterator[Array]:
+def pretrain(moments: ViewMoments, k: int, kappa: float, rng: Generator) -> Iterator[Array]:
     """Yield F (k, d) at a random start and after each gradient step on objective (7)."""
-    return descend(
-        lambda features: regularised_objective(features, moments, kappa),
-        rng.normal(scale=INITIAL_SCALE, size=(k, len(moments.within))),
-        DESCENT_STEP_SIZE,
-        DESCENT_STEPS,
-    )
+    objective = partial(regularised_objective, moments=moments, kappa=kappa)
+    start = rng.normal(scale=INITIAL_SCALE, size=(k, len(moments.within)))
+    return descend(objective, start, DESCENT_STEP_SIZE, DESCENT_STEPS)
 
 
 # Linear heads without a bias, fitted to labelled features.
@@ -120,7 +108,7 @@ NO_SIGNAL = 1e-9
 
 
 def mean_head(features: Array, signed_inputs: Array) -> Array:
-    """h = Fm/‖Fm‖, shape (k,), for F (k, d) and the mean m of the rows y·x (n, d).
+    """Return h = Fm/‖Fm‖, shape (k,), for F (k, d) and the mean m of the rows y·x (n, d).
 
     The source is separable, so the exponential loss has no minimiser. For uniform w* this is
     the direction that both gradient descent and the maximum margin reach.
@@ -132,7 +120,7 @@ def mean_head(features: Array, signed_inputs: Array) -> Array:
 
 
 def descent_head(features: Array, signed_inputs: Array) -> Array:
-    """The unit head (k,) from gradient descent on mean exp(-y·hᵀFx), started at zero."""
+    """Return the unit head (k,) from gradient descent on mean exp(-y·hᵀFx), started at zero."""
     signed = signed_inputs @ features.T
 
     def exponential_loss(head: Array) -> tuple[float, Array]:
@@ -144,7 +132,7 @@ def descent_head(features: Array, signed_inputs: Array) -> Array:
 
 
 def carries_signal(features: Array, mean: Array) -> NDArray[np.bool_]:
-    """Which rows of F (k, d) respond to the class mean (d,)."""
+    """Return which rows of F (k, d) respond to the class mean (d,)."""
     greatest = np.linalg.norm(features, axis=1) * np.linalg.norm(mean)
     return np.asarray(np.abs(features @ mean) > NO_SIGNAL * greatest)
 
@@ -156,14 +144,14 @@ CONVERGED = 1e-15
 
 
 def population_loss(head: Array, target: Gaussian) -> tuple[float, Array]:
-    """The loss and its gradient (k,) when y·z is Gaussian (equations 17 and 18, corrected).
+    """Return the loss and its gradient (k,) when y·z is Gaussian (equations 17 and 18, corrected).
 
     With μ = hᵀm and s = √(hᵀCh), the loss is exp(s²/2 - μ)·N(μ/s - s) from the points
     labelled correctly plus exp(s²/2 + μ)·N(-μ/s - s) from the rest.
     """
     pull = target.covariance @ head
     margin = float(head @ target.mean)
-    spread = math.sqrt(max(float(head @ pull), ROUNDING**2))
+    spread = math.sqrt(max(float(head @ pull), numerics.ROUNDING**2))
     score = margin / spread
     # Each factor alone overflows or underflows, so they are multiplied as logarithms.
     correct = math.exp(spread**2 / 2 - margin + log_ndtr(score - spread))
@@ -173,14 +161,14 @@ def population_loss(head: Array, target: Gaussian) -> tuple[float, Array]:
 
 
 def sample_loss(head: Array, target: Array) -> tuple[float, Array]:
-    """The loss and its gradient (k,) on unlabelled features (n, k)."""
+    """Return the loss and its gradient (k,) on unlabelled features (n, k)."""
     scores = target @ head
     losses = np.exp(-np.abs(scores))
     return float(losses.mean()), -((np.sign(scores) * losses) @ target) / len(target)
 
 
 def self_train(head: Array, target: Gaussian | Array, step_size: float, steps: int) -> Array:
-    """The head before and after each projected gradient step, shape (steps + 1, k)."""
+    """Return the head before and after each projected gradient step, shape (steps + 1, k)."""
     heads = np.empty((steps + 1, len(head)))
     heads[0] = head
     for step in range(1, steps + 1):
@@ -248,7 +236,7 @@ class Experiment:
         self.k = training.k or model.dimension
         check_count("k", self.k, 1, model.dimension, "it cannot exceed d_in + d_sp")
         check_count("seed", seed, 0)
-        check_fits_in_memory("steps", training.steps, model.dimension)
+        numerics.check_fits_in_memory("steps", training.steps, model.dimension)
         rng = np.random.default_rng(seed)
         labelled: Domain = "source" if training.shift else "target"
         pooled: list[Domain] = ["source", "target"] if training.shift else ["target"]
@@ -277,14 +265,14 @@ class Experiment:
         return optimal_features(self.moments, self.k, self.training.kappa)
 
     def head(self, features: Array) -> Array:
-        """The unit head (k,) that the labels give on frozen features (k, d)."""
+        """Return the unit head (k,) that the labels give on frozen features (k, d)."""
         training = self.training
         default = "mean" if training.shift or training.labels is None else "descent"
         fit = descent_head if (training.head or default) == "descent" else mean_head
         return fit(features, self.signed_inputs)
 
     def self_trained_weights(self, features: Array) -> Array:
-        """w = Fᵀh before and after each self-training step, shape (steps + 1, d)."""
+        """Return w = Fᵀh before and after each self-training step, shape (steps + 1, d)."""
         inputs = self.target_inputs
         target = self.target.project(features) if inputs is None else inputs @ features.T
         training = self.training
@@ -292,7 +280,7 @@ class Experiment:
         return heads @ features
 
     def before_and_after(self, features: Array) -> tuple[float, float]:
-        """Target accuracy of the head on these features, before and after self-training."""
+        """Return the target accuracy on these features, before and after self-training."""
         weights = self.self_trained_weights(features)
         return self.target.accuracy(weights[0]), self.target.accuracy(weights[-1])
 
@@ -302,7 +290,10 @@ class Experiment:
         return dict(zip(METHODS, raw + contrastive, strict=True))
 
     def starts_on_saddle(self, features: Array) -> bool:
-        """Whether the features hold φ₁ and noise but not φ₂, so that rounding steers STOC."""
+        """Return whether the features hold φ₁ and noise but not φ₂.
+
+        Rounding error then steers STOC.
+        """
         informative = carries_signal(features, self.model.w_in)
         informative |= carries_signal(features, self.model.w_sp)
         alive = features.any(axis=1)
@@ -312,7 +303,7 @@ class Experiment:
 def target_accuracies(
     model: ShiftModel, training: Training | None = None, seed: int = 0
 ) -> dict[str, float]:
-    """Exact target accuracy of each method, under the keys ERM, ST, CL and STOC.
+    """Return each method's exact target accuracy, under the keys ERM, ST, CL and STOC.
 
     An accuracy below 0.5 is real: self-training never sees labels, and can converge to -w_in.
     """

@@ -9,20 +9,10 @@ from typing import Any
 import numpy as np
 from scipy.optimize import bisect
 
+from acclimate.research.theory import stoc
 from acclimate.research.theory.numerics import Array, check_scale
 from acclimate.research.theory.shift_model import ShiftModel
-from acclimate.research.theory.stoc import (
-    DESCENT_STEPS,
-    METHODS,
-    Experiment,
-    Training,
-    UselessFeaturesError,
-    pretrain,
-    regularised_objective,
-    regularised_scales,
-    spectrum,
-    target_accuracies,
-)
+from acclimate.research.theory.stoc import METHODS, Experiment, Training, target_accuracies
 from acclimate.research.theory.study import Bars, Lines, Row, Study, over_seeds, seed_range, spreads
 
 ACCURACY = "target accuracy"
@@ -33,7 +23,7 @@ SADDLE_WARNING = (
 
 
 def with_shift(model: ShiftModel, training: Training, seed: int) -> Study:
-    """The four accuracies, and their course during self-training."""
+    """Measure the four accuracies, and their course during self-training."""
     experiment = Experiment(model, training, seed)
     features = experiment.contrastive_features()
     raw = experiment.self_trained_weights(experiment.raw_features())
@@ -54,7 +44,7 @@ def with_shift(model: ShiftModel, training: Training, seed: int) -> Study:
 
 
 def without_shift(model: ShiftModel, training: Training, seeds: int) -> Study:
-    """Labels from the target itself, under both definitions of the head."""
+    """Measure the methods with labels from the target itself, under both kinds of head."""
     rows: list[Row] = []
     panels = []
     for head in ("descent", "mean"):
@@ -66,7 +56,7 @@ def without_shift(model: ShiftModel, training: Training, seeds: int) -> Study:
 
 
 def describe(model: ShiftModel, without: str = "") -> str:
-    """The model's parameters, leaving out one that a sweep varies."""
+    """List the model's parameters, leaving out one that a sweep varies."""
     names = ("gamma", "sigma_sp", "sigma_in_sq", "d_in", "d_sp")
     return ", ".join(f"{name} = {getattr(model, name):g}" for name in names if name != without)
 
@@ -74,12 +64,12 @@ def describe(model: ShiftModel, without: str = "") -> str:
 def barlow_twins_solution(
     model: ShiftModel, k: int, kappa: float, unlabelled: int, seed: int
 ) -> Study:
-    """The top k features: exact and sampled eigenvalues, weights, and regularised scales."""
+    """Tabulate the top k features' exact and sampled eigenvalues, weights and scales."""
     check_scale("kappa", kappa)
     moments = Experiment(model, Training(k=k)).moments
-    eigenvalues, directions = spectrum(moments)
-    sampled, _ = spectrum(Experiment(model, Training(unlabelled=unlabelled), seed).moments)
-    scales = regularised_scales(eigenvalues[:k], kappa)
+    eigenvalues, directions = stoc.spectrum(moments)
+    sampled, _ = stoc.spectrum(Experiment(model, Training(unlabelled=unlabelled), seed).moments)
+    scales = stoc.regularised_scales(eigenvalues[:k], kappa)
     weights = directions[:k] @ np.stack([model.w_in, model.w_sp], axis=1)
     weights[weights[:, 0] < 0] *= -1
     rows: list[Row] = [
@@ -93,7 +83,7 @@ def barlow_twins_solution(
         }
         for j in range(k)
     ]
-    minimum, _ = regularised_objective(scales[:, None] * directions[:k], moments, kappa)
+    minimum, _ = stoc.regularised_objective(scales[:, None] * directions[:k], moments, kappa)
     return Study(
         "Barlow Twins features",
         rows,
@@ -115,14 +105,15 @@ MARGINS = (0.1, 0.15, 0.2, 0.25, 0.35, 0.5, 0.7, 0.9, 1.0, 1.4, 2.0, 3.0)
 NOISE_LEVELS = (0.1, 0.25, 0.4, 0.6, 1.0, 1.5, 2.0, 3.0, 5.0, 10.0)
 FEATURE_COUNTS = (1, 2, 3, 5, 10, 15, 25)
 KAPPAS = (0.02, 0.05, 0.1, 0.2, 0.22, 0.25, 0.3, 0.5, 1.0, 2.0, 5.0, 10.0)
-CHECKPOINTS = (0, 10, 30, 100, 300, 500, 1_000, 2_000, DESCENT_STEPS)
+CHECKPOINTS = (0, 10, 30, 100, 300, 500, 1_000, 2_000, stoc.DESCENT_STEPS)
 SAMPLE_SIZES = (30, 100, 300, 1_000, 3_000, 10_000)
 SAMPLED_LABELS = 100
+"""The size of a small labelled sample."""
 SUCCESS = 0.99
 
 
 def sweep(over: str, model: ShiftModel, k: int | None) -> Study:
-    """The four accuracies against the "margin", the "noise", "k" or "kappa"."""
+    """Measure the four accuracies against the "margin", the "noise", "k" or "kappa"."""
     counts = [count for count in FEATURE_COUNTS if count < model.dimension] + [model.dimension]
     sweeps: dict[str, tuple[str, str, Sequence[float]]] = {
         "margin": ("gamma", "gamma", MARGINS),
@@ -138,27 +129,31 @@ def sweep(over: str, model: ShiftModel, k: int | None) -> Study:
         return Experiment(model, replace(Training(k=k), **{name: value}))
 
     rows: list[Row] = [{name: value, **_accuracies(experiment(value))} for value in values]
-    notes = _gap_notes(rows) + (
-        _transitions(rows, name, experiment) if hasattr(model, name) else []
-    )
+    notes = []
+    if any(row["CL"] is None for row in rows):
+        notes.append("CL and STOC are left out where no feature depends on the label.")
+    if any(row["STOC"] is None and row["CL"] is not None for row in rows):
+        notes.append("STOC is left out where it starts on a saddle, so that rounding decides it.")
+    if hasattr(model, name):
+        notes += _transitions(rows, name, experiment)
     panel = Lines(describe(model, name), rows, name, METHODS, ACCURACY, log_x=True)
     return Study(f"Accuracy against {title}", rows, [panel], notes)
 
 
 def pretraining(model: ShiftModel, k: int | None, kappa: float, seeds: int) -> Study:
-    """CL and STOC from checkpoints of gradient descent on objective (7)."""
+    """Measure CL and STOC from checkpoints of gradient descent on objective (7)."""
     experiment = Experiment(model, Training(k=k, kappa=kappa))
 
     def measure(features: Array) -> dict[str, float]:
-        loss, _ = regularised_objective(features, experiment.moments, kappa)
-        cl, stoc = experiment.before_and_after(features)
-        return {"loss": loss, "CL": cl, "STOC": stoc}
+        loss, _ = stoc.regularised_objective(features, experiment.moments, kappa)
+        before, after = experiment.before_and_after(features)
+        return {"loss": loss, "CL": before, "STOC": after}
 
     optimum = measure(experiment.contrastive_features())
     runs: dict[int, list[dict[str, float]]] = {step: [] for step in CHECKPOINTS}
     for seed in seed_range(seeds):
         rng = np.random.default_rng(seed)
-        iterates = pretrain(experiment.moments, experiment.k, kappa, rng)
+        iterates = stoc.pretrain(experiment.moments, experiment.k, kappa, rng)
         for step, features in enumerate(iterates):
             if step in runs:
                 runs[step].append(measure(features))
@@ -175,7 +170,7 @@ def pretraining(model: ShiftModel, k: int | None, kappa: float, seeds: int) -> S
 
 
 def sample_size(model: ShiftModel, k: int | None, seeds: int) -> Study:
-    """Every stage from finite samples, as the unlabelled pool grows."""
+    """Measure the methods from finite samples, as the unlabelled pool grows."""
     rows: list[Row] = []
     for size in (size for size in SAMPLE_SIZES if size >= model.dimension):
         training = Training(k=k, labels=SAMPLED_LABELS, unlabelled=size)
@@ -190,13 +185,11 @@ def sample_size(model: ShiftModel, k: int | None, seeds: int) -> Study:
     )
 
 
-def _transitions(
-    rows: Sequence[Any], name: str, experiment: Callable[[float], Experiment]
-) -> list[str]:
+def _transitions(rows: Sequence[Any], name: str, at: Callable[[float], Experiment]) -> list[str]:
     """Say where between the `rows` of a sweep self-training starts or stops succeeding."""
 
     def lead(value: float, method: str) -> float:
-        return experiment(value).accuracies()[method] - SUCCESS
+        return at(value).accuracies()[method] - SUCCESS
 
     notes = []
     for method, (low, high) in itertools.product(("ST", "STOC"), itertools.pairwise(rows)):
@@ -209,21 +202,12 @@ def _transitions(
 
 
 def _accuracies(experiment: Experiment) -> dict[str, float | None]:
-    """The four accuracies, with a gap where one is undefined instead of ending the sweep."""
+    """Return the four accuracies. One that is undefined is None, so that a sweep goes on."""
     erm, st = experiment.before_and_after(experiment.raw_features())
     try:
         features = experiment.contrastive_features()
-        cl, stoc = experiment.before_and_after(features)
-    except UselessFeaturesError:
+        before, after = experiment.before_and_after(features)
+    except stoc.UselessFeaturesError:
         return {"ERM": erm, "ST": st, "CL": None, "STOC": None}
     on_saddle = experiment.starts_on_saddle(features)
-    return {"ERM": erm, "ST": st, "CL": cl, "STOC": None if on_saddle else stoc}
-
-
-def _gap_notes(rows: Sequence[Row]) -> list[str]:
-    notes = []
-    if any(row["CL"] is None for row in rows):
-        notes.append("CL and STOC are left out where no feature depends on the label.")
-    if any(row["STOC"] is None and row["CL"] is not None for row in rows):
-        notes.append("STOC is left out where it starts on a saddle, so that rounding decides it.")
-    return notes
+    return {"ERM": erm, "ST": st, "CL": before, "STOC": None if on_saddle else after}

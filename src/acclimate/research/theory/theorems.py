@@ -46,7 +46,7 @@ class SignalPlane:
         return cls(model.gamma, model.sigma_sp, model.d_sp, model.d_in, model.sigma_in_sq)
 
     def towards_limit(self, factor: float) -> "SignalPlane":
-        """The model with `factor` times d_sp and the same K₁ and K₂."""
+        """Return the model with `factor` times d_sp and the same K₁ and K₂."""
         root = math.sqrt(factor)
         gamma, sigma_sp = self.gamma / root, self.sigma_sp * root
         return replace(self, gamma=gamma, sigma_sp=sigma_sp, d_sp=self.d_sp * factor)
@@ -70,19 +70,19 @@ class SignalPlane:
         return self.k1 * self.k2_sq / self.coordinate_noise
 
     def moments(self) -> ViewMoments:
-        """Σ_A and Σ̃ in the basis (w_in, w_sp) (Lemma 24)."""
+        """Return Σ_A and Σ̃ in the basis (w_in, w_sp) (Lemma 24)."""
         spurious = (self.d_sp + self.sigma_sp**2) / 2
         pooled = np.array([[self.gamma**2, self.k1 / 2], [self.k1 / 2, spurious]])
         diagonal = [self.gamma**2 / self.d_in + self.coordinate_noise, (1 + self.sigma_sp**2) / 2]
         return ViewMoments(within=pooled / 4 + np.diag(diagonal) / 12, across=pooled / 4)
 
     def features(self) -> Array:
-        """[[c₁, c₃], [c₂, c₄]]: the weights of φ₁ and φ₂ on w_in and w_sp, with c₁, c₂ ≥ 0."""
+        """Return [[c₁, c₃], [c₂, c₄]], the weights of φ₁ and φ₂ on w_in and w_sp. c₁, c₂ ≥ 0."""
         _, directions = spectrum(self.moments())
         return np.where(directions[:, :1] < 0, -directions, directions)
 
     def ratios(self) -> tuple[float, float]:
-        """The exact c₁/c₃ and |c₂/c₄|."""
+        """Return the exact c₁/c₃ and |c₂/c₄|."""
         (c1, c3), (c2, c4) = self.features()
         return float(c1 / c3), float(abs(c2 / c4))
 
@@ -92,17 +92,17 @@ class SignalPlane:
         return self.amplification / (2 * big_l), big_l * math.sqrt(self.d_sp) / self.gamma
 
     def cl_ratio(self) -> float:
-        """The weight on w_in over the weight on w_sp of the mean head on φ₁ and φ₂."""
+        """Return the ratio of the weights on w_in and w_sp, for the mean head on φ₁ and φ₂."""
         features = self.features()
         invariant, spurious = features.T @ features @ [self.gamma, math.sqrt(self.d_sp)]
         return float(invariant / spurious)
 
     def accuracy(self, ratio: float) -> float:
-        """Target accuracy of the weights ratio·w_in ± w_sp: N(ratio·gamma/sigma_sp)."""
+        """Return the target accuracy of the weights ratio·w_in ± w_sp: N(ratio·gamma/sigma_sp)."""
         return float(ndtr(ratio * self.gamma / self.sigma_sp))
 
     def erm_accuracy(self) -> float:
-        """N(gamma² / (sigma_sp·√d_sp)), since ERM's weights are the source mean."""
+        """Return N(gamma² / (sigma_sp·√d_sp)), since ERM's weights are the source mean."""
         return self.accuracy(self.gamma / math.sqrt(self.d_sp))
 
     def cl_lower_bound(self) -> float:
@@ -125,7 +125,7 @@ class SignalPlane:
 
 
 def theorems_study(model: ShiftModel, k: int | None) -> Study:
-    """Each theorem's formula beside the measured value, and the approach to their limit."""
+    """Set each theorem's formula beside the measured value, and follow them to their limit."""
     plane = SignalPlane.of(model)
     experiment = Experiment(model, Training(k=k))
     erm, st, cl, stoc = experiment.accuracies().values()
@@ -208,7 +208,7 @@ def margin_bound(head: Array, signed_features: Array) -> float:
 
 
 def margin_bound_study(model: ShiftModel, k: int, seeds: int) -> Study:
-    """The margin bound beside the exact error of ERM and CL, without shift."""
+    """Set the margin bound beside the exact error of ERM and CL, without shift."""
 
     def measure(labels: int, seed: int) -> dict[str, float]:
         experiment = Experiment(model, Training(k=k, shift=False, labels=labels), seed)

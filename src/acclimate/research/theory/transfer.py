@@ -1,18 +1,20 @@
-"""Deng et al.'s model, reconstructed from their appendix: tasks that share a subspace."""
+"""Deng et al.'s model of tasks that share a subspace, its estimators, and the studies of them.
 
-from dataclasses import dataclass
+The model is reconstructed from the paper's appendix.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from acclimate.errors import AcclimateError
-from acclimate.research.theory.numerics import (
-    Array,
-    check_count,
-    check_fits_in_memory,
-    check_scale,
-    unit,
-)
+from acclimate.research.theory import numerics
+from acclimate.research.theory.numerics import Array, check_count, check_scale, unit
+from acclimate.research.theory.study import Bars, Cell, Lines, Row, Spread, Study, over_seeds
 
 
 class Tasks(NamedTuple):
@@ -54,7 +56,7 @@ class TransferModel:
                 f"{len(self.norms)} source tasks cannot span r = {self.r} dimensions. "
                 "Add tasks or lower r."
             )
-        check_fits_in_memory("p", self.p, len(self.norms))
+        numerics.check_fits_in_memory("p", self.p, len(self.norms))
         for norm in set(self.norms):
             check_scale("A task's norm", norm, allow_zero=True)
         if self.sparsity is not None:
@@ -63,7 +65,7 @@ class TransferModel:
             check_count("target_labels", self.target_labels)
 
 
-def draw_tasks(model: TransferModel, rng: np.random.Generator) -> Tasks:
+def draw_tasks(model: TransferModel, rng: Generator) -> Tasks:
     """Draw B, the tasks and their labelled means, which are exactly Normal(μ, I/n)."""
     support = model.sparsity or model.p
     basis = np.zeros((model.p, model.r))
@@ -108,7 +110,7 @@ class Estimator:
         if self.epsilon and self.attack is None:
             raise AcclimateError("epsilon is the size of an attack. Set attack to 'l2' or 'linf'.")
         check_count("unlabelled", self.unlabelled, 0)
-        check_fits_in_memory("unlabelled", self.unlabelled, 1)
+        numerics.check_fits_in_memory("unlabelled", self.unlabelled, 1)
 
 
 class TransferErrors(NamedTuple):
@@ -116,7 +118,7 @@ class TransferErrors(NamedTuple):
     excess_risk: float  # ‖μ_target‖ - βᵀμ_target
 
 
-def pseudo_labelled_sum(mean: Array, teacher: Array, count: int, rng: np.random.Generator) -> Array:
+def pseudo_labelled_sum(mean: Array, teacher: Array, count: int, rng: Generator) -> Array:
     """Draw Σ sign(teacherᵀx)·x, shape (p,), over `count` fresh points x = y·mean + noise.
 
     The sum is the same for -x, so y can be 1. Only the noise along the teacher affects a label,
@@ -130,10 +132,8 @@ def pseudo_labelled_sum(mean: Array, teacher: Array, count: int, rng: np.random.
     return np.asarray(labels.sum() * mean + (labels @ along) * direction + across)
 
 
-def source_classifiers(
-    tasks: Tasks, n: int, estimator: Estimator, rng: np.random.Generator
-) -> Array:
-    """One row (T, p) per task, minimising the worst-case linear loss up to scale."""
+def source_classifiers(tasks: Tasks, n: int, estimator: Estimator, rng: Generator) -> Array:
+    """Return one row (T, p) per task, minimising the worst-case linear loss up to scale."""
     rows = tasks.source_estimates
     if estimator.unlabelled:
         sums = [
@@ -149,7 +149,7 @@ def source_classifiers(
 
 
 def shared_subspace(classifiers: Array, r: int, *, normalise: bool = True) -> Array:
-    """W (p, r): the top r singular directions of the nonzero classifiers (T, p)."""
+    """Return W (p, r), the top r singular directions of the nonzero classifiers (T, p)."""
     kept = classifiers[classifiers.any(axis=1)]
     if normalise:
         kept = kept / np.linalg.norm(kept, axis=1, keepdims=True)
@@ -165,7 +165,7 @@ def shared_subspace(classifiers: Array, r: int, *, normalise: bool = True) -> Ar
 
 
 def excess_risk(tasks: Tasks, subspace: Array | None) -> float:
-    """‖μ‖ - βᵀμ on the target, for β ∝ WWᵀμ̂. No subspace means no transfer, W = I."""
+    """Return ‖μ‖ - βᵀμ on the target, for β ∝ WWᵀμ̂. Without a subspace, W = I."""
     classifier = tasks.target_estimate
     if subspace is not None:
         classifier = subspace @ (subspace.T @ classifier)
@@ -177,7 +177,10 @@ def excess_risk(tasks: Tasks, subspace: Array | None) -> float:
 def transfer_errors(
     model: TransferModel, estimator: Estimator | None = None, seed: int = 0
 ) -> TransferErrors:
-    """Subspace error and excess risk on one draw. A seed gives every estimator the same tasks."""
+    """Return the subspace error and excess risk of one draw.
+
+    A seed gives every estimator the same tasks.
+    """
     check_count("seed", seed, 0)
     estimator = estimator or Estimator()
     rng = np.random.default_rng(seed)
@@ -186,3 +189,166 @@ def transfer_errors(
     subspace = shared_subspace(classifiers, model.r, normalise=estimator.normalise)
     missed = tasks.basis - subspace @ (subspace.T @ tasks.basis)
     return TransferErrors(float(np.linalg.norm(missed)), excess_risk(tasks, subspace))
+
+
+# The studies: the estimators compared, where they stop helping, and their rates.
+
+SIN_THETA, RISK = TransferErrors._fields
+
+EQUAL = TransferModel()
+FEW_STRONG = TransferModel(norms=(0.5,) * 50 + (6.0,) * 10)
+SPARSE = TransferModel(p=400, sparsity=10, n=100)
+FEW_LABELS = TransferModel(n=20, norms=(2.0,) * 60)
+HALF_STRONG = TransferModel(norms=(0.5,) * 30 + (2.0,) * 30)
+
+STANDARD = Estimator()
+PSEUDO = Estimator(unlabelled=1_000)
+L2, LINF = partial(Estimator, attack="l2"), partial(Estimator, attack="linf")
+SETTINGS = {
+    "equal norms": (EQUAL, []),
+    "few strong": (FEW_STRONG, [L2(epsilon=3), Estimator(normalise=False)]),
+    "sparse": (SPARSE, [LINF(epsilon=0.15)]),
+    "few labels": (FEW_LABELS, [PSEUDO]),
+    "half strong": (HALF_STRONG, [L2(epsilon=2), PSEUDO, L2(epsilon=1.5, unlabelled=1_000)]),
+}
+"""Each model, with the estimators that are compared with the standard one on it."""
+L2_EPSILONS = (0.0, 1.0, 1.5, 1.7, 2.0, 3.0, 5.0, 6.0, 7.0)
+LINF_EPSILONS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
+POOL_SIZES = (0, 30, 100, 300, 1_000, 3_000, 10_000)
+RATE_LABELS = (100, 200, 400, 800, 1_600)
+RATE_TASKS = (30, 60, 120, 240, 480)
+
+
+def mean_errors(model: TransferModel, estimator: Estimator, seeds: int) -> dict[str, Spread]:
+    return over_seeds(lambda seed: transfer_errors(model, estimator, seed)._asdict(), seeds)
+
+
+def reference_settings(seeds: int) -> Study:
+    """Compare the estimators on five models, each made to show one of the paper's effects."""
+    rows: list[Row] = []
+    panels = []
+    for setting, (model, compared) in SETTINGS.items():
+        results = _estimator_rows(model, [STANDARD, *compared], seeds)
+        results += _bounding_rows(model, seeds) if model is EQUAL else []
+        panels.append(_bars(setting, results, RISK if model is EQUAL else SIN_THETA))
+        rows += [{"setting": setting, **row} for row in results]
+    return Study(f"Robust transfer in five settings, {seeds} seeds", rows, panels)
+
+
+def estimators(
+    model: TransferModel, l2: float | None, linf: float | None, unlabelled: int, seeds: int
+) -> Study:
+    """Compare the standard estimator, those requested and their combinations, on one model."""
+    compared = [STANDARD]
+    if l2 is not None:
+        compared.append(L2(epsilon=l2))
+    if linf is not None:
+        compared.append(LINF(epsilon=linf))
+    if unlabelled:
+        compared += [replace(estimator, unlabelled=unlabelled) for estimator in compared]
+    results = _estimator_rows(model, compared, seeds)
+    rows = results + _bounding_rows(model, seeds)
+    return Study(
+        f"p = {model.p}, r = {model.r}, {len(model.norms)} tasks, n = {model.n}, {seeds} seeds",
+        rows,
+        [_bars("Subspace error", results, SIN_THETA), _bars("Target task", rows, RISK)],
+    )
+
+
+def limits(seeds: int) -> Study:
+    """Sweep each estimator's parameter, on a model that it suits and on one that it does not."""
+    sweeps: dict[str, tuple[dict[str, TransferModel], dict[float, Estimator]]] = {
+        "l2 epsilon": (
+            {"equal norms": EQUAL, "few strong": FEW_STRONG},
+            {size: L2(epsilon=size) for size in L2_EPSILONS},
+        ),
+        "linf epsilon": (
+            {"dense": replace(SPARSE, sparsity=None), "sparse": SPARSE},
+            {size: LINF(epsilon=size) for size in LINF_EPSILONS},
+        ),
+        "unlabelled": (
+            {"norms 1": replace(FEW_LABELS, norms=EQUAL.norms), "norms 2": FEW_LABELS},
+            {size: Estimator(unlabelled=size) for size in POOL_SIZES},
+        ),
+    }
+    rows: list[Row] = []
+    panels = []
+    for parameter, (models, grid) in sweeps.items():
+        errors = {
+            size: {name: _subspace_error(model, estimator, seeds) for name, model in models.items()}
+            for size, estimator in grid.items()
+        }
+        rows += [
+            {"model": name, "parameter": parameter, "value": size, SIN_THETA: errors[size][name]}
+            for name in models
+            for size in grid
+        ]
+        curve: list[Row] = [{parameter: size, **by_model} for size, by_model in errors.items()]
+        log_x = parameter == "unlabelled"
+        panels.append(Lines("", curve, parameter, list(models), SIN_THETA, log_x=log_x))
+    note = "A value is left out where the attack leaves too few tasks on some seed."
+    return Study(f"Where the estimators stop helping, {seeds} seeds", rows, panels, [note])
+
+
+def rates(seeds: int) -> Study:
+    """Measure the standard estimator's errors as labels per task, n, and tasks, T, double."""
+    # With a sampled target mean, that sample's own error would put a floor under the risk.
+    base = TransferModel(n=100, target_labels=None)
+    sweeps = {
+        "n": {n: replace(base, n=n) for n in RATE_LABELS},
+        "T": {tasks: replace(base, norms=(1.0,) * tasks) for tasks in RATE_TASKS},
+    }
+    rows: list[Row] = []
+    panels = []
+    for name, models in sweeps.items():
+        errors = {size: mean_errors(model, STANDARD, seeds) for size, model in models.items()}
+        slopes = {
+            metric: _log_log_slope(list(errors), [run[metric].mean for run in errors.values()])
+            for metric in (SIN_THETA, RISK)
+        }
+        rows += [{"sweep": name, "size": size, **run} for size, run in errors.items()]
+        rows.append({"sweep": name, "size": "log-log slope", **slopes})
+        curve: list[Row] = [{name: size, **run} for size, run in errors.items()]
+        title = f"slopes {slopes[SIN_THETA]:.2f} and {slopes[RISK]:.2f}"
+        panels.append(Lines(title, curve, name, list(slopes), "error", log_x=True, log_y=True))
+    return Study(f"Rates in labels per task (n) and tasks (T), {seeds} seeds", rows, panels)
+
+
+def _name(estimator: Estimator) -> str:
+    parts = ["pseudo"] if estimator.unlabelled else []
+    if estimator.attack:
+        parts.append(f"{estimator.attack}({estimator.epsilon:g})")
+    if not estimator.normalise:
+        parts.append("unnormalised")
+    return " + ".join(parts) or "standard"
+
+
+def _estimator_rows(model: TransferModel, compared: Sequence[Estimator], seeds: int) -> list[Row]:
+    return [{"method": _name(each), **mean_errors(model, each, seeds)} for each in compared]
+
+
+def _bounding_rows(model: TransferModel, seeds: int) -> list[Row]:
+    """Return the excess risk with no subspace (W = I) and with the true one (W = B)."""
+
+    def measure(seed: int) -> dict[str, float]:
+        tasks = draw_tasks(model, np.random.default_rng(seed))
+        return {"no transfer": excess_risk(tasks, None), "oracle": excess_risk(tasks, tasks.basis)}
+
+    risks = over_seeds(measure, seeds)
+    return [{"method": name, SIN_THETA: None, RISK: risk} for name, risk in risks.items()]
+
+
+def _bars(title: str, rows: Sequence[Row], metric: str) -> Bars:
+    return Bars(title, {str(row["method"]): row[metric] for row in rows}, metric)
+
+
+def _subspace_error(model: TransferModel, estimator: Estimator, seeds: int) -> Cell:
+    """Return the mean sin θ, or None if on some seed the attack leaves too few tasks."""
+    try:
+        return mean_errors(model, estimator, seeds)[SIN_THETA]
+    except RankError:
+        return None
+
+
+def _log_log_slope(x: Sequence[float], y: Sequence[float]) -> float:
+    return float(np.polyfit(np.log(x), np.log(y), 1)[0])
