@@ -1,5 +1,6 @@
 """What to do next with a run, as commands that work when pasted."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,7 +86,8 @@ def using_steps(run: Run) -> list[Step]:
     """Return how to predict with a run, and how to export it."""
     target = run.record().get("target")
     predict = Step("See how to label new data", command("predict", "--help"))
-    if target and Path(target).exists():
+    # Path.exists would raise if the run came from a user whose folders are closed to this one.
+    if target and os.path.exists(target):
         out = unused_path(Path("predictions.csv"))
         purpose = "Label new data (put it in the target's place)"
         predict = Step(purpose, command("predict", run.folder, Path(target), "--out", out))
