@@ -104,7 +104,7 @@ def training_step(name, trainer, images, workers):
         )
 
     def step():
-        with mixed_precision(model.device, trainer.bfloat16):
+        with mixed_precision(model.device, trainer.recipe.bfloat16):
             loss = loss_of(next(batches))
         trainer.optimizer.zero_grad()
         loss.backward()

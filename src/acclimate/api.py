@@ -159,8 +159,7 @@ def transfer(
     **reading_options: Unpack[ReadingOptions],
 ) -> Predictor:
     """Fit a new task on the encoder of `run`: its last layer, or with `fine_tune` all of it."""
-    from acclimate.pipeline.job import Job
-    from acclimate.pipeline.transfer import for_new_task
+    from acclimate.pipeline.job import Job, for_new_task
 
     if recipe and fine_tune:
         raise AcclimateError("Give --recipe or --fine-tune, not both.")

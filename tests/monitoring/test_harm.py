@@ -1,4 +1,4 @@
-"""Monitoring with labels: from a shift, by way of its sheet, to whether it does harm."""
+"""Monitoring with labels: from a shift, by way of its label file, to whether it does harm."""
 
 import json
 import shutil

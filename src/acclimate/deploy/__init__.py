@@ -1,0 +1,1 @@
+"""Using a finished run: predicting, evaluating, exporting and serving."""

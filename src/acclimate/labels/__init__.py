@@ -1,0 +1,1 @@
+"""Sampling items to label, reading their labels, and measuring and learning from them."""

@@ -85,7 +85,7 @@ def draw_sample(run: Run, size: int | None, teach: bool, format: str) -> dict[st
         items = _write_page(files, name)
         result: dict[str, Any] = {
             "size": len(chosen),
-            "remaining": sum(item not in labels.given for item in labels.sheets[name]),
+            "remaining": sum(item not in labels.given for item in labels.samples[name]),
             "sheet": str(files.path(name)),
             "page": str(files.path(name, ".html")) if items else None,
         }
@@ -97,7 +97,7 @@ def draw_sample(run: Run, size: int | None, teach: bool, format: str) -> dict[st
 def _next_sample(plan: Plan, files: LabelFiles, name: str, size: int | None) -> np.ndarray:
     """Return the start of the plan's order, apart from the items of the other label file."""
     labels = files.labels
-    listed = labels.sheets.get(name, [])
+    listed = labels.samples.get(name, [])
     size = max(AUDIT_SIZE, len(listed)) if size is None else size
     if size < 2:
         raise AcclimateError(f"--size must be at least 2, not {size}.")
@@ -108,7 +108,7 @@ def _next_sample(plan: Plan, files: LabelFiles, name: str, size: int | None) -> 
         )
     free = np.concatenate([plan.among(set(listed)), plan.among(set(plan.ids) - labels.drawn)])
     if not len(free):
-        raise AcclimateError(f"Every item of {plan.run.folder} is on its other sheet already.")
+        raise AcclimateError(f"Every item of {plan.run.folder} is already in its other label file.")
     return free[:size]
 
 
@@ -178,7 +178,7 @@ def score_labels(run: Run, given: Given) -> dict[str, Any]:
         except AcclimateError as error:
             raise AcclimateError(f"Your labels are stored, but not their score. {error}") from error
         render_report(run, summary)
-        for name in labels.sheets:
+        for name in labels.samples:
             if files.path(name, ".html").exists():
                 _write_page(files, name)
     return (summary.audit or audit).as_dict()
@@ -202,7 +202,7 @@ def _take_back(files: LabelFiles, given: Given) -> None:
             f"nothing: {listing(strays, 3)}."
         )
     # This comes before the record is saved. Left behind by a kill, a file would undo a correction.
-    for name, listed in files.labels.sheets.items():
+    for name, listed in files.labels.samples.items():
         is_given = isinstance(given, Path) and given.resolve() == files.path(name).resolve()
         if filled.isin(listed).any() and not is_given:
             files.write(name)

@@ -82,7 +82,7 @@ class LabelFiles:
 
     def write(self, name: str) -> None:
         """Write a label file with the items drawn for it, and the labels that they have so far."""
-        ids = self.labels.sheets[name]
+        ids = self.labels.samples[name]
         filled = [self.labels.given.get(item, "") for item in ids]
         write_csv(self.path(name), pd.DataFrame({"id": ids, "label": filled}))
 
@@ -92,7 +92,7 @@ class LabelFiles:
         `read` gives all the input's items. If that fails, there is a warning instead of a page.
         """
         try:
-            items = replace(with_ids(read(), np.array(self.labels.sheets[name])), labels=None)
+            items = replace(with_ids(read(), np.array(self.labels.samples[name])), labels=None)
             items = items.without_unread(load_layout(self.run / "models/baseline").columns_read)
             self.render_page(name, items, self.choices, advice)
         except AcclimateError as error:
@@ -174,10 +174,10 @@ class LabelFiles:
         any_items = bool(batch) or (to_learn and not is_named_as_drawn(given))
         if sign := self._sign_of_other_data(file, any_items):
             raise AcclimateError(
-                f"{file.name} belongs to another run or batch: {sign}. Give a sheet drawn from "
-                f"{owner if batch else self.run.folder}."
+                f"{file.name} belongs to another run or batch: {sign}. Give a label file that was "
+                f"drawn from {owner if batch else self.run.folder}."
             )
-        source = "its sheet" if batch else self.run / "predictions.csv"
+        source = "its label file" if batch else self.run / "predictions.csv"
         file.check_ids(self.ids, owner, f" Use the ids of {source}.")
         return file
 
@@ -187,7 +187,7 @@ class LabelFiles:
         Row numbers fit any table, so such a file would pass with the labels of other rows.
         """
         labels, listed = self.labels, set(file.rows["id"]) - {""}
-        samples, everything = list(map(set, labels.sheets.values())), set(self.ids)
+        samples, everything = list(map(set, labels.samples.values())), set(self.ids)
         is_anothers = listed not in [everything, *samples] and self._was_drawn_elsewhere(file)
         if is_anothers or file.targets - {target_mark(labels.data)}:
             return "it was drawn from other data"

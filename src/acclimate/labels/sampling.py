@@ -127,7 +127,7 @@ def audit_plan(run: Run, labels: Labels) -> Plan:
     else:
         clusters = weights = _weights(plan)
     order = random_order(weights, clusters, numpy_generator("audit", record["data"]))
-    begun = pd.Index(plan.ids).get_indexer(labels.sheets.get("audit", []))
+    begun = pd.Index(plan.ids).get_indexer(labels.samples.get("audit", []))
     return replace(plan, weights=weights, order=pd.unique(np.concatenate([begun, order])))
 
 

@@ -227,7 +227,7 @@ def _against_user(
 
 def _extend_sample(labels: Labels, ids: np.ndarray, found: Examined) -> bool:
     """Draw more items once those drawn are labelled. Returns whether any are waiting for labels."""
-    drawn = labels.sheets.get("batch", [])
+    drawn = labels.samples.get("batch", [])
     if not labels.drawn <= labels.given.keys():
         return True
     unlabelled = set(found.table["id"]) - labels.given.keys()

@@ -289,6 +289,26 @@ def _starting_network(recipe: Recipe, layout: InputFormat, domains: Domains, tas
     return embedder.as_model(network, task)
 
 
+def for_new_task(model: Model, dataset: Dataset, shrink: int | None) -> Model:
+    """Return a finished run's encoder with an untrained head for the dataset's classes."""
+    if model.encoder.architecture == NO_NETWORK:
+        raise AcclimateError(
+            "This run works on the table's own columns, so it has no encoder to transfer. Train "
+            "one with --backbone mlp, or use acclimate adapt on the new task."
+        )
+    from torch import nn
+
+    from acclimate.models.networks.embedder import as_model, as_network
+    from acclimate.models.networks.hardware import seeded
+
+    network = as_network(model)
+    if shrink is not None:
+        network.layout = network.layout.shrunk(shrink)
+    with seeded("transfer"):
+        network.head = nn.Linear(network.width, dataset.task.outputs)
+    return as_model(network, dataset.task)
+
+
 def _add_class_vectors(model: Model, recipe: Recipe) -> str | None:
     """Place the classes among the encoder's features by their words, or return why that fails.
 

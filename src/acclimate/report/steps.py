@@ -55,7 +55,7 @@ def labelling_steps(run: Run, summary: Summary) -> list[Step]:
         return []
     labels = LabelRecord(run).target
     untaught = summary.counts.target - len(labels.trained)
-    steps = _measuring_steps(run, summary, untaught, len(labels.sheets.get("teach", ())))
+    steps = _measuring_steps(run, summary, untaught, len(labels.samples.get("teach", ())))
     # An update that kept the earlier model would keep it again, until there are more labels.
     if labels.fresh and (labels.drawn or not summary.update):
         steps.insert(0, Step(f"Train on your {counted(len(labels.fresh), 'label')}", _update(run)))
@@ -73,7 +73,7 @@ def monitoring_steps(run: Run, entry: dict[str, Any], batch: Path | None = None)
         verb = "To be sure, label" if entry["status"] == "ok" else "Label"
         verb = "If the feed is sound, label" if is_broken else verb
         scoring = command("monitor", run.folder, batch, "--name", entry["name"], "--labels", file)
-        purpose = f"{verb} the batch's sheet, by hand or on the page beside it, and score it"
+        purpose = f"{verb} the batch's sample, in its label file or on its page, and score it"
         steps.append(Step(purpose, scoring))
     if entry["status"] == "update" or (entry["status"] == "audit" and not (file or is_broken)):
         purpose = "Make a run for this batch"

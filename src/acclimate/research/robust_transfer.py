@@ -20,8 +20,7 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.images import reader as images
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.models.model import Model
-from acclimate.pipeline.job import Job, load_job_data, plan_only
-from acclimate.pipeline.transfer import for_new_task
+from acclimate.pipeline.job import Job, for_new_task, load_job_data, plan_only
 from acclimate.research.experiment import (
     Cell,
     Experiment,

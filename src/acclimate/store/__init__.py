@@ -1,0 +1,1 @@
+"""A run's folder: its summary, labels and history, and the formats of earlier releases."""

@@ -59,7 +59,7 @@ class Labels:
     """Each labelled item's latest label, by id."""
     sampling: dict[str, Sampling] = field(default_factory=dict)
     """Of each labelled item."""
-    sheets: dict[str, list[str]] = field(default_factory=dict)
+    samples: dict[str, list[str]] = field(default_factory=dict)
     """The random sample of each label file."""
     picked: set[str] = field(default_factory=set)
     """The items that were handed out to be labelled, but not at random."""
@@ -77,7 +77,7 @@ class Labels:
         if event.event == "drawn" and event.sampling == "chosen":
             self.picked.update(ids)
         elif event.event == "drawn" and event.sheet:
-            self.sheets[event.sheet] = ids
+            self.samples[event.sheet] = ids
         elif event.event == "labelled" and event.labels:
             self.given |= event.labels
             self.sampling |= dict.fromkeys(event.labels, event.sampling or "chosen")
@@ -85,7 +85,7 @@ class Labels:
             self.trained.update(ids)
             self.in_source = {*self.in_source, *ids} if event.in_source else self.in_source - {*ids}
         elif event.event == "updated":
-            self.sheets, self.picked = {}, set()
+            self.samples, self.picked = {}, set()
 
     def _add(self, **fields: object) -> None:
         event = Event.model_validate({"data": self.data, "batch": self.batch} | fields)
@@ -94,7 +94,7 @@ class Labels:
 
     @property
     def drawn(self) -> set[str]:
-        return {item for ids in self.sheets.values() for item in ids}
+        return {item for ids in self.samples.values() for item in ids}
 
     @property
     def fresh(self) -> set[str]:
@@ -106,7 +106,7 @@ class Labels:
         return list(dict.fromkeys([*known, *self.given.values()]))
 
     def draw(self, name: str, ids: list[str], weights: list[float] | None = None) -> None:
-        if ids != self.sheets.get(name, []):
+        if ids != self.samples.get(name, []):
             self._add(event="drawn", sheet=name, ids=ids, weights=weights, sampling="random")
 
     def drawn_elsewhere(self) -> list[list[str]]:

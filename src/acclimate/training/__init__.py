@@ -1,0 +1,1 @@
+"""Recipes and their stages, and the one loop that trains a network."""

@@ -1,0 +1,1 @@
+"""Writing a model in formats that other programs can run."""

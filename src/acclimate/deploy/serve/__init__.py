@@ -1,0 +1,1 @@
+"""The HTTP server that answers requests with a stored model."""

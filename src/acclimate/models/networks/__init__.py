@@ -1,0 +1,1 @@
+"""Neural encoders: building them, placing them on a device, and embedding items."""

@@ -1,0 +1,1 @@
+"""Everything that differs between predicting a class and predicting a number."""

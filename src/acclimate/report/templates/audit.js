@@ -153,7 +153,7 @@ const isFormula = (text) => /^'*([=@\t\r]|[+-](?!\d*\.?\d*$))/.test(text);
 const toCell = (text) => `"${(isFormula(text) ? `'${text}` : text).replaceAll('"', '""')}"`;
 const fromCell = (text) => (text[0] === "'" && isFormula(text.slice(1)) ? text.slice(1) : text);
 
-function sheetText() {
+function labelFileText() {
   const written = (label) => (!label || isNumeric || classes.includes(label) ? (label ?? "") : `new: ${label}`);
   const rows = items.map(({ id }) => `${toCell(id)},${toCell(written(labels.get(id)))},${target}\n`);
   return `id,label,target\n${rows.join("")}`;
@@ -163,12 +163,12 @@ function sheetText() {
 // So the name holds a hash (FNV-1a) of the labels.
 function fileName() {
   let hash = 2166136261;
-  for (const letter of sheetText()) hash = Math.imul(hash ^ letter.codePointAt(0), 16777619);
+  for (const letter of labelFileText()) hash = Math.imul(hash ^ letter.codePointAt(0), 16777619);
   return `${sheet}-${labels.size}-labels-${(hash >>> 0).toString(16).padStart(8, "0")}.csv`;
 }
 
 function save() {
-  const blob = new Blob([sheetText()], { type: "text/csv" });
+  const blob = new Blob([labelFileText()], { type: "text/csv" });
   const link = { href: URL.createObjectURL(blob), download: fileName() };
   Object.assign(document.createElement("a"), link).click();
   element("file").textContent = link.download;
