@@ -24,7 +24,7 @@ _CURRENCY = r"(?:[a-z]{0,2}\p{Sc}|usd|eur|gbp|chf|jpy|inr|rs\.?|kr\.?)"
 _PARTS = (
     rf"^(?P<bound>[<>≤≥~]=?)? ?(?P<before>[-+]?)(?P<currency>{_CURRENCY}?) ?(?P<after>[-+(]?)"
     rf"(?P<inner>{_CURRENCY}?)(?P<digits>\d(?:[\d.,' ]*\d)?\.?|[.,]\d+)(?P<exponent>e[-+]?\d+)?"
-    r"(?P<unit> ?(?:[%‰]|\p{Sc}|[°/\pL](?:[\pL°/^*·.]{0,11}|[\pL°/^*·]{0,10}[23]))?)"
+    r"(?P<unit> ?(?:[%‰]|\p{Sc}|[°/\pL](?:[\pL°/^*·.]*|[\pL°/^*·]*[23]))?)"
     r"(?P<end>[-+)]?)$"
 )
 _WITH_MARK = {
@@ -76,6 +76,9 @@ def _split(text: pa.Array) -> dict[str, pa.Array]:
     """Return the named parts of each cell, all null where it is not a number."""
     text = pc.replace_substring(pc.replace_substring_regex(text, "[−–]", "-"), "’", "'")
     parts = pc.extract_regex(text, _PARTS)
+    # A long word is no unit. Counting letters in _PARTS would make it far slower to compile.
+    is_short = pc.match_substring_regex(pc.struct_field(parts, "unit"), "^ ?.{0,12}$")
+    parts = pc.if_else(is_short, parts, None)
     return {part.name: cells for part, cells in zip(parts.type, parts.flatten(), strict=True)}
 
 

@@ -7,7 +7,7 @@ weights are downloaded.
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -352,6 +352,15 @@ class _FromPixels(nn.Module):
         return self.model.forward(planes / 255)
 
 
+@cache
+def _flops(architecture_json: str, layout: ImageFormat) -> float:
+    """Count one image's FLOPs. Planning and embedding both ask, and it builds the network."""
+    architecture = Architecture.model_validate_json(architecture_json)
+    height, width, channels = layout.network_shape
+    build = partial(ImageEncoders().build, architecture, layout)
+    return count_flops(build, (channels, height, width))
+
+
 class ImageEncoders(Encoders[ImageFormat]):
     def build(self, architecture: Architecture, layout: ImageFormat) -> nn.Module:
         if architecture.library == "transformers":
@@ -381,8 +390,7 @@ class ImageEncoders(Encoders[ImageFormat]):
         return Backbone(architecture, encoder, statistics, revision)
 
     def cost(self, architecture: Architecture, layout: ImageFormat) -> hardware.ItemCost:
-        height, width, channels = layout.network_shape
-        flops = count_flops(lambda: self.build(architecture, layout), (channels, height, width))
+        flops = _flops(architecture.model_dump_json(), layout)
         return hardware.ItemCost(flops, FLOPS_PER_VALUE * layout.size**2)
 
     def embed_texts(self, encoder: Encoder, texts: Sequence[str]) -> np.ndarray | None:

@@ -8,6 +8,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ def _as_damage() -> Iterator[None]:
 
 
 def _require(holds: Any, what: str) -> None:
-    if not np.all(holds):
+    if not (holds.all() if isinstance(holds, np.ndarray) else holds):
         raise Damaged(what)
 
 
@@ -180,6 +181,7 @@ def _check_lightgbm_tree(lines: str, width: int) -> None:
         _within(numbers("leaf_features", counts.sum()), width, "a leaf uses a feature that")
 
 
+@lru_cache(maxsize=1)  # The models of a run often hold the same trees.
 @_as_damage()
 def check_lightgbm(text: str) -> None:
     """Check LightGBM's text of a model, before LightGBM parses it."""
