@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import shutil
 import signal
 import sys
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 from hypothesis import settings
+from number_samples import spectra
 from samples import TINY, blob_tables, shape_images, write_folder
 
 import acclimate
@@ -159,3 +161,18 @@ def dinov2_folder(tmp_path):
     statistics = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.5] * 3}
     (tmp_path / "dinov2/preprocessor_config.json").write_text(json.dumps(statistics))
     return tmp_path / "dinov2"
+
+
+@pytest.fixture(scope="session")
+def instruments(tmp_path_factory):
+    """A calibration, and labelled spectra from a second instrument."""
+    root = tmp_path_factory.mktemp("instruments")
+    spectra(150).to_csv(root / "first.csv", index=False)
+    spectra(200, 1, instrument=1.5, dose=0.3).to_csv(root / "second.csv", index=False)
+    acclimate.adapt(root / "first.csv", root / "second.csv", root / "run", quiet=True)
+    return root
+
+
+@pytest.fixture
+def number_run(instruments, tmp_path):
+    return shutil.copytree(instruments / "run", tmp_path / "run")

@@ -33,6 +33,7 @@ def encoded(source, target=None, **others):
         (["12%", "7.5 %", "100%"], [12, 7.5, 100]),
         (["61.3 kg", "70KG", "58"], [61.3, 70, 58]),
         (["1 year", "2 years"], [1, 2]),
+        (["2 participants", "3 participants"], [2, 3]),
         (["20 °C", "−3.5°C"], [20, -3.5]),
         (["50 m²", "75 m2"], [50, 75]),
         (["3.25-", "(2)", "1,5E-2", "+4", "１２"], [-3.25, -2, 0.015, 4, 12]),
@@ -81,6 +82,7 @@ def test_units_must_agree(capsys):
         ["1st", "2nd", "3rd"],
         ["0-10", "10-20"],
         ["500 g", "2 kg"],
+        ["2 undergraduates", "3 undergraduates"],
     ],
 )
 def test_codes_and_bands_are_categories(values):
