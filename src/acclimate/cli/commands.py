@@ -219,10 +219,10 @@ def evaluate(
     **flags: Annotated[Any, ScoringFlags],
 ) -> None:
     """Score a run on labelled data, and add the scores to its report."""
-    from acclimate.report.page import add_evaluation
-
     scores = _load(run, model).evaluate(labelled, **flags)
     if model == "delivered":
+        from acclimate.report.page import add_evaluation
+
         add_evaluation(run, scores, labelled.name)
     _answer(scores, as_json, printing.print_evaluation)
 

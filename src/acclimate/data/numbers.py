@@ -95,7 +95,8 @@ def decimal_mark_of(frame: pd.DataFrame) -> str:
     if not columns:
         return ""
     text = pa.concat_arrays(columns)
-    if matching(text, r"^-?\d+\.\d\d?$").any() and not matching(text, r",|\..*\.").any():
+    needs_point = matching(text, r"^-?\d+\.(?:\d\d?|\d{4,})$")  # 1.234 may be over a thousand.
+    if needs_point.any() and not matching(text, r",|\..*\.").any():
         return "."  # Nothing speaks for a comma, so the cells need not be taken apart.
     digits = _split(pc.utf8_lower(text))["digits"]
     return _shown_mark(*(matching(digits, pattern) for pattern in _WITH_MARK.values()))
