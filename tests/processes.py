@@ -72,9 +72,12 @@ def command_sharing_imports(*arguments):
 
 
 def _fail_on_rank_one():
+    import torch.distributed
+
     from acclimate.errors import CollapseError
 
     print("a rank started", flush=True)
+    torch.distributed.barrier()  # Or rank one may be gone before rank zero has connected.
     if os.environ["RANK"] == "1":
         raise CollapseError("rank one's trouble" + "." * 100_000)  # More than a pipe holds.
     time.sleep(600)
