@@ -235,6 +235,21 @@ def _quoting(open_text: Callable[[], TextIO], delimiter: str, name: str) -> dict
     return unquoted if looks_joined else {}
 
 
+def _warn_of_unclear_points(rows: pa.Table, name: str) -> None:
+    """Warn if every number with a separator is like 7.688, in a file parted by semicolons.
+
+    Such files mostly come from countries where that is over seven thousand.
+    """
+    cells = pa.chunked_array([part for column in rows.columns for part in column.chunks], "string")
+    parted = cells.filter(pc.match_substring_regex(cells, r"^-?\d*(?:\.\d{3})*[.,]\d+$"))
+    if pc.all(pc.match_substring_regex(parted, r"^-?[1-9]\d{0,2}\.\d{3}$")).as_py():
+        warn(
+            f"Numbers such as {parted[0]} in {name} are ambiguous. The point is taken as a decimal "
+            "point unless the source has decimal commas. If it separates thousands, save the "
+            "file without thousands separators."
+        )
+
+
 def _read_delimited(path: Path, name: str, reading: Reading, part_cells: float) -> Parts:
     encoding = _table_encoding(path, name, reading.encoding)
     open_text = partial(path.open, "r", encoding=encoding, errors="replace")
@@ -267,8 +282,10 @@ def _read_delimited(path: Path, name: str, reading: Reading, part_cells: float) 
     as_typed = arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     with arrow_csv.open_csv(path, blocks, parsing, as_typed) as batches:
         tables = _arrow_tables(batches, batches.schema, part_cells)
-        for table, following in pairwise(chain(tables, [None])):
+        for number, (table, following) in enumerate(pairwise(chain(tables, [None]))):
             assert table is not None
+            if delimiter == ";" and not number:
+                _warn_of_unclear_points(table[: CELLS_AT_ONCE // len(names)], name)
             rows = table[: len(table) - blank_at_end] if following is None else table
             # Numbered for the conversion, since older releases of Arrow refuse repeated names.
             rows = rows.rename_columns(list(map(str, range(len(names)))))

@@ -54,6 +54,24 @@ def test_ordinary_variants_give_the_clean_result(tmp_path, content):
 
 
 @pytest.mark.parametrize(
+    ("delimiter", "other", "size", "is_unclear"),
+    [
+        (";", "950", 7.688, True),
+        (";", "0.125", 7.688, False),
+        (";", "2,5", 7688, False),
+        (";", "1.234.567", 7688, False),
+        (",", "950", 7.688, False),
+    ],
+)
+def test_a_point_that_may_part_thousands_is_named(
+    delimiter, other, size, is_unclear, tmp_path, capsys
+):
+    content = CLEAN.replace(",", delimiter).replace("1.5", "7.688").replace("2.5", other)
+    assert encoded(tmp_path, content)[0][0][0] == pytest.approx(size)
+    assert ("such as 7.688" in capsys.readouterr().err) == is_unclear
+
+
+@pytest.mark.parametrize(
     ("content", "cause"),
     [
         ("Survey results\n" + CLEAN, "title above the header"),
