@@ -23,6 +23,7 @@ from acclimate.data import archives, table_files, tables
 from acclimate.data.in_memory import as_plain
 from acclimate.data.items import FILES, GROUP, Items, RowMetadata, set_aside, written_ids
 from acclimate.data.labels import class_names, joined_by_index, keys_of, natural_order
+from acclimate.data.numbers import is_text
 from acclimate.data.options import Reading
 from acclimate.data.splitters import group_names
 from acclimate.data.table_files import PARSERS, is_table_file
@@ -171,7 +172,7 @@ class Table(_Rows):
         if not (is_lone_id or _FILE_COLUMN.search(column)):
             return False
         cells = self.frame[column].head(SAMPLE)
-        return (cells.dtype.kind in "iu" or tables.is_text(cells)) and cells.is_unique
+        return (cells.dtype.kind in "iu" or is_text(cells)) and cells.is_unique
 
     def listed_files(self, suffixes: Collection[str]) -> Manifest | None:
         """Return the files with these suffixes that a column names, whatever it is called.

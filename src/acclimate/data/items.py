@@ -14,8 +14,9 @@ import pandas as pd
 
 from acclimate.console import warn
 from acclimate.data.labels import class_name
+from acclimate.data.numbers import is_text
 from acclimate.data.options import Reading
-from acclimate.data.tables import find_column, is_text
+from acclimate.data.tables import find_column
 from acclimate.errors import AcclimateError
 
 

@@ -15,6 +15,7 @@ import pandas as pd
 from acclimate.data import tables
 from acclimate.data.items import Items
 from acclimate.data.labels import check_names, class_name, one_each
+from acclimate.data.numbers import is_text
 from acclimate.data.options import Reading, column_key
 from acclimate.errors import AcclimateError
 from acclimate.files import read_json
@@ -137,7 +138,7 @@ def read_label_file(
         )
     if isinstance(given, pd.DataFrame):  # No spreadsheet has been here, so apostrophes are meant.
         written = frame[tables.find_column(frame, ids_in)]
-        ids = written.where(written.str.startswith("'"), ids) if tables.is_text(written) else ids
+        ids = written.where(written.str.startswith("'"), ids) if is_text(written) else ids
     marks = [] if targets is None else [mark for mark in targets if mark.startswith("data-")]
     is_drawn_by_run = isinstance(given, Path) and given.stem in ("audit", "teach")
     if is_drawn_by_run and (home := Path(given).parent / "run.json").exists():

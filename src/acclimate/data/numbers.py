@@ -11,8 +11,6 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from acclimate.data.tables import is_text
-
 MISSING = (
     *("", "na", "n/a", "n.a.", "nan", "nat", "null", "none", "nil", "<na>", "\\n", "undefined"),
     *("?", "-", "--", "–", "—", ".", "(blank)", "missing", "unknown", "unk"),
@@ -50,6 +48,13 @@ class Numbers:
     """Empty unless the cells show it."""
     guessed: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     """The rows of cells such as 1,200, where nothing told what the comma means."""
+
+
+def is_text(cells: pd.Series) -> bool:
+    """Return whether a column holds nothing but strings and gaps."""
+    if cells.dtype == object:
+        return pd.api.types.infer_dtype(cells) in ("string", "empty")
+    return bool(pd.api.types.is_string_dtype(cells.dtype))
 
 
 def as_arrow(cells: pd.Series) -> pa.Array:
@@ -100,6 +105,13 @@ def decimal_mark_of(frame: pd.DataFrame) -> str:
         return "."  # Nothing speaks for a comma, so the cells need not be taken apart.
     digits = _split(pc.utf8_lower(text))["digits"]
     return _shown_mark(*(matching(digits, pattern) for pattern in _WITH_MARK.values()))
+
+
+def unclear_point(text: pa.ChunkedArray) -> str:
+    """Return a cell like 7.688 if every number with a separator is like it, or else nothing."""
+    parted = text.filter(matching(text, r"^-?\d*(?:\.\d{3})*[.,]\d+$"))
+    is_unclear = len(parted) and matching(parted, r"^-?[1-9]\d{0,2}\.\d{3}$").all()
+    return str(parted[0]) if is_unclear else ""
 
 
 def _bare_numbers(text: pa.Array, mark: str) -> Numbers | None:

@@ -28,6 +28,7 @@ from python_calamine import CalamineError, SheetTypeEnum, SheetVisibleEnum
 
 from acclimate.console import warn
 from acclimate.data import archives
+from acclimate.data.numbers import unclear_point
 from acclimate.data.options import DEFAULT_READING, Reading
 from acclimate.errors import AcclimateError
 
@@ -241,10 +242,9 @@ def _warn_of_unclear_points(rows: pa.Table, name: str) -> None:
     Such files mostly come from countries where that is over seven thousand.
     """
     cells = pa.chunked_array([part for column in rows.columns for part in column.chunks], "string")
-    parted = cells.filter(pc.match_substring_regex(cells, r"^-?\d*(?:\.\d{3})*[.,]\d+$"))
-    if pc.all(pc.match_substring_regex(parted, r"^-?[1-9]\d{0,2}\.\d{3}$")).as_py():
+    if example := unclear_point(cells):
         warn(
-            f"Numbers such as {parted[0]} in {name} are ambiguous. The point is taken as a decimal "
+            f"Numbers such as {example} in {name} are ambiguous. The point is taken as a decimal "
             "point unless the source has decimal commas. If it separates thousands, save the "
             "file without thousands separators."
         )

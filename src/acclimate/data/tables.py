@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from acclimate.console import warn
 from acclimate.data import table_files
+from acclimate.data.numbers import is_text
 from acclimate.data.options import DEFAULT_READING, Reading, column_key
 from acclimate.data.table_files import Parts
 from acclimate.errors import AcclimateError
@@ -92,13 +93,6 @@ def with_index_columns(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFr
 
 
 # Tidying
-
-
-def is_text(cells: pd.Series) -> bool:
-    """Return whether a column holds nothing but strings and gaps."""
-    if cells.dtype == object:
-        return pd.api.types.infer_dtype(cells) in ("string", "empty")
-    return bool(pd.api.types.is_string_dtype(cells.dtype))
 
 
 def _stripped(cells: pd.Series) -> pd.Series:

@@ -14,7 +14,8 @@ from acclimate.console import counted, quoted, warn
 from acclimate.data.dataset import Dataset, Loaded
 from acclimate.data.domains import Domains
 from acclimate.data.items import ID, LEFT_OUT, Prepared
-from acclimate.data.tables import find_column, is_among, is_text, listing
+from acclimate.data.numbers import is_text
+from acclimate.data.tables import find_column, is_among, listing
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import modality_of
 from acclimate.models.feature_space import FEWEST
