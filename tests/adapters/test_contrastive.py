@@ -56,6 +56,9 @@ def test_tuning_is_kept_only_if_it_helped(word, dinov2_folder, tmp_path, monkeyp
     monkeypatch.setattr(stage, "failure", lambda _: None)
     monkeypatch.setattr("acclimate.adapters.contrastive._is_useful", lambda *_: True)
     monkeypatch.setattr("acclimate.selection.delivery.failure", lambda _: None)
+    # Tuning follows only this adapter, and which one wins on a random network is chance.
+    only = {"contrastive": None}
+    monkeypatch.setattr("acclimate.training.solved_stages.adapters_for", lambda _: only)
     target, _ = shape_images(45, 1, shifted=True)
     keys = {"contrastive_steps": 2, "self_training_steps": 2, "learning_rate": 0.01}
     options = {"backbone": dinov2_folder, "image_size": 28, "overrides": keys, "quiet": True}

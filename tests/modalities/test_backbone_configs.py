@@ -126,7 +126,8 @@ def test_a_transformers_folder_gives_what_its_head_was_trained_on(case, tmp_path
     pictures = smooth_pictures(size[0], size[-1], settings.get("num_channels", 3))
     network.classifier = torch.nn.Identity()
     with torch.no_grad():
-        expected = network(**processor(pictures, return_tensors="pt")).logits
+        arrays = [np.atleast_3d(one) for one in pictures]  # Older processors need a channel axis.
+        expected = network(**processor(arrays, return_tensors="pt")).logits
     run, plan = reopened(SOURCE, tmp_path)
     assert_alike(run.embed(pictures), expected)
     assert HEAD_NOTE in plan

@@ -44,7 +44,7 @@ def browser():
 def page(browser):
     context, trouble = browser.new_context(), []
     context.on("dialog", lambda dialog: trouble.append(dialog) or dialog.dismiss())
-    context.on("weberror", trouble.append)
+    context.on("weberror", lambda error: trouble.append(error))
     context.on(
         "request", lambda r: r.url.startswith(("file:", "data:", "blob:")) or trouble.append(r)
     )

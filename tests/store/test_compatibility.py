@@ -126,6 +126,8 @@ def test_runs_saved_by_61b32e5_open_whole(name, tmp_path):
 
 def unpacked(name, folder):
     """Return the archive's folder, and the target of its runs."""
+    if name == "users-estimator":
+        pytest.importorskip("sklearn", "1.8")  # It cannot run what a later version of it saved.
     shutil.unpack_archive(FIXTURES / f"61b32e5/{name}.tar.xz", folder, filter="data")
     return folder / name, ARCHIVED_RUNS[name][0](folder)[1]
 
@@ -203,6 +205,8 @@ def test_pickles_of_61b32e5_predict_the_same_without_their_run(name, tmp_path):
         temporary = pickle.loads((folder / "temporary.pickle").read_bytes())
         assert_as_saved(temporary.predict(target), folder / "temporary.csv")
         assert acclimate.audit(temporary, size=5)
+    if name == "frozen-images":
+        pytest.importorskip("transformers", "5.27")  # The next pickle holds objects of it.
     if (folder / "estimator.joblib").exists():
         old = joblib.load(folder / "estimator.joblib")
         for model in (old, pickled_again(old)):

@@ -117,7 +117,9 @@ def _are_channels(cells: np.ndarray) -> bool:
 
 def _values(cell: Any, name: str) -> np.ndarray:
     if isinstance(cell, pd.Series):
-        cell = cell.sort_index(kind="stable").to_numpy(na_value=np.nan)
+        cell = cell.sort_index(kind="stable")
+        # pandas 2 refuses NaN as the gap of whole numbers, even where there is no gap.
+        cell = cell.to_numpy(na_value=np.nan) if cell.hasnans else cell.to_numpy()
     return _as_floats(np.ravel(np.nan if cell is None or cell is pd.NA else cell), name)
 
 
