@@ -16,8 +16,9 @@ from acclimate.deploy.export.model_card import as_text
 from acclimate.extras import silent_mlflow
 from acclimate.models.tasks import thresholds
 
-# Of 600 rows, 60 are flagged, or 59 if the 60th ties with the next.
-FLAGS_A_TENTH = re.compile(r"flags (10\.0|9\.8)%")
+# pandas 2 leads to a slightly different model, which flags one row fewer.
+IS_PANDAS_2 = pd.__version__.startswith("2.")
+COUNT, SHARE = (59, "9.8%") if IS_PANDAS_2 else (60, "10.0%")
 RULE = {"flag_share": 0.1, "max_error": 0.08}
 
 
@@ -76,10 +77,8 @@ def test_a_rule_is_fixed_on_the_target_whatever_the_batch(clinic, target, cli, t
     target.to_csv(path := tmp_path / "target.csv", index=False)
     out = tmp_path / "out.csv"
     said = cli("predict", clinic.folder, path, "--out", out, "--flag-share", 0.1, ok=True)
+    assert "an estimate" in said.err and f"Flagged as 'back': {COUNT} ({SHARE})" in said.out
     is_flagged = pd.read_csv(out)["label"] == "back"
-    assert "an estimate" in said.err and FLAGS_A_TENTH.search(said.err)
-    assert (count := is_flagged.sum()) in (59, 60)
-    assert f"Flagged as 'back': {count} ({count / 600:.1%})" in said.out
     alone = clinic.predict(target[is_flagged], flag_share=0.1)
     assert set(alone["label"]) == {"back"}
     stated = clinic.predict(target, threshold=alone.attrs["flagging"]["threshold"])
@@ -87,7 +86,7 @@ def test_a_rule_is_fixed_on_the_target_whatever_the_batch(clinic, target, cli, t
     assert (clinic.predict(target, flag_share=0.3, positive="home")["label"] == "home").sum() <= 180
 
     found = clinic.predict(target, min_recall=0.8)["label"][target["label"] == "back"] == "back"
-    assert found.mean() == pytest.approx(0.8, abs=0.1)
+    assert found.mean() == pytest.approx(0.8, abs=0.1 if IS_PANDAS_2 else 0.08)
 
 
 def test_many_classes_need_the_one_to_flag(table_run, tables):
@@ -158,7 +157,7 @@ def test_an_onnx_file_has_trees_as_operators_and_the_rule_inside(clinic, rows, t
     assert set(actions) == {"accept", "review"}
 
     card = (tmp_path / "model.card.md").read_text()
-    assert card == session.get_modelmeta().description and FLAGS_A_TENTH.search(card)
+    assert card == session.get_modelmeta().description and f"flags {SHARE}" in card
     sample = json.loads((tmp_path / "model.sample.json").read_text())
     again = session.run(None, sample["inputs"])
     assert [one.tolist() for one in again] == list(sample["outputs"].values())
@@ -172,7 +171,7 @@ def test_mlflow_opens_its_folder_without_the_run_or_a_pickle(clinic, rows, cli, 
     assert not [file for file in out.rglob("*") if file.suffix in (".pkl", ".pyc", ".joblib")]
     required = (out / "requirements.txt").read_text()
     assert "lightgbm==" in required and "torch" not in required
-    assert FLAGS_A_TENTH.search((out / "README.md").read_text())
+    assert f"flags {SHARE}" in (out / "README.md").read_text()
 
     from mlflow.pyfunc.scoring_server import invocations
 
