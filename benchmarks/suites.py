@@ -32,6 +32,7 @@ WILD = {
     "series": ("signals", ".npz"),
     "business": ("tables", ".csv"),
     "sensor": ("tables", ".csv"),
+    "text": ("text", ".csv"),
 }
 
 
@@ -62,7 +63,10 @@ def wild_pairs(folder, kind=None, suffix=".csv"):
 def pairs(data, suite):
     if suite in WILD:
         folder, suffix = WILD[suite]
-        return wild_pairs(data / "wild" / folder, suite if suite in TABLES else None, suffix)
+        if suite in TABLES:
+            return wild_pairs(data / "wild" / folder, suite, suffix)
+        folders = data / "wild" / folder, data / "wild" / "more" / folder
+        return [pair for one in folders if one.exists() for pair in wild_pairs(one, None, suffix)]
     pattern, names = LAYOUTS[suite]
     return [
         Pair(suite, f"{a}-{b}", data / pattern.format(a), data / pattern.format(b))
