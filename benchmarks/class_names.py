@@ -4,13 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 from saved import save, with_mean
-from stoc import domain
-from suites import pairs, parser, skip_pictures
+from suites import domain, pairs, parser, skip_pictures
 
 import acclimate
 
 ITEMS = 84
-READER = "google/siglip-base-patch16-224"
+PLAIN, READER = "facebook/dinov2-small", "google/siglip-base-patch16-224"
 METHOD = (
     f"The source-only model (`--recipe reference`) on {ITEMS} random pictures a domain of PACS, so "
     "each pair's figure is uncertain by about 4 points. With codes, the classes are called c0 to "
@@ -33,7 +32,7 @@ def main():
         coded = [
             replace(one, labels=np.array([codes[n] for n in one.labels], object)) for one in named
         ]
-        scores = accuracy(*named, None), accuracy(*coded, READER), accuracy(*named, READER)
+        scores = accuracy(*named, PLAIN), accuracy(*coded, READER), accuracy(*named, READER)
         rows.append([pair.title, *scores])
     columns = ["Pair", "DINOv2", "SigLIP, with codes", "SigLIP, with names"]
     save("class_names", "Class names", METHOD, [with_mean("", columns, rows)])

@@ -1,9 +1,5 @@
-"""What labels buy: audits that are looked at again and again, and `update` with 50 labels.
+"""What labels buy: audits that are looked at again and again, and `update` with 50 labels."""
 
-It reads the runs that scoreboard and stoc have left in the same --out.
-"""
-
-import shutil
 import tempfile
 import warnings
 from functools import partial
@@ -11,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from draws import cases, with_case_options
 from saved import Table, save
-from stoc import SAMPLED, domain
-from suites import ENCODED, TABLES, kept, pairs, parser, skip_pictures
+from suites import domain, is_standard, kept, parser, skip_pictures
 
 import acclimate
 from acclimate.data.domains import FROM_TARGET
@@ -70,9 +66,10 @@ def retrained(run, given, truth):
     return task.names(fit_source_only(data).head.probabilities(rows))
 
 
-def measure(folder, truth):
+def measure(case, truth):
     with tempfile.TemporaryDirectory() as scratch:
-        run = Run(Path(shutil.copytree(folder, Path(scratch, "run"))))
+        run = Run(Path(scratch, "run"))
+        acclimate.adapt(case.source, case.target, run.folder, quiet=True)
         acclimate.audit(run.folder, size=LABELS)
         plan = audit_plan(run, LabelRecord(run).target)
         given = plan.order[:LABELS]
@@ -93,24 +90,27 @@ def measure(folder, truth):
 
 
 def main():
-    options, found = parser(__doc__).parse_args(), {}
+    arguments, found = with_case_options(parser(__doc__)), {}
+    options = arguments.parse_args()
     warnings.simplefilter("ignore")
     skip_pictures()
-    for suite in (*TABLES, *ENCODED):
-        for pair in pairs(options.data, suite):
-            if not Run(folder := options.out / suite / pair.name).finished:
-                continue
-            truth = domain(pair.target, SAMPLED.get(suite)).labels
-            if len(truth) >= 3 * LABELS:
-                path = options.out / "labels" / f"{suite}-{pair.name}.json"
-                found[suite, pair.name] = kept(path, partial(measure, folder, truth))
+    for case in cases(options.data, options.out / "inputs", options.only):
+        if not case.draw and len(truth := domain(case.target, None).labels) >= 3 * LABELS:
+            path = options.out / "labels" / f"{case.name}.json"
+            found[case.suite, case.pair] = kept(path, partial(measure, case, truth))
     each, rows = pd.DataFrame.from_dict(found, orient="index"), []
     for name, own in [*each.groupby(level=0, sort=False), ("**All**", each)]:
         worst = (own["`update`"] - own["Before"]).min()
         means = own.mean()
         rows.append([name, len(own), *means[COLUMNS], f"{worst:+.1f}", *means.drop(COLUMNS)])
     columns = ["Suite", "Pairs", *COLUMNS, "Worst pair", "Accuracy missed, %", "Gain missed, %"]
-    save("labels", "A few labels", METHOD, [Table("", columns, rows)])
+    save(
+        "labels",
+        "A few labels",
+        METHOD,
+        [Table("", columns, rows)],
+        is_standard(arguments, options),
+    )
 
 
 if __name__ == "__main__":

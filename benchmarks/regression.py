@@ -123,7 +123,7 @@ def measure(pair, out):
     return {
         "errors": {name: error / np.abs(truth - constant).mean() for name, error in errors.items()},
         "labelled": pd.DataFrame(labelled).mean().to_dict(),
-        "verdict": summary["verdict"],
+        "chance": summary["chance_helped"],
         "delivered": summary["delivered"],
         "coverage": coverage(delivered, truth),
         "plain coverage": plain_coverage,
@@ -146,8 +146,8 @@ def tables_of(found):
 
     models = [name for name in labelled if "coverage" not in name and "holds" not in name]
     harm = errors["acclimate"] / errors["Source-only"]
-    is_helped = found["verdict"] == "helped"
-    is_false = is_helped & (errors["best"] >= errors["Source-only"])
+    is_better, is_adapted = errors["best"] < errors["Source-only"], harm != 1
+    has_chance = found["chance"].notna()
     honesty = [
         by_kind("Coverage of split-conformal 90% intervals", found["plain coverage"], ".0%"),
         by_kind("Coverage of acclimate's, with no labels", found["coverage"], ".0%"),
@@ -164,13 +164,14 @@ def tables_of(found):
             if key in labelled
         ),
         by_kind("Pairs over 10% worse than source-only", harm > 1.1, ".0%"),
-        by_kind("Pairs with the verdict helped", is_helped, ".0%"),
-        by_kind("Pairs with a false one", is_false, ".0%"),
+        by_kind("Pairs where the adapted model is delivered", is_adapted, ".0%"),
+        by_kind("Mean `chance_helped`", found["chance"].astype(float), ".0%"),
+        by_kind("How often the adapted model is better", is_better.where(has_chance), ".0%"),
         by_kind("CPU seconds to adapt", found["seconds"], ".1f"),
     ]
     shown = errors[["acclimate", "Source-only", "LightGBM"]]
     shown = shown.assign(labels=labelled.get("acclimate", np.nan)).map("{:.3f}".format)
-    each = shown.assign(coverage=found["coverage"].map("{:.0%}".format), verdict=found["verdict"])
+    each = shown.assign(coverage=found["coverage"].map("{:.0%}".format), delivered=found["delivered"])
     header = ["", "Business", "Sensor"]
     return [
         Table("Error", header, [by_kind(n, errors[n], ".3f", True) for n in errors if n != "best"]),
@@ -180,7 +181,7 @@ def tables_of(found):
         Table("Intervals, estimates and harm", header, honesty),
         Table(
             "Each pair",
-            ["Pair", "acclimate", "Source-only", "LightGBM", "50 labels", "Coverage", "Verdict"],
+            ["Pair", "acclimate", "Source-only", "LightGBM", "50 labels", "Coverage", "Delivered"],
             each.reset_index().to_numpy().tolist(),
         ),
     ]

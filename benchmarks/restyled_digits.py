@@ -1,17 +1,20 @@
-"""Whether the checks keep a trained network that is better, and stop one that is worse.
+"""What a network that is trained from scratch gains, alone and in the average.
 
-Trained stages are kept under --out, so a second run only judges them again.
+Trained stages are kept under --out, so a second run only averages them again.
 """
+
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
-from saved import Table, save
+from saved import save, with_mean
 from scipy import ndimage
 from suites import parser
 
 from acclimate.console import silenced
 from acclimate.data.domains import class_numbers, training_order
 from acclimate.modalities.reading import read_dataset
+from acclimate.pipeline import trial
 from acclimate.pipeline.fit import fit
 from acclimate.pipeline.job import Job, resolve
 
@@ -83,22 +86,27 @@ def outcome_of(data, store, case):
 def main():
     arguments, rows = parser(__doc__).parse_args(), []
     for case in CASES:
-        with silenced():
+        with silenced(), patch.object(trial, "joined", wraps=trial.joined) as spy:
             outcome, truth = outcome_of(arguments.data, arguments.out / "restyled", case)
-        scores = {
-            role: 100 * float(np.mean(outputs.probabilities.argmax(1) == truth))
-            for role in ("baseline", "adapted")
-            if (outputs := getattr(outcome.comparison, role))
-        }
-        rows.append([case, *scores.values(), scores[outcome.delivered], outcome.verdict.word])
+        network, _, data, others = spy.call_args[0]
+        before, after = (
+            getattr(outcome.comparison, role) for role in ("baseline", outcome.delivered)
+        )
+        each = before.probabilities, others, network.probabilities(data.target), after.probabilities
+        rows.append([case, *(100 * float(np.mean(one.argmax(1) == truth)) for one in each)])
         print(*rows[-1], flush=True)
     method = (
         f"From {ITEMS:,} MNIST digits to {ITEMS:,} others, restyled. The default recipe with one "
         f"seed, shortened to {' and '.join(map(str, STEPS.values()))} steps. Accuracy is on the "
-        "target itself. The checks were revised with these cases in view."
+        "target itself. The network's weight in the average was chosen with these cases in view."
     )
-    columns = ["Target", "Source only", "Adapted", "Delivered", "Verdict"]
-    save("restyled_digits", "Judging a trained network", method, [Table("", columns, rows)])
+    columns = ["Target", "Source only", "Fixed features", "Network alone", "Delivered"]
+    save(
+        "restyled_digits",
+        "A trained network in the average",
+        method,
+        [with_mean("", columns, rows)],
+    )
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from array_peers import boosted, with_categories
 from saved import Table, save
-from scoreboard import boosted, with_categories
 from suites import kept, parser, skip_pictures, wild_pairs
 
 import acclimate
@@ -42,12 +42,14 @@ def measure(source, target):
     for way, options in WAYS.items():
         run = acclimate.adapt(source, rows, quiet=True, **options)
         right, summary = np.mean(run.predict(rows)["label"].to_numpy() == truth), run.summary
+        before = acclimate.load(run.folder, "baseline").predict(rows)["label"].to_numpy()
         low, high = summary["estimated_interval"]
         found |= {
             f"Accuracy {way}": 100 * right,
             f"Covered {way}": 100.0 * (low <= right <= high),
             f"Width {way}": 100 * (high - low),
-            f"Answered {way}": 100.0 * (summary["verdict"] != "unsure"),
+            f"Gain {way}": 100 * (right - np.mean(before == truth)),
+            f"Claimed {way}": 100.0 * (summary["verdict"] != "unsure"),
         }
     return found
 
@@ -61,15 +63,20 @@ def main():
         found[family, site] = kept(path, partial(measure, source, target))
     each = pd.DataFrame.from_dict(found, orient="index")
     accuracies = ["LightGBM", *(f"Accuracy {way}" for way in WAYS)]
-    intervals = [f"{what} {way}" for what in ("Covered", "Width", "Answered") for way in WAYS]
+    intervals = [f"{what} {way}" for what in ("Covered", "Width", "Claimed") for way in WAYS]
     first, second = [], []
     for name, own in [*each.groupby(level=0, sort=False), ("**All**", each)]:
         worst = (own["Accuracy by site"] - own["LightGBM"]).min()
-        first.append([name, len(own), *own[accuracies].mean(), f"{worst:+.1f}"])
+        losses = (f"{one:+.1f}" for one in (worst, own["Gain by site"].min()))
+        first.append([name, len(own), *own[accuracies].mean(), *losses])
         second.append([name, *own[intervals].mean()])
     caption = "The estimate's interval, and how often the verdict is other than `unsure`"
     tables = [
-        Table("", ["Set", "Sites", *accuracies, "Worst site, against LightGBM"], first),
+        Table(
+            "",
+            ["Set", "Sites", *accuracies, "Worst site, against LightGBM", "Against source only"],
+            first,
+        ),
         Table(caption, ["Set", *intervals], second),
     ]
     save("sites", "Learning from the source's sites", METHOD, tables)

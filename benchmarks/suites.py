@@ -11,6 +11,7 @@ from itertools import permutations
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 from saved import Table, cell
 
 OFFICE = [("amazon", "webcam"), ("amazon", "dslr"), ("webcam", "amazon"), ("dslr", "amazon")]
@@ -24,8 +25,8 @@ LAYOUTS = {
     "gas": ("gas/{}.csv", [("batch1", f"batch{number}") for number in range(2, 7)]),
     "surf": ("surf/{}.npz", OFFICE),
 }
+IDLE_OPTIONS = ("data", "out", "workers")
 TABLES = ("business", "sensor", "gas", "surf")
-ENCODED = ("photos", "office", "pacs", "sound", "series")
 WILD = {
     "photos": ("images", ""),
     "sound": ("audio", ""),
@@ -33,6 +34,7 @@ WILD = {
     "business": ("tables", ".csv"),
     "sensor": ("tables", ".csv"),
     "text": ("text", ".csv"),
+    "thirds": ("regression", ".csv"),
 }
 
 
@@ -74,6 +76,14 @@ def pairs(data, suite):
     ]
 
 
+def domain(path, most):
+    """At most so many labelled items, drawn at random."""
+    from acclimate.modalities.reading import read
+
+    items = read(path, labelled=True)
+    return items.select(np.sort(np.random.default_rng(0).permutation(len(items))[:most]))
+
+
 def kept(path, measure):
     """What `measure` gives, as JSON in `path`, so that a stopped benchmark goes on where it was."""
     if not path.exists():
@@ -98,7 +108,7 @@ def parser(description):
 
 def is_standard(arguments, options):
     """Whether no option changes what is measured. Only then are the figures saved."""
-    given = {name: value for name, value in vars(options).items() if name not in ("data", "out")}
+    given = {name: value for name, value in vars(options).items() if name not in IDLE_OPTIONS}
     return all(arguments.get_default(name) == value for name, value in given.items())
 
 

@@ -1,54 +1,56 @@
-"""What tuning the encoder's last blocks adds to the frozen result, and whether it is kept."""
+"""What tuning the encoder's last blocks adds, alone and in the average."""
 
-import time
-from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
-from saved import Table, save
-from stoc import domain
-from suites import pairs, parser, skip_pictures
+from draws import cases, each_in_parallel
+from saved import save, with_mean
+from suites import kept, parser
 
-import acclimate
-from acclimate.data.domains import class_numbers
-from acclimate.training import tuning as stage
+from acclimate.console import silenced
+from acclimate.data.domains import class_numbers, training_order
+from acclimate.modalities.reading import read_dataset
+from acclimate.pipeline.fit import fit
+from acclimate.pipeline.job import Job, resolve
+from acclimate.training import tuning
+
+KEYS = {"backbone": "google/siglip-base-patch16-224+facebook/dinov2-small", "image_size": 168}
+METHOD = (
+    "`--recipe tuned` on the natural pictures, with both default encoders at 168 px, of which "
+    "DINOv2-small is tuned. The tuned model's weight in the average was chosen from five, with "
+    "these pairs in view. Its other settings were not searched."
+)
 
 
-def measure(pair, size):
-    source, target = domain(pair.source, None), domain(pair.target, None)
-    began = time.process_time()
-    with patch.object(stage, "judge", wraps=stage.judge) as spy:
-        run = acclimate.adapt(
-            source, replace(target, labels=None), recipe="tuned", image_size=size, quiet=True
+def measure(case):
+    with silenced(), patch.object(tuning, "joined", wraps=tuning.joined) as spy:
+        recipe, _, loaded, model = resolve(
+            Job(read_dataset(case.source, case.target), "tuned", KEYS)
         )
-    seconds, comparison = time.process_time() - began, spy.call_args[0][0]
-    # The stage has the target in an order of its own, which the frozen features give away.
-    rows = acclimate.load(run.folder, "baseline").embed(target)
-    places = (np.square(rows).sum(1) - 2 * comparison.baseline.target @ rows.T).argmin(1)
-    truth = class_numbers(target.labels, run.classes)[places]
-    outputs = comparison.baseline, comparison.adapted
-    scores = [100 * np.mean(one.probabilities.argmax(1) == truth) for one in outputs]
-    return [pair.title, *scores, 100 * run.evaluate(target)["accuracy"], round(seconds)]
+        seen = fit(recipe, model, loaded.domains).comparison
+    names = [one.split("/")[0] for one in loaded.target.ids]
+    truth = class_numbers(names, model.classes)[training_order(loaded.target.pool)]
+    frozen = alone = seen.adapted.probabilities  # They stay so if tuning collapses.
+    if spy.called:
+        head, _, data, frozen = spy.call_args[0]
+        alone = head.probabilities(data.target)
+    each = seen.baseline.probabilities, frozen, alone, seen.adapted.probabilities
+    return [case.pair, *(100 * np.mean(one.argmax(1) == truth) for one in each)]
+
+
+def measure_once(folder, case):
+    return kept(folder / f"{case.pair}.json", partial(measure, case))
 
 
 def main():
     arguments = parser(__doc__)
-    arguments.add_argument(
-        "--pair", nargs="+", help="such as cracks-brick-concrete; all by default"
-    )
-    arguments.add_argument("--image-size", type=int, default=112)
+    arguments.add_argument("--workers", type=int, default=1)
     options = arguments.parse_args()
-    skip_pictures()
-    known = pairs(options.data, "photos")
-    chosen = [pair for pair in known if pair.name in (options.pair or [pair.name])]
-    rows = [measure(pair, options.image_size) for pair in chosen]
-    method = (
-        f"`--recipe tuned` with DINOv2-small at {options.image_size} px, on {len(rows)} of the "
-        f"{len(known)} natural pairs. Its settings were not searched. Where the delivered "
-        "figure is neither of the others, the checks kept the source-only model."
-    )
-    columns = ["Pair", "Frozen", "Tuned", "Delivered", "CPU seconds"]
-    save("tuning", "Tuning the last blocks", method, [Table("", columns, rows)])
+    found = [one for one in cases(options.data, options.out / "inputs", ["photos"]) if not one.draw]
+    rows = each_in_parallel(partial(measure_once, options.out / "tuning"), found, options.workers)
+    columns = ["Pair", "Source only", "Frozen", "Tuned alone", "Delivered"]
+    save("tuning", "Tuning the last blocks", METHOD, [with_mean("", columns, rows)])
 
 
 if __name__ == "__main__":

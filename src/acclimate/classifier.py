@@ -93,7 +93,8 @@ class Predictor:
             self._scratch = scratch = tempfile.TemporaryDirectory(prefix="acclimate-")
             zipfile.ZipFile(io.BytesIO(state["archive"])).extractall(scratch.name)
             self._run = Run(Path(scratch.name))
-        self._summary, self._written = Summary(**state["summary"]), state["written"]
+        self._summary = Summary(**migrate.summary(state["summary"]))
+        self._written = state["written"]
         self._endpoint = Endpoint(model_from_parts(state["model"]), Reading(**state["reading"]))
         self._at_rule = {
             Rule(**rule): self._endpoint.at(OperatingPoint(**point))

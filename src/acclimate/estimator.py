@@ -267,6 +267,7 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
         outcome = fit(recipe, model, data.domains, baseline=job.baseline(data))
         self._model, self.delivered_ = outcome.model, outcome.delivered
         self.verdict_ = doubted_word(outcome.verdict.word, faults)
+        self.chance_helped_ = outcome.verdict.chance_helped
         self.reasons_ = [*described(faults), *outcome.verdict.reasons]
         is_users = bool(self._model.encoder.user_estimator)
         estimate = doubted_estimate(outcome.estimate, faults, np.ptp(dataset.labels), is_users)
@@ -305,9 +306,9 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
     """A classifier for the target domain, fitted on labelled source rows and unlabelled ones.
 
     Parameters are those of `acclimate.adapt`. After fitting, `verdict_` is "helped", "hurt" or
-    "unsure", with `reasons_`, `estimated_accuracy_` and `estimated_interval_`. `threshold_` is the
-    probability from which the positive class is predicted, if the metric sets one. With `unknown`,
-    the last of `classes_` is "(other)", and its probability is the novelty.
+    "unsure", with `chance_helped_`, `reasons_`, `estimated_accuracy_` and `estimated_interval_`.
+    `threshold_` is the probability from which the positive class is predicted, if the metric sets
+    one. With `unknown`, the last of `classes_` is "(other)", and its probability is the novelty.
 
     `estimator` is any scikit-learn classifier or pipeline, to be the baseline: the model to beat.
     A clone is fitted on the source rows of `X` as given, and kept as `estimator_`. Without it, the

@@ -8,7 +8,7 @@ import numpy as np
 from acclimate.models.heads import Head
 from acclimate.models.learners.base import FeatureSet
 
-MOST_OVERLAP = 0.1
+MOST_OVERLAP = 0.09
 """Where classes overlap, a change in their priors and a displacement look the same, and look-alike
 items need not share a class. Only a correction that the priors alone explain is then safe."""
 NEGLIGIBLE = 0.01
@@ -23,7 +23,8 @@ class Diagnosis:
     target_items: int
     is_shifted: bool
     overlap: float = 0
-    """Of the classes: see `class_overlap`."""
+    """Of the classes: see `class_overlap`. It is left at 0 for a frozen encoder, because another
+    camera or sensor moves all the classes together, which harms overlapping ones the most."""
     priors_stated: bool = False
     can_validate: bool = True
     outside: float = 0
@@ -32,30 +33,10 @@ class Diagnosis:
     """The part of the shift that other class priors account for."""
     changed_by_priors: float = 0
     """The share of predictions that correcting for those changes."""
-    trouble: float = 1
-    """The source-only model's loss of confidence, or its loss in the "moved" scenario if more."""
     doubt: float = 0
     """For a number: how far the shift could mislead the model, in deviations of the label."""
     scaled_spread: float = 1
     """That of the predicted numbers with the target in the source's units, over the source's."""
-
-
-def embedding_obstacle(diagnosis: Diagnosis) -> str | None:
-    """Return why an encoder's features are best left as they are, or None.
-
-    Overlap is no reason. Another camera or sensor displaces all the classes together, and where
-    they overlap that does the most harm.
-    """
-    if diagnosis.explained_by_priors >= 1:
-        return ONLY_PRIORS
-    return "the shift does not seem to trouble it" if diagnosis.trouble < NEGLIGIBLE else None
-
-
-def structure_obstacle(diagnosis: Diagnosis) -> str | None:
-    """Return why going by the target's own structure is not worth the risk, or None."""
-    if diagnosis.explained_by_priors < 1 and diagnosis.overlap > MOST_OVERLAP:
-        return "the classes overlap too much for the target's own structure to be a safe guide"
-    return embedding_obstacle(diagnosis)
 
 
 class Adapter(ABC):

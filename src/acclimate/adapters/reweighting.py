@@ -4,6 +4,7 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from acclimate.adapters.base import NEGLIGIBLE, ONLY_PRIORS, Adapter, Diagnosis
+from acclimate.console import warn
 from acclimate.models.feature_space import FEWEST, SAMPLE_ITEMS, SMALL_SAMPLE, measure_shift
 from acclimate.models.heads import Blend, Head, Mixture
 from acclimate.models.learners.base import FeatureSet
@@ -13,6 +14,8 @@ from acclimate.models.tasks.regression import as_regression
 
 MOST_AT_STAKE = 0.015
 """The accuracy that a correction of the priors may cost if they have not changed after all."""
+DOUBTFUL_COSTS = (0.1, 0.4)
+"""Between these costs, stated priors go from followed in full to not used."""
 MOST_OUTSIDE = 0.2
 """The largest `Shift.outside` at which reweighting the source can imitate the target."""
 PENALTY, CORRECTION_SAMPLE = 100, 10_000
@@ -36,22 +39,24 @@ def explained_by_priors(data: FeatureSet, priors: np.ndarray) -> float:
     return 1 if explained > 0.5 and not rest.significant else explained
 
 
+def _cost(probabilities: np.ndarray, odds: np.ndarray) -> float:
+    """Return the accuracy that adding these log-odds would cost, if the probabilities are right."""
+    chosen = (np.log(probabilities + 1e-30) + odds).argmax(1)
+    return float(np.mean(probabilities.max(1) - probabilities[np.arange(len(chosen)), chosen]))
+
+
 def _hedged(probabilities: np.ndarray, odds: np.ndarray) -> np.ndarray:
     """Return as much of a correction as would cost little accuracy if it were not needed.
 
     More of one class, and a population that has moved towards it, can look exactly alike. In the
     second case the model is still calibrated, so its own probabilities give the cost.
     """
-    logarithms, items = np.log(probabilities + 1e-30), np.arange(len(probabilities))
-    for strength in np.linspace(1, 0, 21):
-        kept = probabilities[items, (logarithms + strength * odds).argmax(1)]
-        if np.mean(probabilities.max(1) - kept) <= MOST_AT_STAKE:
-            break
-    return np.asarray(strength * odds)
+    weaker = (strength * odds for strength in np.linspace(1, 0, 21))
+    return next(one for one in weaker if _cost(probabilities, one) <= MOST_AT_STAKE)
 
 
 class ClassPriors(Adapter):
-    """Corrects the source-only model for the target's class priors, stated or estimated by EM.
+    """Corrects the source-only model for the target's class priors, as EM estimates them.
 
     Other shifts mislead EM, so it goes only as far as new priors explain the shift.
     """
@@ -59,20 +64,49 @@ class ClassPriors(Adapter):
     description = "correcting the class shares"
 
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
-        return ONLY_PRIORS if diagnosis.changed_by_priors < NEGLIGIBLE else None
+        is_idle = diagnosis.changed_by_priors < NEGLIGIBLE and not diagnosis.priors_stated
+        return ONLY_PRIORS if is_idle else None
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
         on_target = source_only.probabilities(data.target[:SAMPLE_ITEMS])
-        if data.stated_priors is not None:
-            balanced = balance(on_target, data.stated_priors, 1, iterations=100)
-            odds = np.median(np.log(balanced + 1e-30) - np.log(on_target + 1e-12), 0)
-        elif priors_differ(source_only.probabilities(data.sampled(SMALL_SAMPLE).source), on_target):
-            priors = likeliest_priors(on_target, data.source_priors)
-            odds = np.log(priors / data.source_priors.clip(1e-9) + 1e-9)
-            odds = _hedged(on_target, explained_by_priors(data, priors) * odds)
-        else:
+        on_source = source_only.probabilities(data.sampled(SMALL_SAMPLE).source)
+        if not priors_differ(on_source, on_target):
             return source_only
+        priors = likeliest_priors(on_target, data.source_priors)
+        odds = np.log(priors / data.source_priors.clip(1e-9) + 1e-9)
+        odds = _hedged(on_target, explained_by_priors(data, priors) * odds)
         return Mixture(parts=(source_only,), log_odds=odds)
+
+
+# Class priors that the user states, which are challenged where the target contradicts them.
+
+
+def stated_odds(probabilities: np.ndarray, priors: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return the log-odds that give predictions these priors, and how far to trust them, up to 1.
+
+    True priors mostly settle items that the model is unsure of. Wrong ones can be met only by
+    overturning labels that it is sure of. The user is warned if the trust is not full.
+    """
+    balanced = balance(probabilities, priors, 1, iterations=100)
+    odds = np.median(np.log(balanced + 1e-30) - np.log(probabilities + 1e-12), 0)
+    trust = float(np.interp(_cost(probabilities, odds), DOUBTFUL_COSTS, (1, 0)))
+    if trust < 1:
+        overturned = np.mean(balanced.argmax(1) != probabilities.argmax(1))
+        warn(
+            "The target does not look as if it had the class shares that you stated: meeting them "
+            f"would change {overturned:.0%} of its labels, many of which the model is sure of. So "
+            f"they are {'followed only in part' if trust else 'not used'}. Check --target-shares, "
+            "or run an audit to measure the true shares."
+        )
+    return odds, trust
+
+
+def with_stated_priors(head: Head, target: np.ndarray, priors: np.ndarray | None) -> Head:
+    """Return the head, corrected towards any stated priors as far as the target allows."""
+    if priors is None:
+        return head
+    odds, trust = stated_odds(head.probabilities(target[:SAMPLE_ITEMS]), priors)
+    return Mixture(parts=(head,), log_odds=trust * odds)
 
 
 # Importance weights: the source-only model, corrected where the source resembles the target.

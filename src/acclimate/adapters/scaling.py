@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from acclimate.adapters.base import Adapter, Diagnosis, structure_obstacle
+from acclimate.adapters.base import Adapter, Diagnosis
 from acclimate.data.domains import FROM_TARGET
 from acclimate.models.feature_space import FEWEST, SAMPLE_ITEMS, sample, without_tails
 from acclimate.models.heads import Blend, Head, Mixture
@@ -15,8 +15,6 @@ from acclimate.models.learners.source_only import fit_again
 
 TAIL = 0.01
 """The share of a column's values at each end that is clipped before its moments are taken."""
-MOSTLY_OUTSIDE = 0.9
-"""Only then can the target not be another selection from the source's own population."""
 MOST_DOUBT = 1
 """In standard deviations of the label. Centring the target erases any true change in its mean
 label, which is seldom that large. So it pays only once the shift could mislead a model by more."""
@@ -27,10 +25,10 @@ much more than the source's, something is left in the target that the model take
 Pair = tuple[np.ndarray, np.ndarray]
 
 
-def _moments(data: FeatureSet, rows: np.ndarray, weights: np.ndarray | None = None) -> Pair:
+def _moments(data: FeatureSet, rows: np.ndarray) -> Pair:
     """Return the means and deviations of the cells that are not missing."""
     rows = without_tails(rows, TAIL)
-    cells = np.ones(rows.shape) * (1 if weights is None else weights[:, None])
+    cells = np.ones(rows.shape)
     for value, flag in data.columns.gaps if data.columns else ():
         cells[:, value] *= np.where(rows[:, flag] > 0, 1e-9, 1)  # All of them may be missing.
     mean = np.average(rows, 0, cells)
@@ -49,11 +47,9 @@ def _matching_units(data: FeatureSet, rows: np.ndarray, wanted: Pair) -> Pair:
 
 def to_source_units(data: FeatureSet) -> Pair:
     """Return the `_matching_units` that map the target onto the source."""
-    generator, weights = np.random.default_rng(data.seed), None
-    chosen = generator.permutation(np.flatnonzero(data.sample_domain != FROM_TARGET))[:SAMPLE_ITEMS]
-    if data.stated_priors is not None:
-        weights = (data.stated_priors / data.source_priors.clip(1e-9))[data.labels[chosen]] + 1e-9
-    wanted = _moments(data, data.source[chosen], weights)
+    from_source = np.flatnonzero(data.sample_domain != FROM_TARGET)
+    chosen = np.random.default_rng(data.seed).permutation(from_source)[:SAMPLE_ITEMS]
+    wanted = _moments(data, data.source[chosen])
     return _matching_units(data, data.target[:SAMPLE_ITEMS], wanted)
 
 
@@ -64,11 +60,6 @@ class DomainScaling(Adapter):
     """
 
     description = "normalising each domain by itself"
-
-    def obstacle(self, diagnosis: Diagnosis) -> str | None:
-        inside = "the target may be just another selection from the source's population"
-        is_inside = diagnosis.outside < MOSTLY_OUTSIDE
-        return structure_obstacle(diagnosis) or (inside if is_inside else None)
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
         scales, offsets = to_source_units(data)
@@ -125,7 +116,7 @@ class GroupScaling(Adapter):
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
         """Rescale the target for the model that learnt from the same items as `source_only`."""
         plain, scaled = ([fit.head, *fit.fold_heads] for fit in (self.source_only, self._scaled))
-        domains = replace(self._scaled.data, target=data.target, stated_priors=data.stated_priors)
+        domains = replace(self._scaled.data, target=data.target)
         return RescaledTarget().fit(domains, scaled[plain.index(source_only)])
 
 

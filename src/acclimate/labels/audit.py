@@ -208,6 +208,12 @@ def _take_back(files: LabelFiles, given: Given) -> None:
             files.write(name)
 
 
+def _chance(audit: Audit) -> float | None:
+    if audit.gain is None or audit.gain_interval is None:
+        return None
+    return Interval(audit.gain, *audit.gain_interval).chance
+
+
 def _with_audit(summary: Summary, audit: Audit) -> Summary:
     """Replace the label-free verdict by the measurement, unless that rests on too few labels."""
     if audit.too_few:
@@ -216,6 +222,7 @@ def _with_audit(summary: Summary, audit: Audit) -> Summary:
         audit=audit,
         before_audit=summary.before_audit or Judgement(**dict(summary)),
         verdict=audit.verdict,
+        chance_helped=summary.chance_helped if summary.own_model else _chance(audit),
         reasons=audit.reasons,
         assumptions=audit.assumptions or ASSUMPTIONS,
         **audit.estimate.stated,

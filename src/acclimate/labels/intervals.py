@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import betaincinv, ndtri
+from scipy.special import betaincinv, ndtr, ndtri
 
 from acclimate.models.tasks.regression import margin
 from acclimate.store.summary import LEVEL, Range, Word
@@ -51,6 +51,14 @@ class Interval:
     def verdict(self) -> Word:
         """What it says of adapting, if it is the gain from that."""
         return "helped" if self.low > 0 else "hurt" if self.high < 0 else "unsure"
+
+    @property
+    def chance(self) -> float | None:
+        """About how likely it is that the quantity is above 0. None if it is 0 for certain."""
+        if not (self.estimate or self.margin):
+            return None
+        reach = self.estimate - self.low if self.estimate > 0 else self.high - self.estimate
+        return float(ndtr(ndtri(1 - LEVEL / 2) * self.estimate / (reach + 1e-12)))
 
     def mapped(self, factor: float, offset: float = 0.0) -> "Interval":
         """Return the interval of `factor` times the quantity, plus `offset`."""

@@ -151,6 +151,7 @@ def _with_model(loaded: LoadedRun, new: _Corrected, yours: str) -> LoadedRun:
         delivered="adapted",
         choice=f"You get the updated model: the best candidates, weighed and corrected by {yours}.",
         verdict="unsure",
+        chance_helped=None,
         estimates=summary.estimates | {"adapted": summary.estimates[summary.delivered]},
     )
     return replace(loaded, models=models, stored=stored, summary=_with_rule(summary, new.model))
@@ -317,6 +318,7 @@ def _measured(
     models, names = loaded.models, summary.models
     tables = {role: _table(models[name], predictions[name]) for role, name in names.items()}
     gain = test.gain(tables["baseline"], tables.get("adapted", tables["baseline"]))
+    chance = gain.chance if gain else None
     role = _delivery(gain, needs_proof=summary.delivered == "baseline").role
     if role != summary.delivered:
         better = other if role == "baseline" else title
@@ -329,6 +331,7 @@ def _measured(
         gain, title, other = test.gain(*tables.values()), "the delivered", "your"
     summary = summary.changed(
         verdict=gain.verdict if gain else "unsure",
+        chance_helped=chance,
         reasons=[test.compared(gain, title, other)] if len(tables) > 1 else [],
         estimates={role: test.score(table, *tables.values()) for role, table in tables.items()},
         cross_validated=len(test.items.labels),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from acclimate.console import warn
 from acclimate.data.dataset import Dataset
 from acclimate.errors import AcclimateError
 from acclimate.models.formats import Architecture
@@ -35,6 +36,16 @@ def source_limit(dataset: Dataset, affordable: int, noun: str) -> tuple[int | No
     if limit >= dataset.profile.source_count:
         return None, []
     return limit, [f"To fit the time, {limit:,} of the source's {noun} are used."]
+
+
+def is_available(name: str) -> bool:
+    """Return whether a default encoder is at hand or can be downloaded, and warn if it is not."""
+    try:
+        hub.require_weights(name)
+    except AcclimateError as error:
+        warn(f"Using a smaller encoder, which is usually less accurate. {error}")
+        return False
+    return True
 
 
 def config_of(name: str) -> dict[str, Any]:

@@ -7,13 +7,14 @@ from threading import Lock
 import numpy as np
 
 from acclimate.compute import derive
+from acclimate.data.dataset import Profile
 from acclimate.data.items import Pool
 from acclimate.files import CACHE_VERSION
 from acclimate.models.formats import InputFormat
 from acclimate.models.model import Encoder, Identity
 from acclimate.models.networks.hardware import seeded
 
-ITEMS_PER_FAMILY = 64
+ITEMS_PER_FAMILY = 32
 """Of each domain. The contrastive map needs only the main directions in which features move."""
 _DRAWING = Lock()
 """Views draw from torch's one generator, and an encoder asks for rows from several threads."""
@@ -69,6 +70,12 @@ def _sample(domain: Pool, turn: int) -> Pool:
     """Return a family's items. Each family takes the next by content, so few are used twice."""
     order = np.roll(np.argsort(domain.keys), -turn * ITEMS_PER_FAMILY)
     return domain.select(order[:ITEMS_PER_FAMILY])
+
+
+def view_count(layout: InputFormat, profile: Profile) -> int:
+    """Return how many views `embed_views` embeds, which is none without a target."""
+    counts = (profile.source_count, profile.target_count) if profile.target_count else ()
+    return len(layout.view_families) * sum(min(count, ITEMS_PER_FAMILY) for count in counts)
 
 
 def embed_views(encoder: Encoder, target: Pool, source: Pool | None = None) -> Families:

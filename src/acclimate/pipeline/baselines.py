@@ -12,14 +12,13 @@ import numpy as np
 import pandas as pd
 
 from acclimate.adapters.base import NEGLIGIBLE, ONLY_PRIORS
-from acclimate.adapters.reweighting import ClassPriors
+from acclimate.adapters.reweighting import ClassPriors, with_stated_priors
 from acclimate.console import warning_only_if
 from acclimate.data.dataset import Dataset
 from acclimate.data.domains import repeat_by_nature
 from acclimate.data.items import Pool
 from acclimate.data.splitters import BY_ROW, as_strata
 from acclimate.data.tables import listing
-from acclimate.data.user_predictions import UserPredictions
 from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import modality_of
 from acclimate.models.heads import EstimatorScores, Mixture
@@ -117,7 +116,6 @@ class EarlierModel(StoredModel):
         )
 
 
-@dataclass(frozen=True)
 class FileOfPredictions(Baseline):
     """A model that lives elsewhere, of which there are only its predictions for the target.
 
@@ -125,19 +123,10 @@ class FileOfPredictions(Baseline):
     `results.write_run` gives the predictions the baseline's place in the run's files.
     """
 
-    predictions: UserPredictions
-    rows: np.ndarray
-    """The row of each item of `Domains.target` among the predictions."""
-
     def contest(self, outcome: Outcome, trial: Trial) -> Outcome:
         assert outcome.comparison
         seen = replace(outcome.comparison, adapted=getattr(outcome.comparison, outcome.delivered))
-        rows = self.rows[trial.positions[: len(trial.target)]]
-        labels, chances = self.predictions.labels[rows], self.predictions.probabilities
-        theirs = labels, None if chances is None else chances[rows]
-        task, verdict = outcome.model.task, outcome.verdict
-        word, reasons = user_model.judge_against_predictions(seen, task, verdict.word, *theirs)
-        verdict = replace(verdict, word=word, reasons=reasons)
+        verdict = replace(outcome.verdict, word="unsure", reasons=[user_model.UNKNOWN])
         return replace(outcome, verdict=verdict, comparison=seen)
 
 
@@ -186,9 +175,7 @@ class UserEstimator(Baseline):
                 candidates = [*evidence.candidates[:-1], replace(best, obstacle=ONLY_PRIORS)]
                 evidence = replace(evidence, candidates=candidates)
         seen = replace(seen, baseline=before, adapted=after, held_out=held_out)
-        verdict = _judged(seen, theirs, rival, ours, trial)
-        evidence = replace(evidence, checks=verdict.checks)
-        verdict = verdict.limited_by(evidence)
+        verdict = _judged(seen, theirs, rival, ours, trial).limited_by(evidence)
 
         leaks = [fault.column for fault in self.faults if fault.gives_label_away and fault.left_out]
         if leaks and lead > allowance:
@@ -225,7 +212,9 @@ def _rivals(ours: Outcome, their_labels: np.ndarray, clear_lead: float) -> list[
         old = ours.baseline.task.labels(seen.baseline.probabilities)
         new = ours.model.task.labels(seen.adapted.probabilities)
         has_flaw = user_model.shares_the_flaw(their_labels, old, new)
-        obstacle = user_model.estimator_obstacle(best, clear_lead, has_flaw)
+        found, (before, after) = best.on_groups or best.validation, ours.verdict.estimates.values()
+        gain = found.mean if found else after.accuracy - before.accuracy
+        obstacle = user_model.estimator_obstacle(gain, clear_lead, has_flaw)
         rivals.insert(0, replace(best, obstacle=ours.evidence.objection or obstacle))
     return rivals
 
@@ -236,13 +225,13 @@ def _with_new_priors(theirs: Model, held_out: HeldOut, trial: Trial) -> Model | 
     The correction trusts the probabilities, so they are first freed of any class weights.
     """
     data = trial.features(theirs, trial.outputs(theirs))
-    data = replace(data, stated_priors=trial.domains.target_shares)
     even, counts = np.ones(data.classes), np.bincount(data.labels)
     sharpness = best_sharpness(held_out.probabilities, held_out.labels, even, counts)
     calibrated = Mixture(parts=(theirs.head,), sharpness=sharpness)
     odds = data.source_priors.clip(1e-9) / calibrated.probabilities(data.source).mean(0).clip(1e-9)
     calibrated = replace(calibrated, log_odds=np.log(odds))
     head = ClassPriors().fit(data, calibrated)
+    head = with_stated_priors(head, data.target, trial.domains.target_shares)
     old, new = (one.all_scores(data.target).argmax(1) for one in (calibrated, head))
     if np.mean(old != new) < NEGLIGIBLE:
         return None
@@ -252,11 +241,12 @@ def _with_new_priors(theirs: Model, held_out: HeldOut, trial: Trial) -> Model | 
 
 def _judged(seen: Comparison, theirs: Model, rival: Model, ours: Outcome, trial: Trial) -> Verdict:
     if theirs.classes:
-        return trial.judge(seen, theirs, rival)
-    # Each model of a number has its own scale. One that shares our flaw shares our verdict.
+        verdict = trial.judge(seen, theirs, rival).adding(user_model.UNKNOWN)
+        return replace(verdict, chance_helped=ours.verdict.chance_helped)
+    # Each model of a number has its own scale, so theirs is judged by itself.
     alone = trial.judge(replace(seen, adapted=seen.baseline), theirs, theirs)
     estimates: dict[Role, Estimate] = {**alone.estimates, "adapted": ours.estimate}
-    return replace(ours.verdict, estimates=estimates, reaches=alone.reaches)
+    return replace(ours.verdict, word="unsure", estimates=estimates, reaches=alone.reaches)
 
 
 # Testing the user's estimator on the source, before the run begins.

@@ -15,7 +15,7 @@ import pandas as pd
 from acclimate import compute
 from acclimate.console import duration, say, warn
 from acclimate.data.dataset import Dataset, Loaded
-from acclimate.data.domains import Domains, training_order
+from acclimate.data.domains import Domains
 from acclimate.data.labels import class_texts
 from acclimate.data.options import column_key
 from acclimate.errors import AcclimateError
@@ -91,7 +91,7 @@ class Job:
         if self.estimator:
             return UserEstimator(self.estimator, data.feed.faults if data.feed else ())
         if data.user_predictions and data.target:
-            return FileOfPredictions(data.user_predictions, training_order(data.target.pool))
+            return FileOfPredictions()
         return SOURCE_ONLY
 
 

@@ -22,7 +22,7 @@ from acclimate.models.learners.boosting import MOST_CLASSES, WIDEST
 from acclimate.models.model import Model
 from acclimate.models.networks import hardware
 from acclimate.models.tasks.choice import check_metric
-from acclimate.models.view_embedding import ITEMS_PER_FAMILY
+from acclimate.models.view_embedding import view_count
 from acclimate.selection.verdict import SAMPLE_ITEMS
 from acclimate.settings import filled, validate
 from acclimate.training.recipe import Recipe, build_recipe, build_stage, read_draft
@@ -160,7 +160,7 @@ def _with_tuning(plan: "Plan") -> "Plan":
         return replace(deeper, reasons=(*plan.reasons, "There is time to go on to tuning."))
     offer = (
         f"With --minutes {math.ceil(SLOWER_MACHINE * seconds / 60)} or a GPU, it would go on to "
-        f"{tuning.describe()}, and keep that only if the checks favour it."
+        f"{tuning.describe()}, and add that model to the average."
     )
     return replace(plan, reasons=(*plan.reasons, offer))
 
@@ -285,7 +285,7 @@ class Plan:
         if recipe.trains:  # Two models predict the target, and a sample of the source.
             items = 2 * (profile.target_count + min(source, SAMPLE_ITEMS))
         else:
-            views = 2 * ITEMS_PER_FAMILY * len(self.layout.view_families) * recipe.reads_target
+            views = view_count(self.layout, profile) * recipe.reads_target
             items = profile.target_count + source + views
         is_frozen, flops = recipe.pretrained and not recipe.trains, self.cost.flops
         passes = speed.embedding_seconds if is_frozen else speed.inference_seconds

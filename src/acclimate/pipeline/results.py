@@ -164,6 +164,7 @@ def summarise(
     return Summary(
         task=outcome.model.task.name,
         verdict=outcome.verdict.word,
+        chance_helped=outcome.verdict.chance_helped,
         delivered=outcome.delivered,
         choice=outcome.choice,
         models=names,

@@ -12,20 +12,22 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from acclimate.adapters.base import structure_obstacle
-from acclimate.adapters.self_training import SelfTrainingEnsemble
+from acclimate.adapters.average import TRAINED_WEIGHT, Average, joined
+from acclimate.adapters.base import Diagnosis
+from acclimate.adapters.contrastive import Spaces
+from acclimate.adapters.reweighting import stated_odds
 from acclimate.console import counted, say, silenced, warn
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled
 from acclimate.data.items import Pool
 from acclimate.data.labels import natural_order
 from acclimate.errors import CollapseError
 from acclimate.models.feature_space import FEWEST
-from acclimate.models.heads import Novelty
+from acclimate.models.heads import Novelty, logarithm, softmax
 from acclimate.models.learners.base import FeatureSet, HeldOut
 from acclimate.models.learners.linear import cross_validated, fit_gate
 from acclimate.models.learners.novelty import fit_novelty
 from acclimate.models.model import Encoder, Model
-from acclimate.models.priors import supported_priors
+from acclimate.models.priors import class_overlap, supported_priors
 from acclimate.models.tasks.regression import as_regression
 from acclimate.selection import delivery
 from acclimate.selection import verdict as verdicts
@@ -38,12 +40,16 @@ from acclimate.selection.groups import (
     joint_name,
 )
 from acclimate.selection.regression import Errors, judge_numbers
-from acclimate.selection.validation import first_diagnosis
+from acclimate.selection.validation import is_shifted
 from acclimate.selection.verdict import ROLES, SAMPLE_ITEMS, Comparison, ModelOutputs, Verdict
 from acclimate.store.run import Record
 from acclimate.store.summary import ContrastiveFindings, Estimate, Groups, Role, TargetGroup
 from acclimate.training.recipe import Runner
 from acclimate.training.stage import PseudoLabels, State
+
+CHANCE_WITH_TRAINING = 0.8
+"""How often a trained network beats its source-only model, in benchmarks/restyled_digits.py. A
+network is sure of nearly every label, so the signals that usually tell the chance do not."""
 
 
 @dataclass(frozen=True)
@@ -218,18 +224,16 @@ class Trial:
     # The steps.
 
     def adapt(self) -> tuple[State, str | None]:
-        """Run the recipe's stages, which try the candidates and keep the best.
+        """Run the recipe's stages. In `auto`, a trained network then joins the other candidates.
 
         If training collapses, this returns the source-only model and what happened.
         """
         recipe, base, domains = self.runner.recipe, self.source_only, self.domains
         if not recipe.baseline:
             return base, None
-        if recipe.trains and domains.target_shares is None:
-            # Training balances towards these, so they come from the steadiest method there is.
-            _, vote = SelfTrainingEnsemble().label(self.features(self.start, self.before))
-            priors = supported_priors(vote.probabilities, domains.source_priors, vote.agreement)
-            domains = replace(domains, estimated_priors=priors)
+        others = None
+        if recipe.trains:
+            others, domains = self._before_training()
 
         def log(records: list[Record]) -> None:
             self.runner.on_records(self._all_records(records))
@@ -237,12 +241,34 @@ class Trial:
         fit = base.source_only if len(recipe.baseline) == 1 else None
         runner = replace(self.runner, on_records=log, source_only=fit, groups=self.groups)
         try:
-            return runner.run(self.start, recipe.stages, domains), None
+            state = runner.run(self.start, recipe.stages, domains)
         except CollapseError as error:
             if not recipe.fallback:
                 raise
             warn(f"{error} Falling back to the source-only model.")
             return base, str(error)
+        if others is not None and recipe.fallback:
+            data = self.features(state.model, self.outputs(state.model))
+            state = state.with_head(joined(state.model.head, TRAINED_WEIGHT, data, others))
+        return state, None
+
+    def _before_training(self) -> tuple[np.ndarray, Domains]:
+        """Return the average on the source-only model's features, and the domains to train on.
+
+        Training balances towards the target's class priors. They come from that average, unless
+        the user has stated some that it does not contradict.
+        """
+        base, domains, average = self.source_only.model, self.domains, Average()
+        data = self.features(base, self.before)
+        votes = average.votes(data, base.head, Spaces.of(data))
+        others = np.average(list(votes.values()), 0, list(average.weights(data).values()))
+        agreement = np.mean([one.argmax(1) == others.argmax(1) for one in votes.values()])
+        priors = supported_priors(others, domains.source_priors, float(agreement))
+        if (stated := domains.target_shares) is not None:
+            odds, trust = stated_odds(others, stated)
+            others = softmax(logarithm(others) + trust * odds)
+            priors = trust * stated + (1 - trust) * priors
+        return others, replace(domains, target_shares=None, estimated_priors=priors)
 
     def gather_evidence(self, adapted: State, collapse: str | None) -> Outcome:
         """Compare the adapted model with the source-only one on the target, without its labels."""
@@ -253,26 +279,24 @@ class Trial:
         new = self.settled(adapted.model, after.probabilities)
         stated, seen = self.domains.target_shares, self.features(old, before)
         measured = seen.measured if seen.columns else None
-        comparison = Comparison(before, after, self.source.labels, self.held_out, stated, measured)
-        if recipe.trains and not old.encoder.same_as(self.start.encoder):
-            comparison = replace(comparison, untrained=self.start.encoder.embed(self.target))
+        comparison = Comparison(before, after, self.source.labels, self.held_out, measured)
 
         candidates = [] if adapted is base else adapted.candidates
         if adapted is not base and not candidates:
-            # A network costs too much to validate, so it faces only the obstacles.
-            diagnosis = first_diagnosis(seen, self.held_out, before.probabilities)
-            obstacle = delivery.nothing_to_adapt(diagnosis) or structure_obstacle(diagnosis)
+            # A network costs too much to try on held-out groups, so it faces only the obstacles.
+            held_out = self.held_out
+            diagnosis = Diagnosis(
+                target_items=len(seen.target),
+                is_shifted=is_shifted(seen, held_out, before.probabilities),
+                overlap=class_overlap(held_out.probabilities, held_out.labels, seen.source_priors),
+                priors_stated=stated is not None,
+            )
+            obstacle = delivery.nothing_to_adapt(diagnosis) or Average().obstacle(diagnosis)
             candidates = [Candidate("trained", "training", obstacle)]
-        evidence = Evidence(
-            candidates,
-            collapse=collapse,
-            priors_stated=stated is not None,
-            fallback=recipe.fallback,
-            validates=bool(adapted.candidates),
-        )
-        verdict = self.judge(comparison, old, new, evidence.best, self.groups)
-        evidence = replace(evidence, checks=verdict.checks)
-        verdict = verdict.limited_by(evidence)
+        may_fall_back = recipe.fallback or bool(adapted.candidates)
+        evidence = Evidence(candidates, collapse=collapse, fallback=may_fall_back)
+        verdict = self.judge(comparison, old, new, evidence.best, self.groups).limited_by(evidence)
+        verdict = verdict.with_chance_stated(self.baseline_name)
         if caveat := recipe.stages[-1].caveat:
             verdict = verdict.adding(caveat)
         return replace(
@@ -301,7 +325,9 @@ class Trial:
         """Judge `new` against `old` by the task's checks, and then by any held-out `groups`."""
         name, fit = self.baseline_name, self.source_only.source_only
         if old.classes:
-            verdict = verdicts.judge(comparison, (old.decision, new.decision), name)
+            verdict = verdicts.judge(comparison, (old.decision, new.decision))
+            if verdict.chance_helped and self.runner.recipe.trains:
+                verdict = replace(verdict, chance_helped=CHANCE_WITH_TRAINING)
         else:
             assert fit, "a number is learnt only by the stages that leave their fit"
             verdict = judge_numbers(comparison, as_regression(old.task), fit, best, name)
@@ -321,7 +347,7 @@ class Trial:
         fit, best = self.source_only.source_only, evidence.best
         kept = f"the source-only model, {fit.description}," if fit else "the source-only model"
         adapted = "the adapted model,"
-        if best and (best.validation or best.on_groups):
+        if best and best.adapter:
             adapted = f"the model adapted by {best.description},"
         choices = {
             role: f"You get {model} because {{reason}}. {fit.note if fit else ''}".rstrip()
@@ -381,7 +407,6 @@ def _judged_apart(whole: Outcome, trial: Trial, part: Trial) -> Outcome:
     assert whole.comparison
     old, new = whole.baseline, whole.adapted
     seen = replace(whole.comparison, baseline=part.outputs(old), adapted=part.outputs(new))
-    seen = replace(seen, stated_shares=None, untrained=None)
     groups = trial.groups and replace(trial.groups, target=seen.baseline.target, count=1)
     return replace(whole, verdict=part.judge(seen, old, new, whole.evidence.best, groups))
 

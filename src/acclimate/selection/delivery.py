@@ -6,25 +6,19 @@ the baseline.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
-from scipy.special import stdtrit
+from scipy.special import stdtr, stdtrit
 
 from acclimate.adapters.base import Adapter, Diagnosis
 from acclimate.models.feature_space import FEWEST_TARGET as FEWEST_TARGET
 from acclimate.store.summary import Role, Word
 
-TOLERABLE_LOSS, CLEAR_LEAD = 0.03, 0.05
-"""Under simulated shifts: a loss that is forgiven, and a lead that displaces a doubtful choice."""
-CLEAR_LOSS = 0.15
-"""Of agreement with the most similar source items."""
-SWEEPING_CHANGE, GROUPING_PER_CHANGE = 0.2, 1 / 5
-"""Changing this share of the labels must be paid for by following the target's groups better."""
-PLAUSIBLE, LEAST_SHIFT = 0.5, 0.25
-"""Of `Checks.plausibility` and `Checks.shift`. A smaller shift is little more than new priors."""
-WIN_LEVEL, LOSS_LEVEL, CLAIM_LEVEL = 0.95, 0.8, 0.9
+TOLERABLE_LOSS = 0.03
+"""A loss that is forgiven under simulated shifts, or that an audit need not rule out."""
+WIN_LEVEL, LOSS_LEVEL = 0.95, 0.8
 """One-sided. Several adapters are tried on the groups, so a win needs more proof than a loss."""
 
 
@@ -39,8 +33,8 @@ class Validation:
     """By kind of scenario. "plain" is the one with no shift."""
     allowance: float
     """How far it may trail through noise alone."""
-    margin: float = -math.inf
-    """How far it must lead on average, where no check on the target will follow."""
+    margin: float
+    """How far it must lead on average."""
 
     @property
     def mean(self) -> float:
@@ -59,11 +53,10 @@ class GroupGains:
     def mean(self) -> float:
         return fmean(self.each)
 
-    def _margin(self, level: float, of_one_more: bool = False) -> float:
-        """Return Student's margin for the mean gain, or for the gain on one more group."""
+    def _margin(self, level: float) -> float:
+        """Return Student's margin for the mean gain."""
         count = len(self.each)
-        error = stdev(self.each) * math.sqrt(1 / count + of_one_more)
-        return float(stdtrit(count - 1, level) * error)
+        return float(stdtrit(count - 1, level) * stdev(self.each) / math.sqrt(count))
 
     @property
     def least(self) -> float:
@@ -79,9 +72,11 @@ class GroupGains:
         return not self.is_further and self.mean + self._margin(LOSS_LEVEL) < 0
 
     @property
-    def is_reliable(self) -> bool:
-        """Whether one more group would gain too, and not merely most groups on average."""
-        return self.mean > self._margin(CLAIM_LEVEL, of_one_more=True)
+    def chance(self) -> float:
+        """That one more group would gain too."""
+        count = len(self.each)
+        spread = stdev(self.each) * math.sqrt(1 + 1 / count) + 1e-12
+        return float(stdtr(count - 1, self.mean / spread))
 
 
 @dataclass(frozen=True)
@@ -93,7 +88,7 @@ class Candidate:
     obstacle: str | None = None
     """Why it was not worth trying."""
     validation: Validation | None = None
-    """None if it has an obstacle, or is a network, which costs too much to validate."""
+    """Only a model of a number has one, and only if it has no obstacle."""
     on_groups: GroupGains | None = None
     """These are real shifts. Where they show a win or a loss, nothing is simulated."""
     adapter: Adapter | None = None
@@ -124,47 +119,21 @@ def failure(candidate: Candidate) -> str | None:
     return candidate.obstacle
 
 
-def is_doubtful(candidate: Candidate) -> bool:
-    """Return whether it lost with no shift, and so earned its place only by the allowance."""
-    found = candidate.validation
-    return found is not None and found.gains.get("plain", 0) < -TOLERABLE_LOSS
-
-
 def best_candidate(candidates: Sequence[Candidate]) -> Candidate:
     """Return the first candidate that earns its place.
 
-    A surer win on the groups displaces it, and if it is doubtful so does a clear lead. If none
-    earns its place, this is the best of those that changed something on the groups, or the last.
+    A surer win on the groups displaces it. If none earns its place, this is the best of those that
+    changed something on the groups, or the last.
     """
     if not (earned := [one for one in candidates if not failure(one)]):
         tried = {c.on_groups.mean: c for c in candidates if c.on_groups and any(c.on_groups.each)}
         return tried[max(tried)] if tried else candidates[-1]
     first = earned[0]
     wins = {one.on_groups.least: one for one in earned if one.on_groups and one.on_groups.wins}
-    if wins and first.on_groups:
-        return wins[max(wins)]
-    if is_doubtful(first) and first.validation:
-        means = {one.validation.mean: one for one in earned if one.validation}
-        return means[max(means)] if max(means) > first.validation.mean + CLEAR_LEAD else first
-    return first
+    return wins[max(wins)] if wins and first.on_groups else first
 
 
 # The evidence, and the decision.
-
-
-@dataclass(frozen=True)
-class Checks:
-    """The best candidate against the baseline, on the target and without its labels."""
-
-    word: Word = "unsure"
-    changed: float = 0
-    """The share of the predictions."""
-    neighbour_gain: float = 0
-    """In agreement with the most similar source items, whichever way round is better for it."""
-    grouping_gain: float = 0
-    plausibility: float = 0
-    """The baseline's agreement with the most similar source items."""
-    shift: float = 0
 
 
 @dataclass(frozen=True)
@@ -173,15 +142,11 @@ class Evidence:
 
     candidates: Sequence[Candidate] = ()
     """In order of preference. There are none if nothing read the target."""
-    checks: Checks = Checks()
     has_target: bool = True
     collapse: str | None = None
     """How training collapsed, if it did."""
-    priors_stated: bool = False
     fallback: bool = True
-    """False where the user's recipe asks for the adapted model, whatever the checks say."""
-    validates: bool = True
-    """Whether the recipe's last stage validates candidates, and so asks for the vetoes."""
+    """False where the user's recipe asks for the adapted model, whatever speaks against it."""
     by_labels: Word | None = None
     """What the user's labels for the target say, which outweighs all the rest."""
     needs_proof: bool = False
@@ -198,7 +163,7 @@ class Evidence:
     @property
     def objection(self) -> str | None:
         """Why `auto` would keep the baseline, whatever the user's recipe asks for."""
-        return next((reason for _, reason in vetoes(replace(self, fallback=True))), None)
+        return _objection(replace(self, fallback=True))
 
 
 @dataclass(frozen=True)
@@ -206,64 +171,43 @@ class Delivery:
     role: Role
     reason: str
     """Completes "you get the ... model because ..."."""
-    rule: str | None = None
-    """The name of the rule that kept the baseline."""
 
 
-def vetoes(evidence: Evidence) -> Iterator[tuple[str, str]]:
-    """Yield the name and reason of each label-free rule that speaks against the adapted model."""
-    checks, failures = evidence.checks, list(map(failure, evidence.candidates))
-    is_guarded = evidence.fallback or evidence.validates
+def _objection(evidence: Evidence) -> str | None:
+    """Return what speaks against the adapted model without labels, if anything does."""
     if evidence.collapse:
-        yield "collapse", "adapting collapsed"
+        return "adapting collapsed"
     if not evidence.has_target:
-        yield "no target", "there is no target"
-    elif not evidence.candidates:
-        yield "no candidate", "the recipe adapts nothing"
-    elif is_guarded and all(failures):
-        yield "none earned", str(failures[0])
-    if evidence.fallback and checks.word == "hurt":
-        yield "hurt", "the checks on the target say that adapting hurt"
-    # Stated priors are the user's own knowledge, which only a verdict of "hurt" overrules.
-    if not is_guarded or evidence.priors_stated:
-        return
-    if checks.neighbour_gain < -CLEAR_LOSS:
-        yield "contradiction", "the adapted labels are at odds with the most similar source items"
-    # This is how it looks when adapting undoes a real change in the class priors.
-    is_sweeping = checks.changed >= SWEEPING_CHANGE and checks.plausibility >= PLAUSIBLE
-    is_pointless = checks.grouping_gain < GROUPING_PER_CHANGE * checks.changed
-    if is_sweeping and is_pointless and checks.shift >= LEAST_SHIFT:
-        why = "adapting changes many plausible labels without following the target's groups better"
-        yield "sweeping change", why
+        return "there is no target"
+    if not evidence.candidates:
+        return "the recipe adapts nothing"
+    failures = list(map(failure, evidence.candidates))
+    return failures[0] if evidence.fallback and all(failures) else None
 
 
-def deliver(evidence: Evidence, without: str | None = None) -> Delivery:
-    """Choose between the baseline and the adapted model.
-
-    `without` names a veto to leave out, so that a benchmark can measure what it is worth.
-    """
+def deliver(evidence: Evidence) -> Delivery:
+    """Choose between the baseline and the adapted model."""
     if evidence.by_labels == "hurt":
-        return Delivery("baseline", "your labels show it to be the better one", "labels")
+        return Delivery("baseline", "your labels show it to be the better one")
     if evidence.by_labels == "unsure" and evidence.needs_proof:
-        return Delivery("baseline", "your labels do not show a better one", "labels")
+        return Delivery("baseline", "your labels do not show a better one")
     if evidence.by_labels:
         return Delivery("adapted", "your labels do not speak against it")
 
     if evidence.against_predictions == "helped":
-        return Delivery("adapted", "it appears to be better than yours")
+        return Delivery("adapted", "your labels show it to be better than yours")
     if word := evidence.against_predictions:
         reason = "it is the better one" if word == "hurt" else "none has been shown to beat it"
-        return Delivery("baseline", reason, "unbeaten")
+        return Delivery("baseline", reason)
     if evidence.leak:
         flaw = "gives the label away in the source but hardly varies in the target"
         return Delivery("adapted", f"yours owes its score to {evidence.leak}, which {flaw}")
 
-    for rule, reason in vetoes(evidence):
-        if rule != without:
-            return Delivery("baseline", reason, rule)
+    if objection := _objection(evidence):
+        return Delivery("baseline", objection)
     if (best := evidence.best) and best.on_groups and best.on_groups.wins:
         return Delivery("adapted", "that won on the source's held-out groups")
-    if evidence.validates:
-        return Delivery("adapted", "that held its own under shifts simulated on the source")
-    reason = "nothing speaks against it" if evidence.fallback else "the recipe asks for it"
-    return Delivery("adapted", reason)
+    if best and best.validation:
+        return Delivery("adapted", "that won under shifts simulated on the source")
+    usual = "on data like yours that is usually better than the source-only model"
+    return Delivery("adapted", usual if evidence.fallback else "the recipe asks for it")

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 from scipy.special import stdtrit
 
-from acclimate.adapters.base import Adapter
+from acclimate.adapters.base import NEGLIGIBLE, Adapter
 from acclimate.adapters.scaling import GroupScaling, Halfway
 from acclimate.console import counted
 from acclimate.data.domains import FROM_TARGET
@@ -31,8 +31,8 @@ from acclimate.models.tasks.regression import (
 )
 from acclimate.selection.delivery import Candidate, GroupGains
 from acclimate.selection.validation import Scenario
-from acclimate.selection.verdict import FEWEST_TO_JUDGE, LEAST_CHANGE, Comparison, Verdict
-from acclimate.store.summary import Estimate, Groups, GroupScore, Role
+from acclimate.selection.verdict import Comparison, Verdict
+from acclimate.store.summary import Estimate, Groups, GroupScore, Role, Word
 
 # A model's accuracy or error on new groups, from how it varied over the held-out ones.
 
@@ -182,8 +182,6 @@ class HeldOutGroups:
     def with_group_adapters(self, usual: Mapping[str, Adapter]) -> dict[str, Adapter]:
         """Add the adapters that only held-out groups can vouch for. The gentlest stays last."""
         added = {"group scaling": self._scaling, "half group scaling": Halfway(self._scaling)}
-        if "ensemble" in usual:
-            added["half ensemble"] = Halfway(usual["ensemble"])
         *bolder, gentlest = usual.items()
         return dict([*bolder, *added.items(), gentlest])
 
@@ -209,6 +207,8 @@ class HeldOutGroups:
 
 FEWEST_GROUPS = 3
 """With fewer, nothing shows how much one group differs from the next."""
+LEAST_CHANGE = 0.05
+"""Of the predictions. With fewer changed, no gain is large enough to claim without labels."""
 FURTHER_SIZE, FURTHER_GAP = 0.25, 1.5
 """How far beyond all the held-out groups a target's shift may lie, and be one of their kind."""
 DISTINCT_GAP, NEARER_GAP = 1.1, 0.25
@@ -242,16 +242,17 @@ def _reach(task: Regression, groups: list[HeldOut]) -> float:
 
 
 def _weighed(verdict: Verdict, gains: GroupGains) -> Verdict:
-    """Let the groups prove a gain that the checks cannot see, or disprove one that they do."""
+    """Let the groups say how likely a gain is, and claim it if they win and none lost."""
     better, worse = (int(np.sum(way * np.array(gains.each) > 0)) for way in (1, -1))
     trials = counted(len(gains.each), "trial")
     said = f"Of {trials} on held-out groups, adapting did better in {better} and worse in {worse}."
-    is_claimable = verdict.signals["target_items"] >= FEWEST_TO_JUDGE
-    is_claimable &= verdict.signals.get("changed", 1) >= LEAST_CHANGE
-    if verdict.word == "unsure" and gains.is_reliable and is_claimable:
-        return replace(verdict, word="helped", reasons=[verdict.reasons[0], said])
-    is_disproved = verdict.word == "helped" and gains.mean <= 0
-    return replace(verdict, word="unsure" if is_disproved else verdict.word).adding(said)
+    if verdict.chance_helped is None:
+        return verdict.adding(said)
+    # The same method gains nothing on a target that it leaves almost as it was.
+    is_moved = verdict.signals.get("changed", 1) >= LEAST_CHANGE
+    is_consistent = gains.wins and min(gains.each) > -NEGLIGIBLE
+    word: Word = "helped" if is_consistent and is_moved else "unsure"
+    return replace(verdict, word=word, chance_helped=gains.chance).adding(said)
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ from acclimate.models.feature_space import SMALL_SAMPLE
 from acclimate.models.heads import Head
 from acclimate.models.learners.base import CrossFit, FeatureSet, HeldOut
 from acclimate.models.tasks.regression import Regression, conformal_reach, error_interval
-from acclimate.selection.delivery import Candidate, Checks, failure
-from acclimate.selection.verdict import FEWEST_TO_JUDGE, Comparison, Verdict
-from acclimate.store.summary import Estimate, Role, Word
+from acclimate.selection.delivery import Candidate, failure
+from acclimate.selection.verdict import Comparison, Verdict
+from acclimate.store.summary import Estimate, Role
 
 ASSUMPTIONS = (
     "These are estimates made without any target labels. The error and the intervals are the "
@@ -76,6 +76,9 @@ UNSEEN_BIAS = 0.7
 LUCK = 0.8
 """A target may hold the easier items, and have this share of the source's error."""
 QUANTILES = 100
+CHANCES = {True: 0.8, False: 0.5}
+"""How often the adapted model was the better one in benchmarks/regression.py, by whether it had
+earned its place."""
 
 
 @dataclass(frozen=True)
@@ -131,11 +134,7 @@ class Errors:
 def judge_numbers(
     comparison: Comparison, task: Regression, fit: CrossFit, best: Candidate | None, baseline: str
 ) -> Verdict:
-    """Judge the `best` candidate against the model to beat, whose name is `baseline`.
-
-    Two models cannot both be near the truth if they are further from each other than the adapted
-    one's error, and the simulated shifts have said which of them the shift misleads.
-    """
+    """Judge the `best` candidate against the model to beat, whose name is `baseline`."""
     data, carried = fit.data, Errors(task, comparison.held_out)
     if data.shift.significant:
         weights = importance_weights(data, data.source[fit.held])
@@ -159,12 +158,9 @@ def judge_numbers(
         )
     if is_centred:
         reasons.append("Adapting assumes that the label's mean is about the same in both domains.")
-    helped = is_centred and change > estimates["adapted"].error and len(before) >= FEWEST_TO_JUDGE
-    if not helped:
-        reasons.append("Only labels can tell which of the two is nearer the truth.")
-    word: Word = "helped" if helped else "unsure"
     signals = {"change": change, "doubt": doubt, "shift": float(data.shift.size)}
     signals |= {"outside": data.shift.outside, "widening": float(carried.widening)}
     signals["target_items"] = len(before)
     reaches = {role: one.reach() for role, one in errors.items()}
-    return Verdict(word, reasons, estimates, signals, Checks(word), reaches)
+    chance = CHANCES[best is not None and not failure(best)] if change else None
+    return Verdict("unsure", reasons, estimates, signals, reaches, chance_helped=chance)

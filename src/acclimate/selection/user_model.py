@@ -1,22 +1,18 @@
 """How acclimate's model compares with the user's model, without target labels.
 
-The label-free checks see only acclimate's features, so they favour its model over one that knows
-more. Their support therefore counts only where adapting repaired a flaw that the user's model has.
+Nothing without labels shows which of the two is better. So acclimate's model replaces the user's
+estimator only where adapting repaired a flaw that it has too, and never replaces bare predictions.
 """
-
-from dataclasses import replace
 
 import numpy as np
 
 from acclimate.console import amount
 from acclimate.models.learners.base import HeldOut
 from acclimate.models.tasks.base import Task
-from acclimate.models.tasks.classification import Classification
-from acclimate.models.tasks.metrics import RANKING, TITLES, Decision, Metric
-from acclimate.selection.delivery import Candidate, Evidence, deliver
+from acclimate.models.tasks.metrics import TITLES, Metric
+from acclimate.selection.delivery import Evidence, deliver
 from acclimate.selection.validation import STANDARD_ERRORS
-from acclimate.selection.verdict import Comparison, judge
-from acclimate.store.summary import Summary, Word
+from acclimate.store.summary import Summary
 
 RESAMPLES = 30
 UNKNOWN = "Without labels, nothing shows reliably which of the two is better."
@@ -56,13 +52,12 @@ def source_lead(theirs: tuple[Task, HeldOut], ours: tuple[Task, HeldOut]) -> tup
     return lead_on(np.arange(len(labels))), STANDARD_ERRORS * float(np.std(resampled))
 
 
-def estimator_obstacle(candidate: Candidate, clear_lead: float, has_flaw: bool) -> str | None:
-    """Return why the candidate must not replace the user's estimator, or None if it may.
+def estimator_obstacle(likely_gain: float, clear_lead: float, has_flaw: bool) -> str | None:
+    """Return why the adapted model must not replace the user's estimator, or None if it may.
 
     `clear_lead` is the estimator's lead on the source, less what chance could explain.
     """
-    found = candidate.on_groups or candidate.validation
-    if clear_lead > max(0, found.mean if found else 0):
+    if clear_lead > max(0, likely_gain):
         return "it beats acclimate's on the source by more than adapting is likely to gain"
     return None if has_flaw else "it does not have the flaw that adapting would repair"
 
@@ -75,42 +70,6 @@ def understated(metric: Metric) -> str:
         f"Your model's {TITLES[metric]} is understated, since it comes from labels alone. "
         "For a fair comparison, add columns p_CLASS to its predictions."
     )
-
-
-def judge_against_predictions(
-    comparison: Comparison,
-    task: Task,
-    adapting: Word,
-    labels: np.ndarray,
-    probabilities: np.ndarray | None,
-) -> tuple[Word, list[str]]:
-    """Judge acclimate's best model, `comparison.adapted`, against the user's predictions.
-
-    `adapting` is the verdict on that model against the source-only one.
-    """
-    before, after = comparison.baseline.probabilities, comparison.adapted.probabilities
-    has_flaw = shares_the_flaw(labels, task.labels(before), task.labels(after))
-    if not isinstance(task, Classification):
-        reason = "Adapting helped acclimate's source-only model, which yours is near to."
-        return ("helped", [reason]) if adapting == "helped" and has_flaw else ("unsure", [UNKNOWN])
-
-    decision, theirs = task.decision, np.eye(before.shape[1], dtype=np.float32)[labels]
-    if decision.metric in RANKING and probabilities is not None:
-        theirs = probabilities
-    contest = replace(comparison, baseline=replace(comparison.baseline, probabilities=theirs))
-    plain = Decision(metric=decision.metric, positive=decision.positive)
-    word = judge(contest, (plain, decision)).word
-    if word == "hurt":
-        return word, ["The checks without labels clearly favour your model."]
-    if decision.metric in RANKING and probabilities is None:
-        return "unsure", [understated(decision.metric)]
-    if word == adapting == "helped" and has_flaw:
-        return word, [
-            "Adapting helped acclimate's source-only model, and where it changed a label, your "
-            "model mostly gives the old one.",
-            "The checks without labels favour acclimate's model over yours.",
-        ]
-    return "unsure", [UNKNOWN]
 
 
 def against_user_predictions(summary: Summary) -> Summary:

@@ -1,7 +1,8 @@
-"""Simulated-shift validation: testing each adapter on held-out source items that play the target.
+"""The candidates for a target, and what is known about each before the target's own checks.
 
-`assess` gathers this evidence and decides nothing. Classes and numbers differ in which shifts are
-simulated, and in how much noise a result is allowed.
+`assess` gathers this evidence and decides nothing. A classifier gets the average, unless the
+diagnosis speaks against it. A model of a number has no such average, so its adapters are tested
+under simulated shifts, in which held-out source items play the target.
 """
 
 from collections.abc import Mapping
@@ -14,12 +15,11 @@ import numpy as np
 from acclimate.adapters import scaling
 from acclimate.adapters.base import Adapter, Diagnosis
 from acclimate.adapters.reweighting import ClassPriors, explained_by_priors, importance_weights
-from acclimate.data.domains import FROM_TARGET
-from acclimate.models.feature_space import FEWEST_TARGET, QUICK_SAMPLE, SAMPLE_ITEMS, SMALL_SAMPLE
+from acclimate.adapters.space import USUAL_WHITENING, Space, usual_components
+from acclimate.models.feature_space import FEWEST_TARGET, SAMPLE_ITEMS, SMALL_SAMPLE
 from acclimate.models.heads import Head
 from acclimate.models.learners.base import CrossFit, FeatureSet, HeldOut
-from acclimate.models.learners.linear import cross_validated
-from acclimate.models.priors import class_overlap, likeliest_priors, priors_differ, resampled
+from acclimate.models.priors import class_overlap, likeliest_priors, priors_differ
 from acclimate.models.tasks.regression import as_regression, losses
 from acclimate.selection import delivery
 from acclimate.selection.delivery import Candidate, Validation
@@ -43,11 +43,7 @@ class Scenario:
 
     @classmethod
     def of(cls, rest: FeatureSet, head: Head, rows: np.ndarray, truth: np.ndarray) -> Self:
-        """Make `rows` the target. Its class priors are stated if the real target's were."""
-        data = replace(rest, target=rows.astype(np.float32, copy=False))
-        if rest.stated_priors is not None:
-            data = replace(data, stated_priors=np.bincount(truth, None, rest.classes) / len(truth))
-        return cls(data, head, truth)
+        return cls(replace(rest, target=rows.astype(np.float32, copy=False)), head, truth)
 
     @cached_property
     def before(self) -> np.ndarray:
@@ -79,82 +75,35 @@ Scenarios = dict[str, list[Scenario]]
 
 # Classes.
 
-ENOUGH_ITEMS, MOST_ITEMS = 250, 600
-"""Of all the folds together, and of one scenario."""
-ITEMS_PER_CLASS = 20
-SKEW = 2.0
-"""Classes become up to this many times more or less common."""
-HANDICAP, MANY_FEATURES = 0.25, 100
-"""With many features, a scenario's small target hampers self-training. There, and beyond noise,
-a candidate may trail by this share of the source-only model's own errors."""
+
+def _linear_overlap(data: FeatureSet) -> float:
+    """Return the overlap of the classes, for the ridge classifiers that the average builds on."""
+    space = Space.of(data.sampled(SAMPLE_ITEMS), usual_components(data.labels))
+    space, even = space.whitened(USUAL_WHITENING), np.ones(data.classes)
+    return class_overlap(space.labelled @ space.discriminant, space.labels, even)
 
 
-def class_scenarios(fit: CrossFit) -> Scenarios:
-    """Return held-out items as they are, with skewed priors, and moved as the target has moved."""
-    whole, scenarios = fit.data, Scenarios()
-    generator = np.random.default_rng(whole.seed)
-    scales, offsets = scaling.to_source_units(whole)
-    most = max(MOST_ITEMS, min(ITEMS_PER_CLASS * whole.classes, SAMPLE_ITEMS))
-    # A target is one domain, so of several sources only the largest plays it.
-    largest = np.bincount(whole.sample_domain[whole.sample_domain != FROM_TARGET]).argmax()
-    for fold, head in zip(fit.folds, fit.fold_heads, strict=True):
-        held = generator.permutation(fold[whole.sample_domain[fold] == largest])[:most]
-        rest, rows, truth = whole.without(fold), whole.source[held], whole.labels[held]
-        if len(np.unique(truth)) < 2 or not rest.source_priors.all():
-            continue
-        tilt = SKEW ** generator.permutation(np.linspace(-1, 1, whole.classes))
-        skews = [resampled(truth, whole.source_priors * tilt**way, generator) for way in (1, -1)]
-        targets = [("plain", rows, truth), *(("skewed", rows[some], truth[some]) for some in skews)]
-        targets.append(("moved", (rows - offsets[-1]) / scales[-1], truth))
-        for kind, target, labels in targets:
-            scenarios.setdefault(kind, []).append(Scenario.of(rest, head, target, labels))
-        if sum(len(scenario.truth) for scenario in scenarios["plain"]) >= ENOUGH_ITEMS:
-            break
-    return scenarios
+def is_shifted(data: FeatureSet, held_out: HeldOut, on_target: np.ndarray) -> bool:
+    return data.shift.significant or priors_differ(held_out.probabilities, on_target)
 
 
-def first_diagnosis(data: FeatureSet, held_out: HeldOut, on_target: np.ndarray) -> Diagnosis:
-    """Return the diagnosis without simulated shifts, which is all that a trained network gets."""
-    return Diagnosis(
-        target_items=len(data.target),
-        is_shifted=data.shift.significant or priors_differ(held_out.probabilities, on_target),
-        overlap=class_overlap(held_out.probabilities, held_out.labels, data.source_priors),
-        priors_stated=data.stated_priors is not None,
-        outside=data.shift.outside,
-    )
-
-
-def diagnose_classes(fit: CrossFit, scenarios: Scenarios) -> Diagnosis:
+def diagnose_classes(fit: CrossFit) -> Diagnosis:
     """Return how the target differs from the source, for a classifier."""
     data, on_target = fit.data, fit.head.probabilities(fit.data.target)
-    found = first_diagnosis(data, HeldOut(fit.held_out, fit.held_out_labels), on_target)
-    if not scenarios:
-        return replace(found, can_validate=False)
-    if data.groups is not None:  # A held-out group's shift is no overlap of the classes.
-        some = data.sampled(QUICK_SAMPLE)
-        by_row = cross_validated(some.source, some.labels, some.classes)
-        overlap = class_overlap(by_row, some.labels, some.source_priors)
-        found = replace(found, overlap=min(found.overlap, overlap))
-    priors = data.stated_priors
-    if priors is None:
-        priors = likeliest_priors(on_target, data.source_priors)
+    held_out, overlap = HeldOut(fit.held_out, fit.held_out_labels), 0.0
+    if data.columns is not None:
+        overlap = _linear_overlap(data)
+        if data.groups is None:  # A held-out group's shift is no overlap of the classes.
+            overlap = max(overlap, class_overlap(fit.held_out, held_out.labels, data.source_priors))
+    priors = likeliest_priors(on_target, data.source_priors)
     corrected = ClassPriors().preview(data, fit.head)
-    plain, moved = (np.mean([one.score() for one in scenarios[k]]) for k in ("plain", "moved"))
-    return replace(
-        found,
+    return Diagnosis(
+        target_items=len(data.target),
+        is_shifted=is_shifted(data, held_out, on_target),
+        overlap=overlap,
         explained_by_priors=explained_by_priors(data, priors),
         changed_by_priors=float(np.mean(corrected.argmax(1) != on_target.argmax(1))),
-        trouble=float(max(plain - moved, fit.held_out.max(1).mean() - on_target.max(1).mean())),
     )
-
-
-def _class_allowance(adapter: Adapter, fit: CrossFit, plain: list[Scenario]) -> float:
-    """Return how far the adapter may trail with no shift. Each label that it changes adds noise."""
-    is_changed = [one.predictions(adapter).argmax(1) != one.before.argmax(1) for one in plain]
-    noise = np.sqrt(sum(map(np.sum, is_changed)) + 1) / sum(map(len, is_changed))
-    error = 1 - fit.data.score(fit.held_out, fit.held_out_labels)
-    is_hampered = fit.data.measured.sum() >= MANY_FEATURES
-    return float(is_hampered * HANDICAP * error + STANDARD_ERRORS * noise)
 
 
 # Numbers.
@@ -215,33 +164,33 @@ def _number_noise(adapter: Adapter, scenario: Scenario) -> float:
     return float(noise * (1 - scenario.score()))
 
 
-# Both.
-
-
-def validate(adapter: Adapter, fit: CrossFit, scenarios: Scenarios) -> Validation:
+def validate(adapter: Adapter, scenarios: Scenarios) -> Validation:
     """Return the adapter's mean gain under each kind of shift, and the margins that go with it."""
     gains = {k: float(np.mean([one.gain(adapter) for one in scenarios[k]])) for k in scenarios}
-    if fit.data.task.classes:
-        return Validation(gains, _class_allowance(adapter, fit, scenarios["plain"]))
     each = [scenario for some in scenarios.values() for scenario in some]
     # With no shift, centring costs the error of the mean of so many items.
     allowance = STANDARD_ERRORS / min(len(scenario.truth) for scenario in each) ** 0.5
-    # A model of a number has no check on the target, so a candidate must win here.
     noise = np.linalg.norm([_number_noise(adapter, scenario) for scenario in each]) / len(each)
     return Validation(gains, allowance, margin=float(STANDARD_ERRORS * noise))
 
 
+# Both.
+
+
 def assess(
-    fit: CrossFit, adapters: Mapping[str, Adapter], groups: "GroupValidation | None" = None
+    fit: CrossFit,
+    adapters: Mapping[str, Adapter],
+    groups: "GroupValidation | None" = None,
+    priors_stated: bool = False,
 ) -> list[Candidate]:
     """Test the adapters in turn, up to the first that earns its place.
 
     Held-out groups are real shifts, so they speak first, and every adapter is tried on them. Where
-    they leave it open, the adapters that are worth trying are validated under simulated shifts.
+    they leave it open, the diagnosis says which adapters are worth trying.
     """
+    scenarios = None
     if fit.data.task.classes:
-        scenarios = cache(lambda: class_scenarios(fit))
-        diagnosis = diagnose_classes(fit, scenarios())
+        diagnosis = replace(diagnose_classes(fit), priors_stated=priors_stated)
     else:
         moves = unfamiliar_moves(fit.data, fit.head)
         diagnosis = diagnose_numbers(fit, moves)
@@ -257,9 +206,9 @@ def assess(
         gains, obstacle, validation = groups.gains(adapter) if groups else None, None, None
         if not (gains and (gains.wins or gains.loses)):
             obstacle = obstacle_to_all or adapter.obstacle(diagnosis)
-            validation = None if obstacle else validate(adapter, fit, scenarios())
+            validation = validate(adapter, scenarios()) if scenarios and not obstacle else None
         candidate = Candidate(name, adapter.description, obstacle, validation, gains, adapter)
         candidates.append(candidate)
-        if not (groups or delivery.failure(candidate) or delivery.is_doubtful(candidate)):
+        if not (groups or delivery.failure(candidate)):
             break
     return candidates

@@ -30,7 +30,9 @@ Json = dict[str, Any]
 
 def summary(saved: Json) -> Json:
     """Update summary.json. Most later fields need nothing here, since `Summary` has defaults."""
-    return {"unknown_share": None} | saved
+    if saved.get("before_audit"):
+        saved["before_audit"] = {"chance_helped": None} | saved["before_audit"]
+    return {"unknown_share": None, "chance_helped": None} | saved
 
 
 def record(saved: Json, folder: Path) -> Json:

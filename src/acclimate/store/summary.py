@@ -144,6 +144,8 @@ class Judgement(Section):
     """What is claimed about adapting, and about the delivered model's accuracy or error."""
 
     verdict: Word
+    chance_helped: float | None
+    """That the adapted model is better than the source-only one. None if nothing was adapted."""
     estimated_accuracy: float = ABSENT
     estimated_error: float = ABSENT
     estimated_interval: Range

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 import numpy as np
 from pydantic import Field, PositiveFloat
 
-from acclimate.adapters.contrastive import ContrastiveSelfTraining, findings
+from acclimate.adapters.average import Average, SelfTraining
 from acclimate.adapters.registry import adapters_for
-from acclimate.adapters.self_training import LANDMARKS, NEIGHBOURS, ROUNDS, SelfTrainingEnsemble
+from acclimate.adapters.reweighting import with_stated_priors
 from acclimate.compute import release_memory
 from acclimate.console import say
 from acclimate.data.domains import Labelled
@@ -48,15 +48,15 @@ class SourceOnlyConfig(Stage):
 
 
 class PropagateConfig(Stage):
-    """Adapts on fixed features: by self-training, or by whichever adapter earns its place."""
+    """Adapts on fixed features: by self-training, or by whichever adapter suits the data."""
 
-    neighbours: int = Field(NEIGHBOURS, ge=0)
-    rounds: int = Field(ROUNDS, ge=0)
+    neighbours: int = Field(SelfTraining.neighbours, ge=0)
+    rounds: int = Field(SelfTraining.rounds, ge=0)
     components: int | None = Field(None, ge=1)
-    landmarks: int = Field(LANDMARKS, ge=0)
+    landmarks: int = Field(SelfTraining.landmarks, ge=0)
     sample: int = Field(SOLVER_TARGET_SAMPLE, ge=10)
     rehearse: bool = False
-    """Whether to validate every adapter under simulated shifts, and take the best."""
+    """Whether to consider every adapter, which for classes usually gives their average."""
 
     @property
     def reads_target(self) -> bool:
@@ -67,11 +67,11 @@ class PropagateConfig(Stage):
         return not self.rehearse
 
     def describe(self) -> str:
-        return "a trial of several ways to adapt" if self.rehearse else self.method
+        return "several ways to adapt" if self.rehearse else self.method
 
     def run(self, state: State, runner: Runner) -> State:
         settings = self.neighbours, self.rounds, self.components, self.landmarks
-        ensemble, domains = SelfTrainingEnsemble(*settings), state.domains
+        domains, priors = state.domains, state.domains.target_shares
         if fit := runner.source_only:
             data = replace(fit.data, target=state.embed_target(self.sample))
         else:
@@ -81,20 +81,23 @@ class PropagateConfig(Stage):
                 views = embed_views(state.model.encoder, domains.target, domains.source.pool)
                 data = replace(data, views=views)
             fit = replace(fit, data=data) if fit else fit_source_only(data)
-            stated = {"contrastive": ContrastiveSelfTraining(ensemble), "ensemble": ensemble}
+            stated = {"average": Average(*settings), "self-training": SelfTraining(*settings)}
             adapters = {key: stated.get(key, one) for key, one in adapters_for(data.task).items()}
-            state = replace(state, candidates=assess(fit, adapters, runner.groups))
-            data, best = fit.data, best_candidate(state.candidates).adapter
+            candidates = assess(fit, adapters, runner.groups, priors is not None)
+            data, best, found = fit.data, best_candidate(candidates).adapter, None
             assert best
-            head = best.fit(data, fit.head)
-            if isinstance(best, ContrastiveSelfTraining):
-                state = replace(state, contrastive=findings(data, fit.head, head, self.components))
+            if isinstance(best, Average):
+                head, found = best.fit_with_findings(data, fit.head)
+            else:
+                head = best.fit(data, fit.head)
+            state = replace(state, candidates=candidates, contrastive=found)
         else:
-            head = ensemble.alone(data.unweighted())
+            head = SelfTraining(*settings).fit(data.unweighted(), state.model.head)
+        head = with_stated_priors(head, data.target, priors)
         if data.task.classes:
             guesses = head.all_scores(data.target).argmax(1)
-            priors = np.bincount(guesses, minlength=data.classes) / len(guesses)
-            domains = replace(domains, estimated_priors=priors)
+            found_priors = np.bincount(guesses, minlength=data.classes) / len(guesses)
+            domains = replace(domains, estimated_priors=found_priors)
         model = replace(state.model, head=head, task=data.task)
         return replace(state, model=model, domains=domains)
 

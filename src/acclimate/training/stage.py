@@ -121,7 +121,6 @@ class State:
             self.embed_target(most_target),
             self.model.task,
             encoder.columns,
-            self.domains.target_shares,
             seed,
             encoder.is_unlearnt,
             self.domains.splitter,

@@ -1,4 +1,4 @@
-"""Both stages of STOC again, on a frozen encoder's last blocks. The result must earn its place.
+"""Both stages of STOC again, on a frozen encoder's last blocks. The result joins the average.
 
 A few views of each item pass once through the earlier blocks. Their activations are cached as the
 rows of a small model, which is the last blocks alone, and the one loop trains that.
@@ -15,14 +15,16 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from acclimate.adapters.average import TUNED_WEIGHT, joined
 from acclimate.compute import derive
 from acclimate.console import say, track
 from acclimate.data.dataset import Profile
 from acclimate.data.domains import Domains
 from acclimate.data.items import Pool, blocks
 from acclimate.errors import CollapseError
+from acclimate.modalities.images.joined import JoinedEncoder
 from acclimate.models.formats import InputFormat, View, Views
-from acclimate.models.learners.base import HeldOut
+from acclimate.models.heads import Linear
 from acclimate.models.learners.linear import labelled_features
 from acclimate.models.model import Model
 from acclimate.models.networks.embedder import NetworkEncoder, as_model, as_network
@@ -30,7 +32,6 @@ from acclimate.models.networks.hardware import EAGER, mixed_precision, seeded
 from acclimate.models.networks.network import Network
 from acclimate.models.view_embedding import viewed
 from acclimate.selection.delivery import best_candidate, failure
-from acclimate.selection.verdict import Comparison, ModelOutputs, judge
 from acclimate.training.methods.fixmatch import FixMatch
 from acclimate.training.methods.simclr import SimCLR
 from acclimate.training.recipe import Runner
@@ -45,7 +46,7 @@ SHARE_OF_A_BLOCK = 1 / 10
 
 
 class TuneConfig(Stage):
-    """Tunes the last blocks after `propagate`, with the views kept there, if that helps."""
+    """Tunes the last blocks after `propagate`, with the views kept there."""
 
     blocks: int = Field(2, ge=1)
     copies: int = Field(3, ge=2)
@@ -79,25 +80,24 @@ class TuneConfig(Stage):
             say("This encoder cannot be cut before its last blocks, so it stays as it is.")
             return state
         sample, start = self._on_activations(state, tail, families, runner.recipe.seed)
-        frozen = _outputs(state.model, sample)
+        frozen = state.model.on_pool(sample.target)
         try:
-            tuned = self._tuned(start, frozen.probabilities.argmax(1), runner)
+            tuned = self._tuned(start, frozen.argmax(1), runner)
         except CollapseError:
             say("Tuning collapsed, so the encoder stays as it is.")
-            return state
-        state, labels = replace(state, records=tuned.records), sample.source.labels
-        # Only the verdict is wanted, and it does not go by held-out items.
-        unused = HeldOut(state.model.on_features(frozen.source), labels)
-        comparison = Comparison(frozen, _outputs(tuned.model, tuned.domains), labels, unused)
-        if judge(comparison).word != "helped":
-            say("The checks do not show that tuning helped, so the encoder stays as it is.")
             return state
         longer = replace(best, description=f"{best.description}, then {self.describe()}")
         candidates = [longer if one is best else one for one in state.candidates]
         trained = as_network(tuned.model).encoder
         assert isinstance(trained, LastBlocks)
-        model = replace(tuned.model, encoder=NetworkEncoder(trained.whole))
-        return replace(state, model=model, candidates=candidates)
+        encoder, head = NetworkEncoder(trained.with_other_parts), tuned.model.head
+        assert isinstance(head, Linear)
+        others = encoder.width - head.weight.shape[1]
+        head = Linear(np.pad(head.weight, ((0, 0), (others, 0))), head.bias)
+        model = Model(encoder, head, tuned.model.task)
+        data = State(model, sample).features(runner.recipe.seed).unweighted()
+        model = replace(model, head=joined(head, TUNED_WEIGHT, data, frozen))
+        return replace(state, model=model, candidates=candidates, records=tuned.records)
 
     def _stages(self) -> list[Training]:
         shared: dict[str, Any] = {"learning_rate": self.learning_rate, "weight_decay": 0.05}
@@ -133,11 +133,6 @@ class TuneConfig(Stage):
         features = model.encoder.embed(Pool.join([source.pool, state.domains.target]))
         known = labelled_features(features, np.append(source.labels, labels), len(model.classes))
         return self_training.run(state.with_head(fit_logistic(known)), runner)
-
-
-def _outputs(model: Model, domains: Domains) -> ModelOutputs:
-    source, target = map(model.encoder.embed, (domains.source.pool, domains.target))
-    return ModelOutputs(source, target, model.on_features(target))
 
 
 class Activations(InputFormat):
@@ -199,8 +194,13 @@ class LastBlocks(nn.Module):
         super().__init__()
         self.whole: Network
         """It holds the blocks themselves, so it changes as they are trained."""
-        vars(self)["whole"] = copy.deepcopy(network).eval().requires_grad_(False)  # No submodule.
-        self.whole.encoder_is_pretrained, self.whole.runtime = False, EAGER
+        self.with_other_parts: Network
+        """The same, unless the network joins several encoders. Then `whole` has only the last."""
+        whole = full = copy.deepcopy(network).eval().requires_grad_(False)
+        full.encoder_is_pretrained, full.runtime = False, EAGER
+        if isinstance(full.encoder, JoinedEncoder):
+            whole = Network(full.layout, full.architecture, full.encoder[-1], full.classes).eval()
+        vars(self).update(whole=whole, with_other_parts=full)  # They must not become submodules.
         runs = [
             part
             for part in self.whole.encoder.modules()

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from acclimate.modalities import pretrained
 from acclimate.modalities.base import FLOPS_PER_VALUE, Encoders, Export
 from acclimate.modalities.files import BLOCK
 from acclimate.modalities.images.formats import ImageFormat
+from acclimate.modalities.images.joined import JoinedEncoder, Part, part_names, parts_of, resampling
 from acclimate.modalities.images.reader import to_levels
 from acclimate.modalities.images.small_cnn import SmallCNN
 from acclimate.models.formats import VECTOR_ENCODERS, Architecture, Pooling
@@ -31,6 +33,8 @@ from acclimate.models.networks.network import Backbone, Network, count_flops
 from acclimate.settings import suggestion
 
 SMALL_CNN = "small-cnn"
+IMAGE_TEXT_BACKBONE, IMAGE_TEXT_SIZE = "google/siglip-base-patch16-224", 160
+"""By default and beside another encoder, it runs at this size, for half the cost of its own."""
 
 # What the config files of timm and transformers say about the pictures that a network takes
 
@@ -106,10 +110,24 @@ def describe(name: str) -> Description:
         raise AcclimateError(f"The backbone {name!r} takes tables, not images.")
     if name == SMALL_CNN:
         return Description(Architecture(library="acclimate", name=name), has_weights=False)
+    if len(names := part_names(name)) > 1:
+        return _describe_joined(name, list(map(describe, names)))
     if _is_timm_name(name):
         return _describe_timm(name.removeprefix("timm/"), {})
     with pretrained.loading(name):
         return _describe_saved(name, pretrained.config_of(name))
+
+
+def _describe_joined(name: str, parts: list[Description]) -> Description:
+    if not all(one.has_weights and one.channels == 3 for one in parts):
+        raise AcclimateError(f"Every part of {name!r} must be pretrained, on RGB pictures.")
+    largest = [
+        IMAGE_TEXT_SIZE if one.architecture.name == IMAGE_TEXT_BACKBONE else None for one in parts
+    ]
+    options = {"parts": [one.architecture.model_dump() for one in parts], "largest": largest}
+    architecture = Architecture(library="acclimate", name=name, options=options, fixed_size=True)
+    notes = tuple(note for one in parts for note in one.notes)
+    return Description(architecture, parts[-1].native_size, parts[-1].size_step, notes=notes)
 
 
 def _is_timm_name(name: str) -> bool:
@@ -328,15 +346,6 @@ def embed_prompts(architecture: Architecture, texts: Sequence[str]) -> np.ndarra
 # Export, with the resizing inside the file
 
 
-def _resampling(length: int, size: int) -> Tensor:
-    """Return the (size, length) weights of anti-aliased resizing, in which runtimes differ."""
-    positions = torch.arange(length).float() + 0.5
-    scale = (positions[-1] + 0.5) / size
-    centres = (torch.arange(size).float() + 0.5) * scale
-    weights = (1 - (positions - centres[:, None]).abs() / scale.clamp(min=1)).clamp(min=0)
-    return weights / weights.sum(1, keepdim=True)
-
-
 class _FromPixels(nn.Module):
     """Takes uint8 (N, H, W, C) of any height and width."""
 
@@ -347,7 +356,7 @@ class _FromPixels(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         planes = inputs.permute(0, 3, 1, 2).float()
         for size in self.sizes:
-            down, across = (_resampling(length, size) for length in planes.shape[2:])
+            down, across = (resampling(length, size) for length in planes.shape[2:])
             planes = to_levels(down @ (planes @ across.T))
         return self.model.forward(planes / 255)
 
@@ -361,8 +370,18 @@ def _flops(architecture_json: str, layout: ImageFormat) -> float:
     return count_flops(build, (channels, height, width))
 
 
+def _part_layouts(architecture: Architecture, layout: ImageFormat) -> list[ImageFormat]:
+    sizes = (min(layout.size, most or layout.size) for most in architecture.options["largest"])
+    return [layout.model_copy(update={"size": size}) for size in sizes]
+
+
 class ImageEncoders(Encoders[ImageFormat]):
     def build(self, architecture: Architecture, layout: ImageFormat) -> nn.Module:
+        if len(parts := parts_of(architecture)) > 1:
+            pairs = zip(parts, _part_layouts(architecture, layout), strict=True)
+            return JoinedEncoder(
+                Part(self.build(*pair), layout.size, pair[1].size) for pair in pairs
+            )
         if architecture.library == "transformers":
             config = pretrained.transformers_config(architecture)
             return TokenEncoder(pretrained.random_network(config), architecture)
@@ -372,7 +391,25 @@ class ImageEncoders(Encoders[ImageFormat]):
             raise AcclimateError(f"Unknown backbone {architecture.name!r}.")
         return _create_timm(architecture.name, architecture, layout, pretrained=False)
 
+    def _load_joined(self, name: str, whole: Architecture, layout: ImageFormat) -> Backbone:
+        """Load each part. The revision that may follow the `name` is theirs, joined in turn."""
+        encoder, loaded, names = JoinedEncoder(), [], part_names(whole.name)
+        pins = name.removeprefix(whole.name).removeprefix("@").split("+")
+        parts = zip(names, parts_of(whole), _part_layouts(whole, layout), strict=True)
+        for (own, architecture, sized), pin in zip_longest(parts, pins):
+            found = self.load(f"{own.partition('@')[0]}@{pin}" if pin else own, architecture, sized)
+            encoder.append(part := Part(found.encoder, layout.size, sized.size))
+            assert found.statistics
+            part.mean[:], part.deviation[:] = found.statistics
+            loaded.append(found.architecture.model_copy(update={"revision": found.revision}))
+        options = whole.options | {"parts": [one.model_dump() for one in loaded]}
+        revision = "+".join(one.revision or "" for one in loaded).rstrip("+") or None
+        unscaled = torch.zeros(3, 1, 1), torch.ones(3, 1, 1)
+        return Backbone(whole.model_copy(update={"options": options}), encoder, unscaled, revision)
+
     def load(self, name: str, architecture: Architecture, layout: ImageFormat) -> Backbone:
+        if len(parts_of(architecture)) > 1:
+            return self._load_joined(name, architecture, layout)
         with pretrained.loading(name):
             if architecture.library == "timm":
                 encoder, revision = _load_timm(name, architecture, layout)
@@ -394,8 +431,10 @@ class ImageEncoders(Encoders[ImageFormat]):
         return hardware.ItemCost(flops, FLOPS_PER_VALUE * layout.size**2)
 
     def embed_texts(self, encoder: Encoder, texts: Sequence[str]) -> np.ndarray | None:
-        architecture = encoder.architecture
-        return embed_prompts(architecture, texts) if reads_text(architecture) else None
+        if not reads_text(first := parts_of(encoder.architecture)[0]):
+            return None
+        vectors = embed_prompts(first, texts)
+        return np.pad(vectors, ((0, 0), (0, encoder.width - vectors.shape[1])))
 
     def export(self, model: Network, layout: ImageFormat, rows: np.ndarray) -> Export:
         # Sizes unlike any other, so that the tracer ties none of them to a constant.

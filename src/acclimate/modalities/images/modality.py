@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from functools import cached_property
+from statistics import median
 
 import numpy as np
 import pandas as pd
@@ -13,18 +14,27 @@ from PIL import Image
 from acclimate.console import warn
 from acclimate.data.dataset import Dataset
 from acclimate.data.items import Failures, Items, Pool, report_unreadable, row_keys
-from acclimate.data.labels import class_texts
 from acclimate.data.options import Reading
 from acclimate.extras import has, install_command
+from acclimate.modalities import pretrained
 from acclimate.modalities.base import C, Choices, Modality, Planner, Shown, Traits, with_views
 from acclimate.modalities.files import Unreadable, sample_of
 from acclimate.modalities.images import formats, reader
 from acclimate.modalities.images.augment import LARGE_SIDE
-from acclimate.modalities.images.backbones import SMALL_CNN, ImageEncoders, describe, reads_text
+from acclimate.modalities.images.backbones import (
+    IMAGE_TEXT_BACKBONE,
+    IMAGE_TEXT_SIZE,
+    SMALL_CNN,
+    ImageEncoders,
+    describe,
+    reads_text,
+)
 from acclimate.modalities.images.formats import ImageFormat, is_one_array, load_pixels
+from acclimate.modalities.images.joined import parts_of
 from acclimate.modalities.pretrained import affordable_items, fewest_items, source_limit
 from acclimate.models.formats import Architecture
 from acclimate.models.networks.hardware import Budget
+from acclimate.models.view_embedding import view_count
 from acclimate.settings import filled
 
 # Measuring a sample
@@ -132,9 +142,7 @@ class ImageProfile:
 
 # Choosing the backbone and the size
 
-BEST_BACKBONE = "facebook/dinov2-small"
-LIGHT_BACKBONE = "resnet18.a1_in1k"
-IMAGE_TEXT_BACKBONE = "google/siglip-base-patch16-224"
+SMALL_BACKBONE, LIGHT_BACKBONE = "facebook/dinov2-small", "resnet18.a1_in1k"
 SIMPLE_SHAPES = 0.8
 """The pixel accuracy from which small images are better learnt from scratch."""
 SCALES = (1, 0.75, 0.57, 0.43, 0.29)
@@ -144,42 +152,46 @@ CHARACTER_SIDE = 28
 
 
 def _named_backbone(choices: Choices) -> str | None:
-    """Return the backbone that the user asked for, by name or by describing the classes.
-
-    Descriptions need an encoder that reads text, which is too large to fetch unasked.
-    """
+    """Return the backbone that the user asked for, by name or by describing the classes."""
     is_asked_for = choices.class_descriptions and choices.pretrained is not False
     return choices.backbone or (IMAGE_TEXT_BACKBONE if is_asked_for else None)
 
 
-def _candidates(choices: Choices, side: int) -> Iterator[tuple[str, Architecture, ImageFormat]]:
+def _default_backbones(trains: bool) -> Iterator[str]:
+    """Yield the pretrained backbones that can be had, the best first."""
+    if has("dinov2"):
+        if not trains and pretrained.is_available(IMAGE_TEXT_BACKBONE):
+            yield from (f"{IMAGE_TEXT_BACKBONE}+{SMALL_BACKBONE}", IMAGE_TEXT_BACKBONE)
+        yield SMALL_BACKBONE
+    yield LIGHT_BACKBONE
+
+
+def _candidates(
+    choices: Choices, side: int, trains: bool
+) -> Iterator[tuple[str, Architecture, ImageFormat]]:
     """Yield the pretrained backbones and sizes that are worth trying, the best first."""
-    defaults = [BEST_BACKBONE, LIGHT_BACKBONE] if has("dinov2") else [LIGHT_BACKBONE]
-    names = [choices.backbone] if choices.backbone else defaults
-    for name in names:
+    for name in [choices.backbone] if choices.backbone else _default_backbones(trains):
         described = describe(name)
-        step, native, fair = described.size_step, described.native_size, np.median(SCALES)
+        step, native, fair = described.size_step, described.native_size, median(SCALES)
         # Enlarging helps, as the weights expect large objects, but only so far.
-        most, least = max(1.35 * side / native, fair), 0 if name == names[-1] else fair
+        most, least = max(1.35 * side / native, fair), fair
+        if name in (choices.backbone, LIGHT_BACKBONE):  # Nothing lighter is left.
+            least = 0
+        elif name.startswith(IMAGE_TEXT_BACKBONE):  # It gains from its size on any picture.
+            least = IMAGE_TEXT_SIZE / native
+            most = max(most, SCALES[1]) if name != IMAGE_TEXT_BACKBONE else SCALES[1]
         sizes = [max(1, round(s * native / step)) * step for s in SCALES if least <= s <= most]
         for size in [choices.image_size] if choices.image_size else sizes:
             yield name, described.architecture, ImageFormat(size=size, channels=described.channels)
 
 
-def _advice(dataset: Dataset) -> list[str]:
-    """Return notes on the encoders that would do better than the default."""
-    notes = []
+def _advice(chosen: str) -> list[str]:
+    """Return a note on the encoders that would do better than the default, or cost less."""
     if not has("dinov2"):
-        notes.append(f"DINOv2 is far more accurate on photos. Run: {install_command('dinov2')}")
-    if dataset.classes:
-        how = f"pass --backbone {IMAGE_TEXT_BACKBONE}"
-        if class_texts(dataset.classes, {}) is None:
-            how = "put the classes into words with --class-descriptions"
-        notes.append(
-            "An encoder that also reads the class names is often more accurate, but is slower and "
-            f"an 800 MB download. To use one, {how}."
-        )
-    return notes
+        return [f"Other encoders are far more accurate on photos. Run: {install_command('dinov2')}"]
+    if chosen.startswith(IMAGE_TEXT_BACKBONE):
+        return [f"For a quicker and smaller model, pass --backbone {SMALL_BACKBONE}."]
+    return [f"{IMAGE_TEXT_BACKBONE} is usually more accurate. Allow it more time with --minutes."]
 
 
 def _pretrained(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> tuple[C, list[str]]:
@@ -197,16 +209,17 @@ def _pretrained(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> t
     choices = filled(choices, channels=3, small_stem=False)
     if is_size_given:
         return choices, notes
-    for name, architecture, layout in _candidates(choices, dataset.once(ImageProfile).side):
+    for name, architecture, layout in _candidates(choices, dataset.once(ImageProfile).side, trains):
         chosen = filled(choices, backbone=name, image_size=layout.size)
         flops = Images.encoders.cost(architecture, layout).flops
         affordable = affordable_items(budget, flops, passes=10 if trains else 1)
+        affordable -= 0 if trains else view_count(layout, dataset.profile)
         if affordable >= fewest_items(dataset):
             break
     if trains:
         return chosen, notes
     limit, limit_notes = source_limit(dataset, affordable, "images")
-    notes += limit_notes + ([] if choices.backbone else _advice(dataset))
+    notes += limit_notes + ([] if choices.backbone else _advice(name))
     return filled(chosen, source_limit=limit), notes
 
 
@@ -285,7 +298,7 @@ class ImagePlanner(Planner[ImageFormat]):
         images, backbone = dataset.once(ImageProfile), _named_backbone(wishes)
         if backbone and not describe(backbone).has_weights:
             return "balanced-stoc", f"{backbone} has no pretrained weights"
-        if backbone and reads_text(describe(backbone).architecture):
+        if backbone and reads_text(parts_of(describe(backbone).architecture)[0]):
             return "frozen", f"{backbone} can use the class names only while it stays as it is"
         if backbone is None and not wishes.pretrained and images.side <= SMALL_SIDE:
             if images.source.pixel_accuracy() >= SIMPLE_SHAPES:
@@ -337,8 +350,8 @@ class ImagePlanner(Planner[ImageFormat]):
         )
 
     def can_tune(self, choices: Choices) -> bool:
-        """Return false for an encoder that reads class names, which tuning would spoil."""
-        return not reads_text(self.architecture(choices))
+        """Return false if the encoder to tune, the last, reads class names. Tuning spoils that."""
+        return not reads_text(parts_of(self.architecture(choices))[-1])
 
 
 class Images(Modality[ImageFormat]):

@@ -24,11 +24,13 @@ from acclimate.modalities.sound.reader import FULL_RATE, FULL_SCALE
 from acclimate.models.formats import Architecture, Views
 from acclimate.models.networks import hub
 from acclimate.models.networks.hardware import Budget
+from acclimate.models.view_embedding import view_count
 from acclimate.settings import filled
 
 # Planning
 
-BEST_BACKBONE, LIGHT_BACKBONE = "openai/whisper-base", "openai/whisper-tiny"
+BACKBONES = ("openai/whisper-small", "openai/whisper-base", "openai/whisper-tiny")
+"""The most accurate first."""
 SHORTEST_LIMIT, LONGEST_LIMIT = 4, 30
 """Clips are cut at between these many seconds. The longest is all that Whisper hears at once."""
 LOW_RATE_PERCENTILE = 10
@@ -54,19 +56,23 @@ def dataset_format(dataset: Dataset) -> SoundFormat:
 def _choose_whisper(dataset: Dataset, budget: Budget) -> tuple[str | None, list[str]]:
     """Return the best Whisper model that can be had and fits the time, if any, and notes."""
     count, notes = dataset.profile.source_count + dataset.profile.target_count, list[str]()
-    for name in (BEST_BACKBONE, LIGHT_BACKBONE):
+    layout, failure = dataset.once(dataset_format), None
+    count += view_count(layout, dataset.profile)
+    for name in BACKBONES:
         try:
             architecture = encoders.describe_whisper(name)
             hub.require_weights(name)
         except AcclimateError as error:
-            warn(f"Using {LOG_MEL} features, which are far less accurate on speech. {error}")
-            return None, []
-        flops = Sound.encoders.cost(architecture, dataset.once(dataset_format)).flops
+            failure = error
+            continue
+        flops = Sound.encoders.cost(architecture, layout).flops
         if count <= pretrained.affordable_items(budget, flops):
             return name, notes
         needed = duration(budget.speed.embedding_seconds(flops, count))
         offer = f"To use it, pass --backbone {name}."
         notes = notes or [f"{name} is more accurate but would take about {needed}. {offer}"]
+    if failure and not notes:
+        warn(f"Using {LOG_MEL} features, which are far less accurate on speech. {failure}")
     return None, notes
 
 

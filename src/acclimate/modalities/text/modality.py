@@ -1,5 +1,6 @@
 """Text: choosing its columns and its encoder, and loading it."""
 
+from contextlib import suppress
 from functools import cache, cached_property
 
 import numpy as np
@@ -74,7 +75,7 @@ class TextColumns(NamedColumns[TextFormat]):
 
 # Planning
 
-ENGLISH_ENCODER = "intfloat/e5-small-v2"
+ENGLISH_ENCODER, LARGER_ENCODER = "intfloat/e5-small-v2", "intfloat/e5-base-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 TFIDF, MLP = "tf-idf", "mlp"
 NARROWEST_TFIDF, WIDEST_TFIDF, TFIDF_FOR_EACH_CLASS = 128, 768, 8
@@ -128,9 +129,23 @@ def _sentence_encoder(choices: Choices) -> str | None:
     return None if choices.backbone in (TFIDF, MLP) else choices.backbone
 
 
-def _choose_encoder(dataset: Dataset, budget: Budget) -> tuple[str | None, list[str]]:
+def _affords_larger(dataset: Dataset, budget: Budget) -> bool:
+    """Return whether the larger English encoder can be had, and can read every text whole."""
+    texts, profile = dataset.once(TextProfile), dataset.profile
+    with suppress(AcclimateError):
+        flops = texts.flops(LARGER_ENCODER, LENGTHS[0])
+        seconds = budget.speed.embedding_seconds(flops, profile.source_count + profile.target_count)
+        if seconds <= LENGTH_SHARE_OF_BUDGET * budget.seconds:
+            hub.require_weights(LARGER_ENCODER)
+            return True
+    return False
+
+
+def _choose_encoder(dataset: Dataset, budget: Budget, trains: bool) -> tuple[str | None, list[str]]:
     """Return the encoder for these languages, unless it cannot be had or is too slow, and notes."""
     texts = dataset.once(TextProfile)
+    if texts.is_english and not trains and _affords_larger(dataset, budget):
+        return LARGER_ENCODER, [f"For a quicker, smaller model, pass --backbone {ENGLISH_ENCODER}."]
     name = ENGLISH_ENCODER if texts.is_english else MULTILINGUAL_ENCODER
     try:
         texts.described(name)
@@ -189,7 +204,7 @@ class TextPlanner(Planner[TextFormat]):
     ) -> tuple[C, list[str]]:
         texts, columns = dataset.once(TextProfile), dataset.once(source_columns)
         is_open = choices.pretrained and not choices.backbone
-        name, notes = _choose_encoder(dataset, budget) if is_open else (None, [])
+        name, notes = _choose_encoder(dataset, budget, trains) if is_open else (None, [])
         choices = self.with_backbone(filled(choices, backbone=name), trains)
         width = min(max(NARROWEST_TFIDF, TFIDF_FOR_EACH_CLASS * len(dataset.classes)), WIDEST_TFIDF)
         if encoder := _sentence_encoder(choices):

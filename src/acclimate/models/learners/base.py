@@ -37,7 +37,6 @@ class FeatureSet:
     task: Task
     columns: Columns | None = None
     """How the features divide into a table's columns, if they are those."""
-    stated_priors: np.ndarray | None = None
     seed: int = 0
     unlearnt: bool = False
     """Whether the encoder measures whatever might matter, so that many features are noise."""

@@ -10,6 +10,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import huggingface_hub
 import torch
 from torch import Tensor, nn
 
-from acclimate.console import warn
+from acclimate.console import say, warn
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
 from acclimate.files import section
@@ -49,6 +50,15 @@ class Snapshot:
             raise unloadable(self.folder, error) from error
 
 
+def _announce(repository: str, file: str, revision: str | None) -> None:
+    """Say how large a file of weights is, before it is downloaded."""
+    if file.endswith((".safetensors", ".bin")):
+        with suppress(Exception):  # The download itself then fails, and says why.
+            url = huggingface_hub.hf_hub_url(repository, file, revision=revision)
+            size = huggingface_hub.get_hf_file_metadata(url).size or 0
+            say(f"Downloading {repository} ({size / 1e6:,.0f} MB). This happens only once.")
+
+
 def _fetch(repository: str, files: Sequence[str], revision: str | None) -> Path | None:
     """Return the snapshot's folder once it holds one of `files`, or None if the hub has none."""
     from huggingface_hub import errors
@@ -61,6 +71,7 @@ def _fetch(repository: str, files: Sequence[str], revision: str | None) -> Path 
         # The cache also remembers that a file does not exist.
         if not huggingface_hub.try_to_load_from_cache(repository, file, revision=revision):
             try:
+                _announce(repository, file, revision)
                 path = huggingface_hub.hf_hub_download(repository, file, revision=revision)
                 return Path(path).parents[file.count("/")]
             except errors.EntryNotFoundError as error:
