@@ -171,7 +171,9 @@ def tables_of(found):
     ]
     shown = errors[["acclimate", "Source-only", "LightGBM"]]
     shown = shown.assign(labels=labelled.get("acclimate", np.nan)).map("{:.3f}".format)
-    each = shown.assign(coverage=found["coverage"].map("{:.0%}".format), delivered=found["delivered"])
+    each = shown.assign(
+        coverage=found["coverage"].map("{:.0%}".format), delivered=found["delivered"]
+    )
     header = ["", "Business", "Sensor"]
     return [
         Table("Error", header, [by_kind(n, errors[n], ".3f", True) for n in errors if n != "best"]),

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 os.environ |= {"ACCLIMATE_DEVICE": "cpu", "LIGHTLY_DID_VERSION_CHECK": "True"}
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# The default encoders depend on which weights are at hand, so the developer's must not show.
+os.environ["HF_HUB_CACHE"] = os.path.join(os.path.dirname(__file__), "no-hub-cache")
 
 import pytest
 from hypothesis import settings

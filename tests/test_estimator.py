@@ -31,7 +31,7 @@ def test_in_a_pipeline_and_blind_to_target_labels():
         pipeline.fit(rows, np.concatenate([labels, target_labels]), adapt__sample_domain=domains)
         results.append(pipeline.predict_proba(target))
     assert np.array_equal(results[0], results[1]) and np.array_equal(results[0], results[2])
-    assert pipeline.score(target, truth) > 0.95 and pipeline[-1].verdict_ == "helped"
+    assert pipeline.score(target, truth) > 0.95 and pipeline[-1].chance_helped_ > 0.8
 
 
 def test_string_labels_categories_and_gaps():

@@ -52,7 +52,7 @@ def test_the_notebook_runs_as_shown(tmp_path, monkeypatch):
         displayed.append(run_cell(step.code, names))
         if step.shown:
             step.check(repr(displayed[-1]))
-    assert "Adapting helped" in displayed[0]._repr_html_()
+    assert "Unsure whether adapting helped" in displayed[0]._repr_html_()
 
 
 def test_the_theory_example_runs():

@@ -13,27 +13,18 @@ get the data.
 
 Unless a section says otherwise, accuracies are in percent, gains in points, and figures from one \
 seed. No run sees a target label, but **the defaults were developed on these same data**, so \
-expect smaller gains on yours."""
+expect smaller gains on yours. The figures marked *sets left out* allow for part of that."""
 PARTS = {
     "Accuracy": [
-        "stoc",
+        "adapting",
         "class_names",
         "tuning",
-        "tables",
         "sites",
         "regression",
-        "text",
         "digits",
-    ],
-    "Trust": [
-        "verdict",
         "restyled_digits",
-        "rules",
-        "labels",
-        "monitor",
-        "data_faults",
-        "decisions",
     ],
+    "Trust": ["verdict", "labels", "monitor", "data_faults", "decisions"],
     "The papers": ["comparisons", "pretraining", "robust", "transfer", "theory"],
     "Speed and limits": [
         "embedding",

@@ -1,4 +1,4 @@
-"""The contract that every adapter in the table keeps, and that validation can fail one."""
+"""The contract that every adapter in the table keeps, and what centring by density is for."""
 
 import pickle
 
@@ -7,16 +7,15 @@ import pytest
 import torch
 from samples import blobs
 
-from acclimate.adapters.base import Adapter
 from acclimate.adapters.registry import ADAPTERS
+from acclimate.adapters.reweighting import stated_odds
+from acclimate.adapters.space import density_offset
 from acclimate.models.formats import Columns
-from acclimate.models.heads import Mixture, all_values, description, rebuilt
+from acclimate.models.heads import all_values, description, rebuilt
 from acclimate.models.learners.base import FeatureSet
 from acclimate.models.learners.source_only import fit_source_only
 from acclimate.models.networks.network import as_head, as_module
 from acclimate.models.tasks.classification import Classification
-from acclimate.selection.delivery import failure
-from acclimate.selection.validation import assess
 
 TARGET, TRUTH = blobs([60, 50, 40, 30], shift=1, seed=1)
 
@@ -68,17 +67,27 @@ def test_its_head_is_the_same_saved_as_a_module_and_back(head):
         np.testing.assert_allclose(same.probabilities(TARGET), expected, atol=1e-5)
 
 
-class Meddler(Adapter):
-    description = "favouring the first class"
+@pytest.mark.parametrize("counts", [[150, 150], [270, 30], [30, 270]])
+def test_centring_by_density_finds_the_displacement_whatever_the_class_shares(counts):
+    generator, displacement = np.random.default_rng(0), np.array([3.0, -2.0])
 
-    def obstacle(self, diagnosis):
-        return None
+    def items(labels):
+        return generator.normal(size=(len(labels), 2)) + np.outer(labels, [8, 0])
 
-    def fit(self, data, source_only):
-        return Mixture(parts=(source_only,), log_odds=[20.0, 0, 0, 0])
+    labels, target = np.arange(300) % 2, items(np.repeat([0, 1], counts)) + displacement
+    source, even = items(labels), np.full(2, 0.5)
+    offset = density_offset(source, labels, target, even, np.array([[1.0], [0.0]]))
+    assert np.abs(offset + displacement).max() < 1
+    if counts[0] != counts[1]:  # Plain centring takes the new shares for a displacement.
+        assert abs(source.mean(0) - target.mean(0) + displacement)[0] > 3
 
 
-def test_validation_fails_an_adapter_that_does_harm_and_passes_one_that_repairs(fit):
-    meddler, scaling = assess(fit, {"meddler": Meddler(), "scaling": ADAPTERS["scaling"]})
-    assert meddler.validation.gains["plain"] < -0.5 and "lost" in failure(meddler)
-    assert scaling.validation.gains["moved"] > 0.1 and not failure(scaling)
+def test_stated_priors_are_trusted_less_the_more_sure_labels_they_overturn(capsys):
+    sure = np.repeat([[0.99, 0.01], [0.01, 0.99]], 50, 0) + np.linspace(-0.005, 0.005, 100)[
+        :, None
+    ] * [1, -1]
+    assert stated_odds(sure, np.array([0.55, 0.45]))[1] == 1 and not capsys.readouterr().err
+    assert 0 < stated_odds(sure, np.array([0.75, 0.25]))[1] < 1
+    assert "followed only in part" in capsys.readouterr().err
+    assert stated_odds(sure, np.array([0.97, 0.03]))[1] == 0
+    assert "not used" in capsys.readouterr().err

@@ -1,14 +1,12 @@
 """STOC on a frozen encoder: the choice of views, the two stages, and tuning."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from samples import shape_images
 
 import acclimate
-from acclimate.adapters.contrastive import ContrastiveMap, ContrastiveSelfTraining
-from acclimate.adapters.self_training import Centring
+from acclimate.adapters.average import Average
+from acclimate.adapters.contrastive import Spaces
 from acclimate.models.learners.base import FeatureSet
 from acclimate.models.learners.source_only import fit_source_only
 from acclimate.models.tasks.classification import Classification
@@ -39,32 +37,32 @@ def test_views_that_keep_the_class_are_kept_and_the_map_frees_self_training():
     data = FeatureSet(source, labels, 0 * labels, target, Classification(("a", "b")), views=views)
     head = fit_source_only(data).head
 
-    def accuracy(adapter, own):
-        return np.mean(adapter.fit(own, head).all_scores(target).argmax(1) == truth)
+    spaces = Spaces.of(data)
+    assert [one.name for one in spaces.families if one.kept] == ["style"]
 
-    assert list(ContrastiveMap.of(data).kept) == ["style"]
-    both = accuracy(ContrastiveSelfTraining(), data)
-    assert both > accuracy(Centring(), data) + 0.1
-    assert both > accuracy(ContrastiveSelfTraining(), replace(data, views={})) + 0.1
+    def accuracies(own):
+        votes = Average().votes(data, head, own)
+        return {name: np.mean(one.argmax(1) == truth) for name, one in votes.items()}
+
+    mapped, plain = (accuracies(Spaces(one, one, [])) for one in (spaces.mapped, spaces.plain))
+    assert mapped["self-trained"] > max(plain["centred"], plain["self-trained"]) + 0.1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("word", ["helped", "unsure"])
-def test_tuning_is_kept_only_if_it_helped(word, dinov2_folder, tmp_path, monkeypatch):
-    judge = stage.judge
-    monkeypatch.setattr(stage, "judge", lambda found: replace(judge(found), word=word))
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_the_tuned_model_joins_the_average(is_joined, dinov2_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(stage, "failure", lambda _: None)
     monkeypatch.setattr("acclimate.adapters.contrastive._is_useful", lambda *_: True)
     monkeypatch.setattr("acclimate.selection.delivery.failure", lambda _: None)
-    # Tuning follows only this adapter, and which one wins on a random network is chance.
-    only = {"contrastive": None}
-    monkeypatch.setattr("acclimate.training.solved_stages.adapters_for", lambda _: only)
+    backbone = f"{dinov2_folder}+{dinov2_folder}" if is_joined else dinov2_folder
     target, _ = shape_images(45, 1, shifted=True)
     keys = {"contrastive_steps": 2, "self_training_steps": 2, "learning_rate": 0.01}
-    options = {"backbone": dinov2_folder, "image_size": 28, "overrides": keys, "quiet": True}
+    options = {"backbone": backbone, "image_size": 28, "overrides": keys, "quiet": True}
     run = acclimate.adapt(shape_images(60), target, tmp_path / "run", recipe="tuned", **options)
     frozen, adapted = (acclimate.load(run.folder, role) for role in ("baseline", "adapted"))
-    assert np.allclose(frozen.embed(target), adapted.embed(target)) == (word == "unsure")
+    is_same = np.isclose(frozen.embed(target), adapted.embed(target), atol=1e-5).all(0)
+    assert is_same[:-16].all() and not is_same[-16:].any()
+    np.testing.assert_allclose(adapted._model.head.weights, [0.3, 0.7])
     written = (run.folder / "adapted_predictions.csv").read_text().splitlines()[1:]
     assert adapted.predict(target)["label"].tolist() == [line.split(",")[1] for line in written]
     page = (run.folder / "report.html").read_text()

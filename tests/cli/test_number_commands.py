@@ -15,7 +15,8 @@ def test_a_second_instrument_is_repaired(instruments, number_run):
     truth = pd.read_csv(instruments / "second.csv")
     ours, plain = (pd.read_csv(number_run / f"{n}predictions.csv") for n in ("", "baseline_"))
     assert list(ours) == ["id", "label", "low", "high"] and "estimated_accuracy" not in summary
-    assert summary["verdict"] == "helped" and error(ours, truth) < error(plain, truth) / 2
+    assert error(ours, truth) < error(plain, truth) / 2
+    assert summary["verdict"] == "unsure" and summary["chance_helped"] > 0.6
     assert summary["estimated_interval"][0] < error(ours, truth) < summary["estimated_interval"][1]
 
 

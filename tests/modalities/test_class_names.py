@@ -1,6 +1,7 @@
 """Class names and descriptions as knowledge, and the choice among encoders."""
 
 import json
+import shutil
 import tomllib
 from dataclasses import replace
 
@@ -20,8 +21,11 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.images import backbones
 from acclimate.modalities.images import modality as defaults
 from acclimate.modalities.images.formats import ImageFormat
+from acclimate.modalities.reading import read_dataset
 from acclimate.models.learners.linear import labelled_features
 from acclimate.models.learners.source_only import fit_source_only
+from acclimate.models.networks.hardware import ItemCost
+from acclimate.pipeline.plan import make_plan
 from acclimate.selection.encoders import best_encoder
 
 ENCODERS, LAYOUT = backbones.ImageEncoders(), ImageFormat(size=32, channels=3)
@@ -142,23 +146,71 @@ def recipe_of(run):
     return tomllib.loads((run / "recipe.toml").read_text())
 
 
-@pytest.mark.slow
-def test_descriptions_bring_the_image_text_encoder_that_check_suggests(cli, tmp_path, monkeypatch):
-    write_image_text(encoder := tmp_path / "encoder")
-    monkeypatch.setattr(defaults, "IMAGE_TEXT_BACKBONE", str(encoder))
-    monkeypatch.setattr(defaults, "BEST_BACKBONE", defaults.LIGHT_BACKBONE)
+@pytest.fixture
+def default_encoders(tmp_path, dinov2_folder, monkeypatch):
+    write_image_text(reader := tmp_path / "encoder")
+    monkeypatch.setattr(defaults, "IMAGE_TEXT_BACKBONE", str(reader))
+    monkeypatch.setattr(defaults, "SMALL_BACKBONE", str(dinov2_folder))
     monkeypatch.setattr(defaults, "SMALL_SIDE", 0)
+    return str(reader), str(dinov2_folder)
+
+
+def test_the_default_encoders_get_lighter_as_the_time_gets_shorter(default_encoders, monkeypatch):
+    dataset, (reader, small) = read_dataset(shape_images(24), shape_images(24, 1)), default_encoders
+
+    def chosen(*too_slow):
+        def cost(architecture, _):
+            return ItemCost(1e15 if architecture.name in too_slow else 1, 1)
+
+        monkeypatch.setattr(defaults.Images.encoders, "cost", cost)
+        return make_plan("auto", {"image_size": 28}, dataset).recipe.backbone
+
+    both = f"{reader}+{small}"
+    assert [chosen(), chosen(both), chosen(both, reader)] == [both, reader, small]
+
+
+def test_without_the_larger_encoder_the_smaller_serves(default_encoders, monkeypatch, capsys):
+    monkeypatch.setattr(defaults, "IMAGE_TEXT_BACKBONE", "owner/not-cached")
+    recipe = make_plan("auto", {}, read_dataset(shape_images(24), shape_images(24, 1))).recipe
+    assert recipe.backbone == default_encoders[1] and "smaller encoder" in capsys.readouterr().err
+
+
+def test_joined_encoders_each_give_their_own_features(default_encoders, tmp_path, monkeypatch):
+    monkeypatch.setattr(backbones, "IMAGE_TEXT_BACKBONE", default_encoders[0])
+    monkeypatch.setattr(backbones, "IMAGE_TEXT_SIZE", 16)
+    source = shape_images(24, side=28)
+
+    def fitted(backbone, size):
+        return acclimate.adapt(source, backbone=backbone, image_size=size, quiet=True)
+
+    run = fitted("+".join(default_encoders), 28)
+    each = [fitted(*one).embed(source[0]) for one in zip(default_encoders, (16, 28), strict=True)]
+    # Alone, the smaller size is rounded to whole levels on the way.
+    np.testing.assert_allclose(run.embed(source[0]), np.hstack(each), atol=0.02)
+    for folder in default_encoders:
+        shutil.rmtree(folder)
+    assert acclimate.load(run.folder).predict(source[0]).equals(run.predict(source[0]))
+    assert run.export(tmp_path / "model.onnx") < 1e-3
+
+
+def test_only_pretrained_encoders_are_joined(dinov2_folder):
+    with pytest.raises(AcclimateError, match="must be pretrained"):
+        backbones.describe(f"small-cnn+{dinov2_folder}")
+
+
+def test_descriptions_stand_in_for_codes(cli, tmp_path, default_encoders):
     images, labels = shape_images(24)
     codes = pd.factorize(np.array(labels))[0].astype(str)
     named = write_folder(tmp_path / "named", images, labels)
     coded = write_folder(tmp_path / "coded", images, codes)
-    assert f"--backbone {encoder}" in " ".join(acclimate.check(named, named)["plan"])
-    assert "--class-descriptions" in " ".join(acclimate.check(coded, coded)["plan"])
 
     (file := tmp_path / "classes.csv").write_text("label,description\n0,book\n1,pan\n2,oven\n")
     cli("adapt", coded, named, "--out", tmp_path / "run", "--class-descriptions", file, ok=True)
     recipe = recipe_of(tmp_path / "run")
-    assert (recipe["backbone"], recipe["class_descriptions"]["1"]) == (str(encoder), "pan")
+    assert (recipe["backbone"], recipe["class_descriptions"]["1"]) == (
+        "+".join(default_encoders),
+        "pan",
+    )
     assert "The class names alone" in (tmp_path / "run/report.html").read_text()
 
 

@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -108,7 +109,7 @@ def test_an_encoder_that_scales_its_token_vectors_gives_its_own_features(tmp_pat
 def test_offline_with_only_the_small_files_cached_falls_back(kind, tmp_path, monkeypatch, capsys):
     name, write, fallback = {
         "text": (text_defaults.ENGLISH_ENCODER, write_encoder, "tf-idf"),
-        "sound": (sound_defaults.BEST_BACKBONE, write_whisper, "log-mel"),
+        "sound": (sound_defaults.BACKBONES[1], write_whisper, "log-mel"),
     }[kind]
     repository, commit = tmp_path / "hub" / f"models--{name.replace('/', '--')}", "a" * 40
     (repository / "snapshots").mkdir(parents=True)
@@ -121,6 +122,23 @@ def test_offline_with_only_the_small_files_cached_falls_back(kind, tmp_path, mon
     run = acclimate.adapt(source, recipe="reference")
     assert f'backbone = "{fallback}"' in (run.folder / "recipe.toml").read_text()
     assert "HF_HUB_OFFLINE forbids" in capsys.readouterr().err
+
+
+def test_the_size_of_a_download_is_stated_before_it_starts(tmp_path, monkeypatch, capsys):
+    def download(repository, file, revision):
+        print("downloading", file, file=sys.stderr)
+        return str(tmp_path / "commit" / file)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(
+        huggingface_hub, "get_hf_file_metadata", lambda _: SimpleNamespace(size=8.1e8)
+    )
+    hub.snapshot("owner/model", ["config.json", hub.WEIGHTS])
+    assert capsys.readouterr().err.splitlines() == [
+        "downloading config.json",
+        "Downloading owner/model (810 MB). This happens only once.",
+        "downloading model.safetensors",
+    ]
 
 
 def refusal(kind, status):

@@ -190,6 +190,13 @@ def test_auto_chooses_the_encoder_by_language(default_encoders):
     ]
 
 
+def test_the_larger_encoder_is_used_only_where_it_fits(default_encoders, encoder, monkeypatch):
+    monkeypatch.setattr(defaults, "LARGER_ENCODER", f"{encoder}/.")
+    assert plan().recipe.backbone == defaults.LARGER_ENCODER
+    monkeypatch.setattr(defaults, "LENGTH_SHARE_OF_BUDGET", 0)
+    assert plan().recipe.backbone == defaults.ENGLISH_ENCODER
+
+
 def test_the_plan_says_that_long_texts_are_cut(default_encoders):
     long = TARGET.assign(text=(TARGET["text"] + " ") * 200)
     said = " ".join(plan(target=long).reasons)

@@ -14,10 +14,8 @@ import acclimate
 from acclimate.labels.intervals import ANY_TIME
 from acclimate.labels.sampling import random_order, strata_for_metric
 from acclimate.labels.scoring import Predictions, metric_intervals
-from acclimate.models.learners.base import HeldOut
 from acclimate.models.tasks import thresholds
 from acclimate.models.tasks.metrics import Decision, settled, weighted_scores
-from acclimate.selection.verdict import Comparison, ModelOutputs, judge
 
 
 def rare_events(count, seed, shift=0.0):
@@ -86,22 +84,6 @@ def test_the_threshold_is_about_the_best_one(metric, function):
 
 
 @pytest.mark.slow
-def test_a_correction_that_keeps_the_ranking_never_helps_auc():
-    source, labels, held_out = rare_events(600, 0)
-    target, _, right = rare_events(600, 1, shift=3)
-    skewed = softmax(np.log(right) + np.array([0, 4]), 1)
-    by_model = [ModelOutputs(source, target, probabilities) for probabilities in (skewed, right)]
-    evidence = Comparison(*by_model, labels, HeldOut(held_out, labels))
-    auc = Decision(metric="auc", positive=1)
-    assert judge(evidence).signals["changed"] > 0.3
-    assert judge(evidence, (auc, auc)).word == "unsure"
-
-    backwards = ModelOutputs(source, target, right[::-1].copy())
-    for order, word in (((backwards, by_model[1]), "helped"), ((by_model[1], backwards), "hurt")):
-        evidence = Comparison(*order, labels, HeldOut(held_out, labels))
-        assert judge(evidence, (auc, auc)).word == word
-
-
 def draw(parts, size, generator):
     """As an audit does, with each part given an equal share of the sample."""
     return random_order(1 / np.bincount(parts)[parts], parts, generator)[:size]

@@ -126,7 +126,7 @@ def test_it_is_beaten_where_it_shares_the_flaw_that_adapting_repairs():
     X, truth = source.drop(columns="label"), target.pop("label")
     mine = RidgeClassifier().fit(X.to_numpy(), source["label"])
     run = acclimate.adapt(source, target, estimator=mine, quiet=True)
-    assert (run.summary["delivered"], run.summary["verdict"]) == ("adapted", "helped")
+    assert (run.summary["delivered"], run.summary["verdict"]) == ("adapted", "unsure")
     theirs = acclimate.load(run.folder, "baseline").predict(target)["label"]
     assert list(theirs) == list(mine.predict(target.to_numpy()))
     assert np.mean(run.predict(target)["label"] == truth) > np.mean(theirs == truth) + 0.05

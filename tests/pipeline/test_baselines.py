@@ -17,11 +17,7 @@ from acclimate.data.options import Reading
 from acclimate.data.user_predictions import read_user_predictions
 from acclimate.errors import CollapseError
 from acclimate.modalities.reading import read
-from acclimate.models.tasks.classification import Classification
-from acclimate.models.tasks.metrics import LIKELIEST, Decision
 from acclimate.models.user_estimator.estimator import Usage, fit_and_test
-from acclimate.selection.user_model import judge_against_predictions
-from acclimate.selection.verdict import Comparison
 from acclimate.training.recipe import Runner
 
 SOURCE, TARGET = blob_tables()
@@ -40,11 +36,13 @@ def test_their_predictions_are_the_baseline_of_verdict_report_and_audit(cli, tab
     mine, run = tmp_path / "mine.csv", tmp_path / "run"
     pd.DataFrame({"id": TRUTH.index, "label": THEIRS})[::-1].to_csv(mine, index=False)
     arguments = "adapt", *tables, "--out", run, "--baseline-predictions", mine
-    assert "Verdict: helped" in cli(*arguments, ok=True).out
-    assert list(pd.read_csv(run / "baseline_predictions.csv")["label"]) == list(THEIRS)
-    assert "Better than your model" in (run / "report.html").read_text("utf-8")
+    assert "Verdict: unsure" in cli(*arguments, ok=True).out
+    for name in ("baseline_predictions.csv", "predictions.csv"):
+        assert list(pd.read_csv(run / name)["label"]) == list(THEIRS)
+    assert "Unsure whether this beats your model" in (run / "report.html").read_text("utf-8")
 
-    ours, result = pd.read_csv(run / "predictions.csv")["label"], audited(run)
+    result, ours = audited(run), pd.read_csv(run / "predictions.csv")["label"]
+    assert "Better than your model" in (run / "report.html").read_text("utf-8")
     assert result["gain"] == pytest.approx(np.mean(ours == TRUTH) - np.mean(THEIRS == TRUTH))
     assert f"Your model measures {np.mean(THEIRS == TRUTH):.0%}" in (run / "report.html").read_text(
         "utf-8"
@@ -71,23 +69,6 @@ def test_after_a_collapse_the_user_keeps_their_model(monkeypatch, option):
     assert run.summary["delivered"] == "baseline" and run.summary["verdict"] != "helped"
     assert list(pd.read_csv(run.folder / "predictions.csv")["label"]) == list(THEIRS)
     assert audited(run.folder)["labelled"] == len(TRUTH)
-
-
-def test_a_model_without_the_repaired_flaw_is_not_said_to_be_beaten(table_run):
-    evidence = Comparison.load(table_run / "evidence.safetensors")
-    old, new = (
-        outputs.probabilities.argmax(1) for outputs in (evidence.baseline, evidence.adapted)
-    )
-    noisy = np.where(np.arange(len(new)) % 4, new, (new + 1) % len(CLASSES))
-
-    def word(labels, adapting="helped", decision=LIKELIEST):
-        task = Classification(tuple(CLASSES), decision)
-        return judge_against_predictions(evidence, task, adapting, labels, None)[0]
-
-    assert word(old) == "helped"
-    assert (
-        word(noisy) == word(old, "unsure") == word(old, decision=Decision(metric="auc")) == "unsure"
-    )
 
 
 @pytest.mark.slow

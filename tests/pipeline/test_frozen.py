@@ -6,7 +6,7 @@ from samples import blob_tables, blobs
 
 import acclimate
 from acclimate import AdaptiveClassifier
-from acclimate.adapters.self_training import SelfTrainingEnsemble
+from acclimate.adapters.average import SelfTraining
 from acclimate.models.learners.base import FeatureSet
 from acclimate.models.priors import balance, supported_priors
 from acclimate.models.tasks.classification import Classification
@@ -51,16 +51,18 @@ def test_unlearnt_features_that_say_nothing_of_the_class_do_not_form_the_cluster
 
     arrays = recordings(), labels, 0 * labels, recordings()
     equal, weighed = (
-        SelfTrainingEnsemble()
-        .label(FeatureSet(*arrays, Classification(tuple("abc")), unlearnt=unlearnt), quick=True)[1]
-        .probabilities
+        SelfTraining()
+        .fit(FeatureSet(*arrays, Classification(tuple("abc")), unlearnt=unlearnt), None)
+        .probabilities(arrays[-1])
         for unlearnt in (False, True)
     )
     assert np.mean(weighed.argmax(1) == labels) > np.mean(equal.argmax(1) == labels) + 0.03
 
 
-def test_stated_shares_are_followed():
-    source, (rows, _) = blobs([80, 80], features=1), blobs([100, 100], seed=1, features=1)
+def test_stated_shares_are_followed_where_the_model_is_in_doubt():
+    generator, labels = np.random.default_rng(0), np.arange(400) % 2
+    source = generator.normal(0.5 * labels)[:, None], labels
+    rows = generator.normal(0.5 * labels)[:, None]
     shares = [
         fitted(source, rows, recipe="frozen", target_shares={0: s}).predict_proba(rows)[:, 1].mean()
         for s in (0.2, 0.8)

@@ -9,15 +9,12 @@ from samples import blobs
 
 from acclimate import AdaptiveClassifier
 from acclimate.models.priors import class_overlap, likeliest_priors, resampled
-from acclimate.selection.verdict import OBJECTION, decide, estimate
+from acclimate.selection.verdict import chance_helped, estimate
 
 CALM = {
     "source_accuracy": 0.9, "held_out_items": 2000, "target_items": 2000, "chance": 0.25,
-    "shift": 0, "outside": 0, "lost_confidence": 0, "changed": 0,
-} | {
-    f"{model}_{name}": value
-    for model in ("baseline", "adapted")
-    for name, value in {"forward": 0.7, "reverse": 0.7, "grouping": 0.4, "variety": 4}.items()
+    "shift": 0, "lost_confidence": 0, "changed": 0, "recall_spread": 0.1,
+    "adapted_forward": 0.7, "adapted_skew": 0,
 }  # fmt: skip
 
 
@@ -67,7 +64,7 @@ def test_a_change_in_shares_alone_is_corrected_in_part_or_in_full_if_stated():
     model, after, before = adapted_and_plain(source, target)
     assert after > before + 0.05 and model.verdict_ == "unsure"
     model, informed, _ = adapted_and_plain(source, target, target_shares={1: 0.08})
-    assert informed > after and model.verdict_ == "helped"
+    assert informed > after and model.verdict_ == "unsure"
 
 
 @pytest.mark.slow
@@ -124,29 +121,14 @@ def test_resampling_reaches_the_shares_without_repeats():
     assert np.bincount(labels[chosen]).tolist() == [25, 100] and len(set(chosen)) == 125
 
 
-@pytest.mark.parametrize("sign", [{"shift": 1}, {"outside": 1}, {"held_out_items": 20}])
+@pytest.mark.parametrize("sign", [{"shift": 1}, {"adapted_skew": 0.5}, {"held_out_items": 20}])
 def test_each_doubt_widens_the_interval(sign):
     calm, doubtful = estimate(CALM, "adapted"), estimate(CALM | sign, "adapted")
     assert calm.accuracy == 0.9 and np.ptp(calm.interval) < 0.05 < np.ptp(doubtful.interval)
 
 
-def test_one_objecting_check_rules_out_helped():
-    good = CALM | {"shift": 1, "changed": 0.15, "adapted_forward": 0.9, "adapted_grouping": 0.6}
-    assert decide(good, False)[0] == "helped"
-    assert decide(good | {"adapted_reverse": 0.69 - OBJECTION}, False)[0] == "unsure"
+def test_the_chance_rises_as_the_candidates_agree_and_falls_as_the_baseline_is_sure():
+    def chance(adapted, baseline):
+        return chance_helped({"adapted_lead": adapted, "baseline_lead": baseline})
 
-
-def test_under_another_metric_grouping_objects_but_lends_no_support():
-    def signals(forward, reverse, grouping):
-        leads = {"forward": forward, "reverse": reverse, "grouping": grouping}
-        own = {f"metric_{name}_lead": lead for name, lead in leads.items()}
-        return CALM | own | {"shift": 1, "metric_changed": 0.3}
-
-    words = {
-        (0.2, 0.2, 0): "helped",
-        (0.2, 0.2, -0.06): "unsure",
-        (0.02, 0.02, 0.5): "unsure",
-        (-0.2, -0.2, -0.01): "hurt",
-        (-0.2, -0.2, 0.1): "unsure",
-    }
-    assert {leads: decide(signals(*leads), False, metric="f1")[0] for leads in words} == words
+    assert 0.5 == chance(0, 1) < chance(0.3, 0.6) < chance(0.3, 0.2) < chance(1, 0) == 0.95

@@ -30,6 +30,7 @@ def test_held_out_sites_prove_a_gain_and_bound_the_accuracy():
     run = acclimate.adapt(sites(range(10)), target, group_column="site", quiet=True)
     summary, (low, high) = run.summary, run.summary["estimated_interval"]
     assert "held-out groups" in summary["choice"] and low <= accuracy(run, target) <= high
+    assert summary["verdict"] == "helped" and summary["chance_helped"] > 0.8
     held_out = pd.DataFrame(summary["groups"]["held_out"])
     assert len(held_out) == 10 and held_out["adapted"].mean() > held_out["baseline"].mean() + 0.1
     assert accuracy(run, target) > 0.9 and high - low < 0.25

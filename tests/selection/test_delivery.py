@@ -8,7 +8,6 @@ from acclimate.adapters.base import Diagnosis
 from acclimate.adapters.registry import ADAPTERS
 from acclimate.selection.delivery import (
     Candidate,
-    Checks,
     Evidence,
     GroupGains,
     Validation,
@@ -20,70 +19,44 @@ from acclimate.selection.delivery import (
 from acclimate.selection.user_model import estimator_obstacle
 
 
-def validated(name="bold", plain=0.0, skewed=0.0, moved=0.1, allowance=0.01):
-    gains = {"plain": plain, "skewed": skewed, "moved": moved}
-    return Candidate(name, name, validation=Validation(gains, allowance))
+def validated(name="bold", plain=0.0, selected=0.0, moved=0.1, allowance=0.01, margin=0.0):
+    gains = {"plain": plain, "selected": selected, "moved": moved}
+    return Candidate(name, name, validation=Validation(gains, allowance, margin))
 
 
-SOUND = Evidence([validated()], Checks("helped", 0.3, 0.1, 0.2, 0.7, 1))
+SOUND = Evidence([Candidate("average", "averaging")])
 BLOCKED = Candidate("blocked", "blocked", obstacle="it is not worth trying")
-NETWORK = Candidate("trained", "training")
-ASKED_FOR = {"fallback": False, "validates": False}
-
-
-def checked(**checks):
-    return {"checks": replace(SOUND.checks, **checks)}
-
 
 CASES = {
     "all is well": ({}, None),
-    "training collapsed": ({"collapse": "The loss is not finite."}, "collapse"),
-    "nothing read the target": ({"candidates": [], **ASKED_FOR}, "no candidate"),
+    "training collapsed": ({"collapse": "The loss is not finite."}, "collapsed"),
+    "nothing read the target": ({"candidates": [], "fallback": False}, "adapts nothing"),
     "there is no target": ({"candidates": [], "has_target": False}, "no target"),
-    "not worth trying": ({"candidates": [BLOCKED]}, "none earned"),
-    "it loses with no shift": ({"candidates": [validated(plain=-0.02)]}, "none earned"),
+    "not worth trying": ({"candidates": [BLOCKED]}, "not worth trying"),
+    "it wins under simulated shifts": ({"candidates": [validated()]}, None),
+    "it loses with no shift": ({"candidates": [validated(plain=-0.02)]}, "lost"),
     "it loses within noise": ({"candidates": [validated(plain=-0.02, allowance=0.03)]}, None),
-    "it loses on average": ({"candidates": [validated(skewed=-0.3)]}, "none earned"),
-    "it loses little on average": ({"candidates": [validated(skewed=-0.15)]}, None),
+    "it loses on average": ({"candidates": [validated(selected=-0.3)]}, "lost"),
+    "it wins within noise": ({"candidates": [validated(margin=0.05)]}, "not clearly win"),
     "a second one earns its place": ({"candidates": [BLOCKED, validated()]}, None),
-    "a network is not validated": ({"candidates": [NETWORK], "validates": False}, None),
-    "the checks say hurt": (checked(word="hurt"), "hurt"),
-    "hurt, despite stated priors": (checked(word="hurt") | {"priors_stated": True}, "hurt"),
-    "hurt, but asked for": (checked(word="hurt") | {"fallback": False}, None),
-    "blocked, but asked for": ({"candidates": [BLOCKED], **ASKED_FOR}, None),
-    "the neighbours disagree": (checked(neighbour_gain=-0.2), "contradiction"),
-    "they disagree with stated priors": (
-        checked(neighbour_gain=-0.2) | {"priors_stated": True},
-        None,
-    ),
-    "many labels move for nothing": (checked(grouping_gain=0.02), "sweeping change"),
-    "few labels move": (checked(grouping_gain=0, changed=0.1), None),
-    "they were implausible": (checked(grouping_gain=0, plausibility=0.2), None),
-    "only the priors moved": (checked(grouping_gain=0, shift=0.1), None),
-    "labels show harm": ({"by_labels": "hurt"}, "labels"),
-    "labels prove nothing": ({"by_labels": "unsure", "needs_proof": True}, "labels"),
+    "blocked, but asked for": ({"candidates": [BLOCKED], "fallback": False}, None),
+    "labels show harm": ({"by_labels": "hurt"}, "your labels"),
+    "labels prove nothing": ({"by_labels": "unsure", "needs_proof": True}, "your labels"),
     "labels prove a gain": ({"by_labels": "helped", "needs_proof": True}, None),
-    "labels outweigh the checks": (checked(word="hurt") | {"by_labels": "unsure"}, None),
+    "labels outweigh an obstacle": ({"candidates": [BLOCKED], "by_labels": "unsure"}, None),
     "the user's predictions are beaten": ({"against_predictions": "helped"}, None),
-    "they may be as good": ({"against_predictions": "unsure"}, "unbeaten"),
-    "they are better": ({"against_predictions": "hurt"}, "unbeaten"),
+    "they may be as good": ({"against_predictions": "unsure"}, "shown to beat it"),
+    "they are better": ({"against_predictions": "hurt"}, "the better one"),
     "the user's estimator lives on a leak": ({"candidates": [BLOCKED], "leak": "'refund'"}, None),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_evidence_decides(case):
-    changes, rule = CASES[case]
+    changes, objection = CASES[case]
     delivery = deliver(replace(SOUND, **changes))
-    assert (delivery.role, delivery.rule) == ("baseline" if rule else "adapted", rule)
-
-
-@pytest.mark.parametrize(
-    "name", ["collapse", "no candidate", "none earned", "hurt", "contradiction", "sweeping change"]
-)
-def test_without_a_rule_some_case_is_delivered_wrongly(name):
-    cases = [replace(SOUND, **changes) for changes, rule in CASES.values() if rule == name]
-    assert any(deliver(evidence, without=name).role == "adapted" for evidence in cases)
+    assert delivery.role == ("baseline" if objection else "adapted")
+    assert objection is None or objection in delivery.reason
 
 
 def test_the_first_candidate_to_earn_its_place_is_the_best_or_else_the_gentlest():
@@ -92,22 +65,19 @@ def test_the_first_candidate_to_earn_its_place_is_the_best_or_else_the_gentlest(
     assert best_candidate([loser, BLOCKED]) is BLOCKED
 
 
-ON_VIEWS = ("contrastive", "centring")
 SHIFTED = Diagnosis(500, is_shifted=True, overlap=0.02, outside=1, changed_by_priors=0.1)
 
 
 @pytest.mark.parametrize(
     ("changes", "tried"),
     [
-        ({}, {*ON_VIEWS, "ensemble", "scaling", "priors"}),
+        ({}, {"average", "priors"}),
         ({"target_items": 10}, set()),
         ({"is_shifted": False}, set()),
-        ({"can_validate": False}, set()),
         ({"is_shifted": False, "priors_stated": True, "explained_by_priors": 1}, {"priors"}),
-        ({"overlap": 0.2}, {*ON_VIEWS, "priors"}),
-        ({"trouble": 0}, {"priors"}),
-        ({"outside": 0.5}, {*ON_VIEWS, "ensemble", "priors"}),
-        ({"changed_by_priors": 0}, {*ON_VIEWS, "ensemble", "scaling"}),
+        ({"overlap": 0.2}, {"priors"}),
+        ({"changed_by_priors": 0}, {"average"}),
+        ({"changed_by_priors": 0, "priors_stated": True}, {"average", "priors"}),
     ],
 )
 def test_the_diagnosis_decides_what_is_worth_trying(changes, tried):
@@ -123,7 +93,7 @@ def test_the_diagnosis_decides_what_is_worth_trying(changes, tried):
 def test_the_users_estimator_is_replaced_only_if_it_has_the_flaw_and_knows_no_more(
     clear_lead, has_flaw, cause
 ):
-    found = estimator_obstacle(validated(), clear_lead, has_flaw)
+    found = estimator_obstacle(0.035, clear_lead, has_flaw)
     assert found is None if cause is None else cause in found
 
 
@@ -134,9 +104,7 @@ def test_held_out_groups_pick_a_surer_win_and_fail_a_clear_loss():
     assert not failure(replace(loser, on_groups=GroupGains(gains[2], is_further=True)))
 
 
-@pytest.mark.parametrize(
-    ("plain", "rival", "best"), [(-0.06, 0.02, 1), (-0.06, -0.02, 0), (0, 0.1, 0)]
-)
-def test_a_clear_lead_displaces_a_candidate_that_passed_by_its_allowance(plain, rival, best):
-    both = [Candidate("", "", None, Validation({"plain": gain}, 0.1)) for gain in (plain, rival)]
-    assert best_candidate(both) is both[best]
+def test_the_chance_for_one_more_group_follows_the_spread_of_their_gains():
+    steady, mixed, losing = (0.1, 0.12, 0.11, 0.09), (0.2, -0.1, 0.05, -0.1), (-0.1, -0.12, -0.08)
+    chances = [GroupGains(each).chance for each in (steady, mixed, losing)]
+    assert chances == pytest.approx([1, 0.5, 0], abs=0.05)

@@ -1,47 +1,44 @@
-import json
-from dataclasses import replace
+import shutil
 
 import numpy as np
 import pytest
 from samples import blob_tables, blobs
 
 import acclimate
-from acclimate.models.learners.base import HeldOut
-from acclimate.selection.verdict import Comparison, ModelOutputs, grouping_check
 
 pytestmark = pytest.mark.slow
 
 
-def test_a_real_gain_is_called_helped_and_the_estimates_reflect_it(table_run):
+def test_even_a_real_gain_is_only_likely_until_labels_show_it(table_run, tmp_path):
     summary, target = acclimate.load(table_run).summary, blob_tables()[1]
-    assert (summary["verdict"], summary["delivered"]) == ("helped", "adapted")
+    assert (summary["verdict"], summary["delivered"]) == ("unsure", "adapted")
+    assert summary["chance_helped"] > 0.8 and "chance" in summary["reasons"][-1]
     estimates = summary["estimates"]
     assert estimates["baseline"]["accuracy"] < estimates["adapted"]["accuracy"]
     for model, estimate in estimates.items():
         truth = acclimate.load(table_run, model).evaluate(target)["accuracy"]
         assert estimate["interval"][0] <= truth <= estimate["interval"][1]
 
+    run = shutil.copytree(table_run, tmp_path / "run")
+    acclimate.audit(run, size=len(target))
+    acclimate.audit(run, labels=target[["label"]].rename_axis("id").reset_index())
+    measured = acclimate.load(run).summary
+    assert measured["verdict"] == "helped" and measured["chance_helped"] > 0.975
+    assert measured["before_audit"]["chance_helped"] == summary["chance_helped"]
+
 
 def test_without_a_shift_it_is_unsure():
     summary = acclimate.adapt(blobs([50] * 4), blobs([50] * 4, seed=1)[0]).summary
     assert (summary["verdict"], summary["delivered"]) == ("unsure", "baseline")
-    assert "no shift to repair" in summary["choice"]
+    assert "no shift to repair" in summary["choice"] and summary["chance_helped"] is None
 
 
-@pytest.mark.parametrize(("recipe", "delivered"), [("auto", "baseline"), ("frozen", "adapted")])
-def test_on_hurt_only_auto_delivers_the_source_only_model(recipe, delivered, tmp_path):
+@pytest.mark.parametrize("recipe", ["auto", "frozen"])
+def test_shares_that_the_target_contradicts_are_not_used(recipe, capsys):
     target = blobs([50] * 4, shift=0.2, seed=1)
-    acclimate.adapt(blobs([50] * 4), target[0], tmp_path, recipe=recipe, target_shares={0: 0.85})
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    assert (summary["verdict"], summary["delivered"]) == ("hurt", delivered)
-    assert (tmp_path / "predictions.csv").read_text() == (
-        tmp_path / f"{delivered}_predictions.csv"
-    ).read_text()
-    scores = {
-        m: acclimate.load(tmp_path, m).evaluate(target)["accuracy"]
-        for m in ("adapted", "baseline", "delivered")
-    }
-    assert scores["delivered"] == scores[delivered] and scores["adapted"] < scores["baseline"] - 0.2
+    run = acclimate.adapt(blobs([50] * 4), target[0], recipe=recipe, target_shares={0: 0.85})
+    assert run.evaluate(target)["accuracy"] > 0.95
+    assert "class shares that you stated" in capsys.readouterr().err
 
 
 def test_a_tiny_target_gets_no_confident_verdict():
@@ -49,11 +46,12 @@ def test_a_tiny_target_gets_no_confident_verdict():
     assert summary["verdict"] == "unsure" and np.ptp(summary["estimated_interval"]) > 0.2
 
 
-def test_a_trained_networks_own_features_do_not_judge_its_rival():
-    untrained, truth = blobs([60] * 4)
-    mistaken = np.where(np.arange(240) % 3, truth, (truth + 1) % 4)
-    own = np.eye(4)[mistaken] + np.random.default_rng(0).normal(0, 0.1, (240, 4))
-    outputs = ModelOutputs(own, own, np.eye(4)[mistaken])
-    comparison = Comparison(outputs, outputs, truth, HeldOut(outputs.probabilities, truth))
-    biased, fair = map(grouping_check, (comparison, replace(comparison, untrained=untrained)))
-    assert biased(truth) < biased(mistaken) and fair(truth) > fair(mistaken) + 0.3
+def test_with_auto_a_trained_network_joins_the_average_and_otherwise_stands_alone():
+    source, target = blobs([40] * 4), blobs([40] * 4, shift=1, seed=1)
+    options = {"backbone": "mlp", "overrides": {"steps": 30}, "quiet": True}
+    heads = [
+        acclimate.load(run.folder, "adapted")._model.head
+        for run in (acclimate.adapt(source, target[0], recipe=r, **options) for r in ("auto", "st"))
+    ]
+    assert [head.kind for head in heads] == ["mixture", "plain"]
+    assert heads[0].parts[0].kind == "plain" and heads[0].weights[0] == 0.5

@@ -7,7 +7,6 @@ import os
 import shutil
 import signal
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -243,13 +242,10 @@ def test_a_named_recipe_predicts_the_same_on_the_cpu(name, tmp_path):
 @pytest.mark.skipif(DEVICE == "cpu", reason="auto does not tune on a CPU")
 @pytest.mark.parametrize("write", [write_resnet, write_dinov2])
 def test_the_default_command_on_photos_tunes_the_encoder(write, tmp_path, monkeypatch):
-    """Random weights would fail the checks that come before and after tuning."""
-    judge = tuning.judge
-    monkeypatch.setattr(tuning, "judge", lambda found: replace(judge(found), word="helped"))
     monkeypatch.setattr(tuning, "failure", lambda _: None)
     monkeypatch.setattr("acclimate.selection.delivery.failure", lambda _: None)
     monkeypatch.setattr("acclimate.adapters.contrastive._is_useful", lambda *_: True)
-    monkeypatch.setattr("acclimate.modalities.images.modality.BEST_BACKBONE", str(write(tmp_path)))
+    monkeypatch.setattr("acclimate.modalities.images.modality.SMALL_BACKBONE", str(write(tmp_path)))
     stages = tuning.TuneConfig(method="tune", contrastive_steps=2, self_training_steps=2)._stages()
     monkeypatch.setattr(tuning.TuneConfig, "_stages", lambda _: stages)
     target = shape_images(24, 1, shifted=True, side=56)[0]

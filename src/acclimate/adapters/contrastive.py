@@ -52,6 +52,15 @@ def _gap(space: Space) -> float:
     return float(np.square(space.shift).sum() / (space.variances.sum() + 1e-12)) + 1e-12
 
 
+def _is_useful(source_gain: float, gap_left: float) -> bool:
+    """Return whether a map parts the classes, or brings the domains closer at little cost.
+
+    The source may lean on the very thing that differs between the domains, such as which way up a
+    sensor is worn. So a family that narrows the gap may cost it a little.
+    """
+    return source_gain > 0 or (gap_left < 1 and source_gain >= -MOST_LOSS)
+
+
 @dataclass(frozen=True)
 class Spaces:
     """Both domains, without the contrastive map and with it."""
@@ -73,7 +82,7 @@ class Spaces:
         for name, pairs in data.views.items():
             alone = _mapped(wide, {name: pairs}, components)
             gain, left = _source_accuracy(alone) - accuracy, _gap(alone) / _gap(plain)
-            if is_kept := gain >= -MOST_LOSS:
+            if is_kept := _is_useful(gain, left):
                 kept[name] = pairs
             families.append(ViewFamily(name=name, kept=is_kept, source_gain=gain, gap_left=left))
         return cls(plain, _mapped(wide, kept, components) if kept else plain, families)

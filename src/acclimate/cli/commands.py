@@ -42,14 +42,14 @@ def demo(*, out: Path | None = None, files: Path | None = None) -> None:
     require("torch", "The demo")
     from acclimate.research.demo import DESCRIPTIONS, run_demo
 
-    accuracies, verdict = run_demo(out)
+    accuracies, chance = run_demo(out)
     print("\nAccuracy on 5,000 MNIST images, whose labels no training saw:\n")
     rows = [(name, DESCRIPTIONS[name], f"{score:.1%}") for name, score in accuracies.items()]
     printing.print_table(["Recipe", "What it does", "Accuracy"], rows, text_columns=2)
     if out:
         printing.print_closing_summary(out)
     else:
-        print(f"\nWithout those labels, auto's verdict was {verdict!r}.")
+        print(f"\nWithout those labels, auto put the chance of a gain at {chance or 0:.0%}.")
         print(f"To adapt to your own data, see: {command('adapt', '--help')}")
 
 

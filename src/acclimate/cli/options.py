@@ -69,7 +69,7 @@ class EncoderFlags:
 
     Attributes:
         backbone: small-cnn, mlp, tf-idf, a timm model, a hub name, or a local folder. Of several,
-            as A,B,C, the one that suits a sample best is used.
+            as A,B,C, the one that suits a sample best is used. A+B joins two picture encoders.
         image_size: Images are resized to this many pixels square.
     """
 

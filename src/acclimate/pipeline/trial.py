@@ -47,9 +47,9 @@ from acclimate.store.summary import ContrastiveFindings, Estimate, Groups, Role,
 from acclimate.training.recipe import Runner
 from acclimate.training.stage import PseudoLabels, State
 
-CHANCE_WITH_TRAINING = 0.8
-"""How often a trained network beats its source-only model, in benchmarks/restyled_digits.py. A
-network is sure of nearly every label, so the signals that usually tell the chance do not."""
+CHANCES_WITH_TRAINING = {True: 0.8, False: 0.5}
+"""That a trained network helped, by whether `auto` chose it. benchmarks/restyled_digits.py bears
+out the first. A network is sure of nearly every label, so no signal tells more."""
 
 
 @dataclass(frozen=True)
@@ -267,8 +267,8 @@ class Trial:
         if (stated := domains.target_shares) is not None:
             odds, trust = stated_odds(others, stated)
             others = softmax(logarithm(others) + trust * odds)
-            priors = trust * stated + (1 - trust) * priors
-        return others, replace(domains, target_shares=None, estimated_priors=priors)
+            stated = trust * stated + (1 - trust) * priors if trust else None
+        return others, replace(domains, target_shares=stated, estimated_priors=priors)
 
     def gather_evidence(self, adapted: State, collapse: str | None) -> Outcome:
         """Compare the adapted model with the source-only one on the target, without its labels."""
@@ -327,7 +327,8 @@ class Trial:
         if old.classes:
             verdict = verdicts.judge(comparison, (old.decision, new.decision))
             if verdict.chance_helped and self.runner.recipe.trains:
-                verdict = replace(verdict, chance_helped=CHANCE_WITH_TRAINING)
+                chance = CHANCES_WITH_TRAINING[self.runner.recipe.fallback]
+                verdict = replace(verdict, chance_helped=chance)
         else:
             assert fit, "a number is learnt only by the stages that leave their fit"
             verdict = judge_numbers(comparison, as_regression(old.task), fit, best, name)

@@ -33,8 +33,8 @@ def demo_data() -> tuple[Items, Items]:
     return read(source, labelled=True), read(mnist(), labelled=True)
 
 
-def run_demo(out: Path | None) -> tuple[dict[str, float], str]:
-    """Train the five recipes, and return their accuracies and the auto run's verdict."""
+def run_demo(out: Path | None) -> tuple[dict[str, float], float | None]:
+    """Train the five recipes, and return their accuracies and the auto run's `chance_helped`."""
     source, target = demo_data()
     dataset, accuracies = read_dataset(source, target), {}
     with tempfile.TemporaryDirectory(prefix="acclimate-") as scratch:
@@ -51,4 +51,4 @@ def run_demo(out: Path | None) -> tuple[dict[str, float], str]:
                 recipe, _, data, model = resolve(Job(dataset, name, SHARED))
                 trained = Runner(recipe, store).run(model, recipe.stages, data.domains)
                 accuracies[name] = score(trained.model, target)["accuracy"]
-        return accuracies, run.summary().verdict
+        return accuracies, run.summary().chance_helped

@@ -209,5 +209,5 @@ def deliver(evidence: Evidence) -> Delivery:
         return Delivery("adapted", "that won on the source's held-out groups")
     if best and best.validation:
         return Delivery("adapted", "that won under shifts simulated on the source")
-    usual = "on data like yours that is usually better than the source-only model"
+    usual = "that usually gains on data like yours"
     return Delivery("adapted", usual if evidence.fallback else "the recipe asks for it")

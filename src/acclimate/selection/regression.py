@@ -76,7 +76,7 @@ UNSEEN_BIAS = 0.7
 LUCK = 0.8
 """A target may hold the easier items, and have this share of the source's error."""
 QUANTILES = 100
-CHANCES = {True: 0.8, False: 0.5}
+CHANCES = {True: 0.75, False: 0.6}
 """How often the adapted model was the better one in benchmarks/regression.py, by whether it had
 earned its place."""
 

@@ -151,17 +151,21 @@ CHARACTER_SIDE = 28
 """Enough for one character, and a quarter cheaper than 32."""
 
 
+def _both_backbones() -> str:
+    return f"{IMAGE_TEXT_BACKBONE}+{SMALL_BACKBONE}"
+
+
 def _named_backbone(choices: Choices) -> str | None:
     """Return the backbone that the user asked for, by name or by describing the classes."""
     is_asked_for = choices.class_descriptions and choices.pretrained is not False
-    return choices.backbone or (IMAGE_TEXT_BACKBONE if is_asked_for else None)
+    return choices.backbone or (_both_backbones() if is_asked_for else None)
 
 
 def _default_backbones(trains: bool) -> Iterator[str]:
     """Yield the pretrained backbones that can be had, the best first."""
     if has("dinov2"):
         if not trains and pretrained.is_available(IMAGE_TEXT_BACKBONE):
-            yield from (f"{IMAGE_TEXT_BACKBONE}+{SMALL_BACKBONE}", IMAGE_TEXT_BACKBONE)
+            yield from (_both_backbones(), IMAGE_TEXT_BACKBONE)
         yield SMALL_BACKBONE
     yield LIGHT_BACKBONE
 
