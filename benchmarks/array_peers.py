@@ -23,7 +23,7 @@ def on_features(source, labels, target):
     masked = np.concatenate([numbers, np.full(len(target), -1)])
     for name, model in (
         ("CORAL", skada.CORAL(logistic())),
-        ("Subspace", skada.SubspaceAlignment(logistic(), n_components=min(50, rows.shape[1]))),
+        ("Subspace", skada.SubspaceAlignment(logistic(), n_components=min(50, *unknown.shape))),
     ):
         model.fit(rows, masked, sample_domain=np.where(masked < 0, -2, 1))
         yield name, classes[model.predict(unknown)]

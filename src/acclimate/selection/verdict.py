@@ -15,6 +15,7 @@ from scipy.special import expit
 from acclimate.files import load_arrays, save_arrays, section
 from acclimate.models import feature_space
 from acclimate.models.feature_space import (
+    NEIGHBOURS,
     QUICK_SAMPLE,
     Shift,
     measure_shift,
@@ -121,8 +122,6 @@ class Verdict:
 
 # What can be measured on the target without its labels.
 
-NEIGHBOURS = 7
-
 
 def comparable_source(comparison: Comparison) -> tuple[np.ndarray, Shift]:
     """Return a sample of source positions, and the target's shift from those items.
@@ -145,7 +144,7 @@ def comparable_source(comparison: Comparison) -> tuple[np.ndarray, Shift]:
 
 def _vote(known: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return for each row the commonest label among its nearest `known` items."""
-    # With a few items a class, seven neighbours would mostly belong to other classes.
+    # With a few items a class, the usual neighbours would mostly belong to other classes.
     count = int(np.clip(len(known) // (2 * len(np.unique(labels))), 1, NEIGHBOURS))
     votes = labels[nearest_in(known, rows, count)[0]]
     support = (votes[:, :, None] == votes[:, None]).sum(2)
