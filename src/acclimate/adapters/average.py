@@ -41,7 +41,7 @@ CANDIDATES = ("source-only", "rescaled", "recentred", "centred", "self-trained",
 """
 WEIGHTS = {"encoder": (1, 1, 2, 1, 2, 1), "table": (1, 2, 1, 1, 1, 2)}
 """Of the `CANDIDATES`. An instrument moves a table's columns one by one, which rescaling undoes.
-benchmarks/adapting.py chooses such weights again, with each data set left out."""
+Many other weights do about as well, as benchmarks/adapting.py shows with each data set left out."""
 TRAINED_WEIGHT, TUNED_WEIGHT = 0.5, 0.3
 """Of a network that is trained from scratch, and of a tuned encoder. The average on fixed features
 has the rest, and it is far stronger where the encoder is pretrained."""

@@ -39,6 +39,11 @@ def up_to(lengths: Tensor, width: int) -> Tensor:
     return (torch.arange(width, device=lengths.device) < lengths).float()
 
 
+def pooled_mask(mask: Tensor, window: int, stride: int) -> Tensor:
+    """Max-pool (N, 1, T) along time. In one dimension, torch 2.11 cannot export that for any T."""
+    return F.max_pool2d(mask[:, :, None], (1, window), (1, stride), (0, window // 2))[:, :, 0]
+
+
 def average(values: Tensor, weights: Tensor) -> Tensor:
     """Return the (N, C, 1) weighted mean."""
     return values @ (weights / weights.sum(2, keepdim=True).clamp_min(1e-6)).transpose(1, 2)
@@ -310,7 +315,7 @@ class SmallNetwork(nn.Module):
         mask = inputs[:, -1:]
         values = inputs[:, :-1] * mask
         for layer, stride in zip(self.layers, self.strides, strict=True):
-            mask = F.max_pool1d(mask, 1, stride)
+            mask = pooled_mask(mask, 1, stride)
             values = layer(values) * mask
         return torch.cat([average(values, mask)[..., 0], values.amax(2)], 1)
 

@@ -17,7 +17,15 @@ from torch import Tensor, nn
 from acclimate.data.tables import is_among
 from acclimate.modalities import signals
 from acclimate.modalities.base import FLOPS_PER_VALUE, Encoders, Export
-from acclimate.modalities.signals import SMALL_CNN, Signals, average, last_step, spread, up_to
+from acclimate.modalities.signals import (
+    SMALL_CNN,
+    Signals,
+    average,
+    last_step,
+    pooled_mask,
+    spread,
+    up_to,
+)
 from acclimate.models.formats import Architecture, View, Views
 from acclimate.models.networks.hardware import ItemCost
 from acclimate.models.networks.network import Network, UnlearntFeatures
@@ -222,7 +230,7 @@ class RandomFeatures(UnlearntFeatures):
 
     def _matches(self, shapes: Tensor, mask: Tensor) -> list[Tensor]:
         """Return for each kernel how often it matches, how evenly, and how well at best."""
-        mask = F.max_pool1d(mask, 1, self.stride)
+        mask = pooled_mask(mask, 1, self.stride)
         response = torch.cat([kernels(shapes) for kernels in self.kernels], 1) * mask
         relative = response / (average(response.square(), mask) + FLOOR**2).sqrt()
         # A soft step, so that rounding cannot flip a count.

@@ -318,7 +318,7 @@ class WhisperEncoder(SequenceEncoder):
     def to_tokens(self, inputs: Tensor) -> tuple[Tensor, ...]:
         """Compute the frames and their places, which need more precision than bfloat16 has."""
         levels, mask, activity = self.mel(inputs)
-        mask, activity = (F.max_pool1d(frames, 3, 2, 1) for frames in (mask, activity))
+        mask, activity = (signals.pooled_mask(frames, 3, 2) for frames in (mask, activity))
         places, log_counts = self._positions(mask)
         return levels.mT, places, log_counts[:, 0], activity[:, 0]
 
