@@ -29,7 +29,10 @@ METHOD = (
     "themselves were designed with all these sets in view, but for the numbers. A run is "
     f"*harmed* if it ends over {HARM} points below its source-only model. The untuned peers "
     "get acclimate's features: logistic regression, the same on centred domains, SKADA's CORAL and "
-    "subspace alignment, and on tables LightGBM. *Best peer* has the best mean in its row."
+    "subspace alignment, and on tables LightGBM. *Best peer* has the best mean in its row. *The "
+    "whole command* is `acclimate adapt` with the plan that it makes for two CPU cores, which has "
+    "no time for tuning. Each release is compared with its own source-only model. Pictures, text "
+    "and sound were embedded on an H100 GPU, and each release ran on its own."
 )
 VERDICT_METHOD = (
     "The runs of [the main benchmark](#every-kind-of-data), and three controls for each of its "

@@ -12,7 +12,7 @@ from acclimate.selection.verdict import ROLES, Calibration
 HARM, PRICE_OF_HARM = 3, 5
 """In points: the loss that counts as harm, and what such a run costs beyond its loss."""
 OVERLAPS = np.arange(0.02, 0.21, 0.01)
-COVERAGE = 0.97
+COVERAGE = 0.975
 """That the interval aims at over all runs, so that it reaches 90% in the hardest kind of data."""
 
 
@@ -65,7 +65,7 @@ def calibration(runs):
     starts = np.array([verdict.starting_accuracy(signals) for signals, _ in each])
     losses = tuple(nnls(np.array([verdict.warning_signs(*one) for one in each]), starts - truth)[0])
 
-    bare = [verdict.estimate(*one, Calibration(losses, (0, 0, 0, 0))) for one in each]
+    bare = [verdict.estimate(*one, Calibration(losses, (0, 0, 0))) for one in each]
     errors = np.abs([one.accuracy for one in bare] - truth)
     noise = [max(np.abs(np.subtract(one.interval, one.accuracy))) for one in bare]
     doubts = np.array([verdict.doubts(*one) for one in each])

@@ -40,8 +40,8 @@ def up_to(lengths: Tensor, width: int) -> Tensor:
 
 
 def pooled_mask(mask: Tensor, window: int, stride: int) -> Tensor:
-    """Max-pool (N, 1, T) along time. In one dimension, torch 2.11 cannot export that for any T."""
-    return F.max_pool2d(mask[:, :, None], (1, window), (1, stride), (0, window // 2))[:, :, 0]
+    """Max-pool (N, 1, T) along time. torch 2.11 cannot export a strided pool for any T."""
+    return F.max_pool2d(mask[:, :, None], (1, window), 1, (0, window // 2))[:, :, 0, ::stride]
 
 
 def average(values: Tensor, weights: Tensor) -> Tensor:

@@ -193,11 +193,11 @@ def measure(comparison: Comparison) -> dict[str, float]:
 class Calibration:
     """What benchmarks/adapting.py fits. It scores such a fit with each data set left out."""
 
-    losses: tuple[float, ...] = (0.26, 0.14, 0.25, 0.99)
+    losses: tuple[float, ...] = (0.25, 0.09, 0.30, 1.08)
     """Of accuracy, for each of the `warning_signs`."""
-    reaches: tuple[float, ...] = (0.2, 1.4, 0.2, 1.2)
+    reaches: tuple[float, ...] = (0.29, 1.05, 1.86)
     """Of the interval, for each of the `doubts`."""
-    odds: tuple[float, ...] = (0.49, 4.63, -1.91)
+    odds: tuple[float, ...] = (0.44, 4.11, -1.26)
     """The log-odds that adapting helped, for each of the `promising_signs`."""
 
 
@@ -237,13 +237,12 @@ def starting_accuracy(signals: Signals) -> float:
 
 
 def doubts(signals: Signals, role: str) -> np.ndarray:
-    """Return four reasons for a wider interval.
+    """Return three reasons for a wider interval.
 
     The last is that other class priors change the accuracy, if some classes are harder than others.
     """
-    dispute, new_mixture = warning_signs(signals, role)[0], signals[f"{role}_skew"]
-    moved = signals["shift"], abs(signals["lost_confidence"])
-    return np.array([*moved, dispute, signals["recall_spread"] * new_mixture])
+    new_mixture = signals["recall_spread"] * signals[f"{role}_skew"]
+    return np.array([signals["shift"], abs(signals["lost_confidence"]), new_mixture])
 
 
 def estimate(signals: Signals, role: str, fitted: Calibration | None = None) -> Estimate:
