@@ -81,6 +81,13 @@ def test_the_bold_label_is_the_delivered_one(table_run, tmp_path, page, delivere
     assert changed and labels == [item[bold] for item in changed]
 
 
+@pytest.mark.parametrize(("interval", "charts"), [((0.8, 0.9), 1), ((0.3, 1), 0)])
+def test_no_chart_shows_an_estimate_that_is_withheld(table_run, tmp_path, page, interval, charts):
+    run = Run(shutil.copytree(table_run, tmp_path / "run"))
+    render_report(run, run.summary().changed(estimated_interval=interval))
+    assert opened(page, run.folder).locator("#tradeoffs").count() == charts
+
+
 @pytest.fixture(scope="module")
 def monitored(table_run, tables, tmp_path_factory):
     run = shutil.copytree(table_run, tmp_path_factory.mktemp("monitored") / "run")

@@ -93,6 +93,9 @@ def tradeoffs(run: Run, summary: Summary) -> Values:
     """Show what another threshold would cost on the target, by the model's own probabilities."""
     if not (summary.classes and summary.counts.target):
         return None
+    is_measured = summary.measured or summary.cross_validated
+    if not is_measured and headline.ACCURACY.is_vague(summary.estimated_interval):
+        return None  # The curves would show the very estimate that the headline withholds.
     shares = usual_shares(summary, summary.runnable)
     predicted = Predicted.of_run(run, tuple(summary.classes), summary.runnable, shares)
     accuracy = best_known_accuracy(summary, summary.runnable)
