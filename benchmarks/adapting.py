@@ -26,7 +26,7 @@ METHOD = (
     f"and text to {MOST_ITEMS['text']:,}. *acclimate* is the default, on features that were "
     "embedded once. *Sets left out* is the same with the average's weights, and the limit on how "
     "far a table's classes may overlap, chosen on the other data sets alone. The candidates "
-    "themselves were designed with all these sets in view, but for the numbers. A run is "
+    "themselves were designed with all these sets in view, except those cut into thirds. A run is "
     f"*harmed* if it ends over {HARM} points below its source-only model. The untuned peers "
     "get acclimate's features: logistic regression, the same on centred domains, SKADA's CORAL and "
     "subspace alignment, and on tables LightGBM. *Best peer* has the best mean in its row. *The "

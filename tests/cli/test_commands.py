@@ -151,9 +151,9 @@ def test_the_demo_shares_its_pretraining(cli, monkeypatch):
     monkeypatch.setattr(demo, "SHARED", TINY)
     result = cli("demo", ok=True)
     assert result.err.count("pretrain (swav): already trained") == 2
-    assert [line.split()[0] for line in result.out.splitlines() if "%" in line] == list(
-        demo.DESCRIPTIONS
-    )
+    *rows, last = (line for line in result.out.splitlines() if "%" in line)
+    assert [row.split()[0] for row in rows] == list(demo.DESCRIPTIONS)
+    assert "the chance of a gain" in last
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["theory", "stoc", "--json"]])

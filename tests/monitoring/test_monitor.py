@@ -38,7 +38,10 @@ def test_a_batch_like_the_target_is_ok_and_a_broken_column_is_named(cli, run, tm
     history = json.loads((run / "monitoring.json").read_text())["batches"]
     assert [entry["name"] for entry in history] == ["may.csv", "<b>June"]
     assert history[1]["unknown_share"] > 0.9 > 0.1 > history[0]["unknown_share"]
-    assert history[1]["estimated_interval"][0] < low
+    assert history[1]["estimated_accuracy"] < history[0]["estimated_accuracy"]
+    truth = np.array(["cat", "dog", "eel", "fox"])[blobs([30] * 4, 1, 8)[1]]
+    accuracy = np.mean(acclimate.load(run).predict(tmp_path / "june.csv")["label"] == truth)
+    assert history[1]["estimated_interval"][0] < accuracy < history[1]["estimated_interval"][1]
     report = (run / "report.html").read_text()
     assert "&lt;b&gt;June" in report and "Estimated accuracy and shift of each batch" in report
 
