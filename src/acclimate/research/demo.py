@@ -21,7 +21,7 @@ DESCRIPTIONS = {
     "st": "self-training",
     "cl": "contrastive pretraining, then source labels",
     "stoc": "contrastive pretraining, then self-training",
-    "auto": "stoc with balanced pseudo-labels",
+    "auto": "balanced stoc, averaged with other models",
 }
 SHARED = {"depth": 1, "steps": 600, "seed": 0}
 
