@@ -47,7 +47,7 @@ TRAINED_WEIGHT, TUNED_WEIGHT = 0.5, 0.3
 has the rest, and it is far stronger where the encoder is pretrained."""
 
 
-def _weighted(votes: Votes, weights: Mapping[str, float]) -> np.ndarray:
+def weighted(votes: Votes, weights: Mapping[str, float]) -> np.ndarray:
     return np.average([votes[name] for name in weights], 0, list(weights.values()))
 
 
@@ -82,7 +82,7 @@ class SelfTraining(Adapter):
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
         spaces = Spaces.of(data, self.components)
-        labels = _weighted(self.ridge_votes(data, spaces), {"self-trained": 1, "balanced": 1})
+        labels = weighted(self.ridge_votes(data, spaces), {"self-trained": 1, "balanced": 1})
         return distil(spaces.mapped, labels, data.seed, self.landmarks)
 
 
@@ -119,7 +119,7 @@ class Average(SelfTraining):
 
     def preview(self, data: FeatureSet, source_only: Head) -> np.ndarray:
         votes = self.votes(data, source_only, Spaces.of(data, self.components))
-        return _weighted(votes, self.weights(data))
+        return weighted(votes, self.weights(data))
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
         return self.fit_with_findings(data, source_only)[0]
@@ -134,7 +134,7 @@ class Average(SelfTraining):
         spaces, weights = Spaces.of(data, self.components), self.weights(data)
         votes = self.votes(data, source_only, spaces)
         shares = weights.pop("source-only"), weights.pop("rescaled"), sum(weights.values())
-        learnt = distil(spaces.mapped, _weighted(votes, weights), data.seed, self.landmarks)
+        learnt = distil(spaces.mapped, weighted(votes, weights), data.seed, self.landmarks)
         head = Mixture(shares, parts=(source_only, DomainScaling().fit(data, source_only), learnt))
         if not data.views:
             return head, None

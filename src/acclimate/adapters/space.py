@@ -5,7 +5,7 @@ become more common. Centring each domain removes both, which is right only for t
 by density mostly leaves the second alone.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -100,6 +100,8 @@ class Space:
     target: np.ndarray
     means: np.ndarray
     """(classes, components), about the source's centre."""
+    _graphs: dict[int, sparse.csr_array] = field(default_factory=dict, init=False)
+    """Several candidates use the same graph. A projected space starts without any."""
 
     @classmethod
     def of(cls, data: FeatureSet, components: int) -> Self:
@@ -171,5 +173,8 @@ class Space:
 
     def graph(self, neighbours: int) -> sparse.csr_array:
         """Return the graph that links each target item to those most like it."""
-        rows = self.whitened(USUAL_WHITENING).target
-        return neighbour_graph(on_sphere(rows, plane_height(rows)), neighbours, len(self.means))
+        if neighbours not in self._graphs:
+            rows = self.whitened(USUAL_WHITENING).target
+            points = on_sphere(rows, plane_height(rows))
+            self._graphs[neighbours] = neighbour_graph(points, neighbours, len(self.means))
+        return self._graphs[neighbours]

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from acclimate.adapters.average import TRAINED_WEIGHT, Average, joined
+from acclimate.adapters.average import TRAINED_WEIGHT, Average, joined, weighted
 from acclimate.adapters.base import Diagnosis
 from acclimate.adapters.contrastive import Spaces
 from acclimate.adapters.reweighting import stated_odds
@@ -261,7 +261,7 @@ class Trial:
         base, domains, average = self.source_only.model, self.domains, Average()
         data = self.features(base, self.before)
         votes = average.votes(data, base.head, Spaces.of(data))
-        others = np.average(list(votes.values()), 0, list(average.weights(data).values()))
+        others = weighted(votes, average.weights(data))
         agreement = np.mean([one.argmax(1) == others.argmax(1) for one in votes.values()])
         priors = supported_priors(others, domains.source_priors, float(agreement))
         if (stated := domains.target_shares) is not None:
