@@ -65,7 +65,7 @@ def test_the_first_candidate_to_earn_its_place_is_the_best_or_else_the_gentlest(
     assert best_candidate([loser, BLOCKED]) is BLOCKED
 
 
-SHIFTED = Diagnosis(500, is_shifted=True, overlap=0.02, outside=1, changed_by_priors=0.1)
+SHIFTED = Diagnosis(500, is_shifted=True, overlap=0.02, changed_by_priors=0.1)
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,6 @@ class Diagnosis:
     camera or sensor moves all the classes together, which harms overlapping ones the most."""
     priors_stated: bool = False
     can_validate: bool = True
-    outside: float = 0
-    """As `Shift.outside`."""
     explained_by_priors: float = 0
     """The part of the shift that other class priors account for."""
     changed_by_priors: float = 0

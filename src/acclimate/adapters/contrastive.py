@@ -19,8 +19,6 @@ from acclimate.store.summary import ViewFamily
 
 STRENGTH = 3
 """The weight of the views' covariance, against a ridge of the same trace."""
-MOST_LOSS = 0.1
-"""Of accuracy on the source. A family of views that costs more changes what an item is."""
 
 
 def _mapped(space: Space, families: Families, components: int) -> Space:
@@ -53,12 +51,12 @@ def _gap(space: Space) -> float:
 
 
 def _is_useful(source_gain: float, gap_left: float) -> bool:
-    """Return whether a map parts the classes, or brings the domains closer at little cost.
+    """Return whether a map parts the classes, or brings the domains closer.
 
     The source may lean on the very thing that differs between the domains, such as which way up a
-    sensor is worn. So a family that narrows the gap may cost it a little.
+    sensor is worn. So a family that narrows the gap may cost it some accuracy.
     """
-    return source_gain > 0 or (gap_left < 1 and source_gain >= -MOST_LOSS)
+    return source_gain > 0 or gap_left < 1
 
 
 @dataclass(frozen=True)

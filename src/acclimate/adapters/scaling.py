@@ -13,8 +13,6 @@ from acclimate.models.heads import Blend, Head, Mixture
 from acclimate.models.learners.base import CrossFit, FeatureSet
 from acclimate.models.learners.source_only import fit_again
 
-TAIL = 0.01
-"""The share of a column's values at each end that is clipped before its moments are taken."""
 MOST_DOUBT = 1
 """In standard deviations of the label. Centring the target erases any true change in its mean
 label, which is seldom that large. So it pays only once the shift could mislead a model by more."""
@@ -27,7 +25,7 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 def _moments(data: FeatureSet, rows: np.ndarray) -> Pair:
     """Return the means and deviations of the cells that are not missing."""
-    rows = without_tails(rows, TAIL)
+    rows = without_tails(rows)
     cells = np.ones(rows.shape)
     for value, flag in data.columns.gaps if data.columns else ():
         cells[:, value] *= np.where(rows[:, flag] > 0, 1e-9, 1)  # All of them may be missing.

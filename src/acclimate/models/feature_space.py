@@ -52,9 +52,9 @@ def divisors(spread: np.ndarray, centre: np.ndarray) -> np.ndarray:
     return np.where(spread > 1e-7 * np.abs(centre), spread, np.inf)
 
 
-def without_tails(rows: np.ndarray, tail: float = TAIL) -> np.ndarray:
+def without_tails(rows: np.ndarray) -> np.ndarray:
     """Clip each column to its bulk, or one wild cell would decide its spread."""
-    return np.asarray(rows.clip(*np.quantile(rows, [tail, 1 - tail], axis=0, method="nearest")))
+    return np.asarray(rows.clip(*np.quantile(rows, [TAIL, 1 - TAIL], axis=0, method="nearest")))
 
 
 def standardised(

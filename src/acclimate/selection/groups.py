@@ -96,8 +96,6 @@ def forecast(
 MOST_GROUPS = 40
 ONE_CLASS = 0.9
 """A group with this share of its items in one class has no class structure to adapt by."""
-WIDER = 1.3
-"""No mixture of groups varies this much more than the whole source. Other units do."""
 
 
 def joint_name(names: list[str]) -> str:
@@ -195,7 +193,7 @@ class HeldOutGroups:
 
         single = [variance(scenario.data.target) for scenario, _ in self.singly]
         of_target, whole = variance(target), variance(self.fit.data.source)
-        if min(of_target, whole) <= max(single) or of_target > WIDER * whole:
+        if min(of_target, whole) <= max(single):
             return 1
         most = np.median([len(groups) for _, groups in self.pooled])
         share = (of_target - np.median(single)) / (whole - np.median(single))
@@ -209,11 +207,8 @@ FEWEST_GROUPS = 3
 """With fewer, nothing shows how much one group differs from the next."""
 LEAST_CHANGE = 0.05
 """Of the predictions. With fewer changed, no gain is large enough to claim without labels."""
-FURTHER_SIZE, FURTHER_GAP = 0.25, 1.5
-"""How far beyond all the held-out groups a target's shift may lie, and be one of their kind."""
-DISTINCT_GAP, NEARER_GAP = 1.1, 0.25
-"""Groups whose `Shift.gap` exceeds the first are distinct. A target is nearer than they are if its
-gap exceeds 1 by less than the second's share of what theirs do."""
+FURTHER_GAP = 1.5
+"""A target whose `Shift.gap` is this many times that of any held-out group is not of their kind."""
 ASSUMPTIONS = (
     "These are estimates made without any target labels, from how the models did on groups of the "
     "source that they had not seen. They assume that the target differs from those groups no more "
@@ -286,16 +281,12 @@ class GroupValidation:
     def is_further(self) -> bool:
         """Whether the target lies clearly further from the source than any held-out group."""
         shift, usual = self._shifts
-        is_plainer = shift.size > max(one.size for one in usual) + FURTHER_SIZE
-        is_remote = shift.gap > FURTHER_GAP * max(one.gap for one in usual)
-        return shift.significant and (is_plainer or is_remote)
+        return shift.significant and shift.gap > FURTHER_GAP * max(one.gap for one in usual)
 
     @property
     def is_nearer(self) -> bool:
         """Whether it lies clearly nearer, as more items of the source's own groups would."""
         shift, usual = self._shifts
-        if (least := min(one.gap for one in usual)) > DISTINCT_GAP:
-            return 0 < shift.gap < 1 + NEARER_GAP * (least - 1)
         is_alike = shift.gap > 0 and not shift.significant and self.count > 1
         return is_alike and all(one.significant for one in usual)
 

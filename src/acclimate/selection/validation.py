@@ -108,15 +108,12 @@ def diagnose_classes(fit: CrossFit) -> Diagnosis:
 
 # Numbers.
 
-SELECTED = 2 / 3
-"""Keeping the lower or upper two thirds moves the mean label by about half a deviation."""
-
 
 def number_scenarios(fit: CrossFit, moves: np.ndarray | None) -> Scenarios:
     """Return held-out items under the kind of shift that the target shows.
 
-    With `moves` they are as another instrument would show them, with or without a true change in
-    their labels. Without, they are drawn in the target's proportions.
+    With `moves` they are as another instrument would show them. Without, they are drawn in the
+    target's proportions.
     """
     whole, scenarios, count = fit.data, Scenarios(), 0
     for number, (fold, head) in enumerate(zip(fit.folds, fit.fold_heads, strict=True)):
@@ -126,11 +123,8 @@ def number_scenarios(fit: CrossFit, moves: np.ndarray | None) -> Scenarios:
             drawn = np.random.default_rng(whole.seed).choice(held, SAMPLE_ITEMS, p=chances)
             targets = [("reweighted", drawn, 0)]
         else:
-            turn = np.roll(moves, -4 * number, 0)
-            ordered, kept = held[np.argsort(whole.labels[held])], round(SELECTED * len(held))
-            targets = [("plain", held, 0), ("moved", held, turn[0]), ("moved", held, turn[1])]
-            lower, upper = ordered[:kept], ordered[-kept:]
-            targets += [("selected", lower, turn[2]), ("selected", upper, turn[3])]
+            turn = np.roll(moves, -4 * number, 0)[:4]
+            targets = [("plain", held, 0), *(("moved", held, move) for move in turn)]
         for kind, chosen, move in targets:
             scenario = Scenario.of(rest, head, whole.source[chosen] + move, whole.labels[chosen])
             scenarios.setdefault(kind, []).append(scenario)
@@ -148,7 +142,6 @@ def diagnose_numbers(fit: CrossFit, moves: np.ndarray) -> Diagnosis:
         target_items=len(data.target),
         is_shifted=data.shift.significant or doubt >= scaling.MOST_DOUBT,
         can_validate=len(fit.held) >= FEWEST_TARGET,
-        outside=data.shift.outside,
         doubt=doubt,
         scaled_spread=float(scaled.std() / (fit.held_out.std() + 1e-12)),
     )
