@@ -18,8 +18,8 @@ from acclimate.store.summary import Role, Word
 
 TOLERABLE_LOSS = 0.03
 """A loss that is forgiven under simulated shifts, or that an audit need not rule out."""
-GROUP_LEVEL = 0.95
-"""One-sided, for a win or a loss on the held-out groups."""
+WIN_LEVEL, LOSS_LEVEL = 0.95, 0.8
+"""One-sided. Several adapters are tried on the groups, so a win needs more proof than a loss."""
 
 
 # The candidates, and how each did where the answers are known.
@@ -53,16 +53,15 @@ class GroupGains:
     def mean(self) -> float:
         return fmean(self.each)
 
-    @property
-    def _margin(self) -> float:
-        """Student's margin for the mean gain."""
+    def _margin(self, level: float) -> float:
+        """Return Student's margin for the mean gain."""
         count = len(self.each)
-        return float(stdtrit(count - 1, GROUP_LEVEL) * stdev(self.each) / math.sqrt(count))
+        return float(stdtrit(count - 1, level) * stdev(self.each) / math.sqrt(count))
 
     @property
     def least(self) -> float:
         """A lower bound on the mean gain."""
-        return self.mean - self._margin
+        return self.mean - self._margin(WIN_LEVEL)
 
     @property
     def wins(self) -> bool:
@@ -70,7 +69,7 @@ class GroupGains:
 
     @property
     def loses(self) -> bool:
-        return not self.is_further and self.mean + self._margin < 0
+        return not self.is_further and self.mean + self._margin(LOSS_LEVEL) < 0
 
     @property
     def chance(self) -> float:
