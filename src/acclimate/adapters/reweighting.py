@@ -16,10 +16,12 @@ MOST_AT_STAKE = 0.015
 """The accuracy that a correction of the priors may cost if they have not changed after all."""
 DOUBTFUL_COSTS = (0.1, 0.4)
 """Between these costs, stated priors go from followed in full to not used."""
-PENALTY = 100
+PENALTY, CORRECTION_SAMPLE = 100, 10_000
 """Of the ridge regression that corrects the source-only model."""
-HEAVIEST = 10
-"""Importance weights are capped, or a few rows would decide everything."""
+LARGEST_RESIDUAL = 0.9
+"""A quantile. Beyond it residuals are capped, so the correction is nearer a median than a mean."""
+HEAVIEST, EVEN_SHARE = 10, 1 / 6
+"""Weights are capped and mixed with even ones, or a few rows would decide everything."""
 
 
 # Label-shift correction: the source-only model, with the target's class priors.
@@ -123,7 +125,7 @@ def importance_weights(data: FeatureSet, rows: np.ndarray) -> np.ndarray:
     logits = classifier.decision_function(described(rows)).astype(np.float64)
     odds = np.exp(logits - logits.max())
     capped = np.minimum(odds / odds.mean(), HEAVIEST)
-    return np.asarray(capped / capped.mean())
+    return np.asarray((1 - EVEN_SHARE) * capped / capped.mean() + EVEN_SHARE)
 
 
 class ImportanceWeights(Adapter):
@@ -135,9 +137,12 @@ class ImportanceWeights(Adapter):
         return None
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
-        data, task = data.sampled(SAMPLE_ITEMS), as_regression(data.task)
+        data, task = data.sampled(CORRECTION_SAMPLE), as_regression(data.task)
         scaled, weights = Standardised.of(data), importance_weights(data, data.source)
         residuals = task.targets(data.labels) - source_only.all_scores(data.source)[:, 0]
+        if task.metric == "mae":
+            largest = np.quantile(np.abs(residuals), LARGEST_RESIDUAL)
+            residuals = residuals.clip(-largest, largest)
         rows = np.column_stack([scaled.rows, np.ones(len(weights))]) * np.sqrt(weights)[:, None]
         (solved,) = ridge_weights(rows, residuals * np.sqrt(weights), [PENALTY])
         return Blend((1.0, 1.0), parts=(source_only, scaled.head(solved[None, :-1], solved[-1:])))
