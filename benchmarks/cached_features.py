@@ -15,7 +15,10 @@ from acclimate.models.model import Identity, Model
 from acclimate.models.view_embedding import embed_views
 from acclimate.pipeline.fit import fit
 from acclimate.pipeline.job import Job, resolve
+from acclimate.pipeline.results import summarise
 from acclimate.pipeline.update import ON_FEATURES
+from acclimate.store.features import LoadedRun, Sample, StoredFeatures
+from acclimate.store.summary import Counts
 from acclimate.training.recipe import build_recipe
 from acclimate.training.stage import State
 
@@ -70,18 +73,35 @@ class Features:
         data = replace(self.data.with_source(rest), target=self.data.source[held])
         return replace(self, data=data, truth=self.data.labels[held], positions=held)
 
+    def domains(self, stated_shares=None):
+        data = self.data
+        keys = np.arange(len(data.labels)) if data.copies is None else data.copies
+        source = Labelled(Pool.of(data.source, keys), data.labels, data.sample_domain)
+        target = Pool.of(data.target, np.arange(len(data.target)))
+        return Domains(
+            data.task.classes, source, source.select(np.arange(0)), target, stated_shares
+        )
+
     def outcome(self, stated_shares=None):
         """Run all that `adapt` does between embedding and writing."""
-        data = self.data
+        data, domains = self.data, self.domains(stated_shares)
         encoder = Identity(self.layout, data.source.shape[1], data.columns)
         encoder.is_unlearnt = data.unlearnt
         if data.class_vectors is not None:
             encoder.class_vectors = dict(zip(data.task.classes, data.class_vectors, strict=True))
-        keys = np.arange(len(data.labels)) if data.copies is None else data.copies
-        source = Labelled(Pool.of(data.source, keys), data.labels, data.sample_domain)
-        target = Pool.of(data.target, np.arange(len(data.target)))
-        domains = Domains(
-            data.task.classes, source, source.select(np.arange(0)), target, stated_shares
-        )
         recipe = build_recipe(ON_FEATURES | {"name": "frozen"})
         return fit(recipe, Model.unfitted(encoder, data.task), domains, views=data.views)
+
+    def run(self):
+        """Return the run that `adapt` would write, in memory."""
+        data, outcome = self.data, self.outcome()
+        models = {"baseline": outcome.baseline, "adapted": outcome.adapted}
+        counts = Counts(source=len(data.source), target=len(data.target))
+        about = {"counts": counts, "skipped": {}, "versions": {}, "seconds": 0}
+        summary = summarise(outcome, self.domains(), {role: role for role in models}, **about)
+        source, target = (
+            Sample(dict.fromkeys(models, rows), rows[:0]) for rows in (data.source, data.target)
+        )
+        known = source, data.labels, data.sample_domain, outcome.held_out
+        stored = StoredFeatures(*known, target, np.arange(len(data.target)))
+        return LoadedRun(models, stored, summary, {})

@@ -60,7 +60,7 @@ def labels_of(path):
     return np.load(path)["labels"] if path.suffix == ".npz" else _table(path)["label"].to_numpy()
 
 
-def _write_part(path, positions, copy):
+def write_part(path, positions, copy):
     copy.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir():
         for file in np.array(files_in(path))[positions]:
@@ -101,12 +101,12 @@ def cases(data, folder, suites=SUITES):
             if not targets[-1].exists():
                 for whole, part in ((pair.source, source), (pair.target, targets[0])):
                     order = np.random.default_rng(0).permutation(len(labels_of(whole)))
-                    _write_part(whole, np.sort(order[: MOST_ITEMS.get(suite)]), part)
+                    write_part(whole, np.sort(order[: MOST_ITEMS.get(suite)]), part)
                 if suite == "thirds":
                     _cut_into_thirds(source, targets[0])
                 for draw in DRAWS[1:]:
                     kept = kept_in_draw(labels_of(targets[0]), name, draw)
-                    _write_part(targets[0], kept, targets[draw])
+                    write_part(targets[0], kept, targets[draw])
             found += [Case(suite, pair.family, name, n, source, targets[n]) for n in DRAWS]
     return found
 

@@ -1,116 +1,211 @@
-"""What labels buy: audits that are looked at again and again, and `update` with 50 labels."""
+"""What labels buy: the updated model beside a refitted logistic head, and how soon they settle.
 
-import tempfile
-import warnings
-from functools import partial
-from pathlib import Path
+It runs on the features that `adapting` keeps under --out, and a simulated labeller answers.
+"""
+
+import json
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
-from draws import cases, with_case_options
+from cached_features import Features
+from draws import SUITES, cases, each_in_parallel, with_case_options
 from saved import Table, save
-from suites import domain, is_standard, kept, parser, skip_pictures
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler, normalize
+from suites import is_standard, kept, parser
 
-import acclimate
-from acclimate.data.domains import FROM_TARGET
-from acclimate.data.tables import read_predictions
-from acclimate.labels.intervals import mean_difference, mean_interval
-from acclimate.labels.sampling import audit_plan, random_order
-from acclimate.models.learners.base import FeatureSet
-from acclimate.models.learners.source_only import fit_source_only
-from acclimate.store.features import StoredFeatures
-from acclimate.store.labels import LabelRecord
-from acclimate.store.model_files import load_model
-from acclimate.store.run import Run
+from acclimate.console import silenced
+from acclimate.labels.learning import LabelledItems, learn
+from acclimate.labels.measurement import measure
+from acclimate.labels.sampling import Plan, ordered, random_order
+from acclimate.labels.scoring import Scorer
 
-LABELS, AUDITS, LOOKS = 50, 8, range(10, 301, 10)
-COLUMNS = ["Before", "Retrained", "`update`"]
+KINDS = ["photos", "pacs", "office", "text", "sound", "series", "sensor", "gas", "business"]
+SIZES, MORE, LABEL_WEIGHT, FEWEST_LEFT = (10, 20, 50), 2.5, 5, 20
+LOOKS, AUDITS, NEAR_TEN = range(20, 201, 5), 10, (8, 12)
 METHOD = (
-    f"A simulated labeller. Each of {AUDITS} audits a pair is looked at after every 10 labels, "
-    f"up to {LOOKS[-1]}, and misses if an interval ever excludes the truth. `update` learns from "
-    f"one audit of {LABELS} labels, and is scored on the target's other items. *Retrained* is the "
-    f"source-only model with {LABELS} random target items added to its source."
+    "A simulated labeller answers for the items that `acclimate label` and `audit` ask about, in "
+    "one order for each run. Every pair is run with its own class shares and with one uneven draw, "
+    "on the features of [the main benchmark](#every-kind-of-data). The *peer* is a logistic head, "
+    "refitted on the centred source and as many random labels, each of which weighs "
+    f"{LABEL_WEIGHT}. Both are scored on the items that neither was given, and a run counts if at "
+    f"least {FEWEST_LEFT} are left. *Worst* is the worst run with 20 labels, against its "
+    f"source-only model. For the last table, each run is audited once, or {AUDITS} times if its "
+    "true gain or loss is near 10 points. An audit is "
+    f"looked at after every {LOOKS.step} labels, up to {LOOKS[-1]}. It is *wrong* if it stops at "
+    "the wrong verdict, or at none though the models are 10 points apart. It *misses* if an "
+    "interval ever excludes the truth. The way of picking typical items, and one constant of the "
+    "update, were chosen with all these sets in view."
 )
 
 
-def misses(plan, truth):
-    """The shares of audits in which the accuracy's interval, and the gain's, ever miss."""
-    predicted, found = plan.predicted(), []
-    own = predicted[plan.summary.delivered]
-    right, expected = own == truth, 1 - plan.expected_losses(own)
-    differ = predicted["adapted"] != predicted["baseline"]
-    gains = (predicted["adapted"] == truth).astype(int) - (predicted["baseline"] == truth)
-    for seed in range(AUDITS):
-        order = random_order(plan.weights, plan.strata, np.random.default_rng(seed))
-        missed = np.zeros(2, bool)
-        for drawn in (order[:size] for size in LOOKS if size <= len(order)):
-            accuracy = mean_interval(plan.weights, drawn, right[drawn], expected)
-            gain = mean_difference(plan.weights, differ, drawn, gains[drawn])
-            missed[0] |= not accuracy.low <= right.mean() <= accuracy.high
-            missed[1] |= not gain.low <= gains.mean() <= gain.high
-        found.append(missed)
-    return (100 * np.mean(found, 0)).tolist()
+def peer(data, given, truth):
+    """Return the labels of a logistic head, refitted on the centred source and the `given`."""
+    scaler = partial(StandardScaler, with_std=data.columns is not None or data.unlearnt)
+    source, target = (normalize(scaler().fit_transform(one)) for one in (data.source, data.target))
+    weights = np.repeat([1, LABEL_WEIGHT], [len(source), len(given)])
+    head = LogisticRegression(C=10, class_weight="balanced", tol=1e-3)
+    head.fit(np.vstack([source, target[given]]), np.append(data.labels, truth[given]), weights)
+    return head.predict(target)
 
 
-def retrained(run, given, truth):
-    stored, model = StoredFeatures.of(run), load_model(run / "models/baseline")
-    rows, task = stored.target.features["baseline"], model.task.extended(truth[given])
-    data = FeatureSet(
-        np.concatenate([stored.source.features["baseline"], rows[given]]),
-        np.concatenate([stored.labels, task.encode(truth[given])]),
-        np.concatenate([stored.sample_domain, np.full(len(given), FROM_TARGET)]),
-        rows,
-        task,
-        model.encoder.columns,
-    )
-    return task.names(fit_source_only(data).head.probabilities(rows))
-
-
-def measure(case, truth):
-    with tempfile.TemporaryDirectory() as scratch:
-        run = Run(Path(scratch, "run"))
-        acclimate.adapt(case.source, case.target, run.folder, quiet=True)
-        acclimate.audit(run.folder, size=LABELS)
-        plan = audit_plan(run, LabelRecord(run).target)
-        given = plan.order[:LABELS]
-        sheet = pd.DataFrame({"id": plan.ids[given], "label": "new: " + truth[given]})
-        updated = acclimate.update(run.folder, labels=sheet, quiet=True)
-        others = np.random.default_rng(0).permutation(len(truth))[:LABELS]
-        labels = [
-            plan.predicted()[plan.summary.delivered],
-            retrained(run, others, truth),
-            read_predictions(updated.folder / "predictions.csv")["label"].to_numpy(object),
-        ]
-    scored = np.setdiff1d(np.arange(len(truth)), [*given, *others])
-    scores = {
-        name: 100 * np.mean((own == truth)[scored])
-        for name, own in zip(COLUMNS, labels, strict=True)
+def plan_of(run, seed):
+    ids, rows = np.arange(run.summary.counts.target), run.stored.target.features["baseline"]
+    tables = {
+        role: model.task.table(ids.astype(str), model.on_features(rows), None)
+        for role, model in run.models.items()
     }
-    return scores | dict(zip(("Accuracy missed", "Gain missed"), misses(plan, truth), strict=True))
+    return ordered(Plan(None, run.summary, tables), rows, np.random.default_rng(seed))
+
+
+def updated(run, plan, count, names):
+    """Return the labels of the model that `update` delivers after the plan's first items."""
+    given, rows = plan.order[:count], run.stored.target.features["baseline"]
+    features, fresh = dict.fromkeys(run.models, rows[given]), np.ones(len(given), bool)
+    weights, typical = plan.measuring_weights(given), plan.is_typical[given]
+    model = learn(run, LabelledItems(features, names[given], weights, fresh, typical))[0].model
+    return model.task.labels(model.on_features(rows))
+
+
+def learning(features, run, plan, names):
+    """The accuracy of each model after each number of labels."""
+    truth, found, predicted = features.truth, {}, plan.predicted()
+    others = np.random.default_rng(0).permutation(len(truth))
+    theirs = cache(lambda count: peer(features.data, others[:count], truth))
+
+    def scored(count, peers_count, **labels):
+        left = np.setdiff1d(np.arange(len(truth)), [*plan.order[:count], *others[:peers_count]])
+        if len(left) < FEWEST_LEFT:
+            return {}
+        labels["peer"] = theirs(peers_count)
+        return {name: 100 * np.mean((own == truth)[left]) for name, own in labels.items()}
+
+    source = pd.Index(run.summary.classes).get_indexer(predicted["baseline"])
+    for count in (size for size in SIZES if size + FEWEST_LEFT <= len(truth)):
+        ours = updated(run, plan, count, names)
+        found |= {
+            f"{k} {count}": v for k, v in scored(count, count, ours=ours, source=source).items()
+        }
+        if count < SIZES[-1] and (both := scored(count, round(MORE * count), ours=ours)):
+            found[f"lead {count}"] = both["ours"] - both["peer"]
+    return found
+
+
+def audits(run, plan, names):
+    """For each simulated audit: the labels that settle it, and whether it goes wrong."""
+    predicted, scorer, found = plan.predicted(), Scorer.of(run), []
+    accuracy = np.mean(predicted[run.summary.delivered] == names)
+    gain = np.mean(predicted["adapted"] == names) - np.mean(predicted["baseline"] == names)
+    typical, rest = (np.flatnonzero(mask) for mask in (plan.is_typical, ~plan.is_typical))
+    is_near_ten = NEAR_TEN[0] <= 100 * abs(gain) <= NEAR_TEN[1]
+    for seed in range(AUDITS if is_near_ten else 1):
+        random = random_order(plan.weights[rest], plan.strata[rest], np.random.default_rng(seed))
+        order = np.append(typical, rest[random]) if seed else plan.order
+        looks = [order[:count] for count in LOOKS if count < len(order) + LOOKS.step]
+        each = [measure(plan, scorer, asked, names[asked]) for asked in looks]
+        last = next((one for one in each if one.settled), None)
+        word = last.verdict if last else None
+        is_wrong = {"helped": gain <= 0, "hurt": gain >= 0, "unsure": abs(gain) >= 0.1}
+        found.append(
+            {
+                "gain": 100 * abs(gain),
+                "labels": last.labelled if last else np.inf,
+                "wrong": bool(is_wrong.get(word)),
+                "accuracy": any(is_outside(accuracy, one.accuracy_interval) for one in each),
+                "difference": any(is_outside(gain, one.gain_interval) for one in each),
+            }
+        )
+    return found
+
+
+def is_outside(value, interval):
+    return not interval[0] <= value <= interval[1]
+
+
+def with_draws(case, folder):
+    whole, found = Features.of(case, folder), []
+    for draw in (0, 1):
+        features = whole.drawn(case, draw)
+        run = features.run()
+        plan, names = plan_of(run, 0), np.array(run.summary.classes, object)[features.truth]
+        found.append(learning(features, run, plan, names) | {"audits": audits(run, plan, names)})
+    return found
+
+
+def measure_pair(out, case):
+    with silenced():
+        runs = kept(
+            out / "labels" / f"{case.name}.json", partial(with_draws, case, out / "features")
+        )
+    return [
+        run | {"suite": case.suite, "pair": case.pair, "draw": draw}
+        for draw, run in enumerate(runs)
+    ]
+
+
+def learning_table(runs, caption):
+    rows, main = [], runs[runs["suite"] != "business"]
+    groups = [(SUITES[suite], own) for suite, own in main.groupby("suite", sort=False)]
+    groups += [("**All of these**", main), (SUITES["business"], runs[runs["suite"] == "business"])]
+    for title, own in (group for group in groups if len(group[1])):
+        means = own[[f"{who} {count}" for count in SIZES for who in ("ours", "peer")]].mean()
+        leads = [f"{own[f'lead {count}'].mean():+.1f}" for count in SIZES[:2]]
+        worst = f"{(own['ours 20'] - own['source 20']).min():+.1f}"
+        rows.append(
+            [title, int(own["ours 10"].count()), own["source 10"].mean(), *means, *leads, worst]
+        )
+    columns = [title for count in SIZES for title in (f"**{count} labels**", "Peer")]
+    columns += [f"{count} against the peer's {round(MORE * count)}" for count in SIZES[:2]]
+    return Table(caption, ["Data", "Runs", "Source only", *columns, "Worst"], rows)
+
+
+def settling_table(runs):
+    each, rows = pd.DataFrame([audit for some in runs["audits"] for audit in some]), []
+    low, high = NEAR_TEN
+    ranges = {
+        "Under 3 points": each["gain"] < 3,
+        f"3 to {low}": each["gain"].between(3, low, "left"),
+        f"{low} to {high}": each["gain"].between(low, high),
+        f"Over {high}": each["gain"] > high,
+    }
+    for title, mask in ranges.items():
+        shares = 100 * each[mask][["wrong", "accuracy", "difference"]].mean()
+        rows.append([title, int(mask.sum()), f"{each[mask]['labels'].median():.0f}", *shares])
+    columns = ["True gain or loss", "Audits", "Median labels to settle", "Wrong, %"]
+    return Table("Settling", [*columns, "Accuracy missed, %", "Gain missed, %"], rows)
+
+
+def release_table(runs, folders):
+    """Another release's whole command with 20 labels, on the runs that `whole_command` has kept."""
+    rows = []
+    for folder in folders:
+        files = [folder / f"{r.suite}--{r.pair}--{r.draw}.json" for r in runs.itertuples()]
+        theirs = [
+            json.loads(f.read_text())["updated_accuracy"] if f.exists() else None for f in files
+        ]
+        both = runs.assign(theirs=np.array(theirs, float)).dropna(subset=["theirs", "ours 20"])
+        for (suite, draw), own in both.groupby(["suite", "draw"]):
+            shares, means = "Uneven" if draw else "Own", own[["theirs", "ours 20"]].mean()
+            rows.append([folder.name, SUITES[suite], shares, len(own), *means])
+    columns = ["Release", "Data", "Class shares", "Runs", "That release", "This one"]
+    caption = "With 20 labels, beside an earlier release's commands with their own encoder"
+    return Table(caption, columns, rows)
 
 
 def main():
-    arguments, found = with_case_options(parser(__doc__)), {}
+    arguments = with_case_options(parser(__doc__))
+    arguments.set_defaults(only=KINDS)
     options = arguments.parse_args()
-    warnings.simplefilter("ignore")
-    skip_pictures()
-    for case in cases(options.data, options.out / "inputs", options.only):
-        if not case.draw and len(truth := domain(case.target, None).labels) >= 3 * LABELS:
-            path = options.out / "labels" / f"{case.name}.json"
-            found[case.suite, case.pair] = kept(path, partial(measure, case, truth))
-    each, rows = pd.DataFrame.from_dict(found, orient="index"), []
-    for name, own in [*each.groupby(level=0, sort=False), ("**All**", each)]:
-        worst = (own["`update`"] - own["Before"]).min()
-        means = own.mean()
-        rows.append([name, len(own), *means[COLUMNS], f"{worst:+.1f}", *means.drop(COLUMNS)])
-    columns = ["Suite", "Pairs", *COLUMNS, "Worst pair", "Accuracy missed, %", "Gain missed, %"]
-    save(
-        "labels",
-        "A few labels",
-        METHOD,
-        [Table("", columns, rows)],
-        is_standard(arguments, options),
-    )
+    firsts = [c for c in cases(options.data, options.out / "inputs", options.only) if not c.draw]
+    found = each_in_parallel(partial(measure_pair, options.out), firsts, options.workers)
+    runs = pd.DataFrame([run for pair in found for run in pair])
+    captions = "With each target's own class shares", "With uneven class shares"
+    tables = [learning_table(own, captions[draw]) for draw, own in runs.groupby("draw")]
+    if folders := sorted((options.out / "commands with 20 labels").glob("*")):
+        tables.append(release_table(runs, folders))
+    keep = is_standard(arguments, options)
+    save("labels", "A few labels", METHOD, [*tables, settling_table(runs)], keep)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
-"""Draw the manual's pictures of the report. It needs chromium.
+"""Draw the manual's pictures of the report and the labelling page. It needs chromium.
 
 Run it in the folder where the tutorial, up to its audit, and the notebook example were followed.
 """
 
+import csv
 import io
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 from PIL import Image
@@ -29,6 +32,22 @@ def side_by_side(parts):
     return picture
 
 
+def labelling_page(page):
+    """The demo's target, labelled from its answers until the question is settled."""
+    answers = dict(csv.reader(Path("digits/answers.csv").read_text().splitlines()))
+    acclimate.adapt("digits/source.csv", "digits/target.csv", "labelled-run", quiet=True)
+    command = [sys.executable, "-m", "acclimate", "label", "labelled-run", "--no-browser"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        page.set_viewport_size({"width": 1100, "height": 640})
+        page.goto(server.stdout.readline())
+        while "Settled" not in page.inner_text("#findings"):
+            page.keyboard.press(answers[page.inner_text("#item .note").split()[-1]])
+            page.wait_for_timeout(300)
+        picture = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
+        server.terminate()
+    return picture
+
+
 def main():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
@@ -40,8 +59,10 @@ def main():
         cell = acclimate.load("notebook-run")._repr_html_()
         page.set_content(cell.replace("&lt;/style&gt;", f"{WITHOUT_PATHS}&lt;/style&gt;", 1))
         pictures["notebook"] = [shot(page.frame_locator("iframe").locator("#verdict"))]
-    for name, parts in pictures.items():
-        side_by_side(parts).quantize(128).save(FIGURES / f"{name}.png", optimize=True)
+        pictures = {name: side_by_side(parts) for name, parts in pictures.items()}
+        pictures["label"] = labelling_page(browser.new_page())
+    for name, picture in pictures.items():
+        picture.quantize(128).save(FIGURES / f"{name}.png", optimize=True)
 
 
 if __name__ == "__main__":

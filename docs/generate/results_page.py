@@ -24,7 +24,7 @@ PARTS = {
         "digits",
         "restyled_digits",
     ],
-    "Trust": ["verdict", "labels", "monitor", "data_faults", "decisions"],
+    "Trust": ["verdict", "labels", "labelling_page", "monitor", "data_faults", "decisions"],
     "The papers": ["comparisons", "pretraining", "robust", "transfer", "theory"],
     "Speed and limits": [
         "embedding",

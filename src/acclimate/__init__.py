@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from acclimate.classifier import Classifier, Predictor
     from acclimate.deploy.serve.command import serve
     from acclimate.estimator import AdaptiveClassifier, AdaptiveRegressor
+    from acclimate.pipeline.labelling import label
 
 __all__ = [
     "AcclimateError",
@@ -22,6 +23,7 @@ __all__ = [
     "audit",
     "check",
     "compare",
+    "label",
     "load",
     "monitor",
     "serve",
@@ -33,6 +35,7 @@ _HOMES = {
     "AdaptiveRegressor": "estimator",
     "Classifier": "classifier",
     "Predictor": "classifier",
+    "label": "pipeline.labelling",
     "serve": "deploy.serve.command",
     "_load_pyfunc": "deploy.export.mlflow_model",
 }

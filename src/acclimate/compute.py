@@ -8,6 +8,7 @@ import functools
 import hashlib
 import os
 import platform
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -142,3 +143,18 @@ def explaining_memory(remedy: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or any(p in str(error).lower() for p in phrases):
             raise AcclimateError(f"Ran out of memory. {remedy}") from error
         raise
+
+
+def listening_socket(host: str, port: int, flags: str) -> socket.socket:
+    """Bind the address before it is announced, so that an early client waits and is not refused."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        bound = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (")[0].rstrip(".")
+        raise AcclimateError(
+            f"Cannot listen on {host}:{port}: {cause}. Choose another {flags}."
+        ) from error
+    # Connections inherit this. Without it an answer's body waits 40 ms for its head's receipt.
+    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return bound

@@ -5,13 +5,15 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.markup import escape
@@ -23,6 +25,8 @@ SECONDS_BETWEEN_LINES = 15
 """Of progress, where there is no terminal to show a bar."""
 _silenced = ContextVar("silenced", default=False)
 _is_news: ContextVar[Callable[[str], bool]] = ContextVar("is_news", default=lambda _: True)
+_listener: ContextVar[Callable[[str], None]] = ContextVar("listener", default=lambda _: None)
+T = TypeVar("T")
 
 
 @contextmanager
@@ -45,12 +49,32 @@ def warning_only_if(is_news: Callable[[str], bool]) -> AbstractContextManager[No
     return set_to(_is_news, is_news)
 
 
+def overheard(listener: Callable[[str], None]) -> AbstractContextManager[None]:
+    """Also give the messages of a block to `listener`."""
+    return set_to(_listener, listener)
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Start the work in a thread that, unlike an executor's, does not hold up Ctrl-C."""
+    result = Future[T]()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result
+
+
 def _is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
     """Print a message on stderr, once for all ranks."""
+    _listener.get()(message)
     if _is_first_process() and not _silenced.get():
         print(message, file=sys.stderr, flush=True)
 

@@ -21,7 +21,7 @@ EXTRAS = {
     "demo": ("mlxtend",),
     "heic": ("pillow_heif",),
     "mlflow": ("mlflow",),
-    "serve": ("starlette", "uvicorn", "httptools", "prometheus_client", "python_multipart"),
+    "serve": ("httptools", "prometheus_client", "python_multipart"),
     "tensorboard": ("tensorboard",),
 }
 """For each extra of pyproject.toml, the modules without which it counts as missing."""

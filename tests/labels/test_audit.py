@@ -82,6 +82,33 @@ def test_a_larger_sample_keeps_the_labels_given(cli, audited, tables, tmp_path):
     assert "is (other)" in result.out and "Labels stored in the run: 70" in result.out
 
 
+def test_an_older_file_undoes_no_correction_but_the_runs_own_file_can(cli, audited, tmp_path):
+    run, answers = audited
+    answers.assign(label="cat").to_csv(tmp_path / "older.csv", index=False)
+    for given in (tmp_path / "older.csv", answers):
+        acclimate.audit(run, labels=given)
+    assert "corrected later" in cli("audit", run, "--labels", tmp_path / "older.csv", ok=True).err
+    assert acclimate.load(run).summary["audit"]["accuracy"] == 1
+    shutil.copy(tmp_path / "older.csv", run / "audit.csv")
+    assert acclimate.audit(run, labels=run / "audit.csv")["accuracy"] < 0.6
+
+
+def test_scoring_a_file_that_lacks_the_pages_labels_is_an_error(cli, audited):
+    run, answers = audited
+    acclimate.audit(run, labels=answers[:25])
+    cli("audit", run, "--labels", run / "audit.csv").refused("no new labels", "Press Save")
+
+
+def test_typical_items_come_first_and_teach_but_measure_nothing(audited):
+    run, answers = audited
+    assert answers["label"][:10].nunique() == 4
+    result = acclimate.audit(run, labels=answers[:10])
+    assert result["too_few"] and result["more_labels"] == 10
+    updated = acclimate.update(run, quiet=True)
+    assert "cross_validated" not in updated.summary and "updated model" in updated.summary["choice"]
+    assert not acclimate.audit(run, labels=answers[:20])["too_few"]
+
+
 def test_another_runs_sheet_is_refused(cli, audited, tmp_path):
     run, answers = audited
     other = shutil.copytree(run, tmp_path / "other")
@@ -134,7 +161,8 @@ def test_the_headline_gives_no_figure_that_it_cannot_back(table_run, tmp_path, c
     assert "Why.\nEstimated accuracy on the target: 77%" in out and "The source-only model" in out
     out = printed(estimated_interval=(0.5, 0.9), verdict="unsure")
     assert "cannot be told without labels" in out and "target: 77%" not in out
-    assert "50 labels would measure the accuracy to within" in out
+    assert shlex.split(out.splitlines()[-1]) == ["acclimate", "label", str(run.folder)]
+    assert "acclimate label" in (run / "report.html").read_text().rpartition("<code>")[2]
 
 
 def test_printed_steps_work_when_pasted(cli, table_run, tables, tmp_path, monkeypatch):
@@ -145,7 +173,9 @@ def test_printed_steps_work_when_pasted(cli, table_run, tables, tmp_path, monkey
         lines = [shlex.split(line) for line in out.splitlines() if line.startswith("    accl")]
         return [cli(*words[1:], ok=True).out for words in lines if words[1] != "export"]
 
-    drawn, _ = paste(cli("adapt", *tables, "--out", run, ok=True).out)
+    monkeypatch.setattr("acclimate.labels.server.serve_until_stopped", lambda *_: None)
+    assert len(paste(cli("adapt", *tables, "--out", run, ok=True).out)) == 2
+    drawn = cli("audit", run, ok=True).out
     filled(run / "audit.csv", tables[1]).to_csv(run / "audit.csv", index=False)
     (scored,) = paste(drawn)
     assert paste(scored) and (tmp_path / "predictions.csv").exists()
@@ -172,6 +202,7 @@ def test_the_record_only_grows_and_says_how_each_label_was_sampled(audited):
     assert f"about {first['more_labels']} more" in (run / "audit.html").read_text()
     before = (run / "labels.jsonl").read_text()
     assert [json.loads(line)["sampling"] for line in before.splitlines()[1:]] == [
+        "typical",
         "random",
         "chosen",
     ]

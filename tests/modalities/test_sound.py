@@ -260,7 +260,7 @@ def test_clips_beyond_memory_go_to_disk_and_long_ones_are_played_in_part(
     monkeypatch.setattr(files, "IN_MEMORY_BYTES", 5000)
     np.testing.assert_array_equal(Sound().load(items, LAYOUT)[0].take(slice(None)), expected)
     soundfile.write(tmp_path / "long.wav", tone(300, seconds=32), 8000)
-    shown = Sound().show(read(tmp_path, labelled=False), 0)
+    shown = Sound().reader.show(read(tmp_path, labelled=False), 0)
     assert soundfile.info(io.BytesIO(shown.audio)).duration == 30
     assert shown.text == "The first 30 s of 32 s. No model hears more."
 

@@ -45,9 +45,8 @@ def page(browser):
     context, trouble = browser.new_context(), []
     context.on("dialog", lambda dialog: trouble.append(dialog) or dialog.dismiss())
     context.on("weberror", lambda error: trouble.append(error))
-    context.on(
-        "request", lambda r: r.url.startswith(("file:", "data:", "blob:")) or trouble.append(r)
-    )
+    local = "file:", "data:", "blob:", "http://127.0.0.1:"
+    context.on("request", lambda request: request.url.startswith(local) or trouble.append(request))
     yield context.new_page()
     context.close()
     assert not trouble

@@ -1,4 +1,4 @@
-"""The labelling page, in a browser."""
+"""The labelling page that lies in a file, in a browser."""
 
 import shlex
 import shutil
@@ -14,6 +14,7 @@ from samples import blob_tables
 import acclimate
 from acclimate.labels.label_files import LabelFiles, is_named_as_drawn
 from acclimate.modalities.reading import read
+from acclimate.store import migrate
 from acclimate.store.labels import LabelRecord
 from acclimate.store.run import Run
 
@@ -67,7 +68,7 @@ def test_labelling_by_click_and_key_saves_a_sheet_that_audit_scores(run, page, t
             page.locator("#choices button").nth(choice).click()
         else:
             page.keyboard.press(str(choice + 1))
-    assert "30 labelled" in page.inner_text("#status")
+    expect_status(page, "All 30 labelled")
     assert saved(page, tmp_path / "audit.csv")["id"].tolist() == ids.tolist()
     page.set_input_files("#load", tmp_path / "audit.csv")
     expect(page.locator("#message")).to_have_text("Loaded 30 labels from audit.csv.")
@@ -97,7 +98,7 @@ def test_a_saved_file_is_loaded_and_a_larger_sample_skips_what_is_done(sampled, 
 
     acclimate.audit(sampled, size=15)
     page.reload()
-    expect_status(page, "Item 13 of 15, 12 labelled, 3 left")
+    expect_status(page, "Item 13 of 15, 12 labelled")
     page.keyboard.type("333")
     assert saved(page, tmp_path / "more.csv")["label"][:2].tolist() == ["fox", "dog"]
     assert acclimate.audit(sampled, labels=tmp_path / "more.csv")["labelled"] == 15
@@ -136,6 +137,10 @@ def test_another_run_on_the_same_target_starts_blank(tables, page, tmp_path):
         page.goto((tmp_path / name / "audit.html").as_uri())
         expect_status(page, "Item 1 of 12, 0 labelled")
         page.keyboard.type("123")
+        saved(page, tmp_path / f"{name}.csv")
+    for file in (tmp_path / "first.csv", tmp_path / "first/audit.csv"):
+        with pytest.raises(acclimate.AcclimateError, match="same items, but was drawn by a run"):
+            acclimate.audit(tmp_path / "second", labels=file)
 
 
 def test_a_correction_after_scoring_survives_a_reload(sampled, page, tmp_path):
@@ -149,10 +154,41 @@ def test_a_correction_after_scoring_survives_a_reload(sampled, page, tmp_path):
     second = saved(page, tmp_path / "second.csv")
     assert second["label"][0] == acclimate.load(sampled).classes[1] != first["label"][0]
 
-    for sheet in (second, first):  # The run may still go back to the first.
-        acclimate.audit(sampled, labels=sheet)
+    for name in ("second.csv", "first.csv"):  # The older file undoes nothing.
+        acclimate.audit(sampled, labels=tmp_path / name)
         page.reload()
-    assert saved(page, tmp_path / "third.csv")["label"][0] == first["label"][0]
+    assert saved(page, tmp_path / "third.csv")["label"][0] == second["label"][0]
+
+    page.keyboard.press("ArrowLeft")
+    page.keyboard.type("1")  # The user may still go back to the first.
+    saved(page, tmp_path / "fourth.csv")
+    acclimate.audit(sampled, labels=tmp_path / "fourth.csv")
+    assert list(LabelRecord(Run(sampled)).target.given.values()) == [first["label"][0]]
+
+
+def test_an_older_file_that_was_never_scored_undoes_no_correction(sampled, page, tmp_path):
+    page.goto((sampled / "audit.html").as_uri())
+    page.keyboard.type("1")
+    saved(page, tmp_path / "older.csv")
+    page.keyboard.press("Control+z")
+    page.keyboard.type("2")
+    newer = saved(page, tmp_path / "newer.csv")
+    for name in ("newer.csv", "older.csv"):
+        acclimate.audit(sampled, labels=tmp_path / name)
+    assert list(LabelRecord(Run(sampled)).target.given.values()) == [newer["label"][0]]
+
+
+def test_labels_in_the_browser_follow_a_renamed_run_and_an_earlier_page(sampled, page):
+    page.goto((sampled / "audit.html").as_uri())
+    page.keyboard.type("12")
+    name = migrate.browser_name(sampled, Run(sampled).record()["data"], None)
+    key = f"acclimate-audit-v3-{name}-{pd.read_csv(sampled / 'audit.csv')['id'][2]}"
+    page.evaluate("""(key) => localStorage.setItem(key, '{"label":"cat","replaces":[]}')""", key)
+    page.reload()
+    expect_status(page, "3 labelled")
+    acclimate.audit(moved := sampled.rename(sampled.with_name("renamed")), size=14)
+    page.goto((moved / "audit.html").as_uri())
+    expect_status(page, "Item 4 of 14, 3 labelled")
 
 
 def test_the_command_names_the_file_that_was_saved_last(sampled, sized_page, tmp_path):
@@ -175,7 +211,7 @@ def test_enter_picks_a_class_only_by_the_start_of_a_word(open_page, tmp_path):
     assert page.inner_text("#item") == NAMES["bar"]
     page.keyboard.type("bolt\nnut\n")
     page.click("text=Anchor bolt")
-    page.keyboard.type("phone\n")  # The search box has the focus again.
+    page.keyboard.type("phone\n")  # A letter gives the search box the focus.
     expect_status(page, "3 labelled")
     page.click("#add")
     labels = saved(page, tmp_path / "a.csv")["label"].tolist()
@@ -224,11 +260,13 @@ def test_a_clip_is_whole_and_keys_work_around_playing_it(open_page, tmp_path):
     expect_status(page, "Item 3 of 3, 2 labelled")
 
 
-def test_a_number_is_typed_and_an_ambiguous_one_is_not_taken(open_page, tmp_path):
-    page = open_page(blob_tables()[1][:3], "table", classes=())
-    for typed in ("12,5", "1,250", "-3e2"):
-        page.fill("#search", typed)
-        page.keyboard.press("Enter")
-    expect_status(page, "Item 3 of 3, 2 labelled")
+def test_an_ambiguous_number_is_asked_about_once_and_saving_takes_a_typed_one(open_page, tmp_path):
+    page = open_page(blob_tables()[1][:5], "table", classes=())
+    page.keyboard.type("12,5\n1,250\n")
+    expect(page.locator("#message")).to_contain_text("could mean 1250 or 1.25")
     assert_fits(page)
-    assert saved(page, tmp_path / "saved.csv")["label"].tolist()[:2] == [12.5, -300]
+    page.click("text=Label it 1250")
+    page.keyboard.type("2,500\n1.250\n")
+    expect_status(page, "Item 4 of 5, 3 labelled")
+    page.fill("#search", "-3e2")
+    assert saved(page, tmp_path / "saved.csv")["label"].tolist()[:4] == [12.5, 1250, 2500, -300]

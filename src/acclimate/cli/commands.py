@@ -227,6 +227,20 @@ def evaluate(
     _answer(scores, as_json, printing.print_evaluation)
 
 
+def label(
+    run: options.RunFolder, *, batch: str | None = None, port: int = 0, no_browser: bool = False
+) -> None:
+    """Label target items in your browser, until they settle whether adapting helped.
+
+    Args:
+        batch: Label the monitored batch of this name instead, to learn whether it does harm.
+        port: The port on 127.0.0.1 to serve the page at. 0 picks a free one.
+        no_browser: Only print the page's address, and do not open it.
+    """
+    acclimate.label(run, batch=batch, port=port, no_browser=no_browser)
+    printing.print_labelling(run, batch)
+
+
 def audit(
     run: options.RunFolder,
     *,
@@ -236,7 +250,7 @@ def audit(
     format: str = "csv",
     as_json: options.Json = False,
 ) -> None:
-    """Measure the gain and the accuracy by labelling a few dozen target items.
+    """Measure the gain and the accuracy with a label file, for a team or a remote machine.
 
     Args:
         size: Draw this many items to label, counting earlier ones; 50 at first.
@@ -538,5 +552,8 @@ def _print_tables(out: Path, table: Any, gains: Any = ()) -> None:
     print(f"\nWrote the tables, and each seed's results.csv, in {out}.")
 
 
-COMMANDS = (demo, check, adapt, predict, evaluate, audit, update, monitor, export, serve, transfer)
+COMMANDS = (
+    *(demo, check, adapt, predict, evaluate, label, audit),
+    *(update, monitor, export, serve, transfer),
+)
 STUDIES = (compare, benchmark)

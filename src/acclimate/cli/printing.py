@@ -71,7 +71,7 @@ def print_closing_summary(folder: Path) -> None:
     if summary.data_faults:
         _print_faults(summary.data_faults)
     print()
-    lines = [top.settles, top.choice, *top.figures, *top.notes]
+    lines = [top.choice, *top.figures, *top.notes]
     if has_target:
         _print_list(f"Verdict: {summary.verdict}", summary.reasons)
         lines.append(summary.assumptions)
@@ -83,7 +83,7 @@ def print_closing_summary(folder: Path) -> None:
     if not summary.update:
         print("  recipe.toml      the settings, which reproduce the run")
     print("  models/          the trained weights")
-    _print_steps([*steps.labelling_steps(run, summary), *steps.using_steps(run)])
+    _print_steps([*steps.using_steps(run), *steps.labelling_steps(run, summary)])
 
 
 def print_check(findings: dict[str, Any]) -> None:
@@ -220,8 +220,9 @@ def print_sample(run: Path, result: dict[str, Any]) -> None:
         print(f"In Label Studio, paste {result['config']} as a project's labelling interface,")
         print(f"import {result['tasks']}, and give the project's JSON export to --labels.")
     if result["page"]:
-        print(f"To label them by click or key, open {result['page']}, which says how to go on.")
-    print(f"{'Or fill' if result['page'] else 'Fill'} in the label column of {file}, then:")
+        print(f"To label them by click or key, open {result['page']}. When you press Save there,")
+        print("it shows the command that scores those labels.")
+    print(f"If you fill in the label column of {file}{' instead' * bool(result['page'])}, run:")
     print(f"    {command('audit', run, '--labels', file)}")
 
 
@@ -233,7 +234,7 @@ def print_measurement(folder: Path, result: dict[str, Any]) -> None:
     run = Run(folder)
     summary = run.summary()
     if not (result["labelled"] and (audit := summary.audit)):
-        print("These labels were picked to teach, not at random, so they measure nothing.")
+        print("No item of the audit's sample has a label, so there is nothing to measure by.")
     elif audit.too_few:
         print(*audit.reasons)
     else:
@@ -242,6 +243,19 @@ def print_measurement(folder: Path, result: dict[str, Any]) -> None:
         print(f"Saved in {run / 'summary.json'}. The run's report is {run / 'report.html'}.")
     print(f"Labels stored in the run: {result['stored']}.")
     _print_steps(steps.labelling_steps(run, summary))
+
+
+def print_labelling(folder: Path, batch: str | None) -> None:
+    """Print where the labelling page has left things."""
+    from acclimate.store.history import History
+    from acclimate.store.run import Run
+
+    print()
+    if batch is not None:
+        entry = [one for one in History(Run(folder)).entries if one["name"] == batch][-1]
+        print_batch(folder, Path(entry["path"]), entry | {"in_history": True})
+    elif audit := Run(folder).summary().audit:
+        print_measurement(folder, audit.as_dict())
 
 
 def print_batch(folder: Path, batch: Path, result: dict[str, Any]) -> None:

@@ -1,11 +1,14 @@
 """Reading label files: tables of `id,label`, in which a person has labelled some items."""
 
 import difflib
+import hashlib
+import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +26,10 @@ from acclimate.settings import suggestion
 
 OTHER = "(other)"
 """The label for an item that belongs to none of the classes."""
-TARGET_COLUMN = "target"
-"""The labelling page adds it, to say which data the ids point into."""
+CANNOT_TELL = "(cannot tell)"
+"""The answer for an item whose label a person cannot tell. It teaches nothing."""
+TARGET_COLUMN, TIME_COLUMN = "target", "labelled_at"
+"""The labelling page adds these: the marks of its data and run, and when each label was given."""
 _NEW = re.compile(r"new:\s*(\S.*)", re.IGNORECASE | re.DOTALL)
 
 
@@ -36,19 +41,26 @@ class LabelFile:
     rows: pd.DataFrame
     """Columns id and label as typed; the label is empty where there is none yet."""
     targets: frozenset[str]
-    """The marks of the data that it says it was drawn from."""
+    """The marks of the data and the run that it says it was drawn from."""
+    times: Mapping[str, datetime] = field(default_factory=dict)
+    """When the labels were given, by id, as far as the file tells."""
+
+    @property
+    def answered(self) -> pd.DataFrame:
+        return self.rows[self.rows["label"] != ""]
 
     @property
     def filled(self) -> pd.DataFrame:
-        return self.rows[self.rows["label"] != ""]
+        """The rows that have a label."""
+        return self.answered[self.answered["label"].str.casefold() != CANNOT_TELL]
 
     def check_filled(self) -> None:
-        if self.filled.empty:
+        if self.answered.empty:
             raise AcclimateError(f"{self.name} has no labels. Fill in its label column.")
 
     def check_ids(self, ids: Iterable[str], owner: str, remedy: str = "") -> None:
         """Refuse labels for items that are not among `ids`, which are those of `owner`."""
-        if unknown := sorted(set(self.filled["id"]).difference(ids)):
+        if unknown := sorted(set(self.answered["id"]).difference(ids)):
             listed = tables.listing(unknown, 3)
             raise AcclimateError(f"{self.name} labels ids that {owner} lacks: {listed}.{remedy}")
 
@@ -139,17 +151,31 @@ def read_label_file(
     if isinstance(given, pd.DataFrame):  # No spreadsheet has been here, so apostrophes are meant.
         written = frame[tables.find_column(frame, ids_in)]
         ids = written.where(written.str.startswith("'"), ids) if is_text(written) else ids
-    marks = [] if targets is None else [mark for mark in targets if mark.startswith("data-")]
+    marks = set() if targets is None else {one for one in targets if one.startswith("data-")}
     is_drawn_by_run = isinstance(given, Path) and given.stem in ("audit", "teach")
     if is_drawn_by_run and (home := Path(given).parent / "run.json").exists():
-        marks.append(target_mark(read_json(home)["data"].get("target")))
+        marks.add(target_mark(read_json(home)["data"].get("target"), run_identity(home)))
     rows = pd.DataFrame({"id": ids, "label": labels}).reset_index(drop=True)
-    return LabelFile(name, rows, frozenset(marks))
+    times = {}
+    if (when := cells(TIME_COLUMN)) is not None and marks:
+        when = pd.to_datetime(when, errors="coerce", utc=True, format="ISO8601")
+        times = {item: time for item, time in zip(ids, when, strict=True) if pd.notna(time)}
+    return LabelFile(name, rows, frozenset(part for one in marks for part in one.split("/")), times)
 
 
-def target_mark(fingerprint: str) -> str:
-    """Return the mark of some data. Its prefix keeps a spreadsheet from reading it as a number."""
-    return f"data-{fingerprint}"
+def run_identity(record: Path) -> str:
+    """Return a hash of a run.json's settings and data, which stays the same if the run is moved."""
+    saved = read_json(record)
+    text = json.dumps([saved["settings"], saved["data"]], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def target_mark(fingerprint: str, run: str) -> str:
+    """Return the mark of a run's data. Its prefix keeps a spreadsheet from reading it as a number.
+
+    It names the run too, since another may ask a different question of the same items.
+    """
+    return f"data-{fingerprint}/run-{run}"
 
 
 def matched(file: LabelFile, ids: Sequence[str]) -> LabelFile:
@@ -175,7 +201,7 @@ def label_file_if_any(given: Any, reading: Reading) -> LabelFile | None:
     if not (isinstance(given, pd.DataFrame) or (is_table and given.is_file())):
         return None
     frame = tables.read_table(given, reading) if isinstance(given, Path) else given
-    columns = set(map(column_key, frame.columns)) - {TARGET_COLUMN}
+    columns = set(map(column_key, frame.columns)) - {TARGET_COLUMN, column_key(TIME_COLUMN)}
     if columns not in ({"id", "label"}, {column_key(reading.id_column or "id"), "label"}):
         return None
     return read_label_file(given, reading.id_column, encoding=reading.encoding).renamed(reading)
@@ -187,7 +213,7 @@ def labelled_by(
     """Return the items of `target` that the file labels. `read` gives the label of each id."""
     if target is None:
         raise AcclimateError(f"{file.name} labels items by their ids, so it needs a TARGET.")
-    saved = (mark.removeprefix(target_mark("")) for mark in file.targets)
+    saved = (mark.removeprefix("data-") for mark in file.targets if mark.startswith("data-"))
     if any(target.fingerprint(one) != one for one in saved):
         raise AcclimateError(f"{file.name} was drawn from other data than {target.name}.")
     ids = list(map(str, target.ids))

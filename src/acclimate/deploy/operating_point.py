@@ -221,7 +221,7 @@ class _Evidence:
 
         labels = LabelRecord(self.run).target
         plan = audit_plan(self.run, labels)
-        return plan.positions, plan.strata, *plan.labelled(labels)
+        return plan.positions, plan.strata, *plan.answered(labels)
 
     @property
     def caveat(self) -> str:

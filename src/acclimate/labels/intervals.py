@@ -71,10 +71,11 @@ class Interval:
         return Interval(self.estimate, max(least, low), min(1.0, high))
 
 
-def labels_for(margin: float, wanted: float, labelled: int, total: int) -> int:
+def labels_for(margin: float, wanted: float, labelled: int, total: float) -> int:
     """Return about how many of `total` items must be labelled to narrow `margin` to `wanted`."""
     if margin <= wanted or labelled >= total:
         return labelled
+    wanted = max(wanted, margin / 100)
     per_label = margin**2 / (1 / labelled - 1 / total)
     return round(1 / (wanted**2 / per_label + 1 / total))
 
@@ -117,10 +118,13 @@ def stream_bound(values: np.ndarray, level: float) -> float:
 
 
 def stream_interval(values: np.ndarray, largest: float = 1) -> Interval:
-    """Estimate the mean of a population, from independent `values` between 0 and `largest`."""
+    """Estimate the mean of a population, from independent `values` between 0 and `largest`.
+
+    Each end of the interval assumes the worst of a value of NaN.
+    """
     values = values / (largest or 1)
-    low, high = stream_bound(values, LEVEL / 2), 1 - stream_bound(1 - values, LEVEL / 2)
-    return Interval(float(values.mean()), low, high).reaching(0).mapped(largest)
+    low, rest = (stream_bound(np.nan_to_num(one), LEVEL / 2) for one in (values, 1 - values))
+    return Interval(float(np.nanmean(values)), low, 1 - rest).reaching(0).mapped(largest)
 
 
 def _sample_guesses(
@@ -157,6 +161,27 @@ def strata_of(weights: np.ndarray) -> np.ndarray:
     return np.unique(weights, return_inverse=True)[1]
 
 
+def stands_for(weights: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+    """Return how many items each drawn one stands for: an equal part of its stratum."""
+    strata = strata_of(weights)
+    return np.bincount(strata)[strata[drawn]] / np.bincount(strata[drawn])[strata[drawn]]
+
+
+def _least_mean(
+    weights: np.ndarray, drawn: np.ndarray, values: np.ndarray, expected: np.ndarray, level: float
+) -> float:
+    """Return a lower bound for `mean_interval`. Whatever is not known counts as 0."""
+    values, is_random = np.nan_to_num(values), np.isfinite(weights)
+    total, counts = values.sum(), is_random[drawn]
+    if counts.any():
+        places = (is_random.cumsum() - 1)[drawn[counts]]
+        sample = weights[is_random], expected[is_random], places, values[counts]
+        guesses, least, most, centres = _sample_guesses(*sample)
+        of_the_rest = is_random.sum() * _lower_bound(guesses, least, most, centres, level)
+        total = max(total, values[~counts].sum() + of_the_rest)
+    return float(total / len(weights)) - ROUNDING
+
+
 def mean_interval(
     weights: np.ndarray,
     drawn: np.ndarray,
@@ -168,23 +193,18 @@ def mean_interval(
     """Estimate the mean over all items of a value between 0 and `largest`.
 
     `values` are those of the items at the positions `drawn`. They were drawn in that order, without
-    replacement, and with chances in proportion to `weights`, which take only a few values.
+    replacement, and with chances in proportion to `weights`, which take only a few values. An item
+    of infinite weight was picked outright, so it speaks for itself alone. A value of NaN could not
+    be told, so each end of the interval assumes the worst of it.
     `expected` guesses each item's value as a share of `largest`. Bad guesses only cost width.
     """
-    if not len(drawn):
-        return Interval(0.5, 0.0, 1.0).mapped(largest)
     values, total = values / (largest or 1), len(weights)
     expected = np.full(total, 0.5) if expected is None else expected
-    guesses, least, most, centres = _sample_guesses(weights, expected, drawn, values)
-    # The items left can add no less than 0 each, and no more than 1.
-    floor = float(values.sum() / total) - ROUNDING
-    ceiling = floor + 1 - len(drawn) / total + 2 * ROUNDING
-    low = max(floor, _lower_bound(guesses, least, most, centres, level / 2))
-    high = min(ceiling, -_lower_bound(-guesses, -most, -least, -centres, level / 2))
-    # A stratum that has no label yet gets the mean of the others.
-    strata = strata_of(weights)
-    stands_for = np.bincount(strata)[strata[drawn]] / np.bincount(strata[drawn])[strata[drawn]]
-    estimate = float(np.average(values, weights=stands_for))
+    low = _least_mean(weights, drawn, values, expected, level / 2)
+    high = 1 - _least_mean(weights, drawn, 1 - values, 1 - expected, level / 2)
+    is_told, estimate = ~np.isnan(values), (low + high) / 2
+    if is_told.any():  # A stratum that has no label yet gets the mean of the others.
+        estimate = float(np.average(values[is_told], weights=stands_for(weights, drawn[is_told])))
     # Even with every label in, the mean is known only to half an item.
     return Interval(estimate, low, high).reaching(0.5 / total).mapped(largest)
 
@@ -201,6 +221,8 @@ def mean_difference(
     They are known to be zero outside the mask `differ`, so only the items inside it count.
     """
     counts, places, share = differ[drawn], np.flatnonzero(differ), float(differ.mean())
+    if not share:
+        return Interval(0, 0, 0).reaching(0.5 / len(weights), -1).mapped(largest)
     values = (differences[counts] / (largest or 1)).clip(-1, 1)
     found = mean_interval(weights[places], np.searchsorted(places, drawn[counts]), (values + 1) / 2)
     return found.mapped(2 * share, -share).reaching(0.5 / len(weights), -1).mapped(largest)

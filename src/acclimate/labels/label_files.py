@@ -3,11 +3,11 @@
 It works in the same way for a run's target and for a monitored batch. Labels stay text.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 from xml.etree import ElementTree
@@ -18,18 +18,22 @@ import pandas as pd
 from acclimate.console import command, warn, warning_only_if
 from acclimate.data.items import Items
 from acclimate.data.label_files import (
+    CANNOT_TELL,
     OTHER,
     TARGET_COLUMN,
     LabelFile,
     matched,
     read_label_file,
+    run_identity,
     target_mark,
 )
 from acclimate.data.options import Reading
 from acclimate.data.tables import listing, read_predictions, read_table, write_csv
 from acclimate.errors import AcclimateError
 from acclimate.files import write_text
+from acclimate.labels.scoring import FEWEST_LABELS
 from acclimate.report.html import cards, write_page
+from acclimate.store import migrate
 from acclimate.store.labels import Labels
 from acclimate.store.model_files import load_layout, load_task
 from acclimate.store.run import Run
@@ -49,6 +53,12 @@ def is_named_as_drawn(given: Given) -> bool:
 
 def _are_first_rows(ids: Collection[str]) -> bool:
     return set(ids) == set(map(str, range(len(ids))))
+
+
+def labelling_cards(items: Items, positions: Sequence[int]) -> list[dict[str, Any]]:
+    """Return the items' cards. A row's has its id, by which its true label can be looked up."""
+    made = zip(cards(items, positions), items.ids[list(positions)], strict=True)
+    return [card | {"note": f"id {item}"} if "cells" in card else card for card, item in made]
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,11 @@ class LabelFiles:
     def path(self, name: str, suffix: str = ".csv") -> Path:
         return self.run / (self.stems[name] + suffix)
 
+    @cached_property
+    def mark(self) -> str:
+        """What a file carries to show that it was drawn from this input, for this run."""
+        return target_mark(self.labels.data, run_identity(self.run / "run.json"))
+
     @property
     def choices(self) -> list[str]:
         """What a labeller may pick from. It is empty if a number is typed instead."""
@@ -83,8 +98,23 @@ class LabelFiles:
     def write(self, name: str) -> None:
         """Write a label file with the items drawn for it, and the labels that they have so far."""
         ids = self.labels.samples[name]
-        filled = [self.labels.given.get(item, "") for item in ids]
+        filled = [self.labels.answers.get(item, "") for item in ids]
         write_csv(self.path(name), pd.DataFrame({"id": ids, "label": filled}))
+
+    def to_show(self, items: Items) -> Items:
+        """Return the items without their labels, and without columns that the model never reads."""
+
+        def columns_read(names: list[str]) -> list[str]:
+            # The layout is slow to load, and a lone column is read in any case.
+            return names[1:] and load_layout(self.run / "models/baseline").columns_read(names)
+
+        return replace(items, labels=None).without_unread(columns_read)
+
+    def page_values(self, choices: list[str]) -> dict[str, Any]:
+        """Return what the page's script needs to know, whether it is served or lies in a file."""
+        known = self.run.summary().source_labels
+        span = known and (min(known.values()), max(known.values()))
+        return {"classes": choices, "other": OTHER, "cannotTell": CANNOT_TELL, "usualRange": span}
 
     def write_page(self, name: str, read: Callable[[], Items], advice: str = "") -> Items | None:
         """Write a label file's page, and return the items that it shows.
@@ -92,8 +122,7 @@ class LabelFiles:
         `read` gives all the input's items. If that fails, there is a warning instead of a page.
         """
         try:
-            items = replace(with_ids(read(), np.array(self.labels.samples[name])), labels=None)
-            items = items.without_unread(load_layout(self.run / "models/baseline").columns_read)
+            items = self.to_show(with_ids(read(), np.array(self.labels.samples[name])))
             self.render_page(name, items, self.choices, advice)
         except AcclimateError as error:
             page, outcome = self.path(name, ".html"), "No labelling page was written"
@@ -105,24 +134,22 @@ class LabelFiles:
 
     def render_page(self, name: str, items: Items, choices: list[str], advice: str = "") -> None:
         """Write the page on which a person labels `items`. It shows no predictions."""
-        folder, labels = self.run.folder.resolve(), self.labels
-        # This names the run in a browser's storage. Another run may ask other things of the items.
-        identity = [str(folder), self.run.record()["data"]]
-        identity += [self.stems[name]] if labels.batch else []
-        shown = [{"id": item, "label": labels.given.get(item)} for item in map(str, items.ids)]
+        labels, stem = self.labels, self.stems[name] if self.labels.batch else None
+        shown = [{"id": item, "label": labels.answers.get(item)} for item in map(str, items.ids)]
+        earlier = migrate.browser_name(self.run.folder, self.run.record()["data"], stem)
         sample = {
-            "run": hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16],
-            "target": target_mark(labels.data),
+            "storageNames": [self.mark + (stem or ""), earlier],
+            "target": self.mark,
             "sheet": self.path(name).stem,
             "items": shown,
-            "classes": choices,
         }
         write_page(
             self.path(name, ".html"),
-            "audit.html",
-            sample=sample,
-            cards=cards(items, range(len(items))),
-            name=folder.name,
+            "label.html",
+            is_served=False,
+            settings=self.page_values(choices) | sample,
+            cards=labelling_cards(items, range(len(items))),
+            name=self.run.folder.resolve().name,
             subject="a sample of the batch" if labels.batch else "the audit sample",
             advice=advice,
             command=self.scoring,
@@ -135,11 +162,10 @@ class LabelFiles:
         """
         shown = list(map(_shown, cards(items, range(len(items)))))
         blank = dict.fromkeys((key for parts in shown for key in parts), "") or {"text": ""}
-        mark = target_mark(self.labels.data)
         tasks = [
-            {"data": {"id": item, ITEM: item, TARGET_COLUMN: mark} | blank | parts}
+            {"data": {"id": item, ITEM: item, TARGET_COLUMN: self.mark} | blank | parts}
             for item, parts in zip(map(str, items.ids), shown, strict=True)
-            if item not in self.labels.given
+            if item not in self.labels.answers
         ]
         paths = {"tasks": self.path(name, "-tasks.json"), "config": self.path(name, "-config.xml")}
         write_text(paths["tasks"], json.dumps(tasks, indent=1) + "\n")
@@ -154,12 +180,44 @@ class LabelFiles:
         """
         file = None if given is None else self._checked(given, to_learn)
         if self.labels.drawn or not self.labels.batch:  # Else another batch left the file there.
+            # These are written again at every correction, so whatever differs was typed since.
             for path in filter(Path.exists, map(self.path, self.stems)):
-                self._store(self._checked(path, to_learn), to_learn)
+                typed = self._checked(path, to_learn)
+                self._store(typed, self.answers_in(typed, to_learn))
         if file:
             file.check_filled()
-            self._store(file, to_learn)
+            self._store(file, self._without_outdated(file, self.answers_in(file, to_learn)))
         return file
+
+    def refresh(self, ids: Collection[str], but: Given | None = None) -> None:
+        """Write those label files again that list any of the `ids`, whose labels have changed.
+
+        Call this before the record is saved. Left behind by a kill, a file would undo a correction.
+        """
+        for name, listed in self.labels.samples.items():
+            is_untouched = set(ids).isdisjoint(listed) or self.is_own(name, but)
+            if self.path(name).exists() and not is_untouched:
+                self.write(name)
+
+    def is_own(self, name: str, given: Given | None) -> bool:
+        """Return whether `given` is the very label file of that name."""
+        return isinstance(given, Path) and given.resolve() == self.path(name).resolve()
+
+    def refuse_idle_file(self, given: Given | None) -> None:
+        """Stop if a label file that brings nothing new is one of the run's, and has many blanks.
+
+        The user has then most likely given the other labels on its page.
+        """
+        labels = self.labels
+        for name, listed in labels.samples.items():
+            blanks = len(set(listed) - labels.answers.keys())
+            if self.is_own(name, given) and blanks >= FEWEST_LABELS:
+                raise AcclimateError(
+                    f"{given} has no new labels, and {blanks:,} items in it still have none. "
+                    "Labels that were given on "
+                    f"{self.path(name, '.html').name} are only in the browser. Press Save there, "
+                    "and give the saved file to --labels."
+                )
 
     def read(self, given: Given) -> LabelFile:
         """Read a label file or an export of Label Studio, with each id spelt as in `ids`."""
@@ -189,8 +247,11 @@ class LabelFiles:
         labels, listed = self.labels, set(file.rows["id"]) - {""}
         samples, everything = list(map(set, labels.samples.values())), set(self.ids)
         is_anothers = listed not in [everything, *samples] and self._was_drawn_elsewhere(file)
-        if is_anothers or file.targets - {target_mark(labels.data)}:
+        foreign = file.targets.difference(self.mark.split("/"))
+        if is_anothers or any(mark.startswith("data-") for mark in foreign):
             return "it was drawn from other data"
+        if foreign:
+            return "it has the same items, but was drawn by a run with other labels or settings"
         strays = listed - labels.drawn - labels.picked
         extends_a_sample = any(sample <= listed for sample in samples)
         if any_items or not samples or extends_a_sample or len(strays) <= MOST_STRAYS * len(listed):
@@ -212,13 +273,32 @@ class LabelFiles:
             return bool(samples)
         return _are_first_rows(self.ids) and (listed in samples or not _are_first_rows(listed))
 
-    def _store(self, file: LabelFile, may_add: bool) -> None:
-        stored, known = self.labels.given, self.labels.classes(self.run.summary().classes)
+    def answers_in(self, file: LabelFile, may_add: bool = False) -> dict[str, str]:
+        """Return the answer for each id in the file, in its one spelling."""
+        known = self.labels.classes(self.run.summary().classes)
         task = load_task(self.run.model_folder("delivered")).extended(np.array(known, object))
-        found = task.labels_in_file(file, may_add)
-        if changed := [item for item, label in found.items() if stored.get(item, label) != label]:
+        found = dict.fromkeys(file.answered["id"], CANNOT_TELL)
+        return found | task.labels_in_file(file, may_add)
+
+    def _without_outdated(self, file: LabelFile, answers: dict[str, str]) -> dict[str, str]:
+        """Leave out the answers that have been corrected since the file was saved."""
+        is_outdated = self.labels.is_outdated
+        old = {
+            item for item, one in answers.items() if is_outdated(item, one, file.times.get(item))
+        }
+        if old:
+            own = self.path(next(iter(self.stems)))
+            warn(
+                f"{file.name} has older labels for {listing(sorted(old), 3)}, which were corrected "
+                f"later. The corrections stay. To change them, use acclimate label, or edit {own}."
+            )
+        return {item: one for item, one in answers.items() if item not in old}
+
+    def _store(self, file: LabelFile, answers: dict[str, str]) -> None:
+        stored = self.labels.given
+        if changed := [item for item, one in answers.items() if stored.get(item, one) != one]:
             warn(f"{file.name} changes the labels that were stored for {listing(changed, 3)}.")
-        self.labels.label(found, Path(file.name).name)
+        self.labels.label(answers, Path(file.name).name, times=file.times)
 
 
 # Label Studio: its tasks and labelling config, and the labels in its exports.

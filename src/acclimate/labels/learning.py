@@ -54,16 +54,18 @@ class LabelledItems:
     labels: np.ndarray
     """As text."""
     weights: np.ndarray
-    """The inverse of each one's chance to be drawn, or 0 if it was not drawn at random."""
+    """How many items each one stands for, or 0 if it was not drawn at random."""
     fresh: np.ndarray
     """A mask of those that the run's models did not train on."""
+    typical: np.ndarray
+    """A mask of those that were picked for being typical, and so are easier than the rest."""
     user_predictions: pd.DataFrame | None = None
     """Their rows of the user's predictions, if those are the baseline."""
 
     def select(self, index: np.ndarray) -> "LabelledItems":
         features = {name: rows[index] for name, rows in self.features.items()}
         users = None if self.user_predictions is None else self.user_predictions.iloc[index]
-        parts = self.labels[index], self.weights[index], self.fresh[index]
+        parts = self.labels[index], self.weights[index], self.fresh[index], self.typical[index]
         return LabelledItems(features, *parts, users)
 
 
@@ -130,7 +132,8 @@ def _weighted_to_measure(items: LabelledItems) -> tuple[LabelledItems, str]:
     weights = items.weights * items.fresh
     if np.count_nonzero(weights) >= FEWEST_LABELS:
         return replace(items, weights=weights), ASSUMPTIONS + "."
-    weights = items.fresh * float(items.fresh.sum() >= FEWEST_LABELS)
+    usable = items.fresh & ~items.typical
+    weights = usable * float(usable.sum() >= FEWEST_LABELS)
     return replace(items, weights=weights), ASSUMPTIONS + NOT_AT_RANDOM
 
 
@@ -149,7 +152,7 @@ def _with_model(loaded: LoadedRun, new: _Corrected, yours: str) -> LoadedRun:
         source_shares=padded(np.array([summary.source_shares]), len(classes))[0].tolist(),
         models={role: role for role in models},
         delivered="adapted",
-        choice=f"You get the updated model: the best candidates, weighed and corrected by {yours}.",
+        choice=f"You get the updated model, which has learnt from {yours}.",
         verdict="unsure",
         chance_helped=None,
         estimates=summary.estimates | {"adapted": summary.estimates[summary.delivered]},
@@ -202,7 +205,7 @@ def other_candidates(loaded: LoadedRun) -> dict[str, Model]:
 
 
 def _correct_classes(loaded: LoadedRun, items: LabelledItems) -> _Corrected:
-    """Let the labels weigh every candidate's head, and choose among their encoders."""
+    """Let the labels weigh and correct the run's two heads, and choose among their encoders."""
     summary, stored = loaded.summary, loaded.stored
     classes = loaded.task.extended(items.labels).classes
     if added := classes[len(summary.classes) :]:
@@ -210,7 +213,6 @@ def _correct_classes(loaded: LoadedRun, items: LabelledItems) -> _Corrected:
     heads, owners = dict[str, list[Head]](), stored.source.owners
     for name in sorted(loaded.models, key=lambda name: name != loaded.delivered):
         heads.setdefault(owners[name], []).append(loaded.models[name].head)
-    heads[owners["baseline"]] += [one.head for one in other_candidates(loaded).values()]
     encoders = []
     for name, parts in heads.items():
         # A head fitted to these very items would make them look easy. Its parts never saw them.

@@ -1,7 +1,10 @@
-"""The random order in which a target's items are offered for labelling. Any start is a sample.
+"""The order in which a target's items are offered for labelling. One may stop anywhere in it.
 
-Models differ in accuracy only where they disagree, so those items have a larger chance. The order
-is also spread over clusters of look-alike items, since a label teaches little beside a like one.
+The first few are typical items, which teach a model the most but cannot measure it. All the rest
+come in random order, so any start of those is a sample. Models differ in accuracy only where they
+disagree, so those items have a larger chance. The random order is also spread over clusters of
+look-alike items, since a label teaches little beside a like one.
+
 It is saved in RUN/audit.safetensors at the first draw, so later samples extend the earlier ones.
 """
 
@@ -11,16 +14,24 @@ from typing import get_args
 
 import numpy as np
 import pandas as pd
+from scipy import linalg
+from scipy.cluster.vq import kmeans2, vq
 
 from acclimate.compute import numpy_generator
 from acclimate.errors import AcclimateError
 from acclimate.files import load_arrays, save_arrays
-from acclimate.labels.intervals import strata_of
-from acclimate.labels.learning import other_candidates
-from acclimate.labels.scoring import Predictions, aim_of
-from acclimate.models.feature_space import Axes, Scaler, sample
+from acclimate.labels.intervals import stands_for, strata_of
+from acclimate.labels.scoring import FEWEST_LABELS, Predictions, aim_of
+from acclimate.models.feature_space import (
+    SMALL_SAMPLE,
+    Axes,
+    Scaler,
+    sample,
+    squared_distances,
+    typical_length,
+)
 from acclimate.models.priors import balance
-from acclimate.store.features import LoadedRun, StoredFeatures, load_models
+from acclimate.store.features import StoredFeatures
 from acclimate.store.labels import Labels
 from acclimate.store.run import Run
 from acclimate.store.summary import Role, Summary
@@ -29,10 +40,12 @@ from acclimate.store.target import stored_predictions, usual_shares
 FILE = "audit.safetensors"
 MOST_DISPUTED = 0.6
 """The largest share of a sample that goes to items on which the run's two models disagree."""
-CONTESTED_WEIGHT = 2
-"""For an item on which only some other candidate disagrees."""
+TYPICAL = 10
+"""Fewer are picked for a small target, or for models that have already learnt from some labels."""
+LEAST_WORTH = 0.2
+"""What an item that both models are sure of counts for, where the average item counts for 1."""
 AGREEING_STRATA = 3
-CLUSTERS, COMPONENTS = 50, 30
+AXES, CLUSTERS = 128, 50
 MOST_ITEMS = 50_000
 """A larger target is sampled by the run's two models alone, which have already predicted it."""
 
@@ -48,10 +61,11 @@ class Plan:
     summary: Summary
     tables: dict[str, pd.DataFrame]
     """Each role's rows of its predictions file, indexed by their position in it."""
-    others: dict[str, np.ndarray] = field(default_factory=dict)
-    """The other candidates' predicted classes, as numbers."""
+    others: dict[str, np.ndarray] | None = None
+    """The other candidates' predicted classes, as numbers, once they have been fitted."""
     weights: np.ndarray = field(default_factory=lambda: np.ones(0))
-    """Each item's chance to be drawn, as a multiple of an even chance."""
+    """Each item's chance to be drawn, as a multiple of an even chance. That of a typical item is
+    infinite, since it is picked outright."""
     order: np.ndarray = field(default_factory=lambda: np.arange(0))
 
     @property
@@ -66,11 +80,20 @@ class Plan:
     def strata(self) -> np.ndarray:
         return strata_of(self.weights)
 
+    @property
+    def is_typical(self) -> np.ndarray:
+        return np.isinf(self.weights)
+
+    @property
+    def labels_to_measure(self) -> int:
+        """How many items must be labelled before anything is measured."""
+        return min(len(self.ids), int(self.is_typical.sum()) + FEWEST_LABELS)
+
     def predicted(self) -> dict[str, np.ndarray]:
         """Return the labels that both roles and the other candidates predict."""
         classes = np.array(self.summary.classes, object)
         roles = {role: table["label"].to_numpy(object) for role, table in self.tables.items()}
-        return roles | {name: classes[numbers] for name, numbers in self.others.items()}
+        return roles | {name: classes[numbers] for name, numbers in (self.others or {}).items()}
 
     def predictions(self) -> dict[str, Predictions]:
         """Return both roles' probabilities. A run's files have them unless it aims at accuracy."""
@@ -84,10 +107,10 @@ class Plan:
         return mean if shares is None else balance(mean, shares, 1, iterations=100)
 
     def expected_losses(self, predicted: np.ndarray) -> np.ndarray:
-        """Guess how likely each label is to be wrong, from all votes and the run's confidence."""
+        """Guess how likely each label is to be wrong, from both roles and their confidence."""
         if not self.summary.classes:
             return np.zeros(len(predicted))
-        votes = np.mean([predicted == other for other in self.predicted().values()], 0)
+        votes = np.mean([predicted == one["label"].to_numpy() for one in self.tables.values()], 0)
         confidence = self.tables[self.summary.runnable]["confidence"].to_numpy()
         return np.asarray(1 - (votes * confidence + (1 - votes) * (1 - confidence)))
 
@@ -95,15 +118,19 @@ class Plan:
         """Return the positions of those items, in the order of drawing."""
         return np.asarray(self.order[pd.Index(self.ids[self.order]).isin(ids)])
 
-    def labelled(self, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
-        """Return the positions of the drawn items that have a label, and those labels."""
-        drawn = self.among(labels.drawn & labels.fresh)
-        return drawn, np.array([labels.given[item] for item in self.ids[drawn]], object)
+    def answered(self, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
+        """Return the positions of the drawn items that have an answer, and those answers."""
+        drawn = self.among(labels.drawn & labels.answers.keys())
+        return drawn, np.array([labels.answers[item] for item in self.ids[drawn]], object)
+
+    def measuring_weights(self, drawn: np.ndarray) -> np.ndarray:
+        """Return how many items each drawn one stands for. A typical one stands for none."""
+        return np.where(self.is_typical[drawn], 0, stands_for(self.weights, drawn))
 
     def save(self) -> None:
-        arrays = {"weights": self.weights, "order": self.order}
-        arrays |= {f"other.{number}": one for number, one in enumerate(self.others.values())}
-        save_arrays(self.run / FILE, arrays, {"others": list(self.others)})
+        arrays, others = {"weights": self.weights, "order": self.order}, self.others
+        arrays |= {f"other.{number}": one for number, one in enumerate((others or {}).values())}
+        save_arrays(self.run / FILE, arrays, {"others": None if others is None else list(others)})
 
 
 def audit_plan(run: Run, labels: Labels) -> Plan:
@@ -112,32 +139,48 @@ def audit_plan(run: Run, labels: Labels) -> Plan:
     plan = Plan(run, summary, _tables(run, summary, labels))
     if (run / FILE).exists():
         arrays, notes = load_arrays(run / FILE)
-        others = {name: arrays[f"other.{n}"] for n, name in enumerate(notes["others"])}
-        return replace(plan, others=others, weights=arrays["weights"], order=arrays["order"])
+        if notes["others"] is not None:
+            others = {name: arrays[f"other.{n}"] for n, name in enumerate(notes["others"])}
+            plan = replace(plan, others=others)
+        return replace(plan, weights=arrays["weights"], order=arrays["order"])
     # A sample that was drawn without a saved plan goes on by the two models, and is not spread.
-    stored = None if labels.drawn or summary.counts.target > MOST_ITEMS else StoredFeatures.of(run)
-    if stored and len(stored.positions) == summary.counts.target:
-        features = {name: rows[plan.positions] for name, rows in stored.target.features.items()}
-        if summary.decision.metric == "accuracy":
-            loaded = LoadedRun(load_models(run, summary), stored, summary, record["recipe"])
-            for name, model in other_candidates(loaded).items():
-                plan.others[name] = model.on_features(features["baseline"]).argmax(1)
-        weights = _weights(plan)
-        clusters = _clusters(features[summary.delivered_name], weights)
-    else:
-        clusters = weights = _weights(plan)
-    order = random_order(weights, clusters, numpy_generator("audit", record["data"]))
+    stored = None if labels.drawn else whole_target(plan)
+    features = stored.target.features[summary.delivered_name][plan.positions] if stored else None
+    plan = ordered(plan, features, numpy_generator("audit", record["data"]), len(labels.trained))
     begun = pd.Index(plan.ids).get_indexer(labels.samples.get("audit", []))
-    return replace(plan, weights=weights, order=pd.unique(np.concatenate([begun, order])))
+    return replace(plan, order=pd.unique(np.concatenate([begun, plan.order])))
+
+
+def whole_target(plan: Plan) -> StoredFeatures | None:
+    """Return the run's stored features, if they cover its target and that is not too large."""
+    count = plan.summary.counts.target
+    stored = None if count > MOST_ITEMS else StoredFeatures.of(plan.run)
+    return stored if stored and len(stored.positions) == count else None
+
+
+def ordered(
+    plan: Plan, features: np.ndarray | None, generator: np.random.Generator, taught: int = 0
+) -> Plan:
+    """Return the plan with its weights and order. The models have learnt `taught` labels."""
+    clusters = weights = _weights(plan)
+    typical = np.arange(0)
+    if features is not None:
+        points = _points(features)
+        if plan.summary.decision.metric == "accuracy":
+            typical = _typical_items(plan, points, min(TYPICAL - taught, len(points) // 5))
+        clusters = _clusters(points, weights)
+    order = pd.unique(np.concatenate([typical, random_order(weights, clusters, generator)]))
+    weights[typical] = np.inf
+    return replace(plan, weights=weights, order=order)
 
 
 def sampling_weights(run: Run, labels: Labels) -> dict[str, float]:
-    """Return the inverse of the chance to be drawn, for each labelled item of the audit sample."""
+    """Return the `Plan.measuring_weights` of the sample's answered items, by their ids."""
     if not labels.drawn & labels.fresh:
         return {}
     plan = audit_plan(run, labels)
-    drawn, _ = plan.labelled(labels)
-    return dict(zip(plan.ids[drawn], 1 / plan.weights[drawn], strict=True))
+    drawn, _ = plan.answered(labels)
+    return dict(zip(plan.ids[drawn], plan.measuring_weights(drawn), strict=True))
 
 
 def _tables(run: Run, summary: Summary, labels: Labels) -> dict[str, pd.DataFrame]:
@@ -157,11 +200,10 @@ def _tables(run: Run, summary: Summary, labels: Labels) -> dict[str, pd.DataFram
 def _weights(plan: Plan) -> np.ndarray:
     if not plan.summary.classes:  # A number's intervals are calibrated on the sample: keep it even.
         return np.ones(len(plan.ids))
-    baseline, adapted, *others = plan.predicted().values()
+    baseline, adapted = plan.predicted().values()
     disputed, aim = baseline != adapted, aim_of(plan.summary)
     if aim.metric == "accuracy":
-        contested = np.any([disputed, *(other != baseline for other in others)], 0)
-        return with_disputes(disputed, np.where(contested, CONTESTED_WEIGHT, 1))
+        return with_disputes(disputed, np.ones(len(disputed)))
     strata = strata_for_metric(disputed, plan.mean_probabilities(), aim.positive)
     return with_disputes(disputed, 1 / np.bincount(strata)[strata])
 
@@ -200,19 +242,56 @@ def strata_for_metric(
     return strata
 
 
-def _clusters(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return clusters that each lie within one stratum, and have about an equal chance."""
-    from sklearn.cluster import KMeans  # Slow to import.
+def _points(features: np.ndarray) -> np.ndarray:
+    """Return the items along their whitened principal axes, where look-alike ones lie close.
 
-    scaler = Scaler.of(features)
-    axes = Axes.of(scaler.place(sample(features))).whitened(0.5)[:, :COMPONENTS]
-    points, clusters = scaler.place(features) @ axes, np.zeros(len(weights), int)
+    This file does without scikit-learn, whose import would double the wait for the first item.
+    """
+    placed = Scaler.of(features).place(features)
+    some = sample(placed, SMALL_SAMPLE).astype(np.float64)
+    kept = max(0, len(some) - AXES), len(some) - 1
+    sizes, mixtures = linalg.eigh(some @ some.T, subset_by_index=kept)
+    sizes = sizes.clip(1e-9 * sizes.max() + 1e-12)
+    axes = Axes(some.T @ mixtures / np.sqrt(sizes), sizes / len(some))
+    return placed @ axes.whitened(0.5)
+
+
+def _votes(table: pd.DataFrame, classes: list[str]) -> np.ndarray:
+    """Return rough probabilities, since a file of predictions may have only the confidence."""
+    is_chosen = table["label"].to_numpy(object)[:, None] == np.array(classes, object)
+    confidence = table[["confidence"]].to_numpy(float)
+    return np.where(is_chosen, confidence, (1 - confidence) / (len(classes) - 1))
+
+
+def _typical_items(plan: Plan, points: np.ndarray, count: int) -> np.ndarray:
+    """Pick items one by one, each to stand for the most items that none stands for yet.
+
+    This is greedy facility location. An item counts by the chance that the two models would label
+    it differently, and items are alike if both their features and their predictions are.
+    """
+    some = sample(np.arange(len(points)), SMALL_SAMPLE)
+    old, new = (_votes(one.iloc[some], plan.summary.classes) for one in plan.tables.values())
+    doubt = 1 - (old * new).sum(1)
+    worth = doubt / (doubt.mean() + 1e-9) + LEAST_WORTH
+    places = np.hstack([points[some] / typical_length(points[some]), old / 2**0.5, new / 2**0.5])
+    distances, picked = squared_distances(places, places), []
+    nearest = np.full(len(some), np.median(distances))
+    for _ in range(count):
+        picked.append(np.argmax(worth @ (nearest[:, None] - distances).clip(0)))
+        nearest = np.minimum(nearest, distances[picked[-1]])
+    return some[np.array(picked, int)]
+
+
+def _clusters(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return clusters that each lie within one stratum, and have about an equal chance."""
+    clusters = np.zeros(len(weights), int)
     for weight in np.unique(weights):
         rows = weights == weight
         count = int(np.clip(round(CLUSTERS * weights[rows].sum() / weights.sum()), 1, rows.sum()))
         with warnings.catch_warnings(action="ignore"):  # That copies make fewer clusters.
-            means = KMeans(count, n_init=1, max_iter=10, random_state=0).fit(sample(points[rows]))
-        clusters[rows] = clusters.max() + 1 + means.predict(points[rows])
+            some = sample(points[rows], SMALL_SAMPLE)
+            means = kmeans2(some, some[:count], minit="matrix")[0]
+        clusters[rows] = clusters.max() + 1 + vq(points[rows], means)[0]
     return clusters
 
 

@@ -13,11 +13,14 @@ import pandas as pd
 
 from acclimate.console import amount
 from acclimate.data.domains import class_numbers
+from acclimate.data.label_files import CANNOT_TELL
 from acclimate.labels.intervals import Interval, stream_interval
 from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.metrics import Decision, checked_metric, weighted_scores
 from acclimate.report.headline import metric_title
 from acclimate.store.features import LoadedRun, StoredFeatures
+from acclimate.store.model_files import load_task
+from acclimate.store.run import Run
 from acclimate.store.summary import LEVEL, Estimate, Summary
 
 FEWEST_LABELS = 10
@@ -45,6 +48,18 @@ class Scorer:
     @classmethod
     def of(cls, loaded: LoadedRun) -> "Scorer":
         return cls(loaded.summary, loaded.models["baseline"].task, loaded.stored)
+
+    @classmethod
+    def of_run(cls, run: Run, summary: Summary) -> "Scorer":
+        """Return a run's, without loading its models."""
+        stored = None if summary.classes else StoredFeatures.of(run)
+        return cls(summary, load_task(run / "models/baseline"), stored)
+
+    def losses(self, predicted: np.ndarray, answers: np.ndarray) -> np.ndarray:
+        """Return the loss of each predicted label, or NaN where the labeller could not tell."""
+        is_told, losses = answers != CANNOT_TELL, np.full(len(answers), np.nan)
+        losses[is_told] = self.task.losses(predicted[is_told], answers[is_told])
+        return losses
 
     @property
     def name(self) -> str:
@@ -82,7 +97,7 @@ class Scorer:
         if self.stored:
             held_out = self.stored.held_out
             losses += (self.task.losses(held_out.probabilities, held_out.labels),)
-        return float(np.concatenate(losses).max())
+        return float(np.nanmax(np.concatenate(losses)))
 
     def score(self, loss: Interval) -> Estimate:
         """Return the accuracy or the error that goes with a mean loss."""

@@ -157,6 +157,10 @@ class Reader(ABC):
         return manifest.listed(self.kind) if manifest else None
 
     @abstractmethod
+    def show(self, items: Items, position: int) -> Shown:
+        """Return an item as the user gave it."""
+
+    @abstractmethod
     def modality(self) -> Modality[Any]:
         """Import and return the rest of this kind, which may need torch."""
 
@@ -319,10 +323,6 @@ class Modality(ABC, Generic[F]):
     @abstractmethod
     def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
         """Return a cheap vector for each item, with equal keys for equal content, for `check`."""
-
-    @abstractmethod
-    def show(self, items: Items, position: int) -> Shown:
-        """Return an item as the user gave it."""
 
     def show_row(self, row: np.ndarray, layout: F) -> Shown:
         """Return an item as a model takes it. Only kinds with `view_families` are asked."""

@@ -7,7 +7,7 @@ falsely, however long the history is and however often a batch is scored. A test
 hands its share on, as in Wiens' fallback procedure.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from typing import Literal
 
@@ -16,7 +16,7 @@ from scipy.special import betaincinv
 
 from acclimate.console import counted
 from acclimate.files import load_arrays, save_arrays
-from acclimate.labels.intervals import Interval, mean_interval, stream_bound
+from acclimate.labels.intervals import Interval, labels_for, mean_interval, stream_bound
 from acclimate.labels.scoring import FEWEST_LABELS, Scorer
 from acclimate.models.feature_space import SMALL_SAMPLE, sample
 from acclimate.monitoring.drift import Examined, drift, seen
@@ -43,30 +43,44 @@ CAP = 4
 SHIFTS_RECALLED = 10
 
 
+@dataclass(frozen=True)
+class Finding:
+    harm: Harm
+    doubt: float = 0
+    """While harm is unknown: how far the batch's mean loss may lie towards the other answer."""
+
+
 def judge_harm(
     batches: list[np.ndarray], size: int, tests: list[int], stated: Interval, tolerance: float
-) -> Harm:
+) -> Finding:
     """Test the last of `batches`, which has `size` items in all, against the `stated` mean loss.
 
     They are one shift's latest labelled batches, each as the losses from 0 to 1 of its labelled
-    items in random order. `tests` has the number of the test that each of them started.
+    items in random order. `tests` has the number of the test that each of them started. A loss of
+    NaN could not be told, and so counts against whichever answer is being tested.
     """
     last, limit = batches[-1], stated.estimate + tolerance
-    if last.mean() > limit:
+    if np.nanmean(last) > limit:
+        doubts = []
         for first, number in enumerate(tests):
             # These shares add up to 1 over all numbers, and fall slowly after the first.
             share = 2.5 / ((number + 4) * (number + 5)) if number else 0.5
-            losses = np.concatenate(batches[first:])
+            told = np.concatenate(batches[first:])
+            losses = np.nan_to_num(told)
             below = max(0, losses.mean() - _least_mean(losses, LEVEL * share))
             # The doubts about this loss and the stated one add as variances (Newcombe 1998).
             if losses.mean() - np.hypot(below, stated.high - stated.estimate) > limit:
-                return "confirmed"
-        return "unknown"
+                return Finding("confirmed")
+            doubts.append(below + np.nanmean(told) - losses.mean())
+        return Finding("unknown", doubts[-1])
     # Either the rest of this very batch cannot make up the difference, or its shift is harmless.
     most = mean_interval(np.ones(size), np.arange(len(last)), last, level=2 * LEVEL).high
-    losses = np.concatenate(batches)
+    losses = np.nan_to_num(np.concatenate(batches), nan=1)
     is_harmless = max(losses.mean(), 1 - _least_mean(1 - losses, LEVEL)) <= limit
-    return "ruled_out" if most <= limit or len(last) == size or is_harmless else "unknown"
+    is_whole = len(last) == size and not np.isnan(last).any()
+    if most <= limit or is_whole or is_harmless:
+        return Finding("ruled_out")
+    return Finding("unknown", most - np.nanmean(last))
 
 
 def _least_mean(values: np.ndarray, level: float) -> float:
@@ -111,9 +125,12 @@ class Judge:
         return fields, status != "ok"
 
     def by_labels(self, losses: np.ndarray, size: int, is_random: bool) -> tuple[Entry, bool]:
-        """Judge a batch of `size` items by the `losses` of its labelled ones, in random order."""
+        """Judge a batch of `size` items by the `losses` of its labelled ones, in random order.
+
+        A loss is NaN where the labeller could not tell, but at least one is known.
+        """
         scorer, summary, numbers = Scorer.of(self.loaded), self.loaded.summary, self._numbers()
-        stated, earlier = scorer.stated_loss, self._pooled(numbers)
+        (stated, whose), earlier = self._standard(), self._pooled(numbers)
         allowed, cap, limit = self.tolerance, 1.0, counted(100 * self.tolerance, "point")
         if not summary.classes:
             allowed, cap = self.tolerance * stated.estimate, CAP * stated.high + 1e-300
@@ -122,36 +139,82 @@ class Judge:
         entries = [*(self.history.entries[place] for place in earlier), numbers]
         tests = [entry["test_number"] for entry in entries]
         capped = [(one / cap).clip(max=1) for one in batches]
-        harm = judge_harm(capped, size, tests, stated.mapped(1 / cap), allowed / cap)
-        looks_harmed = losses.mean() > stated.estimate + allowed
-        if harm == "ruled_out" and looks_harmed:  # The cap has hidden it.
+        found = judge_harm(capped, size, tests, stated.mapped(1 / cap), allowed / cap)
+        harm, count = found.harm, int(np.sum(~np.isnan(losses)))
+        excess = float(np.nanmean(losses)) - stated.estimate - allowed
+        if harm == "ruled_out" and excess > 0:  # The cap has hidden it.
             harm = "unknown"
 
         measured = scorer.score_of_sample(losses)
-        claimed = getattr(summary, f"estimated_{scorer.name}")
+        claimed = getattr(scorer.score(stated), scorer.name)
         value, (low, high) = getattr(measured, scorer.name), measured.interval
         written = wording_of(summary).number
         reasons = [
-            f"By {counted(len(losses), 'label')} the {scorer.name} is {written(value)}, "
-            f"where the run states {written(claimed)}. That {FINDINGS[harm]} a loss of more "
-            f"than {limit}."
+            f"By {counted(count, 'label')} the {scorer.name} is {written(value)}, where {whose} "
+            f"{written(claimed)}. That {FINDINGS[harm]} a loss of more than {limit}."
         ]
         if not is_random:
             reasons.append("This assumes that the labelled items are typical of the batch.")
-        if harm == "unknown" and looks_harmed and not (summary.measured or summary.cross_validated):
-            span = " to ".join(map(written, summary.estimated_interval))
-            reasons.append(
-                f"The run's own {scorer.name} may be anywhere from {span}. Audit it to narrow that."
-            )
+        wanted = {"more_labels": 0, "more_run_labels": 0}
+        if harm == "unknown":
+            needs, reason = self._needs(stated, excess, cap * found.doubt, len(losses), size)
+            wanted, reasons = wanted | needs, [*reasons, reason]
         status = {"confirmed": "update", "ruled_out": "ok"}.get(harm, self.found.entry["status"])
-        is_measured = len(losses) >= FEWEST_LABELS
+        is_measured = count >= FEWEST_LABELS
         if harm == "unknown" and is_measured:
-            is_worse = looks_harmed and not low <= claimed <= high
+            is_worse = excess > 0 and not low <= claimed <= high
             status = "audit" if status != "ok" or is_worse else "ok"
-        fields = {"status": status, "reasons": self.found.changes + reasons, "harm": harm}
-        fields |= {"labelled": len(losses), f"measured_{scorer.name}": value} | numbers
+        fields = {"status": status, "reasons": self.found.changes + reasons, "harm": harm} | wanted
+        fields |= {"labelled": count, f"measured_{scorer.name}": value} | numbers
         fields |= measured.stated if is_measured else {}
-        return fields, harm == "unknown" and bool(self.found.has_moved or looks_harmed)
+        return fields, harm == "unknown" and bool(self.found.has_moved or excess > 0)
+
+    def _standard(self) -> tuple[Interval, str]:
+        """Return the mean loss that a batch is held to, and whose it is.
+
+        Where the run's figure for its target is too vague, the one that is known is the source's.
+        """
+        summary, stated = self.loaded.summary, Scorer.of(self.loaded).stated_loss
+        known = max(stated.low, 1 - summary.source_accuracy)
+        if wording_of(summary).is_vague(stated.range) and known < stated.estimate:
+            return replace(stated, estimate=known), "the run's own may be as high as"
+        return stated, "the run states"
+
+    def _needs(
+        self, stated: Interval, excess: float, doubt: float, count: int, size: int
+    ) -> tuple[Entry, str]:
+        """Return about how many more labels would settle it and for which items, with a sentence.
+
+        The batch's `count` labels put its mean loss `excess` above the limit, give or take `doubt`.
+        """
+        summary, words = self.loaded.summary, wording_of(self.loaded.summary)
+        own = stated.high - stated.estimate if excess > 0 else 0
+        audit, span = summary.audit, words.span(summary.estimated_interval)
+        asked = audit.labelled + audit.cannot_tell if audit else 0
+        left = summary.counts.target - asked - (summary.update.labels if summary.update else 0)
+        is_vague = f"The run's own {words.score} may be anywhere from {span}"
+        if left > 0 and (own > doubt or (count == size and own >= excess > 0)):
+            needed = AUDIT_SIZE - asked
+            if summary.measured:
+                needed = labels_for(own, excess / 2**0.5, asked, asked + left) - asked
+            more = min(max(needed, FEWEST_LABELS), left)
+            return {"more_run_labels": more}, (
+                f"{is_vague}, so the doubt lies there. About {counted(more, 'more label')} for the "
+                "run's own target should settle it."
+            )
+        room = np.sqrt(max(0, excess**2 - own**2))
+        if own >= excess > 0 and ((left <= 0 and own > doubt) or count == size):
+            return {}, f"{is_vague}, and it has no more target items to label that could narrow it."
+        total = np.inf if excess > 0 else size
+        more = labels_for(doubt, room or doubt / 2, count, total) - count
+        more = max(more, min(FEWEST_LABELS, size - count), 1)
+        said = f"About {counted(more, 'more label')} should settle it."
+        if more > size - count:
+            said += (
+                f" The batch has {size - count:,} items left, so that takes labels for later "
+                "batches like it, which are counted together with these."
+            )
+        return {"more_labels": more}, said
 
     def keep(self, losses: np.ndarray, entry: Entry) -> None:
         """Save a batch's losses. The first of a shift also keeps items, to know the shift again."""

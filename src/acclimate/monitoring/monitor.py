@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -44,7 +45,7 @@ UNLABELLED = ("", "-1")
 
 
 @dataclass(frozen=True)
-class _Batch:
+class Batch:
     items: Items
     data: str
     """Its fingerprint."""
@@ -55,7 +56,7 @@ class _Batch:
     path: Path | None
 
     @classmethod
-    def read(cls, run: Run, given: Input) -> "_Batch":
+    def read(cls, run: Run, given: Input) -> "Batch":
         items = read_like(run, given)
         if not pd.Index(items.ids).is_unique:
             warn(f"Ids repeat in {items.name}, so labels for it go by row number, from 0.")
@@ -83,31 +84,66 @@ def monitor_batch(
         raise AcclimateError(
             f"--tolerance is a loss between 0 and 1, such as 0.05 for 5 points, not {tolerance:g}."
         )
-    summary, batch, users = run.summary(), _Batch.read(run, given), None
+    run.summary()  # Refuses a folder that is no finished run.
+    batch, users = Batch.read(run, given), None
     if user_predictions is not None:
         users = GivenPredictions.read(run, user_predictions, batch.items).table
+    loaded, found = examine_batch(run, batch)
+    brought = _labels_with(run, given, batch.items, loaded.task)
+    return record_batch(run, loaded, batch, found, name, tolerance, label_file, brought, users)
+
+
+def examine_batch(run: Run, batch: Batch) -> tuple[LoadedRun, Examined]:
+    """Load the run, and find out what can be told of the batch without labels."""
+    summary = run.summary()
     stored = StoredFeatures.of(run) or StoredFeatures.of_arrays(*migrate.features(run.folder))
     loaded = LoadedRun(load_models(run, summary), stored, summary, run.record()["recipe"])
-    brought = _labels_with(run, given, batch.items, loaded.task)
     some = batch.items.select(np.sort(batch.order[:MOST_ITEMS]))
-    found = examine(run, loaded, some, len(batch.items))
+    return loaded, examine(run, loaded, some, len(batch.items))
+
+
+def label_files_of(history: History, batch: Batch, labels: Labels) -> LabelFiles:
+    """Return the label file of the batch that has these labels."""
+    run, name = history.run, str(labels.batch)
+    arguments = run.folder.resolve(), batch.path or "BATCH", "--name", name, "--labels"
+    stems = {"batch": history.stem(history.place(name, batch.data))}
+    return LabelFiles(run, labels, batch.ids, stems, command("monitor", *arguments))
+
+
+def record_batch(
+    run: Run,
+    loaded: LoadedRun,
+    batch: Batch,
+    found: Examined,
+    name: str | None,
+    tolerance: float,
+    label_file: Given | None = None,
+    brought: Mapping[str, str] = {},
+    users: pd.DataFrame | None = None,
+) -> Entry:
+    """Store the labels that are given or that the batch has `brought`, and then its result."""
     # A deployed run may well be read-only. Saving then fails, and says so.
     with run.locked(wait=True) if os.access(run.folder, os.W_OK) else nullcontext():
         history, record = History(run), LabelRecord(run)
         usual = Path(batch.items.name).resolve().name
         name = name or history.name_for(batch.data, batch.path, usual, label_file is not None)
         place, labels = history.place(name, batch.data), record.of(batch.data, name)
-        arguments = run.folder.resolve(), batch.path or "BATCH", "--name", name, "--labels"
-        stems = {"batch": history.stem(place)}
-        files = LabelFiles(run, labels, batch.ids, stems, command("monitor", *arguments))
+        files = label_files_of(history, batch, labels)
         # Those that the batch brings never undo a correction that a label file has made.
         sampled = [item for item in batch.ids[:MOST_ITEMS] if item in brought]
         uncorrected = [item for item in sampled if labels.sampling.get(item, "batch") == "batch"]
         labels.label({item: brought[item] for item in uncorrected}, name, "batch")
         files.take_back(label_file)
+        earlier = history.entries[place] if place < len(history.entries) else {}
+        is_scored = (earlier.get("labelled"), earlier.get("tolerance")) == (
+            len(labels.given),
+            tolerance,
+        )
+        if is_scored and users is None and not record.has_changed:
+            files.refuse_idle_file(label_file)
 
         judge = Judge(loaded, history, place, found, tolerance)
-        entry, losses, wants_labels = _judged(judge, batch, labels, record.of(batch.data).trained)
+        entry, losses, wants_labels = judged(judge, batch, labels, record.of(batch.data).trained)
         theirs = _users_predictions(loaded, found, files) if users is None else users
         if theirs is not None:
             entry["own_model"], reason = _against_user(loaded, found.table, theirs, labels)
@@ -135,8 +171,8 @@ def monitor_batch(
     return history.entries[place]
 
 
-def _judged(
-    judge: Judge, batch: _Batch, labels: Labels, trained: set[str]
+def judged(
+    judge: Judge, batch: Batch, labels: Labels, trained: set[str]
 ) -> tuple[Entry, np.ndarray, bool]:
     """Return the batch's entry, the losses of its labelled items, and whether it needs more."""
     loaded, found, scorer = judge.loaded, judge.found, Scorer.of(judge.loaded)
@@ -150,12 +186,16 @@ def _judged(
         "harm": "unknown",
         "tolerance": judge.tolerance,
         "labelled": 0,
+        "more_labels": None,
+        "more_run_labels": None,
         f"measured_{scorer.name}": None,
         "measured_metric": None,
     } | found.entry
-    rows = _predicted(loaded, batch, found, labels.given.keys() - trained)
-    truth = np.array([labels.given[item] for item in rows["id"]], object)
-    losses = loaded.task.losses(rows["label"].to_numpy(object), truth)
+    rows = _predicted(loaded, batch, found, labels.answers.keys() - trained)
+    answers = np.array([labels.answers[item] for item in rows["id"]], object)
+    losses = scorer.losses(rows["label"].to_numpy(object), answers)
+    if (rows := rows[~np.isnan(losses)]).empty:
+        losses = losses[:0]
     if len(losses):
         unreadable = min(len(batch.ids), MOST_ITEMS) - len(found.table)
         is_random = all(labels.sampling[item] != "chosen" for item in rows["id"])
@@ -172,7 +212,7 @@ def _judged(
     return entry, losses, wants_labels or bool(found.faults and not len(losses))
 
 
-def _predicted(loaded: LoadedRun, batch: _Batch, found: Examined, ids: set[str]) -> pd.DataFrame:
+def _predicted(loaded: LoadedRun, batch: Batch, found: Examined, ids: set[str]) -> pd.DataFrame:
     """Return the predictions for those of `ids` that can be read, in the batch's random order."""
     model, table = loaded.model, found.table
     # A file may label items beyond the sample that was examined.
@@ -228,14 +268,14 @@ def _against_user(
 def _extend_sample(labels: Labels, ids: np.ndarray, found: Examined) -> bool:
     """Draw more items once those drawn are labelled. Returns whether any are waiting for labels."""
     drawn = labels.samples.get("batch", [])
-    if not labels.drawn <= labels.given.keys():
+    if not labels.drawn <= labels.answers.keys():
         return True
-    unlabelled = set(found.table["id"]) - labels.given.keys()
+    unlabelled = set(found.table["id"]) - labels.answers.keys()
     labels.draw("batch", drawn + [item for item in ids if item in unlabelled][:AUDIT_SIZE])
     return bool(unlabelled)
 
 
-def _hand_out(files: LabelFiles, batch: _Batch) -> None:
+def _hand_out(files: LabelFiles, batch: Batch) -> None:
     """Write the label file and its page. They show the batch, so they are kept as private."""
     files.write("batch")
     files.write_page("batch", lambda: batch.items)

@@ -2,5 +2,5 @@
 
 Start at `fit.fit`, which shows the whole algorithm. `job` reads the inputs of `adapt` and
 `transfer` for it, and `update` gives it a finished run's stored features. `results` writes the run
-for all three.
+for all three. `labelling` starts the labelling page, whose button calls `update`.
 """

@@ -76,7 +76,9 @@ def update_run(
     with claimed(out, settings, inputs.fingerprints):
         if is_finished(out):
             return
+        say(f"Updating {old.folder} with {' and '.join(inputs.changed.values())}.")
         loaded, final = _updated(old, inputs)
+        say(f"Writing the new run and its report into {out.folder}.")
         new_items = final.items if "target" in inputs.changed else None
         feed = Feed.updated(old, loaded.model.layout, inputs.source, new_items)
         feed.warn()
@@ -87,6 +89,8 @@ def update_run(
         loaded = loaded.with_summary(update=about, seconds=seconds)
         if inputs.theirs and not loaded.summary.cross_validated:
             loaded = loaded.with_summary(verdict="unsure", reasons=[UNKNOWN])
+        if list(inputs.changed) == ["labels"]:
+            loaded = _with_earlier_verdict(loaded, before)
 
         notes = {k: v for k, v in notes.items() if k not in ("format_version", "settings", "data")}
         notes["plan"] = [f"Updated from {name}, with {' and '.join(inputs.changed.values())}."]
@@ -98,6 +102,17 @@ def update_run(
         for file in ("recipe.toml", "examples.safetensors"):
             write_bytes(out / file, (old / file).read_bytes())
         write_run(out, _with_lost_columns(loaded, before, feed), final, feed, Details())
+
+
+def _with_earlier_verdict(loaded: LoadedRun, before: Summary) -> LoadedRun:
+    """Recall what the labels had settled, if they cannot say it of the updated model too."""
+    if not before.measured or before.verdict == "unsure" or loaded.summary.verdict != "unsure":
+        return loaded
+    recalled = (
+        f"Before this update, the verdict was {before.verdict!r}. {before.reasons[0]} The same "
+        "labels tell less about the updated model, since they were drawn to compare the other two."
+    )
+    return loaded.with_summary(reasons=[*loaded.summary.reasons, recalled])
 
 
 def _with_lost_columns(loaded: LoadedRun, before: Summary, feed: Feed) -> LoadedRun:
@@ -164,7 +179,7 @@ def _read_inputs(
     if not changed:
         raise AcclimateError(
             f"There is nothing new for {old.folder}. Give --labels, --target or --source, or "
-            f"first label some items: {command('audit', old.folder, '--size', 50)}"
+            f"first label some items: {command('label', old.folder)}"
         )
     if has_features and "source" not in changed:
         items["source"] = None
@@ -412,6 +427,7 @@ def _labelled_items(
         np.array([labels.given[item] for item in ids], object),
         np.array([weights.get(item, 0.0) for item in ids]),
         ~ids.isin(labels.trained),
+        ids.isin([item for item, how in labels.sampling.items() if how == "typical"]),
         target.theirs.rows(ids.to_numpy()) if target.theirs else None,
     )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import inf, sqrt
+from math import inf
 from typing import Any
 
 from acclimate.console import amount, counted
@@ -47,8 +47,6 @@ class Headline:
     figures: list[Figure]
     """That model's accuracy or error, from the best evidence that there is."""
     notes: list[str]
-    settles: str = ""
-    """What an audit would add to an unsure verdict."""
 
 
 @dataclass(frozen=True)
@@ -146,18 +144,17 @@ def _by_best_evidence(summary: Summary, evaluated: list[Figure]) -> Headline:
         words = replace(words, measured_noun=words.noun.capitalize())
         figures = [words.measured(value, interval, where), *evaluated]
         return Headline(choice, figures, notes + pending)
-    settles = _settles(summary) if summary.verdict == "unsure" else ""
     if evaluated:  # The labelled file may come from elsewhere than the target.
         span = words.span(interval)
         notes.insert(0, f"Without labels, the target's {words.score} was put at {span}.")
     if not summary.classes:
         if not (evaluated or all(fault.left_out for fault in summary.data_faults)):
-            return Headline(choice, [BROKEN_FEED], pending, settles)
+            return Headline(choice, [BROKEN_FEED], pending)
         error = amount(summary.source_error)
         notes.append(f"On held-out source items, {summary.held_out_title} model's is {error}.")
         notes.append(f"The intervals are meant to hold {summary.level:.0%} of the true values.")
     figures = evaluated or [words.estimated(value, interval, "the target")]
-    return Headline(choice, figures, notes + pending, settles)
+    return Headline(choice, figures, notes + pending)
 
 
 def _evaluated(scores: dict[str, Any]) -> Figure:
@@ -234,22 +231,20 @@ def _other_model(summary: Summary, estimates: Mapping[Role, Estimate], measured:
     return [f"{_title(summary, other).capitalize()} {words.subject} {found}."]
 
 
-def _settles(summary: Summary) -> str:
-    """Say what a first audit would tell. Its margin is known beforehand only for accuracy."""
-    total = summary.counts.target
-    if summary.classes and summary.decision.metric != "accuracy":
-        return ""
-    if total <= AUDIT_SIZE:
-        return f"Labelling all {total} items would settle it."
-    if not summary.classes:
-        return f"{AUDIT_SIZE} labels would measure the error, and calibrate the intervals."
-    # An interval that holds at every look reaches about three standard errors.
-    smoothed = (summary.estimated_accuracy * AUDIT_SIZE + 2) / (AUDIT_SIZE + 4)
-    margin = 3 * sqrt(smoothed * (1 - smoothed) * (1 / AUDIT_SIZE - 1 / total))
-    return (
-        f"{AUDIT_SIZE} labels would measure the accuracy to within about "
-        f"{counted(max(1, 100 * margin), 'point')}, and say whether more are needed."
-    )
+def verdict_title(summary: Summary) -> str:
+    """Return the verdict as a heading."""
+    if not summary.counts.target:
+        return "Trained without a target"
+    titles = "Adapting helped", "Adapting hurt", "Unsure whether adapting helped"
+    if summary.baseline_title == "your":
+        titles = (
+            "Better than your model",
+            "Worse than your model",
+            "Unsure whether this beats your model",
+        )
+    elif summary.update and summary.update.labels and summary.delivered == "adapted":
+        titles = *titles[:2], "More labels are needed to measure the updated model's gain"
+    return titles[("helped", "hurt", "unsure").index(summary.verdict)]
 
 
 def _metric_figure(metric: str, scores: Mapping[str, Any], where: str, detail: str) -> list[Figure]:

@@ -17,7 +17,7 @@ from acclimate.console import amount, counted, warn
 from acclimate.data.items import Items
 from acclimate.files import write_bytes
 from acclimate.modalities.base import Shown
-from acclimate.modalities.reading import modality_of
+from acclimate.modalities.reading import modality_of, reader_of
 from acclimate.models.formats import InputFormat
 
 _TEMPLATES = jinja2.Environment(
@@ -121,9 +121,9 @@ def cards(items: Items, positions: Iterable[int], brief: bool = False) -> list[d
 
     A labeller must see all that the model sees. A `brief` card is an example, and kept small.
     """
-    modality, made = modality_of(items.kind), []
+    reader, made = reader_of(items.kind), []
     for position in positions:
-        shown = modality.show(items, position)
+        shown = reader.show(items, position)
         made.append(_card(_brief(shown), THUMBNAIL_SIDE) if brief else _card(shown, PICTURE_SIDE))
     rows = [card for card in made if "cells" in card]
     prose = {name for row in rows for name, cell in row["cells"] if len(cell) > PROSE_CHARACTERS}

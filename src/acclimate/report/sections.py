@@ -36,6 +36,7 @@ def verdict(run: Run, summary: Summary) -> Values:
     latest = next(reversed(History(run).entries), None)
     return {
         "headline": headline.headline(run, summary),
+        "title": headline.verdict_title(summary),
         "latest": latest,
         "batch_steps": monitoring_steps(run, latest) if latest else [],
         "steps": labelling_steps(run, summary) or using_steps(run)[:1],
@@ -117,5 +118,11 @@ def training(run: Run, summary: Summary) -> Values:
     return {"plan": run.record()["plan"], "recipe": (run / "recipe.toml").read_text("utf-8")}
 
 
-_SECTIONS = (faults, verdict, monitoring, evaluation, errors, subgroups, tradeoffs, training)
+def closing(run: Run, summary: Summary) -> Values:
+    """Say again how to label items, for a reader who has reached the end."""
+    steps = labelling_steps(Run(run.folder.resolve()), summary)
+    return {"steps": steps} if steps else None
+
+
+_SECTIONS = faults, verdict, monitoring, evaluation, errors, subgroups, tradeoffs, training, closing
 VALUES: dict[str, Callable[[Run, Summary], Values]] = {one.__name__: one for one in _SECTIONS}

@@ -6,13 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from acclimate.console import command, counted, unused_path
-from acclimate.report.headline import AUDIT_SIZE, wording_of
 from acclimate.store.labels import LabelRecord
 from acclimate.store.run import Run
 from acclimate.store.summary import Summary
-
-MOST_AT_ONCE = 100
-"""Of the labels that a step asks for. The next score may show that fewer are needed."""
 
 
 @dataclass(frozen=True)
@@ -21,44 +17,31 @@ class Step:
     command: str
 
 
-def _update(run: Run, *arguments: object) -> str:
-    """Return the command that updates the run into an unused folder beside it."""
+def updated_folder(run: Run) -> Path:
+    """Return an unused folder beside the run, for its update."""
     folder = run.folder if run.folder.name not in ("", "..") else run.folder.resolve()
-    out = unused_path(folder.with_name(f"{folder.name}-updated"))
-    return command("update", run.folder, "--out", out, *arguments)
+    return unused_path(folder.with_name(f"{folder.name}-updated"))
 
 
-def _measuring_steps(run: Run, summary: Summary, untaught: int, elsewhere: int) -> list[Step]:
-    """Suggest an audit, or more labels for one, unless it is settled.
-
-    `elsewhere` items are in the label file of --teach, which --size does not count.
-    """
-    audit = summary.audit
-    labelled, remaining = (audit.labelled, audit.remaining) if audit else (0, 0)
-    if audit and audit.settled:
-        return []
-    wanted = min((audit and audit.more_labels) or AUDIT_SIZE, MOST_AT_ONCE)
-    more = remaining or min(wanted, untaught - labelled)
-    if remaining:
-        purpose = f"Label the other {counted(more, 'item')} of the sample"
-    elif labelled:
-        purpose = f"Narrow the intervals, with {counted(more, 'more label')}"
-    else:
-        purpose = f"Measure the {wording_of(summary).score}, by labelling {counted(more, 'item')}"
-    size = max(labelled + more - elsewhere * bool(audit), 2)
-    return [Step(purpose, command("audit", run.folder, "--size", size))] if more > 0 else []
+def _update(run: Run, *arguments: object) -> str:
+    return command("update", run.folder, "--out", updated_folder(run), *arguments)
 
 
 def labelling_steps(run: Run, summary: Summary) -> list[Step]:
-    """Return how to train on the stored labels, and how to measure with more."""
+    """Return how to train on the stored labels, and how to label more unless it is settled."""
     if not summary.counts.target:
         return []
-    labels = LabelRecord(run).target
-    untaught = summary.counts.target - len(labels.trained)
-    steps = _measuring_steps(run, summary, untaught, len(labels.samples.get("teach", ())))
+    labels, audit, steps = LabelRecord(run).target, summary.audit, []
     # An update that kept the earlier model would keep it again, until there are more labels.
     if labels.fresh and (labels.drawn or not summary.update):
-        steps.insert(0, Step(f"Train on your {counted(len(labels.fresh), 'label')}", _update(run)))
+        steps.append(Step(f"Train on your {counted(len(labels.fresh), 'label')}", _update(run)))
+    if len(labels.trained) < summary.counts.target and not (audit and audit.settled):
+        purpose = "Label a few items in your browser, to measure the model and improve it"
+        if summary.cross_validated:
+            purpose = "To narrow these figures and improve the model further, label more items"
+        if audit and audit.more_labels:
+            purpose = f"Label about {counted(audit.more_labels, 'more item')}, to settle it"
+        steps.append(Step(purpose, command("label", run.folder)))
     return steps
 
 
@@ -68,13 +51,16 @@ def monitoring_steps(run: Run, entry: dict[str, Any], batch: Path | None = None)
     if is_broken := bool(entry.get("data_faults")):
         again = command("monitor", run.folder, batch)
         steps.append(Step("Mend the feed, then check the batch again", again))
-    if file := entry.get("sheet"):
-        file = run.folder.joinpath(*Path(file).parts[-2:])  # The run may have moved since.
+    if file := entry.get("sheet") or entry.get("more_run_labels"):
         verb = "To be sure, label" if entry["status"] == "ok" else "Label"
         verb = "If the feed is sound, label" if is_broken else verb
-        scoring = command("monitor", run.folder, batch, "--name", entry["name"], "--labels", file)
-        purpose = f"{verb} the batch's sample, in its label file or on its page, and score it"
-        steps.append(Step(purpose, scoring))
+        if entry.get("path"):
+            purpose = f"{verb} items in your browser, until it is settled whether there is harm"
+            steps.append(Step(purpose, command("label", run.folder, "--batch", entry["name"])))
+        elif entry["sheet"]:
+            file = run.folder.joinpath(*Path(file).parts[-2:])  # The run may have moved since.
+            scoring = "monitor", run.folder, batch, "--name", entry["name"], "--labels", file
+            steps.append(Step(f"{verb} the items in {file}, and score it", command(*scoring)))
     if entry["status"] == "update" or (entry["status"] == "audit" and not (file or is_broken)):
         purpose = "Make a run for this batch"
         purpose += ", which learns from its labels" if entry.get("labelled") else ""

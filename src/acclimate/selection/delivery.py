@@ -18,6 +18,8 @@ from acclimate.store.summary import Role, Word
 
 TOLERABLE_LOSS = 0.03
 """A loss that is forgiven under simulated shifts, or that an audit need not rule out."""
+STANDARD_ERRORS = 2
+"""A smaller gain or loss is taken for noise."""
 WIN_LEVEL, LOSS_LEVEL = 0.95, 0.8
 """One-sided. Several adapters are tried on the groups, so a win needs more proof than a loss."""
 

@@ -10,8 +10,7 @@ from acclimate.console import amount
 from acclimate.models.learners.base import HeldOut
 from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.metrics import TITLES, Metric
-from acclimate.selection.delivery import Evidence, deliver
-from acclimate.selection.validation import STANDARD_ERRORS
+from acclimate.selection.delivery import STANDARD_ERRORS, Evidence, deliver
 from acclimate.store.summary import Summary
 
 RESAMPLES = 30

@@ -22,14 +22,11 @@ from acclimate.models.learners.base import CrossFit, FeatureSet, HeldOut
 from acclimate.models.priors import class_overlap, likeliest_priors, priors_differ
 from acclimate.models.tasks.regression import as_regression, losses
 from acclimate.selection import delivery
-from acclimate.selection.delivery import Candidate, Validation
+from acclimate.selection.delivery import STANDARD_ERRORS, Candidate, Validation
 from acclimate.selection.regression import misleading, unfamiliar_moves
 
 if TYPE_CHECKING:
     from acclimate.selection.groups import GroupValidation
-
-STANDARD_ERRORS = 2
-"""A smaller gain or loss is taken for noise."""
 
 
 @dataclass(frozen=True)

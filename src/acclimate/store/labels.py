@@ -6,15 +6,17 @@ shows where that leaves the run's target, and is only written.
 """
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Literal
 
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from acclimate.console import counted, say, warn
+from acclimate.data.label_files import CANNOT_TELL
 from acclimate.errors import AcclimateError
 from acclimate.files import FORMAT_VERSION, check_version, write_bytes, write_json
 from acclimate.store import migrate
@@ -22,15 +24,16 @@ from acclimate.store.run import Run
 from acclimate.store.summary import Section
 
 FILE = "labels.jsonl"
-Sampling = Literal["random", "batch", "chosen"]
-"""The item was drawn by acclimate, came labelled in its batch, or was picked in some other way."""
+Sampling = Literal["random", "typical", "batch", "chosen"]
+"""The item was drawn at random, was picked by acclimate to teach, came labelled in its batch, or
+was picked in some other way."""
 
 
 class Event(Section):
     format_version: int = FORMAT_VERSION
-    event: Literal["drawn", "labelled", "trained", "updated"]
+    event: Literal["drawn", "extended", "labelled", "trained", "updated"]
     """After "updated" the models are others, so the target's sample must be drawn anew."""
-    time: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    time: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     data: str
     """The fingerprint of the input that the ids point into."""
     batch: str | None = None
@@ -38,10 +41,13 @@ class Event(Section):
     sheet: str | None = None
     """The name of the label file."""
     ids: list[str] | None = None
-    """All that the label file now lists, or the items that the models trained on."""
-    weights: list[float] | None = None
-    """Each drawn item's chance, as a multiple of an even one. None where all are alike."""
+    """All that the sample now holds, those that it gains, or those that the models trained on."""
+    weights: list[float | None] | None = None
+    """Each drawn item's chance, as a multiple of an even one. A typical item has none."""
     labels: dict[str, str] | None = None
+    """An empty one withdraws the item's label."""
+    times: dict[str, AwareDatetime] | None = None
+    """When labels were given, where their file says so."""
     sampling: Sampling | None = None
     in_source: bool | None = None
     """Whether the items that were trained on became part of the run's source."""
@@ -55,12 +61,20 @@ class Labels:
     batch: str | None
     events: list[Event]
     """Those of the whole record, which the methods here add to."""
+    answers: dict[str, str] = field(default_factory=dict)
+    """Each item's latest answer by its id: a label, or that the labeller cannot tell."""
     given: dict[str, str] = field(default_factory=dict)
-    """Each labelled item's latest label, by id."""
+    """Those of the answers that are labels."""
+    times: dict[str, datetime] = field(default_factory=dict)
+    """When each item's answer last changed."""
+    replaced: set[tuple[str, str]] = field(default_factory=set)
+    """The id and the answer of all that have been corrected or withdrawn."""
     sampling: dict[str, Sampling] = field(default_factory=dict)
     """Of each labelled item."""
     samples: dict[str, list[str]] = field(default_factory=dict)
-    """The random sample of each label file."""
+    """The sample of each label file."""
+    typical: set[str] = field(default_factory=set)
+    """The items of the samples that were picked to teach, not drawn."""
     picked: set[str] = field(default_factory=set)
     """The items that were handed out to be labelled, but not at random."""
     trained: set[str] = field(default_factory=set)
@@ -76,16 +90,30 @@ class Labels:
         ids = event.ids or []
         if event.event == "drawn" and event.sampling == "chosen":
             self.picked.update(ids)
-        elif event.event == "drawn" and event.sheet:
-            self.samples[event.sheet] = ids
+        elif event.event in ("drawn", "extended") and event.sheet:
+            earlier = self.samples.get(event.sheet, []) if event.event == "extended" else []
+            self.samples[event.sheet] = earlier + ids
+            chances = zip(ids, event.weights or (), strict=False)
+            self.typical.update(item for item, chance in chances if chance is None)
         elif event.event == "labelled" and event.labels:
-            self.given |= event.labels
-            self.sampling |= dict.fromkeys(event.labels, event.sampling or "chosen")
+            for item, answer in event.labels.items():
+                self._answer(item, answer)
+                self.times[item] = (event.times or {}).get(item, event.time)
+                self.sampling[item] = event.sampling or "chosen"
         elif event.event == "trained":
             self.trained.update(ids)
             self.in_source = {*self.in_source, *ids} if event.in_source else self.in_source - {*ids}
         elif event.event == "updated":
-            self.samples, self.picked = {}, set()
+            self.samples, self.picked, self.typical = {}, set(), set()
+
+    def _answer(self, item: str, answer: str) -> None:
+        if item in self.answers:
+            self.replaced.add((item, self.answers.pop(item)))
+            self.given.pop(item, None)
+        if answer:
+            self.answers[item] = answer
+        if answer not in ("", CANNOT_TELL):
+            self.given[item] = answer
 
     def _add(self, **fields: object) -> None:
         event = Event.model_validate({"data": self.data, "batch": self.batch} | fields)
@@ -106,23 +134,56 @@ class Labels:
         return list(dict.fromkeys([*known, *self.given.values()]))
 
     def draw(self, name: str, ids: list[str], weights: list[float] | None = None) -> None:
+        """Make `ids` the sample of that name. A typical item has an infinite weight."""
         if ids != self.samples.get(name, []):
-            self._add(event="drawn", sheet=name, ids=ids, weights=weights, sampling="random")
+            self._add_sample("drawn", name, ids, weights)
+
+    def extend(self, name: str, item: str, weight: float) -> None:
+        """Add one item to the sample of that name, unless a sample has it."""
+        if item not in self.drawn:
+            self._add_sample("extended", name, [item], [weight])
+
+    def _add_sample(
+        self, event: str, name: str, ids: list[str], weights: list[float] | None
+    ) -> None:
+        chances = [None if math.isinf(one) else round(one, 4) for one in weights or ()]
+        self._add(event=event, sheet=name, ids=ids, weights=chances or None, sampling="random")
 
     def drawn_elsewhere(self) -> list[list[str]]:
         """Return every sample that was drawn from some other input, in the order of drawing."""
         others = (one for one in self.events if one.data != self.data)
         return [one.ids for one in others if one.event == "drawn" and one.ids]
 
-    def label(self, labels: Mapping[str, str], file: str, others: Sampling = "chosen") -> None:
-        """Add the labels that are new. `others` is how any items not drawn were sampled."""
+    def is_outdated(self, item: str, answer: str, time: datetime | None) -> bool:
+        """Return whether the item's answer has been corrected since this one was given.
+
+        Without the `time` of this one, that shows only in its having been the stored answer before.
+        """
+        if self.answers.get(item) == answer or item not in self.times:
+            return False
+        if time and time != self.times[item]:
+            return time < self.times[item]
+        return (item, answer) in self.replaced
+
+    def label(
+        self,
+        labels: Mapping[str, str],
+        file: str,
+        others: Sampling = "chosen",
+        times: Mapping[str, datetime] | None = None,
+    ) -> None:
+        """Add the answers that are new. `others` is how any items not drawn were sampled."""
         drawn, by_sampling = self.drawn, dict[Sampling, dict[str, str]]()
         for item, label in labels.items():
-            if self.given.get(item) != label:
+            if self.answers.get(item, "") != label:
                 sampling = "random" if item in drawn else self.sampling.get(item, others)
+                sampling = "typical" if item in self.typical else sampling
                 by_sampling.setdefault(sampling, {})[item] = label
         for sampling, added in by_sampling.items():
-            self._add(event="labelled", sheet=file, labels=added, sampling=sampling)
+            when = times and {item: times[item] for item in added if item in times}
+            self._add(
+                event="labelled", sheet=file, labels=added, times=when or None, sampling=sampling
+            )
 
     def train(self, ids: Iterable[str], in_source: bool = False) -> None:
         if listed := sorted(ids):
@@ -154,6 +215,11 @@ class LabelRecord:
             earlier = migrate.label_events(run.folder, _target_of(run))
             self.events += map(Event.model_validate, earlier)
 
+    @property
+    def has_changed(self) -> bool:
+        """Whether events were added since it was read or saved."""
+        return len(self.events) > self._saved_count
+
     @cached_property
     def target(self) -> Labels:
         return self.of(_target_of(self.run))
@@ -176,7 +242,7 @@ class LabelRecord:
         for how in dict.fromkeys(batch.sampling.values()):
             alike = {item: batch.given[item] for item in batch.given if batch.sampling[item] == how}
             labels.label(alike, names[-1], how)
-        return labels, {item: 1.0 for item, how in batch.sampling.items() if how != "chosen"}
+        return labels, {item: 1.0 for item in batch.given if batch.sampling[item] != "chosen"}
 
     def save(self, run: Run | None = None) -> None:
         """Save the record, into another `run` if that goes on from this one."""

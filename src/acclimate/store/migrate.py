@@ -4,7 +4,9 @@ No other module knows that older runs exist. Each function here takes one stored
 read, and returns it as today's release would have written it. The files are never changed.
 """
 
+import hashlib
 import importlib
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -92,6 +94,15 @@ def history_entry(saved: Json) -> Json:
     """Update one batch of monitoring.json."""
     added: Json = {"path": None, "sheet": None, "harm": "unknown", "labelled": 0, "data_faults": []}
     return added | saved
+
+
+def browser_name(folder: Path, data: Json, stem: str | None) -> str:
+    """Return the name under which an earlier release's page kept its labels in the browser.
+
+    `data` has the run's fingerprints, and `stem` is that of a batch's label file.
+    """
+    identity = [str(folder.resolve()), data, *filter(None, [stem])]
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def label_events(folder: Path, data: str) -> list[Json]:

@@ -146,11 +146,12 @@ def _read(folder: Path, name: str, pattern: str) -> bytes:
     return content
 
 
-def _read_description(folder: Path) -> _Description:
+def _read_description(folder: Path, checks_inputs: bool = True) -> _Description:
     content = files.read_json(path := folder / "model.json", MODEL_FORMAT)
     try:
         saved = _Description.model_validate(migrate.model_description(content))
-        _ = saved.layout  # Only its modality can tell whether `inputs` is sound.
+        # Only its modality can tell whether `inputs` is sound, and that may have to import torch.
+        _ = checks_inputs and saved.layout
     except (ValidationError, KeyError, TypeError) as error:
         raise AcclimateError(f"{path} is damaged.") from error
     return saved
@@ -205,9 +206,9 @@ def load_layout(folder: Path) -> InputFormat:
 
 
 def load_task(folder: Path) -> Task:
-    return _read_description(folder).task
+    return _read_description(folder, checks_inputs=False).task
 
 
 def save_task(task: Task, folder: Path) -> None:
     """Replace the task of the model in `folder`."""
-    _read_description(folder).save(folder, **task.saved())
+    _read_description(folder, checks_inputs=False).save(folder, **task.saved())

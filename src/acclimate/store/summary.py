@@ -123,6 +123,8 @@ class Audit(Section):
     other_share: float = 0
     other_interval: Range = (0, 1)
     labelled: int
+    cannot_tell: int = 0
+    """How many more items the labeller could not tell the label of."""
     too_few: bool = False
     reasons: list[str]
     metric: AuditedMetric | None = None

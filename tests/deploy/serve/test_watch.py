@@ -21,6 +21,7 @@ from acclimate.deploy.requests import CSV, Body
 from acclimate.deploy.serve import app
 from acclimate.deploy.serve.service import Service
 from acclimate.deploy.serve.watch import Watch, Watcher, make_room, storable
+from acclimate.monitoring.live import IsThereHarm
 from acclimate.store.history import History
 from acclimate.store.run import Run
 
@@ -91,6 +92,20 @@ def test_private_columns_are_not_stored_and_the_pages_command_scores_the_batch(
     (entry,) = History(Run(run)).entries
     assert entry["labelled"] == len(sheet)
     assert_private(files)
+
+
+def test_a_served_batch_is_labelled_on_the_page_and_then_kept(tmp_path, monkeypatch):
+    run = Run(acclimate.adapt(people(0), out=tmp_path / "run", drop="faith", quiet=True).folder)
+    for seed in (1, 2):
+        serve_one_batch(run.folder, people(seed, shift=1.5), monkeypatch)
+    first = History(run).entries[0]
+    question = IsThereHarm(run, first["name"])
+    assert "FAITH" not in question.queues[0].card(0)
+    question.queues[0].answer(0, "LABEL-a")
+    make_room(run / "served", 1, History(run))
+    assert os.path.exists(first["path"])
+    question.record()
+    assert History(run).entries[0]["labelled"] == 1
 
 
 def test_an_arrays_identifier_is_emptied_and_a_list_of_numbers_stays(tmp_path):

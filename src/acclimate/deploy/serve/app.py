@@ -6,7 +6,6 @@ import hmac
 import ipaddress
 import json
 import os
-import socket
 import tempfile
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
@@ -29,6 +28,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from acclimate.compute import listening_socket
 from acclimate.console import plain_warnings, say, warn
 from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.requests import JSON, Body, UnsupportedType
@@ -307,25 +307,10 @@ def worker_app() -> Starlette:
     return build_app(options, options.endpoint())
 
 
-def _listening(host: str, port: int) -> socket.socket:
-    """Bind the address before it is announced, so that an early client waits and is not refused."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        bound = socket.create_server((host, port), family=family)
-    except (OSError, OverflowError, TypeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (")[0].rstrip(".")
-        raise AcclimateError(
-            f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
-        ) from error
-    # Connections inherit this. Without it an answer's body waits 40 ms for its head's receipt.
-    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return bound
-
-
 def run_server(options: Options, endpoint: Endpoint, host: str, port: int, workers: int) -> None:
     """Serve until SIGTERM or Ctrl-C."""
     with ExitStack() as running:
-        listening = running.enter_context(_listening(host, port))
+        listening = running.enter_context(listening_socket(host, port, "--host or --port"))
         address, port = listening.getsockname()[:2]
         warn_if_open(address)
         if watch := options.watch:

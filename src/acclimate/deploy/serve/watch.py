@@ -38,6 +38,7 @@ from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.requests import Body, Sent, as_json, as_records
 from acclimate.errors import AcclimateError
 from acclimate.store.history import History
+from acclimate.store.labels import LabelRecord
 from acclimate.store.run import Run
 
 WAITING, STATUS, PREFIX = "waiting.sqlite", "status.json", "served-"
@@ -281,11 +282,13 @@ def make_room(parent: Path, most_bytes: int, history: History) -> None:
     Those for which no labels were asked go first. The newest stays, as does any that has labels.
     """
     label_files, scored = defaultdict[str, list[Path]](list), set[str]()
+    # Labels from the labelling page are in the record before the history shows them.
+    labelled = {event.batch for event in LabelRecord(history.run).events if event.labels}
     for place, entry in enumerate(history.entries):
         # The user may have monitored a batch again, under another name.
         for name in {entry["name"], Path(entry["path"] or "").parent.name}:
             label_files[name].append(history.run / f"{history.stem(place)}.csv")
-            if entry["labelled"]:
+            if entry["labelled"] or entry["name"] in labelled:
                 scored.add(name)
 
     def pages(folder: Path) -> list[Path]:

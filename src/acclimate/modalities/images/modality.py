@@ -18,7 +18,7 @@ from acclimate.data.options import Reading
 from acclimate.extras import has, install_command
 from acclimate.modalities import pretrained
 from acclimate.modalities.base import C, Choices, Modality, Planner, Shown, Traits, with_views
-from acclimate.modalities.files import Unreadable, sample_of
+from acclimate.modalities.files import sample_of
 from acclimate.modalities.images import formats, reader
 from acclimate.modalities.images.augment import LARGE_SIDE
 from acclimate.modalities.images.backbones import (
@@ -374,12 +374,6 @@ class Images(Modality[ImageFormat]):
         pixels, failures = load_pixels(items, ImageFormat(size=16, channels=3))
         rows = pixels[np.arange(len(items))].reshape(len(items), -1)
         return Pool.of(rows, row_keys(pd.DataFrame(rows.view(np.uint64)))), failures
-
-    def show(self, items: Items, position: int) -> Shown:
-        try:
-            return Shown(picture=reader.decode(items.content[position]))
-        except Unreadable as error:
-            return Shown(text=f"This image can no longer be read: {error}.")
 
     def show_row(self, row: np.ndarray, layout: ImageFormat) -> Shown:
         return Shown(picture=row)

@@ -22,7 +22,7 @@ from acclimate.data.options import Reading
 from acclimate.errors import AcclimateError
 from acclimate.extras import has
 from acclimate.modalities import files
-from acclimate.modalities.base import Modality, Reader
+from acclimate.modalities.base import Modality, Reader, Shown
 from acclimate.modalities.files import File, Unreadable
 
 # Decoding
@@ -256,6 +256,12 @@ class ImageReader(Reader):
         else:
             return None
         return container.items(self.kind, files.as_objects(pictures))
+
+    def show(self, items: Items, position: int) -> Shown:
+        try:
+            return Shown(picture=decode(items.content[position]))
+        except Unreadable as error:
+            return Shown(text=f"This image can no longer be read: {error}.")
 
     def modality(self) -> Modality[Any]:
         from acclimate.modalities.images.modality import Images

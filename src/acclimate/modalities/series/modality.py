@@ -1,10 +1,9 @@
-"""Time series: choosing their format, bringing an input into line with it, and drawing them."""
+"""Time series: choosing their format, and bringing an input into line with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-from PIL import Image, ImageDraw
 
 from acclimate.console import warn, warning_only_if
 from acclimate.data.changes import SPREAD
@@ -18,6 +17,7 @@ from acclimate.modalities.base import C, Choices, Shown, Traits
 from acclimate.modalities.files import array_of
 from acclimate.modalities.pretrained import MEASURED_ITEMS
 from acclimate.modalities.series import encoders, reader
+from acclimate.modalities.series.drawing import channel_names, drawn
 from acclimate.modalities.series.encoders import MOST_CHANNELS, RANDOM_FEATURES, SeriesFormat
 from acclimate.modalities.series.reader import MOST_STEPS, SHAPES, interpolated, length_of, timing
 from acclimate.modalities.signals import HEADROOM, SMALL_CNN, usual_length
@@ -193,10 +193,6 @@ def _reading_and_spread(series: np.ndarray) -> np.ndarray:
     return np.column_stack([np.where(counts, readings, np.nan), spreads])
 
 
-def _channel_names(names: Sequence[str], count: int) -> Sequence[str]:
-    return names or [f"channel {place}" for place in range(count)]
-
-
 class Channels(base.NamedColumns[SeriesFormat]):
     def layout(self, dataset: Dataset) -> SeriesFormat:
         return dataset.once(source_format)
@@ -216,36 +212,9 @@ class Channels(base.NamedColumns[SeriesFormat]):
                 row[:] = _reading_and_spread(series)
         return {
             f"{name}{suffix}": pd.Series(values[:, place, part])
-            for place, name in enumerate(_channel_names(layout.names, layout.channels))
+            for place, name in enumerate(channel_names(layout.names, layout.channels))
             for part, suffix in enumerate(("", SPREAD))
         }
-
-
-# Each channel as a small picture. Pillow draws them, as a page may hold thousands.
-
-WIDTH, HEIGHT, MARGIN = 840, 96, 4
-
-
-def _lane(name: str, channel: np.ndarray) -> tuple[str, np.ndarray]:
-    """Return a caption and uint8 (H, W, 1) pixels. Gaps are left open."""
-    image, seen = Image.new("L", (WIDTH, HEIGHT), "white"), np.flatnonzero(np.isfinite(channel))
-    if not len(seen):
-        return f"{name}: no values", np.asarray(image)[..., None]
-    pen, low, high = ImageDraw.Draw(image), channel[seen].min(), channel[seen].max()
-    across = np.linspace(MARGIN, WIDTH - MARGIN, len(channel))
-    down = HEIGHT - MARGIN - (channel - low) / (high - low or 1) * (HEIGHT - 2 * MARGIN)
-    for run in np.split(seen, np.flatnonzero(np.diff(seen) > 1) + 1):
-        points = np.column_stack([across[run], down[run]])
-        if len(points) == 1:
-            pen.circle(tuple(points[0]), 2, "#333")
-        else:
-            pen.line(points.ravel().tolist(), "#333", 2 if len(across) < WIDTH else 1)
-    return f"{name}: {low:.4g} to {high:.4g}", np.asarray(image)[..., None]
-
-
-def _drawn(series: np.ndarray, names: Sequence[str]) -> Shown:
-    channels = series[:, : length_of(series)].astype(float)
-    return Shown(lanes=list(map(_lane, _channel_names(names, len(channels)), channels)))
 
 
 SKETCH_BANDS = 6
@@ -272,11 +241,8 @@ class Series(base.Modality[SeriesFormat]):
             sketches.append(signals.sketch_of(whole, SKETCH_BANDS))
         return Pool.of(np.stack(sketches), items.keys), failures
 
-    def show(self, items: Items, position: int) -> Shown:
-        return _drawn(array_of(items)[position], timing(items)[0])
-
     def show_row(self, row: np.ndarray, layout: SeriesFormat) -> Shown:
-        return _drawn(row, layout.names)
+        return drawn(row[:, : length_of(row)], layout.names)
 
     def example(self, layout: SeriesFormat, reading: Reading) -> pd.DataFrame:
         steps = np.arange(reading.window or layout.span)

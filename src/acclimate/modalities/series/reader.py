@@ -17,8 +17,9 @@ from acclimate.data.splitters import group_names
 from acclimate.data.tables import check_cells, listing, named_column
 from acclimate.errors import AcclimateError
 from acclimate.modalities import files
-from acclimate.modalities.base import Modality, Reader
+from acclimate.modalities.base import Modality, Reader, Shown
 from acclimate.modalities.files import LONGEST_RECORDING, array_of, as_objects
+from acclimate.modalities.series.drawing import drawn
 from acclimate.modalities.tables.cells import read_times
 
 MOST_STEPS = 1 << 16
@@ -430,6 +431,10 @@ class SeriesReader(Reader):
         elif container.key in (None, self.array_key):
             items = container.items(self.kind, _from_array(container))
         return _windows_of(items, reading) if items and reading.window else items
+
+    def show(self, items: Items, position: int) -> Shown:
+        series = array_of(items)[position]
+        return drawn(series[:, : length_of(series)], timing(items)[0])
 
     def modality(self) -> Modality[Any]:
         from acclimate.modalities.series.modality import Series

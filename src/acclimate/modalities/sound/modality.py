@@ -20,7 +20,7 @@ from acclimate.modalities.base import C, Choices, Modality, Planner, Shown, Stre
 from acclimate.modalities.signals import SMALL_CNN
 from acclimate.modalities.sound import encoders, reader
 from acclimate.modalities.sound.encoders import LOG_MEL, LOWEST_RATE, SoundFormat
-from acclimate.modalities.sound.reader import FULL_RATE, FULL_SCALE
+from acclimate.modalities.sound.reader import FULL_RATE, FULL_SCALE, LONGEST_LIMIT
 from acclimate.models.formats import Architecture, Views
 from acclimate.models.networks import hub
 from acclimate.models.networks.hardware import Budget
@@ -31,8 +31,8 @@ from acclimate.settings import filled
 
 BACKBONES = ("openai/whisper-small", "openai/whisper-base", "openai/whisper-tiny")
 """The most accurate first."""
-SHORTEST_LIMIT, LONGEST_LIMIT = 4, 30
-"""Clips are cut at between these many seconds. The longest is all that Whisper hears at once."""
+SHORTEST_LIMIT = 4
+"""Clips are cut at between this many seconds and `LONGEST_LIMIT`."""
 LOW_RATE_PERCENTILE = 10
 
 
@@ -154,11 +154,6 @@ class ClipStore:
             return np.frombuffer(self.file.read(end - start), np.int16)
 
 
-def _playable(samples: np.ndarray, rate: int) -> bytes:
-    """Return a WAV file at half the level, since samples are scaled to their peak."""
-    return reader.as_file(samples // 2, rate)
-
-
 class Sound(Modality[SoundFormat]):
     reader = reader.SoundReader()
     Format = SoundFormat
@@ -183,17 +178,8 @@ class Sound(Modality[SoundFormat]):
             failures |= failed
         return Pool.of(np.stack(rows), row_keys(pd.DataFrame(np.stack(rows)))), failures
 
-    def show(self, items: Items, position: int) -> Shown:
-        try:
-            clip = reader.decode(items.content[position], FULL_RATE, LONGEST_LIMIT * FULL_RATE)
-        except files.Unreadable as error:
-            return Shown(text=f"This clip cannot be played: {error}.")
-        part = f"The first {LONGEST_LIMIT} s of {duration(clip.seconds)}. No model hears more."
-        audio = _playable(clip.samples, FULL_RATE)
-        return Shown(audio=audio, text=part if clip.seconds > LONGEST_LIMIT else None)
-
     def show_row(self, row: np.ndarray, layout: SoundFormat) -> Shown:
-        return Shown(audio=_playable(np.trim_zeros(row[0], "b"), layout.rate))
+        return Shown(audio=reader.playable(np.trim_zeros(row[0], "b"), layout.rate))
 
     def example(self, layout: SoundFormat, reading: Reading) -> pd.DataFrame:
         tone = np.sin(0.3 * np.arange(layout.rate // 4)) / 2

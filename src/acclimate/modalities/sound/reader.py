@@ -17,12 +17,13 @@ from typing import IO, Any
 
 import numpy as np
 
+from acclimate.console import duration
 from acclimate.data.inputs import Array, Table
 from acclimate.data.items import Items
 from acclimate.data.options import Reading
 from acclimate.extras import require
 from acclimate.modalities import files
-from acclimate.modalities.base import Modality, Reader
+from acclimate.modalities.base import Modality, Reader, Shown
 from acclimate.modalities.files import File, Unreadable
 
 READABLE = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf")
@@ -84,6 +85,15 @@ class SoundReader(Reader):
         else:
             return self.listed_in(container)
         return container.items(self.kind, files.as_objects(_clip_in(cell, root) for cell in cells))
+
+    def show(self, items: Items, position: int) -> Shown:
+        try:
+            clip = decode(items.content[position], FULL_RATE, LONGEST_LIMIT * FULL_RATE)
+        except Unreadable as error:
+            return Shown(text=f"This clip cannot be played: {error}.")
+        part = f"The first {LONGEST_LIMIT} s of {duration(clip.seconds)}. No model hears more."
+        audio = playable(clip.samples, FULL_RATE)
+        return Shown(audio=audio, text=part if clip.seconds > LONGEST_LIMIT else None)
 
     def modality(self) -> Modality[Any]:
         from acclimate.modalities.sound.modality import Sound
@@ -155,6 +165,8 @@ def _opened(clip: File) -> Iterator[tuple[Any, IO[bytes]]]:
 
 # From a file to mono samples at a given rate. Only the part that will be used is decoded.
 
+LONGEST_LIMIT = 30
+"""In seconds. No model hears more of a clip, since that is all that Whisper hears at once."""
 FULL_RATE = 16_000
 FULL_SCALE = np.iinfo(np.int16).max
 SILENCE = 1e-4
@@ -265,3 +277,8 @@ def decode(clip: File, rate: int, length: int) -> Clip:
         samples = resample_poly(samples, *ratio.as_integer_ratio(), padtype="mean")[:length]
     samples = samples / max(np.abs(samples).max(), 1e-12) * FULL_SCALE
     return Clip(samples.round().astype(np.int16), seconds, file_rate)
+
+
+def playable(samples: np.ndarray, rate: int) -> bytes:
+    """Return a WAV file at half the level, since samples are scaled to their peak."""
+    return as_file(samples // 2, rate)

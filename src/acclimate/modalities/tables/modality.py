@@ -65,6 +65,10 @@ class TableReader(base.Reader):
         metadata = replace(metadata, roles=roles, index=given.index, groups=groups)
         return replace(container, metadata=metadata).items(self.kind, frame)
 
+    def show(self, items: Items, position: int) -> base.Shown:
+        assert isinstance(items.content, pd.DataFrame)
+        return base.Shown(cells=row_cells(items.content, position))
+
     def modality(self) -> base.Modality[Any]:
         return Tables()
 
@@ -196,10 +200,6 @@ class Tables(base.Modality[TableFormat]):
 
     def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
         return self.load(items, dataset.once(source_format))
-
-    def show(self, items: Items, position: int) -> base.Shown:
-        assert isinstance(items.content, pd.DataFrame)
-        return base.Shown(cells=row_cells(items.content, position))
 
     def example(self, layout: TableFormat, reading: Reading) -> pd.DataFrame:
         return pd.DataFrame([layout.usual_row()])

@@ -13,10 +13,10 @@ from acclimate.data.options import Reading
 from acclimate.data.tables import listing, named_column
 from acclimate.errors import AcclimateError
 from acclimate.modalities import pretrained
-from acclimate.modalities.base import C, Choices, Modality, NamedColumns, Planner, Shown, Traits
+from acclimate.modalities.base import C, Choices, Modality, NamedColumns, Planner, Traits
 from acclimate.modalities.tables.encoding import encode
 from acclimate.modalities.tables.learning import sources_format
-from acclimate.modalities.tables.modality import Tables, column_roles, row_cells
+from acclimate.modalities.tables.modality import Tables, column_roles
 from acclimate.modalities.text import reader, sentences
 from acclimate.modalities.text.encoders import FITTED_TEXTS, TextEncoders, TextFormat, text_keys
 from acclimate.modalities.text.reader import ROW_TOKENS, texts_of
@@ -305,14 +305,6 @@ class Text(Modality[TextFormat]):
         words = HashingVectorizer(n_features=SKETCH_WIDTH, binary=True, dtype=np.float32)
         rows = np.hstack([words.transform(texts).toarray(), columns])
         return Pool.of(rows, text_keys(texts, columns)), failures
-
-    def show(self, items: Items, position: int) -> Shown:
-        if isinstance(frame := items.content, pd.DataFrame) and frame.shape[1] > 1:
-            return Shown(cells=row_cells(frame, position))
-        (text,), failures = texts_of(items.select(np.array([position])), ())
-        if failures:
-            return Shown(text=f"This text can no longer be read: {failures[0]}.")
-        return Shown(text=text or "(empty)")
 
     def example(self, layout: TextFormat, reading: Reading) -> pd.DataFrame:
         texts = dict.fromkeys(layout.text_columns or ["text"], "An example of a text.")

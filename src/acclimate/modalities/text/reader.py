@@ -22,10 +22,11 @@ from acclimate.data.labels import class_names
 from acclimate.data.options import Reading
 from acclimate.data.tables import ROWS_SAMPLED, find_column, is_among, listing
 from acclimate.errors import AcclimateError
-from acclimate.modalities.base import Modality, Reader
+from acclimate.modalities.base import Modality, Reader, Shown
 from acclimate.modalities.files import Unreadable, as_objects, decode_each
 from acclimate.modalities.tables.encoding import match_columns
 from acclimate.modalities.tables.learning import beats_chance
+from acclimate.modalities.tables.modality import row_cells
 
 # Which of a table's columns are free text, and whether that text is worth reading
 
@@ -149,6 +150,14 @@ class TextReader(Reader):
             return None
         texts = strings(pd.Series(container.load(), dtype=object))
         return container.items(self.kind, as_objects(texts))
+
+    def show(self, items: Items, position: int) -> Shown:
+        if isinstance(frame := items.content, pd.DataFrame) and frame.shape[1] > 1:
+            return Shown(cells=row_cells(frame, position))
+        (text,), failures = texts_of(items.select(np.array([position])), ())
+        if failures:
+            return Shown(text=f"This text can no longer be read: {failures[0]}.")
+        return Shown(text=text or "(empty)")
 
     def modality(self) -> Modality[Any]:
         from acclimate.modalities.text.modality import Text

@@ -41,9 +41,7 @@ SHARED_VARIANCE = 0.5
 """Added to every kernel, so that every candidate can correct the class priors."""
 WIDE, NARROW_QUANTILE = 1.5, 0.1
 """One radial kernel has a fixed width, and the other fades over this quantile of the distances."""
-LEARNING_RATE = 1.5
-"""Times the root of the number of labels, as in Hedge: few labels cannot single out a winner."""
-EVEN_ODDS = 20
+EVEN_ODDS = 3
 """With this many labels the delivered head, unchanged, starts level with all the candidates."""
 SHARPNESSES = np.geomspace(0.7, 2.5, 12)
 FOLDS, ENOUGH_TO_MEASURE = 10, 400
@@ -125,7 +123,8 @@ class _Ensemble:
 
     def fit(self, index: np.ndarray) -> tuple[float, GaussianProcessHead]:
         """Average the candidates on these labels. Returns the leave-one-out loss, and the head."""
-        wanted, rate = self.wanted[index], LEARNING_RATE * np.sqrt(len(index))
+        # The rate grows with the root of their number, as in Hedge: few cannot single out a winner.
+        wanted, rate = self.wanted[index], np.sqrt(len(index))
         unchanged = self._prior(self.trusts[0], index)
         others = (KERNELS + 1) * len(NOISES) * len(self.trusts)
 
@@ -176,12 +175,7 @@ def teach(
     for fold in np.array_split(np.arange(len(tested)), min(folds, len(tested))) if folds else ():
         chosen, head = best(np.setdiff1d(everything, tested[fold]))
         guesses[fold] = head.probabilities(by_encoder[chosen].labelled[tested[fold]])
-    chosen, head = best(everything)
-    if len(head.parts) > 2:  # Every part slows each prediction, and a third adds no accuracy.
-        kept = head.parts[0], head.parts[1 + int(head.trust[1:].argmax())]
-        smaller = _Ensemble(replace(by_encoder[chosen], heads=kept), labels, classes)
-        head = smaller.fit(everything)[1]
-    return FitResult(chosen, head, tested, guesses)
+    return FitResult(*best(everything), tested, guesses)
 
 
 # Numbers.

@@ -1,0 +1,238 @@
+"""`acclimate label`: its page in a browser, and the server behind it."""
+
+import http.client
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from urllib.parse import urlsplit
+
+import pandas as pd
+import pytest
+from browsing import NAMES, assert_fits
+from number_samples import houses
+from playwright.sync_api import expect
+from samples import blob_tables
+
+import acclimate
+from acclimate.labels import server
+from acclimate.store.labels import LabelRecord
+from acclimate.store.run import Run
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def copied(table_run, tmp_path):
+    return shutil.copytree(table_run, tmp_path / "run")
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """Calls `acclimate.label`, which then returns its address instead of waiting for Ctrl-C."""
+    with ExitStack() as running:
+        addresses = []
+
+        def start(page, port, _):
+            addresses.append(running.enter_context(server.serving(page, port)))
+
+        monkeypatch.setattr(server, "serve_until_stopped", start)
+        yield lambda run, **options: acclimate.label(run, **options) or addresses[-1]
+
+
+def stored(run):
+    return LabelRecord(Run(run)).target
+
+
+def ask(address, method, path, body=None, token=None, **headers):
+    url = urlsplit(address)
+    query = url.query if token is None else f"token={token}"
+    with closing(http.client.HTTPConnection(url.hostname, url.port, timeout=60)) as connection:
+        joint = "&" if "?" in path else "?"
+        connection.request(method, path + joint + query, body and json.dumps(body), headers)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def expect_count(page, count):
+    expect(page.locator("#status")).to_have_text(re.compile(rf"^{count} labelled"))
+
+
+def label_rows(page, truth, until, start=0, most=200):
+    """Type each row's true label, which `truth` gives by the note on it, up to that headline."""
+    for count in range(start, start + most):
+        expect_count(page, count)
+        if until in page.inner_text("#findings h2"):
+            return count
+        page.keyboard.type(f"{truth(page.inner_text('#item .note'))}\n")
+    raise AssertionError(page.inner_text("#findings"))
+
+
+def by_id(frame):
+    return lambda note: frame["label"][int(note.split()[-1])]
+
+
+def test_from_unsure_to_a_settled_verdict_and_an_updated_model(copied, tables, serve, sized_page):
+    page = sized_page
+    page.goto(serve(copied))
+    assert page.is_disabled("#update") and page.is_disabled("#next")
+    count = label_rows(page, by_id(pd.read_csv(tables[1])), "Settled: adapting helped")
+    assert 20 <= count <= 40 and "Gain from adapting" in page.inner_text("#findings")
+    assert_fits(page)
+    assert acclimate.load(copied).summary["verdict"] == "helped"
+    kinds = list(stored(copied).sampling.values())
+    assert kinds == ["typical"] * 10 + ["random"] * (count - 10)
+
+    page.click("#update")
+    expect(page.locator("#choice")).to_contain_text("updated model", timeout=60_000)
+    updated = acclimate.load(copied.with_name("run-updated")).summary
+    assert (updated["update"]["labels"], updated["cross_validated"]) == (count, count - 10)
+
+
+def test_undo_correction_cannot_tell_and_a_new_class_reach_the_run(copied, serve, page):
+    acclimate.audit(copied, size=12)
+    ids, classes = stored(copied).samples["audit"], acclimate.load(copied).classes
+    page.goto(serve(copied))
+    expect_count(page, 0)
+    page.keyboard.type("12?")
+    page.keyboard.type(f"q{NAMES['bar']}\n")  # Stray letters and Enter give no label.
+    expect_count(page, 3)
+    page.fill("#search", NAMES["bar"])
+    page.click("#add")
+    page.keyboard.type("3")
+    expect_count(page, 5)
+    page.click("#undo")
+    expect_count(page, 4)
+    for _ in range(4):
+        page.keyboard.press("ArrowLeft")
+    page.keyboard.type("4")
+    expect(page.locator("#status")).to_have_text(f"4 labelled. Last: {classes[3]}")
+    wanted = [classes[3], classes[1], "(cannot tell)", NAMES["bar"]]
+    assert stored(copied).answers == dict(zip(ids, wanted, strict=False))
+
+    page.reload()
+    expect(page.locator("#item .note")).to_have_text(f"id {ids[4]}")
+    assert NAMES["bar"] in page.inner_text("#choices")
+    result = acclimate.audit(copied, labels=pd.DataFrame({"id": ids[5:6], "label": classes[0]}))
+    assert (result["labelled"], result["cannot_tell"]) == (4, 1)
+    assert stored(copied).given[ids[0]] == classes[3] and ids[4] not in stored(copied).answers
+
+
+def test_quick_taps_all_count_and_no_name_of_a_file_is_sent(run, serve, browser, tmp_path):
+    address = serve(run := shutil.copytree(run, tmp_path / "run"))
+    with closing(browser.new_context(has_touch=True)) as context:
+        (page := context.new_page()).goto(address)
+        page.wait_for_selector("#item img")
+        box = page.locator("#choices button").first.bounding_box()
+        for _ in range(6):
+            page.touchscreen.tap(box["x"] + 10, box["y"] + 10)
+        expect_count(page, 6)
+        assert len(stored(run).given) == 6 and ".png" not in page.content()
+
+
+def test_numbers_are_read_as_meant_and_none_is_lost(serve, page, tmp_path):
+    target = houses(60, 1).drop(columns="label")
+    run = acclimate.adapt(houses(120), target, tmp_path / "run", quiet=True).folder
+    page.goto(serve(run))
+    expect_count(page, 0)
+    page.keyboard.type("250,000\n250.000\n1.250.000,5\n12,5\nmany\n")
+    expect(page.locator("#message")).to_contain_text("not a number")
+    page.fill("#search", "7")
+    page.click("#back")
+    expect_count(page, 5)
+    page.keyboard.press("ArrowRight")
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("#status")).to_have_text("5 labelled. Last: 7")
+    page.fill("#search", "8")
+    with page.expect_request("**/label?*"):
+        page.reload()
+    page.reload()
+    expect_count(page, 6)
+    assert list(map(float, stored(run).given.values())) == [250_000, 250_000, 1250000.5, 12.5, 7, 8]
+
+
+def test_a_batch_is_settled_though_the_runs_own_accuracy_is_in_doubt(
+    copied, tables, serve, page, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("acclimate.report.figures.history_plot", lambda *_: None)
+    run, target = Run(copied), pd.read_csv(tables[1])
+    run.write_summary(run.summary().changed(estimated_accuracy=0.6, estimated_interval=(0.2, 1)))
+    batch = target.sample(frac=1, random_state=0, ignore_index=True)
+    batch.loc[::2, "label"] = "(other)"
+    batch.to_csv(tmp_path / "whole.csv", index=False)
+    whole = acclimate.monitor(copied, tmp_path / "whole.csv", quiet=True)
+    assert whole["harm"] == "unknown" and whole["more_run_labels"] > 0
+    assert "for the run's own target" in whole["reasons"][-1]
+
+    page.goto(serve(copied, batch="whole.csv"))
+    expect(page.locator("#item")).to_contain_text("from the run's own target", timeout=60_000)
+    assert label_rows(page, by_id(target), "Settled: harm is confirmed") >= 20
+    (entry,) = json.loads((copied / "monitoring.json").read_text())["batches"]
+    assert (entry["harm"], entry["status"]) == ("confirmed", "update")
+
+
+def test_a_batchs_labels_update_the_model_for_it(copied, serve, page, tmp_path, monkeypatch):
+    monkeypatch.setattr("acclimate.report.figures.history_plot", lambda *_: None)
+    batch = blob_tables()[0]
+    batch.drop(columns="label").to_csv(tmp_path / "may.csv", index=False)
+    acclimate.monitor(copied, tmp_path / "may.csv", quiet=True)
+    page.goto(serve(copied, batch="may.csv"))
+    for count in range(5):
+        expect_count(page, count)
+        page.keyboard.type(f"{by_id(batch)(page.inner_text('#item .note'))}\n")
+    page.click("#update")
+    page.wait_for_selector("#choice", timeout=60_000)
+    updated = copied.with_name("run-updated")
+    assert len(stored(updated).given) == 5
+    assert Run(updated).record()["target"] == str(tmp_path / "may.csv")
+
+
+def test_only_the_users_own_page_is_answered(copied, serve):
+    address, label = serve(copied), {"id": "0-0", "label": "cat"}
+    assert urlsplit(address).hostname == "127.0.0.1" and ask(address, "GET", "/")[0] == 200
+    for path in ("/", "/item?id=0-0", "/findings", "/report", "/update"):
+        assert ask(address, "GET", path, token="é".encode().hex())[0] == 403
+    for foreign in ({"token": ""}, {"Host": "rebound.example"}, {"Origin": "http://127.0.0.1:1"}):
+        assert ask(address, "POST", "/label", label, **foreign)[0] == 403
+    for faulty in ({"id": "0-90"}, {"id": "0--1"}, {"id": "7-0"}, {"label": "kat"}, {"label": 3}):
+        assert ask(address, "POST", "/label", label | faulty)[0] == 400
+    assert not stored(copied).answers
+
+
+def test_the_command_prints_its_address_and_a_kill_loses_nothing(copied, cli):
+    command = [sys.executable, "-m", "acclimate", "label", copied, "--no-browser"]
+    for ending, places in ((signal.SIGKILL, range(12)), (signal.SIGTERM, range(12, 21))):
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                address = process.stdout.readline().strip()
+                for place in places:
+                    label = {"id": f"0-{place}", "label": "cat"}
+                    assert ask(address, "POST", "/label", label)[0] == 200
+                port = urlsplit(address).port
+                cli("label", copied, "--port", port).refused("Choose another --port")
+            finally:
+                process.send_signal(ending)
+            said = process.stdout.read()
+    assert process.returncode == 0 and "by your 21 labels" in said
+    assert acclimate.load(copied).summary["audit"]["labelled"] == 21
+
+
+def test_the_first_picture_needs_no_library_that_is_slow_to_load(run, tmp_path):
+    script = """import sys, pathlib, acclimate.pipeline.labelling as l
+question = l.DidAdaptingHelp(l.Run(pathlib.Path(sys.argv[1])))
+assert "<img" in question.queues[0].card(0) and question.findings().tone == "open"
+assert not {"torch", "sklearn", "matplotlib"} & set(sys.modules)"""
+    subprocess.run([sys.executable, "-c", script, shutil.copytree(run, tmp_path / "a")], check=True)
+
+
+def test_what_cannot_be_labelled_is_named(cli, copied, tmp_path):
+    cli("label", tmp_path / "none").refused("does not exist")
+    cli("label", copied, "--batch", "may").refused("no batch named 'may'")
+    acclimate.monitor(copied, blob_tables()[1], name="may", quiet=True)
+    cli("label", copied, "--batch", "may").refused("in memory")
+    record = json.loads((copied / "run.json").read_text())
+    (copied / "run.json").write_text(json.dumps(record | {"target": str(tmp_path / "gone.csv")}))
+    cli("label", copied).refused("gone.csv")
