@@ -135,11 +135,8 @@ def record_batch(
         labels.label({item: brought[item] for item in uncorrected}, name, "batch")
         files.take_back(label_file)
         earlier = history.entries[place] if place < len(history.entries) else {}
-        is_scored = (earlier.get("labelled"), earlier.get("tolerance")) == (
-            len(labels.given),
-            tolerance,
-        )
-        if is_scored and users is None and not record.has_changed:
+        is_same = earlier.get("tolerance") == tolerance and users is None and not record.has_changed
+        if is_same and earlier["labelled"] == len(labels.given):
             files.refuse_idle_file(label_file)
 
         judge = Judge(loaded, history, place, found, tolerance)

@@ -139,7 +139,9 @@ def _by_best_evidence(summary: Summary, evaluated: list[Figure]) -> Headline:
     pending = list(summary.audit.reasons) if summary.audit else []
     notes = _other_model(summary, summary.estimates, measured=bool(summary.cross_validated))
     if count := summary.cross_validated:
-        where = f"the target, cross-validated on your {count:,} labels"
+        is_part = summary.update and summary.update.labels > count
+        labels = f"{count:,} of your labels" if is_part else f"your {count:,} labels"
+        where = f"the target, cross-validated on {labels}"
         notes += [] if summary.classes else [_calibrated(summary, count)]
         words = replace(words, measured_noun=words.noun.capitalize())
         figures = [words.measured(value, interval, where), *evaluated]

@@ -204,8 +204,9 @@ function undo() {
 
 function enter() {
   const best = isNumeric ? bestNumber() : bestClass();
+  const problem = isNumeric ? numberProblem() : "";
   if (best !== undefined) choose(best);
-  else if (isNumeric) tell(numberProblem());
+  else inTurn(() => tell(problem));
   return best !== undefined;
 }
 
