@@ -96,7 +96,7 @@ def test_an_older_file_undoes_no_correction_but_the_runs_own_file_can(cli, audit
 def test_scoring_a_file_that_lacks_the_pages_labels_is_an_error(cli, audited):
     run, answers = audited
     acclimate.audit(run, labels=answers[:25])
-    cli("audit", run, "--labels", run / "audit.csv").refused("no new labels", "Press Save")
+    cli("audit", run, "--labels", run / "audit.csv").refused("no labels that are new", "Press Save")
 
 
 def test_typical_items_come_first_and_teach_but_measure_nothing(audited):

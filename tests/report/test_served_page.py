@@ -80,7 +80,7 @@ def test_from_unsure_to_a_settled_verdict_and_an_updated_model(copied, tables, s
     page.goto(serve(copied))
     assert page.is_disabled("#update") and page.is_disabled("#next")
     count = label_rows(page, by_id(pd.read_csv(tables[1])), "Settled: adapting helped")
-    assert 20 <= count <= 40 and "Gain from adapting" in page.inner_text("#findings")
+    assert 20 <= count <= 40 and "Gain over the source-only model" in page.inner_text("#findings")
     assert_fits(page)
     assert acclimate.load(copied).summary["verdict"] == "helped"
     kinds = list(stored(copied).sampling.values())
@@ -121,6 +121,43 @@ def test_undo_correction_cannot_tell_and_a_new_class_reach_the_run(copied, serve
     assert stored(copied).given[ids[0]] == classes[3] and ids[4] not in stored(copied).answers
 
 
+def test_a_second_tab_replaces_no_label_unseen(copied, serve, page):
+    second, address = page.context.new_page(), serve(copied)
+    for tab in (page, second):
+        tab.goto(address)
+        expect(tab.locator("#findings h2")).to_be_visible()
+    page.keyboard.type("1")
+    expect_count(page, 1)
+    second.keyboard.type("2")
+    expect(second.locator("#message")).to_contain_text("another tab")
+    first = dict(stored(copied).given)
+    second.keyboard.type("2")
+    expect(second.locator("#undo")).to_be_enabled()
+    assert stored(copied).given != first
+    second.keyboard.press("Control+z")
+    expect(second.locator("#undo")).to_be_disabled()
+    assert stored(copied).given == first
+
+
+def test_a_label_typed_into_the_file_earlier_gives_way_to_the_pages(copied, serve):
+    sheet = pd.read_csv(acclimate.audit(copied, size=12)["sheet"])
+    address = serve(copied)
+    sheet.assign(label="cat").to_csv(copied / "audit.csv", index=False)
+    ask(address, "POST", "/label", {"id": "0-0", "label": "dog"})
+    acclimate.audit(copied, labels=copied / "audit.csv")
+    assert list(stored(copied).given.values()) == ["dog", *["cat"] * 11]
+
+
+def test_a_tiny_target_is_labelled_to_its_end(tables, serve, page, tmp_path):
+    run = acclimate.adapt(tables[0], blob_tables()[1][:14], tmp_path / "run", quiet=True).folder
+    page.goto(serve(run))
+    expect_count(page, 0)
+    page.keyboard.type("1" * 15)
+    expect(page.locator("#findings h2")).to_contain_text("Settled")
+    expect(page.locator("#item")).to_have_text("Every item has a label.")
+    expect_count(page, 14)
+
+
 def test_quick_taps_all_count_and_no_name_of_a_file_is_sent(run, serve, browser, tmp_path):
     address = serve(run := shutil.copytree(run, tmp_path / "run"))
     with closing(browser.new_context(has_touch=True)) as context:
@@ -149,7 +186,6 @@ def test_numbers_are_read_as_meant_and_none_is_lost(serve, page, tmp_path):
     page.fill("#search", "8")
     with page.expect_request("**/label?*"):
         page.reload()
-    page.reload()
     expect_count(page, 6)
     assert list(map(float, stored(run).given.values())) == [250_000, 250_000, 1250000.5, 12.5, 7, 8]
 
@@ -165,7 +201,7 @@ def test_a_batch_is_settled_though_the_runs_own_accuracy_is_in_doubt(
     batch.to_csv(tmp_path / "whole.csv", index=False)
     whole = acclimate.monitor(copied, tmp_path / "whole.csv", quiet=True)
     assert whole["harm"] == "unknown" and whole["more_run_labels"] > 0
-    assert "for the run's own target" in whole["reasons"][-1]
+    assert "of the run's own target" in whole["reasons"][-1]
 
     page.goto(serve(copied, batch="whole.csv"))
     expect(page.locator("#item")).to_contain_text("from the run's own target", timeout=60_000)

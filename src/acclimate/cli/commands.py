@@ -237,8 +237,10 @@ def label(
         port: The port on 127.0.0.1 to serve the page at. 0 picks a free one.
         no_browser: Only print the page's address, and do not open it.
     """
-    acclimate.label(run, batch=batch, port=port, no_browser=no_browser)
-    printing.print_labelling(run, batch)
+    if updated := acclimate.label(run, batch=batch, port=port, no_browser=no_browser):
+        printing.print_closing_summary(updated)
+    else:
+        printing.print_labelling(run, batch)
 
 
 def audit(

@@ -100,10 +100,11 @@ class LabelFile:
 
 
 def same_class(label: str, classes: list[str]) -> str | None:
-    """Return the one class that `label` means. Case may differ, and spreadsheets make 007 a 7."""
+    """Return the one class that `label` means. Case aside, 007, 7 and 7.0 are alike."""
 
     def loose(text: str) -> str:
-        return str(int(text)) if text.isdecimal() else text.casefold()
+        whole = re.sub(r"\.0+$", "", text)
+        return str(int(whole)) if whole.isdecimal() else text.casefold()
 
     matches = [label] if label in classes else [c for c in classes if loose(c) == loose(label)]
     return matches[0] if len(matches) == 1 else None

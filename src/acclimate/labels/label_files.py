@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -182,11 +183,15 @@ class LabelFiles:
         if self.labels.drawn or not self.labels.batch:  # Else another batch left the file there.
             # These are written again at every correction, so whatever differs was typed since.
             for path in filter(Path.exists, map(self.path, self.stems)):
+                saved = datetime.fromtimestamp(path.stat().st_mtime, UTC)
                 typed = self._checked(path, to_learn)
-                self._store(typed, self.answers_in(typed, to_learn))
+                self._store(typed, to_learn, dict.fromkeys(typed.rows["id"], saved))
         if file:
+            if file.answered.empty:
+                self.refuse_idle_file(given)
             file.check_filled()
-            self._store(file, self._without_outdated(file, self.answers_in(file, to_learn)))
+            if not any(self.is_own(name, given) for name in self.labels.samples):
+                self._store(file, to_learn, file.times)
         return file
 
     def refresh(self, ids: Collection[str], but: Given | None = None) -> None:
@@ -213,10 +218,9 @@ class LabelFiles:
             blanks = len(set(listed) - labels.answers.keys())
             if self.is_own(name, given) and blanks >= FEWEST_LABELS:
                 raise AcclimateError(
-                    f"{given} has no new labels, and {blanks:,} items in it still have none. "
-                    "Labels that were given on "
-                    f"{self.path(name, '.html').name} are only in the browser. Press Save there, "
-                    "and give the saved file to --labels."
+                    f"{given} has no labels that are new, and {blanks:,} of its items have none. "
+                    f"Labels that were given on {self.path(name, '.html').name} are only in the "
+                    "browser. Press Save there, and give the saved file to --labels."
                 )
 
     def read(self, given: Given) -> LabelFile:
@@ -280,21 +284,19 @@ class LabelFiles:
         found = dict.fromkeys(file.answered["id"], CANNOT_TELL)
         return found | task.labels_in_file(file, may_add)
 
-    def _without_outdated(self, file: LabelFile, answers: dict[str, str]) -> dict[str, str]:
-        """Leave out the answers that have been corrected since the file was saved."""
-        is_outdated = self.labels.is_outdated
-        old = {
-            item for item, one in answers.items() if is_outdated(item, one, file.times.get(item))
-        }
-        if old:
+    def _store(self, file: LabelFile, may_add: bool, times: Mapping[str, datetime]) -> None:
+        """Store the file's answers, but none that has been corrected since its time in `times`."""
+        answers, is_outdated = self.answers_in(file, may_add), self.labels.is_outdated
+        if old := [
+            item for item, one in answers.items() if is_outdated(item, one, times.get(item))
+        ]:
             own = self.path(next(iter(self.stems)))
             warn(
-                f"{file.name} has older labels for {listing(sorted(old), 3)}, which were corrected "
-                f"later. The corrections stay. To change them, use acclimate label, or edit {own}."
+                f"{file.name} has older labels for {listing(old, 3)}, which were corrected later. "
+                f"The corrections stay. To change them, use acclimate label, or edit {own}."
             )
-        return {item: one for item, one in answers.items() if item not in old}
-
-    def _store(self, file: LabelFile, answers: dict[str, str]) -> None:
+        for item in old:
+            del answers[item]
         stored = self.labels.given
         if changed := [item for item, one in answers.items() if stored.get(item, one) != one]:
             warn(f"{file.name} changes the labels that were stored for {listing(changed, 3)}.")

@@ -100,7 +100,10 @@ def learn(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | Non
     test = _Test(items.select(new.tested), Scorer.of(loaded), list(new.model.classes))
 
     yours = f"your {counted(len(items.labels), 'label')}"
-    gain, reason = None, f"The figures are the earlier run's: {yours} are too few to measure by."
+    gain, reason = (
+        None,
+        "The figures are the earlier run's: there are too few labels to measure by.",
+    )
     if len(new.tested):
         loaded = loaded.with_summary(assumptions=assumptions)
         features = test.items.features

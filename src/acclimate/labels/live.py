@@ -66,14 +66,19 @@ class ItemQueue:
         note = " ".join(filter(None, [note, card.get("note")]))
         return html.filled("card.html", card=card | {"note": note})
 
-    def answer(self, place: int, typed: str) -> None:
-        """Store an answer as a label file would spell it. An empty one withdraws the item's."""
+    def answer(self, place: int, typed: str, seen: str = "") -> bool:
+        """Store an answer as a label file would spell it. An empty one withdraws the item's.
+
+        Returns False and stores nothing if the item's answer is no longer the one that was `seen`.
+        """
         run, item = self.files.run, self.ids[place]
         with run.locked(wait=True):
             record = LabelRecord(run)
             answers, waiting = self.listed(record)
             if place not in answers and place not in waiting:
                 raise AcclimateError("That item is not due yet. Reload the page.")
+            if answers.get(place, "") != seen:
+                return False
             files = replace(self.files, labels=self._labels(record))
             typed = unicodedata.normalize("NFC", with_whole_characters(typed).strip())
             rows = pd.DataFrame({"id": [item], "label": [typed]}, dtype=object)
@@ -85,6 +90,7 @@ class ItemQueue:
             if is_correction:
                 files.refresh([item])
             record.save()
+        return True
 
 
 @dataclass(frozen=True)
@@ -189,7 +195,8 @@ class DidAdaptingHelp:
         gauges, notes = self._gauges(summary, audit), audit.reasons[:-1]
         if not audit.settled:
             return Findings(unsettled(audit.more_labels or 0), "open", gauges, notes)
-        notes.append("You can stop here. More labels would still improve an updated model.")
+        if audit.labelled + audit.cannot_tell < len(self.plan.ids):
+            notes.append("You can stop here. More labels would still improve an updated model.")
         if audit.verdict == "unsure":
             return Findings("Settled: neither model is clearly better", "even", gauges, notes)
         title = f"Settled: {headline.verdict_title(summary).lower()}"
@@ -205,7 +212,9 @@ class DidAdaptingHelp:
         if audit.gain is not None and audit.gain_interval:
             reach = form.scale[1] / 2
             form = Form(_in_points if summary.classes else amount, (-reach, reach))
-            title = f"Gain from adapting{', in points' if summary.classes else ''}"
+            title = (
+                f"Gain over {summary.baseline_title} model{', in points' * bool(summary.classes)}"
+            )
             gauge = Gauge.of(title, audit.gain, audit.gain_interval, form, line=0)
             legend = "The line marks no gain. To its right, the adapted model is the better one."
             gauges.append(replace(gauge, legend=legend))

@@ -42,12 +42,18 @@ HEADERS = {
     "X-Frame-Options": "DENY",
 }
 MOST_BODY_BYTES = 65_536
+MOVED = (
+    "The run's folder has been moved or deleted, so this was not stored. Stop acclimate label, and "
+    "start it again with the folder's new name."
+)
 FROM_THE_TARGET = "This item is from the run's own target, which the batch is compared with."
 
 
 class _Answer(BaseModel):
     id: str
     label: str
+    seen: str = ""
+    """The item's answer as the page knows it."""
 
 
 class Page:
@@ -93,11 +99,11 @@ class Page:
         answer = _Answer.model_validate_json(body)
         number, queue, place = self._find(answer.id)
         with self._writing:
-            queue.answer(place, answer.label)
+            is_stored = queue.answer(place, answer.label, answer.seen)
             self._is_recorded, self._has_new_labels = False, True
         if not answer.label:  # The item that was taken back is shown again.
             self.question.asking = number
-        return {"items": self._items()}
+        return {"items": self._items(), "isStored": is_stored}
 
     def findings(self, request: Request, body: bytes) -> dict[str, Any]:
         with self._measuring:
@@ -139,10 +145,15 @@ class Page:
         is_done = bool(self._updated and self._updated.done() and self._updated.result())
         return {"isDone": is_done, "stage": self._stage}
 
+    @property
+    def updated(self) -> Run | None:
+        """The run that the last update made, if it has finished."""
+        latest = self._updated
+        return latest.result() if latest and latest.done() and not latest.exception() else None
+
     def report(self, request: Request, body: bytes) -> str:
-        is_updated = request.query_params.get("of") == "updated" and self._updated
         self.record()
-        run = self._updated.result() if is_updated and self._updated else self.run
+        run = (self.updated if request.query_params.get("of") == "updated" else None) or self.run
         return (run / "report.html").read_text("utf-8")
 
 
@@ -164,6 +175,8 @@ def build_app(page: Page) -> Starlette:
         async def respond(request: Request) -> Response:
             if refusal := _refusal(request, page.token):
                 return PlainTextResponse(refusal, 403, HEADERS)
+            if not page.run.finished:
+                return PlainTextResponse(MOVED, 400, HEADERS)
             size = int(request.headers.get("content-length", 0))
             if size > MOST_BODY_BYTES or "transfer-encoding" in request.headers:
                 return PlainTextResponse("That is too long for a label.", 413, HEADERS)

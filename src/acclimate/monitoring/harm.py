@@ -193,21 +193,24 @@ class Judge:
         asked = audit.labelled + audit.cannot_tell if audit else 0
         left = summary.counts.target - asked - (summary.update.labels if summary.update else 0)
         is_vague = f"The run's own {words.score} may be anywhere from {span}"
-        if left > 0 and (own > doubt or (count == size and own >= excess > 0)):
+        # Once the batch has no items left, the run's are the only ones that can help.
+        is_spent = count == size and (doubt < excess or own > doubt / 2)
+        if left > 0 and own and (own > doubt or is_spent):
             needed = AUDIT_SIZE - asked
             if summary.measured:
-                needed = labels_for(own, excess / 2**0.5, asked, asked + left) - asked
+                room = np.sqrt(excess**2 - min(doubt, excess / 2**0.5) ** 2)
+                needed = labels_for(own, room, asked, asked + left) - asked
             more = min(max(needed, FEWEST_LABELS), left)
             return {"more_run_labels": more}, (
-                f"{is_vague}, so the doubt lies there. About {counted(more, 'more label')} for the "
-                "run's own target should settle it."
+                f"{is_vague}, so much of the doubt lies there. Label about "
+                f"{counted(more, 'more item')} of the run's own target."
             )
-        room = np.sqrt(max(0, excess**2 - own**2))
-        if own >= excess > 0 and ((left <= 0 and own > doubt) or count == size):
+        if own >= excess > 0 and (own > doubt or count == size):
             return {}, f"{is_vague}, and it has no more target items to label that could narrow it."
+        room = np.sqrt(max(0, excess**2 - own**2))
         total = np.inf if excess > 0 else size
         more = labels_for(doubt, room or doubt / 2, count, total) - count
-        more = max(more, min(FEWEST_LABELS, size - count), 1)
+        more = max(more, min(FEWEST_LABELS, size - count) or FEWEST_LABELS)
         said = f"About {counted(more, 'more label')} should settle it."
         if more > size - count:
             said += (

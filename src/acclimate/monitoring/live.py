@@ -96,7 +96,8 @@ class IsThereHarm:
         if entry["harm"] == "ruled_out":
             return Findings("Settled: harm is ruled out", "good", gauges, notes)
         more = entry["more_labels"] + entry["more_run_labels"]
-        title = unsettled(more) if more else "More labels would not settle it"
+        can_go_on = self.asking or self.queues[0].listed(record)[1]
+        title = unsettled(more) if more and can_go_on else "This batch alone cannot settle it"
         return Findings(title, "open", gauges, notes)
 
     def _ask_for_the_target(self, is_wanted: bool, notes: list[str]) -> None:

@@ -17,12 +17,13 @@ def label(
     batch: str | None = None,
     port: int = 0,
     no_browser: bool = False,
-) -> None:
+) -> Path | None:
     """Serve a page on which you label the run's target, until Ctrl-C. It prints its address.
 
     The page stores each label in the run, says when the labels settle whether adapting helped, and
     can update the model. With `batch`, the name of a monitored batch, it asks whether that batch
-    does harm. With `port=0` a free port is used.
+    does harm. With `port=0` a free port is used. Returns the folder of the updated run, if
+    the page made one.
     """
     opened = Run(Path(run))
     opened.summary()  # Refuses a folder that is no finished run.
@@ -39,4 +40,5 @@ def label(
 
         update_run(opened, out, None, question.new_target, None)
 
-    server.serve_until_stopped(server.Page(opened, question, updated), port, not no_browser)
+    server.serve_until_stopped(page := server.Page(opened, question, updated), port, not no_browser)
+    return page.updated.folder if page.updated else None

@@ -177,8 +177,10 @@ def _read_inputs(
     data = notes["data"] | {role: one.fingerprint() for role, one in items.items() if one}
     changed |= {k: f"a new {k}" for k in items if data.get(k) != notes["data"].get(k)}
     if not changed:
+        unsaved = "Labels given on audit.html count once you press Save there, and give that file. "
         raise AcclimateError(
-            f"There is nothing new for {old.folder}. Give --labels, --target or --source, or "
+            f"There is nothing new for {old.folder}. {unsaved * (old / 'audit.html').exists()}"
+            "Give --labels, --target or --source, or "
             f"first label some items: {command('label', old.folder)}"
         )
     if has_features and "source" not in changed:
@@ -285,7 +287,12 @@ def _updated(old: Run, inputs: _Inputs) -> tuple[LoadedRun, Target]:
     taught = set(map(bytes, items.features["baseline"])) if items else set()
     is_repeated = [bytes(row) in taught for row in loaded.stored.target.features["baseline"]]
     labels.train(map(str, target.ids[loaded.stored.positions[is_repeated]]), in_source=True)
-    return _with_labels(loaded, target, labels, weights), target
+    loaded = _with_labels(loaded, target, labels, weights)
+    if items and items.fresh.any() and loaded.summary.baseline_is_earlier:
+        count = counted(items.fresh.sum(), "label")
+        said = f"The earlier model in these figures has first learnt from the old target's {count}."
+        loaded = loaded.with_summary(reasons=[*loaded.summary.reasons, said])
+    return loaded, target
 
 
 def _moved(loaded: LoadedRun, target: Pool, afresh: bool, may_keep: bool) -> LoadedRun:

@@ -245,7 +245,7 @@ def verdict_title(summary: Summary) -> str:
             "Unsure whether this beats your model",
         )
     elif summary.update and summary.update.labels and summary.delivered == "adapted":
-        titles = *titles[:2], "More labels are needed to measure the updated model's gain"
+        titles = *titles[:2], "Unsure whether the updated model is better"
     return titles[("helped", "hurt", "unsure").index(summary.verdict)]
 
 

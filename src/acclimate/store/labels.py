@@ -238,7 +238,8 @@ class LabelRecord:
         if not names:
             return labels, {}
         batch = self.of(data, names[-1])
-        say(f"Using the {counted(len(batch.given), 'label')} of the monitored batch {names[-1]!r}.")
+        if count := len(batch.given):
+            say(f"Using the {counted(count, 'label')} of the monitored batch {names[-1]!r}.")
         for how in dict.fromkeys(batch.sampling.values()):
             alike = {item: batch.given[item] for item in batch.given if batch.sampling[item] == how}
             labels.label(alike, names[-1], how)

@@ -3,6 +3,7 @@ const STOPPED =
   "acclimate has stopped, so this was not stored. Your earlier labels are safe. " +
   "Run the same command again, and go on at the new address that it prints.";
 const cards = new Map();
+let labelsStored = 0;
 
 const address = (path, query = {}) => `${path}?${new URLSearchParams({ token: settings.token, ...query })}`;
 
@@ -33,15 +34,27 @@ const store = {
     waiting.forEach(card);
     return document.createRange().createContextualFragment(html);
   },
-  async put({ id }, label) {
-    store.items = (await request("/label", { body: { id, label: asWritten(label) } })).items;
+  async put({ id, label: seen }, label) {
+    const { items, isStored } = await request("/label", { body: { id, seen, label: asWritten(label) } });
+    labelsStored += 1;
+    store.items = items;
     refresh();
+    if (!isStored) throw new Error("This item has just been labelled in another tab or file. Choose again to change that label, or go on with →.");
   },
   progress(position, done) {
-    element("update").disabled = !done || !element("updating").hidden;
+    const canTeach = store.items.some(({ label }) => label && label !== settings.cannotTell);
+    element("update").disabled = !canTeach || !element("updating").hidden;
     return `${done} labelled${store.items[position]?.label ? `, showing ${position + 1}` : ""}`;
   },
 };
+
+// The findings may call for other items, and a label sent while reloading may have arrived since.
+function follow(items) {
+  const [shown, now] = [current(), items.find(({ id }) => id === currentId)];
+  if (shown && (shown.label || !now?.label)) return;
+  store.items = items;
+  return showUnlabelled(0);
+}
 
 // Measuring may take longer than a label, so it never holds one up, and never queues up.
 let [isMeasuring, isStale] = [false, false];
@@ -53,13 +66,9 @@ async function refresh() {
   try {
     while (isStale) {
       isStale = false;
+      const stored = labelsStored;
       const { html, brief, tone, items } = await request("/findings");
-      // The findings may call for other items, when the page has run out of them.
-      inTurn(() => {
-        if (current() || isStale || items.every(({ label }) => label)) return;
-        store.items = items;
-        return showUnlabelled(0);
-      });
+      inTurn(() => stored === labelsStored && follow(items));
       element("findings").innerHTML = html;
       element("outlook").textContent = brief;
       document.body.dataset.tone = tone;

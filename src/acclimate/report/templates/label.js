@@ -26,6 +26,7 @@ function inTurn(action) {
     .then(() => failures === failuresBefore && action())
     .catch((error) => {
       failures += 1;
+      drawControls();
       tell(error.message);
     });
 }
@@ -36,7 +37,9 @@ function inTurn(action) {
 function shortcuts() {
   const starts = (key) => settings.classes.filter((name) => name.toLowerCase().startsWith(key));
   const free = [..."1234567890"].filter((key) => !starts(key).length);
-  const hasOwn = (name) => /^[a-z\d]$/i.test(name) && starts(name.toLowerCase()).length === 1;
+  // Where some numbers have two digits, a first digit must not label at once.
+  const ownKeys = settings.classes.some((name) => /^\d./.test(name)) ? /^[a-z]$/i : /^[a-z\d]$/i;
+  const hasOwn = (name) => ownKeys.test(name) && starts(name.toLowerCase()).length === 1;
   const areCodes = settings.classes.some((name) => /^\d/.test(name));
   return choices.map((name) => {
     if (hasOwn(name)) return name.toLowerCase();
