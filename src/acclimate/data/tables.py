@@ -310,6 +310,7 @@ def read_predictions(path: Path) -> pd.DataFrame:
     """Read a file that `write_csv` wrote, with its ids and labels as they were before."""
     try:
         frame = pd.read_csv(path, dtype={"id": str, "label": str}, keep_default_na=False)
-        return frame.assign(**{name: frame[name].map(from_text_cell) for name in ("id", "label")})
+        marked = [name for name in ("id", "label") if frame[name].str.startswith("'").any()]
+        return frame.assign(**{name: frame[name].map(from_text_cell) for name in marked})
     except (OSError, ValueError, KeyError) as error:
         raise AcclimateError(f"{path} is missing or damaged. Restore it from a copy.") from error

@@ -1,4 +1,7 @@
-"""The audit of a finished run: drawing target items to label, and measuring by their labels."""
+"""The audit of a finished run: drawing target items to label, and measuring by their labels.
+
+The labelling page uses this between two labels, so the slow libraries are imported where needed.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -14,14 +17,12 @@ from acclimate.errors import AcclimateError
 from acclimate.files import write_bytes
 from acclimate.labels.intervals import ANY_TIME, labels_for
 from acclimate.labels.label_files import Given, LabelFiles
-from acclimate.labels.learning import other_candidates
 from acclimate.labels.measurement import SETTLED_MARGIN, advice, measure, with_audit
 from acclimate.labels.sampling import Plan, audit_plan, whole_target
 from acclimate.labels.scoring import Scorer, aim_of, metric_intervals
 from acclimate.models.tasks.evaluation import evaluate_numbers
 from acclimate.models.tasks.regression import as_regression, fewest_to_calibrate
 from acclimate.report.headline import AUDIT_SIZE, metric_title
-from acclimate.report.page import render_report
 from acclimate.store.features import LoadedRun, load_models
 from acclimate.store.labels import LabelRecord, Labels
 from acclimate.store.model_files import load_task, save_task
@@ -151,6 +152,8 @@ def score_labels(run: Run, given: Given) -> dict[str, Any]:
 
 def _with_other_candidates(plan: Plan) -> Plan:
     """Return the plan with the predictions of the candidates that the run did not keep."""
+    from acclimate.labels.learning import other_candidates
+
     summary, others = plan.summary, {}
     if plan.others is not None:
         return plan
@@ -163,7 +166,7 @@ def _with_other_candidates(plan: Plan) -> Plan:
     return plan
 
 
-def record_audit(plan: Plan, labels: Labels) -> Audit | None:
+def record_audit(plan: Plan, labels: Labels, with_report: bool = True) -> Audit | None:
     """Measure by the stored labels, and put that into the summary and the report.
 
     The run must be locked.
@@ -181,7 +184,10 @@ def record_audit(plan: Plan, labels: Labels) -> Audit | None:
         run.write_summary(summary)
     except AcclimateError as error:
         raise AcclimateError(f"Your labels are stored, but not their score. {error}") from error
-    render_report(run, summary)
+    if with_report:
+        from acclimate.report.page import render_report
+
+        render_report(run, summary)
     return summary.audit
 
 

@@ -19,6 +19,7 @@ from acclimate.data.items import Items
 from acclimate.data.label_files import LabelFile
 from acclimate.data.table_files import with_whole_characters
 from acclimate.errors import AcclimateError
+from acclimate.labels.audit import record_audit
 from acclimate.labels.label_files import LabelFiles, labelling_cards
 from acclimate.labels.measurement import measure, with_audit
 from acclimate.labels.sampling import audit_plan
@@ -158,8 +159,8 @@ class Question(Protocol):
     def findings(self) -> Findings:
         """Measure by the stored labels, without writing anything."""
 
-    def record(self) -> None:
-        """Put what the stored labels show into the run's files and its report."""
+    def record(self, with_report: bool = True) -> None:
+        """Put what the stored labels show into the run's files. The report takes the longest."""
 
 
 class DidAdaptingHelp:
@@ -220,13 +221,11 @@ class DidAdaptingHelp:
             gauges.append(replace(gauge, legend=legend))
         return gauges
 
-    def record(self) -> None:
-        from acclimate.labels.audit import record_audit  # The report's libraries are slow to load.
-
+    def record(self, with_report: bool = True) -> None:
         with self.run.locked(wait=True):
             labels = LabelRecord(self.run).target
             if labels.drawn:
-                record_audit(audit_plan(self.run, labels), labels)
+                record_audit(replace(self.plan, summary=self.run.summary()), labels, with_report)
 
 
 def _in_points(share: float) -> str:

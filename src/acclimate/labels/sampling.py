@@ -10,12 +10,12 @@ It is saved in RUN/audit.safetensors at the first draw, so later samples extend 
 
 import warnings
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import get_args
 
 import numpy as np
 import pandas as pd
 from scipy import linalg
-from scipy.cluster.vq import kmeans2, vq
 
 from acclimate.compute import numpy_generator
 from acclimate.errors import AcclimateError
@@ -68,7 +68,7 @@ class Plan:
     infinite, since it is picked outright."""
     order: np.ndarray = field(default_factory=lambda: np.arange(0))
 
-    @property
+    @cached_property
     def ids(self) -> np.ndarray:
         return self.tables["baseline"]["id"].to_numpy(object)
 
@@ -89,11 +89,20 @@ class Plan:
         """How many items must be labelled before anything is measured."""
         return min(len(self.ids), int(self.is_typical.sum()) + FEWEST_LABELS)
 
+    @cached_property
+    def _labels(self) -> dict[str, np.ndarray]:
+        return {role: table["label"].to_numpy(object) for role, table in self.tables.items()}
+
+    @cached_property
+    def _ordered_ids(self) -> pd.Index:
+        return pd.Index(self.ids[self.order], object)
+
     def predicted(self) -> dict[str, np.ndarray]:
         """Return the labels that both roles and the other candidates predict."""
         classes = np.array(self.summary.classes, object)
-        roles = {role: table["label"].to_numpy(object) for role, table in self.tables.items()}
-        return roles | {name: classes[numbers] for name, numbers in (self.others or {}).items()}
+        return self._labels | {
+            name: classes[numbers] for name, numbers in (self.others or {}).items()
+        }
 
     def predictions(self) -> dict[str, Predictions]:
         """Return both roles' probabilities. A run's files have them unless it aims at accuracy."""
@@ -110,13 +119,14 @@ class Plan:
         """Guess how likely each label is to be wrong, from both roles and their confidence."""
         if not self.summary.classes:
             return np.zeros(len(predicted))
-        votes = np.mean([predicted == one["label"].to_numpy() for one in self.tables.values()], 0)
+        votes = np.mean([predicted == one for one in self._labels.values()], 0)
         confidence = self.tables[self.summary.runnable]["confidence"].to_numpy()
         return np.asarray(1 - (votes * confidence + (1 - votes) * (1 - confidence)))
 
     def among(self, ids: set[str]) -> np.ndarray:
         """Return the positions of those items, in the order of drawing."""
-        return np.asarray(self.order[pd.Index(self.ids[self.order]).isin(ids)])
+        turns = self._ordered_ids.get_indexer(list(ids))
+        return np.asarray(self.order[np.sort(turns[turns >= 0])])
 
     def answered(self, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
         """Return the positions of the drawn items that have an answer, and those answers."""
@@ -284,6 +294,8 @@ def _typical_items(plan: Plan, points: np.ndarray, count: int) -> np.ndarray:
 
 def _clusters(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return clusters that each lie within one stratum, and have about an equal chance."""
+    from scipy.cluster.vq import kmeans2, vq  # Only a new plan needs it.
+
     clusters = np.zeros(len(weights), int)
     for weight in np.unique(weights):
         rows = weights == weight

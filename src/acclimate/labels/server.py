@@ -62,7 +62,7 @@ class Page:
     def __init__(self, run: Run, question: Question, update: Callable[[Run], None]) -> None:
         self.run, self.question, self._update = run, question, update
         self.token = secrets.token_urlsafe(24)
-        self._writing, self._measuring = threading.Lock(), threading.RLock()
+        self._writing, self._measuring = threading.Lock(), threading.Lock()
         # A kill may have left labels that the summary does not show yet.
         self._is_recorded, self._tone = False, "open"
         self._updated: Future[Run] | None = None
@@ -110,7 +110,8 @@ class Page:
             found = self.question.findings()
             if found.tone != self._tone:
                 self._tone = found.tone
-                self.record()
+                with self._writing:
+                    self.question.record(with_report=False)
         shown = html.filled("findings.html", findings=found)
         return {"html": shown, "brief": found.headline, "tone": found.tone, "items": self._items()}
 

@@ -109,9 +109,10 @@ class IsThereHarm:
                 notes.append(f"Its items cannot be shown. {error}")
         self.asking = int(is_wanted and self.target is not None)
 
-    def record(self) -> None:
+    def record(self, with_report: bool = True) -> None:
+        """Add the batch's result to the history, which always draws the report too."""
         if self.target:
-            self.target.record()
+            self.target.record(with_report=False)
         loaded, found = self._examined.result()
         loaded = replace(loaded, summary=self.run.summary())
         record_batch(self.run, loaded, self.batch, found, self.name, self.tolerance)
