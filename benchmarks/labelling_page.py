@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from urllib.request import urlopen
 
 import numpy as np
 import pandas as pd
@@ -36,9 +37,9 @@ METHOD = (
     "Headless Chromium types each item's true label into the page of `acclimate label`, "
     f"{SECONDS_TO_LOOK} seconds after it appears, until the question is settled or there are "
     f"{MOST_LABELS} labels. The server is killed and started again after {KILLED_AFTER}. A start "
-    "is timed from the command to the first item on the page, and the first start also chooses "
-    "the items. The next item is timed in the browser, from the key to its appearing. The browser "
-    "shares the two cores with the server."
+    "is timed from the command until the server answers, and until the first item is on the page. "
+    "The first start also chooses the items. The next item is timed in the browser, from the key "
+    "to its appearing. The browser shares the two cores with the server."
 )
 TIMER = """() => {
   window.waits = [];
@@ -73,14 +74,16 @@ def answers(run, target):
 
 @contextmanager
 def started(run, page):
-    """Yield the seconds until the first item is shown, and kill the server afterwards."""
+    """Yield the seconds until it answers and until the first item is shown. Then kill it."""
     command = [sys.executable, "-m", "acclimate", "label", run.folder, "--no-browser"]
     began = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            page.goto(server.stdout.readline())
+            urlopen(address := server.stdout.readline().strip()).close()
+            seconds = [time.monotonic() - began]
+            page.goto(address)
             page.wait_for_selector("#item > *")
-            seconds = time.monotonic() - began
+            seconds.append(time.monotonic() - began)
             page.evaluate(TIMER)
             yield seconds
         finally:
@@ -111,7 +114,7 @@ def measure(run, target, page):
         page.wait_for_selector("#verdict", timeout=300_000)
         updating = time.monotonic() - began
     speeds = (round(np.quantile(waits, share)) for share in (0.5, 0.95, 1))
-    return [first, again, *speeds, len(waits), finding, updating]
+    return [*first, *again, *speeds, len(waits), finding, updating]
 
 
 def main():
@@ -126,7 +129,8 @@ def main():
             run = Run(shutil.copytree(folder / "adapted", folder / "run"))
             size = f"{run.summary().counts.target:,}"
             rows.append([title, size, *measure(run, target, browser.new_page())])
-    columns = ["Data", "Target items", "First start, s", "Later start, s"]
+    columns = ["Data", "Target items", "First start, s", "To its first item"]
+    columns += ["Later start, s", "To its first item"]
     columns += ["Next item: median, ms", "95th percentile", "Slowest"]
     columns += ["Labels", "The page then says", "Update, s"]
     save("labelling_page", "The labelling page", METHOD, [Table("", columns, rows)])

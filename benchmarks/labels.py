@@ -35,7 +35,7 @@ METHOD = (
     "true gain or loss is near 10 points. An audit is "
     f"looked at after every {LOOKS.step} labels, up to {LOOKS[-1]}. It is *wrong* if it stops at "
     "the wrong verdict, or at none though the models are 10 points apart. It *misses* if an "
-    "interval ever excludes the truth. The way of picking typical items, and one constant of the "
+    "interval ever excludes the truth. The way of picking typical items, and two constants of the "
     "update, were chosen with all these sets in view."
 )
 

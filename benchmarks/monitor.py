@@ -45,7 +45,7 @@ def harm_trials(summary, error_rates):
         tests, batches = zip(*earlier[-POOLED:], strict=True)
         if batches[-1].mean() <= stated.estimate + TOLERANCE:
             return False  # The test would only go on to rule harm out.
-        return judge_harm(batches, BATCH_ROWS, tests, stated, TOLERANCE) == "confirmed"
+        return judge_harm(batches, BATCH_ROWS, tests, stated, TOLERANCE).harm == "confirmed"
 
     def history():
         shifts = defaultdict(list)

@@ -72,6 +72,19 @@ def test_audit_labels_mend_what_no_label_free_method_could(cli, run, truth, tabl
     assert not any(type(part) is type(head) for part in head.parts)
 
 
+def test_a_few_labels_move_a_model_less_where_classes_overlap():
+    rows = np.random.default_rng(0).normal(size=(400, 4)).astype(np.float32)
+    head, usual = Linear(np.outer([-1, 1], [1, 0, 0, 0]), np.zeros(2)), (rows[:, 0] > 0).astype(int)
+    unlucky = (rows[:10, 1] > 0).astype(int)
+
+    def kept(overlap):
+        features = EncoderFeatures([head], rows, usual, rows, rows[:10], overlap)
+        taught = teach([features], unlucky, 2, np.arange(0)).head
+        return np.mean(taught.probabilities(rows).argmax(1) == usual)
+
+    assert 1 - kept(0.3) < (1 - kept(0)) / 2
+
+
 def test_new_classes_are_learned_and_exported(run, truth, tables, tmp_path):
     truth = truth.replace({"eel": "zebra", "fox": "(other)"})
     new = acclimate.update(run, labels=answers(truth, np.arange(40)))

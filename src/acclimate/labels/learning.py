@@ -223,7 +223,9 @@ def _correct_classes(loaded: LoadedRun, items: LabelledItems) -> _Corrected:
         unfitted = fitted[0].parts if fitted and not items.fresh.all() else parts
         source = stored.source.features[name], stored.labels
         target = stored.target.features[name], items.features[name]
-        encoders.append(EncoderFeatures(unfitted, *source, *target))
+        # An encoder's errors on the source say little of what labels can mend, but a table's do.
+        overlap = 0 if loaded.models[name].encoder.columns is None else 1 - summary.source_accuracy
+        encoders.append(EncoderFeatures(unfitted, *source, *target, overlap))
     truth = class_numbers(items.labels, classes)
     result = teach(encoders, truth, len(classes), np.flatnonzero(items.weights))
     owner = list(heads)[result.encoder]

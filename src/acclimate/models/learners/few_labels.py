@@ -43,6 +43,9 @@ WIDE, NARROW_QUANTILE = 1.5, 0.1
 """One radial kernel has a fixed width, and the other fades over this quantile of the distances."""
 EVEN_ODDS = 3
 """With this many labels the delivered head, unchanged, starts level with all the candidates."""
+CAUTION = 40
+"""Where classes overlap, a few labels can mislead by chance. So the delivered head also counts for
+this many labels, times the share of errors that the overlap causes."""
 SHARPNESSES = np.geomspace(0.7, 2.5, 12)
 FOLDS, ENOUGH_TO_MEASURE = 10, 400
 
@@ -57,6 +60,8 @@ class EncoderFeatures:
     target: np.ndarray
     """Unlabelled: any sample of the target."""
     labelled: np.ndarray
+    overlap: float = 0
+    """The share of errors that even a model fitted to this very domain would make."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,7 @@ class _Ensemble:
         self.head = GaussianProcessHead(scaler.centre, scaler.scale, *kernels, parts=parts)
         self.grams = np.stack(list(self.head.kernels(features.labelled, votes)))
         self.votes, self.wanted = votes.astype(np.float64), np.eye(classes)[labels]
-        count = len(parts)
+        count, self.caution = len(parts), CAUTION * features.overlap
         self.trusts = np.vstack([np.eye(count), np.full(count, 0.5 / count), np.zeros(count)])
 
     def _prior(self, trust: np.ndarray, index: np.ndarray) -> np.ndarray:
@@ -139,6 +144,9 @@ class _Ensemble:
             trusted += weight * trust
             left_out += weight * scores
             corrections[kernel, index] += weight * coefficients
+        hedge = total * self.caution / len(index)
+        trusted, left_out = trusted + hedge * self.trusts[0], left_out + hedge * unchanged
+        total += hedge
         trusted, left_out, corrections = trusted / total, left_out / total, corrections / total
 
         def loss(sharpness: float) -> float:
