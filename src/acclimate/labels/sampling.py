@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from scipy import linalg
 
-from acclimate.compute import numpy_generator
+from acclimate.compute import numpy_generator, thread_pools
 from acclimate.errors import AcclimateError
 from acclimate.files import load_arrays, save_arrays
 from acclimate.labels.intervals import stands_for, strata_of
@@ -156,7 +156,10 @@ def audit_plan(run: Run, labels: Labels) -> Plan:
     # A sample that was drawn without a saved plan goes on by the two models, and is not spread.
     stored = None if labels.drawn else whole_target(plan)
     features = stored.target.features[summary.delivered_name][plan.positions] if stored else None
-    plan = ordered(plan, features, numpy_generator("audit", record["data"]), len(labels.trained))
+    generator = numpy_generator("audit", record["data"])
+    # On matrices this small, BLAS threads spend longer waiting than working.
+    with thread_pools().limit(limits=1, user_api="blas"):
+        plan = ordered(plan, features, generator, len(labels.trained))
     begun = pd.Index(plan.ids).get_indexer(labels.samples.get("audit", []))
     return replace(plan, order=pd.unique(np.concatenate([begun, plan.order])))
 
