@@ -252,7 +252,7 @@ def print_labelling(folder: Path, batch: str | None) -> None:
 
     print()
     if batch is not None:
-        entry = [one for one in History(Run(folder)).entries if one["name"] == batch][-1]
+        entry = History(Run(folder)).by_name[batch]
         print_batch(folder, Path(entry["path"]), entry | {"in_history": True})
     elif audit := Run(folder).summary().audit:
         print_measurement(folder, audit.as_dict())

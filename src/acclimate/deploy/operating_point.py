@@ -16,6 +16,7 @@ import numpy as np
 from acclimate.console import command, counted, say, warn, warning_only_if
 from acclimate.data.label_files import OTHER
 from acclimate.errors import AcclimateError
+from acclimate.labels.intervals import stands_for
 from acclimate.modalities.prediction import predictions_of
 from acclimate.models.model import Model
 from acclimate.models.tasks import thresholds
@@ -246,8 +247,7 @@ def _bounded_recall(
     if not evidence.summary.measured:
         return None, f" A bound takes an audit that finds at least {fewest} items of {name!r}."
     kept, strata, drawn, truth = evidence.audit
-    # Each label stands for an equal part of its stratum.
-    weights = np.bincount(strata)[strata[drawn]] / np.bincount(strata[drawn])[strata[drawn]]
+    weights = stands_for(strata, drawn)
     is_positive = truth == name
     found = is_positive.sum()
     threshold = thresholds.bounded_recall_threshold(

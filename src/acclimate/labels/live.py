@@ -48,12 +48,11 @@ class ItemQueue:
     items: Items
     """In the order of `ids`."""
 
-    def _labels(self, record: LabelRecord) -> Labels:
+    def labels_in(self, record: LabelRecord) -> Labels:
         return record.of(self.files.labels.data, self.files.labels.batch)
 
-    def listed(self, record: LabelRecord) -> tuple[dict[int, str], list[int]]:
+    def listed(self, labels: Labels) -> tuple[dict[int, str], list[int]]:
         """Return the answers of the sample by their places in the queue, and the next places."""
-        labels = self._labels(record)
         answered = [item for item in labels.drawn if item in labels.answers]
         places = zip(self.ids.get_indexer(answered).tolist(), answered, strict=True)
         answers = {place: labels.answers[item] for place, item in sorted(places) if place >= 0}
@@ -75,12 +74,12 @@ class ItemQueue:
         run, item = self.files.run, self.ids[place]
         with run.locked(wait=True):
             record = LabelRecord(run)
-            answers, waiting = self.listed(record)
+            files = replace(self.files, labels=self.labels_in(record))
+            answers, waiting = self.listed(files.labels)
             if place not in answers and place not in waiting:
                 raise AcclimateError("That item is not due yet. Reload the page.")
             if answers.get(place, "") != seen:
                 return False
-            files = replace(self.files, labels=self._labels(record))
             typed = unicodedata.normalize("NFC", with_whole_characters(typed).strip())
             rows = pd.DataFrame({"id": [item], "label": [typed]}, dtype=object)
             answer = files.answers_in(LabelFile(PAGE, rows, frozenset())).get(item, "")

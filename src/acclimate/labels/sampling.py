@@ -23,6 +23,7 @@ from acclimate.files import load_arrays, save_arrays
 from acclimate.labels.intervals import stands_for, strata_of
 from acclimate.labels.scoring import FEWEST_LABELS, Predictions, aim_of
 from acclimate.models.feature_space import (
+    COMPONENTS,
     SMALL_SAMPLE,
     Axes,
     Scaler,
@@ -45,7 +46,7 @@ TYPICAL = 10
 LEAST_WORTH = 0.2
 """What an item that both models are sure of counts for, where the average item counts for 1."""
 AGREEING_STRATA = 3
-AXES, CLUSTERS = 128, 50
+CLUSTERS = 50
 MOST_ITEMS = 50_000
 """A larger target is sampled by the run's two models alone, which have already predicted it."""
 
@@ -262,7 +263,7 @@ def _points(features: np.ndarray) -> np.ndarray:
     """
     placed = Scaler.of(features).place(features)
     some = sample(placed, SMALL_SAMPLE).astype(np.float64)
-    kept = max(0, len(some) - AXES), len(some) - 1
+    kept = max(0, len(some) - COMPONENTS), len(some) - 1
     sizes, mixtures = linalg.eigh(some @ some.T, subset_by_index=kept)
     sizes = sizes.clip(1e-9 * sizes.max() + 1e-12)
     axes = Axes(some.T @ mixtures / np.sqrt(sizes), sizes / len(some))

@@ -72,7 +72,7 @@ class Page:
         """List the labelled items and the next ones. Their ids here give no file's name away."""
         record, answered, waiting = LabelRecord(self.run), dict[str, str](), []
         for number, queue in enumerate(self.question.queues):
-            answers, places = queue.listed(record)
+            answers, places = queue.listed(queue.labels_in(record))
             answered |= {f"{number}-{place}": answer for place, answer in answers.items()}
             waiting.append([f"{number}-{place}" for place in places])
         listed = answered | dict.fromkeys(waiting[self.question.asking] or waiting[0], "")

@@ -33,7 +33,7 @@ from acclimate.store.run import Run
 
 def _entry_named(history: History, name: str) -> Entry:
     """Return the latest batch of that name, or say why it cannot be labelled."""
-    entries = {entry["name"]: entry for entry in history.entries}
+    entries = history.by_name
     if name not in entries:
         known = f"Its batches are {listing(list(entries)[::-1])}."
         known = known if entries else "Check one first with acclimate monitor."
@@ -96,7 +96,7 @@ class IsThereHarm:
         if entry["harm"] == "ruled_out":
             return Findings("Settled: harm is ruled out", "good", gauges, notes)
         more = entry["more_labels"] + entry["more_run_labels"]
-        can_go_on = self.asking or self.queues[0].listed(record)[1]
+        can_go_on = self.asking or self.queues[0].listed(labels)[1]
         title = unsettled(more) if more and can_go_on else "This batch alone cannot settle it"
         return Findings(title, "open", gauges, notes)
 

@@ -19,6 +19,11 @@ class History:
         saved = read_json(run / FILE)["batches"] if (run / FILE).exists() else []
         self.run, self.entries = run, list(map(migrate.history_entry, saved))
 
+    @property
+    def by_name(self) -> dict[str, Entry]:
+        """The latest batch of each name."""
+        return {entry["name"]: entry for entry in self.entries}
+
     def name_for(self, data: str, path: Path | None, usual: str, has_labels: bool) -> str:
         """Name a batch after its file, with as many folders as tell it from the others.
 
