@@ -25,6 +25,8 @@ from acclimate.store.model_files import load_model
 from acclimate.store.run import Run, Which
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from acclimate.pipeline.job import Job
 
 PathLike = str | os.PathLike[str]
@@ -73,7 +75,7 @@ def _run(job: "Job", out: PathLike | None, devices: int = 1) -> Predictor:
 
 @with_reading_keywords
 def adapt(
-    source: Input | list[Input],
+    source: Input | list[Input] | None,
     target: Input | None = None,
     out: PathLike | None = None,
     *,
@@ -88,6 +90,10 @@ def adapt(
     labelled_target: Input | None = None,
     target_shares: Mapping[Any, float] | None = None,
     estimator: Any = None,
+    network: "PathLike | nn.Module | None" = None,
+    classes: str | Sequence[object] | None = None,
+    normalise: str | None = None,
+    transform: Callable[..., Any] | None = None,
     baseline_predictions: PathLike | pd.DataFrame | ArrayLike | None = None,
     class_descriptions: ClassDescriptions | None = None,
     metric: str | None = None,
@@ -110,10 +116,32 @@ def adapt(
     subject of each source item, or is a pair: the source's groups, and the target's.
     `class_descriptions` puts the classes of images or texts into words, as a mapping or a table of
     label and description. Of several backbones, as "A,B,C", the one that suits a sample is used.
+
+    `network` is your own classifier of images or texts, which is adapted, and is the model to beat
+    and the fallback. `source` may then be None. `classes` names its outputs in order. `transform`
+    is the preprocessing that you evaluate it with, or its tokenizer; or give `image_size` and
+    `normalise`. A timm or transformers folder states all of these itself.
     """
     from acclimate.pipeline.baselines import with_estimator
     from acclimate.pipeline.job import Job
 
+    for_network: dict[str, Any] = {
+        "classes": classes,
+        "normalise": normalise,
+        "transform": transform,
+    }
+    _check_network_options(
+        network is not None,
+        for_network,
+        estimator=estimator,
+        baseline_predictions=baseline_predictions,
+        labelled_target=labelled_target,
+        from_scratch=from_scratch or None,
+        unknown=unknown or None,
+    )
+    if network is not None:
+        for_network |= {"backbone": backbone and os.fspath(backbone), "image_size": image_size}
+        backbone = image_size = None
     shares = target_shares and {str(name): share for name, share in target_shares.items()}
     keys = recipe_overrides(
         overrides,
@@ -132,15 +160,32 @@ def adapt(
         reading = Reading.of_options(**reading_options)
         if class_descriptions is not None:
             keys["class_descriptions"] = read_descriptions(class_descriptions, reading)
-        inputs = source, target, labelled_target
+        sources = source if isinstance(source, list) else [] if source is None else [source]
+        job = partial(Job, recipe=os.fspath(recipe), overrides=keys, minutes=minutes, began=began)
+        job = partial(job, tensorboard=tensorboard)
+        if network is not None:
+            require("torch", "--network")
+            from acclimate.modalities.user_network import read_network
+
+            with with_gradients():
+                theirs = read_network(network, **for_network)
+            dataset = theirs.read(sources, target, reading, groups)
+            return _run(job(dataset, start=theirs.model, network=theirs), out, devices)
+        inputs = sources, target, labelled_target
         dataset = read_dataset(
             *inputs, reading, user_predictions=baseline_predictions, groups=groups
         )
         if estimator is not None:
             dataset, estimator = with_estimator(dataset, estimator)
-        name = os.fspath(recipe)
-        job = Job(dataset, name, keys, minutes, tensorboard, estimator=estimator, began=began)
-        return _run(job, out, devices)
+        return _run(job(dataset, estimator=estimator), out, devices)
+
+
+def _check_network_options(has_network: bool, its_own: Mapping[str, Any], **others: Any) -> None:
+    """Refuse the options that are only for a network, or else those that do not go with one."""
+    for name, value in (others if has_network else its_own).items():
+        if value is not None:
+            problem = "cannot be used with" if has_network else "describes a"
+            raise AcclimateError(f"--{name.replace('_', '-')} {problem} --network.")
 
 
 @with_reading_keywords

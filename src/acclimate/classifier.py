@@ -258,6 +258,7 @@ class Predictor:
     ) -> float:
         """Write an ONNX file or, with `format="mlflow"`, a folder, with a model card and a sample.
 
+        `format="torch"` writes a folder with the `network` of `adapt`, in the form that it came in.
         The other keywords are those of `predict`, and their rule goes inside. Returns the export's
         largest difference in probability from this model.
         """
@@ -265,8 +266,10 @@ class Predictor:
             from acclimate.deploy.export.onnx_file import export_onnx as write
         elif format == "mlflow":
             from acclimate.deploy.export.mlflow_model import export_mlflow as write
+        elif format == "torch":
+            from acclimate.deploy.export.checkpoint import export_checkpoint as write
         else:
-            raise AcclimateError(f"--format takes onnx or mlflow, not {format!r}.")
+            raise AcclimateError(f"--format takes onnx, mlflow or torch, not {format!r}.")
         self._refuse_worse_model()
         endpoint = self._at(Rule(threshold, flag_share, min_recall, max_error, positive, estimate))
         with endpoint.turn():

@@ -38,7 +38,8 @@ def test_every_trained_parameter_gets_a_finite_gradient(method, table):
     gradients = [p.grad for p in trainer.method.parameters() if p.requires_grad]
     assert all(gradient is not None and gradient.isfinite().all() for gradient in gradients)
     assert any(gradient.any() for gradient in gradients)
-    assert (trainer.model.head.weight.grad is not None) == trainer.stage.fits_classes
+    trains_head = trainer.stage.fits_classes and not trainer.stage.keeps_head
+    assert (trainer.model.head.weight.grad is not None) == trains_head
 
 
 @pytest.mark.slow

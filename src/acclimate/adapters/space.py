@@ -53,7 +53,8 @@ def first_priors(data: FeatureSet) -> np.ndarray:
     return np.asarray(tempered / tempered.sum(), np.float32)
 
 
-def _density_centre(rows: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def density_centre(rows: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the mean of the rows, each weighed by one over the density around its `scores`."""
     some = sample(np.arange(len(rows)), SMALL_SAMPLE)
     distances, weights = squared_distances(scores[some], scores[some]), weights[some]
     weights = weights / weights.sum()
@@ -76,8 +77,8 @@ def density_offset(
     class `priors`, so that a class which is merely compact moves both centres alike.
     """
     weights = (priors / np.bincount(labels, minlength=len(priors)).clip(1))[labels]
-    wanted = _density_centre(source, source @ to_scores, weights)
-    found = _density_centre(target, target @ to_scores, np.ones(len(target)))
+    wanted = density_centre(source, source @ to_scores, weights)
+    found = density_centre(target, target @ to_scores, np.ones(len(target)))
     return np.asarray(wanted - found, np.float32)
 
 

@@ -79,11 +79,16 @@ class AdaptFlags:
 
     Attributes:
         recipe: auto, erm, st, cl, stoc, balanced-stoc, frozen, tuned, fine-tuned, robust, pseudo,
-            pseudo-robust, or a TOML file.
+            pseudo-robust, or a TOML file. For --network also batch-norm, shot or tent.
         devices: GPUs, or CPU processes, to train on.
         labelled_target: A few labelled items from the target domain.
         estimator: Your own scikit-learn model, as the one to beat and the fallback: a skops file,
             or a joblib file that you trust.
+        network: Your own classifier of images or texts, to adapt and to beat: a timm or
+            transformers folder or hub name, or a file of weights with --backbone. SOURCE is then
+            optional.
+        classes: The network's classes in the order of its outputs, as A,B,C. Else its config's.
+        normalise: How the network's pictures are normalised: imagenet, half, none or R,G,B/R,G,B.
         baseline_predictions: Your own model's id,label for TARGET, as the model to beat.
         class_descriptions: A CSV of label,description: words for the classes of images or texts.
         metric: accuracy (the default), balanced-accuracy, f1, auc or average-precision. For
@@ -101,6 +106,9 @@ class AdaptFlags:
     devices: int = 1
     labelled_target: Path | None = None
     estimator: Path | None = None
+    network: str | None = None
+    classes: str | None = None
+    normalise: str | None = None
     baseline_predictions: Path | None = None
     class_descriptions: Path | None = None
     metric: str | None = None
@@ -332,12 +340,14 @@ def export(
     """Write the model for use elsewhere, with its preprocessing and any rule inside.
 
     Args:
-        out: The ONNX file, or the folder for MLflow.
-        format: onnx or mlflow.
+        out: The ONNX file, or the folder for MLflow or torch.
+        format: onnx, mlflow, or torch for the network of adapt --network.
     """
     difference = _load(run, model).export(out, format=format, **rule)
     if format == "mlflow":
         print(f"Wrote {out}, which MLflow has opened. Its model card is {out / 'README.md'}.")
+    elif format == "torch":
+        print(f"Wrote {out}, which loads without acclimate. {out / 'README.md'} says how.")
     else:
         print(f"Wrote {out}. In onnxruntime its outputs are within {difference:.0e} of the run's.")
         print(f"Its model card is {out.with_suffix('.card.md')}.")

@@ -70,6 +70,7 @@ class EncoderFlags:
     Attributes:
         backbone: small-cnn, mlp, tf-idf, a timm model, a hub name, or a local folder. Of several,
             as A,B,C, the one that suits a sample best is used. A+B joins two picture encoders.
+            With --network, the architecture of a file of weights.
         image_size: Images are resized to this many pixels square.
     """
 

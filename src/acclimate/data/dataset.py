@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -55,6 +55,7 @@ class Dataset:
     """The inputs of one run, read and checked against each other."""
 
     sources: tuple[Items, ...]
+    """There are none if the user's network stands in for them."""
     target: Items | None
     labelled_target: Items | None = None
     reading: Reading = DEFAULT_READING
@@ -67,8 +68,13 @@ class Dataset:
     _measurements: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
+    def first(self) -> Items:
+        """The first source or, without one, the target."""
+        return next(iter(self.by_role.values()))
+
+    @property
     def kind(self) -> str:
-        return self.sources[0].kind
+        return self.first.kind
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -84,11 +90,27 @@ class Dataset:
     @cached_property
     def labels(self) -> np.ndarray:
         """Of the sources, as the task encodes them."""
-        return np.concatenate([self.task.encode(items) for items in self.sources])
+        return np.concatenate([*map(self.task.encode, self.sources)] or [np.arange(0)])
 
     @cached_property
     def profile(self) -> Profile:
         return Profile(sum(map(len, self.sources)), len(self.target or ()), len(self.classes))
+
+    def sampled(self, most: int) -> "Dataset":
+        """Return the sources and the target with at most so many items each, to plan with."""
+
+        def some(items: Items) -> Items:
+            return items.select(np.argsort(items.keys, kind="stable")[:most])
+
+        return replace(
+            self, sources=tuple(map(some, self.sources)), target=self.target and some(self.target)
+        )
+
+    def without_unread(self, columns_read: Callable[[list[str]], list[str]]) -> "Dataset":
+        """Return the sources and the target with only the columns that a model reads."""
+        sources = tuple(items.without_unread(columns_read) for items in self.sources)
+        target = self.target and self.target.without_unread(columns_read)
+        return replace(self, sources=sources, target=target)
 
     def once(self, measure: Callable[["Dataset"], T]) -> T:
         """Return `measure(self)`, and remember it: planning and loading need the same facts."""
@@ -146,7 +168,7 @@ class Dataset:
         table.
         """
         priors, inputs = self.stated_priors(target_shares), dict(enumerate(self.sources))
-        if source_limit and (share := source_limit / self.profile.source_count) < 1:
+        if source_limit and inputs and (share := source_limit / self.profile.source_count) < 1:
             for origin, items in inputs.items():
                 chosen = stratified_sample(self.task.encode(items), share, seed, least=10)
                 inputs[origin] = items.select(np.flatnonzero(chosen))
@@ -156,13 +178,13 @@ class Dataset:
         target = prepare(self.target) if self.target else None
         pool = target.pool if target else parts[0].pool.select(np.arange(0))
 
-        labelled = self._labelled(parts, pool.keys, blocks)
+        labelled = self._labelled(parts, pool.keys, blocks) if parts else Labelled.none_like(pool)
         is_natural = domains.repeat_by_nature(labelled.pool, labelled.labels, pool.keys, blocks)
         labelled = labelled if is_natural else domains.without_copies(labelled)
         together = np.arange(len(labelled)) if is_natural else labelled.pool.keys
         together = labelled.group_numbers if self.grouping else together
         splitter = self.grouping.splitter if self.grouping else BY_ROW
-        share = min(validation, MAX_VALIDATION / len(labelled))
+        share = min(validation, MAX_VALIDATION / max(1, len(labelled)))
         is_held = splitter.validation(as_strata(labelled.labels), together, share, seed)
         is_held &= labelled.sample_domain != FROM_TARGET
 

@@ -61,6 +61,10 @@ class Labelled:
         return replace(self.select(weighted_sample(self.weights, self.labels)), weights=None)
 
     @classmethod
+    def none_like(cls, pool: Pool) -> "Labelled":
+        return cls(pool.select(nothing := np.arange(0)), nothing, nothing)
+
+    @classmethod
     def join(cls, parts: Sequence["Labelled"]) -> "Labelled":
         has_groups = any(part.groups is not None for part in parts)
         weights = [np.ones(len(part)) if part.weights is None else part.weights for part in parts]
@@ -103,8 +107,7 @@ class Domains:
 
     @property
     def source_priors(self) -> np.ndarray:
-        counts = np.bincount(self.source.labels, self.source.weights, len(self.classes))
-        return np.asarray(counts / counts.sum())
+        return class_priors(self.source.labels, len(self.classes), self.source.weights)
 
     @property
     def expected_priors(self) -> np.ndarray:
@@ -132,6 +135,12 @@ def find_classes(sources: Sequence[Items]) -> tuple[str, ...]:
             "Check that the labels are classes, not measurements or identifiers."
         )
     return tuple(sorted(names, key=natural_order))
+
+
+def class_priors(labels: np.ndarray, classes: int, weights: np.ndarray | None = None) -> np.ndarray:
+    """Return each class's share of the labels. Without any, as with no source, they are equal."""
+    counts = np.bincount(labels, weights, classes) if len(labels) else np.ones(classes)
+    return np.asarray(counts / counts.sum())
 
 
 def class_numbers(names: np.ndarray, classes: Sequence[str]) -> np.ndarray:

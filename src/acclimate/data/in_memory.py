@@ -1,7 +1,9 @@
 """Other libraries' tables, matrices and tensors, as DataFrames and NumPy arrays."""
 
+import copy
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeGuard
@@ -68,6 +70,46 @@ def _mended(frame: pd.DataFrame) -> pd.DataFrame:
         if names.nlevels == 1 and _has_half_a_character(names):
             frame = frame.rename(with_whole_characters, axis=axis)
     return frame
+
+
+def is_splits(value: Any) -> bool:
+    """Return whether this is Hugging Face's `DatasetDict`."""
+    parts = value.values() if isinstance(value, dict) else ()
+    return bool(parts) and all(hasattr(part, "with_format") for part in parts)
+
+
+def from_torch_data(given: Any) -> Any:
+    """Return a torch `Dataset` or `DataLoader` as its items, or as a pair (items, labels).
+
+    The items come in the data set's own order, whether or not the loader shuffles. A data set of
+    torchvision's gives its pictures as they are, without its transform. Anything else is returned.
+    """
+    data = sys.modules.get("torch.utils.data")
+    if not (data and isinstance(given, data.Dataset | data.DataLoader)):
+        return given
+    positions = None
+    if isinstance(given, data.DataLoader):
+        chosen, given = getattr(given.sampler, "indices", None), given.dataset
+        positions = None if chosen is None else sorted(map(int, chosen))
+    while isinstance(given, data.Subset):
+        positions = [int(given.indices[n]) for n in positions or range(len(given))]
+        given = given.dataset
+    if hasattr(given, "to_pandas"):  # A loader around Hugging Face's data set.
+        return given if positions is None else given.select(positions)
+    if type(given).__module__.startswith("torchvision."):
+        given = copy.copy(given)
+        given.transform = given.transforms = None
+        given.loader = str  # A folder's pictures are then read from their files, when needed.
+    is_stream = isinstance(given, data.IterableDataset)
+    items = list(given) if is_stream else [given[n] for n in positions or range(len(given))]
+    if not (items and isinstance(items[0], tuple | list)):
+        return items
+    inputs, *others = map(list, zip(*items, strict=True))
+    if not others:
+        return inputs
+    labels, names = _from_values(others[0]), getattr(given, "classes", None)
+    is_numbered = names and isinstance(labels, np.ndarray) and labels.dtype.kind in "iu"
+    return inputs, np.array(names, object)[labels] if is_numbered else labels
 
 
 def as_plain(content: Any, name: str = "the input") -> np.ndarray | pd.DataFrame:

@@ -20,7 +20,7 @@ import pandas as pd
 
 from acclimate.console import warn
 from acclimate.data import archives, table_files, tables
-from acclimate.data.in_memory import as_plain
+from acclimate.data.in_memory import as_plain, from_torch_data, is_splits
 from acclimate.data.items import FILES, GROUP, Items, RowMetadata, set_aside, written_ids
 from acclimate.data.labels import class_names, joined_by_index, keys_of, natural_order
 from acclimate.data.numbers import is_text
@@ -220,7 +220,10 @@ def open_input(
     """
     if isinstance(given, Container):
         return given
+    if is_splits(given):
+        given = given[_split_to_use("the DatasetDict", given, is_source and labelled)]
     if not isinstance(given, str | os.PathLike):
+        given = from_torch_data(given)
         content, labels = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
         if isinstance(plain := as_plain(content), pd.DataFrame):
             return _open_dataframe(plain, labels, labelled, reading)
@@ -373,7 +376,7 @@ def _split_to_use(name: str, splits: Collection[str], is_source: bool) -> str:
         return next(iter(splits))
     train, shown = _training_split(splits), listing(sorted(splits))
     if train is None or not is_source:
-        raise AcclimateError(f"{name} holds the splits {shown}. Give the files of one alone.")
+        raise AcclimateError(f"{name} holds the splits {shown}. Give one alone.")
     warn(f"{name} holds the splits {shown}. Learning from {train!r} alone.")
     return train
 

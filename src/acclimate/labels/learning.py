@@ -14,6 +14,7 @@ from acclimate.console import counted, say, warn
 from acclimate.data.domains import class_numbers
 from acclimate.data.label_files import OTHER
 from acclimate.data.tables import listing
+from acclimate.errors import AcclimateError
 from acclimate.labels import intervals
 from acclimate.labels.intervals import Interval
 from acclimate.labels.scoring import FEWEST_LABELS, Predictions, Scorer, aim_of, metric_intervals
@@ -188,6 +189,7 @@ def other_candidates(loaded: LoadedRun) -> dict[str, Model]:
         or len(stored.positions) < FEWEST_TARGET
         # The adapters need a source-only model that knows just the classes of the stored source.
         or loaded.summary.baseline_is_earlier
+        or loaded.summary.own_network  # It could not take their heads.
         or OTHER in baseline.classes
         or loaded.task.for_refit(stored.labels)[0].classes != baseline.classes
     ):
@@ -227,10 +229,17 @@ def _correct_classes(loaded: LoadedRun, items: LabelledItems) -> _Corrected:
         overlap = 0 if loaded.models[name].encoder.columns is None else 1 - summary.source_accuracy
         encoders.append(EncoderFeatures(unfitted, *source, *target, overlap))
     truth = class_numbers(items.labels, classes)
-    result = teach(encoders, truth, len(classes), np.flatnonzero(items.weights))
+    if summary.own_network and loaded.model.encoder.architecture.has_fixed_head:
+        raise AcclimateError(
+            "Labels are taught to a network's last linear layer, and yours does not end in one. "
+            "They still measure it, in acclimate audit."
+        )
+    as_linear = bool(summary.own_network)
+    result = teach(encoders, truth, len(classes), np.flatnonzero(items.weights), as_linear)
     owner = list(heads)[result.encoder]
     on_target = result.head.probabilities(sample(stored.target.features[owner]))
     rule = settled(aim_of(summary), on_target, np.pad(summary.source_shares, (0, len(added))))
+    rule = loaded.model.decision if as_linear else rule  # A checkpoint holds no threshold.
     model = Model(loaded.models[owner].encoder, result.head, Classification(classes, rule))
     return _Corrected(model, owner, result.tested, result.guesses)
 

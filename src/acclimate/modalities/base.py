@@ -74,6 +74,8 @@ class Traits:
     """How many small views SwAV takes of each item."""
     attack_radii: Mapping[str, float] | None = None
     """For each norm. None where inputs cannot be attacked."""
+    name_scale: float = 100
+    """From the cosine between an item and a class's name to a logit, as in its pretraining."""
 
 
 @dataclass(frozen=True)
@@ -235,6 +237,10 @@ class Planner(ABC, Generic[F]):
     def traits(self, choices: Choices) -> Traits:
         """Describe the chosen encoder, without opening its files: after `transfer` it has none."""
 
+    def choose_teacher(self, choices: C, dataset: Dataset, budget: Budget) -> C:
+        """Fill in the frozen encoder that gives a second opinion on the user's network."""
+        return self.fill_choices(filled(choices, pretrained=True), dataset, budget, False, False)[0]
+
     def can_tune(self, choices: Choices) -> bool:
         """Return whether `auto` may go on from frozen features to the encoder's last blocks."""
         return False
@@ -246,6 +252,12 @@ class Encoders(ABC, Generic[F]):
     @abstractmethod
     def build(self, architecture: Architecture, layout: F) -> nn.Module:
         """Return an encoder with random weights. Nothing is downloaded."""
+
+    def build_classifier(self, architecture: Architecture, layout: F) -> nn.Module:
+        """Do what `build` does, for an architecture that has a `checkpoint`."""
+        from acclimate.modalities.user_network import build_trunk
+
+        return build_trunk(architecture, layout)
 
     def load(self, name: str, architecture: Architecture, layout: F) -> Backbone:
         """Return the pretrained encoder of a folder, or of a hub name with any @revision."""

@@ -54,10 +54,23 @@ the patches, or the class token joined to that mean."""
 _LOADS = re.compile(r"auto_map|_implementation|checkpoint_path|pretrained_(cfg|backbone)")
 
 
+class Checkpoint(Settings):
+    """Where the head of a user's classifier is, and the form that its weights came in."""
+
+    head: str | None = None
+    """The name of its last layer, if that is a linear one."""
+    outputs: int = 0
+    file: str | None = None
+    """None for a folder of transformers, which names and splits the weights itself."""
+    nesting: str | None = None
+    """The key that the state dict is under, in that file."""
+    prefix: str = ""
+
+
 class Architecture(Settings):
     """Enough to rebuild an encoder with no download."""
 
-    library: Literal["acclimate", "timm", "transformers"]
+    library: Literal["acclimate", "timm", "transformers", "torchvision", "traced"]
     name: str
     options: dict[str, Any] = Field(default_factory=dict)
     small_stem: bool = False
@@ -65,6 +78,13 @@ class Architecture(Settings):
     pooling: Pooling = Field("pooler", repr=False)
     revision: str | None = Field(None, repr=False)
     """The commit on the hub that its first weights came from."""
+    checkpoint: Checkpoint | None = Field(None, repr=False)
+    """Set for a classifier of the user's, which is kept whole so that it can be given back."""
+
+    @property
+    def has_fixed_head(self) -> bool:
+        """Whether the features are a classifier's logits, so that no other head can be exported."""
+        return self.checkpoint is not None and self.checkpoint.head is None
 
     @property
     def plain_options(self) -> dict[str, Any]:

@@ -351,6 +351,8 @@ def _accuracy_after_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
     """Estimate as `adapt` does, from where accuracy was last measured: the target or the source."""
     summary, stored, model = loaded.summary, loaded.stored, loaded.model
     measured = summary.measured.labelled if summary.measured else summary.cross_validated
+    if summary.own_network:  # It has no held-out items, so this starts from its rough estimate.
+        measured = measured or 1
     known, labels, held_out = stored.source, stored.labels, stored.held_out
     adapted = summary.models.get("adapted", "baseline")
     if measured:

@@ -233,10 +233,10 @@ def _score(loaded: LoadedRun, rows: pd.DataFrame, labels: Labels) -> float | Non
 def _users_predictions(
     loaded: LoadedRun, found: Examined, files: LabelFiles
 ) -> pd.DataFrame | None:
-    """Return those given with this batch before, or those of an estimator that is not delivered."""
+    """Return those given with this batch before, or those of a model that is not delivered."""
     if (path := files.path("batch", "-own.csv")).exists():
         return tables.read_predictions(path)
-    if not loaded.summary.own_estimator or loaded.delivered == "baseline":
+    if not loaded.summary.holds_users_model or loaded.delivered == "baseline":
         return None
     model, features = loaded.models["baseline"], found.sample.features["baseline"]
     return model.task.table(found.table["id"].to_numpy(), model.on_features(features), None)

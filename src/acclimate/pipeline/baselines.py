@@ -1,10 +1,11 @@
 """The model to beat: the source-only model, a run's earlier model, or a model of the user's.
 
-Candidates are always validated against a source-only model that acclimate can refit on folds. Any
-other baseline then contests the result, and the winner has to earn its place again.
+Candidates are validated against a source-only model that acclimate can refit on folds. Any other
+baseline then contests the result, and the winner has to earn its place again. The exception is in
+`user_network`, since that baseline may have no source.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -15,7 +16,7 @@ from acclimate.adapters.base import NEGLIGIBLE, ONLY_PRIORS
 from acclimate.adapters.reweighting import ClassPriors, with_stated_priors
 from acclimate.console import warning_only_if
 from acclimate.data.dataset import Dataset
-from acclimate.data.domains import repeat_by_nature
+from acclimate.data.domains import Domains, repeat_by_nature
 from acclimate.data.items import Pool
 from acclimate.data.splitters import BY_ROW, as_strata
 from acclimate.data.tables import listing
@@ -31,6 +32,7 @@ from acclimate.selection import user_model
 from acclimate.selection.delivery import Candidate, failure
 from acclimate.selection.verdict import Comparison, Verdict
 from acclimate.store.summary import DataFault, Estimate, Role, Summary
+from acclimate.training.recipe import Runner
 from acclimate.training.stage import State
 
 
@@ -41,6 +43,10 @@ class Baseline:
     """What the verdict's reasons call it."""
     allows_groups: ClassVar[bool] = True
     """Whether the target's groups may get models and estimates of their own."""
+
+    def in_place_of_source_only(self) -> Callable[[Runner, Model, Domains], Outcome] | None:
+        """Return how to adapt this very model, if no source-only model is to be fitted at all."""
+        return None
 
     def start(self, source_only: State) -> State:
         """Return the model that the candidates start from, given the one that was just fitted."""

@@ -170,7 +170,7 @@ def _looks_like_group(column: str, cells: pd.Series, target: object) -> bool:
 
 def _group_like_columns(dataset: Dataset) -> list[str]:
     """Return such columns of the source, unless the user has said how to split it."""
-    if dataset.grouping and dataset.grouping.is_stated:
+    if not dataset.sources or (dataset.grouping and dataset.grouping.is_stated):
         return []
     source, reading = dataset.sources[0], dataset.reading
     stated = [*reading.categorical, *reading.text_columns]

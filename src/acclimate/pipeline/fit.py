@@ -39,6 +39,8 @@ def fit(
     """
     task = start.task.aimed(recipe.metric, recipe.positive, domains.source.labels, recipe.level)
     start, runner = replace(start, task=task), Runner(recipe, store, on_records)
+    if adapt_itself := baseline.in_place_of_source_only():
+        return adapt_itself(runner, start, domains)
 
     # Baseline: fit the source-only model, and score it on held-out source items.
     source_only = runner.run(start, recipe.baseline or recipe.stages, domains)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,7 @@ from acclimate.files import digest, section, write_text
 from acclimate.modalities.base import Choices
 from acclimate.modalities.reading import modality_of
 from acclimate.models.formats import NO_NETWORK, InputFormat
+from acclimate.models.heads import all_values
 from acclimate.models.learners.base import FeatureSet
 from acclimate.models.model import Identity, Model
 from acclimate.models.tasks.base import Task
@@ -33,11 +34,15 @@ from acclimate.pipeline.check import with_warnings
 from acclimate.pipeline.fit import fit
 from acclimate.pipeline.plan import Plan, make_plan
 from acclimate.pipeline.results import write_outcome
+from acclimate.pipeline.user_network import UserNetworkBaseline, check_on_source
 from acclimate.selection.encoders import TRIAL_ITEMS, best_encoder
 from acclimate.store.feed import Feed
 from acclimate.store.run import Record, Run
 from acclimate.training.recipe import Recipe, Runner, build_recipe, read_draft
 from acclimate.training.stage import State
+
+if TYPE_CHECKING:
+    from acclimate.modalities.user_network import UserNetwork
 
 MEMORY_REMEDY = (
     "Lower --image-size, or the batch with --set batch_size=N, and use a new --out folder."
@@ -62,6 +67,8 @@ class Job:
     """A model to go on from, in place of the recipe's backbone."""
     estimator: FittedEstimator | None = None
     """The user's model. The dataset's sources then carry its scores."""
+    network: "UserNetwork | None" = None
+    """The user's, as the model to beat. `start` is then that, or an earlier adaptation of it."""
     began: float = field(default_factory=time.monotonic)
 
     def plan(self) -> Plan:
@@ -69,7 +76,8 @@ class Job:
         # A folder's name may hold commas of its own.
         if isinstance(listed := overrides.get("backbone"), str) and not os.path.isdir(listed):
             overrides["backbone"], reasons = _chosen_backbone(self, listed)
-        plan = make_plan(self.recipe, overrides, self.dataset, None, self.minutes, self.start)
+        start = self.start, bool(self.network)
+        plan = make_plan(self.recipe, overrides, self.dataset, None, self.minutes, *start)
         return replace(plan, reasons=(*reasons, *plan.reasons))
 
     def settings(self) -> dict[str, Any]:
@@ -77,6 +85,9 @@ class Job:
         encoder = None
         if start := self.start:
             encoder = digest(section(start.encoder.weights(), "encoder."), repr(start.layout))
+        theirs = {"estimator": self.estimator.identity} if self.estimator else {}
+        if network := self.network and self.network.model:
+            theirs["network"] = digest(all_values(network.head, ""), repr(network.classes))
         # A recipe file counts by its content; a named recipe may change between releases.
         return {
             "recipe": read_draft(self.recipe) if os.path.isfile(self.recipe) else self.recipe,
@@ -84,10 +95,15 @@ class Job:
             "minutes": self.minutes,
             "encoder": encoder,
             "reading": self.dataset.reading.stated(),
-        } | ({"estimator": self.estimator.identity} if self.estimator else {})
+        } | theirs
 
     def baseline(self, data: Loaded) -> Baseline:
         """Return the model to beat: the user's, if they gave one."""
+        if self.network:
+            from acclimate.pipeline.teacher import second_opinion
+
+            teacher = partial(second_opinion, self.dataset, self.network.model.layout)
+            return UserNetworkBaseline(self.network.model, teacher)
         if self.estimator:
             return UserEstimator(self.estimator, data.feed.faults if data.feed else ())
         if data.user_predictions and data.target:
@@ -116,6 +132,7 @@ def run_job(job: Job, run: Run) -> None:
             notes = {"recipe": recipe.draft(), "plan": plan} | _how_to_read_again(job.dataset)
             compute.on_writer(lambda: run.begin(settings, fingerprints, **notes))
         compute.on_writer(lambda: write_text(run / "recipe.toml", recipe.to_toml()))
+        compute.on_writer(lambda: run.keep_network_files(job.network.files if job.network else {}))
         data, baseline = with_warnings(data, job.dataset), job.baseline(data)
 
         # Fit the baseline, try the candidates, gather the evidence and deliver.
@@ -187,7 +204,10 @@ def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
     unsized = job.plan()
     plan = unsized.with_lengths()
     data, model = load_job_data(job, unsized.recipe)
-    if job.minutes and unsized.needs_lengths:
+    if job.network:
+        check_on_source(job.network.model, data.domains)
+        plan = unsized.with_lengths(fill=bool(job.minutes))  # Its labels do not exist yet, to time.
+    elif job.minutes and unsized.needs_lengths:
         state, runner = State(model, data.domains), Runner(unsized.recipe)
         seconds = min(5, max(0.3, TIMING_SHARE_OF_BUDGET * plan.budget.seconds))
         plan = unsized.with_lengths(
@@ -248,7 +268,7 @@ def load_job_data(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
     compute.release_memory()
     if job.start:
         return data, job.start
-    source, target = dataset.sources[0].content, dataset.target and dataset.target.content
+    source, target = dataset.first.content, dataset.target and dataset.target.content
     if isinstance(source, pd.DataFrame) and isinstance(target, pd.DataFrame):
         # Loading has warned of columns that only the target has, and once is enough.
         known = set(map(column_key, source.columns))
@@ -285,7 +305,8 @@ def _starting_network(recipe: Recipe, layout: InputFormat, domains: Domains, tas
     network.item_cost = partial(encoders.cost, network.architecture, layout)
     if not recipe.trains:
         count = len(domains.source) + len(domains.target)
-        network.runtime = embedder.for_new_run(network, domains.source.pool, count)
+        pool = domains.source.pool if len(domains.source) else domains.target
+        network.runtime = embedder.for_new_run(network, pool, count)
     return embedder.as_model(network, task)
 
 
@@ -296,6 +317,8 @@ def for_new_task(model: Model, dataset: Dataset, shrink: int | None) -> Model:
             "This run works on the table's own columns, so it has no encoder to transfer. Train "
             "one with --backbone mlp, or use acclimate adapt on the new task."
         )
+    if model.encoder.architecture.has_fixed_head:
+        raise AcclimateError("This run's network has no last linear layer to replace.")
     from torch import nn
 
     from acclimate.models.networks.embedder import as_model, as_network

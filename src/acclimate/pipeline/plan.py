@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
-from acclimate.console import duration
+from acclimate.console import duration, warn
 from acclimate.data.dataset import Dataset
 from acclimate.data.labels import check_descriptions
 from acclimate.errors import AcclimateError
@@ -27,7 +27,7 @@ from acclimate.selection.verdict import SAMPLE_ITEMS
 from acclimate.settings import filled, validate
 from acclimate.training.recipe import Recipe, build_recipe, build_stage, read_draft
 from acclimate.training.solved_stages import PseudoLabelConfig
-from acclimate.training.stage import Situation, Stage, Supervised, Training
+from acclimate.training.stage import STAGES, Situation, Stage, Supervised, Training
 
 if TYPE_CHECKING:
     import torch
@@ -46,21 +46,25 @@ def make_plan(
     device: "torch.device | None" = None,
     minutes: float | None = None,
     start: Model | None = None,
+    is_users: bool = False,
 ) -> "Plan":
-    """Resolve all of a recipe but its lengths. `start` is a model to go on from."""
+    """Resolve all of a recipe but its lengths.
+
+    `start` is a model to go on from. If it `is_users`, it is also the baseline.
+    """
     if minutes is not None and not 0 < minutes < math.inf:
         raise AcclimateError(f"--minutes must be a positive number, not {minutes:g}.")
     modality = modality_of(dataset.kind)
     planner, reasons = modality.planner, list[str]()
-    seconds = 60 * minutes if minutes else planner.default_seconds
-    budget = hardware.Budget(seconds, bool(minutes), device)
+    usual = NETWORK_SECONDS if is_users else planner.default_seconds
+    budget = hardware.Budget(60 * minutes if minutes else usual, bool(minutes), device)
     if name == "auto":
-        chosen, reason = _auto(overrides, dataset)
+        chosen, reason = NETWORK_RECIPE if is_users else _auto(overrides, dataset)
         recipe = build_recipe(read_draft(chosen) | {"fallback": True}, overrides)
         reasons = [f"auto picked the {chosen} recipe: {reason}."]
     else:
         recipe = build_recipe(read_draft(name), overrides)
-    _check_fits_data(recipe, dataset)
+    _check_fits_data(recipe, dataset, is_users)
     if start:
         settled = {"backbone": start.encoder.architecture.name, **start.layout.recipe_keys}
         recipe = filled(recipe, pretrained=True, **settled)
@@ -75,8 +79,10 @@ def make_plan(
     cost = modality.encoders.cost(architecture, layout)
     if recipe.trains and cost.flops >= LEAST_BFLOAT16_FLOPS:
         recipe = filled(recipe, bfloat16=hardware.has_bfloat16(budget.speed.device) or None)
-    recipe = _with_stage_defaults(recipe, dataset, budget)
+    recipe = _with_stage_defaults(recipe, dataset, budget, start if is_users else None)
     plan = Plan(recipe, (*reasons, *notes), dataset, budget, layout, cost)
+    if is_users:
+        return _with_teacher(plan)
     may_tune = name == "auto" and recipe.name == "frozen" and planner.can_tune(recipe)
     return _with_tuning(plan) if may_tune and dataset.classes else plan
 
@@ -95,8 +101,28 @@ def _auto(overrides: Mapping[str, Any], dataset: Dataset) -> tuple[str, str]:
     return chosen, reason
 
 
-def _check_fits_data(recipe: Recipe, dataset: Dataset) -> None:
+def _check_fits_network(recipe: Recipe, dataset: Dataset) -> None:
+    """Refuse stages that would change the user's architecture, or that need a missing source."""
+    has_labels = bool(dataset.sources)
+    for stage in recipe.stages:
+        has_labels |= stage.method == "refine"
+        if not isinstance(stage, Training) and not STAGES[stage.method].startswith("teaching:"):
+            raise AcclimateError(
+                f"The recipe {recipe.name!r} makes a head that your network does not have. With "
+                "--network, use auto, batch-norm, shot, tent, or a recipe that trains, such as st."
+            )
+        if isinstance(stage, Training) and "labelled" in stage.streams() and not has_labels:
+            raise AcclimateError(f"The recipe {recipe.name!r} needs a labelled SOURCE.")
+
+
+def _check_fits_data(recipe: Recipe, dataset: Dataset, has_network: bool) -> None:
     """Refuse a recipe that asks for what the inputs lack, before any of them is loaded."""
+    if has_network:
+        _check_fits_network(recipe, dataset)
+    elif recipe.needs_network:
+        raise AcclimateError(
+            f"The recipe {recipe.name!r} adapts a trained classifier: give --network."
+        )
     if recipe.reads_target and dataset.target is None:
         raise AcclimateError(f"The recipe {recipe.name!r} needs an unlabelled TARGET.")
     stages = recipe.stages + recipe.baseline
@@ -134,19 +160,26 @@ def _source_only_stages(recipe: Recipe) -> tuple[Stage, ...]:
     return (build_stage(keys | {"name": "baseline"}),)
 
 
-def _with_stage_defaults(recipe: Recipe, dataset: Dataset, budget: hardware.Budget) -> Recipe:
-    """Fill in the held-out share, the source-only model, and the keys of trained stages."""
+def _with_stage_defaults(
+    recipe: Recipe, dataset: Dataset, budget: hardware.Budget, network: Model | None
+) -> Recipe:
+    """Fill in the held-out share, the source-only model, and the keys of trained stages.
+
+    The user's `network` needs neither of the first two.
+    """
 
     def completed(stage: Stage) -> Stage:
         if not isinstance(stage, Training):
             return stage
         traits, device = modality_of(dataset.kind).planner.traits(recipe), budget.speed.device
+        traits = replace(traits, tuning_rate=_tuning_rate(network)) if network else traits
         return stage.with_defaults(Situation(recipe, dataset.profile, traits, device.type))
 
-    # Solvers cross-validate instead, and small sources need every label.
-    share = min(0.2, max(0.05, round(LEAST_HELD_OUT / dataset.profile.source_count, 3)))
-    recipe = filled(recipe, validation=share if recipe.trains else 0.0)
-    parts = {"stages": recipe.stages, "baseline": _source_only_stages(recipe)}
+    share = 0.0  # Solvers cross-validate instead, and small sources need every label.
+    if recipe.trains and not network:
+        share = min(0.2, max(0.05, round(LEAST_HELD_OUT / dataset.profile.source_count, 3)))
+    recipe = filled(recipe, validation=share)
+    parts = {"stages": recipe.stages, "baseline": () if network else _source_only_stages(recipe)}
     return recipe.model_copy(update={key: tuple(map(completed, parts[key])) for key in parts})
 
 
@@ -163,6 +196,55 @@ def _with_tuning(plan: "Plan") -> "Plan":
         f"{tuning.describe()}, and add that model to the average."
     )
     return replace(plan, reasons=(*plan.reasons, offer))
+
+
+# The user's network
+
+NETWORK_RECIPE = "network", "it adapts your network and keeps its architecture"
+NETWORK_SECONDS = 300
+TEACHER_SHARE, TEACHER_FLOPS = 1 / 3, 17e9
+"""Of the time; and what the usual teacher takes for one item."""
+FEWEST_TAUGHT, MOST_TAUGHT = 300, 10_000
+NORMALISED_RATE, RATE_TIMES_WIDTH = 1e-3, 0.05
+
+
+def _tuning_rate(network: Model) -> float:
+    """Return AdamW's rate. Batch norm bears a high one, and a wider network needs a lower one."""
+    if any(name.endswith("running_mean") for name in network.encoder.weights()):
+        return NORMALISED_RATE
+    return min(NORMALISED_RATE, float(f"{RATE_TIMES_WIDTH / network.encoder.width:.2g}"))
+
+
+def _with_teacher(plan: "Plan") -> "Plan":
+    """Choose the encoder that refines the network's labels, and how many items it sees."""
+    from acclimate.training.teaching import RefineConfig
+
+    stages, budget, dataset = list(plan.recipe.stages), plan.budget, plan.dataset
+    share, seconds = replace(budget, seconds=TEACHER_SHARE * budget.seconds), 0.0
+    for place, stage in enumerate(stages):
+        if isinstance(stage, RefineConfig) and dataset.target:
+            affordable = budget.speed.embeddable(TEACHER_FLOPS, share.seconds) // len(
+                dataset.by_role
+            )
+            count = stage.items or min(max(affordable, FEWEST_TAUGHT), MOST_TAUGHT)
+            sample = dataset.sampled(count).without_unread(plan.layout.columns_read)
+            words = plan.recipe.model_dump(include={"class_names", "class_descriptions"})
+            teacher = filled(stage.teacher, source_limit=count, **words)
+            try:
+                if teacher.backbone != NO_NETWORK.name:
+                    teacher = modality_of(dataset.kind).planner.choose_teacher(
+                        teacher, sample, share
+                    )
+                    items = sample.profile.source_count + sample.profile.target_count
+                    seconds += budget.speed.embedding_seconds(TEACHER_FLOPS, items)
+            except AcclimateError as error:
+                if teacher.backbone:
+                    raise
+                warn(f"Refining the labels without a pretrained encoder, which gains less. {error}")
+                teacher = Choices(backbone=NO_NETWORK.name)
+            stages[place] = stage.model_copy(update={"items": count, "teacher": teacher})
+    recipe = plan.recipe.model_copy(update={"stages": tuple(stages)})
+    return replace(plan, recipe=recipe, teacher_seconds=seconds)
 
 
 # Lengths and times
@@ -202,6 +284,7 @@ class Plan:
     cost: hardware.ItemCost
     seconds: float = 0
     """The expected time, once lengths are set."""
+    teacher_seconds: float = 0
 
     @property
     def has_network(self) -> bool:
@@ -260,8 +343,7 @@ class Plan:
         profile, wanted = self.dataset.profile, [0] * len(stages)
         source, target = profile.source_count, profile.target_count
         for place, (stage, following) in enumerate(zip_longest(stages, stages[1:])):
-            if isinstance(stage, PseudoLabelConfig):
-                source += stage.count(profile.source_count, target)
+            source = stage.labelled_after(source, profile)
             if isinstance(stage, Training):
                 *_, stream = stage.streams().values()
                 items = {"source": source, "target": target, "pooled": source + target}[stream.pool]
@@ -270,6 +352,8 @@ class Plan:
                 useful *= 1 if self.budget.speed.device.type == "cpu" else ACCELERATOR_EPOCHS
                 steps = math.ceil((stage.epochs or useful) * (items / stream.size))
                 wanted[place] = stage.steps or (steps if stage.epochs else max(USEFUL_STEPS, steps))
+                if stage.most_epochs and _is_open(stage):
+                    wanted[place] = math.ceil(stage.most_epochs * items / stream.size)
         return wanted
 
     def _step_seconds(self, stage: Training) -> float:
@@ -290,7 +374,8 @@ class Plan:
         is_frozen, flops = recipe.pretrained and not recipe.trains, self.cost.flops
         passes = speed.embedding_seconds if is_frozen else speed.inference_seconds
         extra = sum(stage.extra_passes(profile) for stage in recipe.stages)
-        return CLOSING_SECONDS + passes(flops, items) + speed.inference_seconds(flops, extra)
+        others = CLOSING_SECONDS + self.teacher_seconds
+        return others + passes(flops, items) + speed.inference_seconds(flops, extra)
 
 
 def table_seconds(dataset: Dataset, columns: int) -> float:

@@ -32,7 +32,7 @@ from acclimate.store.feed import Feed, with_faults
 from acclimate.store.labels import LabelRecord
 from acclimate.store.model_files import save_model
 from acclimate.store.run import Run
-from acclimate.store.summary import BY_ACCURACY, Counts, Role, Summary, UserModel
+from acclimate.store.summary import ABSENT, BY_ACCURACY, Counts, Role, Summary, UserModel
 from acclimate.store.target import GivenPredictions, save_target
 
 EXAMPLES = 16
@@ -116,6 +116,8 @@ def source_scores(outcome: Outcome, domains: Domains) -> dict[str, Any] | None:
     known = outcome.held_out.probabilities, outcome.held_out.labels
     if isinstance(task := outcome.baseline.task, Regression):
         return evaluate_numbers(task.calibrated(*known), *known)
+    if outcome.baseline.encoder.architecture.checkpoint and not len(domains.validation):
+        return None  # The user's network may have learnt every item of the source.
     if (rule := outcome.baseline.decision) == LIKELIEST:
         rule = Decision(positive=rare_class(domains.source_priors))
     return None if rule == LIKELIEST else findings(rule, *known, domains.classes, rule)
@@ -132,7 +134,7 @@ def _task_fields(outcome: Outcome, domains: Domains) -> dict[str, Any]:
         return {
             "reasons": outcome.verdict.reasons,
             "assumptions": outcome.verdict.assumptions or usual,
-            "source_accuracy": held_out.accuracy,
+            "source_accuracy": held_out.accuracy if len(held_out.labels) else ABSENT,
             "classes": list(task.classes),
             "source_shares": np.pad(priors, (0, len(task.classes) - len(priors))).tolist(),
             "decision": dict(rule) | {"positive": positive, "held_out": scores or None},
@@ -180,11 +182,9 @@ def summarise(
     )
 
 
-def write_outcome(
-    run: Run, outcome: Outcome, baseline: Baseline, data: Loaded, seconds: float
-) -> None:
-    """Write the run of `adapt` or `transfer`. Every rank must call this."""
-    domains, prepared = data.domains, data.target
+def as_run(outcome: Outcome, baseline: Baseline, data: Loaded, seconds: float) -> LoadedRun:
+    """Return an outcome as a run in memory. Every rank must call this."""
+    domains = data.domains
     models = {"baseline": outcome.baseline}
     names: dict[Role, str] = {"baseline": "baseline"}
     if outcome.adapted is not outcome.baseline:
@@ -201,22 +201,31 @@ def write_outcome(
         "seconds": round(seconds, 1),
     }
     summary = baseline.describe(summarise(outcome, domains, names, **about))
+    if not len(source) and (chosen := outcome.pseudo_labels):
+        # Later commands compare with a labelled sample, so the model-labelled target stands in.
+        source = Labelled(domains.target.select(chosen.positions), chosen.labels, 0 * chosen.labels)
+    target = sample_target(models, data.target.pool if data.target else domains.target)
+    stored = StoredFeatures(*sample_source(models, source), outcome.held_out, *target)
+    return LoadedRun(models, stored, summary, {})
 
+
+def write_outcome(
+    run: Run, outcome: Outcome, baseline: Baseline, data: Loaded, seconds: float
+) -> None:
+    """Write the run of `adapt` or `transfer`. Every rank must call this."""
+    domains, prepared, loaded = data.domains, data.target, as_run(outcome, baseline, data, seconds)
     pool = prepared.pool if prepared else domains.target
     target = Target(np.arange(0), None, lambda: pool)
     if prepared:
         given = data.user_predictions
         theirs = GivenPredictions.of(given, outcome.model.task) if given else None
         target = Target(prepared.ids, prepared.items, target.pool, theirs)
-    stored = StoredFeatures(
-        *sample_source(models, source), outcome.held_out, *sample_target(models, pool)
-    )
     if compute.is_writer():
         _write_records(run, outcome, domains, target)
     viewed = pool if outcome.contrastive else None
     details = Details(outcome.comparison, source_scores(outcome, domains), viewed)
     assert data.feed
-    write_run(run, LoadedRun(models, stored, summary, {}), target, data.feed, details)
+    write_run(run, loaded, target, data.feed, details)
 
 
 def _write_records(run: Run, outcome: Outcome, domains: Domains, target: Target) -> None:

@@ -8,20 +8,23 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from acclimate.compute import with_gradients
 from acclimate.console import command, counted, say, warn
+from acclimate.data.dataset import Dataset
 from acclimate.data.domains import FROM_TARGET, Domains, Labelled, repeat_by_nature, training_order
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items, Pool, row_keys
 from acclimate.data.label_files import OTHER
+from acclimate.data.options import Reading
 from acclimate.data.roles import check_ids, without_weightless
 from acclimate.data.tables import listing
 from acclimate.errors import AcclimateError
@@ -37,8 +40,8 @@ from acclimate.monitoring.drift import drift, seen
 from acclimate.pipeline import baselines
 from acclimate.pipeline.baselines import SOURCE_ONLY, Baseline, EarlierModel, StoredModel
 from acclimate.pipeline.fit import fit
-from acclimate.pipeline.job import claimed, is_finished
-from acclimate.pipeline.results import Target, summarise, write_run
+from acclimate.pipeline.job import Job, claimed, is_finished, resolve
+from acclimate.pipeline.results import Target, as_run, summarise, write_run
 from acclimate.report.page import Details
 from acclimate.selection.user_model import UNKNOWN
 from acclimate.selection.verdict import ROLES, Comparison
@@ -101,6 +104,7 @@ def update_run(
         out.write_metrics([])
         for file in ("recipe.toml", "examples.safetensors"):
             write_bytes(out / file, (old / file).read_bytes())
+        out.keep_network_files(old.network_files())
         write_run(out, _with_lost_columns(loaded, before, feed), final, feed, Details())
 
 
@@ -227,7 +231,7 @@ def _load(old: Run, models: dict[str, Model], source: Items | None, target: Targ
     """Return the run in memory, with `source` in place of whatever it stored of its own."""
     stored, summary = StoredFeatures.of(old), old.summary()
     summary = summary.changed(**dict.fromkeys(MEASUREMENTS), delivered=summary.runnable)
-    if source:
+    if source and not (stored and summary.own_network):  # Adapting a network reads it anew.
         model = models["baseline"]
         prepared = prepare_for(model, without_weightless(source))
         items, count = prepared.items, len(prepared.items)
@@ -256,8 +260,12 @@ def _updated(old: Run, inputs: _Inputs) -> tuple[LoadedRun, Target]:
     if not inputs.target or "target" not in inputs.changed:
         target = _old_target(old, inputs, inputs.target, model)
         loaded = _load(old, models, inputs.source, target)
-        if "source" in inputs.changed:
+        if "source" in inputs.changed and loaded.summary.own_network:
+            target.pool()  # It says why, if the target cannot be read again.
+            loaded = _network_again(old, loaded, inputs.source, target.items, "baseline")
+        elif "source" in inputs.changed:
             loaded = _from_the_source(loaded)
+        if "source" in inputs.changed:
             labels.train(labels.in_source & set(labels.given))  # The new source lacks them.
         labels.begin_anew()
         return _with_labels(loaded, target, labels, weights), target
@@ -277,7 +285,11 @@ def _updated(old: Run, inputs: _Inputs) -> tuple[LoadedRun, Target]:
 
     # A verdict against the user's predictions cannot be carried to items that they lack.
     may_keep = not afresh and (items is not None or not old.summary().own_model)
-    loaded = _moved(loaded, prepared.pool, afresh, may_keep)
+    again = None
+    if loaded.summary.own_network:
+        start = "baseline" if afresh else loaded.delivered
+        again = partial(_network_again, old, loaded, inputs.source, prepared.items, start)
+    loaded = _moved(loaded, prepared.pool, afresh, may_keep, again)
     counts = loaded.summary.counts.changed(target=len(target.ids))
     skipped = {inputs.target.name: prepared.skipped} if prepared.skipped else {}
     loaded = loaded.with_summary(counts=counts, skipped=skipped)
@@ -295,8 +307,41 @@ def _updated(old: Run, inputs: _Inputs) -> tuple[LoadedRun, Target]:
     return loaded, target
 
 
-def _moved(loaded: LoadedRun, target: Pool, afresh: bool, may_keep: bool) -> LoadedRun:
-    """Adapt to a new target. Unless that starts `afresh`, the current model is the baseline."""
+def _network_again(
+    old: Run, loaded: LoadedRun, source: Items | None, target: Items | None, start: str
+) -> LoadedRun:
+    """Adapt the user's network as `adapt` does, going on from the run's model named `start`.
+
+    Stored features will not do, since the network's weights change and the teacher needs items.
+    """
+    from acclimate.modalities.user_network import UserNetwork
+
+    notes, theirs = old.record(), UserNetwork(loaded.models["baseline"], {})
+    reading, task = Reading.of_run(notes), theirs.model.task
+    dataset = theirs.matched(Dataset((source,) if source else (), target, None, reading, task=task))
+    recipe, options, minutes = (notes["settings"][key] for key in ("recipe", "options", "minutes"))
+    options = {key: value for key, value in options.items() if key != "target_shares"}
+    is_usable = isinstance(recipe, str) and (source or loaded.recipe.get("needs_network"))
+    recipe, options = (recipe, options) if is_usable else ("auto", {})
+    job = Job(dataset, recipe, options, minutes, start=loaded.models[start], network=theirs)
+    resolved, plan, data, model = resolve(job)
+    say("\n".join(plan))
+    with with_gradients():
+        outcome = fit(resolved, model, data.domains, baseline=(baseline := job.baseline(data)))
+    return replace(as_run(outcome, baseline, data, 0), recipe=loaded.recipe)
+
+
+def _moved(
+    loaded: LoadedRun,
+    target: Pool,
+    afresh: bool,
+    may_keep: bool,
+    as_network: Callable[[], LoadedRun] | None,
+) -> LoadedRun:
+    """Adapt to a new target. Unless that starts `afresh`, the current model is the baseline.
+
+    `as_network` does the adapting instead, for the user's network.
+    """
     stored, summary, old = loaded.stored, loaded.summary, loaded.stored.target
     new, positions = features.sample_target(loaded.models, target)
     loaded = loaded.with_stored(target=new, positions=positions)
@@ -304,6 +349,8 @@ def _moved(loaded: LoadedRun, target: Pool, afresh: bool, may_keep: bool) -> Loa
     if may_keep and had_target and not drift(seen(loaded, old), seen(loaded, new)).distance:
         say("The new target looks like the old one, so there is nothing to adapt to again.")
         return loaded
+    if as_network:
+        return as_network()
     # The old target's labelled items become one more source domain.
     domains = stored.sample_domain
     domains = np.where(domains == FROM_TARGET, max(0, domains.max()) + 1, domains)
@@ -419,7 +466,13 @@ def _labelled_items(
 ) -> LabelledItems | None:
     """Return the target's labelled items that are not yet part of the source."""
     ids, stored = pd.Index(target.ids.astype(str)), loaded.stored
-    positions = np.flatnonzero(ids.isin(set(labels.given) - labels.in_source))
+    usable, classes = set(labels.given) - labels.in_source, loaded.model.classes
+    if loaded.summary.own_network and (strange := set(labels.given.values()) - set(classes)):
+        warn(
+            f"Your network has no output for {listing(sorted(strange))}, so it cannot learn those."
+        )
+        usable = {item for item in usable if labels.given[item] in classes}
+    positions = np.flatnonzero(ids.isin(usable))
     if not len(positions):
         return None
     if np.isin(positions, stored.positions).all():

@@ -115,7 +115,7 @@ def headline(run: Run, summary: Summary) -> Headline:
     top = _by_best_evidence(summary, [_evaluated(scores)] if scores else [])
     if summary.classes:
         top.figures[:0] = _metric_figures(summary, scores)
-        if not (summary.measured or scores):
+        if summary.counts.source and not (summary.measured or scores):
             share, name = max(zip(summary.source_shares, summary.classes, strict=False))
             top.notes.append(f"{_guessing(name, share)} on the source.")
         top.notes.extend(_decision_notes(summary))

@@ -77,5 +77,10 @@ def using_steps(run: Run) -> list[Step]:
         out = unused_path(Path("predictions.csv"))
         purpose = "Label new data (put it in the target's place)"
         predict = Step(purpose, command("predict", run.folder, Path(target), "--out", out))
+    if run.record()["settings"].get("network"):
+        export = command(
+            "export", run.folder, "--format", "torch", "--out", unused_path(Path("adapted"))
+        )
+        return [predict, Step("Write your network back, in the form that it came in", export)]
     export = command("export", run.folder, "--out", unused_path(Path("model.onnx")))
     return [predict, Step("Write the model as one file", export)]

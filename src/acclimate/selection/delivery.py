@@ -22,6 +22,7 @@ STANDARD_ERRORS = 2
 """A smaller gain or loss is taken for noise."""
 WIN_LEVEL, LOSS_LEVEL = 0.95, 0.8
 """One-sided. Several adapters are tried on the groups, so a win needs more proof than a loss."""
+TOO_FEW = "the target has too few items to adapt to"
 
 
 # The candidates, and how each did where the answers are known.
@@ -99,7 +100,7 @@ class Candidate:
 def nothing_to_adapt(diagnosis: Diagnosis) -> str | None:
     """Return an obstacle to every candidate. Stated class priors are a reason to adapt."""
     if not diagnosis.priors_stated and diagnosis.target_items < FEWEST_TARGET:
-        return "the target has too few items to adapt to"
+        return TOO_FEW
     if not diagnosis.priors_stated and not diagnosis.is_shifted:
         return "the target looks just like the source, so there is no shift to repair"
     return None if diagnosis.can_validate else "the source has too few items to test adapting on"

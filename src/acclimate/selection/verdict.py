@@ -289,6 +289,11 @@ ASSUMPTIONS = (
 )
 
 
+def changed_reason(share: float) -> str:
+    amount = "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
+    return f"Adapting changes {amount} of the target's predictions."
+
+
 def judge(comparison: Comparison, decisions: Decisions = (LIKELIEST, LIKELIEST)) -> Verdict:
     """Judge the adapted model against the baseline, by the signals on the target alone."""
     signals, outputs = measure(comparison), (comparison.baseline, comparison.adapted)
@@ -297,7 +302,5 @@ def judge(comparison: Comparison, decisions: Decisions = (LIKELIEST, LIKELIEST))
         for role, decision, one in zip(ROLES, decisions, outputs, strict=True)
     }
     chance = chance_helped(signals) if signals["changed"] else None
-    reason = f"Adapting changes {signals['changed']:.0%} of the target's predictions."
-    if 0 < signals["changed"] < 0.01:
-        reason = "Adapting changes under 1% of the target's predictions."
+    reason = changed_reason(signals["changed"])
     return Verdict("unsure", [reason], estimates, signals, chance_helped=chance)

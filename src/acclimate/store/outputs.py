@@ -5,7 +5,9 @@ The theory lab uses this too, so it imports nothing that reads data.
 
 import csv
 import os
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from acclimate.errors import AcclimateError
 RUN_FILES = (
     *("*.json", "*.jsonl", "*.toml", "*.html", "*.safetensors", "*.arrow", "*.skops", ".lock"),
     *("predictions.csv", "baseline_predictions.csv", "adapted_predictions.csv"),
-    *("pseudo_labels.csv", "audit.csv", "teach.csv", "models", "checkpoints", "batches"),
+    *("pseudo_labels.csv", "audit.csv", "teach.csv", "models", "checkpoints", "batches", "network"),
 )
 """What a run has, or may have later. The user's CSV or ONNX files may lie beside these."""
 
@@ -40,6 +42,24 @@ def refuse_other_file(out: Path, kind: str, is_earlier_output: Callable[[Path], 
             f"{out} already exists, and is not {kind} that acclimate wrote. Choose another --out, "
             "or delete it first."
         )
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `out`, whole, only if the block finishes."""
+    refuse_run_file(out)
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise AcclimateError(f"{out} is not a new or empty folder. Choose another --out.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=out.resolve().parent) as scratch:
+            (folder := Path(scratch, "exported")).mkdir()
+            yield folder
+            if out.exists():
+                out.resolve().rmdir()
+            folder.rename(out.resolve())
+    except OSError as error:
+        raise AcclimateError(f"Cannot write {out}: {error.strerror or error}.") from error
 
 
 def holds_predictions(path: Path) -> bool:

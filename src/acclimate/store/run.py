@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ import filelock
 from pydantic import ValidationError
 
 from acclimate.errors import AcclimateError
-from acclimate.files import PARTIAL_PREFIX, read_json, write_json, write_text
+from acclimate.files import PARTIAL_PREFIX, read_json, write_bytes, write_json, write_text
 from acclimate.store import migrate
 from acclimate.store.outputs import refuse_run_file
 from acclimate.store.summary import Summary
@@ -141,6 +141,14 @@ class Run:
 
     def metrics(self) -> list[Record]:
         return [json.loads(line) for line in (self / "metrics.jsonl").read_text().splitlines()]
+
+    def keep_network_files(self, files: Mapping[str, bytes]) -> None:
+        """Store the config and preprocessing of the user's network, to be exported with it."""
+        for name, content in files.items():
+            write_bytes(self / "network" / name, content)
+
+    def network_files(self) -> dict[str, bytes]:
+        return {path.name: path.read_bytes() for path in (self / "network").glob("[!.]*")}
 
     def drop_checkpoints(self) -> None:
         shutil.rmtree(self / "checkpoints", ignore_errors=True)

@@ -252,6 +252,8 @@ class Summary(Judgement):
     own_model: UserModel | None = None
     own_estimator: str | None = None
     """The class of the user's estimator, where that is the baseline."""
+    own_network: str | None = None
+    """The architecture of the user's network, where that is the baseline."""
     audit: Audit | None = None
     before_audit: Judgement | None = None
     cross_validated: int | None = None
@@ -273,16 +275,21 @@ class Summary(Judgement):
         return self.models[self.runnable]
 
     @property
+    def holds_users_model(self) -> bool:
+        """Whether the baseline is a model of the user's that the run can itself apply."""
+        return bool(self.own_estimator or self.own_network)
+
+    @property
     def baseline_title(self) -> str:
         """What the baseline is called, before the word "model"."""
-        if self.own_model or self.own_estimator:
+        if self.own_model or self.holds_users_model:
             return "your"
         return "the earlier" if self.baseline_is_earlier else "the source-only"
 
     @property
     def held_out_title(self) -> str:
         """The same for the model that was scored on held-out source items."""
-        return "your" if self.own_estimator else "the source-only"
+        return "your" if self.holds_users_model else "the source-only"
 
     @property
     def measured(self) -> Audit | None:

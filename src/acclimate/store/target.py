@@ -251,9 +251,10 @@ class GivenPredictions:
     @classmethod
     def read(cls, run: Run, given: Any, items: Items) -> Self:
         """Read what --baseline-predictions gives for new `items` of a finished run."""
-        if run.summary().own_estimator:
+        if (summary := run.summary()).holds_users_model:
+            held = "network" if summary.own_network else "estimator"
             raise AcclimateError(
-                f"{run.folder} holds your estimator, so it needs no --baseline-predictions."
+                f"{run.folder} holds your {held}, so it needs no --baseline-predictions."
             )
         task, reading = load_task(run.model_folder("delivered")), Reading.of_run(run.record())
         return cls.of(read_user_predictions(given, items, task.classes, reading).of(items), task)

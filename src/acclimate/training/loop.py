@@ -79,7 +79,8 @@ def _trainable(stage: Training, state: State) -> Network:
 
 def _key(stage: Training, state: State, runner: Runner) -> str:
     """Hash all that leads to a stage's result, so that runs can resume and share a store."""
-    keys, recipe, domains = stage.model_dump(exclude={"name"}), runner.recipe, state.domains
+    keys = stage.model_dump(exclude={"name", "most_epochs"})
+    recipe, domains = runner.recipe, state.domains
     if recipe.bfloat16 is not None:
         keys["bfloat16"] = recipe.bfloat16
     settings = json.dumps([keys, recipe.views.model_dump(), recipe.seed, runner.place])
@@ -192,12 +193,13 @@ class Trainer:
         self.stage, self.domains, self.recipe = stage, state.domains, runner.recipe
         self.model = model = _trainable(stage, state)
         self.seed, self.device = (runner.recipe.seed, runner.place), model.device
-        with hardware.seeded(*self.seed, "method"):
-            self.method: Method = implementation(stage.method)(model, stage, state.domains)
         for name, parameter in model.encoder.named_parameters():
             # A masked-image token takes no part in classification, and DDP would wait for it.
             parameter.requires_grad_(not stage.freeze_encoder and "mask_token" not in name)
-        model.head.requires_grad_(stage.fits_classes)
+        is_kept = stage.keeps_head or model.architecture.has_fixed_head
+        model.head.requires_grad_(stage.fits_classes and not is_kept)
+        with hardware.seeded(*self.seed, "method"):
+            self.method: Method = implementation(stage.method)(model, stage, state.domains)
         if world_size() > 1 and self.device.type == "cuda":
             share_batch_norm(self.method)
         hardware.place(self.method.train(), self.device)
@@ -255,11 +257,8 @@ class Trainer:
         for hook in self._hooks:
             hook.remove()
         if stage.target_norm and not stage.freeze_encoder and len(target) > 1:
-            # The pool is in content order, so its start is as good as a random sample.
             size = max(stage.batch, model.layout.batch_size(self.device))
-            sample = np.arange(min(NORM_SAMPLE, len(target)))
-            parts = np.array_split(sample, max(1, len(sample) // size))
-            update_bn((model.to_inputs(target.take(part)) for part in parts), model)
+            use_statistics_of(target, model, NORM_SAMPLE, size)
         if world_size() > 1:  # Unsynchronised batch-norm statistics have drifted apart.
             for buffer in model.buffers():
                 torch.distributed.broadcast(buffer, 0)
@@ -286,6 +285,19 @@ class Trainer:
                     tensor = torch.empty_like(weight).copy_(tensor)
                 moments.setdefault(number, {})[name] = tensor
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+
+
+def has_batch_norm(model: Network) -> bool:
+    return any(
+        isinstance(part, nn.modules.batchnorm._BatchNorm) for part in model.encoder.modules()
+    )
+
+
+def use_statistics_of(pool: Pool, model: Network, count: int, batch_size: int) -> None:
+    """Measure the model's batch-norm statistics anew, on `count` items of a pool."""
+    sample = np.arange(min(count, len(pool)))  # In content order, that is as good as at random.
+    parts = np.array_split(sample, max(1, len(sample) // batch_size))
+    update_bn((model.to_inputs(pool.take(part)) for part in parts), model)
 
 
 def _redo_if_narrow(convolution: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -11,7 +11,9 @@ from typing import Annotated, Any
 import tomli_w
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
+from acclimate.adapters.refinement import SecondOpinion
 from acclimate.data.domains import Domains
+from acclimate.data.items import Pool
 from acclimate.data.labels import class_name
 from acclimate.errors import AcclimateError
 from acclimate.files import FORMAT_VERSION, check_version
@@ -30,6 +32,8 @@ _NAMED = resources.files("acclimate.training") / "recipes"
 
 Draft = dict[str, Any]
 """A recipe or a stage as TOML gives it, before it is validated."""
+Teacher = Callable[[Choices, Pool], SecondOpinion | None]
+"""Says what the chosen pretrained encoder makes of some target items."""
 
 
 class Recipe(Choices):
@@ -45,6 +49,8 @@ class Recipe(Choices):
     level: float | None = Field(None, gt=0, lt=1)
     unknown: bool | None = None
     fallback: bool = False
+    needs_network: bool | None = None
+    """Whether its stages go on from a trained classifier, which --network gives."""
     compile: bool = False
     bfloat16: bool | None = None
     """Whether to train in it, on a device that has it. Planning turns it on where it pays."""
@@ -85,9 +91,16 @@ class Runner:
     """On the folds of `source_only`."""
     place: int = 0
     """The position of the stage that is running, on which its seed depends."""
+    teacher: Teacher = lambda *_: None
 
-    def run(self, model: Model, stages: tuple[Stage, ...], domains: Domains) -> State:
-        state = State(model, domains)
+    def run(
+        self,
+        model: Model,
+        stages: tuple[Stage, ...],
+        domains: Domains,
+        untaught: Model | None = None,
+    ) -> State:
+        state = State(model, domains, untaught=untaught)
         runner = self if self.source_only else replace(self, groups=None)
         for place, stage in enumerate(stages):
             if stage.fits_classes and state.untaught is None:

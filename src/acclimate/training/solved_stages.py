@@ -13,6 +13,7 @@ from acclimate.adapters.registry import adapters_for
 from acclimate.adapters.reweighting import with_stated_priors
 from acclimate.compute import release_memory
 from acclimate.console import say
+from acclimate.data.dataset import Profile
 from acclimate.data.domains import Labelled
 from acclimate.errors import AcclimateError
 from acclimate.models.heads import Linear
@@ -158,6 +159,9 @@ class PseudoLabelConfig(Stage):
                 f"the pool holds {pool:,} items. Use at most {100 * pool // labelled}."
             )
         return wanted
+
+    def labelled_after(self, labelled: int, profile: Profile) -> int:
+        return labelled + self.count(profile.source_count, profile.target_count)
 
     def run(self, state: State, runner: Runner) -> State:
         domains = state.domains

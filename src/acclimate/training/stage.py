@@ -41,6 +41,11 @@ STAGES = {
     "swav": "methods.swav:SwAV",
     "simclr": "methods.simclr:SimCLR",
     "barlow": "methods.barlow:BarlowTwins",
+    "shot": "methods.shot:SHOT",
+    "tent": "methods.tent:TENT",
+    "batch-norm": "teaching:BatchNormConfig",
+    "refine": "teaching:RefineConfig",
+    "last-layer": "teaching:LastLayerConfig",
     "logistic": "solved_stages:LogisticConfig",
     "reference": "solved_stages:SourceOnlyConfig",
     "propagate": "solved_stages:PropagateConfig",
@@ -80,6 +85,20 @@ class PseudoLabels:
 
 
 @dataclass(frozen=True)
+class Teaching:
+    """Refined labels for the start of the target."""
+
+    chances: np.ndarray
+    """(items, classes)."""
+    held: int
+    """The first so many are not trained on."""
+    student: Model
+    """The network before it was taught."""
+    lost: float | None = None
+    """By how much it is less accurate on the held-out items than their labels, once it is known."""
+
+
+@dataclass(frozen=True)
 class State:
     """A model and its data, with what the stages so far have found."""
 
@@ -87,13 +106,15 @@ class State:
     domains: Domains
     records: list[Record] = field(default_factory=list)
     untaught: Model | None = None
-    """The model as it was before it first saw a label: what a fresh student starts from."""
+    """The model as it was before it first saw a label: what a fresh student starts from.
+    For the user's network, it is that network as it was given."""
     pseudo_labels: PseudoLabels | None = None
     source_only: CrossFit | None = None
     """Left by the stage that fitted one on the model's features."""
     candidates: list[Candidate] = field(default_factory=list)
     """Left by the stage that validated them. The model's head is the best one's."""
     contrastive: ContrastiveFindings | None = None
+    teaching: Teaching | None = None
 
     def with_head(self, head: Head) -> State:
         return replace(self, model=replace(self.model, head=head))
@@ -162,6 +183,10 @@ class Stage(Settings):
         """Return its name in the plan."""
         return self.method
 
+    def labelled_after(self, labelled: int, profile: Profile) -> int:
+        """Return how many labelled items it leaves for the next stage, if it is given so many."""
+        return labelled
+
     def extra_passes(self, profile: Profile) -> float:
         """Return the passes through the encoder that it needs, besides embedding and `steps`."""
         return 0
@@ -198,9 +223,11 @@ class Training(Stage):
     usual_batch: ClassVar[int] = 64
     useful_epochs: ClassVar[int] = 40
     """Over the pool of its last stream, on a CPU."""
+    keeps_head: ClassVar[bool] = False
 
     steps: int | None = Field(None, ge=1)
     epochs: float | None = Field(None, gt=0)
+    most_epochs: float | None = Field(None, gt=0)
     batch_size: int | None = Field(None, ge=2)
     optimizer: Literal["adamw", "sgd", "lars"] = "adamw"
     learning_rate: float | None = Field(None, gt=0)
@@ -274,6 +301,17 @@ class Supervised(Training):
 
     def streams(self) -> dict[str, Stream]:
         return {"labelled": Stream("source", self.batch, (self.view,))}
+
+
+class OnTarget(Training):
+    """Training a classifier's encoder on one view of each target item, without labels."""
+
+    keeps_head: ClassVar[bool] = True
+
+    view: View = "weak"
+
+    def streams(self) -> dict[str, Stream]:
+        return {"unlabelled": Stream("target", self.batch, (self.view,))}
 
 
 class Contrastive(Training):

@@ -6,7 +6,6 @@ rows of a small model, which is the last blocks alone, and the one loop trains t
 
 import copy
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -30,6 +29,7 @@ from acclimate.models.model import Model
 from acclimate.models.networks.embedder import NetworkEncoder, as_model, as_network
 from acclimate.models.networks.hardware import EAGER, mixed_precision, seeded
 from acclimate.models.networks.network import Network
+from acclimate.models.networks.trunk import input_of
 from acclimate.models.view_embedding import viewed
 from acclimate.selection.delivery import best_candidate, failure
 from acclimate.training.methods.fixmatch import FixMatch
@@ -178,10 +178,6 @@ class Activations(InputFormat):
         return made
 
 
-class _Reached(Exception):
-    """Ends a pass early."""
-
-
 class LastBlocks(nn.Module):
     """Maps activations (N, 1, ...) to features (N, D), on a copy of any network.
 
@@ -215,15 +211,8 @@ class LastBlocks(nn.Module):
 
     def activations(self, inputs: Tensor) -> Tensor:
         """Return what the first of the blocks is given."""
-        found = []
-
-        def keep(_: nn.Module, arguments: tuple[Any, ...]) -> None:
-            found.append(arguments[0])
-            raise _Reached
-
-        with self.blocks[0].register_forward_pre_hook(keep), torch.no_grad(), suppress(_Reached):
-            self.whole.embed(inputs)
-        return found[0]
+        with torch.no_grad():
+            return input_of(self.blocks[0], lambda: self.whole.embed(inputs))
 
     def forward(self, activations: Tensor) -> Tensor:
         def exchange(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

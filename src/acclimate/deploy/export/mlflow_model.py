@@ -4,7 +4,6 @@ import importlib.metadata
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -23,7 +22,7 @@ from acclimate.extras import EXTRAS, require, silent_mlflow
 from acclimate.files import write_text
 from acclimate.models.user_estimator.storage import MODEL_LIBRARIES, TRUST, named_types
 from acclimate.store.model_files import ESTIMATOR_FILE
-from acclimate.store.outputs import refuse_run_file
+from acclimate.store.outputs import new_folder
 from acclimate.store.run import Run, Which
 
 CARD, REQUEST, ANSWER = "README.md", "sample_request.json", "sample_answer.json"
@@ -43,25 +42,14 @@ def export_mlflow(endpoint: Endpoint, run: Run, which: Which, out: Path) -> floa
     The folder appears whole, and only once MLflow has opened it.
     """
     require("mlflow", "--format mlflow")
-    refuse_run_file(out)
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise AcclimateError(f"{out} is not a new or empty folder. Choose another --out.")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=out.resolve().parent) as scratch:
-            difference = _write(endpoint, run, which, Path(scratch))
-            if out.exists():
-                out.resolve().rmdir()
-            Path(scratch, "exported").rename(out.resolve())
-    except OSError as error:
-        raise AcclimateError(f"Cannot write {out}: {error.strerror or error}.") from error
-    return difference
+    with new_folder(out) as folder:
+        return _write(endpoint, run, which, folder)
 
 
-def _write(endpoint: Endpoint, run: Run, which: Which, scratch: Path) -> float:
-    mlflow, folder = silent_mlflow(), scratch / "exported"
+def _write(endpoint: Endpoint, run: Run, which: Which, folder: Path) -> float:
+    mlflow = silent_mlflow()
     answer, _ = endpoint.answer(sent := endpoint.accepted(endpoint.example))
-    endpoint.save(data := scratch / "predictor", run.model_folder(which))
+    endpoint.save(data := folder.with_name("predictor"), run.model_folder(which))
     requirements, code = _needs(endpoint, run.model_folder(which))
     signature = _signature(endpoint, answer, run)
     given = np.stack(sent) if signature.inputs.is_tensor_spec() else endpoint.example

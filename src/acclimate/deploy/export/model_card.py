@@ -49,6 +49,8 @@ def model_card(endpoint: Endpoint, run: Run, which: Which, use: str) -> str:
     summary, classes = run.summary(), endpoint.model.classes
     answer = f"one of these classes: {listed(classes)}" if classes else "a number"
     data = counted(summary.counts.source, "labelled item")
+    if summary.own_network:
+        data = f"your {as_text(summary.own_network)}" + f", {data}" * bool(summary.counts.source)
     if summary.counts.target:
         data += f" and {counted(summary.counts.target, 'unlabelled item')} from the target"
     rule = endpoint.point.notes

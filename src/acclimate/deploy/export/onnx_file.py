@@ -170,6 +170,8 @@ def _use(made: Converted, out: Path) -> str:
     sides = {"Inputs": made.graph.graph.input, "Outputs": made.graph.graph.output}
     lines = [f"- {side}: {listed(map(described, values))}" for side, values in sides.items()]
     lines += [f"- It needs {as_text(out.with_suffix(one).name)} beside it." for one in made.beside]
+    if framing := made.notes.get("framing"):
+        lines.append(f"- Each picture must first be {framing}, as your network expects.")
     return "\n".join(lines) + (
         f"\n\n{as_text(out.with_suffix(SAMPLE).name)} has the `inputs` of one made-up item, and "
         "the `outputs` that onnxruntime gives for them."

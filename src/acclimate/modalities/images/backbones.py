@@ -113,7 +113,7 @@ def describe(name: str) -> Description:
     if len(names := part_names(name)) > 1:
         return _describe_joined(name, list(map(describe, names)))
     if _is_timm_name(name):
-        return _describe_timm(name.removeprefix("timm/"), {})
+        return describe_timm(name.removeprefix("timm/"), {})
     with pretrained.loading(name):
         return _describe_saved(name, pretrained.config_of(name))
 
@@ -137,7 +137,7 @@ def _is_timm_name(name: str) -> bool:
 def _describe_saved(name: str, config: dict[str, Any]) -> Description:
     may_be_fine_tuned = Path(name).is_dir() or 0 < hub.head_classes(config) < IMAGENET_CLASSES
     if "architecture" in config:
-        described = _describe_timm(config["architecture"], config)
+        described = describe_timm(config["architecture"], config)
         channels, size = _timm_input(config)
     else:
         described = _describe_transformer(name, config)
@@ -159,7 +159,7 @@ def _describe_saved(name: str, config: dict[str, Any]) -> Description:
     return replace(described, channels=channels, required_size=required, notes=notes)
 
 
-def _describe_timm(name: str, config: dict[str, Any]) -> Description:
+def describe_timm(name: str, config: dict[str, Any]) -> Description:
     import timm
 
     if not timm.is_model(name):
@@ -347,11 +347,12 @@ def embed_prompts(architecture: Architecture, texts: Sequence[str]) -> np.ndarra
 
 
 class _FromPixels(nn.Module):
-    """Takes uint8 (N, H, W, C) of any height and width."""
+    """Takes uint8 (N, H, W, C) of any height and width, or as the user's network frames them."""
 
     def __init__(self, model: Network, layout: ImageFormat) -> None:
         super().__init__()
-        self.model, self.sizes = model, [size for size in (layout.shrink, layout.size) if size]
+        sizes = () if layout.framing else (layout.shrink, layout.size)
+        self.model, self.sizes = model, [size for size in sizes if size]
 
     def forward(self, inputs: Tensor) -> Tensor:
         planes = inputs.permute(0, 3, 1, 2).float()
@@ -377,6 +378,8 @@ def _part_layouts(architecture: Architecture, layout: ImageFormat) -> list[Image
 
 class ImageEncoders(Encoders[ImageFormat]):
     def build(self, architecture: Architecture, layout: ImageFormat) -> nn.Module:
+        if architecture.checkpoint:
+            return self.build_classifier(architecture, layout)
         if len(parts := parts_of(architecture)) > 1:
             pairs = zip(parts, _part_layouts(architecture, layout), strict=True)
             return JoinedEncoder(
@@ -437,6 +440,14 @@ class ImageEncoders(Encoders[ImageFormat]):
         return np.pad(vectors, ((0, 0), (0, encoder.width - vectors.shape[1])))
 
     def export(self, model: Network, layout: ImageFormat, rows: np.ndarray) -> Export:
+        if layout.framing:  # ONNX cannot resize as Pillow does, so the caller must.
+            height, width, _ = layout.network_shape
+            framed, notes = (
+                torch.from_numpy(rows[:, :height, :width].copy()),
+                layout.framing.describe(),
+            )
+            module, traced = _FromPixels(model, layout), torch.cat([framed[:1]] * 2)
+            return Export(module, {"images": framed}, rows, (traced,), notes={"framing": notes})
         # Sizes unlike any other, so that the tracer ties none of them to a constant.
         traced = torch.zeros(2, layout.size + 3, layout.size + 5, layout.channels).byte()
         module, inputs = _FromPixels(model, layout), {"images": torch.from_numpy(rows)}

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
@@ -24,6 +25,7 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Stream
 from acclimate.modalities.files import BLOCK, IN_MEMORY_BYTES, LazyRows, decode_each, read_all
 from acclimate.modalities.images.augment import FAMILIES, LARGE_SIDE, make_view
+from acclimate.modalities.images.framing import Framing
 from acclimate.modalities.images.reader import Picture, Whites, conform, decode
 from acclimate.models.formats import SHRINK_MISUSED, Architecture, InputFormat, View, Views
 
@@ -42,13 +44,15 @@ class ImageFormat(InputFormat):
     whites: Whites = ()
     aspect: float = Field(1, ge=1 / 256, le=256)
     """The width over the height of what the network takes. Rows and views are always square."""
+    framing: Framing | None = None
+    """Of the user's network. A row holds the framed picture in its top left corner."""
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         """Leave out the optional fields that are unused.
 
         The repr is hashed into the names of caches, and into the settings of a `transfer` run.
         """
-        defaults = (("whites", ()), ("aspect", 1))
+        defaults = (("whites", ()), ("aspect", 1), ("framing", None))
         return (pair for pair in super().__repr_args__() if pair not in defaults)
 
     @property
@@ -65,7 +69,14 @@ class ImageFormat(InputFormat):
         """Turn uint8 (N, H, W, C) pictures into rows."""
         if self.shrink:
             pixels = conform(pixels, self.shrink, self.channels)
-        return conform(pixels, self.size, self.channels)
+        if not self.framing:
+            return conform(pixels, self.size, self.channels)
+        images = (Image.fromarray(one[..., 0] if one.shape[2] == 1 else one) for one in pixels)
+        mode, (height, width, _) = "L" if self.channels == 1 else "RGB", self.network_shape
+        framed = np.stack([self.framing.apply(image.convert(mode)) for image in images])
+        return np.pad(
+            framed, [(0, 0), (0, self.size - height), (0, self.size - width), (0, 0)], "edge"
+        )
 
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
         return make_view(inputs, view, views)
@@ -99,10 +110,15 @@ class ImageFormat(InputFormat):
     def normalise(
         self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
     ) -> Tensor:
-        if self.aspect != 1 or (architecture.fixed_size and inputs.shape[-1] != self.size):
-            inputs = F.interpolate(inputs, self.network_shape[:2], mode="bilinear")
+        height, width, _ = self.network_shape
+        if self.framing:
+            inputs = inputs[..., :height, :width]
+        elif self.aspect != 1 or (architecture.fixed_size and inputs.shape[-1] != self.size):
+            inputs = F.interpolate(inputs, (height, width), mode="bilinear")
         inputs = (inputs - mean) / deviation
-        return inputs if mean.is_mps else inputs.contiguous(memory_format=torch.channels_last)
+        if mean.is_mps or architecture.library == "traced":
+            return inputs.contiguous()
+        return inputs.contiguous(memory_format=torch.channels_last)
 
     def batch_size(self, device: torch.device) -> int:
         """Return a power of two. On a CPU, its activations fit in the processor's cache."""

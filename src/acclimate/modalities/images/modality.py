@@ -126,7 +126,7 @@ class ImageProfile:
     """Both domains' samples, each decoded when first asked for. Get it with `dataset.once`."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self._source = max(dataset.sources, key=len)
+        self._source = max(dataset.sources, key=len, default=dataset.first)
         self._target = dataset.target or self._source
         self.side = max(_side(self._source), _side(self._target))
         """The typical side, in whichever domain has the larger images."""
@@ -352,6 +352,12 @@ class ImagePlanner(Planner[ImageFormat]):
             # The paper's l2 radius of 1 at 224 px, and near the customary 0.5 at 32 px.
             attack_radii={"l2": round((size / 224) ** 0.5, 2), "linf": 2 / 255},
         )
+
+    def choose_teacher(self, choices: C, dataset: Dataset, budget: Budget) -> C:
+        """Prefer the encoder that reads class names, which gains far more than any other."""
+        if not choices.backbone and has("dinov2") and pretrained.is_available(IMAGE_TEXT_BACKBONE):
+            choices = filled(choices, backbone=IMAGE_TEXT_BACKBONE, image_size=IMAGE_TEXT_SIZE)
+        return super().choose_teacher(choices, dataset, budget)
 
     def can_tune(self, choices: Choices) -> bool:
         """Return false if the encoder to tune, the last, reads class names. Tuning spoils that."""

@@ -136,6 +136,8 @@ class TextFormat(InputFormat):
     def normalise(
         self, inputs: Tensor, mean: Tensor, deviation: Tensor, architecture: Architecture
     ) -> Tensor:
+        if architecture.checkpoint and self.sentences:
+            return split_rows(inputs)[0][:, : self.sentences.max_tokens].long()
         return torch.cat([inputs[:, :ROW_TOKENS], (inputs[:, ROW_TOKENS:] - mean) / deviation], 1)
 
     def batch_size(self, device: torch.device) -> int:
@@ -337,10 +339,13 @@ class _FromTokens(nn.Module):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, columns: Tensor | None = None
     ) -> Tensor:
-        encoder, embedded = self.model.encoder, None
-        assert isinstance(encoder, TextEncoder)
+        encoder, embedded, layout = self.model.encoder, None, self.model.layout
         # One more column, since a batch of empty texts has none.
         tokens = F.pad((input_ids + 1) * attention_mask, (0, 1))
+        if not isinstance(encoder, TextEncoder):
+            assert isinstance(layout, TextFormat) and layout.sentences
+            logits: Tensor = self.model.head(encoder(tokens[:, : layout.sentences.max_tokens]))
+            return logits
         if encoder.costly and encoder.described:
             embedded = encoder.costly(tokens[:, : encoder.described.max_tokens])
         if columns is not None:
@@ -354,6 +359,8 @@ FLOPS_PER_TOKEN = 50_000
 
 class TextEncoders(Encoders[TextFormat]):
     def build(self, architecture: Architecture, layout: TextFormat) -> nn.Module:
+        if architecture.checkpoint:
+            return self.build_classifier(architecture, layout)
         costly = sentences.build(architecture.name, layout.sentences) if layout.sentences else None
         return TextEncoder(architecture, layout, costly)
 
@@ -363,8 +370,10 @@ class TextEncoders(Encoders[TextFormat]):
         return Backbone(architecture, TextEncoder(architecture, layout, costly), revision=revision)
 
     def cost(self, architecture: Architecture, layout: TextFormat) -> ItemCost:
-        tokens, width = layout.typical_tokens, architecture.options["tfidf_width"]
-        flops = vector_flops(_top(architecture), width + layout.column_width)
+        tokens, width = layout.typical_tokens, architecture.options.get("tfidf_width")
+        flops = (
+            0 if width is None else vector_flops(_top(architecture), width + layout.column_width)
+        )
         flops += layout.sentences.flops(tokens) if layout.sentences else 0
         return ItemCost(flops, FLOPS_PER_TOKEN * tokens)
 

@@ -33,7 +33,7 @@ def source_columns(dataset: Dataset) -> TextFormat:
 
     The shortest text column comes first, so that cutting a long body never loses its title.
     """
-    source, reading = dataset.sources[0], dataset.reading
+    source, reading = dataset.first, dataset.reading
     if not isinstance(frame := source.content, pd.DataFrame):
         return TextFormat(tokenizer="")
     if names := reading.text_columns:
@@ -98,8 +98,9 @@ class TextProfile:
             texts, _ = texts_of(distinct, dataset.once(source_columns).text_columns)
             return [text for text in texts if text]
 
-        most = FITTED_TEXTS // len(dataset.sources)
-        self.samples = [[text for items in dataset.sources for text in sample(items, most)]]
+        sources = dataset.sources or [dataset.first]
+        most = FITTED_TEXTS // len(sources)
+        self.samples = [[text for items in sources for text in sample(items, most)]]
         self.samples += [sample(dataset.target, FITTED_TEXTS)] if dataset.target else []
         self.measured = [texts[: pretrained.MEASURED_ITEMS] for texts in self.samples]
         self.is_english = all(map(reader.is_english, self.measured))
@@ -251,7 +252,8 @@ class TextPlanner(Planner[TextFormat]):
     def traits(self, choices: Choices) -> Traits:
         if name := _sentence_encoder(choices):
             description = f"pretrained {name}{' and TF-IDF' if choices.tfidf_width else ''}"
-            return Traits(description, tuning_rate=3e-5, large_items=True)
+            scale = 100 if sentences.E5.search(name.rpartition("/")[2]) else 20
+            return Traits(description, tuning_rate=3e-5, large_items=True, name_scale=scale)
         description = "an MLP over TF-IDF" if choices.backbone == MLP else "TF-IDF"
         return Traits(description, scratch_rate=1e-3, tuning_rate=1e-3)
 

@@ -77,7 +77,7 @@ STATED_LENGTHS = {
 Pooling = Literal["mean", "first", "last", "max"]
 POOLING_MODES: dict[str, Pooling] = {"cls": "first", "lasttoken": "last", "max": "max"}
 """By sentence-transformers' names for them."""
-_E5 = re.compile(r"(^|[-_])e5([-_]|$)")
+E5 = re.compile(r"(^|[-_])e5([-_]|$)")
 """This family was trained with a prompt, which its files do not state."""
 
 
@@ -127,7 +127,7 @@ def _prompt(name: str, found: hub.Snapshot) -> str:
     settings = found.read_optional_json("config_sentence_transformers.json")
     if stated := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
         return str(stated).strip()
-    return "query:" if _E5.search(Path(name.partition("@")[0]).name.lower()) else ""
+    return "query:" if E5.search(Path(name.partition("@")[0]).name.lower()) else ""
 
 
 def _pooling(found: hub.Snapshot, config: dict[str, Any], is_between_markers: bool) -> Pooling:
@@ -202,31 +202,36 @@ class _HalfTable(nn.Module):
         return F.embedding(ids, self.weight).float()
 
 
-class SentenceEncoder(SequenceEncoder):
-    """From (N, L) tokens, at most `max_tokens` long, to (N, D) unit vectors."""
+class Markers(nn.Module):
+    """Maps (N, L) tokens to a network's token numbers, between its markers, and their mask."""
 
     opening: Tensor
+
+    def __init__(self, described: SentenceModel, padding: int = 0) -> None:
+        super().__init__()
+        self.closing, self.padding = described.closing, padding
+        opening = torch.tensor(described.opening, dtype=torch.int64)
+        self.register_buffer("opening", opening + 1, persistent=False)
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = torch.cat([self.opening.expand(tokens.shape[0], -1), tokens], 1)
+        tokens = F.pad(tokens, (0, len(self.closing)))
+        past_end = torch.arange(tokens.shape[1], device=tokens.device) - (tokens > 0).sum(1, True)
+        for place, marker in enumerate(self.closing):
+            tokens = tokens.masked_fill(past_end == place, marker + 1)
+        return torch.where(tokens > 0, tokens - 1, self.padding), (tokens > 0).long()
+
+
+class SentenceEncoder(SequenceEncoder):
+    """From (N, L) tokens, at most `max_tokens` long, to (N, D) unit vectors."""
 
     def __init__(self, network: Any, described: SentenceModel) -> None:
         super().__init__()
         network.set_input_embeddings(_HalfTable(network.get_input_embeddings().weight))
         if hasattr(network, "pooler"):
             network.pooler = None
-        self.network, self.described = network, described
+        self.network, self.described, self._marked = network, described, Markers(described)
         nn.Module.register_load_state_dict_pre_hook(self, hub.rename_stored_weights)
-        opening = torch.tensor(described.opening, dtype=torch.int64)
-        self.register_buffer("opening", opening + 1, persistent=False)
-
-    def _marked(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the network's token numbers, between its markers, and their mask."""
-        closing = self.described.closing
-        tokens = torch.cat([self.opening.expand(tokens.shape[0], -1), tokens], 1)
-        tokens = F.pad(tokens, (0, len(closing)))
-        past_end = torch.arange(tokens.shape[1], device=tokens.device) - (tokens > 0).sum(1, True)
-        for place, marker in enumerate(closing):
-            tokens = tokens.masked_fill(past_end == place, marker + 1)
-        mask = (tokens > 0).long()
-        return (tokens - 1) * mask, mask
 
     def _pooled(self, mask: Tensor, **tokens: Tensor) -> Tensor:
         states = self.network(attention_mask=mask, **tokens).last_hidden_state

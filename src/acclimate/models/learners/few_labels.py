@@ -68,7 +68,7 @@ class EncoderFeatures:
 class FitResult:
     encoder: int
     """Whose features the head reads."""
-    head: GaussianProcessHead
+    head: Head
     tested: np.ndarray
     """Positions among the labels."""
     guesses: np.ndarray
@@ -164,18 +164,29 @@ class _Ensemble:
 
 
 def teach(
-    by_encoder: Sequence[EncoderFeatures], labels: np.ndarray, classes: int, measuring: np.ndarray
+    by_encoder: Sequence[EncoderFeatures],
+    labels: np.ndarray,
+    classes: int,
+    measuring: np.ndarray,
+    as_linear: bool = False,
 ) -> FitResult:
     """Fit to at most MOST_LABELS `labels`, and cross-fit those at the positions `measuring`.
 
-    Every choice that labels inform is made again inside each fold.
+    Every choice that labels inform is made again inside each fold. With `as_linear`, the result
+    is the linear head that comes nearest, for a network that must keep its architecture.
     """
     ensembles = [_Ensemble(features, labels, classes) for features in by_encoder]
     everything = np.arange(len(labels))
 
-    def best(index: np.ndarray) -> tuple[int, GaussianProcessHead]:
+    def best(index: np.ndarray) -> tuple[int, Head]:
         losses, fitted = zip(*(ensemble.fit(index) for ensemble in ensembles), strict=True)
-        return int(np.argmin(losses)), fitted[np.argmin(losses)]
+        head, features = fitted[chosen := int(np.argmin(losses))], by_encoder[chosen]
+        if not as_linear:
+            return chosen, head
+        from acclimate.models.learners.linear import imitating  # It imports scikit-learn.
+
+        rows = np.concatenate([sample(features.target, SMALL_SAMPLE), features.labelled[index]])
+        return chosen, imitating(head.probabilities(rows), rows, features.heads[0])
 
     tested = sample(measuring, ENOUGH_TO_MEASURE if len(labels) > 1 else 0)
     guesses = np.zeros((len(tested), classes))

@@ -8,13 +8,15 @@ from typing import Self
 import numpy as np
 import pandas as pd
 from scipy import linalg
+from scipy.optimize import minimize
+from scipy.special import log_softmax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
 from acclimate.data.items import row_keys
 from acclimate.data.splitters import FOLDS, ByRow
 from acclimate.models.feature_space import INDICATOR_SPREAD, Scaler, divisors
-from acclimate.models.heads import BoundedLinear, Gated, gate_inputs
+from acclimate.models.heads import BoundedLinear, Gated, Head, Linear, gate_inputs
 from acclimate.models.learners.base import CrossFit, FeatureSet, Folds, calibrated, cross_entropy
 from acclimate.models.tasks.classification import Classification
 from acclimate.models.tasks.regression import Regression, as_regression
@@ -31,6 +33,7 @@ TAIL = 0.002
 NEVER = -30.0
 """The logit of a class with no examples."""
 GATE_ITEMS = 6000
+IMITATION_STRENGTH = 10
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,30 @@ def cross_validated(
     for held in data.folds(whole=True):
         found[held] = linear_path(data.without(held), [1])[0].probabilities(features[held])
     return found
+
+
+def imitating(chances: np.ndarray, features: np.ndarray, start: Head) -> Linear:
+    """Fit a plain linear head to (N, classes) `chances`, which scikit-learn cannot take as labels.
+
+    The penalty holds it near the linear head `start`, which keeps a class that the items lack.
+    """
+    assert isinstance(start, Linear)
+    centre, spread = features.mean(0), features.std(0)
+    spread = spread.clip(0.05 * np.median(spread) + 1e-6)
+    rows = np.column_stack([(features - centre) / spread, np.ones(len(features), np.float32)])
+    before = start.all_scores(features)
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        change = flat.reshape(rows.shape[1], -1).astype(np.float32)
+        logarithms = log_softmax(before + rows @ change, 1)
+        value = IMITATION_STRENGTH / 2 * flat @ flat - np.sum(chances * logarithms)
+        return value, (rows.T @ (np.exp(logarithms) - chances)).ravel() + IMITATION_STRENGTH * flat
+
+    blank = np.zeros(rows.shape[1] * chances.shape[1])
+    found = minimize(loss, blank, jac=True, method="L-BFGS-B", options={"maxiter": 100}).x
+    change = found.reshape(rows.shape[1], -1)
+    weight = change[:-1].T / spread
+    return Linear(start.weight + weight, start.bias + change[-1] - weight @ centre)
 
 
 def fit_gate(groups: Sequence[np.ndarray]) -> tuple[Gated, float]:

@@ -46,7 +46,7 @@ TOKENS_IN_BATCH = 768
 LOADING_SECONDS = 1
 """For a conversion that has already been made."""
 MOST_KNOWN = 40_000
-"""Items whose unlearnt features are kept in memory."""
+"""Items whose features are kept in memory, for an encoder that has no cache on disk."""
 
 Batches = Iterator[tuple[np.ndarray, np.ndarray]]
 """The positions of some items, and their features."""
@@ -79,8 +79,9 @@ class NetworkEncoder(Encoder):
     def embed(
         self, pool: Pool, title: str = "Embedding", finish: Finish = np.asarray
     ) -> np.ndarray:
-        """Remember unlearnt features, which have no cache on disk and are asked for repeatedly."""
-        if not (self.is_unlearnt and 0 < len(pool) <= MOST_KNOWN - len(self._known)):
+        """Remember unlearnt features and those of the user's network, which are asked for often."""
+        remembers = self.is_unlearnt or self.architecture.checkpoint
+        if not (remembers and 0 < len(pool) <= MOST_KNOWN - len(self._known)):
             return super().embed(pool, title, finish)
         keys = pool.keys.tolist()
         if missing := [place for place, key in enumerate(keys) if key not in self._known]:

@@ -72,8 +72,15 @@ def place(module: torch.nn.Module, device: torch.device) -> None:
     import torch
 
     for part in module.to(device).modules():
-        if isinstance(part, torch.nn.Conv2d) and device.type != "mps":
+        may_change = device.type != "mps" and not hasattr(part, "keeps_memory_layout")
+        if isinstance(part, torch.nn.Conv2d) and may_change:
             part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def keep_memory_layout(module: torch.nn.Module) -> None:
+    """Exempt a user's own code from channels-last, under which `Tensor.view` often fails."""
+    for part in module.modules():
+        vars(part)["keeps_memory_layout"] = True
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -208,7 +208,8 @@ def head_notes(name: str, config: dict[str, Any]) -> list[str]:
     """Return what the plan must say if the backbone has a classification head."""
     note = (
         f"The classification head in {name} is not used. acclimate fits a new head to the "
-        "network's features, so even the source-only model can differ from the original."
+        "network's features, so even the source-only model can differ from the original. To adapt "
+        "the classifier itself, give it as --network."
     )
     return [note] if head_classes(config) else []
 
@@ -256,11 +257,10 @@ def from_pretrained(name: str, kind: Any, folder: Path | None, **options: Any) -
     """Call `kind.from_pretrained`, and refuse a missing weight, which that would leave random."""
     network, report = kind.from_pretrained(
         folder,
-        use_safetensors=True,
         trust_remote_code=False,
         use_kernels=False,  # On a GPU, transformers would download them from the hub and run them.
         output_loading_info=True,
-        **options,
+        **{"use_safetensors": True} | options,
     )
     if missing := [key for key in report["missing_keys"] if not re.search(_UNUSED_OR_NEUTRAL, key)]:
         unexpected = min(report["unexpected_keys"], default=None)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from acclimate.data.domains import class_numbers, find_classes
+from acclimate.data.domains import class_numbers, class_priors, find_classes
 from acclimate.data.items import Items
 from acclimate.data.label_files import OTHER, LabelFile
 from acclimate.data.labels import check_classes, natural_order
@@ -55,7 +55,7 @@ class Classification(Task):
         return type(self)(tuple(self.classes[number] for number in present)), labels
 
     def _priors(self, labels: np.ndarray) -> np.ndarray:
-        return np.bincount(labels, minlength=self.outputs) / len(labels)
+        return class_priors(labels, self.outputs)
 
     def aimed(
         self, metric: str | None, positive: object, labels: np.ndarray, level: float | None = None

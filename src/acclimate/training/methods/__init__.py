@@ -64,6 +64,11 @@ def accuracy(logits: Tensor, labels: Tensor) -> Metrics:
     return {"source_accuracy": (logits.argmax(1) == labels).float().mean()}
 
 
+def entropy(chances: Tensor) -> Tensor:
+    """Return the entropy over the last axis."""
+    return -(chances * chances.clamp_min(1e-8).log()).sum(-1)
+
+
 def spread(features: Tensor) -> Metrics:
     return {"feature_spread": features.detach().float().std(0, correction=0).mean()}
 

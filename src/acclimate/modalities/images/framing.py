@@ -1,0 +1,138 @@
+"""The preprocessing that a user's network was trained with, as values that a run can store.
+
+timm, transformers and the user each give it as a function. It is measured on a few made-up
+pictures, and then done here in just the same way, so that the network gives its own answers.
+"""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from acclimate.errors import AcclimateError
+from acclimate.settings import Settings
+
+NORMALISATIONS = {
+    "imagenet": "0.485,0.456,0.406/0.229,0.224,0.225",
+    "half": "0.5/0.5",
+    "none": "0/1",
+}
+PROBE_SHAPES = (311, 247), (203, 290), (230, 307), (283, 199)
+"""Their margins round in different ways."""
+TOLERANCE = 1.0
+"""The mean difference, in levels of 255. Libraries round a resized picture differently."""
+
+Transform = Callable[[Image.Image], Any]
+Statistics = tuple[np.ndarray, np.ndarray]
+"""The mean and the deviation of each channel, for levels from 0 to 1."""
+
+
+class Framing(Settings):
+    """A picture is resized, and its centre is cut out."""
+
+    height: int = Field(ge=1, le=2048)
+    width: int = Field(ge=1, le=2048)
+    resized: int | None = Field(None, ge=1, le=4096)
+    """The shorter side before cutting. None if the whole picture is resized to fit."""
+    keeps_aspect: bool = True
+    """If not, both sides become `resized`."""
+    resampling: Image.Resampling = Image.Resampling.BILINEAR
+    rounds_margin: bool = True
+    """Half of an odd margin is rounded to even by torchvision, and down by transformers."""
+
+    def apply(self, image: Image.Image) -> np.ndarray:
+        """Return uint8 (height, width, channels)."""
+        width, height, shorter = self.width, self.height, min(image.size)
+        if side := self.resized:
+            lengths = image.size if self.keeps_aspect else (shorter, shorter)
+            width, height = (int(side * length / shorter) for length in lengths)
+        whole = round if self.rounds_margin else int
+        left, top = whole((width - self.width) / 2), whole((height - self.height) / 2)
+        image = image.resize((width, height), self.resampling)
+        image = image.crop((left, top, left + self.width, top + self.height))
+        return np.asarray(image).reshape(self.height, self.width, -1)
+
+    def describe(self) -> str:
+        size, name = f"{self.width} x {self.height} px", self.resampling.name.lower()
+        if not self.resized:
+            return f"resized to {size} ({name})"
+        side = "the shorter side" if self.keeps_aspect else "both sides"
+        return f"resized to {self.resized} px on {side} ({name}), then cut to the central {size}"
+
+
+def stated_statistics(text: str) -> Statistics:
+    """Read what --normalise takes."""
+    try:
+        halves = NORMALISATIONS.get(text.lower(), text).split("/")
+        mean, deviation = np.array([half.split(",") for half in halves], float)
+        if len(mean) in (1, 3) and np.isfinite([mean, deviation]).all() and deviation.min() > 0:
+            return mean, deviation
+    except ValueError:
+        pass
+    raise AcclimateError(
+        "--normalise takes imagenet, half, none, or the means and deviations as R,G,B/R,G,B, "
+        f"not {text!r}."
+    )
+
+
+def _output(transform: Transform, image: Image.Image) -> np.ndarray:
+    """Return the transform's result as (height, width, channels)."""
+    try:
+        result = transform(image)
+        result = result["pixel_values"][0] if hasattr(result, "keys") else result
+        if isinstance(result, Image.Image) or len(result) not in (1, 3):
+            raise TypeError("it gives something else.")
+        return np.asarray(result, float).transpose(1, 2, 0)
+    except Exception as error:  # It may be the user's own code, so it may be of any type.
+        raise AcclimateError(
+            "The network's transform must turn a Pillow image into a tensor of shape (channels, "
+            f"height, width), and it failed: {str(error).partition(chr(10))[0]}"
+        ) from error
+
+
+def measured(transform: Transform, mode: str, size: int | None) -> tuple[Framing, Statistics]:
+    """Return what `transform` does to pictures of a Pillow `mode`. A `size` is used as it is."""
+    blanks = (
+        Image.new(mode, (size, size) if size else PROBE_SHAPES[0], c) for c in ("black", "white")
+    )
+    black, white = (_output(transform, image).mean((0, 1)) for image in blanks)
+    deviation = 1 / (white - black).clip(1e-9)
+    mean = -black * deviation
+    if size:
+        return Framing(height=size, width=size), (mean, deviation)
+
+    generator, pictures, wanted = np.random.default_rng(0), [], []
+    for shape in PROBE_SHAPES:
+        noise = Image.fromarray(generator.integers(256, size=(64, 64, 3), dtype=np.uint8))
+        picture = noise.resize(shape, Image.Resampling.NEAREST).convert(mode)
+        wanted.append(255 * (_output(transform, picture) * deviation + mean))
+        pictures.append(picture.convert("L") if len(mean) == 1 else picture)
+    if len({one.shape for one in wanted}) > 1:
+        raise AcclimateError("The network's transform has no fixed size. Give --image-size.")
+
+    def error(framing: Framing, count: int = len(pictures)) -> float:
+        pairs = zip(pictures[:count], wanted, strict=False)
+        return float(np.mean([np.abs(framing.apply(one) - real).mean() for one, real in pairs]))
+
+    plain = Framing(height=wanted[0].shape[0], width=wanted[0].shape[1])
+    side = max(plain.height, plain.width)
+    cuts = product(range(side, side * 3 // 2 + 1), (True, False), (True, False))
+    keys = "resized", "keeps_aspect", "rounds_margin"
+    framings = [
+        plain,
+        *(plain.model_copy(update=dict(zip(keys, one, strict=True))) for one in cuts),
+    ]
+    nearest = sorted(framings, key=lambda one: error(one, 1))[:4]  # One picture is quicker.
+    variants = [
+        one.model_copy(update={"resampling": way}) for one in nearest for way in Image.Resampling
+    ]
+    if error(best := min(variants, key=error)) > TOLERANCE:
+        raise AcclimateError(
+            "The network's transform does more than resize, cut out the centre and normalise, "
+            "which is all that a run can store. Give the one that you evaluate with, without "
+            "random changes, or else give --image-size and --normalise."
+        )
+    return best, (mean, deviation)

@@ -1,0 +1,253 @@
+"""The user's network as a `Model`, with the classes and the preprocessing that it was trained on.
+
+Neither is ever guessed. They come from the network's config, or else from the user.
+"""
+
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from acclimate.data.dataset import Dataset
+from acclimate.data.inputs import Input
+from acclimate.data.items import Items
+from acclimate.data.labels import class_name
+from acclimate.data.options import Reading
+from acclimate.data.roles import check_stated_columns
+from acclimate.data.tables import find_column, listing, named_column
+from acclimate.errors import AcclimateError
+from acclimate.modalities import checkpoints
+from acclimate.modalities.checkpoints import Opened
+from acclimate.modalities.images import framing
+from acclimate.modalities.images.formats import ImageFormat
+from acclimate.modalities.pretrained import MEASURED_ITEMS
+from acclimate.modalities.reading import modality_of, read, read_dataset
+from acclimate.modalities.text import sentences
+from acclimate.modalities.text.encoders import TextFormat
+from acclimate.modalities.text.reader import free_text_columns, texts_of
+from acclimate.models.formats import Architecture, InputFormat
+from acclimate.models.model import Model
+from acclimate.models.networks import hardware, hub
+from acclimate.models.networks.embedder import NetworkEncoder
+from acclimate.models.networks.network import Network
+from acclimate.models.networks.tracing import trace
+from acclimate.models.networks.trunk import Trunk, find_head
+from acclimate.models.tasks.classification import Classification
+
+TRIAL_ITEMS, TRIAL_TOKENS = 3, 7
+
+
+@dataclass(frozen=True)
+class UserNetwork:
+    model: Model
+    files: Mapping[str, bytes]
+    """Its config and preprocessing, which the run keeps in order to give them back."""
+
+    def read(
+        self, sources: list[Input], target: Input | None, reading: Reading, groups: Any
+    ) -> Dataset:
+        """Read a run's inputs as the network's kind of data. A lone input is the target."""
+        kind = self.model.layout.kind
+        if target is None:
+            if len(sources) != 1:
+                raise AcclimateError(
+                    "--network needs a TARGET: the unlabelled data to adapt it to."
+                )
+            sources, target = [], sources[0]
+        if sources:
+            return self.matched(read_dataset(sources, target, None, reading, kind, groups=groups))
+        items = read(target, labelled=False, reading=reading, like=kind)
+        check_stated_columns(reading, items, items)
+        return self.matched(Dataset((), items, reading=reading, task=self.model.task))
+
+    def matched(self, dataset: Dataset) -> Dataset:
+        """Return the data with the network's classes, and let it read the data's text columns."""
+        model, layout = self.model, self.model.layout
+        sources = tuple(_with_classes(items, model.classes) for items in dataset.sources)
+        found = {name for items in sources for name in items.known_labels}
+        if sources and found != set(model.classes):
+            raise AcclimateError(
+                f"The network has the {len(model.classes)} classes {listing(model.classes, 10)}, "
+                f"but the source has the {len(found)} classes {listing(sorted(found), 10)}. They "
+                "must be the same. Name the network's with --classes, in the order of its outputs."
+            )
+        dataset = replace(dataset, sources=sources, task=model.task)
+        if not isinstance(layout, TextFormat):
+            return dataset
+        assert layout.sentences and isinstance(model.encoder, NetworkEncoder)
+        stated = layout.text_columns or dataset.reading.text_columns
+        columns, sample = _text_columns(dataset.first, stated), dataset.sampled(MEASURED_ITEMS)
+        texts = [text for one in sample.by_role.values() for text in texts_of(one, columns)[0]]
+        lengths = np.array([len(one) for one in sentences.tokenise(layout.tokenizer, texts)])
+        typical = float(lengths.clip(max=layout.sentences.max_tokens).mean().round(1))
+        layout = layout.model_copy(update={"text_columns": columns, "typical_tokens": typical})
+        model.encoder.layout = model.encoder.network.layout = layout
+        return replace(
+            dataset, reading=dataset.reading.model_copy(update={"text_columns": columns})
+        )
+
+
+def _with_classes(items: Items, classes: Sequence[str]) -> Items:
+    """Read labels that are the numbers of the network's outputs, as in torch, as those classes."""
+    names = {str(place): name for place, name in enumerate(classes)}
+    if set(items.known_labels) <= set(classes) or not set(items.known_labels) <= set(names):
+        return items
+    return replace(items, labels=np.array([names[one] for one in items.known_labels], object))
+
+
+def _text_columns(items: Items, stated: Sequence[str]) -> tuple[str, ...]:
+    if not isinstance(frame := items.content, pd.DataFrame):
+        return ()
+    if stated:
+        return tuple(named_column(frame, name, items.name, "--text-column") for name in stated)
+    found = list(frame.columns) if frame.shape[1] == 1 else free_text_columns(frame)
+    if len(found := [column] if (column := find_column(frame, "text")) else found) != 1:
+        raise AcclimateError(
+            f"Name the column of {items.name} that the network reads: --text-column."
+        )
+    return tuple(found)
+
+
+def read_network(
+    given: Any,
+    backbone: str | None = None,
+    classes: str | Sequence[Any] | None = None,
+    image_size: int | None = None,
+    normalise: str | None = None,
+    transform: Any = None,
+) -> UserNetwork:
+    """Open a network, try it on a batch, and refuse it if anything about it is unknown or wrong."""
+    if not isinstance(given, str | Path | nn.Module):
+        raise AcclimateError(
+            f"network= takes a path, a hub name or an nn.Module, not a {type(given).__name__}."
+        )
+    listed = classes.split(",") if isinstance(classes, str) else classes
+    stated = None if listed is None else list(map(class_name, listed))
+    with hardware.seeded():  # Building draws random weights.
+        opened = checkpoints.open_classifier(given, backbone, len(stated or "ab"), image_size)
+    module, architecture = opened.module.eval(), opened.architecture
+    title = type(given).__name__ if isinstance(given, nn.Module) else str(given)
+    transform = opened.transform if transform is None else transform
+    layout: InputFormat
+    statistics = None
+    if "vocab_size" in architecture.options or hasattr(transform, "backend_tokenizer"):
+        if image_size or normalise:
+            raise AcclimateError("--image-size and --normalise do not apply to text.")
+        layout = _text_format(opened, transform, title)
+    else:
+        layout, statistics = _image_format(module, transform, image_size, normalise, title)
+
+    inputs = _trial_inputs(layout)
+    head, outputs = find_head(module, inputs, title)
+    names = _checked_classes(stated or list(map(class_name, opened.classes or ())), outputs, title)
+    checkpoint = opened.checkpoint.model_copy(update={"head": head, "outputs": outputs})
+    changes: dict[str, Any] = {"checkpoint": checkpoint}
+    if architecture.library == "traced":
+        changes["options"] = trace(Trunk(module, head), inputs, title)
+        hardware.keep_memory_layout(module)
+    architecture = architecture.model_copy(update=changes)
+    trunk = build_trunk(architecture, layout, module)
+    with hardware.seeded():
+        network = Network(layout, architecture, trunk, names)
+    for buffer, values in zip((network.mean, network.deviation), statistics or (), strict=False):
+        buffer.copy_(torch.tensor(values).view(-1, 1, 1))
+    network.item_cost = partial(modality_of(layout.kind).encoders.cost, architecture, layout)
+    linear = trunk.linear_head(outputs)
+    hardware.place(network, hardware.pick_device())
+    files = {**opened.files, **checkpoints.saved_files(transform)}
+    return UserNetwork(Model(NetworkEncoder(network), linear, Classification(names)), files)
+
+
+def build_trunk(
+    architecture: Architecture, layout: InputFormat, module: nn.Module | None = None
+) -> Trunk:
+    """Return the encoder of the user's `module`, or else one to load stored weights into."""
+    assert architecture.checkpoint
+    markers = None
+    if isinstance(layout, TextFormat) and layout.sentences:
+        markers = sentences.Markers(layout.sentences, architecture.options.get("pad_token_id") or 0)
+    whole = checkpoints.build(architecture) if module is None else module
+    trunk = Trunk(whole, architecture.checkpoint.head, markers)
+    if architecture.library == "transformers":
+        nn.Module.register_load_state_dict_pre_hook(trunk, hub.rename_stored_weights)
+    return trunk
+
+
+def _checked_classes(names: list[str], outputs: int, title: str) -> tuple[str, ...]:
+    if not names:
+        raise AcclimateError(
+            f"{title} does not name its classes. Give them with --classes A,B,..., in the order of "
+            "its outputs. torchvision's ImageFolder puts them in alphabetical order."
+        )
+    if len(names) != max(2, outputs):
+        raise AcclimateError(
+            f"The head of {title} has {outputs} outputs, but {len(names)} classes are named: "
+            f"{listing(names, 10)}. --classes must name each output, in order."
+        )
+    if len(set(names)) < len(names) or not all(names):
+        raise AcclimateError("Each of the network's classes needs a name of its own: --classes.")
+    return tuple(names)
+
+
+def _trial_inputs(layout: InputFormat) -> tuple[torch.Tensor, ...]:
+    generator = torch.Generator().manual_seed(0)
+    if isinstance(layout, ImageFormat):
+        height, width, channels = layout.network_shape
+        return (torch.randn(TRIAL_ITEMS, channels, height, width, generator=generator),)
+    assert isinstance(layout, TextFormat) and layout.sentences
+    tokens = torch.randint(1, 9, (TRIAL_ITEMS, TRIAL_TOKENS), generator=generator)
+    tokens[0, -2:] = 0  # A trace might otherwise leave out the handling of padding.
+    return tuple(sentences.Markers(layout.sentences)(tokens))
+
+
+def _image_format(
+    module: nn.Module, transform: Any, size: int | None, normalise: str | None, title: str
+) -> tuple[ImageFormat, framing.Statistics]:
+    """Return how pictures are prepared. The user's options come before any transform."""
+    first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
+    stated = framing.stated_statistics(normalise) if normalise else None
+    mode = "L" if first and first.in_channels == 1 else "RGB"
+    if size and not 8 <= size <= 2048:
+        raise AcclimateError(f"--image-size must be from 8 to 2048, not {size}.")
+    if size and stated:
+        frame, statistics = framing.Framing(height=size, width=size), stated
+    elif transform is None:
+        options = {"--image-size N": size, "--normalise imagenet, half or none": stated}
+        raise AcclimateError(
+            f"{title} does not say how its pictures were prepared, and a guess would give wrong "
+            f"answers. Give {' and '.join(name for name in options if not options[name])}, or in "
+            "Python the transform= that you evaluate it with."
+        )
+    else:
+        frame, statistics = framing.measured(transform, mode, size)
+    layout = ImageFormat(
+        size=max(frame.height, frame.width),
+        channels=1 if mode == "L" else 3,
+        aspect=frame.width / frame.height,
+        framing=frame,
+    )
+    if len((stated or statistics)[0]) > layout.channels:
+        raise AcclimateError(f"{title} takes grey pictures. Give --normalise one MEAN/DEVIATION.")
+    return layout, stated or statistics
+
+
+def _text_format(opened: Opened, tokenizer: Any, title: str) -> TextFormat:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise AcclimateError(
+            f"{title} has no tokenizer. Save one into its folder, or in Python give it as "
+            "transform=."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        Path(folder, checkpoints.CONFIG).write_text(json.dumps(opened.architecture.options))
+        described = sentences.describe(folder)
+    model = described.model.model_copy(update={"max_tokens": described.trained_tokens})
+    return TextFormat(tokenizer=described.tokenizer, sentences=model)

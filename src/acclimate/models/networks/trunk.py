@@ -1,0 +1,130 @@
+"""The user's classifier as an encoder and a head, and as one set of weights again.
+
+The head is its last linear layer, and the encoder is all that comes before. The module itself stays
+whole, so its weights keep their names.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from acclimate.errors import AcclimateError
+from acclimate.models.heads import Head, Linear
+from acclimate.models.networks.tracing import Traced
+
+
+class _Reached(Exception):
+    """Ends a pass early."""
+
+
+def input_of(part: nn.Module, call: Callable[[], object]) -> Tensor:
+    """Return what `part` is given during `call`, which is stopped there."""
+    found: list[Tensor] = []
+
+    def keep(_: nn.Module, arguments: tuple[Any, ...]) -> None:
+        found.append(arguments[0])
+        if not torch.compiler.is_exporting():  # An exporter cannot follow an exception.
+            raise _Reached
+
+    with part.register_forward_pre_hook(keep), suppress(_Reached):
+        call()
+    return found[0]
+
+
+def _output(network: nn.Module, inputs: Tensor, mask: Tensor | None = None) -> Any:
+    output = network(inputs) if mask is None else network(inputs, attention_mask=mask)
+    return output.get("logits", output) if isinstance(output, dict) else output
+
+
+class Trunk(nn.Module):
+    """Gives what goes into the layer `head` of a classifier or, if that is None, its logits.
+
+    `markers` turns a text's tokens into the classifier's token numbers and their mask.
+    """
+
+    def __init__(
+        self, network: nn.Module, head: str | None, markers: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        self.network, self.head, self.markers = network, head, markers
+        for name, part in network.named_modules():
+            # The model's own head stands in for this one. Token vectors are too many to train.
+            if name == head or name.endswith("word_embeddings"):
+                for key, weight in list(part.named_parameters(recurse=False)):
+                    delattr(part, key)
+                    part.register_buffer(key, weight.detach())
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        call = partial(_output, self.network, *(self.markers(*inputs) if self.markers else inputs))
+        if self.head is None or isinstance(self.network, Traced):  # A trace ends before the head.
+            features: Tensor = call()
+            return features
+        return input_of(self.network.get_submodule(self.head), call)
+
+    def linear_head(self, outputs: int) -> Linear:
+        """Return the head that the classifier has. A single logit is for the second of two."""
+        weight, bias = np.eye(outputs), np.zeros(outputs)
+        if self.head is not None:
+            layer = self.network.get_submodule(self.head).state_dict()
+            weight, bias = (layer[name].numpy(force=True) for name in ("weight", "bias"))
+        if outputs == 1:
+            weight, bias = np.vstack([0 * weight, weight]), np.append(0, bias)
+        return Linear(weight, bias)
+
+    def whole_weights(self, head: Head, outputs: int) -> dict[str, Tensor]:
+        """Return the classifier's state dict, with `head` as its last layer."""
+        assert type(head) is Linear
+        weights = dict(self.network.state_dict())
+        for name in ("weight", "bias") if self.head is not None else ():
+            values = getattr(head, name)
+            values = np.diff(values, axis=0) if outputs == 1 else values
+            weights[f"{self.head}.{name}"] = torch.tensor(values)
+        return {name: tensor.cpu().contiguous().clone() for name, tensor in weights.items()}
+
+
+@torch.no_grad()
+def find_head(network: nn.Module, inputs: Sequence[Tensor], name: str) -> tuple[str | None, int]:
+    """Try a classifier on a batch. Return the layer that gives its logits, and their number.
+
+    The layer is None unless it is a linear one with a bias.
+    """
+    outputs: list[tuple[str, Tensor]] = []
+    with ExitStack() as hooks:
+        for path, part in network.named_modules():
+            if path and type(part) is nn.Linear and part.bias is not None:
+                keep = partial(lambda path, _, __, output: outputs.append((path, output)), path)
+                hooks.enter_context(part.register_forward_hook(keep))
+        try:
+            logits = _output(network, *inputs)
+        except Exception as error:  # It is the user's own code, so the error may be of any type.
+            raise AcclimateError(
+                f"{name} cannot take a batch of shape {tuple(inputs[0].shape)}: "
+                f"{str(error).partition(chr(10))[0]}"
+            ) from error
+    count = len(inputs[0])
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != count:
+        found = f"a {type(logits).__name__}"
+        if isinstance(logits, Tensor):
+            found = f"a tensor of shape {tuple(logits.shape)}"
+        raise AcclimateError(
+            f"{name} must return logits of shape (items, classes). For {count} items it returns "
+            f"{found}."
+        )
+    if not (logits.is_floating_point() and logits.isfinite().all()):
+        raise AcclimateError(f"{name} must return logits, and its output is not finite numbers.")
+    path, last = outputs[-1] if outputs else (None, logits[:0])
+    if last.shape != logits.shape:
+        path = None
+    elif any(torch.allclose(logits, one, atol=1e-5) for one in (last.softmax(1), last.sigmoid())):
+        raise AcclimateError(
+            f"{name} returns probabilities, and acclimate needs logits. Give it without its final "
+            "softmax or sigmoid."
+        )
+    elif not any(torch.allclose(logits, one, atol=1e-5) for one in (last, last.log_softmax(1))):
+        path = None
+    return path, logits.shape[1]
