@@ -1,5 +1,7 @@
 """Refining a network's labels on another encoder's features."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from samples import blobs
@@ -25,6 +27,8 @@ def test_clusters_and_then_class_names_each_mend_a_biased_network():
 def test_names_that_contradict_the_network_are_an_obstacle():
     misleading = SecondOpinion(FEATURES, 3 * np.roll(CODES, 1, 1) + NOISE[1])
     assert refined(BIASED, BIASED, misleading)[1] == CONTRADICTED
+    chances, obstacle = refined(BIASED, BIASED, replace(misleading, by_source=CODES))
+    assert obstacle is None and accuracy(chances) > 0.9
 
 
 def test_a_network_that_the_shift_has_saturated_is_mended_by_its_batch_norm_copy():

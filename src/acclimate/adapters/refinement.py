@@ -26,13 +26,16 @@ NETWORK_CENTRING, NAMES_CENTRING = 0.5, 0.75
 SURER, DEAF = 0.1, 0.2
 """A gain in mean confidence, and a ratio of the logits' spreads."""
 NEIGHBOURS_SHARE = 0.5
-OWN_WEIGHT, SOURCE_WEIGHT = 0.3, 0.4
-"""In the average: of the network's own answers, and then of acclimate's model of the source."""
+OWN_WEIGHT = 0.3
+SOURCE_WEIGHTS = {True: 0.5, False: 0.3}
+"""Of acclimate's model of the source, by whether the class names bear the network out. If not, the
+encoder may not understand these items."""
 LEAST_AGREEMENT = 0.15
 """The correlation between the network's scores and the names', below which one must be wrong."""
 CONTRADICTED = (
     "it and the meaning of the class names point to different labels, and nothing without labels "
-    "tells which is right"
+    "tells which is right. If the names say little, give --class-descriptions, or --set "
+    "class_names=false"
 )
 
 
@@ -85,13 +88,15 @@ def refined(
     # A network is overconfident under a shift, but one that is surer is still more often right.
     temperature = np.sqrt(_centred(logits).std() + 1e-6)
     logits, own = _centred(logits, NETWORK_CENTRING) / temperature, own / temperature
-    obstacle = second.obstacle
-    if second.by_names is not None:
-        if _correlation(propagated(graph, logits, *SMOOTHING), second.by_names) < LEAST_AGREEMENT:
-            obstacle = obstacle or CONTRADICTED
-        logits += _centred(second.by_names, NAMES_CENTRING)
+    obstacle, names, are_borne_out = second.obstacle, second.by_names, False
+    if names is not None:
+        are_borne_out = _correlation(propagated(graph, logits, *SMOOTHING), names) > LEAST_AGREEMENT
+        if second.by_source is None and not are_borne_out:
+            obstacle = CONTRADICTED
+        if second.by_source is None or are_borne_out:  # An audit may yet show the names right.
+            logits += _centred(names, NAMES_CENTRING)
     found = propagated(graph, softmax(logits, 1), NEIGHBOURS_SHARE, SMOOTHING[1])
     found += OWN_WEIGHT * (softmax(own, 1) - found)
     if second.by_source is not None:
-        found += SOURCE_WEIGHT * (second.by_source - found)
+        found += SOURCE_WEIGHTS[are_borne_out] * (second.by_source - found)
     return found, obstacle
