@@ -255,7 +255,7 @@ def _chosen_backbone(job: Job, listed: str) -> tuple[str, list[str]]:
 # Loading the data, and the encoder that gives its features.
 
 
-def load_job_data(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
+def load_job_data(job: Job, recipe: Recipe, may_convert: bool = True) -> tuple[Loaded, Model]:
     """Return the job's data as the recipe's model takes it, and that model before any label."""
     dataset, modality = job.dataset, modality_of(job.dataset.kind)
     layout = job.start.layout if job.start else modality.planner.layout(recipe, dataset)
@@ -277,14 +277,16 @@ def load_job_data(job: Job, recipe: Recipe) -> tuple[Loaded, Model]:
     if modality.planner.architecture(recipe) == NO_NETWORK:
         model = Model.unfitted(Identity(layout), dataset.task)
     else:
-        model = _starting_network(recipe, layout, data.domains, dataset.task)
+        model = _starting_network(recipe, layout, data.domains, dataset.task, may_convert)
     uses_words = recipe.class_names is not False and model.classes
     if uses_words and (obstacle := _add_class_vectors(model, recipe)) and recipe.class_descriptions:
         warn(f"The class descriptions are not used, since {obstacle}.")
     return data, model
 
 
-def _starting_network(recipe: Recipe, layout: InputFormat, domains: Domains, task: Task) -> Model:
+def _starting_network(
+    recipe: Recipe, layout: InputFormat, domains: Domains, task: Task, may_convert: bool
+) -> Model:
     from acclimate.models.networks import embedder, hardware
     from acclimate.models.networks.network import Backbone, new_network
 
@@ -302,7 +304,8 @@ def _starting_network(recipe: Recipe, layout: InputFormat, domains: Domains, tas
 
     network = new_network(backbone, bool(weights), layout, domains, recipe.seed)
     hardware.place(network, hardware.pick_device())
-    network.item_cost = partial(encoders.cost, network.architecture, layout)
+    if may_convert:  # With no known cost, a conversion never seems to pay.
+        network.item_cost = partial(encoders.cost, network.architecture, layout)
     if not recipe.trains:
         count = len(domains.source) + len(domains.target)
         pool = domains.source.pool if len(domains.source) else domains.target

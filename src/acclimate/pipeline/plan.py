@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
-from acclimate.console import duration, warn
+from acclimate.console import duration
 from acclimate.data.dataset import Dataset
 from acclimate.data.labels import check_descriptions
 from acclimate.errors import AcclimateError
@@ -23,11 +23,12 @@ from acclimate.models.model import Model
 from acclimate.models.networks import hardware
 from acclimate.models.tasks.choice import check_metric
 from acclimate.models.view_embedding import view_count
+from acclimate.pipeline import network_plan
 from acclimate.selection.verdict import SAMPLE_ITEMS
 from acclimate.settings import filled, validate
 from acclimate.training.recipe import Recipe, build_recipe, build_stage, read_draft
 from acclimate.training.solved_stages import PseudoLabelConfig
-from acclimate.training.stage import STAGES, Situation, Stage, Supervised, Training
+from acclimate.training.stage import Situation, Stage, Supervised, Training
 
 if TYPE_CHECKING:
     import torch
@@ -56,10 +57,10 @@ def make_plan(
         raise AcclimateError(f"--minutes must be a positive number, not {minutes:g}.")
     modality = modality_of(dataset.kind)
     planner, reasons = modality.planner, list[str]()
-    usual = NETWORK_SECONDS if is_users else planner.default_seconds
+    usual = network_plan.SECONDS if is_users else planner.default_seconds
     budget = hardware.Budget(60 * minutes if minutes else usual, bool(minutes), device)
     if name == "auto":
-        chosen, reason = NETWORK_RECIPE if is_users else _auto(overrides, dataset)
+        chosen, reason = network_plan.RECIPE if is_users else _auto(overrides, dataset)
         recipe = build_recipe(read_draft(chosen) | {"fallback": True}, overrides)
         reasons = [f"auto picked the {chosen} recipe: {reason}."]
     else:
@@ -82,7 +83,7 @@ def make_plan(
     recipe = _with_stage_defaults(recipe, dataset, budget, start if is_users else None)
     plan = Plan(recipe, (*reasons, *notes), dataset, budget, layout, cost)
     if is_users:
-        return _with_teacher(plan)
+        return network_plan.without_brief_teaching(network_plan.with_teacher(plan))
     may_tune = name == "auto" and recipe.name == "frozen" and planner.can_tune(recipe)
     return _with_tuning(plan) if may_tune and dataset.classes else plan
 
@@ -101,24 +102,10 @@ def _auto(overrides: Mapping[str, Any], dataset: Dataset) -> tuple[str, str]:
     return chosen, reason
 
 
-def _check_fits_network(recipe: Recipe, dataset: Dataset) -> None:
-    """Refuse stages that would change the user's architecture, or that need a missing source."""
-    has_labels = bool(dataset.sources)
-    for stage in recipe.stages:
-        has_labels |= stage.method == "refine"
-        if not isinstance(stage, Training) and not STAGES[stage.method].startswith("teaching:"):
-            raise AcclimateError(
-                f"The recipe {recipe.name!r} makes a head that your network does not have. With "
-                "--network, use auto, batch-norm, shot, tent, or a recipe that trains, such as st."
-            )
-        if isinstance(stage, Training) and "labelled" in stage.streams() and not has_labels:
-            raise AcclimateError(f"The recipe {recipe.name!r} needs a labelled SOURCE.")
-
-
 def _check_fits_data(recipe: Recipe, dataset: Dataset, has_network: bool) -> None:
     """Refuse a recipe that asks for what the inputs lack, before any of them is loaded."""
     if has_network:
-        _check_fits_network(recipe, dataset)
+        network_plan.check_stages(recipe, dataset)
     elif recipe.needs_network:
         raise AcclimateError(
             f"The recipe {recipe.name!r} adapts a trained classifier: give --network."
@@ -172,7 +159,9 @@ def _with_stage_defaults(
         if not isinstance(stage, Training):
             return stage
         traits, device = modality_of(dataset.kind).planner.traits(recipe), budget.speed.device
-        traits = replace(traits, tuning_rate=_tuning_rate(network)) if network else traits
+        traits = (
+            replace(traits, tuning_rate=network_plan.tuning_rate(network)) if network else traits
+        )
         return stage.with_defaults(Situation(recipe, dataset.profile, traits, device.type))
 
     share = 0.0  # Solvers cross-validate instead, and small sources need every label.
@@ -198,55 +187,6 @@ def _with_tuning(plan: "Plan") -> "Plan":
     return replace(plan, reasons=(*plan.reasons, offer))
 
 
-# The user's network
-
-NETWORK_RECIPE = "network", "it adapts your network and keeps its architecture"
-NETWORK_SECONDS = 300
-TEACHER_SHARE, TEACHER_FLOPS = 1 / 3, 17e9
-"""Of the time; and what the usual teacher takes for one item."""
-FEWEST_TAUGHT, MOST_TAUGHT = 300, 10_000
-NORMALISED_RATE, RATE_TIMES_WIDTH = 1e-3, 0.05
-
-
-def _tuning_rate(network: Model) -> float:
-    """Return AdamW's rate. Batch norm bears a high one, and a wider network needs a lower one."""
-    if any(name.endswith("running_mean") for name in network.encoder.weights()):
-        return NORMALISED_RATE
-    return min(NORMALISED_RATE, float(f"{RATE_TIMES_WIDTH / network.encoder.width:.2g}"))
-
-
-def _with_teacher(plan: "Plan") -> "Plan":
-    """Choose the encoder that refines the network's labels, and how many items it sees."""
-    from acclimate.training.teaching import RefineConfig
-
-    stages, budget, dataset = list(plan.recipe.stages), plan.budget, plan.dataset
-    share, seconds = replace(budget, seconds=TEACHER_SHARE * budget.seconds), 0.0
-    for place, stage in enumerate(stages):
-        if isinstance(stage, RefineConfig) and dataset.target:
-            affordable = budget.speed.embeddable(TEACHER_FLOPS, share.seconds) // len(
-                dataset.by_role
-            )
-            count = stage.items or min(max(affordable, FEWEST_TAUGHT), MOST_TAUGHT)
-            sample = dataset.sampled(count).without_unread(plan.layout.columns_read)
-            words = plan.recipe.model_dump(include={"class_names", "class_descriptions"})
-            teacher = filled(stage.teacher, source_limit=count, **words)
-            try:
-                if teacher.backbone != NO_NETWORK.name:
-                    teacher = modality_of(dataset.kind).planner.choose_teacher(
-                        teacher, sample, share
-                    )
-                    items = sample.profile.source_count + sample.profile.target_count
-                    seconds += budget.speed.embedding_seconds(TEACHER_FLOPS, items)
-            except AcclimateError as error:
-                if teacher.backbone:
-                    raise
-                warn(f"Refining the labels without a pretrained encoder, which gains less. {error}")
-                teacher = Choices(backbone=NO_NETWORK.name)
-            stages[place] = stage.model_copy(update={"items": count, "teacher": teacher})
-    recipe = plan.recipe.model_copy(update={"stages": tuple(stages)})
-    return replace(plan, recipe=recipe, teacher_seconds=seconds)
-
-
 # Lengths and times
 
 USEFUL_STEPS = 400
@@ -265,11 +205,6 @@ TABLE_SECONDS = {"cells": 6e-7, "trees": 9e-6, "adapters": 6e-3}
 raised by half, since the machine was a fast one. `benchmarks/plan_times.py` checks them."""
 WITH_GROUPS = {"cells": 1, "trees": 6.6, "adapters": 1.4}
 """Held-out groups call for more folds and more kinds of model."""
-
-
-def _is_open(stage: Stage) -> bool:
-    """Return whether a stage's length is for the planner to set."""
-    return isinstance(stage, Training) and not (stage.steps or stage.epochs)
 
 
 @dataclass(frozen=True)
@@ -292,7 +227,7 @@ class Plan:
 
     @property
     def needs_lengths(self) -> bool:
-        return any(map(_is_open, self.recipe.stages + self.recipe.baseline))
+        return any(stage.is_open for stage in self.recipe.stages + self.recipe.baseline)
 
     def describe(self) -> list[str]:
         """Return the lines that tell the user what will be done, and why."""
@@ -319,11 +254,11 @@ class Plan:
         steps = self._wanted_steps(recipe.stages) + self._wanted_steps(baseline)
         trained = {n: stage for n, stage in enumerate(stages) if isinstance(stage, Training)}
         last, rival = trained.get(count - 1), trained.get(len(stages) - 1)
-        if baseline and last and rival and _is_open(rival):
+        if baseline and last and rival and rival.is_open:
             # The source-only model sees as many labelled views as the adapted one.
             steps[-1] = math.ceil(steps[count - 1] * last.batch / rival.batch)
         costs = {n: (measure or self._step_seconds)(stage) for n, stage in trained.items()}
-        if free := [n for n in trained if _is_open(stages[n])]:
+        if free := [n for n in trained if stages[n].is_open]:
             stated = sum(steps[n] * costs[n] for n in trained if n not in free)
             left = self.budget.seconds - spent() - closing - stated
             scale = left / sum(steps[n] * costs[n] for n in free)
@@ -352,7 +287,7 @@ class Plan:
                 useful *= 1 if self.budget.speed.device.type == "cpu" else ACCELERATOR_EPOCHS
                 steps = math.ceil((stage.epochs or useful) * (items / stream.size))
                 wanted[place] = stage.steps or (steps if stage.epochs else max(USEFUL_STEPS, steps))
-                if stage.most_epochs and _is_open(stage):
+                if stage.most_epochs and stage.is_open:
                     wanted[place] = math.ceil(stage.most_epochs * items / stream.size)
         return wanted
 

@@ -33,7 +33,8 @@ def second_opinion(
     dataset = replace(dataset, target=target).without_unread(layout.columns_read)
     recipe = build_recipe(read_draft("frozen") | choices.model_dump(exclude_none=True))
     with warning_only_if(lambda message: "descriptions" in message):  # The rest were said before.
-        data, model = load_job_data(Job(dataset), recipe)
+        # Converting it would double the memory, for a pass over a mere sample.
+        data, model = load_job_data(Job(dataset), recipe, may_convert=False)
     assert data.target
     features = model.encoder.embed(data.target.pool, "Embedding the target")
     second, vectors = SecondOpinion(features), model.encoder.vectors_of(model.classes)

@@ -179,6 +179,11 @@ class Stage(Settings):
         """Whether it cannot learn a number."""
         return True
 
+    @property
+    def is_open(self) -> bool:
+        """Whether its length is for the planner to set."""
+        return False
+
     def describe(self) -> str:
         """Return its name in the plan."""
         return self.method
@@ -269,6 +274,10 @@ class Training(Stage):
     @property
     def batch(self) -> int:
         return self.batch_size or self.usual_batch
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.steps or self.epochs)
 
     @property
     def length(self) -> int:
