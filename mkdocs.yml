@@ -40,6 +40,7 @@ nav:
       - guides/regression.md
       - guides/sites.md
       - guides/own-model.md
+      - guides/network.md
       - guides/decisions.md
       - guides/labelling.md
       - guides/monitoring.md

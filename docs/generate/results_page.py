@@ -19,6 +19,7 @@ PARTS = {
         "adapting",
         "class_names",
         "tuning",
+        "networks",
         "sites",
         "regression",
         "digits",
