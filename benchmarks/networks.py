@@ -46,11 +46,11 @@ METHOD = """\
 A user's network is trained on 320 source items, with timm or transformers alone: ResNet-18 and \
 ViT-tiny at 64 px on one pair of each picture set, and all-MiniLM-L6 on ten pairs of texts. It is \
 adapted to at most 300 target items by the default `adapt --network`, with and without the source, \
-and once more with each class thinned by a draw from Dirichlet(1). *Later items* are up to 200 more \
-of the target that the run never saw. They are labelled by the exported checkpoint, loaded without \
-acclimate. The peers run on the same networks and items, without the source. A run *loses* if it \
-ends more than 3 points below the user's network. One seed; the weights of the refinement were \
-chosen with these sets in view."""
+and once more with each class thinned by a draw from Dirichlet(1). *Later items* are up to 200 \
+more of the target that the run never saw. They are labelled by the exported checkpoint, loaded \
+without acclimate. The peers run on the same networks and items, without the source. A run *loses* \
+if it ends more than 3 points below the user's network. One seed; the weights of the refinement \
+were chosen with these sets in view."""
 
 
 @dataclass(frozen=True)
@@ -200,8 +200,8 @@ def claims_table(runs):
     ]
     caption = (
         "What the runs claim. The lead is that of acclimate's encoder over the adapted network on "
-        "later items. The last two columns give the lowest share of items, in any run, on which timm "
-        "or transformers alone agrees with the run's own files."
+        "later items. The last two columns give the lowest share of items, in any run, on which "
+        "timm or transformers alone agrees with the run's own files."
     )
     return Table(caption, [*columns, "Same as baseline", "Same as exported"], rows)
 

@@ -17,6 +17,7 @@ NORMALISE = [T.ToTensor(), T.Normalize((0.4, 0.5, 0.6), (0.2, 0.3, 0.25))]
 TRANSFORMS = {
     "cropped": lambda: T.Compose([T.Resize(40), T.CenterCrop(33), *NORMALISE]),
     "oblong": lambda: T.Compose([T.Resize((24, 40), T.InterpolationMode.LANCZOS), *NORMALISE]),
+    "grey": lambda: T.Compose([T.Grayscale(3), T.Resize((32, 32)), *NORMALISE]),
     "squashed": lambda: timm.data.create_transform(48, crop_pct=0.9, crop_mode="squash"),
     "processor": lambda: transformers.ConvNextImageProcessor(size={"shortest_edge": 48}),
 }
@@ -25,7 +26,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_other_pictures_come_out_as_from_the_transform_itself(name):
     transform, generator = TRANSFORMS[name](), np.random.default_rng(1)
-    framing, statistics = measured(transform, "RGB", None)
+    framing, statistics = measured(transform, "RGB", 33)
     size, aspect = max(framing.height, framing.width), framing.width / framing.height
     layout = ImageFormat(size=size, channels=3, aspect=aspect, framing=framing)
     mean, deviation = (torch.tensor(one).float().view(3, 1, 1) for one in statistics)

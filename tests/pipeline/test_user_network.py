@@ -20,6 +20,7 @@ from torchvision import transforms
 
 import acclimate
 from acclimate import AcclimateError
+from acclimate.modalities.user_network import read_network
 
 pytestmark = pytest.mark.slow
 OWN = {"classes": CLASSES, "image_size": 16, "normalise": "none", "quiet": True}
@@ -216,6 +217,21 @@ def test_an_image_classifier_of_transformers_comes_back_as_one(target, tmp_path)
     again = acclimate.adapt(target, network=out, recipe="batch-norm", quiet=True)
     rows, files = table(run, "adapted_predictions"), [target / f for f in table(run)["id"]]
     assert_gives(table(again.folder), acclimate.load(run, "adapted").predict_proba(target))
+    again = acclimate.adapt(
+        target, network=out, recipe="batch-norm", classes="a,b,c", normalise="none"
+    )
+    assert "nothing in it to change" in again.summary["choice"]
+    again.export(renamed := tmp_path / "renamed", format="torch")
+    best = [
+        one[0]
+        for one in transformers.pipeline("image-classification", str(renamed))(
+            list(map(str, files))
+        )
+    ]
+    assert [one["label"] for one in best] == list(table(again.folder)["label"])
+    np.testing.assert_allclose(
+        [one["score"] for one in best], table(again.folder)["confidence"], atol=1e-4
+    )
     back = transformers.AutoModelForImageClassification.from_pretrained(out)
     assert_gives(rows, answers(back, lambda one: processor(one)["pixel_values"][0], files))
 
@@ -261,6 +277,10 @@ class Returning(nn.Module):
         ({"network": Returning(lambda x: (x, x))}, "returns a tuple"),
         ({"network": Returning(lambda x: x.argmax(1))}, r"returns a tensor of shape \(3,\)"),
         ({"network": Returning(torch.exp)}, "returns probabilities"),
+        (
+            {"network": nn.Sequential(nn.Conv2d(3, 3, 16), nn.Flatten(), nn.Softmax(1))},
+            "returns probabilities",
+        ),
         ({"network": Returning(lambda x: x if x.sum() > 0 else -x)}, "cannot follow it"),
     ],
 )
@@ -302,3 +322,49 @@ def test_a_file_that_is_not_its_architectures_weights_is_refused(
 
 def test_only_a_users_network_is_exported_for_torch(table_run, cli, tmp_path):
     cli("export", table_run, "--format", "torch", "--out", tmp_path / "out").refused("--network")
+
+
+def test_options_that_override_a_config_go_into_the_exported_one(timm_classifier, target, tmp_path):
+    options = {"classes": "a,b,c", "image_size": 16, "normalise": "imagenet", "quiet": True}
+    options |= {"network": timm_classifier, "recipe": "batch-norm", "out": tmp_path / "run"}
+    predictor = acclimate.adapt(target, **options)
+    predictor.export(out := tmp_path / "out", format="torch")
+    rows = table(predictor.folder)
+    names = json.loads((out / "config.json").read_text())["label_names"]
+    assert_gives(rows, timm_answers(out, [target / name for name in rows["id"]]), names)
+    with pytest.raises(AcclimateError, match="other settings"):
+        acclimate.adapt(target, **options | {"normalise": "half"})
+
+
+def test_a_wrapped_module_whose_head_has_two_names_comes_back_whole(own, target, tmp_path):
+    module = copy.deepcopy(own)
+    module.classifier = module.out
+    predictor = acclimate.adapt(target, network=nn.DataParallel(module), overrides=QUICK, **OWN)
+    predictor.export(tmp_path / "out", format="torch")
+    weights = torch.load(tmp_path / "out" / "model.pt", weights_only=True)
+    nn.DataParallel(module).load_state_dict(weights)
+    rows = table(predictor.folder)
+    assert_gives(rows, answers(module, transforms.ToTensor(), [target / f for f in rows["id"]]))
+
+
+def test_the_head_does_not_share_the_modules_memory(own):
+    """Starting several processes moves that memory."""
+    model = read_network(own, None, CLASSES, 16, "none").model
+    model.encoder.network.encoder.network.out.weight.zero_()
+    assert model.head.weight.any()
+
+
+def test_a_data_sets_own_transform_is_applied_once(own):
+    class Photos(torch.utils.data.Dataset):
+        transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.5)])
+
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, place):
+            return self.transform(transforms.ToPILImage()(hazy(9)[0][place])), 0
+
+    options = {"classes": CLASSES, "image_size": 16, "overrides": QUICK, "quiet": True}
+    predictor = acclimate.adapt(Photos(), network=own, transform=Photos.transform, **options)
+    wanted = own(torch.stack([Photos()[place][0] for place in range(9)])).exp().detach().numpy()
+    assert_gives(table(predictor.folder), wanted)

@@ -16,6 +16,7 @@ import timm
 import torch
 from kinds import KINDS
 from modalities.test_class_names import write_image_text
+from network_samples import CLASSES, OwnNet, hazy, trained
 from samples import TINY, blob_tables, prepared, shape_images
 from signal_samples import write_whisper
 from simulated_device import simulated
@@ -225,11 +226,24 @@ def test_a_pretrained_encoder_is_fine_tuned(encoder, tmp_path):
     assert_same_on_the_cpu(run, target)
 
 
+def adapted_network(recipe="network"):
+    methods = [stage["method"] for stage in read_draft(recipe)["stages"]]
+    keys = {"teacher": "none"} if "refine" in methods else {}
+    keys |= {"steps": 2} if set(methods) & set(METHODS) else {}
+    options = {"classes": CLASSES, "image_size": 16, "normalise": "none", "overrides": keys}
+    target, network = hazy()[0], trained(OwnNet)
+    return acclimate.adapt(
+        shape_images(18), target, network=network, recipe=recipe, **options
+    ), target
+
+
 @pytest.mark.parametrize("name", sorted(set(recipe_names()) - {"auto", "tuned"}))
 def test_a_named_recipe_predicts_the_same_on_the_cpu(name, tmp_path):
     draft, keys = read_draft(name), {"image_size": 16}
     if any(stage["method"] in METHODS for stage in draft["stages"]):
         keys |= {"steps": 2, "batch_size": 4}
+    if draft.get("needs_network"):
+        return assert_same_on_the_cpu(*adapted_network(name))
     if draft.get("pretrained"):
         keys["backbone"] = str(write_resnet(tmp_path))
     else:

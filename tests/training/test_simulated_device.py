@@ -8,7 +8,7 @@ import pytest
 import torch
 from kinds import KINDS
 from simulated_device import simulated
-from test_gpu import RUNS, adapted, on
+from test_gpu import RUNS, adapted, adapted_network, on
 
 MISTAKES = {
     "mixed operands": lambda there: there + torch.ones(2, 2),
@@ -32,6 +32,13 @@ def test_the_device_refuses(mistake):
         assert (there[torch.tensor([0])] * torch.tensor(3)).cpu().numpy().tolist() == [[3, 3]]
         with pytest.raises((RuntimeError, TypeError), match=r"(?i)mps"):
             MISTAKES[mistake](there)
+
+
+@pytest.mark.slow
+def test_a_users_network_is_adapted_and_given_back_on_mps(tmp_path):
+    with simulated("mps"), on("mps"):
+        run, _ = adapted_network("network-st")
+        assert run.export(tmp_path / "out", format="torch") < 1e-4
 
 
 @pytest.mark.slow

@@ -78,11 +78,24 @@ def is_splits(value: Any) -> bool:
     return bool(parts) and all(hasattr(part, "with_format") for part in parts)
 
 
+def _without_transform(dataset: Any) -> Any:
+    """Return a copy that gives its pictures or texts as they are, if it keeps to that custom."""
+    plain = copy.copy(dataset)
+    with suppress(Exception):  # It is the user's own code, which may call its transform otherwise.
+        plain.transform = lambda item: item
+        if type(plain).__module__.startswith("torchvision."):
+            plain.loader = str  # A folder's pictures are then read from their files, when needed.
+        first = item[0] if isinstance(item := plain[0], tuple | list) else item
+        if is_picture(first) or isinstance(first, str):
+            return plain
+    return dataset
+
+
 def from_torch_data(given: Any) -> Any:
     """Return a torch `Dataset` or `DataLoader` as its items, or as a pair (items, labels).
 
-    The items come in the data set's own order, whether or not the loader shuffles. A data set of
-    torchvision's gives its pictures as they are, without its transform. Anything else is returned.
+    The items come in the data set's own order, whether or not the loader shuffles. Its
+    `transform` is left out. Anything else is returned as it is.
     """
     data = sys.modules.get("torch.utils.data")
     if not (data and isinstance(given, data.Dataset | data.DataLoader)):
@@ -96,10 +109,7 @@ def from_torch_data(given: Any) -> Any:
         given = given.dataset
     if hasattr(given, "to_pandas"):  # A loader around Hugging Face's data set.
         return given if positions is None else given.select(positions)
-    if type(given).__module__.startswith("torchvision."):
-        given = copy.copy(given)
-        given.transform = given.transforms = None
-        given.loader = str  # A folder's pictures are then read from their files, when needed.
+    given = _without_transform(given)
     is_stream = isinstance(given, data.IterableDataset)
     items = list(given) if is_stream else [given[n] for n in positions or range(len(given))]
     if not (items and isinstance(items[0], tuple | list)):

@@ -231,7 +231,7 @@ def _correct_classes(loaded: LoadedRun, items: LabelledItems) -> _Corrected:
     truth = class_numbers(items.labels, classes)
     if summary.own_network and loaded.model.encoder.architecture.has_fixed_head:
         raise AcclimateError(
-            "Labels are taught to a network's last linear layer, and yours does not end in one. "
+            "Labels are taught to a last linear layer that has a bias, and your network has none. "
             "They still measure it, in acclimate audit."
         )
     as_linear = bool(summary.own_network)

@@ -5,13 +5,15 @@ with `weights_only`.
 """
 
 import copy
+import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,7 @@ from acclimate.errors import AcclimateError
 from acclimate.files import section
 from acclimate.modalities import pretrained
 from acclimate.modalities.images.backbones import describe_timm
+from acclimate.modalities.images.framing import Framing, Statistics
 from acclimate.models.formats import Architecture, Checkpoint
 from acclimate.models.networks import hardware, hub
 from acclimate.models.networks.tracing import Traced
@@ -49,8 +52,12 @@ class Opened:
     """Its config and preprocessing, which go back to the user with the weights."""
 
 
+def reads_text(config: Mapping[str, Any]) -> bool:
+    return "vocab_size" in config
+
+
 def _auto_class(name: str, options: Mapping[str, Any]) -> Any:
-    task = "Sequence" if "vocab_size" in options else "Image"
+    task = "Sequence" if reads_text(options) else "Image"
     return getattr(hub.transformers_library(name), f"AutoModelFor{task}Classification")
 
 
@@ -103,8 +110,14 @@ def open_classifier(given: Any, backbone: str | None, outputs: int, size: int | 
 def _in_memory(given: nn.Module) -> Opened:
     """Work on a copy, so that the user's own module never changes."""
     is_wrapped = isinstance(given, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    inner: Any = given.module if is_wrapped else getattr(given, "_orig_mod", given)
-    module = copy.deepcopy(inner).float().cpu()
+    wrapper = "module" if is_wrapped else "_orig_mod" if hasattr(given, "_orig_mod") else ""
+    try:
+        module: Any = copy.deepcopy(given.get_submodule(wrapper)).float().cpu()
+    except (RuntimeError, TypeError) as error:
+        raise AcclimateError(
+            f"{type(given).__name__} cannot be copied, and acclimate works only on a copy: "
+            f"{str(error).partition(chr(10))[0]}"
+        ) from error
     if type(module).__module__.startswith("transformers."):
         options = module.config.to_dict()
         architecture = Architecture(
@@ -112,7 +125,9 @@ def _in_memory(given: nn.Module) -> Opened:
         )
         return Opened(module, architecture, classes=_label_names(options))
     architecture = Architecture(library="traced", name=type(module).__name__)
-    return Opened(module, architecture, Checkpoint(file="model.pt"))
+    return Opened(
+        module, architecture, Checkpoint(file="model.pt", prefix=wrapper and f"{wrapper}.")
+    )
 
 
 def _label_names(config: Mapping[str, Any]) -> list[str] | None:
@@ -149,7 +164,7 @@ def _configured(name: str) -> tuple[Opened, Path]:
         )
         config = library.AutoConfig.from_pretrained(found.folder, trust_remote_code=False).to_dict()
         architecture = Architecture(library="transformers", name=Path(name).name, options=config)
-        kind = library.AutoTokenizer if "vocab_size" in config else library.AutoImageProcessor
+        kind = library.AutoTokenizer if reads_text(config) else library.AutoImageProcessor
         transform, files = None, {}
         if any((found.folder / file).exists() for file in PREPROCESSING_FILES):
             transform = kind.from_pretrained(found.folder, trust_remote_code=False)
@@ -259,6 +274,43 @@ def write_weights(
     else:
         torch.save({form.nesting: named} if form.nesting else named, path)
     return section(read_weights(path)[0], form.prefix)
+
+
+def restated(
+    opened: Opened, classes: Sequence[str], preparing: tuple[Framing, Statistics] | None
+) -> dict[str, bytes]:
+    """Return the files of a picture classifier that must change, for its library to agree.
+
+    `preparing` is given if the user's options, and not those files, say how pictures are prepared.
+    """
+    if opened.architecture.library == "transformers" and preparing:
+        framing, (mean, deviation) = preparing
+        crop, side = {"height": framing.height, "width": framing.width}, framing.resized
+        size = {"shortest_edge": side} if framing.keeps_aspect else {"height": side, "width": side}
+        processor = hub.transformers_library(opened.architecture.name).CLIPImageProcessor(
+            size=size if side else crop,
+            crop_size=crop,
+            resample=framing.resampling,
+            image_mean=np.resize(mean, 3).tolist(),
+            image_std=np.resize(deviation, 3).tolist(),
+        )
+        return saved_files(processor)
+    if CONFIG not in opened.files:
+        return {}
+    config = json.loads(opened.files[CONFIG]) | {"label_names": list(classes)}
+    if preparing:
+        framing, (mean, deviation) = preparing
+        settings, side = config.get("pretrained_cfg", config), framing.resized
+        channels = settings["input_size"][0]
+        settings |= {
+            "input_size": [channels, framing.height, framing.width],
+            "crop_pct": framing.height / (side + 0.5) if side else 1.0,  # timm rounds down.
+            "crop_mode": "center" if side and framing.keeps_aspect else "squash",
+            "interpolation": framing.resampling.name.lower(),
+            "mean": np.resize(mean, channels).tolist(),
+            "std": np.resize(deviation, channels).tolist(),
+        }
+    return {CONFIG: json.dumps(config, indent=2).encode()}
 
 
 def saved_files(*parts: Any) -> dict[str, bytes]:

@@ -187,9 +187,7 @@ def _items(container: Container, reading: Reading, like: str | None) -> Items:
 
 
 def _other_kind(name: str, held: Reader, wanted: Reader) -> AcclimateError:
-    return AcclimateError(
-        f"Expected {wanted.called}, like the source, but {name} holds {held.called}."
-    )
+    return AcclimateError(f"Expected {wanted.called}, but {name} holds {held.called}.")
 
 
 # The inputs of a run

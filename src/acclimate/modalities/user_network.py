@@ -77,7 +77,8 @@ class UserNetwork:
             raise AcclimateError(
                 f"The network has the {len(model.classes)} classes {listing(model.classes, 10)}, "
                 f"but the source has the {len(found)} classes {listing(sorted(found), 10)}. They "
-                "must be the same. Name the network's with --classes, in the order of its outputs."
+                "must be the same. If only the names differ, give the network's with --classes, in "
+                "the order of its outputs. If the source lacks a class, leave the source out."
             )
         dataset = replace(dataset, sources=sources, task=model.task)
         if not isinstance(layout, TextFormat):
@@ -133,37 +134,62 @@ def read_network(
     stated = None if listed is None else list(map(class_name, listed))
     with hardware.seeded():  # Building draws random weights.
         opened = checkpoints.open_classifier(given, backbone, len(stated or "ab"), image_size)
-    module, architecture = opened.module.eval(), opened.architecture
     title = type(given).__name__ if isinstance(given, nn.Module) else str(given)
-    transform = opened.transform if transform is None else transform
+    own = opened.transform
+    transform, files = own if transform is None else transform, dict(opened.files)
     layout: InputFormat
-    statistics = None
-    if "vocab_size" in architecture.options or hasattr(transform, "backend_tokenizer"):
+    if checkpoints.reads_text(opened.architecture.options) or hasattr(
+        transform, "backend_tokenizer"
+    ):
         if image_size or normalise:
             raise AcclimateError("--image-size and --normalise do not apply to text.")
-        layout = _text_format(opened, transform, title)
+        layout, statistics = _text_format(opened, transform, title), None
     else:
-        layout, statistics = _image_format(module, transform, image_size, normalise, title)
+        layout, statistics = _image_format(opened.module, transform, image_size, normalise, title)
 
-    inputs = _trial_inputs(layout)
+    model = _as_model(opened, layout, statistics, stated, title)
+    files |= checkpoints.saved_files(transform)
+    if isinstance(layout, ImageFormat) and layout.framing and statistics:
+        is_in_files = transform is own or hasattr(transform, "save_pretrained")
+        preparing = (
+            None if is_in_files and not (image_size or normalise) else (layout.framing, statistics)
+        )
+        files |= checkpoints.restated(opened, model.classes, preparing)
+    return UserNetwork(model, files)
+
+
+def _as_model(
+    opened: Opened,
+    layout: InputFormat,
+    statistics: framing.Statistics | None,
+    classes: list[str] | None,
+    title: str,
+) -> Model:
+    """Try the classifier, and part it into an encoder and a head."""
+    module, architecture, inputs = opened.module.eval(), opened.architecture, _trial_inputs(layout)
+    if architecture.options.get("problem_type") in ("regression", "multi_label_classification"):
+        raise AcclimateError(f"{title} does not give each item one class, as acclimate needs.")
     head, outputs = find_head(module, inputs, title)
-    names = _checked_classes(stated or list(map(class_name, opened.classes or ())), outputs, title)
-    checkpoint = opened.checkpoint.model_copy(update={"head": head, "outputs": outputs})
-    changes: dict[str, Any] = {"checkpoint": checkpoint}
-    if architecture.library == "traced":
-        changes["options"] = trace(Trunk(module, head), inputs, title)
+    names = _checked_classes(classes or list(map(class_name, opened.classes or ())), outputs, title)
+    options = architecture.options
+    if architecture.library == "transformers":
+        options = options | {"id2label": dict(enumerate(names[-outputs:])), "label2id": None}
+    elif architecture.library == "traced":
+        if isinstance(layout, TextFormat) and layout.sentences:
+            longest = _trial_inputs(layout, layout.sentences.max_tokens)
+            find_head(module, longest, f"{title}, with texts as long as model_max_length allows,")
+        options = trace(Trunk(module, head), inputs, title)
         hardware.keep_memory_layout(module)
-    architecture = architecture.model_copy(update=changes)
+    checkpoint = opened.checkpoint.model_copy(update={"head": head, "outputs": outputs})
+    architecture = architecture.model_copy(update={"checkpoint": checkpoint, "options": options})
     trunk = build_trunk(architecture, layout, module)
     with hardware.seeded():
         network = Network(layout, architecture, trunk, names)
     for buffer, values in zip((network.mean, network.deviation), statistics or (), strict=False):
         buffer.copy_(torch.tensor(values).view(-1, 1, 1))
     network.item_cost = partial(modality_of(layout.kind).encoders.cost, architecture, layout)
-    linear = trunk.linear_head(outputs)
     hardware.place(network, hardware.pick_device())
-    files = {**opened.files, **checkpoints.saved_files(transform)}
-    return UserNetwork(Model(NetworkEncoder(network), linear, Classification(names)), files)
+    return Model(NetworkEncoder(network), trunk.linear_head(outputs), Classification(names))
 
 
 def build_trunk(
@@ -197,13 +223,13 @@ def _checked_classes(names: list[str], outputs: int, title: str) -> tuple[str, .
     return tuple(names)
 
 
-def _trial_inputs(layout: InputFormat) -> tuple[torch.Tensor, ...]:
+def _trial_inputs(layout: InputFormat, length: int = TRIAL_TOKENS) -> tuple[torch.Tensor, ...]:
     generator = torch.Generator().manual_seed(0)
     if isinstance(layout, ImageFormat):
         height, width, channels = layout.network_shape
         return (torch.randn(TRIAL_ITEMS, channels, height, width, generator=generator),)
     assert isinstance(layout, TextFormat) and layout.sentences
-    tokens = torch.randint(1, 9, (TRIAL_ITEMS, TRIAL_TOKENS), generator=generator)
+    tokens = torch.randint(1, 9, (TRIAL_ITEMS, length), generator=generator)
     tokens[0, -2:] = 0  # A trace might otherwise leave out the handling of padding.
     return tuple(sentences.Markers(layout.sentences)(tokens))
 
@@ -218,7 +244,7 @@ def _image_format(
     if size and not 8 <= size <= 2048:
         raise AcclimateError(f"--image-size must be from 8 to 2048, not {size}.")
     if size and stated:
-        frame, statistics = framing.Framing(height=size, width=size), stated
+        frame, statistics = framing.Framing(height=size, width=size, is_grey=mode == "L"), stated
     elif transform is None:
         options = {"--image-size N": size, "--normalise imagenet, half or none": stated}
         raise AcclimateError(
@@ -228,6 +254,9 @@ def _image_format(
         )
     else:
         frame, statistics = framing.measured(transform, mode, size)
+        mode = "L" if len(statistics[0]) == 1 else "RGB"
+        if size and not size == frame.height == frame.width:
+            frame = framing.Framing(height=size, width=size, is_grey=frame.is_grey)
     layout = ImageFormat(
         size=max(frame.height, frame.width),
         channels=1 if mode == "L" else 3,
@@ -245,9 +274,13 @@ def _text_format(opened: Opened, tokenizer: Any, title: str) -> TextFormat:
             f"{title} has no tokenizer. Save one into its folder, or in Python give it as "
             "transform=."
         )
+    module: Any = opened.module
+    if (options := opened.architecture.options).get("pad_token_id", 0) is None:
+        # A language model finds the end of a text by this, and its config often leaves it unset.
+        module.config.pad_token_id = options["pad_token_id"] = tokenizer.pad_token_id
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
-        Path(folder, checkpoints.CONFIG).write_text(json.dumps(opened.architecture.options))
+        Path(folder, checkpoints.CONFIG).write_text(json.dumps(options))
         described = sentences.describe(folder)
     model = described.model.model_copy(update={"max_tokens": described.trained_tokens})
     return TextFormat(tokenizer=described.tokenizer, sentences=model)

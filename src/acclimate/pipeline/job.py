@@ -87,7 +87,10 @@ class Job:
             encoder = digest(section(start.encoder.weights(), "encoder."), repr(start.layout))
         theirs = {"estimator": self.estimator.identity} if self.estimator else {}
         if network := self.network and self.network.model:
-            theirs["network"] = digest(all_values(network.head, ""), repr(network.classes))
+            scaling = {name: network.encoder.weights()[name] for name in ("mean", "deviation")}
+            theirs["network"] = digest(
+                all_values(network.head, "") | scaling, repr(network.classes)
+            )
         # A recipe file counts by its content; a named recipe may change between releases.
         return {
             "recipe": read_draft(self.recipe) if os.path.isfile(self.recipe) else self.recipe,

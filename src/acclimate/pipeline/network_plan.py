@@ -42,7 +42,9 @@ def check_stages(recipe: Recipe, dataset: Dataset) -> None:
 
 def tuning_rate(network: Model) -> float:
     """Return AdamW's rate. Batch norm bears a high one, and a wider network needs a lower one."""
-    if any(name.endswith("running_mean") for name in network.encoder.weights()):
+    from acclimate.training.loop import has_batch_norm
+
+    if has_batch_norm(network):
         return NORMALISED_RATE
     return min(NORMALISED_RATE, float(f"{RATE_TIMES_WIDTH / network.encoder.width:.2g}"))
 

@@ -320,9 +320,11 @@ def _network_again(
     reading, task = Reading.of_run(notes), theirs.model.task
     dataset = theirs.matched(Dataset((source,) if source else (), target, None, reading, task=task))
     recipe, options, minutes = (notes["settings"][key] for key in ("recipe", "options", "minutes"))
-    options = {key: value for key, value in options.items() if key != "target_shares"}
-    is_usable = isinstance(recipe, str) and (source or loaded.recipe.get("needs_network"))
-    recipe, options = (recipe, options) if is_usable else ("auto", {})
+    if not isinstance(recipe, str):  # The user's file may be gone, and the run has its own.
+        recipe, options = str(old / "recipe.toml"), {}
+    if not (source or loaded.recipe.get("needs_network")):
+        recipe, options = "auto", {}
+    options = options | {"target_shares": None}
     job = Job(dataset, recipe, options, minutes, start=loaded.models[start], network=theirs)
     resolved, plan, data, model = resolve(job)
     say("\n".join(plan))

@@ -24,6 +24,7 @@ from acclimate.store.summary import Role, Summary
 from acclimate.training.recipe import Runner, Teacher
 from acclimate.training.stage import PseudoLabels, State
 
+UNCHANGED = "the recipe finds nothing in it to change"
 CHECKED_ITEMS = 200
 NEAR_CHANCE = 0.15
 """Of the way from guessing to being always right."""
@@ -82,6 +83,11 @@ class UserNetworkBaseline(Baseline):
                 runner = replace(runner, teacher=self.teacher)
                 state = runner.run(start, recipe.stages, domains, untaught=theirs)
                 candidates = state.candidates or [Candidate("trained", f"the recipe {recipe.name}")]
+                if state.model is start and start.encoder is theirs.encoder and not state.teaching:
+                    state, candidates = (
+                        State(theirs, domains),
+                        [Candidate("none", "nothing", UNCHANGED)],
+                    )
             except CollapseError as error:
                 if not recipe.fallback:
                     raise

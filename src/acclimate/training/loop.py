@@ -29,6 +29,7 @@ from acclimate.data.items import Pool
 from acclimate.errors import AcclimateError, CollapseError
 from acclimate.extras import require
 from acclimate.files import section
+from acclimate.models.model import Model
 from acclimate.models.networks import hardware
 from acclimate.models.networks.embedder import as_model, as_network
 from acclimate.models.networks.network import Network, digest, load_tensors, save_tensors
@@ -287,10 +288,9 @@ class Trainer:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
 
-def has_batch_norm(model: Network) -> bool:
-    return any(
-        isinstance(part, nn.modules.batchnorm._BatchNorm) for part in model.encoder.modules()
-    )
+def has_batch_norm(model: Model) -> bool:
+    parts = as_network(model).encoder.modules()
+    return any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in parts)
 
 
 def use_statistics_of(pool: Pool, model: Network, count: int, batch_size: int) -> None:
@@ -338,7 +338,10 @@ def build_optimizer(module: nn.Module, stage: Training) -> torch.optim.Optimizer
     """Build the stage's optimiser. It decays matrices, but not biases or normalisation scales."""
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not trained:
-        raise AcclimateError(f"Stage {stage.name!r} has nothing to train. Unset freeze_encoder.")
+        raise AcclimateError(
+            f"Stage {stage.name!r} has nothing to train. Unset freeze_encoder, or use another "
+            "method."
+        )
     decay_key = "scaled_decay" if stage.optimizer == "lars" else "weight_decay"
     groups: list[dict[str, Any]] = [
         {"params": [p for p in trained if p.ndim > 1], decay_key: stage.weight_decay},

@@ -52,7 +52,7 @@ class BatchNormConfig(Stage):
 
     def run(self, state: State, runner: Runner) -> State:
         network, target = as_network(state.model), state.domains.target
-        if len(target) < 2 or not has_batch_norm(network):
+        if len(target) < 2 or not has_batch_norm(state.model):
             return state
         with seeded(runner.recipe.seed, self.method, device=network.device):
             network = copy.deepcopy(network)

@@ -72,8 +72,11 @@ class ImageFormat(InputFormat):
         if not self.framing:
             return conform(pixels, self.size, self.channels)
         images = (Image.fromarray(one[..., 0] if one.shape[2] == 1 else one) for one in pixels)
-        mode, (height, width, _) = "L" if self.channels == 1 else "RGB", self.network_shape
-        framed = np.stack([self.framing.apply(image.convert(mode)) for image in images])
+        framed, (height, width, _) = (
+            np.stack(list(map(self.framing.apply, images))),
+            self.network_shape,
+        )
+        framed = np.broadcast_to(framed, (*framed.shape[:3], self.channels))
         return np.pad(
             framed, [(0, 0), (0, self.size - height), (0, self.size - width), (0, 0)], "edge"
         )

@@ -42,25 +42,29 @@ class Framing(Settings):
     resampling: Image.Resampling = Image.Resampling.BILINEAR
     rounds_margin: bool = True
     """Half of an odd margin is rounded to even by torchvision, and down by transformers."""
+    is_grey: bool = False
 
     def apply(self, image: Image.Image) -> np.ndarray:
-        """Return uint8 (height, width, channels)."""
+        """Return uint8 (height, width, 1 or 3)."""
         width, height, shorter = self.width, self.height, min(image.size)
         if side := self.resized:
             lengths = image.size if self.keeps_aspect else (shorter, shorter)
             width, height = (int(side * length / shorter) for length in lengths)
         whole = round if self.rounds_margin else int
         left, top = whole((width - self.width) / 2), whole((height - self.height) / 2)
-        image = image.resize((width, height), self.resampling)
+        image = image.convert("L" if self.is_grey else "RGB").resize(
+            (width, height), self.resampling
+        )
         image = image.crop((left, top, left + self.width, top + self.height))
         return np.asarray(image).reshape(self.height, self.width, -1)
 
     def describe(self) -> str:
         size, name = f"{self.width} x {self.height} px", self.resampling.name.lower()
+        grey = "made grey, " * self.is_grey
         if not self.resized:
-            return f"resized to {size} ({name})"
+            return f"{grey}resized to {size} ({name})"
         side = "the shorter side" if self.keeps_aspect else "both sides"
-        return f"resized to {self.resized} px on {side} ({name}), then cut to the central {size}"
+        return f"{grey}resized to {self.resized} px on {side} ({name}), cut to the central {size}"
 
 
 def stated_statistics(text: str) -> Statistics:
@@ -93,31 +97,38 @@ def _output(transform: Transform, image: Image.Image) -> np.ndarray:
         ) from error
 
 
+def _probed(transform: Transform, mode: str) -> tuple[list[Image.Image], list[np.ndarray]]:
+    """Return some pictures of noise, and what the transform makes of each."""
+    generator, pictures = np.random.default_rng(0), []
+    for shape in PROBE_SHAPES:
+        noise = Image.fromarray(generator.integers(256, size=(64, 64, 3), dtype=np.uint8))
+        pictures.append(noise.resize(shape, Image.Resampling.NEAREST).convert(mode))
+    return pictures, [_output(transform, picture) for picture in pictures]
+
+
 def measured(transform: Transform, mode: str, size: int | None) -> tuple[Framing, Statistics]:
-    """Return what `transform` does to pictures of a Pillow `mode`. A `size` is used as it is."""
-    blanks = (
-        Image.new(mode, (size, size) if size else PROBE_SHAPES[0], c) for c in ("black", "white")
-    )
+    """Return what `transform` does to pictures of a Pillow `mode`.
+
+    `size` is for a transform that does not resize them.
+    """
+    pictures, outputs = _probed(transform, mode)
+    if len({one.shape for one in outputs}) > 1:
+        if not size:
+            raise AcclimateError("The network's transform has no fixed size. Give --image-size.")
+        square = (size, size), Image.Resampling.BILINEAR
+        return measured(lambda image: transform(image.resize(*square)), mode, None)
+    blanks = (Image.new(mode, PROBE_SHAPES[0], colour) for colour in ("black", "white"))
     black, white = (_output(transform, image).mean((0, 1)) for image in blanks)
     deviation = 1 / (white - black).clip(1e-9)
     mean = -black * deviation
-    if size:
-        return Framing(height=size, width=size), (mean, deviation)
-
-    generator, pictures, wanted = np.random.default_rng(0), [], []
-    for shape in PROBE_SHAPES:
-        noise = Image.fromarray(generator.integers(256, size=(64, 64, 3), dtype=np.uint8))
-        picture = noise.resize(shape, Image.Resampling.NEAREST).convert(mode)
-        wanted.append(255 * (_output(transform, picture) * deviation + mean))
-        pictures.append(picture.convert("L") if len(mean) == 1 else picture)
-    if len({one.shape for one in wanted}) > 1:
-        raise AcclimateError("The network's transform has no fixed size. Give --image-size.")
+    wanted = [255 * (one * deviation + mean) for one in outputs]
 
     def error(framing: Framing, count: int = len(pictures)) -> float:
         pairs = zip(pictures[:count], wanted, strict=False)
         return float(np.mean([np.abs(framing.apply(one) - real).mean() for one, real in pairs]))
 
-    plain = Framing(height=wanted[0].shape[0], width=wanted[0].shape[1])
+    (height, width, _), is_grey = wanted[0].shape, np.ptp(wanted[0], 2).max() < TOLERANCE
+    plain = Framing(height=height, width=width, is_grey=bool(is_grey))
     side = max(plain.height, plain.width)
     cuts = product(range(side, side * 3 // 2 + 1), (True, False), (True, False))
     keys = "resized", "keeps_aspect", "rounds_margin"
@@ -133,6 +144,6 @@ def measured(transform: Transform, mode: str, size: int | None) -> tuple[Framing
         raise AcclimateError(
             "The network's transform does more than resize, cut out the centre and normalise, "
             "which is all that a run can store. Give the one that you evaluate with, without "
-            "random changes, or else give --image-size and --normalise."
+            "random changes. Any other step, such as swapping channels, must be in the module."
         )
     return best, (mean, deviation)

@@ -84,7 +84,8 @@ def trace(trunk: nn.Module, inputs: Sequence[Tensor], name: str) -> dict[str, An
         raise AcclimateError(
             f"{name} cannot be stored in a run, because torch.export cannot follow it "
             f"({str(error).strip().partition(chr(10))[0]}). Its forward method must take a batch "
-            "of any size, and must not branch on the values of tensors."
+            "of any size, and do without TorchScript, autocast, recurrent layers over texts, and "
+            "branches on the values of tensors."
         ) from error
     return {
         "weights": {

@@ -71,7 +71,7 @@ class Trunk(nn.Module):
         weight, bias = np.eye(outputs), np.zeros(outputs)
         if self.head is not None:
             layer = self.network.get_submodule(self.head).state_dict()
-            weight, bias = (layer[name].numpy(force=True) for name in ("weight", "bias"))
+            weight, bias = (np.array(layer[name].cpu().numpy()) for name in ("weight", "bias"))
         if outputs == 1:
             weight, bias = np.vstack([0 * weight, weight]), np.append(0, bias)
         return Linear(weight, bias)
@@ -80,10 +80,14 @@ class Trunk(nn.Module):
         """Return the classifier's state dict, with `head` as its last layer."""
         assert type(head) is Linear
         weights = dict(self.network.state_dict())
-        for name in ("weight", "bias") if self.head is not None else ():
-            values = getattr(head, name)
-            values = np.diff(values, axis=0) if outputs == 1 else values
-            weights[f"{self.head}.{name}"] = torch.tensor(values)
+        old = weights.get(f"{self.head}.weight", torch.zeros(0))
+        # A module may hold its last layer under several names.
+        for key in [key for key in weights if torch.equal(weights[key], old.to(weights[key]))]:
+            for name in ("weight", "bias") if self.head is not None else ():
+                values = (
+                    np.diff(getattr(head, name), axis=0) if outputs == 1 else getattr(head, name)
+                )
+                weights[key.removesuffix("weight") + name] = torch.tensor(values)
         return {name: tensor.cpu().contiguous().clone() for name, tensor in weights.items()}
 
 
@@ -118,13 +122,13 @@ def find_head(network: nn.Module, inputs: Sequence[Tensor], name: str) -> tuple[
     if not (logits.is_floating_point() and logits.isfinite().all()):
         raise AcclimateError(f"{name} must return logits, and its output is not finite numbers.")
     path, last = outputs[-1] if outputs else (None, logits[:0])
-    if last.shape != logits.shape:
-        path = None
-    elif any(torch.allclose(logits, one, atol=1e-5) for one in (last.softmax(1), last.sigmoid())):
+    path, last = (path, last) if last.shape == logits.shape else (None, logits)
+    sum_to_one = logits.shape[1] > 1 and torch.allclose(logits.abs().sum(1), torch.ones(count))
+    if (sum_to_one and logits.min() >= 0) or torch.allclose(logits, last.sigmoid(), atol=1e-5):
         raise AcclimateError(
             f"{name} returns probabilities, and acclimate needs logits. Give it without its final "
             "softmax or sigmoid."
         )
-    elif not any(torch.allclose(logits, one, atol=1e-5) for one in (last, last.log_softmax(1))):
+    if not any(torch.allclose(logits, one, atol=1e-5) for one in (last, last.log_softmax(1))):
         path = None
     return path, logits.shape[1]
