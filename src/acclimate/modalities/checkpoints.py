@@ -124,6 +124,11 @@ def _in_memory(given: nn.Module) -> Opened:
             library="transformers", name=type(module).__name__, options=options
         )
         return Opened(module, architecture, classes=_label_names(options))
+    for part in module.modules():  # A tensor that is a plain attribute would stay on the CPU.
+        for name, value in list(vars(part).items()):
+            if isinstance(value, Tensor):
+                delattr(part, name)
+                part.register_buffer(name, value.cpu(), persistent=False)
     architecture = Architecture(library="traced", name=type(module).__name__)
     return Opened(
         module, architecture, Checkpoint(file="model.pt", prefix=wrapper and f"{wrapper}.")

@@ -187,7 +187,7 @@ def _read_inputs(
             "Give --labels, --target or --source, or "
             f"first label some items: {command('label', old.folder)}"
         )
-    if has_features and "source" not in changed:
+    if has_features and "source" not in changed and not old.summary().own_network:
         items["source"] = None
     return _Inputs(files.ids, record, items["target"], items["source"], data, changed)
 
