@@ -1,5 +1,6 @@
 """Adapting the user's own network, beside batch-norm adaptation and SHOT."""
 
+import os
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -131,7 +132,7 @@ def measure(job):
     for way in WAYS:
         path = Path(f"{stem}-{way}-{Path(recipe).stem}.json")
         found[way] = kept(path, partial(by_acclimate, case, way, recipe))
-    return vars(case) | found
+    return vars(case) | {"architecture": case.network} | found
 
 
 def gains(runs, way, where="target"):
@@ -215,8 +216,15 @@ def cost_table(data, out):
         source = shutil.copytree(out / "photo-art_painting" / "source", place / "source")
         user_networks.with_fitted_head(source, place / "network")
     for way, title in WAYS.items():
-        inputs, run = [place / "source"] * (way == "source") + [place / "target"], place / way
-        environment = {"ACCLIMATE_CACHE": str(place / f"cache-{way}")}
+        inputs, run = (
+            [place / "source"] * (way == "source") + [place / "target"],
+            place / f"{way}-run",
+        )
+        # The workers above were held to one thread each.
+        environment = dict.fromkeys(
+            ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(os.cpu_count())
+        )
+        environment["ACCLIMATE_CACHE"] = str(place / f"cache-{way}")
         cost = timed_adapt(run, *inputs, "--network", place / "network", environment=environment)
         tables = (pd.read_csv(run / f"{name}predictions.csv") for name in ("baseline_", ""))
         right = (100 * np.mean(one["label"] == labels_of(place / "target")) for one in tables)
@@ -243,7 +251,7 @@ def main():
     each_in_parallel(train, cases[:: len(SHARES)], options.workers)
     runs = each_in_parallel(measure, [(case, options.recipe) for case in cases], options.workers)
     groups = {
-        name: [run for run in runs if run["network"] == name]
+        name: [run for run in runs if run["architecture"] == name]
         for name in user_networks.ARCHITECTURES
     }
     groups = {"Pictures, with both networks": [run for run in runs if not run["suffix"]]} | groups
