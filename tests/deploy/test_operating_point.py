@@ -106,7 +106,7 @@ def test_many_classes_need_the_one_to_flag(table_run, tables):
         (["--threshold", 0.3, "--positive", "away"], "'back', 'home'"),
         (["--positive", "back"], "goes with"),
         (["--estimate"], "goes with"),
-        (["--format", "pickle"], "onnx or mlflow"),
+        (["--format", "pickle"], "onnx, mlflow or torch"),
     ],
 )
 def test_a_rule_that_makes_no_sense_is_refused(flags, cause, clinic, cli, tmp_path):

@@ -77,7 +77,7 @@ def using_steps(run: Run) -> list[Step]:
         out = unused_path(Path("predictions.csv"))
         purpose = "Label new data (put it in the target's place)"
         predict = Step(purpose, command("predict", run.folder, Path(target), "--out", out))
-    if run.record()["settings"].get("network"):
+    if "network" in run.record().get("settings", ()):
         export = command(
             "export", run.folder, "--format", "torch", "--out", unused_path(Path("adapted"))
         )
