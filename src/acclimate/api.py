@@ -161,8 +161,7 @@ def adapt(
         if class_descriptions is not None:
             keys["class_descriptions"] = read_descriptions(class_descriptions, reading)
         sources = source if isinstance(source, list) else [] if source is None else [source]
-        job = partial(Job, recipe=os.fspath(recipe), overrides=keys, minutes=minutes, began=began)
-        job = partial(job, tensorboard=tensorboard)
+        settings = os.fspath(recipe), keys, minutes, tensorboard
         if network is not None:
             require("torch", "--network")
             from acclimate.modalities.user_network import read_network
@@ -170,14 +169,15 @@ def adapt(
             with with_gradients():
                 theirs = read_network(network, **for_network)
             dataset = theirs.read(sources, target, reading, groups)
-            return _run(job(dataset, start=theirs.model, network=theirs), out, devices)
+            job = Job(dataset, *settings, start=theirs.model, network=theirs, began=began)
+            return _run(job, out, devices)
         inputs = sources, target, labelled_target
         dataset = read_dataset(
             *inputs, reading, user_predictions=baseline_predictions, groups=groups
         )
         if estimator is not None:
             dataset, estimator = with_estimator(dataset, estimator)
-        return _run(job(dataset, estimator=estimator), out, devices)
+        return _run(Job(dataset, *settings, estimator=estimator, began=began), out, devices)
 
 
 def _check_network_options(has_network: bool, its_own: Mapping[str, Any], **others: Any) -> None:

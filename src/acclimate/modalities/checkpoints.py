@@ -318,10 +318,10 @@ def restated(
     return {CONFIG: json.dumps(config, indent=2).encode()}
 
 
-def saved_files(*parts: Any) -> dict[str, bytes]:
+def saved_files(transform: Any) -> dict[str, bytes]:
     """Return the files that transformers writes for a tokenizer or an image processor."""
+    if not hasattr(transform, "save_pretrained"):
+        return {}
     with tempfile.TemporaryDirectory() as folder:
-        for part in parts:
-            if hasattr(part, "save_pretrained"):
-                part.save_pretrained(folder)
+        transform.save_pretrained(folder)
         return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}

@@ -40,11 +40,8 @@ def second_opinion(
     second, vectors = SecondOpinion(features), model.encoder.vectors_of(model.classes)
     if dataset.sources:
         fit = fit_source_only(replace(State(model, data.domains).features(0, 0), target=features))
-        diagnosis = replace(
-            diagnose_classes(fit), priors_stated=data.domains.target_shares is not None
-        )
-        by_source = Average().preview(fit.data, fit.head)
-        second = replace(second, by_source=by_source, obstacle=nothing_to_adapt(diagnosis))
+        obstacle = nothing_to_adapt(diagnose_classes(fit))
+        second = replace(second, by_source=Average().preview(fit.data, fit.head), obstacle=obstacle)
     if vectors is not None:
         reads_words = vectors.any(0)
         cosines = unit(features[:, reads_words]) @ unit(vectors[:, reads_words]).T

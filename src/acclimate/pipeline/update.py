@@ -260,12 +260,12 @@ def _updated(old: Run, inputs: _Inputs) -> tuple[LoadedRun, Target]:
     if not inputs.target or "target" not in inputs.changed:
         target = _old_target(old, inputs, inputs.target, model)
         loaded = _load(old, models, inputs.source, target)
-        if "source" in inputs.changed and loaded.summary.own_network:
-            target.pool()  # It says why, if the target cannot be read again.
-            loaded = _network_again(old, loaded, inputs.source, target.items, "baseline")
-        elif "source" in inputs.changed:
-            loaded = _from_the_source(loaded)
         if "source" in inputs.changed:
+            if loaded.summary.own_network:
+                target.pool()  # It says why, if the target cannot be read again.
+                loaded = _network_again(old, loaded, inputs.source, target.items, "baseline")
+            else:
+                loaded = _from_the_source(loaded)
             labels.train(labels.in_source & set(labels.given))  # The new source lacks them.
         labels.begin_anew()
         return _with_labels(loaded, target, labels, weights), target

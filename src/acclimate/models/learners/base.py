@@ -9,7 +9,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
-from acclimate.data.domains import FROM_TARGET
+from acclimate.data.domains import FROM_TARGET, class_priors
 from acclimate.data.splitters import BY_ROW, FOLDS, Splitter, as_strata, stratified_sample
 from acclimate.models.feature_space import FEWEST, SAMPLE_ITEMS, Shift, measure_shift
 from acclimate.models.formats import Columns
@@ -60,8 +60,7 @@ class FeatureSet:
 
     @property
     def source_priors(self) -> np.ndarray:
-        counts = np.bincount(self.labels, self.weights, self.classes)
-        return np.asarray(counts / counts.sum())
+        return class_priors(self.labels, self.classes, self.weights)
 
     @property
     def measured(self) -> np.ndarray:

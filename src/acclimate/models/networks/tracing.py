@@ -6,6 +6,7 @@ operators, but its own files are pickles, and are tied to one release.
 
 import operator
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ ON_SIZES = {
 Constant = torch.dtype | torch.memory_format | torch.layout
 
 
+@cache
 def _operator(name: str) -> Any:
     """Return an operator by its stored name. A run may be a stranger's, so none may touch files."""
     if name in ON_SIZES:

@@ -80,14 +80,13 @@ class Trunk(nn.Module):
         """Return the classifier's state dict, with `head` as its last layer."""
         assert type(head) is Linear
         weights = dict(self.network.state_dict())
-        old = weights.get(f"{self.head}.weight", torch.zeros(0))
-        # A module may hold its last layer under several names.
-        for key in [key for key in weights if torch.equal(weights[key], old.to(weights[key]))]:
-            for name in ("weight", "bias") if self.head is not None else ():
-                values = (
-                    np.diff(getattr(head, name), axis=0) if outputs == 1 else getattr(head, name)
-                )
-                weights[key.removesuffix("weight") + name] = torch.tensor(values)
+        if self.head is not None:
+            old, new = weights[f"{self.head}.weight"], {"weight": head.weight, "bias": head.bias}
+            if outputs == 1:
+                new = {name: np.diff(values, axis=0) for name, values in new.items()}
+            # A module may hold its last layer under several names.
+            for key in [key for key, one in weights.items() if torch.equal(one, old.to(one))]:
+                weights |= {key.removesuffix("weight") + n: torch.tensor(new[n]) for n in new}
         return {name: tensor.cpu().contiguous().clone() for name, tensor in weights.items()}
 
 
