@@ -368,3 +368,15 @@ def test_a_data_sets_own_transform_is_applied_once(own):
     predictor = acclimate.adapt(Photos(), network=own, transform=Photos.transform, **options)
     wanted = own(torch.stack([Photos()[place][0] for place in range(9)])).exp().detach().numpy()
     assert_gives(table(predictor.folder), wanted)
+
+
+def test_stated_shares_are_a_reason_to_adapt_without_a_visible_shift(own, timm_folder):
+    def choice(**options):
+        keys = QUICK | {"teacher": str(timm_folder), "steps": 3}
+        inputs = shape_images(90), shape_images(60, 1)[0]
+        return acclimate.adapt(*inputs, network=own, overrides=keys, **OWN | options).summary[
+            "choice"
+        ]
+
+    assert "no shift to repair" in choice()
+    assert "no shift to repair" not in choice(target_shares=dict.fromkeys(CLASSES, 1))

@@ -105,7 +105,8 @@ class Job:
         if self.network:
             from acclimate.pipeline.teacher import second_opinion
 
-            teacher = partial(second_opinion, self.dataset, self.network.model.layout)
+            is_stated = data.domains.target_shares is not None
+            teacher = partial(second_opinion, self.dataset, self.network.model.layout, is_stated)
             return UserNetworkBaseline(self.network.model, teacher)
         if self.estimator:
             return UserEstimator(self.estimator, data.feed.faults if data.feed else ())

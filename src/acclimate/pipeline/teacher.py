@@ -23,7 +23,7 @@ from acclimate.training.stage import State
 
 
 def second_opinion(
-    dataset: Dataset, layout: InputFormat, choices: Choices, sample: Pool
+    dataset: Dataset, layout: InputFormat, priors_stated: bool, choices: Choices, sample: Pool
 ) -> SecondOpinion | None:
     """Return what the encoder of `choices` makes of the sample, whose network takes `layout`."""
     if choices.backbone == "none":
@@ -40,7 +40,7 @@ def second_opinion(
     second, vectors = SecondOpinion(features), model.encoder.vectors_of(model.classes)
     if dataset.sources:
         fit = fit_source_only(replace(State(model, data.domains).features(0, 0), target=features))
-        obstacle = nothing_to_adapt(diagnose_classes(fit))
+        obstacle = nothing_to_adapt(replace(diagnose_classes(fit), priors_stated=priors_stated))
         second = replace(second, by_source=Average().preview(fit.data, fit.head), obstacle=obstacle)
     if vectors is not None:
         reads_words = vectors.any(0)
