@@ -37,7 +37,7 @@ def test_the_device_refuses(mistake):
 @pytest.mark.slow
 def test_a_users_network_is_adapted_and_given_back_on_mps(tmp_path):
     with simulated("mps"), on("mps"):
-        run, _ = adapted_network("network-st")
+        run, _ = adapted_network()
         assert run.export(tmp_path / "out", format="torch") < 1e-4
 
 
