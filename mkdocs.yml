@@ -49,6 +49,7 @@ nav:
       - guides/python.md
       - guides/scaling.md
       - guides/robust.md
+      - guides/research.md
       - guides/reproducing.md
   - Reference:
       - reference/commands.md

@@ -1,30 +1,27 @@
 """Run by test_processes.py, alone and under torchrun: saves every method's gradients."""
 
 import sys
-from dataclasses import replace
 
 import torch
 from samples import prepared
-from torch import nn
 
 from acclimate.compute import is_writer
+from acclimate.research.contract import shared_gradients
 from acclimate.training.launch import joined
 from acclimate.training.loop import Trainer
-from acclimate.training.methods import Batch, local_rows
+from acclimate.training.methods import Batch
 from acclimate.training.recipe import Runner
 from acclimate.training.stage import STAGES, State, Training, stage_type
 
 METHODS = [name for name in STAGES if issubclass(stage_type(name), Training)]
 
 EXTRAS = {"swav": {"queue": 8, "local_crops": 1}, "fixmatch": {"balance": 1, "threshold": 0.3}}
+EXTRAS |= {"cdan": {"entropy_weights": True}, "noisy-student": {"dropout": 0}}
 
 
 def gradients(method):
     recipe, domains, model = prepared(method, EXTRAS.get(method, {}))
     trainer = Trainer(recipe.stages[0], State(model, domains), Runner(recipe))
-    for part in trainer.method.modules():
-        if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d):
-            part.eval()  # The CPU has no synchronised batch norm.
     torch.manual_seed(0)
     whole = Batch(
         {
@@ -34,10 +31,7 @@ def gradients(method):
         torch.arange(8) % 3,
         0.5,
     )
-    views = {name: [local_rows(view) for view in parts] for name, parts in whole.views.items()}
-    loss, _ = trainer.module(replace(whole, views=views, labels=local_rows(whole.labels)))
-    loss.backward()
-    return {name: p.grad for name, p in trainer.method.named_parameters() if p.requires_grad}
+    return shared_gradients(trainer, whole)
 
 
 def all_gradients():

@@ -8,7 +8,7 @@ import textwrap
 from markup import code, plain
 
 import acclimate
-from acclimate import theory
+from acclimate import attacks, losses, methods, theory
 from acclimate.data.options import ReadingOptions
 
 INTRODUCTION = """\
@@ -54,18 +54,18 @@ def fields(node):
 
 def class_blocks(kind, with_methods):
     own = [base for base in kind.__mro__ if base.__module__.startswith("acclimate.")]
-    node, methods = syntax(kind), {}
+    node, members = syntax(kind), {}
     for base in own if with_methods else ():
         for part in syntax(base).body:
             if isinstance(part, ast.FunctionDef):
-                methods.setdefault(part.name, part)
-    if "__init__" in methods:
-        yield signature(kind.__name__, methods["__init__"], returns=False)
-    elif fields(node):
+                members.setdefault(part.name, part)
+    if "__init__" in members and not hasattr(kind, "Config"):
+        yield signature(kind.__name__, members["__init__"], returns=False)
+    elif fields(node) and not hasattr(kind, "Config") and not hasattr(kind, "streams"):
         inherited = [field for base in reversed(own) for field in fields(syntax(base))]
         yield wrapped(f"{kind.__name__}({', '.join(inherited)})")
     yield from description(node)
-    for name, method in methods.items():
+    for name, method in members.items():
         if name.startswith("_"):
             continue
         yield f"### {kind.__name__}.{name}"
@@ -96,7 +96,9 @@ def blocks():
     yield "## Reading options"
     yield "The keywords that `**reading_options` stands for. `Names` is one column or several."
     yield code("python", "\n".join(fields(syntax(ReadingOptions))))
-    yield "## acclimate.theory"
-    for name in theory.__all__:
-        yield f"### {name}"
-        yield from name_blocks(theory, name, with_methods=False)
+    for module in (methods, losses, attacks, theory):
+        yield f"## {module.__name__}"
+        yield plain(module.__doc__)
+        for name in module.__all__:
+            yield f"### {name}"
+            yield from name_blocks(module, name, with_methods=name == "Method")

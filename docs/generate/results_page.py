@@ -26,7 +26,15 @@ PARTS = {
         "restyled_digits",
     ],
     "Trust": ["verdict", "labels", "labelling_page", "monitor", "data_faults", "decisions"],
-    "The papers": ["comparisons", "pretraining", "robust", "transfer", "theory"],
+    "The papers": [
+        "baselines",
+        "deep_peers",
+        "comparisons",
+        "pretraining",
+        "robust",
+        "transfer",
+        "theory",
+    ],
     "Speed and limits": [
         "embedding",
         "speed",

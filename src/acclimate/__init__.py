@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from acclimate.errors import AcclimateError
 
 if TYPE_CHECKING:
-    from acclimate.api import adapt, audit, check, compare, load, monitor, transfer, update
+    from acclimate.api import adapt, audit, check, compare, load, monitor, recipes, transfer, update
     from acclimate.classifier import Classifier, Predictor
     from acclimate.deploy.serve.command import serve
     from acclimate.estimator import AdaptiveClassifier, AdaptiveRegressor
@@ -26,6 +26,7 @@ __all__ = [
     "label",
     "load",
     "monitor",
+    "recipes",
     "serve",
     "transfer",
     "update",
@@ -46,6 +47,8 @@ sys.modules["acclimate.exporting.mlflow_model"] = sys.modules[__name__]
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `acclimate --help` and the theory lab never load torch.
+    if name in ("attacks", "losses", "methods"):
+        return importlib.import_module(f"acclimate.{name}")
     if name not in __all__ and name not in _HOMES:
         raise AttributeError(f"module 'acclimate' has no attribute {name!r}")
     return getattr(importlib.import_module(f"acclimate.{_HOMES.get(name, 'api')}"), name)

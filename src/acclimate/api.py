@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from acclimate.pipeline.job import Job
 
 PathLike = str | os.PathLike[str]
+RecipeLike = PathLike | Mapping[str, Any] | type
 
 
 def load(run: PathLike, model: Which = "delivered") -> Predictor:
@@ -79,7 +80,7 @@ def adapt(
     target: Input | None = None,
     out: PathLike | None = None,
     *,
-    recipe: PathLike = "auto",
+    recipe: RecipeLike = "auto",
     backbone: PathLike | None = None,
     from_scratch: bool = False,
     image_size: int | None = None,
@@ -108,7 +109,8 @@ def adapt(
     """Train a model for `target` from the labelled `source`, or a list of sources.
 
     Each input is a path, an array, a DataFrame, or a pair (inputs, labels). The run is saved in
-    `out`; without it, in a temporary folder that lasts as long as the result. `overrides` holds
+    `out`; without it, in a temporary folder that lasts as long as the result. `recipe` is a name,
+    a TOML file, a dict with that file's keys, or a `Method` of your own. `overrides` holds
     recipe keys, as `--set` takes them. `estimator` is your own scikit-learn model, or a skops or
     joblib file of one: the model to beat, and the fallback. For a model that lives elsewhere,
     `baseline_predictions` are its predictions for the target: a table of id and label, or labels or
@@ -124,6 +126,7 @@ def adapt(
     """
     from acclimate.pipeline.baselines import with_estimator
     from acclimate.pipeline.job import Job
+    from acclimate.training.recipe import from_user
 
     for_network: dict[str, Any] = {
         "classes": classes,
@@ -160,8 +163,8 @@ def adapt(
         reading = Reading.of_options(**reading_options)
         if class_descriptions is not None:
             keys["class_descriptions"] = read_descriptions(class_descriptions, reading)
+        settings = *from_user(recipe, keys), minutes, tensorboard
         sources = source if isinstance(source, list) else [] if source is None else [source]
-        settings = os.fspath(recipe), keys, minutes, tensorboard
         if network is not None:
             require("torch", "--network")
             from acclimate.modalities.user_network import read_network
@@ -177,7 +180,8 @@ def adapt(
         )
         if estimator is not None:
             dataset, estimator = with_estimator(dataset, estimator)
-        return _run(Job(dataset, *settings, estimator=estimator, began=began), out, devices)
+        job = Job(dataset, *settings, estimator=estimator, began=began)
+        return _run(job.with_backbone_run(), out, devices)
 
 
 def _check_network_options(has_network: bool, its_own: Mapping[str, Any], **others: Any) -> None:
@@ -196,7 +200,7 @@ def transfer(
     *,
     fine_tune: bool = False,
     shrink: int | None = None,
-    recipe: PathLike | None = None,
+    recipe: RecipeLike | None = None,
     minutes: float | None = None,
     seed: int | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -205,16 +209,17 @@ def transfer(
 ) -> Predictor:
     """Fit a new task on the encoder of `run`: its last layer, or with `fine_tune` all of it."""
     from acclimate.pipeline.job import Job, for_new_task
+    from acclimate.training.recipe import from_user
 
     if recipe and fine_tune:
         raise AcclimateError("Give --recipe or --fine-tune, not both.")
-    name = os.fspath(recipe or ("transfer-full" if fine_tune else "transfer"))
+    recipe = recipe or ("transfer-full" if fine_tune else "transfer")
     with silenced(quiet):
         model = load_model(Run(Path(run)).model_folder("delivered"))
         reading = Reading.of_options(**reading_options)
         dataset = read_dataset(labelled, None, reading=reading, like=model.layout.kind)
         keys, start = recipe_overrides(overrides, seed=seed), for_new_task(model, dataset, shrink)
-        return _run(Job(dataset, name, keys, minutes, start=start), out)
+        return _run(Job(dataset, *from_user(recipe, keys), minutes, start=start), out)
 
 
 @with_reading_keywords
@@ -307,6 +312,13 @@ def monitor(
         return monitor_batch(Run(Path(run)), batch, name, given, tolerance, baseline_predictions)
 
 
+def recipes() -> dict[str, dict[str, Any]]:
+    """Return every named recipe but auto as a dict, which you can change and pass as `recipe`."""
+    from acclimate.training.recipe import read_draft, recipe_names
+
+    return {name: read_draft(name) for name in recipe_names() if name != "auto"}
+
+
 @with_reading_keywords
 def compare(
     source: Input,
@@ -314,33 +326,44 @@ def compare(
     test: Input,
     out: PathLike,
     *,
+    recipes: str | Sequence[RecipeLike] | Mapping[str, RecipeLike] | None = None,
     seeds: int = 3,
     ablation: bool = False,
     probes: bool = False,
     label_fraction: float = 1,
     learning_rates: Sequence[float] = (),
     weight_decays: Sequence[float] = (),
-    recipe: PathLike = "stoc",
+    recipe: RecipeLike = "stoc",
     views: str = "tuned",
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
     **reading_options: Unpack[ReadingOptions],
 ) -> pd.DataFrame:
-    """Train ERM, ST, CL and STOC, and return their accuracy on `test` for each seed."""
+    """Train recipes on the same data, seeds and steps, and return their accuracy on `test`.
+
+    `recipes` is a list, or a mapping from the names to show. Without it, ERM, ST, CL and STOC are
+    cut from `recipe`. Each row is a finished run in `out`, under runs/RECIPE/seed-N.
+    """
     from acclimate.pipeline.job import Job
     from acclimate.research.compare import Comparison, run_comparison, view_keys
+    from acclimate.research.contenders import by_name
     from acclimate.research.experiment import split_labelled
     from acclimate.training.launch import joined
+    from acclimate.training.recipe import from_user
 
+    if recipes and recipe != "stoc":
+        raise AcclimateError(
+            "Give --recipes, or a --recipe to cut the paper's four from, not both."
+        )
     with silenced(quiet), joined(), with_gradients():
+        named = by_name(recipes or ())
         reading = Reading.of_options(**reading_options)
         opened, reading = settle_meaning_of_rows(source, reading)
         labelled = read(opened, labelled=True, reading=reading, is_source=True)
         scored = read(test, labelled=True, reading=reading, like=labelled.kind)
         kept = split_labelled(labelled, label_fraction, "labels")[0]
         keys = {**view_keys(views, labelled.kind), **(overrides or {})}
-        job = Job(read_dataset(kept, target, reading=reading), os.fspath(recipe), keys)
-        study = Comparison(
-            job, scored, seeds, ablation, probes, list(learning_rates), list(weight_decays)
-        )
+        job = Job(read_dataset(kept, target, reading=reading), *from_user(recipe, keys))
+        grid = list(learning_rates), list(weight_decays)
+        study = Comparison(job, scored, seeds, ablation, probes, *grid, recipes=named)
         return run_comparison(study, Path(out))

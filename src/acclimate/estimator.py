@@ -46,6 +46,7 @@ from acclimate.store import migrate
 from acclimate.store.feed import FeedWatch, doubted_estimate, doubted_word
 from acclimate.store.model_files import model_from_parts, model_parts
 from acclimate.store.summary import Estimate
+from acclimate.training.recipe import from_user
 
 ROLES = ("id_column", "text_column", "drop", "categorical")
 migrate.accept_pickles()
@@ -194,8 +195,8 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
         if y is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None")
-        if not isinstance(self.recipe, str | os.PathLike):
-            raise AcclimateError("recipe is a name or a file. Give your model as estimator=.")
+        if not isinstance(self.recipe, str | os.PathLike | dict | type):
+            raise AcclimateError("recipe says how to train. Give your model as estimator=.")
         if self.estimator is not None:
             check_estimator(self.estimator, is_classifier(self))
         roles: Any = {name: getattr(self, name) for name in ROLES}
@@ -259,8 +260,8 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
             if dataset.target:
                 theirs = baseline.scores(rows_of(X, np.flatnonzero(in_target)))
                 dataset = replace(dataset, target=replace(dataset.target, estimator_scores=theirs))
-        job = Job(dataset, os.fspath(self.recipe), keys, self.minutes, estimator=baseline)
-        recipe, _, data, model = resolve(job)
+        job = Job(dataset, *from_user(self.recipe, keys), self.minutes, estimator=baseline)
+        recipe, _, data, model = resolve(job.with_backbone_run())
         assert data.feed
         self._watch, faults = FeedWatch(data.feed), data.feed.faults
         data.feed.warn()

@@ -317,7 +317,7 @@ def test_a_file_that_is_not_its_architectures_weights_is_refused(
     adapt(file, "--backbone", "test_resnet", classes="a,b").refused("3 outputs, but 2 classes")
     torch.save(copy.deepcopy(own), whole := tmp_path / "whole.pt")
     adapt(whole, "--backbone", "test_resnet").refused("never loaded", "state_dict()")
-    cli("adapt", target, target, "--recipe", "shot", "--out", tmp_path / "r").refused("--network")
+    cli("adapt", target, target, "--recipe=network", "--out", tmp_path / "r").refused("--network")
 
 
 def test_only_a_users_network_is_exported_for_torch(table_run, cli, tmp_path):

@@ -34,7 +34,7 @@ def public_surface():
     def parameters(function):
         return [name for name in inspect.signature(function).parameters if name != "self"]
 
-    surface = {"names": acclimate.__all__, "recipes": recipe_names()}
+    surface = {"names": acclimate.__all__}
     for name in acclimate.__all__:
         thing = getattr(acclimate, name)
         if inspect.isfunction(thing):
@@ -53,7 +53,7 @@ def public_surface():
         **{name: stage_type(name) for name in STAGES},
     }.items():
         surface[f"keys of {name}"] = list(kind.model_fields)
-    return surface
+    return surface | {"recipes": recipe_names()}
 
 
 def test_the_public_surface_only_grows():

@@ -9,6 +9,7 @@ import torch
 from samples import prepared
 
 from acclimate.errors import CollapseError
+from acclimate.research.contract import check_gradients
 from acclimate.training.loop import Trainer, check_for_collapse, learning_rate, train
 from acclimate.training.recipe import Runner
 from acclimate.training.stage import STAGES, State, Training, stage_type
@@ -33,11 +34,7 @@ def test_every_trained_parameter_gets_a_finite_gradient(method, table):
     if table and method == "adversarial":
         pytest.skip("attacks work on pixels")
     trainer = trainer_for(method, table=table)()
-    loss, _ = trainer.method(trainer.batch(1))
-    loss.backward()
-    gradients = [p.grad for p in trainer.method.parameters() if p.requires_grad]
-    assert all(gradient is not None and gradient.isfinite().all() for gradient in gradients)
-    assert any(gradient.any() for gradient in gradients)
+    check_gradients(trainer)
     trains_head = trainer.stage.fits_classes and not trainer.stage.keeps_head
     assert (trainer.model.head.weight.grad is not None) == trains_head
 

@@ -51,7 +51,7 @@ def test_overrides_reach_stages_by_name_method_position_or_key():
         ("views.flop=true", "'views.flop'. Did you mean 'flip'"),
         ("polish.steps=1", "Its stages are: pretrain, train"),
         ("pretrain.method=byol", "Unknown method 'byol'"),
-        ("train.method=simclr", "must end with a stage that learns"),
+        ("train.method=pseudo-label", "must end with a stage that learns"),
         ("steps", "KEY=VALUE"),
     ],
 )

@@ -5,8 +5,10 @@ They import that function only when they run, so that --help is instant.
 
 import json
 import os
+import textwrap
 from collections import Counter
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -78,8 +80,8 @@ class AdaptFlags:
     """The options that `acclimate.adapt` takes as they are.
 
     Attributes:
-        recipe: auto, erm, st, cl, stoc, balanced-stoc, frozen, tuned, fine-tuned, robust, pseudo,
-            pseudo-robust, or a TOML file. For --network also batch-norm, shot or tent.
+        recipe: auto, a name that `acclimate recipes` lists, a TOML file, or a method of your own as
+            package.module:Class.
         devices: GPUs, or CPU processes, to train on.
         labelled_target: A few labelled items from the target domain.
         estimator: Your own scikit-learn model, as the one to beat and the fallback: a skops file,
@@ -418,6 +420,19 @@ def transfer(
 # The papers' experiments.
 
 
+def recipes(name: Annotated[str | None, Argument(help="The recipe to print.")] = None) -> None:
+    """List the named recipes, or print one as TOML, to save and change."""
+    from acclimate.training.recipe import recipe_text
+
+    if name:
+        print(recipe_text(name), end="")
+        return
+    for one in acclimate.recipes():
+        comments = takewhile(lambda line: line.startswith("# "), recipe_text(one).splitlines())
+        summary = " ".join(line.removeprefix("# ") for line in comments)
+        print(textwrap.fill(f"{one:<17}{summary}", 100, subsequent_indent=" " * 17))
+
+
 class ComparisonFlags:
     """What a comparison includes.
 
@@ -434,13 +449,15 @@ class CompareFlags:
     """The options that `acclimate.compare` takes as they are.
 
     Attributes:
+        recipes: What to compare, as A,B,C: names, TOML files, or methods as package.module:Class.
         seeds: How many seeds to run.
         label_fraction: Keep this share of the source's labels.
-        recipe: The STOC recipe that all four are cut from.
+        recipe: Without --recipes: the STOC recipe that ERM, ST, CL and STOC are cut from.
         views: tuned (acclimate's own, which already undo common shifts) or paper (the paper's
             crops, RandAugment and Cutout).
     """
 
+    recipes: str | None = None
     seeds: int = 3
     label_fraction: float = 1
     recipe: str = "stoc"
@@ -459,7 +476,7 @@ def compare(
     assignments: options.Assignments = None,
     **flags: Annotated[Any, CompareFlags, ComparisonFlags, EncoderFlags, ReadingFlags],
 ) -> None:
-    """Train ERM, ST, CL and STOC over several seeds, and tabulate them.
+    """Train recipes on the same data, seeds and steps. By default: ERM, ST, CL and STOC.
 
     Args:
         test: Labelled target data, used only for scoring.
@@ -472,10 +489,10 @@ def compare(
 
     flags["learning_rates"] = _numbers(learning_rates, "--learning-rates")
     flags["weight_decays"] = _numbers(weight_decays, "--weight-decays")
-    keys = _overrides(assignments, flags, from_scratch)
-    _print_tables(
-        out, **tabulate(acclimate.compare(source, target, test, out, overrides=keys, **flags))
-    )
+    flags |= {"overrides": _overrides(assignments, flags, from_scratch)}
+    _print_tables(out, **tabulate(acclimate.compare(source, target, test, out, **flags)))
+    if os.environ.get("RANK", "0") == "0":
+        print(f"The curves are in {out / 'curves.png'}, and each seed's run is in {out / 'runs'}.")
 
 
 def benchmark(
@@ -568,4 +585,4 @@ COMMANDS = (
     *(demo, check, adapt, predict, evaluate, label, audit),
     *(update, monitor, export, serve, transfer),
 )
-STUDIES = (compare, benchmark)
+STUDIES = (recipes, compare, benchmark)

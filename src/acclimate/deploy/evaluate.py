@@ -23,7 +23,6 @@ from acclimate.models.tasks.evaluation import evaluate
 
 MOST_VALUES, MOST_NUMBERS, BANDS = 40, 12, 4
 OTHERS = "(others)"
-ATTACK_STEPS, ATTACK_RESTARTS = 20, 2
 
 
 def column_of(items: Items, name: str) -> pd.Series | None:
@@ -70,8 +69,6 @@ def attacked(
     """Check the options of an attack, and return what it adds to the scores."""
     if attack is None or epsilon is None:
         raise AcclimateError("--attack and --epsilon go together, as in --attack l2 --epsilon 0.5.")
-    if attack not in ("l2", "linf"):
-        raise AcclimateError(f"Unknown attack {attack!r}. Choose l2 or linf.")
     if not 0 <= epsilon < math.inf:
         raise AcclimateError(f"--epsilon must be zero or more, not {epsilon:g}.")
     if attack == "linf" and epsilon > 1:
@@ -85,24 +82,16 @@ def attacked(
     return {"robust_accuracy": robust, "attack": attack, "epsilon": epsilon}
 
 
-def robust_accuracy(
-    model: Model,
-    items: Items,
-    norm: Any,
-    epsilon: float,
-    steps: int = ATTACK_STEPS,
-    restarts: int = ATTACK_RESTARTS,
-) -> float:
+def robust_accuracy(model: Model, items: Items, norm: Any, epsilon: float, **effort: int) -> float:
     """Return the share of the items that stay rightly labelled under PGD in the `norm`."""
     import torch
 
     from acclimate.models.networks.embedder import as_network
     from acclimate.models.networks.hardware import seeded
-    from acclimate.training.attacks import Attack
+    from acclimate.training.attacks import is_robust
 
     truth = model.task.encode(items)
     network, held, total = as_network(model), 0, 0
-    attack = Attack(network, norm, epsilon)
     with seeded("attack", device=network.device), track("Attacking", len(items)) as done:
         for block in readable_blocks(model, items):
             labels = truth[block.positions]
@@ -110,7 +99,7 @@ def robust_accuracy(
             for part in blocks(len(known), model.layout.batch_size(network.device)):
                 inputs = network.to_inputs(block.take(known[part]))
                 wanted = torch.from_numpy(labels[known[part]]).to(network.device)
-                held += len(attack.survivors(inputs, wanted, steps, restarts))
+                held += int(is_robust(network, inputs, wanted, epsilon, norm, **effort).sum())
             total += len(labels)
             done(total)
     return held / total

@@ -19,7 +19,7 @@ from acclimate.selection.delivery import FEWEST_TARGET
 from acclimate.selection.verdict import ROLES
 from acclimate.store.run import Record
 from acclimate.store.summary import Estimate
-from acclimate.training.recipe import Recipe, Runner
+from acclimate.training.recipe import Recipe, Runner, Watch
 
 
 def fit(
@@ -30,6 +30,7 @@ def fit(
     on_records: Callable[[list[Record]], None] = lambda _: None,
     baseline: Baseline = SOURCE_ONLY,
     views: Families | None = None,
+    watch: Watch = lambda _: {},
 ) -> Outcome:
     """Adapt to the target, and deliver the adapted model only if it beats the `baseline`.
 
@@ -38,7 +39,7 @@ def fit(
     for domains that are already features, of which no views can be made.
     """
     task = start.task.aimed(recipe.metric, recipe.positive, domains.source.labels, recipe.level)
-    start, runner = replace(start, task=task), Runner(recipe, store, on_records)
+    start, runner = replace(start, task=task), Runner(recipe, store, on_records, watch=watch)
     if adapt_itself := baseline.in_place_of_source_only():
         return adapt_itself(runner, start, domains)
 

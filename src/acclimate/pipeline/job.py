@@ -22,7 +22,7 @@ from acclimate.errors import AcclimateError
 from acclimate.extras import require
 from acclimate.files import digest, section, write_text
 from acclimate.modalities.base import Choices
-from acclimate.modalities.reading import modality_of
+from acclimate.modalities.reading import modality_of, reader_of
 from acclimate.models.formats import NO_NETWORK, InputFormat
 from acclimate.models.heads import all_values
 from acclimate.models.learners.base import FeatureSet
@@ -37,8 +37,10 @@ from acclimate.pipeline.results import write_outcome
 from acclimate.pipeline.user_network import UserNetworkBaseline, check_on_source
 from acclimate.selection.encoders import TRIAL_ITEMS, best_encoder
 from acclimate.store.feed import Feed
+from acclimate.store.model_files import load_model
 from acclimate.store.run import Record, Run
-from acclimate.training.recipe import Recipe, Runner, build_recipe, read_draft
+from acclimate.training import outside
+from acclimate.training.recipe import Draft, Recipe, Runner, Watch, build_recipe, methods_in
 from acclimate.training.stage import State
 
 if TYPE_CHECKING:
@@ -57,7 +59,7 @@ class Job:
     """The inputs, already read, and what the user asked for."""
 
     dataset: Dataset
-    recipe: str = "auto"
+    recipe: str | Draft = "auto"
     overrides: Mapping[str, Any] = field(default_factory=dict)
     minutes: float | None = None
     tensorboard: bool = False
@@ -70,6 +72,28 @@ class Job:
     network: "UserNetwork | None" = None
     """The user's, as the model to beat. `start` is then that, or an earlier adaptation of it."""
     began: float = field(default_factory=time.monotonic)
+
+    def with_backbone_run(self) -> "Job":
+        """Start from a finished run's encoder, if that is what the backbone names."""
+        keys = dict(self.overrides)
+        named = keys.get("backbone", isinstance(self.recipe, dict) and self.recipe.get("backbone"))
+        if not (isinstance(named, str) and os.path.isfile(Path(named, "run.json"))):
+            return self
+        if keys.get("pretrained") is False:
+            raise AcclimateError(
+                "--backbone RUN starts from that run, so leave out --from-scratch."
+            )
+        model = load_model(Run(Path(named)).model_folder("delivered"))
+        if model.layout.kind != self.dataset.kind:
+            theirs, ours = (reader_of(one.kind).called for one in (model.layout, self.dataset))
+            raise AcclimateError(f"The run in {named} takes {theirs}, and the inputs hold {ours}.")
+        keys["backbone"] = model.encoder.architecture.name
+        return replace(self, overrides=keys, start=for_new_task(model, self.dataset, None))
+
+    def outside_code(self) -> dict[str, str]:
+        """Import the outside methods that the user named, and return a hash of each one's code."""
+        names = filter(outside.is_outside, methods_in(self.recipe, self.overrides))
+        return {name: outside.code_digest(outside.admit_again(name)) for name in names}
 
     def plan(self) -> Plan:
         overrides, reasons = dict(self.overrides), list[str]()
@@ -85,7 +109,9 @@ class Job:
         encoder = None
         if start := self.start:
             encoder = digest(section(start.encoder.weights(), "encoder."), repr(start.layout))
-        theirs = {"estimator": self.estimator.identity} if self.estimator else {}
+        theirs: dict[str, Any] = {"estimator": self.estimator.identity} if self.estimator else {}
+        if code := self.outside_code():
+            theirs["the method's code"] = code
         if network := self.network and self.network.model:
             scaling = {name: network.encoder.weights()[name] for name in ("mean", "deviation")}
             theirs["network"] = digest(
@@ -93,7 +119,7 @@ class Job:
             )
         # A recipe file counts by its content; a named recipe may change between releases.
         return {
-            "recipe": read_draft(self.recipe) if os.path.isfile(self.recipe) else self.recipe,
+            "recipe": self.recipe,
             "options": dict(self.overrides),
             "minutes": self.minutes,
             "encoder": encoder,
@@ -115,7 +141,7 @@ class Job:
         return SOURCE_ONLY
 
 
-def run_job(job: Job, run: Run) -> None:
+def run_job(job: Job, run: Run, watch: Watch = lambda _: {}) -> None:
     """Take a job through the whole pipeline. A run that was started before is resumed."""
     if job.tensorboard:
         require("tensorboard", "--tensorboard")
@@ -142,7 +168,7 @@ def run_job(job: Job, run: Run) -> None:
         # Fit the baseline, try the candidates, gather the evidence and deliver.
         with _metrics_log(run, job.tensorboard) as log:
             store = job.store or run / "checkpoints"
-            outcome = fit(recipe, model, data.domains, store, log, baseline)
+            outcome = fit(recipe, model, data.domains, store, log, baseline, watch=watch)
             if compute.is_writer():
                 log(outcome.records)
 

@@ -15,7 +15,7 @@ from acclimate.data.dataset import Dataset
 from acclimate.data.labels import check_descriptions
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
-from acclimate.modalities.base import Choices
+from acclimate.modalities.base import Choices, with_views
 from acclimate.modalities.reading import modality_of
 from acclimate.models.formats import NO_NETWORK, InputFormat
 from acclimate.models.learners.boosting import MOST_CLASSES, WIDEST
@@ -25,8 +25,15 @@ from acclimate.models.tasks.choice import check_metric
 from acclimate.models.view_embedding import view_count
 from acclimate.pipeline import network_plan
 from acclimate.selection.verdict import SAMPLE_ITEMS
-from acclimate.settings import filled, validate
-from acclimate.training.recipe import Recipe, build_recipe, build_stage, read_draft
+from acclimate.settings import filled, suggestion, validate
+from acclimate.training.recipe import (
+    Draft,
+    Recipe,
+    build_recipe,
+    build_stage,
+    methods_in,
+    read_draft,
+)
 from acclimate.training.solved_stages import PseudoLabelConfig
 from acclimate.training.stage import Situation, Stage, Supervised, Training
 
@@ -41,7 +48,7 @@ SLOWER_MACHINE = 2
 
 
 def make_plan(
-    name: str,
+    name: str | Draft,
     overrides: Mapping[str, Any],
     dataset: Dataset,
     device: "torch.device | None" = None,
@@ -60,18 +67,22 @@ def make_plan(
     usual = network_plan.SECONDS if is_users else planner.default_seconds
     budget = hardware.Budget(60 * minutes if minutes else usual, bool(minutes), device)
     if name == "auto":
-        chosen, reason = network_plan.RECIPE if is_users else _auto(overrides, dataset)
+        chosen, reason = network_plan.RECIPE if is_users else _auto(overrides, dataset, start)
         recipe = build_recipe(read_draft(chosen) | {"fallback": True}, overrides)
         reasons = [f"auto picked the {chosen} recipe: {reason}."]
     else:
-        recipe = build_recipe(read_draft(name), overrides)
+        recipe = build_recipe(read_draft(name) if is_users else without_network(name), overrides)
     _check_fits_data(recipe, dataset, is_users)
+    if is_users:  # It may never have seen a mirrored picture.
+        recipe = with_views(recipe, flip=False)
     if start:
         settled = {"backbone": start.encoder.architecture.name, **start.layout.recipe_keys}
         recipe = filled(recipe, pretrained=True, **settled)
         if recipe.model_dump(include=set(settled)) != settled:
             kept = " and ".join(settled)
-            raise AcclimateError(f"transfer keeps the run's {kept}; leave them unset.")
+            raise AcclimateError(
+                f"The encoder comes from a run, with its {kept}; leave them unset."
+            )
     recipe, notes = planner.fill_choices(recipe, dataset, budget, recipe.trains, bool(start))
     if recipe.backbone != NO_NETWORK.name:
         require("torch", f"The backbone {recipe.backbone!r}")
@@ -88,10 +99,21 @@ def make_plan(
     return _with_tuning(plan) if may_tune and dataset.classes else plan
 
 
-def _auto(overrides: Mapping[str, Any], dataset: Dataset) -> tuple[str, str]:
+def without_network(recipe: str | Draft) -> Draft:
+    """Return a recipe's draft. One that goes on from a trained classifier first trains one."""
+    draft = read_draft(recipe)
+    if not draft.get("needs_network") or "refine" in methods_in(draft, {}):
+        return draft
+    stages = [{"name": "source", "method": "erm"}, *draft.get("stages", [])]
+    return draft | {"needs_network": None, "stages": stages}
+
+
+def _auto(overrides: Mapping[str, Any], dataset: Dataset, start: Model | None) -> tuple[str, str]:
     """Return the named recipe that `auto` stands for, and the reason."""
     wishes = validate(Choices, {k: v for k, v in overrides.items() if k in Choices.model_fields})
-    if wishes.pretrained is False:
+    if start:
+        chosen, reason = "frozen", "the run's encoder is already trained"
+    elif wishes.pretrained is False:
         chosen, reason = "balanced-stoc", "training from scratch was asked for"
     else:
         chosen, reason = modality_of(dataset.kind).planner.choose_recipe(wishes, dataset)
@@ -142,7 +164,7 @@ def _source_only_stages(recipe: Recipe) -> tuple[Stage, ...]:
     keys: dict[str, Any] = {"method": "reference" if last.reads_target else "logistic"}
     if isinstance(last, Training):
         frozen = last.freeze_encoder and bool(recipe.pretrained)
-        keys = last.model_dump(include=set(Supervised.model_fields))
+        keys = last.model_dump(include=set(Supervised.model_fields) - {"epochs_of"})
         keys |= {"method": "erm", "target_norm": False, "freeze_encoder": frozen}
     return (build_stage(keys | {"name": "baseline"}),)
 
@@ -280,7 +302,11 @@ class Plan:
         for place, (stage, following) in enumerate(zip_longest(stages, stages[1:])):
             source = stage.labelled_after(source, profile)
             if isinstance(stage, Training):
-                *_, stream = stage.streams().values()
+                streams = stage.streams()
+                if (counted := stage.epochs_of or list(streams)[-1]) not in streams:
+                    hint = suggestion(counted, streams)
+                    raise AcclimateError(f"{stage.name}.epochs_of names no stream. {hint}")
+                stream = streams[counted]
                 items = {"source": source, "target": target, "pooled": source + target}[stream.pool]
                 teaches = isinstance(following, PseudoLabelConfig) and isinstance(stage, Supervised)
                 useful = TEACHER_EPOCHS if teaches else stage.useful_epochs

@@ -1,9 +1,10 @@
-"""ERM, ST, CL and STOC over several seeds, on one shared pretraining (Garg et al. 2023)."""
+"""Recipes side by side over several seeds, each as a finished run. Equal stages train only once."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import product
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +13,44 @@ import pandas as pd
 from matplotlib.figure import Figure
 from sklearn.model_selection import ParameterGrid
 
-from acclimate.compute import is_writer
+from acclimate.compute import is_writer, on_writer
 from acclimate.console import warn
-from acclimate.data.domains import Domains, class_numbers
+from acclimate.data.domains import class_numbers
 from acclimate.data.items import Items
+from acclimate.data.tables import write_csv
 from acclimate.deploy.evaluate import score
 from acclimate.errors import AcclimateError, CollapseError
 from acclimate.files import atomic_path, write_text
 from acclimate.modalities.prediction import features_of
 from acclimate.modalities.reading import modality_of
 from acclimate.models.learners.linear import cross_validated, labelled_features
-from acclimate.models.model import Model
-from acclimate.pipeline.job import Job, plan_only
+from acclimate.pipeline.job import Job, load_job_data, plan_only, run_job
+from acclimate.research.contenders import (
+    ablations,
+    each_planned,
+    on_one_budget,
+    papers_four,
+    with_keys,
+)
+from acclimate.research.curves import ORACLE, Oracle, curve, draw_curves
 from acclimate.research.experiment import (
     Cell,
     Experiment,
+    cell,
     claimed_folder,
+    kept_plan,
     paired_gains,
     require_seeds,
+    saved,
     summarise,
     write_tables,
 )
 from acclimate.settings import suggestion
-from acclimate.training.methods.fixmatch import FixMatch
-from acclimate.training.recipe import Recipe
+from acclimate.store.model_files import load_model
+from acclimate.store.run import Run
+from acclimate.training.recipe import Draft, read_draft
 from acclimate.training.solved_stages import fit_logistic
-from acclimate.training.stage import SOLVER_SOURCE_SAMPLE, Contrastive, Stage
+from acclimate.training.stage import SOLVER_SOURCE_SAMPLE, Training
 
 ORACLE_FOLDS = 5
 VIEWS = ("tuned", "paper")
@@ -50,8 +63,6 @@ CLAIMS = (
     ("STOC", "STOC (source only)"),
 )
 """Under shift, the paper finds the first of each pair the better."""
-Stages = tuple[Stage, ...]
-Measure = Callable[..., Cell]
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,8 @@ class Comparison:
     weight_decays: Sequence[float] = ()
     holdout: Items | None = None
     """Labelled source items for the search, in place of the recipe's own validation split."""
+    recipes: Mapping[str, str | Draft] = field(default_factory=dict)
+    """Without any, the paper's four are cut from the job's recipe."""
 
 
 def view_keys(views: str, kind: str) -> dict[str, Any]:
@@ -77,37 +90,16 @@ def view_keys(views: str, kind: str) -> dict[str, Any]:
 def tabulate(results: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Return the "table" of each recipe's scores over the seeds, and the paired "gains"."""
     by_seed = results.pivot(index="seed", columns="recipe", values="accuracy")
-    return {"table": summarise(results, ["recipe"]), "gains": paired_gains(by_seed, CLAIMS)}
+    names, pairs = list(dict.fromkeys(results["recipe"])), list(CLAIMS)
+    if not set(names) <= {name for pair in CLAIMS for name in pair}:
+        pairs = [(later, earlier) for earlier, later in combinations(names, 2)]
+    return {"table": summarise(results, ["recipe"]), "gains": paired_gains(by_seed, pairs)}
 
 
-def variants(recipe: Recipe, ablation: bool) -> dict[str, Stages]:
-    """Return the stages of ERM, ST, CL and STOC, and of the ablation if it is wanted.
-
-    All are cut from one STOC recipe, so they share its network, views and lengths.
-    """
-    match recipe.stages:
-        case (Contrastive() as pretrain, FixMatch.Config() as self_train):
-            # The same labelled batches, so that only the unlabelled loss tells the two apart.
-            shared = self_train.model_dump(include={"steps", "batch_size", "learning_rate"})
-            supervised = recipe.baseline[-1].model_copy(update=shared | {"name": "train"})
-        case _:
-            raise AcclimateError("compare needs a recipe of one contrastive stage, then fixmatch.")
-    found: dict[str, Stages] = {"ERM": (supervised,), "ST": (self_train,)}
-    found |= {"CL": (pretrain, supervised), "STOC": (pretrain, self_train)}
-    if ablation:
-        blind = pretrain.model_copy(update={"pool": "source"})
-        found["CL (source only)"] = blind, supervised
-        found["STOC (source only)"] = blind, self_train
-    return found
-
-
-def _tuned(stages: Stages, settings: dict[str, float]) -> Stages:
-    """Return the stages with `settings` applied to the last one."""
-    return (*stages[:-1], stages[-1].model_copy(update=settings))
-
-
-def _probes(model: Model, domains: Domains, test: Items) -> Cell:
+def _probes(job: Job, run: Run, test: Items) -> Cell:
     """Fit a source head and an oracle head on the frozen encoder, and score both on `test`."""
+    model = load_model(run.model_folder("delivered"))
+    domains = load_job_data(job, job.plan().recipe)[0].domains
     source, classes = domains.source.sampled(SOLVER_SOURCE_SAMPLE, 0), len(model.classes)
     head = fit_logistic(labelled_features(model.encoder.embed(source.pool), source.labels, classes))
     seen = features_of(model, test)
@@ -120,34 +112,62 @@ def _probes(model: Model, domains: Domains, test: Items) -> Cell:
     }
 
 
-def _accuracy(model: Model, domains: Domains, test: Items | None) -> Cell:
-    """Score the model on `test`, or else on the source items that the recipe holds out."""
-    if test:
-        return {"accuracy": score(model, test)["accuracy"]}
-    if not len(domains.validation):
-        raise AcclimateError("The search needs held-out source items. Raise --set validation=0.2.")
-    guesses = model.on_pool(domains.validation.pool).argmax(1)
-    return {"accuracy": float(np.mean(guesses == domains.validation.labels))}
-
-
-def _measured(
-    experiment: Experiment, stages: Stages, seed: int, measure: Measure, test: Items | None
-) -> Cell:
-    """Train and measure a model. One that collapses has no figures."""
+def _trained(job: Job, run: Run, oracle: Oracle) -> Cell:
+    """Finish a run and score it. One that collapses has no figures."""
     try:
-        return measure(*experiment.trained(stages, seed), test)
+        run_job(job, run, oracle)
     except CollapseError as error:
         warn(str(error))
         return {}
+    return {
+        "accuracy": score(load_model(run.model_folder("delivered")), oracle.test)["accuracy"],
+        "curve": curve(run.metrics(), job.plan().recipe),
+    }
 
 
-def _search(study: Comparison, experiment: Experiment, stages: Stages) -> Cell:
+def _searched(study: Comparison, name: str, job: Job, out: Path, oracle: Oracle) -> Job:
     """Find the last stage's best settings on the first seed, by held-out source accuracy alone."""
     grid = {"learning_rate": study.learning_rates, "weight_decay": study.weight_decays}
     trials = list(ParameterGrid({key: values for key, values in grid.items() if values}))
-    cells = [_measured(experiment, _tuned(stages, t), 0, _accuracy, study.holdout) for t in trials]
-    scores = [cell.get("accuracy", -1) for cell in cells]
-    return {"best": trials[int(np.argmax(scores))], "trials": trials, "held_out": scores}
+    experiment = Experiment(job, job.plan().recipe, out, oracle)
+    *first, last = experiment.recipe.stages
+    if not (trials[0] and isinstance(last, Training)):
+        return job
+
+    def held_out_accuracy(keys: dict[str, float]) -> float:
+        try:
+            model, domains = experiment.trained((*first, last.model_copy(update=keys)), 0)
+        except CollapseError as error:
+            warn(str(error))
+            return -1
+        if study.holdout:
+            return float(score(model, study.holdout)["accuracy"])
+        if not len(held := domains.validation):
+            raise AcclimateError(
+                "The search needs held-out source items. Raise --set validation=0.2."
+            )
+        return float(np.mean(model.on_pool(held.pool).argmax(1) == held.labels))
+
+    def search() -> Cell:
+        scores = list(map(held_out_accuracy, trials))
+        return {"best": trials[int(np.argmax(scores))], "trials": trials, "held_out": scores}
+
+    best = cell(out, f"{name}, search", search)["best"]
+    return with_keys(job, {f"{len(first)}.{key}": value for key, value in best.items()})
+
+
+def _measured(study: Comparison, name: str, job: Job, seed: int, out: Path, oracle: Oracle) -> Cell:
+    """Return one run's figures. They are kept in its folder, so deleting that trains it anew."""
+    job = with_keys(job, {"seed": read_draft(job.recipe)["seed"] + seed})
+    job = replace(job, store=out / "checkpoints", began=time.monotonic())
+    run, title = Run(out / "runs" / name / f"seed-{seed}"), f"{name}, seed {seed}"
+    on_writer(lambda: run.holds(job.settings(), job.dataset.fingerprints()))
+    found = saved(run / "test_scores.json", title, partial(_trained, job, run, oracle))
+    if study.probes and "accuracy" in found:
+        found |= saved(
+            run / "probes.json", f"{title}, probes", partial(_probes, job, run, study.test)
+        )
+    return {"recipe": name, "seed": seed} | found
 
 
 def _draw(results: pd.DataFrame, path: Path) -> None:
@@ -172,35 +192,43 @@ def _draw(results: pd.DataFrame, path: Path) -> None:
 def run_comparison(study: Comparison, out: Path) -> pd.DataFrame:
     """Run the comparison, and return a row for each recipe and seed.
 
-    A later call on the same folder can add seeds, the probes or the ablation.
+    A later call on the same folder can add recipes, seeds, the probes or the ablation.
     """
     require_seeds(study.seeds)
     if min([*study.learning_rates, 1]) <= 0 or min([*study.weight_decays, 0]) < 0:
         raise AcclimateError("Learning rates must be positive, and weight decays zero or more.")
-    searching = bool(study.learning_rates or study.weight_decays)
-    job = study.job
-    if searching and not study.holdout:
+    if not (job := study.job).dataset.classes:
+        raise AcclimateError(
+            "compare scores accuracy, so it needs classes, and the labels are numbers."
+        )
+    if (study.learning_rates or study.weight_decays) and not study.holdout:
         job = replace(job, overrides={"validation": 0.2, **job.overrides})
-    planned = plan_only(job)
-    variants(planned, study.ablation)  # Refuse an unfit recipe before the folder is made.
+    # Everything is planned first, so that a mistake is refused before the folder is made.
+    if not (planned := each_planned(job, study.recipes)):
+        job = job.with_backbone_run()
+        papers_four(job, stoc := plan_only(job))
     settings = job.settings() | {"search": [study.learning_rates, study.weight_decays]}
+    settings |= {"recipe": None} if planned else {}
     with claimed_folder(out, settings, job.dataset.by_role | {"test": study.test}):
-        experiment, rows = Experiment(study.job, planned, out), []
-        compared = variants(experiment.recipe, study.ablation)
-        for seed, (name, stages) in product(range(study.seeds), compared.items()):
-            if searching:
-                search = partial(_search, study, experiment, stages)
-                stages = _tuned(stages, experiment.cell(f"{name}, search", search)["best"])
-            title = f"{name}, seed {seed}"
-            measured = partial(_measured, experiment, stages, seed, test=study.test)
-            cell = experiment.cell(title, partial(measured, _accuracy))
-            if study.probes:
-                cell |= experiment.cell(f"{title}, probes", partial(measured, _probes))
-            rows.append({"recipe": name, "seed": seed} | cell)
+        if planned:
+            jobs = on_one_budget(planned, out)
+        else:
+            jobs = papers_four(job, stoc := kept_plan(out, stoc))
+            on_writer(lambda: write_text(out / "recipe.toml", stoc.to_toml()))
+        jobs |= ablations(jobs) if study.ablation else {}
+        oracle = Oracle(study.test)
+        jobs = {name: _searched(study, name, one, out, oracle) for name, one in jobs.items()}
+        cells = product(range(study.seeds), jobs)
+        rows = [_measured(study, name, jobs[name], seed, out, oracle) for seed, name in cells]
         probes = ["source probe", "oracle probe"] if study.probes else []
         results = pd.DataFrame(rows, columns=["recipe", "seed", "accuracy", *probes])
         if is_writer():
-            write_text(out / "recipe.toml", experiment.recipe.to_toml())
+            points = [
+                (one["recipe"], one["seed"], *x) for one in rows for x in one.get("curve", ())
+            ]
+            curves = pd.DataFrame(points, columns=["recipe", "seed", "step", ORACLE])
             write_tables(out, results, **tabulate(results))
+            write_csv(out / "curves.csv", curves)
             _draw(results, out / "figure.png")
+            draw_curves(curves, results, out / "curves.png")
     return results

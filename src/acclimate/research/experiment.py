@@ -21,33 +21,42 @@ from acclimate.files import read_json, write_json, write_text
 from acclimate.models.model import Model
 from acclimate.pipeline.job import MEMORY_REMEDY, Job, claimed, load_job_data
 from acclimate.store.run import Run
-from acclimate.training.recipe import Recipe, Runner, build_recipe
+from acclimate.training.recipe import Recipe, Runner, Watch, build_recipe
 from acclimate.training.stage import Stage
 
 Cell = dict[str, Any]
 
 
+def saved(path: Path, title: str, compute: Callable[[], Cell]) -> Cell:
+    """Return the result that is saved there, computing it first if there is none."""
+    if not on_writer(path.exists):
+        if title:
+            say(f"\n{title}")
+        found = compute()
+        on_writer(lambda: write_json(path, found))
+    return on_writer(lambda: read_json(path))
+
+
+def cell(folder: Path, name: str, compute: Callable[[], Cell], is_quick: bool = False) -> Cell:
+    return saved(folder / "cells" / f"{name}.json", "" if is_quick else name, compute)
+
+
+def kept_plan(folder: Path, planned: Recipe, name: str = "plan") -> Recipe:
+    """Return the plan that the folder began with, since another machine may plan otherwise."""
+    return build_recipe(cell(folder, name, lambda: {"recipe": planned.draft()}, True)["recipe"])
+
+
 class Experiment:
-    """One job under several seeds and stages. A repeated command skips saved results."""
+    """One job under several seeds and stages, for models that need not be kept as runs."""
 
-    def __init__(self, job: Job, planned: Recipe, folder: Path) -> None:
-        self.folder = folder
-        self.recipe = build_recipe(self.cell("plan", lambda: {"recipe": planned.draft()})["recipe"])
+    def __init__(self, job: Job, recipe: Recipe, folder: Path, watch: Watch = lambda _: {}) -> None:
+        self.folder, self.recipe, self.watch = folder, recipe, watch
         self._loaded = lru_cache(1)(lambda seed: load_job_data(job, self._seeded(seed)))
-
-    def cell(self, name: str, compute: Callable[[], Cell]) -> Cell:
-        """Return the saved result of this name, computing it first if there is none."""
-        path = self.folder / "cells" / f"{name}.json"
-        if not on_writer(path.exists):
-            say(f"\n{name}")
-            cell = compute()
-            on_writer(lambda: write_json(path, cell))
-        return on_writer(lambda: read_json(path))
 
     def trained(self, stages: tuple[Stage, ...], seed: int) -> tuple[Model, Domains]:
         """Train a model. Stages that an earlier call began with are taken from its checkpoints."""
         data, start = self._loaded(seed)
-        runner = Runner(self._seeded(seed), self.folder / "checkpoints")
+        runner = Runner(self._seeded(seed), self.folder / "checkpoints", watch=self.watch)
         return runner.run(start, stages, data.domains).model, data.domains
 
     def _seeded(self, seed: int) -> Recipe:

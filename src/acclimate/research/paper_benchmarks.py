@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,12 +13,12 @@ import pandas as pd
 from acclimate.compute import numpy_generator, on_writer
 from acclimate.data.items import Items
 from acclimate.errors import AcclimateError
-from acclimate.modalities.images.modality import PHOTO_VIEWS
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.pipeline.job import Job
 from acclimate.research.compare import Comparison, run_comparison
 from acclimate.research.experiment import published, split_labelled, summarise, write_tables
 from acclimate.settings import suggestion
+from acclimate.training.recipe import from_user, read_draft
 
 BREEDS = ("living17", "nonliving26", "entity13", "entity30")
 
@@ -135,20 +135,14 @@ def _cinic(root: Path) -> Shift:
     return source, {"cinic10": Domain(part(r"n\d+_\d+\.png"))}
 
 
-class Schedule(NamedTuple):
-    batch_size: int
-    epochs: int
-    learning_rates: tuple[float, ...]
-
-
 @dataclass(frozen=True)
 class Benchmark:
-    """Where a data set comes from and how it is read, with the paper's schedule for fine-tuning."""
+    """Where a data set comes from and how it is read, with the paper's grid of learning rates."""
 
     load: Callable[[Path], Shift]
     expected: str
     origin: str
-    schedule: Schedule
+    learning_rates: tuple[float, ...]
 
     def read(self, name: str, root: Path | None) -> Shift:
         origin = f"The data comes from {self.origin}."
@@ -164,39 +158,38 @@ class Benchmark:
 
 
 _IMAGENET = "train/<wnid>/ and val/<wnid>/", "ImageNet (ILSVRC 2012), image-net.org"
-_BREEDS_SCHEDULE = Schedule(256, 40, (0.4, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005))
+_BREEDS_RATES = (0.4, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005)
 _WILDS_RATES = (0.01, 0.003, 0.001, 0.0003, 0.0001)
 BENCHMARKS = {
-    **{name: Benchmark(partial(_breeds, name), *_IMAGENET, _BREEDS_SCHEDULE) for name in BREEDS},
+    **{name: Benchmark(partial(_breeds, name), *_IMAGENET, _BREEDS_RATES) for name in BREEDS},
     "fmow": Benchmark(
         _fmow,
         "fmow_v1.1/rgb_metadata.csv and fmow_v1.1/images/rgb_img_N.png",
         "WILDS, wilds.stanford.edu",
-        Schedule(64, 30, _WILDS_RATES),
+        _WILDS_RATES,
     ),
     "officehome": Benchmark(
         _officehome,
         "Product/, Art/, Clipart/ and Real World/, each with class folders",
         "Office-Home (Venkateswara et al. 2017)",
-        Schedule(96, 50, _WILDS_RATES),
+        _WILDS_RATES,
     ),
     "visda": Benchmark(
         _visda,
         "train/<class>/, validation/<class>/, test/trunkNN/ and test/image_list.txt with 'path "
         "index' lines",
         "VisDA-2017's classification track (Peng et al. 2017)",
-        Schedule(96, 10, (0.03, 0.01, 0.003, 0.001, 0.0003)),
+        (0.03, 0.01, 0.003, 0.001, 0.0003),
     ),
     "cifar10": Benchmark(
         _cinic,
         "train/<class>/, valid/<class>/ and test/<class>/",
         "CINIC-10 (Darlow et al. 2018), which includes CIFAR-10",
-        Schedule(200, 50, (0.2, 0.1, 0.05, 0.01, 0.003, 0.001)),
+        (0.2, 0.1, 0.05, 0.01, 0.003, 0.001),
     ),
 }
 WEIGHT_DECAYS = (1e-3, 1e-4, 1e-5, 0.0)
 HELD_OUT_SHARE, SSL_LABEL_SHARE, SSL_EPOCHS = 0.2, 0.1, 2000
-FULL_VIEWS = PHOTO_VIEWS | {"flip": True, "recolour": False}
 
 
 @dataclass(frozen=True)
@@ -219,47 +212,20 @@ def _random_split(items: Items, share: float) -> tuple[Items, Items]:
 
 def paper_recipe(protocol: Protocol, labelled: int, pooled: int, classes: int) -> dict[str, Any]:
     """Return the overrides that turn `stoc` into the paper's recipe for this benchmark."""
-    name, schedule = protocol.name, BENCHMARKS[protocol.name].schedule
-    pretrain: dict[str, Any]
-    if name == "cifar10":
-        epochs = 1000
-        pretrain = {"method": "simclr", "temperature": 0.5}
-        pretrain |= {"batch_size": 512, "learning_rate": 1.0, "weight_decay": 1e-4}
-    else:
-        epochs = 400
-        pretrain = {"batch_size": 256, "learning_rate": 0.6, "weight_decay": 1e-6, "local_crops": 6}
-        pretrain |= {"freeze_prototypes": 1 / epochs, "prototypes": 10 * classes}
-        if name in BREEDS:
-            pretrain |= {"prototypes": 3000, "epsilon": 0.05}
-            pretrain |= {"queue": 3840, "queue_start": 15 / epochs}
-    passes = schedule.epochs if protocol.setting == "uda" else SSL_EPOCHS
-    pretrain |= {
-        "optimizer": "lars",
-        "patience": 20,
-        "steps": math.ceil(protocol.scale * epochs * pooled / pretrain["batch_size"]),
-    }
-    train = {
-        "optimizer": "sgd",
-        "batch_size": schedule.batch_size,
-        "steps": math.ceil(protocol.scale * passes * labelled / schedule.batch_size),
-        "learning_rate": schedule.learning_rates[len(schedule.learning_rates) // 2],
-        "weight_decay": 1e-4,
-        "unlabelled_ratio": 7,
-        "ema": 0.999,
-        "pool": "pooled" if protocol.setting == "uda" else "target",
-    }
-    if protocol.setting == "ssl":
-        pretrain["pool"] = "target"  # That pool already holds the labelled images.
-    return {
-        "backbone": "resnetblur18" if name in BREEDS else "resnetblur50",
-        "pretrained": False,
-        "image_size": 32 if name == "cifar10" else 224,
-        "channels": 3,
-        "validation": 0,
-        **{f"views.{key}": value for key, value in FULL_VIEWS.items()},
-        **{f"pretrain.{key}": value for key, value in pretrain.items()},
-        **{f"train.{key}": value for key, value in train.items()},
-    }
+    keys = read_draft("stoc-breeds" if protocol.name in BREEDS else f"stoc-{protocol.name}")
+    (pretrain, train), has_shift = keys.pop("stages"), protocol.setting == "uda"
+    if pretrain["method"] == "swav":
+        pretrain = {"prototypes": 10 * classes} | pretrain
+    train["pool"] = "pooled"
+    if not has_shift:  # The target then already holds the labelled images.
+        pretrain["pool"], train["pool"], train["epochs"] = "target", "target", SSL_EPOCHS
+    for stage, items in ((pretrain, pooled), (train, labelled)):
+        stage["steps"] = math.ceil(protocol.scale * stage["epochs"] * items / stage["batch_size"])
+    parts = {"views": keys.pop("views"), "pretrain": pretrain, "train": train}
+    keys |= {f"{name}.{key}": value for name, part in parts.items() for key, value in part.items()}
+    is_stated = {"pretrain.method": pretrain["method"] != "swav"}
+    implied = ("name", "method", "epochs", "epochs_of")
+    return {key: keys[key] for key in keys if is_stated.get(key, not key.endswith(implied))}
 
 
 def run_benchmark(
@@ -288,8 +254,8 @@ def run_benchmark(
         paper = paper_recipe(protocol, len(labelled), pooled, len(task.classes))
         # A user's key for all stages must beat the paper's keys for single ones.
         keys = {key: value for key, value in paper.items() if key.split(".")[-1] not in overrides}
-        job = Job(task, "stoc", keys | dict(overrides))
-        rates = benchmark.schedule.learning_rates if protocol.search else ()
+        job = Job(task, *from_user("stoc", keys | dict(overrides)))
+        rates = benchmark.learning_rates if protocol.search else ()
         decays = WEIGHT_DECAYS if protocol.search else ()
         study = Comparison(
             job, test, protocol.seeds, protocol.ablation, protocol.probes, rates, decays, holdout

@@ -24,7 +24,9 @@ from acclimate.pipeline.job import Job, for_new_task, load_job_data, plan_only
 from acclimate.research.experiment import (
     Cell,
     Experiment,
+    cell,
     claimed_folder,
+    kept_plan,
     paired_gains,
     published,
     require_seeds,
@@ -33,7 +35,7 @@ from acclimate.research.experiment import (
     write_tables,
 )
 from acclimate.training.methods.adversarial import Adversarial
-from acclimate.training.recipe import Recipe, Runner
+from acclimate.training.recipe import Recipe, Runner, from_user
 from acclimate.training.solved_stages import PseudoLabelConfig
 from acclimate.training.stage import Stage, Training
 
@@ -162,10 +164,10 @@ def gains_of(results: pd.DataFrame) -> pd.DataFrame:
     claims = [(f"adversarial {p}", f"plain {p}") for p in dict.fromkeys((least, most))]
     if least != most:
         claims += [(f"{how} {most}", f"plain {least}") for how in ("plain", "adversarial")]
-    cell = results["training"] + results["pseudo-labels %"].map(" +{:g}%".format)
+    setting = results["training"] + results["pseudo-labels %"].map(" +{:g}%".format)
     tables = []
     for labels, part in results.groupby(LABELS, sort=False):
-        by_seed = part.assign(cell=cell).pivot_table("accuracy", "seed", "cell")
+        by_seed = part.assign(setting=setting).pivot_table("accuracy", "seed", "setting")
         tables.append(paired_gains(by_seed, claims).assign(**{LABELS: labels}))
     return pd.concat(tables, ignore_index=True)
 
@@ -182,25 +184,23 @@ def run_grid(
     labelled, pool = split_labelled(_source(grid), grid.label_fraction, "labels")
     names = grid.tasks or TORCHVISION_TASKS
     tasks = {Path(name).name: read_task(name, grid.root) for name in names}
-    job = Job(
-        read_dataset(labelled, pool if len(pool) else None),
-        grid.recipe or ("pseudo-robust" if grid.source else "robust-imagenet"),
-        {"validation": 0, **overrides, "pseudo-label.percent": max(grid.percents)},
-    )
+    recipe = grid.recipe or ("pseudo-robust" if grid.source else "robust-imagenet")
+    stated = {"validation": 0, **overrides, "pseudo-label.percent": max(grid.percents)}
+    job = Job(read_dataset(labelled, pool if len(pool) else None), *from_user(recipe, stated))
     planned = plan_only(job)
     _cell_stages(planned, "plain", 0, grid)  # Refuse an unfit recipe before the folder is made.
     with claimed_folder(out, job.settings() | {"scale": grid.scale}, job.dataset.by_role):
-        experiment = Experiment(job, planned, out)
+        experiment = Experiment(job, kept_plan(out, planned), out)
 
         @lru_cache(1)
         def encoder(seed: int, training: str, percent: float) -> Model:
             stages = _cell_stages(experiment.recipe, training, percent, grid)
             return experiment.trained(stages, seed)[0]
 
-        def compute(task: str, shots: int, seed: int, *cell: Any) -> Cell:
+        def compute(task: str, shots: int, seed: int, *setting: Any) -> Cell:
             train, test = tasks[task]
             train = _few(train, shots, seed) if shots else train
-            return _transfer(encoder(seed, *cell), train, test, grid)
+            return _transfer(encoder(seed, *setting), train, test, grid)
 
         rows, sizes = [], dict.fromkeys([0, *map(int, grid.shots)])
         contents = {task: "".join(part.fingerprint()[:4] for part in tasks[task]) for task in tasks}
@@ -209,8 +209,8 @@ def run_grid(
         ):
             name = f"{training} +{percent:g}%, seed {seed}, {task} {contents[task]}"
             name += f", {shots} a class" if shots else ""
-            cell = experiment.cell(name, partial(compute, task, shots, seed, training, percent))
-            rows.append((task, training, percent, str(shots or "all"), seed, cell["accuracy"]))
+            scores = cell(out, name, partial(compute, task, shots, seed, training, percent))
+            rows.append((task, training, percent, str(shots or "all"), seed, scores["accuracy"]))
         keys = ["task", "training", "pseudo-labels %", LABELS]
         results = pd.DataFrame(rows, columns=[*keys, "seed", "accuracy"])
         table = summarise(results.sort_values("task", kind="stable"), keys)

@@ -6,9 +6,47 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from acclimate.errors import AcclimateError
+from acclimate.models.networks.network import evaluating
 
 Norm = Literal["l2", "linf"]
+
+
+def pgd(
+    model: nn.Module,
+    inputs: Tensor,
+    labels: Tensor,
+    epsilon: float,
+    norm: Norm = "l2",
+    steps: int = 3,
+    step_size: float | None = None,
+    random_start: bool = False,
+) -> Tensor:
+    """Return inputs within `epsilon` of the given ones, in "l2" or "linf", that raise the loss.
+
+    Inputs are (N, ...) in [0, 1], and stay there. `step_size` is 2 * epsilon / steps by default.
+    The model is attacked in evaluation mode, and its weights get no gradient.
+    """
+    attack, size = Attack(model, norm, epsilon), step_size or 2 * epsilon / steps
+    with evaluating(model):
+        return attack.pgd(inputs, labels, steps, size, random_start)
+
+
+def is_robust(
+    model: nn.Module,
+    inputs: Tensor,
+    labels: Tensor,
+    epsilon: float,
+    norm: Norm = "l2",
+    steps: int = 20,
+    restarts: int = 2,
+) -> Tensor:
+    """Return the (N,) mask of the inputs that stay rightly classified at every step of PGD."""
+    with evaluating(model):
+        alive = Attack(model, norm, epsilon).survivors(inputs, labels, steps, restarts)
+    return torch.zeros_like(labels, dtype=torch.bool).index_fill_(0, alive, True)
 
 
 def _lengths(vectors: Tensor) -> Tensor:
@@ -25,6 +63,10 @@ class Attack:
     """Gives logits. It must be in evaluation mode, so that no batch-norm statistic moves."""
     norm: Norm
     epsilon: float
+
+    def __post_init__(self) -> None:
+        if self.norm not in ("l2", "linf"):
+            raise AcclimateError(f"Unknown attack {self.norm!r}. Choose l2 or linf.")
 
     def pgd(
         self, images: Tensor, labels: Tensor, steps: int, size: float, random_start: bool = False

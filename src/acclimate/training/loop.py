@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import math
+import re
 import signal
 import threading
 import time
@@ -34,11 +35,12 @@ from acclimate.models.networks import hardware
 from acclimate.models.networks.embedder import as_model, as_network
 from acclimate.models.networks.network import Network, digest, load_tensors, save_tensors
 from acclimate.store.run import Record
+from acclimate.training import outside
 from acclimate.training.methods import Batch, Method, Metrics, mean_over_ranks
 from acclimate.training.recipe import Runner
 from acclimate.training.stage import State, Stream, Training, implementation
 
-RECORDS_PER_STAGE = 40
+RECORDS_PER_STAGE, RECORDS_PER_WATCH = 40, 4
 FEWEST_STEPS_PER_RECORD, MOST_STEPS_PER_RECORD = 5, 200
 SECONDS_BETWEEN_CHECKPOINTS = 10
 CHECKPOINT_TIME_SHARE = 0.02
@@ -73,14 +75,17 @@ def run_stage(stage: Training, state: State, runner: Runner) -> State:
 
 
 def _trainable(stage: Training, state: State) -> Network:
-    network = copy.deepcopy(as_network(state.model))
+    start = state.untaught if stage.has_teacher else None
+    network = copy.deepcopy(as_network(start or state.model))
     network.encoder_is_pretrained &= stage.freeze_encoder
     return network
 
 
 def _key(stage: Training, state: State, runner: Runner) -> str:
     """Hash all that leads to a stage's result, so that runs can resume and share a store."""
-    keys = stage.model_dump(exclude={"name", "most_epochs"})
+    keys = stage.model_dump(exclude={"name", "most_epochs", "epochs_of"})
+    if outside.is_outside(stage.method):
+        keys["code"] = outside.code_digest(stage.method)
     recipe, domains = runner.recipe, state.domains
     if recipe.bfloat16 is not None:
         keys["bfloat16"] = recipe.bfloat16
@@ -89,7 +94,7 @@ def _key(stage: Training, state: State, runner: Runner) -> str:
     source, priors = domains.source, domains.expected_priors if keys.get("balance") else None
     for array in (source.pool.keys, source.labels, domains.target.keys, source.weights, priors):
         hashed.update(b"" if array is None else array.tobytes())
-    return f"{stage.method}-{hashed.hexdigest()[:16]}"
+    return re.sub(r"[^\w-]", "_", f"{stage.method}-{hashed.hexdigest()[:16]}")
 
 
 def time_step(stage: Training, state: State, runner: Runner, seconds: float) -> float:
@@ -137,6 +142,8 @@ def train(
             done(step)
             if step % per_record == 0 or step == stage.length:
                 history.append(_summarise(window, step))
+                if len(history) % RECORDS_PER_WATCH == 0 or step == stage.length:
+                    history[-1] |= trainer.watch(trainer.model)
                 window = []
                 check_for_collapse(history, stage.name, trainer.domains.expected_priors.max())
             now = time.monotonic()
@@ -199,8 +206,11 @@ class Trainer:
             parameter.requires_grad_(not stage.freeze_encoder and "mask_token" not in name)
         is_kept = stage.keeps_head or model.architecture.has_fixed_head
         model.head.requires_grad_(stage.fits_classes and not is_kept)
+        self.watch = runner.watch if stage.fits_classes else lambda _: {}
+        teachers = [copy.deepcopy(as_network(state.model))] if stage.has_teacher else []
+        parts = model, stage, state.domains, *(one.requires_grad_(False) for one in teachers)
         with hardware.seeded(*self.seed, "method"):
-            self.method: Method = implementation(stage.method)(model, stage, state.domains)
+            self.method: Method = implementation(stage.method)(*parts)
         if world_size() > 1 and self.device.type == "cuda":
             share_batch_norm(self.method)
         hardware.place(self.method.train(), self.device)
@@ -247,7 +257,7 @@ class Trainer:
             # The decay warms up, or a short run's average would be mostly random weights.
             decay = min(self.stage.ema, (1 + step) / (10 + step))
             torch._foreach_lerp_(self._average, self._weights, 1 - decay)
-        return {"loss": loss.detach(), **metrics}
+        return {name: value.detach() for name, value in ({"loss": loss} | metrics).items()}
 
     def finish(self) -> None:
         """Leave the model ready to predict, and the same on every rank."""

@@ -1,12 +1,14 @@
 """Recipes: reading, overriding, validating and writing them, and running their stages."""
 
 import copy
+import json
+import os
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tomli_w
 from pydantic import BeforeValidator, Field, SerializeAsAny
@@ -25,8 +27,12 @@ from acclimate.models.tasks.choice import known_metric
 from acclimate.selection.groups import GroupValidation
 from acclimate.settings import suggestion, validate
 from acclimate.store.run import Record
+from acclimate.training import outside
 from acclimate.training.solved_stages import PseudoLabelConfig
-from acclimate.training.stage import STAGES, Stage, State, Training, stage_type
+from acclimate.training.stage import STAGES, Contrastive, Stage, State, Training, stage_type
+
+if TYPE_CHECKING:
+    from acclimate.models.networks.network import Network
 
 _NAMED = resources.files("acclimate.training") / "recipes"
 
@@ -34,6 +40,8 @@ Draft = dict[str, Any]
 """A recipe or a stage as TOML gives it, before it is validated."""
 Teacher = Callable[[Choices, Pool], SecondOpinion | None]
 """Says what the chosen pretrained encoder makes of some target items."""
+Watch = Callable[["Network"], Record]
+"""Measures a network now and then as it trains. The result is logged, and never acted on."""
 
 
 class Recipe(Choices):
@@ -50,7 +58,7 @@ class Recipe(Choices):
     unknown: bool | None = None
     fallback: bool = False
     needs_network: bool | None = None
-    """Whether its stages go on from a trained classifier, which --network gives."""
+    """Whether its stages go on from a trained classifier, which --network gives, or else erm."""
     compile: bool = False
     bfloat16: bool | None = None
     """Whether to train in it, on a device that has it. Planning turns it on where it pays."""
@@ -92,6 +100,7 @@ class Runner:
     place: int = 0
     """The position of the stage that is running, on which its seed depends."""
     teacher: Teacher = lambda *_: None
+    watch: "Watch" = lambda _: {}
 
     def run(
         self,
@@ -123,17 +132,23 @@ def recipe_names() -> list[str]:
     return sorted(["auto", *(file.name.removesuffix(".toml") for file in _NAMED.iterdir())])
 
 
-def read_draft(name_or_file: str) -> Draft:
+def recipe_text(name: str) -> str:
+    if name == "auto":
+        raise AcclimateError("auto has no stages of its own. acclimate check says what it picks.")
+    if name not in recipe_names():
+        raise AcclimateError(f"Unknown recipe {name!r}. {suggestion(name, recipe_names())}")
+    return (_NAMED / f"{name}.toml").read_text("utf-8")
+
+
+def read_draft(recipe: str | Draft) -> Draft:
     """Read a named recipe, or the user's TOML file."""
-    path = Path(name_or_file)
-    if name_or_file in recipe_names():
-        text = (_NAMED / f"{name_or_file}.toml").read_text("utf-8")
-        return {"name": name_or_file} | tomllib.loads(text)
+    if not isinstance(recipe, str):
+        return recipe
+    path = Path(recipe)
+    if recipe in recipe_names() or not (path.suffix or path.is_file()):
+        return {"name": recipe} | tomllib.loads(recipe_text(recipe))
     if not path.is_file():
-        if path.suffix:
-            raise AcclimateError(f"The recipe {path} does not exist.")
-        hint = suggestion(name_or_file, recipe_names())
-        raise AcclimateError(f"Unknown recipe {name_or_file!r}. {hint}")
+        raise AcclimateError(f"The recipe {path} does not exist.")
     try:
         draft = tomllib.loads(path.read_text("utf-8-sig"))
     except UnicodeError as error:
@@ -142,6 +157,42 @@ def read_draft(name_or_file: str) -> Draft:
         raise AcclimateError(f"The recipe {path} is not valid TOML: {error}.") from error
     check_version(draft.get("format_version", FORMAT_VERSION), path)
     return draft
+
+
+def from_user(recipe: Any, overrides: Mapping[str, Any]) -> tuple[str | Draft, dict[str, Any]]:
+    """Return what the user passed in as a name or a draft, and admit the methods that it names.
+
+    A recipe is a name, a TOML file, a dict, or an outside method as its only stage.
+    """
+    keys = {k: outside.admit(v) if k.endswith("method") else v for k, v in overrides.items()}
+    folders = []
+    if isinstance(recipe, type) or (outside.is_outside(recipe) and not recipe.endswith(".toml")):
+        name = outside.admit(recipe)
+        stage = {"name": "train", "method": name}
+        return {"name": name.rpartition(":")[2].rpartition(".")[2], "stages": [stage]}, keys
+    if isinstance(recipe, str | os.PathLike):
+        if (name := os.fspath(recipe)) in recipe_names():
+            return name, keys
+        recipe, folders = read_draft(name), [Path(name).parent]
+    if not isinstance(recipe, Mapping):
+        raise AcclimateError(f"A recipe is a name, a file, a dict or a Method, not {recipe!r}.")
+    draft = dict(recipe)
+    for key in {"stages", "baseline"} & set(draft):
+        stages = _stage_drafts(draft, key)
+        draft[key] = [
+            one | {"method": outside.admit(one.get("method"), *folders)} for one in stages
+        ]
+    # As it will be stored: NumPy's numbers become plain ones, and paths text.
+    return json.loads(json.dumps(draft, default=lambda x: getattr(x, "tolist", x.__str__)())), keys
+
+
+def methods_in(recipe: str | Draft, overrides: Mapping[str, Any]) -> list[Any]:
+    """Return the methods that a draft or its overrides name."""
+    draft = {} if isinstance(recipe, str) else recipe
+    stages = _stage_drafts(draft, "stages") + _stage_drafts(draft, "baseline")
+    return [s.get("method") for s in stages] + [
+        overrides[k] for k in overrides if k.endswith("method")
+    ]
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
@@ -156,21 +207,28 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
 
 
 def _stage_type(stage: Mapping[str, Any]) -> type[Stage]:
-    if not isinstance(method := stage.get("method"), str) or method not in STAGES:
+    method = stage.get("method")
+    if not isinstance(method, str) or not (method in STAGES or outside.is_outside(method)):
         raise AcclimateError(f"Unknown method {method!r}. {suggestion(str(method), STAGES)}")
     return stage_type(method)
 
 
 def build_stage(draft: Draft) -> Stage:
-    keys = {"name": draft.get("method")} | draft
+    keys = {"name": str(draft.get("method")).rpartition(":")[2]} | draft
     return validate(_stage_type(draft), keys, f"{keys['name']}.")
 
 
 def _stage_drafts(draft: Draft, key: str) -> list[Draft]:
     stages = draft.get(key, [])
-    if not isinstance(stages, list) or not all(isinstance(stage, dict) for stage in stages):
+    if not isinstance(stages, list | tuple) or not all(isinstance(one, dict) for one in stages):
         raise AcclimateError(f"Write each stage of a recipe as its own [[{key}]] table.")
-    return stages
+    return list(stages)
+
+
+class UnknownKeyError(AcclimateError):
+    """An override that addresses nothing in this recipe, though it may in another."""
+
+    key = ""
 
 
 def _override(draft: Draft, key: str, value: Any) -> None:
@@ -198,7 +256,9 @@ def _override(draft: Draft, key: str, value: Any) -> None:
         keys = {*Recipe.model_fields, *Views.model_fields}
         keys.update(*(_stage_type(stage).model_fields for stage in stages))
         hint = f"Its stages are: {', '.join(names)}." if scope else suggestion(field, keys)
-        raise AcclimateError(f"Unknown key {key!r} for recipe {draft.get('name')!r}. {hint}")
+        error = UnknownKeyError(f"Unknown key {key!r} for recipe {draft.get('name')!r}. {hint}")
+        error.key = key
+        raise error
     for stage in chosen:
         if field == "method":  # The old method's own keys go with it.
             for old in set(stage) - set(_stage_type({"method": value}).model_fields):
@@ -214,6 +274,8 @@ def build_recipe(draft: Draft, overrides: Mapping[str, Any] = {}) -> Recipe:
         _override(draft, key, overrides[key])
     for key in ("stages", "baseline"):
         draft[key] = list(map(build_stage, _stage_drafts(draft, key)))
+    if draft["stages"] and isinstance(draft["stages"][-1], Contrastive):
+        draft["stages"].append(build_stage({"name": "probe", "method": "logistic"}))
     views = draft.get("views", {})
     draft["views"] = validate(Views, views, "views.") if isinstance(views, dict) else views
     recipe = validate(Recipe, draft)

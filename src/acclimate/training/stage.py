@@ -29,6 +29,7 @@ from acclimate.selection.delivery import Candidate
 from acclimate.settings import Settings, filled
 from acclimate.store.run import Record
 from acclimate.store.summary import ContrastiveFindings
+from acclimate.training import outside
 
 if TYPE_CHECKING:
     from acclimate.training.recipe import Recipe, Runner
@@ -41,6 +42,10 @@ STAGES = {
     "swav": "methods.swav:SwAV",
     "simclr": "methods.simclr:SimCLR",
     "barlow": "methods.barlow:BarlowTwins",
+    "dann": "methods.dann:DANN",
+    "cdan": "methods.cdan:CDAN",
+    "coral": "methods.coral:DeepCORAL",
+    "noisy-student": "methods.noisy_student:NoisyStudent",
     "shot": "methods.shot:SHOT",
     "tent": "methods.tent:TENT",
     "batch-norm": "teaching:BatchNormConfig",
@@ -57,6 +62,8 @@ STAGES = {
 
 def implementation(method: str) -> Any:
     """Import and return the class that a recipe's `method` names."""
+    if outside.is_outside(method):
+        return outside.admitted(method)
     if not STAGES[method].startswith("solved_stages:"):
         require("torch", f"The method {method!r}")
     return pkgutil.resolve_name(f"acclimate.training.{STAGES[method]}")
@@ -212,7 +219,11 @@ PoolName = Literal["source", "target", "pooled"]
 
 @dataclass(frozen=True)
 class Stream:
-    """`size` items a step over all ranks, each seen through every one of `views`."""
+    """`size` items a step over all ranks, each seen through every one of `views`.
+
+    `pool` is "source", "target" or "pooled". A view is "plain", "weak", "strong", "contrastive" or
+    "local".
+    """
 
     pool: PoolName
     size: int
@@ -223,15 +234,22 @@ WEIGHT_DECAYS = {"adamw": 0.05, "sgd": 5e-4, "lars": 1e-6}
 
 
 class Training(Stage):
-    """The settings of a trained method. Keys left unset are chosen from the data and hardware."""
+    """The settings of a trained method. Keys left unset are chosen from the data and hardware.
+
+    A subclass writes `streams()`, which returns a `Stream` for each name in a batch's `views`.
+    """
 
     usual_batch: ClassVar[int] = 64
     useful_epochs: ClassVar[int] = 40
     """Over the pool of its last stream, on a CPU."""
     keeps_head: ClassVar[bool] = False
+    has_teacher: ClassVar[bool] = False
+    """Whether the model so far only teaches, and one that has seen no label is trained."""
 
     steps: int | None = Field(None, ge=1)
     epochs: float | None = Field(None, gt=0)
+    epochs_of: str | None = None
+    """The stream over which epochs are counted. By default it is the last."""
     most_epochs: float | None = Field(None, gt=0)
     batch_size: int | None = Field(None, ge=2)
     optimizer: Literal["adamw", "sgd", "lars"] = "adamw"
@@ -310,6 +328,20 @@ class Supervised(Training):
 
     def streams(self) -> dict[str, Stream]:
         return {"labelled": Stream("source", self.batch, (self.view,))}
+
+
+class BothDomains(Training):
+    """Training on one view of a batch of labelled items, and of as many from the target."""
+
+    usual_batch: ClassVar[int] = 32
+
+    view: View = "strong"
+
+    def streams(self) -> dict[str, Stream]:
+        return {
+            "labelled": Stream("source", self.batch, (self.view,)),
+            "unlabelled": Stream("target", self.batch, (self.view,)),
+        }
 
 
 class OnTarget(Training):

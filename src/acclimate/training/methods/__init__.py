@@ -6,48 +6,96 @@ tests then cover its gradients, resuming, and the agreement of two ranks with on
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar, Self, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.compute import rank, world_size
-from acclimate.data.domains import Domains
+from acclimate.data.domains import Domains, Labelled
+from acclimate.data.items import Pool
 from acclimate.models.networks.network import Network
-from acclimate.training.stage import Training
+from acclimate.settings import validate
+from acclimate.training.stage import BothDomains, Training
 
 Metrics = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Batch:
+    """The data of one step.
+
+    Attributes:
+        views: For each of the config's streams, such as "labelled" and "unlabelled", one tensor
+            for each of its views.
+        labels: The class numbers of the stream named "labelled". It is empty without one.
+        progress: The share of the stage already done.
+    """
+
     views: dict[str, list[Tensor]]
-    """For each of the config's streams, one tensor for each view."""
     labels: Tensor
-    """Of the stream named "labelled". It is empty without one."""
-    progress: float
-    """The share of the stage already done."""
+    progress: float = 1
 
 
 class Method(nn.Module):
     """Gives the loss of a batch. It never touches the optimiser, the device, DDP or the disk.
 
-    A subclass has a nested class `Config`, a `Training` that holds its recipe keys and names the
-    data it needs, and writes `forward(batch)`, which returns the loss and `Metrics`.
+    A subclass writes `forward(batch)`, which returns the loss and a dict of scalar tensors to log.
+    Its nested class `Config` holds its recipe keys and names the data that it needs. Without one,
+    that is `BothDomains`. `self.model` gives logits, and has `embed(inputs)` for (N, `width`)
+    features and a `head`. If the config sets `has_teacher`, `self.teacher` is the model so far,
+    and `self.model` one that has seen no label.
 
     The loop watches three optional metrics for collapse: `feature_spread`, `uniform_loss` (the
     loss of a model that has learnt nothing) and `label_shares` (of the pseudo-labels).
     """
 
-    def __init__(self, model: Network, config: Training, domains: Domains) -> None:
+    Config: ClassVar[type[Training]] = BothDomains
+
+    def __init__(
+        self, model: Network, config: Training, domains: Domains, teacher: nn.Module | None = None
+    ) -> None:
         super().__init__()
-        self.model, self.config, self.domains = model, config, domains
+        self.model, self.config, self.domains, self.teacher = model, config, domains, teacher
         self.setup()
+
+    @classmethod
+    def of(
+        cls, encoder: nn.Module, head: nn.Linear, teacher: nn.Module | None = None, **keys: Any
+    ) -> Self:
+        """Build the method on plain modules, for a training loop of your own.
+
+        `keys` are its recipe keys. Give those that a recipe would choose from the data.
+        """
+        config = validate(cls.Config, {"method": cls.__name__, "steps": 1} | keys)
+        none, classes = np.arange(0), tuple(map(str, range(head.out_features)))
+        empty = Labelled(Pool.of(none, none), none, none)
+        model = cast(Network, _EncoderAndHead(encoder, head))
+        return cls(model, config, Domains(classes, empty, empty, empty.pool), teacher)
 
     def setup(self) -> None:
         """Add any modules and buffers. Buffers must stay the same on every rank."""
+
+    def embed_both(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the features of the labelled and of the unlabelled items, from their last views.
+
+        They pass the encoder together, so batch norm treats the two domains alike.
+        """
+        labelled, unlabelled = batch.views["labelled"][-1], batch.views["unlabelled"][-1]
+        features = self.model.embed(torch.cat([labelled, unlabelled]))
+        return features[: len(labelled)], features[len(labelled) :]
+
+
+class _EncoderAndHead(nn.Sequential):
+    """All that methods use of a `Network`."""
+
+    def __init__(self, encoder: nn.Module, head: nn.Linear) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, head
+        self.width, self.embed = head.in_features, encoder.__call__
 
 
 # Pieces of methods

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from acclimate.errors import AcclimateError
 from acclimate.models.formats import View
-from acclimate.models.networks.network import evaluating
 from acclimate.settings import filled
-from acclimate.training.attacks import Attack, Norm
+from acclimate.training.attacks import Norm, pgd
 from acclimate.training.methods import Batch, Method, Metrics, supervised_loss
 from acclimate.training.stage import Situation, Supervised
 
@@ -18,6 +17,8 @@ ATTACK_PASSES = 2.5
 
 
 class Adversarial(Method):
+    """Cross-entropy on source images under `pgd`. Its key `epsilon` is chosen from the data."""
+
     class Config(Supervised):
         caveat: ClassVar[str | None] = (
             "This judges accuracy on clean images, some of which adversarial training gives up for "
@@ -43,11 +44,9 @@ class Adversarial(Method):
     config: Config
 
     def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        config, (images,), steps = self.config, batch.views["labelled"], self.config.attack_steps
-        assert config.epsilon is not None, "the recipe is not resolved"
+        config, (images,) = self.config, batch.views["labelled"]
+        assert config.epsilon is not None, "adversarial training needs an epsilon"
         epsilon = config.epsilon * (min(1, batch.progress / config.ramp) if config.ramp else 1)
-        step_size = config.step_size or 2 * epsilon / steps
-        attack = Attack(self.model, config.norm, epsilon)
-        with evaluating(self.model):
-            attacked = attack.pgd(images, batch.labels, steps, step_size, config.random_start)
+        settings = config.norm, config.attack_steps, config.step_size, config.random_start
+        attacked = pgd(self.model, images, batch.labels, epsilon, *settings)
         return supervised_loss(self.model, attacked, batch.labels)

@@ -20,6 +20,8 @@ def barlow_twins_loss(first: Tensor, second: Tensor, off_diagonal_weight: float)
 
 
 class BarlowTwins(Method):
+    """Pretraining by `barlow_twins_loss`."""
+
     class Config(Contrastive):
         off_diagonal_weight: float = Field(0.0051, ge=0)
         projection: int | None = Field(None, ge=2)

@@ -10,6 +10,8 @@ from acclimate.training.stage import Supervised
 
 
 class ERM(Method):
+    """Cross-entropy on the source."""
+
     Config = Supervised
 
     def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:

@@ -26,6 +26,8 @@ def pseudo_label_loss(
 
 
 class FixMatch(Method):
+    """Cross-entropy on the source, and `pseudo_label_loss` on unlabelled items."""
+
     class Config(Training):
         usual_batch: ClassVar[int] = 32
         useful_epochs: ClassVar[int] = 80

@@ -10,15 +10,21 @@ from acclimate.training.methods import Batch, Method, Metrics, entropy, gather
 from acclimate.training.stage import OnTarget
 
 
+def information_maximisation_loss(chances: Tensor, diversity: float = 1) -> Tensor:
+    """Equation 3 on (N, classes) probabilities: their mean entropy, less that of their mean."""
+    chances = gather(chances)
+    return entropy(chances).mean() - diversity * entropy(chances.mean(0))
+
+
 class SHOT(Method):
+    """Information maximisation on the target, with the head kept as it is."""
+
     class Config(OnTarget):
         diversity: float = Field(1, ge=0)
 
     config: Config
 
     def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        """Equation 3: the mean of the entropies, less the entropy of the mean."""
-        chances = gather(self.model(batch.views["unlabelled"][0]).float().softmax(1))
-        shares = chances.mean(0)
-        loss = entropy(chances).mean() - self.config.diversity * entropy(shares)
-        return loss, {"label_shares": shares.detach()}
+        chances = self.model(batch.views["unlabelled"][0]).float().softmax(1)
+        loss = information_maximisation_loss(chances, self.config.diversity)
+        return loss, {"label_shares": chances.mean(0).detach()}

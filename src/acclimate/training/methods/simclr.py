@@ -21,6 +21,8 @@ def nt_xent_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
 
 
 class SimCLR(Method):
+    """Pretraining by `nt_xent_loss`."""
+
     class Config(Contrastive):
         temperature: float = Field(0.2, gt=0)
         projection: int = Field(128, ge=2)

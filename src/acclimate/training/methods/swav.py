@@ -41,6 +41,8 @@ def swapped_prediction_loss(
 
 
 class SwAV(Method):
+    """Pretraining by `swapped_prediction_loss`. Its key `prototypes` is chosen from the data."""
+
     class Config(Contrastive):
         prototypes: int | None = Field(None, ge=2)
         local_crops: int | None = Field(None, ge=0)
@@ -68,7 +70,7 @@ class SwAV(Method):
 
     def setup(self) -> None:
         config = self.config
-        assert config.prototypes is not None, "the recipe is not resolved"
+        assert config.prototypes is not None, "SwAV needs a number of prototypes"
         self.projector = projector(self.model.width, config.projection)
         prototypes = torch.randn(config.prototypes, config.projection)
         self.prototypes = nn.Parameter(F.normalize(prototypes))

@@ -8,6 +8,8 @@ from acclimate.training.stage import OnTarget
 
 
 class TENT(Method):
+    """Entropy minimisation on the target, in the normalisation layers alone."""
+
     class Config(OnTarget):
         view: View = "plain"
 

@@ -1,0 +1,130 @@
+"""What `compare` compares: each contender is a job whose recipe is resolved, on a common budget."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from acclimate.errors import AcclimateError
+from acclimate.pipeline.job import Job, plan_only
+from acclimate.pipeline.plan import without_network
+from acclimate.research.experiment import cell, kept_plan
+from acclimate.training.methods.fixmatch import FixMatch
+from acclimate.training.recipe import Draft, Recipe, UnknownKeyError, build_recipe, from_user
+from acclimate.training.stage import Contrastive, Stage, Training
+
+
+def by_name(recipes: str | Sequence[Any] | Mapping[str, Any]) -> dict[str, str | Draft]:
+    """Read the user's recipes, and give each the name of its row and of its folder."""
+    if isinstance(recipes, str):
+        recipes = [part.strip() for part in recipes.split(",") if part.strip()]
+    given = recipes.items() if isinstance(recipes, Mapping) else [(None, one) for one in recipes]
+    found: dict[str, str | Draft] = {}
+    for name, one in given:
+        recipe = from_user(one, {})[0]
+        if isinstance(one, str | os.PathLike) and os.path.isfile(one):
+            name = name or Path(one).stem
+        name = name or (recipe if isinstance(recipe, str) else recipe.get("name", "custom"))
+        name = re.sub(r"[^\w ()+=.-]|^\.", "_", str(name))
+        if name.casefold() in map(str.casefold, found):
+            raise AcclimateError(f"Two of the recipes are called {name!r}. Rename one of them.")
+        found[name] = recipe
+    return found
+
+
+def _resolved(job: Job, recipe: Recipe) -> Job:
+    return replace(job, recipe=recipe.draft(), overrides={})
+
+
+def with_keys(job: Job, keys: Mapping[str, Any]) -> Job:
+    return replace(job, overrides={**job.overrides, **keys})
+
+
+def papers_four(job: Job, recipe: Recipe) -> dict[str, Job]:
+    """Cut ERM, ST, CL and STOC from one STOC recipe, so that they share its views and lengths."""
+    match recipe.stages:
+        case (Contrastive() as pretrain, FixMatch.Config() as self_train):
+            # The same labelled batches, so that only the unlabelled loss tells the two apart.
+            shared = self_train.model_dump(include={"steps", "batch_size", "learning_rate"})
+            baseline = recipe.baseline[-1].model_copy(update=shared)
+        case _:
+            raise AcclimateError(
+                "--recipe must have one contrastive stage, then fixmatch. Give any other recipes "
+                "as --recipes A,B."
+            )
+    supervised = baseline.model_copy(update={"name": "train"})
+    found: dict[str, tuple[Stage, ...]] = {"ERM": (supervised,), "ST": (self_train,)}
+    found |= {"CL": (pretrain, supervised), "STOC": (pretrain, self_train)}
+    jobs = {}
+    for name, stages in found.items():
+        keys = {"name": name, "stages": stages, "baseline": () if name == "ERM" else (baseline,)}
+        jobs[name] = _resolved(job, recipe.model_copy(update=keys))
+    return jobs
+
+
+def ablations(jobs: Mapping[str, Job]) -> dict[str, Job]:
+    """Return each contender that pretrains once more, with pretraining on the source alone."""
+    found = {}
+    for name, job in jobs.items():
+        stages = enumerate(job.plan().recipe.stages)
+        if keys := {f"{n}.pool": "source" for n, one in stages if isinstance(one, Contrastive)}:
+            found[f"{name} (source only)"] = with_keys(job, keys)
+    return found
+
+
+def each_planned(job: Job, recipes: Mapping[str, str | Draft]) -> dict[str, tuple[Job, Recipe]]:
+    """Plan each recipe by itself, with those of the job's overrides that address it."""
+    found, errors = {}, dict[str, list[UnknownKeyError]]()
+    for name, recipe in recipes.items():
+        own = replace(job, recipe=recipe).with_backbone_run()
+        while name not in found:
+            try:
+                found[name] = own, plan_only(own)
+            except UnknownKeyError as error:
+                errors.setdefault(error.key, []).append(error)
+                if len(errors[error.key]) == len(recipes):
+                    raise
+                own = replace(
+                    own, overrides={k: v for k, v in own.overrides.items() if k != error.key}
+                )
+    return found
+
+
+def _open_keys(job: Job) -> Iterator[tuple[int, str, str]]:
+    """Yield the place of each stage that leaves its steps or batch open, the key, and its group."""
+    stated = (
+        ()
+        if job.recipe == "auto"
+        else build_recipe(without_network(job.recipe), job.overrides).stages
+    )
+    for place, stage in enumerate(stated):
+        if isinstance(stage, Training):
+            work = "training" if stage.fits_classes else "pretraining"
+            if stage.is_open and not stage.most_epochs:
+                yield place, "steps", f"steps of {work}"
+            if stage.batch_size is None:
+                yield place, "batch_size", f"batch of {work}"
+
+
+def on_one_budget(planned: Mapping[str, tuple[Job, Recipe]], out: Path) -> dict[str, Job]:
+    """Give the stages that leave them open the same steps and batch: the least that any plans.
+
+    The folder keeps those, so a recipe that is added later gets them too.
+    """
+    wishes: dict[str, list[int]] = {}
+    for job, recipe in planned.values():
+        for place, key, group in _open_keys(job):
+            wishes.setdefault(group, []).append(getattr(recipe.stages[place], key))
+    budget = {group: cell(out, group, {"value": min(wishes[group])}.copy, True) for group in wishes}
+    jobs = {}
+    for name, (job, _) in planned.items():
+        job = with_keys(
+            job, {f"{n}.{key}": budget[group]["value"] for n, key, group in _open_keys(job)}
+        )
+        digest = hashlib.sha256(json.dumps(job.settings()).encode()).hexdigest()[:8]
+        jobs[name] = _resolved(job, kept_plan(out, plan_only(job), f"{name}, plan {digest}"))
+    return jobs

@@ -1,0 +1,129 @@
+"""A method that is kept outside the package, as the guide writes it."""
+
+import re
+import shlex
+import sys
+
+import numpy as np
+import pytest
+import torch
+from manual_pages import DOCS, run_example, steps
+from samples import TINY, blob_tables, flags, shape_images
+
+import acclimate
+from acclimate import AcclimateError
+from acclimate.methods import Method, check_method
+from acclimate.training import outside
+
+pytestmark = pytest.mark.slow
+GUIDE = "guides/research.md"
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """The guide's module, in the current folder, which is not on the command's path."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [place for place in sys.path if place])
+    monkeypatch.setattr(outside, "_ADMITTED", {})
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    (tmp_path / "my_methods.py").write_text(steps(GUIDE)[0].code)
+    yield tmp_path / "my_methods.py"
+    sys.modules.pop("my_methods", None)
+
+
+def test_the_guide_runs_as_written_on_fewer_items_and_steps(module, cli, tmp_path, monkeypatch):
+    assert len(module.read_text().splitlines()) < 40
+    run_example(GUIDE, tmp_path, "mnist_data")
+    for file in tmp_path.glob("*.npz"):
+        np.savez(file, **{name: rows[::25] for name, rows in np.load(file).items()})
+    text = (DOCS / GUIDE).read_text().replace("\\\n", "")
+    compare, *reuse = (shlex.split(x) for x in re.findall(r"^acclimate (.*)", text, re.M))
+    output = cli(*compare, *flags(TINY), "--seeds", 1, ok=True).out
+    assert "MMD over stoc" in output
+    assert "mmd" in (tmp_path / "study/runs/MMD/seed-0/metrics.jsonl").read_text()
+    for command in reuse:
+        cli(*command, *flags(TINY), ok=True)
+
+    real = acclimate.compare
+    shortened = {"overrides": TINY, "seeds": 1}
+    monkeypatch.setattr(acclimate, "compare", lambda *a, **k: real(*a, **k | shortened), False)
+    names = run_example(GUIDE, tmp_path, "gentle")
+    assert names["results"]["recipe"].tolist() == ["ERM", "MMD", "gentle MMD"]
+    assert run_example(GUIDE, tmp_path, "DANN.of")["encoder"].weight.grad.any()
+
+
+def test_the_guides_method_keeps_the_contract_and_needs_its_gather(module, tmp_path):
+    sys.path.append(str(tmp_path))
+    run_example(GUIDE, tmp_path, "check_method", __name__="__main__")
+    local = module.read_text().replace("gather(source), gather(target)", "source, target")
+    (tmp_path / "local_methods.py").write_text(local)
+    with pytest.raises(AssertionError, match="Use gather"):
+        check_method("local_methods:MMD")
+
+
+class Plain(Method):
+    def forward(self, batch):
+        logits = self.model.head(self.embed_both(batch)[0])
+        return torch.nn.functional.cross_entropy(logits, batch.labels), {}
+
+
+def test_the_contract_finds_idle_weights_and_unsaved_state():
+    class Idle(Plain):
+        def setup(self):
+            self.spare = torch.nn.Linear(2, 2)
+
+    class Counting(Plain):
+        calls = 0
+
+        def forward(self, batch):
+            self.calls += 1
+            return super().forward(batch)[0] * self.calls, {}
+
+    check_method(Plain, *blob_tables(), devices=1)
+    with pytest.raises(AssertionError, match=r"spare\.weight"):
+        check_method(Idle, devices=1)
+    with pytest.raises(AssertionError, match="Keep all state in buffers"):
+        check_method(Counting, devices=1)
+
+
+def test_a_stored_run_never_imports_it_and_an_edit_is_noticed(module, cli, folders, tmp_path):
+    (tmp_path / "mine.toml").write_text('[[stages]]\nmethod = "my_methods:MMD"\nweight = 0.5\n')
+    command = "adapt", *folders, "--recipe", "mine.toml", *flags(TINY), "--out", "run"
+    cli(*command, ok=True)
+    assert "already holds this run" in cli(*command, ok=True).err
+    module.write_text(module.read_text().replace("- 2 *", "- 2.5 *"))
+    cli(*command).refused("the method's code")
+
+    del sys.modules["my_methods"]
+    outside._ADMITTED.clear()
+    cli("evaluate", "run", folders[1], ok=True)
+    cli("monitor", "run", folders[1], ok=True)
+    cli("audit", "run", ok=True)
+    cli("update", "run", "--target", folders[0], "--out", "updated", ok=True)
+    cli("transfer", "run", folders[0], "--out", "transferred", ok=True)
+    assert "my_methods" not in sys.modules
+
+    # Nor does resuming import what the folder's own files name.
+    cli("adapt", *folders, "--recipe", "dann", *flags(TINY), "--out", "other", ok=True)
+    record = tmp_path / "other/run.json"
+    record.write_text(record.read_text().replace('"method": "dann"', '"method": "my_methods:MMD"'))
+    (tmp_path / "other/summary.json").unlink()
+    cli("adapt", *folders, "--recipe", "dann", *flags(TINY), "--out", "other").refused("no code")
+    assert "my_methods" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ("gone:MMD", "No module named 'gone'"),
+        ("my_methods:Other", "no attribute 'Other'"),
+        ("my_methods:mmd", "not a subclass of acclimate.methods.Method"),
+        (dict, "not a subclass"),
+        (3, "A recipe is a name"),
+        ({"stages": "erm"}, r"\[\[stages\]\]"),
+        ({"stages": [{"method": "my_methods:MMD", "wieght": 1}]}, "Did you mean 'weight'"),
+    ],
+)
+def test_a_mistake_is_named(recipe, message, module):
+    with pytest.raises(AcclimateError, match=message):
+        acclimate.adapt(shape_images(18), shape_images(12, 1)[0], recipe=recipe)
