@@ -44,8 +44,9 @@ NETWORKS = {
 METHOD = (
     "Side by side, with the same network, batch and views; each ratio is the median of three "
     "rounds, and moves by about a tenth between runs. The peer is torchvision's or lightly's "
-    "transforms and losses, behind the best of three `DataLoader` settings. The limit is our own "
-    "step on ready tensors. Images are 32 px unless stated."
+    "transforms and losses, behind the best of three `DataLoader` settings. The plain loop is the "
+    "same with no worker processes, as is `DataLoader`'s default. The limit is our own step on "
+    "ready tensors. Images are 32 px unless stated."
 )
 
 
@@ -138,8 +139,10 @@ def steps(source, pictures, network, method):
         trainer.learn(trainer.batch(step), step)
 
     rate(ours, seconds=3)  # The allocator takes some steps to settle.
+    peer_step = partial(peers.training_step, method, trainer, pictures)
     others = {
-        "the peer": best_loader(partial(peers.training_step, method, trainer, pictures)),
+        "the plain loop": partial(rate, peer_step(0)),
+        "the peer": best_loader(peer_step),
         "the limit": partial(rate, partial(trainer.learn, ready, 0)),
     }
     views = sum(len(view) for stream in ready.views.values() for view in stream)
