@@ -20,18 +20,9 @@ SHIFTS = {
 }
 RECIPES = ["erm", "dann", "cdan", "coral", "noisy-student", "tent", "shot", "my_methods:MMD"]
 RECIPES += ["st", "cl", "stoc"]
-SHORTENED = (
-    "erm",
-    "dann",
-    "cdan",
-    "coral",
-    "noisy-student",
-    "my_methods:MMD",
-    "fixmatch",
-    "pretrain",
-)
+SHORTENED = [name.rpartition(":")[2] for name in RECIPES if name not in ("tent", "shot")]
 SMALL = assignments(**{"depth": 1, "pretrain.method": "simclr"})
-SMALL += assignments(**{f"{stage}.steps": 600 for stage in SHORTENED})
+SMALL += assignments(**{f"{name}.steps": 600 for name in [*SHORTENED, "source"]})
 METHOD = """\
 One `compare --recipes` command for each shift: MNIST to MNIST-M, German to Belgian traffic signs, \
 aerial scenes from UC Merced to RSSCN7, and PACS's photos to its paintings. A three-convolution \

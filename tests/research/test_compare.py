@@ -89,6 +89,14 @@ def test_any_recipes_share_a_budget_and_each_cell_is_a_run(cli, tables, tmp_path
     assert (out / "curves.png").stat().st_size > 5000
 
 
+def test_a_key_can_name_its_row_and_a_method_that_goes_on_gets_a_start(tmp_path):
+    source, target = blob_tables()
+    recipes, keys = {"ERM": "erm", "STOC": acclimate.methods.SHOT}, {"steps": 2, "STOC.steps": 3}
+    acclimate.compare(source, target, target, tmp_path, recipes=recipes, overrides=keys, seeds=1)
+    assert pd.read_csv(tmp_path / "gains.csv")["comparison"].tolist() == ["STOC over ERM"]
+    assert pd.read_csv(tmp_path / "curves.csv")["step"].tolist() == [2, 3, 6]
+
+
 def test_the_test_labels_never_change_a_model(tmp_path):
     source, target = blob_tables()
     keys, runs = {"steps": 45}, []

@@ -1,7 +1,9 @@
 """A method that is kept outside the package, as the guide writes it."""
 
+import json
 import re
 import shlex
+import shutil
 import sys
 
 import numpy as np
@@ -92,6 +94,8 @@ def test_a_stored_run_never_imports_it_and_an_edit_is_noticed(module, cli, folde
     cli(*command, ok=True)
     assert "already holds this run" in cli(*command, ok=True).err
     module.write_text(module.read_text().replace("- 2 *", "- 2.5 *"))
+    assert "already holds this run" in cli(*command, ok=True).err  # The old code is still loaded.
+    del sys.modules["my_methods"]
     cli(*command).refused("the method's code")
 
     del sys.modules["my_methods"]
@@ -110,6 +114,64 @@ def test_a_stored_run_never_imports_it_and_an_edit_is_noticed(module, cli, folde
     (tmp_path / "other/summary.json").unlink()
     cli("adapt", *folders, "--recipe", "dann", *flags(TINY), "--out", "other").refused("no code")
     assert "my_methods" not in sys.modules
+
+
+NOTEBOOK = """
+import torch
+from acclimate.methods import BothDomains, Method
+SCALES = {"penalty": 2}
+def penalty():
+    return sum(1 * one for one in SCALES.values())
+class Base(Method):
+    @torch.no_grad()
+    def extra(self):
+        return 3 * penalty()
+class M(Base):
+    class Config(BothDomains):
+        weight: float = 4
+    def forward(self, batch):
+        zero = 0 * self.model(batch.views["labelled"][0]).sum()
+        return zero + self.config.weight * self.extra(), {"count": (batch.labels > 0).sum(), "x": 5}
+"""
+
+
+def test_classes_of_one_name_never_pass_for_each_other(module, tmp_path):
+    def defined(old="", new=""):
+        exec(NOTEBOOK.replace(old, new), names := {"__name__": "__main__"})
+        return names["M"]
+
+    def losses(**recipes):
+        keys = {"steps": 2, "depth": 1}
+        source, target = blob_tables()
+        acclimate.compare(source, target, target, "study", recipes=recipes, overrides=keys, seeds=1)
+        logs = (tmp_path / f"study/runs/{name}/seed-0/metrics.jsonl" for name in recipes)
+        return [json.loads(log.read_text().splitlines()[-1])["loss"] for log in logs]
+
+    edits = {
+        "a": (),
+        "b": (": 2", ": 1"),
+        "c": ("1 *", "2 *"),
+        "d": ("3 *", "1 *"),
+        "e": ("= 4", "= 1"),
+    }
+    assert losses(**{name: defined(*edit) for name, edit in edits.items()}) == [24, 12, 48, 8, 6]
+    assert losses(a=defined()) == [24]
+    with pytest.raises(AcclimateError, match="other settings"):
+        losses(a=defined("= 4", "= 5"))
+    shutil.rmtree(tmp_path / "study/runs/a")
+    assert losses(a=defined("= 4", "= 5")) == [30]
+    with pytest.raises(AcclimateError, match=r"must return \(loss, dict"):
+        losses(f=defined(', {"count"', " #"))
+    with pytest.raises(AcclimateError, match="must subclass"):
+        losses(g=defined("Config(BothDomains)", "Config"))
+
+
+def test_two_modules_of_one_name_are_refused(module, tmp_path):
+    (tmp_path / "other").mkdir()
+    shutil.copy(module, tmp_path / "other")
+    (tmp_path / "other/mine.toml").write_text('[[stages]]\nmethod = "my_methods:MMD"')
+    with pytest.raises(AcclimateError, match="Rename one"):
+        acclimate.compare(*blob_tables(), None, "study", recipes="my_methods:MMD,other/mine.toml")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from samples import prepared
 from torch import nn
 
-from acclimate import attacks, methods
+from acclimate import AcclimateError, attacks, methods
 from acclimate.training.loop import Trainer
 from acclimate.training.recipe import Runner
 from acclimate.training.stage import State
@@ -132,6 +132,7 @@ def test_shot_and_tent(kind):
     loss = method(batch)[0]
     torch.testing.assert_close(loss, expected)
     assert_gradients(loss, expected, method)
+    assert not method.model.head.weight.requires_grad
     assert method.model.encoder[0].weight.requires_grad == (kind is methods.SHOT)
 
 
@@ -147,4 +148,6 @@ def test_the_public_attacks_find_a_linear_models_exact_margin(norm, order, dual)
     assert (attacked - inputs).norm(order, dim=1).max() <= epsilon + 1e-6
     assert torch.equal(model(attacked).argmax(1) == labels, margins > epsilon)
     assert torch.equal(attacks.is_robust(model, inputs, labels, epsilon, norm), margins > epsilon)
+    with pytest.raises(AcclimateError, match="from 0 to 1"):
+        attacks.pgd(model, inputs - 0.5, labels, epsilon, norm)
     assert model.training and model.weight.grad is None

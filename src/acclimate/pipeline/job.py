@@ -93,7 +93,7 @@ class Job:
     def outside_code(self) -> dict[str, str]:
         """Import the outside methods that the user named, and return a hash of each one's code."""
         names = filter(outside.is_outside, methods_in(self.recipe, self.overrides))
-        return {name: outside.code_digest(outside.admit_again(name)) for name in names}
+        return {name: outside.admit_again(name).digest for name in names}
 
     def plan(self) -> Plan:
         overrides, reasons = dict(self.overrides), list[str]()

@@ -31,8 +31,8 @@ from acclimate.training.recipe import (
     Recipe,
     build_recipe,
     build_stage,
-    methods_in,
     read_draft,
+    without_network,
 )
 from acclimate.training.solved_stages import PseudoLabelConfig
 from acclimate.training.stage import Situation, Stage, Supervised, Training
@@ -97,15 +97,6 @@ def make_plan(
         return network_plan.without_brief_teaching(network_plan.with_teacher(plan))
     may_tune = name == "auto" and recipe.name == "frozen" and planner.can_tune(recipe)
     return _with_tuning(plan) if may_tune and dataset.classes else plan
-
-
-def without_network(recipe: str | Draft) -> Draft:
-    """Return a recipe's draft. One that goes on from a trained classifier first trains one."""
-    draft = read_draft(recipe)
-    if not draft.get("needs_network") or "refine" in methods_in(draft, {}):
-        return draft
-    stages = [{"name": "source", "method": "erm"}, *draft.get("stages", [])]
-    return draft | {"needs_network": None, "stages": stages}
 
 
 def _auto(overrides: Mapping[str, Any], dataset: Dataset, start: Model | None) -> tuple[str, str]:

@@ -27,6 +27,7 @@ from acclimate.models.learners.linear import cross_validated, labelled_features
 from acclimate.pipeline.job import Job, load_job_data, plan_only, run_job
 from acclimate.research.contenders import (
     ablations,
+    digest_of,
     each_planned,
     on_one_budget,
     papers_four,
@@ -91,7 +92,7 @@ def tabulate(results: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """Return the "table" of each recipe's scores over the seeds, and the paired "gains"."""
     by_seed = results.pivot(index="seed", columns="recipe", values="accuracy")
     names, pairs = list(dict.fromkeys(results["recipe"])), list(CLAIMS)
-    if not set(names) <= {name for pair in CLAIMS for name in pair}:
+    if not {"ERM", "ST", "CL", "STOC"} <= set(names) <= {name for pair in CLAIMS for name in pair}:
         pairs = [(later, earlier) for earlier, later in combinations(names, 2)]
     return {"table": summarise(results, ["recipe"]), "gains": paired_gains(by_seed, pairs)}
 
@@ -152,7 +153,7 @@ def _searched(study: Comparison, name: str, job: Job, out: Path, oracle: Oracle)
         scores = list(map(held_out_accuracy, trials))
         return {"best": trials[int(np.argmax(scores))], "trials": trials, "held_out": scores}
 
-    best = cell(out, f"{name}, search", search)["best"]
+    best = cell(out, f"{name}, search" + f" {digest_of(job)}" * bool(study.recipes), search)["best"]
     return with_keys(job, {f"{len(first)}.{key}": value for key, value in best.items()})
 
 
@@ -208,7 +209,7 @@ def run_comparison(study: Comparison, out: Path) -> pd.DataFrame:
         job = job.with_backbone_run()
         papers_four(job, stoc := plan_only(job))
     settings = job.settings() | {"search": [study.learning_rates, study.weight_decays]}
-    settings |= {"recipe": None} if planned else {}
+    settings |= {"recipe": None, "options": None} if planned else {}  # Each run checks its own.
     with claimed_folder(out, settings, job.dataset.by_role | {"test": study.test}):
         if planned:
             jobs = on_one_budget(planned, out)

@@ -4,24 +4,32 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from acclimate.errors import AcclimateError
 from acclimate.pipeline.job import Job, plan_only
-from acclimate.pipeline.plan import without_network
 from acclimate.research.experiment import cell, kept_plan
 from acclimate.training.methods.fixmatch import FixMatch
-from acclimate.training.recipe import Draft, Recipe, UnknownKeyError, build_recipe, from_user
+from acclimate.training.recipe import (
+    Draft,
+    Recipe,
+    UnknownKeyError,
+    build_recipe,
+    from_user,
+    without_network,
+)
 from acclimate.training.stage import Contrastive, Stage, Training
 
 
-def by_name(recipes: str | Sequence[Any] | Mapping[str, Any]) -> dict[str, str | Draft]:
+def by_name(recipes: Any) -> dict[str, str | Draft]:
     """Read the user's recipes, and give each the name of its row and of its folder."""
     if isinstance(recipes, str):
         recipes = [part.strip() for part in recipes.split(",") if part.strip()]
+    elif isinstance(recipes, type | os.PathLike):
+        recipes = [recipes]
     given = recipes.items() if isinstance(recipes, Mapping) else [(None, one) for one in recipes]
     found: dict[str, str | Draft] = {}
     for name, one in given:
@@ -34,6 +42,11 @@ def by_name(recipes: str | Sequence[Any] | Mapping[str, Any]) -> dict[str, str |
             raise AcclimateError(f"Two of the recipes are called {name!r}. Rename one of them.")
         found[name] = recipe
     return found
+
+
+def digest_of(job: Job) -> str:
+    """Hash a job's settings, to file what was found for it where no other job finds that."""
+    return hashlib.sha256(json.dumps(job.settings()).encode()).hexdigest()[:8]
 
 
 def _resolved(job: Job, recipe: Recipe) -> Job:
@@ -77,16 +90,22 @@ def ablations(jobs: Mapping[str, Job]) -> dict[str, Job]:
 
 
 def each_planned(job: Job, recipes: Mapping[str, str | Draft]) -> dict[str, tuple[Job, Recipe]]:
-    """Plan each recipe by itself, with those of the job's overrides that address it."""
+    """Plan each recipe by itself, with those of the job's overrides that address it.
+
+    A key that starts with a recipe's name is for that recipe alone.
+    """
     found, errors = {}, dict[str, list[UnknownKeyError]]()
-    for name, recipe in recipes.items():
-        own = replace(job, recipe=recipe).with_backbone_run()
+    scopes = tuple(f"{name}." for name in recipes)
+    shared = {key: value for key, value in job.overrides.items() if not key.startswith(scopes)}
+    for (name, recipe), scope in zip(recipes.items(), scopes, strict=True):
+        keys = {k.removeprefix(scope): v for k, v in job.overrides.items() if k.startswith(scope)}
+        own = replace(job, recipe=recipe, overrides=shared | keys).with_backbone_run()
         while name not in found:
             try:
                 found[name] = own, plan_only(own)
             except UnknownKeyError as error:
                 errors.setdefault(error.key, []).append(error)
-                if len(errors[error.key]) == len(recipes):
+                if error.key in keys or len(errors[error.key]) == len(recipes):
                     raise
                 own = replace(
                     own, overrides={k: v for k, v in own.overrides.items() if k != error.key}
@@ -125,6 +144,7 @@ def on_one_budget(planned: Mapping[str, tuple[Job, Recipe]], out: Path) -> dict[
         job = with_keys(
             job, {f"{n}.{key}": budget[group]["value"] for n, key, group in _open_keys(job)}
         )
-        digest = hashlib.sha256(json.dumps(job.settings()).encode()).hexdigest()[:8]
-        jobs[name] = _resolved(job, kept_plan(out, plan_only(job), f"{name}, plan {digest}"))
+        jobs[name] = _resolved(
+            job, kept_plan(out, plan_only(job), f"{name}, plan {digest_of(job)}")
+        )
     return jobs

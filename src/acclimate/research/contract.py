@@ -43,7 +43,9 @@ def check_method(
     if source is None:
         pictures = np.random.default_rng(0).integers(0, 256, (2, 48, 16, 16, 3), np.uint8)
         source, target = (pictures[0], np.arange(48) % 3), pictures[1]
-    recipe, keys = from_user({"stages": [{"method": method}]}, SMALL | dict(overrides or {}))
+    recipe, keys = from_user(
+        {"stages": [{"name": "train", "method": method}]}, SMALL | dict(overrides or {})
+    )
     with silenced(), with_gradients():
         job = Job(read_dataset(source, target), recipe, keys)
         check_gradients(new_trainer(job))
@@ -55,15 +57,13 @@ def check_method(
 def new_trainer(job: Job) -> Trainer:
     job.outside_code()
     recipe, _, data, model = resolve(job)
-    stage = recipe.stages[0]
+    stage = next(one for one in recipe.stages if one.name == "train")
     assert isinstance(stage, Training), "Only a trained method has this contract."
     return Trainer(stage, State(model, data.domains), Runner(recipe))
 
 
 def check_gradients(trainer: Trainer) -> None:
-    loss, metrics = trainer.method(trainer.batch(1))
-    assert all(isinstance(one, Tensor) for one in metrics.values()), "Metrics must be tensors."
-    loss.backward()
+    trainer.learn(trainer.batch(1), 1)
     found = {name: p.grad for name, p in trainer.method.named_parameters() if p.requires_grad}
     wrong = [name for name, one in found.items() if one is None or not one.isfinite().all()]
     assert not wrong, f"These get no finite gradient, so use or freeze them: {', '.join(wrong)}."

@@ -29,9 +29,9 @@ def pgd(
     Inputs are (N, ...) in [0, 1], and stay there. `step_size` is 2 * epsilon / steps by default.
     The model is attacked in evaluation mode, and its weights get no gradient.
     """
-    attack, size = Attack(model, norm, epsilon), step_size or 2 * epsilon / steps
+    _check_range(inputs)
     with evaluating(model):
-        return attack.pgd(inputs, labels, steps, size, random_start)
+        return Attack(model, norm, epsilon).pgd(inputs, labels, steps, step_size, random_start)
 
 
 def is_robust(
@@ -44,9 +44,15 @@ def is_robust(
     restarts: int = 2,
 ) -> Tensor:
     """Return the (N,) mask of the inputs that stay rightly classified at every step of PGD."""
+    _check_range(inputs)
     with evaluating(model):
         alive = Attack(model, norm, epsilon).survivors(inputs, labels, steps, restarts)
     return torch.zeros_like(labels, dtype=torch.bool).index_fill_(0, alive, True)
+
+
+def _check_range(inputs: Tensor) -> None:
+    if ((inputs - 0.5).abs() > 0.501).any():
+        raise AcclimateError("Attacks take inputs from 0 to 1. Normalise them inside the model.")
 
 
 def _lengths(vectors: Tensor) -> Tensor:
@@ -69,12 +75,17 @@ class Attack:
             raise AcclimateError(f"Unknown attack {self.norm!r}. Choose l2 or linf.")
 
     def pgd(
-        self, images: Tensor, labels: Tensor, steps: int, size: float, random_start: bool = False
+        self,
+        images: Tensor,
+        labels: Tensor,
+        steps: int,
+        size: float | None,
+        random_start: bool = False,
     ) -> Tensor:
         """Return the images after `steps` steps of `size` that raise the loss."""
         if self.epsilon == 0:
             return images
-        moved = self._start(images, random_start)
+        moved, size = self._start(images, random_start), size or 2 * self.epsilon / steps
         with torch.enable_grad(), torch.autocast(images.device.type, enabled=False):
             for _ in range(steps):
                 logits = self.classify(moved.requires_grad_())

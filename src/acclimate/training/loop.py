@@ -85,7 +85,7 @@ def _key(stage: Training, state: State, runner: Runner) -> str:
     """Hash all that leads to a stage's result, so that runs can resume and share a store."""
     keys = stage.model_dump(exclude={"name", "most_epochs", "epochs_of"})
     if outside.is_outside(stage.method):
-        keys["code"] = outside.code_digest(stage.method)
+        keys["code"] = outside.admitted(stage.method).digest
     recipe, domains = runner.recipe, state.domains
     if recipe.bfloat16 is not None:
         keys["bfloat16"] = recipe.bfloat16
@@ -179,7 +179,7 @@ def _summarise(window: list[Metrics], step: int) -> Record:
     means = {name: mean_over_ranks(values.mean(0)) for name, values in stacked.items()}
     if "label_shares" in means:
         means["largest_share"] = means.pop("label_shares").max()
-    return {"step": step} | {name: float(value) for name, value in means.items()}
+    return {"step": step} | {name: float(value.mean()) for name, value in means.items()}
 
 
 def _stalled(history: list[Record], patience: int) -> bool:
@@ -203,9 +203,8 @@ class Trainer:
         self.seed, self.device = (runner.recipe.seed, runner.place), model.device
         for name, parameter in model.encoder.named_parameters():
             # A masked-image token takes no part in classification, and DDP would wait for it.
-            parameter.requires_grad_(not stage.freeze_encoder and "mask_token" not in name)
-        is_kept = stage.keeps_head or model.architecture.has_fixed_head
-        model.head.requires_grad_(stage.fits_classes and not is_kept)
+            parameter.requires_grad_("mask_token" not in name)
+        model.head.requires_grad_(not model.architecture.has_fixed_head)
         self.watch = runner.watch if stage.fits_classes else lambda _: {}
         teachers = [copy.deepcopy(as_network(state.model))] if stage.has_teacher else []
         parts = model, stage, state.domains, *(one.requires_grad_(False) for one in teachers)
@@ -249,7 +248,10 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate(self.stage, step)
         with hardware.mixed_precision(self.device, self.recipe.bfloat16):
-            loss, metrics = self.module(batch)
+            found = self.module(batch)
+        if not (isinstance(found, tuple) and len(found) == 2 and isinstance(found[1], dict)):
+            raise AcclimateError(f"{self.stage.method} must return (loss, dict of metrics).")
+        loss, metrics = found
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
@@ -257,7 +259,8 @@ class Trainer:
             # The decay warms up, or a short run's average would be mostly random weights.
             decay = min(self.stage.ema, (1 + step) / (10 + step))
             torch._foreach_lerp_(self._average, self._weights, 1 - decay)
-        return {name: value.detach() for name, value in ({"loss": loss} | metrics).items()}
+        logged = ({"loss": loss} | metrics).items()
+        return {k: torch.as_tensor(v, device=self.device).detach().float() for k, v in logged}
 
     def finish(self) -> None:
         """Leave the model ready to predict, and the same on every rank."""

@@ -29,7 +29,15 @@ from acclimate.settings import suggestion, validate
 from acclimate.store.run import Record
 from acclimate.training import outside
 from acclimate.training.solved_stages import PseudoLabelConfig
-from acclimate.training.stage import STAGES, Contrastive, Stage, State, Training, stage_type
+from acclimate.training.stage import (
+    STAGES,
+    Contrastive,
+    Stage,
+    State,
+    Training,
+    implementation,
+    stage_type,
+)
 
 if TYPE_CHECKING:
     from acclimate.models.networks.network import Network
@@ -167,9 +175,8 @@ def from_user(recipe: Any, overrides: Mapping[str, Any]) -> tuple[str | Draft, d
     keys = {k: outside.admit(v) if k.endswith("method") else v for k, v in overrides.items()}
     folders = []
     if isinstance(recipe, type) or (outside.is_outside(recipe) and not recipe.endswith(".toml")):
-        name = outside.admit(recipe)
-        stage = {"name": "train", "method": name}
-        return {"name": name.rpartition(":")[2].rpartition(".")[2], "stages": [stage]}, keys
+        stage = {"name": "train", "method": outside.admit(recipe)}
+        return {"name": implementation(stage["method"]).__name__, "stages": [stage]}, keys
     if isinstance(recipe, str | os.PathLike):
         if (name := os.fspath(recipe)) in recipe_names():
             return name, keys
@@ -184,6 +191,17 @@ def from_user(recipe: Any, overrides: Mapping[str, Any]) -> tuple[str | Draft, d
         ]
     # As it will be stored: NumPy's numbers become plain ones, and paths text.
     return json.loads(json.dumps(draft, default=lambda x: getattr(x, "tolist", x.__str__)())), keys
+
+
+def without_network(recipe: str | Draft) -> Draft:
+    """Return a recipe's draft. One that goes on from a trained classifier first trains one."""
+    draft = read_draft(recipe)
+    stages = _stage_drafts(draft, "stages")
+    kind = _stage_type(stages[0]) if stages else Stage
+    goes_on = issubclass(kind, Training) and (kind.keeps_head or kind.has_teacher)
+    if not (goes_on or draft.get("needs_network")) or "refine" in methods_in(draft, {}):
+        return draft
+    return draft | {"needs_network": None, "stages": [{"name": "source", "method": "erm"}, *stages]}
 
 
 def methods_in(recipe: str | Draft, overrides: Mapping[str, Any]) -> list[Any]:

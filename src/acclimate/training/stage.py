@@ -63,7 +63,7 @@ STAGES = {
 def implementation(method: str) -> Any:
     """Import and return the class that a recipe's `method` names."""
     if outside.is_outside(method):
-        return outside.admitted(method)
+        return outside.admitted(method).kind
     if not STAGES[method].startswith("solved_stages:"):
         require("torch", f"The method {method!r}")
     return pkgutil.resolve_name(f"acclimate.training.{STAGES[method]}")

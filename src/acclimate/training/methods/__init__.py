@@ -60,6 +60,10 @@ class Method(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.config, self.domains, self.teacher = model, config, domains, teacher
+        if config.freeze_encoder:
+            model.encoder.requires_grad_(False)
+        if config.keeps_head or not config.fits_classes:
+            model.head.requires_grad_(False)
         self.setup()
 
     @classmethod
@@ -68,7 +72,8 @@ class Method(nn.Module):
     ) -> Self:
         """Build the method on plain modules, for a training loop of your own.
 
-        `keys` are its recipe keys. Give those that a recipe would choose from the data.
+        `keys` are its recipe keys. Give those that a recipe would choose from the data. Weights
+        that the method does not train, such as the head under SHOT, are frozen.
         """
         config = validate(cls.Config, {"method": cls.__name__, "steps": 1} | keys)
         none, classes = np.arange(0), tuple(map(str, range(head.out_features)))

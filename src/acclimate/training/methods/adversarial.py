@@ -7,8 +7,9 @@ from torch import Tensor
 
 from acclimate.errors import AcclimateError
 from acclimate.models.formats import View
+from acclimate.models.networks.network import evaluating
 from acclimate.settings import filled
-from acclimate.training.attacks import Norm, pgd
+from acclimate.training.attacks import Attack, Norm
 from acclimate.training.methods import Batch, Method, Metrics, supervised_loss
 from acclimate.training.stage import Situation, Supervised
 
@@ -47,6 +48,7 @@ class Adversarial(Method):
         config, (images,) = self.config, batch.views["labelled"]
         assert config.epsilon is not None, "adversarial training needs an epsilon"
         epsilon = config.epsilon * (min(1, batch.progress / config.ramp) if config.ramp else 1)
-        settings = config.norm, config.attack_steps, config.step_size, config.random_start
-        attacked = pgd(self.model, images, batch.labels, epsilon, *settings)
+        settings = config.attack_steps, config.step_size, config.random_start
+        with evaluating(self.model):
+            attacked = Attack(self.model, config.norm, epsilon).pgd(images, batch.labels, *settings)
         return supervised_loss(self.model, attacked, batch.labels)
