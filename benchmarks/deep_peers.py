@@ -30,14 +30,13 @@ PAIRS = {
     "Signs": ("wild/images/traffic_signs/germany", "wild/images/traffic_signs/belgium"),
 }
 ITEMS, BATCH, STEPS, SEEDS = 4000, 32, 500, 5
-METHOD = (
-    "Both libraries train the same three-convolution network from the same weights, for about 500 "
-    "steps of 32 + 32 pictures, with the same AdamW and schedule, on one core. SKADA has no "
-    "augmentation, so neither uses any. The losses have acclimate's weights. SKADA's default "
-    "discriminator ends in a softmax over one output, and so passes no gradient: it is given ours. "
-    "There are at most 4,000 pictures a domain, and the score is on the unlabelled ones. ± is the "
-    "standard deviation over five seeds."
-)
+METHOD = """\
+Both libraries train the same three-convolution network from the same weights, for about 500 steps \
+of 32 + 32 pictures, with the same AdamW, schedule and weight of the loss. Speed is by CPU time on \
+one core. SKADA has no augmentation, so neither uses any. SKADA's default discriminator ends in a \
+softmax over one output, and so passes no gradient: it is given ours. Its reversed gradient is at \
+full strength from the start, where ours grows as in the paper. There are at most 4,000 pictures a \
+domain, and the score is on the unlabelled ones. ± is the standard deviation over five seeds."""
 
 
 class Discriminator(torch.nn.Module):
@@ -95,8 +94,8 @@ def trial(data, pair, method, seed):
         found = {}
         for name, train in ways.items():
             torch.manual_seed(seed)
-            began, network = time.perf_counter(), train().eval()
-            seconds = time.perf_counter() - began
+            began, network = time.process_time(), train().eval()
+            seconds = time.process_time() - began
             with torch.no_grad():
                 guesses = np.array(model.classes)[network(network.to_inputs(rows)).argmax(1)]
             found[name] = 100 * np.mean(guesses == target.labels), seconds
