@@ -27,9 +27,10 @@ METHOD = """\
 One `compare --recipes` command for each shift: MNIST to MNIST-M, German to Belgian traffic signs, \
 aerial scenes from UC Merced to RSSCN7, and PACS's photos to its paintings. A three-convolution \
 network trains from scratch at 32 px with the paper's views, for 600 steps a stage on 32 labelled \
-items each, and pretrains with SimCLR. `tent` and `shot` go on from `erm`. MMD is [the guide's \
-method](guides/research.md), kept outside the package. A third of each target is held out for \
-scoring. Every method has its default settings, and none was tuned on a score. ± is the standard \
+items each, and pretrains with SimCLR. `tent` and `shot` go on from `erm`, for 1 and 15 passes. \
+MMD is [the guide's method](guides/research.md), kept outside the package. A third of each target \
+is held out for scoring. \
+Every method has its default settings, and none was tuned on a score. ± is the standard \
 deviation over three seeds. Gains are paired by seed, with 95% intervals that are not corrected \
 for their number, and that leave out the luck of the test items."""
 
