@@ -32,7 +32,7 @@ def wrapped(line):
 
 
 def signature(name, function, returns=True):
-    parameters = re.sub(r"^self(, )?", "", ast.unparse(function.args))
+    parameters = re.sub(r"^(self|cls)(, )?", "", ast.unparse(function.args))
     result = f" -> {ast.unparse(function.returns)}" if returns and function.returns else ""
     # Quoted annotations are there for the imports' sake.
     return wrapped(re.sub(r"(?<=[:>] )'([^']+)'", r"\1", f"{name}({parameters}){result}"))
