@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from acclimate.console import warn
 from acclimate.data.in_memory import is_one_row
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
@@ -24,7 +25,8 @@ from acclimate.data.options import Reading
 from acclimate.data.tables import is_among, listing
 from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.operating_point import OperatingPoint, Rule, check_has_classes
-from acclimate.deploy.requests import one_row
+from acclimate.deploy.requests import Cells, one_row
+from acclimate.deploy.single_rows import Row, RowReader
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
 from acclimate.modalities.prediction import features_of
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 migrate.accept_pickles()
+NAMES = {False: "the dict", True: "the DataFrame"}
 
 
 class Predictor:
@@ -149,6 +152,18 @@ class Predictor:
             return one_row(given, reader, self._endpoint.reading)
         return given
 
+    @cached_property
+    def _row_readers(self) -> dict[bool, RowReader | None]:
+        return {is_frame: self._endpoint.row_reader(NAMES[is_frame]) for is_frame in NAMES}
+
+    def _single_row(self, given: Input) -> Row | None:
+        """Read a dict or a DataFrame of one ordinary row, the quick way."""
+        if not (reader := self._row_readers[isinstance(given, pd.DataFrame)]):
+            return None
+        if isinstance(given, dict):
+            return reader.read(Cells(list(given), [list(given.values())]), warns_of_ids=True)
+        return reader.read_frame(given) if isinstance(given, pd.DataFrame) else None
+
     def _read(self, given: Input, labelled: bool = False, **options: Any) -> Items:
         reading = self._endpoint.reading.model_copy(update=options)
         given = given if labelled else self._with_row_read(given)
@@ -200,6 +215,12 @@ class Predictor:
         and `attrs["triage"]` have each threshold and its grounds.
         """
         rule = Rule(threshold, flag_share, min_recall, max_error, positive, estimate)
+        if row := self._single_row(inputs):
+            self._refuse_worse_model()
+            endpoint = self._at(rule)
+            for message in row.warnings:
+                warn(message)
+            return endpoint.as_table(row.ids, endpoint.on_rows([row], probabilities))
         parts = list(predicted(self, inputs, probabilities, rule))
         return parts[0] if len(parts) == 1 else pd.concat(parts, ignore_index=True)
 
@@ -207,6 +228,8 @@ class Predictor:
         """Return (N, classes) probabilities, in the row order of `predict`."""
         check_has_classes(self._model, self._run, "predict_proba")
         self._refuse_worse_model()
+        if (row := self._single_row(inputs)) and not row.warnings:
+            return self._model.on_features(row.features[None])
         return self._endpoint.predictions(self._read(inputs)).values
 
     def embed(self, inputs: Input) -> np.ndarray:

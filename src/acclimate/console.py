@@ -49,6 +49,14 @@ def warning_only_if(is_news: Callable[[str], bool]) -> AbstractContextManager[No
     return set_to(_is_news, is_news)
 
 
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Put the warnings of a block into a list, and do not issue them."""
+    messages: list[str] = []
+    with warning_only_if(lambda message: bool(messages.append(message))):  # type: ignore[func-returns-value]
+        yield messages
+
+
 def overheard(listener: Callable[[str], None]) -> AbstractContextManager[None]:
     """Also give the messages of a block to `listener`."""
     return set_to(_listener, listener)

@@ -12,7 +12,7 @@ from acclimate.errors import AcclimateError
 class Settings(BaseModel):
     """Frozen values that refuse unknown keys."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 S = TypeVar("S", bound=Settings)

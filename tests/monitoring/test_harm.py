@@ -11,8 +11,6 @@ import pytest
 import acclimate
 from acclimate import files
 
-pytestmark = pytest.mark.usefixtures("_no_plot")
-
 
 def orders(count, seed, **moves):
     """Only the price and the weight decide the label."""
@@ -34,11 +32,6 @@ def answered(sheet, frame):
 
 def history(run):
     return json.loads((run / "monitoring.json").read_text())["batches"]
-
-
-@pytest.fixture
-def _no_plot(monkeypatch):
-    monkeypatch.setattr("acclimate.report.figures.history_plot", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

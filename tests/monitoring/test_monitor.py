@@ -43,7 +43,7 @@ def test_a_batch_like_the_target_is_ok_and_a_broken_column_is_named(cli, run, tm
     accuracy = np.mean(acclimate.load(run).predict(tmp_path / "june.csv")["label"] == truth)
     assert history[1]["estimated_interval"][0] < accuracy < history[1]["estimated_interval"][1]
     report = (run / "report.html").read_text()
-    assert "&lt;b&gt;June" in report and "Estimated accuracy and shift of each batch" in report
+    assert "&lt;b&gt;June" in report and "Accuracy, by batch" in report
 
 
 @pytest.mark.slow

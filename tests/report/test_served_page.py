@@ -193,7 +193,6 @@ def test_numbers_are_read_as_meant_and_none_is_lost(serve, page, tmp_path):
 def test_a_batch_is_settled_though_the_runs_own_accuracy_is_in_doubt(
     copied, tables, serve, page, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("acclimate.report.figures.history_plot", lambda *_: None)
     run, target = Run(copied), pd.read_csv(tables[1])
     run.write_summary(run.summary().changed(estimated_accuracy=0.6, estimated_interval=(0.2, 1)))
     batch = target.sample(frac=1, random_state=0, ignore_index=True)
@@ -211,7 +210,6 @@ def test_a_batch_is_settled_though_the_runs_own_accuracy_is_in_doubt(
 
 
 def test_a_batchs_labels_update_the_model_for_it(copied, serve, page, tmp_path, monkeypatch):
-    monkeypatch.setattr("acclimate.report.figures.history_plot", lambda *_: None)
     batch = blob_tables()[0]
     batch.drop(columns="label").to_csv(tmp_path / "may.csv", index=False)
     acclimate.monitor(copied, tmp_path / "may.csv", quiet=True)

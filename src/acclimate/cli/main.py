@@ -70,6 +70,8 @@ def run() -> None:
     """Run the program, and leave without tearing down torch, which takes two seconds."""
     # Arrow's own allocator reserves a gigabyte at once, which counts against a memory limit.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    # Idle OpenBLAS threads spin for 2^26 cycles, and so take the cores from OpenMP's.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     # torch and its kin are a million objects, which the usual thresholds go through many times.
     gc.set_threshold(50_000, 20, 100)
     status = 0

@@ -53,9 +53,13 @@ def _from_values(values: list[Any]) -> np.ndarray | pd.DataFrame:
     return np.fromiter(values, object, len(values))
 
 
+def _holds_objects(dtype: Any) -> bool:
+    return bool(dtype.kind == "O" and getattr(dtype, "storage", "python") == "python")
+
+
 def _has_half_a_character(cells: pd.Series | pd.Index) -> bool:
     """Return whether a cell has a lone surrogate. Only Python's strings can, not Arrow's."""
-    if cells.dtype.kind != "O" or getattr(cells.dtype, "storage", "python") != "python":
+    if not _holds_objects(cells.dtype):
         return False
     return bool(re.search("[\ud800-\udfff]", "".join(c for c in cells if isinstance(c, str))))
 
@@ -63,7 +67,7 @@ def _has_half_a_character(cells: pd.Series | pd.Index) -> bool:
 def _mended(frame: pd.DataFrame) -> pd.DataFrame:
     """Apply `with_whole_characters` to a table's cells, index and names."""
     for place, dtype in enumerate(frame.dtypes):
-        if dtype.kind == "O" and _has_half_a_character(cells := frame.iloc[:, place]):
+        if _holds_objects(dtype) and _has_half_a_character(cells := frame.iloc[:, place]):
             frame = frame.copy()
             frame.isetitem(place, np.fromiter(map(with_whole_characters, cells), object))
     for axis, names in enumerate(frame.axes):

@@ -56,16 +56,14 @@ class RowMetadata:
     def select(self, positions: np.ndarray) -> "RowMetadata":
         return replace(self, **selected(self, positions))
 
-    def restored(self, results: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
-        """Give the results for the rows at `positions` the user's own ids, or else their index.
+    def own_ids(self, positions: np.ndarray, otherwise: Any) -> Any:
+        """Return the user's own ids of the rows at `positions`, or else their index.
 
-        The index goes into `id` too, since programs rely on results that count from 0.
+        Results have that index as their `id`, since programs rely on rows that count from 0.
         """
         if self.ids is not None:
-            return results.assign(id=self.ids.array[positions])
-        if self.index is not None:
-            return results.assign(id=self.index[positions].to_flat_index().array)
-        return results
+            return self.ids.array[positions]
+        return otherwise if self.index is None else self.index[positions].to_flat_index().array
 
 
 def written_ids(ids: pd.Series) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from pydantic import ValidationError
 
-from acclimate.console import silenced, warning_only_if
+from acclimate.console import collected_warnings, silenced, warning_only_if
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
 from acclimate.data.options import Reading
@@ -23,11 +23,13 @@ from acclimate.data.roles import report_missing_ids
 from acclimate.data.tables import find_column
 from acclimate.deploy.operating_point import OperatingPoint
 from acclimate.deploy.requests import NAME, Body, Sent, as_records, in_form_of, items_of
+from acclimate.deploy.single_rows import Row, RowReader
 from acclimate.errors import AcclimateError
 from acclimate.files import read_json, serving, write_json
 from acclimate.modalities.base import Reader
 from acclimate.modalities.prediction import predictions_of
 from acclimate.modalities.reading import modality_of, read_in_parts, reader_of
+from acclimate.modalities.tables.cells import TableFormat
 from acclimate.models.formats import NO_NETWORK
 from acclimate.models.model import Model, Results
 from acclimate.store.feed import Feed, FeedWatch
@@ -106,13 +108,32 @@ class Endpoint:
     def _table(self, items: Items, each_class: bool, skips_unreadable: bool = True) -> pd.DataFrame:
         """Return the columns of `predict`, with the user's own ids."""
         results = self.predictions(items, skips_unreadable)
-        table = self.model.task.table(items.ids[results.positions], results.values, each_class)
-        table = items.metadata.restored(table, results.positions)
-        if triage := self.point.triage:
-            actions = triage.actions(table["label"].to_numpy(), table["confidence"].to_numpy())
-            table.insert(3, "action", actions)
+        ids = items.metadata.own_ids(results.positions, items.ids[results.positions])
+        return self.as_table(ids, self._columns(results.values, each_class))
+
+    def _columns(self, predictions: np.ndarray, each_class: bool) -> dict[str, np.ndarray]:
+        columns = self.model.task.columns(predictions, each_class)
+        if not (triage := self.point.triage):
+            return columns
+        first = {name: columns[name] for name in ("label", "confidence")}
+        return first | {"action": triage.actions(*first.values())} | columns
+
+    def as_table(self, ids: Any, columns: dict[str, np.ndarray]) -> pd.DataFrame:
+        table = pd.DataFrame({"id": ids} | columns, copy=False)
         table.attrs |= {name: part.model_dump() for name, part in self.point if part}
         return table
+
+    def row_reader(self, name: str) -> RowReader | None:
+        """Return a quick reader of single rows, if the model's features are a table's columns."""
+        layout, encoder = self.model.layout, self.model.encoder
+        if not isinstance(layout, TableFormat) or self.has_network or encoder.user_estimator:
+            return None
+        return RowReader(layout, self.reading, name)
+
+    def on_rows(self, rows: list[Row], each_class: bool) -> dict[str, np.ndarray]:
+        """Return the columns of `predict` but the ids, for rows that were read one by one."""
+        features = np.array([row.features for row in rows])
+        return self._columns(self.model.on_features(features), each_class)
 
     def tables(self, given: Input, each_class: bool) -> Iterator[pd.DataFrame]:
         """Predict for an input a part at a time. Each warning is given for one part only."""
@@ -158,11 +179,5 @@ class Endpoint:
 
     def answer(self, accepted: Sent, each_class: bool = False) -> tuple[pd.DataFrame, list[str]]:
         """Return a prediction for every item, and the warnings that `predict` would print."""
-        warnings: list[str] = []
-
-        def keep(message: str) -> bool:
-            warnings.append(message)
-            return False
-
-        with serving(), silenced(), warning_only_if(keep):
+        with serving(), silenced(), collected_warnings() as warnings:
             return self._table(self.items(accepted), each_class, skips_unreadable=False), warnings

@@ -66,6 +66,27 @@ def as_json(content: Any) -> str:
 # type for each column would take longer than predicting for one row, and would make 007 a number.
 
 
+class Cells(NamedTuple):
+    """Rows as they were sent. Making a DataFrame of them costs more than predicting for one."""
+
+    columns: list[Any]
+    rows: list[Any]
+    ids: list[Any] | None = None
+
+    def frame(self) -> pd.DataFrame:
+        _check_size(len(self.rows), width := len(self.columns))
+        cells = np.empty((len(self.rows), width), object)
+        for number, row in enumerate(self.rows):
+            if not isinstance(row, list | tuple) or len(row) != width:
+                raise AcclimateError(
+                    f"Data row {number + 1} must have one cell for each of the {width} columns."
+                )
+            cells[number] = np.fromiter(row, object, len(row))  # A cell may itself be a list.
+        names = pd.Index([str(name).strip() for name in self.columns], object)
+        index = None if self.ids is None else pd.Index(self.ids, object)
+        return pd.DataFrame(cells, index, names, object)
+
+
 class Body(NamedTuple):
     content_type: str
     content: bytes
@@ -81,6 +102,9 @@ class Body(NamedTuple):
 
     def decoded(self, id_column: str | None = None) -> Sent:
         """Return the rows or values. The cells of `id_column` stay exactly as they were sent."""
+        return found.frame() if isinstance(found := self.parsed(id_column), Cells) else found
+
+    def parsed(self, id_column: str | None) -> Cells | Sent:
         media_type, _, parameters = self.content_type.lower().replace(" ", "").partition(";")
         ids = [id_column] if id_column else []
         if re.search(r'charset=(?!"?(utf-?8|us-ascii))', parameters):
@@ -118,24 +142,11 @@ def _check_size(rows: int, columns: int) -> None:
         )
 
 
-def _frame(columns: list[Any], rows: list[Any], index: list[Any] | None = None) -> pd.DataFrame:
-    _check_size(len(rows), len(columns))
-    cells = np.empty((len(rows), len(columns)), object)
-    for number, row in enumerate(rows):
-        if not isinstance(row, list | tuple) or len(row) != len(columns):
-            raise AcclimateError(
-                f"Data row {number + 1} must have one cell for each of the {len(columns)} columns."
-            )
-        cells[number] = np.fromiter(row, object, len(row))  # A cell may itself be a list.
-    names = pd.Index([str(name).strip() for name in columns], object)
-    return pd.DataFrame(cells, None if index is None else pd.Index(index, object), names, object)
-
-
 def _is_list_of(values: Any, kind: Any) -> bool:
     return isinstance(values, list) and all(isinstance(value, kind) for value in values)
 
 
-def _from_split(split: Any) -> Sent:
+def _from_split(split: Any) -> Cells | Sent:
     if not isinstance(split, dict) or not isinstance(rows := split.get("data"), list):
         raise AcclimateError("'dataframe_split' must be an object with 'columns' and 'data'.")
     columns, index = split.get("columns"), split.get("index")
@@ -146,10 +157,10 @@ def _from_split(split: Any) -> Sent:
     has_ids = _is_list_of(index, str | int | float) and len(index or ()) == len(rows)
     if index is not None and not has_ids:
         raise AcclimateError("The 'index' of 'dataframe_split' needs a number or a text a row.")
-    return _frame(columns, rows, index)
+    return Cells(columns, rows, index)
 
 
-def _from_json(text: str) -> Sent:
+def _from_json(text: str) -> Cells | Sent:
     payload = table_files.parse_json(text)
     keys = [key for key in JSON_KEYS if key in payload] if isinstance(payload, dict) else []
     if len(keys) != 1:
@@ -165,22 +176,22 @@ def _from_json(text: str) -> Sent:
     if isinstance(content, dict) and _is_list_of(list(content.values()), list):  # By column.
         if len(set(map(len, content.values()))) > 1:
             raise AcclimateError("The columns of 'inputs' differ in length.")
-        return _frame(list(content), list(zip(*content.values(), strict=True)))
+        return Cells(list(content), list(zip(*content.values(), strict=True)))
     values = content if isinstance(content, list) else [content]
     if not _is_list_of(values, dict):
         return values
     columns = list(dict.fromkeys(name for record in values for name in record))
     _check_size(len(values), len(columns))
-    return _frame(columns, [list(map(record.get, columns)) for record in values])
+    return Cells(columns, [list(map(record.get, columns)) for record in values])
 
 
-def _from_csv(text: str, ids: list[str]) -> pd.DataFrame:
+def _from_csv(text: str, ids: list[str]) -> Cells:
     header, *rows = list(csv.reader(io.StringIO(text, ""), strict=True)) or [[]]
     # In a lone column a blank line is a missing value.
     rows = [row or [""] for row in rows if row or len(header) == 1]
     exact = {place for place, name in enumerate(header) if ids and tables.is_among(name, ids)}
     rows = [[cell if n in exact else cell.strip() for n, cell in enumerate(row)] for row in rows]
-    return _frame(header, rows)
+    return Cells(header, rows)
 
 
 def _from_parquet(content: bytes, ids: list[str]) -> pd.DataFrame:
@@ -305,6 +316,6 @@ def items_of(sent: Sent, reader: Reader, reading: Reading, name: str = NAME) -> 
 def one_row(record: Mapping[Any, Any], reader: Reader, reading: Reading) -> Items:
     """Read a dict in the same quick way."""
     record, name = table_files.with_whole_characters(record), "the dict"
-    row = _frame(list(record), [list(record.values())])
+    row = Cells(list(record), [list(record.values())]).frame()
     tables.check_distinct(row, name)
     return items_of(row, reader, reading, name)

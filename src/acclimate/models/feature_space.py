@@ -138,7 +138,8 @@ def plane_height(rows: np.ndarray) -> float:
 
 def squared_distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     lengths = np.square(rows).sum(1)[:, None] + np.square(others).sum(1)
-    return (lengths - 2 * rows @ others.T).clip(0)
+    squares = 2 * rows @ others.T  # In place from here, since fresh memory costs more than sums do.
+    return np.maximum(np.subtract(lengths, squares, out=squares), 0, out=squares)
 
 
 def nearest_in(known: np.ndarray, rows: np.ndarray | None, count: int) -> tuple[np.ndarray, ...]:

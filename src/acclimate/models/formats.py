@@ -203,6 +203,11 @@ class InputFormat(Settings):
         return made
 
     @property
+    def viewed_items(self) -> int:
+        """Of each domain, for each family. The contrastive map needs only their main directions."""
+        return 16
+
+    @property
     def view_families(self) -> tuple[str, ...]:
         """The ways in which `vary` can change an item, each of which domains may differ in."""
         return ()

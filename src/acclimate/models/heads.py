@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
+from itertools import starmap
 from typing import Any, ClassVar, TypeAlias, dataclass_transform
 
 import numpy as np
@@ -59,7 +60,7 @@ class Head(ABC):
     def all_scores(self, features: np.ndarray) -> np.ndarray:
         """Score any number of rows, a block at a time."""
         features = np.asarray(features, np.float32)
-        blocks = np.split(features, range(BLOCK, len(features), BLOCK))
+        blocks = [features[at : at + BLOCK] for at in range(0, len(features) or 1, BLOCK)]
         return np.concatenate([self.scores(block) for block in blocks], dtype=np.float32)
 
     def probabilities(self, features: np.ndarray) -> np.ndarray:
@@ -114,7 +115,8 @@ def softmax(logits: Array) -> Array:
 
 
 def logarithm(probabilities: Array) -> Array:
-    xp = library(probabilities)
+    if (xp := library(probabilities)) is np:  # Its clip takes several times as long on one row.
+        return np.log(np.maximum(probabilities, LEAST_PROBABILITY))
     return xp.log(xp.clip(probabilities, LEAST_PROBABILITY, None))
 
 
@@ -452,18 +454,28 @@ class OpenSet(Head, kind="open-set"):
 ROWS_FOR_THREADS = 2000
 
 
-def native_rows(
-    features: np.ndarray, numbers: np.ndarray, categories: np.ndarray, gaps: np.ndarray
-) -> np.ndarray:
-    """Return rows for LightGBM: the numbers, NaN where missing, then a code for each category."""
-    native = np.empty((len(features), len(numbers) + len(categories)), np.float32)
-    native[:, : len(numbers)] = features[:, numbers]
-    for place, flag in zip(np.searchsorted(numbers, gaps[:, 0]), gaps[:, 1], strict=True):
-        native[features[:, flag] > 0.5, place] = np.nan
-    for place, (start, stop) in enumerate(categories, len(numbers)):
-        block = features[:, start:stop]
-        native[:, place] = np.where(block.any(1), block.argmax(1), np.nan)
-    return native
+class NativeRows:
+    """Makes rows for LightGBM: the numbers, NaN where missing, then a code for each category."""
+
+    def __init__(self, numbers: np.ndarray, categories: np.ndarray, gaps: np.ndarray) -> None:
+        self._numbers, self._flags = numbers, gaps[:, 1]
+        self._flagged = np.searchsorted(numbers, gaps[:, 0])
+        self._one_hot = np.concatenate([np.arange(0), *starmap(np.arange, categories)])
+        self._widths = np.diff(categories)[:, 0]
+        self._starts = self._widths.cumsum() - self._widths
+        # They fall to 1 along each block, so the largest belongs to its first feature that is set.
+        self._ranks = (np.repeat(categories[:, 1], self._widths) - self._one_hot).astype(np.int16)
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        parts = [numbers := features[:, self._numbers]]
+        if len(self._flags):
+            is_gap = features[:, self._flags] > 0.5
+            numbers[:, self._flagged] = np.where(is_gap, np.nan, numbers[:, self._flagged])
+        if len(self._starts):
+            ranks = (features != 0)[:, self._one_hot] * self._ranks
+            first = np.maximum.reduceat(ranks, self._starts, 1)
+            parts.append(np.where(first, self._widths - first, np.nan))
+        return np.concatenate(parts, 1, dtype=np.float32)
 
 
 class Trees(Head, kind="lightgbm"):
@@ -484,6 +496,10 @@ class Trees(Head, kind="lightgbm"):
 
         return lightgbm.Booster(model_str=self.text)
 
+    @cached_property
+    def native_rows(self) -> NativeRows:
+        return NativeRows(self.numbers, self.categories, self.gaps)
+
     def scores(self, features: Array) -> Array:
         # An adapted head often holds the source-only head's trees, and asks about the same rows.
         asked, answer = getattr(self, "_last", (None, None))
@@ -491,7 +507,7 @@ class Trees(Head, kind="lightgbm"):
             return answer
         answer = np.zeros((len(features), int(self.outputs)), np.float32)
         if len(features):
-            rows = native_rows(features, self.numbers, self.categories, self.gaps)
+            rows = self.native_rows(features)
             threads = 1 if len(rows) < ROWS_FOR_THREADS else 0
             raw = self.booster.predict(rows, raw_score=True, num_threads=threads)
             answer[:, -raw.size // len(rows) :] = raw.reshape(len(rows), -1)

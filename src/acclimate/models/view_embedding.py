@@ -14,8 +14,6 @@ from acclimate.models.formats import InputFormat
 from acclimate.models.model import Encoder, Identity
 from acclimate.models.networks.hardware import seeded
 
-ITEMS_PER_FAMILY = 32
-"""Of each domain. The contrastive map needs only the main directions in which features move."""
 _DRAWING = Lock()
 """Views draw from torch's one generator, and an encoder asks for rows from several threads."""
 
@@ -66,16 +64,16 @@ def viewed(pool: Pool, layout: InputFormat, family: str) -> Pool:
     return Pool.of(_ViewedRows(pool, layout, family), np.array(keys, pool.keys.dtype))
 
 
-def _sample(domain: Pool, turn: int) -> Pool:
+def _sample(domain: Pool, turn: int, count: int) -> Pool:
     """Return a family's items. Each family takes the next by content, so few are used twice."""
-    order = np.roll(np.argsort(domain.keys), -turn * ITEMS_PER_FAMILY)
-    return domain.select(order[:ITEMS_PER_FAMILY])
+    order = np.roll(np.argsort(domain.keys), -turn * count)
+    return domain.select(order[:count])
 
 
 def view_count(layout: InputFormat, profile: Profile) -> int:
     """Return how many views `embed_views` embeds, which is none without a target."""
     counts = (profile.source_count, profile.target_count) if profile.target_count else ()
-    return len(layout.view_families) * sum(min(count, ITEMS_PER_FAMILY) for count in counts)
+    return len(layout.view_families) * sum(min(count, layout.viewed_items) for count in counts)
 
 
 def embed_views(encoder: Encoder, target: Pool, source: Pool | None = None) -> Families:
@@ -84,12 +82,14 @@ def embed_views(encoder: Encoder, target: Pool, source: Pool | None = None) -> F
     Stored features have no views, and a trained encoder has learnt from views already.
     """
     layout, domains = encoder.layout, [target] if source is None else [target, source]
-    families = layout.view_families
+    families, count = layout.view_families, layout.viewed_items
     if isinstance(encoder, Identity) or not (families and encoder.is_cheap):
         return {}
-    samples = [Pool.join([_sample(one, turn) for one in domains]) for turn in range(len(families))]
+    samples = [
+        Pool.join([_sample(one, turn, count) for one in domains]) for turn in range(len(families))
+    ]
     views = [viewed(pool, layout, family) for pool, family in zip(samples, families, strict=True)]
     features = encoder.embed(Pool.join(samples + views), "Embedding views")
     plain, changed = features.reshape(2, len(families), -1, encoder.width)
-    in_target = np.arange(plain.shape[1]) < min(len(target), ITEMS_PER_FAMILY)
+    in_target = np.arange(plain.shape[1]) < min(len(target), count)
     return {name: ViewPairs(plain[n], changed[n], in_target) for n, name in enumerate(families)}

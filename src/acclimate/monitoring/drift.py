@@ -32,7 +32,7 @@ from acclimate.labels.intervals import Interval
 from acclimate.labels.scoring import Scorer
 from acclimate.modalities.prediction import can_weigh, reliance
 from acclimate.modalities.reading import modality_of, sampled_columns
-from acclimate.models.feature_space import Scaler, sample, squared_distances
+from acclimate.models.feature_space import Scaler, nearest_in, sample, squared_distances
 from acclimate.models.heads import padded
 from acclimate.models.learners.base import FeatureSet, HeldOut
 from acclimate.models.tasks.evaluation import BANDS, score_table
@@ -161,8 +161,7 @@ def _moved(family: str, before: np.ndarray, after: np.ndarray) -> list[Change]:
 
 
 def _remoteness(points: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
-    gaps = squared_distances(points, landmarks)
-    return np.partition(gaps, NEIGHBOUR - 1)[:, NEIGHBOUR - 1].round(6)
+    return np.square(nearest_in(landmarks, points, NEIGHBOUR)[1][:, -1]).round(6)
 
 
 def _centre(landmarks: np.ndarray, before: np.ndarray, after: np.ndarray) -> list[Change]:

@@ -6,28 +6,20 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from acclimate.report.html import data_uri
+from acclimate.report.html import class_colour, data_uri
 from acclimate.selection.verdict import Comparison, ModelOutputs
 
 MAP_POINTS = 120
 """Of each domain."""
 PERPLEXITY = 12
 SOURCE_COLOUR, TARGET_COLOUR, LINE_COLOUR = "#8a94a6", "#e8590c", "#364fc7"
-STATUS_COLOURS = {"ok": "#2b8a3e", "audit": "#e67700", "update": "#c92a2a"}
 CURVES = {
     "source_accuracy": ("labelled items right", SOURCE_COLOUR),
     "pseudo_label_use": ("pseudo-labels used", TARGET_COLOUR),
 }
-
-
-def class_colour(number: int) -> str:
-    """Return the colour of a class, which is the same throughout the page."""
-    return to_hex(colormaps["tab20"](2 * number % 20 + number // 10 % 2))
 
 
 def _embedded(figure: Figure) -> str:
@@ -125,36 +117,6 @@ def finding_plot(scores: dict[str, Any]) -> str | None:
     calibration.set(xlabel="stated probability", ylabel="real share", xlim=(0, top), ylim=(0, top))
     for axis in (trade.xaxis, trade.yaxis, calibration.xaxis, calibration.yaxis):
         axis.set_major_formatter(PercentFormatter(1))
-    return _embedded(figure)
-
-
-def history_plot(batches: Sequence[dict[str, Any]], score: str) -> str:
-    """Draw each monitored batch by its number: the estimate, and how far the batch has moved."""
-    numbers = np.arange(1, len(batches) + 1)
-    colours = [STATUS_COLOURS[batch["status"]] for batch in batches]
-    figure = Figure((8.4, 3.8))
-    margins = {"left": 0.09, "right": 0.99, "top": 0.97, "bottom": 0.13, "hspace": 0.12}
-    level, shift = figure.subplots(2, 1, sharex=True, height_ratios=(3, 2), gridspec_kw=margins)
-    estimates = np.array([batch[f"estimated_{score}"] for batch in batches], float)
-    low, high = np.transpose([batch["estimated_interval"] or (np.nan, np.nan) for batch in batches])
-    top = 1 if score == "accuracy" else np.nanmax([*np.fmin(high, 3 * estimates), 0]) or 1
-    level.plot(numbers, estimates, color=SOURCE_COLOUR, linewidth=1, zorder=1)
-    level.vlines(numbers, low, high, colours, linewidth=5, alpha=0.3)
-    for number, batch, colour in zip(numbers, batches, colours, strict=True):
-        marker = "D" if batch.get(f"measured_{score}") == batch[f"estimated_{score}"] else "o"
-        level.plot(number, estimates[number - 1], marker, color=colour, zorder=3)
-        if batch["data_faults"]:
-            upright = {"rotation": 90, "ha": "center", "va": "center"}
-            level.text(number, top / 2, "broken feed", color=colour, **upright)
-    level.set(ylabel=score, ylim=(0, 1.04 * top))
-    shift.bar(numbers, [batch["shift"] for batch in batches], 0.4, color=colours, alpha=0.6)
-    unknown = [batch["unknown_share"] for batch in batches]
-    shift.plot(numbers, unknown, ".--", color="#1d2433", linewidth=1, label="unknown share")
-    shift.set(xlabel="batch", ylabel="shift", ylim=(0, 1.04), xlim=(0.4, len(batches) + 0.6))
-    shift.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    shift.legend(frameon=False)
-    for axis in (level, shift) if score == "accuracy" else (shift,):
-        axis.yaxis.set_major_formatter(PercentFormatter(1))
     return _embedded(figure)
 
 

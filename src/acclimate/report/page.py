@@ -20,7 +20,7 @@ from acclimate.modalities.prediction import leaned_on
 from acclimate.models.formats import InputFormat
 from acclimate.models.tasks.evaluation import quartiles
 from acclimate.models.view_embedding import viewed
-from acclimate.report import figures, html
+from acclimate.report import html
 from acclimate.report.html import dispensable
 from acclimate.report.sections import VALUES
 from acclimate.selection.verdict import Comparison
@@ -54,6 +54,8 @@ def write_report(
     run: Run, loaded: LoadedRun, items: Items | None, tables: Tables, details: Details
 ) -> None:
     """Draw the pictures and examples, and fill the page. `items` are the target's, if at hand."""
+    from acclimate.report import figures  # Slow to import, and filling the page does without it.
+
     content: dict[str, Any] = {"target": None, "reliance": []}
     delivered = "adapted" if loaded.summary.own_model else loaded.delivered
     layout, stored, has_target = loaded.model.layout, loaded.stored, len(tables[delivered]) > 0
@@ -138,7 +140,7 @@ def render_report(run: Run, summary: Summary) -> None:
     content: dict[str, Any] = {}
     with dispensable("pictures and examples"):
         content = read_json(run / "report.json")
-    shared = {"summary": summary, "content": content, "class_colour": figures.class_colour}
+    shared = {"summary": summary, "content": content, "class_colour": html.class_colour}
     sections: dict[str, str | None] = {}
     for name, template in html.section_templates().items():
         sections[name] = None

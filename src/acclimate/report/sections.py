@@ -11,7 +11,7 @@ import numpy as np
 
 from acclimate.console import counted
 from acclimate.data.faults import described
-from acclimate.report import figures, headline
+from acclimate.report import headline
 from acclimate.report.steps import labelling_steps, monitoring_steps, using_steps
 from acclimate.store.history import History
 from acclimate.store.run import Run
@@ -48,15 +48,20 @@ def monitoring(run: Run, summary: Summary) -> Values:
     if not (history := History(run).entries):
         return None
     score = headline.wording_of(summary).score
-    plot = figures.history_plot(history, score)
-    describe = headline.batch_figures
-    return {"history": history, "score": score, "plot": plot, "batch_figures": describe}
+    estimates = np.array([batch[f"estimated_{score}"] for batch in history], float)
+    highs = [(batch["estimated_interval"] or [np.nan])[-1] for batch in history]
+    top = 1 if score == "accuracy" else np.nanmax([*np.fmin(highs, 3 * estimates), 0]) or 1
+    return {"history": history, "score": score, "top": top, "batch_figures": headline.batch_figures}
 
 
 def evaluation(run: Run, summary: Summary) -> Values:
     """Show a classifier's scores from the last `evaluate`."""
     scores = headline.evaluation_of(run) if summary.classes else None
-    return {"scores": scores, "plot": figures.finding_plot(scores)} if scores else None
+    if not scores:
+        return None
+    from acclimate.report import figures
+
+    return {"scores": scores, "plot": figures.finding_plot(scores)}
 
 
 def errors(run: Run, summary: Summary) -> Values:
@@ -71,6 +76,8 @@ def errors(run: Run, summary: Summary) -> Values:
         note = "" if summary.measured else "Each item was predicted by a model fitted without it. "
         note += "The intervals were calibrated on these items, so only their spread over the fifths"
         parts.append({"title": title, "note": f"{note} is news.", "scores": labelled})
+    if parts:
+        from acclimate.report import figures
     shown = [part | {"plots": figures.error_plots(part["scores"])} for part in parts]
     return {"parts": shown, "written": headline.written}
 

@@ -33,7 +33,7 @@ def trees(saw_gaps):
     source[:, 1] *= saw_gaps
     labels = (source @ [0, 1, 0, 1, 2, 1] + (source[:, 0] > 0.5)) % CLASSES
     model = LGBMClassifier(n_estimators=4, min_data_per_group=5, verbosity=-1, n_jobs=1)
-    model.fit(heads.native_rows(source, *layout), labels, categorical_feature=[1])
+    model.fit(heads.NativeRows(*layout)(source), labels, categorical_feature=[1])
     return heads.Trees(model.booster_.model_to_string(), CLASSES, *layout)
 
 

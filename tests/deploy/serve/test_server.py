@@ -1,5 +1,6 @@
 """Real servers, started here on 127.0.0.1."""
 
+import asyncio
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
 import pandas as pd
@@ -16,7 +18,8 @@ from servers import ROW, Client, options_for, served
 
 import acclimate
 from acclimate.deploy.requests import CSV, JSON, PARQUET, Body
-from acclimate.deploy.serve.app import warn_if_open
+from acclimate.deploy.serve.app import Gatherer, warn_if_open
+from acclimate.deploy.serve.service import Service
 from acclimate.deploy.serve.watch import Inbox, Watch, Watcher
 from acclimate.extras import silent_mlflow
 
@@ -187,7 +190,7 @@ def test_without_room_inputs_are_not_kept_and_serving_goes_on(clinic, rows, tmp_
 def test_a_watcher_that_falls_behind_skips_to_the_newest_batch(tmp_path):
     inbox = Inbox(Watch(tmp_path, every=2, folder=tmp_path, most_bytes=10**6))
     for number in range(25):
-        inbox.add(Body(CSV, b"%d" % number), "rows", 1)
+        inbox.add([Body(CSV, b"%d" % number)], "rows", 1)
     bodies, skipped = inbox.take_batch()
     assert ([body.content for body in bodies], skipped, inbox.waiting()) == ([b"22", b"23"], 22, 1)
 
@@ -255,3 +258,45 @@ def test_a_batch_from_a_broken_feed_is_answered_with_a_warning(clinic, rows):
             for batch in (rows[:100], rows[:100].assign(age=rows["age"] * 12))
         )
     assert "warnings" not in sound and "'age' looks rescaled" in broken["warnings"][0]
+
+
+@pytest.mark.slow
+def test_an_answer_does_not_depend_on_who_else_asks(client, clinic):
+    odd = [{"ward": "west"}, {"dose": "1,5"}, {"dose": "1.200"}, {"age": None}, {"age": "old"}]
+    odd += [{"age": [1, 2]}, {"extra": 1}, {"patient": "007"}, {"dose": 1e300}, {"ward": 7}]
+    bodies = [{"inputs": [ROW | {"age": 40 + n} | odd[n % 10]]} for n in range(80)]
+    alone = [client.post(body) for body in bodies]
+    with ThreadPoolExecutor(16) as clients:
+        together = list(clients.map(client.post, bodies))
+    assert {status for status, _ in alone} == {200, 400}
+    for (_, expected), (_, answer) in zip(alone, together, strict=True):
+        for one in expected.get("predictions", ()):
+            one["confidence"] = pytest.approx(one["confidence"], abs=1e-6)
+        assert answer == expected
+
+
+def test_waiting_rows_share_a_batch_and_a_failed_one_sends_each_alone():
+    batches = []
+
+    async def answer(rows):
+        batches.append(rows)
+        return [str(1 / row).encode() for row in rows]
+
+    async def ask():
+        gatherer = Gatherer(answer)
+        return [await asyncio.gather(*map(gatherer.add, rows)) for rows in ([1, 2], [4], [0, 1])]
+
+    assert asyncio.run(ask()) == [[b"1.0", b"0.5"], [b"0.25"], [None, None]]
+    assert batches == [[1, 2], [4], [0, 1]]
+
+
+@pytest.mark.slow
+def test_a_gathered_row_is_stored_without_its_private_columns(clinic, tmp_path):
+    options = options_for(clinic.folder, watch := Watch(clinic.folder, 2, tmp_path, 10**6))
+    service, sent = Service(options, options.endpoint()), ROW | {"label": "home", "phone": "555"}
+    body = Body(JSON, json.dumps({"inputs": [sent | {"patient": "007"}]}).encode())
+    service.answer(body)
+    service.answer_rows([service.single_row(body)])
+    general, gathered = (one.decoded() for one in Inbox(watch).take_batch()[0])
+    pd.testing.assert_frame_equal(gathered, general)
+    assert list(gathered) == [*ROW, "patient"]

@@ -8,10 +8,11 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from importlib.metadata import version
+from itertools import zip_longest
 from typing import Any
 from unittest.mock import patch
 
@@ -34,6 +35,7 @@ from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.requests import JSON, Body, UnsupportedType
 from acclimate.deploy.serve.service import SHARED_FOLDER, Options, Service
 from acclimate.deploy.serve.watch import watching
+from acclimate.deploy.single_rows import Row
 from acclimate.errors import AcclimateError
 
 PATIENCE_SECONDS = 20
@@ -184,6 +186,34 @@ class Uploads:
                     self._released.notify_all()
 
 
+class Gatherer:
+    """Answers all the single rows that are waiting at once. It never waits for more to come."""
+
+    def __init__(self, answer: Callable[[list[Row]], Awaitable[list[bytes]]]) -> None:
+        self._answer = answer
+        self._waiting: list[tuple[Row, asyncio.Future[bytes | None]]] = []
+        self._work: asyncio.Task[None] | None = None
+
+    def add(self, row: Row) -> Awaitable[bytes | None]:
+        """Return the answer to come. If the batch fails it is None, and each must try alone."""
+        self._waiting.append((row, answer := asyncio.get_running_loop().create_future()))
+        self._work = self._work or asyncio.create_task(self._answer_all())
+        return answer
+
+    async def _answer_all(self) -> None:
+        while self._waiting:
+            # Requests that are already at the sockets take three turns of the loop to get here.
+            for _ in range(3):
+                await asyncio.sleep(0)
+            batch, self._waiting, answers = self._waiting, [], list[Any]()
+            with suppress(Exception):
+                answers = await self._answer([row for row, _ in batch])
+            for (_, promised), answer in zip_longest(batch, answers):
+                if not promised.cancelled():
+                    promised.set_result(answer)
+        self._work = None
+
+
 # The routes, and the HTTP status of everything that can go wrong.
 
 
@@ -205,9 +235,11 @@ def warn_if_open(address: str) -> None:
 
 
 def _check_token(request: Request, token: str) -> None:
+    if not token:
+        return
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     is_right = hmac.compare_digest(given.strip().encode("latin-1"), os.fsencode(token))
-    if token and not (is_right and scheme.lower() == "bearer"):
+    if not (is_right and scheme.lower() == "bearer"):
         message = "Send the server's token in the header 'Authorization: Bearer TOKEN'."
         raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
@@ -233,12 +265,20 @@ def build_app(options: Options, endpoint: Endpoint) -> Starlette:
     threads, uploads = ThreadPoolExecutor(THREADS), Uploads(options.most_body_bytes)
     csv.field_size_limit(min(options.most_body_bytes, 2**31 - 1))  # A cell may hold a picture.
 
+    async def answer_rows(rows: list[Row]) -> list[bytes]:
+        if options.watch:  # Storing them may wait for the disk.
+            return await asyncio.wrap_future(threads.submit(service.answer_rows, rows))
+        return service.answer_rows(rows)  # That is quicker than handing them to a thread.
+
+    gatherer = Gatherer(answer_rows)
+
     async def predictions(request: Request) -> Response:
         try:
             _check_token(request, token)
             async with uploads.receiving(request) as chunks:
                 body = await _body(request, chunks, options.most_body_bytes)
-                answer = await asyncio.wrap_future(threads.submit(service.answer, body))
+                answer = await gatherer.add(row) if (row := service.single_row(body)) else None
+                answer = answer or await asyncio.wrap_future(threads.submit(service.answer, body))
             return Response(answer, media_type=JSON)
         except HTTPException as error:
             return _on_http_error(request, error)
@@ -334,6 +374,7 @@ def run_server(options: Options, endpoint: Endpoint, host: str, port: int, worke
             factory=workers > 1,
             log_level="warning",
             access_log=False,
+            proxy_headers=False,
             timeout_graceful_shutdown=SECONDS_TO_FINISH,
             timeout_worker_healthcheck=SECONDS_TO_START,
         )

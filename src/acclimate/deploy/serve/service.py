@@ -9,6 +9,7 @@ from collections import Counter as Tally
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,13 +25,16 @@ from acclimate.console import say, warn
 from acclimate.data.items import set_aside
 from acclimate.deploy.endpoint import Endpoint, target_sample
 from acclimate.deploy.operating_point import OperatingPoint
-from acclimate.deploy.requests import Body, Sent, as_json, as_records
+from acclimate.deploy.requests import JSON, NAME, Body, Cells, Sent, as_json, as_records
 from acclimate.deploy.serve.watch import Inbox, Watch, form_of, storable
+from acclimate.deploy.single_rows import HEADERS, Row
 from acclimate.errors import AcclimateError
 from acclimate.store.run import Run, Which
 
 SECONDS_BETWEEN_REPEATS, MOST_ENTRIES = 600, 20
 """Of the log: a message is not repeated within a period, which has at most so many."""
+LONGEST_ROW = 16_384
+"""In bytes. It is parsed in the event loop, where nothing else runs meanwhile."""
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 GAUGES = {
@@ -157,7 +161,8 @@ class Service(Collector):
         self._inbox = options.watch and Inbox(options.watch)
         self._keeping_problem: str | None = None
         self._trial = trial_request(Run(options.run), endpoint)  # It also warms the model up.
-        self.is_broken = False
+        self.is_broken, self._rows = False, endpoint.row_reader(NAME)
+        self._stored_places = lru_cache(HEADERS)(self._places_to_store)
         self.log = RequestLog([*endpoint.example.columns, *endpoint.model.classes])
 
         ours = self._registry = CollectorRegistry()
@@ -195,30 +200,71 @@ class Service(Collector):
         if is_table and isinstance(sent, list) and not reading.has_rows_of_steps:
             # Files or arrays came in a column, and were taken from it without their ids.
             metadata = replace(set_aside(decoded, reading)[1], index=decoded.index)
-            table = metadata.restored(table, np.arange(len(table)))
+            table["id"] = metadata.own_ids(np.arange(len(table)), table["id"])
         if watch := self._options.watch:
             if is_table or isinstance(sent, pd.DataFrame):
                 body = Body.of(storable(endpoint, sent, watch.estimator_columns))
-            self._keep(body, form_of(sent), len(table))
+            self._keep([body], form_of(sent), len(table))
 
-        answer: dict[str, Any] = {"predictions": (predictions := as_records(table))}
-        self._items.inc(len(predictions))
-        if endpoint.model.classes:
-            for label, count in Tally(one["label"] for one in predictions).items():
-                self._labels.labels(label).inc(count)
+        self._count(len(table), table["label"])
+        return self._written(as_records(table), warnings)
+
+    def single_row(self, body: Body) -> Row | None:
+        """Return the request as a row that can share a batch with others, if it is one."""
+        if (
+            not self._rows
+            or len(body.content) > LONGEST_ROW
+            or "parquet" in body.content_type.lower()
+        ):
+            return None
+        cells = body.parsed(self._endpoint.reading.id_column)
+        return self._rows.read(cells) if isinstance(cells, Cells) else None
+
+    def answer_rows(self, rows: list[Row]) -> list[bytes]:
+        """Return for each what `answer` would."""
+        found = self._endpoint.on_rows(rows, self._options.probabilities)
+        columns = {name: values.tolist() for name, values in found.items()}
+        if self._options.watch:
+            self._keep(list(map(self._storable_row, rows)), "rows", 1)
+        self._count(len(rows), columns["label"])
+        ids = (one if one == one else None for row in rows for one in row.ids)
+        records = zip(ids, *columns.values(), strict=True)
+        return [
+            self._written([dict(zip(("id", *columns), record, strict=True))], row.warnings)
+            for row, record in zip(rows, records, strict=True)
+        ]
+
+    def _places_to_store(self, *names: str) -> dict[str, Any]:
+        """Return the place in a row of each column that is stored, or None if it is emptied."""
+        watch = self._options.watch
+        assert watch
+        places = Cells(list(names), [list(range(len(names)))]).frame()
+        return as_records(storable(self._endpoint, places, watch.estimator_columns))[0]
+
+    def _storable_row(self, row: Row) -> Body:
+        places, (cells,) = self._stored_places(*row.sent.columns), row.sent.rows
+        kept = {name: None if place is None else cells[place] for name, place in places.items()}
+        return Body(JSON, as_json({"dataframe_records": [kept]}).encode())
+
+    def _count(self, items: int, labels: Iterable[str]) -> None:
+        self._items.inc(items)
+        for label, count in Tally(labels if self._endpoint.model.classes else ()).items():
+            self._labels.labels(label).inc(count)
+
+    def _written(self, predictions: list[dict[str, Any]], warnings: list[str]) -> bytes:
         for message in warnings:
-            answer.setdefault("warnings", []).append(message)
             self._warnings.inc()
             self.log.warning(message)
-        return as_json(answer).encode()
+        said = {"warnings": warnings} if warnings else {}
+        return as_json({"predictions": predictions} | said).encode()
 
-    def _keep(self, body: Body, form: str, items: int) -> None:
-        """Add a request to the inbox. The log says when that stops working, and when it resumes."""
+    def _keep(self, bodies: list[Body], form: str, items: int) -> None:
+        """Add requests to the inbox. The log says when that stops working, and when it resumes."""
         assert self._inbox
         try:
-            self._inbox.add(body, form, items)
+            self._inbox.add(bodies, form, items)
         except AcclimateError as error:
-            self._not_kept.inc(items)
+            self._not_kept.inc(items * len(bodies))
             if self._keeping_problem is None:
                 warn(
                     f"{error} Serving goes on, but inputs are not kept or monitored. Make room, "

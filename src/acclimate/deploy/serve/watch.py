@@ -170,10 +170,11 @@ class Inbox:
                 cause = getattr(error, "strerror", None) or error
                 raise AcclimateError(f"Cannot write to {self._watch.folder}: {cause}.") from error
 
-    def add(self, body: Body, form: str, items: int) -> None:
-        """Keep a request of so many items. Only requests of one `form` can make a batch."""
+    def add(self, bodies: list[Body], form: str, items: int) -> None:
+        """Keep requests of so many items each. Only requests of one `form` can make a batch."""
         with self._transaction() as database:
-            database.execute("INSERT INTO requests VALUES (?, ?, ?, ?)", (form, items, *body))
+            entries = [(form, items, *body) for body in bodies]
+            database.executemany("INSERT INTO requests VALUES (?, ?, ?, ?)", entries)
 
     def waiting(self) -> int:
         with self._transaction() as database:

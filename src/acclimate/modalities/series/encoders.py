@@ -121,6 +121,10 @@ class SeriesFormat(signals.SignalFormat):
         return series.padded(self.padding)
 
     @property
+    def viewed_items(self) -> int:
+        return 32  # They cost little to embed.
+
+    @property
     def view_families(self) -> tuple[str, ...]:
         return tuple(family for family in FAMILIES if self.vectors or family != "rotation")
 

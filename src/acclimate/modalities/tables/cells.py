@@ -73,6 +73,11 @@ class Column(Settings):
             return len(self.categories)
         return 1 + self.flags_missing + (2 * len(self.dates.cycles) if self.dates else 0)
 
+    @property
+    def is_plain_number(self) -> bool:
+        """Whether a number in this column is its first feature as it is, with any others zero."""
+        return self.categories is None and not (self.unit or self.dates)
+
     def features(self, values: Array) -> Iterator[Array]:
         """Yield each feature of N numbers or days, as arrays or as ONNX symbols. NaN is a gap.
 
@@ -182,8 +187,9 @@ YES_AND_NO = {"yes": 1, "y": 1, "true": 1, "t": 1, "no": 0, "n": 0, "false": 0, 
 
 def as_text(cells: pd.Series) -> pd.Series:
     """Return the cells as strings, with "" for a gap and with whole numbers written whole."""
-    if pd.api.types.is_float_dtype(cells) and (cells.dropna() % 1 == 0).all():
-        cells = cells.astype("Int64")
+    if pd.api.types.is_float_dtype(cells):
+        known = cells.dropna()
+        cells = cells.astype("Int64") if ((known % 1 == 0) & (known.abs() < 2**63)).all() else cells
     return cells.astype("string").fillna("")
 
 

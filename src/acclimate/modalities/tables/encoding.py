@@ -1,11 +1,11 @@
 """Turning a table into rows of features, by the format that was learnt from the source."""
 
-import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import chain
 from types import NoneType
 from typing import Any
@@ -23,7 +23,7 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.tables import cells as read
 from acclimate.modalities.tables.cells import SECONDS_A_DAY, YES_AND_NO, Column, TableFormat
 
-_LARGEST = np.finfo(np.float32).max
+LARGEST = float(np.finfo(np.float32).max)
 SAVED_INDEX = re.compile(r"|unnamed: 0(\.\d+)?|__index_level_\d+__")
 """The names under which pandas and its readers write an index."""
 
@@ -79,30 +79,27 @@ def read_cells(frame: pd.DataFrame, layout: TableFormat, table: str) -> EncodedR
     """Read the columns that the format names, and warn of whatever differs from the source."""
     if not (short := _short_columns(frame)):
         frame, _ = read.flatten(frame, table)
-    names = _checked_names(frame, layout, table)
+    names = checked_names(frame, layout, table)
     encoded = EncodedRows(layout, [], len(frame))
     if not len(frame):
         return encoded
-    mark, empty = functools.cache(lambda: decimal_mark_of(frame)), []
-    has_commas = any(str in kinds and _has_separators(cells) for cells, kinds in short.values())
+    mark, empty = cache(lambda: decimal_mark_of(frame)), []
+    has_commas = any(str in kinds and has_separators(cells) for cells, kinds in short.values())
     for column in layout.columns:
-        name, where = names[column.name], f"Column {column.name!r} of {table}"
-        cells = short.get(name, _NOT_SHORT)
-        if column.categories is not None:
-            rows, texts = _short_text(*cells) or read.distinct_text(frame[name])
-            values = _categories(rows, texts, column, layout.matches_spellings, where)
-            is_empty = not any(texts)
-        else:
-            plain = _short_numbers(*cells, column, has_commas)
-            values = _values(frame[name], column, mark, where) if plain is None else plain
-            is_empty = math.isnan(values[0]) and bool(np.isnan(values).all())
+        name = names[column.name]
+        cells = partial(frame.__getitem__, name), short.get(name, _NOT_SHORT)
+        values, is_empty = read_column(layout, column, table, *cells, has_commas, mark)
         encoded.columns.append(values)
-        has_gaps = column.flags_missing or "" in (column.categories or ())
-        if is_empty and (len(frame) >= FEWEST_ROWS or not has_gaps):
-            empty.append(column.name)
-    if empty:
-        warn(f"Columns that the model uses are empty throughout {table}: {listing(empty)}.")
+        empty += [column.name] * is_empty
+    for message in emptiness(empty, table):
+        warn(message)
     return encoded
+
+
+def emptiness(names: list[str], table: str) -> list[str]:
+    """Return the warning about these empty columns, if there are any."""
+    problem = "Columns that the model uses are empty throughout"
+    return [f"{problem} {table}: {listing(names)}."] if names else []
 
 
 # Finding the columns
@@ -125,7 +122,7 @@ def match_columns(frame: pd.DataFrame, wanted: list[str], table: str) -> dict[st
     return {name: str(found[name]) for name in wanted}
 
 
-def _checked_names(frame: pd.DataFrame, layout: TableFormat, table: str) -> dict[str, str]:
+def checked_names(frame: pd.DataFrame, layout: TableFormat, table: str) -> dict[str, str]:
     """Return `match_columns` of the format's columns, and report any that the source lacked."""
     wanted, given = [column.name for column in layout.columns], frame.columns.tolist()
     known = [*wanted, *layout.ignored]
@@ -148,6 +145,33 @@ def _checked_names(frame: pd.DataFrame, layout: TableFormat, table: str) -> dict
 
 
 # Reading one column
+
+
+def read_column(
+    layout: TableFormat,
+    column: Column,
+    table: str,
+    cells: Callable[[], pd.Series],
+    short: tuple[list[Any], set[type]],
+    has_commas: bool,
+    mark: Callable[[], str],
+) -> tuple[np.ndarray, bool]:
+    """Return a column's values or categories, and whether it is suspiciously empty.
+
+    `short` is the same `cells` as a list with their types. `has_commas` and the decimal `mark` are
+    the whole table's.
+    """
+    where = f"Column {column.name!r} of {table}"
+    if column.categories is not None:
+        rows, texts = _short_text(*short) or read.distinct_text(cells())
+        values = _categories(rows, texts, column, layout.matches_spellings, where)
+        is_empty = not any(texts)
+    else:
+        plain = _short_numbers(*short, column, has_commas)
+        values = _values(cells(), column, mark, where) if plain is None else plain
+        is_empty = math.isnan(values[0]) and bool(np.isnan(values).all())
+    has_gaps = column.flags_missing or "" in (column.categories or ())
+    return values, is_empty and (len(values) >= FEWEST_ROWS or not has_gaps)
 
 
 def _categories(
@@ -207,7 +231,7 @@ def _values(cells: pd.Series, column: Column, mark: Callable[[], str], where: st
             f"{where} is ambiguous: {_first(cells, numbers.guessed)}. Its commas are taken to "
             "separate thousands; if they are decimal commas, write points."
         )
-    if len(huge := np.flatnonzero(np.abs(numbers.values) > _LARGEST)):
+    if len(huge := np.flatnonzero(np.abs(numbers.values) > LARGEST)):
         raise AcclimateError(
             f"{where} is infinite in {_row(cells, huge[0])}. Correct the value, or leave it empty."
         )
@@ -241,7 +265,7 @@ def _report_words(cells: pd.Series, is_word: np.ndarray, values: np.ndarray, sub
 
 MOST_CELLS = 100_000
 _TEXT_OR_GAP = {str, int, float, NoneType, type(pd.NA)}
-_SINGLE_VALUES = {*_TEXT_OR_GAP, bool, pd.Timestamp, type(pd.NaT)}
+SINGLE_VALUES = {*_TEXT_OR_GAP, bool, pd.Timestamp, type(pd.NaT)}
 _NOT_SHORT: tuple[list[Any], set[type]] = [], {object}
 _BARE_NUMBER = re.compile(r"(?:-?[0-9]+(?:\.[0-9]+)?)?")
 
@@ -250,18 +274,18 @@ def _short_columns(frame: pd.DataFrame) -> dict[str, tuple[list[Any], set[type]]
     """Return each column's cells and their types, unless the table is long or has nested cells."""
     columns = frame.to_numpy(object).T.tolist() if frame.size <= MOST_CELLS else []
     kinds = [set(map(type, cells)) for cells in columns]
-    names = frame.columns.tolist() if set().union(*kinds) <= _SINGLE_VALUES else []
+    names = frame.columns.tolist() if set().union(*kinds) <= SINGLE_VALUES else []
     return dict(zip(names, zip(columns, kinds, strict=True), strict=False))
 
 
-def _has_separators(cells: list[Any]) -> bool:
+def has_separators(cells: Iterable[Any]) -> bool:
     """Return whether any cell may show that the table's numbers have decimal commas."""
     return any(type(cell) is str and ("," in cell or cell.count(".") > 1) for cell in set(cells))
 
 
 def _short_numbers(cells: list[Any], kinds: set[type], column: Column, has_commas: bool) -> Any:
     """Return what `_values` would, if the cells are bare numbers and gaps, or else None."""
-    if column.unit or column.dates:
+    if not column.is_plain_number:
         return None
     has_points = kinds == {str} and not has_commas and column.decimal_mark != ","
     if has_points and all(map(_BARE_NUMBER.fullmatch, set(cells))):
@@ -272,7 +296,7 @@ def _short_numbers(cells: list[Any], kinds: set[type], column: Column, has_comma
         values = np.array(cells, np.float64)
     except OverflowError:
         return None
-    return None if (np.abs(values) > _LARGEST).any() else values.astype(np.float32)
+    return None if (np.abs(values) > LARGEST).any() else values.astype(np.float32)
 
 
 def _short_text(cells: list[Any], kinds: set[type]) -> tuple[np.ndarray, np.ndarray] | None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from acclimate.compute import release_memory
-from acclimate.models.heads import Trees, native_rows
+from acclimate.models.heads import NativeRows, Trees
 from acclimate.models.learners.base import CrossFit, FeatureSet, Folds, calibrated
 from acclimate.models.tasks.regression import Regression
 
@@ -69,7 +69,7 @@ def fit_trees(data: FeatureSet, folds: Folds, is_randomised: bool = False) -> Cr
 
     def prepared(part: FeatureSet, like: Any = None) -> tuple[dict[str, Any], Any]:
         release_memory()
-        rows = native_rows(part.source, *layout)
+        rows = NativeRows(*layout)(part.source)
         targets = task.targets(part.labels) if isinstance(task, Regression) else part.labels
         coded = list(range(len(numbers), rows.shape[1]))
         table = lightgbm.Dataset(rows, targets, like, part.weights, categorical_feature=coded)

@@ -109,8 +109,12 @@ class Task(ABC):
     # How it is written.
 
     @abstractmethod
+    def columns(self, predictions: np.ndarray, in_full: bool | None) -> dict[str, np.ndarray]:
+        """Return the columns of `table` that follow the ids."""
+
     def table(self, ids: np.ndarray, predictions: np.ndarray, in_full: bool | None) -> pd.DataFrame:
         """Return the rows of predictions.csv. `in_full` is None for the run's own files."""
+        return pd.DataFrame({"id": ids} | self.columns(predictions, in_full))
 
     @abstractmethod
     def exported(self, scores: Array) -> dict[str, Array]:

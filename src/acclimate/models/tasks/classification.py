@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import pandas as pd
 
 from acclimate.data.domains import class_numbers, class_priors, find_classes
 from acclimate.data.items import Items
@@ -89,18 +88,18 @@ class Classification(Task):
         chosen = self.settled(predictions, source_labels).labels(predictions)
         return score(self.metric, self.decision.positive, predictions, chosen, labels) or 0.0
 
-    def table(self, ids: np.ndarray, predictions: np.ndarray, in_full: bool | None) -> pd.DataFrame:
-        """Return the rows of predictions.csv.
+    def columns(self, predictions: np.ndarray, in_full: bool | None) -> dict[str, np.ndarray]:
+        """Return the label, its probability, and any others that are wanted.
 
         Under any metric but accuracy a run's files have a column for each class, for the audit.
         """
         confidence = self.decision.confidence(predictions)
-        columns = {"id": ids, "label": self.names(predictions), "confidence": confidence}
+        columns = {"label": self.names(predictions), "confidence": confidence}
         if OTHER in self.classes:
             columns["novelty"] = predictions[:, self.classes.index(OTHER)]
         if self.metric != "accuracy" if in_full is None else in_full:
             columns |= {f"p_{name}": predictions[:, n] for n, name in enumerate(self.classes)}
-        return pd.DataFrame(columns)
+        return columns
 
     def exported(self, scores: Array) -> dict[str, Array]:
         return {"probabilities": softmax(scores)}

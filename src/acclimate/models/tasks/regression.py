@@ -317,10 +317,10 @@ class Regression(Task):
         ratio = loss / losses(self.metric, source_labels - constant).mean()
         return float(1 - (ratio if self.metric == "mae" else np.sqrt(ratio)))
 
-    def table(self, ids: np.ndarray, predictions: np.ndarray, in_full: bool | None) -> pd.DataFrame:
+    def columns(self, predictions: np.ndarray, in_full: bool | None) -> dict[str, np.ndarray]:
         if in_full:
             raise AcclimateError("--probabilities are of classes, and this run predicts a number.")
-        return pd.DataFrame({"id": ids, **self.exported(predictions.astype(np.float64))})
+        return self.exported(predictions.astype(np.float64))
 
     def exported(self, scores: Array) -> dict[str, Array]:
         scores = scores[:, 0]

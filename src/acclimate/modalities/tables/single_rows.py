@@ -1,0 +1,89 @@
+"""Encoding one row at a time, by remembering what `encoding` made of each header and each cell.
+
+A lone row's features and warnings follow from its cells one by one. So requests can be read apart,
+at little cost, and then predicted together without affecting each other.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import pandas as pd
+
+from acclimate.console import collected_warnings
+from acclimate.data.table_files import with_whole_characters
+from acclimate.errors import AcclimateError
+from acclimate.modalities.tables import encoding
+from acclimate.modalities.tables.cells import TableFormat
+
+REMEMBERED_CELLS, LONGEST_CELL = 20_000, 100
+_NUMBERS = {int, float, np.int32, np.int64, np.float32, np.float64}
+
+
+class _Cell(NamedTuple):
+    places: list[int]
+    """Of the features in a row that are not zero."""
+    values: list[float]
+    warnings: list[str]
+    is_empty: bool
+
+
+def _needs_whole_row() -> NoReturn:
+    raise AcclimateError("The decimal mark depends on the other cells.")
+
+
+class RowEncoder:
+    """Gives what `encoding.encode` does for a table of one row, which messages call `table`."""
+
+    def __init__(self, layout: TableFormat, table: str) -> None:
+        self._layout, self._table, self._spans = layout, table, list(layout.spans())
+        self._width = layout.shape[0]
+        self._number_places = [span.start if c.is_plain_number else None for c, span in self._spans]
+        self._cell = lru_cache(REMEMBERED_CELLS, typed=True)(self._read)
+
+    def _read(self, place: int, cell: Any, has_commas: bool) -> _Cell:
+        (column, span), cell = self._spans[place], with_whole_characters(cell)
+        layout = self._layout.model_copy(update={"columns": (column,)})
+        with collected_warnings() as warnings:
+            values, is_empty = encoding.read_column(
+                layout, column, self._table, lambda: pd.Series([cell], dtype=object),
+                ([cell], {type(cell)}), has_commas, _needs_whole_row,
+            )  # fmt: skip
+        (features,) = encoding.EncodedRows(layout, [values], 1).by_feature(np.arange(1))
+        (places,) = features.nonzero()
+        return _Cell((span.start + places).tolist(), features[places].tolist(), warnings, is_empty)
+
+    def encode(self, row: Sequence[Any], order: list[int]) -> tuple[np.ndarray, list[str]] | None:
+        """Return the features and warnings, or None if the row must be read as a table.
+
+        `order` has the place in `row` of each of the format's columns.
+        """
+        if not set(map(type, row)) <= _NUMBERS | encoding.SINGLE_VALUES:
+            return None
+        has_commas = None
+        places, values, warnings, empty = list[int](), list[Any](), list[str](), list[str]()
+        for number, (position, place) in enumerate(zip(order, self._number_places, strict=True)):
+            cell = row[position]
+            if (kind := type(cell)) in _NUMBERS:
+                if place is not None and abs(cell) <= encoding.LARGEST:
+                    places.append(place)
+                    values.append(cell)
+                    continue
+                cell = cell if cell == cell else None  # No NaN would be found again in the cache.
+            elif kind is str and len(cell) > LONGEST_CELL:
+                return None
+            elif kind is str and place is not None and has_commas is None:
+                has_commas = encoding.has_separators(row)
+            try:
+                found = self._cell(number, cell, bool(has_commas) and place is not None)
+            except AcclimateError:
+                return None
+            places += found.places
+            values += found.values
+            warnings += found.warnings
+            if found.is_empty:
+                empty.append(self._spans[number][0].name)
+        features = np.zeros(self._width, np.float32)
+        features[places] = values
+        return features, [*warnings, *encoding.emptiness(empty, self._table)]
