@@ -1,8 +1,7 @@
-"""Large tables and start-up, each beside a plain script that does the same in its own process."""
+"""Large tables, each beside a plain script that does the same in its own process."""
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -29,13 +28,6 @@ model = lightgbm.LGBMClassifier(verbosity=-1).fit(source, labels)
 chances = model.predict_proba(target)
 results = {"label": model.classes_[chances.argmax(1)], "confidence": chances.max(1)}
 pd.DataFrame(results).to_csv(sys.argv[3], index_label="id", float_format="%.6g")
-"""
-BARE_PREDICT = """
-import glob, sys, lightgbm, pandas as pd, sklearn.linear_model
-model = lightgbm.Booster(model_file=glob.glob(sys.argv[1] + "/models/baseline/trees-*.txt")[0])
-table = pd.read_csv(sys.argv[2]).drop(columns="label").select_dtypes("number")
-chances = model.predict(table.to_numpy(), predict_disable_shape_check=True)
-pd.DataFrame({"label": chances > 0.5, "confidence": chances}).to_csv(sys.argv[3], index_label="id")
 """
 
 
@@ -154,23 +146,7 @@ def streaming(folder, options):
             row(f"{count:,}, {suffix}", *cost.cells())
 
 
-def starting(folder, options):
-    run, rows, out = small_run(folder), table(folder, 1000, "csv"), folder / "out.csv"
-    programs = {
-        "Bare script, 1,000 rows": lambda: python("-c", BARE_PREDICT, run, rows, out),
-        "`predict`, 1,000 rows": lambda: command("predict", run, rows, "--out", out),
-    }
-    rounds = [[program() for program in programs.values()] for _ in range(options.repeats)]
-    medians = [
-        Cost(*map(statistics.median, zip(*(vars(cost).values() for cost in costs), strict=True)))
-        for costs in zip(*rounds, strict=True)
-    ]
-    header("Start-up", "s", "CPU s", "GB", "Ratio", "CPU ratio")
-    for name, cost in zip(programs, medians, strict=True):
-        row(name, *cost.cells(), *cost.over(medians[0]))
-
-
-PARTS = {"start": starting, "adapt": adapting, "stream": streaming}
+PARTS = {"adapt": adapting, "stream": streaming}
 
 
 def main():
@@ -180,7 +156,6 @@ def main():
     parser.add_argument("--rows", type=int, default=10**6, help="of adapt's target")
     parser.add_argument("--source-rows", type=int, nargs="+", default=[10**6])
     parser.add_argument("--streamed-rows", type=int, nargs="+", default=[10**6, 10**7])
-    parser.add_argument("--repeats", type=int, default=5, help="of each start-up")
     parser.add_argument("--keep", type=Path, help="a folder in which the tables are kept")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -190,11 +165,10 @@ def main():
             PARTS[part](folder, options)
     method = (
         f"Generated tables of {FLOATS + COUNTS} numbers and {CATEGORIES} categories. Times are of "
-        "whole commands. The bare script imports pandas, scikit-learn and LightGBM, and predicts "
-        "with saved trees. The other peer reads both files with pandas, fits LightGBM with its "
-        "defaults, and writes its predictions."
+        "whole commands. The peer reads both files with pandas, fits LightGBM with its defaults, "
+        "and writes its predictions."
     )
-    save("scale", "Start-up and large tables", method, PRINTED, len(options.parts) == len(PARTS))
+    save("scale", "Large tables", method, PRINTED, len(options.parts) == len(PARTS))
 
 
 if __name__ == "__main__":

@@ -1,18 +1,19 @@
 """`acclimate serve` beside `mlflow models serve` on a plain LightGBM pipeline, and under load.
 
-Both servers are started here, on 127.0.0.1. Memory and CPU time are read from /proc.
+Both servers are started here, on 127.0.0.1. Memory is read from /proc.
 """
 
+import asyncio
 import http.client
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -83,20 +84,19 @@ class Server:
             if int(fields[3]) == self.process.pid:  # Its session.
                 yield fields
 
-    def cpu_seconds(self):
-        return sum(int(one[11]) + int(one[12]) for one in self._facts()) / os.sysconf("SC_CLK_TCK")
-
     def megabytes(self):
         return sum(int(one[21]) for one in self._facts()) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
 @contextmanager
-def started(*arguments):
+def started(*arguments, **environment):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", *map(str, arguments), "--host", "127.0.0.1", f"--port={port}"]
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, start_new_session=True, env=os.environ | environment
+        )
         server, deadline = Server(process, port), time.monotonic() + SECONDS_TO_START
         try:
             while True:
@@ -132,21 +132,58 @@ def timed(server, bodies):
 
 
 def in_turn(servers, rounds):
-    """Each server's seconds for every request, and its CPU seconds a request.
+    """Each server's seconds for every request.
 
     They take turns, so that whatever else the machine does falls on all alike.
     """
     seconds = {name: [] for name in servers}
     for server in servers.values():
         timed(server, rounds[0])
-    before = {name: server.cpu_seconds() for name, server in servers.items()}
     for bodies in rounds:
         for name, server in servers.items():
             seconds[name] += timed(server, bodies)
-    return {
-        name: (np.array(own), (servers[name].cpu_seconds() - before[name]) / len(own))
-        for name, own in seconds.items()
-    }
+    return seconds
+
+
+async def _client(port, requests, count, seconds):
+    """Send requests one after another, and return how many failed.
+
+    http.client would take more of the shared cores than the server does.
+    """
+    (reader, writer), failed = await asyncio.open_connection("127.0.0.1", port), 0
+    end = time.monotonic() + seconds
+    while count[0] > 0 and time.monotonic() < end:
+        count[0] -= 1
+        writer.write(requests[count[0] % len(requests)])
+        head = await reader.readuntil(b"\r\n\r\n")
+        await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
+        failed += head.split()[1] != b"200"
+    writer.close()
+    return failed
+
+
+def crowd(server, bodies, most=10**9, seconds=float("inf")):
+    """The requests a second that all the clients get answered, and how many failed."""
+    head = b"POST /invocations HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: application/json\r\n"
+    requests = [head + b"Content-Length: %d\r\n\r\n" % len(body) + body for body in bodies]
+    left, began = [most], time.monotonic()
+
+    async def everyone():
+        return await asyncio.gather(
+            *(_client(server.port, requests, left, seconds) for _ in range(CLIENTS))
+        )
+
+    failed = sum(asyncio.run(everyone()))
+    return (most - left[0]) / (time.monotonic() - began), failed
+
+
+def crowded(servers, bodies):
+    """Each server's median requests a second, over three turns."""
+    turns = [
+        {name: crowd(one, bodies, seconds=2) for name, one in servers.items()} for _ in range(3)
+    ]
+    assert not any(failed for turn in turns for _, failed in turn.values())
+    return {name: np.median([turn[name][0] for turn in turns]) for name in servers}
 
 
 def run_for(pair, out):
@@ -163,7 +200,7 @@ def agreement(server, run, pair, scratch):
     return 100 * np.mean(pd.DataFrame(json.loads(answer)["predictions"])["label"] == expected)
 
 
-def side_by_side(pair, out):
+def side_by_side(pair, out, release):
     run, rows = run_for(pair, out), read_rows(pair.target).drop(columns="label")
 
     def rounds(requests, size):
@@ -174,22 +211,33 @@ def side_by_side(pair, out):
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         servers = {"acclimate": stack.enter_context(started("acclimate", "serve", run))}
+        if release:
+            old = scratch / "released"
+            acclimate(
+                "adapt", pair.source, pair.target, "--out", old, environment={"PYTHONPATH": release}
+            )
+            servers["acclimate at 61b32e5"] = stack.enter_context(
+                started("acclimate", "serve", old, PYTHONPATH=release)
+            )
         for name, has_signature in (("MLflow", True), ("MLflow, no signature", False)):
             save_peer(read_rows(pair.source), folder := scratch / str(has_signature), has_signature)
             command = "mlflow", "models", "serve", "-m", folder, "--env-manager", "local"
             servers[name] = stack.enter_context(started(*command))
         singles = in_turn(servers, rounds(SINGLE_ROWS, 1))
         batches = in_turn(servers, rounds(BATCHES, BATCH_ROWS))
+        rates = crowded(
+            servers, [request_for(rows[n : n + 1]) for n in range(min(len(rows), 1000))]
+        )
         same = agreement(servers["acclimate"], run, pair, scratch)
     for name in servers:
-        (seconds, cpu), (batch_seconds, batch_cpu) = singles[name], batches[name]
+        seconds, batch_seconds = singles[name], batches[name]
         yield [
             f"{pair.family}, {rows.shape[1]} columns",
             name,
             *(1000 * np.quantile(seconds, [0.5, 0.95])).tolist(),
-            1000 * cpu,
+            f"{rates[name]:,.0f}",
+            "" if name == "acclimate" else f"{rates['acclimate'] / rates[name]:.1f} x",
             f"{BATCH_ROWS / np.median(batch_seconds):,.0f}",
-            1000 * batch_cpu,
             same if name == "acclimate" else "",
         ]
 
@@ -198,23 +246,12 @@ def under_load(pair, out, requests, every):
     rows = read_rows(pair.target).drop(columns="label")
     bodies = [request_for(rows[n : n + 1]) for n in range(len(rows))]
 
-    def client(number):
-        connection, failed = server.connect(), 0
-        for turn in range(number, requests // STEPS, CLIENTS):
-            try:
-                failed += post(connection, bodies[turn % len(bodies)])[0] != 200
-            except (OSError, http.client.HTTPException):
-                connection, failed = server.connect(), failed + 1
-        return failed
-
     with ExitStack() as stack:
         run = Path(stack.enter_context(tempfile.TemporaryDirectory()), "run")
         shutil.copytree(run_for(pair, out), run)
         server = stack.enter_context(started("acclimate", "serve", run, "--monitor-every", every))
-        clients = stack.enter_context(ThreadPoolExecutor(CLIENTS))
         for step in range(1, STEPS + 1):
-            began, failed = time.monotonic(), sum(clients.map(client, range(CLIENTS)))
-            rate = requests / STEPS / (time.monotonic() - began)
+            rate, failed = crowd(server, bodies, requests // STEPS)
             monitored = json.loads(server.get("/status"))["monitoring"]["batches"]
             yield [
                 f"{step * requests // STEPS:,}",
@@ -228,22 +265,24 @@ def under_load(pair, out, requests, every):
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--only", choices=("speed", "load"))
-    arguments.add_argument("--requests", type=int, default=100_000, help="of the load test")
+    arguments.add_argument("--requests", type=int, default=200_000, help="of the load test")
+    arguments.add_argument("--release", help="the src folder of commit 61b32e5, to time it too")
     arguments.add_argument("--monitor-every", type=int, default=10_000, help="in the load test")
     options = arguments.parse_args()
     named = {pair.name: pair for pair in pairs(options.data, "business")}
     chosen, out = [named[name] for name in PAIRS], options.out / "serving"
     if options.only != "load":
-        titles = ["Table", "Server", "One row: median ms", "95th percentile ms", "CPU ms"]
-        titles += ["1,000 rows: rows a second", "CPU ms", "Labels equal to `predict`'s, %"]
-        rows = [row for pair in chosen for row in side_by_side(pair, out)]
+        titles = ["Table", "Server", "One row: median ms", "95th percentile ms"]
+        titles += [f"{CLIENTS} clients: requests a second", "acclimate's lead"]
+        titles += ["1,000 rows: rows a second", "Labels equal to `predict`'s, %"]
+        rows = [row for pair in chosen for row in side_by_side(pair, out, options.release)]
         method = (
             "`python benchmarks/serving.py DATA --only speed`. acclimate serves its default run. "
             "The peer is `mlflow models serve` on an ordinal encoder and LightGBM with its "
             "defaults, saved with and without a signature. Each has one worker and gets the same "
             f"`dataframe_split` requests from one client, in turns: {ROUNDS * SINGLE_ROWS} single "
-            f"rows and {ROUNDS * BATCHES} batches. CPU time leaves out other work on the "
-            "machine."
+            f"rows and {ROUNDS * BATCHES} batches. Then {CLIENTS} clients, which share the "
+            "machine, send single rows for three turns of two seconds."
         )
         save("serving", "Serving", method, [Table("Beside MLflow", titles, rows)])
     if options.only != "speed":

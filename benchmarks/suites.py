@@ -95,7 +95,7 @@ def kept(path, measure):
 
 def skip_pictures():
     """They are slow, and nobody looks at these reports."""
-    for name in ("feature_maps", "history_plot", "finding_plot"):
+    for name in ("feature_maps", "finding_plot"):
         patch(f"acclimate.report.figures.{name}", return_value=None).start()
 
 

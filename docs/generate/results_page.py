@@ -36,6 +36,7 @@ PARTS = {
         "theory",
     ],
     "Speed and limits": [
+        "timings",
         "embedding",
         "speed",
         "scale",
