@@ -88,7 +88,7 @@ def bare_model(source):
     labels, words = rows.pop("label"), rows.select_dtypes(exclude="number")
     rows = rows.astype(dict.fromkeys(words, "category"))
     ready = rows.assign(**{name: rows[name].cat.codes for name in words}).to_numpy(float)
-    return lightgbm.LGBMClassifier(verbosity=-1).fit(rows, labels), rows, ready
+    return lightgbm.LGBMClassifier(verbosity=-1).fit(rows, labels), ready
 
 
 def commands(name, source, target, place):
@@ -126,7 +126,7 @@ def commands(name, source, target, place):
 
 
 def calls(name, source, target, place):
-    (peer, typed, ready), run = bare_model(source), acclimate.load(place / "run")
+    (peer, ready), run = bare_model(source), acclimate.load(place / "run")
     rows = pd.read_csv(target).drop(columns="label")
     both = pd.concat([pd.read_csv(source).drop(columns="label"), rows], ignore_index=True)
     labels = np.concatenate([labels_of(source), np.full(len(rows), -1, object)])
@@ -134,7 +134,7 @@ def calls(name, source, target, place):
     session = silent_onnxruntime().InferenceSession(place / "model.onnx")
     kinds = {"tensor(string)": object, "tensor(float)": np.float32, "tensor(double)": float}
     for size, repeats in ((1, 200), (16, 50), (ROWS, 2)):
-        some, array, frame, record = rows[:size], ready[:size], typed[:size], rows.iloc[0].to_dict()
+        some, array, record = rows[:size], ready[:size], rows.iloc[0].to_dict()
         fed = {
             one.name: some[one.name]
             .fillna("" if "string" in one.type else np.nan)
@@ -143,7 +143,6 @@ def calls(name, source, target, place):
         }
         work = {
             "A bare call": lambda array=array: peer.booster_.predict(array),
-            "LightGBM on the DataFrame": lambda frame=frame: peer.predict(frame),
             "`predict`, of a DataFrame": lambda some=some: run.predict(some),
             "The estimator's `predict`": lambda some=some: fitted.predict(some),
             "The ONNX file": lambda fed=fed: session.run(None, fed),
@@ -151,11 +150,8 @@ def calls(name, source, target, place):
             {"`predict`, of a dict": lambda record=record: run.predict(record)} if size == 1 else {}
         )
         found = medians(work, calls=repeats)
-        for what in list(found)[2:]:
-            against = (
-                "A bare call" if "dict" in what or "ONNX" in what else "LightGBM on the DataFrame"
-            )
-            yield line(what, f"{name}, {size:,}", found[what], against, found[against])
+        for what in list(found)[1:]:
+            yield line(what, f"{name}, {size:,}", found[what], "A bare call", found["A bare call"])
 
 
 def encoders(kind, data, items, place):
@@ -177,6 +173,13 @@ def encoders(kind, data, items, place):
     )
 
 
+def cost(*arguments):
+    """A command's seconds and peak GB. A child's peak starts at its parent's, so that is small."""
+    code = "import suites, sys; print(*suites.acclimate(*sys.argv[1:])[1:])"
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return list(map(float, subprocess.check_output(command, cwd=Path(__file__).parent).split()))
+
+
 def growth(place):
     """Ten times as much of one thing."""
 
@@ -195,21 +198,19 @@ def growth(place):
             )
             table.to_csv(place / f"{name}.csv", index=False)
         shutil.rmtree(place / "run", ignore_errors=True)
-        return command("adapt", place / "source.csv", place / "target.csv", "--out", place / "run")[
-            1:
-        ]
+        return cost("adapt", place / "source.csv", place / "target.csv", "--out", place / "run")
 
     def updated(labels):
         rows = pd.read_csv(place / "target.csv")["label"][:labels]
         rows.to_csv(place / "labels.csv", index_label="id")
-        return command(
+        return cost(
             "update",
             place / "run",
             "--labels",
             place / "labels.csv",
             "--out",
             place / f"with{labels}",
-        )[1:]
+        )
 
     def monitored(first, batches):
         rows = pd.read_csv(place / "target.csv").drop(columns="label")
@@ -218,9 +219,7 @@ def growth(place):
                 place / "run", rows.sample(200, random_state=number), name=f"b{number}", quiet=True
             )
         rows.sample(200, random_state=batches).to_csv(place / "batch.csv", index=False)
-        return command("monitor", place / "run", place / "batch.csv", "--name", f"last{batches}")[
-            1:
-        ]
+        return cost("monitor", place / "run", place / "batch.csv", "--name", f"last{batches}")
 
     larger = {
         "Rows, from 2,000": adapted(rows=20_000),
@@ -228,7 +227,7 @@ def growth(place):
         "Classes, from 3": adapted(classes=30),
     }
     small = adapted()
-    pairs = {f"`adapt`: {name.lower()}": (small, cost) for name, cost in larger.items()}
+    pairs = {f"`adapt`: {name.lower()}": (small, one) for name, one in larger.items()}
     pairs["`update`: labels, from 100"] = updated(100), updated(1000)
     pairs["`monitor`: earlier batches, from 10"] = monitored(0, 10), monitored(10, 100)
     for name, (before, after) in pairs.items():

@@ -283,12 +283,16 @@ def has_separators(cells: Iterable[Any]) -> bool:
     return any(type(cell) is str and ("," in cell or cell.count(".") > 1) for cell in set(cells))
 
 
+def is_bare_number(text: str, column: Column, has_commas: bool) -> bool:
+    """Return whether the text is empty, or a number that `float` reads as the table means it."""
+    return not has_commas and column.decimal_mark != "," and bool(_BARE_NUMBER.fullmatch(text))
+
+
 def _short_numbers(cells: list[Any], kinds: set[type], column: Column, has_commas: bool) -> Any:
     """Return what `_values` would, if the cells are bare numbers and gaps, or else None."""
     if not column.is_plain_number:
         return None
-    has_points = kinds == {str} and not has_commas and column.decimal_mark != ","
-    if has_points and all(map(_BARE_NUMBER.fullmatch, set(cells))):
+    if kinds == {str} and all(is_bare_number(cell, column, has_commas) for cell in set(cells)):
         cells = [float(cell or "nan") for cell in cells]
     elif not kinds <= {int, float, NoneType}:
         return None

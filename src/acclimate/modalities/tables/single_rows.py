@@ -65,16 +65,18 @@ class RowEncoder:
         places, values, warnings, empty = list[int](), list[Any](), list[str](), list[str]()
         for number, (position, place) in enumerate(zip(order, self._number_places, strict=True)):
             cell = row[position]
-            if (kind := type(cell)) in _NUMBERS:
+            if type(cell) is str and len(cell) > LONGEST_CELL:
+                return None
+            if type(cell) is str and place is not None:
+                has_commas = encoding.has_separators(row) if has_commas is None else has_commas
+                if cell and encoding.is_bare_number(cell, self._spans[number][0], has_commas):
+                    cell = float(cell)
+            if type(cell) in _NUMBERS:
                 if place is not None and abs(cell) <= encoding.LARGEST:
                     places.append(place)
                     values.append(cell)
                     continue
                 cell = cell if cell == cell else None  # No NaN would be found again in the cache.
-            elif kind is str and len(cell) > LONGEST_CELL:
-                return None
-            elif kind is str and place is not None and has_commas is None:
-                has_commas = encoding.has_separators(row)
             try:
                 found = self._cell(number, cell, bool(has_commas) and place is not None)
             except AcclimateError:
