@@ -347,8 +347,17 @@ def with_whole_characters(value: Any, depth: int = 0) -> Any:
 def parse_json(text: str) -> Any:
     """Parse JSON into values that the rest of acclimate can safely handle."""
     value = json.loads(text)
-    may_be_odd = "\\ud" in text or "\\uD" in text or text.count("[") + text.count("{") > MAX_DEPTH
-    return with_whole_characters(value) if may_be_odd else value
+    if "\\ud" in text or "\\uD" in text:
+        return with_whole_characters(value)
+    level = [value]  # A level at a time, which keeps the loop over a table's cells in C.
+    for _ in range(MAX_DEPTH + 1):
+        if {list, dict}.isdisjoint(map(type, level)):
+            return value
+        nested = (
+            one.values() if type(one) is dict else one for one in level if type(one) in (list, dict)
+        )
+        level = list(chain.from_iterable(nested))
+    raise RecursionError
 
 
 def exact_frame(data: Any, columns: list[str] | None = None) -> pd.DataFrame:
