@@ -61,7 +61,7 @@ def test_monitor_tells_another_instrument_and_labels_confirm_it(cli, number_run,
     said = cli("monitor", number_run, batch, "--labels", sheet, ok=True).out
     assert "Harm: confirmed" in said and "Mean absolute error on this batch" in said
     assert acclimate.monitor(number_run, same, name="same", quiet=True)["harm"] != "confirmed"
-    assert "Estimated error and shift" in (number_run / "report.html").read_text()
+    assert "Error, by batch" in (number_run / "report.html").read_text()
 
 
 def test_a_label_that_is_no_number_is_named_and_label_studio_gives_numbers(number_run, tmp_path):

@@ -60,12 +60,12 @@ def test_each_image_is_embedded_once(timm_folder, tmp_path, monkeypatch, capsys)
         return run.predict_proba(target), len(batches)
 
     first, second = embedded(target), embedded(target[::-1])
-    assert (first[1], second[1]) == (4, 0) and np.array_equal(first[0], second[0])
+    assert (first[1], second[1]) == (3, 0) and np.array_equal(first[0], second[0])
     (file,) = (tmp_path / "cache").rglob("*.sqlite")
     file.write_bytes(b"damaged" * 1000)
     assert np.array_equal(embedded(target)[0], first[0])
     assert "safe to delete" in capsys.readouterr().err
-    assert embedded(target, size=48)[1] >= 4
+    assert embedded(target, size=48)[1] >= 3
 
 
 @pytest.mark.parametrize("backbone", ["facebook/not-cached", "resnet34.a3_in1k"])

@@ -89,4 +89,4 @@ class RowReader:
         header = self._header(tuple(names), True)
         assert header
         ids = frame.index if header.id_place is None else frame.iloc[:, header.id_place]
-        return row._replace(ids=ids.array)
+        return row._replace(ids=ids.array.copy())
