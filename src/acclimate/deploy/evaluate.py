@@ -82,7 +82,7 @@ def attacked(
     return {"robust_accuracy": robust, "attack": attack, "epsilon": epsilon}
 
 
-def robust_accuracy(model: Model, items: Items, norm: Any, epsilon: float, **effort: int) -> float:
+def robust_accuracy(model: Model, items: Items, norm: Any, epsilon: float) -> float:
     """Return the share of the items that stay rightly labelled under PGD in the `norm`."""
     import torch
 
@@ -99,7 +99,7 @@ def robust_accuracy(model: Model, items: Items, norm: Any, epsilon: float, **eff
             for part in blocks(len(known), model.layout.batch_size(network.device)):
                 inputs = network.to_inputs(block.take(known[part]))
                 wanted = torch.from_numpy(labels[known[part]]).to(network.device)
-                held += int(is_robust(network, inputs, wanted, epsilon, norm, **effort).sum())
+                held += int(is_robust(network, inputs, wanted, epsilon, norm).sum())
             total += len(labels)
             done(total)
     return held / total

@@ -31,6 +31,7 @@ from acclimate.research.contenders import (
     each_planned,
     on_one_budget,
     papers_four,
+    stated_recipe,
     with_keys,
 )
 from acclimate.research.curves import ORACLE, Oracle, curve, draw_curves
@@ -49,7 +50,7 @@ from acclimate.research.experiment import (
 from acclimate.settings import suggestion
 from acclimate.store.model_files import load_model
 from acclimate.store.run import Run
-from acclimate.training.recipe import Draft, read_draft
+from acclimate.training.recipe import Draft
 from acclimate.training.solved_stages import fit_logistic
 from acclimate.training.stage import SOLVER_SOURCE_SAMPLE, Training
 
@@ -100,7 +101,7 @@ def tabulate(results: pd.DataFrame) -> dict[str, pd.DataFrame]:
 def _probes(job: Job, run: Run, test: Items) -> Cell:
     """Fit a source head and an oracle head on the frozen encoder, and score both on `test`."""
     model = load_model(run.model_folder("delivered"))
-    domains = load_job_data(job, job.plan().recipe)[0].domains
+    domains = load_job_data(job, stated_recipe(job))[0].domains
     source, classes = domains.source.sampled(SOLVER_SOURCE_SAMPLE, 0), len(model.classes)
     head = fit_logistic(labelled_features(model.encoder.embed(source.pool), source.labels, classes))
     seen = features_of(model, test)
@@ -122,7 +123,7 @@ def _trained(job: Job, run: Run, oracle: Oracle) -> Cell:
         return {}
     return {
         "accuracy": score(load_model(run.model_folder("delivered")), oracle.test)["accuracy"],
-        "curve": curve(run.metrics(), job.plan().recipe),
+        "curve": curve(run.metrics(), stated_recipe(job)),
     }
 
 
@@ -130,7 +131,7 @@ def _searched(study: Comparison, name: str, job: Job, out: Path, oracle: Oracle)
     """Find the last stage's best settings on the first seed, by held-out source accuracy alone."""
     grid = {"learning_rate": study.learning_rates, "weight_decay": study.weight_decays}
     trials = list(ParameterGrid({key: values for key, values in grid.items() if values}))
-    experiment = Experiment(job, job.plan().recipe, out, oracle)
+    experiment = Experiment(job, stated_recipe(job), out, oracle)
     *first, last = experiment.recipe.stages
     if not (trials[0] and isinstance(last, Training)):
         return job
@@ -159,7 +160,7 @@ def _searched(study: Comparison, name: str, job: Job, out: Path, oracle: Oracle)
 
 def _measured(study: Comparison, name: str, job: Job, seed: int, out: Path, oracle: Oracle) -> Cell:
     """Return one run's figures. They are kept in its folder, so deleting that trains it anew."""
-    job = with_keys(job, {"seed": read_draft(job.recipe)["seed"] + seed})
+    job = with_keys(job, {"seed": stated_recipe(job).seed + seed})
     job = replace(job, store=out / "checkpoints", began=time.monotonic())
     run, title = Run(out / "runs" / name / f"seed-{seed}"), f"{name}, seed {seed}"
     on_writer(lambda: run.holds(job.settings(), job.dataset.fingerprints()))

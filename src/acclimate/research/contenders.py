@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -49,6 +50,11 @@ def digest_of(job: Job) -> str:
     return hashlib.sha256(json.dumps(job.settings()).encode()).hexdigest()[:8]
 
 
+def stated_recipe(job: Job) -> Recipe:
+    """Return the job's recipe without planning it. A contender's is already resolved."""
+    return build_recipe(without_network(job.recipe), job.overrides)
+
+
 def _resolved(job: Job, recipe: Recipe) -> Job:
     return replace(job, recipe=recipe.draft(), overrides={})
 
@@ -83,7 +89,7 @@ def ablations(jobs: Mapping[str, Job]) -> dict[str, Job]:
     """Return each contender that pretrains once more, with pretraining on the source alone."""
     found = {}
     for name, job in jobs.items():
-        stages = enumerate(job.plan().recipe.stages)
+        stages = enumerate(stated_recipe(job).stages)
         if keys := {f"{n}.pool": "source" for n, one in stages if isinstance(one, Contrastive)}:
             found[f"{name} (source only)"] = with_keys(job, keys)
     return found
@@ -94,7 +100,7 @@ def each_planned(job: Job, recipes: Mapping[str, str | Draft]) -> dict[str, tupl
 
     A key that starts with a recipe's name is for that recipe alone.
     """
-    found, errors = {}, dict[str, list[UnknownKeyError]]()
+    found, unknown_to = {}, Counter[str]()
     scopes = tuple(f"{name}." for name in recipes)
     shared = {key: value for key, value in job.overrides.items() if not key.startswith(scopes)}
     for (name, recipe), scope in zip(recipes.items(), scopes, strict=True):
@@ -104,8 +110,8 @@ def each_planned(job: Job, recipes: Mapping[str, str | Draft]) -> dict[str, tupl
             try:
                 found[name] = own, plan_only(own)
             except UnknownKeyError as error:
-                errors.setdefault(error.key, []).append(error)
-                if error.key in keys or len(errors[error.key]) == len(recipes):
+                unknown_to[error.key] += 1
+                if error.key in keys or unknown_to[error.key] == len(recipes):
                     raise
                 own = replace(
                     own, overrides={k: v for k, v in own.overrides.items() if k != error.key}
@@ -115,11 +121,7 @@ def each_planned(job: Job, recipes: Mapping[str, str | Draft]) -> dict[str, tupl
 
 def _open_keys(job: Job) -> Iterator[tuple[int, str, str]]:
     """Yield the place of each stage that leaves its steps or batch open, the key, and its group."""
-    stated = (
-        ()
-        if job.recipe == "auto"
-        else build_recipe(without_network(job.recipe), job.overrides).stages
-    )
+    stated = () if job.recipe == "auto" else stated_recipe(job).stages
     for place, stage in enumerate(stated):
         if isinstance(stage, Training):
             work = "training" if stage.fits_classes else "pretraining"
