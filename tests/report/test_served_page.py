@@ -179,13 +179,15 @@ def test_numbers_are_read_as_meant_and_none_is_lost(serve, page, tmp_path):
     expect(page.locator("#message")).to_contain_text("not a number")
     page.fill("#search", "7")
     page.click("#back")
-    expect_count(page, 5)
+    expect(page.locator("#status")).to_have_text("5 labelled, showing 4. Last: 7")
+    page.evaluate("inTurn(() => new Promise((resume) => Object.assign(window, { resume })))")
     page.keyboard.press("ArrowRight")
     page.keyboard.press("ArrowRight")
+    page.keyboard.type("8")  # The moves are still waiting, as on a slow machine.
+    page.evaluate("resume(), turns")
     expect(page.locator("#status")).to_have_text("5 labelled. Last: 7")
-    page.fill("#search", "8")
-    with page.expect_request("**/label?*"):
-        page.reload()
+    expect(page.locator("#search")).to_have_value("8")
+    page.reload()
     expect_count(page, 6)
     assert list(map(float, stored(run).given.values())) == [250_000, 250_000, 1250000.5, 12.5, 7, 8]
 

@@ -18,17 +18,19 @@ const asWritten = (label) => (isKnown(label) ? label : `new: ${label}`);
 // Taps and keys wait their turn, so that none is lost while a label is being stored. If one fails,
 // those behind it are dropped, since they were meant for other items.
 let turns = Promise.resolve();
-let failures = 0;
+let [failures, waitingTurns] = [0, 0];
 
 function inTurn(action) {
   const failuresBefore = failures;
+  waitingTurns += 1;
   turns = turns
     .then(() => failures === failuresBefore && action())
     .catch((error) => {
       failures += 1;
       drawControls();
       tell(error.message);
-    });
+    })
+    .finally(() => (waitingTurns -= 1));
 }
 
 // Classes
@@ -217,13 +219,15 @@ function enter() {
 const isNumberWaiting = () => isNumeric && search.value.trim();
 
 function leaving(action) {
-  if (!isNumberWaiting() || enter()) inTurn(action);
+  if (isNumberWaiting() && !enter()) return;
+  // It is emptied now. By the action's turn, it may hold what was typed for the next item.
+  search.value = "";
+  inTurn(action);
 }
 
 function move(step) {
   const from = isNumberWaiting() ? position() : undefined;
   leaving(() => {
-    search.value = "";
     const start = from ?? position();
     const mayLeave = step < 0 || store.canSkip || store.items[start]?.label;
     return mayLeave && store.items[start + step] && show(store.items[start + step]);
@@ -275,7 +279,8 @@ for (const use of ["play", "pause", "seeked", "volumechange"]) {
 }
 addEventListener("beforeunload", (event) => {
   if (!isNumberWaiting()) return;
-  if (bestNumber()) store.put(current(), bestNumber())?.catch(() => {});
+  // While a move is waiting, the number is meant for an item that is not shown yet.
+  if (bestNumber() && !waitingTurns) store.put(current(), bestNumber())?.catch(() => {});
   else event.preventDefault();
 });
 
