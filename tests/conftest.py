@@ -42,23 +42,22 @@ def _private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def drawing():
-    """Runs leave out the report's maps and curves, except under `with drawing():`.
+    """Runs leave out the report's maps, except under `with drawing():`.
 
     On tiny data those take longer than the rest of a run. Each kind of data, the awkward tables
     and the pages' tests draw them.
     """
     from acclimate.report import figures
 
-    real = {name: getattr(figures, name) for name in ("feature_maps", "training_curves")}
+    real = figures.map_points
 
     @contextmanager
-    def patched(functions):
+    def patched(function):
         with pytest.MonkeyPatch.context() as patch:
-            for name, function in functions.items():
-                patch.setattr(figures, name, function)
+            patch.setattr(figures, "map_points", function)
             yield
 
-    with patched({"feature_maps": lambda *_: None, "training_curves": lambda *_: []}):
+    with patched(lambda *_: None):
         yield lambda: patched(real)
 
 

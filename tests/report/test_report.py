@@ -25,8 +25,8 @@ def test_the_report_is_whole_and_names_stay_text(cli, run, page):
     assert "Measured accuracy on target" in page.inner_text(".accuracy")
     for part in ("#shares", "#evaluation"):
         assert all(name in page.inner_text(part) for name in NAMES.values())
-    assert page.locator("img[alt='Training curves']").count() == 3
-    assert page.locator("img[alt^='Source and target items']").count() == 1
+    assert page.locator("#training svg[aria-label='Loss']").count() == 3
+    assert page.locator("#maps svg").count() == 4
     assert page.locator("figure img").count() >= 18
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth > 0)")
     cells = pd.read_csv(run / "predictions.csv")[["id", "label"]].stack()
@@ -54,7 +54,7 @@ def test_a_fault_costs_its_section_and_no_model(tables, tmp_path, monkeypatch, c
         raise ZeroDivisionError("no luck")
 
     monkeypatch.setattr("acclimate.report.html.TOLERATED", Exception)
-    for broken in ("html.cards", "figures.feature_maps"):
+    for broken in ("html.cards", "figures.map_points"):
         monkeypatch.setattr(f"acclimate.report.{broken}", fail)
     monkeypatch.setitem(VALUES, "training", fail)
     run = acclimate.adapt(*tables, tmp_path / "run", quiet=True)

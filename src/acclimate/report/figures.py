@@ -1,182 +1,222 @@
-"""The report's pictures. They hold no user's text, which belongs in the page as text."""
+"""The report's charts, as SVG. Each is narrow enough for a phone, and wide screens show several."""
 
-import io
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from markupsafe import Markup
+from numpy.typing import ArrayLike
 
-from acclimate.report.html import class_colour, data_uri
-from acclimate.selection.verdict import Comparison, ModelOutputs
+from acclimate.report.html import filled
+from acclimate.selection.verdict import Comparison
 
 MAP_POINTS = 120
-"""Of each domain."""
+"""How many items of each domain a map shows."""
 PERPLEXITY = 12
-SOURCE_COLOUR, TARGET_COLOUR, LINE_COLOUR = "#8a94a6", "#e8590c", "#364fc7"
-CURVES = {
-    "source_accuracy": ("labelled items right", SOURCE_COLOUR),
-    "pseudo_label_use": ("pseudo-labels used", TARGET_COLOUR),
+TAIL = 0.005
+"""This share of values at each end may lie off an axis, or one outlier would flatten the rest."""
+GREY, ORANGE, BLUE = "#8a94a6", "#e8590c", "#364fc7"
+_COLOURS = """1f77b4 ff7f0e 2ca02c d62728 9467bd 8c564b e377c2 7f7f7f bcbd22 17becf
+aec7e8 ffbb78 98df8a ff9896 c5b0d5 c49c94 f7b6d2 c7c7c7 dbdb8d 9edae5"""
+"""Tableau's twenty, the strong ones first."""
+TRAINING_SHARES = {
+    "source_accuracy": "Accuracy on the labelled items",
+    "pseudo_label_use": "Share of pseudo-labels used",
 }
+Scores = dict[str, Any]
 
 
-def _embedded(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110)
-    return data_uri(buffer.getvalue(), "image/png")
+class Axis(NamedTuple):
+    """By default it shows a share, from 0% to 100%. One without a title has no ticks."""
+
+    title: str
+    low: float = 0
+    high: float = 1
+    write: Callable[[float], str] = "{:.0%}".format
+
+    @classmethod
+    def around(cls, title: str, *values: ArrayLike, tail: float = TAIL) -> "Axis":
+        """Return an axis of plain numbers that holds all but the most extreme values."""
+        finite = np.ma.masked_invalid(
+            np.concatenate([np.ravel(one) for one in values])
+        ).compressed()
+        low, high = np.quantile(finite if len(finite) else [0], [tail, 1 - tail], method="nearest")
+        margin = 0.06 * (high - low) or 0.06 * abs(high) or 1
+        return cls(title, low - margin, high + margin, _short)
+
+    def place(self, values: ArrayLike) -> np.ndarray:
+        """Return positions from 0 to 1. A value beyond the axis is put on its end."""
+        return np.nan_to_num((np.array(values, float) - self.low) / (self.high - self.low)).clip(
+            0, 1
+        )
+
+    def ticks(self) -> list[tuple[float, str]]:
+        """Return the positions and texts of up to five round values."""
+        least = (self.high - self.low) / 4
+        steps = np.array([1, 2, 5, 10]) * 10 ** np.floor(np.log10(least))
+        step = steps[steps >= least][0]
+        values = step * np.arange(np.ceil(self.low / step), np.floor(self.high / step + 1e-9) + 1)
+        return [(float(self.place(v)), self.write(v + 0.0)) for v in values if self.title]
 
 
-def _map_points(points: np.ndarray) -> np.ndarray:
-    """Place (N, D) points in two dimensions, keeping near neighbours together."""
+class Marks(NamedTuple):
+    shape: Literal["line", "dashes", "area", "circles", "triangles", "spot"]
+    across: ArrayLike
+    up: ArrayLike
+    colour: str | Sequence[str] = BLUE
+    """One for all the points, or one for each."""
+
+
+def class_colour(number: int) -> str:
+    """Return the colour of a class, which is the same throughout the page."""
+    colours = _COLOURS.split()
+    return f"#{colours[number % len(colours)]}"
+
+
+def _short(value: float) -> str:
+    """Write a tick, with k for thousands and M for millions where that is shorter."""
+    spellings = f"{value:.10g}", f"{value / 1e3:.10g}k", f"{value / 1e6:.10g}M"
+    return min(spellings, key=len) if abs(value) >= 1e4 else spellings[0]
+
+
+def chart(title: str, across: Axis, up: Axis, *marks: Marks) -> Markup:
+    placed = []
+    for one in marks:
+        x, y = across.place(one.across), up.place(one.up)
+        colours = np.broadcast_to(one.colour, len(x))
+        placed.append((one.shape, list(zip(x.tolist(), y.tolist(), colours, strict=True))))
+    return Markup(filled("chart.html", title=title, across=across, up=up, marks=placed))
+
+
+def tradeoff(title: str, across: str, up: str, points: ArrayLike, *more: Marks) -> Markup:
+    """Draw one share against another."""
+    x, y = np.transpose(points)
+    top = max(np.ceil(10 * y.max()) / 10, 0.1)
+    return chart(title, Axis(across), Axis(up, 0, top), Marks("line", x, y), *more)
+
+
+# Where the model puts the source's items and the target's
+
+
+def _in_two_dimensions(points: np.ndarray) -> np.ndarray:
+    """Place (N, D) points on a plane, keeping near neighbours together."""
     from sklearn.manifold import TSNE
 
     points = (points - points.mean(0)) / (points.std(0) + 1e-9)
     if len(points) <= PERPLEXITY or points.shape[1] <= 2 or not np.ptp(points, axis=0).any():
         return np.pad(points, ((0, 0), (0, 1)))[:, :2]
-    # The fewest and roughest steps that it allows, since every run waits for two of these maps.
-    # All 250 are in the early phase, so any exaggeration would leave each cluster as one dot.
+    # These are the fewest and roughest steps allowed, since every run waits for two maps. All 250
+    # are in the early phase, so any exaggeration would leave each cluster as one dot.
     quick = {"max_iter": 250, "early_exaggeration": 1, "angle": 0.9}
     metric = "cosine" if points.shape[1] > 8 else "euclidean"
     return TSNE(perplexity=PERPLEXITY, metric=metric, random_state=0, **quick).fit_transform(points)
 
 
-def feature_maps(comparison: Comparison, aligned: bool) -> str:
-    """Draw both domains' features before and after adapting, by domain and by class.
-
-    With `aligned`, adapting left the encoder alone and removed each domain's own mean.
-    """
+def map_points(comparison: Comparison) -> dict[str, dict[str, list[Any]]]:
+    """Return x, y and the class of some items of each domain, "before" and "after" adapting."""
     source = np.random.default_rng(0).permutation(len(comparison.source_labels))[:MAP_POINTS]
-
-    def draw(axes: Any, outputs: ModelOutputs, title: str, centred: bool) -> None:
+    # If adapting left the encoder alone, it removed each domain's own mean instead.
+    has_same_encoder = np.array_equal(comparison.baseline.target, comparison.adapted.target)
+    found = {}
+    for when, outputs in (("before", comparison.baseline), ("after", comparison.adapted)):
         parts = [outputs.source[source], outputs.target[:MAP_POINTS]]
-        xy = _map_points(np.concatenate([part - centred * part.mean(0) for part in parts]))
-        known, unknown = xy[: len(source)], xy[len(source) :]
-        axes[0].scatter(*known.T, s=12, c=SOURCE_COLOUR, linewidths=0, label="source")
-        axes[0].scatter(*unknown.T, s=12, c=TARGET_COLOUR, marker="^", linewidths=0, label="target")
-        guesses = outputs.probabilities[:MAP_POINTS].argmax(1)
-        for points, labels, marker, alpha in (
-            (known, comparison.source_labels[source], "o", 0.35),
-            (unknown, guesses, "^", 1),
-        ):
-            colours = [class_colour(label) for label in labels]
-            axes[1].scatter(*points.T, s=14, c=colours, marker=marker, alpha=alpha, linewidths=0)
-        for axis, colouring in zip(axes, ("domain", "class"), strict=True):
-            axis.set(title=f"{title}, by {colouring}", xticks=[], yticks=[])
-
-    figure = Figure((8.4, 6.6))
-    figure.subplots_adjust(0.01, 0.01, 0.99, 0.95, wspace=0.03, hspace=0.12)
-    grid = figure.subplots(2, 2)
-    draw(grid[:, 0], comparison.baseline, "Before", False)
-    draw(grid[:, 1], comparison.adapted, "After", aligned)
-    grid[0, 0].legend(markerscale=1.8)
-    return _embedded(figure)
+        is_centred = has_same_encoder and when == "after"
+        places = _in_two_dimensions(np.vstack([one - is_centred * one.mean(0) for one in parts]))
+        classes = [comparison.source_labels[source], outputs.probabilities[:MAP_POINTS].argmax(1)]
+        rows = np.column_stack([places, np.concatenate(classes)]).round(3).tolist()
+        found[when] = {"source": rows[: len(source)], "target": rows[len(source) :]}
+    return found
 
 
-def training_curves(records: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
-    """Draw a picture for each stage that took steps."""
-    pictures = []
-    for (stage, method), group in groupby(records, lambda r: (r["stage"], r["method"])):
+def maps(points: dict[str, dict[str, list[Any]]]) -> Iterator[Markup]:
+    for colouring in ("domain", "class"):
+        for when, domains in points.items():
+            source, target = np.transpose(domains["source"]), np.transpose(domains["target"])
+            by_class = [[class_colour(int(n)) for n in one[2]] for one in (source, target)]
+            colours = [GREY, ORANGE] if colouring == "domain" else by_class
+            yield chart(
+                f"{when.capitalize()} adapting, coloured by {colouring}",
+                Axis.around("", source[0], target[0]),
+                Axis.around("", source[1], target[1]),
+                Marks("circles", source[0], source[1], colours[0]),
+                Marks("triangles", target[0], target[1], colours[1]),
+            )
+
+
+# Training, and scores on labelled items
+
+
+def training_curves(records: Sequence[dict[str, Any]]) -> Iterator[tuple[str, list[Markup]]]:
+    """Yield the name and the charts of each stage that took steps."""
+    for (stage, method), group in groupby(records, lambda one: (one["stage"], one["method"])):
         history = list(group)
-        steps = [record["step"] for record in history]
-        shares = {name: style for name, style in CURVES.items() if name in history[0]}
-        figure = Figure((8.4, 2.2))
-        margins = {"left": 0.08, "right": 0.99, "top": 0.95, "bottom": 0.21}
-        loss, rates = figure.subplots(1, 2, gridspec_kw=margins)
-        loss.plot(steps, [record["loss"] for record in history], ".-", color=LINE_COLOUR)
-        loss.set(xlabel="step", ylabel="loss")
-        for name, (label, colour) in shares.items():
-            rates.plot(steps, [record[name] for record in history], ".-", label=label, color=colour)
-        rates.set(xlabel="step", ylim=(0, 1.03), visible=bool(shares))
-        rates.yaxis.set_major_formatter(PercentFormatter(1))
-        if shares:
-            rates.legend()
-        pictures.append({"stage": stage, "method": method, "picture": _embedded(figure)})
-    return pictures
+        steps, charts = [record["step"] for record in history], []
+        for key, title in {"loss": "Loss", **TRAINING_SHARES}.items():
+            if key in history[0]:
+                values = np.array([record[key] for record in history], float)
+                up = Axis.around("loss", values, tail=0) if key == "loss" else Axis("share")
+                marks = Marks("line", steps, values), Marks("spot", steps[-1:], values[-1:])
+                charts.append(chart(title, Axis("step", 0, max(*steps, 4), _short), up, *marks))
+        yield f"{stage} ({method})", charts
 
 
-def finding_plot(scores: dict[str, Any]) -> str | None:
-    """Draw the positive class's precision-recall curve and calibration, if `scores` has one."""
-    if not (curves := scores.get("curves")):
-        return None
-    figure = Figure((8.4, 3.4))
-    margins = {"left": 0.09, "right": 0.98, "top": 0.97, "bottom": 0.14, "wspace": 0.28}
-    trade, calibration = figure.subplots(1, 2, gridspec_kw=margins)
-    points, bins = curves["precision_recall"], curves["calibration"]
-    recall, precision = ([point[key] for point in points] for key in ("recall", "precision"))
-    trade.step([0, *recall], [precision[0], *precision], color=LINE_COLOUR)
-    trade.axhline(curves["share"], color=SOURCE_COLOUR, linestyle=":")
+def finding_charts(scores: Scores) -> Iterator[Markup]:
+    """Draw the positive class's precision against its recall, and its calibration."""
+    curves = scores["curves"]
+    recall, precision = (
+        [p[k] for p in curves["precision_recall"]] for k in ("recall", "precision")
+    )
+    marks = [
+        Marks("line", np.repeat([0, *recall], 2)[1:-1], np.repeat(precision, 2)),
+        Marks("dashes", [0, 1], [curves["share"]] * 2, GREY),
+    ]
     if scores["precision"] is not None:
-        trade.scatter(scores["recall"], scores["precision"], 50, TARGET_COLOUR, zorder=3)
-    trade.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.03))
-    stated, real = ([part[key] for part in bins] for key in ("probability", "share"))
-    top = min(1.02, 1.15 * max(*stated, *real))
-    calibration.plot([0, top], [0, top], ":", color=SOURCE_COLOUR)
-    calibration.plot(stated, real, "o-", color=LINE_COLOUR)
-    calibration.set(xlabel="stated probability", ylabel="real share", xlim=(0, top), ylim=(0, top))
-    for axis in (trade.xaxis, trade.yaxis, calibration.xaxis, calibration.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
-    return _embedded(figure)
+        marks.append(Marks("spot", [scores["recall"]], [scores["precision"]], ORANGE))
+    yield chart("Precision against recall", Axis("recall"), Axis("precision"), *marks)
+    stated, real = ([one[key] for one in curves["calibration"]] for key in ("probability", "share"))
+    top = float(np.clip(1.15 * max(*stated, *real), 0.04, 1))
+    yield chart(
+        "Calibration",
+        Axis("predicted probability", 0, top),
+        Axis("true share of the class", 0, top),
+        Marks("dashes", [0, top], [0, top], GREY),
+        Marks("line", stated, real),
+        Marks("circles", stated, real),
+    )
 
 
-# The pictures of a model's errors. They are separate, so that a narrow screen can stack them.
-
-TAIL = 0.005
-"""So many values at each end may lie beyond an axis, or one wild label would flatten the rest."""
-
-
-def _axes(across: str, up: str) -> Any:
-    margins = {"left": 0.22, "right": 0.96, "top": 0.93, "bottom": 0.16}
-    axes = Figure((3.2, 3.0)).subplots(gridspec_kw=margins)
-    axes.set(xlabel=across, ylabel=up)
-    return axes
-
-
-def _limits(*values: np.ndarray) -> tuple[float, float]:
-    """Return limits for an axis that hold all but the extreme values."""
-    low, high = np.quantile(np.concatenate(values), [TAIL, 1 - TAIL], method="nearest")
-    margin = 0.06 * (high - low) or 1
-    return low - margin, high + margin
-
-
-def _scatter(axes: Any, across: np.ndarray, up: np.ndarray, is_held: np.ndarray) -> None:
-    """Draw the points, marking those outside their interval.
-
-    A point beyond the limits is drawn on the edge.
-    """
-    across, up = across.clip(*axes.get_xlim()), up.clip(*axes.get_ylim())
-    for part, colour, marker in ((is_held, LINE_COLOUR, "o"), (~is_held, TARGET_COLOUR, "^")):
-        style = {"marker": marker, "alpha": 0.55, "linewidths": 0, "clip_on": False}
-        axes.scatter(across[part], up[part], 14, colour, **style)
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(4))
-        low, high = axis.get_view_interval()
-        if high - low > 5000:
-            axis.set_major_formatter(EngFormatter(sep=""))
-
-
-def error_plots(scores: dict[str, Any]) -> dict[str, str]:
-    """Draw the errors in `scores`, from `evaluate`. Each picture's key describes it."""
+def error_charts(scores: Scores) -> Iterator[Markup]:
+    """Draw a regressor's predictions, its errors, and how often its intervals hold the truth."""
     sample = scores["sample"]
     label, low, high, truth = (np.array(sample[key]) for key in ("label", "low", "high", "truth"))
-    is_held, both = (low <= truth) & (truth <= high), _limits(label, truth)
-    agreement = _axes("true", "predicted")
-    agreement.plot(both, both, ":", color=SOURCE_COLOUR)
-    agreement.set(xlim=both, ylim=both)
-    _scatter(agreement, truth, label, is_held)
+    inside, order = (low <= truth) & (truth <= high), np.argsort(label)
 
-    residuals, order = _axes("predicted", "true less predicted"), np.argsort(label)
-    below, above = low - label, high - label
-    residuals.fill_between(label[order], below[order], above[order], color="#e9ecef")
-    residuals.axhline(0, color=SOURCE_COLOUR, linestyle=":")
-    residuals.set(xlim=_limits(label), ylim=_limits(truth - label, below, above))
-    _scatter(residuals, label, truth - label, is_held)
+    def scattered(x: np.ndarray, y: np.ndarray) -> tuple[Marks, Marks]:
+        outside = Marks("triangles", x[~inside], y[~inside], ORANGE)
+        return Marks("circles", x[inside], y[inside]), outside
 
-    coverage, bands = _axes("predicted, lowest fifth to highest", "coverage"), scores["bands"]
-    coverage.bar(range(len(bands)), [band["coverage"] for band in bands], color=LINE_COLOUR)
-    coverage.axhline(scores["level"], color=TARGET_COLOUR, linestyle="--")
-    coverage.set(ylim=(0, 1.02), xticks=[])
-    coverage.yaxis.set_major_formatter(PercentFormatter(1))
-    drawn = {"Predicted against true": agreement, "Residuals": residuals, "Coverage": coverage}
-    return {name: _embedded(axes.figure) for name, axes in drawn.items()}
+    true = Axis.around("true value", label, truth)
+    diagonal = Marks("dashes", [true.low, true.high], [true.low, true.high], GREY)
+    predicted = true._replace(title="predicted value")
+    yield chart("Predicted against true", true, predicted, diagonal, *scattered(truth, label))
+
+    errors, below, above = truth - label, (low - label)[order], (high - label)[order]
+    yield chart(
+        "Errors, with the intervals in grey",
+        predicted := Axis.around("predicted value", label),
+        Axis.around("true minus predicted", errors, below, above),
+        Marks("area", [*label[order], *label[order][::-1]], [*below, *above[::-1]], "#e9ecef"),
+        Marks("dashes", [predicted.low, predicted.high], [0, 0], GREY),
+        *scattered(label, errors),
+    )
+
+    shares = [band["coverage"] for band in scores["bands"]]
+    edges = np.array([0.1, 0.1, 0.9, 0.9])
+    yield chart(
+        "True values inside their interval",
+        Axis("predictions, from lowest to highest", 0, len(shares), lambda _: ""),
+        Axis("share inside"),
+        *(Marks("area", n + edges, [0, share, share, 0]) for n, share in enumerate(shares)),
+        Marks("dashes", [0, len(shares)], [scores["level"]] * 2, ORANGE),
+    )

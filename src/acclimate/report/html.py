@@ -31,15 +31,6 @@ _TEMPLATES.filters["percent"] = lambda share, digits=0: f"{share:.{digits}%}"
 _TEMPLATES.filters["counted"] = counted
 _TEMPLATES.filters["amount"] = amount
 TOLERATED: type[Exception] = Exception
-_COLOURS = """1f77b4 ff7f0e 2ca02c d62728 9467bd 8c564b e377c2 7f7f7f bcbd22 17becf
-aec7e8 ffbb78 98df8a ff9896 c5b0d5 c49c94 f7b6d2 c7c7c7 dbdb8d 9edae5"""
-"""Tableau's twenty, the strong ones first."""
-
-
-def class_colour(number: int) -> str:
-    """Return the colour of a class, which is the same throughout the page."""
-    colours = _COLOURS.split()
-    return f"#{colours[number % len(colours)]}"
 
 
 @contextmanager

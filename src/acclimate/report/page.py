@@ -1,6 +1,6 @@
 """RUN/report.html.
 
-Its pictures and examples are made once, when the run is written, and kept in report.json. The page
+Its examples and maps are made once, when the run is written, and kept in report.json. The page
 is filled from that again whenever a result changes.
 """
 
@@ -20,7 +20,7 @@ from acclimate.modalities.prediction import leaned_on
 from acclimate.models.formats import InputFormat
 from acclimate.models.tasks.evaluation import quartiles
 from acclimate.models.view_embedding import viewed
-from acclimate.report import html
+from acclimate.report import figures, html
 from acclimate.report.html import dispensable
 from acclimate.report.sections import VALUES
 from acclimate.selection.verdict import Comparison
@@ -53,22 +53,15 @@ class Details:
 def write_report(
     run: Run, loaded: LoadedRun, items: Items | None, tables: Tables, details: Details
 ) -> None:
-    """Draw the pictures and examples, and fill the page. `items` are the target's, if at hand."""
-    from acclimate.report import figures  # Slow to import, and filling the page does without it.
-
+    """Work out the examples and maps, and fill the page. `items` are the target's, if at hand."""
     content: dict[str, Any] = {"target": None, "reliance": []}
     delivered = "adapted" if loaded.summary.own_model else loaded.delivered
     layout, stored, has_target = loaded.model.layout, loaded.stored, len(tables[delivered]) > 0
     with dispensable("columns that the model leans on"):
         rows = (stored.target if has_target else stored.source).rows
         content["reliance"] = leaned_on(loaded.model, rows, items)
-    with dispensable("training curves"):
-        content["curves"] = figures.training_curves(run.metrics())
-    with dispensable("held-out scores"):
-        if (scores := details.held_out) and "bands" in scores:
-            content["source_errors"] = {"scores": scores, "plots": figures.error_plots(scores)}
-        elif scores:
-            content["held_out"] = {"scores": scores, "picture": figures.finding_plot(scores)}
+    if scores := details.held_out:
+        content["source_errors" if "bands" in scores else "held_out"] = {"scores": scores}
     if has_target:
         shown = items and items.without_unread(layout.columns_read)
         content["target"] = target = _predictions(shown, tables, delivered)
@@ -81,8 +74,7 @@ def write_report(
                 target["view_examples"] = _view_examples(details.viewed, layout)
         with dispensable("maps"):
             if (seen := details.comparison) and "adapted" in tables and "shares" in target:
-                same_encoder = np.array_equal(seen.baseline.target, seen.adapted.target)
-                target["maps"] = figures.feature_maps(seen, same_encoder)
+                target["map_points"] = figures.map_points(seen)
     with dispensable("pictures and examples"):
         write_json(run / "report.json", content)
     render_report(run, loaded.summary)
@@ -140,7 +132,7 @@ def render_report(run: Run, summary: Summary) -> None:
     content: dict[str, Any] = {}
     with dispensable("pictures and examples"):
         content = read_json(run / "report.json")
-    shared = {"summary": summary, "content": content, "class_colour": html.class_colour}
+    shared = {"summary": summary, "content": content, "figures": figures}
     sections: dict[str, str | None] = {}
     for name, template in html.section_templates().items():
         sections[name] = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from acclimate.console import counted
 from acclimate.data.faults import described
-from acclimate.report import headline
+from acclimate.report import figures, headline
 from acclimate.report.steps import labelling_steps, monitoring_steps, using_steps
 from acclimate.store.history import History
 from acclimate.store.run import Run
@@ -57,11 +57,7 @@ def monitoring(run: Run, summary: Summary) -> Values:
 def evaluation(run: Run, summary: Summary) -> Values:
     """Show a classifier's scores from the last `evaluate`."""
     scores = headline.evaluation_of(run) if summary.classes else None
-    if not scores:
-        return None
-    from acclimate.report import figures
-
-    return {"scores": scores, "plot": figures.finding_plot(scores)}
+    return {"scores": scores} if scores else None
 
 
 def errors(run: Run, summary: Summary) -> Values:
@@ -76,10 +72,7 @@ def errors(run: Run, summary: Summary) -> Values:
         note = "" if summary.measured else "Each item was predicted by a model fitted without it. "
         note += "The intervals were calibrated on these items, so only their spread over the fifths"
         parts.append({"title": title, "note": f"{note} is news.", "scores": labelled})
-    if parts:
-        from acclimate.report import figures
-    shown = [part | {"plots": figures.error_plots(part["scores"])} for part in parts]
-    return {"parts": shown, "written": headline.written}
+    return {"parts": parts, "written": headline.written}
 
 
 def subgroups(run: Run, summary: Summary) -> Values:
@@ -116,13 +109,18 @@ def tradeoffs(run: Run, summary: Summary) -> Values:
         caught, flagged = chances[is_flagged].sum(), is_flagged.sum()
         found["positive"] = summary.classes[positive]
         found["flagging"] = np.column_stack([hits / hits[-1], hits / counts]).tolist()
-        found["in_use"] = (caught / hits[-1], caught / flagged) if flagged else None
+        spot = figures.Marks("spot", [caught / hits[-1]], [caught / (flagged or 1)], figures.ORANGE)
+        found["in_use"] = [spot] if flagged else []
     return found
 
 
 def training(run: Run, summary: Summary) -> Values:
     """Show how the run was made."""
-    return {"plan": run.record()["plan"], "recipe": (run / "recipe.toml").read_text("utf-8")}
+    recipe, curves = (
+        (run / "recipe.toml").read_text("utf-8"),
+        figures.training_curves(run.metrics()),
+    )
+    return {"plan": run.record()["plan"], "recipe": recipe, "curves": list(curves)}
 
 
 def closing(run: Run, summary: Summary) -> Values:
