@@ -9,6 +9,7 @@ import tempfile
 import timeit
 from itertools import count
 from pathlib import Path
+from urllib.request import urlopen
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,7 @@ import acclimate
 from acclimate.extras import silent_onnxruntime
 
 ROWS, ROUNDS = 5000, 3
+ITEMS, MANY_ITEMS = 400, 4000
 BARE_PREDICT = """
 import sys, lightgbm, pandas as pd
 model = lightgbm.Booster(model_file=sys.argv[1])
@@ -43,6 +45,7 @@ open(sys.argv[4], "w").write(str(time.monotonic() - began))
 """
 ENCODED = {
     "photos": ("wild/images/aerial_scenes/merced", "wild/images/aerial_scenes/rsscn"),
+    "small pictures": ("cifar10/train", "cifar10/train"),
     "texts": ("wild/text/amazon_reviews/books.csv", "wild/text/amazon_reviews/kitchen.csv"),
     "clips": ("wild/audio/spoken_digits/american", "wild/audio/spoken_digits/european"),
 }
@@ -91,6 +94,16 @@ def bare_model(source):
     return lightgbm.LGBMClassifier(verbosity=-1).fit(rows, labels), ready
 
 
+def first_item(run):
+    """Start the labelling page's server, and fetch the page and its first item."""
+    starting = [sys.executable, "-m", "acclimate", "label", run, "--no-browser"]
+    with subprocess.Popen(starting, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        address = server.stdout.readline().decode().strip()
+        for path in ("/?", "/item?id=0-0&"):
+            urlopen(address.replace("/?", path)).read()
+        server.kill()
+
+
 def commands(name, source, target, place):
     run, out, numbers = place / "run", place / "out.csv", count()
     bare_model(source)[0].booster_.save_model(place / "trees.txt")
@@ -116,6 +129,7 @@ def commands(name, source, target, place):
         "monitor": on_a_copy("monitor", batch),
         "evaluate": on_a_copy("evaluate", target),
         "export": lambda: command("export", run, "--out", place / "model.onnx"),
+        "label": lambda: first_item(shutil.copytree(run, new())),
         "check": lambda: command("check", source, target),
         "adapt": lambda: command("adapt", source, target, "--out", new()),
         "update": lambda: command("update", run, "--labels", labels, "--out", new()),
@@ -154,11 +168,13 @@ def calls(name, source, target, place):
             yield line(what, f"{name}, {size:,}", found[what], "A bare call", found["A bare call"])
 
 
-def encoders(kind, data, items, place):
+def encoders(kind, data, place):
+    items = MANY_ITEMS if kind == "small pictures" else ITEMS
     inputs = [place / f"{role}{Path(ENCODED[kind][0]).suffix}" for role in ("source", "target")]
     for path, part in zip(inputs, ENCODED[kind], strict=True):
         order = np.random.default_rng(0).permutation(len(labels_of(data / part)))
-        write_part(data / part, np.sort(order[:items]), path)
+        is_second_half = path == inputs[1] and part == ENCODED[kind][0]
+        write_part(data / part, np.sort(order[items * is_second_half :][:items]), path)
     os.environ["ACCLIMATE_CACHE"] = str(place / "cache")
     seconds = command("adapt", *inputs, "--out", place / "run")[1]
     shutil.rmtree(place / "cache/v1/features")
@@ -238,9 +254,6 @@ def main():
     arguments = parser(__doc__)
     parts = ["tables", *ENCODED, "growth"]
     arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
-    arguments.add_argument(
-        "--items", type=int, default=400, help="of each domain, for the encoders"
-    )
     options, rows, grown = arguments.parse_args(), [], []
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as folder:
@@ -257,11 +270,7 @@ def main():
             ]
             for name, inputs in {"Adult": adult, "Made up": made}.items():
                 rows += [*commands(name, *inputs, own := place()), *calls(name, *inputs, own)]
-        rows += [
-            encoders(kind, options.data, options.items, place())
-            for kind in ENCODED
-            if kind in options.only
-        ]
+        rows += [encoders(kind, options.data, place()) for kind in ENCODED if kind in options.only]
         grown += growth(place()) if "growth" in options.only else []
     tables = [
         Table("Times", ["What", "Input", "acclimate", "Peer", "Its time", "Ratio"], rows),
