@@ -30,7 +30,7 @@ from acclimate.data.labels import class_name, class_names, in_row_order, one_eac
 from acclimate.data.options import DEFAULT_READING, Names, Reading
 from acclimate.data.roles import check_stated_columns, checked_weights, without_weightless
 from acclimate.data.splitters import group_names
-from acclimate.data.tables import is_among, listing, with_index_columns
+from acclimate.data.tables import is_among, listing, renamed, with_index_columns
 from acclimate.errors import AcclimateError
 from acclimate.modalities.prediction import predictions_of
 from acclimate.modalities.reading import read, recognise, with_grouping
@@ -158,9 +158,9 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
         if isinstance(X, pd.DataFrame):
             validate_data(self, X, reset=reset, skip_check_array=True)
             frame = with_index_columns(X, list(filter(None, [self._reading.id_column])))
-            return frame.rename(columns=str).reset_index(drop=True)
+            return renamed(frame).reset_index(drop=True)
         array = validate_data(self, X, reset=reset, dtype=None, ensure_all_finite="allow-nan")
-        frame = pd.DataFrame(array).infer_objects().rename(columns=str)
+        frame = renamed(pd.DataFrame(array).infer_objects())
         return frame.set_axis(getattr(self, "feature_names_in_", frame.columns), axis=1)
 
     def _for_estimator(self, X: Any) -> Any:

@@ -460,11 +460,12 @@ def _open_frame(
     """Part a table's labels and ids from the rest, which is a manifest if it has a `path`."""
     if frame.shape == (0, 0):
         raise AcclimateError(f"There are no rows in {name}.")
-    frame = frame.rename(columns=str)
+    frame = tables.renamed(frame)
     if labelled and labels is None:
         labels = frame[tables.named_column(frame, reading.label_column, name, "--label-column")]
     frame, metadata = set_aside(frame, reading)
-    frame = frame.drop(columns=find_column(frame, reading.label_column) or [])
+    if label := find_column(frame, reading.label_column):
+        frame = frame.drop(columns=label)
     table = Table(name, labels if labelled else None, frame, root, metadata=metadata)
     is_feature = is_among("path", [*reading.categorical, *reading.text_columns])
     if (column := find_column(frame, "path")) and not is_feature:

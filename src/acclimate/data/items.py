@@ -90,7 +90,7 @@ def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, RowM
         (reading.weight_column, WEIGHT),
     ]
     found = {col: role for name, role in stated if name and (col := find_column(frame, name))}
-    roles = dict.fromkeys(map(str, frame.columns), "") | found
+    roles = dict.fromkeys(map(str, frame.columns.tolist()), "") | found
     # In a long table the id names a series, not a row, and its reader needs it and the time.
     staying = (LABEL, ID, TIME) if reading.has_rows_of_steps else (LABEL,)
     if not (aside := [name for name, role in found.items() if role not in staying]):

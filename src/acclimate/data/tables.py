@@ -3,7 +3,8 @@
 import difflib
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,8 @@ def is_among(column: object, names: Iterable[object]) -> bool:
 
 def find_column(frame: pd.DataFrame, name: str) -> str | None:
     """Return the table's own spelling of the column `name`, if it has one."""
-    found = [column for column in frame.columns if column_key(column) == column_key(name)]
+    key = column_key(name)
+    found = [column for column in frame.columns.tolist() if column_key(column) == key]
     if len(found) > 1:
         raise AcclimateError(f"The columns {listing(found)} could each be {name!r}. Rename one.")
     return found[0] if found else None
@@ -79,9 +81,15 @@ def check_cells(cells: pd.Series, is_bad: np.ndarray, table: str, wanted: str) -
 
 def check_distinct(frame: pd.DataFrame, name: str) -> None:
     """Refuse a table in which two columns have one name."""
-    for column in frame.columns[frame.columns.duplicated()]:
-        count = list(frame.columns).count(column)
-        raise AcclimateError(f"{name} has {count} columns named {column!r}. Rename one.")
+    for column, count in Counter(frame.columns.tolist()).most_common(1):
+        if count > 1:
+            raise AcclimateError(f"{name} has {count} columns named {column!r}. Rename one.")
+
+
+def renamed(frame: pd.DataFrame, name_of: Callable[[Any], str] = str) -> pd.DataFrame:
+    """Rename the columns. Most need no new name, and pandas is slow even then."""
+    names = list(map(name_of, given := frame.columns.tolist()))
+    return frame if names == given else frame.set_axis(names, axis=1)
 
 
 def with_index_columns(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
@@ -129,11 +137,10 @@ def tidy_rows(frame: pd.DataFrame, name: str, reading: Reading = DEFAULT_READING
     """
     table_files.check_width(frame.shape[1], name)
     frame = with_index_columns(frame, reading.named_columns)
-    frame = frame.set_axis([str(column).strip() for column in frame.columns], axis=1)
-    frame = typed = frame.reset_index(drop=True)
+    frame = typed = renamed(frame, lambda column: str(column).strip()).reset_index(drop=True)
     if all(is_text(cells) for _, cells in frame.items()):
         frame = _without_blanks(frame, name)
-    if list(frame.columns).count("") > 1:
+    if frame.columns.tolist().count("") > 1:
         raise AcclimateError(
             f"Several columns of {name} have no name. If its first line is a title, remove it."
         )

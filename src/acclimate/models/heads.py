@@ -9,7 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from itertools import starmap
+from itertools import cycle, starmap
+from operator import mul
 from typing import Any, ClassVar, TypeAlias, dataclass_transform
 
 import numpy as np
@@ -110,8 +111,8 @@ def library(array: Array) -> Any:
 def softmax(logits: Array) -> Array:
     if not isinstance(logits, np.ndarray):
         return logits.softmax(1)
-    odds = np.exp(logits - logits.max(1, keepdims=True))
-    return odds / odds.sum(1, keepdims=True)
+    odds = np.exp(logits - np.maximum.reduce(logits, 1, keepdims=True))
+    return odds / np.add.reduce(odds, 1, keepdims=True)
 
 
 def logarithm(probabilities: Array) -> Array:
@@ -216,12 +217,10 @@ class Mixture(Head, kind="mixture"):
         versions = [features]
         if self.scales is not None and self.offsets is not None:
             versions = [features * a + b for a, b in zip(self.scales, self.offsets, strict=True)]
-        total = sum(
-            softmax(part.scores(rows)) * weight
-            for rows in versions
-            for part, weight in zip(self.parts, self.weights, strict=True)
-        )
-        return logarithm(total / len(versions)) * self.sharpness + self.log_odds
+        each = [softmax(part.scores(rows)) for rows in versions for part in self.parts]
+        if len(each) > 1 or self.weights[0] != 1:  # Most have one part, and only recalibrate it.
+            each = [sum(map(mul, each, cycle(self.weights))) / len(versions)]
+        return logarithm(each[0]) * self.sharpness + self.log_odds
 
 
 def gate_inputs(features: Array, centre: Array, scale: Array) -> Array:

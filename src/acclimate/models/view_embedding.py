@@ -89,7 +89,9 @@ def embed_views(encoder: Encoder, target: Pool, source: Pool | None = None) -> F
         Pool.join([_sample(one, turn, count) for one in domains]) for turn in range(len(families))
     ]
     views = [viewed(pool, layout, family) for pool, family in zip(samples, families, strict=True)]
-    features = encoder.embed(Pool.join(samples + views), "Embedding views")
-    plain, changed = features.reshape(2, len(families), -1, encoder.width)
+    plain, changed = (
+        encoder.embed(Pool.join(pools), title).reshape(len(families), -1, encoder.width)
+        for pools, title in ((samples, "Embedding"), (views, "Embedding views"))
+    )
     in_target = np.arange(plain.shape[1]) < min(len(target), count)
     return {name: ViewPairs(plain[n], changed[n], in_target) for n, name in enumerate(families)}

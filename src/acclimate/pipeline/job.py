@@ -27,8 +27,8 @@ from acclimate.models.formats import NO_NETWORK, InputFormat
 from acclimate.models.heads import all_values
 from acclimate.models.learners.base import FeatureSet
 from acclimate.models.model import Identity, Model
-from acclimate.models.tasks.base import Task
 from acclimate.models.user_estimator.estimator import FittedEstimator
+from acclimate.models.view_embedding import view_count
 from acclimate.pipeline.baselines import SOURCE_ONLY, Baseline, FileOfPredictions, UserEstimator
 from acclimate.pipeline.check import with_warnings
 from acclimate.pipeline.fit import fit
@@ -307,7 +307,7 @@ def load_job_data(job: Job, recipe: Recipe, may_convert: bool = True) -> tuple[L
     if modality.planner.architecture(recipe) == NO_NETWORK:
         model = Model.unfitted(Identity(layout), dataset.task)
     else:
-        model = _starting_network(recipe, layout, data.domains, dataset.task, may_convert)
+        model = _starting_network(recipe, layout, data.domains, dataset, may_convert)
     uses_words = recipe.class_names is not False and model.classes
     if uses_words and (obstacle := _add_class_vectors(model, recipe)) and recipe.class_descriptions:
         warn(f"The class descriptions are not used, since {obstacle}.")
@@ -315,7 +315,7 @@ def load_job_data(job: Job, recipe: Recipe, may_convert: bool = True) -> tuple[L
 
 
 def _starting_network(
-    recipe: Recipe, layout: InputFormat, domains: Domains, task: Task, may_convert: bool
+    recipe: Recipe, layout: InputFormat, domains: Domains, dataset: Dataset, may_convert: bool
 ) -> Model:
     from acclimate.models.networks import embedder, hardware
     from acclimate.models.networks.network import Backbone, new_network
@@ -337,10 +337,11 @@ def _starting_network(
     if may_convert:  # With no known cost, a conversion never seems to pay.
         network.item_cost = partial(encoders.cost, network.architecture, layout)
     if not recipe.trains:
-        count = len(domains.source) + len(domains.target)
+        # With the views left out, a small run would change runtime for them, and embed all again.
+        count = len(domains.source) + len(domains.target) + view_count(layout, dataset.profile)
         pool = domains.source.pool if len(domains.source) else domains.target
         network.runtime = embedder.for_new_run(network, pool, count)
-    return embedder.as_model(network, task)
+    return embedder.as_model(network, dataset.task)
 
 
 def for_new_task(model: Model, dataset: Dataset, shrink: int | None) -> Model:

@@ -213,7 +213,8 @@ def _of_table(
         model = _around(endpoint, network, form, inputs, [encoded])
     else:
         model = graph.built(inputs, _outputs(endpoint, encoded), "model/")
-    trials = chain([trial(REAL, cells)], altered_trials(cells, trial, {}))
+    # Unlike a user's estimator, this model answers for any cell, so one column hides no other's.
+    trials = chain([trial(REAL, cells)], altered_trials(cells, trial, {}, groups=5))
     return Converted(model, trials, made_up, {"columns": json.dumps(list(layout.groups))})
 
 

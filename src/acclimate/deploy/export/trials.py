@@ -64,14 +64,17 @@ def _changes(cells: pd.Series, known: Sequence[Any]) -> dict[str, Any]:
 
 
 def altered_trials(
-    rows: pd.DataFrame, trial_of: Callable[[str, pd.DataFrame], Trial], known: Mapping[str, Any]
+    rows: pd.DataFrame,
+    trial_of: Callable[[str, pd.DataFrame], Trial],
+    known: Mapping[str, Any],
+    groups: int = MOST_GROUPS,
 ) -> Iterator[Trial]:
     """Yield a trial for each change in each group of columns, unless the model has no answer.
 
     `known` has the categories to try in each column.
     """
-    for first in range(min(rows.shape[1], MOST_GROUPS)):
-        names = list(rows.columns[first::MOST_GROUPS])
+    for first in range(min(rows.shape[1], groups)):
+        names = list(rows.columns[first::groups])
         count = max(len(rows), *(len(known.get(name, ())) for name in names))
         count = min(count, MOST_CELLS // rows.shape[1] + 1)
         some = rows.iloc[np.arange(count) % len(rows)].reset_index(drop=True)

@@ -27,6 +27,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from acclimate.compute import listening_socket
@@ -260,7 +261,7 @@ async def _body(request: Request, chunks: AsyncGenerator[bytes, None], most_byte
     return Body.of([await file.read() for file in files])
 
 
-def build_app(options: Options, endpoint: Endpoint) -> Starlette:
+def build_app(options: Options, endpoint: Endpoint) -> ASGIApp:
     service, token = Service(options, endpoint), os.environ.get(TOKEN, "").strip()
     threads, uploads = ThreadPoolExecutor(THREADS), Uploads(options.most_body_bytes)
     csv.field_size_limit(min(options.most_body_bytes, 2**31 - 1))  # A cell may hold a picture.
@@ -316,7 +317,15 @@ def build_app(options: Options, endpoint: Endpoint) -> Starlette:
         guarded("/status", lambda: json.dumps(service.status())),
         guarded("/metrics", service.metrics, CONTENT_TYPE_LATEST),
     ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _on_http_error})
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _on_http_error})
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        """Skip the router for predictions. Its layers would take a tenth of a request's time."""
+        if (scope.get("method"), scope.get("path")) != ("POST", "/invocations"):
+            return await app(scope, receive, send)
+        await (await invocations(Request(scope, receive)))(scope, receive, send)
+
+    return dispatch
 
 
 # Starting the server. With several workers, each is a process that uvicorn starts.
@@ -341,7 +350,7 @@ def _shared_with_workers(options: Options, workers: int) -> Iterator[None]:
         yield
 
 
-def worker_app() -> Starlette:
+def worker_app() -> ASGIApp:
     _while_working.enter_context(plain_warnings())
     options = TypeAdapter(Options).validate_json(os.environ[OPTIONS])
     return build_app(options, options.endpoint())

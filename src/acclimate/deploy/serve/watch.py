@@ -6,6 +6,7 @@ in a process of its own takes a batch at a time from there, writes it as a file 
 it would take Python from the requests.
 """
 
+import gc
 import json
 import os
 import re
@@ -30,6 +31,7 @@ from PIL import Image
 from pydantic import TypeAdapter
 
 from acclimate import files
+from acclimate.compute import release_memory
 from acclimate.console import plain_warnings, say, silenced, warn, warning_only_if
 from acclimate.data import tables
 from acclimate.data.label_files import read_label_file
@@ -408,7 +410,10 @@ def main() -> None:
     with plain_warnings():
         watcher = Watcher(TypeAdapter(Watch).validate_json(sys.argv[1]))
         while server.is_alive():
-            if not watcher.look():
+            if watcher.look():
+                gc.collect()  # A batch leaves tables in cycles, which would otherwise pile up.
+                release_memory()
+            else:
                 time.sleep(SECONDS_BETWEEN_LOOKS)
 
 
