@@ -56,6 +56,7 @@ nav:
       - reference/python.md
       - reference/recipes.md
       - reference/runs.md
+      - glossary.md
   - Explanation:
       - explanation/when-it-helps.md
       - explanation/choosing.md

@@ -21,12 +21,17 @@ MOST_COLUMNS = 50
 """If more columns than this have one role, `check` only counts them."""
 WIDEST_CONFUSION = 15
 """The most classes for which `evaluate` prints the whole confusion matrix."""
+HARM = {
+    "confirmed": "The model does clearly worse on this batch.",
+    "ruled_out": "The model does not do much worse on this batch.",
+    "unknown": "Only labels can show whether the model does worse on this batch.",
+}
 DUPLICATES = {
-    "source": "within the source",
-    "conflicting": "of those, with different labels",
-    "between_groups": "of those, in another group",
-    "target": "within the target",
-    "across": "target items also in the source",
+    "source": "repeated within the source",
+    "conflicting": "of those, with conflicting labels",
+    "between_groups": "of those, repeated in another group",
+    "target": "repeated within the target",
+    "across": "target items that are also in the source",
 }
 
 
@@ -55,7 +60,7 @@ def _print_steps(steps: Sequence["Step"]) -> None:
 def _print_faults(faults: Sequence[Any]) -> None:
     from acclimate.data.faults import described
 
-    _print_list("\nThe target looks broken:", described(faults))
+    _print_list("\nThe target's data looks faulty:", described(faults))
 
 
 def print_closing_summary(folder: Path) -> None:
@@ -70,12 +75,11 @@ def print_closing_summary(folder: Path) -> None:
     top, has_target = headline.headline(run, summary), summary.counts.target > 0
     if summary.data_faults:
         _print_faults(summary.data_faults)
-    print()
-    lines = [top.choice, *top.figures, *top.notes]
+    print("", *filter(None, [top.choice, *top.figures, *top.notes]), sep="\n")
     if has_target:
-        _print_list(f"Verdict: {summary.verdict}", summary.reasons)
-        lines.append(summary.assumptions)
-    print(*filter(None, lines), *(summary.notices or ()), f"\nWrote {folder}:", sep="\n")
+        _print_list(f"\nVerdict: {summary.verdict}", summary.reasons)
+        print(summary.assumptions)
+    print(*(summary.notices or ()), f"\nWrote {folder}:", sep="\n")
     if has_target:
         answer = "a label" if summary.classes else "a number and its interval"
         print(f"  predictions.csv  {answer} for every target item")
@@ -110,7 +114,7 @@ def print_check(findings: dict[str, Any]) -> None:
         for name, reason in files.items():
             print(f"  {side}: {name} ({reason})")
     if columns := findings["group_like_columns"]:
-        print(f"Columns that look like a group, for --group-column: {', '.join(columns)}")
+        print(f"These columns may name a site or subject (--group-column): {', '.join(columns)}")
     print("Duplicates:")
     for key, place in DUPLICATES.items():
         print(f"  {place}: {findings['duplicates'][key]['count']}")
@@ -125,8 +129,11 @@ def print_check(findings: dict[str, Any]) -> None:
 
 def _separability(accuracy: float | None) -> str:
     if accuracy is None:
-        return "There are too few items to compare the domains."
-    found = f"Source and target can be told apart {accuracy:.0%} of the time (chance is 50%)."
+        return "There are too few items to compare the source with the target."
+    found = (
+        f"A classifier can tell source items from target items {accuracy:.0%} of the time, where "
+        "guessing would get 50%."
+    )
     if accuracy < 0.6:
         return f"{found} They look alike, so expect little from adapting."
     if accuracy < 0.85:
@@ -152,22 +159,23 @@ def _print_accuracy(scores: dict[str, Any]) -> None:
     from acclimate.report.headline import SCORE_TITLES, written
 
     print(f"Accuracy: {scores['accuracy']:.2%} on {scores['count']:,} items")
-    print(f"Always guessing {scores['commonest_class']!r}: {scores['commonest_accuracy']:.2%}")
+    print(f"Always predicting {scores['commonest_class']!r}: {scores['commonest_accuracy']:.2%}")
     if "robust_accuracy" in scores:
         attack = f"{scores['attack']} attack, epsilon {scores['epsilon']:g}"
         print(f"Robust accuracy: {scores['robust_accuracy']:.2%} ({attack})")
-    print(f"Mean over classes: {scores['balanced_accuracy']:.2%}")
+    print(f"Balanced accuracy (the mean over classes): {scores['balanced_accuracy']:.2%}")
     if "metric" in scores:
         name, threshold = scores["positive"], scores["threshold"]
-        about = "As means over the classes" if name is None else f"For {name!r}"
+        about = "Averaged over the classes" if name is None else f"For {name!r}"
         about += "" if threshold is None else f", at a threshold of {threshold:g}"
         values = (f"{title} {written(scores, key)}" for key, title in SCORE_TITLES.items())
         print(f"{about}: {', '.join(values)}")
     if scores.get("novelty_auroc") is not None:
         print(
-            f"Of no known class: {scores['unknown_share']:.1%} of the items, of which "
-            f"{scores['unknown_recall']:.1%} are labelled (other). Novelty's AUROC is "
-            f"{scores['novelty_auroc']:.3f}. Accuracy on the rest: {scores['known_accuracy']:.2%}"
+            f"{scores['unknown_share']:.1%} of the items are of no known class, and the model "
+            f"labels {scores['unknown_recall']:.1%} of those (other). The AUC of its novelty score "
+            f"is {scores['novelty_auroc']:.3f}. Its accuracy on the items of known classes is "
+            f"{scores['known_accuracy']:.2%}."
         )
 
 
@@ -181,11 +189,11 @@ def _print_classes(scores: dict[str, Any]) -> None:
             confusions = counts if is_whole else [f"{other} ({count})" if count else ""]
             title = f"{number}: {name}" if is_whole and name != str(number) else name
             rows.append([title, f"{scores['per_class_accuracy'][name]:.1%}", *confusions])
-    headers = [f"as {n}" for n in range(len(classes))] if is_whole else ["Most often taken for"]
+    headers = [f"as {n}" for n in range(len(classes))] if is_whole else ["Most often confused with"]
     print()
     print_table(["Class", "Accuracy", *headers], rows)
     gap, bins = 100 * scores["calibration_error"], scores["calibration"]
-    print(f"\nConfidence is off from accuracy by {gap:.1f} points on average:\n")
+    print(f"\nConfidence and accuracy differ by {gap:.1f} percentage points on average:\n")
     rows = [[f"{one['confidence']:.0%}", f"{one['accuracy']:.0%}", one["count"]] for one in bins]
     print_table(["Confidence", "Accuracy", "Items"], rows, text_columns=0)
 
@@ -194,11 +202,11 @@ def _print_errors(scores: dict[str, Any]) -> None:
     from acclimate.report.headline import written
 
     print(f"Mean absolute error: {amount(scores['mae'])} on {scores['count']:,} items")
-    print(f"Always guessing their median: {amount(scores['median_mae'])}")
+    print(f"Always predicting their median: {amount(scores['median_mae'])}")
     print(f"Root mean squared error: {amount(scores['rmse'])}. R²: {written(scores, 'r2')}")
-    print(f"Bias (predicted less true): {amount(scores['bias'])}")
+    print(f"Bias (predicted minus true): {amount(scores['bias'])}")
     print(
-        f"Its {scores['level']:.0%} intervals hold {scores['coverage']:.1%} of the true values, "
+        f"The {scores['level']:.0%} intervals contain {scores['coverage']:.1%} of the true values, "
         f"and are {amount(scores['width'])} wide on average.\n"
     )
     rows = []
@@ -213,14 +221,14 @@ def print_sample(run: Path, result: dict[str, Any]) -> None:
     """Print how to label the items that `audit` drew."""
     file, done = Path(result["sheet"]), result["size"] - result["remaining"]
     left = f" {done} have a label already, so {result['remaining']} are left to do." if done else ""
-    print(f"Drew {result['size']} items.{left}")
+    print(f"Chose {result['size']} items for you to label.{left}")
     if (count := result["expected_positives"]) is not None:
-        print(f"By the models' scores, about {count:.0f} of the sample are of the positive class.")
+        print(f"The models predict that about {count:.0f} of them are of the positive class.")
     if "tasks" in result:
         print(f"In Label Studio, paste {result['config']} as a project's labelling interface,")
         print(f"import {result['tasks']}, and give the project's JSON export to --labels.")
     if result["page"]:
-        print(f"To label them by click or key, open {result['page']}. When you press Save there,")
+        print(f"To label them in your browser, open {result['page']}. When you press Save there,")
         print("it shows the command that scores those labels.")
     print(f"If you fill in the label column of {file}{' instead' * bool(result['page'])}, run:")
     print(f"    {command('audit', run, '--labels', file)}")
@@ -234,12 +242,12 @@ def print_measurement(folder: Path, result: dict[str, Any]) -> None:
     run = Run(folder)
     summary = run.summary()
     if not (result["labelled"] and (audit := summary.audit)):
-        print("No item of the audit's sample has a label, so there is nothing to measure by.")
+        print("None of the audit's items has a label yet, so nothing can be measured.")
     elif audit.too_few:
         print(*audit.reasons)
     else:
         _print_list(f"Verdict: {audit.verdict}", audit.reasons)
-        print(*headline.audit_lines(summary, audit), sep="\n")
+        print(*headline.audit_lines(run, summary, audit), sep="\n")
         print(f"Saved in {run / 'summary.json'}. The run's report is {run / 'report.html'}.")
     print(f"Labels stored in the run: {result['stored']}.")
     _print_steps(steps.labelling_steps(run, summary))
@@ -265,13 +273,15 @@ def print_batch(folder: Path, batch: Path, result: dict[str, Any]) -> None:
 
     run = Run(folder)
     _print_list(f"Status: {result['status']}", result["reasons"])
-    print(f"Harm: {result['harm'].replace('_', ' ')}")
+    print(f"Harm: {result['harm'].replace('_', ' ')}. {HARM[result['harm']]}")
     print(*headline.batch_figures(run.summary(), result), sep="\n")
     metric = None if result["labelled"] else result["estimated_metric"]
     if metric and metric["score"] is not None:
         title = headline.metric_title(metric["name"], metric["positive"])
-        print(f"If the model's probabilities still hold, its {title} is {metric['score']:.2f}.")
-    print(f"Unlike anything that the run has seen: {result['unknown_share']:.0%} of the batch.\n")
+        print(
+            f"If its probabilities are still right, the model's {title} is {metric['score']:.2f}."
+        )
+    print(f"{result['unknown_share']:.0%} of the batch is unlike anything that the run has seen.\n")
     _print_changes(result)
     if result["in_history"]:
         print(f"\nThe history is in {run / 'report.html'}.")
@@ -289,11 +299,14 @@ def _print_changes(result: dict[str, Any]) -> None:
         rows = [[c["name"], c["before"], c["after"], f"{c['distance']:.0%}"] for c in columns]
         print()
         print_table(["Column", "Before", "In the batch", "Shift"], rows, text_columns=3)
-        print("Numbers are given as the median, and the range of the middle half.")
+        print("A column of numbers is shown as its median, with its quartiles in brackets.")
+        print("The shift runs from 0% (the same distribution) to 100% (no overlap).")
     elif clusters := result["moved_clusters"]:
         rows = [
             [c["label"], ", ".join(c["examples"]), f"{c['before']:.0%}", f"{c['after']:.0%}"]
             for c in clusters
         ]
         print()
-        print_table(["Cluster, mostly", "Typical ids", "Before", "In the batch"], rows, 2)
+        print_table(
+            ["Cluster, by its main label", "Typical ids", "Before", "In the batch"], rows, 2
+        )

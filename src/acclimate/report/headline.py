@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import inf
+from math import inf, isnan
 from typing import Any
 
 from acclimate.console import amount, counted
 from acclimate.data.label_files import OTHER
+from acclimate.data.options import Reading
 from acclimate.files import read_json
 from acclimate.models.tasks import metrics, regression
 from acclimate.store.run import Run
@@ -37,7 +38,7 @@ class Figure:
         return " ".join(filter(None, (self.title, self.value, self.detail)))
 
 
-BROKEN_FEED = Figure("There is no estimate for a broken feed.")
+BROKEN_FEED = Figure("There is no estimate of the score, because the data looks faulty.")
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Headline:
     figures: list[Figure]
     """That model's accuracy or error, from the best evidence that there is."""
     notes: list[str]
+    """What to compare those figures with, and what else bears on them."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,6 @@ class Wording:
     score: str
     """Its key in a summary."""
     noun: str
-    measured_noun: str
-    subject: str
-    """What is said to measure so much."""
     number: Callable[[float], str]
     widest_useful: float
     """An estimate with a wider interval than this says nothing, and is not given."""
@@ -71,22 +70,25 @@ class Wording:
 
     def estimated(self, value: float, interval: Sequence[float], where: str) -> Figure:
         if self.is_vague(interval):
-            title = f"{self.noun.capitalize()} on {where} cannot be told without labels:"
-            return Figure(title, "", f"it could be anywhere from {self.span(interval)}.")
+            title = f"The {self.noun} on {where} is not known without labels."
+            return Figure(title, "", f"It could be anywhere from {self.span(interval)}.")
         title = f"Estimated {self.noun} on {where}:"
-        return Figure(title, self.number(value), f"(likely {self.span(interval)}).")
+        return Figure(title, self.number(value), f"(likely range {self.span(interval)}).")
 
     def measured(self, value: float, interval: Sequence[float], where: str) -> Figure:
-        title = f"{self.measured_noun} on {where}:"
+        title = f"Measured {self.noun} on {where}:"
         return Figure(title, self.number(value), f"(95% interval {self.span(interval)}).")
 
 
-ACCURACY = Wording("accuracy", "accuracy", "Measured accuracy", "model", _percent, 0.3)
-ERROR = Wording("error", "mean absolute error", "Mean absolute error", "model's error", amount, inf)
+ACCURACY = Wording("accuracy", "accuracy", _percent, 0.3)
+ERROR = Wording("error", "mean absolute error", amount, inf)
 
 
-def wording_of(summary: Summary) -> Wording:
-    return ACCURACY if summary.classes else ERROR
+def wording_of(summary: Summary, run: Run | None = None) -> Wording:
+    """Return how the run's score is written. With the `run`, an error names the label's column."""
+    if summary.classes or not run or not (label := Reading.of_run(run.record()).label_column):
+        return ACCURACY if summary.classes else ERROR
+    return replace(ERROR, noun=f"{ERROR.noun} of {label!r}")
 
 
 def metric_title(metric: Any, positive: str | None) -> str:
@@ -111,86 +113,108 @@ def evaluation_of(run: Run) -> dict[str, Any]:
 
 def headline(run: Run, summary: Summary) -> Headline:
     """Return what the closing summary and the top of the report say."""
-    scores = evaluation_of(run)
-    top = _by_best_evidence(summary, [_evaluated(scores)] if scores else [])
+    scores, words = evaluation_of(run), wording_of(summary, run)
+    top = _by_best_evidence(summary, words, [_evaluated(scores, words)] if scores else [])
     if summary.classes:
         top.figures[:0] = _metric_figures(summary, scores)
-        if summary.counts.source and not (summary.measured or scores):
-            share, name = max(zip(summary.source_shares, summary.classes, strict=False))
-            top.notes.append(f"{_guessing(name, share)} on the source.")
-        top.notes.extend(_decision_notes(summary))
+    if not (summary.measured or scores):
+        top.notes[:0] = _source_yardsticks(run, summary)
+    top.notes.extend(_decision_notes(summary) if summary.classes else ())
     return top
 
 
-def _by_best_evidence(summary: Summary, evaluated: list[Figure]) -> Headline:
+def _source_yardsticks(run: Run, summary: Summary) -> list[str]:
+    """Return how the baseline, and a constant prediction, do on the source."""
+    words, notes = wording_of(summary), []
+    if summary.counts.target and not isnan(score := getattr(summary, f"source_{words.score}")):
+        notes.append(
+            f"For comparison, {summary.held_out_title} model's {words.noun} on held-out source "
+            f"items is {words.number(score)}."
+        )
+    if summary.classes and summary.counts.source:
+        share, name = max(zip(summary.source_shares, summary.classes, strict=False))
+        return [*notes, _always_one_class(name, share, "the source")]
+    content = read_json(run / "report.json") if (run / "report.json").exists() else {}
+    return notes + _always_the_median(content.get("source_errors", {}).get("scores"), "the source")
+
+
+def _by_best_evidence(summary: Summary, words: Wording, evaluated: list[Figure]) -> Headline:
     """Build the headline from the best evidence that the run has.
 
     An audit comes first, then an update's labels, then a labelled file, then the estimate.
     """
-    words, interval = wording_of(summary), summary.estimated_interval
-    value = getattr(summary, f"estimated_{words.score}")
+    value, interval = getattr(summary, f"estimated_{words.score}"), summary.estimated_interval
     if not summary.counts.target:
-        held_out = words.measured(value, interval, "held-out labelled data")
+        held_out = words.measured(value, interval, "held-out labelled items")
         return Headline("", [*evaluated, held_out], [])
     choice = summary.choice or f"You get {_title(summary, summary.delivered)} model."
     if audit := summary.measured:
-        figure, notes = _audited(summary, audit)
-        return Headline(choice, [figure, *evaluated], notes)
+        figure, notes = _audited(summary, words, audit)
+        return Headline(outdated_choice(summary) or choice, [figure, *evaluated], notes)
     pending = list(summary.audit.reasons) if summary.audit else []
     notes = _other_model(summary, summary.estimates, measured=bool(summary.cross_validated))
     if count := summary.cross_validated:
         is_part = summary.update and summary.update.labels > count
         labels = f"{count:,} of your labels" if is_part else f"your {count:,} labels"
-        where = f"the target, cross-validated on {labels}"
+        figure = words.measured(value, interval, f"the target, by cross-validation on {labels}")
+        notes += _always_the_median(summary.on_labels, "your labelled items")
         notes += [] if summary.classes else [_calibrated(summary, count)]
-        words = replace(words, measured_noun=words.noun.capitalize())
-        figures = [words.measured(value, interval, where), *evaluated]
-        return Headline(choice, figures, notes + pending)
+        return Headline(choice, [figure, *evaluated], notes + pending)
     if evaluated:  # The labelled file may come from elsewhere than the target.
         span = words.span(interval)
-        notes.insert(0, f"Without labels, the target's {words.score} was put at {span}.")
+        notes.insert(0, f"Without labels, the target's {words.score} was estimated at {span}.")
     if not summary.classes:
         if not (evaluated or all(fault.left_out for fault in summary.data_faults)):
             return Headline(choice, [BROKEN_FEED], pending)
-        error = amount(summary.source_error)
-        notes.append(f"On held-out source items, {summary.held_out_title} model's is {error}.")
-        notes.append(f"The intervals are meant to hold {summary.level:.0%} of the true values.")
+        notes.append(
+            f"Each prediction comes with an interval, and {summary.level:.0%} of these intervals "
+            "should contain the true value."
+        )
     figures = evaluated or [words.estimated(value, interval, "the target")]
     return Headline(choice, figures, notes + pending)
 
 
-def _evaluated(scores: dict[str, Any]) -> Figure:
+def _evaluated(scores: dict[str, Any], words: Wording) -> Figure:
     """Return the figure for `evaluate`'s scores."""
-    count = counted(scores["count"], "item")
+    details = [f"({counted(scores['count'], 'item')})."]
     if "accuracy" in scores:
-        detail = f"of {count}."
+        noun, value = words.noun, _percent(scores["accuracy"])
         if "commonest_class" in scores:
-            detail += f" {_guessing(scores['commonest_class'], scores['commonest_accuracy'])}."
-        title = f"Measured accuracy on {scores['data']}:"
-        return Figure(title, _percent(scores["accuracy"]), detail)
-    title = f"Measured {metric_title(scores['metric'], None)} on {scores['data']}:"
-    held = f"Its {scores['level']:.0%} intervals hold {scores['coverage']:.0%} of them."
-    return Figure(title, written(scores, scores["metric"]), f"over {count}. {held}")
+            commonest = scores["commonest_class"], scores["commonest_accuracy"]
+            details.append(_always_one_class(*commonest, "these items"))
+    else:
+        noun = words.noun.replace(ERROR.noun, metric_title(scores["metric"], None))
+        value = written(scores, scores["metric"])
+        details += _always_the_median(scores, "these items")
+        details.append(
+            f"The {scores['level']:.0%} intervals contain {scores['coverage']:.0%} of the true "
+            "values."
+        )
+    return Figure(f"Measured {noun} on {scores['data']}:", value, " ".join(details))
 
 
-def _audited(summary: Summary, audit: Audit) -> tuple[Figure, list[str]]:
+def _audited(summary: Summary, words: Wording, audit: Audit) -> tuple[Figure, list[str]]:
     """Return the figure that an audit measured, and the notes on it."""
-    words, where = wording_of(summary), f"the target, by your {audit.labelled:,} labels"
     notes = _other_model(summary, audit.errors or audit.accuracies, measured=True)
     for name, share in (audit.commonest or {}).items():
-        notes.append(f"{_guessing(name, share)}, by those labels.")
+        notes.append(_always_one_class(name, share, "the target"))
+    notes += _always_the_median(summary.on_labels, "your labelled items")
     if audit.other_share:
-        share, span = audit.other_share, words.span(audit.other_interval)
-        notes.append(f"About {share:.0%} of the target ({span}) is (other), of no class.")
+        notes.append(
+            f"About {audit.other_share:.0%} of the target belongs to none of the classes, and is "
+            f"labelled {OTHER} (95% interval {ACCURACY.span(audit.other_interval)})."
+        )
     if audit.recalibrated:
         notes.append(_calibrated(summary, audit.labelled))
+    where = f"the target, from your {audit.labelled:,} labels"
     return words.measured(getattr(audit, words.score), audit.estimate.interval, where), notes
 
 
-def audit_lines(summary: Summary, audit: Audit) -> list[str]:
+def audit_lines(run: Run, summary: Summary, audit: Audit) -> list[str]:
     """Return what an audit measured, a sentence a line."""
-    figure, notes = _audited(summary, audit)
-    return [*map(str, _audited_metric(audit)), str(figure), *notes]
+    figure, notes = _audited(summary, wording_of(summary, run), audit)
+    lines = [outdated_choice(summary), *_audited_metric(audit), figure, *notes]
+    return [str(line) for line in lines if line]
 
 
 def batch_figures(summary: Summary, entry: dict[str, Any]) -> list[Figure]:
@@ -201,36 +225,89 @@ def batch_figures(summary: Summary, entry: dict[str, Any]) -> list[Figure]:
         return [BROKEN_FEED]
     if not entry["labelled"] or entry[f"measured_{words.score}"] != value:
         return [words.estimated(value, interval, "this batch")]
-    where = f"this batch, by {counted(entry['labelled'], 'label')}"
+    where = f"this batch, from {counted(entry['labelled'], 'label')}"
     metric = entry.get("measured_metric")
-    by_metric = _metric_figure(metric["name"], metric, where, "(no interval).") if metric else []
+    by_metric = (
+        _metric_figure(metric["name"], metric, where, "(it has no interval).") if metric else []
+    )
     return [*by_metric, words.measured(value, interval, where)]
 
 
 def _title(summary: Summary, role: Role) -> str:
-    return summary.baseline_title if role == "baseline" else "the adapted"
+    """Return what a model is called, before the word "model"."""
+    if role == "baseline":
+        return summary.baseline_title
+    if summary.own_model:
+        return "acclimate's"
+    return "the updated" if summary.update and summary.update.labels else "the adapted"
 
 
-def _guessing(name: str, share: float) -> str:
-    return f"Always guessing {name!r} would get {share:.0%}"
+def _always_one_class(name: str, share: float, where: str) -> str:
+    return f"Always predicting {name!r}, the commonest class, is right for {share:.0%} of {where}."
+
+
+def _always_the_median(scores: Mapping[str, Any] | None, where: str) -> list[str]:
+    if not scores or "median_mae" not in scores:
+        return []
+    error = amount(scores["median_mae"])
+    return [f"Always predicting the median has a mean absolute error of {error} on {where}."]
 
 
 def _calibrated(summary: Summary, count: int) -> str:
-    return f"The {summary.level:.0%} intervals are calibrated on your {counted(count, 'label')}."
+    labels = counted(count, "label")
+    return f"The predictions' {summary.level:.0%} intervals are calibrated on your {labels}."
 
 
 def _other_model(summary: Summary, estimates: Mapping[Role, Estimate], measured: bool) -> list[str]:
-    """Say how good the other model is. Only labels can tell that of the user's model."""
+    """Say how good the other model is. For the user's model, only labels can show that."""
     other: Role = "baseline" if summary.runnable == "adapted" else "adapted"
     is_known = measured if summary.own_model else len(set(summary.models.values())) > 1
     if not is_known or other not in estimates:
         return []
     words, interval = wording_of(summary), estimates[other].interval
-    value = words.number(getattr(estimates[other], words.score))
-    found = f"{'measures' if measured else 'is estimated at'} {value} ({words.span(interval)})"
-    if words.is_vague(interval) and not measured:
-        found = f"could be anywhere from {words.span(interval)}"
-    return [f"{_title(summary, other).capitalize()} {words.subject} {found}."]
+    value, span = words.number(getattr(estimates[other], words.score)), words.span(interval)
+    if measured:
+        found = f"is {value} (95% interval {span})"
+    elif words.is_vague(interval):
+        found = f"could be anywhere from {span}"
+    else:
+        found = f"is estimated at {value} (likely range {span})"
+    return [f"{_title(summary, other).capitalize()} model's {words.noun} on the target {found}."]
+
+
+# Which model the user has, and whether it is the better one.
+
+
+def better_model(summary: Summary) -> Role | None:
+    """Return the model that is not delivered, if an audit has since shown it to be better."""
+    roles: dict[str, Role] = {"helped": "adapted", "hurt": "baseline"}
+    better = roles.get(summary.verdict) if summary.measured else None
+    return None if better == summary.delivered else better
+
+
+def outdated_choice(summary: Summary) -> str:
+    """Say that an audit has overturned the run's choice of model, if it has."""
+    if not (better := better_model(summary)):
+        return ""
+    return (
+        f"This run still uses {_title(summary, summary.delivered)} model, which was chosen before "
+        f"your labels. They show that {_title(summary, better)} model is better, so run "
+        "`acclimate update` to switch."
+    )
+
+
+def delivery_title(summary: Summary) -> tuple[str, str]:
+    """Return the report's first line, and its tone. Only a delivered gain is "helped"."""
+    if not summary.counts.target:
+        return "You get a model trained on the source alone", "trained"
+    delivered = _title(summary, summary.delivered)
+    if better := better_model(summary):
+        return f"You have {delivered} model, but {_title(summary, better)} model is better", "hurt"
+    if summary.delivered == "baseline":
+        verb = "get" if delivered == "the source-only" else "keep"
+        return f"You {verb} {delivered} model", "kept"
+    endings = {"helped": ", and it is better", "hurt": ", but it is worse", "unsure": ""}
+    return f"You get {delivered} model{endings[summary.verdict]}", summary.verdict
 
 
 def verdict_title(summary: Summary) -> str:
@@ -242,11 +319,14 @@ def verdict_title(summary: Summary) -> str:
         titles = (
             "Better than your model",
             "Worse than your model",
-            "Unsure whether this beats your model",
+            "Unsure whether acclimate can beat your model",
         )
     elif summary.update and summary.update.labels and summary.delivered == "adapted":
         titles = *titles[:2], "Unsure whether the updated model is better"
     return titles[("helped", "hurt", "unsure").index(summary.verdict)]
+
+
+# A classifier's other metrics, and its rule for turning probabilities into labels.
 
 
 def _metric_figure(metric: str, scores: Mapping[str, Any], where: str, detail: str) -> list[Figure]:
@@ -259,7 +339,7 @@ def _metric_figure(metric: str, scores: Mapping[str, Any], where: str, detail: s
 def _audited_metric(audit: Audit | None) -> list[Figure]:
     if not (audit and audit.metric and audit.metric.interval):
         return []
-    where = f"the target, by your {audit.labelled:,} labels"
+    where = f"the target, from your {audit.labelled:,} labels"
     detail = "(95% interval {:.2f} to {:.2f}).".format(*audit.metric.interval)
     return _metric_figure(audit.metric.name, dict(audit.metric), where, detail)
 
@@ -268,11 +348,11 @@ def _metric_figures(summary: Summary, scores: dict[str, Any]) -> list[Figure]:
     """Return a classifier's figures in the user's metric, if that is not accuracy."""
     figures = _audited_metric(summary.audit)
     if "metric" in scores:
-        detail = f"over {scores['count']:,} items."
+        detail = f"({counted(scores['count'], 'item')})."
         figures += _metric_figure(scores["metric"], scores, scores["data"], detail)
     if figures or not (held_out := summary.decision.held_out):
         return figures
-    detail = f"({summary.held_out_title} model; only labels can tell the target's)."
+    detail = f"(for {summary.held_out_title} model). Only labels can measure it on the target."
     detail = detail if summary.counts.target else ""
     return _metric_figure(held_out["metric"], held_out, "held-out source items", detail)
 
@@ -288,11 +368,14 @@ def _decision_notes(summary: Summary) -> list[str]:
             advice = f"If it has classes that the source lacks, --unknown labels them {OTHER}."
             notes.append(f"{found} {advice}")
     if (threshold := rule.threshold) is not None:
-        notes.append(f"An item is labelled {rule.positive!r} from a probability of {threshold:g}.")
+        notes.append(
+            f"An item is labelled {rule.positive!r} if the probability of that class is at least "
+            f"{threshold:g}."
+        )
     if not held_out or held_out["positive"] is None or held_out["recall"] is None:
         return notes
     name, recall, precision = held_out["positive"], held_out["recall"], held_out["precision"]
-    found = f"never predicts {name!r} (recall 0%, and so no precision)"
+    found = f"never predicts {name!r} (its recall is 0%)"
     if precision is not None:
         found = f"has a recall of {recall:.0%} and a precision of {precision:.0%} for {name!r}"
     notes.append(f"On held-out source items, {summary.held_out_title} model {found}.")
@@ -300,7 +383,8 @@ def _decision_notes(summary: Summary) -> list[str]:
         share = summary.source_shares[summary.classes.index(name)]
         notes.append(
             f"That class is {100 * share:.2g}% of the source. If finding it matters more than "
-            "accuracy, give --metric f1, auc or average-precision, and --positive."
+            "accuracy, run again with --metric f1, auc or average-precision, and name the class "
+            "with --positive."
         )
     return notes
 
@@ -308,8 +392,8 @@ def _decision_notes(summary: Summary) -> list[str]:
 _SUBGROUP_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "accuracy": ("Accuracy", _percent),
     "mae": ("Error", amount),
-    "commonest_accuracy": ("Always guessing", _percent),
-    "median_mae": ("Always guessing", amount),
+    "commonest_accuracy": ("Commonest class", _percent),
+    "median_mae": ("Error of the median", amount),
     "recall": ("Recall", _percent),
     "precision": ("Precision", _percent),
     "auc": ("AUC", "{:.2f}".format),

@@ -32,7 +32,6 @@ from acclimate.store.summary import LEVEL, Summary
 EXAMPLES = 18
 VIEWED_PICTURES = 3
 """A sound or a series takes more room, so only one of those is shown."""
-COLUMNS_LISTED = 15
 CERTAINTY = ("confidence", "low", "high")
 
 Tables = dict[str, pd.DataFrame]
@@ -57,7 +56,7 @@ def write_report(
     content: dict[str, Any] = {"target": None, "reliance": []}
     delivered = "adapted" if loaded.summary.own_model else loaded.delivered
     layout, stored, has_target = loaded.model.layout, loaded.stored, len(tables[delivered]) > 0
-    with dispensable("columns that the model leans on"):
+    with dispensable("columns that the model relies on"):
         rows = (stored.target if has_target else stored.source).rows
         content["reliance"] = leaned_on(loaded.model, rows, items)
     if scores := details.held_out:
@@ -67,7 +66,7 @@ def write_report(
         content["target"] = target = _predictions(shown, tables, delivered)
         changes = column_changes(*known_columns(run, layout, stored))
         shifted = beyond_chance(changes, LEVEL)
-        target["columns"] = list(map(asdict, shifted[:COLUMNS_LISTED]))
+        target["columns"] = list(map(asdict, shifted))
         target |= {"shifted_count": len(shifted), "column_count": len(changes)}
         with dispensable("views"):
             if details.viewed:

@@ -23,7 +23,7 @@ CURVE_POINTS = 60
 
 
 def faults(run: Run, summary: Summary) -> Values:
-    """Show signs that the target's feed is broken, which come before any verdict on it."""
+    """Show signs that the target's data is faulty, which come before any verdict on it."""
     if not summary.data_faults:
         return None
     *found, advice = described(summary.data_faults)
@@ -33,11 +33,16 @@ def faults(run: Run, summary: Summary) -> Values:
 def verdict(run: Run, summary: Summary) -> Values:
     """Show what the run found, how the latest batch looks, and what to do next."""
     run = Run(run.folder.resolve())  # The commands are pasted in any folder.
-    latest = next(reversed(History(run).entries), None)
+    history = History(run)
+    latest = next(reversed(history.entries), None)
+    title, tone = headline.delivery_title(summary)
     return {
         "headline": headline.headline(run, summary),
-        "title": headline.verdict_title(summary),
+        "title": title,
+        "tone": tone,
+        "verdict_title": headline.verdict_title(summary),
         "latest": latest,
+        "unresolved": [e for e in history.by_name.values() if e["status"] != "ok" and e != latest],
         "batch_steps": monitoring_steps(run, latest) if latest else [],
         "steps": labelling_steps(run, summary) or using_steps(run)[:1],
     }
@@ -70,8 +75,10 @@ def errors(run: Run, summary: Summary) -> Values:
     if labelled := summary.on_labels:
         title = f"Errors on your {counted(labelled['count'], 'label')}"
         note = "" if summary.measured else "Each item was predicted by a model fitted without it. "
-        note += "The intervals were calibrated on these items, so only their spread over the fifths"
-        parts.append({"title": title, "note": f"{note} is news.", "scores": labelled})
+        note += (
+            "The intervals were calibrated on these items, so their overall coverage is no test."
+        )
+        parts.append({"title": title, "note": note, "scores": labelled})
     return {"parts": parts, "written": headline.written}
 
 

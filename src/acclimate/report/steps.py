@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from acclimate.console import command, counted, unused_path
+from acclimate.report.headline import better_model
 from acclimate.store.labels import LabelRecord
 from acclimate.store.run import Run
 from acclimate.store.summary import Summary
@@ -34,13 +35,19 @@ def labelling_steps(run: Run, summary: Summary) -> list[Step]:
     labels, audit, steps = LabelRecord(run).target, summary.audit, []
     # An update that kept the earlier model would keep it again, until there are more labels.
     if labels.fresh and (labels.drawn or not summary.update):
-        steps.append(Step(f"Train on your {counted(len(labels.fresh), 'label')}", _update(run)))
+        verb = (
+            "Switch to the better model and train" if better_model(summary) else "Train the model"
+        )
+        purpose = f"{verb} on your {counted(len(labels.fresh), 'label')}"
+        steps.append(Step(purpose, _update(run)))
     if len(labels.trained) < summary.counts.target and not (audit and audit.settled):
-        purpose = "Label a few items in your browser, to measure the model and improve it"
+        purpose = "Label a few target items in your browser, to measure and improve the model"
         if summary.cross_validated:
-            purpose = "To narrow these figures and improve the model further, label more items"
+            purpose = "Label more items, to measure the model more exactly and improve it further"
         if audit and audit.more_labels:
-            purpose = f"Label about {counted(audit.more_labels, 'more item')}, to settle it"
+            purpose = (
+                f"Label about {counted(audit.more_labels, 'more item')} to get a clear verdict"
+            )
         steps.append(Step(purpose, command("label", run.folder)))
     return steps
 
@@ -50,20 +57,22 @@ def monitoring_steps(run: Run, entry: dict[str, Any], batch: Path | None = None)
     batch, steps = batch or Path(entry.get("path") or "BATCH"), []
     if is_broken := bool(entry.get("data_faults")):
         again = command("monitor", run.folder, batch)
-        steps.append(Step("Mend the feed, then check the batch again", again))
+        steps.append(Step("Fix the data, then check the batch again", again))
     if file := entry.get("sheet") or entry.get("more_run_labels"):
         verb = "To be sure, label" if entry["status"] == "ok" else "Label"
-        verb = "If the feed is sound, label" if is_broken else verb
+        verb = "If the data is correct, label" if is_broken else verb
         if entry.get("path"):
-            purpose = f"{verb} items in your browser, until it is settled whether there is harm"
+            purpose = f"{verb} some items in your browser, to see whether the model has got worse"
             steps.append(Step(purpose, command("label", run.folder, "--batch", entry["name"])))
         elif entry["sheet"]:
             file = run.folder.joinpath(*Path(file).parts[-2:])  # The run may have moved since.
             scoring = "monitor", run.folder, batch, "--name", entry["name"], "--labels", file
-            steps.append(Step(f"{verb} the items in {file}, and score it", command(*scoring)))
+            steps.append(
+                Step(f"{verb} the items in {file}, and then score the file", command(*scoring))
+            )
     if entry["status"] == "update" or (entry["status"] == "audit" and not (file or is_broken)):
-        purpose = "Make a run for this batch"
-        purpose += ", which learns from its labels" if entry.get("labelled") else ""
+        purpose = "Adapt the model to this batch"
+        purpose += ", using its labels too" if entry.get("labelled") else ""
         steps.append(Step(purpose, _update(run, "--target", batch)))
     return steps
 
@@ -71,16 +80,16 @@ def monitoring_steps(run: Run, entry: dict[str, Any], batch: Path | None = None)
 def using_steps(run: Run) -> list[Step]:
     """Return how to predict with a run, and how to export it."""
     target = run.record().get("target")
-    predict = Step("See how to label new data", command("predict", "--help"))
+    predict = Step("See how to predict for new data", command("predict", "--help"))
     # Path.exists would raise if the run came from a user whose folders are closed to this one.
     if target and os.path.exists(target):
         out = unused_path(Path("predictions.csv"))
-        purpose = "Label new data (put it in the target's place)"
+        purpose = "Predict for new data (put its path in place of the target's)"
         predict = Step(purpose, command("predict", run.folder, Path(target), "--out", out))
     if "network" in run.record().get("settings", ()):
         export = command(
             "export", run.folder, "--format", "torch", "--out", unused_path(Path("adapted"))
         )
-        return [predict, Step("Write your network back, in the form that it came in", export)]
+        return [predict, Step("Save the network in the format that you gave it in", export)]
     export = command("export", run.folder, "--out", unused_path(Path("model.onnx")))
-    return [predict, Step("Write the model as one file", export)]
+    return [predict, Step("Export the model as one ONNX file", export)]

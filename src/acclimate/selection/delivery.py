@@ -102,31 +102,30 @@ def nothing_to_adapt(diagnosis: Diagnosis) -> str | None:
     if not diagnosis.priors_stated and diagnosis.target_items < FEWEST_TARGET:
         return TOO_FEW
     if not diagnosis.priors_stated and not diagnosis.is_shifted:
-        return "the target looks just like the source, so there is no shift to repair"
+        return "the target looks just like the source, so there is no shift to adapt to"
     return None if diagnosis.can_validate else "the source has too few items to test adapting on"
 
 
 def failure(candidate: Candidate) -> str | None:
-    """Return why a candidate has not earned its place, or None if it has.
+    """Return why a candidate must not be delivered, or None if it may be.
 
-    It must hold its own with no shift, and on average over all the scenarios.
+    It must do no worse than the baseline with no shift, and better on average over all scenarios.
     """
     if candidate.on_groups and candidate.on_groups.loses:
-        return "adapting lost to it on the source's held-out groups"
+        return "adapting did worse on average in tests on the source's held-out groups"
     if found := candidate.validation:
         loses_on_average = found.mean < -max(TOLERABLE_LOSS, found.allowance)
         if loses_on_average or found.gains.get("plain", 0) < -found.allowance:
-            return "adapting lost to it under shifts simulated on the source"
+            return "adapting did worse in tests with shifts simulated on the source"
         if found.mean <= found.margin:
-            return "adapting did not clearly win under shifts simulated on the source"
+            return "adapting did not do clearly better in tests with shifts simulated on the source"
     return candidate.obstacle
 
 
 def best_candidate(candidates: Sequence[Candidate]) -> Candidate:
-    """Return the first candidate that earns its place.
+    """Return the first candidate that may be delivered, unless another wins more surely on groups.
 
-    A surer win on the groups displaces it. If none earns its place, this is the best of those that
-    changed something on the groups, or the last.
+    If none may be, return the best of those that changed something on the groups, or the last.
     """
     if not (earned := [one for one in candidates if not failure(one)]):
         tried = {c.on_groups.mean: c for c in candidates if c.on_groups and any(c.on_groups.each)}
@@ -179,38 +178,42 @@ class Delivery:
 def _objection(evidence: Evidence) -> str | None:
     """Return what speaks against the adapted model without labels, if anything does."""
     if evidence.collapse:
-        return "adapting collapsed"
+        return "the training on the target collapsed"
     if not evidence.has_target:
         return "there is no target"
     if not evidence.candidates:
-        return "the recipe adapts nothing"
-    failures = list(map(failure, evidence.candidates))
-    return failures[0] if evidence.fallback and all(failures) else None
+        return "this recipe does not adapt to the target"
+    if not (evidence.fallback and all(map(failure, evidence.candidates))):
+        return None
+    # The report shows the best candidate's scores on the groups, so the reason must be about it.
+    best = best_candidate(evidence.candidates)
+    return failure(best if best.on_groups and any(best.on_groups.each) else evidence.candidates[0])
 
 
 def deliver(evidence: Evidence) -> Delivery:
     """Choose between the baseline and the adapted model."""
     if evidence.by_labels == "hurt":
-        return Delivery("baseline", "your labels show it to be the better one")
+        return Delivery("baseline", "your labels show that it is the better model")
     if evidence.by_labels == "unsure" and evidence.needs_proof:
-        return Delivery("baseline", "your labels do not show a better one")
+        return Delivery("baseline", "your labels do not show that another model is better")
     if evidence.by_labels:
-        return Delivery("adapted", "your labels do not speak against it")
+        return Delivery("adapted", "your labels show no sign that it is worse")
 
     if evidence.against_predictions == "helped":
-        return Delivery("adapted", "your labels show it to be better than yours")
+        return Delivery("adapted", "your labels show that it is better than your model")
     if word := evidence.against_predictions:
-        reason = "it is the better one" if word == "hurt" else "none has been shown to beat it"
-        return Delivery("baseline", reason)
+        is_better = "your labels show that it is the better model"
+        no_proof = "no labels have shown that acclimate's model is better"
+        return Delivery("baseline", is_better if word == "hurt" else no_proof)
     if evidence.leak:
-        flaw = "gives the label away in the source but hardly varies in the target"
-        return Delivery("adapted", f"yours owes its score to {evidence.leak}, which {flaw}")
+        flaw = "reveals the label in the source but hardly varies in the target"
+        return Delivery("adapted", f"your model depends on {evidence.leak}, which {flaw}")
 
     if objection := _objection(evidence):
         return Delivery("baseline", objection)
     if (best := evidence.best) and best.on_groups and best.on_groups.wins:
-        return Delivery("adapted", "that won on the source's held-out groups")
+        return Delivery("adapted", "it did better in tests on the source's held-out groups")
     if best and best.validation:
-        return Delivery("adapted", "that won under shifts simulated on the source")
-    usual = "that usually gains on data like yours"
+        return Delivery("adapted", "it did better in tests with shifts simulated on the source")
+    usual = "adapting usually improves the results on data like yours"
     return Delivery("adapted", usual if evidence.fallback else "the recipe asks for it")

@@ -210,17 +210,17 @@ LEAST_CHANGE = 0.05
 FURTHER_GAP = 1.5
 """A target whose `Shift.gap` is this many times that of any held-out group is not of their kind."""
 ASSUMPTIONS = (
-    "These are estimates made without any target labels, from how the models did on groups of the "
-    "source that they had not seen. They assume that the target differs from those groups no more "
-    "than they differ from each other, in its labels as well as in its features."
+    "These figures are estimates, made without any target labels. They come from tests on groups "
+    "of the source that were held out from training. They assume that the target differs from "
+    "those groups no more than they differ from each other, in its labels and in its features."
 )
 FURTHER = (
-    "The target lies further from the source than any held-out group did, so the estimate cannot "
-    "rest on them."
+    "The target differs from the source more than any held-out group does, so the results on those "
+    "groups say little about the target."
 )
 NEARER = (
-    "The target lies nearer the source than any held-out group did, as more items of the same "
-    "groups would. The estimate is for such items, and its interval reaches to that of a new group."
+    "The target is closer to the source than any held-out group is, so it probably holds more "
+    "items of the same groups. The estimate assumes that, but its range allows for a new group too."
 )
 
 
@@ -239,8 +239,10 @@ def _reach(task: Regression, groups: list[HeldOut]) -> float:
 def _weighed(verdict: Verdict, gains: GroupGains) -> Verdict:
     """Let the groups say how likely a gain is, and claim it if they win and none lost."""
     better, worse = (int(np.sum(way * np.array(gains.each) > 0)) for way in (1, -1))
-    trials = counted(len(gains.each), "trial")
-    said = f"Of {trials} on held-out groups, adapting did better in {better} and worse in {worse}."
+    said = (
+        f"In {counted(len(gains.each), 'test')} on held-out groups of the source, adapting did "
+        f"better in {better} and worse in {worse}."
+    )
     if verdict.chance_helped is None:
         return verdict.adding(said)
     # The same method gains nothing on a target that it leaves almost as it was.

@@ -22,9 +22,10 @@ from acclimate.selection.verdict import Comparison, Verdict
 from acclimate.store.summary import Estimate, Role
 
 ASSUMPTIONS = (
-    "These are estimates made without any target labels. The error and the intervals are the "
-    "source's, weighted towards the target and widened for the shift. If the label has moved "
-    "while the features have not, as prices do, only labels can show it."
+    "These figures are estimates, made without any target labels. They start from the errors on "
+    "the source items that most resemble the target, and are increased to allow for the shift. If "
+    "the label has changed while the features have not, as with rising prices, only labels can "
+    "show that."
 )
 
 # Moves in directions that the model has never seen.
@@ -149,15 +150,15 @@ def judge_numbers(
     estimates = {role: one.estimate(scores[role]) for role, one in errors.items()}
     before, after = map(task.numbers, scores.values())
     change = float(np.abs(after - before).mean())
-    reasons = [f"Adapting moves the predictions by {amount(change)} on average."]
+    reasons = [f"Adapting changes the predictions by {amount(change)} on average."]
     if is_misled:
         reasons.append(
-            "The target has moved in ways that the source never varies in, as after a change of "
-            f"instrument. Such moves mislead the {baseline} model by about {doubt:.1f} standard "
-            "deviations of the label."
+            "The target differs from the source in ways that never vary within the source, as "
+            f"after a change of instrument. This can put the {baseline} model's predictions off by "
+            f"about {doubt:.1f} standard deviations of the label."
         )
     if is_centred:
-        reasons.append("Adapting assumes that the label's mean is about the same in both domains.")
+        reasons.append("Adapting assumes that the label's mean is about the same as in the source.")
     signals = {"change": change, "doubt": doubt, "shift": float(data.shift.size)}
     signals |= {"outside": data.shift.outside, "widening": float(carried.widening)}
     signals["target_items"] = len(before)

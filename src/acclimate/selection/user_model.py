@@ -14,11 +14,11 @@ from acclimate.selection.delivery import STANDARD_ERRORS, Evidence, deliver
 from acclimate.store.summary import Summary
 
 RESAMPLES = 30
-UNKNOWN = "Without labels, nothing shows reliably which of the two is better."
+UNKNOWN = "Without target labels, there is no reliable way to know which of the two is better."
 
 
 def shares_the_flaw(theirs: np.ndarray, old: np.ndarray, new: np.ndarray) -> bool:
-    """Return whether their labels are nearer to those that adapting replaced than to the new."""
+    """Return whether their predictions are nearer to the source-only model's than the adapted."""
     if theirs.dtype.kind == "f":
         return bool(np.abs(theirs - old).sum() < np.abs(theirs - new).sum())
     return bool((theirs == old).sum() > (theirs == new).sum())
@@ -28,7 +28,10 @@ def disagreement(theirs: np.ndarray, ours: np.ndarray, where: str) -> tuple[floa
     """Return the share of labels that differ, or the mean gap between numbers, and a sentence."""
     if ours.dtype.kind == "f":
         gap = float(np.abs(theirs.astype(float) - ours).mean())
-        return gap, f"On {where}, your model and acclimate's differ by {amount(gap)} on average."
+        return gap, (
+            f"On {where}, the predictions of your model and of acclimate's differ by "
+            f"{amount(gap)} on average."
+        )
     share = float(np.mean(theirs != ours))
     return share, f"Your model and acclimate's give different labels to {share:.0%} of {where}."
 
@@ -57,8 +60,8 @@ def estimator_obstacle(likely_gain: float, clear_lead: float, has_flaw: bool) ->
     `clear_lead` is the estimator's lead on the source, less what chance could explain.
     """
     if clear_lead > max(0, likely_gain):
-        return "it beats acclimate's on the source by more than adapting is likely to gain"
-    return None if has_flaw else "it does not have the flaw that adapting would repair"
+        return "on the source it beats acclimate's model by more than adapting is likely to add"
+    return None if has_flaw else "it does not seem to make the mistakes that adapting corrects"
 
 
 # A model that lives elsewhere, of which there are only its predictions for the target.
@@ -66,8 +69,8 @@ def estimator_obstacle(likely_gain: float, clear_lead: float, has_flaw: bool) ->
 
 def understated(metric: Metric) -> str:
     return (
-        f"Your model's {TITLES[metric]} is understated, since it comes from labels alone. "
-        "For a fair comparison, add columns p_CLASS to its predictions."
+        f"Your model's {TITLES[metric]} is too low here, because your file has its labels but not "
+        "its probabilities. For a fair comparison, add a column p_CLASS for each class."
     )
 
 

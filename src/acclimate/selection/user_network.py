@@ -16,13 +16,14 @@ CHANCES = {True: 0.8, False: 0.5}
 """That adapting helped, by whether refined labels were taught and nothing speaks against them."""
 NOTABLE_LOSS = 0.05
 ROUGH = (
-    "So these are rough estimates, from how sure the model-made labels are. They assume that the "
-    "target has no classes beyond the network's. Only your labels can measure the accuracy."
+    "So these figures are rough estimates, based on the confidence of the pseudo-labels. They "
+    "assume that the target has only the network's classes. To measure the accuracy, label some "
+    "target items."
 )
 LACKING = {
-    False: "There is no source, so nothing shows how accurate your network ever was, or whether "
-    "the target differs from its training data.",
-    True: "Your network may have been trained on the source, so its score there says little.",
+    False: "There is no source, so acclimate cannot measure your network's original accuracy, or "
+    "check whether the target differs from its training data.",
+    True: "Your network may have been trained on the source, so its score there may be too high.",
 }
 
 
@@ -49,10 +50,10 @@ def judge_networks(
         signals["lead_of_encoder"] = lead = lost * (1 - OPTIMISM)
         if lead >= NOTABLE_LOSS and not evidence.objection:
             reasons.append(
-                f"On new items, expect the adapted network to be about {100 * lead:.0f} points "
-                "less accurate than on those that it was taught. acclimate's own encoder, which "
-                "gave it those labels, would do about that much better. More target items and more "
-                "--minutes narrow the gap."
+                f"On new items, the adapted network is likely to be about {100 * lead:.0f} "
+                "percentage points less accurate than on the target items that it was trained on. "
+                "A run without --network uses acclimate's own encoder, which would not lose those "
+                "points. More target items and more --minutes also reduce the loss."
             )
     chance = CHANCES[lost is not None and not evidence.objection] if signals["changed"] else None
     assumptions = f"{LACKING[has_source]} {ROUGH}"

@@ -105,7 +105,8 @@ class Verdict:
             return self
         return self.adding(
             f"The chance that the adapted model is better than the {baseline} one is about "
-            f"{round(20 * self.chance_helped) / 20:.0%}. Only labels can tell for certain."
+            f"{round(20 * self.chance_helped) / 20:.0%}. To know for certain, label some target "
+            "items."
         )
 
     def limited_by(self, evidence: Evidence) -> "Verdict":
@@ -113,10 +114,11 @@ class Verdict:
         if evidence.collapse:
             return replace(self, word="hurt", reasons=[evidence.collapse], chance_helped=None)
         if not evidence.candidates:
-            reason = "This recipe never reads the target, so it is its own source-only model."
+            reason = "This recipe does not use the target, so nothing was adapted."
             return replace(self, word="unsure", reasons=[reason], chance_helped=None)
         if self.word == "helped" and evidence.objection:
-            return replace(self, word="unsure").adding("That is not enough to rely on it.")
+            reason = "This evidence is not strong enough to deliver the adapted model."
+            return replace(self, word="unsure").adding(reason)
         return self
 
 
@@ -204,7 +206,7 @@ class Calibration:
 # The chance that adapting helped.
 
 CHANCES = (0.5, 0.95)
-"""The signals tell too little for the benchmark to bear out a chance beyond these."""
+"""The signals are too weak for the benchmark to support a chance outside this range."""
 
 
 def promising_signs(signals: Signals) -> np.ndarray:
@@ -283,9 +285,9 @@ def held_out_accuracy(held_out: HeldOut, decision: Decision) -> Estimate:
 # Both together.
 
 ASSUMPTIONS = (
-    "These are estimates made without any target labels. They assume that the target has no "
-    "classes beyond the source's, and that each class means there what it means in the source. "
-    "A model that consistently swaps two classes can fool them."
+    "These figures are estimates, made without any target labels. They assume that the target has "
+    "the same classes as the source, with the same meanings. They can be far too high if a model "
+    "always confuses two classes."
 )
 
 
