@@ -8,6 +8,7 @@ contrastive map.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy.special import softmax
@@ -17,7 +18,7 @@ from acclimate.adapters.base import MOST_OVERLAP, ONLY_PRIORS, Adapter, Diagnosi
 from acclimate.adapters.contrastive import Spaces
 from acclimate.adapters.scaling import DomainScaling
 from acclimate.adapters.self_training import distil, self_train, smoothed
-from acclimate.adapters.space import USUAL_WHITENING, density_offset, first_priors
+from acclimate.adapters.space import USUAL_WHITENING, Space, density_offset, first_priors
 from acclimate.compute import thread_pools
 from acclimate.data.domains import FROM_TARGET
 from acclimate.models.feature_space import NEIGHBOURS, SMALL_SAMPLE, coherence
@@ -68,16 +69,21 @@ class SelfTraining(Adapter):
         Each is the mean of two, since views may mislead and no whitening suits all data: one
         without the contrastive map, and one with it that is whitened further for self-training.
         """
-        priors, each = first_priors(data), []
-        for space, strength in ((spaces.plain, USUAL_WHITENING), (spaces.mapped, 1)):
-            usual, white = space.whitened(USUAL_WHITENING), space.whitened(strength)
-            graph = space.graph(self.neighbours)
+        priors = first_priors(data)
+
+        @cache  # Without a contrastive map, the two spaces are the same one.
+        def vote(space: Space, whitening: float, rounds: int, is_balanced: bool) -> np.ndarray:
+            space, graph = space.whitened(whitening), space.graph(self.neighbours)
             # On matrices this small, BLAS threads spend longer waiting than working.
             with thread_pools().limit(limits=1, user_api="blas"):
-                centred = self_train(usual, graph, usual.offset_by_density(priors), 0)
-                trained = self_train(white, graph, white.offset_by_density(priors), self.rounds)
-                balanced = self_train(white, graph, priors @ white.means, self.rounds, priors)
-            each.append((centred, trained, balanced))
+                offset = priors @ space.means if is_balanced else space.offset_by_density(priors)
+                return self_train(space, graph, offset, rounds, priors if is_balanced else None)
+
+        each = []
+        for space, whitening in ((spaces.plain, USUAL_WHITENING), (spaces.mapped, 1)):
+            centred = vote(space, USUAL_WHITENING, 0, is_balanced=False)
+            trained = vote(space, whitening, self.rounds, is_balanced=False)
+            each.append((centred, trained, vote(space, whitening, self.rounds, is_balanced=True)))
         return dict(zip(CANDIDATES[3:], np.mean(each, 0), strict=True))
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
@@ -105,13 +111,16 @@ class Average(SelfTraining):
             return "the classes overlap too much for the target's own structure to be a safe guide"
         return None
 
+    def _target_votes(self, data: FeatureSet, source_only: Head, spaces: Spaces) -> Votes:
+        """Return the votes of the candidates that label the target but give no head."""
+        recentred = smoothed(spaces.plain.graph(self.neighbours), _recentred(data, source_only))
+        return {"recentred": recentred} | self.ridge_votes(data, spaces)
+
     def votes(self, data: FeatureSet, source_only: Head, spaces: Spaces) -> Votes:
-        graph = spaces.plain.graph(self.neighbours)
         return {
             "source-only": source_only.probabilities(data.target),
             "rescaled": DomainScaling().preview(data, source_only),
-            "recentred": smoothed(graph, _recentred(data, source_only)),
-        } | self.ridge_votes(data, spaces)
+        } | self._target_votes(data, source_only, spaces)
 
     def weights(self, data: FeatureSet) -> dict[str, float]:
         counts = np.array(WEIGHTS["encoder" if data.columns is None else "table"])
@@ -132,7 +141,7 @@ class Average(SelfTraining):
         Two candidates are heads already. One more head learns the labels of all the others.
         """
         spaces, weights = Spaces.of(data, self.components), self.weights(data)
-        votes = self.votes(data, source_only, spaces)
+        votes = self._target_votes(data, source_only, spaces)
         shares = weights.pop("source-only"), weights.pop("rescaled"), sum(weights.values())
         learnt = distil(spaces.mapped, weighted(votes, weights), data.seed, self.landmarks)
         head = Mixture(shares, parts=(source_only, DomainScaling().fit(data, source_only), learnt))

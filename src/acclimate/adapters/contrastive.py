@@ -47,7 +47,8 @@ def _source_accuracy(space: Space) -> float:
 
 def _gap(space: Space) -> float:
     """Return the squared distance between the domains' means, over the variance within them."""
-    return float(np.square(space.shift).sum() / (space.variances.sum() + 1e-12)) + 1e-12
+    shift = (space.target_centre - space.source_centre) @ space.axes
+    return float(np.square(shift).sum() / (space.variances.sum() + 1e-12)) + 1e-12
 
 
 def _is_useful(source_gain: float, gap_left: float) -> bool:

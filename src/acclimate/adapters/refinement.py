@@ -10,16 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-from acclimate.adapters.self_training import SMOOTHING
+from acclimate.adapters.self_training import SMOOTHING, smoothed
 from acclimate.adapters.space import USUAL_WHITENING, density_centre
-from acclimate.models.feature_space import (
-    NEIGHBOURS,
-    Axes,
-    Scaler,
-    neighbour_graph,
-    propagated,
-    unit,
-)
+from acclimate.models.feature_space import Axes, Scaler, neighbour_graph, propagated, unit
 
 NETWORK_CENTRING, NAMES_CENTRING = 0.5, 0.75
 """How much of each one's bias is removed. All of it gains more, and harms twice as often."""
@@ -55,7 +48,7 @@ class SecondOpinion:
 def _centred(logits: np.ndarray, share: float = 1) -> np.ndarray:
     """Return the logits with that `share` of their bias towards some classes removed."""
     logits = logits - logits.mean(1, keepdims=True)
-    return np.asarray(logits - share * density_centre(logits, logits, np.ones(len(logits))))
+    return logits - share * density_centre(logits, logits, np.ones(len(logits)))
 
 
 def _is_revived(own: np.ndarray, adapted: np.ndarray) -> bool:
@@ -82,7 +75,7 @@ def refined(
     """
     points = Scaler.of(second.features).place(second.features)
     points = unit(points @ Axes.of(points).whitened(USUAL_WHITENING))
-    graph = neighbour_graph(points, NEIGHBOURS, own.shape[1])
+    graph = neighbour_graph(points, own.shape[1])
     own = adapted if _is_revived(own, adapted) else own
     logits = (own + adapted) / 2
     # A network is overconfident under a shift, but one that is surer is still more often right.
@@ -90,7 +83,7 @@ def refined(
     logits, own = _centred(logits, NETWORK_CENTRING) / temperature, own / temperature
     obstacle, names, are_borne_out = second.obstacle, second.by_names, False
     if names is not None:
-        are_borne_out = _correlation(propagated(graph, logits, *SMOOTHING), names) > LEAST_AGREEMENT
+        are_borne_out = _correlation(smoothed(graph, logits), names) > LEAST_AGREEMENT
         if second.by_source is None and not are_borne_out:
             obstacle = CONTRADICTED
         if second.by_source is None or are_borne_out:  # An audit may yet show the names right.

@@ -125,7 +125,7 @@ def importance_weights(data: FeatureSet, rows: np.ndarray) -> np.ndarray:
     logits = classifier.decision_function(described(rows)).astype(np.float64)
     odds = np.exp(logits - logits.max())
     capped = np.minimum(odds / odds.mean(), HEAVIEST)
-    return np.asarray((1 - EVEN_SHARE) * capped / capped.mean() + EVEN_SHARE)
+    return (1 - EVEN_SHARE) * capped / capped.mean() + EVEN_SHARE
 
 
 class ImportanceWeights(Adapter):

@@ -82,7 +82,7 @@ def density_offset(
     return np.asarray(wanted - found, np.float32)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Space:
     """Both domains along their common principal axes."""
 
@@ -144,10 +144,6 @@ class Space:
             means=(means - centres[0]) * scale @ axes,
         )
 
-    @property
-    def shift(self) -> np.ndarray:
-        return np.asarray((self.target_centre - self.source_centre) @ self.axes)
-
     def projected(self, mapping: np.ndarray, variances: np.ndarray) -> Self:
         """Return the space times a matrix, or a factor for each axis, with its new `variances`."""
         times = np.matmul if mapping.ndim == 2 else np.multiply
@@ -177,5 +173,5 @@ class Space:
         if neighbours not in self._graphs:
             rows = self.whitened(USUAL_WHITENING).target
             points = on_sphere(rows, plane_height(rows))
-            self._graphs[neighbours] = neighbour_graph(points, neighbours, len(self.means))
+            self._graphs[neighbours] = neighbour_graph(points, len(self.means), neighbours)
         return self._graphs[neighbours]

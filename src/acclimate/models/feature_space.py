@@ -54,7 +54,7 @@ def divisors(spread: np.ndarray, centre: np.ndarray) -> np.ndarray:
 
 def without_tails(rows: np.ndarray) -> np.ndarray:
     """Clip each column to its bulk, or one wild cell would decide its spread."""
-    return np.asarray(rows.clip(*np.quantile(rows, [TAIL, 1 - TAIL], axis=0, method="nearest")))
+    return rows.clip(*np.quantile(rows, [TAIL, 1 - TAIL], axis=0, method="nearest"))
 
 
 def standardised(
@@ -153,17 +153,14 @@ def nearest_in(known: np.ndarray, rows: np.ndarray | None, count: int) -> tuple[
     return NearestNeighbors(algorithm="brute").fit(known).kneighbors(rows, count)[::-1]
 
 
-def neighbour_graph(
-    points: np.ndarray, count: int = NEIGHBOURS, classes: int | None = None
-) -> sparse.csr_array:
+def neighbour_graph(points: np.ndarray, classes: int, count: int = NEIGHBOURS) -> sparse.csr_array:
     """Return a row-stochastic (N, N) graph.
 
     Mutual neighbours weigh most, so that hubs do not bridge classes. With few items for each of
     the `classes` it takes fewer neighbours, since the others would belong to other classes.
     """
     size = len(points)
-    count = min(count, int(size / classes / 1.5)) if classes else count
-    if size < 2 or not count:
+    if not (count := min(count, int(size / classes / 1.5))):
         return sparse.eye_array(size, dtype=np.float32, format="csr")
     index = nearest_in(points, None, count)[0]
     starts = np.arange(size + 1) * index.shape[1]

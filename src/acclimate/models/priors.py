@@ -51,7 +51,7 @@ def supported_priors(
     allowance += 0.4 * np.sqrt(classes / count)  # For sampling noise.
     distance = np.abs(predicted - source_priors).sum() / 2
     trust = np.clip(2 * (distance / allowance - 1), 0, 1)
-    return np.asarray(trust * predicted + (1 - trust) * source_priors)
+    return trust * predicted + (1 - trust) * source_priors
 
 
 def likeliest_priors(probabilities: np.ndarray, source_priors: np.ndarray) -> np.ndarray:
@@ -66,7 +66,7 @@ def likeliest_priors(probabilities: np.ndarray, source_priors: np.ndarray) -> np
     for _ in range(EM_ROUNDS):
         expected = priors * ((1 / (evidence @ priors)) @ evidence)
         priors = (expected + imagined * prior) / (count + imagined)
-    return np.asarray(priors)
+    return priors
 
 
 def resampled(labels: np.ndarray, priors: np.ndarray, generator: np.random.Generator) -> np.ndarray:

@@ -163,7 +163,7 @@ class CrossFit:
 
     @property
     def held_out_labels(self) -> np.ndarray:
-        return np.asarray(self.data.labels[self.held])
+        return self.data.labels[self.held]
 
     def wrapped(self, wrap: Callable[[Head], Head], **changes: Any) -> Self:
         """Return the fit with each of its heads wrapped, and with other fields changed."""
@@ -192,14 +192,14 @@ def _logarithms(probabilities: np.ndarray) -> np.ndarray:
 def _sharpened(probabilities: np.ndarray, sharpness: float, priors: np.ndarray) -> np.ndarray:
     """Return log-probabilities, with the evidence beyond the class priors scaled by `sharpness`."""
     prior = _logarithms(priors)
-    return np.asarray(log_softmax(prior + sharpness * (_logarithms(probabilities) - prior), 1))
+    return log_softmax(prior + sharpness * (_logarithms(probabilities) - prior), 1)
 
 
 def cross_entropy(logarithms: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return each item's loss, allowing one mistake in N so that no sample justifies certainty."""
     doubt = 1 / (len(labels) + 2)
     of_label = logarithms[np.arange(len(labels)), labels]
-    return np.asarray(-(1 - doubt) * of_label - doubt * logarithms.mean(1))
+    return -(1 - doubt) * of_label - doubt * logarithms.mean(1)
 
 
 def best_sharpness(

@@ -247,7 +247,7 @@ def _sizes(kernels: np.ndarray, residuals: np.ndarray, likely: np.ndarray) -> np
 
     bounds = [(-4, 12)] * len(likely)
     found = optimize.minimize(loss, np.zeros(len(likely)), jac=True, bounds=bounds, tol=1e-4)
-    return np.asarray((likely * np.exp(found.x)) ** 2)
+    return (likely * np.exp(found.x)) ** 2
 
 
 def _robust_inverse(covariance: np.ndarray, noise: float, residuals: np.ndarray) -> np.ndarray:
@@ -264,7 +264,7 @@ def _whitening(points: np.ndarray) -> np.ndarray:
     """(D, components). In spectra the label lies in faint directions, which this brings out."""
     _, lengths, axes = linalg.svd(points - points.mean(0), full_matrices=False)
     axes = axes.T / np.sqrt(lengths**2 + WHITENED_FLOOR * np.sum(lengths**2) + 1e-12)
-    return np.asarray(axes / (np.linalg.norm(points @ axes) / len(points) ** 0.5 + 1e-12))
+    return axes / (np.linalg.norm(points @ axes) / len(points) ** 0.5 + 1e-12)
 
 
 def fit_correction(

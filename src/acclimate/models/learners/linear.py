@@ -65,7 +65,7 @@ class Standardised:
         return cls(low, high, centre, spread, (rows - centre) / spread)
 
     def apply(self, features: np.ndarray) -> np.ndarray:
-        return np.asarray((features.clip(self.low, self.high) - self.centre) / self.spread)
+        return (features.clip(self.low, self.high) - self.centre) / self.spread
 
     def head(self, weight: np.ndarray, bias: np.ndarray) -> BoundedLinear:
         return BoundedLinear(weight / self.spread, bias, self.low, self.high, self.centre)
@@ -78,35 +78,28 @@ def enough_for_linear(data: FeatureSet) -> FeatureSet:
 # Logistic regression.
 
 
-class Logistic:
-    """A solver that starts each fit from the last, and scores classes that have no examples too."""
-
-    def __init__(self, classes: int) -> None:
-        self.classes, self.solver = classes, LogisticRegression(tol=TOLERANCE, warm_start=True)
-
-    def fit(
-        self, rows: np.ndarray, labels: np.ndarray, strength: float, weights: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the (classes, features) weights and the biases."""
-        present = np.unique(labels)
-        weight, bias = np.zeros((self.classes, rows.shape[1])), np.full(self.classes, NEVER)
-        bias[present] = 0
-        if len(present) > 1:
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                self.solver.set_params(C=1 / strength).fit(rows, labels, weights)
-            # With two classes scikit-learn keeps the second one's logit only.
-            scored = present[-len(self.solver.coef_) :]
-            weight[scored], bias[scored] = self.solver.coef_, self.solver.intercept_
-        return weight, bias
-
-
 def linear_path(
     data: FeatureSet, strengths: Sequence[float], bounded: bool = True
 ) -> list[BoundedLinear]:
-    """Return a logistic head for each of `strengths`, which are scikit-learn's 1 / C."""
-    scaled, solver = Standardised.of(data, bounded), Logistic(data.classes)
-    fits = (solver.fit(scaled.rows, data.labels, one, data.weights) for one in strengths)
-    return [scaled.head(weight, bias) for weight, bias in fits]
+    """Return a logistic head for each of `strengths`, which are scikit-learn's 1 / C.
+
+    Each fit starts from the one before. A class without examples gets a very low logit.
+    """
+    scaled, present = Standardised.of(data, bounded), np.unique(data.labels)
+    solver, heads = LogisticRegression(tol=TOLERANCE, warm_start=True), []
+    for strength in strengths:
+        weight, bias = np.zeros((data.classes, len(scaled.centre))), np.full(data.classes, NEVER)
+        bias[present] = 0
+        if len(present) > 1:
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                # With few items in each class, scikit-learn suspects that they are quantities.
+                warnings.filterwarnings("ignore", "The number of unique classes")
+                solver.set_params(C=1 / strength).fit(scaled.rows, data.labels, data.weights)
+            # With two classes scikit-learn keeps the second one's logit only.
+            scored = present[-len(solver.coef_) :]
+            weight[scored], bias[scored] = solver.coef_, solver.intercept_
+        heads.append(scaled.head(weight, bias))
+    return heads
 
 
 def labelled_features(features: np.ndarray, labels: np.ndarray, classes: int) -> FeatureSet:

@@ -53,18 +53,16 @@ class Classification(Task):
         present, labels = np.unique(labels, return_inverse=True)
         return type(self)(tuple(self.classes[number] for number in present)), labels
 
-    def _priors(self, labels: np.ndarray) -> np.ndarray:
-        return class_priors(labels, self.outputs)
-
     def aimed(
         self, metric: str | None, positive: object, labels: np.ndarray, level: float | None = None
     ) -> Self:
         if level is not None:
             raise AcclimateError("--level is for the intervals of a number. Add --task regression.")
-        return replace(self, decision=aim(metric, positive, self.classes, self._priors(labels)))
+        priors = class_priors(labels, self.outputs)
+        return replace(self, decision=aim(metric, positive, self.classes, priors))
 
     def settled(self, predictions: np.ndarray, source_labels: np.ndarray) -> Self:
-        priors = self._priors(source_labels)
+        priors = class_priors(source_labels, self.outputs)
         return replace(self, decision=settled(self.decision, predictions, priors))
 
     def link(self, scores: np.ndarray) -> np.ndarray:
@@ -79,7 +77,7 @@ class Classification(Task):
 
     def drawn(self, predictions: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         levels = generator.random((len(predictions), 1))
-        return np.asarray((predictions.cumsum(1)[:, :-1] < levels).sum(1))
+        return (predictions.cumsum(1)[:, :-1] < levels).sum(1)
 
     def score(
         self, predictions: np.ndarray, labels: np.ndarray, source_labels: np.ndarray

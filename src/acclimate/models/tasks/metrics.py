@@ -35,7 +35,7 @@ IMAGINED_ITEMS = 20
 
 
 def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
-    return np.asarray(above / np.where(below > 0, below, np.nan))
+    return above / np.where(below > 0, below, np.nan)
 
 
 def by_score(scores: np.ndarray, members: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
@@ -118,11 +118,11 @@ class Decision(Settings):
             probabilities[:, self.positive] = np.where(is_positive, 2, -1)
         elif self.weights:
             probabilities = probabilities * self.weights
-        return np.asarray(probabilities.argmax(1))
+        return probabilities.argmax(1)
 
     def confidence(self, probabilities: np.ndarray) -> np.ndarray:
         """Return the probability of each chosen label."""
-        return np.asarray(probabilities[np.arange(len(probabilities)), self.choose(probabilities)])
+        return probabilities[np.arange(len(probabilities)), self.choose(probabilities)]
 
     def notes(self, classes: Sequence[str]) -> dict[str, str]:
         """Return the rule as an exported file's metadata."""

@@ -285,7 +285,7 @@ class Regression(Task):
         return labels if self.is_signed else library(labels).clip(labels, 0.0, None)
 
     def labels(self, predictions: np.ndarray) -> np.ndarray:
-        return np.asarray(self.numbers(predictions[:, 0]))
+        return self.numbers(predictions[:, 0])
 
     def _possible(self, scores: Array) -> Array:
         """Clip scores as `numbers` clips labels, so that an interval lies around its label."""
@@ -294,7 +294,7 @@ class Regression(Task):
 
     def errors(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Return the signed errors as scores, which is where all intervals have one width."""
-        return np.asarray(self.transform.scores(labels) - self._possible(predictions[:, 0]))
+        return self.transform.scores(labels) - self._possible(predictions[:, 0])
 
     def calibrated(self, predictions: np.ndarray, truth: np.ndarray) -> Self:
         """Return the task with intervals for items like these, which the model has not learnt."""

@@ -49,7 +49,7 @@ def error_chances(confidence: np.ndarray, accuracy: float | None) -> np.ndarray:
     if accuracy is not None:
         wanted = np.clip(accuracy, 1e-4, 1 - 1e-4)
         odds = odds + brentq(lambda shift: expit(odds + shift).mean() - wanted, -30, 30)
-    return np.asarray(expit(-odds))
+    return expit(-odds)
 
 
 def _candidates(confidence: np.ndarray) -> np.ndarray:
@@ -99,7 +99,7 @@ def _upper_bounds(sizes: np.ndarray, labelled: np.ndarray, errors: np.ndarray) -
     mean = (shares * rates).sum(0).clip(1e-9, 1 - 1e-9)
     variance = (shares**2 * rates * (1 - rates) / (labelled + imagined + 1)).sum(0).clip(1e-12)
     weight = (mean * (1 - mean) / variance - 1).clip(1e-3)
-    return np.asarray(betaincinv(mean * weight, (1 - mean) * weight, CONFIDENCE))
+    return betaincinv(mean * weight, (1 - mean) * weight, CONFIDENCE)
 
 
 def _likeliest_pass(
@@ -175,7 +175,7 @@ def against_runner_up(probabilities: np.ndarray, positive: int) -> np.ndarray:
     Where float32 rounds a probability to 1, it still holds the small probability of that class.
     """
     chances = probabilities[:, positive].astype(np.float64)
-    return np.asarray(chances / (chances + np.delete(probabilities, positive, 1).max(1)))
+    return chances / (chances + np.delete(probabilities, positive, 1).max(1))
 
 
 def decision_at(threshold: float, positive: int, classes: int) -> Decision:

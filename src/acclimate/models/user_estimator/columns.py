@@ -102,7 +102,7 @@ def _overlap(cells: pd.Series, categories: list[Any]) -> float:
     numbers = read_numbers(distinct)
     here = {class_name(one).lower() for one in (*distinct.dropna(), *numbers.values)} - {"", "nan"}
     there = {class_name(one).lower() for one in categories}
-    is_no_number = isinstance(cells.dtype, pd.CategoricalDtype) or numbers.is_word.any()
+    is_no_number = _is_categorical(cells) or numbers.is_word.any()
     return len(here & there) / max(1, len(here | there)) + 2 * is_no_number * bool(here & there)
 
 

@@ -180,7 +180,7 @@ class FittedEstimator:
         found[np.arange(len(found)), found.argmax(1)] += TIE_BREAK
         logits = logarithm(np.zeros((len(found), self.outputs)))
         logits[:, self._places(fitted.classes_)] = found
-        return np.asarray(logits)
+        return logits
 
     def scores(self, X: Any) -> np.ndarray:
         """Return (N, outputs) scores for inputs in the estimator's own form."""
@@ -190,7 +190,7 @@ class FittedEstimator:
         if self.usage.overrules:
             rows, chosen = np.arange(len(logits)), self._places(self.fitted.predict(X))
             logits[rows, chosen] = logits.max(1) + TIE_BREAK
-        return np.asarray(log_softmax(self.usage.sharpness * logits, 1))
+        return log_softmax(self.usage.sharpness * logits, 1)
 
     def score_items(self, items: Items) -> np.ndarray:
         assert self.usage.form
