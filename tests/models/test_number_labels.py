@@ -29,7 +29,7 @@ def test_labels_are_read_however_they_are_written(form):
     ("cell", "unit", "cause"),
     [
         ("", "", "no label"),
-        ("NA", "", "gap"),
+        ("NA", "", "missing value"),
         ("inf", "", "infinite"),
         ("1e308", "", "finite"),
         ("high", "", "not a number"),

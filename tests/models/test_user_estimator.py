@@ -204,7 +204,7 @@ def test_the_users_own_code_is_kept_only_on_their_word(monkeypatch):
         dumped(FunctionTransformer(halved))
     monkeypatch.setenv(TRUST, "test_user_estimator")
     assert loaded(dumped(FunctionTransformer(halved)), "it", "").transform(np.ones(1)) == 0.5
-    with pytest.raises(AcclimateError, match=r"skops cannot hold.*--baseline-predictions"):
+    with pytest.raises(AcclimateError, match=r"cannot be saved.*lambda.*--baseline-predictions"):
         dumped(FunctionTransformer(lambda X: X))
 
 
@@ -220,7 +220,7 @@ def test_a_function_is_not_trusted_for_being_imported_by_a_trusted_module():
 def test_a_file_that_holds_no_estimator_is_refused(cli, tables, tmp_path):
     (tmp_path / "mine.joblib").write_text("1, 2, 3")
     arguments = "adapt", *tables, "--out", tmp_path / "run", "--estimator", tmp_path / "mine.joblib"
-    cli(*arguments).refused("no skops or joblib file")
+    cli(*arguments).refused("not a skops or joblib file")
     assert not (tmp_path / "run").exists()
 
 

@@ -1,6 +1,6 @@
 """The default way to adapt a classifier: one weighted average of diverse candidates.
 
-Nothing without labels tells reliably which candidate is best on a target, and each goes far wrong
+Without labels, nothing shows reliably which candidate is best on a target, and each fails badly
 on some. Their mistakes differ, so the average gains about as much as the best of them usually does,
 and harms far less often. Its core is STOC (Garg et al. 2023): self-training in the space of a
 contrastive map.
@@ -41,11 +41,11 @@ CANDIDATES = ("source-only", "rescaled", "recentred", "centred", "self-trained",
 - self-training that expects the source's class priors, and so starts from plain centring.
 """
 WEIGHTS = {"encoder": (1, 1, 2, 1, 2, 1), "table": (1, 2, 1, 1, 1, 2)}
-"""Of the `CANDIDATES`. An instrument moves a table's columns one by one, which rescaling undoes.
-Many other weights do about as well, as benchmarks/adapting.py shows with each data set left out."""
+"""The weights of the `CANDIDATES`. A new instrument changes a table's columns one by one, which
+rescaling undoes. Many other weights do about as well, as benchmarks/adapting.py shows."""
 TRAINED_WEIGHT, TUNED_WEIGHT = 0.5, 0.3
-"""Of a network that is trained from scratch, and of a tuned encoder. The average on fixed features
-has the rest, and it is far stronger where the encoder is pretrained."""
+"""The weights of a network trained from scratch, and of a tuned encoder. The rest goes to the
+average on fixed features, which is far stronger where the encoder is pretrained."""
 
 
 def weighted(votes: Votes, weights: Mapping[str, float]) -> np.ndarray:
@@ -54,9 +54,9 @@ def weighted(votes: Votes, weights: Mapping[str, float]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class SelfTraining(Adapter):
-    """The average's self-trained candidates alone. That is bolder, so only groups vouch for it."""
+    """Only the self-trained candidates. That is riskier, so it must win on held-out groups."""
 
-    description = "self-training on the target's clusters"
+    description = "training on its own most confident predictions for the target (self-training)"
 
     neighbours: int = NEIGHBOURS
     rounds: int = 5
@@ -102,13 +102,13 @@ def _recentred(data: FeatureSet, head: Head) -> np.ndarray:
 
 
 class Average(SelfTraining):
-    description = "averaging several ways to adapt"
+    description = "combining several methods (rescaling, centring and self-training)"
 
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
         if diagnosis.explained_by_priors >= 1:
             return ONLY_PRIORS
         if diagnosis.overlap > MOST_OVERLAP:
-            return "the classes overlap too much for the target's own structure to be a safe guide"
+            return "the classes overlap too much to adapt safely without target labels"
         return None
 
     def _target_votes(self, data: FeatureSet, source_only: Head, spaces: Spaces) -> Votes:
@@ -136,7 +136,7 @@ class Average(SelfTraining):
     def fit_with_findings(
         self, data: FeatureSet, source_only: Head
     ) -> tuple[Head, ContrastiveFindings | None]:
-        """Return the head and, where there are views, what the report says about them.
+        """Return the head and, if the data has views, the report's figures about them.
 
         Two candidates are heads already. One more head learns the labels of all the others.
         """
@@ -147,11 +147,13 @@ class Average(SelfTraining):
         head = Mixture(shares, parts=(source_only, DomainScaling().fit(data, source_only), learnt))
         if not data.views:
             return head, None
+        centred = distil(spaces.mapped, votes["centred"], data.seed)
+        trained = distil(spaces.mapped, votes["self-trained"], data.seed)
         stages = {
-            "source-only": source_only,
-            "contrastive map and centring": distil(spaces.mapped, votes["centred"], data.seed),
-            "self-training": distil(spaces.mapped, votes["self-trained"], data.seed),
-            "the average of all candidates": head,
+            "Source-only model, before adapting": source_only,
+            "After aligning the target with the source (contrastive map and centring)": centred,
+            "After training on its own confident predictions (self-training)": trained,
+            "After averaging with the other methods": head,
         }
         return head, _findings(data, spaces, stages)
 

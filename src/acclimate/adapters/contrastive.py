@@ -18,7 +18,7 @@ from acclimate.models.view_embedding import Families, ViewPairs
 from acclimate.store.summary import ViewFamily
 
 STRENGTH = 3
-"""The weight of the views' covariance, against a ridge of the same trace."""
+"""The weight of the views' covariance, relative to a ridge penalty with the same trace."""
 
 
 def _mapped(space: Space, families: Families, components: int) -> Space:
@@ -52,10 +52,10 @@ def _gap(space: Space) -> float:
 
 
 def _is_useful(source_gain: float, gap_left: float) -> bool:
-    """Return whether a map parts the classes, or brings the domains closer.
+    """Return whether a map separates the classes better, or brings the domains closer.
 
-    The source may lean on the very thing that differs between the domains, such as which way up a
-    sensor is worn. So a family that narrows the gap may cost it some accuracy.
+    A source-only model may rely on the very thing that differs between the domains, such as which
+    way up a sensor is worn. So a family that narrows the gap may lower the source accuracy.
     """
     return source_gain > 0 or gap_left < 1
 

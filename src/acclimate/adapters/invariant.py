@@ -17,11 +17,12 @@ from acclimate.models.tasks.regression import as_regression
 
 COMPONENTS = 200
 INVARIANCE, PENALTY = 0.03, 1e-4
-"""Both are for each row of the source, against a squared error in deviations of the label."""
+"""The weights of the two penalties, relative to the mean squared error of the standardised
+label."""
 
 
 class InvariantRidge(Adapter):
-    description = "removing the directions in which the domains differ"
+    description = "ignoring the patterns in the features that differ between source and target"
 
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
         return centring_obstacle(diagnosis)
@@ -53,15 +54,15 @@ class InvariantRidge(Adapter):
 
 
 class ContrastiveRidge(InvariantRidge):
-    """With the contrastive map's closed form: the covariance between views joins the penalty."""
+    """Also penalises the directions in which views change an item, as the contrastive map does."""
 
-    description = "contrastive learning on views"
+    description = "learning to ignore changes that do not affect the label (contrastive learning)"
 
     def suits(self, data: FeatureSet) -> bool:
         return bool(data.views)
 
     def _view_penalty(self, data: FeatureSet, axes: np.ndarray) -> np.ndarray | float:
-        """Return that of the families which move items in other directions than the label does."""
+        """Return the mean covariance of the view families that barely change the label."""
         rows = (data.source[:SAMPLE_ITEMS] - data.source[:SAMPLE_ITEMS].mean(0)) @ axes
         labels = as_regression(data.task).targets(data.labels)[:SAMPLE_ITEMS]
         direction = rows.T @ (labels - labels.mean())

@@ -1,4 +1,4 @@
-"""Every way to adapt on fixed features. Of two that earn their place, the earlier is preferred."""
+"""Every way to adapt on fixed features. If two pass their checks, the earlier is preferred."""
 
 from acclimate.adapters.average import Average, SelfTraining
 from acclimate.adapters.base import Adapter
@@ -13,8 +13,8 @@ ADAPTERS: dict[str, Adapter] = {
     "scaling": DomainScaling(),
     "priors": ClassPriors(),
 }
-"""The middle two are also part of the average, and stand alone only where held-out groups or labels
-favour them. The last is the gentlest, and is the adapted model when none earns its place."""
+"""The middle two are also part of the average, and are used alone only if held-out groups or labels
+favour them. The last changes the least, and is the adapted model if none passes its checks."""
 
 REGRESSION_ADAPTERS: dict[str, Adapter] = {
     "scaling": RescaledTarget(),

@@ -12,14 +12,14 @@ from acclimate.models.learners.linear import TOLERANCE, Standardised, ridge_weig
 from acclimate.models.priors import balance, likeliest_priors, priors_differ, resampled
 from acclimate.models.tasks.regression import as_regression
 
-MOST_AT_STAKE = 0.015
-"""The accuracy that a correction of the priors may cost if they have not changed after all."""
+LARGEST_COST = 0.015
+"""The most accuracy that correcting the priors may cost, if they have not in fact changed."""
 DOUBTFUL_COSTS = (0.1, 0.4)
-"""Between these costs, stated priors go from followed in full to not used."""
+"""Stated priors are followed in full below the first `_cost`, and ignored above the second."""
 PENALTY, CORRECTION_SAMPLE = 100, 10_000
-"""Of the ridge regression that corrects the source-only model."""
+"""The penalty and the sample size of the ridge regression that corrects the source-only model."""
 LARGEST_RESIDUAL = 0.9
-"""A quantile. Beyond it residuals are capped, so the correction is nearer a median than a mean."""
+"""The quantile at which residuals are capped, so the correction is nearer a median than a mean."""
 HEAVIEST, EVEN_SHARE = 10, 1 / 6
 """Weights are capped and mixed with even ones, or a few rows would decide everything."""
 
@@ -43,14 +43,14 @@ def _cost(probabilities: np.ndarray, odds: np.ndarray) -> float:
     return float(np.mean(probabilities.max(1) - probabilities[np.arange(len(chosen)), chosen]))
 
 
-def _hedged(probabilities: np.ndarray, odds: np.ndarray) -> np.ndarray:
+def _limited(probabilities: np.ndarray, odds: np.ndarray) -> np.ndarray:
     """Return as much of a correction as would cost little accuracy if it were not needed.
 
     More of one class, and a population that has moved towards it, can look exactly alike. In the
     second case the model is still calibrated, so its own probabilities give the cost.
     """
     weaker = (strength * odds for strength in np.linspace(1, 0, 21))
-    return next(one for one in weaker if _cost(probabilities, one) <= MOST_AT_STAKE)
+    return next(one for one in weaker if _cost(probabilities, one) <= LARGEST_COST)
 
 
 class ClassPriors(Adapter):
@@ -59,7 +59,7 @@ class ClassPriors(Adapter):
     Other shifts mislead EM, so it goes only as far as new priors explain the shift.
     """
 
-    description = "correcting the class shares"
+    description = "correcting for the target's class shares"
 
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
         is_idle = diagnosis.changed_by_priors < NEGLIGIBLE and not diagnosis.priors_stated
@@ -72,18 +72,18 @@ class ClassPriors(Adapter):
             return source_only
         priors = likeliest_priors(on_target, data.source_priors)
         odds = np.log(priors / data.source_priors.clip(1e-9) + 1e-9)
-        odds = _hedged(on_target, explained_by_priors(data, priors) * odds)
+        odds = _limited(on_target, explained_by_priors(data, priors) * odds)
         return Mixture(parts=(source_only,), log_odds=odds)
 
 
-# Class priors that the user states, which are challenged where the target contradicts them.
+# Class priors that the user states. They count for less where the target contradicts them.
 
 
 def stated_odds(probabilities: np.ndarray, priors: np.ndarray) -> tuple[np.ndarray, float]:
-    """Return the log-odds that give predictions these priors, and how far to trust them, up to 1.
+    """Return the log-odds that give predictions these priors, and a trust in them from 0 to 1.
 
-    True priors mostly settle items that the model is unsure of. Wrong ones can be met only by
-    overturning labels that it is sure of. The user is warned if the trust is not full.
+    Correct priors mostly change labels that the model is unsure of. Wrong ones can be matched only
+    by changing labels that it is sure of. The user is warned if the trust is below 1.
     """
     balanced = balance(probabilities, priors, 1, iterations=100)
     odds = np.median(np.log(balanced + 1e-30) - np.log(probabilities + 1e-12), 0)
@@ -91,10 +91,10 @@ def stated_odds(probabilities: np.ndarray, priors: np.ndarray) -> tuple[np.ndarr
     if trust < 1:
         overturned = np.mean(balanced.argmax(1) != probabilities.argmax(1))
         warn(
-            "The target does not look as if it had the class shares that you stated: meeting them "
-            f"would change {overturned:.0%} of its labels, many of which the model is sure of. So "
-            f"they are {'followed only in part' if trust else 'not used'}. Check --target-shares, "
-            "or run an audit to measure the true shares."
+            "The target does not seem to have the class shares that you stated. Matching them "
+            f"would change {overturned:.0%} of the predicted labels, including many that the model "
+            f"is sure of. So the shares are {'followed only in part' if trust else 'not used'}. "
+            "Check --target-shares, or run acclimate audit to measure the true shares."
         )
     return odds, trust
 
@@ -131,7 +131,7 @@ def importance_weights(data: FeatureSet, rows: np.ndarray) -> np.ndarray:
 class ImportanceWeights(Adapter):
     """Adds a ridge regression on the residuals of the source items that resemble the target."""
 
-    description = "weighting the source items that resemble the target"
+    description = "giving more weight to the source items that resemble the target"
 
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
         return None

@@ -14,11 +14,12 @@ from acclimate.models.learners.base import CrossFit, FeatureSet
 from acclimate.models.learners.source_only import fit_again
 
 MOST_DOUBT = 1
-"""In standard deviations of the label. Centring the target erases any true change in its mean
-label, which is seldom that large. So it pays only once the shift could mislead a model by more."""
+"""The `Diagnosis.doubt` from which the target is centred. Centring removes any true change in the
+mean label, but that is seldom over one standard deviation. So it helps only where the shift could
+mislead a model by more."""
 WIDEST_SPREAD = 1.5
-"""Scaling assumes that the label is spread alike in both domains. If the predictions then spread
-much more than the source's, something is left in the target that the model takes for the label."""
+"""Scaling assumes that the label has the same spread in both domains. If the spread of the
+predictions then differs from the source's by more than this factor, some shift remains."""
 
 Pair = tuple[np.ndarray, np.ndarray]
 
@@ -34,7 +35,7 @@ def _moments(data: FeatureSet, rows: np.ndarray) -> Pair:
 
 
 def _matching_units(data: FeatureSet, rows: np.ndarray, wanted: Pair) -> Pair:
-    """Return (2, D) scales and offsets that give `rows` the wanted means, and then spreads too."""
+    """Return (2, D) scales and offsets. Row 0 matches the wanted means; row 1 also the spreads."""
     (wanted_mean, wanted_spread), (mean, spread) = wanted, _moments(data, rows)
     # A column that is constant in either domain has no scale to compare.
     varies = (wanted_spread > 1e-6 * abs(wanted_mean)) & (spread > 1e-6 * abs(mean))
@@ -54,10 +55,10 @@ def to_source_units(data: FeatureSet) -> Pair:
 class DomainScaling(Adapter):
     """Gives a classifier the target in the source's units.
 
-    A change in spread may be real or not, so it averages over both readings.
+    A change in spread may be real or not, so it averages predictions with and without rescaling it.
     """
 
-    description = "normalising each domain by itself"
+    description = "rescaling the target's features to match the source's"
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
         scales, offsets = to_source_units(data)
@@ -65,17 +66,17 @@ class DomainScaling(Adapter):
 
 
 def centring_obstacle(diagnosis: Diagnosis) -> str | None:
-    """Return why a model of a number should not have the target centred, or None."""
-    erased = "the shift may reflect a real change in the label, which adapting would erase"
+    """Return why the target should not be centred for a regression model, or None if it may be."""
+    erased = "the average label may really have changed, and adapting would hide that change"
     return erased if diagnosis.doubt < MOST_DOUBT else None
 
 
 class RescaledTarget(DomainScaling):
-    """Gives a model of a number the target with the source's means and spreads."""
+    """Gives a regression model the target with the source's means and spreads."""
 
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
         is_repaired = 1 / WIDEST_SPREAD <= diagnosis.scaled_spread <= WIDEST_SPREAD
-        unrepaired = "a change of units does not account for the shift"
+        unrepaired = "rescaling the target's features does not undo the shift"
         return centring_obstacle(diagnosis) or (None if is_repaired else unrepaired)
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
@@ -83,7 +84,7 @@ class RescaledTarget(DomainScaling):
         return Blend(scales=scales[-1], offsets=offsets[-1], parts=(source_only,))
 
 
-# Adapters that only a win on held-out groups can vouch for.
+# Adapters that are used only if they win on held-out groups.
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,17 +94,17 @@ class GroupScaling(Adapter):
     Scaling the target alone cannot repair a model that has learnt each site's offsets.
     """
 
-    description = "normalising each group by itself"
+    description = "rescaling each group's features to a common scale"
 
     source_only: CrossFit
 
     @cached_property
     def _scaled(self) -> CrossFit:
-        """The model learnt again on the same folds. No label goes into the units, so none leaks."""
+        """The model refitted on the same folds. The scaling uses no labels, so none can leak."""
         data = self.source_only.data
         rows, usual = data.source.copy(), _moments(data, sample(data.source, SAMPLE_ITEMS))
         for group in pd.Series(data.groups).groupby(data.groups).indices.values():
-            if len(group) >= FEWEST:  # A smaller one's mean tells its labels more than its units.
+            if len(group) >= FEWEST:  # A smaller group's mean mostly reflects its labels.
                 scales, offsets = _matching_units(data, sample(rows[group], SAMPLE_ITEMS), usual)
                 rows[group] = rows[group] * scales[-1] + offsets[-1]
         return fit_again(replace(data, source=rows, target=rows[:0]))
@@ -119,9 +120,9 @@ class GroupScaling(Adapter):
 
 
 class Halfway(Adapter):
-    """The mean with the source-only model, for a correction that suits some sites and not others.
+    """Averages an adapter with the source-only model, for a correction that suits only some sites.
 
-    Where the two differ, the surer one decides.
+    Where the two disagree, the more confident one decides.
     """
 
     def __init__(self, whole: Adapter) -> None:

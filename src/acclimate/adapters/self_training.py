@@ -1,7 +1,7 @@
-"""Self-training on the target's clusters, and the small head that then learns its labels.
+"""Self-training on the target, and the small head that then learns the resulting labels.
 
 A ridge classifier labels the target, the labels are smoothed over the target's neighbour graph, and
-the classifier is fitted again with the surest of them. Each round takes in more.
+the classifier is fitted again with the most confident of them. Each round uses more of them.
 """
 
 import numpy as np
@@ -19,7 +19,8 @@ from acclimate.models.priors import balance
 
 SOURCE_WEIGHT = 0.6
 FIRST_SHARE = 0.3
-"""Of each class, the most confident items that the first round learns from. The last takes all."""
+"""The most confident share of each class that the first round trains on. The last round uses
+all."""
 SMOOTHING = (0.8, 10)
 """The share and the steps of label propagation."""
 TEMPERATURE = 0.3

@@ -29,14 +29,16 @@ from acclimate.models.learners.base import FeatureSet
 from acclimate.models.learners.linear import enough_for_linear, ridge_weights
 
 SKEWED = 0.5
-"""Counts, energies and ReLU outputs are more skewed than this, and compare better as roots."""
+"""Above this median skew, features are compared by their square roots. That suits counts, energies
+and ReLU outputs."""
 DOMINANT = (1 / 3, 1 / 2)
-"""Between these shares of the largest class, the source's priors go from ignored to trusted."""
+"""The source's priors are ignored if its largest class has less than the first share, and used in
+full above the second."""
 USUAL_WHITENING = 0.5
 RIDGE = 0.008
 """The penalty of ridge classifiers, for rows of about unit length whose weights add up to 1."""
 BANDWIDTH = 0.25
-"""Of the kernel that measures density, as a share of the mean squared distance between items."""
+"""The width of the density kernel, as a share of the mean squared distance between items."""
 
 
 def usual_components(labels: np.ndarray) -> int:
@@ -44,10 +46,10 @@ def usual_components(labels: np.ndarray) -> int:
 
 
 def first_priors(data: FeatureSet) -> np.ndarray:
-    """Return the source's class priors, evened out as far as no class dominates.
+    """Return the class priors to start from: the source's if one class dominates, otherwise even.
 
-    A class that holds half the items is in the nature of the task. Mild unevenness among many
-    classes is mostly an accident of collection, and a start that trusts it starves the small ones.
+    A class with half of the items is usually a property of the task. Mild imbalance among many
+    classes is mostly an accident of collection, and starting from it leaves small classes empty.
     """
     tempered = data.source_priors ** np.interp(data.source_priors.max(), DOMINANT, (0, 1))
     return np.asarray(tempered / tempered.sum(), np.float32)

@@ -14,28 +14,28 @@ from acclimate.models.heads import compressed
 LARGE_SAMPLE = 4000
 """Enough items to measure the spread of each of a domain's features."""
 SAMPLE_ITEMS, QUICK_SAMPLE = 3000, 1500
-"""Of a domain, to fit an adapter to or to score a model on. The smaller is for work that is done
-many times over: previews of an adapter, and the checks on the target."""
+"""How many of a domain's items an adapter is fitted to, or a model is scored on. The smaller is for
+work that is repeated many times: previews of an adapter, and the checks on the target."""
 SMALL_SAMPLE = 1000
 """Enough for a mean, and few enough for work that grows with the square of the items."""
 FEWEST = 10
-"""Fewer items say nothing of their domain."""
+"""The fewest items from which a domain's statistics are estimated."""
 FEWEST_TARGET = 20
 """Fewer items form no clusters to adapt to, and are too few to test an adapter on."""
 TAIL = 0.005
 """The share of a column's values at each end that does not count towards its spread."""
 FURTHEST = 5
-"""In standard deviations. Past that, a cell is simply far off."""
+"""Standardised values are clipped at this many standard deviations."""
 COMPONENTS = 128
 INDICATOR_SPREAD = 0.5
-"""Of a 0/1 feature. Standardising a rare category would make its few items remote from the rest."""
+"""The spread used for a 0/1 feature. Its true spread would put a rare category's items far away."""
 NOISE_FLOOR = 0.003
 """Directions that hold less than this share of the variance are not magnified by whitening."""
 NEIGHBOURS = 10
 
 
 def sample(rows: np.ndarray, most: int = LARGE_SAMPLE) -> np.ndarray:
-    """Return at most so many rows in random order, since files are often sorted."""
+    """Return at most `most` rows, in random order because files are often sorted."""
     return rows[np.random.default_rng(0).permutation(len(rows))[:most]]
 
 
@@ -53,14 +53,17 @@ def divisors(spread: np.ndarray, centre: np.ndarray) -> np.ndarray:
 
 
 def without_tails(rows: np.ndarray) -> np.ndarray:
-    """Clip each column to its bulk, or one wild cell would decide its spread."""
+    """Clip each column's extreme values, so that one outlier cannot decide its spread."""
     return rows.clip(*np.quantile(rows, [TAIL, 1 - TAIL], axis=0, method="nearest"))
 
 
 def standardised(
     rows: np.ndarray, measured: np.ndarray, like: np.ndarray | None = None
 ) -> np.ndarray:
-    """Put the `measured` features in deviations of `like`, or else their own. The rest are 0/1."""
+    """Standardise the `measured` features by the statistics of `like`, or else by their own.
+
+    The other features are 0/1 flags, and stay as they are.
+    """
     like = without_tails(rows if like is None else like)
     centre = like.mean(0, dtype=np.float64)
     scaled = (rows - centre) / divisors(like.std(0, dtype=np.float64), centre)
@@ -190,13 +193,13 @@ def coherence(graph: sparse.csr_array, labels: np.ndarray) -> float:
 USUAL = 0.9
 """An item is outside the source if it lies further from it than this share of its own items do."""
 SIGNIFICANT = 3
-"""Standard errors by which the domains must be told apart better than by chance."""
+"""A shift is significant if the domains' AUC is this many standard errors above chance."""
 
 
 @dataclass(frozen=True)
 class Shift:
     size: float = 0
-    """From 0, where no classifier tells the domains apart, to 1, where one always does."""
+    """From 0, where no classifier can separate the domains, to 1, where one always can."""
     outside: float = 0
     """The share of the target that is further from the source than source items are."""
     significant: bool = False

@@ -1,7 +1,7 @@
 """What model.json says about a model's inputs and its encoder.
 
-An `InputFormat` is the half of a kind of data that travels with the model: how a row becomes a
-tensor, is scaled, and is augmented. An `Architecture` is enough to build the encoder again.
+An `InputFormat` is saved with the model, and says how a row becomes a tensor, is scaled, and is
+augmented. An `Architecture` is enough to build the encoder again.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ View = Literal["plain", "weak", "strong", "contrastive", "local"]
 
 
 class Views(Settings):
-    """How far views may stray. Keys left unset are chosen from the data."""
+    """How strongly views change an item. Keys left unset are chosen from the data."""
 
     flip: bool | None = None
     recolour: bool | None = None
@@ -204,7 +204,10 @@ class InputFormat(Settings):
 
     @property
     def viewed_items(self) -> int:
-        """Of each domain, for each family. The contrastive map needs only their main directions."""
+        """How many items of each domain are embedded under each family of views.
+
+        A few are enough, because the contrastive map needs only their main directions.
+        """
         return 16
 
     @property
@@ -240,7 +243,7 @@ class InputFormat(Settings):
 
     @property
     def recipe_keys(self) -> dict[str, Any]:
-        """The recipe keys that this format settles for a run that goes on from its model."""
+        """The recipe keys that this format fixes for a run that continues from its model."""
         return {"image_size": None}
 
     def shrunk(self, size: int) -> Self:

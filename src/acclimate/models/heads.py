@@ -116,7 +116,7 @@ def softmax(logits: Array) -> Array:
 
 
 def logarithm(probabilities: Array) -> Array:
-    if (xp := library(probabilities)) is np:  # Its clip takes several times as long on one row.
+    if (xp := library(probabilities)) is np:  # np.clip is several times slower on one row.
         return np.log(np.maximum(probabilities, LEAST_PROBABILITY))
     return xp.log(xp.clip(probabilities, LEAST_PROBABILITY, None))
 
@@ -143,7 +143,7 @@ def on_sphere(rows: Array, height: Array = 1) -> Array:
 
 
 def compressed(deviations: Array) -> Array:
-    """Keep small values and shrink large ones logarithmically, so no wild cell decides alone."""
+    """Keep small values and shrink large ones logarithmically, so that no outlier dominates."""
     return 2 * library(deviations).asinh(deviations / 2)
 
 
@@ -160,7 +160,7 @@ class Linear(Head, kind="plain"):
 
 
 class BoundedLinear(Linear, kind="linear"):
-    """Clips each feature first, so that one wild cell has a bounded say."""
+    """Clips each feature first, so that one outlier has a limited effect."""
 
     low: Array
     high: Array
@@ -181,7 +181,7 @@ def on_log_scale(features: Array, units: Array) -> Array:
 
 
 class LogScale(Head, kind="log scale"):
-    """Gives its part the quantities by their order of magnitude."""
+    """Puts the numeric features on a logarithmic scale before its part scores them."""
 
     units: Array
 
@@ -230,7 +230,7 @@ def gate_inputs(features: Array, centre: Array, scale: Array) -> Array:
 
 
 class Gated(Head, kind="gated"):
-    """A head for each group, mixed by its first part, which tells the group from the features."""
+    """A head for each group, mixed by the first part, which predicts an item's group."""
 
     centre: Array
     scale: Array
@@ -288,11 +288,11 @@ class KernelHead(Head, kind="sphere"):
 # The heads that `update` fits: earlier heads, corrected near the items that the user labelled
 
 KERNELS = 10
-"""Of a `GaussianProcessHead`: the votes', then a linear and two radial ones in each of 3 spaces."""
+"""The kernels of a `GaussianProcessHead`: one on the votes, then three in each of three spaces."""
 SOFTNESS = 0.02
-"""Scores below this share of an even split are bent towards zero instead of crossing it."""
+"""Scores below this share of a uniform probability approach zero smoothly and never cross it."""
 FURTHEST = 4
-"""Deviations from the target's centre, beyond which a value counts no more."""
+"""Features are clipped at this many standard deviations from the target's centre."""
 
 
 def as_logits(scores: Array) -> Array:
@@ -336,10 +336,10 @@ class GaussianProcessHead(Head, kind="taught"):
         xp = library(features)
         deviations = xp.reshape(votes, (-1, len(self.usual_votes))) - self.usual_votes
         yield deviations @ self.anchor_votes.T
-        placed = compressed((features - self.centre) * self.scale)
+        standardised = compressed((features - self.centre) * self.scale)
         spaces = zip(self.axes, self.anchors, self.sharpnesses, strict=True)
         for axes, anchors, sharpnesses in spaces:
-            points = placed @ axes
+            points = standardised @ axes
             yield (products := points @ anchors.T)
             squares = _squared_distances(points, anchors, products)
             yield from (xp.exp(squares * -sharpness) for sharpness in sharpnesses)
@@ -405,10 +405,10 @@ def gap(cosines: Array) -> Array:
 
 
 class Novelty(Head, kind="novelty"):
-    """Gives N scores from 0 to 1. Past a half, an item is of no known class.
+    """Gives N scores from 0 to 1. An item that scores above 0.5 belongs to no known class.
 
-    An item inherits the two signs of a known class, closeness and claims, from the landmarks
-    around it. Far from every landmark it has only its own closeness to the class means.
+    An item takes two signals, closeness and claims, from the landmarks around it: see
+    `learners.novelty`. Far from every landmark, only its own closeness to the class means counts.
     """
 
     centre: Array
@@ -537,7 +537,7 @@ class TreeNodes(Head, kind="nodes"):
     value: Array
     roots: Array
     steps: Array
-    """As many as the longest path has. A tracer can loop over a length, but not over a value."""
+    """One entry for each step of the longest path. A tracer can loop over a length, not a value."""
 
     def scores(self, features: Array) -> Array:
         xp, node = library(features), self.roots

@@ -25,16 +25,16 @@ if TYPE_CHECKING:
     from acclimate.models.user_estimator.estimator import FittedEstimator
 
 Finish = Callable[[np.ndarray], np.ndarray]
-"""Gives what is kept of a block's features, such as a head's predictions."""
+"""Maps a block's features to what is kept of them, such as a head's predictions."""
 
 
 class Use(Enum):
     """What features are wanted for, which decides the runtimes that may compute them."""
 
     IN_RUN = auto()
-    """They join others of the run, and many may be in the cache."""
+    """They are used together with the run's other features, and many may be in the cache."""
     FEATURES = auto()
-    """They go to the caller, who may join them to others."""
+    """They are returned to the caller, who may combine them with others."""
     PREDICTIONS = auto()
     """They are classified and dropped, so they need not have the run's precision."""
 
@@ -44,7 +44,7 @@ class Block:
     """Some items of an input. Inputs of any length are encoded a block at a time."""
 
     positions: np.ndarray
-    """In the input, where its results belong."""
+    """The positions of its items in the whole input."""
     take: Callable[[np.ndarray], np.ndarray]
     """Gives its rows, by their places in the block."""
     keys: Callable[[], np.ndarray]
@@ -72,9 +72,9 @@ class Encoder:
     """How the features divide into a table's columns, if they are those."""
     is_pretrained: bool = False
     is_cheap: bool = True
-    """Whether its features cost little to have again: they are cached, or nothing was trained."""
+    """Whether its features are cheap to compute again: they are cached, or nothing was trained."""
     is_unlearnt: bool = False
-    """Whether it measures whatever might matter, so that much of its output is noise."""
+    """Whether its features are generic statistics, not learned ones, so that many are noise."""
     runtime: Runtime = EAGER
     class_vectors: Mapping[str, np.ndarray] = field(default_factory=dict)
     """By class: the direction of its name or description among the features, if that is known."""

@@ -5,7 +5,8 @@ from scipy.optimize import nnls
 from scipy.special import ndtri
 
 LEAST_ALLOWANCE, ALLOWANCE_PER_DOUBT, MOST_ALLOWANCE = 0.02, 3, 0.25
-"""How far a classifier's mistakes alone may move its predicted priors, in total variation."""
+"""How far a classifier's mistakes alone may move its predicted priors, in total variation
+distance."""
 EM_ROUNDS, IMAGINED_SHARE = 100, 0.005
 FALSE_ALARMS = 0.005
 """How often `priors_differ` may say yes of two samples from one domain."""
@@ -55,10 +56,10 @@ def supported_priors(
 
 
 def likeliest_priors(probabilities: np.ndarray, source_priors: np.ndarray) -> np.ndarray:
-    """Estimate the priors by EM (Saerens et al. 2002), if nothing else has changed.
+    """Estimate the priors by EM (Saerens et al. 2002), assuming that nothing else has changed.
 
-    A few imagined items with the source's priors hold the answer near those when the sample is
-    small, or the model too weak to tell.
+    A few pseudo-counts with the source's priors keep the estimate near those when the sample is
+    small or the model is weak.
     """
     count, classes = probabilities.shape
     prior, priors = source_priors.clip(1e-9), source_priors
@@ -70,7 +71,7 @@ def likeliest_priors(probabilities: np.ndarray, source_priors: np.ndarray) -> np
 
 
 def resampled(labels: np.ndarray, priors: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """Return the positions of as many items as can have about these priors."""
+    """Return the positions of the largest random sample that has about these class priors."""
     counts = np.bincount(labels, minlength=len(priors))
     wanted = np.where(counts > 0, priors, 0) + 1e-12
     common = (counts > 0) & (wanted >= wanted.max() / 10)

@@ -39,7 +39,7 @@ class FeatureSet:
     """How the features divide into a table's columns, if they are those."""
     seed: int = 0
     unlearnt: bool = False
-    """Whether the encoder measures whatever might matter, so that many features are noise."""
+    """Whether the features are generic statistics, not learned ones, so that many are noise."""
     splitter: Splitter = BY_ROW
     views: Families = field(default_factory=dict)
     """Features of augmented items of both domains, if this kind of data has views."""
@@ -50,7 +50,7 @@ class FeatureSet:
     copies: np.ndarray | None = None
     """Equal for source items that are copies of one another, which are held out together."""
     weights: np.ndarray | None = None
-    """The user's sample weights. Only learners heed them: adapters get the `unweighted` set."""
+    """The user's sample weights. Only learners use them: adapters get the `unweighted` set."""
     draws: np.ndarray | None = None
     """With weights, how often each item is in a sample that is drawn in proportion to them."""
 
@@ -106,7 +106,7 @@ class FeatureSet:
         return self.with_source(np.flatnonzero(chosen | (self.sample_domain == FROM_TARGET)))
 
     def drawn(self, positions: np.ndarray) -> np.ndarray:
-        """Return the positions, each as often as it counts in a score."""
+        """Return the positions, each repeated as often as its weight makes it count in a score."""
         return positions if self.draws is None else np.repeat(positions, self.draws[positions])
 
     def unweighted(self) -> Self:
@@ -143,7 +143,7 @@ class CrossFit:
     head: Head
     folds: Folds
     fold_heads: Sequence[Head]
-    """Each never saw the positions of its fold."""
+    """One head for each fold, fitted without that fold's items."""
     held_out: np.ndarray
     """Their predictions, for the items at `held`."""
     note: str = ""
@@ -196,7 +196,7 @@ def _sharpened(probabilities: np.ndarray, sharpness: float, priors: np.ndarray) 
 
 
 def cross_entropy(logarithms: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Return each item's loss, allowing one mistake in N so that no sample justifies certainty."""
+    """Return each item's loss, with label smoothing so that no finite sample rewards certainty."""
     doubt = 1 / (len(labels) + 2)
     of_label = logarithms[np.arange(len(labels)), labels]
     return -(1 - doubt) * of_label - doubt * logarithms.mean(1)

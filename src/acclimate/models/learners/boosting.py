@@ -15,7 +15,7 @@ WIDEST, MOST_CLASSES = 400, 30
 MOST_ROUNDS, MOST_TREES = 300, 900
 FEATURES_TRIED = 40
 MANY_ROWS = 100_000
-"""Leaves this full have little noise to average out, so fewer and longer steps do as well."""
+"""From this many rows on, leaves have little noise, so a higher learning rate does as well."""
 EARLY_STOPPING = {"early_stopping_round": 10, "early_stopping_min_delta": 1e-3}
 
 
@@ -36,7 +36,7 @@ def _settings(data: FeatureSet, rows: np.ndarray, is_randomised: bool) -> dict[s
         "min_data_per_group": int(np.clip(len(rows) // 50, 5, 100)),
         "min_data_in_bin": 1,
         "lambda_l2": 1,
-        # Trees that cannot all lean on the same few columns survive a shift in one of them.
+        # Trees that cannot all rely on the same few columns survive a shift in one of them.
         "feature_fraction_bynode": 1 if rows.shape[1] < 3 else 0.7,
         "feature_fraction": min(1, FEATURES_TRIED / rows.shape[1]),
         "max_bin": 63 if len(rows) < 10_000 else 255,
@@ -55,9 +55,10 @@ def suits_trees(data: FeatureSet) -> bool:
 
 
 def fit_trees(data: FeatureSet, folds: Folds, is_randomised: bool = False) -> CrossFit:
-    """Boost for as many rounds as the first fold gains by. Groups differ, so there all folds count.
+    """Fit boosted trees, with early stopping on the first fold, or on all folds if they are groups.
 
-    Random cuts, as in extra trees, give soft boundaries, which a site's offset hurts less.
+    With `is_randomised` the splits are random, as in extra trees. That gives smooth boundaries,
+    which suffer less when a site's features are offset.
     """
     import lightgbm  # Only tables load it.
 
@@ -92,8 +93,8 @@ def fit_trees(data: FeatureSet, folds: Folds, is_randomised: bool = False) -> Cr
         found: Any = lightgbm.cv(settings, table, most, splits, return_cvbooster=True)
         heads = list(map(head_of, found["cvbooster"].boosters))
         rounds = max(1, found["cvbooster"].best_iteration)
-    # With one fold, a large source has spared so few items that a second fit would add nothing.
+    # A large source holds out so few items that fitting again on all of them would add nothing.
     is_enough = data.groups is None and len(folds[0]) < len(data.labels) / 10
     head = heads[0] if is_enough else head_of(lightgbm.train(*prepared(data), round(1.1 * rounds)))
-    kind = "boosted trees" + " with random cuts" * is_randomised
+    kind = "boosted trees" + " with random splits" * is_randomised
     return calibrated(CrossFit.of(kind, data, head, folds, heads))

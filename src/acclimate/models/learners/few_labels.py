@@ -31,7 +31,7 @@ from acclimate.models.feature_space import (
 from acclimate.models.heads import KERNELS, Blend, GaussianProcessHead, Head, ResidualHead
 
 MOST_LABELS = 2000
-"""The cost grows with the cube of their number."""
+"""The most labels that are fitted. The cost grows with the cube of their number."""
 
 
 # Classes.
@@ -42,10 +42,11 @@ SHARED_VARIANCE = 0.5
 WIDE, NARROW_QUANTILE = 1.5, 0.1
 """One radial kernel has a fixed width, and the other fades over this quantile of the distances."""
 EVEN_ODDS = 3
-"""With this many labels the delivered head, unchanged, starts level with all the candidates."""
+"""With this many labels, the unchanged delivered head has the prior weight of all the
+candidates."""
 CAUTION = 40
-"""Where classes overlap, a few labels can mislead by chance. So the delivered head also counts for
-this many labels, times the share of errors that the overlap causes."""
+"""Where classes overlap, a few labels can mislead by chance. So the unchanged delivered head also
+gets the weight of this many labels, times the error rate that the overlap causes."""
 SHARPNESSES = np.geomspace(0.7, 2.5, 12)
 FOLDS, ENOUGH_TO_MEASURE = 10, 400
 
@@ -67,16 +68,16 @@ class EncoderFeatures:
 @dataclass(frozen=True)
 class FitResult:
     encoder: int
-    """Whose features the head reads."""
+    """The position, among the encoders, of the one whose features the head reads."""
     head: Head
     tested: np.ndarray
-    """Positions among the labels."""
+    """The positions of the labels that were cross-validated."""
     guesses: np.ndarray
     """Their probabilities when everything was fitted again without them."""
 
 
 def _relevance(source: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Return how far each feature tells the source's classes apart. None is left out altogether."""
+    """Return a positive weight for each feature, by how well it separates the source's classes."""
     points, counts = Scaler.of(source).place(source), np.unique(labels, return_counts=True)[1]
     between = counts @ class_means(points - points.mean(0), labels) ** 2 / len(labels)
     explained = between / (points.var(0) + 0.1)
@@ -170,7 +171,7 @@ def teach(
     measuring: np.ndarray,
     as_linear: bool = False,
 ) -> FitResult:
-    """Fit to at most MOST_LABELS `labels`, and cross-fit those at the positions `measuring`.
+    """Fit a head to at most MOST_LABELS `labels`, and cross-validate it on those at `measuring`.
 
     Every choice that labels inform is made again inside each fold. With `as_linear`, the result
     is the linear head that comes nearest, for a network that must keep its architecture.
@@ -202,11 +203,13 @@ def teach(
 MOST_FOR_SIZES = 200
 """The kernels' sizes are fitted on this many of the labels."""
 BIAS, SLOPE, REBALANCE = 0.4, 0.2, 0.3
-"""The likely sizes of the first corrections, in deviations of the label."""
+"""The prior sizes of three corrections, in the label's standard deviations: an offset, a slope, and
+new weights for the heads."""
 FEATURES, NOISE = 0.3, 0.7
-"""Those of each kernel on the features and of the noise, in deviations of the residuals."""
+"""The prior sizes of each feature kernel and of the noise, in the residuals' standard
+deviations."""
 WHITENED_FLOOR = 3e-4
-"""Of the total variance. Fainter directions are not magnified further."""
+"""Directions with less than this share of the total variance are not magnified further."""
 OUTLYING = 1.5
 """A label whose error is beyond this many medians is trusted less, in proportion."""
 
@@ -232,8 +235,8 @@ def _terms(head: Head) -> tuple[np.ndarray, tuple[Head, ...]]:
     return np.array(weights), tuple(parts)
 
 
-def _sizes(kernels: np.ndarray, residuals: np.ndarray, likely: np.ndarray) -> np.ndarray:
-    """Return the kernels' most probable variances, if each size is about e times off `likely`."""
+def _kernel_variances(kernels: np.ndarray, residuals: np.ndarray, likely: np.ndarray) -> np.ndarray:
+    """Return the kernels' most probable variances. Sizes have a log-normal prior at `likely`."""
     kernels, residuals = kernels[:, :MOST_FOR_SIZES, :MOST_FOR_SIZES], residuals[:MOST_FOR_SIZES]
 
     def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
@@ -251,7 +254,7 @@ def _sizes(kernels: np.ndarray, residuals: np.ndarray, likely: np.ndarray) -> np
 
 
 def _robust_inverse(covariance: np.ndarray, noise: float, residuals: np.ndarray) -> np.ndarray:
-    """Invert the covariance, with more noise for the labels that the others do not bear out."""
+    """Invert the covariance, adding noise for labels that the others predict badly."""
     inverse = np.linalg.inv(covariance)
     for _ in range(3):
         errors = np.abs(inverse @ residuals / np.diag(inverse))
@@ -261,7 +264,7 @@ def _robust_inverse(covariance: np.ndarray, noise: float, residuals: np.ndarray)
 
 
 def _whitening(points: np.ndarray) -> np.ndarray:
-    """(D, components). In spectra the label lies in faint directions, which this brings out."""
+    """Return a (D, components) whitening map. In spectra, the label is in faint directions."""
     _, lengths, axes = linalg.svd(points - points.mean(0), full_matrices=False)
     axes = axes.T / np.sqrt(lengths**2 + WHITENED_FLOOR * np.sum(lengths**2) + 1e-12)
     return axes / (np.linalg.norm(points @ axes) / len(points) ** 0.5 + 1e-12)
@@ -293,7 +296,7 @@ def fit_correction(
     # A deviation of the label counts as one more residual, for when there are hardly any.
     size = np.sqrt((residuals.var() * count + BIAS**2 / count) / count)
     likely = np.array([BIAS, SLOPE, REBALANCE, *[FEATURES * size] * 3, NOISE * size])
-    variances = _sizes(kernels, residuals, likely)
+    variances = _kernel_variances(kernels, residuals, likely)
     inverse = _robust_inverse(np.tensordot(variances, kernels, 1), variances[-1], residuals)
     dual = inverse @ residuals
 

@@ -24,12 +24,12 @@ from acclimate.models.tasks.regression import Regression, as_regression
 STRENGTHS = (100, 10, 1, 0.1)
 """The penalties that logistic regression tries, as scikit-learn's 1 / C."""
 PENALTIES = tuple(np.logspace(-3, 4, 11))
-"""Those that ridge regression tries."""
+"""The penalties that ridge regression tries."""
 MOST_CELLS = 10_000_000
 """A linear model gains little from more rows than fill this many cells."""
 TOLERANCE = 1e-3
 TAIL = 0.002
-"""A value counts in full up to one deviation beyond the quantiles TAIL and 1 - TAIL."""
+"""Values are clipped one standard deviation beyond the quantiles TAIL and 1 - TAIL."""
 NEVER = -30.0
 """The logit of a class with no examples."""
 GATE_ITEMS = 6000
@@ -38,7 +38,7 @@ IMITATION_STRENGTH = 10
 
 @dataclass(frozen=True)
 class Standardised:
-    """The source in units that one penalty suits, and the way from weights on it to a head."""
+    """The source standardised so that one penalty suits all features, and how to undo that."""
 
     low: np.ndarray
     high: np.ndarray
@@ -50,7 +50,7 @@ class Standardised:
     def of(cls, data: FeatureSet, bounded: bool = True) -> Self:
         tail = TAIL * bounded
         low, high = np.quantile(data.source, [tail, 1 - tail], axis=0)
-        rare = low == high  # Nearly constant: its few other values are all that it has to say.
+        rare = low == high  # Nearly constant, so its few other values must not be clipped.
         low[rare], high[rare] = data.source[:, rare].min(0), data.source[:, rare].max(0)
         spread = data.source.clip(low, high).std(0, dtype=np.float64)
         low, high = low - spread, high + spread
@@ -145,7 +145,7 @@ def imitating(chances: np.ndarray, features: np.ndarray, start: Head) -> Linear:
 
 
 def fit_gate(groups: Sequence[np.ndarray]) -> tuple[Gated, float]:
-    """Learn to tell the target's groups apart by their features.
+    """Fit a classifier that predicts an item's group in the target from its features.
 
     Returns a head that still lacks each group's part, and its accuracy on held-out items.
     """
@@ -200,13 +200,16 @@ def _ridge_path(
 def _trials(
     sets: Sequence[FeatureSet], folds: Folds, paths: list[list[BoundedLinear]]
 ) -> list[CrossFit]:
-    """Return a fit for each place along the folds' paths. The first fold's head stands in."""
+    """Return a fit for each penalty. The first fold's head is a placeholder for the final one."""
     pairs = zip(sets, zip(*paths, strict=True), strict=True)
     return [CrossFit.of("a linear model", data, heads[0], folds, heads) for data, heads in pairs]
 
 
 def _fit_logistic(data: FeatureSet, folds: Folds) -> CrossFit:
-    """Take the strongest penalty within one standard error of the best, which shifts better."""
+    """Fit with the strongest penalty within one standard error of the best.
+
+    A strongly penalised model transfers better to the target.
+    """
     paths = [linear_path(enough_for_linear(data.without(held)), STRENGTHS) for held in folds]
     trials = _trials([data] * len(STRENGTHS), folds, paths)
     labels = trials[0].held_out_labels
@@ -219,7 +222,7 @@ def _fit_logistic(data: FeatureSet, folds: Folds) -> CrossFit:
 
 
 def _fit_ridge(data: FeatureSet, folds: Folds) -> CrossFit:
-    """Take the penalty and the transform that score best. The fit's task has that transform."""
+    """Fit with the best penalty and label transform. The fit's task has that transform."""
     tasks = as_regression(data.task).with_each_transform(data.labels)
     paths = [_ridge_path(enough_for_linear(data.without(held)), tasks, PENALTIES) for held in folds]
     trials = _trials([replace(data, task=task) for task in tasks] * len(PENALTIES), folds, paths)

@@ -1,9 +1,10 @@
 """Finding the target's items of classes that the source lacks.
 
-Under a shift every item is far from the source, so distance alone says little. Two signs are
-relative instead. Closeness: how near an item is to a class mean, beside the items that the classes
-pick as their own. Claims: how many source items have it as a nearest target item. Both are spread
-over the target's neighbour graph, since an unknown class is a cluster that fails both together.
+Under a shift every item is far from the source, so distance alone says little. Two relative signals
+are used instead. *Closeness* is how near an item is to a class mean, compared with that class's
+typical target items. *Claims* is how many source items have it among their nearest target items.
+Both are smoothed over the target's neighbour graph, because an unknown class is a cluster in which
+both are low.
 """
 
 import numpy as np
@@ -17,18 +18,20 @@ CLAIMS = 3
 INHERITED, SPREADING_STEPS = 0.9, 15
 LEAST_FAMILIARITY, CLAIMS_WEIGHT = 0.56, 0.3
 MOST_CLOSENESS = 0.7
-"""Above the least familiarity, so that items close to a class stay in it though none is claimed,
-as happens wherever a table's target reaches beyond the source."""
+"""Closeness is capped here. The cap is above LEAST_FAMILIARITY, so an item close to a class stays
+in it even without claims, as happens where a table's target extends beyond the source."""
 STEEPNESS = 15.0
 
 
-def _signs(source: np.ndarray, labels: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Return the class means, scaled so that a typical member's closeness is 1, and the signs."""
+def _familiarity(
+    source: np.ndarray, labels: np.ndarray, target: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Return the class means, scaled to a typical closeness of 1, and the target's signals."""
     means, sizes = unit(class_means(source, labels)), np.bincount(labels)
     claimed = nearest_in(target, source, max(CLAIMS, round(CLAIMS * len(target) / len(source))))[0]
     cosines, evenly = target @ means.T, 1 / sizes[labels] / len(sizes)
     means /= max(evenly @ cosines[claimed, labels[:, None]].mean(1), 1e-3)
-    # The target's class shares are unknown, so a class counts as it is or evened, if that is more.
+    # The target's class shares are unknown, so each class has at least the weight of an even share.
     weights = np.maximum(evenly, 1 / len(source)).repeat(claimed.shape[1]) / claimed.shape[1]
     claims = np.bincount(claimed.ravel(), weights, len(target)) * len(target)
     signs = np.column_stack([(target @ means.T).max(1), np.sqrt(claims)])
@@ -47,7 +50,7 @@ def fit_novelty(source: np.ndarray, labels: np.ndarray, target: np.ndarray) -> N
     axes = Axes.of(np.concatenate([source, target])).directions
     height = plane_height(target @ axes)
     known, landmarks = on_sphere(source @ axes, height), on_sphere(target @ axes, height)
-    means, signs = _signs(known, np.unique(labels, return_inverse=True)[1], landmarks)
+    means, signs = _familiarity(known, np.unique(labels, return_inverse=True)[1], landmarks)
     cosines = 1 - nearest_in(landmarks, None, NEIGHBOURS)[1] ** 2 / 2
     return Novelty(
         centre=scalers[1].centre,

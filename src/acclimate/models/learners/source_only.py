@@ -16,23 +16,25 @@ from acclimate.models.learners.boosting import fit_trees, suits_trees
 from acclimate.models.learners.linear import fit_linear
 
 TREES_UNDER_SHIFT, NAMES_UNDER_SHIFT = 1 / 3, 1 / 2
-"""Their weights in a classifier's blend where the target is far off, and the source says little
-about which model will carry over. Trees are flat beyond their last split, so they get less. Names
-that are used at all know the source nearly as well as its labels do, with none of its shortcuts."""
+"""The weights of the trees and of the class names in a classifier's blend, when the shift is so
+large that source scores say little. Trees are constant beyond their last split, so they get less.
+Names are used only if they do nearly as well as the labels, and they cannot learn the source's
+shortcuts."""
 LEAST_SHARE_OF_GAIN = 0.9
-"""Of the learnt model's gain over guessing. Weaker names are wrong about whole classes."""
+"""The class names must reach this share of the trained model's gain over guessing. Weaker names are
+wrong about whole classes."""
 
 
 def fit_source_only(data: FeatureSet) -> CrossFit:
-    """Fit and blend the learners. The target's features only say how much each one counts."""
+    """Fit and blend the learners. The target's features affect only the weights of the blend."""
     return fit_again(data, with_robust=data.groups is not None).unweighted()
 
 
 def fit_again(data: FeatureSet, with_robust: bool = False) -> CrossFit:
-    """Fit a model on an earlier fit's `data` with other features or folds, so that scores compare.
+    """Fit the source-only model, also on an earlier fit's `data` with new features or folds.
 
-    The robust learners give up a little on familiar items to carry over better. Only held-out
-    groups can show that.
+    `with_robust` also tries learners that do slightly worse on familiar items but transfer better.
+    Only held-out groups can show that.
     """
     folds = data.folds()
     fit = fit_linear(data, folds)
@@ -62,7 +64,7 @@ def _fit_on_log_scale(data: FeatureSet, folds: Folds) -> CrossFit:
 
 
 def _best_on_groups(*fits: CrossFit) -> CrossFit:
-    """Return the fit of least loss. Each group counts once, as the target is one more of them."""
+    """Return the fit with the lowest loss. Groups count equally: the target is one more."""
 
     def loss(fit: CrossFit) -> float:
         task, labels = fit.data.task, fit.held_out_labels
@@ -77,7 +79,10 @@ def _best_on_groups(*fits: CrossFit) -> CrossFit:
 
 
 def _weight(fit: CrossFit, other: CrossFit, under_shift: float) -> float:
-    """Return the weight of `other`: the best on the source, as far as the domains are alike."""
+    """Return the weight of `other` in a blend.
+
+    It is the best weight on the source, and moves towards `under_shift` as the shift grows.
+    """
     data, labels, weights = fit.data, fit.held_out_labels, np.linspace(0, 1, 11)
     blends = (weight * other.held_out + (1 - weight) * fit.held_out for weight in weights)
     if data.task.classes:
@@ -120,7 +125,7 @@ def _zero_shot(data: FeatureSet) -> Linear:
 
 
 def _balanced_accuracy(fit: CrossFit) -> float:
-    """Score without the class priors, which would get a lopsided source mostly right alone."""
+    """Return held-out balanced accuracy, without the help that uneven class priors give."""
     labels = fit.held_out_labels
     right = (fit.held_out / fit.data.source_priors.clip(1e-9)).argmax(1) == labels
     return float(class_means(right, labels).mean())
@@ -137,8 +142,8 @@ def _with_class_names(learnt: CrossFit) -> CrossFit:
     if by_names - chance >= max(2 * noise, LEAST_SHARE_OF_GAIN * (by_labels - chance)):
         fit = _blend(learnt, names, _weight(learnt, names, NAMES_UNDER_SHIFT))
     note = (
-        f"The class names alone reach {by_names:.0%} balanced accuracy on the source, against "
-        f"{by_labels:.0%} for a model of its labels, so they are "
-        f"{'left out' if fit is learnt else 'joined to it'}."
+        f"The class names alone, with no training, reach {by_names:.0%} balanced accuracy on the "
+        f"source. A model trained on its labels reaches {by_labels:.0%}. So the names are "
+        f"{'left out of' if fit is learnt else 'joined to'} the source-only model."
     )
     return replace(fit, note=note)

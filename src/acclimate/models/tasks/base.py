@@ -51,11 +51,11 @@ class Task(ABC):
 
     @abstractmethod
     def labels_in_file(self, file: LabelFile, may_add: bool = False) -> dict[str, str]:
-        """Return the label of each id in a label file, as text in its one spelling."""
+        """Return the label of each id in a label file, as text in its canonical spelling."""
 
     @abstractmethod
     def extended(self, labels: np.ndarray) -> Self:
-        """Return a task that can also answer with these labels, which are text."""
+        """Return a task that can also predict these labels, which are text."""
 
     @abstractmethod
     def for_refit(self, labels: np.ndarray) -> tuple[Self, np.ndarray]:
@@ -73,7 +73,7 @@ class Task(ABC):
         """
 
     def settled(self, predictions: np.ndarray, source_labels: np.ndarray) -> Self:
-        """Return the task with any threshold that it needs for items like these."""
+        """Return the task with any decision threshold that it needs for these predictions."""
         return self
 
     def link(self, scores: np.ndarray) -> np.ndarray:

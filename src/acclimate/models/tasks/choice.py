@@ -16,7 +16,8 @@ from acclimate.models.tasks.regression import Regression
 TASKS: dict[str, type[Task]] = {task.name: task for task in (Classification, Regression)}
 
 FEW_VALUES, MANY_VALUES = 10, 20
-"""Up to the first, labels are classes without a word. Up to the second, they stay classes."""
+"""With at most FEW_VALUES distinct numbers, labels are classes and no notice is given. With at most
+MANY_VALUES, they are still classes."""
 MOSTLY_NUMBERS = 0.9
 ITEMS_A_FRACTION, ITEMS_A_WHOLE_NUMBER = 10, 2
 """With fewer items for each value than these, the values are not classes."""
@@ -58,21 +59,21 @@ def task_for(source: Items, stated: str | None) -> tuple[type[Task], tuple[str, 
     is_sparse = len(numbers) > MANY_VALUES and len(source) < fewest * len(numbers)
     if len(numbers) > MAX_CLASSES or (is_sparse and not is_numbering):
         say(
-            f"The labels of {source.name} are too many different numbers to be classes, so "
-            "this is regression."
+            f"The labels of {source.name} have too many different values to be classes, so "
+            "this is regression: the model will predict a number."
         )
         return Regression, ()
     if is_numbering and not _is_histogram(counts):
         return Classification, ()
     return Classification, (
         f"The source's labels look like a quantity: {len(numbers):,} different numbers from "
-        f"{numbers[0]:,.12g} to {numbers[-1]:,.12g}. Each is taken as a class. To predict a number "
-        "instead, add --task regression.",
+        f"{numbers[0]:,.12g} to {numbers[-1]:,.12g}. Each is treated as a class. To predict a "
+        "number instead, add --task regression.",
     )
 
 
 def known_metric(name: str) -> str:
-    """Return the one spelling of a metric of any task."""
+    """Return the canonical spelling of a metric of any task."""
     return checked_metric(name, [metric for task in TASKS.values() for metric in task.metrics])
 
 

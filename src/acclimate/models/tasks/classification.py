@@ -57,7 +57,7 @@ class Classification(Task):
         self, metric: str | None, positive: object, labels: np.ndarray, level: float | None = None
     ) -> Self:
         if level is not None:
-            raise AcclimateError("--level is for the intervals of a number. Add --task regression.")
+            raise AcclimateError("--level is only for predicting a number. Add --task regression.")
         priors = class_priors(labels, self.outputs)
         return replace(self, decision=aim(metric, positive, self.classes, priors))
 

@@ -72,7 +72,7 @@ def describe_labels(task: Task, labels: np.ndarray) -> Figures:
 def user_table(
     task: Task, ids: np.ndarray, labels: np.ndarray, probabilities: np.ndarray | None
 ) -> pd.DataFrame:
-    """Return the answers of a model that lives elsewhere, in the columns of `Task.table`."""
+    """Return the predictions of the user's external model, in the columns of `Task.table`."""
     if not task.classes:
         return pd.DataFrame({"id": ids, "label": labels, "low": np.nan, "high": np.nan})
     if probabilities is None:
@@ -84,7 +84,7 @@ def user_table(
 
 
 def score_table(task: Task, table: pd.DataFrame, labels: np.ndarray) -> float | None:
-    """Return the task's metric for any model's `Task.table`, or None if the labels cannot tell."""
+    """Return the task's metric for any model's `Task.table`, or None if it is undefined."""
     chosen = task.encode(table["label"].to_numpy(object))
     if not isinstance(task, Classification):
         return regression.scores(chosen, labels)[task.metric]

@@ -24,11 +24,11 @@ TITLES: dict[Metric, str] = {
     "average-precision": "average precision",
 }
 RANKING = ("auc", "average-precision")
-"""These judge the order of the probabilities, and no label."""
+"""These metrics score the order of the probabilities, not the predicted labels."""
 RARE = 0.4
 """A class is rare below this part of an even share: 20% of the items with two classes."""
 IMAGINED_ITEMS = 20
-"""They have the source's class priors, and keep a handful of items from setting an extreme rule."""
+"""Pseudo-counts with the source's class priors, so that a few items cannot set an extreme rule."""
 
 
 # The metrics.
@@ -135,7 +135,7 @@ LIKELIEST = Decision()
 
 
 def checked_metric(name: str, known: Collection[str] = TITLES) -> Metric:
-    """Return the metric's one spelling, or refuse a name that is not among the `known`."""
+    """Return the metric's canonical spelling, or refuse a name that is not among the `known`."""
     if (spelling := str(name).lower().replace("_", "-")) not in known:
         raise AcclimateError(f"Unknown metric {name!r}. Choose from: {', '.join(known)}.")
     return cast(Metric, spelling)
@@ -151,14 +151,17 @@ def checked_positive(name: object, classes: Sequence[str]) -> int:
 
 
 def usual_positive(classes: Sequence[str], priors: np.ndarray) -> int | None:
-    """Return, of two classes, the one that says yes or else the rarer. More classes have none."""
+    """Return the default positive class of two: one named 1, true or yes, or else the rarer.
+
+    With more than two classes, return None.
+    """
     if len(classes) != 2:
         return None
     return int(classes[1].lower() in ("1", "true", "yes") or priors[1] <= priors[0])
 
 
 def rare_class(priors: np.ndarray) -> int | None:
-    """Return the class that accuracy would most overlook, if it would overlook any."""
+    """Return the rarest class if it is so rare that accuracy hides its errors, or else None."""
     rarest = int(np.where(priors > 0, priors, 1).argmin())
     return rarest if priors[rarest] * np.count_nonzero(priors) < RARE else None
 
@@ -200,7 +203,7 @@ def settled(aim: Decision, probabilities: np.ndarray, priors: np.ndarray) -> Dec
     else:
         total = probabilities.sum(0, dtype=np.float64) + IMAGINED_ITEMS * priors
         cuts = total / total.sum()
-    # A class that the source lacks has no prior to be rare by, and gets no more than usual favour.
+    # A class that the source lacks has no prior, so its cut is at least the mean of the others.
     cuts = np.where(priors > 0, cuts, np.maximum(cuts, cuts[priors > 0].mean()))
     # A class that the target seems to lack must not win on a trace of probability.
     cuts = np.maximum(cuts, np.maximum(priors / 10, 1e-6))

@@ -19,11 +19,11 @@ from acclimate.settings import Settings
 USUAL_LEVEL = 0.9
 FEWEST_ITEMS = 6
 LARGEST = 1e30
-"""Of a label, since an exported model computes in float32."""
+"""The largest label that is accepted, since an exported model computes in float32."""
 LARGEST_EXPONENT = 40.0
-"""Keeps a wild score finite, in float32 too."""
+"""Keeps an extreme score finite, in float32 too."""
 TAIL, MARGIN = 0.01, 3
-"""Labels count in full up to MARGIN deviations beyond the quantiles TAIL and 1 - TAIL."""
+"""Labels are clipped MARGIN standard deviations beyond the quantiles TAIL and 1 - TAIL."""
 
 
 # Reading labels as numbers, however they are written.
@@ -34,12 +34,12 @@ def _faults(cells: pd.Series, found: Numbers) -> list[tuple[np.ndarray, str]]:
     gaps, rows = np.isnan(found.values) & ~found.is_word, np.flatnonzero
     faults = [
         (rows(found.is_word), "is not a number"),
-        (rows(gaps), "stands for a gap. Label or remove such rows"),
-        (rows(np.abs(found.values) > LARGEST), "is not a finite number of a usable size"),
+        (rows(gaps), "marks a missing value. Label or remove such rows"),
+        (rows(np.abs(found.values) > LARGEST), f"is infinite or larger than {LARGEST:g}"),
         (found.guessed, "may have a decimal comma or a thousands separator. Write it without one"),
     ]
     if found.has_bounds:
-        faults.append((rows(cells.str.contains(r"^[<>≤≥~]|\+$")), "is a bound, not a value"))
+        faults.append((rows(cells.str.contains(r"^[<>≤≥~]|\+$")), "is a bound, not an exact value"))
     if len(found.units) > 1:
         some = cells.unique()[:1000]
         units = cells.map({cell: read_numbers(pd.Series([cell])).units for cell in some}).dropna()
@@ -57,7 +57,7 @@ def _checked_numbers(
     found = read_numbers(cells, mark)
     for rows, problem in _faults(cells, found):
         if len(rows):
-            others = f" {len(rows):,} labels are like that." * (len(rows) > 1)
+            others = f" {len(rows):,} labels have this problem." * (len(rows) > 1)
             raise AcclimateError(
                 f"The label {cells.iloc[rows[0]]!r} {place(int(rows[0]))} {problem}.{others}"
             )
@@ -70,7 +70,7 @@ def _checked_numbers(
 
 
 def _numbers_of(items: Items, unit: str = "") -> Numbers:
-    """Read the items' labels. A table's other columns tell what a comma in them means."""
+    """Read the items' labels. A table's other columns show whether a comma is a decimal mark."""
     mark = decimal_mark_of(items.content) if isinstance(items.content, pd.DataFrame) else ""
     return _checked_numbers(
         items.known_labels, lambda row: f"in data row {row + 1} of {items.name}", mark, unit
@@ -105,27 +105,32 @@ class Transform(Settings):
     @classmethod
     def fitted(cls, shape: Shape, labels: np.ndarray) -> Self:
         unit = float(np.quantile(np.abs(labels[labels != 0]), 0.05) / 2)
-        bent = _without_outliers(cls(shape=shape, unit=unit).scores(labels))
-        return cls(shape=shape, unit=unit, centre=float(bent.mean()), spread=float(bent.std()))
+        transformed = _without_outliers(cls(shape=shape, unit=unit).scores(labels))
+        return cls(
+            shape=shape,
+            unit=unit,
+            centre=float(transformed.mean()),
+            spread=float(transformed.std()),
+        )
 
     def scores(self, labels: np.ndarray) -> np.ndarray:
-        bent = np.asarray(labels, np.float64)
+        transformed = np.asarray(labels, np.float64)
         if self.shape == "root":
-            bent = np.sign(bent) * np.sqrt(np.abs(bent))
+            transformed = np.sign(transformed) * np.sqrt(np.abs(transformed))
         elif self.shape == "log":
-            bent = np.arcsinh(bent / self.unit)
-        return np.asarray((bent - self.centre) / self.spread)
+            transformed = np.arcsinh(transformed / self.unit)
+        return np.asarray((transformed - self.centre) / self.spread)
 
     def labels(self, scores: Array) -> Array:
         """Undo `scores`, for any library's arrays and in their own precision."""
-        bent = scores * self.spread + self.centre
+        transformed = scores * self.spread + self.centre
         if self.shape == "root":
-            return bent * abs(bent)
+            return transformed * abs(transformed)
         if self.shape == "log":
-            xp = library(bent)
-            growth = xp.exp(xp.clip(bent, -LARGEST_EXPONENT, LARGEST_EXPONENT))
+            xp = library(transformed)
+            growth = xp.exp(xp.clip(transformed, -LARGEST_EXPONENT, LARGEST_EXPONENT))
             return self.unit / 2 * (growth - 1 / growth)
-        return bent
+        return transformed
 
 
 # Metrics and intervals.
@@ -156,7 +161,7 @@ def scores(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float | None]:
 def margin(values: np.ndarray, total: float = np.inf) -> float:
     """Return half the width of a 95% interval for the mean of `total` items, from a sample.
 
-    Half an item is always in doubt.
+    It is never less than half of what one typical item adds to that mean.
     """
     if (count := len(values)) < 2:
         return float(np.abs(values).sum())
@@ -188,7 +193,7 @@ def conformal_reach(errors: np.ndarray, level: float, weights: np.ndarray | None
 
 
 def fewest_to_calibrate(level: float) -> int:
-    """Return how many errors `conformal_reach` needs to show the level without assuming a shape."""
+    """Return how many errors `conformal_reach` needs for `level` without assuming normal errors."""
     return int(np.ceil(level / (1 - level) - 1e-9))
 
 
@@ -197,7 +202,7 @@ def fewest_to_calibrate(level: float) -> int:
 
 @dataclass(frozen=True)
 class Regression(Task):
-    """Predictions stay scores until they are written, so that float32 costs a label no digits."""
+    """Predictions stay standardised scores until they are written, so float32 loses no digits."""
 
     name: ClassVar[str] = "regression"
     metrics: ClassVar[tuple[str, ...]] = tuple(TITLES)
@@ -215,7 +220,7 @@ class Regression(Task):
     is_signed: bool = True
     """If no label is negative, then neither is a prediction."""
     unit: str = ""
-    """As the source's labels had it written."""
+    """The unit that was written after the source's labels, if any."""
 
     @classmethod
     def of(cls, sources: Sequence[Items]) -> Self:
@@ -223,7 +228,7 @@ class Regression(Task):
         labels = np.concatenate([_numbers_of(items, unit).values for items in sources])
         if len(labels) < FEWEST_ITEMS:
             raise AcclimateError(
-                f"{where} has {len(labels)} sample(s), and regression needs {FEWEST_ITEMS}."
+                f"{where} has {len(labels)} sample(s). Regression needs at least {FEWEST_ITEMS}."
             )
         if not np.ptp(labels):
             raise AcclimateError(
@@ -261,7 +266,7 @@ class Regression(Task):
     def targets(self, labels: np.ndarray) -> np.ndarray:
         """Return the scores that a learner is fitted to.
 
-        The mean absolute error asks for a median, on which a wild label must have no pull.
+        The mean absolute error is lowest at the median, so for that metric outliers are clipped.
         """
         scores = self.transform.scores(labels)
         return _without_outliers(scores) if self.metric == "mae" else scores
@@ -270,7 +275,7 @@ class Regression(Task):
         self, metric: str | None, positive: object, labels: np.ndarray, level: float | None = None
     ) -> Self:
         if positive is not None:
-            raise AcclimateError("--positive names a class, and the labels are numbers.")
+            raise AcclimateError("--positive names a class, but the labels are numbers. Remove it.")
         if (chosen := str(metric or self.metric).lower()) not in TITLES:
             raise AcclimateError(
                 f"The labels are numbers, so --metric takes {', '.join(TITLES)}, not {metric!r}."
@@ -287,14 +292,14 @@ class Regression(Task):
     def labels(self, predictions: np.ndarray) -> np.ndarray:
         return self.numbers(predictions[:, 0])
 
-    def _possible(self, scores: Array) -> Array:
+    def _clipped(self, scores: Array) -> Array:
         """Clip scores as `numbers` clips labels, so that an interval lies around its label."""
         lowest = float(self.transform.scores(np.zeros(())))
         return scores if self.is_signed else library(scores).clip(scores, lowest, None)
 
     def errors(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Return the signed errors as scores, which is where all intervals have one width."""
-        return self.transform.scores(labels) - self._possible(predictions[:, 0])
+        """Return the signed errors as scores. On that scale all intervals have one width."""
+        return self.transform.scores(labels) - self._clipped(predictions[:, 0])
 
     def calibrated(self, predictions: np.ndarray, truth: np.ndarray) -> Self:
         """Return the task with intervals for items like these, which the model has not learnt."""
@@ -319,12 +324,14 @@ class Regression(Task):
 
     def columns(self, predictions: np.ndarray, in_full: bool | None) -> dict[str, np.ndarray]:
         if in_full:
-            raise AcclimateError("--probabilities are of classes, and this run predicts a number.")
+            raise AcclimateError(
+                "--probabilities is only for classes, but this run predicts a number."
+            )
         return self.exported(predictions.astype(np.float64))
 
     def exported(self, scores: Array) -> dict[str, Array]:
         scores = scores[:, 0]
-        low, high = (self.numbers(self._possible(scores) + way * self.reach) for way in (-1, 1))
+        low, high = (self.numbers(self._clipped(scores) + way * self.reach) for way in (-1, 1))
         return {"label": self.numbers(scores), "low": low, "high": high}
 
     def notes(self) -> dict[str, str]:

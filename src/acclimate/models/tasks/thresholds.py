@@ -1,4 +1,4 @@
-"""Thresholds for an operating point: which predictions to accept unseen, and which items to flag.
+"""Thresholds for an operating point: which predictions need no review, and which items to flag.
 
 Each can be estimated from the model's own probabilities, or bounded by an audit's labels.
 """
@@ -13,25 +13,25 @@ from scipy.special import betaincinv, expit, logit
 from acclimate.models.tasks.metrics import Decision
 
 CONFIDENCE = 0.9
-"""Of every bound."""
+"""The confidence level of every bound."""
 CANDIDATES = 100
 """The number of thresholds that are tried."""
 SURPRISES = 0.1
-"""The part of the allowed rate of errors that is expected however sure the model is."""
+"""The share of the allowed error rate that is expected however sure the model is."""
 NEVER = -1.0
-"""The confidence of an item that always needs a person."""
+"""The confidence that is given to an item which always needs review."""
 ROUNDING = 1e-6
 """Saved probabilities have six digits, and runtimes differ by about as much."""
 SATURATED = 1e-4
-"""Within this of 0 or 1, six digits no longer tell items apart, though their odds still do."""
+"""Within this of 0 or 1, six digits no longer separate items, though their odds still do."""
 
 
-# From which confidence on predictions may be accepted unseen, for a given rate of errors.
+# The lowest confidence at which predictions need no review, for a given error rate.
 
 
 @dataclass(frozen=True)
 class Sample:
-    """An audit, which draws at random within each part of the items."""
+    """An audit's labelled items, which are drawn at random within each part (stratum)."""
 
     parts: np.ndarray
     """The part of every item."""
@@ -53,7 +53,7 @@ def error_chances(confidence: np.ndarray, accuracy: float | None) -> np.ndarray:
 
 
 def _candidates(confidence: np.ndarray) -> np.ndarray:
-    """Return thresholds that accept ever more items."""
+    """Return candidate thresholds, from the highest to the lowest."""
     if not len(usable := confidence[confidence > NEVER]):
         return usable
     return np.unique(np.quantile(usable, np.linspace(0, 1, CANDIDATES + 1), method="lower"))[::-1]
@@ -105,7 +105,7 @@ def _upper_bounds(sizes: np.ndarray, labelled: np.ndarray, errors: np.ndarray) -
 def _likeliest_pass(
     sizes: np.ndarray, labelled: np.ndarray, expected: np.ndarray, max_error: float
 ) -> int:
-    """Return the threshold that would still pass if the model were most wrong about its errors."""
+    """Return the position of the threshold that passes even with the most unexpected errors."""
     expected, start = expected + SURPRISES * max_error * labelled, len(sizes[0]) - 1
     for factor in np.geomspace(0.01, 1 / SURPRISES, 30):
         bounds = _upper_bounds(sizes, labelled, np.minimum(factor * expected, labelled))
@@ -134,7 +134,7 @@ def bounded_threshold(
 
 
 def fewest_labels(max_error: float) -> int:
-    """Return the fewest accepted items that can show `max_error`, if all of them are right."""
+    """Return the fewest labels that bound the error rate by `max_error`, if all are right."""
     return int(np.ceil(np.log(1 - CONFIDENCE) / np.log(1 - max_error)))
 
 
@@ -166,7 +166,7 @@ def more_labels_needed(
     return None
 
 
-# From which probability on to flag an item, for a given capacity or recall.
+# The lowest probability at which an item is flagged, for a given capacity or recall.
 
 
 def against_runner_up(probabilities: np.ndarray, positive: int) -> np.ndarray:
@@ -190,7 +190,7 @@ def decision_at(threshold: float, positive: int, classes: int) -> Decision:
 
 
 def _noise(score: float) -> float:
-    """Return how far another score may be and still be a tie. Near 0 and 1 that is relative."""
+    """Return the largest gap between scores that counts as a tie. Near 0 and 1 it is relative."""
     distance = min(score, 1 - score, SATURATED)
     return max(ROUNDING / 2 * distance / SATURATED, 1e-15 * score, 1e-30)
 

@@ -1,8 +1,8 @@
-"""Items in the form that the user's estimator takes: each column as it was when it was fitted.
+"""Converting items to the form that the user's estimator takes, with each column in its type.
 
 A CSV file does not say whether 12 was a number, a text or a pandas category when the estimator was
-fitted. The estimator's own encoders and boosters do. So the first part of this module asks them,
-the second holds the answer as an `InputForm` that converts any input, and the third chooses it.
+fitted. The estimator's own encoders and boosters do. The first part of this module inspects them,
+the second defines an `InputForm` that converts any input, and the third chooses that form.
 """
 
 import re
@@ -28,7 +28,8 @@ GAPS = frozenset(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", 
 """What `pandas.read_csv` takes for a missing value, as it did when the estimator was fitted."""
 ROWS_TRIED = 2000
 FEWEST_ALIKE = 5
-"""A value that fewer rows share may be a name or an id, which a run must not keep."""
+"""A value that occurs in fewer rows than this may be a name or an id, which a run must not
+store."""
 _WITHOUT_PARTS = (str, bytes, int, float, np.generic, type, FunctionType, ModuleType)
 
 
@@ -97,7 +98,10 @@ def _of_encoder(names: Iterable[str], encoder: Any) -> dict[str, Learnt]:
 
 
 def _overlap(cells: pd.Series, categories: list[Any]) -> float:
-    """Return the share of all values that are in both. A column that is no number gets 2 more."""
+    """Return how well a column matches some categories, as the Jaccard index of their values.
+
+    A column that is not numeric gets 2 more if any value matches, so that it is preferred.
+    """
     distinct = cells.drop_duplicates()
     numbers = read_numbers(distinct)
     here = {class_name(one).lower() for one in (*distinct.dropna(), *numbers.values)} - {"", "nan"}
@@ -136,7 +140,7 @@ def _of_xgboost(model: Any) -> dict[str, Learnt]:
 
 
 def _of_catboost(model: Any, columns: Mapping[str, pd.Series]) -> dict[str, Learnt]:
-    """Find the codes such as 007 that CatBoost treats unlike new ones. It keeps only hashes."""
+    """Find codes such as 007 that CatBoost knows. It stores only hashes, so each is tried on it."""
     names, found = column_names(model), {}
     if not names or any(name not in columns for name in names) or model.get_text_feature_indices():
         return {}
@@ -171,7 +175,7 @@ def _of_part(part: Any, columns: Mapping[str, pd.Series]) -> dict[str, Learnt]:
 
 
 def learnt_categories(estimator: Any, columns: Mapping[str, pd.Series]) -> dict[str, Learnt]:
-    """Return what the first step to take each column for a category has learnt about it."""
+    """Return each column's categories, from the first step that treats it as categorical."""
     # LightGBM replaces spaces, and a ColumnTransformer marks the columns that it passes on.
     spelt = {
         prefix + spelling: name
@@ -189,7 +193,7 @@ def learnt_categories(estimator: Any, columns: Mapping[str, pd.Series]) -> dict[
 # Converting items.
 
 Kind = Literal["number", "truth", "text", "category", "date", "interval", "other"]
-"""Of a column's values. "category" is for a Categorical whose values are of no other kind."""
+"""The type of a column's values. "category" is for a Categorical whose values fit no other type."""
 Shape = Literal["frame", "matrix", "items"]
 _TRUTHS = {"true": True, "false": False}
 _TRUTH_VALUES = _TRUTHS | {"1": True, "0": False}
@@ -210,13 +214,14 @@ class Storage(Settings):
     dtype: Literal["object", "bool", "boolean", "float32", "category", "ordered"] | None = None
     """With a gap, a column of "bool" becomes 1, 0 and NaN."""
     categories: tuple[str, ...] = ()
-    """Those of a Categorical in order, or the fractions that an encoder knows. As in a file."""
+    """A Categorical's categories in order, or the non-integer numbers that an encoder knows, as
+    text."""
     gap_is_none: bool = False
     """scikit-learn's encoders take None and NaN for two categories."""
 
 
 def _is_as_typed(cells: pd.Series) -> bool:
-    """Return whether the cells came from a file. Any others have the type that the user gave."""
+    """Return whether the cells are raw text from a file, not in a type that the user chose."""
     return isinstance(cells.dtype, pd.StringDtype) and cells.dtype.na_value is pd.NA
 
 
@@ -300,7 +305,10 @@ def _stored(cells: pd.Series, kind: Kind, storage: Storage) -> pd.Series:
 
 
 class InputForm(Settings):
-    """Each column keeps the source's type, so that one row is read as it would be among many."""
+    """How to convert items for the estimator.
+
+    Each column keeps the source's type, so that one row is read as it would be among many.
+    """
 
     shape: Shape
     columns: dict[str, Kind] = Field(default_factory=dict)
@@ -308,7 +316,7 @@ class InputForm(Settings):
     spellings: dict[str, str] = Field(default_factory=dict)
     """The estimator's categories that reading would change: " Private", or "None"."""
     typical: dict[str, str | float] = Field(default_factory=dict)
-    """A value that the estimator knows for each column, and that gives no one's row away."""
+    """For each column, a value that the estimator knows and that reveals no individual row."""
 
     def _column(self, cells: pd.Series, name: str) -> pd.Series:
         kind, is_categorical = self.columns[name], _is_categorical(cells)
@@ -431,7 +439,7 @@ def _for_boosters(form: InputForm, table: dict[str, pd.Series]) -> InputForm:
 
 
 def _typical(cells: pd.Series, kind: Kind) -> str | float | None:
-    """Return a value for made-up example rows, or None if every value would give a row away."""
+    """Return a value for made-up example rows, or None if every value would reveal a real row."""
     cells = cells.head(ROWS_TRIED)
     if kind == "number":
         numbers = pd.Series(read_numbers(cells).values)

@@ -40,7 +40,8 @@ from acclimate.settings import Settings
 HARD_LABEL_LOGIT = 2.0
 """For an estimator that gives only labels. Calibration rescales it."""
 TIE_BREAK = 1e-6
-"""Keeps the estimator's own label in float32, and whatever the order of the classes."""
+"""Added to the top score, so that the estimator's label survives float32 and any order of
+classes."""
 
 Fold = tuple[np.ndarray, np.ndarray]
 """The positions to learn from, and those held out."""
@@ -101,19 +102,19 @@ class Usage(Settings):
     labels: tuple[Any, ...] = ()
     """Its own value for each of the task's classes. Empty for a number."""
     scale: Transform = Transform()
-    """From its numbers to scores."""
+    """The transform from its predicted numbers to scores."""
     form: InputForm | None = None
     """None if the caller scores the items."""
     sharpness: float = 1
     """Calibrates an estimator that has no probabilities."""
     overrules: bool = False
-    """Whether its label is not always its likeliest class, as with `SVC`."""
+    """Whether `predict` can differ from the class with the highest score, as with `SVC`."""
     was_fitted: bool = False
 
 
 @dataclass(frozen=True)
 class FittedEstimator:
-    """A fitted estimator, which answers in the scores that a head would give."""
+    """A fitted estimator, wrapped so that it returns scores as a head does."""
 
     fitted: Any
     usage: Usage
@@ -124,7 +125,7 @@ class FittedEstimator:
 
     @property
     def identity(self) -> str:
-        """Equal for a command that is run again, even if its fitting is random."""
+        """A hash that is the same when a command is repeated, even if fitting is random."""
         given = self.fitted if self.usage.was_fitted else _unfitted(self.fitted)
         try:
             return str(joblib.hash(given))
@@ -145,11 +146,11 @@ class FittedEstimator:
         if not (isinstance(value, float) and is_of_probability):
             return None
         positive = getattr(last, "pos_label", None)
-        place = self._places([last.classes_[1] if positive is None else positive])[0]
+        place = self._positions([last.classes_[1] if positive is None else positive])[0]
         return int(place), value - TIE_BREAK
 
     def adopt(self, task: Task) -> Task:
-        """Return the task that adds nothing to the estimator's answers but its own threshold."""
+        """Return the task that keeps the estimator's own predictions and threshold."""
         if not isinstance(task, Classification):
             return replace(as_regression(task), is_signed=True)
         if self.threshold is None:
@@ -160,7 +161,7 @@ class FittedEstimator:
             rule = {"threshold": 1 - value}
         return replace(task, decision=task.decision.model_copy(update=rule))
 
-    def _places(self, labels: Any) -> np.ndarray:
+    def _positions(self, labels: Any) -> np.ndarray:
         """Return the position among the task's classes of each of the estimator's labels."""
         known = pd.Index(self.usage.labels, dtype=object)
         return known.get_indexer(np.ravel(labels).astype(object))
@@ -175,11 +176,11 @@ class FittedEstimator:
             found = np.column_stack([np.zeros(len(found)), found]) if found.ndim == 1 else found
         # Some score each pair of classes, not each class.
         if found is None or found.shape[1] != len(fitted.classes_):
-            return HARD_LABEL_LOGIT * np.eye(self.outputs)[self._places(fitted.predict(X))]
+            return HARD_LABEL_LOGIT * np.eye(self.outputs)[self._positions(fitted.predict(X))]
         found = log_softmax(found, 1)
         found[np.arange(len(found)), found.argmax(1)] += TIE_BREAK
         logits = logarithm(np.zeros((len(found), self.outputs)))
-        logits[:, self._places(fitted.classes_)] = found
+        logits[:, self._positions(fitted.classes_)] = found
         return logits
 
     def scores(self, X: Any) -> np.ndarray:
@@ -188,7 +189,7 @@ class FittedEstimator:
             return self.usage.scale.scores(np.reshape(self.fitted.predict(X), (-1, 1)))
         logits = self._logits(X)
         if self.usage.overrules:
-            rows, chosen = np.arange(len(logits)), self._places(self.fitted.predict(X))
+            rows, chosen = np.arange(len(logits)), self._positions(self.fitted.predict(X))
             logits[rows, chosen] = logits.max(1) + TIE_BREAK
         return log_softmax(self.usage.sharpness * logits, 1)
 
@@ -199,7 +200,9 @@ class FittedEstimator:
         except Exception as error:  # The user's code may raise anything.
             raise AcclimateError(f"Your estimator fails on {items.name}: {error}") from error
         if len(scores) != len(items) or not np.isfinite(scores).all():
-            raise AcclimateError(f"Your estimator does not answer for every row of {items.name}.")
+            raise AcclimateError(
+                f"Your estimator does not give a finite prediction for every row of {items.name}."
+            )
         return scores
 
 
@@ -277,10 +280,10 @@ class _Source:
 
 
 def _held_out_scores(model: FittedEstimator, source: _Source, folds: Sequence[Fold]) -> np.ndarray:
-    """Return the scores of clones that were fitted without each fold, or the estimator's own.
+    """Return fair scores for the source: from clones fitted without each fold, or the model's own.
 
-    One that came fitted may have learnt from these rows, which flatters it, or from better ones.
-    It has learnt from them if its loss is near that of the clones on their own training rows.
+    A model that came fitted may have been trained on these rows, so its own scores would be too
+    good. That is assumed if its loss is near the clones' loss on their own training rows.
     """
     seen = model.scores(source.X)
     scores, on_learnt = seen.copy(), []
@@ -314,7 +317,7 @@ def fit_and_test(
     source = _Source(usage, X, labels, weights)
     model = FittedEstimator(estimator if usage.was_fitted else source.fit_clone(estimator), usage)
     if usage.labels and not model.threshold:
-        differs = model.scores(X).argmax(1) != model._places(model.fitted.predict(X))
+        differs = model.scores(X).argmax(1) != model._positions(model.fitted.predict(X))
         model = replace(model, usage=usage.model_copy(update={"overrules": bool(differs.any())}))
     scores = _held_out_scores(model, source, folds)
     if not usage.labels or hasattr(model.fitted, "predict_proba"):
@@ -339,8 +342,11 @@ def with_held_out_scores(
     return replace(dataset, sources=sources), model
 
 
-def _namings(estimator: Any, dataset: Dataset) -> list[tuple[Any, ...]]:
-    """Return what the estimator may call each class. An unfitted one gets them as pandas would."""
+def _label_spellings(estimator: Any, dataset: Dataset) -> list[tuple[Any, ...]]:
+    """Return the ways in which the estimator may spell the classes, likeliest first.
+
+    An unfitted one gets them as pandas would read them.
+    """
     classes = dataset.classes
     if not classes or getattr(estimator, "classes_", None) is None:
         are_whole = all(name.lstrip("-").isdecimal() and str(int(name)) == name for name in classes)
@@ -353,7 +359,7 @@ def _namings(estimator: Any, dataset: Dataset) -> list[tuple[Any, ...]]:
     if None in found or len(found) < len(theirs):
         raise AcclimateError(
             f"Your estimator's classes are {listing(theirs, 10)}, but the source's are "
-            f"{listing(classes, 10)}. Write the source's labels as the estimator has them."
+            f"{listing(classes, 10)}. Change the source's labels to match the estimator's."
         )
     return [tuple(found.get(name, name) for name in classes)]
 
@@ -369,10 +375,13 @@ def _joined(parts: list[Any]) -> Any:
 def fit_user_estimator(
     given: Any, dataset: Dataset, folds: Sequence[Fold]
 ) -> tuple[Dataset, FittedEstimator]:
-    """Find the form in which an estimator, or a file's, takes the source, and test it there."""
+    """Find the input form that the estimator accepts, and score it on the source.
+
+    `given` is an estimator, or the path of a file that holds one.
+    """
     estimator, errors = read_estimator(given), []
     check_estimator(estimator, bool(dataset.classes))
-    was_fitted, namings = is_fitted(estimator), _namings(estimator, dataset)
+    was_fitted, namings = is_fitted(estimator), _label_spellings(estimator, dataset)
     say("Testing your estimator on the source.")
     for labels, form in product(namings, likely_forms(estimator, dataset.sources[0], was_fitted)):
         usage = Usage(labels=labels, form=form, was_fitted=was_fitted)
@@ -382,10 +391,10 @@ def fit_user_estimator(
         except Exception as error:  # The user's code may raise anything.
             errors.append(error)
         else:
-            dumped(model.fitted)  # Refuse now what the run could not keep.
+            dumped(model.fitted)  # Fail early if the run could not store it.
             return dataset, model
     raise AcclimateError(
-        f"Your estimator fails on {dataset.sources[0].name}: {errors[0]}\nIt gets the columns as "
-        "they are in the table, so put any preprocessing with it in a Pipeline, or give its "
-        "predictions with --baseline-predictions."
+        f"Your estimator fails on {dataset.sources[0].name}: {errors[0]}\nIt receives the table's "
+        "columns unchanged. If it needs preprocessing, put both in a scikit-learn Pipeline. Or "
+        "give its predictions with --baseline-predictions instead."
     ) from errors[0]

@@ -1,4 +1,4 @@
-"""Checks of the positions in a stored model that compiled code follows without looking.
+"""Checks of the indices in a stored model, which compiled code uses without checking them.
 
 scikit-learn, SciPy, LightGBM and XGBoost assume that a tree's children and features exist. With a
 damaged file they crash the process or never return, so each check here raises `Damaged` first.
@@ -145,7 +145,7 @@ def check_parts(estimator: Any) -> None:
 
 def _entries(lines: str) -> dict[str, str]:
     pairs = [line.partition("=")[::2] for line in lines.split("\n") if line]
-    _require(len(entries := dict(pairs)) == len(pairs), "a line is there twice")
+    _require(len(entries := dict(pairs)) == len(pairs), "a line appears twice")
     return entries
 
 
@@ -155,7 +155,7 @@ def _check_lightgbm_tree(lines: str, width: int) -> None:
     float(tree.get("shrinkage", 1))
 
     def numbers(name: str, count: Any) -> np.ndarray:
-        _require(len(words := tree[name].split()) == count, f"a tree has too few or many {name}")
+        _require(len(words := tree[name].split()) == count, f"a tree has a wrong number of {name}")
         return np.array(words, float if name.endswith(_LIGHTGBM_FRACTIONS) else np.int64)
 
     leaves, sets = int(tree.get("num_leaves", 0)), int(tree.get("num_cat", 0))
@@ -173,7 +173,7 @@ def _check_lightgbm_tree(lines: str, width: int) -> None:
     if sets:
         ends = numbers("cat_boundaries", sets + 1)
         _require(np.diff(ends, prepend=0) >= 0, "a tree's sets of categories overlap")
-        _require(numbers("cat_threshold", ends[-1]) % 1 == 0, "a set of categories is no number")
+        _require(numbers("cat_threshold", ends[-1]) % 1 == 0, "a set of categories is malformed")
     if int(tree.get("is_linear", 0)):
         numbers("leaf_const", leaves)
         _within(counts := numbers("num_features", leaves), width + 1, "a leaf uses a feature that")
@@ -196,7 +196,7 @@ def check_lightgbm(text: str) -> None:
     _require(fits, "the trees do not match the number of classes")
     _require(header.get("objective", "none").strip(), "the objective is missing")
     settings = notes.partition("\nparameters:\n")[2].partition("end of parameters")[0]
-    _require(re.fullmatch(r"(\[\w+: .*\]\n|\n)*", settings), "the parameters are cut")
+    _require(re.fullmatch(r"(\[\w+: .*\]\n|\n)*", settings), "the parameters are cut off")
     for tree in trees:
         _check_lightgbm_tree(tree, int(header["max_feature_idx"]) + 1)
 
@@ -274,6 +274,6 @@ def check_xgboost(content: bytes) -> None:
         _within(known["sorted_idx"], np.repeat(counts, counts), "a listed category")
         for one in known["enc"]:
             starts = [0, *one.get("offsets", ()), len(one["values"])]
-            _require(np.diff(starts) >= 0, "names overlap")
+            _require(np.diff(starts) >= 0, "the names of the categories overlap")
     for tree in trees:
         _check_xgboost_tree(tree, width, outputs)

@@ -21,7 +21,6 @@ from scipy import stats
 
 from acclimate.data.table_files import is_table_file
 from acclimate.errors import AcclimateError
-from acclimate.files import RESTORE
 from acclimate.models.user_estimator import index_checks
 from acclimate.models.user_estimator.columns import parts_of
 
@@ -86,7 +85,7 @@ def _stand_in(part: Any) -> Any:
 
 
 def _is_misread_as_key(key: Any) -> bool:
-    """Return whether skops would spoil a key. It writes text, and False comes back as True."""
+    """Return whether skops would change a key. It writes text, so False comes back as True."""
     return isinstance(key, bool) or not isinstance(key, str | int | float | np.number)
 
 
@@ -127,14 +126,14 @@ def dumped(estimator: Any) -> bytes:
     try:
         content = dumps(storable(estimator), compression=8)
         if local := [one for one in named_types(content) if "<" in one]:
-            raise TypeError(f"{local[0]} has no name by which to find it again")
+            raise TypeError(f"{local[0]} is a lambda or is defined inside a function")
         _opened(content, "Your estimator")
     except AcclimateError:
         raise
     except Exception as error:  # From the estimator's own __reduce__, say.
         raise AcclimateError(
-            f"skops cannot hold your estimator: {error}. Define its functions and classes at the "
-            f"top of a module, or {_ELSEWHERE}."
+            f"Your estimator cannot be saved in the run's skops format: {error}. Define its "
+            f"functions and classes at the top level of a module, or {_ELSEWHERE}."
         ) from error
     return bytes(content)
 
@@ -143,7 +142,10 @@ def dumped(estimator: Any) -> bytes:
 
 
 def _is_trusted(name: str) -> bool:
-    """Judge a name by where it is defined, since a module's names include all that it imports."""
+    """Return whether a class or function may be loaded.
+
+    What counts is where it is defined, because a module's names include all that it imports.
+    """
     module, _, attribute = name.rpartition(".")
     package = module.partition(".")[0]
     by_user = os.environ.get(TRUST, "").replace(" ", "").split(",")
@@ -210,7 +212,7 @@ def loaded(content: bytes, name: str, remedy: str) -> Any:
     except AcclimateError:
         raise
     except index_checks.Damaged as error:
-        raise AcclimateError(f"{name} is damaged: {error}. {RESTORE}") from error
+        raise AcclimateError(f"{name} is damaged: {error}. Restore it from a copy.") from error
     except ImportError as error:
         raise AcclimateError(f"{name} needs the module {error.name!r}. Install it.") from error
     except Exception as error:
@@ -239,5 +241,5 @@ def read_estimator(given: Any) -> Any:
             f"PYTHONPATH, or {_ELSEWHERE}."
         ) from error
     except Exception as error:
-        problem = f"Cannot open {path}: it is no skops or joblib file."
+        problem = f"Cannot open {path}: it is not a skops or joblib file."
         raise AcclimateError(f"{problem} {remedy}") from error
