@@ -83,7 +83,6 @@ def test_the_threshold_is_about_the_best_one(metric, function):
     assert function(truth, probabilities.argmax(1)) < best - 0.1
 
 
-@pytest.mark.slow
 def draw(parts, size, generator):
     """As an audit does, with each part given an equal share of the sample."""
     return random_order(1 / np.bincount(parts)[parts], parts, generator)[:size]
@@ -127,7 +126,7 @@ def test_a_run_keeps_its_threshold_everywhere(fraud, run, cli):
     low, high = acclimate.load(run).summary["estimated_interval"]
     assert low < scores["accuracy"] < high
     page = (run / "report.html").read_text()
-    assert page.count("Precision against recall") == 2
+    assert page.count("<figcaption>Precision against recall") == 2
     assert f"{f1:.3f}" in page
 
 

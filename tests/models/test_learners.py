@@ -10,7 +10,7 @@ import acclimate
 from acclimate.models.formats import Columns
 from acclimate.models.learners import boosting
 from acclimate.models.learners.base import FeatureSet
-from acclimate.models.learners.linear import labelled_features
+from acclimate.models.learners.linear import labelled_features, linear_path
 from acclimate.models.learners.source_only import fit_source_only
 from acclimate.models.networks.network import as_module
 from acclimate.models.tasks.classification import Classification
@@ -115,3 +115,10 @@ def test_a_network_is_not_scored_on_labels_that_it_learnt(validation):
 def test_two_identical_rows_of_different_classes_give_even_odds():
     fit = fit_source_only(features_of(np.ones((2, 3)), np.arange(2)))
     np.testing.assert_allclose(fit.head.probabilities(np.ones((1, 3))), 0.5, atol=0.01)
+
+
+@pytest.mark.filterwarnings("error")
+def test_classes_with_one_or_two_items_raise_no_warning_from_scikit_learn():
+    rows = np.random.default_rng(0).normal(size=(30, 3))
+    (head,) = linear_path(features_of(rows, np.arange(30) % 20), [1])
+    assert head.probabilities(rows).shape == (30, 20)
