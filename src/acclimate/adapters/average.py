@@ -1,6 +1,6 @@
 """The default way to adapt a classifier: one weighted average of diverse candidates.
 
-Nothing without labels tells reliably which candidate is best on a target, and each goes far wrong
+Without labels, nothing shows reliably which candidate is best on a target, and each fails badly
 on some. Their mistakes differ, so the average gains about as much as the best of them usually does,
 and harms far less often. Its core is STOC (Garg et al. 2023): self-training in the space of a
 contrastive map.
@@ -8,6 +8,7 @@ contrastive map.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from scipy.special import softmax
@@ -17,7 +18,7 @@ from acclimate.adapters.base import MOST_OVERLAP, ONLY_PRIORS, Adapter, Diagnosi
 from acclimate.adapters.contrastive import Spaces
 from acclimate.adapters.scaling import DomainScaling
 from acclimate.adapters.self_training import distil, self_train, smoothed
-from acclimate.adapters.space import USUAL_WHITENING, density_offset, first_priors
+from acclimate.adapters.space import USUAL_WHITENING, Space, density_offset, first_priors
 from acclimate.compute import thread_pools
 from acclimate.data.domains import FROM_TARGET
 from acclimate.models.feature_space import NEIGHBOURS, SMALL_SAMPLE, coherence
@@ -40,11 +41,11 @@ CANDIDATES = ("source-only", "rescaled", "recentred", "centred", "self-trained",
 - self-training that expects the source's class priors, and so starts from plain centring.
 """
 WEIGHTS = {"encoder": (1, 1, 2, 1, 2, 1), "table": (1, 2, 1, 1, 1, 2)}
-"""Of the `CANDIDATES`. An instrument moves a table's columns one by one, which rescaling undoes.
-Many other weights do about as well, as benchmarks/adapting.py shows with each data set left out."""
+"""The weights of the `CANDIDATES`. A new instrument changes a table's columns one by one, which
+rescaling undoes. Many other weights do about as well, as benchmarks/adapting.py shows."""
 TRAINED_WEIGHT, TUNED_WEIGHT = 0.5, 0.3
-"""Of a network that is trained from scratch, and of a tuned encoder. The average on fixed features
-has the rest, and it is far stronger where the encoder is pretrained."""
+"""The weights of a network trained from scratch, and of a tuned encoder. The rest goes to the
+average on fixed features, which is far stronger where the encoder is pretrained."""
 
 
 def weighted(votes: Votes, weights: Mapping[str, float]) -> np.ndarray:
@@ -53,9 +54,9 @@ def weighted(votes: Votes, weights: Mapping[str, float]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class SelfTraining(Adapter):
-    """The average's self-trained candidates alone. That is bolder, so only groups vouch for it."""
+    """Only the self-trained candidates. That is riskier, so it must win on held-out groups."""
 
-    description = "self-training on the target's clusters"
+    description = "training on its own most confident predictions for the target (self-training)"
 
     neighbours: int = NEIGHBOURS
     rounds: int = 5
@@ -68,16 +69,21 @@ class SelfTraining(Adapter):
         Each is the mean of two, since views may mislead and no whitening suits all data: one
         without the contrastive map, and one with it that is whitened further for self-training.
         """
-        priors, each = first_priors(data), []
-        for space, strength in ((spaces.plain, USUAL_WHITENING), (spaces.mapped, 1)):
-            usual, white = space.whitened(USUAL_WHITENING), space.whitened(strength)
-            graph = space.graph(self.neighbours)
+        priors = first_priors(data)
+
+        @cache  # Without a contrastive map, the two spaces are the same one.
+        def vote(space: Space, whitening: float, rounds: int, is_balanced: bool) -> np.ndarray:
+            space, graph = space.whitened(whitening), space.graph(self.neighbours)
             # On matrices this small, BLAS threads spend longer waiting than working.
             with thread_pools().limit(limits=1, user_api="blas"):
-                centred = self_train(usual, graph, usual.offset_by_density(priors), 0)
-                trained = self_train(white, graph, white.offset_by_density(priors), self.rounds)
-                balanced = self_train(white, graph, priors @ white.means, self.rounds, priors)
-            each.append((centred, trained, balanced))
+                offset = priors @ space.means if is_balanced else space.offset_by_density(priors)
+                return self_train(space, graph, offset, rounds, priors if is_balanced else None)
+
+        each = []
+        for space, whitening in ((spaces.plain, USUAL_WHITENING), (spaces.mapped, 1)):
+            centred = vote(space, USUAL_WHITENING, 0, is_balanced=False)
+            trained = vote(space, whitening, self.rounds, is_balanced=False)
+            each.append((centred, trained, vote(space, whitening, self.rounds, is_balanced=True)))
         return dict(zip(CANDIDATES[3:], np.mean(each, 0), strict=True))
 
     def fit(self, data: FeatureSet, source_only: Head) -> Head:
@@ -96,22 +102,25 @@ def _recentred(data: FeatureSet, head: Head) -> np.ndarray:
 
 
 class Average(SelfTraining):
-    description = "averaging several ways to adapt"
+    description = "combining several methods (rescaling, centring and self-training)"
 
     def obstacle(self, diagnosis: Diagnosis) -> str | None:
         if diagnosis.explained_by_priors >= 1:
             return ONLY_PRIORS
         if diagnosis.overlap > MOST_OVERLAP:
-            return "the classes overlap too much for the target's own structure to be a safe guide"
+            return "the classes overlap too much to adapt safely without target labels"
         return None
 
+    def _target_votes(self, data: FeatureSet, source_only: Head, spaces: Spaces) -> Votes:
+        """Return the votes of the candidates that label the target but give no head."""
+        recentred = smoothed(spaces.plain.graph(self.neighbours), _recentred(data, source_only))
+        return {"recentred": recentred} | self.ridge_votes(data, spaces)
+
     def votes(self, data: FeatureSet, source_only: Head, spaces: Spaces) -> Votes:
-        graph = spaces.plain.graph(self.neighbours)
         return {
             "source-only": source_only.probabilities(data.target),
             "rescaled": DomainScaling().preview(data, source_only),
-            "recentred": smoothed(graph, _recentred(data, source_only)),
-        } | self.ridge_votes(data, spaces)
+        } | self._target_votes(data, source_only, spaces)
 
     def weights(self, data: FeatureSet) -> dict[str, float]:
         counts = np.array(WEIGHTS["encoder" if data.columns is None else "table"])
@@ -127,22 +136,24 @@ class Average(SelfTraining):
     def fit_with_findings(
         self, data: FeatureSet, source_only: Head
     ) -> tuple[Head, ContrastiveFindings | None]:
-        """Return the head and, where there are views, what the report says about them.
+        """Return the head and, if the data has views, the report's figures about them.
 
         Two candidates are heads already. One more head learns the labels of all the others.
         """
         spaces, weights = Spaces.of(data, self.components), self.weights(data)
-        votes = self.votes(data, source_only, spaces)
+        votes = self._target_votes(data, source_only, spaces)
         shares = weights.pop("source-only"), weights.pop("rescaled"), sum(weights.values())
         learnt = distil(spaces.mapped, weighted(votes, weights), data.seed, self.landmarks)
         head = Mixture(shares, parts=(source_only, DomainScaling().fit(data, source_only), learnt))
         if not data.views:
             return head, None
+        centred = distil(spaces.mapped, votes["centred"], data.seed)
+        trained = distil(spaces.mapped, votes["self-trained"], data.seed)
         stages = {
-            "source-only": source_only,
-            "contrastive map and centring": distil(spaces.mapped, votes["centred"], data.seed),
-            "self-training": distil(spaces.mapped, votes["self-trained"], data.seed),
-            "the average of all candidates": head,
+            "Source-only model, before adapting": source_only,
+            "After aligning the target with the source (contrastive map and centring)": centred,
+            "After training on its own confident predictions (self-training)": trained,
+            "After averaging with the other methods": head,
         }
         return head, _findings(data, spaces, stages)
 

@@ -18,7 +18,7 @@ from acclimate.models.view_embedding import Families, ViewPairs
 from acclimate.store.summary import ViewFamily
 
 STRENGTH = 3
-"""The weight of the views' covariance, against a ridge of the same trace."""
+"""The weight of the views' covariance, relative to a ridge penalty with the same trace."""
 
 
 def _mapped(space: Space, families: Families, components: int) -> Space:
@@ -47,14 +47,15 @@ def _source_accuracy(space: Space) -> float:
 
 def _gap(space: Space) -> float:
     """Return the squared distance between the domains' means, over the variance within them."""
-    return float(np.square(space.shift).sum() / (space.variances.sum() + 1e-12)) + 1e-12
+    shift = (space.target_centre - space.source_centre) @ space.axes
+    return float(np.square(shift).sum() / (space.variances.sum() + 1e-12)) + 1e-12
 
 
 def _is_useful(source_gain: float, gap_left: float) -> bool:
-    """Return whether a map parts the classes, or brings the domains closer.
+    """Return whether a map separates the classes better, or brings the domains closer.
 
-    The source may lean on the very thing that differs between the domains, such as which way up a
-    sensor is worn. So a family that narrows the gap may cost it some accuracy.
+    A source-only model may rely on the very thing that differs between the domains, such as which
+    way up a sensor is worn. So a family that narrows the gap may lower the source accuracy.
     """
     return source_gain > 0 or gap_left < 1
 

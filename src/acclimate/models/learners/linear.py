@@ -24,12 +24,12 @@ from acclimate.models.tasks.regression import Regression, as_regression
 STRENGTHS = (100, 10, 1, 0.1)
 """The penalties that logistic regression tries, as scikit-learn's 1 / C."""
 PENALTIES = tuple(np.logspace(-3, 4, 11))
-"""Those that ridge regression tries."""
+"""The penalties that ridge regression tries."""
 MOST_CELLS = 10_000_000
 """A linear model gains little from more rows than fill this many cells."""
 TOLERANCE = 1e-3
 TAIL = 0.002
-"""A value counts in full up to one deviation beyond the quantiles TAIL and 1 - TAIL."""
+"""Values are clipped one standard deviation beyond the quantiles TAIL and 1 - TAIL."""
 NEVER = -30.0
 """The logit of a class with no examples."""
 GATE_ITEMS = 6000
@@ -38,7 +38,7 @@ IMITATION_STRENGTH = 10
 
 @dataclass(frozen=True)
 class Standardised:
-    """The source in units that one penalty suits, and the way from weights on it to a head."""
+    """The source standardised so that one penalty suits all features, and how to undo that."""
 
     low: np.ndarray
     high: np.ndarray
@@ -50,7 +50,7 @@ class Standardised:
     def of(cls, data: FeatureSet, bounded: bool = True) -> Self:
         tail = TAIL * bounded
         low, high = np.quantile(data.source, [tail, 1 - tail], axis=0)
-        rare = low == high  # Nearly constant: its few other values are all that it has to say.
+        rare = low == high  # Nearly constant, so its few other values must not be clipped.
         low[rare], high[rare] = data.source[:, rare].min(0), data.source[:, rare].max(0)
         spread = data.source.clip(low, high).std(0, dtype=np.float64)
         low, high = low - spread, high + spread
@@ -65,7 +65,7 @@ class Standardised:
         return cls(low, high, centre, spread, (rows - centre) / spread)
 
     def apply(self, features: np.ndarray) -> np.ndarray:
-        return np.asarray((features.clip(self.low, self.high) - self.centre) / self.spread)
+        return (features.clip(self.low, self.high) - self.centre) / self.spread
 
     def head(self, weight: np.ndarray, bias: np.ndarray) -> BoundedLinear:
         return BoundedLinear(weight / self.spread, bias, self.low, self.high, self.centre)
@@ -78,35 +78,28 @@ def enough_for_linear(data: FeatureSet) -> FeatureSet:
 # Logistic regression.
 
 
-class Logistic:
-    """A solver that starts each fit from the last, and scores classes that have no examples too."""
-
-    def __init__(self, classes: int) -> None:
-        self.classes, self.solver = classes, LogisticRegression(tol=TOLERANCE, warm_start=True)
-
-    def fit(
-        self, rows: np.ndarray, labels: np.ndarray, strength: float, weights: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the (classes, features) weights and the biases."""
-        present = np.unique(labels)
-        weight, bias = np.zeros((self.classes, rows.shape[1])), np.full(self.classes, NEVER)
-        bias[present] = 0
-        if len(present) > 1:
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                self.solver.set_params(C=1 / strength).fit(rows, labels, weights)
-            # With two classes scikit-learn keeps the second one's logit only.
-            scored = present[-len(self.solver.coef_) :]
-            weight[scored], bias[scored] = self.solver.coef_, self.solver.intercept_
-        return weight, bias
-
-
 def linear_path(
     data: FeatureSet, strengths: Sequence[float], bounded: bool = True
 ) -> list[BoundedLinear]:
-    """Return a logistic head for each of `strengths`, which are scikit-learn's 1 / C."""
-    scaled, solver = Standardised.of(data, bounded), Logistic(data.classes)
-    fits = (solver.fit(scaled.rows, data.labels, one, data.weights) for one in strengths)
-    return [scaled.head(weight, bias) for weight, bias in fits]
+    """Return a logistic head for each of `strengths`, which are scikit-learn's 1 / C.
+
+    Each fit starts from the one before. A class without examples gets a very low logit.
+    """
+    scaled, present = Standardised.of(data, bounded), np.unique(data.labels)
+    solver, heads = LogisticRegression(tol=TOLERANCE, warm_start=True), []
+    for strength in strengths:
+        weight, bias = np.zeros((data.classes, len(scaled.centre))), np.full(data.classes, NEVER)
+        bias[present] = 0
+        if len(present) > 1:
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                # With few items in each class, scikit-learn suspects that they are quantities.
+                warnings.filterwarnings("ignore", "The number of unique classes")
+                solver.set_params(C=1 / strength).fit(scaled.rows, data.labels, data.weights)
+            # With two classes scikit-learn keeps the second one's logit only.
+            scored = present[-len(solver.coef_) :]
+            weight[scored], bias[scored] = solver.coef_, solver.intercept_
+        heads.append(scaled.head(weight, bias))
+    return heads
 
 
 def labelled_features(features: np.ndarray, labels: np.ndarray, classes: int) -> FeatureSet:
@@ -152,7 +145,7 @@ def imitating(chances: np.ndarray, features: np.ndarray, start: Head) -> Linear:
 
 
 def fit_gate(groups: Sequence[np.ndarray]) -> tuple[Gated, float]:
-    """Learn to tell the target's groups apart by their features.
+    """Fit a classifier that predicts an item's group in the target from its features.
 
     Returns a head that still lacks each group's part, and its accuracy on held-out items.
     """
@@ -207,13 +200,16 @@ def _ridge_path(
 def _trials(
     sets: Sequence[FeatureSet], folds: Folds, paths: list[list[BoundedLinear]]
 ) -> list[CrossFit]:
-    """Return a fit for each place along the folds' paths. The first fold's head stands in."""
+    """Return a fit for each penalty. The first fold's head is a placeholder for the final one."""
     pairs = zip(sets, zip(*paths, strict=True), strict=True)
     return [CrossFit.of("a linear model", data, heads[0], folds, heads) for data, heads in pairs]
 
 
 def _fit_logistic(data: FeatureSet, folds: Folds) -> CrossFit:
-    """Take the strongest penalty within one standard error of the best, which shifts better."""
+    """Fit with the strongest penalty within one standard error of the best.
+
+    A strongly penalised model transfers better to the target.
+    """
     paths = [linear_path(enough_for_linear(data.without(held)), STRENGTHS) for held in folds]
     trials = _trials([data] * len(STRENGTHS), folds, paths)
     labels = trials[0].held_out_labels
@@ -226,7 +222,7 @@ def _fit_logistic(data: FeatureSet, folds: Folds) -> CrossFit:
 
 
 def _fit_ridge(data: FeatureSet, folds: Folds) -> CrossFit:
-    """Take the penalty and the transform that score best. The fit's task has that transform."""
+    """Fit with the best penalty and label transform. The fit's task has that transform."""
     tasks = as_regression(data.task).with_each_transform(data.labels)
     paths = [_ridge_path(enough_for_linear(data.without(held)), tasks, PENALTIES) for held in folds]
     trials = _trials([replace(data, task=task) for task in tasks] * len(PENALTIES), folds, paths)
