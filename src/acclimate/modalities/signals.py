@@ -6,7 +6,7 @@ do not depend on the length of the others in its batch.
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import ClassVar, Self
@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from acclimate.data.items import blocks
+from acclimate.data.items import Pool, blocks
 from acclimate.modalities.base import C, Export, rows_at_once
 from acclimate.modalities.files import LazyRows
 from acclimate.models.formats import InputFormat, View, Views
@@ -195,9 +195,10 @@ class SignalFormat(InputFormat):
             row[:, : signal.shape[-1]] = signal[..., : self.length]
         return rows
 
-    def lazy_rows(self, signal_at: Callable[[int], np.ndarray], count: int) -> LazyRows:
-        """Return rows that are padded only when taken, so that items keep their lengths."""
-        return LazyRows(count, lambda index: self.padded([signal_at(place) for place in index]))
+    def pool(self, signal_at: Callable[[int], np.ndarray], keys: np.ndarray) -> Pool:
+        """Return rows that are padded only when they are taken, so that padding takes no memory."""
+        rows = LazyRows(len(keys), lambda index: self.padded([signal_at(place) for place in index]))
+        return Pool.of(rows, keys)
 
     def trimmed(self, inputs: Tensor) -> Tensor:
         """Drop the padding that the whole batch shares."""
@@ -363,20 +364,18 @@ class BandPower(nn.Module):
 class _FromSignals(nn.Module):
     """Takes (N, C, T) of any length, or (N, T) for one channel."""
 
-    def __init__(self, model: Network, length: int) -> None:
+    def __init__(self, model: Network) -> None:
         super().__init__()
-        self.model, self.length = model, length
+        self.model = model
 
     def forward(self, inputs: Tensor) -> Tensor:
-        inputs = inputs[..., : self.length]
+        inputs = inputs[..., : self.model.layout.shape[-1]]
         return self.model.forward(inputs if inputs.ndim == 3 else inputs[:, None])
 
 
-def export_signals(
-    model: Network, length: int, rows: np.ndarray, inputs: Mapping[str, Tensor], **notes: str
-) -> Export:
-    """Wrap a network for export. The one entry of `inputs` is `rows` as a user would give them."""
-    (given,) = inputs.values()
+def export(model: Network, rows: np.ndarray, name: str, given: Tensor, **notes: str) -> Export:
+    """Wrap a network for export. Its input is called `name`, and `given` is `rows` in that form."""
+    length = model.layout.shape[-1]
     traced = torch.ones(2, *given.shape[1:-1], length + 3)
     free_axes, notes = {given.ndim - 1: "time"}, {"longest": str(length), **notes}
-    return Export(_FromSignals(model, length), inputs, rows, (traced,), free_axes, notes)
+    return Export(_FromSignals(model), {name: given}, rows, (traced,), free_axes, notes)

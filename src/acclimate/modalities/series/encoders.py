@@ -17,15 +17,7 @@ from torch import Tensor, nn
 from acclimate.data.tables import is_among
 from acclimate.modalities import signals
 from acclimate.modalities.base import FLOPS_PER_VALUE, Encoders, Export
-from acclimate.modalities.signals import (
-    SMALL_CNN,
-    Signals,
-    average,
-    last_step,
-    pooled_mask,
-    spread,
-    up_to,
-)
+from acclimate.modalities.signals import SMALL_CNN, Signals, average, last_step, spread, up_to
 from acclimate.models.formats import Architecture, View, Views
 from acclimate.models.networks.hardware import ItemCost
 from acclimate.models.networks.network import Network, UnlearntFeatures
@@ -71,6 +63,7 @@ def _bridged(inputs: Tensor) -> Signals:
 
 class SeriesFormat(signals.SignalFormat):
     padding: ClassVar[float] = np.nan
+    viewed_items: ClassVar[int] = 32  # More than usual, because series are cheap to embed.
 
     kind: Literal["series"] = "series"
     channels: int = Field(ge=1, le=MOST_CHANNELS)
@@ -121,10 +114,6 @@ class SeriesFormat(signals.SignalFormat):
         return series.padded(self.padding)
 
     @property
-    def viewed_items(self) -> int:
-        return 32  # They cost little to embed.
-
-    @property
     def view_families(self) -> tuple[str, ...]:
         return tuple(family for family in FAMILIES if self.vectors or family != "rotation")
 
@@ -167,13 +156,6 @@ def _signal_count(layout: SeriesFormat) -> int:
 
 def _window(layout: SeriesFormat) -> int:
     return int(np.clip(2 ** int(np.log2(layout.span)), 4, LONGEST_WINDOW))
-
-
-def _feature_flops(layout: SeriesFormat) -> float:
-    channels, places = _signal_count(layout), min(layout.span, 2 * POSITIONS)
-    spectra = 16 * _window(layout) * channels * layout.span
-    elementwise = 300  # Memory-bound steps, in the terms of arithmetic.
-    return spectra + DILATIONS * KERNELS * places * (2 * signals.TAPS * channels + elementwise)
 
 
 def _bands(window: int, count: int) -> signals.BandPower:
@@ -234,7 +216,7 @@ class RandomFeatures(UnlearntFeatures):
 
     def _matches(self, shapes: Tensor, mask: Tensor) -> list[Tensor]:
         """Return for each kernel how often it matches, how evenly, and how well at best."""
-        mask = pooled_mask(mask, 1, self.stride)
+        mask = signals.pooled_mask(mask, 1, self.stride)
         response = torch.cat([kernels(shapes) for kernels in self.kernels], 1) * mask
         relative = response / (average(response.square(), mask) + FLOOR**2).sqrt()
         # A soft step, so that rounding cannot flip a count.
@@ -270,13 +252,16 @@ class SeriesEncoders(Encoders[SeriesFormat]):
         return RandomFeatures(layout)
 
     def cost(self, architecture: Architecture, layout: SeriesFormat) -> ItemCost:
-        flops = _feature_flops(layout)
         if architecture.name == SMALL_CNN:
             flops = signals.network_flops(layout.channels, layout.span, **architecture.options)
+        else:
+            channels, places = _signal_count(layout), min(layout.span, 2 * POSITIONS)
+            spectra = 16 * _window(layout) * channels * layout.span
+            # The 300 stands for the elementwise steps, whose speed is limited by memory.
+            flops = spectra + DILATIONS * KERNELS * places * (2 * signals.TAPS * channels + 300)
         return ItemCost(flops, FLOPS_PER_VALUE * layout.channels * layout.span)
 
     def export(self, model: Network, layout: SeriesFormat, rows: np.ndarray) -> Export:
         facts = {"channels": layout.names, "interval": layout.interval}
         notes = {name: json.dumps(fact) for name, fact in facts.items() if fact}
-        inputs = {"series": model.to_inputs(rows)}
-        return signals.export_signals(model, layout.length, rows, inputs, **notes)
+        return signals.export(model, rows, "series", model.to_inputs(rows), **notes)

@@ -17,7 +17,6 @@ from acclimate.modalities.base import C, Choices, Shown, Traits
 from acclimate.modalities.files import array_of
 from acclimate.modalities.pretrained import MEASURED_ITEMS
 from acclimate.modalities.series import encoders, reader
-from acclimate.modalities.series.drawing import channel_names, drawn
 from acclimate.modalities.series.encoders import MOST_CHANNELS, RANDOM_FEATURES, SeriesFormat
 from acclimate.modalities.series.reader import MOST_STEPS, SHAPES, interpolated, length_of, timing
 from acclimate.modalities.signals import HEADROOM, SMALL_CNN, usual_length
@@ -153,31 +152,6 @@ def _aligned(items: Items, layout: SeriesFormat) -> Callable[[int], np.ndarray]:
     return series_at
 
 
-def _inspect(
-    items: Items, series_at: Callable[[int], np.ndarray], layout: SeriesFormat
-) -> Failures:
-    """Warn of every series that is not used just as it is, and return those of no use."""
-    failures, long, infinite, partial = {}, {}, {}, {}
-    names = np.array(layout.names or range(layout.channels))
-    for position in range(len(items)):
-        series = series_at(position)
-        seen = np.isfinite(series[:, : layout.length]).any(1)
-        if not seen.any():
-            failures[position] = "all its values are missing"
-            continue
-        if not seen.all():
-            partial[position] = f"channel {listing(names[~seen], 3)}"
-        if count := np.isinf(series).sum():
-            infinite[position] = f"{count:,} of {series.size:,}"
-        if series.shape[1] > layout.length and (steps := length_of(series)) > layout.length:
-            long[position] = f"{steps:,} steps"
-    these = f"series in {items.name}"
-    warn_about(items, long, f"{these} are long", f"Using their first {layout.length:,} steps.")
-    warn_about(items, infinite, f"{these} have infinite values", "Taking those as gaps.")
-    warn_about(items, partial, f"{these} have an empty channel", "Using the source's mean there.")
-    return failures
-
-
 # Channels as columns, so that they can be compared as a table's columns are
 
 
@@ -212,7 +186,7 @@ class Channels(base.NamedColumns[SeriesFormat]):
                 row[:] = _reading_and_spread(series)
         return {
             f"{name}{suffix}": pd.Series(values[:, place, part])
-            for place, name in enumerate(channel_names(layout.names, layout.channels))
+            for place, name in enumerate(reader.channel_names(layout.names, layout.channels))
             for part, suffix in enumerate(("", SPREAD))
         }
 
@@ -228,9 +202,26 @@ class Series(base.Modality[SeriesFormat]):
     named_columns = Channels()
 
     def load(self, items: Items, layout: SeriesFormat) -> tuple[Pool, Failures]:
-        series_at = _aligned(items, layout)
-        failures = _inspect(items, series_at, layout)
-        return Pool.of(layout.lazy_rows(series_at, len(items)), items.keys), failures
+        """Return the rows and the empty series, and warn of any series that must be changed."""
+        series_at, names = _aligned(items, layout), np.array(layout.names or range(layout.channels))
+        failures, long, infinite, partial = {}, {}, {}, {}
+        for position in range(len(items)):
+            series = series_at(position)
+            seen = np.isfinite(series[:, : layout.length]).any(1)
+            if not seen.any():
+                failures[position] = "all its values are missing"
+                continue
+            if not seen.all():
+                partial[position] = f"channel {listing(names[~seen], 3)}"
+            if count := np.isinf(series).sum():
+                infinite[position] = f"{count:,} of {series.size:,}"
+            if series.shape[1] > layout.length and (steps := length_of(series)) > layout.length:
+                long[position] = f"{steps:,} steps"
+        these, most = f"series in {items.name}", layout.length
+        warn_about(items, long, f"{these} are too long", f"Using their first {most:,} steps.")
+        warn_about(items, infinite, f"{these} have infinite values", "Treating those as missing.")
+        warn_about(items, partial, f"{these} have an empty channel", "Using its source mean.")
+        return layout.pool(series_at, items.keys), failures
 
     def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:
         pool, failures = self.load(items, dataset.once(source_format))
@@ -242,7 +233,7 @@ class Series(base.Modality[SeriesFormat]):
         return Pool.of(np.stack(sketches), items.keys), failures
 
     def show_row(self, row: np.ndarray, layout: SeriesFormat) -> Shown:
-        return drawn(row[:, : length_of(row)], layout.names)
+        return reader.drawn(row, layout.names)
 
     def example(self, layout: SeriesFormat, reading: Reading) -> pd.DataFrame:
         steps = np.arange(reading.window or layout.span)

@@ -1,11 +1,12 @@
 """Series as the user gives them: in arrays, lists, cells and long tables, or cut into windows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from PIL import Image, ImageDraw
 
 from acclimate.console import counted, say, warn
 from acclimate.data.inputs import Array, Table
@@ -19,7 +20,6 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities import files
 from acclimate.modalities.base import Modality, Reader, Shown
 from acclimate.modalities.files import LONGEST_RECORDING, array_of, as_objects
-from acclimate.modalities.series.drawing import drawn
 from acclimate.modalities.tables.cells import read_times
 
 MOST_STEPS = 1 << 16
@@ -44,6 +44,11 @@ def _as_timed(items: Items, channels: tuple[str, ...], interval: float | None = 
 def timing(items: Items) -> tuple[tuple[str, ...], float | None]:
     """Return the names of the channels and the time between steps, as far as they are known."""
     return (items.channels, items.interval) if isinstance(items, TimedItems) else ((), None)
+
+
+def channel_names(names: Sequence[str], count: int) -> Sequence[str]:
+    """Return the channels' names, or numbered names if they have none."""
+    return names or [f"channel {place}" for place in range(count)]
 
 
 def length_of(series: np.ndarray) -> int:
@@ -216,27 +221,25 @@ def _cut(stretches: list[Stretch], reading: Reading, name: str) -> Items:
         raise AcclimateError(
             f"The windows of {name} are over the limit of {MOST_VALUES:,} values. Raise --step."
         )
-    ids, groups, content, labels = [], [], [], []
-    for stretch, firsts in zip(stretches, starts, strict=True):
-        if stretch.labels is not None:
-            summary = _mean if reading.task == "regression" else _commonest
-            found = summary(stretch.labels, firsts, min(window, len(stretch.labels)))
-            firsts = firsts[found != ""]
-            labels += list(found[found != ""])
-        ids += [f"{stretch.recording}:{stretch.start + first}" for first in firsts]
-        groups += [stretch.group] * len(firsts)
-        content += [stretch.values[:, first : first + window] for first in firsts]
+    summary, windows = _mean if reading.task == "regression" else _commonest, []
+    for part, firsts in zip(stretches, starts, strict=True):
+        labels = np.full(len(firsts), None)
+        if part.labels is not None:
+            labels = summary(part.labels, firsts, min(window, len(part.labels)))
+        for first, label in zip(firsts[labels != ""], labels[labels != ""], strict=True):
+            values = part.values[:, first : first + window]
+            windows.append((f"{part.recording}:{part.start + first}", values, label, part.group))
     say(f"Cut {counted(len(longest), 'recording')} in {name} into {counted(total, 'window')}.")
     unlabelled = "no one label is on over half of their steps"
-    if not ids:
+    if not windows:
         raise AcclimateError(
             f"The windows of {name} cannot be used: {unlabelled}. Shorten --window, label "
             "every row, or for a number pass --task regression."
         )
-    if len(ids) < total:
-        warn(f"Leaving out {total - len(ids):,} of the windows of {name}: {unlabelled}.")
-    known = as_objects(labels) if labels else None
-    return Items(name, as_objects(ids), as_objects(content), known, groups=as_objects(groups))
+    if left_out := total - len(windows):
+        warn(f"Leaving out {left_out:,} of the windows of {name}: {unlabelled}.")
+    ids, content, labels, groups = map(as_objects, zip(*windows, strict=True))
+    return Items(name, ids, content, None if labels[0] is None else labels, groups=groups)
 
 
 def _windows_of(items: Items, reading: Reading) -> TimedItems:
@@ -256,7 +259,12 @@ def _windows_of(items: Items, reading: Reading) -> TimedItems:
 ROW_NUMBERS = ("", "Unnamed: 0")
 """The names of the index column that pandas writes."""
 ON_GRID = 0.25
-"""A time this close to a whole step, in steps, is that step."""
+"""A time is rounded to a whole step if it lies within this fraction of a step from it."""
+_MIXED_LABELS = (
+    "has the labels {}, but may have only one. To cut recordings into pieces, pass --window. If "
+    "each row is an item, pass --group-column in place of --id-column."
+)
+_MIXED_GROUPS = "is in the groups {}, but may be in only one. Give each series an id of its own."
 
 
 def _names(cells: pd.Series) -> np.ndarray:
@@ -283,7 +291,7 @@ def _channels(table: Table, others: list[str], mark: str) -> dict[str, np.ndarra
 
 
 def _row_labels(table: Table, item_of: np.ndarray, count: int) -> np.ndarray:
-    """Return each row's label, or an empty one. They come one a row, or one a series."""
+    """Return each row's label, or "". The user gives one for each row or one for each series."""
     given = one_each(table.labels, table.name)
     if len(given) == count:
         return np.asarray(class_names(given, count, table.name)[item_of])
@@ -298,34 +306,19 @@ def _row_labels(table: Table, item_of: np.ndarray, count: int) -> np.ndarray:
     return labels
 
 
-def _labels(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """Return the label of each series, which must be on one of its rows at least."""
-    pairs = pd.DataFrame({"item": item_of, "label": _row_labels(table, item_of, len(ids))})
-    pairs = pairs[pairs["label"] != ""].drop_duplicates().sort_values("item")
-    if len(mixed := pairs["item"][pairs["item"].duplicated()]):
-        raise AcclimateError(
-            f"The series {ids[mixed.iloc[0]]!r} in {table.name} has the labels "
-            f"{listing(pairs['label'][pairs['item'] == mixed.iloc[0]])}. To cut recordings "
-            "into pieces, pass --window. If each row is an item, pass --group-column in place of "
-            "--id-column."
-        )
-    if len(bare := np.delete(ids, pairs["item"])):
-        raise AcclimateError(f"These series in {table.name} have no label: {listing(bare)}.")
-    return np.asarray(pairs["label"], object)
+def _one_for_each(
+    of_rows: np.ndarray, item_of: np.ndarray, ids: np.ndarray, table: str, problem: str
+) -> np.ndarray:
+    """Return the value that each series has on its rows, or "" if they are all empty.
 
-
-def _groups(table: Table, item_of: np.ndarray, ids: np.ndarray) -> np.ndarray | None:
-    if table.metadata.groups is None:
-        return None
-    of_rows = group_names(table.metadata.groups, table.name)
-    groups = of_rows[np.unique(item_of, return_index=True)[1]]
-    if len(odd := np.flatnonzero(groups[item_of] != of_rows)):
-        item = item_of[odd[0]]
-        raise AcclimateError(
-            f"The series {ids[item]!r} in {table.name} is in the groups "
-            f"{listing([groups[item], of_rows[odd[0]]])}. Give each series an id of its own."
-        )
-    return np.asarray(groups)
+    Several values in one series are an error, which `problem` describes.
+    """
+    found, is_given = np.full(len(ids), "", object), of_rows != ""
+    found[item_of[is_given]] = of_rows[is_given]
+    if len(mixed := item_of[is_given & (found[item_of] != of_rows)]):
+        values = listing(pd.unique(of_rows[is_given & (item_of == mixed.min())]))
+        raise AcclimateError(f"The series {ids[mixed.min()]!r} in {table} {problem.format(values)}")
+    return found
 
 
 def _usual_interval(waits: np.ndarray) -> float | None:
@@ -379,18 +372,20 @@ def _from_long_table(table: Table, reading: Reading) -> TimedItems:
     if not len(frame):
         raise AcclimateError(f"There are no rows in {table.name}.")
     mark, names = decimal_mark_of(frame), np.full(len(frame), "0", object)
+    groups = None
+    if table.metadata.groups is not None:
+        names = groups = group_names(table.metadata.groups, table.name)
     if id_column:
         names = _names(frame[id_column])
         check_cells(frame[id_column], names == "", table.name, "the name of each row's series")
-    elif table.metadata.groups is not None:
-        names = group_names(table.metadata.groups, table.name)
     if not time_column:
         times = pd.Series(names).groupby(names).cumcount().to_numpy(float)
     else:
         times = read_times(frame[time_column], mark)
         check_cells(frame[time_column], ~np.isfinite(times), table.name, "numbers, dates or times")
     item_of, ids = pd.factorize(names)
-    groups = _groups(table, item_of, ids)
+    if groups is not None:
+        groups = _one_for_each(groups, item_of, ids, table.name, _MIXED_GROUPS)
 
     order = np.lexsort((times, item_of))
     waits, within = np.diff(times[order]), np.diff(item_of[order]) == 0
@@ -404,17 +399,48 @@ def _from_long_table(table: Table, reading: Reading) -> TimedItems:
     values = np.stack(list(channels.values()))
     interval = _usual_interval(waits[within]) if time_column else None
     rows_of_each = np.split(order, np.flatnonzero(~within) + 1)
+    labels = None if table.labels is None else _row_labels(table, item_of, len(ids))
     if reading.window:
-        labels = None if table.labels is None else _row_labels(table, item_of, len(ids))
         groups, stretches = ids if groups is None else groups, list[Stretch]()
         for name, group, rows in zip(ids, groups, rows_of_each, strict=True):
             whole = Stretch(name, group, values[:, rows], None if labels is None else labels[rows])
             stretches += _stretches(whole, times[rows], interval or 1, reading.window)
         return _as_timed(_cut(stretches, reading, table.name), tuple(channels), interval)
     series = (_on_grid(values[:, at], times[at], interval or 1, MOST_STEPS) for at in rows_of_each)
-    labels = None if table.labels is None else _labels(table, item_of, ids)
+    if labels is not None:
+        labels = _one_for_each(labels, item_of, ids, table.name, _MIXED_LABELS)
+        if len(bare := ids[labels == ""]):
+            raise AcclimateError(f"These series in {table.name} have no label: {listing(bare)}.")
     items = Items(table.name, ids, as_objects(series), labels, groups=groups)
     return _as_timed(items, tuple(channels), interval)
+
+
+# Drawing a series. Pillow does it because it is fast, and a page may hold thousands of series.
+
+WIDTH, HEIGHT, MARGIN = 840, 96, 4
+
+
+def _lane(name: str, channel: np.ndarray) -> tuple[str, np.ndarray]:
+    """Draw one channel. Return a caption and uint8 (H, W, 1) pixels, with the gaps left blank."""
+    image, seen = Image.new("L", (WIDTH, HEIGHT), "white"), np.flatnonzero(np.isfinite(channel))
+    if not len(seen):
+        return f"{name}: no values", np.asarray(image)[..., None]
+    pen, low, high = ImageDraw.Draw(image), channel[seen].min(), channel[seen].max()
+    across = np.linspace(MARGIN, WIDTH - MARGIN, len(channel))
+    down = HEIGHT - MARGIN - (channel - low) / (high - low or 1) * (HEIGHT - 2 * MARGIN)
+    for run in np.split(seen, np.flatnonzero(np.diff(seen) > 1) + 1):
+        points = np.column_stack([across[run], down[run]])
+        if len(points) == 1:
+            pen.circle(tuple(points[0]), 2, "#333")
+        else:
+            pen.line(points.ravel().tolist(), "#333", 2 if len(across) < WIDTH else 1)
+    return f"{name}: {low:.4g} to {high:.4g}", np.asarray(image)[..., None]
+
+
+def drawn(series: np.ndarray, names: Sequence[str]) -> Shown:
+    """Draw each channel of a (C, T) series, without the padding at its end."""
+    channels = series[:, : length_of(series)].astype(float)
+    return Shown(lanes=list(map(_lane, channel_names(names, len(channels)), channels)))
 
 
 class SeriesReader(Reader):
@@ -433,8 +459,7 @@ class SeriesReader(Reader):
         return _windows_of(items, reading) if items and reading.window else items
 
     def show(self, items: Items, position: int) -> Shown:
-        series = array_of(items)[position]
-        return drawn(series[:, : length_of(series)], timing(items)[0])
+        return drawn(array_of(items)[position], timing(items)[0])
 
     def modality(self) -> Modality[Any]:
         from acclimate.modalities.series.modality import Series

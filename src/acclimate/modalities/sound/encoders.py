@@ -37,6 +37,8 @@ FAMILIES: signals.Families = {
 class SoundFormat(signals.SignalFormat):
     row_type: ClassVar[type[np.generic]] = np.int16
     padding: ClassVar[float] = 0
+    scaling_shape: ClassVar[tuple[int, ...]] = (1,)
+    view_families: ClassVar[tuple[str, ...]] = tuple(FAMILIES)
 
     kind: Literal["sound"] = "sound"
     rate: int = Field(ge=LOWEST_RATE, le=FULL_RATE, multiple_of=1000)
@@ -51,10 +53,6 @@ class SoundFormat(signals.SignalFormat):
     def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
         return super().to_inputs(rows, device).float().div_(FULL_SCALE)
 
-    @property
-    def scaling_shape(self) -> tuple[int, ...]:
-        return (1,)
-
     def measure_scaling(self, inputs: Tensor) -> None:
         """Measure nothing, since each clip is scaled to its peak."""
 
@@ -66,10 +64,6 @@ class SoundFormat(signals.SignalFormat):
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
         clips = Signals(inputs, last_step(self.present(inputs)))
         return clips.viewed(view, views, self.span).padded(self.padding)
-
-    @property
-    def view_families(self) -> tuple[str, ...]:
-        return tuple(FAMILIES)
 
     def vary(self, rows: np.ndarray, family: str) -> np.ndarray:
         clips = self.trimmed(self.to_inputs(rows, torch.device("cpu")))
@@ -379,5 +373,5 @@ class SoundEncoders(Encoders[SoundFormat]):
         return ItemCost(_flops(architecture, layout), FLOPS_PER_VALUE / 2 * layout.span)
 
     def export(self, model: Network, layout: SoundFormat, rows: np.ndarray) -> Export:
-        inputs, rate = {"waveforms": model.to_inputs(rows)[:, 0]}, str(layout.rate)
-        return signals.export_signals(model, layout.length, rows, inputs, sample_rate=rate)
+        waveforms = model.to_inputs(rows)[:, 0]
+        return signals.export(model, rows, "waveforms", waveforms, sample_rate=str(layout.rate))

@@ -55,9 +55,9 @@ def dataset_format(dataset: Dataset) -> SoundFormat:
 
 def _choose_whisper(dataset: Dataset, budget: Budget) -> tuple[str | None, list[str]]:
     """Return the best Whisper model that can be had and fits the time, if any, and notes."""
-    count, notes = dataset.profile.source_count + dataset.profile.target_count, list[str]()
-    layout, failure = dataset.once(dataset_format), None
-    count += view_count(layout, dataset.profile)
+    layout, profile = dataset.once(dataset_format), dataset.profile
+    count = profile.source_count + profile.target_count + view_count(layout, profile)
+    notes, failure = list[str](), None
     for name in BACKBONES:
         try:
             architecture = encoders.describe_whisper(name)
@@ -163,7 +163,7 @@ class Sound(Modality[SoundFormat]):
     def load(self, items: Items, layout: SoundFormat) -> tuple[Pool, Failures]:
         store, stream = ClipStore(), _stream_clips(items, layout)
         failures = files.read_all(items, stream, lambda _, clips: store.extend(clips))
-        return Pool.of(layout.lazy_rows(store.read, len(items)), items.keys), failures
+        return layout.pool(store.read, items.keys), failures
 
     def stream(self, items: Items, layout: SoundFormat) -> Stream:
         for index, clips, failures in _stream_clips(items, layout):

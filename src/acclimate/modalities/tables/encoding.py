@@ -80,15 +80,14 @@ def read_cells(frame: pd.DataFrame, layout: TableFormat, table: str) -> EncodedR
     if not (short := _short_columns(frame)):
         frame, _ = read.flatten(frame, table)
     names = checked_names(frame, layout, table)
-    encoded = EncodedRows(layout, [], len(frame))
+    encoded, empty = EncodedRows(layout, [], len(frame)), []
     if not len(frame):
         return encoded
-    mark, empty = cache(lambda: decimal_mark_of(frame)), []
     has_commas = any(str in kinds and has_separators(cells) for cells, kinds in short.values())
-    for column in layout.columns:
-        name = names[column.name]
-        cells = partial(frame.__getitem__, name), short.get(name, _NOT_SHORT)
-        values, is_empty = read_column(layout, column, table, *cells, has_commas, mark)
+    reader = ColumnReader(layout, table, cache(lambda: decimal_mark_of(frame)), has_commas)
+    for column, name in zip(layout.columns, names.values(), strict=True):
+        cells = partial(frame.__getitem__, name)
+        values, is_empty = reader.read(column, cells, short.get(name, _NOT_SHORT))
         encoded.columns.append(values)
         empty += [column.name] * is_empty
     for message in emptiness(empty, table):
@@ -147,31 +146,39 @@ def checked_names(frame: pd.DataFrame, layout: TableFormat, table: str) -> dict[
 # Reading one column
 
 
-def read_column(
-    layout: TableFormat,
-    column: Column,
-    table: str,
-    cells: Callable[[], pd.Series],
-    short: tuple[list[Any], set[type]],
-    has_commas: bool,
-    mark: Callable[[], str],
-) -> tuple[np.ndarray, bool]:
-    """Return a column's values or categories, and whether it is suspiciously empty.
+Short = tuple[list[Any], set[type]]
+"""The cells of one column of a short table, and their types."""
 
-    `short` is the same `cells` as a list with their types. `has_commas` and the decimal `mark` are
-    the whole table's.
-    """
-    where = f"Column {column.name!r} of {table}"
-    if column.categories is not None:
-        rows, texts = _short_text(*short) or read.distinct_text(cells())
-        values = _categories(rows, texts, column, layout.matches_spellings, where)
-        is_empty = not any(texts)
-    else:
-        plain = _short_numbers(*short, column, has_commas)
-        values = _values(cells(), column, mark, where) if plain is None else plain
-        is_empty = math.isnan(values[0]) and bool(np.isnan(values).all())
-    has_gaps = column.flags_missing or "" in (column.categories or ())
-    return values, is_empty and (len(values) >= FEWEST_ROWS or not has_gaps)
+
+@dataclass(frozen=True)
+class ColumnReader:
+    """Reads the columns of one table, which messages call `table`."""
+
+    layout: TableFormat
+    table: str
+    mark: Callable[[], str]
+    """Returns the table's decimal mark. That is slow to find, so it is asked for only if needed."""
+    has_commas: bool = False
+    """Whether the table may have decimal commas, in which case 1.200 may mean 1200."""
+
+    def read(
+        self, column: Column, cells: Callable[[], pd.Series], short: Short
+    ) -> tuple[Any, bool]:
+        """Return an array of values or categories, and whether the column is unexpectedly empty.
+
+        The quick readers try `short` first. `cells` is called only if they cannot read it.
+        """
+        where = f"Column {column.name!r} of {self.table}"
+        if column.categories is not None:
+            rows, texts = _short_text(*short) or read.distinct_text(cells())
+            values = _categories(rows, texts, column, self.layout.matches_spellings, where)
+            is_empty = not any(texts)
+        else:
+            plain = _short_numbers(*short, column, self.has_commas)
+            values = _values(cells(), column, self.mark, where) if plain is None else plain
+            is_empty = math.isnan(values[0]) and bool(np.isnan(values).all())
+        has_gaps = column.flags_missing or "" in (column.categories or ())
+        return values, is_empty and (len(values) >= FEWEST_ROWS or not has_gaps)
 
 
 def _categories(
@@ -266,11 +273,11 @@ def _report_words(cells: pd.Series, is_word: np.ndarray, values: np.ndarray, sub
 MOST_CELLS = 100_000
 _TEXT_OR_GAP = {str, int, float, NoneType, type(pd.NA)}
 SINGLE_VALUES = {*_TEXT_OR_GAP, bool, pd.Timestamp, type(pd.NaT)}
-_NOT_SHORT: tuple[list[Any], set[type]] = [], {object}
+_NOT_SHORT: Short = [], {object}
 _BARE_NUMBER = re.compile(r"(?:-?[0-9]+(?:\.[0-9]+)?)?")
 
 
-def _short_columns(frame: pd.DataFrame) -> dict[str, tuple[list[Any], set[type]]]:
+def _short_columns(frame: pd.DataFrame) -> dict[str, Short]:
     """Return each column's cells and their types, unless the table is long or has nested cells."""
     columns = frame.to_numpy(object).T.tolist() if frame.size <= MOST_CELLS else []
     kinds = [set(map(type, cells)) for cells in columns]

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,6 @@ from acclimate.data.numbers import MISSING, Numbers, decimal_mark_of, read_numbe
 from acclimate.data.options import column_key
 from acclimate.data.splitters import BANDS, as_strata
 from acclimate.data.tables import is_among, listing
-from acclimate.errors import AcclimateError
 from acclimate.modalities.tables import cells as read
 from acclimate.modalities.tables.cells import CYCLE_DAYS, Column, Dates, TableFormat
 from acclimate.modalities.tables.encoding import SAVED_INDEX, match_columns
@@ -41,13 +41,13 @@ _UNITS = (
 _RARE = "In columns of {table} with very many categories, the rarest count as one: {names}."
 
 
-def sources_format(dataset: Dataset, wanted: list[str], may_be_empty: bool = False) -> TableFormat:
-    """Learn the format of these columns from all the sources that are tables."""
+def sources_format(dataset: Dataset, wanted: list[str]) -> TableFormat:
+    """Learn the format of these columns from all the sources. It has none if none is of use."""
     sources = [items for items in dataset.sources if isinstance(items.content, pd.DataFrame)]
     frames = [_columns(items.content, wanted, items.name) for items in sources]
     frame = pd.concat(frames) if len(frames) > 1 else frames[0]
     categorical = [name for name in wanted if is_among(name, dataset.reading.categorical)]
-    layout = learn_format(frame, sources[0].name, categorical, may_be_empty)
+    layout = learn_format(frame, sources[0].name, categorical)
     return _without_idle_dates(layout, frame, sources, dataset)
 
 
@@ -57,9 +57,7 @@ def _columns(frame: pd.DataFrame, wanted: list[str], table: str) -> pd.DataFrame
     return frame[list(match_columns(frame, wanted, table).values())].set_axis(wanted, axis=1)
 
 
-def learn_format(
-    frame: pd.DataFrame, table: str, categorical: Collection[str] = (), may_be_empty: bool = False
-) -> TableFormat:
+def learn_format(frame: pd.DataFrame, table: str, categorical: Collection[str] = ()) -> TableFormat:
     """Decide what each column is. Those in `categorical` are categories whatever they hold."""
     frame, ignored = read.flatten(frame, table)
     mark, columns = decimal_mark_of(frame), []
@@ -74,8 +72,6 @@ def learn_format(
             noted[note].append(name)
     for note, names in noted.items():
         warn(note.format(table=table, names=listing(names)))
-    if not columns and not may_be_empty:
-        raise AcclimateError(f"There are no columns to learn from in {table}.")
     return TableFormat(columns=tuple(columns), ignored=tuple(ignored), matches_spellings=True)
 
 
@@ -141,12 +137,11 @@ def _are_measurements(cells: pd.Series, numbers: Numbers) -> bool:
     return not is_coded and distinct > 2 * len(words)
 
 
-def _valued(name: str, values: np.ndarray, **details: object) -> Column:
+def _valued(name: str, values: np.ndarray, **details: Any) -> Column:
     """Return a column of numbers or days, whose gaps are filled with the median."""
     present = values[np.isfinite(values)]
     median = float(np.median(present)) if len(present) else 0
-    known = {"name": name, "median": median, "flags_missing": len(present) < len(values)}
-    return Column.model_validate(known | details)
+    return Column(name=name, median=median, flags_missing=len(present) < len(values), **details)
 
 
 def _dates(days: read.Days) -> Dates:

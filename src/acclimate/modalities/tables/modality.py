@@ -37,9 +37,10 @@ MOST_NAMES = 10_000
 
 def source_format(dataset: Dataset) -> TableFormat:
     """Learn the format of all the source's columns."""
-    frame = dataset.sources[0].content
-    assert isinstance(frame, pd.DataFrame)
-    return sources_format(dataset, list(frame.columns))
+    source = dataset.sources[0]
+    if not (layout := sources_format(dataset, list(source.content))).columns:
+        raise AcclimateError(f"There are no columns to learn from in {source.name}.")
+    return layout
 
 
 class TableReader(base.Reader):
@@ -66,7 +67,6 @@ class TableReader(base.Reader):
         return replace(container, metadata=metadata).items(self.kind, frame)
 
     def show(self, items: Items, position: int) -> base.Shown:
-        assert isinstance(items.content, pd.DataFrame)
         return base.Shown(cells=row_cells(items.content, position))
 
     def modality(self) -> base.Modality[Any]:

@@ -5,7 +5,7 @@ at little cost, and then predicted together without affecting each other.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -26,7 +26,8 @@ class _Cell(NamedTuple):
     """Of the features in a row that are not zero."""
     values: list[float]
     warnings: list[str]
-    is_empty: bool
+    empty: list[str]
+    """The column's name, if the cell is unexpectedly empty."""
 
 
 def _needs_whole_row() -> NoReturn:
@@ -39,25 +40,25 @@ class RowEncoder:
     def __init__(self, layout: TableFormat, table: str) -> None:
         self._layout, self._table, self._spans = layout, table, list(layout.spans())
         self._width = layout.shape[0]
+        self._reader = encoding.ColumnReader(layout, table, _needs_whole_row)
         self._number_places = [span.start if c.is_plain_number else None for c, span in self._spans]
         self._cell = lru_cache(REMEMBERED_CELLS, typed=True)(self._read)
 
-    def _read(self, place: int, cell: Any, has_commas: bool) -> _Cell:
-        (column, span), cell = self._spans[place], with_whole_characters(cell)
-        layout = self._layout.model_copy(update={"columns": (column,)})
+    def _read(self, number: int, cell: Any) -> _Cell:
+        """Encode one cell of the column with this number, as if it were a whole table."""
+        (column, span), cell = self._spans[number], with_whole_characters(cell)
+        cells = partial(pd.Series, [cell], dtype=object)
         with collected_warnings() as warnings:
-            values, is_empty = encoding.read_column(
-                layout, column, self._table, lambda: pd.Series([cell], dtype=object),
-                ([cell], {type(cell)}), has_commas, _needs_whole_row,
-            )  # fmt: skip
+            values, is_empty = self._reader.read(column, cells, ([cell], {type(cell)}))
+        layout = self._layout.model_copy(update={"columns": (column,)})
         (features,) = encoding.EncodedRows(layout, [values], 1).by_feature(np.arange(1))
-        (places,) = features.nonzero()
-        return _Cell((span.start + places).tolist(), features[places].tolist(), warnings, is_empty)
+        (places,), empty = features.nonzero(), [column.name] * is_empty
+        return _Cell((span.start + places).tolist(), features[places].tolist(), warnings, empty)
 
     def encode(self, row: Sequence[Any], order: list[int]) -> tuple[np.ndarray, list[str]] | None:
         """Return the features and warnings, or None if the row must be read as a table.
 
-        `order` has the place in `row` of each of the format's columns.
+        `order` has the position in `row` of each of the format's columns.
         """
         if not set(map(type, row)) <= _NUMBERS | encoding.SINGLE_VALUES:
             return None
@@ -69,23 +70,23 @@ class RowEncoder:
                 return None
             if type(cell) is str and place is not None:
                 has_commas = encoding.has_separators(row) if has_commas is None else has_commas
-                if cell and encoding.is_bare_number(cell, self._spans[number][0], has_commas):
-                    cell = float(cell)
+                if not encoding.is_bare_number(cell, self._spans[number][0], has_commas):
+                    return None
+                cell = float(cell or "nan")
             if type(cell) in _NUMBERS:
                 if place is not None and abs(cell) <= encoding.LARGEST:
                     places.append(place)
                     values.append(cell)
                     continue
-                cell = cell if cell == cell else None  # No NaN would be found again in the cache.
+                cell = cell if cell == cell else None  # A NaN would never be found in the cache.
             try:
-                found = self._cell(number, cell, bool(has_commas) and place is not None)
+                found = self._cell(number, cell)
             except AcclimateError:
                 return None
             places += found.places
             values += found.values
             warnings += found.warnings
-            if found.is_empty:
-                empty.append(self._spans[number][0].name)
+            empty += found.empty
         features = np.zeros(self._width, np.float32)
         features[places] = values
         return features, [*warnings, *encoding.emptiness(empty, self._table)]

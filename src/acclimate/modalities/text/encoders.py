@@ -122,9 +122,9 @@ class TextFormat(InputFormat):
         if view == "plain":
             return inputs
         tokens, columns = split_rows(inputs)
-        parts = [F.pad(make_view(tokens, view, views), (0, ROW_TOKENS - tokens.shape[1]))]
-        parts.append(self.table.make_view(columns, view, views) if self.table else columns)
-        return torch.cat(parts, 1)
+        tokens = F.pad(make_view(tokens, view, views), (0, ROW_TOKENS - tokens.shape[1]))
+        columns = self.table.make_view(columns, view, views) if self.table else columns
+        return torch.cat([tokens, columns], 1)
 
     @property
     def scaling_shape(self) -> tuple[int, ...]:
@@ -157,7 +157,7 @@ class TextFormat(InputFormat):
         spans = self.table.groups if self.table else {}
         return {name: slice(ROW_TOKENS + s.start, ROW_TOKENS + s.stop) for name, s in spans.items()}
 
-    def pool(self, texts: Sequence[str], columns: np.ndarray) -> Pool:
+    def pool(self, texts: list[str], columns: np.ndarray) -> Pool:
         """Return the rows of texts and their encoded columns, which are padded only when taken."""
         tokens = sentences.tokenise(self.tokenizer, texts)
 
@@ -322,8 +322,7 @@ class TextEncoder(TwoPartEncoder):
         blocks = [vector * vector.shape[1] ** 0.5 for vector in vectors if vector is not None]
         if columns is not None:
             blocks.append(columns.repeat(1, self.copies))
-        features: Tensor = self.top(torch.cat(blocks, 1))
-        return features
+        return self.top(torch.cat(blocks, 1))
 
 
 # The exported form of a text model: from a tokenizer's output, with that tokenizer beside it.
@@ -332,26 +331,22 @@ class TextEncoder(TwoPartEncoder):
 class _FromTokens(nn.Module):
     """Takes int64 (N, L) token numbers and their mask, padded on the right, and any columns."""
 
-    def __init__(self, model: Network) -> None:
+    def __init__(self, model: Network, described: SentenceModel | None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.max_tokens = model, described.max_tokens if described else None
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, columns: Tensor | None = None
     ) -> Tensor:
-        encoder, embedded, layout = self.model.encoder, None, self.model.layout
-        # One more column, since a batch of empty texts has none.
+        model, encoder = self.model, self.model.encoder
+        # The padding is for a batch of empty texts, which would otherwise have no tokens at all.
         tokens = F.pad((input_ids + 1) * attention_mask, (0, 1))
-        if not isinstance(encoder, TextEncoder):
-            assert isinstance(layout, TextFormat) and layout.sentences
-            logits: Tensor = self.model.head(encoder(tokens[:, : layout.sentences.max_tokens]))
-            return logits
-        if encoder.costly and encoder.described:
-            embedded = encoder.costly(tokens[:, : encoder.described.max_tokens])
+        if not isinstance(encoder, TextEncoder):  # It is the user's own network.
+            return model.head(encoder(tokens[:, : self.max_tokens]))
+        embedded = encoder.costly(tokens[:, : self.max_tokens]) if encoder.costly else None
         if columns is not None:
-            columns = (columns - self.model.mean) / self.model.deviation
-        scores: Tensor = self.model.head(encoder.join(embedded, tokens, columns))
-        return scores
+            columns = (columns - model.mean) / model.deviation
+        return model.head(encoder.join(embedded, tokens, columns))
 
 
 FLOPS_PER_TOKEN = 50_000
@@ -370,12 +365,10 @@ class TextEncoders(Encoders[TextFormat]):
         return Backbone(architecture, TextEncoder(architecture, layout, costly), revision=revision)
 
     def cost(self, architecture: Architecture, layout: TextFormat) -> ItemCost:
-        tokens, width = layout.typical_tokens, architecture.options.get("tfidf_width")
-        flops = (
-            0 if width is None else vector_flops(_top(architecture), width + layout.column_width)
-        )
-        flops += layout.sentences.flops(tokens) if layout.sentences else 0
-        return ItemCost(flops, FLOPS_PER_TOKEN * tokens)
+        flops = layout.sentences.flops(layout.typical_tokens) if layout.sentences else 0
+        if (width := architecture.options.get("tfidf_width")) is not None:
+            flops += vector_flops(_top(architecture), width + layout.column_width)
+        return ItemCost(flops, FLOPS_PER_TOKEN * layout.typical_tokens)
 
     def embed_texts(self, encoder: Encoder, texts: Sequence[str]) -> np.ndarray | None:
         layout = encoder.layout
@@ -383,7 +376,7 @@ class TextEncoders(Encoders[TextFormat]):
         if layout.sentences is None:
             return None
         columns = np.zeros((len(texts), layout.column_width), np.float32)
-        vectors = encoder.embed(layout.pool(texts, columns), "Embedding the classes")
+        vectors = encoder.embed(layout.pool(list(texts), columns), "Embedding the classes")
         vectors[:, layout.sentences.width :] = 0  # Only the sentence embedding knows meanings.
         return vectors
 
@@ -401,5 +394,5 @@ class TextEncoders(Encoders[TextFormat]):
         tokenizer.enable_padding()
         notes = {"text_columns": json.dumps(layout.text_columns)}
         beside = {".tokenizer.json": tokenizer.to_str().encode()}
-        module, free_axes = _FromTokens(model), {1: "tokens"}
+        module, free_axes = _FromTokens(model, layout.sentences), {1: "tokens"}
         return Export(module, inputs, rows, tuple(traced), free_axes, notes, beside, layout.table)

@@ -1,7 +1,8 @@
 """Text: choosing its columns and its encoder, and loading it."""
 
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from acclimate.modalities import pretrained
 from acclimate.modalities.base import C, Choices, Modality, NamedColumns, Planner, Traits
 from acclimate.modalities.tables.encoding import encode
 from acclimate.modalities.tables.learning import sources_format
-from acclimate.modalities.tables.modality import Tables, column_roles
+from acclimate.modalities.tables.modality import TableColumns, column_roles
 from acclimate.modalities.text import reader, sentences
 from acclimate.modalities.text.encoders import FITTED_TEXTS, TextEncoders, TextFormat, text_keys
 from acclimate.modalities.text.reader import ROW_TOKENS, texts_of
@@ -43,7 +44,7 @@ def source_columns(dataset: Dataset) -> TextFormat:
         texts, useless = reader.useful_columns(frame, source.known_labels, reading.categorical)
     table, worded = None, (*texts, *useless)
     if others := [name for name in frame.columns if name not in worded]:
-        learnt = sources_format(dataset, others, may_be_empty=True)
+        learnt = sources_format(dataset, others)
         if learnt.columns:
             table = learnt.model_copy(update={"ignored": learnt.ignored + worded})
     texts.sort(key=lambda name: sum(map(len, reader.strings(frame[name].head(FITTED_TEXTS)))))
@@ -63,14 +64,13 @@ class TextColumns(NamedColumns[TextFormat]):
         self, items: Items, layout: TextFormat, positions: np.ndarray
     ) -> dict[str, pd.Series]:
         if layout.table:  # Beside other columns, an empty text is only a missing value.
-            return Tables().named_columns.values(items, layout.table, positions)
+            return TableColumns().values(items, layout.table, positions)
         texts, _ = texts_of(items.select(positions), layout.text_columns)
         is_filled = pd.Categorical.from_codes([0 if text else -1 for text in texts], ["filled"])
         return {" and ".join(layout.text_columns) or "text": pd.Series(is_filled)}
 
     def from_rows(self, rows: np.ndarray, layout: TextFormat) -> dict[str, pd.Series]:
-        table, others = layout.table, rows[:, ROW_TOKENS:]
-        return Tables().named_columns.from_rows(others, table) if table else {}
+        return TableColumns().from_rows(rows[:, ROW_TOKENS:], layout.table) if layout.table else {}
 
 
 # Planning
@@ -100,26 +100,23 @@ class TextProfile:
 
         sources = dataset.sources or [dataset.first]
         most = FITTED_TEXTS // len(sources)
-        self.samples = [[text for items in sources for text in sample(items, most)]]
-        self.samples += [sample(dataset.target, FITTED_TEXTS)] if dataset.target else []
-        self.measured = [texts[: pretrained.MEASURED_ITEMS] for texts in self.samples]
-        self.is_english = all(map(reader.is_english, self.measured))
-        are_alike = self.is_english or reader.share_words(self.samples[0], self.samples[-1])
-        self.languages_differ = not are_alike
+        source = [text for items in sources for text in sample(items, most)]
+        domains = [source, sample(dataset.target, FITTED_TEXTS)] if dataset.target else [source]
+        measured = [texts[: pretrained.MEASURED_ITEMS] for texts in domains]
+        self.is_english = all(map(reader.is_english, measured))
+        self.languages_differ = not (self.is_english or reader.share_words(source, domains[-1]))
+        self._sampled, self._measured = list(chain(*domains)), list(chain(*measured))
         self.described, self.lengths = cache(sentences.describe), cache(self._lengths)
+        self.tokenizer = cache(self._tokenizer)
 
-    @cached_property
-    def _learnt_tokenizer(self) -> str:
-        return sentences.learn_tokenizer([text for texts in self.samples for text in texts])
+    def _tokenizer(self, name: str | None) -> str:
+        """Return the packed tokenizer of a sentence encoder, or else learn one from the texts."""
+        return self.described(name).tokenizer if name else sentences.learn_tokenizer(self._sampled)
 
-    def tokenizer(self, encoder: str | None) -> str:
-        """Return a sentence encoder's packed tokenizer, or else one learnt from these texts."""
-        return self.described(encoder).tokenizer if encoder else self._learnt_tokenizer
-
-    def _lengths(self, encoder: str | None) -> np.ndarray:
+    def _lengths(self, name: str | None) -> np.ndarray:
         """Return how many tokens each measured text has."""
-        measured = [text for texts in self.measured for text in texts]
-        return np.array([*map(len, sentences.tokenise(self.tokenizer(encoder), measured))] or [0])
+        tokens = sentences.tokenise(self.tokenizer(name), self._measured)
+        return np.array([len(text) for text in tokens] or [0])
 
     def flops(self, encoder: str, length: int) -> float:
         """Estimate the operations for a typical text, when texts are cut at `length` tokens."""
@@ -252,7 +249,7 @@ class TextPlanner(Planner[TextFormat]):
     def traits(self, choices: Choices) -> Traits:
         if name := _sentence_encoder(choices):
             description = f"pretrained {name}{' and TF-IDF' if choices.tfidf_width else ''}"
-            scale = 100 if sentences.E5.search(name.rpartition("/")[2]) else 20
+            scale = 100 if sentences.is_e5(name) else 20
             return Traits(description, tuning_rate=3e-5, large_items=True, name_scale=scale)
         description = "an MLP over TF-IDF" if choices.backbone == MLP else "TF-IDF"
         return Traits(description, scratch_rate=1e-3, tuning_rate=1e-3)

@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from torch import Tensor, nn
 
-from acclimate.data.items import blocks
 from acclimate.errors import AcclimateError
 from acclimate.extras import has, install_command
 from acclimate.modalities import pretrained
@@ -59,9 +58,9 @@ def learn_tokenizer(texts: Sequence[str]) -> str:
     return pack(tokenizer)
 
 
-def tokenise(packed: str, texts: Sequence[str]) -> list[np.ndarray]:
+def tokenise(packed: str, texts: list[str]) -> list[np.ndarray]:
     """Return each text's token numbers plus one, since 0 pads a row."""
-    parts = ([texts[place] for place in index] for index in blocks(len(texts), BLOCK))
+    parts = (texts[start : start + BLOCK] for start in range(0, len(texts), BLOCK))
     encoded = (text for part in parts for text in unpack(packed).encode_batch_fast(part))
     return [np.array(text.ids, np.int32) + 1 for text in encoded]
 
@@ -77,8 +76,6 @@ STATED_LENGTHS = {
 Pooling = Literal["mean", "first", "last", "max"]
 POOLING_MODES: dict[str, Pooling] = {"cls": "first", "lasttoken": "last", "max": "max"}
 """By sentence-transformers' names for them."""
-E5 = re.compile(r"(^|[-_])e5([-_]|$)")
-"""This family was trained with a prompt, which its files do not state."""
 
 
 class SentenceModel(Settings):
@@ -123,11 +120,19 @@ def _require_transformers(name: str) -> None:
         raise AcclimateError(f"The encoder {name} needs: {install_command('text')}")
 
 
+def is_e5(name: str) -> bool:
+    """Return whether a folder or a hub name belongs to the E5 family of encoders.
+
+    They were trained with a prompt and a low temperature, and their files state neither.
+    """
+    return "e5" in re.split("[-_]", Path(name.partition("@")[0]).name.lower())
+
+
 def _prompt(name: str, found: hub.Snapshot) -> str:
     settings = found.read_optional_json("config_sentence_transformers.json")
     if stated := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
         return str(stated).strip()
-    return "query:" if E5.search(Path(name.partition("@")[0]).name.lower()) else ""
+    return "query:" if is_e5(name) else ""
 
 
 def _pooling(found: hub.Snapshot, config: dict[str, Any], is_between_markers: bool) -> Pooling:
