@@ -142,9 +142,9 @@ def test_streamed_and_tagged_clips_are_read_whole(streams, name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("outgrown.wav", "goes on past the end"),
-        ("joined.mp3", "goes on past the end"),
-        ("joined.ogg", "goes on past the end"),
+        ("outgrown.wav", "longer than its header says"),
+        ("joined.mp3", "longer than its header says"),
+        ("joined.ogg", "longer than its header says"),
         ("holed.mp3", "damaged"),
         ("cut.ogg", "truncated"),
         ("cut.flac", "truncated"),
@@ -262,7 +262,7 @@ def test_clips_beyond_memory_go_to_disk_and_long_ones_are_played_in_part(
     soundfile.write(tmp_path / "long.wav", tone(300, seconds=32), 8000)
     shown = Sound().reader.show(read(tmp_path, labelled=False), 0)
     assert soundfile.info(io.BytesIO(shown.audio)).duration == 30
-    assert shown.text == "The first 30 s of 32 s. No model hears more."
+    assert shown.text == "This is the first 30 s of 32 s. No model uses more."
 
 
 def test_mistakes_are_explained(sounds, cli, tmp_path, monkeypatch):

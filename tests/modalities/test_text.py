@@ -211,7 +211,7 @@ def test_without_the_extra_tfidf_serves_and_the_command_is_named(monkeypatch, ca
     with pytest.raises(acclimate.AcclimateError, match=r"acclimate\[text\]"):
         plan(backbone="owner/encoder")
     plan(target=GERMAN)
-    assert "TF-IDF cannot bridge" in capsys.readouterr().err
+    assert "TF-IDF then gives poor results" in capsys.readouterr().err
 
 
 @pytest.mark.slow

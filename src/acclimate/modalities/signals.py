@@ -29,7 +29,7 @@ from acclimate.settings import filled
 
 
 def last_step(present: Tensor) -> Tensor:
-    """Return the (N, 1, 1) steps of each item up to the last that is `present` in any channel."""
+    """Return each item's length as (N, 1, 1): the last step that is `present` in any channel."""
     counts = torch.arange(1, present.shape[2] + 1, device=present.device, dtype=torch.int32)
     return (present * counts).amax((1, 2), keepdim=True)
 
@@ -50,12 +50,12 @@ def average(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def spread(values: Tensor, weights: Tensor, floor: float) -> Tensor:
-    """Return the (N, C, 1) standard deviation, kept smoothly above `floor`."""
+    """Return the (N, C, 1) weighted standard deviation, which never falls below `floor`."""
     return (average((values - average(values, weights)).square(), weights) + floor**2).sqrt()
 
 
 def outline(values: Tensor, weights: Tensor, parts: int) -> Tensor:
-    """Return (N, C, parts) averages over equal, successive shares of each item's length."""
+    """Divide each item into `parts` equal periods, and return their means as (N, C, parts)."""
     share = weights / weights.sum(2, keepdim=True).clamp_min(1e-6) * parts
     ends, edges = share.cumsum(2), torch.arange(parts, device=values.device).view(1, -1, 1)
     overlap = (ends - edges).clamp(0, 1) - (ends - share - edges).clamp(0, 1)
@@ -66,9 +66,9 @@ def outline(values: Tensor, weights: Tensor, parts: int) -> Tensor:
 
 EQUALISER_KNOTS = 6
 EQUALISER_DECIBELS = 12
-"""At a jitter of 1."""
+"""The standard deviation of the equaliser's gains when `jitter` is 1."""
 PAPER_VIEWS = {"jitter": 0.0, "levels": 0.0, "zoom": 1.0}
-"""Crops, blanking and noise are left. Equalising, turning and offsets imitate another sensor."""
+"""These turn off the views that imitate another sensor. Crops, blanking and noise remain."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Signals:
         return up_to(self.lengths, self.values.shape[2])
 
     def draw(self, low: float = 0, high: float = 1) -> Tensor:
-        """Return a uniform (N, 1, 1) draw."""
+        """Return a uniform random number for each item, as (N, 1, 1)."""
         return torch.empty(self.lengths.shape, device=self.values.device).uniform_(low, high)
 
     def cropped(self, width: int, least_kept: float, zoom: float) -> Self:
@@ -111,7 +111,7 @@ class Signals:
         return replace(self, values=centre + torch.fft.irfft(spectrum * gain, mask.shape[2]))
 
     def turned(self, radians: float) -> Self:
-        """Turn each triple of channels about a different random axis."""
+        """Rotate each set of three channels about a different random axis."""
         triples = self.values.unflatten(1, (-1, 3))
         half = torch.randn(*triples.shape[:2], 3, 3).triu(1) * radians
         # Made on the CPU, because MPS has no matrix exponential.
@@ -119,12 +119,12 @@ class Signals:
         return replace(self, values=(rotations @ triples).flatten(1, 2))
 
     def noisy(self, level: float) -> Self:
-        """Add noise of up to `level` times each channel's spread."""
+        """Add noise of up to `level` times each channel's standard deviation."""
         size = spread(self.values, self.mask, 0) * self.draw(0, level)
         return replace(self, values=self.values + size * torch.randn_like(self.values))
 
     def blanked(self, most: float) -> Self:
-        """Replace one stretch, of up to that share of the item, by the item's mean."""
+        """Replace one part of each item, up to the fraction `most` of its length, by its mean."""
         size = self.lengths * self.draw(0, most)
         start, width = (self.lengths - size) * self.draw(), self.values.shape[2]
         hole = up_to(start + size, width) - up_to(start, width)
@@ -138,7 +138,7 @@ class Signals:
         return self.scaled(torch.randn_like(self.values[..., :1]).sign())
 
     def faded(self) -> Self:
-        """Fade in or out. A clip is scaled to its peak, so a steady gain would not be heard."""
+        """Fade in or out. A clip is scaled to its peak, so a constant gain would do nothing."""
         progress = (torch.arange(self.values.shape[2]) / self.lengths).clamp_max(1)
         return self.scaled(4 ** (self.draw(-1, 1) * progress))
 
@@ -167,11 +167,11 @@ FAMILIES: Families = {
 # The format
 
 HEADROOM = 4
-"""Items may be this many times the usual length before they are cut."""
+"""Items are cut if they are more than this many times the usual length."""
 
 
 def usual_length(lengths: Sequence[float] | np.ndarray) -> float:
-    """Return the length that all but the longest twentieth of the items keep within."""
+    """Return the 95th percentile of the lengths."""
     return float(np.percentile(lengths, 95, method="lower"))
 
 
@@ -181,7 +181,7 @@ class SignalFormat(InputFormat):
     padding: ClassVar[float]
 
     length: int = Field(ge=1, le=1 << 20)
-    """Of a row. Longer items are cut."""
+    """The number of steps in a row. Longer items are cut."""
     span: int = Field(ge=1, le=1 << 20, repr=False)
     """The usual length of an item, and that of a training view. No cached feature depends on it."""
 
@@ -190,6 +190,7 @@ class SignalFormat(InputFormat):
         """Return a mask of the values, which is False on padding."""
 
     def padded(self, signals: Sequence[np.ndarray]) -> np.ndarray:
+        """Return the signals as rows, each cut or padded to the format's length."""
         rows = np.full((len(signals), *self.shape), self.padding, self.row_type)
         for row, signal in zip(rows, signals, strict=True):
             row[:, : signal.shape[-1]] = signal[..., : self.length]
@@ -289,6 +290,7 @@ def _layers(channels: int, steps: int, width: int, depth: int) -> list[tuple[int
 
 
 def network_flops(channels: int, steps: int, width: int, depth: int) -> float:
+    """Estimate the small network's operations for one item."""
     flops, left = 0.0, float(steps)
     for inputs, outputs, stride in _layers(channels, steps, width, depth):
         left /= stride
@@ -297,7 +299,10 @@ def network_flops(channels: int, steps: int, width: int, depth: int) -> float:
 
 
 class SmallNetwork(nn.Module):
-    """(N, channels + 1, T) -> (N, 8 * width). The last channel is the mask, `steps` the usual T."""
+    """(N, channels + 1, T) -> (N, 8 * width). The last channel is the mask.
+
+    `steps` is the usual T, which decides how many layers there are.
+    """
 
     def __init__(self, channels: int, steps: int, width: int, depth: int) -> None:
         super().__init__()

@@ -25,7 +25,7 @@ from acclimate.models.networks.network import Network, UnlearntFeatures
 MOST_CHANNELS = 2048
 VALUES_IN_BATCH = 200_000
 FARTHEST = 1e6
-"""In deviations. Squares of larger values, such as a logger's error code, would overflow."""
+"""Values are clipped at this many standard deviations. Squaring an error code could overflow."""
 FAMILIES: signals.Families = {
     "gain": lambda series: series.scaled(2 ** series.draw(-1, 1)),
     **signals.FAMILIES,
@@ -37,8 +37,8 @@ FAMILIES: signals.Families = {
 def fill_gaps(series: Tensor, fallback: Tensor) -> tuple[Tensor, Tensor]:
     """Return (N, C, T) with a straight line across each gap, and the items' (N, 1, 1) lengths.
 
-    A channel's first and last values are held beyond them. One with no value at all gets its
-    entry in the (C, 1) `fallback`. Only operations that an ONNX file can hold are used.
+    Gaps at the ends repeat the channel's first or last value. A channel with no value at all gets
+    its entry in the (C, 1) `fallback`. Only operations that can be exported to ONNX are used.
     """
     seen = series.isfinite()
     lengths = last_step(seen)
@@ -68,9 +68,9 @@ class SeriesFormat(signals.SignalFormat):
     kind: Literal["series"] = "series"
     channels: int = Field(ge=1, le=MOST_CHANNELS)
     names: tuple[str, ...] = ()
-    """Of the channels, if they came from a table."""
+    """The channels' names, if they came from a table."""
     interval: PositiveFloat | None = None
-    """Between steps, in the units of the source's time column."""
+    """The time between steps, in the units of the source's time column."""
     vectors: bool = False
     """Whether the channels may be the three axes of one or more sensors."""
 
@@ -89,7 +89,7 @@ class SeriesFormat(signals.SignalFormat):
         values = inputs.transpose(0, 1).flatten(1).double()
         mean = values.nanmean(1, keepdim=True).nan_to_num()
         variance = (values - mean).square().nanmean(1).nan_to_num()
-        if self.vectors:  # Scaling the axes apart would bend the vectors.
+        if self.vectors:  # A separate scale for each axis would change the vectors' directions.
             variance = variance.view(-1, 3).mean(1).repeat_interleave(3)
         return variance.sqrt().float(), mean[:, 0].float()
 
@@ -122,7 +122,7 @@ class SeriesFormat(signals.SignalFormat):
         return self.padded(list(series.padded(self.padding).numpy()))
 
     def columns_read(self, names: Sequence[str]) -> list[str]:
-        """Return the channels. Where they are not found by name, any column may be one."""
+        """Return the columns that are channels, or all columns if a channel's name is missing."""
         has_all = self.names and all(is_among(channel, names) for channel in self.names)
         return [name for name in names if not has_all or is_among(name, self.names)]
 
@@ -133,24 +133,25 @@ class SeriesFormat(signals.SignalFormat):
 
 # Fixed features of a series: levels, spectra, an outline and random convolutions.
 #
-# They are made for shifts that a later stage can undo. Sizes are logarithms, so another gain or
-# frequency response moves each by a constant. Shapes are measured on each channel scaled to its own
-# spread, so gain and offset leave them alone. Vectors add channels that no rotation changes.
+# They are designed so that adapting can undo a change of sensor. Amplitudes are logarithms, so
+# another gain or frequency response only adds a constant. Shapes are measured after each channel is
+# standardised, so gain and offset do not affect them. Three-axis sensors get extra channels that
+# rotation does not affect.
 
 RANDOM_FEATURES = "random-features"
 FLOOR = 1e-3
-"""Changes smaller than this share of a channel's deviation in the source count as none."""
+"""Changes below this fraction of a channel's standard deviation in the source count as none."""
 DILATIONS, KERNELS = 6, 28
 SPECTRUM_FEATURES, ENVELOPE_FEATURES, OUTLINE_FEATURES = 256, 96, 128
 LONGEST_WINDOW = 256
 POSITIONS = 256
 """Kernels are tried at about this many places, however long the series."""
 MANY_SIGNALS = 32
-"""Beyond this, each gets only its mean and spread as levels, to keep the features few."""
+"""With more channels than this, `_statistics` is left out, to limit the number of features."""
 
 
 def _signal_count(layout: SeriesFormat) -> int:
-    """Count the channels, with those that `_unturned` adds."""
+    """Count the channels, including those that `_rotation_invariants` adds."""
     return layout.channels * (2 if layout.vectors else 1)
 
 
@@ -166,7 +167,7 @@ def _bands(window: int, count: int) -> signals.BandPower:
     return signals.BandPower(window, window // 4, filters)
 
 
-def _unturned(values: Tensor, mask: Tensor) -> Tensor:
+def _rotation_invariants(values: Tensor, mask: Tensor) -> Tensor:
     """Return each vector's length, and its parts along and across its mean (often gravity)."""
     triples = values.unflatten(1, (-1, 3))
     mean = average(values, mask).unflatten(1, (-1, 3))
@@ -195,7 +196,7 @@ class RandomFeatures(UnlearntFeatures):
         )
         self.register_buffer("thresholds", 0.7 * torch.randn(DILATIONS * KERNELS, 1))
 
-    def _levels(self, shapes: Tensor, changes: Tensor, mask: Tensor) -> list[Tensor]:
+    def _statistics(self, shapes: Tensor, changes: Tensor, mask: Tensor) -> list[Tensor]:
         """Return each channel's skew, kurtosis, mean size, extremes and roughness."""
         if shapes.shape[1] > MANY_SIGNALS:
             return []
@@ -210,7 +211,8 @@ class RandomFeatures(UnlearntFeatures):
         ]
 
     def _log_amplitudes(self, bands: signals.BandPower, values: Tensor, mask: Tensor) -> Tensor:
-        # The margin lets the last step into all its frames, with or without padding after it.
+        """Return the log amplitude of each channel in each frequency band."""
+        # With this margin, the last step is in the same frames whether or not padding follows.
         power = bands(F.pad(values, (0, bands.window // 2))).sum(3)
         return (power / (mask.sum(2, keepdim=True) + 1) / bands.window + FLOOR**2).log() / 2
 
@@ -227,16 +229,16 @@ class RandomFeatures(UnlearntFeatures):
     def forward(self, inputs: Tensor) -> Tensor:
         values, mask = inputs[:, :-1], inputs[:, -1:]
         if self.vectors:
-            values = torch.cat([values, _unturned(values, mask)], 1)
+            values = torch.cat([values, _rotation_invariants(values, mask)], 1)
         mean, size = average(values, mask), spread(values, mask, FLOOR)
         shapes = (values - mean) / size * mask
         changes = (shapes - torch.cat([shapes[..., :1], shapes], 2)[..., :-1]).abs() * mask
-        # The rhythm of bursts, such as a bearing's knocks, whatever frequency carries them.
+        # This shows how often bursts repeat, such as a bearing's knocks, whatever their pitch.
         bursts = (changes / (average(changes, mask) + FLOOR) - 1) * mask
         parts = [
             mean,
             size.log(),
-            *self._levels(shapes, changes, mask),
+            *self._statistics(shapes, changes, mask),
             self._log_amplitudes(self.spectrum, shapes, mask) + size.log(),
             self._log_amplitudes(self.envelope, bursts, mask),
             signals.outline(shapes, mask, self.parts),

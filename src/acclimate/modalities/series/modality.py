@@ -1,4 +1,4 @@
-"""Time series: choosing their format, and bringing an input into line with it."""
+"""Time series: choosing their format, and converting an input to that format."""
 
 from collections.abc import Callable
 
@@ -27,15 +27,15 @@ from acclimate.models.networks.hardware import Budget
 
 LONGEST_SPAN = 4096
 AXES_ALIKE = 5
-"""The three axes of one sensor vary within this factor of each other."""
+"""The standard deviations of one sensor's three axes differ by less than this factor."""
 LARGEST_OFFSET = 30
-"""In deviations. Gravity is a few; pressure or a temperature in kelvin is far more."""
+"""The largest mean of an axis, in standard deviations. Gravity is a few; air pressure far more."""
 
 
 def _may_be_vectors(sample: np.ndarray) -> bool:
     """Return whether the channels look like the three axes of sensors.
 
-    A wrong yes only adds features that tell little, so the test is loose.
+    The test is loose, because a wrong yes only adds some features that are of little use.
     """
     if len(sample[0]) % 3:
         return False
@@ -48,7 +48,7 @@ def _may_be_vectors(sample: np.ndarray) -> bool:
 
 
 def source_format(dataset: Dataset) -> SeriesFormat:
-    """Return the source's format. The target has a say only in where long series are cut."""
+    """Return the source's format. The target affects only the length at which series are cut."""
     source, inputs = dataset.sources[0], dataset.by_role.values()
     if (channels := len(array_of(source)[0])) > MOST_CHANNELS:
         raise AcclimateError(
@@ -71,10 +71,10 @@ def source_format(dataset: Dataset) -> SeriesFormat:
 
 class SeriesPlanner(base.Planner[SeriesFormat]):
     called, fixed_backbone, trained_backbone = "series", RANDOM_FEATURES, SMALL_CNN
-    why_frozen = "fixed features suit series, and need no training"
+    why_frozen = "fixed features work well for time series and need no training"
     default_seconds = 120
     default_views = Views(flip=False, zoom=1.1, crop_area=0.6, shift=0.1, levels=0.2, cutout=0.2)
-    """Stretching is slight, since a frequency is often what tells the classes apart."""
+    """Stretching is slight, because the classes often differ in frequency."""
     paper_views = signals.PAPER_VIEWS
 
     def choose_model(
@@ -82,7 +82,7 @@ class SeriesPlanner(base.Planner[SeriesFormat]):
     ) -> tuple[C, list[str]]:
         if choices.backbone not in (None, RANDOM_FEATURES, SMALL_CNN):
             raise AcclimateError(
-                f"The backbone {choices.backbone!r} does not take series. They use "
+                f"The backbone {choices.backbone!r} does not take series. Set --backbone to "
                 f"{RANDOM_FEATURES!r} or {SMALL_CNN!r}."
             )
         return signals.with_network_size(self.with_backbone(choices, trains), budget), []
@@ -95,11 +95,11 @@ class SeriesPlanner(base.Planner[SeriesFormat]):
         return Traits("a small 1-D network" if choices.backbone == SMALL_CNN else fixed)
 
 
-# Bringing series into line with a model's format
+# Converting series to a model's channels and sampling rate
 
 SAME_RATE = 1.02
 WIDEST_RATE_CHANGE = 8
-"""Beyond this, two time columns more likely differ in their units."""
+"""If two intervals differ by more than this factor, the times are probably in different units."""
 
 
 def _channel_order(items: Items, layout: SeriesFormat) -> list[int]:
@@ -128,12 +128,12 @@ def _stride(items: Items, layout: SeriesFormat) -> float:
     if max(stride, 1 / stride) <= SAME_RATE:
         return 1
     fact = (
-        f"Steps in {items.name} are {interval:.4g} apart, and the source's {layout.interval:.4g}."
+        f"The time step is {interval:.4g} in {items.name}, but {layout.interval:.4g} in the source."
     )
     if max(stride, 1 / stride) > WIDEST_RATE_CHANGE:
-        warn(f"{fact} Taking that for a change of units, and using the steps as they are.")
+        warn(f"{fact} The times are probably in different units, so the series are not resampled.")
         return 1
-    warn(f"{fact} Resampling to the source's rate; both times must be in the same units.")
+    warn(f"{fact} Resampling to the source's rate. Check that both use the same unit of time.")
     return stride
 
 
@@ -156,12 +156,12 @@ def _aligned(items: Items, layout: SeriesFormat) -> Callable[[int], np.ndarray]:
 
 
 def _reading_and_spread(series: np.ndarray) -> np.ndarray:
-    """Return each channel's middle reading and its spread as (C, 2), with NaN if it is empty."""
+    """Return each channel's middle reading and standard deviation as (C, 2), or NaN if empty."""
     seen = np.isfinite(series)
     counts = seen.sum(1)
     middle = (seen.cumsum(1) > counts[:, None] // 2).argmax(1)
     readings = series[np.arange(len(series)), middle]
-    # Measured from one of its own values, a flat channel's spread is exactly 0.
+    # Subtracting one of its own values gives a constant channel a deviation of exactly 0.
     offsets = np.where(seen, series - np.nan_to_num(readings, posinf=0, neginf=0)[:, None], 0)
     spreads = np.ma.masked_array(offsets, ~seen, np.float64).std(1).filled(np.nan)
     return np.column_stack([np.where(counts, readings, np.nan), spreads])
@@ -178,7 +178,7 @@ class Channels(base.NamedColumns[SeriesFormat]):
         self, items: Items, layout: SeriesFormat, positions: np.ndarray
     ) -> dict[str, pd.Series]:
         """Take one reading from the middle of each series: more would not be independent."""
-        with warning_only_if(lambda _: False):  # Loading the items says it all.
+        with warning_only_if(lambda _: False):  # Loading the items gives the same warnings.
             series_at = _aligned(items, layout)
         values = np.full((len(positions), layout.channels, 2), np.nan, np.float32)
         for row, position in zip(values, positions, strict=True):
@@ -220,7 +220,7 @@ class Series(base.Modality[SeriesFormat]):
         these, most = f"series in {items.name}", layout.length
         warn_about(items, long, f"{these} are too long", f"Using their first {most:,} steps.")
         warn_about(items, infinite, f"{these} have infinite values", "Treating those as missing.")
-        warn_about(items, partial, f"{these} have an empty channel", "Using its source mean.")
+        warn_about(items, partial, f"{these} have an empty channel", "Using the source's mean.")
         return layout.pool(series_at, items.keys), failures
 
     def sketch(self, dataset: Dataset, items: Items) -> tuple[Pool, Failures]:

@@ -23,15 +23,15 @@ from acclimate.modalities.files import LONGEST_RECORDING, array_of, as_objects
 from acclimate.modalities.tables.cells import read_times
 
 MOST_STEPS = 1 << 16
-"""Of one series."""
+"""The most steps in one series."""
 MOST_VALUES = 2_000_000_000
-"""Of one input."""
-SHAPES = "Series are (items, channels, time), or (items, time) for one channel."
+"""The most values in one input."""
+SHAPES = "Give series in the shape (items, channels, time), or (items, time) for one channel."
 
 
 @dataclass(frozen=True)
 class TimedItems(Items):
-    """Series from a table, which also names the channels and tells how far apart the steps are."""
+    """Series from a table, with the names of their channels and the time between their steps."""
 
     channels: tuple[str, ...] = ()
     interval: float | None = None
@@ -57,7 +57,7 @@ def length_of(series: np.ndarray) -> int:
 
 
 def interpolated(series: np.ndarray, places: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Read (C, T) values at `places` off at `wanted`. An empty channel stays empty."""
+    """Interpolate (C, T) values from the times `places` to `wanted`. Empty channels stay empty."""
     result = np.full((len(series), len(wanted)), np.nan, np.float32)
     for out, channel in zip(result, series, strict=True):
         if (seen := np.isfinite(channel)).any():
@@ -79,6 +79,7 @@ def _as_floats(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def _of_any_length(values: np.ndarray, name: str) -> np.ndarray:
+    """Return a list's series as objects of (C, T), and check that C is always the same."""
     series = [np.atleast_2d(_as_floats(one, name)) for one in values]
     for position, one in enumerate(series):
         if one.ndim != 2 or len(one) != len(series[0]):
@@ -122,6 +123,7 @@ def _are_channels(cells: np.ndarray) -> bool:
 
 
 def _values(cell: Any, name: str) -> np.ndarray:
+    """Return one cell's values as floats. An empty cell gives a single NaN."""
     if isinstance(cell, pd.Series):
         cell = cell.sort_index(kind="stable")
         # pandas 2 refuses NaN as the gap of whole numbers, even where there is no gap.
@@ -149,8 +151,8 @@ def _from_cells(table: Table, columns: list[str]) -> Items:
 def holds_series(container: Table | Array) -> bool:
     """Return whether a list's items, or a table's cells, are series rather than anything else.
 
-    Lists in cells that are all as long are more likely embeddings, which a table takes. Arrays in
-    a list are more likely pictures if they are bytes, or differ in more than their length.
+    Cells that hold lists of equal length are more likely embeddings, which are read as a table.
+    Arrays in a list are more likely images if they are uint8, or differ in more than their length.
     """
     if isinstance(container, Table):
         if not (columns := list(files.columns_where(container, _are_channels))):
@@ -175,13 +177,13 @@ class Stretch:
 
     recording: str
     group: str
-    """The recording itself, unless the user names a larger one."""
+    """The recording's name, unless --group-column names a larger group."""
     values: np.ndarray
     """(channels, steps)."""
     labels: np.ndarray | None
     """One for each step, empty where there is none."""
     start: int = 0
-    """In steps from the recording's beginning."""
+    """The number of steps between the recording's beginning and this part."""
 
 
 def _sums(values: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
@@ -208,7 +210,7 @@ def _mean(labels: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
 
 
 def _cut(stretches: list[Stretch], reading: Reading, name: str) -> Items:
-    """Cut recordings into windows. An id is the recording's and the first step: walk3:128."""
+    """Cut recordings into windows. Each id is the recording and the first step: walk3:128."""
     window = reading.window or 0
     if window > MOST_STEPS:
         raise AcclimateError(f"--window is over the limit of {MOST_STEPS:,} steps.")
@@ -230,11 +232,11 @@ def _cut(stretches: list[Stretch], reading: Reading, name: str) -> Items:
             values = part.values[:, first : first + window]
             windows.append((f"{part.recording}:{part.start + first}", values, label, part.group))
     say(f"Cut {counted(len(longest), 'recording')} in {name} into {counted(total, 'window')}.")
-    unlabelled = "no one label is on over half of their steps"
+    unlabelled = "no single label covers over half of their steps"
     if not windows:
         raise AcclimateError(
-            f"The windows of {name} cannot be used: {unlabelled}. Shorten --window, label "
-            "every row, or for a number pass --task regression."
+            f"The windows of {name} cannot be used: {unlabelled}. Shorten --window, or label "
+            "every row. If the label is a number to predict, pass --task regression."
         )
     if left_out := total - len(windows):
         warn(f"Leaving out {left_out:,} of the windows of {name}: {unlabelled}.")
@@ -268,6 +270,7 @@ _MIXED_GROUPS = "is in the groups {}, but may be in only one. Give each series a
 
 
 def _names(cells: pd.Series) -> np.ndarray:
+    """Return the cells as text, with "" for a gap."""
     codes, distinct = pd.factorize(cells)
     return np.array([*map(class_name, distinct), ""], object)[codes]
 
@@ -322,7 +325,10 @@ def _one_for_each(
 
 
 def _usual_interval(waits: np.ndarray) -> float | None:
-    """Average the waits near the median. The median alone would keep the times' rounding."""
+    """Return the usual time between steps.
+
+    It is the mean of the waits near the median. The median itself is inexact if times are rounded.
+    """
     if not len(waits):
         return None
     median = np.percentile(waits, 50, method="lower")
@@ -331,7 +337,7 @@ def _usual_interval(waits: np.ndarray) -> float | None:
 
 def _on_grid(values: np.ndarray, times: np.ndarray, interval: float, most: int) -> np.ndarray:
     """Turn (C, rows) values at rising times into (C, T) at even steps, cut after `most` of them."""
-    # A pause is kept no longer than the rows around it, or the series would be mostly filling.
+    # A pause gets at most as many steps as there are rows, or the series would be mostly gaps.
     places = np.append(0, (np.diff(times) / interval).clip(max=len(times)).cumsum())
     steps = places.round().astype(int)
     count = min(steps[-1] + 1, max(len(times), most + 1))
@@ -345,9 +351,9 @@ def _on_grid(values: np.ndarray, times: np.ndarray, interval: float, most: int) 
 def _stretches(
     whole: Stretch, times: np.ndarray, interval: float, window: int
 ) -> Iterator[Stretch]:
-    """Part one recording's rows at each pause that would fill half a window, and even the steps."""
+    """Split a recording at each pause of over half a window, and space the steps evenly."""
     labels = whole.labels
-    if labels is not None and (labels != "").sum() == 1:  # Written once, for the whole of it.
+    if labels is not None and (labels != "").sum() == 1:  # A single label is for all the rows.
         labels = np.repeat(labels[labels != ""], len(labels))
     places = (times - times[0]) / interval
     pauses = np.flatnonzero(np.diff(places) > 1 + window / 2) + 1
@@ -362,7 +368,8 @@ def _stretches(
 def _from_long_table(table: Table, reading: Reading) -> TimedItems:
     """Read the series of a long table, in the order of their first rows.
 
-    With a window, a table without ids is one recording a group, and one without times is in order.
+    With --window, ids and times are optional. Without ids, each group is one recording. Without
+    times, the rows are taken in their order.
     """
     frame = table.frame
     stated = {"--id-column": reading.id_column, "--time-column": reading.time_column}

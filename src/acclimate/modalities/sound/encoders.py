@@ -82,9 +82,9 @@ FRAME_RATE = 100
 BIN_HERTZ = 40
 """A window of 25 ms. At a lower sample rate the bins are the same, and the top ones are absent."""
 PEAK = 0.5
-"""Every clip is scaled to this."""
+"""Every clip is scaled so that its largest sample has this size."""
 DECADES = 8
-"""Power is floored this far below the clip's highest, as Whisper does."""
+"""As in Whisper, power is clipped at this many powers of ten below the clip's highest."""
 QUIET_DECIBELS, LOUD_DECIBELS = -40, -20
 """Relative to the loudest frame. A frame's weight in pooling rises from 0 to 1 between them."""
 
@@ -124,7 +124,7 @@ class LogMel(nn.Module):
             present = up_to(lengths, clips.shape[2])
             clips = (clips - average(clips, present)) * present
             clips = clips * (PEAK / clips.abs().amax(2, keepdim=True).clamp_min(1e-9))
-            # Every frame that hears the clip must exist, with or without padding after it.
+            # Every frame that overlaps the clip must exist, with or without padding after it.
             power = self.power(F.pad(clips, (0, self.hop * (2 + self.margin))))[:, 0]
             mask = up_to((lengths - 1) // self.hop + 1, power.shape[2])
             levels = power.clamp_min(1e-10).log10()
@@ -151,6 +151,7 @@ def usual_frames(layout: SoundFormat) -> int:
 
 
 def _above_noise(levels: Tensor) -> Tensor:
+    """Return the levels relative to the clip's highest, clipped where only noise remains."""
     return (levels - levels.amax((1, 2), keepdim=True)).clamp_min(-RANGE)
 
 
@@ -213,7 +214,7 @@ class MelNetwork(nn.Module):
 
 SILENT_TOKENS = 16
 FRAMING = {"sampling_rate": 16000, "hop_length": 160, "n_fft": 400}
-"""That of every published Whisper model, and the only one that `LogMel` computes."""
+"""The spectrogram settings of every published Whisper model. `LogMel` supports no others."""
 
 
 class Sizes(BaseModel):
@@ -233,8 +234,8 @@ def describe_whisper(name: str) -> Architecture:
     config = found.read_json("config.json")
     if config.get("model_type") != "whisper":
         raise AcclimateError(
-            f"The backbone {name!r} is not a Whisper model. Sound uses one of those, such as "
-            "openai/whisper-base, or 'log-mel' or 'small-cnn'."
+            f"The backbone {name!r} is not a Whisper model. For sound, set --backbone to a "
+            "Whisper model such as openai/whisper-base, or to 'log-mel' or 'small-cnn'."
         )
     stated = found.read_optional_json(PROCESSOR)
     for key, usual in FRAMING.items():
@@ -281,8 +282,8 @@ class _Layer(nn.Module):
 class WhisperEncoder(SequenceEncoder):
     """(N, 1, T) -> (N, 2 * d_model). Its parts have the names that the published weights use.
 
-    The features are the last layer's, which knows words, and a middle one's, which keeps more of
-    how things sound.
+    The features come from two layers. The last one represents words, and a middle one keeps more
+    of how things sound.
     """
 
     def __init__(self, sizes: Sizes, rate: int) -> None:
@@ -306,7 +307,7 @@ class WhisperEncoder(SequenceEncoder):
             for at in (index - 1, index)
         )
         log_counts = (place - before).log().where(index < heard + SILENT_TOKENS, -1e4)
-        # The nudge keeps a whole number from being rounded differently by another runtime.
+        # The 0.01 keeps another runtime from rounding a whole number down to the one before.
         return (place + 0.01).long().clamp_max(window - 1), log_counts[:, None]
 
     def to_tokens(self, inputs: Tensor) -> tuple[Tensor, ...]:

@@ -37,14 +37,18 @@ LOW_RATE_PERCENTILE = 10
 
 
 def _headers(items: Items) -> np.ndarray:
-    """Return the (N, 2) seconds and rates of a sample of the clips."""
+    """Return the length in seconds and the sample rate of some of the clips, as (N, 2)."""
     sample = files.sample_of(items, pretrained.MEASURED_ITEMS)
     found, _ = files.decode_each(sample, np.arange(len(sample)), reader.seconds_and_rate, None)
     return np.array([header for header in found if header] or [(1, FULL_RATE)])
 
 
 def dataset_format(dataset: Dataset) -> SoundFormat:
-    """Take the lowest rate in common use: what only one domain can hear would set them apart."""
+    """Choose the sample rate and the length limit for all the inputs.
+
+    The rate is the lowest that many clips have. Frequencies that only one domain holds would make
+    the domains look different.
+    """
     headers = [_headers(items) for items in dataset.by_role.values()]
     lowest = min(np.percentile(one[:, 1], LOW_RATE_PERCENTILE, method="lower") for one in headers)
     rate = int(np.clip(lowest // 2000 * 2000, LOWEST_RATE, FULL_RATE))
@@ -54,7 +58,7 @@ def dataset_format(dataset: Dataset) -> SoundFormat:
 
 
 def _choose_whisper(dataset: Dataset, budget: Budget) -> tuple[str | None, list[str]]:
-    """Return the best Whisper model that can be had and fits the time, if any, and notes."""
+    """Return the best available Whisper model that fits the time budget, if any, and notes."""
     layout, profile = dataset.once(dataset_format), dataset.profile
     count = profile.source_count + profile.target_count + view_count(layout, profile)
     notes, failure = list[str](), None
@@ -78,7 +82,7 @@ def _choose_whisper(dataset: Dataset, budget: Budget) -> tuple[str | None, list[
 
 class SoundPlanner(Planner[SoundFormat]):
     called, fixed_backbone, trained_backbone = "sound", LOG_MEL, SMALL_CNN
-    why_frozen = "fixed features suit sound, and need no training"
+    why_frozen = "fixed features work well for sound and need no training"
     default_views = Views(zoom=1.15, crop_area=0.7, shift=0.05, cutout=0.2)
     """A change of speed moves pitch and formants together, much as another speaker does."""
     paper_views = signals.PAPER_VIEWS
@@ -129,14 +133,14 @@ def _stream_clips(
                 muffled[position] = f"{clip.rate:,} Hz"
         yield index, [clip.samples for clip in clips], failures
     these, kept = f"clips in {items.name}", f"{layout.length / layout.rate:g} s"
-    advice = "To classify the rest, cut them into pieces."
-    warn_about(items, long, f"{these} are long", f"Using the first {kept} of each. {advice}")
+    advice = "To use the rest too, cut them into shorter clips."
+    warn_about(items, long, f"{these} are too long", f"Using the first {kept} of each. {advice}")
     below = f"{these} are sampled below the model's {layout.rate:,} Hz"
-    warn_about(items, muffled, below, "They lack its highest frequencies.")
+    warn_about(items, muffled, below, "They are used, but lack the highest frequencies.")
 
 
 class ClipStore:
-    """Clips' samples end to end: in memory, or beyond a size in a temporary file."""
+    """Stores the samples of many clips: in memory, or in a temporary file if they are too large."""
 
     def __init__(self) -> None:
         self.file = tempfile.SpooledTemporaryFile(files.IN_MEMORY_BYTES)  # noqa: SIM115

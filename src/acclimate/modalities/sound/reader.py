@@ -28,13 +28,13 @@ from acclimate.modalities.files import File, Unreadable
 
 READABLE = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf")
 UNREADABLE = (".m4a", ".aac", ".wma", ".amr")
-"""Sound all the same: they count as clips, so that the user is told to convert them."""
+"""soundfile cannot decode these. They count as clips, so that the user is told to convert them."""
 SUFFIXES = frozenset(READABLE + UNREADABLE)
 
 # Lists and a table's cells
 
 _MAGIC = rb"RIFF....WAVE|RF64|OggS|fLaC|FORM....AIF|\.snd|caff|ID3[\2-\4]|\xff[\xe3\xf3\xfb]"
-"""Cells are told by these first bytes, so that a table of other binary cells needs no soundfile."""
+"""Clips are recognised by these first bytes, so a table of other bytes needs no soundfile."""
 
 
 def _is_clip(cell: Any) -> bool:
@@ -57,6 +57,7 @@ def holds_clips(container: Table | Array) -> bool:
 
 
 def _clip_in(cell: Any, root: Path) -> File:
+    """Return the clip in a cell. Samples are written as a file, so that all decode in one way."""
     if isinstance(cell, Mapping) and cell.get("array") is not None and cell.get("sampling_rate"):
         samples = np.asarray(cell["array"], np.float32).T
         return as_file(samples, int(cell["sampling_rate"]), "AU", "FLOAT")
@@ -64,6 +65,7 @@ def _clip_in(cell: Any, root: Path) -> File:
 
 
 def as_file(samples: np.ndarray, rate: int, form: str = "WAV", subtype: str = "PCM_16") -> bytes:
+    """Return the content of a sound file that holds the samples."""
     require("sound", "Reading sound")
     import soundfile
 
@@ -91,7 +93,9 @@ class SoundReader(Reader):
             clip = decode(items.content[position], FULL_RATE, LONGEST_LIMIT * FULL_RATE)
         except Unreadable as error:
             return Shown(text=f"This clip cannot be played: {error}.")
-        part = f"The first {LONGEST_LIMIT} s of {duration(clip.seconds)}. No model hears more."
+        part = (
+            f"This is the first {LONGEST_LIMIT} s of {duration(clip.seconds)}. No model uses more."
+        )
         audio = playable(clip.samples, FULL_RATE)
         return Shown(audio=audio, text=part if clip.seconds > LONGEST_LIMIT else None)
 
@@ -101,13 +105,13 @@ class SoundReader(Reader):
         return Sound()
 
 
-# Opening a file, also one that was written as a stream and so states no length
+# Opening a file, even one that was written as a stream and so does not state its length
 
 HEAD_BYTES = 8192
 _CONTAINER = rb"RIF[FX]|RF64|riff|OggS|fLaC|FORM|\.snd|caff|....ftyp"
 _UNSIZED_WAV = rb"(RIFF....WAVE.*?data)\0\0\0\0(?!LIST|id3 )"
 _MP3_FRAMES = rb"(\xff[\xe2-\xe5\xf2-\xf5\xfa-\xfd])[\x10-\xeb](?:.{20,1730}?\1){2}"
-"""Three frames' headers, since one alone turns up in any bytes."""
+"""The headers of three frames in a row. A single header can occur by chance in any bytes."""
 
 
 def _piped(content: bytes) -> IO[bytes]:
@@ -123,7 +127,7 @@ def _piped(content: bytes) -> IO[bytes]:
 
 
 def _decodable(stream: IO[bytes]) -> IO[bytes]:
-    """Return the file in a form of which libsndfile reads the whole. Most need no change."""
+    """Return the file in a form that libsndfile reads to its end. Most files need no change."""
     start = 0
     while (head := stream.read(HEAD_BYTES)).startswith(b"ID3"):
         tag_size = sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
@@ -143,7 +147,7 @@ def _decodable(stream: IO[bytes]) -> IO[bytes]:
 
 @contextmanager
 def _opened(clip: File) -> Iterator[tuple[Any, IO[bytes]]]:
-    """Open a clip by its content. From a name, libsndfile would guess at an unknown file."""
+    """Open a clip by its content. Given a name, libsndfile would guess the format from that."""
     import soundfile
 
     try:
@@ -166,15 +170,15 @@ def _opened(clip: File) -> Iterator[tuple[Any, IO[bytes]]]:
 # From a file to mono samples at a given rate. Only the part that will be used is decoded.
 
 LONGEST_LIMIT = 30
-"""In seconds. No model hears more of a clip, since that is all that Whisper hears at once."""
+"""No model uses more seconds of a clip than this, which is the most that Whisper takes at once."""
 FULL_RATE = 16_000
 FULL_SCALE = np.iinfo(np.int16).max
 SILENCE = 1e-4
 """-80 dB, which is the dither of an empty 16-bit file."""
 WHOLE = 0.9
-"""An MP3's stated length is rough, so only a file with less than this of it is cut short."""
+"""A file is truncated if it has less than this share of its stated length. An MP3's is inexact."""
 UNSTATED_SIZE = 0x7FFF0000
-"""A WAV file written to a pipe states a size this large, for want of the real one."""
+"""A WAV file written to a pipe states at least this size, because the real one is not known."""
 _AFTER_SAMPLES = rb"[\w ]{4}...\0|TAG|ID3|APETAG|.{0,1000}\Z"
 """What may follow a WAV file's samples: another chunk, a tag, or too few bytes to matter."""
 
@@ -184,7 +188,7 @@ class Clip:
     samples: np.ndarray
     """int16, with the loudest at full scale."""
     seconds: float
-    """Of the whole file."""
+    """The length of the whole file."""
     rate: int
     """The file's sample rate."""
 
@@ -203,7 +207,7 @@ def _next_block(file: Any) -> np.ndarray:
 
 def _beginning(file: Any, wanted: int) -> tuple[np.ndarray, int]:
     """Return the first `wanted` frames, and how many there are in all."""
-    if file.frames < sys.maxsize:  # That many stands for a length that is not stated.
+    if file.frames < sys.maxsize:  # libsndfile gives that number if the length is not stated.
         return file.read(min(wanted, file.frames), "float32", always_2d=True), file.frames
     kept, count = [np.empty((0, file.channels), np.float32)], 0
     while count < files.LONGEST_RECORDING and len(block := _next_block(file)):
@@ -214,6 +218,7 @@ def _beginning(file: Any, wanted: int) -> tuple[np.ndarray, int]:
 
 
 def seconds_and_rate(clip: File) -> tuple[float, int]:
+    """Return a clip's length in seconds, and its sample rate."""
     with _opened(clip) as (file, _):
         return _beginning(file, 0)[1] / file.samplerate, file.samplerate
 
@@ -244,6 +249,7 @@ def _has_more_sound(stream: IO[bytes], form: str) -> bool:
 
 
 def _mono(frames: np.ndarray) -> np.ndarray:
+    """Return the mean of the channels, or the loudest channel if they cancel each other."""
     mixed = frames.mean(1)
     if frames.shape[1] == 1:
         return mixed
@@ -263,7 +269,7 @@ def decode(clip: File, rate: int, length: int) -> Clip:
         if _is_truncated(file.extra_info, min(wanted, count), len(frames)):
             raise Unreadable("it is truncated")
         if count < wanted and _has_more_sound(stream, file.format):
-            raise Unreadable("it is damaged, or goes on past the end that it states")
+            raise Unreadable("it is damaged, or is longer than its header says")
     if not len(frames):
         raise Unreadable("it is empty")
     if not np.isfinite(frames).all():

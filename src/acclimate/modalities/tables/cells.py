@@ -39,7 +39,7 @@ Cycle = Literal["year", "week", "day"]
 CYCLE_DAYS: dict[Cycle, float] = {"year": 365.2425, "week": 7, "day": 1}
 SECONDS_A_DAY = 86_400
 WAVE_STEPS = 1e6
-"""Sines are rounded, or a tree would tell sin(0) from sin(pi) by their rounding errors."""
+"""Sines are rounded, or a tree could separate sin(0) from sin(pi) by their rounding errors."""
 
 
 class Dates(Settings):
@@ -52,7 +52,7 @@ class Dates(Settings):
 
 
 class Column(Settings):
-    """What was learnt about one column of the source. Categories become one-hot features.
+    """What was learned about one column of the source. Categories become one-hot features.
 
     The first four fields make up the repr, which identifies a model in a saved run's settings.
     """
@@ -85,7 +85,7 @@ class Column(Settings):
         """
         xp, dates = library(values), self.dates
         is_missing = xp.isnan(values)
-        # A target is often later than its source, and no trend is known to go on.
+        # Dates are clipped to the source's range, because a trend may not continue beyond it.
         held = xp.minimum(xp.maximum(values, dates.first), dates.last) if dates else values
         yield xp.where(is_missing, self.median, held)
         if self.flags_missing:
@@ -108,7 +108,7 @@ class Column(Settings):
 
 
 def make_view(rows: Tensor, view: View, views: Views) -> Tensor:
-    """Add noise in units of each column's spread. Strong views also borrow other rows' cells."""
+    """Add noise that is scaled to each column. Strong views also take cells from other rows."""
     import torch
 
     if view == "plain":
@@ -201,7 +201,10 @@ def distinct_text(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
 
 
 def loose_key(text: str, answers: bool) -> str:
-    """Return one key for 7, 007 and 7.0, for new york and new_york, and if `answers` for Y, yes."""
+    """Return a key that is the same for different spellings of one value.
+
+    Examples are 7, 007 and 7.0, or new york and new_york. With `answers`, Y and yes also match.
+    """
     if text in MISSING:
         return ""
     if answers and text in YES_AND_NO:
@@ -219,7 +222,10 @@ def _exact_places(categories: tuple[str, ...]) -> dict[str, int]:
 
 @functools.lru_cache(maxsize=1024)
 def loose_places(categories: tuple[str, ...]) -> tuple[dict[str, int], bool]:
-    """Return the category of each loose key that fits only one, and whether all are yes or no."""
+    """Return the category's position for each loose key, and whether all are like yes and no.
+
+    A key that several categories share is left out.
+    """
     answers = {loose_key(category, True) for category in categories} <= {"", "0", "1"}
     keys = [loose_key(category, answers) for category in categories]
     counts = Counter(keys)
@@ -253,12 +259,14 @@ _MONTH_NAMED = (
 
 @dataclass(frozen=True)
 class Days:
+    """A column, read as dates."""
+
     values: np.ndarray
     """Days since 1970 by the local clock; NaN for gaps and for words."""
     is_word: np.ndarray
     day_first: bool | None = None
     guessed: bool = False
-    """Nothing told whether 01/02/2024 starts with the day."""
+    """Whether the order of day and month, as in 01/02/2024, had to be guessed."""
 
 
 def _days(moments: pd.Series) -> np.ndarray:
@@ -336,7 +344,7 @@ _CONTAINERS = (list, tuple, set, dict, np.ndarray)
 
 
 def _vectors(present: pd.Series) -> np.ndarray | None:
-    """Return (N, length) numbers, if the cells are lists of numbers that are all as long."""
+    """Return (N, length) numbers, if the cells are lists of numbers of equal length."""
     try:
         vectors = np.array(present.tolist(), np.float32)
     except (ValueError, TypeError):
@@ -345,6 +353,7 @@ def _vectors(present: pd.Series) -> np.ndarray | None:
 
 
 def _is_nested(present: pd.Series) -> bool:
+    """Return whether any cell is a list, a record, a tensor, or bytes that are not text."""
     kinds = set(map(type, present))
     if bytes not in kinds:
         return any(issubclass(kind, _CONTAINERS) or hasattr(kind, "detach") for kind in kinds)

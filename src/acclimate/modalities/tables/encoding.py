@@ -1,4 +1,4 @@
-"""Turning a table into rows of features, by the format that was learnt from the source."""
+"""Turning a table into rows of features, by the format that was learned from the source."""
 
 import math
 import re
@@ -105,7 +105,7 @@ def emptiness(names: list[str], table: str) -> list[str]:
 
 
 def match_columns(frame: pd.DataFrame, wanted: list[str], table: str) -> dict[str, str]:
-    """Return each wanted column's name in `frame`. Case matters only where it tells two apart."""
+    """Return each wanted column's name in `frame`. Case is ignored if that is unambiguous."""
     taken = set(wanted)
     if taken.issubset(frame.columns.tolist()):
         return {name: name for name in wanted}
@@ -195,7 +195,7 @@ def _categories(
         warn(
             f"{where} has values that {held} in {share:.0%} of its rows, such as "
             f"{listing(values[is_new][:3])}; the source has {listing(column.categories, 3)}. "
-            "They count as no category. If they are other spellings, use the source's."
+            "They are treated as unknown. If they are only spelled differently, match the source."
         )
     return positions.astype(np.int16)[rows]
 
@@ -225,18 +225,18 @@ def _values(cells: pd.Series, column: Column, mark: Callable[[], str], where: st
     _report_words(cells, numbers.is_word, numbers.values, f"{where} holds numbers")
     if len(units := {*numbers.units, column.unit} - {""}) > 1:
         raise AcclimateError(
-            f"{where} and the source's are in different units: {listing(sorted(units))}. "
-            "Convert them to one."
+            f"{where} and the same column of the source use different units: "
+            f"{listing(sorted(units))}. Convert them to one unit."
         )
     if (numbers.units and not column.unit) or (column.unit == "%" and not numbers.units):
         warn(
-            f"{where} and the source's differ in that only one is marked {listing(units)}. The "
-            "numbers are taken as written, so check that they are on one scale."
+            f"{where} and the same column of the source differ: only one has the unit "
+            f"{listing(units)}. The numbers are not converted, so check that the scales match."
         )
     if len(numbers.guessed):
         warn(
-            f"{where} is ambiguous: {_first(cells, numbers.guessed)}. Its commas are taken to "
-            "separate thousands; if they are decimal commas, write points."
+            f"{where} is ambiguous: {_first(cells, numbers.guessed)}. Its commas are read as "
+            "thousands separators. If they are decimal commas, replace them with points."
         )
     if len(huge := np.flatnonzero(np.abs(numbers.values) > LARGEST)):
         raise AcclimateError(
@@ -255,6 +255,7 @@ def _first(cells: pd.Series, rows: np.ndarray) -> str:
 
 
 def _report_words(cells: pd.Series, is_word: np.ndarray, values: np.ndarray, subject: str) -> None:
+    """Warn of words among numbers or dates. It is an error if the column has only words."""
     if not len(rows := np.flatnonzero(is_word)):
         return
     if np.isnan(values).all():
@@ -267,8 +268,8 @@ def _report_words(cells: pd.Series, is_word: np.ndarray, values: np.ndarray, sub
 
 # Ordinary cells of a short table, read without pandas or Arrow
 #
-# Each of their calls costs as much as a hundred cells do here, and a request has one row of many
-# columns. A column with anything unusual in it is left to the general readers above.
+# One call to those libraries takes as long as a hundred cells do here, and a request often has few
+# rows but many columns. A column with anything unusual in it is left to the general readers above.
 
 MOST_CELLS = 100_000
 _TEXT_OR_GAP = {str, int, float, NoneType, type(pd.NA)}

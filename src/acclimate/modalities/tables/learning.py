@@ -23,7 +23,7 @@ from acclimate.modalities.tables.encoding import SAVED_INDEX, match_columns
 
 ALWAYS_KEPT, MAX_CATEGORIES = 100, 1000
 MAX_CELLS = 25_000_000
-"""Of one column's one-hot block, which bounds the memory that a long table takes."""
+"""The most cells in one column's one-hot block. It limits the memory that a long table takes."""
 LEAST_ROWS = 5
 """Fewer rows than this say little about a category's classes."""
 _IDENTIFIER_NAME = re.compile(r"^(unnamed: \d+|index|key|row|uuid)$|(^|[\W_])id$")
@@ -38,7 +38,7 @@ _UNITS = (
     "Columns of {table} hold numbers in several units, and are not read as numbers: {names}. "
     "If they are measurements, convert each column to one unit."
 )
-_RARE = "In columns of {table} with very many categories, the rarest count as one: {names}."
+_RARE = "Columns of {table} have very many categories, so the rarest are merged into one: {names}."
 
 
 def sources_format(dataset: Dataset, wanted: list[str]) -> TableFormat:
@@ -48,7 +48,7 @@ def sources_format(dataset: Dataset, wanted: list[str]) -> TableFormat:
     frame = pd.concat(frames) if len(frames) > 1 else frames[0]
     categorical = [name for name in wanted if is_among(name, dataset.reading.categorical)]
     layout = learn_format(frame, sources[0].name, categorical)
-    return _without_idle_dates(layout, frame, sources, dataset)
+    return _without_useless_dates(layout, frame, sources, dataset)
 
 
 def _columns(frame: pd.DataFrame, wanted: list[str], table: str) -> pd.DataFrame:
@@ -78,7 +78,7 @@ def learn_format(frame: pd.DataFrame, table: str, categorical: Collection[str] =
 # One column
 
 Finding = tuple[Column | None, list[str]]
-"""The column, or None if it is of no use, and the warnings that it calls for."""
+"""The column, or None if it is of no use, and the warnings about it."""
 
 
 def _column(cells: pd.Series, mark: str) -> Finding:
@@ -145,7 +145,7 @@ def _valued(name: str, values: np.ndarray, **details: Any) -> Column:
 
 
 def _dates(days: read.Days) -> Dates:
-    """Return the range, and the cycles that the source has been round. Others would extrapolate."""
+    """Return the range of the dates, and the cycles that it covers. Others would extrapolate."""
     present = days.values[~np.isnan(days.values)]
     first, last = float(present.min()), float(present.max())
     cycles = [
@@ -157,7 +157,7 @@ def _dates(days: read.Days) -> Dates:
 
 
 def _counts(cells: pd.Series) -> pd.Series:
-    """Count the rows of each value. Spellings of one word count for the commonest of them."""
+    """Count the rows of each value. All spellings of a word count as its commonest one."""
     rows, distinct = read.distinct_text(cells)
     counts = pd.Series(np.bincount(rows), pd.Index(distinct, dtype=object))
     if len(counts) > MAX_CATEGORIES:
@@ -193,13 +193,13 @@ BINS = {"year": 12, "week": 7, "day": 12}
 PERMUTATIONS, DEVIATIONS = 100, 4
 
 
-def _without_idle_dates(
+def _without_useless_dates(
     layout: TableFormat, frame: pd.DataFrame, sources: Sequence[Items], dataset: Dataset
 ) -> TableFormat:
-    """Drop each date's trend and cycles where they tell nothing about the target's labels.
+    """Drop each date's trend and cycles if they say nothing about the target's labels.
 
-    Later data has later dates. Whatever weight a model gives them by chance then pushes every
-    target row the same way, which no other idle column does. `frame` holds the rows of `sources`.
+    Other useless columns are harmless. But the target usually has later dates, so any weight that
+    a model gives them by chance pushes all its rows the same way. `frame` holds the `sources`.
     """
     if not any(column.dates for column in layout.columns):
         return layout
@@ -232,7 +232,7 @@ def _useful_part(
         for cycle in column.dates.cycles
         if _depends(classes, (days / CYCLE_DAYS[cycle] % 1 * BINS[cycle] + 1e-6) // 1)
     )
-    # Beyond the source's range all dates count as its end, so the trend tells no rows apart.
+    # Dates outside the source's range are clipped to it, so the trend is the same for them all.
     is_beyond = _lies_beyond(target, column.name, column.dates)
     periods = np.ceil(pd.Series(days).rank(pct=True).to_numpy() * BANDS)
     has_trend = not is_beyond and _depends(classes, periods)
@@ -253,7 +253,7 @@ def _lies_beyond(target: Items | None, name: str, source: Dates) -> bool:
 
 
 def _depends(classes: np.ndarray, places: np.ndarray) -> bool:
-    """Return whether the class depends on the place, by a chi-squared test."""
+    """Return whether the class depends on the bin in `places`, by a chi-squared test."""
     bins = pd.factorize(places, use_na_sentinel=False)[0]
     expected = np.outer(np.bincount(bins), np.bincount(classes)).ravel()
 

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 CELLS_AT_ONCE = 10_000_000
 """A larger table is laid out a batch at a time, which is slower but takes no more memory."""
 MOST_NAMES = 10_000
-"""A column with more values than this is nearly an id, and only those sampled are listed."""
+"""A column with more values than this is nearly an id, so only the sampled values are listed."""
 
 
 def source_format(dataset: Dataset) -> TableFormat:
@@ -84,7 +84,7 @@ class TablePlanner(base.Planner[TableFormat]):
         choices = self.with_backbone(choices, trains)
         if choices.backbone not in VECTOR_ENCODERS:
             raise AcclimateError(
-                f"The backbone {choices.backbone!r} takes images. Tables use 'mlp' or 'none'."
+                f"The backbone {choices.backbone!r} takes images. For a table, use 'mlp' or 'none'."
             )
         return filled(choices, width=128, depth=2) if choices.backbone == "mlp" else choices, []
 
@@ -156,7 +156,7 @@ class TableColumns(base.NamedColumns[TableFormat]):
         for column, name in zip(layout.columns, names.values(), strict=True):
             if column.categories is not None:
                 values = _named_categories(frame[name], positions, column.categories, loosely)
-            elif column.dates:  # Later data has later dates, which is no news. Only gaps are.
+            elif column.dates:  # Later dates are expected in later data, so compare only the gaps.
                 is_empty = np.isnan(read.read_days(some[name], column.dates.day_first).values)
                 values = pd.Categorical.from_codes(np.where(is_empty, -1, 0), ["dated"])
             else:  # In float32, 0.1 from a CSV file and from an array are one value.

@@ -1,7 +1,7 @@
 """Encoding one row at a time, by remembering what `encoding` made of each header and each cell.
 
-A lone row's features and warnings follow from its cells one by one. So requests can be read apart,
-at little cost, and then predicted together without affecting each other.
+In a table of one row, each cell's features and warnings depend only on that cell. So requests can
+be read separately, at little cost, and then predicted together without affecting each other.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _NUMBERS = {int, float, np.int32, np.int64, np.float32, np.float64}
 
 class _Cell(NamedTuple):
     places: list[int]
-    """Of the features in a row that are not zero."""
+    """The positions in a row of the cell's features that are not zero."""
     values: list[float]
     warnings: list[str]
     empty: list[str]
@@ -31,6 +31,7 @@ class _Cell(NamedTuple):
 
 
 def _needs_whole_row() -> NoReturn:
+    """Stop reading a cell that needs the decimal mark, so that its row is read as a table."""
     raise AcclimateError("The decimal mark depends on the other cells.")
 
 

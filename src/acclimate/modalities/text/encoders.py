@@ -95,7 +95,7 @@ class TextFormat(InputFormat):
     """As `sentences.pack` gives it."""
     sentences: SentenceModel | None = None
     text_columns: tuple[str, ...] = ()
-    """Joined in this order. Empty if the source was not a table."""
+    """They are joined in this order. Empty if the source was not a table."""
     table: TableFormat | None = None
     typical_tokens: float = 0
     """The mean length that the encoder reads, for estimates of time."""
@@ -141,7 +141,7 @@ class TextFormat(InputFormat):
         return torch.cat([inputs[:, :ROW_TOKENS], (inputs[:, ROW_TOKENS:] - mean) / deviation], 1)
 
     def batch_size(self, device: torch.device) -> int:
-        """Keep a sentence encoder's batches small on a CPU, where padding costs as text does."""
+        """Keep a sentence encoder's batches small on a CPU, where padding takes as long as text."""
         if not self.sentences:
             return 256
         return 8 if device.type == "cpu" else 64
@@ -172,6 +172,7 @@ class TextFormat(InputFormat):
 
 
 def text_keys(texts: Sequence[str], columns: np.ndarray) -> np.ndarray:
+    """Return a hash of each item's text and other columns."""
     return row_keys(pd.DataFrame(columns).assign(text=as_objects(texts)))
 
 
@@ -227,7 +228,7 @@ class TfIdf(nn.Module):
         slots = self.slots[terms % len(self.slots)].long()
         slots = (slots * (self.terms[slots] == terms)).sort(1).values
         slots = slots * (slots != F.pad(slots, (1, 0))[:, :-1])
-        if torch.compiler.is_exporting():  # A bag would become a slow loop.
+        if torch.compiler.is_exporting():  # In ONNX, `embedding_bag` would become a slow loop.
             return F.normalize(self.projection[slots].sum(1))
         return F.normalize(F.embedding_bag(slots, self.projection, mode="sum", padding_idx=0))
 
@@ -267,7 +268,7 @@ def _mixed_axes(matrix: "scipy.sparse.csr_array", width: int) -> np.ndarray:
 # The whole encoder
 
 FITTED_TEXTS = 4000
-"""Of each domain, for the tokenizer and TF-IDF."""
+"""The tokenizer and TF-IDF are fitted on at most this many texts of each domain."""
 TEXT_TO_COLUMNS = 3
 """A head penalises every feature alike, so a few columns would be lost among hundreds of text
 features. They are repeated until the text has only this many features for each of theirs."""
@@ -286,6 +287,8 @@ def _distinct_tokens(pool: Pool) -> list[np.ndarray]:
 
 
 class TextEncoder(TwoPartEncoder):
+    """Joins a sentence embedding (the costly part), TF-IDF features and the other columns."""
+
     def __init__(
         self, architecture: Architecture, layout: TextFormat, costly: SentenceEncoder | None
     ) -> None:
@@ -377,7 +380,7 @@ class TextEncoders(Encoders[TextFormat]):
             return None
         columns = np.zeros((len(texts), layout.column_width), np.float32)
         vectors = encoder.embed(layout.pool(list(texts), columns), "Embedding the classes")
-        vectors[:, layout.sentences.width :] = 0  # Only the sentence embedding knows meanings.
+        vectors[:, layout.sentences.width :] = 0  # Keep only the sentence embedding.
         return vectors
 
     def export(self, model: Network, layout: TextFormat, rows: np.ndarray) -> Export:

@@ -79,13 +79,14 @@ ENGLISH_ENCODER, LARGER_ENCODER = "intfloat/e5-small-v2", "intfloat/e5-base-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 TFIDF, MLP = "tf-idf", "mlp"
 NARROWEST_TFIDF, WIDEST_TFIDF, TFIDF_FOR_EACH_CLASS = 128, 768, 8
-"""The leading directions group words that occur together, which carries a source's words over
-to the target's. Later ones mostly describe single texts."""
+"""The first SVD directions group words that occur together, which links the source's words to the
+target's. Later directions mostly describe single texts, so few are kept."""
 LENGTHS = (512, 256, 128, 96, 64)
 LENGTH_SHARE_OF_BUDGET, COUNT_SHARE_OF_BUDGET = 0.4, 0.9
-"""Longer texts add less than more texts do, so they get less of the time."""
+"""Reading more texts helps more than reading more of each, so it may use more of the time."""
 FEWEST_SOURCE_TEXTS = 2000
-"""However short the time. Half as many cost up to a point of accuracy on product reviews."""
+"""At least this many are used, however short the time. On product reviews, half as many lose up to
+one point of accuracy."""
 TRAINING_PASSES = 30
 
 
@@ -124,11 +125,12 @@ class TextProfile:
 
 
 def _sentence_encoder(choices: Choices) -> str | None:
+    """Return the name of the chosen sentence encoder, or None if there is only TF-IDF."""
     return None if choices.backbone in (TFIDF, MLP) else choices.backbone
 
 
 def _affords_larger(dataset: Dataset, budget: Budget) -> bool:
-    """Return whether the larger English encoder can be had, and can read every text whole."""
+    """Return whether the larger English encoder is available and has time for every text."""
     texts, profile = dataset.once(TextProfile), dataset.profile
     with suppress(AcclimateError):
         flops = texts.flops(LARGER_ENCODER, LENGTHS[0])
@@ -140,7 +142,7 @@ def _affords_larger(dataset: Dataset, budget: Budget) -> bool:
 
 
 def _choose_encoder(dataset: Dataset, budget: Budget, trains: bool) -> tuple[str | None, list[str]]:
-    """Return the encoder for these languages, unless it cannot be had or is too slow, and notes."""
+    """Return the encoder for these languages, or None if it is missing or too slow, and notes."""
     texts = dataset.once(TextProfile)
     if texts.is_english and not trains and _affords_larger(dataset, budget):
         return LARGER_ENCODER, [f"For a quicker, smaller model, pass --backbone {ENGLISH_ENCODER}."]
@@ -152,16 +154,17 @@ def _choose_encoder(dataset: Dataset, budget: Budget, trains: bool) -> tuple[str
         warn(f"Using TF-IDF alone, which is usually less accurate. {error}")
         return None, []
     if texts.languages_differ:
-        return name, ["The domains' languages differ, so a multilingual encoder is used alone."]
+        return name, ["Source and target languages differ, so only a multilingual encoder is used."]
     count = pretrained.fewest_items(dataset, FEWEST_SOURCE_TEXTS)
     seconds = budget.speed.embedding_seconds(texts.flops(name, LENGTHS[-1]), count)
     needed = seconds / COUNT_SHARE_OF_BUDGET
     if needed > budget.seconds:
         return None, [
             f"A sentence encoder is usually more accurate, but would need {duration(needed)} or "
-            "more. Allow that with --minutes."
+            "more. To use one, allow that much time with --minutes."
         ]
-    return name, [] if texts.is_english else ["Not all is English, so the encoder is multilingual."]
+    note = "Not all texts are English, so a multilingual encoder is used."
+    return name, [] if texts.is_english else [note]
 
 
 def _fit_to_budget(
@@ -171,7 +174,7 @@ def _fit_to_budget(
     texts, profile, name = dataset.once(TextProfile), dataset.profile, str(choices.backbone)
     described = texts.described(name)
     if (choices.max_tokens or 0) > (room := described.model.max_tokens):
-        raise AcclimateError(f"{name} reads at most {room} tokens; lower max_tokens.")
+        raise AcclimateError(f"{name} reads at most {room} tokens. Set a lower max_tokens.")
     passes = (profile.source_count + profile.target_count) * (TRAINING_PASSES if trains else 1)
     seconds = budget.speed.inference_seconds if trains else budget.speed.embedding_seconds
     for longest in LENGTHS:
@@ -195,7 +198,7 @@ def _fit_to_budget(
 
 class TextPlanner(Planner[TextFormat]):
     called, fixed_backbone, trained_backbone = "text", TFIDF, MLP
-    why_frozen = "fixed features suit text, and need each text to be read only once"
+    why_frozen = "fixed features work well for text, and each text is read only once"
 
     def choose_model(
         self, choices: C, dataset: Dataset, budget: Budget, trains: bool
@@ -217,8 +220,8 @@ class TextPlanner(Planner[TextFormat]):
             raise AcclimateError(f"The backbone {choices.backbone} needs a tfidf_width above 0.")
         elif texts.languages_differ:
             warn(
-                "The domains share few words, as if their languages differ, and TF-IDF cannot "
-                f"bridge that. Expect poor results without --backbone {MULTILINGUAL_ENCODER}."
+                "The source and target share few words, so they may be in different languages. "
+                f"TF-IDF then gives poor results. Pass --backbone {MULTILINGUAL_ENCODER}."
             )
         choices = filled(choices, tfidf_width=0 if encoder and texts.languages_differ else width)
         if choices.backbone == MLP:
@@ -227,7 +230,7 @@ class TextPlanner(Planner[TextFormat]):
             notes.append(f"Very long texts are cut: TF-IDF reads the first {ROW_TOKENS:,} tokens.")
         if columns.table:
             names = listing(columns.text_columns)
-            notes.append(f"Free text in {names} is joined to the other columns.")
+            notes.append(f"The free text in {names} is used together with the other columns.")
         return choices, notes
 
     def layout(self, choices: Choices, dataset: Dataset) -> TextFormat:
@@ -263,8 +266,8 @@ SKETCH_WIDTH = 512
 def _texts_and_columns(items: Items, layout: TextFormat) -> tuple[list[str], np.ndarray, Failures]:
     """Return each item's text, its other columns as features, and the files that fail.
 
-    Empty texts are kept, so that results stay in step with the user's rows. Beside other columns
-    they are only missing values, and are not even named.
+    Empty texts are kept, so that there is a result for each of the user's rows. If the table has
+    other columns, an empty text is an ordinary missing value and causes no warning.
     """
     texts, failures = texts_of(items, layout.text_columns)
     if layout.table:

@@ -31,7 +31,7 @@ from acclimate.modalities.tables.modality import row_cells
 # Which of a table's columns are free text, and whether that text is worth reading
 
 MOST_CELLS, FEWEST_ROWS = 100_000, 30
-"""Every table is searched for free text, so a wide one gives fewer rows."""
+"""Every table is searched for free text. To keep that quick, fewer rows of a wide one are read."""
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 """Thai, Lao, Japanese and Chinese, which put no spaces between words."""
 _WORD = re.compile(rf"[{UNSPACED}]{{1,2}}|(?<!\S)[^\w\s]*[^\W\d_]\S*")
@@ -51,11 +51,12 @@ def strings(cells: pd.Series) -> list[str]:
 
 
 def _sample(count: int) -> np.ndarray:
+    """Return the positions of some of `count` rows. They are the same every time."""
     return numpy_generator("text columns").choice(count, min(count, ROWS_SAMPLED), replace=False)
 
 
 def _is_free_text(name: str, cells: np.ndarray, alone: bool) -> bool:
-    """Tell free text from categories, which may be phrases too but are few and repeat."""
+    """Return whether a column is free text. Categories may be phrases too, but they repeat."""
     filled = [cell for cell in cells if isinstance(cell, str) and cell]
     distinct = set(filled)
     words = len(_WORD.findall(" ".join(cell[:500] for cell in distinct))) / max(1, len(distinct))
@@ -68,6 +69,7 @@ def _is_free_text(name: str, cells: np.ndarray, alone: bool) -> bool:
 
 
 def free_text_columns(frame: pd.DataFrame) -> list[str]:
+    """Return the names of the columns that look like free text."""
     rows = _sample(len(frame))[: max(FEWEST_ROWS, MOST_CELLS // max(1, frame.shape[1]))]
     worded = frame.iloc[rows, [dtype.kind == "O" for dtype in frame.dtypes]]
     return [
@@ -77,7 +79,7 @@ def free_text_columns(frame: pd.DataFrame) -> list[str]:
     ]
 
 
-def _tells_class(cells: pd.Series, labels: np.ndarray) -> bool:
+def _predicts_class(cells: pd.Series, labels: np.ndarray) -> bool:
     """Return whether the classes' mean TF-IDF vectors lie further apart than by chance.
 
     No classifier is fitted, so the test holds for few rows and for rare classes.
@@ -107,7 +109,7 @@ def useful_columns(
     free = [name for name in free_text_columns(frame) if not is_among(name, categorical)]
     if len(free) == 1 and (frame.shape[1] == 1 or free[0].casefold() == "text"):
         return free, []
-    useful = [name for name in free if _tells_class(frame[name], labels)]
+    useful = [name for name in free if _predicts_class(frame[name], labels)]
     if not useful and len(free) == frame.shape[1]:
         return free, []
     return useful, [name for name in free if name not in useful]
@@ -131,7 +133,7 @@ def holds_text(container: Table | Array, reading: Reading) -> bool:
     if useless:
         warn(
             f"Not reading columns of {container.name} as free text, since their words say nothing "
-            f"about the class: {listing(useless)}. To insist, pass --text-column."
+            f"about the class: {listing(useless)}. To read them anyway, pass --text-column."
         )
     return bool(useful)
 
@@ -168,12 +170,13 @@ class TextReader(Reader):
 # The string of each item, whether it came as a file, in a list or in a table's columns
 
 ROW_TOKENS = 1024
-"""As much of a text as any part of a model reads."""
+"""No part of a model reads more tokens of a text than this."""
 MOST_CHARACTERS = 16 * ROW_TOKENS
-"""More than a row's tokens span, so that a huge text is cut before it costs anything."""
+"""A huge text is cut here before it is tokenised, to save time. No model reads this far."""
 
 
 def _read_files(items: Items) -> tuple[list[str], Failures]:
+    """Return the beginning of each file, and warn if an encoding had to be guessed."""
     guessed: dict[Path, str] = {}
 
     def read(path: Path) -> str:
@@ -232,9 +235,9 @@ def texts_of(items: Items, columns: Sequence[str]) -> tuple[list[str], Failures]
 _LETTERS = re.compile(rf"[{UNSPACED}]|[^\W\d_{UNSPACED}]+")
 WORDS_READ = 60
 FUNCTION_WORDS = 0.15
-"""Their least share of an English sentence. It is typically a half."""
+"""An English sentence has at least this share of stop words. A half is typical."""
 FOREIGN_TEXTS = 0.2
-"""From this share of sentences with fewer, the texts do not count as English."""
+"""Texts do not count as English if this share of their sentences has too few stop words."""
 SHARED_WORDS = 0.4
 
 
@@ -254,7 +257,10 @@ def is_english(texts: Sequence[str]) -> bool:
 
 
 def _coverage(known: Counter[str], other: Counter[str]) -> float:
-    """Return the share of `other`'s words in `known`, over what `known`'s domain would get."""
+    """Return the share of `other`'s words that are in `known`.
+
+    It is divided by the share that new texts from the domain of `known` would get.
+    """
     expected = 1 - sum(count == 1 for count in known.values()) / max(1, known.total())
     found = sum(count for word, count in other.items() if word in known) / max(1, other.total())
     return found / expected if expected else 1

@@ -29,7 +29,7 @@ from acclimate.settings import Settings
 # Tokenizers, which are stored as strings inside a model's description
 
 VOCABULARY = 30_000
-"""The most that is learnt from a run's texts: of tokens, and of the terms of TF-IDF."""
+"""The most tokens, and the most terms of TF-IDF, that are learned from a run's texts."""
 
 
 def pack(tokenizer: Tokenizer) -> str:
@@ -42,6 +42,7 @@ def pack(tokenizer: Tokenizer) -> str:
 
 @lru_cache(1)
 def unpack(packed: str) -> Tokenizer:
+    """Return the tokenizer that `pack` turned into a string."""
     try:
         return Tokenizer.from_str(zlib.decompress(base64.b64decode(packed)).decode())
     except Exception as error:  # The library raises the bare type.
@@ -75,7 +76,7 @@ STATED_LENGTHS = {
 """The files and keys where sentence-transformers looks, in its order."""
 Pooling = Literal["mean", "first", "last", "max"]
 POOLING_MODES: dict[str, Pooling] = {"cls": "first", "lasttoken": "last", "max": "max"}
-"""By sentence-transformers' names for them."""
+"""The keys are the names that sentence-transformers uses."""
 
 
 class SentenceModel(Settings):
@@ -87,7 +88,7 @@ class SentenceModel(Settings):
     closing: tuple[int, ...]
     pooling: Pooling
     max_tokens: int
-    """Not counting the opening and closing ones."""
+    """The most tokens of a text that are read, not counting the opening and closing ones."""
 
     def _size(self, *keys: str) -> int:
         return int(next((self.config[key] for key in keys if self.config.get(key)), 0))
@@ -107,6 +108,8 @@ class SentenceModel(Settings):
 
 @dataclass(frozen=True)
 class Description:
+    """What a sentence encoder's small files say about it."""
+
     model: SentenceModel
     """Its `max_tokens` is the most that the encoder can read."""
     tokenizer: str
@@ -117,7 +120,9 @@ class Description:
 
 def _require_transformers(name: str) -> None:
     if not has("dinov2"):  # The extra for text holds transformers too, but TF-IDF does without.
-        raise AcclimateError(f"The encoder {name} needs: {install_command('text')}")
+        raise AcclimateError(
+            f"The encoder {name} needs transformers. Run: {install_command('text')}"
+        )
 
 
 def is_e5(name: str) -> bool:
@@ -129,6 +134,7 @@ def is_e5(name: str) -> bool:
 
 
 def _prompt(name: str, found: hub.Snapshot) -> str:
+    """Return the words that the encoder expects before each text, if any."""
     settings = found.read_optional_json("config_sentence_transformers.json")
     if stated := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
         return str(stated).strip()
@@ -162,7 +168,7 @@ def describe(name: str) -> Description:
             f"model.safetensors ({error})."
         ) from error
     if config.get("is_encoder_decoder"):
-        raise AcclimateError(f"{name} is an encoder with a decoder. Name a sentence encoder.")
+        raise AcclimateError(f"{name} is an encoder-decoder model. Choose a sentence encoder.")
     tokenizer.no_padding()
     if found.read_optional_json("sentence_bert_config.json").get("do_lower_case"):
         steps = filter(None, [normalizers.Lowercase(), tokenizer.normalizer])
@@ -208,7 +214,7 @@ class _HalfTable(nn.Module):
 
 
 class Markers(nn.Module):
-    """Maps (N, L) tokens to a network's token numbers, between its markers, and their mask."""
+    """Adds a network's start and end markers to (N, L) tokens. Returns token numbers and a mask."""
 
     opening: Tensor
 
