@@ -37,9 +37,9 @@ MOST_NAMES = 10_000
 
 def source_format(dataset: Dataset) -> TableFormat:
     """Learn the format of all the source's columns."""
-    source = dataset.sources[0]
-    if not (layout := sources_format(dataset, list(source.content))).columns:
-        raise AcclimateError(f"There are no columns to learn from in {source.name}.")
+    frame: pd.DataFrame = dataset.first.content
+    if not (layout := sources_format(dataset, list(frame.columns))).columns:
+        raise AcclimateError(f"There are no columns to learn from in {dataset.first.name}.")
     return layout
 
 
