@@ -30,7 +30,8 @@ def sounds(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(sounds, tmp_path_factory):
-    backbone = write_whisper(tmp_path_factory.mktemp("backbone") / "whisper")
+    # One layer is quicker to export. The tests of the encoder itself have two.
+    backbone = write_whisper(tmp_path_factory.mktemp("backbone") / "whisper", encoder_layers=1)
     run = acclimate.adapt(*sounds, backbone=backbone, quiet=True)
     shutil.rmtree(backbone)  # A run holds all that it needs.
     return run
