@@ -37,6 +37,8 @@ FAMILIES: signals.Families = {
 class SoundFormat(signals.SignalFormat):
     row_type: ClassVar[type[np.generic]] = np.int16
     padding: ClassVar[float] = 0
+    scaling_shape: ClassVar[tuple[int, ...]] = (1,)
+    view_families: ClassVar[tuple[str, ...]] = tuple(FAMILIES)
 
     kind: Literal["sound"] = "sound"
     rate: int = Field(ge=LOWEST_RATE, le=FULL_RATE, multiple_of=1000)
@@ -51,10 +53,6 @@ class SoundFormat(signals.SignalFormat):
     def to_inputs(self, rows: np.ndarray, device: torch.device) -> Tensor:
         return super().to_inputs(rows, device).float().div_(FULL_SCALE)
 
-    @property
-    def scaling_shape(self) -> tuple[int, ...]:
-        return (1,)
-
     def measure_scaling(self, inputs: Tensor) -> None:
         """Measure nothing, since each clip is scaled to its peak."""
 
@@ -66,10 +64,6 @@ class SoundFormat(signals.SignalFormat):
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
         clips = Signals(inputs, last_step(self.present(inputs)))
         return clips.viewed(view, views, self.span).padded(self.padding)
-
-    @property
-    def view_families(self) -> tuple[str, ...]:
-        return tuple(FAMILIES)
 
     def vary(self, rows: np.ndarray, family: str) -> np.ndarray:
         clips = self.trimmed(self.to_inputs(rows, torch.device("cpu")))
@@ -88,9 +82,9 @@ FRAME_RATE = 100
 BIN_HERTZ = 40
 """A window of 25 ms. At a lower sample rate the bins are the same, and the top ones are absent."""
 PEAK = 0.5
-"""Every clip is scaled to this."""
+"""Every clip is scaled so that its largest sample has this size."""
 DECADES = 8
-"""Power is floored this far below the clip's highest, as Whisper does."""
+"""As in Whisper, power is clipped at this many powers of ten below the clip's highest."""
 QUIET_DECIBELS, LOUD_DECIBELS = -40, -20
 """Relative to the loudest frame. A frame's weight in pooling rises from 0 to 1 between them."""
 
@@ -130,7 +124,7 @@ class LogMel(nn.Module):
             present = up_to(lengths, clips.shape[2])
             clips = (clips - average(clips, present)) * present
             clips = clips * (PEAK / clips.abs().amax(2, keepdim=True).clamp_min(1e-9))
-            # Every frame that hears the clip must exist, with or without padding after it.
+            # Every frame that overlaps the clip must exist, with or without padding after it.
             power = self.power(F.pad(clips, (0, self.hop * (2 + self.margin))))[:, 0]
             mask = up_to((lengths - 1) // self.hop + 1, power.shape[2])
             levels = power.clamp_min(1e-10).log10()
@@ -157,6 +151,7 @@ def usual_frames(layout: SoundFormat) -> int:
 
 
 def _above_noise(levels: Tensor) -> Tensor:
+    """Return the levels relative to the clip's highest, clipped where only noise remains."""
     return (levels - levels.amax((1, 2), keepdim=True)).clamp_min(-RANGE)
 
 
@@ -219,7 +214,7 @@ class MelNetwork(nn.Module):
 
 SILENT_TOKENS = 16
 FRAMING = {"sampling_rate": 16000, "hop_length": 160, "n_fft": 400}
-"""That of every published Whisper model, and the only one that `LogMel` computes."""
+"""The spectrogram settings of every published Whisper model. `LogMel` supports no others."""
 
 
 class Sizes(BaseModel):
@@ -239,8 +234,8 @@ def describe_whisper(name: str) -> Architecture:
     config = found.read_json("config.json")
     if config.get("model_type") != "whisper":
         raise AcclimateError(
-            f"The backbone {name!r} is not a Whisper model. Sound uses one of those, such as "
-            "openai/whisper-base, or 'log-mel' or 'small-cnn'."
+            f"The backbone {name!r} is not a Whisper model. For sound, set --backbone to a "
+            "Whisper model such as openai/whisper-base, or to 'log-mel' or 'small-cnn'."
         )
     stated = found.read_optional_json(PROCESSOR)
     for key, usual in FRAMING.items():
@@ -287,8 +282,8 @@ class _Layer(nn.Module):
 class WhisperEncoder(SequenceEncoder):
     """(N, 1, T) -> (N, 2 * d_model). Its parts have the names that the published weights use.
 
-    The features are the last layer's, which knows words, and a middle one's, which keeps more of
-    how things sound.
+    The features come from two layers. The last one represents words, and a middle one keeps more
+    of how things sound.
     """
 
     def __init__(self, sizes: Sizes, rate: int) -> None:
@@ -312,7 +307,7 @@ class WhisperEncoder(SequenceEncoder):
             for at in (index - 1, index)
         )
         log_counts = (place - before).log().where(index < heard + SILENT_TOKENS, -1e4)
-        # The nudge keeps a whole number from being rounded differently by another runtime.
+        # The 0.01 keeps another runtime from rounding a whole number down to the one before.
         return (place + 0.01).long().clamp_max(window - 1), log_counts[:, None]
 
     def to_tokens(self, inputs: Tensor) -> tuple[Tensor, ...]:
@@ -379,5 +374,5 @@ class SoundEncoders(Encoders[SoundFormat]):
         return ItemCost(_flops(architecture, layout), FLOPS_PER_VALUE / 2 * layout.span)
 
     def export(self, model: Network, layout: SoundFormat, rows: np.ndarray) -> Export:
-        inputs, rate = {"waveforms": model.to_inputs(rows)[:, 0]}, str(layout.rate)
-        return signals.export_signals(model, layout.length, rows, inputs, sample_rate=rate)
+        waveforms = model.to_inputs(rows)[:, 0]
+        return signals.export(model, rows, "waveforms", waveforms, sample_rate=str(layout.rate))

@@ -1,4 +1,4 @@
-"""Turning a table into rows of features, by the format that was learnt from the source."""
+"""Turning a table into rows of features, by the format that was learned from the source."""
 
 import math
 import re
@@ -80,15 +80,14 @@ def read_cells(frame: pd.DataFrame, layout: TableFormat, table: str) -> EncodedR
     if not (short := _short_columns(frame)):
         frame, _ = read.flatten(frame, table)
     names = checked_names(frame, layout, table)
-    encoded = EncodedRows(layout, [], len(frame))
+    encoded, empty = EncodedRows(layout, [], len(frame)), []
     if not len(frame):
         return encoded
-    mark, empty = cache(lambda: decimal_mark_of(frame)), []
     has_commas = any(str in kinds and has_separators(cells) for cells, kinds in short.values())
-    for column in layout.columns:
-        name = names[column.name]
-        cells = partial(frame.__getitem__, name), short.get(name, _NOT_SHORT)
-        values, is_empty = read_column(layout, column, table, *cells, has_commas, mark)
+    reader = ColumnReader(layout, table, cache(lambda: decimal_mark_of(frame)), has_commas)
+    for column, name in zip(layout.columns, names.values(), strict=True):
+        cells = partial(frame.__getitem__, name)
+        values, is_empty = reader.read(column, cells, short.get(name, _NOT_SHORT))
         encoded.columns.append(values)
         empty += [column.name] * is_empty
     for message in emptiness(empty, table):
@@ -106,7 +105,7 @@ def emptiness(names: list[str], table: str) -> list[str]:
 
 
 def match_columns(frame: pd.DataFrame, wanted: list[str], table: str) -> dict[str, str]:
-    """Return each wanted column's name in `frame`. Case matters only where it tells two apart."""
+    """Return each wanted column's name in `frame`. Case is ignored if that is unambiguous."""
     taken = set(wanted)
     if taken.issubset(frame.columns.tolist()):
         return {name: name for name in wanted}
@@ -147,31 +146,39 @@ def checked_names(frame: pd.DataFrame, layout: TableFormat, table: str) -> dict[
 # Reading one column
 
 
-def read_column(
-    layout: TableFormat,
-    column: Column,
-    table: str,
-    cells: Callable[[], pd.Series],
-    short: tuple[list[Any], set[type]],
-    has_commas: bool,
-    mark: Callable[[], str],
-) -> tuple[np.ndarray, bool]:
-    """Return a column's values or categories, and whether it is suspiciously empty.
+Short = tuple[list[Any], set[type]]
+"""The cells of one column of a short table, and their types."""
 
-    `short` is the same `cells` as a list with their types. `has_commas` and the decimal `mark` are
-    the whole table's.
-    """
-    where = f"Column {column.name!r} of {table}"
-    if column.categories is not None:
-        rows, texts = _short_text(*short) or read.distinct_text(cells())
-        values = _categories(rows, texts, column, layout.matches_spellings, where)
-        is_empty = not any(texts)
-    else:
-        plain = _short_numbers(*short, column, has_commas)
-        values = _values(cells(), column, mark, where) if plain is None else plain
-        is_empty = math.isnan(values[0]) and bool(np.isnan(values).all())
-    has_gaps = column.flags_missing or "" in (column.categories or ())
-    return values, is_empty and (len(values) >= FEWEST_ROWS or not has_gaps)
+
+@dataclass(frozen=True)
+class ColumnReader:
+    """Reads the columns of one table, which messages call `table`."""
+
+    layout: TableFormat
+    table: str
+    mark: Callable[[], str]
+    """Returns the table's decimal mark. That is slow to find, so it is asked for only if needed."""
+    has_commas: bool = False
+    """Whether the table may have decimal commas, in which case 1.200 may mean 1200."""
+
+    def read(
+        self, column: Column, cells: Callable[[], pd.Series], short: Short
+    ) -> tuple[Any, bool]:
+        """Return an array of values or categories, and whether the column is unexpectedly empty.
+
+        The quick readers try `short` first. `cells` is called only if they cannot read it.
+        """
+        where = f"Column {column.name!r} of {self.table}"
+        if column.categories is not None:
+            rows, texts = _short_text(*short) or read.distinct_text(cells())
+            values = _categories(rows, texts, column, self.layout.matches_spellings, where)
+            is_empty = not any(texts)
+        else:
+            plain = _short_numbers(*short, column, self.has_commas)
+            values = _values(cells(), column, self.mark, where) if plain is None else plain
+            is_empty = math.isnan(values[0]) and bool(np.isnan(values).all())
+        has_gaps = column.flags_missing or "" in (column.categories or ())
+        return values, is_empty and (len(values) >= FEWEST_ROWS or not has_gaps)
 
 
 def _categories(
@@ -188,7 +195,7 @@ def _categories(
         warn(
             f"{where} has values that {held} in {share:.0%} of its rows, such as "
             f"{listing(values[is_new][:3])}; the source has {listing(column.categories, 3)}. "
-            "They count as no category. If they are other spellings, use the source's."
+            "They are treated as unknown. If they are only spelled differently, match the source."
         )
     return positions.astype(np.int16)[rows]
 
@@ -218,18 +225,18 @@ def _values(cells: pd.Series, column: Column, mark: Callable[[], str], where: st
     _report_words(cells, numbers.is_word, numbers.values, f"{where} holds numbers")
     if len(units := {*numbers.units, column.unit} - {""}) > 1:
         raise AcclimateError(
-            f"{where} and the source's are in different units: {listing(sorted(units))}. "
-            "Convert them to one."
+            f"{where} and the same column of the source use different units: "
+            f"{listing(sorted(units))}. Convert them to one unit."
         )
     if (numbers.units and not column.unit) or (column.unit == "%" and not numbers.units):
         warn(
-            f"{where} and the source's differ in that only one is marked {listing(units)}. The "
-            "numbers are taken as written, so check that they are on one scale."
+            f"{where} and the same column of the source differ: only one has the unit "
+            f"{listing(units)}. The numbers are not converted, so check that the scales match."
         )
     if len(numbers.guessed):
         warn(
-            f"{where} is ambiguous: {_first(cells, numbers.guessed)}. Its commas are taken to "
-            "separate thousands; if they are decimal commas, write points."
+            f"{where} is ambiguous: {_first(cells, numbers.guessed)}. Its commas are read as "
+            "thousands separators. If they are decimal commas, replace them with points."
         )
     if len(huge := np.flatnonzero(np.abs(numbers.values) > LARGEST)):
         raise AcclimateError(
@@ -248,6 +255,7 @@ def _first(cells: pd.Series, rows: np.ndarray) -> str:
 
 
 def _report_words(cells: pd.Series, is_word: np.ndarray, values: np.ndarray, subject: str) -> None:
+    """Warn of words among numbers or dates. It is an error if the column has only words."""
     if not len(rows := np.flatnonzero(is_word)):
         return
     if np.isnan(values).all():
@@ -260,17 +268,17 @@ def _report_words(cells: pd.Series, is_word: np.ndarray, values: np.ndarray, sub
 
 # Ordinary cells of a short table, read without pandas or Arrow
 #
-# Each of their calls costs as much as a hundred cells do here, and a request has one row of many
-# columns. A column with anything unusual in it is left to the general readers above.
+# One call to those libraries takes as long as a hundred cells do here, and a request often has few
+# rows but many columns. A column with anything unusual in it is left to the general readers above.
 
 MOST_CELLS = 100_000
 _TEXT_OR_GAP = {str, int, float, NoneType, type(pd.NA)}
 SINGLE_VALUES = {*_TEXT_OR_GAP, bool, pd.Timestamp, type(pd.NaT)}
-_NOT_SHORT: tuple[list[Any], set[type]] = [], {object}
+_NOT_SHORT: Short = [], {object}
 _BARE_NUMBER = re.compile(r"(?:-?[0-9]+(?:\.[0-9]+)?)?")
 
 
-def _short_columns(frame: pd.DataFrame) -> dict[str, tuple[list[Any], set[type]]]:
+def _short_columns(frame: pd.DataFrame) -> dict[str, Short]:
     """Return each column's cells and their types, unless the table is long or has nested cells."""
     columns = frame.to_numpy(object).T.tolist() if frame.size <= MOST_CELLS else []
     kinds = [set(map(type, cells)) for cells in columns]

@@ -1,7 +1,8 @@
 """Text: choosing its columns and its encoder, and loading it."""
 
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from acclimate.modalities import pretrained
 from acclimate.modalities.base import C, Choices, Modality, NamedColumns, Planner, Traits
 from acclimate.modalities.tables.encoding import encode
 from acclimate.modalities.tables.learning import sources_format
-from acclimate.modalities.tables.modality import Tables, column_roles
+from acclimate.modalities.tables.modality import TableColumns, column_roles
 from acclimate.modalities.text import reader, sentences
 from acclimate.modalities.text.encoders import FITTED_TEXTS, TextEncoders, TextFormat, text_keys
 from acclimate.modalities.text.reader import ROW_TOKENS, texts_of
@@ -43,7 +44,7 @@ def source_columns(dataset: Dataset) -> TextFormat:
         texts, useless = reader.useful_columns(frame, source.known_labels, reading.categorical)
     table, worded = None, (*texts, *useless)
     if others := [name for name in frame.columns if name not in worded]:
-        learnt = sources_format(dataset, others, may_be_empty=True)
+        learnt = sources_format(dataset, others)
         if learnt.columns:
             table = learnt.model_copy(update={"ignored": learnt.ignored + worded})
     texts.sort(key=lambda name: sum(map(len, reader.strings(frame[name].head(FITTED_TEXTS)))))
@@ -63,14 +64,13 @@ class TextColumns(NamedColumns[TextFormat]):
         self, items: Items, layout: TextFormat, positions: np.ndarray
     ) -> dict[str, pd.Series]:
         if layout.table:  # Beside other columns, an empty text is only a missing value.
-            return Tables().named_columns.values(items, layout.table, positions)
+            return TableColumns().values(items, layout.table, positions)
         texts, _ = texts_of(items.select(positions), layout.text_columns)
         is_filled = pd.Categorical.from_codes([0 if text else -1 for text in texts], ["filled"])
         return {" and ".join(layout.text_columns) or "text": pd.Series(is_filled)}
 
     def from_rows(self, rows: np.ndarray, layout: TextFormat) -> dict[str, pd.Series]:
-        table, others = layout.table, rows[:, ROW_TOKENS:]
-        return Tables().named_columns.from_rows(others, table) if table else {}
+        return TableColumns().from_rows(rows[:, ROW_TOKENS:], layout.table) if layout.table else {}
 
 
 # Planning
@@ -79,13 +79,14 @@ ENGLISH_ENCODER, LARGER_ENCODER = "intfloat/e5-small-v2", "intfloat/e5-base-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 TFIDF, MLP = "tf-idf", "mlp"
 NARROWEST_TFIDF, WIDEST_TFIDF, TFIDF_FOR_EACH_CLASS = 128, 768, 8
-"""The leading directions group words that occur together, which carries a source's words over
-to the target's. Later ones mostly describe single texts."""
+"""The first SVD directions group words that occur together, which links the source's words to the
+target's. Later directions mostly describe single texts, so few are kept."""
 LENGTHS = (512, 256, 128, 96, 64)
 LENGTH_SHARE_OF_BUDGET, COUNT_SHARE_OF_BUDGET = 0.4, 0.9
-"""Longer texts add less than more texts do, so they get less of the time."""
+"""Reading more texts helps more than reading more of each, so it may use more of the time."""
 FEWEST_SOURCE_TEXTS = 2000
-"""However short the time. Half as many cost up to a point of accuracy on product reviews."""
+"""At least this many are used, however short the time. On product reviews, half as many lose up to
+one point of accuracy."""
 TRAINING_PASSES = 30
 
 
@@ -100,26 +101,23 @@ class TextProfile:
 
         sources = dataset.sources or [dataset.first]
         most = FITTED_TEXTS // len(sources)
-        self.samples = [[text for items in sources for text in sample(items, most)]]
-        self.samples += [sample(dataset.target, FITTED_TEXTS)] if dataset.target else []
-        self.measured = [texts[: pretrained.MEASURED_ITEMS] for texts in self.samples]
-        self.is_english = all(map(reader.is_english, self.measured))
-        are_alike = self.is_english or reader.share_words(self.samples[0], self.samples[-1])
-        self.languages_differ = not are_alike
+        source = [text for items in sources for text in sample(items, most)]
+        domains = [source, sample(dataset.target, FITTED_TEXTS)] if dataset.target else [source]
+        measured = [texts[: pretrained.MEASURED_ITEMS] for texts in domains]
+        self.is_english = all(map(reader.is_english, measured))
+        self.languages_differ = not (self.is_english or reader.share_words(source, domains[-1]))
+        self._sampled, self._measured = list(chain(*domains)), list(chain(*measured))
         self.described, self.lengths = cache(sentences.describe), cache(self._lengths)
+        self.tokenizer = cache(self._tokenizer)
 
-    @cached_property
-    def _learnt_tokenizer(self) -> str:
-        return sentences.learn_tokenizer([text for texts in self.samples for text in texts])
+    def _tokenizer(self, name: str | None) -> str:
+        """Return the packed tokenizer of a sentence encoder, or else learn one from the texts."""
+        return self.described(name).tokenizer if name else sentences.learn_tokenizer(self._sampled)
 
-    def tokenizer(self, encoder: str | None) -> str:
-        """Return a sentence encoder's packed tokenizer, or else one learnt from these texts."""
-        return self.described(encoder).tokenizer if encoder else self._learnt_tokenizer
-
-    def _lengths(self, encoder: str | None) -> np.ndarray:
+    def _lengths(self, name: str | None) -> np.ndarray:
         """Return how many tokens each measured text has."""
-        measured = [text for texts in self.measured for text in texts]
-        return np.array([*map(len, sentences.tokenise(self.tokenizer(encoder), measured))] or [0])
+        tokens = sentences.tokenise(self.tokenizer(name), self._measured)
+        return np.array([len(text) for text in tokens] or [0])
 
     def flops(self, encoder: str, length: int) -> float:
         """Estimate the operations for a typical text, when texts are cut at `length` tokens."""
@@ -127,11 +125,12 @@ class TextProfile:
 
 
 def _sentence_encoder(choices: Choices) -> str | None:
+    """Return the name of the chosen sentence encoder, or None if there is only TF-IDF."""
     return None if choices.backbone in (TFIDF, MLP) else choices.backbone
 
 
 def _affords_larger(dataset: Dataset, budget: Budget) -> bool:
-    """Return whether the larger English encoder can be had, and can read every text whole."""
+    """Return whether the larger English encoder is available and has time for every text."""
     texts, profile = dataset.once(TextProfile), dataset.profile
     with suppress(AcclimateError):
         flops = texts.flops(LARGER_ENCODER, LENGTHS[0])
@@ -143,7 +142,7 @@ def _affords_larger(dataset: Dataset, budget: Budget) -> bool:
 
 
 def _choose_encoder(dataset: Dataset, budget: Budget, trains: bool) -> tuple[str | None, list[str]]:
-    """Return the encoder for these languages, unless it cannot be had or is too slow, and notes."""
+    """Return the encoder for these languages, or None if it is missing or too slow, and notes."""
     texts = dataset.once(TextProfile)
     if texts.is_english and not trains and _affords_larger(dataset, budget):
         return LARGER_ENCODER, [f"For a quicker, smaller model, pass --backbone {ENGLISH_ENCODER}."]
@@ -155,16 +154,17 @@ def _choose_encoder(dataset: Dataset, budget: Budget, trains: bool) -> tuple[str
         warn(f"Using TF-IDF alone, which is usually less accurate. {error}")
         return None, []
     if texts.languages_differ:
-        return name, ["The domains' languages differ, so a multilingual encoder is used alone."]
+        return name, ["Source and target languages differ, so only a multilingual encoder is used."]
     count = pretrained.fewest_items(dataset, FEWEST_SOURCE_TEXTS)
     seconds = budget.speed.embedding_seconds(texts.flops(name, LENGTHS[-1]), count)
     needed = seconds / COUNT_SHARE_OF_BUDGET
     if needed > budget.seconds:
         return None, [
             f"A sentence encoder is usually more accurate, but would need {duration(needed)} or "
-            "more. Allow that with --minutes."
+            "more. To use one, allow that much time with --minutes."
         ]
-    return name, [] if texts.is_english else ["Not all is English, so the encoder is multilingual."]
+    note = "Not all texts are English, so a multilingual encoder is used."
+    return name, [] if texts.is_english else [note]
 
 
 def _fit_to_budget(
@@ -174,7 +174,7 @@ def _fit_to_budget(
     texts, profile, name = dataset.once(TextProfile), dataset.profile, str(choices.backbone)
     described = texts.described(name)
     if (choices.max_tokens or 0) > (room := described.model.max_tokens):
-        raise AcclimateError(f"{name} reads at most {room} tokens; lower max_tokens.")
+        raise AcclimateError(f"{name} reads at most {room} tokens. Set a lower max_tokens.")
     passes = (profile.source_count + profile.target_count) * (TRAINING_PASSES if trains else 1)
     seconds = budget.speed.inference_seconds if trains else budget.speed.embedding_seconds
     for longest in LENGTHS:
@@ -198,7 +198,7 @@ def _fit_to_budget(
 
 class TextPlanner(Planner[TextFormat]):
     called, fixed_backbone, trained_backbone = "text", TFIDF, MLP
-    why_frozen = "fixed features suit text, and need each text to be read only once"
+    why_frozen = "fixed features work well for text, and each text is read only once"
 
     def choose_model(
         self, choices: C, dataset: Dataset, budget: Budget, trains: bool
@@ -220,8 +220,8 @@ class TextPlanner(Planner[TextFormat]):
             raise AcclimateError(f"The backbone {choices.backbone} needs a tfidf_width above 0.")
         elif texts.languages_differ:
             warn(
-                "The domains share few words, as if their languages differ, and TF-IDF cannot "
-                f"bridge that. Expect poor results without --backbone {MULTILINGUAL_ENCODER}."
+                "The source and target share few words, so they may be in different languages. "
+                f"TF-IDF then gives poor results. Pass --backbone {MULTILINGUAL_ENCODER}."
             )
         choices = filled(choices, tfidf_width=0 if encoder and texts.languages_differ else width)
         if choices.backbone == MLP:
@@ -230,7 +230,7 @@ class TextPlanner(Planner[TextFormat]):
             notes.append(f"Very long texts are cut: TF-IDF reads the first {ROW_TOKENS:,} tokens.")
         if columns.table:
             names = listing(columns.text_columns)
-            notes.append(f"Free text in {names} is joined to the other columns.")
+            notes.append(f"The free text in {names} is used together with the other columns.")
         return choices, notes
 
     def layout(self, choices: Choices, dataset: Dataset) -> TextFormat:
@@ -252,7 +252,7 @@ class TextPlanner(Planner[TextFormat]):
     def traits(self, choices: Choices) -> Traits:
         if name := _sentence_encoder(choices):
             description = f"pretrained {name}{' and TF-IDF' if choices.tfidf_width else ''}"
-            scale = 100 if sentences.E5.search(name.rpartition("/")[2]) else 20
+            scale = 100 if sentences.is_e5(name) else 20
             return Traits(description, tuning_rate=3e-5, large_items=True, name_scale=scale)
         description = "an MLP over TF-IDF" if choices.backbone == MLP else "TF-IDF"
         return Traits(description, scratch_rate=1e-3, tuning_rate=1e-3)
@@ -266,8 +266,8 @@ SKETCH_WIDTH = 512
 def _texts_and_columns(items: Items, layout: TextFormat) -> tuple[list[str], np.ndarray, Failures]:
     """Return each item's text, its other columns as features, and the files that fail.
 
-    Empty texts are kept, so that results stay in step with the user's rows. Beside other columns
-    they are only missing values, and are not even named.
+    Empty texts are kept, so that there is a result for each of the user's rows. If the table has
+    other columns, an empty text is an ordinary missing value and causes no warning.
     """
     texts, failures = texts_of(items, layout.text_columns)
     if layout.table:

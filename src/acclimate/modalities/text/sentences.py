@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from torch import Tensor, nn
 
-from acclimate.data.items import blocks
 from acclimate.errors import AcclimateError
 from acclimate.extras import has, install_command
 from acclimate.modalities import pretrained
@@ -30,7 +29,7 @@ from acclimate.settings import Settings
 # Tokenizers, which are stored as strings inside a model's description
 
 VOCABULARY = 30_000
-"""The most that is learnt from a run's texts: of tokens, and of the terms of TF-IDF."""
+"""The most tokens, and the most terms of TF-IDF, that are learned from a run's texts."""
 
 
 def pack(tokenizer: Tokenizer) -> str:
@@ -43,6 +42,7 @@ def pack(tokenizer: Tokenizer) -> str:
 
 @lru_cache(1)
 def unpack(packed: str) -> Tokenizer:
+    """Return the tokenizer that `pack` turned into a string."""
     try:
         return Tokenizer.from_str(zlib.decompress(base64.b64decode(packed)).decode())
     except Exception as error:  # The library raises the bare type.
@@ -59,9 +59,9 @@ def learn_tokenizer(texts: Sequence[str]) -> str:
     return pack(tokenizer)
 
 
-def tokenise(packed: str, texts: Sequence[str]) -> list[np.ndarray]:
+def tokenise(packed: str, texts: list[str]) -> list[np.ndarray]:
     """Return each text's token numbers plus one, since 0 pads a row."""
-    parts = ([texts[place] for place in index] for index in blocks(len(texts), BLOCK))
+    parts = (texts[start : start + BLOCK] for start in range(0, len(texts), BLOCK))
     encoded = (text for part in parts for text in unpack(packed).encode_batch_fast(part))
     return [np.array(text.ids, np.int32) + 1 for text in encoded]
 
@@ -76,9 +76,7 @@ STATED_LENGTHS = {
 """The files and keys where sentence-transformers looks, in its order."""
 Pooling = Literal["mean", "first", "last", "max"]
 POOLING_MODES: dict[str, Pooling] = {"cls": "first", "lasttoken": "last", "max": "max"}
-"""By sentence-transformers' names for them."""
-E5 = re.compile(r"(^|[-_])e5([-_]|$)")
-"""This family was trained with a prompt, which its files do not state."""
+"""The keys are the names that sentence-transformers uses."""
 
 
 class SentenceModel(Settings):
@@ -90,7 +88,7 @@ class SentenceModel(Settings):
     closing: tuple[int, ...]
     pooling: Pooling
     max_tokens: int
-    """Not counting the opening and closing ones."""
+    """The most tokens of a text that are read, not counting the opening and closing ones."""
 
     def _size(self, *keys: str) -> int:
         return int(next((self.config[key] for key in keys if self.config.get(key)), 0))
@@ -110,6 +108,8 @@ class SentenceModel(Settings):
 
 @dataclass(frozen=True)
 class Description:
+    """What a sentence encoder's small files say about it."""
+
     model: SentenceModel
     """Its `max_tokens` is the most that the encoder can read."""
     tokenizer: str
@@ -120,14 +120,25 @@ class Description:
 
 def _require_transformers(name: str) -> None:
     if not has("dinov2"):  # The extra for text holds transformers too, but TF-IDF does without.
-        raise AcclimateError(f"The encoder {name} needs: {install_command('text')}")
+        raise AcclimateError(
+            f"The encoder {name} needs transformers. Run: {install_command('text')}"
+        )
+
+
+def is_e5(name: str) -> bool:
+    """Return whether a folder or a hub name belongs to the E5 family of encoders.
+
+    They were trained with a prompt and a low temperature, and their files state neither.
+    """
+    return "e5" in re.split("[-_]", Path(name.partition("@")[0]).name.lower())
 
 
 def _prompt(name: str, found: hub.Snapshot) -> str:
+    """Return the words that the encoder expects before each text, if any."""
     settings = found.read_optional_json("config_sentence_transformers.json")
     if stated := (settings.get("prompts") or {}).get(settings.get("default_prompt_name")):
         return str(stated).strip()
-    return "query:" if E5.search(Path(name.partition("@")[0]).name.lower()) else ""
+    return "query:" if is_e5(name) else ""
 
 
 def _pooling(found: hub.Snapshot, config: dict[str, Any], is_between_markers: bool) -> Pooling:
@@ -157,7 +168,7 @@ def describe(name: str) -> Description:
             f"model.safetensors ({error})."
         ) from error
     if config.get("is_encoder_decoder"):
-        raise AcclimateError(f"{name} is an encoder with a decoder. Name a sentence encoder.")
+        raise AcclimateError(f"{name} is an encoder-decoder model. Choose a sentence encoder.")
     tokenizer.no_padding()
     if found.read_optional_json("sentence_bert_config.json").get("do_lower_case"):
         steps = filter(None, [normalizers.Lowercase(), tokenizer.normalizer])
@@ -203,7 +214,7 @@ class _HalfTable(nn.Module):
 
 
 class Markers(nn.Module):
-    """Maps (N, L) tokens to a network's token numbers, between its markers, and their mask."""
+    """Adds a network's start and end markers to (N, L) tokens. Returns token numbers and a mask."""
 
     opening: Tensor
 
