@@ -1,11 +1,11 @@
 """The model to beat: the source-only model, a run's earlier model, or a model of the user's.
 
-Candidates are validated against a source-only model that acclimate can refit on folds. Any other
-baseline then contests the result, and the winner has to earn its place again. The exception is in
-`user_network`, since that baseline may have no source.
+Candidates are validated against a source-only model that acclimate can refit on folds. If the
+baseline is another model, the winner is then compared with that too, in `contest`. The exception is
+in `user_network`, since that baseline may have no source.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -44,8 +44,8 @@ class Baseline:
     allows_groups: ClassVar[bool] = True
     """Whether the target's groups may get models and estimates of their own."""
 
-    def in_place_of_source_only(self) -> Callable[[Runner, Model, Domains], Outcome] | None:
-        """Return how to adapt this very model, if no source-only model is to be fitted at all."""
+    def adapt_directly(self, runner: Runner, start: Model, domains: Domains) -> Outcome | None:
+        """Adapt this model itself, or return None if a source-only model is to be fitted first."""
         return None
 
     def start(self, source_only: State) -> State:
@@ -92,17 +92,20 @@ class EarlierModel(StoredModel):
         if self.model.classes and self.model.classes == outcome.baseline.classes:
             outcome = replace(outcome, baseline=self.model)
         estimates = outcome.verdict.estimates
-        if self.model.classes:  # Numbers were drawn with the errors that it is known to have.
+        if self.model.classes:  # A regression's pseudo-labels already include its known errors.
             held_out = outcome.held_out.accuracy
             estimates = {role: self._anchored(one, held_out) for role, one in estimates.items()}
         choices = {**outcome.choices, "baseline": "You keep the earlier model, because {reason}."}
-        note = " The earlier target stands in for the source here."
+        note = " In this update, the earlier target served as the source, with predicted labels."
         choices = {role: choice + note for role, choice in choices.items()}
         verdict = replace(outcome.verdict, estimates=estimates)
         return replace(outcome, verdict=verdict, choices=choices)
 
     def _anchored(self, estimate: Estimate, held_out: float) -> Estimate:
-        """Start from the run's own estimate. The model's labels tell only how much it has lost."""
+        """Shift an estimate so that it starts from the old run's own estimate.
+
+        An accuracy on the model's own pseudo-labels shows only how much it has lost since then.
+        """
         accuracy, (low, high) = self.summary.estimated_accuracy, self.summary.estimated_interval
         moved = float(np.clip(estimate.accuracy + accuracy - held_out, 0, 1))
         below = float(np.hypot(estimate.accuracy - estimate.interval[0], accuracy - low))
@@ -110,7 +113,7 @@ class EarlierModel(StoredModel):
         return Estimate(accuracy=moved, interval=(max(0, moved - below), min(1, moved + above)))
 
     def describe(self, summary: Summary) -> Summary:
-        """Keep the real source's figures, since scores on the model's own labels flatter it."""
+        """Keep the real source's figures, since scores on pseudo-labels are too high."""
         before = self.summary
         shares = dict(zip(before.classes, before.source_shares, strict=False))
         return summary.changed(
@@ -139,8 +142,8 @@ class FileOfPredictions(Baseline):
 PRIORS = "priors"
 """The one adapter that needs nothing of a model but its probabilities."""
 OURS_IS_BETTER = (
-    "On held-out source items acclimate's own model scores better than yours. An audit will tell "
-    "whether it does on the target."
+    "On held-out source items, acclimate's own model scores better than yours. Label some target "
+    "items to find out whether it is also better on the target."
 )
 
 
@@ -154,7 +157,7 @@ class UserEstimator(Baseline):
     allows_groups: ClassVar[bool] = False
     estimator: FittedEstimator
     faults: Sequence[DataFault] = ()
-    """Of the target."""
+    """The target's data faults."""
 
     def contest(self, outcome: Outcome, trial: Trial) -> Outcome:
         ours, theirs = outcome, self._model(outcome.baseline, trial)
@@ -211,7 +214,10 @@ class UserEstimator(Baseline):
 
 
 def _rivals(ours: Outcome, their_labels: np.ndarray, clear_lead: float) -> list[Candidate]:
-    """Return the estimator's rivals: acclimate's adapted model, and then new class priors."""
+    """Return the estimator's rivals: acclimate's adapted model, and then new class priors.
+
+    `clear_lead` is the estimator's lead on the source, minus what chance could explain.
+    """
     best, seen = ours.evidence.best, ours.comparison
     rivals = [one for one in ours.evidence.candidates if one.name == PRIORS]
     if best and seen and best.name != PRIORS:
@@ -228,7 +234,7 @@ def _rivals(ours: Outcome, their_labels: np.ndarray, clear_lead: float) -> list[
 def _with_new_priors(theirs: Model, held_out: HeldOut, trial: Trial) -> Model | None:
     """Correct the estimator's class priors, or return None if that would change next to nothing.
 
-    The correction trusts the probabilities, so they are first freed of any class weights.
+    The correction relies on the probabilities, so any class weights in them are undone first.
     """
     data = trial.features(theirs, trial.outputs(theirs))
     even, counts = np.ones(data.classes), np.bincount(data.labels)
@@ -246,10 +252,11 @@ def _with_new_priors(theirs: Model, held_out: HeldOut, trial: Trial) -> Model | 
 
 
 def _judged(seen: Comparison, theirs: Model, rival: Model, ours: Outcome, trial: Trial) -> Verdict:
+    """Return the verdict on the `rival` against the user's estimator."""
     if theirs.classes:
         verdict = trial.judge(seen, theirs, rival).adding(user_model.UNKNOWN)
         return replace(verdict, chance_helped=ours.verdict.chance_helped)
-    # Each model of a number has its own scale, so theirs is judged by itself.
+    # Each regression model has its own scale, so theirs is judged separately.
     alone = trial.judge(replace(seen, adapted=seen.baseline), theirs, theirs)
     estimates: dict[Role, Estimate] = {**alone.estimates, "adapted": ours.estimate}
     return replace(ours.verdict, word="unsure", estimates=estimates, reaches=alone.reaches)
@@ -268,7 +275,7 @@ def with_estimator(dataset: Dataset, given: Any) -> tuple[Dataset, FittedEstimat
 def scored(
     dataset: Dataset, estimator: Any, usage: Usage, X: Any, seed: int = 0
 ) -> tuple[Dataset, FittedEstimator]:
-    """Do the same for a caller who has `X`, the sources' items as the estimator takes them."""
+    """Do as `with_estimator` does, given `X`: the source's items as the estimator takes them."""
     return estimators.with_held_out_scores(dataset, estimator, usage, X, _folds(dataset, seed))
 
 

@@ -27,7 +27,7 @@ from acclimate.store.feed import Feed
 
 EXAMPLES = 5
 MOST_CELLS = 20_000
-"""Of a column, in telling whether it names groups."""
+"""The most cells of a column that are read to decide whether it names groups."""
 NOTEWORTHY = 0.01
 """A smaller share of duplicates cannot move an accuracy by a point."""
 _GROUP_NAME = re.compile(
@@ -37,7 +37,7 @@ _GROUP_NAME = re.compile(
 _NO_GROUP = re.compile(
     r"(age|blood|income|ethnic|risk|product) group|(^| )(in|at|of|per|to|from|since|num|is|has) "
 )
-"""Bands of people, and measurements such as "time in hospital"."""
+"""Names that only look like a group's: "age group", say, or "time in hospital"."""
 
 
 def check_dataset(dataset: Dataset, minutes: float | None) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def check_dataset(dataset: Dataset, minutes: float | None) -> dict[str, Any]:
     }
     try:
         plan = make_plan("auto", {}, dataset, minutes=minutes)
-    except AcclimateError as error:  # Such as no network: the findings above still stand.
+    except AcclimateError as error:  # A failed download, say. The findings above still stand.
         return findings | {"plan": [f"auto cannot start: {error}"], "recipe": None, "seconds": None}
     plan = plan.with_lengths(fill=bool(minutes))
     return findings | {"plan": plan.describe(), "recipe": plan.recipe.name, "seconds": plan.seconds}
@@ -77,7 +77,7 @@ def with_warnings(data: Loaded, dataset: Dataset) -> Loaded:
 
 
 def _roles(dataset: Dataset) -> dict[str, str]:
-    """Return what is made of each column."""
+    """Return each column's role."""
     found = modality_of(dataset.kind).named_columns.roles(dataset)
     stated = dataset.sources[0].metadata.roles
     roles = {name: role or found.get(name, LEFT_OUT) for name, role in stated.items()}
@@ -86,7 +86,7 @@ def _roles(dataset: Dataset) -> dict[str, str]:
 
 
 def _separability(*sides: Prepared) -> float | None:
-    """Return how often a classifier tells an item's domain, given as many rows of each."""
+    """Return a classifier's accuracy at predicting an item's domain, on equal samples of both."""
     count = min(ENOUGH_FOR_A_MEAN, *(len(side.pool) for side in sides))
     if count < FEWEST:
         return None
@@ -127,17 +127,18 @@ def _warn_of_duplicates(domains: Domains) -> None:
     if domains.repeats_by_nature:
         return
     keys, groups = domains.source.pool.keys, domains.source.groups
-    again = "in the target, and again in the source, so they say little about new items"
+    again = "in both the target and the source, so scores on them say little about new data"
     found = {again: np.isin(domains.target.keys, keys)}
     if groups is None:
-        together = "repeated within the source. Copies are held out together, or they would leak"
+        together = "repeated within the source. Copies are held out together, to keep scores fair"
         found[together] = pd.Index(keys).duplicated()
     else:
-        flatter = "in more than one group, so the held-out accuracy may flatter the model"
-        found[flatter] = np.asarray(pd.Series(groups).groupby(keys).transform("nunique") > 1)
+        shared = "in more than one group, so the held-out accuracy may be too optimistic"
+        found[shared] = np.asarray(pd.Series(groups).groupby(keys).transform("nunique") > 1)
     for place, is_copy in found.items():
         if is_copy.sum() > NOTEWORTHY * len(is_copy):
-            warn(f"Duplicates: {counted(is_copy.sum(), 'item')} {place}. `check` lists some.")
+            count = counted(is_copy.sum(), "item")
+            warn(f"Duplicates: {count} {place}. Run acclimate check to see examples.")
 
 
 # Columns that look like a site or a subject.
@@ -154,7 +155,11 @@ def _values(cells: pd.Series) -> pd.Series:
 
 
 def _looks_like_group(column: str, cells: pd.Series, target: object) -> bool:
-    """Return whether its values repeat, and its name says so or they are words the target lacks."""
+    """Return whether a column seems to name each row's group.
+
+    Its values must repeat. Then either its name suggests a group, or its values are words that the
+    target mostly lacks.
+    """
     if not (is_named := _has_group_name(column)):
         has_words = is_text(cells) or isinstance(cells.dtype, pd.CategoricalDtype)
         if not has_words or pd.to_numeric(_values(cells.head(100)), errors="coerce").notna().any():
@@ -169,7 +174,7 @@ def _looks_like_group(column: str, cells: pd.Series, target: object) -> bool:
 
 
 def _group_like_columns(dataset: Dataset) -> list[str]:
-    """Return such columns of the source, unless the user has said how to split it."""
+    """Return the source's columns that look like a group, unless the user has named one."""
     if not dataset.sources or (dataset.grouping and dataset.grouping.is_stated):
         return []
     source, reading = dataset.sources[0], dataset.reading
@@ -192,8 +197,9 @@ def _group_notices(dataset: Dataset) -> list[str]:
         return []
     looks = "looks like a group" if len(columns) == 1 else "each look like a group"
     notice = (
-        f"{listing(columns, 3)} {looks}, such as a site or a subject. Rows of one group are alike, "
-        f"so splitting by row flatters the model. If so, add --group-column {quoted(columns[0])}."
+        f"{listing(columns, 3)} {looks}, such as a site or a subject. If so, add --group-column "
+        f"{quoted(columns[0])}. Rows of one group are alike, so without it the model is tested on "
+        "groups that it was trained on, and its scores are too optimistic."
     )
     warn(notice)
     return [notice]

@@ -35,13 +35,13 @@ def fit(
     """Adapt to the target, and deliver the adapted model only if it beats the `baseline`.
 
     `domains` are the inputs as they were read, and the encoder of `start` turns them into features.
-    Stages that train keep their checkpoints in `store`, and report to `on_records`. `views` are
-    for domains that are already features, of which no views can be made.
+    Stages that train keep their checkpoints in `store`, and report to `on_records`. Give
+    `views` if the domains are already features, since no views can be made from those.
     """
     task = start.task.aimed(recipe.metric, recipe.positive, domains.source.labels, recipe.level)
     start, runner = replace(start, task=task), Runner(recipe, store, on_records, watch=watch)
-    if adapt_itself := baseline.in_place_of_source_only():
-        return adapt_itself(runner, start, domains)
+    if outcome := baseline.adapt_directly(runner, start, domains):
+        return outcome
 
     # Baseline: fit the source-only model, and score it on held-out source items.
     source_only = runner.run(start, recipe.baseline or recipe.stages, domains)
@@ -65,7 +65,7 @@ def fit(
             share = is_unknown(whole.novelty, whole.before.target).mean()
             outcome = replace(outcome, unknown_share=float(share))
 
-    # If the model to beat is another one, the adapted model must earn its place against that too.
+    # If the model to beat is another one, the adapted model must beat that one too.
     outcome = baseline.contest(outcome, trial)
 
     # Deliver: `Outcome.model` is the one that `selection.delivery.deliver` picks by the evidence.
@@ -76,7 +76,7 @@ def fit(
 
 
 def _known_items(trial: Trial) -> np.ndarray:
-    """Return the target's positions that may be learnt from: all, if hardly any would be left."""
+    """Return the positions of target items of known classes, or all if too few would be left."""
     target, features = trial.domains.target, trial.before.target
     if len(features) < len(target):
         features = trial.source_only.model.encoder.embed(target, "Looking for unknown classes")
@@ -100,7 +100,11 @@ def _with_other(model: Model, trial: Trial) -> Model:
 
 
 def _with_unknown_items(on_known: Estimate, share: float) -> Estimate:
-    """Allow that as many unknown items were missed as found, and that half the found are known."""
+    """Extend an estimate from the known items to a target of which `share` is marked unknown.
+
+    The interval allows for as many unknown items again that were missed, and for half of the marked
+    items being of known classes.
+    """
     low, high = on_known.interval
     interval = max(0, 1 - 2 * share) * low + share / 2, (1 - share) * high + share
     return Estimate(accuracy=(1 - share) * on_known.accuracy + 0.75 * share, interval=interval)

@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from acclimate.modalities.user_network import UserNetwork
 
 MEMORY_REMEDY = (
-    "Lower --image-size, or the batch with --set batch_size=N, and use a new --out folder."
+    "Lower --image-size, or lower the batch size with --set batch_size=N. Use a new --out folder."
 )
 TIMING_SHARE_OF_BUDGET = 0.01
 IMPORT_SECONDS = 5
@@ -66,23 +66,25 @@ class Job:
     store: Path | None = None
     """Where trained stages are kept, if they are to be shared with other runs."""
     start: Model | None = None
-    """A model to go on from, in place of the recipe's backbone."""
+    """A model to continue from, in place of the recipe's backbone."""
     estimator: FittedEstimator | None = None
-    """The user's model. The dataset's sources then carry its scores."""
+    """The user's scikit-learn model. The dataset's sources then hold its held-out scores."""
     network: "UserNetwork | None" = None
-    """The user's, as the model to beat. `start` is then that, or an earlier adaptation of it."""
+    """The user's network, which is the baseline. `start` is then it, or an adaptation of it."""
     began: float = field(default_factory=time.monotonic)
 
     def with_backbone_run(self) -> "Job":
-        """Start from a finished run's encoder, if that is what the backbone names."""
+        """Return the job with a finished run's encoder as its `start`, if the backbone names one.
+
+        Call it once the overrides are final. It is not automatic, because in `compare` each recipe
+        may replace the backbone that the others share.
+        """
         keys = dict(self.overrides)
         named = keys.get("backbone", isinstance(self.recipe, dict) and self.recipe.get("backbone"))
         if not (isinstance(named, str) and os.path.isfile(Path(named, "run.json"))):
             return self
         if keys.get("pretrained") is False:
-            raise AcclimateError(
-                "--backbone RUN starts from that run, so leave out --from-scratch."
-            )
+            raise AcclimateError("--backbone names a trained run, so leave out --from-scratch.")
         model = load_model(Run(Path(named)).model_folder("delivered"))
         if model.layout.kind != self.dataset.kind:
             theirs, ours = (reader_of(one.kind).called for one in (model.layout, self.dataset))
@@ -96,6 +98,7 @@ class Job:
         return {name: outside.admit_again(name).digest for name in names}
 
     def plan(self) -> Plan:
+        """Return the job's plan, in which the lengths of trained stages are not yet set."""
         overrides, reasons = dict(self.overrides), list[str]()
         # A folder's name may hold commas of its own.
         if isinstance(listed := overrides.get("backbone"), str) and not os.path.isdir(listed):
@@ -105,7 +108,7 @@ class Job:
         return replace(plan, reasons=(*reasons, *plan.reasons))
 
     def settings(self) -> dict[str, Any]:
-        """Return what must be the same for a folder to hold this very run."""
+        """Return the settings that a run's folder must match for this job to resume it."""
         encoder = None
         if start := self.start:
             encoder = digest(section(start.encoder.weights(), "encoder."), repr(start.layout))
@@ -129,11 +132,7 @@ class Job:
     def baseline(self, data: Loaded) -> Baseline:
         """Return the model to beat: the user's, if they gave one."""
         if self.network:
-            from acclimate.pipeline.teacher import second_opinion
-
-            is_stated = data.domains.target_shares is not None
-            teacher = partial(second_opinion, self.dataset, self.network.model.layout, is_stated)
-            return UserNetworkBaseline(self.network.model, teacher)
+            return UserNetworkBaseline(self.network.model, self.dataset)
         if self.estimator:
             return UserEstimator(self.estimator, data.feed.faults if data.feed else ())
         if data.user_predictions and data.target:
@@ -179,9 +178,9 @@ def run_job(job: Job, run: Run, watch: Watch = lambda _: {}) -> None:
 
 
 def _how_to_read_again(dataset: Dataset) -> dict[str, Any]:
-    reading = dataset.reading
+    """Return what run.json must record for later commands to read inputs in the same way."""
     found = {"target": dataset.target_location(), "kind": dataset.kind}
-    return found | {"label_column": reading.label_column, "names_classes": reading.names_classes}
+    return found | dataset.reading.model_dump(include={"label_column", "names_classes"})
 
 
 @contextmanager
@@ -217,7 +216,7 @@ def claimed(run: Run, settings: dict[str, Any], fingerprints: dict[str, str]) ->
 def is_finished(run: Run) -> bool:
     """Return whether a claimed run has nothing left to do, and tell the user if so."""
     if finished := compute.on_writer(lambda: run.finished):
-        say(f"{run.folder} already holds this run, finished. Nothing was changed.")
+        say(f"{run.folder} already holds this run, and it is finished. Nothing was changed.")
     return finished
 
 
@@ -236,7 +235,8 @@ def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
     data, model = load_job_data(job, unsized.recipe)
     if job.network:
         check_on_source(job.network.model, data.domains)
-        plan = unsized.with_lengths(fill=bool(job.minutes))  # Its labels do not exist yet, to time.
+        # No step can be timed, since the pseudo-labels that it trains on do not exist yet.
+        plan = unsized.with_lengths(fill=bool(job.minutes))
     elif job.minutes and unsized.needs_lengths:
         state, runner = State(model, data.domains), Runner(unsized.recipe)
         seconds = min(5, max(0.3, TIMING_SHARE_OF_BUDGET * plan.budget.seconds))
@@ -247,7 +247,7 @@ def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
         )
     if job.minutes and plan.seconds > 1.2 * plan.budget.seconds:
         needed = duration(plan.seconds)
-        warn(f"This needs about {needed}, more than --minutes {job.minutes:g} allows.")
+        warn(f"This run needs about {needed}, which is more than --minutes {job.minutes:g} allows.")
     recipe = plan.recipe.model_copy(update={"revision": model.encoder.architecture.revision})
     return recipe, plan.describe(), data, model
 
@@ -255,13 +255,13 @@ def resolve(job: Job) -> tuple[Recipe, list[str], Loaded, Model]:
 def _chosen_backbone(job: Job, listed: str) -> tuple[str, list[str]]:
     """Return the one of "A,B,C" that suits a sample best, and the reason if there was a choice.
 
-    Each is tried at the size that it would be used at, and with what it knows of the classes.
+    Each is tried at the input size that it would use, and with the classes' names if it reads text.
     """
     names = list(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
     if len(names) < 2:
         return names[0] if names else listed, []
     if job.overrides.get("pretrained") is False:
-        raise AcclimateError("Only pretrained backbones can be compared. From scratch, name one.")
+        raise AcclimateError("Only pretrained backbones can be compared. Give only one --backbone.")
     keys = {k: v for k, v in job.overrides.items() if k in (*Choices.model_fields, "seed")}
     dataset, target = job.dataset, job.dataset.target
     # All are planned first, so that a misspelt name is found before anything is embedded.
@@ -286,7 +286,10 @@ def _chosen_backbone(job: Job, listed: str) -> tuple[str, list[str]]:
 
 
 def load_job_data(job: Job, recipe: Recipe, may_convert: bool = True) -> tuple[Loaded, Model]:
-    """Return the job's data as the recipe's model takes it, and that model before any label."""
+    """Return the job's data in the form that the recipe's model takes, and that model, unfitted.
+
+    `may_convert` allows the encoder to be converted for a faster runtime.
+    """
     dataset, modality = job.dataset, modality_of(job.dataset.kind)
     layout = job.start.layout if job.start else modality.planner.layout(recipe, dataset)
     feed = Feed.of(dataset, layout)
@@ -317,6 +320,7 @@ def load_job_data(job: Job, recipe: Recipe, may_convert: bool = True) -> tuple[L
 def _starting_network(
     recipe: Recipe, layout: InputFormat, domains: Domains, dataset: Dataset, may_convert: bool
 ) -> Model:
+    """Build or load the recipe's backbone, put it on its device, and choose its runtime."""
     from acclimate.models.networks import embedder, hardware
     from acclimate.models.networks.network import Backbone, new_network
 
@@ -334,10 +338,10 @@ def _starting_network(
 
     network = new_network(backbone, bool(weights), layout, domains, recipe.seed)
     hardware.place(network, hardware.pick_device())
-    if may_convert:  # With no known cost, a conversion never seems to pay.
+    if may_convert:  # Without a known cost, the network is never converted.
         network.item_cost = partial(encoders.cost, network.architecture, layout)
     if not recipe.trains:
-        # With the views left out, a small run would change runtime for them, and embed all again.
+        # Count the views too, or a small run would change its runtime for them and embed all again.
         count = len(domains.source) + len(domains.target) + view_count(layout, dataset.profile)
         pool = domains.source.pool if len(domains.source) else domains.target
         network.runtime = embedder.for_new_run(network, pool, count)
@@ -367,16 +371,16 @@ def for_new_task(model: Model, dataset: Dataset, shrink: int | None) -> Model:
 
 
 def _add_class_vectors(model: Model, recipe: Recipe) -> str | None:
-    """Place the classes among the encoder's features by their words, or return why that fails.
+    """Embed the classes' names or descriptions for the encoder, or return why that fails.
 
     Every rank must call it.
     """
     if recipe.trains:
-        return "training changes the encoder. Use --recipe frozen"
+        return "this recipe trains the encoder. To use them, give --recipe frozen"
     if (texts := class_texts(model.classes, recipe.class_descriptions or {})) is None:
-        return "some classes still have only a code. Describe every class"
+        return "some classes have only a code as their name. Describe every class"
     encoder, encoders = model.encoder, modality_of(model.layout.kind).encoders
     if not encoder.is_pretrained or (vectors := encoders.embed_texts(encoder, texts)) is None:
-        return "that takes a sentence encoder, or an image-text one like SigLIP"
+        return "they need a sentence encoder, or an image-text encoder such as SigLIP"
     encoder.class_vectors = dict(zip(model.classes, vectors, strict=True))
     return None

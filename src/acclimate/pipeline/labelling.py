@@ -18,12 +18,16 @@ def label(
     port: int = 0,
     no_browser: bool = False,
 ) -> Path | None:
-    """Serve a page on which you label the run's target, until Ctrl-C. It prints its address.
+    """Serve a page on which you label the run's target, until you press Ctrl-C.
 
-    The page stores each label in the run, says when the labels settle whether adapting helped, and
-    can update the model. With `batch`, the name of a monitored batch, it asks whether that batch
-    does harm. With `port=0` a free port is used. Returns the folder of the updated run, if
-    the page made one.
+    It prints the page's address, and opens it in your browser unless you give `no_browser`. With
+    `port=0`, a free port is used. The page stores each label in the run, says when there are enough
+    labels to decide whether adapting helped, and has a button that updates the model.
+
+    With `batch`, the name of a monitored batch, you label that batch instead, to find out whether
+    the model does worse on it.
+
+    Returns the folder of the updated run, or None if you did not update the model.
     """
     opened = Run(Path(run))
     opened.summary()  # Refuses a folder that is no finished run.
@@ -38,7 +42,7 @@ def label(
     def updated(out: Run) -> None:
         from acclimate.pipeline.update import update_run
 
-        update_run(opened, out, None, question.new_target, None)
+        update_run(opened, out, target=question.new_target)
 
     server.serve_until_stopped(page := server.Page(opened, question, updated), port, not no_browser)
     return page.updated.folder if page.updated else None

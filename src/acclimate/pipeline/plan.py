@@ -7,10 +7,10 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import TYPE_CHECKING, Any
 
-from acclimate.console import duration
+from acclimate.console import duration, warn
 from acclimate.data.dataset import Dataset
 from acclimate.data.labels import check_descriptions
 from acclimate.errors import AcclimateError
@@ -23,7 +23,6 @@ from acclimate.models.model import Model
 from acclimate.models.networks import hardware
 from acclimate.models.tasks.choice import check_metric
 from acclimate.models.view_embedding import view_count
-from acclimate.pipeline import network_plan
 from acclimate.selection.verdict import SAMPLE_ITEMS
 from acclimate.settings import filled, suggestion, validate
 from acclimate.training.recipe import (
@@ -35,14 +34,14 @@ from acclimate.training.recipe import (
     without_network,
 )
 from acclimate.training.solved_stages import PseudoLabelConfig
-from acclimate.training.stage import Situation, Stage, Supervised, Training
+from acclimate.training.stage import STAGES, Situation, Stage, Supervised, Training
 
 if TYPE_CHECKING:
     import torch
 
 LEAST_HELD_OUT = 30
 LEAST_BFLOAT16_FLOPS = 3e6
-"""For one item. A smaller network's step is mostly overhead, which converting only adds to."""
+"""The least cost of one item for which bfloat16 pays. Below it, a step is mostly overhead."""
 SLOWER_MACHINE = 2
 """With --minutes the speed is measured, and may be this much below the typical one."""
 
@@ -58,31 +57,30 @@ def make_plan(
 ) -> "Plan":
     """Resolve all of a recipe but its lengths.
 
-    `start` is a model to go on from. If it `is_users`, it is also the baseline.
+    `start` is a model to continue from. `is_users` says that it is the user's network, and so is
+    also the baseline.
     """
     if minutes is not None and not 0 < minutes < math.inf:
         raise AcclimateError(f"--minutes must be a positive number, not {minutes:g}.")
     modality = modality_of(dataset.kind)
     planner, reasons = modality.planner, list[str]()
-    usual = network_plan.SECONDS if is_users else planner.default_seconds
+    usual = NETWORK_SECONDS if is_users else planner.default_seconds
     budget = hardware.Budget(60 * minutes if minutes else usual, bool(minutes), device)
     if name == "auto":
-        chosen, reason = network_plan.RECIPE if is_users else _auto(overrides, dataset, start)
+        chosen, reason = NETWORK_RECIPE if is_users else _auto(overrides, dataset, start)
         recipe = build_recipe(read_draft(chosen) | {"fallback": True}, overrides)
         reasons = [f"auto picked the {chosen} recipe: {reason}."]
     else:
         recipe = build_recipe(read_draft(name) if is_users else without_network(name), overrides)
     _check_fits_data(recipe, dataset, is_users)
-    if is_users:  # It may never have seen a mirrored picture.
+    if is_users:  # It may never have seen a mirrored image.
         recipe = with_views(recipe, flip=False)
     if start:
         settled = {"backbone": start.encoder.architecture.name, **start.layout.recipe_keys}
         recipe = filled(recipe, pretrained=True, **settled)
         if recipe.model_dump(include=set(settled)) != settled:
             kept = " and ".join(settled)
-            raise AcclimateError(
-                f"The encoder comes from a run, with its {kept}; leave them unset."
-            )
+            raise AcclimateError(f"The encoder comes from a run, so you cannot change its {kept}.")
     recipe, notes = planner.fill_choices(recipe, dataset, budget, recipe.trains, bool(start))
     if recipe.backbone != NO_NETWORK.name:
         require("torch", f"The backbone {recipe.backbone!r}")
@@ -94,7 +92,7 @@ def make_plan(
     recipe = _with_stage_defaults(recipe, dataset, budget, start if is_users else None)
     plan = Plan(recipe, (*reasons, *notes), dataset, budget, layout, cost)
     if is_users:
-        return network_plan.without_brief_teaching(network_plan.with_teacher(plan))
+        return _without_too_short_training(_with_teacher(plan))
     may_tune = name == "auto" and recipe.name == "frozen" and planner.can_tune(recipe)
     return _with_tuning(plan) if may_tune and dataset.classes else plan
 
@@ -105,11 +103,11 @@ def _auto(overrides: Mapping[str, Any], dataset: Dataset, start: Model | None) -
     if start:
         chosen, reason = "frozen", "the run's encoder is already trained"
     elif wishes.pretrained is False:
-        chosen, reason = "balanced-stoc", "training from scratch was asked for"
+        chosen, reason = "balanced-stoc", "you asked for training from scratch"
     else:
         chosen, reason = modality_of(dataset.kind).planner.choose_recipe(wishes, dataset)
         if not dataset.classes and chosen != "frozen":
-            chosen, reason = "frozen", "a number is learnt from fixed features"
+            chosen, reason = "frozen", "regression always uses fixed features"
     if dataset.target is None:
         return "reference" if chosen == "frozen" else "erm", "there is no TARGET to adapt to"
     return chosen, reason
@@ -118,10 +116,10 @@ def _auto(overrides: Mapping[str, Any], dataset: Dataset, start: Model | None) -
 def _check_fits_data(recipe: Recipe, dataset: Dataset, has_network: bool) -> None:
     """Refuse a recipe that asks for what the inputs lack, before any of them is loaded."""
     if has_network:
-        network_plan.check_stages(recipe, dataset)
+        _check_network_stages(recipe, dataset)
     elif recipe.needs_network:
         raise AcclimateError(
-            f"The recipe {recipe.name!r} adapts a trained classifier: give --network."
+            f"The recipe {recipe.name!r} adapts a trained classifier. Give yours with --network."
         )
     if recipe.reads_target and dataset.target is None:
         raise AcclimateError(f"The recipe {recipe.name!r} needs an unlabelled TARGET.")
@@ -135,8 +133,8 @@ def _check_fits_data(recipe: Recipe, dataset: Dataset, has_network: bool) -> Non
     for what, is_asked in for_classes.items():
         if is_asked and not dataset.classes:
             raise AcclimateError(
-                f"{what} needs classes, and the labels are numbers. Leave it out: regression "
-                "learns from fixed features, by the recipe auto or frozen."
+                f"{what} needs classes, and the labels are numbers. Leave it out. For regression, "
+                "use the recipe auto or frozen, which learn from fixed features."
             )
     dataset.stated_priors(recipe.target_shares)
     if recipe.class_descriptions:
@@ -172,9 +170,8 @@ def _with_stage_defaults(
         if not isinstance(stage, Training):
             return stage
         traits, device = modality_of(dataset.kind).planner.traits(recipe), budget.speed.device
-        traits = (
-            replace(traits, tuning_rate=network_plan.tuning_rate(network)) if network else traits
-        )
+        if network:
+            traits = replace(traits, tuning_rate=_tuning_rate(network))
         return stage.with_defaults(Situation(recipe, dataset.profile, traits, device.type))
 
     share = 0.0  # Solvers cross-validate instead, and small sources need every label.
@@ -188,41 +185,124 @@ def _with_stage_defaults(
 def _with_tuning(plan: "Plan") -> "Plan":
     """Add tuning if the user gave the time for it or has a GPU, or else say what it would take."""
     tuning, budget = build_stage({"method": "tune"}), plan.budget
-    changes = {"name": "tuned", "stages": (*plan.recipe.stages, tuning)}
-    deeper = replace(plan, recipe=plan.recipe.model_copy(update=changes))
+    deeper = plan.with_keys(name="tuned", stages=(*plan.recipe.stages, tuning))
     seconds = deeper.closing_seconds()
     if seconds <= budget.seconds and (budget.is_stated or budget.speed.device.type != "cpu"):
-        return replace(deeper, reasons=(*plan.reasons, "There is time to go on to tuning."))
-    offer = (
-        f"With --minutes {math.ceil(SLOWER_MACHINE * seconds / 60)} or a GPU, it would go on to "
-        f"{tuning.describe()}, and add that model to the average."
+        return deeper.noting("There is enough time to fine-tune the encoder as well.")
+    return plan.noting(
+        f"With --minutes {math.ceil(SLOWER_MACHINE * seconds / 60)} or a GPU, acclimate would add "
+        f"one more step, {tuning.describe()}, and include that model in the average."
     )
-    return replace(plan, reasons=(*plan.reasons, offer))
+
+
+# What a plan needs for the user's network: a teacher, a learning rate, and a shorter budget.
+
+NETWORK_RECIPE = "network", "it adapts your network and keeps its architecture"
+NETWORK_SECONDS = 300
+TEACHER_SHARE = 1 / 3
+"""The share of the time budget that the teacher may use."""
+TEACHER_FLOPS = 17e9
+"""What the usual teacher needs for one item."""
+FEWEST_TEACHER_ITEMS, MOST_TEACHER_ITEMS = 300, 10_000
+BATCH_NORM_RATE, RATE_TIMES_WIDTH = 1e-3, 0.05
+
+
+def _check_network_stages(recipe: Recipe, dataset: Dataset) -> None:
+    """Refuse stages that would change the user's architecture, or that need a missing source."""
+    has_labels = bool(dataset.sources)
+    for stage in recipe.stages:
+        has_labels |= stage.method == "refine"
+        if not isinstance(stage, Training) and not STAGES[stage.method].startswith("teaching:"):
+            raise AcclimateError(
+                f"The recipe {recipe.name!r} makes a head that your network does not have. With "
+                "--network, use auto, batch-norm, shot, tent, or a recipe that trains, such as st."
+            )
+        if isinstance(stage, Training) and "labelled" in stage.streams() and not has_labels:
+            raise AcclimateError(f"The recipe {recipe.name!r} needs a labelled SOURCE.")
+
+
+def _tuning_rate(network: Model) -> float:
+    """Return AdamW's learning rate. Batch norm allows a high one. Else it falls with the width."""
+    from acclimate.training.loop import has_batch_norm
+
+    if has_batch_norm(network):
+        return BATCH_NORM_RATE
+    return min(BATCH_NORM_RATE, float(f"{RATE_TIMES_WIDTH / network.encoder.width:.2g}"))
+
+
+def _teacher_encoder(plan: "Plan", wishes: Choices, sample: Dataset) -> Choices:
+    """Fill in the teacher's encoder. If none can be downloaded, the run goes on without one."""
+    if wishes.backbone == NO_NETWORK.name:
+        return wishes
+    share = replace(plan.budget, seconds=TEACHER_SHARE * plan.budget.seconds)
+    try:
+        return modality_of(sample.kind).planner.choose_teacher(wishes, sample, share)
+    except AcclimateError as error:
+        if wishes.backbone:
+            raise
+        warn(
+            "Your network is being adapted without a pretrained encoder to correct its "
+            f"pseudo-labels, so expect a smaller gain. {error}"
+        )
+        return Choices(backbone=NO_NETWORK.name)
+
+
+def _with_teacher(plan: "Plan") -> "Plan":
+    """Choose the encoder that corrects the network's pseudo-labels, and how many items it sees."""
+    from acclimate.training.teaching import RefineConfig
+
+    stages, dataset, seconds = list(plan.recipe.stages), plan.dataset, 0.0
+    for place, stage in enumerate(stages):
+        if isinstance(stage, RefineConfig):
+            each = plan.budget.speed.inference_seconds(TEACHER_FLOPS, 1)
+            affordable = int(TEACHER_SHARE * plan.budget.seconds / each / len(dataset.by_role))
+            count = stage.items or min(max(affordable, FEWEST_TEACHER_ITEMS), MOST_TEACHER_ITEMS)
+            sample = dataset.sampled(count).without_unread(plan.layout.columns_read)
+            words = plan.recipe.model_dump(include={"class_names", "class_descriptions"})
+            wishes = filled(stage.teacher, source_limit=count, **words)
+            if (teacher := _teacher_encoder(plan, wishes, sample)).backbone != NO_NETWORK.name:
+                seconds += each * sum(map(len, sample.by_role.values()))
+            stages[place] = stage.model_copy(update={"items": count, "teacher": teacher})
+    return replace(plan.with_keys(stages=tuple(stages)), teacher_seconds=seconds)
+
+
+def _without_too_short_training(plan: "Plan") -> "Plan":
+    """Drop the stage that trains every layer, if there is no time for one pass over its items."""
+    stages, sized = plan.recipe.stages, plan.with_lengths().recipe.stages
+    for place, (before, stage) in enumerate(pairwise(sized[:-1]), 1):
+        items = before.labelled_after(0, plan.dataset.profile)
+        is_too_short = isinstance(stage, Training) and stage.length * stage.batch < items
+        if is_too_short and stages[place].is_open:
+            return plan.with_keys(stages=stages[:place] + stages[place + 1 :]).noting(
+                "There is not enough time to train every layer, so only the last one is trained. "
+                "With more --minutes or a GPU all are trained, which does better on new items."
+            )
+    return plan
 
 
 # Lengths and times
 
 USEFUL_STEPS = 400
-"""However little data there is."""
+"""A stage wants at least this many steps, however little data there is."""
 FEWEST_STEPS = 10
-"""However little time there is."""
+"""A stage gets at least this many steps, however little time there is."""
 TEACHER_EPOCHS = 200
-"""Many, because a student makes its teacher's mistakes too and costs far more."""
+"""A teacher trains for long, because its student repeats its mistakes and costs far more."""
 ACCELERATOR_EPOCHS = 5
-"""For each epoch that a CPU would take."""
+"""The epochs planned on a GPU for each epoch that is planned on a CPU."""
 CLOSING_SECONDS = 5
 
 TABLE_START_SECONDS = 2
 TABLE_SECONDS = {"cells": 6e-7, "trees": 9e-6, "adapters": 6e-3}
-"""For a unit of each kind of work. They were fitted to timings on made-up and real tables, and then
-raised by half, since the machine was a fast one. `benchmarks/plan_times.py` checks them."""
+"""The seconds for a unit of each kind of work. They were fitted to timings on synthetic and real
+tables, and raised by half since the machine was fast. `benchmarks/plan_times.py` checks them."""
 WITH_GROUPS = {"cells": 1, "trees": 6.6, "adapters": 1.4}
-"""Held-out groups call for more folds and more kinds of model."""
+"""The factors by which groups slow each kind of work, with more folds and more kinds of model."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A recipe for a dataset, with what is needed to tell how long it takes."""
+    """A recipe for a dataset, with what is needed to estimate how long it takes."""
 
     recipe: Recipe
     reasons: tuple[str, ...]
@@ -242,13 +322,21 @@ class Plan:
     def needs_lengths(self) -> bool:
         return any(stage.is_open for stage in self.recipe.stages + self.recipe.baseline)
 
+    def with_keys(self, **keys: Any) -> "Plan":
+        """Return the plan with other values for these keys of its recipe."""
+        return replace(self, recipe=self.recipe.model_copy(update=keys))
+
+    def noting(self, reason: str) -> "Plan":
+        """Return the plan with one more line for the user."""
+        return replace(self, reasons=(*self.reasons, reason))
+
     def describe(self) -> list[str]:
         """Return the lines that tell the user what will be done, and why."""
         model = modality_of(self.dataset.kind).planner.traits(self.recipe).description
         stages = ", then ".join(stage.describe() for stage in self.recipe.stages)
-        device = self.budget.speed.device.type if self.has_network else "cpu"
-        summary = f"Plan: {stages}, on {model}. About {duration(self.seconds)} on {device}."
-        return [*self.reasons, summary]
+        device = "GPU" if self.has_network and self.budget.speed.device.type != "cpu" else "CPU"
+        time = f"This should take about {duration(self.seconds)} on the {device}."
+        return [*self.reasons, f"Plan: {stages}. The model is built on {model}. {time}"]
 
     def with_lengths(
         self,
@@ -258,8 +346,9 @@ class Plan:
     ) -> "Plan":
         """Set the length of every trained stage.
 
-        Those with no stated length get what is useful within the time that is not yet `spent`, or
-        with `fill` all of it. `measure` times a step, which is otherwise calculated.
+        A stage with no stated length gets as many steps as are useful, within the time that is not
+        yet `spent`. With `fill`, such stages use all of that time. `measure` times one step.
+        Without it, a step's time is calculated from the hardware's typical speed.
         """
         recipe, closing, count = self.recipe, self.closing_seconds(), len(self.recipe.stages)
         baseline = () if recipe.baseline == recipe.stages[:1] else recipe.baseline
@@ -280,11 +369,10 @@ class Plan:
         for n, stage in trained.items():
             stages[n] = stage.model_copy(update={"steps": steps[n]})
         sized_baseline = stages[count:] if baseline else stages[: len(recipe.baseline)]
-        parts = {"stages": tuple(stages[:count]), "baseline": tuple(sized_baseline)}
-        # Read back from its stored form, so that a resumed run sees exactly the same values.
-        recipe = build_recipe(recipe.model_copy(update=parts).draft())
+        sized = self.with_keys(stages=tuple(stages[:count]), baseline=tuple(sized_baseline))
         seconds = closing + sum(steps[n] * costs[n] for n in trained)
-        return replace(self, recipe=recipe, seconds=seconds)
+        # Read back from its stored form, so that a resumed run sees exactly the same values.
+        return replace(self, recipe=build_recipe(sized.recipe.draft()), seconds=seconds)
 
     def _wanted_steps(self, stages: tuple[Stage, ...]) -> list[int]:
         """Return each stage's stated number of steps, or else a useful one for this much data."""

@@ -39,9 +39,9 @@ EXAMPLES = 16
 PACKAGES = ("acclimate", "numpy", "scikit-learn", "lightgbm", "torch", "timm", "transformers")
 """The summary records the versions of those that are installed."""
 WITH_UNKNOWN_CLASSES = (
-    "These are estimates made without any target labels. They assume that each class means in the "
-    "target what it means in the source. An unknown class that resembles a known one goes unseen, "
-    "and a known one that has changed a great deal may be taken for unknown."
+    "These are estimates made without any target labels. They assume that each class has the same "
+    "meaning in the target as in the source. An unknown class that resembles a known one is not "
+    "detected, and a known class that has changed a great deal may be mistaken for an unknown one."
 )
 
 
@@ -112,12 +112,12 @@ def _against_predictions(
 
 
 def source_scores(outcome: Outcome, domains: Domains) -> dict[str, Any] | None:
-    """Return the baseline's scores on held-out items, unless its accuracy tells the whole story."""
+    """Return the baseline's scores on held-out items, or None if its accuracy is enough."""
     known = outcome.held_out.probabilities, outcome.held_out.labels
     if isinstance(task := outcome.baseline.task, Regression):
         return evaluate_numbers(task.calibrated(*known), *known)
     if outcome.baseline.encoder.architecture.checkpoint and not len(domains.validation):
-        return None  # The user's network may have learnt every item of the source.
+        return None  # The user's network may have been trained on every item of the source.
     if (rule := outcome.baseline.decision) == LIKELIEST:
         rule = Decision(positive=rare_class(domains.source_priors))
     return None if rule == LIKELIEST else findings(rule, *known, domains.classes, rule)
@@ -141,8 +141,9 @@ def _task_fields(outcome: Outcome, domains: Domains) -> dict[str, Any]:
         }
     count, needed = len(held_out.labels), fewest_to_calibrate(task.level)
     too_few = (
-        f"The source's {count:,} held-out items are too few to calibrate intervals at a level of "
-        f"{task.level:g}, which takes {needed:,}. They are widened, and assume normal errors."
+        f"The source's {count:,} held-out items are too few to calibrate prediction intervals at a "
+        f"level of {task.level:g}, which needs {needed:,}. So the intervals are made wider, and "
+        "assume that the errors are normally distributed."
     )
     return {
         "reasons": outcome.verdict.reasons + [too_few] * (count < needed),
@@ -214,12 +215,10 @@ def write_outcome(
 ) -> None:
     """Write the run of `adapt` or `transfer`. Every rank must call this."""
     domains, prepared, loaded = data.domains, data.target, as_run(outcome, baseline, data, seconds)
-    pool = prepared.pool if prepared else domains.target
-    target = Target(np.arange(0), None, lambda: pool)
-    if prepared:
-        given = data.user_predictions
-        theirs = GivenPredictions.of(given, outcome.model.task) if given else None
-        target = Target(prepared.ids, prepared.items, target.pool, theirs)
+    pool, given = prepared.pool if prepared else domains.target, data.user_predictions
+    ids, items = (prepared.ids, prepared.items) if prepared else (np.arange(0), None)
+    theirs = GivenPredictions.of(given, outcome.model.task) if given else None
+    target = Target(ids, items, lambda: pool, theirs)
     if compute.is_writer():
         _write_records(run, outcome, domains, target)
     viewed = pool if outcome.contrastive else None
@@ -229,7 +228,7 @@ def write_outcome(
 
 
 def _write_records(run: Run, outcome: Outcome, domains: Domains, target: Target) -> None:
-    """Write the files that tell how the models were fitted."""
+    """Write the files that record how the models were fitted."""
     if outcome.comparison:
         outcome.comparison.save(run / "evidence.safetensors")
     # A few real inputs, on which an export is checked wherever the run has been moved.
@@ -241,8 +240,8 @@ def _write_records(run: Run, outcome: Outcome, domains: Domains, target: Target)
         columns = {"id": target.ids[rows], "label": names, "confidence": chosen.confidence}
         write_csv(run / "pseudo_labels.csv", pd.DataFrame(columns).iloc[np.argsort(rows)])
     # Target items that were also given as labelled must stay out of the audit's sample.
-    taught = domains.source.pool.keys[domains.source.sample_domain == FROM_TARGET]
-    if len(ids := target.ids[np.isin(target.pool().keys, taught)]):
+    labelled = domains.source.pool.keys[domains.source.sample_domain == FROM_TARGET]
+    if len(ids := target.ids[np.isin(target.pool().keys, labelled)]):
         record = LabelRecord(run)
         record.target.train(map(str, ids), in_source=True)
         record.save()

@@ -44,12 +44,14 @@ from acclimate.selection.validation import is_shifted
 from acclimate.selection.verdict import ROLES, SAMPLE_ITEMS, Comparison, ModelOutputs, Verdict
 from acclimate.store.run import Record
 from acclimate.store.summary import ContrastiveFindings, Estimate, Groups, Role, TargetGroup
-from acclimate.training.recipe import Runner
+from acclimate.training.recipe import Recipe, Runner
 from acclimate.training.stage import PseudoLabels, State
 
 CHANCES_WITH_TRAINING = {True: 0.8, False: 0.5}
-"""That a trained network helped, by whether `auto` chose it. benchmarks/restyled_digits.py bears
-out the first. A network is sure of nearly every label, so no signal tells more."""
+"""The chance that training a network helped, by whether `auto` chose to train it.
+
+benchmarks/restyled_digits.py supports the first figure. They are constants because a network is
+confident of nearly every label, so its confidence is no evidence."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,9 @@ class Outcome:
     evidence: Evidence
     verdict: Verdict
     held_out: HeldOut
-    """The baseline's predictions for source items that it did not learn from."""
+    """The baseline's predictions for source items that it was not trained on."""
     choices: Mapping[Role, str]
-    """What the user is told if each model is delivered. {reason} stands for the policy's."""
+    """What the user is told if each model is delivered. {reason} stands for the reason why."""
     groups: Groups | None
     records: list[Record]
     comparison: Comparison | None = None
@@ -75,7 +77,7 @@ class Outcome:
     pseudo_labels: PseudoLabels | None = None
     contrastive: ContrastiveFindings | None = None
     unknown_share: float | None = None
-    """Of the target: the items that resemble no class of the source."""
+    """The share of the target's items that resemble no class of the source."""
 
     @cached_property
     def delivery(self) -> Delivery:
@@ -91,17 +93,17 @@ class Outcome:
 
     @property
     def estimate(self) -> Estimate:
-        """The delivered model's."""
+        """The delivered model's estimated accuracy or error."""
         return self.verdict.estimates[self.delivered]
 
     @property
     def choice(self) -> str:
         """One sentence on which model is delivered, and why."""
-        return self.choices[self.delivered].format(reason=self.delivery.reason)
+        return self.choices[self.delivered].replace("{reason}", self.delivery.reason)
 
 
 def with_reach(model: Model, verdict: Verdict, role: Role) -> Model:
-    """Give a model of a number the intervals that the verdict found for it."""
+    """Give a regression model the width of prediction interval that the verdict found for it."""
     if role not in verdict.reaches:
         return model
     return replace(model, task=replace(as_regression(model.task), reach=verdict.reaches[role]))
@@ -113,8 +115,16 @@ def with_fit_data(state: State, **changes: Any) -> State:
     return replace(state, source_only=fit and replace(fit, data=replace(fit.data, **changes)))
 
 
+def fall_back(error: CollapseError, recipe: Recipe, baseline: str) -> str:
+    """Warn that training collapsed and return how, or raise if the recipe allows no fallback."""
+    if not recipe.fallback:
+        raise error
+    warn(f"{error} Falling back to {baseline}.")
+    return str(error)
+
+
 def verdict_without_target(model: Model, held_out: HeldOut) -> Verdict:
-    """Return the model's score on the held-out source items, which is all there is to say."""
+    """Return the verdict of a run with no target: the score on held-out source items."""
     reasons = ["There is no target, so nothing was adapted."]
     if model.classes:
         accuracy = verdicts.held_out_accuracy(held_out, model.decision)
@@ -141,14 +151,14 @@ class Trial:
     """The source-only model's predictions for the `held_items`, made without their labels."""
     held_out_groups: HeldOutGroups | None
     positions: np.ndarray
-    """Of this trial's target, within the whole target."""
+    """The positions of this trial's target items within the whole target."""
     _source_features: dict[Encoder, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def of(
         cls, runner: Runner, start: Model, source_only: State, domains: Domains, name: str
     ) -> Self:
-        """Score the source-only model on source items that it has not learnt from.
+        """Score the source-only model on source items that it was not trained on.
 
         `name` is the `baseline_name`.
         """
@@ -161,7 +171,7 @@ class Trial:
         elif len(validation := domains.validation.unweighted()) >= FEWEST:
             held_out = HeldOut(source_only.model.on_pool(validation.pool), validation.labels)
         else:
-            # A trained encoder has learnt these very labels, so only the untrained one is fair.
+            # The trained encoder has seen these labels, so only the untrained one is a fair test.
             features, labels = start.encoder.embed(source.pool), source.labels
             held_out = HeldOut(cross_validated(features, labels, len(start.classes)), labels)
         return cls(runner, start, source_only, domains, name, source, held_out, groups, positions)
@@ -181,11 +191,11 @@ class Trial:
             return part
         return replace(part, source_only=with_fit_data(self.source_only, target=part.before.target))
 
-    # What the models make of a sample of each domain.
+    # The models' features and predictions for a sample of each domain.
 
     @property
     def target(self) -> Pool:
-        """The sample of the target. The target is in content order, so its start will do."""
+        """A sample of the target. It is sorted by a hash, so its first items are a random one."""
         return self.domains.target.select(np.arange(min(SAMPLE_ITEMS, len(self.positions))))
 
     def outputs(self, model: Model) -> ModelOutputs:
@@ -202,7 +212,7 @@ class Trial:
 
     @cached_property
     def novelty(self) -> Novelty:
-        """The head that tells from those features how unlike every known class an item is."""
+        """The head that scores, from those features, how far an item is from every known class."""
         return fit_novelty(self.before.source, self.source.labels, self.before.target)
 
     def features(self, model: Model, seen: ModelOutputs) -> FeatureSet:
@@ -210,7 +220,7 @@ class Trial:
         return FeatureSet(*source, seen.target, model.task, model.encoder.columns)
 
     def settled(self, model: Model, predictions: np.ndarray) -> Model:
-        """Return the model with what it needs to answer for such items, such as a threshold."""
+        """Return the model with its decision rule, such as a threshold, set for such items."""
         return replace(model, task=model.task.settled(predictions, self.domains.source.labels))
 
     @cached_property
@@ -226,7 +236,8 @@ class Trial:
     def adapt(self) -> tuple[State, str | None]:
         """Run the recipe's stages. In `auto`, a trained network then joins the other candidates.
 
-        If training collapses, this returns the source-only model and what happened.
+        The second value is None, unless training collapsed. It then says how, and the first value
+        is the source-only model.
         """
         recipe, base, domains = self.runner.recipe, self.source_only, self.domains
         if not recipe.baseline:
@@ -243,10 +254,7 @@ class Trial:
         try:
             state = runner.run(self.start, recipe.stages, domains)
         except CollapseError as error:
-            if not recipe.fallback:
-                raise
-            warn(f"{error} Falling back to the source-only model.")
-            return base, str(error)
+            return base, fall_back(error, recipe, "the source-only model")
         if others is not None and recipe.fallback:
             data = self.features(state.model, self.outputs(state.model))
             state = state.with_head(joined(state.model.head, TRAINED_WEIGHT, data, others))
@@ -277,22 +285,10 @@ class Trial:
         after = before if adapted is base else self.outputs(adapted.model)
         old = self.settled(base.model, before.probabilities)
         new = self.settled(adapted.model, after.probabilities)
-        stated, seen = self.domains.target_shares, self.features(old, before)
+        seen = self.features(old, before)
         measured = seen.measured if seen.columns else None
         comparison = Comparison(before, after, self.source.labels, self.held_out, measured)
-
-        candidates = [] if adapted is base else adapted.candidates
-        if adapted is not base and not candidates:
-            # A network costs too much to try on held-out groups, so it faces only the obstacles.
-            held_out = self.held_out
-            diagnosis = Diagnosis(
-                target_items=len(seen.target),
-                is_shifted=is_shifted(seen, held_out, before.probabilities),
-                overlap=class_overlap(held_out.probabilities, held_out.labels, seen.source_priors),
-                priors_stated=stated is not None,
-            )
-            obstacle = delivery.nothing_to_adapt(diagnosis) or Average().obstacle(diagnosis)
-            candidates = [Candidate("trained", "training", obstacle)]
+        candidates = [] if adapted is base else adapted.candidates or [self._trained(seen)]
         may_fall_back = recipe.fallback or bool(adapted.candidates)
         evidence = Evidence(candidates, collapse=collapse, fallback=may_fall_back)
         verdict = self.judge(comparison, old, new, evidence.best, self.groups).limited_by(evidence)
@@ -307,7 +303,24 @@ class Trial:
             contrastive=adapted.contrastive,
         )
 
+    def _trained(self, seen: FeatureSet) -> Candidate:
+        """Return a trained network as a candidate, with any reason not to adapt at all.
+
+        It is too slow to validate on held-out groups. `diagnose_classes` does not apply either,
+        since that needs a source-only model that was cross-validated on fixed features.
+        """
+        held_out = self.held_out
+        diagnosis = Diagnosis(
+            target_items=len(seen.target),
+            is_shifted=is_shifted(seen, held_out, self.before.probabilities),
+            overlap=class_overlap(held_out.probabilities, held_out.labels, seen.source_priors),
+            priors_stated=self.domains.target_shares is not None,
+        )
+        obstacle = delivery.nothing_to_adapt(diagnosis) or Average().obstacle(diagnosis)
+        return Candidate("trained", "training", obstacle)
+
     def without_target(self) -> Outcome:
+        """Return the outcome of a run with no target, which has only the source-only model."""
         model = self.settled(self.source_only.model, self.held_out.probabilities)
         verdict = verdict_without_target(model, self.held_out)
         if self.groups:
@@ -330,7 +343,7 @@ class Trial:
                 chance = CHANCES_WITH_TRAINING[self.runner.recipe.fallback]
                 verdict = replace(verdict, chance_helped=chance)
         else:
-            assert fit, "a number is learnt only by the stages that leave their fit"
+            assert fit, "every stage that can fit a regression leaves its fit"
             verdict = judge_numbers(comparison, as_regression(old.task), fit, best, name)
         tasks = dict(zip(ROLES, (old.task, new.task), strict=True))
         return groups.revised(verdict, tasks, comparison, best) if groups else verdict
@@ -359,13 +372,13 @@ class Trial:
         return Outcome(old, new, evidence, verdict, self.held_out, choices, groups, records)
 
 
-# A target with groups, such as several sites: each is adapted to and judged by itself.
+# A target with groups, such as several sites: each is adapted to and judged separately.
 #
-# The model then needs no group column to predict, since a gate tells an item's group from its
-# features. Groups that look alike share the whole target's model, and only get their own estimates.
+# The model then needs no group column to predict, since a classifier (the gate) predicts an item's
+# group from its features. Groups that look alike share one model, and only get their own estimates.
 
-TOLD_APART = 0.75
-"""Groups whose items the gate places less often than this are more nearly one domain."""
+LEAST_GATE_ACCURACY = 0.75
+"""If the gate is less accurate than this, the groups are treated as one domain."""
 
 
 def by_target_group(whole: Outcome, trial: Trial) -> Outcome:
@@ -417,10 +430,10 @@ def _adapted_apart(
 ) -> tuple[Outcome, list[Outcome]] | None:
     """Adapt to each part, and return the joint outcome and each part's.
 
-    It is None if the parts look alike, or if adapting earns its place in none of them.
+    It is None if the parts look alike, or if the adapted model is delivered for none of them.
     """
     gate, placed = fit_gate([part.before.target for part in parts])
-    if placed < TOLD_APART:
+    if placed < LEAST_GATE_ACCURACY:
         return None
     say(f"Adapting to each of the target's {counted(len(parts), 'group')}.")
     with silenced():
@@ -433,11 +446,11 @@ def _adapted_apart(
     words = pd.Series([one.verdict.word for one in each])[is_adapted]
     by_word = pd.Series(shares)[is_adapted].groupby(words).sum()
     reasons = [
-        f"Each of the target's {len(parts)} groups was adapted to and judged by itself. Adapting "
-        f"earned its place in {count}, and clearly helped in {sum(words == 'helped')}.",
-        f"The model tells an item's group from its features, rightly for {placed:.0%} of them.",
+        f"Each of the target's {len(parts)} groups was adapted to separately. An adapted model was "
+        f"chosen for {count} of them, and clearly helped in {sum(words == 'helped')}.",
+        f"The model predicts an item's group from its features, with {placed:.0%} accuracy.",
     ]
-    # The largest group that was adapted to speaks for them all, so the joint model is delivered.
+    # The evidence is that of the largest adapted group, so the joint model is delivered.
     largest = each[np.argmax(shares * is_adapted)]
     verdict = replace(
         _averaged(largest.verdict, each, shares, placed),
@@ -463,6 +476,7 @@ def _adapted_apart(
 
 
 def _mean(estimates: list[Estimate], shares: np.ndarray, narrowing: float) -> Estimate:
+    """Return the weighted mean of the estimates, with its interval scaled by `narrowing`."""
     name = "accuracy" if np.isnan(estimates[0].error) else "error"
     middle = shares @ [getattr(one, name) for one in estimates]
     ends = middle + narrowing * (shares @ [one.interval for one in estimates] - middle)
@@ -470,10 +484,11 @@ def _mean(estimates: list[Estimate], shares: np.ndarray, narrowing: float) -> Es
 
 
 def _averaged(verdict: Verdict, each: list[Outcome], shares: np.ndarray, placed: float) -> Verdict:
-    """Return the verdict with the groups' mean estimates, and mean reaches for a number.
+    """Return the verdict with the groups' mean estimates, and for regression their mean reaches.
 
-    An item that the gate misplaces is counted as if it had not been adapted to. The luck of new
-    groups partly evens out, but a shift unlike any held-out one may be common to them all.
+    An item that the gate puts in the wrong group counts as not adapted to. The interval narrows,
+    because the errors of the groups' estimates partly cancel. They do so only in part, since all
+    groups may share a shift that no held-out group showed.
     """
     narrowing = 1.0
     if all(one.verdict.assumptions == ASSUMPTIONS for one in each):

@@ -8,11 +8,11 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -37,8 +37,13 @@ from acclimate.models.learners.base import HeldOut
 from acclimate.models.model import Identity, Model
 from acclimate.models.view_embedding import Families, embed_views
 from acclimate.monitoring.drift import drift, seen
-from acclimate.pipeline import baselines
-from acclimate.pipeline.baselines import SOURCE_ONLY, Baseline, EarlierModel, StoredModel
+from acclimate.pipeline.baselines import (
+    SOURCE_ONLY,
+    Baseline,
+    EarlierModel,
+    StoredModel,
+    UserEstimator,
+)
 from acclimate.pipeline.fit import fit
 from acclimate.pipeline.job import Job, claimed, is_finished, resolve
 from acclimate.pipeline.results import Target, as_run, summarise, write_run
@@ -54,6 +59,7 @@ from acclimate.store.summary import Summary, Update
 from acclimate.store.target import GivenPredictions, read_like, read_target, with_ids
 from acclimate.training.recipe import build_recipe
 
+LabelFile: TypeAlias = Path | pd.DataFrame | None
 MEASUREMENTS = ("audit", "own_model", "before_audit", "cross_validated", "on_labels")
 """The fields of a summary that hold only for the run that they were measured on."""
 
@@ -61,45 +67,46 @@ MEASUREMENTS = ("audit", "own_model", "before_audit", "cross_validated", "on_lab
 def update_run(
     old: Run,
     out: Run,
-    label_file: Path | pd.DataFrame | None,
-    target: Input | None,
-    source: Input | None,
+    label_file: LabelFile = None,
+    target: Input | None = None,
+    source: Input | None = None,
     user_predictions: Any = None,
 ) -> None:
-    """Write to `out` the run that `old` becomes. The label file's ids are the old target's."""
+    """Write the updated run to `out`. The ids in `label_file` are those of the old target."""
     began, before = time.monotonic(), old.summary()
     if out.folder.resolve() == old.folder.resolve():
-        raise AcclimateError("--out must be a new folder: update leaves the old run as it is.")
-    inputs = _read_inputs(old, label_file, target, source)
-    inputs = replace(inputs, theirs=_user_predictions(old, user_predictions, inputs))
-    notes, record = old.record(), inputs.record
+        raise AcclimateError("--out must be a new folder, since update never changes the old run.")
+    updater = _Updater(old, label_file, target, source)
+    updater.read_user_predictions(user_predictions)
+    notes, record, fingerprints = old.record(), updater.record, updater.fingerprints
     parent = hashlib.sha256((old / "predictions.csv").read_bytes()).hexdigest()
     labels = hashlib.sha256(json.dumps(record.target.given, sort_keys=True).encode()).hexdigest()
     settings = notes["settings"] | {"parent": parent, "labels": labels}
-    with claimed(out, settings, inputs.fingerprints):
+    with claimed(out, settings, fingerprints):
         if is_finished(out):
             return
-        say(f"Updating {old.folder} with {' and '.join(inputs.changed.values())}.")
-        loaded, final = _updated(old, inputs)
+        changes = " and ".join(updater.changed.values())
+        say(f"Updating {old.folder} with {changes}.")
+        loaded, final = updater.on_new_target() if updater.moves else updater.on_same_target()
         say(f"Writing the new run and its report into {out.folder}.")
-        new_items = final.items if "target" in inputs.changed else None
-        feed = Feed.updated(old, loaded.model.layout, inputs.source, new_items)
+        new_items = final.items if updater.moves else None
+        feed = Feed.updated(old, loaded.model.layout, updater.source, new_items)
         feed.warn()
 
-        targets = {record.target.data, inputs.fingerprints.get("target", "")}
+        targets = {record.target.data, fingerprints.get("target", "")}
         count, name = sum(len(record.of(one).given) for one in targets), old.folder.resolve().name
         about, seconds = Update(parent=name, labels=count), round(time.monotonic() - began, 1)
         loaded = loaded.with_summary(update=about, seconds=seconds)
-        if inputs.theirs and not loaded.summary.cross_validated:
+        if updater.theirs and not loaded.summary.cross_validated:
             loaded = loaded.with_summary(verdict="unsure", reasons=[UNKNOWN])
-        if list(inputs.changed) == ["labels"]:
+        if list(updater.changed) == ["labels"]:
             loaded = _with_earlier_verdict(loaded, before)
 
         notes = {k: v for k, v in notes.items() if k not in ("format_version", "settings", "data")}
-        notes["plan"] = [f"Updated from {name}, with {' and '.join(inputs.changed.values())}."]
-        if given := inputs.target:
+        notes["plan"] = [f"Updated from {name}, with {changes}."]
+        if given := updater.target:
             notes["target"] = os.path.abspath(given.name) if os.path.exists(given.name) else None
-        out.begin(settings, inputs.fingerprints, **notes)
+        out.begin(settings, fingerprints, **notes)
         record.save(out)
         out.write_metrics([])
         for file in ("recipe.toml", "examples.safetensors"):
@@ -108,263 +115,252 @@ def update_run(
         write_run(out, _with_lost_columns(loaded, before, feed), final, feed, Details())
 
 
+def _with_reason(loaded: LoadedRun, reason: str) -> LoadedRun:
+    return loaded.with_summary(reasons=[*loaded.summary.reasons, reason])
+
+
 def _with_earlier_verdict(loaded: LoadedRun, before: Summary) -> LoadedRun:
-    """Recall what the labels had settled, if they cannot say it of the updated model too."""
+    """Mention the verdict that labels gave the old run, if the new run's is only "unsure"."""
     if not before.measured or before.verdict == "unsure" or loaded.summary.verdict != "unsure":
         return loaded
     recalled = (
         f"Before this update, the verdict was {before.verdict!r}. {before.reasons[0]} The same "
-        "labels tell less about the updated model, since they were drawn to compare the other two."
+        "labels measure the updated model less precisely, because their items were sampled to "
+        "compare the two earlier models."
     )
-    return loaded.with_summary(reasons=[*loaded.summary.reasons, recalled])
+    return _with_reason(loaded, recalled)
 
 
 def _with_lost_columns(loaded: LoadedRun, before: Summary, feed: Feed) -> LoadedRun:
-    """Say so if columns that the run left out have been mended, since it cannot take them back."""
+    """Warn of columns that were left out for a fault that has gone. An update cannot add them."""
     lost = [one.column for one in before.data_faults if one.left_out and one not in feed.faults]
     if not lost:
         return loaded
     notice = (
-        f"The model does not use {listing(lost)}, which looked broken when the run was first made. "
-        "If the feed has been mended, run acclimate adapt again to learn from it."
+        f"The model does not use {listing(lost)}, because that data looked faulty when the run was "
+        "first made. If the fault has been fixed, run acclimate adapt again to learn from it."
     )
     warn(notice)
     return loaded.with_summary(notices=[*(loaded.summary.notices or ()), notice])
 
 
-# Reading what there is to update with.
+class _Updater:
+    """Reads and checks the inputs of one update, and makes the new run in memory.
 
+    With the same target or a new one, the steps are the same: load the old run, adapt again if
+    the data has changed, and last of all learn from the target's labels.
 
-@dataclass(frozen=True)
-class _Inputs:
-    old_ids: np.ndarray
-    record: LabelRecord
-    target: Items | None
-    source: Items | None
-    """Either may be the old run's own data, where the run needs that again."""
-    fingerprints: dict[str, str]
-    """Of the new run's data."""
-    changed: dict[str, str]
-    """Whichever of "labels", "target" and "source" are new, with the words for each."""
-    theirs: GivenPredictions | None = None
-    """The user's predictions for the new run's target, if those are the baseline."""
+    Attributes:
+        target, source: The inputs that were given. Either may be the old run's own data, where
+            the run needs that again.
+        fingerprints: Those of the new run's data.
+        changed: Whichever of "labels", "target" and "source" are new, with the words for each.
+        moves: Whether the target is new.
+        theirs: The user's predictions for the new run's target, if those are the baseline.
+    """
 
-
-def _read_inputs(
-    old: Run, label_file: Path | pd.DataFrame | None, target: Input | None, source: Input | None
-) -> _Inputs:
-    notes, has_features = old.record(), (old / features.FILE).exists()
-    if not has_features and source is None:
-        has_target = target is not None or (notes["target"] and os.path.exists(notes["target"]))
-        more = "" if has_target else ", and its target with --target"
-        raise AcclimateError(
-            f"{old.folder} lacks {features.FILE}, the features of its data, which update needs. "
-            f"Give its labelled data with --source{more}."
-        )
-    record = LabelRecord(old)
-    labels, known = record.target, dict(record.target.given)
-    files = LabelFiles.of_target(old, labels)
-    if not len(files.ids) and (label_file is not None or target is None):
-        raise AcclimateError(
-            f"The run in {old.folder} had no TARGET, so it has no items to label. Give one with "
-            "--target, then audit the new run."
-        )
-    files.take_back(label_file, to_learn=True)
-    changed = {}
-    if labels.given != known or labels.fresh:
-        changed["labels"] = counted(len(labels.given), "label")
-
-    items = {
-        "target": None if target is None else read_like(old, target),
-        "source": None if source is None else read_like(old, source, labelled=True, is_source=True),
-    }
-    data = notes["data"] | {role: one.fingerprint() for role, one in items.items() if one}
-    changed |= {k: f"a new {k}" for k in items if data.get(k) != notes["data"].get(k)}
-    if not changed:
-        unsaved = "Labels given on audit.html count once you press Save there, and give that file. "
-        raise AcclimateError(
-            f"There is nothing new for {old.folder}. {unsaved * (old / 'audit.html').exists()}"
-            "Give --labels, --target or --source, or "
-            f"first label some items: {command('label', old.folder)}"
-        )
-    if has_features and "source" not in changed and not old.summary().own_network:
-        items["source"] = None
-    return _Inputs(files.ids, record, items["target"], items["source"], data, changed)
-
-
-def _user_predictions(old: Run, given: Any, inputs: _Inputs) -> GivenPredictions | None:
-    """Return the user's predictions for the new run's target: those `given`, or the old run's."""
-    if given is not None:
-        if inputs.target is None:
-            raise AcclimateError("--baseline-predictions are for the items of --target. Give it.")
-        return GivenPredictions.read(old, given, inputs.target)
-    if "target" not in inputs.changed:
-        return GivenPredictions.of_run(old)
-    if old.summary().own_model:
-        warn(
-            "Your model's predictions were for the old target, so the new run is not compared with "
-            "it. Give those for the new one with --baseline-predictions."
-        )
-    return None
-
-
-def _old_target(old: Run, inputs: _Inputs, given: Items | None, model: Model) -> Target:
-    """Read the run's target again. That it has gone is an error only once its items are needed."""
-    items, problem = None, ""
-    try:
-        items = with_ids(given or read_target(old), inputs.old_ids)
-    except AcclimateError as error:
-        problem = str(error)
-
-    def pool() -> Pool:
-        if items is None:
+    def __init__(
+        self, old: Run, label_file: LabelFile, target: Input | None, source: Input | None
+    ) -> None:
+        self.old, self.before, notes = old, old.summary(), old.record()
+        self.has_features = (old / features.FILE).exists()
+        if not self.has_features and source is None:
+            has_target = target is not None or (notes["target"] and os.path.exists(notes["target"]))
+            more = "" if has_target else ", and its target with --target"
             raise AcclimateError(
-                f"{old.folder} does not hold the features of its whole target, and cannot read it "
-                f"again. {problem} Give the same data with --target."
+                f"{old.folder} lacks {features.FILE}, the stored features that update needs. "
+                f"Give the run's labelled data with --source{more}."
             )
-        return prepare_for(model, items).pool
+        self.record = LabelRecord(old)
+        labels, known = self.record.target, dict(self.record.target.given)
+        files = LabelFiles.of_target(old, labels)
+        if not len(files.ids) and (label_file is not None or target is None):
+            raise AcclimateError(
+                f"The run in {old.folder} had no TARGET, so it has no items to label. Give one "
+                "with --target, then audit the new run."
+            )
+        files.take_back(label_file, to_learn=True)
+        self.old_ids, self.changed = files.ids, dict[str, str]()
+        if labels.given != known or labels.fresh:
+            self.changed["labels"] = counted(len(labels.given), "label")
 
-    return Target(inputs.old_ids, items, cache(pool), inputs.theirs)
+        self.target = None if target is None else read_like(old, target)
+        self.source = None
+        if source is not None:
+            self.source = read_like(old, source, labelled=True, is_source=True)
+        self.fingerprints = dict(notes["data"])
+        for role, items in (("target", self.target), ("source", self.source)):
+            if items and (found := items.fingerprint()) != notes["data"].get(role):
+                self.fingerprints[role], self.changed[role] = found, f"a new {role}"
+        if not self.changed:
+            unsaved = "If you labelled items in audit.html, press Save there, and give that file. "
+            raise AcclimateError(
+                f"There is nothing new for {old.folder}. {unsaved * (old / 'audit.html').exists()}"
+                "Give --labels, --target or --source, or "
+                f"first label some items: {command('label', old.folder)}"
+            )
+        self.moves = "target" in self.changed
+        if self.has_features and "source" not in self.changed and not self.before.own_network:
+            self.source = None
 
+    def read_user_predictions(self, given: Any) -> None:
+        """Set `theirs` to the predictions that were `given`, or else to any of the old run."""
+        self.theirs: GivenPredictions | None = None
+        if given is not None:
+            if self.target is None:
+                raise AcclimateError(
+                    "--baseline-predictions needs --target, the items that they were made for."
+                )
+            self.theirs = GivenPredictions.read(self.old, given, self.target)
+        elif not self.moves:
+            self.theirs = GivenPredictions.of_run(self.old)
+        elif self.before.own_model:
+            warn(
+                "The new run is not compared with your model, because its predictions were for the "
+                "old target. Give its predictions for the new one with --baseline-predictions."
+            )
 
-def _load(old: Run, models: dict[str, Model], source: Items | None, target: Target) -> LoadedRun:
-    """Return the run in memory, with `source` in place of whatever it stored of its own."""
-    stored, summary = StoredFeatures.of(old), old.summary()
-    summary = summary.changed(**dict.fromkeys(MEASUREMENTS), delivered=summary.runnable)
-    if source and not (stored and summary.own_network):  # Adapting a network reads it anew.
-        model = models["baseline"]
-        prepared = prepare_for(model, without_weightless(source))
-        items, count = prepared.items, len(prepared.items)
-        task = model.task.extended(np.array(summary.classes, object)).extended(items.known_labels)
-        labels, domain = task.encode(items), np.zeros(count, int)
-        labelled = Labelled(prepared.pool, labels, domain, weights=items.weights)
-        summary = summary.changed(classes=task.classes, counts=summary.counts.changed(source=count))
-        # A run with no evidence had no target. It is about to be adapted, which fills this in.
-        held_out = HeldOut(np.zeros((0, 1), np.float32), np.zeros(0, np.int64))
-        if (evidence := old / "evidence.safetensors").exists():
-            held_out = Comparison.load(evidence).held_out
-        kept = stored and (stored.target, stored.positions)
-        kept = kept or features.sample_target(models, target.pool())
-        stored = StoredFeatures(*features.sample_source(models, labelled), held_out, *kept)
-    assert stored
-    return LoadedRun(models, stored, summary, old.record()["recipe"])
-
-
-# From the old run to the new one, in memory.
-
-
-def _updated(old: Run, inputs: _Inputs) -> tuple[LoadedRun, Target]:
-    """Refit for a new source, move to a new target, and last learn from that target's labels."""
-    models, labels = features.load_models(old, old.summary()), inputs.record.target
-    model, weights = models["baseline"], sampling_weights(old, labels)
-    if not inputs.target or "target" not in inputs.changed:
-        target = _old_target(old, inputs, inputs.target, model)
-        loaded = _load(old, models, inputs.source, target)
-        if "source" in inputs.changed:
-            if loaded.summary.own_network:
-                target.pool()  # It says why, if the target cannot be read again.
-                loaded = _network_again(old, loaded, inputs.source, target.items, "baseline")
-            else:
-                loaded = _from_the_source(loaded)
+    def on_same_target(self) -> tuple[LoadedRun, Target]:
+        """Return the new run and its target, for an update with labels, a new source or both."""
+        models, labels = features.load_models(self.old, self.before), self.record.target
+        weights = sampling_weights(self.old, labels)
+        target = replace(self._old_target(self.target, models["baseline"]), theirs=self.theirs)
+        loaded = self._load(models, target)
+        if "source" in self.changed:
+            loaded = self._adapted(loaded, target, afresh=True)
             labels.train(labels.in_source & set(labels.given))  # The new source lacks them.
         labels.begin_anew()
         return _with_labels(loaded, target, labels, weights), target
 
-    check_ids(inputs.target)
-    prepared = prepare_for(model, inputs.target)
-    earlier = target = Target(prepared.ids, prepared.items, lambda: prepared.pool, inputs.theirs)
-    if (old / features.FILE).exists() or labels.given:
-        earlier = replace(_old_target(old, inputs, None, model), theirs=None)
-    loaded = _load(old, models, inputs.source, earlier)
-    afresh = "source" in inputs.changed or earlier is target
+    def on_new_target(self) -> tuple[LoadedRun, Target]:
+        """Return the new run and its target, for an update that moves to other unlabelled data."""
+        assert self.target
+        models, labels = features.load_models(self.old, self.before), self.record.target
+        weights = sampling_weights(self.old, labels)
+        check_ids(self.target)
+        prepared = prepare_for(models["baseline"], self.target)
+        earlier = target = Target(prepared.ids, prepared.items, lambda: prepared.pool, self.theirs)
+        if self.has_features or labels.given:
+            earlier = self._old_target(None, models["baseline"])
+        loaded, afresh = self._load(models, earlier), "source" in self.changed or earlier is target
 
-    # The old target's labels correct the model, and then join the source.
-    if items := _labelled_items(loaded, earlier, labels, weights):
-        loaded = _absorbed(loaded, items, learns=not afresh)
-        labels.train(labels.given, in_source=True)
+        # The old target's labels correct the model, and then join the source.
+        if items := _labelled_items(loaded, earlier, labels, weights):
+            loaded = _added_to_source(loaded, items, learns=not afresh)
+            labels.train(labels.given, in_source=True)
 
-    # A verdict against the user's predictions cannot be carried to items that they lack.
-    may_keep = not afresh and (items is not None or not old.summary().own_model)
-    again = None
-    if loaded.summary.own_network:
-        start = "baseline" if afresh else loaded.delivered
-        again = partial(_network_again, old, loaded, inputs.source, prepared.items, start)
-    loaded = _moved(loaded, prepared.pool, afresh, may_keep, again)
-    counts = loaded.summary.counts.changed(target=len(target.ids))
-    skipped = {inputs.target.name: prepared.skipped} if prepared.skipped else {}
-    loaded = loaded.with_summary(counts=counts, skipped=skipped)
+        # A verdict against the user's predictions does not hold for items that they do not cover.
+        may_keep = not afresh and (items is not None or not self.before.own_model)
+        old = loaded.stored.target if len(loaded.stored.positions) else None
+        new, positions = features.sample_target(loaded.models, prepared.pool)
+        loaded = loaded.with_stored(target=new, positions=positions)
+        if may_keep and old and not drift(seen(loaded, old), seen(loaded, new)).distance:
+            say("The new target looks like the old one, so there is nothing to adapt to again.")
+        else:
+            loaded = self._adapted(loaded, target, afresh, old)
+        counts = loaded.summary.counts.changed(target=len(target.ids))
+        skipped = {self.target.name: prepared.skipped} if prepared.skipped else {}
+        loaded = loaded.with_summary(counts=counts, skipped=skipped)
 
-    # The new target may be the old one with rows added, and those that taught can measure nothing.
-    labels, weights = inputs.record.as_new_target(inputs.fingerprints["target"])
-    taught = set(map(bytes, items.features["baseline"])) if items else set()
-    is_repeated = [bytes(row) in taught for row in loaded.stored.target.features["baseline"]]
-    labels.train(map(str, target.ids[loaded.stored.positions[is_repeated]]), in_source=True)
-    loaded = _with_labels(loaded, target, labels, weights)
-    if items and items.fresh.any() and loaded.summary.baseline_is_earlier:
-        count = counted(items.fresh.sum(), "label")
-        said = f"The earlier model in these figures has first learnt from the old target's {count}."
-        loaded = loaded.with_summary(reasons=[*loaded.summary.reasons, said])
-    return loaded, target
+        # The new target may repeat items that the model was trained on. Those cannot measure it.
+        labels, weights = self.record.as_new_target(self.fingerprints["target"])
+        trained = set(map(bytes, items.features["baseline"])) if items else set()
+        is_repeated = [bytes(row) in trained for row in loaded.stored.target.features["baseline"]]
+        labels.train(map(str, target.ids[loaded.stored.positions[is_repeated]]), in_source=True)
+        loaded = _with_labels(loaded, target, labels, weights)
+        if items and items.fresh.any() and loaded.summary.baseline_is_earlier:
+            count = counted(items.fresh.sum(), "label")
+            said = f"The earlier model in these figures was trained on the old target's {count}."
+            loaded = _with_reason(loaded, said)
+        return loaded, target
 
+    def _old_target(self, given: Items | None, model: Model) -> Target:
+        """Read the old target again. If it has gone, that is an error only once it is needed."""
+        items, problem = None, ""
+        try:
+            items = with_ids(given or read_target(self.old), self.old_ids)
+        except AcclimateError as error:
+            problem = str(error)
 
-def _network_again(
-    old: Run, loaded: LoadedRun, source: Items | None, target: Items | None, start: str
-) -> LoadedRun:
-    """Adapt the user's network as `adapt` does, going on from the run's model named `start`.
+        def pool() -> Pool:
+            if items is None:
+                raise AcclimateError(
+                    f"{self.old.folder} does not hold the features of its whole target, and cannot "
+                    f"read it again. {problem} Give the same data with --target."
+                )
+            return prepare_for(model, items).pool
 
-    Stored features will not do, since the network's weights change and the teacher needs items.
-    """
-    from acclimate.modalities.user_network import UserNetwork
+        return Target(self.old_ids, items, cache(pool))
 
-    notes, theirs = old.record(), UserNetwork(loaded.models["baseline"], {})
-    reading, task = Reading.of_run(notes), theirs.model.task
-    dataset = theirs.matched(Dataset((source,) if source else (), target, None, reading, task=task))
-    recipe, options, minutes = (notes["settings"][key] for key in ("recipe", "options", "minutes"))
-    if not isinstance(recipe, str):  # The user's file may be gone, and the run has its own.
-        recipe, options = str(old / "recipe.toml"), {}
-    if not (source or loaded.recipe.get("needs_network")):
-        recipe, options = "auto", {}
-    options = options | {"target_shares": None}
-    job = Job(dataset, recipe, options, minutes, start=loaded.models[start], network=theirs)
-    resolved, plan, data, model = resolve(job)
-    say("\n".join(plan))
-    with with_gradients():
-        outcome = fit(resolved, model, data.domains, baseline=(baseline := job.baseline(data)))
-    return replace(as_run(outcome, baseline, data, 0), recipe=loaded.recipe)
+    def _load(self, models: dict[str, Model], target: Target) -> LoadedRun:
+        """Return the old run in memory. A source that was given replaces the stored one."""
+        stored, source = StoredFeatures.of(self.old), self.source
+        summary = self.before.changed(**dict.fromkeys(MEASUREMENTS), delivered=self.before.runnable)
+        if source and not (stored and summary.own_network):  # Adapting a network reads it anew.
+            model = models["baseline"]
+            prepared = prepare_for(model, without_weightless(source))
+            items, count = prepared.items, len(prepared.items)
+            task = model.task.extended(np.array(summary.classes, object))
+            task = task.extended(items.known_labels)
+            labels, domain = task.encode(items), np.zeros(count, int)
+            labelled = Labelled(prepared.pool, labels, domain, weights=items.weights)
+            counts = summary.counts.changed(source=count)
+            summary = summary.changed(classes=task.classes, counts=counts)
+            # A run with no evidence had no target. It is about to be adapted, which fills this in.
+            held_out = HeldOut(np.zeros((0, 1), np.float32), np.zeros(0, np.int64))
+            if (evidence := self.old / "evidence.safetensors").exists():
+                held_out = Comparison.load(evidence).held_out
+            kept = stored and (stored.target, stored.positions)
+            kept = kept or features.sample_target(models, target.pool())
+            stored = StoredFeatures(*features.sample_source(models, labelled), held_out, *kept)
+        assert stored
+        return LoadedRun(models, stored, summary, self.old.record()["recipe"])
 
+    def _adapted(
+        self, loaded: LoadedRun, target: Target, afresh: bool, old_target: Sample | None = None
+    ) -> LoadedRun:
+        """Adapt to the target. Unless that starts `afresh`, the current model is the baseline.
 
-def _moved(
-    loaded: LoadedRun,
-    target: Pool,
-    afresh: bool,
-    may_keep: bool,
-    as_network: Callable[[], LoadedRun] | None,
-) -> LoadedRun:
-    """Adapt to a new target. Unless that starts `afresh`, the current model is the baseline.
+        `old_target` is the stored sample of the target that the run moves away from, if it had one.
+        """
+        if loaded.summary.own_network:
+            return self._adapted_network(loaded, target, "baseline" if afresh else loaded.delivered)
+        # The old target's labelled items become one more source domain.
+        domains = loaded.stored.sample_domain
+        domains = np.where(domains == FROM_TARGET, max(0, domains.max()) + 1, domains)
+        loaded, summary = loaded.with_stored(sample_domain=domains), loaded.summary
+        views = embed_views(loaded.model.encoder.inner, target.pool()) if self.moves else None
+        # What counts as unknown was learned from the old target, so it must be learned again.
+        if afresh or loaded.recipe.get("unknown"):
+            return _from_the_source(loaded, SOURCE_ONLY, views)
+        if not old_target or (loaded.delivered == "baseline" and not summary.baseline_is_earlier):
+            return _from_the_source(loaded, StoredModel(loaded.model), views)
+        source = _old_target_as_source(loaded, old_target)
+        return _fit_on_features(loaded, source, EarlierModel(loaded.model, summary), views)
 
-    `as_network` does the adapting instead, for the user's network.
-    """
-    stored, summary, old = loaded.stored, loaded.summary, loaded.stored.target
-    new, positions = features.sample_target(loaded.models, target)
-    loaded = loaded.with_stored(target=new, positions=positions)
-    had_target = len(stored.positions) > 0
-    if may_keep and had_target and not drift(seen(loaded, old), seen(loaded, new)).distance:
-        say("The new target looks like the old one, so there is nothing to adapt to again.")
-        return loaded
-    if as_network:
-        return as_network()
-    # The old target's labelled items become one more source domain.
-    domains = stored.sample_domain
-    domains = np.where(domains == FROM_TARGET, max(0, domains.max()) + 1, domains)
-    loaded = loaded.with_stored(sample_domain=domains)
-    views = embed_views(loaded.model.encoder.inner, target)
-    # What counts as unknown was learnt from the old target, so it must be learnt again.
-    if afresh or loaded.recipe.get("unknown"):
-        return _from_the_source(loaded, SOURCE_ONLY, views)
-    if not had_target or (loaded.delivered == "baseline" and not summary.baseline_is_earlier):
-        return _from_the_source(loaded, StoredModel(loaded.model), views)
-    source, baseline = _old_target_as_source(loaded, old), EarlierModel(loaded.model, summary)
-    return _adapted_again(loaded, source, baseline, views)
+    def _adapted_network(self, loaded: LoadedRun, target: Target, start: str) -> LoadedRun:
+        """Adapt the user's network as `adapt` does, starting from the run's model named `start`.
+
+        Stored features are not enough, since the weights change and the teacher needs the items.
+        """
+        from acclimate.modalities.user_network import UserNetwork
+
+        target.pool()  # It raises, with the reason, if the old target cannot be read again.
+        notes, theirs = self.old.record(), UserNetwork(loaded.models["baseline"], {})
+        sources, task = (self.source,) if self.source else (), theirs.model.task
+        dataset = Dataset(sources, target.items, None, Reading.of_run(notes), task=task)
+        recipe, options, minutes = (notes["settings"][k] for k in ("recipe", "options", "minutes"))
+        if not isinstance(recipe, str):  # The user's file may be gone, and the run has its own.
+            recipe, options = str(self.old / "recipe.toml"), {}
+        if not (sources or loaded.recipe.get("needs_network")):
+            recipe, options = "auto", {}
+        dataset, options = theirs.matched(dataset), options | {"target_shares": None}
+        job = Job(dataset, recipe, options, minutes, start=loaded.models[start], network=theirs)
+        resolved, plan, data, model = resolve(job)
+        say("\n".join(plan))
+        with with_gradients():
+            outcome = fit(resolved, model, data.domains, baseline=(baseline := job.baseline(data)))
+        return replace(as_run(outcome, baseline, data, 0), recipe=loaded.recipe)
 
 
 # Adapting again, on the stored features.
@@ -382,24 +378,22 @@ Source = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Features, labels as the stored source has them, and each item's domain."""
 
 
-def _from_the_source(
-    loaded: LoadedRun, baseline: Baseline = SOURCE_ONLY, views: Families | None = None
-) -> LoadedRun:
-    """Adapt from the stored source. The user's estimator stays the baseline while it can."""
+def _from_the_source(loaded: LoadedRun, baseline: Baseline, views: Families | None) -> LoadedRun:
+    """Adapt from the stored source. An estimator stays the baseline if it has every class."""
     theirs, stored, summary = loaded.models["baseline"], loaded.stored, loaded.summary
     knows_all = set(summary.classes) - {OTHER} <= set(theirs.classes)
     if knows_all and summary.own_estimator and theirs.encoder.user_estimator:
-        baseline = baselines.UserEstimator(theirs.encoder.user_estimator)
+        baseline = UserEstimator(theirs.encoder.user_estimator)
         loaded = loaded.with_summary(delivered="baseline")
     source = stored.source.features[loaded.delivered], stored.labels, stored.sample_domain
-    return _adapted_again(loaded, source, baseline, views)
+    return _fit_on_features(loaded, source, baseline, views)
 
 
 def _old_target_as_source(loaded: LoadedRun, old_target: Sample) -> Source:
-    """Label the old target by the model, as in gradual self-training (Kumar et al. 2020).
+    """Label the old target with the model, as in gradual self-training (Kumar et al. 2020).
 
-    The labels are drawn by its probabilities, so that classes which overlap still seem to. The
-    stored source supplies the classes that are then too rare.
+    The labels are sampled from its probabilities, so that overlapping classes still overlap. Items
+    of the stored source are added for any class that is then too rare.
     """
     model, known = loaded.model, loaded.stored.labels
     rows = sample(old_target.features[loaded.delivered])
@@ -413,17 +407,17 @@ def _old_target_as_source(loaded: LoadedRun, old_target: Sample) -> Source:
     return rows, labels, np.zeros(len(labels), int)
 
 
-def _adapted_again(
+def _fit_on_features(
     loaded: LoadedRun, source: Source, baseline: Baseline, views: Families | None
 ) -> LoadedRun:
-    """Run `fit` on the features of the delivered model's encoder, and keep what it finds."""
+    """Run `fit` on the delivered model's stored features, and return the run that results."""
     name, encoder, before = loaded.delivered, loaded.model.encoder, loaded.summary
     rows, labels, sample_domain = source
     task, labels = loaded.task.for_refit(labels)
     if isinstance(baseline, StoredModel) and baseline.model.classes == task.classes:
         task = baseline.model.task
-    # An estimator's scores end the stored features. As in `adapt`, the items must carry them.
-    width = (encoder.inner if isinstance(baseline, baselines.UserEstimator) else encoder).width
+    # An estimator's scores are the last stored features. As in `adapt`, the items must hold them.
+    width = (encoder.inner if isinstance(baseline, UserEstimator) else encoder).width
     labelled = Labelled(_as_pool(rows, width), labels, sample_domain)
     target = _as_pool(loaded.stored.target.features[name], width)
     blocks = encoder.columns.categories if encoder.columns else None
@@ -469,10 +463,9 @@ def _labelled_items(
     """Return the target's labelled items that are not yet part of the source."""
     ids, stored = pd.Index(target.ids.astype(str)), loaded.stored
     usable, classes = set(labels.given) - labels.in_source, loaded.model.classes
-    if loaded.summary.own_network and (strange := set(labels.given.values()) - set(classes)):
-        warn(
-            f"Your network has no output for {listing(sorted(strange))}, so it cannot learn those."
-        )
+    if loaded.summary.own_network and (unknown := set(labels.given.values()) - set(classes)):
+        names = listing(sorted(unknown))
+        warn(f"Your network has no output for {names}, so it cannot learn from those labels.")
         usable = {item for item in usable if labels.given[item] in classes}
     positions = np.flatnonzero(ids.isin(usable))
     if not len(positions):
@@ -497,14 +490,14 @@ def _labelled_items(
 def _with_labels(
     loaded: LoadedRun, target: Target, labels: Labels, weights: Mapping[str, float]
 ) -> LoadedRun:
-    """Correct the models by the target's labels, which also decide whether that is delivered."""
+    """Correct the models with the target's labels, which also choose the delivered model."""
     if items := _labelled_items(loaded, target, labels, weights):
         loaded, owner = learn(loaded, items)
         labels.train(labels.fresh if owner else ())
     return loaded
 
 
-def _absorbed(loaded: LoadedRun, items: LabelledItems, learns: bool) -> LoadedRun:
+def _added_to_source(loaded: LoadedRun, items: LabelledItems, learns: bool) -> LoadedRun:
     """Add the labelled items to the stored source. If it `learns`, they first correct the model."""
     rows = items.features
     if learns and items.fresh.any():
