@@ -4,9 +4,10 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import pandas as pd
 from numpy.typing import ArrayLike
@@ -31,10 +32,19 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 RecipeLike = PathLike | Mapping[str, Any] | type
+opens_runs = ContextVar("opens_runs", default=True)
+"""Whether a function that writes a run then loads its model, and returns that rather than None.
+
+Only the command turns it off, since it has no use for the model and loading one can take seconds.
+"""
 
 
 def load(run: PathLike, model: Which = "delivered") -> Predictor:
-    """Open a finished run. `model` may also be "adapted", or "baseline", the model to beat."""
+    """Load a model from the folder of a finished run.
+
+    By default this is the delivered model, which is the one that the run chose. `model` may also be
+    "adapted", or "baseline" for the model that the adapted one was compared with.
+    """
     return Predictor(run, model)
 
 
@@ -57,6 +67,8 @@ def _saved(out: PathLike | None, write: Callable[[Run], None]) -> Predictor:
         scratch = tempfile.TemporaryDirectory(prefix="acclimate-")
         out = scratch.name
     write(Run(Path(out)))
+    if not opens_runs.get():
+        return cast(Predictor, None)
     predictor = load(out)
     predictor._scratch = scratch
     return predictor
@@ -106,51 +118,56 @@ def adapt(
     quiet: bool = False,
     **reading_options: Unpack[ReadingOptions],
 ) -> Predictor:
-    """Train a model for `target` from the labelled `source`, or a list of sources.
+    """Train a model for the unlabelled `target` from the labelled `source`, and return it.
 
-    Each input is a path, an array, a DataFrame, or a pair (inputs, labels). The run is saved in
-    `out`; without it, in a temporary folder that lasts as long as the result. `recipe` is a name,
-    a TOML file, a dict with that file's keys, or a `Method` of your own. `overrides` holds
-    recipe keys, as `--set` takes them. `estimator` is your own scikit-learn model, or a skops or
-    joblib file of one: the model to beat, and the fallback. For a model that lives elsewhere,
-    `baseline_predictions` are its predictions for the target: a table of id and label, or labels or
-    probabilities in the target's order. `groups` names the site or
-    subject of each source item, or is a pair: the source's groups, and the target's.
-    `class_descriptions` puts the classes of images or texts into words, as a mapping or a table of
-    label and description. Of several backbones, as "A,B,C", the one that suits a sample is used.
+    Each input is a path, an array, a DataFrame, or a pair (inputs, labels). `source` may also be a
+    list of inputs, which are pooled. The run is saved in the folder `out`. Without `out`, it is
+    saved in a temporary folder, which is deleted when the returned object is.
 
-    `network` is your own classifier of images or texts, which is adapted, and is the model to beat
-    and the fallback. `source` may then be None. `classes` names its outputs in order. `transform`
-    is the preprocessing that you evaluate it with, or its tokenizer; or give `image_size` and
-    `normalise`. A timm or transformers folder states all of these itself.
+    `recipe` says how to train. It is the name of a recipe, a TOML file, a dict with the keys of
+    such a file, or a `Method` of your own. `overrides` changes keys of the recipe, as `--set` does.
+    If `backbone` names several encoders, as "A,B,C", each is tried on a sample and the best is
+    used.
+
+    `groups` gives the site or subject of each source item. It may also be a pair: the source's
+    groups, and the target's. `class_descriptions` describes each class of images or texts in words.
+    It is a mapping, or a table with the columns label and description.
+
+    The adapted model is compared with a baseline, and you get the baseline if adapting is not
+    expected to help. By default the baseline is a model trained on the source alone. There are
+    three ways to make your own model the baseline.
+
+    `estimator` is your scikit-learn model, or a skops or joblib file that holds one.
+
+    `baseline_predictions` are your model's predictions for the target, for a model that acclimate
+    cannot run. Give a table with the columns id and label, or an array of labels or probabilities
+    in the order of the target.
+
+    `network` is your PyTorch classifier of images or texts. It is itself adapted, so `source` may
+    be None. `classes` names its outputs, in order. `transform` is the preprocessing or tokenizer
+    that you evaluate it with. For images, you can give `image_size` and `normalise` instead. A timm
+    or transformers folder already contains all of these settings.
     """
     from acclimate.pipeline.baselines import with_estimator
     from acclimate.pipeline.job import Job
     from acclimate.training.recipe import from_user
 
-    for_network: dict[str, Any] = {
-        "classes": classes,
-        "normalise": normalise,
-        "transform": transform,
-    }
     _check_network_options(
         network is not None,
-        for_network,
+        {"classes": classes, "normalise": normalise, "transform": transform},
         estimator=estimator,
         baseline_predictions=baseline_predictions,
         labelled_target=labelled_target,
         from_scratch=from_scratch or None,
         unknown=unknown or None,
     )
-    if network is not None:
-        for_network |= {"backbone": backbone and os.fspath(backbone), "image_size": image_size}
-        backbone = image_size = None
     shares = target_shares and {str(name): share for name, share in target_shares.items()}
+    # With a network, the backbone and the image size describe it, and are not keys of the recipe.
     keys = recipe_overrides(
         overrides,
-        backbone,
+        backbone if network is None else None,
         from_scratch,
-        image_size=image_size,
+        image_size=image_size if network is None else None,
         seed=seed,
         target_shares=shares,
         metric=metric and known_metric(metric),
@@ -169,15 +186,14 @@ def adapt(
             require("torch", "--network")
             from acclimate.modalities.user_network import read_network
 
+            name = None if backbone is None else os.fspath(backbone)
             with with_gradients():
-                theirs = read_network(network, **for_network)
+                theirs = read_network(network, name, classes, image_size, normalise, transform)
             dataset = theirs.read(sources, target, reading, groups)
             job = Job(dataset, *settings, start=theirs.model, network=theirs, began=began)
             return _run(job, out, devices)
-        inputs = sources, target, labelled_target
-        dataset = read_dataset(
-            *inputs, reading, user_predictions=baseline_predictions, groups=groups
-        )
+        inputs = sources, target, labelled_target, reading
+        dataset = read_dataset(*inputs, user_predictions=baseline_predictions, groups=groups)
         if estimator is not None:
             dataset, estimator = with_estimator(dataset, estimator)
         job = Job(dataset, *settings, estimator=estimator, began=began)
@@ -188,8 +204,10 @@ def _check_network_options(has_network: bool, its_own: Mapping[str, Any], **othe
     """Refuse the options that are only for a network, or else those that do not go with one."""
     for name, value in (others if has_network else its_own).items():
         if value is not None:
-            problem = "cannot be used with" if has_network else "describes a"
-            raise AcclimateError(f"--{name.replace('_', '-')} {problem} --network.")
+            flag = f"--{name.replace('_', '-')}"
+            if has_network:
+                raise AcclimateError(f"{flag} cannot be used with --network. Leave one out.")
+            raise AcclimateError(f"{flag} describes a --network. Add that, or leave {flag} out.")
 
 
 @with_reading_keywords
@@ -207,7 +225,11 @@ def transfer(
     quiet: bool = False,
     **reading_options: Unpack[ReadingOptions],
 ) -> Predictor:
-    """Fit a new task on the encoder of `run`: its last layer, or with `fine_tune` all of it."""
+    """Train a model for a new task, with the encoder of a finished `run`, and return it.
+
+    `labelled` is the new task's data, which may have other classes than the run. By default only a
+    new last layer is trained. With `fine_tune`, the whole network is trained.
+    """
     from acclimate.pipeline.job import Job, for_new_task
     from acclimate.training.recipe import from_user
 
@@ -231,7 +253,12 @@ def check(
     minutes: float | None = None,
     **reading_options: Unpack[ReadingOptions],
 ) -> dict[str, Any]:
-    """Class counts, unreadable files, duplicates, how far the domains differ, and auto's plan."""
+    """Look for problems in the data, without training a model.
+
+    Returns what `acclimate check --json` prints: the class counts, the role of each column,
+    unreadable files, duplicates, data faults, how much the source and the target differ, and what
+    `adapt` would do by default.
+    """
     from acclimate.pipeline.check import check_dataset
 
     reading = Reading.of_options(**reading_options)
@@ -246,11 +273,16 @@ def audit(
     teach: bool = False,
     format: str = "csv",
 ) -> dict[str, Any]:
-    """Draw `size` target items to label (50 at first), or store and score filled-in `labels`.
+    """Pick target items for you to label, or measure the run's models with those labels.
 
-    The sample may be scored and extended as often as you like, and the run's `assumptions` say
-    what its intervals rest on. "gain" is in the run's metric. `teach` puts further items on a
-    second label file. With `format="label-studio"`, that tool's tasks and config are written too.
+    Without `labels`, it samples `size` items and writes them to a label file in the run. The first
+    sample has 50 items by default. `teach` puts further items in a second label file. With
+    `format="label-studio"`, it also writes tasks and a config for Label Studio.
+
+    With `labels`, the filled-in file or a DataFrame, it stores them in the run and returns what
+    they measure. The key "gain" is how much better the adapted model is than the baseline, in the
+    run's metric. You may enlarge the sample and score it again as often as you like. The run's
+    `assumptions` say what the intervals assume.
     """
     from acclimate.labels.audit import draw_sample, score_labels
 
@@ -275,11 +307,15 @@ def update(
     baseline_predictions: PathLike | pd.DataFrame | ArrayLike | None = None,
     quiet: bool = False,
 ) -> Predictor:
-    """Make a new run from `run`, the labels it has stored, and whatever else is given.
+    """Make a new run from `run`, using new labels or new data, and return its model.
 
-    `labels` has the columns id and label, for items of the old run's target. `target` is new
-    unlabelled data, and `source` replaces the sample of the source that the run stored.
-    `baseline_predictions` are your own model's for `target`.
+    It learns from the labels that `run` has stored, and from any in `labels`. That is a file or a
+    DataFrame with the columns id and label, for items of the old run's target. You get the updated
+    model, unless the labels favour the earlier one. The old run is not changed.
+
+    `target` is new unlabelled data to adapt to. `source` is labelled data, which replaces the
+    sample of the source that the run stored. `baseline_predictions` are your own model's
+    predictions for `target`.
     """
     from acclimate.pipeline.update import update_run
 
@@ -298,12 +334,18 @@ def monitor(
     baseline_predictions: PathLike | pd.DataFrame | ArrayLike | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Check a batch for shift and harm, and add it to the run's history.
+    """Check whether a new batch of data has shifted, and add the result to the run's history.
 
-    The result's "status" is "ok", "audit" or "update". Its "sheet" lists items to label, and
-    with those `labels`, or the batch's own, its "harm" says whether the accuracy fell by more
-    than `tolerance`: "confirmed", "ruled_out" or "unknown". With your own model's
-    `baseline_predictions` for the batch, "own_model" compares the two.
+    In the result, "status" is "ok", "audit" (label some items to see what the shift costs) or
+    "update" (the shift probably lowers the accuracy). "sheet" is the path of a label file with
+    items to label, if any are needed.
+
+    Give the filled-in file as `labels`. Labels in the batch itself count too. "harm" then says
+    whether the accuracy fell by more than `tolerance`, and is "confirmed", "ruled_out" or
+    "unknown". A `tolerance` of 0.05 means 5 percentage points, or for regression 5% more error.
+
+    If you give your own model's predictions for the batch as `baseline_predictions`, "own_model"
+    compares that model with the run's.
     """
     from acclimate.monitoring.monitor import monitor_batch
 
@@ -313,7 +355,7 @@ def monitor(
 
 
 def recipes() -> dict[str, dict[str, Any]]:
-    """Return every named recipe but auto as a dict, which you can change and pass as `recipe`."""
+    """Return all named recipes except auto. Each is a dict to edit and pass as `recipe`."""
     from acclimate.training.recipe import read_draft, recipe_names
 
     return {name: read_draft(name) for name in recipe_names() if name != "auto"}
@@ -339,10 +381,15 @@ def compare(
     quiet: bool = False,
     **reading_options: Unpack[ReadingOptions],
 ) -> pd.DataFrame:
-    """Train recipes on the same data, seeds and steps, and return their accuracy on `test`.
+    """Train several recipes with the same data, seeds and steps, and score each on `test`.
 
-    `recipes` is a list, or a mapping from the names to show. Without it, ERM, ST, CL and STOC are
-    cut from `recipe`. Each row is a finished run in `out`, under runs/RECIPE/seed-N.
+    `recipes` is a list of recipes, or a mapping from the name to show to a recipe. By default, the
+    four methods of Garg et al. are compared: training on the source alone (ERM), self-training
+    (ST), contrastive learning (CL), and contrastive learning followed by self-training (STOC).
+    Their settings all come from `recipe`.
+
+    Returns a row for each recipe and seed, with its accuracy. Each is also saved as a finished run
+    in `out`, under runs/RECIPE/seed-N.
     """
     from acclimate.pipeline.job import Job
     from acclimate.research.compare import Comparison, run_comparison, view_keys
@@ -352,9 +399,7 @@ def compare(
     from acclimate.training.recipe import from_user
 
     if recipes and recipe != "stoc":
-        raise AcclimateError(
-            "Give --recipes, or a --recipe to cut the paper's four from, not both."
-        )
+        raise AcclimateError("Give --recipes or --recipe, not both. --recipes takes a list: A,B,C.")
     with silenced(quiet), joined(), with_gradients():
         named = by_name(recipes or ())
         reading = Reading.of_options(**reading_options)

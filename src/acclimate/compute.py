@@ -113,7 +113,7 @@ def with_gradients() -> AbstractContextManager[None]:
 # Memory
 
 tuned = threading.Event()
-"""Set in a process that is ours, where torch's global settings may be changed too."""
+"""Set if this process is the acclimate command. It may then change torch's global settings."""
 
 
 def tune_process() -> None:
@@ -155,6 +155,6 @@ def listening_socket(host: str, port: int, flags: str) -> socket.socket:
         raise AcclimateError(
             f"Cannot listen on {host}:{port}: {cause}. Choose another {flags}."
         ) from error
-    # Connections inherit this. Without it an answer's body waits 40 ms for its head's receipt.
+    # Connections inherit this. Without it, a response's body waits 40 ms after its headers.
     bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return bound

@@ -22,7 +22,7 @@ from rich.progress import Progress
 from acclimate.errors import AcclimateWarning
 
 SECONDS_BETWEEN_LINES = 15
-"""Of progress, where there is no terminal to show a bar."""
+"""How often a line of progress is printed, where there is no terminal to show a bar."""
 _silenced = ContextVar("silenced", default=False)
 _is_news: ContextVar[Callable[[str], bool]] = ContextVar("is_news", default=lambda _: True)
 _listener: ContextVar[Callable[[str], None]] = ContextVar("listener", default=lambda _: None)
@@ -76,20 +76,21 @@ def in_background(work: Callable[[], T]) -> Future[T]:
     return result
 
 
-def _is_first_process() -> bool:
+def is_first_process() -> bool:
+    """Return whether this process prints. Of several ranks, only the first does."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
     """Print a message on stderr, once for all ranks."""
     _listener.get()(message)
-    if _is_first_process() and not _silenced.get():
+    if is_first_process() and not _silenced.get():
         print(message, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
     """Issue an `AcclimateWarning`, once for all ranks."""
-    if _is_first_process() and _is_news.get()(message):
+    if is_first_process() and _is_news.get()(message):
         # With no registry Python shows it every time, as a second run on the same data needs.
         warnings.warn_explicit(message, AcclimateWarning, "acclimate", 0, registry=None)
 
@@ -115,7 +116,7 @@ def plain_warnings() -> Iterator[None]:
 @contextmanager
 def track(title: str, total: int, start: int = 0) -> Iterator[Callable[[int], None]]:
     """Show progress, as a bar or as lines. Yield a function to call with the units done so far."""
-    if sys.stderr.isatty() and _is_first_process() and not _silenced.get():
+    if sys.stderr.isatty() and is_first_process() and not _silenced.get():
         with Progress(console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(escape(title), total=total, completed=start)
             yield lambda done: bar.update(task, completed=done)

@@ -78,6 +78,6 @@ def silent_onnxruntime() -> Any:
 
 
 def silent_mlflow() -> Any:
-    """Import MLflow without its reports of usage."""
+    """Import MLflow with its telemetry turned off."""
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     return importlib.import_module("mlflow")

@@ -19,7 +19,8 @@ def read(path):
     return pd.read_csv(path, dtype={"id": str})
 
 
-def test_adapt_writes_the_contract_and_says_what_is_next(cli, folders, tmp_path):
+def test_adapt_writes_the_contract_and_says_what_is_next(cli, folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("acclimate.api.load", None)  # The command has no use for the model.
     result = cli("adapt", *folders, "--out", tmp_path / "run", *flags(TINY), ok=True)
     assert "auto picked" in result.err and "acclimate predict" in result.out
     for name in ("predictions.csv", "baseline_predictions.csv"):

@@ -4,7 +4,6 @@ They import that function only when they run, so that --help is instant.
 """
 
 import json
-import os
 import textwrap
 from collections import Counter
 from collections.abc import Callable
@@ -17,17 +16,20 @@ from typer import Argument, Option
 import acclimate
 from acclimate.cli import options, printing
 from acclimate.cli.options import EncoderFlags, ReadingFlags, RuleFlags, parse_assignments
-from acclimate.console import command
+from acclimate.console import command, is_first_process, set_to
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
 
 
 def demo(*, out: Path | None = None, files: Path | None = None) -> None:
-    """Compare five ways to train on a real shift: 8 x 8 digits to MNIST. Works offline.
+    """Compare five ways to train, on handwritten digits. Works offline.
+
+    The source is scikit-learn's 8 x 8 digits, and the target is MNIST.
 
     Args:
-        out: Keep the auto run, with its report, here.
-        files: Train nothing: write the digits here as CSV files, to try commands on.
+        out: Keep the run of the auto recipe, with its report, in this folder.
+        files: Write the digits to this folder as CSV files, to try other commands on. Nothing is
+            trained.
     """
     if files and out:
         raise AcclimateError("--files trains nothing, so there is no run for --out. Give only one.")
@@ -45,13 +47,13 @@ def demo(*, out: Path | None = None, files: Path | None = None) -> None:
     from acclimate.research.demo import DESCRIPTIONS, run_demo
 
     accuracies, chance = run_demo(out)
-    print("\nAccuracy on 5,000 MNIST images, whose labels no training saw:\n")
+    print("\nAccuracy on 5,000 MNIST images, whose labels were not used in training:\n")
     rows = [(name, DESCRIPTIONS[name], f"{score:.1%}") for name, score in accuracies.items()]
     printing.print_table(["Recipe", "What it does", "Accuracy"], rows, text_columns=2)
     if out:
         printing.print_closing_summary(out)
     else:
-        print(f"\nWithout those labels, auto put the chance of a gain at {chance or 0:.0%}.")
+        print(f"\nWithout those labels, auto estimated the chance of a gain at {chance or 0:.0%}.")
         print(f"To adapt to your own data, see: {command('adapt', '--help')}")
 
 
@@ -63,6 +65,15 @@ def _answer(result: object, as_json: bool, in_words: Callable[..., None], *paths
         in_words(*paths, result)
 
 
+def _write_run(function: Callable[..., object], *inputs: object, out: Path, **flags: Any) -> None:
+    """Call a function that writes a run, and print its summary. The model is not loaded again."""
+    from acclimate.api import opens_runs
+
+    with set_to(opens_runs, False):
+        function(*inputs, out=out, **flags)
+    printing.print_closing_summary(out)
+
+
 def check(
     source: options.Source,
     target: options.Target,
@@ -71,7 +82,7 @@ def check(
     as_json: options.Json = False,
     **reading: Annotated[Any, ReadingFlags],
 ) -> None:
-    """Look the data over, and say what adapt would do with it. Trains nothing."""
+    """Look for problems in the data, and show what adapt would do. Trains nothing."""
     findings = acclimate.check(source, target, minutes=minutes, **reading)
     _answer(findings, as_json, printing.print_check)
 
@@ -80,25 +91,32 @@ class AdaptFlags:
     """The options that `acclimate.adapt` takes as they are.
 
     Attributes:
-        recipe: auto, a name that `acclimate recipes` lists, a TOML file, or a method of your own as
-            package.module:Class.
-        devices: GPUs, or CPU processes, to train on.
-        labelled_target: A few labelled items from the target domain.
-        estimator: Your own scikit-learn model, as the one to beat and the fallback: a skops file,
-            or a joblib file that you trust.
-        network: Your own classifier of images or texts, to adapt and to beat: a timm or
-            transformers folder or hub name, or a file of weights with --backbone. SOURCE is then
-            optional.
-        classes: The network's classes in the order of its outputs, as A,B,C. Else its config's.
-        normalise: How the network's pictures are normalised: imagenet, half, none or R,G,B/R,G,B.
-        baseline_predictions: Your own model's id,label for TARGET, as the model to beat.
-        class_descriptions: A CSV of label,description: words for the classes of images or texts.
-        metric: accuracy (the default), balanced-accuracy, f1, auc or average-precision. For
-            regression: mae (the default), rmse or r2.
-        level: For regression: the share of true values that intervals hold; 0.9.
-        positive: The class to find. Of two: 1, true or yes, else the rarer.
-        unknown: Label items of classes that SOURCE lacks as (other).
-        tensorboard: Also log to RUN/tensorboard.
+        recipe: How to train. auto picks a recipe that suits the data. You can also give a name that
+            `acclimate recipes` lists, a TOML file, or your own method as package.module:Class.
+        devices: The number of GPUs, or of CPU processes, to train on.
+        labelled_target: A few labelled items from the target domain, to train on as well.
+        estimator: Your own scikit-learn model, as a skops file or a joblib file that you trust. It
+            becomes the baseline: the adapted model is compared with it, and you keep it unless the
+            adapted one is expected to be better.
+        network: Your own classifier of images or texts, which is adapted and is also the baseline.
+            Give a timm or transformers folder, a name on the Hugging Face Hub, or a file of weights
+            together with --backbone. SOURCE is then optional.
+        classes: The classes of --network in the order of its outputs, as A,B,C. By default they
+            come from its config.
+        normalise: How images are normalised for --network: imagenet, half, none, or the means and
+            standard deviations as R,G,B/R,G,B.
+        baseline_predictions: Your own model's predictions for TARGET, as a table with the columns
+            id and label. They become the baseline that acclimate's model is compared with.
+        class_descriptions: A CSV file with the columns label and description, which describes each
+            class of images or texts in words.
+        metric: The metric to optimise and report: accuracy (the default), balanced-accuracy, f1,
+            auc or average-precision. For regression: mae (the default), rmse or r2.
+        level: For regression, the share of true values that the prediction intervals should
+            contain. It is 0.9 by default.
+        positive: The class that you want to find. With two classes, the default is the one named 1,
+            true or yes, or else the rarer one.
+        unknown: Detect items of classes that are not in SOURCE, and label them (other).
+        tensorboard: Also write the training log for TensorBoard, to RUN/tensorboard.
     """
 
     recipe: str = "auto"
@@ -130,18 +148,19 @@ def adapt(
     assignments: options.Assignments = None,
     **flags: Annotated[Any, AdaptFlags, EncoderFlags, ReadingFlags],
 ) -> None:
-    """Train a model for TARGET from the labels in SOURCE, and say whether adapting helped.
+    """Train a model for TARGET from the labels in SOURCE.
+
+    It compares the adapted model with a baseline, and says whether adapting helped.
 
     Args:
-        target: Unlabelled data from where the model will run.
-        out: The run's folder. Repeat a command to resume it.
-        add_source: Pool another labelled source. May be repeated.
-        target_shares: The target's class shares, if known: cat=0.7,dog=0.3.
+        target: Unlabelled data from where the model will be used.
+        out: The folder to save the run in. To resume an interrupted run, repeat the command.
+        add_source: More labelled data, which is pooled with SOURCE. May be repeated.
+        target_shares: The share of each class in the target, if you know it, as in cat=0.7,dog=0.3.
     """
     shares = None if target_shares is None else _parse_shares(target_shares)
     flags |= {"target_shares": shares, "overrides": parse_assignments(assignments)}
-    acclimate.adapt([source, *(add_source or [])], target, out, **flags)
-    printing.print_closing_summary(out)
+    _write_run(acclimate.adapt, [source, *(add_source or [])], target, out=out, **flags)
 
 
 def _parse_shares(text: str) -> dict[str, float]:
@@ -156,17 +175,17 @@ def _parse_shares(text: str) -> dict[str, float]:
 
 def predict(
     run: options.RunFolder,
-    inputs: Annotated[Path, Argument(metavar="INPUT", help="The items to label.")],
+    inputs: Annotated[Path, Argument(metavar="INPUT", help="The items to make predictions for.")],
     *,
     out: Path,
     model: options.WhichModel = "delivered",
     probabilities: options.Probabilities = False,
     **rule: Annotated[Any, RuleFlags],
 ) -> None:
-    """Label new data with a run's model.
+    """Make predictions for new data with a run's model.
 
     Args:
-        out: The CSV file to write.
+        out: The CSV file to write the predictions to.
     """
     from acclimate.classifier import predicted
     from acclimate.data.tables import write_csv
@@ -194,7 +213,7 @@ def predict(
         print(f"Flagged as {name!r}: {counts['flagged']:,} ({share:.1%}).")
     if "triage" in point:
         basis = "the audit's bound" if point["triage"]["is_bound"] else "an estimate"
-        print(f"By {basis}: accept {counts['accept']:,}, review {counts['review']:,}.")
+        print(f"Accept {counts['accept']:,} and review {counts['review']:,}, based on {basis}.")
 
 
 def _load(run: Path, model: str) -> "acclimate.Predictor":
@@ -205,11 +224,13 @@ class ScoringFlags:
     """The options of `evaluate`.
 
     Attributes:
-        attack: Also score under PGD: l2 or linf.
-        epsilon: The attack's radius; pixels span 0 to 1.
-        label_column: If not the one used in training.
-        metric: If not the run's own.
-        positive: The class to score against the rest.
+        attack: Also measure the accuracy under an adversarial attack (PGD) with this norm: l2 or
+            linf.
+        epsilon: The largest change that the attack may make to an image, where pixel values run
+            from 0 to 1.
+        label_column: The column that holds the labels. By default it is the one used in training.
+        metric: The metric to report. By default it is the run's.
+        positive: The class to score against all the others.
     """
 
     attack: str | None = None
@@ -217,7 +238,9 @@ class ScoringFlags:
     label_column: str | None = None
     metric: str | None = None
     positive: str | None = None
-    by: Annotated[str | None, Option(metavar="COLUMN", help="Also score its subgroups.")] = None
+    by: Annotated[
+        str | None, Option(metavar="COLUMN", help="Also give scores for each value of COLUMN.")
+    ] = None
 
 
 def evaluate(
@@ -240,10 +263,14 @@ def evaluate(
 def label(
     run: options.RunFolder, *, batch: str | None = None, port: int = 0, no_browser: bool = False
 ) -> None:
-    """Label target items in your browser, until they settle whether adapting helped.
+    """Label target items in your browser.
+
+    The labels measure whether adapting helped. The page says when you have given enough of them,
+    and has a button that updates the model.
 
     Args:
-        batch: Label the monitored batch of this name instead, to learn whether it does harm.
+        batch: Label the monitored batch of this name instead, to find out whether the model does
+            worse on it.
         port: The port on 127.0.0.1 to serve the page at. 0 picks a free one.
         no_browser: Only print the page's address, and do not open it.
     """
@@ -262,13 +289,18 @@ def audit(
     format: str = "csv",
     as_json: options.Json = False,
 ) -> None:
-    """Measure the gain and the accuracy with a label file, for a team or a remote machine.
+    """Use a file of labels to measure whether adapting helped.
+
+    Run it once to get a label file, which lists target items. Fill in their labels, and run it
+    again with --labels. It does the job of `label` for a team, or on a machine with no browser.
 
     Args:
-        size: Draw this many items to label, counting earlier ones; 50 at first.
-        labels: Store and score a filled-in label file, or Label Studio's export.
+        size: The total number of items to label, including any that were picked before. The first
+            sample has 50 by default.
+        labels: A filled-in label file, or an export from Label Studio. Its labels are stored in
+            the run, and the models are scored on them.
         teach: Put further items of the sample in a second label file, teach.csv.
-        format: csv, or label-studio to write its tasks and config as well.
+        format: csv, or label-studio to also write tasks and a config for Label Studio.
     """
     result = acclimate.audit(run, size=size, labels=labels, teach=teach, format=format)
     _answer(result, as_json, printing.print_measurement if labels else printing.print_sample, run)
@@ -278,10 +310,12 @@ class UpdateFlags:
     """The options of `update`.
 
     Attributes:
-        labels: id,label for items of RUN's target, besides the labels it has stored.
+        labels: A table with the columns id and label, for items of RUN's target. These are used as
+            well as the labels that RUN has stored.
         target: New unlabelled data to adapt to.
-        source: Labelled data, in place of the sample that RUN stored.
-        baseline_predictions: Your own model's id,label for --target.
+        source: Labelled data to train on, in place of the sample of the source that RUN stored.
+        baseline_predictions: Your own model's predictions for --target, as a table with the columns
+            id and label.
     """
 
     labels: Path | None = None
@@ -291,23 +325,28 @@ class UpdateFlags:
 
 
 def update(run: options.RunFolder, *, out: Path, **flags: Annotated[Any, UpdateFlags]) -> None:
-    """Make a new run that learns from your labels, adapts to a new target, or both.
+    """Make a new run from your labels, a new target, or both.
+
+    The model learns from your labels, and adapts to any new target. You get the updated model,
+    unless the labels favour the earlier one. The summary says which model you got, and why.
 
     Args:
-        out: The new run's folder. The old run is left as it is.
+        out: The folder to save the new run in. The old run is not changed.
     """
-    acclimate.update(run, out, **flags)
-    printing.print_closing_summary(out)
+    _write_run(acclimate.update, run, out=out, **flags)
 
 
 class MonitorFlags:
     """The options of `monitor`.
 
     Attributes:
-        name: The batch's name in the history; its file's by default.
-        labels: id,label for items of BATCH, such as its filled-in label file.
-        tolerance: The loss that counts as harm: 0.05 is 5 points, or 5% more error.
-        baseline_predictions: Your own model's id,label for BATCH, to compare with.
+        name: The batch's name in the run's history. By default it is the name of its file.
+        labels: A table with the columns id and label, for items of BATCH, such as its filled-in
+            label file.
+        tolerance: How much worse the model must be for that to count as harm. 0.05 means 5
+            percentage points of accuracy, or for regression 5% more error.
+        baseline_predictions: Your own model's predictions for BATCH, as a table with the columns
+            id and label, to compare with the run's model.
     """
 
     name: str | None = None
@@ -323,10 +362,12 @@ def monitor(
     as_json: options.Json = False,
     **flags: Annotated[Any, MonitorFlags],
 ) -> None:
-    """Check a new batch for shift and, with a few labels, for harm.
+    """Check whether a new batch of data has shifted.
+
+    That needs no labels. With a few labels, it also checks whether the shift harms the model.
 
     Args:
-        batch: New data that the model is used on. Its labels, if any, count.
+        batch: New data that the model is used on. If it has labels, they are used too.
     """
     _answer(acclimate.monitor(run, batch, **flags), as_json, printing.print_batch, run, batch)
 
@@ -339,15 +380,18 @@ def export(
     format: str = "onnx",
     **rule: Annotated[Any, RuleFlags],
 ) -> None:
-    """Write the model for use elsewhere, with its preprocessing and any rule inside.
+    """Export a run's model, for use in other software.
+
+    The export includes the preprocessing, and any threshold that you set with the options below.
 
     Args:
-        out: The ONNX file, or the folder for MLflow or torch.
-        format: onnx, mlflow, or torch for the network of adapt --network.
+        out: The file to write for onnx, or the folder for mlflow or torch.
+        format: onnx, mlflow or torch. torch is only for runs made with adapt --network, and returns
+            your network in the form that you gave it.
     """
     difference = _load(run, model).export(out, format=format, **rule)
     if format == "mlflow":
-        print(f"Wrote {out}, which MLflow has opened. Its model card is {out / 'README.md'}.")
+        print(f"Wrote {out}, and checked it in MLflow. Its model card is {out / 'README.md'}.")
     elif format == "torch":
         print(f"Wrote {out}, which loads without acclimate. {out / 'README.md'} says how.")
     else:
@@ -359,13 +403,15 @@ class ServerFlags:
     """The options of `serve`.
 
     Attributes:
-        host: The address to listen on. Beyond localhost, set ACCLIMATE_TOKEN.
-        port: 0 picks a free one.
-        workers: Processes, each with a copy of the model.
-        monitor_every: Keep the served inputs, and monitor each so many items.
-        keep_in: The folder for those inputs. Else RUN/served.
-        keep_mb: The most that they may take on disk.
-        max_body_mb: A larger request gets a 413.
+        host: The address to listen on. If other machines can reach it, set ACCLIMATE_TOKEN so that
+            requests need a token.
+        port: The port to listen on. 0 picks a free one.
+        workers: The number of processes. Each holds a copy of the model.
+        monitor_every: Save the inputs of requests, and check them for shift each time that this
+            many items have arrived.
+        keep_in: The folder for the saved inputs. By default it is RUN/served.
+        keep_mb: The most disk space that the saved inputs may use, in megabytes.
+        max_body_mb: The largest request allowed, in megabytes. A larger one gets HTTP status 413.
     """
 
     host: str = "127.0.0.1"
@@ -380,7 +426,10 @@ class ServerFlags:
 
 
 def serve(run: options.RunFolder, **flags: Annotated[Any, ServerFlags, RuleFlags]) -> None:
-    """Answer HTTP requests in MLflow's scoring protocol, and watch them for shift."""
+    """Serve a run's model over HTTP, with MLflow's scoring protocol.
+
+    With --monitor-every, it also checks the requests for shift.
+    """
     acclimate.serve(run, **flags)
 
 
@@ -389,8 +438,8 @@ class TransferFlags:
 
     Attributes:
         fine_tune: Train the whole network, not only the last layer.
-        shrink: Shrink images to this size, then enlarge them again.
-        recipe: A TOML file with stages of your own.
+        shrink: Shrink images to this many pixels, then enlarge them again. Prediction does so too.
+        recipe: How to train: the name of a recipe, or a TOML file with stages of your own.
     """
 
     fine_tune: bool = False
@@ -408,20 +457,22 @@ def transfer(
     assignments: options.Assignments = None,
     **flags: Annotated[Any, TransferFlags, ReadingFlags],
 ) -> None:
-    """Fit a new task, with its own classes, on a run's encoder.
+    """Train a model for a new task, using a run's encoder.
+
+    The new task may have other classes than the run.
 
     Args:
-        out: The new run's folder. Repeat a command to resume it.
+        out: The folder to save the new run in. To resume an interrupted run, repeat the command.
     """
-    acclimate.transfer(run, labelled, out, overrides=parse_assignments(assignments), **flags)
-    printing.print_closing_summary(out)
+    overrides = parse_assignments(assignments)
+    _write_run(acclimate.transfer, run, labelled, out=out, overrides=overrides, **flags)
 
 
 # The papers' experiments.
 
 
 def recipes(name: Annotated[str | None, Argument(help="The recipe to print.")] = None) -> None:
-    """List the named recipes, or print one as TOML, to save and change."""
+    """List the built-in recipes, or print one as TOML to edit."""
     from acclimate.training.recipe import recipe_text
 
     if name:
@@ -437,8 +488,9 @@ class ComparisonFlags:
     """What a comparison includes.
 
     Attributes:
-        ablation: Also pretrain on the source alone.
-        probes: Also fit source and oracle linear probes.
+        ablation: Run each recipe that pretrains once more, with pretraining on the source alone.
+        probes: Also fit two linear classifiers on each trained encoder: one on the source's labels,
+            and an oracle on the test labels, by cross-validation.
     """
 
     ablation: bool = False
@@ -449,12 +501,14 @@ class CompareFlags:
     """The options that `acclimate.compare` takes as they are.
 
     Attributes:
-        recipes: What to compare, as A,B,C: names, TOML files, or methods as package.module:Class.
+        recipes: The recipes to compare, as A,B,C. Each is a name, a TOML file, or your own method
+            as package.module:Class.
         seeds: How many seeds to run.
-        label_fraction: Keep this share of the source's labels.
-        recipe: Without --recipes: the STOC recipe that ERM, ST, CL and STOC are cut from.
-        views: tuned (acclimate's own, which already undo common shifts) or paper (the paper's
-            crops, RandAugment and Cutout).
+        label_fraction: Use only this share of the source's labels, such as 0.1.
+        recipe: The STOC recipe from which ERM, ST, CL and STOC take their settings. It applies only
+            without --recipes.
+        views: The data augmentations to train with: tuned (acclimate's own, which already undo
+            common shifts) or paper (the paper's crops, RandAugment and Cutout).
     """
 
     recipes: str | None = None
@@ -476,13 +530,17 @@ def compare(
     assignments: options.Assignments = None,
     **flags: Annotated[Any, CompareFlags, ComparisonFlags, EncoderFlags, ReadingFlags],
 ) -> None:
-    """Train recipes on the same data, seeds and steps. By default: ERM, ST, CL and STOC.
+    """Compare several recipes on the same data, seeds and steps.
+
+    By default they are the four methods of Garg et al.: training on the source alone (ERM),
+    self-training (ST), contrastive learning (CL), and contrastive learning followed by
+    self-training (STOC).
 
     Args:
         test: Labelled target data, used only for scoring.
-        out: The study's folder. Repeat a command to resume it.
-        learning_rates: Search these, as in 0.01,0.003.
-        weight_decays: Search these, as in 0.05,0.
+        out: The folder to save the results in. To resume, repeat the command.
+        learning_rates: Learning rates to choose the best from, as in 0.01,0.003.
+        weight_decays: Weight decays to choose the best from, as in 0.05,0.
     """
     require("torch", "compare")
     from acclimate.research.compare import tabulate
@@ -491,7 +549,7 @@ def compare(
     flags["weight_decays"] = _numbers(weight_decays, "--weight-decays")
     flags |= {"overrides": _overrides(assignments, flags, from_scratch)}
     _print_tables(out, **tabulate(acclimate.compare(source, target, test, out, **flags)))
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_process():
         print(f"The curves are in {out / 'curves.png'}, and each seed's run is in {out / 'runs'}.")
 
 
@@ -513,24 +571,29 @@ def benchmark(
     assignments: options.Assignments = None,
     **flags: Annotated[Any, ComparisonFlags, EncoderFlags],
 ) -> None:
-    """Rerun one of the papers' benchmarks, and print it beside the published figures.
+    """Rerun one of the papers' benchmarks.
+
+    The results are printed beside the published figures.
 
     Args:
-        name: living17, nonliving26, entity13, entity30, fmow, officehome, visda, cifar10 or
-            robust-transfer.
-        root: Where the data set is.
-        out: The study's folder; runs/NAME by default.
-        setting: uda (with shift) or ssl (no shift).
-        scale: Multiply every stage's length by this.
+        name: The benchmark: living17, nonliving26, entity13, entity30, fmow, officehome, visda,
+            cifar10 or robust-transfer.
+        root: The folder that holds the data set.
+        out: The folder to save the results in. By default it is under runs/.
+        setting: uda (domain adaptation, with a shift) or ssl (semi-supervised, with no shift).
+        scale: Multiply the length of every training stage by this, such as 0.1 for a quick trial.
         seeds: How many seeds to run.
-        search: Search the paper's grid; by default only at scale 1.
-        source: robust-transfer: a labelled source in place of ImageNet.
-        task: robust-transfer: a folder with train/ and test/, or a torchvision set. May be
-            repeated.
-        percents: robust-transfer: amounts of pseudo-labels.
-        shots: robust-transfer: also learn each task from so many labels a class.
-        label_fraction: robust-transfer: the share of labels kept.
-        recipe: robust-transfer: the recipe for the source.
+        search: Search the paper's learning rates and weight decays. By default this is done only
+            if --scale is 1.
+        source: For robust-transfer: labelled data to use in place of ImageNet.
+        task: For robust-transfer: a task to transfer to. It is a folder with train/ and test/, or
+            the name of a torchvision data set. May be repeated.
+        percents: For robust-transfer: how many pseudo-labelled items to add, as percentages of the
+            number of labelled items.
+        shots: For robust-transfer: also train each task with only this many labels per class, as
+            in 5,10,20.
+        label_fraction: For robust-transfer: the share of the source that keeps its labels.
+        recipe: For robust-transfer: the recipe that trains on the source.
     """
     require("torch", "benchmark")
     from acclimate.research.paper_benchmarks import Protocol, run_benchmark
@@ -571,12 +634,12 @@ def _numbers(text: str | None, flag: str) -> list[float]:
 
 
 def _print_tables(out: Path, table: Any, gains: Any = ()) -> None:
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_process():
         return
     print("\nAccuracy in percent: mean ± standard deviation over seeds\n")
     printing.print_table(table.columns, table.to_numpy(), 2 if "task" in table else 1)
     if len(gains):
-        print("\nGains in points, paired by seed\n")
+        print("\nGains in percentage points, between runs with the same seed\n")
         printing.print_table(gains.columns, gains.to_numpy())
     print(f"\nWrote the tables, and each seed's results.csv, in {out}.")
 

@@ -21,7 +21,7 @@ INTERRUPTED = 130
 def build_app(wanted: str | None = None) -> typer.Typer:
     """Return the program. `theory` is slow to build, so it is left out if another is `wanted`."""
     app = typer.Typer(
-        help="Adapt a model to a new domain, and learn whether that helped.",
+        help="Adapt a model to data from a new domain, and find out whether that helped.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -57,12 +57,12 @@ def main() -> None:
     except ImportError as error:
         if "failed to map segment" not in str(error):
             raise
-        _fail("There is too little memory to load PyTorch. Raise the limit of ulimit -v.")
+        _fail("There is too little memory to load PyTorch. Raise the limit set by ulimit -v.")
     except OSError as error:
         _fail(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
     except SystemExit as ending:
         if ending.code == INTERRUPTED:
-            print("\nInterrupted. Repeat the command to go on from here.", file=sys.stderr)
+            print("\nInterrupted. Repeat the command to continue from here.", file=sys.stderr)
         raise
 
 
@@ -72,7 +72,7 @@ def run() -> None:
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     # Idle OpenBLAS threads spin for 2^26 cycles, and so take the cores from OpenMP's.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
-    # torch and its kin are a million objects, which the usual thresholds go through many times.
+    # torch and its dependencies make a million objects, which the collector would scan many times.
     gc.set_threshold(50_000, 20, 100)
     status = 0
     try:

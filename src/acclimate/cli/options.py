@@ -11,22 +11,27 @@ from typer import Argument, Option
 Source = Annotated[
     Path, Argument(help="Labelled data: class folders, a CSV, TSV or Parquet table, or an .npz.")
 ]
-Target = Annotated[Path, Argument(help="Unlabelled data from where the model will run.")]
+Target = Annotated[Path, Argument(help="Unlabelled data from where the model will be used.")]
 RunFolder = Annotated[Path, Argument(help="The folder of a finished run.")]
-Labelled = Annotated[Path, Argument(help="Labelled data, in any form that SOURCE takes.")]
+Labelled = Annotated[Path, Argument(help="Labelled data, in any form that adapt takes as SOURCE.")]
 Assignments = Annotated[
     list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Override a recipe key. May be repeated."),
+    Option("--set", metavar="KEY=VALUE", help="Change one key of the recipe. May be repeated."),
 ]
 Renamings = Annotated[
     list[str] | None,
-    Option(metavar="OLD=NEW", help="Read the class OLD as NEW everywhere. May be repeated."),
+    Option(metavar="OLD=NEW", help="Rename the class OLD to NEW in all inputs. May be repeated."),
 ]
-Minutes = Annotated[float | None, Option(help="Time budget.")]
-Seed = Annotated[int | None, Option(help="Random seed; 0 unless the recipe sets one.")]
+Minutes = Annotated[float | None, Option(help="About how many minutes the run may take.")]
+Seed = Annotated[int | None, Option(help="The random seed. It is 0 unless the recipe sets one.")]
 FromScratch = Annotated[bool, Option("--from-scratch", help="Use no pretrained weights.")]
-WhichModel = Annotated[str, Option(help="delivered, adapted, or baseline (the model to beat).")]
-Probabilities = Annotated[bool, Option("--probabilities", help="Add a column p_CLASS per class.")]
+WhichModel = Annotated[
+    str,
+    Option(help="The model to use: delivered (the one that the run chose), adapted, or baseline."),
+]
+Probabilities = Annotated[
+    bool, Option("--probabilities", help="Add each class's probability, in a column p_CLASS.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
 
@@ -35,18 +40,23 @@ class ReadingFlags:
 
     Attributes:
         label_column: The column of a table that holds the labels.
-        id_column: The column of a table that names each item in the outputs.
-        group_column: The column that names each item's site, subject or batch. Not a feature.
-        time_column: Validate on later rows than are learnt from. With an --id-column whose ids
-            repeat, the rows of each id are read as one time series.
-        weight_column: The column of the source that says how much each row counts.
+        id_column: The column of a table that identifies each item. It is copied to the outputs.
+        group_column: The column that gives each item's site, subject or batch. Models are then
+            tested on groups that they were not trained on. It is not used as a feature.
+        time_column: The column of dates or times. Models are then tested on later rows than they
+            were trained on. If the ids in --id-column repeat, the rows of each id are instead read
+            as one time series.
+        weight_column: The column of the source that holds each row's sample weight.
         text_column: A column of a table that holds free text. May be repeated.
-        drop: A column of a table not to learn from. May be repeated.
-        categorical: A column of a table that holds categories, not amounts. May be repeated.
-        encoding: Of files that are not Unicode, such as cp1250. Else guessed.
-        window: Cut continuous recordings into series of this many steps.
-        step: Start a window every so many steps. Else they do not overlap.
-        task: classification or regression. Else labels are classes if they can be.
+        drop: A column of a table that the model must not use. May be repeated.
+        categorical: A column of a table to read as categories, even if it holds numbers. May be
+            repeated.
+        encoding: The text encoding of files that are not Unicode, such as cp1250. By default it is
+            guessed.
+        window: Cut continuous recordings into time series of this many steps.
+        step: The number of steps from the start of one window to the start of the next. By default
+            windows do not overlap.
+        task: classification or regression. By default, labels are read as classes if they can be.
     """
 
     label_column: str = "label"
@@ -68,10 +78,11 @@ class EncoderFlags:
     """Which encoder is used.
 
     Attributes:
-        backbone: small-cnn, mlp, tf-idf, a timm model, a hub name, or a local folder. Of several,
-            as A,B,C, the one that suits a sample best is used. A+B joins two picture encoders.
-            With --network, the architecture of a file of weights.
-        image_size: Images are resized to this many pixels square.
+        backbone: The encoder, which turns each item into features: small-cnn, mlp, tf-idf, a timm
+            model, a name on the Hugging Face Hub, or a local folder. Give several, as A,B,C, to try
+            each on a sample and use the best. A+B joins two image encoders. With --network, it
+            names the architecture that a file of weights is for.
+        image_size: Resize images to a square with this many pixels on each side.
     """
 
     backbone: str | None = None
@@ -82,12 +93,17 @@ class RuleFlags:
     """How predict, export and serve turn probabilities into decisions.
 
     Attributes:
-        threshold: Give the positive class from this probability on.
-        flag_share: Use the threshold that flags this share of the run's target.
-        min_recall: Use the threshold that finds this share of the positive class there.
-        positive: The class to flag. Else the run's, or the rarer of two.
-        max_error: Mark items accept or review, for this share of errors in the accepted.
-        estimate: Estimate a recall or error that an audit would bound.
+        threshold: Predict the positive class when its probability is at least this.
+        flag_share: Set the threshold so that this share of the run's target is predicted positive,
+            such as 0.1 for 10%.
+        min_recall: Set the threshold so that at least this share of the positive items in the
+            run's target is found, such as 0.9.
+        positive: The positive class, which the threshold is for. By default it is the run's, or
+            the rarer of two classes.
+        max_error: Mark each item as accept or review, so that at most this share of the accepted
+            items is wrong, such as 0.05.
+        estimate: Set --min-recall and --max-error from the model's confidence, even if the run has
+            an audit. By default an audit's labels are used, which gives a statistical bound.
     """
 
     threshold: float | None = None
