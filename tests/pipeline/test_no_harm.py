@@ -27,11 +27,16 @@ def clouds(count, share, gap=2.0, seed=0, features=6):
     return rows, labels
 
 
-def adapted_and_plain(source, target, **options):
-    """The fitted estimator, its accuracy, and that of one which never saw the target."""
+def adapted(source, target, **options):
+    """The fitted estimator, and its accuracy."""
     rows, labels = np.r_[source[0], target[0]], np.r_[source[1], [-1] * len(target[1])]
     model = AdaptiveClassifier(**options).fit(rows, labels)
-    return model, model.score(*target), AdaptiveClassifier().fit(*source).score(*target)
+    return model, model.score(*target)
+
+
+def adapted_and_plain(source, target):
+    """The same, and then the accuracy of an estimator that never saw the target."""
+    return *adapted(source, target), AdaptiveClassifier().fit(*source).score(*target)
 
 
 def covers(model, truth):
@@ -63,14 +68,14 @@ def test_a_change_in_shares_alone_is_corrected_in_part_or_in_full_if_stated():
     source, target = clouds(800, 0.5, 1.2), clouds(800, 0.08, 1.2, seed=1)
     model, after, before = adapted_and_plain(source, target)
     assert after > before + 0.05 and model.verdict_ == "unsure"
-    model, informed, _ = adapted_and_plain(source, target, target_shares={1: 0.08})
+    model, informed = adapted(source, target, target_shares={1: 0.08})
     assert informed > after and model.verdict_ == "unsure"
 
 
 @pytest.mark.slow
 def test_true_stated_shares_do_not_spoil_the_estimate():
     target = blobs([170, 10, 10, 10], shift=0.5, seed=1)
-    model, after, _ = adapted_and_plain(blobs([60] * 4), target, target_shares={0: 0.85})
+    model, after = adapted(blobs([60] * 4), target, target_shares={0: 0.85})
     assert after > 0.95 and model.estimated_accuracy_ > 0.75
 
 
@@ -83,7 +88,7 @@ def test_a_target_of_one_class_stays_one_class():
 @pytest.mark.slow
 def test_labels_of_noise_give_no_claim_and_a_low_estimate():
     source, target = clouds(300, 0.5, gap=0), clouds(300, 0.5, gap=0, seed=1)
-    model, after, _ = adapted_and_plain(source, (target[0] + 2, target[1]))
+    model, after = adapted(source, (target[0] + 2, target[1]))
     assert model.verdict_ != "helped" and model.estimated_accuracy_ < 0.6 and covers(model, after)
 
 

@@ -50,6 +50,6 @@ def test_without_the_flag_a_group_and_duplicates_are_named(cli, tmp_path):
     pd.concat([source, source[:20]]).to_csv(paths[0], index=False)
     sites([9]).rename(columns={"site": "origin"}).to_csv(paths[1], index=False)
     assert "--group-column: origin" in cli("check", *paths, ok=True).out
-    result = cli("adapt", *paths, "--out", tmp_path / "run", ok=True)
+    result = cli("adapt", *paths, "--out", tmp_path / "run", "--recipe", "reference", ok=True)
     assert "--group-column origin" in result.out and "Duplicates: 20 items" in result.err
     assert not acclimate.check(source, source, group_column="origin")["group_like_columns"]

@@ -182,7 +182,7 @@ def test_a_kept_model_is_not_compared_with_itself():
 def test_labels_for_named_items_hold_wherever_they_were_drawn():
     source, target = (one.assign(id=[f"item-{n}" for n in one.index]) for one in blob_tables())
     rows = target.drop(columns="label")
-    first = acclimate.adapt(source, rows[:120], id_column="id", quiet=True)
+    first = acclimate.adapt(source, rows[:120], id_column="id", recipe="reference", quiet=True)
     drawn = pd.read_csv(acclimate.audit(first.folder, size=20)["sheet"])["id"]
     grown = acclimate.update(first.folder, target=rows, quiet=True)
     labels = target.loc[target["id"].isin(drawn), ["id", "label"]]
