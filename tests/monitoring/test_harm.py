@@ -146,7 +146,7 @@ def test_monitors_started_together_all_reach_the_history_under_their_own_names(r
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda path: acclimate.monitor(run, path), paths))
     assert len({entry["name"] for entry in history(run)}) == 3
-    assert (run / "report.html").read_text().count("moved since the run") >= 3
+    assert (run / "report.html").read_text().count("shifted away from the run") >= 3
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ def test_a_batch_like_the_target_is_ok_and_a_broken_column_is_named(cli, run, tm
     broken.assign(x4=broken["x4"] + 1000).to_csv(tmp_path / "june.csv", index=False)
     for _ in range(2):  # Repeating it adds nothing.
         out = cli("monitor", run, tmp_path / "june.csv", "--name", "<b>June", ok=True).out
-    assert "Status: update" in out and "1 column moved" in out and "'x4'" in out
+    assert "Status: update" in out and "1 column shifted" in out and "'x4'" in out
     assert f"--target {tmp_path / 'june.csv'}" in out
     history = json.loads((run / "monitoring.json").read_text())["batches"]
     assert [entry["name"] for entry in history] == ["may.csv", "<b>June"]

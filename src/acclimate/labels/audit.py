@@ -1,10 +1,9 @@
-"""The audit of a finished run: drawing target items to label, and measuring by their labels.
+"""The audit of a finished run: drawing target items to label, and measuring with their labels.
 
-The labelling page uses this between two labels, so the slow libraries are imported where needed.
+The labelling page calls this between two labels, so slow libraries are imported where needed.
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ from acclimate.store.target import read_target
 
 FORMATS = ("csv", "label-studio")
 USELESS_MARGIN = 0.15
-"""To each side of a score of classes."""
+"""The user is warned if a sample would measure the metric with a wider margin of error."""
 SIMULATIONS = 3
 
 
@@ -41,7 +40,7 @@ SIMULATIONS = 3
 
 def draw_sample(run: Run, size: int | None, teach: bool, format: str) -> dict[str, Any]:
     """Draw or extend a sample, and write its label file. Without a `size` it keeps its size."""
-    run.summary()  # Refuses a folder that is no finished run, before it is locked.
+    run.summary()  # Raises an error if the folder is not a finished run, before it is locked.
     if format not in FORMATS:
         raise AcclimateError(f"Unknown format {format!r}. Choose {' or '.join(FORMATS)}.")
     name = "teach" if teach else "audit"
@@ -70,7 +69,7 @@ def draw_sample(run: Run, size: int | None, teach: bool, format: str) -> dict[st
 
 
 def _next_sample(plan: Plan, files: LabelFiles, name: str, size: int | None) -> np.ndarray:
-    """Return the start of the plan's order, apart from the items of the other label file."""
+    """Return the first `size` items in the plan's order that are not in the other label file."""
     labels = files.labels
     listed = labels.samples.get(name, [])
     size = max(AUDIT_SIZE, len(listed)) if size is None else size
@@ -78,25 +77,27 @@ def _next_sample(plan: Plan, files: LabelFiles, name: str, size: int | None) -> 
         raise AcclimateError(f"--size must be at least 2, not {size}.")
     if size < len(listed) and any(item in labels.answers for item in listed):
         raise AcclimateError(
-            f"{files.path(name)} already holds labels, so its {len(listed)} items can be added to "
-            "but not cut. Give a larger --size."
+            f"{files.path(name)} already holds labels, so its sample can grow but not shrink. "
+            f"Give a --size of at least {len(listed)}."
         )
     free = np.concatenate([plan.among(set(listed)), plan.among(set(plan.ids) - labels.drawn)])
     if not len(free):
-        raise AcclimateError(f"Every item of {plan.run.folder} is already in its other label file.")
+        raise AcclimateError("No items are left to draw. All are in the run's other label file.")
     return free[:size]
 
 
 def _write_page(files: LabelFiles, name: str) -> Items | None:
+    """Write a label file's page, with advice on whether to go on. Returns the items shown."""
     audit = files.run.summary().audit
     said = advice(audit) if audit and audit.more_labels is not None else ""
-    return files.write_page(name, partial(read_target, files.run), said)
+    return files.write_page(name, lambda: read_target(files.run), said)
 
 
 def _outlook(plan: Plan, drawn: np.ndarray) -> dict[str, Any]:
-    """Say how many positives the sample should hold, and warn if it cannot measure the metric.
+    """Return how many positives the sample should hold, and whether it can measure the metric.
 
-    Both come from made-up labels, drawn with the probabilities that the run's models give.
+    Both come from simulated labels, drawn with the probabilities that the run's models give. A
+    sample that is too small gets a warning.
     """
     summary, rule, total = plan.summary, plan.summary.decision, len(plan.ids)
     if rule.metric == "accuracy" or not summary.classes:
@@ -110,13 +111,14 @@ def _outlook(plan: Plan, drawn: np.ndarray) -> dict[str, Any]:
     margin = float(np.median(margins))
     can_answer = margin <= USELESS_MARGIN or len(drawn) == total
     if not can_answer:
-        few = f"hold only about {positives:.0f} of {rule.positive!r}, and " if rule.positive else ""
+        few = f", as only about {positives:.0f} will be {rule.positive!r}" if rule.positive else ""
         title = metric_title(rule.metric, rule.positive)
         needed = labels_for(margin, SETTLED_MARGIN, len(drawn), total)
         warn(
-            f"These {len(drawn):,} items are too few to tell the {title}: they should {few}leave "
-            f"it open by {margin:.2f} either way. About {needed:,} would tell it. Until labels "
-            "show an updated model to be better, update keeps the present one."
+            f"These {len(drawn):,} items are too few to measure the {title} well{few}. The true "
+            f"value could be up to {margin:.2f} higher or lower than the measured one. To narrow "
+            f"that to {SETTLED_MARGIN:.2f}, label about {needed:,} items, with a larger --size. "
+            "With too few labels, update may keep the current model."
         )
     return {"expected_positives": positives, "can_answer": can_answer}
 
@@ -125,8 +127,8 @@ def _outlook(plan: Plan, drawn: np.ndarray) -> dict[str, Any]:
 
 
 def score_labels(run: Run, given: Given) -> dict[str, Any]:
-    """Store the labels, then measure with all that the sample has been given so far."""
-    run.summary()  # Refuses a folder that is no finished run, before it is locked.
+    """Store the `given` labels, then measure with all the labels that the sample has so far."""
+    run.summary()  # Raises an error if the folder is not a finished run, before it is locked.
     with run.locked(wait=True):
         record = LabelRecord(run)
         labels = record.target
@@ -139,8 +141,8 @@ def score_labels(run: Run, given: Given) -> dict[str, Any]:
         record.save()
         if answered and (remaining := len(labels.drawn) - answered):
             warn(
-                f"{remaining} of the {len(labels.drawn)} drawn items have no label. The intervals "
-                f"hold only if those were not skipped for being hard. Mark hard ones {CANNOT_TELL}."
+                f"{remaining} of the {len(labels.drawn)} drawn items have no label. Skipping hard "
+                f"items biases the result, so mark any that you skipped as {CANNOT_TELL}."
             )
         audit = record_audit(_with_other_candidates(plan), labels)
         for name in labels.samples:
@@ -167,7 +169,7 @@ def _with_other_candidates(plan: Plan) -> Plan:
 
 
 def record_audit(plan: Plan, labels: Labels, with_report: bool = True) -> Audit | None:
-    """Measure by the stored labels, and put that into the summary and the report.
+    """Measure with the stored labels, and write the result into the summary and the report.
 
     The run must be locked.
     """
@@ -175,9 +177,9 @@ def record_audit(plan: Plan, labels: Labels, with_report: bool = True) -> Audit 
     if audit := measure(plan, Scorer.of_run(run, plan.summary), asked, answers):
         audit = audit.changed(stored=len(labels.given), remaining=len(labels.drawn) - len(asked))
     try:
-        is_told = answers != CANNOT_TELL
+        is_label = answers != CANNOT_TELL
         summary = with_audit(plan.summary, audit)
-        summary = _recalibrated(summary, plan, asked[is_told], answers[is_told])
+        summary = _recalibrated(summary, plan, asked[is_label], answers[is_label])
         if summary.own_model or not summary.classes:  # Its model or its intervals may be new.
             delivered = run / f"{summary.delivered}_predictions.csv"
             write_bytes(run / "predictions.csv", delivered.read_bytes())
@@ -192,7 +194,7 @@ def record_audit(plan: Plan, labels: Labels, with_report: bool = True) -> Audit 
 
 
 def _take_back(files: LabelFiles, given: Given) -> None:
-    """Take in the labels `given`, and bring the label files that they touch up to date."""
+    """Store the labels `given`, and update the label files that list the same items."""
     drawn = files.labels.drawn | files.labels.picked
     if not drawn:
         first = command("audit", files.run.folder)
@@ -203,16 +205,16 @@ def _take_back(files: LabelFiles, given: Given) -> None:
     if not filled.isin(drawn).any():
         raise AcclimateError(f"{file.name} has no labels for the drawn items.")
     if len(strays := filled[~filled.isin(drawn)]):
-        # Items that a person chose are no random sample, and would void the intervals.
+        # Items that a person chose are not a random sample, and would make the intervals invalid.
         warn(
-            f"Labels in {file.name} for items outside the drawn sample are kept, but measure "
-            f"nothing: {listing(strays, 3)}."
+            f"{file.name} labels items that are not in the drawn sample: {listing(strays, 3)}. "
+            "Those labels are stored for an update, but are not used to measure the model."
         )
     files.refresh(set(filled), but=given)
 
 
 def _recalibrated(summary: Summary, plan: Plan, drawn: np.ndarray, truth: np.ndarray) -> Summary:
-    """Fit the intervals of a number to the labels, in the models and in their predictions files."""
+    """Calibrate a number's prediction intervals on the labels, in the models and their files."""
     if summary.classes or not summary.measured or len(truth) < fewest_to_calibrate(summary.level):
         return summary
     summary = summary.changed(audit=summary.measured.changed(recalibrated=True))

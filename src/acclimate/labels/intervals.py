@@ -17,18 +17,18 @@ from acclimate.models.tasks.regression import margin
 from acclimate.store.summary import LEVEL, Range, Word
 
 STAKES = {25: 0.25, 60: 0.35, 150: 0.25, 400: 0.12, 2000: 0.03}
-"""How the stake is split among several bets, by the number of labels for which each is best."""
+"""The stake is split among several bets. Each key is the number of labels that one is tuned for."""
 MOST_AT_RISK = 0.95
 """The share of a bet's capital that may be lost on one item."""
 BINS = 3
-"""Items are grouped by their expected value, and each group's mean is learnt as labels come in."""
+"""Items are grouped by their expected value, and each group's mean is learned as labels come in."""
 PRIOR_ITEMS = 10
 """The expected values weigh as much as this many labels."""
 ROUNDING = 1e-9
-"""The truth lies exactly on a certain bound if all the items left are right, or all are wrong."""
+"""Bounds are widened by this much, since the true mean may lie exactly on one of them."""
 ANY_TIME = 1.5
 """A confidence sequence is about this much wider than an interval for one look. A metric that is
-no mean gets an approximate sequence by this widening (Waudby-Smith et al. 2024)."""
+not a mean gets an approximate sequence by this widening (Waudby-Smith et al. 2024)."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Interval:
 
     @property
     def verdict(self) -> Word:
-        """What it says of adapting, if it is the gain from that."""
+        """The verdict on adapting, if this is the interval of its gain."""
         return "helped" if self.low > 0 else "hurt" if self.high < 0 else "unsure"
 
     @property
@@ -91,7 +91,7 @@ def _before(values: np.ndarray) -> np.ndarray:
 def _lower_bound(
     guesses: np.ndarray, least: np.ndarray, most: np.ndarray, centres: np.ndarray, level: float
 ) -> float:
-    """Return a bound that is ever above the true mean with a chance of at most `level`.
+    """Return a lower bound on the mean. The chance that it is ever wrong is at most `level`.
 
     There is one guess for each labelled item. Its range, from `least` to `most`, and its expected
     value in `centres` must have been known before that item's label was.
@@ -194,17 +194,17 @@ def mean_interval(
 
     `values` are those of the items at the positions `drawn`. They were drawn in that order, without
     replacement, and with chances in proportion to `weights`, which take only a few values. An item
-    of infinite weight was picked outright, so it speaks for itself alone. A value of NaN could not
-    be told, so each end of the interval assumes the worst of it.
+    of infinite weight was not drawn at random, so it counts only for itself. A value of NaN is
+    unknown, so each end of the interval assumes the worst of it.
     `expected` guesses each item's value as a share of `largest`. Bad guesses only cost width.
     """
     values, total = values / (largest or 1), len(weights)
     expected = np.full(total, 0.5) if expected is None else expected
     low = _least_mean(weights, drawn, values, expected, level / 2)
     high = 1 - _least_mean(weights, drawn, 1 - values, 1 - expected, level / 2)
-    is_told, estimate = ~np.isnan(values), (low + high) / 2
-    if is_told.any():  # A stratum that has no label yet gets the mean of the others.
-        estimate = float(np.average(values[is_told], weights=stands_for(weights, drawn[is_told])))
+    known, estimate = ~np.isnan(values), (low + high) / 2
+    if known.any():  # A stratum that has no label yet gets the mean of the others.
+        estimate = float(np.average(values[known], weights=stands_for(weights, drawn[known])))
     # Even with every label in, the mean is known only to half an item.
     return Interval(estimate, low, high).reaching(0.5 / total).mapped(largest)
 
@@ -232,7 +232,7 @@ def mean_difference(
 
 
 def _effective_size(weights: np.ndarray) -> float:
-    """Return how many items of equal weight would tell as much (Kish)."""
+    """Return how many items of equal weight would be as informative (Kish)."""
     return float(weights.sum() ** 2 / np.square(weights).sum())
 
 

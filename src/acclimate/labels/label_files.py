@@ -1,4 +1,4 @@
-"""Handing out label files, with a labelling page or Label Studio's tasks, and taking them back.
+"""Writing label files, with a labelling page or Label Studio's tasks, and reading them back.
 
 It works in the same way for a run's target and for a monitored batch. Labels stay text.
 """
@@ -57,14 +57,14 @@ def _are_first_rows(ids: Collection[str]) -> bool:
 
 
 def labelling_cards(items: Items, positions: Sequence[int]) -> list[dict[str, Any]]:
-    """Return the items' cards. A row's has its id, by which its true label can be looked up."""
+    """Return the items' cards. A table row's card shows its id, to look up its true label by."""
     made = zip(cards(items, positions), items.ids[list(positions)], strict=True)
     return [card | {"note": f"id {item}"} if "cells" in card else card for card, item in made]
 
 
 @dataclass(frozen=True)
 class LabelFiles:
-    """The label files of one input. Changes to `labels` last once their record is saved."""
+    """The label files of one input. Changes to `labels` are kept once their record is saved."""
 
     run: Run
     labels: Labels
@@ -73,7 +73,7 @@ class LabelFiles:
     stems: Mapping[str, str]
     """Where each file lies in the run's folder, without its suffix, by its name in `labels`."""
     scoring: str
-    """The command that takes a file back, up to the file's name."""
+    """The command that scores a filled-in file, without the file's name at its end."""
 
     @classmethod
     def of_target(cls, run: Run, labels: Labels) -> "LabelFiles":
@@ -129,7 +129,7 @@ class LabelFiles:
             page, outcome = self.path(name, ".html"), "No labelling page was written"
             if page.exists():
                 outcome = f"{page.name} is left as it was"
-            warn(f"{outcome}; fill in {self.path(name).name} directly. {error}")
+            warn(f"{outcome}. Fill in {self.path(name).name} instead. {error}")
             return None
         return items
 
@@ -197,7 +197,7 @@ class LabelFiles:
     def refresh(self, ids: Collection[str], but: Given | None = None) -> None:
         """Write those label files again that list any of the `ids`, whose labels have changed.
 
-        Call this before the record is saved. Left behind by a kill, a file would undo a correction.
+        Call this before the record is saved. After a crash, an old file would undo a correction.
         """
         for name, listed in self.labels.samples.items():
             is_untouched = set(ids).isdisjoint(listed) or self.is_own(name, but)
@@ -205,13 +205,14 @@ class LabelFiles:
                 self.write(name)
 
     def is_own(self, name: str, given: Given | None) -> bool:
-        """Return whether `given` is the very label file of that name."""
+        """Return whether `given` is the run's own label file of that name."""
         return isinstance(given, Path) and given.resolve() == self.path(name).resolve()
 
     def refuse_idle_file(self, given: Given | None) -> None:
-        """Stop if a label file that brings nothing new is one of the run's, and has many blanks.
+        """Raise an error if `given` is one of the run's own label files, and has many blanks.
 
-        The user has then most likely given the other labels on its page.
+        It is called for a file with nothing new. The user has then most likely given the missing
+        labels on the page, and has not saved them.
         """
         labels = self.labels
         for name, listed in labels.samples.items():
@@ -219,8 +220,8 @@ class LabelFiles:
             if self.is_own(name, given) and blanks >= FEWEST_LABELS:
                 raise AcclimateError(
                     f"{given} has no labels that are new, and {blanks:,} of its items have none. "
-                    f"Labels that were given on {self.path(name, '.html').name} are only in the "
-                    "browser. Press Save there, and give the saved file to --labels."
+                    f"If you labelled them on {self.path(name, '.html').name}, the labels are only "
+                    "in your browser. Press Save there, and give the saved file to --labels."
                 )
 
     def read(self, given: Given) -> LabelFile:
@@ -231,6 +232,7 @@ class LabelFiles:
         return matched(file.renamed(reading), self.ids.tolist())
 
     def _checked(self, given: Given, to_learn: bool) -> LabelFile:
+        """Read a label file, and refuse it if it is for other data or has unknown ids."""
         file, batch = self.read(given), self.labels.batch
         owner = f"the batch {batch!r}" if batch else "the run's target"
         any_items = bool(batch) or (to_learn and not is_named_as_drawn(given))
@@ -244,9 +246,9 @@ class LabelFiles:
         return file
 
     def _sign_of_other_data(self, file: LabelFile, any_items: bool) -> str | None:
-        """Say what shows that the file was drawn from other data, if anything does.
+        """Return the reason to think that the file was drawn from other data, if there is one.
 
-        Row numbers fit any table, so such a file would pass with the labels of other rows.
+        Row numbers fit any table, so without this check such a file would label the wrong rows.
         """
         labels, listed = self.labels, set(file.rows["id"]) - {""}
         samples, everything = list(map(set, labels.samples.values())), set(self.ids)
@@ -262,14 +264,14 @@ class LabelFiles:
             return None
         unknown = sorted(strays - everything)
         lacking = f", and its target lacks {listing(unknown, 3)}" if unknown else ""
-        return f"{len(strays)} of its {len(listed)} items were not drawn for this one{lacking}"
+        return f"{len(strays)} of its {len(listed)} items were not drawn by this run{lacking}"
 
     def _was_drawn_elsewhere(self, file: LabelFile) -> bool:
         """Return whether the file lists just the sample of another input, and means its items.
 
         An id that names an item of the target means that item, wherever it was drawn. The sample of
         a small batch is all of its rows, and a user may well label as many of the target's first
-        rows. Only the random order tells those two files apart.
+        rows. Only the random order distinguishes those two files.
         """
         listed = [item for item in file.rows["id"] if item]
         samples = [ids for ids in self.labels.drawn_elsewhere() if set(ids) == set(listed)]
@@ -278,7 +280,7 @@ class LabelFiles:
         return _are_first_rows(self.ids) and (listed in samples or not _are_first_rows(listed))
 
     def answers_in(self, file: LabelFile, may_add: bool = False) -> dict[str, str]:
-        """Return the answer for each id in the file, in its one spelling."""
+        """Return the answer for each id in the file, spelled as the run spells it."""
         known = self.labels.classes(self.run.summary().classes)
         task = load_task(self.run.model_folder("delivered")).extended(np.array(known, object))
         found = dict.fromkeys(file.answered["id"], CANNOT_TELL)
@@ -287,9 +289,7 @@ class LabelFiles:
     def _store(self, file: LabelFile, may_add: bool, times: Mapping[str, datetime]) -> None:
         """Store the file's answers, but none that has been corrected since its time in `times`."""
         answers, is_outdated = self.answers_in(file, may_add), self.labels.is_outdated
-        if old := [
-            item for item, one in answers.items() if is_outdated(item, one, times.get(item))
-        ]:
+        if old := [item for item in answers if is_outdated(item, answers[item], times.get(item))]:
             own = self.path(next(iter(self.stems)))
             warn(
                 f"{file.name} has older labels for {listing(old, 3)}, which were corrected later. "
@@ -317,7 +317,7 @@ _JSON_ANSWER = re.compile(r'\[?\{\s*"(number|choices)":')
 
 
 def _shown(card: dict[str, Any]) -> dict[str, Any]:
-    """Return an item's parts. Pictures and clips are embedded, so Label Studio needs no files."""
+    """Return an item's parts. Images and clips are embedded, so Label Studio needs no files."""
     lanes = {f"image_{n}": picture for n, (_, picture) in enumerate(card.get("lanes", ()), 1)}
     table = dict([*card.get("prose", ()), *card.get("cells", ())])
     parts = {"image": card.get("picture"), **lanes, "audio": card.get("audio")}
@@ -326,6 +326,7 @@ def _shown(card: dict[str, Any]) -> dict[str, Any]:
 
 
 def _config(keys: Sequence[str], classes: Sequence[str]) -> str:
+    """Return the labelling config that shows the parts `keys`, and asks for a class or number."""
     view = ElementTree.Element("View")
     for key in keys:
         part = ElementTree.SubElement(view, TAGS[key.partition("_")[0]], name=key, value=f"${key}")
@@ -353,7 +354,7 @@ def _answers(value: Any) -> list[object]:
 
 
 def _results(task: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yield each annotator's questions and values, or only those that are marked as the truth."""
+    """Yield the questions and answers of all annotators, or only of the ground truth if marked."""
     done = [one for one in task.get("annotations") or () if not one.get("was_cancelled")]
     for annotation in [one for one in done if one.get("ground_truth")] or done:
         for result in annotation.get("result") or ():

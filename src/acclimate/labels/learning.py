@@ -33,15 +33,16 @@ from acclimate.store.features import LoadedRun
 from acclimate.store.summary import Estimate, Summary
 
 ASSUMPTIONS = (
-    "These are 95% intervals. Each label was scored by a model fitted without it. They assume "
-    "that your labels are right"
+    "These are 95% intervals from cross-validation: each labelled item was predicted by a model "
+    "that was not trained on it. They assume that your labels are right."
 )
 NOT_AT_RANDOM = (
-    ", and that the labelled items are typical of the target. An audit of this run needs no such "
-    "assumption."
+    " They also assume that the labelled items are typical of the target, since too few were "
+    "drawn at random. An audit of this run does not need that assumption."
 )
+TOO_FEW = "There are too few labels to measure the update, so the figures are the earlier run's."
 POPULATION = 10_000
-"""Cross-validated predictions are not the final model's, so they stand for this many items."""
+"""Cross-validated predictions are not the final model's, so they count as a sample of this many."""
 ENOUGH_POSITIVES = 20
 CANDIDATE_SAMPLE = 2000
 
@@ -55,7 +56,7 @@ class LabelledItems:
     labels: np.ndarray
     """As text."""
     weights: np.ndarray
-    """How many items each one stands for, or 0 if it was not drawn at random."""
+    """How many items each one represents, or 0 if it was not drawn at random."""
     fresh: np.ndarray
     """A mask of those that the run's models did not train on."""
     typical: np.ndarray
@@ -72,7 +73,7 @@ class LabelledItems:
 
 @dataclass(frozen=True)
 class _Corrected:
-    """A model that has learnt from the labels."""
+    """A model that has learned from the labels."""
 
     model: Model
     owner: str
@@ -84,7 +85,7 @@ class _Corrected:
 
 
 def learn(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | None]:
-    """Return the run as the labels leave it.
+    """Train on the labels, and return the run with whichever model should be delivered.
 
     The second value names the model whose encoder the updated model has. It is None if the earlier
     model is kept.
@@ -100,11 +101,7 @@ def learn(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | Non
     new = (_correct_classes if loaded.summary.classes else _correct_numbers)(loaded, items)
     test = _Test(items.select(new.tested), Scorer.of(loaded), list(new.model.classes))
 
-    yours = f"your {counted(len(items.labels), 'label')}"
-    gain, reason = (
-        None,
-        "The figures are the earlier run's: there are too few labels to measure by.",
-    )
+    gain, reason = None, TOO_FEW
     if len(new.tested):
         loaded = loaded.with_summary(assumptions=assumptions)
         features = test.items.features
@@ -118,8 +115,8 @@ def learn(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | Non
         choice = f"You keep the earlier model, because {delivery.reason}."
         result, owner = loaded.with_summary(choice=choice), None
     else:
-        result, owner = _with_model(loaded, new, yours), new.owner
-    # If the run's earlier models stay, their comparison is told only where it shows a difference.
+        result, owner = _with_model(loaded, new, len(items.labels)), new.owner
+    # If the run's earlier models stay, their comparison is reported only if it shows a difference.
     reasons = [reason]
     if len(new.tested):
         predictions = before | {"adapted": new.held_out} if owner else before
@@ -132,10 +129,10 @@ def learn(loaded: LoadedRun, items: LabelledItems) -> tuple[LoadedRun, str | Non
 
 
 def _weighted_to_measure(items: LabelledItems) -> tuple[LabelledItems, str]:
-    """Leave a weight only on the items to measure by, and return the assumptions that it takes."""
+    """Give a weight only to the items that can measure, and return the assumptions behind that."""
     weights = items.weights * items.fresh
     if np.count_nonzero(weights) >= FEWEST_LABELS:
-        return replace(items, weights=weights), ASSUMPTIONS + "."
+        return replace(items, weights=weights), ASSUMPTIONS
     usable = items.fresh & ~items.typical
     weights = usable * float(usable.sum() >= FEWEST_LABELS)
     return replace(items, weights=weights), ASSUMPTIONS + NOT_AT_RANDOM
@@ -145,7 +142,7 @@ def _delivery(gain: Interval | None, needs_proof: bool) -> Delivery:
     return deliver(Evidence(by_labels=gain.verdict if gain else "unsure", needs_proof=needs_proof))
 
 
-def _with_model(loaded: LoadedRun, new: _Corrected, yours: str) -> LoadedRun:
+def _with_model(loaded: LoadedRun, new: _Corrected, count: int) -> LoadedRun:
     """Put the corrected model in the adapted one's place, and deliver it."""
     summary, classes = loaded.summary, new.model.classes
     owners = {"baseline": "baseline", "adapted": new.owner}
@@ -156,7 +153,7 @@ def _with_model(loaded: LoadedRun, new: _Corrected, yours: str) -> LoadedRun:
         source_shares=padded(np.array([summary.source_shares]), len(classes))[0].tolist(),
         models={role: role for role in models},
         delivered="adapted",
-        choice=f"You get the updated model, which has learnt from {yours}.",
+        choice=f"You get the updated model, which has learned from your {counted(count, 'label')}.",
         verdict="unsure",
         chance_helped=None,
         estimates=summary.estimates | {"adapted": summary.estimates[summary.delivered]},
@@ -180,8 +177,8 @@ def _with_rule(summary: Summary, model: Model) -> Summary:
 def other_candidates(loaded: LoadedRun) -> dict[str, Model]:
     """Fit the adapted models that the run did not keep, since labels may show one to be the best.
 
-    They are named by how they adapt. One that predicts just what another does is left out. They
-    learn from samples only, because the user is waiting and labels will correct them anyway.
+    They are named by how they adapt. One that predicts the same as another is left out. They are
+    fitted on samples only, because the user is waiting and labels will correct them anyway.
     """
     baseline, stored = loaded.models["baseline"], loaded.stored
     if (
@@ -225,14 +222,14 @@ def _correct_classes(loaded: LoadedRun, items: LabelledItems) -> _Corrected:
         unfitted = fitted[0].parts if fitted and not items.fresh.all() else parts
         source = stored.source.features[name], stored.labels
         target = stored.target.features[name], items.features[name]
-        # An encoder's errors on the source say little of what labels can mend, but a table's do.
+        # For a table, errors on the source show how far the classes overlap, which no label fixes.
         overlap = 0 if loaded.models[name].encoder.columns is None else 1 - summary.source_accuracy
         encoders.append(EncoderFeatures(unfitted, *source, *target, overlap))
     truth = class_numbers(items.labels, classes)
     if summary.own_network and loaded.model.encoder.architecture.has_fixed_head:
         raise AcclimateError(
-            "Labels are taught to a last linear layer that has a bias, and your network has none. "
-            "They still measure it, in acclimate audit."
+            "update needs a network whose last layer is linear and has a bias, and yours has no "
+            "such layer. You can still measure it on your labels, with acclimate audit."
         )
     as_linear = bool(summary.own_network)
     result = teach(encoders, truth, len(classes), np.flatnonzero(items.weights), as_linear)
@@ -304,7 +301,7 @@ class _Test:
         return found["gain"] if found else None
 
     def needs_proof(self, gain: Interval | None) -> bool:
-        """Return whether the updated model is delivered only if its `gain` is beyond doubt."""
+        """Return whether the updated model is delivered only if its `gain` is clearly above 0."""
         summary, labels = self.scorer.summary, self.items.labels
         if not self.classes:
             return gain is not None and gain.estimate < 0
@@ -338,7 +335,7 @@ def _measured(
     role = _delivery(gain, needs_proof=summary.delivered == "baseline").role
     if role != summary.delivered:
         better = other if role == "baseline" else title
-        choice = f"You get {better} model, which your labels show to be the better one."
+        choice = f"You get {better} model, because your labels show that it is better."
         summary = summary.changed(delivered=role, choice=choice)
         summary = _with_rule(summary, models[names[role]])
     summary = summary.changed(**test.score(tables[role], *tables.values()).stated)
@@ -357,7 +354,7 @@ def _measured(
 
 
 def _calibrated(loaded: LoadedRun, scores: dict[str, np.ndarray], labels: np.ndarray) -> LoadedRun:
-    """Fit the intervals of a number to the labels, if there are enough of them."""
+    """Calibrate a number's prediction intervals on the labels, if there are enough of them."""
     truth, models = labels.astype(float), dict(loaded.models)
     if len(truth) >= fewest_to_calibrate(loaded.summary.level):
         for name, model in models.items():

@@ -31,7 +31,7 @@ from acclimate.store.summary import Audit, Range, Summary
 from acclimate.store.target import read_target, with_ids
 
 PAGE = "the labelling page"
-"""Stands in the record where a label file's name would."""
+"""Recorded as the origin of a label, in place of a label file's name."""
 AHEAD = 3
 """The unlabelled items that the page knows of, so that it can load them before they are due."""
 
@@ -77,7 +77,7 @@ class ItemQueue:
             files = replace(self.files, labels=self.labels_in(record))
             answers, waiting = self.listed(files.labels)
             if place not in answers and place not in waiting:
-                raise AcclimateError("That item is not due yet. Reload the page.")
+                raise AcclimateError("That item is not next in line. Reload the page.")
             if answers.get(place, "") != seen:
                 return False
             typed = unicodedata.normalize("NFC", with_whole_characters(typed).strip())
@@ -94,38 +94,26 @@ class ItemQueue:
 
 
 @dataclass(frozen=True)
-class Form:
-    """How a figure is written, and the range that it is drawn on."""
-
-    written: Callable[[float], str]
-    scale: Range
-
-    @classmethod
-    def of_score(cls, summary: Summary) -> Self:
-        most = 1 if summary.classes else 4 * summary.source_error
-        return cls(headline.wording_of(summary).number, (0, most))
-
-
-@dataclass(frozen=True)
 class Gauge:
-    """A measured figure, with its interval drawn on a fixed scale so that it is seen to narrow."""
+    """A measured figure. Its interval is drawn on a fixed scale, so the user sees it narrow."""
 
     title: str
-    value: str
-    span: str
-    places: dict[str, float]
-    """From 0 to 1 along the scale: its "low" end, "point" and "high" end, and maybe a "line"."""
-    legend: str = ""
+    value: float
+    interval: Range
+    written: Callable[[float], str]
+    scale: Range
+    is_gain: bool = False
+    """A gain is drawn with a line at zero."""
 
     @classmethod
-    def of(
-        cls, title: str, value: float, interval: Range, form: Form, line: float | None = None
-    ) -> Self:
-        marks = {"low": interval[0], "point": value, "high": interval[1]}
-        marks |= {} if line is None else {"line": line}
-        scale = min(form.scale[0], *marks.values()), max(form.scale[1], *marks.values())
-        places = {name: float(np.interp(one, scale, (0, 1))) for name, one in marks.items()}
-        return cls(title, form.written(value), " to ".join(map(form.written, interval)), places)
+    def of_score(cls, title: str, value: float, interval: Range, summary: Summary) -> Self:
+        most = 1 if summary.classes else 4 * summary.source_error
+        return cls(title, value, interval, headline.wording_of(summary).number, (0, most))
+
+    def place(self, value: float) -> float:
+        """Return where a value is drawn, in percent of the scale. It grows to fit the interval."""
+        ends = *self.scale, *self.interval, self.value
+        return float(np.interp(value, (min(ends), max(ends)), (0, 100)))
 
 
 @dataclass(frozen=True)
@@ -134,13 +122,17 @@ class Findings:
 
     headline: str
     tone: Literal["open", "good", "bad", "even"] = "open"
-    """Any but "open" means that the question is settled."""
+    """Any but "open" means that there are enough labels to decide."""
     gauges: list[Gauge] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    @classmethod
+    def too_few(cls, more: int, notes: list[str]) -> Self:
+        return cls(f"A first result needs {counted(more, 'more label')}", notes=notes)
 
-def unsettled(more: int) -> str:
-    return f"About {counted(more, 'more label')} to settle it"
+    @classmethod
+    def undecided(cls, more: int, gauges: list[Gauge], notes: list[str]) -> Self:
+        return cls(f"About {counted(more, 'more label')} needed to decide", "open", gauges, notes)
 
 
 class Question(Protocol):
@@ -156,7 +148,7 @@ class Question(Protocol):
     """The data that an update moves to."""
 
     def findings(self) -> Findings:
-        """Measure by the stored labels, without writing anything."""
+        """Measure with the stored labels, without writing anything."""
 
     def record(self, with_report: bool = True) -> None:
         """Put what the stored labels show into the run's files. The report takes the longest."""
@@ -191,33 +183,29 @@ class DidAdaptingHelp:
             more = summary.audit.more_labels if summary.audit else self.plan.labels_to_measure
             notes = ["Your labels measure the model, and show whether adapting helped."]
             notes += summary.audit.reasons if summary.audit else []
-            return Findings(f"Measuring starts in {counted(more or 0, 'label')}", notes=notes)
+            return Findings.too_few(more or 0, notes)
         gauges, notes = self._gauges(summary, audit), audit.reasons[:-1]
         if not audit.settled:
-            return Findings(unsettled(audit.more_labels or 0), "open", gauges, notes)
+            return Findings.undecided(audit.more_labels or 0, gauges, notes)
         if audit.labelled + audit.cannot_tell < len(self.plan.ids):
             notes.append("You can stop here. More labels would still improve an updated model.")
         if audit.verdict == "unsure":
-            return Findings("Settled: neither model is clearly better", "even", gauges, notes)
-        title = f"Settled: {headline.verdict_title(summary).lower()}"
+            return Findings("Enough labels: neither model is clearly better", "even", gauges, notes)
+        title = f"Enough labels: {headline.verdict_title(summary).lower()}"
         return Findings(title, "good" if audit.verdict == "helped" else "bad", gauges, notes)
 
     def _gauges(self, summary: Summary, audit: Audit) -> list[Gauge]:
-        words, form = headline.wording_of(summary), Form.of_score(summary)
+        words = headline.wording_of(summary)
         title, value = words.noun.capitalize(), getattr(audit, words.score)
-        gauges = [Gauge.of(title, value, audit.estimate.interval, form)]
+        gauges = [Gauge.of_score(title, value, audit.estimate.interval, summary)]
         if (metric := audit.metric) and metric.score is not None and metric.interval:
             title = self.scorer.title[0].upper() + self.scorer.title[1:]
-            gauges.append(Gauge.of(title, metric.score, metric.interval, form))
+            gauges.append(Gauge.of_score(title, metric.score, metric.interval, summary))
         if audit.gain is not None and audit.gain_interval:
-            reach = form.scale[1] / 2
-            form = Form(_in_points if summary.classes else amount, (-reach, reach))
-            title = (
-                f"Gain over {summary.baseline_title} model{', in points' * bool(summary.classes)}"
-            )
-            gauge = Gauge.of(title, audit.gain, audit.gain_interval, form, line=0)
-            legend = "The line marks no gain. To its right, the adapted model is the better one."
-            gauges.append(replace(gauge, legend=legend))
+            written, unit = (_in_points, ", in points") if summary.classes else (amount, "")
+            title, reach = f"Gain over {summary.baseline_title} model{unit}", gauges[0].scale[1] / 2
+            gain = audit.gain, audit.gain_interval
+            gauges.append(Gauge(title, *gain, written, (-reach, reach), is_gain=True))
         return gauges
 
     def record(self, with_report: bool = True) -> None:

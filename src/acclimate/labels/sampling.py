@@ -1,9 +1,9 @@
-"""The order in which a target's items are offered for labelling. One may stop anywhere in it.
+"""The order in which a target's items are offered for labelling. The user may stop at any point.
 
-The first few are typical items, which teach a model the most but cannot measure it. All the rest
-come in random order, so any start of those is a sample. Models differ in accuracy only where they
-disagree, so those items have a larger chance. The random order is also spread over clusters of
-look-alike items, since a label teaches little beside a like one.
+The first few are typical items, which are the most useful to train on but cannot measure a model.
+All the rest come in random order, so the first N of them are always a random sample. Models differ
+in accuracy only where they disagree, so those items have a larger chance. The random order is also
+spread over clusters of similar items, since a second label in one cluster adds little.
 
 It is saved in RUN/audit.safetensors at the first draw, so later samples extend the earlier ones.
 """
@@ -42,13 +42,13 @@ FILE = "audit.safetensors"
 MOST_DISPUTED = 0.6
 """The largest share of a sample that goes to items on which the run's two models disagree."""
 TYPICAL = 10
-"""Fewer are picked for a small target, or for models that have already learnt from some labels."""
+"""Fewer are picked for a small target, or for models that were already trained on some labels."""
 LEAST_WORTH = 0.2
 """What an item that both models are sure of counts for, where the average item counts for 1."""
 AGREEING_STRATA = 3
 CLUSTERS = 50
 MOST_ITEMS = 50_000
-"""A larger target is sampled by the run's two models alone, which have already predicted it."""
+"""A larger target is ordered by the two models' stored predictions alone, without its features."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Plan:
     """The other candidates' predicted classes, as numbers, once they have been fitted."""
     weights: np.ndarray = field(default_factory=lambda: np.ones(0))
     """Each item's chance to be drawn, as a multiple of an even chance. That of a typical item is
-    infinite, since it is picked outright."""
+    infinite, since it is always picked."""
     order: np.ndarray = field(default_factory=lambda: np.arange(0))
 
     @cached_property
@@ -106,7 +106,7 @@ class Plan:
         }
 
     def predictions(self) -> dict[str, Predictions]:
-        """Return both roles' probabilities. A run's files have them unless it aims at accuracy."""
+        """Return both roles' probabilities. The files have them unless the metric is accuracy."""
         classes = self.summary.classes
         return {role: Predictions.of(table, classes) for role, table in self.tables.items()}
 
@@ -135,7 +135,7 @@ class Plan:
         return drawn, np.array([labels.answers[item] for item in self.ids[drawn]], object)
 
     def measuring_weights(self, drawn: np.ndarray) -> np.ndarray:
-        """Return how many items each drawn one stands for. A typical one stands for none."""
+        """Return how many items each drawn one represents, which is 0 for a typical item."""
         return np.where(self.is_typical[drawn], 0, stands_for(self.weights, drawn))
 
     def save(self) -> None:
@@ -154,7 +154,7 @@ def audit_plan(run: Run, labels: Labels) -> Plan:
             others = {name: arrays[f"other.{n}"] for n, name in enumerate(notes["others"])}
             plan = replace(plan, others=others)
         return replace(plan, weights=arrays["weights"], order=arrays["order"])
-    # A sample that was drawn without a saved plan goes on by the two models, and is not spread.
+    # A sample that was drawn without a saved plan is continued without using the features.
     stored = None if labels.drawn else whole_target(plan)
     features = stored.target.features[summary.delivered_name][plan.positions] if stored else None
     generator = numpy_generator("audit", record["data"])
@@ -175,7 +175,7 @@ def whole_target(plan: Plan) -> StoredFeatures | None:
 def ordered(
     plan: Plan, features: np.ndarray | None, generator: np.random.Generator, taught: int = 0
 ) -> Plan:
-    """Return the plan with its weights and order. The models have learnt `taught` labels."""
+    """Return the plan with its weights and order. The models were trained on `taught` labels."""
     clusters = weights = _weights(plan)
     typical = np.arange(0)
     if features is not None:
@@ -198,20 +198,20 @@ def sampling_weights(run: Run, labels: Labels) -> dict[str, float]:
 
 
 def _tables(run: Run, summary: Summary, labels: Labels) -> dict[str, pd.DataFrame]:
+    """Return each role's stored predictions, for the items that the models did not train on."""
     if not summary.counts.target:
-        raise AcclimateError(
-            f"The run in {run.folder} had no TARGET, so there is nothing to audit."
-        )
+        raise AcclimateError(f"{run.folder} had no TARGET, so there is nothing to audit.")
     tables = {}
     for role in get_args(Role):
         table = stored_predictions(run, role)
         tables[role] = table[~table["id"].isin(labels.trained)]
     if not len(tables["baseline"]):
-        raise AcclimateError(f"The run in {run.folder} trained on every item of its target.")
+        raise AcclimateError(f"{run.folder} trained on its whole target, so it cannot be audited.")
     return tables
 
 
 def _weights(plan: Plan) -> np.ndarray:
+    """Return each item's chance to be drawn, as a multiple of an even chance."""
     if not plan.summary.classes:  # A number's intervals are calibrated on the sample: keep it even.
         return np.ones(len(plan.ids))
     baseline, adapted = plan.predicted().values()
@@ -239,7 +239,7 @@ def with_disputes(disputed: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def strata_for_metric(
     disputed: np.ndarray, probabilities: np.ndarray, positive: int | None
 ) -> np.ndarray:
-    """Put the `disputed` items in stratum 1, and the rest in strata that tell equally much.
+    """Put the `disputed` items in stratum 1, and the rest in equally informative strata.
 
     A plain sample holds hardly any item of a rare class. An item of a class with share s moves the
     metric by 1/s, so Neyman's allocation is in proportion to the root of the expected 1/s**2.
@@ -257,9 +257,9 @@ def strata_for_metric(
 
 
 def _points(features: np.ndarray) -> np.ndarray:
-    """Return the items along their whitened principal axes, where look-alike ones lie close.
+    """Project the items on their whitened principal axes, where similar ones lie close together.
 
-    This file does without scikit-learn, whose import would double the wait for the first item.
+    `Axes.of` is not used, because importing scikit-learn would double the wait for the first item.
     """
     placed = Scaler.of(features).place(features)
     some = sample(placed, SMALL_SAMPLE).astype(np.float64)
@@ -278,7 +278,7 @@ def _votes(table: pd.DataFrame, classes: list[str]) -> np.ndarray:
 
 
 def _typical_items(plan: Plan, points: np.ndarray, count: int) -> np.ndarray:
-    """Pick items one by one, each to stand for the most items that none stands for yet.
+    """Pick items one by one, each to represent the most items that are not yet represented.
 
     This is greedy facility location. An item counts by the chance that the two models would label
     it differently, and items are alike if both their features and their predictions are.
@@ -304,7 +304,7 @@ def _clusters(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
     for weight in np.unique(weights):
         rows = weights == weight
         count = int(np.clip(round(CLUSTERS * weights[rows].sum() / weights.sum()), 1, rows.sum()))
-        with warnings.catch_warnings(action="ignore"):  # That copies make fewer clusters.
+        with warnings.catch_warnings(action="ignore"):  # Duplicates may leave a cluster empty.
             some = sample(points[rows], SMALL_SAMPLE)
             means = kmeans2(some, some[:count], minit="matrix")[0]
         clusters[rows] = clusters.max() + 1 + vq(points[rows], means)[0]

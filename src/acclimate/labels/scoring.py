@@ -1,8 +1,8 @@
-"""Scoring predictions by labels, for an audit, an update and a monitored batch alike.
+"""Scoring predictions against labels, for an audit, an update and a monitored batch alike.
 
 All three work with each item's *loss*, which the run's task defines: 1 for a wrong class, or the
 absolute error of a number. `Scorer` turns mean losses into the figures and words that users see.
-A metric that is no mean of losses, such as F1 or AUC, has its own intervals here too.
+A metric that is not a mean of losses, such as F1 or AUC, has its own intervals here too.
 """
 
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from acclimate.store.run import Run
 from acclimate.store.summary import LEVEL, Estimate, Summary
 
 FEWEST_LABELS = 10
-"""With fewer, nothing is said to be measured."""
+"""With fewer random labels, no measurement is reported."""
 FEWEST_POSITIVES = 5
 """With fewer labels of the positive class, its metric is not measured."""
 DRAWS, MOST_CELLS = 2000, 4_000_000
@@ -32,8 +32,8 @@ DRAWS, MOST_CELLS = 2000, 4_000_000
 LEAST_MARGIN = 0.001
 """Saved probabilities are rounded, which can break a tie between two equal rankings."""
 IMAGINED = 8
-"""Items in each stratum, half of them mistaken, that together weigh as one label. This is Jeffreys'
-prior."""
+"""Each stratum gets this many made-up labels, half of which say that the model is wrong. Together
+they weigh as much as one real label. This is Jeffreys' prior."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +51,14 @@ class Scorer:
 
     @classmethod
     def of_run(cls, run: Run, summary: Summary) -> "Scorer":
-        """Return a run's, without loading its models."""
+        """Return a run's scorer without loading its models."""
         stored = None if summary.classes else StoredFeatures.of(run)
         return cls(summary, load_task(run / "models/baseline"), stored)
 
     def losses(self, predicted: np.ndarray, answers: np.ndarray) -> np.ndarray:
         """Return the loss of each predicted label, or NaN where the labeller could not tell."""
-        is_told, losses = answers != CANNOT_TELL, np.full(len(answers), np.nan)
-        losses[is_told] = self.task.losses(predicted[is_told], answers[is_told])
+        is_label, losses = answers != CANNOT_TELL, np.full(len(answers), np.nan)
+        losses[is_label] = self.task.losses(predicted[is_label], answers[is_label])
         return losses
 
     @property
@@ -80,14 +80,14 @@ class Scorer:
     def stated_loss(self) -> Interval:
         """The mean loss that the run claims for its delivered model."""
         stated = getattr(self.summary, f"estimated_{self.name}")
-        return self._turned(Interval(stated, *self.summary.estimated_interval))
+        return self.as_score(Interval(stated, *self.summary.estimated_interval))
 
-    def _turned(self, interval: Interval) -> Interval:
-        """Turn a mean loss into the score, or the score into a mean loss."""
+    def as_score(self, interval: Interval) -> Interval:
+        """Turn a mean loss into an accuracy or an error. The same map turns those back."""
         return interval.mapped(-1, 1) if self.summary.classes else interval
 
     def largest_loss(self, *losses: np.ndarray) -> float:
-        """Return the bound on an item's loss that the intervals rest on.
+        """Return the bound on an item's loss that the intervals assume.
 
         A number's error has no bound, so no sample limits its mean without an assumption. Ours is
         that no error exceeds the largest seen so far, among `losses` or on held-out source items.
@@ -101,7 +101,7 @@ class Scorer:
 
     def score(self, loss: Interval) -> Estimate:
         """Return the accuracy or the error that goes with a mean loss."""
-        found = self._turned(loss)
+        found = self.as_score(loss)
         return Estimate(**{self.name: found.estimate}, interval=found.range)
 
     def score_of_sample(self, losses: np.ndarray, *other_losses: np.ndarray) -> Estimate:
@@ -109,22 +109,22 @@ class Scorer:
         return self.score(stream_interval(losses, self.largest_loss(losses, *other_losses)))
 
     def compared(self, gain: Interval, model: str, other: str) -> str:
-        """Say how far one model is ahead of another. Both names go before the word "model"."""
-        if self.summary.classes:
-            return f"{model} model's {self.title} differs from {other} model's by {in_points(gain)}"
-        way, size = ("lower", gain) if gain.estimate >= 0 else ("higher", gain.mapped(-1))
-        return (
-            f"{model} model's mean absolute error is {amount(size.estimate)} {way} (95% interval "
-            f"{amount(size.low)} to {amount(size.high)}) than {other} model's"
-        )
+        """Say how one model's score differs from another's. Both names go before "model"."""
+        title, change = self.title, gain
+        if not self.summary.classes:
+            title, change = "mean absolute error", gain.mapped(-1)
+        estimate, low, high = map(self._higher_or_lower, (change.estimate, *change.range))
+        is_zero = abs(gain.estimate) <= 1e-6 * gain.margin
+        relation = "about the same as" if is_zero else f"{estimate} than"
+        interval = f"95% interval: from {low} to {high}"
+        return f"{model} model's {title} is {relation} {other} model's ({interval})"
+
+    def _higher_or_lower(self, change: float) -> str:
+        size = f"{100 * abs(change):.1f} points" if self.summary.classes else amount(abs(change))
+        return f"{size} {'lower' if change < 0 else 'higher'}"
 
     def lacks_a_class(self, count: int) -> str:
-        return f"Your {count:,} labels have too few of a class that {self.title} needs."
-
-
-def in_points(gain: Interval) -> str:
-    points = gain.mapped(100)
-    return f"{points.estimate:+.1f} points (95% interval {points.low:+.1f} to {points.high:+.1f})"
+        return f"Your {count:,} labels have too few items of a class to measure the {self.title}."
 
 
 # Metrics of classes other than accuracy
@@ -154,7 +154,10 @@ class Predictions:
 def _imagined(
     members: np.ndarray, model: Predictions, positive: int | None, generator: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return some of a stratum's items and labels for them: each one's predicted, and a rival."""
+    """Return IMAGINED made-up labels for a stratum, and their items.
+
+    Each item appears twice: with its predicted class, and with another class.
+    """
     ordered = members[np.argsort(model.probabilities[members, positive or 0], kind="stable")]
     items = ordered[(len(members) * (np.arange(IMAGINED // 2) + 0.5) / (IMAGINED // 2)).astype(int)]
     chosen, classes = model.predicted[items], model.probabilities.shape[1]
@@ -174,8 +177,8 @@ def metric_intervals(
 ) -> dict[str, Interval] | None:
     """Estimate the metric of each of `models`, and the "gain" of "adapted" over "baseline".
 
-    The unlabelled items of each stratum are drawn again and again from its labelled ones (a Polya
-    urn; Ghosh and Meeden 1997). Returns None if the labels have too few of a class that it needs.
+    The unlabelled items of each stratum are simulated many times from its labelled ones (a Polya
+    urn; Ghosh and Meeden 1997). Returns None if a class that the metric needs has too few labels.
     """
     is_rare = aim.positive is not None and np.sum(truth == aim.positive) < FEWEST_POSITIVES
     if len(np.unique(truth)) < 2 or (is_rare and len(drawn) < len(strata)):

@@ -63,13 +63,13 @@ class Page:
         self.run, self.question, self._update = run, question, update
         self.token = secrets.token_urlsafe(24)
         self._writing, self._measuring = threading.Lock(), threading.Lock()
-        # A kill may have left labels that the summary does not show yet.
+        # A crash may have left labels that the summary does not show yet.
         self._is_recorded, self._tone = False, "open"
         self._updated: Future[Run] | None = None
         self._stage, self._has_new_labels = "", True
 
     def _items(self) -> list[dict[str, str]]:
-        """List the labelled items and the next ones. Their ids here give no file's name away."""
+        """List the labelled items and the next ones, under ids that reveal no file name."""
         record, answered, waiting = LabelRecord(self.run), dict[str, str](), []
         for number, queue in enumerate(self.question.queues):
             answers, places = queue.listed(queue.labels_in(record))
@@ -79,6 +79,7 @@ class Page:
         return [{"id": key, "label": answer} for key, answer in listed.items()]
 
     def _find(self, key: str) -> tuple[int, ItemQueue, int]:
+        """Return the number of an item's queue, that queue, and the item's place in it."""
         with suppress(ValueError, IndexError):
             number, place = map(int, key.split("-"))
             if place < len((queue := self.question.queues[number]).ids):
@@ -167,7 +168,7 @@ def _refusal(request: Request, token: str) -> str | None:
     if request.headers.get("origin", f"http://{host}") != f"http://{host}":
         return "Requests from other pages are refused."
     if not hmac.compare_digest(given.encode(errors="replace"), token.encode()):
-        return "Open the whole address that acclimate label printed, with its token."
+        return "Open the full address that acclimate label printed, including its token."
     return None
 
 
@@ -227,7 +228,7 @@ def serve_until_stopped(page: Page, port: int, opens_browser: bool) -> None:
     """Print the page's address, and serve it until Ctrl-C."""
     with suppress(KeyboardInterrupt), serving(page, port) as address:
         print(address, flush=True)
-        say("Label items at that address. Each label is stored at once, and Ctrl-C stops the page.")
+        say("Open that address to label items. Each label is stored at once. Press Ctrl-C to stop.")
         if opens_browser:  # A browser in the terminal would block until it is closed.
             in_background(partial(webbrowser.open, address))
         while True:

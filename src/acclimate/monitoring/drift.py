@@ -1,9 +1,9 @@
-"""What can be told of a batch without labels: whether it moved, and what that is likely to cost.
+"""Checking a batch without labels: whether it has shifted, and what that is likely to cost.
 
 `drift` compares any two sets of items as a model sees them, and `examine` uses it on a batch.
-Five families of tests share one false-alarm rate: the columns, the predicted classes, the sizes of
-clusters, how remote the items are, and where their centre lies. A difference must also be large
-enough to matter, since a big batch makes every trifle significant.
+Five families of tests share one false-alarm rate. They test the columns, the predicted classes, the
+sizes of clusters, the distance to known items, and the mean of the features. A difference must also
+be large enough to matter, since in a big batch even a tiny one is significant.
 """
 
 from collections.abc import Mapping, Sequence
@@ -48,7 +48,7 @@ from acclimate.store.run import Run
 from acclimate.store.summary import LEVEL, Estimate
 
 COLUMNS_SHARE = 0.4
-"""The columns' part of the false alarms. The other four families share the rest evenly."""
+"""The columns' share of the false-alarm rate. The other four families share the rest evenly."""
 LEAST_DISTANCE = 0.1
 CLUSTERS, ITEMS_PER_CLUSTER = 8, 15
 BATCH_SAMPLE = 5000
@@ -73,26 +73,15 @@ class Seen:
 
 
 @dataclass(frozen=True)
-class Cluster:
-    """A cluster of look-alike items whose share has changed."""
-
-    label: str
-    """The class most often predicted in it."""
-    before: float
-    after: float
-    examples: list[int]
-    """Positions of the batch's items that are nearest its centre."""
-
-
-@dataclass(frozen=True)
 class Drift:
-    """What moved. Each list is empty where nothing did."""
+    """The changes between two sets of items. A list is empty if nothing of its kind changed."""
 
     columns: list[Change]
     classes: list[Change]
     overall: list[Change]
-    """In the clusters' sizes, in how remote the items are, and in where their centre lies."""
-    clusters: list[Cluster]
+    """In the clusters' sizes, in the distance to known items, and in the mean of the features."""
+    clusters: list[Entry]
+    """The clusters of similar items whose share has changed, as `moved_clusters` lists them."""
     unknown_share: float
     """The share of the batch that is further from the known items than those are themselves."""
 
@@ -102,8 +91,8 @@ class Drift:
         return max((one.distance for one in self.columns + self.classes + self.overall), default=0)
 
 
-def home_features(loaded: LoadedRun) -> np.ndarray:
-    """Return the features of the items that the run states its score for."""
+def _reference_features(loaded: LoadedRun) -> np.ndarray:
+    """Return the features of the run's target, or of its source if it had no target."""
     stored = loaded.stored
     return (stored.target if len(stored.positions) else stored.source).features[loaded.delivered]
 
@@ -117,8 +106,8 @@ def seen(loaded: LoadedRun, items: Sample) -> Seen:
     if model.classes:
         names = np.array(model.classes, object)[labels]
         return Seen(features, names, columns, loaded.summary.classes)
-    # A number has no classes, so bands that are equally common in the run's data stand in.
-    usual = model.task.labels(model.on_features(home_features(loaded)))
+    # A number has no classes, so it is cut into bands that are equally common in the run's data.
+    usual = model.task.labels(model.on_features(_reference_features(loaded)))
     # The edges are rounded as they are written, so that each band has a name of its own.
     quantiles = np.quantile(usual, np.arange(1, BANDS) / BANDS)
     edges = np.unique([float(amount(edge).replace(",", "")) for edge in quantiles])
@@ -133,7 +122,8 @@ def drift(known: Seen, batch: Seen) -> Drift:
     classes = _moved("classes", known.labels, batch.labels)
     if len(known.features) < 2 * (NEIGHBOUR + 1):  # Each half needs that many neighbours.
         return Drift(columns, classes, [], [], 0.0)
-    # One half sets the scales and landmarks. The other is then as new to them as the batch is.
+    # Half of the known items are landmarks to measure from. The other half is compared with the
+    # batch, which is fair because both are new to the landmarks.
     first, second = np.array_split(sample(np.arange(len(known.features)), SAMPLE_ITEMS), 2)
     some = sample(np.arange(len(batch.features)), BATCH_SAMPLE)
     scaler = Scaler.of(known.features[first])
@@ -151,6 +141,7 @@ def drift(known: Seen, batch: Seen) -> Drift:
 
 
 def _notable(changes: list[Change], share: float) -> list[Change]:
+    """Return the changes that are both significant, at that `share` of LEVEL, and large enough."""
     found = beyond_chance(changes, LEVEL * share)
     return [one for one in found if one.distance >= LEAST_DISTANCE]
 
@@ -161,11 +152,15 @@ def _moved(family: str, before: np.ndarray, after: np.ndarray) -> list[Change]:
 
 
 def _remoteness(points: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
+    """Return each point's squared distance to its NEIGHBOUR-th nearest landmark."""
     return np.square(nearest_in(landmarks, points, NEIGHBOUR)[1][:, -1]).round(6)
 
 
 def _centre(landmarks: np.ndarray, before: np.ndarray, after: np.ndarray) -> list[Change]:
-    """Test for many features that each move too little to show. Half the batch finds which way."""
+    """Test whether the mean has moved, as when many features each move too little to show.
+
+    Half of the batch gives the direction of the move, and the other half is tested along it.
+    """
     if len(after) < 2:
         return []
     pointing, tested = np.array_split(after, 2)
@@ -175,8 +170,12 @@ def _centre(landmarks: np.ndarray, before: np.ndarray, after: np.ndarray) -> lis
 
 def _clusters(
     landmarks: np.ndarray, labels: np.ndarray, before: np.ndarray, after: np.ndarray, at: np.ndarray
-) -> tuple[list[Change], list[Cluster]]:
-    """Test the sizes of the landmarks' clusters. `at` has the positions of `after` in the batch."""
+) -> tuple[list[Change], list[Entry]]:
+    """Test the sizes of the landmarks' clusters. `at` has the positions of `after` in the batch.
+
+    Each changed cluster is described by its commonest predicted class, its share before and after,
+    and the positions of the batch's items that are nearest to its centre.
+    """
     from sklearn.cluster import KMeans  # Slow to import.
 
     count = min(CLUSTERS, len(landmarks) // ITEMS_PER_CLUSTER, len(np.unique(landmarks, axis=0)))
@@ -184,32 +183,38 @@ def _clusters(
         return [], []
     means = KMeans(count, n_init=1, max_iter=20, random_state=0).fit(landmarks)
     known, gaps = (squared_distances(points, means.cluster_centers_) for points in (before, after))
-    homes = known.argmin(1), gaps.argmin(1)
-    counts = [np.bincount(home, minlength=count) for home in homes]
+    nearest = known.argmin(1), gaps.argmin(1)
+    counts = [np.bincount(numbers, minlength=count) for numbers in nearest]
     was, now = (row / row.sum() for row in counts)
-    moved, p_values, clusters = _moved("clusters", *homes), share_p_values(*counts), []
+    moved, p_values, clusters = _moved("clusters", *nearest), share_p_values(*counts), []
     for number in np.argsort(-np.abs(now - was)):
         if moved and p_values[number] < LEVEL:
-            members = np.flatnonzero(homes[1] == number)
+            members = np.flatnonzero(nearest[1] == number)
             typical = at[members[np.argsort(gaps[members, number])[:3]]].tolist()
             label = pd.Series(labels[means.labels_ == number]).mode().get(0, "")
-            clusters.append(Cluster(label, float(was[number]), float(now[number]), typical))
+            shares = {"before": float(was[number]), "after": float(now[number])}
+            clusters.append({"label": label, **shares, "examples": typical})
     return moved, clusters
 
 
 # A monitored batch: what moved, and its status if it gets no labels.
 
 SERIOUS_LOSS, SERIOUS_GROWTH = 0.1, 2
-"""Of an accuracy, and of a number's error."""
+"""The estimated drop in accuracy, and the factor on a number's error, that call for an update."""
 SERIOUSLY_UNKNOWN = 0.5
 NOTABLE_SHIFT = 0.2
 SIMULATED_LABELS = 20_000
+TOO_FEW = "With so few items to compare, only a very large shift could be detected."
+MINOR = "The model hardly relies on the columns that shifted, and its predictions are as usual."
+NEEDS_LABELS = "Only labels can show whether this shift makes the model worse."
 
 
 @dataclass(frozen=True)
 class Examined:
-    """A batch, as far as it is known without labels."""
+    """What is known about a batch without labels."""
 
+    loaded: LoadedRun
+    """The run that it is compared with."""
     sample: Sample
     seen: Seen
     table: pd.DataFrame
@@ -226,7 +231,7 @@ class Examined:
 
 
 def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
-    """Compare a batch of `count` with the run's data. `items` are a random sample of it."""
+    """Compare a batch of `count` items with the run's data. `items` are a random sample of it."""
     model, stored = loaded.model, loaded.stored
     prepared = prepare_for(model, items)
     embedded = sample_of(loaded.models, prepared.pool, "Embedding the batch")
@@ -234,7 +239,7 @@ def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
 
     def compared(side: Domain) -> tuple[Seen, Seen, Drift]:
         known, batch = seen(loaded, getattr(stored, side)), as_filled
-        if kept := load_columns(run, side):  # As they came, they show gaps and new categories.
+        if kept := load_columns(run, side):  # Raw columns show missing values and new categories.
             known, batch = replace(known, columns=kept), replace(batch, columns=columns)
         return known, batch, drift(known, batch)
 
@@ -244,7 +249,7 @@ def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
     if found.distance:
         after_shift = _accuracy_after_shift if model.classes else _error_after_shift
         estimate = after_shift(loaded, embedded)
-    if found.distance and home == "target":
+    if found.distance and home == "target":  # A return to the source's kind of data is no shift.
         source, _, from_source = compared("source")
         unknown = min(unknown, from_source.unknown_share)
         if not from_source.distance and _suits_the_source(loaded, source):
@@ -255,10 +260,15 @@ def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
     if can_weigh(model, rows, prepared.items):
         shares = reliance(model, rows, prepared.items) if found.columns else {}
         weighted = sum((shares.get(one.name, 1) * one.distance for one in found.columns), 0.0)
-    broken = _broken_columns(known, batch, found.columns)
-    status, reasons = _status(found, _serious_loss(loaded, estimate), unknown, weighted, broken)
-    if not found.distance and min(len(batch.labels), len(known.labels)) < FEWEST_ITEMS:
-        reasons.append("With so few items to compare, only a gross shift would show.")
+    suspect = _suspect_columns(known, batch, found.columns)
+    is_minor = weighted is not None and weighted < NOTABLE_SHIFT and not (found.classes or suspect)
+    if not found.distance:
+        is_small = min(len(batch.labels), len(known.labels)) < FEWEST_ITEMS
+        status, reasons = "ok", [TOO_FEW] if is_small else []
+    elif alarm := _reason_to_update(loaded, estimate, unknown):
+        status, reasons = "update", [alarm]
+    else:
+        status, reasons = ("ok", [MINOR]) if is_minor else ("audit", [*suspect, NEEDS_LABELS])
     ids, changes = prepared.ids.astype(str).astype(object), _changes(found, home)
     predictions = model.on_features(batch.features)
     faults = Feed.of_run(run, model.layout, stored).faults_of(columns)
@@ -275,40 +285,38 @@ def examine(run: Run, loaded: LoadedRun, items: Items, count: int) -> Examined:
         "class_shares": batch.shares,
         "usual_shares": known.shares,
         "moved_columns": list(map(asdict, found.columns[:COLUMNS_LISTED])),
-        "moved_clusters": [
-            asdict(one) | {"examples": ids[one.examples].tolist()} for one in found.clusters
-        ],
+        "moved_clusters": [c | {"examples": ids[c["examples"]].tolist()} for c in found.clusters],
     }
     table = model.task.table(ids, predictions, None)
-    return Examined(embedded, as_filled, table, changes, faults, entry)
+    return Examined(loaded, embedded, as_filled, table, changes, faults, entry)
 
 
-def _status(
-    found: Drift, loss: str | None, unknown: float, weighted: float | None, broken: list[str]
-) -> tuple[str, list[str]]:
-    """Return the status and its reasons. `weighted` is how far the columns that matter moved."""
-    if not found.distance:
-        return "ok", []
+def _reason_to_update(loaded: LoadedRun, estimate: Estimate, unknown: float) -> str | None:
+    """Return a sentence if a shift is so serious that no labels are needed to show it."""
+    accuracy, error = loaded.summary.estimated_accuracy, loaded.summary.estimated_error
     if unknown >= SERIOUSLY_UNKNOWN:
-        return "update", ["Most of the batch is unlike anything that the model knows."]
-    if loss:
-        return "update", [loss]
-    if weighted is not None and weighted < NOTABLE_SHIFT and not (found.classes or broken):
-        return "ok", ["The model hardly leans on what moved, and its predictions are as usual."]
-    return "audit", [*broken, "Only labels can tell whether that does harm."]
+        return (
+            f"An estimated {unknown:.0%} of the batch is unlike any data that the model has seen."
+        )
+    if (drop := accuracy - estimate.accuracy) >= SERIOUS_LOSS:
+        return f"By a rough estimate without labels, the accuracy fell by {100 * drop:.0f} points."
+    if estimate.error > SERIOUS_GROWTH * error:
+        return f"The estimated error grew from {amount(error)} to {amount(estimate.error)}."
+    return None
 
 
 def _changes(found: Drift, home: str) -> list[str]:
+    """Describe how the batch differs from `home`, which is the run's target or its source."""
     if not found.distance:
         return [f"The batch looks like the run's {home}."]
     reasons = []
     if found.columns:
         names, count = listing((one.name for one in found.columns), 3), len(found.columns)
-        reasons.append(f"{counted(count, 'column')} moved since the run's {home}: {names}.")
+        reasons.append(f"{counted(count, 'column')} shifted away from the run's {home}: {names}.")
     for most in found.clusters[:1]:
         reasons.append(
-            f"A cluster of look-alike items, mostly {most.label!r}, went from {most.before:.0%} "
-            f"to {most.after:.0%} of the items."
+            f"A cluster of similar items, mostly predicted as {most['label']!r}, went from "
+            f"{most['before']:.0%} to {most['after']:.0%} of the items."
         )
     for one in found.classes:
         (before, name), (after, _) = one.before.split(" ", 1), one.after.split(" ", 1)
@@ -316,14 +324,14 @@ def _changes(found: Drift, home: str) -> list[str]:
     return reasons or [f"Taken together, the items look different from the run's {home}."]
 
 
-def _broken_columns(known: Seen, batch: Seen, moved: list[Change]) -> list[str]:
-    """Describe changes that point to a fault upstream, however little the column matters."""
+def _suspect_columns(known: Seen, batch: Seen, moved: list[Change]) -> list[str]:
+    """Describe changes that suggest faulty input data, however little the column matters."""
     found = []
     for name in (one.name for one in moved):
         before, after = known.columns[name], batch.columns[name]
         was, now = before.isna().mean(), after.isna().mean()
         if now - was >= MANY_GAPS:
-            found.append(f"{name!r} is missing in {now:.0%} of the rows, against {was:.0%} before.")
+            found.append(f"{name!r} is missing in {now:.0%} of the rows, up from {was:.0%}.")
         elif before.dtype.kind == "f" and 1 < before.nunique() <= FEW_CATEGORIES:
             away = np.abs(after.dropna().to_numpy()[:, None] - before.dropna().unique()).min(1)
             if np.sum(away > HAIR * before.std()) >= len(after) / 2:
@@ -335,7 +343,7 @@ def _broken_columns(known: Seen, batch: Seen, moved: list[Change]) -> list[str]:
 
 
 def _estimate_if_unmoved(loaded: LoadedRun, count: int) -> Estimate:
-    """Return the run's own score, with the added doubt of a sample of `count` items."""
+    """Return the run's own score, with its interval widened for a sample of `count` items."""
     scorer = Scorer.of(loaded)
     loss, (low, high) = scorer.stated_loss.estimate, scorer.stated_loss.range
     spread, most = loss, np.inf  # An absolute error varies by about its own mean.
@@ -347,7 +355,10 @@ def _estimate_if_unmoved(loaded: LoadedRun, count: int) -> Estimate:
 
 
 def _accuracy_after_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
-    """Estimate as `adapt` does, from where accuracy was last measured: the target or the source."""
+    """Estimate the batch's accuracy as `adapt` would.
+
+    The starting point is the target if labels have measured the accuracy there, or else the source.
+    """
     summary, stored, model = loaded.summary, loaded.stored, loaded.model
     measured = summary.measured.labelled if summary.measured else summary.cross_validated
     if summary.own_network:  # It has no held-out items, so this starts from its rough estimate.
@@ -355,7 +366,7 @@ def _accuracy_after_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
     known, labels, held_out = stored.source, stored.labels, stored.held_out
     adapted = summary.models.get("adapted", "baseline")
     if measured:
-        guesses = model.on_features(home_features(loaded))
+        guesses = model.on_features(_reference_features(loaded))
         known, labels, adapted = stored.target, guesses.argmax(1), loaded.delivered
         held_out = HeldOut(guesses, labels)
     some = sample(np.arange(len(labels)), SAMPLE_ITEMS)
@@ -379,8 +390,8 @@ def _accuracy_after_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
 
 
 def _error_after_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
-    """Grow the run's own error as `adapt` would expect it to, from the run's data to the batch."""
-    model, known, summary = loaded.model, home_features(loaded), loaded.summary
+    """Estimate the batch's error as `adapt` would, by scaling up the run's own error."""
+    model, known, summary = loaded.model, _reference_features(loaded), loaded.summary
     task, rows = as_regression(model.task), batch.features[loaded.delivered]
     labels, domain = task.labels(model.on_features(known)), np.zeros(len(known), int)
     data = FeatureSet(known, labels, domain, rows, task, model.encoder.columns)
@@ -392,18 +403,8 @@ def _error_after_shift(loaded: LoadedRun, batch: Sample) -> Estimate:
     return Estimate(error=summary.estimated_error * growth, interval=(LUCK * low, high * worst))
 
 
-def _serious_loss(loaded: LoadedRun, estimate: Estimate) -> str | None:
-    """Return a sentence if the estimate is far worse than the run's own."""
-    accuracy, error = loaded.summary.estimated_accuracy, loaded.summary.estimated_error
-    if accuracy - estimate.accuracy >= SERIOUS_LOSS:
-        return f"The estimated accuracy fell by {100 * (accuracy - estimate.accuracy):.0f} points."
-    if estimate.error > SERIOUS_GROWTH * error:
-        return f"The estimated error grew from {amount(error)} to {amount(estimate.error)}."
-    return None
-
-
 def _suits_the_source(loaded: LoadedRun, source: Seen) -> bool:
-    """Return whether the model still does well on the source, which adapting may have left."""
+    """Return whether the model still does well on the source. An adapted one may not."""
     summary, model, labels = loaded.summary, loaded.model, loaded.stored.labels
     if summary.classes:
         right = np.mean(source.labels == np.array(summary.classes, object)[labels])
@@ -413,7 +414,7 @@ def _suits_the_source(loaded: LoadedRun, source: Seen) -> bool:
 
 
 def _expected_metric(loaded: LoadedRun, chances: np.ndarray) -> dict[str, Any] | None:
-    """Return the run's metric of classes, for labels that follow the model's probabilities."""
+    """Return the run's metric, if the true labels followed the model's probabilities."""
     if not loaded.summary.classes or Scorer.of(loaded).is_by_loss:
         return None
     task = loaded.model.task
@@ -424,6 +425,6 @@ def _expected_metric(loaded: LoadedRun, chances: np.ndarray) -> dict[str, Any] |
 
 
 def metric_entry(loaded: LoadedRun, score: float | None) -> dict[str, Any]:
-    """Return a score in the run's metric, as the history has it."""
+    """Return a score in the run's metric, in the form that the history stores."""
     rule = loaded.summary.decision
     return {"name": rule.metric, "positive": rule.positive, "score": score}

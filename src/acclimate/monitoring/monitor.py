@@ -39,13 +39,16 @@ from acclimate.store.target import GivenPredictions, read_like, with_ids
 
 TOLERANCE = 0.05
 MOST_ITEMS = 10_000
-"""A random sample of a larger batch tells as much."""
+"""A larger batch is sampled at random, which is enough to find any shift that matters."""
 UNLABELLED = ("", "-1")
-"""The second is scikit-learn's mark, unless it is a class."""
+"""scikit-learn marks an unlabelled row with -1, which is accepted unless it is a class."""
 
 
 @dataclass(frozen=True)
 class Batch:
+    """New items that are checked against a finished run."""
+
+    run: Run
     items: Items
     data: str
     """Its fingerprint."""
@@ -59,7 +62,7 @@ class Batch:
     def read(cls, run: Run, given: Input) -> "Batch":
         items = read_like(run, given)
         if not pd.Index(items.ids).is_unique:
-            warn(f"Ids repeat in {items.name}, so labels for it go by row number, from 0.")
+            warn(f"Ids repeat in {items.name}, so its row numbers, from 0, are used as the ids.")
             items = replace(items, ids=np.arange(len(items)))
         data = items.fingerprint()
         # Each batch has its own order, so that one's label file is not taken for another's.
@@ -68,7 +71,22 @@ class Batch:
         if isinstance(given, Items) and Path(given.name).is_absolute():
             # The server gives its batches as items, named after their file.
             path = Path(given.name)
-        return cls(items, data, order, items.ids.astype(str).astype(object)[order], path)
+        return cls(run, items, data, order, items.ids.astype(str).astype(object)[order], path)
+
+    def examine(self) -> Examined:
+        """Load the run, and compare the batch with its data, without labels."""
+        run, summary = self.run, self.run.summary()
+        stored = StoredFeatures.of(run) or StoredFeatures.of_arrays(*migrate.features(run.folder))
+        loaded = LoadedRun(load_models(run, summary), stored, summary, run.record()["recipe"])
+        some = self.items.select(np.sort(self.order[:MOST_ITEMS]))
+        return examine(run, loaded, some, len(self.items))
+
+    def label_files(self, history: History, labels: Labels) -> LabelFiles:
+        """Return the batch's label file, under the name that `labels` are stored for."""
+        run, name = self.run, str(labels.batch)
+        arguments = run.folder.resolve(), self.path or "BATCH", "--name", name, "--labels"
+        stems = {"batch": history.stem(history.place(name, self.data))}
+        return LabelFiles(run, labels, self.ids, stems, command("monitor", *arguments))
 
 
 def monitor_batch(
@@ -82,37 +100,18 @@ def monitor_batch(
     """Check a batch for shift and harm, add it to the run's history, and return its entry."""
     if not 0 <= tolerance < 1:
         raise AcclimateError(
-            f"--tolerance is a loss between 0 and 1, such as 0.05 for 5 points, not {tolerance:g}."
+            f"--tolerance must be between 0 and 1, such as 0.05 for 5 points, not {tolerance:g}."
         )
-    run.summary()  # Refuses a folder that is no finished run.
+    run.summary()  # Raises an error if the folder is not a finished run.
     batch, users = Batch.read(run, given), None
     if user_predictions is not None:
         users = GivenPredictions.read(run, user_predictions, batch.items).table
-    loaded, found = examine_batch(run, batch)
-    brought = _labels_with(run, given, batch.items, loaded.task)
-    return record_batch(run, loaded, batch, found, name, tolerance, label_file, brought, users)
-
-
-def examine_batch(run: Run, batch: Batch) -> tuple[LoadedRun, Examined]:
-    """Load the run, and find out what can be told of the batch without labels."""
-    summary = run.summary()
-    stored = StoredFeatures.of(run) or StoredFeatures.of_arrays(*migrate.features(run.folder))
-    loaded = LoadedRun(load_models(run, summary), stored, summary, run.record()["recipe"])
-    some = batch.items.select(np.sort(batch.order[:MOST_ITEMS]))
-    return loaded, examine(run, loaded, some, len(batch.items))
-
-
-def label_files_of(history: History, batch: Batch, labels: Labels) -> LabelFiles:
-    """Return the label file of the batch that has these labels."""
-    run, name = history.run, str(labels.batch)
-    arguments = run.folder.resolve(), batch.path or "BATCH", "--name", name, "--labels"
-    stems = {"batch": history.stem(history.place(name, batch.data))}
-    return LabelFiles(run, labels, batch.ids, stems, command("monitor", *arguments))
+    found = batch.examine()
+    brought = _labels_with(run, given, batch.items, found.loaded.task)
+    return record_batch(batch, found, name, tolerance, label_file, brought, users)
 
 
 def record_batch(
-    run: Run,
-    loaded: LoadedRun,
     batch: Batch,
     found: Examined,
     name: str | None,
@@ -121,15 +120,19 @@ def record_batch(
     brought: Mapping[str, str] = {},
     users: pd.DataFrame | None = None,
 ) -> Entry:
-    """Store the labels that are given or that the batch has `brought`, and then its result."""
+    """Store the batch's labels and then its result, and return its entry in the history.
+
+    `brought` are the labels in the batch itself, and `users` the user's predictions for it.
+    """
+    run = batch.run
     # A deployed run may well be read-only. Saving then fails, and says so.
     with run.locked(wait=True) if os.access(run.folder, os.W_OK) else nullcontext():
         history, record = History(run), LabelRecord(run)
         usual = Path(batch.items.name).resolve().name
         name = name or history.name_for(batch.data, batch.path, usual, label_file is not None)
         place, labels = history.place(name, batch.data), record.of(batch.data, name)
-        files = label_files_of(history, batch, labels)
-        # Those that the batch brings never undo a correction that a label file has made.
+        files = batch.label_files(history, labels)
+        # Labels in the batch itself never undo a correction that a label file has made.
         sampled = [item for item in batch.ids[:MOST_ITEMS] if item in brought]
         uncorrected = [item for item in sampled if labels.sampling.get(item, "batch") == "batch"]
         labels.label({item: brought[item] for item in uncorrected}, name, "batch")
@@ -139,16 +142,17 @@ def record_batch(
         if is_same and earlier["labelled"] == len(labels.given):
             files.refuse_idle_file(label_file)
 
-        judge = Judge(loaded, history, place, found, tolerance)
+        judge = Judge(history, place, found, tolerance)
         entry, losses, wants_labels = judged(judge, batch, labels, record.of(batch.data).trained)
-        theirs = _users_predictions(loaded, found, files) if users is None else users
+        theirs = _users_predictions(found, files) if users is None else users
         if theirs is not None:
-            entry["own_model"], reason = _against_user(loaded, found.table, theirs, labels)
+            entry["own_model"], reason = _against_user(found, theirs, labels)
             entry["reasons"] = [*entry["reasons"], reason]
         asks = wants_labels and _extend_sample(labels, batch.ids, found)
         outcome = "Its labels were not stored, so give them again"
         try:
-            if labels.drawn:  # Left behind by a kill, an old label file would undo a correction.
+            # The file is written first. After a crash, an outdated one would undo a correction.
+            if labels.drawn:
                 _hand_out(files, batch)
             record.save()
             if users is not None:
@@ -172,7 +176,7 @@ def judged(
     judge: Judge, batch: Batch, labels: Labels, trained: set[str]
 ) -> tuple[Entry, np.ndarray, bool]:
     """Return the batch's entry, the losses of its labelled items, and whether it needs more."""
-    loaded, found, scorer = judge.loaded, judge.found, Scorer.of(judge.loaded)
+    found, loaded, scorer = judge.found, judge.found.loaded, Scorer.of(judge.found.loaded)
     entry: Entry = {
         "name": labels.batch,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -188,7 +192,7 @@ def judged(
         f"measured_{scorer.name}": None,
         "measured_metric": None,
     } | found.entry
-    rows = _predicted(loaded, batch, found, labels.answers.keys() - trained)
+    rows = _predicted(batch, found, labels.answers.keys() - trained)
     answers = np.array([labels.answers[item] for item in rows["id"]], object)
     losses = scorer.losses(rows["label"].to_numpy(object), answers)
     if (rows := rows[~np.isnan(losses)]).empty:
@@ -202,16 +206,16 @@ def judged(
     else:
         fields, wants_labels = judge.by_earlier_labels()
     entry |= fields
-    if found.faults:  # A broken feed can be neither estimated nor adapted to. Labels still measure.
+    if found.faults:  # Faulty data gets no estimate and no advice to update. Labels still count.
         by_labels = entry["reasons"][len(found.changes) :] if len(losses) else []
         entry |= {key: None for key in entry if key.startswith("estimated_")}
         entry |= {"status": "audit", "reasons": described(found.faults) + by_labels}
     return entry, losses, wants_labels or bool(found.faults and not len(losses))
 
 
-def _predicted(loaded: LoadedRun, batch: Batch, found: Examined, ids: set[str]) -> pd.DataFrame:
+def _predicted(batch: Batch, found: Examined, ids: set[str]) -> pd.DataFrame:
     """Return the predictions for those of `ids` that can be read, in the batch's random order."""
-    model, table = loaded.model, found.table
+    model, table = found.loaded.model, found.table
     # A file may label items beyond the sample that was examined.
     if beyond := [item for item in batch.ids[MOST_ITEMS:] if item in ids][:MOST_ITEMS]:
         more = prepare_for(model, with_ids(batch.items, np.array(beyond)))
@@ -230,30 +234,30 @@ def _score(loaded: LoadedRun, rows: pd.DataFrame, labels: Labels) -> float | Non
 # The user's model beside the delivered one
 
 
-def _users_predictions(
-    loaded: LoadedRun, found: Examined, files: LabelFiles
-) -> pd.DataFrame | None:
-    """Return those given with this batch before, or those of a model that is not delivered."""
+def _users_predictions(found: Examined, files: LabelFiles) -> pd.DataFrame | None:
+    """Return the predictions of the user's model for the batch, if there are any to compare with.
+
+    They were given with this batch before, or come from a stored model that is not delivered.
+    """
     if (path := files.path("batch", "-own.csv")).exists():
         return tables.read_predictions(path)
-    if not loaded.summary.holds_users_model or loaded.delivered == "baseline":
+    if not found.loaded.summary.holds_users_model or found.loaded.delivered == "baseline":
         return None
-    model, features = loaded.models["baseline"], found.sample.features["baseline"]
+    model, features = found.loaded.models["baseline"], found.sample.features["baseline"]
     return model.task.table(found.table["id"].to_numpy(), model.on_features(features), None)
 
 
-def _against_user(
-    loaded: LoadedRun, ours: pd.DataFrame, theirs: pd.DataFrame, labels: Labels
-) -> tuple[Entry, str]:
-    """Compare the two models' rows of predictions. Returns the figures, and a sentence."""
+def _against_user(found: Examined, theirs: pd.DataFrame, labels: Labels) -> tuple[Entry, str]:
+    """Compare the user's predictions with ours. Returns the figures, and a sentence."""
+    loaded, ours = found.loaded, found.table
     theirs = theirs.astype({"id": str}).set_index("id").loc[ours["id"]].reset_index()
     differ, reason = disagreement(theirs["label"].to_numpy(), ours["label"].to_numpy(), "the batch")
     metric, labelled = loaded.summary.decision.metric, ours["id"].isin(labels.given)
     score, delivered = (_score(loaded, rows[labelled], labels) for rows in (theirs, ours))
     if score is not None and delivered is not None:
         reason += (
-            f" By {counted(int(labelled.sum()), 'label')}, your model's {metric} is "
-            f"{amount(score)}, and acclimate's {amount(delivered)}."
+            f" On {counted(int(labelled.sum()), 'labelled item')}, your model's {metric} is "
+            f"{amount(score)}, and acclimate's is {amount(delivered)}."
         )
     facts = {"disagreement": differ, "metric": metric, "score": score, "delivered_score": delivered}
     return facts, reason
@@ -273,7 +277,7 @@ def _extend_sample(labels: Labels, ids: np.ndarray, found: Examined) -> bool:
 
 
 def _hand_out(files: LabelFiles, batch: Batch) -> None:
-    """Write the label file and its page. They show the batch, so they are kept as private."""
+    """Write the label file and its page, with no wider permissions than the batch's file has."""
     files.write("batch")
     files.write_page("batch", lambda: batch.items)
     if batch.path and batch.path.is_file():
@@ -288,8 +292,8 @@ def _hand_out(files: LabelFiles, batch: Batch) -> None:
 def _labels_with(run: Run, given: Input, items: Items, task: Task) -> dict[str, str]:
     """Return the labels in a batch's label column or class folders, by id.
 
-    Those that do not fit the run are ignored. That gets a warning only for a table, since folders
-    need not be meant as classes.
+    Labels that do not fit the run are ignored. Only a table gets a warning for that, since the
+    names of folders may not be meant as classes.
     """
     if (typed := _typed_labels(run, given, items)) is None:
         return {}
@@ -305,6 +309,7 @@ def _labels_with(run: Run, given: Input, items: Items, task: Task) -> dict[str, 
 
 
 def _as_classes(items: Items, typed: np.ndarray, classes: list[str]) -> dict[str, str]:
+    """Return each labelled id's class, and refuse labels of which most are not `classes`."""
     spelt = {label: same_class(label, classes) for label in pd.unique(typed)}
     by_id = zip(map(str, items.ids), typed, strict=True)
     filled = {item: label for item, label in by_id if spelt[label] or label not in UNLABELLED}
@@ -313,7 +318,7 @@ def _as_classes(items: Items, typed: np.ndarray, classes: list[str]) -> dict[str
     if len(strange) > len(filled) / 2:
         raise AcclimateError(f"They are not the run's classes: {names}.")
     if strange:
-        warn(f"Labels in {items.name} that are not the run's classes count as mistakes: {names}.")
+        warn(f"The run lacks these classes of {items.name}, so they count as errors: {names}.")
     return {item: spelt[label] or label for item, label in filled.items()}
 
 

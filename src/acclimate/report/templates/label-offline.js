@@ -1,4 +1,4 @@
-// The store of a page that lies in a file. Labels stay in the browser until they are saved.
+// The store of the page that is opened as a file. Labels stay in the browser until they are saved.
 const { storageNames, target, sheet } = settings;
 const views = document.querySelectorAll("template");
 let unsaved = false;
@@ -22,7 +22,7 @@ const store = {
   progress(position, done) {
     element("save").classList.toggle("ready", done === items.length);
     element("saved").hidden = element("file").textContent !== fileName();
-    if (position === items.length) return `All ${done} labelled, now save`;
+    if (position === items.length) return `All ${done} labelled. Now press Save`;
     return `Item ${position + 1} of ${items.length}, ${done} labelled`;
   },
 };
@@ -40,7 +40,7 @@ function withStorage(use) {
   }
 }
 
-// The run's label gives way only to one that was chosen here in its place.
+// Restores the labels kept in the browser. One overrides the run's only if it was chosen to replace it.
 function recall(storage) {
   for (const item of items) {
     const kept = keptFor(storage, item);
@@ -50,9 +50,9 @@ function recall(storage) {
   }
 }
 
-// Once the run has a label, what that replaced is forgotten, so the run may go back to it.
+// Forgets what a label replaced once the run has that label, so that the run may change it back.
 // This also moves labels from an earlier name in the storage to the present one.
-function settle(storage) {
+function tidy(storage) {
   for (const item of items) {
     const kept = keptFor(storage, item);
     if (kept) keep(storage, item, kept.label === item.inRun ? { ...kept, replaces: [] } : kept);
@@ -123,7 +123,7 @@ function load(name, text) {
       loaded += 1;
     }
   }
-  const kept = older ? ` ${older} were corrected here later, and stay as they are.` : "";
+  const kept = older ? ` ${older} were not loaded, because you corrected them here after the file was saved.` : "";
   const skipped = unknown.size ? ` These are not ${isNumeric ? "numbers" : "classes"}: ${[...unknown].join(", ")}.` : "";
   return `Loaded ${loaded} labels from ${name}.${kept}${skipped}`;
 }
@@ -149,5 +149,5 @@ withStorage((storage) => {
   storage.setItem("acclimate-probe", "");
   storage.removeItem("acclimate-probe");
 });
-withStorage(settle);
+withStorage(tidy);
 withStorage(recall);

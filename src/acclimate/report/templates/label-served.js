@@ -1,7 +1,7 @@
-// The store of a served page. Each label goes to the run before the next item is shown.
+// The store of the page that acclimate label serves. Each label goes to the run before the next item is shown.
 const STOPPED =
   "acclimate has stopped, so this was not stored. Your earlier labels are safe. " +
-  "Run the same command again, and go on at the new address that it prints.";
+  "To continue, run the same command again and open the new address that it prints.";
 const cards = new Map();
 let labelsStored = 0;
 
@@ -25,7 +25,7 @@ function card({ id }) {
 
 const store = {
   items: settings.items,
-  // An item that was passed over for being hard would bias the figures.
+  // Skipping hard items would bias the figures.
   canSkip: false,
   async view(item) {
     const { html } = await card(item);
@@ -39,7 +39,7 @@ const store = {
     labelsStored += 1;
     store.items = items;
     refresh();
-    if (!isStored) throw new Error("This item has just been labelled in another tab or file. Choose again to change that label, or go on with →.");
+    if (!isStored) throw new Error("This item has just been labelled in another tab or file. Choose again to replace that label, or press → to keep it.");
   },
   progress(position, done) {
     const canTeach = store.items.some(({ label }) => label && label !== settings.cannotTell);
