@@ -1,5 +1,7 @@
 """Figures and files that must be right as they stand, with no option given."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,6 +34,11 @@ def test_a_level_beyond_the_source_is_met_for_normal_errors_and_doubted():
     assert "too few" in model.summary["reasons"][-1]
 
 
+@cache
+def estimates_without_totals(make):
+    return adapted(make(0), make(1)).summary["estimates"]
+
+
 @pytest.mark.parametrize("place", ["first", "last", "above the mean"])
 @pytest.mark.parametrize("make", [rents, clouds])
 def test_a_row_of_totals_is_left_out(make, place):
@@ -41,7 +48,7 @@ def test_a_row_of_totals_is_left_out(make, place):
     footer = [totals, source[:1]] if place == "above the mean" else [totals]
     rows = pd.concat([totals, source] if place == "first" else [source, *footer])
     model = adapted(rows, target)
-    assert model.summary["estimates"] == adapted(source, target).summary["estimates"]
+    assert model.summary["estimates"] == estimates_without_totals(make)
     assert acclimate.monitor(model, rows, quiet=True)["labelled"] == len(source)
 
 
@@ -105,7 +112,7 @@ def test_labels_correct_the_users_estimator_of_a_number(tmp_path):
 
 @pytest.mark.parametrize("is_better", [True, False])
 def test_the_users_predictions_are_delivered_until_they_are_beaten(tmp_path, is_better):
-    target, run = clouds(1, gap=1), tmp_path / "run"
+    target, run = clouds(1, 150, gap=1), tmp_path / "run"
     theirs = target["label"].to_numpy() if is_better else np.full(len(target), "late")
     model = adapted(clouds(0, gap=1), target, run, baseline_predictions=theirs)
 
@@ -119,7 +126,7 @@ def test_the_users_predictions_are_delivered_until_they_are_beaten(tmp_path, is_
         return answer
 
     assert delivers_theirs(run) and len(model.predict(unlabelled(target))) == len(target)
-    audited(run, target, 300)
+    audited(run, target, len(target))
     updated = acclimate.update(run, tmp_path / "next", quiet=True)
     assert delivers_theirs(run) == delivers_theirs(updated.folder) == is_better
     if is_better:

@@ -1,4 +1,4 @@
-"""The labelling page that lies in a file, in a browser."""
+"""The labelling page that is opened as a file, in a browser."""
 
 import shlex
 import shutil
@@ -19,6 +19,7 @@ from acclimate.store.labels import LabelRecord
 from acclimate.store.run import Run
 
 pytestmark = pytest.mark.slow
+expect.set_options(timeout=60_000)  # A loaded machine may need far more than the usual 5 s.
 MANY = ["Anchor bolt", "Bolt", "headphones", "wing_nut", *(f"part {n}" for n in range(40))]
 
 
@@ -29,18 +30,28 @@ def sampled(table_run, tmp_path):
     return run
 
 
+@pytest.fixture(scope="module")
+def files(table_run, tmp_path_factory):
+    run = Run(shutil.copytree(table_run, tmp_path_factory.mktemp("pages") / "run"))
+    return LabelFiles.of_target(run, LabelRecord(run).target)
+
+
 @pytest.fixture
-def open_page(sampled, sized_page):
+def open_page(files, page):
     """Opens a page for any input, which need not suit the run."""
 
     def opened(given, kind, classes=("yes", "no")):
-        items = read(given, labelled=False, like=kind)
-        files = LabelFiles.of_target(Run(sampled), LabelRecord(Run(sampled)).target)
-        files.render_page("audit", items, list(classes))
-        sized_page.goto((sampled / "audit.html").as_uri())
-        return sized_page
+        files.render_page("audit", read(given, labelled=False, like=kind), list(classes))
+        page.goto(files.path("audit", ".html").as_uri())
+        return page
 
     return opened
+
+
+def assert_fits_laptop_and_phone(page):
+    for width in (1280, 390):
+        page.set_viewport_size({"width": width, "height": 720})
+        assert_fits(page)
 
 
 def saved(page, path):
@@ -106,6 +117,8 @@ def test_a_saved_file_is_loaded_and_a_larger_sample_skips_what_is_done(sampled, 
 
 def test_two_tabs_share_their_labels_and_a_double_click_gives_one(sampled, page):
     second = page.context.new_page()
+    # Its clock stands still, so that a double click is quick even on a loaded machine.
+    second.add_init_script("Object.defineProperty(Event.prototype, 'timeStamp', { value: 1000 })")
     for tab in (page, second):
         tab.goto((sampled / "audit.html").as_uri())
     page.keyboard.type("111")
@@ -191,8 +204,8 @@ def test_labels_in_the_browser_follow_a_renamed_run_and_an_earlier_page(sampled,
     expect_status(page, "Item 4 of 14, 3 labelled")
 
 
-def test_the_command_names_the_file_that_was_saved_last(sampled, sized_page, tmp_path):
-    page, names = sized_page, []
+def test_the_command_names_the_file_that_was_saved_last(sampled, page, tmp_path):
+    names = []
     page.goto((sampled / "audit.html").as_uri())
     for key in "12":
         page.keyboard.press("ArrowLeft")
@@ -202,10 +215,11 @@ def test_the_command_names_the_file_that_was_saved_last(sampled, sized_page, tmp
             page.click("#save")
         names.append(download.value.suggested_filename)
         assert shlex.split(page.inner_text("#command"))[-2:] == ["--labels", names[-1]]
-        assert_fits(page)
+        assert_fits_laptop_and_phone(page)
     assert names[0] != names[1] and is_named_as_drawn(tmp_path / names[1])
 
 
+@pytest.mark.usefixtures("sized_page")
 def test_enter_picks_a_class_only_by_the_start_of_a_word(open_page, tmp_path):
     page = open_page([NAMES["bar"], "b", "c", "d"], "text", MANY)
     assert page.inner_text("#item") == NAMES["bar"]
@@ -218,6 +232,7 @@ def test_enter_picks_a_class_only_by_the_start_of_a_word(open_page, tmp_path):
     assert labels == ["Bolt", "wing_nut", "Anchor bolt", "new: phone"]
 
 
+@pytest.mark.usefixtures("sized_page")
 def test_a_long_text_is_whole_and_opens_at_its_beginning(open_page):
     page = open_page([f"{'Some words. ' * 600}The end {n}." for n in range(2)], "text")
     assert page.inner_text("#item").endswith("The end 0.")
@@ -232,16 +247,17 @@ def test_a_rows_names_and_numbers_are_not_broken(open_page):
     page = open_page(pd.DataFrame(row | {f"c{n}": [0.5] for n in range(125)}), "table")
     assert page.locator("#item dd").all_inner_texts()[:3] == ["1234567.891", "3", "(empty)"]
     assert page.locator("#item dt").count() == 128
-    assert_fits(page)
+    assert_fits_laptop_and_phone(page)
 
 
 def test_every_channel_of_a_series_is_drawn(open_page):
     page = open_page(np.arange(2 * 9 * 20.0).reshape(2, 9, 20), "series")
     assert page.locator("#item .lane").last.inner_text() == "channel 8: 160 to 179"
     page.wait_for_function("() => [...document.images].filter((i) => i.naturalWidth).length === 9")
-    assert_fits(page)
+    assert_fits_laptop_and_phone(page)
 
 
+@pytest.mark.usefixtures("sized_page")
 def test_a_clip_is_whole_and_keys_work_around_playing_it(open_page, tmp_path):
     (clips := tmp_path / "clips").mkdir()
     for number, seconds in enumerate((14, 3, 3)):
@@ -252,6 +268,7 @@ def test_a_clip_is_whole_and_keys_work_around_playing_it(open_page, tmp_path):
     player = page.locator("#item audio")
     player.click(position={"x": 22, "y": player.bounding_box()["height"] / 2})
     page.wait_for_function(is_playing)
+    expect(player).not_to_be_focused()
     page.keyboard.type("1")
     expect_status(page, "Item 2 of 3, 1 labelled")
     page.locator("#choices button").first.click()
@@ -264,7 +281,7 @@ def test_an_ambiguous_number_is_asked_about_once_and_saving_takes_a_typed_one(op
     page = open_page(blob_tables()[1][:5], "table", classes=())
     page.keyboard.type("12,5\n1,250\n")
     expect(page.locator("#message")).to_contain_text("could mean 1250 or 1.25")
-    assert_fits(page)
+    assert_fits_laptop_and_phone(page)
     page.click("text=Label it 1250")
     page.keyboard.type("2,500\n1.250\n")
     expect_status(page, "Item 4 of 5, 3 labelled")

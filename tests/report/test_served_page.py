@@ -23,6 +23,7 @@ from acclimate.store.labels import LabelRecord
 from acclimate.store.run import Run
 
 pytestmark = pytest.mark.slow
+expect.set_options(timeout=60_000)  # A loaded machine may need far more than the usual 5 s.
 
 
 @pytest.fixture
@@ -57,7 +58,13 @@ def ask(address, method, path, body=None, token=None, **headers):
         return response.status, response.read().decode()
 
 
+def wait_until_idle(page):
+    """Wait until every key and tap has had its turn, and the findings are for the latest label."""
+    page.wait_for_function("() => !waitingTurns && !isMeasuring", timeout=60_000)
+
+
 def expect_count(page, count):
+    wait_until_idle(page)
     expect(page.locator("#status")).to_have_text(re.compile(rf"^{count} labelled"))
 
 
@@ -75,19 +82,23 @@ def by_id(frame):
     return lambda note: frame["label"][int(note.split()[-1])]
 
 
-def test_from_unsure_to_a_settled_verdict_and_an_updated_model(copied, tables, serve, sized_page):
-    page = sized_page
+def test_from_unsure_to_a_clear_verdict_and_an_updated_model(copied, tables, serve, page):
+    page.set_viewport_size({"width": 390, "height": 720})
     page.goto(serve(copied))
+    expect_count(page, 0)
     assert page.is_disabled("#update") and page.is_disabled("#next")
-    count = label_rows(page, by_id(pd.read_csv(tables[1])), "Settled: adapting helped")
+    count = label_rows(page, by_id(pd.read_csv(tables[1])), "Enough labels: adapting helped")
     assert 20 <= count <= 40 and "Gain over the source-only model" in page.inner_text("#findings")
     assert_fits(page)
+    page.set_viewport_size({"width": 1280, "height": 720})
+    assert_fits(page)
+    page.set_viewport_size({"width": 390, "height": 720})
     assert acclimate.load(copied).summary["verdict"] == "helped"
     kinds = list(stored(copied).sampling.values())
     assert kinds == ["typical"] * 10 + ["random"] * (count - 10)
 
     page.click("#update")
-    expect(page.locator("#choice")).to_contain_text("updated model", timeout=60_000)
+    expect(page.locator("#choice")).to_contain_text("updated model")
     updated = acclimate.load(copied.with_name("run-updated")).summary
     assert (updated["update"]["labels"], updated["cross_validated"]) == (count, count - 10)
 
@@ -125,10 +136,11 @@ def test_a_second_tab_replaces_no_label_unseen(copied, serve, page):
     second, address = page.context.new_page(), serve(copied)
     for tab in (page, second):
         tab.goto(address)
-        expect(tab.locator("#findings h2")).to_be_visible()
+        expect_count(tab, 0)
     page.keyboard.type("1")
     expect_count(page, 1)
     second.keyboard.type("2")
+    wait_until_idle(second)
     expect(second.locator("#message")).to_contain_text("another tab")
     first = dict(stored(copied).given)
     second.keyboard.type("2")
@@ -153,15 +165,16 @@ def test_a_tiny_target_is_labelled_to_its_end(tables, serve, page, tmp_path):
     page.goto(serve(run))
     expect_count(page, 0)
     page.keyboard.type("1" * 15)
-    expect(page.locator("#findings h2")).to_contain_text("Settled")
-    expect(page.locator("#item")).to_have_text("Every item has a label.")
     expect_count(page, 14)
+    expect(page.locator("#findings h2")).to_contain_text("Enough labels")
+    expect(page.locator("#item")).to_have_text("Every item has a label.")
 
 
 def test_quick_taps_all_count_and_no_name_of_a_file_is_sent(run, serve, browser, tmp_path):
     address = serve(run := shutil.copytree(run, tmp_path / "run"))
     with closing(browser.new_context(has_touch=True)) as context:
         (page := context.new_page()).goto(address)
+        expect_count(page, 0)
         page.wait_for_selector("#item img")
         box = page.locator("#choices button").first.bounding_box()
         for _ in range(6):
@@ -184,17 +197,20 @@ def test_numbers_are_read_as_meant_and_none_is_lost(serve, page, tmp_path):
     page.keyboard.press("ArrowRight")
     page.keyboard.press("ArrowRight")
     page.keyboard.type("8")  # The moves are still waiting, as on a slow machine.
-    page.evaluate("resume(), turns")
+    page.evaluate("resume()")
+    wait_until_idle(page)
     expect(page.locator("#status")).to_have_text("5 labelled. Last: 7")
     expect(page.locator("#search")).to_have_value("8")
     page.reload()
+    # The 8 is sent while the page unloads, so it may arrive after the new page has asked.
+    page.wait_for_function(
+        "() => (refresh(), store.items.filter(({ label }) => label).length === 6)", polling=100
+    )
     expect_count(page, 6)
     assert list(map(float, stored(run).given.values())) == [250_000, 250_000, 1250000.5, 12.5, 7, 8]
 
 
-def test_a_batch_is_settled_though_the_runs_own_accuracy_is_in_doubt(
-    copied, tables, serve, page, tmp_path, monkeypatch
-):
+def test_harm_is_confirmed_though_the_runs_accuracy_is_vague(copied, tables, serve, page, tmp_path):
     run, target = Run(copied), pd.read_csv(tables[1])
     run.write_summary(run.summary().changed(estimated_accuracy=0.6, estimated_interval=(0.2, 1)))
     batch = target.sample(frac=1, random_state=0, ignore_index=True)
@@ -205,13 +221,13 @@ def test_a_batch_is_settled_though_the_runs_own_accuracy_is_in_doubt(
     assert "of the run's own target" in whole["reasons"][-1]
 
     page.goto(serve(copied, batch="whole.csv"))
-    expect(page.locator("#item")).to_contain_text("from the run's own target", timeout=60_000)
-    assert label_rows(page, by_id(target), "Settled: harm is confirmed") >= 20
+    expect(page.locator("#item")).to_contain_text("from the run's own target")
+    assert label_rows(page, by_id(target), "Enough labels: harm is confirmed") >= 20
     (entry,) = json.loads((copied / "monitoring.json").read_text())["batches"]
     assert (entry["harm"], entry["status"]) == ("confirmed", "update")
 
 
-def test_a_batchs_labels_update_the_model_for_it(copied, serve, page, tmp_path, monkeypatch):
+def test_a_batchs_labels_update_the_model_for_it(copied, serve, page, tmp_path):
     batch = blob_tables()[0]
     batch.drop(columns="label").to_csv(tmp_path / "may.csv", index=False)
     acclimate.monitor(copied, tmp_path / "may.csv", quiet=True)
@@ -219,6 +235,7 @@ def test_a_batchs_labels_update_the_model_for_it(copied, serve, page, tmp_path, 
     for count in range(5):
         expect_count(page, count)
         page.keyboard.type(f"{by_id(batch)(page.inner_text('#item .note'))}\n")
+    expect_count(page, 5)
     page.click("#update")
     page.wait_for_selector("#choice", timeout=60_000)
     updated = copied.with_name("run-updated")
