@@ -1,4 +1,4 @@
-"""Projected gradient descent, on any module that maps inputs in [0, 1] to logits."""
+"""Attacks by projected gradient descent (PGD), on any module from inputs in [0, 1] to logits."""
 
 from acclimate.extras import require
 

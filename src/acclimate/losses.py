@@ -1,4 +1,6 @@
-"""The methods' losses, on plain tensors. Under torch.distributed they see every rank's rows."""
+"""The losses of the built-in methods, as functions of ordinary tensors.
+
+Under torch.distributed, a loss that compares items with each other uses the rows of all devices."""
 
 from acclimate.extras import require
 

@@ -1,4 +1,4 @@
-"""What a method of your own is built from, the built-in methods, and a check of their contract."""
+"""The base classes for writing your own method, a function that tests it, and the built-in ones."""
 
 from acclimate.extras import require
 
@@ -8,16 +8,14 @@ from acclimate.research.contract import check_method
 from acclimate.training.methods import Batch, Method, gather
 from acclimate.training.methods.adversarial import Adversarial
 from acclimate.training.methods.barlow import BarlowTwins
-from acclimate.training.methods.cdan import CDAN
 from acclimate.training.methods.coral import DeepCORAL
-from acclimate.training.methods.dann import DANN
+from acclimate.training.methods.dann import CDAN, DANN
 from acclimate.training.methods.erm import ERM
 from acclimate.training.methods.fixmatch import FixMatch
 from acclimate.training.methods.noisy_student import NoisyStudent
-from acclimate.training.methods.shot import SHOT
+from acclimate.training.methods.shot import SHOT, TENT
 from acclimate.training.methods.simclr import SimCLR
 from acclimate.training.methods.swav import SwAV
-from acclimate.training.methods.tent import TENT
 from acclimate.training.stage import (
     BothDomains,
     Contrastive,

@@ -1,6 +1,5 @@
 """Projected gradient descent on inputs that lie in [0, 1], such as pixels."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,14 +23,15 @@ def pgd(
     step_size: float | None = None,
     random_start: bool = False,
 ) -> Tensor:
-    """Return inputs within `epsilon` of the given ones, in "l2" or "linf", that raise the loss.
+    """Return slightly changed inputs on which the model's loss is higher.
 
-    Inputs are (N, ...) in [0, 1], and stay there. `step_size` is 2 * epsilon / steps by default.
-    The model is attacked in evaluation mode, and its weights get no gradient.
+    Each input moves by at most `epsilon`, measured in the "l2" or "linf" norm. The inputs have
+    shape (N, ...) and values in [0, 1], and the result stays in that range. `step_size` is
+    2 * epsilon / steps by default. The model is attacked in evaluation mode, and its weights get no
+    gradient.
     """
     _check_range(inputs)
-    with evaluating(model):
-        return Attack(model, norm, epsilon).pgd(inputs, labels, steps, step_size, random_start)
+    return Attack(model, norm, epsilon).pgd(inputs, labels, steps, step_size, random_start)
 
 
 def is_robust(
@@ -43,7 +43,11 @@ def is_robust(
     steps: int = 20,
     restarts: int = 2,
 ) -> Tensor:
-    """Return the (N,) mask of the inputs that stay rightly classified at every step of PGD."""
+    """Return an (N,) mask that is true for the inputs that PGD cannot get misclassified.
+
+    The attack runs once from the input itself, and `restarts` more times from random points within
+    `epsilon` of it. An input is robust only if the model is correct at every step of every run.
+    """
     _check_range(inputs)
     with evaluating(model):
         alive = Attack(model, norm, epsilon).survivors(inputs, labels, steps, restarts)
@@ -57,16 +61,15 @@ def _check_range(inputs: Tensor) -> None:
 
 def _lengths(vectors: Tensor) -> Tensor:
     """Return each item's Euclidean length, shaped to divide it by."""
-    lengths: Tensor = vectors.norm(2, dim=tuple(range(1, vectors.ndim)), keepdim=True)
-    return lengths.clamp_min(1e-30)
+    return vectors.norm(2, dim=tuple(range(1, vectors.ndim)), keepdim=True).clamp_min(1e-30)
 
 
 @dataclass(frozen=True)
 class Attack:
     """Looks for images within `epsilon` of given ones (N, C, H, W) that `classify` gets wrong."""
 
-    classify: Callable[[Tensor], Tensor]
-    """Gives logits. It must be in evaluation mode, so that no batch-norm statistic moves."""
+    classify: nn.Module
+    """Gives logits. It must run in evaluation mode, so that no batch-norm statistic changes."""
     norm: Norm
     epsilon: float
 
@@ -86,14 +89,15 @@ class Attack:
         if self.epsilon == 0:
             return images
         moved, size = self._start(images, random_start), size or 2 * self.epsilon / steps
-        with torch.enable_grad(), torch.autocast(images.device.type, enabled=False):
+        in_float32 = torch.autocast(images.device.type, enabled=False)
+        with evaluating(self.classify), torch.enable_grad(), in_float32:
             for _ in range(steps):
                 logits = self.classify(moved.requires_grad_())
                 moved = self._project(self._ascend(logits, labels, moved, size), images)
         return moved
 
     def survivors(self, images: Tensor, labels: Tensor, steps: int, restarts: int) -> Tensor:
-        """Return the positions of the images classified rightly at every step of every attempt.
+        """Return the positions of the images classified correctly at every step of every attempt.
 
         The first attempt starts from the clean image and the restarts from random points. An image
         leaves the batch once it is fooled, so weak models cost little to attack.

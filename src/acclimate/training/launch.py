@@ -43,14 +43,12 @@ def launch(devices: int, work: Callable[..., None], *arguments: Any) -> None:
             with tempfile.TemporaryDirectory(prefix="acclimate-") as folder:
                 return _run_workers(devices, Path(folder), partial(work, *arguments))
         except ProcessException as error:
-            say(f"A worker failed: {error}")
-    raise AcclimateError(
-        f"The workers failed {RESTARTS + 1} times. Repeat the command to resume the run."
-    )
+            say(f"A worker process failed: {error}")
+    raise AcclimateError(f"The workers failed {RESTARTS + 1} times. Repeat the command to resume.")
 
 
 def _run_workers(devices: int, folder: Path, work: Callable[[], None]) -> None:
-    """Run the workers once. An error that is the user's to mend is raised again here."""
+    """Run the workers once. An error that the user must fix is raised again here."""
     threads = max(1, torch.get_num_threads() // devices)
     workers = start_processes(_worker, (devices, threads, folder, work), devices, join=False)
     try:
@@ -86,7 +84,7 @@ def _worker(rank: int, devices: int, threads: int, folder: Path, work: Callable[
 
 @contextmanager
 def joined(address: str = "env://") -> Iterator[None]:
-    """Be one of the ranks that the environment names, for a block. Alone, it does nothing."""
+    """Join the process group that torchrun set up, for a block. A lone process does nothing."""
     if not under_torchrun() or dist.is_initialized():
         yield
         return

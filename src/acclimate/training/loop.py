@@ -75,6 +75,7 @@ def run_stage(stage: Training, state: State, runner: Runner) -> State:
 
 
 def _trainable(stage: Training, state: State) -> Network:
+    """Return a copy of the network that the stage starts from."""
     start = state.untaught if stage.has_teacher else None
     network = copy.deepcopy(as_network(start or state.model))
     network.encoder_is_pretrained &= stage.freeze_encoder
@@ -98,7 +99,7 @@ def _key(stage: Training, state: State, runner: Runner) -> str:
 
 
 def time_step(stage: Training, state: State, runner: Runner, seconds: float) -> float:
-    """Return the time of a step, from about `seconds` of real ones. The first few warm up."""
+    """Measure the time of a step by training for about `seconds`. The first steps do not count."""
     trial = Trainer(stage.model_copy(update={"steps": 10**6}), state, runner)
     timings: list[float] = []
     while on_writer(lambda: len(timings) < 3 or sum(timings[1:]) < seconds):
@@ -175,6 +176,7 @@ def _deferred_interrupts() -> Iterator[Callable[[], bool]]:
 
 
 def _summarise(window: list[Metrics], step: int) -> Record:
+    """Average the metrics of some steps, over all ranks, into one record of the log."""
     stacked = {name: torch.stack([metrics[name] for metrics in window]) for name in window[0]}
     means = {name: mean_over_ranks(values.mean(0)) for name, values in stacked.items()}
     if "label_shares" in means:
@@ -183,6 +185,7 @@ def _summarise(window: list[Metrics], step: int) -> Record:
 
 
 def _stalled(history: list[Record], patience: int) -> bool:
+    """Return whether the last `patience` records brought no lower loss. With 0, never."""
     losses = [record["loss"] for record in history]
     return 0 < patience < len(losses) and min(losses[-patience:]) >= min(losses[:-patience])
 
@@ -224,11 +227,11 @@ class Trainer:
         self.batches = Batches(stage.streams(), state.domains, model, self.seed)
         self._weights = [one for one in model.state_dict().values() if one.is_floating_point()]
         self._average = [tensor.clone() for tensor in self._weights] if stage.ema else []
-        is_halved_on_cpu = self.recipe.bfloat16 and self.device.type == "cpu"
+        is_cpu_bfloat16 = self.recipe.bfloat16 and self.device.type == "cpu"
         self._hooks = [
             part.register_forward_hook(_redo_if_narrow)
             for part in model.modules()
-            if is_halved_on_cpu and isinstance(part, nn.Conv1d | nn.Conv2d) and part.stride[-1] > 1
+            if is_cpu_bfloat16 and isinstance(part, nn.Conv1d | nn.Conv2d) and part.stride[-1] > 1
         ]
         if self.recipe.compile:
             model.encoder.compile()
@@ -352,8 +355,8 @@ def build_optimizer(module: nn.Module, stage: Training) -> torch.optim.Optimizer
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not trained:
         raise AcclimateError(
-            f"Stage {stage.name!r} has nothing to train. Unset freeze_encoder, or use another "
-            "method."
+            f"Stage {stage.name!r} has no weights to train. Turn off freeze_encoder, or use "
+            "another method."
         )
     decay_key = "scaled_decay" if stage.optimizer == "lars" else "weight_decay"
     groups: list[dict[str, Any]] = [
@@ -381,7 +384,7 @@ def learning_rate(stage: Training, step: int) -> float:
 # Batches
 
 LABELLED_TARGET_SHARE = 0.2
-"""The few items labelled in the target domain recur, to about this share of the source's."""
+"""Labelled target items are repeated until they number about this share of all labelled items."""
 
 Loaded = tuple[dict[str, Tensor], Tensor]
 """Each stream's inputs and the labels, on the device."""
@@ -465,11 +468,12 @@ class Batches:
 # Reading the log
 
 SETTLING_STEPS = 150
-"""Healthy training can look degenerate for this long."""
+"""Healthy training can look like a collapse for this many steps."""
 RECORDS_IN_A_ROW = 3
 LEAST_SPREAD = 1e-5
 UNIFORM_TOLERANCE = 0.005
-SWALLOWED_SHARE = 0.95
+DOMINANT_SHARE = 0.95
+"""Training has collapsed if one class gets more of the pseudo-labels than this."""
 
 
 def check_for_collapse(history: list[Record], title: str, largest_expected_share: float) -> None:
@@ -496,16 +500,16 @@ def check_for_collapse(history: list[Record], title: str, largest_expected_share
     lately = [record for record in history if record["step"] > last["step"] - SETTLING_STEPS]
     if all(map(is_uniform, recent + lately)):
         raise CollapseError(
-            f"{collapsed} the loss is stuck at its value for uniform guesses. An item's views may "
-            "have too little in common. Try --set local_crops=0, --set crop_area=0.6 or a larger "
-            f"batch, with --set {title}.batch_size=N."
+            f"{collapsed} the loss is still that of uniform random guessing. The views (augmented "
+            "copies) of an item may have too little in common. Try --set local_crops=0, --set "
+            f"crop_area=0.6 or a larger batch, with --set {title}.batch_size=N."
         )
-    limit = max(SWALLOWED_SHARE, (1 + largest_expected_share) / 2)
+    limit = max(DOMINANT_SHARE, (1 + largest_expected_share) / 2)
     if all(record.get("largest_share", 0) > limit for record in recent):
         raise CollapseError(
             f"{collapsed} one class took {last['largest_share']:.0%} of the pseudo-labels. Balance "
-            f"them with --set {title}.balance=1, or state --target-shares if the target really is "
-            "that one-sided."
+            f"them with --set {title}.balance=1. If that class really is so common in the target, "
+            "give the class shares with --target-shares."
         )
 
 

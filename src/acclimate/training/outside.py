@@ -19,7 +19,7 @@ from acclimate.extras import require
 class Admitted(NamedTuple):
     kind: type
     digest: str
-    """Of its code, so that nothing trained before an edit passes for its result."""
+    """A hash of its code, so that results from before an edit are not reused."""
 
 
 _ADMITTED: dict[str, Admitted] = {}
@@ -30,9 +30,10 @@ def is_outside(method: object) -> bool:
 
 
 def admit(method: Any, *folders: Path) -> Any:
-    """Let recipes use a class or an outside name, and return the name. Others are left alone.
+    """Register a user's class or `package.module:Class`, and return the name that recipes use.
 
-    A module is looked for among the installed ones, then in `folders` and the current folder.
+    Any other value is returned unchanged. A module is looked for among the installed ones, then in
+    `folders` and the current folder.
     """
     if not (is_outside(method) or isinstance(method, type)):
         return method
@@ -48,7 +49,7 @@ def admit(method: Any, *folders: Path) -> Any:
     if not (isinstance(kind, type) and issubclass(kind, Method)):
         raise AcclimateError(f"{name} is not a subclass of acclimate.methods.Method.")
     if not issubclass(kind.Config, Training):
-        raise AcclimateError(f"The Config of {name} must subclass one such as BothDomains.")
+        raise AcclimateError(f"The Config of {name} must subclass Training or BothDomains.")
     parts = _parts(kind, _package(kind.__module__), (), set())
     digest = hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:16]
     while is_class and name in _ADMITTED and _ADMITTED[name].digest != digest:
@@ -81,15 +82,15 @@ def admit_again(name: str) -> Admitted:
         return _ADMITTED.get(name) or _ADMITTED[admit(name)]
     except AcclimateError as error:
         raise AcclimateError(
-            f"The other processes cannot import {name!r}. Put it in a module, or set devices=1."
+            f"The worker processes cannot import {name!r}. Define it in a module, or use devices=1."
         ) from error
 
 
 def admitted(name: str) -> Admitted:
     if name not in _ADMITTED:
         raise AcclimateError(
-            f"The run names the method {name!r}, and acclimate imports no code for a stored run. "
-            "Name the method in the --recipe of acclimate adapt."
+            f"The run uses the method {name!r}, but for safety acclimate imports no code that a "
+            "stored run names. Give the method yourself, in the --recipe of acclimate adapt."
         )
     return _ADMITTED[name]
 

@@ -29,15 +29,7 @@ from acclimate.settings import suggestion, validate
 from acclimate.store.run import Record
 from acclimate.training import outside
 from acclimate.training.solved_stages import PseudoLabelConfig
-from acclimate.training.stage import (
-    STAGES,
-    Contrastive,
-    Stage,
-    State,
-    Training,
-    implementation,
-    stage_type,
-)
+from acclimate.training.stage import Contrastive, Stage, State, Training, implementation, stage_type
 
 if TYPE_CHECKING:
     from acclimate.models.networks.network import Network
@@ -47,7 +39,7 @@ _NAMED = resources.files("acclimate.training") / "recipes"
 Draft = dict[str, Any]
 """A recipe or a stage as TOML gives it, before it is validated."""
 Teacher = Callable[[Choices, Pool], SecondOpinion | None]
-"""Says what the chosen pretrained encoder makes of some target items."""
+"""Returns the chosen pretrained encoder's features and predictions for some target items."""
 Watch = Callable[["Network"], Record]
 """Measures a network now and then as it trains. The result is logged, and never acted on."""
 
@@ -66,12 +58,12 @@ class Recipe(Choices):
     unknown: bool | None = None
     fallback: bool = False
     needs_network: bool | None = None
-    """Whether its stages go on from a trained classifier, which --network gives, or else erm."""
+    """Whether the stages start from a trained classifier. Without --network, erm trains one."""
     compile: bool = False
     bfloat16: bool | None = None
     """Whether to train in it, on a device that has it. Planning turns it on where it pays."""
     revision: str | None = None
-    """Of the backbone's weights on the hub."""
+    """The commit, tag or branch of the backbone's weights on the hub."""
     stages: tuple[SerializeAsAny[Stage], ...]
     baseline: tuple[SerializeAsAny[Stage], ...] = ()
     """The stages of the source-only model."""
@@ -98,13 +90,13 @@ class Runner:
 
     recipe: Recipe
     store: Path | None = None
-    """Where trained stages are filed under all that led to them, so runs can resume or share."""
+    """Where trained stages are saved, by a hash of their inputs, to be resumed or shared."""
     on_records: Callable[[list[Record]], None] = lambda _: None
     """Called with the whole log so far."""
     source_only: CrossFit | None = None
     """One already fitted on the starting model's features. Only the first stage is given it."""
     groups: GroupValidation | None = None
-    """On the folds of `source_only`."""
+    """The validation on held-out groups. It uses the folds of `source_only`."""
     place: int = 0
     """The position of the stage that is running, on which its seed depends."""
     teacher: Teacher = lambda *_: None
@@ -142,7 +134,7 @@ def recipe_names() -> list[str]:
 
 def recipe_text(name: str) -> str:
     if name == "auto":
-        raise AcclimateError("auto has no stages of its own. acclimate check says what it picks.")
+        raise AcclimateError("auto picks another recipe. Run acclimate check to see which one.")
     if name not in recipe_names():
         raise AcclimateError(f"Unknown recipe {name!r}. {suggestion(name, recipe_names())}")
     return (_NAMED / f"{name}.toml").read_text("utf-8")
@@ -185,21 +177,25 @@ def from_user(recipe: Any, overrides: Mapping[str, Any]) -> tuple[str | Draft, d
         raise AcclimateError(f"A recipe is a name, a file, a dict or a Method, not {recipe!r}.")
     draft = dict(recipe)
     for key in {"stages", "baseline"} & set(draft):
-        stages = _stage_drafts(draft, key)
         draft[key] = [
-            one | {"method": outside.admit(one.get("method"), *folders)} for one in stages
+            stage | {"method": outside.admit(stage.get("method"), *folders)}
+            for stage in _stage_drafts(draft, key)
         ]
     # As it will be stored: NumPy's numbers become plain ones, and paths text.
     return json.loads(json.dumps(draft, default=lambda x: getattr(x, "tolist", x.__str__)())), keys
 
 
 def without_network(recipe: str | Draft) -> Draft:
-    """Return a recipe's draft. One that goes on from a trained classifier first trains one."""
+    """Return a recipe's draft, with an `erm` stage in front if it starts from a trained classifier.
+
+    A recipe says so with `needs_network`, and a method by keeping the head or having a teacher.
+    `refine` works only on the user's network, so its recipe is left for the planner to refuse.
+    """
     draft = read_draft(recipe)
     stages = _stage_drafts(draft, "stages")
-    kind = _stage_type(stages[0]) if stages else Stage
-    goes_on = issubclass(kind, Training) and (kind.keeps_head or kind.has_teacher)
-    if not (goes_on or draft.get("needs_network")) or "refine" in methods_in(draft, {}):
+    kind = stage_type(stages[0].get("method")) if stages else Stage
+    needs_model = issubclass(kind, Training) and (kind.keeps_head or kind.has_teacher)
+    if not (needs_model or draft.get("needs_network")) or "refine" in methods_in(draft, {}):
         return draft
     return draft | {"needs_network": None, "stages": [{"name": "source", "method": "erm"}, *stages]}
 
@@ -208,9 +204,8 @@ def methods_in(recipe: str | Draft, overrides: Mapping[str, Any]) -> list[Any]:
     """Return the methods that a draft or its overrides name."""
     draft = {} if isinstance(recipe, str) else recipe
     stages = _stage_drafts(draft, "stages") + _stage_drafts(draft, "baseline")
-    return [s.get("method") for s in stages] + [
-        overrides[k] for k in overrides if k.endswith("method")
-    ]
+    overridden = [value for key, value in overrides.items() if key.endswith("method")]
+    return [stage.get("method") for stage in stages] + overridden
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
@@ -224,16 +219,14 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
         return key.strip(), text.strip()
 
 
-def _stage_type(stage: Mapping[str, Any]) -> type[Stage]:
-    method = stage.get("method")
-    if not isinstance(method, str) or not (method in STAGES or outside.is_outside(method)):
-        raise AcclimateError(f"Unknown method {method!r}. {suggestion(str(method), STAGES)}")
-    return stage_type(method)
+def _keys_of(stage: Draft) -> set[str]:
+    """Return the keys that a stage's method accepts."""
+    return set(stage_type(stage.get("method")).model_fields)
 
 
 def build_stage(draft: Draft) -> Stage:
     keys = {"name": str(draft.get("method")).rpartition(":")[2]} | draft
-    return validate(_stage_type(draft), keys, f"{keys['name']}.")
+    return validate(stage_type(draft.get("method")), keys, f"{keys['name']}.")
 
 
 def _stage_drafts(draft: Draft, key: str) -> list[Draft]:
@@ -268,18 +261,17 @@ def _override(draft: Draft, key: str, value: Any) -> None:
             if scope in (stage.get("name"), stage.get("method"), str(place))
         ]
     else:
-        chosen = [stage for stage in stages + baseline if field in _stage_type(stage).model_fields]
+        chosen = [stage for stage in stages + baseline if field in _keys_of(stage)]
     if not chosen:
         names = [str(stage.get("name", stage.get("method"))) for stage in stages]
-        keys = {*Recipe.model_fields, *Views.model_fields}
-        keys.update(*(_stage_type(stage).model_fields for stage in stages))
+        keys = {*Recipe.model_fields, *Views.model_fields}.union(*map(_keys_of, stages))
         hint = f"Its stages are: {', '.join(names)}." if scope else suggestion(field, keys)
         error = UnknownKeyError(f"Unknown key {key!r} for recipe {draft.get('name')!r}. {hint}")
         error.key = key
         raise error
     for stage in chosen:
         if field == "method":  # The old method's own keys go with it.
-            for old in set(stage) - set(_stage_type({"method": value}).model_fields):
+            for old in set(stage) - _keys_of({"method": value}):
                 del stage[old]
         stage[field] = value
 
@@ -304,5 +296,5 @@ def build_recipe(draft: Draft, overrides: Mapping[str, Any] = {}) -> Recipe:
                 'with method = "erm".'
             )
     if any(stage.reads_target for stage in recipe.baseline):
-        raise AcclimateError("The [[baseline]] stages of a recipe must not read the target.")
+        raise AcclimateError("The [[baseline]] stages of a recipe may use only the source data.")
     return recipe

@@ -37,9 +37,7 @@ FEWEST_TO_SEARCH_ON = 50
 class SourceOnlyConfig(Stage):
     """Fits the source-only model."""
 
-    @property
-    def needs_classes(self) -> bool:
-        return False
+    needs_classes: ClassVar[bool] = False
 
     def run(self, state: State, runner: Runner) -> State:
         fit = fit_source_only(state.features(runner.recipe.seed))
@@ -51,6 +49,8 @@ class SourceOnlyConfig(Stage):
 class PropagateConfig(Stage):
     """Adapts on fixed features: by self-training, or by whichever adapter suits the data."""
 
+    reads_target: ClassVar[bool] = True
+
     neighbours: int = Field(SelfTraining.neighbours, ge=0)
     rounds: int = Field(SelfTraining.rounds, ge=0)
     components: int | None = Field(None, ge=1)
@@ -58,10 +58,6 @@ class PropagateConfig(Stage):
     sample: int = Field(SOLVER_TARGET_SAMPLE, ge=10)
     rehearse: bool = False
     """Whether to consider every adapter, which for classes usually gives their average."""
-
-    @property
-    def reads_target(self) -> bool:
-        return True
 
     @property
     def needs_classes(self) -> bool:
@@ -127,7 +123,7 @@ def fit_logistic(data: FeatureSet, regularisation: float = 1) -> Linear:
 def best_regularisation(data: FeatureSet) -> float:
     """Return the strength with the lowest loss on a held-out third."""
     rest = data.without(held := data.folds()[0])
-    # A class that the rest never shows would favour the head that is least sure of anything.
+    # A class that is missing from the rest would favour the least confident head.
     held = held[np.isin(data.labels[held], rest.labels)]
     if len(held) < FEWEST_TO_SEARCH_ON:
         return 1
@@ -156,7 +152,7 @@ class PseudoLabelConfig(Stage):
         if wanted > pool:
             raise AcclimateError(
                 f"{self.name}.percent = {self.percent:g} asks for {wanted:,} pseudo-labels, but "
-                f"the pool holds {pool:,} items. Use at most {100 * pool // labelled}."
+                f"there are only {pool:,} unlabelled items. Use at most {100 * pool // labelled}."
             )
         return wanted
 
@@ -166,12 +162,12 @@ class PseudoLabelConfig(Stage):
     def run(self, state: State, runner: Runner) -> State:
         domains = state.domains
         if count := self.count(len(domains.source) + len(domains.validation), len(domains.target)):
-            probabilities = state.model.on_pool(domains.target, "Labelling the pool")
+            probabilities = state.model.on_pool(domains.target, "Making pseudo-labels")
             stated = domains.target_shares
             priors = domains.source_priors if stated is None else stated
             positions, labels = assign(probabilities, priors, count)
             added = Labelled(domains.target.select(positions), labels, np.zeros(count, np.int64))
-            say(f"{self.name}: added {count:,} model-labelled items.")
+            say(f"{self.name}: added {count:,} items with pseudo-labels.")
             domains = replace(domains, source=Labelled.join([domains.source, added]))
             chosen = PseudoLabels(positions, labels, probabilities[positions, labels])
             state = replace(state, domains=domains, pseudo_labels=chosen)
@@ -185,8 +181,8 @@ def assign(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return pool positions and labels for `total` items, with exactly the given class priors.
 
-    Each class takes the items that most surely belong to it. Balancing first means that the places
-    left over go to near misses and not to whatever remains.
+    Each class takes the items that most probably belong to it. The probabilities are balanced
+    first, so that a class with room left gets near misses, and not just the items that remain.
     """
     room = np.floor(priors * total).astype(np.int64)  # The largest remainders are rounded up.
     room[np.argsort(room - priors * total, kind="stable")[: total - room.sum()]] += 1

@@ -19,6 +19,7 @@ from acclimate.compute import world_size
 from acclimate.data.dataset import Profile
 from acclimate.data.domains import Domains, Labelled
 from acclimate.data.roles import weighted_sample
+from acclimate.errors import AcclimateError
 from acclimate.extras import require
 from acclimate.modalities.base import Traits
 from acclimate.models.formats import View
@@ -26,7 +27,7 @@ from acclimate.models.heads import Head
 from acclimate.models.learners.base import CrossFit, FeatureSet
 from acclimate.models.model import Model
 from acclimate.selection.delivery import Candidate
-from acclimate.settings import Settings, filled
+from acclimate.settings import Settings, filled, suggestion
 from acclimate.store.run import Record
 from acclimate.store.summary import ContrastiveFindings
 from acclimate.training import outside
@@ -43,11 +44,11 @@ STAGES = {
     "simclr": "methods.simclr:SimCLR",
     "barlow": "methods.barlow:BarlowTwins",
     "dann": "methods.dann:DANN",
-    "cdan": "methods.cdan:CDAN",
+    "cdan": "methods.dann:CDAN",
     "coral": "methods.coral:DeepCORAL",
     "noisy-student": "methods.noisy_student:NoisyStudent",
     "shot": "methods.shot:SHOT",
-    "tent": "methods.tent:TENT",
+    "tent": "methods.shot:TENT",
     "batch-norm": "teaching:BatchNormConfig",
     "refine": "teaching:RefineConfig",
     "last-layer": "teaching:LastLayerConfig",
@@ -60,27 +61,28 @@ STAGES = {
 """The `Method` or `Stage` that a recipe's `method` names. Each is imported when first named."""
 
 
-def implementation(method: str) -> Any:
+def implementation(method: Any) -> Any:
     """Import and return the class that a recipe's `method` names."""
     if outside.is_outside(method):
         return outside.admitted(method).kind
+    if not (isinstance(method, str) and method in STAGES):
+        raise AcclimateError(f"Unknown method {method!r}. {suggestion(str(method), STAGES)}")
     if not STAGES[method].startswith("solved_stages:"):
         require("torch", f"The method {method!r}")
     return pkgutil.resolve_name(f"acclimate.training.{STAGES[method]}")
 
 
-def stage_type(method: str) -> type[Stage]:
+def stage_type(method: Any) -> type[Stage]:
     """Return the class whose fields are the recipe keys of `method`."""
     found = implementation(method)
-    kind: type[Stage] = found if issubclass(found, Stage) else found.Config
-    return kind
+    return found if issubclass(found, Stage) else found.Config
 
 
 # What passes between stages
 
 SOLVER_SOURCE_SAMPLE, SOLVER_TARGET_SAMPLE = 20_000, 10_000
 MOST_CELLS = 20_000_000
-"""Of a table: its rows cost nothing to embed, and trees gain from many."""
+"""A table's source sample may grow to this size. Its rows are free to embed, and trees use many."""
 
 
 @dataclass(frozen=True)
@@ -93,16 +95,16 @@ class PseudoLabels:
 
 @dataclass(frozen=True)
 class Teaching:
-    """Refined labels for the start of the target."""
+    """The refined pseudo-labels of the target's first items, for the user's network to train on."""
 
     chances: np.ndarray
-    """(items, classes)."""
+    """Probabilities, of shape (items, classes)."""
     held: int
-    """The first so many are not trained on."""
+    """How many items at the start are held out of training."""
     student: Model
-    """The network before it was taught."""
+    """The network before it was trained on these labels."""
     lost: float | None = None
-    """By how much it is less accurate on the held-out items than their labels, once it is known."""
+    """The pseudo-labels' expected accuracy on the held-out items, minus the trained network's."""
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,7 @@ class Stage(Settings):
     """One step of a recipe. Its fields are its recipe keys, and it need only write `run`."""
 
     fits_classes: ClassVar[bool] = True
-    """Whether it leaves a head that can predict."""
+    """Whether the model has a head that can predict after this stage."""
     caveat: ClassVar[str | None] = None
     """What the verdict must add about a model whose last stage this is."""
 
@@ -183,12 +185,12 @@ class Stage(Settings):
 
     @property
     def needs_classes(self) -> bool:
-        """Whether it cannot learn a number."""
+        """Whether it works only for classification, and not for regression."""
         return True
 
     @property
     def is_open(self) -> bool:
-        """Whether its length is for the planner to set."""
+        """Whether the recipe leaves its number of steps for the planner to choose."""
         return False
 
     def describe(self) -> str:
@@ -196,7 +198,7 @@ class Stage(Settings):
         return self.method
 
     def labelled_after(self, labelled: int, profile: Profile) -> int:
-        """Return how many labelled items it leaves for the next stage, if it is given so many."""
+        """Return the number of labelled items after this stage, given the number before it."""
         return labelled
 
     def extra_passes(self, profile: Profile) -> float:
@@ -219,10 +221,13 @@ PoolName = Literal["source", "target", "pooled"]
 
 @dataclass(frozen=True)
 class Stream:
-    """`size` items a step over all ranks, each seen through every one of `views`.
+    """One part of a batch: where its items come from, how many there are, and their views.
 
-    `pool` is "source", "target" or "pooled". A view is "plain", "weak", "strong", "contrastive" or
-    "local".
+    Attributes:
+        pool: "source", "target", or "pooled" for both together.
+        size: The number of items in one step, in total over all devices.
+        views: The augmented copies that are made of each item. Each is "plain" (unchanged), "weak",
+            "strong", "contrastive" or "local" (a small crop).
     """
 
     pool: PoolName
@@ -234,17 +239,19 @@ WEIGHT_DECAYS = {"adamw": 0.05, "sgd": 5e-4, "lars": 1e-6}
 
 
 class Training(Stage):
-    """The settings of a trained method. Keys left unset are chosen from the data and hardware.
+    """The base class of every method's `Config`. Its fields are the keys of a trained stage.
 
-    A subclass writes `streams()`, which returns a `Stream` for each name in a batch's `views`.
+    Keys that a recipe leaves unset are chosen from the data and the hardware. A subclass implements
+    `streams()`, which returns a dict with a `Stream` for each key of a batch's `views`.
     """
 
     usual_batch: ClassVar[int] = 64
     useful_epochs: ClassVar[int] = 40
-    """Over the pool of its last stream, on a CPU."""
+    """The most epochs that are planned on a CPU, counted over the pool of its last stream."""
     keeps_head: ClassVar[bool] = False
+    """Whether the head of an earlier stage is used, and stays frozen."""
     has_teacher: ClassVar[bool] = False
-    """Whether the model so far only teaches, and one that has seen no label is trained."""
+    """Whether the model so far becomes a teacher, and a model that has seen no label is trained."""
 
     steps: int | None = Field(None, ge=1)
     epochs: float | None = Field(None, gt=0)
@@ -269,11 +276,11 @@ class Training(Stage):
         """Return the data of one step. Only the stream named "labelled" comes with labels."""
 
     def passes(self, learning: int) -> float:
-        """Return a step's forward passes for each item of `batch`, if learning costs `learning`."""
+        """Return a step's cost in forward passes per item, if a trained view costs `learning`."""
         return learning * sum(len(stream.views) for stream in self.streams().values())
 
     def with_defaults(self, situation: Situation) -> Self:
-        """Return it with every key set but its length."""
+        """Return a copy in which every key is set, except for the number of steps."""
         traits, ranks = situation.traits, world_size()
         usual = self.usual_batch // 2 if traits.large_items else self.usual_batch
         on_cuda = situation.device_type == "cuda"
@@ -322,7 +329,7 @@ class Training(Stage):
 
 
 class Supervised(Training):
-    """Training on one view of each labelled item."""
+    """The config of a method that trains on one view of each labelled item."""
 
     view: View = "strong"
 
@@ -331,7 +338,10 @@ class Supervised(Training):
 
 
 class BothDomains(Training):
-    """Training on one view of a batch of labelled items, and of as many from the target."""
+    """The config of a method that trains on labelled items and on equally many target items.
+
+    A batch has one view of each, in the streams "labelled" and "unlabelled".
+    """
 
     usual_batch: ClassVar[int] = 32
 
@@ -345,7 +355,10 @@ class BothDomains(Training):
 
 
 class OnTarget(Training):
-    """Training a classifier's encoder on one view of each target item, without labels."""
+    """The config of a method that adapts a trained classifier on target items, without labels.
+
+    A batch has one view of each item, in the stream "unlabelled". The head is frozen.
+    """
 
     keeps_head: ClassVar[bool] = True
 
@@ -356,7 +369,10 @@ class OnTarget(Training):
 
 
 class Contrastive(Training):
-    """Pretraining on two views of each item, without labels."""
+    """The config of a method that pretrains the encoder without labels.
+
+    A batch has two views of each item, in the stream "unlabelled".
+    """
 
     fits_classes: ClassVar[bool] = False
     usual_batch: ClassVar[int] = 96

@@ -1,12 +1,12 @@
-"""The stages that adapt a trained network without its source, around one of plain training.
+"""The stages that adapt the user's trained network, even without its source data.
 
-`refine` labels a sample of the target and makes it the data to train on. `last-layer` then solves
-the head, and tests on items that were held out whether the network has learnt anything.
+`refine` gives pseudo-labels to a sample of the target, and an ordinary `erm` stage trains on them.
+`last-layer` then refits the head, and checks on held-out items that the network has improved.
 """
 
 import copy
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import BeforeValidator, Field
@@ -29,23 +29,21 @@ from acclimate.training.stage import PseudoLabels, Stage, State, Teaching
 
 NORM_BATCH = 64
 HELD_OUT_SHARE = 0.2
-"""Of the labelled sample. As many items of the source take their place, if there is one."""
+"""The share of the sample that is not trained on. Source items, if any, take its place."""
 SHARPNESS = 3
-"""Averaging makes the labels less sure than they deserve. This power undoes that."""
-NOT_LEARNT = "the adapted network does worse on target items that it was not taught"
+"""Averaging makes the labels less confident than they should be. This power undoes that."""
+NOT_LEARNT = "the adapted network does worse on target items that were held out of its training"
 
 
 class BatchNormConfig(Stage):
     """Measures the statistics of batch normalisation on the target (Li et al. 2017)."""
 
+    reads_target: ClassVar[bool] = True
+
     items: int = Field(256, ge=2)
 
-    @property
-    def reads_target(self) -> bool:
-        return True
-
     def describe(self) -> str:
-        return "batch-norm statistics from the target"
+        return "measuring batch-norm statistics on the target"
 
     def extra_passes(self, profile: Profile) -> float:
         return min(self.items, profile.target_count)
@@ -67,17 +65,15 @@ def _by_name(given: Any) -> Any:
 class RefineConfig(Stage):
     """Labels a sample of the target with the help of a pretrained encoder, the `teacher`."""
 
+    reads_target: ClassVar[bool] = True
+
     items: int | None = Field(None, ge=10)
     teacher: Annotated[Choices, BeforeValidator(_by_name)] = Choices()
     """With the backbone "none", the network's own features are used."""
 
-    @property
-    def reads_target(self) -> bool:
-        return True
-
     def describe(self) -> str:
         name = self.teacher.backbone
-        return f"refining the labels {'by its own features' if name == 'none' else f'with {name}'}"
+        return f"refining the pseudo-labels with {'its own features' if name == 'none' else name}"
 
     def labelled_after(self, labelled: int, profile: Profile) -> int:
         return min(self.items or profile.target_count, profile.target_count)
@@ -89,13 +85,10 @@ class RefineConfig(Stage):
         domains, original = state.domains, state.untaught or state.model
         positions = np.arange(len(domains.target))[: self.items]
         sample = domains.target.select(positions)
-        features = [one.encoder.embed(sample, "Predicting") for one in (original, state.model)]
-        own, adapted = (
-            original.head.all_scores(features[0]),
-            state.model.head.all_scores(features[1]),
-        )
-        second = runner.teacher(self.teacher, sample) or SecondOpinion(features[1])
-        chances, obstacle = refined(own, adapted, second)
+        first_scores = original.head.all_scores(original.encoder.embed(sample, "Predicting"))
+        features = state.model.encoder.embed(sample, "Predicting")
+        second = runner.teacher(self.teacher, sample) or SecondOpinion(features)
+        chances, obstacle = refined(first_scores, state.model.head.all_scores(features), second)
         if domains.target_shares is not None:
             odds, trust = stated_odds(chances, domains.target_shares)
             chances = softmax(logarithm(chances) + trust * odds, 1)
@@ -110,15 +103,15 @@ class RefineConfig(Stage):
             domains=replace(domains, source=taught),
             pseudo_labels=PseudoLabels(positions, labels, chances.max(1)),
             teaching=Teaching(chances, held, state.model),
-            candidates=[Candidate(self.method, "teaching it refined labels", obstacle)],
+            candidates=[Candidate(self.method, "training on refined pseudo-labels", obstacle)],
         )
 
 
 class LastLayerConfig(Stage):
-    """Solves the head for the refined labels, on the network before or after its training."""
+    """Refits the head to the refined labels, on the better of the trained and untrained network."""
 
     def describe(self) -> str:
-        return "solving the last layer"
+        return "refitting the last layer"
 
     def run(self, state: State, runner: Runner) -> State:
         if not (teaching := state.teaching):
@@ -133,7 +126,7 @@ class LastLayerConfig(Stage):
             return replace(model, head=imitating(chances[first:], features[first:], model.head))
 
         def score(model: Model) -> float:
-            """Return its accuracy on the held-out items, if the refined labels' chances hold."""
+            """Return its expected accuracy on the held-out items, by the refined probabilities."""
             guesses = model.on_pool(sample)[: max(1, held)].argmax(1)
             return float(chances[np.arange(len(guesses)), guesses].mean())
 

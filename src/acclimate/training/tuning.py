@@ -40,26 +40,24 @@ from acclimate.training.stage import Stage, State, Training
 
 BATCH, UNLABELLED_RATIO = 16, 2
 MOST_BYTES = 1e9
-"""Of cached activations."""
+"""The memory that the cached activations may take."""
 SHARE_OF_A_BLOCK = 1 / 10
-"""Of a pass through a typical encoder, for planning."""
+"""One block's share of the cost of a pass through a typical encoder, for planning."""
 
 
 class TuneConfig(Stage):
-    """Tunes the last blocks after `propagate`, with the views kept there."""
+    """Tunes the last blocks after `propagate`, with the families of views that it chose."""
+
+    reads_target: ClassVar[bool] = True
 
     blocks: int = Field(2, ge=1)
     copies: int = Field(3, ge=2)
-    """Of each item: itself, and its views."""
+    """How many versions of each item are cached: the item itself, and its views."""
     items: int = Field(1500, ge=10)
-    """Of each domain, at most."""
+    """The most items that are used from each domain."""
     contrastive_steps: int = Field(100, ge=1)
     self_training_steps: int = Field(200, ge=1)
     learning_rate: float = Field(5e-5, gt=0)
-
-    @property
-    def reads_target(self) -> bool:
-        return True
 
     def describe(self) -> str:
         return f"tuning the last {self.blocks} blocks"
@@ -77,14 +75,16 @@ class TuneConfig(Stage):
             return state
         tail = LastBlocks(as_network(state.model), self.blocks)
         if not tail.is_faithful(state.domains.target.take(slice(2))):
-            say("This encoder cannot be cut before its last blocks, so it stays as it is.")
+            say("The last blocks of this encoder cannot be trained alone, so tuning is skipped.")
             return state
         sample, start = self._on_activations(state, tail, families, runner.recipe.seed)
         frozen = state.model.on_pool(sample.target)
         try:
             tuned = self._tuned(start, frozen.argmax(1), runner)
         except CollapseError:
-            say("Tuning collapsed, so the encoder stays as it is.")
+            say(
+                "Training collapsed while tuning the last blocks, so the encoder is left unchanged."
+            )
             return state
         longer = replace(best, description=f"{best.description}, then {self.describe()}")
         candidates = [longer if one is best else one for one in state.candidates]
@@ -181,9 +181,9 @@ class Activations(InputFormat):
 class LastBlocks(nn.Module):
     """Maps activations (N, 1, ...) to features (N, D), on a copy of any network.
 
-    The blocks are the last of the encoder's largest run of like modules: a transformer's layers,
-    or a ResNet's last stage. Only they are its parameters. What follows them is run by the whole
-    network, on one blank item whose activations are exchanged for the batch's.
+    The blocks are the last of the encoder's largest run of modules of one type: a transformer's
+    layers, or a ResNet's last stage. Only they are its parameters. The layers after them are run
+    by the whole network, on one blank item whose activations are exchanged for the batch's.
     """
 
     def __init__(self, network: Network, count: int) -> None:

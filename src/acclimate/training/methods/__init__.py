@@ -1,7 +1,7 @@
 """`Method`, which the loop trains, and the pieces that several methods are built from.
 
-To add one, write a subclass in a file of this package, and name it in `stage.STAGES`. The contract
-tests then cover its gradients, resuming, and the agreement of two ranks with one.
+To add a method, write a subclass in a file of this package, and list it in `stage.STAGES`. The
+contract tests then check its gradients, that it resumes, and that two processes agree with one.
 """
 
 from dataclasses import dataclass
@@ -26,13 +26,14 @@ Metrics = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Batch:
-    """The data of one step.
+    """The data of one training step.
 
     Attributes:
-        views: For each of the config's streams, such as "labelled" and "unlabelled", one tensor
-            for each of its views.
-        labels: The class numbers of the stream named "labelled". It is empty without one.
-        progress: The share of the stage already done.
+        views: The inputs. Each key is the name of one of the config's streams, such as "labelled"
+            or "unlabelled". Its value is a list with one tensor for each view of that stream.
+        labels: The class numbers of the items in the "labelled" stream. It is empty if the method
+            has no such stream.
+        progress: The fraction of the stage that is already done, from 0 to 1.
     """
 
     views: dict[str, list[Tensor]]
@@ -41,16 +42,23 @@ class Batch:
 
 
 class Method(nn.Module):
-    """Gives the loss of a batch. It never touches the optimiser, the device, DDP or the disk.
+    """The base class of a training method, which computes the loss of a batch.
 
-    A subclass writes `forward(batch)`, which returns the loss and a dict of scalar tensors to log.
-    Its nested class `Config` holds its recipe keys and names the data that it needs. Without one,
-    that is `BothDomains`. `self.model` gives logits, and has `embed(inputs)` for (N, `width`)
-    features and a `head`. If the config sets `has_teacher`, `self.teacher` is the model so far,
-    and `self.model` one that has seen no label.
+    A subclass implements `forward(batch)`, which returns the loss and a dict of scalar tensors to
+    log. The training loop takes care of the optimiser, the devices and the checkpoints.
 
-    The loop watches three optional metrics for collapse: `feature_spread`, `uniform_loss` (the
-    loss of a model that has learnt nothing) and `label_shares` (of the pseudo-labels).
+    The nested class `Config` holds the method's recipe keys, and says which data a batch contains.
+    The default is `BothDomains`.
+
+    Calling `self.model` gives logits. `self.model.embed(inputs)` gives features of shape
+    (N, `self.model.width`), and `self.model.head` turns those into logits. If the config sets
+    `has_teacher`, then `self.teacher` is the model that the earlier stages trained, and
+    `self.model` starts from weights that have not been trained on any label.
+
+    A method may log three metrics that let the loop detect a collapse of training:
+    `feature_spread` (the standard deviation of the features within a batch), `uniform_loss` (the
+    loss of a model that has learned nothing) and `label_shares` (each class's share of the
+    pseudo-labels).
     """
 
     Config: ClassVar[type[Training]] = BothDomains
@@ -70,10 +78,11 @@ class Method(nn.Module):
     def of(
         cls, encoder: nn.Module, head: nn.Linear, teacher: nn.Module | None = None, **keys: Any
     ) -> Self:
-        """Build the method on plain modules, for a training loop of your own.
+        """Build the method from ordinary PyTorch modules, to use in your own training loop.
 
-        `keys` are its recipe keys. Give those that a recipe would choose from the data. Weights
-        that the method does not train, such as the head under SHOT, are frozen.
+        `keys` are the method's recipe keys. You must give those that a recipe would choose from
+        the data, such as `prototypes` for SwAV. Weights that the method does not train, such as the
+        head under SHOT, are frozen.
         """
         config = validate(cls.Config, {"method": cls.__name__, "steps": 1} | keys)
         none, classes = np.arange(0), tuple(map(str, range(head.out_features)))
@@ -82,12 +91,13 @@ class Method(nn.Module):
         return cls(model, config, Domains(classes, empty, empty, empty.pool), teacher)
 
     def setup(self) -> None:
-        """Add any modules and buffers. Buffers must stay the same on every rank."""
+        """Override this to add modules and buffers. A buffer must be equal on all devices."""
 
     def embed_both(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Return the features of the labelled and of the unlabelled items, from their last views.
+        """Return the features of the labelled items and of the unlabelled items.
 
-        They pass the encoder together, so batch norm treats the two domains alike.
+        It uses the last view of each stream. Both go through the encoder in one batch, so batch
+        normalisation uses the same statistics for the two domains.
         """
         labelled, unlabelled = batch.views["labelled"][-1], batch.views["unlabelled"][-1]
         features = self.model.embed(torch.cat([labelled, unlabelled]))
@@ -95,7 +105,7 @@ class Method(nn.Module):
 
 
 class _EncoderAndHead(nn.Sequential):
-    """All that methods use of a `Network`."""
+    """Stands in for a `Network`, with only the parts that methods use."""
 
     def __init__(self, encoder: nn.Module, head: nn.Linear) -> None:
         super().__init__()
@@ -109,16 +119,17 @@ class _EncoderAndHead(nn.Sequential):
 def supervised_loss(model: Network, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Metrics]:
     """Return the cross-entropy of the model on labelled inputs, with its metrics."""
     features = model.embed(inputs)
-    logits = model.head(features)
-    return F.cross_entropy(logits, labels), accuracy(logits, labels) | spread(features)
+    return class_loss(model.head(features), labels, features)
 
 
-def accuracy(logits: Tensor, labels: Tensor) -> Metrics:
-    return {"source_accuracy": (logits.argmax(1) == labels).float().mean()}
+def class_loss(logits: Tensor, labels: Tensor, features: Tensor) -> tuple[Tensor, Metrics]:
+    """Return the cross-entropy of `logits`, with their accuracy and the spread of `features`."""
+    accuracy = (logits.argmax(1) == labels).float().mean()
+    return F.cross_entropy(logits, labels), {"source_accuracy": accuracy} | spread(features)
 
 
 def entropy(chances: Tensor) -> Tensor:
-    """Return the entropy over the last axis."""
+    """Return the entropy, in nats, of the probabilities along the last axis."""
     return -(chances * chances.clamp_min(1e-8).log()).sum(-1)
 
 
@@ -129,10 +140,9 @@ def spread(features: Tensor) -> Metrics:
 def projector(
     inputs: int, outputs: int | None, layers: int = 2, hidden: int | None = None
 ) -> nn.Module:
-    """Build the MLP that contrastive losses look through. It is dropped when the stage ends.
+    """Build the MLP between the features and a contrastive loss. It is dropped after the stage.
 
-    Widths left unset are the papers' 2,048 for a ResNet, and less where that would outweigh the
-    encoder.
+    The default width is the papers' 2,048 for a ResNet, and smaller for a narrow encoder.
     """
     hidden, network = hidden or max(128, min(2048, 4 * inputs)), nn.Sequential()
     widths = [inputs, *[hidden] * (layers - 1)]
@@ -160,7 +170,11 @@ class _Gather(torch.autograd.Function):
 
 
 def gather(rows: Tensor) -> Tensor:
-    """Join each rank's (N, ...) into (ranks * N, ...) on all of them, differentiably."""
+    """Concatenate the rows of all devices, so that a loss can use the whole batch.
+
+    Each device passes a tensor of shape (N, ...) and gets one of shape (devices * N, ...).
+    Gradients flow back to every device. With one device, it returns `rows` unchanged.
+    """
     return _Gather.apply(rows) if world_size() > 1 else rows
 
 

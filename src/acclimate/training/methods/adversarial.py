@@ -7,23 +7,25 @@ from torch import Tensor
 
 from acclimate.errors import AcclimateError
 from acclimate.models.formats import View
-from acclimate.models.networks.network import evaluating
 from acclimate.settings import filled
 from acclimate.training.attacks import Attack, Norm
 from acclimate.training.methods import Batch, Method, Metrics, supervised_loss
 from acclimate.training.stage import Situation, Supervised
 
 ATTACK_PASSES = 2.5
-"""Two in arithmetic, but kernels are slow at the gradient of three-channel pixels."""
+"""The cost of an attack step in forward passes. It is 2 in theory, but pixel gradients are slow."""
 
 
 class Adversarial(Method):
-    """Cross-entropy on source images under `pgd`. Its key `epsilon` is chosen from the data."""
+    """Adversarial training: cross-entropy on source images after a `pgd` attack.
+
+    A recipe chooses the size of the attack, `epsilon`, from the data unless you set it.
+    """
 
     class Config(Supervised):
         caveat: ClassVar[str | None] = (
-            "This judges accuracy on clean images, some of which adversarial training gives up for "
-            "robustness. Measure that with evaluate --attack."
+            "This verdict is about accuracy on images that are not attacked, which adversarial "
+            "training often lowers. To measure its robustness to attacks, use evaluate --attack."
         )
         view: View = "weak"
         norm: Norm = "l2"
@@ -49,6 +51,5 @@ class Adversarial(Method):
         assert config.epsilon is not None, "adversarial training needs an epsilon"
         epsilon = config.epsilon * (min(1, batch.progress / config.ramp) if config.ramp else 1)
         settings = config.attack_steps, config.step_size, config.random_start
-        with evaluating(self.model):
-            attacked = Attack(self.model, config.norm, epsilon).pgd(images, batch.labels, *settings)
+        attacked = Attack(self.model, config.norm, epsilon).pgd(images, batch.labels, *settings)
         return supervised_loss(self.model, attacked, batch.labels)

@@ -10,7 +10,11 @@ from acclimate.training.stage import Contrastive
 
 
 def barlow_twins_loss(first: Tensor, second: Tensor, off_diagonal_weight: float) -> Tensor:
-    """Equation 1 for two views' (N, D) projections, standardised over every rank's rows."""
+    """Return the loss of Barlow Twins (Zbontar et al. 2021, equation 1).
+
+    `first` and `second` are the (N, D) projections of two views of the same items. They are
+    standardised over the rows of all devices.
+    """
     first = F.batch_norm(gather(first.float()), None, None, training=True)
     second = F.batch_norm(gather(second.float()), None, None, training=True)
     correlation = first.T @ second / len(first)
@@ -20,7 +24,7 @@ def barlow_twins_loss(first: Tensor, second: Tensor, off_diagonal_weight: float)
 
 
 class BarlowTwins(Method):
-    """Pretraining by `barlow_twins_loss`."""
+    """Contrastive pretraining with `barlow_twins_loss`."""
 
     class Config(Contrastive):
         off_diagonal_weight: float = Field(0.0051, ge=0)

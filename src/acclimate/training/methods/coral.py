@@ -1,22 +1,25 @@
 """Deep CORAL (Sun and Saenko 2016): give both domains' features the same covariance."""
 
 import torch
-import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from acclimate.training.methods import Batch, Method, Metrics, accuracy, gather, spread
+from acclimate.training.methods import Batch, Method, Metrics, class_loss, gather
 from acclimate.training.stage import BothDomains
 
 
 def coral_loss(source: Tensor, target: Tensor) -> Tensor:
-    """Equation 1 for two domains' (N, D) features, with covariances over every rank's rows."""
+    """Return the loss of Deep CORAL (Sun and Saenko 2016, equation 1).
+
+    It is the distance between the covariances of two domains' (N, D) features. The covariances are
+    computed over the rows of all devices.
+    """
     first, second = (torch.cov(gather(rows.float()).T) for rows in (source, target))
     return (first - second).square().mean() / 4
 
 
 class DeepCORAL(Method):
-    """Cross-entropy on the source, and `weight` times `coral_loss` of the encoder's features."""
+    """Cross-entropy on the source, plus `weight` times `coral_loss` of the encoder's features."""
 
     class Config(BothDomains):
         weight: float = Field(50, ge=0)
@@ -26,9 +29,7 @@ class DeepCORAL(Method):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
         source, target = self.embed_both(batch)
-        logits = self.model.head(source)
+        loss, metrics = class_loss(self.model.head(source), batch.labels, source)
         with torch.autocast(source.device.type, enabled=False):
             distance = coral_loss(source, target)
-        metrics = accuracy(logits, batch.labels) | spread(source)
-        loss = F.cross_entropy(logits, batch.labels) + self.config.weight * distance
-        return loss, metrics | {"coral_loss": distance.detach()}
+        return loss + self.config.weight * distance, metrics | {"coral_loss": distance.detach()}

@@ -10,7 +10,7 @@ from acclimate.training.stage import Supervised
 
 
 class ERM(Method):
-    """Cross-entropy on the source."""
+    """Ordinary supervised training (empirical risk minimisation): cross-entropy on the source."""
 
     Config = Supervised
 

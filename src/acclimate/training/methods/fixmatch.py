@@ -9,24 +9,29 @@ from torch import Tensor, nn
 
 from acclimate.models.formats import View
 from acclimate.settings import filled
-from acclimate.training.methods import Batch, Method, Metrics, accuracy, mean_over_ranks, spread
+from acclimate.training.methods import Batch, Method, Metrics, class_loss, mean_over_ranks
 from acclimate.training.stage import Situation, Stream, Training
 
 SHARE_MOMENTUM = 0.95
-"""Of the running average of the predicted class priors."""
+"""The momentum of the running average of the predicted class priors."""
 
 
 def pseudo_label_loss(
     weak_probabilities: Tensor, strong_logits: Tensor, threshold: float
 ) -> tuple[Tensor, Tensor]:
-    """Equation 4 on (N, classes), averaged over all N items, and the (N,) mask of those used."""
+    """Return FixMatch's loss on unlabelled items (Sohn et al. 2020, equation 4), and a mask.
+
+    Both inputs have shape (N, classes). An item's pseudo-label is its most likely class in the weak
+    view, and is used only if its probability reaches `threshold`. The (N,) mask is 1 for the items
+    that were used. The loss is the mean over all N items, in which the others count as 0.
+    """
     confidence, labels = weak_probabilities.max(1)
     used = (confidence >= threshold).float()
     return (F.cross_entropy(strong_logits, labels, reduction="none") * used).mean(), used
 
 
 class FixMatch(Method):
-    """Cross-entropy on the source, and `pseudo_label_loss` on unlabelled items."""
+    """Self-training: cross-entropy on the source, plus `pseudo_label_loss` on unlabelled items."""
 
     class Config(Training):
         usual_batch: ClassVar[int] = 32
@@ -65,23 +70,23 @@ class FixMatch(Method):
     def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
         config = self.config
         (labelled,), (weak, strong) = batch.views["labelled"], batch.views["unlabelled"]
-        # Apart, each domain is normalised by its own batch statistics, which aligns them.
+        # In separate passes, each domain gets its own batch statistics, which aligns the two.
         parts = [labelled, strong] if config.split_norm else [torch.cat([labelled, strong])]
         features = torch.cat([self.model.embed(part) for part in parts])
         logits, strong_logits = self.model.head(features).split([len(labelled), len(strong)])
         with torch.no_grad():
             probabilities = self._balanced(self.model(weak).float().softmax(1), batch.progress)
         unlabelled_loss, used = pseudo_label_loss(probabilities, strong_logits, config.threshold)
-        source_loss = F.cross_entropy(logits, batch.labels)
+        source_loss, source_metrics = class_loss(logits, batch.labels, features)
         loss = config.source_weight * source_loss + config.unlabelled_weight * unlabelled_loss
         votes = F.one_hot(probabilities.argmax(1), probabilities.shape[1]).float()
         metrics = {"pseudo_label_use": used.mean(), "label_shares": votes.mean(0)}
-        return loss, metrics | accuracy(logits, batch.labels) | spread(features)
+        return loss, metrics | source_metrics
 
     def _balanced(self, probabilities: Tensor, progress: float) -> Tensor:
-        """Rescale towards the expected class priors, so that no class swallows its neighbours.
+        """Rescale towards the expected class priors, so that no class takes over similar ones.
 
-        Priors that were only estimated are let go after the `relax` share of the stage.
+        If the priors were only estimated, this stops after the `relax` share of the stage.
         """
         if not self.config.balance:
             return probabilities

@@ -12,18 +12,22 @@ from pydantic import Field
 from torch import Tensor
 
 from acclimate.models.networks.network import evaluating
-from acclimate.training.methods import Batch, Method, Metrics, accuracy, spread
+from acclimate.training.methods import Batch, Method, Metrics, class_loss
 from acclimate.training.stage import BothDomains, Stream
 
 
 def soft_label_loss(teacher_chances: Tensor, logits: Tensor, threshold: float = 0) -> Tensor:
-    """Return the mean cross-entropy with (N, classes) soft labels. Unsure ones count as 0."""
+    """Return the mean cross-entropy of `logits` against a teacher's probabilities.
+
+    Both have shape (N, classes). An item counts as 0 if the teacher's highest probability for it is
+    below `threshold`.
+    """
     used = teacher_chances.amax(1) >= threshold
     return (F.cross_entropy(logits, teacher_chances, reduction="none") * used).mean()
 
 
 class NoisyStudent(Method):
-    """The teacher labels plain target items, and the student learns them from strong views."""
+    """A teacher labels unchanged target items, and a student trains on strong views of them."""
 
     class Config(BothDomains):
         has_teacher: ClassVar[bool] = True
@@ -47,6 +51,5 @@ class NoisyStudent(Method):
             chances = self.teacher(batch.views["unlabelled"][0]).float().softmax(1)
         features, count = torch.cat(self.embed_both(batch)), len(batch.labels)
         logits = self.model.head(F.dropout(features, self.config.dropout, self.training))
-        loss = F.cross_entropy(logits[:count], batch.labels)
-        loss = loss + soft_label_loss(chances, logits[count:], self.config.threshold)
-        return loss, accuracy(logits[:count], batch.labels) | spread(features)
+        loss, metrics = class_loss(logits[:count], batch.labels, features)
+        return loss + soft_label_loss(chances, logits[count:], self.config.threshold), metrics

@@ -1,4 +1,4 @@
-"""SimCLR (Chen et al. 2020): tell an item's other view from all other items' views."""
+"""SimCLR (Chen et al. 2020): pick out an item's second view among the views of all items."""
 
 import math
 
@@ -13,7 +13,11 @@ from acclimate.training.stage import Contrastive
 
 
 def nt_xent_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
-    """Equation 1 for two views' (N, D) projections, with negatives from every rank."""
+    """Return the loss of SimCLR (Chen et al. 2020, equation 1).
+
+    `first` and `second` are the (N, D) projections of two views of the same items. The other items
+    on all devices serve as negative examples.
+    """
     local = F.normalize(torch.cat([first, second]).float())
     itself = torch.arange(len(local), device=local.device) + rank() * len(local)
     logits = (local @ gather(local).T / temperature).scatter(1, itself[:, None], -torch.inf)
@@ -21,7 +25,7 @@ def nt_xent_loss(first: Tensor, second: Tensor, temperature: float) -> Tensor:
 
 
 class SimCLR(Method):
-    """Pretraining by `nt_xent_loss`."""
+    """Contrastive pretraining with `nt_xent_loss`."""
 
     class Config(Contrastive):
         temperature: float = Field(0.2, gt=0)

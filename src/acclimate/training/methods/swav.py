@@ -20,7 +20,11 @@ LARGE_CROPS: tuple[View, ...] = ("contrastive", "contrastive")
 
 @torch.no_grad()
 def sinkhorn(scores: Tensor, epsilon: float, iterations: int) -> Tensor:
-    """Equation 3: (N, K) codes whose rows sum to 1 and which use all prototypes about equally."""
+    """Return SwAV's codes (Caron et al. 2020, equation 3) for the scores of N items.
+
+    A code assigns an item softly to K prototypes, which are cluster centres. Scores and codes have
+    shape (N, K). Each code sums to 1, and together they use all prototypes about equally.
+    """
     codes = (scores / epsilon).softmax(0)
     for _ in range(iterations):
         codes = F.normalize(F.normalize(codes, p=1, dim=0, eps=1e-36), p=1, dim=1, eps=1e-36)
@@ -30,7 +34,11 @@ def sinkhorn(scores: Tensor, epsilon: float, iterations: int) -> Tensor:
 def swapped_prediction_loss(
     scores: Sequence[Tensor], codes: Sequence[Tensor], temperature: float
 ) -> Tensor:
-    """Equation 6. `scores` holds (N, K) for every crop, `codes` for the leading large ones."""
+    """Return the loss of SwAV (Caron et al. 2020, equation 6).
+
+    `scores` has an (N, K) tensor for every crop, with the large crops first. `codes` has the result
+    of `sinkhorn` for each large crop. Each code is predicted from the scores of the other crops.
+    """
     log_probabilities = (torch.stack(list(scores)) / temperature).log_softmax(2)
     all_crops = log_probabilities.sum(0)
     losses = [
@@ -41,7 +49,10 @@ def swapped_prediction_loss(
 
 
 class SwAV(Method):
-    """Pretraining by `swapped_prediction_loss`. Its key `prototypes` is chosen from the data."""
+    """Contrastive pretraining with `swapped_prediction_loss`.
+
+    A recipe chooses the number of `prototypes` from the data unless you set it.
+    """
 
     class Config(Contrastive):
         prototypes: int | None = Field(None, ge=2)
