@@ -1,4 +1,15 @@
-"""The theory lab: the two papers' Gaussian models, solved with NumPy and SciPy."""
+"""The theory lab: the two papers' simple Gaussian models, which need only NumPy and SciPy."""
 
-from acclimate.research.theory import *  # noqa: F403
-from acclimate.research.theory import __all__  # noqa: F401
+from acclimate.research.theory.shift_model import ShiftModel, sample_domains
+from acclimate.research.theory.stoc import Training, target_accuracies
+from acclimate.research.theory.transfer import Estimator, TransferModel, transfer_errors
+
+__all__ = [
+    "Estimator",
+    "ShiftModel",
+    "Training",
+    "TransferModel",
+    "sample_domains",
+    "target_accuracies",
+    "transfer_errors",
+]

@@ -2,37 +2,35 @@
 
 import functools
 import json
+import pkgutil
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option, Typer, echo
 
 from acclimate.cli.options import as_command
 from acclimate.cli.printing import print_table
 from acclimate.errors import AcclimateError
-from acclimate.extras import require
-
-if TYPE_CHECKING:  # NumPy, SciPy and matplotlib are imported late, to keep --help fast.
-    from acclimate.research.theory.study import Study
 
 app = Typer(
     help="Study the two papers' Gaussian models. Each command prints a table and saves a figure.",
     no_args_is_help=True,
 )
-MOST_TASKS = 100_000
 
-K = Annotated[int, Option("-k", help="Contrastive features.")]
-KOrAll = Annotated[int | None, Option("-k", help="Contrastive features.", show_default="all")]
-Kappa = Annotated[float, Option(help="Weight of the whitening penalty.")]
-Unlabelled = Annotated[
-    int | None, Option(help="Unlabelled points per domain.", show_default="the population")
+K = Annotated[int, Option("-k", help="The number of contrastive features.")]
+KOrAll = Annotated[
+    int | None, Option("-k", help="The number of contrastive features.", show_default="all")
 ]
-Seed = Annotated[int, Option(help="Seed of the samples.")]
-Seeds = Annotated[int, Option(help="Number of seeds to average over.")]
+Kappa = Annotated[float, Option(help="The weight of the whitening penalty in Barlow Twins.")]
+Unlabelled = Annotated[
+    int | None, Option(help="The number of unlabelled points per domain.", show_default="infinite")
+]
+Seed = Annotated[int, Option(help="The random seed for drawing the samples.")]
+Seeds = Annotated[int, Option(help="The number of seeds to average over.")]
 Json = Annotated[
-    bool, Option("--json", help="Print one JSON object; save a figure only if --out is set.")
+    bool, Option("--json", help="Print one JSON object. A figure is then saved only with --out.")
 ]
 
 
@@ -40,7 +38,7 @@ class OutputFlags:
     """Where a study's results go.
 
     Attributes:
-        out: The figure: a .png, .pdf or .svg file. By default it is theory-STUDY.png.
+        out: Where to save the figure: a .png, .pdf or .svg file. The default is theory-STUDY.png.
     """
 
     out: Path | None = None
@@ -51,11 +49,12 @@ class ShiftFlags:
     """The shift model's parameters. The defaults are Example 1 of Garg et al.
 
     Attributes:
-        gamma: Margin of the invariant feature.
-        sigma_sp: Standard deviation of the target's spurious part.
-        sigma_in_sq: Variance of the noise in the invariant part.
-        d_in: Invariant dimensions.
-        d_sp: Spurious dimensions.
+        gamma: The margin of the invariant feature, which predicts the label in both domains.
+        sigma_sp: The standard deviation of the spurious features on the target, where they are
+            only noise.
+        sigma_in_sq: The variance of the noise in the invariant features.
+        d_in: The number of invariant dimensions.
+        d_sp: The number of spurious dimensions, which predict the label only on the source.
     """
 
     gamma: float = 0.5
@@ -68,6 +67,24 @@ class ShiftFlags:
 Shift = Annotated[Any, ShiftFlags]
 
 
+class TransferFlags:
+    """The transfer model's parameters.
+
+    Attributes:
+        p: The dimension of the inputs.
+        r: The dimension of the subspace that all tasks share.
+        n: The number of labels per source task.
+        sparsity: The number of input coordinates that carry signal. By default all of them do.
+        target_labels: The number of labels for the target task.
+    """
+
+    p: int = 100
+    r: int = 3
+    n: int = 50
+    sparsity: int | None = None
+    target_labels: int = 100
+
+
 class Swept(StrEnum):
     MARGIN = "margin"
     NOISE = "noise"
@@ -75,35 +92,48 @@ class Swept(StrEnum):
     KAPPA = "kappa"
 
 
-def _study(make: Callable[..., "Study"]) -> None:
-    """Register a function that returns a study as a command, with --out and --json."""
+def _study(path: str) -> Callable[[Callable[..., None]], None]:
+    """Make a command that runs the study at `path`, which is a function in `acclimate.research`.
 
-    @functools.wraps(make)
-    def command(out: Path | None, as_json: bool, **given: Any) -> None:
-        if out is not None and out.suffix.lower() not in (".png", ".pdf", ".svg"):
-            raise AcclimateError(f"Cannot save a figure as {out}. End --out in .png, .pdf or .svg.")
-        study, name = make(**given), make.__name__.replace("_", "-")
-        if as_json:
-            echo(json.dumps(study.rows[0] if name == "stoc" else study.to_json()))
-        else:
-            echo(f"{study.title}\n")
-            texts = sum(isinstance(cell, str) for cell in study.rows[0].values())
-            print_table(study.rows[0], study.text_rows(), texts)
-            echo()
-            name = f"{name}-{given['over']}" if "over" in given else name
-            out = out or Path(f"theory-{name}.png")
-        for note in study.notes:
-            echo(note, err=as_json)
-        if out is not None:
-            from acclimate.research.theory.figure import save_figure
+    The decorated function only declares the command's name, options and help. The study is imported
+    when it runs, so that --help does not wait for NumPy and SciPy.
+    """
 
-            save_figure(study, out)
-            echo(f"Saved {out}", err=True)
+    def register(declared: Callable[..., None]) -> None:
+        command = functools.partial(_run, path, declared.__name__.replace("_", "-"))
+        app.command()(as_command(functools.update_wrapper(command, declared), OutputFlags))
 
-    app.command()(as_command(command, OutputFlags))
+    return register
 
 
-@_study
+def _run(path: str, name: str, /, out: Path | None, as_json: bool, **given: Any) -> None:
+    """Call a study with the options, then print it. It gets any `ShiftFlags` as one `model`."""
+    from acclimate.theory import ShiftModel
+
+    if out is not None and out.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise AcclimateError(f"--out must end in .png, .pdf or .svg, and {out} does not.")
+    if shift := {flag: given.pop(flag) for flag in ShiftFlags.__annotations__ if flag in given}:
+        given["model"] = ShiftModel(**shift)
+    study = pkgutil.resolve_name(f"acclimate.research.{path}")(**given)
+    if as_json:
+        echo(json.dumps(study.rows[0] if name == "stoc" else study.to_json()))
+    else:
+        echo(f"{study.title}\n")
+        texts = sum(isinstance(cell, str) for cell in study.rows[0].values())
+        print_table(study.rows[0], study.text_rows(), texts)
+        echo()
+        name = f"{name}-{given['over']}" if "over" in given else name
+        out = out or Path(f"theory-{name}.png")
+    for note in study.notes:
+        echo(note, err=as_json)
+    if out is not None:
+        from acclimate.research.theory.figure import save_figure
+
+        save_figure(study, out)
+        echo(f"Saved {out}", err=True)
+
+
+@_study("theory.stoc_studies:with_shift")
 def stoc(
     *,
     k: KOrAll = None,
@@ -114,74 +144,58 @@ def stoc(
     steps: int = 2_000,
     seed: Seed = 0,
     **model: Shift,
-) -> "Study":
-    """Target accuracy of ERM, ST, CL and STOC under shift.
+) -> None:
+    """Compute the target accuracy of the four methods under shift.
+
+    They are source-only training (ERM), self-training (ST), contrastive learning (CL), and
+    contrastive learning followed by self-training (STOC).
 
     Args:
-        kappa: Weight of the whitening penalty. By default it is a hard constraint.
-        labels: Labelled source points. By default the whole population is labelled.
-        step_size: Step size of self-training.
-        steps: Steps of self-training.
+        kappa: The weight of the whitening penalty in Barlow Twins. By default the features are
+            whitened exactly.
+        labels: The number of labelled source points. By default it is infinite.
+        step_size: The step size of self-training.
+        steps: The number of self-training steps.
     """
-    from acclimate.research.theory import ShiftModel, Training, stoc_studies
-
-    training = Training(
-        k=k, kappa=kappa, labels=labels, unlabelled=unlabelled, step_size=step_size, steps=steps
-    )
-    return stoc_studies.with_shift(ShiftModel(**model), training, seed)
 
 
-@_study
+@_study("theory.stoc_studies:barlow_twins_solution")
 def features(
     *, k: K = 10, kappa: Kappa = 0.5, unlabelled: int = 20_000, seed: Seed = 0, **model: Shift
-) -> "Study":
-    """The Barlow Twins solution: constrained, regularised and from a sample.
+) -> None:
+    """Show the features that Barlow Twins learns: exact, regularised, and from a sample.
 
     Args:
-        unlabelled: Points per domain in the sample.
+        unlabelled: The number of points per domain in the sample.
     """
-    from acclimate.research.theory import ShiftModel, stoc_studies
-
-    return stoc_studies.barlow_twins_solution(ShiftModel(**model), k, kappa, unlabelled, seed)
 
 
-@_study
-def theorems(*, k: KOrAll = None, **model: Shift) -> "Study":
-    """The theorems' formulas beside measured values."""
-    from acclimate.research.theory import ShiftModel, theorems
-
-    return theorems.theorems_study(ShiftModel(**model), k)
+@_study("theory.theorems:theorems_study")
+def theorems(*, k: KOrAll = None, **model: Shift) -> None:
+    """Compare the formulas in the theorems of Garg et al. with measured values."""
 
 
-@_study
-def sweep(over: Swept, *, k: KOrAll = None, **model: Shift) -> "Study":
-    """Accuracy against the margin, the spurious noise, k or the regulariser.
+@_study("theory.stoc_studies:sweep")
+def sweep(over: Swept, *, k: KOrAll = None, **model: Shift) -> None:
+    """Show how the four methods' accuracy changes with one parameter.
 
     Args:
-        over: What to vary. Its own option is then ignored.
+        over: What to vary: margin (--gamma), noise (--sigma-sp), k (-k) or kappa (the whitening
+            penalty). That parameter's own option is then ignored.
     """
-    from acclimate.research.theory import ShiftModel, stoc_studies
-
-    return stoc_studies.sweep(over, ShiftModel(**model), k)
 
 
-@_study
-def pretraining(*, k: K = 10, kappa: Kappa = 0.5, seeds: Seeds = 5, **model: Shift) -> "Study":
-    """CL and STOC against the progress of pretraining by gradient descent."""
-    from acclimate.research.theory import ShiftModel, stoc_studies
-
-    return stoc_studies.pretraining(ShiftModel(**model), k, kappa, seeds)
+@_study("theory.stoc_studies:pretraining")
+def pretraining(*, k: K = 10, kappa: Kappa = 0.5, seeds: Seeds = 5, **model: Shift) -> None:
+    """Show how the accuracy of CL and STOC changes with the number of pretraining steps."""
 
 
-@_study
-def samples(*, k: K = 10, seeds: Seeds = 5, **model: Shift) -> "Study":
-    """The four methods from finite samples, against the number of unlabelled points."""
-    from acclimate.research.theory import ShiftModel, stoc_studies
-
-    return stoc_studies.sample_size(ShiftModel(**model), k, seeds)
+@_study("theory.stoc_studies:sample_size")
+def samples(*, k: K = 10, seeds: Seeds = 5, **model: Shift) -> None:
+    """Show how the four methods' accuracy changes with the number of unlabelled points."""
 
 
-@_study
+@_study("theory.stoc_studies:without_shift")
 def no_shift(
     *,
     k: K = 10,
@@ -189,67 +203,37 @@ def no_shift(
     unlabelled: Unlabelled = None,
     seeds: Seeds = 20,
     **model: Shift,
-) -> "Study":
-    """The four methods when the labels come from the target itself.
+) -> None:
+    """Compute the four methods' accuracy without shift, where the labels come from the target.
 
     Args:
-        labels: Labelled target points.
+        labels: The number of labelled target points.
     """
-    from acclimate.research.theory import ShiftModel, Training, stoc_studies
-
-    training = Training(k=k, labels=labels, unlabelled=unlabelled)
-    return stoc_studies.without_shift(ShiftModel(**model), training, seeds)
 
 
-@_study
-def margin_bound(*, k: K = 10, seeds: Seeds = 5, **model: Shift) -> "Study":
-    """The margin bound beside the measured error of ERM and CL, without shift."""
-    from acclimate.research.theory import ShiftModel, theorems
-
-    return theorems.margin_bound_study(ShiftModel(**model), k, seeds)
+@_study("theory.theorems:margin_bound_study")
+def margin_bound(*, k: K = 10, seeds: Seeds = 5, **model: Shift) -> None:
+    """Compare the margin bound with the measured error of ERM and CL, without shift."""
 
 
-@_study
-def relu(*, scaled: bool = False, seeds: Seeds = 1, **model: Shift) -> "Study":
-    """The methods with a ReLU encoder, frozen and fine-tuned, on the table pipeline.
+@_study("relu_toy:relu_study")
+def relu(*, scaled: bool = False, seeds: Seeds = 1, **model: Shift) -> None:
+    """Train the methods with a small ReLU network as the encoder, both frozen and fine-tuned.
 
     Args:
-        scaled: Scale the columns first, as adapt does.
-    """
-    require("torch", "This study")
-    from acclimate.research.relu_toy import relu_study
-    from acclimate.research.theory import ShiftModel
-
-    return relu_study(ShiftModel(**model), scaled, seeds)
-
-
-@_study
-def transfer(*, seeds: Seeds = 20) -> "Study":
-    """Subspace error and excess risk of the estimators in five settings."""
-    from acclimate.research.theory.transfer import reference_settings
-
-    return reference_settings(seeds)
-
-
-class TransferFlags:
-    """The transfer model's parameters.
-
-    Attributes:
-        p: Input dimension.
-        r: Dimension of the shared subspace.
-        n: Labels per source task.
-        sparsity: Coordinates that carry signal. By default all of them do.
-        target_labels: Labels on the target task.
+        scaled: Standardise the columns first, as adapt does.
     """
 
-    p: int = 100
-    r: int = 3
-    n: int = 50
-    sparsity: int | None = None
-    target_labels: int = 100
+
+@_study("theory.transfer:reference_settings")
+def transfer(*, seeds: Seeds = 20) -> None:
+    """Compare standard, adversarial and pseudo-label training for transfer, in five settings.
+
+    It reports the error of the learned subspace (sin_theta) and the excess risk on the new task.
+    """
 
 
-@_study
+@_study("theory.transfer:estimators")
 def estimators(
     *,
     tasks: str = "30x0.5,30x2",
@@ -258,47 +242,23 @@ def estimators(
     unlabelled: int = 1_000,
     seeds: Seeds = 20,
     **parameters: Annotated[Any, TransferFlags],
-) -> "Study":
-    """The estimators on a model of your own.
+) -> None:
+    """Compare the same ways to train as transfer does, in a setting that you choose.
 
     Args:
-        tasks: Groups of source tasks, as COUNTxNORM,COUNTxNORM.
-        l2: Add l2 training at this epsilon.
-        linf: Add l-infinity training at this epsilon.
-        unlabelled: Pseudo-labelled points per task.
+        tasks: Groups of source tasks, as COUNTxNORM,COUNTxNORM. COUNT is the number of tasks, and
+            NORM is the strength of their signal.
+        l2: Also train against l2 attacks of this size.
+        linf: Also train against l-infinity attacks of this size.
+        unlabelled: The number of pseudo-labelled points per task.
     """
-    from acclimate.research.theory import TransferModel, transfer
-
-    model = TransferModel(norms=_parse_norms(tasks), **parameters)
-    return transfer.estimators(model, l2, linf, unlabelled, seeds)
 
 
-@_study
-def limits(*, seeds: Seeds = 20) -> "Study":
-    """Subspace error against epsilon and the unlabelled count: where each estimator fails."""
-    from acclimate.research.theory import transfer
-
-    return transfer.limits(seeds)
+@_study("theory.transfer:limits")
+def limits(*, seeds: Seeds = 20) -> None:
+    """Show where adversarial training and pseudo-labels stop helping transfer."""
 
 
-@_study
-def rates(*, seeds: Seeds = 20) -> "Study":
-    """How the errors fall with labels per task and with the number of tasks."""
-    from acclimate.research.theory import transfer
-
-    return transfer.rates(seeds)
-
-
-def _parse_norms(text: str) -> tuple[float, ...]:
-    advice = (
-        f"Cannot use --tasks {text!r}. Write groups as COUNTxNORM, such as 50x0.5,10x6, "
-        f"with counts from 1 to {MOST_TASKS:,}."
-    )
-    try:
-        pairs = (group.split("x") for group in text.split(","))
-        groups = [(int(count), float(norm)) for count, norm in pairs]
-    except ValueError as error:
-        raise AcclimateError(advice) from error
-    if not all(1 <= count <= MOST_TASKS for count, _ in groups):
-        raise AcclimateError(advice)
-    return tuple(norm for count, norm in groups for _ in range(count))
+@_study("theory.transfer:rates")
+def rates(*, seeds: Seeds = 20) -> None:
+    """Show how the errors of transfer fall with more labels per task, and with more tasks."""

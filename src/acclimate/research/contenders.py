@@ -1,4 +1,4 @@
-"""What `compare` compares: each contender is a job whose recipe is resolved, on a common budget."""
+"""Turns the recipes given to `compare` into jobs, with resolved recipes and a common budget."""
 
 import hashlib
 import json
@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from acclimate.errors import AcclimateError
+from acclimate.files import section
 from acclimate.pipeline.job import Job, plan_only
-from acclimate.research.experiment import cell, kept_plan
+from acclimate.research.experiment import StudyFolder
 from acclimate.training.methods.fixmatch import FixMatch
 from acclimate.training.recipe import (
     Draft,
@@ -46,7 +47,7 @@ def by_name(recipes: Any) -> dict[str, str | Draft]:
 
 
 def digest_of(job: Job) -> str:
-    """Hash a job's settings, to file what was found for it where no other job finds that."""
+    """Hash a job's settings, so that its saved results are never taken for another job's."""
     return hashlib.sha256(json.dumps(job.settings()).encode()).hexdigest()[:8]
 
 
@@ -56,6 +57,7 @@ def stated_recipe(job: Job) -> Recipe:
 
 
 def _resolved(job: Job, recipe: Recipe) -> Job:
+    """Return the job with a resolved recipe in place of its own recipe and overrides."""
     return replace(job, recipe=recipe.draft(), overrides={})
 
 
@@ -64,16 +66,16 @@ def with_keys(job: Job, keys: Mapping[str, Any]) -> Job:
 
 
 def papers_four(job: Job, recipe: Recipe) -> dict[str, Job]:
-    """Cut ERM, ST, CL and STOC from one STOC recipe, so that they share its views and lengths."""
+    """Derive ERM, ST, CL and STOC from one STOC recipe, so that they share its views and steps."""
     match recipe.stages:
         case (Contrastive() as pretrain, FixMatch.Config() as self_train):
-            # The same labelled batches, so that only the unlabelled loss tells the two apart.
+            # The same labelled batches, so that the two differ only in the unlabelled loss.
             shared = self_train.model_dump(include={"steps", "batch_size", "learning_rate"})
             baseline = recipe.baseline[-1].model_copy(update=shared)
         case _:
             raise AcclimateError(
-                "--recipe must have one contrastive stage, then fixmatch. Give any other recipes "
-                "as --recipes A,B."
+                "--recipe must have two stages: a contrastive one, then fixmatch. To compare other "
+                "recipes, use --recipes A,B."
             )
     supervised = baseline.model_copy(update={"name": "train"})
     found: dict[str, tuple[Stage, ...]] = {"ERM": (supervised,), "ST": (self_train,)}
@@ -86,7 +88,7 @@ def papers_four(job: Job, recipe: Recipe) -> dict[str, Job]:
 
 
 def ablations(jobs: Mapping[str, Job]) -> dict[str, Job]:
-    """Return each contender that pretrains once more, with pretraining on the source alone."""
+    """Return a copy of each job that pretrains, in which pretraining sees only the source."""
     found = {}
     for name, job in jobs.items():
         stages = enumerate(stated_recipe(job).stages)
@@ -103,8 +105,8 @@ def each_planned(job: Job, recipes: Mapping[str, str | Draft]) -> dict[str, tupl
     found, unknown_to = {}, Counter[str]()
     scopes = tuple(f"{name}." for name in recipes)
     shared = {key: value for key, value in job.overrides.items() if not key.startswith(scopes)}
-    for (name, recipe), scope in zip(recipes.items(), scopes, strict=True):
-        keys = {k.removeprefix(scope): v for k, v in job.overrides.items() if k.startswith(scope)}
+    for name, recipe in recipes.items():
+        keys = section(job.overrides, f"{name}.")
         own = replace(job, recipe=recipe, overrides=shared | keys).with_backbone_run()
         while name not in found:
             try:
@@ -113,14 +115,16 @@ def each_planned(job: Job, recipes: Mapping[str, str | Draft]) -> dict[str, tupl
                 unknown_to[error.key] += 1
                 if error.key in keys or unknown_to[error.key] == len(recipes):
                     raise
-                own = replace(
-                    own, overrides={k: v for k, v in own.overrides.items() if k != error.key}
-                )
+                others = {key: value for key, value in own.overrides.items() if key != error.key}
+                own = replace(own, overrides=others)
     return found
 
 
 def _open_keys(job: Job) -> Iterator[tuple[int, str, str]]:
-    """Yield the place of each stage that leaves its steps or batch open, the key, and its group."""
+    """Yield each unset `steps` and `batch_size`: its stage's position, the key, and its group.
+
+    All the keys in one group get the same value.
+    """
     stated = () if job.recipe == "auto" else stated_recipe(job).stages
     for place, stage in enumerate(stated):
         if isinstance(stage, Training):
@@ -131,22 +135,18 @@ def _open_keys(job: Job) -> Iterator[tuple[int, str, str]]:
                 yield place, "batch_size", f"batch of {work}"
 
 
-def on_one_budget(planned: Mapping[str, tuple[Job, Recipe]], out: Path) -> dict[str, Job]:
-    """Give the stages that leave them open the same steps and batch: the least that any plans.
+def on_one_budget(planned: Mapping[str, tuple[Job, Recipe]], out: StudyFolder) -> dict[str, Job]:
+    """Set all unset steps and batch sizes to the smallest value that any of the recipes plans.
 
-    The folder keeps those, so a recipe that is added later gets them too.
+    The folder keeps those values, so a recipe that is added later gets them too.
     """
     wishes: dict[str, list[int]] = {}
     for job, recipe in planned.values():
         for place, key, group in _open_keys(job):
             wishes.setdefault(group, []).append(getattr(recipe.stages[place], key))
-    budget = {group: cell(out, group, {"value": min(wishes[group])}.copy, True) for group in wishes}
+    budget = {group: out.kept(group, "value", min(values)) for group, values in wishes.items()}
     jobs = {}
     for name, (job, _) in planned.items():
-        job = with_keys(
-            job, {f"{n}.{key}": budget[group]["value"] for n, key, group in _open_keys(job)}
-        )
-        jobs[name] = _resolved(
-            job, kept_plan(out, plan_only(job), f"{name}, plan {digest_of(job)}")
-        )
+        job = with_keys(job, {f"{n}.{key}": budget[group] for n, key, group in _open_keys(job)})
+        jobs[name] = _resolved(job, out.kept_plan(plan_only(job), f"{name}, plan {digest_of(job)}"))
     return jobs

@@ -1,4 +1,4 @@
-"""The contract of a `Method`, as checks that can be run on anyone's."""
+"""Checks that a `Method`, built in or the user's own, meets the training loop's requirements."""
 
 import copy
 import tempfile
@@ -33,21 +33,22 @@ def check_method(
     devices: int = 2,
     overrides: Mapping[str, Any] | None = None,
 ) -> None:
-    """Raise an AssertionError if a method breaks the training loop's contract.
+    """Test that a method works in acclimate's training loop, and raise an AssertionError if not.
 
-    Every trained parameter must get a finite gradient, a stage must resume exactly from its saved
-    state, and several `devices` must give the gradients of one. For that last check, turn off any
-    random draw inside `forward`, such as dropout, or set `devices` to 1. Without `source` and
-    `target`, a tiny network is trained on random pictures. `overrides` holds recipe keys.
+    There are three checks. Every trained parameter must get a finite gradient. Training that is
+    resumed from a saved state must give exactly the same result as uninterrupted training. And
+    splitting a batch over several `devices` must give the same gradients as one device does.
+
+    The last check fails if `forward` draws random numbers, as dropout does. Turn that off, or set
+    `devices` to 1 to skip the check. Without `source` and `target`, a tiny network is trained on
+    random images. `overrides` sets recipe keys.
     """
     if source is None:
-        pictures = np.random.default_rng(0).integers(0, 256, (2, 48, 16, 16, 3), np.uint8)
-        source, target = (pictures[0], np.arange(48) % 3), pictures[1]
-    recipe, keys = from_user(
-        {"stages": [{"name": "train", "method": method}]}, SMALL | dict(overrides or {})
-    )
+        images = np.random.default_rng(0).integers(0, 256, (2, 48, 16, 16, 3), np.uint8)
+        source, target = (images[0], np.arange(48) % 3), images[1]
+    recipe = {"stages": [{"name": "train", "method": method}]}
     with silenced(), with_gradients():
-        job = Job(read_dataset(source, target), recipe, keys)
+        job = Job(read_dataset(source, target), *from_user(recipe, SMALL | dict(overrides or {})))
         check_gradients(new_trainer(job))
         check_resuming(new_trainer(job), new_trainer(job))
         if devices > 1:
@@ -58,7 +59,7 @@ def new_trainer(job: Job) -> Trainer:
     job.outside_code()
     recipe, _, data, model = resolve(job)
     stage = next(one for one in recipe.stages if one.name == "train")
-    assert isinstance(stage, Training), "Only a trained method has this contract."
+    assert isinstance(stage, Training), "check_method can only check a subclass of Method."
     return Trainer(stage, State(model, data.domains), Runner(recipe))
 
 
@@ -66,7 +67,7 @@ def check_gradients(trainer: Trainer) -> None:
     trainer.learn(trainer.batch(1), 1)
     found = {name: p.grad for name, p in trainer.method.named_parameters() if p.requires_grad}
     wrong = [name for name, one in found.items() if one is None or not one.isfinite().all()]
-    assert not wrong, f"These get no finite gradient, so use or freeze them: {', '.join(wrong)}."
+    assert not wrong, f"No finite gradient reaches {', '.join(wrong)}. Use or freeze these weights."
     assert any(one is not None and one.any() for one in found.values()), "Every gradient is zero."
 
 
@@ -77,7 +78,10 @@ def check_resuming(whole: Trainer, resumed: Trainer) -> None:
             resumed.restore(copy.deepcopy(whole.state()))
         for trainer in (whole, resumed) if step >= middle else (whole,):
             trainer.learn(trainer.batch(step), step)
-    advice = "A resumed stage differs. Keep all state in buffers, and draw only from torch."
+    advice = (
+        "Resumed training differs from uninterrupted training. Keep all state in buffers, and "
+        "draw random numbers only from torch."
+    )
     torch.testing.assert_close(resumed.state(), whole.state(), rtol=0, atol=0, msg=advice)
 
 
@@ -107,6 +111,6 @@ def _check_devices(job: Job, devices: int) -> None:
     with tempfile.TemporaryDirectory(prefix="acclimate-") as folder:
         launch(devices, _save_gradients, job, whole, path := Path(folder, "gradients"))
         found = torch.load(path, weights_only=True)
-    advice = f"{devices} devices and one give other gradients. Use gather for batch statistics."
+    advice = f"Gradients differ between 1 and {devices} devices. Use gather for batch statistics."
     expected = shared_gradients(trainer, whole)
     torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-4, msg=advice)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from scipy.special import stdtrit
 
 from acclimate.compute import explaining_memory, on_writer
 from acclimate.console import say
-from acclimate.data.domains import Domains
 from acclimate.data.items import Items
 from acclimate.data.splitters import stratified_sample
 from acclimate.data.tables import write_csv
@@ -25,6 +23,7 @@ from acclimate.training.recipe import Recipe, Runner, Watch, build_recipe
 from acclimate.training.stage import Stage
 
 Cell = dict[str, Any]
+"""One saved result of a study, such as the scores of one model."""
 
 
 def saved(path: Path, title: str, compute: Callable[[], Cell]) -> Cell:
@@ -37,40 +36,55 @@ def saved(path: Path, title: str, compute: Callable[[], Cell]) -> Cell:
     return on_writer(lambda: read_json(path))
 
 
-def cell(folder: Path, name: str, compute: Callable[[], Cell], is_quick: bool = False) -> Cell:
-    return saved(folder / "cells" / f"{name}.json", "" if is_quick else name, compute)
+class StudyFolder(Run):
+    """The folder of a comparison or a benchmark. It saves each result, so that it can resume."""
 
+    @property
+    def finished(self) -> bool:
+        """Whether it has a study's results, or else holds an ordinary finished run."""
+        return (self / "results.csv").exists() or super().finished
 
-def kept_plan(folder: Path, planned: Recipe, name: str = "plan") -> Recipe:
-    """Return the plan that the folder began with, since another machine may plan otherwise."""
-    return build_recipe(cell(folder, name, lambda: {"recipe": planned.draft()}, True)["recipe"])
+    @contextmanager
+    def claimed(self, settings: dict[str, Any], data: dict[str, Items]) -> Iterator[None]:
+        """Lock the folder, and refuse one that holds a study with other settings or data."""
+        fingerprints = {role: items.fingerprint() for role, items in data.items()}
+        with claimed(self, settings, fingerprints) as started, explaining_memory(MEMORY_REMEDY):
+            if not started:
+                on_writer(lambda: self.begin(settings, fingerprints))
+            yield
+
+    def cell(self, name: str, compute: Callable[[], Cell]) -> Cell:
+        """Return the saved result with this name, computing it first if there is none."""
+        return saved(self / f"cells/{name}.json", name, compute)
+
+    def kept(self, name: str, key: str, value: Any) -> Any:
+        """Return the first value that was ever given under this name. It is saved as `key`."""
+        return saved(self / f"cells/{name}.json", "", lambda: {key: value})[key]
+
+    def kept_plan(self, planned: Recipe, name: str = "plan") -> Recipe:
+        """Return the plan that the study began with, since another machine may plan differently."""
+        return build_recipe(self.kept(name, "recipe", planned.draft()))
+
+    def write_tables(self, results: pd.DataFrame, **tables: pd.DataFrame) -> None:
+        """Write results.csv, with a row for each seed, and each table as NAME.csv and NAME.md."""
+        write_csv(self / "results.csv", results)
+        for name, table in tables.items():
+            write_csv(self / f"{name}.csv", table)
+            write_text(self / f"{name}.md", _markdown(table))
 
 
 class Experiment:
-    """One job under several seeds and stages, for models that need not be kept as runs."""
+    """A job's data, loaded once, to train models on that need not be kept as runs."""
 
-    def __init__(self, job: Job, recipe: Recipe, folder: Path, watch: Watch = lambda _: {}) -> None:
-        self.folder, self.recipe, self.watch = folder, recipe, watch
-        self._loaded = lru_cache(1)(lambda seed: load_job_data(job, self._seeded(seed)))
+    def __init__(
+        self, job: Job, recipe: Recipe, store: Path | None = None, watch: Watch = lambda _: {}
+    ) -> None:
+        data, self.start = load_job_data(job, recipe)
+        self.domains, self.runner = data.domains, Runner(recipe, store, watch=watch)
 
-    def trained(self, stages: tuple[Stage, ...], seed: int) -> tuple[Model, Domains]:
-        """Train a model. Stages that an earlier call began with are taken from its checkpoints."""
-        data, start = self._loaded(seed)
-        runner = Runner(self._seeded(seed), self.folder / "checkpoints", watch=self.watch)
-        return runner.run(start, stages, data.domains).model, data.domains
-
-    def _seeded(self, seed: int) -> Recipe:
-        return self.recipe.model_copy(update={"seed": self.recipe.seed + seed})
-
-
-@contextmanager
-def claimed_folder(out: Path, settings: dict[str, Any], data: dict[str, Items]) -> Iterator[None]:
-    """Lock the folder, and refuse one that holds an experiment with other settings or data."""
-    fingerprints = {role: items.fingerprint() for role, items in data.items()}
-    with claimed(Run(out), settings, fingerprints) as started, explaining_memory(MEMORY_REMEDY):
-        if not started:
-            on_writer(lambda: Run(out).begin(settings, fingerprints))
-        yield
+    def trained(self, stages: tuple[Stage, ...]) -> Model:
+        """Train a model. Any stage that the store already holds is not trained again."""
+        return self.runner.run(self.start, stages, self.domains).model
 
 
 def split_labelled(items: Items, share: float, purpose: str) -> tuple[Items, Items]:
@@ -103,9 +117,10 @@ def summarise(results: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
 
 
 def paired_gains(scores: pd.DataFrame, pairs: Iterable[tuple[str, str]]) -> pd.DataFrame:
-    """Return the lead in points of the first of each pair of columns. A row is a seed.
+    """Return by how many points the first of each pair of columns beats the second.
 
-    Both start from that seed's weights and data order, so Student's interval is on the differences.
+    A row is a seed. Both models start from that seed's weights and data order, so the interval is
+    a paired t-interval.
     """
     rows = []
     for first, second in pairs:
@@ -117,14 +132,6 @@ def paired_gains(scores: pd.DataFrame, pairs: Iterable[tuple[str, str]]) -> pd.D
             gain = f"{mean:+.1f}" if count else ""
             rows.append((f"{first} over {second}", gain, interval, count))
     return pd.DataFrame(rows, columns=["comparison", "gain", "95% interval", "seeds"])
-
-
-def write_tables(folder: Path, results: pd.DataFrame, **tables: pd.DataFrame) -> None:
-    """Write results.csv, with a row for each seed, and each table as NAME.csv and NAME.md."""
-    write_csv(folder / "results.csv", results)
-    for name, table in tables.items():
-        write_csv(folder / f"{name}.csv", table)
-        write_text(folder / f"{name}.md", _markdown(table))
 
 
 def _markdown(table: pd.DataFrame) -> str:

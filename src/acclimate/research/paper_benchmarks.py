@@ -16,7 +16,7 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.pipeline.job import Job
 from acclimate.research.compare import Comparison, run_comparison
-from acclimate.research.experiment import published, split_labelled, summarise, write_tables
+from acclimate.research.experiment import StudyFolder, published, split_labelled, summarise
 from acclimate.settings import suggestion
 from acclimate.training.recipe import from_user, read_draft
 
@@ -32,7 +32,7 @@ VISDA_CLASSES = (
 class Domain:
     train: Items
     held_out: Items | None = None
-    """The publisher's, where there is one. Otherwise 20% of `train` is set aside."""
+    """The data set's own held-out split, if it has one. Otherwise 20% of `train` is set aside."""
 
     def split(self) -> tuple[Items, Items]:
         """Return the items to train on, and those held out."""
@@ -49,7 +49,7 @@ def _listed(folder: Path, paths: Iterable[str], labels: Iterable[object]) -> Ite
     """Return the images at these paths in `folder`, with these labels."""
     ids, names = np.array(list(paths), object), np.array([str(label) for label in labels], object)
     if not len(ids) or not (folder / ids[0]).is_file():
-        raise AcclimateError(f"The images listed for {folder} are not there.")
+        raise AcclimateError(f"The images that are listed for {folder} are missing.")
     return Items(str(folder), ids, [folder / path for path in ids], names, kind="images")
 
 
@@ -58,7 +58,7 @@ def _class_folders(*candidates: Path) -> Items:
 
 
 def _labelled_folders(root: Path, labels: Iterable[Sequence[str]]) -> Items:
-    """Read the pictures of some of the folders in `root`, given as pairs of folder and label."""
+    """Read the images of some of the folders in `root`, given as pairs of folder and label."""
     found = [(name, label, read(root / name, labelled=False).ids) for name, label in labels]
     paths = [f"{name}/{file}" for name, _, files in found for file in files]
     return _listed(root, paths, (label for _, label, files in found for _ in files))
@@ -109,7 +109,7 @@ def _visda(root: Path) -> Shift:
     validation = Domain(_labelled_folders(root / "validation", labels))
     listing = pd.read_csv(root / "test" / "image_list.txt", sep=r"\s+", header=None)
     if listing.shape[1] != 2:
-        raise AcclimateError("test/image_list.txt has no class indices.")
+        raise AcclimateError("test/image_list.txt needs a class index after each path.")
     test = _listed(root / "test", listing[0], np.array(VISDA_CLASSES)[listing[1]])
     return source, {"validation": validation, "test": Domain(test)}
 
@@ -194,6 +194,8 @@ HELD_OUT_SHARE, SSL_LABEL_SHARE, SSL_EPOCHS = 0.2, 0.1, 2000
 
 @dataclass(frozen=True)
 class Protocol:
+    """Which benchmark to run, and the options of the `benchmark` command."""
+
     name: str
     setting: str = "uda"
     scale: float = 1
@@ -213,19 +215,20 @@ def _random_split(items: Items, share: float) -> tuple[Items, Items]:
 def paper_recipe(protocol: Protocol, labelled: int, pooled: int, classes: int) -> dict[str, Any]:
     """Return the overrides that turn `stoc` into the paper's recipe for this benchmark."""
     keys = read_draft("stoc-breeds" if protocol.name in BREEDS else f"stoc-{protocol.name}")
-    (pretrain, train), has_shift = keys.pop("stages"), protocol.setting == "uda"
+    pretrain, train = keys.pop("stages")
     if pretrain["method"] == "swav":
-        pretrain = {"prototypes": 10 * classes} | pretrain
+        pretrain.setdefault("prototypes", 10 * classes)
+        del pretrain["method"]
     train["pool"] = "pooled"
-    if not has_shift:  # The target then already holds the labelled images.
+    if protocol.setting != "uda":  # The target then already holds the labelled images.
         pretrain["pool"], train["pool"], train["epochs"] = "target", "target", SSL_EPOCHS
     for stage, items in ((pretrain, pooled), (train, labelled)):
-        stage["steps"] = math.ceil(protocol.scale * stage["epochs"] * items / stage["batch_size"])
+        epochs = protocol.scale * stage.pop("epochs")
+        stage["steps"] = math.ceil(epochs * items / stage["batch_size"])
+    # `stoc` has these names and methods already, and the steps replace the epochs.
+    del keys["name"], pretrain["name"], train["name"], train["method"], train["epochs_of"]
     parts = {"views": keys.pop("views"), "pretrain": pretrain, "train": train}
-    keys |= {f"{name}.{key}": value for name, part in parts.items() for key, value in part.items()}
-    is_stated = {"pretrain.method": pretrain["method"] != "swav"}
-    implied = ("name", "method", "epochs", "epochs_of")
-    return {key: keys[key] for key in keys if is_stated.get(key, not key.endswith(implied))}
+    return keys | {f"{name}.{key}": part[key] for name, part in parts.items() for key in part}
 
 
 def run_benchmark(
@@ -237,10 +240,10 @@ def run_benchmark(
         raise AcclimateError(f"Unknown benchmark {protocol.name!r}. {advice}")
     benchmark, setting = BENCHMARKS[protocol.name], protocol.setting
     if setting not in ("uda", "ssl"):
-        raise AcclimateError(f"--setting is uda (shift) or ssl (no shift), not {setting!r}.")
+        raise AcclimateError(f"--setting must be uda (with shift) or ssl (none), not {setting!r}.")
     source, targets = benchmark.read(protocol.name, root)
     labelled, holdout = source.split()
-    if protocol.setting == "uda":
+    if setting == "uda":
         pairs = {name: domain.split() for name, domain in targets.items()}
     else:
         holdout, test = _random_split(holdout, 0.5)
@@ -250,21 +253,19 @@ def run_benchmark(
     results = []
     for name, (pool, test) in pairs.items():
         task = read_dataset(labelled, pool)
-        pooled = len(pool) + len(labelled) * (protocol.setting == "uda")
+        pooled = len(pool) + len(labelled) * (setting == "uda")
         paper = paper_recipe(protocol, len(labelled), pooled, len(task.classes))
         # A user's key for all stages must beat the paper's keys for single ones.
         keys = {key: value for key, value in paper.items() if key.split(".")[-1] not in overrides}
         job = Job(task, *from_user("stoc", keys | dict(overrides)))
-        rates = benchmark.learning_rates if protocol.search else ()
-        decays = WEIGHT_DECAYS if protocol.search else ()
-        study = Comparison(
-            job, test, protocol.seeds, protocol.ablation, protocol.probes, rates, decays, holdout
-        )
+        rates, decays = (benchmark.learning_rates, WEIGHT_DECAYS) if protocol.search else ((), ())
+        options = protocol.seeds, protocol.ablation, protocol.probes
+        study = Comparison(job, test, *options, rates, decays, holdout)
         results.append(run_comparison(study, out / name).assign(target=name))
     every = pd.concat(results)
     by_seed = every.drop(columns="target").groupby(["recipe", "seed"], sort=False)
     means = by_seed.agg(lambda scores: scores.astype(float).mean(skipna=False))
     table = summarise(means.reset_index(), ["recipe"])
     table["published"] = [published(protocol.name, setting, recipe) for recipe in table["recipe"]]
-    on_writer(lambda: write_tables(out, every, table=table))
+    on_writer(lambda: StudyFolder(out).write_tables(every, table=table))
     return table

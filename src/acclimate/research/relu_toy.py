@@ -1,6 +1,6 @@
 """The first paper's toy model with a one-hidden-layer ReLU encoder, on the table pipeline."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,13 @@ import numpy as np
 from acclimate.console import silenced
 from acclimate.deploy.evaluate import score
 from acclimate.errors import CollapseError
+from acclimate.extras import require
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.models.model import Model
-from acclimate.models.networks.embedder import as_model, as_network
 from acclimate.pipeline.job import Job, load_job_data
-from acclimate.research.theory import ShiftModel, sample_domains
+from acclimate.research.theory.shift_model import ShiftModel, sample_domains
 from acclimate.research.theory.stoc_studies import ACCURACY, SAMPLED_LABELS
-from acclimate.research.theory.study import Bars, Row, Study, seed_range, spreads
+from acclimate.research.theory.study import Bars, Row, Study, over_seeds
 from acclimate.training.recipe import Recipe, Runner, build_recipe
 from acclimate.training.stage import Stage
 
@@ -53,6 +53,9 @@ def _recipe(stages: list[dict[str, Any]], seed: int) -> Recipe:
 
 def _accuracies(toy: ShiftModel, shift: bool, scaled: bool, seed: int) -> dict[str, float]:
     """Train every method on one draw of the toy model, and return their target accuracies."""
+    require("torch", "This study")
+    from acclimate.models.networks.embedder import as_model, as_network
+
     source, labels, target, truth = sample_domains(toy, 3 * POINTS, seed)
     unlabelled, test, spare = np.split(np.arange(3 * POINTS), 3)
     few = spare[:SAMPLED_LABELS]
@@ -81,11 +84,11 @@ def _accuracies(toy: ShiftModel, shift: bool, scaled: bool, seed: int) -> dict[s
     return accuracies
 
 
-def relu_study(toy: ShiftModel, scaled: bool, seeds: int) -> Study:
+def relu_study(model: ShiftModel, scaled: bool, seeds: int) -> Study:
     """Measure the methods with and without shift, over the seeds."""
     with silenced():
         results = {
-            setting: spreads([_accuracies(toy, shift, scaled, seed) for seed in seed_range(seeds)])
+            setting: over_seeds(partial(_accuracies, model, shift, scaled), seeds)
             for setting, shift in (("under shift", True), ("no shift", False))
         }
     rows: list[Row] = [
@@ -93,9 +96,5 @@ def relu_study(toy: ShiftModel, scaled: bool, seeds: int) -> Study:
         for name in METHODS
     ]
     panels = [Bars(setting, cells, ACCURACY) for setting, cells in results.items()]
-    return Study(
-        f"A ReLU encoder of width {WIDTH}: target accuracy, {seeds} seeds",
-        rows,
-        panels,
-        ["A run that collapses to one class counts as chance."],
-    )
+    title = f"A ReLU encoder of width {WIDTH}: target accuracy, {seeds} seeds"
+    return Study(title, rows, panels, [f"A run whose training collapses is scored as {CHANCE}."])

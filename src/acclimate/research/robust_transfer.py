@@ -1,4 +1,7 @@
-"""The second paper's grid: plain or adversarial, by amount of pseudo-labels, by new task."""
+"""The experiment of Deng et al. 2021: how well does each kind of encoder transfer to new tasks?
+
+An encoder is trained with and without attacks, for each amount of pseudo-labels.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,22 +23,11 @@ from acclimate.errors import AcclimateError
 from acclimate.modalities.images import reader as images
 from acclimate.modalities.reading import read, read_dataset
 from acclimate.models.model import Model
-from acclimate.pipeline.job import Job, for_new_task, load_job_data, plan_only
-from acclimate.research.experiment import (
-    Cell,
-    Experiment,
-    cell,
-    claimed_folder,
-    kept_plan,
-    paired_gains,
-    published,
-    require_seeds,
-    split_labelled,
-    summarise,
-    write_tables,
-)
+from acclimate.pipeline.job import Job, for_new_task, plan_only
+from acclimate.research import experiment
+from acclimate.research.experiment import Cell, Experiment, StudyFolder
 from acclimate.training.methods.adversarial import Adversarial
-from acclimate.training.recipe import Recipe, Runner, from_user
+from acclimate.training.recipe import Recipe, from_user
 from acclimate.training.solved_stages import PseudoLabelConfig
 from acclimate.training.stage import Stage, Training
 
@@ -60,7 +52,7 @@ def _from_torchvision(name: str, root: Path, split: object) -> Items:
         dataset = getattr(torchvision.datasets, loader)(root, download=False, **{keyword: split})
     except (RuntimeError, OSError) as error:
         raise AcclimateError(
-            f"The task {name} is not in {root}. Fetch it with "
+            f"The task {name} is not in {root}. Download it with "
             f"torchvision.datasets.{loader}({str(root)!r}, download=True)."
         ) from error
     pixels, labels = np.empty((len(dataset), SHRUNK_SIDE, SHRUNK_SIDE, 3), np.uint8), []
@@ -80,8 +72,8 @@ def read_task(name: str, root: Path | None) -> tuple[Items, Items]:
             return read(folder / "train", labelled=True), read(folder / "test", labelled=True)
     if name not in TORCHVISION_TASKS or root is None:
         raise AcclimateError(
-            f"--task takes a folder that holds train/ and test/, or with --root one of "
-            f"{', '.join(TORCHVISION_TASKS)}. {name!r} is neither."
+            f"Cannot find the task {name!r}. Give --task a folder that holds train/ and test/, or "
+            f"give --root and one of these names: {', '.join(TORCHVISION_TASKS)}."
         )
     train, test = (_from_torchvision(name, root, split) for split in TORCHVISION_TASKS[name][2:])
     return train, test
@@ -100,7 +92,7 @@ class Grid:
     scale: float = 1
     seeds: int = 1
     shots: Sequence[float] = ()
-    """Labels a class for the small-sample case, besides all of them."""
+    """Numbers of labels per class to learn each task from, in addition to using all its labels."""
 
 
 def _source(grid: Grid) -> Items:
@@ -115,6 +107,7 @@ def _source(grid: Grid) -> Items:
 
 
 def _scaled(stage: Stage, scale: float) -> Stage:
+    """Multiply a trained stage's steps by `scale`. Other stages are returned unchanged."""
     if not isinstance(stage, Training):
         return stage
     return stage.model_copy(update={"steps": math.ceil(scale * stage.length)})
@@ -126,9 +119,7 @@ def _cell_stages(recipe: Recipe, training: str, percent: float, grid: Grid) -> t
         case (*teacher, PseudoLabelConfig() as label, Adversarial.Config() as student):
             pass
         case _:
-            raise AcclimateError(
-                "The grid needs a recipe that ends with pseudo-label, then adversarial."
-            )
+            raise AcclimateError("--recipe must end with pseudo-label, and then adversarial.")
     if training == "plain":
         student = student.model_copy(update={"epsilon": 0.0})
     # A length in epochs shrinks with the data; one in steps is the same for every cell.
@@ -143,16 +134,14 @@ def _transfer(encoder: Model, train: Items, test: Items, grid: Grid) -> Cell:
     model = for_new_task(encoder, dataset, SHRUNK_SIDE if side > SHRUNK_SIDE else None)
     job = Job(dataset, "transfer" if grid.source else "transfer-sgd", start=model)
     recipe = plan_only(job)
-    data, model = load_job_data(job, recipe)
     stages = tuple(_scaled(stage, grid.scale) for stage in recipe.stages)
-    trained = Runner(recipe).run(model, stages, data.domains).model
-    return {"accuracy": score(trained, test)["accuracy"]}
+    return {"accuracy": score(Experiment(job, recipe).trained(stages), test)["accuracy"]}
 
 
 def _few(train: Items, shots: int, seed: int) -> Items:
     """Draw `shots` items of each class.
 
-    A seed's draw is the same for every encoder, and holds its smaller draws.
+    For one seed, every encoder gets the same items, and a larger draw contains the smaller ones.
     """
     classes = pd.factorize(train.known_labels)[0]
     return train.select(np.flatnonzero(stratified_sample(classes, 0, "shots", seed, least=shots)))
@@ -168,7 +157,7 @@ def gains_of(results: pd.DataFrame) -> pd.DataFrame:
     tables = []
     for labels, part in results.groupby(LABELS, sort=False):
         by_seed = part.assign(setting=setting).pivot_table("accuracy", "seed", "setting")
-        tables.append(paired_gains(by_seed, claims).assign(**{LABELS: labels}))
+        tables.append(experiment.paired_gains(by_seed, claims).assign(**{LABELS: labels}))
     return pd.concat(tables, ignore_index=True)
 
 
@@ -176,12 +165,12 @@ def run_grid(
     grid: Grid, out: Path, overrides: Mapping[str, Any]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Run the grid, and return the accuracies and the paired gains."""
-    require_seeds(grid.seeds)
+    experiment.require_seeds(grid.seeds)
     if min(grid.percents) < 0:
         raise AcclimateError("--percents must be zero or more.")
     if not all(shots >= 1 and shots % 1 == 0 for shots in grid.shots):
         raise AcclimateError("--shots takes whole numbers from 1 up, as in 5,10,20.")
-    labelled, pool = split_labelled(_source(grid), grid.label_fraction, "labels")
+    labelled, pool = experiment.split_labelled(_source(grid), grid.label_fraction, "labels")
     names = grid.tasks or TORCHVISION_TASKS
     tasks = {Path(name).name: read_task(name, grid.root) for name in names}
     recipe = grid.recipe or ("pseudo-robust" if grid.source else "robust-imagenet")
@@ -189,13 +178,18 @@ def run_grid(
     job = Job(read_dataset(labelled, pool if len(pool) else None), *from_user(recipe, stated))
     planned = plan_only(job)
     _cell_stages(planned, "plain", 0, grid)  # Refuse an unfit recipe before the folder is made.
-    with claimed_folder(out, job.settings() | {"scale": grid.scale}, job.dataset.by_role):
-        experiment = Experiment(job, kept_plan(out, planned), out)
+    folder = StudyFolder(out)
+    with folder.claimed(job.settings() | {"scale": grid.scale}, job.dataset.by_role):
+        planned = folder.kept_plan(planned)
+
+        @lru_cache(1)
+        def loaded(seed: int) -> Experiment:
+            seeded = planned.model_copy(update={"seed": planned.seed + seed})
+            return Experiment(job, seeded, out / "checkpoints")
 
         @lru_cache(1)
         def encoder(seed: int, training: str, percent: float) -> Model:
-            stages = _cell_stages(experiment.recipe, training, percent, grid)
-            return experiment.trained(stages, seed)[0]
+            return loaded(seed).trained(_cell_stages(planned, training, percent, grid))
 
         def compute(task: str, shots: int, seed: int, *setting: Any) -> Cell:
             train, test = tasks[task]
@@ -209,17 +203,17 @@ def run_grid(
         ):
             name = f"{training} +{percent:g}%, seed {seed}, {task} {contents[task]}"
             name += f", {shots} a class" if shots else ""
-            scores = cell(out, name, partial(compute, task, shots, seed, training, percent))
+            scores = folder.cell(name, partial(compute, task, shots, seed, training, percent))
             rows.append((task, training, percent, str(shots or "all"), seed, scores["accuracy"]))
         keys = ["task", "training", "pseudo-labels %", LABELS]
         results = pd.DataFrame(rows, columns=[*keys, "seed", "accuracy"])
-        table = summarise(results.sort_values("task", kind="stable"), keys)
+        table = experiment.summarise(results.sort_values("task", kind="stable"), keys)
         table["published"] = [
-            published(task, f"{percent:g}", training) if labels == "all" else ""
+            experiment.published(task, f"{percent:g}", training) if labels == "all" else ""
             for task, training, percent, labels in table[keys].to_numpy()
         ]
         gains = gains_of(results)
         if not grid.shots:
             results, table, gains = (part.drop(columns=LABELS) for part in (results, table, gains))
-        on_writer(lambda: write_tables(out, results, table=table, gains=gains))
+        on_writer(lambda: folder.write_tables(results, table=table, gains=gains))
     return table, gains

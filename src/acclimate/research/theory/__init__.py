@@ -1,15 +1,1 @@
-"""The two papers' Gaussian models, solved with NumPy and SciPy."""
-
-from acclimate.research.theory.shift_model import ShiftModel, sample_domains
-from acclimate.research.theory.stoc import Training, target_accuracies
-from acclimate.research.theory.transfer import Estimator, TransferModel, transfer_errors
-
-__all__ = [
-    "Estimator",
-    "ShiftModel",
-    "Training",
-    "TransferModel",
-    "sample_domains",
-    "target_accuracies",
-    "transfer_errors",
-]
+"""The two papers' Gaussian models, solved with NumPy and SciPy. `acclimate.theory` exports them."""

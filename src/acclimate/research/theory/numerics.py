@@ -55,8 +55,8 @@ ROUNDING = 1e-12
 def descend(objective: Objective, start: Array, step_size: float, steps: int) -> Iterator[Array]:
     """Yield `start` and every iterate. `objective` returns a loss and its gradient.
 
-    The step is constant, as in the paper, unless it would raise the loss. Then it is halved for
-    good: the paper's step sizes suit Example 1, and overflow on inputs of a larger scale.
+    The step is constant, as in the paper, unless it would raise the loss. Then it is halved from
+    there on. The paper's step sizes suit Example 1, but overflow on inputs of a larger scale.
     """
     point = start
     loss, gradient = objective(point)

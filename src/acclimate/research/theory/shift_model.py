@@ -18,7 +18,7 @@ LARGEST_DIMENSION = 2_500
 
 
 class Gaussian(NamedTuple):
-    """The law of y·x: mean (d,) and covariance (d, d)."""
+    """The distribution of y·x: mean (d,) and covariance (d, d)."""
 
     mean: Array
     covariance: Array
@@ -27,7 +27,7 @@ class Gaussian(NamedTuple):
         return self.covariance + np.outer(self.mean, self.mean)
 
     def project(self, features: Array) -> "Gaussian":
-        """Return the law of y·Fx, for features F of shape (k, d)."""
+        """Return the distribution of y·Fx, for features F of shape (k, d)."""
         return Gaussian(features @ self.mean, features @ self.covariance @ features.T)
 
     def accuracy(self, weights: Array) -> float:
@@ -41,11 +41,14 @@ class Gaussian(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ShiftModel:
-    """x = (x_in, x_sp) with y = ±1. The defaults are the paper's Example 1.
+    """The model of a shift that Garg et al. 2023 analyse. The defaults are their Example 1.
 
-    In both domains x_in ~ Normal(gamma·y·w*, sigma_in_sq·(I - w*w*ᵀ)). On the source
-    x_sp = y·1, and on the target x_sp ~ Normal(0, sigma_sp²·I). `w_star` is scaled to unit
-    length, and is equal in every coordinate unless given.
+    The label y is +1 or -1. An input has `d_in` invariant coordinates x_in, which predict y in both
+    domains, and `d_sp` spurious coordinates x_sp, which predict y only on the source.
+
+    In both domains x_in ~ Normal(gamma·y·w*, sigma_in_sq·(I - w*w*ᵀ)). On the source every
+    coordinate of x_sp equals y, and on the target x_sp ~ Normal(0, sigma_sp²·I). The direction w*
+    is `w_star`, scaled to unit length. By default all its coordinates are equal.
     """
 
     gamma: float = 0.5
@@ -105,7 +108,7 @@ class Domains(NamedTuple):
 
 
 def sample_domains(model: ShiftModel, n: int, seed: int = 0) -> Domains:
-    """Draw n labelled points from each domain."""
+    """Draw n points from each domain, as `source`, `source_labels`, `target`, `target_labels`."""
     check_count("seed", seed, 0)
     rng = np.random.default_rng(seed)
     return Domains(*sample(model, "source", n, rng), *sample(model, "target", n, rng))
@@ -119,9 +122,6 @@ def sample(model: ShiftModel, domain: Domain, n: int, rng: Generator) -> tuple[A
     w_star = model.w_in[: model.d_in]
     noise = rng.normal(scale=np.sqrt(model.sigma_in_sq), size=(n, model.d_in))
     invariant = noise + np.outer(model.gamma * labels - noise @ w_star, w_star)
-    spurious: Array
     if domain == "source":
-        spurious = np.outer(labels, np.ones(model.d_sp))
-    else:
-        spurious = rng.normal(scale=model.sigma_sp, size=(n, model.d_sp))
-    return np.hstack([invariant, spurious]), labels
+        return np.hstack([invariant, np.outer(labels, np.ones(model.d_sp))]), labels
+    return np.hstack([invariant, rng.normal(scale=model.sigma_sp, size=(n, model.d_sp))]), labels

@@ -25,7 +25,7 @@ INITIAL_SCALE = 0.1
 
 
 class UselessFeaturesError(AcclimateError):
-    """No learnt feature depends on the label, so no head can be fitted."""
+    """No learned feature depends on the label, so no head can be fitted."""
 
 
 class ViewMoments(NamedTuple):
@@ -75,10 +75,8 @@ def optimal_features(moments: ViewMoments, k: int, kappa: float | None = None) -
     if kappa is None:
         return directions[:k]
     if kappa <= 1 - eigenvalues[0]:
-        raise UselessFeaturesError(
-            f"kappa = {kappa:g} shrinks every feature to zero. "
-            f"Raise it above {1 - eigenvalues[0]:.4g}."
-        )
+        advice = f"Raise it above {1 - eigenvalues[0]:.4g}."
+        raise UselessFeaturesError(f"kappa = {kappa:g} shrinks every feature to zero. {advice}")
     return directions[:k] * regularised_scales(eigenvalues[:k], kappa)[:, None]
 
 
@@ -167,15 +165,12 @@ def sample_loss(head: Array, target: Array) -> tuple[float, Array]:
     return float(losses.mean()), -((np.sign(scores) * losses) @ target) / len(target)
 
 
-def self_train(head: Array, target: Gaussian | Array, step_size: float, steps: int) -> Array:
+def self_train(head: Array, loss: numerics.Objective, step_size: float, steps: int) -> Array:
     """Return the head before and after each projected gradient step, shape (steps + 1, k)."""
     heads = np.empty((steps + 1, len(head)))
     heads[0] = head
     for step in range(1, steps + 1):
-        if isinstance(target, Gaussian):
-            _, gradient = population_loss(head, target)
-        else:
-            _, gradient = sample_loss(head, target)
+        _, gradient = loss(head)
         head = unit(head - step_size * gradient)
         heads[step] = head
         if np.abs(head - heads[step - 1]).max() < CONVERGED:
@@ -191,18 +186,20 @@ METHODS = ("ERM", "ST", "CL", "STOC")
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    """How the four methods are trained. The defaults are the population under shift.
+    """How ERM, ST, CL and STOC are trained. By default there is a shift, and infinite data.
 
     Attributes:
-        k: Number of contrastive features; None keeps all d_in + d_sp.
-        kappa: Weight of the whitening penalty in objective (7); None makes it a constraint.
-        shift: If False, the labels and the pretraining data come from the target too.
-        labels: Number of labelled points; None uses the population.
-        unlabelled: Number of unlabelled points per domain; None uses the population.
-        head: The class mean, or gradient descent on the exponential loss. None chooses descent
-            for a labelled sample without shift, and otherwise the mean.
-        step_size: Step size of self-training.
-        steps: Number of self-training steps.
+        k: The number of contrastive features. None keeps all d_in + d_sp of them.
+        kappa: The weight of the whitening penalty in Barlow Twins (objective 7 of Garg et al.).
+            With None, the features are whitened exactly.
+        shift: If False, the labels and the pretraining data also come from the target.
+        labels: The number of labelled points. None means infinitely many.
+        unlabelled: The number of unlabelled points per domain. None means infinitely many.
+        head: How the linear head is fitted. "mean" uses the direction of the class mean, and
+            "descent" uses gradient descent on the exponential loss. None chooses "descent" if there
+            is no shift and `labels` is set, and otherwise "mean".
+        step_size: The step size of self-training.
+        steps: The number of self-training steps.
     """
 
     k: int | None = None
@@ -225,7 +222,7 @@ class Training:
         if self.head not in (None, "mean", "descent"):
             raise AcclimateError(f"head is {self.head!r}. Use 'mean' or 'descent'.")
         if self.head == "descent" and self.labels is None:
-            raise AcclimateError("The descent head is fitted to a sample. Set labels.")
+            raise AcclimateError("head='descent' needs a finite sample. Set labels to its size.")
 
 
 class Experiment:
@@ -273,10 +270,11 @@ class Experiment:
 
     def self_trained_weights(self, features: Array) -> Array:
         """Return w = Fᵀh before and after each self-training step, shape (steps + 1, d)."""
-        inputs = self.target_inputs
-        target = self.target.project(features) if inputs is None else inputs @ features.T
-        training = self.training
-        heads = self_train(self.head(features), target, training.step_size, training.steps)
+        if self.target_inputs is None:
+            loss = partial(population_loss, target=self.target.project(features))
+        else:
+            loss = partial(sample_loss, target=self.target_inputs @ features.T)
+        heads = self_train(self.head(features), loss, self.training.step_size, self.training.steps)
         return heads @ features
 
     def before_and_after(self, features: Array) -> tuple[float, float]:
@@ -305,6 +303,7 @@ def target_accuracies(
 ) -> dict[str, float]:
     """Return each method's exact target accuracy, under the keys ERM, ST, CL and STOC.
 
-    An accuracy below 0.5 is real: self-training never sees labels, and can converge to -w_in.
+    An accuracy below 0.5 is not an error. Self-training never sees labels, so it can converge to
+    the classifier with the two classes swapped.
     """
     return Experiment(model, training or Training(), seed).accuracies()

@@ -17,14 +17,14 @@ from acclimate.research.theory.study import Bars, Lines, Row, Study, over_seeds,
 
 ACCURACY = "target accuracy"
 SADDLE_WARNING = (
-    "The features include noise but not the second signal direction, so STOC starts on a saddle "
-    "and rounding error decides its accuracy. Raise k or kappa."
+    "The features include noise but not the second signal direction. So STOC starts at a saddle "
+    "point of its loss, and rounding error decides its accuracy. Raise k or kappa."
 )
 
 
-def with_shift(model: ShiftModel, training: Training, seed: int) -> Study:
-    """Measure the four accuracies, and their course during self-training."""
-    experiment = Experiment(model, training, seed)
+def with_shift(model: ShiftModel, seed: int, steps: int, **training: Any) -> Study:
+    """Measure the four accuracies during self-training. `training` has fields of `Training`."""
+    experiment = Experiment(model, Training(steps=steps, **training), seed)
     features = experiment.contrastive_features()
     raw = experiment.self_trained_weights(experiment.raw_features())
     contrastive = experiment.self_trained_weights(features)
@@ -33,26 +33,23 @@ def with_shift(model: ShiftModel, training: Training, seed: int) -> Study:
         weights = (raw[0], raw[step], contrastive[0], contrastive[step])
         return dict(zip(METHODS, map(experiment.target.accuracy, weights), strict=True))
 
-    steps = np.unique(np.geomspace(1, training.steps + 1, 80).round().astype(int) - 1).tolist()
-    course = [{"self-training step": step, **accuracies_at(step)} for step in steps]
-    return Study(
-        "Target accuracy under shift",
-        [accuracies_at(training.steps)],
-        [Lines(describe(model), course, "self-training step", METHODS, ACCURACY, log_x=True)],
-        [SADDLE_WARNING] if experiment.starts_on_saddle(features) else [],
-    )
+    shown = np.unique(np.geomspace(1, steps + 1, 80).round().astype(int) - 1).tolist()
+    course = [{"self-training step": step, **accuracies_at(step)} for step in shown]
+    panel = Lines(describe(model), course, "self-training step", METHODS, ACCURACY, log_x=True)
+    notes = [SADDLE_WARNING] if experiment.starts_on_saddle(features) else []
+    return Study("Target accuracy under shift", [accuracies_at(steps)], [panel], notes)
 
 
-def without_shift(model: ShiftModel, training: Training, seeds: int) -> Study:
+def without_shift(model: ShiftModel, labels: int, seeds: int, **training: Any) -> Study:
     """Measure the methods with labels from the target itself, under both kinds of head."""
     rows: list[Row] = []
     panels = []
     for head in ("descent", "mean"):
-        setting = replace(training, shift=False, head=head)
+        setting = Training(shift=False, labels=labels, head=head, **training)
         results = over_seeds(partial(target_accuracies, model, setting), seeds)
         rows += [{"head": head, "method": name, ACCURACY: cell} for name, cell in results.items()]
         panels.append(Bars(f"{head} head", results, ACCURACY))
-    return Study(f"No shift: {training.labels} target labels, {seeds} seeds", rows, panels)
+    return Study(f"No shift: {labels} target labels, {seeds} seeds", rows, panels)
 
 
 def describe(model: ShiftModel, without: str = "") -> str:
@@ -84,19 +81,16 @@ def barlow_twins_solution(
         for j in range(k)
     ]
     minimum, _ = stoc.regularised_objective(scales[:, None] * directions[:k], moments, kappa)
-    return Study(
-        "Barlow Twins features",
-        rows,
-        [
-            Lines("Agreement between views", rows, "feature", ("sampled", "eigenvalue"), "λ"),
-            Lines("Constrained solution", rows, "feature", ("on w_sp", "on w_in"), "weight"),
-            Lines(f"Regularised, kappa = {kappa:g}", rows, "feature", ("scale",), "scale"),
-        ],
-        [
-            f"sampled: the eigenvalue from {unlabelled:,} points per domain.",
-            f"scale: the factor under kappa = {kappa:g}, where the least loss is {minimum:.6f}.",
-        ],
-    )
+    panels = [
+        Lines("Agreement between views", rows, "feature", ("sampled", "eigenvalue"), "λ"),
+        Lines("Constrained solution", rows, "feature", ("on w_sp", "on w_in"), "weight"),
+        Lines(f"Regularised, kappa = {kappa:g}", rows, "feature", ("scale",), "scale"),
+    ]
+    notes = [
+        f"sampled: the eigenvalue, estimated from {unlabelled:,} points per domain.",
+        f"scale: the feature's factor with kappa = {kappa:g}. The loss is then {minimum:.6f}.",
+    ]
+    return Study("Barlow Twins features", rows, panels, notes)
 
 
 # The four methods as one quantity varies.
@@ -133,14 +127,14 @@ def sweep(over: str, model: ShiftModel, k: int | None) -> Study:
     if any(row["CL"] is None for row in rows):
         notes.append("CL and STOC are left out where no feature depends on the label.")
     if any(row["STOC"] is None and row["CL"] is not None for row in rows):
-        notes.append("STOC is left out where it starts on a saddle, so that rounding decides it.")
+        notes.append("STOC is left out where it starts at a saddle point, so rounding decides it.")
     if hasattr(model, name):
         notes += _transitions(rows, name, experiment)
     panel = Lines(describe(model, name), rows, name, METHODS, ACCURACY, log_x=True)
     return Study(f"Accuracy against {title}", rows, [panel], notes)
 
 
-def pretraining(model: ShiftModel, k: int | None, kappa: float, seeds: int) -> Study:
+def pretraining(model: ShiftModel, k: int, kappa: float, seeds: int) -> Study:
     """Measure CL and STOC from checkpoints of gradient descent on objective (7)."""
     experiment = Experiment(model, Training(k=k, kappa=kappa))
 
@@ -152,21 +146,17 @@ def pretraining(model: ShiftModel, k: int | None, kappa: float, seeds: int) -> S
     optimum = measure(experiment.contrastive_features())
     runs: dict[int, list[dict[str, float]]] = {step: [] for step in CHECKPOINTS}
     for seed in seed_range(seeds):
-        rng = np.random.default_rng(seed)
-        iterates = stoc.pretrain(experiment.moments, experiment.k, kappa, rng)
+        iterates = stoc.pretrain(experiment.moments, k, kappa, np.random.default_rng(seed))
         for step, features in enumerate(iterates):
             if step in runs:
                 runs[step].append(measure(features))
     rows: list[Row] = [{"step": step, **spreads(results)} for step, results in runs.items()]
-    return Study(
-        f"Accuracy during pretraining: k = {experiment.k}, kappa = {kappa:g}, {seeds} seeds",
-        rows,
-        [
-            Lines("Heads on the checkpoint", rows, "step", ("CL", "STOC"), ACCURACY, log_x=True),
-            Lines("Regularised Barlow Twins", rows, "step", ("loss",), "loss", log_x=True),
-        ],
-        ["At the optimum: " + ", ".join(f"{name} {value:.4f}" for name, value in optimum.items())],
-    )
+    title = f"Accuracy during pretraining: k = {k}, kappa = {kappa:g}, {seeds} seeds"
+    panels = [
+        Lines("Heads on the checkpoint", rows, "step", ("CL", "STOC"), ACCURACY, log_x=True),
+        Lines("Regularised Barlow Twins", rows, "step", ("loss",), "loss", log_x=True),
+    ]
+    return Study(title, rows, panels, [f"At the optimum: {_listed(optimum)}"])
 
 
 def sample_size(model: ShiftModel, k: int | None, seeds: int) -> Study:
@@ -177,12 +167,13 @@ def sample_size(model: ShiftModel, k: int | None, seeds: int) -> Study:
         results = over_seeds(partial(target_accuracies, model, training), seeds)
         rows.append({"unlabelled": size, **results})
     exact = target_accuracies(model, Training(k=k))
-    return Study(
-        f"Accuracy from samples: {SAMPLED_LABELS} source labels, {seeds} seeds",
-        rows,
-        [Lines(describe(model), rows, "unlabelled", METHODS, ACCURACY, log_x=True)],
-        ["In the population: " + ", ".join(f"{name} {value:.4f}" for name, value in exact.items())],
-    )
+    title = f"Accuracy from samples: {SAMPLED_LABELS} source labels, {seeds} seeds"
+    panel = Lines(describe(model), rows, "unlabelled", METHODS, ACCURACY, log_x=True)
+    return Study(title, rows, [panel], [f"With infinite data: {_listed(exact)}"])
+
+
+def _listed(values: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in values.items())
 
 
 def _transitions(rows: Sequence[Any], name: str, at: Callable[[float], Experiment]) -> list[str]:

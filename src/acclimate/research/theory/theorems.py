@@ -158,7 +158,8 @@ def theorems_study(model: ShiftModel, k: int | None) -> Study:
     columns = ("c1/c3", "|c2/c4|", "CL's w_in/w_sp")
     far = ", ".join(f"{name} {approach[-1][name]:.3f}" for name in columns)
     notes = [
-        f"Theorem 14 and Corollary 6 are asymptotic. Within {LIMIT_TOLERANCE:.0%} counts as held.",
+        f"Theorem 14 and Corollary 6 hold only as d_sp grows. Theorem 14 counts as held if the "
+        f"measured value is within {LIMIT_TOLERANCE:.0%} of the formula.",
         f"Measured / formula at d_sp = {approach[-1]['d_sp']:,.0f}: {far}.",
         "Theorem 16's bound is shown whether or not its hypotheses are met.",
         f"Theorem 7 assumes d_sp ≤ {plane.theorem_7_largest_d_sp():.3g}; here it is {model.d_sp}.",
@@ -224,9 +225,6 @@ def margin_bound_study(model: ShiftModel, k: int, seeds: int) -> Study:
         {"labels": n, **over_seeds(partial(measure, n), seeds)} for n in SAMPLE_SIZES
     ]
     columns = ("ERM error", "ERM bound", "CL error", "CL bound")
-    return Study(
-        f"Margin bound without shift, k = {k}, {seeds} seeds",
-        rows,
-        [Lines(describe(model), rows, "labels", columns, "error rate", log_x=True)],
-        [f"The bound has confidence {1 - FAILURE_PROBABILITY:.0%}, and is cut off at 1."],
-    )
+    panel = Lines(describe(model), rows, "labels", columns, "error rate", log_x=True)
+    note = f"The bound holds with probability {1 - FAILURE_PROBABILITY:.0%}, and is capped at 1."
+    return Study(f"Margin bound without shift, k = {k}, {seeds} seeds", rows, [panel], [note])

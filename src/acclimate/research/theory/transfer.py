@@ -4,9 +4,11 @@ The model is reconstructed from the paper's appendix.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from itertools import product
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -29,15 +31,18 @@ class Tasks(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TransferModel:
-    """Task t has y = ±1 and x = y·B·a_t + Normal(0, I_p), with a_t in a random direction.
+    """The model of Deng et al. 2021, in which the signals of many tasks lie in one subspace.
+
+    Task t has the label y = ±1 and the input x = y·B·a_t + Normal(0, I_p). The columns of B span
+    the shared subspace, and a_t has a random direction.
 
     Attributes:
-        p: Input dimension.
-        r: Dimension of the shared subspace, the number of columns of B.
-        norms: ‖a_t‖ for each source task. The target's is 1.
-        n: Labels per source task.
-        sparsity: Number of nonzero rows of B; None makes it dense.
-        target_labels: Labels on the target; None gives its exact mean.
+        p: The dimension of the inputs.
+        r: The dimension of the shared subspace, which is the number of columns of B.
+        norms: The strength ‖a_t‖ of each source task's signal. The target task's is 1.
+        n: The number of labels per source task.
+        sparsity: The number of nonzero rows of B. With None, all rows are nonzero.
+        target_labels: The number of labels for the target task. None means infinitely many.
     """
 
     p: int = 100
@@ -92,10 +97,11 @@ class Estimator:
     """How each source task's classifier is found. The default is the standard estimator.
 
     Attributes:
-        attack: The norm of the perturbation that training must withstand.
-        epsilon: Its size.
-        unlabelled: Points per task that are pseudo-labelled first.
-        normalise: Whether classifiers have unit length before the SVD, as in the paper.
+        attack: The norm of the attack in adversarial training. With None, there is no attack.
+        epsilon: The size of the attack.
+        unlabelled: The number of unlabelled points per task that get pseudo-labels first.
+        normalise: Whether the classifiers are scaled to unit length before the shared subspace is
+            estimated from them, as in the paper.
     """
 
     attack: Literal["l2", "linf"] | None = None
@@ -177,9 +183,11 @@ def excess_risk(tasks: Tasks, subspace: Array | None) -> float:
 def transfer_errors(
     model: TransferModel, estimator: Estimator | None = None, seed: int = 0
 ) -> TransferErrors:
-    """Return the subspace error and excess risk of one draw.
+    """Draw tasks from the model, and return the estimator's `sin_theta` and `excess_risk`.
 
-    A seed gives every estimator the same tasks.
+    `sin_theta` is the error of the estimated subspace. `excess_risk` is how much higher the loss on
+    the target task is than the best classifier's. For both, 0 is perfect. With the same seed, every
+    estimator gets the same tasks.
     """
     check_count("seed", seed, 0)
     estimator = estimator or Estimator()
@@ -212,11 +220,20 @@ SETTINGS = {
     "half strong": (HALF_STRONG, [L2(epsilon=2), PSEUDO, L2(epsilon=1.5, unlabelled=1_000)]),
 }
 """Each model, with the estimators that are compared with the standard one on it."""
-L2_EPSILONS = (0.0, 1.0, 1.5, 1.7, 2.0, 3.0, 5.0, 6.0, 7.0)
-LINF_EPSILONS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
-POOL_SIZES = (0, 30, 100, 300, 1_000, 3_000, 10_000)
+SWEPT_ESTIMATORS: dict[str, dict[float, Estimator]] = {
+    "l2 epsilon": {e: L2(epsilon=e) for e in (0.0, 1.0, 1.5, 1.7, 2.0, 3.0, 5.0, 6.0, 7.0)},
+    "linf epsilon": {e: LINF(epsilon=e) for e in (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)},
+    "unlabelled": {n: Estimator(unlabelled=n) for n in (0, 30, 100, 300, 1_000, 3_000, 10_000)},
+}
+SWEPT_MODELS = {
+    "l2 epsilon": {"equal norms": EQUAL, "few strong": FEW_STRONG},
+    "linf epsilon": {"dense": replace(SPARSE, sparsity=None), "sparse": SPARSE},
+    "unlabelled": {"norms 1": replace(FEW_LABELS, norms=EQUAL.norms), "norms 2": FEW_LABELS},
+}
+"""For each parameter, a model on which it helps little or not at all, and one on which it helps."""
 RATE_LABELS = (100, 200, 400, 800, 1_600)
 RATE_TASKS = (30, 60, 120, 240, 480)
+MOST_TASKS = 100_000
 
 
 def mean_errors(model: TransferModel, estimator: Estimator, seeds: int) -> dict[str, Spread]:
@@ -236,57 +253,49 @@ def reference_settings(seeds: int) -> Study:
 
 
 def estimators(
-    model: TransferModel, l2: float | None, linf: float | None, unlabelled: int, seeds: int
+    tasks: str, l2: float | None, linf: float | None, unlabelled: int, seeds: int, **parameters: Any
 ) -> Study:
-    """Compare the standard estimator, those requested and their combinations, on one model."""
-    compared = [STANDARD]
-    if l2 is not None:
-        compared.append(L2(epsilon=l2))
-    if linf is not None:
-        compared.append(LINF(epsilon=linf))
+    """Compare the standard estimator, those requested and their combinations, on one model.
+
+    `tasks` gives that `TransferModel` its norms, and `parameters` are its other fields.
+    """
+    model, attacks = TransferModel(norms=_parse_norms(tasks), **parameters), {L2: l2, LINF: linf}
+    compared = [STANDARD, *(one(epsilon=size) for one, size in attacks.items() if size is not None)]
     if unlabelled:
         compared += [replace(estimator, unlabelled=unlabelled) for estimator in compared]
     results = _estimator_rows(model, compared, seeds)
     rows = results + _bounding_rows(model, seeds)
-    return Study(
-        f"p = {model.p}, r = {model.r}, {len(model.norms)} tasks, n = {model.n}, {seeds} seeds",
-        rows,
-        [_bars("Subspace error", results, SIN_THETA), _bars("Target task", rows, RISK)],
+    title = f"p = {model.p}, r = {model.r}, {len(model.norms)} tasks, n = {model.n}, {seeds} seeds"
+    panels = [_bars("Subspace error", results, SIN_THETA), _bars("Target task", rows, RISK)]
+    return Study(title, rows, panels)
+
+
+def _parse_norms(text: str) -> tuple[float, ...]:
+    """Return the norm of each task, from groups that are written like "50x0.5,10x6"."""
+    with suppress(ValueError):
+        pairs = (group.split("x") for group in text.split(","))
+        groups = [(int(count), float(norm)) for count, norm in pairs]
+        if all(1 <= count <= MOST_TASKS for count, _ in groups):
+            return tuple(norm for count, norm in groups for _ in range(count))
+    raise AcclimateError(
+        f"Cannot use --tasks {text!r}. Write groups as COUNTxNORM, such as 50x0.5,10x6, "
+        f"with counts from 1 to {MOST_TASKS:,}."
     )
 
 
 def limits(seeds: int) -> Study:
     """Sweep each estimator's parameter, on a model that it suits and on one that it does not."""
-    sweeps: dict[str, tuple[dict[str, TransferModel], dict[float, Estimator]]] = {
-        "l2 epsilon": (
-            {"equal norms": EQUAL, "few strong": FEW_STRONG},
-            {size: L2(epsilon=size) for size in L2_EPSILONS},
-        ),
-        "linf epsilon": (
-            {"dense": replace(SPARSE, sparsity=None), "sparse": SPARSE},
-            {size: LINF(epsilon=size) for size in LINF_EPSILONS},
-        ),
-        "unlabelled": (
-            {"norms 1": replace(FEW_LABELS, norms=EQUAL.norms), "norms 2": FEW_LABELS},
-            {size: Estimator(unlabelled=size) for size in POOL_SIZES},
-        ),
-    }
     rows: list[Row] = []
     panels = []
-    for parameter, (models, grid) in sweeps.items():
-        errors = {
-            size: {name: _subspace_error(model, estimator, seeds) for name, model in models.items()}
-            for size, estimator in grid.items()
-        }
-        rows += [
-            {"model": name, "parameter": parameter, "value": size, SIN_THETA: errors[size][name]}
-            for name in models
-            for size in grid
-        ]
-        curve: list[Row] = [{parameter: size, **by_model} for size, by_model in errors.items()]
+    for parameter, models in SWEPT_MODELS.items():
+        curve: dict[float, dict[str, Cell]] = {}
+        for name, (size, estimator) in product(models, SWEPT_ESTIMATORS[parameter].items()):
+            error = _subspace_error(models[name], estimator, seeds)
+            rows.append({"model": name, "parameter": parameter, "value": size, SIN_THETA: error})
+            curve.setdefault(size, {parameter: size})[name] = error
         log_x = parameter == "unlabelled"
-        panels.append(Lines("", curve, parameter, list(models), SIN_THETA, log_x=log_x))
-    note = "A value is left out where the attack leaves too few tasks on some seed."
+        panels.append(Lines("", [*curve.values()], parameter, [*models], SIN_THETA, log_x=log_x))
+    note = "A value is missing if, for some seed, the attack removes too many source tasks."
     return Study(f"Where the estimators stop helping, {seeds} seeds", rows, panels, [note])
 
 
@@ -302,10 +311,7 @@ def rates(seeds: int) -> Study:
     panels = []
     for name, models in sweeps.items():
         errors = {size: mean_errors(model, STANDARD, seeds) for size, model in models.items()}
-        slopes = {
-            metric: _log_log_slope(list(errors), [run[metric].mean for run in errors.values()])
-            for metric in (SIN_THETA, RISK)
-        }
+        slopes = {metric: _log_log_slope(errors, metric) for metric in (SIN_THETA, RISK)}
         rows += [{"sweep": name, "size": size, **run} for size, run in errors.items()]
         rows.append({"sweep": name, "size": "log-log slope", **slopes})
         curve: list[Row] = [{name: size, **run} for size, run in errors.items()]
@@ -350,5 +356,7 @@ def _subspace_error(model: TransferModel, estimator: Estimator, seeds: int) -> C
         return None
 
 
-def _log_log_slope(x: Sequence[float], y: Sequence[float]) -> float:
-    return float(np.polyfit(np.log(x), np.log(y), 1)[0])
+def _log_log_slope(errors: dict[int, dict[str, Spread]], metric: str) -> float:
+    """Return the slope of a metric's mean against the size of the sweep, on log-log axes."""
+    means = [run[metric].mean for run in errors.values()]
+    return float(np.polyfit(np.log(list(errors)), np.log(means), 1)[0])
