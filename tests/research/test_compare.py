@@ -15,6 +15,11 @@ from acclimate.training.recipe import from_user
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr("acclimate.research.compare._save_figures", lambda *_: None)
+
+
 def test_compare_shares_pretraining_writes_tables_and_resumes(cli, folders, tmp_path):
     command = ("compare", *folders, "--test", folders[1], "--out", tmp_path, *flags(TINY))
     first = cli(*command, "--seeds", 1, ok=True)
@@ -36,9 +41,12 @@ def test_compare_shares_pretraining_writes_tables_and_resumes(cli, folders, tmp_
         f"| CL | {scores.mean():.1f} ± {scores.std():.1f} |" in (tmp_path / "table.md").read_text()
     )
     assert (tmp_path / "figure.png").stat().st_size > 5000
-    cli(*command, "--set", "steps=5").refused("other settings")
+    changed = cli(*command, "--set", "steps=5")
+    changed.refused("other settings")
+    assert "unfinished" not in changed.err
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_search_goes_by_source_hold_out_accuracy(tmp_path):
     source, target = blob_tables()
     wrong = source.assign(label=source["label"].sample(frac=1, random_state=0).to_numpy())
@@ -89,6 +97,7 @@ def test_any_recipes_share_a_budget_and_each_cell_is_a_run(cli, tables, tmp_path
     assert (out / "curves.png").stat().st_size > 5000
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_key_can_name_its_row_and_a_method_that_goes_on_gets_a_start(tmp_path):
     source, target = blob_tables()
     recipes, keys = {"ERM": "erm", "STOC": acclimate.methods.SHOT}, {"steps": 2, "STOC.steps": 3}
@@ -97,6 +106,7 @@ def test_a_key_can_name_its_row_and_a_method_that_goes_on_gets_a_start(tmp_path)
     assert pd.read_csv(tmp_path / "curves.csv")["step"].tolist() == [2, 3, 6]
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_test_labels_never_change_a_model(tmp_path):
     source, target = blob_tables()
     keys, runs = {"steps": 45}, []
@@ -109,6 +119,7 @@ def test_the_test_labels_never_change_a_model(tmp_path):
         torch.testing.assert_close(run.module.state_dict(), unwatched, rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_pretraining_is_a_run_that_others_start_from(cli, folders, tables, tmp_path):
     first = acclimate.adapt(
         *folders, tmp_path / "first", recipe={"stages": [{"method": "simclr"}]}, overrides=TINY

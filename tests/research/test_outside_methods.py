@@ -5,8 +5,10 @@ import re
 import shlex
 import shutil
 import sys
+from functools import partial
 
 import numpy as np
+import processes
 import pytest
 import torch
 from manual_pages import DOCS, run_example, steps
@@ -15,7 +17,7 @@ from samples import TINY, blob_tables, flags, shape_images
 import acclimate
 from acclimate import AcclimateError
 from acclimate.methods import Method, check_method
-from acclimate.training import outside
+from acclimate.training import launch, outside
 
 pytestmark = pytest.mark.slow
 GUIDE = "guides/research.md"
@@ -28,6 +30,7 @@ def module(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [place for place in sys.path if place])
     monkeypatch.setattr(outside, "_ADMITTED", {})
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr("acclimate.research.compare._save_figures", lambda *_: None)
     (tmp_path / "my_methods.py").write_text(steps(GUIDE)[0].code)
     yield tmp_path / "my_methods.py"
     sys.modules.pop("my_methods", None)
@@ -54,13 +57,20 @@ def test_the_guide_runs_as_written_on_fewer_items_and_steps(module, cli, tmp_pat
     assert run_example(GUIDE, tmp_path, "DANN.of")["encoder"].weight.grad.any()
 
 
+def check_with_forked_workers(method):
+    """Forked workers do not import torch again. Call this only in a process of its own."""
+    launch.start_processes = partial(launch.start_processes, start_method="fork")
+    check_method(method)
+
+
 def test_the_guides_method_keeps_the_contract_and_needs_its_gather(module, tmp_path):
     sys.path.append(str(tmp_path))
     run_example(GUIDE, tmp_path, "check_method", __name__="__main__")
     local = module.read_text().replace("gather(source), gather(target)", "source, target")
     (tmp_path / "local_methods.py").write_text(local)
-    with pytest.raises(AssertionError, match="Use gather"):
-        check_method("local_methods:MMD")
+    with processes.started(tmp_path / "log", check_with_forked_workers, "local_methods:MMD") as one:
+        assert processes.status(one) == 1
+    assert re.search("^AssertionError: .*Use gather", (tmp_path / "log").read_text(), re.M)
 
 
 class Plain(Method):

@@ -25,6 +25,13 @@ pytestmark = pytest.mark.slow
 SMALL = ["--backbone", "small-cnn", "--image-size", 16, *flags(TINY | {"steps": 1}), "--no-search"]
 
 
+@pytest.fixture
+def tables_only(monkeypatch):
+    """Skip the figures and each run's report, which the tests of compare cover."""
+    monkeypatch.setattr("acclimate.research.compare._save_figures", lambda *_: None)
+    monkeypatch.setattr("acclimate.pipeline.results.write_report", lambda *_: None)
+
+
 def touch_images(root, names):
     for name, pixels in zip(names, shape_images(len(names))[0], strict=True):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -87,6 +94,7 @@ def miniature(name, root):
         ("cifar10", 2, [12, 12], "79.94"),
     ],
 )
+@pytest.mark.usefixtures("tables_only")
 def test_each_benchmark_runs_in_both_settings(cli, tmp_path, name, classes, sizes, published):
     cli("benchmark", name, "--root", tmp_path).refused(BENCHMARKS[name].expected, "comes from")
     root = miniature(name, tmp_path / "data")

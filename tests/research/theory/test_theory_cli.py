@@ -150,7 +150,8 @@ def test_help_loads_no_numerics_and_the_lab_loads_no_torch(monkeypatch):
     assert printed.split() == ["[]", "False"]
 
 
-def test_the_relu_encoder_learns_the_toy_model_on_the_table_pipeline():
+def test_the_relu_encoder_learns_the_toy_model_on_the_table_pipeline(monkeypatch):
+    monkeypatch.setattr("acclimate.research.relu_toy.WIDTH", 100)
     rows = {row["method"]: row for row in study("relu --scaled")["rows"]}
     erm, stoc = rows["ERM"], rows["STOC, fine-tuned, FixMatch"]
     assert erm["no shift"]["mean"] > 0.9 > erm["under shift"]["mean"]
