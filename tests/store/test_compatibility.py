@@ -22,6 +22,7 @@ from samples import blob_tables, shape_images
 import acclimate
 from acclimate.cli.main import build_app
 from acclimate.models.formats import Views
+from acclimate.store.labels import LabelRecord
 from acclimate.store.run import Run
 from acclimate.training.recipe import Recipe, build_recipe, read_draft, recipe_names
 from acclimate.training.stage import STAGES, stage_type
@@ -225,3 +226,9 @@ def test_a_newer_format_is_refused(file, table_run, tmp_path):
     path.write_bytes(re.sub(rb'("format_version":[ "]*)\d', rb"\g<1>9", path.read_bytes()))
     with pytest.raises(acclimate.AcclimateError, match=r"format version 9.*Upgrade"):
         acclimate.load(tmp_path / "run")
+
+
+def test_labels_in_a_newer_format_are_not_called_damaged(tmp_path):
+    (tmp_path / "labels.jsonl").write_text('{"format_version": 9}\n')
+    with pytest.raises(acclimate.AcclimateError, match=r"format version 9.*Upgrade"):
+        LabelRecord(Run(tmp_path))

@@ -20,7 +20,7 @@ from acclimate.data.label_files import CANNOT_TELL
 from acclimate.errors import AcclimateError
 from acclimate.files import FORMAT_VERSION, check_version, write_bytes, write_json
 from acclimate.store import migrate
-from acclimate.store.run import Run
+from acclimate.store.run import Run, reporting_damage
 from acclimate.store.summary import Section
 
 FILE = "labels.jsonl"
@@ -202,14 +202,12 @@ class LabelRecord:
 
     def __init__(self, run: Run) -> None:
         self.run, path = run, run / FILE
-        try:
+        with reporting_damage(path):
             self._saved = path.read_bytes() if path.exists() else b""
             lines = [json.loads(line) for line in self._saved.splitlines() if line.strip()]
             for line in lines:
                 check_version(line["format_version"], path)
             self.events = list(map(Event.model_validate, lines))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise AcclimateError(f"{path} is damaged. Restore it from a copy.") from error
         self._saved_count = len(self.events)
         if not path.exists():
             earlier = migrate.label_events(run.folder, _target_of(run))

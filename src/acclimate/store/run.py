@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import filelock
-from pydantic import ValidationError
+from pyarrow import ArrowException
 
 from acclimate.errors import AcclimateError
-from acclimate.files import PARTIAL_PREFIX, read_json, write_bytes, write_json, write_text
+from acclimate.files import PARTIAL_PREFIX, RESTORE, read_json, write_bytes, write_json, write_text
 from acclimate.store import migrate
 from acclimate.store.outputs import refuse_run_file
 from acclimate.store.summary import Summary
@@ -23,6 +23,17 @@ Record = dict[str, Any]
 """One line of metrics.jsonl."""
 LOCK = ".lock"
 SECONDS_WAITED = 600
+
+
+@contextmanager
+def reporting_damage(path: Path) -> Iterator[None]:
+    """Turn an error in reading one of a run's files into a message for the user."""
+    try:
+        yield
+    except AcclimateError:
+        raise
+    except (ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+        raise AcclimateError(f"{path} is missing or damaged. {RESTORE}") from error
 
 
 @dataclass(frozen=True)
@@ -47,11 +58,8 @@ class Run:
     def summary(self) -> Summary:
         """Read summary.json, or say why the folder has none."""
         if self.finished:
-            path = self / "summary.json"
-            try:
+            with reporting_damage(path := self / "summary.json"):
                 return Summary.model_validate(migrate.summary(read_json(path)))
-            except ValidationError as error:
-                raise AcclimateError(f"{path} is damaged.") from error
         if (self / "run.json").exists():
             raise AcclimateError(
                 f"The run in {self.folder} is not finished. Repeat its command to resume it."

@@ -17,7 +17,7 @@ from acclimate.data.options import Reading
 from acclimate.data.tables import from_text_cell, read_predictions
 from acclimate.data.user_predictions import UserPredictions, read_user_predictions
 from acclimate.errors import AcclimateError
-from acclimate.files import FORMAT_VERSION, RESTORE, atomic_path, check_version
+from acclimate.files import FORMAT_VERSION, atomic_path, check_version
 from acclimate.modalities.reading import read
 from acclimate.models.priors import balance
 from acclimate.models.tasks import thresholds
@@ -25,7 +25,7 @@ from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.evaluation import user_table
 from acclimate.models.tasks.metrics import Decision, usual_positive
 from acclimate.store.model_files import load_task
-from acclimate.store.run import Run
+from acclimate.store.run import Run, reporting_damage
 from acclimate.store.summary import Role, Summary
 
 FILE = "target.arrow"
@@ -41,12 +41,10 @@ def write_arrow(path: Path, table: pa.Table) -> None:
 
 def read_arrow(path: Path, key: bytes) -> tuple[pa.Table, Any]:
     """Return a run's Arrow file, which may be damaged, and the JSON in its metadata under `key`."""
-    try:
+    with reporting_damage(path):
         table = feather.read_table(str(path), memory_map=False)
         table.validate(full=True)
         return table, json.loads(table.schema.metadata[key])
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
-        raise AcclimateError(f"{path} is damaged. {RESTORE}") from error
 
 
 def _column(cells: pd.Series) -> pa.Array:
@@ -70,11 +68,10 @@ def save_target(run: Run, items: Items) -> None:
     if frame.size > MOST_CELLS:
         return
     parts = [pd.DataFrame({"id": items.ids}), frame, *([] if aside is None else [aside])]
-    columns = [(str(name), _column(cells)) for part in parts for name, cells in part.items()]
+    names = [str(name) for part in parts for name in part]
+    columns = [_column(cells) for part in parts for _, cells in part.items()]
     notes = {"version": FORMAT_VERSION, "kind": items.kind, "form": form, "width": frame.shape[1]}
-    names, arrays = zip(*columns, strict=True)
-    table = pa.table(list(arrays), list(names), metadata={"acclimate": json.dumps(notes)})
-    write_arrow(run / FILE, table)
+    write_arrow(run / FILE, pa.table(columns, names, metadata={"acclimate": json.dumps(notes)}))
 
 
 def _load_target(run: Run) -> Items:
@@ -142,15 +139,13 @@ class Predicted:
     def of_run(cls, run: Run, classes: tuple[str, ...], role: Role, shares: Shares) -> Self:
         """Read a model's file of predictions, whose numbers have six digits."""
         path, columns = run / f"{role}_predictions.csv", [f"p_{name}" for name in classes]
-        try:
+        with reporting_damage(path):
             table = pd.read_csv(
                 path, usecols=lambda name: name != "id", dtype={"label": str}, na_filter=False
             )
             codes, names = table["label"].factorize()
             chosen = np.array([classes.index(from_text_cell(name)) for name in names], int)[codes]
             confidence, probabilities = table["confidence"].to_numpy(float), None
-        except (OSError, ValueError, KeyError) as error:
-            raise AcclimateError(f"{path} is missing or damaged. {RESTORE}") from error
         if set(columns) <= set(table.columns):
             probabilities = table[columns].to_numpy(float)
         elif len(classes) == 2:
