@@ -21,8 +21,6 @@ ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 MAX_FILES = 1_000_000
 MAX_BYTES = 100 * 10**9
-MAX_RATIO = 200
-"""Tables and pictures shrink far less than this; files made to fill a disk shrink more."""
 ALWAYS_ALLOWED_BYTES = 200 * 10**6
 DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError)
 """What the standard library raises for a packed file that is damaged."""
@@ -30,7 +28,8 @@ DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFE
 
 def _check_size(path: Path, size: int, files: int = 1) -> None:
     """Refuse `path` if it is known to unpack to `size` bytes in `files` files, or more."""
-    limit = min(MAX_BYTES, max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * path.stat().st_size))
+    # Tables and images are compressed far less than 200-fold, unlike files made to fill a disk.
+    limit = min(MAX_BYTES, max(ALWAYS_ALLOWED_BYTES, 200 * path.stat().st_size))
     if size > limit or files > MAX_FILES:
         passed = f"{limit / 1e6:,.0f} MB" if size > limit else f"{MAX_FILES:,} files"
         raise AcclimateError(

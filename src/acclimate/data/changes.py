@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import bdtr
 
+from acclimate.data.tables import first_few
+
 HAIR = 0.01
 """A move of less than this many standard deviations is none, even if every value makes it."""
-FEWEST_DIGITS, MOST_DIGITS = 3, 7
-NEW_NAMED = 3
 SPREAD = " (spread)"
 """Ends the name of a column that says how much a channel varies within each item."""
 
@@ -37,15 +37,19 @@ def change(name: str, before: pd.Series, after: pd.Series) -> Change:
         gap, sizes = distance(before, after), (len(before), len(after))
         bound = 2 * np.exp(-2 * gap**2 * np.prod(sizes) / sum(sizes))  # Dvoretzky-Kiefer-Wolfowitz
         return Change(name, gap, min(1, float(bound)), *_spreads(before, after))
-    old, new, unlisted = _counts(before), *_counts_spelt_as(before, after)
+    # A categorical column was typed by people, so case is ignored and new values are pointed out.
+    is_typed = isinstance(before.dtype, pd.CategoricalDtype)
+    listed = ["empty", *before.cat.categories.tolist()] if is_typed else []
+    spelling = {spelling_key(value): value for value in listed}
+    old, new = _counts(before, {}), _counts(after, spelling)
     names = list(old | new)
     counts = np.array([[side[value] for value in names] for side in (old, new)])
     shares = counts / counts.sum(1, keepdims=True)
     moves = np.abs(shares[1] - shares[0])
     was, now = (f"{share:.0%} {names[moves.argmax()]}" for share in shares[:, moves.argmax()])
-    if unlisted:
-        more = f" and {len(unlisted) - NEW_NAMED:,} more" if len(unlisted) > NEW_NAMED else ""
-        now += f"; new: {', '.join(unlisted[:NEW_NAMED])}{more}"
+    commonest = (value for value, _ in new.most_common())
+    if is_typed and (unlisted := [one for one in commonest if spelling_key(one) not in spelling]):
+        now += f"; new: {first_few(unlisted, 3)}"
     return Change(name, float(moves.sum() / 2), float(share_p_values(*counts).min()), was, now)
 
 
@@ -100,10 +104,10 @@ def _spreads(*samples: pd.Series) -> list[str]:
     present = [values[np.isfinite(values)] for values in (s.to_numpy(float) for s in samples)]
     is_flag = np.isin(np.concatenate(present), (0, 1)).all()
     quartiles = [np.quantile(part, [0.25, 0.5, 0.75]) if len(part) else part for part in present]
-    shown, digits, words = np.concatenate(quartiles), FEWEST_DIGITS, []
+    shown, digits, words = np.concatenate(quartiles), 3, []
     if len(shown) and np.ptp(shown):
         needed = np.floor(np.log10(np.abs(shown).max())) - np.floor(np.log10(np.ptp(shown))) + 2
-        digits = int(np.clip(needed, FEWEST_DIGITS, MOST_DIGITS))
+        digits = int(np.clip(needed, 3, 7))
 
     def number(value: float) -> str:
         return f"{value:,.0f}" if 10**digits - 1 <= abs(value) < 1e12 else f"{value:,.{digits}g}"
@@ -136,25 +140,11 @@ def share_p_values(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     return (2 * tails * np.count_nonzero(totals)).clip(0, 1)
 
 
-def _counts(cells: pd.Series) -> Counter[str]:
-    """Count each category that occurs, in order of appearance."""
-    codes, names = pd.factorize(cells, use_na_sentinel=False)
+def _counts(cells: pd.Series, spelling: Mapping[str, str]) -> Counter[str]:
+    """Count each category, in order of appearance. `spelling` has the name for a `spelling_key`."""
+    codes, values = pd.factorize(cells, use_na_sentinel=False)
     counted: Counter[str] = Counter()
-    for name, count in zip(names.tolist(), np.bincount(codes).tolist(), strict=True):
-        counted["empty" if pd.isna(name) else str(name)] += count
+    for value, count in zip(values.tolist(), np.bincount(codes).tolist(), strict=True):
+        name = "empty" if pd.isna(value) else str(value)
+        counted[spelling.get(spelling_key(name), name) if spelling else name] += count
     return counted
-
-
-def _counts_spelt_as(before: pd.Series, after: pd.Series) -> tuple[Counter[str], list[str]]:
-    """Count the categories of `after`, and name those that `before` does not list.
-
-    A categorical column was typed by people, so its case is ignored. Any other lists nothing.
-    """
-    if not isinstance(before.dtype, pd.CategoricalDtype):
-        return _counts(after), []
-    spelling = {spelling_key(value): value for value in ["empty", *before.cat.categories.tolist()]}
-    respelt: Counter[str] = Counter()
-    for value, count in _counts(after).items():
-        respelt[spelling.get(spelling_key(value), value)] += count
-    unlisted = [name for name, _ in respelt.most_common() if spelling_key(name) not in spelling]
-    return respelt, unlisted

@@ -96,21 +96,18 @@ class Dataset:
     def profile(self) -> Profile:
         return Profile(sum(map(len, self.sources)), len(self.target or ()), len(self.classes))
 
+    def _with_each(self, change: Callable[[Items], Items]) -> "Dataset":
+        """Apply `change` to the sources and the target."""
+        target = self.target and change(self.target)
+        return replace(self, sources=tuple(map(change, self.sources)), target=target)
+
     def sampled(self, most: int) -> "Dataset":
-        """Return the sources and the target with at most so many items each, to plan with."""
-
-        def some(items: Items) -> Items:
-            return items.select(np.argsort(items.keys, kind="stable")[:most])
-
-        return replace(
-            self, sources=tuple(map(some, self.sources)), target=self.target and some(self.target)
-        )
+        """Return the sources and the target with at most `most` items each, for planning."""
+        return self._with_each(lambda one: one.select(np.argsort(one.keys, kind="stable")[:most]))
 
     def without_unread(self, columns_read: Callable[[list[str]], list[str]]) -> "Dataset":
         """Return the sources and the target with only the columns that a model reads."""
-        sources = tuple(items.without_unread(columns_read) for items in self.sources)
-        target = self.target and self.target.without_unread(columns_read)
-        return replace(self, sources=sources, target=target)
+        return self._with_each(lambda items: items.without_unread(columns_read))
 
     def once(self, measure: Callable[["Dataset"], T]) -> T:
         """Return `measure(self)`, and remember it: planning and loading need the same facts."""

@@ -62,6 +62,7 @@ class Labelled:
 
     @classmethod
     def none_like(cls, pool: Pool) -> "Labelled":
+        """Return no rows, in the format of `pool`."""
         return cls(pool.select(nothing := np.arange(0)), nothing, nothing)
 
     @classmethod
@@ -160,12 +161,8 @@ def training_order(target: Pool) -> np.ndarray:
 # repeats the source's rows too. There, holding out all that are alike would test the model on a
 # task that it never meets.
 
-CONFLICTING = 0.2
-"""If more than this share of the repeated rows differ in their label, no join made them."""
-MANY_DRAWS = 20
-MANY_ACROSS_GROUPS = 0.1
-"""Of the source. Fewer copies than this turn up by chance, and hardly move a score."""
 MOST_EXPANDED = 100_000
+"""A table of counts is expanded into about this many rows at most."""
 
 Blocks = Sequence[tuple[int, int]]
 """The start and stop of each one-hot block among a table's features."""
@@ -190,9 +187,12 @@ def _recur_in_new_data(source: Pool, target_keys: np.ndarray, blocks: Blocks | N
 
 
 def _labels_conflict(keys: np.ndarray, labels: np.ndarray) -> bool:
-    """Return whether equal rows often differ in their label, which a join would have copied too."""
+    """Return whether over a fifth of the repeated rows have several labels.
+
+    Such rows were not made by a join, which would have copied the label too.
+    """
     kinds = pd.Series(labels).groupby(keys).agg(["size", "nunique"]).query("size > 1")
-    return bool((kinds["nunique"] > 1).sum() > CONFLICTING * len(kinds))
+    return bool((kinds["nunique"] > 1).sum() > 0.2 * len(kinds))
 
 
 def repeat_by_nature(
@@ -203,11 +203,11 @@ def repeat_by_nature(
         return False
     if _recur_in_new_data(source, target_keys, blocks):
         return True
-    # With no target to ask, the marks of a catalogue must do: few rows, each drawn again and again.
+    # With no target, look for signs of a catalogue: a few rows that each occur dozens of times.
     counts = pd.Series(source.keys).value_counts()
     if len(target_keys) or counts.mean() <= 4:
         return False
-    is_drawn = bool(counts.nunique() > 1 and counts.median() >= MANY_DRAWS)
+    is_drawn = bool(counts.nunique() > 1 and counts.median() >= 20)
     return is_drawn or (labels.dtype.kind != "f" and _labels_conflict(source.keys, labels))
 
 
@@ -227,7 +227,8 @@ def without_copies(source: Labelled) -> Labelled:
         order = numpy_generator("copies").permutation(len(source))
         home = pd.Series(source.groups[order]).groupby(identities[order]).first()
         is_home = home[identities].to_numpy() == source.groups
-        kept = source.select(is_home) if np.mean(~is_home) > MANY_ACROSS_GROUPS else source
+        # Copies of under a tenth of the source can occur by chance, and hardly change a score.
+        kept = source.select(is_home) if np.mean(~is_home) > 0.1 else source
     if not _labels_conflict(kept.pool.keys, kept.labels):
         # If the typical item is there six times, one copy in six is kept. Items that are repeated
         # more than the others stay so, as that may be meant.

@@ -30,16 +30,10 @@ NEARLY_ALL = 0.9
 MANY_GAPS = 0.2
 NOTABLE_SHARE = 0.1
 """Of the rows. A smaller share that is respelled, or that moves between categories, is ignored."""
-ALL_RESPELLED = 0.98
 FEW_CATEGORIES = 12
 """Numbers with no more distinct values than this lose little as categories."""
-FAR = 0.25
-"""A column that moved this far has moved by much."""
 LARGE_FACTOR, SAME_FACTOR = np.log(6), np.log(1.5)
-BEYOND_THE_REST = 2
-"""A change of unit has a logarithm this many times that of any other column's factor."""
-MOST_MOVED = 10
-"""Among more columns than this that moved, some would match a conversion of units by chance."""
+"""Logarithms of the smallest factor that suggests another unit, and of a negligible factor."""
 CONVERSIONS = {
     ("miles", "km"): (1.609, 0),
     ("kg", "lb"): (2.205, 0),
@@ -54,8 +48,6 @@ CONVERSIONS = {
 MOST_SUSPECTS, MOST_COMPARED = 12, 200
 CLOSER = 3
 """Undoing a swap or a conversion must bring columns this many times closer to what they were."""
-TELLING = 0.6
-"""The share of the label's variance that a column explains alone, if it gives the label away."""
 BLANKS = ("", "0", "false", "no", "n", "none")
 NAMED = 5
 ADVICE = (
@@ -103,7 +95,7 @@ def data_faults(batch: Columns, *known: Columns) -> list[DataFault]:
     The batch is searched against the nearest of the `known` domains. But a column may be empty or
     stuck, or have a unit, just as it is in another of them.
     """
-    searches = [_Search(one, batch) for one in known if _are_enough(one, batch)]
+    searches = [_Search(one, batch) for one in known if _have_enough_rows(one, batch)]
     if not searches:
         return []
     nearest, *others = sorted(searches, key=lambda search: sum(search.distances.values()))
@@ -119,7 +111,7 @@ def _rows(columns: Columns) -> int:
     return len(next(iter(columns.values()), ()))
 
 
-def _are_enough(known: Columns, batch: Columns) -> bool:
+def _have_enough_rows(known: Columns, batch: Columns) -> bool:
     return min(_rows(known), _rows(batch)) >= FEWEST_ROWS
 
 
@@ -169,7 +161,8 @@ class _Search:
         for name in [name for name in names if self.distances[name] >= NOTABLE_SHARE]:
             rule = _renumbered if known[name].dtype.kind == "f" else _respelled
             note(name, "respelled", rule(known[name], batch[name]))
-        far = {name for name in names if self.distances[name] > max(self.chance, FAR)}
+        # At a distance of a quarter, a column has changed a lot.
+        far = {name for name in names if self.distances[name] > max(self.chance, 0.25)}
         for name, detail in self._rescaled(numbers, far - found.keys()).items():
             note(name, "rescaled", detail)
         return found
@@ -228,7 +221,8 @@ class _Search:
             if name in moved:
                 times, way = float(f"{np.exp(abs(log)):.2g}"), "larger" if log > 0 else "smaller"
                 details[name] = f"is about {times:,.10g} times {way}, as in another unit"
-        tried = [name for name in moved if name not in details and len(moved) <= MOST_MOVED]
+        # If many columns changed, some would match a conversion of units by chance.
+        tried = [name for name in moved if name not in details and len(moved) <= 10]
         converted = {name: units for name in tried if (units := _conversion(*samples[name]))}
         is_isolated = far <= {*details, *converted}
         for name, (first, second) in converted.items():
@@ -349,7 +343,8 @@ def _respelled(known: pd.Series, batch: pd.Series) -> str | None:
     matched = [value for value, old in olds.items() if old is not None]
     if new[matched].sum() >= max(NOTABLE_SHARE, new.sum() / 2):
         return f"has {matched[0]!r} where it had {olds[matched[0]]!r}"
-    if new.sum() < ALL_RESPELLED or len(before) < 2 or _comes_in_runs(known):
+    # Without similar names, it is a fault only if practically all values are new.
+    if new.sum() < 0.98 or len(before) < 2 or _comes_in_runs(known):
         return None
     if len(before) > FEW_CATEGORIES and not _have_one_profile(before, after):
         return None  # Other towns or other products, which is a shift.
@@ -375,7 +370,7 @@ def _deciles(values: np.ndarray) -> np.ndarray:
 
 
 def _outlying_factors(samples: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
-    """Return the logarithm of each large factor that is far beyond those of the other columns."""
+    """Return the logarithm of each large factor, if it is twice that of any other column's."""
     logs = {}
     for name, pair in samples.items():
         sizes = [np.log(np.abs(values[values != 0])) for values in pair]
@@ -391,7 +386,7 @@ def _outlying_factors(samples: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> d
         if abs(log) >= LARGE_FACTOR:
             rest = [logs[other] for other in logs if other not in outlying]
             unlike = [abs(other) for other in rest if abs(other - log) > SAME_FACTOR]
-            if abs(log) >= BEYOND_THE_REST * max(unlike, default=0):
+            if abs(log) >= 2 * max(unlike, default=0):
                 outlying[name] = log
     return outlying
 
@@ -426,7 +421,7 @@ def with_dead_columns(source: Columns, target: Columns, labels: np.ndarray) -> l
     But a target may really be of one country or product, and the model then needs the column that
     says so. So it is kept, unless the other columns speak against that or it holds a placeholder.
     """
-    if not _are_enough(source, target):
+    if not _have_enough_rows(source, target):
         return []
     search = _Search(source, target)
     faults = {name: one for name, one in search.faults.items() if not search.is_subgroup(one)}
@@ -454,7 +449,10 @@ def with_dead_columns(source: Columns, target: Columns, labels: np.ndarray) -> l
 
 
 def _gives_away(cells: pd.Series, labels: np.ndarray) -> bool:
-    """Return whether the column alone nearly decides a class, or the rank of a number."""
+    """Return whether the column alone explains over 60% of the variance of the labels.
+
+    It is enough that it does so for one class. Labels that are numbers count by their rank.
+    """
     if cells.dtype.kind == "f" and cells.nunique() > FEW_CATEGORIES:
         is_usual = cells == cells.mode()[0]
         cells = np.ceil(cells.mask(is_usual).rank(pct=True) * FEW_CATEGORIES).mask(is_usual, 0)
@@ -465,4 +463,4 @@ def _gives_away(cells: pd.Series, labels: np.ndarray) -> bool:
     outcomes = outcomes.loc[:, outcomes.sum() >= FEWEST_ROWS]
     left = np.square(outcomes - outcomes.groupby(bins).transform("mean")).sum()
     freedom = len(bins) - bins.max() - 1
-    return bool(freedom and (left / freedom < (1 - TELLING) * outcomes.var()).any())
+    return bool(freedom and (left / freedom < 0.4 * outcomes.var()).any())

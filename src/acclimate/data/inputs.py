@@ -421,7 +421,7 @@ def _npz(path: Path) -> Iterator[Any]:
     except (ValueError, KeyError, *archives.DAMAGE) as error:
         raise AcclimateError(
             f"Cannot read {path}: it is damaged or holds Python objects, which are never loaded. "
-            "Save plain number and string arrays with numpy.savez."
+            "Save plain arrays of numbers or strings with numpy.savez."
         ) from error
 
 
@@ -493,8 +493,8 @@ def _ids_may_name_files(table: Table) -> bool:
 
 # Finding the files that a table lists
 
-DEEPEST, MOST_FOLDERS = 4, 20_000
-"""A table may lie in a home folder, so the search has an end."""
+MAX_DEPTH, MAX_FOLDERS = 4, 20_000
+"""Limits on the search, since a table may be in a home folder with a huge tree below it."""
 _FOLDER_OF_TABLES = re.compile(r"meta|label|annot|ground|csv|split|list", re.IGNORECASE)
 _SIDECARS = (*PARSERS, ".txt", ".xml")
 
@@ -518,10 +518,10 @@ def _in_usual_folder(names: list[str], root: Path, table: str) -> list[str] | No
 def _files_below(top: Path) -> Iterator[str]:
     """Yield the files that are not too far down, the nearest first."""
     prefixes = [""]
-    for prefix in islice(prefixes, MOST_FOLDERS):
+    for prefix in islice(prefixes, MAX_FOLDERS):
         _, folders, files = next(os.walk(top / prefix), ("", [], []))
         yield from (prefix + file for file in sorted(files))
-        if prefix.count("/") < DEEPEST:
+        if prefix.count("/") < MAX_DEPTH:
             prefixes += [f"{prefix}{name}/" for name in sorted(folders) if not _is_clutter(name)]
 
 

@@ -16,7 +16,7 @@ from acclimate.console import warn
 from acclimate.data.labels import class_name
 from acclimate.data.numbers import is_text
 from acclimate.data.options import Reading
-from acclimate.data.tables import find_column
+from acclimate.data.tables import find_column, first_few
 from acclimate.errors import AcclimateError
 
 
@@ -96,10 +96,8 @@ def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, RowM
     if not (aside := [name for name, role in found.items() if role not in staying]):
         return frame, RowMetadata(roles)
     by_role = {found[name]: frame[name] for name in aside}
-    metadata = RowMetadata(
-        roles, ids=by_role.get(ID), groups=by_role.get(GROUP), aside=frame[aside]
-    )
-    return frame.drop(columns=aside), metadata
+    ids, groups = by_role.get(ID), by_role.get(GROUP)
+    return frame.drop(columns=aside), RowMetadata(roles, ids=ids, groups=groups, aside=frame[aside])
 
 
 # Items
@@ -302,9 +300,6 @@ class Pool:
 
 # Items that cannot be read
 
-MAX_UNREADABLE_SHARE = 0.1
-UNREADABLE_ALWAYS_ALLOWED = 3
-
 Failures = dict[int, str]
 """Why the item at each position cannot be read."""
 
@@ -333,23 +328,25 @@ class Prepared:
         return self.items.ids
 
 
-def _summary(items: Items, details: Mapping[int, str], problem: str) -> str:
-    named = [f"{items.ids[place]} ({why})" for place, why in list(details.items())[:10]]
-    more = f" and {len(details) - len(named):,} more" * (len(details) > len(named))
-    return f"{len(details):,} of {len(items):,} {problem}: {'; '.join(named)}{more}."
-
-
 def warn_about(items: Items, details: Mapping[int, str], problem: str, outcome: str) -> None:
     """Warn of the items at the positions in `details`. `problem` completes "3 of 600 ..."."""
     if details:
         warn(f"{_summary(items, details, problem)} {outcome}")
 
 
+def _summary(items: Items, details: Mapping[int, str], problem: str) -> str:
+    named = [f"{items.ids[place]} ({why})" for place, why in details.items()]
+    return f"{len(details):,} of {len(items):,} {problem}: {first_few(named, 10, '; ')}."
+
+
 def report_unreadable(items: Items, failures: Failures, noun: str, strict: bool) -> None:
-    """Warn of unreadable items. It is an error if all are so or, with `strict`, many."""
+    """Warn of unreadable items, or raise an error if no item can be read.
+
+    With `strict`, it is also an error if over three items and over a tenth are unreadable.
+    """
     problem = f"{noun} in {items.name} cannot be read"
-    allowed = max(UNREADABLE_ALWAYS_ALLOWED, MAX_UNREADABLE_SHARE * len(items))
-    if failures and (len(failures) == len(items) or (strict and len(failures) > allowed)):
+    is_too_many = strict and len(failures) > max(3, 0.1 * len(items))
+    if failures and (len(failures) == len(items) or is_too_many):
         summary = _summary(items, failures, problem)
-        raise AcclimateError(f"{summary} That is too many to skip; mend or remove them.")
+        raise AcclimateError(f"{summary} That is too many to skip. Fix or remove them.")
     warn_about(items, failures, problem, "Skipping them.")

@@ -11,6 +11,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from acclimate.console import warn
+
 MISSING = (
     *("", "na", "n/a", "n.a.", "nan", "nat", "null", "none", "nil", "<na>", "\\n", "undefined"),
     *("?", "-", "--", "–", "—", ".", "(blank)", "missing", "unknown", "unk"),
@@ -107,11 +109,19 @@ def decimal_mark_of(frame: pd.DataFrame) -> str:
     return _shown_mark(*(matching(digits, pattern) for pattern in _WITH_MARK.values()))
 
 
-def unclear_point(text: pa.ChunkedArray) -> str:
-    """Return a cell like 7.688 if every number with a separator is like it, or else nothing."""
-    parted = text.filter(matching(text, r"^-?\d*(?:\.\d{3})*[.,]\d+$"))
-    is_unclear = len(parted) and matching(parted, r"^-?[1-9]\d{0,2}\.\d{3}$").all()
-    return str(parted[0]) if is_unclear else ""
+def warn_of_unclear_points(rows: pa.Table, name: str) -> None:
+    """Warn if every number with a separator is like 7.688, in a file separated by semicolons.
+
+    Such files mostly come from countries where that means over seven thousand.
+    """
+    text = pa.chunked_array([part for column in rows.columns for part in column.chunks], "string")
+    separated = text.filter(matching(text, r"^-?\d*(?:\.\d{3})*[.,]\d+$"))
+    if len(separated) and matching(separated, r"^-?[1-9]\d{0,2}\.\d{3}$").all():
+        warn(
+            f"Numbers such as {separated[0]} in {name} are ambiguous. The point is read as a "
+            "decimal point, unless the source has decimal commas. If it separates thousands, save "
+            "the file without thousands separators."
+        )
 
 
 def _bare_numbers(text: pa.Array, mark: str) -> Numbers | None:

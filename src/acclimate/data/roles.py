@@ -85,7 +85,7 @@ def report_missing_ids(items: Items, reading: Reading) -> None:
 # Labels
 
 FEWEST_SUMMED, LONGEST_FOOTER = 5, 3
-ROUNDING = 0.005
+"""In rows: how many a total must add up, and how many a footer may have."""
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
@@ -116,7 +116,7 @@ def _without_totals(items: Items) -> Items:
     numbers = read_numbers(pd.Series(labels, dtype=object)).values[codes]
     for end in ends:
         total, others = numbers[end[0]], np.delete(numbers, end)
-        is_sum = abs(others.sum() - total) <= ROUNDING * abs(total)
+        is_sum = abs(others.sum() - total) <= 0.005 * abs(total)  # A total may be rounded.
         is_sum &= np.count_nonzero(others) >= FEWEST_SUMMED and abs(total) > np.abs(others).max()
         if is_sum or _TOTAL.fullmatch(labels[codes[end[0]]]):
             below = ", and the rows below it" * (len(end) > 1)

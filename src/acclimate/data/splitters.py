@@ -48,8 +48,6 @@ def stratified_sample(
 FOLDS, GROUP_FOLDS = 3, 5
 NO_GROUP = -1
 """Of items that are always learnt from, such as the target's that the user labelled."""
-LARGEST_HELD_OUT = 0.8
-"""Of the source. What a larger group leaves says nothing of a model that learns from all."""
 
 
 class Splitter(ABC):
@@ -108,10 +106,13 @@ def class_counts(strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def testable(strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Return the groups that the rest of the source could prepare a model for."""
+    """Return the groups that can be held out, because a model can learn enough from the rest.
+
+    The rest must have the classes of most of the group's items, and a fifth of all items.
+    """
     counts = class_counts(strata, groups)
     sizes, known_elsewhere = counts.sum(1), counts * (counts < np.bincount(strata))
-    is_fair = (2 * known_elsewhere.sum(1) > sizes) & (sizes <= LARGEST_HELD_OUT * len(groups))
+    is_fair = (2 * known_elsewhere.sum(1) > sizes) & (sizes <= 0.8 * len(groups))
     return np.flatnonzero(is_fair)
 
 

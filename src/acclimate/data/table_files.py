@@ -28,7 +28,7 @@ from python_calamine import CalamineError, SheetTypeEnum, SheetVisibleEnum
 
 from acclimate.console import warn
 from acclimate.data import archives
-from acclimate.data.numbers import unclear_point
+from acclimate.data.numbers import warn_of_unclear_points
 from acclimate.data.options import DEFAULT_READING, Reading
 from acclimate.errors import AcclimateError
 
@@ -72,7 +72,6 @@ def _arrow_tables(batches: Iterable[Any], schema: pa.Schema, cells: float) -> It
 # Encodings
 
 ADVICE = "If that is garbled, save it as UTF-8, or give adapt its --encoding."
-BLOCKS_SAMPLED = 8
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
@@ -108,11 +107,11 @@ def telling_words(text: str) -> str:
 
 
 def _table_encoding(path: Path, name: str, stated: str | None) -> str:
-    """Return the file's encoding, judged by blocks that are not ASCII, however far down."""
+    """Return the file's encoding, judged by its first few blocks that are not plain ASCII."""
     with path.open("rb") as file:
         blocks = iter(lambda: file.read(1 << 16) + file.readline(), b"")
-        telling = (block for block in blocks if not block.isascii() or b"\0" in block)
-        sample = b"".join(islice(telling, BLOCKS_SAMPLED))
+        not_ascii = (block for block in blocks if not block.isascii() or b"\0" in block)
+        sample = b"".join(islice(not_ascii, 8))
     found = encoding_of(sample, stated) or "utf-8"
     if is_guess(found, stated):
         words = telling_words(sample.decode(found, "replace"))
@@ -236,20 +235,6 @@ def _quoting(open_text: Callable[[], TextIO], delimiter: str, name: str) -> dict
     return unquoted if looks_joined else {}
 
 
-def _warn_of_unclear_points(rows: pa.Table, name: str) -> None:
-    """Warn if every number with a separator is like 7.688, in a file parted by semicolons.
-
-    Such files mostly come from countries where that is over seven thousand.
-    """
-    cells = pa.chunked_array([part for column in rows.columns for part in column.chunks], "string")
-    if example := unclear_point(cells):
-        warn(
-            f"Numbers such as {example} in {name} are ambiguous. The point is taken as a decimal "
-            "point unless the source has decimal commas. If it separates thousands, save the "
-            "file without thousands separators."
-        )
-
-
 def _read_delimited(path: Path, name: str, reading: Reading, part_cells: float) -> Parts:
     encoding = _table_encoding(path, name, reading.encoding)
     open_text = partial(path.open, "r", encoding=encoding, errors="replace")
@@ -285,7 +270,7 @@ def _read_delimited(path: Path, name: str, reading: Reading, part_cells: float) 
         for number, (table, following) in enumerate(pairwise(chain(tables, [None]))):
             assert table is not None
             if delimiter == ";" and not number:
-                _warn_of_unclear_points(table[: CELLS_AT_ONCE // len(names)], name)
+                warn_of_unclear_points(table[: CELLS_AT_ONCE // len(names)], name)
             rows = table[: len(table) - blank_at_end] if following is None else table
             # Numbered for the conversion, since older releases of Arrow refuse repeated names.
             rows = rows.rename_columns(list(map(str, range(len(names)))))

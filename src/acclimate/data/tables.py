@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -30,12 +30,17 @@ ALL_LISTED = 50
 """How many columns or classes a message names when the user has to choose among them."""
 
 
+def first_few(texts: Sequence[str], most: int, separator: str = ", ") -> str:
+    """Join the first few texts for a message, and count the rest."""
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return separator.join(texts[:most]) + more
+
+
 def listing(names: Iterable[object], most: int = 5) -> str:
     """Quote the first few names for a message, and count the rest."""
     texts = map(str, names)
     quoted = [repr(text[:LONGEST_LISTED]) + "..." * (len(text) > LONGEST_LISTED) for text in texts]
-    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + more
+    return first_few(quoted, most)
 
 
 def is_among(column: object, names: Iterable[object]) -> bool:
@@ -200,7 +205,6 @@ def read_folder(folder: Path, names: list[str], reading: Reading, part_cells: fl
 LARGE_BYTES = 20_000_000
 ROWS_SAMPLED = 2000
 """How many rows are enough to describe a table."""
-EXACT_IN_FLOAT32 = 2**24
 
 
 def _has(cells: pd.Series, pattern: str) -> bool:
@@ -232,7 +236,8 @@ def _narrowed(cells: pd.Series) -> pd.Series:
         cells = pd.Series(numbers, dtype="Int64") if has_gaps else numbers.to_pandas()
     if cells.dtype.kind == "i":
         return pd.to_numeric(cells, downcast="integer")
-    is_exact = cells.dtype.kind == "f" and not (cells.abs() >= EXACT_IN_FLOAT32).any()
+    # From 2**24 on, float32 cannot hold every whole number.
+    is_exact = cells.dtype.kind == "f" and not (cells.abs() >= 2**24).any()
     return cells.astype(np.float32) if is_exact else cells
 
 

@@ -33,8 +33,6 @@ FEWEST_ITEMS = 30
 """In a smaller batch, only a gross shift or fault shows."""
 MOST_ITEMS = 500
 """Of a batch that is being predicted, no more are searched for faults."""
-MOST_CORRELATED, REMEMBERED = 100, 8
-STANDARD_ERRORS, MOST_GROWTH = 4.5, 2
 UNJUDGED = (
     "The target's feed looks broken, so the checks that use no labels cannot be trusted. Mend the "
     "feed, or measure the model with an audit."
@@ -145,7 +143,7 @@ class _Moments:
     def __init__(self, features: np.ndarray, measured: np.ndarray) -> None:
         rows = features[:: 1 + len(features) // MOST_ITEMS].astype(np.float64)
         self.count, self.mean, self.spread = len(rows), rows.mean(0), rows.std(0)
-        some = np.flatnonzero(measured)[:MOST_CORRELATED]
+        some = np.flatnonzero(measured)[:100]  # The cost grows with the square of their number.
         # By signs, since a few large values would swing Pearson's correlations.
         signs = np.sign(rows[:, some] - self.mean[some])
         self.correlations = signs.T @ signs / len(rows)
@@ -154,14 +152,14 @@ class _Moments:
 
     def covers(self, batch: "_Moments") -> bool:
         """Return whether `batch` differs only by chance, and is not much larger than this one."""
-        chance = STANDARD_ERRORS * np.sqrt(1 / self.count + 1 / batch.count)
+        chance = 4.5 * np.sqrt(1 / self.count + 1 / batch.count)  # 4.5 standard errors
         spread = np.sqrt((np.square(self.spread) + np.square(batch.spread)) / 2)
         narrow, wide = np.sort([self.spread, batch.spread], 0)[:, self.is_dense]
         return bool(
             2 * self.count >= batch.count
             and (np.abs(batch.mean - self.mean) <= chance * spread).all()
             and (np.abs(batch.correlations - self.correlations) <= chance).all()
-            and (wide <= MOST_GROWTH * narrow).all()
+            and (wide <= 2 * narrow).all()
         )
 
 
@@ -174,7 +172,8 @@ class FeedWatch:
     """
 
     feed: Feed
-    _sound: deque[_Moments] = field(default_factory=lambda: deque(maxlen=REMEMBERED))
+    _sound: deque[_Moments] = field(default_factory=lambda: deque(maxlen=8))
+    """The last few batches that had no fault."""
 
     def check(self, items: Items, features: np.ndarray, model: Model) -> None:
         """Warn of the batch's faults. `features` are the model's, for some of its items."""

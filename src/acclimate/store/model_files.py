@@ -57,8 +57,7 @@ class _Description(Settings):
 
     @property
     def layout(self) -> InputFormat:
-        layout: InputFormat = modality_of(self.inputs["kind"]).Format.model_validate(self.inputs)
-        return layout
+        return modality_of(self.inputs["kind"]).Format.model_validate(self.inputs)
 
     def save(self, folder: Path, **changes: Any) -> None:
         content = self.model_copy(update=changes).model_dump(mode="json")
