@@ -1,4 +1,4 @@
-"""A broken feed is named as such, and a shift is not."""
+"""A data fault is reported as one, and a shift is not."""
 
 import json
 import shutil
@@ -108,7 +108,7 @@ def run(tmp_path_factory):
     return out
 
 
-def test_monitor_gives_no_estimate_and_advises_mending(run, cli, tmp_path):
+def test_monitor_gives_no_estimate_and_advises_fixing_the_data(run, cli, tmp_path):
     run = shutil.copytree(run, tmp_path / "run")
     assert acclimate.monitor(run, BATCH, quiet=True)["data_faults"] == []
     BATCH.assign(ward=CODES).to_csv(batch := tmp_path / "batch.csv", index=False)
@@ -120,7 +120,7 @@ def test_monitor_gives_no_estimate_and_advises_mending(run, cli, tmp_path):
     assert result["estimated_accuracy"] is result["estimated_interval"] is None
     assert len(pd.read_csv(result["sheet"])) == 50
     said = cli("monitor", run, batch, ok=True).out
-    assert "has '18' where it had 'code_18'" in said and "Mend the feed" in said
+    assert "'18' where it used to have 'code_18'" in said and "Fix the input data first" in said
     assert "acclimate update" not in said
     assert "<h1>The latest batch looks broken" in (run / "report.html").read_text("utf-8")
 

@@ -27,13 +27,13 @@ DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFE
 
 
 def _check_size(path: Path, size: int, files: int = 1) -> None:
-    """Refuse `path` if it is known to unpack to `size` bytes in `files` files, or more."""
+    """Refuse `path` if unpacking `size` bytes in `files` files from it would pass a limit."""
     # Tables and images are compressed far less than 200-fold, unlike files made to fill a disk.
     limit = min(MAX_BYTES, max(ALWAYS_ALLOWED_BYTES, 200 * path.stat().st_size))
     if size > limit or files > MAX_FILES:
         passed = f"{limit / 1e6:,.0f} MB" if size > limit else f"{MAX_FILES:,} files"
         raise AcclimateError(
-            f"Unpacked, {path} is over the limit of {passed}. If you trust it, unpack it yourself."
+            f"{path} is over the limit of {passed} when unpacked. If you trust it, unpack it first."
         )
 
 
@@ -66,9 +66,10 @@ def decompressed(path: Path) -> Iterator[Path]:
 
 
 def _safe_name(name: str, archive: Path) -> str:
+    """Return a member's name with forward slashes, and refuse one that leads out of the folder."""
     inside = PureWindowsPath(name)  # Understands both kinds of slash, and drive letters.
     if inside.anchor or ".." in inside.parts or any(Path(part).anchor for part in inside.parts):
-        raise AcclimateError(f"{archive} holds {name!r}, which points outside the archive.")
+        raise AcclimateError(f"{archive} has a file {name!r}, which points outside the archive.")
     return inside.as_posix()
 
 

@@ -1,4 +1,4 @@
-"""Whether two samples of one column differ, by how much, and in words.
+"""Testing whether two samples of one column differ, measuring by how much, and describing it.
 
 Floats are quantities, and anything else is a category. The p-values are bounds that hold for small
 samples, ties and rare categories alike.
@@ -16,7 +16,7 @@ from scipy.special import bdtr
 from acclimate.data.tables import first_few
 
 HAIR = 0.01
-"""A move of less than this many standard deviations is none, even if every value makes it."""
+"""A change of less than this many standard deviations is ignored, even if every value has it."""
 SPREAD = " (spread)"
 """Ends the name of a column that says how much a channel varies within each item."""
 
@@ -25,7 +25,7 @@ SPREAD = " (spread)"
 class Change:
     name: str
     distance: float
-    """From 0, where the samples are spread alike, to 1, where they do not overlap."""
+    """From 0, where the samples have the same distribution, to 1, where they do not overlap."""
     p_value: float
     before: str
     after: str
@@ -59,13 +59,13 @@ def column_changes(before: Mapping[str, pd.Series], after: Mapping[str, pd.Serie
 
 
 def beyond_chance(changes: list[Change], level: float) -> list[Change]:
-    """Return the significant changes, largest first, with a chance of `level` for a false one."""
+    """Return the significant changes, largest first. `level` is the chance of any false alarm."""
     kept = [one for one in changes if one.p_value * len(changes) < level]
     return sorted(kept, key=lambda one: -one.distance)
 
 
 def distance(before: pd.Series, after: pd.Series, rows: np.ndarray | slice = slice(None)) -> float:
-    """Return Kolmogorov and Smirnov's distance, or the total variation distance of categories.
+    """Return the Kolmogorov-Smirnov distance of numbers, or the total variation of categories.
 
     Only the `rows` of `before` count.
     """
@@ -78,9 +78,10 @@ def distance(before: pd.Series, after: pd.Series, rows: np.ndarray | slice = sli
 
 
 def ks_distance(before: np.ndarray, after: np.ndarray) -> float:
-    """Return Kolmogorov and Smirnov's distance, with a gap as the lowest value.
+    """Return the Kolmogorov-Smirnov distance, with a missing value as the lowest.
 
-    SciPy's would count a move by a hair as a full one, if the values are few and all make it.
+    Changes below `HAIR` are ignored. SciPy's version gives a large distance for a tiny change, if
+    there are few distinct values and all of them change.
     """
     first, second = (np.sort(np.where(np.isnan(part), -np.inf, part)) for part in (before, after))
     present = first[np.isfinite(first)]
@@ -95,12 +96,12 @@ def ks_distance(before: np.ndarray, after: np.ndarray) -> float:
 
 
 def chance_distance(first: int, second: int, level: float = 0.01) -> float:
-    """Return the distance that like samples of these sizes exceed with a chance of `level`."""
+    """Return the distance that two samples of one distribution exceed with chance `level`."""
     return float(np.sqrt(np.log(2 / level) / 2 * (first + second) / (first * second)))
 
 
 def _spreads(*samples: pd.Series) -> list[str]:
-    """Describe each sample by its quartiles, with enough digits to tell those apart."""
+    """Describe each sample by its quartiles, with enough digits to show how those differ."""
     present = [values[np.isfinite(values)] for values in (s.to_numpy(float) for s in samples)]
     is_flag = np.isin(np.concatenate(present), (0, 1)).all()
     quartiles = [np.quantile(part, [0.25, 0.5, 0.75]) if len(part) else part for part in present]
@@ -134,7 +135,7 @@ def spelling_key(name: str) -> str:
 
 
 def share_p_values(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Test whether each category has one share in two rows of counts, with Bonferroni's factor."""
+    """Return a Bonferroni-corrected p-value for each category having the same share in both."""
     totals, chance = before + after, after.sum() / (before.sum() + after.sum())
     tails = np.minimum(bdtr(after, totals, chance), bdtr(before, totals, 1 - chance))
     return (2 * tails * np.count_nonzero(totals)).clip(0, 1)

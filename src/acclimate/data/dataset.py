@@ -55,7 +55,7 @@ class Dataset:
     """The inputs of one run, read and checked against each other."""
 
     sources: tuple[Items, ...]
-    """There are none if the user's network stands in for them."""
+    """Empty if the user gave a network instead of a source."""
     target: Items | None
     labelled_target: Items | None = None
     reading: Reading = DEFAULT_READING
@@ -64,7 +64,7 @@ class Dataset:
     _: KW_ONLY
     task: "Task"
     notices: tuple[str, ...] = ()
-    """Doubts about how the labels were read, which the run's summary repeats."""
+    """Warnings about how the labels were read, which the run's summary repeats."""
     _measurements: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -89,7 +89,7 @@ class Dataset:
 
     @cached_property
     def labels(self) -> np.ndarray:
-        """Of the sources, as the task encodes them."""
+        """The labels of the sources, as the task encodes them."""
         return np.concatenate([*map(self.task.encode, self.sources)] or [np.arange(0)])
 
     @cached_property
@@ -116,7 +116,7 @@ class Dataset:
         return self._measurements[measure]
 
     def fingerprints(self, saved: Mapping[str, str] | None = None) -> dict[str, str]:
-        """Return the hashes by which a run can tell whether it is given the same data again."""
+        """Return the hashes by which a run recognises that it is given the same data again."""
         roles = self.by_role.items()
         contents = {role: items.fingerprint((saved or {}).get(role)) for role, items in roles}
         if self.user_predictions:
@@ -132,7 +132,7 @@ class Dataset:
         return os.path.abspath(name) if os.path.exists(name) else None
 
     def stated_priors(self, shares: Mapping[str, float] | None) -> np.ndarray | None:
-        """Return a prior for each class. Those left out split what the stated ones leave of 1."""
+        """Return a prior for each class. Classes without a stated share split the rest equally."""
         if shares is None:
             return None
         stated = {class_name(name): share for name, share in shares.items()}
@@ -216,7 +216,7 @@ class Dataset:
         joined = Labelled.join(each)
         is_present = np.isin(np.arange(len(self.classes)), joined.labels)
         if empty := sorted(np.array(self.classes, object)[~is_present]):
-            raise AcclimateError(f"No readable item is left in class {listing(empty)}.")
+            raise AcclimateError(f"No item of the class {listing(empty)} could be read.")
         if not unit:
             return joined
         return domains.with_counts_as_rows(joined, joined.weights * unit, target_keys, blocks)

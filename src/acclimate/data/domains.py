@@ -55,7 +55,7 @@ class Labelled:
         return self.select(chosen | (self.sample_domain == FROM_TARGET))
 
     def unweighted(self) -> "Labelled":
-        """Return a sample in which the weights have become numbers of copies."""
+        """Return a sample without weights, in which heavier rows occur more often instead."""
         if self.weights is None or not len(self):
             return self
         return replace(self.select(weighted_sample(self.weights, self.labels)), weights=None)
@@ -128,7 +128,7 @@ def find_classes(sources: Sequence[Items]) -> tuple[str, ...]:
     where = sources[0].name
     if len(names) < 2:
         raise AcclimateError(
-            f"There is only one class, {listing(names)}, in {where}; two are needed."
+            f"There is only one class, {listing(names)}, in {where}. At least two are needed."
         )
     if len(names) > MAX_CLASSES:
         raise AcclimateError(
@@ -156,10 +156,10 @@ def training_order(target: Pool) -> np.ndarray:
 
 # Repeated rows
 #
-# Copies of one item, as a join leaves them, must be held out together, and they count as one piece
-# of evidence. But a table with three yes-or-no columns has only eight possible rows, so new data
-# repeats the source's rows too. There, holding out all that are alike would test the model on a
-# task that it never meets.
+# Copies of one item, such as a database join makes, must be held out together, and they count as
+# one piece of evidence. But a table with three yes-or-no columns has only eight possible rows, so
+# new data repeats the source's rows too. Such rows "repeat by nature". Holding out all equal rows
+# together would then test the model on unseen rows, which it never meets in use.
 
 MOST_EXPANDED = 100_000
 """A table of counts is expanded into about this many rows at most."""
@@ -238,8 +238,8 @@ def without_copies(source: Labelled) -> Labelled:
         kept = kept.select(np.asarray(copies.cumcount() % int(copies.size().median()) == 0))
     if len(kept) < len(source):
         warn(
-            "Many items of the source are there several times, as they are after a join. Copies "
-            f"add no evidence, so acclimate learns from {len(kept):,} of the {len(source):,}."
+            "The source has many duplicate items, as happens after a join. Duplicates add no "
+            f"information, so acclimate learns from {len(kept):,} of the {len(source):,} items."
         )
     return kept
 

@@ -1,8 +1,9 @@
-"""Finding a broken feed: columns that are emptied, stuck, respelled, rescaled or swapped.
+"""Finding data faults: columns that are emptied, stuck, respelled, rescaled or swapped.
 
-Everything here works on samples of columns as they came, which `sampled_columns` gives. Each holds
-floats or is categorical, with NaN for a gap. A batch is compared with *known* columns, which are
-those of a domain that the model is meant for.
+A data fault is an error in how data was collected or exported, as opposed to a real shift.
+Everything here works on samples of the raw columns, which `sampled_columns` gives. Each holds
+floats or is categorical, with NaN for a missing value. A batch is compared with *known* columns,
+which are those of a domain that the model is meant for.
 """
 
 import re
@@ -24,12 +25,13 @@ FaultKind = Literal["emptied", "stuck", "respelled", "rescaled", "swapped"]
 FEWEST_ROWS = 10
 """In fewer rows, a column may be empty or hold one value by chance."""
 CHANCE = 1e-4
-"""What a sound column would do more often than this is no fault."""
+"""A pattern counts as a fault only if a correct column would show it less often than this."""
 NEARLY_ALL = 0.9
-"""A column that is this often empty, or holds one value, may be so throughout at another site."""
+"""If this share of a column is empty, or has one value, all of it may be so at another site."""
 MANY_GAPS = 0.2
+"""A rise in the share of missing values that is worth reporting."""
 NOTABLE_SHARE = 0.1
-"""Of the rows. A smaller share that is respelled, or that moves between categories, is ignored."""
+"""If a smaller share of the rows is respelled, or moves between categories, that is ignored."""
 FEW_CATEGORIES = 12
 """Numbers with no more distinct values than this lose little as categories."""
 LARGE_FACTOR, SAME_FACTOR = np.log(6), np.log(1.5)
@@ -46,30 +48,33 @@ CONVERSIONS = {
 }
 """The factor and offset from the first unit to the second. Larger factors need no list."""
 MOST_SUSPECTS, MOST_COMPARED = 12, 200
+"""Limits on the cost: the columns that are tried for swaps, and the columns or values compared."""
 CLOSER = 3
 """Undoing a swap or a conversion must bring columns this many times closer to what they were."""
-BLANKS = ("", "0", "false", "no", "n", "none")
-NAMED = 5
+PLACEHOLDERS = ("", "0", "false", "no", "n", "none")
+MOST_DESCRIBED = 5
 ADVICE = (
-    "That points to a broken feed, not a shift. Mend the feed first: a model adapted to a fault "
-    "gets worse on sound data."
+    "This suggests a data fault: an error in how the data was collected or exported, rather than a "
+    "real change. Fix the input data first, because a model that is adapted to faulty data gets "
+    "worse on correct data."
 )
 ADVICE_IF_LEFT_OUT = (
-    "If the feed is broken, mend it and adapt again to use the column. If the column is filled in "
-    "only after the outcome, the model is right to do without it."
+    "If this is an error in the input data, fix the data and run acclimate adapt again, so that "
+    "the model can use the column. If the column is filled in only after the outcome is known, you "
+    "need not do anything: the model should not use it."
 )
 
 
 class DataFault(BaseModel, frozen=True):
-    """A sign that a column or channel was broken on its way, rather than shifted."""
+    """A sign that a column or channel is wrong because of an error, and not because of a shift."""
 
     column: str
     kind: FaultKind
     detail: str
-    """Completes "the column ..."."""
+    """Completes the sentence "It ...", about the column."""
     gives_label_away: bool | None = None
     left_out: bool | None = None
-    """Whether acclimate's models do without the column for that reason."""
+    """Whether acclimate's models ignore the column because of this fault."""
 
     @model_serializer
     def as_dict(self) -> dict[str, Any]:
@@ -77,13 +82,14 @@ class DataFault(BaseModel, frozen=True):
 
     def __str__(self) -> str:
         remedy = " acclimate's model does not use this column." * bool(self.left_out)
+        # `deploy.endpoint` recognises a repeated warning by the form "NAME looks KIND: ".
         return f"{self.column!r} looks {self.kind}: it {self.detail}.{remedy}"
 
 
 def described(faults: Sequence[DataFault]) -> list[str]:
     """Return a sentence for each of the first few faults, and one on what to do."""
-    sentences = list(map(str, faults[:NAMED]))
-    if rest := [fault.column for fault in faults[NAMED:]]:
+    sentences = list(map(str, faults[:MOST_DESCRIBED]))
+    if rest := [fault.column for fault in faults[MOST_DESCRIBED:]]:
         sentences.append(f"Other columns look faulty too: {listing(rest)}.")
     advice = ADVICE_IF_LEFT_OUT if all(fault.left_out for fault in faults) else ADVICE
     return [*sentences, advice] if faults else []
@@ -92,8 +98,8 @@ def described(faults: Sequence[DataFault]) -> list[str]:
 def data_faults(batch: Columns, *known: Columns) -> list[DataFault]:
     """Find a batch's faults, at most one for each column.
 
-    The batch is searched against the nearest of the `known` domains. But a column may be empty or
-    stuck, or have a unit, just as it is in another of them.
+    The batch is compared with the nearest of the `known` domains. But a column is not faulty if it
+    is empty, stuck or scaled in the same way in another of them.
     """
     searches = [_Search(one, batch) for one in known if _have_enough_rows(one, batch)]
     if not searches:
@@ -126,7 +132,7 @@ def _rows_like(cells: pd.Series, value: object) -> np.ndarray:
 
 
 class _Search:
-    """A batch's columns, held against those of one known domain."""
+    """A batch's columns, compared with those of one known domain."""
 
     def __init__(self, known: Columns, batch: Columns) -> None:
         self.known, self.batch = known, batch
@@ -152,12 +158,12 @@ class _Search:
             note(name, "stuck", _stuck(known[name], batch[name]))
         for name in [name for name in known if name.endswith(SPREAD)]:
             if batch[name].max() == 0 and _stuck(known[name], batch[name]):
-                note(name.removesuffix(SPREAD), "stuck", "is flat within every series")
+                note(name.removesuffix(SPREAD), "stuck", "is constant within every series")
         live = [name for name in varied if known[name].nunique() > 1]
         numbers = [name for name in live if known[name].dtype.kind == "f"]
         categories = self._furthest(set(live) - set(numbers), MOST_SUSPECTS)
         for name, other in self._swapped_numbers(numbers) + self._swaps(categories):
-            note(name, "swapped", f"holds what {other!r} used to")
+            note(name, "swapped", f"has the values that {other!r} used to have")
         for name in [name for name in names if self.distances[name] >= NOTABLE_SHARE]:
             rule = _renumbered if known[name].dtype.kind == "f" else _respelled
             note(name, "respelled", rule(known[name], batch[name]))
@@ -168,13 +174,14 @@ class _Search:
         return found
 
     def is_sound(self, name: str) -> bool:
+        """Return whether the column is unchanged and has no fault."""
         return self.distances[name] <= self.chance and name not in self.faults
 
     def _furthest(self, names: Iterable[str], count: int) -> list[str]:
         return sorted(names, key=lambda name: (-self.distances[name], name))[:count]
 
     def _swapped_numbers(self, names: list[str]) -> list[tuple[str, str]]:
-        """Find swaps among numbers. Those that are spread alike differ in their correlations."""
+        """Find swaps among numbers. Correlations reveal those between equal distributions."""
         names = self._furthest(names, MOST_COMPARED)
         if len(names) < 2:
             return []
@@ -183,7 +190,7 @@ class _Search:
         moves = np.hypot([self.distances[name] for name in names], changes)
         suspects = np.argsort(-moves)[:MOST_SUSPECTS]
         gaps, places = np.square(after[suspects, None] - before[suspects]), np.arange(len(suspects))
-        # A column goes perfectly with itself, whatever it holds.
+        # A column correlates perfectly with itself, whatever it holds.
         gaps[places, :, suspects] = gaps[:, places, suspects] = 0
         return self._swaps([names[place] for place in suspects], np.sqrt(gaps.mean(2)))
 
@@ -201,33 +208,34 @@ class _Search:
         swaps = []
         for cycle in (np.flatnonzero(cycles == number) for number in range(count)):
             staying, crossed = misfit[cycle, cycle], misfit[cycle, order[cycle]]
-            # Less will do if the columns are then as close as chance allows.
+            # A smaller improvement is enough if the remaining difference is within chance.
             closer = CLOSER if crossed.max() > self.chance else CLOSER - 1
             if staying.min() > self.chance and staying.sum() > closer * crossed.sum():
                 swaps += [(names[place], names[order[place]]) for place in cycle]
         return swaps
 
     def _rescaled(self, names: list[str], far: set[str]) -> dict[str, str]:
-        """Describe the columns among `names` whose unit changed. `far` has all that moved by much.
+        """Describe the columns among `names` whose unit changed. `far` has all that changed a lot.
 
         Real shifts rescale columns too: moving a vibration sensor changes some by a factor of nine.
-        So a factor is a fault only if it is far beyond what the other columns did. That of two
-        common units is one if the other columns stood still, or if the values left their range
-        altogether. A change of season can scale a temperature too, but it moves other columns.
+        So a factor is a fault only if it is far larger than those of the other columns. The factor
+        between two common units is a fault if the other columns did not change, or if the new
+        values do not overlap the old. A new season can also scale a temperature, but it changes
+        other columns too.
         """
         samples = {name: (_finite(self.known[name]), _finite(self.batch[name])) for name in names}
         moved, details = [name for name in names if self.distances[name] > self.chance], {}
         for name, log in _outlying_factors(samples).items():
             if name in moved:
                 times, way = float(f"{np.exp(abs(log)):.2g}"), "larger" if log > 0 else "smaller"
-                details[name] = f"is about {times:,.10g} times {way}, as in another unit"
+                details[name] = f"has become about {times:,.10g} times {way}, as if in a new unit"
         # If many columns changed, some would match a conversion of units by chance.
         tried = [name for name in moved if name not in details and len(moved) <= 10]
         converted = {name: units for name in tried if (units := _conversion(*samples[name]))}
         is_isolated = far <= {*details, *converted}
         for name, (first, second) in converted.items():
             if is_isolated or ks_distance(*samples[name]) == 1:
-                details[name] = f"has changed as it would from {first} to {second}"
+                details[name] = f"has changed as if it had been converted from {first} to {second}"
         return details
 
     def is_subgroup(self, fault: DataFault) -> bool:
@@ -241,7 +249,7 @@ class _Search:
         return bool(np.isin(values[values != 0], _finite(self.known[name])).mean() >= NEARLY_ALL)
 
     @cached_property
-    def _witnesses(self) -> list[str]:
+    def _varying(self) -> list[str]:
         """The columns that vary in the batch. One that hardly does may be stuck too."""
         tops = {
             name: self.batch[name].value_counts(True, dropna=False).max() for name in self.known
@@ -255,7 +263,7 @@ class _Search:
         column that is stuck leaves the others as they were.
         """
         rows = _rows_like(self.known[name], value)
-        others = [other for other in self._witnesses if other != name]
+        others = [other for other in self._varying if other != name]
         if rows.sum() < FEWEST_ROWS or not others:
             return None
         from_all = np.array([self.distances[one] for one in others])
@@ -271,7 +279,7 @@ class _Search:
 
 
 def _is_unlikely(share: float, count: int) -> bool:
-    """Return whether `count` rows would hardly all do what a `share` of the known ones does."""
+    """Return whether it is unlikely that all `count` rows show what a `share` of known rows do."""
     return share <= NEARLY_ALL and share**count < CHANCE
 
 
@@ -281,7 +289,10 @@ def _share(mask: pd.Series) -> float:
 
 
 def _comes_in_runs(cells: pd.Series) -> bool:
-    """Return whether it is like a month in rows ordered by time. A batch may lie in one run."""
+    """Return whether equal values come in long runs, as months do in rows that are in time order.
+
+    A correct batch may then lie within one run, and so have only one value.
+    """
     codes = pd.factorize(cells.dropna())[0]
     if_shuffled = 1 - np.square(np.bincount(codes) / len(codes)).sum()
     return bool(np.mean(codes[1:] != codes[:-1]) < 0.1 * if_shuffled)
@@ -289,9 +300,9 @@ def _comes_in_runs(cells: pd.Series) -> bool:
 
 def _emptied(known: pd.Series, batch: pd.Series) -> str | None:
     gaps, usual = batch.isna().mean(), _share(known.isna())
-    before = f"and was {known.notna().mean():.0%} filled"
+    before = f"but it used to have a value in {known.notna().mean():.0%} of the items"
     if gaps == 1 and _is_unlikely(usual, len(batch)):
-        return f"has no values, {before}"
+        return f"has no values at all, {before}"
     # Of a text or a date only its presence is recorded, and losing many is a fault too.
     has_lost_many = known.nunique() == 1 and known.dtype.kind != "f" and gaps - usual >= MANY_GAPS
     if has_lost_many and scipy.special.bdtrc(batch.isna().sum() - 1, len(batch), usual) <= CHANCE:
@@ -309,7 +320,7 @@ def _stuck(known: pd.Series, batch: pd.Series) -> str | None:
         share, shown = _share(known.map(spelling_key) == spelling_key(value)), repr(value)
     else:
         share, shown = _share(known == value), f"{value:g}"
-    return f"is always {shown}, and used to vary" if _is_unlikely(share, len(batch)) else None
+    return f"is always {shown}, but it used to vary" if _is_unlikely(share, len(batch)) else None
 
 
 def _resembles(old: str, new: str) -> bool:
@@ -321,7 +332,7 @@ def _resembles(old: str, new: str) -> bool:
     return is_part and (numbers[0] == numbers[1] if all(numbers) else bool(short))
 
 
-def _have_one_profile(before: pd.Series, after: pd.Series) -> bool:
+def _shares_match(before: pd.Series, after: pd.Series) -> bool:
     """Return whether two lists of shares match, as they do if only the names changed."""
     return bool(1 - sum(map(min, before, after)) < NOTABLE_SHARE)
 
@@ -342,13 +353,13 @@ def _respelled(known: pd.Series, batch: pd.Series) -> str | None:
     }
     matched = [value for value, old in olds.items() if old is not None]
     if new[matched].sum() >= max(NOTABLE_SHARE, new.sum() / 2):
-        return f"has {matched[0]!r} where it had {olds[matched[0]]!r}"
+        return f"has the value {matched[0]!r} where it used to have {olds[matched[0]]!r}"
     # Without similar names, it is a fault only if practically all values are new.
     if new.sum() < 0.98 or len(before) < 2 or _comes_in_runs(known):
         return None
-    if len(before) > FEW_CATEGORIES and not _have_one_profile(before, after):
+    if len(before) > FEW_CATEGORIES and not _shares_match(before, after):
         return None  # Other towns or other products, which is a shift.
-    return f"has only new values, such as {new.index[0]!r}, where it had {gone.index[0]!r}"
+    return f"has only new values, such as {new.index[0]!r}, in place of {gone.index[0]!r}"
 
 
 def _renumbered(known: pd.Series, batch: pd.Series) -> str | None:
@@ -357,9 +368,9 @@ def _renumbered(known: pd.Series, batch: pd.Series) -> str | None:
     if not 1 < len(before) == len(after) <= FEW_CATEGORIES or {before[0], after[0]} != {0, 1}:
         return None
     shares = (cells.value_counts(normalize=True).sort_index() for cells in (known, batch))
-    if np.ptp(after - before) or not _have_one_profile(*shares):
+    if np.ptp(after - before) or not _shares_match(*shares):
         return None
-    return f"counts from {after[0]:g} where it counted from {before[0]:g}"
+    return f"has codes that start at {after[0]:g}, but they used to start at {before[0]:g}"
 
 
 # Units and swaps
@@ -408,7 +419,7 @@ def _correlations(columns: Columns, names: list[str]) -> np.ndarray:
     return scores.T @ scores / len(scores)
 
 
-# Columns that a model must do without
+# Columns that a model must not use
 
 
 def with_dead_columns(source: Columns, target: Columns, labels: np.ndarray) -> list[DataFault]:
@@ -436,12 +447,12 @@ def with_dead_columns(source: Columns, target: Columns, labels: np.ndarray) -> l
             # With other values left, a class may just have become rare, so that takes evidence.
             if like == "subgroup" or (like is None and not now.all()):
                 continue
-            detail = "gives the label away in the source, but hardly varies in the target"
+            detail = "almost reveals the label in the source, but hardly varies in the target"
             kind: FaultKind = "emptied" if pd.isna(value) else "stuck"
             fault = DataFault(column=name, kind=kind, detail=detail, gives_label_away=True)
         elif not fault or (fault.kind != "stuck" and cells.count()):
             continue
-        is_blank = pd.isna(value) or value == 0 or str(value).casefold() in BLANKS
+        is_blank = pd.isna(value) or value == 0 or str(value).casefold() in PLACEHOLDERS
         if is_blank or usual.sum() < FEWEST_ROWS or search.resemblance(name, value) == "whole":
             fault = fault.model_copy(update={"left_out": True})
         faults[name] = fault

@@ -40,7 +40,7 @@ def _from_tensor(tensor: Any) -> np.ndarray:
 
 
 def _from_values(values: list[Any]) -> np.ndarray | pd.DataFrame:
-    """Stack a value for each item. Strings, pictures and unequal arrays become objects."""
+    """Stack a value for each item. Strings, images and unequal arrays become objects."""
     if values and all(map(_is_record, values)):
         return exact_frame(with_whole_characters(values))
     if values and all(isinstance(value, pd.DataFrame) for value in values):
@@ -54,6 +54,7 @@ def _from_values(values: list[Any]) -> np.ndarray | pd.DataFrame:
 
 
 def _holds_objects(dtype: Any) -> bool:
+    """Return whether cells of this type are Python objects, and not stored by NumPy or Arrow."""
     return bool(dtype.kind == "O" and getattr(dtype, "storage", "python") == "python")
 
 
@@ -64,7 +65,7 @@ def _has_half_a_character(cells: pd.Series | pd.Index) -> bool:
     return bool(re.search("[\ud800-\udfff]", "".join(c for c in cells if isinstance(c, str))))
 
 
-def _mended(frame: pd.DataFrame) -> pd.DataFrame:
+def _repaired(frame: pd.DataFrame) -> pd.DataFrame:
     """Apply `with_whole_characters` to a table's cells, index and names."""
     for place, dtype in enumerate(frame.dtypes):
         if _holds_objects(dtype) and _has_half_a_character(cells := frame.iloc[:, place]):
@@ -83,12 +84,12 @@ def is_splits(value: Any) -> bool:
 
 
 def _without_transform(dataset: Any) -> Any:
-    """Return a copy that gives its pictures or texts as they are, if it keeps to that custom."""
+    """Return a copy that gives untransformed images or texts, if it has the usual `transform`."""
     plain = copy.copy(dataset)
     with suppress(Exception):  # It is the user's own code, which may call its transform otherwise.
         plain.transform = lambda item: item
         if type(plain).__module__.startswith("torchvision."):
-            plain.loader = str  # A folder's pictures are then read from their files, when needed.
+            plain.loader = str  # A folder's images are then read from their files, when needed.
         first = item[0] if isinstance(item := plain[0], tuple | list) else item
         if is_picture(first) or isinstance(first, str):
             return plain
@@ -129,7 +130,7 @@ def from_torch_data(given: Any) -> Any:
 def as_plain(content: Any, name: str = "the input") -> np.ndarray | pd.DataFrame:
     """Return data in memory as a DataFrame if its columns have names, or else as an array."""
     if isinstance(content, pd.DataFrame):  # First, since its columns pass for attributes.
-        return _mended(content)
+        return _repaired(content)
     if hasattr(content, "toarray"):  # SciPy's sparse matrices, of which some are mappings too.
         check_width(content.shape[-1], name)
         return np.asarray(content.toarray())
@@ -147,14 +148,14 @@ def as_plain(content: Any, name: str = "the input") -> np.ndarray | pd.DataFrame
         if isinstance(content, list | tuple | Iterator | pd.Series):
             return _from_values(list(content))
         if isinstance(content, Mapping):
-            return _mended(exact_frame(with_whole_characters(content)))
+            return _repaired(exact_frame(with_whole_characters(content)))
     except RecursionError:
-        raise AcclimateError(f"The records in {name} are nested too deep.") from None
+        raise AcclimateError(f"The records in {name} are nested too deeply.") from None
     except ValueError as error:
-        raise AcclimateError(f"The columns of {name} make no table: {error}.") from error
+        raise AcclimateError(f"The columns of {name} do not form a table: {error}.") from error
     array = _from_tensor(content) if hasattr(content, "detach") else np.asarray(content)
     if array.dtype.names and array.ndim == 1:
         return pd.DataFrame(array)
     if array.dtype.kind in "OU" and array.ndim == 2:
-        return _mended(pd.DataFrame(array, dtype=object)).to_numpy()
+        return _repaired(pd.DataFrame(array, dtype=object)).to_numpy()
     return array

@@ -36,11 +36,11 @@ Input: TypeAlias = (
 """A path, data in memory (see `as_plain`), or a pair (data in memory, labels)."""
 
 SAMPLE = 20
-"""How many cells tell what a column or a list holds."""
+"""How many cells are examined to decide what a column or a list holds."""
 MAX_NUMBERS_BESIDE_FILES = 3
 """A manifest may give a width, a height and a number. A table with more holds features."""
 _FILE_COLUMN = re.compile(r"file|fname|path|clip|audio|sound|image|img|recording", re.IGNORECASE)
-"""Only under such a name may cells be files' names without their suffix."""
+"""Only in a column with such a name may the cells be file names without their suffix."""
 
 
 def _suffix_of(name: str) -> str:
@@ -109,7 +109,7 @@ class _Rows:
     as_typed: Callable[[], pd.DataFrame] | None = field(default=None, kw_only=True)
 
     def items(self, kind: str, content: Any, ids: np.ndarray | None = None) -> Items:
-        """Return an item for each row. An id column overrules `ids`, which default to numbers."""
+        """Return an item for each row. Ids come from the id column, `ids` or the row numbers."""
         metadata, count = self.metadata, len(content)
         if metadata.ids is not None:
             ids = written_ids(metadata.ids)
@@ -127,7 +127,7 @@ class _Rows:
 
 @dataclass(frozen=True)
 class Manifest(_Rows):
-    """Files that a column or a list names."""
+    """The files whose names are in a table's column or in a list."""
 
     root: Path
     files: list[str]
@@ -268,6 +268,7 @@ def open_in_parts(path: Path, reading: Reading) -> Iterator[Manifest | Table]:
 
 
 def _cells_as_typed(path: Path, reading: Reading) -> pd.DataFrame:
+    """Read a large table's features again, without turning any cell into a number."""
     frame = set_aside(tables.read_table(path, reading), reading)[0]
     return frame.drop(columns=find_column(frame, reading.label_column) or [])
 
@@ -376,8 +377,8 @@ def _split_to_use(name: str, splits: Collection[str], is_source: bool) -> str:
         return next(iter(splits))
     train, shown = _training_split(splits), listing(sorted(splits))
     if train is None or not is_source:
-        raise AcclimateError(f"{name} holds the splits {shown}. Give one alone.")
-    warn(f"{name} holds the splits {shown}. Learning from {train!r} alone.")
+        raise AcclimateError(f"{name} holds the splits {shown}. Give only one of them.")
+    warn(f"{name} holds the splits {shown}. Only {train!r} is used for training.")
     return train
 
 
@@ -457,7 +458,7 @@ def _file_names(cells: pd.Series) -> list[str]:
 def _open_frame(
     frame: pd.DataFrame, name: str, root: Path, labelled: bool, reading: Reading, labels: Any = None
 ) -> Manifest | Table:
-    """Part a table's labels and ids from the rest, which is a manifest if it has a `path`."""
+    """Separate a table's labels and ids from the rest, which is a manifest if it has a `path`."""
     if frame.shape == (0, 0):
         raise AcclimateError(f"There are no rows in {name}.")
     frame = tables.renamed(frame)
@@ -549,8 +550,8 @@ def _searched(
         chosen[name], *others = (file for folder, file in files.items() if rank[folder] == best)
         if others:
             raise AcclimateError(
-                f"{name!r} in {table} could be any of {listing([chosen[name], *others], 3)}. Write "
-                "each file's path from the table's folder."
+                f"{name!r} in {table} could be any of {listing([chosen[name], *others], 3)}. "
+                "Write each file's path relative to the folder that the table is in."
             )
     return [chosen.get(name, name) for name in names]
 

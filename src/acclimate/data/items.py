@@ -36,7 +36,7 @@ def blocks(count: int, size: int) -> Iterator[np.ndarray]:
 
 LABEL, ID, GROUP, TIME, FILES, WEIGHT = "label", "id", "group", "time", "files", "weight"
 DROPPED, LEFT_OUT = "dropped", "left out"
-"""By the user, and by acclimate."""
+"""The roles of a column that is not used: by the user's choice, and by acclimate's."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ class RowMetadata:
     roles: Mapping[str, str] = field(default_factory=dict)
     """Every column in its order. The role is empty for those that a modality decides on."""
     index: pd.Index | None = None
-    """Of a DataFrame or a Series that the user gave."""
+    """The index of a DataFrame or a Series that the user gave."""
     ids: pd.Series | None = None
     """The id column, in its own type."""
     groups: pd.Series | None = None
     aside: pd.DataFrame | None = None
-    """All the columns that were set aside, which the user's estimator may yet read."""
+    """All the columns that were set aside, which the user's estimator may still read."""
 
     def select(self, positions: np.ndarray) -> "RowMetadata":
         return replace(self, **selected(self, positions))
@@ -59,7 +59,8 @@ class RowMetadata:
     def own_ids(self, positions: np.ndarray, otherwise: Any) -> Any:
         """Return the user's own ids of the rows at `positions`, or else their index.
 
-        Results have that index as their `id`, since programs rely on rows that count from 0.
+        Results hold the index in their `id` column, and keep an index that counts from 0, since
+        programs rely on that.
         """
         if self.ids is not None:
             return self.ids.array[positions]
@@ -122,13 +123,13 @@ class Items:
     as_typed: Callable[[], pd.DataFrame] | None = None
     """Reads a large table's `content` again, with no cell turned into a number."""
     encoding: str | None = None
-    """Of files of text, if the user stated one."""
+    """The encoding of text files, if the user stated one."""
     groups: np.ndarray | None = None
     """The name of each item's site, subject or recording, as text."""
     weights: np.ndarray | None = None
-    """How much each item counts when it is learnt from. Only a source has them."""
+    """How much each item counts in training. Only a source has them."""
     estimator_scores: np.ndarray | None = None
-    """Of the user's estimator, if they are not to be asked of it: the source's are held out."""
+    """Scores to use instead of calling the user's estimator. The source's are held-out scores."""
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -27,7 +27,7 @@ from acclimate.settings import suggestion
 OTHER = "(other)"
 """The label for an item that belongs to none of the classes."""
 CANNOT_TELL = "(cannot tell)"
-"""The answer for an item whose label a person cannot tell. It teaches nothing."""
+"""The answer for an item that a person cannot label. Nothing is trained on it."""
 TARGET_COLUMN, TIME_COLUMN = "target", "labelled_at"
 """The labelling page adds these: the marks of its data and run, and when each label was given."""
 _NEW = re.compile(r"new:\s*(\S.*)", re.IGNORECASE | re.DOTALL)
@@ -43,10 +43,11 @@ class LabelFile:
     targets: frozenset[str]
     """The marks of the data and the run that it says it was drawn from."""
     times: Mapping[str, datetime] = field(default_factory=dict)
-    """When the labels were given, by id, as far as the file tells."""
+    """When the labels were given, by id, as far as the file shows."""
 
     @property
     def answered(self) -> pd.DataFrame:
+        """The rows that have a label or `CANNOT_TELL`."""
         return self.rows[self.rows["label"] != ""]
 
     @property
@@ -79,11 +80,11 @@ class LabelFile:
             declared = _NEW.fullmatch(typed)
             label = declared[1] if declared else typed
             if not (name := same_class(label, known)):
-                if not (declared or (may_add and not _is_a_slip(label, known, counts))):
+                if not (declared or (may_add and not _is_a_typo(label, known, counts))):
                     raise AcclimateError(
                         f"{label!r} in {self.name} is not one of the run's classes. "
-                        f"{suggestion(label, known[:50])} Write {OTHER} for an item of no class, "
-                        f"or {f'new: {label}'!r} to add a class."
+                        f"{suggestion(label, known[:50])} Write {OTHER} for an item that belongs "
+                        f"to none of them, or {f'new: {label}'!r} to add a class."
                     )
                 known.append(name := label)
             names[typed] = name
@@ -110,10 +111,10 @@ def same_class(label: str, classes: list[str]) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def _is_a_slip(label: str, classes: list[str], counts: Counter[str]) -> bool:
+def _is_a_typo(label: str, classes: list[str], counts: Counter[str]) -> bool:
     """Return whether `label` is much like a class's name, and is used once or in its place.
 
-    A name that differs only in its digits is no slip.
+    A name that differs only in its digits is not a typo.
     """
     for name in difflib.get_close_matches(label, classes, cutoff=0.65):
         numbered = re.sub(r"\d", "", name) == re.sub(r"\d", "", label)
@@ -213,7 +214,7 @@ def labelled_by(
 ) -> Items:
     """Return the items of `target` that the file labels. `read` gives the label of each id."""
     if target is None:
-        raise AcclimateError(f"{file.name} labels items by their ids, so it needs a TARGET.")
+        raise AcclimateError(f"{file.name} labels items by their ids, so you must give a TARGET.")
     saved = (mark.removeprefix("data-") for mark in file.targets if mark.startswith("data-"))
     if any(target.fingerprint(one) != one for one in saved):
         raise AcclimateError(f"{file.name} was drawn from other data than {target.name}.")

@@ -48,8 +48,8 @@ def _only(label: Any, name: str) -> object:
         return label
     if len(label) > 1 or isinstance(label, dict):
         raise AcclimateError(
-            f"An item in {name} has several labels, {str(label)[:60]}. Give one label an item: "
-            "a class name rather than a one-hot row, and a run for each tag of a multi-label task."
+            f"An item in {name} has several labels, {str(label)[:60]}. Give one label per item, "
+            "not a one-hot row. For a multi-label task, make a separate run for each tag."
         )
     return next(iter(label), None)
 
@@ -96,7 +96,7 @@ def class_names(labels: Any, count: int, name: str) -> np.ndarray:
     values = one_each(labels, name)
     if len(values) != count:
         raise AcclimateError(
-            f"There are {count} items in {name} but labels of shape {values.shape}."
+            f"There are {count} items in {name} but {len(values)} labels. Give one for each item."
         )
     codes, distinct = pd.factorize(values)
     spelt = list(map(class_name, distinct))
@@ -108,13 +108,13 @@ def class_names(labels: Any, count: int, name: str) -> np.ndarray:
     if len(blank := np.flatnonzero(names == "")):
         raise AcclimateError(
             f"Data row {blank[0] + 1} of {name} has no label ({len(blank)} in all). Label or "
-            "remove such rows; unlabelled rows belong in the target."
+            "remove such rows. Unlabelled rows belong in the target."
         )
     return names
 
 
 def check_classes(labels: np.ndarray, name: str) -> None:
-    """Warn of classes that look like slips, in labels that are to be learnt."""
+    """Warn of classes that look like mistakes, in labels that a model will be trained on."""
     classes = list(pd.unique(labels))
     if odd := list(filter(_NOT_FINITE.fullmatch, classes)):
         warn(f"{name} has a class named {odd[0]!r}. If that is a missing label, remove its rows.")
@@ -125,7 +125,7 @@ def check_classes(labels: np.ndarray, name: str) -> None:
     if clashes := [label for group in alike.values() if len(group) > 1 for label in group]:
         warn(
             f"Classes of {name} differ only in case or spacing: {listing(clashes, 6)}. "
-            "They are kept apart; if they are one class, spell it one way."
+            "They are treated as different classes. If they are one class, spell it in one way."
         )
 
 
@@ -172,7 +172,8 @@ def check_descriptions(described: Mapping[str, str], classes: Sequence[str]) -> 
         )
     if others and (bare := [name for name in classes if name not in described]):
         warn(
-            f"{listing(others)} is described but is no class, and {listing(bare)} is not described."
+            f"There is a description for {listing(others)}, which is not a class, and none for the "
+            f"class {listing(bare)}. Check the spelling."
         )
 
 
@@ -189,7 +190,7 @@ def class_texts(classes: Sequence[str], described: Mapping[str, str]) -> list[st
 
 
 def _is_default(index: pd.Index) -> bool:
-    """Return whether the index only counts, as does the one that pandas gives by default."""
+    """Return whether the index is pandas' default one, which counts from 0."""
     return index.name is None and index.equals(pd.RangeIndex(len(index)))
 
 
@@ -204,7 +205,8 @@ def _places(keys: pd.Index, index: pd.Index) -> np.ndarray:
 def _is_complete(places: np.ndarray, labels: int) -> bool:
     """Return whether every row has found a label.
 
-    As many labels as rows must all be used, since concatenated tables repeat their index.
+    If there are as many labels as rows, each label must be used: concatenated tables repeat their
+    index, and would otherwise seem to match.
     """
     return bool((places >= 0).all()) and (len(places) != labels or len(set(places)) == labels)
 
@@ -252,12 +254,12 @@ def joined_by_index(
     if any((places != fits[0]).any() for places in fits):
         raise AcclimateError(
             f"The index of the {noun} could hold the ids of {name}, or its index. If it holds "
-            f"ids, name it {keys[-1].name!r}; or give an array in the order of the rows."
+            f"ids, name it {keys[-1].name!r}. Otherwise, give an array in the order of the rows."
         )
     if fits and (np.diff(pd.unique(fits[0])) < 0).any():
         warn(
-            f"The {noun} of {name} are in another order than its rows, and are joined to them by "
-            "their index. To go by position instead, give an array."
+            f"The {noun} of {name} are in a different order from its rows, so they are matched by "
+            "index. To match them by position instead, give an array."
         )
     if fits or _is_default(index):
         return labels.iloc[fits[0]] if fits else labels
@@ -269,7 +271,7 @@ def joined_by_index(
                 f"{listing(key[places < 0].unique(), 3) or 'one for each row'}. Give one for "
                 f"each, or an array of {noun} in the order of the rows."
             )
-    warn(f"The index of the {noun} does not name the rows of {name}, so they go by position.")
+    warn(f"The index of the {noun} matches no row of {name}, so they are matched by position.")
     return labels
 
 

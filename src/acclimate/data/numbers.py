@@ -1,6 +1,6 @@
 """Reading numbers as people write them: $1,200, 12,5 %, (3.2), 61 kg, <5, unknown.
 
-This is the one place that decides whether a cell is a number, a gap or a word.
+This is the one place that decides whether a cell is a number, a gap (a missing value) or a word.
 Arrow does the work on whole columns, so the patterns are in RE2's syntax.
 """
 
@@ -49,7 +49,7 @@ class Numbers:
     decimal_mark: str = ""
     """Empty unless the cells show it."""
     guessed: np.ndarray = field(default_factory=lambda: np.empty(0, int))
-    """The rows of cells such as 1,200, where nothing told what the comma means."""
+    """The rows of cells such as 1,200, where nothing showed what the comma means."""
 
 
 def is_text(cells: pd.Series) -> bool:

@@ -112,21 +112,21 @@ class Reading(Settings):
     label_column: str = "label"
     id_column: str | None = None
     group_column: str | None = None
-    """It names each item's site, subject or batch."""
+    """The column with each item's site, subject or batch."""
     time_column: str | None = None
-    """It orders the folds. With `id_column`, a row may instead be one time step of a series."""
+    """The column that orders the folds. With `id_column`, it may order the steps of a series."""
     rows_are_items: bool = False
     """Set where the source has both those columns, but its ids do not repeat as a series' do."""
     weight_column: str | None = None
-    """It says how much each source item counts."""
+    """The column that says how much each source item counts."""
     rename_label: dict[str, str] | None = None
     """The label that is read in place of each of these, in every input."""
     text_columns: tuple[str, ...] = ()
-    """Of free text. Without any, they are recognised by what they hold."""
+    """The columns of free text. If none is given, they are recognised by their content."""
     dropped: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     encoding: str | None = None
-    """Of files that are not Unicode. Without it, it is guessed."""
+    """The encoding of files that are not Unicode. By default it is guessed."""
     window: int | None = None
     """Recordings are cut into series of so many steps, which start `step` apart."""
     step: int | None = None
@@ -163,7 +163,7 @@ class Reading(Settings):
         given: dict[str, Any] = {**_DEFAULTS, **options}
         window = _checked_steps("--window", given["window"], least=2)
         if (step := _checked_steps("--step", given["step"], least=1)) and not window:
-            raise AcclimateError("--step is how far apart windows start, so it needs --window.")
+            raise AcclimateError("--step is the distance between windows, so it needs --window.")
         return cls(
             **_column_fields(given),
             rename_label=_renames(given["rename_label"]),

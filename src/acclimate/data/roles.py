@@ -26,7 +26,7 @@ def _check_exist(flag: str, names: Iterable[str | None], *inputs: Items) -> None
     where = " or ".join(dict.fromkeys(items.name for items in inputs))
     for name in filter(None, names):
         if not columns:
-            raise AcclimateError(f"{flag} is for tables, and there are no columns in {where}.")
+            raise AcclimateError(f"{flag} is for tables, but there are no columns in {where}.")
         if not is_among(name, columns):
             choice = choice_of_columns(name, columns)
             raise AcclimateError(f"{flag} names {name!r}, which is not in {where}. {choice}")
@@ -37,7 +37,7 @@ def stated_column(flag: str, name: str, items: Items) -> pd.Series:
     _check_exist(flag, [name], items)
     if (aside := items.metadata.aside) is None:
         raise AcclimateError(
-            f"{flag} needs one row for each item, and here a row is one time step."
+            f"{flag} needs one row for each item, but in this table a row is one time step."
         )
     return aside[find_column(aside, name)]
 
@@ -61,7 +61,7 @@ def check_ids(target: Items) -> None:
     if target.metadata.ids is None:
         return
     ids, where = pd.Series(target.ids), f"Column {target.metadata.ids.name!r} of {target.name}"
-    advice = "--id-column needs a different id in each row; to only leave a column out, use --drop."
+    advice = "--id-column needs a different id in each row. To just ignore a column, use --drop."
     if len(blank := ids.index[ids.str.strip() == ""]):
         raise AcclimateError(
             f"{where} is empty in data row {blank[0] + 1} ({len(blank)} in all). {advice}"
@@ -90,7 +90,7 @@ _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 def checked_labelled(items: Items, reading: Reading, is_source: bool) -> Items:
-    """Return labelled items with no row of totals, with renamed labels and a source's weights."""
+    """Check labelled items, remove any row of totals, rename labels and read a source's weights."""
     if items.labels is None:
         raise AcclimateError(
             f"There are no labels in {items.name}. Give a pair (inputs, labels), or an .npz file "
@@ -138,7 +138,7 @@ def checked_weights(cells: Any, where: str) -> np.ndarray:
     if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
         raise AcclimateError(
             f"A weight must be a number that is zero or more, but data row {bad[0] + 1} of {where} "
-            f"has {str(cells.iloc[bad[0]])[:40]!r} ({len(bad):,} such in all)."
+            f"has {str(cells.iloc[bad[0]])[:40]!r} ({len(bad):,} such rows in all)."
         )
     if not weights.any():
         raise AcclimateError(f"Every weight in {where} is zero, so there is nothing to learn from.")

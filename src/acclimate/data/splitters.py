@@ -47,7 +47,7 @@ def stratified_sample(
 
 FOLDS, GROUP_FOLDS = 3, 5
 NO_GROUP = -1
-"""Of items that are always learnt from, such as the target's that the user labelled."""
+"""The group of items that are never held out, such as target items that the user labelled."""
 
 
 class Splitter(ABC):
@@ -133,7 +133,7 @@ class ByGroup(Splitter):
     def validation(
         self, strata: np.ndarray, groups: np.ndarray, share: float, seed: int
     ) -> np.ndarray:
-        """Take groups at random while they fit, or else the smallest. Every class stays taught."""
+        """Take groups at random while they fit, or else the smallest, but never all of a class."""
         counts, chosen = class_counts(strata, groups), list[int]()
         sizes, left, room = counts.sum(1), np.bincount(strata), share * len(groups)
         order = numpy_generator(seed, "validation").permutation(testable(strata, groups))
@@ -160,7 +160,7 @@ class ByTime(Splitter):
     def validation(
         self, strata: np.ndarray, groups: np.ndarray, share: float, seed: int
     ) -> np.ndarray:
-        """Take the latest groups, unless that leaves a class untaught."""
+        """Take the latest groups, unless that holds out a whole class."""
         sizes = class_counts(strata, groups).sum(1)
         count = max(1, np.sum(sizes[::-1].cumsum() <= share * len(groups))) if share else 0
         held = groups >= len(sizes) - count
@@ -222,7 +222,7 @@ def group_names(cells: Any, name: str = "groups", count: int | None = None) -> n
 
 
 def with_groups(inputs: Sequence[Items], groups: Any) -> tuple[Items, ...]:
-    """Deal out `groups`, which has one for each item of the inputs in turn."""
+    """Give the inputs their groups. `groups` has one for each item of the inputs in turn."""
     where = " and ".join(dict.fromkeys(items.name for items in inputs))
     ends = np.cumsum(list(map(len, inputs)))
     parts = np.split(group_names(groups, where, ends[-1]), ends[:-1])
@@ -230,7 +230,10 @@ def with_groups(inputs: Sequence[Items], groups: Any) -> tuple[Items, ...]:
 
 
 def _group_of_each(sources: Sequence[Items], is_stated: bool) -> np.ndarray:
-    """Name each item's group. An input without groups is one, and unstated ones are not shared."""
+    """Name each item's group. An input without groups counts as one group.
+
+    Unless the user stated the groups, those of different inputs are kept apart by a prefix.
+    """
     paths = [items.name for items in sources]
     numbered = [f"source {number + 1}" for number in range(len(sources))]
     choices = [Path(path).name for path in paths], paths, numbered
@@ -249,11 +252,12 @@ def _periods(times: pd.Series) -> np.ndarray:
 
 
 def _check_stated(grouping: Grouping, groups: np.ndarray, strata: np.ndarray, where: str) -> None:
+    """Refuse the user's groups if none can be held out, and warn of any that are of little use."""
     names = np.array(grouping.names, object)
     if len(names) < 2:
         raise AcclimateError(
-            f"There is only one group, {listing(names)}, in {where}. Holding one out takes at "
-            "least two: add data from another, or leave the option out."
+            f"There is only one group, {listing(names)}, in {where}. Testing on a held-out group "
+            "needs at least two. Add data from another group, or leave the option out."
         )
     if count := np.sum((names == BLANK)[groups]):
         warn(f"{count:,} items have no group in {where}. They count as one group, {BLANK!r}.")
@@ -266,8 +270,8 @@ def _check_stated(grouping: Grouping, groups: np.ndarray, strata: np.ndarray, wh
         )
     if len(kept := np.delete(names, fair)):
         warn(
-            f"Never holding out {listing(kept)} of {where}: the other groups have too few items, "
-            "or lack the same classes, to learn from alone."
+            f"No model is tested on {listing(kept)} of {where}, because the other groups have too "
+            "few items to train on, or do not have the same classes."
         )
     if len(plain := names[np.count_nonzero(class_counts(strata, groups), axis=1) == 1]):
         warn(

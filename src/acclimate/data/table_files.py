@@ -71,14 +71,14 @@ def _arrow_tables(batches: Iterable[Any], schema: pa.Schema, cells: float) -> It
 
 # Encodings
 
-ADVICE = "If that is garbled, save it as UTF-8, or give adapt its --encoding."
+ADVICE = "If these words look wrong, convert the data to UTF-8, or give --encoding to adapt."
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def encoding_of(content: bytes, stated: str | None) -> str | None:
     """Return the encoding of a file that holds `content`, or None if it is not text.
 
-    A run applies its --encoding to later inputs too, so `stated` yields to a file in Unicode.
+    A run applies its --encoding to later inputs too, so `stated` is ignored for a Unicode file.
     """
     with suppress(UnicodeError):
         # Incremental, because a sample may end in the middle of a character.
@@ -89,7 +89,7 @@ def encoding_of(content: bytes, stated: str | None) -> str | None:
         return stated
     import chardet
 
-    if b"\0" not in content:  # Digits and repeats would drown the few letters that tell.
+    if b"\0" not in content:  # Digits and repeats would outweigh the few special letters.
         cells = dict.fromkeys(re.split(rb'[,;\t\r\n"]', content))
         content = b" ".join(cell for cell in cells if not cell.isascii())
     return chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
@@ -115,7 +115,7 @@ def _table_encoding(path: Path, name: str, stated: str | None) -> str:
     found = encoding_of(sample, stated) or "utf-8"
     if is_guess(found, stated):
         words = telling_words(sample.decode(found, "replace"))
-        warn(f"{name} is not UTF-8. Read as {found}, it has {words}. {ADVICE}")
+        warn(f"{name} is not UTF-8. It is read as {found}, which gives {words}. {ADVICE}")
     return found
 
 
@@ -137,7 +137,7 @@ def _delimiter(lines: list[str], usual: str) -> str:
 
 
 def _has_plain_quotes(file: TextIO, delimiter: str) -> bool:
-    """Return whether the file can be read in only one way. Most can, and this tells it quickly.
+    """Return whether the file can be read in only one way. This is a quick path: most can.
 
     Each quoted cell must close on its line, and not with a mark that a backslash may escape.
     """
@@ -162,7 +162,7 @@ def _is_standard(open_text: Callable[[], TextIO], delimiter: str) -> bool:
 
 @dataclass
 class _Trial:
-    """What Python's parser finds in a file, under one reading of its quotation marks."""
+    """What Python's parser finds in a file, under one interpretation of its quotation marks."""
 
     rows: int = 0
     widths: set[int] = field(default_factory=set)
@@ -229,7 +229,7 @@ def _quoting(open_text: Callable[[], TextIO], delimiter: str, name: str) -> dict
     chosen, other = (lines, quoted) if looks_joined else (quoted, lines)
     meaning = "are part of the text" if looks_joined else "enclose cells of several lines"
     warn(
-        f"{name} is read as {chosen.rows - 1:,} rows, taking it that its quotation marks "
+        f"{name} is read as {chosen.rows - 1:,} rows, assuming that its quotation marks "
         f"{meaning}. If it should have {other.rows - 1:,}, save it as Parquet or JSON Lines."
     )
     return unquoted if looks_joined else {}
@@ -298,7 +298,7 @@ def _read_workbook(path: Path, name: str, reading: Reading, part_cells: float) -
     title = max(filled, key=lambda title: sheets[title].size)
     if len(filled) > 1:
         warn(
-            f"{name} has {len(filled)} sheets; reading the largest, {title!r}. To use another, "
+            f"{name} has {len(filled)} sheets. The largest, {title!r}, is read. To use another, "
             "save it as a file of its own."
         )
     rows = sheets[title].loc[(sheets[title] != "").any(axis=1).idxmax() :]
@@ -373,7 +373,7 @@ def _json_lines(path: Path, encoding: str) -> Iterator[dict[str, Any]]:
                 raise ValueError(f"line {number} is not valid JSON ({error.msg})") from error
 
 
-def _has_a_record_a_line(path: Path, encoding: str) -> bool:
+def _is_json_lines(path: Path, encoding: str) -> bool:
     """Return whether the file is JSON Lines. Files named .json and .jsonl come in both forms."""
     with path.open(encoding=encoding) as file, suppress(json.JSONDecodeError):
         first, *more = list(islice(filter(str.strip, file), 2)) or ["{}"]
@@ -397,7 +397,7 @@ def _json_rows(document: Any) -> Any:
 
 def _read_json(path: Path, name: str, reading: Reading, part_cells: float) -> Parts:
     encoding = _table_encoding(path, name, reading.encoding)
-    if not _has_a_record_a_line(path, encoding):
+    if not _is_json_lines(path, encoding):
         yield exact_frame(_json_rows(parse_json(path.read_text(encoding))))
     elif part_cells == inf:
         yield exact_frame(list(_json_lines(path, encoding)))
@@ -513,7 +513,7 @@ def _cause(error: Exception, path: Path) -> str:
     if isinstance(error, UnicodeError) or "UTF8" in detail:
         return "it is not text, or not all in one encoding. Give --encoding, or save it as UTF-8."
     if isinstance(error, RecursionError):
-        return f"its records are nested over {MAX_DEPTH} deep. Give one flat record a row."
+        return f"its records are nested over {MAX_DEPTH} deep. Give one flat record per row."
     if "straddl" in detail:
         return (
             f"a row is longer than {LONGEST_ROW >> 20} MB. Shorten its longest cell, or save "
@@ -521,10 +521,10 @@ def _cause(error: Exception, path: Path) -> str:
         )
     if "columns, got" in detail:
         return (
-            f"a line has more or fewer cells than the first ({detail}). A title above the header, "
-            "a sep= line, a note below the table or unquoted commas in a cell cause this. Keep "
-            "only the header and the rows."
+            f"a line has more or fewer cells than the first ({detail}). The usual causes are a "
+            "title above the header, a sep= line, a note below the table, or unquoted commas in a "
+            "cell. Keep only the header and the rows."
         )
     if re.search(r"\.(nd)?json", path.name.lower()):
-        return f"{detail}. Give one record a line, or a list of records."
+        return f"{detail}. Give one record per line, or a list of records."
     return f"{detail}."

@@ -80,7 +80,7 @@ def check_cells(cells: pd.Series, is_bad: np.ndarray, table: str, wanted: str) -
     if len(rows := np.flatnonzero(is_bad)):
         raise AcclimateError(
             f"Column {cells.name!r} of {table} must hold {wanted}, but data row {rows[0] + 1} is "
-            f"{str(cells.iloc[rows[0]])[:40]!r} ({len(rows):,} such in all)."
+            f"{str(cells.iloc[rows[0]])[:40]!r} ({len(rows):,} such rows in all)."
         )
 
 
@@ -92,7 +92,7 @@ def check_distinct(frame: pd.DataFrame, name: str) -> None:
 
 
 def renamed(frame: pd.DataFrame, name_of: Callable[[Any], str] = str) -> pd.DataFrame:
-    """Rename the columns. Most need no new name, and pandas is slow even then."""
+    """Rename the columns. If no name changes, skip pandas, which is slow even then."""
     names = list(map(name_of, given := frame.columns.tolist()))
     return frame if names == given else frame.set_axis(names, axis=1)
 
@@ -129,8 +129,8 @@ def _without_blanks(frame: pd.DataFrame, name: str) -> pd.DataFrame:
             return frame
     if len(inner := np.flatnonzero(~np.trim_zeros(filled, "b"))):
         warn(
-            f"Leaving out {len(inner):,} of the {len(frame):,} rows of {name}, which are empty; "
-            f"the first is data row {inner[0] + 1:,}. Row numbers in results do not count them."
+            f"Leaving out {len(inner):,} of the {len(frame):,} rows of {name}, which are empty. "
+            f"The first is data row {inner[0] + 1:,}. Row numbers in results do not count them."
         )
     return frame[filled]
 
@@ -271,7 +271,7 @@ def read_large(path: Path, reading: Reading) -> pd.DataFrame:
 # Writing
 
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?!\d*\.?\d*$))")
-"""With any apostrophes of its own, which must be told from the one that is added."""
+"""Also matches after apostrophes, so that a text's own is not mistaken for the one added here."""
 
 
 def as_text_cell(text: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a model of the user's that lives elsewhere predicts for the target: the model to beat.
+"""Reading --baseline-predictions: what a model that runs elsewhere predicts for the target.
 
 Whatever form they come in, they become a label file with optional columns p_CLASS, whose ids are
 matched to the target's as those of any label file are.
@@ -43,13 +43,16 @@ class UserPredictions:
         return hashlib.sha256(hashes.tobytes()).hexdigest()[:16]
 
     def of(self, target: Items) -> "UserPredictions":
-        """Return one for each item of `target`. A model that skipped hard ones would look good."""
+        """Return the prediction for each item of `target`.
+
+        All are required, since a model that skipped the hard items would look better than it is.
+        """
         wanted = pd.Index(target.ids).astype(str)
         places = self.ids.get_indexer(wanted)
         if len(missing := wanted[places < 0]):
             advice = "Ids are row numbers from 0, unless --id-column names your own."
             if target.ids.dtype == object:
-                advice = "Its ids must be those of predictions.csv, such as these."
+                advice = "Write the ids as they are shown here, and as in predictions.csv."
             raise AcclimateError(
                 f"{self.name} has no label for {len(missing):,} of the {len(wanted):,} items of "
                 f"{target.name}: {listing(missing, 3)}. {advice}"
@@ -63,7 +66,7 @@ def read_user_predictions(
 ) -> UserPredictions:
     """Read a table of ids and labels, or the result of `predict` or `predict_proba`."""
     if target is None:
-        raise AcclimateError("--baseline-predictions are for the items of a TARGET. Give one.")
+        raise AcclimateError("--baseline-predictions are for target items, so give a TARGET too.")
     name = "baseline_predictions"
     if isinstance(given, str | os.PathLike):
         name = os.fspath(given)
@@ -74,7 +77,7 @@ def read_user_predictions(
     file = matched(read_label_file(given, reading.id_column, name), ids)
     is_wanted = file.filled["id"].isin(ids)
     if is_wanted.any() and len(strays := file.filled["id"][~is_wanted]):
-        warn(f"Ignoring ids in {name} that {target.name} lacks: {listing(strays, 3)}.")
+        warn(f"Ignoring ids in {name} that are not in {target.name}: {listing(strays, 3)}.")
     rows = file.filled[is_wanted]
     labels = _encoded(rows["label"].map(reading.renamed), classes, name)
     file.by_id(labels)  # Refuses an id that has two different labels.

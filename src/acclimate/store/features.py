@@ -24,7 +24,7 @@ from acclimate.store.summary import Summary
 
 FILE = "features.safetensors"
 MOST_VALUES = 20_000_000
-"""Of each domain and encoder: 80 MB."""
+"""The most feature values that are kept for each domain and encoder, which is 80 MB."""
 MOST_SOURCE = 10_000
 MOST_ROWS, FEWEST = 2000, 200
 
@@ -59,7 +59,7 @@ class StoredFeatures:
     held_out: HeldOut
     target: Sample
     positions: np.ndarray
-    """Of the target's sample, among the rows of predictions.csv. Usually it is all of them."""
+    """The rows of predictions.csv that are in the target's sample. Usually all of them are."""
 
     @classmethod
     def of(cls, run: Run) -> Self | None:
@@ -97,6 +97,7 @@ def prepare_for(model: Model, items: Items) -> Prepared:
 
 
 def _room(models: Mapping[str, Model]) -> int:
+    """Return how many items of a domain there is room to keep."""
     return max(FEWEST, MOST_VALUES // max(model.encoder.width for model in models.values()))
 
 
@@ -131,7 +132,7 @@ def sample_target(models: Mapping[str, Model], target: Pool) -> tuple[Sample, np
 
 @dataclass(frozen=True)
 class LoadedRun:
-    """A run in memory: what `monitor` looks through, `update` changes, and the writer writes."""
+    """A run in memory: what `monitor` reads, `update` changes, and the writer writes."""
 
     models: dict[str, Model]
     """By the name of their folder."""
@@ -150,7 +151,7 @@ class LoadedRun:
 
     @property
     def task(self) -> Task:
-        """That of the stored labels, which may have classes that the model lacks."""
+        """The task of the stored labels, which may have classes that the model lacks."""
         return self.model.task.extended(np.array(self.summary.classes, object))
 
     def with_summary(self, **fields: Any) -> Self:
@@ -178,6 +179,7 @@ class LoadedRun:
 
 
 def _side_by_side(models: list[Model], features: np.ndarray) -> np.ndarray:
+    """Return the predictions of models that share an encoder, as the columns of one array."""
     return np.hstack([one.task.link(one.head.scores(features)) for one in models])
 
 

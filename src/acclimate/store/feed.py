@@ -1,8 +1,8 @@
-"""A run's feed: samples of its columns as they came, and the faults found by comparing with them.
+"""A run's "feed": samples of its raw input columns, and the data faults that they reveal.
 
 The samples are kept in RUN/source_columns.arrow and RUN/target_columns.arrow, unless the data has
-no columns. This module also holds the watch for faults while predicting, and withdraws the claims
-that a broken feed undermines. The search itself is in `data.faults`.
+no columns. This module also watches for faults while predicting, and withdraws the claims that a
+fault makes unreliable. The search itself is in `data.faults`.
 """
 
 from collections import deque
@@ -32,10 +32,10 @@ FILLED_GAPS = ("(empty)", "(empty or new)")
 FEWEST_ITEMS = 30
 """In a smaller batch, only a gross shift or fault shows."""
 MOST_ITEMS = 500
-"""Of a batch that is being predicted, no more are searched for faults."""
-UNJUDGED = (
-    "The target's feed looks broken, so the checks that use no labels cannot be trusted. Mend the "
-    "feed, or measure the model with an audit."
+"""At most this many items of a batch that is being predicted are searched for faults."""
+CHECKS_UNRELIABLE = (
+    "The target seems to have a data fault, so the checks that work without labels cannot be "
+    "trusted. Fix the input data, or measure the model by labelling some target items (an audit)."
 )
 
 
@@ -74,11 +74,11 @@ class Feed:
     source: Columns
     target: Columns
     faults: list[DataFault]
-    """Of the target."""
+    """The target's faults."""
 
     @classmethod
     def of(cls, dataset: Dataset, layout: InputFormat) -> "Feed":
-        """Find the target's faults, and mark the columns that the model is to do without."""
+        """Find the target's faults, and mark the columns that the model must not use."""
         source = sampled_columns(dataset.sources, layout)
         target = sampled_columns([dataset.target] if dataset.target else [], layout)
         labels = dataset.labels[sampled_positions(len(dataset.labels), layout)]
@@ -92,7 +92,7 @@ class Feed:
 
     @classmethod
     def of_run(cls, run: Run, layout: InputFormat, stored: StoredFeatures | None = None) -> "Feed":
-        """Load a run's feed. Once labels have measured the model on its target, that is sound."""
+        """Load a run's feed, without the target's faults if labels have measured the model."""
         summary, (source, target) = run.summary(), known_columns(run, layout, stored)
         is_measured = summary.measured or summary.cross_validated
         return cls(source, target, [] if is_measured else summary.data_faults)
@@ -116,7 +116,7 @@ class Feed:
         return [fault.column for fault in self.faults if fault.left_out]
 
     def faults_of(self, batch: Columns) -> list[DataFault]:
-        """Return a later batch's faults. A fault of the target is one for as long as it lasts."""
+        """Return a later batch's faults. These include the target's, if the batch shares them."""
         found = {fault.column: fault for fault in data_faults(batch, self.source, self.target)}
         for fault in self.faults:
             if (name := fault.column) in batch and name in self.source and name in self.target:
@@ -134,7 +134,7 @@ class Feed:
         save_columns(run, "target", self.target)
 
 
-# Noticing a broken feed while predicting
+# Noticing data faults while predicting
 
 
 class _Moments:
@@ -168,7 +168,7 @@ class FeedWatch:
     """Searches the batches that are predicted for faults.
 
     The search takes many times as long as predicting a small batch does. So it runs only for a
-    batch that is unlike those which it has lately found sound.
+    batch that is unlike the recent ones in which it found no fault.
     """
 
     feed: Feed
@@ -191,19 +191,21 @@ class FeedWatch:
             self._sound.appendleft(moments)
 
 
-# What may still be claimed, without labels, about a target whose feed looks broken
+# What may still be claimed, without labels, about a target with a data fault
 
 
 def doubted_word(word: Word, faults: Sequence[DataFault]) -> Word:
+    """Turn the verdict "helped" into "unsure" if there are faults."""
     return "unsure" if faults and word == "helped" else word
 
 
 def doubted_estimate(
     estimate: Estimate, faults: Sequence[DataFault], label_range: float, is_users: bool = False
 ) -> Estimate:
-    """Allow for any harm if the model reads a faulty column. The figure is then only the middle.
+    """Widen the interval to allow for any harm, if the model reads a faulty column.
 
-    A column that acclimate left out cannot harm its model, but it can harm the user's.
+    The estimate is then only the middle of that interval. A column that acclimate left out cannot
+    harm its model, but it can harm the user's.
     """
     low, high = estimate.interval
     if not any(is_users or not fault.left_out for fault in faults):
@@ -232,5 +234,5 @@ def with_faults(summary: Summary, faults: list[DataFault]) -> Summary:
     if groups := summary.groups:
         each = [group.changed(estimates=doubted(group.estimates)) for group in groups.target]
         groups = groups.changed(target=each)
-    summary = summary.changed(verdict=word, reasons=[UNJUDGED], estimates=estimates, groups=groups)
-    return summary.changed(**estimates[summary.runnable].stated)
+    summary = summary.changed(verdict=word, reasons=[CHECKS_UNRELIABLE], estimates=estimates)
+    return summary.changed(groups=groups, **estimates[summary.runnable].stated)

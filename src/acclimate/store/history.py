@@ -25,7 +25,7 @@ class History:
         return {entry["name"]: entry for entry in self.entries}
 
     def name_for(self, data: str, path: Path | None, usual: str, has_labels: bool) -> str:
-        """Name a batch after its file, with as many folders as tell it from the others.
+        """Name a batch after its file, with enough of its folders to make the name unique.
 
         A batch without a file of its own gets the `usual` name, with a number if that is taken.
         Labels that come later find the batch by its `data`, whatever it was called.
@@ -48,7 +48,7 @@ class History:
         return keys.index((name, data)) if (name, data) in keys else len(keys)
 
     def stem(self, place: int) -> str:
-        """Return where a batch's files lie in the run's folder, without their suffix."""
+        """Return the path of a batch's files in the run's folder, without their suffix."""
         return f"batches/batch-{place + 1}"
 
     def save(self, place: int, entry: Entry) -> None:

@@ -2,7 +2,7 @@
 
 It is the one store of labels, for the run's target and for monitored batches alike. Each line is
 one event. Lines are only ever added, so a correction leaves the earlier label there. labels.json
-shows where that leaves the run's target, and is only written.
+shows the current labels of the run's target. It is written for users, and never read.
 """
 
 import json
@@ -25,14 +25,14 @@ from acclimate.store.summary import Section
 
 FILE = "labels.jsonl"
 Sampling = Literal["random", "typical", "batch", "chosen"]
-"""The item was drawn at random, was picked by acclimate to teach, came labelled in its batch, or
-was picked in some other way."""
+"""The item was drawn at random, was picked by acclimate for training, came labelled in its batch,
+or was picked in some other way."""
 
 
 class Event(Section):
     format_version: int = FORMAT_VERSION
     event: Literal["drawn", "extended", "labelled", "trained", "updated"]
-    """After "updated" the models are others, so the target's sample must be drawn anew."""
+    """After "updated" the models have changed, so a new sample of the target must be drawn."""
     time: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     data: str
     """The fingerprint of the input that the ids point into."""
@@ -41,7 +41,7 @@ class Event(Section):
     sheet: str | None = None
     """The name of the label file."""
     ids: list[str] | None = None
-    """All that the sample now holds, those that it gains, or those that the models trained on."""
+    """By event: the whole sample ("drawn"), its new items ("extended"), or those trained on."""
     weights: list[float | None] | None = None
     """Each drawn item's chance, as a multiple of an even one. A typical item has none."""
     labels: dict[str, str] | None = None
@@ -55,12 +55,12 @@ class Event(Section):
 
 @dataclass
 class Labels:
-    """Where the events leave one input: a run's target, or a monitored batch."""
+    """The current state of one input's labels, which is a run's target or a monitored batch."""
 
     data: str
     batch: str | None
     events: list[Event]
-    """Those of the whole record, which the methods here add to."""
+    """The events of all inputs. The methods here add to this list."""
     answers: dict[str, str] = field(default_factory=dict)
     """Each item's latest answer by its id: a label, or that the labeller cannot tell."""
     given: dict[str, str] = field(default_factory=dict)
@@ -70,15 +70,15 @@ class Labels:
     replaced: set[tuple[str, str]] = field(default_factory=set)
     """The id and the answer of all that have been corrected or withdrawn."""
     sampling: dict[str, Sampling] = field(default_factory=dict)
-    """Of each labelled item."""
+    """How each labelled item was sampled."""
     samples: dict[str, list[str]] = field(default_factory=dict)
     """The sample of each label file."""
     typical: set[str] = field(default_factory=set)
-    """The items of the samples that were picked to teach, not drawn."""
+    """The items of the samples that were picked for training, and not drawn at random."""
     picked: set[str] = field(default_factory=set)
     """The items that were handed out to be labelled, but not at random."""
     trained: set[str] = field(default_factory=set)
-    """The items that the models have learnt from, which can therefore measure nothing."""
+    """The items that the models were trained on, which therefore cannot be used to test them."""
     in_source: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -126,7 +126,7 @@ class Labels:
 
     @property
     def fresh(self) -> set[str]:
-        """The labelled items that the models have not learnt from."""
+        """The labelled items that the models have not been trained on."""
         return set(self.given) - self.trained
 
     def classes(self, known: Iterable[str]) -> list[str]:
@@ -157,7 +157,7 @@ class Labels:
     def is_outdated(self, item: str, answer: str, time: datetime | None) -> bool:
         """Return whether the item's answer has been corrected since this one was given.
 
-        Without the `time` of this one, that shows only in its having been the stored answer before.
+        If its `time` is unknown, an answer is outdated only if it was stored and then replaced.
         """
         if self.answers.get(item) == answer or item not in self.times:
             return False
@@ -190,6 +190,7 @@ class Labels:
             self._add(event="trained", ids=listed, in_source=in_source)
 
     def begin_anew(self) -> None:
+        """Record that the models have changed, which ends the current samples."""
         self._add(event="updated")
 
 
@@ -244,7 +245,7 @@ class LabelRecord:
         return labels, {item: 1.0 for item in batch.given if batch.sampling[item] != "chosen"}
 
     def save(self, run: Run | None = None) -> None:
-        """Save the record, into another `run` if that goes on from this one."""
+        """Save the record, into another `run` if that one continues this one."""
         run, added = run or self.run, self.events[self._saved_count :]
         if not (added or (self._saved and run != self.run)):
             return
@@ -257,4 +258,4 @@ class LabelRecord:
         try:
             write_json(run / "labels.json", shown | {"absorbed": sorted(target.in_source)})
         except AcclimateError as error:
-            warn(f"{error} All labels are stored in {FILE}, which is what counts.")
+            warn(f"{error} No label is lost: all labels are stored in {FILE}.")

@@ -41,7 +41,7 @@ def record(saved: Json, folder: Path) -> Json:
     """Update run.json.
 
     Runs without `names_classes` gave names to Hugging Face's numbered classes only beside files.
-    The others learnt the numbers, so their inputs must go on being read in that way.
+    The others were trained on the numbers, so their inputs must go on being read in that way.
     """
     model = folder / "models/baseline/model.json"
     if not saved.get("kind") and model.exists():
@@ -135,13 +135,12 @@ def features(folder: Path) -> tuple[dict[str, np.ndarray], Json]:
     """Return the arrays and notes of features.safetensors for a run that lacks that file.
 
     They come from the sample that the run's verdict was drawn from. That is enough to compare a
-    batch with. It is not enough to update by, since its rows are not those of predictions.csv.
+    batch with. It is not enough for `update`, since its rows are not those of predictions.csv.
     """
     if not (folder / "evidence.safetensors").exists():
         raise AcclimateError(
-            f"{folder} was saved by an earlier acclimate, without the features that a batch "
-            "is compared with. Run acclimate adapt again, or acclimate update with --source and "
-            "--target."
+            f"{folder} was saved by an earlier acclimate, and lacks the features that monitoring "
+            "needs. Run acclimate adapt again, or acclimate update with --source and --target."
         )
     evidence, _ = load_arrays(folder / "evidence.safetensors")
     models = read_json(folder / "summary.json")["models"].values()

@@ -49,7 +49,7 @@ class _Description(Settings):
     regression: Regression | None = None
     runtime: Runtime = EAGER
     estimator: dict[str, Any] | None = None
-    """Of the user's estimator: its `file` and its `usage`."""
+    """The `file` and the `usage` of the user's estimator."""
 
     @property
     def task(self) -> Task:
@@ -149,10 +149,10 @@ def _read_description(folder: Path, checks_inputs: bool = True) -> _Description:
     content = files.read_json(path := folder / "model.json", MODEL_FORMAT)
     try:
         saved = _Description.model_validate(migrate.model_description(content))
-        # Only its modality can tell whether `inputs` is sound, and that may have to import torch.
+        # Only its modality can check that `inputs` is valid, and that may have to import torch.
         _ = checks_inputs and saved.layout
     except (ValidationError, KeyError, TypeError) as error:
-        raise AcclimateError(f"{path} is damaged.") from error
+        raise AcclimateError(f"{path} is damaged. {files.RESTORE}") from error
     return saved
 
 
@@ -189,13 +189,13 @@ def load_model(folder: Path) -> Model:
         parts = {"description": saved.model_dump(), "values": values, "estimator": estimator}
         model = model_from_parts(parts)
         if model.on_features(np.zeros((1, model.encoder.width))).shape != (1, model.task.outputs):
-            raise ValueError("the head has another number of outputs")
+            raise ValueError("the head has the wrong number of outputs")
     except AcclimateError:
         raise
     except (RuntimeError, LookupError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise AcclimateError(
-            f"The weights in {folder} do not fit its model.json, or it cannot be built: {cause}"
+            f"The model in {folder} cannot be built from its weights and its model.json: {cause}"
         ) from error
     return model
 

@@ -1,4 +1,4 @@
-"""Keeping an --out from overwriting what a run stores, or any file of the user's.
+"""Checks that --out overwrites neither a run's files nor the user's own.
 
 The theory lab uses this too, so it imports nothing that reads data.
 """
@@ -18,7 +18,7 @@ RUN_FILES = (
     *("predictions.csv", "baseline_predictions.csv", "adapted_predictions.csv"),
     *("pseudo_labels.csv", "audit.csv", "teach.csv", "models", "checkpoints", "batches", "network"),
 )
-"""What a run has, or may have later. The user's CSV or ONNX files may lie beside these."""
+"""What a run has, or may have later. The user's CSV or ONNX files may be kept beside these."""
 
 
 def refuse_run_file(out: Path) -> None:

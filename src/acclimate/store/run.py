@@ -52,7 +52,7 @@ class Run:
 
     @property
     def written(self) -> int | None:
-        """When the summary was last written, as an audit does too. None if there is none."""
+        """When the summary was last written, by the run or by an audit. None if there is none."""
         return (self / "summary.json").stat().st_mtime_ns if self.finished else None
 
     def summary(self) -> Summary:
@@ -84,16 +84,16 @@ class Run:
         return self / "models" / str(name)
 
     def refuse_worse_model(self, which: Which) -> None:
-        """Stop if the run's model is to stand in for the user's, which is known to be better."""
+        """Refuse to use the run's model in place of the user's, if theirs is known to be better."""
         summary = self.summary() if which == "delivered" and self.finished else None
         if summary and summary.own_model and summary.verdict == "hurt":
             raise AcclimateError(
-                f"Your own model is better than acclimate's, and {self.folder} holds only its "
-                "predictions. Go on using it, or ask for acclimate's with --model adapted."
+                f"Your own model is better than acclimate's, but {self.folder} holds only its "
+                "predictions. Keep using your model, or ask for acclimate's with --model adapted."
             )
 
     def holds(self, settings: dict[str, Any], data: dict[str, str]) -> bool:
-        """Return whether this very run was started here, and refuse a folder with anything else."""
+        """Return whether this same run was started here, and refuse a folder with anything else."""
         refuse_run_file(self.folder)
         if self.folder.exists() and not self.folder.is_dir():
             raise AcclimateError(f"{self.folder} is a file. Choose a folder for --out.")

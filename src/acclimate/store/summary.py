@@ -13,7 +13,7 @@ Role = Literal["baseline", "adapted"]
 """The model to beat, which is usually the source-only model, and the best adapted candidate."""
 Range = tuple[float, float]
 LEVEL = 0.05
-"""How often an interval that labels give may miss, or a test for a shift may alarm falsely."""
+"""The chance that an interval from labels misses, or that a test for a shift is a false alarm."""
 ABSENT = math.nan
 """For a figure that belongs to another task: an accuracy where the label is a number, say."""
 
@@ -71,7 +71,7 @@ class DecisionRule(Section):
     threshold: float | None
     weights: tuple[float, ...] | None
     held_out: dict[str, Any] | None
-    """The source-only model's scores, as `evaluate` gives them, unless accuracy tells all."""
+    """The source-only model's scores, as `evaluate` gives them, unless accuracy is enough."""
 
 
 BY_ACCURACY = DecisionRule(
@@ -107,7 +107,7 @@ class Audit(Section):
     """In the run's metric, and positive if the adapted model is better. None if it is unknown."""
     gain_interval: Range | None
     assumptions: str | None = None
-    """Of the intervals, unless they hold with no condition."""
+    """What the intervals assume. None if they hold without any condition."""
     error: float = ABSENT
     error_interval: Range | None = None
     errors: dict[Role, Estimate] | None = None
@@ -124,7 +124,7 @@ class Audit(Section):
     other_interval: Range = (0, 1)
     labelled: int
     cannot_tell: int = 0
-    """How many more items the labeller could not tell the label of."""
+    """How many other items the labeller answered with "cannot tell"."""
     too_few: bool = False
     reasons: list[str]
     metric: AuditedMetric | None = None
@@ -132,7 +132,7 @@ class Audit(Section):
     remaining: int = 0
     settled: bool | None = None
     more_labels: int | None = None
-    """About how many more would settle it."""
+    """About how many more labels would decide which model is better."""
 
     @property
     def estimate(self) -> Estimate:
@@ -147,7 +147,7 @@ class Judgement(Section):
 
     verdict: Word
     chance_helped: float | None
-    """That the adapted model is better than the source-only one. None if nothing was adapted."""
+    """The chance that the adapted model beats the source-only one. None if nothing was adapted."""
     estimated_accuracy: float = ABSENT
     estimated_error: float = ABSENT
     estimated_interval: Range
@@ -161,7 +161,7 @@ class Update(Section):
 
 
 class GroupScore(Section):
-    """Of a held-out group of the source: each model's accuracy, or its mean absolute error."""
+    """Each model's accuracy, or its mean absolute error, on a held-out group of the source."""
 
     name: str
     items: int
@@ -188,13 +188,13 @@ class ViewFamily(Section):
     name: str
     kept: bool
     source_gain: float
-    """In the accuracy of the nearest class mean on the source, when mapped by this family alone."""
+    """The gain in nearest-class-mean accuracy on the source, with a map from this family alone."""
     gap_left: float
     """The share of the gap between the domains' means that such a map leaves."""
 
 
 class StageEffect(Section):
-    """On the target, without its labels."""
+    """What a stage changed on the target, measured without the target's labels."""
 
     name: str
     relabelled: float
@@ -230,16 +230,16 @@ class Summary(Judgement):
     level: float = ABSENT
     """The share of true values that a number's intervals are meant to hold."""
     source_labels: dict[str, float] | None = None
-    """Their extremes and quartiles, if they are numbers."""
+    """The extremes and quartiles of the source's labels, if they are numbers."""
     on_labels: dict[str, Any] | None = None
     """The scores of a model of a number on the user's labels, as `evaluate` gives them."""
     classes: list[str] = []
     source_shares: list[float] = []
     unknown_share: float | None
     notices: list[str] | None = None
-    """Doubts about how the labels and columns were read."""
+    """Warnings about how the labels and columns were read."""
     data_faults: list[DataFault] = []
-    """Of the target."""
+    """The target's faults."""
     decision: DecisionRule = BY_ACCURACY
     counts: Counts
     skipped: dict[str, dict[str, str]]
@@ -293,5 +293,5 @@ class Summary(Judgement):
 
     @property
     def measured(self) -> Audit | None:
-        """The audit, if it has enough labels to go by."""
+        """The audit, if it has enough labels to rely on."""
         return None if self.audit is None or self.audit.too_few else self.audit

@@ -55,7 +55,7 @@ def _column(cells: pd.Series) -> pa.Array:
 
 
 def save_target(run: Run, items: Items) -> None:
-    """Keep a table, texts or a list of files. For anything larger, the stored features must do."""
+    """Keep a table, texts or a list of files. Anything larger is kept only as features."""
     content, aside = items.content, items.metadata.aside
     if isinstance(content, pd.DataFrame):
         form, frame = "table", content
@@ -76,7 +76,7 @@ def save_target(run: Run, items: Items) -> None:
 
 def _load_target(run: Run) -> Items:
     if not (path := run / FILE).exists():
-        raise AcclimateError("The target was given in memory, not as a file.")
+        raise AcclimateError("The target was given in memory, and the run has no copy of it.")
     table, notes = read_arrow(path, b"acclimate")
     check_version(notes["version"], path)
     ids, end = table.column(0).to_numpy(), 1 + notes["width"]
@@ -105,7 +105,7 @@ def read_target(run: Run) -> Items:
         return _load_target(run)
     items = read_like(run, record["target"])
     if items.fingerprint(saved := record["data"]["target"]) != saved:
-        raise AcclimateError(f"{record['target']} has changed since the run.")
+        raise AcclimateError(f"{record['target']} has changed since the run was made.")
     return items
 
 
@@ -128,7 +128,7 @@ class Predicted:
     probabilities: np.ndarray | None
     """(N, classes). A file gives them only with two classes, or a metric other than accuracy."""
     shares: Shares = None
-    """The classes' usual ones, where the probabilities may be weighted away from them."""
+    """The usual class shares, if the model may have been trained with class weights."""
 
     @classmethod
     def of(cls, classes: tuple[str, ...], each: np.ndarray, rule: Decision, shares: Shares) -> Self:
@@ -159,7 +159,7 @@ class Predicted:
 
     @property
     def priority(self) -> np.ndarray:
-        """The confidence by which items are accepted. One of no known class never is."""
+        """The confidence by which items are accepted. An item of no known class never is."""
         return np.where(self.labels == OTHER, thresholds.NEVER, self.confidence)
 
     def error_chances(self, accuracy: float | None) -> np.ndarray:
@@ -212,7 +212,7 @@ def positive_class(summary: Summary) -> int | None:
 # Whole files of predictions.
 #
 # For the run's own target, baseline_predictions.csv always has the baseline's answers. For other
-# items the run's "baseline" model gives them, unless it lives elsewhere and the user must.
+# items the run's "baseline" model gives them, unless it runs elsewhere and the user must.
 
 
 def stored_predictions(run: Run, role: Role) -> pd.DataFrame:
@@ -227,7 +227,7 @@ def stored_predictions(run: Run, role: Role) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class GivenPredictions:
-    """The predictions of a model that lives elsewhere, as rows of predictions.csv."""
+    """The predictions of a model that runs elsewhere, as rows of predictions.csv."""
 
     table: pd.DataFrame
     has_probabilities: bool
