@@ -271,7 +271,7 @@ def joined_by_index(
                 f"{listing(key[places < 0].unique(), 3) or 'one for each row'}. Give one for "
                 f"each, or an array of {noun} in the order of the rows."
             )
-    warn(f"The index of the {noun} matches no row of {name}, so they are matched by position.")
+    warn(f"The index of the {noun} does not match {name}, so they are matched by position.")
     return labels
 
 

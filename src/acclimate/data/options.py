@@ -163,7 +163,7 @@ class Reading(Settings):
         given: dict[str, Any] = {**_DEFAULTS, **options}
         window = _checked_steps("--window", given["window"], least=2)
         if (step := _checked_steps("--step", given["step"], least=1)) and not window:
-            raise AcclimateError("--step is the distance between windows, so it needs --window.")
+            raise AcclimateError("--step sets how far apart windows start, so it needs --window.")
         return cls(
             **_column_fields(given),
             rename_label=_renames(given["rename_label"]),

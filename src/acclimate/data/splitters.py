@@ -108,7 +108,7 @@ def class_counts(strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
 def testable(strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Return the groups that can be held out, because a model can learn enough from the rest.
 
-    The rest must have the classes of most of the group's items, and a fifth of all items.
+    The rest must have the classes of most of the group's items, and at least a fifth of all items.
     """
     counts = class_counts(strata, groups)
     sizes, known_elsewhere = counts.sum(1), counts * (counts < np.bincount(strata))
