@@ -16,7 +16,7 @@ from acclimate.console import warn
 from acclimate.data.labels import class_name
 from acclimate.data.numbers import is_text
 from acclimate.data.options import Reading
-from acclimate.data.tables import find_column
+from acclimate.data.tables import find_column, first_few
 from acclimate.errors import AcclimateError
 
 
@@ -36,7 +36,7 @@ def blocks(count: int, size: int) -> Iterator[np.ndarray]:
 
 LABEL, ID, GROUP, TIME, FILES, WEIGHT = "label", "id", "group", "time", "files", "weight"
 DROPPED, LEFT_OUT = "dropped", "left out"
-"""By the user, and by acclimate."""
+"""The roles of a column that is not used: by the user's choice, and by acclimate's."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ class RowMetadata:
     roles: Mapping[str, str] = field(default_factory=dict)
     """Every column in its order. The role is empty for those that a modality decides on."""
     index: pd.Index | None = None
-    """Of a DataFrame or a Series that the user gave."""
+    """The index of a DataFrame or a Series that the user gave."""
     ids: pd.Series | None = None
     """The id column, in its own type."""
     groups: pd.Series | None = None
     aside: pd.DataFrame | None = None
-    """All the columns that were set aside, which the user's estimator may yet read."""
+    """All the columns that were set aside, which the user's estimator may still read."""
 
     def select(self, positions: np.ndarray) -> "RowMetadata":
         return replace(self, **selected(self, positions))
@@ -59,7 +59,8 @@ class RowMetadata:
     def own_ids(self, positions: np.ndarray, otherwise: Any) -> Any:
         """Return the user's own ids of the rows at `positions`, or else their index.
 
-        Results have that index as their `id`, since programs rely on rows that count from 0.
+        Results hold the index in their `id` column, and keep an index that counts from 0, since
+        programs rely on that.
         """
         if self.ids is not None:
             return self.ids.array[positions]
@@ -96,10 +97,8 @@ def set_aside(frame: pd.DataFrame, reading: Reading) -> tuple[pd.DataFrame, RowM
     if not (aside := [name for name, role in found.items() if role not in staying]):
         return frame, RowMetadata(roles)
     by_role = {found[name]: frame[name] for name in aside}
-    metadata = RowMetadata(
-        roles, ids=by_role.get(ID), groups=by_role.get(GROUP), aside=frame[aside]
-    )
-    return frame.drop(columns=aside), metadata
+    ids, groups = by_role.get(ID), by_role.get(GROUP)
+    return frame.drop(columns=aside), RowMetadata(roles, ids=ids, groups=groups, aside=frame[aside])
 
 
 # Items
@@ -124,13 +123,13 @@ class Items:
     as_typed: Callable[[], pd.DataFrame] | None = None
     """Reads a large table's `content` again, with no cell turned into a number."""
     encoding: str | None = None
-    """Of files of text, if the user stated one."""
+    """The encoding of text files, if the user stated one."""
     groups: np.ndarray | None = None
     """The name of each item's site, subject or recording, as text."""
     weights: np.ndarray | None = None
-    """How much each item counts when it is learnt from. Only a source has them."""
+    """How much each item counts in training. Only a source has them."""
     estimator_scores: np.ndarray | None = None
-    """Of the user's estimator, if they are not to be asked of it: the source's are held out."""
+    """Scores to use instead of calling the user's estimator. The source's are held-out scores."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -302,9 +301,6 @@ class Pool:
 
 # Items that cannot be read
 
-MAX_UNREADABLE_SHARE = 0.1
-UNREADABLE_ALWAYS_ALLOWED = 3
-
 Failures = dict[int, str]
 """Why the item at each position cannot be read."""
 
@@ -333,23 +329,25 @@ class Prepared:
         return self.items.ids
 
 
-def _summary(items: Items, details: Mapping[int, str], problem: str) -> str:
-    named = [f"{items.ids[place]} ({why})" for place, why in list(details.items())[:10]]
-    more = f" and {len(details) - len(named):,} more" * (len(details) > len(named))
-    return f"{len(details):,} of {len(items):,} {problem}: {'; '.join(named)}{more}."
-
-
 def warn_about(items: Items, details: Mapping[int, str], problem: str, outcome: str) -> None:
     """Warn of the items at the positions in `details`. `problem` completes "3 of 600 ..."."""
     if details:
         warn(f"{_summary(items, details, problem)} {outcome}")
 
 
+def _summary(items: Items, details: Mapping[int, str], problem: str) -> str:
+    named = [f"{items.ids[place]} ({why})" for place, why in details.items()]
+    return f"{len(details):,} of {len(items):,} {problem}: {first_few(named, 10, '; ')}."
+
+
 def report_unreadable(items: Items, failures: Failures, noun: str, strict: bool) -> None:
-    """Warn of unreadable items. It is an error if all are so or, with `strict`, many."""
+    """Warn of unreadable items, or raise an error if no item can be read.
+
+    With `strict`, it is also an error if over three items and over a tenth are unreadable.
+    """
     problem = f"{noun} in {items.name} cannot be read"
-    allowed = max(UNREADABLE_ALWAYS_ALLOWED, MAX_UNREADABLE_SHARE * len(items))
-    if failures and (len(failures) == len(items) or (strict and len(failures) > allowed)):
+    is_too_many = strict and len(failures) > max(3, 0.1 * len(items))
+    if failures and (len(failures) == len(items) or is_too_many):
         summary = _summary(items, failures, problem)
-        raise AcclimateError(f"{summary} That is too many to skip; mend or remove them.")
+        raise AcclimateError(f"{summary} That is too many to skip. Fix or remove them.")
     warn_about(items, failures, problem, "Skipping them.")

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -30,12 +30,17 @@ ALL_LISTED = 50
 """How many columns or classes a message names when the user has to choose among them."""
 
 
+def first_few(texts: Sequence[str], most: int, separator: str = ", ") -> str:
+    """Join the first few texts for a message, and count the rest."""
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return separator.join(texts[:most]) + more
+
+
 def listing(names: Iterable[object], most: int = 5) -> str:
     """Quote the first few names for a message, and count the rest."""
     texts = map(str, names)
     quoted = [repr(text[:LONGEST_LISTED]) + "..." * (len(text) > LONGEST_LISTED) for text in texts]
-    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + more
+    return first_few(quoted, most)
 
 
 def is_among(column: object, names: Iterable[object]) -> bool:
@@ -75,7 +80,7 @@ def check_cells(cells: pd.Series, is_bad: np.ndarray, table: str, wanted: str) -
     if len(rows := np.flatnonzero(is_bad)):
         raise AcclimateError(
             f"Column {cells.name!r} of {table} must hold {wanted}, but data row {rows[0] + 1} is "
-            f"{str(cells.iloc[rows[0]])[:40]!r} ({len(rows):,} such in all)."
+            f"{str(cells.iloc[rows[0]])[:40]!r} ({len(rows):,} such rows in all)."
         )
 
 
@@ -87,7 +92,7 @@ def check_distinct(frame: pd.DataFrame, name: str) -> None:
 
 
 def renamed(frame: pd.DataFrame, name_of: Callable[[Any], str] = str) -> pd.DataFrame:
-    """Rename the columns. Most need no new name, and pandas is slow even then."""
+    """Rename the columns. If no name changes, skip pandas, which is slow even then."""
     names = list(map(name_of, given := frame.columns.tolist()))
     return frame if names == given else frame.set_axis(names, axis=1)
 
@@ -124,8 +129,8 @@ def _without_blanks(frame: pd.DataFrame, name: str) -> pd.DataFrame:
             return frame
     if len(inner := np.flatnonzero(~np.trim_zeros(filled, "b"))):
         warn(
-            f"Leaving out {len(inner):,} of the {len(frame):,} rows of {name}, which are empty; "
-            f"the first is data row {inner[0] + 1:,}. Row numbers in results do not count them."
+            f"Leaving out {len(inner):,} of the {len(frame):,} rows of {name}, which are empty. "
+            f"The first is data row {inner[0] + 1:,}. Row numbers in results do not count them."
         )
     return frame[filled]
 
@@ -200,7 +205,6 @@ def read_folder(folder: Path, names: list[str], reading: Reading, part_cells: fl
 LARGE_BYTES = 20_000_000
 ROWS_SAMPLED = 2000
 """How many rows are enough to describe a table."""
-EXACT_IN_FLOAT32 = 2**24
 
 
 def _has(cells: pd.Series, pattern: str) -> bool:
@@ -232,7 +236,8 @@ def _narrowed(cells: pd.Series) -> pd.Series:
         cells = pd.Series(numbers, dtype="Int64") if has_gaps else numbers.to_pandas()
     if cells.dtype.kind == "i":
         return pd.to_numeric(cells, downcast="integer")
-    is_exact = cells.dtype.kind == "f" and not (cells.abs() >= EXACT_IN_FLOAT32).any()
+    # From 2**24 on, float32 cannot hold every whole number.
+    is_exact = cells.dtype.kind == "f" and not (cells.abs() >= 2**24).any()
     return cells.astype(np.float32) if is_exact else cells
 
 
@@ -266,7 +271,7 @@ def read_large(path: Path, reading: Reading) -> pd.DataFrame:
 # Writing
 
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?!\d*\.?\d*$))")
-"""With any apostrophes of its own, which must be told from the one that is added."""
+"""Also matches after apostrophes, so that a text's own is not mistaken for the one added here."""
 
 
 def as_text_cell(text: Any) -> Any:

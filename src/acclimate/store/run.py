@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import filelock
-from pydantic import ValidationError
+from pyarrow import ArrowException
 
 from acclimate.errors import AcclimateError
-from acclimate.files import PARTIAL_PREFIX, read_json, write_bytes, write_json, write_text
+from acclimate.files import PARTIAL_PREFIX, RESTORE, read_json, write_bytes, write_json, write_text
 from acclimate.store import migrate
 from acclimate.store.outputs import refuse_run_file
 from acclimate.store.summary import Summary
@@ -23,6 +23,17 @@ Record = dict[str, Any]
 """One line of metrics.jsonl."""
 LOCK = ".lock"
 SECONDS_WAITED = 600
+
+
+@contextmanager
+def reporting_damage(path: Path) -> Iterator[None]:
+    """Turn an error in reading one of a run's files into a message for the user."""
+    try:
+        yield
+    except AcclimateError:
+        raise
+    except (ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+        raise AcclimateError(f"{path} is missing or damaged. {RESTORE}") from error
 
 
 @dataclass(frozen=True)
@@ -41,17 +52,14 @@ class Run:
 
     @property
     def written(self) -> int | None:
-        """When the summary was last written, as an audit does too. None if there is none."""
+        """When the summary was last written, by the run or by an audit. None if there is none."""
         return (self / "summary.json").stat().st_mtime_ns if self.finished else None
 
     def summary(self) -> Summary:
         """Read summary.json, or say why the folder has none."""
         if self.finished:
-            path = self / "summary.json"
-            try:
+            with reporting_damage(path := self / "summary.json"):
                 return Summary.model_validate(migrate.summary(read_json(path)))
-            except ValidationError as error:
-                raise AcclimateError(f"{path} is damaged.") from error
         if (self / "run.json").exists():
             raise AcclimateError(
                 f"The run in {self.folder} is not finished. Repeat its command to resume it."
@@ -76,16 +84,16 @@ class Run:
         return self / "models" / str(name)
 
     def refuse_worse_model(self, which: Which) -> None:
-        """Stop if the run's model is to stand in for the user's, which is known to be better."""
+        """Refuse to use the run's model in place of the user's, if theirs is known to be better."""
         summary = self.summary() if which == "delivered" and self.finished else None
         if summary and summary.own_model and summary.verdict == "hurt":
             raise AcclimateError(
-                f"Your own model is better than acclimate's, and {self.folder} holds only its "
-                "predictions. Go on using it, or ask for acclimate's with --model adapted."
+                f"Your own model is better than acclimate's, but {self.folder} holds only its "
+                "predictions. Keep using your model, or ask for acclimate's with --model adapted."
             )
 
     def holds(self, settings: dict[str, Any], data: dict[str, str]) -> bool:
-        """Return whether this very run was started here, and refuse a folder with anything else."""
+        """Return whether this same run was started here, and refuse a folder with anything else."""
         refuse_run_file(self.folder)
         if self.folder.exists() and not self.folder.is_dir():
             raise AcclimateError(f"{self.folder} is a file. Choose a folder for --out.")

@@ -17,7 +17,7 @@ from acclimate.data.options import Reading
 from acclimate.data.tables import from_text_cell, read_predictions
 from acclimate.data.user_predictions import UserPredictions, read_user_predictions
 from acclimate.errors import AcclimateError
-from acclimate.files import FORMAT_VERSION, RESTORE, atomic_path, check_version
+from acclimate.files import FORMAT_VERSION, atomic_path, check_version
 from acclimate.modalities.reading import read
 from acclimate.models.priors import balance
 from acclimate.models.tasks import thresholds
@@ -25,7 +25,7 @@ from acclimate.models.tasks.base import Task
 from acclimate.models.tasks.evaluation import user_table
 from acclimate.models.tasks.metrics import Decision, usual_positive
 from acclimate.store.model_files import load_task
-from acclimate.store.run import Run
+from acclimate.store.run import Run, reporting_damage
 from acclimate.store.summary import Role, Summary
 
 FILE = "target.arrow"
@@ -41,12 +41,10 @@ def write_arrow(path: Path, table: pa.Table) -> None:
 
 def read_arrow(path: Path, key: bytes) -> tuple[pa.Table, Any]:
     """Return a run's Arrow file, which may be damaged, and the JSON in its metadata under `key`."""
-    try:
+    with reporting_damage(path):
         table = feather.read_table(str(path), memory_map=False)
         table.validate(full=True)
         return table, json.loads(table.schema.metadata[key])
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
-        raise AcclimateError(f"{path} is damaged. {RESTORE}") from error
 
 
 def _column(cells: pd.Series) -> pa.Array:
@@ -57,7 +55,7 @@ def _column(cells: pd.Series) -> pa.Array:
 
 
 def save_target(run: Run, items: Items) -> None:
-    """Keep a table, texts or a list of files. For anything larger, the stored features must do."""
+    """Keep a table, texts or a list of files. Anything larger is kept only as features."""
     content, aside = items.content, items.metadata.aside
     if isinstance(content, pd.DataFrame):
         form, frame = "table", content
@@ -70,16 +68,15 @@ def save_target(run: Run, items: Items) -> None:
     if frame.size > MOST_CELLS:
         return
     parts = [pd.DataFrame({"id": items.ids}), frame, *([] if aside is None else [aside])]
-    columns = [(str(name), _column(cells)) for part in parts for name, cells in part.items()]
+    names = [str(name) for part in parts for name in part]
+    columns = [_column(cells) for part in parts for _, cells in part.items()]
     notes = {"version": FORMAT_VERSION, "kind": items.kind, "form": form, "width": frame.shape[1]}
-    names, arrays = zip(*columns, strict=True)
-    table = pa.table(list(arrays), list(names), metadata={"acclimate": json.dumps(notes)})
-    write_arrow(run / FILE, table)
+    write_arrow(run / FILE, pa.table(columns, names, metadata={"acclimate": json.dumps(notes)}))
 
 
 def _load_target(run: Run) -> Items:
     if not (path := run / FILE).exists():
-        raise AcclimateError("The target was given in memory, not as a file.")
+        raise AcclimateError("The target was given in memory, and the run has no copy of it.")
     table, notes = read_arrow(path, b"acclimate")
     check_version(notes["version"], path)
     ids, end = table.column(0).to_numpy(), 1 + notes["width"]
@@ -108,7 +105,7 @@ def read_target(run: Run) -> Items:
         return _load_target(run)
     items = read_like(run, record["target"])
     if items.fingerprint(saved := record["data"]["target"]) != saved:
-        raise AcclimateError(f"{record['target']} has changed since the run.")
+        raise AcclimateError(f"{record['target']} has changed since the run was made.")
     return items
 
 
@@ -131,7 +128,7 @@ class Predicted:
     probabilities: np.ndarray | None
     """(N, classes). A file gives them only with two classes, or a metric other than accuracy."""
     shares: Shares = None
-    """The classes' usual ones, where the probabilities may be weighted away from them."""
+    """The usual class shares, if the model may have been trained with class weights."""
 
     @classmethod
     def of(cls, classes: tuple[str, ...], each: np.ndarray, rule: Decision, shares: Shares) -> Self:
@@ -142,15 +139,13 @@ class Predicted:
     def of_run(cls, run: Run, classes: tuple[str, ...], role: Role, shares: Shares) -> Self:
         """Read a model's file of predictions, whose numbers have six digits."""
         path, columns = run / f"{role}_predictions.csv", [f"p_{name}" for name in classes]
-        try:
+        with reporting_damage(path):
             table = pd.read_csv(
                 path, usecols=lambda name: name != "id", dtype={"label": str}, na_filter=False
             )
             codes, names = table["label"].factorize()
             chosen = np.array([classes.index(from_text_cell(name)) for name in names], int)[codes]
             confidence, probabilities = table["confidence"].to_numpy(float), None
-        except (OSError, ValueError, KeyError) as error:
-            raise AcclimateError(f"{path} is missing or damaged. {RESTORE}") from error
         if set(columns) <= set(table.columns):
             probabilities = table[columns].to_numpy(float)
         elif len(classes) == 2:
@@ -164,7 +159,7 @@ class Predicted:
 
     @property
     def priority(self) -> np.ndarray:
-        """The confidence by which items are accepted. One of no known class never is."""
+        """The confidence by which items are accepted. An item of no known class never is."""
         return np.where(self.labels == OTHER, thresholds.NEVER, self.confidence)
 
     def error_chances(self, accuracy: float | None) -> np.ndarray:
@@ -217,7 +212,7 @@ def positive_class(summary: Summary) -> int | None:
 # Whole files of predictions.
 #
 # For the run's own target, baseline_predictions.csv always has the baseline's answers. For other
-# items the run's "baseline" model gives them, unless it lives elsewhere and the user must.
+# items the run's "baseline" model gives them, unless it runs elsewhere and the user must.
 
 
 def stored_predictions(run: Run, role: Role) -> pd.DataFrame:
@@ -232,7 +227,7 @@ def stored_predictions(run: Run, role: Role) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class GivenPredictions:
-    """The predictions of a model that lives elsewhere, as rows of predictions.csv."""
+    """The predictions of a model that runs elsewhere, as rows of predictions.csv."""
 
     table: pd.DataFrame
     has_probabilities: bool
