@@ -26,6 +26,7 @@ from acclimate.modalities.images.backbones import describe_timm
 from acclimate.modalities.images.framing import Framing, Statistics
 from acclimate.models.formats import Architecture, Checkpoint
 from acclimate.models.networks import hardware, hub
+from acclimate.models.networks.failures import explained
 from acclimate.models.networks.tracing import Traced
 
 CONFIG, TIMM_WEIGHTS = "config.json", (hub.WEIGHTS, "pytorch_model.bin")
@@ -48,7 +49,7 @@ class Opened:
     classes: list[str] | None = None
     transform: Any = None
     """An image transform or processor, or a tokenizer."""
-    files: Mapping[str, bytes] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
     """Its config and preprocessing, which go back to the user with the weights."""
 
 
@@ -64,75 +65,63 @@ def _auto_class(name: str, options: Mapping[str, Any]) -> Any:
 def build(architecture: Architecture) -> nn.Module:
     """Return the whole classifier, with random weights."""
     name, options = architecture.name, architecture.plain_options
-    module: nn.Module
     if architecture.library == "traced":
-        module = Traced(options)
-    elif architecture.library == "transformers":
+        return Traced(options)
+    if architecture.library == "transformers":
         config = pretrained.transformers_config(architecture)
-        module = _auto_class(name, options).from_config(config, trust_remote_code=False).float()
-    elif architecture.library == "torchvision":
+        return _auto_class(name, options).from_config(config, trust_remote_code=False).float()
+    if architecture.library == "torchvision":
         import torchvision
 
-        module = torchvision.models.get_model(name, num_classes=options["num_classes"])
-    else:
-        import timm
+        return torchvision.models.get_model(name, num_classes=options["num_classes"])
+    import timm
 
-        if not timm.is_model(name):  # It would take another name for a place to fetch from.
-            raise AcclimateError(f"Unknown backbone {name!r}.")
-        module = timm.create_model(name, **options)
-    return module
+    if not timm.is_model(name):  # It would take another name for a place to fetch from.
+        raise AcclimateError(f"Unknown backbone {name!r}.")
+    return timm.create_model(name, **options)
 
 
 def open_classifier(given: Any, backbone: str | None, outputs: int, size: int | None) -> Opened:
     """Open what --network names. `outputs` and `size` are for an architecture without a config."""
-    name = "" if isinstance(given, nn.Module) else os.fspath(given)
-    if backbone and not os.path.isfile(name):
+    if not isinstance(given, nn.Module) and os.path.isfile(given):
+        if not backbone:
+            raise AcclimateError(
+                f"{given} holds only weights. Name their architecture, as in --backbone resnet18, "
+                "or give --network the folder that has their config.json."
+            )
+        with pretrained.loading(backbone):
+            return _with_weights(_named_architecture(backbone, outputs, size), Path(given))
+    if backbone:
         raise AcclimateError(
-            "With --network, --backbone names the architecture of a file of weights. This network "
-            "is not such a file, so leave --backbone out."
+            "With --network, --backbone is needed only for a file of weights, to name their "
+            "architecture. This network is not such a file, so leave --backbone out."
         )
-    if not name:
+    if isinstance(given, nn.Module):
         return _in_memory(given)
-    if not os.path.isfile(name):
-        if Path(name).suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors"):
-            raise AcclimateError(f"{name} does not exist.")
-        with pretrained.loading(name):
-            return _from_folder(name)
-    if not backbone:
-        raise AcclimateError(
-            f"{name} holds only weights. Name their architecture, as in --backbone resnet18, or "
-            "give --network the folder that has their config.json."
-        )
-    with pretrained.loading(backbone):
-        return _with_weights(_named_architecture(backbone, outputs, size), Path(name))
+    if Path(given).suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors"):
+        raise AcclimateError(f"{given} does not exist.")
+    with pretrained.loading(given):
+        return _from_folder(os.fspath(given))
 
 
 def _in_memory(given: nn.Module) -> Opened:
-    """Work on a copy, so that the user's own module never changes."""
+    """Open a module that was given in Python. It is copied, so the user's own never changes."""
     is_wrapped = isinstance(given, nn.DataParallel | nn.parallel.DistributedDataParallel)
     wrapper = "module" if is_wrapped else "_orig_mod" if hasattr(given, "_orig_mod") else ""
-    try:
+    with explained(f"{type(given).__name__} cannot be copied, and acclimate works only on a copy."):
         module: Any = copy.deepcopy(given.get_submodule(wrapper)).float().cpu()
-    except (RuntimeError, TypeError) as error:
-        raise AcclimateError(
-            f"{type(given).__name__} cannot be copied, and acclimate works only on a copy: "
-            f"{str(error).partition(chr(10))[0]}"
-        ) from error
+    name = type(module).__name__
     if type(module).__module__.startswith("transformers."):
         options = module.config.to_dict()
-        architecture = Architecture(
-            library="transformers", name=type(module).__name__, options=options
-        )
+        architecture = Architecture(library="transformers", name=name, options=options)
         return Opened(module, architecture, classes=_label_names(options))
     for part in module.modules():  # A tensor that is a plain attribute would stay on the CPU.
-        for name, value in list(vars(part).items()):
+        for key, value in list(vars(part).items()):
             if isinstance(value, Tensor):
-                delattr(part, name)
-                part.register_buffer(name, value.cpu(), persistent=False)
-    architecture = Architecture(library="traced", name=type(module).__name__)
-    return Opened(
-        module, architecture, Checkpoint(file="model.pt", prefix=wrapper and f"{wrapper}.")
-    )
+                delattr(part, key)
+                part.register_buffer(key, value.cpu(), persistent=False)
+    checkpoint = Checkpoint(file="model.pt", prefix=f"{wrapper}." if wrapper else "")
+    return Opened(module, Architecture(library="traced", name=name), checkpoint)
 
 
 def _label_names(config: Mapping[str, Any]) -> list[str] | None:
@@ -163,10 +152,8 @@ def _configured(name: str) -> tuple[Opened, Path]:
         transform = timm.data.create_transform(**timm.data.resolve_data_config(None, settings))
         files = {CONFIG: (found.folder / CONFIG).read_bytes()}
     else:
-        found, library = (
-            hub.snapshot(name, [CONFIG], PREPROCESSING_FILES),
-            hub.transformers_library(name),
-        )
+        found = hub.snapshot(name, [CONFIG], PREPROCESSING_FILES)
+        library = hub.transformers_library(name)
         config = library.AutoConfig.from_pretrained(found.folder, trust_remote_code=False).to_dict()
         architecture = Architecture(library="transformers", name=Path(name).name, options=config)
         kind = library.AutoTokenizer if reads_text(config) else library.AutoImageProcessor

@@ -1,7 +1,6 @@
 """What the pretrained encoders of all kinds share: fitting the time budget, and loading safely."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from acclimate.console import warn
@@ -9,6 +8,7 @@ from acclimate.data.dataset import Dataset
 from acclimate.errors import AcclimateError
 from acclimate.models.formats import Architecture
 from acclimate.models.networks import hub
+from acclimate.models.networks.failures import explained
 from acclimate.models.networks.hardware import Budget
 
 EMBEDDING_SHARE_OF_BUDGET = 0.8
@@ -53,15 +53,9 @@ def config_of(name: str) -> dict[str, Any]:
     return hub.snapshot(name, ["config.json"]).read_json("config.json")
 
 
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Turn any error into one that names the backbone. Libraries raise many types for bad files."""
-    try:
-        yield
-    except AcclimateError:
-        raise
-    except Exception as error:
-        raise hub.unloadable(name, error) from error
+def loading(name: str) -> AbstractContextManager[None]:
+    """Turn any error in the block into one that names the backbone."""
+    return explained(f"Cannot load a backbone from {name}.")
 
 
 def transformers_config(architecture: Architecture) -> Any:

@@ -58,9 +58,7 @@ class UserNetwork:
         kind = self.model.layout.kind
         if target is None:
             if len(sources) != 1:
-                raise AcclimateError(
-                    "--network needs a TARGET: the unlabelled data to adapt it to."
-                )
+                raise AcclimateError("--network needs a TARGET: the unlabelled data to adapt to.")
             sources, target = [], sources[0]
         if sources:
             return self.matched(read_dataset(sources, target, None, reading, kind, groups=groups))
@@ -91,9 +89,8 @@ class UserNetwork:
         typical = float(lengths.clip(max=layout.sentences.max_tokens).mean().round(1))
         layout = layout.model_copy(update={"text_columns": columns, "typical_tokens": typical})
         model.encoder.layout = model.encoder.network.layout = layout
-        return replace(
-            dataset, reading=dataset.reading.model_copy(update={"text_columns": columns})
-        )
+        reading = dataset.reading.model_copy(update={"text_columns": columns})
+        return replace(dataset, reading=reading)
 
 
 def _with_classes(items: Items, classes: Sequence[str]) -> Items:
@@ -109,11 +106,11 @@ def _text_columns(items: Items, stated: Sequence[str]) -> tuple[str, ...]:
         return ()
     if stated:
         return tuple(named_column(frame, name, items.name, "--text-column") for name in stated)
+    if named := find_column(frame, "text"):
+        return (named,)
     found = list(frame.columns) if frame.shape[1] == 1 else free_text_columns(frame)
-    if len(found := [column] if (column := find_column(frame, "text")) else found) != 1:
-        raise AcclimateError(
-            f"Name the column of {items.name} that the network reads: --text-column."
-        )
+    if len(found) != 1:
+        raise AcclimateError(f"Use --text-column to say which column of {items.name} has the text.")
     return tuple(found)
 
 
@@ -131,41 +128,34 @@ def read_network(
             f"network= takes a path, a hub name or an nn.Module, not a {type(given).__name__}."
         )
     listed = classes.split(",") if isinstance(classes, str) else classes
-    stated = None if listed is None else list(map(class_name, listed))
+    stated = [] if listed is None else list(map(class_name, listed))
     with hardware.seeded():  # Building draws random weights.
-        opened = checkpoints.open_classifier(given, backbone, len(stated or "ab"), image_size)
+        opened = checkpoints.open_classifier(given, backbone, len(stated) or 2, image_size)
     title = type(given).__name__ if isinstance(given, nn.Module) else str(given)
-    own = opened.transform
-    transform, files = own if transform is None else transform, dict(opened.files)
-    layout: InputFormat
-    if checkpoints.reads_text(opened.architecture.options) or hasattr(
-        transform, "backend_tokenizer"
-    ):
+    transform = opened.transform if transform is None else transform
+    is_tokenizer = hasattr(transform, "backend_tokenizer")
+    if is_tokenizer or checkpoints.reads_text(opened.architecture.options):
         if image_size or normalise:
             raise AcclimateError("--image-size and --normalise do not apply to text.")
-        layout, statistics = _text_format(opened, transform, title), None
-    else:
-        layout, statistics = _image_format(opened.module, transform, image_size, normalise, title)
+        model = _as_model(opened, _text_format(opened, transform, title), stated, title)
+        return UserNetwork(model, opened.files | checkpoints.saved_files(transform))
 
-    model = _as_model(opened, layout, statistics, stated, title)
-    files |= checkpoints.saved_files(transform)
-    if isinstance(layout, ImageFormat) and layout.framing and statistics:
-        is_in_files = transform is own or hasattr(transform, "save_pretrained")
-        preparing = (
-            None if is_in_files and not (image_size or normalise) else (layout.framing, statistics)
-        )
-        files |= checkpoints.restated(opened, model.classes, preparing)
-    return UserNetwork(model, files)
+    layout, statistics = _image_format(opened.module, transform, image_size, normalise, title)
+    model = _as_model(opened, layout, stated, title, statistics)
+    assert layout.framing
+    is_in_files = transform is opened.transform or hasattr(transform, "save_pretrained")
+    changed = (layout.framing, statistics) if image_size or normalise or not is_in_files else None
+    files = opened.files | checkpoints.saved_files(transform)
+    return UserNetwork(model, files | checkpoints.restated(opened, model.classes, changed))
 
 
 def _as_model(
-    opened: Opened,
-    layout: InputFormat,
-    statistics: framing.Statistics | None,
-    classes: list[str] | None,
-    title: str,
+    opened: Opened, layout: InputFormat, classes: list[str], title: str, statistics: Any = ()
 ) -> Model:
-    """Try the classifier, and part it into an encoder and a head."""
+    """Try the classifier on a batch, and split it into an encoder and a head.
+
+    `statistics` are the mean and the deviation with which images are normalised.
+    """
     module, architecture, inputs = opened.module.eval(), opened.architecture, _trial_inputs(layout)
     if architecture.options.get("problem_type") in ("regression", "multi_label_classification"):
         raise AcclimateError(f"{title} does not give each item one class, as acclimate needs.")
@@ -185,7 +175,7 @@ def _as_model(
     trunk = build_trunk(architecture, layout, module)
     with hardware.seeded():
         network = Network(layout, architecture, trunk, names)
-    for buffer, values in zip((network.mean, network.deviation), statistics or (), strict=False):
+    for buffer, values in zip((network.mean, network.deviation), statistics, strict=False):
         buffer.copy_(torch.tensor(values).view(-1, 1, 1))
     network.item_cost = partial(modality_of(layout.kind).encoders.cost, architecture, layout)
     hardware.place(network, hardware.pick_device())
@@ -240,11 +230,11 @@ def _image_format(
     """Return how pictures are prepared. The user's options come before any transform."""
     first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
     stated = framing.stated_statistics(normalise) if normalise else None
-    mode = "L" if first and first.in_channels == 1 else "RGB"
+    channels = 1 if first and first.in_channels == 1 else 3
     if size and not 8 <= size <= 2048:
         raise AcclimateError(f"--image-size must be from 8 to 2048, not {size}.")
     if size and stated:
-        frame, statistics = framing.Framing(height=size, width=size, is_grey=mode == "L"), stated
+        frame, statistics = framing.Framing(height=size, width=size, is_grey=channels == 1), stated
     elif transform is None:
         options = {"--image-size N": size, "--normalise imagenet, half or none": stated}
         raise AcclimateError(
@@ -253,18 +243,14 @@ def _image_format(
             "Python the transform= that you evaluate it with."
         )
     else:
-        frame, statistics = framing.measured(transform, mode, size)
-        mode = "L" if len(statistics[0]) == 1 else "RGB"
+        frame, statistics = framing.measured(transform, "L" if channels == 1 else "RGB", size)
+        channels = len(statistics[0])
         if size and not size == frame.height == frame.width:
             frame = framing.Framing(height=size, width=size, is_grey=frame.is_grey)
-    layout = ImageFormat(
-        size=max(frame.height, frame.width),
-        channels=1 if mode == "L" else 3,
-        aspect=frame.width / frame.height,
-        framing=frame,
-    )
-    if len((stated or statistics)[0]) > layout.channels:
-        raise AcclimateError(f"{title} takes grey pictures. Give --normalise one MEAN/DEVIATION.")
+    if stated and len(stated[0]) > channels:
+        raise AcclimateError(f"{title} takes grey images. Give --normalise just one MEAN/STD pair.")
+    longer, aspect = max(frame.height, frame.width), frame.width / frame.height
+    layout = ImageFormat(size=longer, channels=channels, aspect=aspect, framing=frame)
     return layout, stated or statistics
 
 

@@ -85,13 +85,12 @@ def embed_views(encoder: Encoder, target: Pool, source: Pool | None = None) -> F
     families, count = layout.view_families, layout.viewed_items
     if isinstance(encoder, Identity) or not (families and encoder.is_cheap):
         return {}
-    samples = [
-        Pool.join([_sample(one, turn, count) for one in domains]) for turn in range(len(families))
-    ]
-    views = [viewed(pool, layout, family) for pool, family in zip(samples, families, strict=True)]
-    plain, changed = (
-        encoder.embed(Pool.join(pools), title).reshape(len(families), -1, encoder.width)
-        for pools, title in ((samples, "Embedding"), (views, "Embedding views"))
-    )
+    samples, views = [], []
+    for turn, family in enumerate(families):
+        samples.append(Pool.join([_sample(one, turn, count) for one in domains]))
+        views.append(viewed(samples[-1], layout, family))
+    shape = len(families), -1, encoder.width
+    plain = encoder.embed(Pool.join(samples), "Embedding").reshape(shape)
+    changed = encoder.embed(Pool.join(views), "Embedding views").reshape(shape)
     in_target = np.arange(plain.shape[1]) < min(len(target), count)
     return {name: ViewPairs(plain[n], changed[n], in_target) for n, name in enumerate(families)}

@@ -5,7 +5,7 @@ weights are downloaded.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import zip_longest
@@ -29,7 +29,8 @@ from acclimate.modalities.images.small_cnn import SmallCNN
 from acclimate.models.formats import VECTOR_ENCODERS, Architecture, Pooling
 from acclimate.models.model import Encoder
 from acclimate.models.networks import hardware, hub
-from acclimate.models.networks.network import Backbone, Network, count_flops
+from acclimate.models.networks.failures import explained
+from acclimate.models.networks.network import Backbone, Network
 from acclimate.settings import suggestion
 
 SMALL_CNN = "small-cnn"
@@ -121,10 +122,9 @@ def describe(name: str) -> Description:
 def _describe_joined(name: str, parts: list[Description]) -> Description:
     if not all(one.has_weights and one.channels == 3 for one in parts):
         raise AcclimateError(f"Every part of {name!r} must be pretrained, on RGB pictures.")
-    largest = [
-        IMAGE_TEXT_SIZE if one.architecture.name == IMAGE_TEXT_BACKBONE else None for one in parts
-    ]
-    options = {"parts": [one.architecture.model_dump() for one in parts], "largest": largest}
+    joined = [one.architecture for one in parts]
+    largest = [IMAGE_TEXT_SIZE if one.name == IMAGE_TEXT_BACKBONE else None for one in joined]
+    options = {"parts": [one.model_dump() for one in joined], "largest": largest}
     architecture = Architecture(library="acclimate", name=name, options=options, fixed_size=True)
     notes = tuple(note for one in parts for note in one.notes)
     return Description(architecture, parts[-1].native_size, parts[-1].size_step, notes=notes)
@@ -167,10 +167,8 @@ def describe_timm(name: str, config: dict[str, Any]) -> Description:
         raise AcclimateError(
             f"Unknown backbone {name!r}. {hint or 'Give a timm model name or an existing folder.'}"
         )
-    try:
+    with explained(f"Unknown backbone {name!r}."):
         weights = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-    except RuntimeError as error:
-        raise AcclimateError(f"Unknown backbone {name!r}: {error}") from error
     # Older releases of timm save the pooling only beside the model's arguments.
     pooling = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
     options, fixed = pooling | (config.get("model_args") or {}), weights.fixed_input_size
@@ -362,28 +360,44 @@ class _FromPixels(nn.Module):
         return self.model.forward(planes / 255)
 
 
+REVISIONS: Any = {"revision": True, "options": {"parts": {"__all__": {"revision"}}}}
+"""Where an `Architecture` names its weights' commits, which do not change what it costs."""
+
+
 @cache
-def _flops(architecture_json: str, layout: ImageFormat) -> float:
-    """Count one image's FLOPs. Planning and embedding both ask, and it builds the network."""
+def _flops(architecture_json: str, size: int, channels: int, aspect: float) -> float:
+    """Count the FLOPs for one image, without allocating any weights.
+
+    This takes about a second, and a run asks several times. The arguments are therefore only what
+    the count depends on.
+    """
+    from torch.utils.flop_counter import FlopCounterMode
+
     architecture = Architecture.model_validate_json(architecture_json)
-    height, width, channels = layout.network_shape
-    build = partial(ImageEncoders().build, architecture, layout)
-    return count_flops(build, (channels, height, width))
+    layout = ImageFormat(size=size, channels=channels, aspect=aspect)
+    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
+        batch = torch.empty(1, channels, *layout.network_shape[:2])
+        try:
+            ImageEncoders().build(architecture, layout).eval()(batch)
+        except (RuntimeError, AssertionError, NotImplementedError):
+            return 1e5 * batch.numel()  # Some networks need real values; guess a ResNet-50's.
+    return float(counter.get_total_flops())
 
 
-def _part_layouts(architecture: Architecture, layout: ImageFormat) -> list[ImageFormat]:
-    sizes = (min(layout.size, most or layout.size) for most in architecture.options["largest"])
-    return [layout.model_copy(update={"size": size}) for size in sizes]
+def _parts(whole: Architecture, layout: ImageFormat) -> Iterator[tuple[Architecture, ImageFormat]]:
+    """Yield each of the joined encoders, and the format in which it takes images."""
+    for part, largest in zip(parts_of(whole), whole.options["largest"], strict=True):
+        yield part, layout.model_copy(update={"size": min(layout.size, largest or layout.size)})
 
 
 class ImageEncoders(Encoders[ImageFormat]):
     def build(self, architecture: Architecture, layout: ImageFormat) -> nn.Module:
         if architecture.checkpoint:
             return self.build_classifier(architecture, layout)
-        if len(parts := parts_of(architecture)) > 1:
-            pairs = zip(parts, _part_layouts(architecture, layout), strict=True)
+        if len(parts_of(architecture)) > 1:
             return JoinedEncoder(
-                Part(self.build(*pair), layout.size, pair[1].size) for pair in pairs
+                Part(self.build(part, sized), layout.size, sized.size)
+                for part, sized in _parts(architecture, layout)
             )
         if architecture.library == "transformers":
             config = pretrained.transformers_config(architecture)
@@ -395,11 +409,11 @@ class ImageEncoders(Encoders[ImageFormat]):
         return _create_timm(architecture.name, architecture, layout, pretrained=False)
 
     def _load_joined(self, name: str, whole: Architecture, layout: ImageFormat) -> Backbone:
-        """Load each part. The revision that may follow the `name` is theirs, joined in turn."""
-        encoder, loaded, names = JoinedEncoder(), [], part_names(whole.name)
+        """Load each part. `name` may end in "@" and their revisions, also joined by "+"."""
+        encoder, loaded = JoinedEncoder(), []
         pins = name.removeprefix(whole.name).removeprefix("@").split("+")
-        parts = zip(names, parts_of(whole), _part_layouts(whole, layout), strict=True)
-        for (own, architecture, sized), pin in zip_longest(parts, pins):
+        parts = zip_longest(part_names(whole.name), _parts(whole, layout), pins)
+        for own, (architecture, sized), pin in parts:
             found = self.load(f"{own.partition('@')[0]}@{pin}" if pin else own, architecture, sized)
             encoder.append(part := Part(found.encoder, layout.size, sized.size))
             assert found.statistics
@@ -430,7 +444,8 @@ class ImageEncoders(Encoders[ImageFormat]):
         return Backbone(architecture, encoder, statistics, revision)
 
     def cost(self, architecture: Architecture, layout: ImageFormat) -> hardware.ItemCost:
-        flops = _flops(architecture.model_dump_json(), layout)
+        structure = architecture.model_dump_json(exclude=REVISIONS)
+        flops = _flops(structure, layout.size, layout.channels, layout.aspect)
         return hardware.ItemCost(flops, FLOPS_PER_VALUE * layout.size**2)
 
     def embed_texts(self, encoder: Encoder, texts: Sequence[str]) -> np.ndarray | None:
@@ -440,16 +455,13 @@ class ImageEncoders(Encoders[ImageFormat]):
         return np.pad(vectors, ((0, 0), (0, encoder.width - vectors.shape[1])))
 
     def export(self, model: Network, layout: ImageFormat, rows: np.ndarray) -> Export:
+        module = _FromPixels(model, layout)
         if layout.framing:  # ONNX cannot resize as Pillow does, so the caller must.
             height, width, _ = layout.network_shape
-            framed, notes = (
-                torch.from_numpy(rows[:, :height, :width].copy()),
-                layout.framing.describe(),
-            )
-            module, traced = _FromPixels(model, layout), torch.cat([framed[:1]] * 2)
-            return Export(module, {"images": framed}, rows, (traced,), notes={"framing": notes})
+            framed = torch.from_numpy(rows[:, :height, :width].copy())
+            traced, notes = torch.cat([framed[:1]] * 2), {"framing": layout.framing.describe()}
+            return Export(module, {"images": framed}, rows, (traced,), notes=notes)
         # Sizes unlike any other, so that the tracer ties none of them to a constant.
         traced = torch.zeros(2, layout.size + 3, layout.size + 5, layout.channels).byte()
-        module, inputs = _FromPixels(model, layout), {"images": torch.from_numpy(rows)}
-        free_axes = {1: "height", 2: "width"}
+        inputs, free_axes = {"images": torch.from_numpy(rows)}, {1: "height", 2: "width"}
         return Export(module, inputs, layout.conform(rows).copy(), (traced,), free_axes)

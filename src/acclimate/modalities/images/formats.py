@@ -72,14 +72,10 @@ class ImageFormat(InputFormat):
         if not self.framing:
             return conform(pixels, self.size, self.channels)
         images = (Image.fromarray(one[..., 0] if one.shape[2] == 1 else one) for one in pixels)
-        framed, (height, width, _) = (
-            np.stack(list(map(self.framing.apply, images))),
-            self.network_shape,
-        )
+        framed = np.stack([self.framing.apply(image) for image in images])
         framed = np.broadcast_to(framed, (*framed.shape[:3], self.channels))
-        return np.pad(
-            framed, [(0, 0), (0, self.size - height), (0, self.size - width), (0, 0)], "edge"
-        )
+        below, right = self.size - self.framing.height, self.size - self.framing.width
+        return np.pad(framed, [(0, 0), (0, below), (0, right), (0, 0)], "edge")
 
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
         return make_view(inputs, view, views)

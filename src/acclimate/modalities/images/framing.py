@@ -4,7 +4,9 @@ timm, transformers and the user each give it as a function. It is measured on a 
 pictures, and then done here in just the same way, so that the network gives its own answers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -13,6 +15,7 @@ from PIL import Image
 from pydantic import Field
 
 from acclimate.errors import AcclimateError
+from acclimate.models.networks.failures import explained
 from acclimate.settings import Settings
 
 NORMALISATIONS = {
@@ -52,9 +55,8 @@ class Framing(Settings):
             width, height = (int(side * length / shorter) for length in lengths)
         whole = round if self.rounds_margin else int
         left, top = whole((width - self.width) / 2), whole((height - self.height) / 2)
-        image = image.convert("L" if self.is_grey else "RGB").resize(
-            (width, height), self.resampling
-        )
+        image = image.convert("L" if self.is_grey else "RGB")
+        image = image.resize((width, height), self.resampling)
         image = image.crop((left, top, left + self.width, top + self.height))
         return np.asarray(image).reshape(self.height, self.width, -1)
 
@@ -69,13 +71,11 @@ class Framing(Settings):
 
 def stated_statistics(text: str) -> Statistics:
     """Read what --normalise takes."""
-    try:
+    with suppress(ValueError):
         halves = NORMALISATIONS.get(text.lower(), text).split("/")
         mean, deviation = np.array([half.split(",") for half in halves], float)
         if len(mean) in (1, 3) and np.isfinite([mean, deviation]).all() and deviation.min() > 0:
             return mean, deviation
-    except ValueError:
-        pass
     raise AcclimateError(
         "--normalise takes imagenet, half, none, or the means and deviations as R,G,B/R,G,B, "
         f"not {text!r}."
@@ -84,26 +84,20 @@ def stated_statistics(text: str) -> Statistics:
 
 def _output(transform: Transform, image: Image.Image) -> np.ndarray:
     """Return the transform's result as (height, width, channels)."""
-    try:
+    with explained("The transform must turn a Pillow image into a tensor of shape (C, H, W)."):
         result = transform(image)
         result = result["pixel_values"][0] if hasattr(result, "keys") else result
         if isinstance(result, Image.Image) or len(result) not in (1, 3):
-            raise TypeError("it gives something else.")
+            raise TypeError("it returns something else.")
         return np.asarray(result, float).transpose(1, 2, 0)
-    except Exception as error:  # It may be the user's own code, so it may be of any type.
-        raise AcclimateError(
-            "The network's transform must turn a Pillow image into a tensor of shape (channels, "
-            f"height, width), and it failed: {str(error).partition(chr(10))[0]}"
-        ) from error
 
 
-def _probed(transform: Transform, mode: str) -> tuple[list[Image.Image], list[np.ndarray]]:
-    """Return some pictures of noise, and what the transform makes of each."""
-    generator, pictures = np.random.default_rng(0), []
+def _probes(mode: str) -> Iterator[Image.Image]:
+    """Yield images of random noise, on which a transform is measured."""
+    generator = np.random.default_rng(0)
     for shape in PROBE_SHAPES:
         noise = Image.fromarray(generator.integers(256, size=(64, 64, 3), dtype=np.uint8))
-        pictures.append(noise.resize(shape, Image.Resampling.NEAREST).convert(mode))
-    return pictures, [_output(transform, picture) for picture in pictures]
+        yield noise.resize(shape, Image.Resampling.NEAREST).convert(mode)
 
 
 def measured(transform: Transform, mode: str, size: int | None) -> tuple[Framing, Statistics]:
@@ -111,7 +105,8 @@ def measured(transform: Transform, mode: str, size: int | None) -> tuple[Framing
 
     `size` is for a transform that does not resize them.
     """
-    pictures, outputs = _probed(transform, mode)
+    pictures = list(_probes(mode))
+    outputs = [_output(transform, picture) for picture in pictures]
     if len({one.shape for one in outputs}) > 1:
         if not size:
             raise AcclimateError("The network's transform has no fixed size. Give --image-size.")
@@ -128,14 +123,11 @@ def measured(transform: Transform, mode: str, size: int | None) -> tuple[Framing
         return float(np.mean([np.abs(framing.apply(one) - real).mean() for one, real in pairs]))
 
     (height, width, _), is_grey = wanted[0].shape, np.ptp(wanted[0], 2).max() < TOLERANCE
-    plain = Framing(height=height, width=width, is_grey=bool(is_grey))
-    side = max(plain.height, plain.width)
-    cuts = product(range(side, side * 3 // 2 + 1), (True, False), (True, False))
-    keys = "resized", "keeps_aspect", "rounds_margin"
-    framings = [
-        plain,
-        *(plain.model_copy(update=dict(zip(keys, one, strict=True))) for one in cuts),
-    ]
+    fitted = partial(Framing, height=height, width=width, is_grey=bool(is_grey))
+    framings, longer = [fitted()], max(height, width)
+    sides = range(longer, longer * 3 // 2 + 1)
+    for side, keeps, rounds in product(sides, (True, False), (True, False)):
+        framings.append(fitted(resized=side, keeps_aspect=keeps, rounds_margin=rounds))
     nearest = sorted(framings, key=lambda one: error(one, 1))[:4]  # One picture is quicker.
     variants = [
         one.model_copy(update={"resampling": way}) for one in nearest for way in Image.Resampling

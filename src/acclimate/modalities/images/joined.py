@@ -45,8 +45,7 @@ class Part(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if self.resize is not None:
             images = self.resize @ (images @ self.resize.T)
-        features: Tensor = self.encoder((images - self.mean) / self.deviation)
-        return features
+        return self.encoder((images - self.mean) / self.deviation)
 
 
 class JoinedEncoder(nn.ModuleList):

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 from acclimate import compute
 from acclimate.console import warn
 from acclimate.errors import AcclimateError
+from acclimate.models.networks.failures import first_line
 from acclimate.settings import Settings
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def _cuda_fault(index: int) -> str | None:
     try:
         torch.ones(1, device=torch.device("cuda", index)).add(1).item()
     except RuntimeError as error:
-        return str(error).splitlines()[0]
+        return first_line(error)
     return None
 
 

@@ -5,13 +5,13 @@ folder, never the name, so they make no requests of their own. The hub's `errors
 client, so they are imported only where they are needed.
 """
 
-import errno
 import json
 import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from errno import EDQUOT, ENOSPC
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from acclimate.console import say, warn
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
 from acclimate.files import section
+from acclimate.models.networks.failures import explained
 
 WEIGHTS, SHARDS = "model.safetensors", "model.safetensors.index.json"
 Wanted = str | tuple[str, ...]
@@ -44,10 +45,8 @@ class Snapshot:
         return self.read_json(file) if (self.folder / file).exists() else {}
 
     def read_json(self, file: str) -> dict[str, Any]:
-        try:
+        with explained(f"Cannot load a backbone from {self.folder}, as its {file} is unreadable."):
             return dict(json.loads((self.folder / file).read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            raise unloadable(self.folder, error) from error
 
 
 def _announce(repository: str, file: str, revision: str | None) -> None:
@@ -138,14 +137,9 @@ def require_weights(name: str) -> None:
 # Errors that say what to do
 
 
-def unloadable(folder: Path | str, error: Exception) -> AcclimateError:
-    reason = next(iter(str(error).splitlines()), type(error).__name__)
-    return AcclimateError(f"Cannot load a backbone from {folder}: {reason}")
-
-
 def undownloadable(name: str, error: Exception) -> AcclimateError:
-    beside = Path(name).parent
-    could_be_folder = beside != Path() and beside.is_dir()
+    """Return the error for a failed download. The name may also be a mistyped folder."""
+    could_be_folder = Path(name).parent != Path() and Path(name).parent.is_dir()
     return AcclimateError(
         (f"There is no folder {name!r}. " if could_be_folder else "")
         + f"Cannot download the backbone {name!r} ({type(error).__name__}). "
@@ -183,9 +177,7 @@ def _advice(error: BaseException) -> str | None:
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "It is not in the hub's cache, and HF_HUB_OFFLINE forbids downloading it."
-    if isinstance(error, OSError) and (
-        error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)
-    ):
+    if isinstance(error, OSError) and (error.filename or error.errno in (ENOSPC, EDQUOT)):
         return (
             f"The hub's cache, {constants.HF_HUB_CACHE}, cannot be written ({error.strerror}). "
             "Set HF_HUB_CACHE to a folder that can."

@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from acclimate import files
 from acclimate.compute import numpy_generator
 from acclimate.data.domains import Domains
-from acclimate.errors import AcclimateError
 from acclimate.models.formats import Architecture, InputFormat
 from acclimate.models.heads import Head, Linear, stored_values
+from acclimate.models.networks.failures import explained
 from acclimate.models.networks.hardware import EAGER, ItemCost, seeded
 
 STATISTICS_SAMPLE_VALUES = 5_000_000
@@ -31,9 +31,6 @@ STATISTICS_SAMPLE_VALUES = 5_000_000
 
 class Network(nn.Module):
     """Maps unscaled inputs, as `layout.to_inputs` gives them, to (N, classes) logits."""
-
-    mean: Tensor
-    deviation: Tensor
 
     def __init__(
         self,
@@ -50,17 +47,16 @@ class Network(nn.Module):
         self.runtime = EAGER
         """What a pretrained encoder's features were computed with, when the head was fitted."""
         self.item_cost: Callable[[], ItemCost] | None = None
-        self.register_buffer("mean", torch.zeros(layout.scaling_shape))
-        self.register_buffer("deviation", torch.ones(layout.scaling_shape))
+        self.mean: Tensor = nn.Buffer(torch.zeros(layout.scaling_shape))
+        self.deviation: Tensor = nn.Buffer(torch.ones(layout.scaling_shape))
         self.to(next(encoder.parameters(), self.mean).device)  # The trial pass runs there.
-        try:
-            with torch.no_grad(), evaluating(self):
-                self.width: int = self.embed(self.blank_inputs(1)).shape[1]
-        except (RuntimeError, AssertionError, ValueError) as error:
-            raise AcclimateError(
-                f"The backbone {architecture.name!r} cannot take inputs of shape {layout.shape}. "
-                f"Try another --image-size. ({str(error).splitlines()[0]})"
-            ) from error
+        problem = (
+            f"The backbone {architecture.name!r} cannot take inputs of shape {layout.shape}. "
+            "Try another --image-size."
+        )
+        wrong_shape = RuntimeError, AssertionError, ValueError
+        with explained(problem, wrong_shape), torch.no_grad(), evaluating(self):
+            self.width: int = self.embed(self.blank_inputs(1)).shape[1]
         self.head: nn.Module = nn.Linear(self.width, max(1, len(classes))).to(self.device)
 
     @property
@@ -79,12 +75,10 @@ class Network(nn.Module):
 
     def embed(self, inputs: Tensor) -> Tensor:
         """Return (N, width) features."""
-        features: Tensor = self.encoder(self.normalised(inputs))
-        return features
+        return self.encoder(self.normalised(inputs))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.embed(inputs))
-        return logits
+        return self.head(self.embed(inputs))
 
 
 @contextmanager
@@ -164,19 +158,6 @@ def vector_encoder(architecture: Architecture, features: int) -> nn.Module:
     for inputs in (features, *[width] * (architecture.options["depth"] - 1)):
         layers.extend([nn.Linear(inputs, width), nn.LayerNorm(width), nn.ReLU()])
     return layers
-
-
-def count_flops(build: Callable[[], nn.Module], shape: tuple[int, ...]) -> float:
-    """Count the FLOPs for one float input of `shape`, without allocating any weights."""
-    from torch.utils.flop_counter import FlopCounterMode
-
-    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
-        batch = torch.empty(1, *shape)
-        try:
-            build().eval()(batch)
-        except (RuntimeError, AssertionError, NotImplementedError):
-            return 1e5 * batch.numel()  # Some networks need real values; guess a ResNet-50's.
-    return float(counter.get_total_flops())
 
 
 # The network that a run starts from

@@ -19,6 +19,7 @@ from acclimate.console import say, warn
 from acclimate.errors import AcclimateError
 from acclimate.extras import silent_openvino
 from acclimate.files import atomic_path, cache_folder, make_room
+from acclimate.models.networks.failures import first_line
 from acclimate.models.networks.hardware import Precision, has_bfloat16
 from acclimate.models.networks.network import SequenceEncoder
 
@@ -190,7 +191,7 @@ class Conversion:
             try:
                 graph, compiled = self._checked(inputs)
             except Exception as error:  # Tracing runs the network's own code, so it may be any.
-                reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+                reason = first_line(error)
                 say(f"Not running {self.name} with OpenVINO in {self.precision}: {reason}")
                 if not isinstance(error, MemoryError | OSError | ImportError):  # Those may pass.
                     _store(self._refusal, {"reason.txt": str(error).encode(errors="replace")})

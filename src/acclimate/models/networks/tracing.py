@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from acclimate.errors import AcclimateError
+from acclimate.models.networks.failures import explained
 
 ON_SIZES = {
     name: getattr(operator, name)
@@ -65,9 +65,13 @@ def trace(trunk: nn.Module, inputs: Sequence[Tensor], name: str) -> dict[str, An
     axes = [0] if inputs[0].is_floating_point() else [0, 1]
     free = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _ in inputs)
     weights = trunk.get_submodule("network").state_dict(keep_vars=True)
-    try:
-        with torch.no_grad():
-            program = torch.export.export(trunk, tuple(inputs), dynamic_shapes=(free,))
+    problem = (
+        f"{name} cannot be stored in a run, because torch.export cannot follow it. Its forward "
+        "method must accept any batch size. It must not use TorchScript, autocast, recurrent "
+        "layers over texts, or branches that depend on the values in tensors."
+    )
+    with explained(problem), torch.no_grad():
+        program = torch.export.export(trunk, tuple(inputs), dynamic_shapes=(free,))
         sources, steps = {}, []
         for spec in program.graph_signature.input_specs:
             if spec.target in program.constants:
@@ -82,13 +86,6 @@ def trace(trunk: nn.Module, inputs: Sequence[Tensor], name: str) -> dict[str, An
             if node.op == "call_function" and "_assert" not in called and _operator(called):
                 keywords = {key: _written(value) for key, value in node.kwargs.items()}
                 steps.append([node.name, called, _written(node.args), keywords])
-    except Exception as error:  # Tracing runs the user's own code, so it may be of any type.
-        raise AcclimateError(
-            f"{name} cannot be stored in a run, because torch.export cannot follow it "
-            f"({str(error).strip().partition(chr(10))[0]}). Its forward method must take a batch "
-            "of any size, and do without TorchScript, autocast, recurrent layers over texts, and "
-            "branches on the values of tensors."
-        ) from error
     return {
         "weights": {
             key: [*_written([one.shape, one.dtype]), isinstance(one, nn.Parameter)]

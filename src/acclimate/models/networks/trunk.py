@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
 from acclimate.models.heads import Head, Linear
+from acclimate.models.networks.failures import explained
 from acclimate.models.networks.tracing import Traced
 
 
@@ -62,8 +63,7 @@ class Trunk(nn.Module):
     def forward(self, *inputs: Tensor) -> Tensor:
         call = partial(_output, self.network, *(self.markers(*inputs) if self.markers else inputs))
         if self.head is None or isinstance(self.network, Traced):  # A trace ends before the head.
-            features: Tensor = call()
-            return features
+            return call()
         return input_of(self.network.get_submodule(self.head), call)
 
     def linear_head(self, outputs: int) -> Linear:
@@ -102,24 +102,16 @@ def find_head(network: nn.Module, inputs: Sequence[Tensor], name: str) -> tuple[
             if path and type(part) is nn.Linear and part.bias is not None:
                 keep = partial(lambda path, _, __, output: outputs.append((path, output)), path)
                 hooks.enter_context(part.register_forward_hook(keep))
-        try:
+        with explained(f"{name} cannot take a batch of shape {tuple(inputs[0].shape)}."):
             logits = _output(network, *inputs)
-        except Exception as error:  # It is the user's own code, so the error may be of any type.
-            raise AcclimateError(
-                f"{name} cannot take a batch of shape {tuple(inputs[0].shape)}: "
-                f"{str(error).partition(chr(10))[0]}"
-            ) from error
     count = len(inputs[0])
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != count:
-        found = f"a {type(logits).__name__}"
-        if isinstance(logits, Tensor):
-            found = f"a tensor of shape {tuple(logits.shape)}"
-        raise AcclimateError(
-            f"{name} must return logits of shape (items, classes). For {count} items it returns "
-            f"{found}."
-        )
+    rule = f"{name} must return logits of shape (items, classes). For {count} items it returns"
+    if not isinstance(logits, Tensor):
+        raise AcclimateError(f"{rule} a {type(logits).__name__}.")
+    if logits.ndim != 2 or len(logits) != count:
+        raise AcclimateError(f"{rule} a tensor of shape {tuple(logits.shape)}.")
     if not (logits.is_floating_point() and logits.isfinite().all()):
-        raise AcclimateError(f"{name} must return logits, and its output is not finite numbers.")
+        raise AcclimateError(f"{rule} values that are not finite floating-point numbers.")
     path, last = outputs[-1] if outputs else (None, logits[:0])
     path, last = (path, last) if last.shape == logits.shape else (None, logits)
     sum_to_one = logits.shape[1] > 1 and torch.allclose(logits.abs().sum(1), torch.ones(count))
