@@ -193,6 +193,16 @@ def test_joined_encoders_each_give_their_own_features(default_encoders, tmp_path
     assert run.export(tmp_path / "model.onnx") < 1e-3
 
 
+def test_an_encoders_flops_are_counted_once_whatever_its_revision(default_encoders):
+    planned = backbones.describe("+".join(default_encoders)).architecture
+    parts = [part | {"revision": "a"} for part in planned.options["parts"]]
+    changes = {"revision": "a+a", "options": planned.options | {"parts": parts}}
+    cost, counts = ENCODERS.cost(planned, LAYOUT), backbones._flops.cache_info().misses
+    layout = LAYOUT.model_copy(update={"whites": (("I", 4095),), "aspect": 1.0})
+    assert ENCODERS.cost(planned.model_copy(update=changes), layout) == cost
+    assert backbones._flops.cache_info().misses == counts
+
+
 def test_only_pretrained_encoders_are_joined(dinov2_folder):
     with pytest.raises(AcclimateError, match="must be pretrained"):
         backbones.describe(f"small-cnn+{dinov2_folder}")

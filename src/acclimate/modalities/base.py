@@ -1,4 +1,4 @@
-"""What a kind of data must provide. Nothing outside `modalities` knows one kind from another.
+"""What a kind of data must provide. Code outside `modalities` treats all kinds alike.
 
 A `Reader` turns an input into `Items`. A `Modality` turns those into a model's rows, and holds the
 kind's three other jobs: its `Planner`, its `Encoders` and its `NamedColumns`.
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 STREAM_BLOCK = 4096
 FLOPS_PER_VALUE = 3000
-"""What views and normalising cost for one pixel or reading, as `ItemCost.traffic` counts it."""
+"""The cost of augmenting and normalising one pixel or reading, for `ItemCost.traffic`."""
 
 
 class Choices(Settings):
@@ -73,9 +73,9 @@ class Traits:
     local_crops: int = 0
     """How many small views SwAV takes of each item."""
     attack_radii: Mapping[str, float] | None = None
-    """For each norm. None where inputs cannot be attacked."""
+    """The default radius of an attack, for each norm. None if inputs cannot be attacked."""
     name_scale: float = 100
-    """From the cosine between an item and a class's name to a logit, as in its pretraining."""
+    """The factor that turns the cosine between an item and a class's name into a logit."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Shown:
     picture: np.ndarray | None = None
     """uint8 (H, W, 1) or (H, W, 3)."""
     lanes: list[tuple[str, np.ndarray]] | None = None
-    """Captions and wide pictures, to be set one under another."""
+    """Captions and wide images, to be set one under another."""
     cells: list[tuple[str, str]] | None = None
     """Names and values."""
     text: str | None = None
@@ -105,9 +105,9 @@ class Export:
     traced: tuple[Tensor, ...]
     """Arguments to trace with: no free axis has length 1, or the length of a fixed one."""
     free_axes: Mapping[int, str] = field(default_factory=dict)
-    """Of every argument, besides the batch."""
+    """The axes of the arguments that may have any length, besides the batch axis."""
     notes: Mapping[str, str] = field(default_factory=dict)
-    """For the file's metadata."""
+    """Entries for the file's metadata."""
     beside: Mapping[str, bytes] = field(default_factory=dict)
     """Files to write next to it, by suffix, such as ".tokenizer.json"."""
     table: TableFormat | None = None
@@ -141,9 +141,9 @@ class Reader(ABC):
     called: ClassVar[str]
     """Completes "the input holds ..."."""
     noun: ClassVar[str]
-    """For its items, in the plural."""
+    """The plural word for its items."""
     suffixes: ClassVar[frozenset[str]] = frozenset()
-    """Of files that each hold one item."""
+    """The suffixes of files that each hold one item."""
     array_key: ClassVar[str | None] = None
     """Its array's name in an .npz file."""
     item_in_each_row: ClassVar[bool] = False
@@ -184,7 +184,7 @@ class Planner(ABC, Generic[F]):
     """Completes "auto picked the frozen recipe: ..."."""
     default_seconds: ClassVar[float] = 500
     default_views: ClassVar[Views] = Views()
-    """For the keys of `Views` that a recipe which trains leaves unset."""
+    """The defaults for the keys of `Views`, in a recipe that trains a network."""
     paper_views: ClassVar[Mapping[str, Any]] = {}
     """Recipe keys that give the views of Garg et al., without ours that imitate a shift."""
 
@@ -268,7 +268,7 @@ class Encoders(ABC, Generic[F]):
         """Estimate the work of encoding one item."""
 
     def embed_texts(self, encoder: Encoder, texts: Sequence[str]) -> np.ndarray | None:
-        """Return (N, width) directions among a pretrained encoder's features, if it reads words."""
+        """Return the texts as (N, width) vectors in the encoder's feature space, if it can."""
         return None
 
     def export(self, model: Network, layout: F, rows: np.ndarray) -> Export:
@@ -279,7 +279,7 @@ class Encoders(ABC, Generic[F]):
 class NamedColumns(Generic[F]):
     """The parts of items that have names: a table's columns, or the channels of series.
 
-    They are compared between inputs, to find shifts and broken feeds. By default there are none.
+    They are compared between inputs, to find shifts and data faults. By default there are none.
     """
 
     def layout(self, dataset: Dataset) -> F | None:
@@ -287,7 +287,7 @@ class NamedColumns(Generic[F]):
         return None
 
     def roles(self, dataset: Dataset) -> dict[str, str]:
-        """Return what is made of each column of the source, in the words that `check` prints."""
+        """Return how each column of the source is used, in the words that `check` prints."""
         return {}
 
     def values(self, items: Items, layout: F, positions: np.ndarray) -> dict[str, pd.Series]:
@@ -342,4 +342,4 @@ class Modality(ABC, Generic[F]):
 
     @abstractmethod
     def example(self, layout: F, reading: Reading) -> pd.DataFrame:
-        """Make up one item, as a request gives it: rows, or a cell with a file or an array."""
+        """Return an example item, as a request gives it: rows, or a cell with a file or array."""

@@ -54,6 +54,7 @@ class Opened:
 
 
 def reads_text(config: Mapping[str, Any]) -> bool:
+    """Return whether a config of transformers is that of a text model."""
     return "vocab_size" in config
 
 
@@ -139,8 +140,8 @@ def _timm_architecture(name: str, config: dict[str, Any], size: Any) -> Architec
     return architecture.model_copy(update={"options": options | architecture.options})
 
 
-def _configured(name: str) -> tuple[Opened, Path]:
-    """Describe the classifier of a folder or a hub name. Its module is still an empty one."""
+def _from_config(name: str) -> tuple[Opened, Path]:
+    """Read the config of a folder or a hub name. The module is empty until weights are loaded."""
     config = (found := hub.snapshot(name, [CONFIG])).read_json(CONFIG)
     if "architecture" in config:
         import timm
@@ -170,7 +171,7 @@ def _from_folder(name: str) -> Opened:
             f"{name} has no classification head, so it cannot be the --network to adapt. To use "
             "it as an encoder, give it as --backbone, with a labelled source."
         )
-    opened, folder = _configured(name)
+    opened, folder = _from_config(name)
     if opened.architecture.library == "timm":
         hub.snapshot(name, [CONFIG, TIMM_WEIGHTS])
         present = (file for file in TIMM_WEIGHTS if (folder / file).exists())
@@ -182,12 +183,13 @@ def _from_folder(name: str) -> Opened:
 
 
 def _named_architecture(backbone: str, outputs: int, size: int | None) -> Opened:
+    """Describe the architecture that --backbone names for a file of weights."""
     options = {"num_classes": outputs}
     if backbone.startswith(TORCHVISION):
         name = backbone.removeprefix(TORCHVISION)
         return Opened(nn.Module(), Architecture(library="torchvision", name=name, options=options))
     if "/" in backbone.removeprefix("timm/") or os.path.isdir(backbone):
-        return _configured(backbone)[0]
+        return _from_config(backbone)[0]
     return Opened(nn.Module(), _timm_architecture(backbone.removeprefix("timm/"), options, size))
 
 
@@ -232,7 +234,7 @@ def _with_weights(opened: Opened, path: Path) -> Opened:
     problems = {
         "it lacks": [n for n in wanted if n not in weights and "num_batches_tracked" not in n],
         "it has the unknown weights": [name for name in weights if name not in wanted],
-        "it has other shapes for": [
+        "it has the wrong shapes for": [
             name for name in wanted if weights.get(name, wanted[name]).shape != wanted[name].shape
         ],
     }
@@ -268,12 +270,12 @@ def write_weights(
     return section(read_weights(path)[0], form.prefix)
 
 
-def restated(
+def changed_files(
     opened: Opened, classes: Sequence[str], preparing: tuple[Framing, Statistics] | None
 ) -> dict[str, bytes]:
-    """Return the files of a picture classifier that must change, for its library to agree.
+    """Return an image classifier's config files, with the classes and preprocessing of this run.
 
-    `preparing` is given if the user's options, and not those files, say how pictures are prepared.
+    `preparing` is given if the user's options, and not those files, say how images are prepared.
     """
     if opened.architecture.library == "transformers" and preparing:
         framing, (mean, deviation) = preparing

@@ -1,6 +1,6 @@
 """Items that are files: finding them in cells, and decoding many of them at once.
 
-Pictures, clips and text files all come this way. Importing this module does not import torch.
+Images, clips and text files all come this way. Importing this module does not import torch.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -45,7 +45,7 @@ def file_in(cell: Any, root: Path) -> File:
 
 
 def first_cells(array: Array) -> np.ndarray:
-    """Return the first items of a list of objects. Any other array has none."""
+    """Return the first items of a list of objects, or none if the array is not such a list."""
     is_list = array.key is None and array.dtype == object and len(array.shape) == 1
     return array.load()[:SAMPLE] if is_list else np.empty(0, object)
 
@@ -87,7 +87,7 @@ def decode_each(
             failures[int(position)] = str(error)
             return blank
 
-    # One task for each thread, since a task costs nearly as much as a small picture.
+    # One task for each thread, since a task costs nearly as much as a small image.
     shares = np.array_split(index, torch.get_num_threads())
     with one_core_workers(len(shares)) as threads:
         decoded = list(chain(*threads.map(lambda share: list(map(attempt, share)), shares)))

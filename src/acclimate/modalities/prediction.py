@@ -1,4 +1,4 @@
-"""Running a model over an input of any length, and finding which columns it leans on."""
+"""Running a model over an input of any length, and finding which columns it relies on."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -46,7 +46,7 @@ def features_of(model: Model, items: Items) -> Results:
 def predictions_of(
     model: Model, items: Items, skips_unreadable: bool = True, watch: "FeedWatch | None" = None
 ) -> Results:
-    """Predict for the items. A `watch` warns if they come from a broken feed."""
+    """Predict for the items. A `watch` warns if they have a data fault."""
     parts, first = readable_blocks(model, items, skips_unreadable), list[np.ndarray]()
 
     def finish(features: np.ndarray) -> np.ndarray:
@@ -60,14 +60,14 @@ def predictions_of(
     return results
 
 
-# Which columns a model leans on: how far its predictions move when each is shuffled.
+# Which columns a model relies on: how much its predictions change when each is shuffled.
 
 MOST_PREDICTIONS, FEWEST_ROWS, MOST_ROWS = 10_000, 10, 200
 MOST_THROUGH_A_NETWORK = 400
 
 
 def can_weigh(model: Model, rows: np.ndarray, items: Items | None) -> bool:
-    """Return whether `reliance` can be told. The user's estimator needs the `items` themselves."""
+    """Return whether `reliance` is possible. The user's estimator needs the `items` themselves."""
     if model.encoder.user_estimator and not (items and isinstance(items.content, pd.DataFrame)):
         return False
     return len(rows) > 0 and 0 < len(model.layout.groups) <= MOST_PREDICTIONS // FEWEST_ROWS
@@ -99,7 +99,7 @@ def _on_items(model: Model, items: Items, some: np.ndarray) -> np.ndarray:
 
 
 def reliance(model: Model, rows: np.ndarray, items: Items | None) -> dict[str, float]:
-    """Return each column's share in the moves. `rows` are the items as the model takes them."""
+    """Return each column's share of the total change. `rows` are the items as model inputs."""
     names = model.layout.groups
     most = MOST_PREDICTIONS if model.encoder.columns else MOST_THROUGH_A_NETWORK
     count = int(np.clip(most // len(names), FEWEST_ROWS, MOST_ROWS))
@@ -114,6 +114,6 @@ def reliance(model: Model, rows: np.ndarray, items: Items | None) -> dict[str, f
 
 
 def leaned_on(model: Model, rows: np.ndarray, items: Items | None) -> list[tuple[str, float]]:
-    """Return `reliance` with the largest share first, or nothing where it cannot be told."""
+    """Return `reliance` with the largest share first, or nothing if it cannot be measured."""
     shares = reliance(model, rows, items) if can_weigh(model, rows, items) else {}
     return sorted(shares.items(), key=lambda one: -one[1])

@@ -35,11 +35,11 @@ def source_limit(dataset: Dataset, affordable: int, noun: str) -> tuple[int | No
     limit = max(affordable, fewest_items(dataset)) - dataset.profile.target_count
     if limit >= dataset.profile.source_count:
         return None, []
-    return limit, [f"To fit the time, {limit:,} of the source's {noun} are used."]
+    return limit, [f"To fit the time budget, only {limit:,} of the source's {noun} are used."]
 
 
 def is_available(name: str) -> bool:
-    """Return whether a default encoder is at hand or can be downloaded, and warn if it is not."""
+    """Return whether a default encoder is cached or can be downloaded, and warn if it is not."""
     try:
         hub.require_weights(name)
     except AcclimateError as error:

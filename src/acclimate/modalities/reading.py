@@ -47,7 +47,8 @@ TEXT, SERIES = TextReader(), SeriesReader()
 READERS: dict[str, Reader] = {one.kind: one for one in (IMAGES, TABLE, TEXT, SOUND, SERIES)}
 BY_ARRAY_KEY = {reader.array_key: reader for reader in READERS.values() if reader.array_key}
 MAX_NUMBERS_BESIDE_CLIPS = 12
-"""A list of clips may give times, folds and speakers. Features start at 13 cepstral numbers."""
+"""A table of clips may have this many numeric columns, such as times, folds and speakers. More are
+taken to be features, since the smallest usual set has 13 cepstral coefficients."""
 
 
 def reader_of(kind: str) -> Reader:
@@ -99,7 +100,7 @@ def _kind_of_table(table: Table, reading: Reading) -> Reader:
         return SERIES
     if holds_text(table, reading):
         return TEXT
-    # Files that are listed but missing are read all the same, so that the user hears of them.
+    # Files that are listed but missing are still read, so that the user is told about them.
     return IMAGES if pictures else SOUND if clips else TABLE
 
 
@@ -125,7 +126,7 @@ def _kind_of_array(array: Array, reading: Reading) -> Reader:
         return SOUND
     if (reading.window and array.dtype.kind in "fiu") or holds_series(array):
         return SERIES
-    if len(shape) == 3 and shape[1] != shape[2]:  # Anything square is more likely a picture.
+    if len(shape) == 3 and shape[1] != shape[2]:  # Anything square is more likely an image.
         return SERIES
     if len(shape) in (3, 4) or holds_images(array):
         return IMAGES
@@ -204,7 +205,7 @@ def read_dataset(
 ) -> Dataset:
     """Read a run's inputs, and check them against each other.
 
-    The first source settles the kind of all the rest. `user_predictions` are for the target.
+    The first source decides the kind of all the rest. `user_predictions` are for the target.
     `groups` has one for each item of the sources, or is a pair: theirs, and the target's.
     """
     given = sources if isinstance(sources, list) else [sources]
@@ -290,14 +291,14 @@ def _check_renames(renames: dict[str, str], classes: Sequence[str]) -> None:
                 f"Its classes are {listing(classes, 10) or 'numbers, which have no names'}."
             )
         if close := difflib.get_close_matches(old, others, n=1, cutoff=0.8):
-            warn(f"--rename-label names {old!r}, and the class {close[0]!r} is left as it is.")
+            warn(f"--rename-label renames {old!r}, but not the similar class {close[0]!r}.")
 
 
 # How the source is split
 
 
 def with_grouping(dataset: Dataset, are_given: bool) -> Dataset:
-    """Settle which items of the source are held out together. `are_given` is for `groups=`."""
+    """Decide which items of the source are held out together. `are_given` is for `groups=`."""
     reading, target, times = dataset.reading, dataset.target, _times(dataset)
     if target and target.groups is not None and not (are_given or reading.group_column):
         # Only stated groups are adapted to one by one. A recording is often of a single class.
@@ -306,13 +307,14 @@ def with_grouping(dataset: Dataset, are_given: bool) -> Dataset:
     if reading.group_column and any(items.groups is not None for items in dataset.sources):
         column = reading.group_column
     elif reading.group_column:
-        warn(f"Only the target has the column {reading.group_column!r}, so it splits no source.")
+        warn(f"The source has no column {reading.group_column!r}, so it is not split by it.")
     strata = as_strata(dataset.labels)
     sources, grouping = grouped(dataset.sources, strata, bool(column) or are_given, column, times)
     if grouping is None and reading.window:
         warn(
-            "The source has too few recordings of each class to hold whole ones out, so parts of "
-            "each are. Its accuracy may be higher than on a new recording."
+            "The source has too few recordings of each class to hold out whole recordings, so "
+            "parts of each one are held out. The accuracy that is measured on them may be higher "
+            "than the accuracy on a new recording."
         )
         spanned = [_in_spans(items, bool(dataset.classes)) for items in dataset.sources]
         sources, grouping = grouped(spanned, strata, False)
@@ -336,7 +338,7 @@ def _times(dataset: Dataset) -> pd.Series | None:
 
 
 def _in_spans(items: Items, by_class: bool) -> Items:
-    """Group each recording's windows into runs. Neighbours are too alike to part at random."""
+    """Group each recording's windows into spans. Neighbours are too alike to split at random."""
     keys = [items.groups, items.known_labels] if by_class else [items.groups]
     places = pd.Series(np.arange(len(items))).groupby(keys)
     spans = places.cumcount() * GROUP_FOLDS // places.transform("size")

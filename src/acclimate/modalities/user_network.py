@@ -67,7 +67,11 @@ class UserNetwork:
         return self.matched(Dataset((), items, reading=reading, task=self.model.task))
 
     def matched(self, dataset: Dataset) -> Dataset:
-        """Return the data with the network's classes, and let it read the data's text columns."""
+        """Return the data with the network's classes, after checking them against the source's.
+
+        For text, this also records the data's text columns in the model's format, which was made
+        before any data had been read.
+        """
         model, layout = self.model, self.model.layout
         sources = tuple(_with_classes(items, model.classes) for items in dataset.sources)
         found = {name for items in sources for name in items.known_labels}
@@ -75,8 +79,9 @@ class UserNetwork:
             raise AcclimateError(
                 f"The network has the {len(model.classes)} classes {listing(model.classes, 10)}, "
                 f"but the source has the {len(found)} classes {listing(sorted(found), 10)}. They "
-                "must be the same. If only the names differ, give the network's with --classes, in "
-                "the order of its outputs. If the source lacks a class, leave the source out."
+                "must be the same. If only the names differ, rename the network's classes with "
+                "--classes, in the order of its outputs. If the source lacks a class, leave the "
+                "source out."
             )
         dataset = replace(dataset, sources=sources, task=model.task)
         if not isinstance(layout, TextFormat):
@@ -94,7 +99,7 @@ class UserNetwork:
 
 
 def _with_classes(items: Items, classes: Sequence[str]) -> Items:
-    """Read labels that are the numbers of the network's outputs, as in torch, as those classes."""
+    """Replace labels 0, 1, 2 and so on by the names of the network's outputs with those numbers."""
     names = {str(place): name for place, name in enumerate(classes)}
     if set(items.known_labels) <= set(classes) or not set(items.known_labels) <= set(names):
         return items
@@ -102,6 +107,7 @@ def _with_classes(items: Items, classes: Sequence[str]) -> Items:
 
 
 def _text_columns(items: Items, stated: Sequence[str]) -> tuple[str, ...]:
+    """Return the columns that the network reads: the stated ones, or else the only text column."""
     if not isinstance(frame := items.content, pd.DataFrame):
         return ()
     if stated:
@@ -146,7 +152,7 @@ def read_network(
     is_in_files = transform is opened.transform or hasattr(transform, "save_pretrained")
     changed = (layout.framing, statistics) if image_size or normalise or not is_in_files else None
     files = opened.files | checkpoints.saved_files(transform)
-    return UserNetwork(model, files | checkpoints.restated(opened, model.classes, changed))
+    return UserNetwork(model, files | checkpoints.changed_files(opened, model.classes, changed))
 
 
 def _as_model(
@@ -158,7 +164,9 @@ def _as_model(
     """
     module, architecture, inputs = opened.module.eval(), opened.architecture, _trial_inputs(layout)
     if architecture.options.get("problem_type") in ("regression", "multi_label_classification"):
-        raise AcclimateError(f"{title} does not give each item one class, as acclimate needs.")
+        raise AcclimateError(
+            f"{title} must predict one class per item, not numbers or several labels."
+        )
     head, outputs = find_head(module, inputs, title)
     names = _checked_classes(classes or list(map(class_name, opened.classes or ())), outputs, title)
     options = architecture.options
@@ -209,11 +217,12 @@ def _checked_classes(names: list[str], outputs: int, title: str) -> tuple[str, .
             f"{listing(names, 10)}. --classes must name each output, in order."
         )
     if len(set(names)) < len(names) or not all(names):
-        raise AcclimateError("Each of the network's classes needs a name of its own: --classes.")
+        raise AcclimateError("Each class needs a name of its own. Give the names with --classes.")
     return tuple(names)
 
 
 def _trial_inputs(layout: InputFormat, length: int = TRIAL_TOKENS) -> tuple[torch.Tensor, ...]:
+    """Return a small random batch, with which the user's module is tried and traced."""
     generator = torch.Generator().manual_seed(0)
     if isinstance(layout, ImageFormat):
         height, width, channels = layout.network_shape
@@ -227,7 +236,7 @@ def _trial_inputs(layout: InputFormat, length: int = TRIAL_TOKENS) -> tuple[torc
 def _image_format(
     module: nn.Module, transform: Any, size: int | None, normalise: str | None, title: str
 ) -> tuple[ImageFormat, framing.Statistics]:
-    """Return how pictures are prepared. The user's options come before any transform."""
+    """Return how images are prepared. The user's options come before any transform."""
     first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
     stated = framing.stated_statistics(normalise) if normalise else None
     channels = 1 if first and first.in_channels == 1 else 3
@@ -237,10 +246,11 @@ def _image_format(
         frame, statistics = framing.Framing(height=size, width=size, is_grey=channels == 1), stated
     elif transform is None:
         options = {"--image-size N": size, "--normalise imagenet, half or none": stated}
+        missing = " and ".join(name for name in options if not options[name])
         raise AcclimateError(
-            f"{title} does not say how its pictures were prepared, and a guess would give wrong "
-            f"answers. Give {' and '.join(name for name in options if not options[name])}, or in "
-            "Python the transform= that you evaluate it with."
+            f"{title} does not say how its images were prepared, and a guess could give wrong "
+            f"predictions. Give {missing}. In Python you can instead pass the transform that you "
+            "evaluate it with, as transform=."
         )
     else:
         frame, statistics = framing.measured(transform, "L" if channels == 1 else "RGB", size)

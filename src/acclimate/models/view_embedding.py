@@ -27,7 +27,7 @@ class ViewPairs:
     viewed: np.ndarray
     """(N, D), of the same items."""
     in_target: np.ndarray
-    """A mask. The others are the source's."""
+    """A mask of the target's items. The others are the source's."""
 
     @classmethod
     def join(cls, parts: Iterable["ViewPairs"]) -> "ViewPairs":
@@ -65,7 +65,7 @@ def viewed(pool: Pool, layout: InputFormat, family: str) -> Pool:
 
 
 def _sample(domain: Pool, turn: int, count: int) -> Pool:
-    """Return a family's items. Each family takes the next by content, so few are used twice."""
+    """Return the items for the family number `turn`. Families take turns, so few are used twice."""
     order = np.roll(np.argsort(domain.keys), -turn * count)
     return domain.select(order[:count])
 
@@ -79,7 +79,7 @@ def view_count(layout: InputFormat, profile: Profile) -> int:
 def embed_views(encoder: Encoder, target: Pool, source: Pool | None = None) -> Families:
     """Embed a sample of the domains under each family of views.
 
-    Stored features have no views, and a trained encoder has learnt from views already.
+    Stored features have no views, and a trained encoder has learned from views already.
     """
     layout, domains = encoder.layout, [target] if source is None else [target, source]
     families, count = layout.view_families, layout.viewed_items

@@ -183,7 +183,7 @@ def _matrices(count: int, entries: dict[tuple[int, int], Tensor]) -> Tensor:
 
 
 def rotation(degrees: Tensor) -> Tensor:
-    """Return matrices that turn the picture anticlockwise about its centre."""
+    """Return matrices that turn the image anticlockwise about its centre."""
     radians = degrees.deg2rad()
     cos, sin = radians.cos(), radians.sin()
     return _matrices(len(degrees), {(0, 0): cos, (0, 1): -sin, (1, 0): sin, (1, 1): cos})
@@ -194,7 +194,7 @@ def shear(x: Tensor, y: Tensor) -> Tensor:
 
 
 def translation(x: Tensor, y: Tensor) -> Tensor:
-    """Move the picture right and down by these fractions of its side."""
+    """Move the image right and down by these fractions of its side."""
     return _matrices(len(x), {(0, 2): -2 * x, (1, 2): -2 * y})
 
 
@@ -296,7 +296,7 @@ def _levels(images: Tensor, reach: float) -> Tensor:
 
 
 def restyle(images: Tensor, views: Views) -> Tensor:
-    """Change the strokes and colours of grey images. It would wipe out faint marks in others."""
+    """Change the strokes and colours of grey images only, as it would erase faint details."""
     levels, scratch, recolour = views.levels or 0, views.scratch or 0, views.recolour
     if not (levels or recolour or scratch):
         return images
@@ -372,9 +372,9 @@ def rand_augment(images: Tensor, framing: Tensor, views: Views) -> Tensor:
 # The views that methods ask for by name.
 
 LOCAL_SIDE, SMALLEST_LOCAL_SIDE = 96 / 224, 16
-"""Of SwAV's small crops: as a share of the image's side, and in pixels."""
+"""The side of SwAV's small crops, as a share of the image's side, and its minimum in pixels."""
 LARGE_SIDE = 64
-"""Around here images stop being thumbnails: they can take blur, and copying them is costly."""
+"""From about this side in pixels, images are large enough to blur, and costly to copy."""
 
 
 def make_view(inputs: Tensor, view: View, views: Views) -> Tensor:
@@ -399,7 +399,10 @@ def _flip_and_shift(count: int, views: Views) -> Tensor:
 
 
 def _stretch(count: int, zoom: float) -> Tensor:
-    """Zoom out by up to `zoom` or in by less, since that crops, change the aspect, and tilt."""
+    """Return matrices that zoom, change the aspect ratio and tilt.
+
+    They zoom out by up to `zoom`. They zoom in by less, because that cuts off part of the image.
+    """
     scale, aspect = zoom ** uniform(count, -0.7, 1), zoom ** uniform(count, -0.4, 0.4)
     degrees, slant = uniform(count, -30, 30), uniform(count, -0.6, 0.6)
     if zoom == 1:  # After the draws, so that later draws do not depend on the zoom.
@@ -451,7 +454,7 @@ def _contrastive(images: Tensor, views: Views, local: bool) -> Tensor:
 # Families of views for a frozen encoder. Each changes one thing that domains often differ in.
 
 DARKEST = 0.02
-"""Black has no finite optical density."""
+"""The lowest level that `_stain` uses, since black has no finite optical density."""
 
 
 def _colour(images: Tensor) -> Tensor:

@@ -35,9 +35,9 @@ from acclimate.settings import suggestion
 
 SMALL_CNN = "small-cnn"
 IMAGE_TEXT_BACKBONE, IMAGE_TEXT_SIZE = "google/siglip-base-patch16-224", 160
-"""By default and beside another encoder, it runs at this size, for half the cost of its own."""
+"""By default, and when joined to another, it runs at this size. That halves the cost of 224 px."""
 
-# What the config files of timm and transformers say about the pictures that a network takes
+# What the config files of timm and transformers say about the images that a network takes
 
 Size = tuple[int, int]
 """The height and the width."""
@@ -59,7 +59,7 @@ def _timm_input(config: dict[str, Any]) -> tuple[int, Size | None]:
 
 
 def _processor_size(settings: dict[str, Any]) -> Size | None:
-    """Return the size of the pictures that come out of a transformers image processor."""
+    """Return the size of the images that come out of a transformers image processor."""
     cropped = settings.get("do_center_crop", True) and _as_size(settings.get("crop_size"))
     return cropped or (_as_size(settings.get("size")) if settings.get("do_resize", True) else None)
 
@@ -121,7 +121,7 @@ def describe(name: str) -> Description:
 
 def _describe_joined(name: str, parts: list[Description]) -> Description:
     if not all(one.has_weights and one.channels == 3 for one in parts):
-        raise AcclimateError(f"Every part of {name!r} must be pretrained, on RGB pictures.")
+        raise AcclimateError(f"Every encoder in {name!r} must be pretrained and take RGB images.")
     joined = [one.architecture for one in parts]
     largest = [IMAGE_TEXT_SIZE if one.name == IMAGE_TEXT_BACKBONE else None for one in joined]
     options = {"parts": [one.model_dump() for one in joined], "largest": largest}
@@ -135,6 +135,7 @@ def _is_timm_name(name: str) -> bool:
 
 
 def _describe_saved(name: str, config: dict[str, Any]) -> Description:
+    """Describe a folder or a hub model from its config.json, in either library's format."""
     may_be_fine_tuned = Path(name).is_dir() or 0 < hub.head_classes(config) < IMAGENET_CLASSES
     if "architecture" in config:
         described = describe_timm(config["architecture"], config)
@@ -150,8 +151,8 @@ def _describe_saved(name: str, config: dict[str, Any]) -> Description:
             size = _as_size(options.get("image_size"))
     if channels not in (1, 3):
         raise AcclimateError(
-            f"The backbone {name!r} takes pictures with {channels} channels. acclimate reads only "
-            "grey and RGB pictures, so choose a backbone for 1 or 3 channels."
+            f"The backbone {name!r} takes images with {channels} channels. acclimate reads only "
+            "grey and RGB images, so choose a backbone for 1 or 3 channels."
         )
     if size and not 8 <= min(size) <= max(size) <= 2048:
         raise ValueError(f"its input size, {size[1]} x {size[0]}, is not from 8 to 2048 px a side.")
@@ -179,7 +180,7 @@ def describe_timm(name: str, config: dict[str, Any]) -> Description:
 
 def _describe_transformer(name: str, options: dict[str, Any]) -> Description:
     if options.get("model_type") not in hub.transformers_library(name).CONFIG_MAPPING:
-        raise AcclimateError(f"The config.json of {name} is neither timm's nor transformers'.")
+        raise AcclimateError(f"The config.json of {name} was not written by timm or transformers.")
     architecture = Architecture(library="transformers", name=name, options=options)
     pooling = CLASSIFIER_POOLINGS.get(next(iter(options.get("architectures") or ()), ""))
     if options["model_type"].startswith("dino"):
@@ -261,7 +262,7 @@ def _create_timm(
     if architecture.small_stem:
         stem = getattr(encoder, "conv1", None)
         if not isinstance(stem, nn.Conv2d) or not hasattr(encoder, "maxpool"):
-            raise AcclimateError(f"small_stem needs a plain ResNet, which {location!r} is not.")
+            raise AcclimateError(f"small_stem needs a plain ResNet, and {location!r} is not one.")
         encoder.conv1 = nn.Conv2d(channels, stem.out_channels, 3, padding=1, bias=False)
         encoder.maxpool = nn.Identity()
     return encoder
@@ -296,7 +297,7 @@ def _load_timm(
 
 IMAGE_TEXT_TYPES = ("siglip", "clip")
 PROMPTS = ("{}", "an image of a {}")
-"""Averaged. The first suits a sentence, and the second a bare name."""
+"""Their vectors are averaged. The first suits a sentence, and the second a bare name."""
 
 
 def reads_text(architecture: Architecture) -> bool:

@@ -45,7 +45,7 @@ class ImageFormat(InputFormat):
     aspect: float = Field(1, ge=1 / 256, le=256)
     """The width over the height of what the network takes. Rows and views are always square."""
     framing: Framing | None = None
-    """Of the user's network. A row holds the framed picture in its top left corner."""
+    """How the user's network resizes and crops. A row holds the result in its top left corner."""
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         """Leave out the optional fields that are unused.
@@ -66,7 +66,7 @@ class ImageFormat(InputFormat):
         return (round(height), round(width), self.channels)
 
     def conform(self, pixels: np.ndarray) -> np.ndarray:
-        """Turn uint8 (N, H, W, C) pictures into rows."""
+        """Turn uint8 (N, H, W, C) images into rows."""
         if self.shrink:
             pixels = conform(pixels, self.shrink, self.channels)
         if not self.framing:
@@ -120,7 +120,7 @@ class ImageFormat(InputFormat):
         return inputs.contiguous(memory_format=torch.channels_last)
 
     def batch_size(self, device: torch.device) -> int:
-        """Return a power of two. On a CPU, its activations fit in the processor's cache."""
+        """Return a power of two. On a CPU, the batch's activations fit in the processor's cache."""
         pixels = 500_000 if device.type == "cpu" else 8_000_000
         return int(2 ** np.clip(np.log2(pixels / self.size**2) // 1, 2, 9))
 
@@ -135,7 +135,7 @@ class ImageFormat(InputFormat):
 
 
 def is_one_array(items: Items) -> bool:
-    """Return whether the pictures are already pixels, in one (N, H, W, C) array."""
+    """Return whether the images are already pixels, in one (N, H, W, C) array."""
     return isinstance(items.content, np.ndarray) and items.content.dtype != object
 
 
@@ -207,7 +207,7 @@ def load_pixels(items: Items, layout: ImageFormat) -> tuple[Rows, Failures]:
             rows = _mapped(path, shape)
             return rows[np.arange(len(items))] if fits else rows, failures
         except (AcclimateError, OSError) as error:
-            warn(f"Going on without the image cache. {error}")
+            warn(f"Continuing without the image cache. {error}")
     if fits:
         pixels = np.empty(shape, np.uint8)
         return pixels, read_all(items, stream_pixels(items, layout), pixels.__setitem__)

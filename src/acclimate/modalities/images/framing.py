@@ -1,7 +1,7 @@
 """The preprocessing that a user's network was trained with, as values that a run can store.
 
-timm, transformers and the user each give it as a function. It is measured on a few made-up
-pictures, and then done here in just the same way, so that the network gives its own answers.
+timm, transformers and the user each give it as a function. It is measured on a few random
+images, and then repeated here exactly, so that the network gives the same predictions as before.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,9 +24,9 @@ NORMALISATIONS = {
     "none": "0/1",
 }
 PROBE_SHAPES = (311, 247), (203, 290), (230, 307), (283, 199)
-"""Their margins round in different ways."""
+"""The sizes of the random images. They are chosen so that crop margins round in different ways."""
 TOLERANCE = 1.0
-"""The mean difference, in levels of 255. Libraries round a resized picture differently."""
+"""The largest mean difference, in levels out of 255. Libraries round resized images differently."""
 
 Transform = Callable[[Image.Image], Any]
 Statistics = tuple[np.ndarray, np.ndarray]
@@ -34,12 +34,12 @@ Statistics = tuple[np.ndarray, np.ndarray]
 
 
 class Framing(Settings):
-    """A picture is resized, and its centre is cut out."""
+    """How an image is resized, and then cropped to its centre."""
 
     height: int = Field(ge=1, le=2048)
     width: int = Field(ge=1, le=2048)
     resized: int | None = Field(None, ge=1, le=4096)
-    """The shorter side before cutting. None if the whole picture is resized to fit."""
+    """The shorter side before cropping. None if the whole image is resized to fit."""
     keeps_aspect: bool = True
     """If not, both sides become `resized`."""
     resampling: Image.Resampling = Image.Resampling.BILINEAR
@@ -66,7 +66,7 @@ class Framing(Settings):
         if not self.resized:
             return f"{grey}resized to {size} ({name})"
         side = "the shorter side" if self.keeps_aspect else "both sides"
-        return f"{grey}resized to {self.resized} px on {side} ({name}), cut to the central {size}"
+        return f"{grey}resized to {self.resized} px on {side} ({name}), centre-cropped to {size}"
 
 
 def stated_statistics(text: str) -> Statistics:
@@ -77,8 +77,8 @@ def stated_statistics(text: str) -> Statistics:
         if len(mean) in (1, 3) and np.isfinite([mean, deviation]).all() and deviation.min() > 0:
             return mean, deviation
     raise AcclimateError(
-        "--normalise takes imagenet, half, none, or the means and deviations as R,G,B/R,G,B, "
-        f"not {text!r}."
+        "--normalise takes imagenet, half, none, or the means and standard deviations as "
+        f"R,G,B/R,G,B, not {text!r}."
     )
 
 
@@ -101,7 +101,7 @@ def _probes(mode: str) -> Iterator[Image.Image]:
 
 
 def measured(transform: Transform, mode: str, size: int | None) -> tuple[Framing, Statistics]:
-    """Return what `transform` does to pictures of a Pillow `mode`.
+    """Return what `transform` does to images of a Pillow `mode`.
 
     `size` is for a transform that does not resize them.
     """
@@ -109,7 +109,7 @@ def measured(transform: Transform, mode: str, size: int | None) -> tuple[Framing
     outputs = [_output(transform, picture) for picture in pictures]
     if len({one.shape for one in outputs}) > 1:
         if not size:
-            raise AcclimateError("The network's transform has no fixed size. Give --image-size.")
+            raise AcclimateError("The transform's output has no fixed size. Give --image-size.")
         square = (size, size), Image.Resampling.BILINEAR
         return measured(lambda image: transform(image.resize(*square)), mode, None)
     blanks = (Image.new(mode, PROBE_SHAPES[0], colour) for colour in ("black", "white"))
@@ -128,14 +128,14 @@ def measured(transform: Transform, mode: str, size: int | None) -> tuple[Framing
     sides = range(longer, longer * 3 // 2 + 1)
     for side, keeps, rounds in product(sides, (True, False), (True, False)):
         framings.append(fitted(resized=side, keeps_aspect=keeps, rounds_margin=rounds))
-    nearest = sorted(framings, key=lambda one: error(one, 1))[:4]  # One picture is quicker.
+    nearest = sorted(framings, key=lambda one: error(one, 1))[:4]  # One image is quicker.
     variants = [
         one.model_copy(update={"resampling": way}) for one in nearest for way in Image.Resampling
     ]
     if error(best := min(variants, key=error)) > TOLERANCE:
         raise AcclimateError(
-            "The network's transform does more than resize, cut out the centre and normalise, "
-            "which is all that a run can store. Give the one that you evaluate with, without "
-            "random changes. Any other step, such as swapping channels, must be in the module."
+            "The network's transform does more than resize, crop the centre and normalise, and a "
+            "run can store only those steps. Give the transform that you evaluate with, without "
+            "random changes. Move any other step, such as swapping channels, into the module."
         )
     return best, (mean, deviation)

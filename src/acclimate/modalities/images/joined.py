@@ -1,7 +1,7 @@
 """Several pretrained encoders side by side, as one. The backbone "A+B" names them.
 
-One encoder can be far behind another on a kind of picture, and nothing without labels tells which.
-Their features together are nearly always as good as the better one's.
+One encoder can be far behind another on a kind of image, and without labels there is no way to know
+which. Their features together are nearly always as good as the better one's.
 """
 
 import os
@@ -25,7 +25,7 @@ def parts_of(architecture: Architecture) -> list[Architecture]:
 
 
 def resampling(length: int, size: int) -> Tensor:
-    """Return the (size, length) weights of anti-aliased resizing, in which runtimes differ."""
+    """Return the (size, length) weights of anti-aliased resizing, alike in every runtime."""
     positions = torch.arange(length).float() + 0.5
     scale = (positions[-1] + 0.5) / size
     centres = (torch.arange(size).float() + 0.5) * scale

@@ -63,8 +63,8 @@ def white_levels(dataset: Dataset) -> reader.Whites:
     whites = {kind: max(levels) for kind, levels in found.items() if levels}
     for kind in [kind for kind, white in whites.items() if white > 4 * min(found[kind])]:
         warn(
-            f"Some inputs' images reach {whites.pop(kind):g} and others' only "
-            f"{min(found[kind]):g}, so each image is scaled by its own range."
+            f"Pixel values go up to {whites.pop(kind):g} in some inputs but only to "
+            f"{min(found[kind]):g} in others, so each image is scaled by its own range."
         )
     return tuple(whites.items())
 
@@ -83,7 +83,7 @@ def _corners(grey: torch.Tensor) -> torch.Tensor:
 
 
 class Thumbnails:
-    """A sample of one domain at 32 px, and what it shows."""
+    """A sample of one domain at 32 px, and the properties that are measured on it."""
 
     def __init__(self, items: Items, count: int) -> None:
         sample, layout = sample_of(items, count), ImageFormat(size=32, channels=3)
@@ -99,13 +99,13 @@ class Thumbnails:
         """Near 1 for light marks on a dark ground, and near -1 for the reverse."""
 
     @cached_property
-    def is_handed(self) -> bool:
-        """Whether mirror images can be told from real ones, as with digits and text.
+    def has_direction(self) -> bool:
+        """Whether mirrored images look different from real ones, as digits and text do.
 
-        Whole shapes tell it for centred characters, and small corners for lines of text.
+        Whole shapes show it for centred characters, and small corners for lines of text.
         """
         if len(self.grey) < 20:
-            return True  # Too few to tell, and not flipping is the safe mistake.
+            return True  # Too few to decide, and not flipping is the safe mistake.
         real, mirrored = _shapes(self.grey), _shapes(self.grey.flip(3))
         nearest_real = (real @ real.T).fill_diagonal_(-1).amax(1)
         nearest_mirrored = (real @ mirrored.T).fill_diagonal_(-1).amax(1)
@@ -144,11 +144,11 @@ class ImageProfile:
 
 SMALL_BACKBONE, LIGHT_BACKBONE = "facebook/dinov2-small", "resnet18.a1_in1k"
 SIMPLE_SHAPES = 0.8
-"""The pixel accuracy from which small images are better learnt from scratch."""
+"""The pixel accuracy from which small images are better learned from scratch."""
 SCALES = (1, 0.75, 0.57, 0.43, 0.29)
-"""Of a backbone's native size. Below the middle one, a lighter backbone does better."""
+"""Fractions of a backbone's native size. Below the middle one, a lighter backbone does better."""
 CHARACTER_SIDE = 28
-"""Enough for one character, and a quarter cheaper than 32."""
+"""The side in pixels that is enough for one character. It costs a quarter less than 32."""
 
 
 def _both_backbones() -> str:
@@ -162,7 +162,7 @@ def _named_backbone(choices: Choices) -> str | None:
 
 
 def _default_backbones(trains: bool) -> Iterator[str]:
-    """Yield the pretrained backbones that can be had, the best first."""
+    """Yield the pretrained backbones that are available, the best first."""
     if has("dinov2"):
         if not trains and pretrained.is_available(IMAGE_TEXT_BACKBONE):
             yield from (_both_backbones(), IMAGE_TEXT_BACKBONE)
@@ -181,7 +181,7 @@ def _candidates(
         most, least = max(1.35 * side / native, fair), fair
         if name in (choices.backbone, LIGHT_BACKBONE):  # Nothing lighter is left.
             least = 0
-        elif name.startswith(IMAGE_TEXT_BACKBONE):  # It gains from its size on any picture.
+        elif name.startswith(IMAGE_TEXT_BACKBONE):  # It gains from its size on any image.
             least = IMAGE_TEXT_SIZE / native
             most = max(most, SCALES[1]) if name != IMAGE_TEXT_BACKBONE else SCALES[1]
         sizes = [max(1, round(s * native / step)) * step for s in SCALES if least <= s <= most]
@@ -192,10 +192,10 @@ def _candidates(
 def _advice(chosen: str) -> list[str]:
     """Return a note on the encoders that would do better than the default, or cost less."""
     if not has("dinov2"):
-        return [f"Other encoders are far more accurate on photos. Run: {install_command('dinov2')}"]
+        return [f"For far more accurate encoders of photos, run: {install_command('dinov2')}"]
     if chosen.startswith(IMAGE_TEXT_BACKBONE):
         return [f"For a quicker and smaller model, pass --backbone {SMALL_BACKBONE}."]
-    return [f"{IMAGE_TEXT_BACKBONE} is usually more accurate. Allow it more time with --minutes."]
+    return [f"{IMAGE_TEXT_BACKBONE} is usually more accurate. To use it, raise --minutes."]
 
 
 def _pretrained(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> tuple[C, list[str]]:
@@ -207,7 +207,7 @@ def _pretrained(choices: C, dataset: Dataset, budget: Budget, trains: bool) -> t
         if (size := described.required_size) and not choices.image_size:
             choices = filled(choices, image_size=max(size))
             notes.append(
-                f"Pictures are resized to {size[1]} x {size[0]} px, as the config of "
+                f"Images are resized to {size[1]} x {size[0]} px, as the config of "
                 f"{choices.backbone} states. Pass --image-size for another size."
             )
     choices = filled(choices, channels=3, small_stem=False)
@@ -231,7 +231,7 @@ def _from_scratch(choices: C, images: ImageProfile, budget: Budget) -> C:
     """Fill in a network and a size that can be trained from random weights in the time."""
     on_cpu, seconds = budget.speed.device.type == "cpu", budget.seconds
     largest = (48 if seconds < 3600 else 96) if on_cpu else (128 if seconds < 7200 else 224)
-    if images.source.is_handed and images.side <= 32:
+    if images.source.has_direction and images.side <= 32:
         largest = CHARACTER_SIDE
     size = choices.image_size or int(np.clip(round(images.side / 4) * 4, 16, largest))
     is_small = on_cpu or images.side <= SMALL_SIDE
@@ -240,7 +240,7 @@ def _from_scratch(choices: C, images: ImageProfile, budget: Budget) -> C:
     choices = filled(choices, backbone=backbone, image_size=size, channels=channels)
     if backbone == SMALL_CNN:
         width = (16 if seconds < 1200 else 32) if on_cpu else 64
-        shape_only = bool(images.source.is_handed or choices.views.recolour)
+        shape_only = bool(images.source.has_direction or choices.views.recolour)
         return filled(choices, width=width, depth=2, even_contrast=shape_only)
     is_resnet = backbone.partition(".")[0].removeprefix("resnet").removeprefix("blur").isdigit()
     return filled(choices, small_stem=is_resnet and size <= SMALL_SIDE)
@@ -260,33 +260,34 @@ def _choose_model(
     return _from_scratch(choices, dataset.once(ImageProfile), budget), []
 
 
-# Choosing how far views may stray
+# Choosing how strongly views change the images
 
 CHARACTER_VIEWS = {
     "zoom": 1.5, "levels": 0.5, "magnitude": 0.5, "tones": 0.15, "scratch": 0.4,
     "crop_area": 0.6, "shift": 0.08, "cutout": 0.3,
 }  # fmt: skip
-"""Characters lose their identity in a tight crop, but vary in size and stroke."""
+"""Characters cannot be recognised in a tight crop, but vary in size and stroke."""
 PHOTO_VIEWS = {
     "zoom": 1.0, "levels": 0.0, "magnitude": 1.0, "tones": 1.0, "scratch": 0.0,
     "crop_area": 0.14, "shift": 0.125, "cutout": 0.5,
 }  # fmt: skip
 PAPER_VIEWS = {key: value for key, value in PHOTO_VIEWS.items() if key != "crop_area"}
 PAPER_VIEWS |= {"recolour": False, "even_contrast": False}
-"""Mirroring and the least crop are still chosen from the data, as both can change its class."""
+"""Mirroring and the smallest crop still come from the data, as both can change an image's class."""
 
 
-def _with_symmetries(choices: C, images: ImageProfile) -> C:
+def _with_flip_and_recolour(choices: C, images: ImageProfile) -> C:
     """Choose whether views may mirror and recolour the images."""
-    # If the source has no colour, colour cannot be what tells the classes apart.
+    # If the source has no colour, colour cannot be what separates the classes.
     recolour = images.source.is_grey and (
         abs(images.source.polarity - images.target.polarity) > 0.7 or not images.target.is_grey
     )
-    return with_views(choices, flip=not images.source.is_handed, recolour=recolour)
+    return with_views(choices, flip=not images.source.has_direction, recolour=recolour)
 
 
 def _with_strengths(choices: C, images: ImageProfile) -> C:
-    if images.source.is_handed:
+    """Choose how strong the views are, for characters or for photos."""
+    if images.source.has_direction:
         return with_views(choices, **CHARACTER_VIEWS)
     if choices.backbone == SMALL_CNN:  # It underfits photos under RandAugment's full ranges.
         choices = with_views(choices, magnitude=0.4, tones=0.3, cutout=0.4)
@@ -303,12 +304,12 @@ class ImagePlanner(Planner[ImageFormat]):
         if backbone and not describe(backbone).has_weights:
             return "balanced-stoc", f"{backbone} has no pretrained weights"
         if backbone and reads_text(parts_of(describe(backbone).architecture)[0]):
-            return "frozen", f"{backbone} can use the class names only while it stays as it is"
+            return "frozen", f"{backbone} can use the class names only if it is not trained"
         if backbone is None and not wishes.pretrained and images.side <= SMALL_SIDE:
             if images.source.pixel_accuracy() >= SIMPLE_SHAPES:
-                reason = "the images are small, simple shapes, best learnt from scratch"
+                reason = "the images are small, simple shapes, which are best learned from scratch"
                 return "balanced-stoc", reason
-            if images.source.is_handed:
+            if images.source.has_direction:
                 return "balanced-stoc", "the images are small and look like characters, not photos"
         return "frozen", "pretrained features suit these images"
 
@@ -317,13 +318,13 @@ class ImagePlanner(Planner[ImageFormat]):
     ) -> tuple[C, list[str]]:
         images, notes = dataset.once(ImageProfile), list[str]()
         if trains:  # First, because the small CNN's shape depends on them.
-            choices = _with_symmetries(choices, images)
+            choices = _with_flip_and_recolour(choices, images)
         if not has_model:
             choices, notes = _choose_model(choices, dataset, budget, trains)
         if trains:
             choices = _with_strengths(choices, images)
-        if choices.views.flip is False and images.source.is_handed:
-            notes.append("Images are not mirrored: mirror images do not look like this data.")
+        if choices.views.flip is False and images.source.has_direction:
+            notes.append("Training does not mirror the images, as mirrored ones look unrealistic.")
         return choices, notes
 
     def layout(self, choices: Choices, dataset: Dataset) -> ImageFormat:

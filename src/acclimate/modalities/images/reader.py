@@ -1,4 +1,4 @@
-"""Pictures as the user gives them: recognising them, and decoding what a person would see.
+"""Images as the user gives them: recognising them, and decoding what a person would see.
 
 Training and prediction decode in the same way. Importing this module does not import torch.
 """
@@ -29,7 +29,7 @@ from acclimate.modalities.files import File, Unreadable
 
 MAX_PIXELS = 80_000_000
 COARSE_SIDE = 1024
-"""Larger pictures are first halved in the decoder, which is many times faster for camera JPEGs."""
+"""Larger images are first halved in the decoder, which is many times faster for camera JPEGs."""
 LONGEST_SIDE = 8 * COARSE_SIDE
 """Panoramas and strips are also shrunk along their length."""
 WHITE_LEVELS = (255, 4095, 65535)
@@ -47,12 +47,12 @@ Picture: TypeAlias = File | np.ndarray
 Whites: TypeAlias = tuple[tuple[str, float], ...]
 """The level that is white in grey images of integers (I) and of floats (F), where it is fixed."""
 
-# Oversized pictures are refused by name below; Pillow's own warning would only repeat that.
+# Oversized images are refused by name below; Pillow's own warning would only repeat that.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def _open(file: File) -> Image.Image:
-    """Open a picture. HEIF's plug-in is loaded only for a file that Pillow does not know."""
+    """Open an image. HEIF's plug-in is loaded only for a file that Pillow does not know."""
     source = io.BytesIO(file) if isinstance(file, bytes) else file
     try:
         return Image.open(source, formats=FORMATS)
@@ -67,7 +67,7 @@ def _open(file: File) -> Image.Image:
 
 @contextmanager
 def _opened(file: File) -> Iterator[Image.Image]:
-    """Open a picture, and raise `Unreadable` for whatever goes wrong while it is open."""
+    """Open an image, and raise `Unreadable` for whatever goes wrong while it is open."""
     try:
         with _open(file) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -94,7 +94,7 @@ def decode(picture: Picture, whites: Whites = ()) -> np.ndarray:
 
 
 def side_of(picture: Picture) -> int:
-    """Return the side of a square with the picture's area, from its header, or 0 if it has none."""
+    """Return the side of a square with the image's area, from its header, or 0 if it has none."""
     if isinstance(picture, np.ndarray):
         return round(math.sqrt(picture.shape[0] * picture.shape[1]))
     with suppress(Unreadable), _opened(picture) as image:
@@ -103,7 +103,7 @@ def side_of(picture: Picture) -> int:
 
 
 def white_of(picture: Picture) -> tuple[str, float] | None:
-    """For a grey picture of over 8 bits, return I or F and the white that it would get alone."""
+    """For a grey image of over 8 bits, return its mode (I or F) and its own white level."""
     if not isinstance(picture, np.ndarray):
         with suppress(Unreadable), _opened(picture) as image:
             return (image.mode[0], _white(image)) if image.mode[0] in "IF" else None
@@ -139,7 +139,7 @@ def visible_pixels(image: Image.Image, whites: Whites = ()) -> np.ndarray:
 
 
 def conform(pixels: np.ndarray, size: int, channels: int) -> np.ndarray:
-    """Resize uint8 (N, H, W, C) to (N, size, size, channels): the whole picture, anti-aliased."""
+    """Resize uint8 (N, H, W, C) to (N, size, size, channels): the whole image, anti-aliased."""
     import torch
     import torch.nn.functional as F
 
@@ -208,7 +208,7 @@ def _is_image(cell: Any) -> bool:
 
 
 def _picture_column(table: Table) -> str | None:
-    """Return the first column that holds the pictures themselves, rather than their names."""
+    """Return the first column that holds the images themselves, rather than their names."""
 
     def has_pictures(cells: np.ndarray) -> bool:
         return any(_is_image(cell) for cell in cells if not isinstance(cell, str))
@@ -217,7 +217,7 @@ def _picture_column(table: Table) -> str | None:
 
 
 def holds_images(container: Table | Array) -> bool:
-    """Return whether a list's items are pictures, or a table has little but a column of them."""
+    """Return whether a list's items are images, or a table has little but a column of them."""
     if isinstance(container, Array):
         return any(map(_is_image, files.first_cells(container)))
     return bool(_picture_column(container)) and not container.has_features
@@ -227,12 +227,12 @@ def _from_array(array: Array) -> np.ndarray:
     name, shape = array.name, array.shape
     if len(shape) not in (3, 4):
         raise AcclimateError(
-            f"'images' in {name} has shape {shape}. Features are (N, D); images are (N, H, W) or "
-            "(N, H, W, C)."
+            f"'images' in {name} has shape {shape}. Images must have shape (N, H, W) or "
+            "(N, H, W, C), and features must have shape (N, D)."
         )
     if math.prod(shape[1:3]) > MAX_PIXELS:
         raise AcclimateError(f"Images in {name} are over the limit of {MAX_PIXELS:,} pixels.")
-    # (H, W, 3) is one picture, rather than grey pictures three pixels wide.
+    # (H, W, 3) is one image, rather than grey images three pixels wide.
     is_alone = array.key is None and (array.labels is None or len(array.labels) == 1)
     is_one = is_alone and len(shape) == 3 and shape[2] <= 4 < shape[1] and shape[2] != 2
     return _as_uint8(array.load()[None] if is_one else array.load(), name, array.from_torch)

@@ -61,7 +61,7 @@ class _Residual(nn.Module):
 
 
 class SmallCNN(nn.Module):
-    """Halves the picture down to a grid of 4 x 4 or less, then mixes the grid in one layer.
+    """Halves the image down to a grid of 4 x 4 or less, then mixes the grid in one layer.
 
     Each level after the first has `depth` convolutions. With `even_contrast`, each image's
     overall colour and contrast are removed first, so that faint marks count in full. With

@@ -42,11 +42,11 @@ from acclimate.models.tasks.base import Task
 CACHED_BLOCK = 256
 """New features are saved after about this many items, so an interrupted run keeps them."""
 TOKENS_IN_BATCH = 768
-"""For a converted network: enough to repay reading its weights, and few enough for the cache."""
+"""For a converted network. Fewer waste time on reading weights, and more overflow the CPU cache."""
 LOADING_SECONDS = 1
-"""For a conversion that has already been made."""
+"""The time to load a conversion that has already been made."""
 MOST_KNOWN = 40_000
-"""Items whose features are kept in memory, for an encoder that has no cache on disk."""
+"""How many items' features are kept in memory, for an encoder that has no cache on disk."""
 
 Batches = Iterator[tuple[np.ndarray, np.ndarray]]
 """The positions of some items, and their features."""
@@ -79,7 +79,10 @@ class NetworkEncoder(Encoder):
     def embed(
         self, pool: Pool, title: str = "Embedding", finish: Finish = np.asarray
     ) -> np.ndarray:
-        """Remember unlearnt features and those of the user's network, which are asked for often."""
+        """Return the features. Those of an unlearnt encoder or the user's network stay in memory.
+
+        A run asks for them many times.
+        """
         remembers = self.is_unlearnt or self.architecture.checkpoint
         if not (remembers and 0 < len(pool) <= MOST_KNOWN - len(self._known)):
             return super().embed(pool, title, finish)
@@ -106,8 +109,8 @@ def as_network(model: Model) -> Network:
     encoder = model.encoder
     if estimator := encoder.user_estimator:
         raise AcclimateError(
-            f"This needs a network, and the model is your own {estimator.name}. acclimate's is "
-            'load(run, "adapted"), or --model adapted.'
+            f"This needs a network, but the model is your own {estimator.name}. To use acclimate's "
+            'model instead, call load(run, "adapted") or pass --model adapted.'
         )
     if isinstance(encoder, NetworkEncoder):
         shared = encoder.network.encoder
@@ -146,16 +149,16 @@ class Embedder:
         self.network, self.module, self.width = network, network.encoder, network.width
         self.runtime, self.batch_size = EAGER, network.layout.batch_size(network.device)
         self.cache: FeatureCache | None = None
-        self.within: TwoPartEncoder | None = None
+        self.two_part: TwoPartEncoder | None = None
         if isinstance(whole := network.encoder, TwoPartEncoder) and whole.costly:
-            self.within, self.module, self.width = whole, whole.costly, whole.costly_width
+            self.two_part, self.module, self.width = whole, whole.costly, whole.costly_width
 
     @cached_property
     def identity(self) -> str:
         """A hash of all that the module's features depend on, besides the items and the runtime."""
         network, device = self.network, self.network.device.type
-        if self.within:
-            return f"{self.within.costly_digest[:32]}-{device}"
+        if self.two_part:
+            return f"{self.two_part.costly_digest[:32]}-{device}"
         weights = {**self.module.state_dict(), "mean": network.mean, "deviation": network.deviation}
         pooling = network.architecture.pooling, network.architecture.options.get("global_pool")
         return digest(weights, repr((network.layout, device, pooling)))[:32]
@@ -163,7 +166,7 @@ class Embedder:
     def inputs(self, rows: np.ndarray) -> Tensor:
         """Return what the module is called with."""
         inputs = self.network.normalised(self.network.to_inputs(rows))
-        return self.within.costly_inputs(inputs) if self.within else inputs
+        return self.two_part.costly_inputs(inputs) if self.two_part else inputs
 
     # Runtimes
 
@@ -182,7 +185,7 @@ class Embedder:
         if use is not Use.PREDICTIONS:
             allowed = [runtime for runtime in allowed if runtime.precision == recorded.precision]
         for runtime in sorted(allowed, key=lambda runtime: runtime != recorded):
-            if not self._pays(runtime, count, use):
+            if not self._is_worth_using(runtime, count, use):
                 continue
             # A known conversion is not loaded yet: its features may all be in the cache.
             if self._conversion(runtime).path.exists() or self._compiled(runtime, block):
@@ -190,10 +193,10 @@ class Embedder:
         if recorded.library == "openvino" and use is Use.PREDICTIONS:
             return EAGER
         if recorded == Runtime(library="openvino", precision="bfloat16"):
-            say("This run's features are in bfloat16, so new ones are too, which may be slow here.")
+            say("Computing features in bfloat16, as the run did. That may be slow on this machine.")
         return Runtime(precision=recorded.precision)
 
-    def _pays(self, runtime: Runtime, count: int, use: Use) -> bool:
+    def _is_worth_using(self, runtime: Runtime, count: int, use: Use) -> bool:
         """Return whether a conversion is worth making, or loading, for `count` items."""
         if hardware.wanted_runtime()[0] == "openvino":
             return True
@@ -209,7 +212,7 @@ class Embedder:
         return self._eager_seconds(count) >= (LOADING_SECONDS if is_made else CONVERSION_SECONDS)
 
     def _eager_seconds(self, count: int) -> float:
-        """Return torch's time for `count` items, or 0 for fewer than checking a conversion runs."""
+        """Return torch's time for `count` items, or 0 if they are too few to be worth counting."""
         if count < 2 * CHECKED_ITEMS or self.network.item_cost is None:
             return 0
         flops = self.network.item_cost().flops
@@ -218,7 +221,7 @@ class Embedder:
     def _conversion(self, runtime: Runtime) -> Conversion:
         architecture, size = self.network.architecture, self.batch_size
         # A two-part encoder's options describe its other part.
-        identity = self.identity + ("" if self.within else architecture.model_dump_json())
+        identity = self.identity + ("" if self.two_part else architecture.model_dump_json())
         return Conversion(self.module, architecture.name, identity, size, runtime.precision)
 
     def _compiled(self, runtime: Runtime, block: Block) -> Compiled | None:
@@ -228,8 +231,8 @@ class Embedder:
     # Features
 
     def features(self, block: Block, done: Callable[[int], None]) -> np.ndarray:
-        """Return a block's features. A costly part's are cached under just what that part reads."""
-        if not self.within:
+        """Return a block's features. A costly part's output is cached by that part's inputs."""
+        if not self.two_part:
             return self._cached(block, done)
         network, rows = self.network, block.take(np.arange(len(block.positions)))
         parts, finished = list(blocks(len(rows), CACHED_BLOCK)), []
@@ -240,7 +243,7 @@ class Embedder:
         for part in parts:
             inputs = network.normalised(network.to_inputs(rows[part]))
             embedded = torch.from_numpy(costly[part]).to(network.device)
-            finished.append(self.within.finish(inputs, embedded).cpu().numpy())
+            finished.append(self.two_part.finish(inputs, embedded).cpu().numpy())
         return np.concatenate(finished)
 
     def _cached(

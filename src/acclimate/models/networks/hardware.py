@@ -32,7 +32,7 @@ _warn_once = cache(warn)
 
 @cache
 def _cuda_fault(index: int) -> str | None:
-    """Return why a card cannot be used. It counts as available even with no kernels for it."""
+    """Return why a GPU cannot be used, if so. torch calls it available even without kernels."""
     import torch
 
     try:
@@ -57,7 +57,7 @@ def pick_device() -> torch.device:
     index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
     if fault := _cuda_fault(index):
         problem = (
-            f"torch {torch.__version__} cannot run on this GPU ({fault}). Free the card or install "
+            f"torch {torch.__version__} cannot run on this GPU ({fault}). Free the GPU, or install "
             "a build of torch that supports it"
         )
         if named or "LOCAL_RANK" in os.environ:  # One rank cannot leave the others.
@@ -149,7 +149,7 @@ class Runtime(Settings):
     precision: Precision = "float32"
 
     def seconds(self, eager_seconds: float) -> float:
-        """Return the time of this conversion, with making it, for work that eager torch times."""
+        """Return the time to convert, and to do work that takes eager torch `eager_seconds`."""
         return eager_seconds / OPENVINO_GAINS[self.precision] + CONVERSION_SECONDS
 
 
@@ -198,7 +198,7 @@ class ItemCost:
     """The work that one item takes."""
 
     flops: float
-    """Of its pass through the encoder."""
+    """The operations in one pass through the encoder."""
     traffic: float
     """Views and normalisation are bound by memory. This is their cost in FLOPs."""
 

@@ -87,7 +87,7 @@ def snapshot(name: str, files: Sequence[Wanted], optional: Sequence[str] = ()) -
         raise AcclimateError(f"The backbone {name!r} is a file. Give the folder that holds it.")
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@.+)?", name):
         raise AcclimateError(
-            f"There is no folder {name!r}, and that is not a name on the hub, like owner/model."
+            f"There is no folder {name!r}, and it is not a Hugging Face name like owner/model."
         )
     from huggingface_hub import constants, errors
 
@@ -100,14 +100,14 @@ def snapshot(name: str, files: Sequence[Wanted], optional: Sequence[str] = ()) -
             if wanted not in optional or not isinstance(error, errors.LocalEntryNotFoundError):
                 raise undownloadable(name, error) from error
             if not constants.HF_HUB_OFFLINE:
-                warn(f"The hub is out of reach, so {name} is used without any {wanted}.")
+                warn(f"The hub cannot be reached, so {name} is used without its {wanted}, if any.")
             continue
         if found:
             folder, revision = found, found.name
         elif wanted not in optional:
             raise AcclimateError(
                 f"The backbone {name!r} has no {choices[0]}. Choose another, or save it to a "
-                "folder with that file and pass --backbone the folder."
+                "folder with that file and give that folder as --backbone."
             )
     return Snapshot(folder, revision)
 
@@ -124,7 +124,7 @@ def with_weights(
 
 
 def require_weights(name: str) -> None:
-    """Raise unless the weights are at hand or can be downloaded, so that a plan can fall back."""
+    """Raise unless the weights are cached or can be downloaded, so that a plan can fall back."""
     if os.path.isdir(name):
         return
     if not isinstance(huggingface_hub.try_to_load_from_cache(name, WEIGHTS), str):
@@ -143,8 +143,8 @@ def undownloadable(name: str, error: Exception) -> AcclimateError:
     return AcclimateError(
         (f"There is no folder {name!r}. " if could_be_folder else "")
         + f"Cannot download the backbone {name!r} ({type(error).__name__}). "
-        f"{_advice(error) or 'Check the name and the network.'} Offline, pass --backbone a folder "
-        "holding its config.json and model.safetensors, or train with --from-scratch."
+        f"{_advice(error) or 'Check the name and the network connection.'} To work offline, give "
+        "--backbone a folder with its config.json and model.safetensors, or use --from-scratch."
     )
 
 
@@ -180,7 +180,7 @@ def _advice(error: BaseException) -> str | None:
     if isinstance(error, OSError) and (error.filename or error.errno in (ENOSPC, EDQUOT)):
         return (
             f"The hub's cache, {constants.HF_HUB_CACHE}, cannot be written ({error.strerror}). "
-            "Set HF_HUB_CACHE to a folder that can."
+            "Set HF_HUB_CACHE to a writable folder with free space."
         )
     return _advice(error.__cause__) if error.__cause__ else None
 
@@ -189,7 +189,7 @@ def _advice(error: BaseException) -> str | None:
 
 
 def head_classes(config: dict[str, Any]) -> int:
-    """Return the classes of the head in a config.json of timm or transformers, or 0 without one."""
+    """Return the number of classes in a config of timm or transformers, or 0 without a head."""
     if "architecture" in config:
         return int(config.get("num_classes") or 0)
     has_head = any("Classification" in name for name in config.get("architectures") or ())
@@ -295,8 +295,8 @@ def rename_stored_weights(
         loaded = from_pretrained(name, type(network), None, config=config, state_dict=published)
     except AcclimateError as error:
         raise AcclimateError(
-            f"{error} If the run is whole, install the release of transformers that saved it, or "
-            "a later one."
+            f"{error} If the run is not damaged, install the release of transformers that saved "
+            "it, or a later one."
         ) from error
     for key in stored:
         del state[prefix + key]

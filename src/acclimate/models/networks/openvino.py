@@ -24,11 +24,11 @@ from acclimate.models.networks.hardware import Precision, has_bfloat16
 from acclimate.models.networks.network import SequenceEncoder
 
 LEAST_COSINE = {"float32": 0.99999, "bfloat16": 0.998}
-"""Between a conversion's features and torch's."""
+"""The lowest cosine allowed between a conversion's features and torch's."""
 CHECKED_ITEMS, TRACED_ITEMS = 4, 2
 ANY_SIZE = -1
 MOST_STREAMS = 8
-"""Each holds one batch's activations. Further threads are shared out among them."""
+"""Each stream holds one batch's activations. Further threads are shared out among them."""
 _ARRAYS_CROSSING = threading.Lock()
 """Held while arrays pass to or from OpenVINO, never while it computes. Its bindings set NumPy up on
 first use, and let go of the GIL to do so: two threads that meet there wait for each other for good.
@@ -61,7 +61,7 @@ def convert(module: nn.Module, example: Sequence[Tensor], shapes: Sequence[list[
 
 
 class Compiled:
-    """A graph to call from `streams` threads at once: a batch for each core beats sharing one."""
+    """A graph to call from `streams` threads at once. One batch per core is the fastest."""
 
     def __init__(self, graph: Graph, precision: Precision, threads: int) -> None:
         core = silent_openvino().Core()
@@ -114,7 +114,7 @@ class Conversion:
     """
 
     _loaded: ClassVar[dict[tuple[Path, int], Compiled]] = {}
-    """Only the latest, as it holds a copy of the weights."""
+    """Only the latest one is kept, since it holds a copy of the weights."""
 
     def __init__(
         self, module: nn.Module, name: str, identity: str, batch_size: int, precision: Precision
@@ -185,7 +185,7 @@ class Conversion:
         return graph, compiled
 
     def _make(self, sample: Callable[[], Tensor]) -> Compiled | None:
-        say(f"Converting {self.name} for this CPU, in {self.precision}.")
+        say(f"Converting {self.name} to OpenVINO in {self.precision}, to run faster on this CPU.")
         with torch.inference_mode(False), torch.no_grad():
             inputs = sample()
             try:
@@ -193,7 +193,8 @@ class Conversion:
             except Exception as error:  # Tracing runs the network's own code, so it may be any.
                 reason = first_line(error)
                 say(f"Not running {self.name} with OpenVINO in {self.precision}: {reason}")
-                if not isinstance(error, MemoryError | OSError | ImportError):  # Those may pass.
+                # These errors may be temporary, so they are not remembered.
+                if not isinstance(error, MemoryError | OSError | ImportError):
                     _store(self._refusal, {"reason.txt": str(error).encode(errors="replace")})
                 return None
         _store(self.path, graph)
@@ -207,4 +208,4 @@ def _store(path: Path, files: dict[str, bytes]) -> None:
             for name, content in files.items():
                 entry.writestr(name, content)
     except (AcclimateError, OSError) as error:
-        warn(f"Not keeping the converted encoder. {error}")
+        warn(f"The converted encoder cannot be saved for later runs. {error}")

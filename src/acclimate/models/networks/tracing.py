@@ -33,12 +33,12 @@ def _operator(name: str) -> Any:
     return found
 
 
-def _written(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     """Return an operator's argument as JSON."""
     if isinstance(value, torch.fx.Node):
         return {"node": value.name}
     if isinstance(value, list | tuple):
-        return list(map(_written, value))
+        return list(map(_to_json, value))
     if isinstance(value, torch.device):
         return {"device": ""}
     if isinstance(value, Constant):
@@ -46,9 +46,9 @@ def _written(value: Any) -> Any:
     return {"float": str(value)} if isinstance(value, float) else value  # JSON has no infinity.
 
 
-def _read(value: Any, known: dict[str, Any], device: torch.device) -> Any:
+def _from_json(value: Any, known: dict[str, Any], device: torch.device) -> Any:
     if isinstance(value, list):
-        return [_read(part, known, device) for part in value]
+        return [_from_json(part, known, device) for part in value]
     if not isinstance(value, dict):
         return value
     ((kind, text),) = value.items()
@@ -77,18 +77,18 @@ def trace(trunk: nn.Module, inputs: Sequence[Tensor], name: str) -> dict[str, An
             if spec.target in program.constants:
                 values = program.constants[spec.target]
                 assert isinstance(values, Tensor)
-                sources[spec.arg.name] = _written([values.tolist(), values.dtype])
+                sources[spec.arg.name] = _to_json([values.tolist(), values.dtype])
             elif spec.target:
                 sources[spec.arg.name] = spec.target.removeprefix("network.")
         for node in program.graph.nodes:
             called = str(node.target if hasattr(node.target, "_schema") else "")
             called = called or getattr(node.target, "__name__", "")
             if node.op == "call_function" and "_assert" not in called and _operator(called):
-                keywords = {key: _written(value) for key, value in node.kwargs.items()}
-                steps.append([node.name, called, _written(node.args), keywords])
+                keywords = {key: _to_json(value) for key, value in node.kwargs.items()}
+                steps.append([node.name, called, _to_json(node.args), keywords])
     return {
         "weights": {
-            key: [*_written([one.shape, one.dtype]), isinstance(one, nn.Parameter)]
+            key: [*_to_json([one.shape, one.dtype]), isinstance(one, nn.Parameter)]
             for key, one in weights.items()
         },
         "inputs": list(program.graph_signature.user_inputs),
@@ -124,7 +124,7 @@ class Traced(nn.Module):
                 if not hasattr(owner, step):
                     owner.add_module(step, layers.get(".".join(steps[:depth]), nn.Module()))
                 owner = owner.get_submodule(step)
-            blank = torch.zeros(shape, dtype=_read(dtype, {}, torch.device("cpu")))
+            blank = torch.zeros(shape, dtype=_from_json(dtype, {}, torch.device("cpu")))
             setattr(owner, key, nn.Parameter(blank) if is_trained else nn.Buffer(blank))
 
     def forward(self, inputs: Tensor, attention_mask: Tensor | None = None) -> Any:
@@ -134,11 +134,11 @@ class Traced(nn.Module):
             if isinstance(source, str):
                 known[name] = weights[source]
             else:
-                values, dtype = _read(source, known, device)
+                values, dtype = _from_json(source, known, device)
                 known[name] = torch.tensor(values, dtype=dtype, device=device)
         for name, called, arguments, keywords in graph["steps"]:
-            stated = {key: _read(value, known, device) for key, value in keywords.items()}
-            given = _read(arguments, known, device)
+            stated = {key: _from_json(value, known, device) for key, value in keywords.items()}
+            given = _from_json(arguments, known, device)
             if name in self.norms:
                 known[name] = self.get_submodule(self.norms[name])(given[0])
             else:

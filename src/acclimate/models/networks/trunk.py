@@ -43,7 +43,7 @@ def _output(network: nn.Module, inputs: Tensor, mask: Tensor | None = None) -> A
 
 
 class Trunk(nn.Module):
-    """Gives what goes into the layer `head` of a classifier or, if that is None, its logits.
+    """Returns the input of a classifier's layer `head`, or its logits if `head` is None.
 
     `markers` turns a text's tokens into the classifier's token numbers and their mask.
     """
@@ -67,7 +67,7 @@ class Trunk(nn.Module):
         return input_of(self.network.get_submodule(self.head), call)
 
     def linear_head(self, outputs: int) -> Linear:
-        """Return the head that the classifier has. A single logit is for the second of two."""
+        """Return the classifier's own head. A single logit is for the second of two classes."""
         weight, bias = np.eye(outputs), np.zeros(outputs)
         if self.head is not None:
             layer = self.network.get_submodule(self.head).state_dict()
