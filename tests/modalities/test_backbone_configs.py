@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from samples import shape_images
 from signal_samples import write_clips, write_whisper
-from test_backbones import BOTH, VISION
+from test_backbones import BOTH, VISION, small_batches  # noqa: F401
 from text_samples import TINY_BERT, reviews, write_encoder
 from tokenizers import Tokenizer, processors
 
@@ -20,7 +20,7 @@ import acclimate
 from acclimate.modalities.reading import read_dataset
 from acclimate.pipeline.plan import make_plan
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_batches")]
 
 SOURCE = shape_images(9, side=64)
 HEAD_NOTE = "classification head in"

@@ -22,8 +22,15 @@ pytestmark = pytest.mark.slow
 STEPS = {"steps": 2, "batch_size": 4}
 
 
+@pytest.fixture
+def small_batches(monkeypatch):
+    """Each batch is padded to its full size, which would be hundreds of these tiny images."""
+    monkeypatch.setattr(ImageFormat, "batch_size", lambda *_: 16)
+
+
 @pytest.mark.parametrize("recipe", ["frozen", "fine-tuned"])
 @pytest.mark.parametrize("folder", ["timm_folder", "dinov2_folder"])
+@pytest.mark.usefixtures("small_batches")
 def test_a_run_from_a_local_backbone_outlives_it(folder, recipe, folders, request, tmp_path):
     backbone, overrides = request.getfixturevalue(folder), {} if recipe == "frozen" else STEPS
     acclimate.adapt(
@@ -74,9 +81,9 @@ def test_without_a_network_the_error_says_how_to_go_on(cli, folders, tmp_path, b
     result.refused("Cannot download", "--from-scratch", "folder")
 
 
-def test_the_anti_aliased_resnet_gets_a_small_stem(folders):
+def test_the_anti_aliased_resnet_gets_a_small_stem():
     run = acclimate.adapt(
-        folders[0], recipe="erm", backbone="resnetblur18", from_scratch=True, overrides=STEPS
+        shape_images(9), recipe="erm", backbone="resnetblur18", from_scratch=True, overrides=STEPS
     )
     encoder = run.module.encoder
     assert encoder.conv1.stride == (1, 1) and isinstance(encoder.maxpool, torch.nn.Identity)
@@ -160,6 +167,7 @@ def test_sharing_batch_norm_keeps_fused_activations():
 
 
 @pytest.mark.parametrize("name", ["owner/model", "test_resnet.r160_in1k"])
+@pytest.mark.usefixtures("small_batches")
 def test_cached_weights_make_no_request_and_their_revision_is_kept(
     name, timm_folder, tmp_path, monkeypatch
 ):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from samples import blob_tables, shape_images, write_folder
+from test_backbones import small_batches  # noqa: F401
 from text_samples import OPINIONS, reviews, write_encoder
 from tokenizers import Tokenizer
 
@@ -175,6 +176,7 @@ def test_without_the_larger_encoder_the_smaller_serves(default_encoders, monkeyp
     assert recipe.backbone == default_encoders[1] and "smaller encoder" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("small_batches")
 def test_joined_encoders_each_give_their_own_features(default_encoders, tmp_path, monkeypatch):
     monkeypatch.setattr(backbones, "IMAGE_TEXT_BACKBONE", default_encoders[0])
     monkeypatch.setattr(backbones, "IMAGE_TEXT_SIZE", 16)
@@ -208,6 +210,7 @@ def test_only_pretrained_encoders_are_joined(dinov2_folder):
         backbones.describe(f"small-cnn+{dinov2_folder}")
 
 
+@pytest.mark.usefixtures("small_batches")
 def test_descriptions_stand_in_for_codes(cli, tmp_path, default_encoders):
     images, labels = shape_images(24)
     codes = pd.factorize(np.array(labels))[0].astype(str)

@@ -273,6 +273,7 @@ class Returning(nn.Module):
         ({"unknown": True}, "--unknown cannot be used with --network"),
         ({"network": None}, "--classes describes a --network"),
         ({"network": 3}, "takes a path"),
+        ({"network": ""}, "There is no folder ''"),
         ({"network": "gone.pt"}, "gone.pt does not exist"),
         ({"network": Returning(lambda x: (x, x))}, "returns a tuple"),
         ({"network": Returning(lambda x: x.argmax(1))}, r"returns a tensor of shape \(3,\)"),
