@@ -26,6 +26,7 @@ from acclimate.modalities.images.backbones import describe_timm
 from acclimate.modalities.images.framing import Framing, Statistics
 from acclimate.models.formats import Architecture, Checkpoint
 from acclimate.models.networks import hardware, hub
+from acclimate.models.networks.failures import explained
 from acclimate.models.networks.tracing import Traced
 
 CONFIG, TIMM_WEIGHTS = "config.json", (hub.WEIGHTS, "pytorch_model.bin")
@@ -48,11 +49,12 @@ class Opened:
     classes: list[str] | None = None
     transform: Any = None
     """An image transform or processor, or a tokenizer."""
-    files: Mapping[str, bytes] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
     """Its config and preprocessing, which go back to the user with the weights."""
 
 
 def reads_text(config: Mapping[str, Any]) -> bool:
+    """Return whether a config of transformers is that of a text model."""
     return "vocab_size" in config
 
 
@@ -64,75 +66,63 @@ def _auto_class(name: str, options: Mapping[str, Any]) -> Any:
 def build(architecture: Architecture) -> nn.Module:
     """Return the whole classifier, with random weights."""
     name, options = architecture.name, architecture.plain_options
-    module: nn.Module
     if architecture.library == "traced":
-        module = Traced(options)
-    elif architecture.library == "transformers":
+        return Traced(options)
+    if architecture.library == "transformers":
         config = pretrained.transformers_config(architecture)
-        module = _auto_class(name, options).from_config(config, trust_remote_code=False).float()
-    elif architecture.library == "torchvision":
+        return _auto_class(name, options).from_config(config, trust_remote_code=False).float()
+    if architecture.library == "torchvision":
         import torchvision
 
-        module = torchvision.models.get_model(name, num_classes=options["num_classes"])
-    else:
-        import timm
+        return torchvision.models.get_model(name, num_classes=options["num_classes"])
+    import timm
 
-        if not timm.is_model(name):  # It would take another name for a place to fetch from.
-            raise AcclimateError(f"Unknown backbone {name!r}.")
-        module = timm.create_model(name, **options)
-    return module
+    if not timm.is_model(name):  # It would take another name for a place to fetch from.
+        raise AcclimateError(f"Unknown backbone {name!r}.")
+    return timm.create_model(name, **options)
 
 
 def open_classifier(given: Any, backbone: str | None, outputs: int, size: int | None) -> Opened:
     """Open what --network names. `outputs` and `size` are for an architecture without a config."""
-    name = "" if isinstance(given, nn.Module) else os.fspath(given)
-    if backbone and not os.path.isfile(name):
+    if not isinstance(given, nn.Module) and os.path.isfile(given):
+        if not backbone:
+            raise AcclimateError(
+                f"{given} holds only weights. Name their architecture, as in --backbone resnet18, "
+                "or give --network the folder that has their config.json."
+            )
+        with pretrained.loading(backbone):
+            return _with_weights(_named_architecture(backbone, outputs, size), Path(given))
+    if backbone:
         raise AcclimateError(
-            "With --network, --backbone names the architecture of a file of weights. This network "
-            "is not such a file, so leave --backbone out."
+            "With --network, --backbone is needed only for a file of weights, to name their "
+            "architecture. This network is not such a file, so leave --backbone out."
         )
-    if not name:
+    if isinstance(given, nn.Module):
         return _in_memory(given)
-    if not os.path.isfile(name):
-        if Path(name).suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors"):
-            raise AcclimateError(f"{name} does not exist.")
-        with pretrained.loading(name):
-            return _from_folder(name)
-    if not backbone:
-        raise AcclimateError(
-            f"{name} holds only weights. Name their architecture, as in --backbone resnet18, or "
-            "give --network the folder that has their config.json."
-        )
-    with pretrained.loading(backbone):
-        return _with_weights(_named_architecture(backbone, outputs, size), Path(name))
+    if Path(given).suffix in (".pt", ".pth", ".ckpt", ".bin", ".safetensors"):
+        raise AcclimateError(f"{given} does not exist.")
+    with pretrained.loading(given):
+        return _from_folder(os.fspath(given))
 
 
 def _in_memory(given: nn.Module) -> Opened:
-    """Work on a copy, so that the user's own module never changes."""
+    """Open a module that was given in Python. It is copied, so the user's own never changes."""
     is_wrapped = isinstance(given, nn.DataParallel | nn.parallel.DistributedDataParallel)
     wrapper = "module" if is_wrapped else "_orig_mod" if hasattr(given, "_orig_mod") else ""
-    try:
+    with explained(f"{type(given).__name__} cannot be copied, and acclimate works only on a copy."):
         module: Any = copy.deepcopy(given.get_submodule(wrapper)).float().cpu()
-    except (RuntimeError, TypeError) as error:
-        raise AcclimateError(
-            f"{type(given).__name__} cannot be copied, and acclimate works only on a copy: "
-            f"{str(error).partition(chr(10))[0]}"
-        ) from error
+    name = type(module).__name__
     if type(module).__module__.startswith("transformers."):
         options = module.config.to_dict()
-        architecture = Architecture(
-            library="transformers", name=type(module).__name__, options=options
-        )
+        architecture = Architecture(library="transformers", name=name, options=options)
         return Opened(module, architecture, classes=_label_names(options))
     for part in module.modules():  # A tensor that is a plain attribute would stay on the CPU.
-        for name, value in list(vars(part).items()):
+        for key, value in list(vars(part).items()):
             if isinstance(value, Tensor):
-                delattr(part, name)
-                part.register_buffer(name, value.cpu(), persistent=False)
-    architecture = Architecture(library="traced", name=type(module).__name__)
-    return Opened(
-        module, architecture, Checkpoint(file="model.pt", prefix=wrapper and f"{wrapper}.")
-    )
+                delattr(part, key)
+                part.register_buffer(key, value.cpu(), persistent=False)
+    checkpoint = Checkpoint(file="model.pt", prefix=f"{wrapper}." if wrapper else "")
+    return Opened(module, Architecture(library="traced", name=name), checkpoint)
 
 
 def _label_names(config: Mapping[str, Any]) -> list[str] | None:
@@ -150,8 +140,8 @@ def _timm_architecture(name: str, config: dict[str, Any], size: Any) -> Architec
     return architecture.model_copy(update={"options": options | architecture.options})
 
 
-def _configured(name: str) -> tuple[Opened, Path]:
-    """Describe the classifier of a folder or a hub name. Its module is still an empty one."""
+def _from_config(name: str) -> tuple[Opened, Path]:
+    """Read the config of a folder or a hub name. The module is empty until weights are loaded."""
     config = (found := hub.snapshot(name, [CONFIG])).read_json(CONFIG)
     if "architecture" in config:
         import timm
@@ -163,10 +153,8 @@ def _configured(name: str) -> tuple[Opened, Path]:
         transform = timm.data.create_transform(**timm.data.resolve_data_config(None, settings))
         files = {CONFIG: (found.folder / CONFIG).read_bytes()}
     else:
-        found, library = (
-            hub.snapshot(name, [CONFIG], PREPROCESSING_FILES),
-            hub.transformers_library(name),
-        )
+        found = hub.snapshot(name, [CONFIG], PREPROCESSING_FILES)
+        library = hub.transformers_library(name)
         config = library.AutoConfig.from_pretrained(found.folder, trust_remote_code=False).to_dict()
         architecture = Architecture(library="transformers", name=Path(name).name, options=config)
         kind = library.AutoTokenizer if reads_text(config) else library.AutoImageProcessor
@@ -183,7 +171,7 @@ def _from_folder(name: str) -> Opened:
             f"{name} has no classification head, so it cannot be the --network to adapt. To use "
             "it as an encoder, give it as --backbone, with a labelled source."
         )
-    opened, folder = _configured(name)
+    opened, folder = _from_config(name)
     if opened.architecture.library == "timm":
         hub.snapshot(name, [CONFIG, TIMM_WEIGHTS])
         present = (file for file in TIMM_WEIGHTS if (folder / file).exists())
@@ -195,12 +183,13 @@ def _from_folder(name: str) -> Opened:
 
 
 def _named_architecture(backbone: str, outputs: int, size: int | None) -> Opened:
+    """Describe the architecture that --backbone names for a file of weights."""
     options = {"num_classes": outputs}
     if backbone.startswith(TORCHVISION):
         name = backbone.removeprefix(TORCHVISION)
         return Opened(nn.Module(), Architecture(library="torchvision", name=name, options=options))
     if "/" in backbone.removeprefix("timm/") or os.path.isdir(backbone):
-        return _configured(backbone)[0]
+        return _from_config(backbone)[0]
     return Opened(nn.Module(), _timm_architecture(backbone.removeprefix("timm/"), options, size))
 
 
@@ -245,7 +234,7 @@ def _with_weights(opened: Opened, path: Path) -> Opened:
     problems = {
         "it lacks": [n for n in wanted if n not in weights and "num_batches_tracked" not in n],
         "it has the unknown weights": [name for name in weights if name not in wanted],
-        "it has other shapes for": [
+        "it has the wrong shapes for": [
             name for name in wanted if weights.get(name, wanted[name]).shape != wanted[name].shape
         ],
     }
@@ -281,12 +270,12 @@ def write_weights(
     return section(read_weights(path)[0], form.prefix)
 
 
-def restated(
+def changed_files(
     opened: Opened, classes: Sequence[str], preparing: tuple[Framing, Statistics] | None
 ) -> dict[str, bytes]:
-    """Return the files of a picture classifier that must change, for its library to agree.
+    """Return an image classifier's config files, with the classes and preprocessing of this run.
 
-    `preparing` is given if the user's options, and not those files, say how pictures are prepared.
+    `preparing` is given if the user's options, and not those files, say how images are prepared.
     """
     if opened.architecture.library == "transformers" and preparing:
         framing, (mean, deviation) = preparing

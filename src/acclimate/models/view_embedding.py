@@ -27,7 +27,7 @@ class ViewPairs:
     viewed: np.ndarray
     """(N, D), of the same items."""
     in_target: np.ndarray
-    """A mask. The others are the source's."""
+    """A mask of the target's items. The others are the source's."""
 
     @classmethod
     def join(cls, parts: Iterable["ViewPairs"]) -> "ViewPairs":
@@ -65,7 +65,7 @@ def viewed(pool: Pool, layout: InputFormat, family: str) -> Pool:
 
 
 def _sample(domain: Pool, turn: int, count: int) -> Pool:
-    """Return a family's items. Each family takes the next by content, so few are used twice."""
+    """Return the items for the family number `turn`. Families take turns, so few are used twice."""
     order = np.roll(np.argsort(domain.keys), -turn * count)
     return domain.select(order[:count])
 
@@ -79,19 +79,18 @@ def view_count(layout: InputFormat, profile: Profile) -> int:
 def embed_views(encoder: Encoder, target: Pool, source: Pool | None = None) -> Families:
     """Embed a sample of the domains under each family of views.
 
-    Stored features have no views, and a trained encoder has learnt from views already.
+    Stored features have no views, and a trained encoder has learned from views already.
     """
     layout, domains = encoder.layout, [target] if source is None else [target, source]
     families, count = layout.view_families, layout.viewed_items
     if isinstance(encoder, Identity) or not (families and encoder.is_cheap):
         return {}
-    samples = [
-        Pool.join([_sample(one, turn, count) for one in domains]) for turn in range(len(families))
-    ]
-    views = [viewed(pool, layout, family) for pool, family in zip(samples, families, strict=True)]
-    plain, changed = (
-        encoder.embed(Pool.join(pools), title).reshape(len(families), -1, encoder.width)
-        for pools, title in ((samples, "Embedding"), (views, "Embedding views"))
-    )
+    samples, views = [], []
+    for turn, family in enumerate(families):
+        samples.append(Pool.join([_sample(one, turn, count) for one in domains]))
+        views.append(viewed(samples[-1], layout, family))
+    shape = len(families), -1, encoder.width
+    plain = encoder.embed(Pool.join(samples), "Embedding").reshape(shape)
+    changed = encoder.embed(Pool.join(views), "Embedding views").reshape(shape)
     in_target = np.arange(plain.shape[1]) < min(len(target), count)
     return {name: ViewPairs(plain[n], changed[n], in_target) for n, name in enumerate(families)}

@@ -5,7 +5,7 @@ weights are downloaded.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import zip_longest
@@ -29,14 +29,15 @@ from acclimate.modalities.images.small_cnn import SmallCNN
 from acclimate.models.formats import VECTOR_ENCODERS, Architecture, Pooling
 from acclimate.models.model import Encoder
 from acclimate.models.networks import hardware, hub
-from acclimate.models.networks.network import Backbone, Network, count_flops
+from acclimate.models.networks.failures import explained
+from acclimate.models.networks.network import Backbone, Network
 from acclimate.settings import suggestion
 
 SMALL_CNN = "small-cnn"
 IMAGE_TEXT_BACKBONE, IMAGE_TEXT_SIZE = "google/siglip-base-patch16-224", 160
-"""By default and beside another encoder, it runs at this size, for half the cost of its own."""
+"""By default, and when joined to another, it runs at this size. That halves the cost of 224 px."""
 
-# What the config files of timm and transformers say about the pictures that a network takes
+# What the config files of timm and transformers say about the images that a network takes
 
 Size = tuple[int, int]
 """The height and the width."""
@@ -58,7 +59,7 @@ def _timm_input(config: dict[str, Any]) -> tuple[int, Size | None]:
 
 
 def _processor_size(settings: dict[str, Any]) -> Size | None:
-    """Return the size of the pictures that come out of a transformers image processor."""
+    """Return the size of the images that come out of a transformers image processor."""
     cropped = settings.get("do_center_crop", True) and _as_size(settings.get("crop_size"))
     return cropped or (_as_size(settings.get("size")) if settings.get("do_resize", True) else None)
 
@@ -120,11 +121,10 @@ def describe(name: str) -> Description:
 
 def _describe_joined(name: str, parts: list[Description]) -> Description:
     if not all(one.has_weights and one.channels == 3 for one in parts):
-        raise AcclimateError(f"Every part of {name!r} must be pretrained, on RGB pictures.")
-    largest = [
-        IMAGE_TEXT_SIZE if one.architecture.name == IMAGE_TEXT_BACKBONE else None for one in parts
-    ]
-    options = {"parts": [one.architecture.model_dump() for one in parts], "largest": largest}
+        raise AcclimateError(f"Every encoder in {name!r} must be pretrained and take RGB images.")
+    joined = [one.architecture for one in parts]
+    largest = [IMAGE_TEXT_SIZE if one.name == IMAGE_TEXT_BACKBONE else None for one in joined]
+    options = {"parts": [one.model_dump() for one in joined], "largest": largest}
     architecture = Architecture(library="acclimate", name=name, options=options, fixed_size=True)
     notes = tuple(note for one in parts for note in one.notes)
     return Description(architecture, parts[-1].native_size, parts[-1].size_step, notes=notes)
@@ -135,6 +135,7 @@ def _is_timm_name(name: str) -> bool:
 
 
 def _describe_saved(name: str, config: dict[str, Any]) -> Description:
+    """Describe a folder or a hub model from its config.json, in either library's format."""
     may_be_fine_tuned = Path(name).is_dir() or 0 < hub.head_classes(config) < IMAGENET_CLASSES
     if "architecture" in config:
         described = describe_timm(config["architecture"], config)
@@ -150,8 +151,8 @@ def _describe_saved(name: str, config: dict[str, Any]) -> Description:
             size = _as_size(options.get("image_size"))
     if channels not in (1, 3):
         raise AcclimateError(
-            f"The backbone {name!r} takes pictures with {channels} channels. acclimate reads only "
-            "grey and RGB pictures, so choose a backbone for 1 or 3 channels."
+            f"The backbone {name!r} takes images with {channels} channels. acclimate reads only "
+            "grey and RGB images, so choose a backbone for 1 or 3 channels."
         )
     if size and not 8 <= min(size) <= max(size) <= 2048:
         raise ValueError(f"its input size, {size[1]} x {size[0]}, is not from 8 to 2048 px a side.")
@@ -167,10 +168,8 @@ def describe_timm(name: str, config: dict[str, Any]) -> Description:
         raise AcclimateError(
             f"Unknown backbone {name!r}. {hint or 'Give a timm model name or an existing folder.'}"
         )
-    try:
+    with explained(f"Unknown backbone {name!r}."):
         weights = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-    except RuntimeError as error:
-        raise AcclimateError(f"Unknown backbone {name!r}: {error}") from error
     # Older releases of timm save the pooling only beside the model's arguments.
     pooling = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
     options, fixed = pooling | (config.get("model_args") or {}), weights.fixed_input_size
@@ -181,7 +180,7 @@ def describe_timm(name: str, config: dict[str, Any]) -> Description:
 
 def _describe_transformer(name: str, options: dict[str, Any]) -> Description:
     if options.get("model_type") not in hub.transformers_library(name).CONFIG_MAPPING:
-        raise AcclimateError(f"The config.json of {name} is neither timm's nor transformers'.")
+        raise AcclimateError(f"The config.json of {name} was not written by timm or transformers.")
     architecture = Architecture(library="transformers", name=name, options=options)
     pooling = CLASSIFIER_POOLINGS.get(next(iter(options.get("architectures") or ()), ""))
     if options["model_type"].startswith("dino"):
@@ -263,7 +262,7 @@ def _create_timm(
     if architecture.small_stem:
         stem = getattr(encoder, "conv1", None)
         if not isinstance(stem, nn.Conv2d) or not hasattr(encoder, "maxpool"):
-            raise AcclimateError(f"small_stem needs a plain ResNet, which {location!r} is not.")
+            raise AcclimateError(f"small_stem needs a plain ResNet, and {location!r} is not one.")
         encoder.conv1 = nn.Conv2d(channels, stem.out_channels, 3, padding=1, bias=False)
         encoder.maxpool = nn.Identity()
     return encoder
@@ -298,7 +297,7 @@ def _load_timm(
 
 IMAGE_TEXT_TYPES = ("siglip", "clip")
 PROMPTS = ("{}", "an image of a {}")
-"""Averaged. The first suits a sentence, and the second a bare name."""
+"""Their vectors are averaged. The first suits a sentence, and the second a bare name."""
 
 
 def reads_text(architecture: Architecture) -> bool:
@@ -362,28 +361,44 @@ class _FromPixels(nn.Module):
         return self.model.forward(planes / 255)
 
 
+REVISIONS: Any = {"revision": True, "options": {"parts": {"__all__": {"revision"}}}}
+"""Where an `Architecture` names its weights' commits, which do not change what it costs."""
+
+
 @cache
-def _flops(architecture_json: str, layout: ImageFormat) -> float:
-    """Count one image's FLOPs. Planning and embedding both ask, and it builds the network."""
+def _flops(architecture_json: str, size: int, channels: int, aspect: float) -> float:
+    """Count the FLOPs for one image, without allocating any weights.
+
+    This takes about a second, and a run asks several times. The arguments are therefore only what
+    the count depends on.
+    """
+    from torch.utils.flop_counter import FlopCounterMode
+
     architecture = Architecture.model_validate_json(architecture_json)
-    height, width, channels = layout.network_shape
-    build = partial(ImageEncoders().build, architecture, layout)
-    return count_flops(build, (channels, height, width))
+    layout = ImageFormat(size=size, channels=channels, aspect=aspect)
+    with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
+        batch = torch.empty(1, channels, *layout.network_shape[:2])
+        try:
+            ImageEncoders().build(architecture, layout).eval()(batch)
+        except (RuntimeError, AssertionError, NotImplementedError):
+            return 1e5 * batch.numel()  # Some networks need real values; guess a ResNet-50's.
+    return float(counter.get_total_flops())
 
 
-def _part_layouts(architecture: Architecture, layout: ImageFormat) -> list[ImageFormat]:
-    sizes = (min(layout.size, most or layout.size) for most in architecture.options["largest"])
-    return [layout.model_copy(update={"size": size}) for size in sizes]
+def _parts(whole: Architecture, layout: ImageFormat) -> Iterator[tuple[Architecture, ImageFormat]]:
+    """Yield each of the joined encoders, and the format in which it takes images."""
+    for part, largest in zip(parts_of(whole), whole.options["largest"], strict=True):
+        yield part, layout.model_copy(update={"size": min(layout.size, largest or layout.size)})
 
 
 class ImageEncoders(Encoders[ImageFormat]):
     def build(self, architecture: Architecture, layout: ImageFormat) -> nn.Module:
         if architecture.checkpoint:
             return self.build_classifier(architecture, layout)
-        if len(parts := parts_of(architecture)) > 1:
-            pairs = zip(parts, _part_layouts(architecture, layout), strict=True)
+        if len(parts_of(architecture)) > 1:
             return JoinedEncoder(
-                Part(self.build(*pair), layout.size, pair[1].size) for pair in pairs
+                Part(self.build(part, sized), layout.size, sized.size)
+                for part, sized in _parts(architecture, layout)
             )
         if architecture.library == "transformers":
             config = pretrained.transformers_config(architecture)
@@ -395,11 +410,11 @@ class ImageEncoders(Encoders[ImageFormat]):
         return _create_timm(architecture.name, architecture, layout, pretrained=False)
 
     def _load_joined(self, name: str, whole: Architecture, layout: ImageFormat) -> Backbone:
-        """Load each part. The revision that may follow the `name` is theirs, joined in turn."""
-        encoder, loaded, names = JoinedEncoder(), [], part_names(whole.name)
+        """Load each part. `name` may end in "@" and their revisions, also joined by "+"."""
+        encoder, loaded = JoinedEncoder(), []
         pins = name.removeprefix(whole.name).removeprefix("@").split("+")
-        parts = zip(names, parts_of(whole), _part_layouts(whole, layout), strict=True)
-        for (own, architecture, sized), pin in zip_longest(parts, pins):
+        parts = zip_longest(part_names(whole.name), _parts(whole, layout), pins)
+        for own, (architecture, sized), pin in parts:
             found = self.load(f"{own.partition('@')[0]}@{pin}" if pin else own, architecture, sized)
             encoder.append(part := Part(found.encoder, layout.size, sized.size))
             assert found.statistics
@@ -430,7 +445,8 @@ class ImageEncoders(Encoders[ImageFormat]):
         return Backbone(architecture, encoder, statistics, revision)
 
     def cost(self, architecture: Architecture, layout: ImageFormat) -> hardware.ItemCost:
-        flops = _flops(architecture.model_dump_json(), layout)
+        structure = architecture.model_dump_json(exclude=REVISIONS)
+        flops = _flops(structure, layout.size, layout.channels, layout.aspect)
         return hardware.ItemCost(flops, FLOPS_PER_VALUE * layout.size**2)
 
     def embed_texts(self, encoder: Encoder, texts: Sequence[str]) -> np.ndarray | None:
@@ -440,16 +456,13 @@ class ImageEncoders(Encoders[ImageFormat]):
         return np.pad(vectors, ((0, 0), (0, encoder.width - vectors.shape[1])))
 
     def export(self, model: Network, layout: ImageFormat, rows: np.ndarray) -> Export:
+        module = _FromPixels(model, layout)
         if layout.framing:  # ONNX cannot resize as Pillow does, so the caller must.
             height, width, _ = layout.network_shape
-            framed, notes = (
-                torch.from_numpy(rows[:, :height, :width].copy()),
-                layout.framing.describe(),
-            )
-            module, traced = _FromPixels(model, layout), torch.cat([framed[:1]] * 2)
-            return Export(module, {"images": framed}, rows, (traced,), notes={"framing": notes})
+            framed = torch.from_numpy(rows[:, :height, :width].copy())
+            traced, notes = torch.cat([framed[:1]] * 2), {"framing": layout.framing.describe()}
+            return Export(module, {"images": framed}, rows, (traced,), notes=notes)
         # Sizes unlike any other, so that the tracer ties none of them to a constant.
         traced = torch.zeros(2, layout.size + 3, layout.size + 5, layout.channels).byte()
-        module, inputs = _FromPixels(model, layout), {"images": torch.from_numpy(rows)}
-        free_axes = {1: "height", 2: "width"}
+        inputs, free_axes = {"images": torch.from_numpy(rows)}, {1: "height", 2: "width"}
         return Export(module, inputs, layout.conform(rows).copy(), (traced,), free_axes)

@@ -45,7 +45,7 @@ class ImageFormat(InputFormat):
     aspect: float = Field(1, ge=1 / 256, le=256)
     """The width over the height of what the network takes. Rows and views are always square."""
     framing: Framing | None = None
-    """Of the user's network. A row holds the framed picture in its top left corner."""
+    """How the user's network resizes and crops. A row holds the result in its top left corner."""
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         """Leave out the optional fields that are unused.
@@ -66,20 +66,16 @@ class ImageFormat(InputFormat):
         return (round(height), round(width), self.channels)
 
     def conform(self, pixels: np.ndarray) -> np.ndarray:
-        """Turn uint8 (N, H, W, C) pictures into rows."""
+        """Turn uint8 (N, H, W, C) images into rows."""
         if self.shrink:
             pixels = conform(pixels, self.shrink, self.channels)
         if not self.framing:
             return conform(pixels, self.size, self.channels)
         images = (Image.fromarray(one[..., 0] if one.shape[2] == 1 else one) for one in pixels)
-        framed, (height, width, _) = (
-            np.stack(list(map(self.framing.apply, images))),
-            self.network_shape,
-        )
+        framed = np.stack([self.framing.apply(image) for image in images])
         framed = np.broadcast_to(framed, (*framed.shape[:3], self.channels))
-        return np.pad(
-            framed, [(0, 0), (0, self.size - height), (0, self.size - width), (0, 0)], "edge"
-        )
+        below, right = self.size - self.framing.height, self.size - self.framing.width
+        return np.pad(framed, [(0, 0), (0, below), (0, right), (0, 0)], "edge")
 
     def make_view(self, inputs: Tensor, view: View, views: Views) -> Tensor:
         return make_view(inputs, view, views)
@@ -124,7 +120,7 @@ class ImageFormat(InputFormat):
         return inputs.contiguous(memory_format=torch.channels_last)
 
     def batch_size(self, device: torch.device) -> int:
-        """Return a power of two. On a CPU, its activations fit in the processor's cache."""
+        """Return a power of two. On a CPU, the batch's activations fit in the processor's cache."""
         pixels = 500_000 if device.type == "cpu" else 8_000_000
         return int(2 ** np.clip(np.log2(pixels / self.size**2) // 1, 2, 9))
 
@@ -139,7 +135,7 @@ class ImageFormat(InputFormat):
 
 
 def is_one_array(items: Items) -> bool:
-    """Return whether the pictures are already pixels, in one (N, H, W, C) array."""
+    """Return whether the images are already pixels, in one (N, H, W, C) array."""
     return isinstance(items.content, np.ndarray) and items.content.dtype != object
 
 
@@ -211,7 +207,7 @@ def load_pixels(items: Items, layout: ImageFormat) -> tuple[Rows, Failures]:
             rows = _mapped(path, shape)
             return rows[np.arange(len(items))] if fits else rows, failures
         except (AcclimateError, OSError) as error:
-            warn(f"Going on without the image cache. {error}")
+            warn(f"Continuing without the image cache. {error}")
     if fits:
         pixels = np.empty(shape, np.uint8)
         return pixels, read_all(items, stream_pixels(items, layout), pixels.__setitem__)

@@ -5,13 +5,13 @@ folder, never the name, so they make no requests of their own. The hub's `errors
 client, so they are imported only where they are needed.
 """
 
-import errno
 import json
 import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from errno import EDQUOT, ENOSPC
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from acclimate.console import say, warn
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
 from acclimate.files import section
+from acclimate.models.networks.failures import explained
 
 WEIGHTS, SHARDS = "model.safetensors", "model.safetensors.index.json"
 Wanted = str | tuple[str, ...]
@@ -44,10 +45,8 @@ class Snapshot:
         return self.read_json(file) if (self.folder / file).exists() else {}
 
     def read_json(self, file: str) -> dict[str, Any]:
-        try:
+        with explained(f"Cannot load a backbone from {self.folder}, as its {file} is unreadable."):
             return dict(json.loads((self.folder / file).read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            raise unloadable(self.folder, error) from error
 
 
 def _announce(repository: str, file: str, revision: str | None) -> None:
@@ -88,7 +87,7 @@ def snapshot(name: str, files: Sequence[Wanted], optional: Sequence[str] = ()) -
         raise AcclimateError(f"The backbone {name!r} is a file. Give the folder that holds it.")
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@.+)?", name):
         raise AcclimateError(
-            f"There is no folder {name!r}, and that is not a name on the hub, like owner/model."
+            f"There is no folder {name!r}, and it is not a Hugging Face name like owner/model."
         )
     from huggingface_hub import constants, errors
 
@@ -101,14 +100,14 @@ def snapshot(name: str, files: Sequence[Wanted], optional: Sequence[str] = ()) -
             if wanted not in optional or not isinstance(error, errors.LocalEntryNotFoundError):
                 raise undownloadable(name, error) from error
             if not constants.HF_HUB_OFFLINE:
-                warn(f"The hub is out of reach, so {name} is used without any {wanted}.")
+                warn(f"The hub cannot be reached, so {name} is used without its {wanted}, if any.")
             continue
         if found:
             folder, revision = found, found.name
         elif wanted not in optional:
             raise AcclimateError(
                 f"The backbone {name!r} has no {choices[0]}. Choose another, or save it to a "
-                "folder with that file and pass --backbone the folder."
+                "folder with that file and give that folder as --backbone."
             )
     return Snapshot(folder, revision)
 
@@ -125,7 +124,7 @@ def with_weights(
 
 
 def require_weights(name: str) -> None:
-    """Raise unless the weights are at hand or can be downloaded, so that a plan can fall back."""
+    """Raise unless the weights are cached or can be downloaded, so that a plan can fall back."""
     if os.path.isdir(name):
         return
     if not isinstance(huggingface_hub.try_to_load_from_cache(name, WEIGHTS), str):
@@ -138,19 +137,14 @@ def require_weights(name: str) -> None:
 # Errors that say what to do
 
 
-def unloadable(folder: Path | str, error: Exception) -> AcclimateError:
-    reason = next(iter(str(error).splitlines()), type(error).__name__)
-    return AcclimateError(f"Cannot load a backbone from {folder}: {reason}")
-
-
 def undownloadable(name: str, error: Exception) -> AcclimateError:
-    beside = Path(name).parent
-    could_be_folder = beside != Path() and beside.is_dir()
+    """Return the error for a failed download. The name may also be a mistyped folder."""
+    could_be_folder = Path(name).parent != Path() and Path(name).parent.is_dir()
     return AcclimateError(
         (f"There is no folder {name!r}. " if could_be_folder else "")
         + f"Cannot download the backbone {name!r} ({type(error).__name__}). "
-        f"{_advice(error) or 'Check the name and the network.'} Offline, pass --backbone a folder "
-        "holding its config.json and model.safetensors, or train with --from-scratch."
+        f"{_advice(error) or 'Check the name and the network connection.'} To work offline, give "
+        "--backbone a folder with its config.json and model.safetensors, or use --from-scratch."
     )
 
 
@@ -183,12 +177,10 @@ def _advice(error: BaseException) -> str | None:
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "It is not in the hub's cache, and HF_HUB_OFFLINE forbids downloading it."
-    if isinstance(error, OSError) and (
-        error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)
-    ):
+    if isinstance(error, OSError) and (error.filename or error.errno in (ENOSPC, EDQUOT)):
         return (
             f"The hub's cache, {constants.HF_HUB_CACHE}, cannot be written ({error.strerror}). "
-            "Set HF_HUB_CACHE to a folder that can."
+            "Set HF_HUB_CACHE to a writable folder with free space."
         )
     return _advice(error.__cause__) if error.__cause__ else None
 
@@ -197,7 +189,7 @@ def _advice(error: BaseException) -> str | None:
 
 
 def head_classes(config: dict[str, Any]) -> int:
-    """Return the classes of the head in a config.json of timm or transformers, or 0 without one."""
+    """Return the number of classes in a config of timm or transformers, or 0 without a head."""
     if "architecture" in config:
         return int(config.get("num_classes") or 0)
     has_head = any("Classification" in name for name in config.get("architectures") or ())
@@ -303,8 +295,8 @@ def rename_stored_weights(
         loaded = from_pretrained(name, type(network), None, config=config, state_dict=published)
     except AcclimateError as error:
         raise AcclimateError(
-            f"{error} If the run is whole, install the release of transformers that saved it, or "
-            "a later one."
+            f"{error} If the run is not damaged, install the release of transformers that saved "
+            "it, or a later one."
         ) from error
     for key in stored:
         del state[prefix + key]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from acclimate.errors import AcclimateError
+from acclimate.models.networks.failures import explained
 
 ON_SIZES = {
     name: getattr(operator, name)
@@ -33,12 +33,12 @@ def _operator(name: str) -> Any:
     return found
 
 
-def _written(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     """Return an operator's argument as JSON."""
     if isinstance(value, torch.fx.Node):
         return {"node": value.name}
     if isinstance(value, list | tuple):
-        return list(map(_written, value))
+        return list(map(_to_json, value))
     if isinstance(value, torch.device):
         return {"device": ""}
     if isinstance(value, Constant):
@@ -46,9 +46,9 @@ def _written(value: Any) -> Any:
     return {"float": str(value)} if isinstance(value, float) else value  # JSON has no infinity.
 
 
-def _read(value: Any, known: dict[str, Any], device: torch.device) -> Any:
+def _from_json(value: Any, known: dict[str, Any], device: torch.device) -> Any:
     if isinstance(value, list):
-        return [_read(part, known, device) for part in value]
+        return [_from_json(part, known, device) for part in value]
     if not isinstance(value, dict):
         return value
     ((kind, text),) = value.items()
@@ -65,33 +65,30 @@ def trace(trunk: nn.Module, inputs: Sequence[Tensor], name: str) -> dict[str, An
     axes = [0] if inputs[0].is_floating_point() else [0, 1]
     free = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _ in inputs)
     weights = trunk.get_submodule("network").state_dict(keep_vars=True)
-    try:
-        with torch.no_grad():
-            program = torch.export.export(trunk, tuple(inputs), dynamic_shapes=(free,))
+    problem = (
+        f"{name} cannot be stored in a run, because torch.export cannot follow it. Its forward "
+        "method must accept any batch size. It must not use TorchScript, autocast, recurrent "
+        "layers over texts, or branches that depend on the values in tensors."
+    )
+    with explained(problem), torch.no_grad():
+        program = torch.export.export(trunk, tuple(inputs), dynamic_shapes=(free,))
         sources, steps = {}, []
         for spec in program.graph_signature.input_specs:
             if spec.target in program.constants:
                 values = program.constants[spec.target]
                 assert isinstance(values, Tensor)
-                sources[spec.arg.name] = _written([values.tolist(), values.dtype])
+                sources[spec.arg.name] = _to_json([values.tolist(), values.dtype])
             elif spec.target:
                 sources[spec.arg.name] = spec.target.removeprefix("network.")
         for node in program.graph.nodes:
             called = str(node.target if hasattr(node.target, "_schema") else "")
             called = called or getattr(node.target, "__name__", "")
             if node.op == "call_function" and "_assert" not in called and _operator(called):
-                keywords = {key: _written(value) for key, value in node.kwargs.items()}
-                steps.append([node.name, called, _written(node.args), keywords])
-    except Exception as error:  # Tracing runs the user's own code, so it may be of any type.
-        raise AcclimateError(
-            f"{name} cannot be stored in a run, because torch.export cannot follow it "
-            f"({str(error).strip().partition(chr(10))[0]}). Its forward method must take a batch "
-            "of any size, and do without TorchScript, autocast, recurrent layers over texts, and "
-            "branches on the values of tensors."
-        ) from error
+                keywords = {key: _to_json(value) for key, value in node.kwargs.items()}
+                steps.append([node.name, called, _to_json(node.args), keywords])
     return {
         "weights": {
-            key: [*_written([one.shape, one.dtype]), isinstance(one, nn.Parameter)]
+            key: [*_to_json([one.shape, one.dtype]), isinstance(one, nn.Parameter)]
             for key, one in weights.items()
         },
         "inputs": list(program.graph_signature.user_inputs),
@@ -127,7 +124,7 @@ class Traced(nn.Module):
                 if not hasattr(owner, step):
                     owner.add_module(step, layers.get(".".join(steps[:depth]), nn.Module()))
                 owner = owner.get_submodule(step)
-            blank = torch.zeros(shape, dtype=_read(dtype, {}, torch.device("cpu")))
+            blank = torch.zeros(shape, dtype=_from_json(dtype, {}, torch.device("cpu")))
             setattr(owner, key, nn.Parameter(blank) if is_trained else nn.Buffer(blank))
 
     def forward(self, inputs: Tensor, attention_mask: Tensor | None = None) -> Any:
@@ -137,11 +134,11 @@ class Traced(nn.Module):
             if isinstance(source, str):
                 known[name] = weights[source]
             else:
-                values, dtype = _read(source, known, device)
+                values, dtype = _from_json(source, known, device)
                 known[name] = torch.tensor(values, dtype=dtype, device=device)
         for name, called, arguments, keywords in graph["steps"]:
-            stated = {key: _read(value, known, device) for key, value in keywords.items()}
-            given = _read(arguments, known, device)
+            stated = {key: _from_json(value, known, device) for key, value in keywords.items()}
+            given = _from_json(arguments, known, device)
             if name in self.norms:
                 known[name] = self.get_submodule(self.norms[name])(given[0])
             else:
