@@ -17,16 +17,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from acclimate.console import warn
-from acclimate.data.in_memory import is_one_row
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
 from acclimate.data.options import Reading
-from acclimate.data.tables import is_among, listing
+from acclimate.data.tables import listing
 from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.operating_point import OperatingPoint, Rule, check_has_classes
-from acclimate.deploy.requests import Cells, one_row
-from acclimate.deploy.single_rows import Row, RowReader
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
 from acclimate.modalities.prediction import features_of
@@ -42,7 +38,6 @@ if TYPE_CHECKING:
     from torch import nn
 
 migrate.accept_pickles()
-NAMES = {False: "the dict", True: "the DataFrame"}
 
 
 class Predictor:
@@ -77,7 +72,7 @@ class Predictor:
             with zipfile.ZipFile(packed, "w") as archive:
                 for path in self.folder.rglob("*"):
                     archive.write(path, path.relative_to(self.folder))
-        resolved = self._at_rule.copy().items()
+        resolved = self._at_rule.copy().items()  # Another thread may be adding a rule.
         return {
             "run": str(self.folder.resolve()),
             "archive": packed.getvalue(),
@@ -145,28 +140,9 @@ class Predictor:
 
         return as_network(self._model)
 
-    def _with_row_read(self, given: Input) -> Input:
-        """Read one row in a dict the quick way, and leave any other input as it is."""
-        reader = self._endpoint.reader
-        if reader.item_in_each_row and is_one_row(given) and not is_among("path", given):
-            return one_row(given, reader, self._endpoint.reading)
-        return given
-
-    @cached_property
-    def _row_readers(self) -> dict[bool, RowReader | None]:
-        return {is_frame: self._endpoint.row_reader(NAMES[is_frame]) for is_frame in NAMES}
-
-    def _single_row(self, given: Input) -> Row | None:
-        """Read a dict or a DataFrame of one ordinary row, the quick way."""
-        if not (reader := self._row_readers[isinstance(given, pd.DataFrame)]):
-            return None
-        if isinstance(given, dict):
-            return reader.read(Cells(list(given), [list(given.values())]), warns_of_ids=True)
-        return reader.read_frame(given) if isinstance(given, pd.DataFrame) else None
-
     def _read(self, given: Input, labelled: bool = False, **options: Any) -> Items:
         reading = self._endpoint.reading.model_copy(update=options)
-        given = given if labelled else self._with_row_read(given)
+        given = given if labelled else self._endpoint.with_dict_read(given)
         return read(given, labelled=labelled, reading=reading, like=self._model.layout.kind)
 
     def _at(self, rule: Rule) -> Endpoint:
@@ -215,12 +191,6 @@ class Predictor:
         and `attrs["triage"]` have each threshold and its grounds.
         """
         rule = Rule(threshold, flag_share, min_recall, max_error, positive, estimate)
-        if row := self._single_row(inputs):
-            self._refuse_worse_model()
-            endpoint = self._at(rule)
-            for message in row.warnings:
-                warn(message)
-            return endpoint.as_table(row.ids, endpoint.on_rows([row], probabilities))
         parts = list(predicted(self, inputs, probabilities, rule))
         return parts[0] if len(parts) == 1 else pd.concat(parts, ignore_index=True)
 
@@ -228,7 +198,7 @@ class Predictor:
         """Return (N, classes) probabilities, in the row order of `predict`."""
         check_has_classes(self._model, self._run, "predict_proba")
         self._refuse_worse_model()
-        if (row := self._single_row(inputs)) and not row.warnings:
+        if row := self._endpoint.single_row(inputs):
             return self._model.on_features(row.features[None])
         return self._endpoint.predictions(self._read(inputs)).values
 
@@ -307,4 +277,4 @@ def predicted(
 ) -> Iterator[pd.DataFrame]:
     """Return the rows of `Predictor.predict` a part at a time, for an input too large to hold."""
     predictor._refuse_worse_model()
-    return predictor._at(rule).tables(predictor._with_row_read(inputs), probabilities)
+    return predictor._at(rule).tables(inputs, probabilities)

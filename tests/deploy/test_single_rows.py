@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -13,9 +14,8 @@ from hypothesis import strategies as st
 import acclimate
 from acclimate import AcclimateError
 from acclimate.deploy.operating_point import OperatingPoint
-from acclimate.deploy.requests import CSV, JSON, Body
+from acclimate.deploy.requests import CSV, JSON, Body, RowReader
 from acclimate.deploy.serve.service import Options, Service
-from acclimate.deploy.single_rows import RowReader
 
 pytestmark = pytest.mark.slow
 USUAL = {"key": "k1", "dose": 1.5, "age": 7, "share": "6%", "ward": "North", "day": "2024-03-05"}
@@ -48,8 +48,8 @@ def service(run):
 def outcome(predict):
     with warnings.catch_warnings(record=True, action="always") as said:
         try:
-            table = predict()
-            found = table.to_json(), table.dtypes.to_dict(), table.attrs
+            table = pd.DataFrame(found := predict())
+            found = table.to_json(), table.dtypes.to_dict(), getattr(found, "attrs", None)
         except (AcclimateError, OverflowError) as error:
             found = str(error)
     return found, [str(one.message) for one in said]
@@ -65,10 +65,11 @@ def test_the_quick_route_gives_what_the_general_one_does(run, service, changes, 
     inputs = [row]
     if not any(cell in ("\ud83d", 10**400) for cell in changes.values()):
         inputs.append(pd.DataFrame([row], index=[41]))
-    for one in inputs:
-        quick = outcome(lambda one=one: run.predict(one, probabilities=True))
+    calls = [partial(run.predict, one, probabilities=True) for one in inputs]
+    for call in (*calls, partial(run.predict_proba, row)):
+        quick = outcome(call)
         with patch.object(RowReader, "read", return_value=None):
-            assert quick == outcome(lambda one=one: run.predict(one, probabilities=True))
+            assert quick == outcome(call)
     bodies = [Body(JSON, json.dumps({"dataframe_records": [row]}).encode())]
     bodies += [Body(CSV, frame.to_csv(index=False).encode()) for frame in inputs[1:]]
     with warnings.catch_warnings(action="ignore"):
@@ -84,3 +85,10 @@ def test_an_ordinary_row_takes_the_quick_route(clinic, doses, rows):
             found = pd.concat([run.predict(rows[n : n + 1]) for n in range(3)], ignore_index=True)
             assert len(run.predict(rows.iloc[0].to_dict())) == 1
         pd.testing.assert_frame_equal(found, expected)
+
+
+def test_a_row_with_a_warning_takes_it_too(clinic, capsys):
+    with patch("acclimate.deploy.endpoint.predictions_of", None):
+        assert clinic.predict_proba({"age": 71, "dose": 0.5, "ward": "west"}).shape == (1, 2)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "'west'" in warning

@@ -2,30 +2,28 @@
 
 import json
 import re
-import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import ValidationError
 
-from acclimate.console import collected_warnings, silenced, warning_only_if
+from acclimate.console import collected_warnings, silenced, warn, warning_only_if
+from acclimate.data.in_memory import is_one_row
 from acclimate.data.inputs import Input
 from acclimate.data.items import Items
 from acclimate.data.options import Reading
 from acclimate.data.roles import report_missing_ids
-from acclimate.data.tables import find_column
+from acclimate.data.tables import find_column, is_among
+from acclimate.deploy import requests
 from acclimate.deploy.operating_point import OperatingPoint
-from acclimate.deploy.requests import NAME, Body, Sent, as_records, in_form_of, items_of
-from acclimate.deploy.single_rows import Row, RowReader
+from acclimate.deploy.requests import NAME, Body, Row, RowReader, Sent
 from acclimate.errors import AcclimateError
-from acclimate.files import read_json, serving, write_json
+from acclimate.files import serving
 from acclimate.modalities.base import Reader
 from acclimate.modalities.prediction import predictions_of
 from acclimate.modalities.reading import modality_of, read_in_parts, reader_of
@@ -37,7 +35,6 @@ from acclimate.store.model_files import load_model
 from acclimate.store.run import Run, Which
 from acclimate.store.target import read_target
 
-FILE, MODEL = "predictor.json", "model"
 TRIAL_ITEMS = 200
 _PARTICULARS = re.compile(
     r" \(rows [\d,]+ to [\d,]+\)|\d+% of its rows.*|data row.*| looks \w+: .*"
@@ -74,21 +71,6 @@ class Endpoint:
     def at(self, point: OperatingPoint) -> Self:
         return replace(self, model=point.applied_to(self.model), point=point)
 
-    def save(self, folder: Path, model_folder: Path) -> None:
-        """Write it with a copy of its model's files, and with nothing else of the run."""
-        shutil.copytree(model_folder, folder / MODEL)
-        parts = {"reading": self.reading, "point": self.point}
-        write_json(folder / FILE, {key: one.model_dump(mode="json") for key, one in parts.items()})
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        saved = read_json(folder / FILE)
-        try:
-            reading, point = Reading(**saved["reading"]), OperatingPoint(**saved["point"])
-        except (ValidationError, KeyError, TypeError) as error:
-            raise AcclimateError(f"{folder / FILE} is damaged.") from error
-        return cls(load_model(folder / MODEL), reading).at(point)
-
     @property
     def reader(self) -> Reader:
         return reader_of(self.model.layout.kind)
@@ -105,39 +87,57 @@ class Endpoint:
         with self.turn():
             return predictions_of(self.model, items, skips_unreadable, self.watch)
 
-    def _table(self, items: Items, each_class: bool, skips_unreadable: bool = True) -> pd.DataFrame:
-        """Return the columns of `predict`, with the user's own ids."""
-        results = self.predictions(items, skips_unreadable)
-        ids = items.metadata.own_ids(results.positions, items.ids[results.positions])
-        return self.as_table(ids, self._columns(results.values, each_class))
-
-    def _columns(self, predictions: np.ndarray, each_class: bool) -> dict[str, np.ndarray]:
+    def columns(self, predictions: np.ndarray, each_class: bool) -> dict[str, np.ndarray]:
+        """Return the columns that `predict` gives after the ids."""
         columns = self.model.task.columns(predictions, each_class)
         if not (triage := self.point.triage):
             return columns
         first = {name: columns[name] for name in ("label", "confidence")}
         return first | {"action": triage.actions(*first.values())} | columns
 
-    def as_table(self, ids: Any, columns: dict[str, np.ndarray]) -> pd.DataFrame:
-        table = pd.DataFrame({"id": ids} | columns, copy=False)
+    def _table(self, ids: Any, predictions: np.ndarray, each_class: bool) -> pd.DataFrame:
+        table = pd.DataFrame({"id": ids} | self.columns(predictions, each_class), copy=False)
         table.attrs |= {name: part.model_dump() for name, part in self.point if part}
         return table
 
-    def row_reader(self, name: str) -> RowReader | None:
-        """Return a quick reader of single rows, if the model's features are a table's columns."""
+    def _predict(self, items: Items, each_class: bool, skips_unreadable: bool) -> pd.DataFrame:
+        """Return the table that `predict` gives, with the user's own ids."""
+        results = self.predictions(items, skips_unreadable)
+        ids = items.metadata.own_ids(results.positions, items.ids[results.positions])
+        return self._table(ids, results.values, each_class)
+
+    @cached_property
+    def row_reader(self) -> RowReader | None:
+        """A quick reader of single rows, if the model's features are a table's own columns."""
         layout, encoder = self.model.layout, self.model.encoder
         if not isinstance(layout, TableFormat) or self.has_network or encoder.user_estimator:
             return None
-        return RowReader(layout, self.reading, name)
+        return RowReader(layout, self.reading)
 
-    def on_rows(self, rows: list[Row], each_class: bool) -> dict[str, np.ndarray]:
-        """Return the columns of `predict` but the ids, for rows that were read one by one."""
-        features = np.array([row.features for row in rows])
-        return self._columns(self.model.on_features(features), each_class)
+    def single_row(self, given: Input, warns_of_ids: bool = False) -> Row | None:
+        """Return the input as a `Row` if `row_reader` can read it, and issue its warnings."""
+        if not (self.row_reader and (row := self.row_reader.read_input(given, warns_of_ids))):
+            return None
+        for message in row.warnings:
+            warn(message)
+        return row
+
+    def with_dict_read(self, given: Input) -> Input:
+        """Return `Items` for a dict that holds one row, and any other input unchanged.
+
+        This is the quick way for what `single_row` cannot take, such as a text.
+        """
+        if self.reader.item_in_each_row and is_one_row(given) and not is_among("path", given):
+            return requests.one_row(given, self.reader, self.reading)
+        return given
 
     def tables(self, given: Input, each_class: bool) -> Iterator[pd.DataFrame]:
         """Predict for an input a part at a time. Each warning is given for one part only."""
-        parts, said = read_in_parts(given, self.reading, self.model.layout.kind), set[str]()
+        if row := self.single_row(given, warns_of_ids=True):
+            yield self._table(row.ids, self.model.on_features(row.features[None]), each_class)
+            return
+        parts = read_in_parts(self.with_dict_read(given), self.reading, self.model.layout.kind)
+        said = set[str]()
 
         def is_news(message: str) -> bool:
             known = len(said)
@@ -149,7 +149,7 @@ class Endpoint:
                 if (items := next(parts, None)) is None:
                     return
                 report_missing_ids(items, self.reading)
-                table = self._table(items, each_class)
+                table = self._predict(items, each_class, skips_unreadable=True)
             yield table
 
     # Answering another program.
@@ -167,17 +167,17 @@ class Endpoint:
     def sample_request(self) -> dict[str, Any]:
         """Return the example as the JSON of a request."""
         if isinstance(sent := self.accepted(self.example), pd.DataFrame):
-            return {"dataframe_records": as_records(sent)}
+            return {"dataframe_records": requests.as_records(sent)}
         return dict(json.loads(Body.of(sent).content))
 
     def accepted(self, sent: Sent) -> Sent:
         """Return a request as rows if the model takes rows, or else as files' bytes or arrays."""
-        return in_form_of(self.example, sent, self.reader, self.reading)
+        return requests.in_form_of(self.example, sent, self.reader, self.reading)
 
     def items(self, accepted: Sent, name: str = NAME) -> Items:
-        return items_of(accepted, self.reader, self.reading, name)
+        return requests.items_of(accepted, self.reader, self.reading, name)
 
     def answer(self, accepted: Sent, each_class: bool = False) -> tuple[pd.DataFrame, list[str]]:
         """Return a prediction for every item, and the warnings that `predict` would print."""
         with serving(), silenced(), collected_warnings() as warnings:
-            return self._table(self.items(accepted), each_class, skips_unreadable=False), warnings
+            return self._predict(self.items(accepted), each_class, skips_unreadable=False), warnings

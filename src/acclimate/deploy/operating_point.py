@@ -271,13 +271,12 @@ def _threshold(
         return rule.threshold, False, ""
     if rule.flag_share is not None:
         return thresholds.threshold_for_share(scores, rule.flag_share), False, ""
-    assert rule.min_recall is not None
-    remark = ""
-    if not rule.estimate:
-        bounded, remark = _bounded_recall(evidence, name, scores, rule.min_recall)
-        if bounded is not None:
-            return bounded, True, remark
-    return thresholds.threshold_for_recall(scores, chances, rule.min_recall), False, remark
+    recall = rule.min_recall
+    assert recall is not None
+    bound, remark = (None, "") if rule.estimate else _bounded_recall(evidence, name, scores, recall)
+    if bound is None:
+        return thresholds.threshold_for_recall(scores, chances, recall), False, remark
+    return bound, True, remark
 
 
 def _flagging(rule: Rule, evidence: _Evidence, in_full: bool = False) -> Flagging:

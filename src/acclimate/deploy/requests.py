@@ -13,6 +13,7 @@ import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -20,12 +21,19 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
+from acclimate.console import collected_warnings
 from acclimate.data import table_files, tables
 from acclimate.data.inputs import Array, Container, Table
 from acclimate.data.items import Items, RowMetadata, set_aside
 from acclimate.data.options import Reading
+from acclimate.data.roles import report_missing_ids
+from acclimate.data.table_files import with_whole_characters
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Reader
+from acclimate.modalities.reading import TABLE
+from acclimate.modalities.tables.cells import TableFormat
+from acclimate.modalities.tables.encoding import checked_names
+from acclimate.modalities.tables.single_rows import RowEncoder
 
 NAME = "the request"
 Sent: TypeAlias = pd.DataFrame | list[Any]
@@ -154,8 +162,7 @@ def _from_split(split: Any) -> Cells | Sent:
         return rows
     if not isinstance(columns, list):
         raise AcclimateError("The 'columns' of 'dataframe_split' must be a list of names.")
-    has_ids = _is_list_of(index, str | int | float) and len(index or ()) == len(rows)
-    if index is not None and not has_ids:
+    if not (index is None or (_is_list_of(index, str | int | float) and len(index) == len(rows))):
         raise AcclimateError("The 'index' of 'dataframe_split' needs a number or a text a row.")
     return Cells(columns, rows, index)
 
@@ -313,9 +320,86 @@ def items_of(sent: Sent, reader: Reader, reading: Reading, name: str = NAME) -> 
     return replace(items, metadata=replace(items.metadata, index=sent.index))
 
 
+# Reading a single row quickly.
+
+
 def one_row(record: Mapping[Any, Any], reader: Reader, reading: Reading) -> Items:
-    """Read a dict in the same quick way."""
-    record, name = table_files.with_whole_characters(record), "the dict"
+    """Read a dict as a request is read. This works for any model that takes an item in each row."""
+    record, name = with_whole_characters(record), "the dict"
     row = Cells(list(record), [list(record.values())]).frame()
     tables.check_distinct(row, name)
     return items_of(row, reader, reading, name)
+
+
+class Row(NamedTuple):
+    """One row, with the features that the model takes for it."""
+
+    sent: Cells
+    ids: Any
+    """An array that holds its one id."""
+    id_place: int | None
+    """The position of the id column, if the row has one."""
+    features: np.ndarray
+    warnings: list[str]
+
+
+class RowReader:
+    """Turns one row straight into a table model's features, without building a DataFrame.
+
+    The general code checks each new header once, and the result is remembered. For a row that is
+    unusual or has a mistake, the methods return None, and the caller must use the general code.
+    """
+
+    def __init__(self, layout: TableFormat, reading: Reading) -> None:
+        self._layout, self._reading = layout, reading
+        self._encoder = cache(partial(RowEncoder, layout))
+        self._header = lru_cache(self._read_header)
+
+    def _read_header(
+        self, columns: tuple[Any, ...], name: str, warns_of_ids: bool
+    ) -> tuple[list[int], int | None, list[str]] | None:
+        """Return the positions of the model's columns and of the id, and the header's warnings."""
+        if not all(type(column) is str for column in columns) or tables.is_among("path", columns):
+            return None
+        frame = Cells(with_whole_characters(list(columns)), [[None] * len(columns)]).frame()
+        try:
+            with collected_warnings() as warnings:
+                tables.check_distinct(frame, name)
+                items = items_of(frame, TABLE, self._reading, name)
+                if warns_of_ids:
+                    report_missing_ids(items, self._reading)
+                used = checked_names(items.content, self._layout, name).values()
+        except AcclimateError:
+            return None
+        places, stated = {one: place for place, one in enumerate(frame)}, self._reading.id_column
+        id_place = places.get(tables.find_column(frame, stated)) if stated else None
+        return [places[column] for column in used], id_place, warnings
+
+    def read(self, sent: Cells, name: str = NAME, warns_of_ids: bool = False) -> Row | None:
+        """Read the cells of one row. `name` is what messages call the input."""
+        if len(sent.rows) != 1 or not isinstance(row := sent.rows[0], list | tuple):
+            return None
+        try:
+            header = self._header(tuple(sent.columns), name, warns_of_ids)
+        except TypeError:  # A column's name is a list, which cannot be a key of the cache.
+            return None
+        if not header or len(row) != len(sent.columns):
+            return None
+        order, id_place, warnings = header
+        if not (encoded := self._encoder(name).encode(row, order)):
+            return None
+        ids = sent.ids if id_place is None else with_whole_characters([row[id_place]])
+        return Row(sent, ids or [0], id_place, encoded[0], warnings + encoded[1])
+
+    def read_input(self, given: Any, warns_of_ids: bool) -> Row | None:
+        """Read a dict, or a DataFrame of one row, whose id keeps its type."""
+        if isinstance(given, dict):
+            return self.read(Cells(list(given), [list(given.values())]), "the dict", warns_of_ids)
+        # A named index may stand for a column, which the general code must look into.
+        if not isinstance(given, pd.DataFrame) or len(given) != 1 or given.index.names != [None]:
+            return None
+        cells = Cells(given.columns.tolist(), given.to_numpy(object).tolist())
+        if not (row := self.read(cells, "the DataFrame", warns_of_ids)):
+            return None
+        ids = given.index if row.id_place is None else given.iloc[:, row.id_place]
+        return row._replace(ids=ids.array.copy())

@@ -192,7 +192,8 @@ def test_a_watcher_that_falls_behind_skips_to_the_newest_batch(tmp_path):
     for number in range(25):
         inbox.add([Body(CSV, b"%d" % number)], "rows", 1)
     bodies, skipped = inbox.take_batch()
-    assert ([body.content for body in bodies], skipped, inbox.waiting()) == ([b"22", b"23"], 22, 1)
+    assert ([body.content for body in bodies], skipped) == ([b"22", b"23"], 22)
+    assert inbox.status()["monitoring"]["waiting"] == 1
 
 
 @pytest.mark.slow

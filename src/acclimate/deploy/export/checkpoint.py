@@ -29,7 +29,7 @@ def export_checkpoint(endpoint: Endpoint, run: Run, which: Which, out: Path) -> 
             f"--format torch gives back the network of adapt --network, and {run.folder} was made "
             "without one. Use --format onnx or mlflow."
         )
-    if endpoint.point.flagging or endpoint.point.triage:
+    if endpoint.point.notes:
         raise AcclimateError("A checkpoint cannot hold a decision rule. Use --format onnx.")
     from acclimate.modalities import checkpoints
     from acclimate.models.networks.embedder import NetworkEncoder, as_network
@@ -65,12 +65,10 @@ def _use(model: Model, has_config: bool) -> str:
         text = f"```python\n{code}\n```"
     text += "\n\nThe outputs are logits, for the classes in the order above."
     if framing := getattr(model.layout, "framing", None):
-        mean, deviation = (
-            np.round(weights[name].ravel().tolist(), 4) for name in ("mean", "deviation")
-        )
+        rounded = (np.round(weights[name].ravel().tolist(), 4) for name in ("mean", "deviation"))
+        mean, deviation = (", ".join(map(str, numbers)) for numbers in rounded)
         text += (
-            f" Pictures must be {framing.describe()}, scaled to run from 0 to 1, and normalised "
-            f"with the means {', '.join(map(str, mean))} and the deviations "
-            f"{', '.join(map(str, deviation))}."
+            f" Each image must be {framing.describe()}, scaled to values from 0 to 1, and "
+            f"normalised with the means {mean} and the standard deviations {deviation}."
         )
     return text

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,19 +14,23 @@ import numpy as np
 import pandas as pd
 
 from acclimate.console import warn, warning_only_if
+from acclimate.data.options import Reading
 from acclimate.data.tables import read_predictions
 from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.export.model_card import json_text, listed, model_card
+from acclimate.deploy.operating_point import OperatingPoint
 from acclimate.deploy.requests import as_records
 from acclimate.errors import AcclimateError
 from acclimate.extras import EXTRAS, require, silent_mlflow
-from acclimate.files import write_text
+from acclimate.files import read_json, write_json, write_text
 from acclimate.models.user_estimator.storage import MODEL_LIBRARIES, TRUST, named_types
-from acclimate.store.model_files import ESTIMATOR_FILE
+from acclimate.store.model_files import ESTIMATOR_FILE, load_model
 from acclimate.store.outputs import new_folder
 from acclimate.store.run import Run, Which
 
 CARD, REQUEST, ANSWER = "README.md", "sample_request.json", "sample_answer.json"
+SETTINGS, MODEL = "predictor.json", "model"
+"""What the folder's data consists of. Nothing else of the run is copied."""
 USE = f"""\
 ```sh
 mlflow models serve -m . --port 5000
@@ -49,8 +54,11 @@ def export_mlflow(endpoint: Endpoint, run: Run, which: Which, out: Path) -> floa
 def _write(endpoint: Endpoint, run: Run, which: Which, folder: Path) -> float:
     mlflow = silent_mlflow()
     answer, _ = endpoint.answer(sent := endpoint.accepted(endpoint.example))
-    endpoint.save(data := folder.with_name("predictor"), run.model_folder(which))
-    requirements, code = _needs(endpoint, run.model_folder(which))
+    data = folder.with_name("predictor")
+    parts = {"reading": endpoint.reading, "point": endpoint.point}
+    shutil.copytree(run.model_folder(which), data / MODEL)
+    write_json(data / SETTINGS, {key: part.model_dump(mode="json") for key, part in parts.items()})
+    requirements, code = _needs(endpoint, data / MODEL)
     signature = _signature(endpoint, answer, run)
     given = np.stack(sent) if signature.inputs.is_tensor_spec() else endpoint.example
     mlflow.pyfunc.save_model(
@@ -136,7 +144,12 @@ class _Pyfunc:
 
 def _load_pyfunc(data_path: str) -> _Pyfunc:
     """Open the model. Exported folders name this function and module, so neither may be renamed."""
-    return _Pyfunc(Endpoint.load(Path(data_path)))
+    saved = read_json(path := Path(data_path, SETTINGS))
+    try:
+        reading, point = Reading(**saved["reading"]), OperatingPoint(**saved["point"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise AcclimateError(f"{path} is damaged. Export the model again.") from error
+    return _Pyfunc(Endpoint(load_model(Path(data_path, MODEL)), reading).at(point))
 
 
 # What another environment needs in order to open the model

@@ -4,24 +4,24 @@ torch.onnx converts a network's encoder, if the model has one, and `graph` build
 exporting a table's model needs no torch.
 """
 
-import contextlib
 import copy
 import io
 import json
 import logging
-import tempfile
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from itertools import chain, product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import onnx
 import pandas as pd
 
-from acclimate.console import silenced, warn, warning_only_if
+from acclimate.console import silenced, warn
 from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.export import graph
 from acclimate.deploy.export.model_card import CARD_TITLE, as_text, json_text, listed, model_card
@@ -54,7 +54,7 @@ def export_onnx(endpoint: Endpoint, run: Run, which: Which, out: Path) -> float:
             f"--out must end in .onnx, and {out} does not. For a folder, add --format mlflow."
         )
     _check_float32_suffices(run)
-    with _hushed():
+    with _silent_exporters():
         made = _converted(endpoint, run)
     # The files beside an earlier export are its own, also if the model itself has been moved.
     card = out.with_suffix(CARD)
@@ -62,23 +62,27 @@ def export_onnx(endpoint: Endpoint, run: Run, which: Which, out: Path) -> float:
     for suffix in (CARD, SAMPLE, WEIGHTS, *made.beside):
         refuse_other_file(out.with_suffix(suffix), "part of an export", lambda _: is_repeated)
 
-    rules = {"flagging": endpoint.point.flagging, "triage": endpoint.point.triage}
-    notes = {name: rule.model_dump_json() for name, rule in rules.items() if rule}
+    notes = {name: rule.model_dump_json() for name, rule in endpoint.point if rule}
     notes |= {"format_version": str(FORMAT_VERSION), **endpoint.model.task.notes(), **made.notes}
     onnx.helper.set_model_props(made.graph, notes)
     for output in made.graph.graph.output:
         output.type.tensor_type.shape.dim[0].dim_param = "batch"
     made.graph.doc_string = model_card(endpoint, run, which, _use(made, out))
-    with _staged(out) as scratch:
-        _save(made.graph, scratch)
+    # The file is tested under its final name, since a large model names the file of its weights.
+    with atomic_path(out) as scratch, TemporaryDirectory(prefix=".", dir=out.parent) as folder:
+        _save(made.graph, path := Path(folder, out.name))
         try:
-            difference, sample = _tried(made, scratch)
+            difference, sample = _tried(made, path)
         except Exception as error:  # onnxruntime's have no common class.
             if estimator := endpoint.model.encoder.user_estimator:
                 from acclimate.deploy.export.user_estimator import refusal
 
                 raise refusal(estimator, error) from error
             raise AcclimateError(f"{out} was not written, because {error}.") from error
+        path.replace(scratch)
+        for weights in Path(folder).iterdir():
+            weights.replace(out.with_name(weights.name))
+            warn(f"The model is too large for one file. Keep {weights.name} beside {out.name}.")
     write_text(card, made.graph.doc_string)
     write_text(out.with_suffix(SAMPLE), json_text({"format_version": FORMAT_VERSION, **sample}))
     for suffix, content in made.beside.items():
@@ -108,35 +112,16 @@ def _check_float32_suffices(run: Run) -> None:
         )
 
 
-@contextlib.contextmanager
-def _hushed() -> Iterator[None]:
+@contextmanager
+def _silent_exporters() -> Iterator[None]:
     """Silence the exporters, which report on their internals, and warnings about made-up rows."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stdout(io.StringIO()),
-            silenced(),
-            warning_only_if(lambda _: False),
-        ):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), silenced():
             yield
     finally:
         logging.disable(before)
-
-
-@contextlib.contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    """Yield a scratch path with the final name, since a model names the file of its weights."""
-    with (
-        atomic_path(out) as scratch,
-        tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as folder,
-    ):
-        yield Path(folder, out.name)
-        Path(folder, out.name).replace(scratch)
-        for weights in Path(folder).iterdir():
-            weights.replace(out.with_name(weights.name))
-            warn(f"The model is too large for one file. Keep {weights.name} beside {out.name}.")
 
 
 def _save(model: onnx.ModelProto, path: Path) -> None:
@@ -151,7 +136,7 @@ def _save(model: onnx.ModelProto, path: Path) -> None:
 def _tried(made: Converted, path: Path) -> tuple[float, dict[str, Any]]:
     """Run the file. Return its largest difference in the trials, and the sample with its answer."""
     session = silent_onnxruntime().InferenceSession(path, providers=["CPUExecutionProvider"])
-    with _hushed():
+    with _silent_exporters():
         difference = verify(session, made.trials)
     feeds = {name: np.nan_to_num(values) for name, values in made.sample.items()}
     answer = zip(session.get_outputs(), session.run(None, feeds), strict=True)

@@ -5,8 +5,7 @@ extreme numbers.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,8 +21,7 @@ MOST_GROUPS, MOST_CELLS = 40, 20_000
 RANGES_BEYOND = 5
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     """Values for a file's inputs, and the model's own outputs for them."""
 
     description: str
@@ -31,17 +29,16 @@ class Trial:
     expected: Mapping[str, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Converted:
+class Converted(NamedTuple):
     """An ONNX model, and what goes with it."""
 
     graph: Any
     trials: Iterable[Trial]
     sample: Mapping[str, np.ndarray]
     """The inputs of a made-up item, since the run's own items may be private."""
-    notes: Mapping[str, str] = field(default_factory=dict)
+    notes: Mapping[str, str] = {}
     """For the file's metadata."""
-    beside: Mapping[str, bytes] = field(default_factory=dict)
+    beside: Mapping[str, bytes] = {}
     """Files to write next to it, by suffix."""
 
 

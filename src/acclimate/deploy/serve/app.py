@@ -8,9 +8,9 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from importlib.metadata import version
 from itertools import zip_longest
 from typing import Any
@@ -33,10 +33,9 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from acclimate.compute import listening_socket
 from acclimate.console import plain_warnings, say, warn
 from acclimate.deploy.endpoint import Endpoint
-from acclimate.deploy.requests import JSON, Body, UnsupportedType
+from acclimate.deploy.requests import JSON, Body, Row, UnsupportedType
 from acclimate.deploy.serve.service import SHARED_FOLDER, Options, Service
 from acclimate.deploy.serve.watch import watching
-from acclimate.deploy.single_rows import Row
 from acclimate.errors import AcclimateError
 
 PATIENCE_SECONDS = 20
@@ -273,27 +272,24 @@ def build_app(options: Options, endpoint: Endpoint) -> ASGIApp:
 
     gatherer = Gatherer(answer_rows)
 
-    async def predictions(request: Request) -> Response:
+    async def invocations(request: Request) -> Response:
+        began = time.perf_counter()
         try:
             _check_token(request, token)
             async with uploads.receiving(request) as chunks:
                 body = await _body(request, chunks, options.most_body_bytes)
                 answer = await gatherer.add(row) if (row := service.single_row(body)) else None
                 answer = answer or await asyncio.wrap_future(threads.submit(service.answer, body))
-            return Response(answer, media_type=JSON)
+            response = Response(answer, media_type=JSON)
         except HTTPException as error:
-            return _on_http_error(request, error)
+            response = _on_http_error(request, error)
         except AcclimateError as error:
-            return _refusal(415 if isinstance(error, UnsupportedType) else 400, str(error))
+            response = _refusal(415 if isinstance(error, UnsupportedType) else 400, str(error))
         except ClientDisconnect:
-            return _refusal(400, "The body was cut short.")
+            response = _refusal(400, "The connection closed before the whole body had arrived.")
         except Exception as error:
             service.log.fault(error)
-            return _refusal(500, "The model failed on this request. The server's log says where.")
-
-    async def invocations(request: Request) -> Response:
-        began = time.perf_counter()
-        response = await predictions(request)
+            response = _refusal(500, "The model failed on this request. See the server's log.")
         service.count_request(response.status_code, time.perf_counter() - began)
         return response
 
@@ -333,8 +329,7 @@ def build_app(options: Options, endpoint: Endpoint) -> ASGIApp:
 _while_working = ExitStack()
 
 
-@contextmanager
-def _shared_with_workers(options: Options, workers: int) -> Iterator[None]:
+def _share_with_workers(options: Options, workers: int, running: ExitStack) -> None:
     """Put the options, each worker's share of the cores and a folder into the environment.
 
     The workers' counts are mapped files in that folder. It is in memory where that is possible,
@@ -343,11 +338,8 @@ def _shared_with_workers(options: Options, workers: int) -> Iterator[None]:
     parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     threads = os.environ.get("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // workers)))
     shared = {OPTIONS: TypeAdapter(Options).dump_json(options).decode(), "OMP_NUM_THREADS": threads}
-    with (
-        tempfile.TemporaryDirectory(prefix="acclimate-", dir=parent) as folder,
-        patch.dict(os.environ, shared | {SHARED_FOLDER: folder}),
-    ):
-        yield
+    folder = running.enter_context(tempfile.TemporaryDirectory(prefix="acclimate-", dir=parent))
+    running.enter_context(patch.dict(os.environ, shared | {SHARED_FOLDER: folder}))
 
 
 def worker_app() -> ASGIApp:
@@ -366,7 +358,7 @@ def run_server(options: Options, endpoint: Endpoint, host: str, port: int, worke
             running.enter_context(watching(watch))
             say(f"Monitoring every {watch.every:,} items, kept in {watch.folder}.")
         if workers > 1:
-            running.enter_context(_shared_with_workers(options, workers))
+            _share_with_workers(options, workers, running)
         served = f"{__name__}:worker_app" if workers > 1 else build_app(options, endpoint)
         shown = f"[{address}]" if ":" in address else address
         say(f"Serving {options.run} at http://{shown}:{port}/invocations. Ctrl-C stops it.")

@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections import Counter as Tally
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -25,9 +25,8 @@ from acclimate.console import say, warn
 from acclimate.data.items import set_aside
 from acclimate.deploy.endpoint import Endpoint, target_sample
 from acclimate.deploy.operating_point import OperatingPoint
-from acclimate.deploy.requests import JSON, NAME, Body, Cells, Sent, as_json, as_records
+from acclimate.deploy.requests import JSON, Body, Cells, Row, Sent, as_json, as_records
 from acclimate.deploy.serve.watch import Inbox, Watch, form_of, storable
-from acclimate.deploy.single_rows import HEADERS, Row
 from acclimate.errors import AcclimateError
 from acclimate.store.run import Run, Which
 
@@ -159,10 +158,9 @@ class Service(Collector):
     def __init__(self, options: Options, endpoint: Endpoint) -> None:
         self._options, self._endpoint = options, endpoint
         self._inbox = options.watch and Inbox(options.watch)
-        self._keeping_problem: str | None = None
         self._trial = trial_request(Run(options.run), endpoint)  # It also warms the model up.
-        self.is_broken, self._rows = False, endpoint.row_reader(NAME)
-        self._stored_places = lru_cache(HEADERS)(self._places_to_store)
+        self.is_broken = False
+        self._stored_places = lru_cache(self._places_to_store)
         self.log = RequestLog([*endpoint.example.columns, *endpoint.model.classes])
 
         ours = self._registry = CollectorRegistry()
@@ -201,32 +199,30 @@ class Service(Collector):
             # Files or arrays came in a column, and were taken from it without their ids.
             metadata = replace(set_aside(decoded, reading)[1], index=decoded.index)
             table["id"] = metadata.own_ids(np.arange(len(table)), table["id"])
-        if watch := self._options.watch:
+        if inbox := self._inbox:
             if is_table or isinstance(sent, pd.DataFrame):
-                body = Body.of(storable(endpoint, sent, watch.estimator_columns))
-            self._keep([body], form_of(sent), len(table))
+                body = Body.of(storable(endpoint, sent, inbox.watch.estimator_columns))
+            self._not_kept.inc(inbox.add([body], form_of(sent), len(table)))
 
-        self._count(len(table), table["label"])
+        self._count(table["label"])
         return self._written(as_records(table), warnings)
 
     def single_row(self, body: Body) -> Row | None:
         """Return the request as a row that can share a batch with others, if it is one."""
-        if (
-            not self._rows
-            or len(body.content) > LONGEST_ROW
-            or "parquet" in body.content_type.lower()
-        ):
+        reader, is_parquet = self._endpoint.row_reader, "parquet" in body.content_type.lower()
+        if not reader or is_parquet or len(body.content) > LONGEST_ROW:
             return None
         cells = body.parsed(self._endpoint.reading.id_column)
-        return self._rows.read(cells) if isinstance(cells, Cells) else None
+        return reader.read(cells) if isinstance(cells, Cells) else None
 
     def answer_rows(self, rows: list[Row]) -> list[bytes]:
         """Return for each what `answer` would."""
-        found = self._endpoint.on_rows(rows, self._options.probabilities)
+        predictions = self._endpoint.model.on_features(np.array([row.features for row in rows]))
+        found = self._endpoint.columns(predictions, self._options.probabilities)
         columns = {name: values.tolist() for name, values in found.items()}
-        if self._options.watch:
-            self._keep(list(map(self._storable_row, rows)), "rows", 1)
-        self._count(len(rows), columns["label"])
+        if self._inbox:
+            self._not_kept.inc(self._inbox.add(list(map(self._storable_row, rows)), "rows", 1))
+        self._count(columns["label"])
         ids = (one if one == one else None for row in rows for one in row.ids)
         records = zip(ids, *columns.values(), strict=True)
         return [
@@ -236,18 +232,16 @@ class Service(Collector):
 
     def _places_to_store(self, *names: str) -> dict[str, Any]:
         """Return the place in a row of each column that is stored, or None if it is emptied."""
-        watch = self._options.watch
-        assert watch
         places = Cells(list(names), [list(range(len(names)))]).frame()
-        return as_records(storable(self._endpoint, places, watch.estimator_columns))[0]
+        return as_records(storable(self._endpoint, places))[0]
 
     def _storable_row(self, row: Row) -> Body:
         places, (cells,) = self._stored_places(*row.sent.columns), row.sent.rows
         kept = {name: None if place is None else cells[place] for name, place in places.items()}
         return Body(JSON, as_json({"dataframe_records": [kept]}).encode())
 
-    def _count(self, items: int, labels: Iterable[str]) -> None:
-        self._items.inc(items)
+    def _count(self, labels: Collection[str]) -> None:
+        self._items.inc(len(labels))
         for label, count in Tally(labels if self._endpoint.model.classes else ()).items():
             self._labels.labels(label).inc(count)
 
@@ -258,35 +252,9 @@ class Service(Collector):
         said = {"warnings": warnings} if warnings else {}
         return as_json({"predictions": predictions} | said).encode()
 
-    def _keep(self, bodies: list[Body], form: str, items: int) -> None:
-        """Add requests to the inbox. The log says when that stops working, and when it resumes."""
-        assert self._inbox
-        try:
-            self._inbox.add(bodies, form, items)
-        except AcclimateError as error:
-            self._not_kept.inc(items * len(bodies))
-            if self._keeping_problem is None:
-                warn(
-                    f"{error} Serving goes on, but inputs are not kept or monitored. Make room, "
-                    "raise --keep-mb, or name another folder with --keep-in."
-                )
-            self._keeping_problem = str(error)
-        else:
-            if self._keeping_problem:
-                say("Inputs are being kept again.")
-            self._keeping_problem = None
-
     def status(self) -> dict[str, Any]:
         """Return the last batch's result, as `monitor --json` gives it, and the watch's state."""
-        if not ((watch := self._options.watch) and self._inbox):
-            return {"status": None, "monitoring": None}
-        state = {"every": watch.every, "waiting": 0, **watch.progress()}
-        state["problem"] = self._keeping_problem or state["problem"]
-        try:
-            state["waiting"] = self._inbox.waiting()
-        except AcclimateError as error:
-            state["problem"] = str(error)
-        return {"status": None, **state.pop("result"), "monitoring": state}
+        return self._inbox.status() if self._inbox else {"status": None, "monitoring": None}
 
     def count_request(self, code: int, seconds: float) -> None:
         self._requests.labels(code).inc()

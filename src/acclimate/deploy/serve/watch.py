@@ -140,18 +140,19 @@ class Inbox:
     """A queue in SQLite, which shares it between processes, bounds it and survives a kill."""
 
     def __init__(self, watch: Watch) -> None:
-        self._watch, self._lock = watch, threading.Lock()
+        self.watch, self._lock = watch, threading.Lock()
         self._database: sqlite3.Connection | None = None
+        self._problem: str | None = None
 
     def _connect(self) -> sqlite3.Connection:
-        self._watch.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        if not (path := self._watch.folder / WAITING).exists():
+        self.watch.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        if not (path := self.watch.folder / WAITING).exists():
             path.touch(PRIVATE_FILE)
         _make_private(path, path.with_name(f"{WAITING}-journal"))
         database = sqlite3.connect(path, SECONDS_FOR_LOCK, check_same_thread=False)
         files.check_version(_pragma(database, "user_version") or files.FORMAT_VERSION, path)
         database.executescript(f"""
-            PRAGMA max_page_count = {self._watch.most_bytes // 2 // _pragma(database, "page_size")};
+            PRAGMA max_page_count = {self.watch.most_bytes // 2 // _pragma(database, "page_size")};
             PRAGMA synchronous = OFF;
             PRAGMA secure_delete = ON;
             PRAGMA journal_mode = TRUNCATE;
@@ -170,17 +171,41 @@ class Inbox:
             except (sqlite3.Error, OSError) as error:
                 self._database = None  # The next call starts afresh, in case room has been made.
                 cause = getattr(error, "strerror", None) or error
-                raise AcclimateError(f"Cannot write to {self._watch.folder}: {cause}.") from error
+                raise AcclimateError(f"Cannot write to {self.watch.folder}: {cause}.") from error
 
-    def add(self, bodies: list[Body], form: str, items: int) -> None:
-        """Keep requests of so many items each. Only requests of one `form` can make a batch."""
-        with self._transaction() as database:
-            entries = [(form, items, *body) for body in bodies]
-            database.executemany("INSERT INTO requests VALUES (?, ?, ?, ?)", entries)
+    def add(self, bodies: list[Body], form: str, items: int) -> int:
+        """Store requests that have `items` items each. Return how many items could not be stored.
 
-    def waiting(self) -> int:
-        with self._transaction() as database:
-            return int(database.execute("SELECT total(items) FROM requests").fetchone()[0])
+        The log says when storing stops working, and when it works again.
+        """
+        try:
+            with self._transaction() as database:
+                entries = [(form, items, *body) for body in bodies]
+                database.executemany("INSERT INTO requests VALUES (?, ?, ?, ?)", entries)
+        except AcclimateError as error:
+            if not self._problem:
+                warn(
+                    f"{error} Serving goes on, but inputs are not kept or monitored. Make room, "
+                    "raise --keep-mb, or name another folder with --keep-in."
+                )
+            self._problem = str(error)
+            return items * len(bodies)
+        if self._problem:
+            say("Inputs are being kept again.")
+        self._problem = None
+        return 0
+
+    def status(self) -> dict[str, Any]:
+        """Return the last batch's result and the state of monitoring, for the route /status."""
+        state = {"every": self.watch.every, "waiting": 0, **self.watch.progress()}
+        state["problem"] = self._problem or state["problem"]
+        try:
+            with self._transaction() as database:
+                (waiting,) = database.execute("SELECT total(items) FROM requests").fetchone()
+            state["waiting"] = int(waiting)
+        except AcclimateError as error:
+            state["problem"] = str(error)
+        return {"status": None, **state.pop("result"), "monitoring": state}
 
     def take_batch(self) -> tuple[list[Body], int]:
         """Remove and return whole requests that fill a batch, and the number of items skipped.
@@ -189,7 +214,7 @@ class Inbox:
         """
         with self._transaction() as database:
             totals = database.execute("SELECT sum(items), form FROM requests GROUP BY form")
-            (total, form), size = max(totals, default=(0, "")), self._watch.every
+            (total, form), size = max(totals, default=(0, "")), self.watch.every
             used = _pragma(database, "page_count") - _pragma(database, "freelist_count")
             if total and used > _pragma(database, "max_page_count") // 2:
                 size = min(size, total)  # Or the room would run out before a batch were full.
