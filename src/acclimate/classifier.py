@@ -1,6 +1,6 @@
 """`Predictor`: a finished run's model, as Python programs use it.
 
-Pickles name this module, so it keeps the class's first name.
+The module keeps the class's original name, because pickles refer to it.
 """
 
 import html
@@ -41,13 +41,14 @@ migrate.accept_pickles()
 
 
 class Predictor:
-    """A finished run's model, for classes or for a number.
+    """The model of a finished run. It predicts either classes or a number.
 
     Get one from `acclimate.load`, `acclimate.adapt` or `acclimate.transfer`. `Classifier` is
     another name for this class.
 
-    Every method takes what the command takes, an array, a DataFrame, or one row as a dict. Threads
-    may share a predictor, and a pickled one predicts without its run's folder.
+    Its methods take a path as the command does, an array, a DataFrame, or one row as a dict.
+    Several threads may share one predictor. A pickled predictor can predict without its run's
+    folder.
     """
 
     def __init__(self, run: str | os.PathLike[str], model: Which = "delivered") -> None:
@@ -56,16 +57,16 @@ class Predictor:
         self._endpoint = Endpoint.of_run(self._run, model)
         self._at_rule: dict[Rule, Endpoint] = {}
         self._scratch: object = None
-        """The run's folder if it is temporary. It lasts as long as this refers to it."""
+        """The run's folder if it is temporary. It is deleted together with this predictor."""
 
     def __fspath__(self) -> str:
-        """Let `audit`, `update` and `monitor` take a predictor for its run."""
+        """Return the run's folder, so that `audit`, `update` and `monitor` accept a predictor."""
         return os.fspath(self.folder)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return stored formats only, which any later release can read.
+        """Return the state in the formats that runs are stored in, so later releases can read it.
 
-        A temporary run goes along whole, since its folder will not last.
+        A temporary run is included in full, because its folder will be deleted.
         """
         packed = io.BytesIO()
         if self._scratch:
@@ -119,11 +120,15 @@ class Predictor:
 
     @property
     def folder(self) -> Path:
+        """The run's folder."""
         return self._run.folder
 
     @property
     def classes(self) -> list[str]:
-        """The names, in the column order of `predict_proba`. A regression has none, and raises."""
+        """The class names, in the order of the columns of `predict_proba`.
+
+        A model that predicts a number has no classes, and raises an error.
+        """
         check_has_classes(self._model, self._run, "The attribute `classes`")
         return list(self._model.classes)
 
@@ -134,7 +139,10 @@ class Predictor:
 
     @cached_property
     def module(self) -> "nn.Module":
-        """Maps (N, C, S, S) floats in [0, 1], or (N, D) unscaled rows, to logits."""
+        """The model as a PyTorch module that returns logits.
+
+        It takes (N, C, S, S) images with values from 0 to 1, or (N, D) rows that are not scaled.
+        """
         require("torch", "The attribute `module`")
         from acclimate.models.networks.embedder import as_network
 
@@ -146,25 +154,25 @@ class Predictor:
         return read(given, labelled=labelled, reading=reading, like=self._model.layout.kind)
 
     def _at(self, rule: Rule) -> Endpoint:
-        """Return the model at a rule's operating point, which is worked out once.
+        """Return the model with the rule's thresholds, which are computed once and remembered.
 
-        An audit of the run may move that point, and recalibrates a number's intervals.
+        They are computed again after an audit, which also recalibrates a regression's intervals.
         """
         if (written := self._run.written) not in (None, self._written):
             if isinstance(before := self._model.task, Regression):
                 task = load_task(self._run.model_folder(self._which))
-                # The folder may since have been given to another run, whose scale is not ours.
+                # The folder may now hold another run, whose labels have a different scale.
                 if isinstance(task, Regression) and task.transform == before.transform:
                     self._endpoint = replace(self._endpoint, model=replace(self._model, task=task))
             self._at_rule, self._written = {}, written
         if (endpoint := self._at_rule.get(rule)) is None:
-            with self._endpoint.turn():
+            with self._endpoint.lock():
                 point = OperatingPoint.resolved(rule, self._run, self._which, self._model)
             endpoint = self._at_rule[rule] = self._endpoint.at(point)
         return endpoint
 
     def _refuse_worse_model(self) -> None:
-        if self._summary.own_model:  # An audit may since have shown the user's to be better.
+        if self._summary.own_model:  # A later audit may have shown that the user's model is better.
             self._run.refuse_worse_model(self._which)
 
     def predict(
@@ -179,16 +187,24 @@ class Predictor:
         max_error: float | None = None,
         estimate: bool = False,
     ) -> pd.DataFrame:
-        """Return the columns id, label and confidence, with one row for each readable item.
+        """Return a table with the columns id, label and confidence: one row for each readable item.
 
-        Where the label is a number they are id, label, low and high. For a DataFrame, `id` is its
-        id column or else its index, in the same type. `probabilities` adds p_CLASS for each class.
+        If the model predicts a number, the columns are id, label, low and high, where low and high
+        are the ends of the prediction interval. For a DataFrame, `id` holds the values of its id
+        column, or else its index, with their type unchanged. `probabilities=True` adds a column
+        p_CLASS for each class.
 
-        The class `positive` is given from the probability `threshold` on, or from the one that on
-        the run's target flags `flag_share` of the items or finds `min_recall` of that class.
-        `max_error` adds an action, "accept" or "review". An audit makes `min_recall` and
-        `max_error` into bounds, unless you ask for the `estimate`. The result's `attrs["flagging"]`
-        and `attrs["triage"]` have each threshold and its grounds.
+        To flag items as the class `positive`, give one of three keywords. `threshold` is the lowest
+        probability that is flagged. `flag_share` sets the threshold that flags this share of the
+        run's target. `min_recall` sets the threshold that finds this share of the positive class
+        in the run's target.
+
+        `max_error` adds a column `action`, which is "accept" or "review". The most confident
+        predictions are accepted, so that at most this share of them is wrong.
+
+        Without an audit, `min_recall` and `max_error` are only estimates. An audit with enough
+        labels guarantees them with 90% confidence, unless you pass `estimate=True`. The result's
+        `attrs["flagging"]` and `attrs["triage"]` hold each threshold and a note that explains it.
         """
         rule = Rule(threshold, flag_share, min_recall, max_error, positive, estimate)
         parts = list(predicted(self, inputs, probabilities, rule))
@@ -205,7 +221,7 @@ class Predictor:
     def embed(self, inputs: Input) -> np.ndarray:
         """Return the encoder's (N, D) features, in the row order of `predict`."""
         items = self._read(inputs)
-        with self._endpoint.turn():
+        with self._endpoint.lock():
             return features_of(self._model, items).values
 
     def evaluate(
@@ -219,7 +235,10 @@ class Predictor:
         positive: object = None,
         by: str | None = None,
     ) -> dict[str, Any]:
-        """Return what `acclimate evaluate --json` prints. `by` names a column of subgroups."""
+        """Score the model on labelled data, and return what `acclimate evaluate --json` prints.
+
+        `by` names a column. Each of its values is then also scored as a subgroup.
+        """
         from acclimate.deploy.evaluate import attacked, column_of, score
 
         options = {"label_column": label_column} if label_column else {}
@@ -230,11 +249,11 @@ class Predictor:
             cells = column_of(self._read(labelled, True, dropped=dropped, **options), by)
             if cells is None:
                 has = f" It has {listing(items.metadata.roles, 10)}." * bool(items.metadata.roles)
-                raise AcclimateError(f"--by names {by!r}, which is no column of {items.name}.{has}")
+                raise AcclimateError(f"--by names {by!r}, but {items.name} lacks that column.{has}")
         if attack is not None or epsilon is not None:
             check_has_classes(self._model, self._run, "--attack")
             under_attack = attacked(self._model, items, attack, epsilon)
-        with self._endpoint.turn():
+        with self._endpoint.lock():
             return score(self._at(Rule()).model, items, metric, positive, cells) | under_attack
 
     def export(
@@ -249,11 +268,15 @@ class Predictor:
         max_error: float | None = None,
         estimate: bool = False,
     ) -> float:
-        """Write an ONNX file or, with `format="mlflow"`, a folder, with a model card and a sample.
+        """Export the model, to run it without its run's folder.
 
-        `format="torch"` writes a folder with the `network` of `adapt`, in the form that it came in.
-        The other keywords are those of `predict`, and their rule goes inside. Returns the export's
-        largest difference in probability from this model.
+        By default this writes an ONNX file, and with `format="mlflow"` a folder for MLflow. Both
+        come with a model card and a sample input. `format="torch"` writes a folder with the
+        `network` that you gave to `adapt`, in the form that it came in.
+
+        The other keywords are those of `predict`, and the export applies their thresholds itself.
+        The export is tested against this model, and the result is the largest difference that was
+        found between their probabilities.
         """
         if format == "onnx":
             from acclimate.deploy.export.onnx_file import export_onnx as write
@@ -265,7 +288,7 @@ class Predictor:
             raise AcclimateError(f"--format takes onnx, mlflow or torch, not {format!r}.")
         self._refuse_worse_model()
         endpoint = self._at(Rule(threshold, flag_share, min_recall, max_error, positive, estimate))
-        with endpoint.turn():
+        with endpoint.lock():
             return write(endpoint, self._run, self._which, Path(out))
 
 

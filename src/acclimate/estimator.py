@@ -1,6 +1,6 @@
 """Adaptation as scikit-learn estimators, with SKADA's convention for marking the target.
 
-They fit in memory, and write no run. Pickles name this module.
+They work in memory, and write no run folder. Pickles refer to this module, so it cannot be renamed.
 """
 
 import os
@@ -73,21 +73,21 @@ def _scored_rows(known: np.ndarray, predicted: Any, weights: Any) -> tuple[np.nd
 
 
 def _warn_if_maybe_renumbered(labels: np.ndarray) -> None:
-    """Warn of labels without a target that may be what `cross_val_predict` has made of them.
+    """Warn if `cross_val_predict` may have turned the mark of the target rows into a class.
 
-    For probabilities it numbers the labels from 0 before any fit, the target's mark among them.
-    Two classes and the mark then make at least three numbers, which look like any other classes.
+    When asked for probabilities, it renumbers all labels from 0 before fitting, including -1 and
+    NaN. Two classes and that mark then become 0, 1 and 2, which look like three real classes.
     """
     if labels.dtype.kind == "i" and labels.max() >= 2:
         warn(
-            "No row is marked as the target, so every label is learnt as a class and nothing is "
-            "adapted. If you marked rows with -1 or NaN, cross_val_predict has renumbered them: "
-            "give it params={'sample_domain': ...}, negative for the target and 0 for the source. "
-            "If there is no target, a sample_domain of zeros says so."
+            "No row is marked as the target, so every label is learned as a class and nothing is "
+            "adapted. If you marked rows with -1 or NaN, cross_val_predict has renumbered them. "
+            "Give it params={'sample_domain': ...}, with -1 for target rows and 0 for source rows. "
+            "If you have no target, pass a sample_domain of zeros to turn off this warning."
         )
 
 
-def _is_beyond_tables(X: np.ndarray | pd.DataFrame) -> bool:
+def _holds_files_or_arrays(X: np.ndarray | pd.DataFrame) -> bool:
     """Return whether each item is a file, or an array with a shape of its own."""
     if isinstance(X, pd.DataFrame):
         return any(isinstance(cell, pd.Series) for cell in X.head(1).to_numpy(object).flat)
@@ -177,17 +177,18 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
     def fit(
         self, X: Any, y: Any, sample_domain: Any = None, groups: Any = None, **options: Any
     ) -> Self:
-        """Fit on the labelled rows, and adapt to the others.
+        """Fit on the labelled rows (the source), and adapt to the unlabelled rows (the target).
 
-        Rows labelled None or NaN are the target, and for a classifier those labelled -1 too.
-        `X` is a table, texts, series, images, or a list of image or sound files.
+        A row belongs to the target if its label is None or NaN. For a classifier, -1 also marks a
+        target row. `X` is a table, texts, series, images, or a list of image or sound files.
 
-        `sample_domain` numbers source domains from 0 and marks target rows with a negative
-        number. The labels of those rows are never read. `groups` names each row's site or subject,
-        which is held out whole. `sample_weight` says how much each source row counts.
+        `sample_domain` is another way to mark rows. Give each source domain a number from 0 up,
+        and give target rows a negative number. The labels of target rows are never read. `groups`
+        names each row's site or subject, and the rows of one group are always held out together.
+        `sample_weight` says how much each source row counts.
 
-        `cross_val_predict` renumbers `y` unless its method is "predict", which makes a class of -1
-        or NaN. There, mark the target with `params={"sample_domain": ...}`.
+        Unless its method is "predict", `cross_val_predict` renumbers `y`, which turns -1 or NaN
+        into a class. With that function, mark the target with `params={"sample_domain": ...}`.
         """
         weights = options.pop("sample_weight", None)
         if options:
@@ -196,7 +197,7 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None")
         if not isinstance(self.recipe, str | os.PathLike | dict | type):
-            raise AcclimateError("recipe says how to train. Give your model as estimator=.")
+            raise AcclimateError("recipe= takes a recipe, not a model. Pass yours as estimator=.")
         if self.estimator is not None:
             check_estimator(self.estimator, is_classifier(self))
         roles: Any = {name: getattr(self, name) for name in ROLES}
@@ -209,9 +210,9 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
     def _dataset(
         self, given: Any, y: Any, sample_domain: Any, groups: Any, weights: Any
     ) -> tuple[Dataset, np.ndarray, np.ndarray]:
-        """Return the domains, the rows that its sources hold in turn, and the target's mask."""
+        """Return the dataset, the positions in X of its source rows, and a mask of the target."""
         X, reading = as_plain(given, "X"), self._reading
-        items = read(X, labelled=False) if _is_beyond_tables(X) else None
+        items = read(X, labelled=False) if _holds_files_or_arrays(X) else None
         frame = self._frame(X, reset=True) if items is None else items.ids
         labels = _vector(y, given, warn=True)
         domains = np.zeros(len(labels)) if sample_domain is None else column_or_1d(sample_domain)
@@ -276,7 +277,7 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
         self._set_results(estimate)
 
     def _defers(self) -> bool:
-        """Return whether the user's estimator is delivered as it is, and so answers itself."""
+        """Return whether to call the user's estimator directly, as it is delivered unchanged."""
         check_is_fitted(self)
         return bool(self._model.encoder.user_estimator) and self.delivered_ == "baseline"
 
@@ -294,7 +295,7 @@ class AdaptiveEstimator(BaseEstimator):  # type: ignore[misc]
         with silenced():
             results = predictions_of(self._model, items, watch=self._watch)
         if len(unread := np.delete(items.ids, results.positions)):
-            raise AcclimateError(f"Every item needs a prediction. Remove {listing(unread)} from X.")
+            raise AcclimateError(f"Some items of X cannot be read: {listing(unread)}. Remove them.")
         return results.values
 
 
@@ -304,17 +305,21 @@ def _is_minus_one(labels: np.ndarray) -> np.ndarray:
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[misc]
-    """A classifier for the target domain, fitted on labelled source rows and unlabelled ones.
+    """A classifier for the target domain, fitted on labelled source and unlabelled target rows.
 
-    Parameters are those of `acclimate.adapt`. After fitting, `verdict_` is "helped", "hurt" or
-    "unsure", with `chance_helped_`, `reasons_`, `estimated_accuracy_` and `estimated_interval_`.
-    `threshold_` is the probability from which the positive class is predicted, if the metric sets
-    one. With `unknown`, the last of `classes_` is "(other)", and its probability is the novelty.
+    The parameters are those of `acclimate.adapt`. After fitting, `verdict_` says whether adapting
+    helped: it is "helped", "hurt" or "unsure". `reasons_` explains the verdict, and
+    `chance_helped_` is the probability that adapting helped. `estimated_accuracy_` is the expected
+    accuracy on the target, and `estimated_interval_` is the range in which it probably lies.
 
-    `estimator` is any scikit-learn classifier or pipeline, to be the baseline: the model to beat.
-    A clone is fitted on the source rows of `X` as given, and kept as `estimator_`. Without it, the
-    baseline is acclimate's source-only model. `delivered_` says which model predicts: "baseline"
-    or "adapted".
+    If the metric needs a threshold, the positive class is predicted when its probability is at
+    least `threshold_`. With `unknown=True`, the last of `classes_` is "(other)", for items that
+    resemble no source class.
+
+    `estimator` is any scikit-learn classifier or pipeline. It becomes the baseline, which is the
+    model to beat. A clone of it is fitted on the unchanged source rows of `X`, and kept as
+    `estimator_`. Without it, the baseline is acclimate's own source-only model. `delivered_` says
+    which model makes the predictions: "baseline" or "adapted".
     """
 
     _task_type = Classification
@@ -331,8 +336,8 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
             return in_target  # With one other label, -1 is the second class of a binary problem.
         if marked.any() and in_target.any():
             warn(
-                f"{marked.sum()} rows labelled -1 are taken as unlabelled, though other rows mark "
-                "the target. If -1 is a class, give it another name."
+                f"{marked.sum()} rows labelled -1 are treated as unlabelled, although the target "
+                "is already marked in another way. If -1 is a class, give it another name."
             )
         return in_target | marked
 
@@ -354,7 +359,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
         if (shares := self.target_shares) is None:
             return keys
         if unknown := set(shares) - set(labels):
-            raise AcclimateError(f"target_shares names classes that y lacks: {unknown}.")
+            raise AcclimateError(f"target_shares names classes that are not in y: {unknown}.")
         return keys | {"target_shares": {str(labels.index(one)): shares[one] for one in shares}}
 
     def _set_results(self, estimate: Estimate) -> None:
@@ -364,28 +369,29 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
             self.classes_ = np.array([*self.classes_.tolist(), *added], object)
 
     def _defers(self) -> bool:
-        """Return False too if acclimate has added a threshold, class weights or "(other)"."""
+        """Also require that acclimate has not added a threshold, class weights or "(other)"."""
         if not super()._defers() or self.unknown:
             return False
         return self.threshold_ is None and not self._model.decision.weights
 
     def predict_proba(self, X: Any, sample_domain: Any = None) -> np.ndarray:
-        """Return (N, classes) probabilities. `sample_domain` is accepted for SKADA, and unused."""
+        """Return (N, classes) probabilities. SKADA passes `sample_domain`, which is ignored."""
         if self._defers() and hasattr(self.estimator_, "predict_proba"):
             probabilities = self.estimator_.predict_proba(self._for_estimator(X)).astype(np.float64)
         else:
             probabilities = self._predictions(X).astype(np.float64)
-        # float32 misses 1 by more than scikit-learn's metrics allow of float64.
+        # scikit-learn's metrics need float64 rows to sum to 1 more exactly than float32 rows do.
         return np.asarray(probabilities / probabilities.sum(1, keepdims=True))
 
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
+        """Return a label for each row, in the type of the labels that were given to `fit`."""
         if self._defers():
             return np.ravel(self.estimator_.predict(self._for_estimator(X)))
         probabilities = self.predict_proba(X)
         return np.asarray(self.classes_[self._model.decision.choose(probabilities)])
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:
-        """Return the metric, on the rows that have a label."""
+        """Return the score by `metric`. Rows without a label are left out."""
         probabilities, labels = self.predict_proba(X), _vector(y, X)
         is_marked = _is_minus_one(labels) & ~_is_minus_one(self.classes_).any()
         known, weights = _scored_rows(~pd.isna(labels) & ~is_marked, probabilities, sample_weight)
@@ -394,7 +400,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
         if self.unknown:
             truth[truth < 0] = len(self.classes_) - 1
         elif (truth < 0).all():
-            raise AcclimateError(f"y has none of the classes, which are {listing(self.classes_)}.")
+            raise AcclimateError(f"y has none of the model's classes: {listing(self.classes_)}.")
         predicted = rule.choose(probabilities)
         if self._defers():  # It may have a threshold of its own.
             predicted = pd.Index(self.classes_).get_indexer(self.predict(X))[known]
@@ -406,16 +412,17 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):  # type: ignore[mi
 
 @dataclass(repr=False, eq=False, kw_only=True)
 class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):  # type: ignore[misc]
-    """A regressor for the target domain, fitted on labelled source rows and unlabelled ones.
+    """A regressor for the target domain, fitted on labelled source and unlabelled target rows.
 
-    Parameters are those of `acclimate.adapt`. After fitting, `verdict_` is "helped", "hurt" or
-    "unsure", with `reasons_`. `estimated_error_` is the mean absolute error that is expected on the
-    target, and `estimated_interval_` bounds it.
+    The parameters are those of `acclimate.adapt`. After fitting, `verdict_` says whether adapting
+    helped: it is "helped", "hurt" or "unsure". `reasons_` explains the verdict. `estimated_error_`
+    is the expected mean absolute error on the target, and `estimated_interval_` is the range in
+    which it probably lies.
 
-    `estimator` is any scikit-learn regressor or pipeline, to be the baseline: the model to beat.
-    A clone is fitted on the source rows of `X` as given, and kept as `estimator_`. Without it, the
-    baseline is acclimate's source-only model. `delivered_` says which model predicts: "baseline"
-    or "adapted".
+    `estimator` is any scikit-learn regressor or pipeline. It becomes the baseline, which is the
+    model to beat. A clone of it is fitted on the unchanged source rows of `X`, and kept as
+    `estimator_`. Without it, the baseline is acclimate's own source-only model. `delivered_` says
+    which model makes the predictions: "baseline" or "adapted".
     """
 
     _task_type = Regression
@@ -434,13 +441,16 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):  # type: ignore[misc
         return self._model.task.table(np.arange(len(predictions)), predictions, None)
 
     def predict(self, X: Any, sample_domain: Any = None) -> np.ndarray:
-        """Return a number for each row. `sample_domain` is accepted for SKADA, and unused."""
+        """Return a number for each row. SKADA passes `sample_domain`, which is ignored."""
         if self._defers():
             return np.ravel(self.estimator_.predict(self._for_estimator(X))).astype(np.float64)
         return np.array(self._table(X)["label"])
 
     def predict_interval(self, X: Any) -> np.ndarray:
-        """Return (N, 2) low and high ends, meant to hold the share `level` of the true values."""
+        """Return the low and high end of each row's prediction interval, as an (N, 2) array.
+
+        The intervals are meant to contain the true value for the share `level` of the rows.
+        """
         return np.array(self._table(X)[["low", "high"]])
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, sample_domain: Any = None) -> float:

@@ -102,10 +102,10 @@ def test_many_classes_need_the_one_to_flag(table_run, tables):
     [
         (["--flag-share", 10], "such as 0.1 for 10%"),
         (["--threshold", "nan"], "a probability"),
-        (["--threshold", 0.3, "--min-recall", 0.9], "Give one"),
+        (["--threshold", 0.3, "--min-recall", 0.9], "Give only one"),
         (["--threshold", 0.3, "--positive", "away"], "'back', 'home'"),
-        (["--positive", "back"], "goes with"),
-        (["--estimate"], "goes with"),
+        (["--positive", "back"], "--positive needs --threshold"),
+        (["--estimate"], "--estimate needs --max-error"),
         (["--format", "pickle"], "onnx, mlflow or torch"),
     ],
 )
@@ -127,20 +127,21 @@ def test_an_audit_says_what_it_can_bound_and_the_estimate_stays_on_offer(clinic,
     assert set(strict["action"]) == {"review"}
     note = strict.attrs["triage"]["note"]
     assert "--estimate" in note and re.search(r"more labels|labelling all", note)
-    rate, share = re.search(r"can bound (\d+)%, which accepts (\d+%)", note).groups()
-    looser = classifier.predict(target, max_error=int(rate) / 100)
+    rate, share = re.search(r"With --max-error ([\d.]+), (\d+%) would be accepted", note).groups()
+    looser = classifier.predict(target, max_error=float(rate))
     assert looser.attrs["triage"]["is_bound"]
     assert f"{(looser['action'] == 'accept').mean():.0%}" == share
 
     guessed = classifier.predict(target, max_error=0.03, estimate=True)
     assert "accept" in set(guessed["action"]) and not guessed.attrs["triage"]["is_bound"]
-    assert "bound this group's errors by" in guessed.attrs["triage"]["note"]
+    assert "Those labels show that up to about" in guessed.attrs["triage"]["note"]
 
     is_back = target["label"] == "back"
     bounded = classifier.predict(target, min_recall=0.6)
     assert bounded.attrs["flagging"]["is_bound"]
     assert (bounded["label"][is_back] == "back").mean() >= 0.6
-    assert "cannot bound" in classifier.predict(target, min_recall=0.99).attrs["flagging"]["note"]
+    note = classifier.predict(target, min_recall=0.99).attrs["flagging"]["note"]
+    assert re.search(r"A guarantee needs at least \d+ more of that class", note)
 
 
 @pytest.mark.slow

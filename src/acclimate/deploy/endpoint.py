@@ -1,4 +1,4 @@
-"""A model with all that it needs to answer. `Predictor`, the server and the exports all use it."""
+"""A model with everything that it needs to predict. `Predictor`, the server and exports use it."""
 
 import json
 import re
@@ -36,16 +36,14 @@ from acclimate.store.run import Run, Which
 from acclimate.store.target import read_target
 
 TRIAL_ITEMS = 200
-_PARTICULARS = re.compile(
-    r" \(rows [\d,]+ to [\d,]+\)|\d+% of its rows.*|data row.*| looks \w+: .*"
-)
-"""Where two parts of one table differ in a warning about the same thing."""
+_DETAILS = re.compile(r" \(rows [\d,]+ to [\d,]+\)|\d+% of its rows.*|data row.*| looks \w+: .*")
+"""The parts of a warning that differ when two parts of one table have the same problem."""
 _NETWORKS = threading.RLock()
-"""A network may be traced or converted on first use, and takes every core in any case."""
+"""Networks run one at a time. One may be converted on first use, and each uses every core."""
 
 
 def target_sample(run: Run) -> Items | None:
-    """Return some of the run's target to try a model on, or None if it had none or has lost it."""
+    """Return a few target items to test a model on, or None if the target cannot be read."""
     with suppress(AcclimateError), warning_only_if(lambda _: False):
         items = read_target(run)
         return items.select(np.arange(min(len(items), TRIAL_ITEMS)))
@@ -60,7 +58,7 @@ class Endpoint:
     reading: Reading
     point: OperatingPoint = field(default_factory=OperatingPoint)
     watch: FeedWatch | None = None
-    """Warns of a broken feed. An export or a pickle has none, since it holds the user's rows."""
+    """Warns of data faults. It holds some of the user's rows, so exports and pickles omit it."""
 
     @classmethod
     def of_run(cls, run: Run, which: Which) -> Self:
@@ -69,6 +67,7 @@ class Endpoint:
         return cls(model, Reading.of_run(run.record()), watch=watch)
 
     def at(self, point: OperatingPoint) -> Self:
+        """Return a copy that applies the thresholds of `point`."""
         return replace(self, model=point.applied_to(self.model), point=point)
 
     @property
@@ -79,12 +78,12 @@ class Endpoint:
     def has_network(self) -> bool:
         return self.model.encoder.architecture != NO_NETWORK
 
-    def turn(self) -> AbstractContextManager[object]:
+    def lock(self) -> AbstractContextManager[object]:
         """Return the lock to hold while the model runs."""
         return _NETWORKS if self.has_network else nullcontext()
 
     def predictions(self, items: Items, skips_unreadable: bool = True) -> Results:
-        with self.turn():
+        with self.lock():
             return predictions_of(self.model, items, skips_unreadable, self.watch)
 
     def columns(self, predictions: np.ndarray, each_class: bool) -> dict[str, np.ndarray]:
@@ -139,13 +138,13 @@ class Endpoint:
         parts = read_in_parts(self.with_dict_read(given), self.reading, self.model.layout.kind)
         said = set[str]()
 
-        def is_news(message: str) -> bool:
+        def is_new(message: str) -> bool:
             known = len(said)
-            said.add(_PARTICULARS.sub("", message))
+            said.add(_DETAILS.sub("", message))
             return len(said) > known
 
         while True:
-            with warning_only_if(is_news):
+            with warning_only_if(is_new):
                 if (items := next(parts, None)) is None:
                     return
                 report_missing_ids(items, self.reading)
@@ -156,7 +155,7 @@ class Endpoint:
 
     @cached_property
     def example(self) -> pd.DataFrame:
-        """A made-up request, which shows the form that every request is brought into."""
+        """A made-up request. Every real request is converted to the same form."""
         layout, estimator = self.model.layout, self.model.encoder.user_estimator
         example = modality_of(layout.kind).example(layout, self.reading)
         if estimator and estimator.usage.form:

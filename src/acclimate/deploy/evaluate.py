@@ -1,6 +1,6 @@
 """Scoring a model on labelled items, also by subgroup and under attack.
 
-Nothing here ever feeds back into training.
+These scores are never used for training.
 """
 
 import math
@@ -34,7 +34,10 @@ def column_of(items: Items, name: str) -> pd.Series | None:
 
 
 def _subgroups(cells: pd.Series) -> dict[str, np.ndarray]:
-    """Return a mask for each value. Many numbers are cut into quarters, and rare words pooled."""
+    """Return a mask for each subgroup.
+
+    A column with many different numbers is cut into quartiles. Rare values share one subgroup.
+    """
     names, numbers = pd.Series(group_names(cells)), read_numbers(cells)
     if names.nunique() > MOST_NUMBERS and not numbers.is_word.any():
         values = pd.Series(numbers.values).replace([np.inf, -np.inf], np.nan)
@@ -73,17 +76,17 @@ def attacked(
         raise AcclimateError(f"--epsilon must be zero or more, not {epsilon:g}.")
     if attack == "linf" and epsilon > 1:
         raise AcclimateError(
-            f"--epsilon is in pixel units from 0 to 1; {epsilon:g}/255 is {epsilon / 255:.4f}."
+            f"--epsilon is for pixels from 0 to 1. For {epsilon:g}/255, give {epsilon / 255:.4f}."
         )
     if not model.layout.attackable:
         called = reader_of(model.layout.kind).called
-        raise AcclimateError(f"Attacks work on pixels, and this run's model takes {called}.")
+        raise AcclimateError(f"Attacks work on pixels, but this run's model takes {called}.")
     robust = robust_accuracy(model, items, attack, epsilon)
     return {"robust_accuracy": robust, "attack": attack, "epsilon": epsilon}
 
 
 def robust_accuracy(model: Model, items: Items, norm: Any, epsilon: float) -> float:
-    """Return the share of the items that stay rightly labelled under PGD in the `norm`."""
+    """Return the share of the items that are still classified correctly under a PGD attack."""
     import torch
 
     from acclimate.models.networks.embedder import as_network

@@ -1,8 +1,9 @@
-"""The user's rule for flagging and accepting items, resolved to fixed thresholds.
+"""Turning the user's rule for flagging and accepting items into fixed thresholds.
 
-The thresholds are set on the run's target, so an item's answer never depends on the others that
-come with it. An audit of the run makes them bounds, and without one they are estimates. The
-statistics are in `models.tasks.thresholds`. This module gathers their inputs and explains them.
+The thresholds are set once, on the run's target, so an item's answer never depends on the other
+items in its batch. Without an audit, the recall or error rate at a threshold is an estimate. With
+one it is a confidence bound, which messages call a guarantee. The statistics are in
+`models.tasks.thresholds`. This module gathers their inputs and explains the result to the user.
 """
 
 from contextlib import suppress
@@ -39,7 +40,7 @@ EXAMPLES = {
 }
 SAME_CONFIDENCE = 1e-3
 ROUND_RATES = (0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
-"""What is suggested in the place of a rate of errors that cannot be bounded."""
+"""The error rates to suggest when an audit cannot guarantee the one that the user asked for."""
 
 
 def _flag(keyword: str) -> str:
@@ -51,7 +52,7 @@ def _percent(rate: float) -> str:
 
 
 def check_has_classes(model: Model, run: Run, request: str) -> None:
-    """Refuse `request`, an option or a method, if the model predicts a number."""
+    """Raise an error if the model predicts a number. `request` names the option or the method."""
     if not model.classes:
         raise AcclimateError(
             f"{request} needs classes, and {run.folder} is a regression: it predicts a number."
@@ -75,13 +76,13 @@ class Rule:
             is_share = isinstance(value, Real) and 0 < float(value) < 1
             if not (value is None or is_share or (keyword == "threshold" and value in (0, 1))):
                 shown = f"{value:g}" if isinstance(value, Real) else repr(value)
-                raise AcclimateError(f"{_flag(keyword)} is {wanted}, not {shown}.")
+                raise AcclimateError(f"{_flag(keyword)} must be {wanted}, not {shown}.")
         if len(stated := [flag for flag in self.flags if flag in FLAGGING]) > 1:
-            raise AcclimateError(f"{' and '.join(stated)} each set the threshold. Give one.")
+            raise AcclimateError(f"{' and '.join(stated)} each set the threshold. Give only one.")
         if self.positive is not None and not stated:
-            raise AcclimateError("--positive goes with --threshold, --flag-share or --min-recall.")
+            raise AcclimateError("--positive needs --threshold, --flag-share or --min-recall.")
         if self.estimate and self.max_error is None and self.min_recall is None:
-            raise AcclimateError("--estimate goes with --max-error or --min-recall.")
+            raise AcclimateError("--estimate needs --max-error or --min-recall.")
 
     @property
     def flags(self) -> list[str]:
@@ -91,27 +92,30 @@ class Rule:
 
 
 class Flagging(Settings):
-    """From which probability on an item gets the positive class."""
+    """An item gets the `positive` class if its probability of it is at least `threshold`."""
 
     positive: str
     threshold: float
     is_bound: bool = False
-    """Whether an audit bounds the recall."""
+    """Whether an audit guarantees the recall."""
     note: str
 
 
 class Triage(Settings):
-    """From which confidence on a prediction is accepted without review."""
+    """A prediction is accepted without review if its confidence is at least `threshold`."""
 
     threshold: float | None
     """None if nothing is accepted."""
     is_bound: bool
-    """Whether an audit bounds the errors. If not, their rate is an estimate."""
+    """Whether an audit guarantees the error rate. If not, that rate is an estimate."""
     note: str
 
     @property
     def least(self) -> float:
-        """The threshold with room for rounding. Near 1, more would let in a crowd of others."""
+        """The lowest confidence that is accepted: the threshold minus a margin for rounding.
+
+        The margin is smaller near 1, where many items have almost the same confidence.
+        """
         if self.threshold is None:
             return np.inf
         return self.threshold - (ROUNDING / 2 if self.threshold > 1 - SATURATED else ROUNDING)
@@ -126,7 +130,7 @@ class OperatingPoint(Settings):
 
     @classmethod
     def resolved(cls, rule: Rule, run: Run, which: Which, model: Model) -> Self:
-        """Set the thresholds that `rule` asks for, and tell the user what they rest on."""
+        """Set the thresholds that `rule` asks for, and explain them to the user."""
         if not rule.flags:
             return cls()
         check_has_classes(model, run, rule.flags[0])
@@ -149,7 +153,7 @@ class OperatingPoint(Settings):
         return [part.note for part in (self.flagging, self.triage) if part]
 
     def applied_to(self, model: Model) -> Model:
-        """Return the model with the flagging threshold as its way of choosing a label."""
+        """Return a copy of the model that chooses its labels by the flagging threshold."""
         if not self.flagging:
             return model
         positive = model.classes.index(self.flagging.positive)
@@ -159,9 +163,9 @@ class OperatingPoint(Settings):
 
 
 class _Evidence:
-    """What a run has to set a threshold by: its model's predictions for the target, and any audit.
+    """The data on which thresholds are set: the model's predictions for the target, and any audit.
 
-    Without a target, held-out source items stand in. Each part is read when it is first needed.
+    A run without a target uses held-out source items instead. Each part is read on first use.
     """
 
     def __init__(self, run: Run, which: Which, model: Model) -> None:
@@ -178,22 +182,22 @@ class _Evidence:
         classes, shares = self.model.classes, target.usual_shares(self.summary, self.role)
         if self.role == "baseline" and self.summary.own_model:
             raise AcclimateError(
-                f"The baseline's predictions in {self.run.folder} are your own model's, so there "
-                "is nothing to set a threshold by for --model baseline."
+                f"The baseline in {self.run.folder} is a file of your own model's predictions, so "
+                "acclimate cannot set a threshold for it. Use --model adapted."
             )
         if self.summary.counts.target:
             return Predicted.of_run(self.run, classes, self.role, shares)
         stored = StoredFeatures.of(self.run)
         if stored is None or not len(known := stored.held_out.probabilities):
             raise AcclimateError(
-                f"{self.run.folder} has neither a target nor held-out items to set a threshold "
-                "by. Adapt again, with a target."
+                f"{self.run.folder} has no target and no held-out source items, so there is no "
+                "data on which to set a threshold. Run adapt again with a target."
             )
         every = np.pad(known, [(0, 0), (0, len(classes) - known.shape[1])])
         return Predicted.of(classes, every, self.model.decision, shares)
 
     def _recomputed(self) -> np.ndarray:
-        """Predict the target again: from its stored features if they fit, or else from itself."""
+        """Predict the target again, from its stored features if those give the saved results."""
         stored, saved = StoredFeatures.of(self.run), self.predicted.confidence
         if stored and len(stored.positions) == len(saved):
             again = self.model.on_features(stored.target.features[self.summary.models[self.role]])
@@ -204,12 +208,13 @@ class _Evidence:
                 return predictions_of(self.model, target.read_target(self.run)).values
         except AcclimateError as error:
             raise AcclimateError(
-                f"The run did not keep every class's probability for its target. {error} Give "
-                "--threshold alone, or adapt again with --metric f1 and --positive."
+                "This rule needs the probability of every class for the run's target. The run did "
+                f"not store them, and its target cannot be read again. {error} Use only "
+                "--threshold, or run adapt again with --metric f1 and --positive."
             ) from error
 
     def probabilities(self, in_full: bool = False) -> np.ndarray:
-        """Return every class's probability. The saved ones may lack classes, or digits."""
+        """Return every class's probability. `in_full` asks for more than the saved six digits."""
         saved = self.predicted.probabilities
         if saved is None or (in_full and self.summary.counts.target):
             self.predicted = replace(self.predicted, probabilities=(saved := self._recomputed()))
@@ -217,7 +222,7 @@ class _Evidence:
 
     @cached_property
     def audit(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """The items that it speaks for, their strata, the labelled among them, and the labels."""
+        """The items that the audit sampled from, their strata, the labelled ones, and labels."""
         from acclimate.labels.sampling import audit_plan  # It is slow to load.
 
         labels = LabelRecord(self.run).target
@@ -226,14 +231,15 @@ class _Evidence:
 
     @property
     def caveat(self) -> str:
-        """What an estimate rests on."""
+        """Two sentences that say that a figure is an estimate, and where it comes from."""
+        warning = "This is an estimate, not a guarantee."
         if self.summary.measured:
-            labels = counted(self.summary.measured.labelled, "audit label")
+            labels = f"your {counted(self.summary.measured.labelled, 'audit label')}"
         elif self.summary.cross_validated:
-            labels = f"{counted(self.summary.cross_validated, 'label')} that the run has learnt"
+            labels = f"the {counted(self.summary.cross_validated, 'target label')} in this run"
         else:
-            return "That is an estimate, made without target labels, and can be far off."
-        return f"That is an estimate and no bound, fitted to the accuracy on your {labels}."
+            return f"{warning} It was made without target labels, so it can be far off."
+        return f"{warning} It uses the model's confidence, adjusted to its accuracy on {labels}."
 
 
 # --threshold, --flag-share and --min-recall.
@@ -242,10 +248,10 @@ class _Evidence:
 def _bounded_recall(
     evidence: _Evidence, name: str, scores: np.ndarray, recall: float
 ) -> tuple[float | None, str]:
-    """Return the threshold at which the audit bounds the recall, if there is one, and a remark."""
+    """Return the threshold at which the audit guarantees the recall, or None, and a remark."""
     fewest = thresholds.fewest_labels(1 - recall)
     if not evidence.summary.measured:
-        return None, f" A bound takes an audit that finds at least {fewest} items of {name!r}."
+        return None, f" A guarantee needs an audit with at least {fewest} items labelled {name!r}."
     kept, strata, drawn, truth = evidence.audit
     weights = stands_for(strata, drawn)
     is_positive = truth == name
@@ -253,20 +259,20 @@ def _bounded_recall(
     threshold = thresholds.bounded_recall_threshold(
         scores[kept], drawn[is_positive], weights[is_positive], recall
     )
-    labels = f"{counted(len(drawn), 'audit label')}, {found:,} of them {name!r},"
+    labels = f" Your audit has {counted(len(drawn), 'label')}, including {found:,} of {name!r}."
     if threshold is None:
         more = max(fewest - found, found // 2, 1)
-        return None, f" Your {labels} cannot bound it. That takes at least {more:,} more such."
+        return None, f"{labels} A guarantee needs at least {more:,} more of that class."
     return threshold, (
-        f" That is a bound: by your {labels} it finds at least {_percent(recall)} of them, with "
-        f"{CONFIDENCE:.0%} confidence, in data like the run's target."
+        f"{labels} They guarantee, with {CONFIDENCE:.0%} confidence, that at least "
+        f"{_percent(recall)} of the items of that class are flagged, in data like the run's target."
     )
 
 
 def _threshold(
     rule: Rule, evidence: _Evidence, name: str, scores: np.ndarray, chances: np.ndarray
 ) -> tuple[float, bool, str]:
-    """Return the threshold on `scores`, whether an audit bounds its recall, and a remark on it."""
+    """Return the threshold on `scores`, whether an audit guarantees its recall, and a remark."""
     if rule.threshold is not None:
         return rule.threshold, False, ""
     if rule.flag_share is not None:
@@ -286,8 +292,7 @@ def _flagging(rule: Rule, evidence: _Evidence, in_full: bool = False) -> Flaggin
         positive = checked_positive(rule.positive, classes)
     elif positive is None:
         raise AcclimateError(
-            f"With {len(classes)} classes, {rule.flags[0]} needs --positive to name the class to "
-            "flag."
+            f"With {len(classes)} classes, {rule.flags[0]} needs --positive: the class to flag."
         )
     name = classes[positive]
     try:
@@ -295,7 +300,7 @@ def _flagging(rule: Rule, evidence: _Evidence, in_full: bool = False) -> Flaggin
     except AcclimateError:
         if in_full or rule.threshold is None or rule.max_error is not None:
             raise
-        note = f"An item is labelled {name!r} from a probability of {rule.threshold}."
+        note = f"Items with a probability of at least {rule.threshold} for {name!r} get that label."
         return Flagging(positive=name, threshold=rule.threshold, note=note)
 
     scores = probabilities[:, positive].astype(np.float64)
@@ -304,7 +309,7 @@ def _flagging(rule: Rule, evidence: _Evidence, in_full: bool = False) -> Flaggin
     cuts_near_one = scores[scores >= threshold].min(initial=1) > 1 - SATURATED
     cuts_near_zero = scores[scores < threshold].max(initial=0) < SATURATED
     if (cuts_near_one or cuts_near_zero) and not in_full:
-        with suppress(AcclimateError):  # If the target is gone, six digits must do.
+        with suppress(AcclimateError):  # If the target is gone, use the saved six digits.
             return _flagging(rule, evidence, in_full=True)
     if cuts_near_one:
         scores = thresholds.against_runner_up(probabilities, positive)
@@ -314,16 +319,18 @@ def _flagging(rule: Rule, evidence: _Evidence, in_full: bool = False) -> Flaggin
     flagged = f"{is_flagged.mean():.1%} of {evidence.called}"
     if rule.flag_share is not None and is_flagged.mean() > rule.flag_share + 1e-9:
         warn(
-            f"The model gives its highest probability of {name!r} to {flagged}, and cannot rank "
-            "those items. They are all flagged, which is more than the "
+            f"The model gives the same highest probability of {name!r} to {flagged}, so it cannot "
+            "rank those items. They are all flagged, which is more than the "
             f"{_percent(rule.flag_share)} that --flag-share asks for."
         )
-    note = f"An item is labelled {name!r} from a probability of {threshold}, which flags {flagged}."
+    note = f"Items with a probability of at least {threshold} for {name!r} get that label."
+    note += f" This flags {flagged}."
     if not is_bound and is_flagged.any():
         found = chances[is_flagged].sum()
         note += (
-            f" Its recall is about {found / chances.sum():.0%} and its precision about "
-            f"{found / is_flagged.sum():.0%}. {evidence.caveat}"
+            f" The recall should be about {found / chances.sum():.0%} (the share of that class "
+            f"that is flagged), and the precision about {found / is_flagged.sum():.0%} (the share "
+            f"of flagged items that are correct). {evidence.caveat}"
         )
     return Flagging(positive=name, threshold=threshold, is_bound=is_bound, note=note + remark)
 
@@ -332,17 +339,17 @@ def _flagging(rule: Rule, evidence: _Evidence, in_full: bool = False) -> Flaggin
 
 
 def _triage(evidence: _Evidence, predicted: Predicted, max_error: float, estimate: bool) -> Triage:
-    """Set the threshold by the audit if there is one, unless the user asks for the `estimate`."""
+    """Set the threshold for accepting, from any audit unless the user asks for the `estimate`."""
     summary, rate, sample = evidence.summary, _percent(max_error), None
     kept = np.arange(len(predicted.chosen))
     if summary.measured:
         kept, strata, drawn, truth = evidence.audit
         sample = thresholds.Sample(strata, drawn, predicted.labels[kept[drawn]] != truth)
         labels = counted(len(drawn), "audit label")
-    # Labels other than the model's usual ones cost the accuracy that it expects them to.
+    # A flagging rule changes some labels. Lower the accuracy by the loss that the model expects.
     cost = predicted.error_chances(None).mean() - evidence.predicted.error_chances(None).mean()
     confidence = predicted.priority[kept]
-    # A bound must order its tests by chances that the audit's labels had no part in.
+    # A bound is valid only if the order of its tests does not depend on the audit's labels.
     chances, chances_before_audit = (
         predicted.error_chances(None if accuracy is None else accuracy - cost)[kept]
         for accuracy in (evidence.accuracy, evidence.accuracy_before_audit)
@@ -359,34 +366,37 @@ def _triage(evidence: _Evidence, predicted: Predicted, max_error: float, estimat
     guess = thresholds.estimated_threshold(confidence, chances, max_error)
     bound, is_bound = bounded(max_error), sample is not None and not estimate
     if not is_bound and guess is None:
-        said = [f"No prediction seems sure enough for at most {rate} errors.", evidence.caveat]
+        said = [
+            "Every item is marked for review, because no prediction seems confident enough for an "
+            f"error rate of at most {rate}. {evidence.caveat}"
+        ]
     elif not is_bound and guess is not None:
         said = [
-            f"The accepted predictions, {share(guess)} of {evidence.called}, are estimated to hold "
-            f"at most {rate} errors. {evidence.caveat}"
+            f"The most confident predictions are accepted: {share(guess)} of {evidence.called}. At "
+            f"most {rate} of those are expected to be wrong. {evidence.caveat}"
         ]
         if sample:
             errors = thresholds.bound_for(confidence >= guess, sample)
-            said.append(f"Those labels bound this group's errors by about {errors:.1%}.")
+            said.append(f"Those labels show that up to about {errors:.1%} could be wrong.")
     elif bound is not None:
         said = [
-            f"By your {labels}, at most {rate} of the accepted predictions are wrong, with "
-            f"{CONFIDENCE:.0%} confidence. That is a bound, and holds for data like the run's "
-            f"target, of which it accepts {share(bound)}."
+            f"Your {labels} guarantee, with {CONFIDENCE:.0%} confidence, that at most {rate} of "
+            "the accepted predictions are wrong. This holds for data like the run's target, where "
+            f"{share(bound)} of the predictions are accepted."
         ]
     else:
         said = [
-            f"Your {labels} cannot bound the errors of any group of predictions by {rate}, so all "
-            "are for review."
+            f"Your {labels} cannot guarantee an error rate of at most {rate} at any threshold, so "
+            "every item is marked for review."
         ]
         for looser in (one for one in ROUND_RATES if one > max_error):
             if (threshold := bounded(looser)) is not None:
-                said.append(f"They can bound {_percent(looser)}, which accepts {share(threshold)}.")
+                said.append(f"With --max-error {looser}, {share(threshold)} would be accepted.")
                 break
             if looser == ROUND_RATES[-1]:
-                said.append(f"Nor can they bound {_percent(looser)}.")
+                said.append(f"They cannot guarantee even {_percent(looser)}.")
         if guess is not None:
-            said.append(f"With --estimate, which is no bound, {share(guess)} pass.")
+            said.append(f"With --estimate, {share(guess)} would be accepted, without a guarantee.")
     if bound is None:
         more = thresholds.more_labels_needed(confidence, chances, sample, max_error)
         said.append(_labels_needed(evidence, more, rate))
@@ -394,13 +404,13 @@ def _triage(evidence: _Evidence, predicted: Predicted, max_error: float, estimat
 
 
 def _labels_needed(evidence: _Evidence, more: int | None, rate: str) -> str:
-    """Say how to get the `more` labels that a bound of `rate` should take."""
+    """Return a sentence on how to get the `more` labels that would guarantee the error `rate`."""
     summary = evidence.summary
     if not summary.counts.target:
-        return "A bound takes a run with a target, and an audit."
+        return "For a guarantee, run adapt with a target, and then audit that run."
     if more is None:
-        return f"Even labelling all of the target is not expected to bound {rate}."
+        return f"Even labelling all of the target is unlikely to guarantee at most {rate} errors."
     size = more + (summary.audit.labelled if summary.audit else 0)
     labels = counted(more, "more label" if summary.measured else "new label")
     again = command("audit", evidence.run.folder, "--size", size)
-    return f"A bound of {rate} should take about {labels}: {again}"
+    return f"To guarantee at most {rate} errors, you need about {labels}. Run: {again}"

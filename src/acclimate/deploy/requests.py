@@ -1,8 +1,8 @@
 """Reading what another program sends: over HTTP, through MLflow, or as one row in a dict.
 
-Unlike a command's input, a request never names a file: none of its text is taken for a path. It is
-read in three steps. `Body.decoded` gives rows or values, `in_form_of` brings those into the form
-that the model takes, and `items_of` makes `Items` of them.
+Unlike a command's input, a request never names a file: none of its text is treated as a path. It
+is read in three steps. `Body.decoded` gives rows or values, `in_form_of` converts those to the form
+that the model takes, and `items_of` turns them into `Items`. `RowReader` is a shortcut for one row.
 """
 
 import base64
@@ -42,15 +42,15 @@ JSON, CSV, PARQUET = "application/json", "text/csv", "application/vnd.apache.par
 FORMATS = {JSON: "JSON", CSV: "CSV", PARQUET: "Parquet"}
 JSON_KEYS = ("dataframe_split", "dataframe_records", "inputs", "instances")
 MOST_CELLS, MOST_UNPACKED_BYTES = 10_000_000, 500_000_000
-"""A small body can stand for a huge table: compressed, or as records whose keys all differ."""
+"""A small body can expand to a huge table, if it is compressed or its records' keys all differ."""
 
 
 class UnsupportedType(AcclimateError):
-    """The body is of a type that is not read. HTTP has a status of its own for this."""
+    """The body's content type is not supported. The server answers this with status 415."""
 
 
 def as_records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """Return the rows for JSON, which has no NaN. For one row, pandas' own way is much slower."""
+    """Return the rows as dicts, with None for NaN. For one row, `to_dict` is much slower."""
     cells = table.to_numpy(object, copy=True)
     cells[pd.isna(cells)] = None
     names = table.columns.tolist()
@@ -113,6 +113,7 @@ class Body(NamedTuple):
         return found.frame() if isinstance(found := self.parsed(id_column), Cells) else found
 
     def parsed(self, id_column: str | None) -> Cells | Sent:
+        """Do as `decoded`, but leave the rows of JSON or CSV as `Cells`."""
         media_type, _, parameters = self.content_type.lower().replace(" ", "").partition(";")
         ids = [id_column] if id_column else []
         if re.search(r'charset=(?!"?(utf-?8|us-ascii))', parameters):
@@ -145,8 +146,8 @@ class Body(NamedTuple):
 def _check_size(rows: int, columns: int) -> None:
     if rows * columns > MOST_CELLS:
         raise AcclimateError(
-            f"The body makes {rows:,} rows of {columns:,} columns, over the limit of "
-            f"{MOST_CELLS:,} cells. Send fewer."
+            f"The body has {rows:,} rows and {columns:,} columns, which is over the limit of "
+            f"{MOST_CELLS:,} cells. Send fewer rows in each request."
         )
 
 
@@ -163,7 +164,7 @@ def _from_split(split: Any) -> Cells | Sent:
     if not isinstance(columns, list):
         raise AcclimateError("The 'columns' of 'dataframe_split' must be a list of names.")
     if not (index is None or (_is_list_of(index, str | int | float) and len(index) == len(rows))):
-        raise AcclimateError("The 'index' of 'dataframe_split' needs a number or a text a row.")
+        raise AcclimateError("The 'index' of 'dataframe_split' needs a number or string per row.")
     return Cells(columns, rows, index)
 
 
@@ -206,10 +207,10 @@ def _from_parquet(content: bytes, ids: list[str]) -> pd.DataFrame:
     _check_size(facts.num_rows, facts.num_columns)
     groups = map(facts.row_group, range(facts.num_row_groups))
     if sum(group.total_byte_size for group in groups) > MOST_UNPACKED_BYTES:
-        raise AcclimateError(f"The body unpacks to over {MOST_UNPACKED_BYTES:,} bytes.")
+        raise AcclimateError(f"The body unpacks to over {MOST_UNPACKED_BYTES:,} bytes. Send less.")
     frame = table_files.from_arrow(table := file.read()).rename(columns=str)
     for name in table.column_names:
-        if tables.is_among(name, ids):  # A gap would make floats of integers.
+        if tables.is_among(name, ids):  # A missing value would turn integers into floats.
             frame[name] = pd.Series(table[name].to_pylist(), dtype=object).array
     return frame
 
@@ -222,11 +223,11 @@ def _array(value: Any, number: int) -> np.ndarray:
         array = np.array(value, np.float32)
         if array.ndim and array.size:
             return array
-    raise AcclimateError(f"Item {number} of {NAME} is not an array of numbers, with even rows.")
+    raise AcclimateError(f"Item {number} of {NAME} must be numbers in rows of equal length.")
 
 
 def _file(value: Any, number: int) -> bytes | np.ndarray:
-    """Return a file's content, or a picture's pixels."""
+    """Return a file's content, or an image's pixels."""
     if isinstance(value, dict):  # As TensorFlow Serving and Hugging Face wrap a file.
         value = value.get("b64") or value.get("bytes")
     if isinstance(value, bytes | bytearray):
@@ -240,8 +241,8 @@ def _file(value: Any, number: int) -> bytes | np.ndarray:
         with suppress(ValueError):
             return base64.b64decode("".join(text.split()), validate=True)
     raise AcclimateError(
-        f"Item {number} of {NAME} is not a file in base64, nor pixels from 0 to 255. Send the "
-        "file's own content, since paths and addresses are never opened."
+        f"Item {number} of {NAME} is neither a file in base64 nor pixels from 0 to 255. Send the "
+        "content of the file, because paths and URLs are never opened."
     )
 
 
@@ -257,7 +258,7 @@ def _named_rows(values: list[Any], columns: list[str]) -> pd.DataFrame:
     if all(map(str.isdigit, columns)):  # An array, of which some columns may be unused.
         return pd.DataFrame(values, dtype=object).rename(columns=str)
     raise AcclimateError(
-        f"The rows of {NAME} have {width} cells and no names, but the model takes "
+        f"The rows of {NAME} have {width} cells and no column names, but the model takes "
         f"{len(columns)} columns: {tables.listing(columns)}."
     )
 
@@ -299,11 +300,11 @@ def in_form_of(example: pd.DataFrame, sent: Sent, reader: Reader, reading: Readi
 
 class _SentTable(Table):
     def listed_files(self, suffixes: Collection[str]) -> None:
-        """Say that it lists none, whatever its cells look like."""
+        """Return None, so that no cell of a request is ever opened as a file."""
 
 
 def items_of(sent: Sent, reader: Reader, reading: Reading, name: str = NAME) -> Items:
-    """Read a request without the tidying that a file gets, which takes longer than predicting."""
+    """Read a request. It skips the tidying that a file gets, which is slower than predicting."""
     container: Container
     if isinstance(sent, pd.DataFrame):
         rows, metadata = set_aside(sent, reading)

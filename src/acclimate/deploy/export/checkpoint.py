@@ -22,15 +22,15 @@ LOADING = {
 
 
 def export_checkpoint(endpoint: Endpoint, run: Run, which: Which, out: Path) -> float:
-    """Write the folder, and return how far the weights in it are from the model, in probability."""
+    """Write the folder, and return the largest difference in probability from the run's model."""
     model = endpoint.model
     if not (run.summary().own_network and (form := model.encoder.architecture.checkpoint)):
         raise AcclimateError(
-            f"--format torch gives back the network of adapt --network, and {run.folder} was made "
-            "without one. Use --format onnx or mlflow."
+            "--format torch exports the network that was given to adapt --network, but "
+            f"{run.folder} was made without one. Use --format onnx or mlflow."
         )
     if endpoint.point.notes:
-        raise AcclimateError("A checkpoint cannot hold a decision rule. Use --format onnx.")
+        raise AcclimateError("--format torch cannot store a threshold. Use --format onnx.")
     from acclimate.modalities import checkpoints
     from acclimate.models.networks.embedder import NetworkEncoder, as_network
     from acclimate.models.networks.trunk import Trunk
@@ -58,12 +58,12 @@ def _use(model: Model, has_config: bool) -> str:
     architecture, weights = model.encoder.architecture, model.encoder.weights()
     form = architecture.checkpoint
     assert form
-    text = f"Load {as_text(form.file or '')} into your own module, as you load your own weights."
+    text = f"Load {as_text(form.file or '')} into your module, like your original weights."
     if has_config:
         task = "text" if model.layout.kind == "text" else "image"
         code = LOADING[architecture.library].replace("TASK", f'"{task}-classification"')
         text = f"```python\n{code}\n```"
-    text += "\n\nThe outputs are logits, for the classes in the order above."
+    text += "\n\nThe outputs are logits: one for each class, in the order listed above."
     if framing := getattr(model.layout, "framing", None):
         rounded = (np.round(weights[name].ravel().tolist(), 4) for name in ("mean", "deviation"))
         mean, deviation = (", ".join(map(str, numbers)) for numbers in rounded)

@@ -31,7 +31,7 @@ from acclimate.modalities.tables.cells import SECONDS_A_DAY, YES_AND_NO, Column,
 from acclimate.models.heads import Head, TreeNodes, stored_values
 
 OPSETS = {"": 20, "ai.onnx.ml": 3}
-"""The first with regular expressions, and the trees that runtimes most widely have."""
+"""Opset 20 is the first with regular expressions. ML opset 3 has the best supported trees."""
 MOST_ALTERNATIVES = 50
 """RE2 refuses an expression with several hundred long phrases."""
 _SPACE = r"[\s\pZ]"
@@ -57,8 +57,8 @@ def check_names(inputs: Iterable[str], reserved: Collection[str]) -> None:
     """Refuse a column whose name the file needs for another input or for an output."""
     if taken := [name for name in inputs if name in reserved]:
         raise AcclimateError(
-            f"The exported file needs the name {taken[0]!r} itself. Rename that column, and "
-            "adapt again."
+            f"The exported file needs the name {taken[0]!r} itself, so no column can have it. "
+            "Rename that column, and run adapt again."
         )
 
 
@@ -196,7 +196,11 @@ def from_columns(inputs: Symbols, layout: TableFormat) -> Symbol:
 
 
 def _one_hot(cells: Symbol, categories: tuple[str, ...], loosely: bool) -> Symbol:
-    """Find each bit of the category's number, which takes far fewer expressions than one each."""
+    """Return (N, categories) flags that say which category each cell has.
+
+    Each bit of the category's number is found by one regular expression. That takes far fewer
+    expressions than one for each category.
+    """
     patterns, bits = spellings(categories, loosely), []
     for bit in range(len(categories).bit_length()):
         some = [pattern for number, pattern in enumerate(patterns, 1) if number >> bit & 1]
@@ -213,7 +217,7 @@ def _one_hot(cells: Symbol, categories: tuple[str, ...], loosely: bool) -> Symbo
 def spellings(categories: tuple[str, ...], loosely: bool) -> list[str]:
     """Return an expression for each category that matches what `positions_among` does.
 
-    No cell fits two. Accents may be left off, but not added.
+    No cell matches two of them. A cell may omit a category's accents, but may not add any.
     """
     places, answers = table_cells.loose_places(categories) if loosely else ({}, False)
     loose = {place: _loose_spellings(key, answers) for key, place in places.items()}

@@ -37,14 +37,14 @@ mlflow models serve -m . --port 5000
 curl http://127.0.0.1:5000/invocations -H 'Content-Type: application/json' -d @{REQUEST}
 ```
 
-The sample is made up, and its answer is in `{ANSWER}`. In Python, give a DataFrame to
+The sample request is made up, and `{ANSWER}` has its answer. In Python, pass a DataFrame to
 `mlflow.pyfunc.load_model(FOLDER).predict`."""
 
 
 def export_mlflow(endpoint: Endpoint, run: Run, which: Which, out: Path) -> float:
-    """Write the folder, and return how far MLflow's answer to the sample is from the model's.
+    """Write the folder, and return the largest difference from the model on the sample request.
 
-    The folder appears whole, and only once MLflow has opened it.
+    The folder gets its name only after it is complete and MLflow has opened it.
     """
     require("mlflow", "--format mlflow")
     with new_folder(out) as folder:
@@ -72,7 +72,7 @@ def _write(endpoint: Endpoint, run: Run, which: Which, folder: Path) -> float:
     )
     use = f"- Inputs: {listed(endpoint.example)}\n- Outputs: {listed(answer)}\n\n{USE}"
     if endpoint.model.encoder.user_estimator and (trusted := os.environ.get(TRUST)):
-        use += f"\n\nWherever the model is opened, set `{TRUST}={trusted}`."
+        use += f"\n\nBefore you load the model, set the environment variable `{TRUST}={trusted}`."
     write_text(folder / CARD, model_card(endpoint, run, which, use))
     write_text(folder / REQUEST, json_text(endpoint.sample_request()))
     write_text(folder / ANSWER, json_text({"predictions": as_records(answer)}))
@@ -90,7 +90,8 @@ def _write(endpoint: Endpoint, run: Run, which: Which, folder: Path) -> float:
 def _signature(endpoint: Endpoint, answer: pd.DataFrame, run: Run) -> Any:
     """Describe the inputs and outputs to MLflow.
 
-    A column may be of any type, or MLflow would refuse 3 for a number and 7 for a category.
+    Columns are declared with `AnyType`. Otherwise MLflow would refuse an integer in a column of
+    floats or of categories.
     """
     from mlflow.models import ModelSignature
     from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
@@ -157,14 +158,15 @@ def _load_pyfunc(data_path: str) -> _Pyfunc:
 FOR_EXPORT = {"onnx", "onnxmltools", "onnxruntime", "skl2onnx", "spox"}
 """Requirements that predicting never imports."""
 OPTIONAL = ("transformers", "soundfile", "pillow_heif", "openvino")
-"""Required by a network if opening the model and answering has imported them."""
+"""A network needs these only if loading the model and predicting has imported them."""
 
 
 def _needs(endpoint: Endpoint, model_folder: Path) -> tuple[list[str], list[Path]]:
     """Return the requirements, pinned as they are installed here, and the code to copy.
 
-    Code that no index has is copied, since its name would fetch whatever a stranger has published
-    under it. The endpoint must have answered once, which imports what it uses.
+    Code that did not come from a package index is copied, because installing it by name would fetch
+    whatever a stranger has published under that name. The endpoint must already have predicted
+    once, so that the libraries which it uses have been imported.
     """
     stated = importlib.metadata.requires("acclimate") or ()
     names = {_plain(re.split(r"[^\w.-]", line)[0]) for line in stated if "extra ==" not in line}
@@ -182,7 +184,7 @@ def _needs(endpoint: Endpoint, model_folder: Path) -> tuple[list[str], list[Path
 
 
 def _of_estimator(packages: set[str], known: set[str]) -> tuple[set[str], list[Path]]:
-    """Return the distributions that hold the packages, and the code of those that none holds."""
+    """Return the distributions to install for these packages, and the paths of those to copy."""
     holders, names, code = importlib.metadata.packages_distributions(), set[str](), []
     waiting, seen = sorted(packages), {"acclimate", *sys.stdlib_module_names}
     while waiting:
@@ -203,9 +205,10 @@ def _plain(name: str) -> str:
 
 
 def _is_from_an_index(distribution: str) -> bool:
-    """Return whether it was installed by name.
+    """Return whether the distribution was installed by name, from a package index.
 
-    pip notes the address of what it installs from a folder or a URL. So does conda's build.
+    pip writes direct_url.json for anything that it installs from a folder or a URL. conda's
+    packages have that file too, although they do come from an index.
     """
     installed = importlib.metadata.distribution(distribution)
     installer = (installed.read_text("INSTALLER") or "").strip()
@@ -229,6 +232,6 @@ def _location(package: str) -> Path:
     if package == "__main__" or place is None:
         raise AcclimateError(
             "Your estimator uses code from your script or notebook, which MLflow could not import. "
-            "Move that code into a module, and adapt again."
+            "Move that code into a module, and run adapt again."
         )
     return Path(place)

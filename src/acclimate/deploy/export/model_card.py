@@ -1,4 +1,4 @@
-"""A page of Markdown that goes with an export: what it is, how good, and how to call it."""
+"""The model card of an export: what the model is, how well it does, and how to call it."""
 
 import json
 import re
@@ -16,7 +16,7 @@ _MARKUP = re.compile(r"[\\`*<>\[\]|&]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def as_text(text: str) -> str:
-    """Escape Markdown, since the sentences hold users' names."""
+    """Escape Markdown, because the text can contain the user's column and class names."""
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
 
 
@@ -35,7 +35,7 @@ def _performance(run: Run, which: Which) -> list[str]:
     summary = run.summary()
     top, lines = headline(run, summary), []
     if run.model_folder(which) != run.model_folder("delivered"):
-        lines.append(f"This is the run's {which} model. The figures are of the one it delivered.")
+        lines.append(f"This is the run's {which} model. The figures are for its delivered model.")
     elif top.choice:
         lines.append(top.choice)
     if summary.counts.target:
@@ -48,28 +48,28 @@ def model_card(endpoint: Endpoint, run: Run, which: Which, use: str) -> str:
     """Return the card. `use` is Markdown about the export's inputs and outputs."""
     summary, classes = run.summary(), endpoint.model.classes
     answer = f"one of these classes: {listed(classes)}" if classes else "a number"
-    data = counted(summary.counts.source, "labelled item")
+    data = counted(summary.counts.source, "labelled source item")
     if summary.own_network:
         data = f"your {as_text(summary.own_network)}" + f", {data}" * bool(summary.counts.source)
     if summary.counts.target:
-        data += f" and {counted(summary.counts.target, 'unlabelled item')} from the target"
+        data += f" and {counted(summary.counts.target, 'unlabelled target item')}"
     rule = endpoint.point.notes
     if endpoint.point.flagging:
-        rule = [*rule, "The figures below are of the run's own rule, which this one replaces."]
-    limits = [summary.assumptions, "Nothing here holds for data unlike the run's, so monitor it."]
+        rule = [*rule, "The figures under Performance do not use this rule for flagging."]
+    drift = "The figures hold only for data like the run's. Check new data with acclimate monitor."
 
     def points(lines: list[str]) -> str:
         return "\n".join(f"- {as_text(line)}" for line in lines if line)
 
     parts = [
         f"{CARD_TITLE} {as_text(run.folder.resolve().name)}",
-        f"It predicts {answer}. acclimate {summary.versions.get('acclimate', '')} made it from "
-        f"{data}.",
+        f"This model predicts {answer}.",
+        f"It was made by acclimate {summary.versions.get('acclimate', '')} from {data}.",
         *(["## Decision rule", points(rule)] if rule else []),
         "## Performance",
         points(_performance(run, which)),
         "## Limits",
-        points(limits),
+        points([summary.assumptions, drift]),
         "## Use",
         use,
     ]

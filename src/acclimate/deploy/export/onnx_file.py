@@ -40,23 +40,23 @@ from acclimate.store.run import Run, Which
 CARD, SAMPLE, WEIGHTS = ".card.md", ".sample.json", ".onnx.data"
 SAMPLE_VALUES = 256
 MOST_BYTES = 1536 * 2**20
-"""Of weights inside the file. ONNX cannot hold more than 2 GB in all."""
+"""The most bytes of weights to keep inside the file, which ONNX limits to 2 GB in all."""
 
 
 def export_onnx(endpoint: Endpoint, run: Run, which: Which, out: Path) -> float:
     """Write the file, its card and its sample, and return its largest difference from the model.
 
-    Nothing is kept unless onnxruntime agrees with the model in every trial.
+    The file is run in onnxruntime first. Nothing is written unless it agrees with the model.
     """
     refuse_other_file(out, "an ONNX model", _is_export)
     if out.suffix.lower() != ".onnx":
         raise AcclimateError(
-            f"--out must end in .onnx, and {out} does not. For a folder, add --format mlflow."
+            f"--out must end in .onnx, but {out} does not. For a folder, add --format mlflow."
         )
     _check_float32_suffices(run)
     with _silent_exporters():
         made = _converted(endpoint, run)
-    # The files beside an earlier export are its own, also if the model itself has been moved.
+    # If the card is from an earlier export, so are the files beside it, and they may be replaced.
     card = out.with_suffix(CARD)
     is_repeated = card.is_file() and card.read_bytes().startswith(CARD_TITLE.encode())
     for suffix in (CARD, SAMPLE, WEIGHTS, *made.beside):
@@ -72,7 +72,7 @@ def export_onnx(endpoint: Endpoint, run: Run, which: Which, out: Path) -> float:
     with atomic_path(out) as scratch, TemporaryDirectory(prefix=".", dir=out.parent) as folder:
         _save(made.graph, path := Path(folder, out.name))
         try:
-            difference, sample = _tried(made, path)
+            difference, sample = _test(made, path)
         except Exception as error:  # onnxruntime's have no common class.
             if estimator := endpoint.model.encoder.user_estimator:
                 from acclimate.deploy.export.user_estimator import refusal
@@ -102,7 +102,7 @@ def _is_export(path: Path) -> bool:
 def _check_float32_suffices(run: Run) -> None:
     """Refuse labels that float32 would round badly, such as times in seconds.
 
-    The trials would pass them, since they compare numbers relative to their size.
+    The trials would not notice this, because they compare numbers relative to their size.
     """
     labels = list((run.summary().source_labels or {}).values())
     if labels and (step := np.spacing(np.float32(np.abs(labels).max()))) > np.ptp(labels) / 100:
@@ -133,7 +133,7 @@ def _save(model: onnx.ModelProto, path: Path) -> None:
     onnx.save(model, path)
 
 
-def _tried(made: Converted, path: Path) -> tuple[float, dict[str, Any]]:
+def _test(made: Converted, path: Path) -> tuple[float, dict[str, Any]]:
     """Run the file. Return its largest difference in the trials, and the sample with its answer."""
     session = silent_onnxruntime().InferenceSession(path, providers=["CPUExecutionProvider"])
     with _silent_exporters():
@@ -154,12 +154,12 @@ def _use(made: Converted, out: Path) -> str:
 
     sides = {"Inputs": made.graph.graph.input, "Outputs": made.graph.graph.output}
     lines = [f"- {side}: {listed(map(described, values))}" for side, values in sides.items()]
-    lines += [f"- It needs {as_text(out.with_suffix(one).name)} beside it." for one in made.beside]
+    lines += [f"- Keep {as_text(out.with_suffix(one).name)} next to it." for one in made.beside]
     if framing := made.notes.get("framing"):
-        lines.append(f"- Each picture must first be {framing}, as your network expects.")
+        lines.append(f"- Each image must first be {framing}, as your network expects.")
     return "\n".join(lines) + (
-        f"\n\n{as_text(out.with_suffix(SAMPLE).name)} has the `inputs` of one made-up item, and "
-        "the `outputs` that onnxruntime gives for them."
+        f"\n\nTo test your setup, use {as_text(out.with_suffix(SAMPLE).name)}. It has the `inputs` "
+        "of one made-up item, and the `outputs` that onnxruntime gives for them."
     )
 
 
@@ -198,7 +198,7 @@ def _of_table(
         model = _around(endpoint, network, form, inputs, [encoded])
     else:
         model = graph.built(inputs, _outputs(endpoint, encoded), "model/")
-    # Unlike a user's estimator, this model answers for any cell, so one column hides no other's.
+    # This model accepts any cell, unlike a user's estimator, so many columns can change at once.
     trials = chain([trial(REAL, cells)], altered_trials(cells, trial, {}, groups=5))
     return Converted(model, trials, made_up, {"columns": json.dumps(list(layout.groups))})
 
@@ -264,9 +264,11 @@ def _around(
         )
     except torch.onnx.OnnxExporterError as error:
         name = network.architecture.name
-        raise AcclimateError(f"PyTorch cannot export {name} to ONNX.") from error
+        raise AcclimateError(
+            f"PyTorch cannot export {name} to ONNX. Use --format mlflow."
+        ) from error
     assert program is not None
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+        node.metadata_props.clear()  # They hold stack traces, which reveal the user's paths.
     finish = partial(_outputs, endpoint)
     return graph.around(program.model_proto, inputs, arguments, network.width, finish)

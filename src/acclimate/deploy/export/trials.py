@@ -1,7 +1,7 @@
 """The inputs on which an ONNX file is compared with its model: real rows, and altered copies.
 
-A converted model goes wrong on what the run's own rows seldom hold: gaps, new categories and
-extreme numbers.
+Conversion errors usually show on values that the run's own rows seldom have: missing values, new
+categories and extreme numbers.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -43,7 +43,7 @@ class Converted(NamedTuple):
 
 
 def _changes(cells: pd.Series, known: Sequence[Any]) -> dict[str, Any]:
-    """Return the values to put in a column's place, by what they are."""
+    """Return replacements for a column's cells. Each key describes one for an error message."""
     changes: dict[str, Any] = {"a missing value": np.nan}
     if known:
         changes["each of its categories"] = np.resize(np.array(known, object), len(cells))
@@ -66,7 +66,7 @@ def altered_trials(
     known: Mapping[str, Any],
     groups: int = MOST_GROUPS,
 ) -> Iterator[Trial]:
-    """Yield a trial for each change in each group of columns, unless the model has no answer.
+    """Yield a trial for each change in each group of columns, except those that the model refuses.
 
     `known` has the categories to try in each column.
     """
@@ -89,9 +89,10 @@ def altered_trials(
 
 
 def verify(session: Any, trials: Iterable[Trial]) -> float:
-    """Return the file's largest difference from the model, or raise the first that is too large.
+    """Return the file's largest difference from the model, or raise an error if it is too large.
 
-    Probabilities are compared as they are, and numbers relative to the first trial's largest.
+    Probabilities are compared directly. Predicted numbers are compared relative to their size,
+    which counts as at least the largest number in the first trial.
     """
     largest, scale = 0.0, 0.0
     for trial in trials:
@@ -106,6 +107,6 @@ def verify(session: Any, trials: Iterable[Trial]) -> float:
         largest = max(largest, float(np.nan_to_num(gaps, nan=np.inf).max()))
         if largest > TOLERANCE:
             raise AcclimateError(
-                f"the file's outputs differ by {largest:.2g} on {trial.description}"
+                f"the file differs from the model by {largest:.2g} on {trial.description}"
             )
     return largest

@@ -44,7 +44,7 @@ GAP = ""
 TIE = 1e-5
 """Probabilities that are closer than this are equal but for float32's rounding."""
 EXACT_DIGITS = 6
-"""A decimal with up to this many digits can be told from its float32."""
+"""A decimal number with up to this many digits can be recovered from its float32."""
 
 
 def refusal(estimator: FittedEstimator, cause: object) -> AcclimateError:
@@ -52,7 +52,7 @@ def refusal(estimator: FittedEstimator, cause: object) -> AcclimateError:
     why = str(cause).strip().split("\n")[0].rstrip(".")[:300]
     return AcclimateError(
         f"ONNX cannot hold your {estimator.name}: {why}. Use --format mlflow or acclimate serve, "
-        "which run it as it is, or export acclimate's model with --model adapted."
+        "which both run it unchanged. Or export acclimate's own model with --model adapted."
     )
 
 
@@ -62,9 +62,9 @@ def convert(endpoint: Endpoint, run: Run, made_up: Items) -> Converted:
     assert estimator and estimator.usage.form
     fitted, form, items = estimator.fitted, estimator.usage.form, target_sample(run) or made_up
     if not isinstance(model.head, EstimatorScores):
-        raise refusal(estimator, "this model is built on it, and adds acclimate's own parts")
+        raise refusal(estimator, "this model combines it with parts that acclimate trained")
     if model.classes and (estimator.usage.overrules or not hasattr(fitted, "predict_proba")):
-        raise refusal(estimator, "its labels do not come from probabilities")
+        raise refusal(estimator, "it does not simply predict the most probable class")
     output = "probabilities" if model.classes else "label"
 
     def trial(description: str, some: Items | pd.DataFrame) -> Trial:
@@ -176,7 +176,7 @@ def _refitted(estimator: Any) -> Any:
 
 
 def _make_convertible(part: Any) -> None:
-    """Change a copy's part into one that skl2onnx knows, and that answers alike."""
+    """Change a part of the copied estimator so that skl2onnx can convert it, with equal results."""
     if library_of(part) == "imblearn" and hasattr(part, "predict"):
         part.__class__ = next(c for c in type(part).__mro__ if c.__module__.startswith("sklearn"))
     if isinstance(part, Pipeline):
@@ -189,7 +189,7 @@ def _make_convertible(part: Any) -> None:
             getattr(step, "sparse_output_", getattr(step, "sparse_output", 0)) for _, step in before
         )
         if library_of(last) == "xgboost" and is_sparse:
-            last.missing = 0.0  # It takes the cells that a sparse matrix leaves out for gaps.
+            last.missing = 0.0  # XGBoost treats the zeros of a sparse matrix as missing.
     elif isinstance(part, SimpleImputer) and pd.isna(part.missing_values):
         if any(isinstance(value, str) for value in getattr(part, "statistics_", ())):
             part.missing_values = GAP
@@ -246,14 +246,14 @@ def _as_written(values: Symbol) -> Symbol:
 
 
 def _encoded(encoder: Any, inputs: list[Symbol]) -> Symbol:
-    """Tabulate the encoder's own answers, which cover gaps and rare and new categories alike."""
+    """Encode by a table of the encoder's own outputs, also for missing, rare and new categories."""
     encoder.set_output(transform="default")
     cells = [given[:, [place]] for given in inputs for place in range(given.shape[1])]
     return xp.concat([_encoded_column(encoder, *column) for column in enumerate(cells)], axis=1)
 
 
 def _encoded_column(encoder: Any, column: int, cells: Symbol) -> Symbol:
-    """Encode one column. A value that the encoder refuses is beyond the codes, and so fails too."""
+    """Encode one column. A value that the encoder refuses has no code, so the file fails too."""
     known = list(encoder.categories_[column])
     values = known if pd.isna(known).any() else [*known, np.nan]
     try:
@@ -268,7 +268,7 @@ def _encoded_column(encoder: Any, column: int, cells: Symbol) -> Symbol:
 
 
 def _codes_of(encoder: Any, column: int, values: list[Any]) -> list[float]:
-    """Ask the encoder for each value's number, or for the place of its 1. -1 is for no 1."""
+    """Return the encoder's code for each value. For one-hot, it is the place of the 1, or -1."""
     rows = np.tile(np.array([known[0] for known in encoder.categories_], object), (len(values), 1))
     rows[:, column] = values
     encoded = encoder.transform(rows)
@@ -291,7 +291,10 @@ def _trees_of(part: Any) -> list[Any]:
 
 
 def _convert_trees(scope: Any, operator: Any, container: Any) -> None:
-    """Convert as skl2onnx does, which sends every gap to the right, and then set their ways."""
+    """Convert trees with skl2onnx, and then correct the branch that missing values take.
+
+    skl2onnx sends every missing value to the right.
+    """
     first = len(container.nodes)
     get_converter(operator.type)(scope, operator, container)
     goes_left = [tree.missing_go_to_left for tree in _trees_of(operator.raw_operator)]

@@ -42,20 +42,20 @@ PATIENCE_SECONDS = 20
 """How long a client may pause, or lag behind the slowest rate that is allowed."""
 SLOWEST_BYTES_PER_SECOND = 10_000
 SMALL_BYTES = 65_536
-"""The most for a request's headers. A body of this size never waits for larger ones."""
+"""The size limit for a request's headers. A body up to this size never waits for larger ones."""
 LARGEST_BODIES_AT_ONCE = 4
 MOST_WAITING = 100
 SECONDS_TO_WAIT = 2 * PATIENCE_SECONDS
-"""For room. That outlasts a stalled upload which holds it."""
+"""How long a large body waits for memory. A stalled upload gives up its memory sooner."""
 SECONDS_TO_FINISH = SECONDS_TO_WAIT + PATIENCE_SECONDS
-"""After SIGTERM, for the requests in flight. A client that stalls must not keep the server up."""
+"""How long open requests get after SIGTERM. A client that stalls must not keep the server up."""
 SECONDS_TO_START = 120
-"""A worker that is importing torch cannot answer its supervisor."""
+"""How long a worker may ignore uvicorn's health check, as it does while it imports torch."""
 TOKEN = "ACCLIMATE_TOKEN"
 OPTIONS = "_ACCLIMATE_SERVING"
 """The environment variable in which workers get their options."""
 THREADS = 2
-"""Python runs one at a time. A second lets single rows pass a large batch."""
+"""Python runs one thread at a time, but a second lets small requests overtake a large one."""
 ERROR_CODES = {
     401: "UNAUTHENTICATED",
     404: "ENDPOINT_NOT_FOUND",
@@ -127,12 +127,12 @@ async def _next_chunk(stream: AsyncIterator[bytes], deadline: float) -> bytes:
         async with asyncio.timeout_at(deadline):
             return await anext(stream, b"")
     except TimeoutError:
-        message = "The body stopped coming, or came too slowly."
+        message = "The body of the request stopped arriving, or arrived too slowly."
         raise HTTPException(408, message, {"Connection": "close"}) from None
 
 
 class Uploads:
-    """The bodies that one worker holds. When they fill its room, further ones wait unread."""
+    """Limits the memory that one worker uses for bodies. Over the limit, new ones wait unread."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes, self._room = most_bytes, LARGEST_BODIES_AT_ONCE * most_bytes
@@ -158,9 +158,10 @@ class Uploads:
 
     @asynccontextmanager
     async def receiving(self, request: Request) -> AsyncIterator[AsyncGenerator[bytes, None]]:
-        """Yield the chunks of a body, whose room stays reserved until the block ends.
+        """Yield the chunks of a body, and keep its memory reserved until the block ends.
 
-        A stated length that is too large is refused unread. Any other body is counted as it comes.
+        If Content-Length is too large, the body is refused unread. Otherwise its size is checked
+        as it arrives.
         """
         self._check_size(stated := int(request.headers.get("content-length", 0)))
         reserved, now = 0, asyncio.get_running_loop().time
@@ -195,7 +196,7 @@ class Gatherer:
         self._work: asyncio.Task[None] | None = None
 
     def add(self, row: Row) -> Awaitable[bytes | None]:
-        """Return the answer to come. If the batch fails it is None, and each must try alone."""
+        """Return the row's future answer. It is None if the batch fails: then ask for it alone."""
         self._waiting.append((row, answer := asyncio.get_running_loop().create_future()))
         self._work = self._work or asyncio.create_task(self._answer_all())
         return answer
@@ -229,8 +230,8 @@ def _on_http_error(request: Request, error: Any) -> Response:
 def warn_if_open(address: str) -> None:
     if not ipaddress.ip_address(address).is_loopback and not os.environ.get(TOKEN, "").strip():
         warn(
-            f"There is no authentication, and other machines can reach {address}. Set {TOKEN} "
-            "to require a bearer token."
+            f"There is no authentication, and other machines can reach {address}. To require a "
+            f"bearer token, set the environment variable {TOKEN}."
         )
 
 
@@ -263,7 +264,7 @@ async def _body(request: Request, chunks: AsyncGenerator[bytes, None], most_byte
 def build_app(options: Options, endpoint: Endpoint) -> ASGIApp:
     service, token = Service(options, endpoint), os.environ.get(TOKEN, "").strip()
     threads, uploads = ThreadPoolExecutor(THREADS), Uploads(options.most_body_bytes)
-    csv.field_size_limit(min(options.most_body_bytes, 2**31 - 1))  # A cell may hold a picture.
+    csv.field_size_limit(min(options.most_body_bytes, 2**31 - 1))  # A cell may hold an image.
 
     async def answer_rows(rows: list[Row]) -> list[bytes]:
         if options.watch:  # Storing them may wait for the disk.
@@ -356,7 +357,7 @@ def run_server(options: Options, endpoint: Endpoint, host: str, port: int, worke
         warn_if_open(address)
         if watch := options.watch:
             running.enter_context(watching(watch))
-            say(f"Monitoring every {watch.every:,} items, kept in {watch.folder}.")
+            say(f"Monitoring batches of {watch.every:,} items, which are stored in {watch.folder}.")
         if workers > 1:
             _share_with_workers(options, workers, running)
         served = f"{__name__}:worker_app" if workers > 1 else build_app(options, endpoint)

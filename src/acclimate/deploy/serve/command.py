@@ -38,8 +38,9 @@ def serve(
 ) -> None:
     """Answer HTTP requests in MLflow's scoring protocol, until SIGTERM or Ctrl-C.
 
-    With `monitor_every`, served inputs are kept in the folder `keep_in`, up to `keep_mb`, and each
-    so many are monitored. The keywords from `probabilities` on are those of `Predictor.predict`.
+    With `monitor_every=N`, the server stores the inputs that it gets, and monitors them in batches
+    of N items. They are stored in the folder `keep_in`, which may grow to `keep_mb` megabytes.
+    `probabilities` and the keywords after it mean the same as in `Predictor.predict`.
     """
     require("serve", "Serving")
     from acclimate.deploy.serve.app import run_server
@@ -50,7 +51,7 @@ def serve(
         if amount is not None and not 0 < amount < 1e12:
             raise AcclimateError(f"{flag} takes a number above 0, not {amount:g}.")
     if keep_in is not None and monitor_every is None:
-        raise AcclimateError("Inputs are kept only for monitoring, so add --monitor-every.")
+        raise AcclimateError("--keep-in stores inputs for monitoring, so it needs --monitor-every.")
     rule = Rule(threshold, flag_share, min_recall, max_error, positive, estimate)
     opened, watch = Run(Path(run)), None
     endpoint = Endpoint.of_run(opened, model)
@@ -61,14 +62,14 @@ def serve(
     if monitor_every:
         if opened.model_folder(model) != opened.model_folder("delivered"):
             raise AcclimateError(
-                f"--monitor-every watches the delivered model, not the {model} one."
+                f"--monitor-every works only with the delivered model. Leave out --model {model}."
             )
         refuse_run_file(folder := Path(keep_in or opened / "served"))
         if names := needed_by_estimator(endpoint, trial):
             warn(
                 f"Your estimator needs columns that acclimate leaves out: {listing(names, 20)}. "
-                "They are stored with the served inputs, since it could not be monitored without "
-                "them. To store none of them, serve without --monitor-every."
+                "They will be stored with the served inputs, because monitoring needs them too. "
+                "If they must not be stored, serve without --monitor-every."
             )
         watch = Watch(opened.folder, monitor_every, folder.resolve(), round(keep_mb * 1e6), names)
     point = OperatingPoint.resolved(rule, opened, model, endpoint.model)

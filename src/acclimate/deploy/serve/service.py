@@ -1,4 +1,4 @@
-"""What one worker does with a request, apart from HTTP: it answers, counts, logs and keeps."""
+"""What one worker does with a request, apart from HTTP: it answers, counts, logs and stores."""
 
 import os
 import re
@@ -31,15 +31,15 @@ from acclimate.errors import AcclimateError
 from acclimate.store.run import Run, Which
 
 SECONDS_BETWEEN_REPEATS, MOST_ENTRIES = 600, 20
-"""Of the log: a message is not repeated within a period, which has at most so many."""
+"""In each period the log repeats no message, and has at most this many messages."""
 LONGEST_ROW = 16_384
-"""In bytes. It is parsed in the event loop, where nothing else runs meanwhile."""
+"""The largest body, in bytes, that is parsed as a single row. That blocks the event loop."""
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 GAUGES = {
-    "shift": "How far the last batch is from the data that the run knows. 0 is no shift.",
+    "shift": "How much the last batch differs from the run's data. 0 means no shift.",
     "unknown_share": "The share of the last batch that is unlike anything the run has seen.",
-    "estimated_accuracy": "On the last batch, estimated without labels.",
+    "estimated_accuracy": "The accuracy on the last batch, estimated without labels.",
     "estimated_error": "The mean absolute error on the last batch, estimated without labels.",
 }
 _QUOTED = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*\1""", re.DOTALL)
@@ -60,11 +60,11 @@ class Options(NamedTuple):
         return Endpoint.of_run(Run(self.run), self.model).at(self.point)
 
 
-# Telling the model's faults from a client's.
+# Deciding whether a failure is the model's fault or the client's.
 
 
 def _is_code_fault(error: BaseException | None) -> bool:
-    """Return whether no value in a request can have caused `error`, so that it quotes none."""
+    """Return whether `error` comes from the code or the system, and so quotes no client's value."""
     if isinstance(getattr(error, "obj", None), pd.DataFrame | pd.Series):
         return False  # pandas raises AttributeError for a missing column.
     return isinstance(error, AttributeError | ImportError | NameError | MemoryError | OSError)
@@ -91,8 +91,8 @@ def _failure(endpoint: Endpoint, sent: Sent) -> BaseException | None:
 def trial_request(run: Run, endpoint: Endpoint) -> Sent | None:
     """Return a request that the model answers, or raise if the model is broken.
 
-    The user's estimator may rightly refuse a made-up row, so it also gets real ones. Without any
-    of those the result may be None, which says that nothing is known.
+    The user's estimator may have good reason to refuse a made-up row, so it is then tried on real
+    rows. If there are none, the result may be None, which means that the model is untested.
     """
     if not (failure := _failure(endpoint, example := endpoint.accepted(endpoint.example))):
         return example
@@ -109,7 +109,7 @@ def trial_request(run: Run, endpoint: Endpoint) -> Sent | None:
             return rows
     remedy = "Restore the libraries and any code of your own that the run was made with"
     if changes:
-        remedy = f"The run was made with {', '.join(changes)}. Install what it was made with"
+        remedy = f"The run was made with {', '.join(changes)}. Install the earlier versions"
     raise AcclimateError(
         f"The model in {run.folder} cannot answer, so the server was not started. It fails with "
         f"{type(failure).__name__}: {str(failure).rstrip('.')}. {remedy}, or train the model again."
@@ -117,10 +117,10 @@ def trial_request(run: Run, endpoint: Endpoint) -> Sent | None:
 
 
 class RequestLog:
-    """What the server's log says of requests. It holds no client's values, and does not repeat."""
+    """Logs warnings and faults, without any client's values and without repeating itself."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        """`names` are the model's columns and classes, which alone may be quoted."""
+        """`names` are the model's columns and classes. Any other quoted text is hidden."""
         self._quotable, self._lock = set(map(repr, names)), threading.Lock()
         self._period, self._logged = 0, set[str]()
 
@@ -128,23 +128,23 @@ class RequestLog:
         masked = _QUOTED.sub(lambda hit: hit[0] if hit[0] in self._quotable else "'...'", message)
         return " ".join(masked.split())
 
-    def _is_news(self, kind: str) -> bool:
+    def _is_new(self, kind: str) -> bool:
         with self._lock:
             if (period := int(time.monotonic() // SECONDS_BETWEEN_REPEATS)) != self._period:
                 self._period, self._logged = period, set()
-            if is_news := kind not in self._logged and len(self._logged) < MOST_ENTRIES:
+            if is_new := kind not in self._logged and len(self._logged) < MOST_ENTRIES:
                 self._logged.add(kind)
-            return is_news
+            return is_new
 
     def warning(self, message: str) -> None:
         """Log a warning that a client got, unless one in the same words was logged lately."""
-        if self._is_news(re.sub(r"[\W\d]", "", _QUOTED.sub("", message))):
-            warn(f"A client was told: {self._masked(message)}")
+        if self._is_new(re.sub(r"[\W\d]", "", _QUOTED.sub("", message))):
+            warn(f"A client got this warning: {self._masked(message)}")
 
     def fault(self, error: BaseException) -> None:
         """Log a fault with its traceback, unless one from the same place was logged lately."""
         error = error.__cause__ or error
-        if self._is_news(places := "".join(traceback.format_tb(error.__traceback__))):
+        if self._is_new(places := "".join(traceback.format_tb(error.__traceback__))):
             message = str(error) if _is_code_fault(error) else self._masked(str(error))
             say(f"A request failed:\n{places}{type(error).__name__}: {message}")
 
@@ -164,14 +164,16 @@ class Service(Collector):
         self.log = RequestLog([*endpoint.example.columns, *endpoint.model.classes])
 
         ours = self._registry = CollectorRegistry()
-        self._requests = Counter("acclimate_requests", "By HTTP status.", ["code"], registry=ours)
+        self._requests = Counter(
+            "acclimate_requests", "Requests by status.", ["code"], registry=ours
+        )
         self._seconds = Histogram(
-            "acclimate_request_seconds", "Time to answer.", buckets=SECONDS, registry=ours
+            "acclimate_request_seconds", "Seconds taken to answer.", buckets=SECONDS, registry=ours
         )
         self._items = Counter("acclimate_predictions", "Items answered.", registry=ours)
         self._labels = Counter("acclimate_labels", "Items by class.", ["label"], registry=ours)
-        self._warnings = Counter("acclimate_warnings", "Sent with answers.", registry=ours)
-        self._not_kept = Counter("acclimate_not_kept", "Items that found no room.", registry=ours)
+        self._warnings = Counter("acclimate_warnings", "Warnings sent to clients.", registry=ours)
+        self._not_kept = Counter("acclimate_not_kept", "Items not stored.", registry=ours)
         if SHARED_FOLDER in os.environ:  # Each worker counts in a file there.
             self._registry = CollectorRegistry()
             MultiProcessCollector(self._registry)  # type: ignore[no-untyped-call]
@@ -216,7 +218,7 @@ class Service(Collector):
         return reader.read(cells) if isinstance(cells, Cells) else None
 
     def answer_rows(self, rows: list[Row]) -> list[bytes]:
-        """Return for each what `answer` would."""
+        """Predict for the rows as one batch, and return what `answer` would for each."""
         predictions = self._endpoint.model.on_features(np.array([row.features for row in rows]))
         found = self._endpoint.columns(predictions, self._options.probabilities)
         columns = {name: values.tolist() for name, values in found.items()}
@@ -253,7 +255,7 @@ class Service(Collector):
         return as_json({"predictions": predictions} | said).encode()
 
     def status(self) -> dict[str, Any]:
-        """Return the last batch's result, as `monitor --json` gives it, and the watch's state."""
+        """Return the last batch's result, as `monitor --json` gives it, and any problems."""
         return self._inbox.status() if self._inbox else {"status": None, "monitoring": None}
 
     def count_request(self, code: int, seconds: float) -> None:
@@ -266,8 +268,8 @@ class Service(Collector):
         if not (watch := status["monitoring"]):
             return
         yield CounterMetricFamily("acclimate_batches", "Batches monitored.", watch["batches"])
-        yield GaugeMetricFamily("acclimate_waiting", "Items kept for a batch.", watch["waiting"])
-        words = GaugeMetricFamily("acclimate_status", "1 for the last batch's.", labels=["status"])
+        yield GaugeMetricFamily("acclimate_waiting", "Items not yet monitored.", watch["waiting"])
+        words = GaugeMetricFamily("acclimate_status", "The last batch's status.", labels=["status"])
         for word in ("ok", "audit", "update") if status["status"] else ():
             words.add_metric([word], word == status["status"])
         yield words

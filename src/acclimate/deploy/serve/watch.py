@@ -1,9 +1,9 @@
-"""Monitoring what a server is sent.
+"""Monitoring the inputs that a server gets.
 
-Every worker adds its requests to an `Inbox`, less the columns that may not be stored. A `Watcher`
-in a process of its own takes a batch at a time from there, writes it as a file that `monitor`,
-`audit` and `update` take, monitors it, and deletes old batches when the room runs out. In a thread
-it would take Python from the requests.
+Every worker adds its requests to an `Inbox`, without the columns that may not be stored. A
+`Watcher` takes one batch at a time from there, writes it as a file that `monitor`, `audit` and
+`update` accept, monitors it, and deletes old batches when the space runs out. It has a process of
+its own, because in a thread it would compete with the requests for Python's global lock.
 """
 
 import gc
@@ -46,7 +46,7 @@ from acclimate.store.run import Run
 WAITING, STATUS, PREFIX = "waiting.sqlite", "status.json", "served-"
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 SECONDS_FOR_LOCK = 1
-"""A request is answered no later than this for the sake of keeping it."""
+"""The longest that a request is delayed while it waits to be stored."""
 MOST_BATCHES_BEHIND = 10
 SECONDS_BETWEEN_LOOKS, SECONDS_BEFORE_RESTART = 0.25, 5
 NICENESS = 10
@@ -83,7 +83,10 @@ def _make_private(*paths: Path) -> None:
 
 
 def _unstored(endpoint: Endpoint, names: list[str], needed: Collection[str] = ()) -> list[str]:
-    """Return all but the columns that the model reads, the id, group and time, and any `needed`."""
+    """Return the columns that must not be stored.
+
+    Only the model's columns, the id, group and time columns, and those in `needed` may be.
+    """
     reading = endpoint.reading
     # A lone text, or a channel, may come under any name.
     kept = set(map(column_key, endpoint.model.layout.columns_read(names) or names))
@@ -105,10 +108,10 @@ def storable(endpoint: Endpoint, sent: Sent, estimator_columns: Collection[str] 
 
 
 def needed_by_estimator(endpoint: Endpoint, trial: Sent | None) -> tuple[str, ...]:
-    """Return the columns that only the user's estimator reads, and that it cannot do without.
+    """Return the columns that the user's estimator needs, but that would not usually be stored.
 
-    It lists every column that it was fitted on, also those that its first step drops. So each is
-    left out of the `trial` request in turn.
+    An estimator lists every column that it was fitted on, even those that its first step drops. So
+    each column is left out of the `trial` request in turn, to see whether the answer changes.
     """
     if not ((estimator := endpoint.model.encoder.user_estimator) and estimator.usage.form):
         return ()
@@ -137,7 +140,7 @@ def form_of(sent: Sent) -> str:
 
 
 class Inbox:
-    """A queue in SQLite, which shares it between processes, bounds it and survives a kill."""
+    """The queue of requests. SQLite shares it between processes, limits it and survives a kill."""
 
     def __init__(self, watch: Watch) -> None:
         self.watch, self._lock = watch, threading.Lock()
@@ -185,13 +188,13 @@ class Inbox:
         except AcclimateError as error:
             if not self._problem:
                 warn(
-                    f"{error} Serving goes on, but inputs are not kept or monitored. Make room, "
-                    "raise --keep-mb, or name another folder with --keep-in."
+                    f"{error} Serving continues, but inputs are not stored or monitored. Free some "
+                    "disk space, raise --keep-mb, or choose another folder with --keep-in."
                 )
             self._problem = str(error)
             return items * len(bodies)
         if self._problem:
-            say("Inputs are being kept again.")
+            say("Inputs are being stored again.")
         self._problem = None
         return 0
 
@@ -210,6 +213,8 @@ class Inbox:
     def take_batch(self) -> tuple[list[Body], int]:
         """Remove and return whole requests that fill a batch, and the number of items skipped.
 
+        All requests in a batch have the same form: rows, files or arrays.
+
         A watcher that falls behind skips to the newest batch, since an old status is of little use.
         """
         with self._transaction() as database:
@@ -217,7 +222,7 @@ class Inbox:
             (total, form), size = max(totals, default=(0, "")), self.watch.every
             used = _pragma(database, "page_count") - _pragma(database, "freelist_count")
             if total and used > _pragma(database, "max_page_count") // 2:
-                size = min(size, total)  # Or the room would run out before a batch were full.
+                size = min(size, total)  # Otherwise the space would run out before a batch is full.
             if total < size:
                 return [], 0
             database.execute("BEGIN IMMEDIATE")
@@ -259,7 +264,7 @@ def _joined(requests: list[pd.DataFrame], reading: Reading) -> pd.DataFrame:
         numbers = np.repeat(range(1, len(requests) + 1), list(map(len, requests)))
         table[name] = list(map("{}/{}".format, numbers, table[name]))
     elif table[name].dropna().map(str).nunique() < len(table):
-        del table[name]  # Labels are asked for by id, so row numbers must do.
+        del table[name]  # Label files need unique ids, so row numbers are used instead.
     return table
 
 
@@ -307,7 +312,7 @@ def _holds_labels(folder: Path, label_files: list[Path]) -> bool:
 def make_room(parent: Path, most_bytes: int, history: History) -> None:
     """Delete old batches and their labelling pages until the rest fit in `most_bytes`.
 
-    Those for which no labels were asked go first. The newest stays, as does any that has labels.
+    Batches without a label file are deleted first. The newest is kept, as is any that has labels.
     """
     label_files, scored = defaultdict[str, list[Path]](list), set[str]()
     # Labels from the labelling page are in the record before the history shows them.
@@ -326,7 +331,7 @@ def make_room(parent: Path, most_bytes: int, history: History) -> None:
         return _size(folder) + sum(page.stat().st_size for page in pages(folder))
 
     def awaits_labels(folder: Path) -> bool:
-        """A batch that this run does not know may belong to another run."""
+        """Return whether it has a label file. An unknown batch may have one in another run."""
         return not label_files[folder.name] or any(map(Path.exists, label_files[folder.name]))
 
     folders = sorted(filter(Path.is_dir, parent.glob(f"{PREFIX}????-??-??T*")))
@@ -340,8 +345,8 @@ def make_room(parent: Path, most_bytes: int, history: History) -> None:
             page.unlink()
         if awaits_labels(folder):
             warn(
-                f"There was no room left in {parent}, so the oldest batch that was still waiting "
-                f"for labels was deleted: {folder.name}. Raise --keep-mb to keep more."
+                f"{parent} has reached its size limit, so the oldest batch that was still waiting "
+                f"for labels was deleted: {folder.name}. Raise --keep-mb to keep more batches."
             )
 
 
@@ -376,7 +381,7 @@ class Watcher:
         """Monitor a batch if one is waiting, and return whether one was."""
         try:
             bodies, skipped = self._inbox.take_batch()
-        except AcclimateError:  # The workers say so.
+        except AcclimateError:  # The workers already warn about this.
             return False
         if not bodies:
             return False
@@ -385,7 +390,7 @@ class Watcher:
             # The clients have had the warnings about their values.
             with warning_only_if(lambda text: str(self._watch.run) in text and "history" in text):
                 changes |= self._monitor(bodies)
-        except Exception as error:  # The next batch may well be sound.
+        except Exception as error:  # Keep running, since the next batch may be fine.
             changes["problem"] = f"A batch could not be monitored: {error!a}"
             warn(changes["problem"])
         self._progress |= changes
@@ -399,7 +404,7 @@ class Watcher:
         except AcclimateError as error:
             warn(f"/status is out of date. {error}")
         if result := changes.get("result"):
-            say(f"Monitored {result['count']:,} items as {result['name']}: {result['status']}")
+            say(f"Monitored {result['name']} ({result['count']:,} items): {result['status']}")
         return True
 
 
