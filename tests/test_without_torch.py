@@ -60,7 +60,10 @@ def _no_torch(monkeypatch):
         monkeypatch.setitem(EXTRAS, extra, ("a_missing_module",))
 
 
-def test_a_tables_whole_life_loads_no_network_library_and_no_research(tables, tmp_path):
+def test_a_tables_whole_life_loads_no_network_library_and_no_research(tmp_path):
+    tables = tmp_path / "source.csv", tmp_path / "target.csv"
+    for path, table in zip(tables, blob_tables(), strict=True):
+        table[::4].to_csv(path, index=False)  # Few rows, since each report draws a map of them.
     printed = subprocess.check_output(
         [sys.executable, "-c", WHOLE_LIFE, *tables],
         text=True,

@@ -39,11 +39,11 @@ def test_scores_by_subgroup_stand_beside_always_guessing(cli, run, tmp_path):
     cli("evaluate", run.folder, path, "--by", "regoin").refused("'regoin'", "'region'")
 
 
-def test_the_report_shows_what_the_model_leans_on_and_both_trade_offs(run):
+def test_the_report_shows_what_the_model_relies_on_and_both_trade_offs(run):
     (first, share), _ = json.loads((run.folder / "report.json").read_text())["reliance"]
     page = (run.folder / "report.html").read_text()
     assert first == "debt" and share > 0.7
-    assert "precision against recall" in page and "against items accepted" in page
+    assert ">precision<" in page and ">error rate among them<" in page, "the charts' axes"
 
 
 def test_a_number_has_subgroups_too():

@@ -65,11 +65,13 @@ def test_the_quick_route_gives_what_the_general_one_does(run, service, changes, 
     inputs = [row]
     if not any(cell in ("\ud83d", 10**400) for cell in changes.values()):
         inputs.append(pd.DataFrame([row], index=[41]))
-    calls = [partial(run.predict, one, probabilities=True) for one in inputs]
-    for call in (*calls, partial(run.predict_proba, row)):
-        quick = outcome(call)
+    for one in inputs:
+        quick = outcome(predict := partial(run.predict, one, probabilities=True))
+        if not run._endpoint.row_reader.read_input(one, warns_of_ids=True):
+            continue  # That was the general route already.
+        quick_proba = outcome(predict_proba := partial(run.predict_proba, one))
         with patch.object(RowReader, "read", return_value=None):
-            assert quick == outcome(call)
+            assert (quick, quick_proba) == (outcome(predict), outcome(predict_proba))
     bodies = [Body(JSON, json.dumps({"dataframe_records": [row]}).encode())]
     bodies += [Body(CSV, frame.to_csv(index=False).encode()) for frame in inputs[1:]]
     with warnings.catch_warnings(action="ignore"):

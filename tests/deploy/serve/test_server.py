@@ -252,12 +252,11 @@ def test_a_server_that_cannot_start_says_why(clinic, client, cli):
     cli("serve", clinic.folder, "--keep-in", "kept").refused("--monitor-every")
 
 
-def test_a_batch_from_a_broken_feed_is_answered_with_a_warning(clinic, rows):
-    with served(options_for(clinic.folder)) as own:
-        sound, broken = (
-            own.post(batch.to_csv(index=False), "text/csv")[1]
-            for batch in (rows[:100], rows[:100].assign(age=rows["age"] * 12))
-        )
+def test_a_batch_with_a_data_fault_is_answered_with_a_warning(client, rows):
+    sound, broken = (
+        client.post(batch.to_csv(index=False), "text/csv")[1]
+        for batch in (rows[:100], rows[:100].assign(age=rows["age"] * 12))
+    )
     assert "warnings" not in sound and "'age' looks rescaled" in broken["warnings"][0]
 
 
