@@ -1,8 +1,8 @@
 """Reading what another program sends: over HTTP, through MLflow, or as one row in a dict.
 
-Unlike a command's input, a request never names a file: none of its text is taken for a path. It is
-read in three steps. `Body.decoded` gives rows or values, `in_form_of` brings those into the form
-that the model takes, and `items_of` makes `Items` of them.
+Unlike a command's input, a request never names a file: none of its text is treated as a path. It
+is read in three steps. `Body.decoded` gives rows or values, `in_form_of` converts those to the form
+that the model takes, and `items_of` turns them into `Items`. `RowReader` is a shortcut for one row.
 """
 
 import base64
@@ -13,6 +13,7 @@ import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -20,12 +21,19 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
+from acclimate.console import collected_warnings
 from acclimate.data import table_files, tables
 from acclimate.data.inputs import Array, Container, Table
 from acclimate.data.items import Items, RowMetadata, set_aside
 from acclimate.data.options import Reading
+from acclimate.data.roles import report_missing_ids
+from acclimate.data.table_files import with_whole_characters
 from acclimate.errors import AcclimateError
 from acclimate.modalities.base import Reader
+from acclimate.modalities.reading import TABLE
+from acclimate.modalities.tables.cells import TableFormat
+from acclimate.modalities.tables.encoding import checked_names
+from acclimate.modalities.tables.single_rows import RowEncoder
 
 NAME = "the request"
 Sent: TypeAlias = pd.DataFrame | list[Any]
@@ -34,15 +42,15 @@ JSON, CSV, PARQUET = "application/json", "text/csv", "application/vnd.apache.par
 FORMATS = {JSON: "JSON", CSV: "CSV", PARQUET: "Parquet"}
 JSON_KEYS = ("dataframe_split", "dataframe_records", "inputs", "instances")
 MOST_CELLS, MOST_UNPACKED_BYTES = 10_000_000, 500_000_000
-"""A small body can stand for a huge table: compressed, or as records whose keys all differ."""
+"""A small body can expand to a huge table, if it is compressed or its records' keys all differ."""
 
 
 class UnsupportedType(AcclimateError):
-    """The body is of a type that is not read. HTTP has a status of its own for this."""
+    """The body's content type is not supported. The server answers this with status 415."""
 
 
 def as_records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """Return the rows for JSON, which has no NaN. For one row, pandas' own way is much slower."""
+    """Return the rows as dicts, with None for NaN. For one row, `to_dict` is much slower."""
     cells = table.to_numpy(object, copy=True)
     cells[pd.isna(cells)] = None
     names = table.columns.tolist()
@@ -105,6 +113,7 @@ class Body(NamedTuple):
         return found.frame() if isinstance(found := self.parsed(id_column), Cells) else found
 
     def parsed(self, id_column: str | None) -> Cells | Sent:
+        """Do as `decoded`, but leave the rows of JSON or CSV as `Cells`."""
         media_type, _, parameters = self.content_type.lower().replace(" ", "").partition(";")
         ids = [id_column] if id_column else []
         if re.search(r'charset=(?!"?(utf-?8|us-ascii))', parameters):
@@ -137,8 +146,8 @@ class Body(NamedTuple):
 def _check_size(rows: int, columns: int) -> None:
     if rows * columns > MOST_CELLS:
         raise AcclimateError(
-            f"The body makes {rows:,} rows of {columns:,} columns, over the limit of "
-            f"{MOST_CELLS:,} cells. Send fewer."
+            f"The body has {rows:,} rows and {columns:,} columns, which is over the limit of "
+            f"{MOST_CELLS:,} cells. Send fewer rows in each request."
         )
 
 
@@ -154,9 +163,8 @@ def _from_split(split: Any) -> Cells | Sent:
         return rows
     if not isinstance(columns, list):
         raise AcclimateError("The 'columns' of 'dataframe_split' must be a list of names.")
-    has_ids = _is_list_of(index, str | int | float) and len(index or ()) == len(rows)
-    if index is not None and not has_ids:
-        raise AcclimateError("The 'index' of 'dataframe_split' needs a number or a text a row.")
+    if not (index is None or (_is_list_of(index, str | int | float) and len(index) == len(rows))):
+        raise AcclimateError("The 'index' of 'dataframe_split' needs a number or string per row.")
     return Cells(columns, rows, index)
 
 
@@ -199,10 +207,10 @@ def _from_parquet(content: bytes, ids: list[str]) -> pd.DataFrame:
     _check_size(facts.num_rows, facts.num_columns)
     groups = map(facts.row_group, range(facts.num_row_groups))
     if sum(group.total_byte_size for group in groups) > MOST_UNPACKED_BYTES:
-        raise AcclimateError(f"The body unpacks to over {MOST_UNPACKED_BYTES:,} bytes.")
+        raise AcclimateError(f"The body unpacks to over {MOST_UNPACKED_BYTES:,} bytes. Send less.")
     frame = table_files.from_arrow(table := file.read()).rename(columns=str)
     for name in table.column_names:
-        if tables.is_among(name, ids):  # A gap would make floats of integers.
+        if tables.is_among(name, ids):  # A missing value would turn integers into floats.
             frame[name] = pd.Series(table[name].to_pylist(), dtype=object).array
     return frame
 
@@ -215,11 +223,11 @@ def _array(value: Any, number: int) -> np.ndarray:
         array = np.array(value, np.float32)
         if array.ndim and array.size:
             return array
-    raise AcclimateError(f"Item {number} of {NAME} is not an array of numbers, with even rows.")
+    raise AcclimateError(f"Item {number} of {NAME} must be numbers in rows of equal length.")
 
 
 def _file(value: Any, number: int) -> bytes | np.ndarray:
-    """Return a file's content, or a picture's pixels."""
+    """Return a file's content, or an image's pixels."""
     if isinstance(value, dict):  # As TensorFlow Serving and Hugging Face wrap a file.
         value = value.get("b64") or value.get("bytes")
     if isinstance(value, bytes | bytearray):
@@ -233,8 +241,8 @@ def _file(value: Any, number: int) -> bytes | np.ndarray:
         with suppress(ValueError):
             return base64.b64decode("".join(text.split()), validate=True)
     raise AcclimateError(
-        f"Item {number} of {NAME} is not a file in base64, nor pixels from 0 to 255. Send the "
-        "file's own content, since paths and addresses are never opened."
+        f"Item {number} of {NAME} is neither a file in base64 nor pixels from 0 to 255. Send the "
+        "content of the file, because paths and URLs are never opened."
     )
 
 
@@ -250,7 +258,7 @@ def _named_rows(values: list[Any], columns: list[str]) -> pd.DataFrame:
     if all(map(str.isdigit, columns)):  # An array, of which some columns may be unused.
         return pd.DataFrame(values, dtype=object).rename(columns=str)
     raise AcclimateError(
-        f"The rows of {NAME} have {width} cells and no names, but the model takes "
+        f"The rows of {NAME} have {width} cells and no column names, but the model takes "
         f"{len(columns)} columns: {tables.listing(columns)}."
     )
 
@@ -292,11 +300,11 @@ def in_form_of(example: pd.DataFrame, sent: Sent, reader: Reader, reading: Readi
 
 class _SentTable(Table):
     def listed_files(self, suffixes: Collection[str]) -> None:
-        """Say that it lists none, whatever its cells look like."""
+        """Return None, so that no cell of a request is ever opened as a file."""
 
 
 def items_of(sent: Sent, reader: Reader, reading: Reading, name: str = NAME) -> Items:
-    """Read a request without the tidying that a file gets, which takes longer than predicting."""
+    """Read a request. It skips the tidying that a file gets, which is slower than predicting."""
     container: Container
     if isinstance(sent, pd.DataFrame):
         rows, metadata = set_aside(sent, reading)
@@ -313,9 +321,86 @@ def items_of(sent: Sent, reader: Reader, reading: Reading, name: str = NAME) -> 
     return replace(items, metadata=replace(items.metadata, index=sent.index))
 
 
+# Reading a single row quickly.
+
+
 def one_row(record: Mapping[Any, Any], reader: Reader, reading: Reading) -> Items:
-    """Read a dict in the same quick way."""
-    record, name = table_files.with_whole_characters(record), "the dict"
+    """Read a dict as a request is read. This works for any model that takes an item in each row."""
+    record, name = with_whole_characters(record), "the dict"
     row = Cells(list(record), [list(record.values())]).frame()
     tables.check_distinct(row, name)
     return items_of(row, reader, reading, name)
+
+
+class Row(NamedTuple):
+    """One row, with the features that the model takes for it."""
+
+    sent: Cells
+    ids: Any
+    """An array that holds its one id."""
+    id_place: int | None
+    """The position of the id column, if the row has one."""
+    features: np.ndarray
+    warnings: list[str]
+
+
+class RowReader:
+    """Turns one row straight into a table model's features, without building a DataFrame.
+
+    The general code checks each new header once, and the result is remembered. For a row that is
+    unusual or has a mistake, the methods return None, and the caller must use the general code.
+    """
+
+    def __init__(self, layout: TableFormat, reading: Reading) -> None:
+        self._layout, self._reading = layout, reading
+        self._encoder = cache(partial(RowEncoder, layout))
+        self._header = lru_cache(self._read_header)
+
+    def _read_header(
+        self, columns: tuple[Any, ...], name: str, warns_of_ids: bool
+    ) -> tuple[list[int], int | None, list[str]] | None:
+        """Return the positions of the model's columns and of the id, and the header's warnings."""
+        if not all(type(column) is str for column in columns) or tables.is_among("path", columns):
+            return None
+        frame = Cells(with_whole_characters(list(columns)), [[None] * len(columns)]).frame()
+        try:
+            with collected_warnings() as warnings:
+                tables.check_distinct(frame, name)
+                items = items_of(frame, TABLE, self._reading, name)
+                if warns_of_ids:
+                    report_missing_ids(items, self._reading)
+                used = checked_names(items.content, self._layout, name).values()
+        except AcclimateError:
+            return None
+        places, stated = {one: place for place, one in enumerate(frame)}, self._reading.id_column
+        id_place = places.get(tables.find_column(frame, stated)) if stated else None
+        return [places[column] for column in used], id_place, warnings
+
+    def read(self, sent: Cells, name: str = NAME, warns_of_ids: bool = False) -> Row | None:
+        """Read the cells of one row. `name` is what messages call the input."""
+        if len(sent.rows) != 1 or not isinstance(row := sent.rows[0], list | tuple):
+            return None
+        try:
+            header = self._header(tuple(sent.columns), name, warns_of_ids)
+        except TypeError:  # A column's name is a list, which cannot be a key of the cache.
+            return None
+        if not header or len(row) != len(sent.columns):
+            return None
+        order, id_place, warnings = header
+        if not (encoded := self._encoder(name).encode(row, order)):
+            return None
+        ids = sent.ids if id_place is None else with_whole_characters([row[id_place]])
+        return Row(sent, ids or [0], id_place, encoded[0], warnings + encoded[1])
+
+    def read_input(self, given: Any, warns_of_ids: bool) -> Row | None:
+        """Read a dict, or a DataFrame of one row, whose id keeps its type."""
+        if isinstance(given, dict):
+            return self.read(Cells(list(given), [list(given.values())]), "the dict", warns_of_ids)
+        # A named index may stand for a column, which the general code must look into.
+        if not isinstance(given, pd.DataFrame) or len(given) != 1 or given.index.names != [None]:
+            return None
+        cells = Cells(given.columns.tolist(), given.to_numpy(object).tolist())
+        if not (row := self.read(cells, "the DataFrame", warns_of_ids)):
+            return None
+        ids = given.index if row.id_place is None else given.iloc[:, row.id_place]
+        return row._replace(ids=ids.array.copy())

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,33 +14,37 @@ import numpy as np
 import pandas as pd
 
 from acclimate.console import warn, warning_only_if
+from acclimate.data.options import Reading
 from acclimate.data.tables import read_predictions
 from acclimate.deploy.endpoint import Endpoint
 from acclimate.deploy.export.model_card import json_text, listed, model_card
+from acclimate.deploy.operating_point import OperatingPoint
 from acclimate.deploy.requests import as_records
 from acclimate.errors import AcclimateError
 from acclimate.extras import EXTRAS, require, silent_mlflow
-from acclimate.files import write_text
+from acclimate.files import read_json, write_json, write_text
 from acclimate.models.user_estimator.storage import MODEL_LIBRARIES, TRUST, named_types
-from acclimate.store.model_files import ESTIMATOR_FILE
+from acclimate.store.model_files import ESTIMATOR_FILE, load_model
 from acclimate.store.outputs import new_folder
 from acclimate.store.run import Run, Which
 
 CARD, REQUEST, ANSWER = "README.md", "sample_request.json", "sample_answer.json"
+SETTINGS, MODEL = "predictor.json", "model"
+"""What the folder's data consists of. Nothing else of the run is copied."""
 USE = f"""\
 ```sh
 mlflow models serve -m . --port 5000
 curl http://127.0.0.1:5000/invocations -H 'Content-Type: application/json' -d @{REQUEST}
 ```
 
-The sample is made up, and its answer is in `{ANSWER}`. In Python, give a DataFrame to
+The sample request is made up, and `{ANSWER}` has its answer. In Python, pass a DataFrame to
 `mlflow.pyfunc.load_model(FOLDER).predict`."""
 
 
 def export_mlflow(endpoint: Endpoint, run: Run, which: Which, out: Path) -> float:
-    """Write the folder, and return how far MLflow's answer to the sample is from the model's.
+    """Write the folder, and return the largest difference from the model on the sample request.
 
-    The folder appears whole, and only once MLflow has opened it.
+    The folder gets its name only after it is complete and MLflow has opened it.
     """
     require("mlflow", "--format mlflow")
     with new_folder(out) as folder:
@@ -49,8 +54,11 @@ def export_mlflow(endpoint: Endpoint, run: Run, which: Which, out: Path) -> floa
 def _write(endpoint: Endpoint, run: Run, which: Which, folder: Path) -> float:
     mlflow = silent_mlflow()
     answer, _ = endpoint.answer(sent := endpoint.accepted(endpoint.example))
-    endpoint.save(data := folder.with_name("predictor"), run.model_folder(which))
-    requirements, code = _needs(endpoint, run.model_folder(which))
+    data = folder.with_name("predictor")
+    parts = {"reading": endpoint.reading, "point": endpoint.point}
+    shutil.copytree(run.model_folder(which), data / MODEL)
+    write_json(data / SETTINGS, {key: part.model_dump(mode="json") for key, part in parts.items()})
+    requirements, code = _needs(endpoint, data / MODEL)
     signature = _signature(endpoint, answer, run)
     given = np.stack(sent) if signature.inputs.is_tensor_spec() else endpoint.example
     mlflow.pyfunc.save_model(
@@ -64,7 +72,7 @@ def _write(endpoint: Endpoint, run: Run, which: Which, folder: Path) -> float:
     )
     use = f"- Inputs: {listed(endpoint.example)}\n- Outputs: {listed(answer)}\n\n{USE}"
     if endpoint.model.encoder.user_estimator and (trusted := os.environ.get(TRUST)):
-        use += f"\n\nWherever the model is opened, set `{TRUST}={trusted}`."
+        use += f"\n\nBefore you load the model, set the environment variable `{TRUST}={trusted}`."
     write_text(folder / CARD, model_card(endpoint, run, which, use))
     write_text(folder / REQUEST, json_text(endpoint.sample_request()))
     write_text(folder / ANSWER, json_text({"predictions": as_records(answer)}))
@@ -82,7 +90,8 @@ def _write(endpoint: Endpoint, run: Run, which: Which, folder: Path) -> float:
 def _signature(endpoint: Endpoint, answer: pd.DataFrame, run: Run) -> Any:
     """Describe the inputs and outputs to MLflow.
 
-    A column may be of any type, or MLflow would refuse 3 for a number and 7 for a category.
+    Columns are declared with `AnyType`. Otherwise MLflow would refuse an integer in a column of
+    floats or of categories.
     """
     from mlflow.models import ModelSignature
     from mlflow.types.schema import AnyType, ColSpec, Schema, TensorSpec
@@ -136,7 +145,12 @@ class _Pyfunc:
 
 def _load_pyfunc(data_path: str) -> _Pyfunc:
     """Open the model. Exported folders name this function and module, so neither may be renamed."""
-    return _Pyfunc(Endpoint.load(Path(data_path)))
+    saved = read_json(path := Path(data_path, SETTINGS))
+    try:
+        reading, point = Reading(**saved["reading"]), OperatingPoint(**saved["point"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise AcclimateError(f"{path} is damaged. Export the model again.") from error
+    return _Pyfunc(Endpoint(load_model(Path(data_path, MODEL)), reading).at(point))
 
 
 # What another environment needs in order to open the model
@@ -144,14 +158,15 @@ def _load_pyfunc(data_path: str) -> _Pyfunc:
 FOR_EXPORT = {"onnx", "onnxmltools", "onnxruntime", "skl2onnx", "spox"}
 """Requirements that predicting never imports."""
 OPTIONAL = ("transformers", "soundfile", "pillow_heif", "openvino")
-"""Required by a network if opening the model and answering has imported them."""
+"""A network needs these only if loading the model and predicting has imported them."""
 
 
 def _needs(endpoint: Endpoint, model_folder: Path) -> tuple[list[str], list[Path]]:
     """Return the requirements, pinned as they are installed here, and the code to copy.
 
-    Code that no index has is copied, since its name would fetch whatever a stranger has published
-    under it. The endpoint must have answered once, which imports what it uses.
+    Code that did not come from a package index is copied, because installing it by name would fetch
+    whatever a stranger has published under that name. The endpoint must already have predicted
+    once, so that the libraries which it uses have been imported.
     """
     stated = importlib.metadata.requires("acclimate") or ()
     names = {_plain(re.split(r"[^\w.-]", line)[0]) for line in stated if "extra ==" not in line}
@@ -169,7 +184,7 @@ def _needs(endpoint: Endpoint, model_folder: Path) -> tuple[list[str], list[Path
 
 
 def _of_estimator(packages: set[str], known: set[str]) -> tuple[set[str], list[Path]]:
-    """Return the distributions that hold the packages, and the code of those that none holds."""
+    """Return the distributions to install for these packages, and the paths of those to copy."""
     holders, names, code = importlib.metadata.packages_distributions(), set[str](), []
     waiting, seen = sorted(packages), {"acclimate", *sys.stdlib_module_names}
     while waiting:
@@ -190,9 +205,10 @@ def _plain(name: str) -> str:
 
 
 def _is_from_an_index(distribution: str) -> bool:
-    """Return whether it was installed by name.
+    """Return whether the distribution was installed by name, from a package index.
 
-    pip notes the address of what it installs from a folder or a URL. So does conda's build.
+    pip writes direct_url.json for anything that it installs from a folder or a URL. conda's
+    packages have that file too, although they do come from an index.
     """
     installed = importlib.metadata.distribution(distribution)
     installer = (installed.read_text("INSTALLER") or "").strip()
@@ -216,6 +232,6 @@ def _location(package: str) -> Path:
     if package == "__main__" or place is None:
         raise AcclimateError(
             "Your estimator uses code from your script or notebook, which MLflow could not import. "
-            "Move that code into a module, and adapt again."
+            "Move that code into a module, and run adapt again."
         )
     return Path(place)

@@ -8,9 +8,9 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from importlib.metadata import version
 from itertools import zip_longest
 from typing import Any
@@ -33,30 +33,29 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from acclimate.compute import listening_socket
 from acclimate.console import plain_warnings, say, warn
 from acclimate.deploy.endpoint import Endpoint
-from acclimate.deploy.requests import JSON, Body, UnsupportedType
+from acclimate.deploy.requests import JSON, Body, Row, UnsupportedType
 from acclimate.deploy.serve.service import SHARED_FOLDER, Options, Service
 from acclimate.deploy.serve.watch import watching
-from acclimate.deploy.single_rows import Row
 from acclimate.errors import AcclimateError
 
 PATIENCE_SECONDS = 20
 """How long a client may pause, or lag behind the slowest rate that is allowed."""
 SLOWEST_BYTES_PER_SECOND = 10_000
 SMALL_BYTES = 65_536
-"""The most for a request's headers. A body of this size never waits for larger ones."""
+"""The size limit for a request's headers. A body up to this size never waits for larger ones."""
 LARGEST_BODIES_AT_ONCE = 4
 MOST_WAITING = 100
 SECONDS_TO_WAIT = 2 * PATIENCE_SECONDS
-"""For room. That outlasts a stalled upload which holds it."""
+"""How long a large body waits for memory. A stalled upload gives up its memory sooner."""
 SECONDS_TO_FINISH = SECONDS_TO_WAIT + PATIENCE_SECONDS
-"""After SIGTERM, for the requests in flight. A client that stalls must not keep the server up."""
+"""How long open requests get after SIGTERM. A client that stalls must not keep the server up."""
 SECONDS_TO_START = 120
-"""A worker that is importing torch cannot answer its supervisor."""
+"""How long a worker may ignore uvicorn's health check, as it does while it imports torch."""
 TOKEN = "ACCLIMATE_TOKEN"
 OPTIONS = "_ACCLIMATE_SERVING"
 """The environment variable in which workers get their options."""
 THREADS = 2
-"""Python runs one at a time. A second lets single rows pass a large batch."""
+"""Python runs one thread at a time, but a second lets small requests overtake a large one."""
 ERROR_CODES = {
     401: "UNAUTHENTICATED",
     404: "ENDPOINT_NOT_FOUND",
@@ -128,12 +127,12 @@ async def _next_chunk(stream: AsyncIterator[bytes], deadline: float) -> bytes:
         async with asyncio.timeout_at(deadline):
             return await anext(stream, b"")
     except TimeoutError:
-        message = "The body stopped coming, or came too slowly."
+        message = "The body of the request stopped arriving, or arrived too slowly."
         raise HTTPException(408, message, {"Connection": "close"}) from None
 
 
 class Uploads:
-    """The bodies that one worker holds. When they fill its room, further ones wait unread."""
+    """Limits the memory that one worker uses for bodies. Over the limit, new ones wait unread."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes, self._room = most_bytes, LARGEST_BODIES_AT_ONCE * most_bytes
@@ -159,9 +158,10 @@ class Uploads:
 
     @asynccontextmanager
     async def receiving(self, request: Request) -> AsyncIterator[AsyncGenerator[bytes, None]]:
-        """Yield the chunks of a body, whose room stays reserved until the block ends.
+        """Yield the chunks of a body, and keep its memory reserved until the block ends.
 
-        A stated length that is too large is refused unread. Any other body is counted as it comes.
+        If Content-Length is too large, the body is refused unread. Otherwise its size is checked
+        as it arrives.
         """
         self._check_size(stated := int(request.headers.get("content-length", 0)))
         reserved, now = 0, asyncio.get_running_loop().time
@@ -196,7 +196,7 @@ class Gatherer:
         self._work: asyncio.Task[None] | None = None
 
     def add(self, row: Row) -> Awaitable[bytes | None]:
-        """Return the answer to come. If the batch fails it is None, and each must try alone."""
+        """Return the row's future answer. It is None if the batch fails: then ask for it alone."""
         self._waiting.append((row, answer := asyncio.get_running_loop().create_future()))
         self._work = self._work or asyncio.create_task(self._answer_all())
         return answer
@@ -230,8 +230,8 @@ def _on_http_error(request: Request, error: Any) -> Response:
 def warn_if_open(address: str) -> None:
     if not ipaddress.ip_address(address).is_loopback and not os.environ.get(TOKEN, "").strip():
         warn(
-            f"There is no authentication, and other machines can reach {address}. Set {TOKEN} "
-            "to require a bearer token."
+            f"There is no authentication, and other machines can reach {address}. To require a "
+            f"bearer token, set the environment variable {TOKEN}."
         )
 
 
@@ -264,7 +264,7 @@ async def _body(request: Request, chunks: AsyncGenerator[bytes, None], most_byte
 def build_app(options: Options, endpoint: Endpoint) -> ASGIApp:
     service, token = Service(options, endpoint), os.environ.get(TOKEN, "").strip()
     threads, uploads = ThreadPoolExecutor(THREADS), Uploads(options.most_body_bytes)
-    csv.field_size_limit(min(options.most_body_bytes, 2**31 - 1))  # A cell may hold a picture.
+    csv.field_size_limit(min(options.most_body_bytes, 2**31 - 1))  # A cell may hold an image.
 
     async def answer_rows(rows: list[Row]) -> list[bytes]:
         if options.watch:  # Storing them may wait for the disk.
@@ -273,27 +273,24 @@ def build_app(options: Options, endpoint: Endpoint) -> ASGIApp:
 
     gatherer = Gatherer(answer_rows)
 
-    async def predictions(request: Request) -> Response:
+    async def invocations(request: Request) -> Response:
+        began = time.perf_counter()
         try:
             _check_token(request, token)
             async with uploads.receiving(request) as chunks:
                 body = await _body(request, chunks, options.most_body_bytes)
                 answer = await gatherer.add(row) if (row := service.single_row(body)) else None
                 answer = answer or await asyncio.wrap_future(threads.submit(service.answer, body))
-            return Response(answer, media_type=JSON)
+            response = Response(answer, media_type=JSON)
         except HTTPException as error:
-            return _on_http_error(request, error)
+            response = _on_http_error(request, error)
         except AcclimateError as error:
-            return _refusal(415 if isinstance(error, UnsupportedType) else 400, str(error))
+            response = _refusal(415 if isinstance(error, UnsupportedType) else 400, str(error))
         except ClientDisconnect:
-            return _refusal(400, "The body was cut short.")
+            response = _refusal(400, "The connection closed before the whole body had arrived.")
         except Exception as error:
             service.log.fault(error)
-            return _refusal(500, "The model failed on this request. The server's log says where.")
-
-    async def invocations(request: Request) -> Response:
-        began = time.perf_counter()
-        response = await predictions(request)
+            response = _refusal(500, "The model failed on this request. See the server's log.")
         service.count_request(response.status_code, time.perf_counter() - began)
         return response
 
@@ -333,8 +330,7 @@ def build_app(options: Options, endpoint: Endpoint) -> ASGIApp:
 _while_working = ExitStack()
 
 
-@contextmanager
-def _shared_with_workers(options: Options, workers: int) -> Iterator[None]:
+def _share_with_workers(options: Options, workers: int, running: ExitStack) -> None:
     """Put the options, each worker's share of the cores and a folder into the environment.
 
     The workers' counts are mapped files in that folder. It is in memory where that is possible,
@@ -343,11 +339,8 @@ def _shared_with_workers(options: Options, workers: int) -> Iterator[None]:
     parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     threads = os.environ.get("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // workers)))
     shared = {OPTIONS: TypeAdapter(Options).dump_json(options).decode(), "OMP_NUM_THREADS": threads}
-    with (
-        tempfile.TemporaryDirectory(prefix="acclimate-", dir=parent) as folder,
-        patch.dict(os.environ, shared | {SHARED_FOLDER: folder}),
-    ):
-        yield
+    folder = running.enter_context(tempfile.TemporaryDirectory(prefix="acclimate-", dir=parent))
+    running.enter_context(patch.dict(os.environ, shared | {SHARED_FOLDER: folder}))
 
 
 def worker_app() -> ASGIApp:
@@ -364,9 +357,9 @@ def run_server(options: Options, endpoint: Endpoint, host: str, port: int, worke
         warn_if_open(address)
         if watch := options.watch:
             running.enter_context(watching(watch))
-            say(f"Monitoring every {watch.every:,} items, kept in {watch.folder}.")
+            say(f"Monitoring batches of {watch.every:,} items, which are stored in {watch.folder}.")
         if workers > 1:
-            running.enter_context(_shared_with_workers(options, workers))
+            _share_with_workers(options, workers, running)
         served = f"{__name__}:worker_app" if workers > 1 else build_app(options, endpoint)
         shown = f"[{address}]" if ":" in address else address
         say(f"Serving {options.run} at http://{shown}:{port}/invocations. Ctrl-C stops it.")

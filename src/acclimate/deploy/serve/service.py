@@ -1,4 +1,4 @@
-"""What one worker does with a request, apart from HTTP: it answers, counts, logs and keeps."""
+"""What one worker does with a request, apart from HTTP: it answers, counts, logs and stores."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections import Counter as Tally
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -25,22 +25,21 @@ from acclimate.console import say, warn
 from acclimate.data.items import set_aside
 from acclimate.deploy.endpoint import Endpoint, target_sample
 from acclimate.deploy.operating_point import OperatingPoint
-from acclimate.deploy.requests import JSON, NAME, Body, Cells, Sent, as_json, as_records
+from acclimate.deploy.requests import JSON, Body, Cells, Row, Sent, as_json, as_records
 from acclimate.deploy.serve.watch import Inbox, Watch, form_of, storable
-from acclimate.deploy.single_rows import HEADERS, Row
 from acclimate.errors import AcclimateError
 from acclimate.store.run import Run, Which
 
 SECONDS_BETWEEN_REPEATS, MOST_ENTRIES = 600, 20
-"""Of the log: a message is not repeated within a period, which has at most so many."""
+"""In each period the log repeats no message, and has at most this many messages."""
 LONGEST_ROW = 16_384
-"""In bytes. It is parsed in the event loop, where nothing else runs meanwhile."""
+"""The largest body, in bytes, that is parsed as a single row. That blocks the event loop."""
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 GAUGES = {
-    "shift": "How far the last batch is from the data that the run knows. 0 is no shift.",
+    "shift": "How much the last batch differs from the run's data. 0 means no shift.",
     "unknown_share": "The share of the last batch that is unlike anything the run has seen.",
-    "estimated_accuracy": "On the last batch, estimated without labels.",
+    "estimated_accuracy": "The accuracy on the last batch, estimated without labels.",
     "estimated_error": "The mean absolute error on the last batch, estimated without labels.",
 }
 _QUOTED = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*\1""", re.DOTALL)
@@ -61,11 +60,11 @@ class Options(NamedTuple):
         return Endpoint.of_run(Run(self.run), self.model).at(self.point)
 
 
-# Telling the model's faults from a client's.
+# Deciding whether a failure is the model's fault or the client's.
 
 
 def _is_code_fault(error: BaseException | None) -> bool:
-    """Return whether no value in a request can have caused `error`, so that it quotes none."""
+    """Return whether `error` comes from the code or the system, and so quotes no client's value."""
     if isinstance(getattr(error, "obj", None), pd.DataFrame | pd.Series):
         return False  # pandas raises AttributeError for a missing column.
     return isinstance(error, AttributeError | ImportError | NameError | MemoryError | OSError)
@@ -92,8 +91,8 @@ def _failure(endpoint: Endpoint, sent: Sent) -> BaseException | None:
 def trial_request(run: Run, endpoint: Endpoint) -> Sent | None:
     """Return a request that the model answers, or raise if the model is broken.
 
-    The user's estimator may rightly refuse a made-up row, so it also gets real ones. Without any
-    of those the result may be None, which says that nothing is known.
+    The user's estimator may have good reason to refuse a made-up row, so it is then tried on real
+    rows. If there are none, the result may be None, which means that the model is untested.
     """
     if not (failure := _failure(endpoint, example := endpoint.accepted(endpoint.example))):
         return example
@@ -110,7 +109,7 @@ def trial_request(run: Run, endpoint: Endpoint) -> Sent | None:
             return rows
     remedy = "Restore the libraries and any code of your own that the run was made with"
     if changes:
-        remedy = f"The run was made with {', '.join(changes)}. Install what it was made with"
+        remedy = f"The run was made with {', '.join(changes)}. Install the earlier versions"
     raise AcclimateError(
         f"The model in {run.folder} cannot answer, so the server was not started. It fails with "
         f"{type(failure).__name__}: {str(failure).rstrip('.')}. {remedy}, or train the model again."
@@ -118,10 +117,10 @@ def trial_request(run: Run, endpoint: Endpoint) -> Sent | None:
 
 
 class RequestLog:
-    """What the server's log says of requests. It holds no client's values, and does not repeat."""
+    """Logs warnings and faults, without any client's values and without repeating itself."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        """`names` are the model's columns and classes, which alone may be quoted."""
+        """`names` are the model's columns and classes. Any other quoted text is hidden."""
         self._quotable, self._lock = set(map(repr, names)), threading.Lock()
         self._period, self._logged = 0, set[str]()
 
@@ -129,23 +128,23 @@ class RequestLog:
         masked = _QUOTED.sub(lambda hit: hit[0] if hit[0] in self._quotable else "'...'", message)
         return " ".join(masked.split())
 
-    def _is_news(self, kind: str) -> bool:
+    def _is_new(self, kind: str) -> bool:
         with self._lock:
             if (period := int(time.monotonic() // SECONDS_BETWEEN_REPEATS)) != self._period:
                 self._period, self._logged = period, set()
-            if is_news := kind not in self._logged and len(self._logged) < MOST_ENTRIES:
+            if is_new := kind not in self._logged and len(self._logged) < MOST_ENTRIES:
                 self._logged.add(kind)
-            return is_news
+            return is_new
 
     def warning(self, message: str) -> None:
         """Log a warning that a client got, unless one in the same words was logged lately."""
-        if self._is_news(re.sub(r"[\W\d]", "", _QUOTED.sub("", message))):
-            warn(f"A client was told: {self._masked(message)}")
+        if self._is_new(re.sub(r"[\W\d]", "", _QUOTED.sub("", message))):
+            warn(f"A client got this warning: {self._masked(message)}")
 
     def fault(self, error: BaseException) -> None:
         """Log a fault with its traceback, unless one from the same place was logged lately."""
         error = error.__cause__ or error
-        if self._is_news(places := "".join(traceback.format_tb(error.__traceback__))):
+        if self._is_new(places := "".join(traceback.format_tb(error.__traceback__))):
             message = str(error) if _is_code_fault(error) else self._masked(str(error))
             say(f"A request failed:\n{places}{type(error).__name__}: {message}")
 
@@ -159,21 +158,22 @@ class Service(Collector):
     def __init__(self, options: Options, endpoint: Endpoint) -> None:
         self._options, self._endpoint = options, endpoint
         self._inbox = options.watch and Inbox(options.watch)
-        self._keeping_problem: str | None = None
         self._trial = trial_request(Run(options.run), endpoint)  # It also warms the model up.
-        self.is_broken, self._rows = False, endpoint.row_reader(NAME)
-        self._stored_places = lru_cache(HEADERS)(self._places_to_store)
+        self.is_broken = False
+        self._stored_places = lru_cache(self._places_to_store)
         self.log = RequestLog([*endpoint.example.columns, *endpoint.model.classes])
 
         ours = self._registry = CollectorRegistry()
-        self._requests = Counter("acclimate_requests", "By HTTP status.", ["code"], registry=ours)
+        self._requests = Counter(
+            "acclimate_requests", "Requests by status.", ["code"], registry=ours
+        )
         self._seconds = Histogram(
-            "acclimate_request_seconds", "Time to answer.", buckets=SECONDS, registry=ours
+            "acclimate_request_seconds", "Seconds taken to answer.", buckets=SECONDS, registry=ours
         )
         self._items = Counter("acclimate_predictions", "Items answered.", registry=ours)
         self._labels = Counter("acclimate_labels", "Items by class.", ["label"], registry=ours)
-        self._warnings = Counter("acclimate_warnings", "Sent with answers.", registry=ours)
-        self._not_kept = Counter("acclimate_not_kept", "Items that found no room.", registry=ours)
+        self._warnings = Counter("acclimate_warnings", "Warnings sent to clients.", registry=ours)
+        self._not_kept = Counter("acclimate_not_kept", "Items not stored.", registry=ours)
         if SHARED_FOLDER in os.environ:  # Each worker counts in a file there.
             self._registry = CollectorRegistry()
             MultiProcessCollector(self._registry)  # type: ignore[no-untyped-call]
@@ -201,32 +201,30 @@ class Service(Collector):
             # Files or arrays came in a column, and were taken from it without their ids.
             metadata = replace(set_aside(decoded, reading)[1], index=decoded.index)
             table["id"] = metadata.own_ids(np.arange(len(table)), table["id"])
-        if watch := self._options.watch:
+        if inbox := self._inbox:
             if is_table or isinstance(sent, pd.DataFrame):
-                body = Body.of(storable(endpoint, sent, watch.estimator_columns))
-            self._keep([body], form_of(sent), len(table))
+                body = Body.of(storable(endpoint, sent, inbox.watch.estimator_columns))
+            self._not_kept.inc(inbox.add([body], form_of(sent), len(table)))
 
-        self._count(len(table), table["label"])
+        self._count(table["label"])
         return self._written(as_records(table), warnings)
 
     def single_row(self, body: Body) -> Row | None:
         """Return the request as a row that can share a batch with others, if it is one."""
-        if (
-            not self._rows
-            or len(body.content) > LONGEST_ROW
-            or "parquet" in body.content_type.lower()
-        ):
+        reader, is_parquet = self._endpoint.row_reader, "parquet" in body.content_type.lower()
+        if not reader or is_parquet or len(body.content) > LONGEST_ROW:
             return None
         cells = body.parsed(self._endpoint.reading.id_column)
-        return self._rows.read(cells) if isinstance(cells, Cells) else None
+        return reader.read(cells) if isinstance(cells, Cells) else None
 
     def answer_rows(self, rows: list[Row]) -> list[bytes]:
-        """Return for each what `answer` would."""
-        found = self._endpoint.on_rows(rows, self._options.probabilities)
+        """Predict for the rows as one batch, and return what `answer` would for each."""
+        predictions = self._endpoint.model.on_features(np.array([row.features for row in rows]))
+        found = self._endpoint.columns(predictions, self._options.probabilities)
         columns = {name: values.tolist() for name, values in found.items()}
-        if self._options.watch:
-            self._keep(list(map(self._storable_row, rows)), "rows", 1)
-        self._count(len(rows), columns["label"])
+        if self._inbox:
+            self._not_kept.inc(self._inbox.add(list(map(self._storable_row, rows)), "rows", 1))
+        self._count(columns["label"])
         ids = (one if one == one else None for row in rows for one in row.ids)
         records = zip(ids, *columns.values(), strict=True)
         return [
@@ -236,18 +234,16 @@ class Service(Collector):
 
     def _places_to_store(self, *names: str) -> dict[str, Any]:
         """Return the place in a row of each column that is stored, or None if it is emptied."""
-        watch = self._options.watch
-        assert watch
         places = Cells(list(names), [list(range(len(names)))]).frame()
-        return as_records(storable(self._endpoint, places, watch.estimator_columns))[0]
+        return as_records(storable(self._endpoint, places))[0]
 
     def _storable_row(self, row: Row) -> Body:
         places, (cells,) = self._stored_places(*row.sent.columns), row.sent.rows
         kept = {name: None if place is None else cells[place] for name, place in places.items()}
         return Body(JSON, as_json({"dataframe_records": [kept]}).encode())
 
-    def _count(self, items: int, labels: Iterable[str]) -> None:
-        self._items.inc(items)
+    def _count(self, labels: Collection[str]) -> None:
+        self._items.inc(len(labels))
         for label, count in Tally(labels if self._endpoint.model.classes else ()).items():
             self._labels.labels(label).inc(count)
 
@@ -258,35 +254,9 @@ class Service(Collector):
         said = {"warnings": warnings} if warnings else {}
         return as_json({"predictions": predictions} | said).encode()
 
-    def _keep(self, bodies: list[Body], form: str, items: int) -> None:
-        """Add requests to the inbox. The log says when that stops working, and when it resumes."""
-        assert self._inbox
-        try:
-            self._inbox.add(bodies, form, items)
-        except AcclimateError as error:
-            self._not_kept.inc(items * len(bodies))
-            if self._keeping_problem is None:
-                warn(
-                    f"{error} Serving goes on, but inputs are not kept or monitored. Make room, "
-                    "raise --keep-mb, or name another folder with --keep-in."
-                )
-            self._keeping_problem = str(error)
-        else:
-            if self._keeping_problem:
-                say("Inputs are being kept again.")
-            self._keeping_problem = None
-
     def status(self) -> dict[str, Any]:
-        """Return the last batch's result, as `monitor --json` gives it, and the watch's state."""
-        if not ((watch := self._options.watch) and self._inbox):
-            return {"status": None, "monitoring": None}
-        state = {"every": watch.every, "waiting": 0, **watch.progress()}
-        state["problem"] = self._keeping_problem or state["problem"]
-        try:
-            state["waiting"] = self._inbox.waiting()
-        except AcclimateError as error:
-            state["problem"] = str(error)
-        return {"status": None, **state.pop("result"), "monitoring": state}
+        """Return the last batch's result, as `monitor --json` gives it, and any problems."""
+        return self._inbox.status() if self._inbox else {"status": None, "monitoring": None}
 
     def count_request(self, code: int, seconds: float) -> None:
         self._requests.labels(code).inc()
@@ -298,8 +268,8 @@ class Service(Collector):
         if not (watch := status["monitoring"]):
             return
         yield CounterMetricFamily("acclimate_batches", "Batches monitored.", watch["batches"])
-        yield GaugeMetricFamily("acclimate_waiting", "Items kept for a batch.", watch["waiting"])
-        words = GaugeMetricFamily("acclimate_status", "1 for the last batch's.", labels=["status"])
+        yield GaugeMetricFamily("acclimate_waiting", "Items not yet monitored.", watch["waiting"])
+        words = GaugeMetricFamily("acclimate_status", "The last batch's status.", labels=["status"])
         for word in ("ok", "audit", "update") if status["status"] else ():
             words.add_metric([word], word == status["status"])
         yield words
