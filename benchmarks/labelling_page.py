@@ -97,7 +97,7 @@ def label(page, labels):
         page.keyboard.press("Enter")
         page.wait_for_function(f"() => waits.length === {count}")
         time.sleep(SECONDS_TO_LOOK)
-        if page.inner_text("#findings").startswith("Settled"):
+        if page.inner_text("#findings").startswith("Enough labels"):
             break
     return page.evaluate("waits")
 

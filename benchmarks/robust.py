@@ -10,13 +10,15 @@ from saved import Table, save
 from suites import acclimate, assignments, parser, timed_adapt
 
 from acclimate import load
-from acclimate.deploy.evaluate import ATTACK_RESTARTS, ATTACK_STEPS, robust_accuracy
+from acclimate.deploy.evaluate import robust_accuracy
 from acclimate.modalities.images.formats import ImageFormat, load_pixels
 from acclimate.modalities.reading import read
 from acclimate.research.experiment import split_labelled
 
 EPSILON = 0.5
 ATTACKED = 500
+ATTACK_STEPS, ATTACK_RESTARTS = 20, 2
+"""As in `is_robust`, so that the peer gets as many."""
 GRID_STEPS = 700
 # One step is enough to reach the edge of so small a ball.
 GENTLE = [*assignments(epsilon=0.1, attack_steps=1), "--seeds", 2, "--percents", 0]

@@ -112,8 +112,8 @@ def reproducing():
 
 
 def robust():
-    write_images("SOURCE", "POOL", "LABELLED", "NEW_TASK", "DIR/task")
-    return {"adapt": flags(TINY), "benchmark": [*flags(TINY), "--seeds", 1]}
+    write_images("SOURCE", "POOL", "LABELLED", "NEW_TASK", "DIR/train", "DIR/test")
+    return {"adapt": flags(TINY), "benchmark": [*flags(TINY), "--seeds", 1, "--percents", 100]}
 
 
 def scaling():

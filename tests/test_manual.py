@@ -91,6 +91,14 @@ def test_every_python_call_shown_exists_with_its_keywords():
                     assert {one.arg for one in call.keywords} <= set(known), page
 
 
+def test_the_benchmarks_import_only_names_that_exist():
+    """They take too long to run here, so a renamed function would otherwise go unnoticed."""
+    for script in [*ROOT.glob("benchmarks/**/*.py"), *DOCS.glob("generate/*.py")]:
+        for node in ast.walk(ast.parse(script.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("acclimate"):
+                exec(ast.unparse(node), {})
+
+
 def test_the_demo_files_overwrite_nothing(cli, tmp_path):
     (tmp_path / "june.csv").write_text("mine")
     cli("demo", "--files", tmp_path).refused("june.csv already exists")

@@ -40,7 +40,7 @@ def labelling_page(page):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         page.set_viewport_size({"width": 1100, "height": 640})
         page.goto(server.stdout.readline())
-        while "Settled" not in page.inner_text("#findings"):
+        while "Enough labels" not in page.inner_text("#findings"):
             page.keyboard.press(answers[page.inner_text("#item .note").split()[-1]])
             page.wait_for_timeout(300)
         picture = Image.open(io.BytesIO(page.screenshot())).convert("RGB")

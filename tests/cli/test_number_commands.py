@@ -40,7 +40,10 @@ def test_evaluate_agrees_with_the_predictions_and_fills_the_report(cli, instrume
     assert scores["mae"] == pytest.approx(error(table, pd.read_csv(labelled)), 1e-4)
     assert scores["coverage"] == coverage(table, pd.read_csv(labelled))
     page = (number_run / "report.html").read_text()
-    assert page.count('alt="Residuals"') == 2 and "Measured mean absolute error" in page
+    assert (
+        page.count('aria-label="Errors, with the intervals in grey"') == 2
+        and "Measured mean absolute error" in page
+    )
     assert "Coverage" in cli("evaluate", number_run, labelled, ok=True).out
 
 

@@ -34,7 +34,7 @@ def test_scores_by_subgroup_stand_beside_always_guessing(cli, run, tmp_path):
     assert [north["accuracy"], south["accuracy"]] == pytest.approx(right.tolist())
     assert south["interval"][0] < south["accuracy"] < south["interval"][1] < north["interval"][0]
     page = (run.folder / "report.html").read_text()
-    assert "&lt;north&gt;" in page and "Always guessing" in page
+    assert "&lt;north&gt;" in page and "Commonest class" in page
     assert cli("evaluate", run.folder, path, "--by", "debt", ok=True).out.count("  75  ") >= 4
     cli("evaluate", run.folder, path, "--by", "regoin").refused("'regoin'", "'region'")
 

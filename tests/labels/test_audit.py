@@ -38,8 +38,11 @@ def test_labels_update_the_verdict_and_the_report(cli, audited):
     summary = json.loads((run / "summary.json").read_text())
     assert (summary["verdict"], summary["estimated_accuracy"]) == ("helped", 1)
     report = (run / "report.html").read_text()
-    assert "Measured accuracy on the target, by your 40 labels" in report
-    assert "The source-only model measures" in report and "Estimated accuracy" not in report
+    assert "Measured accuracy on the target, from your 40 labels" in report
+    assert (
+        "source-only model&#39;s accuracy on the target is" in report
+        and "Estimated accuracy" not in report
+    )
     cli("audit", run, "--size", 10).refused("already holds labels")
 
 
@@ -79,7 +82,7 @@ def test_a_larger_sample_keeps_the_labels_given(cli, audited, tables, tmp_path):
     acclimate.audit(run, labels=answers[:7].assign(label="(other)"))  # A correction lasts.
     acclimate.audit(run, size=71)
     result = cli("audit", run, "--labels", run / "audit.csv", ok=True)
-    assert "is (other)" in result.out and "Labels stored in the run: 70" in result.out
+    assert "is labelled (other)" in result.out and "Labels stored in the run: 70" in result.out
 
 
 def test_an_older_file_undoes_no_correction_but_the_runs_own_file_can(cli, audited, tmp_path):
@@ -160,7 +163,7 @@ def test_the_headline_gives_no_figure_that_it_cannot_back(table_run, tmp_path, c
     out = printed(estimated_accuracy=0.77, choice="Why.", estimated_interval=(0.7, 0.9))
     assert "Why.\nEstimated accuracy on the target: 77%" in out and "The source-only model" in out
     out = printed(estimated_interval=(0.5, 0.9), verdict="unsure")
-    assert "cannot be told without labels" in out and "target: 77%" not in out
+    assert "is not known without labels" in out and "target: 77%" not in out
     assert shlex.split(out.splitlines()[-1]) == ["acclimate", "label", str(run.folder)]
     assert "acclimate label" in (run / "report.html").read_text().rpartition("<code>")[2]
 
@@ -227,7 +230,7 @@ def test_label_studio_gets_tasks_and_its_export_settles_the_audit(cli, audited, 
         task |= {"id": number, "annotations": [skipped, annotation(truth[int(task["data"]["id"])])]}
     (export := tmp_path / "export.json").write_text(json.dumps(tasks))
     out = cli("audit", run, "--labels", export, ok=True).out
-    assert "by your 80 labels: 100%" in out and "you can stop labelling" in out
+    assert "from your 80 labels: 100%" in out and "you can stop labelling" in out
     tasks[0]["annotations"].append(annotation("(other)"))
     export.write_text(json.dumps(tasks))
     cli("audit", run, "--labels", export).refused("different labels")

@@ -59,7 +59,7 @@ def test_monitor_tells_another_instrument_and_labels_confirm_it(cli, number_run,
     assert moved["status"] != "ok" and moved["estimated_error"] > 2 * found["estimated_error"]
     answered(moved["sheet"], other).to_csv(sheet := tmp_path / "sheet.csv", index=False)
     said = cli("monitor", number_run, batch, "--labels", sheet, ok=True).out
-    assert "Harm: confirmed" in said and "Mean absolute error on this batch" in said
+    assert "Harm: confirmed" in said and "Measured mean absolute error on this batch" in said
     assert acclimate.monitor(number_run, same, name="same", quiet=True)["harm"] != "confirmed"
     assert "Error, by batch" in (number_run / "report.html").read_text()
 

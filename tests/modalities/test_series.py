@@ -170,7 +170,7 @@ def test_the_estimator_takes_arrays_and_lists_of_any_length():
     ragged = [one[:, : 40 + number % 5] for number, one in enumerate(TARGET[0])]
     assert estimator.score(ragged, TARGET[1]) > 0.9
     ragged[3] = ragged[3] * NAN
-    with pytest.raises(acclimate.AcclimateError, match="Remove '3' from X"):
+    with pytest.raises(acclimate.AcclimateError, match="cannot be read: '3'"):
         estimator.predict(ragged)
 
 

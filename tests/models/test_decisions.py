@@ -212,7 +212,7 @@ def test_triage_is_an_estimate_until_an_audit_bounds_it(fraud, run, cli, tmp_pat
     target, out = fraud / "target.csv", tmp_path / "out.csv"
     truth, predict = pd.read_csv(target)["label"], ("predict", run, target, "--out", out)
     cli(*predict, "--max-error", 5).refused("such as 0.05")
-    assert "By an estimate" in cli(*predict, "--max-error", 0.05, ok=True).out
+    assert "based on an estimate" in cli(*predict, "--max-error", 0.05, ok=True).out
     assert set(pd.read_csv(out)["action"]) == {"accept", "review"}
 
     sheet = pd.read_csv(acclimate.audit(run, size=300)["sheet"])
@@ -221,5 +221,5 @@ def test_triage_is_an_estimate_until_an_audit_bounds_it(fraud, run, cli, tmp_pat
     accepted = pd.read_csv(out).query("action == 'accept'")
     assert len(accepted) > 300
     assert (accepted["label"] != truth[accepted.index]).mean() <= 0.07
-    assert "cannot bound" in cli(*predict, "--max-error", 0.001, ok=True).err
+    assert "cannot guarantee" in cli(*predict, "--max-error", 0.001, ok=True).err
     assert set(pd.read_csv(out)["action"]) == {"review"}

@@ -122,7 +122,7 @@ def test_monitor_gives_no_estimate_and_advises_fixing_the_data(run, cli, tmp_pat
     said = cli("monitor", run, batch, ok=True).out
     assert "'18' where it used to have 'code_18'" in said and "Fix the input data first" in said
     assert "acclimate update" not in said
-    assert "<h1>The latest batch looks broken" in (run / "report.html").read_text("utf-8")
+    assert "<h1>The latest batch looks faulty" in (run / "report.html").read_text("utf-8")
 
     labelled = acclimate.monitor(run, patients(1).assign(ward=CODES), quiet=True)
     assert labelled["status"] == "audit" and labelled["measured_accuracy"] > 0.8
@@ -147,7 +147,7 @@ def test_check_adapt_and_update_say_so_and_invent_no_values(run, cli, tmp_path):
         assert "'weight' looks emptied" in said and "worth trying" not in said
     for folder in (tmp_path / "adapted", tmp_path / "updated"):
         assert acclimate.load(folder).summary["data_faults"][0]["kind"] == "emptied"
-        assert "<h1>The target looks broken" in (folder / "report.html").read_text("utf-8")
+        assert "<h1>The target’s data looks faulty" in (folder / "report.html").read_text("utf-8")
         columns = json.loads((folder / "report.json").read_text("utf-8"))["target"]["columns"]
         after = {column["name"]: column["after"] for column in columns}
         assert after["smokes"].endswith("60% missing")

@@ -59,7 +59,7 @@ def test_a_harmful_shift_is_confirmed_by_its_sheet_and_its_labels_then_teach(cli
     assert first["status"] != "ok" and first["harm"] == "unknown"
     answered(first["sheet"], june).to_csv(first["sheet"], index=False)
     out = cli("monitor", run, path, "--labels", first["sheet"], ok=True).out
-    assert "Harm: confirmed" in out and "Measured accuracy on this batch, by 50 labels" in out
+    assert "Harm: confirmed" in out and "Measured accuracy on this batch, from 50 labels" in out
     (entry,) = history(run)
     assert (entry["name"], entry["status"], entry["sheet"]) == ("June", "update", None)
     later = acclimate.monitor(run, unlabelled(batch(2, price=2)))

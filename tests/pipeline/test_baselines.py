@@ -39,14 +39,16 @@ def test_their_predictions_are_the_baseline_of_verdict_report_and_audit(cli, tab
     assert "Verdict: unsure" in cli(*arguments, ok=True).out
     for name in ("baseline_predictions.csv", "predictions.csv"):
         assert list(pd.read_csv(run / name)["label"]) == list(THEIRS)
-    assert "Unsure whether this beats your model" in (run / "report.html").read_text("utf-8")
+    assert "Unsure whether acclimate can beat your model" in (run / "report.html").read_text(
+        "utf-8"
+    )
 
     result, ours = audited(run), pd.read_csv(run / "predictions.csv")["label"]
     assert "Better than your model" in (run / "report.html").read_text("utf-8")
     assert result["gain"] == pytest.approx(np.mean(ours == TRUTH) - np.mean(THEIRS == TRUTH))
-    assert f"Your model measures {np.mean(THEIRS == TRUTH):.0%}" in (run / "report.html").read_text(
-        "utf-8"
-    )
+    assert f"Your model&#39;s accuracy on the target is {np.mean(THEIRS == TRUTH):.0%}" in (
+        run / "report.html"
+    ).read_text("utf-8")
 
     pd.DataFrame({"id": TRUTH.index, "label": TRUTH}).to_csv(mine, index=False)
     cli(*arguments).refused("baseline predictions has changed")
@@ -84,7 +86,7 @@ def test_the_audit_compares_with_the_delivered_model_even_if_it_is_not_adapted(t
     assert list(pd.read_csv(updated.folder / "baseline_predictions.csv")["label"]) == list(TRUTH)
     assert updated.summary["estimates"]["baseline"]["accuracy"] == 1
     assert updated.summary["verdict"] != "helped"
-    assert "differs from your model's" in " ".join(updated.summary["reasons"])
+    assert "the delivered model's accuracy is" in " ".join(updated.summary["reasons"])
 
     batch = TARGET[COLUMNS][:60]
     first = acclimate.monitor(classifier, batch, baseline_predictions=TRUTH[:60], quiet=True)

@@ -34,7 +34,7 @@ def test_held_out_sites_prove_a_gain_and_bound_the_accuracy():
     held_out = pd.DataFrame(summary["groups"]["held_out"])
     assert len(held_out) == 10 and held_out["adapted"].mean() > held_out["baseline"].mean() + 0.1
     assert accuracy(run, target) > 0.9 and high - low < 0.25
-    assert "site by site" in (run.folder / "report.html").read_text()
+    assert "on each group of the source" in (run.folder / "report.html").read_text()
 
 
 def test_each_of_the_targets_sites_is_adapted_to_and_reported():
@@ -49,7 +49,7 @@ def test_without_the_flag_a_group_and_duplicates_are_named(cli, tmp_path):
     paths = tmp_path / "source.csv", tmp_path / "target.csv"
     pd.concat([source, source[:20]]).to_csv(paths[0], index=False)
     sites([9]).rename(columns={"site": "origin"}).to_csv(paths[1], index=False)
-    assert "--group-column: origin" in cli("check", *paths, ok=True).out
+    assert "(--group-column): origin" in cli("check", *paths, ok=True).out
     result = cli("adapt", *paths, "--out", tmp_path / "run", "--recipe", "reference", ok=True)
     assert "--group-column origin" in result.out and "Duplicates: 20 items" in result.err
     assert not acclimate.check(source, source, group_column="origin")["group_like_columns"]

@@ -54,7 +54,7 @@ def test_audit_labels_mend_what_no_label_free_method_could(cli, run, truth, tabl
     assert "acclimate update" in cli("audit", run, "--labels", tmp_path / "a.csv", ok=True).out
     before = contents(run)
     out = cli("update", run, "--out", new, ok=True).out
-    assert "Verdict: helped" in out and "cross-validated on 30 of your labels" in out
+    assert "Verdict: helped" in out and "cross-validation on 30 of your labels" in out
     assert contents(run) == before
     assert accuracy(run, truth) < 0.6 and accuracy(new, truth) > 0.95
     saved = pd.read_csv(new / "predictions.csv")

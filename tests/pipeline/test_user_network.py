@@ -379,5 +379,5 @@ def test_stated_shares_are_a_reason_to_adapt_without_a_visible_shift(own, timm_f
             "choice"
         ]
 
-    assert "no shift to repair" in choice()
-    assert "no shift to repair" not in choice(target_shares=dict.fromkeys(CLASSES, 1))
+    assert "no shift to adapt to" in choice()
+    assert "no shift to adapt to" not in choice(target_shares=dict.fromkeys(CLASSES, 1))

@@ -1,10 +1,13 @@
 """The report, in a browser."""
 
+import re
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 from browsing import NAMES, assert_fits
+from number_samples import houses
 
 import acclimate
 from acclimate.console import counted
@@ -37,7 +40,7 @@ def test_a_tables_report_shows_its_shifted_columns_and_its_rows(table_run, table
     page.goto((table_run / "report.html").as_uri())
     source, target = (pd.read_csv(path).drop(columns="label") for path in tables)
     moves = (source.mean() - target.mean()).abs() / source.std()
-    assert moves.idxmax() in page.locator("#columns td:first-child").all_inner_texts()[:3]
+    assert moves.idxmax() in page.locator("#columns td .name").all_inner_texts()[:3]
     _, place, *cells = page.locator(".rows tr").nth(1).locator("td").all_inner_texts()
     position = int(place.split()[0])
     assert f"data row {position + 1}" in place
@@ -89,6 +92,15 @@ def test_no_chart_shows_an_estimate_that_is_withheld(table_run, tmp_path, page, 
 
 
 @pytest.fixture(scope="module")
+def audited(table_run, tables, tmp_path_factory):
+    run = shutil.copytree(table_run, tmp_path_factory.mktemp("audited") / "run")
+    drawn = pd.read_csv(acclimate.audit(run, size=30)["sheet"])[["id"]]
+    labels = pd.read_csv(tables[1])["label"]
+    acclimate.audit(run, labels=drawn.assign(label=labels[drawn["id"]].to_numpy()))
+    return Run(run)
+
+
+@pytest.fixture(scope="module")
 def monitored(table_run, tables, tmp_path_factory):
     run = shutil.copytree(table_run, tmp_path_factory.mktemp("monitored") / "run")
     target = pd.read_csv(tables[1]).drop(columns="label")
@@ -112,6 +124,61 @@ def test_the_first_screen_follows_the_latest_batch(monitored, sized_page):
     assert_fits(page)
     last_column = page.locator("#shares th").last.bounding_box()
     assert last_column["x"] + last_column["width"] <= page.viewport_size["width"]
+
+
+def test_a_bad_batch_stays_on_the_first_screen_after_a_good_one(monitored, tables, tmp_path, page):
+    run = shutil.copytree(monitored[0], tmp_path / "run")
+    august = pd.read_csv(tables[1]).drop(columns="label")[::-1]
+    assert acclimate.monitor(run, august, name="August", quiet=True)["status"] == "ok"
+    assert "July needs an update" in opened(page, run).inner_text("#unresolved")
+    assert page.get_attribute("#verdict", "class") == "verdict audit"
+
+
+def test_the_model_its_score_and_the_next_step_come_first(table_run, sized_page):
+    page = opened(sized_page, table_run)
+    assert page.inner_text("h1") == "You get the adapted model"
+    boxes = [page.locator(part).first.bounding_box() for part in ("#choice", ".accuracy", ".step")]
+    bottoms = [box["y"] + box["height"] for box in boxes]
+    assert bottoms == sorted(bottoms) and bottoms[-1] < 720
+
+
+@pytest.mark.parametrize(
+    ("delivered", "verdict", "tone", "title"),
+    [
+        ("adapted", "helped", "helped", "You get the adapted model, and it is better"),
+        ("baseline", "helped", "hurt", "source-only model, but the adapted model is better"),
+        ("adapted", "hurt", "hurt", "adapted model, but the source-only model is better"),
+        ("baseline", "hurt", "kept", "You get the source-only model"),
+    ],
+)
+def test_only_a_gain_that_was_delivered_is_green(audited, page, delivered, verdict, tone, title):
+    render_report(audited, audited.summary().changed(delivered=delivered, verdict=verdict))
+    assert opened(page, audited.folder).get_attribute("#verdict", "class") == f"verdict {tone}"
+    assert page.inner_text("h1").endswith(title)
+    assert ("Switch to" in page.inner_text("#verdict .step")) == (tone == "hurt")
+
+
+def test_an_error_names_the_label_and_has_a_yardstick(page, tmp_path):
+    source, target = (houses(150, seed).rename(columns={"label": "price"}) for seed in (0, 1))
+    options = {"label_column": "price", "task": "regression", "quiet": True}
+    run = acclimate.adapt(source, target, tmp_path / "run", **options).folder
+    said = opened(page, run).inner_text("#verdict")
+    assert "mean absolute error of 'price' on the target" in said
+    stated = re.search(r"the median has a mean absolute error of ([\d,.]+) on", said)[1]
+    expected = (source["price"] - source["price"].median()).abs().mean()
+    assert float(stated.replace(",", "")) == pytest.approx(expected, rel=0.01)
+
+
+def test_every_shifted_column_is_listed_and_those_relied_on_are_marked(page, tmp_path):
+    generator = np.random.default_rng(0)
+    source, target = (
+        pd.DataFrame(generator.normal(shift, 1, (200, 25))).add_prefix("x") for shift in (0, 1)
+    )
+    run = acclimate.adapt(source.assign(label=source["x7"] > 0), target, quiet=True)
+    rows = opened(page, run.folder).locator("#columns td:first-child").all_text_contents()
+    marked = [row for row in rows if "relies" in row]
+    assert len(rows) == 25 and marked == rows[: len(marked)]
+    assert "x7 the model relies on it" in marked and len(marked) < 10
 
 
 def test_counts_agree_with_their_nouns():

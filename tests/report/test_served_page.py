@@ -269,7 +269,7 @@ def test_the_command_prints_its_address_and_a_kill_loses_nothing(copied, cli):
             finally:
                 process.send_signal(ending)
             said = process.stdout.read()
-    assert process.returncode == 0 and "by your 21 labels" in said
+    assert process.returncode == 0 and "from your 21 labels" in said
     assert acclimate.load(copied).summary["audit"]["labelled"] == 21
 
 

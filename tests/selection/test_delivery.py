@@ -30,14 +30,14 @@ BLOCKED = Candidate("blocked", "blocked", obstacle="it is not worth trying")
 CASES = {
     "all is well": ({}, None),
     "training collapsed": ({"collapse": "The loss is not finite."}, "collapsed"),
-    "nothing read the target": ({"candidates": [], "fallback": False}, "adapts nothing"),
+    "nothing read the target": ({"candidates": [], "fallback": False}, "does not adapt"),
     "there is no target": ({"candidates": [], "has_target": False}, "no target"),
     "not worth trying": ({"candidates": [BLOCKED]}, "not worth trying"),
     "it wins under simulated shifts": ({"candidates": [validated()]}, None),
-    "it loses with no shift": ({"candidates": [validated(plain=-0.02)]}, "lost"),
+    "it loses with no shift": ({"candidates": [validated(plain=-0.02)]}, "did worse"),
     "it loses within noise": ({"candidates": [validated(plain=-0.02, allowance=0.03)]}, None),
-    "it loses on average": ({"candidates": [validated(selected=-0.3)]}, "lost"),
-    "it wins within noise": ({"candidates": [validated(margin=0.05)]}, "not clearly win"),
+    "it loses on average": ({"candidates": [validated(selected=-0.3)]}, "did worse"),
+    "it wins within noise": ({"candidates": [validated(margin=0.05)]}, "not do clearly"),
     "a second one earns its place": ({"candidates": [BLOCKED, validated()]}, None),
     "blocked, but asked for": ({"candidates": [BLOCKED], "fallback": False}, None),
     "labels show harm": ({"by_labels": "hurt"}, "your labels"),
@@ -45,8 +45,8 @@ CASES = {
     "labels prove a gain": ({"by_labels": "helped", "needs_proof": True}, None),
     "labels outweigh an obstacle": ({"candidates": [BLOCKED], "by_labels": "unsure"}, None),
     "the user's predictions are beaten": ({"against_predictions": "helped"}, None),
-    "they may be as good": ({"against_predictions": "unsure"}, "shown to beat it"),
-    "they are better": ({"against_predictions": "hurt"}, "the better one"),
+    "they may be as good": ({"against_predictions": "unsure"}, "no labels have shown"),
+    "they are better": ({"against_predictions": "hurt"}, "the better model"),
     "the user's estimator lives on a leak": ({"candidates": [BLOCKED], "leak": "'refund'"}, None),
 }
 
@@ -88,7 +88,7 @@ def test_the_diagnosis_decides_what_is_worth_trying(changes, tried):
 
 @pytest.mark.parametrize(
     ("clear_lead", "has_flaw", "cause"),
-    [(0.03, True, None), (0.04, True, "beats acclimate's"), (-0.12, False, "not have the flaw")],
+    [(0.03, True, None), (0.04, True, "beats acclimate's"), (-0.12, False, "the mistakes")],
 )
 def test_the_users_estimator_is_replaced_only_if_it_has_the_flaw_and_knows_no_more(
     clear_lead, has_flaw, cause
@@ -100,8 +100,15 @@ def test_the_users_estimator_is_replaced_only_if_it_has_the_flaw_and_knows_no_mo
 def test_held_out_groups_pick_a_surer_win_and_fail_a_clear_loss():
     gains = (0.02, 0.03, 0.02), (0.1, 0.12, 0.11), (-0.05, -0.04, 0.0)
     slight, sure, loser = (Candidate("", "", on_groups=GroupGains(each)) for each in gains)
-    assert best_candidate([loser, slight, sure]) is sure and "lost" in failure(loser)
+    assert best_candidate([loser, slight, sure]) is sure and "did worse" in failure(loser)
     assert not failure(replace(loser, on_groups=GroupGains(gains[2], is_further=True)))
+
+
+def test_the_reason_is_about_the_candidate_whose_groups_the_report_shows():
+    loser = Candidate("", "", on_groups=GroupGains((-0.05, -0.04, -0.05)))
+    ahead = replace(BLOCKED, on_groups=GroupGains((0.2, -0.1, 0.05)))
+    evidence = Evidence([loser, ahead])
+    assert evidence.best is ahead and deliver(evidence).reason == BLOCKED.obstacle
 
 
 def test_the_chance_for_one_more_group_follows_the_spread_of_their_gains():

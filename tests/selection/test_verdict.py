@@ -30,7 +30,7 @@ def test_even_a_real_gain_is_only_likely_until_labels_show_it(table_run, tmp_pat
 def test_without_a_shift_it_is_unsure():
     summary = acclimate.adapt(blobs([50] * 4), blobs([50] * 4, seed=1)[0]).summary
     assert (summary["verdict"], summary["delivered"]) == ("unsure", "baseline")
-    assert "no shift to repair" in summary["choice"] and summary["chance_helped"] is None
+    assert "no shift to adapt to" in summary["choice"] and summary["chance_helped"] is None
 
 
 @pytest.mark.parametrize("recipe", ["auto", "frozen"])

@@ -85,7 +85,7 @@ def test_runs_saved_in_format_1_open_whole(name, tmp_path, cli):
     acclimate.audit(run, size=6)
     pd.read_csv(run / "audit.csv").assign(label="(other)").to_csv(run / "audit.csv", index=False)
     assert acclimate.audit(run, labels=run / "audit.csv")["accuracy"] == 0
-    assert "By your 6 labels" in (run / "report.html").read_text()
+    assert "You have given 6 labels" in (run / "report.html").read_text()
 
 
 @pytest.mark.slow

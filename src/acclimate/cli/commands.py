@@ -212,7 +212,7 @@ def predict(
         share, name = counts["flagged"] / counts["all"], point["flagging"]["positive"]
         print(f"Flagged as {name!r}: {counts['flagged']:,} ({share:.1%}).")
     if "triage" in point:
-        basis = "the audit's bound" if point["triage"]["is_bound"] else "an estimate"
+        basis = "the audit's guarantee" if point["triage"]["is_bound"] else "an estimate"
         print(f"Accept {counts['accept']:,} and review {counts['review']:,}, based on {basis}.")
 
 

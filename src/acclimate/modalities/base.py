@@ -63,7 +63,7 @@ class Traits:
     """What the plan says about a chosen encoder, and what that encoder asks of training."""
 
     description: str = ""
-    """Completes "Plan: erm for 100 steps, on ..."."""
+    """Completes "The model is built on ..."."""
     scratch_rate: float = 3e-3
     """AdamW's learning rate from random weights."""
     tuning_rate: float = 2e-3

@@ -37,7 +37,6 @@ from acclimate.models.heads import padded
 from acclimate.models.learners.base import FeatureSet, HeldOut
 from acclimate.models.tasks.evaluation import BANDS, score_table
 from acclimate.models.tasks.regression import as_regression
-from acclimate.report.page import COLUMNS_LISTED
 from acclimate.selection import verdict
 from acclimate.selection.regression import LUCK, UNSEEN_BIAS, WIDENING, misleading, unfamiliar_moves
 from acclimate.selection.verdict import SAMPLE_ITEMS, Comparison, ModelOutputs
@@ -47,6 +46,8 @@ from acclimate.store.history import Entry
 from acclimate.store.run import Run
 from acclimate.store.summary import LEVEL, Estimate
 
+COLUMNS_LISTED = 15
+"""The most that a batch's entry in the history holds."""
 COLUMNS_SHARE = 0.4
 """The columns' share of the false-alarm rate. The other four families share the rest evenly."""
 LEAST_DISTANCE = 0.1

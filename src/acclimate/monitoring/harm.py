@@ -223,7 +223,10 @@ class Judge:
         if harm == "unknown" and is_measured:
             is_worse = excess > 0 and not low <= claimed <= high
             status = "audit" if status != "ok" or is_worse else "ok"
-        fields |= {"status": status, "reasons": self.found.changes + reasons, "labelled": count}
+        # Too few labels leave the status as it was without them, and so its reasons too.
+        is_decided = is_measured or harm != "unknown"
+        first = self.found.changes if is_decided else self.found.entry["reasons"]
+        fields |= {"status": status, "reasons": first + reasons, "labelled": count}
         fields |= {f"measured_{scorer.name}": value} | numbers
         fields |= measured.stated if is_measured else {}
         return fields, harm == "unknown" and (self.found.has_moved or excess > 0)

@@ -117,7 +117,7 @@ def headline(run: Run, summary: Summary) -> Headline:
     top = _by_best_evidence(summary, words, [_evaluated(scores, words)] if scores else [])
     if summary.classes:
         top.figures[:0] = _metric_figures(summary, scores)
-    if not (summary.measured or scores):
+    if not (summary.measured or summary.cross_validated or scores):
         top.notes[:0] = _source_yardsticks(run, summary)
     top.notes.extend(_decision_notes(summary) if summary.classes else ())
     return top
@@ -126,7 +126,9 @@ def headline(run: Run, summary: Summary) -> Headline:
 def _source_yardsticks(run: Run, summary: Summary) -> list[str]:
     """Return how the baseline, and a constant prediction, do on the source."""
     words, notes = wording_of(summary), []
-    if summary.counts.target and not isnan(score := getattr(summary, f"source_{words.score}")):
+    score = getattr(summary, f"source_{words.score}")
+    # The user's network may have been trained on the source, so no item is surely held out.
+    if summary.counts.target and not (isnan(score) or summary.own_network):
         notes.append(
             f"For comparison, {summary.held_out_title} model's {words.noun} on held-out source "
             f"items is {words.number(score)}."

@@ -39,6 +39,9 @@ class SourceOnlyConfig(Stage):
 
     needs_classes: ClassVar[bool] = False
 
+    def describe(self) -> str:
+        return "fitting the source-only model"
+
     def run(self, state: State, runner: Runner) -> State:
         fit = fit_source_only(state.features(runner.recipe.seed))
         release_memory()
@@ -64,7 +67,7 @@ class PropagateConfig(Stage):
         return not self.rehearse
 
     def describe(self) -> str:
-        return "several ways to adapt" if self.rehearse else self.method
+        return "trying several ways to adapt" if self.rehearse else self.method
 
     def run(self, state: State, runner: Runner) -> State:
         settings = self.neighbours, self.rounds, self.components, self.landmarks
