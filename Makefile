@@ -7,7 +7,9 @@ BIN = $(VENV)/bin
 demo: $(VENV)/installed-all
 	$(BIN)/acclimate demo
 
+# Many tests start a new Python, which would compile the source again if it may not save bytecode.
 test: $(VENV)/installed-dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 # The tables' tests after a plain `pip install .`, which must have no PyTorch and stay small.

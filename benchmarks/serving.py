@@ -26,7 +26,7 @@ from suites import acclimate, pairs, parser
 
 PAIRS = ("heart-cleveland-hungary", "adult-college-degree", "readmission-emergency-referral")
 ROUNDS, SINGLE_ROWS, BATCHES, BATCH_ROWS = 10, 30, 2, 1000
-CLIENTS, STEPS = 16, 5
+CLIENTS, STEPS = 16, 10
 SECONDS_TO_START = 120
 
 
@@ -265,7 +265,7 @@ def under_load(pair, out, requests, every):
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--only", choices=("speed", "load"))
-    arguments.add_argument("--requests", type=int, default=200_000, help="of the load test")
+    arguments.add_argument("--requests", type=int, default=400_000, help="of the load test")
     arguments.add_argument("--release", help="the src folder of commit 61b32e5, to time it too")
     arguments.add_argument("--monitor-every", type=int, default=10_000, help="in the load test")
     options = arguments.parse_args()

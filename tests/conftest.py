@@ -69,6 +69,14 @@ def _faults_of_the_report_show():
     html.TOLERATED = acclimate.AcclimateError
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_waiting_for_the_disk():
+    """Flushing guards against a power cut, which no test can cause."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _warnings_on_stderr():
     """Where a user sees them. pytest would keep them for its own summary."""

@@ -52,8 +52,9 @@ def main():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": WIDTH, "height": 900})
-        page.goto(Path("run/report.html").resolve().as_uri())
-        page.add_style_tag(content=WITHOUT_PATHS)
+        report = Path("run/report.html").read_text("utf-8")
+        page.set_content(report.replace(f"{Path.cwd()}/", ""))
+        page.add_style_tag(content="#verdict .note { display: none }")
         pictures = {"report": [shot(page.locator(part)) for part in ("#verdict", "#shares")]}
 
         cell = acclimate.load("notebook-run")._repr_html_()

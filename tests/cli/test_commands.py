@@ -22,7 +22,7 @@ def read(path):
 def test_adapt_writes_the_contract_and_says_what_is_next(cli, folders, tmp_path, monkeypatch):
     monkeypatch.setattr("acclimate.api.load", None)  # The command has no use for the model.
     result = cli("adapt", *folders, "--out", tmp_path / "run", *flags(TINY), ok=True)
-    assert "auto picked" in result.err and "acclimate predict" in result.out
+    assert "The training recipe is" in result.err and "acclimate predict" in result.out
     for name in ("predictions.csv", "baseline_predictions.csv"):
         table = read(tmp_path / "run" / name)
         assert list(table) == ["id", "label", "confidence"]
@@ -142,7 +142,7 @@ def test_check_finds_what_is_wrong(cli, folders, tmp_path):
     assert findings["duplicates"]["conflicting"]["examples"] == [["bar/000.png", "box/copy.png"]]
     assert findings["duplicates"]["across"]["examples"] == [["box/001.png", "leak.png"]]
     assert findings["separability"] > 0.9 and findings["seconds"] > 0
-    assert "auto picked" in cli("check", source, target, ok=True).out
+    assert "The training recipe is" in cli("check", source, target, ok=True).out
     assert acclimate.check(shape_images(90), shape_images(90, seed=5)[0])["separability"] < 0.65
 
 

@@ -44,7 +44,7 @@ def test_evaluate_agrees_with_the_predictions_and_fills_the_report(cli, instrume
         page.count('aria-label="Errors, with the intervals in grey"') == 2
         and "Measured mean absolute error" in page
     )
-    assert "Coverage" in cli("evaluate", number_run, labelled, ok=True).out
+    assert "Inside interval" in cli("evaluate", number_run, labelled, ok=True).out
 
 
 def test_counts_are_classes_with_a_notice_everywhere(cli, tmp_path):

@@ -71,9 +71,9 @@ def test_delivered_trees_survive_saving_and_work_as_a_module(tmp_path):
 def test_trees_count_for_less_where_the_target_lies_elsewhere():
     rows, labels = crossed(300)
     near, far = (fit_source_only(features_of(rows, labels, crossed(300, 1)[0] + n)) for n in (0, 5))
-    assert (near.description, far.description[:30]) == (
+    assert (near.description, far.description) == (
         "boosted trees",
-        "a blend of boosted trees (33%)",
+        "a blend of a linear model and boosted trees (which count for 33%)",
     )
 
 

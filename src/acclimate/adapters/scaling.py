@@ -67,7 +67,7 @@ class DomainScaling(Adapter):
 
 def centring_obstacle(diagnosis: Diagnosis) -> str | None:
     """Return why the target should not be centred for a regression model, or None if it may be."""
-    erased = "the average label may really have changed, and adapting would hide that change"
+    erased = "the target's labels may really be higher or lower, and adapting would undo that"
     return erased if diagnosis.doubt < MOST_DOUBT else None
 
 

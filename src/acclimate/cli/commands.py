@@ -16,7 +16,7 @@ from typer import Argument, Option
 import acclimate
 from acclimate.cli import options, printing
 from acclimate.cli.options import EncoderFlags, ReadingFlags, RuleFlags, parse_assignments
-from acclimate.console import command, is_first_process, set_to
+from acclimate.console import command, is_first_process, say, set_to
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
 
@@ -212,12 +212,17 @@ def predict(
         share, name = counts["flagged"] / counts["all"], point["flagging"]["positive"]
         print(f"Flagged as {name!r}: {counts['flagged']:,} ({share:.1%}).")
     if "triage" in point:
-        basis = "the audit's guarantee" if point["triage"]["is_bound"] else "an estimate"
+        basis = "your audit's labels" if point["triage"]["is_bound"] else "an estimate"
         print(f"Accept {counts['accept']:,} and review {counts['review']:,}, based on {basis}.")
 
 
 def _load(run: Path, model: str) -> "acclimate.Predictor":
-    return acclimate.Predictor(run, cast(Any, model))
+    predictor = acclimate.Predictor(run, cast(Any, model))
+    if "own_model" in predictor.summary:
+        say(
+            "This uses acclimate's model. The run has your model's predictions, but not your model."
+        )
+    return predictor
 
 
 class ScoringFlags:
@@ -299,7 +304,8 @@ def audit(
             sample has 50 by default.
         labels: A filled-in label file, or an export from Label Studio. Its labels are stored in
             the run, and the models are scored on them.
-        teach: Put further items of the sample in a second label file, teach.csv.
+        teach: Write the next items of the sample to a second label file, teach.csv. This
+            leaves audit.csv as it is. The labels in both files are used in the same way.
         format: csv, or label-studio to also write tasks and a config for Label Studio.
     """
     result = acclimate.audit(run, size=size, labels=labels, teach=teach, format=format)

@@ -87,7 +87,8 @@ def print_closing_summary(folder: Path) -> None:
     if not summary.update:
         print("  recipe.toml      the settings, which reproduce the run")
     print("  models/          the trained weights")
-    _print_steps([*steps.using_steps(run), *steps.labelling_steps(run, summary)])
+    first = steps.fixing_steps(run, summary) or steps.using_steps(run)
+    _print_steps([*first, *steps.labelling_steps(run, summary)])
 
 
 def print_check(findings: dict[str, Any]) -> None:
@@ -214,7 +215,9 @@ def _print_errors(scores: dict[str, Any]) -> None:
         low, high, error, bias = (amount(band[key]) for key in ("from", "to", "mae", "bias"))
         count, coverage = f"{band['count']:,}", f"{band['coverage']:.0%}"
         rows.append([f"{low} to {high}", count, error, bias, coverage])
-    print_table(["Predicted", "Items", "Error", "Bias", "Coverage"], rows)
+    print_table(
+        ["Predicted value", "Items", "Mean absolute error", "Bias", "Inside interval"], rows
+    )
 
 
 def print_sample(run: Path, result: dict[str, Any]) -> None:
@@ -281,7 +284,7 @@ def print_batch(folder: Path, batch: Path, result: dict[str, Any]) -> None:
         print(
             f"If its probabilities are still right, the model's {title} is {metric['score']:.2f}."
         )
-    print(f"{result['unknown_share']:.0%} of the batch is unlike anything that the run has seen.\n")
+    print(f"Items that resemble none that the run has seen: {result['unknown_share']:.0%}.\n")
     _print_changes(result)
     if result["in_history"]:
         print(f"\nThe history is in {run / 'report.html'}.")

@@ -40,7 +40,8 @@ TYPICAL_FIRST = (
 YOURS_IS_BETTER = "Yours is the better one. Keep your model, or update the run with these labels."
 OTHER_IS_BETTER = (
     "The better model is not the one that you get by default. Update the run with these labels, or "
-    "give --model {0} to predict and export. Its predictions are in {0}_predictions.csv."
+    "give --model {0} to predict and export. The better model's predictions are in "
+    "{0}_predictions.csv."
 )
 
 

@@ -181,7 +181,7 @@ class Planner(ABC, Generic[F]):
     trained_backbone: ClassVar[str]
     """The built-in backbone that is trained from scratch."""
     why_frozen: ClassVar[str]
-    """Completes "auto picked the frozen recipe: ..."."""
+    """Completes "The training recipe is 'frozen', because ..."."""
     default_seconds: ClassVar[float] = 500
     default_views: ClassVar[Views] = Views()
     """The defaults for the keys of `Views`, in a recipe that trains a network."""

@@ -300,7 +300,7 @@ def _reason_to_update(loaded: LoadedRun, estimate: Estimate, unknown: float) -> 
             f"An estimated {unknown:.0%} of the batch is unlike any data that the model has seen."
         )
     if (drop := accuracy - estimate.accuracy) >= SERIOUS_LOSS:
-        return f"By a rough estimate without labels, the accuracy fell by {100 * drop:.0f} points."
+        return f"The accuracy may have fallen by {100 * drop:.0f} points, as a rough guess."
     if estimate.error > SERIOUS_GROWTH * error:
         return f"The estimated error grew from {amount(error)} to {amount(estimate.error)}."
     return None

@@ -178,7 +178,10 @@ class UserEstimator(Baseline):
         title = f"acclimate's model, adapted by {best.description if best else 'its recipe'},"
         if best and best.name == PRIORS and not failure(best):
             if corrected := _with_new_priors(theirs, held_out, trial):
-                rival, title = corrected, "your model with corrected class shares,"
+                rival, title = (
+                    corrected,
+                    "an adapted copy of your model, with corrected class shares,",
+                )
                 after = replace(before, probabilities=rival.on_pool(trial.target))
             else:
                 candidates = [*evidence.candidates[:-1], replace(best, obstacle=ONLY_PRIORS)]

@@ -69,7 +69,7 @@ def make_plan(
     if name == "auto":
         chosen, reason = NETWORK_RECIPE if is_users else _auto(overrides, dataset, start)
         recipe = build_recipe(read_draft(chosen) | {"fallback": True}, overrides)
-        reasons = [f"auto picked the {chosen} recipe: {reason}."]
+        reasons = [f"The training recipe is {chosen!r}, because {reason}."]
     else:
         recipe = build_recipe(read_draft(name) if is_users else without_network(name), overrides)
     _check_fits_data(recipe, dataset, is_users)

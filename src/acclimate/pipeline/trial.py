@@ -280,7 +280,7 @@ class Trial:
 
     def gather_evidence(self, adapted: State, collapse: str | None) -> Outcome:
         """Compare the adapted model with the source-only one on the target, without its labels."""
-        say("Comparing with the source-only model.")
+        say("Comparing the models on the target.")
         recipe, base, before = self.runner.recipe, self.source_only, self.before
         after = before if adapted is base else self.outputs(adapted.model)
         old = self.settled(base.model, before.probabilities)

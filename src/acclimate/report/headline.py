@@ -23,6 +23,9 @@ SCORE_TITLES = {
     "auc": "AUC",
     "average_precision": "average precision",
 }
+NOT_WORTH_THE_RISK = (
+    "The adapted model may still be better, but the evidence is too weak to use it."
+)
 _percent = "{:.0%}".format
 
 
@@ -119,6 +122,8 @@ def headline(run: Run, summary: Summary) -> Headline:
         top.figures[:0] = _metric_figures(summary, scores)
     if not (summary.measured or summary.cross_validated or scores):
         top.notes[:0] = _source_yardsticks(run, summary)
+    if summary.delivered == "baseline" and summary.verdict == "unsure" and not summary.own_model:
+        top.notes.extend([NOT_WORTH_THE_RISK] if (summary.chance_helped or 0) > 0.55 else [])
     top.notes.extend(_decision_notes(summary) if summary.classes else ())
     return top
 
@@ -199,7 +204,7 @@ def _audited(summary: Summary, words: Wording, audit: Audit) -> tuple[Figure, li
     """Return the figure that an audit measured, and the notes on it."""
     notes = _other_model(summary, audit.errors or audit.accuracies, measured=True)
     for name, share in (audit.commonest or {}).items():
-        notes.append(_always_one_class(name, share, "the target"))
+        notes.append(_always_one_class(name, share, "the target, as estimated from your labels"))
     notes += _always_the_median(summary.on_labels, "your labelled items")
     if audit.other_share:
         notes.append(
@@ -257,7 +262,7 @@ def _always_the_median(scores: Mapping[str, Any] | None, where: str) -> list[str
 
 def _calibrated(summary: Summary, count: int) -> str:
     labels = counted(count, "label")
-    return f"The predictions' {summary.level:.0%} intervals are calibrated on your {labels}."
+    return f"The predictions' {summary.level:.0%} intervals were resized to fit your {labels}."
 
 
 def _other_model(summary: Summary, estimates: Mapping[Role, Estimate], measured: bool) -> list[str]:
@@ -293,8 +298,8 @@ def outdated_choice(summary: Summary) -> str:
         return ""
     return (
         f"This run still uses {_title(summary, summary.delivered)} model, which was chosen before "
-        f"your labels. They show that {_title(summary, better)} model is better, so run "
-        "`acclimate update` to switch."
+        f"your labels. They show that {_title(summary, better)} model is better, so update the run "
+        "to switch."
     )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from acclimate.console import counted
 from acclimate.data.faults import described
 from acclimate.report import figures, headline
-from acclimate.report.steps import labelling_steps, monitoring_steps, using_steps
+from acclimate.report.steps import fixing_steps, labelling_steps, monitoring_steps, using_steps
 from acclimate.store.history import History
 from acclimate.store.run import Run
 from acclimate.store.summary import Summary
@@ -35,6 +35,7 @@ def verdict(run: Run, summary: Summary) -> Values:
     run = Run(run.folder.resolve())  # The commands are pasted in any folder.
     history = History(run)
     latest = next(reversed(history.entries), None)
+    usual_steps = labelling_steps(run, summary) or using_steps(run)[:1]
     title, tone = headline.delivery_title(summary)
     return {
         "headline": headline.headline(run, summary),
@@ -44,7 +45,7 @@ def verdict(run: Run, summary: Summary) -> Values:
         "latest": latest,
         "unresolved": [e for e in history.by_name.values() if e["status"] != "ok" and e != latest],
         "batch_steps": monitoring_steps(run, latest) if latest else [],
-        "steps": labelling_steps(run, summary) or using_steps(run)[:1],
+        "steps": fixing_steps(run, summary) + usual_steps,
     }
 
 

@@ -28,6 +28,16 @@ def _update(run: Run, *arguments: object) -> str:
     return command("update", run.folder, "--out", updated_folder(run), *arguments)
 
 
+def fixing_steps(run: Run, summary: Summary) -> list[Step]:
+    """Return what to do first if the target has a data fault that the model is exposed to."""
+    if all(fault.left_out for fault in summary.data_faults):
+        return []
+    check = command("check", "SOURCE", run.record().get("target") or "TARGET")
+    return [
+        Step("Fix the target's data, check it against your source, and then adapt again", check)
+    ]
+
+
 def labelling_steps(run: Run, summary: Summary) -> list[Step]:
     """Return how to train on the stored labels, and how to label more unless it is settled."""
     if not summary.counts.target:
@@ -45,9 +55,8 @@ def labelling_steps(run: Run, summary: Summary) -> list[Step]:
         if summary.cross_validated:
             purpose = "Label more items, to measure the model more exactly and improve it further"
         if audit and audit.more_labels:
-            purpose = (
-                f"Label about {counted(audit.more_labels, 'more item')} to get a clear verdict"
-            )
+            more = counted(audit.more_labels, "more item")
+            purpose = f"Label about {more} to see whether the models really differ"
         steps.append(Step(purpose, command("label", run.folder)))
     return steps
 

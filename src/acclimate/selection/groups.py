@@ -239,9 +239,10 @@ def _reach(task: Regression, groups: list[HeldOut]) -> float:
 def _weighed(verdict: Verdict, gains: GroupGains) -> Verdict:
     """Let the groups say how likely a gain is, and claim it if they win and none lost."""
     better, worse = (int(np.sum(way * np.array(gains.each) > 0)) for way in (1, -1))
+    result = f"did better in {better} and worse in {worse}"
     said = (
-        f"In {counted(len(gains.each), 'test')} on held-out groups of the source, adapting did "
-        f"better in {better} and worse in {worse}."
+        f"In {counted(len(gains.each), 'test')} on held-out groups of the source, adapting "
+        f"{result if better or worse else 'made no difference'}."
     )
     if verdict.chance_helped is None:
         return verdict.adding(said)

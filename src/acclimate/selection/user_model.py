@@ -14,7 +14,7 @@ from acclimate.selection.delivery import STANDARD_ERRORS, Evidence, deliver
 from acclimate.store.summary import Summary
 
 RESAMPLES = 30
-UNKNOWN = "Without target labels, there is no reliable way to know which of the two is better."
+UNKNOWN = "Only target labels can show whether your original model or the new one is better."
 
 
 def shares_the_flaw(theirs: np.ndarray, old: np.ndarray, new: np.ndarray) -> bool:
@@ -82,6 +82,7 @@ def against_user_predictions(summary: Summary) -> Summary:
         choice = (
             f"Keep your own model, because {delivery.reason}. predictions.csv has its predictions. "
             "The figures here are for acclimate's model, whose predictions are in "
-            "adapted_predictions.csv."
+            "adapted_predictions.csv. The run does not contain your model, so predict, export and "
+            "serve also use acclimate's."
         )
     return summary.changed(delivered=delivery.role, choice=choice)

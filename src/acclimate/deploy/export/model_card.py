@@ -7,6 +7,7 @@ from typing import Any
 
 from acclimate.console import counted
 from acclimate.deploy.endpoint import Endpoint
+from acclimate.labels.measurement import advice
 from acclimate.report.headline import headline
 from acclimate.store.run import Run, Which
 
@@ -35,11 +36,13 @@ def _performance(run: Run, which: Which) -> list[str]:
     summary = run.summary()
     top, lines = headline(run, summary), []
     if run.model_folder(which) != run.model_folder("delivered"):
-        lines.append(f"This is the run's {which} model. The figures are for its delivered model.")
+        name = "source-only" if which == "baseline" and summary.own_model else which
+        lines.append(f"This is the run's {name} model. The figures are for its delivered model.")
     elif top.choice:
         lines.append(top.choice)
     if summary.counts.target:
-        reasons = " ".join(summary.reasons)
+        to_the_labeller = summary.audit and advice(summary.audit)
+        reasons = " ".join(reason for reason in summary.reasons if reason != to_the_labeller)
         lines.append(f"Did adapting help? The verdict is {summary.verdict!r}. {reasons}")
     return [*lines, *map(str, top.figures), *top.notes]
 

@@ -154,6 +154,10 @@ def _use(made: Converted, out: Path) -> str:
 
     sides = {"Inputs": made.graph.graph.input, "Outputs": made.graph.graph.output}
     lines = [f"- {side}: {listed(map(described, values))}" for side, values in sides.items()]
+    if "columns" in made.notes:
+        lines.append(
+            f"- The table's columns, in order: {listed(json.loads(made.notes['columns']))}"
+        )
     lines += [f"- Keep {as_text(out.with_suffix(one).name)} next to it." for one in made.beside]
     if framing := made.notes.get("framing"):
         lines.append(f"- Each image must first be {framing}, as your network expects.")

@@ -115,8 +115,9 @@ def match_columns(frame: pd.DataFrame, wanted: list[str], table: str) -> dict[st
     found |= {name: name for name in wanted if name in frame.columns}
     if missing := [name for name in wanted if found.get(name) is None]:
         raise AcclimateError(
-            f"Columns of the source are missing from {table}: {listing(missing)}. It has "
-            f"{listing(frame.columns, 3)}; check that its header is the first line."
+            f"Columns of the source are missing from {table}: {listing(missing)}. Its input "
+            f"columns are {listing(frame.columns, 3)}. Make sure that its header is the first "
+            "line, and that the right column was used as the label."
         )
     return {name: str(found[name]) for name in wanted}
 

@@ -103,7 +103,7 @@ def _blend(fit: CrossFit, other: CrossFit, weight: float) -> CrossFit:
     mean = Mixture if fit.data.task.classes else Blend
     pairs = zip([fit.head, *fit.fold_heads], [other.head, *other.fold_heads], strict=True)
     head, *fold_heads = (mean((1 - weight, weight), parts=pair) for pair in pairs)
-    name = f"a blend of {other.description} ({weight:.0%}) and {fit.description}"
+    name = f"a blend of {fit.description} and {other.description} (which count for {weight:.0%})"
     held_out = (1 - weight) * fit.held_out + weight * other.held_out
     return calibrated(CrossFit(name, fit.data, head, fit.folds, fold_heads, held_out))
 
