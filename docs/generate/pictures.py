@@ -63,7 +63,9 @@ def main():
         pictures = {name: side_by_side(parts) for name, parts in pictures.items()}
         pictures["label"] = labelling_page(browser.new_page())
     for name, picture in pictures.items():
-        picture.quantize(128).save(FIGURES / f"{name}.png", optimize=True)
+        picture.quantize(256, Image.Quantize.FASTOCTREE).save(
+            FIGURES / f"{name}.png", optimize=True
+        )
 
 
 if __name__ == "__main__":

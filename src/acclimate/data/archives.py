@@ -21,6 +21,8 @@ ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 MAX_FILES = 1_000_000
 MAX_BYTES = 100 * 10**9
+MAX_RATIO = 200
+"""Tables and images are compressed far less than this, unlike files made to fill a disk."""
 ALWAYS_ALLOWED_BYTES = 200 * 10**6
 DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError)
 """What the standard library raises for a packed file that is damaged."""
@@ -28,8 +30,7 @@ DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFE
 
 def _check_size(path: Path, size: int, files: int = 1) -> None:
     """Refuse `path` if unpacking `size` bytes in `files` files from it would pass a limit."""
-    # Tables and images are compressed far less than 200-fold, unlike files made to fill a disk.
-    limit = min(MAX_BYTES, max(ALWAYS_ALLOWED_BYTES, 200 * path.stat().st_size))
+    limit = min(MAX_BYTES, max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * path.stat().st_size))
     if size > limit or files > MAX_FILES:
         passed = f"{limit / 1e6:,.0f} MB" if size > limit else f"{MAX_FILES:,} files"
         raise AcclimateError(

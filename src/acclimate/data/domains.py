@@ -186,13 +186,21 @@ def _recur_in_new_data(source: Pool, target_keys: np.ndarray, blocks: Blocks | N
     return bool(np.log(2 * len(first)) >= sum(entr(one / len(rows)).sum() for one in counts))
 
 
+CONFLICTING_SHARE = 0.2
+"""If more than this share of the repeated rows differ in their label, no join made them."""
+MANY_DRAWS = 20
+"""Rows that typically occur this often, in varying numbers, were drawn from few possible ones."""
+COPIED_ACROSS_GROUPS = 0.1
+"""Copies of a smaller share of the source can occur by chance, and hardly change a score."""
+
+
 def _labels_conflict(keys: np.ndarray, labels: np.ndarray) -> bool:
     """Return whether over a fifth of the repeated rows have several labels.
 
     Such rows were not made by a join, which would have copied the label too.
     """
     kinds = pd.Series(labels).groupby(keys).agg(["size", "nunique"]).query("size > 1")
-    return bool((kinds["nunique"] > 1).sum() > 0.2 * len(kinds))
+    return bool((kinds["nunique"] > 1).sum() > CONFLICTING_SHARE * len(kinds))
 
 
 def repeat_by_nature(
@@ -207,7 +215,7 @@ def repeat_by_nature(
     counts = pd.Series(source.keys).value_counts()
     if len(target_keys) or counts.mean() <= 4:
         return False
-    is_drawn = bool(counts.nunique() > 1 and counts.median() >= 20)
+    is_drawn = bool(counts.nunique() > 1 and counts.median() >= MANY_DRAWS)
     return is_drawn or (labels.dtype.kind != "f" and _labels_conflict(source.keys, labels))
 
 
@@ -227,8 +235,7 @@ def without_copies(source: Labelled) -> Labelled:
         order = numpy_generator("copies").permutation(len(source))
         home = pd.Series(source.groups[order]).groupby(identities[order]).first()
         is_home = home[identities].to_numpy() == source.groups
-        # Copies of under a tenth of the source can occur by chance, and hardly change a score.
-        kept = source.select(is_home) if np.mean(~is_home) > 0.1 else source
+        kept = source.select(is_home) if np.mean(~is_home) > COPIED_ACROSS_GROUPS else source
     if not _labels_conflict(kept.pool.keys, kept.labels):
         # If the typical item is there six times, one copy in six is kept. Items that are repeated
         # more than the others stay so, as that may be meant.

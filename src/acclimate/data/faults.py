@@ -34,6 +34,13 @@ NOTABLE_SHARE = 0.1
 """If a smaller share of the rows is respelled, or moves between categories, that is ignored."""
 FEW_CATEGORIES = 12
 """Numbers with no more distinct values than this lose little as categories."""
+ALL_RESPELLED = 0.98
+"""Without similar names, new values are a fault only if they make up this share of the rows."""
+LARGE_DISTANCE = 0.25
+MOST_CHANGED = 10
+"""If more columns than this changed, some would match a conversion of units by chance."""
+REVEALING_SHARE = 0.6
+"""A column reveals the label if it alone explains this share of the label's variance."""
 LARGE_FACTOR, SAME_FACTOR = np.log(6), np.log(1.5)
 """Logarithms of the smallest factor that suggests another unit, and of a negligible factor."""
 CONVERSIONS = {
@@ -167,8 +174,7 @@ class _Search:
         for name in [name for name in names if self.distances[name] >= NOTABLE_SHARE]:
             rule = _renumbered if known[name].dtype.kind == "f" else _respelled
             note(name, "respelled", rule(known[name], batch[name]))
-        # At a distance of a quarter, a column has changed a lot.
-        far = {name for name in names if self.distances[name] > max(self.chance, 0.25)}
+        far = {name for name in names if self.distances[name] > max(self.chance, LARGE_DISTANCE)}
         for name, detail in self._rescaled(numbers, far - found.keys()).items():
             note(name, "rescaled", detail)
         return found
@@ -229,8 +235,7 @@ class _Search:
             if name in moved:
                 times, way = float(f"{np.exp(abs(log)):.2g}"), "larger" if log > 0 else "smaller"
                 details[name] = f"has become about {times:,.10g} times {way}, as if in a new unit"
-        # If many columns changed, some would match a conversion of units by chance.
-        tried = [name for name in moved if name not in details and len(moved) <= 10]
+        tried = [name for name in moved if name not in details and len(moved) <= MOST_CHANGED]
         converted = {name: units for name in tried if (units := _conversion(*samples[name]))}
         is_isolated = far <= {*details, *converted}
         for name, (first, second) in converted.items():
@@ -354,8 +359,7 @@ def _respelled(known: pd.Series, batch: pd.Series) -> str | None:
     matched = [value for value, old in olds.items() if old is not None]
     if new[matched].sum() >= max(NOTABLE_SHARE, new.sum() / 2):
         return f"has the value {matched[0]!r} where it used to have {olds[matched[0]]!r}"
-    # Without similar names, it is a fault only if practically all values are new.
-    if new.sum() < 0.98 or len(before) < 2 or _comes_in_runs(known):
+    if new.sum() < ALL_RESPELLED or len(before) < 2 or _comes_in_runs(known):
         return None
     if len(before) > FEW_CATEGORIES and not _shares_match(before, after):
         return None  # Other towns or other products, which is a shift.
@@ -474,4 +478,4 @@ def _gives_away(cells: pd.Series, labels: np.ndarray) -> bool:
     outcomes = outcomes.loc[:, outcomes.sum() >= FEWEST_ROWS]
     left = np.square(outcomes - outcomes.groupby(bins).transform("mean")).sum()
     freedom = len(bins) - bins.max() - 1
-    return bool(freedom and (left / freedom < 0.4 * outcomes.var()).any())
+    return bool(freedom and (left / freedom < (1 - REVEALING_SHARE) * outcomes.var()).any())

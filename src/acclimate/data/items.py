@@ -301,6 +301,9 @@ class Pool:
 
 # Items that cannot be read
 
+MAX_UNREADABLE_SHARE = 0.1
+UNREADABLE_ALWAYS_ALLOWED = 3
+
 Failures = dict[int, str]
 """Why the item at each position cannot be read."""
 
@@ -346,7 +349,8 @@ def report_unreadable(items: Items, failures: Failures, noun: str, strict: bool)
     With `strict`, it is also an error if over three items and over a tenth are unreadable.
     """
     problem = f"{noun} in {items.name} cannot be read"
-    is_too_many = strict and len(failures) > max(3, 0.1 * len(items))
+    allowed = max(UNREADABLE_ALWAYS_ALLOWED, MAX_UNREADABLE_SHARE * len(items))
+    is_too_many = strict and len(failures) > allowed
     if failures and (len(failures) == len(items) or is_too_many):
         summary = _summary(items, failures, problem)
         raise AcclimateError(f"{summary} That is too many to skip. Fix or remove them.")

@@ -46,6 +46,8 @@ def stratified_sample(
 # The splitters
 
 FOLDS, GROUP_FOLDS = 3, 5
+LARGEST_HELD_OUT = 0.8
+"""A group with more of the source than this leaves too little to train on."""
 NO_GROUP = -1
 """The group of items that are never held out, such as target items that the user labelled."""
 
@@ -112,7 +114,7 @@ def testable(strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """
     counts = class_counts(strata, groups)
     sizes, known_elsewhere = counts.sum(1), counts * (counts < np.bincount(strata))
-    is_fair = (2 * known_elsewhere.sum(1) > sizes) & (sizes <= 0.8 * len(groups))
+    is_fair = (2 * known_elsewhere.sum(1) > sizes) & (sizes <= LARGEST_HELD_OUT * len(groups))
     return np.flatnonzero(is_fair)
 
 

@@ -33,6 +33,8 @@ FEWEST_ITEMS = 30
 """In a smaller batch, only a gross shift or fault shows."""
 MOST_ITEMS = 500
 """At most this many items of a batch that is being predicted are searched for faults."""
+STANDARD_ERRORS, MOST_GROWTH = 4.5, 2
+"""How far a batch's means, and by what factor its spreads, may differ from a sound batch's."""
 CHECKS_UNRELIABLE = (
     "The target seems to have a data fault, so the checks that work without labels cannot be "
     "trusted. Fix the input data, or measure the model by labelling some target items (an audit)."
@@ -152,14 +154,14 @@ class _Moments:
 
     def covers(self, batch: "_Moments") -> bool:
         """Return whether `batch` differs only by chance, and is not much larger than this one."""
-        chance = 4.5 * np.sqrt(1 / self.count + 1 / batch.count)  # 4.5 standard errors
+        chance = STANDARD_ERRORS * np.sqrt(1 / self.count + 1 / batch.count)
         spread = np.sqrt((np.square(self.spread) + np.square(batch.spread)) / 2)
         narrow, wide = np.sort([self.spread, batch.spread], 0)[:, self.is_dense]
         return bool(
             2 * self.count >= batch.count
             and (np.abs(batch.mean - self.mean) <= chance * spread).all()
             and (np.abs(batch.correlations - self.correlations) <= chance).all()
-            and (wide <= 2 * narrow).all()
+            and (wide <= MOST_GROWTH * narrow).all()
         )
 
 
