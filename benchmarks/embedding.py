@@ -37,10 +37,10 @@ KINDS = {
 }
 PEER_BATCH = {"photos": 8, "texts": 16, "clips": 16}
 METHOD = (
-    "The median of three rounds, with DINOv2-small on photos at 224 px, e5-small-v2 on reviews of "
-    "up to 128 tokens, and whisper-base on spoken digits. acclimate starts from files with an "
-    "empty feature cache. The peers get decoded, normalised tensors, sorted by length. Runtimes in "
-    "bfloat16 appear only on a CPU that has it. The cosine is to PyTorch's features."
+    "The median of three rounds, with DINOv2-small on photos at 224 px, e5-base-v2 on reviews of "
+    "up to 128 tokens, and whisper-small on spoken digits. acclimate starts from files with "
+    "an empty feature cache. The peers get decoded, normalised tensors, sorted by length. Runtimes "
+    "in bfloat16 appear only on a CPU that has it. The cosine is to PyTorch's features."
 )
 
 
