@@ -147,7 +147,8 @@ def test_check_adapt_and_update_say_so_and_invent_no_values(run, cli, tmp_path):
         assert "'weight' looks emptied" in said and "worth trying" not in said
     for folder in (tmp_path / "adapted", tmp_path / "updated"):
         assert acclimate.load(folder).summary["data_faults"][0]["kind"] == "emptied"
-        assert "<b>Next:</b> Fix the target" in (folder / "report.html").read_text("utf-8")
+        asks_for_a_fix = "<b>Next:</b> Fix the" in (folder / "report.html").read_text("utf-8")
+        assert asks_for_a_fix == (folder.name == "updated")  # Only its model reads that column.
         assert "<h1>The target’s data looks faulty" in (folder / "report.html").read_text("utf-8")
         columns = json.loads((folder / "report.json").read_text("utf-8"))["target"]["columns"]
         after = {column["name"]: column["after"] for column in columns}

@@ -10,7 +10,7 @@ import sys
 
 import typer
 
-from acclimate.cli import commands
+from acclimate.cli import commands, studies
 from acclimate.cli.options import as_command
 from acclimate.console import plain_warnings
 from acclimate.errors import AcclimateError
@@ -27,7 +27,7 @@ def build_app(wanted: str | None = None) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (*commands.COMMANDS, *commands.STUDIES):
+    for command in (*commands.COMMANDS, *studies.COMMANDS):
         app.command()(as_command(command))
     if wanted not in [command.__name__ for command in commands.COMMANDS]:
         from acclimate.cli import theory
