@@ -75,9 +75,12 @@ def peers(module, example, file):
             return module(*batch)
 
     names = [f"input{number}" for number in range(len(example))]
-    axes = {name: [0, 1] if len(names) > 1 else [0] for name in names}
+    free, axes = torch.export.ShapesCollection(), [0, 1] if len(names) > 1 else [0]
+    for tensor in example:
+        free[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(module, example, file, input_names=names, dynamic_axes=axes, dynamo=False)
+        program = torch.export.export(module, example, dynamic_shapes=free)
+        torch.onnx.export(program, f=file, input_names=names, verbose=False)
 
     def fed(batch):
         return {name: part.contiguous().numpy() for name, part in zip(names, batch, strict=True)}

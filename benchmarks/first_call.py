@@ -18,7 +18,7 @@ FORK = multiprocessing.get_context("fork")
 
 
 def small_graph():
-    return openvino_graph.convert(torch.nn.Linear(8, 2), [torch.zeros(SHAPE)], [SHAPE])
+    return openvino_graph.convert(torch.nn.Linear(8, 2), [torch.zeros(SHAPE)])
 
 
 def first_calls(graph, locked):

@@ -19,14 +19,13 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.data.tables import listing
-from acclimate.errors import AcclimateError
+from acclimate.errors import AcclimateError, explained
 from acclimate.files import section
 from acclimate.modalities import pretrained
 from acclimate.modalities.images.backbones import describe_timm
 from acclimate.modalities.images.framing import Framing, Statistics
 from acclimate.models.formats import Architecture, Checkpoint
 from acclimate.models.networks import hardware, hub
-from acclimate.models.networks.failures import explained
 from acclimate.models.networks.tracing import Traced
 
 CONFIG, TIMM_WEIGHTS = "config.json", (hub.WEIGHTS, "pytorch_model.bin")

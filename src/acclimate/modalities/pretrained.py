@@ -5,10 +5,9 @@ from typing import Any
 
 from acclimate.console import warn
 from acclimate.data.dataset import Dataset
-from acclimate.errors import AcclimateError
+from acclimate.errors import AcclimateError, explained
 from acclimate.models.formats import Architecture
 from acclimate.models.networks import hub
-from acclimate.models.networks.failures import explained
 from acclimate.models.networks.hardware import Budget
 
 EMBEDDING_SHARE_OF_BUDGET = 0.8

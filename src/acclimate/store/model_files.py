@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import Field, ValidationError
 
 from acclimate import files
-from acclimate.errors import AcclimateError
+from acclimate.errors import AcclimateError, explained
 from acclimate.extras import require
 from acclimate.modalities.reading import modality_of
 from acclimate.models.formats import NO_NETWORK, Architecture, InputFormat
@@ -179,7 +179,8 @@ def load_model(folder: Path) -> Model:
             check_lightgbm(values[name])
         except Damaged as error:
             raise AcclimateError(f"{folder / file} is damaged: {error}. {files.RESTORE}") from error
-    try:
+    problem = f"The model in {folder} cannot be built from its weights and its model.json."
+    with explained(problem, (RuntimeError, LookupError, TypeError, ValueError)):
         if saved.estimator:
             from acclimate.models.user_estimator.storage import loaded
 
@@ -190,13 +191,6 @@ def load_model(folder: Path) -> Model:
         model = model_from_parts(parts)
         if model.on_features(np.zeros((1, model.encoder.width))).shape != (1, model.task.outputs):
             raise ValueError("the head has the wrong number of outputs")
-    except AcclimateError:
-        raise
-    except (RuntimeError, LookupError, TypeError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise AcclimateError(
-            f"The model in {folder} cannot be built from its weights and its model.json: {cause}"
-        ) from error
     return model
 
 

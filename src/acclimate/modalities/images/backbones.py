@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from acclimate.errors import AcclimateError
+from acclimate.errors import AcclimateError, explained
 from acclimate.modalities import pretrained
 from acclimate.modalities.base import FLOPS_PER_VALUE, Encoders, Export
 from acclimate.modalities.files import BLOCK
@@ -29,7 +29,6 @@ from acclimate.modalities.images.small_cnn import SmallCNN
 from acclimate.models.formats import VECTOR_ENCODERS, Architecture, Pooling
 from acclimate.models.model import Encoder
 from acclimate.models.networks import hardware, hub
-from acclimate.models.networks.failures import explained
 from acclimate.models.networks.network import Backbone, Network
 from acclimate.settings import suggestion
 

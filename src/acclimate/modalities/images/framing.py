@@ -14,8 +14,7 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from acclimate.errors import AcclimateError
-from acclimate.models.networks.failures import explained
+from acclimate.errors import AcclimateError, explained
 from acclimate.settings import Settings
 
 NORMALISATIONS = {

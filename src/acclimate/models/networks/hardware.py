@@ -17,8 +17,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from acclimate import compute
 from acclimate.console import warn
-from acclimate.errors import AcclimateError
-from acclimate.models.networks.failures import first_line
+from acclimate.errors import AcclimateError, first_line
 from acclimate.settings import Settings
 
 if TYPE_CHECKING:

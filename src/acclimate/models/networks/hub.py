@@ -20,10 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.console import say, warn
-from acclimate.errors import AcclimateError
+from acclimate.errors import AcclimateError, explained
 from acclimate.extras import require
 from acclimate.files import section
-from acclimate.models.networks.failures import explained
 
 WEIGHTS, SHARDS = "model.safetensors", "model.safetensors.index.json"
 Wanted = str | tuple[str, ...]

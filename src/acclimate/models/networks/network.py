@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from acclimate import files
 from acclimate.compute import numpy_generator
 from acclimate.data.domains import Domains
+from acclimate.errors import explained
 from acclimate.models.formats import Architecture, InputFormat
 from acclimate.models.heads import Head, Linear, stored_values
-from acclimate.models.networks.failures import explained
 from acclimate.models.networks.hardware import EAGER, ItemCost, seeded
 
 STATISTICS_SAMPLE_VALUES = 5_000_000

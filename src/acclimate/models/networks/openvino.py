@@ -16,17 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.console import say, warn
-from acclimate.errors import AcclimateError
+from acclimate.errors import AcclimateError, first_line
 from acclimate.extras import silent_openvino
 from acclimate.files import atomic_path, cache_folder, make_room
-from acclimate.models.networks.failures import first_line
 from acclimate.models.networks.hardware import Precision, has_bfloat16
 from acclimate.models.networks.network import SequenceEncoder
 
 LEAST_COSINE = {"float32": 0.99999, "bfloat16": 0.998}
 """The lowest cosine allowed between a conversion's features and torch's."""
 CHECKED_ITEMS, TRACED_ITEMS = 4, 2
-ANY_SIZE = -1
 MOST_STREAMS = 8
 """Each stream holds one batch's activations. Further threads are shared out among them."""
 _ARRAYS_CROSSING = threading.Lock()
@@ -38,23 +36,20 @@ Graph = dict[str, bytes]
 """The files graph.xml and graph.bin, in OpenVINO's own format, which holds no code."""
 
 
-def convert(module: nn.Module, example: Sequence[Tensor], shapes: Sequence[list[int]]) -> Graph:
-    """Trace a module, for inputs of `shapes`, which may hold ANY_SIZE.
+def convert(module: nn.Module, example: Sequence[Tensor], free_axes: Sequence[int] = ()) -> Graph:
+    """Trace a module, for inputs shaped like `example` except along `free_axes`.
 
     It goes through the frontend itself, since `openvino.convert_model` sends telemetry.
     """
-    openvino = silent_openvino()
-    decoders = importlib.import_module("openvino.frontend.pytorch.ts_decoder")
+    openvino, free = silent_openvino(), torch.export.ShapesCollection()
+    decoders = importlib.import_module("openvino.frontend.pytorch.fx_decoder")
+    for tensor in example:
+        free[tensor] = dict.fromkeys(free_axes, torch.export.Dim.DYNAMIC)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        traced = decoders.TorchScriptPythonDecoder(
-            module, example_input=tuple(example), trace_kwargs={"check_trace": False}
-        )
+        program = torch.export.export(module, tuple(example), dynamic_shapes=free)
+        traced = decoders.TorchFXPythonDecoder.from_exported_program(program, dynamic_shapes=False)
     frontend = openvino.frontend.FrontEndManager().load_by_framework("pytorch")
-    loaded = frontend.load(traced)
-    for place, tensor, shape in zip(loaded.get_inputs(), example, shapes, strict=True):
-        loaded.set_partial_shape(place, openvino.PartialShape(shape))
-        loaded.set_element_type(place, openvino.Type(tensor.numpy().dtype))
-    converted = frontend.convert(loaded)
+    converted = frontend.convert(frontend.load(traced))
     with tempfile.TemporaryDirectory() as folder:
         openvino.save_model(converted, Path(folder, "graph.xml"), compress_to_fp16=False)
         return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
@@ -146,10 +141,11 @@ class Conversion:
         """Return the features of a batch. Unless they are sequences, the graph needs a full one."""
         if isinstance(self.module, SequenceEncoder):
             return compiled(self.module.to_tokens(inputs))
-        count = len(inputs)
-        if count < self.batch_size:
-            inputs = inputs[torch.arange(self.batch_size) % count]
-        return compiled([inputs])[:count]
+        return compiled([self._filled(inputs)])[: len(inputs)]
+
+    def _filled(self, inputs: Tensor) -> Tensor:
+        """Repeat the items until they are a full batch."""
+        return inputs[torch.arange(self.batch_size) % len(inputs)]
 
     def _read(self) -> Compiled | None:
         if not self.path.exists():
@@ -171,11 +167,9 @@ class Conversion:
             inputs = _ragged(inputs, inputs.shape[-1])
             # Traced at another length than it is checked on, to catch one taken as fixed.
             tokens = self.module.to_tokens(_ragged(inputs[:TRACED_ITEMS], inputs.shape[-1] // 2))
-            shapes = [[ANY_SIZE, ANY_SIZE, *part.shape[2:]] for part in tokens]
-            graph = convert(FromTokens(self.module), tokens, shapes)
+            graph = convert(FromTokens(self.module), tokens, free_axes=(0, 1))
         else:
-            shapes = [[self.batch_size, *inputs.shape[1:]]]
-            graph = convert(self.module, [inputs[:TRACED_ITEMS]], shapes)
+            graph = convert(self.module, [self._filled(inputs)])
         compiled = Compiled(graph, self.precision, torch.get_num_threads())
         expected, found = self.module(inputs).numpy(), self.run(compiled, inputs)
         # The distance at that cosine, which unlike the cosine also notices a change of scale.

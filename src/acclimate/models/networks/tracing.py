@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from acclimate.models.networks.failures import explained
+from acclimate.errors import explained
 
 ON_SIZES = {
     name: getattr(operator, name)

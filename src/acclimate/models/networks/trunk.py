@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from acclimate.errors import AcclimateError
+from acclimate.errors import AcclimateError, explained
 from acclimate.models.heads import Head, Linear
-from acclimate.models.networks.failures import explained
 from acclimate.models.networks.tracing import Traced
 
 
