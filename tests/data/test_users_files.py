@@ -32,7 +32,8 @@ def test_export_and_theory_keep_files_that_they_did_not_write(cli, table_run, tm
         (tmp_path / name).write_text("mine")
     cli("export", table_run, "--out", tmp_path / "mine.onnx").refused("already exists")
     cli("export", table_run, "--out", tmp_path / "notes.onnx").refused("notes.card.md")
-    cli("theory", "limits", "--seeds", 2, "--out", tmp_path / "mine.png").refused("already exists")
+    (study := cli("theory", "limits", "--out", tmp_path / "mine.png")).refused("already exists")
+    assert not study.out, "it is refused before the study runs"
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"] * 3
 
 

@@ -184,3 +184,10 @@ def test_the_exported_file_takes_any_length_and_gaps(model, tmp_path):
         series[0, 1, 4:9] = series[1, 2] = NAN
         example = run_example("guides/series.md", tmp_path, "InferenceSession", series=series)
         np.testing.assert_allclose(example["probabilities"], model.predict_proba(series), atol=1e-3)
+
+
+def test_a_channel_is_not_mistaken_for_one_in_another_case(model):
+    frame = long_table(*TARGET)
+    np.testing.assert_allclose(model.embed(frame.assign(X=7.0)), model.embed(frame))
+    with pytest.raises(acclimate.AcclimateError, match=r"'x', 'X' of .* differ only in case"):
+        acclimate.adapt(frame.assign(X=7.0), frame, **COLUMNS)

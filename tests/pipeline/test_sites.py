@@ -53,3 +53,22 @@ def test_without_the_flag_a_group_and_duplicates_are_named(cli, tmp_path):
     result = cli("adapt", *paths, "--out", tmp_path / "run", "--recipe", "reference", ok=True)
     assert "--group-column origin" in result.out and "Duplicates: 20 items" in result.err
     assert not acclimate.check(source, source, group_column="origin")["group_like_columns"]
+
+
+def test_sites_that_look_alike_share_a_model_but_get_their_own_estimates():
+    target = sites([21, 22, 23], offset=0, rows=80)
+    run = acclimate.adapt(sites(range(8)), target, group_column="site", quiet=True)
+    assert "placed_in_own_group" not in run.summary["signals"]
+    for group, (name, rows) in zip(
+        run.summary["groups"]["target"], target.groupby("site"), strict=True
+    ):
+        low, high = group["estimates"][run.summary["delivered"]]["interval"]
+        assert group["name"] == name and low <= accuracy(run, rows.reset_index(drop=True)) <= high
+
+
+def test_an_npz_file_names_its_groups_in_an_array(tmp_path):
+    source, target = sites(range(6)), sites([20]).filter(like="x").to_numpy()
+    arrays = {"features": source.filter(like="x"), "labels": source["label"]}
+    np.savez(path := tmp_path / "source.npz", site=source["site"].to_numpy(str), **arrays)
+    run = acclimate.adapt(path, target, group_column="site", quiet=True)
+    assert {one["name"] for one in run.summary["groups"]["held_out"]} == set(source["site"])

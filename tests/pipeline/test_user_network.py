@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+import torchvision
 import transformers
 from network_samples import CLASSES, QUICK, OwnNet, answers, as_tensor, hazy, trained
 from samples import shape_images, write_folder
@@ -381,3 +382,24 @@ def test_stated_shares_are_a_reason_to_adapt_without_a_visible_shift(own, timm_f
 
     assert "no shift to adapt to" in choice()
     assert "no shift to adapt to" not in choice(target_shares=dict.fromkeys(CLASSES, 1))
+
+
+def test_a_state_dict_of_torchvision_goes_back_into_its_architecture(target, tmp_path):
+    torch.manual_seed(0)
+    module = torchvision.models.squeezenet1_1(num_classes=3)
+    torch.save(module.state_dict(), file := tmp_path / "best.pt")
+    options = OWN | {"backbone": "torchvision/squeezenet1_1", "image_size": 32}
+    predictor = acclimate.adapt(target, network=file, overrides=QUICK, **options)
+    predictor.export(tmp_path / "out", format="torch")
+    module.load_state_dict(torch.load(tmp_path / "out" / "best.pt", weights_only=True))
+    rows, resized = table(predictor.folder), transforms.Resize(32)
+    transform = transforms.Compose([resized, transforms.ToTensor()])
+    chances = answers(module, transform, [target / file for file in rows["id"]])
+    np.testing.assert_allclose(rows["confidence"], chances.max(1), atol=2e-3)
+
+
+def test_numbered_labels_are_the_places_of_the_networks_classes(own, target):
+    images, labels = shape_images(48)
+    source = images, [CLASSES.index(label) for label in labels]
+    predictor = acclimate.adapt(source, target, network=own, overrides=QUICK, **OWN)
+    assert list(predictor.classes) == CLASSES and accuracy(table(predictor.folder)) > 0.9

@@ -12,7 +12,6 @@ from typer import Option, Typer, echo
 
 from acclimate.cli.options import as_command
 from acclimate.cli.printing import print_table
-from acclimate.errors import AcclimateError
 
 app = Typer(
     help="Study the two papers' Gaussian models. Each command prints a table and saves a figure.",
@@ -110,8 +109,11 @@ def _run(path: str, name: str, /, out: Path | None, as_json: bool, **given: Any)
     """Call a study with the options, then print it. It gets any `ShiftFlags` as one `model`."""
     from acclimate.theory import ShiftModel
 
-    if out is not None and out.suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise AcclimateError(f"--out must end in .png, .pdf or .svg, and {out} does not.")
+    if out or not as_json:
+        from acclimate.research.theory import figure
+
+        stem = f"{name}-{given['over']}" if "over" in given else name
+        figure.check_figure_path(out := out or Path(f"theory-{stem}.png"))
     if shift := {flag: given.pop(flag) for flag in ShiftFlags.__annotations__ if flag in given}:
         given["model"] = ShiftModel(**shift)
     study = pkgutil.resolve_name(f"acclimate.research.{path}")(**given)
@@ -122,14 +124,10 @@ def _run(path: str, name: str, /, out: Path | None, as_json: bool, **given: Any)
         texts = sum(isinstance(cell, str) for cell in study.rows[0].values())
         print_table(study.rows[0], study.text_rows(), texts)
         echo()
-        name = f"{name}-{given['over']}" if "over" in given else name
-        out = out or Path(f"theory-{name}.png")
     for note in study.notes:
         echo(note, err=as_json)
-    if out is not None:
-        from acclimate.research.theory.figure import save_figure
-
-        save_figure(study, out)
+    if out:
+        figure.save_figure(study, out)
         echo(f"Saved {out}", err=True)
 
 

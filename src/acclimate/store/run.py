@@ -112,7 +112,7 @@ class Run:
         else:
             return True
         raise AcclimateError(
-            f"{self.folder} holds {'a finished' if self.finished else 'an unfinished'} run "
+            f"{self.folder} holds {'a finished run' if self.finished else 'earlier work'} "
             f"{problem}. Choose another --out folder, or delete this one."
         )
 

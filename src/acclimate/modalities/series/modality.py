@@ -59,6 +59,12 @@ def source_format(dataset: Dataset) -> SeriesFormat:
     usual = [int(usual_length(of_input)) for of_input in lengths]
     all_equal = len(np.unique(np.concatenate(lengths))) == 1
     names, interval = timing(source)
+    named = pd.Index(names or [])
+    if len(alike := named[named.map(column_key).duplicated(keep=False)]):
+        raise AcclimateError(
+            f"The channels {listing(alike)} of {source.name} differ only in case or spacing, which "
+            "acclimate ignores when it looks for a channel. Rename one."
+        )
     return SeriesFormat(
         channels=channels,
         length=min(MOST_STEPS, max(usual) * (1 if all_equal else HEADROOM)),
@@ -112,7 +118,8 @@ def _channel_order(items: Items, layout: SeriesFormat) -> list[int]:
                 f"{layout.channels}. {SHAPES}"
             )
         return list(range(count))
-    place_of = {column_key(name): place for place, name in enumerate(names)}
+    exact_last = sorted(names, key=layout.names.__contains__)  # So that `V` does not hide `v`.
+    place_of = {column_key(name): names.index(name) for name in exact_last}
     if missing := [name for name in layout.names if column_key(name) not in place_of]:
         raise AcclimateError(f"{items.name} lacks the source's channels {listing(missing)}.")
     order = [place_of[column_key(name)] for name in layout.names]

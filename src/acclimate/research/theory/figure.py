@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
+from acclimate.errors import AcclimateError
 from acclimate.files import atomic_path
 from acclimate.research.theory.numerics import Array
 from acclimate.research.theory.study import Bars, Cell, Lines, Spread, Study
@@ -27,9 +28,14 @@ MOST_MARKED_POINTS = 30
 MOST_FINELY_TICKED_RANGE = 1_000
 
 
-def save_figure(study: Study, path: Path) -> None:
-    """Draw the study into `path`, unless that holds a file which the lab did not make."""
+def check_figure_path(path: Path) -> None:
+    """Refuse an unknown format, or a file that the lab did not make."""
+    if path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise AcclimateError(f"--out must end in .png, .pdf or .svg, and {path} does not.")
     refuse_other_file(path, "a figure", lambda old: CREATOR.encode() in old.read_bytes())
+
+
+def save_figure(study: Study, path: Path) -> None:
     count = len(study.panels)
     columns = min(count, PANELS_PER_ROW)
     rows = math.ceil(count / columns)
