@@ -5,12 +5,12 @@ import ast
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+from saved import outdated, source
+
 FOLDER = Path(__file__).parent
-FIRST = ("whole_command", "adapting")
-"""Later ones read what these leave."""
-NEEDS_A_GPU = ("gpu",)
 
 
 def scripts():
@@ -24,8 +24,11 @@ def scripts():
 
 
 def show(_):
+    old = outdated()
     for name, purpose in scripts().items():
-        print(f"{name:<18} {purpose}")
+        print(f"{name + '*' * (name in old):<18} {purpose}")
+    if old:
+        print("\n* Its saved result was measured on another version of src/.")
 
 
 def prepare(options):
@@ -42,23 +45,20 @@ def run(options):
 
 
 def run_all(options):
-    """Run every benchmark that has not yet finished on this source, and return 1 if any fails."""
-    source = ["git", "-C", FOLDER, "rev-parse", "--short", "HEAD:src"]
+    """Run every benchmark whose result is from another source, and return 1 if any fails."""
+    if not (version := source()):
+        print("Commit the changes in src/ first, so that results can name them.", file=sys.stderr)
+        return 2
     # Benchmarks resume from their runs, so those of another source must not be found.
-    out = options.out / subprocess.check_output(source, text=True).strip()
-    out.mkdir(parents=True, exist_ok=True)
-    failed = []
-    for name in dict.fromkeys([*FIRST, *scripts()]):
-        if name in NEEDS_A_GPU or (finished := out / f"{name}.finished").exists():
-            continue
-        script = FOLDER / f"{name}.py"
+    out, failed = options.out / version, []
+    for name in filter(outdated().__contains__, options.only or scripts()):
+        script, began = FOLDER / f"{name}.py", time.monotonic()
         takes_data = re.search(r"\bparser\(__doc__\)", script.read_text("utf-8"))
         print(f"Running {name}.", flush=True)
         arguments = [options.data, "--out", out] if takes_data else []
         if subprocess.call([sys.executable, script, *arguments]):
             failed.append(name)
-        else:
-            finished.touch()
+        print(f"{name} took {(time.monotonic() - began) / 60:.1f} minutes.", flush=True)
     if failed:
         print(f"These failed: {', '.join(failed)}. Repeat the command to retry.", file=sys.stderr)
     return int(bool(failed))
@@ -79,9 +79,10 @@ def main():
     running.add_argument("arguments", nargs=argparse.REMAINDER, help="its own; try --help")
     running.set_defaults(act=run)
 
-    everything = commands.add_parser("all", help="run them all, going on from the last time")
+    everything = commands.add_parser("all", help="run all whose results are out of date")
     everything.add_argument("data", type=Path, help="the data folder")
     everything.add_argument("--out", type=Path, default=Path("runs"), help="where runs are kept")
+    everything.add_argument("--only", nargs="+", choices=scripts(), metavar="NAME")
     everything.set_defaults(act=run_all)
 
     options = arguments.parse_args()

@@ -19,7 +19,7 @@ from acclimate.research.demo import demo_data
 # Checkpoints come as often as they can, so that some kills land while one is being written.
 PROGRAM = (
     "from acclimate import api; from acclimate.cli.main import main; "
-    "from acclimate.deep.training import loop; "
+    "from acclimate.training import loop; "
     "loop.SECONDS_BETWEEN_CHECKPOINTS, loop.CHECKPOINT_TIME_SHARE = 0, 0.3; print(flush=True); "
     "main()"
 )

@@ -26,10 +26,22 @@ def machine():
     return f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores"
 
 
-def commit():
-    """None outside a clone."""
-    command = ["git", "-C", RESULTS.parent, "rev-parse", "--short=7", "HEAD"]
+def git(*arguments):
+    """What git prints, or None if that is nothing, as outside a clone."""
+    command = ["git", "-C", RESULTS.parents[1], *arguments]
     return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+
+
+def source():
+    """The hash of src/, which later commits to other folders keep. None if it has been edited."""
+    is_edited = git("status", "--porcelain", "src")
+    return None if is_edited else git("rev-parse", "--short=10", "HEAD:src")
+
+
+def outdated():
+    """The benchmarks that have a result which was measured on another source."""
+    results, now = [json.loads(file.read_text()) for file in RESULTS.glob("*.json")], source()
+    return {one["benchmark"] for one in results if not now or one.get("source") != now}
 
 
 def cell(value):
@@ -63,7 +75,8 @@ def save(name, title, method, tables, keep=True):
     if not keep:
         return
     content = {"format_version": 1, "title": title, "method": method, "machine": machine()}
-    content |= {"benchmark": Path(sys.argv[0]).stem, "commit": commit()}
+    content |= {"benchmark": Path(sys.argv[0]).stem, "source": source()}
+    content["commit"] = git("rev-parse", "--short=7", "HEAD")
     content["tables"] = [asdict(table) for table in tables]
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
