@@ -1,17 +1,15 @@
 """The default on every pair of every kind, with its own class shares and with uneven ones.
 
 Each pair is embedded once, and all that follows takes minutes. The features and each pair's
-results are kept under --out: after changing the code, delete its folder `adapting`. The benchmark
-`whole_command` adds a column for the command itself, or for another release.
+results are kept under --out: after changing the code, delete its folder `adapting`.
 """
 
-import json
 from functools import partial
 
 import left_out
 import numpy as np
 import pandas as pd
-from adapting_runs import measure
+from adapting_runs import adapt_and_embed, measure
 from draws import MOST_ITEMS, SUITES, cases, each_in_parallel, with_case_options
 from left_out import HARM
 from saved import Table, save
@@ -30,9 +28,8 @@ METHOD = (
     f"*harmed* if it ends over {HARM} points below its source-only model. The untuned peers "
     "get acclimate's features: logistic regression, the same on centred domains, SKADA's CORAL and "
     "subspace alignment, and on tables LightGBM. *Best peer* has the best mean in its row. *The "
-    "whole command* is `acclimate adapt` with the plan that it makes for two CPU cores, which has "
-    "no time for tuning. Each release is compared with its own source-only model. Pictures, text "
-    "and sound were embedded on an H100 GPU, and each release ran on its own."
+    "whole command* is `acclimate adapt` with no options, from the files. The encoders are those "
+    "that it chooses for this machine."
 )
 VERDICT_METHOD = (
     "The runs of [the main benchmark](#every-kind-of-data), and three controls for each of its "
@@ -74,23 +71,13 @@ def gains_table(runs, caption):
     return Table(caption, [*columns, "Sets left out", "Harmed", "Worst"], rows)
 
 
-def commands_table(runs, folders, caption):
-    """The whole command of each release, against that release's own source-only model."""
+def commands_table(runs):
     rows = []
     for title, own in [*by_suite(runs), ("**All**", runs)]:
-        rows.append([title])
-        for folder in folders:
-            files = (folder / f"{r.suite}--{r.pair}--{r.draw}.json" for r in own.itertuples())
-            found = pd.DataFrame([json.loads(file.read_text()) for file in files])
-            gains, word = found["adapted_accuracy"] - found["baseline_accuracy"], found["verdict"]
-            is_false = (word == "helped") & (gains <= 0) | (word == "hurt") & (gains >= 0)
-            rows[-1] += (
-                found["accuracy"].mean(),
-                *harm(found["accuracy"], found["baseline_accuracy"]),
-            )
-            rows[-1].append(f"{is_false.sum()} of {(word != 'unsure').sum()}")
-    each = ([folder.name, "Harmed", "Worst", "False claims"] for folder in folders)
-    return Table(f"{caption}: the whole command", ["Data", *(c for one in each for c in one)], rows)
+        before, after = own["baseline"], own["accuracy"]
+        rows.append([title, before.mean(), after.mean(), *harm(after, before)])
+    columns = ["Data", "Source only", "acclimate", "Harmed", "Worst"]
+    return Table(f"{SHARES[False]}: the whole command", columns, rows)
 
 
 def candidates_table(runs):
@@ -140,6 +127,8 @@ def main():
     arguments.add_argument("--no-peers", action="store_true")
     options = arguments.parse_args()
     firsts = [c for c in cases(options.data, options.out / "inputs", options.only) if not c.draw]
+    # In this process, since a worker has one thread and so would choose smaller encoders.
+    commands = pd.DataFrame(map(partial(adapt_and_embed, options), firsts))
     found = each_in_parallel(partial(measure, options), firsts, options.workers)
     runs = pd.DataFrame([run for pair in found for run in pair])
     runs = runs.reindex(columns=runs.columns.union(["peers", *PAPER.values()]))
@@ -147,12 +136,9 @@ def main():
     plain = runs[runs["control"] == ""].copy()
     plain["left out"] = left_out.accuracy(plain)
 
-    folders = [] if options.backbone else sorted((options.out / "commands").glob("*"), reverse=True)
-    tables, keep = [], is_standard(arguments, options)
-    for is_uneven, own in plain.groupby(plain["draw"] > 0):
-        tables.append(gains_table(own, SHARES[is_uneven]))
-        tables += [commands_table(own, folders, SHARES[is_uneven])] if folders else []
-    tables += [candidates_table(plain), paper_table(plain)]
+    own, uneven = (gains_table(one, SHARES[key]) for key, one in plain.groupby(plain["draw"] > 0))
+    tables = [own, commands_table(commands), uneven, candidates_table(plain), paper_table(plain)]
+    keep = is_standard(arguments, options)
     save("adapting", "Every kind of data", METHOD, tables, keep)
     tables = verdict_tables(runs.join(left_out.judged(runs)))
     save("verdict", "The verdict and the estimate", VERDICT_METHOD, tables, keep)

@@ -6,10 +6,12 @@ from itertools import combinations_with_replacement
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 from cached_features import Features
-from draws import DRAWS
+from draws import DRAWS, labels_of
 from suites import kept
 
+import acclimate
 from acclimate.adapters.average import CANDIDATES, Average
 from acclimate.adapters.contrastive import Spaces
 from acclimate.adapters.reweighting import ClassPriors
@@ -95,9 +97,34 @@ def peers(case, folder, backbone):
     return found
 
 
+def whole_command(case, backbone):
+    """The accuracies in the files that `adapt` writes."""
+    run, found = acclimate.adapt(case.source, case.target, backbone=backbone, quiet=True), {}
+    for key, name in (("baseline", "baseline_predictions"), ("accuracy", "predictions")):
+        table = pd.read_csv(run.folder / f"{name}.csv", dtype=str, keep_default_na=False)
+        folders = table["id"].str.split("/").str[0]
+        truth = folders if case.target.is_dir() else labels_of(case.target).astype(str)
+        found[key] = 100 * np.mean(table["label"].str.lstrip("'") == truth)
+    return found
+
+
+def places(options, case):
+    return options.out / (options.backbone or "").replace("/", "-"), f"{case.name}.json"
+
+
+def adapt_and_embed(options, case):
+    """Return the command's record, and keep the pair's features, which it has just cached."""
+    out, name = places(options, case)
+    print(case.pair, flush=True)
+    with silenced():
+        found = kept(out / "commands" / name, partial(whole_command, case, options.backbone))
+        Features.of(case, out / "features", options.backbone)
+    return found | {"suite": case.suite}
+
+
 def measure(options, case):
     """Return a record for each run of the pair. Those of earlier calls are kept under --out."""
-    out, name = options.out / (options.backbone or "").replace("/", "-"), f"{case.name}.json"
+    out, name = places(options, case)
     arguments = case, out / "features", options.backbone
     with silenced():
         runs = kept(out / "adapting" / name, partial(with_draws, *arguments))

@@ -3,7 +3,6 @@
 It runs on the features that `adapting` keeps under --out, and a simulated labeller answers.
 """
 
-import json
 from functools import cache, partial
 
 import numpy as np
@@ -176,23 +175,6 @@ def settling_table(runs):
     return Table("Settling", [*columns, "Accuracy missed, %", "Gain missed, %"], rows)
 
 
-def release_table(runs, folders):
-    """Another release's whole command with 20 labels, on the runs that `whole_command` has kept."""
-    rows = []
-    for folder in folders:
-        files = [folder / f"{r.suite}--{r.pair}--{r.draw}.json" for r in runs.itertuples()]
-        theirs = [
-            json.loads(f.read_text())["updated_accuracy"] if f.exists() else None for f in files
-        ]
-        both = runs.assign(theirs=np.array(theirs, float)).dropna(subset=["theirs", "ours 20"])
-        for (suite, draw), own in both.groupby(["suite", "draw"]):
-            shares, means = "Uneven" if draw else "Own", own[["theirs", "ours 20"]].mean()
-            rows.append([folder.name, SUITES[suite], shares, len(own), *means])
-    columns = ["Release", "Data", "Class shares", "Runs", "That release", "This one"]
-    caption = "With 20 labels, beside an earlier release's commands with their own encoder"
-    return Table(caption, columns, rows)
-
-
 def main():
     arguments = with_case_options(parser(__doc__))
     arguments.set_defaults(only=KINDS)
@@ -202,8 +184,6 @@ def main():
     runs = pd.DataFrame([run for pair in found for run in pair])
     captions = "With each target's own class shares", "With uneven class shares"
     tables = [learning_table(own, captions[draw]) for draw, own in runs.groupby("draw")]
-    if folders := sorted((options.out / "commands with 20 labels").glob("*")):
-        tables.append(release_table(runs, folders))
     keep = is_standard(arguments, options)
     save("labels", "A few labels", METHOD, [*tables, settling_table(runs)], keep)
 
