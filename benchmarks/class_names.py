@@ -13,8 +13,7 @@ PLAIN, READER = "facebook/dinov2-small", "google/siglip-base-patch16-224"
 METHOD = (
     f"The source-only model (`--recipe reference`) on {ITEMS} random pictures a domain of PACS, so "
     "each pair's figure is uncertain by about 4 points. With codes, the classes are called c0 to "
-    "c6. The sample of sketches holds one house and three people, and the names do not make up "
-    "for that."
+    "c6. The sample of sketches holds one house and three people."
 )
 
 

@@ -36,7 +36,7 @@ def write_inputs(root):
     wide = ",".join(f"x{number}" for number in range(10**6))
     (root / "a million columns.csv").write_text(f"{wide},label\n" + f"{'1,' * 10**6}a\n" * 20)
     pd.DataFrame(np.zeros((2, 50_000))).add_prefix("x").to_parquet(root / "50,000 columns.parquet")
-    many = pd.DataFrame({"x": 0.5, "label": np.arange(300_000)})
+    many = pd.DataFrame({"x": 0.5, "label": [f"class {n}" for n in range(300_000)]})
     many.to_csv(root / "300,000 classes.csv", index=False)
 
 

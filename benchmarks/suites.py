@@ -95,8 +95,7 @@ def kept(path, measure):
 
 def skip_pictures():
     """They are slow, and nobody looks at these reports."""
-    for name in ("feature_maps", "finding_plot"):
-        patch(f"acclimate.report.figures.{name}", return_value=None).start()
+    patch("acclimate.report.figures.map_points", return_value=None).start()
 
 
 def parser(description):
