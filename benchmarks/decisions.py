@@ -80,7 +80,8 @@ def labels_for(metric, chances, share):
 
 
 def metric_table(runs):
-    header("Pair", "LightGBM", "SourceOnly", "Delivered", "Difference", "Verdict")
+    columns = "Pair", "LightGBM", "Source only", "Delivered", "Against LightGBM", "Verdict"
+    header(*columns, caption="AUC on tables with two classes, with `--metric auc`")
     results, scored = [], []
     for run, trees in runs:
         summary, positive = run.summary, run.summary["decision"]["positive"]
@@ -102,7 +103,8 @@ def metric_table(runs):
         scored.append(run)
     means = [f"{mean:.3f}" for mean in np.mean(results, 0)]
     row("Mean", *means[:4], "")
-    header("Mean of the same probabilities", "At 0.5", "At the metric's threshold", "Worst change")
+    columns = "Metric", "At 0.5", "At the metric's threshold", "Worst change"
+    header(*columns, caption="Mean scores of the same probabilities, at two thresholds")
     for title, place in (("F1", 4), ("Balanced accuracy", 6)):
         worst = min(one[place + 1] - one[place] for one in results)
         row(title, *means[place : place + 2], f"{worst:+.3f}")
@@ -138,7 +140,8 @@ def unknown_table(data, out, rows):
         "Known: --unknown",
         "Unknown share",
         "Estimated",
-        "Recall",
+        "Recall of unknown items",
+        caption="Classes that the source lacks, in percent",
     )
     results, closed_runs = [], []
     for seed, (group, name, source, target, keys) in enumerate(open_pairs(data, rows), 10):
@@ -184,7 +187,8 @@ def triage_trials(run, size, max_error):
 
 
 def triage_table(groups):
-    header("Runs", "--max-error", "Labels", "Held", "Worst pair", "Accepted", "Could be")
+    columns = "Runs", "`--max-error`", "Labels", "Held, %", "In the worst pair", "Accepted, %"
+    header(*columns, "The most that could be", caption="Triage")
     for group, runs in groups.items():
         for max_error, size in ((0.05, 0), (0.05, 200)):
             trials = [np.mean(list(triage_trials(run, size, max_error)), 0) for run in runs]
@@ -214,8 +218,11 @@ def main():
     triage_table(groups)
     method = (
         f"LightGBM keeps its defaults. For `--unknown`, {REMOVED:.0%} of the classes are removed "
-        "from the source, and both runs are scored on the known ones. In triage, accepting "
-        "nothing counts as holding. Novelty's constants were developed on these sets."
+        "from the source, and the closed-set run keeps them all. Both are scored on the known "
+        "classes, and AUROC is that of `novelty` for finding the others. Novelty's constants were "
+        "developed on these sets. Triage *held* if the accepted items had no more errors than "
+        "asked for, which is also so if none was accepted. With 0 labels it rests on the estimate, "
+        f"and otherwise each pair is audited {TRIAGE_AUDITS} times."
     )
     save("decisions", "Metrics, unknown classes and triage", method, PRINTED, not options.only)
 

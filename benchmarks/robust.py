@@ -10,7 +10,6 @@ from saved import Table, save
 from suites import acclimate, assignments, parser, timed_adapt
 
 from acclimate import load
-from acclimate.deploy.evaluate import robust_accuracy
 from acclimate.modalities.images.formats import ImageFormat, load_pixels
 from acclimate.modalities.reading import read
 from acclimate.research.experiment import split_labelled
@@ -71,7 +70,8 @@ def compare_attacks(run, test):
     """Both get the same steps and the same number of attempts, on the same images."""
     import torchattacks
 
-    model, items = load(run).module, read(test, labelled=True)
+    predictor, items = load(run), read(test, labelled=True)
+    model = predictor.module
     items = items.select(np.random.default_rng(0).permutation(len(items))[:ATTACKED])
     images = model.to_inputs(load_pixels(items, model.layout)[0])
     labels = torch.tensor([model.classes.index(name) for name in items.labels])
@@ -80,7 +80,7 @@ def compare_attacks(run, test):
         ("linf", 4 / 255, torchattacks.PGD),
     ):
         began = time.monotonic()
-        ours = robust_accuracy(model, items, norm, epsilon)
+        ours = predictor.evaluate(items, attack=norm, epsilon=epsilon)["robust_accuracy"]
         middle = time.monotonic()
         attack = peer(
             RowMajorGradients(model),
