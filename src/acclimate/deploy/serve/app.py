@@ -102,7 +102,7 @@ class Connection(HttpToolsProtocol):
         if self._timer:
             self._timer.cancel()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._header_bytes += len(data)
         super().data_received(data)
         if self._header_bytes > SMALL_BYTES and not self.transport.is_closing():

@@ -118,12 +118,13 @@ def _channel_order(items: Items, layout: SeriesFormat) -> list[int]:
                 f"{layout.channels}. {SHAPES}"
             )
         return list(range(count))
-    exact_last = sorted(names, key=layout.names.__contains__)  # So that `V` does not hide `v`.
-    place_of = {column_key(name): names.index(name) for name in exact_last}
+    known = set(layout.names)  # Exact names come last, so that `V` does not hide `v`.
+    exact_last = sorted(enumerate(names), key=lambda channel: channel[1] in known)
+    place_of = {column_key(name): place for place, name in exact_last}
     if missing := [name for name in layout.names if column_key(name) not in place_of]:
         raise AcclimateError(f"{items.name} lacks the source's channels {listing(missing)}.")
     order = [place_of[column_key(name)] for name in layout.names]
-    if extra := [name for place, name in enumerate(names) if place not in order]:
+    if extra := np.delete(names, order).tolist():
         warn(f"Ignoring columns of {items.name} that the source lacks: {listing(extra)}.")
     return order
 

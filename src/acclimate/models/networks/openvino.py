@@ -36,17 +36,22 @@ Graph = dict[str, bytes]
 """The files graph.xml and graph.bin, in OpenVINO's own format, which holds no code."""
 
 
-def convert(module: nn.Module, example: Sequence[Tensor], free_axes: Sequence[int] = ()) -> Graph:
-    """Trace a module, for inputs shaped like `example` except along `free_axes`.
-
-    It goes through the frontend itself, since `openvino.convert_model` sends telemetry.
-    """
-    openvino, free = silent_openvino(), torch.export.ShapesCollection()
-    decoders = importlib.import_module("openvino.frontend.pytorch.fx_decoder")
+def exported(
+    module: nn.Module, example: Sequence[Tensor], free_axes: Sequence[int]
+) -> torch.export.ExportedProgram:
+    """Trace a module, for inputs shaped like `example` except along `free_axes`."""
+    free = torch.export.ShapesCollection()
     for tensor in example:
         free[tensor] = dict.fromkeys(free_axes, torch.export.Dim.DYNAMIC)
+    return torch.export.export(module, tuple(example), dynamic_shapes=free)
+
+
+def convert(module: nn.Module, example: Sequence[Tensor], free_axes: Sequence[int] = ()) -> Graph:
+    """Convert through the frontend itself, since `openvino.convert_model` sends telemetry."""
+    openvino = silent_openvino()
+    decoders = importlib.import_module("openvino.frontend.pytorch.fx_decoder")
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        program = torch.export.export(module, tuple(example), dynamic_shapes=free)
+        program = exported(module, example, free_axes)
         traced = decoders.TorchFXPythonDecoder.from_exported_program(program, dynamic_shapes=False)
     frontend = openvino.frontend.FrontEndManager().load_by_framework("pytorch")
     converted = frontend.convert(frontend.load(traced))
@@ -145,6 +150,8 @@ class Conversion:
 
     def _filled(self, inputs: Tensor) -> Tensor:
         """Repeat the items until they are a full batch."""
+        if len(inputs) == self.batch_size:
+            return inputs
         return inputs[torch.arange(self.batch_size) % len(inputs)]
 
     def _read(self) -> Compiled | None:
