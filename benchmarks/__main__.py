@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from saved import outdated, source
+from saved import source, up_to_date
 
 FOLDER = Path(__file__).parent
 
@@ -23,12 +23,17 @@ def scripts():
     }
 
 
+def outdated():
+    """The benchmarks whose result is missing or from another source. `gpu` saves none."""
+    return set(scripts()) - up_to_date() - {"gpu"}
+
+
 def show(_):
     old = outdated()
     for name, purpose in scripts().items():
         print(f"{name + '*' * (name in old):<18} {purpose}")
     if old:
-        print("\n* Its saved result was measured on another version of src/.")
+        print("\n* It has no result that was measured on this version of src/.")
 
 
 def prepare(options):
@@ -45,7 +50,7 @@ def run(options):
 
 
 def run_all(options):
-    """Run every benchmark whose result is from another source, and return 1 if any fails."""
+    """Run every benchmark whose result is out of date, and return 1 if any fails."""
     if not (version := source()):
         print("Commit the changes in src/ first, so that results can name them.", file=sys.stderr)
         return 2

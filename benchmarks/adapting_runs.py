@@ -6,9 +6,9 @@ from itertools import combinations_with_replacement
 from unittest.mock import patch
 
 import numpy as np
-import pandas as pd
 from cached_features import Features
-from draws import DRAWS, labels_of
+from draws import DRAWS
+from suites import accuracy as accuracy_of_file
 from suites import kept
 
 import acclimate
@@ -16,6 +16,7 @@ from acclimate.adapters.average import CANDIDATES, Average
 from acclimate.adapters.contrastive import Spaces
 from acclimate.adapters.reweighting import ClassPriors
 from acclimate.console import silenced
+from acclimate.modalities.reading import read
 from acclimate.selection import delivery
 
 VOTES = 8
@@ -99,13 +100,10 @@ def peers(case, folder, backbone):
 
 def whole_command(case, backbone):
     """The accuracies in the files that `adapt` writes."""
-    run, found = acclimate.adapt(case.source, case.target, backbone=backbone, quiet=True), {}
-    for key, name in (("baseline", "baseline_predictions"), ("accuracy", "predictions")):
-        table = pd.read_csv(run.folder / f"{name}.csv", dtype=str, keep_default_na=False)
-        folders = table["id"].str.split("/").str[0]
-        truth = folders if case.target.is_dir() else labels_of(case.target).astype(str)
-        found[key] = 100 * np.mean(table["label"].str.lstrip("'") == truth)
-    return found
+    run = acclimate.adapt(case.source, case.target, backbone=backbone, quiet=True)
+    truth = read(case.target, labelled=True)
+    files = {"baseline": "baseline_predictions.csv", "accuracy": "predictions.csv"}
+    return {key: accuracy_of_file(run.folder / name, truth) for key, name in files.items()}
 
 
 def places(options, case):

@@ -22,7 +22,7 @@ from acclimate.modalities.reading import modality_of, read, read_dataset
 from acclimate.models.networks.embedder import Embedder
 from acclimate.models.networks.hardware import EAGER, has_bfloat16
 from acclimate.models.networks.network import SequenceEncoder
-from acclimate.models.networks.openvino import Conversion, FromTokens
+from acclimate.models.networks.openvino import Conversion, FromTokens, exported
 from acclimate.pipeline.job import Job, load_job_data
 from acclimate.training.recipe import Runner
 
@@ -75,11 +75,8 @@ def peers(module, example, file):
             return module(*batch)
 
     names = [f"input{number}" for number in range(len(example))]
-    free, axes = torch.export.ShapesCollection(), [0, 1] if len(names) > 1 else [0]
-    for tensor in example:
-        free[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     with warnings.catch_warnings(action="ignore"):
-        program = torch.export.export(module, example, dynamic_shapes=free)
+        program = exported(module, example, free_axes=[0, 1] if len(names) > 1 else [0])
         torch.onnx.export(program, f=file, input_names=names, verbose=False)
 
     def fed(batch):

@@ -180,6 +180,9 @@ def main():
     arguments.set_defaults(only=KINDS)
     options = arguments.parse_args()
     firsts = [c for c in cases(options.data, options.out / "inputs", options.only) if not c.draw]
+    with silenced():  # In this process, since a worker has one thread and so smaller encoders.
+        for case in firsts:
+            Features.of(case, options.out / "features")
     found = each_in_parallel(partial(measure_pair, options.out), firsts, options.workers)
     runs = pd.DataFrame([run for pair in found for run in pair])
     captions = "With each target's own class shares", "With uneven class shares"

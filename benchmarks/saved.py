@@ -38,10 +38,11 @@ def source():
     return None if is_edited else git("rev-parse", "--short=10", "HEAD:src")
 
 
-def outdated():
-    """The benchmarks that have a result which was measured on another source."""
+def up_to_date():
+    """The benchmarks that have results, all of which were measured on this source."""
     results, now = [json.loads(file.read_text()) for file in RESULTS.glob("*.json")], source()
-    return {one["benchmark"] for one in results if not now or one.get("source") != now}
+    stale = {one["benchmark"] for one in results if not now or one.get("source") != now}
+    return {one["benchmark"] for one in results} - stale
 
 
 def cell(value):

@@ -38,6 +38,7 @@ PARTS = {
     "Speed and limits": [
         "timings",
         "embedding",
+        "views",
         "speed",
         "scale",
         "plan_times",
