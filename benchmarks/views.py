@@ -1,7 +1,6 @@
-"""What embedding more views, or none, does to the default's accuracy on pictures and sound."""
+"""How the default's accuracy on pictures and sound depends on the number of views."""
 
 from dataclasses import replace
-from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -14,23 +13,27 @@ from suites import is_standard, parser
 
 from acclimate.console import silenced
 from acclimate.models import view_embedding
+from acclimate.models.formats import InputFormat
 from acclimate.models.view_embedding import ViewPairs
 
 KINDS = ["photos", "sound"]
 """On PACS and Office almost every answer is right already, so they would hide a difference."""
+ITEMS = 16
 METHOD = (
     "The [contrastive map](guides/pictures.md) learns from a sample of "
     "[views](glossary.md#view), and embedding them is most of the time that `adapt` adds to one "
     "pass. These are the pairs of [the main benchmark](#every-kind-of-data), with their own class "
-    "shares and with its three uneven draws. *The default* is the mean accuracy with two separate "
-    "samples of the usual size, and *twice as many* uses both at once. The other columns are gains "
-    "over the default. The standard error is over pairs."
+    "shares and with its three uneven draws. Each family of views is applied to two samples of "
+    f"{ITEMS} items a domain. The accuracy is the mean with either sample alone, and the gains are "
+    f"over that. Standard errors are over pairs. The default takes {ITEMS} pictures, and twice as "
+    "many clips."
 )
 
 
-def with_second_sample(case, folder):
+@patch.object(InputFormat, "viewed_items", ITEMS)
+def with_second_sample(case):
     """The pair's features, and as many views again, of the items that come next in turn."""
-    features, sample = Features.of(case, folder), view_embedding._sample
+    features, sample = Features.embedded(case, None), view_embedding._sample
 
     def later(domain, turn, count):
         return sample(domain, turn + len(features.data.views), count)
@@ -51,9 +54,9 @@ def measure(embedded):
         return run[run["delivered"]]
 
     def run(draw):
-        default = np.mean([accuracy(first, draw), accuracy(second, draw)])
-        gains = {"twice": accuracy(both, draw) - default, "none": accuracy({}, draw) - default}
-        return gains | {"default": default, "suite": case.suite, "pair": case.pair}
+        single = np.mean([accuracy(first, draw), accuracy(second, draw)])
+        gains = {"twice": accuracy(both, draw) - single, "none": accuracy({}, draw) - single}
+        return gains | {"single": single, "suite": case.suite, "pair": case.pair}
 
     return list(map(run, DRAWS))
 
@@ -62,7 +65,7 @@ def row(title, runs):
     by_pair = runs.groupby("pair")[["twice", "none"]].mean()
     twice, none = (f"{by_pair[name].mean():+.2f} ({by_pair[name].sem():.2f})" for name in by_pair)
     span = f"{runs['twice'].min():+.1f} to {runs['twice'].max():+.1f}"
-    return [title, len(by_pair), runs["default"].mean(), twice, span, none]
+    return [title, len(by_pair), runs["single"].mean(), twice, span, none]
 
 
 def main():
@@ -71,12 +74,17 @@ def main():
     options = arguments.parse_args()
     firsts = [c for c in cases(options.data, options.out / "inputs", options.only) if not c.draw]
     with silenced():
-        embedded = list(map(partial(with_second_sample, folder=options.out / "features"), firsts))
+        embedded = list(map(with_second_sample, firsts))
     found = each_in_parallel(measure, embedded, options.workers)
     runs = pd.DataFrame([run for pair in found for run in pair])
     rows = [row(SUITES[suite], own) for suite, own in runs.groupby("suite", sort=False)]
-    columns = ["Data", "Pairs", "The default", "Twice as many (standard error)"]
-    table = Table("", [*columns, "In single runs", "No views"], [*rows, row("**All**", runs)])
+    columns = [
+        "Data",
+        "Pairs",
+        f"Accuracy with {ITEMS}",
+        "Gain with twice as many (standard error)",
+    ]
+    table = Table("", [*columns, "Its range over single runs", "Gain with no views"], rows)
     save("views", "The number of views", METHOD, [table], is_standard(arguments, options))
 
 

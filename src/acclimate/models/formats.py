@@ -135,6 +135,9 @@ class InputFormat(Settings):
     row_type: ClassVar[type[np.generic]] = np.float32
     attackable: ClassVar[bool] = False
     """Whether inputs are levels in [0, 1], as `training.attacks` needs."""
+    viewed_items: ClassVar[int] = 32
+    """How many items of each domain are embedded under each family of views. A few are enough,
+    because the contrastive map needs only their main directions."""
 
     kind: str
 
@@ -201,14 +204,6 @@ class InputFormat(Settings):
                 stacked = torch.cat([inputs] * count) if count > 1 else inputs
                 made += self.make_view(stacked, name, views).chunk(count)
         return made
-
-    @property
-    def viewed_items(self) -> int:
-        """How many items of each domain are embedded under each family of views.
-
-        A few are enough, because the contrastive map needs only their main directions.
-        """
-        return 16
 
     @property
     def view_families(self) -> tuple[str, ...]:

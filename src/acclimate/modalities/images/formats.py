@@ -35,6 +35,7 @@ WORTH_CACHING_BYTES = 5_000_000
 class ImageFormat(InputFormat):
     row_type: ClassVar[type[np.generic]] = np.uint8
     attackable: ClassVar[bool] = True
+    viewed_items: ClassVar[int] = 16  # More gain nothing here, as benchmarks/views.py shows.
 
     kind: Literal["images"] = "images"
     size: int

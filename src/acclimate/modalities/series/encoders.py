@@ -63,7 +63,6 @@ def _bridged(inputs: Tensor) -> Signals:
 
 class SeriesFormat(signals.SignalFormat):
     padding: ClassVar[float] = np.nan
-    viewed_items: ClassVar[int] = 32  # More than usual, because series are cheap to embed.
 
     kind: Literal["series"] = "series"
     channels: int = Field(ge=1, le=MOST_CHANNELS)
