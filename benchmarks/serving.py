@@ -21,13 +21,14 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 import numpy as np
 import pandas as pd
-from saved import Table, save
+from saved import Table, git, save
 from suites import acclimate, pairs, parser
 
 PAIRS = ("heart-cleveland-hungary", "adult-college-degree", "readmission-emergency-referral")
 ROUNDS, SINGLE_ROWS, BATCHES, BATCH_ROWS = 10, 30, 2, 1000
 CLIENTS, STEPS = 16, 10
 SECONDS_TO_START = 120
+RELEASE = "61b32e5"
 
 
 def save_peer(source, folder, has_signature):
@@ -200,7 +201,14 @@ def agreement(server, run, pair, scratch):
     return 100 * np.mean(pd.DataFrame(json.loads(answer)["predictions"])["label"] == expected)
 
 
-def side_by_side(pair, out, release):
+def released_source(folder):
+    """Unpack the release from the clone's history, and return the environment that runs it."""
+    git("archive", "--output", folder / "release.tar", RELEASE, "src")
+    shutil.unpack_archive(folder / "release.tar", folder, filter="data")
+    return {"PYTHONPATH": str(folder / "src")}
+
+
+def side_by_side(pair, out):
     run, rows = run_for(pair, out), read_rows(pair.target).drop(columns="label")
 
     def rounds(requests, size):
@@ -211,14 +219,11 @@ def side_by_side(pair, out, release):
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         servers = {"acclimate": stack.enter_context(started("acclimate", "serve", run))}
-        if release:
-            old = scratch / "released"
-            acclimate(
-                "adapt", pair.source, pair.target, "--out", old, environment={"PYTHONPATH": release}
-            )
-            servers["acclimate at 61b32e5"] = stack.enter_context(
-                started("acclimate", "serve", old, PYTHONPATH=release)
-            )
+        old, old_code = scratch / "released", released_source(scratch)
+        acclimate("adapt", pair.source, pair.target, "--out", old, environment=old_code)
+        servers[f"acclimate at {RELEASE}"] = stack.enter_context(
+            started("acclimate", "serve", old, **old_code)
+        )
         for name, has_signature in (("MLflow", True), ("MLflow, no signature", False)):
             save_peer(read_rows(pair.source), folder := scratch / str(has_signature), has_signature)
             command = "mlflow", "models", "serve", "-m", folder, "--env-manager", "local"
@@ -266,7 +271,6 @@ def main():
     arguments = parser(__doc__)
     arguments.add_argument("--only", choices=("speed", "load"))
     arguments.add_argument("--requests", type=int, default=400_000, help="of the load test")
-    arguments.add_argument("--release", help="the src folder of commit 61b32e5, to time it too")
     arguments.add_argument("--monitor-every", type=int, default=10_000, help="in the load test")
     options = arguments.parse_args()
     named = {pair.name: pair for pair in pairs(options.data, "business")}
@@ -275,7 +279,7 @@ def main():
         titles = ["Table", "Server", "One row: median ms", "95th percentile ms"]
         titles += [f"{CLIENTS} clients: requests a second", "acclimate's lead"]
         titles += ["1,000 rows: rows a second", "Labels equal to `predict`'s, %"]
-        rows = [row for pair in chosen for row in side_by_side(pair, out, options.release)]
+        rows = [row for pair in chosen for row in side_by_side(pair, out)]
         method = (
             "`python benchmarks/serving.py DATA --only speed`. acclimate serves its default run. "
             "The peer is `mlflow models serve` on an ordinal encoder and LightGBM with its "
