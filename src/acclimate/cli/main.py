@@ -73,7 +73,9 @@ def run() -> None:
     # Idle OpenBLAS threads spin for 2^26 cycles, and so take the cores from OpenMP's.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     # torch and its dependencies make a million objects, which the collector would scan many times.
-    gc.set_threshold(50_000, 20, 100)
+    # A server must collect often, since each call of LightGBM leaves a reference cycle.
+    if sys.argv[1:2] != ["serve"]:
+        gc.set_threshold(50_000, 20, 100)
     status = 0
     try:
         main()

@@ -21,7 +21,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -414,13 +414,16 @@ def watching(watch: Watch) -> Iterator[None]:
     with suppress(OSError):
         (watch.folder / STATUS).unlink()  # It may be about another run.
     command = [sys.executable, "-P", "-m", __name__, json.dumps(watch, default=str)]
-    process, is_over = subprocess.Popen(command, stdin=subprocess.PIPE), threading.Event()
+    # Python's own allocator keeps a whole megabyte for each object that outlives its batch.
+    environment = os.environ | {"PYTHONMALLOC": "malloc"}
+    start = partial(subprocess.Popen, command, stdin=subprocess.PIPE, env=environment)
+    process, is_over = start(), threading.Event()
 
     def restart_when_ended() -> None:
         nonlocal process
         while process.wait() and not is_over.wait(SECONDS_BEFORE_RESTART):
             warn(f"Monitoring stopped with status {process.returncode}. Starting it again.")
-            process = subprocess.Popen(command, stdin=subprocess.PIPE)
+            process = start()
 
     (supervisor := threading.Thread(target=restart_when_ended, daemon=True)).start()
     try:
