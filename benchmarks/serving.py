@@ -22,7 +22,7 @@ os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 import numpy as np
 import pandas as pd
 from saved import Table, git, save
-from suites import acclimate, pairs, parser
+from suites import acclimate, is_standard, pairs, parser
 
 PAIRS = ("heart-cleveland-hungary", "adult-college-degree", "readmission-emergency-referral")
 ROUNDS, SINGLE_ROWS, BATCHES, BATCH_ROWS = 10, 30, 2, 1000
@@ -203,12 +203,15 @@ def agreement(server, run, pair, scratch):
 
 def released_source(folder):
     """Unpack the release from the clone's history, and return the environment that runs it."""
-    git("archive", "--output", folder / "release.tar", RELEASE, "src")
-    shutil.unpack_archive(folder / "release.tar", folder, filter="data")
+    if not git("rev-parse", "--quiet", "--verify", f"{RELEASE}^{{commit}}"):
+        raise SystemExit(f"This clone lacks commit {RELEASE}. Run git fetch --unshallow first.")
+    folder.mkdir(parents=True, exist_ok=True)
+    git("archive", "--output", archive := folder / "release.tar", RELEASE, "src")
+    shutil.unpack_archive(archive, folder, filter="data")
     return {"PYTHONPATH": str(folder / "src")}
 
 
-def side_by_side(pair, out):
+def side_by_side(pair, out, old_code):
     run, rows = run_for(pair, out), read_rows(pair.target).drop(columns="label")
 
     def rounds(requests, size):
@@ -219,7 +222,7 @@ def side_by_side(pair, out):
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         servers = {"acclimate": stack.enter_context(started("acclimate", "serve", run))}
-        old, old_code = scratch / "released", released_source(scratch)
+        old = scratch / "released"
         acclimate("adapt", pair.source, pair.target, "--out", old, environment=old_code)
         servers[f"acclimate at {RELEASE}"] = stack.enter_context(
             started("acclimate", "serve", old, **old_code)
@@ -247,6 +250,17 @@ def side_by_side(pair, out):
         ]
 
 
+def caught_up(server, sent):
+    """Wait until no full batch is left, and return the number that were monitored."""
+    deadline = time.monotonic() + SECONDS_TO_START
+    while time.monotonic() < deadline:
+        state = json.loads(server.get("/status"))["monitoring"]
+        time.sleep(1)  # The memory of a batch is freed just after its status is written.
+        if sent - state["skipped"] < (state["batches"] + 1) * state["every"]:
+            return state["batches"]
+    raise SystemExit(f"Monitoring did not catch up: {state}")
+
+
 def under_load(pair, out, requests, every):
     rows = read_rows(pair.target).drop(columns="label")
     bodies = [request_for(rows[n : n + 1]) for n in range(len(rows))]
@@ -254,51 +268,52 @@ def under_load(pair, out, requests, every):
     with ExitStack() as stack:
         run = Path(stack.enter_context(tempfile.TemporaryDirectory()), "run")
         shutil.copytree(run_for(pair, out), run)
-        server = stack.enter_context(started("acclimate", "serve", run, "--monitor-every", every))
-        for step in range(1, STEPS + 1):
-            rate, failed = crowd(server, bodies, requests // STEPS)
-            monitored = json.loads(server.get("/status"))["monitoring"]["batches"]
-            yield [
-                f"{step * requests // STEPS:,}",
-                failed,
-                round(rate),
-                monitored,
-                server.megabytes(),
-            ]
+        plain = stack.enter_context(started("acclimate", "serve", run))
+        watched = stack.enter_context(started("acclimate", "serve", run, "--monitor-every", every))
+        step = requests // STEPS
+        for sent in range(step, requests + 1, step):
+            rates, failed = zip(
+                *(crowd(one, bodies, step) for one in (plain, watched)), strict=True
+            )
+            busy, batches = watched.megabytes(), caught_up(watched, sent)
+            alone = round(rates[0]), plain.megabytes()
+            monitoring = round(rates[1]), batches, busy, watched.megabytes()
+            yield [f"{sent:,}", sum(failed), *alone, *monitoring]
 
 
 def main():
     arguments = parser(__doc__)
-    arguments.add_argument("--only", choices=("speed", "load"))
     arguments.add_argument("--requests", type=int, default=400_000, help="of the load test")
     arguments.add_argument("--monitor-every", type=int, default=10_000, help="in the load test")
     options = arguments.parse_args()
     named = {pair.name: pair for pair in pairs(options.data, "business")}
     chosen, out = [named[name] for name in PAIRS], options.out / "serving"
-    if options.only != "load":
-        titles = ["Table", "Server", "One row: median ms", "95th percentile ms"]
-        titles += [f"{CLIENTS} clients: requests a second", "acclimate's lead"]
-        titles += ["1,000 rows: rows a second", "Labels equal to `predict`'s, %"]
-        rows = [row for pair in chosen for row in side_by_side(pair, out)]
-        method = (
-            "`python benchmarks/serving.py DATA --only speed`. acclimate serves its default run. "
-            "The peer is `mlflow models serve` on an ordinal encoder and LightGBM with its "
-            "defaults, saved with and without a signature. Each has one worker and gets the same "
-            f"`dataframe_split` requests from one client, in turns: {ROUNDS * SINGLE_ROWS} single "
-            f"rows and {ROUNDS * BATCHES} batches. Then {CLIENTS} clients, which share the "
-            "machine, send single rows for three turns of two seconds."
-        )
-        save("serving", "Serving", method, [Table("Beside MLflow", titles, rows)])
-    if options.only != "speed":
-        titles = ["Requests so far", "Failed", "Requests a second", "Batches monitored", "MB"]
-        rows = list(under_load(chosen[0], out, options.requests, options.monitor_every))
-        method = (
-            f"`python benchmarks/serving.py DATA --only load`. {CLIENTS} clients send single rows "
-            f"of the heart table to one worker, with `--monitor-every {options.monitor_every}`. "
-            "Memory is that of the server and its monitoring process together. The clients "
-            "shared the machine."
-        )
-        save("serving-load", "Serving under load", method, [Table("Under load", titles, rows)])
+    keep, old_code = is_standard(arguments, options), released_source(out.resolve() / RELEASE)
+
+    titles = ["Table", "Server", "One row: median ms", "95th percentile ms"]
+    titles += [f"{CLIENTS} clients: requests a second", "acclimate's lead"]
+    titles += ["1,000 rows: rows a second", "Labels equal to `predict`'s, %"]
+    rows = [row for pair in chosen for row in side_by_side(pair, out, old_code)]
+    method = (
+        "acclimate serves its default run. "
+        "The peer is `mlflow models serve` on an ordinal encoder and LightGBM with its "
+        "defaults, saved with and without a signature. Each has one worker and gets the same "
+        f"`dataframe_split` requests from one client, in turns: {ROUNDS * SINGLE_ROWS} single "
+        f"rows and {ROUNDS * BATCHES} batches. Then {CLIENTS} clients, which share the "
+        "machine, send single rows for three turns of two seconds."
+    )
+    save("serving", "Serving", method, [Table("Beside MLflow", titles, rows)], keep)
+
+    titles = ["Requests so far", "Failed", "Requests a second", "MB"]
+    titles += ["With monitoring: requests a second", "Batches", "MB while busy", "MB at rest"]
+    rows = list(under_load(chosen[0], out, options.requests, options.monitor_every))
+    method = (
+        f"{CLIENTS} clients, which share the machine, send single rows of the heart table to two "
+        f"servers in turn. The second has `--monitor-every {options.monitor_every}`, and its "
+        "memory includes the monitoring process. That is read as soon as a turn's requests end, "
+        "when a batch is usually being checked, and again when no batch is left."
+    )
+    save("serving-load", "Serving under load", method, [Table("Under load", titles, rows)], keep)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from suites import is_standard, parser
 import acclimate
 from acclimate.extras import silent_onnxruntime
 
-ROWS, ROUNDS = 5000, 3
+ROWS, ROUNDS = 5000, 5
 ITEMS, MANY_ITEMS = 400, 4000
 BARE_PREDICT = """
 import sys, lightgbm, pandas as pd
@@ -50,7 +50,7 @@ ENCODED = {
     "clips": ("wild/audio/spoken_digits/american", "wild/audio/spoken_digits/european"),
 }
 METHOD = """\
-Each figure is the median of three rounds in which the contenders take turns. The encoders and \
+Each figure is the median of five rounds in which the contenders take turns. The encoders and \
 the growth are timed once. Commands are timed whole, by the clock, with compiled bytecode as after \
 an install. *Adult* is 5,000 + 5,000 real rows of 11 columns, and *made up* as many generated ones \
 of 50. The bare scripts use pandas and LightGBM with its defaults. A bare call is \
