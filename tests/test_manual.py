@@ -1,5 +1,6 @@
 import ast
 import inspect
+import json
 import re
 import shlex
 from pathlib import Path
@@ -97,6 +98,17 @@ def test_the_benchmarks_import_only_names_that_exist():
         for node in ast.walk(ast.parse(script.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("acclimate"):
                 exec(ast.unparse(node), {})
+
+
+def test_the_readmes_table_has_the_saved_figures_with_sets_left_out():
+    saved = json.loads((ROOT / "benchmarks/results/adapting.json").read_text("utf-8"))
+    own, _, uneven, *_ = (table["rows"] for table in saved["tables"])
+    section = (ROOT / "README.md").read_text("utf-8").partition("## Results")[2]
+    lines = [line.replace("*", "") for line in section.splitlines() if line.startswith("| ")]
+    for line, natural, thinned in zip(lines[1:], own, uneven, strict=True):
+        figures = *natural[1:4], natural[7], natural[9], thinned[2], thinned[7], thinned[9]
+        expected = [round(float(figure), 1) for figure in figures]
+        assert list(map(float, line.split("|")[2:-1])) == expected
 
 
 def test_the_demo_files_overwrite_nothing(cli, tmp_path):
