@@ -27,7 +27,7 @@ from suites import acclimate, is_standard, pairs, parser
 PAIRS = ("heart-cleveland-hungary", "adult-college-degree", "readmission-emergency-referral")
 ROUNDS, SINGLE_ROWS, BATCHES, BATCH_ROWS = 10, 30, 2, 1000
 CLIENTS, STEPS = 16, 10
-SECONDS_TO_START = 120
+LONGEST_WAIT_SECONDS = 120
 RELEASE = "61b32e5"
 
 
@@ -98,7 +98,7 @@ def started(*arguments, **environment):
         process = subprocess.Popen(
             command, stdout=log, stderr=log, start_new_session=True, env=os.environ | environment
         )
-        server, deadline = Server(process, port), time.monotonic() + SECONDS_TO_START
+        server, deadline = Server(process, port), time.monotonic() + LONGEST_WAIT_SECONDS
         try:
             while True:
                 try:
@@ -252,7 +252,7 @@ def side_by_side(pair, out, old_code):
 
 def caught_up(server, sent):
     """Wait until no full batch is left, and return the number that were monitored."""
-    deadline = time.monotonic() + SECONDS_TO_START
+    deadline = time.monotonic() + LONGEST_WAIT_SECONDS
     while time.monotonic() < deadline:
         state = json.loads(server.get("/status"))["monitoring"]
         time.sleep(1)  # The memory of a batch is freed just after its status is written.

@@ -24,9 +24,9 @@ METHOD = (
     "[views](glossary.md#view), and embedding them is most of the time that `adapt` adds to one "
     "pass. These are the pairs of [the main benchmark](#every-kind-of-data), with their own class "
     "shares and with its three uneven draws. Each family of views is applied to two samples of "
-    f"{ITEMS} items a domain. The accuracy is the mean with either sample alone, and the gains are "
-    f"over that. Standard errors are over pairs. The default takes {ITEMS} pictures, and twice as "
-    "many clips."
+    f"{ITEMS} items a domain. The difference between the two is due to chance alone. The gains "
+    "are over their mean, and standard errors are over pairs. The default takes the first sample "
+    "for pictures, and twice as many items for clips."
 )
 
 
@@ -54,9 +54,10 @@ def measure(embedded):
         return run[run["delivered"]]
 
     def run(draw):
-        single = np.mean([accuracy(first, draw), accuracy(second, draw)])
+        alone = {"first": accuracy(first, draw), "second": accuracy(second, draw)}
+        single = np.mean([*alone.values()])
         gains = {"twice": accuracy(both, draw) - single, "none": accuracy({}, draw) - single}
-        return gains | {"single": single, "suite": case.suite, "pair": case.pair}
+        return alone | gains | {"suite": case.suite, "pair": case.pair}
 
     return list(map(run, DRAWS))
 
@@ -65,7 +66,7 @@ def row(title, runs):
     by_pair = runs.groupby("pair")[["twice", "none"]].mean()
     twice, none = (f"{by_pair[name].mean():+.2f} ({by_pair[name].sem():.2f})" for name in by_pair)
     span = f"{runs['twice'].min():+.1f} to {runs['twice'].max():+.1f}"
-    return [title, len(by_pair), runs["single"].mean(), twice, span, none]
+    return [title, len(by_pair), runs["first"].mean(), runs["second"].mean(), twice, span, none]
 
 
 def main():
@@ -81,8 +82,9 @@ def main():
     columns = [
         "Data",
         "Pairs",
-        f"Accuracy with {ITEMS}",
-        "Gain with twice as many (standard error)",
+        "Accuracy with the first sample",
+        "With the second",
+        "Gain with both (standard error)",
     ]
     table = Table("", [*columns, "Its range over single runs", "Gain with no views"], rows)
     save("views", "The number of views", METHOD, [table], is_standard(arguments, options))
