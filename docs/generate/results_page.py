@@ -9,7 +9,8 @@ RESULTS = Path(__file__).resolve().parents[2] / "benchmarks" / "results"
 INTRODUCTION = """\
 Every measured figure of acclimate stands here, with its method and machine. To measure one again, \
 give the benchmark's name to `python benchmarks run NAME DATA`; `benchmarks/README.md` says how to \
-get the data.
+get the data. The machines share a name but differ up to threefold in speed, so compare times only \
+within one section.
 
 Unless a section says otherwise, accuracies are in percent, gains in points, and figures from one \
 seed. No run sees a target label, but **the defaults were developed on these same data**, so \
