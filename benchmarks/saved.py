@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
@@ -20,10 +21,11 @@ class Table:
 
 
 def machine():
-    facts = Path("/proc/cpuinfo")
-    lines = facts.read_text().splitlines() if facts.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.processor()}, {os.cpu_count()} cores"
+    """Cloud processors of very different speed share one name, and bfloat16 tells them apart."""
+    file = Path("/proc/cpuinfo")
+    facts = file.read_text() if file.exists() else ""
+    name = found[1] if (found := re.search(r"model name\s*: (.*)", facts)) else platform.processor()
+    return f"{name}{' with bfloat16' * ('bf16' in facts)}, {os.cpu_count()} cores"
 
 
 def git(*arguments):

@@ -3,6 +3,7 @@ import inspect
 import json
 import re
 import shlex
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
@@ -102,11 +103,17 @@ def test_the_benchmarks_import_only_names_that_exist():
 
 def test_the_readmes_table_has_the_saved_figures_with_sets_left_out():
     saved = json.loads((ROOT / "benchmarks/results/adapting.json").read_text("utf-8"))
-    own, _, uneven, *_ = (table["rows"] for table in saved["tables"])
+    # Of the two columns called "Worst", a dict keeps the later, which is with sets left out.
+    own, _, uneven, *_ = (
+        [dict(zip(table["columns"], row, strict=True)) for row in table["rows"]]
+        for table in saved["tables"]
+    )
     section = (ROOT / "README.md").read_text("utf-8").partition("## Results")[2]
     lines = [line.replace("*", "") for line in section.splitlines() if line.startswith("| ")]
+    of_own = itemgetter("Runs", "Source only", "Best peer", "Sets left out", "Worst")
+    of_uneven = itemgetter("Source only", "Sets left out", "Worst")
     for line, natural, thinned in zip(lines[1:], own, uneven, strict=True):
-        figures = *natural[1:4], natural[7], natural[9], thinned[2], thinned[7], thinned[9]
+        figures = of_own(natural) + of_uneven(thinned)
         expected = [round(float(figure), 1) for figure in figures]
         assert list(map(float, line.split("|")[2:-1])) == expected
 
