@@ -10,41 +10,20 @@ import left_out
 import numpy as np
 import pandas as pd
 from adapting_runs import adapt_and_embed, measure
-from draws import MOST_ITEMS, SUITES, cases, each_in_parallel, with_case_options
+from draws import SUITES, cases, each_in_parallel, with_case_options
 from left_out import HARM
 from saved import Table, save
 from suites import is_standard, parser
 
 from acclimate.adapters.average import CANDIDATES
 
-METHOD = (
-    "Every pair is run with the target's own class shares, and three times with *uneven* ones: its "
-    "classes are thinned by a draw from Dirichlet(1), as in RLSbench (Garg et al. 2023). Accuracy "
-    f"is on the target itself. PACS and Office are cut to {MOST_ITEMS['pacs']} pictures a domain, "
-    f"and text to {MOST_ITEMS['text']:,}. *acclimate* is the default, on features that were "
-    "embedded once. *Sets left out* is the same with the average's weights, and the limit on how "
-    "far a table's classes may overlap, chosen on the other data sets alone. The candidates "
-    "themselves were designed with all these sets in view, except those cut into thirds. A run is "
-    f"*harmed* if it ends over {HARM} points below its source-only model. The untuned peers "
-    "get acclimate's features: logistic regression, the same on centred domains, SKADA's CORAL and "
-    "subspace alignment, and on tables LightGBM. *Best peer* has the best mean in its row. *The "
-    "whole command* is `acclimate adapt` with no options, from the files. The encoders are those "
-    "that it chooses for this machine."
-)
-VERDICT_METHOD = (
-    "The runs of [the main benchmark](#every-kind-of-data), and three controls for each of its "
-    "pairs. In the first, the target is an uneven draw from half of the source. In the others, an "
-    "uneven target's class shares are stated with `--target-shares`: truly, or with each class "
-    "given its neighbour's share. Each data set is scored with the chance and the estimate fitted "
-    "to the other sets. A *claim* is a verdict of `helped` or `hurt`."
-)
 SHARES = {False: "With each target's own class shares", True: "With uneven class shares"}
 PAPER = {
     "Source only": "source-only",
-    "Centring": "centred without the map",
-    "With the contrastive map": "centred",
-    "With self-training": "self-trained without the map",
-    "With both": "self-trained",
+    "Centred": "centred without the map",
+    "Centred, with contrastive learning": "centred",
+    "Centred, with self-training": "self-trained without the map",
+    "Centred, with both": "self-trained",
     "The average": "adapted",
 }
 
@@ -68,7 +47,7 @@ def gains_table(runs, caption):
         fair = own["left out"].mean(), *harm(own["left out"], own["baseline"])
         rows.append([title, len(own), *means, *ours, *fair])
     columns = ["Data", "Runs", "Source only", "Best peer", "acclimate", "Harmed", "Worst"]
-    return Table(caption, [*columns, "Sets left out", "Harmed", "Worst"], rows)
+    return Table(caption, [*columns, "acclimate, sets left out", "Harmed", "Worst"], rows)
 
 
 def commands_table(runs):
@@ -86,7 +65,15 @@ def candidates_table(runs):
         rows.append(["**The average**" if name == "adapted" else name.capitalize()])
         for _, own in averaged.groupby(averaged["draw"] > 0):
             rows[-1] += own[name].mean(), *harm(own[name], own["baseline"])
-    columns = ["Candidate", "Own shares", "Harmed", "Worst", "Uneven", "Harmed", "Worst"]
+    columns = [
+        "Candidate",
+        "Accuracy, own shares",
+        "Harmed",
+        "Worst",
+        "Accuracy, uneven shares",
+        "Harmed",
+        "Worst",
+    ]
     return Table(f"Each candidate, in the {len(averaged)} runs that get the average", columns, rows)
 
 
@@ -106,8 +93,8 @@ def verdict_tables(runs):
         rows.append(
             [title, len(own), *effect, int(claims), *own[["error", "covered", "width"]].mean()]
         )
-    columns = ["Data", "Runs", "Gain", "Harmed", "Worst", "Claims"]
-    columns += ["The estimate's error", "Its interval holds, %", "Its width"]
+    columns = ["Data", "Runs", "Gain", "Harmed", "Worst", "Verdict is not `unsure`"]
+    columns += ["Error of the estimate", "Range contains the truth, %", "Width of the range"]
     ranges = main.groupby(pd.cut(main["chance"], [0, 0.6, 0.7, 0.8, 1]), observed=True)
     chances = [
         [
@@ -139,9 +126,9 @@ def main():
     own, uneven = (gains_table(one, SHARES[key]) for key, one in plain.groupby(plain["draw"] > 0))
     tables = [own, commands_table(commands), uneven, candidates_table(plain), paper_table(plain)]
     keep = is_standard(arguments, options)
-    save("adapting", "Every kind of data", METHOD, tables, keep)
+    save("adapting", tables, keep)
     tables = verdict_tables(runs.join(left_out.judged(runs)))
-    save("verdict", "The verdict and the estimate", VERDICT_METHOD, tables, keep)
+    save("verdict", tables, keep)
     print("\nFitted to all the sets:", left_out.best_weights(plain))
     print(left_out.calibration(runs[~runs["control"].str.contains("stated")]))
 

@@ -3,15 +3,13 @@
 import os
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from draws import each_in_parallel, labels_of, write_part
-from saved import Table, gain, save
+from saved import DOCS, Table, gain, save
 from suites import acclimate, assignments, is_standard, parser
 
-DOCS = Path(__file__).parents[1] / "docs"
 SHIFTS = {
     "MNIST-M": ("digits/mnist_train.npz", "digits/mnistm_train.npz"),
     "Signs": ("wild/images/traffic_signs/germany", "wild/images/traffic_signs/belgium"),
@@ -23,16 +21,6 @@ RECIPES += ["st", "cl", "stoc"]
 SHORTENED = [name.rpartition(":")[2] for name in RECIPES if name not in ("tent", "shot")]
 SMALL = assignments(**{"depth": 1, "pretrain.method": "simclr"})
 SMALL += assignments(**{f"{name}.steps": 600 for name in [*SHORTENED, "source"]})
-METHOD = """\
-One `compare --recipes` command for each shift: MNIST to MNIST-M, German to Belgian traffic signs, \
-aerial scenes from UC Merced to RSSCN7, and PACS's photos to its paintings. A three-convolution \
-network trains from scratch at 32 px with the paper's views, for 600 steps a stage on 32 labelled \
-items each, and pretrains with SimCLR. `tent` and `shot` go on from `erm`, for 1 and 15 passes. \
-MMD is [the guide's method](guides/research.md), kept outside the package. A third of each target \
-is held out for scoring. \
-Every method has its default settings, and none was tuned on a score. ± is the standard \
-deviation over three seeds. Gains are paired by seed, with 95% intervals that are not corrected \
-for their number, and that leave out the luck of the test items."""
 
 
 def compared(job):
@@ -82,7 +70,7 @@ def main():
     ]
     if is_whole := is_standard(arguments, options):
         shutil.copy(place / "MNIST-M" / "curves.png", DOCS / "figures" / "curves-mnistm.png")
-    save("baselines", "STOC beside the standard baselines", METHOD, tables, is_whole)
+    save("baselines", tables, is_whole)
 
 
 if __name__ == "__main__":

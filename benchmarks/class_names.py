@@ -10,11 +10,6 @@ import acclimate
 
 ITEMS = 84
 PLAIN, READER = "facebook/dinov2-small", "google/siglip-base-patch16-224"
-METHOD = (
-    f"The source-only model (`--recipe reference`) on {ITEMS} random pictures a domain of PACS, so "
-    "each pair's figure is uncertain by about 4 points. With codes, the classes are called c0 to "
-    "c6. The sample of sketches holds one house and three people."
-)
 
 
 def accuracy(source, target, backbone):
@@ -34,7 +29,7 @@ def main():
         scores = accuracy(*named, PLAIN), accuracy(*coded, READER), accuracy(*named, READER)
         rows.append([pair.title, *scores])
     columns = ["Pair", "DINOv2", "SigLIP, with codes", "SigLIP, with names"]
-    save("class_names", "Class names", METHOD, [with_mean("", columns, rows)])
+    save("class_names", [with_mean("", columns, rows)])
 
 
 if __name__ == "__main__":

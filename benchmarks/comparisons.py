@@ -1,8 +1,10 @@
 """acclimate compare with the paper's views and with ours, under three shifts and under none."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
-from saved import Table, gain, save
+from saved import DOCS, Table, gain, save
 from suites import acclimate, assignments, parser
 
 from acclimate.research.demo import demo_data
@@ -11,13 +13,6 @@ RECIPES = ["ERM", "ST", "CL", "STOC"]
 GAINS = ["ST over ERM", "CL over ERM", "STOC over ST", "STOC over CL"]
 SMALL = assignments(**{"depth": 1, "pretrain.method": "simclr"})  # The paper's method at 32 px.
 SHORT = ["--seeds", 5, *assignments(steps=400)]
-METHOD = (
-    "`compare` trains a three-convolution network from scratch, for 400 steps a stage and five "
-    "seeds: with SimCLR on images, and SwAV on series (activities, right arm to left). MNIST-M is "
-    "scored on its test file, the demo pair and the series on their targets. CIFAR-10 has no "
-    "shift: 2,000 labels in a pool of 20,000, with 800 steps and three seeds. ± is the standard "
-    "deviation. Gains are paired by seed, with 95% intervals not corrected for their number."
-)
 
 
 def write(accuracies, gains, probes, ablation):
@@ -26,9 +21,13 @@ def write(accuracies, gains, probes, ablation):
         Table("Accuracy", ["Data, views", *RECIPES], accuracies),
         Table("Gains, bold where the interval excludes zero", ["Data, views", *GAINS], gains),
         Table("Linear heads on the frozen encoders (demo, paper)", probed, probes),
-        Table("Pretraining on the source alone", ["Recipe", "Accuracy", "Target adds"], ablation),
+        Table(
+            "Pretraining on the source alone",
+            ["Recipe", "Accuracy", "Gain from also pretraining on the target"],
+            ablation,
+        ),
     ]
-    save("comparisons", "Contrastive learning and self-training, from scratch", METHOD, tables)
+    save("comparisons", tables)
 
 
 def studies(data, out):
@@ -67,6 +66,7 @@ def main():
     for name, views, arguments in studies(options.data, out):
         acclimate("compare", *arguments, "--views", views, "--out", out / f"{name}-{views}")
         found[f"{name}, {views}"] = tables_of(out / f"{name}-{views}")
+    shutil.copy(out / "MNIST-M-paper" / "figure.png", DOCS / "figures" / "compare-mnistm.png")
     demo, added = found["Demo, paper"]
     write(
         [[name, *scores["accuracy"][RECIPES]] for name, (scores, _) in found.items()],

@@ -174,7 +174,9 @@ def alarm_table(groups):
             if faults
         ]
         rows.append([title, share([bool(f) for f in found.values()]), "; ".join(called)])
-    return saved.Table("Natural shifts called a fault", ["Shifts", "Called", "Which"], rows)
+    return saved.Table(
+        "Natural shifts that were mistaken for a fault", ["The data", "False alarms", "Which"], rows
+    )
 
 
 def main():
@@ -186,15 +188,8 @@ def main():
     wild = [*domains(data, "tables", ".csv"), *domains(data, "signals", ".npz")]
     others = [*domains(data, "sites", ".csv"), *domains(data, "regression", ".csv")]
     others += [(pair.family, pair.source, pair.target) for pair in pairs(data, "gas")]
-    method = (
-        f"{DRAWS} faults of each kind are put into up to {BATCH:,} items of the target of each "
-        "pair of wild tables and series, in random columns that are neither 90% empty nor 90% one "
-        "value. `monitor` knows the source and other items of the target; `check` and `adapt` "
-        "know only the source. Rescaling is by a factor from 2.2 to 1,000, either way. The rules "
-        "were written with the wild pairs in view."
-    )
     tables = [recall_table(injected(wild, arguments.seed)), alarm_table(natural([*wild, *others]))]
-    saved.save("data_faults", "Data faults", method, tables)
+    saved.save("data_faults", tables)
 
 
 if __name__ == "__main__":

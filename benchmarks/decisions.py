@@ -80,7 +80,7 @@ def labels_for(metric, chances, share):
 
 
 def metric_table(runs):
-    columns = "Pair", "LightGBM", "Source only", "Delivered", "Against LightGBM", "Verdict"
+    columns = "Pair", "LightGBM", "Source only", "Delivered", "Gain over LightGBM", "Verdict"
     header(*columns, caption="AUC on tables with two classes, with `--metric auc`")
     results, scored = [], []
     for run, trees in runs:
@@ -103,7 +103,7 @@ def metric_table(runs):
         scored.append(run)
     means = [f"{mean:.3f}" for mean in np.mean(results, 0)]
     row("Mean", *means[:4], "")
-    columns = "Metric", "At 0.5", "At the metric's threshold", "Worst change"
+    columns = "Metric", "At 0.5", "At the metric's threshold", "Change in the worst pair"
     header(*columns, caption="Mean scores of the same probabilities, at two thresholds")
     for title, place in (("F1", 4), ("Balanced accuracy", 6)):
         worst = min(one[place + 1] - one[place] for one in results)
@@ -135,11 +135,11 @@ def unknown_table(data, out, rows):
     """The closed-set run has the whole source, and is scored on the same items."""
     header(
         "Pair",
-        "AUROC",
-        "Known: closed set",
-        "Known: --unknown",
-        "Unknown share",
-        "Estimated",
+        "AUC of `novelty`",
+        "Accuracy, trained on all classes",
+        "Accuracy with `--unknown`",
+        "True unknown share",
+        "Estimated share",
         "Recall of unknown items",
         caption="Classes that the source lacks, in percent",
     )
@@ -187,8 +187,15 @@ def triage_trials(run, size, max_error):
 
 
 def triage_table(groups):
-    columns = "Runs", "`--max-error`", "Labels", "Held, %", "In the worst pair", "Accepted, %"
-    header(*columns, "The most that could be", caption="Triage")
+    columns = (
+        "Runs",
+        "`--max-error`",
+        "Labels",
+        "Within the limit, %",
+        "The same in the worst pair, %",
+        "Accepted, %",
+    )
+    header(*columns, "The most that could be accepted, %", caption="Triage")
     for group, runs in groups.items():
         for max_error, size in ((0.05, 0), (0.05, 200)):
             trials = [np.mean(list(triage_trials(run, size, max_error)), 0) for run in runs]
@@ -216,15 +223,7 @@ def main():
     if options.only != "tables":
         groups["Office and intents"] = unknown_table(options.data, out, options.rows)
     triage_table(groups)
-    method = (
-        f"LightGBM keeps its defaults. For `--unknown`, {REMOVED:.0%} of the classes are removed "
-        "from the source, and the closed-set run keeps them all. Both are scored on the known "
-        "classes, and AUROC is that of `novelty` for finding the others. Novelty's constants were "
-        "developed on these sets. Triage *held* if the accepted items had no more errors than "
-        "asked for, which is also so if none was accepted. With 0 labels it rests on the estimate, "
-        f"and otherwise each pair is audited {TRIAGE_AUDITS} times."
-    )
-    save("decisions", "Metrics, unknown classes and triage", method, PRINTED, not options.only)
+    save("decisions", PRINTED, not options.only)
 
 
 if __name__ == "__main__":

@@ -30,13 +30,6 @@ PAIRS = {
     "Signs": ("wild/images/traffic_signs/germany", "wild/images/traffic_signs/belgium"),
 }
 ITEMS, BATCH, STEPS, SEEDS = 4000, 32, 500, 5
-METHOD = """\
-Both libraries train the same three-convolution network from the same weights, for about 500 steps \
-of 32 + 32 pictures, with the same AdamW, schedule and weight of the loss. Speed is by CPU time on \
-one core. SKADA has no augmentation, so neither uses any. SKADA's default discriminator ends in a \
-softmax over one output, and so passes no gradient: it is given ours. Its reversed gradient is at \
-full strength from the start, where ours grows as in the paper. There are at most 4,000 pictures a \
-domain, and the score is on the unlabelled ones. ± is the standard deviation over five seeds."""
 
 
 class Discriminator(torch.nn.Module):
@@ -126,10 +119,16 @@ def main():
             scores = [f"{row.mean():.1f} ± {row.std(ddof=1):.1f}" for row in one[:, 0]]
             lead, speed = np.mean(one[1, 0] - one[2, 0]), np.median(one[2, 1] / one[1, 1])
             rows.append([method, name, *scores, f"{lead:+.1f}", f"{speed:.2f} x"])
-    columns = ["Method", "Shift", "ERM", "acclimate", "SKADA", "Lead", "Speed"]
-    save(
-        "deep_peers", "DANN and Deep CORAL beside SKADA", METHOD, [Table("Accuracy", columns, rows)]
-    )
+    columns = [
+        "Method",
+        "Shift",
+        "ERM",
+        "acclimate",
+        "SKADA",
+        "acclimate minus SKADA",
+        "acclimate's speed",
+    ]
+    save("deep_peers", [Table("Accuracy", columns, rows)])
 
 
 if __name__ == "__main__":

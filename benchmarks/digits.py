@@ -7,11 +7,6 @@ from saved import Table, save
 from suites import acclimate, pairs, parser, timed_adapt
 
 RECIPES = ["erm", "st", "cl", "stoc", "auto"]
-METHOD = (
-    "`acclimate demo` adapts scikit-learn's digits to 5,000 MNIST images, and is scored on those. "
-    "Then `adapt` runs with no options on each pair's training files, and is scored on the "
-    "target's test file. Seconds are for the whole command."
-)
 
 
 def write(demo, shifts):
@@ -19,7 +14,7 @@ def write(demo, shifts):
         Table("The demo", [*(f"`{name}`" for name in RECIPES), "Seconds", "Peak GB"], [demo]),
         Table("Three shifts", ["Pair", "Source only", "`auto`", "Seconds", "Peak GB"], shifts),
     ]
-    save("digits", "Digits, from scratch", METHOD, tables)
+    save("digits", tables)
 
 
 def demo():

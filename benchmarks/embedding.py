@@ -36,19 +36,13 @@ KINDS = {
     "clips": (*(f"wild/audio/spoken_digits/{name}" for name in ("american", "greek")), {}, None),
 }
 PEER_BATCH = {"photos": 8, "texts": 16, "clips": 16}
-METHOD = (
-    "The median of three rounds, with DINOv2-small on photos at 224 px, e5-base-v2 on reviews of "
-    "up to 128 tokens, and whisper-small on spoken digits. acclimate starts from files with "
-    "an empty feature cache. The peers get decoded, normalised tensors, sorted by length. Runtimes "
-    "in bfloat16 appear only on a CPU that has it. The cosine is to PyTorch's features."
-)
 
 
 def write(found, keep=True):
     """`found` has each kind's cells, by column."""
     rows = [[kind, *cells.values()] for kind, cells in found.items()]
-    table = Table("Items a second", ["Items", *next(iter(found.values()))], rows)
-    save("embedding", "Frozen encoders", METHOD, [table], keep)
+    table = Table("Items per second", ["Items", *next(iter(found.values()))], rows)
+    save("embedding", [table], keep)
 
 
 def some(path, count):
@@ -140,9 +134,9 @@ def measure(kind, data, count, rounds, scratch):
     ]
     fastest = max(rate for name, rate in rates.items() if name != "acclimate")
     return rates | {
-        "Share of the fastest": f"{rates['acclimate'] / fastest:.0%}",
-        "Least cosine": f"{cosines.min():.6f}",
-        "Accuracy moved": right[0] - right[1],
+        "Speed beside the fastest peer": f"{rates['acclimate'] / fastest:.0%}",
+        "Lowest cosine similarity": f"{cosines.min():.6f}",
+        "Change in accuracy": right[0] - right[1],
     }
 
 

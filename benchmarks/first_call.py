@@ -62,13 +62,8 @@ def main():
             ("The same without its lock", False, options.control_starts),
         )
     ]
-    method = (
-        "Each start is a process forked from one that has imported OpenVINO and never called it. "
-        f"It compiles a stored graph, as a run with a cached encoder does, and {THREADS} threads "
-        f"make their first call at once. It has hung if it runs for {options.patience:g} seconds."
-    )
     table = Table("Processes that hung", ["Code", "Starts", "Hung"], rows)
-    save("first_call", "First calls to a converted encoder", method, [table])
+    save("first_call", [table])
 
 
 if __name__ == "__main__":

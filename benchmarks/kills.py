@@ -23,16 +23,11 @@ PROGRAM = (
     "loop.SECONDS_BETWEEN_CHECKPOINTS, loop.CHECKPOINT_TIME_SHARE = 0, 0.3; print(flush=True); "
     "main()"
 )
-METHOD = (
-    "`kill -9` strikes short digit runs at random moments, while checkpoints are written almost "
-    "continuously. Each run is resumed until it ends, and its `predictions.csv` is compared, byte "
-    "for byte, with an uninterrupted run's."
-)
 
 
 def write(kills, runs, identical):
     table = Table("Resumed runs", ["Kills", "Runs", "Identical"], [[kills, runs, identical]])
-    save("kills", "Interruptions", METHOD, [table])
+    save("kills", [table])
 
 
 def attempt(root, out, kill_after=None):

@@ -33,14 +33,6 @@ CASES = {
 }
 """Each one's folder, source and target, and the target's size. A small table is repeated."""
 MOST_LABELS, KILLED_AFTER, SECONDS_TO_LOOK = 80, 15, 0.3
-METHOD = (
-    "Headless Chromium types each item's true label into the page of `acclimate label`, "
-    f"{SECONDS_TO_LOOK} seconds after it appears, until the question is settled or there are "
-    f"{MOST_LABELS} labels. The server is killed and started again after {KILLED_AFTER}. A start "
-    "is timed from the command until the server answers, and until the first item is on the page. "
-    "The first start also chooses the items. The next item is timed in the browser, from the key "
-    "to its appearing. The browser shares the two cores with the server."
-)
 TIMER = """() => {
   window.waits = [];
   let pressed;
@@ -129,11 +121,11 @@ def main():
             run = Run(shutil.copytree(folder / "adapted", folder / "run"))
             size = f"{run.summary().counts.target:,}"
             rows.append([title, size, *measure(run, target, browser.new_page())])
-    columns = ["Data", "Target items", "First start, s", "To its first item"]
-    columns += ["Later start, s", "To its first item"]
-    columns += ["Next item: median, ms", "95th percentile", "Slowest"]
+    columns = ["Data", "Target items", "First start, s", "Until the first item, s"]
+    columns += ["Later start, s", "Until the first item, s"]
+    columns += ["Next item: median, ms", "95th percentile, ms", "Slowest, ms"]
     columns += ["Labels", "The page then says", "Update, s"]
-    save("labelling_page", "The labelling page", METHOD, [Table("", columns, rows)])
+    save("labelling_page", [Table("", columns, rows)])
 
 
 if __name__ == "__main__":

@@ -23,20 +23,6 @@ from acclimate.labels.scoring import Scorer
 KINDS = ["photos", "pacs", "office", "text", "sound", "series", "sensor", "gas", "business"]
 SIZES, MORE, LABEL_WEIGHT, FEWEST_LEFT = (10, 20, 50), 2.5, 5, 20
 LOOKS, AUDITS, NEAR_TEN = range(20, 201, 5), 10, (8, 12)
-METHOD = (
-    "A simulated labeller answers for the items that `acclimate label` and `audit` ask about, in "
-    "one order for each run. Every pair is run with its own class shares and with one uneven draw, "
-    "on the features of [the main benchmark](#every-kind-of-data). The *peer* is a logistic head, "
-    "refitted on the centred source and as many random labels, each of which weighs "
-    f"{LABEL_WEIGHT}. Both are scored on the items that neither was given, and a run counts if at "
-    f"least {FEWEST_LEFT} are left. *Worst* is the worst run with 20 labels, against its "
-    f"source-only model. For the last table, each run is audited once, or {AUDITS} times if its "
-    "true gain or loss is near 10 points. An audit is "
-    f"looked at after every {LOOKS.step} labels, up to {LOOKS[-1]}. It is *wrong* if it stops at "
-    "the wrong verdict, or at none though the models are 10 points apart. It *misses* if an "
-    "interval ever excludes the truth. The way of picking typical items, and two constants of the "
-    "update, were chosen with all these sets in view."
-)
 
 
 def peer(data, given, truth):
@@ -155,7 +141,7 @@ def learning_table(runs, caption):
             [title, int(own["ours 10"].count()), own["source 10"].mean(), *means, *leads, worst]
         )
     columns = [title for count in SIZES for title in (f"**{count} labels**", "Peer")]
-    columns += [f"{count} against the peer's {round(MORE * count)}" for count in SIZES[:2]]
+    columns += [f"{count} labels minus the peer with {round(MORE * count)}" for count in SIZES[:2]]
     return Table(caption, ["Data", "Runs", "Source only", *columns, "Worst"], rows)
 
 
@@ -171,8 +157,12 @@ def settling_table(runs):
     for title, mask in ranges.items():
         shares = 100 * each[mask][["wrong", "accuracy", "difference"]].mean()
         rows.append([title, int(mask.sum()), f"{each[mask]['labels'].median():.0f}", *shares])
-    columns = ["True gain or loss", "Audits", "Median labels to settle", "Wrong, %"]
-    return Table("Settling", [*columns, "Accuracy missed, %", "Gain missed, %"], rows)
+    columns = ["True gain or loss", "Audits", "Labels needed, median", "Wrong answer, %"]
+    return Table(
+        "How soon an audit gives an answer",
+        [*columns, "Interval misses the accuracy, %", "Interval misses the gain, %"],
+        rows,
+    )
 
 
 def main():
@@ -188,7 +178,7 @@ def main():
     captions = "With each target's own class shares", "With uneven class shares"
     tables = [learning_table(own, captions[draw]) for draw, own in runs.groupby("draw")]
     keep = is_standard(arguments, options)
-    save("labels", "A few labels", METHOD, [*tables, settling_table(runs)], keep)
+    save("labels", [*tables, settling_table(runs)], keep)
 
 
 if __name__ == "__main__":

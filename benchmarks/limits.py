@@ -15,15 +15,11 @@ from PIL import Image
 from saved import Table, save
 
 CAP = 2 * 10**9
-METHOD = (
-    "`adapt` gets inputs far past its stated limits, such as 900-megapixel images and a million "
-    "columns, under a 2 GB memory cap. Each must be refused with a message that names the limit."
-)
 
 
 def write(count, seconds):
     table = Table("Refusals", ["Inputs refused", "Seconds, at most"], [[count, seconds]])
-    save("limits", "Inputs past the limits", METHOD, [table])
+    save("limits", [table])
 
 
 def write_inputs(root):

@@ -18,15 +18,6 @@ TRAINING_SHARE, UNMOVED_BATCHES, SERIOUS_LOSS = 0.7, 3, 10
 SOURCE_ROWS, BATCH_ROWS = 1500, 500
 TOLERANCE, GRAVE_LOSS = 0.05, 0.2
 HISTORIES, BATCHES, LABELS = 8, 50, 100
-METHOD = (
-    f"Each run is trained on {TRAINING_SHARE:.0%} of up to {SOURCE_ROWS:,} rows of a source table. "
-    f"The rest gives the unmoved batches, and the accuracy from which a loss is counted. A moved "
-    f"batch is {BATCH_ROWS} rows of a target. CBPE is NannyML's estimate from calibrated "
-    "probabilities. Errors are those of the estimated accuracy, in points. For harm, the test "
-    f"itself is given {LABELS} labels a batch, drawn from the model's real hits and misses: "
-    f"{HISTORIES} histories a source, of {BATCHES} batches that lose no more than the tolerance, "
-    "and first batches that lose 20 points or more."
-)
 
 
 def shuffled(path, rows):
@@ -117,12 +108,20 @@ def alarm_table(unmoved, moved):
         f"Loss of {SERIOUS_LOSS} points or more": moved[moved["Loss"] >= SERIOUS_LOSS],
         "Smaller loss": moved[moved["Loss"] < SERIOUS_LOSS],
     }
-    rows = [["Unmoved", len(unmoved), sum(status != "ok" for status in unmoved), *[""] * 4]]
+    rows = [["No shift", len(unmoved), sum(status != "ok" for status in unmoved), *[""] * 4]]
     for name, part in groups.items():
         errors = [(part[key] - part["Accuracy"]).abs().mean() for key in ("Estimate", "CBPE")]
         counts = (part["Status"] != "ok"), part["CBPE alarm"], part["Covered"]
         rows.append([name, len(part), *(int(one.sum()) for one in counts), *errors])
-    columns = ["Batches", "Count", "Alarms", "CBPE's", "Interval covers", "Error", "CBPE's error"]
+    columns = [
+        "Batches",
+        "Count",
+        "Alarms",
+        "CBPE's alarms",
+        "Ranges that contain the truth",
+        "Error of the estimate",
+        "CBPE's error",
+    ]
     return Table("Without labels", columns, rows)
 
 
@@ -138,16 +137,16 @@ def main():
         for key, values in kept(path, partial(score_source, source, targets)).items():
             found[key] += values
     titles = {
-        "false": "Harmless histories",
-        "real": "Real losses of 20 points or more",
-        "least": "Losses of just 20 points",
+        "false": "Histories without harm",
+        "real": "Real batches that lose 20 points or more",
+        "least": "Simulated batches that lose exactly 20 points",
     }
     rows = [[title, len(found[key]), 100 * np.mean(found[key])] for key, title in titles.items()]
     tables = [
         alarm_table(found["unmoved"], pd.DataFrame(found["moved"])),
         Table("With labels", ["", "Trials", "Harm confirmed, %"], rows),
     ]
-    save("monitor", "Monitoring", METHOD, tables)
+    save("monitor", tables)
 
 
 if __name__ == "__main__":

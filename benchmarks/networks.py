@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import user_networks
 from draws import each_in_parallel, files_in, kept_in_draw, labels_of, write_part
+from left_out import HARM
 from saved import Table, save
 from suites import is_standard, kept, pairs, parser, skip_pictures, timed_adapt
 
@@ -43,15 +44,6 @@ SOURCE_ITEMS, TARGET_ITEMS, LATER_ITEMS, TIMED_ITEMS = 320, 300, 200, 2000
 SHARES, TEXT_NETWORK = ("own", "uneven"), "MiniLM"
 WAYS = {"alone": "acclimate, no source", "source": "acclimate, with the source"}
 PEERS = {"norm": "Batch norm from the target", "shot": "SHOT"}
-METHOD = """\
-A user's network is trained on 320 source items, with timm or transformers alone: ResNet-18 and \
-ViT-tiny at 64 px on one pair of each picture set, and all-MiniLM-L6 on ten pairs of texts. It is \
-adapted to at most 300 target items by the default `adapt --network`, with and without the source, \
-and once more with each class thinned by a draw from Dirichlet(1). *Later items* are up to 200 \
-more of the target that the run never saw. They are labelled by the exported checkpoint, loaded \
-without acclimate. The peers run on the same networks and items, without the source. A run *loses* \
-if it ends more than 3 points below the user's network. One seed; the weights of the refinement \
-were chosen with these sets in view."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +82,20 @@ def train(case):
             user_networks.train_on_pictures(case.network, case.input("source"), folder)
 
 
+def trained_cases(data, out, names, workers):
+    """The cases of those pairs, with their inputs written and the user's networks trained."""
+    suites, cases = ("photos", "pacs", "office", "text"), []
+    known = {pair.name: pair for suite in suites for pair in pairs(data, suite)}
+    for pair in map(known.__getitem__, names):
+        write_inputs(pair, place := out / pair.name)
+        networks = [TEXT_NETWORK] if pair.source.suffix else user_networks.ARCHITECTURES
+        cases += [
+            Case(pair.family, place, pair.source.suffix, n, s) for n in networks for s in SHARES
+        ]
+    each_in_parallel(train, cases[:: len(SHARES)], workers)
+    return cases
+
+
 def scores(case, label):
     """The accuracy on the target and on later items, of a function that labels an input."""
     inputs = {"target": case.input(case.shares), "later": case.input(f"{case.shares}-later")}
@@ -101,12 +107,17 @@ def by_peer(case, name):
     return scores(case, user_networks.labeller(case.place / case.network, *adapting))
 
 
+def adapted_run(case, way, recipe="auto"):
+    source, target = case.input("source") if way == "source" else None, case.input(case.shares)
+    network = case.place / case.network
+    return acclimate.adapt(source, target, network=network, recipe=recipe, quiet=True)
+
+
 def by_acclimate(case, way, recipe):
     skip_pictures()
-    source, target = case.input("source") if way == "source" else None, case.input(case.shares)
+    network, target = case.place / case.network, case.input(case.shares)
     with tempfile.TemporaryDirectory() as scratch:
-        network, out = case.place / case.network, Path(scratch, "exported")
-        run = acclimate.adapt(source, target, network=network, recipe=recipe, quiet=True)
+        run, out = adapted_run(case, way, recipe), Path(scratch, "exported")
         run.export(out, format="torch")
         label, summary, truth = user_networks.labeller(out), run.summary, labels_of(target)
         names = "predictions", "baseline_predictions", "adapted_predictions", "pseudo_labels"
@@ -139,6 +150,10 @@ def gains(runs, way, where="target"):
     return np.array([run[way][where] - run["network"][where] for run in runs])
 
 
+def harmed(gains):
+    return f"{np.sum(gains < -HARM)} of {len(gains)}"
+
+
 def accuracy_table(caption, runs):
     rows = []
     for shares in SHARES:
@@ -147,12 +162,12 @@ def accuracy_table(caption, runs):
             if way in some[0]:
                 found, later = gains(some, way), gains(some, way, "later")
                 means = (np.mean([run[way][key] for run in some]) for key in ("target", "later"))
-                losing = (f"{np.sum(one < -3)} of {len(one)}" for one in (found, later))
+                losing = map(harmed, (found, later))
                 rows.append(
                     [title, shares, *map(float, (*means, found.mean(), found.min())), *losing]
                 )
-    columns = ["Model", "Class shares", "Target", "Later items", "Gain", "Worst", "Lose"]
-    return Table(caption, [*columns, "Lose on later items"], rows)
+    columns = ["Model", "Class shares", "Accuracy on the target", "Accuracy on later items", "Gain"]
+    return Table(caption, [*columns, "Worst", "Harmed", "Harmed on later items"], rows)
 
 
 def by_set_table(runs):
@@ -165,7 +180,9 @@ def by_set_table(runs):
         )
         rows.append([family, *means])
     return Table(
-        "Accuracy on the target by set, over both kinds of shares.", ["Set", *ways.values()], rows
+        "Accuracy on the target by data set, over both kinds of class shares",
+        ["Set", *ways.values()],
+        rows,
     )
 
 
@@ -190,21 +207,11 @@ def claims_table(runs):
             float(min(one["baseline_same"] for one in each)),
             float(min(one["exported_same"] for one in each)),
         ])  # fmt: skip
-    columns = [
-        "Run",
-        "Adapted",
-        "Gained",
-        "Stated chance",
-        "Interval holds",
-        "Stated lead",
-        "Real lead",
-    ]
-    caption = (
-        "What the runs claim. The lead is that of acclimate's encoder over the adapted network on "
-        "later items. The last two columns give the lowest share of items, in any run, on which "
-        "timm or transformers alone agrees with the run's own files."
-    )
-    return Table(caption, [*columns, "Same as baseline", "Same as exported"], rows)
+    columns = ["Run", "Adapted model delivered", "Of those, share that gained"]
+    columns += ["Stated chance of a gain", "Range contains the truth"]
+    columns += ["Stated loss on later items", "True loss on later items"]
+    columns += ["Agreement before, %", "Agreement after, %"]
+    return Table("What the reports say, beside the truth", columns, rows)
 
 
 def cost_table(data, out):
@@ -229,8 +236,8 @@ def cost_table(data, out):
         tables = (pd.read_csv(run / f"{name}predictions.csv") for name in ("baseline_", ""))
         right = (100 * np.mean(one["label"] == labels_of(place / "target")) for one in tables)
         rows.append([title, f"{cost[0]:.0f}", cost[1], *map(float, right)])
-    caption = "The whole command, for ResNet-18 at 224 px and 2,000 paintings of PACS."
-    return Table(caption, ["Run", "Seconds", "Peak GB", "Accuracy before", "After"], rows)
+    caption = "The whole command, for ResNet-18 at 224 px and 2,000 paintings of PACS"
+    return Table(caption, ["Run", "Seconds", "Peak GB", "Accuracy before", "Accuracy after"], rows)
 
 
 def main():
@@ -239,16 +246,8 @@ def main():
     arguments.add_argument("--recipe", default="auto")
     arguments.add_argument("--workers", type=int, default=2)
     options = arguments.parse_args()
-    out, cases, is_whole = options.out / "networks", [], is_standard(arguments, options)
-    suites = "photos", "pacs", "office", "text"
-    known = {pair.name: pair for suite in suites for pair in pairs(options.data, suite)}
-    for pair in map(known.__getitem__, options.only):
-        write_inputs(pair, place := out / pair.name)
-        networks = [TEXT_NETWORK] if pair.source.suffix else user_networks.ARCHITECTURES
-        cases += [
-            Case(pair.family, place, pair.source.suffix, n, s) for n in networks for s in SHARES
-        ]
-    each_in_parallel(train, cases[:: len(SHARES)], options.workers)
+    out, is_whole = options.out / "networks", is_standard(arguments, options)
+    cases = trained_cases(options.data, out, options.only, options.workers)
     runs = each_in_parallel(measure, [(case, options.recipe) for case in cases], options.workers)
     groups = {
         name: [run for run in runs if run["architecture"] == name]
@@ -256,11 +255,11 @@ def main():
     }
     groups = {"Pictures, with both networks": [run for run in runs if not run["suffix"]]} | groups
     groups["Texts"] = [run for run in runs if run["suffix"]]
-    tables = [accuracy_table(f"{name}.", some) for name, some in groups.items() if some]
+    tables = [accuracy_table(name, some) for name, some in groups.items() if some]
     tables += [by_set_table(runs), claims_table(runs)]
     if is_whole:
         tables.append(cost_table(options.data, out))
-    save("networks", "The user's own network", METHOD, tables, is_whole)
+    save("networks", tables, is_whole)
 
 
 if __name__ == "__main__":

@@ -60,12 +60,7 @@ def main():
         announced, taken = timed(shape)
         rows.append([*(f"{n:,}" if n else "" for n in shape), f"{announced:.0f}", f"{taken:.0f}"])
     headers = ["Rows", "Columns", "Classes", "Sites", "Announced, s", "Taken, s"]
-    method = (
-        "Made-up tables with a mild shift, one run of the command each. Where no classes are "
-        "given, the label is a number. The announced time is calculated from the table's shape, by "
-        "a formula that was fitted to other shapes."
-    )
-    saved.save("plan_times", "The plan's time", method, [saved.Table("Tables", headers, rows)])
+    saved.save("plan_times", [saved.Table("Tables", headers, rows)])
 
 
 if __name__ == "__main__":

@@ -15,15 +15,11 @@ from acclimate.training.solved_stages import LogisticConfig
 
 STEPS = 400
 METHODS = {"Random encoder": None, "SwAV": "swav", "SimCLR": "simclr", "Barlow Twins": "barlow"}
-METHOD = (
-    f"The small CNN pretrains for {STEPS} steps on the demo's 5,000 MNIST images. A linear head "
-    "then learns from 100 labels, and is scored on the other images."
-)
 
 
 def write(scores):
     table = Table("Accuracy", list(METHODS), [scores])
-    save("pretraining", "Contrastive pretraining", METHOD, [table])
+    save("pretraining", [table])
 
 
 def probed(method, labelled, rest):

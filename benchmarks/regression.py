@@ -20,14 +20,6 @@ import acclimate
 KINDS = ("business", "sensor")
 LABELS, DRAWS = 50, 2
 PENALTIES = np.logspace(-3, 4, 15)
-METHOD = (
-    "Error is the mean absolute error over that of always predicting the source's median, as a "
-    "geometric mean over pairs. One seed. LightGBM keeps its defaults, and ridge picks its penalty "
-    f"by leave-one-out. With labels, {LABELS} random target rows are revealed and the others are "
-    f"scored, over {DRAWS} draws that the peers share. Widths are over those of split-conformal "
-    "intervals from the source around LightGBM. The blend's weights, the threshold for centring "
-    "and the widening of intervals were chosen while looking at these pairs."
-)
 
 
 def trees():
@@ -50,8 +42,8 @@ def peers(rows, labels, target):
     return {
         "LightGBM": boosted,
         "Ridge": ridge.predict(theirs),
-        "Their average": (boosted + ridge.predict(theirs)) / 2,
-        "Ridge, each domain scaled apart": ridge.predict(scale(target)),
+        "The average of LightGBM and ridge": (boosted + ridge.predict(theirs)) / 2,
+        "Ridge, with each domain standardised separately": ridge.predict(scale(target)),
         "LightGBM with importance weights": trees().fit(rows, labels, weights).predict(target),
     }
 
@@ -149,17 +141,17 @@ def tables_of(found):
     is_better, is_adapted = errors["best"] < errors["Source-only"], harm != 1
     has_chance = found["chance"].notna()
     honesty = [
-        by_kind("Coverage of split-conformal 90% intervals", found["plain coverage"], ".0%"),
-        by_kind("Coverage of acclimate's, with no labels", found["coverage"], ".0%"),
-        by_kind("Their width over the former's", found["width"], ".2f"),
-        by_kind("Estimated error over the true one", found["estimate"], ".2f", True),
-        by_kind("Pairs where the estimate's interval holds it", found["estimate holds"], ".0%"),
+        by_kind("Coverage of the peer's intervals", found["plain coverage"], ".0%"),
+        by_kind("Coverage of acclimate's intervals, without labels", found["coverage"], ".0%"),
+        by_kind("Width of acclimate's intervals, divided by the peer's", found["width"], ".2f"),
+        by_kind("Estimated error, divided by the true error", found["estimate"], ".2f", True),
+        by_kind("Pairs whose likely range contains the true error", found["estimate holds"], ".0%"),
         *(
             by_kind(title, labelled[key], ".0%")
             for key, title in (
                 ("audited coverage", "Coverage after the audit"),
                 ("updated coverage", "Coverage after the update"),
-                ("audit holds", "Audits whose 95% interval holds the true error"),
+                ("audit holds", "Audits whose 95% interval contains the true error"),
             )
             if key in labelled
         ),
@@ -176,14 +168,28 @@ def tables_of(found):
     )
     header = ["", "Business", "Sensor"]
     return [
-        Table("Error", header, [by_kind(n, errors[n], ".3f", True) for n in errors if n != "best"]),
         Table(
-            "Error with 50 labels", header, [by_kind(n, labelled[n], ".3f", True) for n in models]
+            "Relative error without target labels",
+            header,
+            [by_kind(n, errors[n], ".3f", True) for n in errors if n != "best"],
+        ),
+        Table(
+            "Relative error with 50 target labels",
+            header,
+            [by_kind(n, labelled[n], ".3f", True) for n in models],
         ),
         Table("Intervals, estimates and harm", header, honesty),
         Table(
             "Each pair",
-            ["Pair", "acclimate", "Source-only", "LightGBM", "50 labels", "Coverage", "Delivered"],
+            [
+                "Pair",
+                "acclimate",
+                "Source-only",
+                "LightGBM",
+                "acclimate with 50 labels",
+                "Coverage",
+                "Delivered model",
+            ],
             each.reset_index().to_numpy().tolist(),
         ),
     ]
@@ -199,7 +205,7 @@ def main():
             own = kept(out / f"{pair.name}.json", partial(measure, pair, out))
             found[pair.title] = own | {"kind": kind}
     tables = tables_of(pd.DataFrame.from_dict(found, orient="index"))
-    save("regression", "Predicting numbers", METHOD, tables)
+    save("regression", tables)
 
 
 if __name__ == "__main__":

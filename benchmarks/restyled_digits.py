@@ -95,16 +95,15 @@ def main():
         each = before.probabilities, others, network.probabilities(data.target), after.probabilities
         rows.append([case, *(100 * float(np.mean(one.argmax(1) == truth)) for one in each)])
         print(*rows[-1], flush=True)
-    method = (
-        f"From {ITEMS:,} MNIST digits to {ITEMS:,} others, restyled. The default recipe with one "
-        f"seed, shortened to {' and '.join(map(str, STEPS.values()))} steps. Accuracy is on the "
-        "target itself. The network's weight in the average was chosen with these cases in view."
-    )
-    columns = ["Target", "Source only", "Fixed features", "Network alone", "Delivered"]
+    columns = [
+        "Target",
+        "Source only",
+        "Adapted, without the network",
+        "Network alone",
+        "Delivered",
+    ]
     save(
         "restyled_digits",
-        "A trained network in the average",
-        method,
         [with_mean("", columns, rows)],
     )
 

@@ -22,22 +22,20 @@ GRID_STEPS = 700
 # One step is enough to reach the edge of so small a ball.
 GENTLE = [*assignments(epsilon=0.1, attack_steps=1), "--seeds", 2, "--percents", 0]
 GRIDS = {"last-layer": GENTLE, "grid-features": [*GENTLE, *assignments(grid_features="true")]}
-METHOD = (
-    f"`pseudo-robust` learns from 2,000 CIFAR-10 labels and 18,000 unlabelled images, with an l2 "
-    f"epsilon of {EPSILON}, and `evaluate` attacks it on 2,000 test images. Our attack and "
-    f"torchattacks' PGD then get {ATTACKED} images, 20 steps and three attempts each. Last, a "
-    f"plainly trained small CNN ({GRID_STEPS} steps, two seeds) gets a linear head for CIFAR-100."
-)
 
 
 def write(networks, attacks, layers):
-    attacked = ["Attack", "Ours", "Seconds", "torchattacks", "Seconds"]
+    attacked = ["Attack", "acclimate", "Seconds", "torchattacks", "Seconds"]
     tables = [
         Table("Accuracy", ["Network", "Clean", "Under attack"], networks),
         Table("Accuracy left by each attack: lower is stronger", attacked, attacks),
-        Table("Transfer from each layer", ["The last", "`grid_features`"], [layers]),
+        Table(
+            "Accuracy on CIFAR-100, by the layer that gives the features",
+            ["The last layer", "The last convolution"],
+            [layers],
+        ),
     ]
-    save("robust", "Robust training", METHOD, tables)
+    save("robust", tables)
 
 
 def write_split(folder, out):

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 RESULTS = Path(__file__).parent / "results"
+DOCS = RESULTS.parents[1] / "docs"
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,15 @@ def markdown(table):
     return "\n".join([table.caption, "", *lines])
 
 
-def save(name, title, method, tables, keep=True):
-    """`method` is a short paragraph: the data, the peers, the seeds and any limit.
+def save(name, tables, keep=True):
+    """The method stands in docs/generate/results.md, which shows the tables in this order.
 
     Without `keep`, as for a trial with other settings, the tables are only printed.
     """
     print(*map(markdown, tables), sep="\n\n")
     if not keep:
         return
-    content = {"format_version": 1, "title": title, "method": method, "machine": machine()}
+    content = {"format_version": 1, "machine": machine()}
     content |= {"benchmark": Path(sys.argv[0]).stem, "source": source()}
     content["commit"] = git("rev-parse", "--short=7", "HEAD")
     content["tables"] = [asdict(table) for table in tables]

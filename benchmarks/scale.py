@@ -113,7 +113,7 @@ def command(*arguments):
 def adapting(folder, options):
     titles = "s", "CPU s", "GB", "accuracy"
     sides = [f"{side}, {title}" for side in ("`adapt`", "LightGBM") for title in titles]
-    header("Source and target rows", *sides, "Ratio", "CPU ratio")
+    header("Source and target rows", *sides, "Time ratio", "CPU time ratio")
     for suffix in options.formats:
         for count in options.source_rows:
             inputs = table(folder, count, suffix, False), table(folder, options.rows, suffix)
@@ -163,12 +163,7 @@ def main():
         folder.mkdir(exist_ok=True)
         for part in options.parts:
             PARTS[part](folder, options)
-    method = (
-        f"Generated tables of {FLOATS + COUNTS} numbers and {CATEGORIES} categories. Times are of "
-        "whole commands. The peer reads both files with pandas, fits LightGBM with its defaults, "
-        "and writes its predictions."
-    )
-    save("scale", "Large tables", method, PRINTED, len(options.parts) == len(PARTS))
+    save("scale", PRINTED, len(options.parts) == len(PARTS))
 
 
 if __name__ == "__main__":

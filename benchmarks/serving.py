@@ -291,29 +291,20 @@ def main():
     keep, old_code = is_standard(arguments, options), released_source(out.resolve() / RELEASE)
 
     titles = ["Table", "Server", "One row: median ms", "95th percentile ms"]
-    titles += [f"{CLIENTS} clients: requests a second", "acclimate's lead"]
+    titles += [f"{CLIENTS} clients: requests a second", "acclimate's rate, as a multiple of this"]
     titles += ["1,000 rows: rows a second", "Labels equal to `predict`'s, %"]
     rows = [row for pair in chosen for row in side_by_side(pair, out, old_code)]
-    method = (
-        "acclimate serves its default run. "
-        "The peer is `mlflow models serve` on an ordinal encoder and LightGBM with its "
-        "defaults, saved with and without a signature. Each has one worker and gets the same "
-        f"`dataframe_split` requests from one client, in turns: {ROUNDS * SINGLE_ROWS} single "
-        f"rows and {ROUNDS * BATCHES} batches. Then {CLIENTS} clients, which share the "
-        "machine, send single rows for three turns of two seconds."
-    )
-    save("serving", "Serving", method, [Table("Beside MLflow", titles, rows)], keep)
+    save("serving", [Table("Beside MLflow", titles, rows)], keep)
 
     titles = ["Requests so far", "Failed", "Requests a second", "MB"]
-    titles += ["With monitoring: requests a second", "Batches", "MB while busy", "MB at rest"]
+    titles += [
+        "With monitoring: requests a second",
+        "Batches checked",
+        "MB while busy",
+        "MB at rest",
+    ]
     rows = list(under_load(chosen[0], out, options.requests, options.monitor_every))
-    method = (
-        f"{CLIENTS} clients, which share the machine, send single rows of the heart table to two "
-        f"servers in turn. The second has `--monitor-every {options.monitor_every}`, and its "
-        "memory includes the monitoring process. That is read as soon as a turn's requests end, "
-        "when a batch is usually being checked, and again when no batch is left."
-    )
-    save("serving-load", "Serving under load", method, [Table("Under load", titles, rows)], keep)
+    save("serving-load", [Table("Under load", titles, rows)], keep)
 
 
 if __name__ == "__main__":

@@ -13,12 +13,6 @@ import acclimate
 
 MOST_ROWS = 1000
 WAYS = {"by row": {"drop": "site"}, "by site": {"group_column": "site"}}
-METHOD = (
-    "Each site of weather stations, software projects and batches of gas sensors is the target in "
-    f"turn, with up to {MOST_ROWS:,} rows, and the others are the source. *By row* drops the "
-    "column `site`, and *by site* names it with `--group-column`. The rules were written with "
-    "these sets in view."
-)
 
 
 def left_out(data):
@@ -74,12 +68,18 @@ def main():
     tables = [
         Table(
             "",
-            ["Set", "Sites", *accuracies, "Worst site, against LightGBM", "Against source only"],
+            [
+                "Set",
+                "Sites",
+                *accuracies,
+                "Worst site, against LightGBM",
+                "Worst site, against source only",
+            ],
             first,
         ),
         Table(caption, ["Set", *intervals], second),
     ]
-    save("sites", "Learning from the source's sites", METHOD, tables)
+    save("sites", tables)
 
 
 if __name__ == "__main__":

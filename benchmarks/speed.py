@@ -41,18 +41,13 @@ NETWORKS = {
     "small-cnn": {"backbone": "small-cnn", "depth": 1},  # Three convolutions, as in the demo.
     "resnet18": {"backbone": "resnet18", "small_stem": False},
 }
-METHOD = (
-    "Side by side, with the same network, batch and views; each ratio is the median of three "
-    "rounds, and moves by about a tenth between runs. The peer is torchvision's or lightly's "
-    "transforms and losses, behind the best of three `DataLoader` settings. The plain loop is the "
-    "same with no worker processes, as is `DataLoader`'s default. The limit is our own step on "
-    "ready tensors. Images are 32 px unless stated."
-)
 
 
 def write(rows):
-    table = Table("Views or images a second", ["Work", "acclimate", "Ratio"], rows)
-    save("speed", "Views and training steps", METHOD, [table])
+    table = Table(
+        "Views or images per second: a higher ratio is better", ["Work", "acclimate", "Ratio"], rows
+    )
+    save("speed", [table])
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
@@ -91,6 +92,18 @@ def kept(path, measure):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(found)
     return json.loads(path.read_text())
+
+
+class _ReachedError(Exception):
+    pass
+
+
+def arguments_of(owner, name, work):
+    """Do `work` only until it calls that function, and return the arguments of the call."""
+    stopping = patch.object(owner, name, autospec=True, side_effect=_ReachedError)
+    with stopping as spy, suppress(_ReachedError):
+        work()
+    return spy.call_args.args
 
 
 def skip_pictures():

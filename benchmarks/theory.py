@@ -7,11 +7,6 @@ from saved import Table, save
 from suites import acclimate
 
 METHODS = ["ERM", "ST", "CL", "STOC"]
-METHOD = (
-    "Each row names its `acclimate theory` command. The first paper's model is its Example 1, and "
-    "accuracies are exact for the learnt weights. Figures are fractions, and ± is the standard "
-    "deviation over each command's default seeds, or three for `relu`."
-)
 
 
 def study(command):
@@ -68,7 +63,7 @@ def main():
         table("`relu`", [raw | {"under shift, scaled": one["under shift"]} for raw, one in relu]),
         table("`transfer` and `rates`", study("transfer") + slopes),
     ]
-    save("theory", "The toy models", METHOD, tables)
+    save("theory", tables)
 
 
 if __name__ == "__main__":

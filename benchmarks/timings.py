@@ -49,14 +49,6 @@ ENCODED = {
     "texts": ("wild/text/amazon_reviews/books.csv", "wild/text/amazon_reviews/kitchen.csv"),
     "clips": ("wild/audio/spoken_digits/american", "wild/audio/spoken_digits/european"),
 }
-METHOD = """\
-Each figure is the median of five rounds in which the contenders take turns. The encoders and \
-the growth are timed once. Commands are timed whole, by the clock, with compiled bytecode as after \
-an install. *Adult* is 5,000 + 5,000 real rows of 11 columns, and *made up* as many generated ones \
-of 50. The bare scripts use pandas and LightGBM with its defaults. A bare call is \
-`Booster.predict` on a ready NumPy array. *One pass* embeds the same items with the run's encoders \
-in acclimate's runtime, which [is as fast as any here](#frozen-encoders), and leaves out starting \
-and loading."""
 
 
 def script(code, *arguments):
@@ -273,10 +265,18 @@ def main():
         rows += [encoders(kind, options.data, place()) for kind in ENCODED if kind in options.only]
         grown += growth(place()) if "growth" in options.only else []
     tables = [
-        Table("Times", ["What", "Input", "acclimate", "Peer", "Its time", "Ratio"], rows),
-        Table("With ten times as much", ["What grows", "Seconds", "Then", "GB", "Then"], grown),
+        Table(
+            "Times: a lower ratio is better",
+            ["What", "Input", "acclimate", "Peer", "Its time", "Ratio"],
+            rows,
+        ),
+        Table(
+            "With ten times as much",
+            ["What grows", "Seconds before", "Seconds after", "GB before", "GB after"],
+            grown,
+        ),
     ]
-    save("timings", "How long things take", METHOD, tables, is_standard(arguments, options))
+    save("timings", tables, is_standard(arguments, options))
 
 
 if __name__ == "__main__":

@@ -15,24 +15,18 @@ CELLS = [(0, "plain"), (0, "adversarial"), (900, "plain"), (900, "adversarial")]
 GAINS = {
     "Pseudo-labels": "plain +900% over plain +0%",
     "Adversarial training": "adversarial +0% over plain +0%",
-    "The same, at +900%": "adversarial +900% over plain +900%",
-    "Both over neither": "adversarial +900% over plain +0%",
+    "Adversarial training, given pseudo-labels": "adversarial +900% over plain +900%",
+    "Both together": "adversarial +900% over plain +0%",
 }
-METHOD = (
-    "The small CNN learns from 2,000 CIFAR-10 labels, plainly or against an l2 attack at 0.5, for "
-    "1,250 steps, or with 900% more pseudo-labels for 3,600. A linear head then learns each of "
-    "five new tasks, which have 4,681 test images between them. Means are over three seeds, and "
-    "gains are paired by seed, with 95% intervals."
-)
 
 
 def write(accuracies, gains):
     cells = [f"{training.title()}, +{percent}%" for percent, training in CELLS]
     tables = [
         Table("Accuracy", ["New task", *cells], accuracies),
-        Table("Gains, bold where the interval excludes zero", ["Labels a class", *GAINS], gains),
+        Table("Gains, bold where the interval excludes zero", ["Labels per class", *GAINS], gains),
     ]
-    save("transfer", "Adversarial training and transfer", METHOD, tables)
+    save("transfer", tables)
 
 
 def halved(folder, out):
@@ -58,7 +52,7 @@ def rows_of(results):
     parts = dict(list(results.groupby(LABELS)))
     accuracies = [means(*task) for task in parts["all"].groupby("task", sort=False)]
     accuracies += [
-        means(f"Mean, {labels} labels a class", parts[labels]) for labels in ("all", *SHOTS)
+        means(f"Mean, {labels} labels per class", parts[labels]) for labels in ("all", *SHOTS)
     ]
     found = gains_of(results).set_index([LABELS, "comparison"])[["gain", "95% interval"]]
     return accuracies, [

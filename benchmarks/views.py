@@ -19,15 +19,6 @@ from acclimate.models.view_embedding import ViewPairs
 KINDS = ["photos", "sound"]
 """On PACS and Office almost every answer is right already, so they would hide a difference."""
 ITEMS = 16
-METHOD = (
-    "The [contrastive map](guides/pictures.md) learns from a sample of "
-    "[views](glossary.md#view), and embedding them is most of the time that `adapt` adds to one "
-    "pass. These are the pairs of [the main benchmark](#every-kind-of-data), with their own class "
-    "shares and with its three uneven draws. Each family of views is applied to two samples of "
-    f"{ITEMS} items a domain. The difference between the two is due to chance alone. The gains "
-    "are over their mean, and standard errors are over pairs. The default takes the first sample "
-    "for pictures, and twice as many items for clips."
-)
 
 
 @patch.object(InputFormat, "viewed_items", ITEMS)
@@ -87,7 +78,7 @@ def main():
         "Gain with both (standard error)",
     ]
     table = Table("", [*columns, "Its range over single runs", "Gain with no views"], rows)
-    save("views", "The number of views", METHOD, [table], is_standard(arguments, options))
+    save("views", [table], is_standard(arguments, options))
 
 
 if __name__ == "__main__":

@@ -110,8 +110,9 @@ def test_the_readmes_table_has_the_saved_figures_with_sets_left_out():
     )
     section = (ROOT / "README.md").read_text("utf-8").partition("## Results")[2]
     lines = [line.replace("*", "") for line in section.splitlines() if line.startswith("| ")]
-    of_own = itemgetter("Runs", "Source only", "Best peer", "Sets left out", "Worst")
-    of_uneven = itemgetter("Source only", "Sets left out", "Worst")
+    left_out = "acclimate, sets left out"
+    of_own = itemgetter("Runs", "Source only", "Best peer", left_out, "Worst")
+    of_uneven = itemgetter("Source only", left_out, "Worst")
     for line, natural, thinned in zip(lines[1:], own, uneven, strict=True):
         figures = of_own(natural) + of_uneven(thinned)
         expected = [round(float(figure), 1) for figure in figures]

@@ -12,7 +12,7 @@ DOCS = Path(__file__).resolve().parents[1]
 PAGES = {
     "reference/commands.md": (commands_page, "the commands' help"),
     "reference/python.md": (python_page, "the docstrings"),
-    "results.md": (results_page, "benchmarks/results/"),
+    "results.md": (results_page, "generate/results.md and benchmarks/results/"),
 }
 
 

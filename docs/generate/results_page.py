@@ -1,81 +1,40 @@
-"""The results page, from what the benchmarks saved."""
+"""The results page: the text of results.md, with the tables that the benchmarks saved.
+
+Each `{{ NAME }}` there stands for the next table of benchmarks/results/NAME.json. The words are
+kept apart from the figures, so that they can be improved without measuring again.
+"""
 
 import json
+import re
 from pathlib import Path
 
 from markup import plain, table
 
+TEXT = Path(__file__).with_name("results.md")
 RESULTS = Path(__file__).resolve().parents[2] / "benchmarks" / "results"
-INTRODUCTION = """\
-Every measured figure of acclimate stands here, with its method and machine. To measure one again, \
-give the benchmark's name to `python benchmarks run NAME DATA`; `benchmarks/README.md` says how to \
-get the data. The machines share a name but differ up to threefold in speed, so compare times only \
-within one section.
-
-Unless a section says otherwise, accuracies are in percent, gains in points, and figures from one \
-seed. No run sees a target label, but **the defaults were developed on these same data**, so \
-expect smaller gains on yours. The figures marked *sets left out* allow for part of that."""
-PARTS = {
-    "Accuracy": [
-        "adapting",
-        "class_names",
-        "tuning",
-        "networks",
-        "sites",
-        "regression",
-        "digits",
-        "restyled_digits",
-    ],
-    "Trust": ["verdict", "labels", "labelling_page", "monitor", "data_faults", "decisions"],
-    "The papers": [
-        "baselines",
-        "deep_peers",
-        "comparisons",
-        "pretraining",
-        "robust",
-        "transfer",
-        "theory",
-    ],
-    "Speed and limits": [
-        "timings",
-        "embedding",
-        "views",
-        "speed",
-        "scale",
-        "plan_times",
-        "serving",
-        "serving-load",
-        "limits",
-        "kills",
-        "first_call",
-    ],
-}
-"""The order of the page. Results that are not named here come last."""
+PLACE = re.compile(r"\{\{ (\S+) \}\}")
 
 
 def cell(value):
     return f"{value:.1f}" if isinstance(value, float) else "" if value is None else str(value)
 
 
-def section(result):
-    yield f"### {result['title']}"
-    yield result["method"]  # Markdown already.
-    for one in result["tables"]:
-        yield plain(one["caption"])
-        yield table(one["columns"], [map(cell, row) for row in one["rows"]])
-    benchmark, commit = result.get("benchmark"), result.get("commit")
-    facts = [benchmark and f"by `{benchmark}`", commit and f"at commit {commit}"]
-    yield f"*{' '.join(['Measured', *filter(None, facts)])} on {result['machine']}.*"
+def next_table(result):
+    """Take it from `result`. The last one is followed by where they were all measured."""
+    one = result["tables"].pop(0)
+    if one["caption"]:
+        yield f"**{plain(one['caption'])}**"
+    yield table(one["columns"], [map(cell, row) for row in one["rows"]])
+    if not result["tables"]:
+        yield "*Measured by `{benchmark}` at commit {commit} on {machine}.*".format(**result)
 
 
 def blocks():
-    files = sorted(RESULTS.glob("*.json"))
-    results = {file.stem: json.loads(file.read_text("utf-8")) for file in files}
-    listed = {name for names in PARTS.values() for name in names}
-    yield "# Results"
-    yield INTRODUCTION
-    for part, names in (PARTS | {"Other": [n for n in results if n not in listed]}).items():
-        if found := [results[name] for name in names if name in results]:
-            yield f"## {part}"
-            for result in found:
-                yield from section(result)
+    text = TEXT.read_text("utf-8").strip()
+    results = {file.stem: json.loads(file.read_text("utf-8")) for file in RESULTS.glob("*.json")}
+    places = PLACE.findall(text)
+    for name in {*results, *places}:
+        saved = len(results[name]["tables"]) if name in results else 0
+        if saved != places.count(name):
+            raise SystemExit(f"{name} saved {saved} tables, but {TEXT} has {places.count(name)}.")
+    yield PLACE.sub(lambda found: "\n\n".join(next_table(results[found[1]])), text)
