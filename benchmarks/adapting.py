@@ -98,13 +98,14 @@ def verdict_tables(runs):
     ranges = main.groupby(pd.cut(main["chance"], [0, 0.6, 0.7, 0.8, 1]), observed=True)
     chances = [
         [
+            f"{limits.left:g} to {limits.right:g}",
             len(own),
             f"{own['chance'].mean():.2f}",
             f"{np.mean(own['adapted'] > own['baseline']):.2f}",
         ]
-        for _, own in ranges
+        for limits, own in ranges
     ]
-    titles = ["Runs", "Mean `chance_helped`", "Share in which adapting gained"]
+    titles = ["Stated chance", "Runs", "Mean stated chance", "Share in which adapting gained"]
     return [Table("", columns, rows), Table("The chance that adapting helped", titles, chances)]
 
 

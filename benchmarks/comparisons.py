@@ -10,6 +10,7 @@ from suites import acclimate, assignments, parser
 from acclimate.research.demo import demo_data
 
 RECIPES = ["ERM", "ST", "CL", "STOC"]
+VIEWS = {"paper": "the paper's views", "tuned": "acclimate's views"}
 GAINS = ["ST over ERM", "CL over ERM", "STOC over ST", "STOC over CL"]
 SMALL = assignments(**{"depth": 1, "pretrain.method": "simclr"})  # The paper's method at 32 px.
 SHORT = ["--seeds", 5, *assignments(steps=400)]
@@ -20,9 +21,9 @@ def write(accuracies, gains, probes, ablation):
     tables = [
         Table("Accuracy", ["Data, views", *RECIPES], accuracies),
         Table("Gains, bold where the interval excludes zero", ["Data, views", *GAINS], gains),
-        Table("Linear heads on the frozen encoders (demo, paper)", probed, probes),
+        Table("Probes on the demo's digits, with the paper's views", probed, probes),
         Table(
-            "Pretraining on the source alone",
+            "Pretraining on the source alone, on the demo's digits",
             ["Recipe", "Accuracy", "Gain from also pretraining on the target"],
             ablation,
         ),
@@ -65,9 +66,9 @@ def main():
     out.mkdir(parents=True, exist_ok=True)
     for name, views, arguments in studies(options.data, out):
         acclimate("compare", *arguments, "--views", views, "--out", out / f"{name}-{views}")
-        found[f"{name}, {views}"] = tables_of(out / f"{name}-{views}")
+        found[f"{name}, {VIEWS[views]}"] = tables_of(out / f"{name}-{views}")
     shutil.copy(out / "MNIST-M-paper" / "figure.png", DOCS / "figures" / "compare-mnistm.png")
-    demo, added = found["Demo, paper"]
+    demo, added = found[f"Demo, {VIEWS['paper']}"]
     write(
         [[name, *scores["accuracy"][RECIPES]] for name, (scores, _) in found.items()],
         [[name, *map(gains.get, GAINS)] for name, (_, gains) in found.items()],

@@ -121,8 +121,8 @@ def main():
             run = Run(shutil.copytree(folder / "adapted", folder / "run"))
             size = f"{run.summary().counts.target:,}"
             rows.append([title, size, *measure(run, target, browser.new_page())])
-    columns = ["Data", "Target items", "First start, s", "Until the first item, s"]
-    columns += ["Later start, s", "Until the first item, s"]
+    columns = ["Data", "Target items", "First start: server, s", "First start: item, s"]
+    columns += ["Later start: server, s", "Later start: item, s"]
     columns += ["Next item: median, ms", "95th percentile, ms", "Slowest, ms"]
     columns += ["Labels", "The page then says", "Update, s"]
     save("labelling_page", [Table("", columns, rows)])

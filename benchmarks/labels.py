@@ -140,7 +140,7 @@ def learning_table(runs, caption):
         rows.append(
             [title, int(own["ours 10"].count()), own["source 10"].mean(), *means, *leads, worst]
         )
-    columns = [title for count in SIZES for title in (f"**{count} labels**", "Peer")]
+    columns = [one for count in SIZES for one in (f"**{count} labels**", f"Peer with {count}")]
     columns += [f"{count} labels minus the peer with {round(MORE * count)}" for count in SIZES[:2]]
     return Table(caption, ["Data", "Runs", "Source only", *columns, "Worst"], rows)
 

@@ -106,7 +106,7 @@ def score_source(path, paths):
 def alarm_table(unmoved, moved):
     groups = {
         f"Loss of {SERIOUS_LOSS} points or more": moved[moved["Loss"] >= SERIOUS_LOSS],
-        "Smaller loss": moved[moved["Loss"] < SERIOUS_LOSS],
+        f"Loss under {SERIOUS_LOSS} points": moved[moved["Loss"] < SERIOUS_LOSS],
     }
     rows = [["No shift", len(unmoved), sum(status != "ok" for status in unmoved), *[""] * 4]]
     for name, part in groups.items():

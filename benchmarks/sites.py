@@ -12,7 +12,7 @@ from suites import kept, parser, skip_pictures, wild_pairs
 import acclimate
 
 MOST_ROWS = 1000
-WAYS = {"by row": {"drop": "site"}, "by site": {"group_column": "site"}}
+WAYS = {"without sites": {"drop": "site"}, "with sites": {"group_column": "site"}}
 
 
 def left_out(data):
@@ -60,8 +60,8 @@ def main():
     intervals = [f"{what} {way}" for what in ("Covered", "Width", "Claimed") for way in WAYS]
     first, second = [], []
     for name, own in [*each.groupby(level=0, sort=False), ("**All**", each)]:
-        worst = (own["Accuracy by site"] - own["LightGBM"]).min()
-        losses = (f"{one:+.1f}" for one in (worst, own["Gain by site"].min()))
+        worst = (own["Accuracy with sites"] - own["LightGBM"]).min()
+        losses = (f"{one:+.1f}" for one in (worst, own["Gain with sites"].min()))
         first.append([name, len(own), *own[accuracies].mean(), *losses])
         second.append([name, *own[intervals].mean()])
     caption = "The estimate's interval, and how often the verdict is other than `unsure`"

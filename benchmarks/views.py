@@ -75,7 +75,7 @@ def main():
         "Pairs",
         "Accuracy with the first sample",
         "With the second",
-        "Gain with both (standard error)",
+        "Gain with both samples (standard error)",
     ]
     table = Table("", [*columns, "Its range over single runs", "Gain with no views"], rows)
     save("views", [table], is_standard(arguments, options))
