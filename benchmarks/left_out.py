@@ -1,11 +1,15 @@
 """All that acclimate has fitted to the benchmark, fitted again with each data set left out."""
 
+from itertools import product
+from unittest.mock import patch
+
 import numpy as np
 import pandas as pd
 from adapting_runs import WEIGHTINGS
 from scipy.optimize import minimize, nnls
 from sklearn.linear_model import LogisticRegression
 
+from acclimate.adapters import refinement
 from acclimate.selection import verdict
 from acclimate.selection.verdict import ROLES, Calibration
 
@@ -14,6 +18,14 @@ HARM, PRICE_OF_HARM = 3, 5
 OVERLAPS = np.arange(0.02, 0.21, 0.01)
 COVERAGE = 0.975
 """That the interval aims at over all runs, so that it reaches 90% in the hardest kind of data."""
+REFINEMENT_WEIGHTS = {
+    "NETWORK_CENTRING": (0, 0.5, 1),
+    "NAMES_CENTRING": (0.5, 0.75, 1),
+    "NEIGHBOURS_SHARE": (0.25, 0.5, 0.75),
+    "OWN_WEIGHT": (0, 0.3, 0.6),
+    "SOURCE_WEIGHTS": [{True: most, False: 0.6 * most} for most in (0.25, 0.5, 0.75)],
+}
+"""For correcting the labels of the user's network. The middle values are acclimate's."""
 
 
 def _importance(runs):
@@ -51,6 +63,25 @@ def best_weights(runs):
         "table" if is_table else "encoder": WEIGHTINGS[_best(own, np.stack(own["weightings"]))]
         for is_table, own in averaged.groupby("is_table")
     }
+
+
+def by_refinement_weights(own, adapted, second, truth):
+    """The accuracy of the corrected labels with every choice of weights. The middle one is ours."""
+    found = []
+    for weights in product(*REFINEMENT_WEIGHTS.values()):
+        with patch.multiple(refinement, **dict(zip(REFINEMENT_WEIGHTS, weights, strict=True))):
+            chances, obstacle = refinement.refined(own, adapted, second)
+        found.append(100 * np.mean((own if obstacle else chances).argmax(1) == truth))
+    return found
+
+
+def refined_accuracy(runs):
+    """Each run's, with the weights of the refinement that the other sets favour."""
+    accuracies, found = np.stack(runs["weightings"]), np.zeros(len(runs))
+    for name in runs["set"].unique():
+        own = (runs["set"] == name).to_numpy()
+        found[own] = accuracies[own, _best(runs[~own], accuracies[~own])]
+    return found
 
 
 def calibration(runs):
