@@ -3,6 +3,7 @@ site_description: Adapt a model to a new domain without its labels, and learn wh
 strict: true
 use_directory_urls: false # The built site then also opens from the disk.
 exclude_docs: generate/
+extra_css: [tables.css]
 
 theme:
   name: material
