@@ -19,11 +19,15 @@ OVERLAPS = np.arange(0.02, 0.21, 0.01)
 COVERAGE = 0.975
 """That the interval aims at over all runs, so that it reaches 90% in the hardest kind of data."""
 REFINEMENT_WEIGHTS = {
-    "NETWORK_CENTRING": (0, 0.5, 1),
-    "NAMES_CENTRING": (0.5, 0.75, 1),
-    "NEIGHBOURS_SHARE": (0.25, 0.5, 0.75),
-    "OWN_WEIGHT": (0, 0.3, 0.6),
-    "SOURCE_WEIGHTS": [{True: most, False: 0.6 * most} for most in (0.25, 0.5, 0.75)],
+    "NETWORK_CENTRING": (0, refinement.NETWORK_CENTRING, 1),
+    "NAMES_CENTRING": (0.5, refinement.NAMES_CENTRING, 1),
+    "NEIGHBOURS_SHARE": (0.25, refinement.NEIGHBOURS_SHARE, 0.75),
+    "OWN_WEIGHT": (0, refinement.OWN_WEIGHT, 0.6),
+    "SOURCE_WEIGHTS": (
+        {True: 0.25, False: 0.15},
+        refinement.SOURCE_WEIGHTS,
+        {True: 0.75, False: 0.45},
+    ),
 }
 """For correcting the labels of the user's network. The middle values are acclimate's."""
 
